@@ -1,0 +1,28 @@
+"""Train on cosmology simulations stored as HDF5, read in place, through NVIDIA DALI."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from dali_cosmo._errors import DataError, SpecError
+
+__all__ = ["DataError", "Samples", "Spec", "SpecError", "pipeline", "presets"]
+
+# Loaded on first use, so that `dali-cosmo --help` does not wait for DALI and Numba.
+_HOMES = {"Samples": "_loading.samples", "Spec": "_spec.spec", "pipeline": "_loading.plain"}
+
+if TYPE_CHECKING:
+    from dali_cosmo import presets
+    from dali_cosmo._loading.plain import pipeline
+    from dali_cosmo._loading.samples import Samples
+    from dali_cosmo._spec.spec import Spec
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "presets":
+            return _import_module("dali_cosmo.presets")
+        if name in _HOMES:
+            return getattr(_import_module(f"dali_cosmo.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'dali_cosmo' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return list(__all__)

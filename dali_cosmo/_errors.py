@@ -1,0 +1,57 @@
+"""The two public errors, and help with wording them."""
+
+import difflib
+import logging
+import reprlib
+import sys
+import warnings
+from collections.abc import Iterable
+from types import FrameType
+
+log = logging.getLogger("dali_cosmo")
+
+
+class SpecError(ValueError):
+    """The spec, an option or a saved state cannot work."""
+
+    __module__ = "dali_cosmo"
+
+
+class DataError(RuntimeError):
+    """A file cannot be read."""
+
+    __module__ = "dali_cosmo"
+
+
+def suggest(name: object, choices: Iterable[str]) -> str:
+    """A sentence that names the choice nearest to `name`, or else lists a few."""
+    known = list(choices)
+    folded = {choice.lower(): choice for choice in known}
+    if nearest := difflib.get_close_matches(str(name).lower(), folded, n=1):
+        return f"Did you mean {folded[nearest[0]]!r}?"
+    if not known:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(known[:12])}{', ...' if len(known) > 12 else '.'}"
+
+
+def brief(value: object) -> str:
+    shortener = reprlib.Repr()
+    shortener.maxstring = 100
+    return shortener.repr(value)
+
+
+def in_units(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.4g} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:,.1f} TiB"
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the user's code that called into the package."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").startswith("dali_cosmo"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

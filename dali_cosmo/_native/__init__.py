@@ -1,0 +1,1 @@
+"""Compiled code: how kernels are built, and the primitives that they share."""

@@ -1,0 +1,155 @@
+"""Raw memory access for kernels. Addresses and strides are in bytes.
+
+Kernels take addresses, not arrays, so that one compiled version serves every rank and layout.
+Callers take them from NumPy views, whose construction has checked the bounds.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic as _intrinsic
+from numpy.typing import NDArray
+
+from dali_cosmo._native.jit import helper, kernel
+
+Array = NDArray[Any]
+
+LINE = 64
+_RUNS_AHEAD = 12
+_SHORT_RUN = 2048
+
+
+def intrinsic(definition: Any) -> Any:
+    return _intrinsic(definition)
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def aligned_bytes(size: int, alignment: int = LINE) -> Array:
+    raw = np.empty(size + alignment, np.uint8)
+    start = -address_of(raw) % alignment
+    return raw[start : start + size]
+
+
+@intrinsic
+def pointer(_typing: Any, address: Any, like: Any) -> Any:
+    """`address` as a pointer to the elements of the array, or to the number type, `like`."""
+    result = types.CPointer(like.dtype)
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(result))
+
+    return result(types.intp, like), generate
+
+
+@intrinsic
+def memcpy(_typing: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        to, start = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+
+    return types.void(types.intp, types.intp, types.intp), generate
+
+
+@intrinsic
+def _prefetch_line(_typing: Any, address: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        start = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        builder.call(call, [start, word(0), word(3), word(1)])
+
+    return types.void(types.intp), generate
+
+
+@helper
+def start_of(array: Array) -> int:
+    """`address_of`, for kernels."""
+    return int(np.intp(array.ctypes.data))
+
+
+@helper
+def prefetch(address: int, size: int) -> None:
+    """Ask for the start of a run. A prefetch never faults, so any address will do."""
+    for line in range(address & -LINE, address + min(size, _SHORT_RUN), LINE):
+        _prefetch_line(line)
+
+
+@helper
+def copy_runs(to: int, to_stride: int, start: int, stride: int, count: int, size: int) -> None:
+    if size == 1:
+        for i in range(count):
+            memcpy(to + i * to_stride, start + i * stride, 1)
+    elif size == 2:
+        for i in range(count):
+            memcpy(to + i * to_stride, start + i * stride, 2)
+    elif size == 4:
+        for i in range(count):
+            memcpy(to + i * to_stride, start + i * stride, 4)
+    else:
+        # The hardware does not foresee short runs that lie far apart.
+        scattered = size <= _SHORT_RUN and abs(stride) > size + LINE
+        for i in range(count):
+            if scattered and i + _RUNS_AHEAD < count:
+                prefetch(start + (i + _RUNS_AHEAD) * stride, size)
+            memcpy(to + i * to_stride, start + i * stride, size)
+
+
+@helper
+def offset_of(flat: int, shape: Array, strides: Array, axes: int) -> int:
+    """The offset of the element with this C-order number among the first `axes` axes."""
+    offset = 0
+    for axis in range(axes - 1, -1, -1):
+        offset += flat % shape[axis] * strides[axis]
+        flat //= shape[axis]
+    return offset
+
+
+@kernel
+def copy_box(
+    to: int, to_strides: Array, start: int, strides: Array, shape: Array, itemsize: int
+) -> None:
+    size, axis = itemsize, len(shape) - 1
+    while axis >= 0 and (shape[axis] == 1 or strides[axis] == to_strides[axis] == size):
+        size *= shape[axis]
+        axis -= 1
+    if axis < 0:
+        memcpy(to, start, size)
+        return
+    planes = 1
+    for outer in range(axis):
+        planes *= shape[outer]
+    for plane in range(planes):
+        copy_runs(
+            to + offset_of(plane, shape, to_strides, axis),
+            to_strides[axis],
+            start + offset_of(plane, shape, strides, axis),
+            strides[axis],
+            shape[axis],
+            size,
+        )
+
+
+def integers(values: Any) -> Array:
+    return np.array(values, np.int64)
+
+
+def copy(target: Array, source: Array) -> None:
+    """`target[...] = source`, without the GIL."""
+    if target.dtype != source.dtype or target.shape != source.shape:
+        np.copyto(target, source, casting="unsafe")
+        return
+    copy_box(
+        address_of(target),
+        integers(target.strides),
+        address_of(source),
+        integers(source.strides),
+        integers(source.shape),
+        source.itemsize,
+    )

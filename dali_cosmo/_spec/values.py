@@ -1,0 +1,152 @@
+"""The kinds of value that spec keys take, each brought to one form."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictFloat, StrictInt
+
+from dali_cosmo import _steps
+from dali_cosmo._errors import brief
+
+SPACE = "xyz"
+_LARGEST = 2**62
+
+
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _not_nan(value: float) -> float:
+    if math.isnan(value):
+        raise ValueError("NaN compares with nothing. Give a number.")
+    return value
+
+
+def _letters(allowed: str) -> Callable[[Any], str]:
+    def check(value: Any) -> str:
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            value = "".join(value)
+        letters = value.lower() if isinstance(value, str) else "?"
+        if set(letters) - set(allowed) or len(set(letters)) < len(letters):
+            raise ValueError(
+                f"{brief(value)} is not a row of axes. Use each of {', '.join(allowed)} "
+                "at most once."
+            )
+        return letters
+
+    return check
+
+
+def _space_axis(value: Any) -> str:
+    if not isinstance(value, str) or value.lower() not in tuple(SPACE):
+        raise ValueError(f"{brief(value)} is not a spatial axis. Use x, y or z.")
+    return value.lower()
+
+
+def _one_key_per_axis(value: Any) -> Any:
+    if isinstance(value, dict) and len({str(key).lower() for key in value}) < len(value):
+        raise ValueError(f"an axis is given twice in {brief(list(value))}. Keep one.")
+    return value
+
+
+def _inner_paths(value: Any) -> str | list[str]:
+    """One path inside a file, or a list of them, without a leading slash."""
+    paths = listed(value)
+    if not paths or not all(isinstance(path, str) and path.strip("/") for path in paths):
+        raise ValueError(f"{brief(value)} is not a path or a list of paths. Put numbers in quotes.")
+    paths = ["/".join(filter(None, path.split("/"))) for path in paths]
+    return paths if isinstance(value, list) else str(paths[0])
+
+
+def _regex(value: str) -> str:
+    value = value.removeprefix("/")
+    try:
+        re.compile(value)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"{brief(value)} is not a regular expression: {error}.") from None
+    return value
+
+
+def _is_index(value: Any) -> bool:
+    return type(value) is int and 0 <= value < _LARGEST
+
+
+def _window(value: Any) -> int | list[int]:
+    items = [_whole(item) for item in listed(value)]
+    if not 1 <= len(items) <= 3 or not all(map(_is_index, items)):
+        raise ValueError(
+            f"{brief(value)} is not a window. Write [start, stop], [start, stop, step] or an "
+            "index, in whole numbers from 0."
+        )
+    if len(items) == 1:
+        return int(items[0])
+    if items[0] >= items[1] or items[2:] == [0]:
+        raise ValueError(f"{value} is empty. Make stop greater than start, and step at least 1.")
+    return items[:2] if items[2:] == [1] else items
+
+
+def _crop(value: Any) -> int | dict[str, int]:
+    def size(given: Any) -> int:
+        given = _whole(given[0] if isinstance(given, list) and len(given) == 1 else given)
+        if not _is_index(given) or given == 0:
+            raise ValueError(f"{brief(given)} is not a size. Write 64, or {{x: 64, y: 32}}.")
+        return int(given)
+
+    if isinstance(value, dict):
+        return {_space_axis(axis): size(item) for axis, item in _one_key_per_axis(value).items()}
+    return size(value)
+
+
+def _step(entry: Any) -> Any:
+    try:
+        _steps.parse(entry)
+    except OverflowError:
+        raise ValueError(f"{brief(entry)} holds a number too large for a float.") from None
+    return entry
+
+
+def _list_of_lists(value: Any) -> Any:
+    value = listed(value)
+    return value if all(isinstance(item, list) for item in value) else [value]
+
+
+def _distinct(items: list[Any]) -> list[Any]:
+    if len(set(items)) < len(items):
+        raise ValueError(f"{brief(items)} holds a value twice. Give each once.")
+    return items
+
+
+def _bin_origin(value: Any) -> float | str:
+    if value != "group_min" and not (type(value) in (int, float) and abs(value) < _LARGEST):
+        raise ValueError(f"{brief(value)} is not an origin. Write a number, or group_min.")
+    return value if isinstance(value, str) else float(value)
+
+
+Listed = BeforeValidator(listed)
+NotEmpty = Field(min_length=1)
+Distinct = AfterValidator(_distinct)
+PerAxis = BeforeValidator(_one_key_per_axis)
+Index = Annotated[StrictInt, Field(ge=0, lt=_LARGEST), BeforeValidator(_whole)]
+Count = Annotated[StrictInt, Field(ge=1, lt=_LARGEST), BeforeValidator(_whole)]
+Indices = Annotated[list[Index], NotEmpty, Listed, Distinct]
+Number = Annotated[StrictFloat, AfterValidator(_not_nan)]
+Files = Annotated[list[Annotated[str, NotEmpty]], NotEmpty, Listed]
+Regex = Annotated[str, AfterValidator(_regex)]
+InnerPaths = Annotated[str | list[str], BeforeValidator(_inner_paths)]
+StoredAxes = Annotated[str, BeforeValidator(_letters("nc" + SPACE))]
+DeliveredAxes = Annotated[str, BeforeValidator(_letters("c" + SPACE))]
+AxisSet = Annotated[
+    str, BeforeValidator(_letters(SPACE)), AfterValidator(lambda axes: "".join(sorted(axes)))
+]
+SpaceAxis = Annotated[str, BeforeValidator(_space_axis)]
+Window = Annotated[int | list[int], BeforeValidator(_window)]
+Crop = Annotated[int | dict[str, int], BeforeValidator(_crop)]
+Steps = Annotated[list[Annotated[Any, AfterValidator(_step)]], Listed]
+Vectors = Annotated[list[list[Index]], BeforeValidator(_list_of_lists)]
+BinOrigin = Annotated[float | str, BeforeValidator(_bin_origin)]

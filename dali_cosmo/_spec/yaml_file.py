@@ -1,0 +1,156 @@
+"""Reads YAML safely, within limits, and remembers the line of each key."""
+
+import contextlib
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from dali_cosmo._errors import SpecError
+
+MAX_BYTES = 8 * 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 1_000_000
+
+_TAG = "tag:yaml.org,2002:"
+# YAML 1.2's scalars. PyYAML's own are 1.1's, in which 1e-3 is text, 010 is 8 and `no` is false.
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?[0-9][0-9_]*",
+    "float": r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]?\.(inf|Inf|INF)",
+    "merge": r"<<",
+}
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Loader(_SafeLoader):  # type: ignore[misc]
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes any text that either version of YAML would take for something else."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+for _name, _pattern in _SCALARS.items():
+    for _class in (_Loader, _Dumper):
+        _class.add_implicit_resolver(_TAG + _name, re.compile(f"^(?:{_pattern})$"), None)
+_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
+
+
+class YamlFile:
+    def __init__(self, path: str | os.PathLike[str], last_key_wins: bool = False) -> None:
+        self.path, self._last_key_wins = os.fspath(path), last_key_wins
+        self._lines: dict[tuple[Any, ...], int] = {}
+        text = self._read()
+        try:
+            self._check_limits(text)
+            loader = _Loader(text)
+            root = loader.get_single_node()
+            self._note_lines(root, ())
+            self.content = loader.construct_document(root) if root else None
+        except SpecError:
+            raise
+        except yaml.MarkedYAMLError as error:
+            raise self._syntax_error(error, text) from None
+        except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
+            # PyYAML lets these escape when a value does not fit its explicit tag.
+            raise SpecError(f"{self.path}: not valid YAML: {error}") from None
+        if not isinstance(self.content, dict):
+            raise SpecError(f"{self.path}: expected lines of the form `key: value`.")
+
+    def place(self, keys: Sequence[Any]) -> str:
+        """The file and line of a key, or of the nearest key above it."""
+        for depth in range(len(keys), 0, -1):
+            if line := self._lines.get(tuple(map(str, keys[:depth]))):
+                return f"{self.path}, line {line}"
+        return self.path
+
+    def _read(self) -> str:
+        try:
+            with open(self.path, "rb") as file:
+                raw = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise SpecError(f"{self.path}: {error.strerror}. Expected a YAML file.") from None
+        if raw.startswith(b"\x89HDF"):
+            raise SpecError(
+                f"{self.path} is an HDF5 file, not a spec. "
+                "`dali-cosmo inspect --spec` prints a spec for it."
+            )
+        if len(raw) > MAX_BYTES:
+            raise SpecError(f"{self.path} is over {MAX_BYTES >> 20} MiB, the limit for a spec.")
+        try:
+            return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = raw.count(b"\n", 0, error.start)
+            raise self._error(line, "not UTF-8 text. Save the file as UTF-8.") from None
+
+    def _error(self, line_from_0: int, cause: str) -> SpecError:
+        return SpecError(f"{self.path}, line {line_from_0 + 1}: {cause}")
+
+    def _syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> SpecError:
+        line = error.problem_mark.line if error.problem_mark else 0
+        with contextlib.suppress(IndexError):
+            if re.match(r" *\t", text.splitlines()[line]):
+                return self._error(line, "the line is indented with a tab. Use spaces.")
+        cause = f"{error.problem}"
+        if error.context and error.context_mark:
+            cause += f", {error.context} that starts on line {error.context_mark.line + 1}"
+        return self._error(line, f"{cause}. Text with any of {{ }} [ ] * : , needs quotes.")
+
+    def _check_limits(self, text: str) -> None:
+        """Count values as they will be once aliases are expanded, without expanding them."""
+        sizes: dict[str | None, int] = {}
+        unfinished: list[tuple[str | None, int]] = []
+        total = 0
+        for event in yaml.parse(text, _Loader):
+            if isinstance(event, yaml.CollectionStartEvent):
+                unfinished.append((event.anchor, total))
+                sizes[event.anchor] = MAX_VALUES  # an alias inside its own anchor has no end
+                total += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, before = unfinished.pop()
+                sizes[anchor] = total - before
+            elif isinstance(event, yaml.AliasEvent):
+                total += sizes.get(event.anchor, 1)
+            else:
+                total += 1
+            if len(unfinished) > MAX_DEPTH:
+                raise self._too_deep(event)
+            if total > MAX_VALUES:
+                cause = f"over the limit of {MAX_VALUES:,} values, with aliases expanded."
+                raise self._error(event.start_mark.line if event.start_mark else 0, cause)
+
+    def _too_deep(self, where: Any) -> SpecError:
+        return self._error(where.start_mark.line, f"nested beyond the limit of {MAX_DEPTH} levels.")
+
+    def _note_lines(self, node: Any, keys: tuple[str, ...]) -> None:
+        if len(keys) > MAX_DEPTH:  # reached through aliases
+            raise self._too_deep(node)
+        if isinstance(node, yaml.SequenceNode):
+            for number, item in enumerate(node.value):
+                if not isinstance(item, yaml.ScalarNode):
+                    self._lines[(*keys, str(number))] = item.start_mark.line + 1
+                    self._note_lines(item, (*keys, str(number)))
+        elif isinstance(node, yaml.MappingNode):
+            seen: dict[str, int] = {}
+            for key, value in node.value:
+                line = key.start_mark.line
+                if not isinstance(key, yaml.ScalarNode):
+                    raise self._error(line, "a key must be plain text.")
+                if key.value in seen and key.value != "<<" and not self._last_key_wins:
+                    cause = f"duplicate key {key.value!r}, first given on line {seen[key.value]}."
+                    raise self._error(line, f"{cause} Keep one.")
+                seen[key.value] = self._lines[(*keys, key.value)] = line + 1
+                self._note_lines(value, (*keys, key.value))
+
+
+def to_yaml(content: Any) -> str:
+    return yaml.dump(
+        content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None
+    )
