@@ -1,0 +1,61 @@
+"""Memory that a user's processes on one node find by name, and that ends with the last of them.
+
+It is an anonymous file (memfd), so even SIGKILL leaves nothing behind, and a small /dev/shm is no
+limit. A process finds it among the descriptors of the user's other processes, in /proc.
+"""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Iterator
+
+_PATIENCE_SECONDS = 10
+
+
+def attach(name: str, size: int) -> int:
+    """A descriptor for the memory called `name`, which starts as `size` zero bytes."""
+    with _in_turn(name):
+        for path in _descriptors():
+            with contextlib.suppress(OSError):  # processes come and go
+                if _is_called(path, name):
+                    descriptor = os.open(path, os.O_RDWR)
+                    if _is_ours(descriptor, name, size):
+                        return descriptor
+                    os.close(descriptor)
+        descriptor = os.memfd_create(name)
+        os.fchmod(descriptor, 0o600)
+        os.ftruncate(descriptor, size)
+        return descriptor
+
+
+def _is_called(path: str, name: str) -> bool:
+    return os.readlink(path) == f"/memfd:{name} (deleted)"
+
+
+def _is_ours(descriptor: int, name: str, size: int) -> bool:
+    found = os.fstat(descriptor)
+    is_same = (found.st_uid, found.st_size) == (os.geteuid(), size)
+    return is_same and _is_called(f"/proc/self/fd/{descriptor}", name)
+
+
+def _descriptors() -> Iterator[str]:
+    for process in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if os.stat(f"/proc/{process}").st_uid == os.geteuid():
+                folder = f"/proc/{process}/fd"
+                yield from (f"{folder}/{number}" for number in os.listdir(folder))
+
+
+@contextlib.contextmanager
+def _in_turn(name: str) -> Iterator[None]:
+    """A lock with no file: an abstract socket name. Without it, at worst there are two copies."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    with socket.socket(socket.AF_UNIX) as lock:
+        while time.monotonic() < deadline:
+            try:
+                lock.bind(f"\0{name}-{os.geteuid()}")
+                break
+            except OSError:
+                time.sleep(0.005)
+        yield
