@@ -1,0 +1,1 @@
+"""Which samples a split has, where they are stored, and what shape they take."""

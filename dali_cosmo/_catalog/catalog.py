@@ -1,0 +1,129 @@
+"""The catalogue of one split."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dali_cosmo._catalog import labels, subsets
+from dali_cosmo._catalog.field import FieldForm, fit_field
+from dali_cosmo._catalog.geometry import Geometry, fit_geometry
+from dali_cosmo._catalog.labels import LabelTable
+from dali_cosmo._catalog.saved_scans import scan_files
+from dali_cosmo._catalog.scan import Group, Request
+from dali_cosmo._catalog.shapes import count_rows, sizes_of
+from dali_cosmo._errors import DataError, SpecError
+from dali_cosmo._hdf5.storage import Storage
+from dali_cosmo._native.memory import Array
+from dali_cosmo._spec.paths import find_files
+from dali_cosmo._spec.schema import Schema
+
+
+class Location(NamedTuple):
+    """Where a sample is stored. `row` is None where the dataset is one sample."""
+
+    file: str
+    dataset: str
+    row: int | None
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.dataset}" + ("" if self.row is None else f", row {self.row}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Catalog:
+    schema: Schema
+    split: str
+    groups: list[Group]
+    file_of_group: Array
+    group_starts: Array  # where each group begins among all stored samples, then their count
+    members: Array  # the split's samples, as numbers among all stored ones
+    geometry: Geometry
+    fields: dict[str, FieldForm]
+    labels: dict[str, LabelTable]
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def find(self, index: int) -> tuple[Group, int]:
+        """A sample's group, and its row there."""
+        stored = self.members[index]
+        group = self.group_starts.searchsorted(stored, "right") - 1
+        return self.groups[group], int(stored - self.group_starts[group])
+
+    def locate(self, index: int) -> Location:
+        group, row = self.find(index)
+        name, field = next(iter(self.fields.items()))
+        return location(group.fields[name][0], field, row)
+
+    def storages(self) -> Iterator[Storage]:
+        return (each for g in self.groups for datasets in g.fields.values() for each in datasets)
+
+    def samples_per_group(self) -> Array:
+        return np.diff(self.members.searchsorted(self.group_starts))
+
+    def samples_per_file(self) -> Array:
+        return np.bincount(self.file_of_group, self.samples_per_group()).astype(np.int64)
+
+
+def location(storage: Storage, field: FieldForm, row: int) -> Location:
+    return Location(storage.path, storage.name, row if "n" in field.stored_axes else None)
+
+
+def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Catalog:
+    own = schema.split(split)
+    paths = find_files(own.files or schema.files or [])
+    by_file = scan_files(paths, Request.of(schema, own.match or schema.match), show_progress)
+    groups = [group for file_groups in by_file for group in file_groups]
+    file_of_group = np.repeat(np.arange(len(paths)), [len(each) for each in by_file])
+    rows = count_rows(schema, groups)
+    name, field = next(iter(schema.fields.items()))
+    first = groups[0].fields[name][0]
+    if not any(rows):
+        raise DataError(f"{first.path}: {first.name} has no samples, nor has any other file.")
+    geometry = fit_geometry(schema, sizes_of(first, field.axes), first.name)
+    fields = {name: fit_field(schema, name, groups) for name in schema.fields}
+    kept, tables = _read_labels(schema, groups, rows, has_rows="n" in field.axes)
+    group_starts = np.cumsum([0, *rows])
+    members, own_key = kept, f"splits.{split}.select"
+    if schema.is_carved(split) or not own.select:
+        members = subsets.selected(members, schema.select, "select")
+    if schema.is_carved(split):
+        by = schema.splits[next(iter(schema.fractions))].by
+        in_group = group_starts.searchsorted(members, "right") - 1
+        units = {"sample": members, "group": in_group, "file": file_of_group[in_group]}[by]
+        members = subsets.carved(members, units, by, schema.fractions, split)
+    members = subsets.selected(members, own.select, own_key)
+    if len(members) < len(kept):
+        places = kept.searchsorted(members)
+        tables = {name: LabelTable(t.values[places], t.num_classes) for name, t in tables.items()}
+    return Catalog(
+        schema, split, groups, file_of_group, group_starts, members, geometry, fields, tables
+    )
+
+
+def _read_labels(
+    schema: Schema, groups: Sequence[Group], rows: Sequence[int], has_rows: bool
+) -> tuple[Array, dict[str, LabelTable]]:
+    """The stored samples that every `keep` allows, and their labels."""
+    raw = {
+        name: labels.raw_rows(name, label, groups, rows, has_rows)
+        for name, label in schema.labels.items()
+    }
+    masks = [np.ones(count, bool) for count in rows]
+    for name, label in schema.labels.items():
+        if label.keep is not None:
+            for mask, values in zip(masks, raw[name], strict=True):
+                mask &= labels.is_kept(label, values)
+            if not any(mask.any() for mask in masks):
+                found = np.concatenate(raw[name])
+                raise SpecError(
+                    f"labels.{name}.keep: {label.keep} keeps no sample; the values run from "
+                    f"{found.min()} to {found.max()}. Widen it."
+                )
+    tables = {}
+    for name, label in schema.labels.items():
+        kept = [values[mask] for values, mask in zip(raw[name], masks, strict=True)]
+        tables[name] = labels.finish(name, label, groups, kept)
+    return np.flatnonzero(np.concatenate(masks)), tables

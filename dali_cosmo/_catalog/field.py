@@ -1,0 +1,164 @@
+"""How one field gets from its datasets to its delivered form.
+
+In between lies the *window*: the crop of all the field's datasets as one array, in stored axis
+order, with a channel axis, in the stored number type.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dali_cosmo._catalog.geometry import Geometry
+from dali_cosmo._catalog.scan import Group
+from dali_cosmo._catalog.shapes import sizes_of
+from dali_cosmo._errors import SpecError
+from dali_cosmo._spec.schema import Field, Schema
+from dali_cosmo._steps import Step
+from dali_cosmo._symmetry import Symmetry
+
+
+class ChannelRun(NamedTuple):
+    """Neighbouring channels of one dataset, and where they start in the window."""
+
+    dataset: int
+    channels: range
+    place: int
+
+
+class Vector(NamedTuple):
+    along: tuple[int, ...]  # the delivered channel for each delivered axis
+    across: tuple[int, ...]  # those for dropped axes
+    is_pseudo: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class FieldForm:
+    name: str
+    stored_axes: str
+    window_axes: str
+    window_dtype: np.dtype[Any]
+    runs: tuple[ChannelRun, ...]
+    picks: tuple[int, ...]  # the window's channel for each delivered one
+    vectors: tuple[Vector, ...]
+    steps: tuple[Step, ...]
+    layout: str
+    dtype: np.dtype[Any]
+
+    @property
+    def window_channels(self) -> int:
+        return sum(len(run.channels) for run in self.runs)
+
+    @property
+    def full_layout(self) -> str:
+        """The layout, with a channel axis even where none is delivered."""
+        return self.layout if "c" in self.layout else "c" + self.layout
+
+    @property
+    def work_dtype(self) -> np.dtype[Any]:
+        """The type in which to normalise: one that holds the stored values exactly."""
+        if self.dtype.kind != "f":
+            return self.dtype
+        return np.result_type(self.window_dtype, np.float32) if self.steps else np.dtype("f4")
+
+    def shape(self, geometry: Geometry, layout: str | None = None) -> tuple[int, ...]:
+        sizes = {"c": len(self.picks), **{axis.name: axis.crop for axis in geometry.axes}}
+        return tuple(sizes[axis] for axis in layout or self.layout)
+
+    def turned_channels(self, symmetry: Symmetry) -> tuple[list[int], list[int]]:
+        """For each delivered channel: the window's channel that it takes, and its sign."""
+        picks, signs = list(self.picks), [1] * len(self.picks)
+        for vector in self.vectors:
+            handedness = symmetry.determinant if vector.is_pseudo else 1
+            for channel, source, sign in zip(vector.along, *symmetry, strict=True):
+                picks[channel] = self.picks[vector.along[source]]
+                signs[channel] = sign * handedness
+            for channel in vector.across:
+                signs[channel] = handedness
+        return picks, signs
+
+
+def fit_field(schema: Schema, name: str, groups: Sequence[Group]) -> FieldForm:
+    field = schema.fields[name]
+    counts = [sizes_of(storage, field.axes).get("c", 1) for storage in groups[0].fields[name]]
+    stored = [(dataset, channel) for dataset, n in enumerate(counts) for channel in range(n)]
+    if field.channels and max(field.channels) >= len(stored):
+        raise SpecError(
+            f"fields.{name}.channels: {field.channels} reaches past the {len(stored)} stored "
+            f"channels. Use 0 to {len(stored) - 1}."
+        )
+    wanted = [stored[channel] for channel in field.channels] if field.channels else stored
+    _check_channel_count(schema, name, len(wanted))
+    runs = _channel_runs(wanted, are_interleaved=field.axes.endswith("c"))
+    in_window = [(run.dataset, channel) for run in runs for channel in run.channels]
+    places = {channel: place for place, channel in enumerate(in_window)}
+    window_axes = "".join(axis for axis in field.axes if axis in "c" + schema.space)
+    used = {run.dataset for run in runs}
+    stored_types = {group.fields[name][dataset].dtype for group in groups for dataset in used}
+    return FieldForm(
+        name=name,
+        stored_axes=field.axes,
+        window_axes=window_axes if "c" in window_axes else "c" + window_axes,
+        window_dtype=_window_dtype(stored_types, np.dtype(field.dtype)),
+        runs=runs,
+        picks=tuple(places[channel] for channel in wanted),
+        vectors=tuple(
+            _vector(schema, channels, is_pseudo)
+            for is_pseudo, vectors in ((False, field.vectors), (True, field.pseudovectors))
+            for channels in vectors
+        ),
+        steps=tuple(field.steps),
+        layout=schema.layout(field),
+        dtype=np.dtype(field.dtype),
+    )
+
+
+def _check_channel_count(schema: Schema, name: str, count: int) -> None:
+    field: Field = schema.fields[name]
+    if count > 1 and "c" not in schema.layout(field):
+        raise SpecError(
+            f"fields.{name}.layout: {field.layout!r} has no c for the {count} channels. Add it."
+        )
+    for key in ("vectors", "pseudovectors"):
+        for vector in getattr(field, key):
+            if max(vector) >= count:
+                raise SpecError(
+                    f"fields.{name}.{key}: {vector} reaches past the {count} delivered channels. "
+                    f"Use 0 to {count - 1}."
+                )
+    for entry, step in zip(field.normalize, field.steps, strict=True):
+        if step.channels not in (1, count):
+            raise SpecError(
+                f"fields.{name}.normalize: {entry} has numbers for {step.channels} channels, but "
+                f"{count} are delivered. Give one number, or {count}."
+            )
+
+
+def _channel_runs(wanted: list[tuple[int, int]], are_interleaved: bool) -> tuple[ChannelRun, ...]:
+    spans: list[tuple[int, range]] = []
+    for dataset, channel in sorted(wanted):
+        # Interleaved channels share cache lines, so skipping some would save nothing.
+        if spans and spans[-1][0] == dataset and (are_interleaved or spans[-1][1].stop == channel):
+            spans[-1] = dataset, range(spans[-1][1].start, channel + 1)
+        else:
+            spans.append((dataset, range(channel, channel + 1)))
+    places = itertools.accumulate((len(channels) for _, channels in spans), initial=0)
+    return tuple(ChannelRun(*span, place) for span, place in zip(spans, places, strict=False))
+
+
+def _window_dtype(stored: set[np.dtype[Any]], delivered: np.dtype[Any]) -> np.dtype[Any]:
+    common = np.result_type(np.bool_, *stored).newbyteorder("=")
+    if common.kind == "b":
+        common = np.dtype(np.uint8)
+    if delivered.kind != "f" and not np.can_cast(common, delivered):
+        return delivered  # narrowed while reading, where each value can be checked
+    return np.dtype(common.str if common.itemsize <= 8 else np.float64)
+
+
+def _vector(schema: Schema, channels: list[int], is_pseudo: bool) -> Vector:
+    axes = schema.space if len(channels) == len(schema.space) else schema.stored_space
+    by_axis = dict(zip(axes, channels, strict=True))
+    along = tuple(by_axis.pop(axis) for axis in schema.space)
+    return Vector(along, tuple(by_axis.values()), is_pseudo)

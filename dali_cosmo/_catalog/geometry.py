@@ -1,0 +1,74 @@
+"""The region, the crop and the symmetry group, fitted to the stored extents."""
+
+import dataclasses
+from typing import NamedTuple
+
+from dali_cosmo._errors import SpecError
+from dali_cosmo._spec.schema import Schema
+from dali_cosmo._symmetry import Symmetry, generate_group
+
+
+class Axis(NamedTuple):
+    """A delivered spatial axis."""
+
+    name: str
+    cells: range  # the stored cells of the region
+    crop: int
+    is_periodic: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    axes: tuple[Axis, ...]  # in x, y, z order
+    dropped: dict[str, int]
+    group: tuple[Symmetry, ...]
+
+    @property
+    def names(self) -> str:
+        return "".join(axis.name for axis in self.axes)
+
+    def uncropped(self) -> "Geometry":
+        whole = tuple(axis._replace(crop=len(axis.cells)) for axis in self.axes)
+        return Geometry(whole, self.dropped, self.group[:1])
+
+
+def fit_geometry(schema: Schema, extents: dict[str, int], dataset: str) -> Geometry:
+    for name, window in schema.region.items():
+        if (window + 1 if isinstance(window, int) else window[1]) > extents[name]:
+            raise SpecError(
+                f"region.{name}: {window} reaches past the end of {dataset}, which has "
+                f"{extents[name]} cells on {name}. Keep the region within them."
+            )
+    axes = tuple(_fit_axis(schema, name, extents[name]) for name in schema.space)
+    symmetry = schema.symmetry
+    swapped = {a.name: (a.crop, a.cells.step) for a in axes if a.name in symmetry.permute}
+    if len(set(swapped.values())) > 1:
+        sizes = ", ".join(f"{a} has {size} cells at step {by}" for a, (size, by) in swapped.items())
+        raise SpecError(
+            f"symmetry.permute: {symmetry.permute!r} needs axes of equal size and step, but "
+            f"{sizes}. Crop them alike, or permute fewer."
+        )
+    return Geometry(
+        axes,
+        {name: index for name, index in schema.region.items() if isinstance(index, int)},
+        generate_group(schema.space, symmetry.flip, symmetry.permute, symmetry.proper),
+    )
+
+
+def _fit_axis(schema: Schema, name: str, extent: int) -> Axis:
+    window = schema.region.get(name)
+    cells = range(*window) if isinstance(window, list) else range(extent)
+    crop = (schema.crop.get(name) if isinstance(schema.crop, dict) else schema.crop) or len(cells)
+    if crop > len(cells):
+        raise SpecError(
+            f"crop: {crop} does not fit on {name}, which has {len(cells)} cells"
+            f"{' in the region' if window else ''}. Crop to {len(cells)} or fewer."
+        )
+    if name in schema.periodic and len(cells) * cells.step != extent:
+        raise SpecError(
+            f"periodic: {name} can wrap around only if the region holds all its {extent} cells, at "
+            f"a step that divides them, but region.{name} is {window}. Drop one of the two."
+        )
+    # Without a crop there is nothing to shift.
+    is_cropped = name in schema.crop if isinstance(schema.crop, dict) else schema.crop is not None
+    return Axis(name, cells, crop, name in schema.periodic and is_cropped)

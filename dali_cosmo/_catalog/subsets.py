@@ -1,0 +1,40 @@
+"""`select` and fractional splits. Membership depends on no seed and no rank."""
+
+import numpy as np
+
+from dali_cosmo import _random
+from dali_cosmo._errors import SpecError
+from dali_cosmo._native.memory import Array
+from dali_cosmo._spec.schema import Select
+
+
+def selected(members: Array, select: Select | None, key: str) -> Array:
+    if select is None:
+        return members
+    [(kind, given)] = select.model_dump(exclude_none=True).items()
+    if (max(given) + 1 if select.rows else given) > len(members):
+        raise SpecError(
+            f"{key}.{kind}: asks for {f'row {max(given)}' if select.rows else given}, but there "
+            f"are {len(members)} samples. Select within them."
+        )
+    if select.first:
+        return members[: select.first]
+    return members[sorted(given) if select.rows else _random.chosen("select", given, len(members))]
+
+
+def carved(members: Array, units: Array, by: str, fractions: dict[str, float], split: str) -> Array:
+    """The members of `split`, where `units` numbers each member's sample, group or file."""
+    distinct, unit_of_member = np.unique(units, return_inverse=True)
+    count = len(distinct)
+    sizes = {name: max(1, int(share * count + 0.5)) for name, share in sorted(fractions.items())}
+    sizes["train"] = count - sum(sizes.values())
+    if sizes["train"] < 1:
+        raise SpecError(
+            f"splits: the fractions {fractions} by {by} leave nothing for train, since there "
+            f"are only {count} to share out. Lower them, or split by something smaller."
+        )
+    start = sum(list(sizes.values())[: list(sizes).index(split)])
+    is_in = np.zeros(count, bool)
+    positions = np.arange(start, start + sizes[split])
+    is_in[_random.shuffled(_random.key("splits"), positions, count)] = True
+    return np.asarray(members[is_in[unit_of_member]])

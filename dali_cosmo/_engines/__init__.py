@@ -1,0 +1,1 @@
+"""The two engines. Each has a share of the work on the host and a share in the graph."""

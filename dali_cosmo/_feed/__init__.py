@@ -1,0 +1,1 @@
+"""Threads that fill batch buffers ahead of the training step."""

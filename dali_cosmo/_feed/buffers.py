@@ -1,0 +1,75 @@
+"""The arrays of a batch, in memory that is used again and again."""
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dali_cosmo._native.memory import LINE, Array, aligned_bytes
+
+Allocator = Callable[[int], Array]
+
+
+class Slot(NamedTuple):
+    """One array of a batch; the shape is that of one sample."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def _whole_lines(size: int) -> int:
+    return (size // LINE + 1) * LINE
+
+
+class Packing:
+    """Lays slots out in one buffer: each as a contiguous array, or with a record per sample."""
+
+    def __init__(self, slots: Sequence[Slot], batch_size: int, as_records: bool) -> None:
+        self.slots, self.batch_size, self.as_records = slots, batch_size, as_records
+        self.offsets: dict[str, int] = {}
+        self._end = 0
+        for slot in slots:
+            self.offsets[slot.name] = self._end
+            self._end += _whole_lines(slot.nbytes * (1 if as_records else batch_size))
+        self.nbytes = self._end * (batch_size if as_records else 1)
+
+    def arrays(self, buffer: Array, rows: int) -> dict[str, Array]:
+        arrays = {}
+        for slot in self.slots:
+            stride = self._end if self.as_records else slot.nbytes
+            at = self.offsets[slot.name]
+            flat = np.ndarray(
+                (rows, math.prod(slot.shape)), slot.dtype, buffer, at, (stride, slot.dtype.itemsize)
+            )
+            arrays[slot.name] = flat.reshape(rows, *slot.shape)
+        return arrays
+
+    def records(self, buffer: Array, rows: int) -> Array:
+        return buffer[: rows * self._end].view(np.int64).reshape(rows, -1)
+
+
+class Pool:
+    """Buffers of one size. Fresh memory costs a page fault for every page; these do not."""
+
+    def __init__(self, size: int, allocate: Allocator = aligned_bytes) -> None:
+        self._size, self._allocate = size, allocate
+        self._free: collections.deque[Array] = collections.deque()
+
+    def take(self) -> Array:
+        try:
+            return self._free.pop()
+        except IndexError:
+            return self._allocate(self._size)
+
+    def give_back(self, buffer: Array) -> None:
+        self._free.append(buffer)
+
+    def close(self) -> None:
+        self._free = collections.deque(maxlen=0)

@@ -1,0 +1,1 @@
+"""Puts catalogue, plan, feed and engines together, for any framework."""

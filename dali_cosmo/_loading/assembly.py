@@ -1,0 +1,180 @@
+"""Builds and owns everything that runs behind a loader."""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from dali_cosmo import _machine, _ranks
+from dali_cosmo._catalog.catalog import Catalog, build_catalog
+from dali_cosmo._engines import cuda
+from dali_cosmo._engines.fused import FusedField
+from dali_cosmo._engines.graph import Engine, Graph
+from dali_cosmo._engines.operators import OperatorField, cheapest_window
+from dali_cosmo._errors import SpecError, in_units, log, suggest, warn
+from dali_cosmo._feed.buffers import Packing, Pool, Slot
+from dali_cosmo._feed.feed import Feed, Stream
+from dali_cosmo._feed.filler import Filler, small_slots
+from dali_cosmo._feed.windows import WindowReader
+from dali_cosmo._feed.workers import Workers
+from dali_cosmo._hdf5 import libhdf5
+from dali_cosmo._hdf5.reader import Reader
+from dali_cosmo._loading.options import Options, choose_gpu
+from dali_cosmo._plan.plan import Cursor, EvaluationPlan, Plan, Span, TrainingPlan
+from dali_cosmo._spec.spec import SpecLike, schema_of
+from dali_cosmo._spec.validation import validate
+
+_DALI_THREADS_ON_GPU = 2  # they only work out arguments there
+_DELIVERED_BATCHES = 3  # one that DALI writes, one that is handed over, one that the user holds
+
+
+def make_plan(catalog: Catalog, options: Options, shard_id: int, num_shards: int) -> Plan:
+    schema, geometry = catalog.schema, catalog.geometry
+    own_size = schema.split(catalog.split).epoch_size
+    spans = tuple(Span(len(axis.cells), axis.crop, axis.is_periodic) for axis in geometry.axes)
+    shards = options.batch_size, shard_id, num_shards
+    if not options.is_training:
+        return EvaluationPlan(len(catalog), spans, own_size, *shards)
+    return TrainingPlan(
+        len(catalog),
+        spans,
+        own_size or schema.epoch_size,
+        *shards,
+        seed=options.seed,
+        group_size=len(geometry.group),
+        dropout={name: label.dropout for name, label in schema.labels.items() if label.dropout},
+        shuffle=options.shuffle,
+        runs=catalog.samples_per_file(),
+    )
+
+
+def output_slots(catalog: Catalog) -> dict[str, Slot]:
+    """Everything that a batch can hold, as it is delivered."""
+    fields = {n: Slot(n, f.shape(catalog.geometry), f.dtype) for n, f in catalog.fields.items()}
+    return {**fields, **small_slots(catalog)}
+
+
+class Assembly:
+    """Its threads and files are released by `close`, or when it is collected, or at exit."""
+
+    def __init__(
+        self,
+        spec: SpecLike,
+        batch_size: int,
+        keywords: Mapping[str, Any],
+        default_outputs: Callable[[list[str]], list[str]] = list,
+        as_records: bool = False,
+        visible_gpus: int | None = None,
+    ) -> None:
+        self.options = options = validate(Options, {"batch_size": batch_size, **keywords})
+        self.rank = rank = _ranks.detect(options.shard_id, options.num_shards)
+        self.gpu = gpu = choose_gpu(options.device, rank, visible_gpus)
+        self.engine = options.engine or ("fused" if gpu is None else "dali")
+        self.threads = options.threads or _ranks.default_threads(rank)
+        self.catalog = catalog = build_catalog(schema_of(spec), options.split, rank.shard_id == 0)
+        self.plan = make_plan(catalog, options, rank.shard_id, rank.num_shards)
+        self.outputs = self._check_outputs(
+            options.outputs or default_outputs([*catalog.fields, *catalog.labels])
+        )
+        cleanup = contextlib.ExitStack()
+        self.close = weakref.finalize(self, _clean_up, cleanup, os.getpid())
+        self.on_close = cleanup.callback
+        try:
+            self._start(as_records)
+        except BaseException:
+            self.close()
+            raise
+        log.info(
+            "%s: shard %d of %d, from %s; device %s, engine %s, %d threads",
+            *(options.split, rank.shard_id, rank.num_shards, rank.source),
+            *("cpu" if gpu is None else f"gpu:{gpu}", self.engine, self.threads),
+        )
+
+    def stream(self, cursors: Iterator[Cursor]) -> Stream:
+        return Stream(self.feed, cursors, self.options.prefetch)
+
+    def _start(self, as_records: bool) -> None:
+        options, gpu = self.options, self.gpu
+        reader = Reader(self.catalog.storages(), options.cache, options.mmap)
+        workers = Workers(self.threads)
+        self.on_close(_stop, workers, reader)
+        names = [slot.name for slot in self.outputs]
+        engines = {n: self._engine(n, reader, workers) for n in names if n in self.catalog.fields}
+        filler = Filler(self.catalog, list(engines.values()), names)
+        packing = Packing(filler.slots, options.batch_size, as_records)
+        dali_threads = self.threads if gpu is None else _DALI_THREADS_ON_GPU
+        self.graph = Graph(packing, engines, names, gpu, dali_threads)
+        self.host_bytes = self._require_memory(packing, filler)
+        # TensorFlow copies to the GPU itself, through pinned memory of its own.
+        if gpu is None or as_records:
+            pool = Pool(packing.nbytes)
+        else:
+            pool = Pool(packing.nbytes, functools.partial(cuda.pinned_bytes, gpu))
+        self.feed = Feed(self.plan, filler, packing, pool, workers, options.skip_errors)
+        self.on_close(self.feed.close)
+
+    def _engine(self, name: str, reader: Reader, workers: Workers) -> Engine:
+        form, geometry = self.catalog.fields[name], self.catalog.geometry
+        threads_per_sample = -(-self.threads // self.options.batch_size)
+        pieces = 1 if threads_per_sample == 1 else 2 * threads_per_sample
+        if self.engine == "fused":
+            return FusedField(form, geometry, WindowReader(form, geometry, reader, workers, pieces))
+        windows = WindowReader(form, cheapest_window(form, geometry), reader, workers, pieces)
+        return OperatorField(form, geometry, windows)
+
+    def _check_outputs(self, names: list[str]) -> list[Slot]:
+        known = output_slots(self.catalog)
+        for name in names:
+            if name not in known:
+                raise SpecError(f"outputs: there is no {name!r}. {suggest(name, known)}")
+        if "valid" not in names and (self.plan.padding or self.options.skip_errors):
+            cause = f"{self.plan.padding} rows of the last step are padding"
+            warn(
+                f"{cause if self.plan.padding else 'skip_errors may replace samples'}, but 'valid' "
+                "is not among the outputs. Add it to `outputs`, and mask with it."
+            )
+        return [known[name] for name in names]
+
+    def _require_memory(self, packing: Packing, filler: Filler) -> int:
+        options = self.options
+        buffers = options.prefetch + self.graph.depth
+        delivered = options.batch_size * sum(slot.nbytes for slot in self.outputs)
+        needed = buffers * packing.nbytes + _DELIVERED_BATCHES * delivered * (self.gpu is None)
+        if self.engine == "fused":
+            needed += min(self.threads, buffers * options.batch_size) * filler.bytes_per_row
+        if needed > (available := _machine.available_memory()):
+            raise SpecError(
+                f"batch_size: {options.batch_size} samples take {in_units(delivered)}, and with "
+                f"prefetch={options.prefetch} the loader needs {in_units(needed)} of memory, but "
+                f"{in_units(available)} is available. Lower `batch_size` or `prefetch`, or `crop`."
+            )
+        return needed
+
+
+def _clean_up(cleanup: contextlib.ExitStack, process: int) -> None:
+    if os.getpid() == process:  # a forked child has none of the threads
+        cleanup.close()
+
+
+def _stop(workers: Workers, reader: Reader) -> None:
+    if workers.close() or libhdf5.is_free():
+        reader.close()
+    else:
+        _stuck.append(reader)  # closing its datasets would wait for h5py's lock
+
+
+_stuck: list[Reader] = []
+
+
+@atexit.register
+def _exit_despite_stuck_reads() -> None:
+    """A thread that is stuck inside h5py holds a lock that Python's own exit would wait for."""
+    weakref.finalize._exitfunc()  # type: ignore[attr-defined]
+    if _stuck and not libhdf5.is_free():
+        print("dali_cosmo: a read through h5py has not returned; exiting now.", file=sys.stderr)
+        sys.stdout.flush()
+        os._exit(1)

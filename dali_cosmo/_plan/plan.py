@@ -1,0 +1,198 @@
+"""From a place in an epoch to this shard's samples, crops, symmetries and dropout.
+
+Positions count an epoch's samples over all shards. With two shards of batch size 2:
+
+    position   0  1 | 2  3 || 4  5 | 6  7 || 8
+    shard      0  0 | 1  1 || 0  0 | 1  1 || 0  (1: padding)    <- in evaluation only
+    step       0           || 1           || 2
+"""
+
+import dataclasses
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from dali_cosmo import _random
+from dali_cosmo._errors import SpecError
+from dali_cosmo._native.memory import Array
+
+Shuffle = Literal["global", "shard", False]
+
+
+class Cursor(NamedTuple):
+    epoch: int
+    position: int
+
+
+class Span(NamedTuple):
+    """The room for a crop on one axis."""
+
+    extent: int
+    crop: int
+    is_periodic: bool
+
+    @property
+    def corners(self) -> int:
+        return self.extent if self.is_periodic else self.extent - self.crop + 1
+
+    @property
+    def tiles(self) -> int:
+        return self.extent // self.crop
+
+
+@dataclasses.dataclass(frozen=True)
+class Draws:
+    """A row for each sample of one shard's batch."""
+
+    index: Array
+    corner: Array  # in cells of the region, a column per axis
+    symmetry: Array  # a place in the group
+    dropped: dict[str, Array]
+    valid: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan(ABC):
+    num_samples: int
+    spans: tuple[Span, ...]
+    epoch_size: int | None
+    batch_size: int
+    shard_id: int
+    num_shards: int
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.num_shards
+
+    @functools.cached_property
+    def tiles(self) -> int:
+        return math.prod(span.tiles for span in self.spans)
+
+    @property
+    def size(self) -> int:
+        return self.epoch_size or self.num_samples * self.tiles
+
+    @property
+    def padding(self) -> int:
+        return 0
+
+    @abstractmethod
+    def steps_from(self, position: int) -> int:
+        """How many batches an epoch has from this position on."""
+
+    @abstractmethod
+    def draw(self, cursor: Cursor) -> Draws: ...
+
+    def after(self, cursor: Cursor, steps: int = 1) -> Cursor:
+        left = self.steps_from(cursor.position)
+        if steps < left or steps == 0:
+            return Cursor(cursor.epoch, cursor.position + steps * self.global_batch)
+        epochs, steps = divmod(steps - left, self.steps_from(0))
+        return Cursor(cursor.epoch + 1 + epochs, steps * self.global_batch)
+
+    def cursors(self, start: Cursor, epochs: int | None = None) -> Iterator[Cursor]:
+        """Each batch from `start` on, for so many epochs or for ever."""
+        cursor = start if self.steps_from(start.position) else Cursor(start.epoch + 1, 0)
+        while epochs is None or cursor.epoch < start.epoch + epochs:
+            yield cursor
+            cursor = self.after(cursor)
+
+    def _own_positions(self, cursor: Cursor, count: int) -> Array:
+        return np.arange(count) + (cursor.position + self.shard_id * count)
+
+    def _random_corners(self, positions: Array, *purpose: int | str) -> Array:
+        corners = np.zeros((len(positions), len(self.spans)), np.int64)
+        for axis, span in enumerate(self.spans):
+            if span.corners > 1:
+                key = _random.key("corner", axis, *purpose)
+                corners[:, axis] = _random.below(key, positions, span.corners)
+        return corners
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingPlan(Plan):
+    seed: int
+    group_size: int
+    dropout: dict[str, float]
+    shuffle: Shuffle
+    runs: Array  # lengths of the runs of samples that `shuffle="shard"` keeps together
+
+    def __post_init__(self) -> None:
+        if self.size < self.global_batch:
+            raise SpecError(
+                f"batch_size: a training epoch has {self.size} samples, fewer than one global "
+                f"batch of {self.global_batch} ({self.batch_size} on each of {self.num_shards} "
+                "shards). Lower `batch_size`, or raise `epoch_size`."
+            )
+        if self.shuffle == "shard" and self.num_samples < self.num_shards:
+            raise SpecError(
+                f"shuffle: 'shard' cannot share {self.num_samples} samples among {self.num_shards} "
+                "shards. Use 'global'."
+            )
+
+    def steps_from(self, position: int) -> int:
+        return max(0, self.size - position) // self.global_batch
+
+    def draw(self, cursor: Cursor) -> Draws:
+        positions = self._own_positions(cursor, self.batch_size)
+        when = self.seed, cursor.epoch
+        return Draws(
+            index=self._samples(cursor, positions),
+            corner=self._random_corners(positions, *when),
+            symmetry=_random.below(_random.key("symmetry", *when), positions, self.group_size),
+            dropped={
+                name: _random.below(_random.key("drop", name, *when), positions, 2**53) < p * 2**53
+                for name, p in self.dropout.items()
+            },
+            valid=np.ones(self.batch_size, bool),
+        )
+
+    def _samples(self, cursor: Cursor, positions: Array) -> Array:
+        if self.shuffle is False:
+            return positions % self.num_samples
+        if self.shuffle == "global":
+            key = _random.key("order", self.seed, cursor.epoch)
+            return _random.shuffled(key, positions, self.num_samples)
+        start, stop = (self.num_samples * (self.shard_id + i) // self.num_shards for i in (0, 1))
+        key = _random.key("shard order", self.seed, cursor.epoch, self.shard_id)
+        visits = np.arange(self.batch_size) + cursor.position // self.num_shards
+        places = start + _random.shuffled(key, visits, stop - start)
+        ends, shifts = self._reordered_runs
+        return np.asarray(places + shifts[ends.searchsorted(places, "right")])
+
+    @functools.cached_property
+    def _reordered_runs(self) -> tuple[Array, Array]:
+        """With the runs in a seeded order: where each ends, and how far it has moved."""
+        count = len(self.runs)
+        order = _random.shuffled(_random.key("files", self.seed), np.arange(count), count)
+        ends = np.cumsum(self.runs[order])
+        return ends, np.cumsum(self.runs)[order] - ends
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluationPlan(Plan):
+    @property
+    def padding(self) -> int:
+        return -self.size % self.num_shards
+
+    def steps_from(self, position: int) -> int:
+        return -(-max(0, self.size - position) // self.global_batch)
+
+    def draw(self, cursor: Cursor) -> Draws:
+        count = min(self.batch_size, -(-(self.size - cursor.position) // self.num_shards))
+        positions = self._own_positions(cursor, count)
+        valid = positions < self.size
+        positions = positions.clip(max=self.size - 1)
+        if self.epoch_size:
+            index = np.array([p * self.num_samples // self.size for p in positions.tolist()])
+            corner = self._random_corners(positions, "evaluation")
+        else:
+            index, tile = np.divmod(positions, self.tiles)
+            places = np.stack(np.unravel_index(tile, [span.tiles for span in self.spans]), axis=1)
+            margins = [span.extent % span.crop // 2 for span in self.spans]
+            corner = places * [span.crop for span in self.spans] + margins
+        return Draws(index, corner, np.zeros(count, np.int64), {}, valid)

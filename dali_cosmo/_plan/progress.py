@@ -1,0 +1,28 @@
+"""Where the next pass starts, and what a checkpoint would say: guarantees 5 and 6."""
+
+from dali_cosmo._plan.plan import Cursor, Plan
+
+
+class Progress:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.load(Cursor(0, 0))
+
+    def load(self, cursor: Cursor) -> None:
+        self.next_start = self.checkpoint = cursor
+
+    def set_epoch(self, epoch: int) -> None:
+        # Only a loaded position makes the next pass start inside an epoch.
+        if epoch != self.next_start.epoch:
+            self.next_start = Cursor(epoch, 0)
+        self.checkpoint = self.next_start
+
+    def begin(self) -> Cursor:
+        start = self.checkpoint = self.next_start
+        if not self._plan.steps_from(start.position):  # loaded with less than a batch to go
+            self.load(Cursor(start.epoch + 1, 0))
+        return start
+
+    def delivered(self, batch: Cursor) -> None:
+        self.checkpoint = self._plan.after(batch)
+        self.next_start = Cursor(batch.epoch + 1, 0)

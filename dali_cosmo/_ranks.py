@@ -1,0 +1,166 @@
+"""Which shard this process is, and how many ranks share its node, as its launcher tells."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from dali_cosmo._errors import SpecError
+
+_MAX_THREADS = 32
+_SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # from here up: the batch script, or an interactive shell
+
+ALONE = "no launcher"
+
+
+class Rank(NamedTuple):
+    shard_id: int
+    num_shards: int
+    source: str
+    local_id: int | None = None
+    local_size: int | None = None
+
+
+def detect(shard_id: int | None, num_shards: int | None) -> Rank:
+    if (shard_id is None) != (num_shards is None) and num_shards != 1:
+        raise SpecError(
+            f"shard_id is {shard_id} and num_shards is {num_shards}. Give both, or neither."
+        )
+    if num_shards is None:
+        rank = next(_found(strict=True), Rank(0, 1, ALONE))
+    else:
+        rank = _checked(Rank(shard_id or 0, num_shards, "the arguments"))
+    # Some sources know nothing of nodes; the launcher beneath them does.
+    if rank.local_id is None or rank.local_size is None:
+        below = next((r for r in _found(strict=False) if r.local_id is not None), rank)
+        rank = rank._replace(local_id=below.local_id, local_size=below.local_size)
+    return rank
+
+
+def running_group() -> Rank | None:
+    """The process group of torch.distributed or Horovod, if the program has started one."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return Rank(distributed.get_rank(), distributed.get_world_size(), "torch.distributed")
+    for name in ("torch", "tensorflow", "tensorflow.keras", "keras"):
+        hvd = sys.modules.get(f"horovod.{name}")
+        if hvd and hvd.is_initialized():
+            return Rank(hvd.rank(), hvd.size(), "Horovod", hvd.local_rank(), hvd.local_size())
+    return None
+
+
+def default_threads(rank: Rank) -> int:
+    """This rank's share of the cores: those it is bound to, or its part of those it shares."""
+    own = len(os.sched_getaffinity(0))
+    if "LOCAL_WORLD_SIZE" in os.environ:  # torchrun's ranks share the cores of their parent
+        try:
+            node = len(os.sched_getaffinity(os.getppid()))
+        except OSError:
+            node = own
+    else:
+        node = _number("SLURM_CPUS_ON_NODE") or os.cpu_count() or own
+    return max(1, min(own, max(own, node) // (rank.local_size or 1), _MAX_THREADS))
+
+
+def _found(strict: bool) -> Iterator[Rank]:
+    sources: list[Callable[[], Rank | None]] = [
+        running_group,
+        lambda: _from_variables("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+        lambda: _from_variables("Open MPI", *_named("OMPI_COMM_WORLD_")),
+        lambda: _from_variables(
+            "PMI", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"
+        ),
+        _from_slurm,
+        lambda: _from_variables("LSF", *_named("JSM_NAMESPACE_")),
+        _from_tf_config,
+    ]
+    for source in sources:
+        try:
+            if rank := source():
+                yield _checked(rank)
+        except SpecError:
+            if strict:
+                raise
+
+
+def _named(prefix: str) -> list[str]:
+    return [prefix + name for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+
+
+def _checked(rank: Rank) -> Rank:
+    if not 0 <= rank.shard_id < rank.num_shards:
+        raise SpecError(
+            f"shard_id is {rank.shard_id} but num_shards is {rank.num_shards}, from {rank.source}. "
+            "Shards count from 0 to num_shards - 1."
+        )
+    if (
+        rank.local_size is not None
+        and not (rank.local_id or 0) < rank.local_size <= rank.num_shards
+    ):
+        raise SpecError(
+            f"{rank.source} makes this rank {rank.local_id} of {rank.local_size} on its node, but "
+            f"{rank.shard_id} of {rank.num_shards} in all. Mend the variables, or pass shard_id "
+            "and num_shards."
+        )
+    return rank
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise SpecError(f"The environment variable {name} is {text!r}. Make it a whole number.")
+    return int(text) if text else None
+
+
+def _from_variables(launcher: str, *names: str) -> Rank | None:
+    """`names` are those of the rank and the size, then of the same on this node."""
+    rank, size = _number(names[0]), _number(names[1])
+    if rank is None and size is None:
+        return None
+    if rank is None or size is None:
+        given, missing = names[:2] if size is None else names[1::-1]
+        raise SpecError(
+            f"The environment variable {given} is set, but {missing} is not. Set both or neither, "
+            "start torch.distributed before building the loader, or pass shard_id and num_shards."
+        )
+    return Rank(rank, size, f"{launcher} ({names[0]}, {names[1]})", *map(_number, names[2:]))
+
+
+def _from_slurm() -> Rank | None:
+    # A batch script has SLURM_PROCID=0 and SLURM_NTASKS too, but only srun starts the other tasks.
+    step = _number("SLURM_STEP_ID")
+    is_task = step is not None or _number("SLURM_STEP_NUM_TASKS") or _number("SLURM_PROCID")
+    if not is_task or (step or 0) >= _SLURM_SPECIAL_STEPS:
+        return None
+    size = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"
+    rank = _from_variables("Slurm", "SLURM_PROCID", size, "SLURM_LOCALID")
+    if rank is None or rank[:2] == (0, 1):
+        return None
+    # Such as "4(x2),3": two nodes with four tasks, then one with three.
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    per_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+    node = _number("SLURM_NODEID") or 0
+    return rank._replace(local_size=per_node[node] if node < len(per_node) else None)
+
+
+def _from_tf_config() -> Rank | None:
+    text = os.environ.get("TF_CONFIG")
+    try:
+        config = json.loads(text or "{}")
+        if not config.get("cluster"):
+            return None
+        cluster, kind, number = config["cluster"], config["task"]["type"], config["task"]["index"]
+        if kind not in ("chief", "worker"):  # an evaluator reads everything itself
+            return Rank(0, 1, "TF_CONFIG")
+        chiefs = list(cluster.get("chief", []))
+        hosts = [address.rpartition(":")[0] for address in chiefs + list(cluster.get("worker", []))]
+        rank = range(len(cluster[kind])).index(int(number)) + len(chiefs) * (kind == "worker")
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise SpecError(
+            f"TF_CONFIG is {text!r:.300}. It needs a `cluster`, and a `task` with a `type` and an "
+            "`index` in that cluster."
+        ) from None
+    own = hosts[rank]
+    return Rank(rank, len(hosts), "TF_CONFIG", hosts[:rank].count(own), hosts.count(own))

@@ -1,0 +1,178 @@
+"""The TensorFlow loader."""
+
+import collections
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import nvidia.dali
+
+from dali_cosmo._engines.graph import RECORDS
+from dali_cosmo._errors import SpecError, warn
+from dali_cosmo._loading.assembly import Assembly
+from dali_cosmo._loading.base import BaseLoader, whole_number
+from dali_cosmo._loading.options import Keywords
+from dali_cosmo._native.memory import Array
+from dali_cosmo._plan.plan import Cursor
+from dali_cosmo._spec.spec import SpecLike
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["Loader"]
+
+_INSTALL_PLUGIN = (
+    "pip install setuptools wheel && pip install --no-build-isolation --no-cache-dir "
+    f"nvidia-dali-tf-plugin-cuda{nvidia.dali.__cuda_version__ // 10}0=={nvidia.dali.__version__}"
+)
+
+try:
+    import tensorflow as tf
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "dali_cosmo.tensorflow needs TensorFlow and DALI's plugin for it. Install them with: "
+        f"pip install tensorflow && {_INSTALL_PLUGIN}",
+        name=error.name,
+    ) from error
+try:
+    import nvidia.dali.plugin.tf as plugin
+except (ImportError, tf.errors.OpError) as error:
+    raise ImportError(
+        "dali_cosmo.tensorflow needs DALI's plugin, compiled for this TensorFlow. Install it "
+        f"with: {_INSTALL_PLUGIN} --force-reinstall --no-deps"
+    ) from error
+
+
+def _at_most_two(names: list[str]) -> list[str]:
+    if names[2:]:
+        warn(
+            f"Only {names[0]!r} and {names[1]!r} are delivered, not {', '.join(names[2:])}, since "
+            "Keras would take a third as weights. Choose with `outputs`."
+        )
+    return names[:2]
+
+
+class Loader(BaseLoader):
+    """Gives this shard's batches as a `tf.data.Dataset` of tuples."""
+
+    def __init__(self, spec: SpecLike, batch_size: int, **options: "Unpack[Keywords]") -> None:
+        gpus = len(tf.config.list_physical_devices("GPU"))
+        super().__init__(
+            Assembly(spec, batch_size, options, _at_most_two, as_records=True, visible_gpus=gpus)
+        )
+        self._origin: Cursor | None = None  # where the latest iterator began
+        self._is_mid_pass = False
+
+    def dataset(self, epochs: int | None = None) -> "tf.data.Dataset":
+        """Batches for so many epochs: by default, endless for training and one pass otherwise."""
+        assembly = self._assembly
+        assembly.feed.require_open()
+        if epochs is None:
+            epochs = None if assembly.options.is_training else 1
+        else:
+            epochs = whole_number("epochs", epochs, least=1)
+        graph, device = assembly.graph, self._device()
+        with tf.device("/cpu:0"):
+            records = tf.data.Dataset.from_generator(
+                lambda: _Pass(self, epochs), output_signature=tf.TensorSpec((None, None), tf.int64)
+            )
+            if graph.gpu is not None:
+                records = records.apply(tf.data.experimental.copy_to_device(device))
+        rows = assembly.options.batch_size if assembly.options.is_training else None
+        with tf.device(device):
+            if graph.gpu is not None:
+                records = records.prefetch(1)
+            self._origin = None
+            return plugin.experimental.DALIDatasetWithInputs(
+                graph.with_records(),
+                input_datasets={RECORDS: plugin.experimental.Input(records, batch=True)},
+                output_dtypes=tuple(tf.as_dtype(slot.dtype) for slot in assembly.outputs),
+                output_shapes=tuple((rows, *slot.shape) for slot in assembly.outputs),
+                batch_size=assembly.options.batch_size,
+                num_threads=graph.threads,
+                device_id=graph.gpu,
+                prefetch_queue_depth=graph.depth,
+            )
+
+    def __iter__(self) -> Iterator[Any]:
+        """One epoch."""
+        batches: Iterator[Any] = iter(self.dataset(epochs=1))
+        return batches
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._is_mid_pass = False
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._is_mid_pass = False
+
+    def state_dict(self, steps: int | None = None) -> dict[str, Any]:
+        """The place `steps` batches after the start of the latest dataset.
+
+        TensorFlow reads ahead unseen, so in the middle of a dataset only its user knows `steps`.
+        """
+        if steps is not None:
+            start = self._origin or self._progress.next_start
+            return self._state_at(self._assembly.plan.after(start, whole_number("steps", steps)))
+        if self._is_mid_pass:
+            raise SpecError(
+                "TensorFlow reads ahead, so the loader cannot tell how many batches were used. "
+                "Pass that number, counted from the dataset's start, as state_dict(steps=n)."
+            )
+        return self._state_at(self._progress.checkpoint)
+
+    def _device(self) -> str:
+        """TensorFlow numbers only the GPUs that it is set to use; DALI numbers all."""
+        if self._assembly.gpu is None:
+            return "/cpu:0"
+        gpu = tf.config.list_physical_devices("GPU")[self._assembly.gpu]
+        in_use = tf.config.get_visible_devices("GPU")
+        if gpu not in in_use:
+            raise SpecError(
+                f"device: TensorFlow is not set to use GPU {self._assembly.gpu}. Pass the "
+                "device that tf.config.set_visible_devices was given, as 'gpu:N'."
+            )
+        if not tf.config.experimental.get_memory_growth(gpu):
+            try:  # TensorFlow would take all the GPU's memory, and leave DALI none
+                for each in in_use:
+                    tf.config.experimental.set_memory_growth(each, True)
+            except (RuntimeError, ValueError):
+                warn("DALI may run out of GPU memory. Set TF_FORCE_GPU_ALLOW_GROWTH=true.")
+        return f"/gpu:{in_use.index(gpu)}"
+
+
+class _Pass:
+    """What one iterator of a dataset pulls. A class, as a generator would end after an error."""
+
+    def __init__(self, loader: Loader, epochs: int | None) -> None:
+        self._loader = loader
+        assembly = loader._assembly
+        loader._origin = start = loader._begin_pass()
+        loader._is_mid_pass = True
+        self._stream = assembly.stream(assembly.plan.cursors(start, epochs))
+        weakref.finalize(self, self._stream.close)
+        # The plugin pulls this far ahead of the batch that it gives out.
+        self._lead = assembly.graph.depth + (assembly.gpu is not None)
+        self._pulled: collections.deque[Cursor] = collections.deque()
+
+    def __iter__(self) -> "_Pass":
+        return self
+
+    def __next__(self) -> Array:
+        loader, asked = self._loader, time.perf_counter()
+        batch = self._stream.next()
+        loader._wait_seconds += time.perf_counter() - asked
+        if batch:
+            self._pulled.append(batch.cursor)
+        while len(self._pulled) > (self._lead if batch else 0):
+            loader._progress.delivered(self._pulled.popleft())
+            loader._batches += 1
+        if batch is None:
+            loader._is_mid_pass = False
+            raise StopIteration
+        # TensorFlow uses the array in place, and lets go of it when DALI is done with it.
+        records = loader._assembly.graph.packing.records(batch.buffer, batch.rows)
+        weakref.finalize(records, batch.release)
+        return records

@@ -1,0 +1,114 @@
+"""The PyTorch loader."""
+
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+try:
+    import torch
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "dali_cosmo.torch needs PyTorch. Install it with: pip install torch", name=error.name
+    ) from error
+
+from nvidia.dali.plugin.pytorch import DALIGenericIterator
+
+from dali_cosmo._feed.feed import Batch
+from dali_cosmo._loading.assembly import Assembly
+from dali_cosmo._loading.base import BaseLoader
+from dali_cosmo._loading.options import Keywords
+from dali_cosmo._loading.source import Source
+from dali_cosmo._plan.plan import Cursor
+from dali_cosmo._spec.spec import SpecLike
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["Loader"]
+
+
+class _HoldingSource(Source):
+    """Holds an error back until the batches before it are out. DALI itself would lose it."""
+
+    error: Exception | None = None
+
+    def next_batch(self) -> Batch:
+        try:
+            return super().next_batch()
+        except Exception as error:
+            self.error = error
+            raise StopIteration from None
+
+
+class _Run:
+    """One DALI pipeline, which runs on across epochs for as long as it is read in order."""
+
+    def __init__(self, assembly: Assembly, start: Cursor) -> None:
+        self.expected: Cursor | None = start
+        self._plan = assembly.plan
+        self._source = _HoldingSource(assembly.graph, assembly.stream(assembly.plan.cursors(start)))
+        self._pipeline = self._source.build_pipeline()
+        self._iterator = DALIGenericIterator(
+            self._pipeline, list(assembly.graph.outputs), prepare_first_batch=False
+        )
+
+    def next(self, cursor: Cursor) -> dict[str, torch.Tensor]:
+        self.expected = None  # if this is interrupted, nothing is known of DALI's queue
+        try:
+            [batch] = next(self._iterator)
+        except StopIteration:
+            raise self._source.error or RuntimeError("DALI stopped early.") from None
+        self.expected = self._plan.after(cursor)
+        return dict(batch)
+
+    def close(self) -> None:
+        self._pipeline._shutdown()  # its threads would otherwise wait for the garbage collector
+        self._source.close()
+
+
+def _close_all(runs: list[_Run]) -> None:
+    while runs:
+        runs.pop().close()
+
+
+class Loader(BaseLoader):
+    """Yields this shard's batches as dicts of tensors, or as tuples if `outputs` is given."""
+
+    def __init__(self, spec: SpecLike, batch_size: int, **options: "Unpack[Keywords]") -> None:
+        super().__init__(
+            Assembly(
+                spec,
+                batch_size,
+                options,
+                default_outputs=lambda names: [*names, "index", "valid"],
+                visible_gpus=None if torch.version.cuda else 0,
+            )
+        )
+        self._runs: list[_Run] = []  # at most one; a list, so that closing needs no `self`
+        self._assembly.on_close(_close_all, self._runs)
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, so the epoch is settled at the first batch: Lightning sets it after iter().
+        for cursor in self._assembly.plan.cursors(self._begin_pass(), epochs=1):
+            yield self._batch_at(cursor)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place just after the last delivered batch."""
+        return self._state_at(self._progress.checkpoint)
+
+    @property
+    def sampler(self) -> "Loader":
+        """For trainers that call `loader.sampler.set_epoch`, as Lightning does."""
+        return self
+
+    def _batch_at(self, cursor: Cursor) -> Any:
+        asked = time.perf_counter()
+        self._assembly.feed.require_open()
+        if not self._runs or self._runs[0].expected != cursor:
+            _close_all(self._runs)
+            self._runs.append(_Run(self._assembly, cursor))
+        batch = self._runs[0].next(cursor)
+        self._progress.delivered(cursor)
+        self._batches += 1
+        self._wait_seconds += time.perf_counter() - asked
+        return tuple(batch.values()) if self._assembly.options.outputs else batch

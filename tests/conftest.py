@@ -1,0 +1,75 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+# The tests may themselves run inside a batch job.
+for name in list(os.environ):
+    if re.match(r"SLURM_|OMPI_|PMI_|JSM_|TF_CONFIG$|(LOCAL_)?(RANK|WORLD_SIZE)$", name):
+        del os.environ[name]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    from dali_cosmo._engines.cuda import gpu_count
+
+    if not gpu_count():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(autouse=True)
+def own_cache_folder(tmp_path_factory, monkeypatch):
+    """Saved catalogues stay out of the user's cache. Kernels stay in it, to be compiled once."""
+    from dali_cosmo._hdf5 import saved
+    from dali_cosmo._machine import private_folder
+
+    folder = tmp_path_factory.getbasetemp() / "caches"
+    monkeypatch.setattr(saved, "user_cache", lambda kind: private_folder(folder / kind))
+
+
+@pytest.fixture
+def real_data():
+    folder = os.environ.get("DALI_COSMO_TEST_DATA")
+    if not folder:
+        pytest.skip("DALI_COSMO_TEST_DATA is not set")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("fused", "cpu"), id="fused"),
+        pytest.param(("dali", "cpu"), id="dali"),
+        pytest.param(("fused", "gpu"), id="fused-gpu", marks=pytest.mark.gpu),
+        pytest.param(("dali", "gpu"), id="dali-gpu", marks=pytest.mark.gpu),
+    ]
+)
+def engine(request):
+    """Loader options for each engine on each device."""
+    return dict(zip(("engine", "device"), request.param, strict=True))
+
+
+@pytest.fixture(params=["torch", "tensorflow"])
+def framework(request):
+    return request.param
+
+
+@pytest.fixture
+def shards(tmp_path):
+    """A spec for 3 files of 5, 2 and 6 samples. Every value of sample i, and its label, is i."""
+    from support import numbered_shards
+
+    return numbered_shards(tmp_path, [5, 2, 6])

@@ -1,0 +1,99 @@
+"""Writing test files, and running loaders and programs."""
+
+import importlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[1]
+DRAWS = ["index", "valid", "origin", "symmetry"]
+ALL_48 = {"flip": "xyz", "permute": "xyz"}
+
+
+def write(path, datasets, **storage):
+    with h5py.File(path, "w") as file:
+        for name, values in datasets.items():
+            file.create_dataset(name, data=values, **storage)
+    return str(path)
+
+
+def noise(shape, dtype, seed=0):
+    """Positive values, which differ in every byte that the type has."""
+    dtype, random = np.dtype(dtype), np.random.default_rng(seed)
+    if dtype.kind == "f":
+        return random.uniform(0.01, 100, shape).astype(dtype)
+    return random.integers(1, min(np.iinfo(dtype).max, 2**40), shape).astype(dtype)
+
+
+def numbered_shards(folder, lengths, side=4, **storage):
+    first = 0
+    for number, length in enumerate(lengths):
+        numbers = np.arange(first, first + length, dtype="f4")
+        cubes = np.broadcast_to(numbers.reshape(-1, 1, 1, 1), (length, side, side, side))
+        write(folder / f"rec{number}.h5", {"cube": cubes, "number": numbers}, **storage)
+        first += length
+    return {
+        "files": str(folder / "rec*.h5"),
+        "fields": {"x": {"dataset": "cube", "axes": "nxyz"}},
+        "labels": {"y": {"dataset": "number"}},
+    }
+
+
+def loader_class(framework):
+    if framework == "tensorflow":
+        pytest.importorskip("tensorflow")
+    return importlib.import_module(f"dali_cosmo.{framework}").Loader
+
+
+def as_numpy(tensor):
+    return tensor.cpu().numpy() if hasattr(tensor, "detach") else tensor.numpy()
+
+
+def one_epoch(framework, spec, batch_size, names, **options):
+    """The named outputs and the draws, each joined over an epoch."""
+    names = [*names, *DRAWS]
+    with loader_class(framework)(spec, batch_size, outputs=names, **options) as loader:
+        batches = [list(map(as_numpy, batch)) for batch in loader]
+        assert len(batches) == len(loader)
+    return dict(zip(names, map(np.concatenate, zip(*batches, strict=True)), strict=True))
+
+
+def environment(**extra):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, **extra}
+
+
+def python_command(code, *arguments):
+    return [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+
+
+def run(command, cwd=None, check=True, **variables):
+    result = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=environment(**variables),
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert result.returncode == 0 or not check, result.stdout[-3000:] + result.stderr[-5000:]
+    return result
+
+
+def start(command, **variables):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(command, env=environment(**variables), text=True, **pipes)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)

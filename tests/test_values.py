@@ -1,0 +1,281 @@
+"""Both engines, through both frameworks, against the reference."""
+
+import numpy as np
+import pytest
+import reference
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ALL_48, noise, one_epoch, write
+
+from dali_cosmo import DataError, Samples, Spec
+
+DTYPES = ["u1", "u2", "i2", "i4", "f2", "f4", "f8", ">u2", ">f4", ">f8"]
+STANDARDIZE = {"standardize": {"mean": [1.0, 2.0, 3.0], "std": [0.5, 2.0, 4.0]}}
+
+
+def close(actual, expected, rtol=3e-6, atol=0.0):
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_symmetry_layout_and_type(tmp_path, framework, engine, dtype):
+    cubes = noise((3, 6, 7, 8, 3), dtype)
+    last = {"dataset": "cubes", "axes": "nxyzc"}
+    normalized = {**last, "normalize": ["log1p", STANDARDIZE]}
+    fields = {
+        "raw_last": last,
+        "raw_first": {**last, "layout": "cxyz"},
+        "last": normalized,
+        "first": {**normalized, "layout": "cxyz"},
+    }
+    path = write(tmp_path / "a.h5", {"cubes": cubes})
+    spec = Spec(files=path, fields=fields, crop=5, symmetry=ALL_48, epoch_size=320)
+    out = one_epoch(framework, spec, 64, fields, **engine)
+    assert len(np.unique(out["symmetry"], axis=0)) == 48
+    for row, (index, origin, matrix) in enumerate(
+        zip(out["index"], out["origin"], out["symmetry"], strict=True)
+    ):
+        raw = reference.turn(
+            reference.cut(cubes[index].transpose(3, 0, 1, 2), origin, [5] * 3), matrix
+        )
+        expected = reference.normalize(raw, normalized["normalize"])
+        assert np.array_equal(out["raw_first"][row], raw.astype("f4"))
+        assert np.array_equal(out["raw_last"][row], raw.astype("f4").transpose(1, 2, 3, 0))
+        close(out["first"][row], expected, atol=3e-6)
+        close(out["last"][row], expected.transpose(1, 2, 3, 0), atol=3e-6)
+
+
+@st.composite
+def cases(draw):
+    space = draw(st.sampled_from(["x", "xy", "yz", "xyz", "xyz", "xyz"]))
+    dropped = draw(st.sampled_from(["", "", *space])) if len(space) > 1 else ""
+    kept = space.replace(dropped, "")
+    permute = draw(st.sampled_from(["", kept, kept[1:]]))
+    permute = permute if len(permute) > 1 else ""
+    shared = draw(st.integers(1, 5)), draw(st.integers(1, 2))
+    case = {"kept": kept, "permute": permute, "sizes": {}, "crop": {}, "region": {}}
+    case["periodic"], case["steps"] = "", []
+    for axis in kept:
+        crop, step = (
+            shared if axis in permute else (draw(st.integers(1, 9)), draw(st.integers(1, 3)))
+        )
+        cells = crop + draw(st.integers(0, 3))
+        start, spare = draw(st.integers(0, 2)), draw(st.integers(0, 1))
+        if draw(st.booleans()):
+            start = spare = 0
+            case["periodic"] += axis
+        case["sizes"][axis], case["crop"][axis] = start + cells * step + spare, crop
+        case["region"][axis] = [start, start + cells * step, step]
+        case["steps"].append(step)
+    if dropped:
+        case["sizes"][dropped], case["region"][dropped] = 3, draw(st.integers(0, 2))
+    has_channels, case["datasets"] = draw(st.booleans()), draw(st.integers(1, 3))
+    case["sizes"] |= {"n": 2, "c": draw(st.integers(1, 4)) if has_channels else 1}
+    case["axes"] = "".join(draw(st.permutations("n" + space + "c" * has_channels)))
+    case["layout"] = "".join(draw(st.permutations("c" + kept)))
+    total = case["sizes"]["c"] * case["datasets"]
+    case["channels"] = draw(st.permutations(range(total)))[: draw(st.integers(1, total))]
+    order = draw(st.permutations(range(len(case["channels"]))))
+    case["vectors"] = (
+        [order[: len(kept)]] if len(order) >= len(kept) and draw(st.booleans()) else []
+    )
+    case["kind"] = draw(st.sampled_from(["vectors", "pseudovectors"]))
+    case["dtype"] = draw(st.sampled_from(["u2", "f4", "f4", ">f4", "f8"]))
+    case["normalize"] = draw(st.sampled_from([[], ["asinh", {"scale": [i + 1 for i in order]}]]))
+    case["flip"] = "".join(draw(st.sets(st.sampled_from(kept))))
+    case["storage"] = draw(st.sampled_from([{}, {}, {"chunks": True, "compression": "gzip"}]))
+    case["options"] = {"mmap": draw(st.booleans()), "threads": draw(st.integers(1, 3))}
+    return case
+
+
+@settings(max_examples=120)
+@given(case=cases())
+def test_any_shape_region_crop_and_channels(tmp_path_factory, engine, case):
+    shape = [case["sizes"][axis] for axis in case["axes"]]
+    arrays = {f"d{i}": noise(shape, case["dtype"], i) for i in range(case["datasets"])}
+    field = {key: case[key] for key in ("axes", "layout", "channels", "normalize")}
+    spec = Spec(
+        files=write(tmp_path_factory.mktemp("case") / "a.h5", arrays, **case["storage"]),
+        fields={"f": {**field, "dataset": list(arrays), case["kind"]: case["vectors"]}},
+        symmetry={"flip": case["flip"], "permute": case["permute"]},
+        epoch_size=12,
+        **{key: case[key] for key in ("region", "crop", "periodic")},
+    )
+    out = one_epoch("torch", spec, 4, ["f"], **engine, **case["options"])
+    for row, index in enumerate(out["index"]):
+        fixed = {"n": index} | {a: at for a, at in case["region"].items() if isinstance(at, int)}
+        where = tuple(fixed.get(axis, slice(None)) for axis in case["axes"])
+        axes = "".join(axis for axis in case["axes"] if axis not in fixed)
+        parts = [reference.arrange(a[where], axes, "c" + case["kept"]) for a in arrays.values()]
+        volume = np.concatenate(parts)[case["channels"]].astype("f8")
+        volume = reference.cut(volume, out["origin"][row], case["crop"].values(), case["steps"])
+        volume = reference.turn(volume, out["symmetry"][row], **{case["kind"]: case["vectors"]})
+        volume = reference.normalize(volume, case["normalize"])
+        close(out["f"][row], reference.arrange(volume, "c" + case["kept"], case["layout"]))
+
+
+@pytest.mark.parametrize("axes, layout", [("xyzc", "xyzc"), ("xyzc", "cxyz"), ("cxyz", "xyzc")])
+@pytest.mark.parametrize("storage", [{}, {"chunks": (8, 3, 20, 3)}], ids=["contiguous", "chunked"])
+def test_one_large_sample_shared_by_threads(tmp_path, engine, axes, layout, storage):
+    volume = noise((3, 101, 96, 104), "f4")
+    stored = reference.arrange(volume, "cxyz", axes)
+    storage = {key: tuple(np.minimum(value, stored.shape)) for key, value in storage.items()}
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": stored}, **storage),
+        fields={"f": {"dataset": "v", "axes": axes, "layout": layout}},
+        crop=93,
+        symmetry=ALL_48,
+        epoch_size=4,
+    )
+    out = one_epoch("torch", spec, 1, ["f"], threads=5, **engine)
+    for cube, origin, matrix in zip(out["f"], out["origin"], out["symmetry"], strict=True):
+        expected = reference.turn(reference.cut(volume, origin, [93] * 3), matrix)
+        assert np.array_equal(cube, reference.arrange(expected, "cxyz", layout))
+
+
+def test_long_rows_and_large_planes_span_several_tiles(tmp_path, engine):
+    image = noise((2, 2100, 2100), "u2")
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": image}),
+        fields={"f": {"dataset": "v", "axes": "cxy"}},
+        symmetry={"flip": "xy", "permute": "xy"},
+        epoch_size=5,
+    )
+    out = one_epoch("torch", spec, 1, ["f"], **engine)
+    assert set(out["symmetry"][:, 0, 0]) >= {0}
+    for plane, matrix in zip(out["f"], out["symmetry"], strict=True):
+        expected = image if matrix[0, 0] else image.transpose(0, 2, 1)
+        assert np.array_equal(plane, expected[:, :: matrix[0].sum(), :: matrix[1].sum()])
+
+
+STEPS = {
+    "log": ["log"],
+    "log1p": ["log1p"],
+    "asinh": [{"standardize": {"mean": 50, "std": 0.1}}, "asinh"],
+    "mean": ["log1p", "divide_by_mean", {"scale": [1, 2, -3]}],
+    "rescale": [{"rescale": {"src": [[0, 1, 2], [100, 200, 300]], "dst": [-1, 1]}}],
+    "yeo_johnson": [{"standardize": {"mean": 64, "std": 16}}, {"yeo_johnson": [0, 0.7, 2]}],
+}
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+def test_every_step_and_its_inverse(tmp_path, framework, engine, dtype):
+    cubes = noise((2, 3, 5, 6), dtype)
+    fields = {
+        name: {"dataset": "v", "axes": "ncxy", "layout": "xyc", "normalize": steps}
+        for name, steps in STEPS.items()
+    }
+    spec = Spec(files=write(tmp_path / "a.h5", {"v": cubes}), fields=fields)
+    out = one_epoch(framework, spec, 2, fields, train=False, **engine)
+    for name, steps in STEPS.items():
+        expected = np.stack([reference.normalize(cube, steps) for cube in cubes])
+        close(out[name], expected.transpose(0, 2, 3, 1), atol=1e-6)
+        if name != "mean":
+            close(spec.invert(name, out[name]), cubes.transpose(0, 2, 3, 1), 1e-5, 1e-4)
+
+
+@pytest.mark.parametrize("step", ["log", "log1p", "asinh", {"yeo_johnson": 0.3}], ids=str)
+def test_steps_are_accurate_over_the_whole_float_range(tmp_path, engine, step):
+    sizes = np.concatenate([np.logspace(-30, 18, 4000), 1 + np.linspace(-0.999, 1, 2000), [0, 1]])
+    values = np.concatenate([sizes, -sizes, [np.nan, np.inf]]).astype("f4")
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": values}),
+        fields={"f": {"dataset": "v", "axes": "x", "normalize": [step]}},
+    )
+    with np.errstate(all="ignore"):
+        expected = reference.normalize(values[None], [step])
+    rtol = 5e-7 if isinstance(step, str) else 2e-5  # a power magnifies the logarithm's rounding
+    close(one_epoch("torch", spec, 1, ["f"], **engine)["f"], expected, rtol)
+
+
+def test_float64_is_normalised_before_it_is_rounded(tmp_path, framework, engine):
+    masses, offsets = np.logspace(40, 50, 8), 1e9 + np.arange(8.0)
+    fields = {
+        "m": {"dataset": "m", "axes": "x", "normalize": [{"scale": 1e-60}, "log"]},
+        "o": {
+            "dataset": "o",
+            "axes": "x",
+            "normalize": {"standardize": {"mean": 1e9 + 1, "std": 1}},
+        },
+    }
+    spec = Spec(files=write(tmp_path / "a.h5", {"m": masses, "o": offsets}), fields=fields)
+    out = one_epoch(framework, spec, 1, fields, **engine)
+    close(out["m"][0], np.log(masses * 1e-60))
+    close(out["o"][0], np.arange(8.0) - 1)
+
+
+def test_float16_is_rounded_last(tmp_path, framework, engine):
+    counts = np.arange(1, 65536, dtype="u2")
+    field = {"dataset": "v", "axes": "x", "dtype": "float16", "normalize": [{"scale": 0.75}]}
+    spec = Spec(files=write(tmp_path / "a.h5", {"v": counts}), fields={"f": field})
+    [delivered] = one_epoch(framework, spec, 1, ["f"], **engine)["f"]
+    assert delivered.dtype == np.float16
+    # DALI's CPU cast breaks ties away from zero.
+    assert (
+        abs(delivered - counts * 0.75) <= abs((counts * 0.75).astype("f2") - counts * 0.75)
+    ).all()
+
+
+def test_the_fused_engine_rounds_to_float16_as_numpy_does(tmp_path):
+    values = np.arange(0, 2**32, 4093, dtype=np.uint64).astype("u4").view("f4")
+    values = np.concatenate([values, (np.arange(2**19, dtype="u4") << 13 | 0x1000).view("f4")])
+    field = {"dataset": "v", "axes": "x", "dtype": "float16"}
+    spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields={"f": field})
+    with np.errstate(all="ignore"):
+        assert np.array_equal(Samples(spec)[0]["f"], values.astype("f2"), equal_nan=True)
+
+
+def test_negative_16_bit_values_and_mixed_files(tmp_path, framework, engine):
+    first = (noise((2, 7), "i2") - 20000).astype("i2")
+    second = noise((3, 7), ">f4")
+    fields = {"f": {"dataset": "v", "axes": "nx", "normalize": "asinh"}}
+    files = [write(tmp_path / "a.h5", {"v": first}), write(tmp_path / "b.h5", {"v": second})]
+    for paths, stored in ((files[:1], first), (files, np.concatenate([first, second]))):
+        spec = Spec(files=paths, fields=fields)
+        out = one_epoch(framework, spec, 4, ["f"], train=False, **engine)
+        close(out["f"], np.arcsinh(stored.astype("f8")))
+
+
+@pytest.mark.parametrize("stored, delivered", [("u1", "int64"), ("i8", "int64"), ("i8", "uint8")])
+def test_masks_follow_the_geometry_untouched(tmp_path, framework, engine, stored, delivered):
+    mask = noise((7, 7), "u1").astype(stored) + (2**60 if stored + delivered == "i8int64" else 0)
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"m": mask}),
+        fields={"m": {"dataset": "m", "axes": "xy", "dtype": delivered}},
+        crop=5,
+        symmetry={"flip": "xy", "permute": "xy"},
+        epoch_size=16,
+    )
+    out = one_epoch(framework, spec, 8, ["m"], **engine)
+    assert out["m"].dtype == delivered
+    for crop, origin, matrix in zip(out["m"], out["origin"], out["symmetry"], strict=True):
+        assert np.array_equal(
+            crop, reference.turn(reference.cut(mask[None], origin, [5, 5]), matrix)[0]
+        )
+
+
+@pytest.mark.parametrize("value", [300, -1, 0.5])
+def test_a_mask_value_that_does_not_fit_is_an_error(tmp_path, value):
+    field = {"dataset": "m", "axes": "x", "dtype": "uint8"}
+    spec = Spec(files=write(tmp_path / "a.h5", {"m": [1, value]}), fields={"m": field})
+    with pytest.raises(DataError, match=f"holds {value}, which is no uint8"):
+        Samples(spec)[0]
+
+
+def test_the_component_across_a_slice_turns_only_as_a_pseudovector(tmp_path, engine):
+    volume = noise((3, 2, 4, 4), "f4")
+    field = {"dataset": "v", "axes": "cxyz"}
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": volume}),
+        fields={"v": {**field, "vectors": [0, 1, 2]}, "b": {**field, "pseudovectors": [0, 1, 2]}},
+        region={"x": 1},
+        symmetry={"flip": "yz", "permute": "yz"},
+        epoch_size=32,
+    )
+    out = one_epoch("torch", spec, 32, ["v", "b"], **engine)
+    for v, b, matrix in zip(out["v"], out["b"], out["symmetry"], strict=True):
+        whole = np.eye(3)
+        whole[1:, 1:] = matrix
+        close(v, reference.turn(volume[:, 1:], whole, vectors=[[0, 1, 2]])[:, 0])
+        close(b, reference.turn(volume[:, 1:], whole, pseudovectors=[[0, 1, 2]])[:, 0])
