@@ -24,7 +24,7 @@ _GALAXY_RATIOS = [0.25, 0.5, 0.75, 1, 1.25, 1.5]
 
 
 def _entry(file: YamlFile, *keys: str) -> Any:
-    found = file.content
+    found: Any = file.content
     for depth, key in enumerate(keys):
         if not isinstance(found, dict) or found.get(key) is None:
             beside = map(str, found) if isinstance(found, dict) else ()

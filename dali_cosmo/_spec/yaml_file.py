@@ -53,7 +53,7 @@ class YamlFile:
             loader = _Loader(text)
             root = loader.get_single_node()
             self._note_lines(root, ())
-            self.content = loader.construct_document(root) if root else None
+            content = loader.construct_document(root) if root else None
         except SpecError:
             raise
         except yaml.MarkedYAMLError as error:
@@ -61,8 +61,9 @@ class YamlFile:
         except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
             # PyYAML lets these escape when a value does not fit its explicit tag.
             raise SpecError(f"{self.path}: not valid YAML: {error}") from None
-        if not isinstance(self.content, dict):
+        if not isinstance(content, dict):
             raise SpecError(f"{self.path}: expected lines of the form `key: value`.")
+        self.content: dict[Any, Any] = content
 
     def place(self, keys: Sequence[Any]) -> str:
         """The file and line of a key, or of the nearest key above it."""
