@@ -1,5 +1,6 @@
 """The "fused" engine: the feed's threads write finished samples, and the graph passes them on."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,25 +9,38 @@ import numpy as np
 
 from dali_cosmo._catalog.field import FieldForm
 from dali_cosmo._catalog.geometry import Geometry
-from dali_cosmo._engines.fused_kernel import Box, Q, plan_tiling, transform
+from dali_cosmo._engines.fused_kernel import Box, C, P, Q, R, Tiling, plan_tiling, transform
 from dali_cosmo._feed.buffers import Pool, Slot
 from dali_cosmo._feed.windows import Place, WindowReader
+from dali_cosmo._hdf5.storage import c_strides
 from dali_cosmo._native.memory import Array, address_of, integers
 from dali_cosmo._steps import Affine, DivideByMean, Step, apply_all
 from dali_cosmo._symmetry import Symmetry
+
+Shape = tuple[int, ...]
+Axes = tuple[int | None, ...]
 
 
 class _Turn(NamedTuple):
     """One symmetry, as the kernel needs it. Axes are in the kernel's order; None pads to four."""
 
-    source_axes: list[int | None]
-    target_axes: list[int | None]
-    mirrored: list[bool]
+    source_axes: tuple[int | None, ...]
+    target_axes: tuple[int | None, ...]
+    mirrored: tuple[bool, ...]
     picks: Array
     numbers: Array
 
 
-def _tabulate(form: FieldForm) -> tuple[Array | None, Sequence[Step]]:
+class _Job(NamedTuple):
+    """A call of the kernel, with addresses counted from the window's and the sample's."""
+
+    source: Box
+    target: Box
+    shape: tuple[int, ...]
+    tiling: Tiling
+
+
+def _tabulate(form: FieldForm) -> tuple[Array | bool | None, Sequence[Step]]:
     """For 8- and 16-bit values: a table of the first steps, and the steps that remain."""
     stored = form.window_dtype
     if stored.itemsize > 2 or form.dtype.kind != "f":
@@ -36,8 +50,8 @@ def _tabulate(form: FieldForm) -> tuple[Array | None, Sequence[Step]]:
         return step.channels == 1 and not isinstance(step, DivideByMean) and not form.vectors
 
     first = list(itertools.takewhile(is_same_everywhere, form.steps))
-    if stored != np.float16 and all(isinstance(step, Affine) for step in first):
-        return None, form.steps  # arithmetic is faster than looking up
+    if all(isinstance(step, Affine) for step in first):  # arithmetic is faster than looking up
+        return (True if stored == np.float16 else None), form.steps
     every_value = np.arange(256**stored.itemsize, dtype=f"u{stored.itemsize}").view(stored)
     with np.errstate(all="ignore"):
         return apply_all(first, every_value).astype(np.float32), form.steps[len(first) :]
@@ -53,6 +67,8 @@ class FusedField:
         self.slots = [Slot(form.name, form.shape(geometry), form.dtype)]
         self.bytes_read = windows.nbytes
         self._full_shape = form.shape(geometry, form.full_layout)
+        self._channels = form.window_channels
+        self._as_float16 = True if form.dtype == np.float16 else None
         self._scratch = Pool(windows.nbytes)
         self._table, steps = _tabulate(form)
         self._steps = [Affine(), *steps] if form.vectors else steps  # the first takes the signs
@@ -67,14 +83,30 @@ class FusedField:
         self._compile()
 
     def write(self, arrays: dict[str, Array], row: int, place: Place, symmetry: int) -> None:
-        out = arrays[self._form.name][row].reshape(self._full_shape)
-        turn = self._turns[symmetry]
-        if not self._windows.visit(place, lambda window: self._apply(window, out, turn)):
-            scratch = self._scratch.take()
-            window = scratch.view(self._form.window_dtype).reshape(self._windows.shape)
-            self._windows.read(place, window)
-            self._apply(window, out, turn)
-            self._scratch.give_back(scratch)
+        out, windows = arrays[self._form.name][row], self._windows
+        if windows.visit(place, lambda window: self._apply(window, out, symmetry, windows.pieces)):
+            return
+        # A band stays in the cache between reading and turning. But bands of the output's fastest
+        # axis would be short rows, and a mean needs the whole crop.
+        is_across_rows = self._turns[symmetry].source_axes[R] == windows.band_axis
+        bands = [] if is_across_rows or self._means else windows.bands(place)
+        if len(bands) < max(2, windows.pieces):
+            self._write_band(out, place, symmetry, None)
+        elif windows.pieces > 1:
+            windows.workers.map(functools.partial(self._write_band, out, place, symmetry), bands)
+        else:
+            for band in bands:
+                self._write_band(out, place, symmetry, band)
+
+    def _write_band(self, out: Array, place: Place, symmetry: int, band: range | None) -> None:
+        scratch, shape = self._scratch.take(), list(self._windows.shape)
+        if band:
+            shape[self._windows.band_axis] = len(band)
+        window: Array = np.ndarray(shape, self._form.window_dtype, scratch)
+        self._windows.read(place, window, band)
+        pieces = 1 if band else self._windows.pieces
+        self._apply(window, out, symmetry, pieces, band.start if band else 0)
+        self._scratch.give_back(scratch)
 
     def graph(self, inputs: Mapping[str, Any], on_host: Mapping[str, Any]) -> Any:
         return inputs[self._form.name]
@@ -98,72 +130,99 @@ class FusedField:
         if form.vectors:
             numbers[0, 1] = signs
         return _Turn(
-            source_axes=[form.window_axes.index(source_of[a]) if a else None for a in order],
-            target_axes=[form.full_layout.index(a) if a else None for a in order],
-            mirrored=[sign_of.get(axis) == -1 for axis in order],
+            source_axes=tuple(form.window_axes.index(source_of[a]) if a else None for a in order),
+            target_axes=tuple(form.full_layout.index(a) if a else None for a in order),
+            mirrored=tuple(sign_of.get(axis) == -1 for axis in order),
             picks=integers(picks),
             numbers=numbers,
         )
 
-    def _apply(self, window: Array, out: Array, turn: _Turn) -> None:
-        shape = tuple(1 if axis is None else out.shape[axis] for axis in turn.target_axes)
-        source = _box(window, turn.source_axes, turn.mirrored)
-        target = _box(out, turn.target_axes, [False] * 4)
+    def _apply(
+        self, window: Array, out: Array, symmetry: int, pieces: int, band_start: int = 0
+    ) -> None:
+        turn = self._turns[symmetry]
+        addresses = address_of(window), address_of(out)
         numbers = turn.numbers.copy() if self._means else turn.numbers
+        place = symmetry, window.shape, window.strides, band_start
         for at in self._means:
-            total = self._run(source, target, shape, turn.picks, numbers[:at], only_sum=True)
+            [job] = self._jobs(*place, 1)
+            total = self._run(addresses, turn.picks, numbers[:at], True, job)
             with np.errstate(all="ignore"):
                 numbers[at, 1] = np.float64(out.size) / total
-        # Threads share the outermost axis that has the room.
-        axis = next((a for a in (Q, 2) if shape[a] >= self._windows.pieces), 3)
-        pieces = min(self._windows.pieces, shape[axis])
+        run = functools.partial(self._run, addresses, turn.picks, numbers, False)
+        self._windows.workers.map(run, self._jobs(*place, pieces))
 
-        def run_piece(piece: int) -> None:
-            start, stop = (shape[axis] * (piece + i) // pieces for i in (0, 1))
-            boxes = (Box(b.address + start * b.strides[axis], b.strides) for b in (source, target))
-            smaller = (*shape[:axis], stop - start, *shape[axis + 1 :])
-            self._run(next(boxes), next(boxes), smaller, turn.picks, numbers, only_sum=False)
-
-        self._windows.workers.map(run_piece, range(pieces))
+    def _jobs(
+        self, symmetry: int, shape: Shape, strides: Shape, band_start: int, pieces: int
+    ) -> list[_Job]:
+        turn, form = self._turns[symmetry], self._form
+        return _plan_jobs(
+            (shape, strides, form.window_dtype.itemsize, turn.source_axes),
+            (self._full_shape, form.dtype.itemsize, turn.target_axes),
+            turn.mirrored,
+            (self._windows.band_axis, band_start),
+            pieces,
+        )
 
     def _run(
-        self,
-        source: Box,
-        target: Box,
-        shape: tuple[int, ...],
-        picks: Array,
-        numbers: Array,
-        only_sum: bool,
+        self, addresses: tuple[int, int], picks: Array, numbers: Array, only_sum: bool, job: _Job
     ) -> float:
-        channels = self._form.window_channels
-        tiling = plan_tiling(shape, channels, self._form.window_dtype.itemsize, source, target)
         return transform(
-            source,
-            target,
-            shape,
-            channels,
+            Box(addresses[0] + job.source.address, job.source.strides),
+            Box(addresses[1] + job.target.address, job.target.strides),
+            job.shape,
+            self._channels,
             picks,
-            tiling,
+            job.tiling,
             *self._types,
             self._table,
             None if self._codes is None else self._codes[: len(numbers)],
             numbers,
-            True if self._form.dtype == np.float16 else None,
+            self._as_float16,
             only_sum,
         )
 
     def _compile(self) -> None:
-        """Now, on the caller's thread, where Ctrl-C can reach it."""
-        form = self._form
-        window = np.ones([form.window_channels if a == "c" else 1 for a in form.window_axes])
-        out = np.empty([len(form.picks) if a == "c" else 1 for a in form.full_layout], form.dtype)
-        self._apply(window.astype(form.window_dtype), out, self._turns[0])
+        """With no cells to work on. Now, on the caller's thread, where Ctrl-C can reach it."""
+        nowhere, turn = Box(0, (0,) * 4), self._turns[0]
+        job = _Job(nowhere, nowhere, (1, 0, 1, 1), plan_tiling((1,) * 4, 1, 1, nowhere, nowhere))
+        self._run((0, 0), turn.picks, turn.numbers, False, job)
 
 
-def _box(array: Array, axes: Sequence[int | None], mirrored: Sequence[bool]) -> Box:
-    address, strides = address_of(array), []
-    for axis, is_mirrored in zip(axes, mirrored, strict=True):
-        size, stride = (1, 0) if axis is None else (array.shape[axis], array.strides[axis])
-        address += (size - 1) * stride * is_mirrored
-        strides.append(0 if size == 1 else -stride if is_mirrored else stride)
-    return Box(address, tuple(strides))
+@functools.lru_cache(maxsize=4096)
+def _plan_jobs(
+    window: tuple[Shape, Shape, int, Axes],
+    sample: tuple[Shape, int, Axes],
+    mirrored: tuple[bool, ...],
+    band: tuple[int, int],
+    pieces: int,
+) -> list[_Job]:
+    """Jobs that put a window, or the band of it that starts at some cell, in its place."""
+    window_shape, window_strides, itemsize, source_axes = window
+    sample_shape, sample_itemsize, target_axes = sample
+    sample_strides = c_strides(sample_shape, sample_itemsize)
+    start = to = 0
+    shape, strides, to_strides = [1] * 4, [0] * 4, [0] * 4
+    for axis, (source, target) in enumerate(zip(source_axes, target_axes, strict=True)):
+        if source is None or target is None:
+            continue
+        size = window_shape[source]
+        shape[axis], to_strides[axis] = sample_shape[target], sample_strides[target]
+        strides[axis] = window_strides[source] * (size > 1) * (-1 if mirrored[axis] else 1)
+        start -= (size - 1) * strides[axis] * mirrored[axis]
+        if source == band[0]:
+            to += to_strides[axis] * (shape[axis] - band[1] - size if mirrored[axis] else band[1])
+            shape[axis] = size
+    channels = window_shape[source_axes[C] or 0]
+    # Threads share the outermost axis that has the room.
+    shared = next((axis for axis in (Q, P) if shape[axis] >= pieces), R)
+    pieces = min(pieces, shape[shared])
+    jobs = []
+    for first, stop in itertools.pairwise(shape[shared] * i // pieces for i in range(pieces + 1)):
+        boxes = (
+            Box(start + first * strides[shared], tuple(strides)),
+            Box(to + first * to_strides[shared], tuple(to_strides)),
+        )
+        part = (*shape[:shared], stop - first, *shape[shared + 1 :])
+        jobs.append(_Job(*boxes, part, plan_tiling(part, channels, itemsize, *boxes)))
+    return jobs

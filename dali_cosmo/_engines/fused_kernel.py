@@ -13,11 +13,23 @@ import numpy as np
 
 from dali_cosmo._native import floats
 from dali_cosmo._native.jit import helper, kernel
-from dali_cosmo._native.memory import LINE, Array, copy_runs, pointer, start_of
+from dali_cosmo._native.memory import (
+    LINE,
+    SHORT_RUN,
+    Array,
+    copy_runs,
+    finish_streaming,
+    memcpy,
+    pointer,
+    prefetch,
+    start_of,
+    stream,
+)
 from dali_cosmo._steps import run_on_row
 
 C, Q, P, R = range(4)
 _TILE_BYTES = 96 * 1024
+_OVERRUN = 32
 _ROW = 2048  # elements
 _LEAST_RUN = 256  # bytes
 
@@ -79,39 +91,61 @@ def plan_tiling(
     )
 
 
+class _Runs(NamedTuple):
+    """A tile, as evenly spaced runs in each of some planes of the window."""
+
+    start: int
+    planes: int
+    count: int
+    stride: int
+    size: int
+    pitch: int  # in the buffer
+    first: int  # the place there of the tile's first element, which mirroring puts last in its run
+
+
 @helper
-def _stage(
-    tile: Array, start: int, source: Box, tiling: Tiling, channels: int, count_p: int, count_r: int
-) -> int:
-    """Copy a tile into the buffer, and give the place there of its first element."""
+def _runs_of(
+    start: int, source: Box, tiling: Tiling, channels: int, count_p: int, count_r: int, size: int
+) -> _Runs:
     if tiling.runs_along_r:
         cells, step = count_r, tiling.stride_r
-        runs, pitch, stride = count_p, tiling.stride_p, source.strides[P]
+        count, pitch, stride = count_p, tiling.stride_p, source.strides[P]
     else:
         cells, step = count_p, tiling.stride_p
-        runs, pitch, stride = count_r, tiling.stride_r, source.strides[R]
+        count, pitch, stride = count_r, tiling.stride_r, source.strides[R]
     first = max(0, -step) * (cells - 1)
     run = (cells - 1) * abs(step) + 1
     if tiling.runs_hold_channels:
         run, channels = run + (channels - 1) * tiling.stride_c, 1
-    size = tile.itemsize
-    for channel in range(channels):
-        to = start_of(tile) + channel * tiling.stride_c * size
-        lowest = start + channel * source.strides[C] - first * size
-        copy_runs(to, pitch * size, lowest, stride, runs, run * size)
-    return first
+    return _Runs(start - first * size, channels, count, stride, run * size, pitch * size, first)
 
 
 @helper
-def _widen(value: Any, table: Array | None) -> Any:
+def _stage(tile: Array, runs: _Runs, source: Box, tiling: Tiling) -> None:
+    for plane in range(runs.planes):
+        to = start_of(tile) + plane * tiling.stride_c * tile.itemsize
+        start = runs.start + plane * source.strides[C]
+        copy_runs(to, runs.pitch, start, runs.stride, runs.count, runs.size)
+
+
+@helper
+def _widen(value: Any, table: Array | bool | None) -> Any:
     if table is None:
         return value
+    if isinstance(table, bool):
+        return floats.from_float16_bits(value)
     return table[np.uintp(value)]
 
 
 @helper
 def _load(
-    row: Array, count: int, start: int, like: Array, step: int, offsets: Array, table: Array | None
+    row: Array,
+    count: int,
+    start: int,
+    like: Array,
+    step: int,
+    offsets: Array,
+    table: Array | bool | None,
 ) -> None:
     """Gather a row, whose elements are `step` apart or, if that is 0, at `offsets`."""
     values = pointer(start, like)
@@ -127,13 +161,27 @@ def _load(
 
 
 @helper
-def _store(to: int, like: Array, row: Array, count: int, as_float16: bool | None) -> None:
-    target = pointer(to, like)
-    for i in range(count):
-        if as_float16 is None:
-            target[i] = row[i]
-        else:
-            target[i] = floats.float16_bits(row[i])
+def _line_up(to: int, start: int, stride: int, cells: int, size: int) -> None:
+    """Put scattered cells side by side, in moves that may overrun each by up to 31 bytes."""
+    if size <= 32:
+        for cell in range(cells):
+            memcpy(to + cell * size, start + cell * stride, 32)
+    else:
+        for cell in range(cells):
+            for at in range(0, size, 32):
+                memcpy(to + cell * size + at, start + cell * stride + at, 32)
+
+
+@helper
+def _store(to: int, row: Array, count: int, narrow: Array, as_float16: bool | None) -> None:
+    if as_float16 is not None:
+        for i in range(count):
+            narrow[i] = floats.float16_bits(row[i])
+    elif narrow.itemsize < row.itemsize:
+        for i in range(count):
+            narrow[i] = row[i]
+    finished = start_of(narrow) if narrow.itemsize < row.itemsize else start_of(row)
+    stream(to, finished, count * narrow.itemsize)
 
 
 @helper
@@ -168,7 +216,7 @@ def transform(
     source_like: Array,
     work_like: Array,
     target_like: Array,
-    table: Array | None,
+    table: Array | bool | None,
     codes: Array | None,
     numbers: Array,
     as_float16: bool | None,
@@ -176,18 +224,23 @@ def transform(
 ) -> float:
     """Write the target, or with `only_sum` give the sum of what would be written.
 
-    `table` maps stored bits to values. The steps `codes` follow, with `numbers[step, :, channel]`.
+    `table` maps stored bits to values; True means that they are float16's. The steps `codes`
+    follow, with `numbers[step, :, channel]`.
     """
     width = shape[C] if tiling.rows_hold_channels else 1
     length = tiling.extent_r * width
-    tile, row = np.empty(tiling.size, source_like.dtype), np.empty(length, work_like.dtype)
+    tile = np.empty(tiling.size + _OVERRUN, source_like.dtype)
+    lined_up = np.empty(length + _OVERRUN, source_like.dtype)
+    row, narrow = np.empty(length, work_like.dtype), np.empty(length, target_like.dtype)
     offsets = np.empty(length, np.int32)
-    step = tiling.stride_r if width == 1 else 1
+    has_whole_cells = width > 1
     for i in range(length):
         offsets[i] = i // width * tiling.stride_r
         if width > 1:
             offsets[i] += picks[i % width] * tiling.stride_c
-            step = step if offsets[i] == i else 0
+            has_whole_cells &= picks[i % width] * tiling.stride_c == i % width
+    step = tiling.stride_r if width == 1 else int(has_whole_cells)
+    size = tile.itemsize
     spread = np.empty((len(numbers), 3, length), work_like.dtype)
     spread_for = -1
     total = 0.0
@@ -198,18 +251,31 @@ def transform(
                 count_r = min(tiling.extent_r, shape[R] - r)
                 start = source.address + q * source.strides[Q] + p * source.strides[P]
                 start += r * source.strides[R]
-                first = _stage(tile, start, source, tiling, channels, count_p, count_r)
+                runs = _runs_of(start, source, tiling, channels, count_p, count_r, size)
+                _stage(tile, runs, source, tiling)
                 corner = target.address + q * target.strides[Q] + p * target.strides[P]
                 corner += r * target.strides[R]
                 count = count_r * width
                 for c in range(0, shape[C], width):
-                    at = first + (picks[c] * tiling.stride_c if width == 1 else 0)
+                    ahead = (
+                        runs.start
+                        + source.strides[Q]
+                        + picks[c] * source.strides[C] * (runs.planes > 1)
+                    )
+                    at = runs.first + (picks[c] * tiling.stride_c if width == 1 else 0)
                     if codes is not None and spread_for != c:
                         _spread(spread, numbers, c, width)
                         spread_for = c
                     for line in range(count_p):
+                        # A run of the next plane arrives while this row is worked on.
+                        if runs.size <= SHORT_RUN and line < runs.count:
+                            prefetch(ahead + line * runs.stride, runs.size)
                         place = at + line * tiling.stride_p
-                        address = start_of(tile) + place * tile.itemsize
+                        address = start_of(tile) + place * size
+                        if has_whole_cells and tiling.stride_r != width:
+                            stride = tiling.stride_r * size
+                            _line_up(start_of(lined_up), address, stride, count_r, width * size)
+                            address = start_of(lined_up)
                         _load(row, count, address, tile, step, offsets, table)
                         if codes is not None:
                             run_on_row(row, count, codes, spread)
@@ -217,5 +283,6 @@ def transform(
                             total += _total(row, count)
                         else:
                             to = corner + c * target.strides[C] + line * target.strides[P]
-                            _store(to, target_like, row, count, as_float16)
+                            _store(to, row, count, narrow, as_float16)
+    finish_streaming()
     return total

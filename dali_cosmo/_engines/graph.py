@@ -1,6 +1,7 @@
 """Builds the DALI pipeline around the engines, for a callback or for TensorFlow's records."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from dali_cosmo._engines.operators import OperatorField, dali_type
 from dali_cosmo._feed.buffers import Packing, Slot
 
 RECORDS = "records"
+
+# DALI reuses host memory only from 32 MiB up. Smaller batches would get fresh pages every time.
+os.environ.setdefault("DALI_MALLOC_POOL_THRESHOLD", "1M")
 
 Engine = FusedField | OperatorField
 

@@ -19,6 +19,7 @@ from dali_cosmo._hdf5.storage import Storage, Window
 from dali_cosmo._native.memory import Array
 
 _LEAST_PIECE_BYTES = 2**19
+_BAND_BYTES = 2**21
 
 
 class Place(NamedTuple):
@@ -27,6 +28,9 @@ class Place(NamedTuple):
     group: Group
     row: int
     corner: Sequence[int]
+
+
+_Box = tuple[Storage, Window, tuple[slice, ...]]
 
 
 class _Piece(NamedTuple):
@@ -46,6 +50,8 @@ class WindowReader:
         self.shape = tuple(sizes[axis] for axis in form.window_axes)
         self.nbytes = math.prod(self.shape) * form.window_dtype.itemsize
         self.pieces = max(1, min(max_pieces, self.nbytes // _LEAST_PIECE_BYTES))
+        self.band_axis = int(form.window_axes.startswith("c"))
+        self._dropped = {name: range(at, at + 1) for name, at in geometry.dropped.items()}
         # Indexing a stored box with `_to_window` gives it the window's axes, and the reverse.
         stored, window = form.stored_axes, form.window_axes
         self._to_window = (None,) * ("c" not in stored) + tuple(
@@ -55,12 +61,13 @@ class WindowReader:
             slice(None) if axis in window else None for axis in stored
         )
 
-    def read(self, place: Place, out: Array) -> None:
+    def read(self, place: Place, out: Array, band: range | None = None) -> None:
+        """Read the window, or on this thread alone one band of it."""
         pieces = [
             _Piece(storage, window, out[where][self._to_stored])
-            for storage, window, where in self._boxes(place)
+            for storage, window, where in self._boxes(place, band)
         ]
-        if self.pieces == 1:
+        if self.pieces == 1 or band:
             for piece in pieces:
                 self._read_piece(piece, place)
             return
@@ -70,31 +77,56 @@ class WindowReader:
 
     def visit(self, place: Place, use: Callable[[Array], object]) -> bool:
         """Call `use` on the window where it lies, if it lies anywhere in one piece."""
-        (storage, window, _), *others = self._boxes(place)
-        if others or storage.dtype != self._form.window_dtype:
+        storage = self._first_storage(place)
+        if not self._reader.has_views(storage) or storage.dtype != self._form.window_dtype:
             return False
+        (_, window, _), *others = self._boxes(place, None)
         try:
-            return self._reader.visit(storage, window, lambda view: use(view[self._to_window]))
+            return not others and self._reader.visit(
+                storage, window, lambda view: use(view[self._to_window])
+            )
         except Unreadable as error:
             raise self._failure(storage, place, error) from None
 
-    def _boxes(self, place: Place) -> Iterator[tuple[Storage, Window, tuple[slice, ...]]]:
-        """Each stored box of the window, and where in the window it belongs."""
-        form, axes = self._form, self._geometry.axes
-        cells = {name: range(at, at + 1) for name, at in self._geometry.dropped.items()}
-        cells["n"] = range(place.row, place.row + 1)
-        where = {}
-        boxes = itertools.product(*map(_stretches, axes, place.corner))
-        for run, stretches in itertools.product(form.runs, boxes):
-            for name, (stored, start) in zip(
-                "c" + self._geometry.names, [(run.channels, run.place), *stretches], strict=True
-            ):
-                cells[name], where[name] = stored, slice(start, start + len(stored))
-            yield (
-                place.group.fields[form.name][run.dataset],
-                tuple(cells[axis] for axis in form.stored_axes),
-                tuple(where[axis] for axis in form.window_axes),
-            )
+    def bands(self, place: Place) -> list[range]:
+        """The window's slowest spatial axis, cut between chunks into parts that fit the cache."""
+        storage, name = self._first_storage(place), self._form.window_axes[self.band_axis]
+        if self.nbytes < 2 * _BAND_BYTES or storage.route.name == "h5py":
+            return []
+        number = self._geometry.names.index(name)
+        axis, corner = self._geometry.axes[number], place.corner[number]
+        chunk = storage.chunks[self._form.stored_axes.index(name)] if storage.chunks else 1
+        thickness = axis.cells.step * axis.crop * _BAND_BYTES // self.nbytes
+        thickness = max(1, thickness // chunk) * chunk
+        cells = (np.arange(axis.crop) + corner) % len(
+            axis.cells
+        ) * axis.cells.step + axis.cells.start
+        cuts = np.flatnonzero(np.diff(cells // thickness)) + 1
+        return list(itertools.starmap(range, itertools.pairwise([0, *cuts.tolist(), axis.crop])))
+
+    def _first_storage(self, place: Place) -> Storage:
+        return place.group.fields[self._form.name][self._form.runs[0].dataset]
+
+    def _boxes(self, place: Place, band: range | None) -> Iterator[_Box]:
+        """Each stored box of the window or band, and where in that it belongs."""
+        form, storages = self._form, place.group.fields[self._form.name]
+        cells = {**self._dropped, "n": range(place.row, place.row + 1)}
+        where: dict[str, slice] = {}
+        banded = form.window_axes[self.band_axis]
+        per_axis = [
+            _stretches(axis, corner, band if band and axis.name == banded else range(axis.crop))
+            for axis, corner in zip(self._geometry.axes, place.corner, strict=True)
+        ]
+        for stretches in itertools.product(*per_axis):
+            for name, stored, part in stretches:
+                cells[name], where[name] = stored, part
+            for dataset, channels, start in form.runs:
+                cells["c"], where["c"] = channels, slice(start, start + len(channels))
+                yield (
+                    storages[dataset],
+                    tuple([cells[a] for a in form.stored_axes]),
+                    tuple([where[a] for a in form.window_axes]),
+                )
 
     def _read_piece(self, piece: _Piece, place: Place) -> None:
         storage, window, out = piece
@@ -112,12 +144,14 @@ class WindowReader:
         return DataError(f"{location(storage, self._form, place.row)}: {error}")
 
 
-def _stretches(axis: Axis, corner: int) -> list[tuple[range, int]]:
-    """The stored cells of a crop, each run with its place in the crop: two if it wraps around."""
-    first = axis.cells[corner : corner + axis.crop]
-    if len(first) == axis.crop:
-        return [(first, 0)]
-    return [(first, 0), (axis.cells[: axis.crop - len(first)], len(first))]
+def _stretches(axis: Axis, corner: int, part: range) -> list[tuple[str, range, slice]]:
+    """The stored cells of part of a crop, and their place in that part: two runs if it wraps."""
+    start = (corner + part.start) % len(axis.cells)
+    first = axis.cells[start : start + len(part)]
+    stretches = [(axis.name, first, slice(len(first)))]
+    if len(first) < len(part):
+        stretches.append((axis.name, axis.cells[: len(part) - len(first)], slice(len(first), None)))
+    return stretches
 
 
 def _narrow(out: Array, values: Array) -> None:

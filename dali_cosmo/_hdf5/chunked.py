@@ -46,6 +46,7 @@ class _Scratch(NamedTuple):
     spare: Array
     decoded: Array  # a slot for chunks that are used whole, then those that keep the others
     kept: Array  # the token and number of the chunk in each slot
+    inflated: Array  # where libdeflate notes how much it wrote
 
 
 class ChunkReader:
@@ -95,6 +96,7 @@ class ChunkReader:
                 spare=aligned_bytes(capacity),
                 decoded=aligned_bytes(slots * capacity),
                 kept=np.zeros((slots, 2), np.int64),
+                inflated=np.zeros(1, np.intp),
             )
         return scratch
 
@@ -160,6 +162,7 @@ def _decoded(
             start_of(scratch.spare),
             capacity,
             inflater,
+            scratch.inflated,
         )
     if status == 0:
         scratch.kept[slot, 0], scratch.kept[slot, 1] = layout.token, number

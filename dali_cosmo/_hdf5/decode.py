@@ -9,7 +9,7 @@ import numpy as np
 from numba import types
 
 from dali_cosmo._hdf5.filters import FLETCHER32, GZIP
-from dali_cosmo._native.jit import helper, kernel
+from dali_cosmo._native.jit import helper
 from dali_cosmo._native.memory import Array, memcpy, pointer, start_of
 
 BAD_STREAM, BAD_CHECKSUM, BAD_SIZE = -2, -3, -4
@@ -92,7 +92,7 @@ def _unshuffle(to: int, start: int, size: int, itemsize: int) -> None:
     memcpy(to + count * itemsize, start + count * itemsize, size - count * itemsize)
 
 
-@kernel
+@helper
 def decode(
     start: int,
     size: int,
@@ -104,6 +104,7 @@ def decode(
     spare: int,
     capacity: int,
     inflater: int,
+    written: Array,
 ) -> int:
     """Decode `size` bytes into `result`, or return why not.
 
@@ -112,7 +113,6 @@ def decode(
     rewrites = 0
     for place in range(len(filters)):
         rewrites += filters[place] != FLETCHER32 and not skipped >> place & 1
-    written = np.zeros(1, np.intp)
     for place in range(len(filters) - 1, -1, -1):
         if skipped >> place & 1:
             continue

@@ -38,6 +38,10 @@ class Reader:
         if not self.visit(storage, window, lambda view: copy(out, view)):
             self._read_file(storage, window, out)
 
+    def has_views(self, storage: Storage) -> bool:
+        """Whether `visit` is worth trying."""
+        return self._ram is not None or storage.route.name == "contiguous"
+
     def visit(self, storage: Storage, window: Window, use: Use) -> bool:
         """Call `use` on a view of the window, if one can be had without copying."""
         _require_inside(storage, window)

@@ -106,8 +106,7 @@ class Assembly:
         engines = {n: self._engine(n, reader, workers) for n in names if n in self.catalog.fields}
         filler = Filler(self.catalog, list(engines.values()), names)
         packing = Packing(filler.slots, options.batch_size, as_records)
-        dali_threads = self.threads if gpu is None else _DALI_THREADS_ON_GPU
-        self.graph = Graph(packing, engines, names, gpu, dali_threads)
+        self.graph = Graph(packing, engines, names, gpu, self._dali_threads())
         self.host_bytes = self._require_memory(packing, filler)
         # TensorFlow copies to the GPU itself, through pinned memory of its own.
         if gpu is None or as_records:
@@ -116,6 +115,13 @@ class Assembly:
             pool = Pool(packing.nbytes, functools.partial(cuda.pinned_bytes, gpu))
         self.feed = Feed(self.plan, filler, packing, pool, workers, options.skip_errors)
         self.on_close(self.feed.close)
+
+    def _dali_threads(self) -> int:
+        if self.gpu is not None:
+            return _DALI_THREADS_ON_GPU
+        # With the fused engine DALI only copies, and small copies are not worth waking threads for.
+        is_light = self.engine == "fused" and max(slot.nbytes for slot in self.outputs) < 2**23
+        return -(-self.threads // 4) if is_light else self.threads
 
     def _engine(self, name: str, reader: Reader, workers: Workers) -> Engine:
         form, geometry = self.catalog.fields[name], self.catalog.geometry

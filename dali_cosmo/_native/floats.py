@@ -109,3 +109,12 @@ def float16_bits(value: Any) -> Any:
     half = np.int32(0x7C00) if size >= _f(65536) else half
     half = np.int32(0x7E00) if size != size else half
     return np.uint16(half | ((_bits(x) >> 16) & 0x8000))
+
+
+@helper
+def from_float16_bits(half: Any) -> Any:
+    size = np.int32(half & 0x7FFF)
+    bias = np.int32((255 - 31) << 23 if size >= 0x7C00 else (127 - 15) << 23)
+    normal = _from_bits(np.int32((size << 13) + bias))
+    value = _f(size) * _f(2.0**-24) if size < 0x400 else normal
+    return -value if half & 0x8000 else value

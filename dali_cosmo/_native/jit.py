@@ -32,7 +32,8 @@ _CACHE_FOLDER = _cache_folder()
 def helper(function: Function) -> Function:
     """Compile a function that only kernels call."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, numba.njit(function, **options, **_OPTIONS))
+    # It may not allocate: without Numba's runtime, passing an array counts no references.
+    return cast(Function, numba.njit(function, _nrt=False, **options, **_OPTIONS))
 
 
 def kernel(function: Function) -> Function:

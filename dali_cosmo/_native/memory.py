@@ -18,8 +18,9 @@ from dali_cosmo._native.jit import helper, kernel
 Array = NDArray[Any]
 
 LINE = 64
-_RUNS_AHEAD = 12
-_SHORT_RUN = 2048
+_RUNS_AHEAD = 16
+SHORT_RUN = 2048  # the hardware does not foresee runs up to this long that lie far apart
+_LARGER_THAN_CACHE = 2**21
 
 
 def intrinsic(definition: Any) -> Any:
@@ -63,9 +64,39 @@ def _prefetch_line(_typing: Any, address: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
         call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         start = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        builder.call(call, [start, word(0), word(3), word(1)])
+        builder.call(call, [start, word(0), word(2), word(1)])
 
     return types.void(types.intp), generate
+
+
+@intrinsic
+def _stream_line(_typing: Any, target: Any, source: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        line = ir.VectorType(ir.IntType(64), LINE // 8).as_pointer()
+        to, start = (builder.inttoptr(address, line) for address in arguments)
+        store = builder.store(builder.load(start, align=1), to, align=LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(types.intp, types.intp), generate
+
+
+@intrinsic
+def finish_streaming(_typing: Any) -> Any:
+    """Make streamed stores visible to other threads."""
+    return types.void(), lambda _context, builder, *_: builder.fence("seq_cst") and None
+
+
+@helper
+def stream(to: int, start: int, size: int) -> None:
+    """A memcpy that writes past the caches, and so need not first read what it overwrites."""
+    head = min(size, -to % LINE)
+    tail = head + (size - head) // LINE * LINE
+    if head:
+        memcpy(to, start, head)
+    for at in range(head, tail, LINE):
+        _stream_line(to + at, start + at)
+    if tail < size:
+        memcpy(to + tail, start + tail, size - tail)
 
 
 @helper
@@ -76,8 +107,8 @@ def start_of(array: Array) -> int:
 
 @helper
 def prefetch(address: int, size: int) -> None:
-    """Ask for the start of a run. A prefetch never faults, so any address will do."""
-    for line in range(address & -LINE, address + min(size, _SHORT_RUN), LINE):
+    """Ask for a run. A prefetch never faults, so any address will do."""
+    for line in range(address & -LINE, address + size, LINE):
         _prefetch_line(line)
 
 
@@ -93,12 +124,20 @@ def copy_runs(to: int, to_stride: int, start: int, stride: int, count: int, size
         for i in range(count):
             memcpy(to + i * to_stride, start + i * stride, 4)
     else:
-        # The hardware does not foresee short runs that lie far apart.
-        scattered = size <= _SHORT_RUN and abs(stride) > size + LINE
         for i in range(count):
-            if scattered and i + _RUNS_AHEAD < count:
-                prefetch(start + (i + _RUNS_AHEAD) * stride, size)
             memcpy(to + i * to_stride, start + i * stride, size)
+
+
+@helper
+def _stream_scattered_runs(
+    to: int, to_stride: int, start: int, stride: int, count: int, size: int, next_start: int
+) -> None:
+    for i in range(count):
+        ahead = i + min(count, _RUNS_AHEAD)
+        prefetch(
+            start + ahead * stride if ahead < count else next_start + (ahead - count) * stride, size
+        )
+        stream(to + i * to_stride, start + i * stride, size)
 
 
 @helper
@@ -125,15 +164,21 @@ def copy_box(
     planes = 1
     for outer in range(axis):
         planes *= shape[outer]
+    count, stride, to_stride = shape[axis], strides[axis], to_strides[axis]
+    is_scattered = LINE <= size <= SHORT_RUN and stride > size + LINE
+    is_large = planes * count * size >= _LARGER_THAN_CACHE
+    should_stream = is_scattered and is_large and (to | to_stride | size) % LINE == 0
+    source = start
     for plane in range(planes):
-        copy_runs(
-            to + offset_of(plane, shape, to_strides, axis),
-            to_strides[axis],
-            start + offset_of(plane, shape, strides, axis),
-            strides[axis],
-            shape[axis],
-            size,
-        )
+        target = to + offset_of(plane, shape, to_strides, axis)
+        following = start + offset_of(plane + 1, shape, strides, axis)
+        if should_stream:
+            _stream_scattered_runs(target, to_stride, source, stride, count, size, following)
+        else:
+            copy_runs(target, to_stride, source, stride, count, size)
+        source = following
+    if should_stream:
+        finish_streaming()
 
 
 def integers(values: Any) -> Array:

@@ -23,7 +23,9 @@ class Denoiser(nn.Module):
             *(nn.GELU(), nn.Conv2d(width, 1, 3, padding=1)),
         )
 
-    def forward(self, image: torch.Tensor, level: torch.Tensor, params: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, image: torch.Tensor, level: torch.Tensor, params: torch.Tensor
+    ) -> torch.Tensor:
         bias = self.condition(torch.cat([level.flatten(1), params], dim=1))
         return self.leave(self.enter(image) + bias[..., None, None])
 
@@ -53,7 +55,9 @@ def main() -> None:
             optimizer.step()
             total += loss.item()
         denoised = spec.invert("image", (noisy - level.sqrt() * predicted) / (1 - level).sqrt())
-        print(f"Epoch {epoch}: loss {total / len(loader):.4f}; denoised mean {denoised.mean():.1f} mK")
+        print(
+            f"Epoch {epoch}: loss {total / len(loader):.4f}; denoised mean {denoised.mean():.1f} mK"
+        )
 
 
 if __name__ == "__main__":

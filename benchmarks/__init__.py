@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m benchmarks --help` runs the main one; see docs/performance.md."""

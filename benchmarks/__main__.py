@@ -1,0 +1,173 @@
+"""Runs the four cases beside their peers and the hardware's limits, alone or on each rank."""
+
+import argparse
+import contextlib
+import importlib.util
+import multiprocessing
+import os
+import re
+import statistics
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import measure, ours, peers, report, stock_dali
+from benchmarks.cases import CASES, prepared
+from benchmarks.contender import Setup
+from dali_cosmo import _ranks
+from dali_cosmo._loading.options import choose_gpu
+
+BASELINES = ("DataLoader", "DataLoader, torch transforms")
+
+
+class Entry(NamedTuple):
+    contender: measure.Contender
+    settings: list[Any]
+
+
+def entries(setup: Setup) -> dict[str, Entry]:
+    cores, name = setup.cores, setup.case.name
+    workers = [0, cores, 2 * cores] if cores <= 2 else [cores // 2, cores]
+    routes = ["warp_affine", "transposes"] if setup.case.symmetric_axes else ["plain"]
+    found = {
+        "dali_cosmo": Entry(ours.in_torch, [None]),
+        "DataLoader": Entry(peers.dataloader, workers),
+        "DALI, external source": Entry(stock_dali.external_source, [(cores, r) for r in routes]),
+        "DALI, .npy": Entry(stock_dali.npy_reader, routes),
+    }
+    if setup.gpu is not None:
+        found["DataLoader, torch transforms"] = Entry(
+            peers.dataloader_with_torch_transforms, workers
+        )
+        found["limit: host to device"] = Entry(ours.host_to_device, [None])
+    if name == "nyx":
+        found["DataLoader, from RAM"] = Entry(peers.dataloader_from_ram, workers)
+        found["limit: copy of the crops"] = Entry(ours.crop_copy, [None])
+    if importlib.util.find_spec("tensorflow"):
+        found["dali_cosmo, TensorFlow"] = Entry(ours.in_tensorflow, [None])
+        found["tf.data"] = Entry(peers.tf_data, workers)
+    found["dali_cosmo, host feed"] = Entry(ours.host_feed, [None])
+    found["limit: memory copy"] = Entry(ours.memory_copy, [None])
+    return found
+
+
+class Child:
+    """A process for one contender, so that none inherits another's imports or memory."""
+
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=measure.serve, args=(theirs,))
+        self._process.start()
+        theirs.close()
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self._connection.send((function, arguments))
+        return self._connection.recv()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.send(None)
+        self._process.join()
+
+
+def from_all_ranks(value: Any) -> list[Any]:
+    """Also a barrier, which makes the ranks load the node at the same time."""
+    dist = sys.modules.get("torch.distributed")
+    if not (dist and dist.is_initialized()):
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def run_case(setup: Setup, args: argparse.Namespace) -> list[dict[str, Any]]:
+    chosen = {name: e for name, e in entries(setup).items() if re.search(args.contenders, name)}
+    best, memory, rounds = {}, {}, {name: [] for name in chosen}
+    with contextlib.ExitStack() as stack:
+        children = {name: stack.enter_context(contextlib.closing(Child())) for name in chosen}
+
+        def clock(name: str, setting: Any, seconds: float | None) -> measure.Timing:
+            from_all_ranks(None)
+            own = children[name].call(
+                measure.clock, chosen[name].contender, setup, setting, seconds
+            )
+            rates, cpu = zip(*from_all_ranks(own), strict=True)
+            return measure.Timing(sum(rates), statistics.mean(cpu))
+
+        for name, (contender, settings) in chosen.items():
+            print(f"{setup.case.name}: preparing {name}", file=sys.stderr)
+            tried = {s: clock(name, s, args.seconds / 2)[0] for s in settings if len(settings) > 1}
+            best[name] = max(settings, key=lambda setting: tried.get(setting, 0)), tried
+            memory[name] = children[name].call(measure.check, contender, setup, best[name][0])
+        for _ in range(args.rounds):
+            for name in chosen:
+                rounds[name].append(clock(name, best[name][0], None if args.cold else args.seconds))
+    rates = {name: [timing[0] for timing in timings] for name, timings in rounds.items()}
+    baseline = max(
+        (statistics.median(rates[name]) for name in BASELINES if name in rates), default=0
+    )
+    return [
+        {
+            "case": setup.case.name,
+            "contender": name,
+            "setting": _describe(best[name][0]),
+            "tried": {_describe(setting): rate for setting, rate in best[name][1].items()},
+            "rounds": rates[name],
+            "samples_per_second": (rate := statistics.median(rates[name])),
+            "ratio": rate / baseline if baseline else None,
+            "stored_gb_per_second": rate * ours.stored_bytes(setup) / 1e9,
+            "cpu_ms_per_sample": statistics.median(timing[1] for timing in rounds[name]),
+            "peak_memory_gb": memory[name] / 1e9,
+        }
+        for name in chosen
+    ]
+
+
+def _describe(setting: Any) -> str:
+    if isinstance(setting, tuple):
+        return ", ".join(map(_describe, setting))
+    return f"{setting} workers" if isinstance(setting, int) else setting or ""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
+    parser.add_argument("--contenders", default="", help="a regular expression for their names")
+    parser.add_argument("--device", choices=["cpu", "gpu"], help="default: a GPU if there is one")
+    parser.add_argument("--cold", action="store_true", help="drop the files from the page cache")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=3, help="of each timing")
+    parser.add_argument("--small", action="store_true", help="tiny samples, to see that it runs")
+    parser.add_argument("--data", type=Path, default=Path("data"), help="for 9 GB of files")
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(CASES):
+        parser.error(f"no such case: {', '.join(unknown)}")
+
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    rank = _ranks.detect(None, None)
+    gpu, cores = choose_gpu(args.device, rank), _ranks.default_threads(rank)
+    if rank.num_shards > 1:
+        import torch.distributed
+
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")  # srun, on one node, sets none
+        os.environ.setdefault("MASTER_PORT", "29517")
+        torch.distributed.init_process_group("gloo", rank=rank.shard_id, world_size=rank.num_shards)
+    rows = []
+    for name in args.cases or CASES:
+        if rank.shard_id == 0:
+            stock_dali.convert_to_npy(prepared(name, args.data.resolve(), args.small))
+            os.sync()
+        from_all_ranks(None)
+        case = prepared(name, args.data.resolve(), args.small)
+        rows += run_case(Setup(case, gpu, cores, rank.shard_id * 10**6 + rank.shard_id), args)
+    if rank.shard_id == 0:
+        run = {"device": "cpu" if gpu is None else "gpu", "ranks": rank.num_shards}
+        report.write(args.out, {**run, "page cache": "dropped" if args.cold else "warm"}, rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""What every contender is given, and what it gives back."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from benchmarks.cases import Case, Draw
+
+
+class Setup(NamedTuple):
+    case: Case
+    gpu: int | None
+    cores: int
+    first: int  # the position of this rank's first draw
+    is_checked: bool = False
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
+
+    def draws(self, step: int) -> list[Draw]:
+        start = self.first + step * self.case.batch_size
+        return [self.case.draw(start + row) for row in range(self.case.batch_size)]
+
+
+class Delivery(NamedTuple):
+    fields: Any
+    draws: Callable[[], list[Draw]] | None  # for checking; None for a limit
+
+
+Batches = Iterator[Delivery]

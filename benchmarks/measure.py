@@ -1,0 +1,137 @@
+"""Runs one contender in a process of its own: checks it, times it and weighs it."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.contender import Batches, Setup
+
+Contender = Callable[[Setup, Any], Batches]
+
+_LEAST_BATCHES = 4
+
+
+class Timing(NamedTuple):
+    samples_per_second: float
+    cpu_ms_per_sample: float
+
+
+def _process_tree(process: int | str = "self") -> Iterator[Path]:
+    yield Path(f"/proc/{process}")
+    for children in Path(f"/proc/{process}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            for child in children.read_text().split():
+                yield from _process_tree(child)
+
+
+def _sum_over_tree(file: str, count: Callable[[str], float]) -> float:
+    total = 0.0
+    for process in _process_tree():
+        with contextlib.suppress(OSError):
+            total += count((process / file).read_text())
+    return total
+
+
+def cpu_seconds() -> float:
+    ticks = _sum_over_tree("stat", lambda text: sum(map(int, text.split(")")[-1].split()[11:13])))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def memory_bytes() -> float:
+    """Of this process and its children, counting shared pages once, and no mapped file pages."""
+
+    def private_kib(text: str) -> int:
+        lines = (line.split() for line in text.splitlines())
+        return sum(int(line[1]) for line in lines if line[0] in ("Pss_Anon:", "Pss_Shmem:"))
+
+    return 1024 * _sum_over_tree("smaps_rollup", private_kib)
+
+
+@contextlib.contextmanager
+def peak_memory() -> Iterator[list[float]]:
+    """Looking slows the process down, so nothing is timed meanwhile."""
+    peak, done = [memory_bytes()], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.03):
+            peak[0] = max(peak[0], memory_bytes())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _finish(setup: Setup) -> None:
+    if setup.gpu is not None and "torch" in sys.modules:
+        sys.modules["torch"].cuda.synchronize(setup.device)
+
+
+def _drop_page_cache(setup: Setup) -> None:
+    for path in setup.case.folder.iterdir():
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def check(contender: Contender, setup: Setup, setting: Any) -> float:
+    """Compare the first batch with h5py and NumPy, and give the peak memory over some more."""
+    with contextlib.closing(contender(setup._replace(is_checked=True), setting)) as batches:
+        fields, draws = next(batches)
+        for row, draw in enumerate(draws() if draws else ()):
+            for field, expected in zip(fields, setup.case.fresh().sample(draw), strict=True):
+                actual = np.asarray(field[row].cpu() if hasattr(field, "detach") else field[row])
+                if not np.allclose(actual.reshape(expected.shape), expected, rtol=1e-5, atol=1e-6):
+                    raise AssertionError(f"{contender.__name__} is wrong for {draw}")
+                del actual, expected, field
+        del fields, draws
+        with peak_memory() as peak:
+            for _ in range(2 * _LEAST_BATCHES):
+                next(batches)
+    return peak[0]
+
+
+def clock(contender: Contender, setup: Setup, setting: Any, seconds: float | None) -> Timing:
+    """The steady state; or, with no `seconds`, one pass from a dropped page cache."""
+    # Workers deliver in bursts, so batches are counted in whole turns of them.
+    turn = max(1, setting) if isinstance(setting, int) else 1
+    if seconds is None:
+        _drop_page_cache(setup)
+    with contextlib.closing(contender(setup, setting)) as batches:
+        for _ in range(0 if seconds is None else turn * -(-_LEAST_BATCHES // turn)):
+            next(batches)
+        _finish(setup)
+        count, started, cpu = 0, time.perf_counter(), cpu_seconds()
+        least = setup.case.count() // setup.case.batch_size if seconds is None else _LEAST_BATCHES
+        while count < least or (
+            seconds and (count % turn or time.perf_counter() - started < seconds)
+        ):
+            next(batches)
+            count += 1
+        _finish(setup)
+        elapsed, samples = time.perf_counter() - started, count * setup.case.batch_size
+        return Timing(samples / elapsed, 1000 * (cpu_seconds() - cpu) / samples)
+
+
+def serve(connection: Connection) -> None:
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    multiprocessing.set_start_method("fork", force=True)  # DataLoader's usual way
+    while request := connection.recv():
+        function, arguments = request
+        result = function(*arguments)
+        gc.collect()
+        connection.send(result)

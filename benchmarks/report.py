@@ -1,0 +1,84 @@
+"""Writes results as a table, as JSON and as a chart."""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+from typing import Any
+
+_PACKAGES = ("nvidia-dali-cuda120", "torch", "tensorflow", "h5py", "numpy", "numba")
+
+
+def machine() -> dict[str, Any]:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    found = {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
+        "python": platform.python_version(),
+    }
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        found["gpus"] = subprocess.check_output(query, text=True).splitlines()
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    lines = [
+        "| Case | Contender | Best setting | Samples/s | Range | Ratio | Stored GB/s "
+        "| CPU ms/sample | Peak GB |",
+        "|---|---|---|--:|--:|--:|--:|--:|--:|",
+    ]
+    for row in rows:
+        cells = [
+            *(row[key] for key in ("case", "contender", "setting")),
+            f"{row['samples_per_second']:,.1f}",
+            f"{min(row['rounds']):,.1f} to {max(row['rounds']):,.1f}",
+            f"{row['ratio']:.1f}" if row["ratio"] else "",
+            f"{row['stored_gb_per_second']:.2f}",
+            f"{row['cpu_ms_per_sample']:.2f}",
+            f"{row['peak_memory_gb']:.1f}",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def write(folder: Path, settings: dict[str, Any], rows: list[dict[str, Any]]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    about = {**machine(), **settings}
+    text = f"{table(rows)}\n\n{', '.join(f'{key} {value}' for key, value in about.items())}\n"
+    print(text)
+    (folder / "results.md").write_text(text)
+    (folder / "results.json").write_text(json.dumps({"run": about, "results": rows}, indent=1))
+    if importlib.util.find_spec("matplotlib"):
+        chart(folder / "results.png", rows)
+
+
+def chart(path: Path, rows: list[dict[str, Any]]) -> None:
+    from matplotlib.figure import Figure
+
+    cases = list(dict.fromkeys(row["case"] for row in rows))
+    shown = [row for row in rows if not re.search("limit|host feed", row["contender"])]
+    figure = Figure(figsize=(8, 0.3 * len(shown) + 0.8 * len(cases)), layout="constrained")
+    for case, [axes] in zip(cases, figure.subplots(len(cases), squeeze=False), strict=True):
+        own = [row for row in reversed(shown) if row["case"] == case]
+        names, rates = ([row[key] for row in own] for key in ("contender", "samples_per_second"))
+        spread = [
+            [abs(end(row["rounds"]) - row["samples_per_second"]) for row in own]
+            for end in (min, max)
+        ]
+        colours = ["#2a6fbb" if name.startswith("dali_cosmo") else "#b0b0b0" for name in names]
+        axes.bar_label(
+            axes.barh(names, rates, xerr=spread, color=colours), fmt="{:,.0f}", padding=3
+        )
+        axes.set_title(f"{case}, samples/s", loc="left")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
