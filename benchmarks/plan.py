@@ -22,9 +22,8 @@ def peak_mb() -> float:
 
 def main() -> None:
     before = peak_mb()
-    print(
-        f"Loading the kernels: {seconds(lambda: make_plan(125, 1, 'global').draw(Cursor(0, 0))):.2f} s"
-    )
+    loading = seconds(lambda: make_plan(125, 1, "global").draw(Cursor(0, 0)))
+    print(f"Loading the kernels: {loading:.2f} s")
     print("| Shuffle | Samples | Shards | Epoch start, ms | Step, µs |\n|---|--:|--:|--:|--:|")
     sizes = [(10_000, 2), (10_000, 2048), (10_000_000, 2), (10_000_000, 2048)]
     for shuffle, size in itertools.product(("global", "shard"), sizes):

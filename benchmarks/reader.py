@@ -1,5 +1,7 @@
 """The reader beside h5py: strided crops, gzip on one and two threads, and the RAM cache."""
 
+import math
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,6 +14,7 @@ from benchmarks.timing import data_folder, medians
 from dali_cosmo._hdf5.files import with_file
 from dali_cosmo._hdf5.reader import Reader
 from dali_cosmo._hdf5.storage import Window, describe, slices
+from dali_cosmo._native.memory import aligned_bytes
 
 Read = Callable[[Window, np.ndarray], object]
 
@@ -31,7 +34,9 @@ def compare(
     title: str, reads: dict[str, tuple[Read, int]], windows: list[Window], dtype: Any
 ) -> None:
     """`reads` gives each one's thread count too. The first is the baseline."""
-    outs = [np.ones([len(cells) for cells in windows[0]], dtype) for _ in range(2)]
+    shape = [len(cells) for cells in windows[0]]
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    outs = [aligned_bytes(size).view(dtype).reshape(shape) for _ in range(2)]
     for number, (read, _) in enumerate(reads.values()):
         read(windows[-1], outs[number > 0])
         if number and not np.array_equal(*outs):
@@ -59,16 +64,24 @@ def main() -> None:
         with h5py.File(plain) as source, h5py.File(packed, "w") as file:
             storage = {"chunks": (1, 32, 32, 32, 12), "compression": "gzip", "shuffle": True}
             file.create_dataset("3Dmap", data=source["3Dmap"][:6], **storage)
+    slab = folder / "slab.h5"  # the first 96 planes of a box of Nyx's real size
+    if not slab.exists():
+        with h5py.File(slab, "w") as file:
+            file["Hydro"] = np.random.default_rng(0).random((5, 96, 1024, 1024), np.float32)
+    os.sync()
 
     print("| Work | Reader | ms each | Speed ratio |\n|---|---|--:|--:|")
-    origins = (nyx.draw(position).origin for position in range(200))
-    crops = [(range(5), *(range(at, at + 64) for at in origin)) for origin in origins]
-    reads = {
-        "h5py": (by_h5py(nyx.path(), "Hydro"), 1),
-        "mapped": (by_reader(nyx.path(), "Hydro"), 1),
-        "`mmap=False`": (by_reader(nyx.path(), "Hydro", mmap=False), 1),
-    }
-    compare("64³ crop of 5 channels", reads, crops, np.float32)
+    for side, path in ((384, nyx.path()), (1024, slab)):
+        shape = h5py.File(path)["Hydro"].shape[1:]
+        origins = np.random.default_rng(0).integers(0, np.subtract(shape, 63), (200, 3)).tolist()
+        crops = [(range(5), *(range(at, at + 64) for at in origin)) for origin in origins]
+        reads = {
+            "h5py": (by_h5py(path, "Hydro"), 1),
+            "1 thread": (by_reader(path, "Hydro"), 1),
+            "2 threads": (by_reader(path, "Hydro"), 2),
+            "1 thread, `mmap=False`": (by_reader(path, "Hydro", mmap=False), 1),
+        }
+        compare(f"5 x 64³ crop, box side {side}", reads, crops, np.float32)
 
     samples = [(range(row, row + 1), *map(range, (128, 128, 128, 12))) for row in range(6)]
     reads = {

@@ -16,6 +16,7 @@ from nvidia.dali.plugin.pytorch import DALIGenericIterator
 from dali_cosmo._feed.feed import Batch
 from dali_cosmo._loading.assembly import Assembly
 from dali_cosmo._loading.base import BaseLoader
+from dali_cosmo._loading.one_ahead import OneAhead
 from dali_cosmo._loading.options import Keywords
 from dali_cosmo._loading.source import Source
 from dali_cosmo._plan.plan import Cursor
@@ -41,27 +42,42 @@ class _HoldingSource(Source):
 
 
 class _Run:
-    """One DALI pipeline, which runs on across epochs for as long as it is read in order."""
+    """One DALI pipeline, which runs on across epochs for as long as it is read in order.
+
+    On the CPU a thread drives it, so that the training loop only picks up finished tensors. On a
+    GPU the loop drives it, so that DALI frees each tensor in the order of the loop's CUDA stream.
+    """
 
     def __init__(self, assembly: Assembly, start: Cursor) -> None:
         self.expected: Cursor | None = start
         self._plan = assembly.plan
-        self._source = _HoldingSource(assembly.graph, assembly.stream(assembly.plan.cursors(start)))
+        is_driven = assembly.gpu is None
+        stream = assembly.stream(self._plan.cursors(start), held_ready=int(is_driven))
+        self._source = _HoldingSource(assembly.graph, stream)
         self._pipeline = self._source.build_pipeline()
         self._iterator = DALIGenericIterator(
             self._pipeline, list(assembly.graph.outputs), prepare_first_batch=False
         )
+        self._driver = OneAhead(self._fetch, self._shut_down) if is_driven else None
 
     def next(self, cursor: Cursor) -> dict[str, torch.Tensor]:
         self.expected = None  # if this is interrupted, nothing is known of DALI's queue
+        batch = self._driver.take() if self._driver else self._fetch()
+        self.expected = self._plan.after(cursor)
+        return batch
+
+    def close(self) -> None:
+        driver, self._driver = self._driver, None
+        (driver.close if driver else self._shut_down)()
+
+    def _fetch(self) -> dict[str, torch.Tensor]:
         try:
             [batch] = next(self._iterator)
         except StopIteration:
             raise self._source.error or RuntimeError("DALI stopped early.") from None
-        self.expected = self._plan.after(cursor)
         return dict(batch)
 
-    def close(self) -> None:
+    def _shut_down(self) -> None:
         self._pipeline._shutdown()  # its threads would otherwise wait for the garbage collector
         self._source.close()
 
@@ -86,6 +102,7 @@ class Loader(BaseLoader):
         )
         self._runs: list[_Run] = []  # at most one; a list, so that closing needs no `self`
         self._assembly.on_close(_close_all, self._runs)
+        self._assembly.on_close(self._assembly.feed.close)  # first, so that no run waits on it
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so the epoch is settled at the first batch: Lightning sets it after iter().

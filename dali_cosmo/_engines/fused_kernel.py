@@ -96,7 +96,7 @@ class _Runs(NamedTuple):
 
     start: int
     planes: int
-    count: int
+    per_plane: int
     stride: int
     size: int
     pitch: int  # in the buffer
@@ -125,7 +125,7 @@ def _stage(tile: Array, runs: _Runs, source: Box, tiling: Tiling) -> None:
     for plane in range(runs.planes):
         to = start_of(tile) + plane * tiling.stride_c * tile.itemsize
         start = runs.start + plane * source.strides[C]
-        copy_runs(to, runs.pitch, start, runs.stride, runs.count, runs.size)
+        copy_runs(to, runs.pitch, start, runs.stride, runs.per_plane, runs.size)
 
 
 @helper
@@ -268,7 +268,7 @@ def transform(
                         spread_for = c
                     for line in range(count_p):
                         # A run of the next plane arrives while this row is worked on.
-                        if runs.size <= SHORT_RUN and line < runs.count:
+                        if runs.size <= SHORT_RUN and line < runs.per_plane:
                             prefetch(ahead + line * runs.stride, runs.size)
                         place = at + line * tiling.stride_p
                         address = start_of(tile) + place * size

@@ -82,8 +82,12 @@ class Feed:
         self._process = os.getpid()
         self.is_closed = False
         self.skipped: set[int] = set()
-        self.bytes_read = 0
+        self.rows_read = 0
         self.read_seconds = 0.0
+
+    @property
+    def bytes_read(self) -> int:
+        return self.rows_read * self._filler.bytes_per_row
 
     def close(self) -> None:
         self.is_closed = True
@@ -108,13 +112,14 @@ class Feed:
     def complete(self, batch: Batch) -> None:
         """Wait for the batch, and raise here what went wrong in the threads."""
         self._wait_for(batch)
+        self.require_open()  # closing leaves rows unwritten
         # In row order, so that which sample raises does not depend on the threads' timing.
         for row in sorted({*batch.failures, *batch.replaced}):
             if row in batch.failures:
                 raise batch.failures[row]
             self._count_skipped(*batch.replaced[row])
         self._filler.write_small(batch.arrays, batch.draws)
-        self.bytes_read += batch.rows * self._filler.bytes_per_row
+        self.rows_read += batch.rows
         self.read_seconds += batch.seconds
 
     def _wait_for(self, batch: Batch) -> None:
@@ -140,8 +145,6 @@ class Feed:
             except BaseException as error:
                 # A DataError says it all, and its traceback would keep files and buffers alive.
                 batch.failures[row] = DataError(*error.args) if type(error) is DataError else error
-            if self.is_closed:
-                return
             batch.finish(row, time.perf_counter() - started)
 
     def _fill_row(self, batch: Batch, row: int) -> None:

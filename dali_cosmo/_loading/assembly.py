@@ -94,8 +94,9 @@ class Assembly:
             *("cpu" if gpu is None else f"gpu:{gpu}", self.engine, self.threads),
         )
 
-    def stream(self, cursors: Iterator[Cursor]) -> Stream:
-        return Stream(self.feed, cursors, self.options.prefetch)
+    def stream(self, cursors: Iterator[Cursor], held_ready: int = 0) -> Stream:
+        """`held_ready` counts batches that the caller prefetches itself."""
+        return Stream(self.feed, cursors, max(0, self.options.prefetch - held_ready))
 
     def _start(self, as_records: bool) -> None:
         options, gpu = self.options, self.gpu

@@ -129,15 +129,23 @@ def copy_runs(to: int, to_stride: int, start: int, stride: int, count: int, size
 
 
 @helper
-def _stream_scattered_runs(
-    to: int, to_stride: int, start: int, stride: int, count: int, size: int, next_start: int
+def _copy_scattered_runs(
+    to: int,
+    to_stride: int,
+    start: int,
+    stride: int,
+    count: int,
+    size: int,
+    next_start: int,
+    should_stream: bool,
 ) -> None:
     for i in range(count):
         ahead = i + min(count, _RUNS_AHEAD)
-        prefetch(
-            start + ahead * stride if ahead < count else next_start + (ahead - count) * stride, size
-        )
-        stream(to + i * to_stride, start + i * stride, size)
+        prefetch((start if ahead < count else next_start - count * stride) + ahead * stride, size)
+        if should_stream:
+            stream(to + i * to_stride, start + i * stride, size)
+        else:
+            memcpy(to + i * to_stride, start + i * stride, size)
 
 
 @helper
@@ -172,8 +180,10 @@ def copy_box(
     for plane in range(planes):
         target = to + offset_of(plane, shape, to_strides, axis)
         following = start + offset_of(plane + 1, shape, strides, axis)
-        if should_stream:
-            _stream_scattered_runs(target, to_stride, source, stride, count, size, following)
+        if is_scattered:
+            _copy_scattered_runs(
+                target, to_stride, source, stride, count, size, following, should_stream
+            )
         else:
             copy_runs(target, to_stride, source, stride, count, size)
         source = following

@@ -55,9 +55,7 @@ def main() -> None:
             optimizer.step()
             total += loss.item()
         denoised = spec.invert("image", (noisy - level.sqrt() * predicted) / (1 - level).sqrt())
-        print(
-            f"Epoch {epoch}: loss {total / len(loader):.4f}; denoised mean {denoised.mean():.1f} mK"
-        )
+        print(f"Epoch {epoch}: loss {total / len(loader):.4f}; denoised {denoised.mean():.1f} mK")
 
 
 if __name__ == "__main__":
