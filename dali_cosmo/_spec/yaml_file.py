@@ -151,7 +151,12 @@ class YamlFile:
                 self._note_lines(value, (*keys, key.value))
 
 
-def to_yaml(content: Any) -> str:
+def to_yaml(content: Any, on_one_line: bool = False) -> str:
     return yaml.dump(
-        content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None
+        content,
+        Dumper=_Dumper,
+        sort_keys=False,
+        allow_unicode=True,
+        default_flow_style=on_one_line or None,
+        width=MAX_BYTES if on_one_line else None,
     )

@@ -1,0 +1,118 @@
+"""The commands and their flags. Each imports its work only when run, so that --help is quick."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dali_cosmo._cli import terminal
+from dali_cosmo._errors import DataError, SpecError
+
+app = typer.Typer(
+    help="From HDF5 files to a spec that trains: inspect, then check, stats, preview and bench.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A spec's YAML file.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+BatchSize = Annotated[int, typer.Option(min=1, help="Per shard.")]
+SplitName = Annotated[str, typer.Option(help="Which split.")]
+
+
+@app.command()
+def inspect(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Files, globs or folders.")],
+    spec: Annotated[bool, typer.Option("--spec", help="Print a starting spec.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the datasets in HDF5 files, and how each would be read."""
+    from dali_cosmo._cli import contents, listing, starter
+
+    kinds, failures = contents.survey(files)
+    if spec and kinds:
+        starter.show(kinds, as_json)
+    elif kinds:
+        listing.show(kinds, as_json)
+    for failure in failures:
+        terminal.complain("Error", failure)
+    raise typer.Exit(bool(failures))
+
+
+@app.command()
+def check(
+    spec: SpecFile,
+    batch_size: BatchSize = 1,
+    shards: Annotated[int, typer.Option(min=1, help="How many ranks will read.")] = 1,
+    deep: Annotated[bool, typer.Option("--deep", help="Read every sample.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Count samples, steps and memory, and warn of likely mistakes."""
+    from dali_cosmo._cli import check
+
+    is_sound = check.run(spec, batch_size, shards, deep, as_json)
+    raise typer.Exit(not is_sound)
+
+
+@app.command()
+def stats(spec: SpecFile, as_json: AsJson = False) -> None:
+    """Measure each channel of the training split, and print a `normalize` step to paste."""
+    from dali_cosmo._cli import stats
+
+    stats.run(spec, as_json)
+
+
+@app.command()
+def preview(
+    spec: SpecFile,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The picture.")] = Path(
+        "preview.png"
+    ),
+    samples: Annotated[int, typer.Option(min=1, max=16, help="How many to draw.")] = 3,
+    split: SplitName = "train",
+) -> None:
+    """Draw slices of a few samples, as stored and as augmented."""
+    from dali_cosmo._cli import preview
+
+    preview.run(spec, output, samples, split)
+
+
+@app.command()
+def bench(
+    spec: SpecFile,
+    batch_size: BatchSize = 4,
+    split: SplitName = "train",
+    seconds: Annotated[float, typer.Option(min=0.01, help="For each stage.")] = 3,
+    device: Annotated[str | None, typer.Option(help="cpu, gpu or gpu:N.")] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="Default: every core.")] = None,
+    cache: Annotated[str | None, typer.Option(help="ram, or a folder.")] = None,
+    mmap: Annotated[bool | None, typer.Option(help="Default: where it is faster.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the loader on your data, and name the stage that limits it."""
+    from dali_cosmo._cli import bench
+
+    options = {"split": split, "device": device, "threads": threads, "cache": cache, "mmap": mmap}
+    bench.run(spec, batch_size, options, seconds, as_json)
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path | None, typer.Argument(help="Keep the files here.")] = None,
+) -> None:
+    """Write small shards and stream them through DALI."""
+    from dali_cosmo._cli import demo
+
+    demo.run(folder)
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: terminal.complain("Warning", message)
+    try:
+        app(prog_name="dali-cosmo")
+    except (SpecError, DataError, OSError, ImportError, MemoryError) as error:
+        terminal.complain("Error", error)
+        sys.exit(1)

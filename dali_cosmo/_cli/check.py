@@ -1,0 +1,76 @@
+"""`check`: what a run would get from a spec, and what looks wrong."""
+
+from pathlib import Path
+from typing import Any
+
+from dali_cosmo._cli import hazards
+from dali_cosmo._cli.health import examine
+from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table
+from dali_cosmo._errors import in_units
+from dali_cosmo._loading.assembly import Assembly
+from dali_cosmo._spec.spec import Spec, schema_of
+
+
+def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) -> bool:
+    """Whether no bad sample was found."""
+    spec = Spec.load(path)
+    splits, catalogs, warnings, bad = {}, [], [], []
+    for split in schema_of(spec).split_names:
+        options = {"split": split, "shard_id": 0, "num_shards": shards}
+        assembly = Assembly(spec, batch_size, options, lambda names: [*names, "index", "valid"])
+        assembly.close()
+        splits[split] = _summary(assembly)
+        catalogs.append(assembly.catalog)
+        health = examine(assembly.catalog, is_deep)
+        warnings += [*hazards.in_storage(assembly.catalog), *health.warnings]
+        faults = {**health.not_finite, **health.unreadable} if is_deep else health.unreadable
+        bad += [{"split": split, "index": i, "cause": faults[i]} for i in sorted(faults)]
+    warnings = list(dict.fromkeys([*hazards.overlaps(catalogs), *warnings]))
+    if as_json:
+        show_json({"splits": splits, "warnings": warnings, "bad_samples": bad})
+        return not bad
+    _show(splits, batch_size, shards)
+    for warning in warnings:
+        complain("Warning", warning)
+    for sample in bad:
+        complain("Error", "{split} sample {index}: {cause}".format(**sample))
+    extent = "Read every sample" if is_deep else "Read a few samples (--deep reads all)"
+    say(f"{extent}: {counted(len(bad), 'bad sample')}, {counted(len(warnings), 'warning')}.")
+    return not bad
+
+
+def _summary(assembly: Assembly) -> dict[str, Any]:
+    catalog, plan = assembly.catalog, assembly.plan
+    return {
+        "samples": len(catalog),
+        "files": int((catalog.samples_per_file() > 0).sum()),
+        "epoch_size": plan.size,
+        "steps": plan.steps_from(0),
+        "host_bytes": assembly.host_bytes,
+        "read_paths": sorted({": ".join(storage.route) for storage in catalog.storages()}),
+        "batch": {
+            slot.name: {"shape": [plan.batch_size, *slot.shape], "dtype": slot.dtype.name}
+            for slot in assembly.outputs
+        },
+    }
+
+
+def _show(splits: dict[str, dict[str, Any]], batch_size: int, shards: int) -> None:
+    say(f"Batch size {batch_size}, on {counted(shards, 'shard')}")
+    counts = "files", "samples", "epoch_size", "steps"
+    show_table(
+        ("Split", "Files", "Samples", "Per epoch", "Steps", "Host memory per shard", "Read path"),
+        (
+            [name, *(f"{found[key]:,}" for key in counts), in_units(found["host_bytes"]), paths]
+            for name, found in splits.items()
+            for paths in ["; ".join(found["read_paths"])]
+        ),
+    )
+    say()
+    holders: dict[tuple[str, tuple[int, ...], str], list[str]] = {}
+    for split, found in splits.items():
+        for name, array in found["batch"].items():
+            holders.setdefault((name, tuple(array["shape"]), array["dtype"]), []).append(split)
+    rows = ([*array, ", ".join(names)] for array, names in holders.items())
+    show_table(("Output", "Batch shape", "Type", "In"), rows)
+    say()

@@ -1,0 +1,100 @@
+"""Reads samples, and finds those that fail and the values that a number type would lose."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.field import FieldForm
+from dali_cosmo._cli.moments import Moments
+from dali_cosmo._cli.terminal import track
+from dali_cosmo._cli.values import blocks_of, measure
+from dali_cosmo._errors import DataError
+from dali_cosmo._native.memory import Array
+
+_BLOCKS_IN_A_GLANCE = 24
+_FLOAT16 = np.finfo(np.float16)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_LAST_WHOLE_FLOAT16 = 2048
+
+
+@dataclasses.dataclass
+class Health:
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    unreadable: dict[int, str] = dataclasses.field(default_factory=dict)
+    not_finite: dict[int, str] = dataclasses.field(default_factory=dict)
+
+
+class _Summary(NamedTuple):
+    moments: Moments
+    is_finite: bool  # in the delivered type
+
+
+def examine(catalog: Catalog, is_deep: bool) -> Health:
+    health = Health()
+    for form in catalog.fields.values():
+        _examine_field(catalog, form, is_deep, health)
+    for name, table in catalog.labels.items():
+        bad = np.flatnonzero(~np.isfinite(table.values).reshape(len(catalog), -1).all(1))
+        _note_not_finite(catalog, name, bad.tolist(), health)
+    return health
+
+
+def _summarise(form: FieldForm, values: Array) -> _Summary:
+    moments = Moments.of(values)
+    limit = float(_FLOAT16.max) if form.dtype == np.float16 else _FLOAT32_MAX
+    largest = max(moments.high.max(), -moments.low.min())
+    return _Summary(moments, not moments.others.any() and largest <= limit)
+
+
+def _examine_field(catalog: Catalog, form: FieldForm, is_deep: bool, health: Health) -> None:
+    blocks = blocks_of(catalog, form, range(len(catalog)))
+    count = len(blocks) if is_deep else min(len(blocks), _BLOCKS_IN_A_GLANCE)
+    chosen = (blocks[number * len(blocks) // count] for number in range(count))
+    total: Moments | None = None
+    bad: dict[int, None] = {}
+    results = measure(catalog, chosen, functools.partial(_summarise, form))
+    for block, result in track(results, "Reading", count):
+        if isinstance(result, DataError):
+            health.unreadable.setdefault(block.index, str(result))
+            continue
+        total = result.moments.merged(total)
+        if not result.is_finite:
+            bad[block.index] = None
+    _note_not_finite(catalog, form.name, list(bad), health)
+    if total is not None and form.dtype.kind == "f":
+        health.warnings += _float16_losses(form, total)
+
+
+def _note_not_finite(catalog: Catalog, name: str, indices: list[int], health: Health) -> None:
+    for index in indices:
+        health.not_finite.setdefault(index, f"{catalog.locate(index)}: NaN or infinity in {name}.")
+    if indices:
+        health.warnings.append(
+            f"{name} has NaN or infinity after normalising, in {len(indices):,} of the "
+            f"{catalog.split} samples read, first in {catalog.locate(indices[0])}. Check the data "
+            "and the steps: log needs values above 0, and log1p above -1."
+        )
+
+
+def _float16_losses(form: FieldForm, total: Moments) -> Iterator[str]:
+    is_float16 = form.dtype == np.float16
+    largest = np.maximum(total.high, -total.low)
+    losses = {
+        "overflow": largest > float(_FLOAT16.max),
+        "fade to zero": (largest > 0) & (largest < float(_FLOAT16.smallest_normal)),
+        "blur, varying by too little for their size": (total.std > 0)
+        & (total.std < 8 * float(_FLOAT16.eps) * abs(total.mean)),
+    }
+    if is_float16 and form.window_dtype.kind in "iu" and not form.steps:
+        losses[f"be rounded above {_LAST_WHOLE_FLOAT16}"] = largest > _LAST_WHOLE_FLOAT16
+    for loss, is_lost in losses.items():
+        if is_lost.any():
+            yield (
+                f"{form.name}: in float16{'' if is_float16 else ', as under mixed precision'}, the "
+                f"values of channels {np.flatnonzero(is_lost).tolist()} would {loss} (they reach "
+                f"{largest[is_lost].max():.3g}). Normalise them: see `dali-cosmo stats`."
+            )

@@ -1,0 +1,147 @@
+"""`preview`: the same plane of a few samples, as stored and as a training loop gets it."""
+
+import itertools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.field import FieldForm
+from dali_cosmo._cli.terminal import printable, say
+from dali_cosmo._cli.values import read_window
+from dali_cosmo._errors import SpecError
+from dali_cosmo._feed.feed import Batch
+from dali_cosmo._feed.windows import Place
+from dali_cosmo._hdf5.reader import Reader
+from dali_cosmo._loading.assembly import Assembly
+from dali_cosmo._native.memory import Array
+from dali_cosmo._plan.plan import Cursor
+
+try:
+    import matplotlib
+    from matplotlib.figure import Figure
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "preview needs matplotlib. Install it with: pip install matplotlib", name=error.name
+    ) from error
+
+_ARROWS_PER_SIDE = 12
+
+
+class _Panel(NamedTuple):
+    title: str
+    volume: Array  # (c, x, y, z)
+    cut: dict[int, int]  # the axis that is not shown, if there are three, and the cell on it
+
+
+def run(spec: Path, output: Path, samples: int, split: str) -> None:
+    options = {"split": split, "train": True, "num_shards": 1, "device": "cpu"}
+    assembly = Assembly(spec, 1, options)
+    catalog = assembly.catalog
+    stream = assembly.stream(itertools.islice(assembly.plan.cursors(Cursor(0, 0)), samples))
+    columns = [
+        [
+            (form, panel)
+            for form in catalog.fields.values()
+            for panel in _panels(catalog, form, batch)
+        ]
+        for batch in iter(stream.next, None)
+    ]
+    assembly.close()
+    with matplotlib.rc_context({"text.parse_math": False, "font.size": 8}):
+        figure = Figure((4 * samples, _row_height(catalog) * len(columns[0])), layout="constrained")
+        grid = figure.subplots(len(columns[0]), samples, squeeze=False)
+        for column, panels in zip(grid.T, columns, strict=True):
+            for axes, (form, panel) in zip(column, panels, strict=True):
+                _draw(axes, form, catalog.geometry.names, panel)
+        try:
+            figure.savefig(output, dpi=100)
+        except ValueError as error:
+            raise SpecError(f"--output: {output}: {error}.") from None
+    say(f"Wrote {output}")
+
+
+def _row_height(catalog: Catalog) -> float:
+    *_, shorter, longer = sorted([0, *(axis.crop for axis in catalog.geometry.axes)])
+    return 1.1 + 2.2 * max(0.3, shorter / longer)
+
+
+def _panels(catalog: Catalog, form: FieldForm, batch: Batch) -> list[_Panel]:
+    geometry, draws = catalog.geometry, batch.draws
+    index, symmetry = int(draws.index[0]), geometry.group[draws.symmetry[0]]
+    place = Place(*catalog.find(index), draws.corner[0].tolist())
+    stored = read_window(Reader(), form, geometry, place)
+    delivered = batch.arrays[form.name][0].reshape(form.shape(geometry, form.full_layout))
+    delivered = delivered.transpose([form.full_layout.index(a) for a in "c" + geometry.names])
+    stored_cut, delivered_cut = {}, {}
+    if len(geometry.axes) == 3:
+        axis = int(np.argmin(delivered.shape[1:]))
+        size = delivered.shape[1 + axis]
+        delivered_cut[axis] = size // 2
+        stored_cut[symmetry.sources[axis]] = range(size)[:: symmetry.signs[axis]][size // 2]
+    origin = tuple(axis.cells[at] for axis, at in zip(geometry.axes, place.corner, strict=True))
+    turned = ", ".join(
+        "-" * (sign < 0) + geometry.names[a] for a, sign in zip(*symmetry, strict=True)
+    )
+    where = catalog.locate(index)
+    row = "" if where.row is None else f", row {where.row}"
+    return [
+        _Panel(
+            f"sample {index} as stored, from {origin}\n{_short(where.file)}{row}",
+            stored,
+            stored_cut,
+        ),
+        _Panel(
+            f"as augmented\n({', '.join(geometry.names)}) \u2190 ({turned})",
+            delivered,
+            delivered_cut,
+        ),
+    ]
+
+
+def _short(path: str) -> str:
+    name = printable(Path(path).name)
+    return name if len(name) <= 36 else f"\u2026{name[-35:]}"
+
+
+def _draw(axes: Any, form: FieldForm, names: str, panel: _Panel) -> None:
+    title, plane = f"{printable(form.name)}: {panel.title}", panel.volume
+    shown = [axis for axis in range(len(names)) if axis not in panel.cut]
+    for axis, cell in panel.cut.items():
+        title, plane = f"{title}; {names[axis]} = {cell}", plane.take(cell, 1 + axis)
+    plane = plane.astype(np.float64)
+    axes.set_title(title, fontsize=8)
+    values, meaning = _coloured(form, plane)
+    if len(shown) == 1:
+        axes.plot(values)
+        axes.set(xlabel=names, ylabel=meaning)
+        return
+    if values.shape[0] < values.shape[1]:  # the longer axis lies across
+        shown, plane, values = shown[::-1], plane.transpose(0, 2, 1), values.T
+    is_very_long = len(values) > 8 * values.shape[1]
+    image = axes.imshow(values.T, origin="lower", aspect="auto" if is_very_long else "equal")
+    axes.set(xlabel=names[shown[0]], ylabel=names[shown[1]])
+    axes.figure.colorbar(image, cax=axes.inset_axes([1.03, 0, 0.04, 1]), label=meaning)
+    for vector in form.vectors[:1]:
+        _draw_arrows(axes, plane[[vector.along[axis] for axis in shown]])
+
+
+def _coloured(form: FieldForm, plane: Array) -> tuple[Array, str]:
+    """The first channel that is no vector's component, or else the first vector's length."""
+    components = {channel for vector in form.vectors for channel in vector.along + vector.across}
+    for channel in range(len(plane)):
+        if channel not in components:
+            return plane[channel], f"channel {channel}"
+    first = form.vectors[0]
+    return np.linalg.norm(plane[[*first.along, *first.across]], axis=0), "length"
+
+
+def _draw_arrows(axes: Any, components: Array) -> None:
+    step = -(-max(components.shape[1:]) // _ARROWS_PER_SIDE)
+    sparse = (slice(None), *[slice(step // 2, None, step)] * 2)
+    arrows = np.nan_to_num(components[sparse], posinf=0, neginf=0)
+    if longest := np.hypot(*arrows).max(initial=0):
+        places = np.indices(components.shape[1:])[sparse]
+        style = {"angles": "xy", "scale_units": "xy", "scale": 0.8 / step, "color": "white"}
+        axes.quiver(*places, *arrows / longest, pivot="middle", width=0.006, **style)

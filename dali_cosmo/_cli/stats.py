@@ -1,0 +1,82 @@
+"""`stats`: what each channel holds, and the step that would standardise it."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dali_cosmo._catalog.catalog import Catalog, build_catalog
+from dali_cosmo._catalog.field import FieldForm
+from dali_cosmo._cli.moments import Moments
+from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table, track
+from dali_cosmo._cli.values import blocks_of, measure
+from dali_cosmo._errors import DataError
+from dali_cosmo._spec.spec import schema_of
+from dali_cosmo._spec.yaml_file import to_yaml
+
+_COLUMNS = ("mean", "std", "min", "max")
+
+
+def run(spec: Path, as_json: bool) -> None:
+    keys = schema_of(spec).model_dump(exclude_defaults=True)
+    for field in keys["fields"].values():
+        steps = field.setdefault("normalize", [])
+        if steps and isinstance(steps[-1], dict) and "standardize" in steps[-1]:
+            steps.pop()  # the new step takes its place
+    catalog = build_catalog(schema_of(keys), "train")
+    report = {
+        name: _field_report(catalog, form, keys["fields"][name]["normalize"])
+        for name, form in catalog.fields.items()
+    }
+    if as_json:
+        show_json(report)
+        return
+    for name, found in report.items():
+        after = f", after {_flow(steps)}" if (steps := found["normalize"][:-1]) else ""
+        say(f"{name}, over {counted(len(catalog), 'training sample')}{after}:")
+        columns = ([f"{value:.6g}" for value in found[key]] for key in _COLUMNS)
+        show_table(("Channel", *_COLUMNS), zip(range(len(found["mean"])), *columns, strict=True))
+        if catalog.fields[name].vectors:
+            say("# A vector's components get mean 0 and one std, so that it stays a vector.")
+        if catalog.fields[name].dtype.kind == "f":
+            say(f"normalize: {_flow(found['normalize'])}")
+        say()
+
+
+def _flow(steps: list[Any]) -> str:
+    return to_yaml(steps, on_one_line=True).strip()
+
+
+def _field_report(catalog: Catalog, form: FieldForm, steps: list[Any]) -> dict[str, Any]:
+    blocks = blocks_of(catalog, form, range(len(catalog)))
+    total: Moments | None = None
+    results = measure(catalog, map(blocks.__getitem__, range(len(blocks))), Moments.of)
+    for _, result in track(results, "Measuring", len(blocks)):
+        if isinstance(result, DataError):
+            raise result
+        total = result.merged(total)
+    assert total is not None
+    if total.others.any():
+        complain("Warning", f"{form.name}: {total.others.sum():,} NaN or infinite values left out.")
+    found = total.mean, total.std, total.low, total.high
+    return {
+        **{key: values.tolist() for key, values in zip(_COLUMNS, found, strict=True)},
+        "not_finite": total.others.tolist(),
+        "normalize": [*steps, {"standardize": _standardizing(form, total)}],
+    }
+
+
+def _standardizing(form: FieldForm, total: Moments) -> dict[str, Any]:
+    mean, std = total.mean.copy(), total.std
+    for vector in form.vectors:
+        channels = [*vector.along, *vector.across]
+        std[channels] = np.sqrt(np.mean(std[channels] ** 2 + mean[channels] ** 2))
+        mean[channels] = 0
+    std[std == 0] = 1
+    # Enough digits to place the mean within a millionth of the spread.
+    digits = 6 + np.log10(np.maximum(abs(mean) / std, 1)).astype(int)
+    rounded = {
+        key: [float(f"{value:.{count}g}") for value, count in zip(values, digits, strict=True)]
+        for key, values in (("mean", mean), ("std", std))
+    }
+    return {key: values if values[1:] else values[0] for key, values in rounded.items()}
