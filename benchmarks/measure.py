@@ -128,7 +128,7 @@ def clock(contender: Contender, setup: Setup, setting: Any, seconds: float | Non
 
 
 def serve(connection: Connection) -> None:
-    warnings.filterwarnings("ignore", "This DataLoader will create")
+    warnings.filterwarnings("ignore", "This DataLoader will create|The external source node")
     multiprocessing.set_start_method("fork", force=True)  # DataLoader's usual way
     while request := connection.recv():
         function, arguments = request

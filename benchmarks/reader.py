@@ -1,5 +1,6 @@
 """The reader beside h5py: strided crops, gzip on one and two threads, and the RAM cache."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from dali_cosmo._native.memory import aligned_bytes
 
 Read = Callable[[Window, np.ndarray], object]
 
+_PLENTY, _STARTS = np.ones(2**28, np.float32), itertools.count()
+
 
 def by_h5py(path: Any, name: str) -> Read:
     dataset = h5py.File(path)[name]
@@ -30,6 +33,12 @@ def by_reader(path: Any, name: str, **options: Any) -> Read:
     return lambda window, out: reader.read(storage, window, out)
 
 
+def plain_copy(_: Window, out: np.ndarray) -> None:
+    """As many bytes in one run, from memory that is in no cache: what no reader can beat."""
+    start = next(_STARTS) * out.size % (_PLENTY.size - out.size)
+    np.copyto(out.reshape(-1), _PLENTY[start : start + out.size])
+
+
 def compare(
     title: str, reads: dict[str, tuple[Read, int]], windows: list[Window], dtype: Any
 ) -> None:
@@ -39,7 +48,7 @@ def compare(
     outs = [aligned_bytes(size).view(dtype).reshape(shape) for _ in range(2)]
     for number, (read, _) in enumerate(reads.values()):
         read(windows[-1], outs[number > 0])
-        if number and not np.array_equal(*outs):
+        if number and read is not plain_copy and not np.array_equal(*outs):
             raise AssertionError(f"{title}: the readers differ")
 
     def work(read: Read, threads: int) -> Callable[[], object]:
@@ -80,6 +89,7 @@ def main() -> None:
             "1 thread": (by_reader(path, "Hydro"), 1),
             "2 threads": (by_reader(path, "Hydro"), 2),
             "1 thread, `mmap=False`": (by_reader(path, "Hydro", mmap=False), 1),
+            "limit: plain copy, 1 thread": (plain_copy, 1),
         }
         compare(f"5 x 64³ crop, box side {side}", reads, crops, np.float32)
 

@@ -81,13 +81,17 @@ def _run(setup: Setup, route: str, read: Callable[[Any], Any], **workers: Any) -
             pipeline._py_pool.close()
 
 
-def _read_sample(case: Case, first: int, info: Any) -> list[np.ndarray]:
-    return case.read(case.draw(first + info.idx_in_epoch))
+class _SampleReader:
+    def __init__(self, setup: Setup) -> None:
+        self.case, self.first = setup.case.fresh(), setup.first
+
+    def __call__(self, info: Any) -> list[np.ndarray]:
+        return self.case.read(self.case.draw(self.first + info.idx_in_epoch))
 
 
 def external_source(setup: Setup, setting: tuple[int, str]) -> Batches:
     workers, route = setting
-    callback = functools.partial(_read_sample, setup.case.fresh(), setup.first)
+    callback = _SampleReader(setup)
     count = len(setup.case.spec()["fields"])
     return _run(
         setup,

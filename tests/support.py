@@ -1,20 +1,28 @@
 """Writing test files, and running loaders and programs."""
 
 import importlib
+import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
+from dali_cosmo._hdf5.files import with_file
+from dali_cosmo._hdf5.storage import describe
+
 ROOT = Path(__file__).parents[1]
 DRAWS = ["index", "valid", "origin", "symmetry"]
 ALL_48 = {"flip": "xyz", "permute": "xyz"}
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+TORCHRUN += ["--local-addr=127.0.0.1"]
 
 
 def write(path, datasets, **storage):
@@ -37,7 +45,9 @@ def numbered_shards(folder, lengths, side=4, **storage):
     for number, length in enumerate(lengths):
         numbers = np.arange(first, first + length, dtype="f4")
         cubes = np.broadcast_to(numbers.reshape(-1, 1, 1, 1), (length, side, side, side))
-        write(folder / f"rec{number}.h5", {"cube": cubes, "number": numbers}, **storage)
+        with h5py.File(folder / f"rec{number}.h5", "w") as file:
+            file["number"] = numbers
+            file.create_dataset("cube", data=cubes, **storage)
         first += length
     return {
         "files": str(folder / "rec*.h5"),
@@ -66,7 +76,8 @@ def one_epoch(framework, spec, batch_size, names, **options):
 
 
 def environment(**extra):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    folders = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
+    path = os.pathsep.join(filter(None, folders))
     return {**os.environ, "PYTHONPATH": path, **extra}
 
 
@@ -97,3 +108,46 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.01)
+
+
+def storage_of(path, name="v"):
+    return with_file(str(path), lambda file: describe(file, name))
+
+
+def read_window(reader, storage, window=None):
+    window = window or tuple(map(range, storage.shape))
+    out = np.full([len(cells) for cells in window], 99, storage.dtype.newbyteorder("="))
+    reader.read(storage, window, out)
+    return out
+
+
+def random_window(shape, random):
+    bounds = [sorted(random.choice(size + 1, 2, replace=False).tolist()) for size in shape]
+    return tuple(range(*pair, int(random.choice([1, 1, 2, 3]))) for pair in bounds)
+
+
+def overwrite(path, offset, data):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        file.write(data)
+
+
+def damage_chunk(path, name, number):
+    with h5py.File(path) as file:
+        chunk = file[name].id.get_chunk_info(number)
+    overwrite(path, chunk.byte_offset + chunk.size // 2, b"\x5a\xa5\x5a")
+
+
+def indices(batches):
+    return [index for batch in batches for index in batch["index"].tolist()]
+
+
+def run_tensorflow_workers(command):
+    """Two of them, on loopback. Gives the first one's output."""
+    pytest.importorskip("tensorflow")
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b)]}
+    configs = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
+    with ThreadPoolExecutor() as pool:
+        first, _ = pool.map(lambda config: run(command, TF_CONFIG=json.dumps(config)), configs)
+    return first

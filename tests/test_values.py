@@ -134,6 +134,22 @@ def test_one_large_sample_shared_by_threads(tmp_path, engine, axes, layout, stor
         assert np.array_equal(cube, reference.arrange(expected, "cxyz", layout))
 
 
+@pytest.mark.parametrize("storage", [{}, {"chunks": (7, 50, 50, 2)}], ids=["contiguous", "chunked"])
+def test_large_wrapping_windows_are_turned_band_by_band(tmp_path, engine, storage):
+    volume = noise((2, 100, 100, 100), "f4")
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": volume.transpose(1, 2, 3, 0)}, **storage),
+        fields={"f": {"dataset": "v", "axes": "xyzc", "layout": "cxyz"}},
+        crop=90,
+        periodic="xyz",
+        symmetry=ALL_48,
+        epoch_size=10,
+    )
+    out = one_epoch("torch", spec, 2, ["f"], threads=2, **engine)
+    for cube, origin, matrix in zip(out["f"], out["origin"], out["symmetry"], strict=True):
+        assert np.array_equal(cube, reference.turn(reference.cut(volume, origin, [90] * 3), matrix))
+
+
 def test_long_rows_and_large_planes_span_several_tiles(tmp_path, engine):
     image = noise((2, 2100, 2100), "u2")
     spec = Spec(

@@ -14,6 +14,7 @@ MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
 
+_TOO_DEEP = f"nested beyond the limit of {MAX_DEPTH} levels."
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.2's scalars. PyYAML's own are 1.1's, in which 1e-3 is text, 010 is 8 and `no` is false.
 _SCALARS = {
@@ -100,6 +101,8 @@ class YamlFile:
             if re.match(r" *\t", text.splitlines()[line]):
                 return self._error(line, "the line is indented with a tab. Use spaces.")
         cause = f"{error.problem}"
+        if "nesting depth" in cause:  # libyaml looks ahead, and may meet its own limit first
+            return self._error(line, _TOO_DEEP)
         if error.context and error.context_mark:
             cause += f", {error.context} that starts on line {error.context_mark.line + 1}"
         return self._error(line, f"{cause}. Text with any of {{ }} [ ] * : , needs quotes.")
@@ -128,7 +131,7 @@ class YamlFile:
                 raise self._error(event.start_mark.line if event.start_mark else 0, cause)
 
     def _too_deep(self, where: Any) -> SpecError:
-        return self._error(where.start_mark.line, f"nested beyond the limit of {MAX_DEPTH} levels.")
+        return self._error(where.start_mark.line, _TOO_DEEP)
 
     def _note_lines(self, node: Any, keys: tuple[str, ...]) -> None:
         if len(keys) > MAX_DEPTH:  # reached through aliases

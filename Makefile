@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt
+DEMO_DATA := pipelines/cosmoflow/data
+
+.PHONY: demo test lint test-newest-h5py fuzz bench gpu clean
+.DELETE_ON_ERROR:
+
+demo: .venv/has-torch $(DEMO_DATA)/finished
+	$(BIN)/python pipelines/cosmoflow/train_torch.py
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/has-everything
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# TensorFlow holds h5py back in .venv, so the newest release goes beside it.
+test-newest-h5py: .venv/has-everything
+	$(BIN)/pip install --upgrade --no-deps --target .venv/newest-h5py h5py
+	PYTHONPATH=$(CURDIR)/.venv/newest-h5py $(BIN)/pytest tests/hdf5
+
+fuzz: .venv/has-everything
+	$(BIN)/python tests/fuzz/specs.py
+	$(BIN)/python tests/fuzz/chunks.py
+
+bench: .venv/has-everything
+	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: .venv/has-torch
+	$(INSTALL) --quiet pytest pytest-timeout hypothesis
+	PYTHON=$(BIN)/python benchmarks/on_gpu.sh
+
+clean:
+	rm -rf data results build dist pipelines/*/data
+
+$(DEMO_DATA)/finished: | .venv/has-torch
+	$(BIN)/python pipelines/cosmoflow/make_data.py
+	touch $@
+
+.venv/has-torch: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --upgrade pip setuptools wheel
+	$(INSTALL) --editable '.[torch]'
+	touch $@
+
+# The plugin compiles against the TensorFlow that is installed.
+.venv/has-everything: .venv/has-torch
+	$(INSTALL) --editable '.[torch,tensorflow,hdf5plugin,matplotlib,dev]'
+	$(INSTALL) --no-build-isolation --no-cache-dir nvidia-dali-tf-plugin-cuda120
+	touch $@

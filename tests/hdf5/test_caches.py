@@ -1,0 +1,217 @@
+"""The RAM cache, the disk cache, and the saved catalogue and chunk index."""
+
+import contextlib
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from support import (
+    damage_chunk,
+    noise,
+    numbered_shards,
+    python_command,
+    read_window,
+    start,
+    storage_of,
+    wait_until,
+    write,
+)
+
+from dali_cosmo import Samples, SpecError, _machine
+from dali_cosmo._catalog import saved_scans
+from dali_cosmo._hdf5 import chunk_index, saved
+from dali_cosmo._hdf5.files import Unreadable
+from dali_cosmo._hdf5.reader import Reader
+
+VALUES = noise((6, 512, 512), "u2") % 50
+
+
+@pytest.fixture
+def packed(tmp_path):
+    return write(tmp_path / "a.h5", {"v": VALUES}, chunks=(1, 256, 256), compression="gzip")
+
+
+def rewrite_unnoticed(path):
+    """Zeros under the same size and time: whoever still gets values had them from a cache."""
+    before = os.stat(path)
+    Path(path).write_bytes(bytes(before.st_size))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def shared_memory():
+    """The bytes held by each RAM cache that this process has open, by inode."""
+    found = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if "memfd:dali_cosmo" in os.readlink(link):
+                assert link.stat().st_mode & 0o077 == 0
+                found[link.stat().st_ino] = link.stat().st_blocks * 512
+    return found
+
+
+def test_ram_is_filled_on_first_use_in_the_stored_type(packed):
+    storage = storage_of(packed)
+    reader = Reader([storage], "ram")
+    assert list(shared_memory().values()) == [0]
+    read_window(reader, storage, (range(1), range(9), range(9)))
+    assert 0 < sum(shared_memory().values()) < VALUES.nbytes / 2
+    read_window(reader, storage)
+    assert VALUES.nbytes <= sum(shared_memory().values()) < 1.01 * VALUES.nbytes
+    rewrite_unnoticed(packed)
+    assert np.array_equal(read_window(reader, storage), VALUES)
+    reader.close()
+    assert not shared_memory()
+
+
+def test_ranks_share_one_copy_which_ends_with_the_last(packed):
+    program = """
+        import sys
+        from dali_cosmo._hdf5.reader import Reader
+        from support import read_window, storage_of
+        reader = Reader([storage := storage_of(sys.argv[1])], "ram")
+        print(read_window(reader, storage).sum(), flush=True)
+        input()
+    """
+    storage = storage_of(packed)
+    with start(python_command(program, packed)) as other:
+        assert int(other.stdout.readline()) == VALUES.sum()
+        reader = Reader([storage], "ram")
+        other.kill()
+    rewrite_unnoticed(packed)
+    assert np.array_equal(read_window(reader, storage), VALUES)
+    reader.close()
+    with pytest.raises(Unreadable):
+        read_window(Reader([storage], "ram"), storage)
+
+
+def test_ram_with_too_little_room_says_so_once(packed, monkeypatch, caplog):
+    monkeypatch.setattr(_machine, "available_memory", lambda: 2**30)
+    storage = storage_of(packed)
+    reader = Reader([storage], "ram")
+    for _ in range(2):
+        assert np.array_equal(read_window(reader, storage), VALUES)
+    assert caplog.text.count("has no room") == 1
+    reader.close()
+
+
+def test_a_damaged_chunk_in_ram_spares_its_neighbours(packed):
+    damage_chunk(packed, "v", 0)
+    storage = storage_of(packed)
+    with contextlib.closing(Reader([storage], "ram")) as reader:
+        second = read_window(reader, storage, (range(1, 2), range(512), range(512)))
+        assert np.array_equal(second, VALUES[1:2])
+        with pytest.raises(Unreadable, match="gzip"):
+            read_window(reader, storage)
+
+
+def copies(folder):
+    return list(Path(folder).glob("*/*.h5"))
+
+
+def fill_disk_cache(path, folder):
+    storage = storage_of(path)
+    with contextlib.closing(Reader(cache=str(folder))) as reader:
+        values = read_window(reader, storage)
+        wait_until(lambda: reader._disk.copy_of(storage.stamps[0]))
+    return storage, values
+
+
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}, {"compression": "lzf"}], ids=str)
+def test_a_later_run_reads_the_private_copy(tmp_path, storage):
+    path = write(tmp_path / "a.h5", {"v": VALUES[0]}, **storage)
+    found, _ = fill_disk_cache(path, tmp_path / "new" / "cache")
+    [copy] = copies(tmp_path / "new" / "cache")
+    assert copy.read_bytes() == Path(path).read_bytes()
+    assert copy.stat().st_mode & 0o077 == copy.parent.stat().st_mode & 0o077 == 0
+    with contextlib.closing(Reader(cache=str(tmp_path / "new" / "cache"))) as reader:
+        read_window(reader, found, (range(1), range(1)))  # chunks are listed from the source
+        rewrite_unnoticed(path)
+        assert np.array_equal(read_window(reader, found), VALUES[0])
+
+
+def test_a_stale_copy_is_replaced(tmp_path):
+    fill_disk_cache(write(tmp_path / "a.h5", {"v": VALUES}), tmp_path)
+    path = write(tmp_path / "a.h5", {"v": VALUES + 1})
+    assert np.array_equal(fill_disk_cache(path, tmp_path)[1], VALUES + 1)
+    assert [copy.read_bytes() for copy in copies(tmp_path)] == [Path(path).read_bytes()]
+
+
+@pytest.mark.parametrize("left_as", [".part", ".h5"])
+def test_what_a_killed_run_left_is_never_read(tmp_path, left_as):
+    path = write(tmp_path / "a.h5", {"v": VALUES})
+    fill_disk_cache(path, tmp_path)
+    [copy] = copies(tmp_path)
+    copy.unlink()
+    copy.with_suffix(left_as).write_bytes(bytes(100_000))
+    assert np.array_equal(fill_disk_cache(path, tmp_path)[1], VALUES)
+    assert copy.read_bytes() == Path(path).read_bytes() and not list(tmp_path.glob("*/*.part"))
+
+
+def test_a_cache_that_is_wiped_while_in_use(tmp_path):
+    storage, _ = fill_disk_cache(write(tmp_path / "a.h5", {"v": VALUES}), tmp_path / "cache")
+    with contextlib.closing(Reader(cache=str(tmp_path / "cache"))) as reader:
+        read_window(reader, storage)
+        shutil.rmtree(tmp_path / "cache")
+        assert np.array_equal(read_window(reader, storage), VALUES)
+
+
+@pytest.mark.parametrize("is_foreseen", [True, False])
+def test_a_full_disk_loses_nothing_and_is_reported_once(tmp_path, monkeypatch, caplog, is_foreseen):
+    tries = []
+
+    def full(*_):
+        tries.append(None)
+        if is_foreseen:
+            return shutil._ntuple_diskusage(1, 1, 0)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(*((shutil, "disk_usage") if is_foreseen else (os, "fsync")), full)
+    storages = [storage_of(write(tmp_path / f"{n}.h5", {"v": VALUES + n})) for n in range(3)]
+    with contextlib.closing(Reader(cache=str(tmp_path / "cache"))) as reader:
+        for _ in range(2):
+            for number, storage in enumerate(storages):
+                assert np.array_equal(read_window(reader, storage), VALUES + number)
+            wait_until(lambda: len(tries) == 3)
+    assert caplog.text.count("read from the source") == 1
+    assert not [path for path in tmp_path.glob("cache/*/*") if path.suffix != ".lock"]
+
+
+def test_a_cache_folder_that_cannot_be_used(tmp_path):
+    (tmp_path / f"dali_cosmo-{os.geteuid()}").symlink_to(tmp_path)
+    with pytest.raises(SpecError, match="cache: cannot use"):
+        Reader(cache=str(tmp_path))
+
+
+def test_a_second_start_opens_only_the_files_that_changed(tmp_path, monkeypatch):
+    spec, opened, scan = numbered_shards(tmp_path, [1] * 60), [], saved_scans.scan_file
+    monkeypatch.setattr(saved_scans, "scan_file", lambda *a: opened.append(a[0]) or scan(*a))
+    Samples(spec)
+    assert len(opened) == len(os.listdir(tmp_path)) == 60  # nothing is written beside the data
+    opened.clear()
+    changed = write(tmp_path / "rec7.h5", {"cube": np.ones((2, 4, 4, 4)), "number": [-1.0, -2.0]})
+    samples = Samples(spec)
+    assert opened == [changed]
+    assert [sample["y"] for sample in samples] == [*range(7), -1, -2, *range(8, 60)]
+    assert samples[60]["x"].mean() == 59
+
+    for store in saved.user_cache("catalogues").iterdir():
+        store.write_bytes(store.read_bytes()[:-20])
+    assert len(Samples(spec)) == 61 and len(opened) == 61
+
+
+def test_a_large_chunk_index_is_built_at_the_first_read_and_saved(packed, monkeypatch):
+    listings, list_chunks = [], chunk_index._list_chunks
+    monkeypatch.setattr(chunk_index, "_SAVE_FROM", 1)
+    monkeypatch.setattr(chunk_index, "_list_chunks", lambda s: listings.append(s) or list_chunks(s))
+    storage = storage_of(packed)
+    assert not listings
+    for _ in range(2):
+        assert np.array_equal(read_window(Reader(), storage), VALUES)
+    assert len(listings) == 1
+    with h5py.File(packed, "r+") as file:
+        file["v"][0] = 7
+    assert (read_window(Reader(), storage_of(packed))[0] == 7).all()

@@ -1,0 +1,50 @@
+"""Takes an epoch and a validation pass as one rank, and notes what it saw."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+spec, out, launcher = sys.argv[1], Path(sys.argv[2]), sys.argv[3]
+OUTPUTS = {"outputs": ["x", "index", "valid"], "device": "cpu"}
+
+
+def with_torch():
+    import torch
+    import torch.distributed as dist
+
+    from dali_cosmo.torch import Loader
+
+    if launcher == "torchrun":
+        dist.init_process_group("gloo")
+    steps = [index.tolist() for _, index, _ in Loader(spec, 2, **OUTPUTS)]
+    val = Loader(spec, 2, train=False, **OUTPUTS)
+    sums = sum(torch.stack([x.mean((1, 2, 3))[valid].sum(), valid.sum()]) for x, _, valid in val)
+    if launcher == "torchrun":
+        dist.all_reduce(sums)
+        dist.destroy_process_group()
+    return steps, sums.tolist()
+
+
+def with_tensorflow():
+    import tensorflow as tf
+
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    from dali_cosmo.tensorflow import Loader
+
+    def masked_sums(x, _, valid):
+        weights = tf.cast(valid, tf.float32)
+        return tf.reduce_sum([tf.reduce_mean(x, (1, 2, 3)) * weights, weights], 1)
+
+    train, val = Loader(spec, 2, **OUTPUTS), Loader(spec, 2, train=False, **OUTPUTS)
+    batches = iter(strategy.distribute_datasets_from_function(lambda _: train.dataset()))
+    steps = [next(batches)[1].numpy().tolist() for _ in range(len(train))]
+    sums = sum(
+        strategy.reduce("SUM", strategy.run(masked_sums, batch), axis=None)
+        for batch in strategy.distribute_datasets_from_function(lambda _: val.dataset())
+    )
+    return steps, sums.numpy().tolist()
+
+
+result = with_tensorflow() if launcher == "tensorflow" else with_torch()
+(out / f"{os.getpid()}.json").write_text(json.dumps(result))

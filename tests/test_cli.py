@@ -1,0 +1,217 @@
+"""The `dali-cosmo` command."""
+
+import json
+import sys
+import warnings
+
+import h5py
+import numpy as np
+import pytest
+import yaml
+from support import ALL_48, damage_chunk, noise, numbered_shards, python_command, run, write
+
+from dali_cosmo import Samples, Spec
+from dali_cosmo._cli import app, values
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    monkeypatch.setattr("warnings.showwarning", warnings.showwarning)
+
+    def call(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["dali-cosmo", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            app.main()
+        printed = capsys.readouterr()
+        assert (ended.value.code or 0) == code, printed.err
+        return json.loads(printed.out) if "--json" in arguments else printed
+
+    return call
+
+
+def saved(folder, **keys):
+    Spec(**keys).save(folder / "spec.yaml")
+    return folder / "spec.yaml"
+
+
+def one_field(folder, stored, storage=None, **field):
+    path = write(folder / "a.h5", {"v": stored}, **(storage or {}))
+    return {"files": path, "fields": {"x": {"dataset": "v", "axes": "nxyc", **field}}}
+
+
+def test_help_and_the_demo_need_no_framework_and_help_no_dali():
+    program = """
+        import sys
+        sys.modules.update(dict.fromkeys(sys.argv.pop().split()))
+        from dali_cosmo._cli.app import main
+        main()
+    """
+    assert "preview" in run(python_command(program, "--help", "nvidia numba h5py pydantic")).stdout
+    printed = run(python_command(program, "demo", "torch tensorflow matplotlib")).stdout
+    assert "equal to h5py" in printed and "samples/s" in printed
+
+
+def test_inspect_folds_groups_and_files_and_prints_names_as_they_are(cli, tmp_path):
+    for number in range(2):
+        films = {f"s_{s}/cam{c:02d}": np.ones((3 + number, 4)) for s in (0.5, 1) for c in range(3)}
+        names = {"[bold]a[/]\x1b[2J:smile:": np.ones(9), "text": [b"a"]}
+        write(tmp_path / f"{number}.h5", {**films, **names}, compression="lzf")
+    lines = [" ".join(line.split()) for line in cli("inspect", tmp_path).out.splitlines()]
+    assert lines[0].endswith("0.h5 and 1 file like it")
+    assert r"[bold]a[/]\x1b[2J:smile: (9,) float64 (9,) lzf h5py: lzf filter" in lines
+    assert any(line.startswith("s_*/cam* (6 alike) (3..4, 4) float64") for line in lines)
+    assert any(line.startswith("text") and "holds strings" in line for line in lines)
+    [kind] = cli("inspect", tmp_path / "0.h5", "--json")
+    assert [(d["name"], len(d["paths"]), d["read_path"]) for d in kind["datasets"]][1:] == [
+        ("s_*/cam*", 6, "h5py"),
+        ("text", 1, "none"),
+    ]
+
+
+def test_errors_go_to_stderr_without_a_traceback(cli, shards, tmp_path):
+    (tmp_path / "rec1.h5").write_text("")
+    printed = cli("inspect", tmp_path, code=1)
+    assert "cube" in printed.out and printed.err.startswith("Error: ") and "is empty" in printed.err
+    for command in ("check", "stats", "bench"):
+        assert cli(command, tmp_path / "no.yaml", code=1).err.count("\n") == 1
+    assert "inspect --spec" in cli("check", tmp_path / "rec0.h5", code=1).err
+
+
+@pytest.mark.parametrize(
+    "shapes, axes, labels",
+    [
+        ({"3Dmap": (3, 8, 8, 8, 12), "unitPar": (3, 4)}, ["nxyzc"], ["unitPar"]),
+        ({"Nbody": (4, 20, 20, 20), "Hydro": (5, 20, 20, 20)}, ["cxyz", "cxyz"], []),
+        ({"t": (5, 8, 8, 40), "params/values": (5, 2)}, ["nxyz"], ["values"]),
+        ({"full": (20, 20, 20, 4), "unitPar": (4,)}, ["xyzc"], ["unitPar"]),
+        ({"climate/data": (24, 36, 16), "climate/labels_0": (24, 36)}, ["xyc", "xy"], []),
+        ({"images": (30, 8, 8, 3), "index": (30,)}, ["nxyc"], ["index_"]),
+        (
+            {f"g{n}/{k}": s for n in (1, 2, 10) for k, s in (("v", (5, 8, 8, 1)), ("t", (5,)))},
+            ["nxyc"],
+            ["t", "number1"],
+        ),
+    ],
+    ids=["cosmoflow", "nyx", "lightcones", "raw", "deepcam", "galaxy10", "groups"],
+)
+def test_the_starting_spec_loads(cli, tmp_path, shapes, axes, labels):
+    for name in ("run [a] 1.h5", "run [a] 2.h5"):
+        write(tmp_path / name, {path: np.ones(shape, "i2") for path, shape in shapes.items()})
+    text = cli("inspect", tmp_path, "--spec").out
+    (tmp_path / "spec.yaml").write_text(text)
+    keys = yaml.safe_load(text)
+    assert [field["axes"] for field in keys["fields"].values()] == axes
+    assert list(keys.get("labels", [])) == labels and text.count("# guess") >= len(axes + labels)
+    assert all((value > 0).all() for value in Samples(tmp_path / "spec.yaml")[-1].values())
+    assert cli("inspect", tmp_path, "--spec", "--json") == keys
+
+
+def test_the_starting_specs_for_real_files(cli, real_data):
+    keys = cli("inspect", real_data / "21cmfast", "--spec", "--json")
+    assert len(Samples(keys)) == 4 and set(keys["labels"]) == {"ION_Tvir_MIN", "HII_EFF_FACTOR"}
+    keys = cli("inspect", real_data / "21cmfast/perturbed_field.h5", "--spec", "--json")
+    assert keys["fields"]["velocity"]["vectors"] == [[0, 1, 2]]
+
+
+def test_check_counts(cli, shards, tmp_path):
+    spec = saved(tmp_path, **shards, crop=2, splits={"val": {"fraction": 0.3}})
+    report = cli("check", spec, "--batch-size", 5, "--shards", 2, "--json")
+    counts = {n: (s["samples"], s["epoch_size"], s["steps"]) for n, s in report["splits"].items()}
+    assert counts == {"train": (9, 72, 7), "val": (4, 32, 4)}
+    assert report["splits"]["val"]["batch"]["x"] == {"shape": [5, 2, 2, 2], "dtype": "float32"}
+    assert report["warnings"] == report["bad_samples"] == []
+    assert "(5, 2, 2, 2)" in cli("check", spec, "--batch-size", 5).out
+
+
+CUBES = noise((8, 4, 4, 2), "f4")
+
+
+@pytest.mark.parametrize(
+    "stored, storage, field, warning",
+    [
+        (CUBES, {"chunks": CUBES.shape, "compression": "gzip"}, {}, "about 8 times the bytes"),
+        (CUBES, {"chunks": CUBES.shape}, {}, None),
+        (CUBES - 50, {}, {"normalize": "log"}, "x has NaN or infinity after normalising, in 8"),
+        (CUBES * 1e-17, {}, {}, r"channels [0, 1] would fade to zero"),
+        (CUBES * 1e-17, {}, {"normalize": {"scale": 1e15}}, None),
+        (CUBES * [1, 1e4], {}, {}, "channels [1] would overflow"),
+        (CUBES + 3e4, {}, {}, "would blur"),
+        ((CUBES * 99).astype("u2"), {}, {"dtype": "float16"}, "rounded above 2048"),
+    ],
+)
+def test_check_warns(cli, tmp_path, stored, storage, field, warning):
+    printed = cli("check", saved(tmp_path, **one_field(tmp_path, stored, storage, **field)))
+    assert warning in printed.err if warning else not printed.err
+
+
+def test_check_warns_of_overlap_and_packing(cli, shards, tmp_path):
+    (tmp_path / "link.h5").symlink_to(tmp_path / "rec1.h5")
+    with h5py.File(tmp_path / "rec0.h5", "r+") as file:
+        file["cube"].attrs["scale_factor"] = 0.5
+    spec = saved(tmp_path, **shards, splits={"train": {}, "val": {"files": tmp_path / "link.h5"}})
+    overlap, packing = cli("check", spec, "--json")["warnings"]
+    assert "train and val share 2 samples" in overlap and "scale_factor = 0.5" in packing
+
+
+def test_a_deep_check_lists_every_bad_sample(cli, tmp_path):
+    keys = numbered_shards(tmp_path, [90], fletcher32=True, chunks=(1, 4, 4, 4))
+    with h5py.File(tmp_path / "rec0.h5", "r+") as file:
+        file["cube"][88, 3, 3, 3] = np.nan  # outside the centred tile
+    damage_chunk(tmp_path / "rec0.h5", "cube", 41)
+    report = cli("check", saved(tmp_path, **keys, crop=3), "--deep", "--json", code=1)
+    assert [sample["index"] for sample in report["bad_samples"]] == [41, 88]
+    assert "checksum" in report["bad_samples"][0]["cause"]
+
+
+def test_stats_equal_numpy_and_their_step_standardises(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(values, "_BLOCK_VALUES", 50)
+    stored = noise((6, 7, 9, 3), "f8") + np.array([0, 1e9, 5])
+    keys = one_field(
+        tmp_path, stored, normalize=[{"scale": 2}, {"standardize": {"mean": 9, "std": 9}}]
+    )
+    keys["select"] = {"first": 5}
+    found = cli("stats", saved(tmp_path, **keys), "--json")["x"]
+    for name in ("mean", "std", "min", "max"):
+        np.testing.assert_allclose(found[name], getattr(2 * stored[:5], name)((0, 1, 2)), 1e-8)
+    [line] = (
+        line
+        for line in cli("stats", tmp_path / "spec.yaml").out.splitlines()
+        if "normalize" in line
+    )
+    keys["fields"]["x"] |= yaml.safe_load(line)
+    delivered = np.stack([sample["x"] for sample in Samples(keys)]).reshape(-1, 3)
+    np.testing.assert_allclose([delivered.mean(0), delivered.std(0) - 1], 0, atol=1e-4)
+
+
+def test_stats_keep_a_vector_a_vector(cli, tmp_path):
+    spec = saved(tmp_path, **one_field(tmp_path, CUBES, vectors=[0, 1]))
+    [step] = cli("stats", spec, "--json")["x"]["normalize"]
+    size = np.sqrt(np.mean(CUBES.astype("f8") ** 2))
+    assert step["standardize"] == {"mean": [0, 0], "std": pytest.approx([size] * 2, 1e-5)}
+
+
+@pytest.mark.parametrize("axes", ["ncx", "ncxy", "ncxyz"])
+def test_preview_shows_the_same_cells_as_stored_and_as_augmented(cli, tmp_path, monkeypatch, axes):
+    figures = []
+    figure_class = pytest.importorskip("matplotlib.figure").Figure
+    save = figure_class.savefig
+    monkeypatch.setattr(
+        figure_class, "savefig", lambda f, *a, **k: figures.append(f) or save(f, *a, **k)
+    )
+    space = axes[2:]
+    stored = noise((2, 4, *[6] * len(space)), "f4")
+    keys = one_field(tmp_path, stored, axes=axes, vectors=list(range(1, 1 + len(space))))
+    symmetry = {key: space if space[1:] or key == "flip" else "" for key in ALL_48}
+    cli("preview", saved(tmp_path, **keys, crop=4, symmetry=symmetry), "-o", tmp_path / "p.png")
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+    panels = figures[0].axes
+    shown = [p.images[0].get_array() if p.images else p.lines[0].get_ydata() for p in panels]
+    assert len(panels) == 6 and all(bool(p.collections) == (len(space) > 1) for p in panels)
+    for before, after in zip(shown[:3], shown[3:], strict=True):
+        assert sorted(before.ravel()) == sorted(after.ravel())
+
+
+def test_bench_names_a_stage(cli, shards, tmp_path):
+    report = cli("bench", saved(tmp_path, **shards), "--seconds", 0.01, "--device", "cpu", "--json")
+    assert report["limited_by"] in report["stages"] and len(report["stages"]) == 3
+    assert report["gb_per_second"] == pytest.approx(report["samples_per_second"] * 256 / 1e9)

@@ -1,0 +1,93 @@
+"""The examples in the README and the docs run, and their links lead somewhere."""
+
+import importlib
+import os
+import re
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from support import ROOT, noise, run, write
+
+from dali_cosmo import Spec
+from dali_cosmo._spec.spec import schema_of
+from dali_cosmo.torch import Loader
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page, language):
+    return re.findall(rf"(?<!<!-- not run -->\n)```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+def pages_with(language):
+    pages = [page for page in PAGES if examples(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+def maker(name):
+    return importlib.import_module(f"pipelines.{name}.make_data")
+
+
+@pytest.fixture(autouse=True)
+def files_that_the_pages_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number, split in enumerate(["train", "train", "val"]):
+        Path(split).mkdir(exist_ok=True)
+        maker("cosmoflow").write_shard(Path(f"{split}/rec{number}.h5"), 8, 12, number)
+    Path("spec.yaml").write_text(examples(PAGES[0], "yaml")[0])
+    Path("cosmoflow_old.yaml").write_text(
+        "{sourceDir: {prj: .}, subDir: train, fnameTmpl: rec*.h5, splitIdx: {train: [0], val: [1]}}"
+    )
+    maker("nyx").write_box(Path("nyx.h5"), 8, 0)
+    Path("nyx_old.yaml").write_text(
+        "base: {train_path: nyx.h5, val_path: nyx.h5, data_size: 4, Nsamples: 8, Nsamples_val: 4}"
+    )
+    maker("lightcones").write_lightcones(Path("LEN16-DIM8-Tvir[4, 6]-zeta[10, 250].h5"), 4, 8, 132)
+    maker("deepgalaxy").write_films(Path("galaxies.h5"), [1, 1.5], 2, 4, 8)
+    names = ["density", "velocity_x", "velocity_y", "velocity_z"]
+    write("box.h5", dict.fromkeys(names, noise((20, 20, 20), "f4")))
+    for number in range(4):
+        path = write(f"lightcone_{number}.h5", {"lightcones/brightness_temp": np.ones((4, 4, 108))})
+        with h5py.File(path, "r+") as file:
+            group = file.create_group("InputParameters/astro_params")
+            group.attrs.update(ION_Tvir_MIN=5.0, HII_EFF_FACTOR=30.0)
+    parts = {"images": noise((3, 8, 8, 3), "u1"), "masks": noise((3, 8, 8), "u1")}
+    write("runs.h5", {f"mass_{m}/{k}": v for m in (0.5, 1, 1.5) for k, v in parts.items()})
+
+
+@pages_with("python")
+def test_python(page):
+    for number, example in enumerate(examples(page, "python")):
+        if "tensorflow" in example:
+            pytest.importorskip("tensorflow")
+        exec(compile(example, f"{page.name}, example {number}", "exec"), {})
+
+
+@pages_with("yaml")
+def test_specs(page):
+    for example in examples(page, "yaml"):
+        Path("example.yaml").write_text(example)
+        schema = schema_of(Spec.load("example.yaml"))
+        for split in schema.split_names:
+            with Loader("example.yaml", 1, split=split) as loader:
+                assert next(iter(loader)).keys() >= {*schema.fields, *schema.labels}
+
+
+@pages_with("console")
+def test_commands(page):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    for command in re.findall(r"^\$ (.*)", "".join(examples(page, "console")), re.M):
+        assert not run(["sh", "-c", command], PATH=path).stderr
+
+
+def test_links():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#:]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -1,0 +1,45 @@
+"""What can be known of the GPU graph without a GPU."""
+
+import pytest
+from nvidia.dali import ops
+from support import ALL_48, noise, write
+
+from dali_cosmo._loading.assembly import Assembly
+
+STEPS = ["log", "log1p", "asinh", "divide_by_mean", {"scale": [1, 2, 3]}, {"yeo_johnson": 0.5}]
+# These steer samples between branches, and run on whichever device their input is on.
+HANDED_OVER = {"ExternalSource", "_ExternalSource"}
+
+
+def operators(pipeline):
+    return {(op._op._operator_name(), op._op.device) for op in pipeline._ops}
+
+
+@pytest.mark.parametrize("as_records", [False, True], ids=["callback", "records"])
+@pytest.mark.parametrize("engine", ["dali", "fused"])
+@pytest.mark.parametrize("dtype", ["u2", "f2", "f8"])
+def test_it_serialises_and_every_operator_has_a_gpu_version(tmp_path, as_records, engine, dtype):
+    field = {"dataset": "v", "axes": "nxyzc"}
+    spec = {
+        "files": write(tmp_path / "a.h5", {"v": noise((2, 8, 8, 8, 3), dtype), "y": [1, 2]}),
+        "fields": {
+            "x": {**field, "layout": "cxyz", "vectors": [0, 1, 2], "normalize": STEPS},
+            "half": {**field, "channels": [1], "layout": "xyz", "dtype": "float16"},
+            "mask": {**field, "dtype": "int32"},
+        },
+        "labels": {"y": {"dataset": "y"}},
+        "crop": 7,
+        "symmetry": ALL_48,
+    }
+    options = {"engine": engine, "device": "cpu", "outputs": ["x", "half", "mask", "y", "valid"]}
+    assembly = Assembly(spec, 2, options, as_records=as_records)
+    graph = assembly.graph._replace(gpu=0)
+    pipeline = graph.with_records() if as_records else graph.with_callback(lambda: None)
+    assert {output.device for output in pipeline._graph_outputs} == {"gpu"}
+    pipeline._device_id = None  # or DALI would look for the driver
+    assert pipeline.serialize()
+    on_gpu = {name for name, device in operators(pipeline) if device == "gpu"}
+    assert on_gpu <= ops.gpu_ops() | HANDED_OVER
+    if engine == "dali":
+        assert on_gpu >= {"TensorSubscript", "Flip", "Transpose", "Cast", "ArithmeticGenericOp"}
+    assembly.close()

@@ -1,0 +1,62 @@
+"""Real processes under the real launchers, on loopback."""
+
+import json
+import os
+import shutil
+import sys
+
+import pytest
+from support import ALL_48, ROOT, TORCHRUN, indices, run, run_tensorflow_workers
+
+from dali_cosmo import Spec
+from dali_cosmo.torch import Loader
+
+PROGRAMS = ROOT / "tests/programs"
+
+
+@pytest.fixture
+def spec(shards, tmp_path):
+    Spec(**shards, crop=3, symmetry=ALL_48).save(tmp_path / "spec.yaml")
+    return tmp_path / "spec.yaml"
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpirun", "tensorflow"])
+def test_two_ranks_take_equal_steps_disjoint_samples_and_the_exact_mean(spec, tmp_path, launcher):
+    program = [PROGRAMS / "ranks.py", spec, tmp_path, launcher]
+    if launcher == "torchrun":
+        run([*TORCHRUN, *program])
+    elif launcher == "tensorflow":
+        run_tensorflow_workers([sys.executable, *program])
+    elif shutil.which("mpirun"):
+        as_root = ["--allow-run-as-root"] * (os.geteuid() == 0)
+        run(["mpirun", *as_root, "--oversubscribe", "-n", 2, sys.executable, *program])
+    else:
+        pytest.skip("Open MPI is not installed")
+    steps, sums = zip(*(json.loads(p.read_text()) for p in tmp_path.glob("*.json")), strict=True)
+    alone = [batch["index"].tolist() for batch in Loader(spec, 4)]
+    assert sorted(steps) == sorted([[step[:2] for step in alone], [step[2:] for step in alone]])
+    assert len(set(indices(Loader(spec, 4)))) == 12
+    total, count = map(sum, zip(*sums, strict=True)) if launcher == "mpirun" else sums[0]
+    assert (total / count, count) == (sum(range(13)) / 13, 13)
+
+
+def test_two_mirrored_replicas(spec):
+    pytest.importorskip("tensorflow")
+    steps = json.loads(run([sys.executable, PROGRAMS / "mirrored.py", spec]).stdout)
+    assert steps == [batch["index"].tolist() for batch in Loader(spec, 4)]
+
+
+def test_a_killed_ddp_run_resumes_on_one_process_with_twice_the_batch_size(spec, tmp_path):
+    def steps(name):
+        return list(map(json.loads, (tmp_path / name).read_text().splitlines()))
+
+    killed = run([*TORCHRUN, PROGRAMS / "killed.py", spec, tmp_path, 2, 4], check=False)
+    assert "SIGKILL" in killed.stderr
+    run([sys.executable, PROGRAMS / "killed.py", spec, tmp_path, 4, 0])
+    before = [
+        [a + b for a, b in zip(*pair, strict=True)]
+        for pair in zip(steps("rank0.log"), steps("rank1.log"), strict=True)
+    ]
+    with Loader(spec, 4, outputs=["index", "origin", "symmetry"]) as unbroken:
+        expected = [[t.tolist() for t in batch] for _ in range(3) for batch in unbroken]
+    assert len(before) == 4 and before + steps("rank.log") == expected

@@ -1,0 +1,182 @@
+"""Processes end promptly, and loaders leave nothing behind."""
+
+import gc
+import json
+import os
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from support import (
+    ROOT,
+    loader_class,
+    numbered_shards,
+    python_command,
+    run,
+    start,
+    wait_until,
+)
+
+from dali_cosmo import Samples
+from dali_cosmo.torch import Loader
+
+
+def usage():
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return {
+        "threads": int(status["Threads"]),
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "mappings": Path("/proc/self/maps").read_text().count(".h5"),
+        "megabytes": sum(int(status[key].split()[0]) for key in ("RssAnon", "RssShmem")) / 1024,
+    }
+
+
+def our_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("dali_cosmo")]
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_loaders():
+    gc.collect()
+
+
+def test_a_hundred_loaders_leave_nothing(tmp_path, framework):
+    spec = numbered_shards(tmp_path, [4, 4], side=48, compression="gzip")
+
+    def cycle(number):
+        cache = (None, "ram", tmp_path / "cache")[number % 3]
+        engine = ("fused", "dali")[number % 2]
+        with loader_class(framework)(spec, 2, cache=cache, engine=engine) as loader:
+            next(iter(loader))
+
+    for number in range(12):
+        cycle(number)
+    gc.collect()
+    before = usage()
+    for number in range(100):
+        cycle(number)
+    gc.collect()
+    wait_until(lambda: usage()["threads"] <= before["threads"])
+    after = usage()
+    assert after["descriptors"] <= before["descriptors"] and after["mappings"] <= before["mappings"]
+    assert after["megabytes"] < before["megabytes"] + 60  # one loader's buffers are 6
+
+
+def test_a_hundred_thousand_batches_run_in_flat_memory(shards):
+    with Loader({**shards, "epoch_size": 5000}, 1, outputs=["x"], threads=1) as loader:
+        megabytes = []
+        for _ in range(20):
+            assert sum(1 for _ in loader) == 5000
+            megabytes.append(usage()["megabytes"])
+    assert megabytes[-1] < megabytes[0] + 4
+
+
+def test_an_abandoned_loader_stops_by_itself(shards, framework, tmp_path):
+    before = set(our_threads())
+    batches = iter(loader_class(framework)(shards, 2, cache=tmp_path / "cache"))
+    next(batches)
+    assert set(our_threads()) - before
+    del batches
+    gc.collect()
+    wait_until(lambda: set(our_threads()) <= before)
+
+
+TRAINING = """
+    import importlib, json, sys, threading
+    from dali_cosmo._hdf5 import libhdf5, reader
+
+    def stuck(*_):
+        if sys.argv[3] == "stuck in h5py":
+            libhdf5.lock.acquire()
+        print("running", flush=True)
+        threading.Event().wait()
+
+    Loader = importlib.import_module("dali_cosmo." + sys.argv[2]).Loader
+    loader = Loader(json.loads(sys.argv[1]), 2, cache="ram", threads=1)
+    if "stuck" in sys.argv[3]:
+        reader.Reader.visit = stuck
+    for step, _ in enumerate(loader):
+        if step == 3:
+            print("running", flush=True)
+            if sys.argv[3] == "raises":
+                raise KeyError("the model failed")
+"""
+
+
+@pytest.mark.parametrize(
+    "state, sent, codes",
+    [
+        ("running", signal.SIGINT, {-2}),
+        ("running", signal.SIGTERM, {-15}),
+        ("raises", None, {1}),
+        ("stuck", signal.SIGINT, {-2}),
+        ("stuck in h5py", signal.SIGINT, {1}),
+    ],
+)
+def test_the_process_ends_and_leaves_nothing(shards, framework, state, sent, codes):
+    loader_class(framework)
+    before = set(os.listdir("/dev/shm"))
+    spec = json.dumps({**shards, "epoch_size": 10**9})
+    with start(python_command(TRAINING, spec, framework, state)) as process:
+        try:
+            assert process.stdout.readline() == "running\n", process.stderr.read()
+            if sent:
+                process.send_signal(sent)
+            _, complaints = process.communicate(timeout=30)
+        finally:
+            process.kill()
+    assert process.returncode in codes, complaints
+    assert set(os.listdir("/dev/shm")) <= before
+
+
+def test_two_thousand_files_under_a_limit_of_128_descriptors(tmp_path):
+    spec = numbered_shards(tmp_path, [1] * 2000, side=2)
+    numbered_shards(tmp_path, [1] * 600, side=2, compression="lzf")
+    numbered_shards(tmp_path, [1] * 300, side=2, compression="gzip")
+    program = """
+        import json, resource, sys
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        from dali_cosmo.torch import Loader
+        spec = json.loads(sys.argv[1])
+        both = zip(Loader(spec, 50, threads=8), Loader(spec, 50, train=False))
+        print(sum(int(batch["x"][:, 0, 0, 0].sum()) for pair in both for batch in pair))
+    """
+    result = run(python_command(program, json.dumps(spec)), XDG_CACHE_HOME=caches_beside(tmp_path))
+    assert int(result.stdout) == 2 * sum(range(2000))
+
+
+def caches_beside(folder):
+    """A cache folder with the compiled kernels, in which catalogues can be forgotten."""
+    from dali_cosmo._native.jit import _CACHE_FOLDER
+
+    shutil.copytree(_CACHE_FOLDER, folder / "caches/dali_cosmo" / _CACHE_FOLDER.name)
+    return str(folder / "caches")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_samples_work_in_workers(tmp_path, method):
+    samples = Samples(numbered_shards(tmp_path, [3, 3], compression="lzf"))
+    assert samples[0]["x"].mean() == 0
+    loader = torch.utils.data.DataLoader(samples, 2, num_workers=2, multiprocessing_context=method)
+    assert [batch["x"].mean().item() for batch in loader] == [0.5, 2.5, 4.5]
+
+
+def test_ranks_compile_at_once_from_an_install_that_they_never_write_to(shards, tmp_path):
+    site = tmp_path / "site"
+    shutil.copytree(ROOT / "dali_cosmo", site / "dali_cosmo", ignore=lambda *_: ["__pycache__"])
+    installed = sorted(site.rglob("*"))
+    program = """
+        import json, sys
+        sys.path.insert(0, sys.argv[2])
+        from dali_cosmo import Samples, __file__
+        print(__file__.startswith(sys.argv[2]), Samples(json.loads(sys.argv[1]))[8]["x"].mean())
+    """
+    command = python_command(program, json.dumps(shards), site)
+    homes = [tmp_path / "home", tmp_path / "home", "/proc/nowhere"]
+    ranks = [start(command, XDG_CACHE_HOME=str(h), PYTHONDONTWRITEBYTECODE="1") for h in homes]
+    assert [rank.communicate() for rank in ranks] == [("True 8.0\n", "")] * 3
+    assert sorted(site.rglob("*")) == installed and list(homes[0].rglob("*.nbc"))
+    assert run(command, XDG_CACHE_HOME=str(homes[0])).stdout == "True 8.0\n"

@@ -1,0 +1,174 @@
+"""The loaders' contract: options, epochs, and a stream that never changes."""
+
+import gc
+import itertools
+
+import numpy as np
+import pytest
+from nvidia.dali.plugin.pytorch import DALIGenericIterator
+from support import ALL_48, DRAWS, as_numpy, indices, loader_class, noise, one_epoch, write
+
+from dali_cosmo import Spec, SpecError, pipeline
+from dali_cosmo.torch import Loader
+
+# Index, origin, symmetry and dropout, over two epochs.
+GOLDEN = {
+    "global": [
+        (5, 1, 0, 5, -3, -2, 1, 0), (7, 0, 0, 0, -3, 2, -1, 1), (1, 2, 0, 5, 1, -3, -2, 1),
+        (9, 1, 1, 4, -1, -3, 2, 0), (10, 2, 0, 4, -3, -2, 1, 0), (2, 1, 0, 4, 1, 2, 3, 0),
+        (8, 0, 1, 1, 2, 3, 1, 0), (12, 2, 1, 5, 3, -1, 2, 0), (9, 2, 0, 4, -2, 3, 1, 0),
+        (3, 2, 2, 2, -3, 1, 2, 1), (4, 0, 0, 0, 3, -1, 2, 1), (10, 0, 2, 1, 1, 3, -2, 0),
+    ],
+    "shard": [
+        (5, 1, 0, 5, -3, -2, 1, 0), (0, 0, 0, 0, -3, 2, -1, 1), (1, 2, 0, 5, 1, -3, -2, 1),
+        (6, 1, 1, 4, -1, -3, 2, 0), (2, 2, 0, 4, -3, -2, 1, 0), (4, 1, 0, 4, 1, 2, 3, 0),
+        (4, 0, 1, 1, 2, 3, 1, 0), (3, 2, 1, 5, 3, -1, 2, 0), (0, 2, 0, 4, -2, 3, 1, 0),
+        (5, 2, 2, 2, -3, 1, 2, 1), (6, 0, 0, 0, 3, -1, 2, 1), (1, 0, 2, 1, 1, 3, -2, 0),
+    ],
+}  # fmt: skip
+
+
+@pytest.fixture
+def augmented(tmp_path):
+    for number, length in enumerate([5, 2, 6]):
+        datasets = {"v": noise((length, 6, 6, 6), "u2", number), "y": np.ones(length)}
+        write(tmp_path / f"{number}.h5", datasets, compression=[None, "gzip", "lzf"][number])
+    return Spec(
+        files=tmp_path / "*.h5",
+        fields={"x": {"dataset": "v", "axes": "nxyz"}},
+        labels={"y": {"dataset": "y", "dropout": 0.5}},
+        crop=4,
+        periodic="z",
+        symmetry=ALL_48,
+    )
+
+
+def summary(loader):
+    return [
+        (int(index), *origin.tolist(), *(matrix @ [1, 2, 3]).tolist(), int(y))
+        for batch in loader
+        for index, _, origin, matrix, y in zip(*map(as_numpy, batch), strict=True)
+    ]
+
+
+@pytest.mark.parametrize("shuffle", ["global", "shard"])
+def test_the_stream_for_a_seed_never_changes(augmented, shuffle):
+    """Released streams are a promise. If this fails, mend the code, not the numbers."""
+    options = {"seed": 2026, "shuffle": shuffle, "shard_id": 1, "num_shards": 2}
+    with Loader(augmented, 3, outputs=[*DRAWS, "y"], **options) as loader:
+        assert summary(loader) + summary(loader) == GOLDEN[shuffle]
+
+
+def test_batches_depend_on_no_option_that_is_about_speed(augmented, framework, engine, tmp_path):
+    expected = one_epoch("torch", augmented, 4, ["x", "y"], device="cpu")
+    for options in (
+        {"threads": 1, "prefetch": 0, "mmap": False},
+        {"threads": 7, "prefetch": 5, "cache": "ram"},
+        {"cache": tmp_path / "cache"},
+    ):
+        found = one_epoch(framework, augmented, 4, ["x", "y"], **engine, **options)
+        np.testing.assert_equal(found, expected)
+    assert not np.array_equal(one_epoch("torch", augmented, 4, [], seed=1)["index"], found["index"])
+
+
+def test_a_default_batch(shards, engine):
+    with Loader(shards, 4, **engine) as loader:
+        batch = next(iter(loader))
+    assert {name: (str(t.dtype), *t.shape) for name, t in batch.items()} == {
+        "x": ("torch.float32", 4, 4, 4, 4),
+        "y": ("torch.float32", 4),
+        "index": ("torch.int64", 4),
+        "valid": ("torch.bool", 4),
+    }
+    assert {t.device.type for t in batch.values()} == {engine["device"].replace("gpu", "cuda")}
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_kept_batches_are_never_overwritten(shards, framework, engine, prefetch):
+    spec = {**shards, "epoch_size": 200}
+    with loader_class(framework)(
+        spec, 2, outputs=["x", "index"], prefetch=prefetch, **engine
+    ) as loader:
+        kept = [*loader, *itertools.islice(loader, 3), *loader]
+    del loader
+    gc.collect()
+    assert len(kept) == 203
+    for x, index in kept:
+        assert (as_numpy(index) == as_numpy(x).T).all()
+
+
+def test_each_iter_starts_the_epoch_after_the_last_that_delivered(shards, framework):
+    def order(batches):
+        return [int(index) for [batch] in batches for index in batch]
+
+    with loader_class(framework)(shards, 3, outputs=["index"]) as loader:
+        epochs = [order(loader) for _ in range(4)]
+        assert len(set(map(tuple, epochs))) == 4
+        loader.set_epoch(1)
+        assert order(itertools.islice(loader, 2)) == epochs[1][:6]
+        if framework == "torch":
+            iter(loader)
+        assert order(loader) == epochs[2]
+        loader.set_epoch(2)
+        assert order(loader) == epochs[2]
+
+
+def test_evaluation_pads_only_to_keep_shards_equal(shards, framework, engine):
+    options = {"train": False, "num_shards": 3, **engine}
+    ranks = [one_epoch(framework, shards, 3, ["x"], shard_id=r, **options) for r in range(3)]
+    assert [rank["index"][rank["valid"]].tolist() for rank in ranks] == [
+        [0, 1, 2, 9, 10],
+        [3, 4, 5, 11, 12],
+        [6, 7, 8],
+    ]
+    assert all(len(rank["x"]) == 5 and (rank["index"] == rank["x"].T).all() for rank in ranks)
+    with pytest.warns(UserWarning, match="2 rows of the last step are padding"):
+        loader_class(framework)(shards, 3, outputs=["x"], shard_id=0, **options).close()
+
+
+def test_training_and_validation_interleave(shards, engine):
+    with Loader(shards, 2, **engine) as train, Loader(shards, 5, train=False, **engine) as val:
+        expected = indices(train)
+        train.set_epoch(0)
+        seen = []
+        for batch in train:
+            assert indices(val) == list(range(13))
+            seen += batch["y"].tolist()
+        assert seen == expected
+
+
+def test_stats(shards, framework):
+    with loader_class(framework)(shards, 4, train=False) as loader:
+        assert set(loader.stats().values()) == {0}
+        assert len(list(loader)) == 4
+        stats = loader.stats()
+    assert (stats["batches"], stats["skipped"]) == (4, 0)
+    assert 13 * 256 <= stats["bytes_read"] <= 21 * 256  # with what DALI has taken ahead
+    assert 0 < stats["wait_seconds"] <= stats["elapsed_seconds"] and stats["read_seconds"] > 0
+
+
+def test_a_plain_pipeline_gives_an_epoch_per_pass(augmented, engine):
+    for train in (True, False):
+        with Loader(augmented, 4, train=train, **engine) as loader:
+            expected = [[as_numpy(batch["x"]) for batch in loader] for _ in range(3)]
+        pipe = pipeline(augmented, 4, train=train, **engine)
+        iterator = DALIGenericIterator(pipe, ["x", "y"], auto_reset=True)
+        found = [[as_numpy(batch["x"]) for [batch] in iterator] for _ in range(3)]
+        np.testing.assert_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"batch_size": 14}, "13 samples, fewer than one global batch of 14"),
+        ({"batch_size": 0}, "batch_size: should be greater"),
+        ({"shufle": False}, "shufle: unknown key. Did you mean 'shuffle'"),
+        ({"outputs": ["x", "indx"]}, "Did you mean 'index'"),
+        ({"device": "gpu:99"}, "asks for GPU 99"),
+        ({"split": "val"}, "the spec has no 'val'"),
+        ({"prefetch": 10**12}, "needs .* TiB of memory, but .* is available"),
+    ],
+)
+def test_options_that_cannot_work(shards, options, message):
+    with pytest.raises(SpecError, match=message):
+        Loader(shards, **{"batch_size": 2, **options})

@@ -1,0 +1,80 @@
+"""The example pipelines, and the benchmarks, run as their users would run them."""
+
+import json
+import re
+import shutil
+import sys
+
+import pytest
+from support import ROOT, TORCHRUN, run, run_tensorflow_workers
+
+
+def prepared(name, folder, *sizes):
+    source = ROOT / "pipelines" / name
+    run([sys.executable, source / "make_data.py", folder / "data", *sizes])
+    return ["--spec", shutil.copy(source / "spec.yaml", folder)]
+
+
+def losses(result):
+    found = re.findall(r"Epoch (\d+): (?:validation )?loss ([0-9.]+)", result.stdout)
+    return {int(epoch): float(loss) for epoch, loss in found}
+
+
+@pytest.fixture(scope="module")
+def cosmoflow(tmp_path_factory):
+    return prepared("cosmoflow", tmp_path_factory.mktemp("shards"), "--side=12", "--samples=41")
+
+
+def test_cosmoflow_learns_under_torchrun_and_resumes_alone(cosmoflow, tmp_path):
+    script = [
+        ROOT / "pipelines/cosmoflow/train_torch.py",
+        *cosmoflow,
+        "--checkpoint",
+        tmp_path / "c",
+    ]
+    first = run([*TORCHRUN, *script, "--epochs=3", "--batch-size=4"])
+    second = run([sys.executable, *script, "--epochs=9"])
+    assert [*losses(first), *losses(second)] == list(range(9))
+    loss, guessing = re.search(
+        r"loss (\S+); guessing the mean gives (\S+)\.", second.stdout
+    ).groups()
+    assert float(loss) < 0.7 * float(guessing)
+
+
+def test_cosmoflow_learns_on_two_keras_workers_and_resumes_in_fit(cosmoflow, tmp_path):
+    script = [sys.executable, ROOT / "pipelines/cosmoflow/train_keras.py", *cosmoflow]
+    script += ["--checkpoint", tmp_path / "c.npz"]
+    first = losses(run_tensorflow_workers([*script, "--epochs=2", "--batch-size=4"]))
+    second = losses(run([*script, "--epochs=8"]))
+    assert [*first, *second] == list(range(8)) and second[7] < 0.8 * first[0]
+
+
+@pytest.mark.parametrize(
+    "name, sizes", [("nyx", ["--side=64"]), ("lightcones", ["--samples=32", "--side=8"])]
+)
+def test_the_torch_examples_learn(tmp_path, name, sizes):
+    arguments = prepared(name, tmp_path, *sizes)
+    spec = tmp_path / "spec.yaml"
+    spec.write_text(spec.read_text().replace("crop: 32", "crop: 8"))
+    found = losses(run([sys.executable, ROOT / f"pipelines/{name}/train.py", *arguments]))
+    assert found[max(found)] < found[0]
+
+
+def test_deepgalaxy_learns(tmp_path):
+    pytest.importorskip("tensorflow")
+    arguments = prepared("deepgalaxy", tmp_path, "--cameras=2", "--frames=4", "--side=32")
+    result = run([sys.executable, ROOT / "pipelines/deepgalaxy/train.py", *arguments])
+    found = list(map(float, re.findall(r"val_loss: ([0-9.]+)", result.stdout)))
+    assert len(found) == 5 and found[-1] < found[0]
+
+
+def test_the_benchmark_checks_its_contenders_and_reports(tmp_path):
+    places = ["--data", tmp_path, "--out", tmp_path, "--contenders", "dali_cosmo$|DataLoader$|npy"]
+    quick = ["--small", "--cold", "--rounds=1", "--seconds=0.01"]
+    run([sys.executable, "-m", "benchmarks", "lightcones", *places, *quick], cwd=ROOT)
+    rows = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert [row["contender"] for row in rows] == ["dali_cosmo", "DataLoader", "DALI, .npy"]
+    assert (
+        rows[1]["ratio"] == 1
+        and "| lightcones | dali_cosmo" in (tmp_path / "results.md").read_text()
+    )

@@ -1,0 +1,119 @@
+"""Finding the shard, the device and the threads from what launchers set."""
+
+import json
+import logging
+import os
+import sys
+import types
+
+import pytest
+
+from dali_cosmo import SpecError, _ranks
+from dali_cosmo._loading.options import choose_gpu
+from dali_cosmo.torch import Loader
+
+TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4"
+OPEN_MPI = " ".join(
+    f"OMPI_COMM_WORLD_{pair}" for pair in ("RANK=6", "SIZE=8", "LOCAL_RANK=2", "LOCAL_SIZE=4")
+)
+SRUN = (
+    "SLURM_PROCID=9 SLURM_NTASKS=64 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 "
+    "SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=4(x2),3"
+)
+CLUSTER = {"chief": ["a:1"], "worker": ["a:2", "b:1", "b:2"]}
+
+
+def tf_config(kind, index):
+    config = {"cluster": CLUSTER, "task": {"type": kind, "index": index}}
+    return "TF_CONFIG=" + json.dumps(config, separators=(",", ":"))
+
+
+@pytest.fixture
+def detect(monkeypatch):
+    def under(variables, shard_id=None, num_shards=None):
+        for pair in variables.split():
+            monkeypatch.setenv(*pair.split("=", 1))
+        return _ranks.detect(shard_id, num_shards)
+
+    return under
+
+
+@pytest.mark.parametrize(
+    "variables, expected",
+    [
+        ("", (0, 1, None, None)),
+        (TORCHRUN, (5, 8, 1, 4)),
+        (OPEN_MPI, (6, 8, 2, 4)),
+        ("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", (3, 4, 1, 2)),
+        (SRUN, (9, 11, 1, 3)),
+        (f"{SRUN} PMI_RANK=9 PMI_SIZE=11", (9, 11, 1, 3)),
+        (f"{SRUN} {OPEN_MPI}", (6, 8, 2, 4)),
+        (f"{SRUN} {OPEN_MPI} {TORCHRUN}", (5, 8, 1, 4)),
+        ("JSM_NAMESPACE_RANK=7 JSM_NAMESPACE_SIZE=12 JSM_NAMESPACE_LOCAL_RANK=1", (7, 12, 1, None)),
+        (tf_config("chief", 0), (0, 4, 0, 2)),
+        (tf_config("worker", 2), (3, 4, 1, 2)),
+        (tf_config("evaluator", 0), (0, 1, None, None)),
+        ("SLURM_JOB_ID=1 SLURM_NTASKS=16", (0, 1, None, None)),  # salloc
+        ("SLURM_PROCID=0 SLURM_NTASKS=16 SLURM_LOCALID=0", (0, 1, None, None)),  # a batch script
+        ("SLURM_PROCID=0 SLURM_NTASKS=16 SLURM_STEP_ID=4294967290", (0, 1, None, None)),  # a shell
+    ],
+)
+def test_launchers(detect, variables, expected):
+    rank = detect(variables)
+    assert (rank.shard_id, rank.num_shards, rank.local_id, rank.local_size) == expected
+
+
+def test_a_running_horovod_wins_and_arguments_win_over_that(detect, monkeypatch):
+    answers = {"is_initialized": True, "rank": 2, "size": 3, "local_rank": 0, "local_size": 1}
+    horovod = types.SimpleNamespace(**{name: lambda v=v: v for name, v in answers.items()})
+    monkeypatch.setitem(sys.modules, "horovod.tensorflow", horovod)
+    assert detect(TORCHRUN)[:3] == (2, 3, "Horovod")
+    assert detect(TORCHRUN, 0, 2)[:2] == (0, 2)
+
+
+@pytest.mark.parametrize(
+    "variables, arguments, message",
+    [
+        ("RANK=1", (), "RANK is set, but WORLD_SIZE is not"),
+        ("PMI_SIZE=2", (), "PMI_SIZE is set, but PMI_RANK is not"),
+        ("RANK=2 WORLD_SIZE=2", (), "shard_id is 2 but num_shards is 2, from torchrun"),
+        ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=0 LOCAL_WORLD_SIZE=4", (), "0 of 4 on its node"),
+        ("RANK=one WORLD_SIZE=2", (), "RANK is 'one'"),
+        (tf_config("worker", 3), (), "TF_CONFIG is"),
+        ("", (1, None), "Give both"),
+        ("", (None, 2), "Give both"),
+    ],
+)
+def test_half_given_or_contradictory_settings(detect, variables, arguments, message):
+    with pytest.raises(SpecError, match=message):
+        detect(variables, *arguments)
+
+
+@pytest.mark.parametrize(
+    "variables, bound_to, expected",
+    [("", 64, 32), ("", 6, 6), (OPEN_MPI, 64, 16), (OPEN_MPI, 8, 8), (TORCHRUN, 32, 8)],
+)
+def test_threads_follow_the_affinity_and_the_ranks(
+    detect, monkeypatch, variables, bound_to, expected
+):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(bound_to)))
+    assert _ranks.default_threads(detect(variables)) == expected
+
+
+def test_the_device(detect):
+    rank = detect(OPEN_MPI)
+    assert [choose_gpu(None, rank, visible) for visible in (0, 1, 4)] == [None, 0, 2]
+    assert [choose_gpu(device, rank, 4) for device in ("cpu", "gpu", "gpu:3")] == [None, 2, 3]
+    for device, visible in (("gpu", 0), ("gpu:4", 4), (None, 2)):
+        with pytest.raises(SpecError, match=f"but {visible} are visible"):
+            choose_gpu(device, rank, visible)
+
+
+def test_one_line_says_what_was_chosen(detect, shards, caplog):
+    detect(TORCHRUN)
+    with caplog.at_level(logging.INFO, "dali_cosmo"):
+        Loader(shards, 1, device="cpu", threads=3).close()
+    assert caplog.messages == [
+        "train: shard 5 of 8, from torchrun (RANK, WORLD_SIZE); device cpu, engine fused, 3 threads"
+    ]

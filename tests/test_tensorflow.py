@@ -1,0 +1,74 @@
+"""What only the TensorFlow loader has."""
+
+import gc
+
+import numpy as np
+import pytest
+from support import indices, python_command, run
+
+from dali_cosmo import SpecError
+from dali_cosmo.torch import Loader as TorchLoader
+
+tf = pytest.importorskip("tensorflow")
+keras = pytest.importorskip("keras")
+
+from dali_cosmo.tensorflow import Loader  # noqa: E402
+
+
+class Recorder(keras.Model):
+    """Notes the labels that training steps get. Its loss is their mean."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+        self.compile("sgd", "mae", run_eagerly=True)
+
+    def call(self, x):
+        return tf.zeros(tf.shape(x)[:1])
+
+    def train_step(self, data):
+        self.seen += data[1].numpy().tolist()
+        return {}
+
+
+def test_fit_sees_each_epoch_whole_and_evaluate_is_exact(shards):
+    with TorchLoader(shards, 4) as unbroken:
+        expected = indices(unbroken) + indices(unbroken) + indices(unbroken)
+    model, train, val = Recorder(), Loader(shards, 4), Loader(shards, 5, train=False)
+    history = model.fit(
+        train.dataset(), steps_per_epoch=len(train), epochs=3, validation_data=val.dataset()
+    )
+    assert model.seen == expected
+    assert history.history["val_loss"] == pytest.approx([np.mean(range(13))] * 3)
+
+
+def test_a_dataset_keeps_its_loader_alive(shards):
+    dataset = Loader(shards, 5, train=False).dataset(epochs=2)
+    gc.collect()
+    assert [len(y) for _, y in dataset] == [5, 5, 3] * 2
+
+
+def test_without_outputs_there_are_at_most_two(shards):
+    spec = {**shards, "labels": {name: {"dataset": "number"} for name in "yw"}}
+    with pytest.warns(UserWarning, match="not w, since Keras"):
+        assert len(Loader(spec, 2).dataset().element_spec) == 2
+
+
+def test_a_state_in_the_middle_of_a_dataset_needs_the_steps(shards):
+    with Loader(shards, 2) as loader:
+        next(iter(loader.dataset()))
+        with pytest.raises(SpecError, match=r"state_dict\(steps=n\)"):
+            loader.state_dict()
+
+
+@pytest.mark.parametrize(
+    "module, absent, command",
+    [
+        ("torch", "torch", "pip install torch"),
+        ("tensorflow", "tensorflow", "pip install tensorflow && pip install setuptools wheel"),
+        ("tensorflow", "nvidia.dali_tf_plugin", "nvidia-dali-tf-plugin-cuda120==2.4.0"),
+    ],
+)
+def test_a_missing_framework_gives_the_install_command(module, absent, command):
+    program = f"import sys; sys.modules[{absent!r}] = None; import dali_cosmo.{module}"
+    assert command in run(python_command(program), check=False).stderr.splitlines()[-1]
