@@ -10,6 +10,7 @@ import nvidia.dali
 
 from dali_cosmo._engines.graph import RECORDS
 from dali_cosmo._errors import SpecError, warn
+from dali_cosmo._loading import interrupts
 from dali_cosmo._loading.assembly import Assembly
 from dali_cosmo._loading.base import BaseLoader, whole_number
 from dali_cosmo._loading.options import Keywords
@@ -22,9 +23,10 @@ if TYPE_CHECKING:
 
 __all__ = ["Loader"]
 
+_CUDA = str(nvidia.dali.__cuda_version__)[:2] + "0"  # as in the names of DALI's packages
 _INSTALL_PLUGIN = (
     "pip install setuptools wheel && pip install --no-build-isolation --no-cache-dir "
-    f"nvidia-dali-tf-plugin-cuda{nvidia.dali.__cuda_version__ // 10}0=={nvidia.dali.__version__}"
+    f"nvidia-dali-tf-plugin-cuda{_CUDA}=={nvidia.dali.__version__}"
 )
 
 try:
@@ -63,6 +65,8 @@ class Loader(BaseLoader):
         )
         self._origin: Cursor | None = None  # where the latest iterator began
         self._is_mid_pass = False
+        interrupts.was_interrupted()  # starts to listen, which only the main thread may
+        self._assembly.feed.while_waiting = interrupts.raise_if_interrupted
 
     def dataset(self, epochs: int | None = None) -> "tf.data.Dataset":
         """Batches for so many epochs: by default, endless for training and one pass otherwise."""
@@ -162,6 +166,7 @@ class _Pass:
 
     def __next__(self) -> Array:
         loader, asked = self._loader, time.perf_counter()
+        interrupts.was_interrupted()  # an earlier one has been dealt with
         batch = self._stream.next()
         loader._wait_seconds += time.perf_counter() - asked
         if batch:

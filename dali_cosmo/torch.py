@@ -90,6 +90,8 @@ def _close_all(runs: list[_Run]) -> None:
 class Loader(BaseLoader):
     """Yields this shard's batches as dicts of tensors, or as tuples if `outputs` is given."""
 
+    batch_sampler = None  # Lightning asks this of whatever has a `sampler`
+
     def __init__(self, spec: SpecLike, batch_size: int, **options: "Unpack[Keywords]") -> None:
         super().__init__(
             Assembly(

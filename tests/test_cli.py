@@ -55,7 +55,9 @@ def test_inspect_folds_groups_and_files_and_prints_names_as_they_are(cli, tmp_pa
     for number in range(2):
         films = {f"s_{s}/cam{c:02d}": np.ones((3 + number, 4)) for s in (0.5, 1) for c in range(3)}
         names = {"[bold]a[/]\x1b[2J:smile:": np.ones(9), "text": [b"a"]}
-        write(tmp_path / f"{number}.h5", {**films, **names}, compression="lzf")
+        with h5py.File(write(tmp_path / f"{number}.h5", films), "r+") as file:
+            for name, stored in names.items():
+                file.create_dataset(name, data=stored, compression="lzf")
     lines = [" ".join(line.split()) for line in cli("inspect", tmp_path).out.splitlines()]
     assert lines[0].endswith("0.h5 and 1 file like it")
     assert r"[bold]a[/]\x1b[2J:smile: (9,) float64 (9,) lzf h5py: lzf filter" in lines
@@ -63,7 +65,7 @@ def test_inspect_folds_groups_and_files_and_prints_names_as_they_are(cli, tmp_pa
     assert any(line.startswith("text") and "holds strings" in line for line in lines)
     [kind] = cli("inspect", tmp_path / "0.h5", "--json")
     assert [(d["name"], len(d["paths"]), d["read_path"]) for d in kind["datasets"]][1:] == [
-        ("s_*/cam*", 6, "h5py"),
+        ("s_*/cam*", 6, "contiguous"),
         ("text", 1, "none"),
     ]
 
@@ -80,7 +82,7 @@ def test_errors_go_to_stderr_without_a_traceback(cli, shards, tmp_path):
 @pytest.mark.parametrize(
     "shapes, axes, labels",
     [
-        ({"3Dmap": (3, 8, 8, 8, 12), "unitPar": (3, 4)}, ["nxyzc"], ["unitPar"]),
+        ({"3Dmap": (3, 16, 16, 16, 12), "unitPar": (3, 4)}, ["nxyzc"], ["unitPar"]),
         ({"Nbody": (4, 20, 20, 20), "Hydro": (5, 20, 20, 20)}, ["cxyz", "cxyz"], []),
         ({"t": (5, 8, 8, 40), "params/values": (5, 2)}, ["nxyz"], ["values"]),
         ({"full": (20, 20, 20, 4), "unitPar": (4,)}, ["xyzc"], ["unitPar"]),

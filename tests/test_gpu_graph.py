@@ -7,12 +7,10 @@ from support import ALL_48, noise, write
 from dali_cosmo._loading.assembly import Assembly
 
 STEPS = ["log", "log1p", "asinh", "divide_by_mean", {"scale": [1, 2, 3]}, {"yeo_johnson": 0.5}]
-# These steer samples between branches, and run on whichever device their input is on.
-HANDED_OVER = {"ExternalSource", "_ExternalSource"}
 
 
 def operators(pipeline):
-    return {(op._op._operator_name(), op._op.device) for op in pipeline._ops}
+    return {(op._op.schema.Name(), op._op.device) for op in pipeline._ops}
 
 
 @pytest.mark.parametrize("as_records", [False, True], ids=["callback", "records"])
@@ -35,11 +33,11 @@ def test_it_serialises_and_every_operator_has_a_gpu_version(tmp_path, as_records
     assembly = Assembly(spec, 2, options, as_records=as_records)
     graph = assembly.graph._replace(gpu=0)
     pipeline = graph.with_records() if as_records else graph.with_callback(lambda: None)
-    assert {output.device for output in pipeline._graph_outputs} == {"gpu"}
     pipeline._device_id = None  # or DALI would look for the driver
     assert pipeline.serialize()
+    assert {output.device for output in pipeline._graph_outputs} == {"gpu"}
     on_gpu = {name for name, device in operators(pipeline) if device == "gpu"}
-    assert on_gpu <= ops.gpu_ops() | HANDED_OVER
+    assert on_gpu <= ops.gpu_ops()
     if engine == "dali":
-        assert on_gpu >= {"TensorSubscript", "Flip", "Transpose", "Cast", "ArithmeticGenericOp"}
+        assert on_gpu >= {"_TensorSubscript", "Flip", "Transpose", "Cast", "_ArithmeticGenericOp"}
     assembly.close()

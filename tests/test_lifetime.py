@@ -86,7 +86,8 @@ def test_an_abandoned_loader_stops_by_itself(shards, framework, tmp_path):
 
 TRAINING = """
     import importlib, json, sys, threading
-    from dali_cosmo._hdf5 import libhdf5, reader
+    from dali_cosmo._feed import windows
+    from dali_cosmo._hdf5 import libhdf5
 
     def stuck(*_):
         if sys.argv[3] == "stuck in h5py":
@@ -97,7 +98,7 @@ TRAINING = """
     Loader = importlib.import_module("dali_cosmo." + sys.argv[2]).Loader
     loader = Loader(json.loads(sys.argv[1]), 2, cache="ram", threads=1)
     if "stuck" in sys.argv[3]:
-        reader.Reader.visit = stuck
+        windows.WindowReader.visit = stuck
     for step, _ in enumerate(loader):
         if step == 3:
             print("running", flush=True)

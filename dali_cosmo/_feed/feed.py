@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from dali_cosmo._errors import DataError, SpecError, log
 from dali_cosmo._feed.buffers import Packing, Pool
@@ -81,6 +81,7 @@ class Feed:
         ))  # fmt: skip
         self._process = os.getpid()
         self.is_closed = False
+        self.while_waiting: Callable[[], None] = lambda: None
         self.skipped: set[int] = set()
         self.rows_read = 0
         self.read_seconds = 0.0
@@ -126,6 +127,7 @@ class Feed:
         left, since = batch.rows, time.monotonic()
         while not batch.done.wait(min(0.25, self._timeout)):
             self.require_open()
+            self.while_waiting()
             unfinished = batch.unfinished.copy()
             if len(unfinished) < left:
                 left, since = len(unfinished), time.monotonic()

@@ -139,6 +139,9 @@ class TrainingPlan(Plan):
 
     def draw(self, cursor: Cursor) -> Draws:
         positions = self._own_positions(cursor, self.batch_size)
+        if self.shuffle == "shard":  # dealt out one by one, so that no draw depends on batch_size
+            positions = np.arange(0, self.global_batch, self.num_shards)
+            positions += cursor.position + self.shard_id
         when = self.seed, cursor.epoch
         return Draws(
             index=self._samples(cursor, positions),
@@ -159,8 +162,7 @@ class TrainingPlan(Plan):
             return _random.shuffled(key, positions, self.num_samples)
         start, stop = (self.num_samples * (self.shard_id + i) // self.num_shards for i in (0, 1))
         key = _random.key("shard order", self.seed, cursor.epoch, self.shard_id)
-        visits = np.arange(self.batch_size) + cursor.position // self.num_shards
-        places = start + _random.shuffled(key, visits, stop - start)
+        places = start + _random.shuffled(key, positions // self.num_shards, stop - start)
         ends, shifts = self._reordered_runs
         return np.asarray(places + shifts[ends.searchsorted(places, "right")])
 

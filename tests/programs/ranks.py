@@ -38,7 +38,10 @@ def with_tensorflow():
 
     train, val = Loader(spec, 2, **OUTPUTS), Loader(spec, 2, train=False, **OUTPUTS)
     batches = iter(strategy.distribute_datasets_from_function(lambda _: train.dataset()))
-    steps = [next(batches)[1].numpy().tolist() for _ in range(len(train))]
+    steps = [
+        strategy.experimental_local_results(next(batches)[1])[0].numpy().tolist()
+        for _ in range(len(train))
+    ]
     sums = sum(
         strategy.reduce("SUM", strategy.run(masked_sums, batch), axis=None)
         for batch in strategy.distribute_datasets_from_function(lambda _: val.dataset())
