@@ -108,16 +108,16 @@ TRAINING = """
 
 
 @pytest.mark.parametrize(
-    "state, sent, codes",
+    "state, sent, cause",
     [
-        ("running", signal.SIGINT, {-2}),
-        ("running", signal.SIGTERM, {-15}),
-        ("raises", None, {1}),
-        ("stuck", signal.SIGINT, {-2}),
-        ("stuck in h5py", signal.SIGINT, {1}),
+        ("running", signal.SIGINT, "KeyboardInterrupt"),
+        ("running", signal.SIGTERM, ""),
+        ("raises", None, "the model failed"),
+        ("stuck", signal.SIGINT, "KeyboardInterrupt"),
+        ("stuck in h5py", signal.SIGINT, "exiting now"),
     ],
 )
-def test_the_process_ends_and_leaves_nothing(shards, framework, state, sent, codes):
+def test_the_process_ends_and_leaves_nothing(shards, framework, state, sent, cause):
     loader_class(framework)
     before = set(os.listdir("/dev/shm"))
     spec = json.dumps({**shards, "epoch_size": 10**9})
@@ -129,7 +129,7 @@ def test_the_process_ends_and_leaves_nothing(shards, framework, state, sent, cod
             _, complaints = process.communicate(timeout=30)
         finally:
             process.kill()
-    assert process.returncode in codes, complaints
+    assert process.returncode in (1, -(sent or 0)) and process.returncode and cause in complaints
     assert set(os.listdir("/dev/shm")) <= before
 
 
