@@ -1,10 +1,13 @@
 """What can be known of the GPU graph without a GPU."""
 
+import h5py
 import pytest
 from nvidia.dali import ops
 from support import ALL_48, noise, write
 
-from dali_cosmo._loading.assembly import Assembly
+from dali_cosmo import Samples, SpecError
+from dali_cosmo._loading.assembly import Assembly, choose_engine
+from dali_cosmo._loading.options import Options
 
 STEPS = ["log", "log1p", "asinh", "divide_by_mean", {"scale": [1, 2, 3]}, {"yeo_johnson": 0.5}]
 
@@ -41,3 +44,27 @@ def test_it_serialises_and_every_operator_has_a_gpu_version(tmp_path, as_records
     if engine == "dali":
         assert on_gpu >= {"_TensorSubscript", "Flip", "Transpose", "Cast", "_ArithmeticGenericOp"}
     assembly.close()
+
+
+@pytest.mark.parametrize(
+    "shape, batch_size, failing",
+    [
+        ((12, 128, 128, 128), 8, None),
+        ((5, 64, 64, 64), 256, None),
+        ((1, 32, 32), 64, None),
+        ((1, 32, 32), 65, "transpose"),
+        ((128, 512, 8, 8), 1, "flip"),
+        ((4, 512, 512, 512), 8, "arithmetic"),
+    ],
+)
+def test_sizes_that_dalis_gpu_kernels_cannot_launch(tmp_path, shape, batch_size, failing):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", shape, "f4")
+    field = {"dataset": "v", "axes": "cxyz"[: len(shape)], "normalize": "log1p"}
+    spec = {"files": tmp_path / "a.h5", "fields": {"x": field}, "symmetry": {"flip": "xy"}}
+    catalog = Samples(spec)._catalog
+    chosen = choose_engine(catalog, Options(batch_size=batch_size), gpu=0)
+    assert chosen == ("fused" if failing else "dali")
+    if failing:
+        with pytest.raises(SpecError, match=f"DALI's {failing} fails"):
+            choose_engine(catalog, Options(batch_size=batch_size, engine="dali"), gpu=0)

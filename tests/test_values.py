@@ -5,7 +5,7 @@ import pytest
 import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ALL_48, noise, one_epoch, write
+from support import ALL_48, noise, numbered_shards, one_epoch, write
 
 from dali_cosmo import DataError, Samples, Spec
 
@@ -295,3 +295,22 @@ def test_the_component_across_a_slice_turns_only_as_a_pseudovector(tmp_path, eng
         whole[1:, 1:] = matrix
         close(v, reference.turn(volume[:, 1:], whole, vectors=[[0, 1, 2]])[:, 0])
         close(b, reference.turn(volume[:, 1:], whole, pseudovectors=[[0, 1, 2]])[:, 0])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_large_batch_of_small_images(tmp_path, device):
+    images = noise((256, 32, 32), "f4")
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": images}),
+        fields={"f": {"dataset": "v", "axes": "nxy", "layout": "cxy"}},
+        symmetry={"flip": "xy", "permute": "xy"},
+    )
+    out = one_epoch("torch", spec, 256, ["f"], device=device)
+    for image, index, matrix in zip(out["f"], out["index"], out["symmetry"], strict=True):
+        assert np.array_equal(image, reference.turn(images[index][None], matrix))
+
+
+def test_labels_stay_with_large_fields_while_buffers_are_reused(tmp_path, framework, engine):
+    spec = {**numbered_shards(tmp_path, [6], side=128), "epoch_size": 24}
+    out = one_epoch(framework, spec, 2, ["x", "y"], prefetch=1, **engine)
+    assert (out["y"] == out["x"].T).all() and (out["y"] == out["index"]).all()

@@ -42,11 +42,11 @@ def run(
     options = {**options, "num_shards": 1, "train": is_training}
     # It stays open, so that the stages share one RAM cache.
     whole = Assembly(spec, batch_size, options)
-    stages = {"reading": (_feed_only, "dali")}
+    stages = {"reading": (_feed_only, "dali" if whole.gpu is None else whole.engine)}
     if whole.gpu is None:
         stages |= {"transforming": (_feed_only, "fused"), "DALI's copy": (_through_dali, "fused")}
     else:
-        stages["transfer and transforms on the GPU"] = _through_dali, "dali"
+        stages["transfer and transforms on the GPU"] = _through_dali, whole.engine
     rates = {}
     # A seed for each, so that on a large data set none finds the last one's samples in a cache.
     for seed, (name, (start, engine)) in enumerate(track(stages.items(), "Timing", len(stages))):

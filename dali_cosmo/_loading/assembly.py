@@ -11,7 +11,7 @@ from typing import Any
 
 from dali_cosmo import _machine, _ranks
 from dali_cosmo._catalog.catalog import Catalog, build_catalog
-from dali_cosmo._engines import cuda
+from dali_cosmo._engines import cuda, gpu_limits
 from dali_cosmo._engines.fused import FusedField
 from dali_cosmo._engines.graph import Engine, Graph
 from dali_cosmo._engines.operators import OperatorField, cheapest_window
@@ -52,6 +52,18 @@ def make_plan(catalog: Catalog, options: Options, shard_id: int, num_shards: int
     )
 
 
+def choose_engine(catalog: Catalog, options: Options, gpu: int | None) -> str:
+    if gpu is None or options.engine == "fused":
+        return options.engine or "fused"
+    for form in catalog.fields.values():
+        if obstacle := gpu_limits.obstacle(form, catalog.geometry, options.batch_size):
+            if options.engine:
+                raise SpecError(f"engine: on a GPU, DALI's {obstacle}. Use 'fused'.")
+            log.warning("Transforming on the CPU, since on a GPU DALI's %s.", obstacle)
+            return "fused"
+    return "dali"
+
+
 def output_slots(catalog: Catalog) -> dict[str, Slot]:
     """Everything that a batch can hold, as it is delivered."""
     fields = {n: Slot(n, f.shape(catalog.geometry), f.dtype) for n, f in catalog.fields.items()}
@@ -73,9 +85,9 @@ class Assembly:
         self.options = options = validate(Options, {"batch_size": batch_size, **keywords})
         self.rank = rank = _ranks.detect(options.shard_id, options.num_shards)
         self.gpu = gpu = choose_gpu(options.device, rank, visible_gpus)
-        self.engine = options.engine or ("fused" if gpu is None else "dali")
         self.threads = options.threads or _ranks.default_threads(rank)
         self.catalog = catalog = build_catalog(schema_of(spec), options.split, rank.shard_id == 0)
+        self.engine = choose_engine(catalog, options, gpu)
         self.plan = make_plan(catalog, options, rank.shard_id, rank.num_shards)
         self.outputs = self._check_outputs(
             options.outputs or default_outputs([*catalog.fields, *catalog.labels])
