@@ -33,12 +33,15 @@ def build_model() -> keras.Model:
 
 
 def join_cluster() -> tf.distribute.Strategy | None:
-    if "TF_CONFIG" in os.environ:
-        return tf.distribute.MultiWorkerMirroredStrategy()
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        slurm = tf.distribute.cluster_resolver.SlurmClusterResolver()
-        return tf.distribute.MultiWorkerMirroredStrategy(slurm)
-    return None
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    if tasks > 1 and "TF_CONFIG" not in os.environ:
+        # The resolver also hides all GPUs but this task's own.
+        slurm = tf.distribute.cluster_resolver.SlurmClusterResolver(
+            gpus_per_node=tasks // int(os.environ["SLURM_STEP_NUM_NODES"]), gpus_per_task=1
+        )
+        cluster, task = slurm.cluster_spec().as_dict(), {"type": "worker", "index": slurm.task_id}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
+    return tf.distribute.MultiWorkerMirroredStrategy() if "TF_CONFIG" in os.environ else None
 
 
 def fit_on_cluster(

@@ -28,7 +28,7 @@ EXTREMES = [0, 1, -1, 3, 4, 2**31 - 1, 2**32 - 1, 2**62, 2**63 - 1, -(2**63)]
 
 
 def guarded(size):
-    page = mmap.PAGESIZE
+    size, page = int(size), mmap.PAGESIZE
     inner = -(-size // page) * page
     memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
     for at in (0, page + inner):
@@ -63,7 +63,7 @@ def falsify(storage, index, content):
         return dataclasses.replace(storage, filters=tuple(filters.tolist()))
     else:
         return dataclasses.replace(
-            storage, chunks=tuple(c + dice.integers(9) for c in storage.chunks)
+            storage, chunks=tuple(c + int(dice.integers(9)) for c in storage.chunks)
         )
     return storage
 
