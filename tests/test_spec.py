@@ -62,6 +62,8 @@ def test_awkward_paths(tmp_path, monkeypatch, files):
     [
         ("crop:", "files: b.h5\ncrop:", "line 8: duplicate key 'files', first given on line 1"),
         ("    axes", "\taxes", "line 5: the line is indented with a tab"),
+        ("files: ", "files:\xa0", "line 1: the line holds a no-break space"),
+        ("files: ", "```yaml\nfiles: ", "line 1: ``` belongs to Markdown"),
         ("    axes", "    axis", "line 5: fields.x.axis: unknown key. Did you mean 'axes'"),
         ("symmetry", "symetry", "line 9: symetry: unknown key. Did you mean 'symmetry'"),
         ("{scale", "{scal", "line 7: fields.x.normalize.0: 'scal' is not a step.*'scale'"),

@@ -1,6 +1,5 @@
 """Reads YAML safely, within limits, and remembers the line of each key."""
 
-import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -23,6 +22,11 @@ _SCALARS = {
     "int": r"[-+]?[0-9][0-9_]*",
     "float": r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]?\.(inf|Inf|INF)",
     "merge": r"<<",
+}
+_SLIPS = {
+    r"^ *\t": "the line is indented with a tab. Use spaces.",
+    r"\xa0": "the line holds a no-break space, as text from a web page may. Use a plain space.",
+    r"^```": "``` belongs to Markdown. Delete the line.",
 }
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -97,9 +101,10 @@ class YamlFile:
 
     def _syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> SpecError:
         line = error.problem_mark.line if error.problem_mark else 0
-        with contextlib.suppress(IndexError):
-            if re.match(r" *\t", text.splitlines()[line]):
-                return self._error(line, "the line is indented with a tab. Use spaces.")
+        for number, content in enumerate(text.split("\n")[: line + 1]):
+            for pattern, slip in _SLIPS.items():
+                if number >= line - 1 and re.search(pattern, content):
+                    return self._error(number, slip)
         cause = f"{error.problem}"
         if "nesting depth" in cause:  # libyaml looks ahead, and may meet its own limit first
             return self._error(line, _TOO_DEEP)
