@@ -228,6 +228,8 @@ def parse(entry: object) -> Step:
         if argument is not None:
             raise ValueError(f"{name} takes no numbers, but has {brief(argument)}. Write {name}.")
         return _PLAIN[name]()
+    if name == "log10":
+        raise ValueError("log10 is not a step. Write log, then {scale: 0.4342944819}.")
     if name not in _WITH_NUMBERS:
         raise ValueError(f"{name!r} is not a step. {suggest(name, [*_PLAIN, *_WITH_NUMBERS])}")
     build, form = _WITH_NUMBERS[name]

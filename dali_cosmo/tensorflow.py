@@ -106,11 +106,11 @@ class Loader(BaseLoader):
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        self._is_mid_pass = False
+        self._origin, self._is_mid_pass = None, False
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._is_mid_pass = False
+        self._origin, self._is_mid_pass = None, False
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
         """The place `steps` batches after the start of the latest dataset.
@@ -154,7 +154,7 @@ class _Pass:
         self._loader = loader
         assembly = loader._assembly
         loader._origin = start = loader._begin_pass()
-        loader._is_mid_pass = True
+        loader._is_mid_pass, self._era = True, loader._progress.era
         self._stream = assembly.stream(assembly.plan.cursors(start, epochs))
         weakref.finalize(self, self._stream.close)
         # The plugin pulls this far ahead of the batch that it gives out.
@@ -172,7 +172,7 @@ class _Pass:
         if batch:
             self._pulled.append(batch.cursor)
         while len(self._pulled) > (self._lead if batch else 0):
-            loader._progress.delivered(self._pulled.popleft())
+            loader._progress.delivered(self._pulled.popleft(), self._era)
             loader._batches += 1
         if batch is None:
             loader._is_mid_pass = False

@@ -108,8 +108,11 @@ class Loader(BaseLoader):
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so the epoch is settled at the first batch: Lightning sets it after iter().
-        for cursor in self._assembly.plan.cursors(self._begin_pass(), epochs=1):
-            yield self._batch_at(cursor)
+        start, era = self._begin_pass(), self._progress.era
+        for cursor in self._assembly.plan.cursors(start, epochs=1):
+            ready = [self._batch_at(cursor)]
+            self._progress.delivered(cursor, era)
+            yield ready.pop()  # keeps no hold on it
 
     def state_dict(self) -> dict[str, Any]:
         """The place just after the last delivered batch."""
@@ -126,8 +129,11 @@ class Loader(BaseLoader):
         if not self._runs or self._runs[0].expected != cursor:
             _close_all(self._runs)
             self._runs.append(_Run(self._assembly, cursor))
-        batch = self._runs[0].next(cursor)
-        self._progress.delivered(cursor)
+        try:
+            batch = self._runs[0].next(cursor)
+        except Exception:
+            _close_all(self._runs)  # or the error's traceback would keep this loader alive
+            raise
         self._batches += 1
         self._wait_seconds += time.perf_counter() - asked
         return tuple(batch.values()) if self._assembly.options.outputs else batch

@@ -108,6 +108,22 @@ def test_the_starting_spec_loads(cli, tmp_path, shapes, axes, labels):
     assert cli("inspect", tmp_path, "--spec", "--json") == keys
 
 
+def test_the_starting_spec_keeps_splits_apart_and_says_what_it_leaves_out(cli, tmp_path):
+    for name, dtype, side in [
+        ("train/a0", "f4", 6),
+        ("train/a1", "f8", 6),
+        ("val/a0", "f4", 6),
+        ("train/b", "f4", 5),
+    ]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        datasets = {"x": np.ones((3, side, side), dtype), "y": np.ones(3), "grams": [1e45] * 3}
+        write(tmp_path / f"{name}.h5", datasets)
+    printed = cli("inspect", tmp_path, "--spec")
+    keys = yaml.safe_load(printed.out)
+    assert (len(Samples(keys)), len(Samples(keys, "val")), list(keys["labels"])) == (6, 3, ["y"])
+    assert "b.h5" in printed.err and "grams" in printed.err
+
+
 def test_the_starting_specs_for_real_files(cli, real_data):
     keys = cli("inspect", real_data / "21cmfast", "--spec", "--json")
     assert len(Samples(keys)) == 4 and set(keys["labels"]) == {"ION_Tvir_MIN", "HII_EFF_FACTOR"}

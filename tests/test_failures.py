@@ -1,6 +1,8 @@
 """What goes wrong in the threads reaches the training loop."""
 
+import gc
 import threading
+import weakref
 
 import pytest
 from support import as_numpy, damage_chunk, loader_class, numbered_shards, one_epoch
@@ -97,3 +99,17 @@ def test_a_closed_loader_says_so(shards, framework):
         next(batches)
     with pytest.raises((RuntimeError, error_of(framework)), match="closed"):
         list(batches)
+
+
+def test_a_failed_loader_keeps_its_place_and_is_collected(shards, tmp_path):
+    loader = Loader(shards, 2)
+    next(iter(loader))
+    state, alive = loader.state_dict(), weakref.ref(loader)
+    for path in tmp_path.glob("*.h5"):
+        path.unlink()
+    with pytest.raises(DataError):
+        list(loader)
+    assert loader.state_dict() == state
+    del loader
+    gc.collect()
+    assert alive() is None

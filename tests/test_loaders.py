@@ -165,6 +165,7 @@ def test_a_plain_pipeline_gives_an_epoch_per_pass(augmented, engine):
         ({"shufle": False}, "shufle: unknown key. Did you mean 'shuffle'"),
         ({"outputs": ["x", "indx"]}, "Did you mean 'index'"),
         ({"device": "gpu:99"}, "asks for GPU 99"),
+        ({"cache": "RAM"}, "Write 'ram'"),
         ({"split": "val"}, "the spec has no 'val'"),
         ({"prefetch": 10**12}, "needs .* TiB of memory, but .* is available"),
     ],

@@ -136,3 +136,32 @@ def test_a_spec_and_a_state_stored_by_the_first_release_still_load(tmp_path):
         expected = rows(loader)[4:]
         loader.load_state_dict(state)
         assert rows(loader) == expected != []
+
+
+def test_a_pass_that_goes_on_does_not_undo_set_epoch_or_a_load(spec, framework):
+    with loader_class(framework)(spec, 2, outputs=OUTPUTS) as loader:
+        epochs = [rows(loader) for _ in range(4)]
+        state = state_after(Loader(spec, 2), 7)
+        for move, expected in (
+            (lambda: loader.set_epoch(3), epochs[3]),
+            (lambda: loader.load_state_dict(state), epochs[1][2:]),
+        ):
+            for step, _ in enumerate(loader):
+                if step == 1:
+                    move()
+            assert rows(loader) == expected
+
+
+def test_an_older_iterator_does_not_rewind_the_loader(spec):
+    with Loader(spec, 2) as loader:
+        older = iter(loader)
+        next(older), list(loader), list(older), next(iter(loader))
+        assert loader.state_dict()["epoch"] == 2
+
+
+def test_a_resumed_evaluation_that_needs_padding_warns(spec):
+    options = {"train": False, "outputs": ["x"]}
+    spec = {**spec, "select": {"first": 10}}
+    state = state_after(Loader(spec, 3, **options), 1)
+    with pytest.warns(UserWarning, match="padding"):
+        Loader(spec, 1, shard_id=0, num_shards=2, **options).load_state_dict(state)

@@ -115,7 +115,7 @@ def _read_labels(
     for name, label in schema.labels.items():
         if label.keep is not None:
             for mask, values in zip(masks, raw[name], strict=True):
-                mask &= labels.is_kept(label, values)
+                mask &= labels.is_kept(label.keep, values)
             if not any(mask.any() for mask in masks):
                 found = np.concatenate(raw[name])
                 raise SpecError(

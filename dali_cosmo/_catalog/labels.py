@@ -51,10 +51,8 @@ def _comparable(numbers: Sequence[float], values: Array) -> Array:
         return np.array(numbers, values.dtype if values.dtype.kind == "f" else np.float64)
 
 
-def is_kept(label: Label, values: Array) -> Array:
-    if label.keep is None:
-        return np.ones(len(values), bool)
-    low, high = _comparable(label.keep, values)
+def is_kept(keep: Sequence[float], values: Array) -> Array:
+    low, high = _comparable(keep, values)
     return np.asarray(((low <= values) & (values <= high)).all(tuple(range(1, values.ndim))))
 
 

@@ -14,7 +14,8 @@ from rich.console import Console
 from rich.progress import track
 
 from dali_cosmo._catalog.scan import Group, Request, Scan, scan_file
-from dali_cosmo._hdf5.files import Stamp, Unreadable
+from dali_cosmo._hdf5.files import Stamp
+from dali_cosmo._hdf5.handles import forget_changed_files
 from dali_cosmo._hdf5.saved import cache_path, save_atomically
 from dali_cosmo._hdf5.storage import Storage
 from dali_cosmo._native.memory import Array
@@ -26,6 +27,7 @@ _SLOW_SECONDS = 5
 
 def scan_files(paths: list[str], request: Request, show_progress: bool) -> list[list[Group]]:
     """The groups of each file."""
+    forget_changed_files()
     store = cache_path("catalogues", paths[0], request)
     saved = _load(store) if store else {}
     scans = {path: saved[path] for path in paths if path in saved and _is_current(saved[path])}
@@ -44,12 +46,7 @@ def scan_files(paths: list[str], request: Request, show_progress: bool) -> list[
 
 
 def _is_current(scan: Scan) -> bool:
-    try:
-        for stamp in scan.stamps:
-            stamp.check()
-    except (Unreadable, OSError):
-        return False
-    return True
+    return all(stamp.is_current() for stamp in scan.stamps)
 
 
 def _save(store: Path, scans: dict[str, Scan]) -> None:

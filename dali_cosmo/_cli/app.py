@@ -19,7 +19,6 @@ app = typer.Typer(
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A spec's YAML file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-BatchSize = Annotated[int, typer.Option(min=1, help="Per shard.")]
 SplitName = Annotated[str, typer.Option(help="Which split.")]
 
 
@@ -45,7 +44,7 @@ def inspect(
 @app.command()
 def check(
     spec: SpecFile,
-    batch_size: BatchSize = 1,
+    batch_size: Annotated[int, typer.Option(min=1, help="Per shard.")] = 1,
     shards: Annotated[int, typer.Option(min=1, help="How many ranks will read.")] = 1,
     deep: Annotated[bool, typer.Option("--deep", help="Read every sample.")] = False,
     as_json: AsJson = False,
@@ -83,7 +82,7 @@ def preview(
 @app.command()
 def bench(
     spec: SpecFile,
-    batch_size: BatchSize = 4,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="Default: up to 4.")] = None,
     split: SplitName = "train",
     seconds: Annotated[float, typer.Option(min=0.01, help="For each stage.")] = 3,
     device: Annotated[str | None, typer.Option(help="cpu, gpu or gpu:N.")] = None,

@@ -36,10 +36,12 @@ def _through_dali(assembly: Assembly) -> Iterator[Step]:
 
 
 def run(
-    path: Path, batch_size: int, options: dict[str, Any], seconds: float, as_json: bool
+    path: Path, batch_size: int | None, options: dict[str, Any], seconds: float, as_json: bool
 ) -> None:
-    spec, is_training = Spec.load(path), options["split"] == "train"
-    options = {**options, "num_shards": 1, "train": is_training}
+    spec, options = Spec.load(path), {**options, "num_shards": 1}
+    if batch_size is None:
+        with contextlib.closing(Assembly(spec, 1, options)) as single:
+            batch_size = min(4, single.plan.size)
     # It stays open, so that the stages share one RAM cache.
     whole = Assembly(spec, batch_size, options)
     stages = {"reading": (_feed_only, "dali" if whole.gpu is None else whole.engine)}

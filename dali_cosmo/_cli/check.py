@@ -35,7 +35,8 @@ def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) 
     for sample in bad:
         complain("Error", "{split} sample {index}: {cause}".format(**sample))
     extent = "Read every sample" if is_deep else "Read a few samples (--deep reads all)"
-    say(f"{extent}: {counted(len(bad), 'bad sample')}, {counted(len(warnings), 'warning')}.")
+    failed = counted(len(bad), "bad sample" if is_deep else "unreadable sample")
+    say(f"{extent}: {failed}, {counted(len(warnings), 'warning')}.")
     return not bad
 
 

@@ -70,13 +70,17 @@ def _examine_field(catalog: Catalog, form: FieldForm, is_deep: bool, health: Hea
 
 
 def _note_not_finite(catalog: Catalog, name: str, indices: list[int], health: Health) -> None:
+    def where(index: int) -> str:
+        file, _, row = catalog.locate(index)
+        return file if row is None else f"{file}, row {row}"
+
     for index in indices:
-        health.not_finite.setdefault(index, f"{catalog.locate(index)}: NaN or infinity in {name}.")
+        health.not_finite.setdefault(index, f"{where(index)}: NaN or infinity in {name}.")
     if indices:
         health.warnings.append(
             f"{name} has NaN or infinity after normalising, in {len(indices):,} of the "
-            f"{catalog.split} samples read, first in {catalog.locate(indices[0])}. Check the data "
-            "and the steps: log needs values above 0, and log1p above -1."
+            f"{catalog.split} samples read, first in {where(indices[0])}. It may be stored so, be "
+            "too large for the `dtype` (add a `scale` step), or come from a logarithm."
         )
 
 

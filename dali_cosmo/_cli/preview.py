@@ -36,6 +36,7 @@ class _Panel(NamedTuple):
 
 
 def run(spec: Path, output: Path, samples: int, split: str) -> None:
+    output = output if output.suffix else output.with_suffix(".png")
     options = {"split": split, "train": True, "num_shards": 1, "device": "cpu"}
     assembly = Assembly(spec, 1, options)
     catalog = assembly.catalog

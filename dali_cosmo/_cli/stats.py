@@ -58,6 +58,8 @@ def _field_report(catalog: Catalog, form: FieldForm, steps: list[Any]) -> dict[s
     assert total is not None
     if total.others.any():
         complain("Warning", f"{form.name}: {total.others.sum():,} NaN or infinite values left out.")
+    if flat := np.flatnonzero(total.std == 0).tolist():
+        complain("Warning", f"{form.name}: channels {flat} do not vary, so the step has std 1.")
     found = total.mean, total.std, total.low, total.high
     return {
         **{key: values.tolist() for key, values in zip(_COLUMNS, found, strict=True)},

@@ -1,6 +1,6 @@
 """`cache=directory`: copies of whole files on node-local disk, made in the background.
 
-A copy's name holds its source's path, size and modification time, and it gets that name only when
+A copy's name holds its source's path, size and times, and it gets that name only when
 it is complete. So a stale or half-written copy is never found.
 """
 

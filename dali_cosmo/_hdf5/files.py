@@ -33,11 +33,19 @@ class Stamp(NamedTuple):
     path: str
     size: int
     modified_ns: int
+    changed_ns: int
 
     @classmethod
     def of(cls, path: str) -> "Stamp":
         found = os.stat(path)
-        return cls(path, found.st_size, found.st_mtime_ns)
+        return cls(path, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+    def is_current(self) -> bool:
+        """Whether caches may be trusted. Stricter than `check`, which a chmod must not fail."""
+        try:
+            return Stamp.of(self.path) == self
+        except OSError:
+            return False
 
     def check(self, descriptor: int | None = None) -> None:
         """Raise unless the file at the path, or else the open one, is unchanged."""

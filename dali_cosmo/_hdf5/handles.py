@@ -6,7 +6,8 @@ import mmap
 import os
 import resource
 import threading
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from dali_cosmo._machine import is_remote
 from dali_cosmo._native.memory import Array
 
 Handle = TypeVar("Handle")
+Key = tuple[Stamp, str | None]  # a file, and perhaps a dataset in it
 
 
 class RawFile:
@@ -47,10 +49,11 @@ class Handles:
         # A mapping takes a second descriptor, and other loaders and the user need theirs.
         allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._capacity = max(2, min(128, allowed // 16))
-        self._handles: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+        self._handles: collections.OrderedDict[Key, Any] = collections.OrderedDict()
         self._lock = threading.Lock()
+        _EVERY.add(self)
 
-    def get(self, key: Hashable, open_it: Callable[[], Handle]) -> Handle:
+    def get(self, key: Key, open_it: Callable[[], Handle]) -> Handle:
         with self._lock:
             if key in self._handles:
                 self._handles.move_to_end(key)
@@ -68,3 +71,19 @@ class Handles:
         with self._lock:
             dropped, self._handles = self._handles, collections.OrderedDict()
         del dropped
+
+    def forget_changed_files(self) -> None:
+        with self._lock:
+            keys = list(self._handles)
+        if not all(stamp.is_current() for stamp, dataset in keys if dataset):
+            self.clear()
+
+
+_EVERY: weakref.WeakSet[Handles] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_EVERY.clear)  # their locks may be held
+
+
+def forget_changed_files() -> None:
+    """HDF5 answers for a rewritten file from its caches while any old handle on it is open."""
+    for handles in list(_EVERY):
+        handles.forget_changed_files()

@@ -85,7 +85,7 @@ class Reader:
             raise Unreadable(explained(error)) from None
 
     def _raw(self, stamp: Stamp) -> RawFile:
-        return self._handles.get(stamp, lambda: RawFile(stamp, self._mmap))
+        return self._handles.get((stamp, None), lambda: RawFile(stamp, self._mmap))
 
     def _visit_file(self, stamp: Stamp, storage: Storage, window: Window, use: Use) -> bool:
         file = self._raw(stamp)
@@ -128,8 +128,7 @@ class Reader:
         self, stamp: Stamp, storage: Storage, window: Window, out: Array
     ) -> None:
         is_copy = stamp != storage.stamps[0]
-        path = stamp.path if is_copy else storage.path
-        values = through_h5py.read(self._handles, path, storage, window)
+        values = through_h5py.read(self._handles, stamp, storage, window)
         for used in [stamp] if is_copy else storage.stamps:
             used.check()  # HDF5 reads zeros from a file that was cut short
         copy(out, values)

@@ -5,20 +5,20 @@ import numpy as np
 
 from dali_cosmo._hdf5 import libhdf5
 from dali_cosmo._hdf5.elsewhere import files_held
-from dali_cosmo._hdf5.files import Unreadable, find_dataset, open_file
+from dali_cosmo._hdf5.files import Stamp, Unreadable, find_dataset, open_file
 from dali_cosmo._hdf5.filters import load_filters
 from dali_cosmo._hdf5.handles import Handles
 from dali_cosmo._hdf5.storage import Storage, Window, slices
 from dali_cosmo._native.memory import Array
 
 
-def read(handles: Handles, path: str, storage: Storage, window: Window) -> Array:
-    """Read from the file at `path`, which is the storage's own or a copy of it."""
+def read(handles: Handles, home: Stamp, storage: Storage, window: Window) -> Array:
+    """`home` is the file that holds the dataset, or a copy of it if it is self-contained."""
     if storage.is_self_contained:
-        dataset = handles.get((path, storage.name), lambda: _open(path, storage.name))
+        dataset = handles.get((home, storage.name), lambda: _open(home.path, storage.name))
         return _read(dataset, storage, window)
     # An open virtual dataset never closes the sources it has read, so it is not kept open.
-    with libhdf5.lock, open_file(path) as file:
+    with libhdf5.lock, open_file(storage.path) as file:
         dataset = find_dataset(file, storage.name)
         load_filters(dataset)
         with files_held(dataset, window) as others:

@@ -92,6 +92,7 @@ class Assembly:
         self.outputs = self._check_outputs(
             options.outputs or default_outputs([*catalog.fields, *catalog.labels])
         )
+        self.warn_of_unmarked_rows(position=0)
         cleanup = contextlib.ExitStack()
         self.close = weakref.finalize(self, _clean_up, cleanup, os.getpid())
         self.on_close = cleanup.callback
@@ -109,6 +110,15 @@ class Assembly:
     def stream(self, cursors: Iterator[Cursor], held_ready: int = 0) -> Stream:
         """`held_ready` counts batches that the caller prefetches itself."""
         return Stream(self.feed, cursors, max(0, self.options.prefetch - held_ready))
+
+    def warn_of_unmarked_rows(self, position: int) -> None:
+        padding, names = self.plan.padding_from(position), [slot.name for slot in self.outputs]
+        if "valid" not in names and (padding or self.options.skip_errors):
+            cause = f"{padding} rows of the last step are padding"
+            warn(
+                f"{cause if padding else 'skip_errors may replace samples'}, but 'valid' is not "
+                "among the outputs. Add it to `outputs`, and mask with it."
+            )
 
     def _start(self, as_records: bool) -> None:
         options, gpu = self.options, self.gpu
@@ -150,12 +160,6 @@ class Assembly:
         for name in names:
             if name not in known:
                 raise SpecError(f"outputs: there is no {name!r}. {suggest(name, known)}")
-        if "valid" not in names and (self.plan.padding or self.options.skip_errors):
-            cause = f"{self.plan.padding} rows of the last step are padding"
-            warn(
-                f"{cause if self.plan.padding else 'skip_errors may replace samples'}, but 'valid' "
-                "is not among the outputs. Add it to `outputs`, and mask with it."
-            )
         return [known[name] for name in names]
 
     def _require_memory(self, packing: Packing, filler: Filler) -> int:

@@ -43,7 +43,9 @@ class BaseLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state."""
-        self._progress.load(states.load(state, self._identity, self._assembly.plan))
+        cursor = states.load(state, self._identity, self._assembly.plan)
+        self._assembly.warn_of_unmarked_rows(cursor.position)
+        self._progress.load(cursor)
 
     def stats(self) -> dict[str, float]:
         """Counts and times since the first batch was asked for."""

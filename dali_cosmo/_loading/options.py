@@ -41,6 +41,12 @@ def _device(value: object) -> str:
     return name
 
 
+def _cache(name: str) -> str:
+    if name.lower() == "ram" != name:
+        raise ValueError(f"{name!r} would be a folder. Write 'ram', or './{name}' for the folder.")
+    return name
+
+
 class Options(Model):
     batch_size: values.Count
     split: str = "train"
@@ -56,7 +62,7 @@ class Options(Model):
     shuffle: Annotated[
         Shuffle, pydantic.BeforeValidator(lambda value: "global" if value is True else value)
     ] = "global"
-    cache: Annotated[str, values.NotEmpty] | None = None
+    cache: Annotated[str, values.NotEmpty, pydantic.AfterValidator(_cache)] | None = None
     mmap: pydantic.StrictBool | None = None
     skip_errors: values.Index = 0
 

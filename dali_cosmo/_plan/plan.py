@@ -76,8 +76,7 @@ class Plan(ABC):
     def size(self) -> int:
         return self.epoch_size or self.num_samples * self.tiles
 
-    @property
-    def padding(self) -> int:
+    def padding_from(self, position: int) -> int:
         return 0
 
     @abstractmethod
@@ -177,9 +176,8 @@ class TrainingPlan(Plan):
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationPlan(Plan):
-    @property
-    def padding(self) -> int:
-        return -self.size % self.num_shards
+    def padding_from(self, position: int) -> int:
+        return (position - self.size) % self.num_shards
 
     def steps_from(self, position: int) -> int:
         return -(-max(0, self.size - position) // self.global_batch)

@@ -66,6 +66,8 @@ def validate(model: type[SomeModel], given: Any, locate: Locator | None = None) 
 
 def _describe(model: type[Model], error: Any) -> tuple[Keys, str]:
     keys = tuple(key for key in error["loc"] if key != "[key]")
+    if error["type"] == "extra_forbidden" and keys == ("batch_size",):
+        return keys, "is no key of a spec. Pass it to the loader."
     if error["type"] == "extra_forbidden":
         return keys, f"unknown key. {suggest(keys[-1], _keys_beside(model, keys))}"
     if error["type"] == "missing":

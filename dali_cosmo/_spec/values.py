@@ -33,6 +33,10 @@ def _letters(allowed: str) -> Callable[[Any], str]:
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
             value = "".join(value)
         letters = value.lower() if isinstance(value, str) else "?"
+        if set(letters) - set(allowed) == {"n"}:
+            raise ValueError(
+                f"{brief(value)} has n, but the batch axis always comes first. Drop it."
+            )
         if set(letters) - set(allowed) or len(set(letters)) < len(letters):
             raise ValueError(
                 f"{brief(value)} is not a row of axes. Use each of {', '.join(allowed)} "

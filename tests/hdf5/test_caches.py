@@ -215,3 +215,20 @@ def test_a_large_chunk_index_is_built_at_the_first_read_and_saved(packed, monkey
     with h5py.File(packed, "r+") as file:
         file["v"][0] = 7
     assert (read_window(Reader(), storage_of(packed))[0] == 7).all()
+
+
+def test_a_saved_catalogue_notices_a_swap_that_keeps_size_and_time(tmp_path):
+    spec = numbered_shards(tmp_path, [1] * 60)
+    Samples(spec)
+    times = (tmp_path / "rec3.h5").stat()
+    shutil.copy(tmp_path / "rec9.h5", tmp_path / "rec3.h5")
+    os.utime(tmp_path / "rec3.h5", ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert Samples(spec)[3]["y"] == Samples(spec)[3]["x"].mean() == 9
+
+
+def test_an_old_loaders_h5py_handles_do_not_serve_a_rewritten_file(tmp_path):
+    spec = numbered_shards(tmp_path, [2, 2], compression="lzf")
+    old = Samples(spec)
+    assert old[0]["x"].mean() == 0
+    shutil.copy(tmp_path / "rec1.h5", tmp_path / "rec0.h5")
+    assert Samples(spec)[0]["y"] == Samples(spec)[0]["x"].mean() == 2

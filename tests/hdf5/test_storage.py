@@ -134,7 +134,7 @@ def test_plugin_filters_load_their_plugin_or_name_it(tmp_path, name):
             sys.modules["hdf5plugin"] = None
         from dali_cosmo._hdf5 import files, handles, storage, through_h5py
         found = files.with_file(sys.argv[1], lambda file: storage.describe(file, "v"))
-        print(through_h5py.read(handles.Handles(), found.path, found, (range(4096),)).sum())
+        print(through_h5py.read(handles.Handles(), found.stamps[0], found, (range(4096),)).sum())
     """
     assert_reads(path, values, "h5py")
     assert int(run(python_command(program, path, "with")).stdout) == values.sum()
@@ -181,7 +181,7 @@ def test_a_virtual_dataset_is_not_read_as_fill_for_lack_of_descriptors(tmp_path)
         for limit in range(used + 12, used - 1, -1):
             resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
             try:
-                print(through_h5py.read(handles.Handles(), found.path, found, whole).sum())
+                print(through_h5py.read(handles.Handles(), found.stamps[0], found, whole).sum())
             except (files.Unreadable, OSError):
                 print("refused")
     """
