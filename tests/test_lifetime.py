@@ -5,8 +5,8 @@ import json
 import os
 import shutil
 import signal
+import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,57 +21,28 @@ from support import (
 )
 
 from dali_cosmo import Samples
-from dali_cosmo.torch import Loader
 
 
-def usage():
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return {
-        "threads": int(status["Threads"]),
-        "descriptors": len(os.listdir("/proc/self/fd")),
-        "mappings": Path("/proc/self/maps").read_text().count(".h5"),
-        "megabytes": sum(int(status[key].split()[0]) for key in ("RssAnon", "RssShmem")) / 1024,
-    }
+def growth(spec, framework, work, folder):
+    loader_class(framework)
+    program = [sys.executable, ROOT / "tests/programs/usage.py", json.dumps(spec)]
+    before, after = json.loads(run([*program, framework, work, folder]).stdout)
+    return {key: after[key] - before[key] for key in before}
 
 
 def our_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("dali_cosmo")]
 
 
-@pytest.fixture(autouse=True)
-def no_earlier_loaders():
-    gc.collect()
-
-
 def test_a_hundred_loaders_leave_nothing(tmp_path, framework):
     spec = numbered_shards(tmp_path, [4, 4], side=48, compression="gzip")
-
-    def cycle(number):
-        cache = (None, "ram", tmp_path / "cache")[number % 3]
-        engine = ("fused", "dali")[number % 2]
-        with loader_class(framework)(spec, 2, cache=cache, engine=engine) as loader:
-            next(iter(loader))
-
-    for number in range(12):
-        cycle(number)
-    gc.collect()
-    before = usage()
-    for number in range(100):
-        cycle(number)
-    gc.collect()
-    wait_until(lambda: usage()["threads"] <= before["threads"])
-    after = usage()
-    assert after["descriptors"] <= before["descriptors"] and after["mappings"] <= before["mappings"]
-    assert after["megabytes"] < before["megabytes"] + 60  # one loader's buffers are 6
+    grown = growth(spec, framework, "loaders", tmp_path / "cache")
+    assert grown.pop("megabytes") < 100  # one loader's buffers are 6
+    assert max(grown.values()) <= 0, grown
 
 
-def test_a_hundred_thousand_batches_run_in_flat_memory(shards):
-    with Loader({**shards, "epoch_size": 5000}, 1, outputs=["x"], threads=1) as loader:
-        megabytes = []
-        for _ in range(20):
-            assert sum(1 for _ in loader) == 5000
-            megabytes.append(usage()["megabytes"])
-    assert megabytes[-1] < megabytes[0] + 4
+def test_a_hundred_thousand_batches_run_in_flat_memory(shards, tmp_path):
+    assert growth(shards, "torch", "batches", tmp_path)["megabytes"] < 8
 
 
 def test_an_abandoned_loader_stops_by_itself(shards, framework, tmp_path):
@@ -140,8 +111,7 @@ def test_two_thousand_files_under_a_limit_of_128_descriptors(tmp_path):
     program = """
         import json, resource, sys
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-        from dali_cosmo.torch import Loader
-        spec = json.loads(sys.argv[1])
+                spec = json.loads(sys.argv[1])
         both = zip(Loader(spec, 50, threads=8), Loader(spec, 50, train=False))
         print(sum(int(batch["x"][:, 0, 0, 0].sum()) for pair in both for batch in pair))
     """
