@@ -79,7 +79,7 @@ class Loader(BaseLoader):
         graph, device = assembly.graph, self._device()
         with tf.device("/cpu:0"):
             records = tf.data.Dataset.from_generator(
-                lambda: _Pass(self, epochs), output_signature=tf.TensorSpec((None, None), tf.int64)
+                lambda: _Pass(self, epochs), output_signature=tf.TensorSpec([None] * 3, tf.int64)
             )
             if graph.gpu is not None:
                 records = records.apply(tf.data.experimental.copy_to_device(device))

@@ -61,7 +61,7 @@ class Graph(NamedTuple):
         return pipeline
 
     def with_records(self) -> Pipeline:
-        """One int64 input, with a row per sample, which the graph cuts into the slots.
+        """One int64 input, with a record per sample, which the graph cuts into the slots.
 
         TensorFlow's plugin pulls each input from a dataset of its own. With only one, a field
         can never meet the label of another batch.
@@ -69,7 +69,7 @@ class Graph(NamedTuple):
         slots = self.packing.slots
         with self._new_pipeline() as pipeline:
             device = "cpu" if self.gpu is None else "gpu"
-            records = fn.external_source(name=RECORDS, device=device, dtype=types.INT64, ndim=1)
+            records = fn.external_source(name=RECORDS, device=device, dtype=types.INT64, ndim=2)
             inputs = _Inputs(slots, lambda slot: self._cut(records, slot))
             on_host = _Inputs(slots, lambda slot: inputs[slot.name].cpu())
             self._set_outputs(pipeline, inputs, inputs if self.gpu is None else on_host)
@@ -78,10 +78,12 @@ class Graph(NamedTuple):
     def _cut(self, records: Any, slot: Slot) -> Any:
         # DALI slices element by element, so in 8-byte words where it can. The slice also comes
         # first because the plugin gives garbage for a reinterpreted input.
-        start = self.packing.offsets[slot.name] // 8
-        node = fn.reinterpret(
-            records[start : start - (-slot.nbytes // 8)], dtype=dali_type(slot.dtype)
-        )
+        frame, start = divmod(self.packing.offsets[slot.name] // 8, self.packing.frame_bytes // 8)
+        if slot is self.packing.framed:
+            words = fn.element_extract(records, element_map=[frame])
+        else:
+            words = records[frame, start : start - (-slot.nbytes // 8)]
+        node = fn.reinterpret(words, dtype=dali_type(slot.dtype))
         if not slot.shape:
             return node[0]
         if slot.nbytes % 8:

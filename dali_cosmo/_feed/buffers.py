@@ -9,6 +9,8 @@ import numpy as np
 
 from dali_cosmo._native.memory import LINE, Array, aligned_bytes
 
+_LARGE = 2**18
+
 Allocator = Callable[[int], Array]
 
 
@@ -28,16 +30,34 @@ def _whole_lines(size: int) -> int:
     return (size // LINE + 1) * LINE
 
 
-class Packing:
-    """Lays slots out in one buffer: each as a contiguous array, or with a record per sample."""
+def _dominant(slots: Sequence[Slot]) -> Slot | None:
+    """A large slot that is at least as large as the others together."""
+    *others, largest = sorted(slots, key=lambda slot: slot.nbytes)
+    rest = sum(_whole_lines(slot.nbytes) for slot in others)
+    return largest if largest.nbytes >= max(rest, _LARGE) and not largest.nbytes % LINE else None
 
-    def __init__(self, slots: Sequence[Slot], batch_size: int, as_records: bool) -> None:
+
+class Packing:
+    """Lays slots out in one buffer: each as a contiguous array, or with a record per sample.
+
+    DALI's CPU slice moves one element at a time, but it takes a whole frame out of a sequence with
+    memcpy. So with `as_frames`, a dominant slot is a record's first frame and the others begin its
+    second, whose remaining pages are never touched.
+    """
+
+    def __init__(
+        self, slots: Sequence[Slot], batch_size: int, as_records: bool, as_frames: bool = False
+    ) -> None:
         self.slots, self.batch_size, self.as_records = slots, batch_size, as_records
-        self.offsets: dict[str, int] = {}
-        self._end = 0
-        for slot in slots:
+        self.framed = framed = _dominant(slots) if as_records and as_frames else None
+        self.offsets = {framed.name: 0} if framed else {}
+        self._end = framed.nbytes if framed else 0
+        for slot in (slot for slot in slots if slot is not framed):
             self.offsets[slot.name] = self._end
             self._end += _whole_lines(slot.nbytes * (1 if as_records else batch_size))
+        self.used_bytes = self._end * (batch_size if as_records else 1)
+        self.frame_bytes = framed.nbytes if framed else self._end
+        self._end = 2 * framed.nbytes if framed else self._end
         self.nbytes = self._end * (batch_size if as_records else 1)
 
     def arrays(self, buffer: Array, rows: int) -> dict[str, Array]:
@@ -52,7 +72,7 @@ class Packing:
         return arrays
 
     def records(self, buffer: Array, rows: int) -> Array:
-        return buffer[: rows * self._end].view(np.int64).reshape(rows, -1)
+        return buffer[: rows * self._end].view(np.int64).reshape(rows, -1, self.frame_bytes // 8)
 
 
 class Pool:

@@ -128,7 +128,7 @@ class Assembly:
         names = [slot.name for slot in self.outputs]
         engines = {n: self._engine(n, reader, workers) for n in names if n in self.catalog.fields}
         filler = Filler(self.catalog, list(engines.values()), names)
-        packing = Packing(filler.slots, options.batch_size, as_records)
+        packing = Packing(filler.slots, options.batch_size, as_records, as_frames=gpu is None)
         self.graph = Graph(packing, engines, names, gpu, self._dali_threads())
         self.host_bytes = self._require_memory(packing, filler)
         # TensorFlow copies to the GPU itself, through pinned memory of its own.
@@ -166,7 +166,7 @@ class Assembly:
         options = self.options
         buffers = options.prefetch + self.graph.depth
         delivered = options.batch_size * sum(slot.nbytes for slot in self.outputs)
-        needed = buffers * packing.nbytes + _DELIVERED_BATCHES * delivered * (self.gpu is None)
+        needed = buffers * packing.used_bytes + _DELIVERED_BATCHES * delivered * (self.gpu is None)
         if self.engine == "fused":
             needed += min(self.threads, buffers * options.batch_size) * filler.bytes_per_row
         if needed > (available := _machine.available_memory()):
