@@ -14,8 +14,16 @@ step() {
 "$python" -c 'import sys, dali_cosmo._engines.cuda as c; sys.exit(not c.gpu_count() and "No GPU.")' ||
   exit 1
 mkdir -p "$out"
+prepare='import sys, pathlib, benchmarks.cases as c, benchmarks.stock_dali as d
+d.convert_to_npy(c.prepared(sys.argv[1], pathlib.Path(sys.argv[2]).resolve(), False))'
+for case in cosmoflow nyx; do  # while the tests run, which time nothing
+  step 170 "$case-data" -c "$prepare" "$case" "$data" &
+done
 step 170 tests -m pytest -m gpu
-step 275 benchmarks -m benchmarks cosmoflow nyx --device gpu --data "$data" --out "$out" \
-  --seconds 1 --contenders 'dali_cosmo$|feed|DataLoader($|, torch)|npy|limit: (host|memory)'
+wait
+for case in cosmoflow nyx; do
+  step 135 "$case" -m benchmarks "$case" --device gpu --data "$data" --out "$out/$case" \
+    --seconds 1 --contenders 'dali_cosmo$|feed|DataLoader($|, torch)|npy|limit: host'
+done
 step 25 questions -m benchmarks.gpu --data "$data"
 exit $status
