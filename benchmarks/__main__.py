@@ -140,7 +140,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="of each timing")
     parser.add_argument("--small", action="store_true", help="tiny samples, to see that it runs")
-    parser.add_argument("--data", type=Path, default=Path("data"), help="for 9 GB of files")
+    parser.add_argument("--data", type=Path, default=Path("data"), help="for 8 GB of files")
     parser.add_argument("--out", type=Path, default=Path("results"))
     args = parser.parse_args()
     if unknown := set(args.cases) - set(CASES):
