@@ -111,7 +111,8 @@ def test_two_thousand_files_under_a_limit_of_128_descriptors(tmp_path):
     program = """
         import json, resource, sys
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-                spec = json.loads(sys.argv[1])
+        from dali_cosmo.torch import Loader
+        spec = json.loads(sys.argv[1])
         both = zip(Loader(spec, 50, threads=8), Loader(spec, 50, train=False))
         print(sum(int(batch["x"][:, 0, 0, 0].sum()) for pair in both for batch in pair))
     """
