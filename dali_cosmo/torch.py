@@ -110,9 +110,7 @@ class Loader(BaseLoader):
         # A generator, so the epoch is settled at the first batch: Lightning sets it after iter().
         start, era = self._begin_pass(), self._progress.era
         for cursor in self._assembly.plan.cursors(start, epochs=1):
-            ready = [self._batch_at(cursor)]
-            self._progress.delivered(cursor, era)
-            yield ready.pop()  # keeps no hold on it
+            yield self._batch_at(cursor, era)
 
     def state_dict(self) -> dict[str, Any]:
         """The place just after the last delivered batch."""
@@ -123,7 +121,7 @@ class Loader(BaseLoader):
         """For trainers that call `loader.sampler.set_epoch`, as Lightning does."""
         return self
 
-    def _batch_at(self, cursor: Cursor) -> Any:
+    def _batch_at(self, cursor: Cursor, era: int) -> Any:
         asked = time.perf_counter()
         self._assembly.feed.require_open()
         if not self._runs or self._runs[0].expected != cursor:
@@ -134,6 +132,7 @@ class Loader(BaseLoader):
         except Exception:
             _close_all(self._runs)  # or the error's traceback would keep this loader alive
             raise
+        self._progress.delivered(cursor, era)
         self._batches += 1
         self._wait_seconds += time.perf_counter() - asked
         return tuple(batch.values()) if self._assembly.options.outputs else batch

@@ -52,6 +52,11 @@ class FieldForm:
         return sum(len(run.channels) for run in self.runs)
 
     @property
+    def window_space(self) -> str:
+        """The window's spatial axes, the slowest first."""
+        return self.window_axes.replace("c", "")
+
+    @property
     def full_layout(self) -> str:
         """The layout, with a channel axis even where none is delivered."""
         return self.layout if "c" in self.layout else "c" + self.layout

@@ -31,12 +31,13 @@ def _fields(kind: Kind) -> list[Entry]:
 
 def guess_keys(kind: Kind) -> tuple[dict[str, Any], dict[tuple[str, ...], str]]:
     """The spec's keys, and a note on each guess."""
-    if not _fields(kind):
+    if not (candidates := _fields(kind)):
         raise DataError(
             f"{kind.files[0]} has no numeric dataset of 1 to 5 axes to make a field of."
         )
-    main = _fields(kind)[0]
-    related = [entry for entry in _readable(kind) if entry.numbers == main.numbers]
+    main = candidates[0]
+    numbers = main.numbers
+    related = [entry for entry in _readable(kind) if entry.numbers == numbers]
     has_rows = _has_rows(main, related)
     keys: dict[str, Any] = {}
     notes: dict[tuple[str, ...], str] = {}

@@ -11,7 +11,7 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import FieldForm
 from dali_cosmo._cli.moments import Moments
 from dali_cosmo._cli.terminal import track
-from dali_cosmo._cli.values import blocks_of, measure
+from dali_cosmo._cli.values import Blocks, measure
 from dali_cosmo._errors import DataError
 from dali_cosmo._native.memory import Array
 
@@ -51,12 +51,11 @@ def _summarise(form: FieldForm, values: Array) -> _Summary:
 
 
 def _examine_field(catalog: Catalog, form: FieldForm, is_deep: bool, health: Health) -> None:
-    blocks = blocks_of(catalog, form, range(len(catalog)))
+    blocks = Blocks(catalog, form)
     count = len(blocks) if is_deep else min(len(blocks), _BLOCKS_IN_A_GLANCE)
-    chosen = (blocks[number * len(blocks) // count] for number in range(count))
     total: Moments | None = None
     bad: dict[int, None] = {}
-    results = measure(catalog, chosen, functools.partial(_summarise, form))
+    results = measure(catalog, blocks.spread(count), functools.partial(_summarise, form))
     for block, result in track(results, "Reading", count):
         if isinstance(result, DataError):
             health.unreadable.setdefault(block.index, str(result))

@@ -39,13 +39,13 @@ def run(spec: Path, output: Path, samples: int, split: str) -> None:
     output = output if output.suffix else output.with_suffix(".png")
     options = {"split": split, "train": True, "num_shards": 1, "device": "cpu"}
     assembly = Assembly(spec, 1, options)
-    catalog = assembly.catalog
+    catalog, reader = assembly.catalog, Reader()
     stream = assembly.stream(itertools.islice(assembly.plan.cursors(Cursor(0, 0)), samples))
     columns = [
         [
             (form, panel)
             for form in catalog.fields.values()
-            for panel in _panels(catalog, form, batch)
+            for panel in _panels(catalog, reader, form, batch)
         ]
         for batch in iter(stream.next, None)
     ]
@@ -68,11 +68,11 @@ def _row_height(catalog: Catalog) -> float:
     return 1.1 + 2.2 * max(0.3, shorter / longer)
 
 
-def _panels(catalog: Catalog, form: FieldForm, batch: Batch) -> list[_Panel]:
+def _panels(catalog: Catalog, reader: Reader, form: FieldForm, batch: Batch) -> list[_Panel]:
     geometry, draws = catalog.geometry, batch.draws
     index, symmetry = int(draws.index[0]), geometry.group[draws.symmetry[0]]
     place = Place(*catalog.find(index), draws.corner[0].tolist())
-    stored = read_window(Reader(), form, geometry, place)
+    stored = read_window(reader, form, geometry, place)
     delivered = batch.arrays[form.name][0].reshape(form.shape(geometry, form.full_layout))
     delivered = delivered.transpose([form.full_layout.index(a) for a in "c" + geometry.names])
     stored_cut, delivered_cut = {}, {}

@@ -25,8 +25,9 @@ def show(kinds: list[Kind], as_json: bool) -> None:
     keys = {**_files_or_splits(_fitting_files(keys, kinds, kind)), **keys}
     notes["splits",] = "guess: by the names"
     notes["files",] = "guess: all are for training"
-    for split in schema_of(keys).split_names:
-        build_catalog(schema_of(keys), split)
+    schema = schema_of(keys)
+    for split in schema.split_names:
+        build_catalog(schema, split)
     if as_json:
         show_json(keys)
         return
@@ -78,8 +79,9 @@ def _fitting_files(keys: dict[str, Any], kinds: list[Kind], chosen: Kind) -> lis
 
 def _files_or_splits(files: list[str]) -> dict[str, Any]:
     splits: dict[str, list[str]] = {}
+    root = os.path.commonpath(files)
     for path in files:
-        word = _SPLIT_NAME.search(os.path.relpath(path, os.path.commonpath(files)).lower())
+        word = _SPLIT_NAME.search(os.path.relpath(path, root).lower())
         splits.setdefault(word[1] if word else "", []).append(path)
     if "" in splits or "train" not in splits:
         return {"files": _shortest_form(files)}

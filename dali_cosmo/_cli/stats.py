@@ -9,7 +9,7 @@ from dali_cosmo._catalog.catalog import Catalog, build_catalog
 from dali_cosmo._catalog.field import FieldForm
 from dali_cosmo._cli.moments import Moments
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table, track
-from dali_cosmo._cli.values import blocks_of, measure
+from dali_cosmo._cli.values import Blocks, measure
 from dali_cosmo._errors import DataError
 from dali_cosmo._spec.spec import schema_of
 from dali_cosmo._spec.yaml_file import to_yaml
@@ -48,9 +48,9 @@ def _flow(steps: list[Any]) -> str:
 
 
 def _field_report(catalog: Catalog, form: FieldForm, steps: list[Any]) -> dict[str, Any]:
-    blocks = blocks_of(catalog, form, range(len(catalog)))
+    blocks = Blocks(catalog, form)
     total: Moments | None = None
-    results = measure(catalog, map(blocks.__getitem__, range(len(blocks))), Moments.of)
+    results = measure(catalog, blocks.spread(len(blocks)), Moments.of)
     for _, result in track(results, "Measuring", len(blocks)):
         if isinstance(result, DataError):
             raise result

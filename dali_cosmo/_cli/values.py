@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -43,34 +43,29 @@ class Block:
     corner: tuple[int, ...]
 
 
-def blocks_of(catalog: Catalog, field: FieldForm, indices: Sequence[int]) -> "Blocks":
-    sizes = _block_sizes(catalog, field)
-    axes = catalog.geometry.axes
-    pieces = []
-    starts = (range(0, len(axis.cells), sizes[axis.name]) for axis in axes)
-    for corner in itertools.product(*starts):
-        fitted = tuple(
-            axis._replace(crop=min(sizes[axis.name], len(axis.cells) - at))
-            for axis, at in zip(axes, corner, strict=True)
-        )
-        pieces.append((dataclasses.replace(catalog.geometry, axes=fitted), corner))
-    return Blocks(field, indices, pieces)
-
-
-@dataclasses.dataclass(frozen=True)
 class Blocks:
-    """Blocks that cover the region of each of some samples once."""
+    """Blocks that cover the region of each sample once."""
 
-    field: FieldForm
-    indices: Sequence[int]
-    pieces: list[tuple[Geometry, tuple[int, ...]]]
+    def __init__(self, catalog: Catalog, field: FieldForm) -> None:
+        self._field, self._samples = field, len(catalog)
+        sizes, axes = _block_sizes(catalog, field), catalog.geometry.axes
+        self._pieces = []
+        starts = (range(0, len(axis.cells), sizes[axis.name]) for axis in axes)
+        for corner in itertools.product(*starts):
+            fitted = tuple(
+                axis._replace(crop=min(sizes[axis.name], len(axis.cells) - at))
+                for axis, at in zip(axes, corner, strict=True)
+            )
+            self._pieces.append((dataclasses.replace(catalog.geometry, axes=fitted), corner))
 
     def __len__(self) -> int:
-        return len(self.indices) * len(self.pieces)
+        return self._samples * len(self._pieces)
 
-    def __getitem__(self, number: int) -> Block:
-        sample, piece = divmod(number, len(self.pieces))
-        return Block(self.indices[sample], self.field, *self.pieces[piece])
+    def spread(self, count: int) -> Iterator[Block]:
+        """So many of them, evenly spaced."""
+        for number in range(count):
+            sample, piece = divmod(number * len(self) // count, len(self._pieces))
+            yield Block(sample, self._field, *self._pieces[piece])
 
 
 def _block_sizes(catalog: Catalog, field: FieldForm) -> dict[str, int]:
@@ -79,7 +74,7 @@ def _block_sizes(catalog: Catalog, field: FieldForm) -> dict[str, int]:
         return {axis.name: axis.crop for axis in axes}  # the mean is that of a crop
     sizes = {axis.name: len(axis.cells) for axis in axes}
     storage = catalog.groups[0].fields[field.name][0]
-    for name in field.window_axes.replace("c", ""):
+    for name in field.window_space:
         chunk = storage.chunks[field.stored_axes.index(name)] if storage.chunks else 1
         layer = field.window_channels * math.prod(sizes.values()) // sizes[name]
         sizes[name] = min(sizes[name], max(1, _BLOCK_VALUES // (layer * chunk)) * chunk)

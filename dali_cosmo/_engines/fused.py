@@ -119,7 +119,7 @@ class FusedField:
         }
         sign_of = dict(zip(names, symmetry.signs, strict=True))
         *slower, fastest = list(form.layout.replace("c", ""))
-        fastest_stored = form.window_axes.replace("c", "")[-1]
+        fastest_stored = form.window_space[-1]
         slower.sort(key=lambda axis: source_of[axis] == fastest_stored)
         order = ["c", *[""] * (2 - len(slower)), *slower, fastest]
         picks, signs = form.turned_channels(symmetry)

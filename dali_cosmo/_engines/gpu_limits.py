@@ -31,5 +31,5 @@ def obstacle(form: FieldForm, geometry: Geometry, batch_size: int) -> str | None
 
 def _flipped_planes(form: FieldForm, geometry: Geometry) -> int:
     crops = {axis.name: axis.crop for axis in geometry.axes}
-    slowest = form.window_axes.replace("c", "")[0]
+    slowest = form.window_space[0]
     return form.window_channels * (crops[slowest] if len(crops) == 3 else 1)

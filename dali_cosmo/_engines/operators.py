@@ -25,7 +25,7 @@ def dali_type(dtype: np.dtype[Any]) -> Any:
 
 def cheapest_window(form: FieldForm, geometry: Geometry) -> Geometry:
     """The crop; or, where it holds most of each stored row, whole rows, which copy in long runs."""
-    fastest = form.window_axes.replace("c", "")[-1]
+    fastest = form.window_space[-1]
     axes = tuple(
         axis._replace(crop=len(axis.cells))
         if axis.name == fastest
@@ -44,7 +44,7 @@ class OperatorField:
     def __init__(self, form: FieldForm, geometry: Geometry, windows: WindowReader) -> None:
         self._form, self._geometry, self._windows = form, geometry, windows
         self.bytes_read = windows.nbytes
-        self._stored_space = form.window_axes.replace("c", "")
+        self._stored_space = form.window_space
         self._row_axis = geometry.names.index(self._stored_space[-1])
         self._row_crop = geometry.axes[self._row_axis].crop
         self._orders = list(dict.fromkeys(symmetry.sources for symmetry in geometry.group))

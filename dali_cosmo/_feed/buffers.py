@@ -51,19 +51,19 @@ class Packing:
         self.slots, self.batch_size, self.as_records = slots, batch_size, as_records
         self.framed = framed = _dominant(slots) if as_records and as_frames else None
         self.offsets = {framed.name: 0} if framed else {}
-        self._end = framed.nbytes if framed else 0
+        per_slot, records = (1, batch_size) if as_records else (batch_size, 1)
+        end = framed.nbytes if framed else 0
         for slot in (slot for slot in slots if slot is not framed):
-            self.offsets[slot.name] = self._end
-            self._end += _whole_lines(slot.nbytes * (1 if as_records else batch_size))
-        self.used_bytes = self._end * (batch_size if as_records else 1)
-        self.frame_bytes = framed.nbytes if framed else self._end
-        self._end = 2 * framed.nbytes if framed else self._end
-        self.nbytes = self._end * (batch_size if as_records else 1)
+            self.offsets[slot.name] = end
+            end += _whole_lines(slot.nbytes * per_slot)
+        self.frame_bytes = framed.nbytes if framed else end
+        self._record_bytes = 2 * framed.nbytes if framed else end
+        self.used_bytes, self.nbytes = records * end, records * self._record_bytes
 
     def arrays(self, buffer: Array, rows: int) -> dict[str, Array]:
         arrays = {}
         for slot in self.slots:
-            stride = self._end if self.as_records else slot.nbytes
+            stride = self._record_bytes if self.as_records else slot.nbytes
             at = self.offsets[slot.name]
             flat = np.ndarray(
                 (rows, math.prod(slot.shape)), slot.dtype, buffer, at, (stride, slot.dtype.itemsize)
@@ -72,7 +72,11 @@ class Packing:
         return arrays
 
     def records(self, buffer: Array, rows: int) -> Array:
-        return buffer[: rows * self._end].view(np.int64).reshape(rows, -1, self.frame_bytes // 8)
+        return (
+            buffer[: rows * self._record_bytes]
+            .view(np.int64)
+            .reshape(rows, -1, self.frame_bytes // 8)
+        )
 
 
 class Pool:

@@ -6,7 +6,7 @@ from dali_cosmo._plan.plan import Cursor, Plan
 class Progress:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.era = 0  # passes from before the user last set the place no longer move it
+        self.era = 0  # counts loads; only a pass begun since the latest may move the place
         self.next_start = self.checkpoint = Cursor(0, 0)
 
     def load(self, cursor: Cursor) -> None:
