@@ -56,9 +56,12 @@ def test_an_abandoned_loader_stops_by_itself(shards, framework, tmp_path):
 
 
 TRAINING = """
-    import importlib, json, sys, threading
+    import importlib, json, signal, sys, threading
     from dali_cosmo._feed import windows
     from dali_cosmo._hdf5 import libhdf5
+
+    # As in a terminal: a background job inherits SIGINT as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def stuck(*_):
         if sys.argv[3] == "stuck in h5py":
