@@ -8,12 +8,12 @@ from dali_cosmo._errors import DataError, SpecError
 __all__ = ["DataError", "Samples", "Spec", "SpecError", "pipeline", "presets"]
 
 # Loaded on first use, so that `dali-cosmo --help` does not wait for DALI and Numba.
-_HOMES = {"Samples": "_loading.samples", "Spec": "_spec.spec", "pipeline": "_loading.plain"}
+_HOMES = {"Samples": "_loader.samples", "Spec": "_spec.spec", "pipeline": "_loader.plain"}
 
 if TYPE_CHECKING:
     from dali_cosmo import presets
-    from dali_cosmo._loading.plain import pipeline
-    from dali_cosmo._loading.samples import Samples
+    from dali_cosmo._loader.plain import pipeline
+    from dali_cosmo._loader.samples import Samples
     from dali_cosmo._spec.spec import Spec
 else:
 

@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 
 from dali_cosmo._errors import SpecError, brief, suggest, warn
-from dali_cosmo._hdf5.files import with_file
-from dali_cosmo._hdf5.storage import describe
+from dali_cosmo._formats.describe import describe
+from dali_cosmo._formats.files import with_file
 from dali_cosmo._spec.paths import anchored, find_files, natural_order
 from dali_cosmo._spec.spec import Spec
 from dali_cosmo._spec.validation import plain

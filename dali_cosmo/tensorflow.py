@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import nvidia.dali
 
-from dali_cosmo._engines.graph import RECORDS
+from dali_cosmo._arrays import Array
 from dali_cosmo._errors import SpecError, warn
-from dali_cosmo._loading import interrupts
-from dali_cosmo._loading.assembly import Assembly
-from dali_cosmo._loading.base import BaseLoader, whole_number
-from dali_cosmo._loading.options import Keywords
-from dali_cosmo._native.memory import Array
+from dali_cosmo._graph.graph import RECORDS_INPUT
+from dali_cosmo._graph.records import RECORDS
+from dali_cosmo._loader import interrupts
+from dali_cosmo._loader.assembly import Assembly
+from dali_cosmo._loader.base import BaseLoader, whole_number
+from dali_cosmo._loader.options import Keywords
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._spec.spec import SpecLike
 
@@ -76,28 +77,35 @@ class Loader(BaseLoader):
             epochs = None if assembly.options.is_training else 1
         else:
             epochs = whole_number("epochs", epochs, least=1)
-        graph, device = assembly.graph, self._device()
-        with tf.device("/cpu:0"):
-            records = tf.data.Dataset.from_generator(
-                lambda: _Pass(self, epochs), output_signature=tf.TensorSpec([None] * 3, tf.int64)
-            )
-            if graph.gpu is not None:
-                records = records.apply(tf.data.experimental.copy_to_device(device))
         rows = assembly.options.batch_size if assembly.options.is_training else None
+        types = tuple(tf.as_dtype(slot.dtype) for slot in assembly.outputs)
+        shapes = tuple((rows, *slot.shape) for slot in assembly.outputs)
+        self._origin = None
+        if not assembly.needs_dali:
+            return self._pulled(epochs, types, shapes)
+        graph, device = assembly.graph, self._device()
+        records = self._pulled(epochs, tf.int64, (None,) * 3)
+        if graph.gpu is not None:
+            with tf.device("/cpu:0"):
+                records = records.apply(tf.data.experimental.copy_to_device(device))
         with tf.device(device):
             if graph.gpu is not None:
                 records = records.prefetch(1)
-            self._origin = None
             return plugin.experimental.DALIDatasetWithInputs(
-                graph.with_records(),
-                input_datasets={RECORDS: plugin.experimental.Input(records, batch=True)},
-                output_dtypes=tuple(tf.as_dtype(slot.dtype) for slot in assembly.outputs),
-                output_shapes=tuple((rows, *slot.shape) for slot in assembly.outputs),
+                graph.with_records(assembly.records),
+                input_datasets={RECORDS_INPUT: plugin.experimental.Input(records, batch=True)},
+                output_dtypes=types,
+                output_shapes=shapes,
                 batch_size=assembly.options.batch_size,
                 num_threads=graph.threads,
                 device_id=graph.gpu,
                 prefetch_queue_depth=graph.depth,
             )
+
+    def _pulled(self, epochs: int | None, types: Any, shapes: Any) -> "tf.data.Dataset":
+        """TensorFlow uses the arrays in place. With `output_signature` it would copy them."""
+        with tf.device("/cpu:0"):
+            return tf.data.Dataset.from_generator(lambda: _Pass(self, epochs), types, shapes)
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch."""
@@ -158,13 +166,13 @@ class _Pass:
         self._stream = assembly.stream(assembly.plan.cursors(start, epochs))
         weakref.finalize(self, self._stream.close)
         # The plugin pulls this far ahead of the batch that it gives out.
-        self._lead = assembly.graph.depth + (assembly.gpu is not None)
+        self._lead = assembly.graph.depth + (assembly.gpu is not None) if assembly.needs_dali else 0
         self._pulled: collections.deque[Cursor] = collections.deque()
 
     def __iter__(self) -> "_Pass":
         return self
 
-    def __next__(self) -> Array:
+    def __next__(self) -> Array | tuple[Array, ...]:
         loader, asked = self._loader, time.perf_counter()
         interrupts.was_interrupted()  # an earlier one has been dealt with
         batch = self._stream.next()
@@ -177,7 +185,6 @@ class _Pass:
         if batch is None:
             loader._is_mid_pass = False
             raise StopIteration
-        # TensorFlow uses the array in place, and lets go of it when DALI is done with it.
-        records = loader._assembly.graph.packing.records(batch.buffer, batch.rows)
-        weakref.finalize(records, batch.release)
-        return records
+        if loader._assembly.needs_dali:
+            return batch.arrays[RECORDS]
+        return tuple(batch.arrays[slot.name] for slot in loader._assembly.outputs)

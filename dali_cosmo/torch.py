@@ -13,12 +13,12 @@ except ModuleNotFoundError as error:
 
 from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
-from dali_cosmo._feed.feed import Batch
-from dali_cosmo._loading.assembly import Assembly
-from dali_cosmo._loading.base import BaseLoader
-from dali_cosmo._loading.one_ahead import OneAhead
-from dali_cosmo._loading.options import Keywords
-from dali_cosmo._loading.source import Source
+from dali_cosmo._arrays import Array
+from dali_cosmo._loader.assembly import Assembly
+from dali_cosmo._loader.base import BaseLoader
+from dali_cosmo._loader.feed import Stream
+from dali_cosmo._loader.one_ahead import OneAhead
+from dali_cosmo._loader.options import Keywords
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._spec.spec import SpecLike
 
@@ -28,43 +28,55 @@ if TYPE_CHECKING:
 __all__ = ["Loader"]
 
 
-class _HoldingSource(Source):
+class _Run:
+    """Batches from one place on, across epochs, for as long as they are read in order."""
+
+    def __init__(self, assembly: Assembly, start: Cursor, held_ready: int = 0) -> None:
+        self.expected: Cursor | None = start
+        self._names = assembly.graph.outputs
+        self._stream = assembly.stream(assembly.plan.cursors(start), held_ready)
+
+    def next(self) -> dict[str, torch.Tensor]:
+        arrays = self._stream.next_arrays()
+        return {name: torch.from_numpy(arrays[name]) for name in self._names}
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+class _HeldError:
     """Holds an error back until the batches before it are out. DALI itself would lose it."""
 
-    error: Exception | None = None
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self.error: Exception | None = None
 
-    def next_batch(self) -> Batch:
+    def next_arrays(self) -> dict[str, Array]:
         try:
-            return super().next_batch()
+            return self._stream.next_arrays()
         except Exception as error:
             self.error = error
             raise StopIteration from None
 
 
-class _Run:
-    """One DALI pipeline, which runs on across epochs for as long as it is read in order.
+class _RunThroughDali(_Run):
+    """On the CPU a thread drives the pipeline, so that the loop only picks up finished tensors.
 
-    On the CPU a thread drives it, so that the training loop only picks up finished tensors. On a
-    GPU the loop drives it, so that DALI frees each tensor in the order of the loop's CUDA stream.
+    On a GPU the loop drives it, so that DALI frees each tensor in the order of its CUDA stream.
     """
 
     def __init__(self, assembly: Assembly, start: Cursor) -> None:
-        self.expected: Cursor | None = start
-        self._plan = assembly.plan
         is_driven = assembly.gpu is None
-        stream = assembly.stream(self._plan.cursors(start), held_ready=int(is_driven))
-        self._source = _HoldingSource(assembly.graph, stream)
-        self._pipeline = self._source.build_pipeline()
+        super().__init__(assembly, start, held_ready=int(is_driven))
+        self._held = _HeldError(self._stream)
+        self._pipeline = assembly.graph.with_callback(self._held.next_arrays)
         self._iterator = DALIGenericIterator(
-            self._pipeline, list(assembly.graph.outputs), prepare_first_batch=False
+            self._pipeline, list(self._names), prepare_first_batch=False
         )
         self._driver = OneAhead(self._fetch, self._shut_down) if is_driven else None
 
-    def next(self, cursor: Cursor) -> dict[str, torch.Tensor]:
-        self.expected = None  # if this is interrupted, nothing is known of DALI's queue
-        batch = self._driver.take() if self._driver else self._fetch()
-        self.expected = self._plan.after(cursor)
-        return batch
+    def next(self) -> dict[str, torch.Tensor]:
+        return self._driver.take() if self._driver else self._fetch()
 
     def close(self) -> None:
         driver, self._driver = self._driver, None
@@ -74,12 +86,12 @@ class _Run:
         try:
             [batch] = next(self._iterator)
         except StopIteration:
-            raise self._source.error or RuntimeError("DALI stopped early.") from None
+            raise self._held.error or RuntimeError("DALI stopped early.") from None
         return dict(batch)
 
     def _shut_down(self) -> None:
         self._pipeline._shutdown()  # its threads would otherwise wait for the garbage collector
-        self._source.close()
+        self._stream.close()
 
 
 def _close_all(runs: list[_Run]) -> None:
@@ -126,9 +138,12 @@ class Loader(BaseLoader):
         self._assembly.feed.require_open()
         if not self._runs or self._runs[0].expected != cursor:
             _close_all(self._runs)
-            self._runs.append(_Run(self._assembly, cursor))
+            kind = _RunThroughDali if self._assembly.needs_dali else _Run
+            self._runs.append(kind(self._assembly, cursor))
+        self._runs[0].expected = None  # if this is interrupted, nothing is known of what is queued
         try:
-            batch = self._runs[0].next(cursor)
+            batch = self._runs[0].next()
+            self._runs[0].expected = self._assembly.plan.after(cursor)
         except Exception:
             _close_all(self._runs)  # or the error's traceback would keep this loader alive
             raise

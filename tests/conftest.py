@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    from dali_cosmo._engines.cuda import gpu_count
+    from dali_cosmo._graph.cuda import gpu_count
 
     if not gpu_count():
         for item in items:
@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def own_cache_folder(tmp_path_factory, monkeypatch):
     """Saved catalogues stay out of the user's cache. Kernels stay in it, to be compiled once."""
-    from dali_cosmo._hdf5 import saved
+    from dali_cosmo._formats import saved
     from dali_cosmo._machine import private_folder
 
     folder = tmp_path_factory.getbasetemp() / "caches"

@@ -15,8 +15,9 @@ import h5py
 import numpy as np
 import pytest
 
-from dali_cosmo._hdf5.files import with_file
-from dali_cosmo._hdf5.storage import describe
+from dali_cosmo._formats.describe import describe
+from dali_cosmo._formats.files import with_file
+from dali_cosmo._read.reader import Reader
 
 ROOT = Path(__file__).parents[1]
 DRAWS = ["index", "valid", "origin", "symmetry"]
@@ -114,10 +115,14 @@ def storage_of(path, name="v"):
     return with_file(str(path), lambda file: describe(file, name))
 
 
+def reader_of(*arrays, **options):
+    return Reader([each for array in arrays for each in (array, *array.sources)], **options)
+
+
 def read_window(reader, storage, window=None):
     window = window or tuple(map(range, storage.shape))
     out = np.full([len(cells) for cells in window], 99, storage.dtype.newbyteorder("="))
-    reader.read(storage, window, out)
+    reader.read_cells(reader.arrays.index(storage), window, out)
     return out
 
 

@@ -60,7 +60,7 @@ def test_inspect_folds_groups_and_files_and_prints_names_as_they_are(cli, tmp_pa
                 file.create_dataset(name, data=stored, compression="lzf")
     lines = [" ".join(line.split()) for line in cli("inspect", tmp_path).out.splitlines()]
     assert lines[0].endswith("0.h5 and 1 file like it")
-    assert r"[bold]a[/]\x1b[2J:smile: (9,) float64 (9,) lzf h5py: lzf filter" in lines
+    assert r"[bold]a[/]\x1b[2J:smile: (9,) float64 (9,) lzf chunked: lzf undone in place" in lines
     assert any(line.startswith("s_*/cam* (6 alike) (3..4, 4) float64") for line in lines)
     assert any(line.startswith("text") and "holds strings" in line for line in lines)
     [kind] = cli("inspect", tmp_path / "0.h5", "--json")
@@ -231,5 +231,5 @@ def test_preview_shows_the_same_cells_as_stored_and_as_augmented(cli, tmp_path, 
 
 def test_bench_names_a_stage(cli, shards, tmp_path):
     report = cli("bench", saved(tmp_path, **shards), "--seconds", 0.01, "--device", "cpu", "--json")
-    assert report["limited_by"] in report["stages"] and len(report["stages"]) == 3
+    assert report["limited_by"] in report["stages"] and len(report["stages"]) == 2
     assert report["gb_per_second"] == pytest.approx(report["samples_per_second"] * 256 / 1e9)

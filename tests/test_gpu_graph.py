@@ -6,8 +6,8 @@ from nvidia.dali import ops
 from support import ALL_48, noise, write
 
 from dali_cosmo import Samples, SpecError
-from dali_cosmo._loading.assembly import Assembly, choose_engine
-from dali_cosmo._loading.options import Options
+from dali_cosmo._loader.assembly import Assembly, choose_engine
+from dali_cosmo._loader.options import Options
 
 STEPS = ["log", "log1p", "asinh", "divide_by_mean", {"scale": [1, 2, 3]}, {"yeo_johnson": 0.5}]
 
@@ -35,7 +35,7 @@ def test_it_serialises_and_every_operator_has_a_gpu_version(tmp_path, as_records
     options = {"engine": engine, "device": "cpu", "outputs": ["x", "half", "mask", "y", "valid"]}
     assembly = Assembly(spec, 2, options, as_records=as_records)
     graph = assembly.graph._replace(gpu=0)
-    pipeline = graph.with_records() if as_records else graph.with_callback(lambda: None)
+    pipeline = graph.with_records(assembly.records) if as_records else graph.with_callback(dict)
     pipeline._device_id = None  # or DALI would look for the driver
     assert pipeline.serialize()
     assert {output.device for output in pipeline._graph_outputs} == {"gpu"}

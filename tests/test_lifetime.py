@@ -57,8 +57,8 @@ def test_an_abandoned_loader_stops_by_itself(shards, framework, tmp_path):
 
 TRAINING = """
     import importlib, json, signal, sys, threading
-    from dali_cosmo._feed import windows
-    from dali_cosmo._hdf5 import libhdf5
+    from dali_cosmo._read.reader import Reader
+    from dali_cosmo._formats import libhdf5
 
     # As in a terminal: a background job inherits SIGINT as ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -72,7 +72,7 @@ TRAINING = """
     Loader = importlib.import_module("dali_cosmo." + sys.argv[2]).Loader
     loader = Loader(json.loads(sys.argv[1]), 2, cache="ram", threads=1)
     if "stuck" in sys.argv[3]:
-        windows.WindowReader.visit = stuck
+        Reader.attempts = stuck
     for step, _ in enumerate(loader):
         if step == 3:
             print("running", flush=True)
@@ -109,7 +109,7 @@ def test_the_process_ends_and_leaves_nothing(shards, framework, state, sent, cau
 
 def test_two_thousand_files_under_a_limit_of_128_descriptors(tmp_path):
     spec = numbered_shards(tmp_path, [1] * 2000, side=2)
-    numbered_shards(tmp_path, [1] * 600, side=2, compression="lzf")
+    numbered_shards(tmp_path, [1] * 600, side=2, scaleoffset=2)
     numbered_shards(tmp_path, [1] * 300, side=2, compression="gzip")
     program = """
         import json, resource, sys
@@ -133,7 +133,7 @@ def caches_beside(folder):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_samples_work_in_workers(tmp_path, method):
-    samples = Samples(numbered_shards(tmp_path, [3, 3], compression="lzf"))
+    samples = Samples(numbered_shards(tmp_path, [3, 3], scaleoffset=2))
     assert samples[0]["x"].mean() == 0
     loader = torch.utils.data.DataLoader(samples, 2, num_workers=2, multiprocessing_context=method)
     assert [batch["x"].mean().item() for batch in loader] == [0.5, 2.5, 4.5]

@@ -32,7 +32,10 @@ GOLDEN = {
 def augmented(tmp_path):
     for number, length in enumerate([5, 2, 6]):
         datasets = {"v": noise((length, 6, 6, 6), "u2", number), "y": np.ones(length)}
-        write(tmp_path / f"{number}.h5", datasets, compression=[None, "gzip", "lzf"][number])
+        storage = [{}, {"compression": "gzip"}, {"compression": "szip"}][
+            number
+        ]  # one for each route
+        write(tmp_path / f"{number}.h5", datasets, **storage)
     return Spec(
         files=tmp_path / "*.h5",
         fields={"x": {"dataset": "v", "axes": "nxyz"}},

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from dali_cosmo import SpecError, _random
+from dali_cosmo import SpecError
+from dali_cosmo._plan import streams
 from dali_cosmo._plan.plan import Cursor, EvaluationPlan, Span, TrainingPlan
 
 SPANS = (Span(5, 4, False), Span(3, 3, True))
@@ -127,7 +128,7 @@ def test_each_epoch_has_a_new_and_unbiased_order(count):
 
 def test_the_generator_is_splitmix64():
     published = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]  # for the seed 0
-    assert _random.below(np.uint64(0), np.arange(3), 2**62).tolist() == [
+    assert streams.below(np.uint64(0), np.arange(3), 2**62).tolist() == [
         n % 2**62 for n in published
     ]
 

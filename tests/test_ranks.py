@@ -8,8 +8,9 @@ import types
 
 import pytest
 
-from dali_cosmo import SpecError, _ranks
-from dali_cosmo._loading.options import choose_gpu
+from dali_cosmo import SpecError
+from dali_cosmo._loader import ranks
+from dali_cosmo._loader.options import choose_gpu
 from dali_cosmo.torch import Loader
 
 TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4"
@@ -33,7 +34,7 @@ def detect(monkeypatch):
     def under(variables, shard_id=None, num_shards=None):
         for pair in variables.split():
             monkeypatch.setenv(*pair.split("=", 1))
-        return _ranks.detect(shard_id, num_shards)
+        return ranks.detect(shard_id, num_shards)
 
     return under
 
@@ -98,7 +99,7 @@ def test_threads_follow_the_affinity_and_the_ranks(
 ):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(bound_to)))
-    assert _ranks.default_threads(detect(variables)) == expected
+    assert ranks.default_threads(detect(variables)) == expected
 
 
 def test_the_device(detect):

@@ -1,21 +1,21 @@
 """The catalogue of one split."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from dali_cosmo._arrays import Array
 from dali_cosmo._catalog import labels, subsets
-from dali_cosmo._catalog.field import FieldForm, fit_field
+from dali_cosmo._catalog.field import Field, fit_field
 from dali_cosmo._catalog.geometry import Geometry, fit_geometry
 from dali_cosmo._catalog.labels import LabelTable
 from dali_cosmo._catalog.saved_scans import scan_files
 from dali_cosmo._catalog.scan import Group, Request
 from dali_cosmo._catalog.shapes import count_rows, sizes_of
 from dali_cosmo._errors import DataError, SpecError
-from dali_cosmo._hdf5.storage import Storage
-from dali_cosmo._native.memory import Array
+from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.paths import find_files
 from dali_cosmo._spec.schema import Schema
 
@@ -35,40 +35,34 @@ class Location(NamedTuple):
 class Catalog:
     schema: Schema
     split: str
-    groups: list[Group]
+    group: Array  # for each sample: its file or match, in rising order
+    row: Array  # for each sample: its row there
     file_of_group: Array
-    group_starts: Array  # where each group begins among all stored samples, then their count
-    members: Array  # the split's samples, as numbers among all stored ones
+    arrays: list[StoredArray]  # a virtual dataset is followed by its sources
     geometry: Geometry
-    fields: dict[str, FieldForm]
+    fields: dict[str, Field]
     labels: dict[str, LabelTable]
 
     def __len__(self) -> int:
-        return len(self.members)
+        return len(self.row)
 
-    def find(self, index: int) -> tuple[Group, int]:
-        """A sample's group, and its row there."""
-        stored = self.members[index]
-        group = self.group_starts.searchsorted(stored, "right") - 1
-        return self.groups[group], int(stored - self.group_starts[group])
+    def locate(self, index: int, array: int | None = None) -> Location:
+        """Where a sample is in one of `arrays`; by default, in the first field's first."""
+        field = next(iter(self.fields.values()))
+        found = self.arrays[field.arrays[self.group[index], 0] if array is None else array]
+        row = int(self.row[index]) if "n" in field.stored_axes else None
+        return Location(found.path, found.name, row)
 
-    def locate(self, index: int) -> Location:
-        group, row = self.find(index)
-        name, field = next(iter(self.fields.items()))
-        return location(group.fields[name][0], field, row)
-
-    def storages(self) -> Iterator[Storage]:
-        return (each for g in self.groups for datasets in g.fields.values() for each in datasets)
+    def arrays_of(self, field: Field) -> list[StoredArray]:
+        """Those that the field reads from, without virtual datasets' sources."""
+        used = field.arrays[:, sorted({run.dataset for run in field.runs})]
+        return [self.arrays[number] for number in used.ravel().tolist()]
 
     def samples_per_group(self) -> Array:
-        return np.diff(self.members.searchsorted(self.group_starts))
+        return np.bincount(self.group, minlength=len(self.file_of_group))
 
     def samples_per_file(self) -> Array:
         return np.bincount(self.file_of_group, self.samples_per_group()).astype(np.int64)
-
-
-def location(storage: Storage, field: FieldForm, row: int) -> Location:
-    return Location(storage.path, storage.name, row if "n" in field.stored_axes else None)
 
 
 def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Catalog:
@@ -83,7 +77,11 @@ def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Cat
     if not any(rows):
         raise DataError(f"{first.path}: {first.name} has no samples, nor has any other file.")
     geometry = fit_geometry(schema, sizes_of(first, field.axes), first.name)
-    fields = {name: fit_field(schema, name, groups) for name in schema.fields}
+    arrays: list[StoredArray] = []
+    fields = {}
+    for name in schema.fields:
+        numbers = [[_enter(array, arrays) for array in group.fields[name]] for group in groups]
+        fields[name] = fit_field(schema, name, geometry, arrays, np.array(numbers))
     kept, tables = _read_labels(schema, groups, rows, has_rows="n" in field.axes)
     group_starts = np.cumsum([0, *rows])
     members, own_key = kept, f"splits.{split}.select"
@@ -98,9 +96,14 @@ def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Cat
     if len(members) < len(kept):
         places = kept.searchsorted(members)
         tables = {name: LabelTable(t.values[places], t.num_classes) for name, t in tables.items()}
-    return Catalog(
-        schema, split, groups, file_of_group, group_starts, members, geometry, fields, tables
-    )
+    in_group = group_starts.searchsorted(members, "right") - 1
+    columns = in_group.astype(np.int32), members - group_starts[in_group]
+    return Catalog(schema, split, *columns, file_of_group, arrays, geometry, fields, tables)
+
+
+def _enter(array: StoredArray, arrays: list[StoredArray]) -> int:
+    arrays += [array, *array.sources]
+    return len(arrays) - 1 - len(array.sources)
 
 
 def _read_labels(

@@ -5,19 +5,22 @@ order, with a channel axis, in the stored number type.
 """
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.geometry import Geometry
-from dali_cosmo._catalog.scan import Group
 from dali_cosmo._catalog.shapes import sizes_of
 from dali_cosmo._errors import SpecError
-from dali_cosmo._spec.schema import Field, Schema
-from dali_cosmo._steps import Step
-from dali_cosmo._symmetry import Symmetry
+from dali_cosmo._formats.stored_array import RANK, StoredArray
+from dali_cosmo._plan.symmetry import Symmetry
+from dali_cosmo._spec.schema import Schema
+from dali_cosmo._spec.steps import DivideByMean, Step
 
 
 class ChannelRun(NamedTuple):
@@ -34,9 +37,11 @@ class Vector(NamedTuple):
     is_pseudo: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class FieldForm:
+@dataclasses.dataclass(frozen=True, eq=False)
+class Field:
     name: str
+    arrays: Array  # places in `Catalog.arrays`: a row for each group, a column for each dataset
+    geometry: Geometry
     stored_axes: str
     window_axes: str
     window_dtype: np.dtype[Any]
@@ -68,9 +73,37 @@ class FieldForm:
             return self.dtype
         return np.result_type(self.window_dtype, np.float32) if self.steps else np.dtype("f4")
 
-    def shape(self, geometry: Geometry, layout: str | None = None) -> tuple[int, ...]:
-        sizes = {"c": len(self.picks), **{axis.name: axis.crop for axis in geometry.axes}}
-        return tuple(sizes[axis] for axis in layout or self.layout)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one delivered sample."""
+        return self.sizes(self.layout, len(self.picks))
+
+    @property
+    def window_shape(self) -> tuple[int, ...]:
+        return self.sizes(self.window_axes, self.window_channels)
+
+    @property
+    def window_bytes(self) -> int:
+        return math.prod(self.window_shape) * self.window_dtype.itemsize
+
+    @property
+    def divides_by_mean(self) -> bool:
+        return any(isinstance(step, DivideByMean) for step in self.steps)
+
+    @functools.cached_property
+    def table_axis(self) -> dict[str, int]:
+        """Each axis's place among the `RANK` of a table. One that is not stored has length 1."""
+        axes = self.stored_axes if "c" in self.stored_axes else "c" + self.stored_axes
+        return {"n": 0} | {axis: place for place, axis in enumerate(axes, RANK - len(axes))}
+
+    def sizes(self, axes: str, channels: int) -> tuple[int, ...]:
+        crops = {"c": channels, **{axis.name: axis.crop for axis in self.geometry.axes}}
+        return tuple(crops[axis] for axis in axes)
+
+    def cropped(self, crops: Mapping[str, int]) -> "Field":
+        """The same field, with another crop on some axes."""
+        axes = tuple(a._replace(crop=crops.get(a.name, a.crop)) for a in self.geometry.axes)
+        return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, axes=axes))
 
     def turned_channels(self, symmetry: Symmetry) -> tuple[list[int], list[int]]:
         """For each delivered channel: the window's channel that it takes, and its sign."""
@@ -85,9 +118,11 @@ class FieldForm:
         return picks, signs
 
 
-def fit_field(schema: Schema, name: str, groups: Sequence[Group]) -> FieldForm:
+def fit_field(
+    schema: Schema, name: str, geometry: Geometry, arrays: Sequence[StoredArray], numbers: Array
+) -> Field:
     field = schema.fields[name]
-    counts = [sizes_of(storage, field.axes).get("c", 1) for storage in groups[0].fields[name]]
+    counts = [sizes_of(arrays[number], field.axes).get("c", 1) for number in numbers[0]]
     stored = [(dataset, channel) for dataset, n in enumerate(counts) for channel in range(n)]
     if field.channels and max(field.channels) >= len(stored):
         raise SpecError(
@@ -100,10 +135,11 @@ def fit_field(schema: Schema, name: str, groups: Sequence[Group]) -> FieldForm:
     in_window = [(run.dataset, channel) for run in runs for channel in run.channels]
     places = {channel: place for place, channel in enumerate(in_window)}
     window_axes = "".join(axis for axis in field.axes if axis in "c" + schema.space)
-    used = {run.dataset for run in runs}
-    stored_types = {group.fields[name][dataset].dtype for group in groups for dataset in used}
-    return FieldForm(
+    stored_types = {arrays[n].dtype for run in runs for n in numbers[:, run.dataset].tolist()}
+    return Field(
         name=name,
+        arrays=numbers,
+        geometry=geometry,
         stored_axes=field.axes,
         window_axes=window_axes if "c" in window_axes else "c" + window_axes,
         window_dtype=_window_dtype(stored_types, np.dtype(field.dtype)),
@@ -121,7 +157,7 @@ def fit_field(schema: Schema, name: str, groups: Sequence[Group]) -> FieldForm:
 
 
 def _check_channel_count(schema: Schema, name: str, count: int) -> None:
-    field: Field = schema.fields[name]
+    field = schema.fields[name]
     if count > 1 and "c" not in schema.layout(field):
         raise SpecError(
             f"fields.{name}.layout: {field.layout!r} has no c for the {count} channels. Add it."

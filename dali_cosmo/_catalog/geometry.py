@@ -1,11 +1,11 @@
-"""The region, the crop and the symmetry group, fitted to the stored extents."""
+"""The region, the crop and the symmetries, fitted to the stored extents."""
 
 import dataclasses
 from typing import NamedTuple
 
 from dali_cosmo._errors import SpecError
+from dali_cosmo._plan.symmetry import Symmetry, generate_symmetries
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._symmetry import Symmetry, generate_group
 
 
 class Axis(NamedTuple):
@@ -21,22 +21,18 @@ class Axis(NamedTuple):
 class Geometry:
     axes: tuple[Axis, ...]  # in x, y, z order
     dropped: dict[str, int]
-    group: tuple[Symmetry, ...]
+    symmetries: tuple[Symmetry, ...]
 
     @property
     def names(self) -> str:
         return "".join(axis.name for axis in self.axes)
 
-    def uncropped(self) -> "Geometry":
-        whole = tuple(axis._replace(crop=len(axis.cells)) for axis in self.axes)
-        return Geometry(whole, self.dropped, self.group[:1])
-
 
 def fit_geometry(schema: Schema, extents: dict[str, int], dataset: str) -> Geometry:
-    for name, window in schema.region.items():
-        if (window + 1 if isinstance(window, int) else window[1]) > extents[name]:
+    for name, region in schema.region.items():
+        if (region + 1 if isinstance(region, int) else region[1]) > extents[name]:
             raise SpecError(
-                f"region.{name}: {window} reaches past the end of {dataset}, which has "
+                f"region.{name}: {region} reaches past the end of {dataset}, which has "
                 f"{extents[name]} cells on {name}. Keep the region within them."
             )
     axes = tuple(_fit_axis(schema, name, extents[name]) for name in schema.space)
@@ -51,23 +47,23 @@ def fit_geometry(schema: Schema, extents: dict[str, int], dataset: str) -> Geome
     return Geometry(
         axes,
         {name: index for name, index in schema.region.items() if isinstance(index, int)},
-        generate_group(schema.space, symmetry.flip, symmetry.permute, symmetry.proper),
+        generate_symmetries(schema.space, symmetry.flip, symmetry.permute, symmetry.proper),
     )
 
 
 def _fit_axis(schema: Schema, name: str, extent: int) -> Axis:
-    window = schema.region.get(name)
-    cells = range(*window) if isinstance(window, list) else range(extent)
+    region = schema.region.get(name)
+    cells = range(*region) if isinstance(region, list) else range(extent)
     crop = (schema.crop.get(name) if isinstance(schema.crop, dict) else schema.crop) or len(cells)
     if crop > len(cells):
         raise SpecError(
             f"crop: {crop} does not fit on {name}, which has {len(cells)} cells"
-            f"{' in the region' if window else ''}. Crop to {len(cells)} or fewer."
+            f"{' in the region' if region else ''}. Crop to {len(cells)} or fewer."
         )
     if name in schema.periodic and len(cells) * cells.step != extent:
         raise SpecError(
             f"periodic: {name} can wrap around only if the region holds all its {extent} cells, at "
-            f"a step that divides them, but region.{name} is {window}. Drop one of the two."
+            f"a step that divides them, but region.{name} is {region}. Drop one of the two."
         )
     # Without a crop there is nothing to shift.
     is_cropped = name in schema.crop if isinstance(schema.crop, dict) else schema.crop is not None

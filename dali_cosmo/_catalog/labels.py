@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.scan import Group
 from dali_cosmo._errors import DataError, SpecError, brief
-from dali_cosmo._native.memory import Array
-from dali_cosmo._spec.schema import Label
-from dali_cosmo._steps import apply_all
+from dali_cosmo._spec.schema import LabelKeys
+from dali_cosmo._spec.steps import apply_all
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +19,7 @@ class LabelTable:
 
 
 def raw_rows(
-    name: str, label: Label, groups: Sequence[Group], rows: Sequence[int], has_rows: bool
+    name: str, label: LabelKeys, groups: Sequence[Group], rows: Sequence[int], has_rows: bool
 ) -> list[Array]:
     """For each group, an array with a row per sample, in the stored type."""
     tables = []
@@ -56,7 +56,9 @@ def is_kept(keep: Sequence[float], values: Array) -> Array:
     return np.asarray(((low <= values) & (values <= high)).all(tuple(range(1, values.ndim))))
 
 
-def finish(name: str, label: Label, groups: Sequence[Group], kept: Sequence[Array]) -> LabelTable:
+def finish(
+    name: str, label: LabelKeys, groups: Sequence[Group], kept: Sequence[Array]
+) -> LabelTable:
     """The table of one label, from each group's kept rows."""
     if label.bin or label.classes:
         kept = [_classes(name, label, g, rows) for g, rows in zip(groups, kept, strict=True)]
@@ -86,7 +88,7 @@ def finish(name: str, label: Label, groups: Sequence[Group], kept: Sequence[Arra
     return LabelTable(delivered, num_classes)
 
 
-def _classes(name: str, label: Label, group: Group, values: Array) -> Array:
+def _classes(name: str, label: LabelKeys, group: Group, values: Array) -> Array:
     where = f"{group.labels[name][0][0]} in {group.path}"
     if label.bin is None:
         known = _comparable(label.classes or [], values)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import gzip
 import json
 import time
@@ -13,21 +14,20 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
+from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.scan import Group, Request, Scan, scan_file
-from dali_cosmo._hdf5.files import Stamp
-from dali_cosmo._hdf5.handles import forget_changed_files
-from dali_cosmo._hdf5.saved import cache_path, save_atomically
-from dali_cosmo._hdf5.storage import Storage
-from dali_cosmo._native.memory import Array
+from dali_cosmo._formats.files import Stamp
+from dali_cosmo._formats.filters import Filter
+from dali_cosmo._formats.saved import cache_path, save_atomically
+from dali_cosmo._formats.stored_array import StoredArray
 
-_VERSION = 1
+_VERSION = 2
 _MANY_FILES = 50
 _SLOW_SECONDS = 5
 
 
 def scan_files(paths: list[str], request: Request, show_progress: bool) -> list[list[Group]]:
     """The groups of each file."""
-    forget_changed_files()
     store = cache_path("catalogues", paths[0], request)
     saved = _load(store) if store else {}
     scans = {path: saved[path] for path in paths if path in saved and _is_current(saved[path])}
@@ -53,7 +53,7 @@ def _save(store: Path, scans: dict[str, Scan]) -> None:
     def encode(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return [value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]
-        return value.to_json() if isinstance(value, Storage) else vars(value)
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
     text = json.dumps({"version": _VERSION, "scans": scans}, default=encode)
     save_atomically(store, lambda file: file.write(gzip.compress(text.encode(), 1)))
@@ -73,12 +73,26 @@ def _load(store: Path) -> dict[str, Scan]:
 def _group(saved: dict[str, Any]) -> Group:
     return Group(
         saved["path"],
-        {name: list(map(Storage.from_json, parts)) for name, parts in saved["fields"].items()},
+        {name: list(map(_stored_array, parts)) for name, parts in saved["fields"].items()},
         {
             name: [(source, _array(*values)) for source, values in parts]
             for name, parts in saved["labels"].items()
         },
     )
+
+
+def _stored_array(saved: dict[str, Any]) -> StoredArray:
+    rebuilt: dict[str, Any] = {
+        "shape": tuple(saved["shape"]),
+        "chunks": tuple(saved["chunks"]),
+        "filters": tuple(Filter(code, name, tuple(rest)) for code, name, rest in saved["filters"]),
+        "sources": tuple(map(_stored_array, saved["sources"])),
+    }
+    for key in ("stamps", "other_stamps"):
+        rebuilt[key] = tuple(Stamp(*stamp) for stamp in saved[key])
+    for key in ("chunk_table", "mappings"):
+        rebuilt[key] = saved[key] and _array(*saved[key])
+    return StoredArray(**{**saved, **rebuilt})
 
 
 def _array(typestr: str, shape: list[int], text: str) -> Array:

@@ -1,8 +1,6 @@
-"""Looks into one file: its groups of samples, their storage and their raw labels."""
+"""Looks into one file: its groups of samples, their arrays and their raw labels."""
 
 import dataclasses
-import functools
-import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,11 +8,20 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from dali_cosmo._arrays import Array
 from dali_cosmo._errors import in_units, suggest
-from dali_cosmo._hdf5.files import H5PY_ERRORS, Stamp, Unreadable, explained, find, walk, with_file
-from dali_cosmo._hdf5.reader import Reader
-from dali_cosmo._hdf5.storage import Storage, describe
-from dali_cosmo._native.memory import Array
+from dali_cosmo._formats import through_h5py
+from dali_cosmo._formats.describe import describe
+from dali_cosmo._formats.files import (
+    H5PY_ERRORS,
+    Stamp,
+    Unreadable,
+    explained,
+    find,
+    walk,
+    with_file,
+)
+from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.paths import natural_order
 from dali_cosmo._spec.schema import PLACEHOLDER, Schema
 from dali_cosmo._spec.values import listed
@@ -43,7 +50,7 @@ class Group:
     """The samples of one file, or of one match in it."""
 
     path: str
-    fields: dict[str, list[Storage]]
+    fields: dict[str, list[StoredArray]]
     labels: dict[str, list[tuple[str, Array]]]  # where each part came from, and its values
 
 
@@ -57,7 +64,7 @@ def scan_file(path: str, request: Request) -> Scan:
         stamps = [Stamp.of(path)]
         matches = _matches(file, request.match)
         groups = [_scan_group(file, request, captures, stamps) for captures in matches]
-        datasets = [storage.name for g in groups for storage in next(iter(g.fields.values()))[:1]]
+        datasets = [array.name for g in groups for array in next(iter(g.fields.values()))[:1]]
         if len(set(datasets)) < len(datasets):
             repeated = max(set(datasets), key=datasets.count)
             raise Unreadable(
@@ -85,8 +92,8 @@ def _scan_group(
     def filled(template: str) -> str:
         return PLACEHOLDER.sub(lambda hole: captures[hole[1]], template)
 
-    def storage(template: str) -> Storage:
-        found: Storage = _naming(filled(template), functools.partial(describe, file))
+    def array(template: str, is_field: bool = True) -> StoredArray:
+        found: StoredArray = _naming(filled(template), lambda name: describe(file, name, is_field))
         stamps.extend((*found.stamps, *found.other_stamps))
         return found
 
@@ -94,12 +101,14 @@ def _scan_group(
         if kind == "capture":
             return f"capture {source}", _as_number(captures[source], f"capture {source}")
         if kind == "dataset":
-            return filled(source), _naming(filled(source), lambda _: _whole(storage(source)))
+            return filled(source), _naming(
+                filled(source), lambda _: _whole(file, array(source, False))
+            )
         return filled(source), _naming(filled(source), lambda name: _attribute(file, name, stamps))
 
     return Group(
         file.filename,
-        {name: [storage(path) for path in paths] for name, paths in request.fields.items()},
+        {name: [array(path) for path in paths] for name, paths in request.fields.items()},
         {
             name: [label(kind, s) for s in sources]
             for name, (kind, sources) in request.labels.items()
@@ -116,19 +125,16 @@ def _naming(name: str, read: Callable[[str], Any]) -> Any:
         raise Unreadable(f"{name} {explained(error)}") from None
 
 
-def _whole(storage: Storage) -> Array:
-    if storage.nbytes > _MAX_LABEL_BYTES:
+def _whole(file: h5py.File, array: StoredArray) -> Array:
+    if array.nbytes > _MAX_LABEL_BYTES:
         raise Unreadable(
-            f"{storage.name} holds {in_units(storage.nbytes)}, too much for a label. "
-            "Make it a field."
+            f"{array.name} holds {in_units(array.nbytes)}, too much for a label. Make it a field."
         )
-    values = np.empty(storage.shape, storage.dtype.newbyteorder("="))
-    if math.prod(storage.shape):
-        try:
-            Reader(mmap=False).read(storage, tuple(map(range, storage.shape)), values)
-        except Unreadable as error:
-            raise Unreadable(f"{storage.name}: {error}") from None
-    return values
+    values = np.empty(array.shape, array.dtype)
+    if values.size:
+        through_h5py.read(array, file[array.name], list(map(range, array.shape)), values)
+        array.stamps[0].check()
+    return values.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def _attribute(file: h5py.File, path: str, stamps: list[Stamp]) -> Array:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from dali_cosmo import _random
+from dali_cosmo._arrays import Array
 from dali_cosmo._errors import SpecError
-from dali_cosmo._native.memory import Array
+from dali_cosmo._plan import streams
 from dali_cosmo._spec.schema import Select
 
 
@@ -19,7 +19,7 @@ def selected(members: Array, select: Select | None, key: str) -> Array:
         )
     if select.first:
         return members[: select.first]
-    return members[sorted(given) if select.rows else _random.chosen("select", given, len(members))]
+    return members[sorted(given) if select.rows else streams.chosen("select", given, len(members))]
 
 
 def carved(members: Array, units: Array, by: str, fractions: dict[str, float], split: str) -> Array:
@@ -36,5 +36,5 @@ def carved(members: Array, units: Array, by: str, fractions: dict[str, float], s
     start = sum(list(sizes.values())[: list(sizes).index(split)])
     is_in = np.zeros(count, bool)
     positions = np.arange(start, start + sizes[split])
-    is_in[_random.shuffled(_random.key("splits"), positions, count)] = True
+    is_in[streams.shuffled(streams.key("splits"), positions, count)] = True
     return np.asarray(members[is_in[unit_of_member]])

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dali_cosmo._cli.terminal import say, show_json, show_table, track
-from dali_cosmo._loading.assembly import Assembly
-from dali_cosmo._loading.source import Source
+from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._spec.spec import Spec
 
@@ -21,14 +20,13 @@ _LEAST_BATCHES = 8  # well above what is read ahead
 @contextlib.contextmanager
 def _feed_only(assembly: Assembly) -> Iterator[Step]:
     stream = assembly.stream(assembly.plan.cursors(Cursor(0, 0)))
-    batches = iter(stream.next, None)
-    yield lambda: next(batches).release()
+    yield stream.next
 
 
 @contextlib.contextmanager
 def _through_dali(assembly: Assembly) -> Iterator[Step]:
-    source = Source(assembly.graph, assembly.stream(assembly.plan.cursors(Cursor(0, 0))))
-    pipeline = source.build_pipeline()
+    stream = assembly.stream(assembly.plan.cursors(Cursor(0, 0)))
+    pipeline = assembly.graph.with_callback(stream.next_arrays)
     try:
         yield pipeline.run
     finally:
@@ -46,7 +44,7 @@ def run(
     whole = Assembly(spec, batch_size, options)
     stages = {"reading": (_feed_only, "dali" if whole.gpu is None else whole.engine)}
     if whole.gpu is None:
-        stages |= {"transforming": (_feed_only, "fused"), "DALI's copy": (_through_dali, "fused")}
+        stages["transforming"] = _feed_only, "fused"
     else:
         stages["transfer and transforms on the GPU"] = _through_dali, whole.engine
     rates = {}
@@ -85,7 +83,7 @@ def _rates(assembly: Assembly, step: Step, seconds: float) -> dict[str, float]:
 
 
 def _advice(limit: str, assembly: Assembly) -> str:
-    storages = list(assembly.catalog.storages())
+    arrays = assembly.catalog.arrays
     if max(slot.nbytes for slot in assembly.outputs) * assembly.options.batch_size < 2**20:
         return "Batches this small cost mostly overhead; a larger --batch-size is faster."
     if limit != "reading":
@@ -94,11 +92,11 @@ def _advice(limit: str, assembly: Assembly) -> str:
         return "A smaller crop, fewer channels or fewer steps would help."
     if assembly.options.cache == "ram":
         return "The first epoch fills the cache: time it for longer, with --seconds."
-    if slow := next((each for each in storages if each.route.name == "h5py"), None):
+    if slow := next((each for each in arrays if each.route.name == "h5py"), None):
         return f"{slow.name} goes through h5py, on one core ({slow.route.reason}). Try --cache ram."
-    if any(storage.filters for storage in storages):
+    if any(array.filters for array in arrays):
         return "The data is compressed. Try --cache ram, or more cores."
-    return "On a shared file system, try --cache ram, --cache FOLDER, or more --threads."
+    return "On a shared file system, try --cache ram or --cache FOLDER."
 
 
 def _show(report: dict[str, Any]) -> None:

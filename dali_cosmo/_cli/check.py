@@ -7,7 +7,7 @@ from dali_cosmo._cli import hazards
 from dali_cosmo._cli.health import examine
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table
 from dali_cosmo._errors import in_units
-from dali_cosmo._loading.assembly import Assembly
+from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._spec.spec import Spec, schema_of
 
 
@@ -48,7 +48,7 @@ def _summary(assembly: Assembly) -> dict[str, Any]:
         "epoch_size": plan.size,
         "steps": plan.steps_from(0),
         "host_bytes": assembly.host_bytes,
-        "read_paths": sorted({": ".join(storage.route) for storage in catalog.storages()}),
+        "read_paths": sorted({": ".join(array.route) for array in catalog.arrays}),
         "batch": {
             slot.name: {"shape": [plan.batch_size, *slot.shape], "dtype": slot.dtype.name}
             for slot in assembly.outputs

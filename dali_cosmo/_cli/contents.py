@@ -12,9 +12,9 @@ import numpy as np
 
 from dali_cosmo._cli.terminal import track
 from dali_cosmo._errors import DataError
-from dali_cosmo._hdf5.files import H5PY_ERRORS, Unreadable, explained, walk, with_file
-from dali_cosmo._hdf5.filters import filters_of
-from dali_cosmo._hdf5.storage import describe
+from dali_cosmo._formats.describe import describe
+from dali_cosmo._formats.files import H5PY_ERRORS, Unreadable, explained, walk, with_file
+from dali_cosmo._formats.filters import filters_of
 from dali_cosmo._spec.paths import find_files, natural_order
 
 NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?)")

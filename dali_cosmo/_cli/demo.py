@@ -8,11 +8,11 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from dali_cosmo._arrays import Array
 from dali_cosmo._cli.terminal import say, track
 from dali_cosmo._errors import DataError, SpecError
-from dali_cosmo._loading.plain import pipeline
-from dali_cosmo._loading.samples import Samples
-from dali_cosmo._native.memory import Array
+from dali_cosmo._loader.plain import pipeline
+from dali_cosmo._loader.samples import Samples
 
 _SHARDS, _SIDE, _CROP, _BATCH_SIZE, _EPOCHS = (24, 16, 24), 48, 32, 8, 25
 _SPEC = f"""\
@@ -62,7 +62,8 @@ def _counts(slope: float, random: np.random.Generator) -> Array:
 
 def _stream(spec: Path) -> None:
     samples = Samples(spec)
-    pipe = pipeline(spec, _BATCH_SIZE, outputs=["x", "index", "origin", "symmetry"], num_shards=1)
+    outputs = ["x", "index", "origin", "symmetry"]
+    pipe = pipeline(spec, _BATCH_SIZE, outputs=outputs, num_shards=1, engine="dali")
     batch = [np.array(output.as_cpu().as_array()) for output in pipe.run()]
     for cube, index, origin, matrix in zip(*batch, strict=True):
         if not np.allclose(cube, _by_hand(samples, index, origin, matrix), rtol=1e-5):

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.field import FieldForm
+from dali_cosmo._catalog.field import Field
 from dali_cosmo._cli.moments import Moments
 from dali_cosmo._cli.terminal import track
 from dali_cosmo._cli.values import Blocks, measure
 from dali_cosmo._errors import DataError
-from dali_cosmo._native.memory import Array
 
 _BLOCKS_IN_A_GLANCE = 24
 _FLOAT16 = np.finfo(np.float16)
@@ -35,27 +35,27 @@ class _Summary(NamedTuple):
 
 def examine(catalog: Catalog, is_deep: bool) -> Health:
     health = Health()
-    for form in catalog.fields.values():
-        _examine_field(catalog, form, is_deep, health)
+    for field in catalog.fields.values():
+        _examine_field(catalog, field, is_deep, health)
     for name, table in catalog.labels.items():
         bad = np.flatnonzero(~np.isfinite(table.values).reshape(len(catalog), -1).all(1))
         _note_not_finite(catalog, name, bad.tolist(), health)
     return health
 
 
-def _summarise(form: FieldForm, values: Array) -> _Summary:
+def _summarise(field: Field, values: Array) -> _Summary:
     moments = Moments.of(values)
-    limit = float(_FLOAT16.max) if form.dtype == np.float16 else _FLOAT32_MAX
+    limit = float(_FLOAT16.max) if field.dtype == np.float16 else _FLOAT32_MAX
     largest = max(moments.high.max(), -moments.low.min())
     return _Summary(moments, not moments.others.any() and largest <= limit)
 
 
-def _examine_field(catalog: Catalog, form: FieldForm, is_deep: bool, health: Health) -> None:
-    blocks = Blocks(catalog, form)
+def _examine_field(catalog: Catalog, field: Field, is_deep: bool, health: Health) -> None:
+    blocks = Blocks(catalog, field)
     count = len(blocks) if is_deep else min(len(blocks), _BLOCKS_IN_A_GLANCE)
     total: Moments | None = None
     bad: dict[int, None] = {}
-    results = measure(catalog, blocks.spread(count), functools.partial(_summarise, form))
+    results = measure(blocks.spread(count), functools.partial(_summarise, field))
     for block, result in track(results, "Reading", count):
         if isinstance(result, DataError):
             health.unreadable.setdefault(block.index, str(result))
@@ -63,9 +63,9 @@ def _examine_field(catalog: Catalog, form: FieldForm, is_deep: bool, health: Hea
         total = result.moments.merged(total)
         if not result.is_finite:
             bad[block.index] = None
-    _note_not_finite(catalog, form.name, list(bad), health)
-    if total is not None and form.dtype.kind == "f":
-        health.warnings += _float16_losses(form, total)
+    _note_not_finite(catalog, field.name, list(bad), health)
+    if total is not None and field.dtype.kind == "f":
+        health.warnings += _float16_losses(field, total)
 
 
 def _note_not_finite(catalog: Catalog, name: str, indices: list[int], health: Health) -> None:
@@ -83,8 +83,8 @@ def _note_not_finite(catalog: Catalog, name: str, indices: list[int], health: He
         )
 
 
-def _float16_losses(form: FieldForm, total: Moments) -> Iterator[str]:
-    is_float16 = form.dtype == np.float16
+def _float16_losses(field: Field, total: Moments) -> Iterator[str]:
+    is_float16 = field.dtype == np.float16
     largest = np.maximum(total.high, -total.low)
     losses = {
         "overflow": largest > float(_FLOAT16.max),
@@ -92,12 +92,12 @@ def _float16_losses(form: FieldForm, total: Moments) -> Iterator[str]:
         "blur, varying by too little for their size": (total.std > 0)
         & (total.std < 8 * float(_FLOAT16.eps) * abs(total.mean)),
     }
-    if is_float16 and form.window_dtype.kind in "iu" and not form.steps:
+    if is_float16 and field.window_dtype.kind in "iu" and not field.steps:
         losses[f"be rounded above {_LAST_WHOLE_FLOAT16}"] = largest > _LAST_WHOLE_FLOAT16
     for loss, is_lost in losses.items():
         if is_lost.any():
             yield (
-                f"{form.name}: in float16{'' if is_float16 else ', as under mixed precision'}, the "
-                f"values of channels {np.flatnonzero(is_lost).tolist()} would {loss} (they reach "
-                f"{largest[is_lost].max():.3g}). Normalise them: see `dali-cosmo stats`."
+                f"{field.name}: in float16{'' if is_float16 else ', as under mixed precision'}, "
+                f"the values of channels {np.flatnonzero(is_lost).tolist()} would {loss} (they "
+                f"reach {largest[is_lost].max():.3g}). Normalise them: see `dali-cosmo stats`."
             )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dali_cosmo._native.memory import Array
+from dali_cosmo._arrays import Array
 
 
 class Moments(NamedTuple):

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.field import FieldForm
+from dali_cosmo._catalog.field import Field
 from dali_cosmo._cli.terminal import printable, say
 from dali_cosmo._cli.values import read_window
 from dali_cosmo._errors import SpecError
-from dali_cosmo._feed.feed import Batch
-from dali_cosmo._feed.windows import Place
-from dali_cosmo._hdf5.reader import Reader
-from dali_cosmo._loading.assembly import Assembly
-from dali_cosmo._native.memory import Array
+from dali_cosmo._loader.assembly import Assembly
+from dali_cosmo._loader.feed import Batch
 from dali_cosmo._plan.plan import Cursor
+from dali_cosmo._read.reader import Reader
+from dali_cosmo._read.windows import Windows
 
 try:
     import matplotlib
@@ -39,13 +39,13 @@ def run(spec: Path, output: Path, samples: int, split: str) -> None:
     output = output if output.suffix else output.with_suffix(".png")
     options = {"split": split, "train": True, "num_shards": 1, "device": "cpu"}
     assembly = Assembly(spec, 1, options)
-    catalog, reader = assembly.catalog, Reader()
+    catalog, reader = assembly.catalog, assembly.feed.reader
     stream = assembly.stream(itertools.islice(assembly.plan.cursors(Cursor(0, 0)), samples))
     columns = [
         [
-            (form, panel)
-            for form in catalog.fields.values()
-            for panel in _panels(catalog, reader, form, batch)
+            (field, panel)
+            for field in catalog.fields.values()
+            for panel in _panels(catalog, reader, field, batch)
         ]
         for batch in iter(stream.next, None)
     ]
@@ -54,8 +54,8 @@ def run(spec: Path, output: Path, samples: int, split: str) -> None:
         figure = Figure((4 * samples, _row_height(catalog) * len(columns[0])), layout="constrained")
         grid = figure.subplots(len(columns[0]), samples, squeeze=False)
         for column, panels in zip(grid.T, columns, strict=True):
-            for axes, (form, panel) in zip(column, panels, strict=True):
-                _draw(axes, form, catalog.geometry.names, panel)
+            for axes, (field, panel) in zip(column, panels, strict=True):
+                _draw(axes, field, catalog.geometry.names, panel)
         try:
             figure.savefig(output, dpi=100)
         except ValueError as error:
@@ -68,20 +68,21 @@ def _row_height(catalog: Catalog) -> float:
     return 1.1 + 2.2 * max(0.3, shorter / longer)
 
 
-def _panels(catalog: Catalog, reader: Reader, form: FieldForm, batch: Batch) -> list[_Panel]:
+def _panels(catalog: Catalog, reader: Reader, field: Field, batch: Batch) -> list[_Panel]:
     geometry, draws = catalog.geometry, batch.draws
-    index, symmetry = int(draws.index[0]), geometry.group[draws.symmetry[0]]
-    place = Place(*catalog.find(index), draws.corner[0].tolist())
-    stored = read_window(reader, form, geometry, place)
-    delivered = batch.arrays[form.name][0].reshape(form.shape(geometry, form.full_layout))
-    delivered = delivered.transpose([form.full_layout.index(a) for a in "c" + geometry.names])
+    index, symmetry = int(draws.index[0]), geometry.symmetries[draws.symmetry[0]]
+    stored = read_window(Windows(field, catalog, reader, 1), draws)
+    delivered = batch.arrays[field.name][0].reshape(
+        field.sizes(field.full_layout, len(field.picks))
+    )
+    delivered = delivered.transpose([field.full_layout.index(a) for a in "c" + geometry.names])
     stored_cut, delivered_cut = {}, {}
     if len(geometry.axes) == 3:
         axis = int(np.argmin(delivered.shape[1:]))
         size = delivered.shape[1 + axis]
         delivered_cut[axis] = size // 2
         stored_cut[symmetry.sources[axis]] = range(size)[:: symmetry.signs[axis]][size // 2]
-    origin = tuple(axis.cells[at] for axis, at in zip(geometry.axes, place.corner, strict=True))
+    origin = tuple(axis.cells[at] for axis, at in zip(geometry.axes, draws.corner[0], strict=True))
     turned = ", ".join(
         "-" * (sign < 0) + geometry.names[a] for a, sign in zip(*symmetry, strict=True)
     )
@@ -106,14 +107,14 @@ def _short(path: str) -> str:
     return name if len(name) <= 36 else f"\u2026{name[-35:]}"
 
 
-def _draw(axes: Any, form: FieldForm, names: str, panel: _Panel) -> None:
-    title, plane = f"{printable(form.name)}: {panel.title}", panel.volume
+def _draw(axes: Any, field: Field, names: str, panel: _Panel) -> None:
+    title, plane = f"{printable(field.name)}: {panel.title}", panel.volume
     shown = [axis for axis in range(len(names)) if axis not in panel.cut]
     for axis, cell in panel.cut.items():
         title, plane = f"{title}; {names[axis]} = {cell}", plane.take(cell, 1 + axis)
     plane = plane.astype(np.float64)
     axes.set_title(title, fontsize=8)
-    values, meaning = _coloured(form, plane)
+    values, meaning = _coloured(field, plane)
     if len(shown) == 1:
         axes.plot(values)
         axes.set(xlabel=names, ylabel=meaning)
@@ -124,17 +125,17 @@ def _draw(axes: Any, form: FieldForm, names: str, panel: _Panel) -> None:
     image = axes.imshow(values.T, origin="lower", aspect="auto" if is_very_long else "equal")
     axes.set(xlabel=names[shown[0]], ylabel=names[shown[1]])
     axes.figure.colorbar(image, cax=axes.inset_axes([1.03, 0, 0.04, 1]), label=meaning)
-    for vector in form.vectors[:1]:
+    for vector in field.vectors[:1]:
         _draw_arrows(axes, plane[[vector.along[axis] for axis in shown]])
 
 
-def _coloured(form: FieldForm, plane: Array) -> tuple[Array, str]:
+def _coloured(field: Field, plane: Array) -> tuple[Array, str]:
     """The first channel that is no vector's component, or else the first vector's length."""
-    components = {channel for vector in form.vectors for channel in vector.along + vector.across}
+    components = {channel for vector in field.vectors for channel in vector.along + vector.across}
     for channel in range(len(plane)):
         if channel not in components:
             return plane[channel], f"channel {channel}"
-    first = form.vectors[0]
+    first = field.vectors[0]
     return np.linalg.norm(plane[[*first.along, *first.across]], axis=0), "length"
 
 

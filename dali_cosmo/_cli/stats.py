@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._catalog.catalog import Catalog, build_catalog
-from dali_cosmo._catalog.field import FieldForm
+from dali_cosmo._catalog.field import Field
 from dali_cosmo._cli.moments import Moments
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table, track
 from dali_cosmo._cli.values import Blocks, measure
@@ -19,14 +19,14 @@ _COLUMNS = ("mean", "std", "min", "max")
 
 def run(spec: Path, as_json: bool) -> None:
     keys = schema_of(spec).model_dump(exclude_defaults=True)
-    for field in keys["fields"].values():
-        steps = field.setdefault("normalize", [])
+    for own in keys["fields"].values():
+        steps = own.setdefault("normalize", [])
         if steps and isinstance(steps[-1], dict) and "standardize" in steps[-1]:
             steps.pop()  # the new step takes its place
     catalog = build_catalog(schema_of(keys), "train")
     report = {
-        name: _field_report(catalog, form, keys["fields"][name]["normalize"])
-        for name, form in catalog.fields.items()
+        name: _field_report(catalog, field, keys["fields"][name]["normalize"])
+        for name, field in catalog.fields.items()
     }
     if as_json:
         show_json(report)
@@ -47,30 +47,32 @@ def _flow(steps: list[Any]) -> str:
     return to_yaml(steps, on_one_line=True).strip()
 
 
-def _field_report(catalog: Catalog, form: FieldForm, steps: list[Any]) -> dict[str, Any]:
-    blocks = Blocks(catalog, form)
+def _field_report(catalog: Catalog, field: Field, steps: list[Any]) -> dict[str, Any]:
+    blocks = Blocks(catalog, field)
     total: Moments | None = None
-    results = measure(catalog, blocks.spread(len(blocks)), Moments.of)
+    results = measure(blocks.spread(len(blocks)), Moments.of)
     for _, result in track(results, "Measuring", len(blocks)):
         if isinstance(result, DataError):
             raise result
         total = result.merged(total)
     assert total is not None
     if total.others.any():
-        complain("Warning", f"{form.name}: {total.others.sum():,} NaN or infinite values left out.")
+        complain(
+            "Warning", f"{field.name}: {total.others.sum():,} NaN or infinite values left out."
+        )
     if flat := np.flatnonzero(total.std == 0).tolist():
-        complain("Warning", f"{form.name}: channels {flat} do not vary, so the step has std 1.")
+        complain("Warning", f"{field.name}: channels {flat} do not vary, so the step has std 1.")
     found = total.mean, total.std, total.low, total.high
     return {
         **{key: values.tolist() for key, values in zip(_COLUMNS, found, strict=True)},
         "not_finite": total.others.tolist(),
-        "normalize": [*steps, {"standardize": _standardizing(form, total)}],
+        "normalize": [*steps, {"standardize": _standardizing(field, total)}],
     }
 
 
-def _standardizing(form: FieldForm, total: Moments) -> dict[str, Any]:
+def _standardizing(field: Field, total: Moments) -> dict[str, Any]:
     mean, std = total.mean.copy(), total.std
-    for vector in form.vectors:
+    for vector in field.vectors:
         channels = [*vector.along, *vector.across]
         std[channels] = np.sqrt(np.mean(std[channels] ** 2 + mean[channels] ** 2))
         mean[channels] = 0

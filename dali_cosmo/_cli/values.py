@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -10,53 +11,53 @@ from typing import TypeVar
 
 import numpy as np
 
-from dali_cosmo import _ranks
+from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.field import FieldForm
-from dali_cosmo._catalog.geometry import Geometry
+from dali_cosmo._catalog.field import Field
 from dali_cosmo._errors import DataError
-from dali_cosmo._feed.windows import Place, WindowReader
-from dali_cosmo._feed.workers import Workers
-from dali_cosmo._hdf5.reader import Reader
-from dali_cosmo._native.memory import Array
-from dali_cosmo._steps import DivideByMean, apply_all
+from dali_cosmo._loader import ranks
+from dali_cosmo._plan.plan import Draws
+from dali_cosmo._read.reader import Reader
+from dali_cosmo._read.windows import Windows
+from dali_cosmo._spec.steps import apply_all
 
 Result = TypeVar("Result")
 
 _BLOCK_VALUES = 2**22
 
 
-def read_window(reader: Reader, form: FieldForm, geometry: Geometry, place: Place) -> Array:
+def read_window(windows: Windows, draws: Draws) -> Array:
     """The delivered channels as stored, with the axes (c, x, y, z)."""
-    windows = WindowReader(form, geometry, reader, Workers(0), 1)
-    window = np.empty(windows.shape, form.window_dtype)
-    windows.read(place, window)
-    order = [form.window_axes.index(axis) for axis in "c" + geometry.names]
-    return window.transpose(order)[list(form.picks)]
+    field = windows.field
+    order = [field.window_axes.index(axis) for axis in "c" + field.geometry.names]
+    return windows.one(draws).transpose(order)[list(field.picks)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Block:
     index: int
-    field: FieldForm
-    geometry: Geometry
+    windows: Windows
     corner: tuple[int, ...]
 
 
 class Blocks:
     """Blocks that cover the region of each sample once."""
 
-    def __init__(self, catalog: Catalog, field: FieldForm) -> None:
-        self._field, self._samples = field, len(catalog)
+    def __init__(self, catalog: Catalog, field: Field) -> None:
+        self._samples, reader = len(catalog), Reader(catalog.arrays, _threads())
         sizes, axes = _block_sizes(catalog, field), catalog.geometry.axes
+
+        @functools.cache
+        def windows(*crops: int) -> Windows:
+            cropped = field.cropped(dict(zip(catalog.geometry.names, crops, strict=True)))
+            return Windows(cropped, catalog, reader, reader.workers)
+
         self._pieces = []
         starts = (range(0, len(axis.cells), sizes[axis.name]) for axis in axes)
         for corner in itertools.product(*starts):
-            fitted = tuple(
-                axis._replace(crop=min(sizes[axis.name], len(axis.cells) - at))
-                for axis, at in zip(axes, corner, strict=True)
-            )
-            self._pieces.append((dataclasses.replace(catalog.geometry, axes=fitted), corner))
+            left = zip(axes, corner, strict=True)
+            crops = (min(sizes[axis.name], len(axis.cells) - at) for axis, at in left)
+            self._pieces.append((windows(*crops), corner))
 
     def __len__(self) -> int:
         return self._samples * len(self._pieces)
@@ -65,36 +66,39 @@ class Blocks:
         """So many of them, evenly spaced."""
         for number in range(count):
             sample, piece = divmod(number * len(self) // count, len(self._pieces))
-            yield Block(sample, self._field, *self._pieces[piece])
+            yield Block(sample, *self._pieces[piece])
 
 
-def _block_sizes(catalog: Catalog, field: FieldForm) -> dict[str, int]:
+def _block_sizes(catalog: Catalog, field: Field) -> dict[str, int]:
     axes = catalog.geometry.axes
-    if any(isinstance(step, DivideByMean) for step in field.steps):
+    if field.divides_by_mean:
         return {axis.name: axis.crop for axis in axes}  # the mean is that of a crop
     sizes = {axis.name: len(axis.cells) for axis in axes}
-    storage = catalog.groups[0].fields[field.name][0]
+    array = catalog.arrays[field.arrays[0, 0]]
     for name in field.window_space:
-        chunk = storage.chunks[field.stored_axes.index(name)] if storage.chunks else 1
+        chunk = array.chunks[field.stored_axes.index(name)] if array.chunks else 1
         layer = field.window_channels * math.prod(sizes.values()) // sizes[name]
         sizes[name] = min(sizes[name], max(1, _BLOCK_VALUES // (layer * chunk)) * chunk)
     return sizes
 
 
+def _threads() -> int:
+    return ranks.default_threads(ranks.Rank(0, 1, ranks.ALONE))
+
+
 def measure(
-    catalog: Catalog, blocks: Iterator[Block], summarise: Callable[[Array], Result]
+    blocks: Iterator[Block], summarise: Callable[[Array], Result]
 ) -> Iterator[tuple[Block, Result | DataError]]:
     """`summarise` takes a block's normalised values, with a row per channel."""
-    reader, threads = Reader(), _ranks.default_threads(_ranks.Rank(0, 1, _ranks.ALONE))
+    threads = _threads()
 
     def work(block: Block) -> tuple[Block, Result | DataError]:
-        place = Place(*catalog.find(block.index), block.corner)
         try:
-            window = read_window(reader, block.field, block.geometry, place)
+            window = read_window(block.windows, Draws.one(block.index, block.corner))
         except DataError as error:
             return block, error
         as_one_sample = np.ascontiguousarray(window).reshape(len(window), -1).T[None]
-        return block, summarise(apply_all(block.field.steps, as_one_sample)[0].T)
+        return block, summarise(apply_all(block.windows.field.steps, as_one_sample)[0].T)
 
     with ThreadPoolExecutor(threads) as pool:
         running: collections.deque[Future[tuple[Block, Result | DataError]]] = collections.deque()

@@ -27,6 +27,7 @@ def _cache_folder() -> Path | None:
 
 
 _CACHE_FOLDER = _cache_folder()
+_CALLABLE: list[Any] = []  # their code must outlive every address given out
 
 
 def helper(function: Function) -> Function:
@@ -38,18 +39,30 @@ def helper(function: Function) -> Function:
 
 def kernel(function: Function) -> Function:
     """Compile, on first use, a function that Python calls and that runs without the GIL."""
-    compiled = numba.njit(function, no_cfunc_wrapper=True, **_OPTIONS)
-    if _CACHE_FOLDER is not None:
-        _cache_in(_CACHE_FOLDER, compiled)
-    return cast(Function, compiled)
+    return cast(Function, _kept_on_disk(numba.njit(function, no_cfunc_wrapper=True, **_OPTIONS)))
 
 
-def _cache_in(folder: Path, compiled: Any) -> None:
+def compile_for_call(function: Callable[..., int]) -> int:
+    """Compile a function of integers now, and give the address at which kernels can `call` it.
+
+    A kernel is compiled again with all that it calls by name, so this keeps large parts apart.
+    If the function raises, the caller gets 0.
+    """
+    arguments = (numba.int64,) * function.__code__.co_argcount
+    compiled = _kept_on_disk(numba.njit(function, **_OPTIONS))
+    compiled.compile(numba.int64(*arguments))
+    _CALLABLE.append(compiled)
+    return int(numba.types.CompileResultWAP(compiled.overloads[arguments]).address)
+
+
+def _kept_on_disk(compiled: Any) -> Any:
+    if (folder := _CACHE_FOLDER) is None:
+        return compiled
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
         compiled.enable_caching()
     except RuntimeError:  # nowhere to write: compile in every process
-        return
+        return compiled
     finally:
         numba.config.CACHE_DIR = users_folder
     save = compiled._cache.save_overload
@@ -61,3 +74,4 @@ def _cache_in(folder: Path, compiled: Any) -> None:
             save(*overload)
 
     compiled._cache.save_overload = save_in_turn
+    return compiled

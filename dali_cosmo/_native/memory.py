@@ -1,7 +1,6 @@
 """Raw memory access for kernels. Addresses and strides are in bytes.
 
 Kernels take addresses, not arrays, so that one compiled version serves every rank and layout.
-Callers take them from NumPy views, whose construction has checked the bounds.
 """
 
 from typing import Any
@@ -11,30 +10,16 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic as _intrinsic
-from numpy.typing import NDArray
 
-from dali_cosmo._native.jit import helper, kernel
+from dali_cosmo._arrays import LINE, Array
+from dali_cosmo._native.jit import helper
 
-Array = NDArray[Any]
-
-LINE = 64
 _RUNS_AHEAD = 16
 SHORT_RUN = 2048  # the hardware does not foresee runs up to this long that lie far apart
-_LARGER_THAN_CACHE = 2**21
 
 
 def intrinsic(definition: Any) -> Any:
     return _intrinsic(definition)
-
-
-def address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
-def aligned_bytes(size: int, alignment: int = LINE) -> Array:
-    raw = np.empty(size + alignment, np.uint8)
-    start = -address_of(raw) % alignment
-    return raw[start : start + size]
 
 
 @intrinsic
@@ -46,6 +31,29 @@ def pointer(_typing: Any, address: Any, like: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(result))
 
     return result(types.intp, like), generate
+
+
+@intrinsic
+def record_at(_typing: Any, address: Any, like: Any) -> Any:
+    """The record at `address`, of the same type as those in the array `like`."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(like.dtype))
+
+    return like.dtype(types.intp, like), generate
+
+
+@intrinsic
+def call(_typing: Any, address: Any, arguments: Any) -> Any:
+    """Call the C function at `address` with a tuple of integers, and give its 64-bit result."""
+
+    def generate(context: Any, builder: Any, _signature: Any, given: Any) -> Any:
+        pairs = zip(cgutils.unpack_tuple(builder, given[1]), arguments, strict=True)
+        values = [context.cast(builder, value, kind, types.int64) for value, kind in pairs]
+        kind = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * len(values))
+        return builder.call(builder.inttoptr(given[0], kind.as_pointer()), values)
+
+    return types.int64(types.intp, arguments), generate
 
 
 @intrinsic
@@ -129,82 +137,50 @@ def copy_runs(to: int, to_stride: int, start: int, stride: int, count: int, size
 
 
 @helper
-def _copy_scattered_runs(
-    to: int,
-    to_stride: int,
-    start: int,
-    stride: int,
-    count: int,
-    size: int,
-    next_start: int,
-    should_stream: bool,
-) -> None:
-    for i in range(count):
-        ahead = i + min(count, _RUNS_AHEAD)
-        prefetch((start if ahead < count else next_start - count * stride) + ahead * stride, size)
-        if should_stream:
-            stream(to + i * to_stride, start + i * stride, size)
-        else:
-            memcpy(to + i * to_stride, start + i * stride, size)
-
-
-@helper
-def offset_of(flat: int, shape: Array, strides: Array, axes: int) -> int:
+def _offset_of(flat: int, shape: Array, strides: Array, axes: int) -> int:
     """The offset of the element with this C-order number among the first `axes` axes."""
     offset = 0
     for axis in range(axes - 1, -1, -1):
-        offset += flat % shape[axis] * strides[axis]
-        flat //= shape[axis]
+        if shape[axis] > 1:
+            offset += flat % shape[axis] * strides[axis]
+            flat //= shape[axis]
     return offset
 
 
-@kernel
-def copy_box(
-    to: int, to_strides: Array, start: int, strides: Array, shape: Array, itemsize: int
+@helper
+def copy_strided(
+    to: int,
+    to_strides: Array,
+    start: int,
+    strides: Array,
+    shape: Array,
+    itemsize: int,
+    should_stream: bool,
 ) -> None:
     size, axis = itemsize, len(shape) - 1
-    while axis >= 0 and (shape[axis] == 1 or strides[axis] == to_strides[axis] == size):
+    while axis > 0 and (shape[axis] == 1 or strides[axis] == to_strides[axis] == size):
         size *= shape[axis]
         axis -= 1
-    if axis < 0:
-        memcpy(to, start, size)
-        return
     planes = 1
     for outer in range(axis):
         planes *= shape[outer]
     count, stride, to_stride = shape[axis], strides[axis], to_strides[axis]
     is_scattered = LINE <= size <= SHORT_RUN and stride > size + LINE
-    is_large = planes * count * size >= _LARGER_THAN_CACHE
-    should_stream = is_scattered and is_large and (to | to_stride | size) % LINE == 0
+    should_stream &= size > SHORT_RUN or (to | to_stride | size) % LINE == 0
     source = start
     for plane in range(planes):
-        target = to + offset_of(plane, shape, to_strides, axis)
-        following = start + offset_of(plane + 1, shape, strides, axis)
-        if is_scattered:
-            _copy_scattered_runs(
-                target, to_stride, source, stride, count, size, following, should_stream
-            )
+        target = to + _offset_of(plane, shape, to_strides, axis)
+        following = start + _offset_of(plane + 1, shape, strides, axis)
+        if is_scattered or should_stream:
+            for i in range(count):
+                if is_scattered:
+                    ahead = i + min(count, _RUNS_AHEAD)
+                    base = source if ahead < count else following - count * stride
+                    prefetch(base + ahead * stride, size)
+                if should_stream:
+                    stream(target + i * to_stride, source + i * stride, size)
+                else:
+                    memcpy(target + i * to_stride, source + i * stride, size)
         else:
             copy_runs(target, to_stride, source, stride, count, size)
         source = following
-    if should_stream:
-        finish_streaming()
-
-
-def integers(values: Any) -> Array:
-    return np.array(values, np.int64)
-
-
-def copy(target: Array, source: Array) -> None:
-    """`target[...] = source`, without the GIL."""
-    if target.dtype != source.dtype or target.shape != source.shape:
-        np.copyto(target, source, casting="unsafe")
-        return
-    copy_box(
-        address_of(target),
-        integers(target.strides),
-        address_of(source),
-        integers(source.strides),
-        integers(source.shape),
-        source.itemsize,
-    )

@@ -11,14 +11,14 @@ import dataclasses
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from dali_cosmo import _random
+from dali_cosmo._arrays import Array, integers
 from dali_cosmo._errors import SpecError
-from dali_cosmo._native.memory import Array
+from dali_cosmo._plan import streams
 
 Shuffle = Literal["global", "shard", False]
 
@@ -50,9 +50,15 @@ class Draws:
 
     index: Array
     corner: Array  # in cells of the region, a column per axis
-    symmetry: Array  # a place in the group
+    symmetry: Array  # a place in `Geometry.symmetries`
     dropped: dict[str, Array]
     valid: Array
+
+    @classmethod
+    def one(cls, index: int, corner: Sequence[int], symmetry: int = 0) -> "Draws":
+        return cls(
+            integers([index]), integers([corner]), integers([symmetry]), {}, np.ones(1, bool)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,15 +113,15 @@ class Plan(ABC):
         corners = np.zeros((len(positions), len(self.spans)), np.int64)
         for axis, span in enumerate(self.spans):
             if span.corners > 1:
-                key = _random.key("corner", axis, *purpose)
-                corners[:, axis] = _random.below(key, positions, span.corners)
+                key = streams.key("corner", axis, *purpose)
+                corners[:, axis] = streams.below(key, positions, span.corners)
         return corners
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingPlan(Plan):
     seed: int
-    group_size: int
+    num_symmetries: int
     dropout: dict[str, float]
     shuffle: Shuffle
     runs: Array  # lengths of the runs of samples that `shuffle="shard"` keeps together
@@ -145,9 +151,9 @@ class TrainingPlan(Plan):
         return Draws(
             index=self._samples(cursor, positions),
             corner=self._random_corners(positions, *when),
-            symmetry=_random.below(_random.key("symmetry", *when), positions, self.group_size),
+            symmetry=streams.below(streams.key("symmetry", *when), positions, self.num_symmetries),
             dropped={
-                name: _random.below(_random.key("drop", name, *when), positions, 2**53) < p * 2**53
+                name: streams.below(streams.key("drop", name, *when), positions, 2**53) < p * 2**53
                 for name, p in self.dropout.items()
             },
             valid=np.ones(self.batch_size, bool),
@@ -157,11 +163,11 @@ class TrainingPlan(Plan):
         if self.shuffle is False:
             return positions % self.num_samples
         if self.shuffle == "global":
-            key = _random.key("order", self.seed, cursor.epoch)
-            return _random.shuffled(key, positions, self.num_samples)
+            key = streams.key("order", self.seed, cursor.epoch)
+            return streams.shuffled(key, positions, self.num_samples)
         start, stop = (self.num_samples * (self.shard_id + i) // self.num_shards for i in (0, 1))
-        key = _random.key("shard order", self.seed, cursor.epoch, self.shard_id)
-        places = start + _random.shuffled(key, positions // self.num_shards, stop - start)
+        key = streams.key("shard order", self.seed, cursor.epoch, self.shard_id)
+        places = start + streams.shuffled(key, positions // self.num_shards, stop - start)
         ends, shifts = self._reordered_runs
         return np.asarray(places + shifts[ends.searchsorted(places, "right")])
 
@@ -169,7 +175,7 @@ class TrainingPlan(Plan):
     def _reordered_runs(self) -> tuple[Array, Array]:
         """With the runs in a seeded order: where each ends, and how far it has moved."""
         count = len(self.runs)
-        order = _random.shuffled(_random.key("files", self.seed), np.arange(count), count)
+        order = streams.shuffled(streams.key("files", self.seed), np.arange(count), count)
         ends = np.cumsum(self.runs[order])
         return ends, np.cumsum(self.runs)[order] - ends
 

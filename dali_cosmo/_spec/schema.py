@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 import pydantic
 
-from dali_cosmo import _steps
 from dali_cosmo._errors import SpecError, suggest
 from dali_cosmo._spec import values
+from dali_cosmo._spec.steps import Step, parse_step
 from dali_cosmo._spec.validation import Keys, Model
 from dali_cosmo._spec.values import SPACE, listed
 
@@ -24,15 +24,15 @@ class Normalized(Model):
     normalize: values.Steps = pydantic.Field(default_factory=list)
 
     @property
-    def steps(self) -> list[_steps.Step]:
-        return [_steps.parse(entry) for entry in self.normalize]
+    def steps(self) -> list[Step]:
+        return [parse_step(entry) for entry in self.normalize]
 
     def _integer_problems(self, dtype: str | None) -> Problems:
         if dtype and "int" in dtype and self.normalize:
             yield ("dtype",), f"{dtype} cannot hold normalised values. Drop `normalize` or `dtype`."
 
 
-class Field(Normalized):
+class FieldKeys(Normalized):
     dataset: values.InnerPaths
     axes: values.StoredAxes
     layout: values.DeliveredAxes | None = None
@@ -66,7 +66,7 @@ class Bin(Model):
     origin: values.BinOrigin = 0.0
 
 
-class Label(Normalized):
+class LabelKeys(Normalized):
     dataset: values.InnerPaths | None = None
     attribute: values.InnerPaths | None = None
     capture: values.InnerPaths | None = None
@@ -97,7 +97,7 @@ class Label(Normalized):
             yield ("bin",), "`bin` and `classes` both make class numbers. Keep one."
 
 
-class Symmetry(Model):
+class SymmetryKeys(Model):
     flip: values.AxisSet = ""
     permute: values.AxisSet = ""
     proper: bool = False
@@ -141,14 +141,14 @@ class Schema(Model):
     files: values.Files | None = None
     match: values.Regex | None = None
     splits: dict[str, Split] = pydantic.Field(default_factory=dict)
-    fields: Annotated[dict[str, Field], values.NotEmpty]
-    labels: dict[str, Label] = pydantic.Field(default_factory=dict)
-    region: Annotated[dict[values.SpaceAxis, values.Window], values.PerAxis] = pydantic.Field(
+    fields: Annotated[dict[str, FieldKeys], values.NotEmpty]
+    labels: dict[str, LabelKeys] = pydantic.Field(default_factory=dict)
+    region: Annotated[dict[values.SpaceAxis, values.RegionCells], values.PerAxis] = pydantic.Field(
         default_factory=dict
     )
     crop: values.Crop | None = None
     periodic: values.AxisSet = ""
-    symmetry: Symmetry = Symmetry()
+    symmetry: SymmetryKeys = SymmetryKeys()
     select: Select | None = None
     epoch_size: values.Count | None = None
 
@@ -179,7 +179,7 @@ class Schema(Model):
         """Whether this split is a fraction of the top-level files, or what fractions leave."""
         return name in self.fractions or (name == "train" and bool(self.fractions))
 
-    def layout(self, field: Field) -> str:
+    def layout(self, field: FieldKeys) -> str:
         if field.layout is not None:
             return field.layout
         joined = isinstance(field.dataset, list) and "c" not in field.axes

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dali_cosmo._errors import SpecError, brief, suggest
 from dali_cosmo._spec.paths import anchored
-from dali_cosmo._spec.schema import Field, Label, Schema
+from dali_cosmo._spec.schema import FieldKeys, LabelKeys, Schema
 from dali_cosmo._spec.validation import Locator, validate
 from dali_cosmo._spec.yaml_file import YamlFile, to_yaml
 
@@ -48,14 +48,14 @@ class Spec:
 
     def invert(self, name: str, array: Any) -> NDArray[np.float64]:
         """Undo the normalisation of a field or label, for one sample or a batch."""
-        parts: dict[str, Field | Label] = {**self._schema.fields, **self._schema.labels}
+        parts: dict[str, FieldKeys | LabelKeys] = {**self._schema.fields, **self._schema.labels}
         if name not in parts:
             raise SpecError(f"invert: {name!r} is no field or label. {suggest(name, parts)}")
         part = parts[name]
         if hasattr(array, "detach"):
             array = array.detach().cpu().double()
         values = np.asarray(array).astype(np.float64)
-        layout = self._schema.layout(part) if isinstance(part, Field) else "c"
+        layout = self._schema.layout(part) if isinstance(part, FieldKeys) else "c"
         axis = layout.index("c") - len(layout) if "c" in layout else -1
         channels = max((step.channels for step in part.steps), default=1)
         if channels > 1:

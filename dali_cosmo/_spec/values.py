@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictFloat, StrictInt
 
-from dali_cosmo import _steps
 from dali_cosmo._errors import brief
+from dali_cosmo._spec.steps import parse_step
 
 SPACE = "xyz"
 _LARGEST = 2**62
@@ -109,7 +109,7 @@ def _crop(value: Any) -> int | dict[str, int]:
 
 def _step(entry: Any) -> Any:
     try:
-        _steps.parse(entry)
+        parse_step(entry)
     except OverflowError:
         raise ValueError(f"{brief(entry)} holds a number too large for a float.") from None
     return entry
@@ -149,7 +149,7 @@ AxisSet = Annotated[
     str, BeforeValidator(_letters(SPACE)), AfterValidator(lambda axes: "".join(sorted(axes)))
 ]
 SpaceAxis = Annotated[str, BeforeValidator(_space_axis)]
-Window = Annotated[int | list[int], BeforeValidator(_window)]
+RegionCells = Annotated[int | list[int], BeforeValidator(_window)]
 Crop = Annotated[int | dict[str, int], BeforeValidator(_crop)]
 Steps = Annotated[list[Annotated[Any, AfterValidator(_step)]], Listed]
 Vectors = Annotated[list[list[Index]], BeforeValidator(_list_of_lists)]

@@ -84,8 +84,10 @@ def main() -> None:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # leave DALI some memory
     cluster = join_cluster()
     is_first = cluster is None or cluster.extended.should_checkpoint
-    train = Loader(args.spec, args.batch_size)
-    val = Loader(args.spec, args.batch_size, split="val", outputs=["x", "y", "valid"])
+    train = Loader(args.spec, args.batch_size, engine="dali")
+    val = Loader(
+        args.spec, args.batch_size, engine="dali", split="val", outputs=["x", "y", "valid"]
+    )
     with (cluster or tf.distribute.get_strategy()).scope():
         model = build_model()
     variables = model.weights + model.optimizer.variables

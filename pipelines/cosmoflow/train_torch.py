@@ -56,8 +56,8 @@ def main() -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     is_first = not dist.is_initialized() or dist.get_rank() == 0
 
-    train = Loader(args.spec, args.batch_size, device=str(device))
-    val = Loader(args.spec, args.batch_size, device=str(device), split="val")
+    train = Loader(args.spec, args.batch_size, device=str(device), engine="dali")
+    val = Loader(args.spec, args.batch_size, device=str(device), engine="dali", split="val")
     torch.manual_seed(0)
     network = Network().to(device)
     optimizer = torch.optim.Adam(network.parameters())

@@ -15,12 +15,12 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+from dali_cosmo._formats.chunk_index import chunk_index
+from dali_cosmo._formats.handles import RawFile
+from dali_cosmo._formats.storage import describe, slices
 
-from dali_cosmo._hdf5 import chunked
-from dali_cosmo._hdf5.chunk_index import chunk_index
-from dali_cosmo._hdf5.files import Unreadable, with_file
-from dali_cosmo._hdf5.handles import RawFile
-from dali_cosmo._hdf5.storage import describe, slices
+from dali_cosmo._formats import chunked
+from dali_cosmo._formats.files import Unreadable, with_file
 from dali_cosmo._native.memory import address_of
 
 dice = np.random.default_rng()

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from dali_cosmo import DataError, Spec, SpecError
-from dali_cosmo._loading.assembly import Assembly
+from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._plan.plan import Cursor
 
 SEED = (Path(__file__).parents[1] / "stored/spec-1.yaml").read_text()

@@ -12,7 +12,7 @@ from support import damage_chunk, noise, numbered_shards, python_command, start,
 from dali_cosmo import DataError, Samples
 
 STORAGE = pytest.mark.parametrize(
-    "storage", [{}, {"chunks": True}, {"compression": "lzf"}], ids=["contiguous", "chunked", "h5py"]
+    "storage", [{}, {"chunks": True}, {"scaleoffset": 2}], ids=["contiguous", "chunked", "h5py"]
 )
 
 
@@ -92,7 +92,7 @@ def test_a_file_system_without_locks(shards, monkeypatch, number):
     [
         ({"compression": "gzip"}, "not a whole gzip stream"),
         ({"fletcher32": True}, "fails its Fletcher-32 checksum"),
-        ({"compression": "lzf", "fletcher32": True}, "may be damaged"),
+        ({"compression": "szip", "fletcher32": True}, "may be damaged"),
     ],
     ids=["gzip", "checksum", "h5py"],
 )
@@ -153,7 +153,7 @@ def test_a_file_changes_after_it_was_catalogued(tmp_path, storage, was_read, cha
 @pytest.mark.parametrize("number", [errno.EIO, errno.ESTALE])
 @pytest.mark.parametrize("failures", [3, 4])
 def test_passing_errors_are_retried_three_times(shards, monkeypatch, number, failures):
-    from dali_cosmo._hdf5 import files
+    from dali_cosmo._read import reader
 
     samples, real_open, left = Samples(shards), os.open, [None] * failures
 
@@ -163,7 +163,7 @@ def test_passing_errors_are_retried_three_times(shards, monkeypatch, number, fai
             raise OSError(number, os.strerror(number))
         return real_open(path, *others, **keywords)
 
-    monkeypatch.setattr(files, "_RETRY_PAUSES", [0] * len(files._RETRY_PAUSES))
+    monkeypatch.setattr(reader, "RETRY_PAUSES", [0] * len(reader.RETRY_PAUSES))
     monkeypatch.setattr(os, "open", flaky_open)
     if failures == 3:
         assert samples[6]["x"].mean() == 6

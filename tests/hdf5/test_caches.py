@@ -15,6 +15,7 @@ from support import (
     numbered_shards,
     python_command,
     read_window,
+    reader_of,
     start,
     storage_of,
     wait_until,
@@ -23,9 +24,8 @@ from support import (
 
 from dali_cosmo import Samples, SpecError, _machine
 from dali_cosmo._catalog import saved_scans
-from dali_cosmo._hdf5 import chunk_index, saved
-from dali_cosmo._hdf5.files import Unreadable
-from dali_cosmo._hdf5.reader import Reader
+from dali_cosmo._formats import chunk_table, describe, saved
+from dali_cosmo._formats.files import Unreadable
 
 VALUES = noise((6, 512, 512), "u2") % 50
 
@@ -55,7 +55,7 @@ def shared_memory():
 
 def test_ram_is_filled_on_first_use_in_the_stored_type(packed):
     storage = storage_of(packed)
-    reader = Reader([storage], "ram")
+    reader = reader_of(storage, cache="ram")
     assert list(shared_memory().values()) == [0]
     read_window(reader, storage, (range(1), range(9), range(9)))
     assert 0 < sum(shared_memory().values()) < VALUES.nbytes / 2
@@ -70,28 +70,27 @@ def test_ram_is_filled_on_first_use_in_the_stored_type(packed):
 def test_ranks_share_one_copy_which_ends_with_the_last(packed):
     program = """
         import sys
-        from dali_cosmo._hdf5.reader import Reader
-        from support import read_window, storage_of
-        reader = Reader([storage := storage_of(sys.argv[1])], "ram")
+        from support import read_window, reader_of, storage_of
+        reader = reader_of(storage := storage_of(sys.argv[1]), cache="ram")
         print(read_window(reader, storage).sum(), flush=True)
         input()
     """
     storage = storage_of(packed)
     with start(python_command(program, packed)) as other:
         assert int(other.stdout.readline()) == VALUES.sum()
-        reader = Reader([storage], "ram")
+        reader = reader_of(storage, cache="ram")
         other.kill()
     rewrite_unnoticed(packed)
     assert np.array_equal(read_window(reader, storage), VALUES)
     reader.close()
     with pytest.raises(Unreadable):
-        read_window(Reader([storage], "ram"), storage)
+        read_window(reader_of(storage, cache="ram"), storage)
 
 
 def test_ram_with_too_little_room_says_so_once(packed, monkeypatch, caplog):
     monkeypatch.setattr(_machine, "available_memory", lambda: 2**30)
     storage = storage_of(packed)
-    reader = Reader([storage], "ram")
+    reader = reader_of(storage, cache="ram")
     for _ in range(2):
         assert np.array_equal(read_window(reader, storage), VALUES)
     assert caplog.text.count("has no room") == 1
@@ -101,7 +100,7 @@ def test_ram_with_too_little_room_says_so_once(packed, monkeypatch, caplog):
 def test_a_damaged_chunk_in_ram_spares_its_neighbours(packed):
     damage_chunk(packed, "v", 0)
     storage = storage_of(packed)
-    with contextlib.closing(Reader([storage], "ram")) as reader:
+    with contextlib.closing(reader_of(storage, cache="ram")) as reader:
         second = read_window(reader, storage, (range(1, 2), range(512), range(512)))
         assert np.array_equal(second, VALUES[1:2])
         with pytest.raises(Unreadable, match="gzip"):
@@ -114,20 +113,20 @@ def copies(folder):
 
 def fill_disk_cache(path, folder):
     storage = storage_of(path)
-    with contextlib.closing(Reader(cache=str(folder))) as reader:
+    with contextlib.closing(reader_of(storage, cache=str(folder))) as reader:
         values = read_window(reader, storage)
         wait_until(lambda: reader._disk.copy_of(storage.stamps[0]))
     return storage, values
 
 
-@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}, {"compression": "lzf"}], ids=str)
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}, {"scaleoffset": 0}], ids=str)
 def test_a_later_run_reads_the_private_copy(tmp_path, storage):
     path = write(tmp_path / "a.h5", {"v": VALUES[0]}, **storage)
     found, _ = fill_disk_cache(path, tmp_path / "new" / "cache")
     [copy] = copies(tmp_path / "new" / "cache")
     assert copy.read_bytes() == Path(path).read_bytes()
     assert copy.stat().st_mode & 0o077 == copy.parent.stat().st_mode & 0o077 == 0
-    with contextlib.closing(Reader(cache=str(tmp_path / "new" / "cache"))) as reader:
+    with contextlib.closing(reader_of(found, cache=str(tmp_path / "new" / "cache"))) as reader:
         read_window(reader, found, (range(1), range(1)))  # chunks are listed from the source
         rewrite_unnoticed(path)
         assert np.array_equal(read_window(reader, found), VALUES[0])
@@ -153,7 +152,7 @@ def test_what_a_killed_run_left_is_never_read(tmp_path, left_as):
 
 def test_a_cache_that_is_wiped_while_in_use(tmp_path):
     storage, _ = fill_disk_cache(write(tmp_path / "a.h5", {"v": VALUES}), tmp_path / "cache")
-    with contextlib.closing(Reader(cache=str(tmp_path / "cache"))) as reader:
+    with contextlib.closing(reader_of(storage, cache=str(tmp_path / "cache"))) as reader:
         read_window(reader, storage)
         shutil.rmtree(tmp_path / "cache")
         assert np.array_equal(read_window(reader, storage), VALUES)
@@ -171,7 +170,7 @@ def test_a_full_disk_loses_nothing_and_is_reported_once(tmp_path, monkeypatch, c
 
     monkeypatch.setattr(*((shutil, "disk_usage") if is_foreseen else (os, "fsync")), full)
     storages = [storage_of(write(tmp_path / f"{n}.h5", {"v": VALUES + n})) for n in range(3)]
-    with contextlib.closing(Reader(cache=str(tmp_path / "cache"))) as reader:
+    with contextlib.closing(reader_of(*storages, cache=str(tmp_path / "cache"))) as reader:
         for _ in range(2):
             for number, storage in enumerate(storages):
                 assert np.array_equal(read_window(reader, storage), VALUES + number)
@@ -180,10 +179,10 @@ def test_a_full_disk_loses_nothing_and_is_reported_once(tmp_path, monkeypatch, c
     assert not [path for path in tmp_path.glob("cache/*/*") if path.suffix != ".lock"]
 
 
-def test_a_cache_folder_that_cannot_be_used(tmp_path):
+def test_a_cache_folder_that_cannot_be_used(tmp_path, packed):
     (tmp_path / f"dali_cosmo-{os.geteuid()}").symlink_to(tmp_path)
     with pytest.raises(SpecError, match="cache: cannot use"):
-        Reader(cache=str(tmp_path))
+        reader_of(storage_of(packed), cache=str(tmp_path))
 
 
 def test_a_second_start_opens_only_the_files_that_changed(tmp_path, monkeypatch):
@@ -203,18 +202,33 @@ def test_a_second_start_opens_only_the_files_that_changed(tmp_path, monkeypatch)
     assert len(Samples(spec)) == 61 and len(opened) == 61
 
 
-def test_a_large_chunk_index_is_built_at_the_first_read_and_saved(packed, monkeypatch):
-    listings, list_chunks = [], chunk_index._list_chunks
-    monkeypatch.setattr(chunk_index, "_SAVE_FROM", 1)
-    monkeypatch.setattr(chunk_index, "_list_chunks", lambda s: listings.append(s) or list_chunks(s))
-    storage = storage_of(packed)
+@pytest.fixture
+def listings(monkeypatch):
+    """The datasets whose chunks have been listed."""
+    seen, list_chunks = [], chunk_table.list_chunks
+    for module in (chunk_table, describe):
+        monkeypatch.setattr(module, "list_chunks", lambda *a: seen.append(a[0]) or list_chunks(*a))
+    return seen
+
+
+def test_short_chunk_tables_are_saved_with_the_catalogue(tmp_path, listings):
+    spec = numbered_shards(tmp_path, [2] * 60, chunks=(1, 2, 4, 4), compression="gzip")
+    for _ in range(2):
+        assert [sample["x"].mean() for sample in Samples(spec)] == list(range(120))
+        assert len(listings) == 60
+
+
+def test_a_long_chunk_table_is_listed_at_the_first_read_and_saved(tmp_path, listings):
+    path = write(tmp_path / "a.h5", {"v": VALUES}, chunks=(1, 32, 32), compression="gzip")
+    spec = {"files": path, "fields": {"x": {"dataset": "v", "axes": "nxy"}}}
+    Samples(spec)
     assert not listings
     for _ in range(2):
-        assert np.array_equal(read_window(Reader(), storage), VALUES)
+        assert np.array_equal(Samples(spec)[3]["x"], VALUES[3])
     assert len(listings) == 1
-    with h5py.File(packed, "r+") as file:
+    with h5py.File(path, "r+") as file:
         file["v"][0] = 7
-    assert (read_window(Reader(), storage_of(packed))[0] == 7).all()
+    assert (Samples(spec)[0]["x"] == 7).all()
 
 
 def test_a_saved_catalogue_notices_a_swap_that_keeps_size_and_time(tmp_path):
@@ -227,7 +241,7 @@ def test_a_saved_catalogue_notices_a_swap_that_keeps_size_and_time(tmp_path):
 
 
 def test_an_old_loaders_h5py_handles_do_not_serve_a_rewritten_file(tmp_path):
-    spec = numbered_shards(tmp_path, [2, 2], compression="lzf")
+    spec = numbered_shards(tmp_path, [2, 2], scaleoffset=2)
     old = Samples(spec)
     assert old[0]["x"].mean() == 0
     shutil.copy(tmp_path / "rec1.h5", tmp_path / "rec0.h5")

@@ -13,14 +13,14 @@ from support import (
     python_command,
     random_window,
     read_window,
+    reader_of,
     run,
     storage_of,
     write,
 )
 
 from dali_cosmo import DataError
-from dali_cosmo._hdf5.files import H5PY_ERRORS, Unreadable, walk
-from dali_cosmo._hdf5.reader import Reader
+from dali_cosmo._formats.files import H5PY_ERRORS, Unreadable, walk
 
 VALUES = noise((7, 10, 9), "i4") % 1000
 READERS = [{"mmap": True}, {"mmap": False}, {"cache": "ram"}]
@@ -34,7 +34,7 @@ def assert_reads(path, expected, route=None, name="v"):
     storage, random = storage_of(path, name), np.random.default_rng(0)
     assert route in (None, storage.route.name), storage.route
     for options in READERS:
-        reader = Reader([storage], **options)
+        reader = reader_of(storage, **options)
         for window in [None, *(random_window(expected.shape, random) for _ in range(4))]:
             wanted = expected[as_slices(window)] if window else expected
             np.testing.assert_array_equal(read_window(reader, storage, window), wanted)
@@ -67,7 +67,7 @@ def new_properties(chunks=None):
         ({"chunks": (2, 3, 4), "shuffle": True, "dtype": ">i2"}, "chunked"),
         ({"chunks": (2, 3, 4), "fletcher32": True}, "chunked"),
         ({"compression": "gzip", "shuffle": True, "fletcher32": True}, "chunked"),
-        ({"compression": "lzf"}, "h5py"),
+        ({"compression": "lzf"}, "chunked"),
         ({"compression": "szip"}, "h5py"),
         ({"scaleoffset": 0}, "h5py"),
     ],
@@ -132,11 +132,10 @@ def test_plugin_filters_load_their_plugin_or_name_it(tmp_path, name):
         import sys
         if sys.argv[2] == "without":
             sys.modules["hdf5plugin"] = None
-        from dali_cosmo._hdf5 import files, handles, storage, through_h5py
-        found = files.with_file(sys.argv[1], lambda file: storage.describe(file, "v"))
-        print(through_h5py.read(handles.Handles(), found.stamps[0], found, (range(4096),)).sum())
+        from support import read_window, reader_of, storage_of
+        print(read_window(reader_of(found := storage_of(sys.argv[1])), found).sum())
     """
-    assert_reads(path, values, "h5py")
+    assert_reads(path, values, "chunked")
     assert int(run(python_command(program, path, "with")).stdout) == values.sum()
     complaint = run(python_command(program, path, "without"), check=False).stderr
     assert f"filter {name.lower()}" in complaint and "pip install hdf5plugin" in complaint
@@ -149,44 +148,6 @@ def test_external_storage_and_its_loss(tmp_path):
     raw.write_bytes(raw.read_bytes()[:-8])
     with pytest.raises(DataError, match="raw.bin, which is missing or shorter"):
         storage_of(path)
-
-
-def write_virtual(folder):
-    layout = h5py.VirtualLayout(VALUES.shape, VALUES.dtype)
-    for row, values in enumerate(VALUES):
-        write(folder / f"part{row}.h5", {"p": values})
-        layout[row] = h5py.VirtualSource(f"part{row}.h5", "p", values.shape)
-    with h5py.File(folder / "a.h5", "w") as file:
-        file.create_virtual_dataset("v", layout)
-    return folder / "a.h5"
-
-
-def test_a_virtual_dataset_never_reads_a_lost_source_as_fill(tmp_path):
-    path = write_virtual(tmp_path)
-    assert_reads(path, VALUES, "h5py")
-    storage = storage_of(path)
-    (tmp_path / "part3.h5").unlink()
-    with pytest.raises(Unreadable, match="part3.h5"):
-        read_window(Reader(), storage)
-    with pytest.raises(DataError, match="v is virtual, and its source part3.h5 fails"):
-        storage_of(path)
-
-
-def test_a_virtual_dataset_is_not_read_as_fill_for_lack_of_descriptors(tmp_path):
-    program = """
-        import os, resource, sys
-        from dali_cosmo._hdf5 import files, handles, storage, through_h5py
-        found = files.with_file(sys.argv[1], lambda file: storage.describe(file, "v"))
-        whole, used = tuple(map(range, found.shape)), len(os.listdir("/proc/self/fd"))
-        for limit in range(used + 12, used - 1, -1):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-            try:
-                print(through_h5py.read(handles.Handles(), found.stamps[0], found, whole).sum())
-            except (files.Unreadable, OSError):
-                print("refused")
-    """
-    outcomes = run(python_command(program, write_virtual(tmp_path))).stdout.split()
-    assert set(outcomes) == {str(VALUES.sum()), "refused"}
 
 
 @pytest.mark.parametrize("storage", [{}, {"chunks": (2, 3, 4)}], ids=["contiguous", "chunked"])
@@ -263,7 +224,7 @@ def test_filter_masks_are_per_chunk(tmp_path):
 def test_a_gzip_stream_of_the_wrong_length_is_refused(tmp_path, stream, mmap):
     chunks = [(zlib.compress(bytes(128)), 0), (stream, 0)]
     storage = storage_of(write_chunks(tmp_path / "a.h5", chunks, compression="gzip"))
-    reader = Reader(mmap=mmap)
+    reader = reader_of(storage, mmap=mmap)
     assert not read_window(reader, storage, (range(1), range(64))).any()  # the other is not touched
     with pytest.raises(Unreadable, match=r"the chunk at \(1, 0\)"):
         read_window(reader, storage)
@@ -281,7 +242,8 @@ def test_more_runs_and_chunks_than_one_system_call_takes(tmp_path):
     window = (range(3000), range(1), range(5, 9))
     for name, storage in (("a.h5", {}), ("b.h5", {"chunks": (1, 1, 100)})):
         found = storage_of(write(tmp_path / name, {"v": values}, **storage))
-        assert np.array_equal(read_window(Reader(mmap=False), found, window), values[:, :1, 5:9])
+        reader = reader_of(found, mmap=False)
+        assert np.array_equal(read_window(reader, found, window), values[:, :1, 5:9])
 
 
 def test_large_strided_windows_at_any_alignment(tmp_path):
@@ -290,7 +252,7 @@ def test_large_strided_windows_at_any_alignment(tmp_path):
     window = (range(3), range(3, 99), range(1, 97), range(7, 71))
     for shift in range(17):
         out = np.zeros(3 * 96 * 96 * 64 + 17, "f4")[shift:][: 3 * 96 * 96 * 64]
-        Reader().read(storage, window, out.reshape(3, 96, 96, 64))
+        reader_of(storage).read_cells(0, window, out.reshape(3, 96, 96, 64))
         assert np.array_equal(out, values[as_slices(window)].ravel())
 
 
@@ -325,7 +287,7 @@ def test_other_projects_files(real_data, monkeypatch):
             print(path, name, file=sys.stderr)
             if values is None:
                 with pytest.raises((DataError, Unreadable)):
-                    read_window(Reader(), storage_of(path, name))
+                    read_window(reader_of(found := storage_of(path, name)), found)
                 refused += 1
             elif values.size:
                 try:

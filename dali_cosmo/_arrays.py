@@ -1,0 +1,42 @@
+"""NumPy arrays, and where their bytes are."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+LINE = 64  # bytes in a cache line
+
+
+class Slot(NamedTuple):
+    """One array of a batch; the shape is that of one sample."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def aligned_bytes(size: int) -> Array:
+    raw = np.empty(size + LINE, np.uint8)
+    start = -address_of(raw) % LINE
+    return raw[start : start + size]
+
+
+def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
+
+
+def integers(values: Any) -> Array:
+    return np.array(values, np.int64)

@@ -1,1 +1,0 @@
-"""The two engines. Each has a share of the work on the host and a share in the graph."""

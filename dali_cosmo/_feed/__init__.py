@@ -1,1 +1,0 @@
-"""Threads that fill batch buffers ahead of the training step."""

@@ -1,0 +1,72 @@
+"""Where each chunk of a dataset lies.
+
+The table is one int64 array with a row per chunk, in C order: the address, 0 for a chunk that was
+never written; and, if the dataset has filters, the stored size plus the filter mask times 2**32.
+"""
+
+import contextlib
+import math
+import zipfile
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dali_cosmo._arrays import Array, integers
+from dali_cosmo._formats.files import Unreadable, find_dataset, open_file
+from dali_cosmo._formats.saved import cache_path, digest, save_atomically
+from dali_cosmo._formats.stored_array import StoredArray
+
+_VERSION = 2
+_BLOCK = 2**16
+
+
+def chunk_table(array: StoredArray) -> Array:
+    """A short table comes with the catalogue. A long one is listed at first use, and saved."""
+    if not array.chunks:
+        return integers([[array.offset]])
+    if array.chunk_table is not None:
+        return array.chunk_table
+    path, identity = cache_path("chunks", array.key), digest(_VERSION, array.identity)
+    unusable = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+    with contextlib.suppress(*unusable), open(path or "", "rb") as file, np.load(file) as saved:
+        if saved["identity"] == identity:
+            return np.asarray(saved["table"])
+    with open_file(array.path) as opened:
+        table = list_chunks(array, find_dataset(opened, array.name))
+    for stamp in array.stamps:
+        stamp.check()
+    if path:
+        save_atomically(path, lambda file: np.savez(file, identity=identity, table=table))
+    return table
+
+
+def list_chunks(array: StoredArray, dataset: h5py.Dataset) -> Array:
+    table = np.zeros((math.prod(array.grid), 2 if array.filters else 1), np.int64)
+    pending: list[int] = []
+
+    def note(chunk: Any) -> None:  # any other return value would end the listing, silently
+        corner, mask, address, size = chunk
+        pending.extend((address or 0, size, mask, *corner))
+        if len(pending) > _BLOCK:
+            _enter(array, table, pending)
+
+    dataset.id.chunk_iter(note)
+    _enter(array, table, pending)
+    return table
+
+
+def _enter(array: StoredArray, table: Array, pending: list[int]) -> None:
+    rows = np.array(pending, np.uint64).reshape(-1, 3 + len(array.shape)).view(np.int64)
+    pending.clear()
+    places, misaligned = np.divmod(rows[:, 3:], array.chunks)
+    if misaligned.any() or (rows[:, :2] <= 0).any() or (places < 0).any():
+        raise Unreadable("its chunk index is damaged. Copy the file again.")
+    inside = (places < array.grid).all(axis=1)  # a dataset may have been shrunk
+    addresses, sizes, masks = rows[inside, :3].T
+    if (sizes >= 2**31).any() or (not array.filters and (sizes != array.chunk_bytes).any()):
+        raise Unreadable("its chunk index gives impossible sizes. Copy the file again.")
+    numbers = np.ravel_multi_index(tuple(places[inside].T), array.grid)
+    table[numbers, 0] = addresses
+    if array.filters:
+        table[numbers, 1] = sizes | (masks & 0xFF) << 32

@@ -1,0 +1,124 @@
+"""Datasets whose bytes lie in other files. HDF5 reads those as fill values when they are gone."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+import h5py
+
+from dali_cosmo._formats.files import Unreadable, find_dataset, is_passing
+from dali_cosmo._formats.filters import load_filters
+
+_MAX_NESTING = 8
+
+
+def other_files(dataset: h5py.Dataset, depth: int = 0) -> Iterator[str]:
+    """Check and name the files, beside its own, that hold the dataset's values."""
+    yield from _external_files(dataset)
+    for file_name, name in source_names(dataset, None):
+        with opened_source(dataset, file_name, name, depth) as source:
+            yield os.path.abspath(source.file.filename)
+            yield from other_files(source, depth + 1)
+
+
+@contextlib.contextmanager
+def files_held(
+    dataset: h5py.Dataset, cells: Sequence[range] | None, depth: int = 0
+) -> Iterator[list[str]]:
+    """Name the other files that `cells` needs, and hold them open so that HDF5 cannot fail to."""
+    paths = list(_external_files(dataset))
+    with contextlib.ExitStack() as stack:
+        for file_name, name in source_names(dataset, cells):
+            source = stack.enter_context(opened_source(dataset, file_name, name, depth))
+            paths.append(os.path.abspath(source.file.filename))
+            paths += stack.enter_context(files_held(source, None, depth + 1))
+        # HDF5 opens a file once more before it sees that it has it.
+        os.close(os.open(os.devnull, os.O_RDONLY))
+        yield paths
+
+
+def _external_files(dataset: h5py.Dataset) -> Iterator[str]:
+    prefix = _prefix("HDF5_EXTFILE_PREFIX", dataset)
+    remaining = dataset.nbytes
+    for name, offset, size in dataset.external or ():
+        used = min(size, remaining)
+        remaining -= used
+        path = os.path.abspath(os.path.join(prefix, name))
+        if used and (not os.path.isfile(path) or os.path.getsize(path) < offset + used):
+            raise Unreadable(
+                f"keeps {used:,} bytes at offset {offset:,} of {path}, which is missing or "
+                "shorter. Restore it, or set HDF5_EXTFILE_PREFIX to its folder."
+            )
+        if used:
+            yield path
+
+
+def _prefix(variable: str, dataset: h5py.Dataset) -> str:
+    folder = os.path.dirname(os.path.abspath(dataset.file.filename))
+    return os.environ.get(variable, "").replace("${ORIGIN}", folder)
+
+
+def source_names(dataset: h5py.Dataset, cells: Sequence[range] | None) -> list[tuple[str, str]]:
+    properties = dataset.id.get_create_plist()
+    if properties.get_layout() != h5py.h5d.VIRTUAL:
+        return []
+    found = []
+    for place in range(properties.get_virtual_count()):
+        names = names_in_mapping(properties, place)
+        if names and _touches(properties.get_virtual_vspace(place), cells):
+            found.append(names)
+    return list(dict.fromkeys(found))
+
+
+def names_in_mapping(properties: h5py.h5p.PropDCID, place: int) -> tuple[str, str] | None:
+    """None for a numbered series, which by definition ends at its first missing member."""
+    file, name = properties.get_virtual_filename(place), properties.get_virtual_dsetname(place)
+    return None if "%b" in file + name else (file.replace("%%", "%"), name.replace("%%", "%"))
+
+
+def _touches(space: h5py.h5s.SpaceID, cells: Sequence[range] | None) -> bool:
+    if cells is None or space.get_select_type() != h5py.h5s.SEL_HYPERSLABS:
+        return True
+    if space.is_regular_hyperslab() and h5py.h5s.UNLIMITED in sum(
+        space.get_regular_hyperslab(), ()
+    ):
+        return True
+    spans = zip(cells, *space.get_select_bounds(), strict=True)
+    return all(run[0] <= last and first <= run[-1] for run, first, last in spans)
+
+
+@contextlib.contextmanager
+def opened_source(
+    dataset: h5py.Dataset, file_name: str, name: str, depth: int
+) -> Iterator[h5py.Dataset]:
+    if depth > _MAX_NESTING:
+        raise Unreadable(f"is a virtual dataset nested over {_MAX_NESTING} deep, or in a loop.")
+    with contextlib.ExitStack() as stack:
+        try:
+            file = dataset.file
+            if file_name != ".":
+                # With the settings that HDF5 will use, so that this fails whenever that would.
+                path, settings = _locate(dataset, file_name), file.id.get_access_plist()
+                opened = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, settings)
+                file = stack.enter_context(h5py.File(opened))
+            source = find_dataset(file, name.strip("/"))
+            load_filters(source)
+        except (Unreadable, OSError) as error:
+            if is_passing(error):
+                raise
+            raise Unreadable(f"is virtual, and its source {file_name} fails: {error}") from None
+        yield source
+
+
+def _locate(dataset: h5py.Dataset, name: str) -> str:
+    """Search as HDF5 does."""
+    if os.path.isabs(name):
+        if os.path.isfile(name):
+            return name
+        name = os.path.basename(name)
+    own = os.path.abspath(dataset.file.filename)
+    prefixes = filter(None, _prefix("HDF5_VDS_PREFIX", dataset).split(":"))
+    for folder in (*prefixes, os.path.dirname(own), "", os.path.dirname(os.path.realpath(own))):
+        if os.path.isfile(path := os.path.join(folder, name)):
+            return path
+    raise Unreadable("no such file. Restore it, or set HDF5_VDS_PREFIX to its folder.")

@@ -1,0 +1,200 @@
+"""Opens HDF5 files read-only, finds things in them, and notices when they change."""
+
+import errno
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import h5py
+
+from dali_cosmo._errors import DataError, SpecError, suggest
+
+Result = TypeVar("Result")
+
+# What h5py raises for a damaged file depends on where the damage lies.
+H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+_PASSING_ERRORS = (errno.EIO, errno.ESTALE)
+RETRY_PAUSES = (0.1, 0.3, 0.9)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
+_SETTINGS_DIFFER = re.compile("flag values don't match|flag not the same")
+_STILL_WRITTEN = "is still open for writing"
+
+
+class Unreadable(Exception):
+    """Why something cannot be read. The catcher adds which file, dataset and row it was."""
+
+
+class Stamp(NamedTuple):
+    """A file as it was when it was catalogued."""
+
+    path: str
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, path: str) -> "Stamp":
+        found = os.stat(path)
+        return cls(path, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+    def is_current(self) -> bool:
+        """Whether caches may be trusted. Stricter than `check`, which a chmod must not fail."""
+        try:
+            return Stamp.of(self.path) == self
+        except OSError:
+            return False
+
+    def check(self, descriptor: int | None = None) -> os.stat_result:
+        """Raise unless the file at the path, or else the open one, is unchanged."""
+        try:
+            found = os.stat(self.path if descriptor is None else descriptor)
+        except FileNotFoundError:
+            raise Unreadable(f"{self.path} was deleted or moved. Put it back.") from None
+        if (found.st_size, found.st_mtime_ns) != (self.size, self.modified_ns):
+            raise Unreadable(
+                f"{self.path} has changed since it was catalogued (it had {self.size:,} bytes, "
+                f"now {found.st_size:,}). Leave files alone while they are read, or build a new "
+                "loader."
+            )
+        return found
+
+
+def is_passing(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _PASSING_ERRORS
+
+
+def with_retries(attempt: Callable[[], Result]) -> Result:
+    """Try again, a few times, after the errors that network file systems recover from."""
+    for pause in RETRY_PAUSES:
+        try:
+            return attempt()
+        except OSError as error:
+            if not is_passing(error):
+                raise
+        time.sleep(pause)
+    return attempt()
+
+
+def open_file(path: str) -> h5py.File:
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise Unreadable("is not a regular file. Leave it out of `files`.")
+    try:
+        file = _open_with_any_locking(path)
+    except OSError as error:
+        if is_passing(error):
+            raise
+        raise Unreadable(_why_not_open(path, error)) from None
+    if file.mode != "r":  # HDF5 has shared the user's handle, whose writes may not be on disk
+        raise Unreadable(f"{_STILL_WRITTEN} in this process. Close it, or open it with mode 'r'.")
+    return file
+
+
+def _open_with_any_locking(path: str) -> h5py.File:
+    # The setting must agree with any handle that the process already has on the file.
+    for locking in (None, False, True, "best-effort"):
+        try:
+            return h5py.File(path, "r", locking=locking)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS and not _SETTINGS_DIFFER.search(str(error)):
+                raise
+    return h5py.File(path, "r", swmr=True)
+
+
+def _why_not_open(path: str, error: OSError) -> str:
+    text = str(error)
+    if error.errno == errno.EAGAIN or "already open for write" in text:
+        return f"{_STILL_WRITTEN}. Wait for its writer; if that crashed, run `h5clear -s` on it."
+    if error.errno:
+        return f"cannot be opened: {os.strerror(error.errno)}."
+    if "truncated file" in text:
+        return f"is cut short, at {os.path.getsize(path):,} bytes. Copy it again."
+    if "signature not found" in text:
+        with open(path, "rb") as file:
+            start = file.read(64)
+        if start.startswith(b"version https://git-lfs"):
+            return "is a Git LFS pointer, not HDF5. Run `git lfs pull`."
+        return f"is {'not HDF5' if start else 'empty, not HDF5'}. Leave it out of `files`."
+    return f"cannot be opened: {text}. Copy it again, or leave it out of `files`."
+
+
+def explained(error: BaseException) -> str:
+    if isinstance(error, Unreadable):
+        return str(error)
+    if isinstance(error, OSError) and error.errno:
+        return f"cannot be read: {os.strerror(error.errno)}."
+    return f"cannot be read: {error}. The file may be damaged."
+
+
+def with_file(path: str, use: Callable[[h5py.File], Result]) -> Result:
+    """`use(file)`, with every failure as a DataError that names the file."""
+
+    def attempt() -> Result:
+        with open_file(path) as file:
+            return use(file)
+
+    try:
+        return with_retries(attempt)
+    except (DataError, SpecError):
+        raise
+    except (Unreadable, *H5PY_ERRORS) as error:
+        raise DataError(f"{path}: {explained(error)}") from None
+
+
+def find(file: h5py.File, name: str) -> Any:
+    """The group or dataset at `name`."""
+    try:
+        return file[name]
+    except (KeyError, RuntimeError):
+        pass
+    parts = name.split("/")
+    for depth in range(1, len(parts) + 1):
+        path = "/".join(parts[:depth])
+        if not file.id.links.exists(path.encode()):
+            break
+        if _follow(file, path) is None:
+            raise Unreadable(f"{path} {_why_not_followed(file, path)}")
+        if not isinstance(file[path], h5py.Group):
+            break
+    raise Unreadable(f"has no {name!r}. {suggest(name, (path for path, _ in walk(file)))}")
+
+
+def _why_not_followed(file: h5py.File, path: str) -> str:
+    try:
+        link = file.get(path, getlink=True)
+    except TypeError:
+        return "is a user-defined link, which h5py cannot follow. Name its target."
+    if isinstance(link, h5py.HardLink):
+        return "is damaged. Copy the file again."
+    target = f"{getattr(link, 'filename', '')} {link.path}".strip()
+    return f"is a dangling link to {target}. Restore its target."
+
+
+def find_dataset(file: h5py.File, name: str) -> h5py.Dataset:
+    found = find(file, name)
+    if not isinstance(found, h5py.Dataset):
+        inside = [f"{name}/{child}" for child in found] if isinstance(found, h5py.Group) else []
+        raise Unreadable(f"{name} is not a dataset. {suggest(name, inside)}")
+    return found
+
+
+def _follow(group: h5py.Group, name: str) -> Any:
+    try:
+        return group[name]
+    except (KeyError, RuntimeError):
+        return None
+
+
+def walk(
+    group: h5py.Group, prefix: str = "", above: tuple[Any, ...] = ()
+) -> Iterator[tuple[str, Any]]:
+    """Every path and what it leads to, through links; None for a link that dangles."""
+    above = (*above, group)
+    for name in group:
+        if isinstance(name, str):
+            item = _follow(group, name)
+            yield prefix + name, item
+            if isinstance(item, h5py.Group) and item not in above:
+                yield from walk(item, f"{prefix}{name}/", above)

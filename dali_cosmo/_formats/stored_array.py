@@ -1,0 +1,88 @@
+"""One dataset, as plain data that can be saved and sent to other processes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._formats.files import Stamp
+from dali_cosmo._formats.filters import Filter, c_functions
+
+# Tables have this many axes. An array's own are the last ones, so axis 0 always has length 1.
+RANK = 8
+
+
+def padded(values: Sequence[int], filler: int) -> tuple[int, ...]:
+    """A value for each of the `RANK` axes."""
+    return (filler,) * (RANK - len(values)) + tuple(values)
+
+
+def grid_of(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
+    return tuple(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
+
+
+class Route(NamedTuple):
+    name: Literal["contiguous", "chunked", "virtual", "h5py"]
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StoredArray:
+    """A contiguous dataset is the case of one chunk. A virtual one is boxes of its `sources`."""
+
+    path: str
+    name: str
+    stamps: tuple[Stamp, ...]  # the file that holds the bytes, then those that lead to it
+    shape: tuple[int, ...]
+    typestr: str
+    obstacle: str | None  # why only h5py can read it
+    offset: int  # of a contiguous dataset; otherwise 0
+    chunks: tuple[int, ...]
+    filters: tuple[Filter, ...]
+    fill: str  # the fill value's stored bytes, in hexadecimal
+    is_self_contained: bool
+    other_stamps: tuple[Stamp, ...] = ()  # virtual sources and external storage
+    chunk_table: Array | None = None
+    sources: tuple["StoredArray", ...] = ()
+    mappings: Array | None = None  # see `virtual.py`
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.path, self.name
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal only for the same dataset in unchanged files."""
+        return self.key, self.stamps, self.other_stamps
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.typestr)
+
+    @functools.cached_property
+    def route(self) -> Route:
+        if self.obstacle:
+            return Route("h5py", self.obstacle)
+        if self.mappings is not None:
+            return Route("virtual", "read from its sources")
+        if missing := [each.name for each in self.filters if c_functions(each.id) is None]:
+            return Route("h5py", f"{missing[0]} filter, whose decoder was not found")
+        undone = " + ".join(each.name for each in self.filters)
+        reason = f"{undone} undone in place" if undone else "read in place"
+        return Route("chunked" if self.chunks else "contiguous", reason)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.dtype.itemsize
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return grid_of(self.shape, self.chunks)

@@ -1,0 +1,85 @@
+"""Builds the DALI pipeline, for a callback or for TensorFlow's records."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from nvidia.dali import Pipeline, fn, types
+
+from dali_cosmo._arrays import Slot
+from dali_cosmo._graph.operators import OperatorField
+from dali_cosmo._graph.records import Records
+from dali_cosmo._graph.source import Lender, LendingPipeline, NextArrays
+
+RECORDS_INPUT = "records"
+
+# DALI reuses host memory only from 32 MiB up. Smaller batches would get fresh pages every time.
+os.environ.setdefault("DALI_MALLOC_POOL_THRESHOLD", "1M")
+
+
+class _Inputs(Mapping[str, Any]):
+    """Makes each node once, and only if the graph asks for it."""
+
+    def __init__(self, slots: Sequence[Slot], make: Callable[[Slot], Any]) -> None:
+        self._slots, self._make = {slot.name: slot for slot in slots}, make
+        self._nodes: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._nodes:
+            self._nodes[name] = self._make(self._slots[name])
+        return self._nodes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._slots)
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+
+class Graph(NamedTuple):
+    slots: Sequence[Slot]
+    operators: Mapping[str, OperatorField]  # other outputs are passed on as they come
+    outputs: Sequence[str]
+    batch_size: int
+    gpu: int | None
+    threads: int
+
+    @property
+    def depth(self) -> int:
+        """Batches that DALI works on ahead. A GPU can copy one while it transforms another."""
+        return 1 if self.gpu is None else 2
+
+    def with_callback(self, next_arrays: NextArrays) -> Pipeline:
+        """`next_arrays` gives an array for each slot, which DALI reads in place."""
+        names, pipeline = [slot.name for slot in self.slots], self._new(LendingPipeline)
+        pipeline.lender = lender = Lender(next_arrays, names, self.gpu)
+        with pipeline:
+            nodes = fn.external_source(lender, num_outputs=len(names), batch=True, no_copy=True)
+            on_host = dict(zip(names, nodes, strict=True))
+            inputs = _Inputs(self.slots, lambda slot: on_host[slot.name].gpu())
+            self._set_outputs(pipeline, on_host if self.gpu is None else inputs, on_host)
+        return pipeline
+
+    def with_records(self, records: Records) -> Pipeline:
+        with self._new(Pipeline) as pipeline:
+            device = "cpu" if self.gpu is None else "gpu"
+            node = fn.external_source(name=RECORDS_INPUT, device=device, dtype=types.INT64, ndim=2)
+            inputs = _Inputs(self.slots, lambda slot: records.cut(node, slot))
+            on_host = _Inputs(self.slots, lambda slot: inputs[slot.name].cpu())
+            self._set_outputs(pipeline, inputs, inputs if self.gpu is None else on_host)
+        return pipeline
+
+    def _new(self, kind: type[Pipeline]) -> Pipeline:
+        return kind(
+            batch_size=self.batch_size,
+            num_threads=self.threads,
+            device_id=self.gpu,
+            prefetch_queue_depth=self.depth,
+            exec_dynamic=True,
+        )
+
+    def _set_outputs(
+        self, pipeline: Pipeline, inputs: Mapping[str, Any], on_host: Mapping[str, Any]
+    ) -> None:
+        fields = {name: each.graph(inputs, on_host) for name, each in self.operators.items()}
+        pipeline.set_outputs(*(fields[n] if n in fields else inputs[n] for n in self.outputs))

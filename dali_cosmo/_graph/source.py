@@ -1,0 +1,50 @@
+"""The external source, which lends the batches' arrays to DALI."""
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from nvidia.dali import Pipeline
+from nvidia.dali.tensors import TensorListCPU
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._graph import cuda
+
+NextArrays = Callable[[], Mapping[str, Array]]  # raises StopIteration at the end of a pass
+
+
+class Lender:
+    """DALI reads a batch in place until it has returned it, so until then its arrays are held."""
+
+    def __init__(self, next_arrays: NextArrays, names: Sequence[str], gpu: int | None) -> None:
+        self._next_arrays, self._names, self._gpu = next_arrays, names, gpu
+        self._lent: collections.deque[Sequence[Array]] = collections.deque()
+
+    def __call__(self) -> Sequence[Any]:
+        batch = self._next_arrays()
+        self._lent.append(arrays := [batch[name] for name in self._names])
+        if self._gpu is None:
+            return arrays
+        with cuda.current(self._gpu):
+            return [TensorListCPU(array, "", is_pinned=True) for array in arrays]
+
+    def take_back(self, cuda_stream: object) -> None:
+        if self._gpu is not None and cuda_stream is not None:
+            cuda.synchronize(self._gpu)  # DALI has returned without waiting for the transfer
+        self._lent.popleft()
+
+
+class LendingPipeline(Pipeline):  # type: ignore[misc]
+    """Counts the batches that come out. One that it missed would be held longer, never less."""
+
+    lender: Lender
+
+    def outputs(self, cuda_stream: object = None) -> Any:
+        outputs = super().outputs(cuda_stream)
+        self.lender.take_back(cuda_stream)
+        return outputs
+
+    def share_outputs(self, cuda_stream: object = None) -> Any:
+        outputs = super().share_outputs(cuda_stream)
+        self.lender.take_back(cuda_stream)
+        return outputs

@@ -1,0 +1,108 @@
+"""One field under the "fused" engine: its recipe for each symmetry, and the call for a slice."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from dali_cosmo._arrays import Array, address_of, aligned_bytes, c_strides, integers
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.field import Field
+from dali_cosmo._errors import DataError
+from dali_cosmo._host import transform
+from dali_cosmo._host.kernel import Recipe, read_and_transform
+from dali_cosmo._host.steps import CODES
+from dali_cosmo._plan.plan import Draws
+from dali_cosmo._plan.symmetry import Symmetry
+from dali_cosmo._read.reader import Reader
+from dali_cosmo._read.slices import Slice
+from dali_cosmo._read.windows import Windows
+from dali_cosmo._spec.steps import Affine, DivideByMean, Step, apply_all
+
+
+class FusedField(Windows):
+    """Writes finished samples where `Windows` would write stored ones."""
+
+    is_turned = True
+
+    def __init__(self, field: Field, catalog: Catalog, reader: Reader, batch_size: int) -> None:
+        super().__init__(field, catalog, reader, batch_size)
+        self._buffers: collections.deque[Array] = collections.deque()
+        self._table, taken, steps = _tabulate(field)
+        steps = [Affine(), *steps] if field.vectors else steps  # the first takes the signs
+        stored, symmetries = field.window_dtype, field.geometry.symmetries
+        picks, signs = np.swapaxes([field.turned_channels(each) for each in symmetries], 0, 1)
+        numbers = np.zeros((len(symmetries), len(steps), 3, len(field.picks)))
+        for place, step in enumerate(steps):
+            for which, number in enumerate(step.numbers):
+                numbers[:, place, which] = number
+        if field.vectors:
+            numbers[:, 0, 1] = signs
+        self._recipe = Recipe(
+            transform=transform.transform_for(
+                stored.name if taken == transform.AS_NUMBER else f"u{stored.itemsize}",
+                *(taken, field.work_dtype.name, field.dtype.name, bool(steps)),
+            ),
+            itemsize=stored.itemsize,
+            table=address_of(self._table),
+            codes=integers([CODES[type(step)] for step in steps]),
+            turns=integers([_turn(field, symmetry) for symmetry in symmetries]),
+            picks=np.ascontiguousarray(picks),
+            numbers=numbers,
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.field.shape
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        return self.field.dtype
+
+    def write(self, part: Slice, draws: Draws, out: Array) -> dict[int, DataError]:
+        try:
+            buffer = self._buffers.pop()
+        except IndexError:
+            buffer = aligned_bytes(part.largest_bundle)
+        if len(buffer) < part.largest_bundle:
+            buffer = aligned_bytes(part.largest_bundle)
+        places = address_of(out), out.strides[0], address_of(buffer)
+        for attempt in self._reader.attempts(part.reads, part.tiles, self.field.window_dtype):
+            read_and_transform(attempt.work, self._recipe, draws.symmetry, *places)
+        self._buffers.append(buffer)
+        return dict(self._errors(part, draws, attempt.faults))
+
+
+def _tabulate(field: Field) -> tuple[Array, int, Sequence[Step]]:
+    """For 8- and 16-bit values, a table of the first steps; how to take values; the other steps."""
+
+    def is_same_everywhere(step: Step) -> bool:
+        return step.channels == 1 and not isinstance(step, DivideByMean) and not field.vectors
+
+    stored, first = field.window_dtype, list(itertools.takewhile(is_same_everywhere, field.steps))
+    # Arithmetic is faster than looking up.
+    if stored.itemsize > 2 or all(isinstance(step, Affine) for step in first):
+        taken = transform.AS_FLOAT16 if stored == np.float16 else transform.AS_NUMBER
+        return np.empty(0), taken, field.steps
+    every_value = np.arange(256**stored.itemsize, dtype=f"u{stored.itemsize}").view(stored)
+    with np.errstate(all="ignore"):
+        table = apply_all(first, every_value).astype(np.float32)
+    return table, transform.BY_TABLE, field.steps[len(first) :]
+
+
+def _turn(field: Field, symmetry: Symmetry) -> list[tuple[int, int, int, bool]]:
+    """A row of `Recipe.turns`. Axes that the field lacks run along the table's spare one."""
+    names, layout = field.geometry.names, field.full_layout
+    stored = {"c": "c", **{a: names[s] for a, s in zip(names, symmetry.sources, strict=True)}}
+    signs = dict(zip(names, symmetry.signs, strict=True))
+    shape = field.sizes(layout, len(field.picks))
+    outputs = dict(
+        zip(layout, zip(shape, c_strides(shape, field.dtype.itemsize), strict=True), strict=True)
+    )
+    *slower, fastest = list(layout.replace("c", ""))
+    slower.sort(key=lambda axis: stored[axis] == field.window_space[-1])
+    return [
+        (field.table_axis[stored[a]], *outputs[a], signs.get(a) == -1) if a else (0, 1, 0, False)
+        for a in ["c", *[""] * (2 - len(slower)), *slower, fastest]
+    ]

@@ -1,0 +1,134 @@
+"""The fused engine's one call for a slice: read a bundle of tiles, transform each, and go on.
+
+A tile that lies in a mapped file or the RAM cache as it is needed is transformed where it lies.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dali_cosmo._arrays import LINE, Array
+from dali_cosmo._formats.stored_array import RANK
+from dali_cosmo._host.steps import BY_MEAN
+from dali_cosmo._host.transform import JOB, C, P, Q, R
+from dali_cosmo._native import libc
+from dali_cosmo._native.jit import helper, kernel
+from dali_cosmo._native.memory import call, finish_streaming, start_of
+from dali_cosmo._read.kernel import Work, check_sizes, point_at_source, read_boxes
+
+_STAGE_BYTES = 96 * 1024
+_ROW = 2048  # elements
+_LEAST_RUN = 256  # bytes
+
+# For each of the transform's four axes: the window's axis that it runs along, its length and
+# stride in the output, and whether it is mirrored.
+WINDOW_AXIS, LENGTH, STRIDE, IS_MIRRORED = range(4)
+
+
+class Recipe(NamedTuple):
+    """One field's transform. `turns`, `picks` and `numbers` have an entry for each symmetry."""
+
+    transform: int  # its address
+    itemsize: int
+    table: int
+    codes: Array
+    turns: Array
+    picks: Array
+    numbers: Array
+
+
+@helper
+def _aim(job: Any, tile: Any, turn: Array, out: int) -> None:
+    job.start, job.to, job.channels = tile.address, out, tile.shape[turn[C, WINDOW_AXIS]]
+    for a in range(4):
+        along, length = turn[a, WINDOW_AXIS], turn[a, LENGTH]
+        size, corner = tile.shape[along], tile.corner[along]
+        stride = tile.strides[along] if size > 1 else 0
+        if turn[a, IS_MIRRORED]:
+            job.start += (size - 1) * stride
+            stride, corner = -stride, length - corner - size
+        job.to += corner * turn[a, STRIDE]
+        job.shape[a] = length if a == C else size
+        job.strides[a], job.to_strides[a] = stride, turn[a, STRIDE]
+
+
+@helper
+def _plan_stages(job: Any, itemsize: int) -> None:
+    """How much of the tile is staged at a time, and how that lies in its buffer."""
+    shape, channels = job.shape, job.channels
+    step_c, step_p = abs(job.strides[C]) // itemsize, abs(job.strides[P]) // itemsize
+    step_r = abs(job.strides[R]) // itemsize
+    job.runs_along_r = along_r = shape[P] == 1 or (shape[R] > 1 and step_r < step_p)
+    step = step_r if along_r else step_p
+    job.runs_hold_channels = channels == 1 or step_c < step
+    job.width = shape[C] if shape[C] > 1 and job.to_strides[C] < job.to_strides[R] else 1
+    planes = 1 if job.runs_hold_channels else channels
+    cell = max(1, step) * itemsize * planes
+    most_r = max(1, _STAGE_BYTES // cell) if along_r else 256
+    job.extent_r = min(shape[R], max(1, _ROW // job.width), most_r)
+    least = 1 if along_r else max(1, _LEAST_RUN * planes // cell)
+    job.extent_p = min(shape[P], max(least, _STAGE_BYTES // (job.extent_r * cell)))
+    along, across = (job.extent_r, job.extent_p) if along_r else (job.extent_p, job.extent_r)
+    run = (along - 1) * step + (channels - 1) * step_c * job.runs_hold_channels + 1
+    # An odd number of cache lines, so that the runs do not all compete for the same cache sets.
+    pitch = (-(-run * itemsize // LINE) | 1) * LINE // itemsize
+    job.stride_c = step_c if job.runs_hold_channels else pitch * across
+    job.stride_p = pitch if along_r else job.strides[P] // itemsize
+    job.stride_r = job.strides[R] // itemsize if along_r else pitch
+    job.staged = pitch * across * planes
+
+
+@helper
+def _transform(job: Any, address: int, recipe: Recipe, numbers: Array) -> bool:
+    """False if it ran out of memory."""
+    for step in range(len(recipe.codes) + 1):
+        job.num_steps, job.only_sums = step, step < len(recipe.codes)
+        if not job.only_sums or recipe.codes[step] == BY_MEAN:
+            if not call(recipe.transform, (address,)):
+                return False
+            cells = job.shape[C] * job.shape[Q] * job.shape[P] * job.shape[R]
+            for channel in range(numbers.shape[2] * job.only_sums):
+                numbers[step, 1, channel] = cells / job.total
+    return True
+
+
+@kernel
+def read_and_transform(
+    work: Work, recipe: Recipe, symmetries: Array, out: int, row_bytes: int, buffer: int
+) -> None:
+    """`buffer` holds the largest bundle."""
+    reads, tiles, first, stop = work.reads, work.tiles, 0, 0
+    jobs, numbers = np.zeros(1, JOB), recipe.numbers[0].copy()
+    job = jobs[0]
+    job.table, job.codes, job.numbers = recipe.table, start_of(recipe.codes), start_of(numbers)
+    check_sizes(work)
+    while first < len(reads):
+        address = buffer
+        while stop < len(reads) and (stop == first or not tiles[reads[stop].tile].begins_bundle):
+            number, begin = reads[stop].tile, stop
+            while stop < len(reads) and reads[stop].tile == number:
+                stop += 1
+            tile, stride = tiles[number], recipe.itemsize
+            for a in range(RANK - 1, -1, -1):
+                tile.strides[a], stride = stride, stride * tile.shape[a]
+            tile.address, address = address, address + tile.bytes
+            if stop - begin == 1:
+                point_at_source(work, begin)
+        read_boxes(work, first, stop, False)
+        libc.acquire(work.scratch.permits)
+        has_memory = True
+        for number in range(reads[first].tile, reads[stop - 1].tile + 1):
+            tile = tiles[number]
+            symmetry = symmetries[tile.row]
+            for i in range(numbers.size):
+                numbers.flat[i] = recipe.numbers.flat[symmetry * numbers.size + i]
+            job.picks = start_of(recipe.picks) + symmetry * recipe.picks.strides[0]
+            _aim(job, tile, recipe.turns[symmetry], out + tile.row * row_bytes)
+            _plan_stages(job, recipe.itemsize)
+            has_memory &= _transform(job, start_of(jobs), recipe, numbers)
+        libc.release(work.scratch.permits)
+        if not has_memory:
+            raise MemoryError
+        first = stop
+    finish_streaming()
+    check_sizes(work)

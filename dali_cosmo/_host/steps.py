@@ -1,0 +1,40 @@
+"""The normalisation steps for the fused engine. Each rewrites a row of values in place."""
+
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._host import floats
+from dali_cosmo._native.jit import helper
+from dali_cosmo._spec.steps import Affine, Asinh, DivideByMean, Log, Log1p, Step, YeoJohnson
+
+_AFFINE, BY_MEAN, _LOG, _LOG1P, _ASINH, _YEO_JOHNSON = range(6)
+CODES: dict[type[Step], int] = {
+    Affine: _AFFINE,
+    DivideByMean: BY_MEAN,  # run as an `Affine`, once its gain has been measured
+    Log: _LOG,
+    Log1p: _LOG1P,
+    Asinh: _ASINH,
+    YeoJohnson: _YEO_JOHNSON,
+}
+
+
+@helper
+def run_on_row(row: Array, count: int, code: int, numbers: Array, step: int) -> None:
+    """`numbers[step]` has three rows, with the step's own numbers for each value."""
+    if code <= BY_MEAN:
+        for i in range(count):
+            row[i] = (row[i] - numbers[step, 0, i]) * numbers[step, 1, i] + numbers[step, 2, i]
+    elif code == _LOG:
+        for i in range(count):
+            row[i] = floats.log(row[i])
+    elif code == _LOG1P:
+        for i in range(count):
+            row[i] = floats.log1p(row[i])
+    elif code == _ASINH:
+        for i in range(count):
+            row[i] = floats.asinh(row[i])
+    else:
+        for i in range(count):
+            upper, lower = numbers[step, 0, i], numbers[step, 1, i]
+            power = upper if row[i] >= 0 else lower
+            row[i] = np.copysign(floats.expm1(power * floats.log1p(abs(row[i]))) / power, row[i])

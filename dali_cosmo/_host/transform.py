@@ -1,0 +1,222 @@
+"""Turns, converts and normalises one tile, passing through memory once.
+
+Part of the tile is staged: copied in long runs into a buffer that stays in the cache. Rows of the
+output are then gathered from that, normalised, and stored in order. So a transposition never
+strides through main memory.
+
+Axes are (c, q, p, r): r is the output's fastest spatial axis; p is the window's, unless that is r.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._host import floats
+from dali_cosmo._host.steps import run_on_row
+from dali_cosmo._native.jit import compile_for_call, helper
+from dali_cosmo._native.memory import (
+    SHORT_RUN,
+    copy_runs,
+    memcpy,
+    pointer,
+    prefetch,
+    record_at,
+    start_of,
+    stream,
+)
+
+C, Q, P, R = range(4)
+AS_NUMBER, AS_FLOAT16, BY_TABLE = range(3)  # how a stored value is taken
+_OVERRUN = 32
+
+JOB = np.dtype(
+    [
+        *((name, np.int64) for name in ("start", "to", "channels")),  # `channels` of the window
+        *((name, np.int64, 4) for name in ("shape", "strides", "to_strides")),
+        # Addresses: of the steps, of their `numbers[step, :, channel]`, of the window's channel for
+        # each delivered one, and of the table from stored bits to values.
+        *((name, np.int64) for name in ("codes", "numbers", "picks", "table", "num_steps")),
+        # A stage: its cells, its strides and size in elements, and the channels in a row from it.
+        *((name, np.int64) for name in ("extent_p", "extent_r", "stride_c", "stride_p")),
+        *((name, np.int64) for name in ("stride_r", "staged", "width")),
+        *((name, np.int64) for name in ("runs_along_r", "runs_hold_channels", "only_sums")),
+        ("total", np.float64),  # of what would be written, with `only_sums`
+    ]
+)
+_JOB = np.zeros(0, JOB)
+
+
+class _Runs(NamedTuple):
+    """A stage, as evenly spaced runs in each of some planes of the window."""
+
+    start: int
+    planes: int
+    per_plane: int
+    stride: int
+    size: int
+    pitch: int  # in the buffer
+    first: int  # the place there of its first element, which mirroring puts last in its run
+
+
+@helper
+def _runs_of(start: int, job: Any, count_p: int, count_r: int, size: int) -> _Runs:
+    if job.runs_along_r:
+        cells, step = count_r, job.stride_r
+        count, pitch, stride = count_p, job.stride_p, job.strides[P]
+    else:
+        cells, step = count_p, job.stride_p
+        count, pitch, stride = count_r, job.stride_r, job.strides[R]
+    first = max(0, -step) * (cells - 1)
+    run, planes = (cells - 1) * abs(step) + 1, job.channels
+    if job.runs_hold_channels:
+        run, planes = run + (job.channels - 1) * job.stride_c, 1
+    return _Runs(start - first * size, planes, count, stride, run * size, pitch * size, first)
+
+
+@helper
+def _stage(stage: Array, runs: _Runs, job: Any) -> None:
+    for plane in range(runs.planes):
+        to = start_of(stage) + plane * job.stride_c * stage.itemsize
+        start = runs.start + plane * job.strides[C]
+        copy_runs(to, runs.pitch, start, runs.stride, runs.per_plane, runs.size)
+
+
+@helper
+def _widen(value: Any, table: Any, is_float16: bool | None) -> Any:
+    """Numba drops the branches for arguments that are None."""
+    if table is not None:
+        return table[np.uintp(value)]
+    if is_float16 is not None:
+        return floats.from_float16_bits(value)
+    return value
+
+
+@helper
+def _load(
+    row: Array, count: int, start: int, like: Array, step: int, offsets: Array, how: Any
+) -> None:
+    """Gather a row, whose elements are `step` apart or, if that is 0, at `offsets`."""
+    values = pointer(start, like)
+    if step == 1:
+        for i in range(count):
+            row[i] = _widen(values[i], how[0], how[1])
+    elif step == -1:
+        for i in range(count):
+            row[i] = _widen(values[-i], how[0], how[1])
+    else:
+        for i in range(count):
+            row[i] = _widen(values[offsets[i]], how[0], how[1])
+
+
+@helper
+def _line_up(to: int, start: int, stride: int, cells: int, size: int) -> None:
+    """Put scattered cells side by side, in moves that may overrun each by up to 31 bytes."""
+    if size <= 32:
+        for cell in range(cells):
+            memcpy(to + cell * size, start + cell * stride, 32)
+    else:
+        for cell in range(cells):
+            for at in range(0, size, 32):
+                memcpy(to + cell * size + at, start + cell * stride + at, 32)
+
+
+@helper
+def _store(to: int, row: Array, count: int, narrow: Array, as_float16: bool | None) -> None:
+    if as_float16 is not None:
+        for i in range(count):
+            narrow[i] = floats.float16_bits(row[i])
+    elif narrow.itemsize < row.itemsize:
+        for i in range(count):
+            narrow[i] = row[i]
+    finished = start_of(narrow) if narrow.itemsize < row.itemsize else start_of(row)
+    stream(to, finished, count * narrow.itemsize)
+
+
+@helper
+def _total(row: Array, count: int) -> float:
+    a = b = c = d = 0.0
+    for i in range(0, count - 3, 4):
+        a, b, c, d = a + row[i], b + row[i + 1], c + row[i + 2], d + row[i + 3]
+    for i in range(count & ~3, count):
+        a += row[i]
+    return a + b + c + d
+
+
+@helper
+def _spread(spread: Array, job: Any, first: int) -> None:
+    """Lay out the steps' numbers as a row has its channels: `width` of them from `first`."""
+    numbers, width = pointer(job.numbers, np.float64), job.width
+    for step in range(spread.shape[0]):
+        for number in range(3):
+            for channel in range(width):
+                value = numbers[(step * 3 + number) * job.shape[C] + first + channel]
+                for i in range(channel, spread.shape[2], width):
+                    spread[step, number, i] = value
+
+
+@functools.cache
+def transform_for(stored: str, taken: int, work: str, delivered: str, has_steps: bool) -> int:
+    """The address of a function that does the `JOB` at an address, for these number types."""
+    as_float16 = True if delivered == "float16" else None
+    stored_type, work_type = np.dtype(stored).type, np.dtype(work).type
+    delivered_type = np.uint16 if as_float16 else np.dtype(delivered).type
+    by_table, is_float16 = taken == BY_TABLE, True if taken == AS_FLOAT16 else None
+
+    def transform(address: int) -> int:
+        job = record_at(address, _JOB)
+        shape, strides, to_strides, width = job.shape, job.strides, job.to_strides, job.width
+        codes, picks = pointer(job.codes, np.int64), pointer(job.picks, np.int64)
+        length, table = job.extent_r * width, pointer(job.table, np.float32)
+        stage = np.empty(job.staged + _OVERRUN, stored_type)
+        lined_up = np.empty(length + _OVERRUN, stored_type)
+        row, narrow = np.empty(length, work_type), np.empty(length, delivered_type)
+        spread, spread_for = np.empty((job.num_steps, 3, length), work_type), -1
+        offsets, has_whole_cells = np.empty(length, np.int32), width > 1
+        for channel in range(width):
+            offset = picks[channel] * job.stride_c if width > 1 else 0
+            has_whole_cells &= offset == channel
+            for cell in range(job.extent_r):
+                offsets[cell * width + channel] = cell * job.stride_r + offset
+        step, size = job.stride_r if width == 1 else int(has_whole_cells), stage.itemsize
+        job.total = 0.0
+        for q in range(shape[Q]):
+            for p in range(0, shape[P], job.extent_p):
+                for r in range(0, shape[R], job.extent_r):
+                    count_p = min(job.extent_p, shape[P] - p)
+                    count_r = min(job.extent_r, shape[R] - r)
+                    start = job.start + q * strides[Q] + p * strides[P] + r * strides[R]
+                    corner = job.to + q * to_strides[Q] + p * to_strides[P] + r * to_strides[R]
+                    runs, count = _runs_of(start, job, count_p, count_r, size), count_r * width
+                    _stage(stage, runs, job)
+                    for c in range(0, shape[C], width):
+                        ahead = runs.start + strides[Q] + picks[c] * strides[C] * (runs.planes > 1)
+                        at = runs.first + (picks[c] * job.stride_c if width == 1 else 0)
+                        if has_steps and spread_for != c:
+                            _spread(spread, job, c)
+                            spread_for = c
+                        for line in range(count_p):
+                            # A run of the next plane arrives while this row is worked on.
+                            if runs.size <= SHORT_RUN and line < runs.per_plane:
+                                prefetch(ahead + line * runs.stride, runs.size)
+                            first = start_of(stage) + (at + line * job.stride_p) * size
+                            if has_whole_cells and job.stride_r != width:
+                                stride = job.stride_r * size
+                                _line_up(start_of(lined_up), first, stride, count_r, width * size)
+                                first = start_of(lined_up)
+                            if by_table:
+                                _load(row, count, first, stage, step, offsets, (table, None))
+                            else:
+                                _load(row, count, first, stage, step, offsets, (None, is_float16))
+                            if has_steps:
+                                for number in range(job.num_steps):
+                                    run_on_row(row, count, codes[number], spread, number)
+                            if job.only_sums:
+                                job.total += _total(row, count)
+                            else:
+                                to = corner + c * to_strides[C] + line * to_strides[P]
+                                _store(to, row, count, narrow, as_float16)
+        return 1
+
+    return compile_for_call(transform)

@@ -1,0 +1,68 @@
+"""The arrays of a batch, in memory that is used again once nothing refers to it.
+
+The reading threads, DALI, the framework and the user each simply hold an array for as long as they
+need it. So a kept batch is never overwritten, and keeping many only means more memory.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from dali_cosmo._arrays import Array, Slot, address_of, aligned_bytes
+
+_WORTH_POOLING = 2**16
+
+Allocator = Callable[[int], Array]
+_Free = collections.deque[tuple[Array, int]]
+
+
+class _Loan:
+    """The base of an array and of all its views. NumPy drops it after the last of them."""
+
+    def __init__(self, free: _Free, memory: tuple[Array, int], slot: Slot, rows: int) -> None:
+        self._free, self._memory = free, memory
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (memory[1], False),
+            "shape": (rows, *slot.shape),
+            "typestr": slot.dtype.str,
+        }
+
+    def __del__(self) -> None:
+        self._free.append(self._memory)
+
+
+class Buffers:
+    """Fresh memory costs a page fault for every page; these do not.
+
+    Each slot has its own, so that keeping a batch's labels does not keep its fields.
+    """
+
+    def __init__(
+        self, slots: Sequence[Slot], batch_size: int, spare: int, allocate: Allocator | None = None
+    ) -> None:
+        self._slots, self._batch_size, self._allocate = slots, batch_size, allocate or aligned_bytes
+        self._free: dict[str, _Free] = {
+            slot.name: collections.deque(maxlen=spare)
+            for slot in slots
+            if allocate or slot.nbytes * batch_size >= _WORTH_POOLING
+        }
+
+    def take(self, rows: int) -> dict[str, Array]:
+        return {slot.name: self._take(slot, rows) for slot in self._slots}
+
+    def close(self) -> None:
+        dropped, self._free = self._free, {}
+        for free in dropped.values():
+            free.__init__(maxlen=0)  # type: ignore[misc]  # loans that end later keep nothing
+
+    def _take(self, slot: Slot, rows: int) -> Array:
+        if (free := self._free.get(slot.name)) is None:
+            return np.empty((rows, *slot.shape), slot.dtype)
+        try:
+            memory = free.pop()
+        except IndexError:
+            fresh = self._allocate(max(1, slot.nbytes * self._batch_size))
+            memory = fresh, address_of(fresh)
+        return np.asarray(_Loan(free, memory, slot, rows))

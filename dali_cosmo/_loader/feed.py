@@ -1,0 +1,214 @@
+"""Reads batches ahead of their use, and hands them over in order.
+
+All the work on a batch is done by the threads. One draws it and cuts its boxes into slices, any of
+them writes a slice, and the one that finishes last adds the labels.
+"""
+
+import collections
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._errors import DataError, SpecError, log
+from dali_cosmo._loader.contents import Contents
+from dali_cosmo._loader.workers import Workers
+from dali_cosmo._plan import streams
+from dali_cosmo._plan.plan import Cursor, Draws, Plan
+from dali_cosmo._read.reader import Reader
+from dali_cosmo._read.slices import Slice
+from dali_cosmo._read.windows import Windows
+
+_TIMEOUT_VARIABLE = "DALI_COSMO_READ_TIMEOUT"
+_STAND_INS_TO_TRY = 64
+
+
+def _read_timeout() -> float:
+    text = os.environ.get(_TIMEOUT_VARIABLE, "600")
+    try:
+        if 0 < float(text) < threading.TIMEOUT_MAX:
+            return float(text)
+    except ValueError:
+        pass
+    raise SpecError(f"{_TIMEOUT_VARIABLE} is {text!r}. Set it to a positive number of seconds.")
+
+
+class Batch:
+    draws: Draws
+    arrays: dict[str, Array]
+
+    def __init__(self, cursor: Cursor) -> None:
+        self.cursor = cursor
+        self.unreadable: dict[int, DataError] = {}  # by row; the others are sound
+        self.replaced: dict[int, int] = {}  # the sample that each of those rows was to hold
+        self.error: BaseException | None = None  # one that belongs to no row
+        self.slices: dict[int, tuple[Windows, Slice]] = {}  # those not yet written
+        self.seconds: list[float] = []
+        self.is_abandoned = self.is_done = False
+        self.lock, self.busy = threading.Lock(), threading.Lock()
+        self.busy.acquire()
+
+
+class Feed:
+    def __init__(
+        self,
+        plan: Plan,
+        contents: Contents,
+        new_arrays: Callable[[int], dict[str, Array]],
+        reader: Reader,
+        workers: Workers,
+        skip_errors: int,
+    ) -> None:
+        self.plan, self.contents, self.reader = plan, contents, reader
+        self._new_arrays, self._workers, self._skip_errors = new_arrays, workers, skip_errors
+        self._timeout = _read_timeout()
+        self._process = os.getpid()
+        self.is_closed = False
+        self.while_waiting: Callable[[], None] = lambda: None
+        self.skipped: set[int] = set()
+        self.rows_read = 0
+        self.read_seconds = 0.0
+
+    @property
+    def bytes_read(self) -> int:
+        return self.rows_read * self.contents.bytes_per_row
+
+    def close(self) -> None:
+        self.is_closed = True
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise RuntimeError("This loader is closed. Build a new one.")
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "A loader's threads do not survive a fork. Build it in the process that uses it."
+            )
+
+    def start(self, cursor: Cursor) -> Batch:
+        batch = Batch(cursor)
+        self._workers.submit(functools.partial(self._run, batch, self._begin))
+        return batch
+
+    def complete(self, batch: Batch) -> None:
+        """Wait for the batch, and raise here what went wrong in the threads."""
+        if not batch.is_done:
+            self._wait_for(batch)
+        self.require_open()
+        if batch.error:
+            raise batch.error
+        # In row order, so that which sample raises does not depend on the threads' timing.
+        for row, error in sorted(batch.unreadable.items()):
+            if row not in batch.replaced:
+                tried = " No sample tried in its place could be read." * bool(self._skip_errors)
+                raise DataError(f"{error}{tried}")
+            self._count_skipped(batch.replaced[row], error)
+        self.rows_read += len(batch.draws.index)
+        self.read_seconds += sum(batch.seconds)
+
+    def _wait_for(self, batch: Batch) -> None:
+        done, since = 0, time.monotonic()
+        while not batch.busy.acquire(timeout=min(0.25, self._timeout)):
+            self.require_open()
+            self.while_waiting()
+            if len(batch.seconds) > done:
+                done, since = len(batch.seconds), time.monotonic()
+            elif time.monotonic() - since > self._timeout:
+                rows = [part.reads["row"].min() for _, part in batch.slices.copy().values()]
+                index = self.plan.draw(batch.cursor).index[min(rows, default=0)]
+                raise DataError(
+                    f"{self.contents.catalog.locate(index)}: the read has not returned in "
+                    f"{self._timeout:g} s. Check the file system, or raise {_TIMEOUT_VARIABLE}."
+                )
+
+    def _run(self, batch: Batch, work: Callable[..., bool], *arguments: int) -> None:
+        """`work` tells whether it has finished the batch."""
+        if batch.is_abandoned or self.is_closed:
+            return
+        started = time.perf_counter()
+        try:
+            is_finished = work(batch, *arguments)
+        except BaseException as error:
+            batch.error, is_finished = error, True
+        batch.seconds.append(time.perf_counter() - started)
+        with batch.lock:
+            if is_finished and not batch.is_done:
+                batch.is_done = True
+                batch.busy.release()
+
+    def _begin(self, batch: Batch) -> bool:
+        if batch.cursor.position == 0:
+            self.reader.files.make_checks_due()
+        batch.draws = draws = self.plan.draw(batch.cursor)
+        batch.arrays = self._new_arrays(len(draws.index))
+        slices = [(each, part) for each in self.contents.fields for part in each.slices(draws)]
+        batch.slices = dict(enumerate(slices))
+        for number in range(1, len(slices)):
+            self._workers.submit(functools.partial(self._run, batch, self._write, number))
+        return self._write(batch, 0) if slices else self._finish(batch)
+
+    def _write(self, batch: Batch, number: int) -> bool:
+        windows, part = batch.slices[number]
+        unreadable = windows.write(part, batch.draws, batch.arrays[windows.field.name])
+        with batch.lock:
+            batch.unreadable = unreadable | batch.unreadable
+            del batch.slices[number]
+            is_last = not batch.slices
+        return is_last and self._finish(batch)
+
+    def _finish(self, batch: Batch) -> bool:
+        for row in batch.unreadable if self._skip_errors else ():
+            self._find_stand_in(batch, row)
+        self.contents.write_small(batch.arrays, batch.draws)
+        return True
+
+    def _find_stand_in(self, batch: Batch, row: int) -> None:
+        """Put a readable sample in the place of one that is not, and note that in the draws."""
+        draws, count = batch.draws, len(self.contents.catalog)
+        unreadable, tries = int(draws.index[row]), np.arange(min(count, _STAND_INS_TO_TRY))
+        for index in streams.shuffled(streams.key("stand-in", unreadable), tries, count):
+            other = Draws.one(index, draws.corner[row], draws.symmetry[row])
+            if index != unreadable and not any(
+                windows.write(part, other, batch.arrays[windows.field.name][row:])
+                for windows in self.contents.fields
+                for part in windows.slices(other)
+            ):
+                draws.index[row], draws.valid[row], batch.replaced[row] = index, False, unreadable
+                return
+
+    def _count_skipped(self, index: int, error: DataError) -> None:
+        if index not in self.skipped:
+            if len(self.skipped) == self._skip_errors:
+                raise DataError(f"{error} skip_errors={self._skip_errors} is used up.")
+            self.skipped.add(index)
+            log.warning("Skipping sample %d: %s", index, error)
+
+
+class Stream:
+    """The batches at some cursors."""
+
+    def __init__(self, feed: Feed, cursors: Iterator[Cursor], prefetch: int) -> None:
+        self._feed, self._cursors, self._prefetch = feed, cursors, prefetch
+        self._ahead: collections.deque[Batch] = collections.deque()
+
+    def next(self) -> Batch | None:
+        self._feed.require_open()
+        while len(self._ahead) <= self._prefetch and (cursor := next(self._cursors, None)):
+            self._ahead.append(self._feed.start(cursor))
+        if not self._ahead:
+            return None
+        self._feed.complete(self._ahead[0])  # if this raises, so will the next call
+        return self._ahead.popleft()
+
+    def next_arrays(self) -> dict[str, Array]:
+        if batch := self.next():
+            return batch.arrays
+        raise StopIteration
+
+    def close(self) -> None:
+        self._cursors = iter(())
+        while self._ahead:
+            self._ahead.popleft().is_abandoned = True

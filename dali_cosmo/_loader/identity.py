@@ -1,0 +1,62 @@
+"""What a saved state must agree on with the loader that takes it.
+
+Users store this. It must go on being the same for the same spec in every later release, so it
+leaves out keys at their defaults, which lets new keys be added.
+"""
+
+import hashlib
+import json
+from typing import Any
+
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._loader.options import Options
+from dali_cosmo._plan.plan import Plan
+
+_LONGEST_KEPT_WHOLE = 60
+
+
+def identity(catalog: Catalog, plan: Plan, options: Options) -> dict[str, str]:
+    """All that decides the batches, but for the batch size, the shards and where the files are."""
+    schema = catalog.schema
+    keys = schema.model_dump(exclude_defaults=True, exclude={"files", "splits", "epoch_size"})
+    own = schema.split(catalog.split).model_dump(include={"match", "select"}, exclude_defaults=True)
+    facts: dict[str, Any] = {
+        "train": options.is_training,
+        "seed": options.seed,
+        "split": catalog.split,
+        "samples": len(catalog),
+        "samples per file or match": catalog.samples_per_group().tolist(),
+        "epoch_size": plan.epoch_size,
+        **{f"splits.{catalog.split}.{key}": value for key, value in own.items()},
+    }
+    if options.is_training:
+        facts["shuffle"] = options.shuffle
+        if options.shuffle == "shard":
+            facts["num_shards, under shuffle='shard'"] = plan.num_shards
+    if schema.is_carved(catalog.split):
+        facts["splits"] = {
+            name: [f, schema.splits[name].by] for name, f in schema.fractions.items()
+        }
+    for section in ("fields", "labels"):
+        for name, part in keys.pop(section, {}).items():
+            facts.update({f"{section}.{name}.{key}": value for key, value in part.items()})
+    for name, field in catalog.fields.items():
+        facts[f"stored shape of {name}"] = [
+            [size for axis, size in zip(field.stored_axes, each.shape, strict=True) if axis != "n"]
+            for each in (catalog.arrays[number] for number in field.arrays[0])
+        ]
+    for name, table in catalog.labels.items():
+        facts[f"shape of {name}"] = table.values.shape[1:]
+    return {key: _short(value) for key, value in {**facts, **keys}.items()}
+
+
+def _short(value: Any) -> str:
+    # 2 and 2.0 are the same number.
+    text = json.dumps(json.loads(json.dumps(value), parse_float=_number), sort_keys=True)
+    if len(text) <= _LONGEST_KEPT_WHOLE:
+        return text
+    return f"{text[:24]}... (sha256 {hashlib.sha256(text.encode()).hexdigest()[:16]})"
+
+
+def _number(text: str) -> float:
+    return int(float(text)) if float(text).is_integer() else float(text)

@@ -1,0 +1,76 @@
+"""`Samples`: the NumPy view of a split."""
+
+import functools
+import operator
+import os
+from collections.abc import Iterator
+from typing import Any, SupportsIndex
+
+from dali_cosmo._catalog.catalog import Catalog, Location, build_catalog
+from dali_cosmo._errors import SpecError, suggest
+from dali_cosmo._host.fused import FusedField
+from dali_cosmo._plan.plan import Draws
+from dali_cosmo._read.open_files import forget_changed_files
+from dali_cosmo._read.reader import Reader
+from dali_cosmo._spec.spec import SpecLike, schema_of
+
+
+class Samples:
+    """A split's samples in their region and layout, normalised; no crop, symmetry or dropout."""
+
+    __module__ = "dali_cosmo"
+
+    def __init__(self, spec: SpecLike, split: str = "train") -> None:
+        forget_changed_files()
+        self._catalog = build_catalog(schema_of(spec), split)
+        self._process = os.getpid()
+
+    def __len__(self) -> int:
+        return len(self._catalog)
+
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
+        number = self._inside(index)
+        if self._process != os.getpid():  # a fork may have caught the reader's locks held
+            self._process = os.getpid()
+            self.__dict__.pop("_fields", None)
+        reader, fields = self._fields
+        reader.files.make_checks_due()  # there is no epoch at whose start to do it
+        draws = Draws.one(number, [0] * len(self._catalog.geometry.axes))
+        sample = {each.field.name: each.one(draws) for each in fields}
+        for name, table in self._catalog.labels.items():
+            sample[name] = table.values[number].copy()
+        return sample
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def locate(self, index: SupportsIndex) -> Location:
+        """The `file`, `dataset` (of the first field) and `row` where a sample is stored."""
+        return self._catalog.locate(self._inside(index))
+
+    def num_classes(self, label: str) -> int:
+        """How many classes a label has, counted before `select` and fractions take their part."""
+        labels = self._catalog.labels
+        if label not in labels:
+            raise SpecError(f"num_classes: there is no label {label!r}. {suggest(label, labels)}")
+        if (count := labels[label].num_classes) is None:
+            raise SpecError(
+                f"num_classes: {label!r} does not hold class numbers. Give it `bin` or `classes`."
+            )
+        return count
+
+    def __getstate__(self) -> dict[str, Catalog | int]:
+        return {"_catalog": self._catalog, "_process": self._process}
+
+    def _inside(self, index: SupportsIndex) -> int:
+        number = operator.index(index)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"There is no sample {number}: the split has {len(self)}.")
+        return number % len(self)
+
+    @functools.cached_property
+    def _fields(self) -> tuple[Reader, list[FusedField]]:
+        catalog, reader = self._catalog, Reader(self._catalog.arrays, os.cpu_count() or 1)
+        whole = {axis.name: len(axis.cells) for axis in catalog.geometry.axes}
+        fields = (field.cropped(whole) for field in catalog.fields.values())
+        return reader, [FusedField(field, catalog, reader, reader.workers) for field in fields]

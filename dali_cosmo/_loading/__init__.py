@@ -1,1 +1,0 @@
-"""Puts catalogue, plan, feed and engines together, for any framework."""

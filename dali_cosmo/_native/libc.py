@@ -1,0 +1,61 @@
+"""The C library's calls that kernels make."""
+
+import ctypes
+import errno
+import os
+
+import numpy as np
+from numba import types
+
+from dali_cosmo._arrays import Array, address_of, aligned_bytes
+from dali_cosmo._native.jit import helper
+from dali_cosmo._native.memory import pointer
+
+CUT_SHORT = -1
+
+_int, _word = types.intc, types.intp
+_pread = types.ExternalFunction("pread", _word(_int, _word, _word, _word))
+_lseek = types.ExternalFunction("lseek", _word(_int, _word, _int))
+_advise = types.ExternalFunction("posix_fadvise", _int(_int, _word, _word, _int))
+_wait = types.ExternalFunction("sem_wait", _int(_word))
+_errno_location = types.ExternalFunction("__errno_location", _word())
+release = types.ExternalFunction("sem_post", _int(_word))
+_EINTR, _END, _WILL_NEED = errno.EINTR, os.SEEK_END, os.POSIX_FADV_WILLNEED
+
+
+def new_semaphore(permits: int) -> Array:
+    semaphore = aligned_bytes(64)
+    ctypes.CDLL(None).sem_init(ctypes.c_void_p(address_of(semaphore)), 0, permits)
+    return semaphore
+
+
+@helper
+def acquire(semaphore: int) -> None:
+    while _wait(semaphore):  # a signal came
+        pass
+
+
+@helper
+def read_fully(descriptor: int, to: int, size: int, offset: int) -> int:
+    """Gives 0, an errno, or `CUT_SHORT`."""
+    while size > 0:
+        count = _pread(descriptor, to, size, offset)
+        if count == 0:
+            return CUT_SHORT
+        if count > 0:
+            to, size, offset = to + count, size - count, offset + count
+            continue
+        code: int = pointer(_errno_location(), np.int32)[0]
+        if code != _EINTR:
+            return code
+    return 0
+
+
+@helper
+def file_size(descriptor: int) -> int:
+    return int(_lseek(descriptor, 0, _END))
+
+
+@helper
+def ask_to_read_ahead(descriptor: int, offset: int, size: int) -> None:
+    _advise(descriptor, offset, size, _WILL_NEED)

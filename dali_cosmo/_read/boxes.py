@@ -1,0 +1,127 @@
+"""A batch as a table of boxes to copy. Everything here is pure, and works on whole columns.
+
+A box is evenly spaced cells of one stored array, and their place in the window of one row. A crop
+of 4 cells from cell 6 of a periodic axis of 8, for a field that joins two datasets, is four boxes:
+
+    row  array  start (c, x)  count (c, x)  corner (c, x)
+    0    0      0, 6          1, 2          0, 0
+    0    0      0, 0          1, 2          0, 2
+    0    1      0, 6          3, 2          1, 0
+    0    1      0, 0          3, 2          1, 2
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from dali_cosmo._arrays import Array, integers
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.field import Field
+from dali_cosmo._formats import virtual
+from dali_cosmo._formats.stored_array import RANK
+from dali_cosmo._plan.plan import Draws
+
+Reads = Array  # of `BOX`
+
+BOX = np.dtype(
+    [
+        ("row", np.int64),  # of the batch
+        ("array", np.int64),  # the dataset that the spec names, as a place in `Catalog.arrays`
+        ("holder", np.int64),  # the array that has the bytes: the same, or a virtual one's source
+        ("tile", np.int64),  # see `slices.py`
+        ("start", np.int64, RANK),  # on each axis of the holder
+        ("step", np.int64, RANK),
+        ("count", np.int64, RANK),
+        ("fills", np.int64, RANK),  # the axis of the window that each of those runs along
+        ("corner", np.int64, RANK),  # on each axis of the window
+    ]
+)
+_ONE_CELL = np.array([(0, 0, 0, 0, 0, 1, 1, range(RANK), 0)], BOX)
+_FAR = 2**61
+
+
+def boxes(field: Field, catalog: Catalog, draws: Draws) -> Reads:
+    place, rows = field.table_axis, len(draws.index)
+    reads = _ONE_CELL.repeat(rows * len(field.runs))
+    by_run = reads.reshape(rows, -1).T
+    by_run["row"] = np.arange(rows)
+    by_run["start"][..., place["n"]] = catalog.row[draws.index]
+    for name, cell in field.geometry.dropped.items():
+        reads["start"][:, place[name]] = cell
+    arrays = field.arrays[catalog.group[draws.index]]
+    for own, run in zip(by_run, field.runs, strict=True):
+        own["array"] = own["holder"] = arrays[:, run.dataset]
+        own["start"][:, place["c"]] = run.channels.start
+        own["count"][:, place["c"]] = len(run.channels)
+        own["corner"][:, place["c"]] = run.place
+    for axis, corner in zip(field.geometry.axes, draws.corner.T, strict=True):
+        cells, at = axis.cells, place[axis.name]
+        can_move = axis.is_periodic or axis.crop < len(cells)
+        by_run["start"][..., at] = cells.start + corner * cells.step if can_move else cells.start
+        reads["step"][:, at], reads["count"][:, at] = cells.step, axis.crop
+    for axis in field.geometry.axes:
+        if axis.is_periodic:
+            extent = len(axis.cells) * axis.cells.step
+            reads = cut(reads, place[axis.name], integers([extent]))
+            reads["start"][:, place[axis.name]] %= extent
+    return reads
+
+
+def one_box(array: int, cells: Sequence[range]) -> Reads:
+    reads, own = _ONE_CELL.copy(), slice(RANK - len(cells), None)
+    reads["array"] = reads["holder"] = array
+    for column, values in zip(
+        ("start", "step", "count"),
+        np.reshape([(c.start, c.step, len(c)) for c in cells], (-1, 3)).T,
+        strict=True,
+    ):
+        reads[column][0, own] = values
+    return reads
+
+
+def cut(reads: Reads, axis: int, edges: Array, origin: Array | int = 0) -> Reads:
+    """Cut the boxes so that none crosses an edge. Edges are stored cells, counted from `origin`."""
+    start = reads["start"][:, axis] - origin
+    step, count = reads["step"][:, axis], reads["count"][:, axis]
+    first = edges.searchsorted(start, "right")
+    parts = edges.searchsorted(start + (count - 1) * step, "right") - first + 1
+    whose = np.arange(len(reads)).repeat(parts)
+    if len(whose) == len(reads):
+        return reads
+    bounds = np.concatenate([[-_FAR], edges, [_FAR]])
+    between = np.arange(len(whose)) + (first + parts - parts.cumsum())[whose]
+    reads, start, step = reads.take(whose), start[whose], step[whose]
+    before = np.maximum(-((start - bounds[between]) // step), 0)
+    within = np.minimum(-((start - bounds[between + 1]) // step), count[whose]) - before
+    reads["start"][:, axis] += before * step
+    reads["corner"][:, axis] += before
+    reads["count"][:, axis] = within
+    return reads if within.all() else reads[within > 0]  # a long step may skip a part
+
+
+def in_sources(reads: Reads, mosaics: Mapping[int, tuple[virtual.Mosaic, Array]]) -> Reads:
+    """With the boxes of virtual datasets moved to their sources. What no source fills stays."""
+    if not mosaics:
+        return reads
+    present = mosaics.keys() & set(reads["array"].tolist())
+    parts = [reads[~np.isin(reads["array"], list(present))]]
+    parts += [_in_sources(reads[reads["array"] == number], *mosaics[number]) for number in present]
+    reads = np.concatenate(parts)
+    return reads[reads["tile"].argsort(kind="stable")]
+
+
+def _in_sources(reads: Reads, mosaic: virtual.Mosaic, mappings: Array) -> Reads:
+    for axis, edges in enumerate(mosaic.edges):
+        reads = cut(reads, axis, edges) if len(edges) else reads
+    starts = zip(mosaic.edges, reads["start"].T, strict=True)
+    numbers = mosaic.mapping[tuple(edges.searchsorted(start, "right") for edges, start in starts)]
+    moved, mapping = reads[numbers >= 0], mappings[numbers[numbers >= 0]].swapaxes(0, 1)
+    fills, step = mapping[virtual.FILLS], mapping[virtual.SOURCE_STEP]
+    inside = np.take_along_axis(moved["start"] - mapping[virtual.START], fills, 1)
+    moved["holder"] += 1 + mapping[virtual.SOURCE, :, 0]
+    moved["start"] = mapping[virtual.SOURCE_START] + inside * step
+    moved["step"] = np.take_along_axis(moved["step"], fills, 1) * step
+    moved["count"] = np.take_along_axis(moved["count"], fills, 1)
+    moved["fills"] = fills
+    reads[numbers >= 0] = moved
+    return reads

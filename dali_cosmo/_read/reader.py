@@ -1,0 +1,255 @@
+"""Makes a slice ready for a kernel: opens and checks its files, and serves it from the caches.
+
+What a kernel cannot read, h5py's datasets and values of another number type, is put in memory
+first. So a kernel sees only sources that it can read, in the type of the window.
+"""
+
+import collections
+import functools
+import os
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dali_cosmo._arrays import Array, address_of, integers
+from dali_cosmo._formats import libhdf5, through_h5py
+from dali_cosmo._formats.chunk_table import chunk_table
+from dali_cosmo._formats.files import (
+    H5PY_ERRORS,
+    RETRY_PAUSES,
+    Stamp,
+    Unreadable,
+    explained,
+    is_passing,
+    open_file,
+)
+from dali_cosmo._formats.stored_array import RANK, StoredArray, padded
+from dali_cosmo._formats.virtual import mosaic_of
+from dali_cosmo._machine import is_remote
+from dali_cosmo._native.libc import new_semaphore
+from dali_cosmo._read import faults
+from dali_cosmo._read.boxes import Reads, in_sources, one_box
+from dali_cosmo._read.codecs import capacity_for
+from dali_cosmo._read.disk_cache import DiskCache
+from dali_cosmo._read.faults import Faults
+from dali_cosmo._read.kernel import Work, read_slice
+from dali_cosmo._read.open_files import OpenFiles
+from dali_cosmo._read.ram_cache import RamCache
+from dali_cosmo._read.tables import TILE, Scratch, Source, flat_source, new_scratch, source_of
+
+READS_IN_FLIGHT = 64
+_DECODING_BYTES_IN_FLIGHT = 2**29
+
+
+class Attempt:
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        self.faults: Faults = {}
+        self.copied: dict[int, Stamp] = {}  # the arrays that come from a local copy of this file
+        self._held: list[Source] = []
+
+    def use(self, source: Source, boxes: Array) -> None:
+        self.work.sources[boxes] = source.address
+        self._held.append(source)
+
+
+class Reader:
+    """Safe to use from many threads. `threads` of them decode or transform at a time."""
+
+    def __init__(
+        self,
+        arrays: Sequence[StoredArray],
+        threads: int = 1,
+        cache: str | None = None,
+        mmap: bool | None = None,
+    ) -> None:
+        self.arrays, self.threads = arrays, threads
+        self.files = OpenFiles(mmap)
+        self._ram = RamCache(arrays) if cache == "ram" else None
+        self._disk = DiskCache(os.path.expanduser(cache)) if cache not in (None, "ram") else None
+        self._sources: dict[int, Source] = {}
+        self._permits = new_semaphore(threads)
+        self._scratches: collections.deque[Scratch] = collections.deque()
+        self._capacity = capacity_for(max(map(_decoded_bytes, arrays)))
+        self.mosaics = {
+            number: (mosaic, array.mappings)
+            for number, array in enumerate(arrays)
+            if array.mappings is not None and (mosaic := mosaic_of(array.mappings))
+        }
+        self.is_fetching = not _would_map(arrays[0]) if mmap is None else not mmap
+        self.is_mapped = not self.is_fetching or cache is not None  # if not at once, then soon
+        room = min(self.files.capacity, _DECODING_BYTES_IN_FLIGHT // (4 * self._capacity))
+        self.workers = max(threads, min(READS_IN_FLIGHT, room)) if self.is_fetching else threads
+        self.most_slices = max(threads, self.workers // 2)
+        paths: dict[str, int] = {}
+        self.file_of = integers([paths.setdefault(a.stamps[0].path, len(paths)) for a in arrays])
+        are_many = len(paths) > self.files.capacity
+        self.files_per_slice = max(1, self.files.capacity // self.workers) if are_many else None
+
+    def needs_python(self, array: StoredArray, dtype: np.dtype[Any]) -> bool:
+        return array.dtype != dtype or array.route.name == "h5py"
+
+    def attempts(
+        self, reads: Reads, tiles: Array, dtype: np.dtype[Any], may_cache: bool = True
+    ) -> Iterator[Attempt]:
+        """Run a kernel on each. Another follows a fault that may pass; the last one counts."""
+        try:
+            scratch = self._scratches.pop()
+        except IndexError:
+            scratch = new_scratch(self._capacity, address_of(self._permits))
+        for pause in (*RETRY_PAUSES, None):
+            sources, status, chunks = np.zeros((3, len(reads)), np.int64)
+            attempt = Attempt(Work(reads.copy(), sources, status, chunks, tiles, scratch))
+            calls = scratch.counts[0]
+            self._prepare(attempt, dtype, may_cache)
+            yield attempt
+            attempt.faults |= faults.of_kernel(attempt.work, self.arrays)
+            if self._disk or not self._ram or not may_cache:
+                self.is_fetching = bool(scratch.counts[0] > calls)
+            if not attempt.faults or pause is None or not self._mend(attempt, pause):
+                break
+        self._scratches.append(scratch)
+
+    def read(
+        self, reads: Reads, tiles: Array, dtype: np.dtype[Any], may_cache: bool = True
+    ) -> Faults:
+        """Copy boxes into their tiles."""
+        for attempt in self.attempts(reads, tiles, dtype, may_cache):
+            read_slice(attempt.work, False)
+        return attempt.faults
+
+    def read_cells(
+        self, number: int, cells: Sequence[range], out: Array, may_cache: bool = True
+    ) -> None:
+        """Fill `out` from one array, or raise `Unreadable`."""
+        tile = np.zeros(1, TILE)
+        tile["address"], tile["strides"] = address_of(out), padded(out.strides, 0)
+        reads = in_sources(one_box(number, cells), self.mosaics)
+        for fault in self.read(reads, tile, out.dtype, may_cache).values():
+            raise Unreadable(explained(fault))
+
+    def close(self) -> None:
+        if self._disk:
+            self._disk.close()
+        self._ram, self._sources, self._scratches = None, {}, collections.deque(maxlen=0)
+        self.files.clear()
+
+    def _prepare(self, attempt: Attempt, dtype: np.dtype[Any], may_cache: bool) -> None:
+        holders = attempt.work.reads["holder"]
+        for number in dict.fromkeys(holders.tolist()):
+            array, boxes = self.arrays[number], np.flatnonzero(holders == number)
+            try:
+                if array.dtype == dtype and may_cache and (ram := self._ram):
+                    boxes = self._from_ram(ram, attempt, number, boxes)
+                if not len(boxes):
+                    continue
+                if self.needs_python(array, dtype):
+                    self._in_python(attempt, number, boxes, dtype)
+                else:
+                    self._from_file(attempt, number, boxes)
+            except (Unreadable, *H5PY_ERRORS) as error:
+                attempt.faults |= dict.fromkeys(boxes.tolist(), error.with_traceback(None))
+
+    def _from_ram(self, ram: RamCache, attempt: Attempt, number: int, boxes: Array) -> Array:
+        """Gives the boxes that it cannot serve."""
+        held, left = boxes, boxes[:0]
+        if ram.is_complete(number):
+            self.is_fetching = False
+        else:
+            read = functools.partial(self.read_cells, may_cache=False)
+            is_held = ram.take_in(number, attempt.work.reads[boxes], read)
+            held, left = boxes[is_held], boxes[~is_held]
+        if len(held):
+            self.files.check_if_due(self.arrays[number].stamps)
+            attempt.use(ram.source(number), held)
+        return left
+
+    def _from_file(self, attempt: Attempt, number: int, boxes: Array) -> None:
+        array = self.arrays[number]
+        if number not in self._sources:
+            self._sources[number] = source_of(number, array, array.chunks, chunk_table(array), True)
+        source = self.files.source(self._home(attempt, number), self._sources[number])
+        self.files.check_if_due(array.stamps)
+        attempt.use(source, boxes)
+
+    def _home(self, attempt: Attempt, number: int) -> Stamp:
+        """The file that holds the bytes, or its local copy."""
+        home = self.arrays[number].stamps[0]
+        if self._disk and (copy := self._disk.copy_of(home)):
+            attempt.copied[number] = home
+            return copy
+        return home
+
+    def _in_python(self, attempt: Attempt, number: int, boxes: Array, dtype: np.dtype[Any]) -> None:
+        """Read these boxes one after another into memory, and make that their source."""
+        array, reads = self.arrays[number], attempt.work.reads[boxes]
+        sizes = reads["count"][:, ::-1].cumprod(1)[:, ::-1]
+        starts, strides = sizes[:, 0].cumsum() - sizes[:, 0], sizes // reads["count"]
+        values = np.empty(sizes[:, 0].sum(), array.dtype)
+        if array.dtype == dtype:
+            found = self._through_h5py(attempt, number, reads, np.split(values, starts[1:]))
+        else:
+            tiles, apart = np.zeros(len(reads), TILE), reads.copy()
+            tiles["address"] = address_of(values) + starts * values.itemsize
+            tiles["strides"] = strides * values.itemsize
+            apart["tile"], apart["fills"], apart["corner"] = np.arange(len(reads)), range(RANK), 0
+            found = self.read(apart, tiles, array.dtype)
+            values, strays = faults.converted(values, dtype, starts)
+            found = strays | found
+        attempt.faults |= {int(boxes[place]): fault for place, fault in found.items()}
+        reads["start"], reads["step"] = 0, strides
+        reads["start"][:, -1] = starts
+        attempt.work.reads[boxes] = reads
+        attempt.use(flat_source(values), boxes)
+
+    def _through_h5py(
+        self, attempt: Attempt, number: int, reads: Reads, outs: Sequence[Array]
+    ) -> Faults:
+        array = self.arrays[number]
+        found: Faults = {}
+        self.files.check_if_due(array.stamps)
+        home = self._home(attempt, number) if array.is_self_contained else array.stamps[0]
+        own = slice(RANK - len(array.shape), None)
+        for place, (box, flat) in enumerate(zip(reads, outs, strict=True)):
+            axes = zip(*(box[key][own].tolist() for key in ("start", "step", "count")), strict=True)
+            cells = [range(at, at + (count - 1) * step + 1, step) for at, step, count in axes]
+            out = flat.reshape(box["count"][own])
+            try:
+                if array.is_self_contained:
+                    through_h5py.read(array, self.files.dataset(home, array.name), cells, out)
+                    continue
+                # An open virtual dataset never closes the sources it has read, so it is not kept.
+                with libhdf5.lock, open_file(array.path) as file:
+                    through_h5py.read(
+                        array, through_h5py.open_dataset(file, array.name), cells, out
+                    )
+            except (Unreadable, *H5PY_ERRORS) as error:
+                found[place] = error.with_traceback(None)
+        home.check()  # HDF5 reads zeros from a file that was cut short
+        return found
+
+    def _mend(self, attempt: Attempt, pause: float) -> bool:
+        """Do what might help, and tell whether there was anything."""
+        failed = set(attempt.work.reads["holder"][list(attempt.faults)].tolist())
+        if self._disk and (copied := failed & attempt.copied.keys()):
+            for number in copied:
+                self._disk.forget(attempt.copied[number])
+            return True
+        if not any(map(is_passing, attempt.faults.values())):
+            return False
+        self.files.clear()
+        time.sleep(pause)
+        return True
+
+
+def _decoded_bytes(array: StoredArray) -> int:
+    return array.chunk_bytes if array.filters and array.route.name == "chunked" else 0
+
+
+def _would_map(array: StoredArray) -> bool:
+    try:
+        return not is_remote(os.stat(array.stamps[0].path).st_dev)
+    except OSError:  # the first read will report it
+        return True

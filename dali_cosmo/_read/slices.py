@@ -1,0 +1,177 @@
+"""Shares a table of boxes among threads.
+
+tile    A part of one row's window, with all its channels, that fits the processor's cache.
+bundle  Tiles that one thread must read together: they share chunks, or are neighbours.
+slice   Whole bundles, for one call of a kernel.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dali_cosmo._arrays import Array, c_strides, integers
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.field import Field
+from dali_cosmo._formats.stored_array import RANK, StoredArray, padded
+from dali_cosmo._formats.virtual import FILLS
+from dali_cosmo._read.boxes import Reads, cut, in_sources
+from dali_cosmo._read.reader import Reader
+from dali_cosmo._read.tables import TILE
+
+_MAPPED_TILE_BYTES = 2**19
+_UNMAPPED_TILE_BYTES = 2**21  # each takes at least one system call
+_LEAST_TILE_BYTES = 2**18
+_LEAST_MAPPED_SLICE_BYTES = 2**19
+_MOST_SLICE_BYTES_IN_PYTHON = 2**22
+_LEAST_OUTPUT_RUN = 512  # bytes
+
+
+class Slice(NamedTuple):
+    reads: Reads
+    tiles: Array  # the whole batch's, to which `reads["tile"]` points
+    largest_bundle: int  # in bytes
+
+    @property
+    def own_tiles(self) -> Array:
+        return self.tiles[self.reads["tile"][0] : self.reads["tile"][-1] + 1]
+
+
+class Slicer:
+    """`is_turned` is for the fused engine, which reads a tile into a buffer and transforms it."""
+
+    def __init__(
+        self, field: Field, catalog: Catalog, reader: Reader, batch_size: int, is_turned: bool
+    ) -> None:
+        self._field, self._reader, place = field, reader, field.table_axis
+        arrays = catalog.arrays_of(field)
+        holders = [holder for array in arrays for holder in array.sources or [array]]
+        self._is_filtered = any(holder.filters for holder in holders)
+        self._needs_python = any(reader.needs_python(h, field.window_dtype) for h in holders)
+        self._is_whole = is_turned and field.divides_by_mean
+        self._shape = np.ones(RANK, np.int64)
+        self._shape[[place[axis] for axis in field.window_axes]] = field.window_shape
+        self.window_strides = integers(c_strides(self._shape.tolist(), field.window_dtype.itemsize))
+        self._spatial_strides = self.window_strides * (np.arange(RANK) != place["c"])
+
+        chunks = integers([_chunks_of(array) for array in arrays]).reshape(
+            len(field.arrays), -1, RANK
+        )
+        self._group_of = np.zeros(len(catalog.arrays), np.int64)
+        self._group_of[field.arrays] = np.arange(len(field.arrays))[:, None]
+        self._rows_per_chunk = chunks[..., place["n"]].max(1)
+        self._is_chunked = any(holder.chunks for holder in holders)
+        self._tile_bytes = _MAPPED_TILE_BYTES if reader.is_mapped else _UNMAPPED_TILE_BYTES
+        is_in_one_piece = reader.is_mapped and not self._is_chunked and len(field.runs) == 1
+        is_bounded = not is_in_one_piece and (is_turned or self._is_filtered)
+        self._edges = {} if self._is_whole else dict(self._cuts(chunks, batch_size, is_bounded))
+
+    def _cuts(
+        self, chunks: Array, batch_size: int, is_bounded: bool
+    ) -> Iterator[tuple[int, Array]]:
+        """Where to cut windows into tiles: between chunks, and on the slowest axes first."""
+        field, reader, size = self._field, self._reader, self._field.window_bytes
+        threads_per_row = -(-reader.most_slices // batch_size)
+        share = max(size // threads_per_row // min(2, threads_per_row), _LEAST_TILE_BYTES)
+        target = min(share, self._tile_bytes) if is_bounded else share
+        axes = {axis.name: axis for axis in field.geometry.axes}
+        for name in field.window_space:
+            axis, place = axes[name], field.table_axis[name]
+            step, extent = axis.cells.step, axis.cells[-1] + 1
+            cells = axis.crop
+            if size >= 2 * target:
+                least = min(_least_thickness(field, name), axis.crop * share // size)
+                cells = max(1, axis.crop * target // size, least)
+            # Crops of compressed data are cut even when small, so that they meet at their chunks.
+            if cells < axis.crop or (self._is_filtered and axis.crop < len(axis.cells)):
+                grain = math.lcm(*set(chunks[..., place].ravel().tolist()))
+                thickness = min(max(1, cells * step // grain) * grain, extent)
+                size = size * min(axis.crop, -(-thickness // step)) // axis.crop
+                yield place, np.arange(thickness, extent, thickness)
+
+    def slices(self, reads: Reads) -> list[Slice]:
+        for axis, edges in self._edges.items():
+            # With no chunks to respect, cut from the crop's corner, which keeps tiles alike.
+            corner = reads["start"][:, axis] - reads["corner"][:, axis] * reads["step"][:, axis]
+            reads = cut(reads, axis, edges, 0 if self._is_chunked else corner)
+        reads, tiles = self._tiled(reads)
+        reads = in_sources(reads, self._reader.mosaics)
+        bundles = np.flatnonzero(tiles["begins_bundle"])
+        sizes = np.add.reduceat(tiles["bytes"], bundles)
+        first_boxes = reads["tile"].searchsorted(bundles)
+        ends = sizes.cumsum()
+        numbers = (ends - sizes) * self._count(int(ends[-1])) // ends[-1]
+        if limit := self._reader.files_per_slice:
+            files = self._reader.file_of[reads["holder"]]
+            numbers += (np.diff(files, prepend=files[0]) != 0).cumsum()[first_boxes] // limit
+        cuts = [0, *first_boxes[1:][numbers[1:] != numbers[:-1]].tolist(), len(reads)]
+        largest = int(sizes.max())
+        return [Slice(reads[a:b], tiles, largest) for a, b in itertools.pairwise(cuts)]
+
+    def _count(self, total_bytes: int) -> int:
+        if self._reader.is_fetching:
+            count = self._reader.most_slices
+        else:
+            count = min(self._reader.threads, -(-total_bytes // _LEAST_MAPPED_SLICE_BYTES))
+        return max(count, total_bytes // _MOST_SLICE_BYTES_IN_PYTHON * self._needs_python)
+
+    def _tiled(self, reads: Reads) -> tuple[Reads, Array]:
+        """The boxes in the order of the files, and their tiles."""
+        field, group = self._field, self._group_of[reads["array"]]
+        rows_per_chunk = self._rows_per_chunk[group]
+        layer = reads["start"][:, field.table_axis["n"]] // rows_per_chunk
+        block = np.zeros(len(reads), np.int64)
+        for axis, edges in self._edges.items() if self._is_chunked else ():
+            block = block * (len(edges) + 1) + edges.searchsorted(reads["start"][:, axis], "right")
+        part = reads["row"] * field.window_bytes
+        if not self._is_whole:
+            part += reads["corner"] @ self._spatial_strides
+        keys = np.array([part, block, layer, group])
+        order = np.lexsort(keys)
+        reads, keys = reads.take(order), keys[:, order]
+        changes = np.ones((4, len(reads)), np.int64)
+        changes[:, 1:] = keys[:, 1:] - keys[:, :-1]
+        reads["tile"] = (changes[0] != 0).cumsum() - 1
+        firsts = np.flatnonzero(changes[0])
+
+        tiles, first = np.zeros(len(firsts), TILE), reads.take(firsts)
+        tiles["row"] = first["row"]
+        if self._is_whole:
+            tiles["shape"] = self._shape
+        else:
+            channels = field.table_axis["c"]
+            tiles["corner"], tiles["shape"] = first["corner"], first["count"]
+            tiles["corner"][:, channels], tiles["shape"][:, channels] = 0, self._shape[channels]
+        tiles["bytes"] = tiles["shape"].prod(1) * field.window_dtype.itemsize
+
+        _, new_block, layers_on, new_group = changes[:, firsts]
+        is_joined = (new_group == 0) & (new_block == 0)
+        shares_chunks = layers_on == 0 if self._is_filtered else False
+        if self._is_whole:  # its crops may lie anywhere
+            shares_chunks &= rows_per_chunk[order[firsts]] > 1
+        is_next_row = False
+        if self._reader.is_fetching and not self._edges:
+            rows_at_once = max(1, self._tile_bytes // field.window_bytes)
+            row = first["start"][:, field.table_axis["n"]]
+            is_next_row = (np.diff(row, prepend=row[0]) == 1) & (row % rows_at_once > 0)
+        tiles["begins_bundle"] = ~(is_joined & (shares_chunks | is_next_row))
+        return reads, tiles
+
+
+def _chunks_of(array: StoredArray) -> tuple[int, ...]:
+    """A virtual dataset counts as chunked like the source of its first mapping."""
+    if array.mappings is None or not array.sources:
+        return padded(array.chunks, 1)
+    chunks = np.ones(RANK, np.int64)
+    chunks[array.mappings[0, FILLS]] = padded(array.sources[0].chunks, 1)
+    return (1, *chunks[1:].tolist())
+
+
+def _least_thickness(field: Field, name: str) -> int:
+    """A tile that is thin along the output's fastest axis would be written in short runs."""
+    names, fastest = field.geometry.names, field.layout.replace("c", "")[-1]
+    feeding = {names[each.sources[names.index(fastest)]] for each in field.geometry.symmetries}
+    cell = field.dtype.itemsize * (len(field.picks) if field.layout.endswith("c") else 1)
+    return 16 * -(-_LEAST_OUTPUT_RUN // (16 * cell)) if name in feeding else 1

@@ -1,0 +1,68 @@
+"""The windows of one field for a batch's draws, copied as they are stored."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dali_cosmo._arrays import Array, address_of
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.field import Field
+from dali_cosmo._errors import DataError
+from dali_cosmo._formats.files import explained
+from dali_cosmo._plan.plan import Draws
+from dali_cosmo._read.boxes import boxes
+from dali_cosmo._read.faults import Faults
+from dali_cosmo._read.kernel import read_slice
+from dali_cosmo._read.reader import Reader
+from dali_cosmo._read.slices import Slice, Slicer
+
+_LARGER_THAN_CACHE = 2**21
+
+
+class Windows:
+    is_turned = False
+
+    def __init__(self, field: Field, catalog: Catalog, reader: Reader, batch_size: int) -> None:
+        self.field, self._catalog, self._reader = field, catalog, reader
+        self._slicer = Slicer(field, catalog, reader, batch_size, self.is_turned)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one row of `out`, as is `dtype`."""
+        return self.field.window_shape
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        return self.field.window_dtype
+
+    def slices(self, draws: Draws) -> list[Slice]:
+        return self._slicer.slices(boxes(self.field, self._catalog, draws))
+
+    def write(self, part: Slice, draws: Draws, out: Array) -> dict[int, DataError]:
+        """Do one slice's share of `out`, and give the rows that failed."""
+        tiles, strides = part.own_tiles, self._slicer.window_strides
+        tiles["address"] = (
+            address_of(out) + tiles["row"] * out.strides[0] + tiles["corner"] @ strides
+        )
+        tiles["strides"] = strides
+        for attempt in self._reader.attempts(part.reads, part.tiles, self.field.window_dtype):
+            read_slice(attempt.work, out.nbytes >= _LARGER_THAN_CACHE)
+        return dict(self._errors(part, draws, attempt.faults))
+
+    def one(self, draws: Draws) -> Array:
+        """The one row of these draws, on this thread."""
+        out = np.empty((1, *self.shape), self.dtype)
+        for part in self.slices(draws):
+            for error in self.write(part, draws, out).values():
+                raise error
+        return np.asarray(out[0])
+
+    def _errors(self, part: Slice, draws: Draws, faults: Faults) -> Iterator[tuple[int, DataError]]:
+        for number in sorted(faults, reverse=True):  # so that a row keeps its first
+            row, array, holder = (
+                int(part.reads[key][number]) for key in ("row", "array", "holder")
+            )
+            where = str(self._catalog.locate(draws.index[row], array))
+            if holder != array:
+                where += ", from {}: {}".format(*self._catalog.arrays[holder].key)
+            yield row, DataError(f"{where}: {explained(faults[number])}")

@@ -1,0 +1,180 @@
+"""What each normalisation step means, and its inverse, on float64 arrays with the channels last.
+
+The engines' forms of the same steps are in `_host/steps.py` and `_graph/steps.py`.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._errors import brief, suggest
+
+
+class Step(ABC):
+    numbers: tuple[Array, ...] = ()
+
+    @abstractmethod
+    def apply(self, values: Array) -> Any: ...
+
+    @abstractmethod
+    def invert(self, values: Array) -> Any: ...
+
+    @property
+    def channels(self) -> int:
+        """How many channels the numbers are given for; 1 means all alike."""
+        return max((number.size for number in self.numbers), default=1)
+
+
+class Affine(Step):
+    """`(x - centre) * gain + offset`: scale, standardize and rescale."""
+
+    def __init__(self, centre: Any = 0.0, gain: Any = 1.0, offset: Any = 0.0) -> None:
+        self.numbers = tuple(np.asarray(number, np.float64) for number in (centre, gain, offset))
+
+    def apply(self, values: Array) -> Any:
+        centre, gain, offset = self.numbers
+        return (values - centre) * gain + offset
+
+    def invert(self, values: Array) -> Any:
+        centre, gain, offset = self.numbers
+        return (values - offset) / gain + centre
+
+
+class DivideByMean(Step):
+    def apply(self, values: Array) -> Any:
+        """For labels, where each row is a sample."""
+        return values / values.mean(axis=tuple(range(1, values.ndim)), keepdims=True)
+
+    def invert(self, values: Array) -> Any:
+        raise ValueError("divide_by_mean cannot be undone, since each sample's mean is not kept")
+
+
+class Log(Step):
+    def apply(self, values: Array) -> Any:
+        return np.log(values)
+
+    def invert(self, values: Array) -> Any:
+        return np.exp(values)
+
+
+class Log1p(Step):
+    def apply(self, values: Array) -> Any:
+        return np.log1p(values)
+
+    def invert(self, values: Array) -> Any:
+        return np.expm1(values)
+
+
+class Asinh(Step):
+    def apply(self, values: Array) -> Any:
+        return np.arcsinh(values)
+
+    def invert(self, values: Array) -> Any:
+        return np.sinh(values)
+
+
+class YeoJohnson(Step):
+    """`sign(x) * expm1(p * log1p(|x|)) / p`, with p = lambda for x >= 0, else 2 - lambda."""
+
+    def __init__(self, power: Array) -> None:
+        # At p = 0 the transform is its own limit, which a tiny p gives without a special case.
+        self.numbers = tuple(np.where(p == 0, 1e-12, p) for p in (power, 2 - power))
+
+    def apply(self, values: Array) -> Any:
+        power = np.where(values >= 0, *self.numbers)
+        return np.sign(values) * np.expm1(power * np.log1p(np.abs(values))) / power
+
+    def invert(self, values: Array) -> Any:
+        power = np.where(values >= 0, *self.numbers)
+        return np.sign(values) * np.expm1(np.log1p(power * np.abs(values)) / power)
+
+
+def apply_all(steps: Sequence[Step], values: Array) -> Array:
+    with np.errstate(all="ignore"):
+        values = values.astype(np.float64)
+        for step in steps:
+            values = step.apply(values)
+    return values
+
+
+def parse_step(entry: object) -> Step:
+    """The step that one entry of `normalize` names. Raises ValueError."""
+    name, argument = entry, None
+    if isinstance(entry, dict) and len(entry) == 1:
+        [(name, argument)] = entry.items()
+    if not isinstance(name, str):
+        raise ValueError(f"{brief(entry)} is not one step. Give each step its own list entry.")
+    if name in _PLAIN:
+        if argument is not None:
+            raise ValueError(f"{name} takes no numbers, but has {brief(argument)}. Write {name}.")
+        return _PLAIN[name]()
+    if name == "log10":
+        raise ValueError("log10 is not a step. Write log, then {scale: 0.4342944819}.")
+    if name not in _WITH_NUMBERS:
+        raise ValueError(f"{name!r} is not a step. {suggest(name, [*_PLAIN, *_WITH_NUMBERS])}")
+    build, form = _WITH_NUMBERS[name]
+    try:
+        return build(argument)
+    except ValueError as error:
+        raise ValueError(f"{name} {error}. Write {{{name}: {form}}}.") from None
+
+
+def _numbers(*given: Any) -> list[Array]:
+    """Each argument as one finite number, or one per channel."""
+    arrays = []
+    for value in given:
+        items = value if isinstance(value, list) and value else [value]
+        if not all(type(item) in (int, float) and math.isfinite(item) for item in items):
+            raise ValueError(f"needs finite numbers, but has {brief(value)}")
+        arrays.append(np.array(items if len(items) > 1 else items[0], np.float64))
+    if len(counts := {array.size for array in arrays} - {1}) > 1:
+        raise ValueError(f"has lists of different lengths, {sorted(counts)}")
+    return arrays
+
+
+def _entries(given: Any, *keys: str) -> list[Any]:
+    if not isinstance(given, dict) or set(given) != set(keys):
+        raise ValueError(f"needs the keys {' and '.join(keys)}, but has {brief(given)}")
+    return [given[key] for key in keys]
+
+
+def _scale(given: Any) -> Step:
+    [factor] = _numbers(given)
+    if not factor.all():
+        raise ValueError("by 0 would erase the data")
+    return Affine(gain=factor)
+
+
+def _standardize(given: Any) -> Step:
+    mean, std = _numbers(*_entries(given, "mean", "std"))
+    if (std <= 0).any():
+        raise ValueError(f"needs a positive std, but has {brief(std.tolist())}")
+    return Affine(mean, 1 / std)
+
+
+def _rescale(given: Any) -> Step:
+    ranges = _entries(given, "src", "dst")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in ranges):
+        raise ValueError(f"needs two ends in each range, but has {brief(given)}")
+    low, high, new_low, new_high = _numbers(*ranges[0], *ranges[1])
+    if (low >= high).any() or (new_low == new_high).any():
+        raise ValueError(f"has an empty range in {brief(given)}")
+    return Affine(low, (new_high - new_low) / (high - low), new_low)
+
+
+_PLAIN: dict[str, Callable[[], Step]] = {
+    "log": Log,
+    "log1p": Log1p,
+    "asinh": Asinh,
+    "divide_by_mean": DivideByMean,
+}
+_WITH_NUMBERS: dict[str, tuple[Callable[[Any], Step], str]] = {
+    "scale": (_scale, "k"),
+    "standardize": (_standardize, "{mean: m, std: s}"),
+    "rescale": (_rescale, "{src: [lo, hi], dst: [lo, hi]}, where lo and hi may be lists"),
+    "yeo_johnson": (lambda given: YeoJohnson(*_numbers(given)), "lambda"),
+}
