@@ -1,4 +1,4 @@
-"""Runs the four cases beside their peers and the hardware's limits, alone or on each rank."""
+"""Runs the cases beside their peers and the hardware's limits, alone or on each rank."""
 
 import argparse
 import contextlib
@@ -12,13 +12,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import measure, ours, peers, report, stock_dali
-from benchmarks.cases import CASES, prepared
+from benchmarks import limits, measure, ours, peers, report, stock_dali
+from benchmarks.cases import CASES, SLOW_STORAGE_CASES, prepared
 from benchmarks.contender import Setup
-from dali_cosmo import _ranks
-from dali_cosmo._loading.options import choose_gpu
+from dali_cosmo._loader import ranks
+from dali_cosmo._loader.options import choose_gpu
 
-BASELINES = ("DataLoader", "DataLoader, torch transforms")
+BASELINES = ("DataLoader", "DataLoader, torch in workers", "DataLoader, torch in the loop")
+WORKERS_ON_SLOW_STORAGE = 8
 
 
 class Entry(NamedTuple):
@@ -32,24 +33,36 @@ def entries(setup: Setup) -> dict[str, Entry]:
     routes = ["warp_affine", "transposes"] if setup.case.symmetric_axes else ["plain"]
     found = {
         "dali_cosmo": Entry(ours.in_torch, [None]),
+        "dali_cosmo, mmap=False": Entry(ours.unmapped, [None]),
         "DataLoader": Entry(peers.dataloader, workers),
+        "DataLoader, torch in workers": Entry(peers.dataloader_with_torch_in_workers, workers),
+        "DataLoader, torch in the loop": Entry(peers.dataloader_with_torch_in_loop, workers),
         "DALI, external source": Entry(stock_dali.external_source, [(cores, r) for r in routes]),
         "DALI, .npy": Entry(stock_dali.npy_reader, routes),
     }
-    if setup.gpu is not None:
-        found["DataLoader, torch transforms"] = Entry(
-            peers.dataloader_with_torch_transforms, workers
-        )
-        found["limit: host to device"] = Entry(ours.host_to_device, [None])
     if name == "nyx":
         found["DataLoader, from RAM"] = Entry(peers.dataloader_from_ram, workers)
-        found["limit: copy of the crops"] = Entry(ours.crop_copy, [None])
+        found["limit: copy of the crops"] = Entry(limits.crop_copy, [None])
     if importlib.util.find_spec("tensorflow"):
         found["dali_cosmo, TensorFlow"] = Entry(ours.in_tensorflow, [None])
         found["tf.data"] = Entry(peers.tf_data, workers)
     found["dali_cosmo, host feed"] = Entry(ours.host_feed, [None])
-    found["limit: memory copy"] = Entry(ours.memory_copy, [None])
+    found["limit: memory copy"] = Entry(limits.memory_copy, [None])
+    if setup.gpu is None:
+        found["limit: least memory traffic"] = Entry(limits.least_traffic, [None])
+    else:
+        found["limit: host to device"] = Entry(limits.host_to_device, [None])
+    if setup.case.fresh().compressed_chunks():
+        found["limit: decoding alone"] = Entry(limits.decoding, [None])
     return found
+
+
+def entries_on_slow_storage(setup: Setup) -> dict[str, Entry]:
+    loaders = {name: entry for name, entry in entries(setup).items() if name in BASELINES}
+    return {
+        "dali_cosmo, mmap=False": Entry(ours.unmapped, [None]),
+        **{name: e._replace(settings=[WORKERS_ON_SLOW_STORAGE]) for name, e in loaders.items()},
+    }
 
 
 class Child:
@@ -83,7 +96,8 @@ def from_all_ranks(value: Any) -> list[Any]:
 
 
 def run_case(setup: Setup, args: argparse.Namespace) -> list[dict[str, Any]]:
-    chosen = {name: e for name, e in entries(setup).items() if re.search(args.contenders, name)}
+    offered = entries_on_slow_storage(setup) if args.slow_storage else entries(setup)
+    chosen = {name: e for name, e in offered.items() if re.search(args.contenders, name)}
     best, memory, rounds = {}, {}, {name: [] for name in chosen}
     with contextlib.ExitStack() as stack:
         children = {name: stack.enter_context(contextlib.closing(Child())) for name in chosen}
@@ -117,7 +131,7 @@ def run_case(setup: Setup, args: argparse.Namespace) -> list[dict[str, Any]]:
             "rounds": rates[name],
             "samples_per_second": (rate := statistics.median(rates[name])),
             "ratio": rate / baseline if baseline else None,
-            "stored_gb_per_second": rate * ours.stored_bytes(setup) / 1e9,
+            "stored_gb_per_second": rate * limits.stored_bytes(setup) / 1e9,
             "cpu_ms_per_sample": statistics.median(timing[1] for timing in rounds[name]),
             "peak_memory_gb": memory[name] / 1e9,
         }
@@ -137,19 +151,25 @@ def main() -> None:
     parser.add_argument("--contenders", default="", help="a regular expression for their names")
     parser.add_argument("--device", choices=["cpu", "gpu"], help="default: a GPU if there is one")
     parser.add_argument("--cold", action="store_true", help="drop the files from the page cache")
+    parser.add_argument(
+        "--slow-storage",
+        action="store_true",
+        help=f"for --data on a network file system: the cases {', '.join(SLOW_STORAGE_CASES)}",
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="of each timing")
     parser.add_argument("--small", action="store_true", help="tiny samples, to see that it runs")
-    parser.add_argument("--data", type=Path, default=Path("data"), help="for 8 GB of files")
+    parser.add_argument("--data", type=Path, default=Path("data"), help="for 15 GB of files")
     parser.add_argument("--out", type=Path, default=Path("results"))
     args = parser.parse_args()
-    if unknown := set(args.cases) - set(CASES):
+    cases = SLOW_STORAGE_CASES if args.slow_storage else CASES
+    if unknown := set(args.cases) - set(cases):
         parser.error(f"no such case: {', '.join(unknown)}")
 
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    rank = _ranks.detect(None, None)
-    gpu, cores = choose_gpu(args.device, rank), _ranks.default_threads(rank)
+    rank = ranks.detect(None, None)
+    gpu, cores = choose_gpu(args.device, rank), ranks.default_threads(rank)
     if rank.num_shards > 1:
         import torch.distributed
 
@@ -157,9 +177,11 @@ def main() -> None:
         os.environ.setdefault("MASTER_PORT", "29517")
         torch.distributed.init_process_group("gloo", rank=rank.shard_id, world_size=rank.num_shards)
     rows = []
-    for name in args.cases or CASES:
+    for name in args.cases or cases:
         if rank.shard_id == 0:
-            stock_dali.convert_to_npy(prepared(name, args.data.resolve(), args.small))
+            case = prepared(name, args.data.resolve(), args.small)
+            if re.search(args.contenders, "DALI, .npy") and not args.slow_storage:
+                stock_dali.convert_to_npy(case)
             os.sync()
         from_all_ranks(None)
         case = prepared(name, args.data.resolve(), args.small)

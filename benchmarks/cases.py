@@ -1,109 +1,16 @@
-"""The four workloads: their files, their spec, and the same work in h5py and NumPy."""
+"""The workloads: eight for a local disk, and five for slow storage."""
 
-import dataclasses
-import functools
-import itertools
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
 
+from benchmarks.case import Case, Draw
 from pipelines.cosmoflow.make_data import write_shard
 from pipelines.deepgalaxy.make_data import write_films
 from pipelines.lightcones.make_data import write_lightcones
 from pipelines.nyx.make_data import write_box
-
-
-class Draw(NamedTuple):
-    """Delivered axis `a` is stored axis `order[a]`, mirrored if `flips[a]`."""
-
-    index: int
-    origin: tuple[int, ...]
-    order: tuple[int, ...]
-    flips: tuple[bool, ...]
-
-
-@dataclasses.dataclass
-class Case:
-    folder: Path
-    is_small: bool  # only to check that the benchmarks run
-
-    name: ClassVar[str]
-    batch_size: ClassVar[int]
-    is_channels_last: ClassVar[bool]
-    symmetric_axes: ClassVar[int]  # this many leading spatial axes flip and swap
-
-    def write(self) -> None:
-        raise NotImplementedError
-
-    def spec(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def count(self) -> int:
-        """Samples that one pass over the files gives."""
-        raise NotImplementedError
-
-    def read(self, draw: Draw) -> list[np.ndarray]:
-        """Each field's crop, in the stored type, with three spatial axes and a channel axis."""
-        raise NotImplementedError
-
-    def normalize(self, x: Any, math: Any) -> Any:
-        """For float32 values of NumPy, torch or DALI, whose functions `math` has."""
-        return x
-
-    def origin(self, random: np.random.Generator) -> tuple[int, ...]:
-        return 0, 0, 0
-
-    def path(self, part: object = "") -> Path:
-        return self.folder / f"{self.name}{part}.h5"
-
-    @functools.cached_property
-    def datasets(self) -> dict[tuple[Path, str], Any]:
-        return {}
-
-    def dataset(self, path: Path, name: str) -> Any:
-        if (path, name) not in self.datasets:
-            self.datasets[path, name] = h5py.File(path)[name]
-        return self.datasets[path, name]
-
-    def fresh(self) -> "Case":
-        """The same, with no file open: for another process."""
-        return dataclasses.replace(self)
-
-    def draw(self, position: int) -> Draw:
-        random, count = np.random.default_rng(position), self.symmetric_axes
-        return Draw(
-            position * 7919 % self.count(),
-            self.origin(random),
-            (*random.permutation(count).tolist(), *range(count, 3)),
-            (*(random.random(count) < 0.5).tolist(), *[False] * (3 - count)),
-        )
-
-    def orders(self) -> list[tuple[int, ...]]:
-        count = self.symmetric_axes
-        return [(*order, *range(count, 3)) for order in itertools.permutations(range(count))]
-
-    def transposition(self, order: tuple[int, ...]) -> list[int]:
-        return [*order, 3] if self.is_channels_last else [0, *(axis + 1 for axis in order)]
-
-    def mirrored_axes(self, draw: Draw) -> list[int]:
-        return [axis + (not self.is_channels_last) for axis in range(3) if draw.flips[axis]]
-
-    def sample(self, draw: Draw) -> list[np.ndarray]:
-        fields = []
-        for window in self.read(draw):
-            turned = np.flip(
-                window.transpose(self.transposition(draw.order)), self.mirrored_axes(draw)
-            )
-            fields.append(self.normalize(np.ascontiguousarray(turned, np.float32), InPlace))
-        return fields
-
-
-class InPlace:
-    @staticmethod
-    def log1p(x: np.ndarray) -> np.ndarray:
-        return np.log1p(x, out=x)
 
 
 class CosmoFlow(Case):
@@ -188,7 +95,7 @@ class Lightcones(Case):
         }
 
     def count(self) -> int:
-        return 48
+        return 64 if self.is_small else 128
 
     def read(self, draw: Draw) -> list[np.ndarray]:
         return [self.dataset(self.path(), "brightness_temp")[draw.index, :, :, : self.depth][None]]
@@ -197,6 +104,19 @@ class Lightcones(Case):
         x *= 0.05
         x -= 1.0
         return x
+
+
+class Slices(Lightcones):
+    name, batch_size, symmetric_axes, files_of = "slices", 64, 1, "lightcones"
+
+    def spec(self) -> dict[str, Any]:
+        spec = super().spec()
+        spec["fields"]["x"]["layout"] = "cyz"
+        return {**spec, "region": {"x": 0, "z": [0, self.depth // 2]}, "symmetry": {"flip": "y"}}
+
+    def read(self, draw: Draw) -> list[np.ndarray]:
+        plane = self.dataset(self.path(), "brightness_temp")[draw.index, 0, :, : self.depth // 2]
+        return [plane[None, :, :, None]]
 
 
 class DeepGalaxy(Case):
@@ -221,12 +141,127 @@ class DeepGalaxy(Case):
         camera, row = divmod(draw.index, self.FRAMES)
         return [self.dataset(self.path(), f"s_1_m_1/images_camera_{camera:02d}")[row][None]]
 
+    def compressed_chunks(self) -> list[bytes]:
+        names = (f"s_1_m_1/images_camera_{camera:02d}" for camera in range(self.CAMERAS))
+        return [chunk for name in names for chunk in _chunks(self.dataset(self.path(), name))]
 
-CASES = {case.name: case for case in (CosmoFlow, Nyx, Lightcones, DeepGalaxy)}
+
+def _chunks(dataset: h5py.Dataset) -> list[bytes]:
+    corners = ((row, *[0] * (dataset.ndim - 1)) for row in range(len(dataset)))
+    return [dataset.id.read_direct_chunk(corner)[1] for corner in corners]
+
+
+def _density_map(side: int, seed: int) -> np.ndarray:
+    """A log-normal field with a falling power spectrum, as projected densities have."""
+    noise = np.fft.rfft2(np.random.default_rng(seed).standard_normal((side, side)))
+    k = np.hypot(np.fft.fftfreq(side)[:, None], np.fft.rfftfreq(side)) + 1 / side
+    field = np.fft.irfft2(noise / k)
+    return (1e10 * np.exp((field - field.mean()) / field.std())).astype(np.float32)
+
+
+class Maps(Case):
+    name, batch_size, is_channels_last, symmetric_axes = "maps", 64, False, 2
+    SIDE, COUNT = 256, 4096
+
+    @property
+    def side(self) -> int:
+        return 8 if self.is_small else self.SIDE
+
+    def storage(self) -> dict[str, Any]:
+        return {}
+
+    def write(self) -> None:
+        shape = (self.count(), self.side, self.side)
+        with h5py.File(self.path(), "w") as file:
+            maps = file.create_dataset("maps", shape, np.float32, **self.storage())
+            for row in range(self.count()):
+                maps[row] = _density_map(self.side, row)
+
+    def spec(self) -> dict[str, Any]:
+        field = {"dataset": "maps", "axes": "nxy", "layout": "cxy", "normalize": "log"}
+        symmetry = {"flip": "xy", "permute": "xy"}
+        return {"files": self.path(), "fields": {"x": field}, "symmetry": symmetry}
+
+    def count(self) -> int:
+        return self.batch_size if self.is_small else self.COUNT
+
+    def read(self, draw: Draw) -> list[np.ndarray]:
+        return [self.dataset(self.path(), "maps")[draw.index][None, :, :, None]]
+
+    def normalize(self, x: Any, math: Any) -> Any:
+        return math.log(x)
+
+
+class Tiny(Maps):
+    name, batch_size = "tiny", 256
+    SIDE, COUNT = 32, 32768
+
+
+class Zstd(Maps):
+    name, COUNT = "zstd", 2048
+
+    def storage(self) -> dict[str, Any]:
+        import hdf5plugin
+
+        return {"chunks": (1, self.side, self.side), "shuffle": True, **hdf5plugin.Zstd()}
+
+    def read(self, draw: Draw) -> list[np.ndarray]:
+        if not self.datasets:
+            self.storage()  # registers the filter with HDF5
+        return super().read(draw)
+
+    def compressed_chunks(self) -> list[bytes]:
+        return _chunks(self.dataset(self.path(), "maps"))
+
+
+class Rows(Maps):
+    """This and those below are only read, so that the peer is not slowed by transforms."""
+
+    name, symmetric_axes = "rows", 0
+    SIDE, COUNT = 64, 16384
+
+    def spec(self) -> dict[str, Any]:
+        return {"files": self.path(), "fields": {"x": {"dataset": "maps", "axes": "nxy"}}}
+
+    def normalize(self, x: Any, math: Any) -> Any:
+        return x
+
+
+class Whole(Rows):
+    name, batch_size = "whole", 4
+    SIDE, COUNT = 1254, 128  # 6 MiB
+
+
+class Files(Rows):
+    name, batch_size, COUNT = "files", 32, 2000
+
+    def write(self) -> None:
+        for row in range(self.count()):
+            with h5py.File(self.path(row), "w") as file:
+                file.create_dataset("map", data=_density_map(self.side, row), compression="gzip")
+
+    def spec(self) -> dict[str, Any]:
+        return {"files": self.path("*"), "fields": {"x": {"dataset": "map", "axes": "xy"}}}
+
+    def read(self, draw: Draw) -> list[np.ndarray]:
+        with h5py.File(self.path(draw.index)) as file:  # too many to hold open
+            return [file["map"][()][None, :, :, None]]
+
+
+class Crops(Nyx):
+    name, symmetric_axes, files_of, FIELDS = "crops", 0, "nyx", ("Nbody",)
+
+    def spec(self) -> dict[str, Any]:
+        return {key: value for key, value in super().spec().items() if key != "symmetry"}
+
+
+CASES = {c.name: c for c in (CosmoFlow, Nyx, Lightcones, DeepGalaxy, Slices, Maps, Tiny, Zstd)}
+SLOW_STORAGE_CASES = {case.name: case for case in (Whole, Crops, Lightcones, Rows, Files)}
 
 
 def prepared(name: str, folder: Path, is_small: bool) -> Case:
-    case = CASES[name](folder / name, is_small)
+    kind = {**CASES, **SLOW_STORAGE_CASES}[name]
+    case = kind(folder / (kind.files_of or name), is_small)
     finished = case.folder / ("small" if is_small else "full-size")
     if not finished.exists():
         case.folder.mkdir(parents=True, exist_ok=True)

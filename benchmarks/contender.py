@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from benchmarks.cases import Case, Draw
+from benchmarks.case import Case, Draw
 
 
 class Setup(NamedTuple):

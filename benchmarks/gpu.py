@@ -11,7 +11,7 @@ from nvidia.dali.tensors import TensorListCPU
 
 from benchmarks.cases import prepared
 from benchmarks.timing import data_folder, medians, seconds
-from dali_cosmo._engines import cuda
+from dali_cosmo._graph import cuda
 from dali_cosmo.torch import Loader
 
 BATCH_BYTES, BATCHES = 4 * 48 * 2**20, 20

@@ -8,11 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.__main__ import Child
-from benchmarks.cases import CASES, Case, prepared
+from benchmarks.case import Case
+from benchmarks.cases import CASES, prepared
 from benchmarks.measure import peak_memory
 from benchmarks.timing import data_folder, seconds
 
 PREFETCH = 2
+SHARE_WITH_GIL = 0.25
+
+
+def training_step(duration: float) -> None:
+    """Python that holds the GIL, as launching a model's kernels does, and then waits."""
+    started = time.perf_counter()
+    while time.perf_counter() - started < SHARE_WITH_GIL * duration:
+        pass
+    time.sleep(max(0, started + duration - time.perf_counter()))
 
 
 def first_batch_and_wait(case: Case) -> tuple[float, float, int]:
@@ -27,7 +37,7 @@ def first_batch_and_wait(case: Case) -> tuple[float, float, int]:
 
         def run(pause: float) -> None:
             for _ in itertools.islice(batches, steps):
-                time.sleep(pause)
+                training_step(pause)
 
         run(0)
         load = seconds(lambda: run(0)) / steps

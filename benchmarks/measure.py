@@ -92,13 +92,14 @@ def check(contender: Contender, setup: Setup, setting: Any) -> float:
     """Compare the first batch with h5py and NumPy, and give the peak memory over some more."""
     with contextlib.closing(contender(setup._replace(is_checked=True), setting)) as batches:
         fields, draws = next(batches)
+        reference = setup.case.fresh()
         for row, draw in enumerate(draws() if draws else ()):
-            for field, expected in zip(fields, setup.case.fresh().sample(draw), strict=True):
+            for field, expected in zip(fields, reference.sample(draw), strict=True):
                 actual = np.asarray(field[row].cpu() if hasattr(field, "detach") else field[row])
                 if not np.allclose(actual.reshape(expected.shape), expected, rtol=1e-5, atol=1e-6):
                     raise AssertionError(f"{contender.__name__} is wrong for {draw}")
                 del actual, expected, field
-        del fields, draws
+        del fields, draws, reference
         with peak_memory() as peak:
             for _ in range(2 * _LEAST_BATCHES):
                 next(batches)

@@ -11,7 +11,7 @@ step() {
     { echo "$2 failed, or ran out of its $1 s." >&2; status=1; }
 }
 
-"$python" -c 'import sys, dali_cosmo._engines.cuda as c; sys.exit(not c.gpu_count() and "No GPU.")' ||
+"$python" -c 'import sys, dali_cosmo._graph.cuda as c; sys.exit(not c.gpu_count() and "No GPU.")' ||
   exit 1
 mkdir -p "$out"
 prepare='import sys, pathlib, benchmarks.cases as c, benchmarks.stock_dali as d

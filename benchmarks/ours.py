@@ -1,19 +1,17 @@
-"""dali_cosmo's contenders, and the limits of the hardware."""
+"""dali_cosmo's contenders."""
 
 import functools
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from benchmarks.cases import Draw
+from benchmarks.case import Draw
 from benchmarks.contender import Batches, Delivery, Setup
-from dali_cosmo._loading.assembly import Assembly
+from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._plan.plan import Cursor
 
 _DRAWS = ["index", "origin", "symmetry"]
-_LARGER_THAN_CACHES = 2**30
 
 
 def options(setup: Setup, **others: Any) -> dict[str, Any]:
@@ -48,11 +46,15 @@ def _deliveries(setup: Setup, batches: Any) -> Batches:
         del batch
 
 
-def in_torch(setup: Setup, _: None) -> Batches:
+def in_torch(setup: Setup, _: None, **others: Any) -> Batches:
     from dali_cosmo.torch import Loader
 
-    with Loader(**options(setup)) as loader:
+    with Loader(**options(setup, **others)) as loader:
         yield from _deliveries(setup, itertools.chain.from_iterable(itertools.repeat(loader)))
+
+
+def unmapped(setup: Setup, _: None) -> Batches:
+    return in_torch(setup, None, mmap=False)
 
 
 def in_tensorflow(setup: Setup, _: None) -> Batches:
@@ -68,67 +70,7 @@ def host_feed(setup: Setup, _: None) -> Batches:
     assembly = Assembly(given.pop("spec"), given.pop("batch_size"), given)
     stream = assembly.stream(assembly.plan.cursors(Cursor(0, 0)))
     try:
-        while batch := stream.next():
+        while stream.next():
             yield Delivery([], None)
-            batch.release()
     finally:
         assembly.close()
-
-
-def stored_bytes(setup: Setup) -> int:
-    return sum(window.nbytes for window in setup.case.fresh().read(setup.case.draw(0)))
-
-
-def _threaded_copies(setup: Setup, copy: Any, like: list[np.ndarray]) -> Batches:
-    """Run `copy(position, targets)` for each sample, into a ring as long as the feed's."""
-    size = setup.case.batch_size
-    ring = [[np.ones_like(each, order="C") for each in like] for _ in range(3 * size)]
-
-    def copy_share(step: int, thread: int) -> None:
-        for position in range(step * size + thread, (step + 1) * size, threads):
-            copy(position, ring[position % len(ring)])
-
-    threads = min(setup.cores, size)
-    with ThreadPoolExecutor(setup.cores) as pool:
-        pending: list[Any] = []
-        for step in itertools.count():
-            pending.append([pool.submit(copy_share, step, thread) for thread in range(threads)])
-            if len(pending) == 3:
-                for future in pending.pop(0):
-                    future.result()
-                yield Delivery([], None)
-
-
-def memory_copy(setup: Setup, _: None) -> Batches:
-    """As many bytes as the samples store, each in one run."""
-    size = stored_bytes(setup)
-    samples = 8 if setup.case.is_small else _LARGER_THAN_CACHES // size
-    source = np.ones((samples, size), np.uint8)
-    yield from _threaded_copies(
-        setup, lambda position, out: np.copyto(out[0], source[position % samples]), [source[0]]
-    )
-
-
-def crop_copy(setup: Setup, _: None) -> Batches:
-    """The very crops, from arrays in RAM."""
-    case: Any = setup.case.fresh()
-    case.load_into_ram()
-    crops = [case.read(case.draw(position)) for position in range(4096)]
-
-    def copy(position: int, targets: list[np.ndarray]) -> None:
-        for target, window in zip(targets, crops[position % len(crops)], strict=True):
-            np.copyto(target, window)
-
-    yield from _threaded_copies(setup, copy, crops[0])
-
-
-def host_to_device(setup: Setup, _: None) -> Batches:
-    import torch
-
-    size = setup.case.batch_size * stored_bytes(setup)
-    pinned = torch.ones(size, dtype=torch.uint8).pin_memory()
-    target = torch.empty_like(pinned, device=setup.device)
-    while True:
-        target.copy_(pinned, non_blocking=True)
-        torch.cuda.synchronize(setup.device)
-        yield Delivery([], None)

@@ -6,21 +6,40 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.case import Case, Draw
 from benchmarks.contender import Batches, Delivery, Setup
 
 
 class _Dataset:
     """Each worker opens the files once, at its first sample."""
 
-    def __init__(self, setup: Setup, is_raw: bool = False) -> None:
-        self.case, self.is_raw = setup.case.fresh(), is_raw
+    def __init__(self, setup: Setup) -> None:
+        self.case = setup.case.fresh()
+        self.case.draw(0)
 
-    def __getitem__(self, position: int) -> list[np.ndarray]:
-        draw = self.case.draw(position)
-        if not self.is_raw:
-            return self.case.sample(draw)
+    def __getitem__(self, position: int) -> list[Any]:
+        return self.case.sample(self.case.draw(position))
+
+
+class _Stored(_Dataset):
+    def __getitem__(self, position: int) -> list[Any]:
+        windows = self.case.read(self.case.draw(position))
         # The counts fit int16, for which torch has the operators.
-        return [w.view(np.int16) if w.dtype == np.uint16 else w for w in self.case.read(draw)]
+        return [each.view(np.int16) if each.dtype == np.uint16 else each for each in windows]
+
+
+class _TransformedByTorch(_Stored):
+    def __getitem__(self, position: int) -> list[Any]:
+        import torch
+
+        case, draw = self.case, self.case.draw(position)
+        turned = (_turned(case, torch.from_numpy(w), draw) for w in super().__getitem__(position))
+        return [case.normalize(window.float(), torch) for window in turned]
+
+
+def _turned(case: Case, window: Any, draw: Draw) -> Any:
+    window, mirrored = window.permute(case.transposition(draw.order)), case.mirrored_axes(draw)
+    return window.flip(mirrored) if mirrored else window
 
 
 def _loaded(setup: Setup, dataset: _Dataset, workers: int) -> Batches:
@@ -49,15 +68,15 @@ def dataloader_from_ram(setup: Setup, workers: int) -> Batches:
     return _loaded(setup, dataset, workers)
 
 
-def dataloader_with_torch_transforms(setup: Setup, workers: int) -> Batches:
+def dataloader_with_torch_in_workers(setup: Setup, workers: int) -> Batches:
+    return _loaded(setup, _TransformedByTorch(setup), workers)
+
+
+def dataloader_with_torch_in_loop(setup: Setup, workers: int) -> Batches:
     import torch
 
-    case = setup.case
-
-    def turned(window: torch.Tensor, draw: Any) -> torch.Tensor:
-        return window.permute(case.transposition(draw.order)).flip(case.mirrored_axes(draw))
-
-    for fields, draws in _loaded(setup, _Dataset(setup, is_raw=True), workers):
+    case, turned = setup.case, functools.partial(_turned, setup.case)
+    for fields, draws in _loaded(setup, _Stored(setup), workers):
         if case.symmetric_axes and draws:
             fields = [torch.stack(list(map(turned, field, draws()))) for field in fields]
         yield Delivery([case.normalize(field.float(), torch) for field in fields], draws)

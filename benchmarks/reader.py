@@ -12,11 +12,12 @@ import numpy as np
 
 from benchmarks.cases import prepared
 from benchmarks.timing import data_folder, medians
-from dali_cosmo._hdf5.files import with_file
-from dali_cosmo._hdf5.reader import Reader
-from dali_cosmo._hdf5.storage import Window, describe, slices
-from dali_cosmo._native.memory import aligned_bytes
+from dali_cosmo._arrays import aligned_bytes
+from dali_cosmo._formats.describe import describe
+from dali_cosmo._formats.files import with_file
+from dali_cosmo._read.reader import Reader
 
+Window = tuple[range, ...]
 Read = Callable[[Window, np.ndarray], object]
 
 _PLENTY, _STARTS = np.ones(2**28, np.float32), itertools.count()
@@ -24,13 +25,15 @@ _PLENTY, _STARTS = np.ones(2**28, np.float32), itertools.count()
 
 def by_h5py(path: Any, name: str) -> Read:
     dataset = h5py.File(path)[name]
-    return lambda window, out: dataset.read_direct(out, slices(window))
+    return lambda window, out: dataset.read_direct(
+        out, tuple(slice(c.start, c.stop) for c in window)
+    )
 
 
 def by_reader(path: Any, name: str, **options: Any) -> Read:
     storage = with_file(str(path), lambda file: describe(file, name))
-    reader = Reader([storage], **options)
-    return lambda window, out: reader.read(storage, window, out)
+    reader = Reader([storage], threads=2, **options)
+    return lambda window, out: reader.read_cells(0, window, out)
 
 
 def plain_copy(_: Window, out: np.ndarray) -> None:

@@ -44,7 +44,7 @@ def table(rows: list[dict[str, Any]]) -> str:
             f"{min(row['rounds']):,.1f} to {max(row['rounds']):,.1f}",
             f"{row['ratio']:.1f}" if row["ratio"] else "",
             f"{row['stored_gb_per_second']:.2f}",
-            f"{row['cpu_ms_per_sample']:.2f}",
+            f"{row['cpu_ms_per_sample']:.3f}",
             f"{row['peak_memory_gb']:.1f}",
         ]
         lines.append(f"| {' | '.join(cells)} |")

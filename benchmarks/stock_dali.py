@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 from nvidia.dali import Pipeline, fn, math, types
 
-from benchmarks.cases import Case, Nyx
+from benchmarks.case import Case
+from benchmarks.cases import Nyx
 from benchmarks.contender import Batches, Delivery, Setup
-from dali_cosmo._engines.operators import _switch
+from dali_cosmo._graph.operators import _switch
 
 
 class _Math:
+    log = staticmethod(math.log)
+
     @staticmethod
     def log1p(x: Any) -> Any:
         return math.log(x + 1.0)  # accurate, for counts
@@ -103,16 +106,16 @@ def external_source(setup: Setup, setting: tuple[int, str]) -> Batches:
 
 
 def _npy(case: Case, part: object) -> Path:
-    return case.folder / f"{part}.npy"
+    return case.folder / f"{case.name}-{part}.npy"
 
 
 def convert_to_npy(case: Case) -> None:
-    source = case.fresh()
+    source, draw = case.fresh(), case.fresh().draw(0)
     if isinstance(case, Nyx):
         arrays = {name: lambda name=name: source.dataset(case.path(), name) for name in case.FIELDS}
     else:
-        draws = (case.draw(0)._replace(index=index) for index in range(case.count()))
-        arrays = {draw.index: lambda draw=draw: source.read(draw)[0] for draw in draws}
+        draws = (draw._replace(index=index) for index in range(case.count()))
+        arrays = {each.index: lambda each=each: source.read(each)[0] for each in draws}
     for part, array in arrays.items():
         if not _npy(case, part).exists():
             np.save(_npy(case, "partial"), array()[()])

@@ -1,0 +1,119 @@
+"""What a workload is: its files, its spec, and the same work in h5py and NumPy."""
+
+import dataclasses
+import functools
+import itertools
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import h5py
+import numpy as np
+
+_DISTINCT_DRAWS = 4099
+
+
+class Draw(NamedTuple):
+    """Delivered axis `a` is stored axis `order[a]`, mirrored if `flips[a]`."""
+
+    index: int
+    origin: tuple[int, ...]
+    order: tuple[int, ...]
+    flips: tuple[bool, ...]
+
+
+@dataclasses.dataclass
+class Case:
+    folder: Path
+    is_small: bool  # only to check that the benchmarks run
+
+    name: ClassVar[str]
+    batch_size: ClassVar[int]
+    is_channels_last: ClassVar[bool]
+    symmetric_axes: ClassVar[int]  # this many leading spatial axes flip and swap
+    files_of: ClassVar[str | None] = None  # another case, whose files it reads
+
+    def write(self) -> None:
+        raise NotImplementedError
+
+    def spec(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def count(self) -> int:
+        """Samples that one pass over the files gives."""
+        raise NotImplementedError
+
+    def read(self, draw: Draw) -> list[np.ndarray]:
+        """Each field's crop, in the stored type, with three spatial axes and a channel axis."""
+        raise NotImplementedError
+
+    def normalize(self, x: Any, math: Any) -> Any:
+        """For float32 values of NumPy, torch or DALI, whose functions `math` has."""
+        return x
+
+    def compressed_chunks(self) -> list[bytes]:
+        """Some samples as they are stored, if each is one compressed chunk."""
+        return []
+
+    def origin(self, random: np.random.Generator) -> tuple[int, ...]:
+        return 0, 0, 0
+
+    def path(self, part: object = "") -> Path:
+        return self.folder / f"{self.folder.name}{part}.h5"
+
+    @functools.cached_property
+    def datasets(self) -> dict[tuple[Path, str], Any]:
+        return {}
+
+    def dataset(self, path: Path, name: str) -> Any:
+        if (path, name) not in self.datasets:
+            self.datasets[path, name] = h5py.File(path)[name]
+        return self.datasets[path, name]
+
+    def fresh(self) -> "Case":
+        """The same, with no file open: for another process."""
+        return dataclasses.replace(self)
+
+    def draw(self, position: int) -> Draw:
+        return Draw(position * 7919 % self.count(), *self._turns[position % _DISTINCT_DRAWS])
+
+    @functools.cached_property
+    def _turns(self) -> list[Any]:
+        """Drawn beforehand, so that the peers are not timed on making random numbers."""
+        random, count = np.random.default_rng(0), self.symmetric_axes
+        return [
+            (
+                self.origin(random),
+                (*random.permutation(count).tolist(), *range(count, 3)),
+                (*(random.random(count) < 0.5).tolist(), *[False] * (3 - count)),
+            )
+            for _ in range(_DISTINCT_DRAWS)
+        ]
+
+    def orders(self) -> list[tuple[int, ...]]:
+        count = self.symmetric_axes
+        return [(*order, *range(count, 3)) for order in itertools.permutations(range(count))]
+
+    def transposition(self, order: tuple[int, ...]) -> list[int]:
+        return [*order, 3] if self.is_channels_last else [0, *(axis + 1 for axis in order)]
+
+    def mirrored_axes(self, draw: Draw) -> list[int]:
+        return [axis + (not self.is_channels_last) for axis in range(3) if draw.flips[axis]]
+
+    def sample(self, draw: Draw) -> list[np.ndarray]:
+        fields = []
+        for window in self.read(draw):
+            turned = np.flip(
+                window.transpose(self.transposition(draw.order)), self.mirrored_axes(draw)
+            )
+            fields.append(self.normalize(np.ascontiguousarray(turned, np.float32), InPlace))
+        return fields
+
+
+class InPlace:
+    @staticmethod
+    def log1p(x: np.ndarray) -> np.ndarray:
+        return np.log1p(x, out=x)
+
+    @staticmethod
+    def log(x: np.ndarray) -> np.ndarray:
+        return np.log(x, out=x)

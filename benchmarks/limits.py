@@ -1,0 +1,119 @@
+"""What the hardware could do at best for a case."""
+
+import ctypes
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import numpy as np
+
+from benchmarks.contender import Batches, Delivery, Setup
+from dali_cosmo._arrays import address_of, aligned_bytes
+from dali_cosmo._formats import filters
+from dali_cosmo._native.memory import finish_streaming, stream
+
+_LARGER_THAN_CACHES = 2**30
+_RING = 3  # batches, as many as a loader has under way
+_BLOCK = 1024
+
+
+def stored_bytes(setup: Setup) -> int:
+    return sum(window.nbytes for window in setup.case.fresh().read(setup.case.draw(0)))
+
+
+def _in_threads(setup: Setup, work: Callable[[range], object]) -> Batches:
+    """Each thread does `work` on its share of a batch's positions."""
+    size = setup.case.batch_size
+    shares = list(itertools.pairwise(np.linspace(0, size, min(setup.cores, size) + 1, dtype=int)))
+    with ThreadPoolExecutor(setup.cores) as pool:
+        pending: list[Any] = []
+        for first in itertools.count(0, size):
+            pending.append([pool.submit(work, range(first + a, first + b)) for a, b in shares])
+            if len(pending) == _RING:
+                for future in pending.pop(0):
+                    future.result()
+                yield Delivery([], None)
+
+
+@numba.njit(nogil=True)
+def _read_once(to: int, start: int, size: int, times: int) -> None:
+    for at in range(0, size, _BLOCK):
+        for time in range(times):
+            stream(to + at * times + time * _BLOCK, start + at, _BLOCK)
+    finish_streaming()
+
+
+def _traffic(setup: Setup, times: int) -> Batches:
+    """Read as many bytes as the samples store, in one run, and write them `times` over."""
+    size, rows = stored_bytes(setup), _RING * setup.case.batch_size
+    samples = rows * max(1, 0 if setup.case.is_small else _LARGER_THAN_CACHES // (rows * size))
+    source, ring = (aligned_bytes(n * size + 2 * _BLOCK) for n in (samples, rows * times))
+    source[:] = ring[:] = 1
+    start, to = address_of(source), address_of(ring)
+
+    def work(positions: range) -> None:
+        at, row = positions[0] % samples, positions[0] % rows
+        _read_once(to + row * size * times, start + at * size, len(positions) * size, times)
+
+    yield from _in_threads(setup, work)
+
+
+def memory_copy(setup: Setup, _: None) -> Batches:
+    return _traffic(setup, 1)
+
+
+def least_traffic(setup: Setup, _: None) -> Batches:
+    """Stored bytes in, float32 out."""
+    return _traffic(setup, 4 // setup.case.fresh().read(setup.case.draw(0))[0].itemsize)
+
+
+def crop_copy(setup: Setup, _: None) -> Batches:
+    """The very crops, from arrays in RAM."""
+    case: Any = setup.case.fresh()
+    case.load_into_ram()
+    crops = [case.read(case.draw(position)) for position in range(4096)]
+    ring = [[each.copy() for each in crops[0]] for _ in range(_RING * case.batch_size)]
+
+    def work(positions: range) -> None:
+        for at in positions:
+            for target, window in zip(ring[at % len(ring)], crops[at % len(crops)], strict=True):
+                np.copyto(target, window)
+
+    yield from _in_threads(setup, work)
+
+
+def decoding(setup: Setup, _: None) -> Batches:
+    """The codec's own C function on chunks in RAM, with its output left in the cache."""
+    chunks, size = setup.case.fresh().compressed_chunks(), stored_bytes(setup)
+    is_zstd, word = setup.case.name == "zstd", ctypes.c_void_p
+    addresses = filters.c_functions(filters.ZSTD if is_zstd else filters.GZIP) or ()
+    decode, *inflaters = (ctypes.CFUNCTYPE(word, *[word] * 6)(each) for each in addresses)
+
+    def work(positions: range) -> None:
+        out = ctypes.create_string_buffer(size)
+        inflater = None if is_zstd else inflaters[0](*[0] * 6)
+        for chunk in (chunks[position % len(chunks)] for position in positions):
+            if is_zstd:
+                is_whole = decode(out, size, chunk, len(chunk), 0, 0) == size
+            else:
+                is_whole = not decode(inflater, chunk, len(chunk), out, size, 0)
+            if not is_whole:
+                raise AssertionError("A chunk did not decode.")
+        if inflater:
+            inflaters[1](inflater, *[0] * 5)
+
+    yield from _in_threads(setup, work)
+
+
+def host_to_device(setup: Setup, _: None) -> Batches:
+    import torch
+
+    size = setup.case.batch_size * stored_bytes(setup)
+    pinned = torch.ones(size, dtype=torch.uint8).pin_memory()
+    target = torch.empty_like(pinned, device=setup.device)
+    while True:
+        target.copy_(pinned, non_blocking=True)
+        torch.cuda.synchronize(setup.device)
+        yield Delivery([], None)
