@@ -131,6 +131,21 @@ def random_window(shape, random):
     return tuple(range(*pair, int(random.choice([1, 1, 2, 3]))) for pair in bounds)
 
 
+def as_slices(window):
+    return tuple(slice(cells.start, cells.stop, cells.step) for cells in window)
+
+
+def assert_reads(path, expected, route=None, name="v"):
+    storage, random = storage_of(path, name), np.random.default_rng(0)
+    assert route in (None, storage.route.name), storage.route
+    for options in ({"mmap": True}, {"mmap": False}, {"cache": "ram"}):
+        reader = reader_of(storage, **options)
+        for window in [None, *(random_window(expected.shape, random) for _ in range(4))]:
+            wanted = expected[as_slices(window)] if window else expected
+            np.testing.assert_array_equal(read_window(reader, storage, window), wanted)
+        reader.close()
+
+
 def overwrite(path, offset, data):
     with open(path, "r+b") as file:
         file.seek(offset)

@@ -6,7 +6,17 @@ import itertools
 import numpy as np
 import pytest
 from nvidia.dali.plugin.pytorch import DALIGenericIterator
-from support import ALL_48, DRAWS, as_numpy, indices, loader_class, noise, one_epoch, write
+from support import (
+    ALL_48,
+    DRAWS,
+    as_numpy,
+    indices,
+    loader_class,
+    noise,
+    numbered_shards,
+    one_epoch,
+    write,
+)
 
 from dali_cosmo import Spec, SpecError, pipeline
 from dali_cosmo.torch import Loader
@@ -27,15 +37,18 @@ GOLDEN = {
     ],
 }  # fmt: skip
 
+ON_EACH_ROUTE = [
+    {},
+    {"compression": "gzip"},
+    {"compression": "szip", "compression_opts": ("nn", 2)},
+]
+
 
 @pytest.fixture
 def augmented(tmp_path):
     for number, length in enumerate([5, 2, 6]):
         datasets = {"v": noise((length, 6, 6, 6), "u2", number), "y": np.ones(length)}
-        storage = [{}, {"compression": "gzip"}, {"compression": "szip"}][
-            number
-        ]  # one for each route
-        write(tmp_path / f"{number}.h5", datasets, **storage)
+        write(tmp_path / f"{number}.h5", datasets, **ON_EACH_ROUTE[number])
     return Spec(
         files=tmp_path / "*.h5",
         fields={"x": {"dataset": "v", "axes": "nxyz"}},
@@ -87,17 +100,41 @@ def test_a_default_batch(shards, engine):
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
-def test_kept_batches_are_never_overwritten(shards, framework, engine, prefetch):
-    spec = {**shards, "epoch_size": 200}
+def test_kept_batches_are_never_overwritten(tmp_path, framework, engine, prefetch):
+    spec = {**numbered_shards(tmp_path, [13], side=24), "epoch_size": 60}  # large enough to reuse
     with loader_class(framework)(
         spec, 2, outputs=["x", "index"], prefetch=prefetch, **engine
     ) as loader:
         kept = [*loader, *itertools.islice(loader, 3), *loader]
     del loader
     gc.collect()
-    assert len(kept) == 203
+    assert len(kept) == 63
     for x, index in kept:
         assert (as_numpy(index) == as_numpy(x).T).all()
+
+
+def test_a_view_keeps_its_batch_while_the_others_memory_is_reused(tmp_path):
+    spec = {**numbered_shards(tmp_path, [13], side=24), "epoch_size": 400}
+    addresses, kept = set(), []
+    with Loader(spec, 2, outputs=["x", "index"], device="cpu") as loader:
+        for step, (x, index) in enumerate(loader):
+            addresses.add(x.data_ptr())
+            if step % 50 == 0:
+                kept.append((x[1, 3:5].numpy(), int(index[1])))
+    assert all((view == index).all() for view, index in kept) and len(addresses) <= len(kept) + 6
+
+
+@pytest.mark.parametrize("call", ["run", "share_outputs"])
+def test_dali_never_reads_a_buffer_that_was_reused(tmp_path, engine, call):
+    spec = {**numbered_shards(tmp_path, [13], side=24), "epoch_size": 80}
+    pipe = pipeline(spec, 2, outputs=["x", "index"], prefetch=0, **engine)
+    for _ in range(30):
+        if call != "run":
+            pipe.schedule_run()
+        x, index = (np.array(each.as_cpu().as_array()) for each in getattr(pipe, call)())
+        assert (index == x.T).all()
+        if call == "share_outputs":
+            pipe.release_outputs()
 
 
 def test_each_iter_starts_the_epoch_after_the_last_that_delivered(shards, framework):

@@ -1,5 +1,9 @@
 """Both engines, through both frameworks, against the reference."""
 
+import contextlib
+import re
+from unittest import mock
+
 import numpy as np
 import pytest
 import reference
@@ -8,6 +12,7 @@ from hypothesis import strategies as st
 from support import ALL_48, noise, numbered_shards, one_epoch, write
 
 from dali_cosmo import DataError, Samples, Spec
+from dali_cosmo._read import ram_cache, slices
 
 DTYPES = ["u1", "u2", "i2", "i4", "f2", "f4", "f8", ">u2", ">f4", ">f8"]
 STANDARDIZE = {"standardize": {"mean": [1.0, 2.0, 3.0], "std": [0.5, 2.0, 4.0]}}
@@ -84,9 +89,25 @@ def cases(draw):
     case["dtype"] = draw(st.sampled_from(["u2", "f4", "f4", ">f4", "f8"]))
     case["normalize"] = draw(st.sampled_from([[], ["asinh", {"scale": [i + 1 for i in order]}]]))
     case["flip"] = "".join(draw(st.sets(st.sampled_from(kept))))
-    case["storage"] = draw(st.sampled_from([{}, {}, {"chunks": True, "compression": "gzip"}]))
+    case["storage"] = draw(
+        st.sampled_from([{}, {}, {"compression": "gzip"}, {"fletcher32": False}])
+    )
+    if case["storage"]:
+        chunks = tuple(draw(st.integers(1, case["sizes"][axis])) for axis in case["axes"])
+        case["storage"] = {**case["storage"], "chunks": chunks}
+    case["tile_bytes"] = draw(st.sampled_from([16, 64, 256, 2**19]))
     case["options"] = {"mmap": draw(st.booleans()), "threads": draw(st.integers(1, 3))}
+    case["options"]["cache"] = draw(st.sampled_from([None, None, "ram"]))
     return case
+
+
+def with_sizes_of(nbytes):
+    """Small samples are then cut into as many tiles, slices and blocks as large ones are."""
+    patches = contextlib.ExitStack()
+    for module in (slices, ram_cache):
+        sizes = {name: nbytes for name in vars(module) if re.search("_(TILE|SLICE|BLOCK)_B", name)}
+        patches.enter_context(mock.patch.multiple(module, **sizes))
+    return patches
 
 
 @settings(max_examples=120)
@@ -102,7 +123,8 @@ def test_any_shape_region_crop_and_channels(tmp_path_factory, engine, case):
         epoch_size=12,
         **{key: case[key] for key in ("region", "crop", "periodic")},
     )
-    out = one_epoch("torch", spec, 4, ["f"], **engine, **case["options"])
+    with with_sizes_of(case["tile_bytes"]):
+        out = one_epoch("torch", spec, 4, ["f"], **engine, **case["options"])
     for row, index in enumerate(out["index"]):
         fixed = {"n": index} | {a: at for a, at in case["region"].items() if isinstance(at, int)}
         where = tuple(fixed.get(axis, slice(None)) for axis in case["axes"])

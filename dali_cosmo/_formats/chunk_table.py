@@ -32,10 +32,12 @@ def chunk_table(array: StoredArray) -> Array:
     with contextlib.suppress(*unusable), open(path or "", "rb") as file, np.load(file) as saved:
         if saved["identity"] == identity:
             return np.asarray(saved["table"])
-    with open_file(array.path) as opened:
-        table = list_chunks(array, find_dataset(opened, array.name))
-    for stamp in array.stamps:
-        stamp.check()
+    try:
+        with open_file(array.path) as opened:
+            table = list_chunks(array, find_dataset(opened, array.name))
+    finally:  # a change to the file is the better explanation for any error
+        for stamp in array.stamps:
+            stamp.check()
     if path:
         save_atomically(path, lambda file: np.savez(file, identity=identity, table=table))
     return table

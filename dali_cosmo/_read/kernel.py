@@ -26,7 +26,7 @@ from dali_cosmo._read.tables import MAX_FETCH, SOURCE, Scratch
 
 OUTSIDE, NO_MEMORY = -2, -3
 _SOURCE = np.zeros(0, SOURCE)
-_GAP = 2**15  # reading through so many unwanted bytes costs less than another call
+_GAP = 2**16  # reading through so many unwanted bytes costs less than another call
 _READ_AHEAD_FROM = 2**20
 _DONE, _MOST, _FROM, _TO = range(4)  # the rows of `Scratch.axes`
 
@@ -173,12 +173,13 @@ def _set_strides(work: Work, piece: Any, source: Any) -> bool:
 def _decoded(piece: Any, source: Any, start: int, scratch: Scratch) -> tuple[int, int]:
     """A status, and the address of the decoded chunk."""
     kept, capacity = scratch.kept, scratch.decoded.shape[1]
-    is_used_whole = piece.bytes == source.chunk_bytes
-    slot = 0 if is_used_whole else 1 + (piece.chunk + source.number * 331) % (len(kept) - 1)
+    slot = 1 + (piece.chunk + source.number * 331) % (len(kept) - 1)
     spares = start_of(scratch.decoded)
+    for each in (0, slot):
+        if kept[each, 0] == source.number and kept[each, 1] == piece.offset:
+            return 0, spares + (2 + each) * capacity
+    slot = 0 if piece.bytes == source.chunk_bytes else slot
     result = spares + (2 + slot) * capacity
-    if kept[slot, 0] == source.number and kept[slot, 1] == piece.offset:
-        return 0, result
     codecs = source.codecs, source.num_codecs, piece.skipped, source.itemsize
     libc.acquire(scratch.permits)
     outcome = call(

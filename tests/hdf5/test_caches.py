@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import h5py
@@ -65,6 +66,22 @@ def test_ram_is_filled_on_first_use_in_the_stored_type(packed):
     assert np.array_equal(read_window(reader, storage), VALUES)
     reader.close()
     assert not shared_memory()
+
+
+def test_ram_fills_only_the_chunks_that_a_crop_of_a_huge_box_needs(tmp_path):
+    crop = noise((5, 64, 64, 64), "f4")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        box = file.create_dataset("v", (5, 1024, 1024, 1024), "f4", chunks=crop.shape)
+        box[:, 100:164, 200:264, 300:364] = crop
+    storage = storage_of(tmp_path / "a.h5")
+    with contextlib.closing(reader_of(storage, cache="ram")) as reader:
+        window = (range(5), range(100, 164), range(200, 264), range(300, 364))
+        tracemalloc.start()
+        assert np.array_equal(read_window(reader, storage, window), crop)
+        _, on_the_way = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert 8 * crop.nbytes <= sum(shared_memory().values()) < 8.1 * crop.nbytes
+        assert on_the_way < 8 * crop.nbytes
 
 
 def test_ranks_share_one_copy_which_ends_with_the_last(packed):

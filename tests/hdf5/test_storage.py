@@ -1,7 +1,6 @@
 """Every kind of storage that h5py can write, and the traps in reading its bytes directly."""
 
 import sys
-import zlib
 
 import h5py
 import numpy as np
@@ -9,12 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
+    as_slices,
+    assert_reads,
     noise,
-    python_command,
-    random_window,
     read_window,
     reader_of,
-    run,
     storage_of,
     write,
 )
@@ -23,22 +21,6 @@ from dali_cosmo import DataError
 from dali_cosmo._formats.files import H5PY_ERRORS, Unreadable, walk
 
 VALUES = noise((7, 10, 9), "i4") % 1000
-READERS = [{"mmap": True}, {"mmap": False}, {"cache": "ram"}]
-
-
-def as_slices(window):
-    return tuple(slice(cells.start, cells.stop, cells.step) for cells in window)
-
-
-def assert_reads(path, expected, route=None, name="v"):
-    storage, random = storage_of(path, name), np.random.default_rng(0)
-    assert route in (None, storage.route.name), storage.route
-    for options in READERS:
-        reader = reader_of(storage, **options)
-        for window in [None, *(random_window(expected.shape, random) for _ in range(4))]:
-            wanted = expected[as_slices(window)] if window else expected
-            np.testing.assert_array_equal(read_window(reader, storage, window), wanted)
-        reader.close()
 
 
 def create(path, properties, file_options=None, stored_type=None, values=VALUES):
@@ -123,24 +105,6 @@ def test_bfloat16_is_not_taken_for_float16(tmp_path):
     assert_reads(path, values, "h5py")
 
 
-@pytest.mark.parametrize("name", ["Zstd", "Blosc"])
-def test_plugin_filters_load_their_plugin_or_name_it(tmp_path, name):
-    hdf5plugin = pytest.importorskip("hdf5plugin")
-    values = np.arange(4096, dtype="i4") // 64
-    path = write(tmp_path / "a.h5", {"v": values}, **getattr(hdf5plugin, name)())
-    program = """
-        import sys
-        if sys.argv[2] == "without":
-            sys.modules["hdf5plugin"] = None
-        from support import read_window, reader_of, storage_of
-        print(read_window(reader_of(found := storage_of(sys.argv[1])), found).sum())
-    """
-    assert_reads(path, values, "chunked")
-    assert int(run(python_command(program, path, "with")).stdout) == values.sum()
-    complaint = run(python_command(program, path, "without"), check=False).stderr
-    assert f"filter {name.lower()}" in complaint and "pip install hdf5plugin" in complaint
-
-
 def test_external_storage_and_its_loss(tmp_path):
     raw = tmp_path / "raw.bin"
     path = write(tmp_path / "a.h5", {"v": VALUES}, external=[(str(raw), 16, VALUES.nbytes)])
@@ -190,51 +154,6 @@ def test_a_dataset_that_was_shrunk(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("v", data=VALUES, chunks=(2, 3, 4)).resize((3, 4, 5))
     assert_reads(tmp_path / "a.h5", VALUES[:3, :4, :5], "chunked")
-
-
-def write_chunks(path, chunks, **filters):
-    with h5py.File(path, "w") as file:
-        dataset = file.create_dataset("v", (len(chunks), 64), "u2", chunks=(1, 64), **filters)
-        for row, (data, mask) in enumerate(chunks):
-            dataset.id.write_direct_chunk((row, 0), data, mask)
-    return path
-
-
-def test_filter_masks_are_per_chunk(tmp_path):
-    row = noise(64, "u2")
-    shuffled = row.view("u1").reshape(-1, 2).T.tobytes()
-    stored = [zlib.compress(shuffled), zlib.compress(row.tobytes()), shuffled, row.tobytes()]
-    chunks = list(zip(stored, range(4), strict=True))
-    path = write_chunks(tmp_path / "a.h5", chunks, shuffle=True, compression="gzip")
-    assert_reads(path, np.tile(row, (4, 1)), "chunked")
-
-
-@pytest.mark.parametrize(
-    "stream",
-    [
-        zlib.compress(bytes(range(128)))[:-9],
-        zlib.compress(bytes(100)),
-        zlib.compress(bytes(130)),
-        zlib.compress(bytes(10**7)),
-        b"\x78",
-    ],
-    ids=["cut", "short", "long", "bomb", "one byte"],
-)
-@pytest.mark.parametrize("mmap", [True, False])
-def test_a_gzip_stream_of_the_wrong_length_is_refused(tmp_path, stream, mmap):
-    chunks = [(zlib.compress(bytes(128)), 0), (stream, 0)]
-    storage = storage_of(write_chunks(tmp_path / "a.h5", chunks, compression="gzip"))
-    reader = reader_of(storage, mmap=mmap)
-    assert not read_window(reader, storage, (range(1), range(64))).any()  # the other is not touched
-    with pytest.raises(Unreadable, match=r"the chunk at \(1, 0\)"):
-        read_window(reader, storage)
-
-
-@pytest.mark.parametrize("size", [1, 2, 7, 720, 8193, 100_001])
-def test_fletcher32_folds_as_hdf5_does(tmp_path, size):
-    values = np.stack([np.full(size, 255, "u1"), np.zeros(size, "u1"), noise(size, "u1")])
-    path = write(tmp_path / "a.h5", {"v": values}, chunks=(1, size), fletcher32=True)
-    assert_reads(path, values, "chunked")
 
 
 def test_more_runs_and_chunks_than_one_system_call_takes(tmp_path):

@@ -1,0 +1,118 @@
+"""Virtual datasets: plain ones are read from their sources, and a lost source is never fill."""
+
+import h5py
+import numpy as np
+import pytest
+from support import (
+    ALL_48,
+    assert_reads,
+    damage_chunk,
+    noise,
+    one_epoch,
+    python_command,
+    read_window,
+    reader_of,
+    run,
+    storage_of,
+    write,
+)
+
+from dali_cosmo import DataError, Samples
+from dali_cosmo._formats.files import Unreadable
+
+VALUES = noise((8, 10, 9), "i4") % 1000
+S = np.s_
+
+# For each: the route, then its mappings as (place in the virtual dataset, cells of the source).
+LAYOUTS = {
+    "a source for each row": ("virtual", [(row, row) for row in range(8)]),
+    "slabs, with a gap": ("virtual", [(S[:3], S[5:]), (S[5:], S[:3])]),
+    "blocks": ("virtual", [(S[:, :4, :5], S[:, 6:, 4:]), (S[1:, 4:, 2:], S[:7, :6, :7])]),
+    "from every other cell": ("virtual", [(S[:4, :5], S[::2, 1::2])]),
+    "onto another axis": ("virtual", [(S[:, 2, 3], S[1, :8, 4]), (S[0, 3], S[2, 1:, 0])]),
+    "interleaved": ("h5py", [(S[::2], S[:4]), (S[1::2], S[4:])]),
+    "overlapping": ("h5py", [(S[:5], S[:5]), (S[3:], S[:5])]),
+    "reshaped": ("h5py", [(S[0, :4, :3], S[0, :2, :6])]),
+}
+STORAGES = [{}, {"chunks": (2, 3, 4), "compression": "gzip"}, {"scaleoffset": 0}]
+
+
+def write_virtual(folder, mappings, dtype="i4"):
+    layout = h5py.VirtualLayout(VALUES.shape, dtype)
+    for number, (place, cells) in enumerate(mappings):
+        write(folder / f"part{number}.h5", {"p": VALUES + number}, **STORAGES[number % 3])
+        layout[place] = h5py.VirtualSource(f"part{number}.h5", "p", VALUES.shape)[cells]
+    with h5py.File(folder / "a.h5", "w") as file:
+        file.create_virtual_dataset("v", layout, fillvalue=-7)
+    with h5py.File(folder / "a.h5") as file:
+        return folder / "a.h5", file["v"][()]
+
+
+def spec_of(path):
+    return {"files": path, "fields": {"x": {"dataset": "v", "axes": "nxy"}}}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_each_layout_equals_h5py(tmp_path, name):
+    route, mappings = LAYOUTS[name]
+    path, expected = write_virtual(tmp_path, mappings)
+    assert_reads(path, expected, route)
+    assert np.array_equal([sample["x"] for sample in Samples(spec_of(path))], expected)
+
+
+def test_a_source_of_another_type_is_converted_by_hdf5(tmp_path):
+    assert_reads(*write_virtual(tmp_path, [(S[:], S[:])], "f8"), "h5py")
+
+
+@pytest.mark.parametrize("name", ["a source for each row", "blocks", "onto another axis"])
+@pytest.mark.parametrize("options", [{}, {"mmap": False}, {"cache": "ram"}], ids=str)
+def test_crops_across_sources_equal_those_of_a_plain_copy(tmp_path, engine, name, options):
+    path, values = write_virtual(tmp_path, LAYOUTS[name][1])
+    spec = {"fields": {"x": {"dataset": "v", "axes": "xyz"}}, "symmetry": ALL_48}
+    spec |= {"crop": 6, "periodic": "xz", "epoch_size": 32}
+    found = one_epoch("torch", {**spec, "files": path}, 8, ["x"], **engine, **options)
+    plain = write(tmp_path / "plain.h5", {"v": values})
+    np.testing.assert_equal(found, one_epoch("torch", {**spec, "files": plain}, 8, ["x"]))
+
+
+@pytest.mark.parametrize("name", ["slabs, with a gap", "interleaved"])
+def test_a_lost_source_is_never_read_as_fill(tmp_path, name):
+    path, _ = write_virtual(tmp_path, LAYOUTS[name][1])
+    storage = storage_of(path)
+    (tmp_path / "part1.h5").unlink()
+    with pytest.raises(Unreadable, match="part1.h5"):
+        read_window(reader_of(storage), storage)
+    with pytest.raises(DataError, match="v is virtual, and its source part1.h5 fails"):
+        storage_of(path)
+
+
+def test_an_error_names_the_source(tmp_path):
+    path, expected = write_virtual(tmp_path, LAYOUTS["slabs, with a gap"][1])
+    damage_chunk(tmp_path / "part1.h5", "p", 0)
+    samples = Samples(spec_of(path))
+    with pytest.raises(DataError, match=r"a.h5: v, row 5, from .*part1.h5: /p: the chunk at"):
+        samples[5]
+    assert np.array_equal(samples[7]["x"], expected[7])
+
+
+@pytest.mark.parametrize("name", ["a source for each row", "interleaved"])
+def test_it_is_not_read_as_fill_for_lack_of_descriptors(tmp_path, name):
+    program = """
+        import os, resource, sys
+        from dali_cosmo._formats.files import Unreadable
+        from support import read_window, reader_of, storage_of
+        found = storage_of(sys.argv[1])
+        read_window(reader_of(found), found)  # loads the kernels
+        used = len(os.listdir("/proc/self/fd"))
+        for limit in range(used + 20, used - 1, -1):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+            try:
+                print(read_window(reader_of(found), found).sum())
+            except Unreadable:
+                print("refused")
+    """
+    path, expected = write_virtual(tmp_path, LAYOUTS[name][1])
+    assert set(run(python_command(program, path)).stdout.split()) == {
+        str(expected.sum()),
+        "refused",
+    }
