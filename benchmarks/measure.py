@@ -88,6 +88,15 @@ def _drop_page_cache(setup: Setup) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def _fill_page_cache(setup: Setup) -> None:
+    """Some virtual machines give up pages that have been idle for a minute."""
+    piece = bytearray(2**22)
+    for path in setup.case.folder.iterdir():
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(piece):
+                pass
+
+
 def check(contender: Contender, setup: Setup, setting: Any) -> float:
     """Compare the first batch with h5py and NumPy, and give the peak memory over some more."""
     with contextlib.closing(contender(setup._replace(is_checked=True), setting)) as batches:
@@ -110,8 +119,7 @@ def clock(contender: Contender, setup: Setup, setting: Any, seconds: float | Non
     """The steady state; or, with no `seconds`, one pass from a dropped page cache."""
     # Workers deliver in bursts, so batches are counted in whole turns of them.
     turn = max(1, setting) if isinstance(setting, int) else 1
-    if seconds is None:
-        _drop_page_cache(setup)
+    (_drop_page_cache if seconds is None else _fill_page_cache)(setup)
     with contextlib.closing(contender(setup, setting)) as batches:
         for _ in range(0 if seconds is None else turn * -(-_LEAST_BATCHES // turn)):
             next(batches)

@@ -25,7 +25,7 @@ class Slot(NamedTuple):
 
 
 def address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+    return array.ctypes.data
 
 
 def aligned_bytes(size: int) -> Array:

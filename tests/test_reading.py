@@ -25,7 +25,7 @@ def first_batch(spec, batch_size, **options):
     """The batch, the calls to `pread` that it took, and the chunks that were decoded."""
     assembly = Assembly(spec, batch_size, {"device": "cpu", "threads": 3, **options})
     batch = assembly.stream(iter([Cursor(0, 0)])).next()
-    reads, decoded = sum(scratch.counts for scratch in assembly.feed.reader._scratches)
+    reads, _, decoded = sum(scratch.counts for scratch in assembly.feed.reader._scratches)
     assembly.close()
     return batch, reads, decoded
 
@@ -78,7 +78,7 @@ def test_reads_in_flight_have_their_own_bound(tmp_path, monkeypatch):
     monkeypatch.setattr(Reader, "attempts", slow)
     monkeypatch.setattr(open_files.resource, "getrlimit", lambda _: (4096, 4096))
     spec = spec_of(tmp_path, noise((4096, 64, 64), "u2"), "nxy")
-    with Loader(spec, 64, threads=1, mmap=False, device="cpu") as loader:
+    with Loader(spec, 256, threads=1, mmap=False, device="cpu") as loader:
         consumer = threading.Thread(target=lambda: next(iter(loader)))
         consumer.start()
         try:

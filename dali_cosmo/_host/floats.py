@@ -7,8 +7,10 @@ import math
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 
+from dali_cosmo._arrays import Array
 from dali_cosmo._native.jit import helper
 from dali_cosmo._native.memory import intrinsic
 
@@ -32,18 +34,34 @@ def _from_bits(_typing: Any, bits: Any) -> Any:
     return types.float32(types.int32), _bitcast
 
 
+@intrinsic
+def _times_plus(_typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, in one instruction where the processor has it."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 3)
+        function = builder.module.declare_intrinsic("llvm.fmuladd", [ir.FloatType()], kind)
+        return builder.call(function, arguments)
+
+    return types.float32(*[types.float32] * 3), generate
+
+
+@helper
+def _log_of_normal(x: Any, halvings: Any) -> Any:
+    # x = m * 2**power, with m between sqrt(1/2) and sqrt(2); log(m) = 2 atanh(s).
+    power = np.int32(_bits(x) - _ROOT_HALF_BITS) >> 23
+    m = _from_bits(np.int32(_bits(x) - (power << 23)))
+    s = (m - _f(1)) / (m + _f(1))
+    z = s * s
+    series = _times_plus(z * z, _times_plus(z, 2 / 9, 2 / 7), _times_plus(z, 2 / 5, 2 / 3))
+    twos = _f(np.int32(power - halvings))
+    return _times_plus(twos, math.log(2), _times_plus(s * z, series, s + s))
+
+
 @helper
 def _log32(x: Any) -> Any:
     subnormal = x < _SMALLEST_NORMAL
-    bits = _bits(x * _f(2.0**23) if subnormal else x)
-    # x = m * 2**power, with m between sqrt(1/2) and sqrt(2); log(m) = 2 atanh(s).
-    power = np.int32(bits - _ROOT_HALF_BITS) >> 23
-    m = _from_bits(np.int32(bits - (power << 23)))
-    twos = _f(np.int32(power)) - (_f(23) if subnormal else _f(0))
-    s = (m - _f(1)) / (m + _f(1))
-    z = s * s
-    series = z * (_f(2 / 3) + z * (_f(2 / 5) + z * (_f(2 / 7) + z * _f(2 / 9))))
-    result = twos * _LN2_HIGH + (_f(2) * s + (s * series + twos * _LN2_LOW))
+    result = _log_of_normal(x * _f(2.0**23) if subnormal else x, 23 if subnormal else 0)
     result = result if x < _f(np.inf) else x
     result = _f(-np.inf) if x == _f(0) else result
     return _f(np.nan) if x < _f(0) else result
@@ -63,10 +81,19 @@ def _expm1_32(x: Any) -> Any:
 
 
 @helper
-def log(x: Any) -> Any:
-    if isinstance(x, np.float32):
-        return _log32(x)
-    return np.log(x)
+def log_in_place(row: Array, count: int) -> None:
+    """With no zero, negative, tiny or infinite value, the same results take half the time."""
+    if isinstance(row[0], np.float32):
+        unusual = np.int32(0)
+        for i in range(count):
+            unusual = np.int32(unusual | (_bits(row[i]) - 2**23) | (_bits(row[i]) + 2**23))
+        for i in range(count if unusual < 0 else 0):
+            row[i] = _log32(row[i])
+        for i in range(0 if unusual < 0 else count):
+            row[i] = _log_of_normal(row[i], 0)
+    else:
+        for i in range(count):
+            row[i] = np.log(row[i])
 
 
 @helper

@@ -10,7 +10,7 @@ import numpy as np
 from dali_cosmo._arrays import LINE, Array
 from dali_cosmo._formats.stored_array import RANK
 from dali_cosmo._host.steps import BY_MEAN
-from dali_cosmo._host.transform import JOB, C, P, Q, R
+from dali_cosmo._host.transform import COPIED, IN_PLACE, JOB, TRANSPOSED, C, P, Q, R
 from dali_cosmo._native import libc
 from dali_cosmo._native.jit import helper, kernel
 from dali_cosmo._native.memory import call, finish_streaming, start_of
@@ -70,11 +70,21 @@ def _plan_stages(job: Any, itemsize: int) -> None:
     job.extent_p = min(shape[P], max(least, _STAGE_BYTES // (job.extent_r * cell)))
     along, across = (job.extent_r, job.extent_p) if along_r else (job.extent_p, job.extent_r)
     run = (along - 1) * step + (channels - 1) * step_c * job.runs_hold_channels + 1
+    job.staging = COPIED
+    if job.width == 1 and along_r:
+        job.staging, job.staged = IN_PLACE, 0
+        job.stride_c, job.stride_p = step_c, job.strides[P] // itemsize
+        job.stride_r = job.strides[R] // itemsize
+        return
+    if job.width == 1 and step == 1 and run == along:
+        job.staging, run, across = TRANSPOSED, across, along
     # An odd number of cache lines, so that the runs do not all compete for the same cache sets.
-    pitch = (-(-run * itemsize // LINE) | 1) * LINE // itemsize
+    job.pitch = pitch = (-(-run * itemsize // LINE) | 1) * LINE // itemsize
     job.stride_c = step_c if job.runs_hold_channels else pitch * across
     job.stride_p = pitch if along_r else job.strides[P] // itemsize
     job.stride_r = job.strides[R] // itemsize if along_r else pitch
+    if job.staging == TRANSPOSED:
+        job.stride_p, job.stride_r = job.stride_p * pitch, 1
     job.staged = pitch * across * planes
 
 
@@ -92,6 +102,22 @@ def _transform(job: Any, address: int, recipe: Recipe, numbers: Array) -> bool:
     return True
 
 
+@helper
+def _place_tiles(work: Work, buffer: int, itemsize: int) -> None:
+    """Where they lie, if that will do; or else side by side in the buffer, a bundle at a time."""
+    reads, address = work.reads, buffer
+    for box in range(len(reads)):
+        if box and reads[box - 1].tile == reads[box].tile:
+            continue
+        tile, stride = work.tiles[reads[box].tile], itemsize
+        for a in range(RANK - 1, -1, -1):
+            tile.strides[a], stride = stride, stride * tile.shape[a]
+        tile.address = buffer if tile.begins_bundle else address
+        address = tile.address + tile.bytes
+        if box + 1 == len(reads) or reads[box + 1].tile != reads[box].tile:
+            point_at_source(work, box)
+
+
 @kernel
 def read_and_transform(
     work: Work, recipe: Recipe, symmetries: Array, out: int, row_bytes: int, buffer: int
@@ -102,26 +128,22 @@ def read_and_transform(
     job = jobs[0]
     job.table, job.codes, job.numbers = recipe.table, start_of(recipe.codes), start_of(numbers)
     check_sizes(work)
+    _place_tiles(work, buffer, recipe.itemsize)
     while first < len(reads):
-        address = buffer
-        while stop < len(reads) and (stop == first or not tiles[reads[stop].tile].begins_bundle):
-            number, begin = reads[stop].tile, stop
-            while stop < len(reads) and reads[stop].tile == number:
-                stop += 1
-            tile, stride = tiles[number], recipe.itemsize
-            for a in range(RANK - 1, -1, -1):
-                tile.strides[a], stride = stride, stride * tile.shape[a]
-            tile.address, address = address, address + tile.bytes
-            if stop - begin == 1:
-                point_at_source(work, begin)
+        last = reads[first].tile
+        while stop < len(reads) and (
+            reads[stop].tile == last or not tiles[reads[stop].tile].begins_bundle
+        ):
+            last, stop = reads[stop].tile, stop + 1
         read_boxes(work, first, stop, False)
         libc.acquire(work.scratch.permits)
         has_memory = True
-        for number in range(reads[first].tile, reads[stop - 1].tile + 1):
+        for number in range(reads[first].tile, last + 1):
             tile = tiles[number]
             symmetry = symmetries[tile.row]
             for i in range(numbers.size):
                 numbers.flat[i] = recipe.numbers.flat[symmetry * numbers.size + i]
+            job.following = tiles[min(number + 1, reads[-1].tile)].address
             job.picks = start_of(recipe.picks) + symmetry * recipe.picks.strides[0]
             _aim(job, tile, recipe.turns[symmetry], out + tile.row * row_bytes)
             _plan_stages(job, recipe.itemsize)

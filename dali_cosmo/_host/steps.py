@@ -5,6 +5,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._host import floats
 from dali_cosmo._native.jit import helper
+from dali_cosmo._native.memory import pointer, start_of
 from dali_cosmo._spec.steps import Affine, Asinh, DivideByMean, Log, Log1p, Step, YeoJohnson
 
 _AFFINE, BY_MEAN, _LOG, _LOG1P, _ASINH, _YEO_JOHNSON = range(6)
@@ -19,14 +20,10 @@ CODES: dict[type[Step], int] = {
 
 
 @helper
-def run_on_row(row: Array, count: int, code: int, numbers: Array, step: int) -> None:
-    """`numbers[step]` has three rows, with the step's own numbers for each value."""
-    if code <= BY_MEAN:
-        for i in range(count):
-            row[i] = (row[i] - numbers[step, 0, i]) * numbers[step, 1, i] + numbers[step, 2, i]
-    elif code == _LOG:
-        for i in range(count):
-            row[i] = floats.log(row[i])
+def run_on_row(row: Array, count: int, period: int, code: int, numbers: Array, step: int) -> None:
+    """`numbers[step]` has three rows, with the step's own numbers for each `period` values."""
+    if code == _LOG:
+        floats.log_in_place(row, count)
     elif code == _LOG1P:
         for i in range(count):
             row[i] = floats.log1p(row[i])
@@ -34,7 +31,13 @@ def run_on_row(row: Array, count: int, code: int, numbers: Array, step: int) -> 
         for i in range(count):
             row[i] = floats.asinh(row[i])
     else:
-        for i in range(count):
-            upper, lower = numbers[step, 0, i], numbers[step, 1, i]
-            power = upper if row[i] >= 0 else lower
-            row[i] = np.copysign(floats.expm1(power * floats.log1p(abs(row[i]))) / power, row[i])
+        for first in range(0, count, period):
+            x = pointer(start_of(row) + first * row.itemsize, row)
+            if code <= BY_MEAN:
+                for i in range(period):
+                    x[i] = (x[i] - numbers[step, 0, i]) * numbers[step, 1, i] + numbers[step, 2, i]
+                continue
+            for i in range(period):
+                upper, lower = numbers[step, 0, i], numbers[step, 1, i]
+                power = upper if x[i] >= 0 else lower
+                x[i] = np.copysign(floats.expm1(power * floats.log1p(abs(x[i]))) / power, x[i])

@@ -1,8 +1,9 @@
 """Turns, converts and normalises one tile, passing through memory once.
 
-Part of the tile is staged: copied in long runs into a buffer that stays in the cache. Rows of the
-output are then gathered from that, normalised, and stored in order. So a transposition never
-strides through main memory.
+The tile is taken a stage at a time, while the next is prefetched. Unless a stage already lies in
+the order of the output, it is copied in long runs into a buffer that stays in the cache, so a
+transposition never strides through main memory. Lines of the output are then gathered, normalised
+and stored.
 
 Axes are (c, q, p, r): r is the output's fastest spatial axis; p is the window's, unless that is r.
 """
@@ -17,7 +18,6 @@ from dali_cosmo._host import floats
 from dali_cosmo._host.steps import run_on_row
 from dali_cosmo._native.jit import compile_for_call, helper
 from dali_cosmo._native.memory import (
-    SHORT_RUN,
     copy_runs,
     memcpy,
     pointer,
@@ -25,22 +25,26 @@ from dali_cosmo._native.memory import (
     record_at,
     start_of,
     stream,
+    transpose,
 )
 
 C, Q, P, R = range(4)
 AS_NUMBER, AS_FLOAT16, BY_TABLE = range(3)  # how a stored value is taken
+IN_PLACE, COPIED, TRANSPOSED = range(3)  # how a stage is held
 _OVERRUN = 32
+_ROW = 512  # short lines are normalised together, so many values at a time
 
 JOB = np.dtype(
     [
-        *((name, np.int64) for name in ("start", "to", "channels")),  # `channels` of the window
+        # Where the tile, its output and the next tile begin; and the window's channels.
+        *((name, np.int64) for name in ("start", "to", "following", "channels")),
         *((name, np.int64, 4) for name in ("shape", "strides", "to_strides")),
         # Addresses: of the steps, of their `numbers[step, :, channel]`, of the window's channel for
         # each delivered one, and of the table from stored bits to values.
         *((name, np.int64) for name in ("codes", "numbers", "picks", "table", "num_steps")),
         # A stage: its cells, its strides and size in elements, and the channels in a row from it.
         *((name, np.int64) for name in ("extent_p", "extent_r", "stride_c", "stride_p")),
-        *((name, np.int64) for name in ("stride_r", "staged", "width")),
+        *((name, np.int64) for name in ("stride_r", "staging", "pitch", "staged", "width")),
         *((name, np.int64) for name in ("runs_along_r", "runs_hold_channels", "only_sums")),
         ("total", np.float64),  # of what would be written, with `only_sums`
     ]
@@ -56,31 +60,54 @@ class _Runs(NamedTuple):
     per_plane: int
     stride: int
     size: int
-    pitch: int  # in the buffer
-    first: int  # the place there of its first element, which mirroring puts last in its run
 
 
 @helper
-def _runs_of(start: int, job: Any, count_p: int, count_r: int, size: int) -> _Runs:
+def _runs_of(job: Any, q: int, p: int, r: int, size: int) -> _Runs:
+    strides, along, across = job.strides, P, R
+    cells, count = min(job.extent_p, job.shape[P] - p), min(job.extent_r, job.shape[R] - r)
     if job.runs_along_r:
-        cells, step = count_r, job.stride_r
-        count, pitch, stride = count_p, job.stride_p, job.strides[P]
-    else:
-        cells, step = count_p, job.stride_p
-        count, pitch, stride = count_r, job.stride_r, job.strides[R]
-    first = max(0, -step) * (cells - 1)
-    run, planes = (cells - 1) * abs(step) + 1, job.channels
+        cells, count, along, across = count, cells, R, P
+    span = (cells - 1) * strides[along]
+    start = job.start + q * strides[Q] + p * strides[P] + r * strides[R] + min(0, span)
+    run, planes = abs(span) + size, job.channels
     if job.runs_hold_channels:
-        run, planes = run + (job.channels - 1) * job.stride_c, 1
-    return _Runs(start - first * size, planes, count, stride, run * size, pitch * size, first)
+        run, planes = run + (job.channels - 1) * strides[C], 1
+    return _Runs(start, planes, count, strides[across], run)
 
 
 @helper
-def _stage(stage: Array, runs: _Runs, job: Any) -> None:
+def _runs_after(job: Any, q: int, p: int, r: int, size: int) -> _Runs:
+    if r + job.extent_r < job.shape[R]:
+        return _runs_of(job, q, p, r + job.extent_r, size)
+    if p + job.extent_p < job.shape[P]:
+        return _runs_of(job, q, p + job.extent_p, 0, size)
+    if q + 1 < job.shape[Q]:
+        return _runs_of(job, q + 1, 0, 0, size)
+    first = _runs_of(job, 0, 0, 0, size)
+    return _Runs(job.following, 1, first.per_plane, first.size, first.size)
+
+
+@helper
+def _stage(stage: Array, runs: _Runs, job: Any, count_p: int, count_r: int) -> int:
+    """Gives the address of the stage's first cell, which mirroring puts last in its run."""
+    size = stage.itemsize
+    first = size * max(
+        0, (1 - count_r) * job.stride_r if job.runs_along_r else (1 - count_p) * job.stride_p
+    )
+    if job.staging == IN_PLACE:
+        return int(runs.start + first)
     for plane in range(runs.planes):
-        to = start_of(stage) + plane * job.stride_c * stage.itemsize
+        to, pitch = start_of(stage) + plane * job.stride_c * size, job.pitch * size
         start = runs.start + plane * job.strides[C]
-        copy_runs(to, runs.pitch, start, runs.stride, runs.per_plane, runs.size)
+        if job.staging == COPIED:
+            copy_runs(to, pitch, start, runs.stride, runs.per_plane, runs.size)
+        elif min(count_p, count_r) >= 8:
+            transpose(to, pitch, start, runs.stride, count_r, count_p, stage)
+        else:
+            for r in range(count_r):
+                copy_runs(to + r * size, pitch, start + r * runs.stride, size, count_p, size)
+    return int(start_of(stage) + first)
 
 
 @helper
@@ -95,7 +122,7 @@ def _widen(value: Any, table: Any, is_float16: bool | None) -> Any:
 
 @helper
 def _load(
-    row: Array, count: int, start: int, like: Array, step: int, offsets: Array, how: Any
+    row: Any, count: int, start: int, like: Array, step: int, offsets: Array, how: Any
 ) -> None:
     """Gather a row, whose elements are `step` apart or, if that is 0, at `offsets`."""
     values = pointer(start, like)
@@ -123,15 +150,15 @@ def _line_up(to: int, start: int, stride: int, cells: int, size: int) -> None:
 
 
 @helper
-def _store(to: int, row: Array, count: int, narrow: Array, as_float16: bool | None) -> None:
+def _finished(row: Array, count: int, narrow: Array, as_float16: bool | None) -> int:
+    """The address of the row in the delivered type."""
     if as_float16 is not None:
         for i in range(count):
             narrow[i] = floats.float16_bits(row[i])
     elif narrow.itemsize < row.itemsize:
         for i in range(count):
             narrow[i] = row[i]
-    finished = start_of(narrow) if narrow.itemsize < row.itemsize else start_of(row)
-    stream(to, finished, count * narrow.itemsize)
+    return start_of(narrow) if narrow.itemsize < row.itemsize else start_of(row)
 
 
 @helper
@@ -162,16 +189,18 @@ def transform_for(stored: str, taken: int, work: str, delivered: str, has_steps:
     as_float16 = True if delivered == "float16" else None
     stored_type, work_type = np.dtype(stored).type, np.dtype(work).type
     delivered_type = np.uint16 if as_float16 else np.dtype(delivered).type
-    by_table, is_float16 = taken == BY_TABLE, True if taken == AS_FLOAT16 else None
+    by_table, is_half = taken == BY_TABLE, True if taken == AS_FLOAT16 else None
 
     def transform(address: int) -> int:
         job = record_at(address, _JOB)
-        shape, strides, to_strides, width = job.shape, job.strides, job.to_strides, job.width
+        shape, to_strides, width = job.shape, job.to_strides, job.width
         codes, picks = pointer(job.codes, np.int64), pointer(job.picks, np.int64)
         length, table = job.extent_r * width, pointer(job.table, np.float32)
         stage = np.empty(job.staged + _OVERRUN, stored_type)
         lined_up = np.empty(length + _OVERRUN, stored_type)
-        row, narrow = np.empty(length, work_type), np.empty(length, delivered_type)
+        together = max(1, _ROW // length)
+        row = np.empty(together * length, work_type)
+        narrow = np.empty(together * length, delivered_type)
         spread, spread_for = np.empty((job.num_steps, 3, length), work_type), -1
         offsets, has_whole_cells = np.empty(length, np.int32), width > 1
         for channel in range(width):
@@ -186,37 +215,42 @@ def transform_for(stored: str, taken: int, work: str, delivered: str, has_steps:
                 for r in range(0, shape[R], job.extent_r):
                     count_p = min(job.extent_p, shape[P] - p)
                     count_r = min(job.extent_r, shape[R] - r)
-                    start = job.start + q * strides[Q] + p * strides[P] + r * strides[R]
                     corner = job.to + q * to_strides[Q] + p * to_strides[P] + r * to_strides[R]
-                    runs, count = _runs_of(start, job, count_p, count_r, size), count_r * width
-                    _stage(stage, runs, job)
+                    start = _stage(stage, _runs_of(job, q, p, r, size), job, count_p, count_r)
+                    ahead, count = _runs_after(job, q, p, r, size), count_r * width
                     for c in range(0, shape[C], width):
-                        ahead = runs.start + strides[Q] + picks[c] * strides[C] * (runs.planes > 1)
-                        at = runs.first + (picks[c] * job.stride_c if width == 1 else 0)
+                        channel = start + (picks[c] * job.stride_c * size if width == 1 else 0)
+                        coming = ahead.start + picks[c] * job.strides[C] * (ahead.planes > 1)
+                        asked = 0 if c == 0 or ahead.planes > 1 else ahead.per_plane
                         if has_steps and spread_for != c:
                             _spread(spread, job, c)
                             spread_for = c
-                        for line in range(count_p):
-                            # A run of the next plane arrives while this row is worked on.
-                            if runs.size <= SHORT_RUN and line < runs.per_plane:
-                                prefetch(ahead + line * runs.stride, runs.size)
-                            first = start_of(stage) + (at + line * job.stride_p) * size
-                            if has_whole_cells and job.stride_r != width:
-                                stride = job.stride_r * size
-                                _line_up(start_of(lined_up), first, stride, count_r, width * size)
-                                first = start_of(lined_up)
-                            if by_table:
-                                _load(row, count, first, stage, step, offsets, (table, None))
-                            else:
-                                _load(row, count, first, stage, step, offsets, (None, is_float16))
+                        for line in range(0, count_p, together):
+                            lines = min(together, count_p - line)
+                            while asked * count_p < (line + lines) * ahead.per_plane:
+                                prefetch(coming + asked * ahead.stride, ahead.size)
+                                asked += 1
+                            for i in range(lines):
+                                first = channel + (line + i) * job.stride_p * size
+                                if has_whole_cells and job.stride_r != width:
+                                    stride, cell = job.stride_r * size, width * size
+                                    _line_up(start_of(lined_up), first, stride, count_r, cell)
+                                    first = start_of(lined_up)
+                                to = pointer(start_of(row) + i * count * row.itemsize, row)
+                                if by_table:
+                                    _load(to, count, first, stage, step, offsets, (table, None))
+                                else:
+                                    _load(to, count, first, stage, step, offsets, (None, is_half))
                             if has_steps:
-                                for number in range(job.num_steps):
-                                    run_on_row(row, count, codes[number], spread, number)
+                                for n in range(job.num_steps):
+                                    run_on_row(row, lines * count, count, codes[n], spread, n)
                             if job.only_sums:
-                                job.total += _total(row, count)
-                            else:
-                                to = corner + c * to_strides[C] + line * to_strides[P]
-                                _store(to, row, count, narrow, as_float16)
+                                job.total += _total(row, lines * count)
+                                continue
+                            done = _finished(row, lines * count, narrow, as_float16)
+                            out, run = corner + c * to_strides[C], count * narrow.itemsize
+                            for i in range(lines):
+                                stream(out + (line + i) * to_strides[P], done + i * run, run)
         return 1
 
     return compile_for_call(transform)

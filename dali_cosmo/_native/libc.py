@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import resource
 
 import numpy as np
 from numba import types
@@ -18,9 +19,11 @@ _pread = types.ExternalFunction("pread", _word(_int, _word, _word, _word))
 _lseek = types.ExternalFunction("lseek", _word(_int, _word, _int))
 _advise = types.ExternalFunction("posix_fadvise", _int(_int, _word, _word, _int))
 _wait = types.ExternalFunction("sem_wait", _int(_word))
+_usage = types.ExternalFunction("getrusage", _int(_int, _word))
 _errno_location = types.ExternalFunction("__errno_location", _word())
 release = types.ExternalFunction("sem_post", _int(_word))
 _EINTR, _END, _WILL_NEED = errno.EINTR, os.SEEK_END, os.POSIX_FADV_WILLNEED
+_THREAD, _VOLUNTARY_SWITCHES = resource.RUSAGE_THREAD, 16
 
 
 def new_semaphore(permits: int) -> Array:
@@ -49,6 +52,13 @@ def read_fully(descriptor: int, to: int, size: int, offset: int) -> int:
         if code != _EINTR:
             return code
     return 0
+
+
+@helper
+def times_slept(spare: int) -> int:
+    """How often this thread has waited for something. `spare` is 144 bytes to overwrite."""
+    _usage(_THREAD, spare)
+    return int(pointer(spare, np.int64)[_VOLUNTARY_SWITCHES])
 
 
 @helper

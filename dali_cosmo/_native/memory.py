@@ -15,7 +15,7 @@ from dali_cosmo._arrays import LINE, Array
 from dali_cosmo._native.jit import helper
 
 _RUNS_AHEAD = 16
-SHORT_RUN = 2048  # the hardware does not foresee runs up to this long that lie far apart
+_SHORT_RUN = 2048  # the hardware does not foresee runs up to this long that lie far apart
 
 
 def intrinsic(definition: Any) -> Any:
@@ -89,6 +89,30 @@ def _stream_line(_typing: Any, target: Any, source: Any) -> Any:
 
 
 @intrinsic
+def _transpose_8_by_8(
+    _typing: Any, target: Any, to_stride: Any, source: Any, stride: Any, like: Any
+) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        kind = ir.VectorType(context.get_data_type(like.dtype), 8).as_pointer()
+        to, rows = (
+            [builder.inttoptr(builder.add(at, builder.mul(by, by.type(i))), kind) for i in range(8)]
+            for at, by in (arguments[:2], arguments[2:4])
+        )
+        rows = [builder.load(row, align=1) for row in rows]
+        for k in (1, 2, 4):  # swap the corners of blocks of side 2k
+            low = [8 + j - k if j & k else j for j in range(8)]
+            masks = [ir.VectorType(ir.IntType(32), 8)([j + by for j in low]) for by in (0, k)]
+            rows = [
+                builder.shuffle_vector(rows[i & ~k], rows[i | k], masks[bool(i & k)])
+                for i in range(8)
+            ]
+        for row, address in zip(rows, to, strict=True):
+            builder.store(row, address, align=1)
+
+    return types.void(*[types.intp] * 4, like), generate
+
+
+@intrinsic
 def finish_streaming(_typing: Any) -> Any:
     """Make streamed stores visible to other threads."""
     return types.void(), lambda _context, builder, *_: builder.fence("seq_cst") and None
@@ -137,6 +161,19 @@ def copy_runs(to: int, to_stride: int, start: int, stride: int, count: int, size
 
 
 @helper
+def transpose(
+    to: int, pitch: int, start: int, stride: int, runs: int, cells: int, like: Array
+) -> None:
+    """Each run becomes a column. There must be at least 8 each way: edge blocks overlap others."""
+    size = like.itemsize
+    for first_run in range(0, runs, 8):
+        for first_cell in range(0, cells, 8):
+            run, cell = min(first_run, runs - 8), min(first_cell, cells - 8)
+            source = start + run * stride + cell * size
+            _transpose_8_by_8(to + cell * pitch + run * size, pitch, source, stride, like)
+
+
+@helper
 def _offset_of(flat: int, shape: Array, strides: Array, axes: int) -> int:
     """The offset of the element with this C-order number among the first `axes` axes."""
     offset = 0
@@ -165,8 +202,8 @@ def copy_strided(
     for outer in range(axis):
         planes *= shape[outer]
     count, stride, to_stride = shape[axis], strides[axis], to_strides[axis]
-    is_scattered = LINE <= size <= SHORT_RUN and stride > size + LINE
-    should_stream &= size > SHORT_RUN or (to | to_stride | size) % LINE == 0
+    is_scattered = LINE <= size <= _SHORT_RUN and stride > size + LINE
+    should_stream &= size > _SHORT_RUN or (to | to_stride | size) % LINE == 0
     source = start
     for plane in range(planes):
         target = to + _offset_of(plane, shape, to_strides, axis)

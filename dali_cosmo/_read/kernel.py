@@ -22,7 +22,7 @@ from dali_cosmo._native.memory import (
     start_of,
 )
 from dali_cosmo._read.codecs import BAD_SIZE, DECODED
-from dali_cosmo._read.tables import MAX_FETCH, SOURCE, Scratch
+from dali_cosmo._read.tables import DECODES, FETCHES, MAX_FETCH, SOURCE, WAITS, Scratch
 
 OUTSIDE, NO_MEMORY = -2, -3
 _SOURCE = np.zeros(0, SOURCE)
@@ -186,7 +186,7 @@ def _decoded(piece: Any, source: Any, start: int, scratch: Scratch) -> tuple[int
         source.decoder, (*codecs, start, piece.size, result, source.chunk_bytes, spares, capacity)
     )
     libc.release(scratch.permits)
-    scratch.counts[1] += 1
+    scratch.counts[DECODES] += 1
     kept[slot, 0], kept[slot, 1] = source.number, piece.offset if outcome == DECODED else 0
     return 0 if outcome == DECODED else outcome or NO_MEMORY, result
 
@@ -211,8 +211,10 @@ def _deliver(work: Work, count: int, should_stream: bool) -> None:
                 stop, end = stop + 1, max(end, piece.offset + piece.size)
             is_direct = stop == at + 1 and _set_strides(work, first, source)
             to = first.target if is_direct else start_of(scratch.fetched)
+            slept = libc.times_slept(start_of(axes))
             fault = libc.read_fully(source.descriptor, to, end - first.offset, first.offset)
-            scratch.counts[0] += 1
+            scratch.counts[WAITS] += libc.times_slept(start_of(axes)) > slept
+            scratch.counts[FETCHES] += 1
             file_start, at = to - first.offset, stop if is_direct and not fault else at
         for place in range(at, stop):
             piece = pieces[order[place, 1]]

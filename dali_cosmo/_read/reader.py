@@ -37,7 +37,15 @@ from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.kernel import Work, read_slice
 from dali_cosmo._read.open_files import OpenFiles
 from dali_cosmo._read.ram_cache import RamCache
-from dali_cosmo._read.tables import TILE, Scratch, Source, flat_source, new_scratch, source_of
+from dali_cosmo._read.tables import (
+    TILE,
+    WAITS,
+    Scratch,
+    Source,
+    flat_source,
+    new_scratch,
+    source_of,
+)
 
 READS_IN_FLIGHT = 64
 _DECODING_BYTES_IN_FLIGHT = 2**29
@@ -78,10 +86,11 @@ class Reader:
             for number, array in enumerate(arrays)
             if array.mappings is not None and (mosaic := mosaic_of(array.mappings))
         }
-        self.is_fetching = not _would_map(arrays[0]) if mmap is None else not mmap
-        self.is_mapped = not self.is_fetching or cache is not None  # if not at once, then soon
+        # While reads wait for storage, batches are cut into more slices, so that more wait at once.
+        self.is_waiting = not _would_map(arrays[0]) if mmap is None else not mmap
+        self.is_mapped = not self.is_waiting or cache is not None  # if not at once, then soon
         room = min(self.files.capacity, _DECODING_BYTES_IN_FLIGHT // (4 * self._capacity))
-        self.workers = max(threads, min(READS_IN_FLIGHT, room)) if self.is_fetching else threads
+        self.workers = max(threads, min(READS_IN_FLIGHT, room)) if self.is_waiting else threads
         self.most_slices = max(threads, self.workers // 2)
         paths: dict[str, int] = {}
         self.file_of = integers([paths.setdefault(a.stamps[0].path, len(paths)) for a in arrays])
@@ -102,12 +111,12 @@ class Reader:
         for pause in (*RETRY_PAUSES, None):
             sources, status, chunks = np.zeros((3, len(reads)), np.int64)
             attempt = Attempt(Work(reads.copy(), sources, status, chunks, tiles, scratch))
-            calls = scratch.counts[0]
+            waits = scratch.counts[WAITS]
             self._prepare(attempt, dtype, may_cache)
             yield attempt
             attempt.faults |= faults.of_kernel(attempt.work, self.arrays)
-            if self._disk or not self._ram or not may_cache:
-                self.is_fetching = bool(scratch.counts[0] > calls)
+            if not (self._ram and may_cache):  # else it was the cache that read the files
+                self.is_waiting = bool(scratch.counts[WAITS] > waits)
             if not attempt.faults or pause is None or not self._mend(attempt, pause):
                 break
         self._scratches.append(scratch)
@@ -156,7 +165,7 @@ class Reader:
         """Gives the boxes that it cannot serve."""
         held, left = boxes, boxes[:0]
         if ram.is_complete(number):
-            self.is_fetching = False
+            self.is_waiting = False
         else:
             read = functools.partial(self.read_cells, may_cache=False)
             is_held = ram.take_in(number, attempt.work.reads[boxes], read)

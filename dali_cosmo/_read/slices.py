@@ -24,7 +24,8 @@ from dali_cosmo._read.tables import TILE
 _MAPPED_TILE_BYTES = 2**19
 _UNMAPPED_TILE_BYTES = 2**21  # each takes at least one system call
 _LEAST_TILE_BYTES = 2**18
-_LEAST_MAPPED_SLICE_BYTES = 2**19
+_LEAST_SLICE_BYTES = 2**20  # or Python's part would outweigh the kernel's
+_WAITS_PER_SLICE = 6  # for small samples; with fewer, threads would queue for the GIL instead
 _MOST_SLICE_BYTES_IN_PYTHON = 2**22
 _LEAST_OUTPUT_RUN = 512  # bytes
 
@@ -102,7 +103,7 @@ class Slicer:
         sizes = np.add.reduceat(tiles["bytes"], bundles)
         first_boxes = reads["tile"].searchsorted(bundles)
         ends = sizes.cumsum()
-        numbers = (ends - sizes) * self._count(int(ends[-1])) // ends[-1]
+        numbers = (ends - sizes) * self._count(int(ends[-1]), len(ends)) // ends[-1]
         if limit := self._reader.files_per_slice:
             files = self._reader.file_of[reads["holder"]]
             numbers += (np.diff(files, prepend=files[0]) != 0).cumsum()[first_boxes] // limit
@@ -110,11 +111,13 @@ class Slicer:
         largest = int(sizes.max())
         return [Slice(reads[a:b], tiles, largest) for a, b in itertools.pairwise(cuts)]
 
-    def _count(self, total_bytes: int) -> int:
-        if self._reader.is_fetching:
-            count = self._reader.most_slices
+    def _count(self, total_bytes: int, bundles: int) -> int:
+        if self._reader.is_waiting:
+            count = max(total_bytes // _LEAST_TILE_BYTES, -(-bundles // _WAITS_PER_SLICE))
+            count = min(self._reader.most_slices, count)
         else:
-            count = min(self._reader.threads, -(-total_bytes // _LEAST_MAPPED_SLICE_BYTES))
+            work = total_bytes * (4 if self._is_filtered else 1)
+            count = min(self._reader.threads, max(1, work // _LEAST_SLICE_BYTES))
         return max(count, total_bytes // _MOST_SLICE_BYTES_IN_PYTHON * self._needs_python)
 
     def _tiled(self, reads: Reads) -> tuple[Reads, Array]:
@@ -152,7 +155,7 @@ class Slicer:
         if self._is_whole:  # its crops may lie anywhere
             shares_chunks &= rows_per_chunk[order[firsts]] > 1
         is_next_row = False
-        if self._reader.is_fetching and not self._edges:
+        if not self._reader.is_mapped and not self._edges:
             rows_at_once = max(1, self._tile_bytes // field.window_bytes)
             row = first["start"][:, field.table_axis["n"]]
             is_next_row = (np.diff(row, prepend=row[0]) == 1) & (row % rows_at_once > 0)

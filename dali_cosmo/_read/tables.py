@@ -10,6 +10,7 @@ from dali_cosmo._formats.stored_array import RANK, StoredArray, grid_of, padded
 from dali_cosmo._read import codecs
 
 MAX_FETCH = 2**22  # bytes in one system call, unless one chunk is larger
+FETCHES, WAITS, DECODES = range(3)
 _MAX_PIECES = 4096
 _KEPT_BYTES = 2**22  # of decoded chunks, for later batches that need other parts of them
 _MAX_KEPT = 1021
@@ -49,7 +50,7 @@ class Source(NamedTuple):
         return cls(record, address_of(record), held)
 
     def inside(self, holder: object, descriptor: int, memory: int, size: int) -> "Source":
-        record = self.record.copy()
+        record = self.record.repeat(1)  # `copy` would go column by column
         record["descriptor"], record["memory"], record["size"] = descriptor, memory, size
         return Source(record, address_of(record), (self.held, holder))
 
@@ -106,7 +107,7 @@ class Scratch(NamedTuple):
     fetched: Array
     decoded: Array  # two spare chunks, one for those that are used whole, then those that are kept
     kept: Array  # for each of the last two kinds: the array's number and the chunk's offset
-    counts: Array  # of system calls, and of chunks decoded
+    counts: Array  # of calls to `pread`, of those that had to wait, and of chunks decoded
     permits: int  # the address of a semaphore, for work that keeps a core busy
 
 
@@ -119,6 +120,6 @@ def new_scratch(capacity: int, permits: int) -> Scratch:
         fetched=aligned_bytes(max(MAX_FETCH, 2 * capacity)),
         decoded=aligned_bytes((2 + slots) * capacity).reshape(-1, capacity),
         kept=np.zeros((slots, 2), np.int64),
-        counts=np.zeros(2, np.int64),
+        counts=np.zeros(3, np.int64),
         permits=permits,
     )
