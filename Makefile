@@ -10,7 +10,7 @@ demo: .venv/has-torch $(DEMO_DATA)/finished
 	$(BIN)/python pipelines/cosmoflow/train_torch.py
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/has-everything
 	$(BIN)/ruff check .

@@ -82,9 +82,12 @@ class Loader(BaseLoader):
         shapes = tuple((rows, *slot.shape) for slot in assembly.outputs)
         self._origin = None
         if not assembly.needs_dali:
-            return self._pulled(epochs, types, shapes)
+            options = tf.data.Options()  # the loader reads ahead itself, by a bounded amount
+            options.experimental_optimization.inject_prefetch = False
+            with tf.device("/cpu:0"):
+                return self._pulled(epochs, types, shapes).with_options(options)
         graph, device = assembly.graph, self._device()
-        records = self._pulled(epochs, tf.int64, (None,) * 3)
+        records = self._pulled(epochs, tf.int64, (None, None))
         if graph.gpu is not None:
             with tf.device("/cpu:0"):
                 records = records.apply(tf.data.experimental.copy_to_device(device))

@@ -17,7 +17,6 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._loader.base import BaseLoader
 from dali_cosmo._loader.feed import Stream
-from dali_cosmo._loader.one_ahead import OneAhead
 from dali_cosmo._loader.options import Keywords
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._spec.spec import SpecLike
@@ -31,10 +30,10 @@ __all__ = ["Loader"]
 class _Run:
     """Batches from one place on, across epochs, for as long as they are read in order."""
 
-    def __init__(self, assembly: Assembly, start: Cursor, held_ready: int = 0) -> None:
+    def __init__(self, assembly: Assembly, start: Cursor) -> None:
         self.expected: Cursor | None = start
         self._names = assembly.graph.outputs
-        self._stream = assembly.stream(assembly.plan.cursors(start), held_ready)
+        self._stream = assembly.stream(assembly.plan.cursors(start))
 
     def next(self) -> dict[str, torch.Tensor]:
         arrays = self._stream.next_arrays()
@@ -60,38 +59,24 @@ class _HeldError:
 
 
 class _RunThroughDali(_Run):
-    """On the CPU a thread drives the pipeline, so that the loop only picks up finished tensors.
-
-    On a GPU the loop drives it, so that DALI frees each tensor in the order of its CUDA stream.
-    """
-
     def __init__(self, assembly: Assembly, start: Cursor) -> None:
-        is_driven = assembly.gpu is None
-        super().__init__(assembly, start, held_ready=int(is_driven))
+        super().__init__(assembly, start)
         self._held = _HeldError(self._stream)
         self._pipeline = assembly.graph.with_callback(self._held.next_arrays)
         self._iterator = DALIGenericIterator(
             self._pipeline, list(self._names), prepare_first_batch=False
         )
-        self._driver = OneAhead(self._fetch, self._shut_down) if is_driven else None
 
     def next(self) -> dict[str, torch.Tensor]:
-        return self._driver.take() if self._driver else self._fetch()
-
-    def close(self) -> None:
-        driver, self._driver = self._driver, None
-        (driver.close if driver else self._shut_down)()
-
-    def _fetch(self) -> dict[str, torch.Tensor]:
         try:
             [batch] = next(self._iterator)
         except StopIteration:
             raise self._held.error or RuntimeError("DALI stopped early.") from None
         return dict(batch)
 
-    def _shut_down(self) -> None:
+    def close(self) -> None:
         self._pipeline._shutdown()  # its threads would otherwise wait for the garbage collector
-        self._stream.close()
+        super().close()
 
 
 def _close_all(runs: list[_Run]) -> None:

@@ -43,9 +43,9 @@ def test_a_plain_pipeline_raises_too(damaged):
 
 
 def test_any_exception_in_a_thread_reaches_the_loop(shards, framework, monkeypatch):
-    monkeypatch.setattr(Reader, "attempts", lambda *_: 1 / 0)
     kind = ZeroDivisionError if framework == "torch" else error_of(framework)
     with loader_class(framework)(shards, 2) as loader, pytest.raises(kind, match="division by"):
+        monkeypatch.setattr(Reader, "attempts", lambda *_: 1 / 0)
         list(loader)
 
 
@@ -85,9 +85,9 @@ def test_each_skipped_sample_is_logged_once_and_the_next_raises(damaged, caplog)
 
 def test_a_read_that_never_returns_ends_in_an_error(shards, framework, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(Reader, "attempts", lambda *_: released.wait())
     monkeypatch.setenv("DALI_COSMO_READ_TIMEOUT", "0.2")
     with loader_class(framework)(shards, 2, shuffle=False) as loader:
+        monkeypatch.setattr(Reader, "attempts", lambda *_: released.wait())
         with pytest.raises(error_of(framework), match="cube, row 0: .* not returned in 0.2 s"):
             list(loader)
         released.set()

@@ -75,10 +75,10 @@ def test_reads_in_flight_have_their_own_bound(tmp_path, monkeypatch):
         released.wait()
         return attempts(*arguments)
 
-    monkeypatch.setattr(Reader, "attempts", slow)
     monkeypatch.setattr(open_files.resource, "getrlimit", lambda _: (4096, 4096))
     spec = spec_of(tmp_path, noise((4096, 64, 64), "u2"), "nxy")
     with Loader(spec, 256, threads=1, mmap=False, device="cpu") as loader:
+        monkeypatch.setattr(Reader, "attempts", slow)
         consumer = threading.Thread(target=lambda: next(iter(loader)))
         consumer.start()
         try:

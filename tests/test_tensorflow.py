@@ -48,6 +48,12 @@ def test_a_dataset_keeps_its_loader_alive(shards):
     assert [len(y) for _, y in dataset] == [5, 5, 3] * 2
 
 
+def test_tensorflow_adds_no_reading_ahead_to_the_fused_engine(shards):
+    with Loader(shards, 2, device="cpu") as loader:
+        for step, _ in zip(range(1, 200), loader.dataset(), strict=False):
+            assert loader.stats()["batches"] == step
+
+
 def test_without_outputs_there_are_at_most_two(shards):
     spec = {**shards, "labels": {name: {"dataset": "number"} for name in "yw"}}
     with pytest.warns(UserWarning, match="not w, since Keras"):

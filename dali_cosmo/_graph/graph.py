@@ -63,7 +63,7 @@ class Graph(NamedTuple):
     def with_records(self, records: Records) -> Pipeline:
         with self._new(Pipeline) as pipeline:
             device = "cpu" if self.gpu is None else "gpu"
-            node = fn.external_source(name=RECORDS_INPUT, device=device, dtype=types.INT64, ndim=2)
+            node = fn.external_source(name=RECORDS_INPUT, device=device, dtype=types.INT64, ndim=1)
             inputs = _Inputs(self.slots, lambda slot: records.cut(node, slot))
             on_host = _Inputs(self.slots, lambda slot: inputs[slot.name].cpu())
             self._set_outputs(pipeline, inputs, inputs if self.gpu is None else on_host)

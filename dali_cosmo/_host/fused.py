@@ -1,6 +1,7 @@
 """One field under the "fused" engine: its recipe for each symmetry, and the call for a slice."""
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Sequence
 
@@ -9,12 +10,12 @@ import numpy as np
 from dali_cosmo._arrays import Array, address_of, aligned_bytes, c_strides, integers
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
-from dali_cosmo._errors import DataError
 from dali_cosmo._host import transform
 from dali_cosmo._host.kernel import Recipe, read_and_transform
 from dali_cosmo._host.steps import CODES
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._plan.symmetry import Symmetry
+from dali_cosmo._read.kernel import Work
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.slices import Slice
 from dali_cosmo._read.windows import Windows
@@ -60,18 +61,15 @@ class FusedField(Windows):
     def dtype(self) -> np.dtype[np.generic]:
         return self.field.dtype
 
-    def write(self, part: Slice, draws: Draws, out: Array) -> dict[int, DataError]:
-        try:
+    def _run_kernel(self, work: Work, part: Slice, draws: Draws, out: Array) -> None:
+        buffer = np.empty(0, np.uint8)
+        with contextlib.suppress(IndexError):
             buffer = self._buffers.pop()
-        except IndexError:
-            buffer = aligned_bytes(part.largest_bundle)
         if len(buffer) < part.largest_bundle:
             buffer = aligned_bytes(part.largest_bundle)
         places = address_of(out), out.strides[0], address_of(buffer)
-        for attempt in self._reader.attempts(part.reads, part.tiles, self.field.window_dtype):
-            read_and_transform(attempt.work, self._recipe, draws.symmetry, *places)
+        read_and_transform(work, self._recipe, draws.symmetry, *places)
         self._buffers.append(buffer)
-        return dict(self._errors(part, draws, attempt.faults))
 
 
 def _tabulate(field: Field) -> tuple[Array, int, Sequence[Step]]:

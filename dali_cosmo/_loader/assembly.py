@@ -108,9 +108,8 @@ class Assembly:
             *("cpu" if gpu is None else f"gpu:{gpu}", self.engine, self.threads),
         )
 
-    def stream(self, cursors: Iterator[Cursor], held_ready: int = 0) -> Stream:
-        """`held_ready` counts batches that the caller prefetches itself."""
-        return Stream(self.feed, cursors, max(0, self.options.prefetch - held_ready))
+    def stream(self, cursors: Iterator[Cursor]) -> Stream:
+        return Stream(self.feed, cursors, self.options.prefetch)
 
     def warn_of_unmarked_rows(self, position: int) -> None:
         padding, names = self.plan.padding_from(position), [slot.name for slot in self.outputs]
@@ -136,11 +135,10 @@ class Assembly:
             for field in fields
         ]
         contents = Contents(catalog, self.outputs, windows, operators)
-        self.graph = Graph(
-            contents.slots, operators, names, options.batch_size, gpu, self._dali_threads()
-        )
+        dali_threads = self.threads if gpu is None else _DALI_THREADS_ON_GPU
+        self.graph = Graph(contents.slots, operators, names, options.batch_size, gpu, dali_threads)
         self.host_bytes = self._require_memory(contents)
-        self.records = Records(contents.slots, as_frames=gpu is None)
+        self.records = Records(contents.slots)
         as_records &= self.needs_dali
         # TensorFlow copies to the GPU itself, through pinned memory of its own.
         pin = None if gpu is None or as_records else functools.partial(cuda.pinned_bytes, gpu)
@@ -150,13 +148,7 @@ class Assembly:
         take = functools.partial(_in_records, buffers, self.records) if as_records else buffers.take
         self.feed = Feed(self.plan, contents, take, reader, workers, options.skip_errors)
         self.on_close(self.feed.close)
-
-    def _dali_threads(self) -> int:
-        if self.gpu is not None:
-            return _DALI_THREADS_ON_GPU
-        # With the fused engine DALI only copies, and small copies are not worth waking threads for.
-        is_light = self.engine == "fused" and max(slot.nbytes for slot in self.outputs) < 2**23
-        return -(-self.threads // 4) if is_light else self.threads
+        self.feed.compile()
 
     def _check_outputs(self, names: list[str]) -> list[Slot]:
         known = output_slots(self.catalog)

@@ -5,6 +5,7 @@ need it. So a kept batch is never overwritten, and keeping many only means more 
 """
 
 import collections
+import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -21,7 +22,7 @@ class _Loan:
     """The base of an array and of all its views. NumPy drops it after the last of them."""
 
     def __init__(self, free: _Free, memory: tuple[Array, int], slot: Slot, rows: int) -> None:
-        self._free, self._memory = free, memory
+        self._free, self._memory = weakref.ref(free), memory
         self.__array_interface__ = {
             "version": 3,
             "data": (memory[1], False),
@@ -30,7 +31,8 @@ class _Loan:
         }
 
     def __del__(self) -> None:
-        self._free.append(self._memory)
+        if (free := self._free()) is not None:
+            free.append(self._memory)
 
 
 class Buffers:
@@ -53,9 +55,7 @@ class Buffers:
         return {slot.name: self._take(slot, rows) for slot in self._slots}
 
     def close(self) -> None:
-        dropped, self._free = self._free, {}
-        for free in dropped.values():
-            free.__init__(maxlen=0)  # type: ignore[misc]  # loans that end later keep nothing
+        self._free = {}
 
     def _take(self, slot: Slot, rows: int) -> Array:
         if (free := self._free.get(slot.name)) is None:

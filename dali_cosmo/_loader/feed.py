@@ -77,6 +77,12 @@ class Feed:
     def bytes_read(self) -> int:
         return self.rows_read * self.contents.bytes_per_row
 
+    def compile(self) -> None:
+        """Compile the kernels here, since Ctrl-C cannot reach a worker thread."""
+        draws = self.plan.draw(Cursor(0, 0))
+        for windows in self.contents.fields:
+            windows.compile(draws)
+
     def close(self) -> None:
         self.is_closed = True
 

@@ -31,7 +31,7 @@ from dali_cosmo._machine import is_remote
 from dali_cosmo._native.libc import new_semaphore
 from dali_cosmo._read import faults
 from dali_cosmo._read.boxes import Reads, in_sources, one_box
-from dali_cosmo._read.codecs import capacity_for
+from dali_cosmo._read.codecs import capacity_for, decoder
 from dali_cosmo._read.disk_cache import DiskCache
 from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.kernel import Work, read_slice
@@ -75,12 +75,14 @@ class Reader:
     ) -> None:
         self.arrays, self.threads = arrays, threads
         self.files = OpenFiles(mmap)
-        self._ram = RamCache(arrays) if cache == "ram" else None
+        self.ram = RamCache(arrays) if cache == "ram" else None
         self._disk = DiskCache(os.path.expanduser(cache)) if cache not in (None, "ram") else None
         self._sources: dict[int, Source] = {}
         self._permits = new_semaphore(threads)
         self._scratches: collections.deque[Scratch] = collections.deque()
-        self._capacity = capacity_for(max(map(_decoded_bytes, arrays)))
+        self._capacity = capacity_for(largest := max(map(_decoded_bytes, arrays)))
+        if largest:
+            decoder()  # compiled here, not by a reading thread
         self.mosaics = {
             number: (mosaic, array.mappings)
             for number, array in enumerate(arrays)
@@ -115,7 +117,7 @@ class Reader:
             self._prepare(attempt, dtype, may_cache)
             yield attempt
             attempt.faults |= faults.of_kernel(attempt.work, self.arrays)
-            if not (self._ram and may_cache):  # else it was the cache that read the files
+            if len(reads) and not (self.ram and may_cache):  # the cache reads files itself
                 self.is_waiting = bool(scratch.counts[WAITS] > waits)
             if not attempt.faults or pause is None or not self._mend(attempt, pause):
                 break
@@ -142,7 +144,7 @@ class Reader:
     def close(self) -> None:
         if self._disk:
             self._disk.close()
-        self._ram, self._sources, self._scratches = None, {}, collections.deque(maxlen=0)
+        self.ram, self._sources, self._scratches = None, {}, collections.deque(maxlen=0)
         self.files.clear()
 
     def _prepare(self, attempt: Attempt, dtype: np.dtype[Any], may_cache: bool) -> None:
@@ -150,7 +152,7 @@ class Reader:
         for number in dict.fromkeys(holders.tolist()):
             array, boxes = self.arrays[number], np.flatnonzero(holders == number)
             try:
-                if array.dtype == dtype and may_cache and (ram := self._ram):
+                if array.dtype == dtype and may_cache and (ram := self.ram):
                     boxes = self._from_ram(ram, attempt, number, boxes)
                 if not len(boxes):
                     continue

@@ -35,10 +35,6 @@ class Slice(NamedTuple):
     tiles: Array  # the whole batch's, to which `reads["tile"]` points
     largest_bundle: int  # in bytes
 
-    @property
-    def own_tiles(self) -> Array:
-        return self.tiles[self.reads["tile"][0] : self.reads["tile"][-1] + 1]
-
 
 class Slicer:
     """`is_turned` is for the fused engine, which reads a tile into a buffer and transforms it."""
@@ -50,7 +46,7 @@ class Slicer:
         arrays = catalog.arrays_of(field)
         holders = [holder for array in arrays for holder in array.sources or [array]]
         self._is_filtered = any(holder.filters for holder in holders)
-        self._needs_python = any(reader.needs_python(h, field.window_dtype) for h in holders)
+        self.needs_python = any(reader.needs_python(h, field.window_dtype) for h in holders)
         self._is_whole = is_turned and field.divides_by_mean
         self._shape = np.ones(RANK, np.int64)
         self._shape[[place[axis] for axis in field.window_axes]] = field.window_shape
@@ -118,7 +114,7 @@ class Slicer:
         else:
             work = total_bytes * (4 if self._is_filtered else 1)
             count = min(self._reader.threads, max(1, work // _LEAST_SLICE_BYTES))
-        return max(count, total_bytes // _MOST_SLICE_BYTES_IN_PYTHON * self._needs_python)
+        return max(count, total_bytes // _MOST_SLICE_BYTES_IN_PYTHON * self.needs_python)
 
     def _tiled(self, reads: Reads) -> tuple[Reads, Array]:
         """The boxes in the order of the files, and their tiles."""

@@ -12,7 +12,7 @@ from dali_cosmo._formats.files import explained
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._read.boxes import boxes
 from dali_cosmo._read.faults import Faults
-from dali_cosmo._read.kernel import read_slice
+from dali_cosmo._read.kernel import Work, read_slice
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.slices import Slice, Slicer
 
@@ -40,14 +40,16 @@ class Windows:
 
     def write(self, part: Slice, draws: Draws, out: Array) -> dict[int, DataError]:
         """Do one slice's share of `out`, and give the rows that failed."""
-        tiles, strides = part.own_tiles, self._slicer.window_strides
-        tiles["address"] = (
-            address_of(out) + tiles["row"] * out.strides[0] + tiles["corner"] @ strides
-        )
-        tiles["strides"] = strides
         for attempt in self._reader.attempts(part.reads, part.tiles, self.field.window_dtype):
-            read_slice(attempt.work, out.nbytes >= _LARGER_THAN_CACHE)
+            self._run_kernel(attempt.work, part, draws, out)
         return dict(self._errors(part, draws, attempt.faults))
+
+    def compile(self, draws: Draws) -> None:
+        """Run the kernels on no boxes."""
+        part = self.slices(draws)[0]
+        self.write(part._replace(reads=part.reads[:0]), draws, np.empty(0))
+        if self._slicer.needs_python or self._reader.ram:
+            self._reader.read(part.reads[:0], part.tiles, self.field.window_dtype)
 
     def one(self, draws: Draws) -> Array:
         """The one row of these draws, on this thread."""
@@ -56,6 +58,12 @@ class Windows:
             for error in self.write(part, draws, out).values():
                 raise error
         return np.asarray(out[0])
+
+    def _run_kernel(self, work: Work, part: Slice, draws: Draws, out: Array) -> None:
+        tiles, own, strides = work.tiles, work.reads["tile"], self._slicer.window_strides
+        starts = tiles["row"][own] * out.strides[0] + tiles["corner"][own] @ strides
+        tiles["address"][own], tiles["strides"][own] = address_of(out) + starts, strides
+        read_slice(work, out.nbytes >= _LARGER_THAN_CACHE)
 
     def _errors(self, part: Slice, draws: Draws, faults: Faults) -> Iterator[tuple[int, DataError]]:
         for number in sorted(faults, reverse=True):  # so that a row keeps its first

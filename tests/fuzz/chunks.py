@@ -14,17 +14,20 @@ import time
 from pathlib import Path
 
 import h5py
+import hdf5plugin
 import numpy as np
-from dali_cosmo._formats.chunk_index import chunk_index
-from dali_cosmo._formats.handles import RawFile
-from dali_cosmo._formats.storage import describe, slices
 
-from dali_cosmo._formats import chunked
+from dali_cosmo._arrays import address_of
+from dali_cosmo._formats.describe import describe
 from dali_cosmo._formats.files import Unreadable, with_file
-from dali_cosmo._native.memory import address_of
+from dali_cosmo._formats.filters import DECODERS, Filter
+from dali_cosmo._read import tables
+from dali_cosmo._read.reader import Reader
 
 dice = np.random.default_rng()
 EXTREMES = [0, 1, -1, 3, 4, 2**31 - 1, 2**32 - 1, 2**62, 2**63 - 1, -(2**63)]
+CODECS = [{}, {}, {"compression": "lzf"}, hdf5plugin.Zstd(), hdf5plugin.LZ4(nbytes=64)]
+CODECS += [hdf5plugin.Blosc(), *map(hdf5plugin.Bitshuffle, (0, 8, 16), ("none", "lz4", "zstd"))]
 
 
 def guarded(size):
@@ -40,46 +43,51 @@ def guarded(size):
 def random_file(path):
     shape = dice.integers(1, 12, dice.integers(1, 5))
     values = dice.integers(0, dice.choice([3, 255]), shape).astype(dice.choice(["u1", "i2", "f8"]))
-    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties, codec = h5py.h5p.create(h5py.h5p.DATASET_CREATE), CODECS[dice.integers(len(CODECS))]
     for name in dice.permutation(["deflate", "shuffle", "fletcher32"])[: dice.integers(4)]:
-        getattr(properties, f"set_{name}")()
+        if not codec or name == "shuffle":
+            getattr(properties, f"set_{name}")()
     with h5py.File(path, "w") as file:
         chunks = tuple(dice.integers(1, shape + 1))
-        file.create_dataset("v", data=values, chunks=chunks, dcpl=properties)
-    return values, with_file(str(path), lambda file: describe(file, "v"))
+        file.create_dataset("v", data=values, chunks=chunks, dcpl=properties, **codec)
+    return values, with_file(str(path), lambda file: describe(file, "v", with_chunks=True))
 
 
-def falsify(storage, index, content):
-    row, kind = dice.integers(len(index)), dice.integers(5)
+def falsified(array, content):
+    table, kind = array.chunk_table.copy(), dice.integers(6)
+    row, array = dice.integers(len(table)), dataclasses.replace(array, chunk_table=table)
     if kind == 0:
-        content[dice.integers(index[:, 0].min(), len(content), 4)] = dice.integers(0, 256, 4)
-    elif kind == 1:
-        index[row, 0] = dice.choice([*EXTREMES, *(len(content) - dice.integers(0, 40, 9))])
-    elif kind == 2 and storage.filters:
+        content[dice.integers(table[:, 0].min(), len(content), 4)] = dice.integers(0, 256, 4)
+    elif kind == 1:  # where streams have their headers
+        content[min(table[row, 0] + dice.integers(20), len(content) - 1)] = dice.integers(256)
+    elif kind == 2:
+        table[row, 0] = dice.choice([*EXTREMES, *(len(content) - dice.integers(0, 40, 9))])
+    elif kind == 3 and array.filters:
         size = dice.choice([*EXTREMES[:2], *EXTREMES[3:7], *dice.integers(0, len(content), 9)])
-        index[row, 1] = size | dice.integers(8) << 32
-    elif kind == 3 and storage.filters:
-        filters = dice.permutation([1, 2, 3])[: dice.integers(1, 4)]
-        return dataclasses.replace(storage, filters=tuple(filters.tolist()))
+        table[row, 1] = size | dice.integers(8) << 32
+    elif kind == 4 and array.filters:
+        ids = dice.permutation(list(DECODERS))[: dice.integers(1, 4)].tolist()
+        settings = (0, 0, array.dtype.itemsize, 0, int(dice.choice([0, 2, 3])))
+        return dataclasses.replace(array, filters=tuple(Filter(i, "any", settings) for i in ids))
     else:
-        return dataclasses.replace(
-            storage, chunks=tuple(c + int(dice.integers(9)) for c in storage.chunks)
-        )
-    return storage
+        chunks = tuple(size + int(dice.integers(9)) for size in array.chunks)
+        return dataclasses.replace(array, chunks=chunks)
+    return array
 
 
-def attempt(values, true_storage, true_index, is_honest):
-    file, index = RawFile(true_storage.stamps[0], True), true_index.copy()
-    content = guarded(len(file.mapped))
-    content[:] = file.mapped
-    storage = true_storage if is_honest else falsify(true_storage, index, content)
-    file.mapped = content if dice.integers(3) else None
-    chunked.chunk_index = lambda _: index
-    window = tuple(range(dice.integers(n), n, dice.integers(1, 4)) for n in values.shape)
-    expected = values[slices(window)]
+def attempt(values, true_array, is_honest):
+    content = guarded(true_array.stamps[0].size)
+    content[:] = np.fromfile(true_array.path, np.uint8)
+    array = true_array if is_honest else falsified(true_array, content)
+    reader = Reader([array], mmap=False)
+    if dice.integers(3):  # as if mapped
+        place = content, -1, address_of(content), len(content)
+        reader.files.source = lambda _, source: source.inside(*place)
+    window = [range(dice.integers(n), n, dice.integers(1, 4)) for n in values.shape]
+    expected = values[np.ix_(*window)]
     out = guarded(expected.nbytes).view(values.dtype).reshape(expected.shape)
     try:
-        chunked.ChunkReader().read(file, storage, window, out)
+        reader.read_cells(0, window, out)
     except Unreadable:
         assert not is_honest
         return "refused"
@@ -89,14 +97,13 @@ def attempt(values, true_storage, true_index, is_honest):
 
 def main(seconds):
     faulthandler.enable()
-    chunked.aligned_bytes, chunked._MAX_SLOTS = guarded, 1
+    tables.aligned_bytes, tables._MAX_KEPT = guarded, 1
     counts, end = {"read": 0, "refused": 0}, time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as folder:
         while time.monotonic() < end:
             values, storage = random_file(Path(folder, "a.h5"))
-            index = chunk_index(storage)
             for number in range(50):
-                counts[attempt(values, storage, index, is_honest=number < 3)] += 1
+                counts[attempt(values, storage, is_honest=number < 3)] += 1
     print(counts)
 
 
