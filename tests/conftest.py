@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or torch spins while other tests run
 # The tests may themselves run inside a batch job.
 for name in list(os.environ):
     if re.match(r"SLURM_|OMPI_|PMI_|JSM_|TF_CONFIG$|(LOCAL_)?(RANK|WORLD_SIZE)$", name):

@@ -211,9 +211,9 @@ def _deliver(work: Work, count: int, should_stream: bool) -> None:
                 stop, end = stop + 1, max(end, piece.offset + piece.size)
             is_direct = stop == at + 1 and _set_strides(work, first, source)
             to = first.target if is_direct else start_of(scratch.fetched)
-            slept = libc.times_slept(start_of(axes))
+            slept = libc.times_slept(start_of(scratch.usage))
             fault = libc.read_fully(source.descriptor, to, end - first.offset, first.offset)
-            scratch.counts[WAITS] += libc.times_slept(start_of(axes)) > slept
+            scratch.counts[WAITS] += libc.times_slept(start_of(scratch.usage)) > slept
             scratch.counts[FETCHES] += 1
             file_start, at = to - first.offset, stop if is_direct and not fault else at
         for place in range(at, stop):

@@ -104,6 +104,7 @@ class Scratch(NamedTuple):
     pieces: Array
     order: Array  # for each piece: its place in the files, and its number
     axes: Array
+    usage: Array  # for `times_slept`
     fetched: Array
     decoded: Array  # two spare chunks, one for those that are used whole, then those that are kept
     kept: Array  # for each of the last two kinds: the array's number and the chunk's offset
@@ -117,6 +118,7 @@ def new_scratch(capacity: int, permits: int) -> Scratch:
         pieces=np.empty(_MAX_PIECES, PIECE),
         order=np.empty((_MAX_PIECES, 2), np.int64),
         axes=np.empty((4, RANK), np.int64),
+        usage=np.empty(18, np.int64),
         fetched=aligned_bytes(max(MAX_FETCH, 2 * capacity)),
         decoded=aligned_bytes((2 + slots) * capacity).reshape(-1, capacity),
         kept=np.zeros((slots, 2), np.int64),

@@ -156,13 +156,19 @@ def test_a_dataset_that_was_shrunk(tmp_path):
     assert_reads(tmp_path / "a.h5", VALUES[:3, :4, :5], "chunked")
 
 
-def test_more_runs_and_chunks_than_one_system_call_takes(tmp_path):
+@pytest.mark.parametrize("compression", [None, "lzf"])
+def test_more_chunks_than_the_kernel_takes_at_once(tmp_path, compression):
+    values = noise((110, 10, 18), "i2")
+    path = write(tmp_path / "a.h5", {"v": values}, chunks=(1, 1, 2), compression=compression)
+    assert_reads(path, values, "chunked")
+
+
+def test_a_column_that_spans_more_than_one_system_call_takes(tmp_path):
     values = noise((3000, 2, 3000), "u1")
+    found = storage_of(write(tmp_path / "a.h5", {"v": values}))
     window = (range(3000), range(1), range(5, 9))
-    for name, storage in (("a.h5", {}), ("b.h5", {"chunks": (1, 1, 100)})):
-        found = storage_of(write(tmp_path / name, {"v": values}, **storage))
-        reader = reader_of(found, mmap=False)
-        assert np.array_equal(read_window(reader, found, window), values[:, :1, 5:9])
+    column = read_window(reader_of(found, mmap=False), found, window)
+    assert np.array_equal(column, values[:, :1, 5:9])
 
 
 def test_large_strided_windows_at_any_alignment(tmp_path):
