@@ -11,7 +11,7 @@ import numpy as np
 
 from dali_cosmo._formats import libhdf5, virtual
 from dali_cosmo._formats.chunk_table import list_chunks
-from dali_cosmo._formats.elsewhere import opened_source, other_files, source_names
+from dali_cosmo._formats.elsewhere import locate, opened_source, other_files, source_names
 from dali_cosmo._formats.files import H5PY_ERRORS, Stamp, Unreadable, find_dataset
 from dali_cosmo._formats.filters import (
     BITSHUFFLE,
@@ -78,8 +78,8 @@ def _with_sources(array: StoredArray, dataset: h5py.Dataset, with_chunks: bool) 
         with opened_source(dataset, file_name, name, 0) as source:
             if source.is_virtual or source.dtype != dataset.dtype or source.ndim >= RANK:
                 return through_h5py("over a virtual source, or one of another type")
-            path = os.path.abspath(source.file.filename)
-            found = _describe(path, source.name, source, with_chunks)
+            path = os.path.abspath(locate(dataset, file_name))
+            found = _describe(path, name.strip("/"), source, with_chunks)
         stamps = tuple(dict.fromkeys(found.stamps + array.stamps))
         sources[file_name, name] = dataclasses.replace(found, stamps=stamps)
     mappings = virtual.plain_mappings(dataset, {key: each.shape for key, each in sources.items()})

@@ -98,7 +98,7 @@ def opened_source(
             file = dataset.file
             if file_name != ".":
                 # With the settings that HDF5 will use, so that this fails whenever that would.
-                path, settings = _locate(dataset, file_name), file.id.get_access_plist()
+                path, settings = locate(dataset, file_name), file.id.get_access_plist()
                 opened = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, settings)
                 file = stack.enter_context(h5py.File(opened))
             source = find_dataset(file, name.strip("/"))
@@ -110,8 +110,10 @@ def opened_source(
         yield source
 
 
-def _locate(dataset: h5py.Dataset, name: str) -> str:
-    """Search as HDF5 does."""
+def locate(dataset: h5py.Dataset, name: str) -> str:
+    """Search for a source's file as HDF5 does."""
+    if name == ".":
+        return str(dataset.file.filename)
     if os.path.isabs(name):
         if os.path.isfile(name):
             return name

@@ -253,4 +253,6 @@ def transform_for(stored: str, taken: int, work: str, delivered: str, has_steps:
                                 stream(out + (line + i) * to_strides[P], done + i * run, run)
         return 1
 
+    # Its symbol is looked up by this name.
+    transform.__qualname__ = f"transform_{stored}_{taken}_{work}_{delivered}_{has_steps}"
     return compile_for_call(transform)

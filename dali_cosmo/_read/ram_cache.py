@@ -57,7 +57,7 @@ class RamCache:
     def __init__(self, arrays: Sequence[StoredArray]) -> None:
         self._arrays = arrays
         self._regions: dict[tuple[str, str], _Region] = {}
-        held = {a.key: a for a in arrays if a.nbytes and a.route.name != "virtual"}
+        held = {a.key: a for a in arrays if a.shape and a.nbytes and a.route.name != "virtual"}
         size = 1
         for key, array in sorted(held.items()):
             block = _block_shape(array)

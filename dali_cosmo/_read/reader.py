@@ -148,7 +148,7 @@ class Reader:
         self.files.clear()
 
     def _prepare(self, attempt: Attempt, dtype: np.dtype[Any], may_cache: bool) -> None:
-        holders = attempt.work.reads["holder"]
+        holders, files = attempt.work.reads["holder"], set()
         for number in dict.fromkeys(holders.tolist()):
             array, boxes = self.arrays[number], np.flatnonzero(holders == number)
             try:
@@ -156,7 +156,10 @@ class Reader:
                     boxes = self._from_ram(ram, attempt, number, boxes)
                 if not len(boxes):
                     continue
-                if self.needs_python(array, dtype):
+                files.add(array.stamps[0].path)
+                # One sample may lie in more files than can be open, if its dataset is virtual.
+                is_crowded = self.files_per_slice and len(files) > self.files_per_slice + 1
+                if is_crowded or self.needs_python(array, dtype):
                     self._in_python(attempt, number, boxes, dtype)
                 else:
                     self._from_file(attempt, number, boxes)
@@ -199,7 +202,7 @@ class Reader:
         sizes = reads["count"][:, ::-1].cumprod(1)[:, ::-1]
         starts, strides = sizes[:, 0].cumsum() - sizes[:, 0], sizes // reads["count"]
         values = np.empty(sizes[:, 0].sum(), array.dtype)
-        if array.dtype == dtype:
+        if array.dtype == dtype and array.route.name == "h5py":
             found = self._through_h5py(attempt, number, reads, np.split(values, starts[1:]))
         else:
             tiles, apart = np.zeros(len(reads), TILE), reads.copy()

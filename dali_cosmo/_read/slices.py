@@ -63,7 +63,10 @@ class Slicer:
         self._tile_bytes = _MAPPED_TILE_BYTES if reader.is_mapped else _UNMAPPED_TILE_BYTES
         is_in_one_piece = reader.is_mapped and not self._is_chunked and len(field.runs) == 1
         is_bounded = not is_in_one_piece and (is_turned or self._is_filtered)
-        self._edges = {} if self._is_whole else dict(self._cuts(chunks, batch_size, is_bounded))
+        # h5py would open such a dataset's other files, and decode their chunks, for every tile.
+        is_opaque = any(h.route.name == "h5py" and not h.is_self_contained for h in holders)
+        cuts = () if self._is_whole or is_opaque else self._cuts(chunks, batch_size, is_bounded)
+        self._edges = dict(cuts)
 
     def _cuts(
         self, chunks: Array, batch_size: int, is_bounded: bool

@@ -86,11 +86,55 @@ def test_a_lost_source_is_never_read_as_fill(tmp_path, name):
         storage_of(path)
 
 
+@pytest.mark.parametrize("storage", STORAGES, ids=str)
+def test_a_source_behind_links_is_not_taken_for_its_namesake(tmp_path, storage):
+    write(tmp_path / "home.h5", {"real": VALUES, "k": -VALUES}, **storage)
+    with h5py.File(tmp_path / "links.h5", "w") as file:
+        file["outside"], file["k"] = h5py.ExternalLink("home.h5", "real"), h5py.SoftLink("/outside")
+    layout = h5py.VirtualLayout(VALUES.shape, VALUES.dtype)
+    layout[:] = h5py.VirtualSource("links.h5", "k", VALUES.shape)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_virtual_dataset("v", layout)
+    assert_reads(tmp_path / "a.h5", VALUES, "virtual")
+
+
+def test_scalar_sources_in_the_same_file(tmp_path):
+    layout = h5py.VirtualLayout((3,), "f8")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for number in range(3):
+            layout[number] = h5py.VirtualSource(
+                file.create_dataset(f"s{number}", data=number + 0.5)
+            )
+        file.create_virtual_dataset("v", layout)
+    assert_reads(tmp_path / "a.h5", np.array([0.5, 1.5, 2.5]))
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_a_sample_in_more_files_than_may_be_open(tmp_path, mmap):
+    planes, layout = noise((300, 4, 4), "f4"), h5py.VirtualLayout((300, 4, 4), "f4")
+    for number, plane in enumerate(planes):
+        path = write(tmp_path / f"{number}.h5", {"p": plane})
+        layout[number] = h5py.VirtualSource(path, "p", plane.shape)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_virtual_dataset("v", layout)
+    program = """
+        import resource, sys, numpy
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        from dali_cosmo import pipeline
+        spec = {"files": sys.argv[1], "fields": {"x": {"dataset": "v", "axes": "xyz"}}}
+        options = {"threads": 4, "device": "cpu", "mmap": sys.argv[2] == "True"}
+        [batch] = pipeline({**spec, "epoch_size": 8}, 2, **options).run()
+        numpy.save(sys.argv[3], batch.as_array())
+    """
+    run(python_command(program, tmp_path / "a.h5", mmap, tmp_path / "batch.npy"))
+    assert np.array_equal(np.load(tmp_path / "batch.npy"), [planes, planes])
+
+
 def test_an_error_names_the_source(tmp_path):
     path, expected = write_virtual(tmp_path, LAYOUTS["slabs, with a gap"][1])
     damage_chunk(tmp_path / "part1.h5", "p", 0)
     samples = Samples(spec_of(path))
-    with pytest.raises(DataError, match=r"a.h5: v, row 5, from .*part1.h5: /p: the chunk at"):
+    with pytest.raises(DataError, match=r"a.h5: v, row 5, from .*part1.h5: p: the chunk at"):
         samples[5]
     assert np.array_equal(samples[7]["x"], expected[7])
 
