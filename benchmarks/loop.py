@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,12 @@ from typing import Any
 from benchmarks.__main__ import Child
 from benchmarks.case import Case
 from benchmarks.cases import CASES, prepared
-from benchmarks.measure import peak_memory
-from benchmarks.timing import data_folder, seconds
+from benchmarks.measure import fill_page_cache, peak_memory
+from benchmarks.timing import data_folder
 
 PREFETCH = 2
-SHARE_WITH_GIL = 0.25
+SHARE_WITH_GIL = 0.2
+ROUNDS, SECONDS = 5, 1
 
 
 def training_step(duration: float) -> None:
@@ -25,26 +27,34 @@ def training_step(duration: float) -> None:
     time.sleep(max(0, started + duration - time.perf_counter()))
 
 
-def first_batch_and_wait(case: Case) -> tuple[float, float, int]:
+def first_batch_and_wait(case: Case) -> tuple[float, float, float]:
+    """Seconds to the first batch; the step's length, and the share of time spent waiting."""
     from dali_cosmo.torch import Loader
 
+    fill_page_cache(case)
     started = time.perf_counter()
     with Loader(case.spec(), case.batch_size) as loader:
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
         next(batches)
         first = time.perf_counter() - started
-        steps = max(60, 3 * len(loader))
 
-        def run(pause: float) -> None:
-            for _ in itertools.islice(batches, steps):
-                training_step(pause)
+        def run(step: float) -> dict[str, float]:
+            for _ in itertools.islice(batches, 2 * PREFETCH):  # what an earlier run read ahead
+                training_step(step)
+            before, end = loader.stats(), time.perf_counter() + SECONDS
+            while time.perf_counter() < end:
+                next(batches)
+                training_step(step)
+            return {key: value - before[key] for key, value in loader.stats().items()}
 
         run(0)
-        load = seconds(lambda: run(0)) / steps
-        before = loader.stats()
-        run(1.25 * load)
-        spent = {key: value - before[key] for key, value in loader.stats().items()}
-        return first, spent["wait_seconds"] / spent["elapsed_seconds"], steps // len(loader)
+        steps, shares = [], []
+        for _ in range(ROUNDS):
+            alone = run(0)
+            steps.append(1.25 * alone["elapsed_seconds"] / alone["batches"])
+            spent = run(steps[-1])
+            shares.append(spent["wait_seconds"] / spent["elapsed_seconds"])
+        return first, statistics.median(steps), statistics.median(shares)
 
 
 def memory(spec: dict[str, Any], batch_size: int) -> tuple[float, int]:
@@ -75,15 +85,17 @@ def in_new_process(*call: Any) -> Any:
 
 def main() -> None:
     folder = data_folder(__doc__)
-    print("| Case | First batch, s | Waiting | Epochs | Peak GB | With 10 times the data | Bound |")
+    print(
+        "| Case | First batch, s | Step, ms | Waiting | Peak GB | With 10 times the data | Bound |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name in CASES:
         case = prepared(name, folder, False)
         peak, batch = in_new_process(memory, case.spec(), case.batch_size)  # and compiles
         larger, _ = in_new_process(memory, tenfold(case, folder / "tenfold"), case.batch_size)
-        first, waiting, epochs = in_new_process(first_batch_and_wait, case)
+        first, step, waiting = in_new_process(first_batch_and_wait, case)
         sizes = " | ".join(f"{n / 1e9:.2f}" for n in (peak, larger, (PREFETCH + 4) * batch + 1e9))
-        print(f"| {name} | {first:.2f} | {waiting:.1%} | {epochs} | {sizes} |")
+        print(f"| {name} | {first:.2f} | {1e3 * step:.1f} | {waiting:.1%} | {sizes} |")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks.case import Case
 from benchmarks.contender import Batches, Setup
 
 Contender = Callable[[Setup, Any], Batches]
@@ -81,17 +82,17 @@ def _finish(setup: Setup) -> None:
         sys.modules["torch"].cuda.synchronize(setup.device)
 
 
-def _drop_page_cache(setup: Setup) -> None:
-    for path in setup.case.folder.iterdir():
+def _drop_page_cache(case: Case) -> None:
+    for path in case.folder.iterdir():
         with open(path, "rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _fill_page_cache(setup: Setup) -> None:
+def fill_page_cache(case: Case) -> None:
     """Some virtual machines give up pages that have been idle for a minute."""
     piece = bytearray(2**22)
-    for path in setup.case.folder.iterdir():
+    for path in case.folder.iterdir():
         with open(path, "rb", buffering=0) as file:
             while file.readinto(piece):
                 pass
@@ -119,7 +120,7 @@ def clock(contender: Contender, setup: Setup, setting: Any, seconds: float | Non
     """The steady state; or, with no `seconds`, one pass from a dropped page cache."""
     # Workers deliver in bursts, so batches are counted in whole turns of them.
     turn = max(1, setting) if isinstance(setting, int) else 1
-    (_drop_page_cache if seconds is None else _fill_page_cache)(setup)
+    (_drop_page_cache if seconds is None else fill_page_cache)(setup.case)
     with contextlib.closing(contender(setup, setting)) as batches:
         for _ in range(0 if seconds is None else turn * -(-_LEAST_BATCHES // turn)):
             next(batches)
