@@ -33,6 +33,7 @@ class _RawFile:
         self.descriptor = os.open(stamp.path, os.O_RDONLY | os.O_NONBLOCK)
         device = stamp.check(self.descriptor).st_dev
         self.memory = 0
+        self.sources: dict[int, tuple[Source, Source]] = {}  # each kept alive, with its original
         if use_mmap or (use_mmap is None and not is_remote(device)):
             with contextlib.suppress(OSError):  # pread serves where mapping is refused
                 mapping = mmap.mmap(self.descriptor, stamp.size, access=mmap.ACCESS_READ)
@@ -70,7 +71,11 @@ class OpenFiles:
             return file
 
         file = self._get(stamp, None, open_it)
-        return unplaced.inside(file, file.descriptor, file.memory, stamp.size)
+        if unplaced.address not in file.sources:
+            placed = unplaced.inside(None, file.descriptor, file.memory, stamp.size)
+            file.sources.setdefault(unplaced.address, (placed, unplaced))
+        placed, _ = file.sources[unplaced.address]
+        return Source(placed.record, placed.address, file)
 
     def dataset(self, stamp: Stamp, name: str) -> h5py.Dataset:
         return self._get(stamp, name, lambda: open_dataset(open_file(stamp.path), name))

@@ -112,7 +112,8 @@ class Reader:
             scratch = new_scratch(self._capacity, address_of(self._permits))
         for pause in (*RETRY_PAUSES, None):
             sources, status, chunks = np.zeros((3, len(reads)), np.int64)
-            attempt = Attempt(Work(reads.copy(), sources, status, chunks, tiles, scratch))
+            # `repeat` copies whole records, several times as fast as `copy`.
+            attempt = Attempt(Work(reads.repeat(1), sources, status, chunks, tiles, scratch))
             waits = scratch.counts[WAITS]
             self._prepare(attempt, dtype, may_cache)
             yield attempt
@@ -150,7 +151,7 @@ class Reader:
     def _prepare(self, attempt: Attempt, dtype: np.dtype[Any], may_cache: bool) -> None:
         holders, files = attempt.work.reads["holder"], set()
         for number in dict.fromkeys(holders.tolist()):
-            array, boxes = self.arrays[number], np.flatnonzero(holders == number)
+            array, boxes = self.arrays[number], (holders == number).nonzero()[0]
             try:
                 if array.dtype == dtype and may_cache and (ram := self.ram):
                     boxes = self._from_ram(ram, attempt, number, boxes)
