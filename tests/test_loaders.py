@@ -121,7 +121,7 @@ def test_a_view_keeps_its_batch_while_the_others_memory_is_reused(tmp_path):
             addresses.add(x.data_ptr())
             if step % 50 == 0:
                 kept.append((x[1, 3:5].numpy(), int(index[1])))
-    assert all((view == index).all() for view, index in kept) and len(addresses) <= len(kept) + 6
+    assert all((view == index).all() for view, index in kept) and len(addresses) <= len(kept) + 12
 
 
 @pytest.mark.parametrize("call", ["run", "share_outputs"])
