@@ -31,8 +31,8 @@ bench: .venv/has-everything
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu: .venv/has-torch
-	$(INSTALL) --quiet pytest pytest-timeout hypothesis
-	PYTHON=$(BIN)/python benchmarks/on_gpu.sh
+	$(INSTALL) --quiet pytest pytest-timeout pytest-xdist hypothesis
+	SIMULATOR=$(SIMULATOR) PYTHON=$(BIN)/python benchmarks/on_gpu.sh
 
 clean:
 	rm -rf data results build dist pipelines/*/data

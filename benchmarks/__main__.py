@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 from benchmarks import limits, measure, ours, peers, report, stock_dali
 from benchmarks.cases import CASES, SLOW_STORAGE_CASES, prepared
 from benchmarks.contender import Setup
-from dali_cosmo._loader import ranks
-from dali_cosmo._loader.options import choose_gpu
+from dali_cosmo._graph.cuda import gpu_count
+from dali_cosmo._loader import node, ranks
+from dali_cosmo._loader.devices import choose_gpu
 
 BASELINES = ("DataLoader", "DataLoader, torch in workers", "DataLoader, torch in the loop")
 WORKERS_ON_SLOW_STORAGE = 8
@@ -169,7 +170,9 @@ def main() -> None:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     rank = ranks.detect(None, None)
-    gpu, cores = choose_gpu(args.device, rank), ranks.default_threads(rank)
+    place = node.place_of(rank, gpus := gpu_count())
+    gpu = choose_gpu(args.device, place.local_id, gpus, range(gpus))
+    cores = node.default_threads(place)
     if rank.num_shards > 1:
         import torch.distributed
 

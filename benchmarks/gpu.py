@@ -3,22 +3,24 @@
 The third, `warp_affine` against transposes, is in the main benchmark's "tried" rates for DALI.
 """
 
+import argparse
 import itertools
+from pathlib import Path
 
 import torch
 from nvidia.dali import Pipeline, fn
 from nvidia.dali.tensors import TensorListCPU
 
 from benchmarks.cases import prepared
-from benchmarks.timing import data_folder, medians, seconds
+from benchmarks.timing import medians, seconds
 from dali_cosmo._graph import cuda
 from dali_cosmo.torch import Loader
 
-BATCH_BYTES, BATCHES = 4 * 48 * 2**20, 20
+BATCHES = 20
 
 
-def handing_over(is_pinned: bool) -> Pipeline:
-    batch = cuda.pinned_bytes(0, BATCH_BYTES).reshape(4, -1)
+def handing_over(size: int, is_pinned: bool) -> Pipeline:
+    batch = cuda.pinned_bytes(0, size).reshape(4, -1)
     with Pipeline(4, 2, 0) as pipeline:
         source = fn.external_source(lambda: TensorListCPU(batch, "", is_pinned), no_copy=True)
         pipeline.set_outputs(source.gpu())
@@ -26,14 +28,22 @@ def handing_over(is_pinned: bool) -> Pipeline:
 
 
 def main() -> None:
-    case = prepared("cosmoflow", data_folder(__doc__), False)
-    pipelines = {"flagged as pinned": handing_over(True), "not flagged": handing_over(False)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=Path("data"))
+    parser.add_argument("--small", action="store_true", help="tiny samples, to see that it runs")
+    args = parser.parse_args()
+    case = prepared("cosmoflow", args.data.resolve(), args.small)
+    size = case.batch_size * case.fresh().read(case.draw(0))[0].nbytes
+    pipelines = {
+        "flagged as pinned": handing_over(size, True),
+        "not flagged": handing_over(size, False),
+    }
     works = {
         name: lambda pipeline=pipeline: [pipeline.run() and None for _ in range(BATCHES)]
         for name, pipeline in pipelines.items()
     }
     for name, taken in medians(works).items():
-        print(f"Hand-over, {name}: {BATCH_BYTES * BATCHES / taken / 1e9:.1f} GB/s")
+        print(f"Hand-over, {name}: {size * BATCHES / taken / 1e9:.1f} GB/s")
 
     with Loader(case.spec(), case.batch_size, device="gpu") as loader:
         batches = itertools.chain.from_iterable(itertools.repeat(loader))

@@ -4,7 +4,7 @@ Each tries both ways to turn a cube: `warp_affine`, and `flip` with branches of 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from nvidia.dali import Pipeline, fn, math, types
 from benchmarks.case import Case
 from benchmarks.cases import Nyx
 from benchmarks.contender import Batches, Delivery, Setup
-from dali_cosmo._graph.operators import _switch
 
 
 class _Math:
@@ -36,6 +35,21 @@ def _steering(setup: Setup, size: tuple[int, ...], step: int) -> list[np.ndarray
             flips[row, source] = is_flipped
     cases = np.array([orders.index(draw.order) for draw in draws], np.int32)
     return [matrices, flips, cases, np.array([draw.origin for draw in draws], np.int32)]
+
+
+def _switch(node: Any, case: Any, branches: Sequence[Callable[[Any], Any]]) -> Any:
+    """Send each sample through the branch for its case. Splitting and merging copy nothing.
+
+    These are the operators behind `enable_conditionals`, without its rewriting of source code.
+    """
+    *earlier, last = branches
+    if not earlier:
+        return last(node)
+    is_last = case == len(earlier)
+    chosen, others = fn._conditional.split(node, predicate=is_last)
+    _, other_cases = fn._conditional.split(case, predicate=is_last)
+    rest = _switch(others, other_cases, earlier)
+    return fn._conditional.merge(last(chosen), rest, predicate=is_last)
 
 
 def _turn(case: Case, node: Any, like: np.ndarray, route: str, steering: Any) -> Any:

@@ -1,6 +1,7 @@
 """The TensorFlow loader."""
 
 import collections
+import os
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,7 @@ from dali_cosmo._graph.records import RECORDS
 from dali_cosmo._loader import interrupts
 from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._loader.base import BaseLoader, whole_number
-from dali_cosmo._loader.options import Keywords
+from dali_cosmo._loader.options import Keywords, nested
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._spec.spec import SpecLike
 
@@ -32,6 +33,7 @@ _INSTALL_PLUGIN = (
 
 try:
     import tensorflow as tf
+    from tensorflow.python.data.ops.dataset_ops import _RestructuredDataset
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "dali_cosmo.tensorflow needs TensorFlow and DALI's plugin for it. Install them with: "
@@ -60,9 +62,17 @@ class Loader(BaseLoader):
     """Gives this shard's batches as a `tf.data.Dataset` of tuples."""
 
     def __init__(self, spec: SpecLike, batch_size: int, **options: "Unpack[Keywords]") -> None:
-        gpus = len(tf.config.list_physical_devices("GPU"))
+        gpus, in_use = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
         super().__init__(
-            Assembly(spec, batch_size, options, _at_most_two, as_records=True, visible_gpus=gpus)
+            Assembly(
+                spec,
+                batch_size,
+                options,
+                default_outputs=_at_most_two,
+                as_records=True,
+                visible_gpus=len(gpus),
+                usable_gpus=[gpus.index(gpu) for gpu in in_use],
+            )
         )
         self._origin: Cursor | None = None  # where the latest iterator began
         self._is_mid_pass = False
@@ -78,37 +88,45 @@ class Loader(BaseLoader):
         else:
             epochs = whole_number("epochs", epochs, least=1)
         rows = assembly.options.batch_size if assembly.options.is_training else None
-        types = tuple(tf.as_dtype(slot.dtype) for slot in assembly.outputs)
-        shapes = tuple((rows, *slot.shape) for slot in assembly.outputs)
+        specs = {
+            slot.name: tf.TensorSpec((rows, *slot.shape), slot.dtype) for slot in assembly.outputs
+        }
+        types, shapes = zip(*((spec.dtype, spec.shape) for spec in specs.values()), strict=True)
         self._origin = None
-        if not assembly.needs_dali:
-            options = tf.data.Options()  # the loader reads ahead itself, by a bounded amount
-            options.experimental_optimization.inject_prefetch = False
-            with tf.device("/cpu:0"):
-                return self._pulled(epochs, types, shapes).with_options(options)
-        graph, device = assembly.graph, self._device()
-        records = self._pulled(epochs, tf.int64, (None, None))
+        with tf.device(device := self._device()):
+            if assembly.needs_dali:
+                flat = self._from_plugin(epochs, types, shapes, device)
+            else:
+                flat = self._pulled(epochs, types, shapes)
+            # Unlike `map`, this runs on any device.
+            return _RestructuredDataset(flat, nested(assembly.nesting, specs))
+
+    def _from_plugin(
+        self, epochs: int | None, types: Any, shapes: Any, device: str
+    ) -> "tf.data.Dataset":
+        graph, records = self._assembly.graph, self._pulled(epochs, tf.int64, (None, None))
         if graph.gpu is not None:
             with tf.device("/cpu:0"):
                 records = records.apply(tf.data.experimental.copy_to_device(device))
-        with tf.device(device):
-            if graph.gpu is not None:
-                records = records.prefetch(1)
-            return plugin.experimental.DALIDatasetWithInputs(
-                graph.with_records(assembly.records),
-                input_datasets={RECORDS_INPUT: plugin.experimental.Input(records, batch=True)},
-                output_dtypes=types,
-                output_shapes=shapes,
-                batch_size=assembly.options.batch_size,
-                num_threads=graph.threads,
-                device_id=graph.gpu,
-                prefetch_queue_depth=graph.depth,
-            )
+            records = records.prefetch(1)
+        return plugin.experimental.DALIDatasetWithInputs(
+            graph.with_records(self._assembly.records),
+            input_datasets={RECORDS_INPUT: plugin.experimental.Input(records, batch=True)},
+            output_dtypes=types,
+            output_shapes=shapes,
+            batch_size=graph.batch_size,
+            num_threads=graph.threads,
+            device_id=graph.gpu,
+            prefetch_queue_depth=graph.depth,
+        )
 
     def _pulled(self, epochs: int | None, types: Any, shapes: Any) -> "tf.data.Dataset":
         """TensorFlow uses the arrays in place. With `output_signature` it would copy them."""
+        options = tf.data.Options()  # the loader reads ahead itself, by a counted amount
+        options.experimental_optimization.inject_prefetch = False
         with tf.device("/cpu:0"):
-            return tf.data.Dataset.from_generator(lambda: _Pass(self, epochs), types, shapes)
+            pulled = tf.data.Dataset.from_generator(lambda: _Pass(self, epochs), types, shapes)
+            return pulled.with_options(options)
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch."""
@@ -149,7 +167,8 @@ class Loader(BaseLoader):
                 f"device: TensorFlow is not set to use GPU {self._assembly.gpu}. Pass the "
                 "device that tf.config.set_visible_devices was given, as 'gpu:N'."
             )
-        if not tf.config.experimental.get_memory_growth(gpu):
+        is_forced = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
+        if not is_forced and not tf.config.experimental.get_memory_growth(gpu):
             try:  # TensorFlow would take all the GPU's memory, and leave DALI none
                 for each in in_use:
                     tf.config.experimental.set_memory_growth(each, True)
@@ -168,8 +187,7 @@ class _Pass:
         loader._is_mid_pass, self._era = True, loader._progress.era
         self._stream = assembly.stream(assembly.plan.cursors(start, epochs))
         weakref.finalize(self, self._stream.close)
-        # The plugin pulls this far ahead of the batch that it gives out.
-        self._lead = assembly.graph.depth + (assembly.gpu is not None) if assembly.needs_dali else 0
+        self._lead = assembly.lead if assembly.needs_dali else 0
         self._pulled: collections.deque[Cursor] = collections.deque()
 
     def __iter__(self) -> "_Pass":

@@ -17,7 +17,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._loader.base import BaseLoader
 from dali_cosmo._loader.feed import Stream
-from dali_cosmo._loader.options import Keywords
+from dali_cosmo._loader.options import Keywords, nested
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._spec.spec import SpecLike
 
@@ -62,7 +62,7 @@ class _RunThroughDali(_Run):
     def __init__(self, assembly: Assembly, start: Cursor) -> None:
         super().__init__(assembly, start)
         self._held = _HeldError(self._stream)
-        self._pipeline = assembly.graph.with_callback(self._held.next_arrays)
+        self._pipeline = assembly.pipeline(self._held.next_arrays, start)
         self._iterator = DALIGenericIterator(
             self._pipeline, list(self._names), prepare_first_batch=False
         )
@@ -135,4 +135,5 @@ class Loader(BaseLoader):
         self._progress.delivered(cursor, era)
         self._batches += 1
         self._wait_seconds += time.perf_counter() - asked
-        return tuple(batch.values()) if self._assembly.options.outputs else batch
+        outputs = self._assembly.options.outputs
+        return nested(outputs, batch) if outputs else batch

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import re
 from pathlib import Path
@@ -10,8 +11,10 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or torch spins while other tests run
 # The tests may themselves run inside a batch job.
 for name in list(os.environ):
-    if re.match(r"SLURM_|OMPI_|PMI_|JSM_|TF_CONFIG$|(LOCAL_)?(RANK|WORLD_SIZE)$", name):
+    if re.match(r"SLURM_|OMPI_|PMI_|PALS_|JSM_|TF_CONFIG$|(LOCAL_)?(RANK|(WORLD_)?SIZE)$", name):
         del os.environ[name]
+
+gpu_sim = importlib.util.find_spec("gpu_sim") and importlib.import_module("gpu_sim")
 
 settings.register_profile(
     "seeded",
@@ -42,6 +45,19 @@ def own_cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(saved, "user_cache", lambda kind: private_folder(folder / kind))
 
 
+@pytest.fixture(autouse=True)
+def no_refused_launch():
+    """DALI does not check every launch, but the simulator counts those that CUDA would refuse."""
+    before = gpu_sim and gpu_sim.counts()
+    yield
+    assert not (gpu_sim and (gpu_sim.counts() - before)["refused_launches"])
+
+
+@pytest.fixture
+def simulator():
+    return gpu_sim or pytest.skip("needs the simulated GPU's counts")
+
+
 @pytest.fixture
 def real_data():
     folder = os.environ.get("DALI_COSMO_TEST_DATA")
@@ -61,6 +77,11 @@ def real_data():
 def engine(request):
     """Loader options for each engine on each device."""
     return dict(zip(("engine", "device"), request.param, strict=True))
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
 
 
 @pytest.fixture(params=["torch", "tensorflow"])

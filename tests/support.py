@@ -96,6 +96,7 @@ def run(command, cwd=None, check=True, **variables):
         timeout=240,
     )
     assert result.returncode == 0 or not check, result.stdout[-3000:] + result.stderr[-5000:]
+    assert "gpu-sim: refused" not in result.stderr
     return result
 
 

@@ -90,4 +90,6 @@ def test_links():
             assert target.exists(), f"{page.name} links to {path}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+                assert anchor in [
+                    re.sub("[^\\w-]", "", heading.lower().replace(" ", "-")) for heading in headings
+                ]

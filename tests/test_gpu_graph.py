@@ -1,70 +1,146 @@
-"""What can be known of the GPU graph without a GPU."""
+"""The graph on a GPU: against the CPU for random specs, and at the sizes where DALI stops."""
 
-import h5py
+import numpy as np
 import pytest
-from nvidia.dali import ops
-from support import ALL_48, noise, write
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import noise, one_epoch, write
 
-from dali_cosmo import Samples, SpecError
-from dali_cosmo._loader.assembly import Assembly, choose_engine
-from dali_cosmo._loader.options import Options
+from dali_cosmo import Spec
+from dali_cosmo.torch import Loader
 
-STEPS = ["log", "log1p", "asinh", "divide_by_mean", {"scale": [1, 2, 3]}, {"yeo_johnson": 0.5}]
-
-
-def operators(pipeline):
-    return {(op._op.schema.Name(), op._op.device) for op in pipeline._ops}
+MASKS = ["uint8", "int16", "int64"]
 
 
-@pytest.mark.parametrize("as_records", [False, True], ids=["callback", "records"])
-@pytest.mark.parametrize("engine", ["dali", "fused"])
-@pytest.mark.parametrize("dtype", ["u2", "f2", "f8"])
-def test_it_serialises_and_every_operator_has_a_gpu_version(tmp_path, as_records, engine, dtype):
-    field = {"dataset": "v", "axes": "nxyzc"}
-    spec = {
-        "files": write(tmp_path / "a.h5", {"v": noise((2, 8, 8, 8, 3), dtype), "y": [1, 2]}),
-        "fields": {
-            "x": {**field, "layout": "cxyz", "vectors": [0, 1, 2], "normalize": STEPS},
-            "half": {**field, "channels": [1], "layout": "xyz", "dtype": "float16"},
-            "mask": {**field, "dtype": "int32"},
-        },
-        "labels": {"y": {"dataset": "y"}},
-        "crop": 7,
-        "symmetry": ALL_48,
+@st.composite
+def steps(draw, channels):
+    """Those that are defined, and well conditioned, for values of either sign."""
+
+    def numbers(*choices):
+        one = st.sampled_from(choices)
+        return draw(one | st.lists(one, min_size=channels, max_size=channels))
+
+    makers = [
+        lambda: [{"scale": numbers(0.5, -3, 1e-3)}],
+        lambda: [{"standardize": {"mean": numbers(0, 1.5, -7), "std": numbers(2, 30)}}],
+        lambda: [{"rescale": {"src": [numbers(-4, 0), numbers(9, 100)], "dst": [-1, 1]}}],
+        lambda: ["asinh"],
+        lambda: ["asinh", {"yeo_johnson": numbers(-0.5, 0, 0.7, 2, 2.3)}, {"scale": 0.01}],
+    ]
+    return [step for make in draw(st.lists(st.sampled_from(makers), max_size=2)) for step in make()]
+
+
+@st.composite
+def fields(draw, name, space):
+    """A field's keys, and its datasets' number type and channels."""
+    per_dataset, datasets = draw(st.sampled_from([1, 1, 2, 3, 3, 5])), draw(st.integers(1, 2))
+    order = draw(st.permutations(range(per_dataset * datasets)))
+    channels = draw(st.sampled_from([sorted(order), order, order[: 1 + len(order) // 2]]))
+    keys = {
+        "dataset": [f"{name}{number}" for number in range(datasets)],
+        "axes": "n" + "".join(draw(st.permutations(space + "c"))),
+        "layout": "".join(draw(st.permutations(space + "c"))),
+        "channels": channels,
+        "dtype": draw(st.sampled_from(["float32", "float32", "float16", "float16", *MASKS])),
     }
-    options = {"engine": engine, "device": "cpu", "outputs": ["x", "half", "mask", "y", "valid"]}
-    assembly = Assembly(spec, 2, options, as_records=as_records)
-    graph = assembly.graph._replace(gpu=0)
-    pipeline = graph.with_records(assembly.records) if as_records else graph.with_callback(dict)
-    pipeline._device_id = None  # or DALI would look for the driver
-    assert pipeline.serialize()
-    assert {output.device for output in pipeline._graph_outputs} == {"gpu"}
-    on_gpu = {name for name, device in operators(pipeline) if device == "gpu"}
-    assert on_gpu <= ops.gpu_ops()
-    if engine == "dali":
-        assert on_gpu >= {"_TensorSubscript", "Flip", "Transpose", "Cast", "_ArithmeticGenericOp"}
-    assembly.close()
+    if keys["dtype"] in MASKS:
+        return keys, "u1", per_dataset
+    first = draw(st.sampled_from([[], [], ["log"], ["log1p"], ["divide_by_mean"]]))
+    if not first and len(channels) >= len(space) and draw(st.booleans()):
+        components = draw(st.permutations(range(len(channels))))[: len(space)]
+        keys[draw(st.sampled_from(["vectors", "pseudovectors"]))] = [components]
+    keys["normalize"] = first + draw(steps(len(channels)))
+    stored = draw(st.sampled_from(["u1", "i1", "u2", "i2", "i4", "i8", "f2", "f4", "f4", "f8"]))
+    return keys, stored, per_dataset
 
 
+@st.composite
+def cases(draw):
+    space = draw(st.sampled_from(["x", "xy", "xy", "xyz", "xyz"]))
+    permute = draw(st.sampled_from(["", space, space[:2]])) if space[1:] else ""
+    shared = draw(st.integers(1, 9))
+    crop = {axis: shared if axis in permute else draw(st.integers(1, 17)) for axis in space}
+    keys = {
+        "crop": crop,
+        "periodic": "".join(sorted(draw(st.sets(st.sampled_from(space))))),
+        "symmetry": {"flip": space[: draw(st.integers(0, 3))], "permute": permute},
+    }
+    sizes = {axis: size + draw(st.sampled_from([0, 1, 1, 4])) for axis, size in crop.items()}
+    parts = {name: draw(fields(name, space)) for name in "fg"[: draw(st.integers(1, 2))]}
+    options = {"train": draw(st.sampled_from([True, True, False])), "seed": draw(st.integers(0, 9))}
+    return keys, sizes, parts, draw(st.sampled_from([1, 3, 8, 70])), options
+
+
+def compare_with_the_fused_engine(folder, framework, device, case):
+    keys, sizes, parts, batch_size, options = case
+    arrays = {}
+    for field, dtype, channels in parts.values():
+        shape = [{"n": 3, "c": channels, **sizes}[axis] for axis in field["axes"]]
+        for path in field["dataset"]:
+            arrays[path] = noise(shape, dtype, len(arrays)) % 119 + 1
+    spec = Spec(
+        files=write(folder / "a.h5", arrays),
+        fields={name: field for name, (field, _, _) in parts.items()},
+        epoch_size=2 * batch_size,
+        **keys,
+    )
+    expected = one_epoch("torch", spec, batch_size, parts, device="cpu", engine="fused", **options)
+    found = one_epoch(framework, spec, batch_size, parts, device=device, engine="dali", **options)
+    for name, values in expected.items():
+        assert (found[name].dtype, found[name].shape) == (values.dtype, values.shape)
+        if name in parts and parts[name][0].get("normalize"):
+            relative = 1e-3 if values.dtype == np.float16 else 1e-5
+            np.testing.assert_allclose(found[name], values, rtol=relative, atol=1e-5)
+        else:
+            np.testing.assert_array_equal(found[name], values)
+
+
+@settings(max_examples=200)
+@given(case=cases())
+def test_random_specs(tmp_path_factory, device, case):
+    compare_with_the_fused_engine(tmp_path_factory.mktemp("case"), "torch", device, case)
+
+
+@settings(max_examples=20)
+@given(case=cases())
+def test_random_specs_in_tensorflow(tmp_path_factory, device, case):
+    compare_with_the_fused_engine(tmp_path_factory.mktemp("case"), "tensorflow", device, case)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape, batch_size, failing",
+    "shape, batch_size, fits",
     [
-        ((12, 128, 128, 128), 8, None),
-        ((5, 64, 64, 64), 256, None),
-        ((1, 32, 32), 64, None),
-        ((1, 32, 32), 65, "transpose"),
-        ((128, 512, 8, 8), 1, "flip"),
-        ((4, 512, 512, 512), 8, "arithmetic"),
+        ((255, 2, 2), 257, True),  # 65,535 planes
+        ((256, 2, 2), 256, False),
+        ((63, 32, 1, 2), 130, True),
+        ((63, 33, 1, 2), 130, False),
     ],
 )
-def test_sizes_that_dalis_gpu_kernels_cannot_launch(tmp_path, shape, batch_size, failing):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("v", shape, "f4")
-    field = {"dataset": "v", "axes": "cxyz"[: len(shape)], "normalize": "log1p"}
-    spec = {"files": tmp_path / "a.h5", "fields": {"x": field}, "symmetry": {"flip": "xy"}}
-    catalog = Samples(spec)._catalog
-    chosen = choose_engine(catalog, Options(batch_size=batch_size), gpu=0)
-    assert chosen == ("fused" if failing else "dali")
-    if failing:
-        with pytest.raises(SpecError, match=f"DALI's {failing} fails"):
-            choose_engine(catalog, Options(batch_size=batch_size, engine="dali"), gpu=0)
+def test_the_largest_batches_that_cuda_launches(tmp_path, caplog, shape, batch_size, fits):
+    values, axes = noise(shape, "f4"), "cxyz"[: len(shape)]
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": values}),
+        fields={"f": {"dataset": "v", "axes": axes}},
+        symmetry={"flip": "x"},
+        epoch_size=batch_size,
+    )
+    out = one_epoch("torch", spec, batch_size, ["f"], device="gpu")
+    assert ("The fused engine takes f" not in caplog.text) == fits
+    for found, matrix in zip(out["f"], out["symmetry"], strict=True):
+        assert np.array_equal(found, values[:, :: matrix[0, 0]])
+
+
+@pytest.mark.parametrize("length, fits", [(2**23, True), (2**23 + 3, False)])
+def test_the_longest_axis_that_float32_can_address(tmp_path, caplog, length, fits):
+    values = np.arange(length, dtype="i4")
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": values}),
+        fields={"f": {"dataset": "v", "axes": "x", "dtype": "int32"}},
+        symmetry={"flip": "x"},
+        epoch_size=4,
+    )
+    with Loader(spec, 1, outputs=["f", "symmetry"], engine="dali", device="cpu") as loader:
+        signs = [(int(sign), np.array_equal(f[0], values[:: int(sign)])) for f, sign in loader]
+    assert set(signs) == {(1, True), (-1, True)}
+    assert ("The fused engine takes f" not in caplog.text) == fits

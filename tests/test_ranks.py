@@ -9,8 +9,8 @@ import types
 import pytest
 
 from dali_cosmo import SpecError
-from dali_cosmo._loader import ranks
-from dali_cosmo._loader.options import choose_gpu
+from dali_cosmo._loader import node, ranks
+from dali_cosmo._loader.devices import choose_gpu
 from dali_cosmo.torch import Loader
 
 TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4"
@@ -20,6 +20,10 @@ OPEN_MPI = " ".join(
 SRUN = (
     "SLURM_PROCID=9 SLURM_NTASKS=64 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 "
     "SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=4(x2),3"
+)
+DEEPSPEED = (  # started by srun, once on each node
+    "RANK=6 WORLD_SIZE=8 LOCAL_RANK=2 LOCAL_SIZE=3 SLURM_PROCID=1 SLURM_STEP_ID=0 "
+    "SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=1(x2) SLURM_CPUS_ON_NODE=48"
 )
 CLUSTER = {"chief": ["a:1"], "worker": ["a:2", "b:1", "b:2"]}
 
@@ -42,7 +46,7 @@ def detect(monkeypatch):
 @pytest.mark.parametrize(
     "variables, expected",
     [
-        ("", (0, 1, None, None)),
+        ("", (0, 1, 0, 1)),
         (TORCHRUN, (5, 8, 1, 4)),
         (OPEN_MPI, (6, 8, 2, 4)),
         ("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", (3, 4, 1, 2)),
@@ -50,18 +54,24 @@ def detect(monkeypatch):
         (f"{SRUN} PMI_RANK=9 PMI_SIZE=11", (9, 11, 1, 3)),
         (f"{SRUN} {OPEN_MPI}", (6, 8, 2, 4)),
         (f"{SRUN} {OPEN_MPI} {TORCHRUN}", (5, 8, 1, 4)),
-        ("JSM_NAMESPACE_RANK=7 JSM_NAMESPACE_SIZE=12 JSM_NAMESPACE_LOCAL_RANK=1", (7, 12, 1, None)),
+        ("JSM_NAMESPACE_RANK=7 JSM_NAMESPACE_SIZE=12 JSM_NAMESPACE_LOCAL_RANK=1", (7, 12, 1, 4)),
         (tf_config("chief", 0), (0, 4, 0, 2)),
         (tf_config("worker", 2), (3, 4, 1, 2)),
-        (tf_config("evaluator", 0), (0, 1, None, None)),
-        ("SLURM_JOB_ID=1 SLURM_NTASKS=16", (0, 1, None, None)),  # salloc
-        ("SLURM_PROCID=0 SLURM_NTASKS=16 SLURM_LOCALID=0", (0, 1, None, None)),  # a batch script
-        ("SLURM_PROCID=0 SLURM_NTASKS=16 SLURM_STEP_ID=4294967290", (0, 1, None, None)),  # a shell
+        ("PMI_RANK=6 PMI_SIZE=8 PMI_LOCAL_RANK=2 PMI_LOCAL_SIZE=3", (6, 8, 2, 3)),  # Cray PALS
+        (DEEPSPEED, (6, 8, 2, 3)),
+        (f"{SRUN} RANK=9 WORLD_SIZE=11 LOCAL_RANK=1", (9, 11, 1, 3)),
+        ("RANK=6 WORLD_SIZE=8", (6, 8, 2, 4)),  # one for each GPU
+        ("RANK=6 WORLD_SIZE=8 MASTER_ADDR=localhost", (6, 8, 2, 8)),
+        ("LOCAL_RANK=-1 LOCAL_SIZE=big", (0, 1, 0, 1)),
+        (tf_config("evaluator", 0), (0, 1, 0, 1)),
+        ("SLURM_JOB_ID=1 SLURM_NTASKS=16", (0, 1, 0, 1)),  # salloc
+        ("SLURM_PROCID=0 SLURM_NTASKS=16 SLURM_LOCALID=0", (0, 1, 0, 1)),  # a batch script
+        ("SLURM_PROCID=0 SLURM_NTASKS=16 SLURM_STEP_ID=4294967290", (0, 1, 0, 1)),  # a shell
     ],
 )
 def test_launchers(detect, variables, expected):
     rank = detect(variables)
-    assert (rank.shard_id, rank.num_shards, rank.local_id, rank.local_size) == expected
+    assert (*rank[:2], *node.place_of(rank, gpus=4)[:2]) == expected
 
 
 def test_a_running_horovod_wins_and_arguments_win_over_that(detect, monkeypatch):
@@ -92,23 +102,41 @@ def test_half_given_or_contradictory_settings(detect, variables, arguments, mess
 
 @pytest.mark.parametrize(
     "variables, bound_to, expected",
-    [("", 64, 32), ("", 6, 6), (OPEN_MPI, 64, 16), (OPEN_MPI, 8, 8), (TORCHRUN, 32, 8)],
+    [
+        ("", 64, 32),
+        ("", 6, 6),
+        (OPEN_MPI, 64, 16),
+        (OPEN_MPI, 8, 8),
+        (TORCHRUN, 32, 8),
+        (DEEPSPEED, 48, 16),
+        ("PMI_RANK=6 PMI_SIZE=8 PMI_LOCAL_RANK=2 PMI_LOCAL_SIZE=4", 64, 16),
+    ],
 )
 def test_threads_follow_the_affinity_and_the_ranks(
     detect, monkeypatch, variables, bound_to, expected
 ):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(bound_to)))
-    assert ranks.default_threads(detect(variables)) == expected
+    assert node.default_threads(node.place_of(detect(variables), gpus=0)) == expected
 
 
-def test_the_device(detect):
-    rank = detect(OPEN_MPI)
-    assert [choose_gpu(None, rank, visible) for visible in (0, 1, 4)] == [None, 0, 2]
-    assert [choose_gpu(device, rank, 4) for device in ("cpu", "gpu", "gpu:3")] == [None, 2, 3]
+@pytest.mark.parametrize("address, gpus", [("127.0.0.1", 0), ("node17", 4)])
+def test_lightning_names_no_rank_and_no_size_of_the_node(detect, monkeypatch, address, gpus):
+    monkeypatch.setattr(ranks, "running_group", lambda: ranks.Rank(2, 4, "torch.distributed"))
+    rank = detect(f"LOCAL_RANK=2 WORLD_SIZE=4 NODE_RANK=0 MASTER_ADDR={address}")
+    assert node.place_of(rank, gpus)[:2] == (2, 4)
+
+
+def test_the_device():
+    def chosen(device, visible, usable=None):
+        return choose_gpu(device, 2, visible, range(visible) if usable is None else usable)
+
+    assert [chosen(None, visible) for visible in (0, 1, 4)] == [None, 0, 2]
+    assert [chosen(device, 4) for device in ("cpu", "gpu", "gpu:3")] == [None, 2, 3]
+    assert [chosen(None, 8, usable) for usable in ([], [1], [4, 5, 6])] == [None, 1, 6]
     for device, visible in (("gpu", 0), ("gpu:4", 4), (None, 2)):
         with pytest.raises(SpecError, match=f"but {visible} are visible"):
-            choose_gpu(device, rank, visible)
+            chosen(device, visible)
 
 
 def test_one_line_says_what_was_chosen(detect, shards, caplog):

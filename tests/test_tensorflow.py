@@ -42,6 +42,17 @@ def test_fit_sees_each_epoch_whole_and_evaluate_is_exact(shards):
     assert history.history["val_loss"] == pytest.approx([np.mean(range(13))] * 3)
 
 
+@pytest.mark.parametrize("engine", ["fused", "dali"])
+def test_a_model_of_two_inputs(shards, engine):
+    inputs = [keras.Input((4, 4, 4)), keras.Input((), dtype="int64")]
+    total = keras.ops.mean(inputs[0], (1, 2, 3)) + keras.ops.cast(inputs[1], "float32")
+    model = keras.Model(inputs, total)
+    model.compile(loss="mae")
+    options = {"outputs": [["x", "index"], "y"], "engine": engine, "device": "cpu"}
+    with tf.device("/cpu:0"), Loader(shards, 5, train=False, **options) as loader:
+        assert model.evaluate(loader.dataset()) == pytest.approx(np.mean(range(13)))
+
+
 def test_a_dataset_keeps_its_loader_alive(shards):
     dataset = Loader(shards, 5, train=False).dataset(epochs=2)
     gc.collect()

@@ -227,6 +227,57 @@ def test_steps_are_accurate_over_the_whole_float_range(tmp_path, engine, step):
     close(one_epoch("torch", spec, 1, ["f"], **engine)["f"], expected, rtol)
 
 
+@pytest.mark.parametrize("power", [-4, -0.5, 0, 1, 2, 2.5, 6])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_yeo_johnson_with_any_power(tmp_path, engine, power, dtype):
+    sizes = np.concatenate([np.logspace(-24, 4, 500), [0]])
+    # On this side the power is negative or small, so the result stays within float32.
+    far = np.array([1e20, 3e38]) * (1 if power <= 1 else -1) * (power != 1)
+    values = np.concatenate([sizes, -sizes, far, [np.nan]]).astype(dtype)
+    field = {"dataset": "v", "axes": "x", "normalize": [{"yeo_johnson": power}]}
+    spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields={"f": field})
+    with np.errstate(all="ignore"):
+        expected = reference.normalize(values[None], field["normalize"])
+    close(one_epoch("torch", spec, 1, ["f"], **engine)["f"], expected, 2e-5)
+
+
+@pytest.mark.parametrize(
+    "dtype, sizes",
+    [("f4", [1e34, -3e38, 1e-40, 1e-45]), ("f8", [1e34, 1e-50, -1e308, 1e-310])],
+)
+def test_divide_by_mean_at_any_magnitude(tmp_path, engine, dtype, sizes):
+    pattern = np.random.default_rng(0).integers(1, 5, (64, 64, 64)) / 4
+    cubes = np.array([size * each for size in sizes for each in (pattern**0, pattern)], dtype)
+    field = {"dataset": "v", "axes": "nxyz", "normalize": ["divide_by_mean"]}
+    spec = Spec(files=write(tmp_path / "a.h5", {"v": cubes}), fields={"f": field})
+    out = one_epoch("torch", spec, 8, ["f"], train=False, **engine)["f"]
+    wide = cubes.astype(np.longdouble)
+    close(out, (wide / wide.mean((1, 2, 3), keepdims=True)).astype("f8"))
+    close(out[::2], np.ones_like(out[::2]))
+
+
+def test_the_mean_of_float64_keeps_small_fluctuations(tmp_path, engine):
+    values = 1e9 + np.random.default_rng(0).normal(size=(1, 4096))
+    steps = ["divide_by_mean", {"standardize": {"mean": 1, "std": 1e-9}}]
+    field = {"dataset": "v", "axes": "nx", "normalize": steps}
+    spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields={"f": field})
+    close(one_epoch("torch", spec, 1, ["f"], **engine)["f"], values - values.mean(), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype, channels", [("f4", 33), ("f4", 128), ("u1", 129), ("f8", 70)])
+def test_flips_of_many_interleaved_channels(tmp_path, engine, dtype, channels):
+    image = noise((channels, 4, 5), dtype)
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": image.transpose(1, 2, 0)}),
+        fields={"f": {"dataset": "v", "axes": "xyc"}},
+        symmetry={"flip": "xy"},
+        epoch_size=8,
+    )
+    out = one_epoch("torch", spec, 8, ["f"], **engine)
+    for found, matrix in zip(out["f"], out["symmetry"], strict=True):
+        assert np.array_equal(found, reference.turn(image, matrix).transpose(1, 2, 0).astype("f4"))
+
+
 def test_float64_is_normalised_before_it_is_rounded(tmp_path, framework, engine):
     masses, offsets = np.logspace(40, 50, 8), 1e9 + np.arange(8.0)
     fields = {
@@ -319,15 +370,15 @@ def test_the_component_across_a_slice_turns_only_as_a_pseudovector(tmp_path, eng
         close(b, reference.turn(volume[:, 1:], whole, pseudovectors=[[0, 1, 2]])[:, 0])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_a_large_batch_of_small_images(tmp_path, device):
+def test_a_large_batch_of_small_images(tmp_path, engine, caplog):
     images = noise((256, 32, 32), "f4")
     spec = Spec(
         files=write(tmp_path / "a.h5", {"v": images}),
         fields={"f": {"dataset": "v", "axes": "nxy", "layout": "cxy"}},
         symmetry={"flip": "xy", "permute": "xy"},
     )
-    out = one_epoch("torch", spec, 256, ["f"], device=device)
+    out = one_epoch("torch", spec, 256, ["f"], **engine)
+    assert not caplog.messages  # such as that the fused engine takes over
     for image, index, matrix in zip(out["f"], out["index"], out["symmetry"], strict=True):
         assert np.array_equal(image, reference.turn(images[index][None], matrix))
 

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Array
+from dali_cosmo._arrays import Array, integers
 from dali_cosmo._catalog.geometry import Geometry
 from dali_cosmo._catalog.shapes import sizes_of
 from dali_cosmo._errors import SpecError
 from dali_cosmo._formats.stored_array import RANK, StoredArray
 from dali_cosmo._plan.symmetry import Symmetry
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._spec.steps import DivideByMean, Step
+from dali_cosmo._spec.steps import Affine, DivideByMean, Step, apply_all
 
 
 class ChannelRun(NamedTuple):
@@ -51,6 +51,7 @@ class Field:
     steps: tuple[Step, ...]
     layout: str
     dtype: np.dtype[Any]
+    turns_channels: bool = False  # whether the window already has them in their turned order
 
     @property
     def window_channels(self) -> int:
@@ -96,6 +97,34 @@ class Field:
         axes = self.stored_axes if "c" in self.stored_axes else "c" + self.stored_axes
         return {"n": 0} | {axis: place for place, axis in enumerate(axes, RANK - len(axes))}
 
+    @functools.cached_property
+    def run_sources(self) -> Array:
+        """For each symmetry and run: the dataset that fills it, and the first channel there."""
+        sources = integers([(run.dataset, run.channels.start) for run in self.runs])
+        if not self.turns_channels:
+            return np.tile(sources, (len(self.geometry.symmetries), 1, 1))
+        places = integers([run.place for run in self.runs])
+        return np.asarray(sources[places.searchsorted(self._turned_picks[:, places])])
+
+    @property
+    def _turned_picks(self) -> Array:
+        return integers([self.turned_channels(each)[0] for each in self.geometry.symmetries])
+
+    def tabulated(self) -> tuple[Array | None, Sequence[Step]]:
+        """For 8- and 16-bit values, the first steps as a table by their bits; the other steps."""
+
+        def is_same_everywhere(step: Step) -> bool:
+            return step.channels == 1 and not isinstance(step, DivideByMean) and not self.vectors
+
+        size = self.window_dtype.itemsize
+        first = list(itertools.takewhile(is_same_everywhere, self.steps))
+        # Arithmetic is faster than looking up.
+        if size > 2 or all(isinstance(step, Affine) for step in first):
+            return None, self.steps
+        every_value = np.arange(256**size, dtype=f"u{size}").view(self.window_dtype)
+        with np.errstate(all="ignore"):
+            return apply_all(first, every_value).astype(np.float32), self.steps[len(first) :]
+
     def sizes(self, axes: str, channels: int) -> tuple[int, ...]:
         crops = {"c": channels, **{axis.name: axis.crop for axis in self.geometry.axes}}
         return tuple(crops[axis] for axis in axes)
@@ -104,6 +133,32 @@ class Field:
         """The same field, with another crop on some axes."""
         axes = tuple(a._replace(crop=crops.get(a.name, a.crop)) for a in self.geometry.axes)
         return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, axes=axes))
+
+    def unturned(self) -> "Field":
+        """The same field, with no symmetry but the identity."""
+        geometry = dataclasses.replace(self.geometry, symmetries=self.geometry.symmetries[:1])
+        return dataclasses.replace(self, geometry=geometry)
+
+    def with_channels_as_delivered(self) -> "Field":
+        """The same field, with a window of just the delivered channels, as first or last axis."""
+        stored = [(run.dataset, channel) for run in self.runs for channel in run.channels]
+        moves = (self._turned_picks != self.picks).any(0)
+        runs: list[ChannelRun] = []
+        for place, pick in enumerate(self.picks):
+            dataset, channel = stored[pick]
+            follows = place and stored[self.picks[place - 1]] == (dataset, channel - 1)
+            if follows and not moves[place - 1 : place + 1].any():
+                runs[-1] = runs[-1]._replace(channels=range(runs[-1].channels.start, channel + 1))
+            else:
+                runs.append(ChannelRun(dataset, range(channel, channel + 1), place))
+        is_last = self.window_axes.endswith("c") or len(self.picks) == 1
+        return dataclasses.replace(
+            self,
+            window_axes=self.window_space + "c" if is_last else "c" + self.window_space,
+            runs=tuple(runs),
+            picks=tuple(range(len(self.picks))),
+            turns_channels=True,
+        )
 
     def turned_channels(self, symmetry: Symmetry) -> tuple[list[int], list[int]]:
         """For each delivered channel: the window's channel that it takes, and its sign."""

@@ -26,7 +26,7 @@ def _feed_only(assembly: Assembly) -> Iterator[Step]:
 @contextlib.contextmanager
 def _through_dali(assembly: Assembly) -> Iterator[Step]:
     stream = assembly.stream(assembly.plan.cursors(Cursor(0, 0)))
-    pipeline = assembly.graph.with_callback(stream.next_arrays)
+    pipeline = assembly.pipeline(stream.next_arrays, Cursor(0, 0))
     try:
         yield pipeline.run
     finally:

@@ -8,6 +8,7 @@ from dali_cosmo._cli.health import examine
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table
 from dali_cosmo._errors import in_units
 from dali_cosmo._loader.assembly import Assembly
+from dali_cosmo._loader.footprint import gpu_bytes
 from dali_cosmo._spec.spec import Spec, schema_of
 
 
@@ -48,6 +49,7 @@ def _summary(assembly: Assembly) -> dict[str, Any]:
         "epoch_size": plan.size,
         "steps": plan.steps_from(0),
         "host_bytes": assembly.host_bytes,
+        "gpu_bytes": gpu_bytes(catalog, assembly.outputs, plan.batch_size),
         "read_paths": sorted({": ".join(array.route) for array in catalog.arrays}),
         "batch": {
             slot.name: {"shape": [plan.batch_size, *slot.shape], "dtype": slot.dtype.name}
@@ -57,14 +59,27 @@ def _summary(assembly: Assembly) -> dict[str, Any]:
 
 
 def _show(splits: dict[str, dict[str, Any]], batch_size: int, shards: int) -> None:
-    say(f"Batch size {batch_size}, on {counted(shards, 'shard')}")
+    say(f"Batch size {batch_size}, on {counted(shards, 'shard')}. Memory is for each shard.")
     counts = "files", "samples", "epoch_size", "steps"
     show_table(
-        ("Split", "Files", "Samples", "Per epoch", "Steps", "Host memory per shard", "Read path"),
         (
-            [name, *(f"{found[key]:,}" for key in counts), in_units(found["host_bytes"]), paths]
+            "Split",
+            "Files",
+            "Samples",
+            "Per epoch",
+            "Steps",
+            "Host memory",
+            "GPU memory",
+            "Read path",
+        ),
+        (
+            [
+                name,
+                *(f"{found[key]:,}" for key in counts),
+                *(in_units(found[key]) for key in ("host_bytes", "gpu_bytes")),
+                "; ".join(found["read_paths"]),
+            ]
             for name, found in splits.items()
-            for paths in ["; ".join(found["read_paths"])]
         ),
     )
     say()

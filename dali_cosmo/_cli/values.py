@@ -15,7 +15,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._errors import DataError
-from dali_cosmo._loader import ranks
+from dali_cosmo._loader import node, ranks
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.windows import Windows
@@ -83,7 +83,7 @@ def _block_sizes(catalog: Catalog, field: Field) -> dict[str, int]:
 
 
 def _threads() -> int:
-    return ranks.default_threads(ranks.Rank(0, 1, ranks.ALONE))
+    return node.default_threads(node.place_of(ranks.Rank(0, 1, ranks.ALONE), gpus=0))
 
 
 def measure(

@@ -1,4 +1,4 @@
-"""The little that we ask of the CUDA driver: how many GPUs there are, and pinned memory.
+"""The little that we ask of the CUDA driver: its GPUs, and pinned memory.
 
 DALI has no public allocator for it, and neither framework may be imported here.
 """
@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import os
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -40,11 +41,23 @@ def gpu_count() -> int:
     return count.value
 
 
+def _device(gpu: int) -> ctypes.c_int:
+    device = ctypes.c_int()
+    _call("cuDeviceGet", ctypes.byref(device), gpu)
+    return device
+
+
+def has_context(gpu: int) -> bool:
+    """Whether this process has used the GPU."""
+    flags, is_active = ctypes.c_uint(), ctypes.c_int()
+    _call("cuDevicePrimaryCtxGetState", _device(gpu), ctypes.byref(flags), ctypes.byref(is_active))
+    return bool(is_active.value)
+
+
 @functools.cache
 def _primary_context(gpu: int) -> ctypes.c_void_p:
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    _call("cuDeviceGet", ctypes.byref(device), gpu)
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    context = ctypes.c_void_p()
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _device(gpu))
     return context
 
 
@@ -66,6 +79,8 @@ def synchronize(gpu: int) -> None:
 def pinned_bytes(gpu: int, size: int) -> Array:
     """Page-locked memory, which is unlocked when the last view of it is gone."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # After a fork, the parent's next write would move a page away from where the GPU reads it.
+    pages.madvise(mmap.MADV_DONTFORK)
     buffer: Array = np.ndarray(size, np.uint8, pages)
     start = ctypes.c_void_p(address_of(buffer))
     try:
@@ -73,10 +88,13 @@ def pinned_bytes(gpu: int, size: int) -> Array:
             _call("cuMemHostRegister_v2", start, ctypes.c_size_t(size), _PORTABLE)
     except RuntimeError as error:
         raise MemoryError(f"Cannot pin {in_units(size)}: {error}. Lower `prefetch`.") from None
-    weakref.finalize(buffer, _unpin, gpu, start, pages).atexit = False
+    weakref.finalize(buffer, _unpin, gpu, start, pages, os.getpid()).atexit = False
     return buffer
 
 
-def _unpin(gpu: int, start: ctypes.c_void_p, _pages_kept_until_now: mmap.mmap) -> None:
+def _unpin(gpu: int, start: ctypes.c_void_p, pages: mmap.mmap, process: int) -> None:
+    if os.getpid() != process:  # a forked child lacks the pages, and may have others in their place
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pages))
+        return
     with contextlib.suppress(RuntimeError), current(gpu):
         _call("cuMemHostUnregister", start)

@@ -1,6 +1,7 @@
 """Builds the DALI pipeline, for a callback or for TensorFlow's records."""
 
 import os
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ from dali_cosmo._arrays import Slot
 from dali_cosmo._graph.operators import OperatorField
 from dali_cosmo._graph.records import Records
 from dali_cosmo._graph.source import Lender, LendingPipeline, NextArrays
+from dali_cosmo._graph.users_transform import UsersTransform
 
 RECORDS_INPUT = "records"
+GPU_DEPTH = 2  # a GPU can copy one batch while it transforms another
 
 # DALI reuses host memory only from 32 MiB up. Smaller batches would get fresh pages every time.
 os.environ.setdefault("DALI_MALLOC_POOL_THRESHOLD", "1M")
@@ -29,6 +32,9 @@ class _Inputs(Mapping[str, Any]):
             self._nodes[name] = self._make(self._slots[name])
         return self._nodes[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._slots
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._slots)
 
@@ -39,6 +45,7 @@ class _Inputs(Mapping[str, Any]):
 class Graph(NamedTuple):
     slots: Sequence[Slot]
     operators: Mapping[str, OperatorField]  # other outputs are passed on as they come
+    transform: UsersTransform | None
     outputs: Sequence[str]
     batch_size: int
     gpu: int | None
@@ -46,12 +53,12 @@ class Graph(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """Batches that DALI works on ahead. A GPU can copy one while it transforms another."""
-        return 1 if self.gpu is None else 2
+        """Batches that DALI works on ahead."""
+        return 1 if self.gpu is None else GPU_DEPTH
 
-    def with_callback(self, next_arrays: NextArrays) -> Pipeline:
+    def with_callback(self, next_arrays: NextArrays, seed: int) -> Pipeline:
         """`next_arrays` gives an array for each slot, which DALI reads in place."""
-        names, pipeline = [slot.name for slot in self.slots], self._new(LendingPipeline)
+        names, pipeline = [slot.name for slot in self.slots], self._new(LendingPipeline, seed)
         pipeline.lender = lender = Lender(next_arrays, names, self.gpu)
         with pipeline:
             nodes = fn.external_source(lender, num_outputs=len(names), batch=True, no_copy=True)
@@ -61,7 +68,8 @@ class Graph(NamedTuple):
         return pipeline
 
     def with_records(self, records: Records) -> Pipeline:
-        with self._new(Pipeline) as pipeline:
+        """It has no seed: the plugin builds it again for each iterator, and takes a new one."""
+        with self._new(Pipeline, seed=None) as pipeline:
             device = "cpu" if self.gpu is None else "gpu"
             node = fn.external_source(name=RECORDS_INPUT, device=device, dtype=types.INT64, ndim=1)
             inputs = _Inputs(self.slots, lambda slot: records.cut(node, slot))
@@ -69,17 +77,20 @@ class Graph(NamedTuple):
             self._set_outputs(pipeline, inputs, inputs if self.gpu is None else on_host)
         return pipeline
 
-    def _new(self, kind: type[Pipeline]) -> Pipeline:
+    def _new(self, kind: type[Pipeline], seed: int | None) -> Pipeline:
         return kind(
             batch_size=self.batch_size,
             num_threads=self.threads,
             device_id=self.gpu,
             prefetch_queue_depth=self.depth,
+            seed=seed,
             exec_dynamic=True,
         )
 
     def _set_outputs(
         self, pipeline: Pipeline, inputs: Mapping[str, Any], on_host: Mapping[str, Any]
     ) -> None:
-        fields = {name: each.graph(inputs, on_host) for name, each in self.operators.items()}
-        pipeline.set_outputs(*(fields[n] if n in fields else inputs[n] for n in self.outputs))
+        nodes = {name: each.graph(inputs, on_host) for name, each in self.operators.items()}
+        if self.transform:
+            nodes = self.transform(ChainMap(nodes, inputs))  # type: ignore[arg-type]
+        pipeline.set_outputs(*(nodes[n] if n in nodes else inputs[n] for n in self.outputs))

@@ -1,5 +1,6 @@
-"""The normalisation steps as DALI's operators."""
+"""The normalisation steps as DALI's operators. Each arithmetic one is a pass of its own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,60 +8,135 @@ from nvidia.dali import fn, math, types
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.field import Field
-from dali_cosmo._spec.steps import Affine, Asinh, DivideByMean, Log, Log1p, Step
+from dali_cosmo._spec.steps import Affine, Asinh, DivideByMean, Log, Log1p, Step, YeoJohnson
+
+_SAFE_IN_FLOAT32 = 1e30
+_ARRAYS_ALIVE = {Log1p: 2, YeoJohnson: 4}  # beside the window and the output; others have one
 
 
-def normalize(node: Any, field: Field, signs: Any) -> Any:
-    """From the window's number type to the delivered one. `signs` are those of turned vectors."""
-    dtype, steps = field.window_dtype, list(field.steps)
-    if steps and dtype.kind in "iu" and isinstance(steps[0], Log1p):
-        steps[:1] = Affine(offset=1.0), Log()  # the same for whole numbers, in fewer operators
-    if steps or field.vectors:
-        node, dtype = _cast(node, dtype, field.work_dtype), field.work_dtype
-    if field.vectors:
-        node = node * signs
-    for step in steps:
-        node = _apply(step, node, field)
-    return _cast(node, dtype, field.dtype)
+class Steps:
+    """A field's steps in three parts: a table, arithmetic, and a `last` scaling.
 
+    `last` holds arguments for `crop_mirror_normalize`, or nothing.
+    """
 
-def along_channels(field: Field, count: int) -> tuple[int, ...]:
-    return tuple(count if axis == "c" else 1 for axis in field.full_layout)
+    def __init__(self, field: Field) -> None:
+        self._field, self._dtype = field, field.work_dtype
+        self._table, given = field.tabulated()
+        steps = list(given)
+        is_whole = self._table is None and field.window_dtype.kind in "iu"
+        if is_whole and steps and isinstance(steps[0], Log1p):
+            steps[:1] = Affine(offset=1.0), Log()  # the same for whole numbers, in fewer passes
+        self._middle, self.last = _with_last_scaling(steps, field)
+        self.has_arithmetic = bool(self._middle)
+        alive = (_ARRAYS_ALIVE.get(type(step), 1) for step in self._middle)
+        self.arrays_alive = max(alive, default=int(self._table is not None and bool(self.last)))
 
+    def steering(self, signs: Array) -> dict[str, Array]:
+        """What each symmetry needs so that vectors get these signs."""
+        if self._middle or not self.last:
+            return {"signs": signs}
+        return {key: signs * self.last[key] for key in ("mean", "std")}
 
-def _apply(step: Step, node: Any, field: Field) -> Any:
-    def constant(numbers: Array) -> Any:
-        values = numbers.astype(field.work_dtype).reshape(along_channels(field, numbers.size))
+    def before_last(self, node: Any, signs: Any) -> tuple[Any, np.dtype[Any]]:
+        """The values, from those of a window, and their number type."""
+        field, dtype = self._field, self._field.window_dtype
+        if self._table is not None:
+            keys = fn.reinterpret(node, dtype=types.to_dali_type(np.dtype(f"u{dtype.itemsize}")))
+            dtype = self._dtype if self._middle or self.last else field.dtype
+            node = _looked_up(keys, self._table.tolist(), dtype)
+        if self._middle:
+            node, dtype = cast(node, dtype, self._dtype), self._dtype
+            node = fn.reshape(node, shape=self._along_channels(len(field.picks), -1))
+        if signs is not None:
+            node = node * fn.reshape(signs, shape=self._along_channels(len(field.picks), 1))
+        for step in self._middle:
+            node = self._apply(step, node)
+        return node, dtype
+
+    def _along_channels(self, channels: int, cells: int) -> list[int]:
+        return [cells, channels] if self._field.window_axes.endswith("c") else [channels, cells]
+
+    def _constant(self, numbers: Any, beside: Any) -> Any:
+        shape = self._along_channels(np.size(numbers), 1)
+        values = np.asarray(numbers, self._dtype).reshape(shape)
         if values.dtype == np.float32:
-            return types.Constant(values, device=node.device)
+            return types.Constant(values, device=beside.device)
         # DALI rounds constants to float32, so these travel as their bits.
-        bits = types.Constant(values.view(np.int32), device=node.device)
+        bits = types.Constant(values.view(np.int32), device=beside.device)
         return fn.reinterpret(bits, dtype=types.FLOAT64)
 
-    if isinstance(step, Affine):
-        centre, gain, offset = step.numbers
-        node = node - constant(centre) if centre.any() else node
-        node = node * constant(gain) if (gain != 1).any() else node
-        return node + constant(offset) if offset.any() else node
-    if isinstance(step, DivideByMean):  # DALI's reductions take no float64
-        return node / fn.reductions.mean(_cast(node, field.work_dtype, np.dtype(np.float32)))
-    if function := {Log: math.log, Log1p: _log1p, Asinh: math.asinh}.get(type(step)):
-        return function(node)
-    return _yeo_johnson(node, *map(constant, step.numbers))
+    def _apply(self, step: Step, node: Any) -> Any:
+        if isinstance(step, Affine):
+            centre, gain, offset = step.numbers
+            node = node - self._constant(centre, node) if centre.any() else node
+            node = node * self._constant(gain, node) if (gain != 1).any() else node
+            return node + self._constant(offset, node) if offset.any() else node
+        if isinstance(step, DivideByMean):
+            return self._divided_by_mean(node)
+        if function := {Log: math.log, Log1p: self._log1p, Asinh: math.asinh}.get(type(step)):
+            return function(node)
+        return self._yeo_johnson(node, *step.numbers)
+
+    def _divided_by_mean(self, node: Any) -> Any:
+        """DALI adds up in float32, so the values are first divided by the largest of them."""
+        own, whole = (types.to_dali_type(np.dtype(f"{k}{self._dtype.itemsize}")) for k in "fi")
+        # Positive floats are ordered as their bits are, and reductions take no float64.
+        largest = fn.reductions.max(fn.reinterpret(math.fabs(node), dtype=whole), keep_dims=True)
+        node = node / fn.reinterpret(largest, dtype=own)
+        if self._dtype == np.float32:
+            return node / fn.reductions.mean(node)
+        # As integers they add up exactly.
+        count = int(np.prod(self._field.shape))
+        node = node * 2.0 ** (62 - count.bit_length())
+        total = fn.cast(fn.reductions.sum(fn.cast(node, dtype=whole)), dtype=own)
+        return node / (total / self._constant(count, node))
+
+    def _log1p(self, node: Any) -> Any:
+        """DALI has no log1p. Adding 1 rounds away the digits of small values: put them back."""
+        rounded, most = node + 1.0, float(np.finfo(self._dtype).epsneg)
+        # In this order `clamp` also turns NaN, which comes from infinity, into a number.
+        return math.log(rounded) + math.clamp(-most, node - (rounded - 1.0), most)
+
+    def _yeo_johnson(self, node: Any, upper: Array, lower: Array) -> Any:
+        """expm1(p log1p|x|) / (sign(x) p), though DALI has no expm1 and cannot choose by a sign."""
+        is_negative = fn.reinterpret(node < 0.0, dtype=types.UINT8)
+        sign = _looked_up(is_negative, [1.0, -1.0], np.dtype("f4"))
+        logarithm, reach = self._log1p(math.fabs(node)), float(np.max([upper, lower]))
+
+        def signed_power(far: Any, share: float) -> Any:
+            ends = (self._constant(power * share, node) for power in (-lower, upper))
+            return math.clamp(far, *ends)  # they are in this order, as the powers add up to 2
+
+        if reach <= 2:
+            divisor = signed_power(sign, 0.5)
+            half = logarithm * (divisor * sign)
+            return math.sinh(half) * math.exp(half) / divisor
+        # One power is negative, where that product could be infinity times zero.
+        divisor = signed_power(sign * (2 * reach), 1)
+        whole = logarithm * (divisor * sign)
+        return math.tanh(whole * 0.5) * (math.exp(whole) + 1.0) / divisor
 
 
-def _log1p(node: Any) -> Any:
-    # DALI has no log1p. Adding 1 rounds away the digits of small values: put them back.
-    small = math.clamp(node, -0.5, 1.0)
-    return math.log(node + 1.0) + (small - ((small + 1.0) - 1.0))
+def _with_last_scaling(steps: list[Step], field: Field) -> tuple[list[Step], dict[str, Any]]:
+    """The steps up to the affine ones that end them, and those as one, if float32 can hold it."""
+    kept, gain, offset = list(steps), np.ones(len(field.picks)), np.zeros(len(field.picks))
+    with np.errstate(all="ignore"):
+        while kept and isinstance(kept[-1], Affine):
+            own_centre, own_gain, own_offset = kept.pop().numbers
+            gain, offset = gain * own_gain, offset + gain * (own_offset - own_centre * own_gain)
+        mean, std = -offset / gain, gain[0] / gain
+        is_safe = (np.abs([mean, offset, gain, 1 / gain, std, 1 / std]) < _SAFE_IN_FLOAT32).all()
+    has_work = len(kept) < len(steps) or (field.vectors and not steps)
+    if not has_work or not is_safe or field.work_dtype != np.float32:
+        return steps, {}
+    return kept, {"mean": mean.tolist(), "std": std.tolist(), "scale": float(gain[0])}
 
 
-def _yeo_johnson(node: Any, upper: Any, lower: Any) -> Any:
-    above, below = node >= 0.0, node < 0.0
-    exponent = (above * upper + below * lower) * _log1p(math.fabs(node))
-    expm1 = math.tanh(exponent * 0.5) * (math.exp(exponent) + 1.0)
-    return expm1 / (above * upper - below * lower)
+def _looked_up(keys: Any, table: Sequence[float], dtype: np.dtype[Any]) -> Any:
+    every_key = list(range(len(table)))
+    return fn.lookup_table(keys, keys=every_key, values=table, dtype=types.to_dali_type(dtype))
 
 
-def _cast(node: Any, dtype: np.dtype[Any], to: np.dtype[Any]) -> Any:
+def cast(node: Any, dtype: np.dtype[Any], to: np.dtype[Any]) -> Any:
     return node if dtype == to else fn.cast(node, dtype=types.to_dali_type(to))

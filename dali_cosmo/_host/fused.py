@@ -2,8 +2,6 @@
 
 import collections
 import contextlib
-import itertools
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,7 +17,7 @@ from dali_cosmo._read.kernel import Work
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.slices import Slice
 from dali_cosmo._read.windows import Windows
-from dali_cosmo._spec.steps import Affine, DivideByMean, Step, apply_all
+from dali_cosmo._spec.steps import Affine
 
 
 class FusedField(Windows):
@@ -30,9 +28,11 @@ class FusedField(Windows):
     def __init__(self, field: Field, catalog: Catalog, reader: Reader, batch_size: int) -> None:
         super().__init__(field, catalog, reader, batch_size)
         self._buffers: collections.deque[Array] = collections.deque()
-        self._table, taken, steps = _tabulate(field)
+        self._table, steps = field.tabulated()
         steps = [Affine(), *steps] if field.vectors else steps  # the first takes the signs
         stored, symmetries = field.window_dtype, field.geometry.symmetries
+        taken = transform.AS_FLOAT16 if stored == np.float16 else transform.AS_NUMBER
+        taken = taken if self._table is None else transform.BY_TABLE
         picks, signs = np.swapaxes([field.turned_channels(each) for each in symmetries], 0, 1)
         numbers = np.zeros((len(symmetries), len(steps), 3, len(field.picks)))
         for place, step in enumerate(steps):
@@ -46,7 +46,7 @@ class FusedField(Windows):
                 *(taken, field.work_dtype.name, field.dtype.name, bool(steps)),
             ),
             itemsize=stored.itemsize,
-            table=address_of(self._table),
+            table=0 if self._table is None else address_of(self._table),
             codes=integers([CODES[type(step)] for step in steps]),
             turns=integers([_turn(field, symmetry) for symmetry in symmetries]),
             picks=np.ascontiguousarray(picks),
@@ -70,23 +70,6 @@ class FusedField(Windows):
         places = address_of(out), out.strides[0], address_of(buffer)
         read_and_transform(work, self._recipe, draws.symmetry, *places)
         self._buffers.append(buffer)
-
-
-def _tabulate(field: Field) -> tuple[Array, int, Sequence[Step]]:
-    """For 8- and 16-bit values, a table of the first steps; how to take values; the other steps."""
-
-    def is_same_everywhere(step: Step) -> bool:
-        return step.channels == 1 and not isinstance(step, DivideByMean) and not field.vectors
-
-    stored, first = field.window_dtype, list(itertools.takewhile(is_same_everywhere, field.steps))
-    # Arithmetic is faster than looking up.
-    if stored.itemsize > 2 or all(isinstance(step, Affine) for step in first):
-        taken = transform.AS_FLOAT16 if stored == np.float16 else transform.AS_NUMBER
-        return np.empty(0), taken, field.steps
-    every_value = np.arange(256**stored.itemsize, dtype=f"u{stored.itemsize}").view(stored)
-    with np.errstate(all="ignore"):
-        table = apply_all(first, every_value).astype(np.float32)
-    return table, transform.BY_TABLE, field.steps[len(first) :]
 
 
 def _turn(field: Field, symmetry: Symmetry) -> list[tuple[int, int, int, bool]]:

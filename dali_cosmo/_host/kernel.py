@@ -91,14 +91,22 @@ def _plan_stages(job: Any, itemsize: int) -> None:
 @helper
 def _transform(job: Any, address: int, recipe: Recipe, numbers: Array) -> bool:
     """False if it ran out of memory."""
-    for step in range(len(recipe.codes) + 1):
+    step, job.scale = 0, 1.0
+    while step <= len(recipe.codes):
         job.num_steps, job.only_sums = step, step < len(recipe.codes)
-        if not job.only_sums or recipe.codes[step] == BY_MEAN:
-            if not call(recipe.transform, (address,)):
-                return False
+        is_wanted = not job.only_sums or recipe.codes[step] == BY_MEAN
+        if is_wanted and not call(recipe.transform, (address,)):
+            return False
+        if is_wanted and job.only_sums:
+            if not np.isfinite(job.total) and job.scale == 1:
+                job.scale = 2.0**-64  # float64 values whose sum overflows: add them up again
+                continue
             cells = job.shape[C] * job.shape[Q] * job.shape[P] * job.shape[R]
-            for channel in range(numbers.shape[2] * job.only_sums):
-                numbers[step, 1, channel] = cells / job.total
+            half = 2.0 ** np.rint(-np.log2(abs(job.total)) / 2)
+            for channel in range(numbers.shape[2]):
+                numbers[step, 0, channel] = half
+                numbers[step, 1, channel] = cells * job.scale / (job.total * half)
+        step, job.scale = step + 1, 1.0
     return True
 
 

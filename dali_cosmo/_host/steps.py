@@ -11,7 +11,7 @@ from dali_cosmo._spec.steps import Affine, Asinh, DivideByMean, Log, Log1p, Step
 _AFFINE, BY_MEAN, _LOG, _LOG1P, _ASINH, _YEO_JOHNSON = range(6)
 CODES: dict[type[Step], int] = {
     Affine: _AFFINE,
-    DivideByMean: BY_MEAN,  # run as an `Affine`, once its gain has been measured
+    DivideByMean: BY_MEAN,  # two factors, since one could overflow; measured for each sample
     Log: _LOG,
     Log1p: _LOG1P,
     Asinh: _ASINH,
@@ -33,11 +33,14 @@ def run_on_row(row: Array, count: int, period: int, code: int, numbers: Array, s
     else:
         for first in range(0, count, period):
             x = pointer(start_of(row) + first * row.itemsize, row)
-            if code <= BY_MEAN:
+            if code == _AFFINE:
                 for i in range(period):
                     x[i] = (x[i] - numbers[step, 0, i]) * numbers[step, 1, i] + numbers[step, 2, i]
-                continue
-            for i in range(period):
-                upper, lower = numbers[step, 0, i], numbers[step, 1, i]
-                power = upper if x[i] >= 0 else lower
-                x[i] = np.copysign(floats.expm1(power * floats.log1p(abs(x[i]))) / power, x[i])
+            elif code == BY_MEAN:
+                for i in range(period):
+                    x[i] = x[i] * numbers[step, 0, i] * numbers[step, 1, i]
+            else:
+                for i in range(period):
+                    upper, lower = numbers[step, 0, i], numbers[step, 1, i]
+                    power = upper if x[i] >= 0 else lower
+                    x[i] = np.copysign(floats.expm1(power * floats.log1p(abs(x[i]))) / power, x[i])

@@ -46,7 +46,8 @@ JOB = np.dtype(
         *((name, np.int64) for name in ("extent_p", "extent_r", "stride_c", "stride_p")),
         *((name, np.int64) for name in ("stride_r", "staging", "pitch", "staged", "width")),
         *((name, np.int64) for name in ("runs_along_r", "runs_hold_channels", "only_sums")),
-        ("total", np.float64),  # of what would be written, with `only_sums`
+        # With `only_sums`: the sum of what would be written, each value times `scale`.
+        *((name, np.float64) for name in ("total", "scale")),
     ]
 )
 _JOB = np.zeros(0, JOB)
@@ -162,12 +163,13 @@ def _finished(row: Array, count: int, narrow: Array, as_float16: bool | None) ->
 
 
 @helper
-def _total(row: Array, count: int) -> float:
+def _total(row: Array, count: int, scale: float) -> float:
     a = b = c = d = 0.0
     for i in range(0, count - 3, 4):
-        a, b, c, d = a + row[i], b + row[i + 1], c + row[i + 2], d + row[i + 3]
+        a, b = a + row[i] * scale, b + row[i + 1] * scale
+        c, d = c + row[i + 2] * scale, d + row[i + 3] * scale
     for i in range(count & ~3, count):
-        a += row[i]
+        a += row[i] * scale
     return a + b + c + d
 
 
@@ -245,7 +247,7 @@ def transform_for(stored: str, taken: int, work: str, delivered: str, has_steps:
                                 for n in range(job.num_steps):
                                     run_on_row(row, lines * count, count, codes[n], spread, n)
                             if job.only_sums:
-                                job.total += _total(row, lines * count)
+                                job.total += _total(row, lines * count, job.scale)
                                 continue
                             done = _finished(row, lines * count, narrow, as_float16)
                             out, run = corner + c * to_strides[C], count * narrow.itemsize

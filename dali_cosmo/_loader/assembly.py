@@ -6,29 +6,36 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dali_cosmo import _machine
-from dali_cosmo._arrays import Array, Slot
+from nvidia.dali import Pipeline
+
+from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog, build_catalog
-from dali_cosmo._errors import SpecError, in_units, log, suggest, warn
+from dali_cosmo._catalog.field import Field
+from dali_cosmo._errors import SpecError, log, suggest, warn
 from dali_cosmo._formats import libhdf5
-from dali_cosmo._graph import cuda, gpu_limits
+from dali_cosmo._graph import cuda
 from dali_cosmo._graph.graph import Graph
 from dali_cosmo._graph.operators import OperatorField
 from dali_cosmo._graph.records import RECORDS, Records
+from dali_cosmo._graph.source import NextArrays
+from dali_cosmo._graph.users_transform import Chooser, UsersTransform
 from dali_cosmo._host.fused import FusedField
-from dali_cosmo._loader import ranks
+from dali_cosmo._loader import devices, node, ranks
 from dali_cosmo._loader.buffers import Buffers
 from dali_cosmo._loader.contents import Contents, output_slots
 from dali_cosmo._loader.feed import Feed, Stream
-from dali_cosmo._loader.options import Options, choose_gpu
+from dali_cosmo._loader.footprint import batch_bytes, require_host_memory
+from dali_cosmo._loader.options import Names, Options, flattened
 from dali_cosmo._loader.workers import Workers
+from dali_cosmo._plan import streams
 from dali_cosmo._plan.plan import Cursor, EvaluationPlan, Plan, Span, TrainingPlan
 from dali_cosmo._read.open_files import forget_changed_files
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.windows import Windows
+from dali_cosmo._spec.schema import RESERVED
 from dali_cosmo._spec.spec import SpecLike, schema_of
 from dali_cosmo._spec.validation import validate
 
@@ -57,16 +64,18 @@ def make_plan(catalog: Catalog, options: Options, shard_id: int, num_shards: int
     )
 
 
-def choose_engine(catalog: Catalog, options: Options, gpu: int | None) -> str:
-    if gpu is None or options.engine == "fused":
-        return options.engine or "fused"
-    for field in catalog.fields.values():
-        if obstacle := gpu_limits.obstacle(field, options.batch_size):
-            if options.engine:
-                raise SpecError(f"engine: on a GPU, DALI's {obstacle}. Use 'fused'.")
-            log.warning("Transforming on the CPU, since on a GPU DALI's %s.", obstacle)
-            return "fused"
-    return "dali"
+def operators_for(
+    fields: Sequence[Field], options: Options, is_on_gpu: bool
+) -> dict[str, OperatorField]:
+    """Those of the fields that DALI can take."""
+    operators = {}
+    for field in fields:
+        each = OperatorField(field if options.is_training else field.unturned())
+        if obstacle := each.obstacle(options.batch_size, is_on_gpu):
+            log.warning("The fused engine takes %s, since DALI's %s.", field.name, obstacle)
+        else:
+            operators[field.name] = each
+    return operators
 
 
 class Assembly:
@@ -77,28 +86,35 @@ class Assembly:
         spec: SpecLike,
         batch_size: int,
         keywords: Mapping[str, Any],
-        default_outputs: Callable[[list[str]], list[str]] = list,
+        default_outputs: Chooser = list,
         as_records: bool = False,
         visible_gpus: int | None = None,
+        usable_gpus: Sequence[int] | None = None,
     ) -> None:
         self.options = options = validate(Options, {"batch_size": batch_size, **keywords})
         self.rank = rank = ranks.detect(options.shard_id, options.num_shards)
-        self.gpu = gpu = choose_gpu(options.device, rank, visible_gpus)
-        self.threads = options.threads or ranks.default_threads(rank)
+        if options.device == "cpu" or visible_gpus is None:
+            visible_gpus = 0 if options.device == "cpu" else cuda.gpu_count()
+        place = node.place_of(rank, visible_gpus)
+        if usable_gpus is None:
+            usable_gpus = devices.left_by_torch(place.local_id, visible_gpus)
+        self.gpu = gpu = devices.choose_gpu(
+            options.device, place.local_id, visible_gpus, usable_gpus
+        )
+        self.threads = options.threads or node.default_threads(place)
         forget_changed_files()
         self.catalog = catalog = build_catalog(schema_of(spec), options.split, rank.shard_id == 0)
-        self.engine = choose_engine(catalog, options, gpu)
-        self.needs_dali = self.engine == "dali" or gpu is not None
+        self.engine = options.engine or ("fused" if gpu is None else "dali")
+        self.needs_dali = self.engine == "dali" or gpu is not None or bool(options.transform)
         self.plan = make_plan(catalog, options, rank.shard_id, rank.num_shards)
-        self.outputs = self._check_outputs(
-            options.outputs or default_outputs([*catalog.fields, *catalog.labels])
-        )
+        self._transform = options.transform and UsersTransform(options.transform, catalog, gpu)
+        inputs = self._choose_outputs(default_outputs, as_records)
         self.warn_of_unmarked_rows(position=0)
         cleanup = contextlib.ExitStack()
         self.close = weakref.finalize(self, _clean_up, cleanup, os.getpid())
         self.on_close = cleanup.callback
         try:
-            self._start(as_records)
+            self._start(inputs, as_records)
         except BaseException:
             self.close()
             raise
@@ -111,6 +127,12 @@ class Assembly:
     def stream(self, cursors: Iterator[Cursor]) -> Stream:
         return Stream(self.feed, cursors, self.options.prefetch)
 
+    def pipeline(self, next_arrays: NextArrays, start: Cursor) -> Pipeline:
+        """Only the user's own operators draw from its seed."""
+        options = self.options
+        seed = streams.key("transform", options.seed, options.split, self.rank.shard_id, *start)
+        return self.graph.with_callback(next_arrays, int(seed) >> 1)
+
     def warn_of_unmarked_rows(self, position: int) -> None:
         padding, names = self.plan.padding_from(position), [slot.name for slot in self.outputs]
         if "valid" not in names and (padding or self.options.skip_errors):
@@ -120,28 +142,52 @@ class Assembly:
                 "among the outputs. Add it to `outputs`, and mask with it."
             )
 
-    def _start(self, as_records: bool) -> None:
+    def _choose_outputs(self, default: Chooser, as_records: bool) -> list[str]:
+        """Sets `nesting` and `outputs`, and gives the names that the feed must supply."""
+
+        def choose(offered: list[str]) -> list[str]:
+            self.nesting: Names = self.options.outputs or default(offered)
+            for name in (names := flattened(self.nesting)):
+                if name not in (known := [*offered, *RESERVED]):
+                    raise SpecError(f"outputs: there is no {name!r}. {suggest(name, known)}")
+            return names
+
+        slots = output_slots(self.catalog)
+        if self._transform:
+            inputs, results = self._transform.try_out(self.options.batch_size, choose, as_records)
+            inputs += [name for name in flattened(self.nesting) if name in RESERVED]
+            slots |= results
+        else:
+            inputs = choose([*self.catalog.fields, *self.catalog.labels])
+        self.outputs = [slots[name] for name in flattened(self.nesting)]
+        return inputs
+
+    def _start(self, inputs: list[str], as_records: bool) -> None:
         options, catalog, gpu = self.options, self.catalog, self.gpu
         reader = Reader(catalog.arrays, self.threads, options.cache, options.mmap)
         workers = Workers(reader.workers)
         self.on_close(_stop, workers, reader)
         names = [slot.name for slot in self.outputs]
-        fields = [catalog.fields[name] for name in names if name in catalog.fields]
-        operators = {f.name: OperatorField(f) for f in fields if self.engine == "dali"}
+        fields = [catalog.fields[name] for name in inputs if name in catalog.fields]
+        operators = operators_for(fields, options, gpu is not None) if self.engine == "dali" else {}
         windows = [
             Windows(operators[field.name].copied, catalog, reader, options.batch_size)
-            if operators
+            if field.name in operators
             else FusedField(field, catalog, reader, options.batch_size)
             for field in fields
         ]
-        contents = Contents(catalog, self.outputs, windows, operators)
+        contents = Contents(catalog, inputs, windows, operators)
         dali_threads = self.threads if gpu is None else _DALI_THREADS_ON_GPU
-        self.graph = Graph(contents.slots, operators, names, options.batch_size, gpu, dali_threads)
-        self.host_bytes = self._require_memory(contents)
-        self.records = Records(contents.slots)
+        self.graph = Graph(
+            contents.slots, operators, self._transform, names, options.batch_size, gpu, dali_threads
+        )
         as_records &= self.needs_dali
-        # TensorFlow copies to the GPU itself, through pinned memory of its own.
-        pin = None if gpu is None or as_records else functools.partial(cuda.pinned_bytes, gpu)
+        # Batches that DALI holds beyond the delivered one. TensorFlow has one more in transfer.
+        self.lead = self.graph.depth + (as_records and gpu is not None)
+        self.host_bytes = self._host_bytes(contents)
+        require_host_memory(self.host_bytes, self.outputs, options)
+        self.records = Records(contents.slots)
+        pin = None if gpu is None else functools.partial(cuda.pinned_bytes, gpu)
         slots = [self.records.slot] if as_records else contents.slots
         buffers = Buffers(slots, options.batch_size, options.prefetch + _SPARE_BATCHES, pin)
         self.on_close(buffers.close)
@@ -150,29 +196,14 @@ class Assembly:
         self.on_close(self.feed.close)
         self.feed.compile()
 
-    def _check_outputs(self, names: list[str]) -> list[Slot]:
-        known = output_slots(self.catalog)
-        for name in names:
-            if name not in known:
-                raise SpecError(f"outputs: there is no {name!r}. {suggest(name, known)}")
-        return [known[name] for name in names]
-
-    def _require_memory(self, contents: Contents) -> int:
-        options = self.options
-        delivered = options.batch_size * sum(slot.nbytes for slot in self.outputs)
-        filled = options.batch_size * sum(slot.nbytes for slot in contents.slots)
-        needed = (options.prefetch + self.graph.depth) * filled
+    def _host_bytes(self, contents: Contents) -> int:
+        batch_size, prefetch = self.options.batch_size, self.options.prefetch
+        needed = (prefetch + self.lead) * batch_bytes(contents.slots, batch_size)
         if self.gpu is None:
-            needed += (_DELIVERED_BATCHES if self.needs_dali else 1) * delivered
-        if self.engine == "fused":
-            rows = (options.prefetch + 1) * options.batch_size
-            needed += min(self.threads, rows) * contents.bytes_per_row
-        if needed > (available := _machine.available_memory()):
-            raise SpecError(
-                f"batch_size: {options.batch_size} samples take {in_units(delivered)}, and with "
-                f"prefetch={options.prefetch} the loader needs {in_units(needed)} of memory, but "
-                f"{in_units(available)} is available. Lower `batch_size` or `prefetch`, or `crop`."
-            )
+            delivered = _DELIVERED_BATCHES if self.needs_dali else 1
+            needed += delivered * batch_bytes(self.outputs, batch_size)
+        if len(self.graph.operators) < len(contents.fields):
+            needed += min(self.threads, (prefetch + 1) * batch_size) * contents.bytes_per_row
         return needed
 
 

@@ -32,13 +32,14 @@ class Contents:
     def __init__(
         self,
         catalog: Catalog,
-        outputs: Sequence[Slot],
+        names: Sequence[str],
         fields: Sequence[Windows],
         operators: Mapping[str, OperatorField],
     ) -> None:
         self.catalog, self.fields, self._operators = catalog, fields, operators.values()
         self.bytes_per_row = sum(each.field.window_bytes for each in fields)
-        small = [slot for slot in outputs if slot.name not in catalog.fields]
+        known = output_slots(catalog)
+        small = [known[name] for name in names if name not in catalog.fields]
         self.slots = [Slot(each.field.name, each.shape, each.dtype) for each in fields]
         self.slots += [*small, *(slot for each in self._operators for slot in each.slots)]
         starts, steps = integers([(a.cells.start, a.cells.step) for a in catalog.geometry.axes]).T

@@ -2,17 +2,18 @@
 
 import os
 import re
-from collections.abc import Sequence
-from typing import Annotated, Literal, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
 import pydantic
 
-from dali_cosmo._errors import SpecError
-from dali_cosmo._graph import cuda
-from dali_cosmo._loader.ranks import Rank
+from dali_cosmo._errors import brief
+from dali_cosmo._graph.users_transform import Function
 from dali_cosmo._plan.plan import Shuffle
 from dali_cosmo._spec import values
 from dali_cosmo._spec.validation import Model
+
+Names: TypeAlias = Sequence["str | Names"]
 
 
 class Keywords(TypedDict, total=False):
@@ -21,7 +22,8 @@ class Keywords(TypedDict, total=False):
     split: str
     train: bool | None
     seed: int
-    outputs: Sequence[str] | None
+    outputs: Names | None
+    transform: Function | None
     shard_id: int | None
     num_shards: int | None
     device: str | None
@@ -32,6 +34,30 @@ class Keywords(TypedDict, total=False):
     cache: str | os.PathLike[str] | None
     mmap: bool | None
     skip_errors: int
+
+
+def flattened(names: Names) -> list[str]:
+    return [
+        each for name in names for each in ([name] if isinstance(name, str) else flattened(name))
+    ]
+
+
+def nested(names: Names, values: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The values, in tuples that nest as the names do."""
+    return tuple(values[name] if isinstance(name, str) else nested(name, values) for name in names)
+
+
+def _outputs(value: object) -> Names:
+    def check(part: object) -> None:
+        if not part or not isinstance(part, str | list):
+            raise ValueError(f"{brief(part)} is neither a name nor a list of names. Give one.")
+        for inner in part if isinstance(part, list) else ():
+            check(inner)
+
+    check(names := values.listed(value))
+    if len(set(flat := flattened(names))) < len(flat):
+        raise ValueError(f"{max(flat, key=flat.count)!r} stands twice. Keep one.")
+    return list(names)
 
 
 def _device(value: object) -> str:
@@ -52,7 +78,8 @@ class Options(Model):
     split: str = "train"
     train: pydantic.StrictBool | None = None
     seed: pydantic.StrictInt = 0
-    outputs: Annotated[list[str], values.NotEmpty, values.Listed, values.Distinct] | None = None
+    outputs: Annotated[list[Any], pydantic.BeforeValidator(_outputs)] | None = None
+    transform: Function | None = None
     shard_id: values.Index | None = None
     num_shards: values.Count | None = None
     device: Annotated[str, pydantic.BeforeValidator(_device)] | None = None
@@ -69,21 +96,3 @@ class Options(Model):
     @property
     def is_training(self) -> bool:
         return self.split == "train" if self.train is None else self.train
-
-
-def choose_gpu(device: str | None, rank: Rank, visible: int | None = None) -> int | None:
-    """The GPU's number, or None for the CPU."""
-    if device == "cpu":
-        return None
-    visible = cuda.gpu_count() if visible is None else visible
-    if device is None and not visible:
-        return None
-    number = (device or "").partition(":")[2]
-    gpu = int(number) if number else (rank.local_id or 0) if visible > 1 else 0
-    if gpu >= visible:
-        asked = f"{device!r} asks for" if number or not visible else f"local rank {gpu} needs"
-        raise SpecError(
-            f"device: {asked} GPU {gpu}, but {visible} are visible. Check the driver and "
-            "CUDA_VISIBLE_DEVICES, or pass device='cpu'."
-        )
-    return gpu

@@ -37,4 +37,4 @@ def pipeline(spec: SpecLike, batch_size: int, **options: "Unpack[Keywords]") -> 
     Each full pass is one epoch. Use it as `DALIGenericIterator(pipe, names, auto_reset=True)`.
     """
     assembly = Assembly(spec, batch_size, options)
-    return assembly.graph.with_callback(_Epochs(assembly).next_arrays)
+    return assembly.pipeline(_Epochs(assembly).next_arrays, Cursor(0, 0))

@@ -1,4 +1,4 @@
-"""Which shard this process is, and how many ranks share its node, as its launcher tells."""
+"""Which shard this process is, as its launcher tells."""
 
 import json
 import os
@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from dali_cosmo._errors import SpecError
 
-_MAX_THREADS = 32
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # from here up: the batch script, or an interactive shell
 
-ALONE = "no launcher"
+ALONE, GIVEN = "no launcher", "the arguments"
 
 
 class Rank(NamedTuple):
@@ -29,14 +28,8 @@ def detect(shard_id: int | None, num_shards: int | None) -> Rank:
             f"shard_id is {shard_id} and num_shards is {num_shards}. Give both, or neither."
         )
     if num_shards is None:
-        rank = next(_found(strict=True), Rank(0, 1, ALONE))
-    else:
-        rank = _checked(Rank(shard_id or 0, num_shards, "the arguments"))
-    # Some sources know nothing of nodes; the launcher beneath them does.
-    if rank.local_id is None or rank.local_size is None:
-        below = next((r for r in _found(strict=False) if r.local_id is not None), rank)
-        rank = rank._replace(local_id=below.local_id, local_size=below.local_size)
-    return rank
+        return next(found(strict=True), Rank(0, 1, ALONE))
+    return _checked(Rank(shard_id or 0, num_shards, GIVEN))
 
 
 def running_group() -> Rank | None:
@@ -51,27 +44,13 @@ def running_group() -> Rank | None:
     return None
 
 
-def default_threads(rank: Rank) -> int:
-    """This rank's share of the cores: those it is bound to, or its part of those it shares."""
-    own = len(os.sched_getaffinity(0))
-    if "LOCAL_WORLD_SIZE" in os.environ:  # torchrun's ranks share the cores of their parent
-        try:
-            node = len(os.sched_getaffinity(os.getppid()))
-        except OSError:
-            node = own
-    else:
-        node = _number("SLURM_CPUS_ON_NODE") or os.cpu_count() or own
-    return max(1, min(own, max(own, node) // (rank.local_size or 1), _MAX_THREADS))
-
-
-def _found(strict: bool) -> Iterator[Rank]:
+def found(strict: bool) -> Iterator[Rank]:
+    """What each launcher around this process says, the innermost first."""
     sources: list[Callable[[], Rank | None]] = [
         running_group,
         lambda: _from_variables("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
         lambda: _from_variables("Open MPI", *_named("OMPI_COMM_WORLD_")),
-        lambda: _from_variables(
-            "PMI", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"
-        ),
+        lambda: _from_variables("PMI", "PMI_RANK", "PMI_SIZE"),
         _from_slurm,
         lambda: _from_variables("LSF", *_named("JSM_NAMESPACE_")),
         _from_tf_config,
@@ -151,12 +130,12 @@ def _from_tf_config() -> Rank | None:
         config = json.loads(text or "{}")
         if not config.get("cluster"):
             return None
-        cluster, kind, number = config["cluster"], config["task"]["type"], config["task"]["index"]
+        cluster, kind, index = config["cluster"], config["task"]["type"], config["task"]["index"]
         if kind not in ("chief", "worker"):  # an evaluator reads everything itself
             return Rank(0, 1, "TF_CONFIG")
         chiefs = list(cluster.get("chief", []))
         hosts = [address.rpartition(":")[0] for address in chiefs + list(cluster.get("worker", []))]
-        rank = range(len(cluster[kind])).index(int(number)) + len(chiefs) * (kind == "worker")
+        rank = range(len(cluster[kind])).index(int(index)) + len(chiefs) * (kind == "worker")
     except (ValueError, LookupError, TypeError, AttributeError):
         raise SpecError(
             f"TF_CONFIG is {text!r:.300}. It needs a `cluster`, and a `task` with a `type` and an "

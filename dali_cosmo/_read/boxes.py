@@ -48,10 +48,10 @@ def boxes(field: Field, catalog: Catalog, draws: Draws) -> Reads:
     by_run["start"][..., place["n"]] = catalog.row[draws.index]
     for name, cell in field.geometry.dropped.items():
         reads["start"][:, place[name]] = cell
-    arrays = field.arrays[catalog.group[draws.index]]
+    datasets, first_channels = field.run_sources[draws.symmetry].T
+    by_run["array"] = by_run["holder"] = field.arrays[catalog.group[draws.index], datasets]
+    by_run["start"][..., place["c"]] = first_channels
     for own, run in zip(by_run, field.runs, strict=True):
-        own["array"] = own["holder"] = arrays[:, run.dataset]
-        own["start"][:, place["c"]] = run.channels.start
         own["count"][:, place["c"]] = len(run.channels)
         own["corner"][:, place["c"]] = run.place
     for axis, corner in zip(field.geometry.axes, draws.corner.T, strict=True):

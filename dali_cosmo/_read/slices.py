@@ -48,9 +48,10 @@ class Slicer:
         self._is_filtered = any(holder.filters for holder in holders)
         self.needs_python = any(reader.needs_python(h, field.window_dtype) for h in holders)
         self._is_whole = is_turned and field.divides_by_mean
-        self._shape = np.ones(RANK, np.int64)
-        self._shape[[place[axis] for axis in field.window_axes]] = field.window_shape
-        self.window_strides = integers(c_strides(self._shape.tolist(), field.window_dtype.itemsize))
+        self._shape, self.window_strides = np.ones(RANK, np.int64), np.zeros(RANK, np.int64)
+        own = [place[axis] for axis in field.window_axes]
+        self._shape[own] = field.window_shape
+        self.window_strides[own] = c_strides(field.window_shape, field.window_dtype.itemsize)
         self._spatial_strides = self.window_strides * (np.arange(RANK) != place["c"])
 
         chunks = integers([_chunks_of(array) for array in arrays]).reshape(
@@ -62,7 +63,9 @@ class Slicer:
         self._is_chunked = any(holder.chunks for holder in holders)
         self._tile_bytes = _MAPPED_TILE_BYTES if reader.is_mapped else _UNMAPPED_TILE_BYTES
         is_in_one_piece = reader.is_mapped and not self._is_chunked and len(field.runs) == 1
-        is_bounded = not is_in_one_piece and (is_turned or self._is_filtered)
+        # Interleaved channels that are copied one by one pass over the same bytes again.
+        is_reread = field.stored_axes.endswith("c") and len(field.runs) > 1
+        is_bounded = not is_in_one_piece and (is_turned or self._is_filtered or is_reread)
         # h5py would open such a dataset's other files, and decode their chunks, for every tile.
         is_opaque = any(h.route.name == "h5py" and not h.is_self_contained for h in holders)
         cuts = () if self._is_whole or is_opaque else self._cuts(chunks, batch_size, is_bounded)

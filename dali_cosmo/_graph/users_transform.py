@@ -1,0 +1,117 @@
+"""`transform=`: the user's own operators, between normalising and the hand-over."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+from nvidia.dali import Pipeline, fn, types
+from nvidia.dali.data_node import DataNode
+
+from dali_cosmo._arrays import Array, Slot
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._errors import SpecError, brief
+from dali_cosmo._spec.schema import RESERVED, Dtype
+
+Function = Callable[[dict[str, Any]], Mapping[str, Any]]
+Chooser = Callable[[list[str]], list[str]]  # the outputs, from the names that are on offer
+
+_DELIVERABLE = (*get_args(Dtype), "bool")
+_TRIAL_ROWS = 2
+
+
+class Trial(NamedTuple):
+    needed: list[str]  # the fields and labels that the chosen outputs depend on
+    slots: dict[str, Slot]
+
+
+def _dali_layout(layout: str) -> str:
+    space = layout.replace("c", "")
+    return layout.translate(str.maketrans(space + "c", "DHW"[-len(space) :] + "C"))
+
+
+class UsersTransform:
+    def __init__(self, function: Function, catalog: Catalog, gpu: int | None) -> None:
+        self._function, self._catalog, self._gpu = function, catalog, gpu
+
+    def __call__(self, nodes: Mapping[str, Any]) -> dict[str, Any]:
+        given = {  # what is not needed is not read; DALI drops its placeholder
+            name: nodes[name] if name in nodes else self._on_device(fn.external_source(name=name))
+            for name in (*self._catalog.fields, *self._catalog.labels)
+        }
+        for name, field in self._catalog.fields.items():
+            given[name] = fn.reshape(given[name], layout=_dali_layout(field.layout))
+        results = self._function(given)
+        if not isinstance(results, Mapping) or not results:
+            raise SpecError(f"transform: returned {brief(results)}. Return a dict of DALI nodes.")
+        for name, node in results.items():
+            if not isinstance(name, str) or name in RESERVED:
+                raise SpecError(
+                    f"transform: returned the key {name!r}. Use names other than "
+                    f"{', '.join(RESERVED)}."
+                )
+            if not isinstance(node, DataNode):
+                raise SpecError(
+                    f"transform: {name!r} is {brief(node)}, not a DALI node. Make it with the "
+                    "operators in nvidia.dali.fn."
+                )
+        return {name: self._on_device(node) for name, node in results.items()}
+
+    def try_out(self, batch_size: int, choose: Chooser, must_serialize: bool) -> Trial:
+        """Run it on fields of ones and the first samples' labels, which reads no file."""
+        catalog, rows = self._catalog, np.arange(min(batch_size, _TRIAL_ROWS))
+        needed: list[str] = []
+
+        def example(name: str) -> Array:
+            needed.append(name)
+            if field := catalog.fields.get(name):
+                return np.ones((len(rows), *field.shape), field.dtype)
+            return np.asarray(catalog.labels[name].values[rows % len(catalog)])
+
+        def source(name: str) -> Any:
+            return self._on_device(fn.external_source(lambda: example(name)))
+
+        names = [*catalog.fields, *catalog.labels]
+        with Pipeline(batch_size, 1, self._gpu, prefetch_queue_depth=1) as pipeline:
+            results = self({name: source(name) for name in names})
+            wanted = [name for name in choose(list(results)) if name in results]
+            pipeline.set_outputs(*(results[name] for name in wanted))
+        if not wanted:
+            return Trial([], {})
+        try:
+            pipeline.build()
+            if must_serialize:
+                _require_serializable(pipeline)
+            slots = dict(zip(wanted, map(_slot, wanted, pipeline.run()), strict=True))
+        finally:
+            pipeline._shutdown()
+        if not needed:
+            raise SpecError("transform: its outputs use no field or label. Return one of them too.")
+        return Trial([name for name in names if name in needed], slots)
+
+    def _on_device(self, node: Any) -> Any:
+        return node if self._gpu is None else node.gpu()
+
+
+def _require_serializable(pipeline: Pipeline) -> None:
+    try:
+        pipeline.serialize()
+    except RuntimeError as error:
+        raise SpecError(
+            "transform: TensorFlow's plugin cannot run an operator that calls Python, such as "
+            "fn.python_function. Use DALI's own operators."
+        ) from error
+
+
+def _slot(name: str, samples: Any) -> Slot:
+    dtype, shapes = np.dtype(types.to_numpy_type(samples.dtype)), sorted(set(samples.shape()))
+    if dtype.name not in _DELIVERABLE:
+        raise SpecError(
+            f"transform: {name!r} is {dtype}, which cannot be delivered. Use fn.cast to make it "
+            f"one of {', '.join(_DELIVERABLE)}."
+        )
+    if shapes[1:]:
+        raise SpecError(
+            f"transform: {name!r} has samples of shape {shapes[0]} and {shapes[1]} in one batch. "
+            "Crop or pad them to one shape."
+        )
+    return Slot(name, tuple(shapes[0]), dtype)

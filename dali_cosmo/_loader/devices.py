@@ -1,0 +1,46 @@
+"""Which GPU a loader uses."""
+
+import sys
+from collections.abc import Sequence
+
+from dali_cosmo._errors import SpecError
+from dali_cosmo._graph import cuda
+
+
+def choose_gpu(
+    device: str | None, local_id: int, visible: int, usable: Sequence[int]
+) -> int | None:
+    """The GPU's number, or None for the CPU. `usable` are those that the program has left us."""
+    if device == "cpu" or (device is None and not usable):
+        return None
+    if number := (device or "").partition(":")[2]:
+        if int(number) < visible:
+            return int(number)
+        asked = f"{device!r} asks for GPU {number}"
+    elif len(usable) == 1:
+        return usable[0]
+    elif local_id < len(usable):
+        return usable[local_id]
+    else:
+        asked = (
+            f"local rank {local_id} needs GPU {local_id}"
+            if usable
+            else f"{device!r} asks for GPU 0"
+        )
+        visible = len(usable)
+    raise SpecError(
+        f"device: {asked}, but {visible} are visible. Check the driver and CUDA_VISIBLE_DEVICES, "
+        "or pass device='cpu'."
+    )
+
+
+def left_by_torch(local_id: int, visible: int) -> Sequence[int]:
+    """The GPU that `torch.cuda.set_device` chose, or else all."""
+    torch = sys.modules.get("torch")
+    if visible > 1 and torch and torch.cuda.is_initialized():
+        current = int(torch.cuda.current_device())
+        # GPU 0 is also current where none was chosen. Then it is unused, or the rank's own is used.
+        is_own_used = local_id < visible and cuda.has_context(local_id)
+        if current or (cuda.has_context(0) and not is_own_used):
+            return [current]
+    return range(visible)

@@ -1,0 +1,33 @@
+"""How much memory a loader takes, on the host and on its GPU."""
+
+from collections.abc import Iterable, Sequence
+
+from dali_cosmo import _machine
+from dali_cosmo._arrays import Slot
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._errors import SpecError, in_units
+from dali_cosmo._graph.graph import GPU_DEPTH
+from dali_cosmo._graph.operators import OperatorField
+from dali_cosmo._loader.options import Options
+
+
+def require_host_memory(needed: int, outputs: Sequence[Slot], options: Options) -> None:
+    if needed > (available := _machine.available_memory()):
+        delivered = in_units(batch_bytes(outputs, options.batch_size))
+        raise SpecError(
+            f"batch_size: {options.batch_size} samples take {delivered}, and with "
+            f"prefetch={options.prefetch} the loader needs {in_units(needed)} of memory, but "
+            f"{in_units(available)} is available. Lower `batch_size` or `prefetch`, or `crop`."
+        )
+
+
+def batch_bytes(slots: Iterable[Slot], batch_size: int) -> int:
+    return batch_size * sum(slot.nbytes for slot in slots)
+
+
+def gpu_bytes(catalog: Catalog, outputs: Sequence[Slot], batch_size: int) -> int:
+    """The most that the PyTorch loader holds on a GPU, worked out without one."""
+    fields = [OperatorField(field) for field in catalog.fields.values()]
+    working = sum(GPU_DEPTH * each.copied.window_bytes + each.working_bytes for each in fields)
+    # Beside those in the pipeline: the batch that the loop gets, and the one that it still holds.
+    return batch_size * working + (GPU_DEPTH + 2) * batch_bytes(outputs, batch_size)

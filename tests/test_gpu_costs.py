@@ -1,0 +1,116 @@
+"""What the GPU path costs, in a simulator's exact counts: traffic, launches and memory."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+from support import ALL_48, as_numpy, loader_class, python_command, run, wait_until, write
+
+from dali_cosmo import Spec
+
+pytestmark = pytest.mark.gpu
+
+CUBE = {"n": 2, "c": 4, "x": 24, "y": 24, "z": 24}
+HALF = {"layout": "cxyz", "dtype": "float16"}
+VECTOR = {"vectors": [1, 2, 3]}
+RESCALE = {"rescale": {"src": [-250, 50], "dst": [-1, 1]}}
+
+
+def standardize(mean):
+    return {"standardize": {"mean": mean, "std": 3}}
+
+
+def cubes(folder, stored, axes, field, sizes=CUBE, **keys):
+    return Spec(
+        files=write(folder / "a.h5", {"v": np.ones([sizes[axis] for axis in axes], stored)}),
+        fields={"f": {"dataset": "v", "axes": axes, **field}},
+        **{"symmetry": ALL_48, **keys},
+    )
+
+
+def cost_of_a_batch(simulator, framework, spec, batch_size, stored, **options):
+    """Traffic, in units of reading the input once and writing the output once; and launches."""
+    spec = spec.replace(epoch_size=3 * batch_size)
+    with loader_class(framework)(spec, batch_size, outputs=["f"], **options) as loader:
+        before = simulator.counts()
+        *_, last = (as_numpy(f) for [f] in loader)
+        time.sleep(1)  # the simulator then runs what DALI has queued ahead
+        used = simulator.counts() - before
+    input_bytes = last.size * np.dtype(stored).itemsize
+    batches = used["bytes_pinned_to_device"] // input_bytes
+    assert batches >= 3 and used["bytes_pageable_to_device"] < 2**19 + batches * 2**14  # a table
+    traffic = used["bytes_touched_by_kernels"] / batches / (input_bytes + last.nbytes)
+    return traffic, used["launches"] / batches
+
+
+@pytest.mark.parametrize(
+    "stored, axes, field, keys, most",
+    [
+        ("u2", "nxyzc", {"normalize": ["log1p"]}, {}, 1.7),
+        ("u2", "nxyzc", {"normalize": ["log1p", standardize(2)], **HALF}, {}, 3.05),
+        ("u2", "nxyzc", {"normalize": ["log1p", standardize([1, 2, 3, 4])], **HALF}, {}, 4.05),
+        ("f4", "ncxyz", VECTOR, {"crop": 16}, 2.05),
+        ("f4", "nxyzc", {**VECTOR, "layout": "cxyz"}, {"crop": 16}, 2.05),
+        ("f4", "nxyz", {"normalize": RESCALE}, {"symmetry": {"flip": "xy", "permute": "xy"}}, 2.05),
+        ("f4", "ncxyz", {"normalize": ["log1p"]}, {}, 8.05),
+        ("f4", "ncxyz", {"normalize": [{"yeo_johnson": 0.5}]}, {}, 19.4),
+    ],
+)
+def test_traffic(simulator, tmp_path, stored, axes, field, keys, most):
+    spec = cubes(tmp_path, stored, axes, field, **keys)
+    traffic, launches = cost_of_a_batch(simulator, "torch", spec, 8, stored)
+    assert 1 <= traffic <= most and launches <= 24
+
+
+def test_evaluation_needs_no_pass_for_symmetries(simulator, tmp_path):
+    spec = cubes(tmp_path, "u2", "nxyzc", {"normalize": ["log1p"]}, {**CUBE, "n": 24})
+    assert cost_of_a_batch(simulator, "torch", spec, 8, "u2", train=False)[1] == 1
+
+
+def test_launches_do_not_grow_with_the_batch(simulator, tmp_path, framework):
+    field = {**VECTOR, "normalize": [standardize(1), "asinh", {"scale": 2}], **HALF}
+    spec = cubes(tmp_path, "f4", "nxyzc", field, crop=8)
+    few, many = (cost_of_a_batch(simulator, framework, spec, size, "f4")[1] for size in (4, 256))
+    assert few == many <= 24
+
+
+def test_tensorflow_sends_from_pinned_memory_and_reads_three_batches_ahead(simulator, tmp_path):
+    spec = cubes(tmp_path, "f4", "ncxyz", {}, epoch_size=400)
+    batch_bytes, before = 4 * 4 * 4 * 24**3, simulator.counts()
+
+    def sent():
+        return (simulator.counts() - before)["bytes_pinned_to_device"] // batch_bytes
+
+    with loader_class("tensorflow")(spec, 4, outputs=["f"]) as loader:
+        for step, _ in zip(range(1, 41), loader.dataset(), strict=False):
+            if step % 10 == 0:
+                wait_until(lambda step=step: sent() >= step + 3)
+                time.sleep(0.5)
+                assert (sent(), loader.stats()["batches"]) == (step + 3, step)
+    assert (simulator.counts() - before)["bytes_pageable_to_device"] < batch_bytes
+
+
+@pytest.mark.parametrize(
+    "stored, field",
+    [
+        ("u2", {"normalize": ["log1p"]}),
+        ("u2", {"normalize": ["log1p", standardize([1, 2, 3, 4])], **HALF}),
+        ("f4", {"normalize": ["log1p"]}),
+        ("f4", {"normalize": [{"yeo_johnson": 0.5}]}),
+    ],
+)
+def test_check_gives_the_peak_of_device_memory(simulator, tmp_path, stored, field):
+    cubes(tmp_path, stored, "nxyzc", field, epoch_size=128).save(path := tmp_path / "spec.yaml")
+    program = """
+        import sys, gpu_sim
+        from dali_cosmo.torch import Loader
+        for batch in Loader(sys.argv[1], 16):
+            pass
+        print(gpu_sim.counts()["device_memory_peak"])
+    """
+    # DALI's pool would grow in steps of 64 MiB.
+    peak = int(run(python_command(program, path), DALI_USE_DEVICE_MEM_POOL="0").stdout)
+    check = python_command("from dali_cosmo._cli.app import main; main()", "check", path, "--json")
+    told = json.loads(run([*check, "--batch-size", 16]).stdout)["splits"]["train"]["gpu_bytes"]
+    assert told / 2 <= peak <= told
