@@ -104,11 +104,18 @@ class Field:
         if not self.turns_channels:
             return np.tile(sources, (len(self.geometry.symmetries), 1, 1))
         places = integers([run.place for run in self.runs])
-        return np.asarray(sources[places.searchsorted(self._turned_picks[:, places])])
+        return np.asarray(sources[places.searchsorted(self.turned_picks[:, places])])
 
     @property
-    def _turned_picks(self) -> Array:
+    def turned_picks(self) -> Array:
+        """`picks` for each symmetry."""
         return integers([self.turned_channels(each)[0] for each in self.geometry.symmetries])
+
+    @property
+    def sorts_interleaved_channels(self) -> bool:
+        """Whether some that lie side by side in each stored cell are left out or change places."""
+        is_interleaved = self.stored_axes.endswith("c")
+        return is_interleaved and len(self.with_channels_as_delivered().runs) > len(self.runs)
 
     def tabulated(self) -> tuple[Array | None, Sequence[Step]]:
         """For 8- and 16-bit values, the first steps as a table by their bits; the other steps."""
@@ -142,7 +149,7 @@ class Field:
     def with_channels_as_delivered(self) -> "Field":
         """The same field, with a window of just the delivered channels, as first or last axis."""
         stored = [(run.dataset, channel) for run in self.runs for channel in run.channels]
-        moves = (self._turned_picks != self.picks).any(0)
+        moves = (self.turned_picks != self.picks).any(0)
         runs: list[ChannelRun] = []
         for place, pick in enumerate(self.picks):
             dataset, channel = stored[pick]

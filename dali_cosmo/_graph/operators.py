@@ -27,15 +27,17 @@ _ARITHMETIC_TILE = 65_536
 class OperatorField:
     """Beside the window, each sample brings the few numbers that steer the operators."""
 
-    def __init__(self, field: Field) -> None:
-        self.field = field = field.with_channels_as_delivered()
+    def __init__(self, stored: Field) -> None:
+        self.field = field = stored.with_channels_as_delivered()
         geometry = field.geometry
         self._row_axis = geometry.names.index(field.window_space[-1])
         row = geometry.axes[self._row_axis]
         # Where the crop holds most of each stored row, whole rows are read: they copy in long runs.
         is_most = _WHOLE_ROWS_FROM * len(row.cells) <= row.crop < len(row.cells)
         self._is_widened = is_most and row.cells.step == 1 and not row.is_periodic
-        self.copied = field.cropped({row.name: len(row.cells)}) if self._is_widened else field
+        # The field as the feed reads it, and as that hands it over.
+        self.read = stored.cropped({row.name: len(row.cells)} if self._is_widened else {})
+        self.copied = self.read.with_channels_as_delivered()
         self._space = field.layout.replace("c", "")
         self._steps, self._channels = Steps(field), _ChannelMove(field)
         self._turn, tables = None, {}

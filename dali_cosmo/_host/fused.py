@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 
 import numpy as np
 
@@ -28,6 +29,9 @@ class FusedField(Windows):
     def __init__(self, field: Field, catalog: Catalog, reader: Reader, batch_size: int) -> None:
         super().__init__(field, catalog, reader, batch_size)
         self._buffers: collections.deque[Array] = collections.deque()
+        self._recipe = self._recipe_for(field)
+
+    def _recipe_for(self, field: Field) -> Recipe:
         self._table, steps = field.tabulated()
         steps = [Affine(), *steps] if field.vectors else steps  # the first takes the signs
         stored, symmetries = field.window_dtype, field.geometry.symmetries
@@ -40,7 +44,7 @@ class FusedField(Windows):
                 numbers[:, place, which] = number
         if field.vectors:
             numbers[:, 0, 1] = signs
-        self._recipe = Recipe(
+        return Recipe(
             transform=transform.transform_for(
                 stored.name if taken == transform.AS_NUMBER else f"u{stored.itemsize}",
                 *(taken, field.work_dtype.name, field.dtype.name, bool(steps)),
@@ -70,6 +74,32 @@ class FusedField(Windows):
         places = address_of(out), out.strides[0], address_of(buffer)
         read_and_transform(work, self._recipe, draws.symmetry, *places)
         self._buffers.append(buffer)
+
+
+class SortedWindows(FusedField):
+    """Stored windows of interleaved channels, with just the delivered ones, in turned order.
+
+    A box for each channel would do the same, at a third of the speed.
+    """
+
+    def __init__(self, field: Field, catalog: Catalog, reader: Reader, batch_size: int) -> None:
+        copy = dataclasses.replace(
+            field, steps=(), layout=field.window_axes, dtype=field.window_dtype
+        )
+        super().__init__(copy, catalog, reader, batch_size)
+
+    def _recipe_for(self, field: Field) -> Recipe:
+        symmetries, itemsize = field.geometry.symmetries, field.dtype.itemsize
+        bits = f"u{itemsize}"
+        return Recipe(
+            transform=transform.transform_for(bits, transform.AS_NUMBER, bits, bits, False),
+            itemsize=itemsize,
+            table=0,
+            codes=integers([]),
+            turns=integers([_turn(field, symmetries[0])] * len(symmetries)),
+            picks=field.turned_picks,
+            numbers=np.zeros((len(symmetries), 0, 3, len(field.picks))),
+        )
 
 
 def _turn(field: Field, symmetry: Symmetry) -> list[tuple[int, int, int, bool]]:

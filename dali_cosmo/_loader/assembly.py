@@ -22,7 +22,7 @@ from dali_cosmo._graph.operators import OperatorField
 from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._graph.source import NextArrays
 from dali_cosmo._graph.users_transform import Chooser, UsersTransform
-from dali_cosmo._host.fused import FusedField
+from dali_cosmo._host.fused import FusedField, SortedWindows
 from dali_cosmo._loader import devices, node, ranks
 from dali_cosmo._loader.buffers import Buffers
 from dali_cosmo._loader.contents import Contents, output_slots
@@ -171,9 +171,7 @@ class Assembly:
         fields = [catalog.fields[name] for name in inputs if name in catalog.fields]
         operators = operators_for(fields, options, gpu is not None) if self.engine == "dali" else {}
         windows = [
-            Windows(operators[field.name].copied, catalog, reader, options.batch_size)
-            if field.name in operators
-            else FusedField(field, catalog, reader, options.batch_size)
+            _windows(field, operators.get(field.name), catalog, reader, options.batch_size)
             for field in fields
         ]
         contents = Contents(catalog, inputs, windows, operators)
@@ -205,6 +203,14 @@ class Assembly:
         if len(self.graph.operators) < len(contents.fields):
             needed += min(self.threads, (prefetch + 1) * batch_size) * contents.bytes_per_row
         return needed
+
+
+def _windows(field: Field, operators: OperatorField | None, *others: Any) -> Windows:
+    if operators is None:
+        return FusedField(field, *others)
+    if operators.read.sorts_interleaved_channels:
+        return SortedWindows(operators.read, *others)
+    return Windows(operators.copied, *others)
 
 
 def _in_records(buffers: Buffers, records: Records, rows: int) -> dict[str, Array]:

@@ -155,9 +155,6 @@ def copy_runs(to: int, to_stride: int, start: int, stride: int, count: int, size
     elif size == 4:
         for i in range(count):
             memcpy(to + i * to_stride, start + i * stride, 4)
-    elif size == 8:
-        for i in range(count):
-            memcpy(to + i * to_stride, start + i * stride, 8)
     else:
         for i in range(count):
             memcpy(to + i * to_stride, start + i * stride, size)

@@ -63,9 +63,7 @@ class Slicer:
         self._is_chunked = any(holder.chunks for holder in holders)
         self._tile_bytes = _MAPPED_TILE_BYTES if reader.is_mapped else _UNMAPPED_TILE_BYTES
         is_in_one_piece = reader.is_mapped and not self._is_chunked and len(field.runs) == 1
-        # Interleaved channels that are copied one by one pass over the same bytes again.
-        is_reread = field.stored_axes.endswith("c") and len(field.runs) > 1
-        is_bounded = not is_in_one_piece and (is_turned or self._is_filtered or is_reread)
+        is_bounded = not is_in_one_piece and (is_turned or self._is_filtered)
         # h5py would open such a dataset's other files, and decode their chunks, for every tile.
         is_opaque = any(h.route.name == "h5py" and not h.is_self_contained for h in holders)
         cuts = () if self._is_whole or is_opaque else self._cuts(chunks, batch_size, is_bounded)
