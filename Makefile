@@ -1,16 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 DEMO_DATA := pipelines/cosmoflow/data
 
-.PHONY: demo test lint test-newest-h5py fuzz bench gpu clean
+.PHONY: demo test lint test-newest-h5py test-oldest fuzz bench gpu clean
 .DELETE_ON_ERROR:
 
 demo: .venv/has-torch $(DEMO_DATA)/finished
 	$(BIN)/python pipelines/cosmoflow/train_torch.py
 
 test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest $(IN_PARALLEL)
 
 lint: .venv/has-everything
 	$(BIN)/ruff check .
@@ -22,6 +23,13 @@ lint: .venv/has-everything
 test-newest-h5py: .venv/has-everything
 	$(BIN)/pip install --upgrade --no-deps --target .venv/newest-h5py h5py
 	PYTHONPATH=$(CURDIR)/.venv/newest-h5py $(BIN)/pytest tests/hdf5
+
+# Each core dependency at the lowest version that pyproject.toml allows.
+test-oldest: .venv/has-everything
+	$(BIN)/python tests/programs/lower_bounds.py > .venv/oldest.txt
+	$(BIN)/pip install --quiet --upgrade --no-warn-conflicts --target .venv/oldest -r .venv/oldest.txt
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest $(IN_PARALLEL) -m 'not gpu' -k 'not tensorflow' \
+		tests/test_cli.py tests/test_spec.py tests/test_catalog.py tests/test_loaders.py tests/hdf5/test_codecs.py
 
 fuzz: .venv/has-everything
 	$(BIN)/python tests/fuzz/specs.py

@@ -1,8 +1,13 @@
-"""Start-up with very many files, and with very many chunks."""
+"""Start-up with very many files, ranks, groups and chunks."""
 
+import multiprocessing
 import os
+import shutil
+import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -27,6 +32,49 @@ def many_files(folder: Path) -> None:
         plain = seconds(lambda some=some: [h5py.File(path)["y"][()] for path in some])
         first, second = (seconds(lambda spec=spec: Samples(spec)) for _ in range(2))
         print(f"| {len(some):,} | {plain:.1f} | {first:.1f} | {second:.1f} |")
+    many_ranks({**spec, "files": paths[:2000]})
+
+
+def opens_at_start(spec: dict[str, Any], barrier: Any) -> int:
+    """Those of HDF5, and those of Python below the cache folder."""
+    from dali_cosmo._formats import files
+
+    opens, cache = [], os.environ["XDG_CACHE_HOME"]
+    open_file = files.open_file
+    files.open_file = lambda path: opens.append(path) or open_file(path)
+    sys.addaudithook(
+        lambda event, about: event == "open" and str(about[0]).startswith(cache) and opens.append(1)
+    )
+    barrier.wait()
+    Samples(spec)
+    return len(opens)
+
+
+def many_ranks(spec: dict[str, Any]) -> None:
+    context, opens = multiprocessing.get_context("spawn"), {}
+    for ranks in (1, 8):
+        shutil.rmtree(Path(os.environ["XDG_CACHE_HOME"], "dali_cosmo/catalogues"))
+        with context.Manager() as manager, ProcessPoolExecutor(ranks, context) as pool:
+            barrier = manager.Barrier(ranks)
+            opens[ranks] = sum(pool.map(opens_at_start, [spec] * ranks, [barrier] * ranks))
+    print(f"2,000 files: one process makes {opens[1]:,} opens, and 8 at once make {opens[8]:,}")
+
+
+def many_groups(path: Path) -> None:
+    if not path.exists():
+        with h5py.File(path, "w") as file:
+            for number in range(50_000):
+                group = file.create_group(f"run{number}")
+                group["x"], group["y"] = np.ones((4, 4), np.float32), np.ones(4, np.float32)
+                group.attrs["mass"] = 1.0
+    spec = {
+        "files": path,
+        "match": r"run(?P<id>\d+)",
+        "fields": {"x": {"dataset": "run{id}/x", "axes": "xy"}},
+        "labels": {"y": {"dataset": "run{id}/y"}, "mass": {"attribute": "run{id}/mass"}},
+    }
+    first, second = (seconds(lambda: Samples(spec)) for _ in range(2))
+    print(f"50,000 groups: catalogued in {first:.1f} s; on a second start, {second:.1f} s")
 
 
 def many_chunks(path: Path) -> None:
@@ -46,6 +94,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["XDG_CACHE_HOME"] = empty_cache
         many_files(folder / "many")
+        many_groups(folder / "groups.h5")
         many_chunks(folder / "chunks.h5")
 
 

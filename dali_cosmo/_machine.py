@@ -9,6 +9,7 @@ from pathlib import Path
 _REMOTE_FILE_SYSTEMS = (
     "9p", "beegfs", "ceph", "cifs", "dvs", "fuse", "gpfs", "lustre", "nfs", "panfs", "smb", "weka",
 )  # fmt: skip
+_RESERVE = 2 * 2**30  # left free for the job itself
 
 
 def private_folder(path: Path) -> Path:
@@ -35,6 +36,10 @@ def available_memory() -> int:
     """Bytes that this process can still take, within its batch job's or container's limit."""
     system = _counters(Path("/proc/meminfo"))["MemAvailable"] * 1024
     return min([system, *_room_in_control_groups()])
+
+
+def memory_for_caches() -> int:
+    return available_memory() - _RESERVE
 
 
 def _room_in_control_groups() -> Iterator[int]:
@@ -65,11 +70,20 @@ def _counters(path: Path) -> dict[str, int]:
     return {row[0].rstrip(":"): int(row[1]) for row in rows}
 
 
-@functools.cache
 def is_remote(device: int) -> bool:
     """Whether the file system with this `st_dev` is one on which page faults are slow."""
+    return _file_system(device).startswith(_REMOTE_FILE_SYSTEMS)
+
+
+def is_in_memory(device: int) -> bool:
+    """Whether its files count against the job's memory."""
+    return _file_system(device) in ("tmpfs", "ramfs", "devtmpfs")
+
+
+@functools.cache
+def _file_system(device: int) -> str:
     number = f"{os.major(device)}:{os.minor(device)}"
     for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
         if line.split()[2] == number:
-            return line.split(" - ", 1)[1].startswith(_REMOTE_FILE_SYSTEMS)
-    return False
+            return line.split(" - ", 1)[1].split()[0]
+    return ""

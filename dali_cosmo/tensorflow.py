@@ -5,7 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import nvidia.dali
 
@@ -16,12 +16,9 @@ from dali_cosmo._graph.records import RECORDS
 from dali_cosmo._loader import interrupts
 from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._loader.base import BaseLoader, whole_number
-from dali_cosmo._loader.options import Keywords, nested
+from dali_cosmo._loader.options import nested
 from dali_cosmo._plan.plan import Cursor
-from dali_cosmo._spec.spec import SpecLike
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from dali_cosmo._spec.spec import Spec
 
 __all__ = ["Loader"]
 
@@ -61,23 +58,22 @@ def _at_most_two(names: list[str]) -> list[str]:
 class Loader(BaseLoader):
     """Gives this shard's batches as a `tf.data.Dataset` of tuples."""
 
-    def __init__(self, spec: SpecLike, batch_size: int, **options: "Unpack[Keywords]") -> None:
+    def _assemble(self, spec: Spec, batch_size: int, options: Mapping[str, Any]) -> Assembly:
         gpus, in_use = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
-        super().__init__(
-            Assembly(
-                spec,
-                batch_size,
-                options,
-                default_outputs=_at_most_two,
-                as_records=True,
-                visible_gpus=len(gpus),
-                usable_gpus=[gpus.index(gpu) for gpu in in_use],
-            )
+        assembly = Assembly(
+            spec,
+            batch_size,
+            options,
+            default_outputs=_at_most_two,
+            as_records=True,
+            visible_gpus=len(gpus),
+            usable_gpus=[gpus.index(gpu) for gpu in in_use],
         )
         self._origin: Cursor | None = None  # where the latest iterator began
         self._is_mid_pass = False
-        interrupts.was_interrupted()  # starts to listen, which only the main thread may
-        self._assembly.feed.while_waiting = interrupts.raise_if_interrupted
+        assembly.on_close(interrupts.listen())
+        assembly.feed.while_waiting = interrupts.raise_if_interrupted
+        return assembly
 
     def dataset(self, epochs: int | None = None) -> "tf.data.Dataset":
         """Batches for so many epochs: by default, endless for training and one pass otherwise."""

@@ -1,8 +1,9 @@
 """The PyTorch loader."""
 
+import threading
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 try:
     import torch
@@ -17,12 +18,9 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._loader.base import BaseLoader
 from dali_cosmo._loader.feed import Stream
-from dali_cosmo._loader.options import Keywords, nested
+from dali_cosmo._loader.options import nested
 from dali_cosmo._plan.plan import Cursor
-from dali_cosmo._spec.spec import SpecLike
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from dali_cosmo._spec.spec import Spec
 
 __all__ = ["Loader"]
 
@@ -89,19 +87,19 @@ class Loader(BaseLoader):
 
     batch_sampler = None  # Lightning asks this of whatever has a `sampler`
 
-    def __init__(self, spec: SpecLike, batch_size: int, **options: "Unpack[Keywords]") -> None:
-        super().__init__(
-            Assembly(
-                spec,
-                batch_size,
-                options,
-                default_outputs=lambda names: [*names, "index", "valid"],
-                visible_gpus=None if torch.version.cuda else 0,
-            )
+    def _assemble(self, spec: Spec, batch_size: int, options: Mapping[str, Any]) -> Assembly:
+        assembly = Assembly(
+            spec,
+            batch_size,
+            options,
+            default_outputs=lambda names: [*names, "index", "valid"],
+            visible_gpus=None if torch.version.cuda else 0,
         )
         self._runs: list[_Run] = []  # at most one; a list, so that closing needs no `self`
-        self._assembly.on_close(_close_all, self._runs)
-        self._assembly.on_close(self._assembly.feed.close)  # first, so that no run waits on it
+        self._turn = threading.Lock()  # for threads that each loop over this loader
+        assembly.on_close(_close_all, self._runs)
+        assembly.on_close(assembly.feed.close)  # first, so that no run waits on it
+        return assembly
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so the epoch is settled at the first batch: Lightning sets it after iter().
@@ -121,6 +119,15 @@ class Loader(BaseLoader):
     def _batch_at(self, cursor: Cursor, era: int) -> Any:
         asked = time.perf_counter()
         self._assembly.feed.require_open()
+        with self._turn:
+            batch = self._read(cursor)
+            self._progress.delivered(cursor, era)
+            self._batches += 1
+            self._wait_seconds += time.perf_counter() - asked
+        outputs = self._assembly.options.outputs
+        return nested(outputs, batch) if outputs else batch
+
+    def _read(self, cursor: Cursor) -> dict[str, torch.Tensor]:
         if not self._runs or self._runs[0].expected != cursor:
             _close_all(self._runs)
             kind = _RunThroughDali if self._assembly.needs_dali else _Run
@@ -132,8 +139,4 @@ class Loader(BaseLoader):
         except Exception:
             _close_all(self._runs)  # or the error's traceback would keep this loader alive
             raise
-        self._progress.delivered(cursor, era)
-        self._batches += 1
-        self._wait_seconds += time.perf_counter() - asked
-        outputs = self._assembly.options.outputs
-        return nested(outputs, batch) if outputs else batch
+        return batch

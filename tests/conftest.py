@@ -38,11 +38,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def own_cache_folder(tmp_path_factory, monkeypatch):
     """Saved catalogues stay out of the user's cache. Kernels stay in it, to be compiled once."""
-    from dali_cosmo._formats import saved
+    from dali_cosmo import _sharing
     from dali_cosmo._machine import private_folder
 
     folder = tmp_path_factory.getbasetemp() / "caches"
-    monkeypatch.setattr(saved, "user_cache", lambda kind: private_folder(folder / kind))
+    monkeypatch.setattr(_sharing, "user_cache", lambda kind: private_folder(folder / kind))
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,17 @@
 """Which samples a split has, and their labels."""
 
+import itertools
+import re
+
 import h5py
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import numbered_shards, one_epoch, write
 
-from dali_cosmo import Samples, Spec
+from dali_cosmo import DataError, Samples, Spec, SpecError
+from dali_cosmo._spec.paths import most_slashes
 
 
 def numbers(spec, split="train"):
@@ -86,6 +92,102 @@ def test_labels(runs, framework, engine, label, expected, dtype):
     out = one_epoch(framework, runs.replace(labels={"y": label}), 4, ["y"], train=False, **engine)
     assert out["y"].dtype == dtype and out["y"].shape == np.shape(expected)
     np.testing.assert_allclose(out["y"], expected, rtol=1e-6)
+
+
+def labels_of(folder, label, *files):
+    """Each file is a mapping of label datasets."""
+    paths = [
+        write(folder / f"{number}.h5", {"v": np.ones((len(next(iter(each.values()))), 2)), **each})
+        for number, each in enumerate(files)
+    ]
+    spec = Spec(files=paths, fields={"x": {"dataset": "v", "axes": "nx"}}, labels={"y": label})
+    spec.save(folder / "spec.yaml")
+    return [sample["y"].tolist() for sample in Samples(folder / "spec.yaml")]
+
+
+ODD = 2**53 + 1  # the first whole number that float64 lacks
+
+
+@pytest.mark.parametrize("keys", [{}, {"dtype": "int64"}])
+def test_signed_and_unsigned_labels_join_exactly(tmp_path, keys):
+    signed, unsigned = np.int64([-ODD, 2**24 + 1]), np.uint64([ODD, 2**63 - 1])
+    columns = labels_of(tmp_path, {"dataset": ["a", "b"], **keys}, {"a": signed, "b": unsigned})
+    assert columns == [[-ODD, ODD], [2**24 + 1, 2**63 - 1]]
+    rows = labels_of(tmp_path, {"dataset": "a", **keys}, {"a": signed}, {"a": unsigned})
+    assert rows == [-ODD, 2**24 + 1, ODD, 2**63 - 1]
+    with pytest.raises(SpecError, match=f"int64 cannot hold the value {2**63}"):
+        labels_of(tmp_path, {"dataset": "a", **keys}, {"a": signed}, {"a": np.uint64([2**63])})
+
+
+@pytest.mark.parametrize(
+    "label, stored, expected",
+    [
+        ({"keep": [ODD, ODD]}, np.int64([ODD - 1, ODD, ODD + 1]), [ODD]),
+        ({"keep": [ODD - 1, ODD - 1]}, np.uint64([ODD - 1, ODD]), [ODD - 1]),
+        ({"classes": [ODD, ODD - 1]}, np.int64([ODD - 1, ODD]), [1, 0]),
+        ({"bin": {"width": 1, "origin": ODD}}, np.int64([ODD, ODD + 1, ODD + 2]), [0, 1, 2]),
+        (
+            {"bin": {"width": 1, "origin": "group_min"}},
+            np.int64([ODD, ODD + 1, ODD + 2]),
+            [0, 1, 2],
+        ),
+        ({"bin": {"width": 0.1}}, np.int64([3, 7]), [30, 70]),
+        ({"bin": {"width": 1}}, np.float16([2048, 2050]), [2048, 2050]),
+        *(
+            (
+                {"keep": [0.7, 1], "bin": {"width": 0.1, "origin": 0.7}},
+                np.array([0.6, 0.7, 0.75, 0.8, 0.89, 0.9, 1], dtype),
+                [0, 0, 1, 1, 2, 3],
+            )
+            for dtype in ("f2", "f4", "f8")
+        ),
+    ],
+)
+def test_numbers_in_a_spec_meet_the_stored_ones(tmp_path, label, stored, expected):
+    assert labels_of(tmp_path, {"dataset": "a", **label}, {"a": stored}) == expected
+
+
+def test_each_column_of_a_label_is_compared_in_its_own_type(tmp_path):
+    label = {"dataset": ["a", "b"], "keep": [0.7, 1], "classes": [1, 0.7]}
+    columns = {"a": np.float32([0.7, 0.5]), "b": np.float64([0.7, 1])}
+    assert labels_of(tmp_path, label, columns) == [[1, 1]]
+
+
+def test_a_capture_of_19_digits_stays_whole(tmp_path):
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {f"star{2**62 + 1}": np.ones(2)}),
+        match=r"star(?P<id>\d+)",
+        fields={"x": {"dataset": "star{id}", "axes": "x"}},
+        labels={"y": {"capture": "id"}},
+    )
+    assert Samples(spec)[0]["y"] == 2**62 + 1
+
+
+def test_more_samples_than_can_be_listed(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", (10**12, 4), "f4", chunks=(1024, 4))
+    with pytest.raises(
+        DataError, match="a.h5: v has shape .* 1,000,000,000,000 samples would take"
+    ):
+        Samples({"files": tmp_path / "a.h5", "fields": {"x": {"dataset": "v", "axes": "nx"}}})
+
+
+PIECES = re.split(
+    " ", r"a / . \. \d \D \w \S [^/] [^a] [0-9.] [+-9] [.-] ( ) | * + ? {2} \1 \\ [ ]"
+)
+
+
+@settings(max_examples=1500)
+@given(pieces=st.lists(st.sampled_from(PIECES), max_size=6))
+@pytest.mark.filterwarnings("ignore:Possible")
+def test_match_never_skips_a_depth_that_it_could_reach(pieces):
+    try:
+        pattern = re.compile("".join(pieces))
+    except re.error:
+        return
+    texts = ("".join(each) for size in range(5) for each in itertools.product("a/1", repeat=size))
+    deepest = max((text.count("/") for text in texts if pattern.fullmatch(text)), default=0)
+    assert deepest <= most_slashes(pattern.pattern)
 
 
 def test_all_splits_count_the_same_classes(runs):

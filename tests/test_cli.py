@@ -39,6 +39,12 @@ def one_field(folder, stored, storage=None, **field):
     return {"files": path, "fields": {"x": {"dataset": "v", "axes": "nxyc", **field}}}
 
 
+@pytest.mark.parametrize("command", ["inspect", "check", "stats", "preview", "bench", "demo"])
+def test_each_command_has_help(command):
+    program = python_command("from dali_cosmo._cli.app import main; main()", command, "--help")
+    assert "Usage: " in run(program).stdout
+
+
 def test_help_and_the_demo_need_no_framework_and_help_no_dali():
     program = """
         import sys

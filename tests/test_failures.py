@@ -26,13 +26,16 @@ def damaged(tmp_path):
 
 
 def test_the_error_arrives_at_its_batch_and_again_in_the_next_epoch(damaged, framework, engine):
+    # TensorFlow's plugin reports an error as soon as it pulls it, and drops the batches it holds.
+    held = {("dali", "cpu"): 1, ("fused", "cpu"): 0}.get(tuple(engine.values()), 2)
+    lost = held if framework == "tensorflow" else 0
     with loader_class(framework)(damaged, 2, outputs=["y", "x"], shuffle=False, **engine) as loader:
         for _ in range(2):
             seen = []
             with pytest.raises(error_of(framework), match="rec1.h5: cube, row 1: .*checksum"):
                 for y, _ in loader:
                     seen += as_numpy(y).tolist()
-            assert seen == list(range(len(seen))) and (len(seen) == 6 or framework != "torch")
+            assert seen == list(range(2 * (3 - lost)))
 
 
 def test_a_plain_pipeline_raises_too(damaged):

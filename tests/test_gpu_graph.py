@@ -71,7 +71,8 @@ def cases(draw):
     return keys, sizes, parts, draw(st.sampled_from([1, 3, 8, 70])), options
 
 
-def compare_with_the_fused_engine(folder, framework, device, case):
+def compare(folder, framework, device, case):
+    """A GPU against the same graph on the CPU, and that against the fused engine."""
     keys, sizes, parts, batch_size, options = case
     arrays = {}
     for field, dtype, channels in parts.values():
@@ -84,7 +85,8 @@ def compare_with_the_fused_engine(folder, framework, device, case):
         epoch_size=2 * batch_size,
         **keys,
     )
-    expected = one_epoch("torch", spec, batch_size, parts, device="cpu", engine="fused", **options)
+    engine = "fused" if device == "cpu" else "dali"
+    expected = one_epoch("torch", spec, batch_size, parts, device="cpu", engine=engine, **options)
     found = one_epoch(framework, spec, batch_size, parts, device=device, engine="dali", **options)
     for name, values in expected.items():
         assert (found[name].dtype, found[name].shape) == (values.dtype, values.shape)
@@ -95,16 +97,17 @@ def compare_with_the_fused_engine(folder, framework, device, case):
             np.testing.assert_array_equal(found[name], values)
 
 
-@settings(max_examples=200)
+@settings(max_examples=25)  # each pair of number types compiles a kernel
 @given(case=cases())
-def test_random_specs(tmp_path_factory, device, case):
-    compare_with_the_fused_engine(tmp_path_factory.mktemp("case"), "torch", device, case)
+def test_random_specs_in_both_engines(tmp_path_factory, case):
+    compare(tmp_path_factory.mktemp("case"), "torch", "cpu", case)
 
 
-@settings(max_examples=20)
+@pytest.mark.gpu
+@settings(max_examples=150)
 @given(case=cases())
-def test_random_specs_in_tensorflow(tmp_path_factory, device, case):
-    compare_with_the_fused_engine(tmp_path_factory.mktemp("case"), "tensorflow", device, case)
+def test_random_specs_on_a_gpu(tmp_path_factory, framework, case):
+    compare(tmp_path_factory.mktemp("case"), framework, "gpu", case)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,8 @@
 """Processes end promptly, and loaders leave nothing behind."""
 
+import contextlib
 import gc
+import glob
 import json
 import os
 import shutil
@@ -77,6 +79,7 @@ TRAINING = """
         if step == 3:
             print("running", flush=True)
             if sys.argv[3] == "raises":
+                sys.stdin.readline()
                 raise KeyError("the model failed")
 """
 
@@ -93,19 +96,27 @@ TRAINING = """
 )
 def test_the_process_ends_and_leaves_nothing(shards, framework, state, sent, cause):
     loader_class(framework)
-    before = set(os.listdir("/dev/shm"))
     spec = json.dumps({**shards, "epoch_size": 10**9})
     with start(python_command(TRAINING, spec, framework, state)) as process:
         try:
             assert process.stdout.readline() == "running\n", process.stderr.read()
+            [cache] = ram_caches(process.pid)
             if sent:
                 process.send_signal(sent)
             _, complaints = process.communicate(timeout=30)
         finally:
             process.kill()
     assert process.returncode in (1, -(sent or 0)) and process.returncode and cause in complaints
-    left = set(os.listdir("/dev/shm")) - before
-    assert all(name.startswith(("sem.mp-", "torch_")) for name in left)  # other tests' DataLoaders
+    assert cache not in ram_caches("[0-9]*")
+
+
+def ram_caches(process):
+    """The names of those that these processes hold open."""
+    names = set()
+    for descriptor in glob.glob(f"/proc/{process}/fd/*"):
+        with contextlib.suppress(OSError):
+            names.add(os.readlink(descriptor))
+    return {name for name in names if name.startswith("/memfd:dali_cosmo")}
 
 
 def test_two_thousand_files_under_a_limit_of_128_descriptors(tmp_path):
@@ -126,9 +137,11 @@ def test_two_thousand_files_under_a_limit_of_128_descriptors(tmp_path):
 
 def caches_beside(folder):
     """A cache folder with the compiled kernels, in which catalogues can be forgotten."""
-    from dali_cosmo._native.jit import _CACHE_FOLDER
+    from dali_cosmo._native import kernel_cache
 
-    shutil.copytree(_CACHE_FOLDER, folder / "caches/dali_cosmo" / _CACHE_FOLDER.name)
+    shutil.copytree(
+        kernel_cache.folder(), folder / "caches/dali_cosmo" / kernel_cache.folder().name
+    )
     return str(folder / "caches")
 
 
@@ -154,5 +167,5 @@ def test_ranks_compile_at_once_from_an_install_that_they_never_write_to(shards, 
     homes = [tmp_path / "home", tmp_path / "home", "/proc/nowhere"]
     ranks = [start(command, XDG_CACHE_HOME=str(h), PYTHONDONTWRITEBYTECODE="1") for h in homes]
     assert [rank.communicate() for rank in ranks] == [("True 8.0\n", "")] * 3
-    assert sorted(site.rglob("*")) == installed and list(homes[0].rglob("*.nbc"))
+    assert sorted(site.rglob("*")) == installed and list(homes[0].rglob("*.kernel"))
     assert run(command, XDG_CACHE_HOME=str(homes[0])).stdout == "True 8.0\n"

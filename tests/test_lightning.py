@@ -1,13 +1,18 @@
-"""PyTorch Lightning's own loop, checkpoints and limits."""
+"""PyTorch Lightning's own loop, checkpoints and limits; Fabric; and accelerate."""
+
+import json
+import re
+import warnings
 
 import pytest
 import torch
-from support import indices
+from support import TORCHRUN, indices, run
 
 from dali_cosmo.torch import Loader
 
 lightning = pytest.importorskip("lightning")
 from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
+from lightning.pytorch.utilities import CombinedLoader  # noqa: E402
 
 
 class Recorder(lightning.LightningModule):
@@ -16,6 +21,7 @@ class Recorder(lightning.LightningModule):
         self.weight, self.seen, self.validated = torch.nn.Parameter(torch.ones(1)), [], []
 
     def training_step(self, batch):
+        batch = batch[0] if isinstance(batch, list) else batch
         self.seen.append(batch["index"].tolist())
         return self.weight * batch["x"].mean()
 
@@ -26,21 +32,25 @@ class Recorder(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+def trainer_with(callbacks=(), **options):
+    return lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=3,
+        callbacks=list(callbacks),
+        enable_checkpointing=bool(callbacks),
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
+
+
 @pytest.mark.parametrize("limit", [None, 3])
 @pytest.mark.parametrize("saved", [{"every_n_train_steps": 1}, {"every_n_epochs": 1}], ids=str)
 def test_resuming_from_every_checkpoint(shards, tmp_path, limit, saved):
     def fit(callbacks, checkpoint=None):
         model = Recorder()
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            max_epochs=3,
-            limit_train_batches=limit,
-            num_sanity_val_steps=1,
-            callbacks=callbacks,
-            enable_checkpointing=bool(callbacks),
-            **quiet,
-        )
+        trainer = trainer_with(callbacks, limit_train_batches=limit, num_sanity_val_steps=1)
         with Loader(shards, 3) as train, Loader(shards, 5, train=False) as val:
             trainer.fit(model, train, val, ckpt_path=checkpoint)
         return model
@@ -54,3 +64,82 @@ def test_resuming_from_every_checkpoint(shards, tmp_path, limit, saved):
     assert len(checkpoints) >= 3
     for checkpoint in checkpoints:
         assert fit([], checkpoint).seen == expected[int(checkpoint.stem[5:]) :], checkpoint.name
+
+
+def test_a_cycled_loader_warns_once_and_the_remedy_works(shards):
+    def fit(shorter):
+        model, longer = Recorder(), Loader({**shards, "epoch_size": 36}, 6)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer_with().fit(
+                model, CombinedLoader([Loader(shorter, 6), longer], "max_size_cycle")
+            )
+        told = [each for each in caught if re.search("set_epoch.*epoch_size", str(each.message))]
+        return len(set(map(tuple, model.seen))), len(told)
+
+    assert fit(shards) == (10, 1)
+    assert fit({**shards, "epoch_size": 36}) == (18, 0)
+
+
+def test_overfitting_one_batch_with_train_false(shards):
+    trainer_with(overfit_batches=1).fit(model := Recorder(), Loader(shards, 3, train=False))
+    assert model.seen == [[0, 1, 2]] * 3
+
+
+def test_resuming_mid_epoch_after_estimated_stepping_batches(shards, tmp_path):
+    class Scheduled(Recorder):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 12
+            return super().configure_optimizers()
+
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    trainer_with([saver]).fit(unbroken := Scheduled(), Loader(shards, 3))
+    train, path = Loader(shards, 3), tmp_path / "step=6.ckpt"
+    [state] = torch.load(path)["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    train.load_state_dict(state)
+    trainer_with().fit(resumed := Scheduled(), train, ckpt_path=path)
+    assert resumed.seen == unbroken.seen[6:]
+
+
+def test_save_hyperparameters_leaves_the_loader_alone(shards, tmp_path):
+    class Holder(Recorder):
+        def __init__(self, loader):
+            super().__init__()
+            self.save_hyperparameters()
+
+    train = Loader(shards, 3)
+    trainer_with([ModelCheckpoint(tmp_path)]).fit(model := Holder(train), train)
+    with Loader(shards, 3) as plain:
+        assert model.seen == [indices([batch]) for _ in range(3) for batch in plain]
+
+
+@pytest.mark.parametrize("library", ["fabric", "accelerate"])
+def test_checkpoints_of_other_trainers(shards, tmp_path, library):
+    first, second = Loader(shards, 3), Loader(shards, 3)
+    seen = indices([next(iter(first))])
+    if library == "fabric":
+        fabric = lightning.Fabric(accelerator="cpu")
+        fabric.save(tmp_path / "saved", {"loader": first})
+        fabric.load(tmp_path / "saved", {"loader": second})
+    else:
+        accelerate = pytest.importorskip("accelerate")
+        for loader, action in ((first, "save_state"), (second, "load_state")):
+            accelerator = accelerate.Accelerator(cpu=True)
+            accelerator.register_for_checkpointing(loader)
+            getattr(accelerator, action)(tmp_path / "saved")
+    assert seen + indices(second) == indices(Loader(shards, 3))
+
+
+def test_accelerate_gathers_exact_metrics_with_valid(shards, tmp_path):
+    pytest.importorskip("accelerate")
+    (tmp_path / "gather.py").write_text(
+        "import json, sys, accelerate\n"
+        "from dali_cosmo.torch import Loader\n"
+        "accelerator, seen = accelerate.Accelerator(cpu=True), []\n"
+        "for batch in Loader(json.loads(sys.argv[1]), 3, train=False):\n"
+        "    y, valid = accelerator.gather_for_metrics((batch['y'], batch['valid']))\n"
+        "    seen += y[valid].tolist()\n"
+        "accelerator.print(seen)\n"
+    )
+    result = run([*TORCHRUN, tmp_path / "gather.py", json.dumps(shards)])
+    assert json.loads(result.stdout.splitlines()[-1]) == list(range(13))

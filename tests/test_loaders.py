@@ -149,7 +149,8 @@ def test_each_iter_starts_the_epoch_after_the_last_that_delivered(shards, framew
         if framework == "torch":
             iter(loader)
         assert order(loader) == epochs[2]
-        loader.set_epoch(2)
+        with pytest.warns(UserWarning, match=r"set_epoch\(2\) repeats batches"):
+            loader.set_epoch(2)
         assert order(loader) == epochs[2]
 
 

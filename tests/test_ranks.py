@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import types
+import warnings
 
 import pytest
 
@@ -64,6 +65,8 @@ def detect(monkeypatch):
         ("RANK=6 WORLD_SIZE=8 MASTER_ADDR=localhost", (6, 8, 2, 8)),
         ("LOCAL_RANK=-1 LOCAL_SIZE=big", (0, 1, 0, 1)),
         (tf_config("evaluator", 0), (0, 1, 0, 1)),
+        (f"PMI_RANK=0 PMI_SIZE=1 {tf_config('worker', 2)}", (3, 4, 1, 2)),  # Cray's srun -n 1
+        ("SLURM_PROCID=0 SLURM_NTASKS=16 SLURM_STEP_ID=-5", (0, 1, 0, 1)),  # a batch script
         ("SLURM_JOB_ID=1 SLURM_NTASKS=16", (0, 1, 0, 1)),  # salloc
         ("SLURM_PROCID=0 SLURM_NTASKS=16 SLURM_LOCALID=0", (0, 1, 0, 1)),  # a batch script
         ("SLURM_PROCID=0 SLURM_NTASKS=16 SLURM_STEP_ID=4294967290", (0, 1, 0, 1)),  # a shell
@@ -125,6 +128,23 @@ def test_lightning_names_no_rank_and_no_size_of_the_node(detect, monkeypatch, ad
     monkeypatch.setattr(ranks, "running_group", lambda: ranks.Rank(2, 4, "torch.distributed"))
     rank = detect(f"LOCAL_RANK=2 WORLD_SIZE=4 NODE_RANK=0 MASTER_ADDR={address}")
     assert node.place_of(rank, gpus)[:2] == (2, 4)
+
+
+@pytest.mark.parametrize(
+    "variables, message",
+    [("", "shard 0 of 1, .* all read the same"), (TORCHRUN, "shard 5 of 8, .* are 4 ranks")],
+)
+def test_a_count_that_differs_from_the_running_group(
+    detect, shards, monkeypatch, variables, message
+):
+    detect(variables)
+    detected, given = Loader(shards, 1, device="cpu"), Loader(shards, 1, device="cpu", num_shards=1)
+    monkeypatch.setattr(ranks, "running_group", lambda: ranks.Rank(2, 4, "torch.distributed"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        next(iter(given))
+    with pytest.warns(UserWarning, match=message):
+        next(iter(detected))
 
 
 def test_the_device():

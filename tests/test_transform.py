@@ -60,6 +60,14 @@ def test_a_field_that_no_output_needs_is_not_read(shards, framework):
             assert loader._assembly.feed.contents.bytes_per_row == fields * 4**3 * 4
 
 
+def test_it_may_have_a_source_of_its_own(shards):
+    def transform(sample):
+        return {"y": sample["y"] + fn.external_source(lambda: np.array(100, "f4"), batch=False)}
+
+    out = one_epoch("torch", shards, 3, ["y"], transform=transform, device="cpu")
+    assert (out["y"] == out["index"] + 100).all()
+
+
 def test_the_default_outputs_are_what_it_returns(shards, framework):
     def transform(sample):
         return {"twice": sample["y"] * 2, "x": sample["x"]}

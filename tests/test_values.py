@@ -306,6 +306,29 @@ def test_float16_is_rounded_last(tmp_path, framework, engine):
     ).all()
 
 
+@pytest.mark.parametrize("layout", ["xyc", "cxy"])
+@pytest.mark.parametrize("mean, std", [(123.675, 58.395), (200.06, 2), (128, 0.004)])
+def test_rgb_bytes_are_normalised_before_they_become_float16(tmp_path, engine, layout, mean, std):
+    image = (np.arange(768) % 256).astype("u1").reshape(16, 16, 3)
+    steps = [{"standardize": {"mean": mean, "std": std}}]
+    field = {
+        "dataset": "v",
+        "axes": "xyc",
+        "layout": layout,
+        "dtype": "float16",
+        "normalize": steps,
+    }
+    spec = Spec(files=write(tmp_path / "a.h5", {"v": image}), fields={"f": field})
+    [found] = one_epoch("torch", spec, 1, ["f"], **engine)["f"]
+    close(found, reference.arrange((image - float(mean)) / std, "xyc", layout), 5e-4, 1e-5 / std)
+
+
+def test_a_mean_of_zero_gives_infinities(tmp_path, engine):
+    field = {"dataset": "v", "axes": "x", "normalize": "divide_by_mean"}
+    spec = Spec(files=write(tmp_path / "a.h5", {"v": np.float32([2, -2])}), fields={"f": field})
+    assert one_epoch("torch", spec, 1, ["f"], **engine)["f"].tolist() == [[np.inf, -np.inf]]
+
+
 def test_the_fused_engine_rounds_to_float16_as_numpy_does(tmp_path):
     values = np.arange(0, 2**32, 4093, dtype=np.uint64).astype("u4").view("f4")
     values = np.concatenate([values, (np.arange(2**19, dtype="u4") << 13 | 0x1000).view("f4")])

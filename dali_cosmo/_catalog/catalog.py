@@ -14,10 +14,13 @@ from dali_cosmo._catalog.labels import LabelTable
 from dali_cosmo._catalog.saved_scans import scan_files
 from dali_cosmo._catalog.scan import Group, Request
 from dali_cosmo._catalog.shapes import count_rows, sizes_of
-from dali_cosmo._errors import DataError, SpecError
+from dali_cosmo._errors import DataError, SpecError, in_units
 from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._machine import available_memory
 from dali_cosmo._spec.paths import find_files
 from dali_cosmo._spec.schema import Schema
+
+_BYTES_PER_SAMPLE = 40  # at the peak, while the columns are made
 
 
 class Location(NamedTuple):
@@ -76,6 +79,7 @@ def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Cat
     first = groups[0].fields[name][0]
     if not any(rows):
         raise DataError(f"{first.path}: {first.name} has no samples, nor has any other file.")
+    _require_room(schema, groups, rows)
     geometry = fit_geometry(schema, sizes_of(first, field.axes), first.name)
     arrays: list[StoredArray] = []
     fields = {}
@@ -101,6 +105,17 @@ def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Cat
     return Catalog(schema, split, *columns, file_of_group, arrays, geometry, fields, tables)
 
 
+def _require_room(schema: Schema, groups: Sequence[Group], rows: Sequence[int]) -> None:
+    needed = sum(rows) * _BYTES_PER_SAMPLE
+    if needed > (available := available_memory()):
+        largest = groups[rows.index(max(rows))].fields[next(iter(schema.fields))][0]
+        raise DataError(
+            f"{largest.path}: {largest.name} has shape {largest.shape}. Listing all {sum(rows):,} "
+            f"samples would take {in_units(needed)}, but {in_units(available)} is available. Check "
+            "that `axes` has n in the right place, or name fewer files."
+        )
+
+
 def _enter(array: StoredArray, arrays: list[StoredArray]) -> int:
     arrays += [array, *array.sources]
     return len(arrays) - 1 - len(array.sources)
@@ -117,16 +132,18 @@ def _read_labels(
     masks = [np.ones(count, bool) for count in rows]
     for name, label in schema.labels.items():
         if label.keep is not None:
-            for mask, values in zip(masks, raw[name], strict=True):
-                mask &= labels.is_kept(label.keep, values)
+            for mask, parts in zip(masks, raw[name], strict=True):
+                mask &= labels.is_kept(label.keep, parts)
             if not any(mask.any() for mask in masks):
-                found = np.concatenate(raw[name])
+                found = np.concatenate([part.ravel() for parts in raw[name] for part in parts])
                 raise SpecError(
                     f"labels.{name}.keep: {label.keep} keeps no sample; the values run from "
                     f"{found.min()} to {found.max()}. Widen it."
                 )
     tables = {}
     for name, label in schema.labels.items():
-        kept = [values[mask] for values, mask in zip(raw[name], masks, strict=True)]
+        kept = [
+            [part[mask] for part in parts] for parts, mask in zip(raw[name], masks, strict=True)
+        ]
         tables[name] = labels.finish(name, label, groups, kept)
     return np.flatnonzero(np.concatenate(masks)), tables

@@ -1,6 +1,7 @@
 """From a label's raw values to those that are delivered: keep, bin, classes, normalise."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,8 +9,13 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.scan import Group
 from dali_cosmo._errors import DataError, SpecError, brief
-from dali_cosmo._spec.schema import LabelKeys
+from dali_cosmo._spec.schema import Bin, LabelKeys
 from dali_cosmo._spec.steps import apply_all
+
+# A label's columns from each of its sources, in their own stored types, with a row per sample.
+Parts = list[Array]
+
+_EXACT = np.longdouble  # on Linux it holds every 64-bit integer and float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,9 +26,10 @@ class LabelTable:
 
 def raw_rows(
     name: str, label: LabelKeys, groups: Sequence[Group], rows: Sequence[int], has_rows: bool
-) -> list[Array]:
-    """For each group, an array with a row per sample, in the stored type."""
-    tables = []
+) -> list[Parts]:
+    """Those of each group."""
+    tables: list[Parts] = []
+    first_shape = None
     for group, count in zip(groups, rows, strict=True):
         parts = []
         for source, values in group.labels[name]:
@@ -34,36 +41,53 @@ def raw_rows(
                     f"the fields have {count} samples there. A label needs one row for each."
                 )
             parts.append(values)
+        shape = parts[0].shape[1:]
         if isinstance(label.source, list):
-            parts = [np.hstack([p.reshape(count, int(np.prod(p.shape[1:]))) for p in parts])]
-        tables.append(parts[0])
-        if tables[-1].shape[1:] != tables[0].shape[1:]:
+            parts = [part.reshape(count, math.prod(part.shape[1:])) for part in parts]
+            shape = (sum(part.shape[1] for part in parts),)
+        first_shape = shape if first_shape is None else first_shape
+        if shape != first_shape:
             raise DataError(
-                f"{group.path}: {label.source} gives labels of shape {tables[-1].shape[1:]}, but "
-                f"{groups[0].path} gives {tables[0].shape[1:]}. Leave this file out of `files`."
+                f"{group.path}: {label.source} gives labels of shape {shape}, but "
+                f"{groups[0].path} gives {first_shape}. Leave this file out of `files`."
             )
+        tables.append(parts)
     return tables
+
+
+def _joined(arrays: Sequence[Array], axis: int) -> Array:
+    """NumPy would round 64-bit integers to join them with floats, or signed with unsigned."""
+    if len(arrays) == 1:
+        return arrays[0]
+    types = {array.dtype for array in arrays}
+    common = np.result_type(*types)
+    would_round = common.kind == "f" and any(t.kind in "iu" and t.itemsize == 8 for t in types)
+    return np.concatenate(arrays, axis, dtype=_EXACT if would_round else common)
 
 
 def _comparable(numbers: Sequence[float], values: Array) -> Array:
     """Rounded as the values were, so that a stored float32 0.1 equals the spec's 0.1."""
     with np.errstate(over="ignore"):
-        return np.array(numbers, values.dtype if values.dtype.kind == "f" else np.float64)
+        exact = np.array([_EXACT(number) for number in numbers])
+        return exact.astype(values.dtype) if values.dtype.kind == "f" else exact
 
 
-def is_kept(keep: Sequence[float], values: Array) -> Array:
-    low, high = _comparable(keep, values)
-    return np.asarray(((low <= values) & (values <= high)).all(tuple(range(1, values.ndim))))
+def is_kept(keep: Sequence[float], parts: Parts) -> Array:
+    kept = np.ones(len(parts[0]), bool)
+    for values in parts:
+        low, high = _comparable(keep, values)
+        kept &= ((low <= values) & (values <= high)).all(tuple(range(1, values.ndim)))
+    return kept
 
 
 def finish(
-    name: str, label: LabelKeys, groups: Sequence[Group], kept: Sequence[Array]
+    name: str, label: LabelKeys, groups: Sequence[Group], kept: Sequence[Parts]
 ) -> LabelTable:
     """The table of one label, from each group's kept rows."""
     if label.bin or label.classes:
-        kept = [_classes(name, label, g, rows) for g, rows in zip(groups, kept, strict=True)]
-    values = np.concatenate(kept)
-    is_whole = values.dtype.kind in "biu"
+        kept = [_classes(name, label, g, parts) for g, parts in zip(groups, kept, strict=True)]
+    values = _joined([_joined(parts, 1) for parts in kept], 0)
+    is_whole = all(part.dtype.kind in "biu" for parts in kept for part in parts)
     num_classes = None
     if is_whole and values.size and values.min() >= 0:
         num_classes = len(label.classes) if label.classes else int(values.max()) + 1
@@ -81,34 +105,54 @@ def finish(
         delivered = values.astype(dtype)
     lost = np.isinf(delivered) & np.isfinite(values) if dtype.kind == "f" else delivered != values
     if lost.any():
+        stray = int(values[lost][0]) if is_whole and not label.normalize else values[lost][0]
         raise SpecError(
-            f"labels.{name}.dtype: {dtype} cannot hold the value {values[lost][0]}. "
+            f"labels.{name}.dtype: {dtype} cannot hold the value {stray}. "
             "Choose another `dtype`, or normalise the label."
         )
     return LabelTable(delivered, num_classes)
 
 
-def _classes(name: str, label: LabelKeys, group: Group, values: Array) -> Array:
-    where = f"{group.labels[name][0][0]} in {group.path}"
-    if label.bin is None:
-        known = _comparable(label.classes or [], values)
-        order = np.argsort(known)
-        places: Array = order[np.searchsorted(known[order], values).clip(max=len(known) - 1)]
-        if (strays := values[known[places] != values]).size:
+def _classes(name: str, label: LabelKeys, group: Group, parts: Parts) -> Parts:
+    numbers = [_bins(label.bin, p) if label.bin else _places(label.classes or [], p) for p in parts]
+    if label.bin and label.bin.origin == "group_min":
+        least = min(bins[np.isfinite(bins)].min(initial=np.inf) for bins in numbers)
+        numbers = [bins - least for bins in numbers]
+    for (source, _), values, found in zip(group.labels[name], parts, numbers, strict=True):
+        if not (strays := values[~((found >= 0) & (found < 2**62))]).size:
+            continue
+        has = f"{source} in {group.path} has the value {strays[0]}, which"
+        if label.bin:
             raise SpecError(
-                f"labels.{name}.classes: {where} has the value {strays[0]}, which is not in "
-                f"{brief(label.classes)}. Add it, or leave such samples out with `keep`."
+                f"labels.{name}.bin: {has} falls in no bin from origin {label.bin.origin}. "
+                "Lower the origin, or leave such samples out with `keep`."
             )
-        return places
-    wide = values.astype(np.float64)
-    if isinstance(label.bin.origin, str):
-        bins = np.trunc(wide / label.bin.width)
-        bins -= bins[np.isfinite(bins)].min(initial=np.inf)
-    else:
-        bins = np.floor((wide - label.bin.origin) / label.bin.width)
-    if (strays := values[~((bins >= 0) & (bins < 2**62))]).size:
         raise SpecError(
-            f"labels.{name}.bin: {where} has the value {strays[0]}, which falls in no bin from "
-            f"origin {label.bin.origin}. Lower the origin, or leave such samples out with `keep`."
+            f"labels.{name}.classes: {has} is not in {brief(label.classes)}. Add it, or leave "
+            "such samples out with `keep`."
         )
-    return np.asarray(bins, np.int64)
+    return [found.astype(np.int64) for found in numbers]
+
+
+def _places(classes: Sequence[float], values: Array) -> Array:
+    """Each value's place among the classes, or -1."""
+    known = _comparable(classes, values)
+    order = np.argsort(known)
+    places = order[np.searchsorted(known[order], values).clip(max=len(known) - 1)]
+    return np.where(known[places] == values, places, -1)
+
+
+def _bins(keys: Bin, values: Array) -> Array:
+    is_float = values.dtype.kind == "f"
+    if keys.origin == "group_min":
+        has_many_digits = not is_float and (abs(values.astype(np.float64)) >= 2**53).any()
+        return np.asarray(np.trunc(values.astype(_EXACT if has_many_digits else "f8") / keys.width))
+    # The numbers as they were typed. A value that is an edge, rounded as it was, begins that bin.
+    origin, width = _EXACT(repr(keys.origin)), _EXACT(repr(keys.width))
+    with np.errstate(all="ignore"):
+        bins = np.floor((values.astype(_EXACT) - origin) / width)
+        edges = (origin + np.array([bins, bins + 1]) * width).astype(
+            values.dtype if is_float else "f8"
+        )
+        is_own, is_next = edges == values.astype(_EXACT)
+    return np.asarray(bins + (is_next & ~is_own))

@@ -1,12 +1,16 @@
-"""Scans many files, reusing what an earlier start found in those that have not changed."""
+"""Scans many files, reusing what an earlier start or another rank found in unchanged ones.
+
+The files are dealt into parts, each saved on its own, so that ranks can take a part each.
+"""
 
 import base64
 import contextlib
-import dataclasses
 import gzip
 import json
+import os
 import time
 import zlib
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,42 +22,84 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.scan import Group, Request, Scan, scan_file
 from dali_cosmo._formats.files import Stamp
 from dali_cosmo._formats.filters import Filter
-from dali_cosmo._formats.saved import cache_path, save_atomically
 from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._sharing import cache_path, claim, save_atomically, wait_for
 
 _VERSION = 2
 _MANY_FILES = 50
-_SLOW_SECONDS = 5
+_FILES_PER_PART = 128
+_SLOW_SECONDS = 1
+_SEARCH_PATHS = ("HDF5_VDS_PREFIX", "HDF5_EXTFILE_PREFIX", "HDF5_EXT_PREFIX")
 
 
 def scan_files(paths: list[str], request: Request, show_progress: bool) -> list[list[Group]]:
     """The groups of each file."""
-    store = cache_path("catalogues", paths[0], request)
-    saved = _load(store) if store else {}
-    scans = {path: saved[path] for path in paths if path in saved and _is_current(saved[path])}
-    pending = [path for path in paths if path not in scans]
-    started = time.monotonic()
-    console = Console(stderr=True)
-    is_quiet = not (show_progress and console.is_terminal) or len(pending) < _MANY_FILES
-    try:
-        for path in pending if is_quiet else track(pending, "Cataloguing", console=console):
-            scans[path] = scan_file(path, request)
-    finally:  # so that mending one bad file among thousands does not mean starting over
-        is_worth_it = len(paths) >= _MANY_FILES or time.monotonic() - started > _SLOW_SECONDS
-        if store and pending and is_worth_it:
-            _save(store, scans)
+    # A file stays in its part when others are added, until their number doubles.
+    count = 1 << ((len(paths) - 1) // _FILES_PER_PART).bit_length()
+    members: dict[int, list[str]] = {}
+    for path in paths:
+        members.setdefault(zlib.crc32(os.fsencode(path)) % count, []).append(path)
+    key = paths[0], request, count, [os.environ.get(name) for name in _SEARCH_PATHS]
+    parts = [_Part(cache_path("catalogues", *key, number), own) for number, own in members.items()]
+    missing = [part for part in parts if part.load()]
+    steps = _complete(missing, request, is_always_saved=len(paths) >= _MANY_FILES)
+    console, total = Console(stderr=True), sum(len(part.pending) for part in missing)
+    is_quiet = not (show_progress and console.is_terminal) or total < _MANY_FILES
+    with contextlib.closing(steps):
+        for _ in steps if is_quiet else track(steps, "Cataloguing", total, console=console):
+            pass
+    scans = {path: scan for part in parts for path, scan in part.scans.items()}
     return [scans[path].groups for path in paths]
 
 
-def _is_current(scan: Scan) -> bool:
-    return all(stamp.is_current() for stamp in scan.stamps)
+class _Part:
+    def __init__(self, store: Path | None, paths: list[str]) -> None:
+        self.store, self.pending = store, paths
+        self.scans: dict[str, Scan] = {}
+
+    def load(self) -> list[str]:
+        """Take what is saved and still true, and give the files that are left."""
+        saved = _load(self.store) if self.store else {}
+        for path in saved.keys() & self.pending:
+            if all(stamp.is_current() for stamp in saved[path].stamps):
+                self.scans[path] = saved[path]
+        self.pending = [path for path in self.pending if path not in self.scans]
+        return self.pending
+
+    def complete(self, request: Request, is_always_saved: bool) -> Iterator[None]:
+        """Yields once for each file that was pending."""
+        yield from [None] * (len(self.pending) - len(self.load()))
+        started = time.monotonic()
+        try:
+            for path in self.pending:
+                self.scans[path] = scan_file(path, request)
+                yield
+        finally:  # so that mending one bad file among thousands does not mean starting over
+            is_worth_it = is_always_saved or time.monotonic() - started > _SLOW_SECONDS
+            if self.store and self.pending and is_worth_it:
+                _save(self.store, self.scans)
+
+
+def _complete(
+    parts: list[_Part], request: Request, is_always_saved: bool
+) -> Generator[None, None, None]:
+    taken = []
+    for part in parts:
+        with claim(part.store) as is_ours:
+            if is_ours:
+                yield from part.complete(request, is_always_saved)
+            else:
+                taken.append(part)
+    for part in taken:
+        wait_for(part.store)
+        yield from part.complete(request, is_always_saved)
 
 
 def _save(store: Path, scans: dict[str, Scan]) -> None:
     def encode(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return [value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {name: getattr(value, name) for name in value.__dataclass_fields__}
 
     text = json.dumps({"version": _VERSION, "scans": scans}, default=encode)
     save_atomically(store, lambda file: file.write(gzip.compress(text.encode(), 1)))

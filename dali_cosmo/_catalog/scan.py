@@ -1,5 +1,7 @@
 """Looks into one file: its groups of samples, their arrays and their raw labels."""
 
+import collections
+import contextlib
 import dataclasses
 import re
 from collections.abc import Callable
@@ -11,18 +13,20 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import in_units, suggest
 from dali_cosmo._formats import through_h5py
-from dali_cosmo._formats.describe import describe
+from dali_cosmo._formats.describe import described
 from dali_cosmo._formats.files import (
     H5PY_ERRORS,
     Stamp,
     Unreadable,
     explained,
+    file_name_of,
     find,
-    walk,
+    find_dataset_id,
+    paths_in,
     with_file,
 )
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._spec.paths import natural_order
+from dali_cosmo._spec.paths import most_slashes, natural_order
 from dali_cosmo._spec.schema import PLACEHOLDER, Schema
 from dali_cosmo._spec.values import listed
 
@@ -61,59 +65,92 @@ class Scan(NamedTuple):
 
 def scan_file(path: str, request: Request) -> Scan:
     def scan(file: h5py.File) -> Scan:
-        stamps = [Stamp.of(path)]
-        matches = _matches(file, request.match)
-        groups = [_scan_group(file, request, captures, stamps) for captures in matches]
+        scanner = _Scanner(file, request)
+        groups = scanner.groups()
         datasets = [array.name for g in groups for array in next(iter(g.fields.values()))[:1]]
         if len(set(datasets)) < len(datasets):
-            repeated = max(set(datasets), key=datasets.count)
+            repeated = collections.Counter(datasets).most_common(1)[0][0]
             raise Unreadable(
                 f"several matches of `match` lead to {repeated}, so its samples would repeat. "
                 "Make `match` narrower, or use all its captures in `dataset`."
             )
-        return Scan(list(dict.fromkeys(stamps)), groups)
+        for stamp in scanner.stamps.values():
+            stamp.check()  # HDF5 reads zeros from a file that was cut short
+        return Scan(list(scanner.stamps.values()), groups)
 
     return with_file(path, scan)
 
 
-def _matches(file: h5py.File, match: str | None) -> list[dict[str, str]]:
-    if match is None:
-        return [{}]
-    paths = sorted((path for path, _ in walk(file)), key=natural_order)
-    found = [hit.groupdict("") for path in paths if (hit := re.fullmatch(match, path))]
-    if not found:
-        raise Unreadable(f"`match` {match!r} matches no whole path. {suggest(match, paths)}")
-    return found
+class _Scanner:
+    def __init__(self, file: h5py.File, request: Request) -> None:
+        self._file, self._request, self._path = file, request, file_name_of(file.id)
+        self.stamps = {self._path: Stamp.of(self._path)}  # of every file that was looked into
 
+    def groups(self) -> list[Group]:
+        if (match := self._request.match) is None:
+            return [self._group({})]
+        # Each as soon as it is found, while HDF5 still has its metadata at hand.
+        paths = paths_in(self._file, most_slashes(match))
+        hits = filter(None, map(re.compile(match).fullmatch, paths))
+        found = {hit[0]: self._group(hit.groupdict("")) for hit in hits}
+        if not found:
+            near = suggest(match, sorted(paths_in(self._file), key=natural_order))
+            raise Unreadable(f"`match` {match!r} matches no whole path. {near}")
+        return [found[path] for path in sorted(found, key=natural_order)]
 
-def _scan_group(
-    file: h5py.File, request: Request, captures: dict[str, str], stamps: list[Stamp]
-) -> Group:
-    def filled(template: str) -> str:
-        return PLACEHOLDER.sub(lambda hole: captures[hole[1]], template)
+    def _group(self, captures: dict[str, str]) -> Group:
+        def filled(template: str) -> str:
+            return PLACEHOLDER.sub(lambda hole: captures[hole[1]], template)
 
-    def array(template: str, is_field: bool = True) -> StoredArray:
-        found: StoredArray = _naming(filled(template), lambda name: describe(file, name, is_field))
-        stamps.extend((*found.stamps, *found.other_stamps))
-        return found
+        def label(kind: str, source: str) -> tuple[str, Array]:
+            if kind == "capture":
+                return f"capture {source}", _as_number(captures[source], f"capture {source}")
+            name = filled(source)
+            return name, _naming(name, self._table if kind == "dataset" else self._attribute)
 
-    def label(kind: str, source: str) -> tuple[str, Array]:
-        if kind == "capture":
-            return f"capture {source}", _as_number(captures[source], f"capture {source}")
-        if kind == "dataset":
-            return filled(source), _naming(
-                filled(source), lambda _: _whole(file, array(source, False))
+        fields, labels = self._request.fields.items(), self._request.labels.items()
+        return Group(
+            self._path,
+            {name: [_naming(filled(p), self._field) for p in paths] for name, paths in fields},
+            {name: [label(kind, each) for each in sources] for name, (kind, sources) in labels},
+        )
+
+    def _stamp_of(self, path: str) -> Stamp:
+        if path not in self.stamps:
+            self.stamps[path] = Stamp.of(path)
+        return self.stamps[path]
+
+    def _field(self, name: str) -> StoredArray:
+        return described(self._path, name, find_dataset_id(self._file, name), True, self._stamp_of)
+
+    def _table(self, name: str) -> Array:
+        stored = find_dataset_id(self._file, name)
+        array = described(self._path, name, stored, False, self._stamp_of)
+        if array.nbytes > _MAX_LABEL_BYTES:
+            raise Unreadable(
+                f"{name} holds {in_units(array.nbytes)}, too much for a label. Make it a field."
             )
-        return filled(source), _naming(filled(source), lambda name: _attribute(file, name, stamps))
+        values = np.empty(array.shape, array.dtype)
+        if array.offset:  # all its bytes are there
+            stored.read(h5py.h5s.ALL, h5py.h5s.ALL, values, stored.get_type())
+        elif values.size:
+            through_h5py.read(array, h5py.Dataset(stored), list(map(range, array.shape)), values)
+        return values.astype(array.dtype.newbyteorder("="), copy=False)
 
-    return Group(
-        file.filename,
-        {name: [array(path) for path in paths] for name, paths in request.fields.items()},
-        {
-            name: [label(kind, s) for s in sources]
-            for name, (kind, sources) in request.labels.items()
-        },
-    )
+    def _attribute(self, path: str) -> Array:
+        holder, _, name = path.rpartition("/")
+        with contextlib.suppress(*H5PY_ERRORS):  # several times as fast as through `attrs`
+            found = h5py.h5a.open(self._file.id, name.encode(), obj_name=f"/{holder}".encode())
+            shape, dtype = found.shape, found.dtype
+            if shape is not None and dtype.base.kind in "biuf":
+                found.read(values := np.empty(shape, dtype), h5py.h5t.py_create(dtype))
+                self._stamp_of(file_name_of(found))
+                return values.astype(values.dtype.newbyteorder("=").str)
+        attributes = find(self._file, holder or "/").attrs
+        if name not in attributes:
+            raise Unreadable(f"/{holder} has no attribute {name!r}. {suggest(name, attributes)}")
+        value = np.asarray(attributes[name]).tolist()
+        raise Unreadable(f"the attribute {path} is {value!r:.60}, not a number.")
 
 
 def _naming(name: str, read: Callable[[str], Any]) -> Any:
@@ -125,33 +162,8 @@ def _naming(name: str, read: Callable[[str], Any]) -> Any:
         raise Unreadable(f"{name} {explained(error)}") from None
 
 
-def _whole(file: h5py.File, array: StoredArray) -> Array:
-    if array.nbytes > _MAX_LABEL_BYTES:
-        raise Unreadable(
-            f"{array.name} holds {in_units(array.nbytes)}, too much for a label. Make it a field."
-        )
-    values = np.empty(array.shape, array.dtype)
-    if values.size:
-        through_h5py.read(array, file[array.name], list(map(range, array.shape)), values)
-        array.stamps[0].check()
-    return values.astype(array.dtype.newbyteorder("="), copy=False)
-
-
-def _attribute(file: h5py.File, path: str, stamps: list[Stamp]) -> Array:
-    holder_path, _, name = path.rpartition("/")
-    holder = find(file, holder_path or "/")
-    if holder.file != file:
-        stamps.append(Stamp.of(holder.file.filename))
-    if name not in holder.attrs:
-        raise Unreadable(f"/{holder_path} has no attribute {name!r}. {suggest(name, holder.attrs)}")
-    values = np.asarray(holder.attrs[name])
-    if values.dtype.kind not in "biuf":
-        raise Unreadable(f"the attribute {path} is {values.tolist()!r:.60}, not a number.")
-    return values.astype(values.dtype.newbyteorder("=").str)
-
-
 def _as_number(text: str, what: str) -> Array:
-    if re.fullmatch(r"[-+]?[0-9]{1,18}", text):
+    if re.fullmatch(r"[-+]?[0-9]{1,20}", text) and -(2**63) <= int(text) < 2**64:
         return np.array(int(text))
     if re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", text):
         return np.array(float(text))

@@ -6,6 +6,7 @@ from typing import Any
 from dali_cosmo._cli import hazards
 from dali_cosmo._cli.health import examine
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table
+from dali_cosmo._cli.warm_up import warm_up
 from dali_cosmo._errors import in_units
 from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._loader.footprint import gpu_bytes
@@ -22,6 +23,7 @@ def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) 
         assembly.close()
         splits[split] = _summary(assembly)
         catalogs.append(assembly.catalog)
+        warm_up(assembly.catalog)
         health = examine(assembly.catalog, is_deep)
         warnings += [*hazards.in_storage(assembly.catalog), *health.warnings]
         faults = {**health.not_finite, **health.unreadable} if is_deep else health.unreadable

@@ -14,8 +14,8 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, integers
 from dali_cosmo._formats.files import Unreadable, find_dataset, open_file
-from dali_cosmo._formats.saved import cache_path, digest, save_atomically
 from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._sharing import cache_path, digest, made_once, save_atomically
 
 _VERSION = 2
 _BLOCK = 2**16
@@ -28,19 +28,26 @@ def chunk_table(array: StoredArray) -> Array:
     if array.chunk_table is not None:
         return array.chunk_table
     path, identity = cache_path("chunks", array.key), digest(_VERSION, array.identity)
-    unusable = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
-    with contextlib.suppress(*unusable), open(path or "", "rb") as file, np.load(file) as saved:
-        if saved["identity"] == identity:
-            return np.asarray(saved["table"])
-    try:
-        with open_file(array.path) as opened:
-            table = list_chunks(array, find_dataset(opened, array.name))
-    finally:  # a change to the file is the better explanation for any error
-        for stamp in array.stamps:
-            stamp.check()
-    if path:
-        save_atomically(path, lambda file: np.savez(file, identity=identity, table=table))
-    return table
+
+    def load() -> Array | None:
+        unusable = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+        with contextlib.suppress(*unusable), open(path or "", "rb") as file, np.load(file) as saved:
+            if saved["identity"] == identity:
+                return np.asarray(saved["table"])
+        return None
+
+    def make() -> Array:
+        try:
+            with open_file(array.path) as opened:
+                table = list_chunks(array, find_dataset(opened, array.name))
+        finally:  # a change to the file is the better explanation for any error
+            for stamp in array.stamps:
+                stamp.check()
+        if path:
+            save_atomically(path, lambda file: np.savez(file, identity=identity, table=table))
+        return table
+
+    return made_once(path, load, make)
 
 
 def list_chunks(array: StoredArray, dataset: h5py.Dataset) -> Array:

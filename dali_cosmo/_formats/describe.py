@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
+from collections.abc import Callable
 from typing import Any
 
 import h5py
@@ -12,12 +14,13 @@ import numpy as np
 from dali_cosmo._formats import libhdf5, virtual
 from dali_cosmo._formats.chunk_table import list_chunks
 from dali_cosmo._formats.elsewhere import locate, opened_source, other_files, source_names
-from dali_cosmo._formats.files import H5PY_ERRORS, Stamp, Unreadable, find_dataset
+from dali_cosmo._formats.files import H5PY_ERRORS, Stamp, Unreadable, file_name_of, find_dataset_id
 from dali_cosmo._formats.filters import (
     BITSHUFFLE,
     BITSHUFFLE_PACKINGS,
     DECODERS,
     SHUFFLE,
+    Filter,
     filters_of,
     load_filters,
 )
@@ -27,49 +30,100 @@ _MAX_CHUNKS = 2**28
 _MAX_CHUNK_BYTES = 2**30
 _FEW_CHUNKS = 1024
 
+StampOf = Callable[[str], Stamp]
+
 
 def describe(file: h5py.File, name: str, with_chunks: bool = False) -> StoredArray:
     """`with_chunks` lists the chunks if they are few, which saves opening the file again."""
-    dataset = find_dataset(file, name)
+    return described(
+        file_name_of(file.id), name, find_dataset_id(file, name), with_chunks, Stamp.of
+    )
+
+
+def described(
+    path: str, name: str, stored: h5py.h5d.DatasetID, with_chunks: bool, stamp_of: StampOf
+) -> StoredArray:
     try:
-        return _describe(os.path.abspath(file.filename), name, dataset, with_chunks)
+        return _describe(path, name, stored, with_chunks, stamp_of)
     except Unreadable as error:
         raise Unreadable(f"{name} {error}") from None
 
 
-def _describe(path: str, name: str, dataset: h5py.Dataset, with_chunks: bool) -> StoredArray:
-    dtype = _number_type(dataset)
-    load_filters(dataset)
-    stamps = tuple(map(Stamp.of, dict.fromkeys([os.path.abspath(dataset.file.filename), path])))
-    obstacle = _obstacle(dataset)
-    offset = 0 if obstacle or dataset.chunks or dataset.is_virtual else dataset.id.get_offset()
-    if offset and offset + dataset.nbytes > stamps[0].size:
-        raise Unreadable(f"ends at byte {offset + dataset.nbytes:,}, past the end of the file.")
+def _describe(
+    path: str, name: str, stored: h5py.h5d.DatasetID, with_chunks: bool, stamp_of: StampOf
+) -> StoredArray:
+    # A plain dataset takes few calls, all low-level ones: a file may have a hundred thousand.
+    if (shape := stored.shape) is None:
+        raise Unreadable("is an empty placeholder, with no shape. Name another dataset.")
+    dtype, obstacle = number_type(stored.get_type().encode())
+    stamps = tuple(map(stamp_of, dict.fromkeys([file_name_of(stored), path])))
+    if not all(shape) or len(shape) >= RANK:
+        obstacle = obstacle or (f"over {RANK - 1} axes" if all(shape) else "no values")
+    # Only contiguous storage in the file itself has an offset. Behind a user block, a dataset that
+    # was never written has a small one.
+    offset, nbytes = 0 if obstacle else stored.get_offset(), math.prod(shape) * dtype.itemsize
+    offset = offset if offset and stored.get_storage_size() == nbytes else 0
+    if offset and offset + nbytes > stamps[0].size:
+        raise Unreadable(f"ends at byte {offset + nbytes:,}, past the end of the file.")
+    unused_fill = "00" * dtype.itemsize
     array = StoredArray(
-        path=path,
-        name=name,
-        stamps=stamps,
-        shape=dataset.shape,
-        typestr=dtype.str,
-        obstacle=obstacle,
-        offset=offset,
-        chunks=dataset.chunks or (),
-        filters=tuple(filters_of(dataset)),
-        fill=_fill_value(dataset, dtype).hex(),
-        is_self_contained=len(stamps) == 1 and not (dataset.is_virtual or dataset.external),
+        path,
+        name,
+        stamps,
+        shape,
+        dtype.str,
+        obstacle,
+        offset,
+        (),
+        (),
+        unused_fill,
+        len(stamps) == 1,
     )
-    if dataset.is_virtual and not obstacle:
-        array = _with_sources(array, dataset, with_chunks)
-    if array.obstacle:
-        others = tuple(map(Stamp.of, dict.fromkeys(other_files(dataset))))
+    if offset:
+        return array
+    return _with_storage(array, h5py.Dataset(stored, readonly=True), with_chunks, stamp_of)
+
+
+def _with_storage(
+    array: StoredArray, dataset: h5py.Dataset, with_chunks: bool, stamp_of: StampOf
+) -> StoredArray:
+    properties = dataset.id.get_create_plist()
+    layout, is_external = properties.get_layout(), properties.get_external_count() > 0
+    chunks = properties.get_chunk() if layout == h5py.h5d.CHUNKED else ()
+    filters = tuple(filters_of(dataset) if properties.get_nfilters() else ())
+    if not all(h5py.h5z.filter_avail(each.id) for each in filters):
+        load_filters(dataset)
+    obstacle = array.obstacle
+    if layout == h5py.h5d.COMPACT or is_external:
+        obstacle = "external storage" if is_external else "compact storage"
+    elif chunks:
+        obstacle = obstacle or _chunk_obstacle(dataset, chunks, filters, array.dtype.itemsize)
+    elif layout != h5py.h5d.VIRTUAL:
+        obstacle = obstacle or "never written"
+    array = dataclasses.replace(
+        array,
+        obstacle=obstacle,
+        chunks=chunks,
+        filters=filters,
+        fill=_fill_value(properties, array.dtype).hex(),
+        is_self_contained=array.is_self_contained
+        and layout != h5py.h5d.VIRTUAL
+        and not is_external,
+    )
+    if layout == h5py.h5d.VIRTUAL and not obstacle:
+        array = _with_sources(array, dataset, with_chunks, stamp_of)
+    if array.obstacle and not array.is_self_contained:
+        others = tuple(map(stamp_of, dict.fromkeys(other_files(dataset))))
         return dataclasses.replace(array, other_stamps=others)
-    if with_chunks and array.chunks and math.prod(array.grid) <= _FEW_CHUNKS:
+    if with_chunks and chunks and not obstacle and math.prod(array.grid) <= _FEW_CHUNKS:
         with contextlib.suppress(Unreadable, *H5PY_ERRORS):  # its first read will say why
             return dataclasses.replace(array, chunk_table=list_chunks(array, dataset))
     return array
 
 
-def _with_sources(array: StoredArray, dataset: h5py.Dataset, with_chunks: bool) -> StoredArray:
+def _with_sources(
+    array: StoredArray, dataset: h5py.Dataset, with_chunks: bool, stamp_of: StampOf
+) -> StoredArray:
     def through_h5py(what: str) -> StoredArray:
         return dataclasses.replace(array, obstacle=f"virtual dataset {what}")
 
@@ -79,7 +133,7 @@ def _with_sources(array: StoredArray, dataset: h5py.Dataset, with_chunks: bool) 
             if source.is_virtual or source.dtype != dataset.dtype or source.ndim >= RANK:
                 return through_h5py("over a virtual source, or one of another type")
             path = os.path.abspath(locate(dataset, file_name))
-            found = _describe(path, name.strip("/"), source, with_chunks)
+            found = _describe(path, name.strip("/"), source.id, with_chunks, stamp_of)
         stamps = tuple(dict.fromkeys(found.stamps + array.stamps))
         sources[file_name, name] = dataclasses.replace(found, stamps=stamps)
     mappings = virtual.plain_mappings(dataset, {key: each.shape for key, each in sources.items()})
@@ -94,50 +148,32 @@ def _with_sources(array: StoredArray, dataset: h5py.Dataset, with_chunks: bool) 
     )
 
 
-def _number_type(dataset: h5py.Dataset) -> np.dtype[Any]:
-    if dataset.shape is None:
-        raise Unreadable("is an empty placeholder, with no shape. Name another dataset.")
+@functools.lru_cache(64)
+def number_type(encoded: bytes) -> tuple[np.dtype[Any], str | None]:
+    """NumPy's type, and the obstacle if the stored bits are not those of that type."""
+    stored_type = h5py.h5t.decode(encoded)
     try:
-        dtype: np.dtype[Any] = dataset.dtype
+        dtype: np.dtype[Any] = stored_type.dtype
     except (TypeError, ValueError) as error:
         raise Unreadable(f"has a type that NumPy lacks: {error}.") from None
     if dtype.kind not in "biuf":
         kinds = {"c": "complex numbers", "S": "strings", "O": "strings, references or ragged rows"}
         kind = "compound records" if dtype.names else kinds.get(dtype.kind, f"the type {dtype}")
         raise Unreadable(f"holds {kind}, not real numbers. Name a numeric dataset.")
-    return dtype
+    is_usual = stored_type.equal(h5py.h5t.py_create(dtype, logical=True))
+    return dtype, None if is_usual else f"unusual number type, which HDF5 converts to {dtype.name}"
 
 
-def _fill_value(dataset: h5py.Dataset, dtype: np.dtype[Any]) -> bytes:
-    undefined = dataset.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED
-    return np.array(0 if undefined else dataset.fillvalue, dtype).tobytes()
+def _fill_value(properties: h5py.h5p.PropDCID, dtype: np.dtype[Any]) -> bytes:
+    fill = np.zeros(1, dtype)
+    if properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
+        properties.get_fill_value(fill)
+    return fill.tobytes()
 
 
-def _obstacle(dataset: h5py.Dataset) -> str | None:
-    """What keeps us from reading the bytes ourselves."""
-    layout = dataset.id.get_create_plist().get_layout()
-    if layout == h5py.h5d.COMPACT:
-        return "compact storage"
-    if dataset.external:
-        return "external storage"
-    if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
-        return f"unusual number type, which HDF5 converts to {dataset.dtype.name}"
-    if not dataset.size:
-        return "no values"
-    if dataset.ndim >= RANK:
-        return f"over {RANK - 1} axes"
-    if layout == h5py.h5d.VIRTUAL:
-        return None
-    if dataset.chunks:
-        return _chunk_obstacle(dataset)
-    # Behind a user block, a dataset that was never written has a small offset, not None.
-    if dataset.id.get_offset() is None or dataset.id.get_storage_size() != dataset.nbytes:
-        return "never written"
-    return None
-
-
-def _chunk_obstacle(dataset: h5py.Dataset) -> str | None:
-    filters, itemsize = filters_of(dataset), dataset.dtype.itemsize
+def _chunk_obstacle(
+    dataset: h5py.Dataset, chunks: tuple[int, ...], filters: tuple[Filter, ...], itemsize: int
+) -> str | None:
     for each in filters:
         odd_shuffle = each.id == SHUFFLE and each.settings != (itemsize,)
         odd_bitshuffle = each.id == BITSHUFFLE and not _is_plain_bitshuffle(each.settings, itemsize)
@@ -147,17 +183,17 @@ def _chunk_obstacle(dataset: h5py.Dataset) -> str | None:
         return "a filter applied twice"
     if not hasattr(dataset.id, "chunk_iter"):
         return "this HDF5 cannot list chunks"
-    if dataset.file.userblock_size and h5py.version.hdf5_version_tuple < (1, 14, 4):
+    if h5py.version.hdf5_version_tuple < (1, 14, 4) and dataset.file.userblock_size:
         return "user block, which this HDF5 leaves out of chunk addresses"
     unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
     if len(unlimited) == 1 and unlimited[0] > 0 and libhdf5.may_have_extensible_index(dataset):
         return "one unlimited axis that is not the first, for which HDF5 lists chunks wrongly"
-    has_edges = any(size % chunk for size, chunk in zip(dataset.shape, dataset.chunks, strict=True))
+    has_edges = any(size % chunk for size, chunk in zip(dataset.shape, chunks, strict=True))
     if filters and has_edges and libhdf5.may_leave_edges_unfiltered(dataset):
         return "edge chunks stored unfiltered"
-    if math.prod(grid_of(dataset.shape, dataset.chunks)) > _MAX_CHUNKS:
+    if math.prod(grid_of(dataset.shape, chunks)) > _MAX_CHUNKS:
         return f"over {_MAX_CHUNKS:,} chunks"
-    if math.prod(dataset.chunks) * itemsize > _MAX_CHUNK_BYTES:
+    if math.prod(chunks) * itemsize > _MAX_CHUNK_BYTES:
         return "chunks of over 1 GiB"
     return None
 

@@ -10,6 +10,7 @@ from dali_cosmo._formats.files import Unreadable, find_dataset, is_passing
 from dali_cosmo._formats.filters import load_filters
 
 _MAX_NESTING = 8
+_HOW_TO_SET = "to its folder before Python starts. ${ORIGIN} may start a path, but not in a list."
 
 
 def other_files(dataset: h5py.Dataset, depth: int = 0) -> Iterator[str]:
@@ -38,7 +39,7 @@ def files_held(
 
 
 def _external_files(dataset: h5py.Dataset) -> Iterator[str]:
-    prefix = _prefix("HDF5_EXTFILE_PREFIX", dataset)
+    prefix = _settled_prefix(dataset, "get_efile_prefix") if dataset.external else ""
     remaining = dataset.nbytes
     for name, offset, size in dataset.external or ():
         used = min(size, remaining)
@@ -47,15 +48,15 @@ def _external_files(dataset: h5py.Dataset) -> Iterator[str]:
         if used and (not os.path.isfile(path) or os.path.getsize(path) < offset + used):
             raise Unreadable(
                 f"keeps {used:,} bytes at offset {offset:,} of {path}, which is missing or "
-                "shorter. Restore it, or set HDF5_EXTFILE_PREFIX to its folder."
+                f"shorter. Restore it, or set HDF5_EXTFILE_PREFIX {_HOW_TO_SET}"
             )
         if used:
             yield path
 
 
-def _prefix(variable: str, dataset: h5py.Dataset) -> str:
-    folder = os.path.dirname(os.path.abspath(dataset.file.filename))
-    return os.environ.get(variable, "").replace("${ORIGIN}", folder)
+def _settled_prefix(dataset: h5py.Dataset, getter: str) -> str:
+    """HDF5 reads the variable behind it when it starts, and expands one leading ${ORIGIN}."""
+    return os.fsdecode(getattr(dataset.id.get_access_plist(), getter)())
 
 
 def source_names(dataset: h5py.Dataset, cells: Sequence[range] | None) -> list[tuple[str, str]]:
@@ -119,8 +120,10 @@ def locate(dataset: h5py.Dataset, name: str) -> str:
             return name
         name = os.path.basename(name)
     own = os.path.abspath(dataset.file.filename)
-    prefixes = filter(None, _prefix("HDF5_VDS_PREFIX", dataset).split(":"))
-    for folder in (*prefixes, os.path.dirname(own), "", os.path.dirname(os.path.realpath(own))):
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").split(":")  # as they are now, unexpanded
+    prefixes.append(_settled_prefix(dataset, "get_virtual_prefix"))
+    beside = os.path.dirname(own), "", os.path.dirname(os.path.realpath(own))
+    for folder in (*filter(None, prefixes), *beside):
         if os.path.isfile(path := os.path.join(folder, name)):
             return path
-    raise Unreadable("no such file. Restore it, or set HDF5_VDS_PREFIX to its folder.")
+    raise Unreadable(f"no such file. Restore it, or set HDF5_VDS_PREFIX {_HOW_TO_SET}")

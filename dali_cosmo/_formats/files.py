@@ -1,6 +1,7 @@
 """Opens HDF5 files read-only, finds things in them, and notices when they change."""
 
 import errno
+import math
 import os
 import re
 import stat
@@ -158,7 +159,7 @@ def find(file: h5py.File, name: str) -> Any:
             raise Unreadable(f"{path} {_why_not_followed(file, path)}")
         if not isinstance(file[path], h5py.Group):
             break
-    raise Unreadable(f"has no {name!r}. {suggest(name, (path for path, _ in walk(file)))}")
+    raise Unreadable(f"has no {name!r}. {suggest(name, paths_in(file))}")
 
 
 def _why_not_followed(file: h5py.File, path: str) -> str:
@@ -170,6 +171,14 @@ def _why_not_followed(file: h5py.File, path: str) -> str:
         return "is damaged. Copy the file again."
     target = f"{getattr(link, 'filename', '')} {link.path}".strip()
     return f"is a dangling link to {target}. Restore its target."
+
+
+def find_dataset_id(file: h5py.File, name: str) -> h5py.h5d.DatasetID:
+    """In a third of the time that `find_dataset` takes."""
+    try:
+        return h5py.h5d.open(file.id, name.encode())
+    except H5PY_ERRORS:
+        return find_dataset(file, name).id
 
 
 def find_dataset(file: h5py.File, name: str) -> h5py.Dataset:
@@ -187,14 +196,33 @@ def _follow(group: h5py.Group, name: str) -> Any:
         return None
 
 
-def walk(
-    group: h5py.Group, prefix: str = "", above: tuple[Any, ...] = ()
-) -> Iterator[tuple[str, Any]]:
-    """Every path and what it leads to, through links; None for a link that dangles."""
-    above = (*above, group)
-    for name in group:
-        if isinstance(name, str):
-            item = _follow(group, name)
-            yield prefix + name, item
-            if isinstance(item, h5py.Group) and item not in above:
-                yield from walk(item, f"{prefix}{name}/", above)
+def paths_in(file: h5py.File, most_slashes: float = math.inf) -> Iterator[str]:
+    """Every path, through links, and with those that dangle. No dataset is opened."""
+
+    def below(group: h5py.h5g.GroupID, prefix: str, above: tuple[Any, ...]) -> Iterator[str]:
+        names: list[bytes] = []
+        group.links.iterate(names.append)
+        for name in names:
+            try:
+                yield (path := prefix + name.decode())
+                is_group = (
+                    len(above) <= most_slashes
+                    and h5py.h5g.get_objinfo(group, name).type == h5py.h5g.GROUP
+                )
+                inner = h5py.h5g.open(group, name) if is_group else None
+            except H5PY_ERRORS:  # also a name that is not UTF-8
+                continue
+            if inner and inner not in above:
+                yield from below(inner, f"{path}/", (*above, inner))
+
+    root = h5py.h5g.open(file.id, b"/")
+    return below(root, "", (root,))
+
+
+def file_name_of(item: h5py.h5f.FileID | h5py.h5d.DatasetID | h5py.h5a.AttrID) -> str:
+    return os.path.abspath(os.fsdecode(h5py.h5f.get_name(item)))
+
+
+def walk(file: h5py.File) -> Iterator[tuple[str, Any]]:
+    """Every path and what it leads to; None for a link that dangles."""
+    return ((path, _follow(file, path)) for path in paths_in(file))

@@ -118,7 +118,10 @@ class _ChannelMove:
             sources = [self._given.index(axis) for axis in self._wanted]
             node = self.warp(node, dtype, matrix(sources, [1] * 3, [0] * 3).ravel().tolist())
         elif scaling or self._is_needed:
-            node = node if dtype.name in _NORMALIZABLE else cast(node, dtype, np.dtype("f4"))
+            # For bytes in three channels that stay last, DALI would work in float16 on a GPU.
+            is_rgb = dtype == np.uint8 and self._wanted == "HWC" and self._shape[-1] == 3
+            if dtype.name not in _NORMALIZABLE or (is_rgb and self._dtype == np.float16):
+                node = cast(node, dtype, np.dtype("f4"))
             return fn.crop_mirror_normalize(
                 fn.reshape(node, shape=self._shape, layout=self._given),
                 output_layout=self._wanted,

@@ -1,6 +1,8 @@
 """The external source, which lends the batches' arrays to DALI."""
 
 import collections
+import ctypes
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -48,3 +50,14 @@ class LendingPipeline(Pipeline):  # type: ignore[misc]
         outputs = super().share_outputs(cuda_stream)
         self.lender.take_back(cuda_stream)
         return outputs
+
+
+def _forget_pipelines() -> None:
+    """A forked child has none of a pipeline's threads, and would hang or crash ending them."""
+    for reference in list(Pipeline._pipes):
+        if isinstance(pipeline := reference(), LendingPipeline) and pipeline._pipe:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline._pipe))
+            pipeline._pipe = None
+
+
+os.register_at_fork(after_in_child=_forget_pipelines)

@@ -16,7 +16,6 @@ Function = Callable[[dict[str, Any]], Mapping[str, Any]]
 Chooser = Callable[[list[str]], list[str]]  # the outputs, from the names that are on offer
 
 _DELIVERABLE = (*get_args(Dtype), "bool")
-_TRIAL_ROWS = 2
 
 
 class Trial(NamedTuple):
@@ -58,7 +57,7 @@ class UsersTransform:
 
     def try_out(self, batch_size: int, choose: Chooser, must_serialize: bool) -> Trial:
         """Run it on fields of ones and the first samples' labels, which reads no file."""
-        catalog, rows = self._catalog, np.arange(min(batch_size, _TRIAL_ROWS))
+        catalog, rows = self._catalog, np.arange(batch_size)
         needed: list[str] = []
 
         def example(name: str) -> Array:

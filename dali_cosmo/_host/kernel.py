@@ -103,6 +103,7 @@ def _transform(job: Any, address: int, recipe: Recipe, numbers: Array) -> bool:
                 continue
             cells = job.shape[C] * job.shape[Q] * job.shape[P] * job.shape[R]
             half = 2.0 ** np.rint(-np.log2(abs(job.total)) / 2)
+            half = half if 0 < half < np.inf else 1.0
             for channel in range(numbers.shape[2]):
                 numbers[step, 0, channel] = half
                 numbers[step, 1, channel] = cells * job.scale / (job.total * half)

@@ -1,11 +1,6 @@
 """Builds and owns everything that runs behind a loader."""
 
-import atexit
-import contextlib
 import functools
-import os
-import sys
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,26 +10,23 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog, build_catalog
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._errors import SpecError, log, suggest, warn
-from dali_cosmo._formats import libhdf5
 from dali_cosmo._graph import cuda
 from dali_cosmo._graph.graph import Graph
 from dali_cosmo._graph.operators import OperatorField
 from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._graph.source import NextArrays
 from dali_cosmo._graph.users_transform import Chooser, UsersTransform
-from dali_cosmo._host.fused import FusedField, SortedWindows
 from dali_cosmo._loader import devices, node, ranks
 from dali_cosmo._loader.buffers import Buffers
-from dali_cosmo._loader.contents import Contents, output_slots
+from dali_cosmo._loader.contents import Contents, output_slots, windows_for
 from dali_cosmo._loader.feed import Feed, Stream
 from dali_cosmo._loader.footprint import batch_bytes, require_host_memory
+from dali_cosmo._loader.lifetime import Lifetime
 from dali_cosmo._loader.options import Names, Options, flattened
-from dali_cosmo._loader.workers import Workers
 from dali_cosmo._plan import streams
 from dali_cosmo._plan.plan import Cursor, EvaluationPlan, Plan, Span, TrainingPlan
 from dali_cosmo._read.open_files import forget_changed_files
 from dali_cosmo._read.reader import Reader
-from dali_cosmo._read.windows import Windows
 from dali_cosmo._spec.schema import RESERVED
 from dali_cosmo._spec.spec import SpecLike, schema_of
 from dali_cosmo._spec.validation import validate
@@ -110,9 +102,8 @@ class Assembly:
         self._transform = options.transform and UsersTransform(options.transform, catalog, gpu)
         inputs = self._choose_outputs(default_outputs, as_records)
         self.warn_of_unmarked_rows(position=0)
-        cleanup = contextlib.ExitStack()
-        self.close = weakref.finalize(self, _clean_up, cleanup, os.getpid())
-        self.on_close = cleanup.callback
+        self._lifetime = Lifetime(self)
+        self.close, self.on_close = self._lifetime.close, self._lifetime.on_close
         try:
             self._start(inputs, as_records)
         except BaseException:
@@ -154,7 +145,9 @@ class Assembly:
 
         slots = output_slots(self.catalog)
         if self._transform:
-            inputs, results = self._transform.try_out(self.options.batch_size, choose, as_records)
+            rows, given = min(self.options.batch_size, self.plan.size), list(slots.values())
+            require_host_memory(2 * batch_bytes(given, rows), given, self.options)
+            inputs, results = self._transform.try_out(rows, choose, as_records)
             inputs += [name for name in flattened(self.nesting) if name in RESERVED]
             slots |= results
         else:
@@ -165,13 +158,12 @@ class Assembly:
     def _start(self, inputs: list[str], as_records: bool) -> None:
         options, catalog, gpu = self.options, self.catalog, self.gpu
         reader = Reader(catalog.arrays, self.threads, options.cache, options.mmap)
-        workers = Workers(reader.workers)
-        self.on_close(_stop, workers, reader)
+        workers = self._lifetime.start_workers(reader)
         names = [slot.name for slot in self.outputs]
         fields = [catalog.fields[name] for name in inputs if name in catalog.fields]
         operators = operators_for(fields, options, gpu is not None) if self.engine == "dali" else {}
         windows = [
-            _windows(field, operators.get(field.name), catalog, reader, options.batch_size)
+            windows_for(field, operators.get(field.name), catalog, reader, options.batch_size)
             for field in fields
         ]
         contents = Contents(catalog, inputs, windows, operators)
@@ -191,6 +183,7 @@ class Assembly:
         self.on_close(buffers.close)
         take = functools.partial(_in_records, buffers, self.records) if as_records else buffers.take
         self.feed = Feed(self.plan, contents, take, reader, workers, options.skip_errors)
+        self._lifetime.feed = self.feed
         self.on_close(self.feed.close)
         self.feed.compile()
 
@@ -205,39 +198,6 @@ class Assembly:
         return needed
 
 
-def _windows(field: Field, operators: OperatorField | None, *others: Any) -> Windows:
-    if operators is None:
-        return FusedField(field, *others)
-    if operators.read.sorts_interleaved_channels:
-        return SortedWindows(operators.read, *others)
-    return Windows(operators.copied, *others)
-
-
 def _in_records(buffers: Buffers, records: Records, rows: int) -> dict[str, Array]:
     arrays = buffers.take(rows)
     return arrays | records.views(arrays[RECORDS])
-
-
-def _clean_up(cleanup: contextlib.ExitStack, process: int) -> None:
-    if os.getpid() == process:  # a forked child has none of the threads
-        cleanup.close()
-
-
-def _stop(workers: Workers, reader: Reader) -> None:
-    if workers.close() or libhdf5.is_free():
-        reader.close()
-    else:
-        _stuck.append(reader)  # closing its datasets would wait for h5py's lock
-
-
-_stuck: list[Reader] = []
-
-
-@atexit.register
-def _exit_despite_stuck_reads() -> None:
-    """A thread that is stuck inside h5py holds a lock that Python's own exit would wait for."""
-    weakref.finalize._exitfunc()  # type: ignore[attr-defined]
-    if _stuck and not libhdf5.is_free():
-        print("dali_cosmo: a read through h5py has not returned; exiting now.", file=sys.stderr)
-        sys.stdout.flush()
-        os._exit(1)

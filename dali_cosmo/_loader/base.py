@@ -2,19 +2,28 @@
 
 import functools
 import operator
+import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._loader import ranks
 from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._loader.identity import identity
+from dali_cosmo._loader.options import Keywords
 from dali_cosmo._plan import state as states
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._plan.progress import Progress
+from dali_cosmo._spec.spec import Spec, SpecLike, as_spec
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 SomeLoader = TypeVar("SomeLoader", bound="BaseLoader")
+
+_BUILDING = threading.RLock()
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
@@ -26,13 +35,53 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
     raise SpecError(f"{name}: {value!r} is not a whole number from {least} up.")
 
 
-class BaseLoader:
-    def __init__(self, assembly: Assembly) -> None:
-        self._assembly = assembly
-        self._progress = Progress(assembly.plan)
+class BaseLoader(ABC):
+    """A copy is built at its first use, so that it costs nothing, and finds that process's rank."""
+
+    def __init__(self, spec: SpecLike, batch_size: int, **options: "Unpack[Keywords]") -> None:
+        self._arguments = as_spec(spec), batch_size, options
+        self._build()
+
+    @abstractmethod
+    def _assemble(self, spec: Spec, batch_size: int, options: Mapping[str, Any]) -> Assembly:
+        """Also sets the attributes that the framework's loader needs."""
+
+    def _build(self) -> None:
+        before = set(vars(self))
+        self._assembly = self._assemble(*self._arguments)
+        self._progress = Progress(self._assembly.plan)
         self._batches = 0
         self._wait_seconds = 0.0
         self._started: float | None = None
+        self._has_warned_of_repeats = False
+        self._built = set(vars(self)) - before | {"_identity"}
+
+    def __getstate__(self) -> dict[str, Any]:
+        if "_saved_place" in vars(self):
+            return vars(self).copy()
+        place = self._progress.checkpoint
+        kept = {name: value for name, value in vars(self).items() if name not in self._built}
+        # An epoch's start is the same place under any number of shards.
+        return {**kept, "_saved_place": self._state_at(place) if place.position else place.epoch}
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            with _BUILDING:
+                if "_saved_place" in vars(self) and name in self._built:
+                    self._build_copy()
+            return object.__getattribute__(self, name)
+
+    def _build_copy(self) -> None:
+        copy = object.__new__(type(self))  # so that a failure leaves this one as it was
+        copy._arguments, place = self._arguments, vars(self)["_saved_place"]
+        copy._build()
+        if isinstance(place, int):
+            copy._progress.load(Cursor(place, 0))
+        else:
+            BaseLoader.load_state_dict(copy, place)
+        vars(self).update(vars(copy))
+        del vars(self)["_saved_place"]
 
     def __len__(self) -> int:
         """The batches in a whole epoch, which is the same on every shard."""
@@ -40,7 +89,17 @@ class BaseLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A loaded position inside it is kept."""
-        self._progress.set_epoch(whole_number("epoch", epoch))
+        epoch = whole_number("epoch", epoch)
+        is_repeat = self._assembly.options.is_training and self._progress.would_repeat(epoch)
+        if is_repeat and not self._has_warned_of_repeats:
+            self._has_warned_of_repeats = True
+            warn(
+                f"set_epoch({epoch}) repeats batches: this loader has been through several passes "
+                f"since the last set_epoch, up to epoch {self._progress.next_start.epoch - 1}. If "
+                "it is cycled beside a longer one, as in Lightning's CombinedLoader, raise its "
+                "`epoch_size` until it has as many batches."
+            )
+        self._progress.set_epoch(epoch)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state."""
@@ -81,10 +140,15 @@ class BaseLoader:
         self._assembly.feed.require_open()
         self._assembly.feed.reader.files.make_checks_due()
         self._started = self._started or time.perf_counter()
-        group = ranks.running_group() if self._assembly.rank.source == ranks.ALONE else None
-        if group and group.num_shards > 1:
+        rank, group = self._assembly.rank, ranks.running_group()
+        if group and rank.source != ranks.GIVEN and group.num_shards != rank.num_shards:
+            effect = (
+                "all read the same samples" if rank.num_shards == 1 else "repeat or miss samples"
+            )
             warn(
-                f"This loader was built before {group.source} started, so all {group.num_shards} "
-                "ranks read the same samples. Build it afterwards, or pass shard_id and num_shards."
+                f"This loader was built before {group.source} started, and is shard "
+                f"{rank.shard_id} of {rank.num_shards}, from {rank.source}. But there are "
+                f"{group.num_shards} ranks, which will {effect}. Build it afterwards, or pass "
+                "shard_id and num_shards."
             )
         return self._progress.begin()

@@ -7,8 +7,11 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, Slot, integers
 from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.field import Field
 from dali_cosmo._graph.operators import OperatorField
+from dali_cosmo._host.fused import FusedField, SortedWindows
 from dali_cosmo._plan.plan import Draws
+from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.windows import Windows
 
 Column = Callable[[Draws], Array]
@@ -26,6 +29,17 @@ def output_slots(catalog: Catalog) -> dict[str, Slot]:
         Slot("symmetry", (rank, rank), whole),
     ]
     return {slot.name: slot for slot in slots}
+
+
+def windows_for(
+    field: Field, operators: OperatorField | None, catalog: Catalog, reader: Reader, batch_size: int
+) -> Windows:
+    """What writes the field: finished samples, or stored windows for these operators."""
+    if operators is None:
+        return FusedField(field, catalog, reader, batch_size)
+    if operators.read.sorts_interleaved_channels:
+        return SortedWindows(operators.read, catalog, reader, batch_size)
+    return Windows(operators.copied, catalog, reader, batch_size)
 
 
 class Contents:

@@ -65,9 +65,9 @@ class Feed:
     ) -> None:
         self.plan, self.contents, self.reader = plan, contents, reader
         self._new_arrays, self._workers, self._skip_errors = new_arrays, workers, skip_errors
-        self._timeout = _read_timeout()
+        self.timeout = _read_timeout()
         self._process = os.getpid()
-        self.is_closed = False
+        self.is_closed = self.has_given_up = False
         self.while_waiting: Callable[[], None] = lambda: None
         self.skipped: set[int] = set()
         self.rows_read = 0
@@ -102,7 +102,9 @@ class Feed:
     def complete(self, batch: Batch) -> None:
         """Wait for the batch, and raise here what went wrong in the threads."""
         if not batch.is_done:
+            self.has_given_up = True  # unless the wait ends well
             self._wait_for(batch)
+            self.has_given_up = False
         self.require_open()
         if batch.error:
             raise batch.error
@@ -117,17 +119,17 @@ class Feed:
 
     def _wait_for(self, batch: Batch) -> None:
         done, since = 0, time.monotonic()
-        while not batch.busy.acquire(timeout=min(0.25, self._timeout)):
+        while not batch.busy.acquire(timeout=min(0.25, self.timeout)):
             self.require_open()
             self.while_waiting()
             if len(batch.seconds) > done:
                 done, since = len(batch.seconds), time.monotonic()
-            elif time.monotonic() - since > self._timeout:
+            elif time.monotonic() - since > self.timeout:
                 rows = [part.reads["row"].min() for _, part in batch.slices.copy().values()]
                 index = self.plan.draw(batch.cursor).index[min(rows, default=0)]
                 raise DataError(
                     f"{self.contents.catalog.locate(index)}: the read has not returned in "
-                    f"{self._timeout:g} s. Check the file system, or raise {_TIMEOUT_VARIABLE}."
+                    f"{self.timeout:g} s. Check the file system, or raise {_TIMEOUT_VARIABLE}."
                 )
 
     def _run(self, batch: Batch, work: Callable[..., bool], *arguments: int) -> None:

@@ -58,7 +58,9 @@ def found(strict: bool) -> Iterator[Rank]:
     for source in sources:
         try:
             if rank := source():
-                yield _checked(rank)
+                # TensorFlow's workers may each be launched on their own.
+                is_lone = rank[:2] == (0, 1) and source is not running_group
+                yield _checked((is_lone and _from_tf_config()) or rank)
         except SpecError:
             if strict:
                 raise
@@ -109,6 +111,8 @@ def _from_variables(launcher: str, *names: str) -> Rank | None:
 
 def _from_slurm() -> Rank | None:
     # A batch script has SLURM_PROCID=0 and SLURM_NTASKS too, but only srun starts the other tasks.
+    if os.environ.get("SLURM_STEP_ID", "").strip().startswith("-"):  # the special steps, as signed
+        return None
     step = _number("SLURM_STEP_ID")
     is_task = step is not None or _number("SLURM_STEP_NUM_TASKS") or _number("SLURM_PROCID")
     if not is_task or (step or 0) >= _SLURM_SPECIAL_STEPS:

@@ -5,18 +5,28 @@ import threading
 import time
 from collections.abc import Callable
 
+from dali_cosmo._errors import SpecError
+
 _SECONDS_TO_STOP = 2
 
 
 class Workers:
     def __init__(self, count: int) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._threads = [
-            threading.Thread(target=self._work, name=f"dali_cosmo-{number}", daemon=True)
-            for number in range(count)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        try:
+            for number in range(count):
+                thread = threading.Thread(
+                    target=self._work, name=f"dali_cosmo-{number}", daemon=True
+                )
+                thread.start()
+                self._threads.append(thread)
+        except (RuntimeError, MemoryError):
+            self.close()
+            raise SpecError(
+                f"threads: only {len(self._threads)} of {count} could be started. Lower `threads`, "
+                "or raise the limits on memory and processes (ulimit -v and -u)."
+            ) from None
 
     def submit(self, task: Callable[[], None]) -> None:
         """The task must not raise."""

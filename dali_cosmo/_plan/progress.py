@@ -8,14 +8,20 @@ class Progress:
         self._plan = plan
         self.era = 0  # counts loads; only a pass begun since the latest may move the place
         self.next_start = self.checkpoint = Cursor(0, 0)
+        self._last_set: int | None = None
 
     def load(self, cursor: Cursor) -> None:
-        self.era += 1
+        self.era, self._last_set = self.era + 1, None
         self.next_start = self.checkpoint = cursor
+
+    def would_repeat(self, epoch: int) -> bool:
+        """Whether a caller who counts epochs upwards is behind, as several passes ran in one."""
+        return self._last_set is not None and self._last_set < epoch < self.next_start.epoch
 
     def set_epoch(self, epoch: int) -> None:
         # Only a loaded position makes the next pass start inside an epoch.
         self.load(self.next_start if epoch == self.next_start.epoch else Cursor(epoch, 0))
+        self._last_set = epoch
 
     def begin(self) -> Cursor:
         start = self.next_start

@@ -16,8 +16,8 @@ import filelock
 
 from dali_cosmo._errors import SpecError, log
 from dali_cosmo._formats.files import Stamp, Unreadable
-from dali_cosmo._formats.saved import digest
-from dali_cosmo._machine import private_folder
+from dali_cosmo._machine import is_in_memory, memory_for_caches, private_folder
+from dali_cosmo._sharing import digest
 
 _VERSION = 1
 _PIECE = 8 * 2**20
@@ -102,6 +102,7 @@ class DiskCache:
             outdated.unlink(missing_ok=True)
         if shutil.disk_usage(self._folder).free < source.size + _RESERVE:
             raise OSError("too little room")
+        is_memory = is_in_memory(self._folder.stat().st_dev)
         try:
             partial.touch(mode=0o600)
             with open(source.path, "rb") as original, open(partial, "wb") as copy:
@@ -109,6 +110,9 @@ class DiskCache:
                 while piece := original.read(_PIECE):
                     if self._closing.is_set():
                         return
+                    # For each piece, since other ranks are copying too.
+                    if is_memory and memory_for_caches() < source.size - copy.tell():
+                        raise OSError("it is held in memory, of which the job has too little")
                     copy.write(piece)
                 copy.flush()
                 os.fsync(copy.fileno())

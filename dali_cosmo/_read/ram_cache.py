@@ -19,15 +19,14 @@ from dali_cosmo import _machine
 from dali_cosmo._arrays import Array, address_of, c_strides, integers
 from dali_cosmo._errors import in_units, log
 from dali_cosmo._formats.files import Unreadable
-from dali_cosmo._formats.saved import digest
 from dali_cosmo._formats.stored_array import RANK, StoredArray, grid_of
 from dali_cosmo._read import shared_memory
 from dali_cosmo._read.boxes import Reads, cut
 from dali_cosmo._read.tables import Source, source_of
+from dali_cosmo._sharing import digest
 
 _VERSION = 2
 _BLOCK_BYTES = 2**20
-_RESERVE = 2 * 2**30  # left free for the job itself
 _BYTES_PER_LOOK = 32 * 2**20
 
 ReadCells = Callable[[int, Sequence[range], Array], None]
@@ -145,7 +144,7 @@ class RamCache:
         with self._budgeting:
             if self._allowance < size and not self._is_full:
                 self._allowance = max(size, _BYTES_PER_LOOK)
-                self._is_full = _machine.available_memory() - self._allowance < _RESERVE
+                self._is_full = _machine.memory_for_caches() < self._allowance
                 if self._is_full:
                     log.warning(
                         "cache='ram' has no room for all %s. The rest is read from the files.",

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._arrays import Array, address_of, integers
+from dali_cosmo._errors import log
 from dali_cosmo._formats import libhdf5, through_h5py
 from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.files import (
@@ -75,9 +76,10 @@ class Reader:
     ) -> None:
         self.arrays, self.threads = arrays, threads
         self.files = OpenFiles(mmap)
-        self.ram = RamCache(arrays) if cache == "ram" else None
+        self.ram = _ram_cache(arrays) if cache == "ram" else None
         self._disk = DiskCache(os.path.expanduser(cache)) if cache not in (None, "ram") else None
         self._sources: dict[int, Source] = {}
+        self.is_stopping = False
         self._permits = new_semaphore(threads)
         self._scratches: collections.deque[Scratch] = collections.deque()
         self._capacity = capacity_for(largest := max(map(_decoded_bytes, arrays)))
@@ -177,7 +179,7 @@ class Reader:
             is_held = ram.take_in(number, attempt.work.reads[boxes], read)
             held, left = boxes[is_held], boxes[~is_held]
         if len(held):
-            self.files.check_if_due(self.arrays[number].stamps)
+            self.files.check_if_due(self.arrays[number].stamps + self.arrays[number].other_stamps)
             attempt.use(ram.source(number), held)
         return left
 
@@ -232,18 +234,25 @@ class Reader:
             cells = [range(at, at + (count - 1) * step + 1, step) for at, step, count in axes]
             out = flat.reshape(box["count"][own])
             try:
-                if array.is_self_contained:
-                    through_h5py.read(array, self.files.dataset(home, array.name), cells, out)
-                    continue
-                # An open virtual dataset never closes the sources it has read, so it is not kept.
-                with libhdf5.lock, open_file(array.path) as file:
-                    through_h5py.read(
-                        array, through_h5py.open_dataset(file, array.name), cells, out
-                    )
+                self._read_box(array, home, cells, out)
             except (Unreadable, *H5PY_ERRORS) as error:
                 found[place] = error.with_traceback(None)
         home.check()  # HDF5 reads zeros from a file that was cut short
         return found
+
+    def _read_box(
+        self, array: StoredArray, home: Stamp, cells: Sequence[range], out: Array
+    ) -> None:
+        # An open virtual dataset never closes the sources it has read, so it is not kept.
+        kept = self.files.dataset(home, array.name) if array.is_self_contained else None
+        with libhdf5.lock:
+            if self.is_stopping:  # threads queue for that lock, and each turn may take seconds
+                raise Unreadable("the loader was closed.")
+            if kept is not None:
+                through_h5py.read(array, kept, cells, out)
+                return
+            with open_file(array.path) as file:
+                through_h5py.read(array, through_h5py.open_dataset(file, array.name), cells, out)
 
     def _mend(self, attempt: Attempt, pause: float) -> bool:
         """Do what might help, and tell whether there was anything."""
@@ -257,6 +266,14 @@ class Reader:
         self.files.clear()
         time.sleep(pause)
         return True
+
+
+def _ram_cache(arrays: Sequence[StoredArray]) -> RamCache | None:
+    try:
+        return RamCache(arrays)
+    except (OSError, OverflowError) as error:  # such as a limit on the address space
+        log.warning("cache='ram' cannot be set up: %s. All is read from the files.", error)
+        return None
 
 
 def _decoded_bytes(array: StoredArray) -> int:

@@ -5,12 +5,14 @@ limit. A process finds it among the descriptors of the user's other processes, i
 """
 
 import contextlib
+import ctypes
 import os
 import socket
 import time
 from collections.abc import Iterator
 
 _PATIENCE_SECONDS = 10
+_CLOSE_ON_EXEC = 1
 
 
 def attach(name: str, size: int) -> int:
@@ -23,10 +25,18 @@ def attach(name: str, size: int) -> int:
                     if _is_ours(descriptor, name, size):
                         return descriptor
                     os.close(descriptor)
-        descriptor = os.memfd_create(name)
+        descriptor = _new_memory_file(name)
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, size)
         return descriptor
+
+
+def _new_memory_file(name: str) -> int:
+    """conda's Python is built without `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _is_called(path: str, name: str) -> bool:

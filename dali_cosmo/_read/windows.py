@@ -48,7 +48,7 @@ class Windows:
         """Run the kernels on no boxes."""
         part = self.slices(draws)[0]
         self.write(part._replace(reads=part.reads[:0]), draws, np.empty(0))
-        if self._slicer.needs_python or self._reader.ram:
+        if self._slicer.needs_python or self._reader.ram or self._reader.files_per_slice:
             self._reader.read(part.reads[:0], part.tiles, self.field.window_dtype)
 
     def one(self, draws: Draws) -> Array:

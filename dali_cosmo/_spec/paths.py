@@ -1,17 +1,29 @@
 """From the entries of `files` to the files themselves."""
 
 import glob
+import math
 import os
 import re
 from pathlib import PurePath
 
 from dali_cosmo._errors import DataError, SpecError, suggest
 
+# Such as \d, [^/] or [0-9.+-].
+_NEVER_A_SLASH = re.compile(r"\\[dw.]|\[\^/\]|\[(?:0-9|a-z|A-Z|\\[dw.]|[\w.+])+-?\]")
+
 
 def natural_order(text: str) -> tuple[list[str | int], str]:
     """A sort key under which rec2 comes before rec10."""
     parts = re.split(r"([0-9]+)", text)
     return [int(part) if number % 2 else part for number, part in enumerate(parts)], text
+
+
+def most_slashes(pattern: str) -> float:
+    """In any text that a regular expression matches. Infinite unless that is plain to see."""
+    rest = _NEVER_A_SLASH.sub("_", pattern)
+    has_only_names = re.fullmatch(r"[\w()<>?:|+*{},/-]*", rest)
+    may_repeat_one = "/" in rest and re.search(r"[)/][+*{]", rest)
+    return rest.count("/") if has_only_names and not may_repeat_one else math.inf
 
 
 def anchored(entry: str, folder: str) -> str:

@@ -96,14 +96,18 @@ class Spec:
 SpecLike: TypeAlias = Spec | str | os.PathLike[str] | Mapping[str, Any]
 
 
-def schema_of(spec: SpecLike) -> Schema:
+def as_spec(spec: SpecLike) -> Spec:
     if isinstance(spec, str | os.PathLike):
-        spec = Spec.load(spec)
-    elif isinstance(spec, Mapping):
-        spec = Spec(**{str(key): value for key, value in spec.items()})
-    elif not isinstance(spec, Spec):
+        return Spec.load(spec)
+    if isinstance(spec, Mapping):
+        return Spec(**{str(key): value for key, value in spec.items()})
+    if not isinstance(spec, Spec):
         raise SpecError(f"Expected a Spec, a YAML file's path or a mapping, not {brief(spec)}.")
-    return spec._schema
+    return spec
+
+
+def schema_of(spec: SpecLike) -> Schema:
+    return as_spec(spec)._schema
 
 
 def _with_files(keys: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:

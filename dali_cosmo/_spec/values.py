@@ -5,7 +5,15 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictFloat, StrictInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    StrictFloat,
+    StrictInt,
+    WrapValidator,
+)
 
 from dali_cosmo._errors import brief
 from dali_cosmo._spec.steps import parse_step
@@ -26,6 +34,11 @@ def _not_nan(value: float) -> float:
     if math.isnan(value):
         raise ValueError("NaN compares with nothing. Give a number.")
     return value
+
+
+def _exact(value: Any, as_float: Callable[[Any], float]) -> float:
+    """A float, but for a whole number that a float would round, such as an identifier."""
+    return value if type(value) is int and 2**53 < abs(value) < 2**64 else as_float(value)
 
 
 def _letters(allowed: str) -> Callable[[Any], str]:
@@ -129,7 +142,7 @@ def _distinct(items: list[Any]) -> list[Any]:
 def _bin_origin(value: Any) -> float | str:
     if value != "group_min" and not (type(value) in (int, float) and abs(value) < _LARGEST):
         raise ValueError(f"{brief(value)} is not an origin. Write a number, or group_min.")
-    return value if isinstance(value, str) else float(value)
+    return value if isinstance(value, str) else _exact(value, float)
 
 
 Listed = BeforeValidator(listed)
@@ -139,7 +152,12 @@ PerAxis = BeforeValidator(_one_key_per_axis)
 Index = Annotated[StrictInt, Field(ge=0, lt=_LARGEST), BeforeValidator(_whole)]
 Count = Annotated[StrictInt, Field(ge=1, lt=_LARGEST), BeforeValidator(_whole)]
 Indices = Annotated[list[Index], NotEmpty, Listed, Distinct]
-Number = Annotated[StrictFloat, AfterValidator(_not_nan)]
+Number = Annotated[
+    StrictFloat,
+    AfterValidator(_not_nan),
+    WrapValidator(_exact),
+    PlainSerializer(lambda number: number),
+]
 Files = Annotated[list[Annotated[str, NotEmpty]], NotEmpty, Listed]
 Regex = Annotated[str, AfterValidator(_regex)]
 InnerPaths = Annotated[str | list[str], BeforeValidator(_inner_paths)]
@@ -153,4 +171,4 @@ RegionCells = Annotated[int | list[int], BeforeValidator(_window)]
 Crop = Annotated[int | dict[str, int], BeforeValidator(_crop)]
 Steps = Annotated[list[Annotated[Any, AfterValidator(_step)]], Listed]
 Vectors = Annotated[list[list[Index]], BeforeValidator(_list_of_lists)]
-BinOrigin = Annotated[float | str, BeforeValidator(_bin_origin)]
+BinOrigin = Annotated[Any, BeforeValidator(_bin_origin)]

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import tempfile
 import tracemalloc
 from pathlib import Path
 
@@ -23,10 +24,11 @@ from support import (
     write,
 )
 
-from dali_cosmo import Samples, SpecError, _machine
+from dali_cosmo import Samples, SpecError, _machine, _sharing
 from dali_cosmo._catalog import saved_scans
-from dali_cosmo._formats import chunk_table, describe, saved
+from dali_cosmo._formats import chunk_table, describe
 from dali_cosmo._formats.files import Unreadable
+from dali_cosmo._read import disk_cache
 
 VALUES = noise((6, 512, 512), "u2") % 50
 
@@ -196,6 +198,26 @@ def test_a_full_disk_loses_nothing_and_is_reported_once(tmp_path, monkeypatch, c
     assert not [path for path in tmp_path.glob("cache/*/*") if path.suffix != ".lock"]
 
 
+def test_a_cache_folder_in_memory_counts_against_the_job(packed, monkeypatch, caplog):
+    if not _machine.is_in_memory(os.stat("/dev/shm").st_dev):
+        pytest.skip("/dev/shm is no tmpfs")
+    monkeypatch.setattr(_machine, "available_memory", lambda: 2**30)
+    monkeypatch.setattr(disk_cache, "_RESERVE", 0)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        reader = reader_of(storage := storage_of(packed), cache=folder)
+        assert np.array_equal(read_window(reader, storage), VALUES)
+        wait_until(lambda: "held in memory" in caplog.text)
+        reader.close()
+        assert not list(Path(folder).glob("*/*.h5"))
+
+
+def test_the_ram_cache_under_condas_python(packed, monkeypatch, caplog):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    reader = reader_of(storage := storage_of(packed), cache="ram")
+    assert np.array_equal(read_window(reader, storage), VALUES)
+    assert reader.ram.is_complete(0) and not caplog.text
+
+
 def test_a_cache_folder_that_cannot_be_used(tmp_path, packed):
     (tmp_path / f"dali_cosmo-{os.geteuid()}").symlink_to(tmp_path)
     with pytest.raises(SpecError, match="cache: cannot use"):
@@ -214,7 +236,7 @@ def test_a_second_start_opens_only_the_files_that_changed(tmp_path, monkeypatch)
     assert [sample["y"] for sample in samples] == [*range(7), -1, -2, *range(8, 60)]
     assert samples[60]["x"].mean() == 59
 
-    for store in saved.user_cache("catalogues").iterdir():
+    for store in _sharing.user_cache("catalogues").iterdir():
         store.write_bytes(store.read_bytes()[:-20])
     assert len(Samples(spec)) == 61 and len(opened) == 61
 

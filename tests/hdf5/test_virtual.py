@@ -19,6 +19,7 @@ from support import (
 
 from dali_cosmo import DataError, Samples
 from dali_cosmo._formats.files import Unreadable
+from dali_cosmo.torch import Loader
 
 VALUES = noise((8, 10, 9), "i4") % 1000
 S = np.s_
@@ -160,3 +161,66 @@ def test_it_is_not_read_as_fill_for_lack_of_descriptors(tmp_path, name):
         str(expected.sum()),
         "refused",
     }
+
+
+@pytest.fixture
+def in_a_subfolder(tmp_path):
+    """Datasets that h5py must read, and one that we read, whose bytes only a prefix can find."""
+    (tmp_path / "sub").mkdir()
+    write(tmp_path / "sub/s.h5", {"d": np.arange(1.0, 5)})
+    np.arange(1.0, 5).tofile(tmp_path / "sub/raw")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("external", (4,), "f8", external=[("raw", 0, 32)])
+        for name, dtype in (("plain", "f8"), ("converted", "f4")):
+            layout = h5py.VirtualLayout((4,), dtype)
+            layout[:] = h5py.VirtualSource("s.h5", "d", (4,))
+            file.create_virtual_dataset(name, layout)
+    return tmp_path
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(
+    "prefix", ["${ORIGIN}/sub", "${ORIGIN}/other:${ORIGIN}/sub", "HERE/other:HERE/sub", "HERE/sub"]
+)
+def test_a_prefix_gives_the_data_where_hdf5_finds_it_and_else_an_error(
+    in_a_subfolder, prefix, when
+):
+    program = """
+        import os, sys, h5py
+        os.environ.update(HDF5_VDS_PREFIX=sys.argv[2], HDF5_EXTFILE_PREFIX=sys.argv[2])
+        from dali_cosmo import DataError, Samples
+        for name in ("plain", "converted", "external"):
+            try:
+                with h5py.File(sys.argv[1]) as file:
+                    expected = file[name][()].tolist() == [1, 2, 3, 4]
+            except OSError:
+                expected = False
+            try:
+                spec = {"files": sys.argv[1], "fields": {"x": {"dataset": name, "axes": "x"}}}
+                assert Samples(spec)[0]["x"].tolist() == [1, 2, 3, 4] and expected
+                print("data")
+            except DataError as error:
+                assert "before Python starts" in str(error) and not expected
+                print("error")
+    """
+    value = prefix.replace("HERE", str(in_a_subfolder))
+    variables = dict.fromkeys(
+        ["HDF5_VDS_PREFIX", "HDF5_EXTFILE_PREFIX"] * (when == "before"), value
+    )
+    found = run(python_command(program, in_a_subfolder / "a.h5", value), **variables).stdout.split()
+    is_single = when == "before" and ":" not in prefix
+    virtual = "data" if is_single or "HERE" in prefix else "error"
+    assert found == [virtual, virtual, "data" if is_single else "error"]
+
+
+@pytest.mark.parametrize(
+    "name, lost", [("plain", "s.h5"), ("converted", "s.h5"), ("external", "raw")]
+)
+def test_the_ram_cache_notices_a_deleted_source(in_a_subfolder, monkeypatch, name, lost):
+    monkeypatch.chdir(in_a_subfolder / "sub")
+    spec = {"files": in_a_subfolder / "a.h5", "fields": {"x": {"dataset": name, "axes": "x"}}}
+    with Loader(spec, 1, cache="ram", prefetch=0, device="cpu") as loader:
+        assert [batch["x"].tolist() for batch in loader] == [[[1, 2, 3, 4]]]
+        (in_a_subfolder / "sub" / lost).unlink()
+        with pytest.raises(DataError, match=f"{lost} was deleted"):
+            list(loader)

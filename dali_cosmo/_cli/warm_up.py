@@ -1,0 +1,25 @@
+"""Fills the user's cache folder with all that a job's first start would otherwise make."""
+
+import contextlib
+
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._cli.terminal import track
+from dali_cosmo._formats.chunk_table import chunk_table
+from dali_cosmo._formats.files import H5PY_ERRORS, Unreadable
+from dali_cosmo._graph.operators import OperatorField
+from dali_cosmo._loader.contents import windows_for
+from dali_cosmo._plan.plan import Draws
+from dali_cosmo._read.reader import Reader
+
+
+def warm_up(catalog: Catalog) -> None:
+    """The kernels of both engines, and the long chunk tables. The catalogue is saved already."""
+    reader, draws = Reader(catalog.arrays), Draws.one(0, [0] * len(catalog.geometry.axes))
+    for field in catalog.fields.values():
+        for operators in (None, OperatorField(field)):
+            windows_for(field, operators, catalog, reader, 1).compile(draws)
+    reader.close()
+    unlisted = [a for a in catalog.arrays if a.route.name == "chunked" and a.chunk_table is None]
+    for array in track(unlisted, "Listing chunks", len(unlisted)):
+        with contextlib.suppress(Unreadable, *H5PY_ERRORS):  # reading it says why
+            chunk_table(array)

@@ -1,0 +1,75 @@
+"""Ends a loader's threads and files: when it is closed or collected, or at exit."""
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import sys
+import time
+import weakref
+
+from dali_cosmo._formats import libhdf5
+from dali_cosmo._loader.feed import Feed
+from dali_cosmo._loader.workers import Workers
+from dali_cosmo._read.reader import Reader
+
+_unfinished: set["Lifetime"] = set()
+os.register_at_fork(after_in_child=_unfinished.clear)  # a child has none of their threads
+
+
+class Lifetime:
+    def __init__(self, owner: object) -> None:
+        self._cleanup = contextlib.ExitStack()
+        self.on_close = self._cleanup.callback
+        self.feed: Feed | None = None
+        self.close = weakref.finalize(owner, self._end)
+        self._workers: Workers | None = None
+        self._is_in_h5py = False
+        _unfinished.add(self)
+
+    def start_workers(self, reader: Reader) -> Workers:
+        self.on_close(self._stop, reader)
+        self._workers = Workers(reader.workers)
+        return self._workers
+
+    def _stop(self, reader: Reader) -> None:
+        reader.is_stopping = True
+        if not self._workers or self._workers.close() or libhdf5.is_free():
+            reader.close()
+        else:  # closing its datasets would wait for h5py's lock; `feed` keeps them
+            self._is_in_h5py = True
+
+    def _end(self) -> None:
+        if self in _unfinished:
+            self._cleanup.close()
+            if not self._is_in_h5py:
+                _unfinished.discard(self)
+
+
+@atexit.register
+def _end_all() -> None:
+    """Python's own exit waits for h5py's lock, so a read through h5py must return first."""
+    for lifetime in list(_unfinished):
+        lifetime.close()
+    feeds = [lifetime.feed for lifetime in _unfinished if lifetime.feed]
+    if not feeds or libhdf5.is_free():
+        return
+    print("dali_cosmo: waiting for a read through h5py to return.", file=sys.stderr)
+    # It may only be slow, unless the loop has timed out on it, or was interrupted while waiting.
+    patience = max(0 if feed.has_given_up else feed.timeout for feed in feeds)
+    deadline = time.monotonic() + patience
+    with contextlib.suppress(KeyboardInterrupt):
+        while time.monotonic() < deadline and not libhdf5.is_free():
+            time.sleep(0.05)
+    if not libhdf5.is_free():
+        print("dali_cosmo: it has not returned; exiting now.", file=sys.stderr)
+        _flush_files()
+        os._exit(1)
+
+
+def _flush_files() -> None:
+    for each in gc.get_objects():
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                each.flush()

@@ -1,0 +1,146 @@
+"""Ranks that share a cache folder share the work of a first start, and survive its damage."""
+
+import importlib.metadata
+import json
+import os
+import re
+import signal
+import sys
+import time
+
+import pytest
+from support import ROOT, noise, numbered_shards, python_command, run, start, write
+
+from dali_cosmo import Spec
+
+# Prints how many files it opened and how many kernels it compiled. Its kernels are small ones.
+RANK = """
+    import errno, fcntl, json, sys, time
+    import numba.core.compiler as compiler
+    from dali_cosmo import Samples, _sharing
+    from dali_cosmo._formats import files
+
+    def no_locks(*_):
+        raise OSError(524, "Unknown error 524")
+
+    def counted(module, name, calls):
+        original = getattr(module, name)
+
+        def call(*arguments, **keywords):
+            calls.append(arguments)
+            if name == sys.argv[2]:
+                print("busy", flush=True)
+                time.sleep(600)
+            return original(*arguments, **keywords)
+
+        setattr(module, name, call)
+
+    fcntl.flock, opened, compiled = no_locks, [], []
+    _sharing._SECONDS_UNTIL_DEAD = 5
+    counted(files, "open_file", opened)
+    counted(compiler, "compile_extra", compiled)
+    print("ready", flush=True)
+    sys.stdin.readline()
+    samples = Samples(json.loads(sys.argv[1]))
+    kernels = [each for each in compiled if each[2].__name__ == "shuffled"]
+    print(json.dumps([len(opened), len(kernels), samples._catalog.group.tolist()]))
+"""
+
+
+@pytest.fixture
+def rank(tmp_path):
+    spec = json.dumps({**numbered_shards(tmp_path, [1] * 300, side=1), "select": {"random": 5}})
+
+    def started(stuck_in=""):
+        process = start(python_command(RANK, spec, stuck_in), XDG_CACHE_HOME=str(tmp_path / "home"))
+        assert process.stdout.readline() == "ready\n", process.stderr.read()
+        return process
+
+    return started
+
+
+def results_of(processes):
+    for process in processes:
+        process.stdin.write("go\n")
+        process.stdin.flush()
+    outputs = [process.communicate(timeout=120) for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(processes), outputs
+    opens, kernels, samples = zip(*(json.loads(output) for output, _ in outputs), strict=True)
+    assert len(set(map(tuple, samples))) == 1
+    return sum(opens), sum(kernels), samples[0]
+
+
+def test_ranks_open_each_file_and_compile_each_kernel_once_without_locks(rank):
+    *first, samples = results_of([rank() for _ in range(4)])
+    assert first == [300, 1]
+    assert results_of([rank()]) == (0, 0, samples)
+
+
+@pytest.mark.parametrize("work", ["open_file", "compile_extra"])
+def test_a_killed_rank_holds_nobody_up_for_good(rank, work):
+    with rank(work) as doomed:
+        doomed.stdin.write("go\n")
+        doomed.stdin.flush()
+        assert doomed.stdout.readline() == "busy\n"
+        survivor = rank()
+        doomed.send_signal(signal.SIGKILL)
+    assert results_of([survivor])[:2] == (300 if work == "open_file" else 0, 1)
+
+
+def test_damaged_kernels_are_rebuilt_and_old_versions_pruned(rank, tmp_path):
+    home = tmp_path / "home/dali_cosmo"
+    for number, days in enumerate([40, 3, 2, 1]):
+        (home / f"kernels-old{number}").mkdir(parents=True)
+        os.utime(home / f"kernels-old{number}", (time.time() - days * 86_400,) * 2)
+    samples = results_of([rank()])[2]
+    assert sorted(each.name for each in home.glob("kernels-old*")) == [
+        "kernels-old2",
+        "kernels-old3",
+    ]
+    for damage in (
+        lambda whole: b"",
+        lambda whole: whole[: len(whole) // 2],
+        lambda whole: whole[:2000] + bytes(2000) + whole[4000:],
+    ):
+        for path in home.glob("kernels-*/*.kernel"):
+            path.write_bytes(damage(path.read_bytes()))
+        assert results_of([rank()]) == (0, 1, samples)
+    assert results_of([rank()]) == (0, 0, samples)
+
+
+def test_check_leaves_a_job_nothing_to_compile_scan_or_list(tmp_path):
+    for number in range(50):
+        shape = (1 + 1100 * (number == 37), 2, 2, 2)
+        write(tmp_path / f"{number}.h5", {"v": noise(shape, "f4")}, chunks=(1, 2, 2, 2))
+    field = {"dataset": "v", "axes": "nxyc", "vectors": [0, 1]}
+    spec = Spec(files=tmp_path / "*.h5", fields={"x": field}, symmetry={"permute": "xy"})
+    spec.save(tmp_path / "spec.yaml")
+    job = """
+        import h5py, numba.core.compiler as compiler
+        from dali_cosmo.torch import Loader
+        compiler.compile_extra = h5py.h5f.open = None
+        for options in ({}, {"engine": "dali", "mmap": False}, {"cache": "ram"}):
+            print(len(list(Loader("spec.yaml", 100, **options))))
+    """
+    home = {"XDG_CACHE_HOME": str(tmp_path / "home"), "cwd": tmp_path}
+    run(
+        python_command("from dali_cosmo._cli.app import main; main()", "check", "spec.yaml"), **home
+    )
+    assert run(python_command(job), **home).stdout.split() == ["11"] * 3
+
+
+def test_all_that_the_package_imports_is_declared():
+    sources = "".join(path.read_text() for path in ROOT.glob("dali_cosmo/**/*.py"))
+    imported = set(
+        re.findall(
+            r"^ *(?:import (\w+)[\w.]*(?: as \w+)?$|from (\w+)[\w.]* import )", sources, re.M
+        )
+    )
+    others = {a or b for a, b in imported} - sys.stdlib_module_names
+    required = {
+        re.match(r"[\w-]+", each)[0].lower() for each in importlib.metadata.requires("dali-cosmo")
+    }
+    providers = importlib.metadata.packages_distributions()
+    for module in others - {"dali_cosmo", "typing_extensions"}:  # the second only for type checkers
+        assert module in required or required & {each.lower() for each in providers[module]}, module
+    assert "llvmlite" in others
