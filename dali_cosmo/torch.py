@@ -1,8 +1,9 @@
 """The PyTorch loader."""
 
+import functools
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 try:
@@ -30,12 +31,12 @@ class _Run:
 
     def __init__(self, assembly: Assembly, start: Cursor) -> None:
         self.expected: Cursor | None = start
-        self._names = assembly.graph.outputs
         self._stream = assembly.stream(assembly.plan.cursors(start))
 
     def next(self) -> dict[str, torch.Tensor]:
-        arrays = self._stream.next_arrays()
-        return {name: torch.from_numpy(arrays[name]) for name in self._names}
+        if batch := self._stream.next():
+            return dict(batch.converted)
+        raise RuntimeError("This loader is closed. Build a new one.")
 
     def close(self) -> None:
         self._stream.close()
@@ -62,7 +63,7 @@ class _RunThroughDali(_Run):
         self._held = _HeldError(self._stream)
         self._pipeline = assembly.pipeline(self._held.next_arrays, start)
         self._iterator = DALIGenericIterator(
-            self._pipeline, list(self._names), prepare_first_batch=False
+            self._pipeline, list(assembly.graph.outputs), prepare_first_batch=False
         )
 
     def next(self) -> dict[str, torch.Tensor]:
@@ -75,6 +76,10 @@ class _RunThroughDali(_Run):
     def close(self) -> None:
         self._pipeline._shutdown()  # its threads would otherwise wait for the garbage collector
         super().close()
+
+
+def _as_tensors(names: Sequence[str], arrays: dict[str, Array]) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(arrays[name]) for name in names}
 
 
 def _close_all(runs: list[_Run]) -> None:
@@ -95,6 +100,8 @@ class Loader(BaseLoader):
             default_outputs=lambda names: [*names, "index", "valid"],
             visible_gpus=None if torch.version.cuda else 0,
         )
+        if not assembly.needs_dali:
+            assembly.feed.convert = functools.partial(_as_tensors, assembly.graph.outputs)
         self._runs: list[_Run] = []  # at most one; a list, so that closing needs no `self`
         self._turn = threading.Lock()  # for threads that each loop over this loader
         assembly.on_close(_close_all, self._runs)

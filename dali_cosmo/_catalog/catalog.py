@@ -140,10 +140,12 @@ def _read_labels(
                     f"labels.{name}.keep: {label.keep} keeps no sample; the values run from "
                     f"{found.min()} to {found.max()}. Widen it."
                 )
-    tables = {}
-    for name, label in schema.labels.items():
-        kept = [
-            [part[mask] for part in parts] for parts, mask in zip(raw[name], masks, strict=True)
-        ]
-        tables[name] = labels.finish(name, label, groups, kept)
+    if any(label.keep is not None for label in schema.labels.values()):
+        for name, own in raw.items():
+            raw[name] = [
+                [part[mask] for part in parts] for parts, mask in zip(own, masks, strict=True)
+            ]
+    tables = {
+        name: labels.finish(name, label, groups, raw[name]) for name, label in schema.labels.items()
+    }
     return np.flatnonzero(np.concatenate(masks)), tables

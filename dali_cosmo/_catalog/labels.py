@@ -34,7 +34,9 @@ def raw_rows(
         parts = []
         for source, values in group.labels[name]:
             if not (label.dataset and has_rows):
-                values = np.broadcast_to(values, (count, *values.shape))
+                values = (
+                    values[None] if count == 1 else np.broadcast_to(values, (count, *values.shape))
+                )
             elif values.shape[:1] != (count,):
                 raise (SpecError if group is groups[0] else DataError)(
                     f"labels.{name}.dataset: {group.path}: {source} has shape {values.shape}, but "
@@ -102,7 +104,7 @@ def finish(
         values = apply_all(label.steps, values)
     dtype = np.dtype(label.dtype or ("int64" if is_whole and not label.normalize else "float32"))
     with np.errstate(all="ignore"):
-        delivered = values.astype(dtype)
+        delivered = values.astype(dtype, order="C")
     lost = np.isinf(delivered) & np.isfinite(values) if dtype.kind == "f" else delivered != values
     if lost.any():
         stray = int(values[lost][0]) if is_whole and not label.normalize else values[lost][0]

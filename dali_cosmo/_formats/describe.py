@@ -55,7 +55,7 @@ def _describe(
     # A plain dataset takes few calls, all low-level ones: a file may have a hundred thousand.
     if (shape := stored.shape) is None:
         raise Unreadable("is an empty placeholder, with no shape. Name another dataset.")
-    dtype, obstacle = number_type(stored.get_type().encode())
+    dtype, obstacle = _number_type(stored.get_type().encode())
     stamps = tuple(map(stamp_of, dict.fromkeys([file_name_of(stored), path])))
     if not all(shape) or len(shape) >= RANK:
         obstacle = obstacle or (f"over {RANK - 1} axes" if all(shape) else "no values")
@@ -149,7 +149,7 @@ def _with_sources(
 
 
 @functools.lru_cache(64)
-def number_type(encoded: bytes) -> tuple[np.dtype[Any], str | None]:
+def _number_type(encoded: bytes) -> tuple[np.dtype[Any], str | None]:
     """NumPy's type, and the obstacle if the stored bits are not those of that type."""
     stored_type = h5py.h5t.decode(encoded)
     try:

@@ -10,6 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -40,6 +41,7 @@ def _read_timeout() -> float:
 class Batch:
     draws: Draws
     arrays: dict[str, Array]
+    converted: Any
 
     def __init__(self, cursor: Cursor) -> None:
         self.cursor = cursor
@@ -69,6 +71,8 @@ class Feed:
         self._process = os.getpid()
         self.is_closed = self.has_given_up = False
         self.while_waiting: Callable[[], None] = lambda: None
+        # Into the framework's own types, on the threads, so that the loop does not wait for it.
+        self.convert: Callable[[dict[str, Array]], Any] = lambda _: None
         self.skipped: set[int] = set()
         self.rows_read = 0
         self.read_seconds = 0.0
@@ -105,7 +109,7 @@ class Feed:
             self.has_given_up = True  # unless the wait ends well
             self._wait_for(batch)
             self.has_given_up = False
-        self.require_open()
+            self.require_open()
         if batch.error:
             raise batch.error
         # In row order, so that which sample raises does not depend on the threads' timing.
@@ -171,6 +175,7 @@ class Feed:
         for row in batch.unreadable if self._skip_errors else ():
             self._find_stand_in(batch, row)
         self.contents.write_small(batch.arrays, batch.draws)
+        batch.converted = self.convert(batch.arrays)
         return True
 
     def _find_stand_in(self, batch: Batch, row: int) -> None:

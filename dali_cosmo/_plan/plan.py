@@ -70,7 +70,7 @@ class Plan(ABC):
     shard_id: int
     num_shards: int
 
-    @property
+    @functools.cached_property
     def global_batch(self) -> int:
         return self.batch_size * self.num_shards
 
@@ -78,7 +78,7 @@ class Plan(ABC):
     def tiles(self) -> int:
         return math.prod(span.tiles for span in self.spans)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return self.epoch_size or self.num_samples * self.tiles
 
