@@ -65,19 +65,16 @@ def _describe(
     offset = offset if offset and stored.get_storage_size() == nbytes else 0
     if offset and offset + nbytes > stamps[0].size:
         raise Unreadable(f"ends at byte {offset + nbytes:,}, past the end of the file.")
-    unused_fill = "00" * dtype.itemsize
     array = StoredArray(
-        path,
-        name,
-        stamps,
-        shape,
-        dtype.str,
-        obstacle,
-        offset,
-        (),
-        (),
-        unused_fill,
-        len(stamps) == 1,
+        path=path,
+        name=name,
+        stamps=stamps,
+        shape=shape,
+        typestr=dtype.str,
+        obstacle=obstacle,
+        offset=offset,
+        is_self_contained=len(stamps) == 1,
+        fill="00" * dtype.itemsize,  # of no use where every byte is written
     )
     if offset:
         return array
@@ -89,6 +86,7 @@ def _with_storage(
 ) -> StoredArray:
     properties = dataset.id.get_create_plist()
     layout, is_external = properties.get_layout(), properties.get_external_count() > 0
+    is_virtual = layout == h5py.h5d.VIRTUAL
     chunks = properties.get_chunk() if layout == h5py.h5d.CHUNKED else ()
     filters = tuple(filters_of(dataset) if properties.get_nfilters() else ())
     if not all(h5py.h5z.filter_avail(each.id) for each in filters):
@@ -98,7 +96,7 @@ def _with_storage(
         obstacle = "external storage" if is_external else "compact storage"
     elif chunks:
         obstacle = obstacle or _chunk_obstacle(dataset, chunks, filters, array.dtype.itemsize)
-    elif layout != h5py.h5d.VIRTUAL:
+    elif not is_virtual:
         obstacle = obstacle or "never written"
     array = dataclasses.replace(
         array,
@@ -106,11 +104,9 @@ def _with_storage(
         chunks=chunks,
         filters=filters,
         fill=_fill_value(properties, array.dtype).hex(),
-        is_self_contained=array.is_self_contained
-        and layout != h5py.h5d.VIRTUAL
-        and not is_external,
+        is_self_contained=array.is_self_contained and not (is_virtual or is_external),
     )
-    if layout == h5py.h5d.VIRTUAL and not obstacle:
+    if is_virtual and not obstacle:
         array = _with_sources(array, dataset, with_chunks, stamp_of)
     if array.obstacle and not array.is_self_contained:
         others = tuple(map(stamp_of, dict.fromkeys(other_files(dataset))))

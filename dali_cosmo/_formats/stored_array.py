@@ -41,10 +41,10 @@ class StoredArray:
     typestr: str
     obstacle: str | None  # why only h5py can read it
     offset: int  # of a contiguous dataset; otherwise 0
-    chunks: tuple[int, ...]
-    filters: tuple[Filter, ...]
-    fill: str  # the fill value's stored bytes, in hexadecimal
     is_self_contained: bool
+    fill: str  # the fill value's stored bytes, in hexadecimal
+    chunks: tuple[int, ...] = ()
+    filters: tuple[Filter, ...] = ()
     other_stamps: tuple[Stamp, ...] = ()  # virtual sources and external storage
     chunk_table: Array | None = None
     sources: tuple["StoredArray", ...] = ()

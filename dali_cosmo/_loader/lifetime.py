@@ -25,7 +25,7 @@ class Lifetime:
         self.feed: Feed | None = None
         self.close = weakref.finalize(owner, self._end)
         self._workers: Workers | None = None
-        self._is_in_h5py = False
+        self._has_stopped = True
         _unfinished.add(self)
 
     def start_workers(self, reader: Reader) -> Workers:
@@ -33,17 +33,20 @@ class Lifetime:
         self._workers = Workers(reader.workers)
         return self._workers
 
+    def is_in_h5py(self) -> bool:
+        """Whether a thread is still there after a moment's wait."""
+        return bool(self._workers and not self._workers.close() and not libhdf5.is_free())
+
     def _stop(self, reader: Reader) -> None:
         reader.is_stopping = True
-        if not self._workers or self._workers.close() or libhdf5.is_free():
+        self._has_stopped = not self.is_in_h5py()
+        if self._has_stopped:  # otherwise closing its datasets would wait for h5py's lock
             reader.close()
-        else:  # closing its datasets would wait for h5py's lock; `feed` keeps them
-            self._is_in_h5py = True
 
     def _end(self) -> None:
         if self in _unfinished:
             self._cleanup.close()
-            if not self._is_in_h5py:
+            if self._has_stopped:
                 _unfinished.discard(self)
 
 
@@ -53,19 +56,21 @@ def _end_all() -> None:
     for lifetime in list(_unfinished):
         lifetime.close()
     feeds = [lifetime.feed for lifetime in _unfinished if lifetime.feed]
-    if not feeds or libhdf5.is_free():
-        return
-    print("dali_cosmo: waiting for a read through h5py to return.", file=sys.stderr)
     # It may only be slow, unless the loop has timed out on it, or was interrupted while waiting.
-    patience = max(0 if feed.has_given_up else feed.timeout for feed in feeds)
-    deadline = time.monotonic() + patience
+    patience = max((0 if feed.has_given_up else feed.timeout for feed in feeds), default=0)
+    deadline, has_told = time.monotonic() + patience, False
     with contextlib.suppress(KeyboardInterrupt):
-        while time.monotonic() < deadline and not libhdf5.is_free():
-            time.sleep(0.05)
-    if not libhdf5.is_free():
-        print("dali_cosmo: it has not returned; exiting now.", file=sys.stderr)
-        _flush_files()
-        os._exit(1)
+        while True:
+            if not any(lifetime.is_in_h5py() for lifetime in list(_unfinished)):
+                return
+            if time.monotonic() > deadline:
+                break
+            if not has_told:
+                print("dali_cosmo: waiting for a read through h5py to return.", file=sys.stderr)
+                has_told = True
+    print("dali_cosmo: a read through h5py has not returned; exiting now.", file=sys.stderr)
+    _flush_files()
+    os._exit(1)
 
 
 def _flush_files() -> None:
