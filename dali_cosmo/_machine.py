@@ -12,6 +12,13 @@ _REMOTE_FILE_SYSTEMS = (
 _RESERVE = 2 * 2**30  # left free for the job itself
 
 
+def absolute(path: str | os.PathLike[str]) -> str:
+    """`os.path.abspath` would drop "link/..", which is not where the link is."""
+    path = os.fspath(path)
+    before, up, after = (path if path[:1] == "/" else f"{os.getcwd()}/{path}").rpartition("/../")
+    return os.path.normpath(f"{os.path.realpath(before + up).rstrip('/')}/{after}" if up else after)
+
+
 def private_folder(path: Path) -> Path:
     """Make `path` a folder that only this user can enter; raise OSError if it is another's."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)

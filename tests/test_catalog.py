@@ -29,6 +29,19 @@ def test_globs_sort_naturally_and_lists_keep_their_order(tmp_path):
         Samples(spec)[12]
 
 
+def test_two_dots_after_a_linked_folder(tmp_path):
+    for folder, value in (("real", 1), ("home", 9)):
+        (tmp_path / folder).mkdir()
+        write(tmp_path / folder / "d.h5", {"v": [value]})
+    (tmp_path / "real/specs").mkdir()
+    (tmp_path / "home/specs").symlink_to(tmp_path / "real/specs")
+    text = "{files: %s, fields: {x: {dataset: v, axes: x}}}"
+    (tmp_path / "real/specs/up.yaml").write_text(text % "[../d.h5, ../../home/d.h5]")
+    (tmp_path / "real/beside.yaml").write_text(text % "d.h5")
+    assert [each["x"] for each in Samples(tmp_path / "home/specs/up.yaml")] == [1, 9]
+    assert Samples(tmp_path / "home/specs/../beside.yaml")[0]["x"] == 1
+
+
 def test_select(shards):
     assert numbers({**shards, "select": {"first": 6}}) == list(range(6))
     assert numbers({**shards, "select": {"rows": [12, 5, 0]}}) == [0, 5, 12]
@@ -131,6 +144,7 @@ def test_signed_and_unsigned_labels_join_exactly(tmp_path, keys):
             np.int64([ODD, ODD + 1, ODD + 2]),
             [0, 1, 2],
         ),
+        ({"bin": {"width": 1000, "origin": 17 * 10**17}}, np.int64([17 * 10**17 + 9984]), [9]),
         ({"bin": {"width": 0.1}}, np.int64([3, 7]), [30, 70]),
         ({"bin": {"width": 1}}, np.float16([2048, 2050]), [2048, 2050]),
         *(

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 import warnings
 
 import h5py
@@ -12,6 +13,8 @@ from support import ALL_48, damage_chunk, noise, numbered_shards, python_command
 
 from dali_cosmo import Samples, Spec
 from dali_cosmo._cli import app, values
+from dali_cosmo._host.fused import FusedField
+from dali_cosmo._read.windows import Windows
 
 
 @pytest.fixture
@@ -235,7 +238,14 @@ def test_preview_shows_the_same_cells_as_stored_and_as_augmented(cli, tmp_path, 
         assert sorted(before.ravel()) == sorted(after.ravel())
 
 
-def test_bench_names_a_stage(cli, shards, tmp_path):
+@pytest.mark.parametrize("slow, stage", [(Windows, "reading"), (FusedField, "transforming")])
+def test_bench_names_the_slowest_stage(cli, shards, tmp_path, monkeypatch, slow, stage):
+    def delayed(kind, seconds):
+        run_kernel = kind._run_kernel
+        monkeypatch.setattr(kind, "_run_kernel", lambda *a: time.sleep(seconds) or run_kernel(*a))
+
+    delayed(FusedField, 0.1)  # it reads too
+    delayed(Windows, 0.1 * (slow is Windows))
     report = cli("bench", saved(tmp_path, **shards), "--seconds", 0.01, "--device", "cpu", "--json")
-    assert report["limited_by"] in report["stages"] and len(report["stages"]) == 2
+    assert (report["limited_by"], len(report["stages"])) == (stage, 2)
     assert report["gb_per_second"] == pytest.approx(report["samples_per_second"] * 256 / 1e9)

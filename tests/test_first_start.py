@@ -97,6 +97,7 @@ def test_damaged_kernels_are_rebuilt_and_old_versions_pruned(rank, tmp_path):
         "kernels-old2",
         "kernels-old3",
     ]
+    os.utime(home / "kernels-old2", (time.time() - 31 * 86_400,) * 2)
     for damage in (
         lambda whole: b"",
         lambda whole: whole[: len(whole) // 2],
@@ -106,6 +107,7 @@ def test_damaged_kernels_are_rebuilt_and_old_versions_pruned(rank, tmp_path):
             path.write_bytes(damage(path.read_bytes()))
         assert results_of([rank()]) == (0, 1, samples)
     assert results_of([rank()]) == (0, 0, samples)
+    assert [each.name for each in home.glob("kernels-old*")] == ["kernels-old3"]
 
 
 def test_check_leaves_a_job_nothing_to_compile_scan_or_list(tmp_path):

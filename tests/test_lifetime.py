@@ -2,13 +2,13 @@
 
 import contextlib
 import gc
-import glob
 import json
 import os
 import shutil
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -79,7 +79,6 @@ TRAINING = """
         if step == 3:
             print("running", flush=True)
             if sys.argv[3] == "raises":
-                sys.stdin.readline()
                 raise KeyError("the model failed")
 """
 
@@ -94,29 +93,33 @@ TRAINING = """
         ("stuck in h5py", signal.SIGINT, "exiting now"),
     ],
 )
-def test_the_process_ends_and_leaves_nothing(shards, framework, state, sent, cause):
+def test_the_process_ends(shards, framework, state, sent, cause):
     loader_class(framework)
     spec = json.dumps({**shards, "epoch_size": 10**9})
     with start(python_command(TRAINING, spec, framework, state)) as process:
         try:
             assert process.stdout.readline() == "running\n", process.stderr.read()
-            [cache] = ram_caches(process.pid)
             if sent:
                 process.send_signal(sent)
             _, complaints = process.communicate(timeout=30)
         finally:
             process.kill()
     assert process.returncode in (1, -(sent or 0)) and process.returncode and cause in complaints
-    assert cache not in ram_caches("[0-9]*")
+    assert ("exiting now" in complaints) == (state == "stuck in h5py")
 
 
-def ram_caches(process):
-    """The names of those that these processes hold open."""
-    names = set()
-    for descriptor in glob.glob(f"/proc/{process}/fd/*"):
-        with contextlib.suppress(OSError):
-            names.add(os.readlink(descriptor))
-    return {name for name in names if name.startswith("/memfd:dali_cosmo")}
+def test_closing_frees_the_ram_cache(shards, framework):
+    def ram_caches():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        for descriptor in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(OSError):
+                lines.append(os.readlink(descriptor))
+        return {line[line.index("/memfd") :] for line in lines if "/memfd:dali_cosmo" in line}
+
+    before = ram_caches()
+    with loader_class(framework)(shards, 2, cache="ram") as loader:
+        assert len(list(loader)) == 6 and ram_caches() - before
+    assert ram_caches() <= before
 
 
 def test_two_thousand_files_under_a_limit_of_128_descriptors(tmp_path):

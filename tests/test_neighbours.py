@@ -36,9 +36,7 @@ def test_threads_that_share_a_loader_each_get_a_whole_pass(tmp_path, framework, 
 @pytest.mark.parametrize(
     "copied", [copy.copy, copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))]
 )
-def test_a_copy_goes_on_from_the_same_place_and_leaves_the_original(
-    shards, framework, copied, tmp_path
-):
+def test_a_copy_has_the_same_position_and_leaves_the_original(shards, framework, copied, tmp_path):
     options = {"outputs": ["index"], "seed": 3, "device": "cpu", "cache": "ram"}
     with Loader(shards, 2, **options) as plain:
         epochs = [order(plain) for _ in range(3)]
@@ -49,9 +47,13 @@ def test_a_copy_goes_on_from_the_same_place_and_leaves_the_original(
         begun = order(itertools.islice(batches, 2))
         with copied(copied(loader)) as twin:
             assert (type(twin), twin.note, len(twin)) == (type(loader), "mine", 6)
-            assert (begun + order(twin), order(twin)) == (epochs[1], epochs[2])
+            state = twin.state_dict()
+            assert order(twin) == epochs[2]  # each pass starts an epoch, as after a `break`
+            twin.load_state_dict(state)
+        with copied(twin) as resumed:
+            assert begun + order(resumed) == epochs[1]
         with open(tmp_path / "users", "w") as file:
-            del twin
+            del twin, resumed
             gc.collect()
             os.fstat(file.fileno())
         assert begun + order(batches) == epochs[1]
@@ -75,17 +77,19 @@ def test_a_copy_holds_nothing_until_it_is_used_and_finds_its_own_rank(shards, mo
 def test_a_copy_refuses_a_place_in_files_that_have_changed(shards, tmp_path):
     with Loader(shards, 2) as loader:
         next(iter(loader))
+        loader.load_state_dict(loader.state_dict())
         twin = copy.deepcopy(loader)
     (tmp_path / "rec1.h5").unlink()
     for _ in range(2):
         with pytest.raises(SpecError, match="samples was 13 and is now 11"):
             len(twin)
+    twin.close()
 
 
-@pytest.mark.parametrize("seconds", [0.7, 4])
+@pytest.mark.parametrize("seconds", [0.7, 5])
 def test_a_healthy_script_ends_well_amid_slow_reads(tmp_path, seconds):
     program = """
-        import atexit, json, sys, time
+        import atexit, json, sys, threading, time
         atexit.register(lambda: print(len(reads) - before, "more reads"))
         from dali_cosmo._formats import through_h5py
         from dali_cosmo.torch import Loader
@@ -94,8 +98,9 @@ def test_a_healthy_script_ends_well_amid_slow_reads(tmp_path, seconds):
         loader = Loader(spec, 1, threads=16, prefetch=16)
         read, reads = through_h5py.read, []
         through_h5py.read = lambda *a: (reads.append(1), time.sleep(float(sys.argv[2])), read(*a))
-        next(iter(loader))
-        time.sleep(0.1)
+        threading.Thread(target=list, args=[loader], daemon=True).start()
+        while not reads:
+            time.sleep(0.1)
         before = len(reads)
         unflushed = open(sys.argv[3], "w")
         unflushed.write("results")
@@ -157,8 +162,8 @@ def test_a_forked_child_exits_cleanly_in_the_middle_of_an_epoch(shards, engine):
             if step % 4 == 1:
                 if not (child := os.fork()):
                     signal.alarm(60)
-                    sys.exit(0)
-                assert os.waitpid(child, 0)[1] == 0
+                    sys.exit(step - 1)
+                assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == step - 1
         print(sorted(seen) == list(range(13)))
     """
     assert run(python_command(program, json.dumps(shards), json.dumps(engine))).stdout == "True\n"

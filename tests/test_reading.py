@@ -12,7 +12,7 @@ from dali_cosmo import DataError
 from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._read import open_files
-from dali_cosmo._read.reader import READS_IN_FLIGHT, Reader
+from dali_cosmo._read.reader import Reader
 from dali_cosmo.torch import Loader
 
 
@@ -82,8 +82,8 @@ def test_reads_in_flight_have_their_own_bound(tmp_path, monkeypatch):
         consumer = threading.Thread(target=lambda: next(iter(loader)))
         consumer.start()
         try:
-            wait_until(lambda: len(waiting) >= READS_IN_FLIGHT)
-            assert len(waiting) == READS_IN_FLIGHT
+            wait_until(lambda: len(waiting) >= 64)
+            assert len(waiting) == 64
         finally:
             released.set()
             consumer.join()

@@ -157,4 +157,5 @@ def _bins(keys: Bin, values: Array) -> Array:
             values.dtype if is_float else "f8"
         )
         is_own, is_next = edges == values.astype(_EXACT)
-    return np.asarray(bins + (is_next & ~is_own))
+    may_be_rounded = is_float or abs(values.astype(np.float64)) < 2**53
+    return np.asarray(bins + (is_next & ~is_own & may_be_rounded))

@@ -140,11 +140,12 @@ class _Scanner:
     def _attribute(self, path: str) -> Array:
         holder, _, name = path.rpartition("/")
         with contextlib.suppress(*H5PY_ERRORS):  # several times as fast as through `attrs`
-            found = h5py.h5a.open(self._file.id, name.encode(), obj_name=f"/{holder}".encode())
+            owner = h5py.h5o.open(self._file.id, f"/{holder}".encode())
+            found = h5py.h5a.open(owner, name.encode())
             shape, dtype = found.shape, found.dtype
             if shape is not None and dtype.base.kind in "biuf":
                 found.read(values := np.empty(shape, dtype), h5py.h5t.py_create(dtype))
-                self._stamp_of(file_name_of(found))
+                self._stamp_of(file_name_of(owner))
                 return values.astype(values.dtype.newbyteorder("=").str)
         attributes = find(self._file, holder or "/").attrs
         if name not in attributes:

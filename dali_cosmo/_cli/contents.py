@@ -15,6 +15,7 @@ from dali_cosmo._errors import DataError
 from dali_cosmo._formats.describe import describe
 from dali_cosmo._formats.files import H5PY_ERRORS, Unreadable, explained, walk, with_file
 from dali_cosmo._formats.filters import filters_of
+from dali_cosmo._machine import absolute
 from dali_cosmo._spec.paths import find_files, natural_order
 
 NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
@@ -102,10 +103,10 @@ def survey(arguments: list[str]) -> tuple[list[Kind], list[DataError]]:
 
 def _files_in(argument: str) -> list[str]:
     if not os.path.isdir(argument):
-        return [os.path.abspath(path) for path in find_files([argument])]
+        return [absolute(path) for path in find_files([argument])]
     below = (
         os.path.join(folder, name)
-        for folder, _, names in os.walk(os.path.abspath(argument))
+        for folder, _, names in os.walk(absolute(argument))
         for name in names
     )
     found = [path for path in below if path.lower().endswith(_SUFFIXES) or h5py.is_hdf5(path)]

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +24,7 @@ from dali_cosmo._formats.filters import (
     load_filters,
 )
 from dali_cosmo._formats.stored_array import RANK, StoredArray, grid_of
+from dali_cosmo._machine import absolute
 
 _MAX_CHUNKS = 2**28
 _MAX_CHUNK_BYTES = 2**30
@@ -128,7 +128,7 @@ def _with_sources(
         with opened_source(dataset, file_name, name, 0) as source:
             if source.is_virtual or source.dtype != dataset.dtype or source.ndim >= RANK:
                 return through_h5py("over a virtual source, or one of another type")
-            path = os.path.abspath(locate(dataset, file_name))
+            path = absolute(locate(dataset, file_name))
             found = _describe(path, name.strip("/"), source.id, with_chunks, stamp_of)
         stamps = tuple(dict.fromkeys(found.stamps + array.stamps))
         sources[file_name, name] = dataclasses.replace(found, stamps=stamps)

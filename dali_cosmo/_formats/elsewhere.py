@@ -8,6 +8,7 @@ import h5py
 
 from dali_cosmo._formats.files import Unreadable, find_dataset, is_passing
 from dali_cosmo._formats.filters import load_filters
+from dali_cosmo._machine import absolute
 
 _MAX_NESTING = 8
 _HOW_TO_SET = "to its folder before Python starts. ${ORIGIN} may start a path, but not in a list."
@@ -18,7 +19,7 @@ def other_files(dataset: h5py.Dataset, depth: int = 0) -> Iterator[str]:
     yield from _external_files(dataset)
     for file_name, name in source_names(dataset, None):
         with opened_source(dataset, file_name, name, depth) as source:
-            yield os.path.abspath(source.file.filename)
+            yield absolute(source.file.filename)
             yield from other_files(source, depth + 1)
 
 
@@ -31,7 +32,7 @@ def files_held(
     with contextlib.ExitStack() as stack:
         for file_name, name in source_names(dataset, cells):
             source = stack.enter_context(opened_source(dataset, file_name, name, depth))
-            paths.append(os.path.abspath(source.file.filename))
+            paths.append(absolute(source.file.filename))
             paths += stack.enter_context(files_held(source, None, depth + 1))
         # HDF5 opens a file once more before it sees that it has it.
         os.close(os.open(os.devnull, os.O_RDONLY))
@@ -44,7 +45,7 @@ def _external_files(dataset: h5py.Dataset) -> Iterator[str]:
     for name, offset, size in dataset.external or ():
         used = min(size, remaining)
         remaining -= used
-        path = os.path.abspath(os.path.join(prefix, name))
+        path = absolute(os.path.join(prefix, name))
         if used and (not os.path.isfile(path) or os.path.getsize(path) < offset + used):
             raise Unreadable(
                 f"keeps {used:,} bytes at offset {offset:,} of {path}, which is missing or "
@@ -119,7 +120,7 @@ def locate(dataset: h5py.Dataset, name: str) -> str:
         if os.path.isfile(name):
             return name
         name = os.path.basename(name)
-    own = os.path.abspath(dataset.file.filename)
+    own = absolute(dataset.file.filename)
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").split(":")  # as they are now, unexpanded
     prefixes.append(_settled_prefix(dataset, "get_virtual_prefix"))
     beside = os.path.dirname(own), "", os.path.dirname(os.path.realpath(own))

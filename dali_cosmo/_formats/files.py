@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import h5py
 
 from dali_cosmo._errors import DataError, SpecError, suggest
+from dali_cosmo._machine import absolute
 
 Result = TypeVar("Result")
 
@@ -219,8 +220,8 @@ def paths_in(file: h5py.File, most_slashes: float = math.inf) -> Iterator[str]:
     return below(root, "", (root,))
 
 
-def file_name_of(item: h5py.h5f.FileID | h5py.h5d.DatasetID | h5py.h5a.AttrID) -> str:
-    return os.path.abspath(os.fsdecode(h5py.h5f.get_name(item)))
+def file_name_of(item: h5py.h5f.FileID | h5py.h5d.DatasetID | h5py.h5g.GroupID) -> str:
+    return absolute(os.fsdecode(h5py.h5f.get_name(item)))
 
 
 def walk(file: h5py.File) -> Iterator[tuple[str, Any]]:

@@ -47,6 +47,11 @@ def _device(gpu: int) -> ctypes.c_int:
     return device
 
 
+def was_used() -> bool:
+    """Whether a loader has run on a GPU, in this process or before it was forked."""
+    return _primary_context.cache_info().currsize > 0
+
+
 def has_context(gpu: int) -> bool:
     """Whether this process has used the GPU."""
     flags, is_active = ctypes.c_uint(), ctypes.c_int()

@@ -58,6 +58,12 @@ def _forget_pipelines() -> None:
         if isinstance(pipeline := reference(), LendingPipeline) and pipeline._pipe:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline._pipe))
             pipeline._pipe = None
+    if cuda.was_used():
+        # DALI then has a thread of its own, which a C++ destructor ends. So once Python has
+        # finished, flush C's files and leave. These run first, the later one before the earlier.
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 os.register_at_fork(after_in_child=_forget_pipelines)

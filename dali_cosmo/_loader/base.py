@@ -59,10 +59,11 @@ class BaseLoader(ABC):
     def __getstate__(self) -> dict[str, Any]:
         if "_saved_place" in vars(self):
             return vars(self).copy()
-        place = self._progress.checkpoint
+        start, checkpoint = self._progress.next_start, self._progress.checkpoint
         kept = {name: value for name, value in vars(self).items() if name not in self._built}
-        # An epoch's start is the same place under any number of shards.
-        return {**kept, "_saved_place": self._state_at(place) if place.position else place.epoch}
+        # An epoch's start is the same place for any files and any number of shards.
+        place = self._state_at(start) if start.position else start.epoch
+        return {**kept, "_saved_place": (place, tuple(checkpoint))}
 
     if not TYPE_CHECKING:
 
@@ -74,12 +75,13 @@ class BaseLoader(ABC):
 
     def _build_copy(self) -> None:
         copy = object.__new__(type(self))  # so that a failure leaves this one as it was
-        copy._arguments, place = self._arguments, vars(self)["_saved_place"]
+        copy._arguments, (place, checkpoint) = self._arguments, vars(self)["_saved_place"]
         copy._build()
         if isinstance(place, int):
             copy._progress.load(Cursor(place, 0))
         else:
             BaseLoader.load_state_dict(copy, place)
+        copy._progress.checkpoint = Cursor(*checkpoint)
         vars(self).update(vars(copy))
         del vars(self)["_saved_place"]
 
@@ -121,7 +123,8 @@ class BaseLoader(ABC):
 
     def close(self) -> None:
         """Stop the threads, and release the files and buffers. Delivered batches stay valid."""
-        self._assembly.close()
+        if "_saved_place" not in vars(self):  # an unused copy holds nothing
+            self._assembly.close()
 
     def __enter__(self: SomeLoader) -> SomeLoader:
         return self

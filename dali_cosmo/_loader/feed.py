@@ -106,8 +106,11 @@ class Feed:
     def complete(self, batch: Batch) -> None:
         """Wait for the batch, and raise here what went wrong in the threads."""
         if not batch.is_done:
-            self.has_given_up = True  # unless the wait ends well
-            self._wait_for(batch)
+            try:
+                self._wait_for(batch)
+            except (KeyboardInterrupt, InterruptedError, DataError):
+                self.has_given_up = True
+                raise
             self.has_given_up = False
             self.require_open()
         if batch.error:

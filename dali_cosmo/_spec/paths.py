@@ -7,6 +7,7 @@ import re
 from pathlib import PurePath
 
 from dali_cosmo._errors import DataError, SpecError, suggest
+from dali_cosmo._machine import absolute
 
 # Such as \d, [^/] or [0-9.+-].
 _NEVER_A_SLASH = re.compile(r"\\[dw.]|\[\^/\]|\[(?:0-9|a-z|A-Z|\\[dw.]|[\w.+])+-?\]")
@@ -42,7 +43,7 @@ def _expanded(entry: str) -> str:
 def find_files(entries: list[str]) -> list[str]:
     files = [path for entry in entries for path in _matches(entry)]
     seen = set()
-    for path in map(os.path.normpath, files):
+    for path in map(absolute, files):
         if path in seen:
             raise SpecError(f"files: {path} is named twice, so its samples would be. List it once.")
         seen.add(path)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_cosmo._errors import SpecError, brief, suggest
+from dali_cosmo._machine import absolute
 from dali_cosmo._spec.paths import anchored
 from dali_cosmo._spec.schema import FieldKeys, LabelKeys, Schema
 from dali_cosmo._spec.validation import Locator, validate
@@ -29,12 +30,12 @@ class Spec:
         """Read a YAML file. Its `files` are relative to the folder that holds it."""
         file = YamlFile(os.path.expanduser(path))
         spec = cls.__new__(cls)
-        spec._adopt(file.content, os.path.dirname(os.path.abspath(file.path)), file.place)
+        spec._adopt(file.content, os.path.dirname(absolute(file.path)), file.place)
         return spec
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a YAML file. Files beside or below it are named relative to it."""
-        target = Path(os.path.abspath(os.path.expanduser(path)))
+        target = Path(absolute(os.path.expanduser(path)))
 
         def shortened(entry: str) -> str:
             short = entry.removeprefix(f"{target.parent}/")

@@ -279,6 +279,18 @@ def test_a_saved_catalogue_notices_a_swap_that_keeps_size_and_time(tmp_path):
     assert Samples(spec)[3]["y"] == Samples(spec)[3]["x"].mean() == 9
 
 
+@pytest.mark.parametrize("label", [{"attribute": "p/omega"}, {"dataset": "p/omega"}], ids=str)
+def test_a_saved_catalogue_notices_a_change_behind_an_external_link(tmp_path, label):
+    spec = {**numbered_shards(tmp_path, [1] * 50), "labels": {"y": label}}
+    for path in tmp_path.glob("rec*.h5"):
+        with h5py.File(path, "r+") as file:
+            file["p"] = h5py.ExternalLink("params.h5", "/p")
+    for omega in (0.25, 0.5):
+        with h5py.File(write(tmp_path / "params.h5", {"p/omega": [omega]}), "r+") as file:
+            file["p"].attrs["omega"] = omega
+        assert Samples(spec)[7]["y"] == omega
+
+
 def test_an_old_loaders_h5py_handles_do_not_serve_a_rewritten_file(tmp_path):
     spec = numbered_shards(tmp_path, [2, 2], scaleoffset=2)
     old = Samples(spec)
