@@ -1,5 +1,6 @@
 """Which samples a split has, and their labels."""
 
+import errno
 import itertools
 import re
 
@@ -202,6 +203,20 @@ def test_match_never_skips_a_depth_that_it_could_reach(pieces):
     texts = ("".join(each) for size in range(5) for each in itertools.product("a/1", repeat=size))
     deepest = max((text.count("/") for text in texts if pattern.fullmatch(text)), default=0)
     assert deepest <= most_slashes(pattern.pattern)
+
+
+@pytest.mark.parametrize("module, name", [(h5py.h5g, "get_objinfo"), (h5py.h5a, "open")])
+def test_a_passing_error_while_cataloguing_loses_nothing(runs, monkeypatch, module, name):
+    original = getattr(module, name)
+
+    def fail_once(*_):
+        monkeypatch.setattr(module, name, original)
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(module, name, fail_once)
+    spec = runs.replace(match=r"run(?P<id>\d+)/v", labels={"y": {"attribute": "run{id}/sigma"}})
+    assert [sample["y"] for sample in Samples(spec)] == [3] * 6
+    assert getattr(module, name) is original
 
 
 def test_all_splits_count_the_same_classes(runs):

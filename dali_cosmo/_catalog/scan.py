@@ -1,7 +1,6 @@
 """Looks into one file: its groups of samples, their arrays and their raw labels."""
 
 import collections
-import contextlib
 import dataclasses
 import re
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from dali_cosmo._formats.files import (
     file_name_of,
     find,
     find_dataset_id,
+    is_passing,
     paths_in,
     with_file,
 )
@@ -139,7 +139,7 @@ class _Scanner:
 
     def _attribute(self, path: str) -> Array:
         holder, _, name = path.rpartition("/")
-        with contextlib.suppress(*H5PY_ERRORS):  # several times as fast as through `attrs`
+        try:  # several times as fast as through `attrs`
             owner = h5py.h5o.open(self._file.id, f"/{holder}".encode())
             found = h5py.h5a.open(owner, name.encode())
             shape, dtype = found.shape, found.dtype
@@ -147,6 +147,9 @@ class _Scanner:
                 found.read(values := np.empty(shape, dtype), h5py.h5t.py_create(dtype))
                 self._stamp_of(file_name_of(owner))
                 return values.astype(values.dtype.newbyteorder("=").str)
+        except H5PY_ERRORS as error:
+            if is_passing(error):
+                raise
         attributes = find(self._file, holder or "/").attrs
         if name not in attributes:
             raise Unreadable(f"/{holder} has no attribute {name!r}. {suggest(name, attributes)}")

@@ -211,7 +211,9 @@ def paths_in(file: h5py.File, most_slashes: float = math.inf) -> Iterator[str]:
                     and h5py.h5g.get_objinfo(group, name).type == h5py.h5g.GROUP
                 )
                 inner = h5py.h5g.open(group, name) if is_group else None
-            except H5PY_ERRORS:  # also a name that is not UTF-8
+            except H5PY_ERRORS as error:  # also a name that is not UTF-8
+                if is_passing(error):
+                    raise
                 continue
             if inner and inner not in above:
                 yield from below(inner, f"{path}/", (*above, inner))
