@@ -41,6 +41,11 @@ def noise(shape, dtype, seed=0):
     return random.integers(1, min(np.iinfo(dtype).max, 2**40), shape).astype(dtype)
 
 
+def close(actual, expected, rtol=3e-6, atol=0.0):
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
+
+
 def numbered_shards(folder, lengths, side=4, **storage):
     first = 0
     for number, length in enumerate(lengths):

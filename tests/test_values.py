@@ -1,4 +1,4 @@
-"""Both engines, through both frameworks, against the reference."""
+"""Crops, symmetries, channels and layouts: both engines and frameworks, against the reference."""
 
 import contextlib
 import re
@@ -9,18 +9,13 @@ import pytest
 import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ALL_48, noise, numbered_shards, one_epoch, write
+from support import ALL_48, close, noise, numbered_shards, one_epoch, write
 
 from dali_cosmo import DataError, Samples, Spec
 from dali_cosmo._read import ram_cache, slices
 
 DTYPES = ["u1", "u2", "i2", "i4", "f2", "f4", "f8", ">u2", ">f4", ">f8"]
 STANDARDIZE = {"standardize": {"mean": [1.0, 2.0, 3.0], "std": [0.5, 2.0, 4.0]}}
-
-
-def close(actual, expected, rtol=3e-6, atol=0.0):
-    assert actual.shape == expected.shape
-    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -187,83 +182,6 @@ def test_long_rows_and_large_planes_span_several_tiles(tmp_path, engine):
         assert np.array_equal(plane, expected[:, :: matrix[0].sum(), :: matrix[1].sum()])
 
 
-STEPS = {
-    "log": ["log"],
-    "log1p": ["log1p"],
-    "asinh": [{"standardize": {"mean": 50, "std": 0.1}}, "asinh"],
-    "mean": ["log1p", "divide_by_mean", {"scale": [1, 2, -3]}],
-    "rescale": [{"rescale": {"src": [[0, 1, 2], [100, 200, 300]], "dst": [-1, 1]}}],
-    "yeo_johnson": [{"standardize": {"mean": 64, "std": 16}}, {"yeo_johnson": [0, 0.7, 2]}],
-}
-
-
-@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
-def test_every_step_and_its_inverse(tmp_path, framework, engine, dtype):
-    cubes = noise((2, 3, 5, 6), dtype)
-    fields = {
-        name: {"dataset": "v", "axes": "ncxy", "layout": "xyc", "normalize": steps}
-        for name, steps in STEPS.items()
-    }
-    spec = Spec(files=write(tmp_path / "a.h5", {"v": cubes}), fields=fields)
-    out = one_epoch(framework, spec, 2, fields, train=False, **engine)
-    for name, steps in STEPS.items():
-        expected = np.stack([reference.normalize(cube, steps) for cube in cubes])
-        close(out[name], expected.transpose(0, 2, 3, 1), atol=1e-6)
-        if name != "mean":
-            close(spec.invert(name, out[name]), cubes.transpose(0, 2, 3, 1), 1e-5, 1e-4)
-
-
-@pytest.mark.parametrize("step", ["log", "log1p", "asinh", {"yeo_johnson": 0.3}], ids=str)
-def test_steps_are_accurate_over_the_whole_float_range(tmp_path, engine, step):
-    sizes = np.concatenate([np.logspace(-30, 18, 4000), 1 + np.linspace(-0.999, 1, 2000), [0, 1]])
-    values = np.concatenate([sizes, -sizes, [np.nan, np.inf]]).astype("f4")
-    spec = Spec(
-        files=write(tmp_path / "a.h5", {"v": values}),
-        fields={"f": {"dataset": "v", "axes": "x", "normalize": [step]}},
-    )
-    with np.errstate(all="ignore"):
-        expected = reference.normalize(values[None], [step])
-    rtol = 5e-7 if isinstance(step, str) else 2e-5  # a power magnifies the logarithm's rounding
-    close(one_epoch("torch", spec, 1, ["f"], **engine)["f"], expected, rtol)
-
-
-@pytest.mark.parametrize("power", [-4, -0.5, 0, 1, 2, 2.5, 6])
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_yeo_johnson_with_any_power(tmp_path, engine, power, dtype):
-    sizes = np.concatenate([np.logspace(-24, 4, 500), [0]])
-    # On this side the power is negative or small, so the result stays within float32.
-    far = np.array([1e20, 3e38]) * (1 if power <= 1 else -1) * (power != 1)
-    values = np.concatenate([sizes, -sizes, far, [np.nan]]).astype(dtype)
-    field = {"dataset": "v", "axes": "x", "normalize": [{"yeo_johnson": power}]}
-    spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields={"f": field})
-    with np.errstate(all="ignore"):
-        expected = reference.normalize(values[None], field["normalize"])
-    close(one_epoch("torch", spec, 1, ["f"], **engine)["f"], expected, 2e-5)
-
-
-@pytest.mark.parametrize(
-    "dtype, sizes",
-    [("f4", [1e34, -3e38, 1e-40, 1e-45]), ("f8", [1e34, 1e-50, -1e308, 1e-310])],
-)
-def test_divide_by_mean_at_any_magnitude(tmp_path, engine, dtype, sizes):
-    pattern = np.random.default_rng(0).integers(1, 5, (64, 64, 64)) / 4
-    cubes = np.array([size * each for size in sizes for each in (pattern**0, pattern)], dtype)
-    field = {"dataset": "v", "axes": "nxyz", "normalize": ["divide_by_mean"]}
-    spec = Spec(files=write(tmp_path / "a.h5", {"v": cubes}), fields={"f": field})
-    out = one_epoch("torch", spec, 8, ["f"], train=False, **engine)["f"]
-    wide = cubes.astype(np.longdouble)
-    close(out, (wide / wide.mean((1, 2, 3), keepdims=True)).astype("f8"))
-    close(out[::2], np.ones_like(out[::2]))
-
-
-def test_the_mean_of_float64_keeps_small_fluctuations(tmp_path, engine):
-    values = 1e9 + np.random.default_rng(0).normal(size=(1, 4096))
-    steps = ["divide_by_mean", {"standardize": {"mean": 1, "std": 1e-9}}]
-    field = {"dataset": "v", "axes": "nx", "normalize": steps}
-    spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields={"f": field})
-    close(one_epoch("torch", spec, 1, ["f"], **engine)["f"], values - values.mean(), atol=1e-5)
-
-
 @pytest.mark.parametrize("dtype, channels", [("f4", 33), ("f4", 128), ("u1", 129), ("f8", 70)])
 def test_flips_of_many_interleaved_channels(tmp_path, engine, dtype, channels):
     image = noise((channels, 4, 5), dtype)
@@ -276,77 +194,6 @@ def test_flips_of_many_interleaved_channels(tmp_path, engine, dtype, channels):
     out = one_epoch("torch", spec, 8, ["f"], **engine)
     for found, matrix in zip(out["f"], out["symmetry"], strict=True):
         assert np.array_equal(found, reference.turn(image, matrix).transpose(1, 2, 0).astype("f4"))
-
-
-def test_float64_is_normalised_before_it_is_rounded(tmp_path, framework, engine):
-    masses, offsets = np.logspace(40, 50, 8), 1e9 + np.arange(8.0)
-    fields = {
-        "m": {"dataset": "m", "axes": "x", "normalize": [{"scale": 1e-60}, "log"]},
-        "o": {
-            "dataset": "o",
-            "axes": "x",
-            "normalize": {"standardize": {"mean": 1e9 + 1, "std": 1}},
-        },
-    }
-    spec = Spec(files=write(tmp_path / "a.h5", {"m": masses, "o": offsets}), fields=fields)
-    out = one_epoch(framework, spec, 1, fields, **engine)
-    close(out["m"][0], np.log(masses * 1e-60))
-    close(out["o"][0], np.arange(8.0) - 1)
-
-
-def test_float16_is_rounded_last(tmp_path, framework, engine):
-    counts = np.arange(1, 65536, dtype="u2")
-    field = {"dataset": "v", "axes": "x", "dtype": "float16", "normalize": [{"scale": 0.75}]}
-    spec = Spec(files=write(tmp_path / "a.h5", {"v": counts}), fields={"f": field})
-    [delivered] = one_epoch(framework, spec, 1, ["f"], **engine)["f"]
-    assert delivered.dtype == np.float16
-    # DALI's CPU cast breaks ties away from zero.
-    assert (
-        abs(delivered - counts * 0.75) <= abs((counts * 0.75).astype("f2") - counts * 0.75)
-    ).all()
-
-
-@pytest.mark.parametrize("layout", ["xyc", "cxy"])
-@pytest.mark.parametrize("mean, std", [(123.675, 58.395), (200.06, 2), (128, 0.004)])
-def test_rgb_bytes_are_normalised_before_they_become_float16(tmp_path, engine, layout, mean, std):
-    image = (np.arange(768) % 256).astype("u1").reshape(16, 16, 3)
-    steps = [{"standardize": {"mean": mean, "std": std}}]
-    field = {
-        "dataset": "v",
-        "axes": "xyc",
-        "layout": layout,
-        "dtype": "float16",
-        "normalize": steps,
-    }
-    spec = Spec(files=write(tmp_path / "a.h5", {"v": image}), fields={"f": field})
-    [found] = one_epoch("torch", spec, 1, ["f"], **engine)["f"]
-    close(found, reference.arrange((image - float(mean)) / std, "xyc", layout), 5e-4, 1e-5 / std)
-
-
-def test_a_mean_of_zero_gives_infinities(tmp_path, engine):
-    field = {"dataset": "v", "axes": "x", "normalize": "divide_by_mean"}
-    spec = Spec(files=write(tmp_path / "a.h5", {"v": np.float32([2, -2])}), fields={"f": field})
-    assert one_epoch("torch", spec, 1, ["f"], **engine)["f"].tolist() == [[np.inf, -np.inf]]
-
-
-def test_the_fused_engine_rounds_to_float16_as_numpy_does(tmp_path):
-    values = np.arange(0, 2**32, 4093, dtype=np.uint64).astype("u4").view("f4")
-    values = np.concatenate([values, (np.arange(2**19, dtype="u4") << 13 | 0x1000).view("f4")])
-    field = {"dataset": "v", "axes": "x", "dtype": "float16"}
-    spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields={"f": field})
-    with np.errstate(all="ignore"):
-        assert np.array_equal(Samples(spec)[0]["f"], values.astype("f2"), equal_nan=True)
-
-
-def test_negative_16_bit_values_and_mixed_files(tmp_path, framework, engine):
-    first = (noise((2, 7), "i2") - 20000).astype("i2")
-    second = noise((3, 7), ">f4")
-    fields = {"f": {"dataset": "v", "axes": "nx", "normalize": "asinh"}}
-    files = [write(tmp_path / "a.h5", {"v": first}), write(tmp_path / "b.h5", {"v": second})]
-    for paths, stored in ((files[:1], first), (files, np.concatenate([first, second]))):
-        spec = Spec(files=paths, fields=fields)
-        out = one_epoch(framework, spec, 4, ["f"], train=False, **engine)
-        close(out["f"], np.arcsinh(stored.astype("f8")))
 
 
 @pytest.mark.parametrize("stored, delivered", [("u1", "int64"), ("i8", "int64"), ("i8", "uint8")])
