@@ -12,14 +12,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import limits, measure, ours, peers, report, stock_dali
+from benchmarks import limits, measure, ours, peers, report, stock_dali, well
 from benchmarks.cases import CASES, SLOW_STORAGE_CASES, prepared
 from benchmarks.contender import Setup
 from dali_cosmo._graph.cuda import gpu_count
 from dali_cosmo._loader import node, ranks
 from dali_cosmo._loader.devices import choose_gpu
 
-BASELINES = ("DataLoader", "DataLoader, torch in workers", "DataLoader, torch in the loop")
+BASELINES = (
+    "DataLoader",
+    "DataLoader, torch in workers",
+    "DataLoader, torch in the loop",
+    "the-well",
+)
 WORKERS_ON_SLOW_STORAGE = 8
 
 
@@ -36,11 +41,18 @@ def entries(setup: Setup) -> dict[str, Entry]:
         "dali_cosmo": Entry(ours.in_torch, [None]),
         "dali_cosmo, mmap=False": Entry(ours.unmapped, [None]),
         "DataLoader": Entry(peers.dataloader, workers),
-        "DataLoader, torch in workers": Entry(peers.dataloader_with_torch_in_workers, workers),
-        "DataLoader, torch in the loop": Entry(peers.dataloader_with_torch_in_loop, workers),
-        "DALI, external source": Entry(stock_dali.external_source, [(cores, r) for r in routes]),
-        "DALI, .npy": Entry(stock_dali.npy_reader, routes),
     }
+    if setup.case.is_plain:
+        found |= {
+            "DataLoader, torch in workers": Entry(peers.dataloader_with_torch_in_workers, workers),
+            "DataLoader, torch in the loop": Entry(peers.dataloader_with_torch_in_loop, workers),
+            "DALI, external source": Entry(
+                stock_dali.external_source, [(cores, r) for r in routes]
+            ),
+            "DALI, .npy": Entry(stock_dali.npy_reader, routes),
+        }
+    if name == "well" and importlib.util.find_spec("the_well"):
+        found["the-well"] = Entry(well.own_loader, sorted({1, *workers}))
     if name == "nyx":
         found["DataLoader, from RAM"] = Entry(peers.dataloader_from_ram, workers)
         found["limit: copy of the crops"] = Entry(limits.crop_copy, [None])
@@ -160,7 +172,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="of each timing")
     parser.add_argument("--small", action="store_true", help="tiny samples, to see that it runs")
-    parser.add_argument("--data", type=Path, default=Path("data"), help="for 15 GB of files")
+    parser.add_argument("--data", type=Path, default=Path("data"), help="for 17 GB of files")
     parser.add_argument("--out", type=Path, default=Path("results"))
     args = parser.parse_args()
     cases = SLOW_STORAGE_CASES if args.slow_storage else CASES
@@ -183,7 +195,7 @@ def main() -> None:
     for name in args.cases or cases:
         if rank.shard_id == 0:
             case = prepared(name, args.data.resolve(), args.small)
-            if re.search(args.contenders, "DALI, .npy") and not args.slow_storage:
+            if re.search(args.contenders, "DALI, .npy") and case.is_plain and not args.slow_storage:
                 stock_dali.convert_to_npy(case)
             os.sync()
         from_all_ranks(None)

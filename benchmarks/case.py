@@ -30,6 +30,7 @@ class Case:
     batch_size: ClassVar[int]
     is_channels_last: ClassVar[bool]
     symmetric_axes: ClassVar[int]  # this many leading spatial axes flip and swap
+    is_plain: ClassVar[bool] = True  # with no frames and no vectors, which some peers cannot turn
     files_of: ClassVar[str | None] = None  # another case, whose files it reads
 
     def write(self) -> None:
@@ -59,6 +60,9 @@ class Case:
 
     def path(self, part: object = "") -> Path:
         return self.folder / f"{self.folder.name}{part}.h5"
+
+    def files(self) -> list[Path]:
+        return [path for path in self.folder.rglob("*") if path.is_file()]
 
     @functools.cached_property
     def datasets(self) -> dict[tuple[Path, str], Any]:

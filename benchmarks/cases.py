@@ -1,4 +1,4 @@
-"""The workloads: eight for a local disk, and five for slow storage."""
+"""The workloads: nine for a local disk, and five for slow storage."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ import h5py
 import numpy as np
 
 from benchmarks.case import Case, Draw
+from benchmarks.well import Well
 from pipelines.cosmoflow.make_data import write_shard
 from pipelines.deepgalaxy.make_data import write_films
 from pipelines.lightcones.make_data import write_lightcones
@@ -255,7 +256,9 @@ class Crops(Nyx):
         return {key: value for key, value in super().spec().items() if key != "symmetry"}
 
 
-CASES = {c.name: c for c in (CosmoFlow, Nyx, Lightcones, DeepGalaxy, Slices, Maps, Tiny, Zstd)}
+CASES = {
+    c.name: c for c in (CosmoFlow, Nyx, Lightcones, DeepGalaxy, Slices, Maps, Tiny, Zstd, Well)
+}
 SLOW_STORAGE_CASES = {case.name: case for case in (Whole, Crops, Lightcones, Rows, Files)}
 
 
@@ -265,7 +268,7 @@ def prepared(name: str, folder: Path, is_small: bool) -> Case:
     finished = case.folder / ("small" if is_small else "full-size")
     if not finished.exists():
         case.folder.mkdir(parents=True, exist_ok=True)
-        for old in case.folder.iterdir():
+        for old in case.files():
             old.unlink()
         case.write()
         finished.touch()

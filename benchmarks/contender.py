@@ -24,7 +24,9 @@ class Setup(NamedTuple):
 
 class Delivery(NamedTuple):
     fields: Any
-    draws: Callable[[], list[Draw]] | None  # for checking; None for a limit
+    draws: (
+        Callable[[], list[Draw]] | None
+    )  # for checking; None for a limit, or if the draws are unknown
 
 
 Batches = Iterator[Delivery]

@@ -83,7 +83,7 @@ def _finish(setup: Setup) -> None:
 
 
 def _drop_page_cache(case: Case) -> None:
-    for path in case.folder.iterdir():
+    for path in case.files():
         with open(path, "rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -92,7 +92,7 @@ def _drop_page_cache(case: Case) -> None:
 def fill_page_cache(case: Case) -> None:
     """Some virtual machines give up pages that have been idle for a minute."""
     piece = bytearray(2**22)
-    for path in case.folder.iterdir():
+    for path in case.files():
         with open(path, "rb", buffering=0) as file:
             while file.readinto(piece):
                 pass

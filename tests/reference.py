@@ -19,9 +19,18 @@ def turn(volume, matrix, vectors=(), pseudovectors=()):
     delivered = (matrix @ (stored - centre[:, None]) + centre[:, None]).astype(int)
     result = np.zeros_like(volume)
     result[(slice(None), *delivered)] = volume[(slice(None), *stored)]
+    return turn_components(result, matrix, vectors, pseudovectors)
+
+
+def turn_components(volume, matrix, vectors=(), pseudovectors=(), tensors=()):
+    result = volume.copy()
     for lists, factor in ((vectors, 1), (pseudovectors, round(np.linalg.det(matrix)))):
         for channels in lists:
-            result[channels] = factor * np.tensordot(matrix, result[channels], 1)
+            result[channels] = factor * np.tensordot(matrix, volume[channels], 1)
+    for channels in tensors:
+        tensor = volume[channels].reshape(len(matrix), len(matrix), -1)
+        turned = np.einsum("ij,jkc,lk->ilc", matrix, tensor, matrix)
+        result[channels] = turned.reshape(len(channels), *volume.shape[1:])
     return result
 
 

@@ -13,7 +13,7 @@ from support import ALL_48, damage_chunk, noise, numbered_shards, python_command
 
 from dali_cosmo import Samples, Spec
 from dali_cosmo._cli import app, values
-from dali_cosmo._host.fused import FusedField
+from dali_cosmo._host.fused import FusedFields
 from dali_cosmo._read.windows import Windows
 
 
@@ -217,7 +217,45 @@ def test_stats_keep_a_vector_a_vector(cli, tmp_path):
     assert step["standardize"] == {"mean": [0, 0], "std": pytest.approx([size] * 2, 1e-5)}
 
 
-@pytest.mark.parametrize("axes", ["ncx", "ncxy", "ncxyz"])
+def in_time(folder, stored, storage=None, **field):
+    keys = one_field(folder, stored, storage, axes="ntxyc", frames=[0, 2], **field)
+    keys["fields"]["next"] = {**keys["fields"]["x"], "frames": 3}
+    return keys
+
+
+def test_stats_count_each_frame_once_and_keep_a_tensor_a_tensor(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(values, "_BLOCK_VALUES", 200)
+    stored = noise((3, 9, 4, 4, 4), "f8") * np.arange(9).reshape(-1, 1, 1, 1)
+    keys = in_time(tmp_path, stored, tensors=[0, 1, 2, 3])
+    report = cli("stats", saved(tmp_path, **keys, region={"t": [1, 9]}), "--json")
+    cells = stored[:, 1:].reshape(-1, 4)
+    np.testing.assert_allclose(report["x"]["mean"], cells.mean(0))
+    np.testing.assert_allclose(report["x"]["std"], cells.std(0))
+    assert (
+        report["next"] == report["x"]
+        and "24 training frames" in cli("stats", tmp_path / "spec.yaml").out
+    )
+    mean = cells[:, [0, 3]].mean() * np.eye(2).ravel()
+    step = report["x"]["normalize"][0]["standardize"]
+    np.testing.assert_allclose(step["mean"], mean, 1e-5)
+    np.testing.assert_allclose(step["std"], [np.sqrt(np.mean((cells - mean) ** 2))] * 4, 1e-5)
+
+
+def test_a_deep_check_lists_the_windows_that_hold_a_bad_frame(cli, tmp_path):
+    stored = noise((3, 10, 4, 4, 1), "f4")
+    stored[1, 4, 0, 0] = np.nan
+    keys = in_time(tmp_path, stored, {"chunks": (1, 1, 4, 4, 1), "fletcher32": True})
+    damage_chunk(tmp_path / "a.h5", "v", 29)
+    keys["files"] = [keys["files"], write(tmp_path / "short.h5", {"v": stored[:, :3]})]
+    report = cli("check", saved(tmp_path, **keys), "--deep", "--json", code=1)
+    assert [sample["index"] for sample in report["bad_samples"]] == [7 + 1, 7 + 3, 7 + 4, 20]
+    assert all("row 1, frame 4: NaN" in bad["cause"] for bad in report["bad_samples"][:3])
+    assert "row 2, frame 9: the chunk" in report["bad_samples"][3]["cause"]
+    assert "3 of the 6 trajectories of train are left out" in report["warnings"][0]
+    assert report["splits"]["train"]["batch"]["x"]["shape"][1:] == [2, 4, 4, 1]
+
+
+@pytest.mark.parametrize("axes", ["ncx", "ncxy", "ncxyz", "tcxy"])
 def test_preview_shows_the_same_cells_as_stored_and_as_augmented(cli, tmp_path, monkeypatch, axes):
     figures = []
     figure_class = pytest.importorskip("matplotlib.figure").Figure
@@ -228,6 +266,7 @@ def test_preview_shows_the_same_cells_as_stored_and_as_augmented(cli, tmp_path, 
     space = axes[2:]
     stored = noise((2, 4, *[6] * len(space)), "f4")
     keys = one_field(tmp_path, stored, axes=axes, vectors=list(range(1, 1 + len(space))))
+    keys["fields"]["x"]["frames"] = [0, 2] if "t" in axes else None
     symmetry = {key: space if space[1:] or key == "flip" else "" for key in ALL_48}
     cli("preview", saved(tmp_path, **keys, crop=4, symmetry=symmetry), "-o", tmp_path / "p.png")
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
@@ -238,13 +277,13 @@ def test_preview_shows_the_same_cells_as_stored_and_as_augmented(cli, tmp_path, 
         assert sorted(before.ravel()) == sorted(after.ravel())
 
 
-@pytest.mark.parametrize("slow, stage", [(Windows, "reading"), (FusedField, "transforming")])
+@pytest.mark.parametrize("slow, stage", [(Windows, "reading"), (FusedFields, "transforming")])
 def test_bench_names_the_slowest_stage(cli, shards, tmp_path, monkeypatch, slow, stage):
     def delayed(kind, seconds):
         run_kernel = kind._run_kernel
         monkeypatch.setattr(kind, "_run_kernel", lambda *a: time.sleep(seconds) or run_kernel(*a))
 
-    delayed(FusedField, 0.1)  # it reads too
+    delayed(FusedFields, 0.1)  # it reads too
     delayed(Windows, 0.1 * (slow is Windows))
     report = cli("bench", saved(tmp_path, **shards), "--seconds", 0.01, "--device", "cpu", "--json")
     assert (report["limited_by"], len(report["stages"])) == (stage, 2)

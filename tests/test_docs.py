@@ -54,6 +54,10 @@ def files_that_the_pages_name(tmp_path, monkeypatch):
         with h5py.File(path, "r+") as file:
             group = file.create_group("InputParameters/astro_params")
             group.attrs.update(ION_Tvir_MIN=5.0, HII_EFF_FACTOR=30.0)
+    maker("well").write_data_set(Path("MHD_64"), {"train": 1}, 6, 4)
+    Path("runs").mkdir()
+    shapes = {"velocity": (4, 6, 4, 4, 4, 3), "D": (4, 6, 4, 4, 4, 3, 3), "mask": (4, 4, 4)}
+    write("runs/a.h5", {"time": np.arange(6), **{k: np.ones(s) for k, s in shapes.items()}})
     parts = {"images": noise((3, 8, 8, 3), "u1"), "masks": noise((3, 8, 8), "u1")}
     write("runs.h5", {f"mass_{m}/{k}": v for m in (0.5, 1, 1.5) for k, v in parts.items()})
 

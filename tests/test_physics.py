@@ -59,6 +59,54 @@ def test_a_curl_commutes_with_every_symmetry(tmp_path, framework, engine):
         assert np.array_equal(curl(sample[:3]), sample[3:])
 
 
+def gradient(v):
+    return np.stack([derivative(component, axis) for component in v for axis in range(3)])
+
+
+def test_a_gradient_commutes_with_every_symmetry(tmp_path, framework, engine):
+    velocity = np.random.default_rng(0).integers(-99, 99, (3, 6, 6, 6)).astype("f4")
+    tensor = np.moveaxis(gradient(velocity), 0, -1).reshape(6, 6, 6, 3, 3)
+    joined = [{"dataset": "v", "axes": "cxyz"}, {"dataset": "dv", "axes": "xyzcc"}]
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": velocity, "dv": tensor}),
+        fields={
+            "f": {
+                "dataset": joined,
+                "vectors": [0, 1, 2],
+                "tensors": range(3, 12),
+                "layout": "cxyz",
+            }
+        },
+        crop=6,
+        periodic="xyz",
+        symmetry=ALL_48,
+        epoch_size=320,
+    )
+    out = one_epoch(framework, spec, 32, ["f"], **engine)
+    assert len(np.unique(out["symmetry"], axis=0)) == 48
+    for sample in out["f"]:
+        assert np.array_equal(gradient(sample[:3]), sample[3:])
+
+
+@pytest.mark.parametrize("space, missing", [("xy", 2), ("xz", 1)])
+def test_three_components_on_a_plane(tmp_path, engine, space, missing):
+    def curl_in_space(v):
+        return curl(np.expand_dims(v, 1 + missing)).squeeze(1 + missing)
+
+    velocity = np.random.default_rng(0).integers(1, 99, (3, 6, 6)).astype("f4")
+    field = {"dataset": ["v", "b"], "axes": "c" + space}
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": velocity, "b": curl_in_space(velocity)}),
+        fields={"f": {**field, "vectors": [[0, 1, 2]], "pseudovectors": [[3, 4, 5]]}},
+        symmetry={"flip": space, "permute": space},
+        epoch_size=64,
+    )
+    out = one_epoch("torch", spec, 64, ["f"], **engine)
+    assert len(np.unique(out["symmetry"], axis=0)) == 8 and (out["f"][:, missing] > 0).all()
+    for sample in out["f"]:
+        assert np.array_equal(curl_in_space(sample[:3]), sample[3:])
+
+
 @pytest.mark.parametrize(
     "symmetry, size, allows",
     [

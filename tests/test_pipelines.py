@@ -60,6 +60,16 @@ def test_the_torch_examples_learn(tmp_path, name, sizes):
     assert found[max(found)] < found[0]
 
 
+def test_the_emulator_beats_repeating_the_last_frame(tmp_path):
+    source = ROOT / "pipelines/well"
+    run([sys.executable, source / "make_data.py", tmp_path, "--side=8", "--frames=24"])
+    report = run([sys.executable, source / "train.py", tmp_path, "--epochs=2", "--rollout=4"])
+    steps = re.findall(
+        r"Rollout step \d: test loss (\S+); the last frame gives (\S+)\.", report.stdout
+    )
+    assert len(steps) == 4 and all(float(loss) < 0.5 * float(last) for loss, last in steps)
+
+
 def test_deepgalaxy_learns(tmp_path):
     pytest.importorskip("tensorflow")
     arguments = prepared("deepgalaxy", tmp_path, "--cameras=2", "--frames=4", "--side=32")

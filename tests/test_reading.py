@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -65,6 +66,33 @@ class TestAChunkIsDecodedOnce:
             for chunk in itertools.product(*(range(c // 32, (c + 47) // 32 + 1) for c in corner))
         }
         assert decoded == len(touched)
+
+
+@pytest.mark.parametrize("engine", ["fused", "dali"])
+@pytest.mark.parametrize("storage", [{}, {"chunks": (1, 128, 128), "compression": "lzf"}])
+def test_frames_that_two_fields_share_are_read_once(tmp_path, engine, storage):
+    def bytes_fetched():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    values, field = noise((40, 128, 128), "f4"), {"dataset": "v", "axes": "txy"}
+    spec = spec_of(tmp_path, values, "txy", storage)
+    spec["fields"] = {"x": {**field, "frames": [0, 8]}, "y": {**field, "frames": [1, 9]}}
+    options = {"device": "cpu", "engine": engine, "mmap": False, "train": False}
+    with Loader(spec, 1, **options) as loader:
+        list(loader)
+        before = bytes_fetched()
+        for first, batch in enumerate(loader):
+            assert np.array_equal(batch["x"][0], values[first : first + 8])
+            assert np.array_equal(batch["y"][0], values[first + 1 : first + 9])
+        assert bytes_fetched() - before < 1.2 * len(loader) * values[:9].nbytes
+        assert loader.stats()["bytes_read"] // loader._assembly.feed.rows_read == values[:9].nbytes
+
+
+def test_a_chunk_with_frames_of_two_fields_is_decoded_once(tmp_path):
+    field, storage = {"dataset": "v", "axes": "txy"}, {"chunks": (8, 32, 32), "compression": "lzf"}
+    spec = spec_of(tmp_path, noise((8, 1024, 1024), "f4"), "txy", storage)
+    spec["fields"] = {"x": {**field, "frames": [0, 4]}, "y": {**field, "frames": 4}}
+    assert first_batch(spec, 1)[2] == 32 * 32
 
 
 def test_reads_in_flight_have_their_own_bound(tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ def test_it_may_add_drop_and_reshape(tmp_path, framework, engine, recwarn):
 
 
 def test_a_field_that_no_output_needs_is_not_read(shards, framework):
-    spec = {**shards, "fields": dict.fromkeys(["x", "other"], shards["fields"]["x"])}
+    spec = {**shards, "fields": {**shards["fields"], "other": {"dataset": "cube", "axes": "nzyx"}}}
     options = {"transform": dict, "train": False}
     for outputs, fields in ((["index"], 0), (["y", "other"], 1), (["x", "other"], 2)):
         with loader_class(framework)(spec, 13, outputs=outputs, device="cpu", **options) as loader:
@@ -97,6 +97,12 @@ def test_nodes_carry_layouts(shards, engine, layout, region, expected):
     spec = {**shards, "fields": {"x": field}, "region": region}
     x, y = pipeline(spec, 2, transform=dict, **engine).run()
     assert (x.layout(), y.layout()) == (expected, "")
+
+
+def test_time_is_the_frame_axis(tmp_path, engine):
+    fields = {"x": {"dataset": "v", "axes": "txyc", "frames": [0, 2]}}
+    spec = Spec(files=write(tmp_path / "a.h5", {"v": noise((3, 4, 4, 2), "f4")}), fields=fields)
+    assert pipeline(spec, 2, transform=dict, **engine).run()[0].layout() == "FHWC"
 
 
 def test_a_gaussian_beam(tmp_path, framework, device):

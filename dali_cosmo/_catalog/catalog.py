@@ -1,20 +1,23 @@
 """The catalogue of one split."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Array
-from dali_cosmo._catalog import labels, subsets
-from dali_cosmo._catalog.field import Field, fit_field
+from dali_cosmo._arrays import Array, integers
+from dali_cosmo._catalog import subsets
+from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.fitting import fit_field
 from dali_cosmo._catalog.geometry import Geometry, fit_geometry
-from dali_cosmo._catalog.labels import LabelTable
+from dali_cosmo._catalog.label_tables import LabelTable, read_labels
 from dali_cosmo._catalog.saved_scans import scan_files
 from dali_cosmo._catalog.scan import Group, Request
-from dali_cosmo._catalog.shapes import count_rows, sizes_of
-from dali_cosmo._errors import DataError, SpecError, in_units
+from dali_cosmo._catalog.shapes import fit_shapes
+from dali_cosmo._catalog.timeline import Timeline, fit_timeline, long_enough
+from dali_cosmo._errors import DataError, in_units
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._machine import available_memory
 from dali_cosmo._spec.paths import find_files
@@ -23,46 +26,100 @@ from dali_cosmo._spec.schema import Schema
 _BYTES_PER_SAMPLE = 40  # at the peak, while the columns are made
 
 
-class Location(NamedTuple):
-    """Where a sample is stored. `row` is None where the dataset is one sample."""
-
+class _StoredRow(NamedTuple):
     file: str
     dataset: str
     row: int | None
 
+
+class Location(_StoredRow):
+    """Where a sample is stored. `row` is None where the dataset has no n.
+
+    `frame` is the stored frame at which the sample begins, or None where the dataset has no t. It
+    is no part of the tuple, which programs unpack into three names.
+    """
+
+    frame: int | None = None
+
+    @property
+    def within(self) -> str:
+        places = {"row": self.row, "frame": self.frame}
+        return "".join(f", {name} {at}" for name, at in places.items() if at is not None)
+
     def __str__(self) -> str:
-        return f"{self.file}: {self.dataset}" + ("" if self.row is None else f", row {self.row}")
+        return f"{self.file}: {self.dataset}{self.within}"
+
+    def __repr__(self) -> str:
+        text = super().__repr__()
+        return text if self.frame is None else f"{text[:-1]}, frame={self.frame})"
 
 
 @dataclasses.dataclass(frozen=True)
 class Catalog:
+    """A sample is a window of a trajectory. Where there are no windows, it is the trajectory."""
+
     schema: Schema
     split: str
-    group: Array  # for each sample: its file or match, in rising order
-    row: Array  # for each sample: its row there
+    group: Array  # for each trajectory: its file or match, in rising order
+    row: Array  # for each trajectory: its row there
     file_of_group: Array
     arrays: list[StoredArray]  # a virtual dataset is followed by its sources
     geometry: Geometry
+    timeline: Timeline
     fields: dict[str, Field]
     labels: dict[str, LabelTable]
 
     def __len__(self) -> int:
-        return len(self.row)
+        return len(self.row) if self._firsts is None else int(self._firsts[-1])
 
-    def locate(self, index: int, array: int | None = None) -> Location:
-        """Where a sample is in one of `arrays`; by default, in the first field's first."""
-        field = next(iter(self.fields.values()))
-        found = self.arrays[field.arrays[self.group[index], 0] if array is None else array]
-        row = int(self.row[index]) if "n" in field.stored_axes else None
-        return Location(found.path, found.name, row)
+    @functools.cached_property
+    def _firsts(self) -> Array | None:
+        """Each trajectory's first sample, then the number of all; None if each has one."""
+        windows = self.timeline.windows
+        return np.append(0, windows[self.group].cumsum()) if windows.max() > 1 else None
+
+    def windows_of(self, index: Array) -> tuple[Array, Array]:
+        """The trajectory of each of these samples, and the frame of the region where it begins."""
+        if self._firsts is None:
+            return index, np.zeros_like(index)
+        trajectory = self._firsts.searchsorted(index, "right") - 1
+        return trajectory, index - self._firsts[trajectory]
+
+    def samples_of(self, trajectory: int) -> range:
+        if self._firsts is None:
+            return range(trajectory, trajectory + 1)
+        return range(*self._firsts[trajectory : trajectory + 2].tolist())
+
+    def label(self, name: str, index: Array) -> Array:
+        return self.labels[name].at(*self.windows_of(index))
+
+    @functools.cached_property
+    def main_dataset(self) -> tuple[Field, int]:
+        """The first that has all the axes which number samples, or else the most of them."""
+        datasets = [(field, at) for field in self.fields.values() for at in range(len(field.forms))]
+        return max(datasets, key=lambda each: len(set(each[0].forms[each[1]].axes) & set("nt")))
+
+    def locate(self, index: int, dataset: tuple[Field, int] | None = None) -> Location:
+        """Where a sample is in one dataset of a field; by default, in the main one."""
+        field, number = dataset or self.main_dataset
+        [trajectory], [first] = self.windows_of(integers([index]))
+        array = self.arrays[field.arrays[self.group[trajectory], number]]
+        axes = field.forms[number].axes
+        found = Location(array.path, array.name, int(self.row[trajectory]) if "n" in axes else None)
+        if "t" in axes:
+            found.frame = self.timeline.cells[first]
+        return found
 
     def arrays_of(self, field: Field) -> list[StoredArray]:
         """Those that the field reads from, without virtual datasets' sources."""
         used = field.arrays[:, sorted({run.dataset for run in field.runs})]
         return [self.arrays[number] for number in used.ravel().tolist()]
 
-    def samples_per_group(self) -> Array:
+    def trajectories_per_group(self) -> Array:
         return np.bincount(self.group, minlength=len(self.file_of_group))
+
+    def samples_per_group(self) -> Array:
+        return np.asarray(self.trajectories_per_group() * self.timeline.windows)
 
     def samples_per_file(self) -> Array:
         return np.bincount(self.file_of_group, self.samples_per_group()).astype(np.int64)
@@ -74,35 +131,46 @@ def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Cat
     by_file = scan_files(paths, Request.of(schema, own.match or schema.match), show_progress)
     groups = [group for file_groups in by_file for group in file_groups]
     file_of_group = np.repeat(np.arange(len(paths)), [len(each) for each in by_file])
-    rows = count_rows(schema, groups)
-    name, field = next(iter(schema.fields.items()))
-    first = groups[0].fields[name][0]
-    if not any(rows):
+    shapes = fit_shapes(schema, groups)
+    first = next(iter(groups[0].fields.values()))[0]
+    if not any(shapes.rows):
         raise DataError(f"{first.path}: {first.name} has no samples, nor has any other file.")
-    _require_room(schema, groups, rows)
-    geometry = fit_geometry(schema, sizes_of(first, field.axes), first.name)
+    _require_room(schema, groups, shapes.rows)
+    geometry = fit_geometry(schema, shapes.extents, first.name)
+    timeline = fit_timeline(schema, groups, shapes.lengths)
     arrays: list[StoredArray] = []
     fields = {}
-    for name in schema.fields:
+    for name, keys in schema.fields.items():
         numbers = [[_enter(array, arrays) for array in group.fields[name]] for group in groups]
-        fields[name] = fit_field(schema, name, geometry, arrays, np.array(numbers))
-    kept, tables = _read_labels(schema, groups, rows, has_rows="n" in field.axes)
-    group_starts = np.cumsum([0, *rows])
-    members, own_key = kept, f"splits.{split}.select"
+        frames = timeline.frames_of(keys)
+        fields[name] = fit_field(schema, name, geometry, frames, arrays, np.array(numbers))
+    kept, tables = read_labels(schema, groups, shapes.rows, timeline)
+    group_starts = np.cumsum([0, *shapes.rows])
+    members = _members(schema, split, kept, group_starts, file_of_group)
+    in_group = group_starts.searchsorted(members, "right") - 1
+    if schema.has_windows:  # last, so that `frames` has no say in who is in which split
+        fits = long_enough(schema, split, timeline, groups, in_group)
+        members, in_group = members[fits], in_group[fits]
+    if len(members) < len(kept):
+        places = kept.searchsorted(members)
+        tables = {name: table.of_some(places) for name, table in tables.items()}
+    columns = in_group.astype(np.int32), members - group_starts[in_group], file_of_group
+    return Catalog(schema, split, *columns, arrays, geometry, timeline, fields, tables)
+
+
+def _members(
+    schema: Schema, split: str, members: Array, group_starts: Array, file_of_group: Array
+) -> Array:
+    """Those of the kept rows, numbered over all groups, that `select` and the fractions leave."""
+    own, what = schema.split(split), "trajectories" if schema.is_timed else "samples"
     if schema.is_carved(split) or not own.select:
-        members = subsets.selected(members, schema.select, "select")
+        members = subsets.selected(members, schema.select, "select", what)
     if schema.is_carved(split):
         by = schema.splits[next(iter(schema.fractions))].by
         in_group = group_starts.searchsorted(members, "right") - 1
         units = {"sample": members, "group": in_group, "file": file_of_group[in_group]}[by]
         members = subsets.carved(members, units, by, schema.fractions, split)
-    members = subsets.selected(members, own.select, own_key)
-    if len(members) < len(kept):
-        places = kept.searchsorted(members)
-        tables = {name: LabelTable(t.values[places], t.num_classes) for name, t in tables.items()}
-    in_group = group_starts.searchsorted(members, "right") - 1
-    columns = in_group.astype(np.int32), members - group_starts[in_group]
-    return Catalog(schema, split, *columns, file_of_group, arrays, geometry, fields, tables)
+    return subsets.selected(members, own.select, f"splits.{split}.select", what)
 
 
 def _require_room(schema: Schema, groups: Sequence[Group], rows: Sequence[int]) -> None:
@@ -119,33 +187,3 @@ def _require_room(schema: Schema, groups: Sequence[Group], rows: Sequence[int]) 
 def _enter(array: StoredArray, arrays: list[StoredArray]) -> int:
     arrays += [array, *array.sources]
     return len(arrays) - 1 - len(array.sources)
-
-
-def _read_labels(
-    schema: Schema, groups: Sequence[Group], rows: Sequence[int], has_rows: bool
-) -> tuple[Array, dict[str, LabelTable]]:
-    """The stored samples that every `keep` allows, and their labels."""
-    raw = {
-        name: labels.raw_rows(name, label, groups, rows, has_rows)
-        for name, label in schema.labels.items()
-    }
-    masks = [np.ones(count, bool) for count in rows]
-    for name, label in schema.labels.items():
-        if label.keep is not None:
-            for mask, parts in zip(masks, raw[name], strict=True):
-                mask &= labels.is_kept(label.keep, parts)
-            if not any(mask.any() for mask in masks):
-                found = np.concatenate([part.ravel() for parts in raw[name] for part in parts])
-                raise SpecError(
-                    f"labels.{name}.keep: {label.keep} keeps no sample; the values run from "
-                    f"{found.min()} to {found.max()}. Widen it."
-                )
-    if any(label.keep is not None for label in schema.labels.values()):
-        for name, own in raw.items():
-            raw[name] = [
-                [part[mask] for part in parts] for parts, mask in zip(own, masks, strict=True)
-            ]
-    tables = {
-        name: labels.finish(name, label, groups, raw[name]) for name, label in schema.labels.items()
-    }
-    return np.flatnonzero(np.concatenate(masks)), tables

@@ -1,26 +1,37 @@
 """How one field gets from its datasets to its delivered form.
 
 In between lies the *window*: the crop of all the field's datasets as one array, in stored axis
-order, with a channel axis, in the stored number type.
+order, with a channel axis, in the stored number type. If the field has time, so has the window.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dali_cosmo._arrays import Array, integers
+from dali_cosmo._catalog.components import Components
 from dali_cosmo._catalog.geometry import Geometry
-from dali_cosmo._catalog.shapes import sizes_of
-from dali_cosmo._errors import SpecError
-from dali_cosmo._formats.stored_array import RANK, StoredArray
+from dali_cosmo._formats.stored_array import RANK, padded
 from dali_cosmo._plan.symmetry import Symmetry
-from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.steps import Affine, DivideByMean, Step, apply_all
+from dali_cosmo._spec.values import spatial
+
+Channel = tuple[int, int]  # a dataset of a field, and a channel of it
+
+
+class Form(NamedTuple):
+    """How one of a field's datasets is stored, in every group."""
+
+    path: str  # as the spec has it
+    axes: str
+    channels: int
+    row_length: int  # the channels on its last c axis, which are the most that one box can take
+    broadcast: str  # the spatial axes on which it has one cell, where other datasets have more
 
 
 class ChannelRun(NamedTuple):
@@ -31,27 +42,50 @@ class ChannelRun(NamedTuple):
     place: int
 
 
-class Vector(NamedTuple):
-    along: tuple[int, ...]  # the delivered channel for each delivered axis
-    across: tuple[int, ...]  # those for dropped axes
-    is_pseudo: bool
+class Stretch(NamedTuple):
+    """Evenly spaced frames, where they start in the window, and the runs that are not needed."""
+
+    frames: range
+    place: int = 0
+    unused: frozenset[int] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Field:
     name: str
     arrays: Array  # places in `Catalog.arrays`: a row for each group, a column for each dataset
+    forms: tuple[Form, ...]
     geometry: Geometry
-    stored_axes: str
+    stored_axes: str  # those of all its datasets together
     window_axes: str
     window_dtype: np.dtype[Any]
     runs: tuple[ChannelRun, ...]
+    stretches: tuple[Stretch, ...]  # several only where fields are read together
     picks: tuple[int, ...]  # the window's channel for each delivered one
-    vectors: tuple[Vector, ...]
+    components: tuple[Components, ...]
     steps: tuple[Step, ...]
     layout: str
     dtype: np.dtype[Any]
     turns_channels: bool = False  # whether the window already has them in their turned order
+
+    @property
+    def is_timed(self) -> bool:
+        return "t" in self.stored_axes
+
+    @functools.cached_property
+    def has_mixed_forms(self) -> bool:
+        """Whether some dataset has other axes than the field, or is broadcast."""
+        return any(form.axes != self.stored_axes or form.broadcast for form in self.forms)
+
+    @property
+    def frames(self) -> list[int]:
+        """Those of the window, counted from the sample's first."""
+        return [frame for stretch in self.stretches for frame in stretch.frames]
+
+    @property
+    def stored_channels(self) -> list[Channel]:
+        """Those of the window."""
+        return [(run.dataset, channel) for run in self.runs for channel in run.channels]
 
     @property
     def window_channels(self) -> int:
@@ -60,12 +94,18 @@ class Field:
     @property
     def window_space(self) -> str:
         """The window's spatial axes, the slowest first."""
-        return self.window_axes.replace("c", "")
+        return spatial(self.window_axes)
+
+    @property
+    def fastest_axis(self) -> str:
+        """Of the window, beside its channels."""
+        return self.window_axes.replace("c", "").rstrip("t" * (len(self.frames) == 1))[-1]
 
     @property
     def full_layout(self) -> str:
-        """The layout, with a channel axis even where none is delivered."""
-        return self.layout if "c" in self.layout else "c" + self.layout
+        """The layout, with the window's channel and time axes even where they are not delivered."""
+        missing = (a for a in "ct" if a in self.window_axes and a not in self.layout)
+        return "".join(missing) + self.layout
 
     @property
     def work_dtype(self) -> np.dtype[Any]:
@@ -88,6 +128,25 @@ class Field:
         return math.prod(self.window_shape) * self.window_dtype.itemsize
 
     @property
+    def bytes_read(self) -> int:
+        """For one sample. What is broadcast is read once."""
+
+        def cells(stretch: Stretch, run: ChannelRun) -> int:
+            sizes = {"t": len(stretch.frames), **{a.name: a.crop for a in self.geometry.axes}}
+            form = self.forms[run.dataset]
+            own = (sizes[a] for a in sizes if a in form.axes and a not in form.broadcast)
+            return len(run.channels) * math.prod(own)
+
+        total = sum(cells(stretch, self.runs[number]) for stretch, number in self.needed)
+        return total * self.window_dtype.itemsize
+
+    @functools.cached_property
+    def needed(self) -> list[tuple[Stretch, int]]:
+        """Each stretch, with each run that it needs."""
+        pairs = itertools.product(self.stretches, range(len(self.runs)))
+        return [(stretch, run) for stretch, run in pairs if run not in stretch.unused]
+
+    @property
     def divides_by_mean(self) -> bool:
         return any(isinstance(step, DivideByMean) for step in self.steps)
 
@@ -95,7 +154,12 @@ class Field:
     def table_axis(self) -> dict[str, int]:
         """Each axis's place among the `RANK` of a table. One that is not stored has length 1."""
         axes = self.stored_axes if "c" in self.stored_axes else "c" + self.stored_axes
-        return {"n": 0} | {axis: place for place, axis in enumerate(axes, RANK - len(axes))}
+        return {"n": 0, "t": 0} | {axis: place for place, axis in enumerate(axes, RANK - len(axes))}
+
+    @functools.cached_property
+    def fills(self) -> Array:
+        """For each dataset and each of its `RANK` axes: the table axis that it runs along."""
+        return integers([padded([self.table_axis[a] for a in f.axes], 0) for f in self.forms])
 
     @functools.cached_property
     def run_sources(self) -> Array:
@@ -112,16 +176,17 @@ class Field:
         return integers([self.turned_channels(each)[0] for each in self.geometry.symmetries])
 
     @property
-    def sorts_interleaved_channels(self) -> bool:
-        """Whether some that lie side by side in each stored cell are left out or change places."""
-        is_interleaved = self.stored_axes.endswith("c")
-        return is_interleaved and len(self.with_channels_as_delivered().runs) > len(self.runs)
+    def is_copied_in_runs(self) -> bool:
+        """Whether `with_channels_as_delivered` keeps together what lies side by side as stored."""
+        copied = self.with_channels_as_delivered()
+        sorts_cells = self.stored_axes.endswith("c") and len(copied.runs) > len(self.runs)
+        return not sorts_cells and copied.fastest_axis == self.fastest_axis
 
     def tabulated(self) -> tuple[Array | None, Sequence[Step]]:
         """For 8- and 16-bit values, the first steps as a table by their bits; the other steps."""
 
         def is_same_everywhere(step: Step) -> bool:
-            return step.channels == 1 and not isinstance(step, DivideByMean) and not self.vectors
+            return step.channels == 1 and not isinstance(step, DivideByMean) and not self.components
 
         size = self.window_dtype.itemsize
         first = list(itertools.takewhile(is_same_everywhere, self.steps))
@@ -133,8 +198,12 @@ class Field:
             return apply_all(first, every_value).astype(np.float32), self.steps[len(first) :]
 
     def sizes(self, axes: str, channels: int) -> tuple[int, ...]:
-        crops = {"c": channels, **{axis.name: axis.crop for axis in self.geometry.axes}}
-        return tuple(crops[axis] for axis in axes)
+        sizes = {"c": channels, "t": sum(len(stretch.frames) for stretch in self.stretches)}
+        sizes |= {axis.name: axis.crop for axis in self.geometry.axes}
+        return tuple(sizes[axis] for axis in axes)
+
+    def with_frames(self, frames: range) -> "Field":
+        return dataclasses.replace(self, stretches=(Stretch(frames),))
 
     def cropped(self, crops: Mapping[str, int]) -> "Field":
         """The same field, with another crop on some axes."""
@@ -147,21 +216,26 @@ class Field:
         return dataclasses.replace(self, geometry=geometry)
 
     def with_channels_as_delivered(self) -> "Field":
-        """The same field, with a window of just the delivered channels, as first or last axis."""
-        stored = [(run.dataset, channel) for run in self.runs for channel in run.channels]
-        moves = (self.turned_picks != self.picks).any(0)
+        """The same field, with a window of just the delivered channels, as first or last axis.
+
+        Time goes before or after space, as it is delivered.
+        """
+        stored, moves = self.stored_channels, (self.turned_picks != self.picks).any(0)
         runs: list[ChannelRun] = []
         for place, pick in enumerate(self.picks):
             dataset, channel = stored[pick]
             follows = place and stored[self.picks[place - 1]] == (dataset, channel - 1)
-            if follows and not moves[place - 1 : place + 1].any():
+            is_same_row = channel % self.forms[dataset].row_length
+            if follows and is_same_row and not moves[place - 1 : place + 1].any():
                 runs[-1] = runs[-1]._replace(channels=range(runs[-1].channels.start, channel + 1))
             else:
                 runs.append(ChannelRun(dataset, range(channel, channel + 1), place))
+        cells, time = self.window_space, "t" * self.is_timed
+        cells = cells + time if self.layout.replace("c", "").endswith("t") else time + cells
         is_last = self.window_axes.endswith("c") or len(self.picks) == 1
         return dataclasses.replace(
             self,
-            window_axes=self.window_space + "c" if is_last else "c" + self.window_space,
+            window_axes=cells + "c" if is_last else "c" + cells,
             runs=tuple(runs),
             picks=tuple(range(len(self.picks))),
             turns_channels=True,
@@ -170,98 +244,27 @@ class Field:
     def turned_channels(self, symmetry: Symmetry) -> tuple[list[int], list[int]]:
         """For each delivered channel: the window's channel that it takes, and its sign."""
         picks, signs = list(self.picks), [1] * len(self.picks)
-        for vector in self.vectors:
-            handedness = symmetry.determinant if vector.is_pseudo else 1
-            for channel, source, sign in zip(vector.along, *symmetry, strict=True):
-                picks[channel] = self.picks[vector.along[source]]
-                signs[channel] = sign * handedness
-            for channel in vector.across:
-                signs[channel] = handedness
+        for components in self.components:
+            for channel, source, sign in components.turned(symmetry, self.geometry.names):
+                picks[channel], signs[channel] = self.picks[source], sign
         return picks, signs
 
 
-def fit_field(
-    schema: Schema, name: str, geometry: Geometry, arrays: Sequence[StoredArray], numbers: Array
-) -> Field:
-    field = schema.fields[name]
-    counts = [sizes_of(arrays[number], field.axes).get("c", 1) for number in numbers[0]]
-    stored = [(dataset, channel) for dataset, n in enumerate(counts) for channel in range(n)]
-    if field.channels and max(field.channels) >= len(stored):
-        raise SpecError(
-            f"fields.{name}.channels: {field.channels} reaches past the {len(stored)} stored "
-            f"channels. Use 0 to {len(stored) - 1}."
-        )
-    wanted = [stored[channel] for channel in field.channels] if field.channels else stored
-    _check_channel_count(schema, name, len(wanted))
-    runs = _channel_runs(wanted, are_interleaved=field.axes.endswith("c"))
-    in_window = [(run.dataset, channel) for run in runs for channel in run.channels]
-    places = {channel: place for place, channel in enumerate(in_window)}
-    window_axes = "".join(axis for axis in field.axes if axis in "c" + schema.space)
-    stored_types = {arrays[n].dtype for run in runs for n in numbers[:, run.dataset].tolist()}
-    return Field(
-        name=name,
-        arrays=numbers,
-        geometry=geometry,
-        stored_axes=field.axes,
-        window_axes=window_axes if "c" in window_axes else "c" + window_axes,
-        window_dtype=_window_dtype(stored_types, np.dtype(field.dtype)),
-        runs=runs,
-        picks=tuple(places[channel] for channel in wanted),
-        vectors=tuple(
-            _vector(schema, channels, is_pseudo)
-            for is_pseudo, vectors in ((False, field.vectors), (True, field.pseudovectors))
-            for channels in vectors
-        ),
-        steps=tuple(field.steps),
-        layout=schema.layout(field),
-        dtype=np.dtype(field.dtype),
-    )
+def window_axes_of(stored_axes: str, geometry: Geometry) -> str:
+    axes = "".join(axis for axis in stored_axes if axis in "tc" + geometry.names)
+    return axes if "c" in axes else "c" + axes
 
 
-def _check_channel_count(schema: Schema, name: str, count: int) -> None:
-    field = schema.fields[name]
-    if count > 1 and "c" not in schema.layout(field):
-        raise SpecError(
-            f"fields.{name}.layout: {field.layout!r} has no c for the {count} channels. Add it."
-        )
-    for key in ("vectors", "pseudovectors"):
-        for vector in getattr(field, key):
-            if max(vector) >= count:
-                raise SpecError(
-                    f"fields.{name}.{key}: {vector} reaches past the {count} delivered channels. "
-                    f"Use 0 to {count - 1}."
-                )
-    for entry, step in zip(field.normalize, field.steps, strict=True):
-        if step.channels not in (1, count):
-            raise SpecError(
-                f"fields.{name}.normalize: {entry} has numbers for {step.channels} channels, but "
-                f"{count} are delivered. Give one number, or {count}."
-            )
-
-
-def _channel_runs(wanted: list[tuple[int, int]], are_interleaved: bool) -> tuple[ChannelRun, ...]:
+def channel_runs(wanted: Iterable[Channel], forms: Sequence[Form]) -> tuple[ChannelRun, ...]:
     spans: list[tuple[int, range]] = []
     for dataset, channel in sorted(wanted):
+        form, (last_dataset, last) = forms[dataset], spans[-1] if spans else (-1, range(0))
+        is_same_row = last.start // form.row_length == channel // form.row_length
         # Interleaved channels share cache lines, so skipping some would save nothing.
-        if spans and spans[-1][0] == dataset and (are_interleaved or spans[-1][1].stop == channel):
-            spans[-1] = dataset, range(spans[-1][1].start, channel + 1)
+        is_next = form.axes.endswith("c") or last.stop == channel
+        if dataset == last_dataset and is_same_row and is_next:
+            spans[-1] = dataset, range(last.start, channel + 1)
         else:
             spans.append((dataset, range(channel, channel + 1)))
     places = itertools.accumulate((len(channels) for _, channels in spans), initial=0)
     return tuple(ChannelRun(*span, place) for span, place in zip(spans, places, strict=False))
-
-
-def _window_dtype(stored: set[np.dtype[Any]], delivered: np.dtype[Any]) -> np.dtype[Any]:
-    common = np.result_type(np.bool_, *stored).newbyteorder("=")
-    if common.kind == "b":
-        common = np.dtype(np.uint8)
-    if delivered.kind != "f" and not np.can_cast(common, delivered):
-        return delivered  # narrowed while reading, where each value can be checked
-    return np.dtype(common.str if common.itemsize <= 8 else np.float64)
-
-
-def _vector(schema: Schema, channels: list[int], is_pseudo: bool) -> Vector:
-    axes = schema.space if len(channels) == len(schema.space) else schema.stored_space
-    by_axis = dict(zip(axes, channels, strict=True))
-    along = tuple(by_axis.pop(axis) for axis in schema.space)
-    return Vector(along, tuple(by_axis.values()), is_pseudo)

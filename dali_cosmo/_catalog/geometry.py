@@ -9,7 +9,7 @@ from dali_cosmo._spec.schema import Schema
 
 
 class Axis(NamedTuple):
-    """A delivered spatial axis."""
+    """A delivered axis."""
 
     name: str
     cells: range  # the stored cells of the region
@@ -20,6 +20,7 @@ class Axis(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Geometry:
     axes: tuple[Axis, ...]  # in x, y, z order
+    extents: dict[str, int]  # of every stored spatial axis
     dropped: dict[str, int]
     symmetries: tuple[Symmetry, ...]
 
@@ -29,7 +30,8 @@ class Geometry:
 
 
 def fit_geometry(schema: Schema, extents: dict[str, int], dataset: str) -> Geometry:
-    for name, region in schema.region.items():
+    regions = {name: region for name, region in schema.region.items() if name != "t"}
+    for name, region in regions.items():
         if (region + 1 if isinstance(region, int) else region[1]) > extents[name]:
             raise SpecError(
                 f"region.{name}: {region} reaches past the end of {dataset}, which has "
@@ -46,7 +48,8 @@ def fit_geometry(schema: Schema, extents: dict[str, int], dataset: str) -> Geome
         )
     return Geometry(
         axes,
-        {name: index for name, index in schema.region.items() if isinstance(index, int)},
+        extents,
+        {name: index for name, index in regions.items() if isinstance(index, int)},
         generate_symmetries(schema.space, symmetry.flip, symmetry.permute, symmetry.proper),
     )
 

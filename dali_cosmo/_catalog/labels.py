@@ -1,60 +1,19 @@
 """From a label's raw values to those that are delivered: keep, bin, classes, normalise."""
 
-import dataclasses
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.scan import Group
-from dali_cosmo._errors import DataError, SpecError, brief
-from dali_cosmo._spec.schema import Bin, LabelKeys
+from dali_cosmo._errors import SpecError, brief
+from dali_cosmo._spec.parts import Bin, LabelKeys
 from dali_cosmo._spec.steps import apply_all
 
 # A label's columns from each of its sources, in their own stored types, with a row per sample.
 Parts = list[Array]
 
 _EXACT = np.longdouble  # on Linux it holds every 64-bit integer and float
-
-
-@dataclasses.dataclass(frozen=True)
-class LabelTable:
-    values: Array  # a row per sample
-    num_classes: int | None
-
-
-def raw_rows(
-    name: str, label: LabelKeys, groups: Sequence[Group], rows: Sequence[int], has_rows: bool
-) -> list[Parts]:
-    """Those of each group."""
-    tables: list[Parts] = []
-    first_shape = None
-    for group, count in zip(groups, rows, strict=True):
-        parts = []
-        for source, values in group.labels[name]:
-            if not (label.dataset and has_rows):
-                values = (
-                    values[None] if count == 1 else np.broadcast_to(values, (count, *values.shape))
-                )
-            elif values.shape[:1] != (count,):
-                raise (SpecError if group is groups[0] else DataError)(
-                    f"labels.{name}.dataset: {group.path}: {source} has shape {values.shape}, but "
-                    f"the fields have {count} samples there. A label needs one row for each."
-                )
-            parts.append(values)
-        shape = parts[0].shape[1:]
-        if isinstance(label.source, list):
-            parts = [part.reshape(count, math.prod(part.shape[1:])) for part in parts]
-            shape = (sum(part.shape[1] for part in parts),)
-        first_shape = shape if first_shape is None else first_shape
-        if shape != first_shape:
-            raise DataError(
-                f"{group.path}: {label.source} gives labels of shape {shape}, but "
-                f"{groups[0].path} gives {first_shape}. Leave this file out of `files`."
-            )
-        tables.append(parts)
-    return tables
 
 
 def _joined(arrays: Sequence[Array], axis: int) -> Array:
@@ -84,8 +43,8 @@ def is_kept(keep: Sequence[float], parts: Parts) -> Array:
 
 def finish(
     name: str, label: LabelKeys, groups: Sequence[Group], kept: Sequence[Parts]
-) -> LabelTable:
-    """The table of one label, from each group's kept rows."""
+) -> tuple[Array, int | None]:
+    """The delivered values of one label and its number of classes, from each group's kept rows."""
     if label.bin or label.classes:
         kept = [_classes(name, label, g, parts) for g, parts in zip(groups, kept, strict=True)]
     values = _joined([_joined(parts, 1) for parts in kept], 0)
@@ -112,7 +71,7 @@ def finish(
             f"labels.{name}.dtype: {dtype} cannot hold the value {stray}. "
             "Choose another `dtype`, or normalise the label."
         )
-    return LabelTable(delivered, num_classes)
+    return delivered, num_classes
 
 
 def _classes(name: str, label: LabelKeys, group: Group, parts: Parts) -> Parts:

@@ -28,7 +28,6 @@ from dali_cosmo._formats.files import (
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.paths import most_slashes, natural_order
 from dali_cosmo._spec.schema import PLACEHOLDER, Schema
-from dali_cosmo._spec.values import listed
 
 _MAX_LABEL_BYTES = 2**30
 
@@ -45,7 +44,7 @@ class Request(NamedTuple):
         return cls(
             match,
             {name: field.paths for name, field in schema.fields.items()},
-            {name: (label.kinds[0], listed(label.source)) for name, label in schema.labels.items()},
+            {name: (label.kinds[0], label.paths) for name, label in schema.labels.items()},
         )
 
 
@@ -67,9 +66,9 @@ def scan_file(path: str, request: Request) -> Scan:
     def scan(file: h5py.File) -> Scan:
         scanner = _Scanner(file, request)
         groups = scanner.groups()
-        datasets = [array.name for g in groups for array in next(iter(g.fields.values()))[:1]]
+        datasets = [tuple(a.name for own in g.fields.values() for a in own) for g in groups]
         if len(set(datasets)) < len(datasets):
-            repeated = collections.Counter(datasets).most_common(1)[0][0]
+            repeated = collections.Counter(datasets).most_common(1)[0][0][0]
             raise Unreadable(
                 f"several matches of `match` lead to {repeated}, so its samples would repeat. "
                 "Make `match` narrower, or use all its captures in `dataset`."

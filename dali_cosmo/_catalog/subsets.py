@@ -8,14 +8,14 @@ from dali_cosmo._plan import streams
 from dali_cosmo._spec.schema import Select
 
 
-def selected(members: Array, select: Select | None, key: str) -> Array:
+def selected(members: Array, select: Select | None, key: str, what: str) -> Array:
     if select is None:
         return members
     [(kind, given)] = select.model_dump(exclude_none=True).items()
     if (max(given) + 1 if select.rows else given) > len(members):
         raise SpecError(
             f"{key}.{kind}: asks for {f'row {max(given)}' if select.rows else given}, but there "
-            f"are {len(members)} samples. Select within them."
+            f"are {len(members)} {what}. Select within them."
         )
     if select.first:
         return members[: select.first]

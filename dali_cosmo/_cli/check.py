@@ -1,5 +1,6 @@
 """`check`: what a run would get from a spec, and what looks wrong."""
 
+import warnings as python_warnings
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,10 @@ def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) 
     splits, catalogs, warnings, bad = {}, [], [], []
     for split in schema_of(spec).split_names:
         options = {"split": split, "shard_id": 0, "num_shards": shards}
-        assembly = Assembly(spec, batch_size, options, lambda names: [*names, "index", "valid"])
+        with python_warnings.catch_warnings(record=True) as raised:
+            python_warnings.simplefilter("always", UserWarning)
+            assembly = Assembly(spec, batch_size, options, lambda names: [*names, "index", "valid"])
+        warnings += [str(each.message) for each in raised if each.category is UserWarning]
         assembly.close()
         splits[split] = _summary(assembly)
         catalogs.append(assembly.catalog)

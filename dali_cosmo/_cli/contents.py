@@ -138,7 +138,8 @@ def _entry(file: h5py.File, path: str, dataset: h5py.Dataset | None) -> Entry:
     with contextlib.suppress(*H5PY_ERRORS):
         if dataset is not None:
             shape, chunks, filters = dataset.shape or (), dataset.chunks or (), filters_of(dataset)
-            dtype = "compound" if dataset.dtype.names else str(dataset.dtype)
+            shape += dataset.dtype.shape
+            dtype = "compound" if dataset.dtype.names else str(dataset.dtype.base)
     names = tuple(each.name for each in filters)
     form = Form(len(shape), shape[1:], dtype, chunks, names, read_path, reason)
     return Entry([path], form, set(shape[:1] or [1]))

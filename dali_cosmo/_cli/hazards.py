@@ -10,6 +10,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.overlap import overlapping, union
 from dali_cosmo._formats.files import with_file
 from dali_cosmo._formats.stored_array import StoredArray
 
@@ -19,6 +20,7 @@ _PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value")
 
 def overlaps(catalogs: Sequence[Catalog]) -> Iterator[str]:
     rows = {catalog.split: _rows_by_dataset(catalog) for catalog in catalogs}
+    what = "trajectories" if catalogs[0].schema.is_timed else "samples"
     for (one, own), (other, theirs) in itertools.combinations(rows.items(), 2):
         shared = {
             key: count
@@ -27,20 +29,21 @@ def overlaps(catalogs: Sequence[Catalog]) -> Iterator[str]:
         }
         if shared:
             yield (
-                f"{one} and {other} share {sum(shared.values()):,} samples, the first in "
+                f"{one} and {other} share {sum(shared.values()):,} {what}, the first in "
                 f"{next(iter(shared))[0]}. Results on one then say little about the other."
             )
 
 
 def _rows_by_dataset(catalog: Catalog) -> dict[tuple[str, str], Array]:
-    first = next(iter(catalog.fields.values()))
-    arrays = (catalog.arrays[number] for number in first.arrays[:, 0])
-    rows = np.split(catalog.row, catalog.samples_per_group().cumsum()[:-1])
+    field, dataset = catalog.main_dataset
+    arrays = (catalog.arrays[number] for number in field.arrays[:, dataset])
+    rows = np.split(catalog.row, catalog.trajectories_per_group().cumsum()[:-1])
     return {(os.path.realpath(a.path), a.name): own for a, own in zip(arrays, rows, strict=True)}
 
 
 def in_storage(catalog: Catalog) -> Iterator[str]:
-    for name, field in catalog.fields.items():
+    for together in overlapping(list(catalog.fields.values()), catalog):
+        field, name = union(together)[0], " and ".join(each.name for each in together)
         used = sorted({run.dataset for run in field.runs})
         distinct = {
             (dataset, array.chunks, array.filters, array.route): array
@@ -66,15 +69,22 @@ def _read_over_needed(catalog: Catalog, field: Field, dataset: int, array: Store
     if not array.chunks:
         return 1
     channels = [channel for run in field.runs if run.dataset == dataset for channel in run.channels]
-    windows = {"n": np.zeros((1, 1), int), "c": np.array([channels])}  # a row per possible corner
+    form, time = field.forms[dataset], catalog.timeline.cells
+    # A row per possible corner.
+    windows = {"n": np.zeros((1, 1), int)}
+    firsts = np.arange(min(catalog.timeline.windows.max(), 256))
+    windows["t"] = time.start + np.add.outer(firsts, field.frames) * time.step
     windows |= {name: np.array([[at]]) for name, at in catalog.geometry.dropped.items()}
     for axis in catalog.geometry.axes:
         corners = np.arange(min(len(axis.cells) - axis.crop + 1, 256))
         windows[axis.name] = np.array(axis.cells)[corners[:, None] + np.arange(axis.crop)]
     # An unfiltered chunk is read only from the first cell needed to the last.
     ratio, is_read_whole = 1.0, bool(array.filters)
-    for name, chunk in zip(field.stored_axes, array.chunks, strict=True):
-        cells = windows[name]
+    on_c_axes = np.divmod(channels, form.row_length)[-form.axes.count("c") :]
+    channel_windows = (np.unique(each)[None] for each in on_c_axes)
+    windows |= dict.fromkeys(form.broadcast, windows["n"])
+    for name, chunk in zip(form.axes, array.chunks, strict=True):
+        cells = next(channel_windows) if name == "c" else windows[name]
         if is_read_whole:
             touched = 1 + np.count_nonzero(np.diff(cells // chunk)) / len(cells)
             ratio *= touched * chunk / cells.shape[1]

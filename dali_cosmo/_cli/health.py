@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.catalog import Catalog, Location
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._cli.moments import Moments
 from dali_cosmo._cli.terminal import track
-from dali_cosmo._cli.values import Blocks, measure
+from dali_cosmo._cli.values import Block, Blocks, measure
 from dali_cosmo._errors import DataError
 
 _BLOCKS_IN_A_GLANCE = 24
+_LABELS_AT_ONCE = 2**16
 _FLOAT16 = np.finfo(np.float16)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LAST_WHOLE_FLOAT16 = 2048
@@ -38,9 +39,17 @@ def examine(catalog: Catalog, is_deep: bool) -> Health:
     for field in catalog.fields.values():
         _examine_field(catalog, field, is_deep, health)
     for name, table in catalog.labels.items():
-        bad = np.flatnonzero(~np.isfinite(table.values).reshape(len(catalog), -1).all(1))
-        _note_not_finite(catalog, name, bad.tolist(), health)
+        if not np.isfinite(table.values).all():
+            bad = {index: catalog.locate(index) for index in _with_bad_label(catalog, name)}
+            _note_not_finite(catalog, name, bad, health)
     return health
+
+
+def _with_bad_label(catalog: Catalog, name: str) -> Iterator[int]:
+    for first in range(0, len(catalog), _LABELS_AT_ONCE):
+        index = np.arange(first, min(first + _LABELS_AT_ONCE, len(catalog)))
+        is_finite = np.isfinite(catalog.label(name, index)).reshape(len(index), -1).all(1)
+        yield from index[~is_finite].tolist()
 
 
 def _summarise(field: Field, values: Array) -> _Summary:
@@ -54,32 +63,35 @@ def _examine_field(catalog: Catalog, field: Field, is_deep: bool, health: Health
     blocks = Blocks(catalog, field)
     count = len(blocks) if is_deep else min(len(blocks), _BLOCKS_IN_A_GLANCE)
     total: Moments | None = None
-    bad: dict[int, None] = {}
-    results = measure(blocks.spread(count), functools.partial(_summarise, field))
-    for block, result in track(results, "Reading", count):
-        if isinstance(result, DataError):
-            health.unreadable.setdefault(block.index, str(result))
-            continue
-        total = result.moments.merged(total)
-        if not result.is_finite:
-            bad[block.index] = None
-    _note_not_finite(catalog, field.name, list(bad), health)
+    summarise = functools.partial(_summarise, field)
+    suspects: list[Block] = []
+    for block, result in track(measure(blocks, blocks.spread(count), summarise), "Reading", count):
+        if not isinstance(result, DataError):
+            total = result.moments.merged(total)
+        if isinstance(result, DataError) or not result.is_finite:
+            suspects += [block._replace(frames=range(at, at + 1)) for at in block.frames]
+    # Frame by frame, to tell which windows are spoilt.
+    bad: dict[int, Location] = {}
+    for block, result in measure(blocks, suspects, summarise):
+        for index in blocks.samples_with(block):
+            if isinstance(result, DataError):
+                health.unreadable.setdefault(index, str(result))
+            elif not result.is_finite:
+                bad.setdefault(index, blocks.locate(block))
+    _note_not_finite(catalog, field.name, bad, health)
     if total is not None and field.dtype.kind == "f":
         health.warnings += _float16_losses(field, total)
 
 
-def _note_not_finite(catalog: Catalog, name: str, indices: list[int], health: Health) -> None:
-    def where(index: int) -> str:
-        file, _, row = catalog.locate(index)
-        return file if row is None else f"{file}, row {row}"
-
-    for index in indices:
-        health.not_finite.setdefault(index, f"{where(index)}: NaN or infinity in {name}.")
-    if indices:
+def _note_not_finite(catalog: Catalog, name: str, bad: dict[int, Location], health: Health) -> None:
+    places = {index: where.file + where.within for index, where in bad.items()}
+    for index, place in places.items():
+        health.not_finite.setdefault(index, f"{place}: NaN or infinity in {name}.")
+    if places:
         health.warnings.append(
-            f"{name} has NaN or infinity after normalising, in {len(indices):,} of the "
-            f"{catalog.split} samples read, first in {where(indices[0])}. It may be stored so, be "
-            "too large for the `dtype` (add a `scale` step), or come from a logarithm."
+            f"{name} has NaN or infinity after normalising, in {len(places):,} of the "
+            f"{catalog.split} samples read, first in {places[min(places)]}. It may be stored so, "
+            "be too large for the `dtype` (add a `scale` step), or come from a logarithm."
         )
 
 

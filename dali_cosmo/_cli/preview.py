@@ -10,7 +10,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._cli.terminal import printable, say
-from dali_cosmo._cli.values import read_window
+from dali_cosmo._cli.values import in_usual_order, read_window
 from dali_cosmo._errors import SpecError
 from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._loader.feed import Batch
@@ -71,11 +71,9 @@ def _row_height(catalog: Catalog) -> float:
 def _panels(catalog: Catalog, reader: Reader, field: Field, batch: Batch) -> list[_Panel]:
     geometry, draws = catalog.geometry, batch.draws
     index, symmetry = int(draws.index[0]), geometry.symmetries[draws.symmetry[0]]
-    stored = read_window(Windows(field, catalog, reader, 1), draws)
-    delivered = batch.arrays[field.name][0].reshape(
-        field.sizes(field.full_layout, len(field.picks))
-    )
-    delivered = delivered.transpose([field.full_layout.index(a) for a in "c" + geometry.names])
+    # Of a field in time, the first frame.
+    stored = read_window(Windows(field, catalog, reader, 1), draws)[:, 0]
+    delivered = in_usual_order(batch.arrays[field.name][0], field.layout, field)[:, 0]
     stored_cut, delivered_cut = {}, {}
     if len(geometry.axes) == 3:
         axis = int(np.argmin(delivered.shape[1:]))
@@ -87,10 +85,15 @@ def _panels(catalog: Catalog, reader: Reader, field: Field, batch: Batch) -> lis
         "-" * (sign < 0) + geometry.names[a] for a, sign in zip(*symmetry, strict=True)
     )
     where = catalog.locate(index)
-    row = "" if where.row is None else f", row {where.row}"
+    if field.is_timed:
+        where.frame = catalog.timeline.cells[
+            catalog.windows_of(draws.index)[1][0] + field.frames[0]
+        ]
+    else:
+        where.frame = None
     return [
         _Panel(
-            f"sample {index} as stored, from {origin}\n{_short(where.file)}{row}",
+            f"sample {index} as stored, from {origin}\n{_short(where.file)}{where.within}",
             stored,
             stored_cut,
         ),
@@ -125,18 +128,20 @@ def _draw(axes: Any, field: Field, names: str, panel: _Panel) -> None:
     image = axes.imshow(values.T, origin="lower", aspect="auto" if is_very_long else "equal")
     axes.set(xlabel=names[shown[0]], ylabel=names[shown[1]])
     axes.figure.colorbar(image, cax=axes.inset_axes([1.03, 0, 0.04, 1]), label=meaning)
-    for vector in field.vectors[:1]:
-        _draw_arrows(axes, plane[[vector.along[axis] for axis in shown]])
+    for vector in [each for each in field.components if each.rank == 1][:1]:
+        channels = [vector.channels[vector.directions.index(names[axis])] for axis in shown]
+        _draw_arrows(axes, plane[channels])
 
 
 def _coloured(field: Field, plane: Array) -> tuple[Array, str]:
-    """The first channel that is no vector's component, or else the first vector's length."""
-    components = {channel for vector in field.vectors for channel in vector.along + vector.across}
+    """The first channel that does not turn, or else the size of the first vector or tensor."""
+    turning = {channel for each in field.components for channel in each.channels}
     for channel in range(len(plane)):
-        if channel not in components:
+        if channel not in turning:
             return plane[channel], f"channel {channel}"
-    first = field.vectors[0]
-    return np.linalg.norm(plane[[*first.along, *first.across]], axis=0), "length"
+    first = field.components[0]
+    size = np.linalg.norm(plane[list(first.channels)], axis=0)
+    return size, "length" if first.rank == 1 else "norm"
 
 
 def _draw_arrows(axes: Any, components: Array) -> None:

@@ -15,6 +15,10 @@ from dali_cosmo._spec.spec import schema_of
 from dali_cosmo._spec.yaml_file import to_yaml
 
 _COLUMNS = ("mean", "std", "min", "max")
+_WHY_ALIKE = {
+    1: "# A vector's components get mean 0 and one std, so that it stays a vector.",
+    2: "# A tensor gets one std, one mean on its diagonal and 0 beside it, to stay a tensor.",
+}
 
 
 def run(spec: Path, as_json: bool) -> None:
@@ -33,14 +37,20 @@ def run(spec: Path, as_json: bool) -> None:
         return
     for name, found in report.items():
         after = f", after {_flow(steps)}" if (steps := found["normalize"][:-1]) else ""
-        say(f"{name}, over {counted(len(catalog), 'training sample')}{after}:")
+        say(f"{name}, over {_extent(catalog, catalog.fields[name])}{after}:")
         columns = ([f"{value:.6g}" for value in found[key]] for key in _COLUMNS)
         show_table(("Channel", *_COLUMNS), zip(range(len(found["mean"])), *columns, strict=True))
-        if catalog.fields[name].vectors:
-            say("# A vector's components get mean 0 and one std, so that it stays a vector.")
+        for rank in sorted({each.rank for each in catalog.fields[name].components}):
+            say(_WHY_ALIKE[rank])
         if catalog.fields[name].dtype.kind == "f":
             say(f"normalize: {_flow(found['normalize'])}")
         say()
+
+
+def _extent(catalog: Catalog, field: Field) -> str:
+    if field.is_timed and not field.divides_by_mean:
+        return counted(int(catalog.timeline.lengths[catalog.group].sum()), "training frame")
+    return counted(len(catalog), "training sample")
 
 
 def _flow(steps: list[Any]) -> str:
@@ -50,7 +60,7 @@ def _flow(steps: list[Any]) -> str:
 def _field_report(catalog: Catalog, field: Field, steps: list[Any]) -> dict[str, Any]:
     blocks = Blocks(catalog, field)
     total: Moments | None = None
-    results = measure(blocks.spread(len(blocks)), Moments.of)
+    results = measure(blocks, blocks.spread(len(blocks)), Moments.of)
     for _, result in track(results, "Measuring", len(blocks)):
         if isinstance(result, DataError):
             raise result
@@ -72,10 +82,11 @@ def _field_report(catalog: Catalog, field: Field, steps: list[Any]) -> dict[str,
 
 def _standardizing(field: Field, total: Moments) -> dict[str, Any]:
     mean, std = total.mean.copy(), total.std
-    for vector in field.vectors:
-        channels = [*vector.along, *vector.across]
-        std[channels] = np.sqrt(np.mean(std[channels] ** 2 + mean[channels] ** 2))
+    for components in field.components:
+        channels, diagonal = list(components.channels), list(components.diagonal)
         mean[channels] = 0
+        mean[diagonal] = total.mean[diagonal].sum() / max(1, len(diagonal))
+        std[channels] = np.sqrt(np.mean(std[channels] ** 2 + (total.mean - mean)[channels] ** 2))
     std[std == 0] = 1
     # Enough digits to place the mean within a millionth of the spread.
     digits = 6 + np.log10(np.maximum(abs(mean) / std, 1)).astype(int)

@@ -5,14 +5,14 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._arrays import Array, integers
+from dali_cosmo._catalog.catalog import Catalog, Location
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._errors import DataError
 from dali_cosmo._loader import node, ranks
@@ -27,56 +27,102 @@ _BLOCK_VALUES = 2**22
 
 
 def read_window(windows: Windows, draws: Draws) -> Array:
-    """The delivered channels as stored, with the axes (c, x, y, z)."""
+    """The delivered channels as stored, with the axes (c, t, x, y, z)."""
     field = windows.field
-    order = [field.window_axes.index(axis) for axis in "c" + field.geometry.names]
-    return windows.one(draws).transpose(order)[list(field.picks)]
+    window = windows.one(draws)[field.name]
+    return in_usual_order(window, field.window_axes, field)[list(field.picks)]
 
 
-@dataclasses.dataclass(frozen=True)
-class Block:
-    index: int
-    windows: Windows
+def in_usual_order(values: Array, axes: str, field: Field) -> Array:
+    """With the axes (c, t, x, y, z). A channel or time axis that is missing has one cell."""
+    missing = "".join(axis for axis in "ct" if axis not in axes)
+    order = [(missing + axes).index(axis) for axis in "ct" + field.geometry.names]
+    return values.reshape((1,) * len(missing) + values.shape).transpose(order)
+
+
+class Block(NamedTuple):
+    trajectory: int
+    frames: range  # of the region
     corner: tuple[int, ...]
+    sizes: tuple[int, ...]
 
 
 class Blocks:
-    """Blocks that cover the region of each sample once."""
+    """Blocks that cover the region once, however many windows a frame is in.
+
+    A field that is divided by its mean has other values in each window, so it goes by windows.
+    """
 
     def __init__(self, catalog: Catalog, field: Field) -> None:
-        self._samples, reader = len(catalog), Reader(catalog.arrays, _threads())
-        sizes, axes = _block_sizes(catalog, field), catalog.geometry.axes
-
-        @functools.cache
-        def windows(*crops: int) -> Windows:
-            cropped = field.cropped(dict(zip(catalog.geometry.names, crops, strict=True)))
-            return Windows(cropped, catalog, reader, reader.workers)
-
-        self._pieces = []
-        starts = (range(0, len(axis.cells), sizes[axis.name]) for axis in axes)
-        for corner in itertools.product(*starts):
-            left = zip(axes, corner, strict=True)
-            crops = (min(sizes[axis.name], len(axis.cells) - at) for axis, at in left)
-            self._pieces.append((windows(*crops), corner))
+        self.field, self._catalog, self._reader = field, catalog, Reader(catalog.arrays, _threads())
+        self._goes_by_windows = field.is_timed and field.divides_by_mean
+        if not self._goes_by_windows:
+            timeline = catalog.timeline._replace(span=1)
+            self._catalog = dataclasses.replace(catalog, timeline=timeline)
+        self._samples_of, self._frames_in_a_window = catalog.samples_of, integers(field.frames)
+        sizes = _block_sizes(catalog, field)
+        self._frames_at_once = sizes.pop("t")
+        extents = {axis.name: len(axis.cells) for axis in catalog.geometry.axes}
+        spans = (
+            [(at, min(sizes[name], extent - at)) for at in range(0, extent, sizes[name])]
+            for name, extent in extents.items()
+        )
+        self._pieces = [tuple(zip(*each, strict=True)) for each in itertools.product(*spans)]
+        lengths = self._catalog.timeline.windows[catalog.group]
+        self._lengths = lengths if field.is_timed else np.ones_like(lengths)
+        self._firsts = np.append(0, np.cumsum(-(-self._lengths // self._frames_at_once)))
+        self._windows = functools.cache(self._new_windows)
 
     def __len__(self) -> int:
-        return self._samples * len(self._pieces)
+        return int(self._firsts[-1]) * len(self._pieces)
 
     def spread(self, count: int) -> Iterator[Block]:
         """So many of them, evenly spaced."""
         for number in range(count):
-            sample, piece = divmod(number * len(self) // count, len(self._pieces))
-            yield Block(sample, *self._pieces[piece])
+            place, piece = divmod(number * len(self) // count, len(self._pieces))
+            trajectory = int(self._firsts.searchsorted(place, "right")) - 1
+            first = (place - self._firsts[trajectory]) * self._frames_at_once
+            frames = range(self._lengths[trajectory])[first : first + self._frames_at_once]
+            yield Block(trajectory, frames, *self._pieces[piece])
+
+    def samples_with(self, block: Block) -> list[int]:
+        """Those that hold some of the block."""
+        samples = self._samples_of(block.trajectory)
+        if not self.field.is_timed:
+            return list(samples)
+        offsets = [0] if self._goes_by_windows else self._frames_in_a_window
+        firsts = np.unique(np.subtract.outer(block.frames, offsets)).tolist()
+        return [samples[first] for first in firsts if 0 <= first < len(samples)]
+
+    def locate(self, block: Block) -> Location:
+        return self._catalog.locate(self._index(block))
+
+    def read(self, block: Block) -> Array:
+        """Its normalised values, with a row per channel."""
+        windows = self._windows(len(block.frames), block.sizes)
+        window = read_window(windows, Draws.one(self._index(block), block.corner))
+        as_one_sample = np.ascontiguousarray(window).reshape(len(window), -1).T[None]
+        return np.asarray(apply_all(self.field.steps, as_one_sample)[0].T)
+
+    def _index(self, block: Block) -> int:
+        return self._catalog.samples_of(block.trajectory)[block.frames.start]
+
+    def _new_windows(self, frames: int, sizes: tuple[int, ...]) -> Windows:
+        field = self.field.cropped(dict(zip(self.field.geometry.names, sizes, strict=True)))
+        field = field if self._goes_by_windows else field.with_frames(range(frames))
+        return Windows(field, self._catalog, self._reader, self._reader.workers)
 
 
 def _block_sizes(catalog: Catalog, field: Field) -> dict[str, int]:
     axes = catalog.geometry.axes
     if field.divides_by_mean:
-        return {axis.name: axis.crop for axis in axes}  # the mean is that of a crop
-    sizes = {axis.name: len(axis.cells) for axis in axes}
-    array = catalog.arrays[field.arrays[0, 0]]
-    for name in field.window_space:
-        chunk = array.chunks[field.stored_axes.index(name)] if array.chunks else 1
+        return {"t": 1} | {axis.name: axis.crop for axis in axes}  # the mean is that of a crop
+    sizes = {"t": len(catalog.timeline.cells) if field.is_timed else 1}
+    sizes |= {axis.name: len(axis.cells) for axis in axes}
+    stored = catalog.arrays[field.arrays[0, 0]].chunks
+    chunks = dict(zip(field.forms[0].axes, stored, strict=False))
+    for name in field.window_axes.replace("c", ""):
+        chunk = chunks.get(name, 1)
         layer = field.window_channels * math.prod(sizes.values()) // sizes[name]
         sizes[name] = min(sizes[name], max(1, _BLOCK_VALUES // (layer * chunk)) * chunk)
     return sizes
@@ -87,22 +133,20 @@ def _threads() -> int:
 
 
 def measure(
-    blocks: Iterator[Block], summarise: Callable[[Array], Result]
+    blocks: Blocks, chosen: Iterable[Block], summarise: Callable[[Array], Result]
 ) -> Iterator[tuple[Block, Result | DataError]]:
     """`summarise` takes a block's normalised values, with a row per channel."""
     threads = _threads()
 
     def work(block: Block) -> tuple[Block, Result | DataError]:
         try:
-            window = read_window(block.windows, Draws.one(block.index, block.corner))
+            return block, summarise(blocks.read(block))
         except DataError as error:
             return block, error
-        as_one_sample = np.ascontiguousarray(window).reshape(len(window), -1).T[None]
-        return block, summarise(apply_all(block.windows.field.steps, as_one_sample)[0].T)
 
     with ThreadPoolExecutor(threads) as pool:
         running: collections.deque[Future[tuple[Block, Result | DataError]]] = collections.deque()
-        for block in blocks:
+        for block in chosen:
             running.append(pool.submit(work, block))
             if len(running) > threads:
                 yield running.popleft().result()

@@ -15,9 +15,10 @@ from dali_cosmo._read.reader import Reader
 def warm_up(catalog: Catalog) -> None:
     """The kernels of both engines, and the long chunk tables. The catalogue is saved already."""
     reader, draws = Reader(catalog.arrays), Draws.one(0, [0] * len(catalog.geometry.axes))
-    for field in catalog.fields.values():
-        for operators in (None, OperatorField(field)):
-            windows_for(field, operators, catalog, reader, 1).compile(draws)
+    fields = list(catalog.fields.values())
+    for operators in ({}, {field.name: OperatorField(field) for field in fields}):
+        for windows in windows_for(fields, operators, catalog, reader, 1):
+            windows.compile(draws)
     reader.close()
     unlisted = [a for a in catalog.arrays if a.route.name == "chunked" and a.chunk_table is None]
     for array in track(unlisted, "Listing chunks", len(unlisted)):

@@ -53,10 +53,11 @@ def chunk_table(array: StoredArray) -> Array:
 def list_chunks(array: StoredArray, dataset: h5py.Dataset) -> Array:
     table = np.zeros((math.prod(array.grid), 2 if array.filters else 1), np.int64)
     pending: list[int] = []
+    in_each_cell = (0,) * (len(array.shape) - dataset.ndim)  # the axes of an array type
 
     def note(chunk: Any) -> None:  # any other return value would end the listing, silently
         corner, mask, address, size = chunk
-        pending.extend((address or 0, size, mask, *corner))
+        pending.extend((address or 0, size, mask, *corner, *in_each_cell))
         if len(pending) > _BLOCK:
             _enter(array, table, pending)
 

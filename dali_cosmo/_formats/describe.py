@@ -56,6 +56,7 @@ def _describe(
     if (shape := stored.shape) is None:
         raise Unreadable("is an empty placeholder, with no shape. Name another dataset.")
     dtype, obstacle = _number_type(stored.get_type().encode())
+    shape, dtype = shape + dtype.shape, dtype.base  # an array type gives the last axes, as in h5py
     stamps = tuple(map(stamp_of, dict.fromkeys([file_name_of(stored), path])))
     if not all(shape) or len(shape) >= RANK:
         obstacle = obstacle or (f"over {RANK - 1} axes" if all(shape) else "no values")
@@ -87,15 +88,19 @@ def _with_storage(
     properties = dataset.id.get_create_plist()
     layout, is_external = properties.get_layout(), properties.get_external_count() > 0
     is_virtual = layout == h5py.h5d.VIRTUAL
-    chunks = properties.get_chunk() if layout == h5py.h5d.CHUNKED else ()
+    in_each_cell = array.shape[dataset.ndim :]
+    chunks = properties.get_chunk() + in_each_cell if layout == h5py.h5d.CHUNKED else ()
+    has_own_fill = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
     filters = tuple(filters_of(dataset) if properties.get_nfilters() else ())
     if not all(h5py.h5z.filter_avail(each.id) for each in filters):
         load_filters(dataset)
     obstacle = array.obstacle
     if layout == h5py.h5d.COMPACT or is_external:
         obstacle = "external storage" if is_external else "compact storage"
+    elif in_each_cell and (is_virtual or has_own_fill):
+        obstacle = "array type that is virtual, or has a fill value"
     elif chunks:
-        obstacle = obstacle or _chunk_obstacle(dataset, chunks, filters, array.dtype.itemsize)
+        obstacle = obstacle or _chunk_obstacle(dataset, array, chunks, filters)
     elif not is_virtual:
         obstacle = obstacle or "never written"
     array = dataclasses.replace(
@@ -103,7 +108,7 @@ def _with_storage(
         obstacle=obstacle,
         chunks=chunks,
         filters=filters,
-        fill=_fill_value(properties, array.dtype).hex(),
+        fill=_fill_value(properties, array) if has_own_fill and not in_each_cell else array.fill,
         is_self_contained=array.is_self_contained and not (is_virtual or is_external),
     )
     if is_virtual and not obstacle:
@@ -152,24 +157,23 @@ def _number_type(encoded: bytes) -> tuple[np.dtype[Any], str | None]:
         dtype: np.dtype[Any] = stored_type.dtype
     except (TypeError, ValueError) as error:
         raise Unreadable(f"has a type that NumPy lacks: {error}.") from None
-    if dtype.kind not in "biuf":
+    if dtype.base.kind not in "biuf":
         kinds = {"c": "complex numbers", "S": "strings", "O": "strings, references or ragged rows"}
         kind = "compound records" if dtype.names else kinds.get(dtype.kind, f"the type {dtype}")
         raise Unreadable(f"holds {kind}, not real numbers. Name a numeric dataset.")
     is_usual = stored_type.equal(h5py.h5t.py_create(dtype, logical=True))
-    return dtype, None if is_usual else f"unusual number type, which HDF5 converts to {dtype.name}"
+    return dtype, None if is_usual else f"unusual number type, which HDF5 converts to {dtype.base}"
 
 
-def _fill_value(properties: h5py.h5p.PropDCID, dtype: np.dtype[Any]) -> bytes:
-    fill = np.zeros(1, dtype)
-    if properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
-        properties.get_fill_value(fill)
-    return fill.tobytes()
+def _fill_value(properties: h5py.h5p.PropDCID, array: StoredArray) -> str:
+    properties.get_fill_value(fill := np.zeros(1, array.dtype))
+    return fill.tobytes().hex()
 
 
 def _chunk_obstacle(
-    dataset: h5py.Dataset, chunks: tuple[int, ...], filters: tuple[Filter, ...], itemsize: int
+    dataset: h5py.Dataset, array: StoredArray, chunks: tuple[int, ...], filters: tuple[Filter, ...]
 ) -> str | None:
+    itemsize = array.dtype.itemsize
     for each in filters:
         odd_shuffle = each.id == SHUFFLE and each.settings != (itemsize,)
         odd_bitshuffle = each.id == BITSHUFFLE and not _is_plain_bitshuffle(each.settings, itemsize)
@@ -184,10 +188,10 @@ def _chunk_obstacle(
     unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
     if len(unlimited) == 1 and unlimited[0] > 0 and libhdf5.may_have_extensible_index(dataset):
         return "one unlimited axis that is not the first, for which HDF5 lists chunks wrongly"
-    has_edges = any(size % chunk for size, chunk in zip(dataset.shape, chunks, strict=True))
+    has_edges = any(size % chunk for size, chunk in zip(array.shape, chunks, strict=True))
     if filters and has_edges and libhdf5.may_leave_edges_unfiltered(dataset):
         return "edge chunks stored unfiltered"
-    if math.prod(grid_of(dataset.shape, chunks)) > _MAX_CHUNKS:
+    if math.prod(grid_of(array.shape, chunks)) > _MAX_CHUNKS:
         return f"over {_MAX_CHUNKS:,} chunks"
     if math.prod(chunks) * itemsize > _MAX_CHUNK_BYTES:
         return "chunks of over 1 GiB"

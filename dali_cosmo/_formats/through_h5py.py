@@ -20,16 +20,23 @@ def open_dataset(file: h5py.File, name: str) -> h5py.Dataset:
 
 def read(array: StoredArray, dataset: h5py.Dataset, cells: Sequence[range], out: Array) -> None:
     """Afterwards the caller must check the dataset's own file, which may have been cut short."""
-    # With fill time "never", HDF5 leaves unwritten parts of the buffer as they are.
-    out[...] = np.frombuffer(bytes.fromhex(array.fill), array.dtype)[0]
-    selection = tuple(slice(each.start, each.stop, each.step) for each in cells) or None
     if array.is_self_contained:
-        dataset.read_direct(out, selection)
+        _fill(array, dataset, cells, out)
         return
-    with files_held(dataset, cells) as others:
-        dataset.read_direct(out, selection)
+    with files_held(dataset, cells[: dataset.ndim]) as others:
+        _fill(array, dataset, cells, out)
     stamps = {stamp.path: stamp for stamp in (*array.stamps, *array.other_stamps)}
     for other in others:
         if other not in stamps:
             raise Unreadable(f"now takes its values from {other}. Build a new loader.")
         stamps[other].check()
+
+
+def _fill(array: StoredArray, dataset: h5py.Dataset, cells: Sequence[range], out: Array) -> None:
+    selection = tuple(slice(each.start, each.stop, each.step) for each in cells)
+    if dataset.dtype.shape:  # HDF5 reads the cells of an array type whole
+        out[...] = dataset[selection[: dataset.ndim]][(..., *selection[dataset.ndim :])]
+        return
+    # With fill time "never", HDF5 leaves unwritten parts of the buffer as they are.
+    out[...] = np.frombuffer(bytes.fromhex(array.fill), array.dtype)[0]
+    dataset.read_direct(out, selection or None)

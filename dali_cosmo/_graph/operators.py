@@ -17,6 +17,7 @@ from dali_cosmo._graph.steps import Steps, cast
 from dali_cosmo._graph.warp import Warp, matrix
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._plan.symmetry import Symmetry
+from dali_cosmo._spec.values import spatial
 
 _WHOLE_ROWS_FROM = 7 / 8
 _NORMALIZABLE = ("uint8", "int16", "uint16", "int32", "float16", "float32")
@@ -38,15 +39,19 @@ class OperatorField:
         # The field as the feed reads it, and as that hands it over.
         self.read = stored.cropped({row.name: len(row.cells)} if self._is_widened else {})
         self.copied = self.read.with_channels_as_delivered()
-        self._space = field.layout.replace("c", "")
+        self._space = spatial(field.layout)
         self._steps, self._channels = Steps(field), _ChannelMove(field)
         self._turn, tables = None, {}
         if self._is_widened or len(geometry.symmetries) > 1 or self._space != field.window_space:
-            shape = self.copied.window_shape
-            shape = (1, *shape) if field.window_axes.endswith("c") else (*shape, 1)
+            # Channels and frames are planes before space, and a cell's values after it.
+            planes, cell = (
+                math.prod(field.sizes(axes, len(field.picks)))
+                for axes in field.window_axes.split(field.window_space)
+            )
+            shape = planes, *self.copied.sizes(field.window_space, 0), cell
             self._turn = Warp(shape, field.sizes(self._space, 0))
             tables["matrix"] = np.array([self._matrix(each) for each in geometry.symmetries])
-        if field.vectors:
+        if field.components:
             signs = np.array([field.turned_channels(each)[1] for each in geometry.symmetries])
             tables |= self._steps.steering(signs)
         self._tables = {key: table.astype(np.float32) for key, table in tables.items()}
@@ -63,6 +68,8 @@ class OperatorField:
     def obstacle(self, batch_size: int, is_on_gpu: bool) -> str | None:
         """Why DALI cannot take this field."""
         warps = [warp for warp in (self._turn, self._channels.warp) if warp]
+        if self._space not in self.field.layout.replace("c", ""):
+            return "warp_affine cannot put time between two spatial axes"
         if not all(warp.is_exact for warp in warps):
             return "warp_affine cannot address all its cells"
         tiles = -(-math.prod(self.field.shape) // _ARITHMETIC_TILE) * self._steps.has_arithmetic
@@ -98,11 +105,11 @@ class OperatorField:
 
 
 class _ChannelMove:
-    """The last pass. Space counts as two axes, H and W, which meet where the channels are to go."""
+    """The last pass. Space and time count as H and W, which meet where the channels are to go."""
 
     def __init__(self, field: Field) -> None:
         self._dtype = field.dtype
-        place, cells = field.full_layout.index("c"), field.sizes(field.layout.replace("c", ""), 0)
+        place, cells = max(0, field.layout.find("c")), field.sizes(field.layout.replace("c", ""), 0)
         cut = place if 0 < place < len(cells) else len(cells) - 1
         sizes = {"C": len(field.picks), "H": math.prod(cells[:cut]), "W": math.prod(cells[cut:])}
         self._given = "HWC" if field.window_axes.endswith("c") else "CHW"

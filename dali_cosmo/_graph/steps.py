@@ -127,7 +127,7 @@ def _with_last_scaling(steps: list[Step], field: Field) -> tuple[list[Step], dic
             gain, offset = gain * own_gain, offset + gain * (own_offset - own_centre * own_gain)
         mean, std = -offset / gain, gain[0] / gain
         is_safe = (np.abs([mean, offset, gain, 1 / gain, std, 1 / std]) < _SAFE_IN_FLOAT32).all()
-    has_work = len(kept) < len(steps) or (field.vectors and not steps)
+    has_work = len(kept) < len(steps) or (field.components and not steps)
     if not has_work or not is_safe or field.work_dtype != np.float32:
         return steps, {}
     return kept, {"mean": mean.tolist(), "std": std.tolist(), "scale": float(gain[0])}

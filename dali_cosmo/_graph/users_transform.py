@@ -10,7 +10,9 @@ from nvidia.dali.data_node import DataNode
 from dali_cosmo._arrays import Array, Slot
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._errors import SpecError, brief
-from dali_cosmo._spec.schema import RESERVED, Dtype
+from dali_cosmo._spec.parts import Dtype
+from dali_cosmo._spec.schema import RESERVED
+from dali_cosmo._spec.values import spatial
 
 Function = Callable[[dict[str, Any]], Mapping[str, Any]]
 Chooser = Callable[[list[str]], list[str]]  # the outputs, from the names that are on offer
@@ -24,8 +26,8 @@ class Trial(NamedTuple):
 
 
 def _dali_layout(layout: str) -> str:
-    space = layout.replace("c", "")
-    return layout.translate(str.maketrans(space + "c", "DHW"[-len(space) :] + "C"))
+    space = spatial(layout)
+    return layout.translate(str.maketrans(space + "ct", "DHW"[-len(space) :] + "CF"))
 
 
 class UsersTransform:
@@ -64,7 +66,7 @@ class UsersTransform:
             needed.append(name)
             if field := catalog.fields.get(name):
                 return np.ones((len(rows), *field.shape), field.dtype)
-            return np.asarray(catalog.labels[name].values[rows % len(catalog)])
+            return catalog.label(name, rows % len(catalog))
 
         def source(name: str) -> Any:
             return self._on_device(fn.external_source(lambda: example(name)))

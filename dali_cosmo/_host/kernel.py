@@ -3,53 +3,54 @@
 A tile that lies in a mapped file or the RAM cache as it is needed is transformed where it lies.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dali_cosmo._arrays import LINE, Array
 from dali_cosmo._formats.stored_array import RANK
 from dali_cosmo._host.steps import BY_MEAN
-from dali_cosmo._host.transform import COPIED, IN_PLACE, JOB, TRANSPOSED, C, P, Q, R
+from dali_cosmo._host.transform import COPIED, IN_PLACE, JOB, OUTER, TRANSPOSED, C, P, Q, R
 from dali_cosmo._native import libc
 from dali_cosmo._native.jit import helper, kernel
-from dali_cosmo._native.memory import call, finish_streaming, start_of
+from dali_cosmo._native.memory import call, finish_streaming, pointer, start_of
 from dali_cosmo._read.kernel import Work, check_sizes, point_at_source, read_boxes
 
 _STAGE_BYTES = 96 * 1024
 _ROW = 2048  # elements
 _LEAST_RUN = 256  # bytes
 
-# For each of the transform's four axes: the window's axis that it runs along, its length and
-# stride in the output, and whether it is mirrored.
-WINDOW_AXIS, LENGTH, STRIDE, IS_MIRRORED = range(4)
-
-
-class Recipe(NamedTuple):
-    """One field's transform. `turns`, `picks` and `numbers` have an entry for each symmetry."""
-
-    transform: int  # its address
-    itemsize: int
-    table: int
-    codes: Array
-    turns: Array
-    picks: Array
-    numbers: Array
+# One field's transform under one symmetry.
+RECIPE = np.dtype(
+    [
+        *((name, np.int64) for name in ("transform", "itemsize", "num_steps", "time_axis")),
+        # Addresses: those of a `JOB`; and, for each of the window's frames, its place in the
+        # output, or -1.
+        *((name, np.int64) for name in ("codes", "numbers", "picks", "table", "frames")),
+        # For each axis: the window's axis that it runs along, its length and stride in the output,
+        # and whether it is mirrored.
+        *((name, np.int64, OUTER + 1) for name in ("along", "lengths", "strides", "is_mirrored")),
+    ]
+)
 
 
 @helper
-def _aim(job: Any, tile: Any, turn: Array, out: int) -> None:
-    job.start, job.to, job.channels = tile.address, out, tile.shape[turn[C, WINDOW_AXIS]]
-    for a in range(4):
-        along, length = turn[a, WINDOW_AXIS], turn[a, LENGTH]
-        size, corner = tile.shape[along], tile.corner[along]
+def _aim(job: Any, tile: Any, recipe: Any, out: int) -> bool:
+    """False if the field has none of the tile's frames."""
+    frame = pointer(recipe.frames, np.int64)[tile.corner[recipe.time_axis]]
+    job.start, job.to, job.channels = tile.address, out, tile.shape[recipe.along[C]]
+    for a in range(OUTER + 1):
+        along, length = recipe.along[a], recipe.lengths[a]
+        size = tile.shape[along]
+        corner = frame if along == recipe.time_axis else tile.corner[along]
         stride = tile.strides[along] if size > 1 else 0
-        if turn[a, IS_MIRRORED]:
+        if recipe.is_mirrored[a]:
             job.start += (size - 1) * stride
             stride, corner = -stride, length - corner - size
-        job.to += corner * turn[a, STRIDE]
+        job.to += corner * recipe.strides[a]
         job.shape[a] = length if a == C else size
-        job.strides[a], job.to_strides[a] = stride, turn[a, STRIDE]
+        job.strides[a], job.to_strides[a] = stride, recipe.strides[a]
+    return bool(frame >= 0)
 
 
 @helper
@@ -89,24 +90,40 @@ def _plan_stages(job: Any, itemsize: int) -> None:
 
 
 @helper
-def _transform(job: Any, address: int, recipe: Recipe, numbers: Array) -> bool:
-    """False if it ran out of memory."""
-    step, job.scale = 0, 1.0
-    while step <= len(recipe.codes):
-        job.num_steps, job.only_sums = step, step < len(recipe.codes)
-        is_wanted = not job.only_sums or recipe.codes[step] == BY_MEAN
-        if is_wanted and not call(recipe.transform, (address,)):
+def _pass_over(job: Any, address: int, transform: int) -> bool:
+    start, to, following, has_memory = job.start, job.to, job.following, True
+    job.total = 0.0
+    for cell in range(1, job.shape[OUTER] + 1):
+        job.following = job.start + job.strides[OUTER] if cell < job.shape[OUTER] else following
+        has_memory &= call(transform, (address,)) != 0
+        job.start += job.strides[OUTER]
+        job.to += job.to_strides[OUTER]
+    job.start, job.to = start, to
+    return has_memory
+
+
+@helper
+def _transform(job: Any, address: int, recipe: Any, numbers: Array) -> bool:
+    """False if it ran out of memory. `numbers` is room for a copy of the recipe's."""
+    channels, codes = job.shape[C], pointer(recipe.codes, np.int64)
+    for i in range(recipe.num_steps * 3 * channels):
+        numbers[i] = pointer(recipe.numbers, np.float64)[i]
+    job.codes, job.picks, job.table = recipe.codes, recipe.picks, recipe.table
+    step, job.scale, job.numbers = 0, 1.0, start_of(numbers)
+    while step <= recipe.num_steps:
+        job.num_steps, job.only_sums = step, step < recipe.num_steps
+        is_wanted = not job.only_sums or codes[step] == BY_MEAN
+        if is_wanted and not _pass_over(job, address, recipe.transform):
             return False
         if is_wanted and job.only_sums:
             if not np.isfinite(job.total) and job.scale == 1:
                 job.scale = 2.0**-64  # float64 values whose sum overflows: add them up again
                 continue
-            cells = job.shape[C] * job.shape[Q] * job.shape[P] * job.shape[R]
+            cells = channels * job.shape[OUTER] * job.shape[Q] * job.shape[P] * job.shape[R]
             half = 2.0 ** np.rint(-np.log2(abs(job.total)) / 2)
             half = half if 0 < half < np.inf else 1.0
-            for channel in range(numbers.shape[2]):
-                numbers[step, 0, channel] = half
-                numbers[step, 1, channel] = cells * job.scale / (job.total * half)
+            for at in range(step * 3 * channels, (step * 3 + 1) * channels):
+                numbers[at], numbers[at + channels] = half, cells * job.scale / (job.total * half)
         step, job.scale = step + 1, 1.0
     return True
 
@@ -129,15 +146,19 @@ def _place_tiles(work: Work, buffer: int, itemsize: int) -> None:
 
 @kernel
 def read_and_transform(
-    work: Work, recipe: Recipe, symmetries: Array, out: int, row_bytes: int, buffer: int
+    work: Work, recipes: Array, symmetries: Array, outs: Array, buffer: int
 ) -> None:
-    """`buffer` holds the largest bundle."""
-    reads, tiles, first, stop = work.reads, work.tiles, 0, 0
-    jobs, numbers = np.zeros(1, JOB), recipe.numbers[0].copy()
-    job = jobs[0]
-    job.table, job.codes, job.numbers = recipe.table, start_of(recipe.codes), start_of(numbers)
+    """`recipes[field, symmetry]` writes to `outs[field]`: an address, and the bytes of a row.
+
+    `buffer` holds the largest bundle.
+    """
+    reads, tiles, first, stop, most = work.reads, work.tiles, 0, 0, 0
+    for field in range(len(recipes)):
+        most = max(most, recipes[field, 0].num_steps * 3 * recipes[field, 0].lengths[C])
+    jobs, numbers = np.zeros(1, JOB), np.empty(most)
+    job, itemsize = jobs[0], recipes[0, 0].itemsize
     check_sizes(work)
-    _place_tiles(work, buffer, recipe.itemsize)
+    _place_tiles(work, buffer, itemsize)
     while first < len(reads):
         last = reads[first].tile
         while stop < len(reads) and (
@@ -149,14 +170,12 @@ def read_and_transform(
         has_memory = True
         for number in range(reads[first].tile, last + 1):
             tile = tiles[number]
-            symmetry = symmetries[tile.row]
-            for i in range(numbers.size):
-                numbers.flat[i] = recipe.numbers.flat[symmetry * numbers.size + i]
             job.following = tiles[min(number + 1, reads[-1].tile)].address
-            job.picks = start_of(recipe.picks) + symmetry * recipe.picks.strides[0]
-            _aim(job, tile, recipe.turns[symmetry], out + tile.row * row_bytes)
-            _plan_stages(job, recipe.itemsize)
-            has_memory &= _transform(job, start_of(jobs), recipe, numbers)
+            for field in range(len(recipes)):
+                recipe = recipes[field, symmetries[tile.row]]
+                if _aim(job, tile, recipe, outs[field, 0] + tile.row * outs[field, 1]):
+                    _plan_stages(job, itemsize)
+                    has_memory &= _transform(job, start_of(jobs), recipe, numbers)
         libc.release(work.scratch.permits)
         if not has_memory:
             raise MemoryError

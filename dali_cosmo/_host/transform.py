@@ -5,7 +5,8 @@ the order of the output, it is copied in long runs into a buffer that stays in t
 transposition never strides through main memory. Lines of the output are then gathered, normalised
 and stored.
 
-Axes are (c, q, p, r): r is the output's fastest spatial axis; p is the window's, unless that is r.
+Axes are (c, q, p, r): r is the output's fastest axis in space or time; p is the window's, unless
+that is r. Three dimensions in time have one more, the outer axis, over which the caller loops.
 """
 
 import functools
@@ -28,7 +29,7 @@ from dali_cosmo._native.memory import (
     transpose,
 )
 
-C, Q, P, R = range(4)
+C, Q, P, R, OUTER = range(5)
 AS_NUMBER, AS_FLOAT16, BY_TABLE = range(3)  # how a stored value is taken
 IN_PLACE, COPIED, TRANSPOSED = range(3)  # how a stage is held
 _OVERRUN = 32
@@ -38,7 +39,7 @@ JOB = np.dtype(
     [
         # Where the tile, its output and the next tile begin; and the window's channels.
         *((name, np.int64) for name in ("start", "to", "following", "channels")),
-        *((name, np.int64, 4) for name in ("shape", "strides", "to_strides")),
+        *((name, np.int64, 5) for name in ("shape", "strides", "to_strides")),
         # Addresses: of the steps, of their `numbers[step, :, channel]`, of the window's channel for
         # each delivered one, and of the table from stored bits to values.
         *((name, np.int64) for name in ("codes", "numbers", "picks", "table", "num_steps")),
@@ -46,7 +47,7 @@ JOB = np.dtype(
         *((name, np.int64) for name in ("extent_p", "extent_r", "stride_c", "stride_p")),
         *((name, np.int64) for name in ("stride_r", "staging", "pitch", "staged", "width")),
         *((name, np.int64) for name in ("runs_along_r", "runs_hold_channels", "only_sums")),
-        # With `only_sums`: the sum of what would be written, each value times `scale`.
+        # With `only_sums`, each value that would be written is added to `total`, times `scale`.
         *((name, np.float64) for name in ("total", "scale")),
     ]
 )
@@ -211,7 +212,6 @@ def transform_for(stored: str, taken: int, work: str, delivered: str, has_steps:
             for cell in range(job.extent_r):
                 offsets[cell * width + channel] = cell * job.stride_r + offset
         step, size = job.stride_r if width == 1 else int(has_whole_cells), stage.itemsize
-        job.total = 0.0
         for q in range(shape[Q]):
             for p in range(0, shape[P], job.extent_p):
                 for r in range(0, shape[R], job.extent_r):

@@ -16,6 +16,7 @@ from dali_cosmo._graph.operators import OperatorField
 from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._graph.source import NextArrays
 from dali_cosmo._graph.users_transform import Chooser, UsersTransform
+from dali_cosmo._host.fused import FusedFields
 from dali_cosmo._loader import devices, node, ranks
 from dali_cosmo._loader.buffers import Buffers
 from dali_cosmo._loader.contents import Contents, output_slots, windows_for
@@ -162,10 +163,7 @@ class Assembly:
         names = [slot.name for slot in self.outputs]
         fields = [catalog.fields[name] for name in inputs if name in catalog.fields]
         operators = operators_for(fields, options, gpu is not None) if self.engine == "dali" else {}
-        windows = [
-            windows_for(field, operators.get(field.name), catalog, reader, options.batch_size)
-            for field in fields
-        ]
+        windows = windows_for(fields, operators, catalog, reader, options.batch_size)
         contents = Contents(catalog, inputs, windows, operators)
         dali_threads = self.threads if gpu is None else _DALI_THREADS_ON_GPU
         self.graph = Graph(
@@ -193,9 +191,9 @@ class Assembly:
         if self.gpu is None:
             delivered = _DELIVERED_BATCHES if self.needs_dali else 1
             needed += delivered * batch_bytes(self.outputs, batch_size)
-        if len(self.graph.operators) < len(contents.fields):
-            needed += min(self.threads, (prefetch + 1) * batch_size) * contents.bytes_per_row
-        return needed
+        fused = (each.field for each in contents.fields if isinstance(each, FusedFields))
+        threads = min(self.threads, (prefetch + 1) * batch_size)
+        return needed + threads * sum(field.window_bytes for field in fused)
 
 
 def _in_records(buffers: Buffers, records: Records, rows: int) -> dict[str, Array]:

@@ -8,8 +8,9 @@ import numpy as np
 from dali_cosmo._arrays import Array, Slot, integers
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.overlap import overlapping
 from dali_cosmo._graph.operators import OperatorField
-from dali_cosmo._host.fused import FusedField, SortedWindows
+from dali_cosmo._host.fused import FusedFields
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.windows import Windows
@@ -22,7 +23,7 @@ def output_slots(catalog: Catalog) -> dict[str, Slot]:
     rank, whole = len(catalog.geometry.axes), np.dtype(np.int64)
     slots = [
         *(Slot(name, field.shape, field.dtype) for name, field in catalog.fields.items()),
-        *(Slot(name, t.values.shape[1:], t.values.dtype) for name, t in catalog.labels.items()),
+        *(table.slot(name) for name, table in catalog.labels.items()),
         Slot("index", (), whole),
         Slot("valid", (), np.dtype(bool)),
         Slot("origin", (rank,), whole),
@@ -32,14 +33,22 @@ def output_slots(catalog: Catalog) -> dict[str, Slot]:
 
 
 def windows_for(
-    field: Field, operators: OperatorField | None, catalog: Catalog, reader: Reader, batch_size: int
-) -> Windows:
-    """What writes the field: finished samples, or stored windows for these operators."""
-    if operators is None:
-        return FusedField(field, catalog, reader, batch_size)
-    if operators.read.sorts_interleaved_channels:
-        return SortedWindows(operators.read, catalog, reader, batch_size)
-    return Windows(operators.copied, catalog, reader, batch_size)
+    fields: Sequence[Field],
+    operators: Mapping[str, OperatorField],
+    catalog: Catalog,
+    reader: Reader,
+    batch_size: int,
+) -> list[Windows]:
+    """What writes the fields: stored windows for those with operators, or else finished samples."""
+    windows: list[Windows] = []
+    read = [operators[field.name].read if field.name in operators else field for field in fields]
+    for together in overlapping(read, catalog):
+        first, *others = together
+        if first.name in operators and not others and first.is_copied_in_runs:
+            windows.append(Windows(operators[first.name].copied, catalog, reader, batch_size))
+        else:
+            windows.append(FusedFields(together, catalog, reader, batch_size, operators.keys()))
+    return windows
 
 
 class Contents:
@@ -51,10 +60,10 @@ class Contents:
         operators: Mapping[str, OperatorField],
     ) -> None:
         self.catalog, self.fields, self._operators = catalog, fields, operators.values()
-        self.bytes_per_row = sum(each.field.window_bytes for each in fields)
+        self.bytes_per_row = sum(each.field.bytes_read for each in fields)
         known = output_slots(catalog)
         small = [known[name] for name in names if name not in catalog.fields]
-        self.slots = [Slot(each.field.name, each.shape, each.dtype) for each in fields]
+        self.slots = [slot for each in fields for slot in each.slots]
         self.slots += [*small, *(slot for each in self._operators for slot in each.slots)]
         starts, steps = integers([(a.cells.start, a.cells.step) for a in catalog.geometry.axes]).T
         matrices = integers([symmetry.matrix for symmetry in catalog.geometry.symmetries])
@@ -76,7 +85,7 @@ class Contents:
 
 
 def _label(catalog: Catalog, name: str, draws: Draws) -> Array:
-    values = catalog.labels[name].values[draws.index]
+    values = catalog.label(name, draws.index)
     if name in draws.dropped:
         values[draws.dropped[name]] = 0
     return values

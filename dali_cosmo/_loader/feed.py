@@ -167,7 +167,7 @@ class Feed:
 
     def _write(self, batch: Batch, number: int) -> bool:
         windows, part = batch.slices[number]
-        unreadable = windows.write(part, batch.draws, batch.arrays[windows.field.name])
+        unreadable = windows.write(part, batch.draws, batch.arrays)
         with batch.lock:
             batch.unreadable = unreadable | batch.unreadable
             del batch.slices[number]
@@ -185,10 +185,11 @@ class Feed:
         """Put a readable sample in the place of one that is not, and note that in the draws."""
         draws, count = batch.draws, len(self.contents.catalog)
         unreadable, tries = int(draws.index[row]), np.arange(min(count, _STAND_INS_TO_TRY))
+        from_row = {name: array[row:] for name, array in batch.arrays.items()}
         for index in streams.shuffled(streams.key("stand-in", unreadable), tries, count):
             other = Draws.one(index, draws.corner[row], draws.symmetry[row])
             if index != unreadable and not any(
-                windows.write(part, other, batch.arrays[windows.field.name][row:])
+                windows.write(part, other, from_row)
                 for windows in self.contents.fields
                 for part in windows.slices(other)
             ):

@@ -42,11 +42,12 @@ def identity(catalog: Catalog, plan: Plan, options: Options) -> dict[str, str]:
             facts.update({f"{section}.{name}.{key}": value for key, value in part.items()})
     for name, field in catalog.fields.items():
         facts[f"stored shape of {name}"] = [
-            [size for axis, size in zip(field.stored_axes, each.shape, strict=True) if axis != "n"]
-            for each in (catalog.arrays[number] for number in field.arrays[0])
+            [size for axis, size in zip(form.axes, each.shape, strict=True) if axis != "n"]
+            for form, number in zip(field.forms, field.arrays[0], strict=True)
+            for each in [catalog.arrays[number]]
         ]
     for name, table in catalog.labels.items():
-        facts[f"shape of {name}"] = table.values.shape[1:]
+        facts[f"shape of {name}"] = table.slot(name).shape
     return {key: _short(value) for key, value in {**facts, **keys}.items()}
 
 

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
 from dali_cosmo._catalog.catalog import Catalog, Location, build_catalog
+from dali_cosmo._catalog.overlap import overlapping
 from dali_cosmo._errors import SpecError, suggest
-from dali_cosmo._host.fused import FusedField
+from dali_cosmo._host.fused import FusedFields
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._read.open_files import forget_changed_files
 from dali_cosmo._read.reader import Reader
@@ -36,16 +37,17 @@ class Samples:
         reader, fields = self._fields
         reader.files.make_checks_due()  # there is no epoch at whose start to do it
         draws = Draws.one(number, [0] * len(self._catalog.geometry.axes))
-        sample = {each.field.name: each.one(draws) for each in fields}
-        for name, table in self._catalog.labels.items():
-            sample[name] = table.values[number].copy()
+        read = {name: values for each in fields for name, values in each.one(draws).items()}
+        sample = {name: read[name] for name in self._catalog.fields}
+        for name in self._catalog.labels:
+            sample[name] = self._catalog.label(name, draws.index)[0]
         return sample
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
 
     def locate(self, index: SupportsIndex) -> Location:
-        """The `file`, `dataset` (of the first field) and `row` where a sample is stored."""
+        """The `file`, `dataset` (of the first field), `row` and first `frame` of a sample."""
         return self._catalog.locate(self._inside(index))
 
     def num_classes(self, label: str) -> int:
@@ -69,8 +71,8 @@ class Samples:
         return number % len(self)
 
     @functools.cached_property
-    def _fields(self) -> tuple[Reader, list[FusedField]]:
+    def _fields(self) -> tuple[Reader, list[FusedFields]]:
         catalog, reader = self._catalog, Reader(self._catalog.arrays, os.cpu_count() or 1)
         whole = {axis.name: len(axis.cells) for axis in catalog.geometry.axes}
-        fields = (field.cropped(whole) for field in catalog.fields.values())
-        return reader, [FusedField(field, catalog, reader, reader.workers) for field in fields]
+        sets = overlapping([field.cropped(whole) for field in catalog.fields.values()], catalog)
+        return reader, [FusedFields(fields, catalog, reader, reader.workers) for fields in sets]

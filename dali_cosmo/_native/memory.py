@@ -146,6 +146,7 @@ def prefetch(address: int, size: int) -> None:
 
 @helper
 def copy_runs(to: int, to_stride: int, start: int, stride: int, count: int, size: int) -> None:
+    """Single values and small vectors have a loop each, which needs no call for a run."""
     if size == 1:
         for i in range(count):
             memcpy(to + i * to_stride, start + i * stride, 1)
@@ -155,6 +156,12 @@ def copy_runs(to: int, to_stride: int, start: int, stride: int, count: int, size
     elif size == 4:
         for i in range(count):
             memcpy(to + i * to_stride, start + i * stride, 4)
+    elif size == 8:
+        for i in range(count):
+            memcpy(to + i * to_stride, start + i * stride, 8)
+    elif size == 12:
+        for i in range(count):
+            memcpy(to + i * to_stride, start + i * stride, 12)
     else:
         for i in range(count):
             memcpy(to + i * to_stride, start + i * stride, size)

@@ -8,6 +8,9 @@ of 4 cells from cell 6 of a periodic axis of 8, for a field that joins two datas
     0    0      0, 0          1, 2          0, 2
     0    1      0, 6          3, 2          1, 0
     0    1      0, 0          3, 2          1, 2
+
+Boxes are made and cut on the axes of the field. Only then do they go to each dataset's own axes,
+and from a virtual dataset to its sources.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,7 +29,8 @@ Reads = Array  # of `BOX`
 BOX = np.dtype(
     [
         ("row", np.int64),  # of the batch
-        ("array", np.int64),  # the dataset that the spec names, as a place in `Catalog.arrays`
+        ("dataset", np.int64),  # among those of the field
+        ("array", np.int64),  # that dataset in the row's group, as a place in `Catalog.arrays`
         ("holder", np.int64),  # the array that has the bytes: the same, or a virtual one's source
         ("tile", np.int64),  # see `slices.py`
         ("start", np.int64, RANK),  # on each axis of the holder
@@ -34,26 +38,33 @@ BOX = np.dtype(
         ("count", np.int64, RANK),
         ("fills", np.int64, RANK),  # the axis of the window that each of those runs along
         ("corner", np.int64, RANK),  # on each axis of the window
+        ("repeats", np.int32, RANK),  # along each axis of the window, for what is broadcast
     ]
 )
-_ONE_CELL = np.array([(0, 0, 0, 0, 0, 1, 1, range(RANK), 0)], BOX)
+_ONE_CELL = np.array([(0, 0, 0, 0, 0, 0, 1, 1, range(RANK), 0, 1)], BOX)
 _FAR = 2**61
 
 
 def boxes(field: Field, catalog: Catalog, draws: Draws) -> Reads:
     place, rows = field.table_axis, len(draws.index)
-    reads = _ONE_CELL.repeat(rows * len(field.runs))
+    reads = _ONE_CELL.repeat(rows * len(field.needed))
     by_run = reads.reshape(rows, -1).T
     by_run["row"] = np.arange(rows)
-    by_run["start"][..., place["n"]] = catalog.row[draws.index]
+    trajectory, first_frame = catalog.windows_of(draws.index)
+    if "n" in field.stored_axes:
+        by_run["start"][..., place["n"]] = catalog.row[trajectory]
     for name, cell in field.geometry.dropped.items():
         reads["start"][:, place[name]] = cell
     datasets, first_channels = field.run_sources[draws.symmetry].T
-    by_run["array"] = by_run["holder"] = field.arrays[catalog.group[draws.index], datasets]
-    by_run["start"][..., place["c"]] = first_channels
-    for own, run in zip(by_run, field.runs, strict=True):
-        own["count"][:, place["c"]] = len(run.channels)
-        own["corner"][:, place["c"]] = run.place
+    group, time = catalog.group[trajectory], catalog.timeline.cells
+    for own, (stretch, number) in zip(by_run, field.needed, strict=True):
+        run, frames = field.runs[number], stretch.frames
+        own["dataset"] = datasets[number]
+        own["array"] = own["holder"] = field.arrays[group, datasets[number]]
+        _set(own, place["c"], first_channels[number], 1, len(run.channels), run.place)
+        if field.is_timed:
+            start = time.start + (first_frame + frames.start) * time.step
+            _set(own, place["t"], start, frames.step * time.step, len(frames), stretch.place)
     for axis, corner in zip(field.geometry.axes, draws.corner.T, strict=True):
         cells, at = axis.cells, place[axis.name]
         can_move = axis.is_periodic or axis.crop < len(cells)
@@ -64,6 +75,32 @@ def boxes(field: Field, catalog: Catalog, draws: Draws) -> Reads:
             extent = len(axis.cells) * axis.cells.step
             reads = cut(reads, place[axis.name], integers([extent]))
             reads["start"][:, place[axis.name]] %= extent
+    return reads
+
+
+def _set(reads: Reads, axis: int, start: Array, step: int, count: int, corner: int) -> None:
+    reads["start"][:, axis], reads["step"][:, axis] = start, step
+    reads["count"][:, axis], reads["corner"][:, axis] = count, corner
+
+
+def in_datasets(reads: Reads, field: Field) -> Reads:
+    """With each box on the axes of its own dataset."""
+    if not field.has_mixed_forms:
+        return reads
+    for number, (form, fills) in enumerate(zip(field.forms, field.fills, strict=True)):
+        own = reads[is_own := reads["dataset"] == number]
+        for name in form.broadcast + "t" * (field.is_timed and "t" not in form.axes):
+            axis = field.table_axis[name]
+            own["repeats"][:, axis] = own["count"][:, axis]
+            own["start"][:, axis], own["count"][:, axis] = 0, 1
+        for column in ("start", "step", "count", "fills"):
+            own[column] = own[column][:, fills]
+        if "cc" in form.axes:  # a box lies within one row of the tensor
+            rows = form.axes.index("c") - len(form.axes)
+            row_and_column = np.divmod(own["start"][:, rows], form.row_length)
+            own["start"][:, rows], own["start"][:, rows + 1] = row_and_column
+            own["count"][:, rows], own["fills"][:, rows] = 1, 0
+        reads[is_own] = own
     return reads
 
 
@@ -88,13 +125,14 @@ def cut(reads: Reads, axis: int, edges: Array, origin: Array | int = 0) -> Reads
     whose = np.arange(len(reads)).repeat(parts)
     if len(whose) == len(reads):
         return reads
-    bounds = np.concatenate([[-_FAR], edges, [_FAR]])
     between = np.arange(len(whose)) + (first + parts - parts.cumsum())[whose]
+    lower = np.where(between > 0, edges[between - 1], -_FAR)
+    upper = np.where(between < len(edges), edges.take(between, mode="clip"), _FAR)
     reads, start, step = reads.take(whose), start[whose], step[whose]
-    before = np.maximum(-((start - bounds[between]) // step), 0)
-    within = np.minimum(-((start - bounds[between + 1]) // step), count[whose]) - before
+    before = np.maximum(-((start - lower) // step), 0)
+    within = np.minimum(-((start - upper) // step), count[whose]) - before
     reads["start"][:, axis] += before * step
-    reads["corner"][:, axis] += before
+    reads["corner"][np.arange(len(reads)), reads["fills"][:, axis]] += before
     reads["count"][:, axis] = within
     return reads if within.all() else reads[within > 0]  # a long step may skip a part
 
@@ -122,6 +160,6 @@ def _in_sources(reads: Reads, mosaic: virtual.Mosaic, mappings: Array) -> Reads:
     moved["start"] = mapping[virtual.SOURCE_START] + inside * step
     moved["step"] = np.take_along_axis(moved["step"], fills, 1) * step
     moved["count"] = np.take_along_axis(moved["count"], fills, 1)
-    moved["fills"] = fills
+    moved["fills"] = np.take_along_axis(moved["fills"], fills, 1)
     reads[numbers >= 0] = moved
     return reads

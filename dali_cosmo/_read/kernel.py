@@ -133,7 +133,8 @@ def point_at_source(work: Work, number: int) -> None:
     if not source.memory or source.num_codecs or not _begin(box, source, axes):
         return
     has_more = _next_piece(piece, box, source, tile, axes)
-    if has_more or not piece.offset or _fault_in(piece, source, work.scratch):
+    is_whole_tile = not has_more and piece.bytes == tile.bytes
+    if not is_whole_tile or not piece.offset or _fault_in(piece, source, work.scratch):
         return
     tile.address = source.memory + piece.offset
     for a in range(RANK):
@@ -233,6 +234,25 @@ def _deliver(work: Work, count: int, should_stream: bool) -> None:
 
 
 @helper
+def _repeat(box: Any, tile: Any, itemsize: int, axes: Array) -> None:
+    """Spread a box that has been delivered along the axes on which it is broadcast."""
+    start = tile.address
+    for a in range(RANK):
+        start += (box.corner[a] - tile.corner[a]) * tile.strides[a]
+        axes[_MOST, a] = box.repeats[a]
+        axes[_FROM, a] = tile.strides[a] if box.repeats[a] == 1 else 0
+    for a in range(RANK):
+        axes[_MOST, box.fills[a]] *= box.count[a]
+    for a in range(RANK):
+        if box.repeats[a] > 1:
+            # All but the first layer on this axis, and only the first on those that are done.
+            axes[_MOST, a] -= 1
+            to = start + tile.strides[a]
+            copy_strided(to, tile.strides, start, axes[_FROM], axes[_MOST], itemsize, False)
+            axes[_MOST, a] = 1
+
+
+@helper
 def read_boxes(work: Work, first: int, stop: int, should_stream: bool) -> None:
     scratch, count, number, has_more = work.scratch, 0, first - 1, False
     while number < stop:
@@ -256,6 +276,13 @@ def read_boxes(work: Work, first: int, stop: int, should_stream: bool) -> None:
         if count == len(scratch.pieces) or number == stop:
             _deliver(work, count, should_stream)
             count = 0
+    for number in range(first, stop):
+        box, is_broadcast = work.reads[number], False
+        for a in range(RANK):
+            is_broadcast |= box.repeats[a] > 1
+        if is_broadcast and work.sources[number] > 0 and not work.status[number]:
+            itemsize = record_at(work.sources[number], _SOURCE).itemsize
+            _repeat(box, work.tiles[box.tile], itemsize, scratch.axes)
 
 
 @kernel

@@ -212,6 +212,7 @@ class Reader:
             tiles["address"] = address_of(values) + starts * values.itemsize
             tiles["strides"] = strides * values.itemsize
             apart["tile"], apart["fills"], apart["corner"] = np.arange(len(reads)), range(RANK), 0
+            apart["repeats"] = 1
             found = self.read(apart, tiles, array.dtype)
             values, strays = faults.converted(values, dtype, starts)
             found = strays | found

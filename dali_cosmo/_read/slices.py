@@ -7,7 +7,7 @@ slice   Whole bundles, for one call of a kernel.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +15,10 @@ import numpy as np
 from dali_cosmo._arrays import Array, c_strides, integers
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.geometry import Axis
 from dali_cosmo._formats.stored_array import RANK, StoredArray, padded
 from dali_cosmo._formats.virtual import FILLS
-from dali_cosmo._read.boxes import Reads, cut, in_sources
+from dali_cosmo._read.boxes import Reads, cut, in_datasets, in_sources
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.tables import TILE
 
@@ -37,11 +38,17 @@ class Slice(NamedTuple):
 
 
 class Slicer:
-    """`is_turned` is for the fused engine, which reads a tile into a buffer and transforms it."""
+    """`turned` has the fields that the fused kernel makes of each tile, after reading it."""
 
     def __init__(
-        self, field: Field, catalog: Catalog, reader: Reader, batch_size: int, is_turned: bool
+        self,
+        field: Field,
+        catalog: Catalog,
+        reader: Reader,
+        batch_size: int,
+        turned: Sequence[Field],
     ) -> None:
+        self._turned, is_turned = turned, bool(turned)
         self._field, self._reader, place = field, reader, field.table_axis
         arrays = catalog.arrays_of(field)
         holders = [holder for array in arrays for holder in array.sources or [array]]
@@ -54,9 +61,11 @@ class Slicer:
         self.window_strides[own] = c_strides(field.window_shape, field.window_dtype.itemsize)
         self._spatial_strides = self.window_strides * (np.arange(RANK) != place["c"])
 
-        chunks = integers([_chunks_of(array) for array in arrays]).reshape(
-            len(field.arrays), -1, RANK
-        )
+        used = sorted({run.dataset for run in field.runs})
+        stored = integers([_chunks_of(array) for array in arrays]).reshape(-1, len(used), RANK)
+        chunks = np.ones_like(stored)
+        for at, dataset in enumerate(used):
+            chunks[:, at, field.fills[dataset]] = stored[:, at]
         self._group_of = np.zeros(len(catalog.arrays), np.int64)
         self._group_of[field.arrays] = np.arange(len(field.arrays))[:, None]
         self._rows_per_chunk = chunks[..., place["n"]].max(1)
@@ -66,25 +75,33 @@ class Slicer:
         is_bounded = not is_in_one_piece and (is_turned or self._is_filtered)
         # h5py would open such a dataset's other files, and decode their chunks, for every tile.
         is_opaque = any(h.route.name == "h5py" and not h.is_self_contained for h in holders)
-        cuts = () if self._is_whole or is_opaque else self._cuts(chunks, batch_size, is_bounded)
-        self._edges = dict(cuts)
+        cuts = self._cuts(self._axes(catalog), chunks, batch_size, is_bounded)
+        self._edges = {} if self._is_whole or is_opaque else dict(cuts)
+
+    def _axes(self, catalog: Catalog) -> list[Axis]:
+        """The window's, but for its channels; the slowest first."""
+        field, frames = self._field, catalog.timeline.cells
+        if not self._is_chunked:  # then cuts count from the window's first frame
+            frames = frames[: field.frames[-1] + 1]
+        axes = {axis.name: axis for axis in field.geometry.axes}
+        axes["t"] = Axis("t", frames, len(field.frames), is_periodic=False)
+        return [axes[name] for name in field.window_axes if name != "c"]
 
     def _cuts(
-        self, chunks: Array, batch_size: int, is_bounded: bool
+        self, axes: Sequence[Axis], chunks: Array, batch_size: int, is_bounded: bool
     ) -> Iterator[tuple[int, Array]]:
         """Where to cut windows into tiles: between chunks, and on the slowest axes first."""
         field, reader, size = self._field, self._reader, self._field.window_bytes
         threads_per_row = -(-reader.most_slices // batch_size)
         share = max(size // threads_per_row // min(2, threads_per_row), _LEAST_TILE_BYTES)
         target = min(share, self._tile_bytes) if is_bounded else share
-        axes = {axis.name: axis for axis in field.geometry.axes}
-        for name in field.window_space:
-            axis, place = axes[name], field.table_axis[name]
+        for axis in axes:
+            place = field.table_axis[axis.name]
             step, extent = axis.cells.step, axis.cells[-1] + 1
             cells = axis.crop
             if size >= 2 * target:
-                least = min(_least_thickness(field, name), axis.crop * share // size)
-                cells = max(1, axis.crop * target // size, least)
+                least = max(_least_thickness(each, axis.name) for each in self._turned or [field])
+                cells = max(1, axis.crop * target // size, min(least, axis.crop * share // size))
             # Crops of compressed data are cut even when small, so that they meet at their chunks.
             if cells < axis.crop or (self._is_filtered and axis.crop < len(axis.cells)):
                 grain = math.lcm(*set(chunks[..., place].ravel().tolist()))
@@ -98,7 +115,7 @@ class Slicer:
             corner = reads["start"][:, axis] - reads["corner"][:, axis] * reads["step"][:, axis]
             reads = cut(reads, axis, edges, 0 if self._is_chunked else corner)
         reads, tiles = self._tiled(reads)
-        reads = in_sources(reads, self._reader.mosaics)
+        reads = in_sources(in_datasets(reads, self._field), self._reader.mosaics)
         bundles = np.flatnonzero(tiles["begins_bundle"])
         sizes = np.add.reduceat(tiles["bytes"], bundles)
         first_boxes = reads["tile"].searchsorted(bundles)
@@ -175,6 +192,8 @@ def _chunks_of(array: StoredArray) -> tuple[int, ...]:
 def _least_thickness(field: Field, name: str) -> int:
     """A tile that is thin along the output's fastest axis would be written in short runs."""
     names, fastest = field.geometry.names, field.layout.replace("c", "")[-1]
-    feeding = {names[each.sources[names.index(fastest)]] for each in field.geometry.symmetries}
+    feeding = {fastest}
+    if fastest != "t":
+        feeding = {names[each.sources[names.index(fastest)]] for each in field.geometry.symmetries}
     cell = field.dtype.itemsize * (len(field.picks) if field.layout.endswith("c") else 1)
     return 16 * -(-_LEAST_OUTPUT_RUN // (16 * cell)) if name in feeding else 1

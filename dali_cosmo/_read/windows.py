@@ -1,10 +1,10 @@
 """The windows of one field for a batch's draws, copied as they are stored."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, address_of
+from dali_cosmo._arrays import Array, Slot, address_of
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._errors import DataError
@@ -18,27 +18,26 @@ from dali_cosmo._read.slices import Slice, Slicer
 
 _LARGER_THAN_CACHE = 2**21
 
+Arrays = Mapping[str, Array]
+
 
 class Windows:
-    is_turned = False
-
-    def __init__(self, field: Field, catalog: Catalog, reader: Reader, batch_size: int) -> None:
+    def __init__(
+        self,
+        field: Field,
+        catalog: Catalog,
+        reader: Reader,
+        batch_size: int,
+        turned: Sequence[Field] = (),
+    ) -> None:
         self.field, self._catalog, self._reader = field, catalog, reader
-        self._slicer = Slicer(field, catalog, reader, batch_size, self.is_turned)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Of one row of `out`, as is `dtype`."""
-        return self.field.window_shape
-
-    @property
-    def dtype(self) -> np.dtype[np.generic]:
-        return self.field.window_dtype
+        self._slicer = Slicer(field, catalog, reader, batch_size, turned)
+        self.slots = [Slot(field.name, field.window_shape, field.window_dtype)]  # what it writes
 
     def slices(self, draws: Draws) -> list[Slice]:
         return self._slicer.slices(boxes(self.field, self._catalog, draws))
 
-    def write(self, part: Slice, draws: Draws, out: Array) -> dict[int, DataError]:
+    def write(self, part: Slice, draws: Draws, out: Arrays) -> dict[int, DataError]:
         """Do one slice's share of `out`, and give the rows that failed."""
         for attempt in self._reader.attempts(part.reads, part.tiles, self.field.window_dtype):
             self._run_kernel(attempt.work, part, draws, out)
@@ -47,19 +46,23 @@ class Windows:
     def compile(self, draws: Draws) -> None:
         """Run the kernels on no boxes."""
         part = self.slices(draws)[0]
-        self.write(part._replace(reads=part.reads[:0]), draws, np.empty(0))
+        self.write(part._replace(reads=part.reads[:0]), draws, self._new_arrays(rows=0))
         if self._slicer.needs_python or self._reader.ram or self._reader.files_per_slice:
             self._reader.read(part.reads[:0], part.tiles, self.field.window_dtype)
 
-    def one(self, draws: Draws) -> Array:
+    def one(self, draws: Draws) -> dict[str, Array]:
         """The one row of these draws, on this thread."""
-        out = np.empty((1, *self.shape), self.dtype)
+        out = self._new_arrays(rows=1)
         for part in self.slices(draws):
             for error in self.write(part, draws, out).values():
                 raise error
-        return np.asarray(out[0])
+        return {name: array[0] for name, array in out.items()}
 
-    def _run_kernel(self, work: Work, part: Slice, draws: Draws, out: Array) -> None:
+    def _new_arrays(self, rows: int) -> dict[str, Array]:
+        return {slot.name: np.empty((rows, *slot.shape), slot.dtype) for slot in self.slots}
+
+    def _run_kernel(self, work: Work, part: Slice, draws: Draws, arrays: Arrays) -> None:
+        out = arrays[self.field.name]
         tiles, own, strides = work.tiles, work.reads["tile"], self._slicer.window_strides
         starts = tiles["row"][own] * out.strides[0] + tiles["corner"][own] @ strides
         tiles["address"][own], tiles["strides"][own] = address_of(out) + starts, strides
@@ -67,10 +70,10 @@ class Windows:
 
     def _errors(self, part: Slice, draws: Draws, faults: Faults) -> Iterator[tuple[int, DataError]]:
         for number in sorted(faults, reverse=True):  # so that a row keeps its first
-            row, array, holder = (
-                int(part.reads[key][number]) for key in ("row", "array", "holder")
+            row, dataset, array, holder = (
+                int(part.reads[key][number]) for key in ("row", "dataset", "array", "holder")
             )
-            where = str(self._catalog.locate(draws.index[row], array))
+            where = str(self._catalog.locate(draws.index[row], (self.field, dataset)))
             if holder != array:
                 where += ", from {}: {}".format(*self._catalog.arrays[holder].key)
             yield row, DataError(f"{where}: {explained(faults[number])}")

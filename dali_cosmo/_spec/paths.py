@@ -29,14 +29,14 @@ def most_slashes(pattern: str) -> float:
 
 def anchored(entry: str, folder: str) -> str:
     """`entry`, made independent of the working directory. `~` and `$VARS` stay as written."""
-    expanded = _expanded(entry)
+    full = expanded(entry)
     beside = str(PurePath(folder, entry))
     if os.path.lexists(beside):
         return beside
-    return entry if os.path.isabs(expanded) or expanded.startswith("$") else beside
+    return entry if os.path.isabs(full) or full.startswith("$") else beside
 
 
-def _expanded(entry: str) -> str:
+def expanded(entry: str) -> str:
     return entry if os.path.lexists(entry) else os.path.expanduser(os.path.expandvars(entry))
 
 
@@ -51,7 +51,7 @@ def find_files(entries: list[str]) -> list[str]:
 
 
 def _matches(entry: str) -> list[str]:
-    path = _expanded(entry)
+    path = expanded(entry)
     if os.path.isdir(path):
         raise DataError(f"{path} is a folder. Name the files in it, as in {path}/*.h5.")
     if os.path.lexists(path):

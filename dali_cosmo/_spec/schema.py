@@ -1,100 +1,18 @@
-"""The keys of a spec, and every check that needs no file."""
+"""The top-level keys of a spec, and the checks between keys, which need no file."""
 
 import re
-from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import pydantic
 
 from dali_cosmo._errors import SpecError, suggest
 from dali_cosmo._spec import values
-from dali_cosmo._spec.steps import Step, parse_step
+from dali_cosmo._spec.parts import RANKS, FieldKeys, LabelKeys, Part, Problems
 from dali_cosmo._spec.validation import Keys, Model
-from dali_cosmo._spec.values import SPACE, listed
+from dali_cosmo._spec.values import SPACE
 
 RESERVED = ("index", "valid", "origin", "symmetry")
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
-
-# Those that DALI hands to both PyTorch and TensorFlow.
-Dtype = Literal["float32", "float16", "uint8", "int8", "int16", "int32", "int64"]
-Problems = Iterator[tuple[Keys, str]]
-
-
-class Normalized(Model):
-    normalize: values.Steps = pydantic.Field(default_factory=list)
-
-    @property
-    def steps(self) -> list[Step]:
-        return [parse_step(entry) for entry in self.normalize]
-
-    def _integer_problems(self, dtype: str | None) -> Problems:
-        if dtype and "int" in dtype and self.normalize:
-            yield ("dtype",), f"{dtype} cannot hold normalised values. Drop `normalize` or `dtype`."
-
-
-class FieldKeys(Normalized):
-    dataset: values.InnerPaths
-    axes: values.StoredAxes
-    layout: values.DeliveredAxes | None = None
-    channels: values.Indices | None = None
-    vectors: values.Vectors = pydantic.Field(default_factory=list)
-    pseudovectors: values.Vectors = pydantic.Field(default_factory=list)
-    dtype: Dtype = "float32"
-
-    @property
-    def space(self) -> str:
-        return "".join(axis for axis in SPACE if axis in self.axes)
-
-    @property
-    def paths(self) -> list[str]:
-        return list(listed(self.dataset))
-
-    def problems(self) -> Problems:
-        yield from self._integer_problems(self.dtype)
-        if not self.space:
-            yield ("axes",), f"{self.axes!r} has no x, y or z. Small values belong under `labels`."
-        components = [channel for vector in self.vectors + self.pseudovectors for channel in vector]
-        key = "vectors" if self.vectors else "pseudovectors"
-        if len(set(components)) < len(components):
-            yield (key,), f"a channel stands twice in {components}. Each has one direction."
-        if components and "int" in self.dtype:
-            yield (key,), f"an {self.dtype} mask is never negated. Use a float `dtype`."
-
-
-class Bin(Model):
-    width: Annotated[pydantic.StrictFloat, pydantic.Field(gt=0, allow_inf_nan=False)]
-    origin: values.BinOrigin = 0.0
-
-
-class LabelKeys(Normalized):
-    dataset: values.InnerPaths | None = None
-    attribute: values.InnerPaths | None = None
-    capture: values.InnerPaths | None = None
-    keep: list[values.Number] | None = None
-    bin: Bin | None = None
-    classes: (
-        Annotated[list[values.Number], values.NotEmpty, values.Listed, values.Distinct] | None
-    ) = None
-    dtype: Dtype | None = None
-    dropout: Annotated[pydantic.StrictFloat, pydantic.Field(ge=0, le=1)] = 0.0
-
-    @property
-    def kinds(self) -> list[str]:
-        return [kind for kind in ("dataset", "attribute", "capture") if getattr(self, kind)]
-
-    @property
-    def source(self) -> str | list[str]:
-        return self.dataset or self.attribute or self.capture or []
-
-    def problems(self) -> Problems:
-        yield from self._integer_problems(self.dtype)
-        if len(self.kinds) != 1:
-            found = " and ".join(self.kinds) or "none"
-            yield (), f"needs one of `dataset`, `attribute` and `capture`, but has {found}."
-        if self.keep is not None and (len(self.keep) != 2 or self.keep[0] > self.keep[1]):
-            yield ("keep",), f"{self.keep} is not a range. Write [lo, hi], the lower first."
-        if self.bin and self.classes:
-            yield ("bin",), "`bin` and `classes` both make class numbers. Keep one."
 
 
 class SymmetryKeys(Model):
@@ -143,7 +61,7 @@ class Schema(Model):
     splits: dict[str, Split] = pydantic.Field(default_factory=dict)
     fields: Annotated[dict[str, FieldKeys], values.NotEmpty]
     labels: dict[str, LabelKeys] = pydantic.Field(default_factory=dict)
-    region: Annotated[dict[values.SpaceAxis, values.RegionCells], values.PerAxis] = pydantic.Field(
+    region: Annotated[dict[values.RegionAxis, values.Cells], values.PerAxis] = pydantic.Field(
         default_factory=dict
     )
     crop: values.Crop | None = None
@@ -160,6 +78,33 @@ class Schema(Model):
     def space(self) -> str:
         """The spatial axes that are delivered, in x, y, z order."""
         return "".join(a for a in self.stored_space if not isinstance(self.region.get(a), int))
+
+    @property
+    def directions(self) -> dict[int, str]:
+        """The axes along which a vector's components point, by how many components it has."""
+        return {len(axes): axes for axes in (self.space, self.stored_space, SPACE)}
+
+    @property
+    def timed_parts(self) -> dict[Keys, Part]:
+        return {
+            (section, name): part
+            for section in ("fields", "labels")
+            for name, part in getattr(self, section).items()
+            if part.is_timed
+        }
+
+    @property
+    def is_timed(self) -> bool:
+        return any(field.is_timed for field in self.fields.values())
+
+    @property
+    def has_windows(self) -> bool:
+        return any(field.frames is not None for field in self.fields.values())
+
+    def delivers_time(self, part: Part) -> bool:
+        """An index, as `frames` or as the region, drops the axis."""
+        cells = self.region.get("t") if part.frames is None else part.frames
+        return part.is_timed and not isinstance(cells, int)
 
     @property
     def fractions(self) -> dict[str, float]:
@@ -182,8 +127,9 @@ class Schema(Model):
     def layout(self, field: FieldKeys) -> str:
         if field.layout is not None:
             return field.layout
-        joined = isinstance(field.dataset, list) and "c" not in field.axes
-        return "c" * joined + "".join(axis for axis in field.axes if axis in "c" + self.space)
+        is_joined = isinstance(field.dataset, list) and "c" not in field.joined_axes
+        kept = "c" + "t" * self.delivers_time(field) + self.space
+        return "c" * is_joined + "".join(axis for axis in field.joined_axes if axis in kept)
 
     def problems(self) -> Problems:
         for key in ("fields", "labels", "splits"):
@@ -194,6 +140,7 @@ class Schema(Model):
             yield from _under(("select",), self.select)
         yield from self._name_problems()
         yield from self._axis_problems()
+        yield from self._time_problems()
         yield from self._field_problems()
         yield from self._split_problems()
 
@@ -212,28 +159,50 @@ class Schema(Model):
             ("symmetry", "flip"): self.symmetry.flip,
             ("symmetry", "permute"): self.symmetry.permute,
         }
-        for axis in self.region.keys() - set(self.stored_space):
-            yield ("region", axis), f"the fields have only the axes {self.stored_space}. Drop it."
+        stored = "t" * self.is_timed + self.stored_space
+        for axis in self.region.keys() - set(stored):
+            yield ("region", axis), f"the fields have only the axes {stored}. Drop it."
         if not self.space:
             yield ("region",), "drops every spatial axis. Give one a [start, stop]."
         for keys, axes in named.items():
             for axis in sorted(set(axes) - set(self.space)):
                 yield keys, f"{axis} is not among the delivered axes, {self.space}. Drop it."
 
+    def _time_problems(self) -> Problems:
+        timed = self.timed_parts
+        cut = {keys: part.frames for keys, part in timed.items() if part.frames is not None}
+        for keys in timed if not self.is_timed else ():
+            yield (*keys, "axes"), "has t, but no field has. Give a field a time axis, or write c."
+        for first, frames in list(cut.items())[:1]:
+            other = f"{'.'.join(first)} has `frames: {frames}`"
+            for keys in (keys for keys in timed if keys not in cut):
+                cause = f"is missing, but {other}, so samples are windows in time."
+                yield (*keys, "frames"), f"{cause} Give `frames` to all that have t, or to none."
+            if isinstance(index := self.region.get("t"), int):
+                yield ("region", "t"), f"{index} drops time, but {other}. Write [start, stop]."
+
     def _field_problems(self) -> Problems:
         first_name, first = next(iter(self.fields.items()))
         for name, field in self.fields.items():
-            if set(field.axes) - {"c"} != set(first.axes) - {"c"}:
-                cause = f"{field.axes!r} differs from {first.axes!r} of {first_name!r}."
-                yield ("fields", name, "axes"), f"{cause} Give all fields the same axes but for c."
-            if set(self.layout(field)) - {"c"} != set(self.space):
-                cause = f"{field.layout!r} must hold the delivered axes {self.space}"
+            if field.space != first.space:
+                cause = (
+                    f"{field.joined_axes!r} differs from {first.joined_axes!r} of {first_name!r}."
+                )
+                yield ("fields", name, "axes"), f"{cause} Give all fields the same spatial axes."
+            delivered = "t" * self.delivers_time(field) + self.space
+            if set(self.layout(field)) - {"c"} != set(delivered):
+                cause = f"{field.layout!r} must hold the delivered axes {delivered}"
                 yield ("fields", name, "layout"), f"{cause}, and may hold c."
-            for key in ("vectors", "pseudovectors"):
-                for vector in getattr(field, key):
-                    if len(vector) not in (len(self.space), len(self.stored_space)):
-                        cause = f"{vector} needs one channel for each of the axes {self.space}."
-                        yield ("fields", name, key), cause
+            for key, channels in field.marked:
+                counts = sorted(count ** RANKS[key] for count in self.directions)
+                if len(channels) not in counts:
+                    needs = (
+                        "is not D x D channels, row by row, for"
+                        if key == "tensors"
+                        else "needs one channel for each of"
+                    )
+                    cause = f"{channels} {needs} the axes {' or '.join(self.directions.values())}."
+                    yield ("fields", name, key), f"{cause} List {' or '.join(map(str, counts))}."
 
     def _split_problems(self) -> Problems:
         if sum(self.fractions.values()) > 1 - 1e-9:
@@ -258,8 +227,7 @@ class Schema(Model):
             for name, field in self.fields.items()
         }
         for name, label in self.labels.items():
-            sources = listed(label.source)
-            captures = sources if label.capture else PLACEHOLDER.findall(" ".join(sources))
+            captures = label.paths if label.capture else PLACEHOLDER.findall(" ".join(label.paths))
             used[("labels", name, *label.kinds)] = captures
         for keys, names in used.items():
             for name in sorted(set(names) - set(known)):

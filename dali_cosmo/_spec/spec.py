@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from dali_cosmo._errors import SpecError, brief, suggest
 from dali_cosmo._machine import absolute
+from dali_cosmo._spec.parts import FieldKeys, LabelKeys
 from dali_cosmo._spec.paths import anchored
-from dali_cosmo._spec.schema import FieldKeys, LabelKeys, Schema
+from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.validation import Locator, validate
 from dali_cosmo._spec.yaml_file import YamlFile, to_yaml
 

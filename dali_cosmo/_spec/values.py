@@ -15,15 +15,28 @@ from pydantic import (
     WrapValidator,
 )
 
-from dali_cosmo._errors import brief
+from dali_cosmo._errors import brief, suggest
 from dali_cosmo._spec.steps import parse_step
 
 SPACE = "xyz"
 _LARGEST = 2**62
+_MISPLACED = {
+    "n": "the batch axis always comes first. Drop it.",
+    "t": "time is never turned, wrapped or cropped. Drop it; `frames` cuts windows in time.",
+}
 
 
 def listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
+
+
+def spatial(axes: str) -> str:
+    return "".join(axis for axis in axes if axis in SPACE)
+
+
+def as_range(cells: int | list[int]) -> range:
+    """Of a `region` or of `frames`."""
+    return range(*cells) if isinstance(cells, list) else range(cells, cells + 1)
 
 
 def _whole(value: Any) -> Any:
@@ -42,28 +55,38 @@ def _exact(value: Any, as_float: Callable[[Any], float]) -> float:
 
 
 def _letters(allowed: str) -> Callable[[Any], str]:
+    """`cc` among those allowed stands for one c, or two side by side."""
+
     def check(value: Any) -> str:
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
             value = "".join(value)
         letters = value.lower() if isinstance(value, str) else "?"
-        if set(letters) - set(allowed) == {"n"}:
+        strays = set(letters) - set(allowed)
+        if strays and strays <= _MISPLACED.keys():
+            raise ValueError(f"{brief(value)} has {min(strays)}, but {_MISPLACED[min(strays)]}")
+        single = letters.replace("cc", "c", allowed.count("cc"))
+        if strays or len(set(single)) < len(single):
             raise ValueError(
-                f"{brief(value)} has n, but the batch axis always comes first. Drop it."
-            )
-        if set(letters) - set(allowed) or len(set(letters)) < len(letters):
-            raise ValueError(
-                f"{brief(value)} is not a row of axes. Use each of {', '.join(allowed)} "
-                "at most once."
+                f"{brief(value)} is not a row of axes. Use each of "
+                f"{', '.join(dict.fromkeys(allowed))} at most once"
+                + (", or cc for a tensor's two axes." if "cc" in allowed else ".")
             )
         return letters
 
     return check
 
 
-def _space_axis(value: Any) -> str:
-    if not isinstance(value, str) or value.lower() not in tuple(SPACE):
-        raise ValueError(f"{brief(value)} is not a spatial axis. Use x, y or z.")
-    return value.lower()
+def _one_axis(allowed: str) -> Callable[[Any], str]:
+    def check(value: Any) -> str:
+        letter = value.lower() if isinstance(value, str) else "?"
+        if letter == "t" and "t" not in allowed:
+            raise ValueError(f"has t, but {_MISPLACED['t']}")
+        if letter not in tuple(allowed):
+            choices = f"{', '.join(allowed[:-1])} or {allowed[-1]}"
+            raise ValueError(f"{brief(value)} is not a spatial axis. Use {choices}.")
+        return letter
+
+    return check
 
 
 def _one_key_per_axis(value: Any) -> Any:
@@ -79,6 +102,27 @@ def _inner_paths(value: Any) -> str | list[str]:
         raise ValueError(f"{brief(value)} is not a path or a list of paths. Put numbers in quotes.")
     paths = ["/".join(filter(None, path.split("/"))) for path in paths]
     return paths if isinstance(value, list) else str(paths[0])
+
+
+def _datasets(allowed_axes: str) -> Callable[[Any], Any]:
+    """As `_inner_paths`, but an entry of a list may be a mapping."""
+    checks = {"dataset": _inner_paths, "axes": _letters(allowed_axes)}
+
+    def entry(given: Any) -> Any:
+        if not isinstance(given, dict):
+            return _inner_paths([given])[0]
+        for key in given.keys() - checks.keys():
+            raise ValueError(f"{brief(given)} has the unknown key {key!r}. {suggest(key, checks)}")
+        if not isinstance(given.get("dataset"), str):
+            raise ValueError(f"{brief(given)} needs one path as its `dataset`. Add it, in quotes.")
+        return {key: checks[key](item) for key, item in given.items() if item is not None}
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict):
+            raise ValueError(f"{brief(value)} is not a path. Put a mapping in a list: [{{...}}].")
+        return list(map(entry, value)) if isinstance(value, list) and value else _inner_paths(value)
+
+    return check
 
 
 def _regex(value: str) -> str:
@@ -116,7 +160,8 @@ def _crop(value: Any) -> int | dict[str, int]:
         return int(given)
 
     if isinstance(value, dict):
-        return {_space_axis(axis): size(item) for axis, item in _one_key_per_axis(value).items()}
+        axis = _one_axis(SPACE)
+        return {axis(name): size(item) for name, item in _one_key_per_axis(value).items()}
     return size(value)
 
 
@@ -161,14 +206,17 @@ Number = Annotated[
 Files = Annotated[list[Annotated[str, NotEmpty]], NotEmpty, Listed]
 Regex = Annotated[str, AfterValidator(_regex)]
 InnerPaths = Annotated[str | list[str], BeforeValidator(_inner_paths)]
-StoredAxes = Annotated[str, BeforeValidator(_letters("nc" + SPACE))]
-DeliveredAxes = Annotated[str, BeforeValidator(_letters("c" + SPACE))]
+FieldDatasets = Annotated[Any, BeforeValidator(_datasets("ntcc" + SPACE))]
+LabelDatasets = Annotated[Any, BeforeValidator(_datasets("ntc"))]
+StoredAxes = Annotated[str, BeforeValidator(_letters("ntcc" + SPACE))]
+LabelAxes = Annotated[str, BeforeValidator(_letters("ntc"))]
+DeliveredAxes = Annotated[str, BeforeValidator(_letters("tc" + SPACE))]
 AxisSet = Annotated[
     str, BeforeValidator(_letters(SPACE)), AfterValidator(lambda axes: "".join(sorted(axes)))
 ]
-SpaceAxis = Annotated[str, BeforeValidator(_space_axis)]
-RegionCells = Annotated[int | list[int], BeforeValidator(_window)]
+RegionAxis = Annotated[str, BeforeValidator(_one_axis(SPACE + "t"))]
+Cells = Annotated[int | list[int], BeforeValidator(_window)]
 Crop = Annotated[int | dict[str, int], BeforeValidator(_crop)]
 Steps = Annotated[list[Annotated[Any, AfterValidator(_step)]], Listed]
-Vectors = Annotated[list[list[Index]], BeforeValidator(_list_of_lists)]
+ChannelLists = Annotated[list[list[Index]], BeforeValidator(_list_of_lists)]
 BinOrigin = Annotated[Any, BeforeValidator(_bin_origin)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from dali_cosmo._errors import SpecError
+from dali_cosmo._errors import SpecError, suggest
 
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 32
@@ -69,6 +69,16 @@ class YamlFile:
         if not isinstance(content, dict):
             raise SpecError(f"{self.path}: expected lines of the form `key: value`.")
         self.content: dict[Any, Any] = content
+
+    def entry(self, *keys: str) -> Any:
+        found: Any = self.content
+        for depth, key in enumerate(keys):
+            if not isinstance(found, dict) or found.get(key) is None:
+                beside = [str(k) for k in found if k != key] if isinstance(found, dict) else []
+                missing = ".".join(keys[: depth + 1])
+                raise SpecError(f"{self.place(keys)}: {missing} is missing. {suggest(key, beside)}")
+            found = found[key]
+        return found
 
     def place(self, keys: Sequence[Any]) -> str:
         """The file and line of a key, or of the nearest key above it."""

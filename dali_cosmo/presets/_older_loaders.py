@@ -1,4 +1,4 @@
-"""An old loader's configuration in, a `Spec` out. See docs/migrating.md."""
+"""The configurations of the CosmoFlow, Nyx, lightcone and DeepGalaxy loaders."""
 
 import os
 import re
@@ -17,32 +17,19 @@ from dali_cosmo._spec.validation import plain
 from dali_cosmo._spec.values import listed
 from dali_cosmo._spec.yaml_file import YamlFile
 
-__all__ = ["cosmoflow", "deepgalaxy", "lightcones", "nyx"]
-
 _Path = str | os.PathLike[str]
 _GALAXY_RATIOS = [0.25, 0.5, 0.75, 1, 1.25, 1.5]
-
-
-def _entry(file: YamlFile, *keys: str) -> Any:
-    found: Any = file.content
-    for depth, key in enumerate(keys):
-        if not isinstance(found, dict) or found.get(key) is None:
-            beside = map(str, found) if isinstance(found, dict) else ()
-            missing = ".".join(keys[: depth + 1])
-            raise SpecError(f"{file.place(keys)}: {missing} is missing. {suggest(key, beside)}")
-        found = found[key]
-    return found
 
 
 def cosmoflow(yaml_file: _Path) -> Spec:
     """Field `x`, label `y`, and the splits of `splitIdx`, with no augmentation."""
     file = YamlFile(yaml_file, last_key_wins=True)
-    root, below = _entry(file, "sourceDir", "prj"), _entry(file, "subDir")
+    root, below = file.entry("sourceDir", "prj"), file.entry("subDir")
     folder = os.path.join(str(root), str(below).lstrip("/"))
     template = str(file.content.get("fnameTmpl") or "PeterA_2019_05_4parE-rec*.h5")
-    _entry(file, "splitIdx", "train")
+    file.entry("splitIdx", "train")
     splits: dict[str, list[int]] = {}
-    for name, given in _entry(file, "splitIdx").items():
+    for name, given in file.entry("splitIdx").items():
         numbers = listed(given if given is not None else [])
         if not all(type(number) is int for number in numbers):
             raise SpecError(
@@ -77,15 +64,15 @@ def nyx(
     """
     file = YamlFile(yaml_file, last_key_wins=True)
     field = {"axes": "cxyz", "vectors": _velocity_channels(velocity_axes)}
-    paths = [_entry(file, config, key) for key in ("train_path", "val_path")]
+    paths = [file.entry(config, key) for key in ("train_path", "val_path")]
     return Spec(
         splits={
-            "train": {"files": paths[0], "epoch_size": _entry(file, config, "Nsamples")},
-            "val": {"files": paths[1], "epoch_size": _entry(file, config, "Nsamples_val")},
+            "train": {"files": paths[0], "epoch_size": file.entry(config, "Nsamples")},
+            "val": {"files": paths[1], "epoch_size": file.entry(config, "Nsamples_val")},
         },
         fields={"inp": {"dataset": "Nbody", **field}, "tar": {"dataset": "Hydro", **field}},
         region=_nyx_region(file, config, paths),
-        crop=_entry(file, config, "data_size"),
+        crop=file.entry(config, "data_size"),
         symmetry={"flip": "xyz", "permute": "xyz"},
     )
 

@@ -1,0 +1,91 @@
+"""The Well's usual task, and its own loader as a peer."""
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+import yaml
+
+from benchmarks.case import Case, Draw
+from benchmarks.contender import Batches, Delivery, Setup
+from dali_cosmo import presets
+from pipelines.well.make_data import FIELDS, write_data_set
+
+
+class Well(Case):
+    name, batch_size, is_channels_last, symmetric_axes = "well", 4, True, 3
+    is_plain = False
+    PAST = 4
+
+    @property
+    def frames(self) -> int:
+        return 12 if self.is_small else 100
+
+    def write(self) -> None:
+        write_data_set(self.folder, {"train": 1}, self.frames, 8 if self.is_small else 64)
+
+    def spec(self) -> dict[str, Any]:
+        spec = presets.the_well(self.folder, self.PAST, normalization="zscore")
+        return spec.replace(symmetry={"flip": "xyz", "permute": "xyz"})._keys()
+
+    def count(self) -> int:
+        return 2 * (self.frames - self.PAST)
+
+    def read(self, draw: Draw) -> list[np.ndarray]:
+        """The five frames of each dataset."""
+        file, first = divmod(draw.index, self.frames - self.PAST)
+        path, frames = self._files[file], slice(first, first + self.PAST + 1)
+        return [self.dataset(path, f"{group}/{name}")[0, frames] for name, group in FIELDS.items()]
+
+    def sample(self, draw: Draw) -> list[np.ndarray]:
+        density, *vectors = self.read(draw)
+        channels = [density, *(vector[..., axis] for vector in vectors for axis in draw.order)]
+        signs = [1, *[-1 if is_mirrored else 1 for is_mirrored in draw.flips] * 2]
+        order = [0, *(axis + 1 for axis in draw.order)]
+        mirrored = [axis + 1 for axis in range(3) if draw.flips[axis]]
+        frames = np.stack([np.flip(each.transpose(order), mirrored) for each in channels], -1)
+        rows = frames.reshape(-1, frames.shape[-2] * len(signs))  # long ones, which NumPy likes
+        rows *= np.tile(signs / self._stats["std"], frames.shape[-2]).astype(np.float32)
+        rows -= np.tile(self._stats["mean"] / self._stats["std"], frames.shape[-2]).astype("f4")
+        frames = rows.reshape(frames.shape)
+        return [frames[: self.PAST], frames[self.PAST :]]
+
+    @functools.cached_property
+    def _files(self) -> list[Any]:
+        return sorted(self.folder.glob("data/train/*"))
+
+    @functools.cached_property
+    def _stats(self) -> dict[str, np.ndarray]:
+        stats = yaml.safe_load((self.folder / "stats.yaml").read_text())
+        return {key: np.hstack([stats[key][name] for name in FIELDS]) for key in ("mean", "std")}
+
+
+def own_loader(setup: Setup, workers: int) -> Batches:
+    """Without the grids and boundary codes, which dali_cosmo does not deliver."""
+    from the_well.data import WellDataset, augmentation, normalization
+    from torch.utils.data import DataLoader
+
+    dataset = WellDataset(
+        str(setup.case.folder),
+        well_split_name="train",
+        n_steps_input=Well.PAST,
+        use_normalization=True,
+        normalization_type=normalization.ZScoreNormalization,
+        return_grid=False,
+        boundary_return_type=None,
+        transform=augmentation.Compose(
+            augmentation.RandomAxisFlip(), augmentation.RandomAxisPermute()
+        ),
+    )
+    loader = DataLoader(
+        dataset,
+        setup.case.batch_size,
+        sampler=(setup.case.draw(at).index for at in itertools.count(setup.first)),
+        num_workers=workers,
+        pin_memory=setup.gpu is not None,
+    )
+    for batch in loader:
+        names = "input_fields", "output_fields"
+        yield Delivery([batch[name].to(setup.device, non_blocking=True) for name in names], None)
+        del batch

@@ -1,0 +1,100 @@
+"""Fits a field's keys to the datasets that the files hold."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._catalog.components import Components
+from dali_cosmo._catalog.field import Field, Form, Stretch, channel_runs, window_axes_of
+from dali_cosmo._catalog.geometry import Geometry
+from dali_cosmo._errors import SpecError
+from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._spec.parts import RANKS
+from dali_cosmo._spec.schema import Schema
+
+
+def fit_field(
+    schema: Schema,
+    name: str,
+    geometry: Geometry,
+    frames: range,
+    arrays: Sequence[StoredArray],
+    numbers: Array,
+) -> Field:
+    field = schema.fields[name]
+    forms = tuple(
+        _form(path, axes, arrays[number].shape, geometry.extents)
+        for path, axes, number in zip(field.paths, field.dataset_axes, numbers[0], strict=True)
+    )
+    stored = [(dataset, c) for dataset, form in enumerate(forms) for c in range(form.channels)]
+    if field.channels and max(field.channels) >= len(stored):
+        raise SpecError(
+            f"fields.{name}.channels: {field.channels} reaches past the {len(stored)} stored "
+            f"channels. Use 0 to {len(stored) - 1}."
+        )
+    wanted = [stored[channel] for channel in field.channels] if field.channels else stored
+    _check_channel_count(schema, name, len(wanted))
+    runs = channel_runs(wanted, forms)
+    in_window = [(run.dataset, channel) for run in runs for channel in run.channels]
+    places = {channel: place for place, channel in enumerate(in_window)}
+    stored_types = {arrays[n].dtype for run in runs for n in numbers[:, run.dataset].tolist()}
+    return Field(
+        name=name,
+        arrays=numbers,
+        forms=forms,
+        geometry=geometry,
+        stored_axes=field.joined_axes,
+        window_axes=window_axes_of(field.joined_axes, geometry),
+        window_dtype=_window_dtype(stored_types, np.dtype(field.dtype)),
+        runs=runs,
+        stretches=(Stretch(frames),),
+        picks=tuple(places[channel] for channel in wanted),
+        components=tuple(_components(schema, *marked) for marked in field.marked),
+        steps=tuple(field.steps),
+        layout=schema.layout(field),
+        dtype=np.dtype(field.dtype),
+    )
+
+
+def _form(path: str, axes: str, shape: Sequence[int], extents: Mapping[str, int]) -> Form:
+    channels = [size for axis, size in zip(axes, shape, strict=True) if axis == "c"] or [1]
+    thin = "".join(axis for axis in extents if shape[axes.index(axis)] < extents[axis])
+    return Form(path, axes, math.prod(channels), channels[-1], thin)
+
+
+def _components(schema: Schema, key: str, channels: list[int]) -> Components:
+    directions = schema.directions[round(len(channels) ** (1 / RANKS[key]))]
+    return Components(tuple(channels), directions, RANKS[key], key == "pseudovectors")
+
+
+def _check_channel_count(schema: Schema, name: str, count: int) -> None:
+    field = schema.fields[name]
+    if count > 1 and "c" not in schema.layout(field):
+        raise SpecError(
+            f"fields.{name}.layout: {schema.layout(field)!r} has no c for the {count} "
+            "channels. Add it."
+        )
+    for key, channels in field.marked:
+        if max(channels) >= count:
+            raise SpecError(
+                f"fields.{name}.{key}: {channels} reaches past the {count} delivered channels. "
+                f"Use 0 to {count - 1}."
+            )
+    for entry, step in zip(field.normalize, field.steps, strict=True):
+        if step.channels not in (1, count):
+            raise SpecError(
+                f"fields.{name}.normalize: {entry} has numbers for {step.channels} channels, but "
+                f"{count} are delivered. Give one number, or {count}."
+            )
+
+
+def _window_dtype(stored: set[np.dtype[Any]], delivered: np.dtype[Any]) -> np.dtype[Any]:
+    common = np.result_type(np.bool_, *stored).newbyteorder("=")
+    if common.kind == "b":
+        common = np.dtype(np.uint8)
+    if delivered.kind != "f" and not np.can_cast(common, delivered):
+        return delivered  # narrowed while reading, where each value can be checked
+    return np.dtype(common.str if common.itemsize <= 8 else np.float64)

@@ -1,0 +1,144 @@
+"""The keys of a field and of a label."""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import pydantic
+
+from dali_cosmo._spec import values
+from dali_cosmo._spec.entries import Entry, entries_of, joined_axes
+from dali_cosmo._spec.steps import Step, parse_step
+from dali_cosmo._spec.validation import Keys, Model
+from dali_cosmo._spec.values import SPACE
+
+# Those that DALI hands to both PyTorch and TensorFlow.
+Dtype = Literal["float32", "float16", "uint8", "int8", "int16", "int32", "int64"]
+Problems = Iterator[tuple[Keys, str]]
+
+# The keys that mark channels which turn, and how many directions index each of their components.
+RANKS = {"vectors": 1, "pseudovectors": 1, "tensors": 2}
+
+
+class Part(Model):
+    """What fields and labels have in common."""
+
+    normalize: values.Steps = pydantic.Field(default_factory=list)
+    frames: values.Cells | None = None
+
+    @property
+    def entries(self) -> list[Entry]:
+        raise NotImplementedError
+
+    @property
+    def paths(self) -> list[str]:
+        return [entry.path for entry in self.entries]
+
+    @property
+    def is_timed(self) -> bool:
+        return any("t" in (entry.axes or "") for entry in self.entries)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [parse_step(entry) for entry in self.normalize]
+
+    def _common_problems(self, dtype: str | None) -> Problems:
+        if dtype and "int" in dtype and self.normalize:
+            yield ("dtype",), f"{dtype} cannot hold normalised values. Drop `normalize` or `dtype`."
+        if self.frames is not None and not self.is_timed:
+            yield (
+                ("frames",),
+                f"{self.frames} needs a time axis. Put t in `axes`, or drop `frames`.",
+            )
+
+
+class FieldKeys(Part):
+    dataset: values.FieldDatasets
+    axes: values.StoredAxes | None = None
+    layout: values.DeliveredAxes | None = None
+    channels: values.Indices | None = None
+    vectors: values.ChannelLists = pydantic.Field(default_factory=list)
+    pseudovectors: values.ChannelLists = pydantic.Field(default_factory=list)
+    tensors: values.ChannelLists = pydantic.Field(default_factory=list)
+    dtype: Dtype = "float32"
+
+    @property
+    def entries(self) -> list[Entry]:
+        return entries_of(self.dataset, self.axes)
+
+    @property
+    def dataset_axes(self) -> list[str]:
+        return [entry.axes or "" for entry in self.entries]
+
+    @property
+    def joined_axes(self) -> str:
+        return joined_axes(self.dataset_axes)
+
+    @property
+    def space(self) -> str:
+        return "".join(axis for axis in SPACE if axis in self.joined_axes)
+
+    @property
+    def marked(self) -> list[tuple[str, list[int]]]:
+        """Each vector and tensor: its key and its channels."""
+        return [(key, channels) for key in RANKS for channels in getattr(self, key)]
+
+    def problems(self) -> Problems:
+        if any(entry.axes is None for entry in self.entries):
+            yield ("axes",), "this key is required. Add it."
+        yield from self._common_problems(self.dtype)
+        if not self.space:
+            cause = f"{self.joined_axes!r} has no x, y or z."
+            yield ("axes",), f"{cause} Small values belong under `labels`."
+        for path, axes in zip(self.paths, self.dataset_axes, strict=True):
+            if set(axes) & set(SPACE) != set(self.space):
+                cause = f"{path} has the axes {axes!r}, but another entry has {self.joined_axes!r}."
+                yield ("dataset",), f"{cause} Give all entries the same spatial axes."
+        seen: list[int] = []
+        for key, channels in self.marked:
+            if len(set(seen := seen + channels)) < len(seen):
+                yield (key,), f"a channel stands twice in {seen}. Each has one direction."
+            if "int" in self.dtype:
+                yield (key,), f"an {self.dtype} mask is never negated. Use a float `dtype`."
+
+
+class Bin(Model):
+    width: Annotated[pydantic.StrictFloat, pydantic.Field(gt=0, allow_inf_nan=False)]
+    origin: values.BinOrigin = 0.0
+
+
+class LabelKeys(Part):
+    dataset: values.LabelDatasets | None = None
+    attribute: values.InnerPaths | None = None
+    capture: values.InnerPaths | None = None
+    axes: values.LabelAxes | None = None
+    keep: list[values.Number] | None = None
+    bin: Bin | None = None
+    classes: (
+        Annotated[list[values.Number], values.NotEmpty, values.Listed, values.Distinct] | None
+    ) = None
+    dtype: Dtype | None = None
+    dropout: Annotated[pydantic.StrictFloat, pydantic.Field(ge=0, le=1)] = 0.0
+
+    @property
+    def kinds(self) -> list[str]:
+        return [kind for kind in ("dataset", "attribute", "capture") if getattr(self, kind)]
+
+    @property
+    def is_joined(self) -> bool:
+        return isinstance(self.dataset or self.attribute or self.capture, list)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return entries_of(self.dataset or self.attribute or self.capture or [], self.axes)
+
+    def problems(self) -> Problems:
+        if len(self.kinds) != 1:
+            found = " and ".join(self.kinds) or "none"
+            yield (), f"needs one of `dataset`, `attribute` and `capture`, but has {found}."
+        yield from self._common_problems(self.dtype)
+        if self.keep is not None and (len(self.keep) != 2 or self.keep[0] > self.keep[1]):
+            yield ("keep",), f"{self.keep} is not a range. Write [lo, hi], the lower first."
+        if self.bin and self.classes:
+            yield ("bin",), "`bin` and `classes` both make class numbers. Keep one."
+        if self.is_timed and "divide_by_mean" in str(self.normalize):
+            yield ("normalize",), "divide_by_mean cannot take a label in time. Use `standardize`."

@@ -1,0 +1,184 @@
+"""A data set of The Well, from its files' own attributes."""
+
+import math
+import numbers
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import h5py
+import numpy as np
+
+from dali_cosmo._errors import DataError, SpecError, brief
+from dali_cosmo._formats.files import Unreadable, find, find_dataset, with_file
+from dali_cosmo._spec.paths import anchored, expanded
+from dali_cosmo._spec.spec import Spec
+from dali_cosmo._spec.values import SPACE
+from dali_cosmo._spec.yaml_file import YamlFile
+
+_SPLITS = ("train", "valid", "test")
+_FIELD_GROUPS = ("t0_fields", "t1_fields", "t2_fields")  # by their tensor order
+_LEAST_DIVISOR = 1e-4
+
+
+class _Quantity(NamedTuple):
+    group: str
+    name: str
+    axes: str
+    components: tuple[int, ...]
+
+    @property
+    def entry(self) -> dict[str, str]:
+        return {"dataset": f"{self.group}/{self.name}", "axes": self.axes}
+
+
+class _Contents(NamedTuple):
+    space: str
+    periodic: set[str]
+    quantities: list[_Quantity]
+
+
+def the_well(
+    path: str | os.PathLike[str],
+    n_steps_input: int = 1,
+    n_steps_output: int = 1,
+    dt_stride: int = 1,
+    normalization: Literal["zscore", "rms"] | None = None,
+) -> Spec:
+    """The fields and scalars of The Well's loader, under its names, and its splits.
+
+    `path` is the folder of one data set, such as `MHD_64`, which holds `data` and `stats.yaml`.
+    """
+    counts = {
+        "n_steps_input": n_steps_input,
+        "n_steps_output": n_steps_output,
+        "dt_stride": dt_stride,
+    }
+    for key, count in counts.items():
+        if not isinstance(count, numbers.Integral) or count < 1:
+            raise SpecError(f"{key}: {brief(count)} is not a whole number from 1 up.")
+    if normalization not in ("zscore", "rms", None):
+        raise SpecError(f"normalization: {brief(normalization)} is not 'zscore', 'rms' or None.")
+    folder = Path(expanded(anchored(os.fspath(path), os.getcwd())))
+    splits = _files_by_split(folder)
+    contents = _common_contents([file for files in splits.values() for file in files])
+    stats = YamlFile(folder / "stats.yaml") if normalization else None
+    middle, end = n_steps_input * dt_stride, (n_steps_input + n_steps_output) * dt_stride
+    windows = {
+        "input": [0, middle, dt_stride],
+        "output": [middle, end, dt_stride],
+        "constant": None,
+    }
+    fields, labels = {}, {}
+    for role, frames in windows.items():
+        own = [each for each in contents.quantities if ("t" in each.axes) == bool(frames)]
+        if in_space := [each for each in own if each.group in _FIELD_GROUPS]:
+            fields[f"{role}_fields"] = {
+                **_joined(in_space),
+                "frames": frames,
+                "layout": "t" * bool(frames) + contents.space + "c",
+                "normalize": stats and _normalizing(stats, in_space, normalization == "zscore"),
+            }
+        if scalars := [each.entry for each in own if each.group == "scalars"]:
+            labels[f"{role}_scalars"] = {"dataset": scalars, "frames": frames, "dtype": "float32"}
+    return Spec(
+        splits={name: {"files": files} for name, files in splits.items()},
+        fields=fields,
+        labels=labels,
+        periodic=sorted(contents.periodic),
+    )
+
+
+def _files_by_split(folder: Path) -> dict[str, list[str]]:
+    """In The Well's order, in which `10.hdf5` comes before `2.hdf5`."""
+    found = {
+        split: sorted(
+            str(file)
+            for pattern in ("[!.]*.h5", "[!.]*.hdf5")
+            for file in (folder / "data" / split).glob(pattern)
+        )
+        for split in _SPLITS
+    }
+    if not any(found.values()):
+        raise DataError(
+            f"{folder} has no .h5 or .hdf5 file in data/train, data/valid or data/test. Name the "
+            "folder of one data set, such as datasets/MHD_64."
+        )
+    return {split: files for split, files in found.items() if files}
+
+
+def _common_contents(files: Sequence[str]) -> _Contents:
+    first, *others = (with_file(file, _contents) for file in files)
+    for file, other in zip(files[1:], others, strict=True):
+        for quantity in sorted(set(first.quantities) ^ set(other.quantities)):
+            has, lacks = (file, files[0]) if quantity in other.quantities else (files[0], file)
+            raise DataError(
+                f"{has} lists {quantity.group}/{quantity.name} with the axes {quantity.axes!r}, "
+                f"but {lacks} does not. Keep only one data set's files in the folder."
+            )
+    return first._replace(periodic=first.periodic.intersection(*(o.periodic for o in others)))
+
+
+def _contents(file: h5py.File) -> _Contents:
+    dimensions = _words(find(file, "dimensions"), "spatial_dims")
+    letters = dict(zip(dimensions, SPACE, strict=False))
+    space, quantities = "".join(letters.values()), []
+    for order, group in [*enumerate(_FIELD_GROUPS), (0, "scalars")]:
+        for name in _words(find(file, group), "field_names"):
+            dataset = find_dataset(file, f"{group}/{name}")
+            axes = "n" * bool(_attribute(dataset, "sample_varying"))
+            axes += "t" * bool(_attribute(dataset, "time_varying"))
+            axes += space + "c" * order if group in _FIELD_GROUPS else ""
+            quantities.append(_Quantity(group, name, axes, dataset.shape[dataset.ndim - order :]))
+    periodic = {
+        letters[dimension]
+        for boundary in file.get("boundary_conditions", {}).values()
+        if _words(boundary, "bc_type")[0].upper() == "PERIODIC"
+        for dimension in _words(boundary, "associated_dims")
+        if dimension in letters
+    }
+    return _Contents(space, periodic, quantities)
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    if name not in holder.attrs:
+        raise Unreadable(f"{holder.name} has no attribute {name!r}, which The Well's files have.")
+    return holder.attrs[name]
+
+
+def _words(holder: Any, name: str) -> list[str]:
+    return list(map(os.fsdecode, np.ravel(_attribute(holder, name)).tolist()))
+
+
+def _joined(quantities: Sequence[_Quantity]) -> dict[str, Any]:
+    by_order: list[list[range]] = [[], [], []]
+    first = 0
+    for quantity in quantities:
+        count = math.prod(quantity.components)
+        by_order[len(quantity.components)].append(range(first, first + count))
+        first += count
+    entries = [quantity.entry for quantity in quantities]
+    return {"dataset": entries, "vectors": by_order[1], "tensors": by_order[2]}
+
+
+def _normalizing(stats: YamlFile, quantities: Sequence[_Quantity], is_zscore: bool) -> Any:
+    def per_channel(key: str) -> Any:
+        return np.concatenate([_statistic(stats, key, each) for each in quantities])
+
+    divisor = per_channel("std" if is_zscore else "rms").clip(min=_LEAST_DIVISOR)
+    return {"standardize": {"mean": per_channel("mean") if is_zscore else 0, "std": divisor}}
+
+
+def _statistic(stats: YamlFile, key: str, quantity: _Quantity) -> Any:
+    given = stats.entry(key, quantity.name)
+    try:
+        values = np.broadcast_to(np.array(given, float), quantity.components).ravel()
+        if np.isfinite(values).all():
+            return values
+    except (TypeError, ValueError):
+        pass
+    raise SpecError(
+        f"{stats.place([key, quantity.name])}: {key}.{quantity.name} is {brief(given)}. Give a "
+        f"finite number for each of its {math.prod(quantity.components)} components."
+    )
