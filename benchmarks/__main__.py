@@ -172,7 +172,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="of each timing")
     parser.add_argument("--small", action="store_true", help="tiny samples, to see that it runs")
-    parser.add_argument("--data", type=Path, default=Path("data"), help="for 17 GB of files")
+    parser.add_argument("--data", type=Path, default=Path("data"), help="for 25 GB of files")
     parser.add_argument("--out", type=Path, default=Path("results"))
     args = parser.parse_args()
     cases = SLOW_STORAGE_CASES if args.slow_storage else CASES

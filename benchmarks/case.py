@@ -31,6 +31,7 @@ class Case:
     is_channels_last: ClassVar[bool]
     symmetric_axes: ClassVar[int]  # this many leading spatial axes flip and swap
     is_plain: ClassVar[bool] = True  # with no frames and no vectors, which some peers cannot turn
+    rounding: ClassVar[float] = 1e-6  # what float32 may lose near zero
     files_of: ClassVar[str | None] = None  # another case, whose files it reads
 
     def write(self) -> None:

@@ -1,5 +1,6 @@
-"""The workloads: nine for a local disk, and five for slow storage."""
+"""The workloads: ten for a local disk, and five for slow storage."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from benchmarks.case import Case, Draw
 from benchmarks.well import Well
+from pipelines.camels import make_data as camels
 from pipelines.cosmoflow.make_data import write_shard
 from pipelines.deepgalaxy.make_data import write_films
 from pipelines.lightcones.make_data import write_lightcones
@@ -193,6 +195,40 @@ class Maps(Case):
         return math.log(x)
 
 
+class Camels(Maps):
+    """The peers read from a NumPy memmap."""
+
+    name, COUNT, rounding = "camels", 15_000, 1e-5
+
+    def count(self) -> int:
+        return 5 * camels.MAPS_PER_SIMULATION if self.is_small else self.COUNT
+
+    def write(self) -> None:
+        camels.write_suite(self.folder, self.count() // camels.MAPS_PER_SIMULATION, self.side)
+
+    def spec(self) -> dict[str, Any]:
+        steps = ["log10", {"standardize": {"mean": 10.5, "std": 0.5}}]
+        return {
+            **super().spec(),
+            "files": self.folder / camels.MAPS,
+            "fields": {"x": {"axes": "nxy", "layout": "cxy", "normalize": steps}},
+            "labels": {"y": {"file": self.folder / camels.TABLE, "repeat": 15}},
+        }
+
+    @functools.cached_property
+    def maps(self) -> np.ndarray:
+        return np.asarray(np.load(self.folder / camels.MAPS, mmap_mode="r"))
+
+    def read(self, draw: Draw) -> list[np.ndarray]:
+        return [self.maps[draw.index].copy()[None, :, :, None]]
+
+    def normalize(self, x: Any, math: Any) -> Any:
+        x = math.log(x)  # faster than log10
+        x *= 2 / 2.302585092994046
+        x -= 21.0
+        return x
+
+
 class Tiny(Maps):
     name, batch_size = "tiny", 256
     SIDE, COUNT = 32, 32768
@@ -257,7 +293,8 @@ class Crops(Nyx):
 
 
 CASES = {
-    c.name: c for c in (CosmoFlow, Nyx, Lightcones, DeepGalaxy, Slices, Maps, Tiny, Zstd, Well)
+    c.name: c
+    for c in (CosmoFlow, Nyx, Lightcones, DeepGalaxy, Slices, Maps, Tiny, Zstd, Well, Camels)
 }
 SLOW_STORAGE_CASES = {case.name: case for case in (Whole, Crops, Lightcones, Rows, Files)}
 

@@ -106,7 +106,9 @@ def check(contender: Contender, setup: Setup, setting: Any) -> float:
         for row, draw in enumerate(draws() if draws else ()):
             for field, expected in zip(fields, reference.sample(draw), strict=True):
                 actual = np.asarray(field[row].cpu() if hasattr(field, "detach") else field[row])
-                if not np.allclose(actual.reshape(expected.shape), expected, rtol=1e-5, atol=1e-6):
+                if not np.allclose(
+                    actual.reshape(expected.shape), expected, 1e-5, setup.case.rounding
+                ):
                     raise AssertionError(f"{contender.__name__} is wrong for {draw}")
                 del actual, expected, field
         del fields, draws, reference

@@ -40,3 +40,11 @@ def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 
 def integers(values: Any) -> Array:
     return np.array(values, np.int64)
+
+
+def as_numpy(values: Any) -> Array:
+    """From either framework's tensors, on any device."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if "bfloat16" in str(values.dtype) else values
+    return np.asarray(values)

@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
 from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._loader.assembly import Assembly
+from dali_cosmo._loader.assembly import Assembly, in_a_dict
 from dali_cosmo._loader.base import BaseLoader
 from dali_cosmo._loader.feed import Stream
 from dali_cosmo._loader.options import nested
@@ -97,7 +97,7 @@ class Loader(BaseLoader):
             spec,
             batch_size,
             options,
-            default_outputs=lambda names: [*names, "index", "valid"],
+            default_outputs=in_a_dict(spec),
             visible_gpus=None if torch.version.cuda else 0,
         )
         if not assembly.needs_dali:

@@ -58,11 +58,15 @@ def normalize(volume, steps):
         elif name == "rescale":
             a, b, c, d = map(per_channel, given["src"] + given["dst"])
             x = c + (d - c) * (x - a) / (b - a)
+        elif name == "clip":
+            x = np.minimum(np.maximum(x, per_channel(given[0])), per_channel(given[1]))
+        elif name == "fill_nan":
+            x = np.where(x == x, x, per_channel(given))
         elif name == "yeo_johnson":
             powers = np.broadcast_to(given, len(x))
             x = np.stack([yeo_johnson(*pair) for pair in zip(x, powers, strict=True)])
         else:
-            x = {"log": np.log, "log1p": np.log1p, "asinh": np.arcsinh}[name](x)
+            x = {"log": np.log, "log10": np.log10, "log1p": np.log1p, "asinh": np.arcsinh}[name](x)
     return x
 
 

@@ -217,6 +217,42 @@ def test_stats_keep_a_vector_a_vector(cli, tmp_path):
     assert step["standardize"] == {"mean": [0, 0], "std": pytest.approx([size] * 2, 1e-5)}
 
 
+@pytest.mark.parametrize("unpack, mean", [(True, 280), (False, 20)])
+def test_fill_values_are_neither_counted_nor_bad(cli, tmp_path, unpack, mean):
+    stored = np.full((3, 4, 4, 1), 20, "f4")
+    stored[:, 0, :2, 0] = 1e20, np.nan
+    steps = [{"standardize": {"mean": 1, "std": 2}}, {"fill_nan": 0}]
+    spec = saved(tmp_path, **one_field(tmp_path, stored, unpack=unpack, normalize=steps))
+    with h5py.File(tmp_path / "a.h5", "r+") as file:
+        file["v"].attrs.update(_FillValue=1e20, add_offset=260)
+    found = cli("stats", spec, "--json")["x"]
+    assert found["mean"] == found["max"] == [mean] and found["not_finite"] == [6]
+    assert found["normalize"] == [{"standardize": {"mean": mean, "std": 1}}, steps[1]]
+    report = cli("check", spec, "--deep", "--json")
+    assert not report["bad_samples"] and ("`unpack: true`" in str(report["warnings"])) != unpack
+
+
+def test_the_commands_take_npy_files_at_two_resolutions(cli, tmp_path):
+    low, high = noise((2, 6, 6, 6), "f4"), noise((2, 12, 12, 12), "f4")
+    np.save(tmp_path / "low.npy", low)
+    np.save(tmp_path / "high.npy", np.asfortranarray(high))
+    keys = cli("inspect", tmp_path / "low.npy", "--spec", "--json")
+    assert keys["fields"] == {"x": {"axes": "cxyz"}} and "Fortran" in cli("inspect", tmp_path).out
+    keys["fields"]["x"]["pad"] = 2
+    keys["fields"]["high"] = {"file": tmp_path / "high.npy", "axes": "cxyz", "resolution": 2}
+    splits = {"train": {"region": {"x": [0, 4]}}, "val": {"region": {"x": [4, 6]}}}
+    spec = saved(tmp_path, **keys, crop=2, splits=splits, symmetry=ALL_48, tiles="cover")
+    report = cli("check", spec, "--deep", "--json")
+    shapes = {name: each["shape"][1:] for name, each in report["splits"]["val"]["batch"].items()}
+    assert (shapes["x"], shapes["high"], shapes["origin"]) == ([2, 6, 6, 6], [2, 4, 4, 4], [3])
+    assert report["warnings"] == []
+    found = cli("stats", spec, "--json")
+    np.testing.assert_allclose(found["x"]["mean"], low[:, :4].mean((1, 2, 3), "f8"))
+    np.testing.assert_allclose(found["high"]["mean"], high[:, :8].mean((1, 2, 3), "f8"))
+    pytest.importorskip("matplotlib")
+    assert "Wrote" in cli("preview", spec, "-o", tmp_path / "p.png").out
+
+
 def in_time(folder, stored, storage=None, **field):
     keys = one_field(folder, stored, storage, axes="ntxyc", frames=[0, 2], **field)
     keys["fields"]["next"] = {**keys["fields"]["x"], "frames": 3}

@@ -55,6 +55,10 @@ def files_that_the_pages_name(tmp_path, monkeypatch):
             group = file.create_group("InputParameters/astro_params")
             group.attrs.update(ION_Tvir_MIN=5.0, HII_EFF_FACTOR=30.0)
     maker("well").write_data_set(Path("MHD_64"), {"train": 1}, 6, 4)
+    maker("camels").write_suite(Path(), 4, 8)
+    maker("superresolution").write_pairs(Path(), 4, 18)
+    np.savetxt("params.txt", noise((4, 6), "f8"))
+    Path("pairs.yaml").write_text(examples(ROOT / "docs/boxes.md", "yaml")[0])
     Path("runs").mkdir()
     shapes = {"velocity": (4, 6, 4, 4, 4, 3), "D": (4, 6, 4, 4, 4, 3, 3), "mask": (4, 4, 4)}
     write("runs/a.h5", {"time": np.arange(6), **{k: np.ones(s) for k, s in shapes.items()}})

@@ -5,8 +5,11 @@ import re
 import shutil
 import sys
 
+import numpy as np
 import pytest
 from support import ROOT, TORCHRUN, run, run_tensorflow_workers
+
+from dali_cosmo import Samples
 
 
 def prepared(name, folder, *sizes):
@@ -68,6 +71,31 @@ def test_the_emulator_beats_repeating_the_last_frame(tmp_path):
         r"Rollout step \d: test loss (\S+); the last frame gives (\S+)\.", report.stdout
     )
     assert len(steps) == 4 and all(float(loss) < 0.5 * float(last) for loss, last in steps)
+
+
+def test_the_camels_regressor_beats_guessing(tmp_path):
+    arguments = prepared("camels", tmp_path, "--simulations=100", "--side=16")
+    report = run([sys.executable, ROOT / "pipelines/camels/train.py", *arguments]).stdout
+    errors = re.findall(r"error (\S+); guessing the mean gives (\S+)\.", report)
+    assert len(errors) == 2 and all(float(own) < 0.85 * float(guess) for own, guess in errors)
+
+
+def test_superresolution_beats_interpolating_and_stitches_under_torchrun(tmp_path):
+    torch = pytest.importorskip("torch")
+    from pipelines.superresolution.train import Network
+
+    source, spec = ROOT / "pipelines/superresolution", tmp_path / "spec.yaml"
+    arguments = [*prepared("superresolution", tmp_path, "--side=13"), "--model", tmp_path / "m"]
+    spec.write_text(spec.read_text().replace("crop: 12", "crop: 5"))
+    report = run([sys.executable, source / "train.py", *arguments]).stdout
+    loss, plain = re.findall(r"loss (\S+); interpolating gives (\S+)\.", report)[-1]
+    assert float(loss) < 0.7 * float(plain)
+    run([*TORCHRUN, source / "whole_box.py", *arguments, "--out", tmp_path / "out.npy"])
+    model, samples = Network(), Samples(spec, "val")
+    model.load_state_dict(torch.load(tmp_path / "m"))
+    low = np.stack([np.load(samples.locate(index).file) for index in range(2)])
+    whole = model(torch.from_numpy(np.pad(low, [(0, 0)] * 2 + [(2, 2)] * 3, "wrap"))).detach()
+    np.testing.assert_allclose(np.load(tmp_path / "out.npy"), whole.numpy(), atol=1e-4)
 
 
 def test_deepgalaxy_learns(tmp_path):

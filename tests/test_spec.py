@@ -136,7 +136,7 @@ def test_a_spec_is_immutable_and_survives_saving_and_moving(tmp_path, monkeypatc
         ),
         (
             {"fields": {"x": FIELD, "w": {**FIELD, "dataset": "wider"}}},
-            "fields.w.dataset: .*'z': 7.*'z': 6.*check `axes`",
+            "fields.w.dataset: .*7 cells on z.* 6 cells.*check `axes`",
         ),
         ({"symmetry": {"permute": "xy"}}, "symmetry.permute: 'xy' .*4 cells.*5 cells.*Crop"),
         (

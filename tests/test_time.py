@@ -38,6 +38,7 @@ def test_windows_are_numbered_by_trajectory_then_first_frame(tmp_path):
     assert first_frames(spec) == [0, 1, 100, 101, 200, 300, 301, 302]
     where = Samples(spec).locate(3)
     assert (*where[1:], where.frame) == ("v", 1, 1) and str(where).endswith("v, row 1, frame 1")
+    assert len({Samples(spec).locate(index) for index in (2, 3, 3)}) == 2
     assert first_frames({**spec, "region": {"t": [1, 5]}, "select": {"rows": [1, 3]}}) == [101, 301]
 
 
@@ -130,6 +131,7 @@ def test_ten_million_windows_take_no_row_each(tmp_path):
         ({"frames": [2, 7]}, r"x.frames: \[2, 7\] needs 7 frames.* has 6. Use earlier"),
         ({"frames": None}, "x.frames: is missing, but fields.past has `frames: .0, 2.`.* Give"),
         ({"frames": [3, 1]}, r"x.frames: \[3, 1\] is empty"),
+        ({"frames": [0, 1, 2]}, r"x.frames: .* frame 0 alone.* as in \[0, 3\]"),
         ({"frames": -1}, "x.frames: -1 is not a window"),
         ({"axes": "ncxy"}, "x.frames: 0 needs a time axis. Put t in `axes`"),
         ({"tensors": [0, 1, 2]}, r"x.tensors: \[0, 1, 2\] is not D x D .* List 4 or 9"),
@@ -141,7 +143,7 @@ def test_ten_million_windows_take_no_row_each(tmp_path):
         ({"axes": "ntxyccc"}, "x.axes: 'ntxyccc' is not a row of axes"),
         ({"axes": None}, "x.axes: this key is required"),
         ({"dataset": ["v", {"dataset": "v", "axis": "nxy"}]}, "x.dataset: .*Did you mean 'axes'"),
-        ({"dataset": ["v", {"axes": "nxy"}]}, "x.dataset: .*needs one path"),
+        ({"dataset": ["v", {"axes": "nxy"}]}, "x.dataset: this key is required"),
         ({"dataset": ["v", {"dataset": "clock", "axes": "nx"}]}, "x.dataset: .*same spatial axes"),
     ],
 )
@@ -164,7 +166,7 @@ def test_fields_that_cannot_work(tmp_path, keys, message):
         ({"region": {"t": [3, 6]}}, "fields.next.frames: 3 needs 4 frames.* 3 in the region"),
         ({"select": {"first": 3}}, "select.first: asks for 3, but there are 2 trajectories"),
         ({"labels": {"y": {"dataset": "time", "axes": "t"}}}, "labels.y.frames: is missing"),
-        ({"labels": {"y": {"dataset": "time"}}}, r"labels.y.dataset: .*\(5,\).* `axes: t`"),
+        ({"labels": {"y": {"dataset": "time"}}}, r"labels.y.axes: .*\(5,\).* `axes: t`"),
         ({"labels": {"y": {"dataset": "run", "axes": "nc"}}}, "labels.y.axes: .*names 2 axes"),
         (
             {"labels": {"y": {"dataset": "run", "axes": "t", "frames": 0}}},
@@ -180,20 +182,35 @@ def test_specs_that_cannot_work(tmp_path, keys, message):
 def test_datasets_of_one_trajectory_need_equal_lengths(tmp_path):
     path = write(tmp_path / "a.h5", {"u": np.ones((5, 2)), "v": np.ones((6, 2))})
     spec = Spec(files=path, fields={"x": {"dataset": ["u", "v"], "axes": "tx", "frames": 0}})
-    with pytest.raises(DataError, match=r"v has shape \(6, 2\), but u .* number of frames"):
+    with pytest.raises(DataError, match=r"v has shape \(6, 2\), but .*: u .* number of frames"):
         Samples(spec)
     assert len(Samples(spec.replace(region={"t": [0, 5]}))) == 5
 
 
-@pytest.mark.parametrize("count", [3, 4])
-def test_a_label_table_with_its_samples_last(tmp_path, count):
-    table = noise((3, count), "f4")
+@pytest.mark.parametrize("name", ["time", "clock"])
+def test_a_label_as_long_as_a_trajectory_needs_its_axes(tmp_path, name):
+    with pytest.raises(SpecError, match="y.axes: .* has 5 frames, so it may run along time"):
+        Samples(films(tmp_path, [(5, 5)], labels={"y": {"dataset": name}}))
+
+
+def test_a_mask_is_checked_only_where_it_is_delivered(tmp_path):
+    values = np.ones((3, 4, 2), "f4")
+    values[0, :, 1] = 0.5
+    mask = {"dataset": "v", "axes": "txc", "dtype": "uint8"}
+    fields = {"a": {**mask, "channels": [0], "frames": [0, 2]}, "b": {**mask, "frames": [1, 3]}}
+    [sample] = Samples({"files": write(tmp_path / "a.h5", {"v": values}), "fields": fields})
+    assert (sample["a"] == 1).all() and (sample["b"] == 1).all()
+
+
+@pytest.mark.parametrize("shape, axes", [((3, 3), "cn"), ((3, 4), "cn"), ((3, 2, 3), "ccn")])
+def test_a_label_table_with_its_samples_last(tmp_path, shape, axes):
+    table, count = noise(shape, "f4"), shape[-1]
     path = write(tmp_path / "a.h5", {"v": noise((2, 2, count), "f4"), "p": table})
     spec = Spec(files=path, fields={"x": {"dataset": "v", "axes": "xyn"}})
-    with pytest.raises(SpecError, match=r"labels.y.*\(3, .\).*`axes: cn`"):
+    with pytest.raises(SpecError, match=f"labels.y.* has shape .*`axes: {axes}`"):
         Samples(spec.replace(labels={"y": {"dataset": "p"}}))
-    samples = Samples(spec.replace(labels={"y": {"dataset": "p", "axes": "cn"}}))
-    assert np.array_equal([sample["y"] for sample in samples], table.T)
+    samples = Samples(spec.replace(labels={"y": {"dataset": "p", "axes": axes}}))
+    assert np.array_equal([sample["y"] for sample in samples], np.moveaxis(table, -1, 0))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,15 +12,14 @@ from dali_cosmo._catalog import subsets
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.fitting import fit_field
 from dali_cosmo._catalog.geometry import Geometry, fit_geometry
+from dali_cosmo._catalog.groups import Group, find_groups
 from dali_cosmo._catalog.label_tables import LabelTable, read_labels
-from dali_cosmo._catalog.saved_scans import scan_files
-from dali_cosmo._catalog.scan import Group, Request
 from dali_cosmo._catalog.shapes import fit_shapes
 from dali_cosmo._catalog.timeline import Timeline, fit_timeline, long_enough
 from dali_cosmo._errors import DataError, in_units
-from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
 from dali_cosmo._machine import available_memory
-from dali_cosmo._spec.paths import find_files
+from dali_cosmo._spec.conflicts import UNITS
 from dali_cosmo._spec.schema import Schema
 
 _BYTES_PER_SAMPLE = 40  # at the peak, while the columns are made
@@ -28,12 +27,12 @@ _BYTES_PER_SAMPLE = 40  # at the peak, while the columns are made
 
 class _StoredRow(NamedTuple):
     file: str
-    dataset: str
+    dataset: str | None
     row: int | None
 
 
 class Location(_StoredRow):
-    """Where a sample is stored. `row` is None where the dataset has no n.
+    """Where a sample is stored. `dataset` is None in a .npy file, and `row` where there is no n.
 
     `frame` is the stored frame at which the sample begins, or None where the dataset has no t. It
     is no part of the tuple, which programs unpack into three names.
@@ -46,8 +45,16 @@ class Location(_StoredRow):
         places = {"row": self.row, "frame": self.frame}
         return "".join(f", {name} {at}" for name, at in places.items() if at is not None)
 
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and self.frame == getattr(other, "frame", self.frame)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = _StoredRow.__hash__
+
     def __str__(self) -> str:
-        return f"{self.file}: {self.dataset}{self.within}"
+        return ": ".join(filter(None, [self.file, self.dataset])) + self.within
 
     def __repr__(self) -> str:
         text = super().__repr__()
@@ -95,9 +102,15 @@ class Catalog:
 
     @functools.cached_property
     def main_dataset(self) -> tuple[Field, int]:
-        """The first that has all the axes which number samples, or else the most of them."""
-        datasets = [(field, at) for field in self.fields.values() for at in range(len(field.forms))]
-        return max(datasets, key=lambda each: len(set(each[0].forms[each[1]].axes) & set("nt")))
+        """The first of those that differ between groups, with the most of the axes n and t."""
+
+        def merit(dataset: tuple[Field, int]) -> tuple[bool, int]:
+            field, at = dataset
+            differs = field.arrays[0, at] != field.arrays[-1, at]
+            return differs, len(set(field.forms[at].axes) & set("nt"))
+
+        fields = self.fields.values()
+        return max(((field, at) for field in fields for at in range(len(field.forms))), key=merit)
 
     def locate(self, index: int, dataset: tuple[Field, int] | None = None) -> Location:
         """Where a sample is in one dataset of a field; by default, in the main one."""
@@ -105,7 +118,8 @@ class Catalog:
         [trajectory], [first] = self.windows_of(integers([index]))
         array = self.arrays[field.arrays[self.group[trajectory], number]]
         axes = field.forms[number].axes
-        found = Location(array.path, array.name, int(self.row[trajectory]) if "n" in axes else None)
+        name = array.name if array.name != WHOLE_FILE else None
+        found = Location(array.path, name, int(self.row[trajectory]) if "n" in axes else None)
         if "t" in axes:
             found.frame = self.timeline.cells[first]
         return found
@@ -126,27 +140,36 @@ class Catalog:
 
 
 def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Catalog:
-    own = schema.split(split)
-    paths = find_files(own.files or schema.files or [])
-    by_file = scan_files(paths, Request.of(schema, own.match or schema.match), show_progress)
+    schema = schema.for_split(split)
+    by_file = find_groups(schema, split, show_progress)
     groups = [group for file_groups in by_file for group in file_groups]
-    file_of_group = np.repeat(np.arange(len(paths)), [len(each) for each in by_file])
+    file_of_group = np.repeat(np.arange(len(by_file)), [len(each) for each in by_file])
     shapes = fit_shapes(schema, groups)
     first = next(iter(groups[0].fields.values()))[0]
     if not any(shapes.rows):
         raise DataError(f"{first.path}: {first.name} has no samples, nor has any other file.")
     _require_room(schema, groups, shapes.rows)
-    geometry = fit_geometry(schema, shapes.extents, first.name)
+    geometry = fit_geometry(schema, split, shapes)
     timeline = fit_timeline(schema, groups, shapes.lengths)
     arrays: list[StoredArray] = []
-    fields = {}
+    fields, entered = {}, functools.cache(functools.partial(_enter, arrays))
     for name, keys in schema.fields.items():
-        numbers = [[_enter(array, arrays) for array in group.fields[name]] for group in groups]
+        numbers = [list(map(entered, group.fields[name])) for group in groups]
         frames = timeline.frames_of(keys)
         fields[name] = fit_field(schema, name, geometry, frames, arrays, np.array(numbers))
     kept, tables = read_labels(schema, groups, shapes.rows, timeline)
     group_starts = np.cumsum([0, *shapes.rows])
-    members = _members(schema, split, kept, group_starts, file_of_group)
+
+    def units(by: str, members: Array) -> Array:
+        in_group = group_starts.searchsorted(members, "right") - 1
+        if by in UNITS:
+            return {"sample": members, "group": in_group, "file": file_of_group[in_group]}[by]
+        if by in tables:
+            return subsets.numbered_as_they_come(tables[by].values[kept.searchsorted(members)])
+        captured = np.array([group.captures[by] for group in groups])
+        return np.asarray(subsets.numbered_as_they_come(captured)[in_group])
+
+    members = _members(schema, split, kept, units)
     in_group = group_starts.searchsorted(members, "right") - 1
     if schema.has_windows:  # last, so that `frames` has no say in who is in which split
         fits = long_enough(schema, split, timeline, groups, in_group)
@@ -159,7 +182,7 @@ def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Cat
 
 
 def _members(
-    schema: Schema, split: str, members: Array, group_starts: Array, file_of_group: Array
+    schema: Schema, split: str, members: Array, units: Callable[[str, Array], Array]
 ) -> Array:
     """Those of the kept rows, numbered over all groups, that `select` and the fractions leave."""
     own, what = schema.split(split), "trajectories" if schema.is_timed else "samples"
@@ -167,9 +190,7 @@ def _members(
         members = subsets.selected(members, schema.select, "select", what)
     if schema.is_carved(split):
         by = schema.splits[next(iter(schema.fractions))].by
-        in_group = group_starts.searchsorted(members, "right") - 1
-        units = {"sample": members, "group": in_group, "file": file_of_group[in_group]}[by]
-        members = subsets.carved(members, units, by, schema.fractions, split)
+        members = subsets.carved(members, units(by, members), by, schema.fractions, split)
     return subsets.selected(members, own.select, f"splits.{split}.select", what)
 
 
@@ -184,6 +205,6 @@ def _require_room(schema: Schema, groups: Sequence[Group], rows: Sequence[int]) 
         )
 
 
-def _enter(array: StoredArray, arrays: list[StoredArray]) -> int:
+def _enter(arrays: list[StoredArray], array: StoredArray) -> int:
     arrays += [array, *array.sources]
     return len(arrays) - 1 - len(array.sources)

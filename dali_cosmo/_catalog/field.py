@@ -8,14 +8,14 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dali_cosmo._arrays import Array, integers
 from dali_cosmo._catalog.components import Components
-from dali_cosmo._catalog.geometry import Geometry
+from dali_cosmo._catalog.geometry import Axis, Geometry
 from dali_cosmo._formats.stored_array import RANK, padded
 from dali_cosmo._plan.symmetry import Symmetry
 from dali_cosmo._spec.steps import Affine, DivideByMean, Step, apply_all
@@ -27,7 +27,7 @@ Channel = tuple[int, int]  # a dataset of a field, and a channel of it
 class Form(NamedTuple):
     """How one of a field's datasets is stored, in every group."""
 
-    path: str  # as the spec has it
+    identity: object  # equal where two fields name the same dataset, and read it alike
     axes: str
     channels: int
     row_length: int  # the channels on its last c axis, which are the most that one box can take
@@ -205,10 +205,16 @@ class Field:
     def with_frames(self, frames: range) -> "Field":
         return dataclasses.replace(self, stretches=(Stretch(frames),))
 
-    def cropped(self, crops: Mapping[str, int]) -> "Field":
-        """The same field, with another crop on some axes."""
-        axes = tuple(a._replace(crop=crops.get(a.name, a.crop)) for a in self.geometry.axes)
-        return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, axes=axes))
+    def uncropped(self, names: str) -> "Field":
+        """The same field, with the whole region and its pad on these axes."""
+        return self.with_axes(
+            a._replace(crop=len(a.cells) + 2 * a.pad) if a.name in names else a
+            for a in self.geometry.axes
+        )
+
+    def with_axes(self, axes: Iterable[Axis]) -> "Field":
+        geometry = dataclasses.replace(self.geometry, axes=tuple(axes))
+        return dataclasses.replace(self, geometry=geometry)
 
     def unturned(self) -> "Field":
         """The same field, with no symmetry but the identity."""

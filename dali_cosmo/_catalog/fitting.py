@@ -12,6 +12,7 @@ from dali_cosmo._catalog.field import Field, Form, Stretch, channel_runs, window
 from dali_cosmo._catalog.geometry import Geometry
 from dali_cosmo._errors import SpecError
 from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._spec.entries import Entry
 from dali_cosmo._spec.parts import RANKS
 from dali_cosmo._spec.schema import Schema
 
@@ -25,10 +26,13 @@ def fit_field(
     numbers: Array,
 ) -> Field:
     field = schema.fields[name]
+    geometry = geometry.refined(field.resolution, schema.pad_of(field))
     forms = tuple(
-        _form(path, axes, arrays[number].shape, geometry.extents)
-        for path, axes, number in zip(field.paths, field.dataset_axes, numbers[0], strict=True)
+        _form(entry, field.unpack, arrays[number].shape, geometry.extents)
+        for entry, number in zip(field.entries, numbers[0], strict=True)
     )
+    # The window has the order in which the bytes lie, which makes the copy fast.
+    axes = field.joined_axes[:: -1 if arrays[numbers[0, 0]].is_fortran else 1]
     stored = [(dataset, c) for dataset, form in enumerate(forms) for c in range(form.channels)]
     if field.channels and max(field.channels) >= len(stored):
         raise SpecError(
@@ -40,29 +44,35 @@ def fit_field(
     runs = channel_runs(wanted, forms)
     in_window = [(run.dataset, channel) for run in runs for channel in run.channels]
     places = {channel: place for place, channel in enumerate(in_window)}
-    stored_types = {arrays[n].dtype for run in runs for n in numbers[:, run.dataset].tolist()}
+    used = (arrays[n] for run in runs for n in numbers[:, run.dataset].tolist())
+    stored_types = {_read_as(each) for array in used for each in (array, *array.sources)}
     return Field(
         name=name,
         arrays=numbers,
         forms=forms,
         geometry=geometry,
-        stored_axes=field.joined_axes,
-        window_axes=window_axes_of(field.joined_axes, geometry),
+        stored_axes=axes,
+        window_axes=window_axes_of(axes, geometry),
         window_dtype=_window_dtype(stored_types, np.dtype(field.dtype)),
         runs=runs,
         stretches=(Stretch(frames),),
         picks=tuple(places[channel] for channel in wanted),
         components=tuple(_components(schema, *marked) for marked in field.marked),
-        steps=tuple(field.steps),
+        steps=tuple(each for step in field.steps for each in step.for_engines),
         layout=schema.layout(field),
         dtype=np.dtype(field.dtype),
     )
 
 
-def _form(path: str, axes: str, shape: Sequence[int], extents: Mapping[str, int]) -> Form:
+def _read_as(array: StoredArray) -> np.dtype[Any]:
+    return np.result_type(array.dtype, np.float32) if array.packing else array.dtype
+
+
+def _form(entry: Entry, unpack: bool, shape: Sequence[int], extents: Mapping[str, int]) -> Form:
+    axes = entry.axes or ""
     channels = [size for axis, size in zip(axes, shape, strict=True) if axis == "c"] or [1]
-    thin = "".join(axis for axis in extents if shape[axes.index(axis)] < extents[axis])
-    return Form(path, axes, math.prod(channels), channels[-1], thin)
+    thin = "".join(axis for axis in extents if shape[axes.index(axis)] == 1 < extents[axis])
+    return Form((entry.file, entry.path, unpack), axes, math.prod(channels), channels[-1], thin)
 
 
 def _components(schema: Schema, key: str, channels: list[int]) -> Components:

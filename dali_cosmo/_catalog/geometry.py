@@ -1,8 +1,10 @@
 """The region, the crop and the symmetries, fitted to the stored extents."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from dali_cosmo._catalog.shapes import Shapes
 from dali_cosmo._errors import SpecError
 from dali_cosmo._plan.symmetry import Symmetry, generate_symmetries
 from dali_cosmo._spec.schema import Schema
@@ -13,12 +15,22 @@ class Axis(NamedTuple):
 
     name: str
     cells: range  # the stored cells of the region
-    crop: int
+    crop: int  # with the pad on both sides
     is_periodic: bool
+    is_shifted: bool = False  # whether a crop may begin anywhere, and wrap around
+    resolution: int = 1
+    pad: int = 0
+
+    def refined(self, resolution: int, pad: int) -> "Axis":
+        cells = range(self.cells.start * resolution, self.cells.stop * resolution, self.cells.step)
+        crop = self.crop * resolution + 2 * pad
+        return self._replace(cells=cells, crop=crop, resolution=resolution, pad=pad)
 
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
+    """The catalogue's is that of the base grid. Each field's counts its own cells."""
+
     axes: tuple[Axis, ...]  # in x, y, z order
     extents: dict[str, int]  # of every stored spatial axis
     dropped: dict[str, int]
@@ -28,16 +40,21 @@ class Geometry:
     def names(self) -> str:
         return "".join(axis.name for axis in self.axes)
 
+    def refined(self, resolution: int, pads: Mapping[str, int]) -> "Geometry":
+        return Geometry(
+            tuple(axis.refined(resolution, pads[axis.name]) for axis in self.axes),
+            {name: extent * resolution for name, extent in self.extents.items()},
+            {name: index * resolution for name, index in self.dropped.items()},
+            self.symmetries,
+        )
 
-def fit_geometry(schema: Schema, extents: dict[str, int], dataset: str) -> Geometry:
+
+def fit_geometry(schema: Schema, split: str, shapes: Shapes) -> Geometry:
     regions = {name: region for name, region in schema.region.items() if name != "t"}
-    for name, region in regions.items():
-        if (region + 1 if isinstance(region, int) else region[1]) > extents[name]:
-            raise SpecError(
-                f"region.{name}: {region} reaches past the end of {dataset}, which has "
-                f"{extents[name]} cells on {name}. Keep the region within them."
-            )
-    axes = tuple(_fit_axis(schema, name, extents[name]) for name in schema.space)
+    own = schema.split(split).region
+    axes = tuple(
+        _fit_axis(schema, name, shapes.extents[name], name in own) for name in schema.space
+    )
     symmetry = schema.symmetry
     swapped = {a.name: (a.crop, a.cells.step) for a in axes if a.name in symmetry.permute}
     if len(set(swapped.values())) > 1:
@@ -48,14 +65,14 @@ def fit_geometry(schema: Schema, extents: dict[str, int], dataset: str) -> Geome
         )
     return Geometry(
         axes,
-        extents,
+        {name: min(extents) for name, extents in shapes.extents.items()},
         {name: index for name, index in regions.items() if isinstance(index, int)},
         generate_symmetries(schema.space, symmetry.flip, symmetry.permute, symmetry.proper),
     )
 
 
-def _fit_axis(schema: Schema, name: str, extent: int) -> Axis:
-    region = schema.region.get(name)
+def _fit_axis(schema: Schema, name: str, extents: set[int], is_of_split: bool) -> Axis:
+    region, extent = schema.region.get(name), max(extents)
     cells = range(*region) if isinstance(region, list) else range(extent)
     crop = (schema.crop.get(name) if isinstance(schema.crop, dict) else schema.crop) or len(cells)
     if crop > len(cells):
@@ -63,11 +80,14 @@ def _fit_axis(schema: Schema, name: str, extent: int) -> Axis:
             f"crop: {crop} does not fit on {name}, which has {len(cells)} cells"
             f"{' in the region' if region else ''}. Crop to {len(cells)} or fewer."
         )
-    if name in schema.periodic and len(cells) * cells.step != extent:
+    is_whole = len(cells) * cells.step == extent == min(extents)
+    # A split that takes a part of a periodic box has edges.
+    if name in schema.periodic and not is_whole and not is_of_split:
         raise SpecError(
             f"periodic: {name} can wrap around only if the region holds all its {extent} cells, at "
             f"a step that divides them, but region.{name} is {region}. Drop one of the two."
         )
     # Without a crop there is nothing to shift.
     is_cropped = name in schema.crop if isinstance(schema.crop, dict) else schema.crop is not None
-    return Axis(name, cells, crop, name in schema.periodic and is_cropped)
+    is_periodic = name in schema.periodic and is_whole
+    return Axis(name, cells, crop, is_periodic, is_periodic and is_cropped)

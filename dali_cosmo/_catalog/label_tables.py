@@ -2,17 +2,20 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from dali_cosmo._arrays import Array, Slot, integers
 from dali_cosmo._catalog import labels
+from dali_cosmo._catalog.groups import Group, LabelPart
 from dali_cosmo._catalog.labels import Parts
-from dali_cosmo._catalog.scan import Group
-from dali_cosmo._catalog.shapes import frames_in_region
+from dali_cosmo._catalog.shapes import datasets_of, frames_in_region
 from dali_cosmo._catalog.timeline import Timeline
 from dali_cosmo._errors import DataError, SpecError
+from dali_cosmo._spec.parts import LabelKeys
+from dali_cosmo._spec.paths import filled
 from dali_cosmo._spec.schema import Schema
 
 
@@ -109,57 +112,90 @@ def _raw_rows(
     """Those of each group: trajectories, then frames if the label has time, then columns."""
     label, tables, first_shape = schema.labels[name], [], None
     has_rows = any("n" in field.joined_axes for field in schema.fields.values())
-    given, is_timed, is_joined = [e.axes for e in label.entries], label.is_timed, label.is_joined
+    has_rows = (has_rows and not label.attribute) or label.row is not None or label.repeat > 1
+    is_timed = label.is_timed
     _require_axes_if_ambiguous(schema, name, groups)
     for group, count, length in zip(groups, rows, timeline.lengths.tolist(), strict=True):
         error = SpecError if group is groups[0] else DataError
         leading = (count, length) if is_timed else (count,)
         parts = []
-        for axes, (source, stored) in zip(given, group.labels[name], strict=True):
+        for part in group.labels[name]:
             try:
-                values = _arranged(schema, stored, axes, bool(label.dataset and has_rows), leading)
+                values, axes = _in_order(part, has_rows)
+                values = _by_trajectory(schema, label, group, values, axes, count)
+                parts.append(_by_frame(schema, values, axes, leading))
             except ValueError as cause:
-                key = label.kinds[0] if axes is None else "axes"
-                where = f"{group.path}: {source} has shape {stored.shape}"
-                raise error(f"labels.{name}.{key}: {where}, but {cause}") from None
-            parts.append(values)
+                key = "axes" if label.axes is not None else label.kinds[0]
+                size = f"shape {part.values.shape}"
+                if label.columns is not None or not label.paths[0]:
+                    size = f"{len(part.values)} rows" if part.values.ndim == 1 else size
+                raise error(
+                    f"labels.{name}.{key}: {part.path}: {part.source} has {size}, but {cause}"
+                ) from None
         shape = parts[0].shape[len(leading) :]
-        if is_joined:
+        if label.is_joined or parts[1:]:
             parts = [p.reshape(*leading, math.prod(p.shape[len(leading) :])) for p in parts]
             shape = (sum(part.shape[-1] for part in parts),)
         first_shape = shape if first_shape is None else first_shape
         if shape != first_shape:
             raise DataError(
-                f"{group.path}: {', '.join(label.paths)} gives labels of shape {shape}, but "
+                f"{group.path}: {name} gives labels of shape {shape}, but "
                 f"{groups[0].path} gives {first_shape}. Leave this file out of `files`."
             )
         tables.append(parts)
     return tables
 
 
-def _arranged(
-    schema: Schema, values: Array, axes: str | None, has_rows: bool, leading: tuple[int, ...]
+def _in_order(part: LabelPart, has_rows: bool) -> tuple[Array, str]:
+    """Its values with n and t first, and which of those it has."""
+    if part.axes is None:
+        return part.values, "n" * (has_rows or part.is_table)
+    if len(part.axes) != part.values.ndim:
+        raise ValueError(f"{part.axes!r} names {len(part.axes)} axes. Give one letter for each.")
+    order = np.argsort(["ntc".index(axis) for axis in part.axes], kind="stable")
+    return part.values.transpose(order.tolist()), part.axes
+
+
+def _by_trajectory(
+    schema: Schema, label: LabelKeys, group: Group, values: Array, axes: str, count: int
 ) -> Array:
-    """With the `leading` axes, n and perhaps t, first; repeated along those that it lacks."""
-    count, hint = leading[0], ""
-    if axes is None:
-        if values.shape[1:] == (count,):
-            hint = " If its samples come last, write `axes: cn`."
-        axes = "n" * has_rows
-    elif len(axes) != values.ndim:
-        raise ValueError(f"{axes!r} names {len(axes)} axes. Give one letter for each.")
-    else:
-        values = values.transpose([axes.index(axis) for axis in "ntc" if axis in axes])
+    """With a row for each, or one for all."""
+    if "n" not in axes and (label.row is not None or label.repeat > 1):
+        raise ValueError("`row` and `repeat` need rows. Put n in `axes`.")
     if "n" not in axes:
-        values = values[None]
-    elif values.shape[:1] != (count,):
-        what = "trajectories" if schema.is_timed else "samples"
-        hint = hint or " If it runs along time, write `axes: t`." * (
-            axes == "n" and schema.is_timed
-        )
-        raise ValueError(
-            f"the fields have {count} {what} there. A label needs one row for each.{hint}"
-        )
+        return values[None]
+    stored = len(values) if values.ndim else 0
+    if label.row is not None:
+        row = filled(str(label.row), group.captures)
+        if not re.fullmatch("[0-9]+", row) or int(row) >= stored:
+            raise ValueError(
+                f"{group.path} asks for row {row!r}. Rows count from 0, so use 0 to {stored - 1}."
+            )
+        return values[int(row) : int(row) + 1]
+    if values.ndim and stored * label.repeat == count:
+        return values.repeat(label.repeat, 0) if label.repeat > 1 else values
+    what = "trajectories" if schema.is_timed else "samples"
+    need = f"{count} {what} in {group.path}. A label needs one row for each"
+    raise ValueError(
+        f"the fields have {need}{f' {label.repeat}' * (label.repeat > 1)}."
+        + _hint(schema, label, values.shape, count)
+    )
+
+
+def _hint(schema: Schema, label: LabelKeys, shape: tuple[int, ...], count: int) -> str:
+    if label.axes is None and shape[1:] == (count,):
+        return " If its samples come last, write `axes: cn`."
+    if label.axes is None and schema.is_timed:
+        return " If it runs along time, write `axes: t`."
+    if shape and 0 < shape[0] < count and count % shape[0] == 0:
+        return f" If neighbours share a row, write `repeat: {count // shape[0]}`."
+    if label.file and shape and shape[0] > count:
+        return ' To pick a row by the file\'s name, write `row: "{capture}"`; for all, `axes: c`.'
+    return ""
+
+
+def _by_frame(schema: Schema, values: Array, axes: str, leading: tuple[int, ...]) -> Array:
+    """With the `leading` axes, n and perhaps t; repeated along those that it lacks."""
     if "t" in axes:
         cells = frames_in_region(schema, values.shape[1])
         if len(cells) != leading[1]:
@@ -175,17 +211,26 @@ def _arranged(
 
 
 def _require_axes_if_ambiguous(schema: Schema, name: str, groups: Sequence[Group]) -> None:
-    """A program that stores the fields' samples last, such as MATLAB, does so for labels too."""
-    label = schema.labels[name]
     stored = (axes for field in schema.fields.values() for axes in field.dataset_axes)
-    if not (label.dataset and any(axes.endswith("n") for axes in stored)):
+    # A program that stores the fields' samples last, such as MATLAB, does so for labels too.
+    may_be_last = not schema.labels[name].attribute and any(axes.endswith("n") for axes in stored)
+    if not (may_be_last or schema.is_timed):
         return
-    for place, entry in enumerate(label.entries):
-        shapes = {group.labels[name][place][1].shape for group in groups}
-        are_square = all(len(shape) == 2 and shape[0] == shape[1] > 1 for shape in shapes)
-        if entry.axes is None and are_square:
+    frames = [{d.size("t") for d in each if "t" in d.axes} for each in datasets_of(schema, groups)]
+    for parts in zip(*(group.labels[name] for group in groups), strict=False):
+        first, shapes = parts[0], [part.values.shape for part in parts]
+        has = f"labels.{name}.axes: {first.source} in {first.path} has shape {shapes[0]}"
+        if first.is_declared:
+            continue
+        if may_be_last and all(len(each) > 1 and each[0] == each[-1] > 1 for each in shapes):
+            columns = "c" * (len(shapes[0]) - 1)
             raise SpecError(
-                f"labels.{name}.axes: {entry.path} is square, {min(shapes)}, and the fields have "
-                "their samples last, so its rows or its columns could be the samples. Write "
-                "`axes: cn` if the samples come last, as in the fields, or else `axes: nc`."
+                f"{has}, and the fields have their samples last, so either end could count the "
+                f"samples. Write `axes: {columns}n` if they come last here too, or else "
+                f"`axes: n{columns}`."
+            )
+        if all(own & set(shape) - {1} for own, shape in zip(frames, shapes, strict=True)):
+            raise SpecError(
+                f"{has}, and a trajectory has {min(frames[0])} frames, so it may run along time. "
+                "Name its axes, of n, t and c, as in `axes: t` or `axes: nc`."
             )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.scan import Group
+from dali_cosmo._catalog.groups import Group
 from dali_cosmo._errors import SpecError, brief
 from dali_cosmo._spec.parts import Bin, LabelKeys
 from dali_cosmo._spec.steps import apply_all
@@ -79,10 +79,10 @@ def _classes(name: str, label: LabelKeys, group: Group, parts: Parts) -> Parts:
     if label.bin and label.bin.origin == "group_min":
         least = min(bins[np.isfinite(bins)].min(initial=np.inf) for bins in numbers)
         numbers = [bins - least for bins in numbers]
-    for (source, _), values, found in zip(group.labels[name], parts, numbers, strict=True):
+    for part, values, found in zip(group.labels[name], parts, numbers, strict=True):
         if not (strays := values[~((found >= 0) & (found < 2**62))]).size:
             continue
-        has = f"{source} in {group.path} has the value {strays[0]}, which"
+        has = f"{part.source} in {part.path} has the value {strays[0]}, which"
         if label.bin:
             raise SpecError(
                 f"labels.{name}.bin: {has} falls in no bin from origin {label.bin.origin}. "
@@ -90,14 +90,14 @@ def _classes(name: str, label: LabelKeys, group: Group, parts: Parts) -> Parts:
             )
         raise SpecError(
             f"labels.{name}.classes: {has} is not in {brief(label.classes)}. Add it, or leave "
-            "such samples out with `keep`."
+            f"such samples out with `{'select' if label.has_words else 'keep'}`."
         )
     return [found.astype(np.int64) for found in numbers]
 
 
 def _places(classes: Sequence[float], values: Array) -> Array:
     """Each value's place among the classes, or -1."""
-    known = _comparable(classes, values)
+    known = np.array(classes) if values.dtype.kind == "U" else _comparable(classes, values)
     order = np.argsort(known)
     places = order[np.searchsorted(known[order], values).clip(max=len(known) - 1)]
     return np.where(known[places] == values, places, -1)

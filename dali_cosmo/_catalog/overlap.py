@@ -30,6 +30,9 @@ def _overlap(one: Field, other: Field, catalog: Catalog) -> bool:
         return False
     if not _channels(one) & _channels(other):
         return False
+    # A mask's values are checked as they are read, so no more may be read than is delivered.
+    if {one.dtype.kind, other.dtype.kind} != {"f"} and _channels(one) != _channels(other):
+        return False
     holders = (holder for array in catalog.arrays_of(one) for holder in array.sources or [array])
     # Different frames may still lie in one compressed chunk.
     return bool(set(one.frames) & set(other.frames)) or any(each.filters for each in holders)
@@ -49,7 +52,7 @@ def union(fields: Sequence[Field]) -> tuple[Field, list[Field]]:
         [(forms.index(field.forms[dataset]), channel) for dataset, channel in field.stored_channels]
         for field in fields
     ]
-    axes = joined_axes([form.axes for form in forms])
+    axes = joined_axes([field.stored_axes for field in fields])
     in_window = functools.partial(
         dataclasses.replace, stored_axes=axes, window_axes=window_axes_of(axes, fields[0].geometry)
     )

@@ -10,7 +10,7 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,80 +19,83 @@ from rich.console import Console
 from rich.progress import track
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.scan import Group, Request, Scan, scan_file
+from dali_cosmo._catalog.scan import Match, Request, Scan, scan_file
 from dali_cosmo._formats.files import Stamp
 from dali_cosmo._formats.filters import Filter
-from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._sharing import cache_path, claim, save_atomically, wait_for
+from dali_cosmo._formats.stored_array import Packing, StoredArray
+from dali_cosmo._formats.tables import Table
+from dali_cosmo._sharing import cache_path, claim, digest, save_atomically, wait_for
 
-_VERSION = 2
+_VERSION = 3
 _MANY_FILES = 50
 _FILES_PER_PART = 128
 _SLOW_SECONDS = 1
 _SEARCH_PATHS = ("HDF5_VDS_PREFIX", "HDF5_EXTFILE_PREFIX", "HDF5_EXT_PREFIX")
 
 
-def scan_files(paths: list[str], request: Request, show_progress: bool) -> list[list[Group]]:
-    """The groups of each file."""
+def scan_files(requests: Mapping[str, Request], show_progress: bool) -> dict[str, list[Match]]:
+    paths = list(requests)
     # A file stays in its part when others are added, until their number doubles.
     count = 1 << ((len(paths) - 1) // _FILES_PER_PART).bit_length()
-    members: dict[int, list[str]] = {}
+    members: dict[int, dict[str, Request]] = {}
     for path in paths:
-        members.setdefault(zlib.crc32(os.fsencode(path)) % count, []).append(path)
-    key = paths[0], request, count, [os.environ.get(name) for name in _SEARCH_PATHS]
+        members.setdefault(zlib.crc32(os.fsencode(path)) % count, {})[path] = requests[path]
+    key = paths[0], requests[paths[0]], count, [os.environ.get(name) for name in _SEARCH_PATHS]
     parts = [_Part(cache_path("catalogues", *key, number), own) for number, own in members.items()]
     missing = [part for part in parts if part.load()]
-    steps = _complete(missing, request, is_always_saved=len(paths) >= _MANY_FILES)
+    steps = _complete(missing, is_always_saved=len(paths) >= _MANY_FILES)
     console, total = Console(stderr=True), sum(len(part.pending) for part in missing)
     is_quiet = not (show_progress and console.is_terminal) or total < _MANY_FILES
     with contextlib.closing(steps):
         for _ in steps if is_quiet else track(steps, "Cataloguing", total, console=console):
             pass
     scans = {path: scan for part in parts for path, scan in part.scans.items()}
-    return [scans[path].groups for path in paths]
+    return {path: scans[path].matches for path in paths}
 
 
 class _Part:
-    def __init__(self, store: Path | None, paths: list[str]) -> None:
-        self.store, self.pending = store, paths
+    def __init__(self, store: Path | None, requests: Mapping[str, Request]) -> None:
+        self.store, self.pending, self._requests = store, list(requests), requests
         self.scans: dict[str, Scan] = {}
 
     def load(self) -> list[str]:
         """Take what is saved and still true, and give the files that are left."""
         saved = _load(self.store) if self.store else {}
-        for path in saved.keys() & self.pending:
-            if all(stamp.is_current() for stamp in saved[path].stamps):
-                self.scans[path] = saved[path]
+        for path in self.pending if saved else ():
+            scan = saved.get(self._key(path))
+            if scan and all(stamp.is_current() for stamp in scan.stamps):
+                self.scans[path] = scan
         self.pending = [path for path in self.pending if path not in self.scans]
         return self.pending
 
-    def complete(self, request: Request, is_always_saved: bool) -> Iterator[None]:
+    def complete(self, is_always_saved: bool) -> Iterator[None]:
         """Yields once for each file that was pending."""
         yield from [None] * (len(self.pending) - len(self.load()))
         started = time.monotonic()
         try:
             for path in self.pending:
-                self.scans[path] = scan_file(path, request)
+                self.scans[path] = scan_file(path, self._requests[path])
                 yield
         finally:  # so that mending one bad file among thousands does not mean starting over
             is_worth_it = is_always_saved or time.monotonic() - started > _SLOW_SECONDS
             if self.store and self.pending and is_worth_it:
-                _save(self.store, self.scans)
+                _save(self.store, {self._key(path): scan for path, scan in self.scans.items()})
+
+    def _key(self, path: str) -> str:
+        return digest(path, self._requests[path])
 
 
-def _complete(
-    parts: list[_Part], request: Request, is_always_saved: bool
-) -> Generator[None, None, None]:
+def _complete(parts: list[_Part], is_always_saved: bool) -> Generator[None, None, None]:
     taken = []
     for part in parts:
         with claim(part.store) as is_ours:
             if is_ours:
-                yield from part.complete(request, is_always_saved)
+                yield from part.complete(is_always_saved)
             else:
                 taken.append(part)
     for part in taken:
         wait_for(part.store)
-        yield from part.complete(request, is_always_saved)
+        yield from part.complete(is_always_saved)
 
 
 def _save(store: Path, scans: dict[str, Scan]) -> None:
@@ -110,21 +113,17 @@ def _load(store: Path) -> dict[str, Scan]:
         content = json.loads(gzip.decompress(store.read_bytes()))
         if content["version"] == _VERSION:
             return {
-                path: Scan([Stamp(*stamp) for stamp in stamps], [_group(each) for each in groups])
-                for path, (stamps, groups) in content["scans"].items()
+                key: Scan([Stamp(*stamp) for stamp in stamps], [_match(*each) for each in matches])
+                for key, (stamps, matches) in content["scans"].items()
             }
     return {}
 
 
-def _group(saved: dict[str, Any]) -> Group:
-    return Group(
-        saved["path"],
-        {name: list(map(_stored_array, parts)) for name, parts in saved["fields"].items()},
-        {
-            name: [(source, _array(*values)) for source, values in parts]
-            for name, parts in saved["labels"].items()
-        },
-    )
+def _match(captures: dict[str, str], found: list[Any]) -> Match:
+    def table(parts: list[Any], axes: str | None) -> Table:
+        return Table([_array(*part) for part in parts], axes)
+
+    return Match(captures, [_stored_array(f) if isinstance(f, dict) else table(*f) for f in found])
 
 
 def _stored_array(saved: dict[str, Any]) -> StoredArray:
@@ -138,6 +137,9 @@ def _stored_array(saved: dict[str, Any]) -> StoredArray:
         rebuilt[key] = tuple(Stamp(*stamp) for stamp in saved[key])
     for key in ("chunk_table", "mappings"):
         rebuilt[key] = saved[key] and _array(*saved[key])
+    if saved["packing"]:
+        scale, offset, missing, is_unsigned = saved["packing"]
+        rebuilt["packing"] = Packing(scale, offset, tuple(missing), is_unsigned)
     return StoredArray(**{**saved, **rebuilt})
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dali_cosmo._catalog.scan import Group
+from dali_cosmo._catalog.groups import Group
 from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.schema import Schema
@@ -11,7 +11,7 @@ from dali_cosmo._spec.values import as_range
 
 
 class Shapes(NamedTuple):
-    extents: dict[str, int]  # of the spatial axes
+    extents: dict[str, set[int]]  # on each spatial axis, in the base grid; several under a region
     rows: list[int]  # in each group
     lengths: list[int]  # of each group's trajectories, in the region; 1 where there is no time
 
@@ -20,6 +20,7 @@ class Dataset(NamedTuple):
     field: str
     axes: str
     array: StoredArray
+    resolution: int
 
     def size(self, axis: str) -> int:
         return self.array.shape[self.axes.index(axis)]
@@ -33,7 +34,7 @@ def datasets_of(schema: Schema, groups: Sequence[Group]) -> Iterator[list[Datase
     axes = {name: field.dataset_axes for name, field in schema.fields.items()}
     for group in groups:
         yield [
-            Dataset(name, *pair)
+            Dataset(name, *pair, schema.fields[name].resolution)
             for name in axes
             for pair in zip(axes[name], group.fields[name], strict=True)
         ]
@@ -47,14 +48,20 @@ def frames_in_region(schema: Schema, stored: int) -> range:
 
 def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
     first = next(datasets_of(schema, groups))
+    _require_fitting_axes(first)
     shapes = Shapes(_extents(schema, first), [], [])
     for datasets in datasets_of(schema, groups):
         for dataset, model in zip(datasets, first, strict=True):
-            if dataset.array.shape != model.array.shape and _cell(dataset) != _cell(model):
+            if dataset.array.shape == model.array.shape:
+                continue
+            if _cell(schema, dataset) != _cell(schema, model):
                 raise DataError(
                     f"{dataset}, but {model}. Samples must have one shape; leave this file out of "
-                    "`files`."
+                    "`files`, or give a `region` that all files hold."
                 )
+            for axis in schema.region.keys() - {"t"}:
+                if dataset.size(axis) > 1:
+                    shapes.extents[axis].add(_extent_in_region(schema, dataset, axis, DataError))
         rows = {each.size("n"): each for each in datasets if "n" in each.axes}
         shapes.rows.append(_agreed(rows, "samples"))
         timed = (each for each in datasets if "t" in each.axes)
@@ -63,46 +70,80 @@ def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
     return shapes
 
 
-def _cell(dataset: Dataset) -> list[int] | None:
-    """The shape, without the axes on which files may differ."""
+def _cell(schema: Schema, dataset: Dataset) -> list[int] | None:
+    """What files must agree on: the shape, but for n, t and what a region cuts."""
     if len(dataset.array.shape) != len(dataset.axes):
         return None
     sizes = zip(dataset.axes, dataset.array.shape, strict=True)
-    return [size for axis, size in sizes if axis not in "nt"]
+    return [min(size, 2) if a in schema.region else size for a, size in sizes if a not in "nt"]
 
 
 def _agreed(counts: dict[int, Dataset], what: str) -> int:
     if len(counts) > 1:
         one, other, *_ = counts.values()
         raise DataError(
-            f"{other}, but {one.array.name} has {one.array.shape}. All fields need the same number "
-            f"of {what}; check `axes`, or leave this file out of `files`."
+            f"{other}, but {one}. All fields need the same number of {what}; check `axes`, or "
+            "leave this file out of `files`."
         )
     return next(iter(counts), 1)
 
 
-def _extents(schema: Schema, datasets: Sequence[Dataset]) -> dict[str, int]:
+def _require_fitting_axes(datasets: Sequence[Dataset]) -> None:
     for dataset in datasets:
-        if (cell := _cell(dataset)) is None:
+        axes, shape = dataset.axes, dataset.array.shape
+        if len(axes) != len(shape):
             raise SpecError(
-                f"fields.{dataset.field}.axes: {dataset.axes!r} names {len(dataset.axes)} axes, "
-                f"but {dataset}. Give one letter for each of its {len(dataset.array.shape)} axes."
+                f"fields.{dataset.field}.axes: {axes!r} names {len(axes)} axes, but {dataset}. "
+                f"Give one letter for each of its {len(shape)} axes."
             )
-        if 0 in cell:
+        if any(size == 0 for axis, size in zip(axes, shape, strict=True) if axis not in "nt"):
             raise DataError(f"{dataset}, so its samples are empty. Name another dataset.")
 
-    def own(dataset: Dataset) -> dict[str, int]:
-        return {axis: dataset.size(axis) for axis in schema.stored_space}
 
+def _extents(schema: Schema, datasets: Sequence[Dataset]) -> dict[str, set[int]]:
     extents = {}
     for axis in schema.stored_space:
         # A dataset with one cell on an axis is the same all along it.
-        first, *others = [each for each in datasets if each.size(axis) > 1] or datasets
-        extents[axis] = first.size(axis)
-        for other in (each for each in others if each.size(axis) != extents[axis]):
-            raise SpecError(
-                f"fields.{other.field}.dataset: {other.array.name} has the extents {own(other)} in "
-                f"{other.array.path}, but {first.array.name} has {own(first)}. All fields share "
-                "one crop, so their extents must be equal: check `axes`, or use two specs."
-            )
+        full = [each for each in datasets if each.size(axis) > 1] or datasets
+        if axis in schema.region:
+            extents[axis] = {_extent_in_region(schema, each, axis, SpecError) for each in full}
+            continue
+        base = min(full, key=lambda each: each.resolution)
+        extents[axis] = {extent := base.size(axis) // base.resolution}
+        for other in (each for each in full if each.size(axis) != extent * each.resolution):
+            raise _unequal_extents(base, other, axis)
     return extents
+
+
+def _extent_in_region(schema: Schema, dataset: Dataset, axis: str, error: type[Exception]) -> int:
+    region, extent = schema.region[axis], dataset.size(axis) // dataset.resolution
+    if as_range(region).stop > extent:
+        finer = f" at resolution {dataset.resolution}" * (dataset.resolution > 1)
+        raise error(
+            f"region.{axis}: {region} reaches past the end of {dataset.array.name}, which has "
+            f"{dataset.size(axis)} cells on {axis}{finer} in {dataset.array.path}. Keep the region "
+            "within them."
+        )
+    return extent
+
+
+def _unequal_extents(base: Dataset, other: Dataset, axis: str) -> SpecError:
+    def has(dataset: Dataset) -> str:
+        return f"{dataset.array.name} in {dataset.array.path} has {dataset.size(axis)} cells"
+
+    if other is base:
+        return SpecError(
+            f"fields.{base.field}.resolution: {has(base)} on {axis}, which {base.resolution} does "
+            "not divide. Check `resolution` and `axes`."
+        )
+    if other.resolution > 1:
+        needed = base.size(axis) // base.resolution * other.resolution
+        return SpecError(
+            f"fields.{other.field}.resolution: {has(other)} on {axis}, but {has(base)}, so "
+            f"resolution {other.resolution} needs {needed}. Check `resolution` and `axes`."
+        )
+    return SpecError(
+        f"fields.{other.field}.dataset: {has(other)} on {axis}, but {has(base)}. All fields share "
+        "one crop, so their extents must be equal: check `axes`, give the finer field a "
+        "`resolution`, or give a `region` that both hold."
+    )

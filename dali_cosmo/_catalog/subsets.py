@@ -23,7 +23,7 @@ def selected(members: Array, select: Select | None, key: str, what: str) -> Arra
 
 
 def carved(members: Array, units: Array, by: str, fractions: dict[str, float], split: str) -> Array:
-    """The members of `split`, where `units` numbers each member's sample, group or file."""
+    """The members of `split`, where `units` numbers what must stay together."""
     distinct, unit_of_member = np.unique(units, return_inverse=True)
     count = len(distinct)
     sizes = {name: max(1, int(share * count + 0.5)) for name, share in sorted(fractions.items())}
@@ -38,3 +38,12 @@ def carved(members: Array, units: Array, by: str, fractions: dict[str, float], s
     positions = np.arange(start, start + sizes[split])
     is_in[streams.shuffled(streams.key("splits"), positions, count)] = True
     return np.asarray(members[is_in[unit_of_member]])
+
+
+def numbered_as_they_come(values: Array) -> Array:
+    """The same number for equal rows. So normalising a label moves no sample to another split."""
+    rows = values.reshape(len(values), -1)
+    rows = np.ascontiguousarray(rows + 0 if rows.dtype.kind == "f" else rows)  # -0.0 becomes 0.0
+    as_bytes = rows.view(f"V{rows.itemsize * rows.shape[1]}")[:, 0]
+    _, firsts, which = np.unique(as_bytes, return_index=True, return_inverse=True)
+    return np.asarray(firsts[which])

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array, integers
-from dali_cosmo._catalog.scan import Group
+from dali_cosmo._catalog.groups import Group
 from dali_cosmo._catalog.shapes import Dataset, datasets_of, frames_in_region
 from dali_cosmo._errors import DataError, SpecError, warn
 from dali_cosmo._spec.parts import Part
@@ -78,7 +78,8 @@ def long_enough(
         raise SpecError(
             f"{'.'.join(key)}.frames: {schema.timed_parts[key].frames} needs {timeline.span} "
             f"frames, but the longest trajectory of {split} has {timeline.lengths[in_group].max()}"
-            f"{' in the region' * ('t' in schema.region)}. Use earlier frames."
+            f"{' in the region' * ('t' in schema.region)}. Use earlier frames, or give the split "
+            "longer trajectories."
         )
     if not fits.all():
         first = in_group[fits.argmin()]

@@ -9,7 +9,7 @@ from dali_cosmo._cli.health import examine
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table
 from dali_cosmo._cli.warm_up import warm_up
 from dali_cosmo._errors import in_units
-from dali_cosmo._loader.assembly import Assembly
+from dali_cosmo._loader.assembly import Assembly, in_a_dict
 from dali_cosmo._loader.footprint import gpu_bytes
 from dali_cosmo._spec.spec import Spec, schema_of
 
@@ -22,7 +22,7 @@ def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) 
         options = {"split": split, "shard_id": 0, "num_shards": shards}
         with python_warnings.catch_warnings(record=True) as raised:
             python_warnings.simplefilter("always", UserWarning)
-            assembly = Assembly(spec, batch_size, options, lambda names: [*names, "index", "valid"])
+            assembly = Assembly(spec, batch_size, options, in_a_dict(spec))
         warnings += [str(each.message) for each in raised if each.category is UserWarning]
         assembly.close()
         splits[split] = _summary(assembly)

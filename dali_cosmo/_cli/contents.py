@@ -1,4 +1,4 @@
-"""What some HDF5 files hold, with repeated groups and files of one kind folded together."""
+"""What some files hold, with repeated groups and files of one kind folded together."""
 
 import collections
 import contextlib
@@ -12,8 +12,17 @@ import numpy as np
 
 from dali_cosmo._cli.terminal import track
 from dali_cosmo._errors import DataError
+from dali_cosmo._formats import npy
 from dali_cosmo._formats.describe import describe
-from dali_cosmo._formats.files import H5PY_ERRORS, Unreadable, explained, walk, with_file
+from dali_cosmo._formats.files import (
+    H5PY_ERRORS,
+    Stamp,
+    Unreadable,
+    explained,
+    naming_the_file,
+    walk,
+    with_file,
+)
 from dali_cosmo._formats.filters import filters_of
 from dali_cosmo._machine import absolute
 from dali_cosmo._spec.paths import find_files, natural_order
@@ -21,7 +30,7 @@ from dali_cosmo._spec.paths import find_files, natural_order
 NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
 _FOLD_FROM = 3
 _FILES_TO_COMPARE = 20
-_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc")
+_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".npy")
 
 
 class Form(NamedTuple):
@@ -73,7 +82,7 @@ class Kind:
 
     def varying_attributes(self) -> list[str]:
         """The numeric attributes that differ between files: often a simulation's parameters."""
-        if len(self.files) == 1:
+        if len(self.files) == 1 or npy.is_npy(self.files[0]):
             return []
         first, *others = (with_file(path, _attributes) for path in self.files[:_FILES_TO_COMPARE])
         return [
@@ -89,7 +98,7 @@ def survey(arguments: list[str]) -> tuple[list[Kind], list[DataError]]:
     failures = []
     for path in track(paths, "Opening files", len(paths)):
         try:
-            entries = with_file(path, _entries)
+            entries = [_npy_entry(path)] if npy.is_npy(path) else with_file(path, _entries)
         except DataError as error:
             failures.append(error)
             continue
@@ -111,7 +120,7 @@ def _files_in(argument: str) -> list[str]:
     )
     found = [path for path in below if path.lower().endswith(_SUFFIXES) or h5py.is_hdf5(path)]
     if not found:
-        raise DataError(f"{argument} holds no HDF5 file.")
+        raise DataError(f"{argument} holds no HDF5 or .npy file.")
     return sorted(found, key=natural_order)
 
 
@@ -143,6 +152,12 @@ def _entry(file: h5py.File, path: str, dataset: h5py.Dataset | None) -> Entry:
     names = tuple(each.name for each in filters)
     form = Form(len(shape), shape[1:], dtype, chunks, names, read_path, reason)
     return Entry([path], form, set(shape[:1] or [1]))
+
+
+def _npy_entry(path: str) -> Entry:
+    array = naming_the_file(path, lambda: npy.describe(Stamp.of(path)))
+    form = Form(len(array.shape), array.shape[1:], str(array.dtype), (), (), *array.route)
+    return Entry([array.name], form, set(array.shape[:1] or [1]))
 
 
 def _attributes(file: h5py.File) -> dict[str, bytes]:

@@ -6,7 +6,9 @@ from typing import Any
 
 from dali_cosmo._cli.contents import Entry, Kind
 from dali_cosmo._errors import DataError
-from dali_cosmo._spec.schema import PLACEHOLDER, RESERVED
+from dali_cosmo._formats.stored_array import WHOLE_FILE
+from dali_cosmo._spec.conflicts import RESERVED
+from dali_cosmo._spec.paths import PLACEHOLDER
 
 _MOST_CHANNELS = 16
 _MOST_LABEL_COLUMNS = 32
@@ -120,6 +122,8 @@ def _guess_fields(main: Entry, related: list[Entry], has_rows: bool) -> list[Gue
             field["dtype"], note = "int64", f"{note}; a mask, by the name"
         for used in components if "vectors" in field else [path]:
             del alike[used]
+        if path == WHOLE_FILE:
+            path, field = "x", {"axes": axes}
         guesses.append((path, field, note))
     return guesses
 

@@ -11,15 +11,16 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.overlap import overlapping, union
+from dali_cosmo._formats import packing
 from dali_cosmo._formats.files import with_file
-from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
 
 _WASTEFUL_FROM = 4
-_PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value")
 
 
 def overlaps(catalogs: Sequence[Catalog]) -> Iterator[str]:
     rows = {catalog.split: _rows_by_dataset(catalog) for catalog in catalogs}
+    cells = {catalog.split: _cells(catalog) for catalog in catalogs}
     what = "trajectories" if catalogs[0].schema.is_timed else "samples"
     for (one, own), (other, theirs) in itertools.combinations(rows.items(), 2):
         shared = {
@@ -27,11 +28,18 @@ def overlaps(catalogs: Sequence[Catalog]) -> Iterator[str]:
             for key in own
             if key in theirs and (count := len(np.intersect1d(own[key], theirs[key])))
         }
-        if shared:
+        if shared and all(np.isin(cells[one][a], cells[other][a]).any() for a in cells[one]):
             yield (
                 f"{one} and {other} share {sum(shared.values()):,} {what}, the first in "
                 f"{next(iter(shared))[0]}. Results on one then say little about the other."
             )
+
+
+def _cells(catalog: Catalog) -> dict[str, Array]:
+    """Those of the region, on each axis."""
+    geometry = catalog.geometry
+    cells = {"t": catalog.timeline.cells, **{axis.name: axis.cells for axis in geometry.axes}}
+    return {name: np.array(own) for name, own in {**cells, **geometry.dropped}.items()}
 
 
 def _rows_by_dataset(catalog: Catalog) -> dict[tuple[str, str], Array]:
@@ -58,10 +66,11 @@ def in_storage(catalog: Catalog) -> Iterator[str]:
                     f"{where} has chunks of {array.chunks}, so about {waste:.0f} times the bytes "
                     "needed are read. Use cache='ram', or rechunk it with h5repack."
                 )
-            if packing := _packing_attributes(array):
+            is_unpacked = catalog.schema.fields[together[0].name].unpack
+            if not is_unpacked and (attributes := _packing_attributes(array)):
                 yield (
-                    f"{where} has {packing}, which the loader does not apply. Add `scale` or "
-                    "`standardize` steps for packed values; fill values arrive as numbers."
+                    f"{where} has {attributes}, so packed and missing values arrive as they are "
+                    "stored. Add `unpack: true`, which applies each file's own."
                 )
 
 
@@ -74,10 +83,11 @@ def _read_over_needed(catalog: Catalog, field: Field, dataset: int, array: Store
     windows = {"n": np.zeros((1, 1), int)}
     firsts = np.arange(min(catalog.timeline.windows.max(), 256))
     windows["t"] = time.start + np.add.outer(firsts, field.frames) * time.step
-    windows |= {name: np.array([[at]]) for name, at in catalog.geometry.dropped.items()}
-    for axis in catalog.geometry.axes:
-        corners = np.arange(min(len(axis.cells) - axis.crop + 1, 256))
-        windows[axis.name] = np.array(axis.cells)[corners[:, None] + np.arange(axis.crop)]
+    windows |= {name: np.array([[at]]) for name, at in field.geometry.dropped.items()}
+    for axis in field.geometry.axes:
+        crop = min(axis.crop, len(axis.cells))
+        corners = np.arange(0, len(axis.cells) - crop + 1, axis.resolution)[:256]
+        windows[axis.name] = np.array(axis.cells)[corners[:, None] + np.arange(crop)]
     # An unfiltered chunk is read only from the first cell needed to the last.
     ratio, is_read_whole = 1.0, bool(array.filters)
     on_c_axes = np.divmod(channels, form.row_length)[-form.axes.count("c") :]
@@ -95,6 +105,8 @@ def _read_over_needed(catalog: Catalog, field: Field, dataset: int, array: Store
 def _packing_attributes(array: StoredArray) -> str:
     def look(file: h5py.File) -> str:
         attributes = file[array.name].attrs
-        return ", ".join(f"{key} = {attributes[key]}" for key in _PACKING if key in attributes)
+        return ", ".join(
+            f"{key} = {attributes[key]}" for key in packing.ATTRIBUTES if key in attributes
+        )
 
-    return with_file(array.path, look)
+    return "" if array.name == WHOLE_FILE else with_file(array.path, look)

@@ -98,7 +98,7 @@ def _shortest_form(files: list[str]) -> str | list[str]:
         return files[0]
     for pattern in _patterns(files):
         with contextlib.suppress(DataError, SpecError):
-            if find_files([pattern]) == files:
+            if list(find_files([pattern])) == files:
                 return pattern
     return files
 

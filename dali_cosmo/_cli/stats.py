@@ -1,5 +1,6 @@
 """`stats`: what each channel holds, and the step that would standardise it."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from dali_cosmo._cli.moments import Moments
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table, track
 from dali_cosmo._cli.values import Blocks, measure
 from dali_cosmo._errors import DataError
+from dali_cosmo._formats.stored_array import Packing
+from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.spec import schema_of
 from dali_cosmo._spec.yaml_file import to_yaml
 
@@ -22,21 +25,18 @@ _WHY_ALIKE = {
 
 
 def run(spec: Path, as_json: bool) -> None:
-    keys = schema_of(spec).model_dump(exclude_defaults=True)
-    for own in keys["fields"].values():
-        steps = own.setdefault("normalize", [])
-        if steps and isinstance(steps[-1], dict) and "standardize" in steps[-1]:
-            steps.pop()  # the new step takes its place
-    catalog = build_catalog(schema_of(keys), "train")
-    report = {
-        name: _field_report(catalog, field, keys["fields"][name]["normalize"])
-        for name, field in catalog.fields.items()
-    }
+    schema = schema_of(spec)
+    steps = {name: _around_standardize(field.normalize) for name, field in schema.fields.items()}
+    catalog = _without_fill_values(schema, {name: before for name, (before, _) in steps.items()})
+    report = {}
+    for name, field in catalog.fields.items():
+        own = catalog if schema.fields[name].unpack else _only_missing(catalog)
+        report[name] = _field_report(own, field, *steps[name])
     if as_json:
         show_json(report)
         return
     for name, found in report.items():
-        after = f", after {_flow(steps)}" if (steps := found["normalize"][:-1]) else ""
+        after = f", after {_flow(before)}" if (before := steps[name][0]) else ""
         say(f"{name}, over {_extent(catalog, catalog.fields[name])}{after}:")
         columns = ([f"{value:.6g}" for value in found[key]] for key in _COLUMNS)
         show_table(("Channel", *_COLUMNS), zip(range(len(found["mean"])), *columns, strict=True))
@@ -47,9 +47,45 @@ def run(spec: Path, as_json: bool) -> None:
         say()
 
 
+def _is_step(entry: Any, name: str) -> bool:
+    return isinstance(entry, dict) and name in entry
+
+
+def _around_standardize(steps: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The steps before the new one and after it. It takes the place of one that ends the list."""
+    for at in reversed(range(len(steps))):
+        if _is_step(steps[at], "standardize"):
+            return steps[:at], steps[at + 1 :]
+        if not (_is_step(steps[at], "fill_nan") or _is_step(steps[at], "clip")):
+            break
+    return steps, []
+
+
+def _without_fill_values(schema: Schema, steps: dict[str, list[Any]]) -> Catalog:
+    """The training split, with these steps, and NaN for what is missing even without `unpack`."""
+    keys = schema.model_dump(exclude_defaults=True)
+    for name, own in keys["fields"].items():
+        own["normalize"] = [step for step in steps[name] if not _is_step(step, "fill_nan")]
+        own["unpack"] = "float" in schema.fields[name].dtype
+    return build_catalog(schema_of(keys), "train")
+
+
+def _only_missing(catalog: Catalog) -> Catalog:
+    """For a field that is not unpacked: its fill values are still left out."""
+    arrays = [
+        dataclasses.replace(array, packing=Packing(missing=array.packing.missing))
+        if array.packing
+        else array
+        for array in catalog.arrays
+    ]
+    return dataclasses.replace(catalog, arrays=arrays)
+
+
 def _extent(catalog: Catalog, field: Field) -> str:
     if field.is_timed and not field.divides_by_mean:
         return counted(int(catalog.timeline.lengths[catalog.group].sum()), "training frame")
+    if catalog.schema.is_timed and not field.is_timed:
+        return counted(len(catalog.row), "training run")
     return counted(len(catalog), "training sample")
 
 
@@ -57,7 +93,9 @@ def _flow(steps: list[Any]) -> str:
     return to_yaml(steps, on_one_line=True).strip()
 
 
-def _field_report(catalog: Catalog, field: Field, steps: list[Any]) -> dict[str, Any]:
+def _field_report(
+    catalog: Catalog, field: Field, before: list[Any], after: list[Any]
+) -> dict[str, Any]:
     blocks = Blocks(catalog, field)
     total: Moments | None = None
     results = measure(blocks, blocks.spread(len(blocks)), Moments.of)
@@ -68,7 +106,8 @@ def _field_report(catalog: Catalog, field: Field, steps: list[Any]) -> dict[str,
     assert total is not None
     if total.others.any():
         complain(
-            "Warning", f"{field.name}: {total.others.sum():,} NaN or infinite values left out."
+            "Warning",
+            f"{field.name}: {total.others.sum():,} NaN, infinite or fill values left out.",
         )
     if flat := np.flatnonzero(total.std == 0).tolist():
         complain("Warning", f"{field.name}: channels {flat} do not vary, so the step has std 1.")
@@ -76,7 +115,7 @@ def _field_report(catalog: Catalog, field: Field, steps: list[Any]) -> dict[str,
     return {
         **{key: values.tolist() for key, values in zip(_COLUMNS, found, strict=True)},
         "not_finite": total.others.tolist(),
-        "normalize": [*steps, {"standardize": _standardizing(field, total)}],
+        "normalize": [*before, {"standardize": _standardizing(field, total)}, *after],
     }
 
 

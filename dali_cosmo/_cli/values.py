@@ -14,6 +14,7 @@ import numpy as np
 from dali_cosmo._arrays import Array, integers
 from dali_cosmo._catalog.catalog import Catalog, Location
 from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.geometry import Axis
 from dali_cosmo._errors import DataError
 from dali_cosmo._loader import node, ranks
 from dali_cosmo._plan.plan import Draws
@@ -62,7 +63,7 @@ class Blocks:
         self._samples_of, self._frames_in_a_window = catalog.samples_of, integers(field.frames)
         sizes = _block_sizes(catalog, field)
         self._frames_at_once = sizes.pop("t")
-        extents = {axis.name: len(axis.cells) for axis in catalog.geometry.axes}
+        extents = {axis.name: len(axis.cells) for axis in field.geometry.axes}
         spans = (
             [(at, min(sizes[name], extent - at)) for at in range(0, extent, sizes[name])]
             for name, extent in extents.items()
@@ -108,15 +109,17 @@ class Blocks:
         return self._catalog.samples_of(block.trajectory)[block.frames.start]
 
     def _new_windows(self, frames: int, sizes: tuple[int, ...]) -> Windows:
-        field = self.field.cropped(dict(zip(self.field.geometry.names, sizes, strict=True)))
+        axes = zip(self.field.geometry.axes, sizes, strict=True)
+        field = self.field.with_axes(Axis(a.name, a.cells, size, False) for a, size in axes)
         field = field if self._goes_by_windows else field.with_frames(range(frames))
         return Windows(field, self._catalog, self._reader, self._reader.workers)
 
 
 def _block_sizes(catalog: Catalog, field: Field) -> dict[str, int]:
-    axes = catalog.geometry.axes
+    axes = field.geometry.axes
     if field.divides_by_mean:
-        return {"t": 1} | {axis.name: axis.crop for axis in axes}  # the mean is that of a crop
+        # The mean is that of a crop.
+        return {"t": 1} | {axis.name: axis.crop - 2 * axis.pad for axis in axes}
     sizes = {"t": len(catalog.timeline.cells) if field.is_timed else 1}
     sizes |= {axis.name: len(axis.cells) for axis in axes}
     stored = catalog.arrays[field.arrays[0, 0]].chunks

@@ -80,9 +80,14 @@ def with_retries(attempt: Callable[[], Result]) -> Result:
     return attempt()
 
 
-def open_file(path: str) -> h5py.File:
+def require_regular_file(path: str) -> None:
+    """Opening a pipe would wait for ever."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise Unreadable("is not a regular file. Leave it out of `files`.")
+
+
+def open_file(path: str) -> h5py.File:
+    require_regular_file(path)
     try:
         file = _open_with_any_locking(path)
     except OSError as error:
@@ -131,12 +136,15 @@ def explained(error: BaseException) -> str:
 
 
 def with_file(path: str, use: Callable[[h5py.File], Result]) -> Result:
-    """`use(file)`, with every failure as a DataError that names the file."""
-
     def attempt() -> Result:
         with open_file(path) as file:
             return use(file)
 
+    return naming_the_file(path, attempt)
+
+
+def naming_the_file(path: str, attempt: Callable[[], Result]) -> Result:
+    """Its result, with every failure as a DataError that names the file."""
     try:
         return with_retries(attempt)
     except (DataError, SpecError):

@@ -14,6 +14,7 @@ from dali_cosmo._formats.filters import Filter, c_functions
 
 # Tables have this many axes. An array's own are the last ones, so axis 0 always has length 1.
 RANK = 8
+WHOLE_FILE = "the array"  # the name of the one in a .npy file
 
 
 def padded(values: Sequence[int], filler: int) -> tuple[int, ...]:
@@ -28,6 +29,25 @@ def grid_of(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
 class Route(NamedTuple):
     name: Literal["contiguous", "chunked", "virtual", "h5py"]
     reason: str
+
+
+class Packing(NamedTuple):
+    scale: float = 1.0
+    offset: float = 0.0
+    missing: tuple[float, ...] = ()  # stored values that stand for none
+    is_unsigned: bool = False  # though stored in a signed type
+
+    def unpacked(self, stored: Array) -> Array:
+        """In float64, with NaN for what is missing."""
+        values = stored.view(stored.dtype.str.replace("i", "u")) if self.is_unsigned else stored
+        result = np.multiply(values, self.scale, dtype=np.float64)
+        result += self.offset
+        with np.errstate(over="ignore"):
+            for value in self.missing:
+                # A float64 attribute may stand for its nearest float32.
+                own = stored.dtype.type(value) if stored.dtype.kind == "f" else value
+                result[(stored if value < 0 else values) == own] = np.nan
+        return np.asarray(result)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +69,7 @@ class StoredArray:
     chunk_table: Array | None = None
     sources: tuple["StoredArray", ...] = ()
     mappings: Array | None = None  # see `virtual.py`
+    packing: Packing | None = None  # only where it is to be undone
 
     @property
     def key(self) -> tuple[str, str]:
@@ -68,12 +89,16 @@ class StoredArray:
         if self.obstacle:
             return Route("h5py", self.obstacle)
         if self.mappings is not None:
-            return Route("virtual", "read from its sources")
+            return Route("virtual", "Fortran order" if self.is_fortran else "read from its sources")
         if missing := [each.name for each in self.filters if c_functions(each.id) is None]:
             return Route("h5py", f"{missing[0]} filter, whose decoder was not found")
         undone = " + ".join(each.name for each in self.filters)
         reason = f"{undone} undone in place" if undone else "read in place"
         return Route("chunked" if self.chunks else "contiguous", reason)
+
+    @property
+    def is_fortran(self) -> bool:
+        return bool(self.sources) and self.sources[0].key == self.key
 
     @property
     def nbytes(self) -> int:

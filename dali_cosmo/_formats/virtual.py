@@ -68,6 +68,14 @@ def plain_mappings(
     return mappings if mosaic_of(mappings) else None
 
 
+def transposing(shape: tuple[int, ...]) -> Array:
+    """The one mapping of an array whose source has the same axes in reverse."""
+    mappings = np.zeros((1, 6, RANK), np.int64)
+    mappings[0, COUNT], mappings[0, SOURCE_STEP] = padded(shape, 1), 1
+    mappings[0, FILLS] = padded(range(RANK - len(shape), RANK)[::-1], 0)
+    return mappings
+
+
 def _selected(space: h5py.h5s.SpaceID, shape: tuple[int, ...]) -> list[range] | None:
     """The cells on each of the `RANK` axes, if they are evenly spaced and inside the shape."""
     if space.get_select_type() == h5py.h5s.SEL_ALL:

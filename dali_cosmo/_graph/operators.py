@@ -35,9 +35,9 @@ class OperatorField:
         row = geometry.axes[self._row_axis]
         # Where the crop holds most of each stored row, whole rows are read: they copy in long runs.
         is_most = _WHOLE_ROWS_FROM * len(row.cells) <= row.crop < len(row.cells)
-        self._is_widened = is_most and row.cells.step == 1 and not row.is_periodic
+        self._is_widened = is_most and row.cells.step == 1 and not (row.is_shifted or row.pad)
         # The field as the feed reads it, and as that hands it over.
-        self.read = stored.cropped({row.name: len(row.cells)} if self._is_widened else {})
+        self.read = stored.uncropped(row.name * self._is_widened)
         self.copied = self.read.with_channels_as_delivered()
         self._space = spatial(field.layout)
         self._steps, self._channels = Steps(field), _ChannelMove(field)
@@ -81,7 +81,8 @@ class OperatorField:
         for key, name in self._names.items():
             arrays[name][...] = self._tables[key][draws.symmetry]
         if self._is_widened:
-            arrays[self._names["matrix"]][:, 0, -1] += draws.corner[:, self._row_axis]
+            resolution = self.field.geometry.axes[self._row_axis].resolution
+            arrays[self._names["matrix"]][:, 0, -1] += draws.corner[:, self._row_axis] * resolution
 
     def graph(self, inputs: Mapping[str, Any], on_host: Mapping[str, Any]) -> Any:
         field, names, steps = self.field, self._names, self._steps

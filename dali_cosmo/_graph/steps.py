@@ -8,7 +8,17 @@ from nvidia.dali import fn, math, types
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.field import Field
-from dali_cosmo._spec.steps import Affine, Asinh, DivideByMean, Log, Log1p, Step, YeoJohnson
+from dali_cosmo._spec.steps import (
+    Affine,
+    Asinh,
+    Clip,
+    DivideByMean,
+    FillNan,
+    Log,
+    Log1p,
+    Step,
+    YeoJohnson,
+)
 
 _SAFE_IN_FLOAT32 = 1e30
 _ARRAYS_ALIVE = {Log1p: 2, YeoJohnson: 4}  # beside the window and the output; others have one
@@ -74,6 +84,10 @@ class Steps:
             return node + self._constant(offset, node) if offset.any() else node
         if isinstance(step, DivideByMean):
             return self._divided_by_mean(node)
+        if isinstance(step, Clip):
+            return math.clamp(node, *(self._constant(end, node) for end in step.numbers))
+        if isinstance(step, FillNan):  # a bound that is NaN leaves the value alone
+            return math.clamp(self._constant(step.numbers[0], node), node, node)
         if function := {Log: math.log, Log1p: self._log1p, Asinh: math.asinh}.get(type(step)):
             return function(node)
         return self._yeo_johnson(node, *step.numbers)

@@ -6,9 +6,19 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._host import floats
 from dali_cosmo._native.jit import helper
 from dali_cosmo._native.memory import pointer, start_of
-from dali_cosmo._spec.steps import Affine, Asinh, DivideByMean, Log, Log1p, Step, YeoJohnson
+from dali_cosmo._spec.steps import (
+    Affine,
+    Asinh,
+    Clip,
+    DivideByMean,
+    FillNan,
+    Log,
+    Log1p,
+    Step,
+    YeoJohnson,
+)
 
-_AFFINE, BY_MEAN, _LOG, _LOG1P, _ASINH, _YEO_JOHNSON = range(6)
+_AFFINE, BY_MEAN, _LOG, _LOG1P, _ASINH, _YEO_JOHNSON, _CLIP, _FILL_NAN = range(8)
 CODES: dict[type[Step], int] = {
     Affine: _AFFINE,
     DivideByMean: BY_MEAN,  # two factors, since one could overflow; measured for each sample
@@ -16,6 +26,8 @@ CODES: dict[type[Step], int] = {
     Log1p: _LOG1P,
     Asinh: _ASINH,
     YeoJohnson: _YEO_JOHNSON,
+    Clip: _CLIP,
+    FillNan: _FILL_NAN,
 }
 
 
@@ -39,6 +51,13 @@ def run_on_row(row: Array, count: int, period: int, code: int, numbers: Array, s
             elif code == BY_MEAN:
                 for i in range(period):
                     x[i] = x[i] * numbers[step, 0, i] * numbers[step, 1, i]
+            elif code == _CLIP:
+                for i in range(period):
+                    low, high = numbers[step, 0, i], numbers[step, 1, i]
+                    x[i] = low if x[i] < low else high if x[i] > high else x[i]
+            elif code == _FILL_NAN:
+                for i in range(period):
+                    x[i] = x[i] if x[i] == x[i] else numbers[step, 0, i]
             else:
                 for i in range(period):
                     upper, lower = numbers[step, 0, i], numbers[step, 1, i]

@@ -28,7 +28,7 @@ from dali_cosmo._plan import streams
 from dali_cosmo._plan.plan import Cursor, EvaluationPlan, Plan, Span, TrainingPlan
 from dali_cosmo._read.open_files import forget_changed_files
 from dali_cosmo._read.reader import Reader
-from dali_cosmo._spec.schema import RESERVED
+from dali_cosmo._spec.conflicts import RESERVED
 from dali_cosmo._spec.spec import SpecLike, schema_of
 from dali_cosmo._spec.validation import validate
 
@@ -40,7 +40,8 @@ _SPARE_BATCHES = 6  # beside those read ahead: the most that DALI and a framewor
 def make_plan(catalog: Catalog, options: Options, shard_id: int, num_shards: int) -> Plan:
     schema, geometry = catalog.schema, catalog.geometry
     own_size = schema.split(catalog.split).epoch_size
-    spans = tuple(Span(len(axis.cells), axis.crop, axis.is_periodic) for axis in geometry.axes)
+    is_covered = schema.tiles == "cover" and not options.is_training
+    spans = tuple(Span(len(a.cells), a.crop, a.is_shifted, is_covered) for a in geometry.axes)
     shards = options.batch_size, shard_id, num_shards
     if not options.is_training:
         return EvaluationPlan(len(catalog), spans, own_size, *shards)
@@ -55,6 +56,12 @@ def make_plan(catalog: Catalog, options: Options, shard_id: int, num_shards: int
         shuffle=options.shuffle,
         runs=catalog.samples_per_file(),
     )
+
+
+def in_a_dict(spec: SpecLike) -> Chooser:
+    """What a batch holds where `outputs` does not say."""
+    draws = ["index", "valid", *["origin"] * (schema_of(spec).tiles == "cover")]
+    return lambda names: [*names, *draws]
 
 
 def operators_for(

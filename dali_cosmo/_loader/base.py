@@ -13,6 +13,7 @@ from dali_cosmo._loader import ranks
 from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._loader.identity import identity
 from dali_cosmo._loader.options import Keywords
+from dali_cosmo._loader.stitch import stitch
 from dali_cosmo._plan import state as states
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._plan.progress import Progress
@@ -108,6 +109,15 @@ class BaseLoader(ABC):
         cursor = states.load(state, self._identity, self._assembly.plan)
         self._assembly.warn_of_unmarked_rows(cursor.position)
         self._progress.load(cursor)
+
+    def stitch(self, out: Any, values: Any, batch: Any, like: str) -> None:
+        """Write a batch's valid tiles into `out[index]`, which spans the whole region.
+
+        `values` is shaped like the field `like` without its `pad`, with any number of channels.
+        `out` is a NumPy array, a memmap or an h5py dataset. Over an evaluation pass of all shards,
+        each cell is written exactly once.
+        """
+        stitch(self._assembly, out, values, batch, like)
 
     def stats(self) -> dict[str, float]:
         """Counts and times since the first batch was asked for."""

@@ -11,6 +11,7 @@ from typing import Any
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._loader.options import Options
 from dali_cosmo._plan.plan import Plan
+from dali_cosmo._spec.values import listed
 
 _LONGEST_KEPT_WHOLE = 60
 
@@ -30,6 +31,7 @@ def identity(catalog: Catalog, plan: Plan, options: Options) -> dict[str, str]:
         **{f"splits.{catalog.split}.{key}": value for key, value in own.items()},
     }
     if options.is_training:
+        keys.pop("tiles", None)
         facts["shuffle"] = options.shuffle
         if options.shuffle == "shard":
             facts["num_shards, under shuffle='shard'"] = plan.num_shards
@@ -39,6 +41,9 @@ def identity(catalog: Catalog, plan: Plan, options: Options) -> dict[str, str]:
         }
     for section in ("fields", "labels"):
         for name, part in keys.pop(section, {}).items():
+            for holder in (part, *listed(part.get("dataset"))):
+                if isinstance(holder, dict):
+                    holder.pop("file", None)
             facts.update({f"{section}.{name}.{key}": value for key, value in part.items()})
     for name, field in catalog.fields.items():
         facts[f"stored shape of {name}"] = [

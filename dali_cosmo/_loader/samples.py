@@ -14,6 +14,7 @@ from dali_cosmo._plan.plan import Draws
 from dali_cosmo._read.open_files import forget_changed_files
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._spec.spec import SpecLike, schema_of
+from dali_cosmo._spec.values import SPACE
 
 
 class Samples:
@@ -73,6 +74,5 @@ class Samples:
     @functools.cached_property
     def _fields(self) -> tuple[Reader, list[FusedFields]]:
         catalog, reader = self._catalog, Reader(self._catalog.arrays, os.cpu_count() or 1)
-        whole = {axis.name: len(axis.cells) for axis in catalog.geometry.axes}
-        sets = overlapping([field.cropped(whole) for field in catalog.fields.values()], catalog)
+        sets = overlapping([field.uncropped(SPACE) for field in catalog.fields.values()], catalog)
         return reader, [FusedFields(fields, catalog, reader, reader.workers) for fields in sets]

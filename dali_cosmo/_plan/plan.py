@@ -34,6 +34,7 @@ class Span(NamedTuple):
     extent: int
     crop: int
     is_periodic: bool
+    is_covered: bool = False  # by its tiles, of which the last is moved back to fit
 
     @property
     def corners(self) -> int:
@@ -41,7 +42,11 @@ class Span(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        return self.extent // self.crop
+        return -(-self.extent // self.crop) if self.is_covered else self.extent // self.crop
+
+    def corners_of(self, tiles: Array) -> Array:
+        margin = 0 if self.is_covered else self.extent % self.crop // 2
+        return np.asarray(np.minimum(tiles * self.crop + margin, self.extent - self.crop))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -198,7 +203,6 @@ class EvaluationPlan(Plan):
             corner = self._random_corners(positions, "evaluation")
         else:
             index, tile = np.divmod(positions, self.tiles)
-            places = np.stack(np.unravel_index(tile, [span.tiles for span in self.spans]), axis=1)
-            margins = [span.extent % span.crop // 2 for span in self.spans]
-            corner = places * [span.crop for span in self.spans] + margins
+            places = np.unravel_index(tile, [span.tiles for span in self.spans])
+            corner = np.stack(list(map(Span.corners_of, self.spans, places)), axis=1)
         return Draws(index, corner, np.zeros(count, np.int64), {}, valid)

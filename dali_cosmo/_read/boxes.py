@@ -38,7 +38,7 @@ BOX = np.dtype(
         ("count", np.int64, RANK),
         ("fills", np.int64, RANK),  # the axis of the window that each of those runs along
         ("corner", np.int64, RANK),  # on each axis of the window
-        ("repeats", np.int32, RANK),  # along each axis of the window, for what is broadcast
+        ("repeats", np.int32, RANK),  # along each axis of the window, for broadcasts and edges
     ]
 )
 _ONE_CELL = np.array([(0, 0, 0, 0, 0, 0, 1, 1, range(RANK), 0, 1)], BOX)
@@ -67,14 +67,18 @@ def boxes(field: Field, catalog: Catalog, draws: Draws) -> Reads:
             _set(own, place["t"], start, frames.step * time.step, len(frames), stretch.place)
     for axis, corner in zip(field.geometry.axes, draws.corner.T, strict=True):
         cells, at = axis.cells, place[axis.name]
-        can_move = axis.is_periodic or axis.crop < len(cells)
-        by_run["start"][..., at] = cells.start + corner * cells.step if can_move else cells.start
+        can_move = axis.is_shifted or axis.crop - 2 * axis.pad < len(cells)
+        first = (corner * axis.resolution if can_move else 0) - axis.pad
+        by_run["start"][..., at] = cells.start + first * cells.step
         reads["step"][:, at], reads["count"][:, at] = cells.step, axis.crop
     for axis in field.geometry.axes:
-        if axis.is_periodic:
-            extent = len(axis.cells) * axis.cells.step
-            reads = cut(reads, place[axis.name], integers([extent]))
-            reads["start"][:, place[axis.name]] %= extent
+        cells, at = axis.cells, place[axis.name]
+        if axis.is_periodic and (axis.is_shifted or axis.pad):
+            extent, laps = len(cells) * cells.step, axis.pad // len(cells) + 1
+            reads = cut(reads, at, np.arange(-laps, laps + 2) * extent)
+            reads["start"][:, at] %= extent
+        elif axis.pad:
+            reads = cut(reads, at, integers([cells.start, cells[-1] + 1]))
     return reads
 
 
@@ -84,15 +88,19 @@ def _set(reads: Reads, axis: int, start: Array, step: int, count: int, corner: i
 
 
 def in_datasets(reads: Reads, field: Field) -> Reads:
-    """With each box on the axes of its own dataset."""
+    """With each box on the axes of its own dataset. One past an edge repeats the cell there."""
+    for name, cells in ((a.name, a.cells) for a in field.geometry.axes if a.pad):
+        axis = field.table_axis[name]
+        inside = reads["start"][:, axis].clip(cells.start, cells[-1])
+        _repeat_one_cell(reads, inside != reads["start"][:, axis], axis)
+        reads["start"][:, axis] = inside
     if not field.has_mixed_forms:
         return reads
     for number, (form, fills) in enumerate(zip(field.forms, field.fills, strict=True)):
         own = reads[is_own := reads["dataset"] == number]
         for name in form.broadcast + "t" * (field.is_timed and "t" not in form.axes):
-            axis = field.table_axis[name]
-            own["repeats"][:, axis] = own["count"][:, axis]
-            own["start"][:, axis], own["count"][:, axis] = 0, 1
+            _repeat_one_cell(own, slice(None), field.table_axis[name])
+            own["start"][:, field.table_axis[name]] = 0
         for column in ("start", "step", "count", "fills"):
             own[column] = own[column][:, fills]
         if "cc" in form.axes:  # a box lies within one row of the tensor
@@ -102,6 +110,11 @@ def in_datasets(reads: Reads, field: Field) -> Reads:
             own["count"][:, rows], own["fills"][:, rows] = 1, 0
         reads[is_own] = own
     return reads
+
+
+def _repeat_one_cell(reads: Reads, which: Array | slice, axis: int) -> None:
+    reads["repeats"][which, axis] *= reads["count"][which, axis]
+    reads["count"][which, axis] = 1
 
 
 def one_box(array: int, cells: Sequence[range]) -> Reads:

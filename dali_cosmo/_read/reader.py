@@ -1,7 +1,7 @@
 """Makes a slice ready for a kernel: opens and checks its files, and serves it from the caches.
 
-What a kernel cannot read, h5py's datasets and values of another number type, is put in memory
-first. So a kernel sees only sources that it can read, in the type of the window.
+What a kernel cannot read, h5py's datasets and values that are packed or of another type, is put in
+memory first. So a kernel sees only sources that it can read, in the type of the window.
 """
 
 import collections
@@ -50,6 +50,8 @@ from dali_cosmo._read.tables import (
 
 READS_IN_FLIGHT = 64
 _DECODING_BYTES_IN_FLIGHT = 2**29
+
+ReadAs = np.dtype[Any] | None  # None: the stored bits, not unpacked
 
 
 class Attempt:
@@ -101,11 +103,11 @@ class Reader:
         are_many = len(paths) > self.files.capacity
         self.files_per_slice = max(1, self.files.capacity // self.workers) if are_many else None
 
-    def needs_python(self, array: StoredArray, dtype: np.dtype[Any]) -> bool:
-        return array.dtype != dtype or array.route.name == "h5py"
+    def needs_python(self, array: StoredArray, dtype: ReadAs) -> bool:
+        return _is_converted(array, dtype) or array.route.name == "h5py"
 
     def attempts(
-        self, reads: Reads, tiles: Array, dtype: np.dtype[Any], may_cache: bool = True
+        self, reads: Reads, tiles: Array, dtype: ReadAs, may_cache: bool = True
     ) -> Iterator[Attempt]:
         """Run a kernel on each. Another follows a fault that may pass; the last one counts."""
         try:
@@ -126,9 +128,7 @@ class Reader:
                 break
         self._scratches.append(scratch)
 
-    def read(
-        self, reads: Reads, tiles: Array, dtype: np.dtype[Any], may_cache: bool = True
-    ) -> Faults:
+    def read(self, reads: Reads, tiles: Array, dtype: ReadAs, may_cache: bool = True) -> Faults:
         """Copy boxes into their tiles."""
         for attempt in self.attempts(reads, tiles, dtype, may_cache):
             read_slice(attempt.work, False)
@@ -141,7 +141,8 @@ class Reader:
         tile = np.zeros(1, TILE)
         tile["address"], tile["strides"] = address_of(out), padded(out.strides, 0)
         reads = in_sources(one_box(number, cells), self.mosaics)
-        for fault in self.read(reads, tile, out.dtype, may_cache).values():
+        dtype = None if out.dtype == self.arrays[number].dtype else out.dtype
+        for fault in self.read(reads, tile, dtype, may_cache).values():
             raise Unreadable(explained(fault))
 
     def close(self) -> None:
@@ -150,12 +151,12 @@ class Reader:
         self.ram, self._sources, self._scratches = None, {}, collections.deque(maxlen=0)
         self.files.clear()
 
-    def _prepare(self, attempt: Attempt, dtype: np.dtype[Any], may_cache: bool) -> None:
+    def _prepare(self, attempt: Attempt, dtype: ReadAs, may_cache: bool) -> None:
         holders, files = attempt.work.reads["holder"], set()
         for number in dict.fromkeys(holders.tolist()):
             array, boxes = self.arrays[number], (holders == number).nonzero()[0]
             try:
-                if array.dtype == dtype and may_cache and (ram := self.ram):
+                if not _is_converted(array, dtype) and may_cache and (ram := self.ram):
                     boxes = self._from_ram(ram, attempt, number, boxes)
                 if not len(boxes):
                     continue
@@ -199,13 +200,13 @@ class Reader:
             return copy
         return home
 
-    def _in_python(self, attempt: Attempt, number: int, boxes: Array, dtype: np.dtype[Any]) -> None:
+    def _in_python(self, attempt: Attempt, number: int, boxes: Array, dtype: ReadAs) -> None:
         """Read these boxes one after another into memory, and make that their source."""
         array, reads = self.arrays[number], attempt.work.reads[boxes]
         sizes = reads["count"][:, ::-1].cumprod(1)[:, ::-1]
         starts, strides = sizes[:, 0].cumsum() - sizes[:, 0], sizes // reads["count"]
         values = np.empty(sizes[:, 0].sum(), array.dtype)
-        if array.dtype == dtype and array.route.name == "h5py":
+        if not _is_converted(array, dtype) and array.route.name == "h5py":
             found = self._through_h5py(attempt, number, reads, np.split(values, starts[1:]))
         else:
             tiles, apart = np.zeros(len(reads), TILE), reads.copy()
@@ -213,9 +214,11 @@ class Reader:
             tiles["strides"] = strides * values.itemsize
             apart["tile"], apart["fills"], apart["corner"] = np.arange(len(reads)), range(RANK), 0
             apart["repeats"] = 1
-            found = self.read(apart, tiles, array.dtype)
-            values, strays = faults.converted(values, dtype, starts)
-            found = strays | found
+            found = self.read(apart, tiles, None)
+            if dtype is not None:
+                values = array.packing.unpacked(values) if array.packing else values
+                values, strays = faults.converted(values, dtype, starts)
+                found = strays | found
         attempt.faults |= {int(boxes[place]): fault for place, fault in found.items()}
         reads["start"], reads["step"] = 0, strides
         reads["start"][:, -1] = starts
@@ -267,6 +270,10 @@ class Reader:
         self.files.clear()
         time.sleep(pause)
         return True
+
+
+def _is_converted(array: StoredArray, dtype: ReadAs) -> bool:
+    return dtype is not None and (array.dtype != dtype or array.packing is not None)
 
 
 def _ram_cache(arrays: Sequence[StoredArray]) -> RamCache | None:

@@ -66,8 +66,6 @@ class Slicer:
         chunks = np.ones_like(stored)
         for at, dataset in enumerate(used):
             chunks[:, at, field.fills[dataset]] = stored[:, at]
-        self._group_of = np.zeros(len(catalog.arrays), np.int64)
-        self._group_of[field.arrays] = np.arange(len(field.arrays))[:, None]
         self._rows_per_chunk = chunks[..., place["n"]].max(1)
         self._is_chunked = any(holder.chunks for holder in holders)
         self._tile_bytes = _MAPPED_TILE_BYTES if reader.is_mapped else _UNMAPPED_TILE_BYTES
@@ -109,12 +107,13 @@ class Slicer:
                 size = size * min(axis.crop, -(-thickness // step)) // axis.crop
                 yield place, np.arange(thickness, extent, thickness)
 
-    def slices(self, reads: Reads) -> list[Slice]:
+    def slices(self, reads: Reads, groups: Array) -> list[Slice]:
+        """`groups` has that of each row of the batch."""
         for axis, edges in self._edges.items():
             # With no chunks to respect, cut from the crop's corner, which keeps tiles alike.
             corner = reads["start"][:, axis] - reads["corner"][:, axis] * reads["step"][:, axis]
             reads = cut(reads, axis, edges, 0 if self._is_chunked else corner)
-        reads, tiles = self._tiled(reads)
+        reads, tiles = self._tiled(reads, groups[reads["row"]])
         reads = in_sources(in_datasets(reads, self._field), self._reader.mosaics)
         bundles = np.flatnonzero(tiles["begins_bundle"])
         sizes = np.add.reduceat(tiles["bytes"], bundles)
@@ -137,9 +136,9 @@ class Slicer:
             count = min(self._reader.threads, max(1, work // _LEAST_SLICE_BYTES))
         return max(count, total_bytes // _MOST_SLICE_BYTES_IN_PYTHON * self.needs_python)
 
-    def _tiled(self, reads: Reads) -> tuple[Reads, Array]:
+    def _tiled(self, reads: Reads, group: Array) -> tuple[Reads, Array]:
         """The boxes in the order of the files, and their tiles."""
-        field, group = self._field, self._group_of[reads["array"]]
+        field = self._field
         rows_per_chunk = self._rows_per_chunk[group]
         layer = reads["start"][:, field.table_axis["n"]] // rows_per_chunk
         block = np.zeros(len(reads), np.int64)

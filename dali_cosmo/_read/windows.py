@@ -35,7 +35,8 @@ class Windows:
         self.slots = [Slot(field.name, field.window_shape, field.window_dtype)]  # what it writes
 
     def slices(self, draws: Draws) -> list[Slice]:
-        return self._slicer.slices(boxes(self.field, self._catalog, draws))
+        groups = self._catalog.group[self._catalog.windows_of(draws.index)[0]]
+        return self._slicer.slices(boxes(self.field, self._catalog, draws), groups)
 
     def write(self, part: Slice, draws: Draws, out: Arrays) -> dict[int, DataError]:
         """Do one slice's share of `out`, and give the rows that failed."""
@@ -74,6 +75,6 @@ class Windows:
                 int(part.reads[key][number]) for key in ("row", "dataset", "array", "holder")
             )
             where = str(self._catalog.locate(draws.index[row], (self.field, dataset)))
-            if holder != array:
+            if self._catalog.arrays[holder].key != self._catalog.arrays[array].key:
                 where += ", from {}: {}".format(*self._catalog.arrays[holder].key)
             yield row, DataError(f"{where}: {explained(faults[number])}")

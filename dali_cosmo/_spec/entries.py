@@ -1,4 +1,4 @@
-"""The datasets that a field or label joins, each with its own axes."""
+"""The datasets that a field or label joins, each with its own axes and file."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,14 +7,15 @@ from dali_cosmo._spec.values import listed
 
 
 class Entry(NamedTuple):
-    path: str
+    path: str  # inside the file; empty where that is one array or table
     axes: str | None
+    file: str | None  # None: the sample's own
 
 
-def entries_of(source: Any, axes: str | None) -> list[Entry]:
-    """`axes` serves those that name none."""
-    mappings = (each if isinstance(each, dict) else {"dataset": each} for each in listed(source))
-    return [Entry(each["dataset"], each.get("axes", axes)) for each in mappings]
+def entries_of(source: Any, axes: str | None, file: str | None) -> list[Entry]:
+    """`axes` and `file` serve those that name none."""
+    mappings = (e if isinstance(e, dict) else {"dataset": e} for e in listed(source or {}))
+    return [Entry(e.get("dataset", ""), e.get("axes", axes), e.get("file", file)) for e in mappings]
 
 
 def joined_axes(each_entry: Sequence[str]) -> str:

@@ -23,7 +23,8 @@ class Part(Model):
     """What fields and labels have in common."""
 
     normalize: values.Steps = pydantic.Field(default_factory=list)
-    frames: values.Cells | None = None
+    frames: values.Frames | None = None
+    file: values.File | None = None
 
     @property
     def entries(self) -> list[Entry]:
@@ -52,7 +53,7 @@ class Part(Model):
 
 
 class FieldKeys(Part):
-    dataset: values.FieldDatasets
+    dataset: values.FieldDatasets | None = None
     axes: values.StoredAxes | None = None
     layout: values.DeliveredAxes | None = None
     channels: values.Indices | None = None
@@ -60,10 +61,13 @@ class FieldKeys(Part):
     pseudovectors: values.ChannelLists = pydantic.Field(default_factory=list)
     tensors: values.ChannelLists = pydantic.Field(default_factory=list)
     dtype: Dtype = "float32"
+    resolution: values.Count = 1
+    pad: values.Pad = 0
+    unpack: pydantic.StrictBool = False
 
     @property
     def entries(self) -> list[Entry]:
-        return entries_of(self.dataset, self.axes)
+        return entries_of(self.dataset, self.axes, self.file)
 
     @property
     def dataset_axes(self) -> list[str]:
@@ -93,6 +97,8 @@ class FieldKeys(Part):
             if set(axes) & set(SPACE) != set(self.space):
                 cause = f"{path} has the axes {axes!r}, but another entry has {self.joined_axes!r}."
                 yield ("dataset",), f"{cause} Give all entries the same spatial axes."
+        if self.unpack and "int" in self.dtype:
+            yield ("unpack",), f"{self.dtype} cannot hold unpacked values. Use a float `dtype`."
         seen: list[int] = []
         for key, channels in self.marked:
             if len(set(seen := seen + channels)) < len(seen):
@@ -113,32 +119,49 @@ class LabelKeys(Part):
     axes: values.LabelAxes | None = None
     keep: list[values.Number] | None = None
     bin: Bin | None = None
-    classes: (
-        Annotated[list[values.Number], values.NotEmpty, values.Listed, values.Distinct] | None
-    ) = None
+    classes: values.Classes | None = None
+    columns: values.Columns | None = None
+    row: values.Row | None = None
+    repeat: values.Count = 1
     dtype: Dtype | None = None
     dropout: Annotated[pydantic.StrictFloat, pydantic.Field(ge=0, le=1)] = 0.0
 
     @property
     def kinds(self) -> list[str]:
-        return [kind for kind in ("dataset", "attribute", "capture") if getattr(self, kind)]
+        named = [kind for kind in ("dataset", "attribute", "capture") if getattr(self, kind)]
+        return named or ["file"] * bool(self.file)
+
+    @property
+    def has_words(self) -> bool:
+        return any(isinstance(each, str) for each in self.classes or ())
 
     @property
     def is_joined(self) -> bool:
-        return isinstance(self.dataset or self.attribute or self.capture, list)
+        source = self.dataset or self.attribute or self.capture
+        return isinstance(source, list) or isinstance(self.columns, list)
 
     @property
     def entries(self) -> list[Entry]:
-        return entries_of(self.dataset or self.attribute or self.capture or [], self.axes)
+        return entries_of(self.dataset or self.attribute or self.capture, self.axes, self.file)
 
     def problems(self) -> Problems:
         if len(self.kinds) != 1:
             found = " and ".join(self.kinds) or "none"
-            yield (), f"needs one of `dataset`, `attribute` and `capture`, but has {found}."
+            yield (
+                (),
+                f"needs one of `dataset`, `attribute` and `capture`, or a `file`, but has {found}.",
+            )
         yield from self._common_problems(self.dtype)
         if self.keep is not None and (len(self.keep) != 2 or self.keep[0] > self.keep[1]):
             yield ("keep",), f"{self.keep} is not a range. Write [lo, hi], the lower first."
         if self.bin and self.classes:
             yield ("bin",), "`bin` and `classes` both make class numbers. Keep one."
+        for key in self.model_fields_set & {"file", "axes", "columns", "row", "repeat"}:
+            if self.capture:
+                yield (key,), "means nothing for a `capture`, which is one value. Drop it."
+        if self.row is not None and self.repeat > 1:
+            yield ("repeat",), "with `row`, all of a file's samples share that row. Keep one key."
+        if self.keep and self.has_words:
+            yield ("keep",), "needs numbers, but the `classes` are words. Narrow `files` instead."
         if self.is_timed and "divide_by_mean" in str(self.normalize):
             yield ("normalize",), "divide_by_mean cannot take a label in time. Use `standardize`."

@@ -1,14 +1,22 @@
-"""From the entries of `files` to the files themselves."""
+"""From the entries of `files` and `file` to the files themselves."""
 
+import fnmatch
 import glob
+import itertools
 import math
 import os
 import re
+from collections.abc import Mapping
 from pathlib import PurePath
+from typing import NamedTuple
 
 from dali_cosmo._errors import DataError, SpecError, suggest
 from dali_cosmo._machine import absolute
 
+PLACEHOLDER = re.compile(r"\{(\w+)\}")
+CAPTURE_IN_PATH = re.compile(r"(?<!\$)\{(\w+)\}")  # ${NAME} is a variable
+_GLOB_TOKEN = re.compile(CAPTURE_IN_PATH.pattern + r"|\*\*/|\[!?\]?[^]/]*\]|.", re.S)
+_WILDCARDS = {"**/": "(?:.*/)?", "*": "[^/]*"}
 # Such as \d, [^/] or [0-9.+-].
 _NEVER_A_SLASH = re.compile(r"\\[dw.]|\[\^/\]|\[(?:0-9|a-z|A-Z|\\[dw.]|[\w.+])+-?\]")
 
@@ -29,6 +37,8 @@ def most_slashes(pattern: str) -> float:
 
 def anchored(entry: str, folder: str) -> str:
     """`entry`, made independent of the working directory. `~` and `$VARS` stay as written."""
+    if entry.startswith("{dir}") and not os.path.lexists(os.path.join(folder, "{dir}")):
+        return entry
     full = expanded(entry)
     beside = str(PurePath(folder, entry))
     if os.path.lexists(beside):
@@ -40,31 +50,93 @@ def expanded(entry: str) -> str:
     return entry if os.path.lexists(entry) else os.path.expanduser(os.path.expandvars(entry))
 
 
-def find_files(entries: list[str]) -> list[str]:
-    files = [path for entry in entries for path in _matches(entry)]
-    seen = set()
-    for path in map(absolute, files):
-        if path in seen:
-            raise SpecError(f"files: {path} is named twice, so its samples would be. List it once.")
-        seen.add(path)
+def filled(template: str, captures: Mapping[str, str]) -> str:
+    return PLACEHOLDER.sub(lambda hole: captures.get(hole[1], hole[0]), template)
+
+
+def find_files(entries: list[str]) -> dict[str, dict[str, str]]:
+    """Each file, with the captures in its path."""
+    files, seen = {}, set()
+    for path, captures in (found for entry in entries for found in _matches(entry).items()):
+        if (full := absolute(path)) in seen:
+            raise SpecError(f"files: {full} is named twice, so its samples would be. List it once.")
+        seen.add(full)
+        files[path] = captures
     return files
 
 
-def _matches(entry: str) -> list[str]:
+class SideFile(NamedTuple):
+    """The `file` of a field or label."""
+
+    folder: str
+    pattern: str
+    captures: set[str]
+
+    @classmethod
+    def of(cls, entry: str | None) -> "SideFile | None":
+        if entry is None:
+            return None
+        path = expanded(entry)
+        if os.path.lexists(path):
+            return cls(os.getcwd(), path, set())
+        _require_variables("file", entry, path)
+        folder, pattern = _under_existing_folder(path)
+        return cls(folder, pattern, set(PLACEHOLDER.findall(pattern)))
+
+    def beside(self, own_file: str, captures: Mapping[str, str]) -> str:
+        """The one that pairs with a sample's own file."""
+        known = {**captures, "dir": os.path.dirname(own_file)} if self.captures else {}
+        return os.path.join(self.folder, filled(self.pattern, known))
+
+
+def _under_existing_folder(path: str) -> tuple[str, str]:
+    """Folders that exist are taken as they are, whatever brackets or braces their names hold."""
+    folder = next(parent for parent in PurePath(path).parents if os.path.isdir(parent))
+    return str(folder), str(PurePath(path).relative_to(folder))
+
+
+def _require_variables(key: str, entry: str, path: str) -> None:
+    if variable := re.search(r"\$\{?(\w+)", _under_existing_folder(path)[1]):
+        raise SpecError(f"{key}: {entry} needs the environment variable {variable[1]}. Set it.")
+
+
+def _matches(entry: str) -> dict[str, dict[str, str]]:
     path = expanded(entry)
     if os.path.isdir(path):
         raise DataError(f"{path} is a folder. Name the files in it, as in {path}/*.h5.")
     if os.path.lexists(path):
-        return [os.path.join(os.getcwd(), path)]
-    # Folders that exist are taken as they are, whatever brackets their names hold.
-    folder = next(parent for parent in PurePath(path).parents if os.path.isdir(parent))
-    pattern = PurePath(path).relative_to(folder)
-    found = glob.glob(str(pattern), root_dir=folder, recursive=True)
-    if not found:  # such as "Tvir[4, 6]-*.h5", whose brackets are part of the name
-        found = glob.glob(str(pattern).replace("[", "[[]"), root_dir=folder, recursive=True)
-    if found:
-        return [os.path.join(folder, name) for name in sorted(found, key=natural_order)]
-    if variable := re.search(r"\$\{?(\w+)", path):
-        raise SpecError(f"files: {entry} needs the environment variable {variable[1]}. Set it.")
+        return {os.path.join(os.getcwd(), path): {}}
+    folder, pattern = _under_existing_folder(path)
+    # In "Tvir[4, 6]-*.h5", the brackets are part of the name. So may braces be.
+    patterns = pattern, pattern.replace("[", "[[]")
+    for search, each in itertools.product((_globbed, _captured), patterns):
+        if found := search(folder, each):
+            names = sorted(found, key=natural_order)
+            return {os.path.join(folder, name): found[name] for name in names}
+    _require_variables("files", entry, path)
     beside = sorted(glob.glob("*", root_dir=folder), key=natural_order)
-    raise DataError(f"{path}: no such file. In {folder}: {suggest(pattern.parts[0], beside)}")
+    nearest = suggest(PurePath(pattern).parts[0], beside)
+    raise DataError(f"{path}: no such file. In {folder}: {nearest}")
+
+
+def _globbed(folder: str, pattern: str) -> dict[str, dict[str, str]]:
+    return {name: {} for name in glob.glob(pattern, root_dir=folder, recursive=True)}
+
+
+def _captured(folder: str, pattern: str) -> dict[str, dict[str, str]]:
+    """A capture that stands twice must be the same in both places."""
+    names: list[str] = []
+
+    def as_regex(token: re.Match[str]) -> str:
+        if token[1] is None:
+            return _WILDCARDS.get(token[0]) or fnmatch.translate(token[0])[:-2]
+        if token[1] in names:
+            return f"(?:\\{names.index(token[1]) + 1})"
+        names.append(token[1])
+        return "([^/]*)"
+
+    regex = re.compile(_GLOB_TOKEN.sub(as_regex, pattern))
+    hits = map(
+        regex.fullmatch, _globbed(folder, CAPTURE_IN_PATH.sub("*", pattern)) if names else ()
+    )
+    return {hit[0]: dict(zip(names, hit.groups(), strict=True)) for hit in hits if hit}

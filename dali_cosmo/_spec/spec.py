@@ -8,12 +8,14 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from dali_cosmo._arrays import as_numpy
 from dali_cosmo._errors import SpecError, brief, suggest
 from dali_cosmo._machine import absolute
 from dali_cosmo._spec.parts import FieldKeys, LabelKeys
 from dali_cosmo._spec.paths import anchored
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.validation import Locator, validate
+from dali_cosmo._spec.values import listed
 from dali_cosmo._spec.yaml_file import YamlFile, to_yaml
 
 
@@ -54,9 +56,7 @@ class Spec:
         if name not in parts:
             raise SpecError(f"invert: {name!r} is no field or label. {suggest(name, parts)}")
         part = parts[name]
-        if hasattr(array, "detach"):
-            array = array.detach().cpu().double()
-        values = np.asarray(array).astype(np.float64)
+        values = as_numpy(array).astype(np.float64)
         layout = self._schema.layout(part) if isinstance(part, FieldKeys) else "c"
         axis = layout.index("c") - len(layout) if "c" in layout else -1
         channels = max((step.channels for step in part.steps), default=1)
@@ -116,4 +116,8 @@ def _with_files(keys: dict[str, Any], change: Callable[[str], str]) -> dict[str,
     for part in (keys, *keys.get("splits", {}).values()):
         if "files" in part:
             part["files"] = [change(entry) for entry in part["files"]]
+    for part in (*keys["fields"].values(), *keys.get("labels", {}).values()):
+        for holder in (part, *listed(part.get("dataset"))):
+            if isinstance(holder, dict) and "file" in holder:
+                holder["file"] = change(holder["file"])
     return keys

@@ -24,6 +24,11 @@ class Step(ABC):
     def invert(self, values: Array) -> Any: ...
 
     @property
+    def for_engines(self) -> list["Step"]:
+        """The same, in steps that the engines have."""
+        return [self]
+
+    @property
     def channels(self) -> int:
         """How many channels the numbers are given for; 1 means all alike."""
         return max((number.size for number in self.numbers), default=1)
@@ -61,6 +66,18 @@ class Log(Step):
         return np.exp(values)
 
 
+class Log10(Step):
+    def apply(self, values: Array) -> Any:
+        return np.log10(values)
+
+    def invert(self, values: Array) -> Any:
+        return 10.0**values
+
+    @property
+    def for_engines(self) -> list[Step]:
+        return [Log(), Affine(gain=1 / math.log(10))]
+
+
 class Log1p(Step):
     def apply(self, values: Array) -> Any:
         return np.log1p(values)
@@ -93,6 +110,28 @@ class YeoJohnson(Step):
         return np.sign(values) * np.expm1(np.log1p(power * np.abs(values)) / power)
 
 
+class Clip(Step):
+    def __init__(self, low: Array, high: Array) -> None:
+        self.numbers = low, high
+
+    def apply(self, values: Array) -> Any:
+        return np.clip(values, *self.numbers)
+
+    def invert(self, values: Array) -> Any:
+        return values
+
+
+class FillNan(Step):
+    def __init__(self, value: Array) -> None:
+        self.numbers = (value,)
+
+    def apply(self, values: Array) -> Any:
+        return np.where(np.isnan(values), self.numbers[0], values)
+
+    def invert(self, values: Array) -> Any:
+        return values
+
+
 def apply_all(steps: Sequence[Step], values: Array) -> Array:
     with np.errstate(all="ignore"):
         values = values.astype(np.float64)
@@ -112,8 +151,6 @@ def parse_step(entry: object) -> Step:
         if argument is not None:
             raise ValueError(f"{name} takes no numbers, but has {brief(argument)}. Write {name}.")
         return _PLAIN[name]()
-    if name == "log10":
-        raise ValueError("log10 is not a step. Write log, then {scale: 0.4342944819}.")
     if name not in _WITH_NUMBERS:
         raise ValueError(f"{name!r} is not a step. {suggest(name, [*_PLAIN, *_WITH_NUMBERS])}")
     build, form = _WITH_NUMBERS[name]
@@ -123,12 +160,19 @@ def parse_step(entry: object) -> Step:
         raise ValueError(f"{name} {error}. Write {{{name}: {form}}}.") from None
 
 
-def _numbers(*given: Any) -> list[Array]:
-    """Each argument as one finite number, or one per channel."""
+def _flattened(value: Any) -> list[Any]:
+    """Statistics often come as an array of shape (1, channels, 1, 1)."""
+    if isinstance(value, list) and value:
+        return [item for inner in value for item in _flattened(inner)]
+    return [value]
+
+
+def _numbers(*given: Any, is_allowed: Callable[[float], bool] = math.isfinite) -> list[Array]:
+    """Each argument as one number, or one per channel."""
     arrays = []
     for value in given:
-        items = value if isinstance(value, list) and value else [value]
-        if not all(type(item) in (int, float) and math.isfinite(item) for item in items):
+        items = _flattened(value)
+        if not all(type(item) in (int, float) and is_allowed(item) for item in items):
             raise ValueError(f"needs finite numbers, but has {brief(value)}")
         arrays.append(np.array(items if len(items) > 1 else items[0], np.float64))
     if len(counts := {array.size for array in arrays} - {1}) > 1:
@@ -166,8 +210,18 @@ def _rescale(given: Any) -> Step:
     return Affine(low, (new_high - new_low) / (high - low), new_low)
 
 
+def _clip(given: Any) -> Step:
+    if not isinstance(given, list) or len(given) != 2:
+        raise ValueError(f"needs two ends, but has {brief(given)}")
+    low, high = _numbers(*given, is_allowed=lambda number: not math.isnan(number))
+    if (low > high).any():
+        raise ValueError(f"has an empty range in {brief(given)}")
+    return Clip(low, high)
+
+
 _PLAIN: dict[str, Callable[[], Step]] = {
     "log": Log,
+    "log10": Log10,
     "log1p": Log1p,
     "asinh": Asinh,
     "divide_by_mean": DivideByMean,
@@ -176,5 +230,7 @@ _WITH_NUMBERS: dict[str, tuple[Callable[[Any], Step], str]] = {
     "scale": (_scale, "k"),
     "standardize": (_standardize, "{mean: m, std: s}"),
     "rescale": (_rescale, "{src: [lo, hi], dst: [lo, hi]}, where lo and hi may be lists"),
+    "clip": (_clip, "[lo, hi], where either may be .inf or -.inf"),
+    "fill_nan": (lambda given: FillNan(*_numbers(given)), "value"),
     "yeo_johnson": (lambda given: YeoJohnson(*_numbers(given)), "lambda"),
 }

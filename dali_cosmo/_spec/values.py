@@ -104,17 +104,26 @@ def _inner_paths(value: Any) -> str | list[str]:
     return paths if isinstance(value, list) else str(paths[0])
 
 
+def _file(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError(
+            f"{brief(value)} is not one path. Put one with braces in quotes; to join several "
+            "files, write `dataset: [{file: a.npy}, {file: b.npy}]`."
+        )
+    return value
+
+
 def _datasets(allowed_axes: str) -> Callable[[Any], Any]:
     """As `_inner_paths`, but an entry of a list may be a mapping."""
-    checks = {"dataset": _inner_paths, "axes": _letters(allowed_axes)}
+    checks = {"dataset": _inner_paths, "axes": _letters(allowed_axes), "file": _file}
 
     def entry(given: Any) -> Any:
         if not isinstance(given, dict):
             return _inner_paths([given])[0]
         for key in given.keys() - checks.keys():
             raise ValueError(f"{brief(given)} has the unknown key {key!r}. {suggest(key, checks)}")
-        if not isinstance(given.get("dataset"), str):
-            raise ValueError(f"{brief(given)} needs one path as its `dataset`. Add it, in quotes.")
+        if isinstance(given.get("dataset"), list):
+            raise ValueError(f"{brief(given)} needs one path as its `dataset`. Give each an entry.")
         return {key: checks[key](item) for key, item in given.items() if item is not None}
 
     def check(value: Any) -> Any:
@@ -152,17 +161,55 @@ def _window(value: Any) -> int | list[int]:
     return items[:2] if items[2:] == [1] else items
 
 
-def _crop(value: Any) -> int | dict[str, int]:
+def _frames(value: Any) -> int | list[int]:
+    window = _window(value)
+    if isinstance(window, list) and window[2:] and window[1] < window[2]:
+        raise ValueError(
+            f"{window} would be [start, stop, step], which is frame {window[0]} alone. For several "
+            f"frames write [start, stop], as in [{window[0]}, {window[2] + 1}]."
+        )
+    return window
+
+
+def _per_axis(least: int, example: str) -> Callable[[Any], Any]:
     def size(given: Any) -> int:
         given = _whole(given[0] if isinstance(given, list) and len(given) == 1 else given)
-        if not _is_index(given) or given == 0:
-            raise ValueError(f"{brief(given)} is not a size. Write 64, or {{x: 64, y: 32}}.")
+        if not _is_index(given) or given < least:
+            raise ValueError(f"{brief(given)} is not a size. Write {example}.")
         return int(given)
 
-    if isinstance(value, dict):
-        axis = _one_axis(SPACE)
-        return {axis(name): size(item) for name, item in _one_key_per_axis(value).items()}
-    return size(value)
+    def check(value: Any) -> int | dict[str, int]:
+        if isinstance(value, dict):
+            axis = _one_axis(SPACE)
+            return {axis(name): size(item) for name, item in _one_key_per_axis(value).items()}
+        return size(value)
+
+    return check
+
+
+def _pad(value: Any) -> Any:
+    check = _per_axis(0, "3, or {x: 3, y: 0}")
+    return list(map(check, value)) if isinstance(value, list) and value[1:] else check(value)
+
+
+def _columns(value: Any) -> Any:
+    columns = [_whole(column) for column in listed(value)]
+    if not columns or not all(_is_index(c) or (isinstance(c, str) and c) for c in columns):
+        raise ValueError(f"{brief(value)} is not a list of columns. Give names, or numbers from 0.")
+    return columns if isinstance(value, list) else columns[0]
+
+
+def _row(value: Any) -> Any:
+    if not (_is_index(value) or isinstance(value, str)):
+        raise ValueError(f'{brief(value)} is not a row. Write a capture in quotes, as "{{sim}}".')
+    return value
+
+
+def _words_or(value: Any, as_numbers: Callable[[Any], Any]) -> Any:
+    words = [item for item in listed(value) if isinstance(item, str)]
+    if words and len(words) < len(listed(value)):
+        raise ValueError(f"{brief(value)} mixes words with other values. Put each word in quotes.")
+    return _distinct(words) if words else as_numbers(value)
 
 
 def _step(entry: Any) -> Any:
@@ -207,16 +254,25 @@ Files = Annotated[list[Annotated[str, NotEmpty]], NotEmpty, Listed]
 Regex = Annotated[str, AfterValidator(_regex)]
 InnerPaths = Annotated[str | list[str], BeforeValidator(_inner_paths)]
 FieldDatasets = Annotated[Any, BeforeValidator(_datasets("ntcc" + SPACE))]
-LabelDatasets = Annotated[Any, BeforeValidator(_datasets("ntc"))]
+LabelDatasets = Annotated[Any, BeforeValidator(_datasets("ntcc"))]
 StoredAxes = Annotated[str, BeforeValidator(_letters("ntcc" + SPACE))]
-LabelAxes = Annotated[str, BeforeValidator(_letters("ntc"))]
+LabelAxes = Annotated[str, BeforeValidator(_letters("ntcc"))]
 DeliveredAxes = Annotated[str, BeforeValidator(_letters("tc" + SPACE))]
 AxisSet = Annotated[
     str, BeforeValidator(_letters(SPACE)), AfterValidator(lambda axes: "".join(sorted(axes)))
 ]
 RegionAxis = Annotated[str, BeforeValidator(_one_axis(SPACE + "t"))]
 Cells = Annotated[int | list[int], BeforeValidator(_window)]
-Crop = Annotated[int | dict[str, int], BeforeValidator(_crop)]
+Frames = Annotated[int | list[int], BeforeValidator(_frames)]
+Crop = Annotated[int | dict[str, int], BeforeValidator(_per_axis(1, "64, or {x: 64, y: 32}"))]
+Pad = Annotated[int | list[int] | dict[str, int], BeforeValidator(_pad)]
+Region = Annotated[dict[RegionAxis, Cells], PerAxis]
+File = Annotated[str, BeforeValidator(_file)]
+Columns = Annotated[Any, BeforeValidator(_columns)]
+Row = Annotated[Any, BeforeValidator(_row)]
+Classes = Annotated[
+    list[Number], NotEmpty, Listed, Distinct, WrapValidator(_words_or), PlainSerializer(list)
+]
 Steps = Annotated[list[Annotated[Any, AfterValidator(_step)]], Listed]
 ChannelLists = Annotated[list[list[Index]], BeforeValidator(_list_of_lists)]
 BinOrigin = Annotated[Any, BeforeValidator(_bin_origin)]

@@ -183,7 +183,7 @@ def deepgalaxy(
     if cameras != ["*"] and not (cameras and all(str(each).isdecimal() for each in cameras)):
         raise SpecError(f"camera_pos: {brief(camera_pos)} is not a number, a list of them or '*'.")
     camera = r"\d+" if cameras == ["*"] else "|".join(f"{int(each):02d}" for each in cameras)
-    path = find_files([anchored(os.fspath(h5fn), os.getcwd())])[0]
+    path = next(iter(find_files([anchored(os.fspath(h5fn), os.getcwd())])))
     groups, is_uint8 = with_file(path, lambda file: _galaxies(file, dset_name_pattern, camera))
     group = "s_{size}_m_{mass}"
     return Spec(

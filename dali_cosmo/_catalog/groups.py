@@ -1,0 +1,179 @@
+"""Finds a split's groups of samples, each with what it takes from its own file and from others."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._catalog.saved_scans import scan_files
+from dali_cosmo._catalog.scan import Match, Request, Wanted
+from dali_cosmo._errors import DataError, SpecError, suggest
+from dali_cosmo._formats.npy import is_npy
+from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._formats.tables import Selection
+from dali_cosmo._spec.paths import SideFile, filled, find_files
+from dali_cosmo._spec.schema import Schema
+from dali_cosmo._spec.values import listed
+
+
+class LabelPart(NamedTuple):
+    path: str
+    source: str
+    values: Array
+    axes: str | None  # None: n first if the fields have it
+    is_table: bool  # n is first, whatever the fields have
+    is_declared: bool  # whether the spec gave its axes
+
+
+class Group(NamedTuple):
+    """The samples of one file, or of one match in it."""
+
+    path: str
+    captures: dict[str, str]
+    fields: dict[str, list[StoredArray]]
+    labels: dict[str, list[LabelPart]]
+
+
+class _Need(NamedTuple):
+    section: str
+    name: str
+    file: SideFile | None
+    wanted: Wanted
+
+
+def find_groups(schema: Schema, split: str, show_progress: bool) -> list[list[Group]]:
+    """Those of each file."""
+    own, needs = schema.split(split), list(_needs(schema))
+    files, match = find_files(own.files or schema.files or []), own.match or schema.match
+    _check_captures(schema, needs, files, match)
+    at_home = tuple(dict.fromkeys(need.wanted for need in needs if not need.file))
+    requests = {path: Request(match, at_home, captures) for path, captures in files.items()}
+    matches = scan_files(requests, show_progress)
+    side_files = _SideFiles([need for need in needs if need.file], matches, show_progress)
+    places = [None if need.file else at_home.index(need.wanted) for need in needs]
+
+    def group_of(path: str, found: Match) -> Group:
+        group = Group(path, found.captures, {name: [] for name in schema.fields}, {})
+        for need, place in zip(needs, places, strict=True):
+            file, value = (
+                side_files.look_up(need, path, found)
+                if place is None
+                else (path, found.found[place])
+            )
+            if need.section == "fields":
+                group.fields[need.name].append(value)
+                continue
+            source = filled(need.wanted.name, found.captures) or "the table"
+            is_table = bool(need.file and not need.file.captures and is_npy(file))
+            how = value.axes, is_table, need.wanted.selection.axes is not None
+            parts = (LabelPart(file, source, part, *how) for part in value.parts)
+            group.labels.setdefault(need.name, []).extend(parts)
+        for name, label in schema.labels.items():
+            if label.capture:
+                group.labels[name] = [_captured(group, c, label.has_words) for c in label.paths]
+        return group
+
+    by_file = [[group_of(path, found) for found in matches[path]] for path in files]
+    _require_distinct([group for groups in by_file for group in groups])
+    return by_file
+
+
+def _needs(schema: Schema) -> Iterator[_Need]:
+    for name, field in schema.fields.items():
+        for entry in field.entries:
+            wanted = Wanted("packed field" if field.unpack else "field", entry.path)
+            yield _Need("fields", name, SideFile.of(entry.file), wanted)
+    for name, label in schema.labels.items():
+        columns = None if label.columns is None else tuple(listed(label.columns))
+        for entry in () if label.capture else label.entries:
+            selection = Selection(entry.axes, columns, label.has_words)
+            wanted = Wanted("attribute" if label.attribute else "table", entry.path, selection)
+            yield _Need("labels", name, SideFile.of(entry.file), wanted)
+
+
+def _check_captures(
+    schema: Schema, needs: Sequence[_Need], files: Mapping[str, dict[str, str]], match: str | None
+) -> None:
+    """Only now is it known which braces in a path are captures, and which are part of a name."""
+    in_match, used = list(re.compile(match or "").groupindex), schema.captures_used
+    for need in needs:
+        names = sorted(need.file.captures - {"dir"}) if need.file else []
+        used.setdefault((need.section, need.name, "file"), []).extend(names)
+    for own, path in {tuple(captures): path for path, captures in files.items()}.items():
+        for name in set(own) & {"dir", *in_match}:
+            other = "the sample's folder" if name == "dir" else "a capture of `match`"
+            raise SpecError(f"files: {{{name}}} already stands for {other}. Rename it.")
+        for keys, names in used.items():
+            for name in (name for name in names if name not in (*own, *in_match)):
+                raise SpecError(
+                    f"{'.'.join(keys)}: needs the capture {{{name}}}, which neither `match` nor "
+                    f"`files` gives for {path}. {suggest(name, [*own, *in_match])}"
+                )
+
+
+class _SideFiles:
+    """Each is scanned once, however many groups it serves."""
+
+    def __init__(
+        self, needs: Sequence[_Need], matches: Mapping[str, list[Match]], show_progress: bool
+    ) -> None:
+        self._places: dict[str, dict[Wanted, int]] = {}
+        for path, match in ((own, each) for own in matches for each in matches[own]):
+            for need in needs:
+                file, wanted = _resolved(need, path, match)
+                if file not in self._places and not os.path.exists(file):
+                    raise DataError(
+                        f"{file}: no such file, but {need.section}.{need.name}.file pairs it with "
+                        f"{path}. Add it, or leave that one out of `files`."
+                    )
+                places = self._places.setdefault(file, {})
+                places.setdefault(wanted, len(places))
+        requests = {file: Request(None, tuple(own), {}) for file, own in self._places.items()}
+        self._matches = scan_files(requests, show_progress) if requests else {}
+
+    def look_up(self, need: _Need, path: str, match: Match) -> tuple[str, Any]:
+        file, wanted = _resolved(need, path, match)
+        return file, self._matches[file][0].found[self._places[file][wanted]]
+
+
+def _resolved(need: _Need, path: str, match: Match) -> tuple[str, Wanted]:
+    assert need.file
+    name = filled(need.wanted.name, match.captures)
+    return need.file.beside(path, match.captures), need.wanted._replace(name=name)
+
+
+def _captured(group: Group, name: str, as_word: bool) -> LabelPart:
+    text = group.captures[name]
+    if (value := text if as_word else _as_number(text)) is None:
+        raise DataError(
+            f"{group.path}: capture {name} is {text!r:.60}, not a number. Capture only the digits, "
+            "or list the words in `classes`."
+        )
+    return LabelPart(group.path, f"capture {name}", np.array(value), "", False, True)
+
+
+def _as_number(text: str) -> float | None:
+    if re.fullmatch(r"[-+]?[0-9]{1,20}", text) and -(2**63) <= int(text) < 2**64:
+        return int(text)
+    is_number = re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", text)
+    return float(text) if is_number else None
+
+
+def _require_distinct(groups: Sequence[Group]) -> None:
+    seen: dict[object, Group] = {}
+    for group in groups:
+        arrays = [array for own in group.fields.values() for array in own]
+        other = seen.setdefault(tuple(array.key for array in arrays), group)
+        if other is not group and other.path == group.path:
+            raise DataError(
+                f"{group.path}: several matches of `match` lead to {arrays[0].name}, so its "
+                "samples would repeat. Make `match` narrower, or use all its captures in `dataset`."
+            )
+        if other is not group:
+            raise DataError(
+                f"{other.path} and {group.path} both lead to {arrays[0].path}, so its samples "
+                "would repeat. Use a capture of `files` in `file`, or name fewer files."
+            )

@@ -1,0 +1,138 @@
+"""Tables in text files. Rows pair with samples by their place, so none is ever guessed away."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._formats.files import Unreadable, require_regular_file
+from dali_cosmo._formats.tables import Selection, Table, places_of
+
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # but not a spreadsheet's #N/A or #DIV/0!
+_WHOLE = re.compile(r"[-+]?[0-9]{1,19}")
+_NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|nan|inf(inity)?)", re.I)
+
+
+class _Cells(NamedTuple):
+    names: list[str]
+    text: Array
+    lines: Array  # the number of each cell's line
+
+
+def is_text(path: str) -> bool:
+    return path.lower().endswith((".txt", ".dat", ".csv"))
+
+
+def read(path: str, selection: Selection) -> Table:
+    names, text, lines = _cells(path)
+    axes = "nc" if selection.axes is None else selection.axes
+    if axes.startswith("c") and (axes != "c" or len(text) > 1):
+        names, text, lines = [], text.T, lines.T
+    if "" in names and not all(isinstance(column, str) for column in selection.columns or [0]):
+        raise Unreadable(
+            f"column {names.index('')} has no name in the header, as pandas writes its index. "
+            "Choose the `columns` by name."
+        )
+    places = places_of(selection.columns, names, text.shape[1])
+    parts = [
+        text[:, at] if selection.as_words else _numbers(text[:, at], lines[:, at]) for at in places
+    ]
+    axes = axes.replace("c", "")
+    return Table([part if axes else part.squeeze() for part in parts], axes)
+
+
+def _cells(path: str) -> _Cells:
+    require_regular_file(path)
+    try:
+        lines = Path(path).read_text("utf-8-sig").split("\n")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise Unreadable(f"line {line} is not UTF-8 text. Save the table as UTF-8.") from None
+    is_csv = path.lower().endswith(".csv")
+    rows, comment = _rows(lines, is_csv)
+    text, numbers = _split(rows, "," if is_csv else None), np.array(list(rows))
+    names = [name.strip() for name in comment.lstrip("# \t").split("," if is_csv else None)]
+    names = names if comment and len(names) == text.shape[1] else []
+    if is_csv:
+        names, text, numbers = _under_header(names, text, numbers)
+    if text.shape[1] == 1:
+        for line in range(numbers[0] if len(numbers) else 0, max(rows)):
+            if not lines[line - 1].strip():
+                raise Unreadable(
+                    f"line {line} is empty, and may be a missing value. Fill or delete it."
+                )
+    return _Cells(names, text, np.broadcast_to(numbers[:, None], text.shape))
+
+
+def _rows(lines: list[str], is_csv: bool) -> tuple[dict[int, str], str]:
+    """The lines that hold cells, by their numbers; and the last comment above them."""
+    rows: dict[int, str] = {}
+    comment = ""
+    for number, line in enumerate(lines, 1):
+        if not rows and _COMMENT.match(line.strip()):
+            comment = line
+        elif (content := line if is_csv else _COMMENT.sub("", line)).strip():
+            rows[number] = content
+    while rows and not rows[last := next(reversed(rows))].strip(', \t"'):
+        del rows[last]  # a spreadsheet's empty rows at the end
+    if not rows:
+        raise Unreadable("has no rows. Name another table.")
+    return rows, comment
+
+
+def _split(rows: dict[int, str], delimiter: str | None) -> Array:
+    first = current = next(iter(rows))
+
+    def tracked() -> Iterator[str]:
+        nonlocal current
+        for current, line in rows.items():
+            if line.count('"') % 2:
+                raise Unreadable(f"line {current} has a quotation mark that it does not close.")
+            yield line
+
+    try:
+        text = np.loadtxt(tracked(), object, None, delimiter, quotechar='"', ndmin=2)
+    except ValueError:
+        raise Unreadable(
+            f"line {current}, {rows[current]!r:.60}, has another number of columns than line "
+            f"{first}, {rows[first]!r:.60}. Separate them with "
+            + ("commas." if delimiter else "white space, and begin other lines with #.")
+        ) from None
+    if len(text) != len(rows):
+        raise Unreadable("has a quotation that runs over several lines. Keep each row on one.")
+    return np.char.strip(text.astype(str))
+
+
+def _under_header(
+    commented: list[str], text: Array, lines: Array
+) -> tuple[list[str], Array, Array]:
+    """The names, cells and lines of a CSV file. `np.savetxt` writes its header as a comment."""
+    names = text[0].tolist()
+    is_data = any(map(_NUMBER.fullmatch, names)) or (text[1:] == text[0])[:, text[0] != ""].any()
+    if is_data and commented and not any(map(_NUMBER.fullmatch, commented)):
+        return commented, text, lines
+    if is_data:
+        raise Unreadable(
+            f"line {lines[0]}, {','.join(names)!r:.60}, holds values, or comes again below, but a "
+            ".csv file begins with one header. Give each column a name there."
+        )
+    if len(names) == 1 and re.search("[;\t]", names[0]):
+        raise Unreadable(f"line {lines[0]}, {names[0]!r:.60}, has no commas. Separate with those.")
+    is_used = (text != "").any(0)
+    return text[0, is_used].tolist(), text[1:, is_used], lines[1:]
+
+
+def _numbers(cells: Array, lines: Array) -> Array:
+    words = cells.tolist()
+    for word, line in zip(words, lines, strict=True):
+        if not _NUMBER.fullmatch(word):
+            raise Unreadable(
+                f"line {line}: {word!r:.60} is not a number. Correct it, begin the line with # if "
+                "it is a title, choose other `columns`, or list the words in `classes`."
+            )
+    if all(_WHOLE.fullmatch(word) and abs(int(word)) < 2**63 for word in words):
+        return cells.astype(np.int64)
+    return cells.astype(np.float64)

@@ -1,0 +1,161 @@
+"""What is wrong between a spec's keys, as far as that can be told without its files."""
+
+import re
+from typing import TYPE_CHECKING
+
+from dali_cosmo._errors import suggest
+from dali_cosmo._spec.parts import RANKS, Problems
+from dali_cosmo._spec.paths import CAPTURE_IN_PATH, PLACEHOLDER
+from dali_cosmo._spec.validation import Keys
+from dali_cosmo._spec.values import listed
+
+if TYPE_CHECKING:
+    from dali_cosmo._spec.schema import Schema
+
+RESERVED = ("index", "valid", "origin", "symmetry")
+UNITS = ("sample", "group", "file")  # what `by` may be, beside a label or a capture
+_NAMES_HDF5 = re.compile(r"\.(?!(np[yz]|txt|dat|csv)$)\w+$", re.I)
+
+
+def between_keys(schema: "Schema") -> Problems:
+    yield from _name_problems(schema)
+    yield from _axis_problems(schema)
+    yield from _time_problems(schema)
+    yield from _field_problems(schema)
+    yield from _grid_problems(schema)
+    yield from _split_problems(schema)
+
+
+def _name_problems(schema: "Schema") -> Problems:
+    for key in ("fields", "labels"):
+        for name in getattr(schema, key):
+            if name in RESERVED:
+                yield (key, name), f"the names {', '.join(RESERVED)} are reserved. Rename it."
+    for name in schema.labels.keys() & schema.fields.keys():
+        yield ("labels", name), "a field has the same name. Rename one."
+
+
+def _axis_problems(schema: "Schema") -> Problems:
+    named: dict[Keys, str] = {
+        ("crop",): "".join(schema.crop) if isinstance(schema.crop, dict) else "",
+        ("periodic",): schema.periodic,
+        ("symmetry", "flip"): schema.symmetry.flip,
+        ("symmetry", "permute"): schema.symmetry.permute,
+    }
+    stored = "t" * schema.is_timed + schema.stored_space
+    for axis in schema.region.keys() - set(stored):
+        yield ("region", axis), f"the fields have only the axes {stored}. Drop it."
+    if not schema.space:
+        yield ("region",), "drops every spatial axis. Give one a [start, stop]."
+    for keys, axes in named.items():
+        for axis in sorted(set(axes) - set(schema.space)):
+            yield keys, f"{axis} is not among the delivered axes, {schema.space}. Drop it."
+
+
+def _time_problems(schema: "Schema") -> Problems:
+    timed = schema.timed_parts
+    cut = {keys: part.frames for keys, part in timed.items() if part.frames is not None}
+    for keys in timed if not schema.is_timed else ():
+        yield (*keys, "axes"), "has t, but no field has. Give a field a time axis, or write c."
+    for first, frames in list(cut.items())[:1]:
+        other = f"{'.'.join(first)} has `frames: {frames}`"
+        for keys in (keys for keys in timed if keys not in cut):
+            cause = f"is missing, but {other}, so samples are windows in time."
+            yield (*keys, "frames"), f"{cause} Give `frames` to all that have t, or to none."
+        if isinstance(index := schema.region.get("t"), int):
+            yield ("region", "t"), f"{index} drops time, but {other}. Write [start, stop]."
+
+
+def _field_problems(schema: "Schema") -> Problems:
+    first_name, first = next(iter(schema.fields.items()))
+    for name, field in schema.fields.items():
+        if field.space != first.space:
+            cause = f"{field.joined_axes!r} differs from {first.joined_axes!r} of {first_name!r}."
+            yield ("fields", name, "axes"), f"{cause} Give all fields the same spatial axes."
+        delivered = "t" * schema.delivers_time(field) + schema.space
+        if set(schema.layout(field)) - {"c"} != set(delivered):
+            cause = f"{field.layout!r} must hold the delivered axes {delivered}"
+            lacks_time = "t" in schema.layout(field) and "t" not in delivered
+            why = " It has t only if it is stored, and no index drops it." * lacks_time
+            yield ("fields", name, "layout"), f"{cause}, and may hold c.{why}"
+        for key, channels in field.marked:
+            counts = sorted(count ** RANKS[key] for count in schema.directions)
+            if len(channels) not in counts:
+                needs = (
+                    "is not D x D channels, row by row, for"
+                    if key == "tensors"
+                    else "needs one channel for each of"
+                )
+                cause = f"{channels} {needs} the axes {' or '.join(schema.directions.values())}."
+                yield ("fields", name, key), f"{cause} List {' or '.join(map(str, counts))}."
+
+
+def _split_problems(schema: "Schema") -> Problems:
+    if sum(schema.fractions.values()) > 1 - 1e-9:
+        yield ("splits",), f"the fractions {schema.fractions} leave nothing for train. Lower one."
+    if "train" in schema.fractions:
+        yield ("splits", "train", "fraction"), "train is what the others leave. Drop this key."
+    if len({schema.splits[name].by for name in schema.fractions}) > 1:
+        yield ("splits",), "fractions differ in `by`, so they could overlap. Use one kind."
+    for name in schema.split_names:
+        split = schema.split(name)
+        if schema.is_carved(name) and (split.files or split.match):
+            yield ("splits", name), "is what the fractions leave. Move its files to the top."
+        if not (split.files or schema.files):
+            keys: Keys = ("splits", name) if schema.splits and not schema.is_carved(name) else ()
+            yield (*keys, "files"), "this key is required. Name the HDF5 or .npy files."
+        yield from _file_problems(
+            schema, split.files or schema.files or [], split.match or schema.match
+        )
+        if (label := schema.labels.get(split.by)) and label.is_timed and split.by not in UNITS:
+            yield ("splits", name, "by"), f"{split.by!r} changes in time. Name a label with no t."
+        for axis, cells in split.region.items():
+            keys = ("splits", name, "region", axis)
+            if axis not in "t" * schema.is_timed + schema.stored_space:
+                yield keys, "the fields have no such axis. Drop it."
+            if isinstance(cells, int) != isinstance(schema.region.get(axis), int):
+                cause = (
+                    f"{cells} would give this split other axes than the top-level `region` does."
+                )
+                yield keys, f"{cause} Give an index in both, or in neither."
+
+
+def _grid_problems(schema: "Schema") -> Problems:
+    regions = [schema.region, *(split.region for split in schema.splits.values())]
+    for name, field in schema.fields.items():
+        pads = schema.pad_of(field)
+        if set(pads) != set(schema.space) or (
+            isinstance(field.pad, list) and field.pad[len(pads) :]
+        ):
+            cause = f"{field.pad} does not fit the delivered axes, {schema.space}."
+            yield ("fields", name, "pad"), f"{cause} Give one number, or one for each."
+        if len({pads[axis] for axis in schema.symmetry.permute}) > 1:
+            cause = f"{field.pad} differs between the axes {schema.symmetry.permute}, which swap."
+            yield ("fields", name, "pad"), f"{cause} Pad them alike, or permute fewer."
+        for axis, cells in (each for region in regions for each in region.items()):
+            if field.resolution > 1 and axis != "t" and listed(cells)[2:]:
+                cause = (
+                    f"{field.resolution} cannot follow the step of the region {cells} on {axis}."
+                )
+                yield ("fields", name, "resolution"), f"{cause} Drop the step."
+
+
+def _file_problems(schema: "Schema", files: list[str], match: str | None) -> Problems:
+    for name, field in schema.fields.items():
+        for entry in field.entries:
+            named = [entry.file] if entry.file else files
+            if not entry.path and any(map(_NAMES_HDF5.search, named)):
+                yield ("fields", name, "dataset"), "this key is required, but for .npy. Add it."
+    in_match = list(re.compile(match or "").groupindex)
+    known = [*in_match, *CAPTURE_IN_PATH.findall(" ".join(files))]
+    for keys, names in schema.captures_used.items():
+        for name in sorted(set(names) - set(known)):
+            if keys[0] == "splits":
+                choices = suggest(name, [*UNITS, *schema.labels, *known])
+                yield keys, f"{name!r} is no label or capture, nor {', '.join(UNITS)}. {choices}"
+            cause = f"`match` has no capture (?P<{name}>...), nor has `files` a {{{name}}}."
+            yield keys, f"{cause} {suggest(name, known)}"
+    templates = [f"{e.path} {e.file}" for field in schema.fields.values() for e in field.entries]
+    if match and not set(in_match) & set(PLACEHOLDER.findall(" ".join(templates))):
+        cause = "no field's `dataset` uses a capture, so every match would be the same data."
+        yield ("match",), f"{cause} Write (?P<name>...) here and {{name}} there."

@@ -1,0 +1,102 @@
+"""`unpack`, and the steps for missing and extreme values."""
+
+import h5py
+import numpy as np
+import pytest
+import reference
+from support import close, noise, one_epoch, write
+
+from dali_cosmo import DataError, Samples, Spec
+
+
+def packed(path, stored, storage=None, **attributes):
+    write(path, {"t2m": stored}, **(storage or {}))
+    with h5py.File(path, "r+") as file:
+        file["t2m"].attrs.update(attributes)
+    return path
+
+
+def months(folder, storage=None):
+    """280 K in each, and one missing cell."""
+    for month, (scale, offset) in enumerate([(0.002, 260), (0.001, 285)]):
+        stored = np.full((2, 3, 4), round((280 - offset) / scale), "i2")
+        stored[1, 2, 3] = -32767
+        fill = {("_FillValue", "missing_value")[month]: np.int16([-32767])}
+        packed(
+            folder / f"{month}.nc", stored, storage, scale_factor=[scale], add_offset=offset, **fill
+        )
+    files = [folder / f"{month}.nc" for month in range(2)]
+    return {"files": files, "fields": {"x": {"dataset": "t2m", "axes": "nxy", "unpack": True}}}
+
+
+EXPECTED = np.full((4, 3, 4), 280.0)
+EXPECTED[1::2, 2, 3] = np.nan
+
+
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}, {"scaleoffset": 16}])
+@pytest.mark.parametrize("cache", [None, "ram"])
+def test_each_file_has_its_own_packing(tmp_path, engine, storage, cache):
+    spec = months(tmp_path, storage)
+    spec["fields"]["raw"] = {"dataset": "t2m", "axes": "nxy"}
+    out = one_epoch("torch", spec, 4, ["x", "raw"], train=False, cache=cache, **engine)
+    close(out["x"], EXPECTED)
+    assert out["raw"][:, 0, 0].tolist() == [10000, 10000, -5000, -5000]
+
+
+def test_the_sources_of_a_virtual_dataset_have_their_own_too(tmp_path):
+    spec, layout = months(tmp_path), h5py.VirtualLayout((4, 3, 4), "i2")
+    for month, path in enumerate(spec["files"]):
+        layout[2 * month : 2 * month + 2] = h5py.VirtualSource(str(path), "t2m", (2, 3, 4))
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file.create_virtual_dataset("t2m", layout)
+    close(np.stack([s["x"] for s in Samples({**spec, "files": tmp_path / "all.h5"})]), EXPECTED)
+
+
+@pytest.mark.parametrize(
+    "stored, attributes, expected",
+    [
+        (
+            np.float32([1, 1e20, -9]),
+            {"_FillValue": 1e20, "missing_value": [-9, -8]},
+            [1, np.nan, np.nan],
+        ),
+        (np.float32([1, np.nan, 3]), {"_FillValue": np.nan, "add_offset": 1}, [2, np.nan, 4]),
+        (np.int8([1, -2, -1]), {"_Unsigned": "true", "_FillValue": np.int8(-1)}, [1, 254, np.nan]),
+        (np.array([1, 2, 3], ">i4"), {"scale_factor": 0.5}, [0.5, 1, 1.5]),
+        (np.int16([1, 2, 3]), {}, [1, 2, 3]),
+    ],
+)
+def test_kinds_of_packing(tmp_path, stored, attributes, expected):
+    field = {"dataset": "t2m", "axes": "x", "unpack": True}
+    spec = Spec(files=packed(tmp_path / "a.nc", stored, **attributes), fields={"x": field})
+    close(Samples(spec)[0]["x"], np.array(expected))
+
+
+def test_packing_that_is_no_number(tmp_path):
+    field = {"dataset": "t2m", "axes": "x", "unpack": True}
+    with pytest.raises(DataError, match="a.nc: the scale_factor of /t2m is .*half.*not a number"):
+        Samples(
+            {"files": packed(tmp_path / "a.nc", [1], scale_factor="half"), "fields": {"x": field}}
+        )
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [{"fill_nan": [5, 6]}],
+        [{"clip": [[1, 2], 50]}],
+        [{"clip": [0.5, float("inf")]}, "log10", {"fill_nan": 0}],
+        ["log10", {"standardize": {"mean": np.ones((1, 2, 1, 1)), "std": np.array([[2], [3]])}}],
+    ],
+)
+def test_steps_beside_nan_and_infinity(tmp_path, engine, dtype, steps):
+    stored = noise((1, 2, 4, 4), dtype)
+    stored[0, :, 0] = [np.nan, np.inf, -np.inf, 0]
+    field = {"dataset": "v", "axes": "ncxy", "normalize": steps}
+    spec = Spec(files=write(tmp_path / "a.h5", {"v": stored}), fields={"x": field})
+    [actual] = one_epoch("torch", spec, 1, ["x"], **engine)["x"]
+    with np.errstate(all="ignore"):
+        close(actual, reference.normalize(stored[0], steps), atol=1e-6)
+    is_kept = (stored[0] > 2) & (stored[0] < 50)
+    close(spec.invert("x", actual)[is_kept], stored[0][is_kept], 1e-5)
