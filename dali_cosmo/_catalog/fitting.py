@@ -15,6 +15,7 @@ from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.entries import Entry
 from dali_cosmo._spec.parts import RANKS
 from dali_cosmo._spec.schema import Schema
+from dali_cosmo._spec.steps import for_engines
 
 
 def fit_field(
@@ -58,7 +59,7 @@ def fit_field(
         stretches=(Stretch(frames),),
         picks=tuple(places[channel] for channel in wanted),
         components=tuple(_components(schema, *marked) for marked in field.marked),
-        steps=tuple(each for step in field.steps for each in step.for_engines),
+        steps=tuple(for_engines(field.steps)),
         layout=schema.layout(field),
         dtype=np.dtype(field.dtype),
     )

@@ -3,6 +3,7 @@
 The engines' forms of the same steps are in `_host/steps.py` and `_graph/steps.py`.
 """
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -22,11 +23,6 @@ class Step(ABC):
 
     @abstractmethod
     def invert(self, values: Array) -> Any: ...
-
-    @property
-    def for_engines(self) -> list["Step"]:
-        """The same, in steps that the engines have."""
-        return [self]
 
     @property
     def channels(self) -> int:
@@ -72,10 +68,6 @@ class Log10(Step):
 
     def invert(self, values: Array) -> Any:
         return 10.0**values
-
-    @property
-    def for_engines(self) -> list[Step]:
-        return [Log(), Affine(gain=1 / math.log(10))]
 
 
 class Log1p(Step):
@@ -130,6 +122,20 @@ class FillNan(Step):
 
     def invert(self, values: Array) -> Any:
         return values
+
+
+def for_engines(steps: Sequence[Step]) -> list[Step]:
+    """The engines have only the natural logarithm. A scaling after log10 takes in its factor."""
+    result: list[Step] = []
+    for before, step in itertools.pairwise([None, *steps]):
+        if isinstance(step, Log10):
+            result += Log(), Affine(gain=1 / math.log(10))
+        elif isinstance(before, Log10) and isinstance(step, Affine):
+            centre, gain, offset = step.numbers
+            result[-1] = Affine(centre * math.log(10), gain / math.log(10), offset)
+        elif step:
+            result.append(step)
+    return result
 
 
 def apply_all(steps: Sequence[Step], values: Array) -> Array:
