@@ -80,7 +80,7 @@ def test_packing_that_is_no_number(tmp_path):
         )
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize("dtype", ["f4", "f2", "f8"])
 @pytest.mark.parametrize(
     "steps",
     [

@@ -60,7 +60,7 @@ def test_a_table_as_people_save_it(tmp_path, name, content, label):
         ("a.csv", "a,b\n1,7\n#DIV/0!,8\n2,8\n3,9", "line 3: '#DIV/0!' is not a number"),
         ("a.csv", "a;b\n1;7\n2;8\n3;9", "line 1, 'a;b', has no commas"),
         ("a.csv", 'a,b\n1,"7\n2,8\n3,9', "line 2 has a quotation mark"),
-        ("a.csv", ",a\n0,7\n1,8\n2,9", "column 0 has no name.* by name"),
+        ("a.csv", ",a\n0,7\n1,8\n2,9", "line 1, .* gives column 0 no name.* pandas"),
     ],
 )
 def test_a_table_that_could_mislead(tmp_path, name, content, message):

@@ -20,6 +20,7 @@ class _Cells(NamedTuple):
     names: list[str]
     text: Array
     lines: Array  # the number of each cell's line
+    first_line: int  # the first that is no comment
 
 
 def is_text(path: str) -> bool:
@@ -27,14 +28,15 @@ def is_text(path: str) -> bool:
 
 
 def read(path: str, selection: Selection) -> Table:
-    names, text, lines = _cells(path)
+    names, text, lines, header = _cells(path)
     axes = "nc" if selection.axes is None else selection.axes
     if axes.startswith("c") and (axes != "c" or len(text) > 1):
         names, text, lines = [], text.T, lines.T
-    if "" in names and not all(isinstance(column, str) for column in selection.columns or [0]):
+    if "" in names and not set(selection.columns or [0]) <= set(names):
         raise Unreadable(
-            f"column {names.index('')} has no name in the header, as pandas writes its index. "
-            "Choose the `columns` by name."
+            f"line {header}, the header {','.join(names)!r:.60}, gives column {names.index('')} no "
+            "name. If that is pandas' index, choose the `columns` by the other names. If the line "
+            "is a title, begin it with #."
         )
     places = places_of(selection.columns, names, text.shape[1])
     parts = [
@@ -64,7 +66,7 @@ def _cells(path: str) -> _Cells:
                 raise Unreadable(
                     f"line {line} is empty, and may be a missing value. Fill or delete it."
                 )
-    return _Cells(names, text, np.broadcast_to(numbers[:, None], text.shape))
+    return _Cells(names, text, np.broadcast_to(numbers[:, None], text.shape), min(rows))
 
 
 def _rows(lines: list[str], is_csv: bool) -> tuple[dict[int, str], str]:

@@ -85,7 +85,9 @@ class Steps:
         if isinstance(step, DivideByMean):
             return self._divided_by_mean(node)
         if isinstance(step, Clip):
-            return math.clamp(node, *(self._constant(end, node) for end in step.numbers))
+            # On a GPU `clamp` turns NaN into a bound. These pass on their second argument's NaN.
+            low, high = (self._constant(end, node) for end in step.numbers)
+            return math.min(high, math.max(low, node))
         if isinstance(step, FillNan):  # a bound that is NaN leaves the value alone
             return math.clamp(self._constant(step.numbers[0], node), node, node)
         if function := {Log: math.log, Log1p: self._log1p, Asinh: math.asinh}.get(type(step)):
