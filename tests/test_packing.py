@@ -100,3 +100,12 @@ def test_steps_beside_nan_and_infinity(tmp_path, engine, dtype, steps):
         close(actual, reference.normalize(stored[0], steps), atol=1e-6)
     is_kept = (stored[0] > 2) & (stored[0] < 50)
     close(spec.invert("x", actual)[is_kept], stored[0][is_kept], 1e-5)
+
+
+def test_fine_steps_beside_a_large_offset_survive(tmp_path, engine):
+    attributes = {"scale_factor": 1e-3, "add_offset": 1e5, "_Unsigned": "True"}
+    path = packed(tmp_path / "a.nc", np.int8([[0, 1, 2, -1]]), **attributes)
+    steps = {"standardize": {"mean": 1e5, "std": 1e-3}}
+    field = {"dataset": "t2m", "axes": "nx", "unpack": True, "normalize": steps}
+    out = one_epoch("torch", Spec(files=path, fields={"x": field}), 1, ["x"], **engine)
+    close(out["x"], np.array([[0, 1, 2, 255]]), atol=1e-5)

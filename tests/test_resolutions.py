@@ -252,11 +252,11 @@ def test_memory_does_not_grow_with_the_box(tmp_path):
 
 
 def test_what_cannot_be_stitched(tmp_path):
-    def attempt(spec, out=(2, 3, 11, 9, 7), cells=slice(2, -2), like="x", **options):
+    def attempt(spec, out=(2, 3, 11, 9, 7), cells=slice(2, -2), like="x", dtype="f4", **options):
         with Loader(spec, 2, **{"train": False, "device": "cpu", **options}) as loader:
             batch = next(iter(loader))
             x = batch["x"] if isinstance(batch, dict) else batch[0]
-            loader.stitch(np.zeros(out), x[:, :, cells, cells, cells], batch, like)
+            loader.stitch(np.zeros(out, dtype), x[:, :, cells, cells, cells], batch, like)
 
     _, spec = boxes_to_tile(tmp_path)
     for message, arguments in {
@@ -264,6 +264,7 @@ def test_what_cannot_be_stitched(tmp_path):
         "'y', which is no field": {"like": "y"},
         r"`values` has shape \(2, 3, 8, 8, 8\).* \(2, 3, 4, 4, 4\)": {"cells": slice(None)},
         r"`out` has shape \(3, 11, 9, 7\), but needs \(2, 3, 11, 9, 7\)": {"out": (3, 11, 9, 7)},
+        "holds int16, which would cut off the fractions": {"dtype": "i2"},
         "has no index or origin": {"outputs": ["x", "valid"]},
     }.items():
         with pytest.raises(SpecError, match=message):

@@ -33,6 +33,9 @@ def labels_from(folder, name, content=None, **label):
         ("a.txt", "0.25 0.5 0.75\n7 8 9", {"axes": "cn"}),
         ("a.csv", "Om,n\n0.25,7\n0.5,8\n0.75,9\n", {}),
         ("a.csv", '\ufeff"Om", n ,\r\n"0.25", 7,\r\n0.5,8,\r\n\r\n0.75,9,\r\n,,\r\n', {}),
+        ("a.csv", "id,Om,n\nA,.25,7\n#B,9,9\n# rerun\nB,.5,8\nC,.75,9", {"columns": [1, 2]}),
+        ("a.csv", "Om,,n\n.25,,7\n.5,,8\n.75,,9", {"columns": ["Om", "n"]}),
+        ("a.txt", "#TODO! check\n0.25\t\t7\n0.5\t\t8 #OK?\n0.75\t\t9", {}),
         ("a.csv", "# Om,n\n0.25,7\n0.5,8\n0.75,9\n", {"columns": ["Om", "n"]}),
         ("a.csv", ',Om,note,n\n0,.25,"a, #b",7\n1,.5,,8\n2,.75,c,9', {"columns": ["Om", "n"]}),
     ],
@@ -54,6 +57,9 @@ def test_a_table_as_people_save_it(tmp_path, name, content, label):
         ("a.txt", "1 7\n#N/A 8\n2 9\n3 9", "line 2: '#N/A' is not a number"),
         ("a.txt", "1\n\n2\n3", "line 2 is empty, and may be a missing value"),
         ("a.txt", "1 2\n3 4\n5 6".encode("utf-16"), "line 1 is not UTF-8"),
+        ("a.txt", "1\t\t7\n2\t8\t\n\t3\t9", "line 2, .* has empty cells between its tabs"),
+        ("a.csv", "a,,b\n1,,7\n2,,8\n3,,9", "line 1, .* gives column 1 no name"),
+        ("a.csv", "A,cdm\nB,wdm\nC,fdm\nD,wdm", "holds only words, so line 1"),
         ("a.txt", "# nothing\n", "has no rows"),
         ("a.csv", "1,7\n2,8\n3,9\n4,9", "line 1, '1,7', holds values.* one header"),
         ("a.csv", "a,b\n1,7\n,\n2,8\n3,9", "line 3: '' is not a number"),
@@ -142,3 +148,30 @@ def test_a_shared_table_needs_a_row_for_files_of_one_sample(tmp_path):
         SpecError, match=r"all.npy: .*\(3, 2\), but .* 1 samples in .*box0.npy.*`row"
     ):
         values(file=tmp_path / "all.npy")
+
+
+def test_words_under_a_commented_header_keep_their_first_row(tmp_path):
+    content, classes = "# name,kind\nA,cdm\nB,wdm\nC,fdm", ["cdm", "wdm", "fdm"]
+    for columns in (1, "kind"):
+        assert labels_from(tmp_path, "a.csv", content, columns=columns, classes=classes) == [
+            0,
+            1,
+            2,
+        ]
+
+
+def test_whole_numbers_in_text_are_exact_to_64_bits(tmp_path):
+    content, classes = f"{2**64 - 1}\n{2**64 - 2}\n1", [2**64 - 2, 2**64 - 1, 1]
+    assert labels_from(tmp_path, "a.txt", content, columns=0, classes=classes) == [1, 0, 2]
+
+
+@pytest.mark.parametrize("axes, content", [("nt", "1 2 3\n4 5 6"), ("tn", "1 4\n2 5\n3 6")])
+def test_a_text_table_may_run_along_time(tmp_path, axes, content):
+    np.save(tmp_path / "runs.npy", np.ones((2, 3, 4)))
+    (tmp_path / "a.txt").write_text(content)
+    spec = {
+        "files": tmp_path / "runs.npy",
+        "fields": {"x": {"axes": "ntx", "frames": 0}},
+        "labels": {"y": {"file": tmp_path / "a.txt", "axes": axes, "frames": 0}},
+    }
+    assert [sample["y"] for sample in Samples(spec)] == [1, 2, 3, 4, 5, 6]

@@ -66,7 +66,11 @@ def fit_field(
 
 
 def _read_as(array: StoredArray) -> np.dtype[Any]:
-    return np.result_type(array.dtype, np.float32) if array.packing else array.dtype
+    if not array.packing:
+        return array.dtype
+    # Beside a large offset, float32 could not tell neighbouring packed values apart.
+    is_too_fine = abs(array.packing.offset) * 2.0**-20 > abs(array.packing.scale)
+    return np.result_type(array.dtype, np.float64 if is_too_fine else np.float32)
 
 
 def _form(entry: Entry, unpack: bool, shape: Sequence[int], extents: Mapping[str, int]) -> Form:

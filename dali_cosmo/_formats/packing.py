@@ -14,10 +14,10 @@ ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value")
 
 def with_packing(array: StoredArray, dataset: h5py.Dataset) -> StoredArray:
     """A virtual dataset's own packing serves those of its sources that have none."""
-    own, of_sources = _packing_of(dataset), []
+    own, of_sources = packing_of(dataset), []
     for file_name, name in source_names(dataset, None):
         with opened_source(dataset, file_name, name, 0) as source:
-            of_sources.append(_packing_of(source) or own)
+            of_sources.append(packing_of(source) or own)
     if array.route.name == "h5py" and len(set(of_sources)) > 1:
         raise Unreadable(
             f"{array.name} is a {array.obstacle}, and its sources are packed in different ways. "
@@ -30,15 +30,15 @@ def with_packing(array: StoredArray, dataset: h5py.Dataset) -> StoredArray:
     return dataclasses.replace(array, packing=own, sources=sources)
 
 
-def _packing_of(dataset: h5py.Dataset) -> Packing | None:
+def packing_of(dataset: h5py.Dataset) -> Packing | None:
     scales, offsets, *fills = (_numbers(dataset, name) for name in ATTRIBUTES)
     if len(scales) > 1 or len(offsets) > 1 or not np.isfinite(scales + offsets).all():
         raise Unreadable(
             f"{dataset.name} has scale_factor {scales} and add_offset {offsets}, but each must be "
             "one finite number. Use `normalize` steps instead of `unpack`."
         )
-    flag = np.ravel(dataset.attrs.get("_Unsigned", "")).tolist()
-    is_unsigned = dataset.dtype.kind == "i" and flag in (["true"], [b"true"])
+    flag = [str(each).lower() for each in np.ravel(dataset.attrs.get("_Unsigned", "")).astype(str)]
+    is_unsigned = dataset.dtype.kind == "i" and flag == ["true"]
     missing = tuple(value for value in fills[0] + fills[1] if not np.isnan(value))
     packing = Packing((*scales, 1.0)[0], (*offsets, 0.0)[0], missing, is_unsigned)
     return None if packing == Packing() else packing

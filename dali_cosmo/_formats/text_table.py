@@ -1,7 +1,7 @@
 """Tables in text files. Rows pair with samples by their place, so none is ever guessed away."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +9,11 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.files import Unreadable, require_regular_file
-from dali_cosmo._formats.tables import Selection, Table, places_of
+from dali_cosmo._formats.tables import Column, Selection, Table, places_of
 
-_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # but not a spreadsheet's #N/A or #DIV/0!
-_WHOLE = re.compile(r"[-+]?[0-9]{1,19}")
+# A spreadsheet's errors begin with # too.
+_COMMENT = re.compile(r"#(?!N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!).*")
+_WHOLE = re.compile(r"[-+]?[0-9]{1,20}")
 _NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|nan|inf(inity)?)", re.I)
 
 
@@ -28,7 +29,7 @@ def is_text(path: str) -> bool:
 
 
 def read(path: str, selection: Selection) -> Table:
-    names, text, lines, header = _cells(path)
+    names, text, lines, header = _cells(path, selection.columns or ())
     axes = "nc" if selection.axes is None else selection.axes
     if axes.startswith("c") and (axes != "c" or len(text) > 1):
         names, text, lines = [], text.T, lines.T
@@ -38,15 +39,21 @@ def read(path: str, selection: Selection) -> Table:
             "name. If that is pandas' index, choose the `columns` by the other names. If the line "
             "is a title, begin it with #."
         )
+    if axes == "c" and len(text) > 1:
+        raise Unreadable(
+            f"has {text.shape[::-1]} cells, but `axes: c` needs one row or one column."
+        )
     places = places_of(selection.columns, names, text.shape[1])
     parts = [
         text[:, at] if selection.as_words else _numbers(text[:, at], lines[:, at]) for at in places
     ]
+    if axes in ("nt", "tn"):
+        return Table([np.stack(parts, 1)], axes)
     axes = axes.replace("c", "")
     return Table([part if axes else part.squeeze() for part in parts], axes)
 
 
-def _cells(path: str) -> _Cells:
+def _cells(path: str, wanted: Sequence[Column]) -> _Cells:
     require_regular_file(path)
     try:
         lines = Path(path).read_text("utf-8-sig").split("\n")
@@ -59,7 +66,9 @@ def _cells(path: str) -> _Cells:
     names = [name.strip() for name in comment.lstrip("# \t").split("," if is_csv else None)]
     names = names if comment and len(names) == text.shape[1] else []
     if is_csv:
-        names, text, numbers = _under_header(names, text, numbers)
+        names, text, numbers = _under_header(names, text, numbers, wanted)
+    else:
+        _require_filled_between_tabs(rows)
     if text.shape[1] == 1:
         for line in range(numbers[0] if len(numbers) else 0, max(rows)):
             if not lines[line - 1].strip():
@@ -74,8 +83,8 @@ def _rows(lines: list[str], is_csv: bool) -> tuple[dict[int, str], str]:
     rows: dict[int, str] = {}
     comment = ""
     for number, line in enumerate(lines, 1):
-        if not rows and _COMMENT.match(line.strip()):
-            comment = line
+        if _COMMENT.match(line.strip()):
+            comment = comment if rows else line
         elif (content := line if is_csv else _COMMENT.sub("", line)).strip():
             rows[number] = content
     while rows and not rows[last := next(reversed(rows))].strip(', \t"'):
@@ -109,12 +118,14 @@ def _split(rows: dict[int, str], delimiter: str | None) -> Array:
 
 
 def _under_header(
-    commented: list[str], text: Array, lines: Array
+    commented: list[str], text: Array, lines: Array, wanted: Sequence[Column]
 ) -> tuple[list[str], Array, Array]:
     """The names, cells and lines of a CSV file. `np.savetxt` writes its header as a comment."""
     names = text[0].tolist()
     is_data = any(map(_NUMBER.fullmatch, names)) or (text[1:] == text[0])[:, text[0] != ""].any()
-    if is_data and commented and not any(map(_NUMBER.fullmatch, commented)):
+    # With no number below it, only a wanted name shows that the first line is a header.
+    is_unproven = not {*wanted} & {*names} and not any(map(_NUMBER.fullmatch, text[1:].ravel()))
+    if (is_data or is_unproven) and commented and not any(map(_NUMBER.fullmatch, commented)):
         return commented, text, lines
     if is_data:
         raise Unreadable(
@@ -123,8 +134,26 @@ def _under_header(
         )
     if len(names) == 1 and re.search("[;\t]", names[0]):
         raise Unreadable(f"line {lines[0]}, {names[0]!r:.60}, has no commas. Separate with those.")
-    is_used = (text != "").any(0)
-    return text[0, is_used].tolist(), text[1:, is_used], lines[1:]
+    if is_unproven and len(text) > 1 and not any(isinstance(each, str) for each in wanted):
+        raise Unreadable(
+            f"holds only words, so line {lines[0]}, {','.join(names)!r:.60}, could be a header or "
+            "a row. Give it a header, and choose the `columns` by name."
+        )
+    width = np.flatnonzero((text != "").any(0))[-1] + 1  # without empty columns at the end
+    return names[:width], text[1:, :width], lines[1:]
+
+
+def _require_filled_between_tabs(rows: dict[int, str]) -> None:
+    """Tabs may line up columns. But if every row has as many, each one ends a cell."""
+    cells = {number: line.split("\t") for number, line in rows.items()}
+    gaps = {number: [not cell.strip() for cell in own] for number, own in cells.items()}
+    first = next(iter(gaps.values()))
+    if all(len(own) == len(first) for own in gaps.values()):
+        for number in (number for number, own in gaps.items() if own != first):
+            raise Unreadable(
+                f"line {number}, {rows[number]!r:.60}, has empty cells between its tabs in other "
+                f"columns than line {min(rows)}. Fill them, with nan if need be."
+            )
 
 
 def _numbers(cells: Array, lines: Array) -> Array:
@@ -135,6 +164,9 @@ def _numbers(cells: Array, lines: Array) -> Array:
                 f"line {line}: {word!r:.60} is not a number. Correct it, begin the line with # if "
                 "it is a title, choose other `columns`, or list the words in `classes`."
             )
-    if all(_WHOLE.fullmatch(word) and abs(int(word)) < 2**63 for word in words):
-        return cells.astype(np.int64)
+    if all(map(_WHOLE.fullmatch, words)):
+        whole = list(map(int, words))
+        for dtype, least in ((np.int64, -(2**63)), (np.uint64, 0)):
+            if all(least <= each < least + 2**64 for each in whole):
+                return np.array(whole, dtype)
     return cells.astype(np.float64)

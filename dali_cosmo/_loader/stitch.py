@@ -37,6 +37,13 @@ def stitch(assembly: Assembly, out: Any, values: Any, batch: Any, like: str) -> 
     field, tiles = catalog.fields[like], as_numpy(values)
     index, valid, *origin = (as_numpy(named[name]) for name in needed)
     _check_shapes(field, tiles.shape, getattr(out, "shape", None), len(index), len(catalog))
+    if not isinstance(dtype := getattr(out, "dtype", tiles.dtype), np.dtype):
+        raise SpecError(f"stitch: `out` is a {type(out).__name__}. Pass a NumPy array instead.")
+    if tiles.dtype.kind == "f" and dtype.kind != "f":
+        raise SpecError(
+            f"stitch: `out` holds {dtype}, which would cut off the fractions of `values`. Make "
+            "it a float array, or round and convert the values first."
+        )
     for row in np.flatnonzero(valid):
         taken, place = {}, {}
         for number, (axis, own) in enumerate(zip(axes, field.geometry.axes, strict=True)):
