@@ -27,7 +27,7 @@ class Well(Case):
 
     def spec(self) -> dict[str, Any]:
         spec = presets.the_well(self.folder, self.PAST, normalization="zscore")
-        return spec.replace(symmetry={"flip": "xyz", "permute": "xyz"})._keys()
+        return spec.replace(symmetry={"flip": "xyz", "permute": "xyz"}).to_dict()
 
     def count(self) -> int:
         return 2 * (self.frames - self.PAST)

@@ -1,10 +1,15 @@
-"""Train on cosmology simulations stored as HDF5, read in place, through NVIDIA DALI."""
+"""Train on cosmology simulations stored as HDF5 or .npy, read in place, through NVIDIA DALI.
+
+A `Spec` describes the files. `dali_cosmo.torch.Loader` and `dali_cosmo.tensorflow.Loader` deliver
+batches from it, and `Samples` single samples as NumPy arrays.
+"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from dali_cosmo._errors import DataError, SpecError
 
+__version__ = "0.1.0"
 __all__ = ["DataError", "Samples", "Spec", "SpecError", "pipeline", "presets"]
 
 # Loaded on first use, so that `dali-cosmo --help` does not wait for DALI and Numba.
@@ -25,4 +30,4 @@ else:
         raise AttributeError(f"module 'dali_cosmo' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return list(__all__)
+        return [*__all__, "__version__"]

@@ -56,7 +56,7 @@ def _at_most_two(names: list[str]) -> list[str]:
 
 
 class Loader(BaseLoader):
-    """Gives this shard's batches as a `tf.data.Dataset` of tuples."""
+    """Gives this rank's batches as a `tf.data.Dataset` of tuples: see `dataset`."""
 
     def _assemble(self, spec: Spec, batch_size: int, options: Mapping[str, Any]) -> Assembly:
         gpus, in_use = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")

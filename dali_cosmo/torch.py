@@ -88,7 +88,10 @@ def _close_all(runs: list[_Run]) -> None:
 
 
 class Loader(BaseLoader):
-    """Yields this shard's batches as dicts of tensors, or as tuples if `outputs` is given."""
+    """Yields this rank's batches as dicts of tensors, or as tuples if `outputs` is given.
+
+    Each `for` loop over it is the next epoch. It takes the place of a DataLoader.
+    """
 
     batch_sampler = None  # Lightning asks this of whatever has a `sampler`
 

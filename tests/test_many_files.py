@@ -218,6 +218,9 @@ def test_no_simulation_is_on_both_sides(tmp_path, by):
     assert [sample["x"][0, 0] for sample in Samples(negated, "val")] == sides["val"].tolist()
     with pytest.raises(SpecError, match="splits.val.by: 'parms' is no label .*'params'"):
         spec.replace(splits={"val": {"fraction": 0.2, "by": "parms"}})
+    with pytest.raises(SpecError, match="`by: group` has a meaning of its own"):
+        splits = {"val": {"fraction": 0.2, "by": "group"}}
+        Samples(Spec(files=tmp_path / "maps_*_{group}.npy", fields=MAPS, splits=splits))
 
 
 def test_a_side_file_for_each_match(tmp_path):

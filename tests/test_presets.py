@@ -60,6 +60,14 @@ class TestCosmoFlow:
             self.stored(config, "unitPar", [10]).mean()
         )
 
+    def test_an_empty_subdir_is_the_root_and_another_empty_key_is_named(self, config):
+        text, spec = config.read_text(), presets.cosmoflow(config)
+        config.write_text(text.replace("/cubes/", "").replace("}\n", "/cubes}\n"))
+        assert presets.cosmoflow(config) == spec
+        config.write_text(text.replace(str(config.parent), ""))
+        with pytest.raises(SpecError, match="line 7: sourceDir.prj is empty"):
+            presets.cosmoflow(config)
+
     def test_a_dead_reader_is_an_error(self, config):
         with Loader(presets.cosmoflow(config), 4) as loader:
             (config.parent / "cubes/PeterA_2019_05_4parE-rec3.h5").unlink()

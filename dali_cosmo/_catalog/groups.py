@@ -14,6 +14,7 @@ from dali_cosmo._errors import DataError, SpecError, suggest
 from dali_cosmo._formats.npy import is_npy
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables import Selection
+from dali_cosmo._spec.conflicts import UNITS
 from dali_cosmo._spec.paths import SideFile, filled, find_files
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import listed
@@ -81,6 +82,11 @@ def find_groups(schema: Schema, split: str, show_progress: bool) -> list[list[Gr
     return by_file
 
 
+def how_to_leave_out(group: Group, groups: Sequence[Group]) -> str:
+    """The remedy for a group that does not fit the first one."""
+    return "narrow `match`" if group.path == groups[0].path else "leave this file out of `files`"
+
+
 def _needs(schema: Schema) -> Iterator[_Need]:
     for name, field in schema.fields.items():
         for entry in field.entries:
@@ -106,6 +112,8 @@ def _check_captures(
         for name in set(own) & {"dir", *in_match}:
             other = "the sample's folder" if name == "dir" else "a capture of `match`"
             raise SpecError(f"files: {{{name}}} already stands for {other}. Rename it.")
+        for name in set(own) & set(UNITS) & {schema.splits[name].by for name in schema.fractions}:
+            raise SpecError(f"files: `by: {name}` has a meaning of its own. Rename {{{name}}}.")
         for keys, names in used.items():
             for name in (name for name in names if name not in (*own, *in_match)):
                 raise SpecError(
@@ -125,9 +133,10 @@ class _SideFiles:
             for need in needs:
                 file, wanted = _resolved(need, path, match)
                 if file not in self._places and not os.path.exists(file):
+                    instead = ", or leave that one out of `files`" * (len(matches) > 1)
                     raise DataError(
                         f"{file}: no such file, but {need.section}.{need.name}.file pairs it with "
-                        f"{path}. Add it, or leave that one out of `files`."
+                        f"{path}. Add it{instead}."
                     )
                 places = self._places.setdefault(file, {})
                 places.setdefault(wanted, len(places))

@@ -9,7 +9,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, Slot, integers
 from dali_cosmo._catalog import labels
-from dali_cosmo._catalog.groups import Group, LabelPart
+from dali_cosmo._catalog.groups import Group, LabelPart, how_to_leave_out
 from dali_cosmo._catalog.labels import Parts
 from dali_cosmo._catalog.shapes import datasets_of, frames_in_region
 from dali_cosmo._catalog.timeline import Timeline
@@ -140,7 +140,8 @@ def _raw_rows(
         if shape != first_shape:
             raise DataError(
                 f"{group.path}: {name} gives labels of shape {shape}, but "
-                f"{groups[0].path} gives {first_shape}. Leave this file out of `files`."
+                f"{groups[0].path} gives {first_shape}. Labels must have one shape; "
+                f"{how_to_leave_out(group, groups)}."
             )
         tables.append(parts)
     return tables

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dali_cosmo._catalog.groups import Group
+from dali_cosmo._catalog.groups import Group, how_to_leave_out
 from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.schema import Schema
@@ -50,23 +50,25 @@ def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
     first = next(datasets_of(schema, groups))
     _require_fitting_axes(first)
     shapes = Shapes(_extents(schema, first), [], [])
-    for datasets in datasets_of(schema, groups):
+    for group, datasets in zip(groups, datasets_of(schema, groups), strict=True):
         for dataset, model in zip(datasets, first, strict=True):
             if dataset.array.shape == model.array.shape:
                 continue
             if _cell(schema, dataset) != _cell(schema, model):
                 raise DataError(
-                    f"{dataset}, but {model}. Samples must have one shape; leave this file out of "
-                    "`files`, or give a `region` that all files hold."
+                    f"{dataset}, but {model}. Samples must have one shape; "
+                    f"{how_to_leave_out(group, groups)}, or give a `region` that all of them hold."
                 )
             for axis in schema.region.keys() - {"t"}:
                 if dataset.size(axis) > 1:
                     shapes.extents[axis].add(_extent_in_region(schema, dataset, axis, DataError))
+        # If the first group's fields disagree, the spec is more likely at fault than the file.
+        remedy = "check `axes`" if group is groups[0] else how_to_leave_out(group, groups)
         rows = {each.size("n"): each for each in datasets if "n" in each.axes}
-        shapes.rows.append(_agreed(rows, "samples"))
+        shapes.rows.append(_agreed(rows, "samples", remedy))
         timed = (each for each in datasets if "t" in each.axes)
         lengths = {len(frames_in_region(schema, each.size("t"))): each for each in timed}
-        shapes.lengths.append(_agreed(lengths, "frames"))
+        shapes.lengths.append(_agreed(lengths, "frames", remedy))
     return shapes
 
 
@@ -78,13 +80,10 @@ def _cell(schema: Schema, dataset: Dataset) -> list[int] | None:
     return [min(size, 2) if a in schema.region else size for a, size in sizes if a not in "nt"]
 
 
-def _agreed(counts: dict[int, Dataset], what: str) -> int:
+def _agreed(counts: dict[int, Dataset], what: str, remedy: str) -> int:
     if len(counts) > 1:
         one, other, *_ = counts.values()
-        raise DataError(
-            f"{other}, but {one}. All fields need the same number of {what}; check `axes`, or "
-            "leave this file out of `files`."
-        )
+        raise DataError(f"{other}, but {one}. All fields need the same number of {what}; {remedy}.")
     return next(iter(counts), 1)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from dali_cosmo import __version__
 from dali_cosmo._cli import terminal
 from dali_cosmo._errors import DataError, SpecError
 
@@ -20,6 +21,21 @@ app = typer.Typer(
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A spec's YAML file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SplitName = Annotated[str, typer.Option(help="Which split.")]
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"dali-cosmo {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_flags(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()

@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import re
+import shlex
 import stat
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ _PASSING_ERRORS = (errno.EIO, errno.ESTALE)
 RETRY_PAUSES = (0.1, 0.3, 0.9)
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
 _SETTINGS_DIFFER = re.compile("flag values don't match|flag not the same")
+_NETCDF_3 = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 _STILL_WRITTEN = "is still open for writing"
 
 
@@ -56,10 +58,11 @@ class Stamp(NamedTuple):
         except FileNotFoundError:
             raise Unreadable(f"{self.path} was deleted or moved. Put it back.") from None
         if (found.st_size, found.st_mtime_ns) != (self.size, self.modified_ns):
+            sizes = f" (it had {self.size:,} bytes, now {found.st_size:,})"
             raise Unreadable(
-                f"{self.path} has changed since it was catalogued (it had {self.size:,} bytes, "
-                f"now {found.st_size:,}). Leave files alone while they are read, or build a new "
-                "loader."
+                f"{self.path} has changed since it was catalogued"
+                f"{sizes * (found.st_size != self.size)}. Leave files alone while they are read, "
+                "or build a new loader."
             )
         return found
 
@@ -83,7 +86,7 @@ def with_retries(attempt: Callable[[], Result]) -> Result:
 def require_regular_file(path: str) -> None:
     """Opening a pipe would wait for ever."""
     if not stat.S_ISREG(os.stat(path).st_mode):
-        raise Unreadable("is not a regular file. Leave it out of `files`.")
+        raise Unreadable("is not a regular file, so it cannot be read in place.")
 
 
 def open_file(path: str) -> h5py.File:
@@ -123,8 +126,17 @@ def _why_not_open(path: str, error: OSError) -> str:
             start = file.read(64)
         if start.startswith(b"version https://git-lfs"):
             return "is a Git LFS pointer, not HDF5. Run `git lfs pull`."
-        return f"is {'not HDF5' if start else 'empty, not HDF5'}. Leave it out of `files`."
-    return f"cannot be opened: {text}. Copy it again, or leave it out of `files`."
+        if start[:4] in _NETCDF_3:
+            return (
+                "is netCDF-3, which is not HDF5. Convert it to netCDF-4 with: "
+                f"nccopy -k nc4 {shlex.quote(path)} converted.nc"
+            )
+        if start.startswith(b"\x93NUMPY"):
+            return "is a NumPy file, not HDF5. Give it a name that ends in .npy."
+        if not start:
+            return "is empty, not HDF5. Copy or write it again."
+        return "is not HDF5. Use HDF5, netCDF-4 or .npy; for labels, also .txt, .dat or .csv."
+    return f"cannot be opened: {text}. Copy it again."
 
 
 def explained(error: BaseException) -> str:

@@ -37,9 +37,31 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 
 
 class BaseLoader(ABC):
-    """A copy is built at its first use, so that it costs nothing, and finds that process's rank."""
+    """A copied or unpickled loader is built at its first use, and so finds that process's rank."""
 
     def __init__(self, spec: SpecLike, batch_size: int, **options: "Unpack[Keywords]") -> None:
+        """Lists the samples of `spec`: a `Spec`, the path of a YAML file, or a mapping.
+
+        `batch_size` is for this rank alone. Options, with their defaults:
+            split="train"     Which of the spec's splits to read.
+            train=None        True shuffles and augments; False makes one fixed pass. By default,
+                              the split "train" trains.
+            seed=0            Decides the order, the crops and the symmetries.
+            outputs=None      Names of fields, labels, "index", "valid", "origin" or "symmetry".
+                              Batches are then tuples in that order; lists may nest.
+            transform=None    A function from a dict of DALI nodes to another, for your operators.
+            shard_id=None, num_shards=None
+                              By default from torch.distributed, torchrun, MPI or Slurm.
+            device=None       "cpu", "gpu", "gpu:N" or a torch.device. By default this rank's GPU,
+                              or the CPU if there is none.
+            engine=None       "dali" (the default on a GPU) or "fused" (on a CPU).
+            threads=None      How many cores to use. By default, this rank's share.
+            prefetch=2        How many batches to read ahead.
+            shuffle="global"  Or "shard", where each rank keeps to its own files; or False.
+            cache=None        "ram", or a folder on a local disk to copy the files to.
+            mmap=None         Whether to map files. By default, only those on local disks.
+            skip_errors=0     How many unreadable samples may be replaced by others.
+        """
         self._arguments = as_spec(spec), batch_size, options
         self._build()
 
@@ -85,6 +107,30 @@ class BaseLoader(ABC):
         copy._progress.checkpoint = Cursor(*checkpoint)
         vars(self).update(vars(copy))
         del vars(self)["_saved_place"]
+
+    # Not properties, which would break subclasses that set attributes of these names.
+    @functools.cached_property
+    def spec(self) -> Spec:
+        """The spec that this loader reads."""
+        return self._arguments[0]
+
+    @functools.cached_property
+    def batch_size(self) -> int:
+        """The samples in a batch on this rank. To change it, build a new loader."""
+        return int(self._arguments[1])
+
+    def __repr__(self) -> str:
+        name = f"{type(self).__module__}.{type(self).__qualname__}"
+        if "_assembly" not in vars(self):
+            return f"<{name}, built at its first use>"
+        assembly, rank = self._assembly, self._assembly.rank
+        outputs = (f"{slot.name} {slot.dtype}{list(slot.shape)}" for slot in assembly.outputs)
+        return (
+            f"<{name} of {assembly.options.split!r}: {len(assembly.catalog):,} samples, "
+            f"{len(self):,} batches of {assembly.options.batch_size}, shard {rank.shard_id} of "
+            f"{rank.num_shards}, on {'cpu' if assembly.gpu is None else f'gpu:{assembly.gpu}'}; "
+            f"{', '.join(outputs)}>"
+        )
 
     def __len__(self) -> int:
         """The batches in a whole epoch, which is the same on every shard."""

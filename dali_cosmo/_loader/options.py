@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeAlias, TypedDict
+from typing import Annotated, Any, ClassVar, Literal, Protocol, SupportsIndex, TypeAlias, TypedDict
 
 import pydantic
 
@@ -15,22 +15,41 @@ from dali_cosmo._spec.validation import Model
 
 Names: TypeAlias = Sequence["str | Names"]
 
+_OF_A_DATALOADER = {
+    "num_workers": "It reads with threads: leave it out to use every core, or pass `threads`.",
+    "pin_memory": "Leave it out: batches arrive on the GPU, through pinned memory. `device` "
+    "chooses where.",
+    "drop_last": "Leave it out: training always drops the last partial batch, and evaluation "
+    "never does. `train` chooses between the two.",
+    "persistent_workers": "Leave it out: the threads live as long as the loader.",
+    "prefetch_factor": "Pass `prefetch`, the number of batches to read ahead.",
+    "sampler batch_sampler": "Leave it out: each rank finds its own shard. See `shuffle`, "
+    "`shard_id` and the spec's `select`.",
+    "collate_fn": "Use `outputs` to get tuples, or `transform` to change values.",
+    "generator worker_init_fn": "Pass `seed`.",
+}
+
+
+class _TorchDevice(Protocol):
+    @property
+    def type(self) -> str: ...
+
 
 class Keywords(TypedDict, total=False):
     """`Options`, for type checkers."""
 
     split: str
     train: bool | None
-    seed: int
+    seed: SupportsIndex
     outputs: Names | None
     transform: Function | None
     shard_id: int | None
     num_shards: int | None
-    device: str | None
+    device: str | _TorchDevice | None
     engine: Literal["dali", "fused"] | None
     threads: int | None
     prefetch: int
-    shuffle: Shuffle
+    shuffle: Shuffle | bool
     cache: str | os.PathLike[str] | None
     mmap: bool | None
     skip_errors: int
@@ -74,6 +93,12 @@ def _cache(name: str) -> str:
 
 
 class Options(Model):
+    misplaced: ClassVar = {
+        name: f"is an option of PyTorch's DataLoader, not of this loader. {instead}"
+        for names, instead in _OF_A_DATALOADER.items()
+        for name in names.split()
+    }
+
     batch_size: values.Count
     split: str = "train"
     train: pydantic.StrictBool | None = None

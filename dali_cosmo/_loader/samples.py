@@ -6,7 +6,9 @@ import os
 from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
+from dali_cosmo._arrays import Slot
 from dali_cosmo._catalog.catalog import Catalog, Location, build_catalog
+from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.overlap import overlapping
 from dali_cosmo._errors import SpecError, suggest
 from dali_cosmo._host.fused import FusedFields
@@ -18,7 +20,11 @@ from dali_cosmo._spec.values import SPACE
 
 
 class Samples:
-    """A split's samples in their region and layout, normalised; no crop, symmetry or dropout."""
+    """A split's samples, each as a dict of NumPy arrays: `Samples("spec.yaml", "val")[0]["x"]`.
+
+    They are cut to the region, normalised and laid out as a loader's are, but have no crop,
+    symmetry or dropout.
+    """
 
     __module__ = "dali_cosmo"
 
@@ -29,6 +35,13 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self._catalog)
+
+    def __repr__(self) -> str:
+        catalog = self._catalog
+        parts: list[Field | Slot] = [each.uncropped(SPACE) for each in catalog.fields.values()]
+        parts += (table.slot(name) for name, table in catalog.labels.items())
+        held = ", ".join(f"{part.name} {part.dtype}{list(part.shape)}" for part in parts)
+        return f"<dali_cosmo.Samples of {catalog.split!r}: {len(self):,} samples; {held}>"
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         number = self._inside(index)

@@ -1,6 +1,6 @@
 """The top-level keys of a spec, and what follows from them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import pydantic
 
@@ -55,6 +55,8 @@ class Split(Model):
 
 
 class Schema(Model):
+    misplaced: ClassVar = {"batch_size": "is no key of a spec. Pass it to the loader."}
+
     files: values.Files | None = None
     match: values.Regex | None = None
     splits: dict[str, Split] = pydantic.Field(default_factory=dict)

@@ -18,9 +18,66 @@ from dali_cosmo._spec.validation import Locator, validate
 from dali_cosmo._spec.values import listed
 from dali_cosmo._spec.yaml_file import YamlFile, to_yaml
 
+_FILES_IN_A_REPR = 8
+
 
 class Spec:
-    """An immutable description of samples: where they are stored and how they are delivered."""
+    """An immutable description of samples: where they are stored and how they are delivered.
+
+        Spec(files="train/*.h5", fields={"x": {"dataset": "3Dmap", "axes": "nxyzc"}}, crop=64)
+
+    Keys:
+        files       A path, a glob or a list of them. {name} matches like *, and is a capture.
+        match       A regular expression for paths inside a file. Each match holds samples.
+        fields      The large arrays, as {name: {key: value}}. They share one crop and symmetry.
+        labels      The small values, as {name: {key: value}}.
+        region      A fixed part of some axes, as {"z": [0, 128]}. An index drops the axis.
+        crop        64, or {"x": 64, "y": 32}: random in training, and tiled in evaluation.
+        tiles       "centred": as many whole tiles as fit. "cover": every cell is in a tile.
+        periodic    The axes around which a crop may wrap, as "xyz".
+        symmetry    {"flip": "xyz", "permute": "xyz"}; with "proper": True, rotations only.
+        select      {"first": k}, {"random": k} or {"rows": [...]}.
+        epoch_size  Training samples in an epoch, over all ranks.
+        splits      {name: {key: value}}. Without it there is one split, "train".
+
+    Keys of a field:
+        dataset     Its path in the file, or a list of paths that are joined as channels.
+        file        Another file than the sample's own, which may use captures and {dir}.
+        axes        The stored axes: n samples, t time, c channels, x y z space.
+        layout      The delivered axes, after the batch axis, as "cxyz".
+        channels    A list of the stored channels to deliver.
+        vectors, pseudovectors, tensors
+                    Lists of delivered channels that turn with the cube, as [[1, 2, 3]].
+        frames      The frames of a window in time: [start, stop], [start, stop, step] or an index.
+        resolution  How many of its cells there are to each cell that `crop` counts.
+        pad         Extra cells on each side of the crop.
+        unpack      True applies netCDF's scale_factor and add_offset; fill values become NaN.
+        normalize   A list of steps: "log", "log10", "log1p", "asinh", "divide_by_mean",
+                    {"scale": k}, {"standardize": {"mean": m, "std": s}}, {"yeo_johnson": power},
+                    {"rescale": {"src": [lo, hi], "dst": [lo, hi]}}, {"clip": [lo, hi]},
+                    {"fill_nan": value}.
+        dtype       "float32" or "float16"; for a mask, an integer type.
+
+    Keys of a label:
+        dataset, attribute, capture, file
+                    Where its values are. A file may be a .txt, .dat, .csv or .npy table.
+        columns     The table's columns, by number or name.
+        repeat      How many neighbouring samples share each row of the table.
+        row         The table's row for all samples of a file, as "{sim}".
+        axes        The stored axes, of n, t and c.
+        keep        [lo, hi]: only samples whose value is in this range are used.
+        bin         {"width": 5, "origin": 100} turns values into class numbers.
+        classes     A list of numbers or words. The label is the value's position in it.
+        dropout     The chance that the label is zeroed in training.
+        frames, normalize, dtype
+                    As for a field.
+
+    Keys of a split:
+        files, match, select, region, epoch_size
+                    Its own, in place of those above.
+        fraction    Its share of the top-level files. What the fractions leave is "train".
+        by          What a fraction keeps together: "sample", "group", "file", a label or a capture.
+    """
 
     __module__ = "dali_cosmo"
     _schema: Schema
@@ -44,11 +101,18 @@ class Spec:
             short = entry.removeprefix(f"{target.parent}/")
             return short if anchored(short, str(target.parent)) == entry else entry
 
-        target.write_text(to_yaml(_with_files(self._keys(), shortened)), encoding="utf-8")
+        target.write_text(to_yaml(_with_files(self.to_dict(), shortened)), encoding="utf-8")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys that differ from their defaults, as a copy in plain lists and dicts.
+
+        `Spec(**spec.to_dict())` equals `spec`. Paths are absolute, or begin with ~, $ or {dir}.
+        """
+        return self._schema.model_dump(exclude_defaults=True)
 
     def replace(self, /, **keys: Any) -> "Spec":
         """A copy with these top-level keys replaced. None removes a key."""
-        return Spec(**{**self._keys(), **keys})
+        return Spec(**{**self.to_dict(), **keys})
 
     def invert(self, name: str, array: Any) -> NDArray[np.float64]:
         """Undo the normalisation of a field or label, for one sample or a batch."""
@@ -79,9 +143,6 @@ class Spec:
         schema = Schema.model_validate(_with_files(checked, lambda entry: anchored(entry, folder)))
         object.__setattr__(self, "_schema", schema)
 
-    def _keys(self) -> dict[str, Any]:
-        return self._schema.model_dump(exclude_defaults=True)
-
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"A Spec is immutable. Use spec.replace({name}=...).")
 
@@ -92,7 +153,11 @@ class Spec:
         return hash(frozenset(self._schema.fields))
 
     def __repr__(self) -> str:
-        return f"Spec({', '.join(f'{key}={value!r}' for key, value in self._keys().items())})"
+        keys = self.to_dict()
+        for part in (keys, *keys.get("splits", {}).values()):
+            if len(files := part.get("files", ())) > _FILES_IN_A_REPR:
+                part["files"] = [files[0], f"... {len(files) - 2:,} more ...", files[-1]]
+        return f"Spec({', '.join(f'{key}={value!r}' for key, value in keys.items())})"
 
 
 SpecLike: TypeAlias = Spec | str | os.PathLike[str] | Mapping[str, Any]

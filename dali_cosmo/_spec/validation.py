@@ -3,7 +3,7 @@
 import os
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pydantic
@@ -17,6 +17,7 @@ Locator = Callable[[Sequence[Any]], str]
 
 class Model(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
+    misplaced: ClassVar[Mapping[str, str]] = {}  # keys that users may try, and what to do instead
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -66,8 +67,8 @@ def validate(model: type[SomeModel], given: Any, locate: Locator | None = None) 
 
 def _describe(model: type[Model], error: Any) -> tuple[Keys, str]:
     keys = tuple(key for key in error["loc"] if key != "[key]")
-    if error["type"] == "extra_forbidden" and keys == ("batch_size",):
-        return keys, "is no key of a spec. Pass it to the loader."
+    if error["type"] == "extra_forbidden" and len(keys) == 1 and keys[0] in model.misplaced:
+        return keys, model.misplaced[keys[0]]
     if error["type"] == "extra_forbidden":
         return keys, f"unknown key. {suggest(keys[-1], _keys_beside(model, keys))}"
     if error["type"] == "missing":

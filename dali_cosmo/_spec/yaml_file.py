@@ -73,10 +73,12 @@ class YamlFile:
     def entry(self, *keys: str) -> Any:
         found: Any = self.content
         for depth, key in enumerate(keys):
-            if not isinstance(found, dict) or found.get(key) is None:
-                beside = [str(k) for k in found if k != key] if isinstance(found, dict) else []
-                missing = ".".join(keys[: depth + 1])
-                raise SpecError(f"{self.place(keys)}: {missing} is missing. {suggest(key, beside)}")
+            name, beside = ".".join(keys[: depth + 1]), found if isinstance(found, dict) else {}
+            if key not in beside:
+                nearest = suggest(key, map(str, beside))
+                raise SpecError(f"{self.place(keys)}: {name} is missing. {nearest}")
+            if found[key] is None:
+                raise SpecError(f"{self.place(keys)}: {name} is empty. Give it a value.")
             found = found[key]
         return found
 

@@ -24,7 +24,8 @@ _GALAXY_RATIOS = [0.25, 0.5, 0.75, 1, 1.25, 1.5]
 def cosmoflow(yaml_file: _Path) -> Spec:
     """Field `x`, label `y`, and the splits of `splitIdx`, with no augmentation."""
     file = YamlFile(yaml_file, last_key_wins=True)
-    root, below = file.entry("sourceDir", "prj"), file.entry("subDir")
+    root, is_empty = file.entry("sourceDir", "prj"), file.content.get("subDir", "") is None
+    below = "" if is_empty else file.entry("subDir")
     folder = os.path.join(str(root), str(below).lstrip("/"))
     template = str(file.content.get("fnameTmpl") or "PeterA_2019_05_4parE-rec*.h5")
     file.entry("splitIdx", "train")

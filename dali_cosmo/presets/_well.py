@@ -5,38 +5,19 @@ import numbers
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-import h5py
 import numpy as np
 
 from dali_cosmo._errors import DataError, SpecError, brief
-from dali_cosmo._formats.files import Unreadable, find, find_dataset, with_file
+from dali_cosmo._formats.files import with_file
+from dali_cosmo._formats.the_well import FIELD_GROUPS, Contents, Quantity, contents_of
 from dali_cosmo._spec.paths import anchored, expanded
 from dali_cosmo._spec.spec import Spec
-from dali_cosmo._spec.values import SPACE
 from dali_cosmo._spec.yaml_file import YamlFile
 
 _SPLITS = ("train", "valid", "test")
-_FIELD_GROUPS = ("t0_fields", "t1_fields", "t2_fields")  # by their tensor order
 _LEAST_DIVISOR = 1e-4
-
-
-class _Quantity(NamedTuple):
-    group: str
-    name: str
-    axes: str
-    components: tuple[int, ...]
-
-    @property
-    def entry(self) -> dict[str, str]:
-        return {"dataset": f"{self.group}/{self.name}", "axes": self.axes}
-
-
-class _Contents(NamedTuple):
-    space: str
-    periodic: set[str]
-    quantities: list[_Quantity]
 
 
 def the_well(
@@ -73,14 +54,14 @@ def the_well(
     fields, labels = {}, {}
     for role, frames in windows.items():
         own = [each for each in contents.quantities if ("t" in each.axes) == bool(frames)]
-        if in_space := [each for each in own if each.group in _FIELD_GROUPS]:
+        if in_space := [each for each in own if each.group in FIELD_GROUPS]:
             fields[f"{role}_fields"] = {
                 **_joined(in_space),
                 "frames": frames,
                 "layout": "t" * bool(frames) + contents.space + "c",
                 "normalize": stats and _normalizing(stats, in_space, normalization == "zscore"),
             }
-        if scalars := [each.entry for each in own if each.group == "scalars"]:
+        if scalars := [_entry(each) for each in own if each.group == "scalars"]:
             labels[f"{role}_scalars"] = {"dataset": scalars, "frames": frames, "dtype": "float32"}
     return Spec(
         splits={name: {"files": files} for name, files in splits.items()},
@@ -108,61 +89,34 @@ def _files_by_split(folder: Path) -> dict[str, list[str]]:
     return {split: files for split, files in found.items() if files}
 
 
-def _common_contents(files: Sequence[str]) -> _Contents:
-    first, *others = (with_file(file, _contents) for file in files)
+def _common_contents(files: Sequence[str]) -> Contents:
+    first, *others = (with_file(file, contents_of) for file in files)
     for file, other in zip(files[1:], others, strict=True):
         for quantity in sorted(set(first.quantities) ^ set(other.quantities)):
             has, lacks = (file, files[0]) if quantity in other.quantities else (files[0], file)
             raise DataError(
-                f"{has} lists {quantity.group}/{quantity.name} with the axes {quantity.axes!r}, "
+                f"{has} lists {quantity.path} with the axes {quantity.axes!r}, "
                 f"but {lacks} does not. Keep only one data set's files in the folder."
             )
     return first._replace(periodic=first.periodic.intersection(*(o.periodic for o in others)))
 
 
-def _contents(file: h5py.File) -> _Contents:
-    dimensions = _words(find(file, "dimensions"), "spatial_dims")
-    letters = dict(zip(dimensions, SPACE, strict=False))
-    space, quantities = "".join(letters.values()), []
-    for order, group in [*enumerate(_FIELD_GROUPS), (0, "scalars")]:
-        for name in _words(find(file, group), "field_names"):
-            dataset = find_dataset(file, f"{group}/{name}")
-            axes = "n" * bool(_attribute(dataset, "sample_varying"))
-            axes += "t" * bool(_attribute(dataset, "time_varying"))
-            axes += space + "c" * order if group in _FIELD_GROUPS else ""
-            quantities.append(_Quantity(group, name, axes, dataset.shape[dataset.ndim - order :]))
-    periodic = {
-        letters[dimension]
-        for boundary in file.get("boundary_conditions", {}).values()
-        if _words(boundary, "bc_type")[0].upper() == "PERIODIC"
-        for dimension in _words(boundary, "associated_dims")
-        if dimension in letters
-    }
-    return _Contents(space, periodic, quantities)
+def _entry(quantity: Quantity) -> dict[str, str]:
+    return {"dataset": quantity.path, "axes": quantity.axes}
 
 
-def _attribute(holder: Any, name: str) -> Any:
-    if name not in holder.attrs:
-        raise Unreadable(f"{holder.name} has no attribute {name!r}, which The Well's files have.")
-    return holder.attrs[name]
-
-
-def _words(holder: Any, name: str) -> list[str]:
-    return list(map(os.fsdecode, np.ravel(_attribute(holder, name)).tolist()))
-
-
-def _joined(quantities: Sequence[_Quantity]) -> dict[str, Any]:
+def _joined(quantities: Sequence[Quantity]) -> dict[str, Any]:
     by_order: list[list[range]] = [[], [], []]
     first = 0
     for quantity in quantities:
         count = math.prod(quantity.components)
         by_order[len(quantity.components)].append(range(first, first + count))
         first += count
-    entries = [quantity.entry for quantity in quantities]
+    entries = list(map(_entry, quantities))
     return {"dataset": entries, "vectors": by_order[1], "tensors": by_order[2]}
 
 
-def _normalizing(stats: YamlFile, quantities: Sequence[_Quantity], is_zscore: bool) -> Any:
+def _normalizing(stats: YamlFile, quantities: Sequence[Quantity], is_zscore: bool) -> Any:
     def per_channel(key: str) -> Any:
         return np.concatenate([_statistic(stats, key, each) for each in quantities])
 
@@ -170,7 +124,7 @@ def _normalizing(stats: YamlFile, quantities: Sequence[_Quantity], is_zscore: bo
     return {"standardize": {"mean": per_channel("mean") if is_zscore else 0, "std": divisor}}
 
 
-def _statistic(stats: YamlFile, key: str, quantity: _Quantity) -> Any:
+def _statistic(stats: YamlFile, key: str, quantity: Quantity) -> Any:
     given = stats.entry(key, quantity.name)
     try:
         values = np.broadcast_to(np.array(given, float), quantity.components).ravel()

@@ -22,13 +22,15 @@ STORAGE = pytest.mark.parametrize(
         (b"", "is empty, not HDF5"),
         (b"hello" * 500, "is not HDF5"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "is a Git LFS pointer"),
+        (b"CDF\x02" + bytes(28), "is netCDF-3.* nccopy -k nc4 .*rec1.h5 converted.nc"),
     ],
-    ids=["empty", "text", "lfs"],
+    ids=["empty", "text", "lfs", "netcdf3"],
 )
 def test_not_hdf5(shards, tmp_path, content, cause):
     (tmp_path / "rec1.h5").write_bytes(content)
-    with pytest.raises(DataError, match=f"rec1.h5: {cause}"):
-        Samples(shards)
+    with pytest.raises(DataError, match=f"rec1.h5: {cause}") as raised:
+        Samples({**shards, "files": tmp_path / "rec1.h5"})
+    assert "out of `files`" not in str(raised.value)  # it is the only one
 
 
 def test_cut_short(shards, tmp_path):
