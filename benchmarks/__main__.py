@@ -99,7 +99,7 @@ class Child:
 
 
 def from_all_ranks(value: Any) -> list[Any]:
-    """Also a barrier, which makes the ranks load the node at the same time."""
+    """Gather a value from every rank. It is also a barrier, so the ranks are timed together."""
     dist = sys.modules.get("torch.distributed")
     if not (dist and dist.is_initialized()):
         return [value]

@@ -1,4 +1,4 @@
-"""What a workload is: its files, its spec, and the same work in h5py and NumPy."""
+"""A *case* is a workload: its files, its spec, and the same work in h5py and NumPy."""
 
 import dataclasses
 import functools
@@ -30,8 +30,8 @@ class Case:
     batch_size: ClassVar[int]
     is_channels_last: ClassVar[bool]
     symmetric_axes: ClassVar[int]  # this many leading spatial axes flip and swap
-    is_plain: ClassVar[bool] = True  # with no frames and no vectors, which some peers cannot turn
-    rounding: ClassVar[float] = 1e-6  # what float32 may lose near zero
+    is_plain: ClassVar[bool] = True  # no frames or vectors, which some peers cannot transform
+    rounding: ClassVar[float] = 1e-6  # the absolute tolerance when checking values
     files_of: ClassVar[str | None] = None  # another case, whose files it reads
 
     def write(self) -> None:
@@ -49,7 +49,7 @@ class Case:
         raise NotImplementedError
 
     def normalize(self, x: Any, math: Any) -> Any:
-        """For float32 values of NumPy, torch or DALI, whose functions `math` has."""
+        """Normalise float32 values from NumPy, torch or DALI. `math` is that library's module."""
         return x
 
     def compressed_chunks(self) -> list[bytes]:
@@ -75,7 +75,7 @@ class Case:
         return self.datasets[path, name]
 
     def fresh(self) -> "Case":
-        """The same, with no file open: for another process."""
+        """A copy of this case with no file open, which can be sent to another process."""
         return dataclasses.replace(self)
 
     def draw(self, position: int) -> Draw:
@@ -83,7 +83,7 @@ class Case:
 
     @functools.cached_property
     def _turns(self) -> list[Any]:
-        """Drawn beforehand, so that the peers are not timed on making random numbers."""
+        """Crops and symmetries, drawn beforehand so that peers are not timed on random numbers."""
         random, count = np.random.default_rng(0), self.symmetric_axes
         return [
             (

@@ -252,7 +252,7 @@ class Zstd(Maps):
 
 
 class Rows(Maps):
-    """This and those below are only read, so that the peer is not slowed by transforms."""
+    """This case and those below only read, so that transforms do not slow the peers."""
 
     name, symmetric_axes = "rows", 0
     SIDE, COUNT = 64, 16384

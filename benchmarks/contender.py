@@ -1,4 +1,4 @@
-"""What every contender is given, and what it gives back."""
+"""What a *contender* is given and gives back. It is our loader, a peer, or a hardware limit."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class Delivery(NamedTuple):
     fields: Any
     draws: (
         Callable[[], list[Draw]] | None
-    )  # for checking; None for a limit, or if the draws are unknown
+    )  # for checking the fields; None for a hardware limit, or if the draws are unknown
 
 
 Batches = Iterator[Delivery]

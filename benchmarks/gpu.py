@@ -1,6 +1,6 @@
-"""Two questions that only a GPU can settle: pinned hand-over, and the cost of a new pipeline.
+"""Times two things on a GPU: handing pinned memory to DALI, and building a new pipeline.
 
-The third, `warp_affine` against transposes, is in the main benchmark's "tried" rates for DALI.
+For `warp_affine` against transposes, see the "tried" rates of DALI in the main benchmark.
 """
 
 import argparse

@@ -15,7 +15,7 @@ from dali_cosmo._formats import filters
 from dali_cosmo._native.memory import finish_streaming, stream
 
 _LARGER_THAN_CACHES = 2**30
-_RING = 3  # batches, as many as a loader has under way
+_RING = 3  # batch buffers in rotation, as many as a loader has under way
 _BLOCK = 1024
 
 
@@ -65,12 +65,12 @@ def memory_copy(setup: Setup, _: None) -> Batches:
 
 
 def least_traffic(setup: Setup, _: None) -> Batches:
-    """Stored bytes in, float32 out."""
+    """The least memory traffic of any loader: read the stored bytes, and write float32."""
     return _traffic(setup, 4 // setup.case.fresh().read(setup.case.draw(0))[0].itemsize)
 
 
 def crop_copy(setup: Setup, _: None) -> Batches:
-    """The very crops, from arrays in RAM."""
+    """Copy the case's own crops out of arrays in RAM."""
     case: Any = setup.case.fresh()
     case.load_into_ram()
     crops = [case.read(case.draw(position)) for position in range(4096)]
@@ -85,7 +85,7 @@ def crop_copy(setup: Setup, _: None) -> Batches:
 
 
 def decoding(setup: Setup, _: None) -> Batches:
-    """The codec's own C function on chunks in RAM, with its output left in the cache."""
+    """Run only the codec's C function, on chunks in RAM, with its output left in the CPU cache."""
     chunks, size = setup.case.fresh().compressed_chunks(), stored_bytes(setup)
     is_zstd, word = setup.case.name == "zstd", ctypes.c_void_p
     addresses = filters.c_functions(filters.ZSTD if is_zstd else filters.GZIP) or ()

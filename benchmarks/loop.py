@@ -20,7 +20,7 @@ ROUNDS, SECONDS = 5, 1
 
 
 def training_step(duration: float) -> None:
-    """Python that holds the GIL, as launching a model's kernels does, and then waits."""
+    """Imitate a training step: hold the GIL, as launching GPU kernels does, and then wait."""
     started = time.perf_counter()
     while time.perf_counter() - started < SHARE_WITH_GIL * duration:
         pass
@@ -28,7 +28,7 @@ def training_step(duration: float) -> None:
 
 
 def first_batch_and_wait(case: Case) -> tuple[float, float, float]:
-    """Seconds to the first batch; the step's length, and the share of time spent waiting."""
+    """Give the seconds to the first batch, the seconds per step, and the share spent waiting."""
     from dali_cosmo.torch import Loader
 
     fill_page_cache(case)
@@ -39,7 +39,7 @@ def first_batch_and_wait(case: Case) -> tuple[float, float, float]:
         first = time.perf_counter() - started
 
         def run(step: float) -> dict[str, float]:
-            for _ in itertools.islice(batches, 2 * PREFETCH):  # what an earlier run read ahead
+            for _ in itertools.islice(batches, 2 * PREFETCH):  # use up the batches read ahead
                 training_step(step)
             before, end = loader.stats(), time.perf_counter() + SECONDS
             while time.perf_counter() < end:
@@ -67,7 +67,7 @@ def memory(spec: dict[str, Any], batch_size: int) -> tuple[float, int]:
 
 
 def tenfold(case: Case, folder: Path) -> dict[str, Any]:
-    """Ten names for each file, which the loader takes for ten files."""
+    """A spec with ten times the data: ten links to each file, which count as separate files."""
     spec = case.spec()
     folder.mkdir(exist_ok=True)
     paths = spec["files"] if isinstance(spec["files"], list) else [spec["files"]]
@@ -91,7 +91,7 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name in CASES:
         case = prepared(name, folder, False)
-        peak, batch = in_new_process(memory, case.spec(), case.batch_size)  # and compiles
+        peak, batch = in_new_process(memory, case.spec(), case.batch_size)  # also compiles kernels
         larger, _ = in_new_process(memory, tenfold(case, folder / "tenfold"), case.batch_size)
         first, step, waiting = in_new_process(first_batch_and_wait, case)
         sizes = " | ".join(f"{n / 1e9:.2f}" for n in (peak, larger, (PREFETCH + 4) * batch + 1e9))

@@ -1,4 +1,4 @@
-"""Runs one contender in a process of its own: checks it, times it and weighs it."""
+"""Runs one contender in a process of its own: checks its output, and measures time and memory."""
 
 import contextlib
 import gc
@@ -50,7 +50,7 @@ def cpu_seconds() -> float:
 
 
 def memory_bytes() -> float:
-    """Of this process and its children, counting shared pages once, and no mapped file pages."""
+    """The memory of this process and its children: shared pages count once, mapped files never."""
 
     def private_kib(text: str) -> int:
         lines = (line.split() for line in text.splitlines())
@@ -61,7 +61,7 @@ def memory_bytes() -> float:
 
 @contextlib.contextmanager
 def peak_memory() -> Iterator[list[float]]:
-    """Looking slows the process down, so nothing is timed meanwhile."""
+    """Track the peak memory. Sampling it slows the process, so time nothing meanwhile."""
     peak, done = [memory_bytes()], threading.Event()
 
     def watch() -> None:
@@ -90,7 +90,7 @@ def _drop_page_cache(case: Case) -> None:
 
 
 def fill_page_cache(case: Case) -> None:
-    """Some virtual machines give up pages that have been idle for a minute."""
+    """Read every file, since some virtual machines drop cached pages after an idle minute."""
     piece = bytearray(2**22)
     for path in case.files():
         with open(path, "rb", buffering=0) as file:
@@ -99,7 +99,7 @@ def fill_page_cache(case: Case) -> None:
 
 
 def check(contender: Contender, setup: Setup, setting: Any) -> float:
-    """Compare the first batch with h5py and NumPy, and give the peak memory over some more."""
+    """Check the first batch against h5py and NumPy, and give the peak memory of the next few."""
     with contextlib.closing(contender(setup._replace(is_checked=True), setting)) as batches:
         fields, draws = next(batches)
         reference = setup.case.fresh()
@@ -119,8 +119,8 @@ def check(contender: Contender, setup: Setup, setting: Any) -> float:
 
 
 def clock(contender: Contender, setup: Setup, setting: Any, seconds: float | None) -> Timing:
-    """The steady state; or, with no `seconds`, one pass from a dropped page cache."""
-    # Workers deliver in bursts, so batches are counted in whole turns of them.
+    """Time the steady state; or, if `seconds` is None, one pass from a dropped page cache."""
+    # Workers deliver in bursts, so count a multiple of their number of batches.
     turn = max(1, setting) if isinstance(setting, int) else 1
     (_drop_page_cache if seconds is None else fill_page_cache)(setup.case)
     with contextlib.closing(contender(setup, setting)) as batches:

@@ -65,7 +65,7 @@ def in_tensorflow(setup: Setup, _: None) -> Batches:
 
 
 def host_feed(setup: Setup, _: None) -> Batches:
-    """The "dali" engine up to the hand-over: stored windows in batch buffers."""
+    """Only the host's part of the "dali" engine: reading stored windows into batch buffers."""
     given = options(setup, engine="dali")
     assembly = Assembly(given.pop("spec"), given.pop("batch_size"), given)
     stream = assembly.stream(assembly.plan.cursors(Cursor(0, 0)))

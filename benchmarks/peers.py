@@ -1,4 +1,4 @@
-"""What people use today: the frameworks' own loaders over h5py."""
+"""The *peers* that we compare with: the frameworks' own loaders over h5py."""
 
 import functools
 import itertools
@@ -24,7 +24,7 @@ class _Dataset:
 class _Stored(_Dataset):
     def __getitem__(self, position: int) -> list[Any]:
         windows = self.case.read(self.case.draw(position))
-        # The counts fit int16, for which torch has the operators.
+        # torch lacks operators for uint16, and CosmoFlow's particle counts fit int16.
         return [each.view(np.int16) if each.dtype == np.uint16 else each for each in windows]
 
 

@@ -37,7 +37,7 @@ def by_reader(path: Any, name: str, **options: Any) -> Read:
 
 
 def plain_copy(_: Window, out: np.ndarray) -> None:
-    """As many bytes in one run, from memory that is in no cache: what no reader can beat."""
+    """Copy as many contiguous bytes from memory that is in no CPU cache: no reader is faster."""
     start = next(_STARTS) * out.size % (_PLENTY.size - out.size)
     np.copyto(out.reshape(-1), _PLENTY[start : start + out.size])
 
@@ -45,7 +45,7 @@ def plain_copy(_: Window, out: np.ndarray) -> None:
 def compare(
     title: str, reads: dict[str, tuple[Read, int]], windows: list[Window], dtype: Any
 ) -> None:
-    """`reads` gives each one's thread count too. The first is the baseline."""
+    """`reads` maps a name to a read function and its thread count. The first is the baseline."""
     shape = [len(cells) for cells in windows[0]]
     size = math.prod(shape) * np.dtype(dtype).itemsize
     outs = [aligned_bytes(size).view(dtype).reshape(shape) for _ in range(2)]

@@ -36,7 +36,7 @@ def many_files(folder: Path) -> None:
 
 
 def opens_at_start(spec: dict[str, Any], barrier: Any) -> int:
-    """Those of HDF5, and those of Python below the cache folder."""
+    """Count the files opened at start-up: HDF5 files, and files in the cache folder."""
     from dali_cosmo._formats import files
 
     opens, cache = [], os.environ["XDG_CACHE_HOME"]
@@ -78,7 +78,7 @@ def many_groups(path: Path) -> None:
 
 
 def many_chunks(path: Path) -> None:
-    """The real lightcone file's grid of 25,600 x 512 chunks, with one value in each."""
+    """Time start-up on a real lightcone file's grid of 25,600 x 512 chunks, of one value each."""
     if not path.exists():
         early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)

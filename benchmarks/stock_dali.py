@@ -1,6 +1,6 @@
 """DALI as it comes: a parallel external source over h5py, and its own reader on .npy copies.
 
-Each tries both ways to turn a cube: `warp_affine`, and `flip` with branches of `transpose`.
+Each tries two ways to apply a symmetry: `warp_affine`, and `flip` with branches of `transpose`.
 """
 
 import functools
@@ -21,7 +21,7 @@ class _Math:
 
     @staticmethod
     def log1p(x: Any) -> Any:
-        return math.log(x + 1.0)  # accurate, for counts
+        return math.log(x + 1.0)  # accurate enough, as the values are integer counts
 
 
 def _steering(setup: Setup, size: tuple[int, ...], step: int) -> list[np.ndarray]:
@@ -57,7 +57,7 @@ def _turn(case: Case, node: Any, like: np.ndarray, route: str, steering: Any) ->
     if route == "warp_affine":
         node = fn.reinterpret(
             node,
-            dtype=types.INT16 if like.itemsize == 2 else types.FLOAT,  # the counts fit int16
+            dtype=types.INT16 if like.itemsize == 2 else types.FLOAT,  # particle counts fit int16
             shape=like.shape if case.is_channels_last else (*like.shape, 1),
             layout="DHWC" if case.is_channels_last else "FDHWC",
         )

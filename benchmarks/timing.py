@@ -22,6 +22,6 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def medians(works: dict[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
-    """Each work's median seconds, taking turns, after one turn that is not counted."""
+    """The median seconds of each function. They run in turn, after one round of warming up."""
     turns = [{name: seconds(work) for name, work in works.items()} for _ in range(rounds + 1)]
     return {name: statistics.median(turn[name] for turn in turns[1:]) for name in works}

@@ -45,7 +45,7 @@ class Well(Case):
         order = [0, *(axis + 1 for axis in draw.order)]
         mirrored = [axis + 1 for axis in range(3) if draw.flips[axis]]
         frames = np.stack([np.flip(each.transpose(order), mirrored) for each in channels], -1)
-        rows = frames.reshape(-1, frames.shape[-2] * len(signs))  # long ones, which NumPy likes
+        rows = frames.reshape(-1, frames.shape[-2] * len(signs))  # NumPy is faster on long rows
         rows *= np.tile(signs / self._stats["std"], frames.shape[-2]).astype(np.float32)
         rows -= np.tile(self._stats["mean"] / self._stats["std"], frames.shape[-2]).astype("f4")
         frames = rows.reshape(frames.shape)
@@ -62,7 +62,7 @@ class Well(Case):
 
 
 def own_loader(setup: Setup, workers: int) -> Batches:
-    """Without the grids and boundary codes, which dali_cosmo does not deliver."""
+    """The Well's loader, without the grids and boundary codes that dali_cosmo does not deliver."""
     from the_well.data import WellDataset, augmentation, normalization
     from torch.utils.data import DataLoader
 

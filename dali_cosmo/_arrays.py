@@ -13,7 +13,7 @@ LINE = 64  # bytes in a cache line
 
 
 class Slot(NamedTuple):
-    """One array of a batch; the shape is that of one sample."""
+    """The name, shape and type of one array in a batch. The shape is that of one sample."""
 
     name: str
     shape: tuple[int, ...]
@@ -43,7 +43,7 @@ def integers(values: Any) -> Array:
 
 
 def as_numpy(values: Any) -> Array:
-    """From either framework's tensors, on any device."""
+    """Convert a PyTorch or TensorFlow tensor, on any device, to NumPy."""
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         values = values.float() if "bfloat16" in str(values.dtype) else values

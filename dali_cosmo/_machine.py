@@ -13,7 +13,7 @@ _RESERVE = 2 * 2**30  # left free for the job itself
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    """`os.path.abspath` would drop "link/..", which is not where the link is."""
+    """Like `os.path.abspath`, but "link/.." is the parent of the link's target, as for the OS."""
     path = os.fspath(path)
     before, up, after = (path if path[:1] == "/" else f"{os.getcwd()}/{path}").rpartition("/../")
     return os.path.normpath(f"{os.path.realpath(before + up).rstrip('/')}/{after}" if up else after)
@@ -78,12 +78,12 @@ def _counters(path: Path) -> dict[str, int]:
 
 
 def is_remote(device: int) -> bool:
-    """Whether the file system with this `st_dev` is one on which page faults are slow."""
+    """Whether this `st_dev` is a network or FUSE file system, on which page faults are slow."""
     return _file_system(device).startswith(_REMOTE_FILE_SYSTEMS)
 
 
 def is_in_memory(device: int) -> bool:
-    """Whether its files count against the job's memory."""
+    """Whether this `st_dev` keeps its files in RAM, where they count against the job's memory."""
     return _file_system(device) in ("tmpfs", "ramfs", "devtmpfs")
 
 

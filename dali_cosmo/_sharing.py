@@ -1,7 +1,7 @@
-"""Files in the user's cache folder, and how ranks that share the folder share the work behind them.
+"""Files in the user's cache folder, and how ranks agree which of them makes each file.
 
-Whoever first makes a claim file does the work, and touches that file while it lives. This needs no
-file locks, which many cluster file systems lack. A misjudged claim only means work done twice.
+The first to create a *claim* file does the work, and keeps touching the claim to show it is alive.
+This needs no file locks, which many cluster file systems lack. At worst, work is done twice.
 """
 
 import contextlib
@@ -46,7 +46,7 @@ def save_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
 
 @contextlib.contextmanager
 def claim(path: Path | None) -> Iterator[bool]:
-    """Whether to make `path` now. False while another process or thread is at it."""
+    """Yield True if the caller should make `path`; False while another process or thread does."""
     mark = path and path.with_suffix(".claim")
     try:
         if mark and _is_held(mark) is False:
@@ -63,7 +63,7 @@ def claim(path: Path | None) -> Iterator[bool]:
 
 
 def wait_for(path: Path | None) -> None:
-    """Until whoever has claimed it has finished, failed or died."""
+    """Wait until whoever has claimed `path` has finished, failed or died."""
     pause = 0.01
     while path and _is_held(path.with_suffix(".claim")):
         time.sleep(pause)
@@ -73,7 +73,7 @@ def wait_for(path: Path | None) -> None:
 def made_once(
     path: Path | None, load: Callable[[], Result | None], make: Callable[[], Result]
 ) -> Result:
-    """What `load` finds, perhaps after another rank's work, or else what `make` makes and saves."""
+    """Give what `load` finds, waiting for any rank that is making it; otherwise call `make`."""
     if (found := load()) is not None:
         return found
     with claim(path) as is_ours:
@@ -84,7 +84,7 @@ def made_once(
 
 
 def _is_held(mark: Path) -> bool | None:
-    """None if there is no claim."""
+    """True for a live claim, False for an abandoned one, and None if there is no claim."""
     try:
         return abs(time.time() - mark.stat().st_mtime) < _SECONDS_UNTIL_DEAD
     except OSError:

@@ -1,1 +1,1 @@
-"""All that touches DALI: operators, the external source, pinned memory, TensorFlow's records."""
+"""The DALI graph: its operators, the external source, pinned memory and TensorFlow's records."""

@@ -1,6 +1,6 @@
 """The little that we ask of the CUDA driver: its GPUs, and pinned memory.
 
-DALI has no public allocator for it, and neither framework may be imported here.
+DALI has no public allocator for pinned memory, and neither framework may be imported here.
 """
 
 import contextlib
@@ -84,7 +84,7 @@ def synchronize(gpu: int) -> None:
 def pinned_bytes(gpu: int, size: int) -> Array:
     """Page-locked memory, which is unlocked when the last view of it is gone."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # After a fork, the parent's next write would move a page away from where the GPU reads it.
+    # Otherwise copy-on-write after a fork would move pages away from where the GPU reads them.
     pages.madvise(mmap.MADV_DONTFORK)
     buffer: Array = np.ndarray(size, np.uint8, pages)
     start = ctypes.c_void_p(address_of(buffer))

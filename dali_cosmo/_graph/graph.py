@@ -44,7 +44,7 @@ class _Inputs(Mapping[str, Any]):
 
 class Graph(NamedTuple):
     slots: Sequence[Slot]
-    operators: Mapping[str, OperatorField]  # other outputs are passed on as they come
+    operators: Mapping[str, OperatorField]  # by field; inputs not named here are passed through
     transform: UsersTransform | None
     outputs: Sequence[str]
     batch_size: int
@@ -53,7 +53,7 @@ class Graph(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """Batches that DALI works on ahead."""
+        """How many batches DALI prefetches."""
         return 1 if self.gpu is None else GPU_DEPTH
 
     def with_callback(self, next_arrays: NextArrays, seed: int) -> Pipeline:
@@ -68,7 +68,7 @@ class Graph(NamedTuple):
         return pipeline
 
     def with_records(self, records: Records) -> Pipeline:
-        """It has no seed: the plugin builds it again for each iterator, and takes a new one."""
+        """Unseeded: the plugin rebuilds the pipeline for each iterator, with a new random seed."""
         with self._new(Pipeline, seed=None) as pipeline:
             device = "cpu" if self.gpu is None else "gpu"
             node = fn.external_source(name=RECORDS_INPUT, device=device, dtype=types.INT64, ndim=1)

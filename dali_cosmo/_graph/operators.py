@@ -1,4 +1,4 @@
-"""The "dali" engine: the feed copies stored windows, and DALI's operators do the rest.
+"""The "dali" engine: our threads copy windows as they are stored, and DALI's operators do the rest.
 
 Most fields take three passes at most: one for the geometry, one for a function such as the
 logarithm, and one for the last scaling, the number type and the place of the channel axis.
@@ -21,12 +21,12 @@ from dali_cosmo._spec.values import spatial
 
 _WHOLE_ROWS_FROM = 7 / 8
 _NORMALIZABLE = ("uint8", "int16", "uint16", "int32", "float16", "float32")
-_MAX_GRID = 65_535  # CUDA's, on its second and third axes
+_MAX_GRID = 65_535  # CUDA's limit on the second and third axes of a launch grid
 _ARITHMETIC_TILE = 65_536
 
 
 class OperatorField:
-    """Beside the window, each sample brings the few numbers that steer the operators."""
+    """One field's operators. Each sample brings its window, and arguments that *steer* them."""
 
     def __init__(self, stored: Field) -> None:
         self.field = field = stored.with_channels_as_delivered()
@@ -36,14 +36,14 @@ class OperatorField:
         # Where the crop holds most of each stored row, whole rows are read: they copy in long runs.
         is_most = _WHOLE_ROWS_FROM * len(row.cells) <= row.crop < len(row.cells)
         self._is_widened = is_most and row.cells.step == 1 and not (row.is_shifted or row.pad)
-        # The field as the feed reads it, and as that hands it over.
+        # The field as our threads read it, and as they hand it to DALI.
         self.read = stored.uncropped(row.name * self._is_widened)
         self.copied = self.read.with_channels_as_delivered()
         self._space = spatial(field.layout)
         self._steps, self._channels = Steps(field), _ChannelMove(field)
         self._turn, tables = None, {}
         if self._is_widened or len(geometry.symmetries) > 1 or self._space != field.window_space:
-            # Channels and frames are planes before space, and a cell's values after it.
+            # Channel and time axes before space are planes; those after it are a cell's values.
             planes, cell = (
                 math.prod(field.sizes(axes, len(field.picks)))
                 for axes in field.window_axes.split(field.window_space)
@@ -61,12 +61,12 @@ class OperatorField:
 
     @property
     def working_bytes(self) -> int:
-        """The most that one sample takes between the window and the output."""
+        """The peak bytes of one sample's intermediate arrays."""
         values = math.prod(self.field.shape) * self.field.work_dtype.itemsize
         return self.field.window_bytes + self._steps.arrays_alive * values
 
     def obstacle(self, batch_size: int, is_on_gpu: bool) -> str | None:
-        """Why DALI cannot take this field."""
+        """Why DALI cannot take this field, or None if it can."""
         warps = [warp for warp in (self._turn, self._channels.warp) if warp]
         if self._space not in self.field.layout.replace("c", ""):
             return "warp_affine cannot put time between two spatial axes"
@@ -106,7 +106,7 @@ class OperatorField:
 
 
 class _ChannelMove:
-    """The last pass. Space and time count as H and W, which meet where the channels are to go."""
+    """The last pass. Space and time are flattened to H and W, split where the channel axis goes."""
 
     def __init__(self, field: Field) -> None:
         self._dtype = field.dtype

@@ -1,7 +1,9 @@
 """A batch as one int64 array with a record per sample, which the graph cuts apart.
 
+A *record* is all of one sample's arrays, end to end.
+
 TensorFlow's plugin pulls each input from a dataset of its own. With only one input, a field can
-never meet the label of another batch.
+never be paired with the label of another batch.
 """
 
 import math
@@ -13,7 +15,7 @@ from nvidia.dali import fn, types
 
 from dali_cosmo._arrays import LINE, Array, Slot
 
-RECORDS = "\0records"  # among a batch's arrays; the NUL keeps it apart from the spec's names
+RECORDS = "\0records"  # a key in a batch's arrays; the NUL avoids clashes with the spec's names
 
 
 class Records:
@@ -31,8 +33,8 @@ class Records:
         return views
 
     def cut(self, records: Any, slot: Slot) -> Any:
-        # DALI slices element by element, so in 8-byte words where it can. The slice also comes
-        # first because the plugin gives garbage for a reinterpreted input.
+        # DALI slices element by element, so slicing 8-byte words is fastest. The slice must also
+        # come first, because the plugin gives garbage for a reinterpreted input.
         start = self._offsets[slot] // 8
         words = records[start : start - (-slot.nbytes // 8)]
         node = fn.reinterpret(words, dtype=types.to_dali_type(slot.dtype))

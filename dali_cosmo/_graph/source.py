@@ -16,7 +16,7 @@ NextArrays = Callable[[], Mapping[str, Array]]  # raises StopIteration at the en
 
 
 class Lender:
-    """DALI reads a batch in place until it has returned it, so until then its arrays are held."""
+    """Holds each batch's arrays until its outputs appear, since DALI reads them without a copy."""
 
     def __init__(self, next_arrays: NextArrays, names: Sequence[str], gpu: int | None) -> None:
         self._next_arrays, self._names, self._gpu = next_arrays, names, gpu
@@ -37,7 +37,7 @@ class Lender:
 
 
 class LendingPipeline(Pipeline):  # type: ignore[misc]
-    """Counts the batches that come out. One that it missed would be held longer, never less."""
+    """Tells the lender when a batch comes out. Missing one would only hold arrays for longer."""
 
     lender: Lender
 
@@ -59,8 +59,8 @@ def _forget_pipelines() -> None:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline._pipe))
             pipeline._pipe = None
     if cuda.was_used():
-        # DALI then has a thread of its own, which a C++ destructor ends. So once Python has
-        # finished, flush C's files and leave. These run first, the later one before the earlier.
+        # At exit, a C++ destructor would try to end a DALI thread that the child lacks. Exit
+        # handlers run last in, first out, so these flush C's files and quit before that happens.
         libc = ctypes.CDLL(None)
         libc.on_exit(libc._exit, None)
         libc["__cxa_atexit"](libc.fflush, None, None)

@@ -1,4 +1,4 @@
-"""The normalisation steps as DALI's operators. Each arithmetic one is a pass of its own."""
+"""The normalisation steps as DALI's operators. Each arithmetic operator is a pass over the data."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,11 +21,11 @@ from dali_cosmo._spec.steps import (
 )
 
 _SAFE_IN_FLOAT32 = 1e30
-_ARRAYS_ALIVE = {Log1p: 2, YeoJohnson: 4}  # beside the window and the output; others have one
+_ARRAYS_ALIVE = {Log1p: 2, YeoJohnson: 4}  # a step's temporary arrays; other steps have one
 
 
 class Steps:
-    """A field's steps in three parts: a table, arithmetic, and a `last` scaling.
+    """A field's steps in three parts: a lookup table, arithmetic, and a `last` scaling.
 
     `last` holds arguments for `crop_mirror_normalize`, or nothing.
     """
@@ -36,20 +36,20 @@ class Steps:
         steps = list(given)
         is_whole = self._table is None and field.window_dtype.kind in "iu"
         if is_whole and steps and isinstance(steps[0], Log1p):
-            steps[:1] = Affine(offset=1.0), Log()  # the same for whole numbers, in fewer passes
+            steps[:1] = Affine(offset=1.0), Log()  # equal for integers, in fewer passes
         self._middle, self.last = _with_last_scaling(steps, field)
         self.has_arithmetic = bool(self._middle)
         alive = (_ARRAYS_ALIVE.get(type(step), 1) for step in self._middle)
         self.arrays_alive = max(alive, default=int(self._table is not None and bool(self.last)))
 
     def steering(self, signs: Array) -> dict[str, Array]:
-        """What each symmetry needs so that vectors get these signs."""
+        """The operator arguments, a row for each symmetry, that give the channels these signs."""
         if self._middle or not self.last:
             return {"signs": signs}
         return {key: signs * self.last[key] for key in ("mean", "std")}
 
     def before_last(self, node: Any, signs: Any) -> tuple[Any, np.dtype[Any]]:
-        """The values, from those of a window, and their number type."""
+        """Apply all steps but the last scaling to a window. Gives the node and its number type."""
         field, dtype = self._field, self._field.window_dtype
         if self._table is not None:
             keys = fn.reinterpret(node, dtype=types.to_dali_type(np.dtype(f"u{dtype.itemsize}")))
@@ -88,7 +88,7 @@ class Steps:
             # On a GPU `clamp` turns NaN into a bound. These pass on their second argument's NaN.
             low, high = (self._constant(end, node) for end in step.numbers)
             return math.min(high, math.max(low, node))
-        if isinstance(step, FillNan):  # a bound that is NaN leaves the value alone
+        if isinstance(step, FillNan):  # clamp(fill, x, x) is x, or `fill` where x is NaN
             return math.clamp(self._constant(step.numbers[0], node), node, node)
         if function := {Log: math.log, Log1p: self._log1p, Asinh: math.asinh}.get(type(step)):
             return function(node)
@@ -102,7 +102,7 @@ class Steps:
         node = node / fn.reinterpret(largest, dtype=own)
         if self._dtype == np.float32:
             return node / fn.reductions.mean(node)
-        # As integers they add up exactly.
+        # For float64, scale the values to int64, which DALI adds up exactly.
         count = int(np.prod(self._field.shape))
         node = node * 2.0 ** (62 - count.bit_length())
         total = fn.cast(fn.reductions.sum(fn.cast(node, dtype=whole)), dtype=own)
@@ -111,31 +111,31 @@ class Steps:
     def _log1p(self, node: Any) -> Any:
         """DALI has no log1p. Adding 1 rounds away the digits of small values: put them back."""
         rounded, most = node + 1.0, float(np.finfo(self._dtype).epsneg)
-        # In this order `clamp` also turns NaN, which comes from infinity, into a number.
+        # With its arguments in this order, `clamp` also removes the NaN from infinite values.
         return math.log(rounded) + math.clamp(-most, node - (rounded - 1.0), most)
 
     def _yeo_johnson(self, node: Any, upper: Array, lower: Array) -> Any:
-        """expm1(p log1p|x|) / (sign(x) p), though DALI has no expm1 and cannot choose by a sign."""
+        """Compute expm1(p log1p|x|) / (sign(x) p), though DALI has no expm1 and no `where`."""
         is_negative = fn.reinterpret(node < 0.0, dtype=types.UINT8)
         sign = _looked_up(is_negative, [1.0, -1.0], np.dtype("f4"))
         logarithm, reach = self._log1p(math.fabs(node)), float(np.max([upper, lower]))
 
         def signed_power(far: Any, share: float) -> Any:
             ends = (self._constant(power * share, node) for power in (-lower, upper))
-            return math.clamp(far, *ends)  # they are in this order, as the powers add up to 2
+            return math.clamp(far, *ends)  # -lower < upper, since the powers add up to 2
 
         if reach <= 2:
             divisor = signed_power(sign, 0.5)
             half = logarithm * (divisor * sign)
             return math.sinh(half) * math.exp(half) / divisor
-        # One power is negative, where that product could be infinity times zero.
+        # Here one power is negative, so sinh * exp could be infinity times zero.
         divisor = signed_power(sign * (2 * reach), 1)
         whole = logarithm * (divisor * sign)
         return math.tanh(whole * 0.5) * (math.exp(whole) + 1.0) / divisor
 
 
 def _with_last_scaling(steps: list[Step], field: Field) -> tuple[list[Step], dict[str, Any]]:
-    """The steps up to the affine ones that end them, and those as one, if float32 can hold it."""
+    """Split off the trailing affine steps as a single scaling, if float32 can hold its numbers."""
     kept, gain, offset = list(steps), np.ones(len(field.picks)), np.zeros(len(field.picks))
     with np.errstate(all="ignore"):
         while kept and isinstance(kept[-1], Affine):

@@ -1,4 +1,4 @@
-"""`transform=`: the user's own operators, between normalising and the hand-over."""
+"""`transform=`: the user's own operators, run after normalising and before delivery."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, get_args
@@ -15,7 +15,7 @@ from dali_cosmo._spec.parts import Dtype
 from dali_cosmo._spec.values import spatial
 
 Function = Callable[[dict[str, Any]], Mapping[str, Any]]
-Chooser = Callable[[list[str]], list[str]]  # the outputs, from the names that are on offer
+Chooser = Callable[[list[str]], list[str]]  # picks the outputs from the names available
 
 _DELIVERABLE = (*get_args(Dtype), "bool")
 
@@ -35,7 +35,7 @@ class UsersTransform:
         self._function, self._catalog, self._gpu = function, catalog, gpu
 
     def __call__(self, nodes: Mapping[str, Any]) -> dict[str, Any]:
-        given = {  # what is not needed is not read; DALI drops its placeholder
+        given = {  # unused inputs are not read; DALI prunes their placeholders
             name: nodes[name] if name in nodes else self._on_device(fn.external_source(name=name))
             for name in (*self._catalog.fields, *self._catalog.labels)
         }
@@ -58,7 +58,7 @@ class UsersTransform:
         return {name: self._on_device(node) for name, node in results.items()}
 
     def try_out(self, batch_size: int, choose: Chooser, must_serialize: bool) -> Trial:
-        """Run it on fields of ones and the first samples' labels, which reads no file."""
+        """Run the transform on dummy fields, reading no file, to learn its inputs and outputs."""
         catalog, rows = self._catalog, np.arange(batch_size)
         needed: list[str] = []
 

@@ -1,7 +1,7 @@
 """Crops, flips and transposes in one pass, bit for bit: `warp_affine` with nearest neighbours.
 
-`flip` takes a launch for each sample, and on a GPU `transpose` writes nothing for a batch of over
-64 small ones.
+DALI's `flip` takes a GPU launch for each sample, and on a GPU its `transpose` writes nothing for a
+batch of over 64 small samples.
 """
 
 import math
@@ -13,15 +13,16 @@ from nvidia.dali import fn, types
 
 from dali_cosmo._arrays import Array
 
-_WORDS = {4: types.INT32, 2: types.INT16, 1: types.UINT8}  # what it copies unchanged
+_WORDS = {4: types.INT32, 2: types.INT16, 1: types.UINT8}  # types that it copies exactly
 _DEPTH_PER_BLOCK = 4
 _EXACT_COORDINATES = 2**23  # up to here, float32 holds the centre of every cell
 
 
 def matrix(sources: Sequence[int], signs: Sequence[int], sizes: Sequence[int]) -> Array:
-    """Makes output axis `a`, of `sizes[a]` cells, input axis `sources[a]`, mirrored by `signs[a]`.
+    """The affine matrix that takes output axis `a` from input axis `sources[a]`, times `signs[a]`.
 
-    Axes count from the slowest, but the matrix from the fastest. It has a column for the corner.
+    `sizes` are the output's. The arguments count axes from the slowest, but the matrix from the
+    fastest. Its last column is the translation.
     """
     rank = max(2, len(sources))
     result, last = np.eye(rank, rank + 1, dtype=np.float32), len(sources) - 1
@@ -32,8 +33,8 @@ def matrix(sources: Sequence[int], signs: Sequence[int], sizes: Sequence[int]) -
 
 
 class Warp(NamedTuple):
-    shape: Sequence[int]  # the input's: planes, which are warped alike; space; a cell's values
-    sizes: Sequence[int]  # of the output's space
+    shape: Sequence[int]  # of the input: (planes, *space, values per cell); planes warp alike
+    sizes: Sequence[int]  # the output's spatial shape
 
     @property
     def is_exact(self) -> bool:
@@ -41,7 +42,7 @@ class Warp(NamedTuple):
 
     @property
     def blocks(self) -> int:
-        """What one sample adds to the third axis of the GPU's grid."""
+        """The thread blocks that one sample takes on the third axis of the CUDA launch grid."""
         depth = self.sizes[0] if len(self.sizes) == 3 else 1
         return self.shape[0] << ((depth - 1) // _DEPTH_PER_BLOCK).bit_length()
 

@@ -1,1 +1,1 @@
-"""The "fused" engine: one compiled call reads, turns and normalises a slice of a batch."""
+"""The "fused" engine: one compiled call reads, *turns* (flips and transposes) and normalises."""

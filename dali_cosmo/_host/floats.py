@@ -1,6 +1,6 @@
 """Float functions with no calls and no branches, so that loops over them vectorise.
 
-Numba's own `log` and `expm1` call libm one number at a time; float64 still goes that way.
+Numba's own `log` and `expm1` call libm one number at a time; we use them only for float64.
 """
 
 import math
@@ -82,7 +82,7 @@ def _expm1_32(x: Any) -> Any:
 
 @helper
 def log_in_place(row: Array, count: int) -> None:
-    """With no zero, negative, tiny or infinite value, the same results take half the time."""
+    """Take logarithms, twice as fast if no value is zero, negative, subnormal, infinite or NaN."""
     if isinstance(row[0], np.float32):
         unusual = np.int32(0)
         for i in range(count):

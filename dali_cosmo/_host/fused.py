@@ -1,4 +1,4 @@
-"""Fields that are read together, under the fused kernel."""
+"""Runs the fused kernel for fields that share one read of the same cells."""
 
 import collections
 import contextlib
@@ -20,7 +20,7 @@ from dali_cosmo._read.windows import Arrays, Windows
 
 
 class FusedFields(Windows):
-    """Writes finished samples; or, for the names in `for_dali`, the windows that DALI takes."""
+    """Writes finished samples, except that fields in `for_dali` are left as windows for DALI."""
 
     def __init__(
         self,

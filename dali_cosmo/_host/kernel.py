@@ -1,6 +1,7 @@
-"""The fused engine's one call for a slice: read a bundle of tiles, transform each, and go on.
+"""The fused engine's kernel: for each bundle of a slice, read its tiles and then transform them.
 
-A tile that lies in a mapped file or the RAM cache as it is needed is transformed where it lies.
+A tile that needs no decoding or assembling is transformed straight from its mapped file or the RAM
+cache. `_read/slices.py` defines tiles, bundles and slices; `transform.py` defines stages.
 """
 
 from typing import Any
@@ -24,8 +25,8 @@ _LEAST_RUN = 256  # bytes
 RECIPE = np.dtype(
     [
         *((name, np.int64) for name in ("transform", "itemsize", "num_steps", "time_axis")),
-        # Addresses: those of a `JOB`; and, for each of the window's frames, its place in the
-        # output, or -1.
+        # Addresses. The first four are as in `JOB`; `frames` gives each of the window's frames its
+        # index in the output, or -1.
         *((name, np.int64) for name in ("codes", "numbers", "picks", "table", "frames")),
         # For each axis: the window's axis that it runs along, its length and stride in the output,
         # and whether it is mirrored.
@@ -36,7 +37,7 @@ RECIPE = np.dtype(
 
 @helper
 def _aim(job: Any, tile: Any, recipe: Any, out: int) -> bool:
-    """False if the field has none of the tile's frames."""
+    """Point the job at a tile and its output. False if the field uses none of the tile's frames."""
     frame = pointer(recipe.frames, np.int64)[tile.corner[recipe.time_axis]]
     job.start, job.to, job.channels = tile.address, out, tile.shape[recipe.along[C]]
     for a in range(OUTER + 1):
@@ -55,7 +56,7 @@ def _aim(job: Any, tile: Any, recipe: Any, out: int) -> bool:
 
 @helper
 def _plan_stages(job: Any, itemsize: int) -> None:
-    """How much of the tile is staged at a time, and how that lies in its buffer."""
+    """Choose the size of the job's stages, and their layout in the buffer."""
     shape, channels = job.shape, job.channels
     step_c, step_p = abs(job.strides[C]) // itemsize, abs(job.strides[P]) // itemsize
     step_r = abs(job.strides[R]) // itemsize
@@ -104,7 +105,10 @@ def _pass_over(job: Any, address: int, transform: int) -> bool:
 
 @helper
 def _transform(job: Any, address: int, recipe: Any, numbers: Array) -> bool:
-    """False if it ran out of memory. `numbers` is room for a copy of the recipe's."""
+    """Run a job, after a summing pass for each division by the mean. False if out of memory.
+
+    `numbers` is room for a copy of the recipe's parameters, into which the means are written.
+    """
     channels, codes = job.shape[C], pointer(recipe.codes, np.int64)
     for i in range(recipe.num_steps * 3 * channels):
         numbers[i] = pointer(recipe.numbers, np.float64)[i]
@@ -130,7 +134,7 @@ def _transform(job: Any, address: int, recipe: Any, numbers: Array) -> bool:
 
 @helper
 def _place_tiles(work: Work, buffer: int, itemsize: int) -> None:
-    """Where they lie, if that will do; or else side by side in the buffer, a bundle at a time."""
+    """Place each tile in its source if possible, or else in the buffer, which bundles reuse."""
     reads, address = work.reads, buffer
     for box in range(len(reads)):
         if box and reads[box - 1].tile == reads[box].tile:
@@ -148,9 +152,9 @@ def _place_tiles(work: Work, buffer: int, itemsize: int) -> None:
 def read_and_transform(
     work: Work, recipes: Array, symmetries: Array, outs: Array, buffer: int
 ) -> None:
-    """`recipes[field, symmetry]` writes to `outs[field]`: an address, and the bytes of a row.
+    """`recipes[field, symmetry]` writes to `outs[field]`: an address, and the bytes per sample.
 
-    `buffer` holds the largest bundle.
+    `buffer` must have room for the largest bundle.
     """
     reads, tiles, first, stop, most = work.reads, work.tiles, 0, 0, 0
     for field in range(len(recipes)):

@@ -1,4 +1,4 @@
-"""What the fused kernel is told about one field: a `RECIPE` for each symmetry."""
+"""*Recipes* tell the fused kernel how to transform a field: one `RECIPE` record per symmetry."""
 
 import dataclasses
 from typing import NamedTuple
@@ -16,13 +16,13 @@ from dali_cosmo._spec.steps import Affine
 
 class Recipes(NamedTuple):
     records: Array
-    held: list[Array]  # what their addresses point to
+    held: list[Array]  # keeps alive the arrays that the records point to
 
 
 def to_finish(field: Field, window: Field) -> Recipes:
-    """For samples as they are delivered. `field` picks from `window`, which may hold more."""
+    """Recipes that give finished samples. `window` is what is read, and may exceed `field`."""
     table, steps = field.tabulated()
-    steps = [Affine(), *steps] if field.components else steps  # the first takes the signs
+    steps = [Affine(), *steps] if field.components else steps  # for the components' signs
     stored, symmetries = field.window_dtype, field.geometry.symmetries
     taken = transform.AS_FLOAT16 if stored == np.float16 else transform.AS_NUMBER
     taken = taken if table is None else transform.BY_TABLE
@@ -47,9 +47,9 @@ def to_finish(field: Field, window: Field) -> Recipes:
 
 
 def to_copy(field: Field, window: Field) -> Recipes:
-    """For the stored bits of just the delivered channels, in their turned order.
+    """Recipes that only copy the delivered channels, in the order that each symmetry gives them.
 
-    Where channels are interleaved, a box for each would do the same at a third of the speed.
+    For interleaved channels, this is three times as fast as reading a box for each channel.
     """
     symmetries, bits = field.geometry.symmetries, f"u{field.window_dtype.itemsize}"
     recipes = _moves(field, window, symmetries[:1] * len(symmetries))
@@ -79,7 +79,7 @@ def _moves(field: Field, window: Field, symmetries: tuple[Symmetry, ...]) -> Rec
 
 
 def _turn(field: Field, symmetry: Symmetry) -> list[tuple[int, int, int, bool]]:
-    """The transform's axes. Those that the field lacks run along the table's spare one."""
+    """A recipe's entries for axes c, q, p, r and outer. Missing ones use axis 0, of length 1."""
     names, layout = field.geometry.names, field.full_layout
     stored = {a: names[s] for a, s in zip(names, symmetry.sources, strict=True)}
     stored |= {"c": "c", "t": "t"}

@@ -1,4 +1,4 @@
-"""The normalisation steps for the fused engine. Each rewrites a row of values in place."""
+"""The normalisation steps for the fused engine. Each rewrites a buffer of values in place."""
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from dali_cosmo._spec.steps import (
 _AFFINE, BY_MEAN, _LOG, _LOG1P, _ASINH, _YEO_JOHNSON, _CLIP, _FILL_NAN = range(8)
 CODES: dict[type[Step], int] = {
     Affine: _AFFINE,
-    DivideByMean: BY_MEAN,  # two factors, since one could overflow; measured for each sample
+    DivideByMean: BY_MEAN,  # 1 / the sample's mean, as two factors since one could overflow
     Log: _LOG,
     Log1p: _LOG1P,
     Asinh: _ASINH,
@@ -33,7 +33,7 @@ CODES: dict[type[Step], int] = {
 
 @helper
 def run_on_row(row: Array, count: int, period: int, code: int, numbers: Array, step: int) -> None:
-    """`numbers[step]` has three rows, with the step's own numbers for each `period` values."""
+    """Apply one step. `numbers[step]` has three rows of parameters, reused each `period` values."""
     if code == _LOG:
         floats.log_in_place(row, count)
     elif code == _LOG1P:

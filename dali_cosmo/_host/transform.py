@@ -1,12 +1,13 @@
-"""Turns, converts and normalises one tile, passing through memory once.
+"""Turns, converts and normalises one tile, passing through main memory once.
 
-The tile is taken a stage at a time, while the next is prefetched. Unless a stage already lies in
-the order of the output, it is copied in long runs into a buffer that stays in the cache, so a
-transposition never strides through main memory. Lines of the output are then gathered, normalised
-and stored.
+The axes are named for their roles. c is the channels. r is the output's fastest axis in space or
+time. p is the window's fastest, or the output's next if that is r. q is the remaining one. 3D data
+with time has one more, the outer axis, over which the caller loops.
 
-Axes are (c, q, p, r): r is the output's fastest axis in space or time; p is the window's, unless
-that is r. Three dimensions in time have one more, the outer axis, over which the caller loops.
+A *stage* is a block of the tile in p and r that fits the CPU cache. One is worked on while the next
+is prefetched. Unless it is already in the output's order, it is first copied in long runs into a
+buffer, so that a transposition never strides through main memory. Its *lines* (cells along r) are
+then gathered into a *row* buffer, normalised there and stored.
 """
 
 import functools
@@ -30,20 +31,22 @@ from dali_cosmo._native.memory import (
 )
 
 C, Q, P, R, OUTER = range(5)
-AS_NUMBER, AS_FLOAT16, BY_TABLE = range(3)  # how a stored value is taken
+AS_NUMBER, AS_FLOAT16, BY_TABLE = range(3)  # how a stored value is converted on loading
 IN_PLACE, COPIED, TRANSPOSED = range(3)  # how a stage is held
 _OVERRUN = 32
-_ROW = 512  # short lines are normalised together, so many values at a time
+_ROW = 512  # short lines are normalised together, up to this many values at a time
 
+# The arguments for transforming one tile of one field.
 JOB = np.dtype(
     [
-        # Where the tile, its output and the next tile begin; and the window's channels.
+        # Addresses of the tile, its output and the next tile; and the number of window channels.
         *((name, np.int64) for name in ("start", "to", "following", "channels")),
         *((name, np.int64, 5) for name in ("shape", "strides", "to_strides")),
         # Addresses: of the steps, of their `numbers[step, :, channel]`, of the window's channel for
         # each delivered one, and of the table from stored bits to values.
         *((name, np.int64) for name in ("codes", "numbers", "picks", "table", "num_steps")),
-        # A stage: its cells, its strides and size in elements, and the channels in a row from it.
+        # A stage: its extents, how it is held, its strides and size in elements, and the number
+        # of channels that are interleaved in a line (`width`).
         *((name, np.int64) for name in ("extent_p", "extent_r", "stride_c", "stride_p")),
         *((name, np.int64) for name in ("stride_r", "staging", "pitch", "staged", "width")),
         *((name, np.int64) for name in ("runs_along_r", "runs_hold_channels", "only_sums")),
@@ -55,7 +58,7 @@ _JOB = np.zeros(0, JOB)
 
 
 class _Runs(NamedTuple):
-    """A stage, as evenly spaced runs in each of some planes of the window."""
+    """A stage's bytes in the tile: evenly spaced runs, in one plane or in a plane per channel."""
 
     start: int
     planes: int
@@ -92,7 +95,7 @@ def _runs_after(job: Any, q: int, p: int, r: int, size: int) -> _Runs:
 
 @helper
 def _stage(stage: Array, runs: _Runs, job: Any, count_p: int, count_r: int) -> int:
-    """Gives the address of the stage's first cell, which mirroring puts last in its run."""
+    """Buffer a stage if needed. Gives its first cell's address, which ends a run if mirrored."""
     size = stage.itemsize
     first = size * max(
         0, (1 - count_r) * job.stride_r if job.runs_along_r else (1 - count_p) * job.stride_p
@@ -114,7 +117,7 @@ def _stage(stage: Array, runs: _Runs, job: Any, count_p: int, count_r: int) -> i
 
 @helper
 def _widen(value: Any, table: Any, is_float16: bool | None) -> Any:
-    """Numba drops the branches for arguments that are None."""
+    """Convert a stored value. Numba compiles away the branches whose argument is None."""
     if table is not None:
         return table[np.uintp(value)]
     if is_float16 is not None:
@@ -126,7 +129,7 @@ def _widen(value: Any, table: Any, is_float16: bool | None) -> Any:
 def _load(
     row: Any, count: int, start: int, like: Array, step: int, offsets: Array, how: Any
 ) -> None:
-    """Gather a row, whose elements are `step` apart or, if that is 0, at `offsets`."""
+    """Gather one line. Its elements are adjacent if `step` is 1 or -1, and else at `offsets`."""
     values = pointer(start, like)
     if step == 1:
         for i in range(count):
@@ -153,7 +156,7 @@ def _line_up(to: int, start: int, stride: int, cells: int, size: int) -> None:
 
 @helper
 def _finished(row: Array, count: int, narrow: Array, as_float16: bool | None) -> int:
-    """The address of the row in the delivered type."""
+    """Convert the row to the delivered type if that is narrower, and give the result's address."""
     if as_float16 is not None:
         for i in range(count):
             narrow[i] = floats.float16_bits(row[i])
@@ -176,7 +179,7 @@ def _total(row: Array, count: int, scale: float) -> float:
 
 @helper
 def _spread(spread: Array, job: Any, first: int) -> None:
-    """Lay out the steps' numbers as a row has its channels: `width` of them from `first`."""
+    """Repeat the steps' parameters along a line, for the `width` channels from `first` on."""
     numbers, width = pointer(job.numbers, np.float64), job.width
     for step in range(spread.shape[0]):
         for number in range(3):
@@ -188,7 +191,7 @@ def _spread(spread: Array, job: Any, first: int) -> None:
 
 @functools.cache
 def transform_for(stored: str, taken: int, work: str, delivered: str, has_steps: bool) -> int:
-    """The address of a function that does the `JOB` at an address, for these number types."""
+    """Compile a function for these number types that runs a `JOB`, and give its address."""
     as_float16 = True if delivered == "float16" else None
     stored_type, work_type = np.dtype(stored).type, np.dtype(work).type
     delivered_type = np.uint16 if as_float16 else np.dtype(delivered).type
@@ -255,6 +258,6 @@ def transform_for(stored: str, taken: int, work: str, delivered: str, has_steps:
                                 stream(out + (line + i) * to_strides[P], done + i * run, run)
         return 1
 
-    # Its symbol is looked up by this name.
+    # Each variant needs its own name, since its compiled symbol is looked up by name.
     transform.__qualname__ = f"transform_{stored}_{taken}_{work}_{delivered}_{has_steps}"
     return compile_for_call(transform)

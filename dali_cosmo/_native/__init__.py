@@ -1,1 +1,1 @@
-"""Compiled code: how kernels are built, and the primitives that they share."""
+"""How *kernels* (functions compiled by Numba, for the CPU) are built, and what they share."""

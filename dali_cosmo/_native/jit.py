@@ -10,13 +10,13 @@ from dali_cosmo._native.kernel_cache import keep_on_disk
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
-_CALLABLE: list[Any] = []  # their code must outlive every address given out
+_CALLABLE: list[Any] = []  # keeps compiled functions alive, as kernels hold their addresses
 
 
 def helper(function: Function) -> Function:
     """Compile a function that only kernels call."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    # It may not allocate: without Numba's runtime, passing an array counts no references.
+    # With Numba's runtime off, passing arrays costs no reference counts, but nothing can allocate.
     return cast(Function, numba.njit(function, _nrt=False, **options, **_OPTIONS))
 
 
@@ -29,7 +29,7 @@ def kernel(function: Function) -> Function:
 def compile_for_call(function: Callable[..., int]) -> int:
     """Compile a function of integers now, and give the address at which kernels can `call` it.
 
-    A kernel is compiled again with all that it calls by name, so this keeps large parts apart.
+    Whatever a kernel calls by name is compiled into it; a call by address saves that compile time.
     If the function raises, the caller gets 0.
     """
     arguments = (numba.int64,) * function.__code__.co_argcount

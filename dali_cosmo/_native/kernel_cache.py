@@ -1,6 +1,6 @@
 """Keeps compiled kernels on disk.
 
-Numba's own store has one index for all of a function's versions, which ranks overwrite, and it runs
+Numba's own cache has one index file per function, which concurrent ranks overwrite, and it runs
 whatever a damaged file holds. Here each version is one file, with a checksum.
 """
 
@@ -28,7 +28,7 @@ _DAYS_KEPT = 30
 
 @functools.cache
 def folder() -> Path | None:
-    # A kernel also holds the code of what it calls, in other files.
+    # A kernel includes code from other files, so hash every file that defines compiled code.
     digest = hashlib.sha256(
         f"{numba.__version__} {llvmlite.__version__} {sys.version_info[:2]}".encode()
     )
@@ -38,7 +38,7 @@ def folder() -> Path | None:
             digest.update(source)
     if found := user_cache(f"kernels-{digest.hexdigest()[:16]}"):
         with contextlib.suppress(OSError):
-            os.utime(found)  # it is in use
+            os.utime(found)  # mark it as recently used, for `_prune`
     return found
 
 
@@ -56,7 +56,7 @@ def keep_on_disk(dispatcher: Any) -> None:
     compile_alone = dispatcher.compile
 
     def compile_once(signature: Any) -> Any:
-        with store.claims:  # also let go of if compiling fails
+        with store.claims:  # releases the claims that `load` took, even if compiling fails
             return compile_alone(signature)
 
     dispatcher.compile = compile_once

@@ -34,13 +34,13 @@ def new_semaphore(permits: int) -> Array:
 
 @helper
 def acquire(semaphore: int) -> None:
-    while _wait(semaphore):  # a signal came
+    while _wait(semaphore):  # interrupted by a signal: wait again
         pass
 
 
 @helper
 def read_fully(descriptor: int, to: int, size: int, offset: int) -> int:
-    """Gives 0, an errno, or `CUT_SHORT`."""
+    """Read exactly `size` bytes. Gives 0, an errno, or `CUT_SHORT` if the file ends first."""
     while size > 0:
         count = _pread(descriptor, to, size, offset)
         if count == 0:
@@ -56,7 +56,7 @@ def read_fully(descriptor: int, to: int, size: int, offset: int) -> int:
 
 @helper
 def times_slept(spare: int) -> int:
-    """How often this thread has waited for something. `spare` is 144 bytes to overwrite."""
+    """This thread's count of voluntary context switches. `spare` is 144 bytes to overwrite."""
     _usage(_THREAD, spare)
     return int(pointer(spare, np.int64)[_VOLUNTARY_SWITCHES])
 

@@ -1,6 +1,7 @@
 """Raw memory access for kernels. Addresses and strides are in bytes.
 
-Kernels take addresses, not arrays, so that one compiled version serves every rank and layout.
+Kernels take addresses, not arrays, so that one compiled version serves every shape and layout.
+A *run* is a contiguous range of bytes. To *stream* is to write around the CPU caches.
 """
 
 from typing import Any
@@ -15,7 +16,7 @@ from dali_cosmo._arrays import LINE, Array
 from dali_cosmo._native.jit import helper
 
 _RUNS_AHEAD = 16
-_SHORT_RUN = 2048  # the hardware does not foresee runs up to this long that lie far apart
+_SHORT_RUN = 2048  # bytes; the CPU's own prefetcher misses scattered runs up to this long
 
 
 def intrinsic(definition: Any) -> Any:
@@ -24,7 +25,7 @@ def intrinsic(definition: Any) -> Any:
 
 @intrinsic
 def pointer(_typing: Any, address: Any, like: Any) -> Any:
-    """`address` as a pointer to the elements of the array, or to the number type, `like`."""
+    """`address` as a pointer to the type of `like`, which is an array or a number type."""
     result = types.CPointer(like.dtype)
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
@@ -120,7 +121,7 @@ def finish_streaming(_typing: Any) -> Any:
 
 @helper
 def stream(to: int, start: int, size: int) -> None:
-    """A memcpy that writes past the caches, and so need not first read what it overwrites."""
+    """A memcpy with non-temporal stores, which need not first read what they overwrite."""
     head = min(size, -to % LINE)
     tail = head + (size - head) // LINE * LINE
     if head:
@@ -139,14 +140,14 @@ def start_of(array: Array) -> int:
 
 @helper
 def prefetch(address: int, size: int) -> None:
-    """Ask for a run. A prefetch never faults, so any address will do."""
+    """Ask the CPU to load these bytes into its cache. This never faults, so any address is safe."""
     for line in range(address & -LINE, address + size, LINE):
         _prefetch_line(line)
 
 
 @helper
 def copy_runs(to: int, to_stride: int, start: int, stride: int, count: int, size: int) -> None:
-    """Single values and small vectors have a loop each, which needs no call for a run."""
+    """Copy `count` runs of `size` bytes. Common sizes have their own loops, with memcpy inlined."""
     if size == 1:
         for i in range(count):
             memcpy(to + i * to_stride, start + i * stride, 1)
@@ -171,7 +172,7 @@ def copy_runs(to: int, to_stride: int, start: int, stride: int, count: int, size
 def transpose(
     to: int, pitch: int, start: int, stride: int, runs: int, cells: int, like: Array
 ) -> None:
-    """Each run becomes a column. There must be at least 8 each way: edge blocks overlap others."""
+    """Copy each run to a column, in 8 x 8 blocks. `runs` and `cells` must both be at least 8."""
     size = like.itemsize
     for first_run in range(0, runs, 8):
         for first_cell in range(0, cells, 8):

@@ -1,1 +1,1 @@
-"""What each row of each batch is, as a pure function of its place. Nothing here does I/O."""
+"""Picks each batch's samples, crops and symmetries, as a pure function of its position. No I/O."""

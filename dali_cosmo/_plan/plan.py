@@ -1,4 +1,4 @@
-"""From a place in an epoch to this shard's samples, crops, symmetries and dropout.
+"""From a position in an epoch to this shard's samples, crops, symmetries and dropout.
 
 Positions count an epoch's samples over all shards. With two shards of batch size 2:
 
@@ -29,12 +29,12 @@ class Cursor(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The room for a crop on one axis."""
+    """Where a crop can lie on one axis. Its *tiles* are the side-by-side crops of evaluation."""
 
     extent: int
     crop: int
     is_periodic: bool
-    is_covered: bool = False  # by its tiles, of which the last is moved back to fit
+    is_covered: bool = False  # whether the tiles cover every cell; the last is moved back to fit
 
     @property
     def corners(self) -> int:
@@ -51,11 +51,11 @@ class Span(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Draws:
-    """A row for each sample of one shard's batch."""
+    """What was chosen for one shard's batch, with a row for each sample."""
 
     index: Array
     corner: Array  # in cells of the region, a column per axis
-    symmetry: Array  # a place in `Geometry.symmetries`
+    symmetry: Array  # an index in `Geometry.symmetries`
     dropped: dict[str, Array]
     valid: Array
 
@@ -105,7 +105,7 @@ class Plan(ABC):
         return Cursor(cursor.epoch + 1 + epochs, steps * self.global_batch)
 
     def cursors(self, start: Cursor, epochs: int | None = None) -> Iterator[Cursor]:
-        """Each batch from `start` on, for so many epochs or for ever."""
+        """The cursor of each batch from `start` on, for `epochs` epochs or for ever."""
         cursor = start if self.steps_from(start.position) else Cursor(start.epoch + 1, 0)
         while epochs is None or cursor.epoch < start.epoch + epochs:
             yield cursor
@@ -129,7 +129,7 @@ class TrainingPlan(Plan):
     num_symmetries: int
     dropout: dict[str, float]
     shuffle: Shuffle
-    runs: Array  # lengths of the runs of samples that `shuffle="shard"` keeps together
+    runs: Array  # the number of samples in each file, which `shuffle="shard"` keeps together
 
     def __post_init__(self) -> None:
         if self.size < self.global_batch:
@@ -149,7 +149,7 @@ class TrainingPlan(Plan):
 
     def draw(self, cursor: Cursor) -> Draws:
         positions = self._own_positions(cursor, self.batch_size)
-        if self.shuffle == "shard":  # dealt out one by one, so that no draw depends on batch_size
+        if self.shuffle == "shard":  # shards take positions in turn, so batch_size changes no draw
             positions = np.arange(0, self.global_batch, self.num_shards)
             positions += cursor.position + self.shard_id
         when = self.seed, cursor.epoch
@@ -178,7 +178,7 @@ class TrainingPlan(Plan):
 
     @functools.cached_property
     def _reordered_runs(self) -> tuple[Array, Array]:
-        """With the runs in a seeded order: where each ends, and how far it has moved."""
+        """With the files in a seeded order: where each ends, and the shift to its stored place."""
         count = len(self.runs)
         order = streams.shuffled(streams.key("files", self.seed), np.arange(count), count)
         ends = np.cumsum(self.runs[order])

@@ -1,4 +1,7 @@
-"""Where the next pass starts, and what a checkpoint would say: guarantees 5 and 6."""
+"""Where the next pass starts, and what a checkpoint saves: guarantees 5 and 6 of docs/api.md.
+
+A *pass* is one `for` loop over the loader.
+"""
 
 from dali_cosmo._plan.plan import Cursor, Plan
 
@@ -6,7 +9,7 @@ from dali_cosmo._plan.plan import Cursor, Plan
 class Progress:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.era = 0  # counts loads; only a pass begun since the latest may move the place
+        self.era = 0  # counts calls of `load`; passes begun before the latest one are ignored
         self.next_start = self.checkpoint = Cursor(0, 0)
         self._last_set: int | None = None
 
@@ -15,7 +18,7 @@ class Progress:
         self.next_start = self.checkpoint = cursor
 
     def would_repeat(self, epoch: int) -> bool:
-        """Whether a caller who counts epochs upwards is behind, as several passes ran in one."""
+        """Whether `set_epoch(epoch)` would repeat batches, as several passes followed the last."""
         return self._last_set is not None and self._last_set < epoch < self.next_start.epoch
 
     def set_epoch(self, epoch: int) -> None:

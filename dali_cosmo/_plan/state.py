@@ -1,4 +1,4 @@
-"""The saved state: a cursor, and enough about the stream to refuse it for a different one.
+"""The saved state: a cursor, and enough settings to refuse it for another stream of batches.
 
 Users store these. Version 1 must load in every later release.
 """

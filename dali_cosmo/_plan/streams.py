@@ -1,7 +1,7 @@
 """Random numbers as pure functions of a key and a position.
 
-The arithmetic is all here, so no library's upgrade can change a seed's stream. Changing any of it
-would: released streams must stay as they are.
+The arithmetic is all here, so no library's upgrade can change the numbers that a seed gives.
+Do not change it: a seed must give the same batches in every release.
 """
 
 import hashlib
@@ -42,9 +42,9 @@ def below(secret: np.uint64, positions: Array, bound: int) -> Array:
 
 @kernel
 def shuffled(secret: np.uint64, positions: Array, count: int) -> Array:
-    """The items at `positions` of an endless row of fresh permutations of range(count).
+    """The items at `positions` of an endless sequence of fresh permutations of range(count).
 
-    Each permutation is a Feistel network over the next power of four, reapplied until it lands
+    Each permutation is a Feistel network over a power of four, reapplied until the result is
     below `count`. So no order is ever stored, and any position costs the same.
     """
     half = 4

@@ -38,7 +38,7 @@ class Symmetry(NamedTuple):
 def generate_symmetries(
     axes: Sequence[str], flip: str, permute: str, proper: bool
 ) -> tuple[Symmetry, ...]:
-    """The group, identity first. Draws are places in it, so its order is part of the stream."""
+    """The group, identity first. Draws index it, so a new order would change a seed's batches."""
     identity = Symmetry.identity(len(axes))
     generators = [
         identity._replace(signs=tuple(-1 if axis == mirrored else 1 for axis in axes))

@@ -1,1 +1,1 @@
-"""From draws to a table of boxes, and from that table to stored values in memory."""
+"""Reading: turns a batch's draws into a table of boxes, and copies those boxes into memory."""

@@ -1,7 +1,8 @@
 """A batch as a table of boxes to copy. Everything here is pure, and works on whole columns.
 
-A box is evenly spaced cells of one stored array, and their place in the window of one row. A crop
-of 4 cells from cell 6 of a periodic axis of 8, for a field that joins two datasets, is four boxes:
+A *box* is a hyperslab of one stored array, with its place in one sample's *window* (the crop as it
+is stored; see `_catalog/field.py`). A *row* is one sample of the batch. A crop of 4 cells from
+cell 6 of a periodic axis of 8, for a field that joins two datasets, is four boxes:
 
     row  array  start (c, x)  count (c, x)  corner (c, x)
     0    0      0, 6          1, 2          0, 0
@@ -9,7 +10,7 @@ of 4 cells from cell 6 of a periodic axis of 8, for a field that joins two datas
     0    1      0, 6          3, 2          1, 0
     0    1      0, 0          3, 2          1, 2
 
-Boxes are made and cut on the axes of the field. Only then do they go to each dataset's own axes,
+Boxes are made and cut on the axes of the field. They are then mapped to each dataset's own axes,
 and from a virtual dataset to its sources.
 """
 
@@ -24,21 +25,21 @@ from dali_cosmo._formats import virtual
 from dali_cosmo._formats.stored_array import RANK
 from dali_cosmo._plan.plan import Draws
 
-Reads = Array  # of `BOX`
+Reads = Array  # a table of `BOX` records
 
 BOX = np.dtype(
     [
-        ("row", np.int64),  # of the batch
-        ("dataset", np.int64),  # among those of the field
-        ("array", np.int64),  # that dataset in the row's group, as a place in `Catalog.arrays`
-        ("holder", np.int64),  # the array that has the bytes: the same, or a virtual one's source
+        ("row", np.int64),  # which sample of the batch
+        ("dataset", np.int64),  # which of the field's datasets
+        ("array", np.int64),  # that dataset in this sample's group: an index in `Catalog.arrays`
+        ("holder", np.int64),  # the array with the bytes: `array`, or its source if it is virtual
         ("tile", np.int64),  # see `slices.py`
         ("start", np.int64, RANK),  # on each axis of the holder
         ("step", np.int64, RANK),
         ("count", np.int64, RANK),
-        ("fills", np.int64, RANK),  # the axis of the window that each of those runs along
-        ("corner", np.int64, RANK),  # on each axis of the window
-        ("repeats", np.int32, RANK),  # along each axis of the window, for broadcasts and edges
+        ("fills", np.int64, RANK),  # the window's axis for each axis of the holder
+        ("corner", np.int64, RANK),  # where the box starts in the window
+        ("repeats", np.int32, RANK),  # copies along each window axis, to broadcast or pad
     ]
 )
 _ONE_CELL = np.array([(0, 0, 0, 0, 0, 0, 1, 1, range(RANK), 0, 1)], BOX)
@@ -88,7 +89,7 @@ def _set(reads: Reads, axis: int, start: Array, step: int, count: int, corner: i
 
 
 def in_datasets(reads: Reads, field: Field) -> Reads:
-    """With each box on the axes of its own dataset. One past an edge repeats the cell there."""
+    """Map each box to its dataset's axes. A box beyond the region repeats the cell at the edge."""
     for name, cells in ((a.name, a.cells) for a in field.geometry.axes if a.pad):
         axis = field.table_axis[name]
         inside = reads["start"][:, axis].clip(cells.start, cells[-1])
@@ -147,11 +148,11 @@ def cut(reads: Reads, axis: int, edges: Array, origin: Array | int = 0) -> Reads
     reads["start"][:, axis] += before * step
     reads["corner"][np.arange(len(reads)), reads["fills"][:, axis]] += before
     reads["count"][:, axis] = within
-    return reads if within.all() else reads[within > 0]  # a long step may skip a part
+    return reads if within.all() else reads[within > 0]  # a long step may skip a whole part
 
 
 def in_sources(reads: Reads, mosaics: Mapping[int, tuple[virtual.Mosaic, Array]]) -> Reads:
-    """With the boxes of virtual datasets moved to their sources. What no source fills stays."""
+    """Point the boxes of virtual datasets at their sources. Parts with no source stay as is."""
     if not mosaics:
         return reads
     present = mosaics.keys() & set(reads["array"].tolist())

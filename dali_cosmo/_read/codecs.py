@@ -1,7 +1,7 @@
 """Undoes the filters of one chunk, trusting no length that the file gives.
 
-Each decoder gives the number of bytes that it wrote, or -1. `functions` are the C functions that
-`DECODERS` names for it.
+Each decoder gives the number of bytes that it wrote, or -1. Its `functions` are the addresses of
+the C functions that `filters.DECODERS` lists for its filter.
 """
 
 import functools
@@ -15,7 +15,7 @@ from dali_cosmo._formats.filters import Filter, c_functions
 from dali_cosmo._native.jit import compile_for_call, helper
 from dali_cosmo._native.memory import call, memcpy, pointer, record_at
 
-# What `decode` gives. A broken stream is reported as `BAD_STREAM` less the filter's place.
+# What `_decode` returns. A corrupt stream gives `BAD_STREAM` minus the index of its filter.
 DECODED, BAD_CHECKSUM, BAD_SIZE, BAD_STREAM = 1, -10, -11, -20
 _WHOLE = np.int64
 _CODEC = np.zeros(
@@ -35,13 +35,13 @@ def codec_table(applied: tuple[Filter, ...]) -> Array:
 
 
 def capacity_for(chunk_bytes: int) -> int:
-    """Room for a checksum, or for a compressor's growth of noise where a filter follows it."""
+    """A chunk buffer's size, with room for a checksum and for data that grew when compressed."""
     return -(-(chunk_bytes * 9 // 8 + 512) // 64) * 64
 
 
 @functools.cache
 def decoder() -> int:
-    """The address of `_decode`."""
+    """Compile `_decode`, and give its address."""
     return compile_for_call(_decode)
 
 
@@ -135,7 +135,7 @@ def _lzf(start: int, size: int, to: int, capacity: int) -> int:
         control, at = _byte(source, at), at + 1
         if control < 32:
             length = control + 1
-            if at + 32 <= size and done + 32 <= capacity:  # a fixed size is one instruction
+            if at + 32 <= size and done + 32 <= capacity:  # a fixed-size copy is faster
                 memcpy(to + done, start + at, 32)
             elif at + length <= size and done + length <= capacity:
                 memcpy(to + done, start + at, length)
@@ -165,10 +165,10 @@ def _lzf(start: int, size: int, to: int, capacity: int) -> int:
 def _blocks(
     function: int, packing: int, start: int, size: int, to: int, capacity: int, group: int
 ) -> int:
-    """The framing of HDF5's LZ4 filter, and with `group` the bytes of 8 values, of bitshuffle.
+    """Unpack the blocks of HDF5's LZ4 filter (`group` 0) or bitshuffle (`group`: 8 values' bytes).
 
-    After the total size and the block size, each block comes with its packed size. LZ4's filter
-    stores a block that would grow as it is, and bitshuffle so stores the last few values.
+    After the total size and the block size, each block comes with its compressed size. The LZ4
+    filter stores incompressible blocks raw; bitshuffle stores the last values, fewer than 8, raw.
     """
     if size < 12:
         return -1
@@ -211,7 +211,7 @@ def _bitshuffle(
     if size > capacity or size % itemsize:
         return -1
     count = size // itemsize
-    # It allocates a block, and one that is longer than the data acts as one of the data's length.
+    # Bitshuffle allocates a block, so cap the file's block size at the data's. The result is equal.
     done = call(codec.functions[0], (start, to, count, itemsize, min(block, count + 8 & -8)))
     return size if done >= 0 else -1
 
@@ -235,7 +235,7 @@ def _decode(
     spares: int,
     capacity: int,
 ) -> int:
-    """Decode `size` bytes into `result`. It holds `capacity` bytes, and `spares` twice as many."""
+    """Decode `size` bytes into `result`, which has `capacity` bytes; `spares` has twice that."""
     rewrites = 0
     for place in range(count):
         is_checksum = record_at(codecs + place * _CODEC_BYTES, _CODEC).id == filters.FLETCHER32

@@ -1,7 +1,7 @@
 """`cache=directory`: copies of whole files on node-local disk, made in the background.
 
-A copy's name holds its source's path, size and times, and it gets that name only when
-it is complete. So a stale or half-written copy is never found.
+A copy is named by a hash of its source's path, size and times, and gets that name only when it is
+complete. So a stale or half-written copy is never found.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ class DiskCache:
         self._thread.start()
 
     def copy_of(self, source: Stamp) -> Stamp | None:
-        """The finished copy, if there is one. Asking has one made."""
+        """The finished copy, or None. The first request for a missing copy has it made."""
         if source not in self._copies:
             self._copies[source] = self._find(source)
             if self._copies[source] is None:
@@ -77,7 +77,7 @@ class DiskCache:
                     if self._find(source) is None:
                         self._copy(source)
                 self._copies[source] = self._find(source)
-            except filelock.Timeout:  # another rank is at it: come back to adopt its copy
+            except filelock.Timeout:  # another rank is copying this file: look again later
                 self._wanted.put(source)
                 time.sleep(_SECONDS_BETWEEN_TRIES / self._wanted.qsize())
             except Unreadable:  # the source has changed, which its readers will report
@@ -110,7 +110,7 @@ class DiskCache:
                 while piece := original.read(_PIECE):
                     if self._closing.is_set():
                         return
-                    # For each piece, since other ranks are copying too.
+                    # Checked for each piece, since other ranks are copying too.
                     if is_memory and memory_for_caches() < source.size - copy.tell():
                         raise OSError("it is held in memory, of which the job has too little")
                     copy.write(piece)
@@ -124,5 +124,5 @@ class DiskCache:
 
 
 def _lock_for(copy: Path) -> filelock.BaseFileLock:
-    """The kernel drops it when its holder dies."""
+    """A lock on one copy. The operating system releases it if its holder dies."""
     return filelock.FileLock(copy.with_suffix(".lock"), timeout=0, mode=0o600)

@@ -1,4 +1,4 @@
-"""Why a box could not be read, in words."""
+"""Turns the reasons why boxes could not be read (*faults*) into exceptions with messages."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from dali_cosmo._native.libc import CUT_SHORT
 from dali_cosmo._read import codecs
 from dali_cosmo._read.kernel import NO_MEMORY, OUTSIDE, Work
 
-Faults = dict[int, BaseException]  # by the number of the box
+Faults = dict[int, BaseException]  # keyed by the box's index in its slice
 
 _DAMAGE = {
     codecs.BAD_CHECKSUM: "fails its Fletcher-32 checksum",
@@ -49,7 +49,7 @@ def _fault(status: int, chunk: int, array: StoredArray) -> BaseException:
 
 
 def converted(values: Array, dtype: np.dtype[Any], starts: Array) -> tuple[Array, Faults]:
-    """The values in another type, and the boxes, which begin at `starts`, that do not fit it."""
+    """Cast to `dtype`, with a fault for each box that does not fit it. Boxes begin at `starts`."""
     with np.errstate(all="ignore"):
         result = values.astype(dtype)
     if dtype.kind == "f" or np.can_cast(values.dtype, dtype):

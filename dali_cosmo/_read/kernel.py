@@ -1,8 +1,8 @@
-"""Copies boxes into their tiles, without the GIL.
+"""Copies boxes into their tiles, without the GIL. `tables.py` describes the records used here.
 
-Boxes are broken into pieces, the pieces are put in the order of the files, neighbours are fetched
-in one call, and each chunk is decoded once. A box's status stays 0, or becomes an errno or one of
-the negative codes. A box whose source is 0 is left alone.
+Each box is split into *pieces*, each within one chunk. The pieces are sorted by file and offset, so
+that neighbours are fetched in one call and each chunk is decoded once. A box's status stays 0, or
+becomes an errno or one of our negative codes. A box whose source address is 0 is skipped.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from dali_cosmo._read.tables import DECODES, FETCHES, MAX_FETCH, SOURCE, WAITS, 
 
 OUTSIDE, NO_MEMORY = -2, -3
 _SOURCE = np.zeros(0, SOURCE)
-_GAP = 2**16  # reading through so many unwanted bytes costs less than another call
+_GAP = 2**16  # reading through this many unwanted bytes costs less than another system call
 _READ_AHEAD_FROM = 2**20
 _DONE, _MOST, _FROM, _TO = range(4)  # the rows of `Scratch.axes`
 
@@ -35,16 +35,16 @@ class Work(NamedTuple):
     """A slice, ready for a kernel."""
 
     reads: Array
-    sources: Array  # for each box, the address of a `SOURCE`; negated if it is used in place
+    sources: Array  # for each box, the address of a `SOURCE`; negated if the box needs no copy
     status: Array
-    chunks: Array  # the chunk that each status is about
+    chunks: Array  # for each box that failed, the chunk at fault
     tiles: Array
     scratch: Scratch
 
 
 @helper
 def check_sizes(work: Work) -> None:
-    """A mapped file that was cut reads as zeros in its last page, and kills the process beyond."""
+    """Fail boxes whose mapped file changed size: a truncated one reads as zeros, or crashes."""
     descriptor, is_whole = -1, True
     for box in range(len(work.reads)):
         if work.sources[box]:
@@ -59,7 +59,7 @@ def check_sizes(work: Work) -> None:
 
 @helper
 def _begin(box: Any, source: Any, axes: Array) -> bool:
-    """Set the most cells that a piece may have on each axis. False if the box does not fit."""
+    """Set the largest piece's size on each axis. False if the box lies outside the array."""
     span, may_grow = source.itemsize, True
     is_fetched = not source.memory and not source.num_codecs
     for a in range(RANK - 1, -1, -1):
@@ -78,7 +78,7 @@ def _begin(box: Any, source: Any, axes: Array) -> bool:
 
 @helper
 def _next_piece(piece: Any, box: Any, source: Any, tile: Any, axes: Array) -> bool:
-    """Describe the piece that begins after the cells done, and move on. False after the last."""
+    """Fill in `piece` with the next piece of the box. True if more pieces follow."""
     chunk, first, span, size, target = 0, 0, source.itemsize, source.itemsize, tile.address
     for a in range(RANK):
         target += (box.corner[a] - tile.corner[a]) * tile.strides[a]
@@ -116,7 +116,7 @@ def _fault_in(piece: Any, source: Any, scratch: Scratch) -> int:
         return libc.CUT_SHORT
     if source.num_codecs and piece.size > len(scratch.fetched):
         return BAD_SIZE
-    # Page faults fetch little at a time, so announce a piece that fills most of its span.
+    # Page faults fetch little at a time, so ask the OS to read ahead for large, dense pieces.
     is_large = piece.bytes >= max(_READ_AHEAD_FROM, piece.size // 2)
     if is_large and source.memory and source.descriptor >= 0 and piece.offset:
         libc.ask_to_read_ahead(source.descriptor, piece.offset, piece.size)
@@ -125,7 +125,7 @@ def _fault_in(piece: Any, source: Any, scratch: Scratch) -> int:
 
 @helper
 def point_at_source(work: Work, number: int) -> None:
-    """If a box that is a whole tile lies in memory as it is needed, make that the tile's place."""
+    """Avoid a copy: if a box is a whole tile and is in memory, unfiltered, point the tile at it."""
     if work.status[number] or not work.sources[number]:
         return
     box, source = work.reads[number], record_at(work.sources[number], _SOURCE)
@@ -145,7 +145,7 @@ def point_at_source(work: Work, number: int) -> None:
 
 @helper
 def _sort(order: Array, count: int) -> None:
-    """Shell's sort, which needs no memory, and little time for what is nearly in order."""
+    """Shell sort: it allocates nothing, and is fast on input that is nearly sorted."""
     gap = count // 3 + 1
     while gap:
         for end in range(gap, count):
@@ -159,7 +159,7 @@ def _sort(order: Array, count: int) -> None:
 
 @helper
 def _set_strides(work: Work, piece: Any, source: Any) -> bool:
-    """Whether the piece's bytes are one run both in the file and in the tile."""
+    """Set the strides for copying the piece. True if it is contiguous in both file and tile."""
     box, axes = work.reads[piece.box], work.scratch.axes
     run, is_one_run = source.itemsize, not source.num_codecs
     for a in range(RANK - 1, -1, -1):
@@ -172,7 +172,7 @@ def _set_strides(work: Work, piece: Any, source: Any) -> bool:
 
 @helper
 def _decoded(piece: Any, source: Any, start: int, scratch: Scratch) -> tuple[int, int]:
-    """A status, and the address of the decoded chunk."""
+    """Decode the piece's chunk unless it is still kept. Gives a status and the chunk's address."""
     kept, capacity = scratch.kept, scratch.decoded.shape[1]
     slot = 1 + (piece.chunk + source.number * 331) % (len(kept) - 1)
     spares = start_of(scratch.decoded)
@@ -235,7 +235,7 @@ def _deliver(work: Work, count: int, should_stream: bool) -> None:
 
 @helper
 def _repeat(box: Any, tile: Any, itemsize: int, axes: Array) -> None:
-    """Spread a box that has been delivered along the axes on which it is broadcast."""
+    """Replicate a box that is already in its tile, along the axes where it is broadcast or pads."""
     start = tile.address
     for a in range(RANK):
         start += (box.corner[a] - tile.corner[a]) * tile.strides[a]
@@ -245,7 +245,7 @@ def _repeat(box: Any, tile: Any, itemsize: int, axes: Array) -> None:
         axes[_MOST, box.fills[a]] *= box.count[a]
     for a in range(RANK):
         if box.repeats[a] > 1:
-            # All but the first layer on this axis, and only the first on those that are done.
+            # Copy the first layer to the others. Later axes then fill only that first layer.
             axes[_MOST, a] -= 1
             to = start + tile.strides[a]
             copy_strided(to, tile.strides, start, axes[_FROM], axes[_MOST], itemsize, False)
@@ -287,7 +287,7 @@ def read_boxes(work: Work, first: int, stop: int, should_stream: bool) -> None:
 
 @kernel
 def read_slice(work: Work, should_stream: bool) -> None:
-    """`should_stream` writes past the caches, for tiles that this core will not use again."""
+    """`should_stream` bypasses the CPU caches, for tiles that this core will not use again."""
     check_sizes(work)
     read_boxes(work, 0, len(work.reads), should_stream)
     finish_streaming()

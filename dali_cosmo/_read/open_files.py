@@ -1,4 +1,4 @@
-"""Open files, a bound on how many there are, and when each was last seen unchanged."""
+"""Keeps a limited number of files open, and checks now and then that they have not changed."""
 
 import collections
 import contextlib
@@ -33,7 +33,7 @@ class _RawFile:
         self.descriptor = os.open(stamp.path, os.O_RDONLY | os.O_NONBLOCK)
         device = stamp.check(self.descriptor).st_dev
         self.memory = 0
-        self.sources: dict[int, tuple[Source, Source]] = {}  # each kept alive, with its original
+        self.sources: dict[int, tuple[Source, Source]] = {}  # placed and unplaced, kept alive
         if use_mmap or (use_mmap is None and not is_remote(device)):
             with contextlib.suppress(OSError):  # pread serves where mapping is refused
                 mapping = mmap.mmap(self.descriptor, stamp.size, access=mmap.ACCESS_READ)
@@ -128,6 +128,6 @@ os.register_at_fork(after_in_child=_EVERY.clear)  # their locks may be held
 
 
 def forget_changed_files() -> None:
-    """HDF5 answers for a rewritten file from its caches while any old handle on it is open."""
+    """Close handles on changed files: while one is open, HDF5 serves the file's old contents."""
     for files in list(_EVERY):
         files.forget_changed_files()

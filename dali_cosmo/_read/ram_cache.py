@@ -1,6 +1,6 @@
 """`cache="ram"`: decoded datasets in shared memory, filled block by block on first use.
 
-A block is whole chunks, about a megabyte of them, and lies in one run of the memory. Its flag is
+A *block* is about a megabyte of whole chunks, and is contiguous in the cache. Its "filled" flag is
 set only once its bytes are in place. Ranks that fill the same block at once write the same bytes,
 so they need no lock, and one that is killed half-way leaves the flag unset.
 """
@@ -107,7 +107,7 @@ class RamCache:
             reads = cut(reads, axis, np.arange(1, count) * cells) if count > 1 else reads
         blocks = reads["start"][:, first:] // region.block @ integers(c_strides(region.grid, 1))
         for block in dict.fromkeys(blocks[flags[blocks] == 0].tolist()):
-            # A damaged chunk in a block must not take the block's other samples with it.
+            # A block with a damaged chunk stays unfilled; its other samples come from the file.
             lock = self._filling[(number * 97 + block) % len(self._filling)]
             with lock, contextlib.suppress(Unreadable):
                 if not flags[block] and self._fill(number, region, block, read):

@@ -1,7 +1,7 @@
 """Makes a slice ready for a kernel: opens and checks its files, and serves it from the caches.
 
-What a kernel cannot read, h5py's datasets and values that are packed or of another type, is put in
-memory first. So a kernel sees only sources that it can read, in the type of the window.
+Some data a kernel cannot read: datasets that need h5py, and values that must be unpacked or cast.
+Python first reads these into memory, so a kernel sees only sources in the window's number type.
 """
 
 import collections
@@ -58,7 +58,7 @@ class Attempt:
     def __init__(self, work: Work) -> None:
         self.work = work
         self.faults: Faults = {}
-        self.copied: dict[int, Stamp] = {}  # the arrays that come from a local copy of this file
+        self.copied: dict[int, Stamp] = {}  # by array: the original file, if a local copy was read
         self._held: list[Source] = []
 
     def use(self, source: Source, boxes: Array) -> None:
@@ -67,7 +67,7 @@ class Attempt:
 
 
 class Reader:
-    """Safe to use from many threads. `threads` of them decode or transform at a time."""
+    """Thread-safe. At most `threads` callers decode or transform at once; more may wait on I/O."""
 
     def __init__(
         self,
@@ -86,15 +86,15 @@ class Reader:
         self._scratches: collections.deque[Scratch] = collections.deque()
         self._capacity = capacity_for(largest := max(map(_decoded_bytes, arrays)))
         if largest:
-            decoder()  # compiled here, not by a reading thread
+            decoder()  # compile now, rather than on a reading thread
         self.mosaics = {
             number: (mosaic, array.mappings)
             for number, array in enumerate(arrays)
             if array.mappings is not None and (mosaic := mosaic_of(array.mappings))
         }
-        # While reads wait for storage, batches are cut into more slices, so that more wait at once.
+        # While reads wait for storage, batches are cut into more slices, to overlap the waits.
         self.is_waiting = not _would_map(arrays[0]) if mmap is None else not mmap
-        self.is_mapped = not self.is_waiting or cache is not None  # if not at once, then soon
+        self.is_mapped = not self.is_waiting or cache is not None  # a cache soon acts as if mapped
         room = min(self.files.capacity, _DECODING_BYTES_IN_FLIGHT // (4 * self._capacity))
         self.workers = max(threads, min(READS_IN_FLIGHT, room)) if self.is_waiting else threads
         self.most_slices = max(threads, self.workers // 2)
@@ -109,7 +109,7 @@ class Reader:
     def attempts(
         self, reads: Reads, tiles: Array, dtype: ReadAs, may_cache: bool = True
     ) -> Iterator[Attempt]:
-        """Run a kernel on each. Another follows a fault that may pass; the last one counts."""
+        """Yield an attempt to run a kernel on, and more after transient faults. The last counts."""
         try:
             scratch = self._scratches.pop()
         except IndexError:
@@ -171,7 +171,7 @@ class Reader:
                 attempt.faults |= dict.fromkeys(boxes.tolist(), error.with_traceback(None))
 
     def _from_ram(self, ram: RamCache, attempt: Attempt, number: int, boxes: Array) -> Array:
-        """Gives the boxes that it cannot serve."""
+        """Serve boxes from the RAM cache, and give back those that it has no copy of."""
         held, left = boxes, boxes[:0]
         if ram.is_complete(number):
             self.is_waiting = False
@@ -201,7 +201,7 @@ class Reader:
         return home
 
     def _in_python(self, attempt: Attempt, number: int, boxes: Array, dtype: ReadAs) -> None:
-        """Read these boxes one after another into memory, and make that their source."""
+        """Read these boxes end to end into a new buffer, and make that buffer their source."""
         array, reads = self.arrays[number], attempt.work.reads[boxes]
         sizes = reads["count"][:, ::-1].cumprod(1)[:, ::-1]
         starts, strides = sizes[:, 0].cumsum() - sizes[:, 0], sizes // reads["count"]
@@ -247,10 +247,10 @@ class Reader:
     def _read_box(
         self, array: StoredArray, home: Stamp, cells: Sequence[range], out: Array
     ) -> None:
-        # An open virtual dataset never closes the sources it has read, so it is not kept.
+        # An open virtual dataset never closes the source files it has read, so it is not kept open.
         kept = self.files.dataset(home, array.name) if array.is_self_contained else None
         with libhdf5.lock:
-            if self.is_stopping:  # threads queue for that lock, and each turn may take seconds
+            if self.is_stopping:  # checked under the lock, since the wait for it may take seconds
                 raise Unreadable("the loader was closed.")
             if kept is not None:
                 through_h5py.read(array, kept, cells, out)
@@ -259,7 +259,7 @@ class Reader:
                 through_h5py.read(array, through_h5py.open_dataset(file, array.name), cells, out)
 
     def _mend(self, attempt: Attempt, pause: float) -> bool:
-        """Do what might help, and tell whether there was anything."""
+        """Prepare a retry by dropping local copies or closing files. False if neither can help."""
         failed = set(attempt.work.reads["holder"][list(attempt.faults)].tolist())
         if self._disk and (copied := failed & attempt.copied.keys()):
             for number in copied:

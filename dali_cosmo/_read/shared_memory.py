@@ -32,7 +32,7 @@ def attach(name: str, size: int) -> int:
 
 
 def _new_memory_file(name: str) -> int:
-    """conda's Python is built without `os.memfd_create`."""
+    """Calls the C library, since conda's Python is built without `os.memfd_create`."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -59,7 +59,7 @@ def _descriptors() -> Iterator[str]:
 
 @contextlib.contextmanager
 def _in_turn(name: str) -> Iterator[None]:
-    """A lock with no file: an abstract socket name. Without it, at worst there are two copies."""
+    """Lock by binding an abstract socket name. On timeout go on: at worst, two copies exist."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     with socket.socket(socket.AF_UNIX) as lock:
         while time.monotonic() < deadline:

@@ -1,8 +1,9 @@
 """Shares a table of boxes among threads.
 
-tile    A part of one row's window, with all its channels, that fits the processor's cache.
-bundle  Tiles that one thread must read together: they share chunks, or are neighbours.
-slice   Whole bundles, for one call of a kernel.
+tile    A part of one sample's window, with all its channels, usually sized for the CPU cache.
+        (The spec's `tiles`, which are evaluation crops, are something else.)
+bundle  Tiles that one thread reads together, as they share compressed chunks or adjoin in a file.
+slice   One thread's task: whole bundles, read in one call of a kernel.
 """
 
 import itertools
@@ -23,22 +24,22 @@ from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.tables import TILE
 
 _MAPPED_TILE_BYTES = 2**19
-_UNMAPPED_TILE_BYTES = 2**21  # each takes at least one system call
+_UNMAPPED_TILE_BYTES = 2**21  # larger, since each tile takes at least one system call
 _LEAST_TILE_BYTES = 2**18
-_LEAST_SLICE_BYTES = 2**20  # or Python's part would outweigh the kernel's
-_WAITS_PER_SLICE = 6  # for small samples; with fewer, threads would queue for the GIL instead
+_LEAST_SLICE_BYTES = 2**20  # below this, Python's overhead outweighs the kernel's work
+_WAITS_PER_SLICE = 6  # small bundles per slice on slow storage; fewer would contend for the GIL
 _MOST_SLICE_BYTES_IN_PYTHON = 2**22
 _LEAST_OUTPUT_RUN = 512  # bytes
 
 
 class Slice(NamedTuple):
     reads: Reads
-    tiles: Array  # the whole batch's, to which `reads["tile"]` points
+    tiles: Array  # all tiles of the batch; `reads["tile"]` indexes them
     largest_bundle: int  # in bytes
 
 
 class Slicer:
-    """`turned` has the fields that the fused kernel makes of each tile, after reading it."""
+    """Cuts a field's boxes into slices. `turned` lists the fused kernel's outputs, if any."""
 
     def __init__(
         self,
@@ -71,13 +72,13 @@ class Slicer:
         self._tile_bytes = _MAPPED_TILE_BYTES if reader.is_mapped else _UNMAPPED_TILE_BYTES
         is_in_one_piece = reader.is_mapped and not self._is_chunked and len(field.runs) == 1
         is_bounded = not is_in_one_piece and (is_turned or self._is_filtered)
-        # h5py would open such a dataset's other files, and decode their chunks, for every tile.
+        # Such data is not cut: h5py would reopen its source files and decode them for every tile.
         is_opaque = any(h.route.name == "h5py" and not h.is_self_contained for h in holders)
         cuts = self._cuts(self._axes(catalog), chunks, batch_size, is_bounded)
         self._edges = {} if self._is_whole or is_opaque else dict(cuts)
 
     def _axes(self, catalog: Catalog) -> list[Axis]:
-        """The window's, but for its channels; the slowest first."""
+        """The window's axes other than the channels, the slowest first."""
         field, frames = self._field, catalog.timeline.cells
         if not self._is_chunked:  # then cuts count from the window's first frame
             frames = frames[: field.frames[-1] + 1]
@@ -100,7 +101,7 @@ class Slicer:
             if size >= 2 * target:
                 least = max(_least_thickness(each, axis.name) for each in self._turned or [field])
                 cells = max(1, axis.crop * target // size, min(least, axis.crop * share // size))
-            # Crops of compressed data are cut even when small, so that they meet at their chunks.
+            # Cut even small crops of compressed data, so that parts in one chunk can be bundled.
             if cells < axis.crop or (self._is_filtered and axis.crop < len(axis.cells)):
                 grain = math.lcm(*set(chunks[..., place].ravel().tolist()))
                 thickness = min(max(1, cells * step // grain) * grain, extent)
@@ -108,7 +109,7 @@ class Slicer:
                 yield place, np.arange(thickness, extent, thickness)
 
     def slices(self, reads: Reads, groups: Array) -> list[Slice]:
-        """`groups` has that of each row of the batch."""
+        """`groups` gives the catalog's group (file or match) for each row of the batch."""
         for axis, edges in self._edges.items():
             # With no chunks to respect, cut from the crop's corner, which keeps tiles alike.
             corner = reads["start"][:, axis] - reads["corner"][:, axis] * reads["step"][:, axis]
@@ -137,7 +138,7 @@ class Slicer:
         return max(count, total_bytes // _MOST_SLICE_BYTES_IN_PYTHON * self.needs_python)
 
     def _tiled(self, reads: Reads, group: Array) -> tuple[Reads, Array]:
-        """The boxes in the order of the files, and their tiles."""
+        """Sort the boxes into file order, and give them with a table of their tiles."""
         field = self._field
         rows_per_chunk = self._rows_per_chunk[group]
         layer = reads["start"][:, field.table_axis["n"]] // rows_per_chunk
@@ -168,7 +169,7 @@ class Slicer:
         _, new_block, layers_on, new_group = changes[:, firsts]
         is_joined = (new_group == 0) & (new_block == 0)
         shares_chunks = layers_on == 0 if self._is_filtered else False
-        if self._is_whole:  # its crops may lie anywhere
+        if self._is_whole:  # uncut crops may lie in any chunks, so bundle only multi-sample chunks
             shares_chunks &= rows_per_chunk[order[firsts]] > 1
         is_next_row = False
         if not self._reader.is_mapped and not self._edges:
@@ -189,7 +190,7 @@ def _chunks_of(array: StoredArray) -> tuple[int, ...]:
 
 
 def _least_thickness(field: Field, name: str) -> int:
-    """A tile that is thin along the output's fastest axis would be written in short runs."""
+    """The fewest cells of a tile on this axis; a thinner tile would scatter the output's writes."""
     names, fastest = field.geometry.names, field.layout.replace("c", "")[-1]
     feeding = {fastest}
     if fastest != "t":

@@ -12,7 +12,7 @@ from dali_cosmo._read import codecs
 MAX_FETCH = 2**22  # bytes in one system call, unless one chunk is larger
 FETCHES, WAITS, DECODES = range(3)
 _MAX_PIECES = 4096
-_KEPT_BYTES = 2**22  # of decoded chunks, for later batches that need other parts of them
+_KEPT_BYTES = 2**22  # decoded chunks are kept, as later batches may need other parts of them
 _MAX_KEPT = 1021
 
 
@@ -21,13 +21,13 @@ def _record(singles: str, per_axis: str) -> np.dtype[np.void]:
     return np.dtype([*columns, *((name, np.int64, RANK) for name in per_axis.split())])
 
 
-# A part of one row's window, and its place in memory.
+# A part of one sample's window (see `slices.py`), and its place in memory.
 TILE = _record("row begins_bundle bytes address", "corner shape strides")
 # The cells of one box that lie in one chunk, and are near enough to be fetched at once. The file's
 # `size` bytes from `offset` hold them; after decoding, they begin `first` bytes into the chunk.
 PIECE = _record("box chunk offset size skipped first bytes target", "count")
-# A stored array in an open file. `memory` is where its byte 0 is mapped, or 0; `descriptor` is -1
-# for what is no file. `strides` are those of a chunk, and `grid` those of the chunk table's rows.
+# A stored array, in an open file or in memory. `memory` is where the file is mapped, or 0; with no
+# file, `descriptor` is -1. `strides` step within a chunk, and `grid` through the chunk table.
 SOURCE = _record(
     "number descriptor memory size itemsize first_axis fill "
     "table table_width chunk_bytes codecs num_codecs decoder",
@@ -36,7 +36,7 @@ SOURCE = _record(
 
 
 class Source(NamedTuple):
-    """A `SOURCE` record, with all that its addresses point to."""
+    """A `SOURCE` record. `held` keeps alive the memory that its addresses point to."""
 
     record: Array
     address: int
@@ -50,7 +50,7 @@ class Source(NamedTuple):
         return cls(record, address_of(record), held)
 
     def inside(self, holder: object, descriptor: int, memory: int, size: int) -> "Source":
-        record = self.record.repeat(1)  # `copy` would go column by column
+        record = self.record.repeat(1)  # faster than `copy`, which goes column by column
         record["descriptor"], record["memory"], record["size"] = descriptor, memory, size
         return Source(record, address_of(record), (self.held, holder))
 
@@ -58,7 +58,7 @@ class Source(NamedTuple):
 def source_of(
     number: int, array: StoredArray, chunks: Sequence[int], table: Array, is_encoded: bool
 ) -> Source:
-    """Not yet `inside` any file or memory."""
+    """Describe an array for the kernel. `Source.inside` must then place it in a file or memory."""
     shape, chunk = padded(array.shape, 1), padded(chunks or array.shape, 1)
     fill = np.frombuffer(bytes.fromhex(array.fill), np.uint8)
     applied = codecs.codec_table(array.filters if is_encoded else ())
@@ -83,7 +83,7 @@ def source_of(
 
 def flat_source(values: Array) -> Source:
     """A source in which a step on any axis is one element of `values`."""
-    table = integers([[1]])  # since 0 would mean unwritten, the values begin at byte 1
+    table = integers([[1]])  # offset 0 marks an unwritten chunk, so the values begin at byte 1
     return Source.of(
         (table, values),
         descriptor=-1,
@@ -102,14 +102,14 @@ class Scratch(NamedTuple):
     """One thread's working memory. Pages that it never uses cost nothing."""
 
     pieces: Array
-    order: Array  # for each piece: its place in the files, and its number
+    order: Array  # for each piece: its sort key (file and offset), and its index
     axes: Array
     usage: Array  # for `times_slept`
     fetched: Array
-    decoded: Array  # two spare chunks, one for those that are used whole, then those that are kept
-    kept: Array  # for each of the last two kinds: the array's number and the chunk's offset
-    counts: Array  # of calls to `pread`, of those that had to wait, and of chunks decoded
-    permits: int  # the address of a semaphore, for work that keeps a core busy
+    decoded: Array  # chunk buffers: two spares, one for chunks used whole, the rest kept for reuse
+    kept: Array  # what each buffer after the spares holds: array number and chunk offset
+    counts: Array  # fetches from files, fetches that waited for storage, and chunks decoded
+    permits: int  # address of the semaphore that limits how many threads decode or transform
 
 
 def new_scratch(capacity: int, permits: int) -> Scratch:

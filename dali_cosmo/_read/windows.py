@@ -1,4 +1,4 @@
-"""The windows of one field for a batch's draws, copied as they are stored."""
+"""Reads one field's windows (its crops, as they are stored) for a batch."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -32,27 +32,27 @@ class Windows:
     ) -> None:
         self.field, self._catalog, self._reader = field, catalog, reader
         self._slicer = Slicer(field, catalog, reader, batch_size, turned)
-        self.slots = [Slot(field.name, field.window_shape, field.window_dtype)]  # what it writes
+        self.slots = [Slot(field.name, field.window_shape, field.window_dtype)]  # the outputs
 
     def slices(self, draws: Draws) -> list[Slice]:
         groups = self._catalog.group[self._catalog.windows_of(draws.index)[0]]
         return self._slicer.slices(boxes(self.field, self._catalog, draws), groups)
 
     def write(self, part: Slice, draws: Draws, out: Arrays) -> dict[int, DataError]:
-        """Do one slice's share of `out`, and give the rows that failed."""
+        """Write one slice's share of `out`, and give the error of each row that failed."""
         for attempt in self._reader.attempts(part.reads, part.tiles, self.field.window_dtype):
             self._run_kernel(attempt.work, part, draws, out)
         return dict(self._errors(part, draws, attempt.faults))
 
     def compile(self, draws: Draws) -> None:
-        """Run the kernels on no boxes."""
+        """Compile the kernels now, by running them on an empty table."""
         part = self.slices(draws)[0]
         self.write(part._replace(reads=part.reads[:0]), draws, self._new_arrays(rows=0))
         if self._slicer.needs_python or self._reader.ram or self._reader.files_per_slice:
             self._reader.read(part.reads[:0], part.tiles, self.field.window_dtype)
 
     def one(self, draws: Draws) -> dict[str, Array]:
-        """The one row of these draws, on this thread."""
+        """Read a batch of one sample on the calling thread, and give it without the batch axis."""
         out = self._new_arrays(rows=1)
         for part in self.slices(draws):
             for error in self.write(part, draws, out).values():
@@ -70,7 +70,7 @@ class Windows:
         read_slice(work, out.nbytes >= _LARGER_THAN_CACHE)
 
     def _errors(self, part: Slice, draws: Draws, faults: Faults) -> Iterator[tuple[int, DataError]]:
-        for number in sorted(faults, reverse=True):  # so that a row keeps its first
+        for number in sorted(faults, reverse=True):  # backwards, so a row's first error wins
             row, dataset, array, holder = (
                 int(part.reads[key][number]) for key in ("row", "dataset", "array", "holder")
             )
