@@ -110,6 +110,14 @@ def test_damaged_kernels_are_rebuilt_and_old_versions_pruned(rank, tmp_path):
     assert [each.name for each in home.glob("kernels-old*")] == ["kernels-old3"]
 
 
+def test_a_change_to_a_constant_that_kernels_hold_makes_new_kernels():
+    from dali_cosmo._native.kernel_cache import _sources_of_kernels
+
+    watched = {"/".join(path.parts[-2:]) for path in _sources_of_kernels()}
+    assert {"_read/tables.py", "_formats/filters.py", "_native/jit.py"} <= watched
+    assert "_cli/app.py" not in watched
+
+
 def test_check_leaves_a_job_nothing_to_compile_scan_or_list(tmp_path):
     for number in range(50):
         shape = (1 + 1100 * (number == 37), 2, 2, 2)

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import os
 import pickle
+import re
 import shutil
 import sys
 import time
@@ -24,22 +25,29 @@ from dali_cosmo._machine import user_cache
 
 _OTHER_VERSIONS_KEPT = 2  # other environments may use them
 _DAYS_KEPT = 30
+_OWN_IMPORT = re.compile(rb"^from dali_cosmo.*", re.M)
 
 
 @functools.cache
 def folder() -> Path | None:
-    # A kernel includes code from other files, so hash every file that defines compiled code.
     digest = hashlib.sha256(
         f"{numba.__version__} {llvmlite.__version__} {sys.version_info[:2]}".encode()
     )
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        source = path.read_bytes()
-        if b"_native.jit" in source or path.name == "jit.py":
-            digest.update(source)
+    for source in _sources_of_kernels().values():
+        digest.update(source)
     if found := user_cache(f"kernels-{digest.hexdigest()[:16]}"):
         with contextlib.suppress(OSError):
             os.utime(found)  # mark it as recently used, for `_prune`
     return found
+
+
+def _sources_of_kernels() -> dict[Path, bytes]:
+    """The files with compiled code, and those that they import, whose constants are compiled in."""
+    sources = {path: path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))}
+    compiled = {path for path, source in sources.items() if b"_native.jit" in source}
+    imports = (line for path in compiled for line in _OWN_IMPORT.findall(sources[path]))
+    names = set(re.findall(r"\w+", b" ".join(imports).decode()))
+    return {path: sources[path] for path in sources if path in compiled or path.stem in names}
 
 
 def keep_on_disk(dispatcher: Any) -> None:
