@@ -1,6 +1,9 @@
 import importlib.util
+import json
 import os
 import re
+import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -95,3 +98,21 @@ def shards(tmp_path):
     from support import numbered_shards
 
     return numbered_shards(tmp_path, [5, 2, 6])
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the `dali-cosmo` command in this process."""
+    from dali_cosmo._cli import app
+
+    monkeypatch.setattr("warnings.showwarning", warnings.showwarning)
+
+    def call(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["dali-cosmo", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            app.main()
+        printed = capsys.readouterr()
+        assert (ended.value.code or 0) == code, printed.err
+        return json.loads(printed.out) if "--json" in arguments else printed
+
+    return call

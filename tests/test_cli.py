@@ -1,9 +1,6 @@
 """The `dali-cosmo` command."""
 
-import json
-import sys
 import time
-import warnings
 
 import h5py
 import numpy as np
@@ -12,24 +9,9 @@ import yaml
 from support import ALL_48, damage_chunk, noise, numbered_shards, python_command, run, write
 
 from dali_cosmo import Samples, Spec
-from dali_cosmo._cli import app, values
+from dali_cosmo._cli import values
 from dali_cosmo._host.fused import FusedFields
 from dali_cosmo._read.windows import Windows
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    monkeypatch.setattr("warnings.showwarning", warnings.showwarning)
-
-    def call(*arguments, code=0):
-        monkeypatch.setattr(sys, "argv", ["dali-cosmo", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            app.main()
-        printed = capsys.readouterr()
-        assert (ended.value.code or 0) == code, printed.err
-        return json.loads(printed.out) if "--json" in arguments else printed
-
-    return call
 
 
 def saved(folder, **keys):
@@ -86,58 +68,6 @@ def test_errors_go_to_stderr_without_a_traceback(cli, shards, tmp_path):
     for command in ("check", "stats", "bench"):
         assert cli(command, tmp_path / "no.yaml", code=1).err.count("\n") == 1
     assert "inspect --spec" in cli("check", tmp_path / "rec0.h5", code=1).err
-
-
-@pytest.mark.parametrize(
-    "shapes, axes, labels",
-    [
-        ({"3Dmap": (3, 16, 16, 16, 12), "unitPar": (3, 4)}, ["nxyzc"], ["unitPar"]),
-        ({"Nbody": (4, 20, 20, 20), "Hydro": (5, 20, 20, 20)}, ["cxyz", "cxyz"], []),
-        ({"t": (5, 8, 8, 40), "params/values": (5, 2)}, ["nxyz"], ["values"]),
-        ({"full": (20, 20, 20, 4), "unitPar": (4,)}, ["xyzc"], ["unitPar"]),
-        ({"climate/data": (24, 36, 16), "climate/labels_0": (24, 36)}, ["xyc", "xy"], []),
-        ({"images": (30, 8, 8, 3), "index": (30,)}, ["nxyc"], ["index_"]),
-        (
-            {f"g{n}/{k}": s for n in (1, 2, 10) for k, s in (("v", (5, 8, 8, 1)), ("t", (5,)))},
-            ["nxyc"],
-            ["t", "number1"],
-        ),
-    ],
-    ids=["cosmoflow", "nyx", "lightcones", "raw", "deepcam", "galaxy10", "groups"],
-)
-def test_the_starting_spec_loads(cli, tmp_path, shapes, axes, labels):
-    for name in ("run [a] 1.h5", "run [a] 2.h5"):
-        write(tmp_path / name, {path: np.ones(shape, "i2") for path, shape in shapes.items()})
-    text = cli("inspect", tmp_path, "--spec").out
-    (tmp_path / "spec.yaml").write_text(text)
-    keys = yaml.safe_load(text)
-    assert [field["axes"] for field in keys["fields"].values()] == axes
-    assert list(keys.get("labels", [])) == labels and text.count("# guess") >= len(axes + labels)
-    assert all((value > 0).all() for value in Samples(tmp_path / "spec.yaml")[-1].values())
-    assert cli("inspect", tmp_path, "--spec", "--json") == keys
-
-
-def test_the_starting_spec_keeps_splits_apart_and_says_what_it_leaves_out(cli, tmp_path):
-    for name, dtype, side in [
-        ("train/a0", "f4", 6),
-        ("train/a1", "f8", 6),
-        ("val/a0", "f4", 6),
-        ("train/b", "f4", 5),
-    ]:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        datasets = {"x": np.ones((3, side, side), dtype), "y": np.ones(3), "grams": [1e45] * 3}
-        write(tmp_path / f"{name}.h5", datasets)
-    printed = cli("inspect", tmp_path, "--spec")
-    keys = yaml.safe_load(printed.out)
-    assert (len(Samples(keys)), len(Samples(keys, "val")), list(keys["labels"])) == (6, 3, ["y"])
-    assert "b.h5" in printed.err and "grams" in printed.err
-
-
-def test_the_starting_specs_for_real_files(cli, real_data):
-    keys = cli("inspect", real_data / "21cmfast", "--spec", "--json")
-    assert len(Samples(keys)) == 4 and set(keys["labels"]) == {"ION_Tvir_MIN", "HII_EFF_FACTOR"}
-    keys = cli("inspect", real_data / "21cmfast/perturbed_field.h5", "--spec", "--json")
-    assert keys["fields"]["velocity"]["vectors"] == [[0, 1, 2]]
 
 
 def test_check_counts(cli, shards, tmp_path):

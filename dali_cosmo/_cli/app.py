@@ -12,7 +12,7 @@ from dali_cosmo._cli import terminal
 from dali_cosmo._errors import DataError, SpecError
 
 app = typer.Typer(
-    help="From HDF5 files to a spec that trains: inspect, then check, stats, preview and bench.",
+    help="From your files to a spec that trains: inspect, then check, stats, preview and bench.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -44,17 +44,18 @@ def inspect(
     spec: Annotated[bool, typer.Option("--spec", help="Print a starting spec.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the datasets in HDF5 files, and how each would be read."""
-    from dali_cosmo._cli import contents, listing, starter
+    """List the datasets in HDF5 and .npy files, and how each would be read."""
+    from dali_cosmo._cli import contents, listing
+    from dali_cosmo._cli.guess import comments, whole
 
-    kinds, failures = contents.survey(files)
-    if spec and kinds:
-        starter.show(kinds, as_json)
-    elif kinds:
-        listing.show(kinds, as_json)
-    for failure in failures:
+    found = contents.survey(files, by_storage=not spec)
+    for failure in found.failures:
         terminal.complain("Error", failure)
-    raise typer.Exit(bool(failures))
+    if spec and found.kinds:
+        comments.show(whole.guess(found), as_json)
+    elif found.kinds:
+        listing.show(found.kinds, as_json)
+    raise typer.Exit(bool(found.failures))
 
 
 @app.command()

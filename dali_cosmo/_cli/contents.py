@@ -3,16 +3,22 @@
 import collections
 import contextlib
 import dataclasses
+import functools
+import itertools
+import math
 import os
-import re
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
+from dali_cosmo._cli.component_names import vectors_among
+from dali_cosmo._cli.numbered import Numbered, without_numbers
 from dali_cosmo._cli.terminal import track
 from dali_cosmo._errors import DataError
-from dali_cosmo._formats import npy
+from dali_cosmo._formats import npy, packing
+from dali_cosmo._formats.declared import Declarations, Declared
 from dali_cosmo._formats.describe import describe
 from dali_cosmo._formats.files import (
     H5PY_ERRORS,
@@ -27,10 +33,10 @@ from dali_cosmo._formats.filters import filters_of
 from dali_cosmo._machine import absolute
 from dali_cosmo._spec.paths import find_files, natural_order
 
-NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
-_FOLD_FROM = 3
-_FILES_TO_COMPARE = 20
-_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".npy")
+_FOLD_NAMES_FROM = 3
+_EXAMPLES = 20  # files or groups whose attributes are compared
+_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".npy", ".npz")
+_STORAGE_ATTRIBUTES = (*packing.ATTRIBUTES, "_Netcdf4Dimid")
 
 
 class Form(NamedTuple):
@@ -43,129 +49,198 @@ class Form(NamedTuple):
     filters: tuple[str, ...]
     read_path: str
     reason: str
+    declared: Declared = Declared()
 
 
 @dataclasses.dataclass
 class Entry:
-    """One dataset, or several whose paths differ only in their numbers."""
+    """One dataset, or several whose paths differ only in their numbers, over some files."""
 
-    paths: list[str]
+    files_of: dict[str, list[str]]  # for each path, the files that have it
     form: Form
-    lengths: set[int]
+    lengths: set[int]  # of the first axis
+    is_packed: bool = False  # in any file
+    is_integer: bool = False  # in all files
+
+    @property
+    def paths(self) -> list[str]:
+        return list(self.files_of)
+
+    @functools.cached_property
+    def numbered(self) -> Numbered:
+        return Numbered(self.files_of)
+
+    @property
+    def name(self) -> str:
+        return str(self.numbered)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (max(self.lengths), *self.form.inner_shape)[: self.form.rank]
 
-    @property
-    def parts(self) -> list[str | None]:
-        """The pieces of the path, with None for each number that varies."""
-        columns = zip(*map(NUMBER.split, self.paths), strict=True)
-        return [column[0] if len(set(column)) == 1 else None for column in columns]
+    @functools.cached_property
+    def size(self) -> int:
+        """About how many values it has, over all paths and files."""
+        return math.prod(self.shape) * sum(map(len, self.files_of.values()))
 
     @property
-    def name(self) -> str:
-        return "".join("*" if part is None else part for part in self.parts)
+    def examples(self) -> list[tuple[str, str]]:
+        """A few of its files, each with a path there."""
+        places = ((file, path) for path, files in self.files_of.items() for file in files)
+        return list(itertools.islice(places, _EXAMPLES))
 
-    @property
-    def numbers(self) -> set[tuple[str, ...]]:
-        varying = [at for at, part in enumerate(self.parts) if part is None]
-        return {tuple(pieces[at] for at in varying) for pieces in map(NUMBER.split, self.paths)}
+    def by_own_name(self) -> list["Entry"]:
+        """An entry for each last part of the path, so that `tracer1` and `tracer2` are two."""
+        parts: dict[str, dict[str, list[str]]] = {}
+        for path, files in self.files_of.items():
+            parts.setdefault(path.rpartition("/")[2], {})[path] = files
+        return [dataclasses.replace(self, files_of=own) for own in parts.values()]
 
 
 @dataclasses.dataclass
 class Kind:
-    """Files with the same datasets."""
+    """Files with the same datasets, but for the numbers in their paths."""
 
     files: list[str]
     entries: list[Entry]
 
+    @property
+    def is_npy(self) -> bool:
+        return npy.is_npy(self.files[0])
+
     def varying_attributes(self) -> list[str]:
         """The numeric attributes that differ between files: often a simulation's parameters."""
-        if len(self.files) == 1 or npy.is_npy(self.files[0]):
+        if len(self.files) == 1 or self.is_npy:
             return []
-        first, *others = (with_file(path, _attributes) for path in self.files[:_FILES_TO_COMPARE])
-        return [
-            name
-            for name, value in first.items()
-            if all(name in other for other in others) and any(o[name] != value for o in others)
-        ]
+        return varying([with_file(path, _all_attributes) for path in self.files[:_EXAMPLES]])
 
 
-def survey(arguments: list[str]) -> tuple[list[Kind], list[DataError]]:
-    paths = list(dict.fromkeys(path for argument in arguments for path in _files_in(argument)))
-    kinds: dict[Any, Kind] = {}
+class Survey(NamedTuple):
+    kinds: list[Kind]
+    failures: list[DataError]
+    other_files: list[str]  # in the folders, and neither HDF5 nor .npy
+
+
+def survey(arguments: list[str], by_storage: bool = False) -> Survey:
+    """With `by_storage`, datasets that differ in number type, chunks or filters are kept apart."""
+    others: list[str] = []
+    paths = list(dict.fromkeys(path for each in arguments for path in _files_in(each, others)))
+    alike: dict[Any, dict[str, list[Entry]]] = {}
     failures = []
     for path in track(paths, "Opening files", len(paths)):
         try:
-            entries = [_npy_entry(path)] if npy.is_npy(path) else with_file(path, _entries)
+            datasets = _datasets_in(path)
         except DataError as error:
             failures.append(error)
             continue
-        key = tuple((tuple(entry.paths), entry.form) for entry in entries)
-        kind = kinds.setdefault(key, Kind([], entries))
-        kind.files.append(path)
-        for known, entry in zip(kind.entries, entries, strict=True):
-            known.lengths |= entry.lengths
-    return list(kinds.values()), failures
+        entries = list(_folded(datasets if by_storage else map(_without_storage, datasets)))
+        key = tuple((without_numbers(entry.paths[0]), entry.form) for entry in entries)
+        alike.setdefault(key, {})[path] = entries
+    kinds = [
+        Kind(list(files), list(map(joined, zip(*files.values(), strict=True))))
+        for files in alike.values()
+    ]
+    return Survey(kinds, failures, sorted(set(others) - set(paths), key=natural_order))
 
 
-def _files_in(argument: str) -> list[str]:
+def _files_in(argument: str, others: list[str]) -> list[str]:
     if not os.path.isdir(argument):
         return [absolute(path) for path in find_files([argument])]
-    below = (
-        os.path.join(folder, name)
-        for folder, _, names in os.walk(absolute(argument))
-        for name in names
-    )
-    found = [path for path in below if path.lower().endswith(_SUFFIXES) or h5py.is_hdf5(path)]
+    found: list[str] = []
+    for folder, inner, names in os.walk(absolute(argument)):
+        hidden = [name for name in (*inner, *names) if name.startswith(".")]
+        others += (os.path.join(folder, name) for name in hidden)
+        inner[:] = (name for name in inner if name not in hidden)
+        for path in (os.path.join(folder, name) for name in names if name not in hidden):
+            is_data = path.lower().endswith(_SUFFIXES) or h5py.is_hdf5(path)
+            (found if is_data else others).append(path)
+        others += filter(os.path.islink, (os.path.join(folder, name) for name in inner))
     if not found:
         raise DataError(f"{argument} holds no HDF5 or .npy file.")
     return sorted(found, key=natural_order)
 
 
-def _entries(file: h5py.File) -> list[Entry]:
-    alike: dict[Any, list[Entry]] = collections.defaultdict(list)
-    for path, item in sorted(walk(file), key=lambda found: natural_order(found[0])):
-        if item is None or isinstance(item, h5py.Dataset):
-            entry = _entry(file, path, item)
-            alike[tuple(NUMBER.split(path)[::2]), entry.form].append(entry)
-    entries = []
-    for some in alike.values():
-        lengths = set.union(*(entry.lengths for entry in some))
-        folded = Entry([entry.paths[0] for entry in some], some[0].form, lengths)
-        entries += [folded] if len(some) >= _FOLD_FROM else some
-    return entries
-
-
-def _entry(file: h5py.File, path: str, dataset: h5py.Dataset | None) -> Entry:
-    try:
-        read_path, reason = map(str, describe(file, path).route)
-    except (Unreadable, *H5PY_ERRORS) as error:
-        read_path, reason = "none", explained(error).removeprefix(f"{path} ").split(". ")[0]
-    shape, dtype, chunks, filters = (), "", (), []
-    with contextlib.suppress(*H5PY_ERRORS):
-        if dataset is not None:
-            shape, chunks, filters = dataset.shape or (), dataset.chunks or (), filters_of(dataset)
-            shape += dataset.dtype.shape
-            dtype = "compound" if dataset.dtype.names else str(dataset.dtype.base)
-    names = tuple(each.name for each in filters)
-    form = Form(len(shape), shape[1:], dtype, chunks, names, read_path, reason)
-    return Entry([path], form, set(shape[:1] or [1]))
-
-
-def _npy_entry(path: str) -> Entry:
+def _datasets_in(path: str) -> list[Entry]:
+    if not npy.is_npy(path):
+        return with_file(path, lambda file: list(_datasets(file, path)))
     array = naming_the_file(path, lambda: npy.describe(Stamp.of(path)))
     form = Form(len(array.shape), array.shape[1:], str(array.dtype), (), (), *array.route)
-    return Entry([array.name], form, set(array.shape[:1] or [1]))
+    return [Entry({array.name: [path]}, form, set(array.shape[:1] or [1]))]
 
 
-def _attributes(file: h5py.File) -> dict[str, bytes]:
+def _datasets(file: h5py.File, file_name: str) -> Iterator[Entry]:
+    declarations = Declarations(file)
+    for path, item in sorted(walk(file), key=lambda found: natural_order(found[0])):
+        if item is not None and not isinstance(item, h5py.Dataset):
+            continue
+        try:
+            route = tuple(map(str, describe(file, path).route))
+        except (Unreadable, *H5PY_ERRORS) as error:
+            route = "none", explained(error).removeprefix(f"{path} ").split(". ")[0]
+        form, shape, is_packed = Form(0, (), "", (), (), route[0], route[1]), (), False
+        with contextlib.suppress(Unreadable, *H5PY_ERRORS):
+            if item is not None:
+                shape = (item.shape or ()) + item.dtype.shape
+                form = form._replace(rank=len(shape), inner_shape=shape[1:])._replace(
+                    dtype="compound" if item.dtype.names else str(item.dtype.base),
+                    chunks=item.chunks or (),
+                    filters=tuple(each.name for each in filters_of(item)),
+                    declared=declarations.of(path, item),
+                )
+                is_packed = packing.packing_of(item) is not None
+        yield Entry({path: [file_name]}, form, set(shape[:1] or [1]), is_packed)
+
+
+def _without_storage(entry: Entry) -> Entry:
+    form = entry.form._replace(dtype="", chunks=(), filters=())
+    form = form if form.read_path == "none" else form._replace(read_path="", reason="")
+    return dataclasses.replace(entry, form=form, is_integer="int" in entry.form.dtype)
+
+
+def _folded(datasets: Iterable[Entry]) -> Iterator[Entry]:
+    """Numbered groups always fold. Numbered names do from three on, unless they are a vector."""
+    alike: dict[Any, list[Entry]] = collections.defaultdict(list)
+    for entry in datasets:
+        alike[without_numbers(entry.paths[0]), entry.form].append(entry)
+    for entry in map(joined, alike.values()):
+        apart = entry.by_own_name()
+        is_series = len(apart) >= _FOLD_NAMES_FROM and not (
+            len(apart) == 3 and vectors_among(each.name for each in apart)
+        )
+        yield from [entry] if is_series else apart
+
+
+def joined(entries: Iterable[Entry]) -> Entry:
+    entries = list(entries)
+    files_of: dict[str, list[str]] = {}
+    for path, files in (item for entry in entries for item in entry.files_of.items()):
+        files_of.setdefault(path, []).extend(files)
+    lengths = set.union(*(entry.lengths for entry in entries))
+    is_packed, is_integer = any(e.is_packed for e in entries), all(e.is_integer for e in entries)
+    return Entry(files_of, entries[0].form, lengths, is_packed, is_integer)
+
+
+def numeric_attributes(holder: Any, path: str) -> dict[str, bytes]:
+    """The single numbers among a group's or dataset's attributes, as `path/name`."""
     found = {}
-    for path, item in [("", file), *walk(file)]:
-        for name in item.attrs if item is not None else ():
-            with contextlib.suppress(*H5PY_ERRORS):
-                value = np.asarray(item.attrs[name])
-                if value.dtype.kind in "biuf" and value.shape == () and "/" not in name:
-                    found[f"{path}/{name}".lstrip("/")] = value.tobytes()
+    for name in holder.attrs:
+        with contextlib.suppress(*H5PY_ERRORS):
+            value = np.asarray(holder.attrs[name])
+            is_number = value.dtype.kind in "biuf" and value.size == 1
+            if is_number and "/" not in name and name not in _STORAGE_ATTRIBUTES:
+                found[f"{path}/{name}".lstrip("/")] = value.tobytes()
     return found
+
+
+def varying(examples: list[dict[str, bytes]]) -> list[str]:
+    """The attributes that all the examples have, but not with one value."""
+    return [
+        name
+        for name in examples[0]
+        if all(name in each for each in examples) and len({each[name] for each in examples}) > 1
+    ]
+
+
+def _all_attributes(file: h5py.File) -> dict[str, bytes]:
+    holders = ((path, item) for path, item in [("", file), *walk(file)] if item is not None)
+    return {k: v for path, item in holders for k, v in numeric_attributes(item, path).items()}

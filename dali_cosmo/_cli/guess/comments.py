@@ -1,0 +1,72 @@
+"""Prints a guessed spec as YAML, with the reason for each line."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from dali_cosmo._cli.guess.fields import suggested_symmetry
+from dali_cosmo._cli.guess.whole import Guess
+from dali_cosmo._cli.terminal import complain, printable, show_json
+from dali_cosmo._spec.yaml_file import to_yaml
+
+_WHY = {
+    "files": "guess: all are for training",
+    "splits": "guess: by the names",
+    "match": "guess: each numbered path holds samples",
+    "periodic": "as the files declare",
+    "crop": "guess: a whole sample is very large",
+}
+_LIST_ITEM = textwrap.TextWrapper(
+    120, "# - ", "#   ", break_long_words=False, break_on_hyphens=False
+)
+
+
+def show(guess: Guess, as_json: bool) -> None:
+    if as_json:
+        show_json(guess.keys)
+    else:
+        print(*_keys(guess), *_left_out(guess), *_next_steps(guess), sep="\n")
+    for reason, names in guess.left_out.names.items():
+        if as_json or reason in guess.left_out.weighty:
+            complain("Warning", f"Left out {', '.join(names)}: {reason}")
+
+
+def _keys(guess: Guess) -> Iterator[str]:
+    for key, value in guess.keys.items():
+        if key in _WHY:
+            yield _line(key, value, _WHY[key])
+            continue
+        yield f"{key}:"
+        for part in (each for each in guess.parts if each.section == key):
+            yield f"  {_line(part.name, part.keys, part.comment)}"
+
+
+def _left_out(guess: Guess) -> Iterator[str]:
+    if guess.left_out.names:
+        yield "\n# Left out:"
+    for reason, names in guess.left_out.names.items():
+        yield from _LIST_ITEM.wrap(printable(f"{', '.join(names)}: {reason}"))
+
+
+def _next_steps(guess: Guess) -> Iterator[str]:
+    fields = [part for part in guess.parts if part.section == "fields"]
+    yield "\n# Next: correct the guesses, then run `dali-cosmo check`, `stats` and `preview`."
+    yield f"# For PyTorch's convolutions, give each field `layout: c{''.join(guess.grid.extents)}`."
+    if "t" in guess.grid.axes:
+        yield "# Each frame is a sample. To predict the next, add a field with `frames: 1`."
+    if guess.grid.entry.form.declared.has_components:
+        yield "# dali_cosmo.presets.the_well gives the same samples as The Well's own loader."
+    if symmetry := suggested_symmetry(fields, guess.grid):
+        why = "keep only axes that the physics and the cell sizes treat alike"
+        yield f"# {_line('symmetry', symmetry, why)}"
+    else:
+        yield "# No symmetry is suggested: the files leave some axes or vectors unknown."
+    if "splits" not in guess.keys:
+        tables = (part.name for part in guess.parts if "repeat" in part.keys)
+        by = next(tables, "group" if "match" in guess.keys else "sample")
+        yield f"# {_line('splits', {'val': {'fraction': 0.2, 'by': by}}, '')}"
+
+
+def _line(key: str, value: Any, comment: str) -> str:
+    text = to_yaml({key: value}, on_one_line=True).strip()[1:-1]
+    return text + (f"  # {printable(comment)}" if comment else "")

@@ -1,0 +1,87 @@
+"""A spec while it is being guessed: its parts, a comment on each, and what it leaves out."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dali_cosmo._cli.contents import Entry
+from dali_cosmo._spec.conflicts import RESERVED
+
+_NUMBERS = re.compile(r"\{\w+\}|\*")
+_SAYS_NOTHING = ("data", "value", "values", "array", "arr", "dataset", "field")
+
+
+class Source(NamedTuple):
+    """A dataset that every sample can use."""
+
+    entry: Entry
+    place: dict[str, str]  # its `dataset` and `file`, with {captures}
+    name: str  # to take a field's or label's name from, and to tell a vector by
+    shown: str  # in comments
+
+
+class Part(NamedTuple):
+    """A field or a label."""
+
+    section: str
+    name: str
+    keys: dict[str, Any]
+    comment: str
+    shown: str
+    is_known: bool = False  # whether its axes and the meaning of its channels are
+
+
+@dataclasses.dataclass
+class LeftOut:
+    """What the spec does not use, by the reason."""
+
+    names: dict[str, dict[str, None]] = dataclasses.field(default_factory=dict)
+    weighty: set[str] = dataclasses.field(default_factory=set)  # reasons that get a warning too
+
+    def add(self, name: str, reason: str, is_weighty: bool = True) -> None:
+        self.names.setdefault(reason, {})[name] = None
+        self.weighty |= {reason} if is_weighty else set()
+
+
+def with_short_names(parts: Sequence[Part]) -> list[Part]:
+    """`state/density/data` becomes `density`. Where two would share a name, both get longer."""
+    parts, taken = _without_shared_words(parts), set(RESERVED)
+    words = [_words(part.name) for part in parts]
+    named = []
+    for part, own in zip(parts, words, strict=True):
+        count = 1
+        while count < len(own) and sum(other[-count:] == own[-count:] for other in words) > 1:
+            count += 1
+        name = "_".join(own[-count:])
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        named.append(part._replace(name=name))
+    return named
+
+
+def _words(path: str) -> list[str]:
+    *folders, last = path.split("/")
+    kept = [*(each for each in folders if not _NUMBERS.search(each)), _NUMBERS.sub("", last)]
+    words = [word for each in kept if (word := re.sub(r"[\W_]+", "_", each).strip("_"))]
+    return [word for word in words if word.lower() not in _SAYS_NOTHING] or words or ["data"]
+
+
+def _without_shared_words(parts: Sequence[Part]) -> list[Part]:
+    """`Maps_Mgas_LH.npy` beside `Maps_T_LH.npy` is called Mgas. A lone .npy file is called x."""
+    words = {
+        part.shown: os.path.basename(part.name).split("_")
+        for part in parts
+        if part.section == "fields" and "dataset" not in part.keys
+    }
+    shared = set.intersection(*map(set, words.values())) if words else set()
+
+    def renamed(part: Part) -> Part:
+        if own := "_".join(word for word in words.get(part.shown, ()) if word not in shared):
+            return part._replace(name=os.path.join(os.path.dirname(part.name), own))
+        is_alone = sum(each.section == "fields" for each in parts) == 1
+        return part._replace(name="x") if is_alone and part.shown in words else part
+
+    return list(map(renamed, parts))

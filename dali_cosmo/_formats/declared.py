@@ -1,0 +1,116 @@
+"""What a file declares about its datasets' axes: The Well, openPMD, netCDF and dimension scales."""
+
+import contextlib
+import re
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from dali_cosmo._formats import the_well
+from dali_cosmo._formats.files import H5PY_ERRORS, Unreadable
+
+UNKNOWN = "?"
+_NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
+_LETTERS = {
+    "x": "x|lon|longitude",
+    "y": "y|lat|latitude",
+    "z": "z",
+    "t": "t|time|valid_time|times|sim_time",
+    "n": "n|samples?|members?|ensemble|reali[sz]ations?|number|batch|runs?|sims?|simulations?",
+    "c": "c|channels?|components?|variables?",
+}
+
+
+class Declared(NamedTuple):
+    source: str = ""  # in words, for a comment
+    axes: str = ""  # a letter for each stored axis, or UNKNOWN
+    is_cartesian: bool = False
+    periodic: str = ""
+    has_components: bool = False  # whether its c axes are those of a vector or tensor
+    is_staggered: bool = False  # whether its values lie off the cells' centres
+    is_coordinate: bool = False
+    is_empty_dimension: bool = False  # netCDF stores one of these as a dataset of zeros
+
+
+class Declarations:
+    """Looks up the datasets of one open file."""
+
+    def __init__(self, file: h5py.File) -> None:
+        self._known: dict[str, Declared] = {}
+        if the_well.FIELD_GROUPS[0] in file:
+            with contextlib.suppress(Unreadable, *H5PY_ERRORS):
+                self._known = _of_the_well(file)
+        self._is_openpmd = "openPMD" in file.attrs
+
+    def of(self, path: str, dataset: h5py.Dataset) -> Declared:
+        if path in self._known:
+            return self._known[path]
+        with contextlib.suppress(*H5PY_ERRORS):  # what cannot be read declares nothing
+            for record in (dataset, dataset.parent) if self._is_openpmd else (dataset,):
+                if "axisLabels" in record.attrs:
+                    return _of_openpmd(record, dataset)
+            return _of_dimensions(path, dataset)
+        return Declared()
+
+
+def _of_the_well(file: h5py.File) -> dict[str, Declared]:
+    contents, source = the_well.contents_of(file), "The Well's attributes"
+    names = "".join(the_well.words(file["dimensions"], "spatial_dims"))
+    is_cartesian = _text(file, "grid_type") in ("cartesian", "") and set(names) <= set("xyz")
+    periodic = "".join(sorted(contents.periodic))
+    known = {
+        quantity.path: Declared(source, quantity.axes, is_cartesian, periodic, has_components=True)
+        for quantity in contents.quantities
+    }
+    if "dimensions/time" in file:
+        known["dimensions/time"] = Declared(source, "nt"[-file["dimensions/time"].ndim :])
+    return known
+
+
+def _of_openpmd(record: Any, dataset: h5py.Dataset) -> Declared:
+    labels = the_well.words(record, "axisLabels")
+    if _text(record, "dataOrder") == "F":  # Fortran lists the fastest axis first
+        labels.reverse()
+    if len(labels) != dataset.ndim:
+        return Declared()
+    is_cartesian = _text(record, "geometry") in ("cartesian", "") and set(labels) <= set("xyz")
+    position = np.ravel(dataset.attrs.get("position", 0.5))
+    return Declared(
+        f"openPMD's axisLabels ({', '.join(labels)})",
+        "".join(labels) if is_cartesian else UNKNOWN * len(labels),
+        is_cartesian,
+        is_staggered=len(set(position.tolist())) > 1,
+    )
+
+
+def _of_dimensions(path: str, dataset: h5py.Dataset) -> Declared:
+    if _text(dataset, "CLASS") == "DIMENSION_SCALE":
+        letter = _letter(path, dataset) if dataset.ndim == 1 else ""
+        is_empty = _text(dataset, "NAME").startswith(_NO_VARIABLE)
+        return Declared("its own name", letter, is_coordinate=True, is_empty_dimension=is_empty)
+    if not {"DIMENSION_LIST", "DIMENSION_LABELS"} & dataset.attrs.keys():
+        return Declared()
+    names, letters = [], ""
+    for dimension in dataset.dims:
+        scale = dimension[0] if len(dimension) else None
+        names.append(dimension.label or ("" if scale is None else scale.name.rpartition("/")[2]))
+        letter = _letter(names[-1], scale)
+        letters += UNKNOWN if letter in letters.replace("c", "") else letter
+    spatial = [name for name, letter in zip(names, letters, strict=True) if letter in "xyz"]
+    is_cartesian = bool(spatial) and all(name.lower() in ("x", "y", "z") for name in spatial)
+    return Declared(f"the dimensions ({', '.join(names)})", letters, is_cartesian)
+
+
+def _letter(name: str, scale: h5py.Dataset | None) -> str:
+    for letter, names in _LETTERS.items():
+        if re.fullmatch(names, name.rpartition("/")[2], re.I):
+            return letter
+    # The CF conventions. Their Z is left out: models take levels as channels.
+    if scale is not None and _text(scale, "axis") in ("X", "Y", "T"):
+        return _text(scale, "axis").lower()
+    return "t" if scale is not None and " since " in _text(scale, "units") else UNKNOWN
+
+
+def _text(holder: Any, name: str) -> str:
+    return "".join(the_well.words(holder, name)) if name in holder.attrs else ""
