@@ -117,7 +117,7 @@ class Loader(BaseLoader):
         )
 
     def _pulled(self, epochs: int | None, types: Any, shapes: Any) -> "tf.data.Dataset":
-        """TensorFlow uses the arrays in place. With `output_signature` it would copy them."""
+        """A dataset of the feed's arrays, used in place. `output_signature` would copy them."""
         options = tf.data.Options()  # the loader reads ahead itself, by a counted amount
         options.experimental_optimization.inject_prefetch = False
         with tf.device("/cpu:0"):
@@ -125,7 +125,7 @@ class Loader(BaseLoader):
             return pulled.with_options(options)
 
     def __iter__(self) -> Iterator[Any]:
-        """One epoch."""
+        """Iterate over one epoch."""
         batches: Iterator[Any] = iter(self.dataset(epochs=1))
         return batches
 
@@ -138,9 +138,9 @@ class Loader(BaseLoader):
         self._origin, self._is_mid_pass = None, False
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
-        """The place `steps` batches after the start of the latest dataset.
+        """The position `steps` batches after the start of the latest dataset.
 
-        TensorFlow reads ahead unseen, so in the middle of a dataset only its user knows `steps`.
+        TensorFlow reads ahead, so in the middle of a dataset you must say how many were used.
         """
         if steps is not None:
             start = self._origin or self._progress.next_start
@@ -153,7 +153,7 @@ class Loader(BaseLoader):
         return self._state_at(self._progress.checkpoint)
 
     def _device(self) -> str:
-        """TensorFlow numbers only the GPUs that it is set to use; DALI numbers all."""
+        """TensorFlow's name for the device. It numbers only the GPUs that it uses; DALI, all."""
         if self._assembly.gpu is None:
             return "/cpu:0"
         gpu = tf.config.list_physical_devices("GPU")[self._assembly.gpu]
@@ -174,7 +174,7 @@ class Loader(BaseLoader):
 
 
 class _Pass:
-    """What one iterator of a dataset pulls. A class, as a generator would end after an error."""
+    """The batches of one iterator of a dataset. Not a generator, which would end after an error."""
 
     def __init__(self, loader: Loader, epochs: int | None) -> None:
         self._loader = loader
@@ -191,7 +191,7 @@ class _Pass:
 
     def __next__(self) -> Array | tuple[Array, ...]:
         loader, asked = self._loader, time.perf_counter()
-        interrupts.was_interrupted()  # an earlier one has been dealt with
+        interrupts.was_interrupted()  # forget any Ctrl-C from before this batch
         batch = self._stream.next()
         loader._wait_seconds += time.perf_counter() - asked
         if batch:

@@ -27,7 +27,7 @@ __all__ = ["Loader"]
 
 
 class _Run:
-    """Batches from one place on, across epochs, for as long as they are read in order."""
+    """Reads batches from one cursor on, across epochs. A jump to another needs a new `_Run`."""
 
     def __init__(self, assembly: Assembly, start: Cursor) -> None:
         self.expected: Cursor | None = start
@@ -93,7 +93,7 @@ class Loader(BaseLoader):
     Each `for` loop over it is the next epoch. It takes the place of a DataLoader.
     """
 
-    batch_sampler = None  # Lightning asks this of whatever has a `sampler`
+    batch_sampler = None  # Lightning reads this from any loader that has a `sampler`
 
     def _assemble(self, spec: Spec, batch_size: int, options: Mapping[str, Any]) -> Assembly:
         assembly = Assembly(
@@ -108,7 +108,7 @@ class Loader(BaseLoader):
         self._runs: list[_Run] = []  # at most one; a list, so that closing needs no `self`
         self._turn = threading.Lock()  # for threads that each loop over this loader
         assembly.on_close(_close_all, self._runs)
-        assembly.on_close(assembly.feed.close)  # first, so that no run waits on it
+        assembly.on_close(assembly.feed.close)  # runs first, so closing a `_Run` never waits
         return assembly
 
     def __iter__(self) -> Iterator[Any]:
@@ -118,7 +118,7 @@ class Loader(BaseLoader):
             yield self._batch_at(cursor, era)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place just after the last delivered batch."""
+        """The position just after the last delivered batch, for `load_state_dict`."""
         return self._state_at(self._progress.checkpoint)
 
     @property

@@ -169,7 +169,7 @@ def indices(batches):
 
 
 def run_tensorflow_workers(command):
-    """Two of them, on loopback. Gives the first one's output."""
+    """Run two TensorFlow workers on this machine, and return the first one's output."""
     pytest.importorskip("tensorflow")
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b)]}

@@ -46,7 +46,7 @@ def test_two_dots_after_a_linked_folder(tmp_path):
 def test_select(shards):
     assert numbers({**shards, "select": {"first": 6}}) == list(range(6))
     assert numbers({**shards, "select": {"rows": [12, 5, 0]}}) == [0, 5, 12]
-    assert numbers({**shards, "select": {"random": 5}}) == [3, 5, 7, 10, 11]  # pinned for good
+    assert numbers({**shards, "select": {"random": 5}}) == [3, 5, 7, 10, 11]  # must never change
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_labels(runs, framework, engine, label, expected, dtype):
 
 
 def labels_of(folder, label, *files):
-    """Each file is a mapping of label datasets."""
+    """Write files, each given as a dict of label datasets, and return the delivered labels."""
     paths = [
         write(folder / f"{number}.h5", {"v": np.ones((len(next(iter(each.values()))), 2)), **each})
         for number, each in enumerate(files)

@@ -47,7 +47,7 @@ def test_21cmfast_with_attributes_and_a_vector_in_three_datasets(tmp_path, frame
 
 
 def test_raw_cosmoflow_gives_random_crops_and_64_tiles(tmp_path, engine):
-    """At the real size: chunks that were never written keep the file small."""
+    """The box has its real size; chunks that were never written keep the file small."""
     corner = noise((128, 128, 128, 4), "i2")
     with h5py.File(tmp_path / "universe.h5", "w") as file:
         full = file.create_dataset("full", (512, 512, 512, 4), "i2", chunks=(64, 64, 64, 4))

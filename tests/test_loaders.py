@@ -101,7 +101,7 @@ def test_a_default_batch(shards, engine):
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_kept_batches_are_never_overwritten(tmp_path, framework, engine, prefetch):
-    spec = {**numbered_shards(tmp_path, [13], side=24), "epoch_size": 60}  # large enough to reuse
+    spec = {**numbered_shards(tmp_path, [13], side=24), "epoch_size": 60}  # so buffers are pooled
     with loader_class(framework)(
         spec, 2, outputs=["x", "index"], prefetch=prefetch, **engine
     ) as loader:

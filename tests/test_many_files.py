@@ -73,7 +73,7 @@ def test_a_npy_file_that_changes_later(tmp_path):
 
 
 def paired(folder):
-    """Every value of simulation s is s; in the second file, -s."""
+    """Write files that pair by name. Simulation s has the value s as gas, and -s as dark matter."""
     for sim in (1, 2, 10):
         (run := folder / f"runs/LH_{sim}").mkdir(parents=True)
         np.save(run / "gas.npy", np.full((2, 2), sim))

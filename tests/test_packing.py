@@ -17,7 +17,7 @@ def packed(path, stored, storage=None, **attributes):
 
 
 def months(folder, storage=None):
-    """280 K in each, and one missing cell."""
+    """Write two files that are packed differently, each with 280 K and one missing cell."""
     for month, (scale, offset) in enumerate([(0.002, 260), (0.001, 285)]):
         stored = np.full((2, 3, 4), round((280 - offset) / scale), "i2")
         stored[1, 2, 3] = -32767

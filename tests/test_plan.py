@@ -1,4 +1,4 @@
-"""Guarantees 1 to 4 and 6, on the plan alone."""
+"""Guarantees 1 to 4 and 6 of docs/api.md, on the plan alone."""
 
 import collections
 import itertools

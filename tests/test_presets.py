@@ -200,7 +200,7 @@ class TestDeepGalaxy:
         return path
 
     def old_loader(self, path, pattern, cameras, t_lim):
-        """Each image's labels, by its bytes."""
+        """The labels that the old loader gives each image, keyed by the image's bytes."""
         found = {}
         with h5py.File(path) as file:
             for group in filter(re.compile(pattern).match, file):

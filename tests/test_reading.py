@@ -37,7 +37,7 @@ def test_neighbouring_chunks_are_fetched_together(tmp_path, engine):
     spec = spec_of(tmp_path, values, "nxyz", {"chunks": (1, 8, 8, 129)}, region={"z": [0, 1024]})
     batch, reads, _ = first_batch(spec, 2, mmap=False, engine=engine)
     assert np.array_equal(batch.arrays["x"].squeeze(), values[batch.draws.index, ..., :1024])
-    assert reads <= 2 * 100  # each has 512 chunks, of which HDF5 wrote 64 out of order
+    assert reads <= 2 * 100  # each sample has 512 chunks, of which HDF5 wrote 64 out of order
 
 
 def test_neighbouring_rows_are_fetched_together(tmp_path):

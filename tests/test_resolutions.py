@@ -21,7 +21,7 @@ def finer(box, times):
 
 
 def padded_crop(box, origin, size, pads, wraps):
-    """Of a (c, ...) array, through `np.pad`."""
+    """The expected padded crop of a (c, ...) array, made with `np.pad`."""
     for axis, (start, pad, is_periodic) in enumerate(zip(origin, pads, wraps, strict=True), 1):
         widths = [(pad, pad + size) if at == axis else (0, 0) for at in range(box.ndim)]
         box = np.pad(box, widths, "wrap" if is_periodic else "edge")
@@ -248,7 +248,7 @@ def test_memory_does_not_grow_with_the_box(tmp_path):
         return most
 
     peak(50)  # loads the kernels
-    assert peak(300) < peak(100) + 2**22  # 108 MB beside 4 MB
+    assert peak(300) < peak(100) + 2**22  # a box of 108 MB against one of 4 MB
 
 
 def test_what_cannot_be_stitched(tmp_path):

@@ -1,4 +1,4 @@
-"""Guarantee 6: saved states."""
+"""Saved states: guarantee 6 of docs/api.md."""
 
 import itertools
 import json
@@ -127,7 +127,7 @@ def test_a_damaged_or_newer_state_is_refused(spec, change, message):
 
 
 def test_a_spec_and_a_state_stored_by_the_first_release_still_load(tmp_path):
-    """Never edit the files in stored/: users have their like."""
+    """Never edit the files in stored/: users have saved files just like them."""
     numbered_shards(tmp_path, [5, 2, 6])
     spec = shutil.copy(ROOT / "tests/stored/spec-1.yaml", tmp_path)
     state = json.loads((ROOT / "tests/stored/state-1.json").read_text())

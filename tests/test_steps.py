@@ -51,7 +51,7 @@ def test_steps_are_accurate_over_the_whole_float_range(tmp_path, engine, step):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_yeo_johnson_with_any_power(tmp_path, engine, power, dtype):
     sizes = np.concatenate([np.logspace(-24, 4, 500), [0]])
-    # On this side the power is negative or small, so the result stays within float32.
+    # Huge values, of the sign whose power is negative or small, so the result fits in float32.
     far = np.array([1e20, 3e38]) * (1 if power <= 1 else -1) * (power != 1)
     values = np.concatenate([sizes, -sizes, far, [np.nan]]).astype(dtype)
     field = {"dataset": "v", "axes": "x", "normalize": [{"yeo_johnson": power}]}

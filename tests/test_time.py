@@ -1,4 +1,4 @@
-"""Which windows there are, their labels, and what is refused."""
+"""Which time windows there are, their labels, and what is refused."""
 
 import itertools
 import json

@@ -30,7 +30,7 @@ class Simulation:
         self.space = pick(random, ["x", "xy", "xz", "xyz", "xyz"])
         self.side = max(5, math.ceil(cells ** (1 / len(self.space))))
         self.has_rows = random.random() < 0.8
-        self.size = pick(random, [len(self.space), 3])  # of a vector
+        self.size = pick(random, [len(self.space), 3])  # a vector's components
         self.lengths = random.integers(9, 13, 2).tolist()
         self.counts = random.integers(1, 3, 2).tolist() if self.has_rows else [1, 1]
         self.axes, self.ranks, self.values = {}, {}, [{}, {}]

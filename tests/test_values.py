@@ -97,7 +97,7 @@ def cases(draw):
 
 
 def with_sizes_of(nbytes):
-    """Small samples are then cut into as many tiles, slices and blocks as large ones are."""
+    """Shrink tiles, slices and cache blocks, so that small samples are cut up as large ones are."""
     patches = contextlib.ExitStack()
     for module in (slices, ram_cache):
         sizes = {name: nbytes for name in vars(module) if re.search("_(TILE|SLICE|BLOCK)_B", name)}
@@ -248,7 +248,7 @@ def test_a_large_batch_of_small_images(tmp_path, engine, caplog):
         symmetry={"flip": "xy", "permute": "xy"},
     )
     out = one_epoch("torch", spec, 256, ["f"], **engine)
-    assert not caplog.messages  # such as that the fused engine takes over
+    assert not caplog.messages  # no warning, such as that the fused engine takes over
     for image, index, matrix in zip(out["f"], out["index"], out["symmetry"], strict=True):
         assert np.array_equal(image, reference.turn(images[index][None], matrix))
 

@@ -1,4 +1,4 @@
-"""The catalogue of one split."""
+"""The catalogue of a split: the list of its samples, with their places, shapes and labels."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ from dali_cosmo._machine import available_memory
 from dali_cosmo._spec.conflicts import UNITS
 from dali_cosmo._spec.schema import Schema
 
-_BYTES_PER_SAMPLE = 40  # at the peak, while the columns are made
+_BYTES_PER_SAMPLE = 40  # the peak memory, while the catalogue is built
 
 
 class _StoredRow(NamedTuple):
@@ -35,7 +35,7 @@ class Location(_StoredRow):
     """Where a sample is stored. `dataset` is None in a .npy file, and `row` where there is no n.
 
     `frame` is the stored frame at which the sample begins, or None where the dataset has no t. It
-    is no part of the tuple, which programs unpack into three names.
+    is not part of the tuple, so that `file, dataset, row = location` works.
     """
 
     frame: int | None = None
@@ -63,12 +63,16 @@ class Location(_StoredRow):
 
 @dataclasses.dataclass(frozen=True)
 class Catalog:
-    """A sample is a window of a trajectory. Where there are no windows, it is the trajectory."""
+    """A *trajectory* is one stored row (a whole group if there is no n), with all its frames.
+
+    With `frames` in the spec, each time window of a trajectory is a sample. Without it, the
+    trajectory itself is the sample.
+    """
 
     schema: Schema
     split: str
-    group: Array  # for each trajectory: its file or match, in rising order
-    row: Array  # for each trajectory: its row there
+    group: Array  # for each trajectory: the number of its `Group`, in rising order
+    row: Array  # for each trajectory: its row in that group
     file_of_group: Array
     arrays: list[StoredArray]  # a virtual dataset is followed by its sources
     geometry: Geometry
@@ -81,12 +85,12 @@ class Catalog:
 
     @functools.cached_property
     def _firsts(self) -> Array | None:
-        """Each trajectory's first sample, then the number of all; None if each has one."""
+        """Each trajectory's first sample, then the total. None if each is one sample."""
         windows = self.timeline.windows
         return np.append(0, windows[self.group].cumsum()) if windows.max() > 1 else None
 
     def windows_of(self, index: Array) -> tuple[Array, Array]:
-        """The trajectory of each of these samples, and the frame of the region where it begins."""
+        """Each sample's trajectory, and its first frame, counted from the region's start."""
         if self._firsts is None:
             return index, np.zeros_like(index)
         trajectory = self._firsts.searchsorted(index, "right") - 1
@@ -102,7 +106,7 @@ class Catalog:
 
     @functools.cached_property
     def main_dataset(self) -> tuple[Field, int]:
-        """The first of those that differ between groups, with the most of the axes n and t."""
+        """The dataset that best tells samples apart: it differs between groups, and has n and t."""
 
         def merit(dataset: tuple[Field, int]) -> tuple[bool, int]:
             field, at = dataset
@@ -113,7 +117,7 @@ class Catalog:
         return max(((field, at) for field in fields for at in range(len(field.forms))), key=merit)
 
     def locate(self, index: int, dataset: tuple[Field, int] | None = None) -> Location:
-        """Where a sample is in one dataset of a field; by default, in the main one."""
+        """Where a sample is in one dataset of a field; by default, in `main_dataset`."""
         field, number = dataset or self.main_dataset
         [trajectory], [first] = self.windows_of(integers([index]))
         array = self.arrays[field.arrays[self.group[trajectory], number]]
@@ -125,7 +129,7 @@ class Catalog:
         return found
 
     def arrays_of(self, field: Field) -> list[StoredArray]:
-        """Those that the field reads from, without virtual datasets' sources."""
+        """The arrays that the field reads, without the sources of virtual datasets."""
         used = field.arrays[:, sorted({run.dataset for run in field.runs})]
         return [self.arrays[number] for number in used.ravel().tolist()]
 
@@ -171,7 +175,7 @@ def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Cat
 
     members = _members(schema, split, kept, units)
     in_group = group_starts.searchsorted(members, "right") - 1
-    if schema.has_windows:  # last, so that `frames` has no say in who is in which split
+    if schema.has_windows:  # last, so that `frames` moves no trajectory to another split
         fits = long_enough(schema, split, timeline, groups, in_group)
         members, in_group = members[fits], in_group[fits]
     if len(members) < len(kept):
@@ -184,7 +188,7 @@ def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Cat
 def _members(
     schema: Schema, split: str, members: Array, units: Callable[[str, Array], Array]
 ) -> Array:
-    """Those of the kept rows, numbered over all groups, that `select` and the fractions leave."""
+    """The rows in `members`, numbered over all groups, that `select` and the fractions leave."""
     own, what = schema.split(split), "trajectories" if schema.is_timed else "samples"
     if schema.is_carved(split) or not own.select:
         members = subsets.selected(members, schema.select, "select", what)

@@ -9,7 +9,9 @@ from dali_cosmo._plan.symmetry import Symmetry
 
 
 class Components(NamedTuple):
-    channels: tuple[int, ...]  # delivered ones; a tensor's go row by row
+    """The channels that make up one vector or tensor."""
+
+    channels: tuple[int, ...]  # numbered as delivered; a tensor's go row by row
     directions: str  # may include axes that are not delivered, which never turn
     rank: int
     is_pseudo: bool
@@ -19,7 +21,7 @@ class Components(NamedTuple):
         return self.channels[:: len(self.directions) + 1] if self.rank == 2 else ()
 
     def turned(self, symmetry: Symmetry, axes: str) -> Iterator[tuple[int, int, int]]:
-        """Each channel, the channel whose value it takes, and the sign. `symmetry` is of `axes`."""
+        """Yield (channel, the channel it is taken from, sign). `symmetry` acts on `axes`."""
         moves = {axis: (axis, 1) for axis in self.directions}
         moves |= {a: (axes[source], sign) for a, source, sign in zip(axes, *symmetry, strict=True)}
         indices = itertools.product(self.directions, repeat=self.rank)

@@ -1,7 +1,8 @@
 """How one field gets from its datasets to its delivered form.
 
-In between lies the *window*: the crop of all the field's datasets as one array, in stored axis
-order, with a channel axis, in the stored number type. If the field has time, so has the window.
+Reading fills the field's *window*: one sample's crop of all its datasets, as one array in the
+stored axis order and number type. It always has a channel axis, and a time axis if the field has
+one. An engine then turns and normalises it. (A sample's span of frames is a *time window*.)
 """
 
 import dataclasses
@@ -21,21 +22,21 @@ from dali_cosmo._plan.symmetry import Symmetry
 from dali_cosmo._spec.steps import Affine, DivideByMean, Step, apply_all
 from dali_cosmo._spec.values import spatial
 
-Channel = tuple[int, int]  # a dataset of a field, and a channel of it
+Channel = tuple[int, int]  # (the number of a dataset in its field, a channel of that dataset)
 
 
 class Form(NamedTuple):
-    """How one of a field's datasets is stored, in every group."""
+    """The axes and channels of one of a field's datasets, which are the same in every file."""
 
     identity: object  # equal where two fields name the same dataset, and read it alike
     axes: str
     channels: int
-    row_length: int  # the channels on its last c axis, which are the most that one box can take
+    row_length: int  # the length of its last c axis: the most channels that one box can copy
     broadcast: str  # the spatial axes on which it has one cell, where other datasets have more
 
 
 class ChannelRun(NamedTuple):
-    """Neighbouring channels of one dataset, and where they start in the window."""
+    """A *run*: consecutive channels of one dataset, which start at `place` in the window."""
 
     dataset: int
     channels: range
@@ -43,7 +44,7 @@ class ChannelRun(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Evenly spaced frames, where they start in the window, and the runs that are not needed."""
+    """Evenly spaced frames, which start at `place` in the window and skip the `unused` runs."""
 
     frames: range
     place: int = 0
@@ -53,10 +54,10 @@ class Stretch(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Field:
     name: str
-    arrays: Array  # places in `Catalog.arrays`: a row for each group, a column for each dataset
+    arrays: Array  # indices into `Catalog.arrays`: a row per group, a column per dataset
     forms: tuple[Form, ...]
     geometry: Geometry
-    stored_axes: str  # those of all its datasets together
+    stored_axes: str  # every axis that any of its datasets has
     window_axes: str
     window_dtype: np.dtype[Any]
     runs: tuple[ChannelRun, ...]
@@ -66,7 +67,7 @@ class Field:
     steps: tuple[Step, ...]
     layout: str
     dtype: np.dtype[Any]
-    turns_channels: bool = False  # whether the window already has them in their turned order
+    turns_channels: bool = False  # whether reading already swaps a vector's components
 
     @property
     def is_timed(self) -> bool:
@@ -79,12 +80,12 @@ class Field:
 
     @property
     def frames(self) -> list[int]:
-        """Those of the window, counted from the sample's first."""
+        """The window's frames, counted from the sample's first frame."""
         return [frame for stretch in self.stretches for frame in stretch.frames]
 
     @property
     def stored_channels(self) -> list[Channel]:
-        """Those of the window."""
+        """The dataset and channel from which each of the window's channels is read."""
         return [(run.dataset, channel) for run in self.runs for channel in run.channels]
 
     @property
@@ -98,7 +99,7 @@ class Field:
 
     @property
     def fastest_axis(self) -> str:
-        """Of the window, beside its channels."""
+        """The window's innermost axis, not counting channels or a time axis of one frame."""
         return self.window_axes.replace("c", "").rstrip("t" * (len(self.frames) == 1))[-1]
 
     @property
@@ -116,7 +117,7 @@ class Field:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one delivered sample."""
+        """The shape of one delivered sample."""
         return self.sizes(self.layout, len(self.picks))
 
     @property
@@ -129,7 +130,7 @@ class Field:
 
     @property
     def bytes_read(self) -> int:
-        """For one sample. What is broadcast is read once."""
+        """The bytes read for one sample. Cells that are broadcast count once."""
 
         def cells(stretch: Stretch, run: ChannelRun) -> int:
             sizes = {"t": len(stretch.frames), **{a.name: a.crop for a in self.geometry.axes}}
@@ -142,7 +143,7 @@ class Field:
 
     @functools.cached_property
     def needed(self) -> list[tuple[Stretch, int]]:
-        """Each stretch, with each run that it needs."""
+        """The (stretch of frames, number of a run of channels) pairs that must be read."""
         pairs = itertools.product(self.stretches, range(len(self.runs)))
         return [(stretch, run) for stretch, run in pairs if run not in stretch.unused]
 
@@ -152,13 +153,13 @@ class Field:
 
     @functools.cached_property
     def table_axis(self) -> dict[str, int]:
-        """Each axis's place among the `RANK` of a table. One that is not stored has length 1."""
+        """Each axis's place among the `RANK` axes of a box. An n or t that is not stored gets 0."""
         axes = self.stored_axes if "c" in self.stored_axes else "c" + self.stored_axes
         return {"n": 0, "t": 0} | {axis: place for place, axis in enumerate(axes, RANK - len(axes))}
 
     @functools.cached_property
     def fills(self) -> Array:
-        """For each dataset and each of its `RANK` axes: the table axis that it runs along."""
+        """For each dataset and each of its `RANK` axes: which `table_axis` it runs along."""
         return integers([padded([self.table_axis[a] for a in f.axes], 0) for f in self.forms])
 
     @functools.cached_property
@@ -172,18 +173,18 @@ class Field:
 
     @property
     def turned_picks(self) -> Array:
-        """`picks` for each symmetry."""
+        """`picks` under each symmetry, which may swap the components of vectors and tensors."""
         return integers([self.turned_channels(each)[0] for each in self.geometry.symmetries])
 
     @property
     def is_copied_in_runs(self) -> bool:
-        """Whether `with_channels_as_delivered` keeps together what lies side by side as stored."""
+        """Whether reading `with_channels_as_delivered` still copies contiguous cells together."""
         copied = self.with_channels_as_delivered()
         sorts_cells = self.stored_axes.endswith("c") and len(copied.runs) > len(self.runs)
         return not sorts_cells and copied.fastest_axis == self.fastest_axis
 
     def tabulated(self) -> tuple[Array | None, Sequence[Step]]:
-        """For 8- and 16-bit values, the first steps as a table by their bits; the other steps."""
+        """A lookup table for the first steps (8- and 16-bit values only), and the other steps."""
 
         def is_same_everywhere(step: Step) -> bool:
             return step.channels == 1 and not isinstance(step, DivideByMean) and not self.components
@@ -224,7 +225,7 @@ class Field:
     def with_channels_as_delivered(self) -> "Field":
         """The same field, with a window of just the delivered channels, as first or last axis.
 
-        Time goes before or after space, as it is delivered.
+        The time axis goes before or after the spatial axes, as it does in the layout.
         """
         stored, moves = self.stored_channels, (self.turned_picks != self.picks).any(0)
         runs: list[ChannelRun] = []

@@ -32,7 +32,7 @@ def fit_field(
         _form(entry, field.unpack, arrays[number].shape, geometry.extents)
         for entry, number in zip(field.entries, numbers[0], strict=True)
     )
-    # The window has the order in which the bytes lie, which makes the copy fast.
+    # The window keeps the order of the bytes in the file, which makes the copy fast.
     axes = field.joined_axes[:: -1 if arrays[numbers[0, 0]].is_fortran else 1]
     stored = [(dataset, c) for dataset, form in enumerate(forms) for c in range(form.channels)]
     if field.channels and max(field.channels) >= len(stored):

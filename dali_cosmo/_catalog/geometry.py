@@ -11,11 +11,11 @@ from dali_cosmo._spec.schema import Schema
 
 
 class Axis(NamedTuple):
-    """A delivered axis."""
+    """A spatial axis that is delivered."""
 
     name: str
     cells: range  # the stored cells of the region
-    crop: int  # with the pad on both sides
+    crop: int  # the crop's size, including the pad on both sides
     is_periodic: bool
     is_shifted: bool = False  # whether a crop may begin anywhere, and wrap around
     resolution: int = 1
@@ -29,10 +29,10 @@ class Axis(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    """The catalogue's is that of the base grid. Each field's counts its own cells."""
+    """The catalogue's geometry counts cells at resolution 1; a field's counts its own cells."""
 
     axes: tuple[Axis, ...]  # in x, y, z order
-    extents: dict[str, int]  # of every stored spatial axis
+    extents: dict[str, int]  # the length of every stored spatial axis
     dropped: dict[str, int]
     symmetries: tuple[Symmetry, ...]
 

@@ -1,4 +1,4 @@
-"""Finds a split's groups of samples, each with what it takes from its own file and from others."""
+"""Finds a split's groups of samples, with their arrays and labels, also from side files."""
 
 import os
 import re
@@ -21,16 +21,18 @@ from dali_cosmo._spec.values import listed
 
 
 class LabelPart(NamedTuple):
+    """Some of a label's columns, as one group stores them."""
+
     path: str
     source: str
     values: Array
-    axes: str | None  # None: n first if the fields have it
-    is_table: bool  # n is first, whatever the fields have
+    axes: str | None  # None means that n is first, if the fields have n
+    is_table: bool  # whether n is first even if the fields have no n
     is_declared: bool  # whether the spec gave its axes
 
 
 class Group(NamedTuple):
-    """The samples of one file, or of one match in it."""
+    """The samples of one file, or of one match of the spec's `match` in it."""
 
     path: str
     captures: dict[str, str]
@@ -46,7 +48,7 @@ class _Need(NamedTuple):
 
 
 def find_groups(schema: Schema, split: str, show_progress: bool) -> list[list[Group]]:
-    """Those of each file."""
+    """A list of groups for each of the split's files."""
     own, needs = schema.split(split), list(_needs(schema))
     files, match = find_files(own.files or schema.files or []), own.match or schema.match
     _check_captures(schema, needs, files, match)
@@ -103,7 +105,7 @@ def _needs(schema: Schema) -> Iterator[_Need]:
 def _check_captures(
     schema: Schema, needs: Sequence[_Need], files: Mapping[str, dict[str, str]], match: str | None
 ) -> None:
-    """Only now is it known which braces in a path are captures, and which are part of a name."""
+    """Check that each capture in use exists. Until files are found, braces may be mere names."""
     in_match, used = list(re.compile(match or "").groupindex), schema.captures_used
     for need in needs:
         names = sorted(need.file.captures - {"dir"}) if need.file else []
@@ -123,7 +125,7 @@ def _check_captures(
 
 
 class _SideFiles:
-    """Each is scanned once, however many groups it serves."""
+    """The files that fields and labels name as `file`. Each is scanned once for all groups."""
 
     def __init__(
         self, needs: Sequence[_Need], matches: Mapping[str, list[Match]], show_progress: bool

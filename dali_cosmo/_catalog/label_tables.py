@@ -36,10 +36,10 @@ class LabelTable:
 
 @dataclasses.dataclass(frozen=True)
 class TimedTable(LabelTable):
-    """`values` has a row per frame."""
+    """A label that changes in time, so that `values` has a row per frame."""
 
     starts: Array  # for each trajectory: the row of its first frame
-    frames: Array  # those of a window; with no axis if the label has none
+    frames: Array  # offsets from a sample's first frame; a scalar if t is not delivered
 
     def slot(self, name: str) -> Slot:
         return Slot(name, self.frames.shape + self.values.shape[1:], self.values.dtype)
@@ -109,7 +109,7 @@ def _timed_table(
 def _raw_rows(
     schema: Schema, name: str, groups: Sequence[Group], rows: Sequence[int], timeline: Timeline
 ) -> list[Parts]:
-    """Those of each group: trajectories, then frames if the label has time, then columns."""
+    """Each group's stored label values, with the axes: trajectories, frames (if any), columns."""
     label, tables, first_shape = schema.labels[name], [], None
     has_rows = any("n" in field.joined_axes for field in schema.fields.values())
     has_rows = (has_rows and not label.attribute) or label.row is not None or label.repeat > 1
@@ -148,7 +148,7 @@ def _raw_rows(
 
 
 def _in_order(part: LabelPart, has_rows: bool) -> tuple[Array, str]:
-    """Its values with n and t first, and which of those it has."""
+    """The part's values, transposed so that n and t come first, and the letters of its axes."""
     if part.axes is None:
         return part.values, "n" * (has_rows or part.is_table)
     if len(part.axes) != part.values.ndim:
@@ -160,7 +160,7 @@ def _in_order(part: LabelPart, has_rows: bool) -> tuple[Array, str]:
 def _by_trajectory(
     schema: Schema, label: LabelKeys, group: Group, values: Array, axes: str, count: int
 ) -> Array:
-    """With a row for each, or one for all."""
+    """The label's values with one row per trajectory, or a single row that they all share."""
     if "n" not in axes and (label.row is not None or label.repeat > 1):
         raise ValueError("`row` and `repeat` need rows. Put n in `axes`.")
     if "n" not in axes:
@@ -196,7 +196,7 @@ def _hint(schema: Schema, label: LabelKeys, shape: tuple[int, ...], count: int) 
 
 
 def _by_frame(schema: Schema, values: Array, axes: str, leading: tuple[int, ...]) -> Array:
-    """With the `leading` axes, n and perhaps t; repeated along those that it lacks."""
+    """Cut the values to the region's frames, and broadcast them to the `leading` n and t sizes."""
     if "t" in axes:
         cells = frames_in_region(schema, values.shape[1])
         if len(cells) != leading[1]:

@@ -13,11 +13,11 @@ from dali_cosmo._spec.steps import apply_all
 # A label's columns from each of its sources, in their own stored types, with a row per sample.
 Parts = list[Array]
 
-_EXACT = np.longdouble  # on Linux it holds every 64-bit integer and float
+_EXACT = np.longdouble  # on Linux it holds every 64-bit integer and float exactly
 
 
 def _joined(arrays: Sequence[Array], axis: int) -> Array:
-    """NumPy would round 64-bit integers to join them with floats, or signed with unsigned."""
+    """Concatenate exactly. NumPy alone would round 64-bit integers beside other types."""
     if len(arrays) == 1:
         return arrays[0]
     types = {array.dtype for array in arrays}
@@ -27,7 +27,7 @@ def _joined(arrays: Sequence[Array], axis: int) -> Array:
 
 
 def _comparable(numbers: Sequence[float], values: Array) -> Array:
-    """Rounded as the values were, so that a stored float32 0.1 equals the spec's 0.1."""
+    """The numbers in the values' type, so that a stored float32 0.1 equals the spec's 0.1."""
     with np.errstate(over="ignore"):
         exact = np.array([_EXACT(number) for number in numbers])
         return exact.astype(values.dtype) if values.dtype.kind == "f" else exact
@@ -108,7 +108,8 @@ def _bins(keys: Bin, values: Array) -> Array:
     if keys.origin == "group_min":
         has_many_digits = not is_float and (abs(values.astype(np.float64)) >= 2**53).any()
         return np.asarray(np.trunc(values.astype(_EXACT if has_many_digits else "f8") / keys.width))
-    # The numbers as they were typed. A value that is an edge, rounded as it was, begins that bin.
+    # `repr` gives the decimals that the user typed. A value that equals a bin's lower edge,
+    # once that edge is rounded to the stored type, belongs to that bin.
     origin, width = _EXACT(repr(keys.origin)), _EXACT(repr(keys.width))
     with np.errstate(all="ignore"):
         bins = np.floor((values.astype(_EXACT) - origin) / width)

@@ -1,4 +1,4 @@
-"""Fields that need the same stored cells, such as two windows of a trajectory, are read as one."""
+"""Fields that need the same stored cells, such as overlapping frames, are read as one."""
 
 import dataclasses
 import functools
@@ -25,12 +25,12 @@ def _overlap(one: Field, other: Field, catalog: Catalog) -> bool:
     def kind(field: Field) -> object:
         return field.window_dtype, field.geometry.axes, field.is_timed
 
-    # A mean needs its field's window whole, and alone.
+    # `divide_by_mean` averages over the whole window, so that must hold one field alone.
     if kind(one) != kind(other) or one.divides_by_mean or other.divides_by_mean:
         return False
     if not _channels(one) & _channels(other):
         return False
-    # A mask's values are checked as they are read, so no more may be read than is delivered.
+    # An integer field's values are range-checked as they are read, so read no extra channels.
     if {one.dtype.kind, other.dtype.kind} != {"f"} and _channels(one) != _channels(other):
         return False
     holders = (holder for array in catalog.arrays_of(one) for holder in array.sources or [array])
@@ -43,7 +43,7 @@ def _channels(field: Field) -> set[tuple[Form, int]]:
 
 
 def union(fields: Sequence[Field]) -> tuple[Field, list[Field]]:
-    """A field whose window holds those of all; and each of them, picking from that window."""
+    """One field that reads what all `fields` need, and each of them picking from its window."""
     if len(fields) == 1:
         return fields[0], list(fields)
     arrays = {form: field.arrays[:, at] for field in fields for at, form in enumerate(field.forms)}
@@ -69,7 +69,7 @@ def union(fields: Sequence[Field]) -> tuple[Field, list[Field]]:
 def _stretches(
     whole: Field, fields: Sequence[Field], channels: Sequence[list[Channel]]
 ) -> tuple[Stretch, ...]:
-    """Each field needs all the frames of a stretch, or none."""
+    """Cut the frames into stretches, so that a field needs all of a stretch or none of it."""
     users: dict[int, list[int]] = {}
     for number, field in enumerate(fields):
         for frame in field.frames:

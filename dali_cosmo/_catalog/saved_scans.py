@@ -1,6 +1,6 @@
 """Scans many files, reusing what an earlier start or another rank found in unchanged ones.
 
-The files are dealt into parts, each saved on its own, so that ranks can take a part each.
+The files are divided into parts, each saved on its own, so that ranks can scan different parts.
 """
 
 import base64
@@ -59,7 +59,7 @@ class _Part:
         self.scans: dict[str, Scan] = {}
 
     def load(self) -> list[str]:
-        """Take what is saved and still true, and give the files that are left."""
+        """Take the saved scans of unchanged files, and return the files still to be scanned."""
         saved = _load(self.store) if self.store else {}
         for path in self.pending if saved else ():
             scan = saved.get(self._key(path))
@@ -69,7 +69,7 @@ class _Part:
         return self.pending
 
     def complete(self, is_always_saved: bool) -> Iterator[None]:
-        """Yields once for each file that was pending."""
+        """Scan the pending files, yielding once for each to advance the progress bar."""
         yield from [None] * (len(self.pending) - len(self.load()))
         started = time.monotonic()
         try:

@@ -33,7 +33,7 @@ class Wanted(NamedTuple):
 
 
 class Request(NamedTuple):
-    """All that a scan depends on, beside the file."""
+    """What to look for in a file. With the file itself, this decides the result of a scan."""
 
     match: str | None
     wanted: tuple[Wanted, ...]
@@ -47,7 +47,7 @@ class Match(NamedTuple):
 
 class Scan(NamedTuple):
     stamps: list[Stamp]
-    matches: list[Match]  # without `match`, the file is one
+    matches: list[Match]  # without `match`, the whole file is one match
 
 
 def scan_file(path: str, request: Request) -> Scan:
@@ -63,7 +63,7 @@ def scan_file(path: str, request: Request) -> Scan:
         return _checked(Scan([stamp], [Match(request.captures, found)]))
 
     is_hdf5 = not (npy.is_npy(path) or text_table.is_text(path))
-    # An HDF5 file may have any name, and then the spec names something in it.
+    # Despite its extension, the file may be HDF5 if the spec names a path inside it.
     if is_hdf5 or (any(wanted.name for wanted in request.wanted) and h5py.is_hdf5(path)):
         return with_file(path, hdf5)
     return naming_the_file(path, other)
@@ -95,12 +95,12 @@ def _whole_file(stamp: Stamp, wanted: Wanted) -> StoredArray | Table:
 class _Scanner:
     def __init__(self, file: h5py.File, request: Request) -> None:
         self._file, self._request, self._path = file, request, file_name_of(file.id)
-        self.stamps = {self._path: Stamp.of(self._path)}  # of every file that was looked into
+        self.stamps = {self._path: Stamp.of(self._path)}  # for every file that the scan opens
 
     def matches(self) -> list[Match]:
         if (match := self._request.match) is None:
             return [self._match({})]
-        # Each as soon as it is found, while HDF5 still has its metadata at hand.
+        # Look into each match as it is found, while HDF5 still has its metadata cached.
         paths = paths_in(self._file, most_slashes(match))
         hits = filter(None, map(re.compile(match).fullmatch, paths))
         found = {hit[0]: self._match(hit.groupdict("")) for hit in hits}

@@ -11,9 +11,9 @@ from dali_cosmo._spec.values import as_range
 
 
 class Shapes(NamedTuple):
-    extents: dict[str, set[int]]  # on each spatial axis, in the base grid; several under a region
-    rows: list[int]  # in each group
-    lengths: list[int]  # of each group's trajectories, in the region; 1 where there is no time
+    extents: dict[str, set[int]]  # each axis's lengths at resolution 1; a region allows several
+    rows: list[int]  # the number of trajectories in each group
+    lengths: list[int]  # the frames of each group's trajectories, in the region; 1 without time
 
 
 class Dataset(NamedTuple):
@@ -30,7 +30,7 @@ class Dataset(NamedTuple):
 
 
 def datasets_of(schema: Schema, groups: Sequence[Group]) -> Iterator[list[Dataset]]:
-    """Those of each group."""
+    """For each group, the datasets of all its fields."""
     axes = {name: field.dataset_axes for name, field in schema.fields.items()}
     for group in groups:
         yield [
@@ -41,7 +41,7 @@ def datasets_of(schema: Schema, groups: Sequence[Group]) -> Iterator[list[Datase
 
 
 def frames_in_region(schema: Schema, stored: int) -> range:
-    """A region may reach past the end of the shorter trajectories."""
+    """The region's frames in a trajectory of `stored` frames, which may end before it does."""
     cells = as_range(schema.region.get("t", [0, stored]))
     return range(cells.start, min(cells.stop, stored), cells.step)
 
@@ -73,7 +73,7 @@ def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
 
 
 def _cell(schema: Schema, dataset: Dataset) -> list[int] | None:
-    """What files must agree on: the shape, but for n, t and what a region cuts."""
+    """The sizes that files must share: not n or t, and on a region's axes only whether it is 1."""
     if len(dataset.array.shape) != len(dataset.axes):
         return None
     sizes = zip(dataset.axes, dataset.array.shape, strict=True)

@@ -23,7 +23,7 @@ def selected(members: Array, select: Select | None, key: str, what: str) -> Arra
 
 
 def carved(members: Array, units: Array, by: str, fractions: dict[str, float], split: str) -> Array:
-    """The members of `split`, where `units` numbers what must stay together."""
+    """The members that fall in the fraction `split`. Those with equal `units` stay together."""
     distinct, unit_of_member = np.unique(units, return_inverse=True)
     count = len(distinct)
     sizes = {name: max(1, int(share * count + 0.5)) for name, share in sorted(fractions.items())}
@@ -41,7 +41,7 @@ def carved(members: Array, units: Array, by: str, fractions: dict[str, float], s
 
 
 def numbered_as_they_come(values: Array) -> Array:
-    """The same number for equal rows. So normalising a label moves no sample to another split."""
+    """Number each row by its first occurrence, so normalising a label cannot change the splits."""
     rows = values.reshape(len(values), -1)
     rows = np.ascontiguousarray(rows + 0 if rows.dtype.kind == "f" else rows)  # -0.0 becomes 0.0
     as_bytes = rows.view(f"V{rows.itemsize * rows.shape[1]}")[:, 0]

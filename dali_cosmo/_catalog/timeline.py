@@ -1,7 +1,7 @@
 """Which frames of a trajectory make a sample.
 
-With `frames: [0, 2]` on one field and `frames: 3` on another, a window is 4 frames long, and a
-trajectory of 6 frames gives 3 samples:
+With `frames: [0, 2]` on one field and `frames: 3` on another, a time window is 4 frames long, and
+a trajectory of 6 frames gives 3 samples:
 
     frame      0 1 2 3 4 5
     sample 0   a a . b
@@ -24,19 +24,19 @@ from dali_cosmo._spec.values import as_range
 
 
 class Timeline(NamedTuple):
-    """Data with no time axis is the case of one frame."""
+    """The split's time axis. Data without one counts as having a single frame."""
 
     cells: range  # the stored frames of the region, in the longest trajectory
     lengths: Array  # how many of them each group's trajectories have
-    span: int  # the frames in a window
+    span: int  # the number of frames in a time window
 
     @property
     def windows(self) -> Array:
-        """In one trajectory of each group."""
+        """For each group, the number of time windows in one of its trajectories."""
         return np.asarray(np.maximum(self.lengths - self.span + 1, 0))
 
     def frames_of(self, part: Part) -> range:
-        """Those that a field or label takes, counted from a window's first."""
+        """The frames that a field or label takes, counted from the start of a time window."""
         if part.frames is None:
             return range(self.span if part.is_timed else 1)
         return as_range(part.frames)
@@ -48,7 +48,7 @@ def fit_timeline(schema: Schema, groups: Sequence[Group], lengths: Sequence[int]
     timed = [_shortest(datasets) for datasets in datasets_of(schema, groups)]
     longest = max(timed, key=lambda dataset: dataset.size("t"))
     cells = frames_in_region(schema, longest.size("t"))
-    # Without windows, every trajectory must hold the whole region.
+    # Without `frames`, every trajectory must hold the whole region.
     least = longest if schema.has_windows else _shortest(timed)
     if "t" in schema.region and as_range(schema.region["t"]).stop > least.size("t"):
         raise SpecError(
@@ -70,7 +70,7 @@ def fit_timeline(schema: Schema, groups: Sequence[Group], lengths: Sequence[int]
 def long_enough(
     schema: Schema, split: str, timeline: Timeline, groups: Sequence[Group], in_group: Array
 ) -> Array:
-    """Which of a split's trajectories hold a window. `in_group` has the group of each."""
+    """Which trajectories are long enough for a time window. `in_group` has the group of each."""
     fits = (timeline.windows > 0)[in_group]
     if not fits.any():
         ends = _ends(schema)

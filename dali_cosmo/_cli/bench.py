@@ -40,7 +40,7 @@ def run(
     if batch_size is None:
         with contextlib.closing(Assembly(spec, 1, options)) as single:
             batch_size = min(4, single.plan.size)
-    # It stays open, so that the stages share one RAM cache.
+    # This loader stays open throughout, so that the stages share one RAM cache.
     whole = Assembly(spec, batch_size, options)
     stages = {"reading": (_feed_only, "dali" if whole.gpu is None else whole.engine)}
     if whole.gpu is None:
@@ -48,7 +48,7 @@ def run(
     else:
         stages["transfer and transforms on the GPU"] = _through_dali, whole.engine
     rates = {}
-    # A seed for each, so that on a large data set none finds the last one's samples in a cache.
+    # Each stage has its own seed, so that it does not find the last stage's samples in a cache.
     for seed, (name, (start, engine)) in enumerate(track(stages.items(), "Timing", len(stages))):
         assembly = Assembly(spec, batch_size, {**options, "engine": engine, "seed": seed})
         with contextlib.closing(assembly), start(assembly) as step:

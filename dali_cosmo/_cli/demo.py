@@ -52,7 +52,7 @@ def _write(folder: Path) -> Path:
 
 
 def _counts(slope: float, random: np.random.Generator) -> Array:
-    """Particles in a log-normal field, at two contrasts."""
+    """Particle counts in a log-normal field, at two contrasts as two channels."""
     waves = np.meshgrid(*[np.fft.fftfreq(_SIDE)] * 3)
     modes = np.fft.fftn(random.standard_normal((_SIDE,) * 3))
     field = np.fft.ifftn(modes / (np.linalg.norm(waves, axis=0) + 1 / _SIDE) ** slope).real

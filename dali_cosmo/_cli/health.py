@@ -31,7 +31,7 @@ class Health:
 
 class _Summary(NamedTuple):
     moments: Moments
-    is_finite: bool  # in the delivered type
+    is_finite: bool  # whether all values stay finite in the delivered type
 
 
 def examine(catalog: Catalog, is_deep: bool) -> Health:
@@ -70,7 +70,7 @@ def _examine_field(catalog: Catalog, field: Field, is_deep: bool, health: Health
             total = result.moments.merged(total)
         if isinstance(result, DataError) or not result.is_finite:
             suspects += [block._replace(frames=range(at, at + 1)) for at in block.frames]
-    # Frame by frame, to tell which windows are spoilt.
+    # Read the suspect blocks again frame by frame, to tell which samples are affected.
     bad: dict[int, Location] = {}
     for block, result in measure(blocks, suspects, summarise):
         for index in blocks.samples_with(block):

@@ -8,18 +8,18 @@ from dali_cosmo._arrays import Array
 
 
 class Moments(NamedTuple):
-    """Of the finite values."""
+    """Each channel's statistics over its finite values. `others` counts NaN and infinity."""
 
     finite: Array
     others: Array
     mean: Array
-    squares: Array  # summed, about the mean
+    squares: Array  # the sum of squared deviations from the mean
     low: Array
     high: Array
 
     @classmethod
     def of(cls, values: Array) -> "Moments":
-        """`values` has a row per channel."""
+        """Measure an array that has a row per channel."""
         is_finite = np.isfinite(values)
         finite = is_finite.sum(1)
         where = True if is_finite.all() else is_finite

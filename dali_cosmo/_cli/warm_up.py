@@ -13,7 +13,7 @@ from dali_cosmo._read.reader import Reader
 
 
 def warm_up(catalog: Catalog) -> None:
-    """The kernels of both engines, and the long chunk tables. The catalogue is saved already."""
+    """Compile both engines' kernels and list long chunk tables. The catalogue is already saved."""
     reader, draws = Reader(catalog.arrays), Draws.one(0, [0] * len(catalog.geometry.axes))
     fields = list(catalog.fields.values())
     for operators in ({}, {field.name: OperatorField(field) for field in fields}):
@@ -22,5 +22,5 @@ def warm_up(catalog: Catalog) -> None:
     reader.close()
     unlisted = [a for a in catalog.arrays if a.route.name == "chunked" and a.chunk_table is None]
     for array in track(unlisted, "Listing chunks", len(unlisted)):
-        with contextlib.suppress(Unreadable, *H5PY_ERRORS):  # reading it says why
+        with contextlib.suppress(Unreadable, *H5PY_ERRORS):  # a later read reports the error
             chunk_table(array)

@@ -22,7 +22,7 @@ _BLOCK = 2**16
 
 
 def chunk_table(array: StoredArray) -> Array:
-    """A short table comes with the catalogue. A long one is listed at first use, and saved."""
+    """The array's chunk table. The catalogue holds short ones; long ones are listed and saved."""
     if not array.chunks:
         return integers([[array.offset]])
     if array.chunk_table is not None:
@@ -55,7 +55,7 @@ def list_chunks(array: StoredArray, dataset: h5py.Dataset) -> Array:
     pending: list[int] = []
     in_each_cell = (0,) * (len(array.shape) - dataset.ndim)  # the axes of an array type
 
-    def note(chunk: Any) -> None:  # any other return value would end the listing, silently
+    def note(chunk: Any) -> None:  # returning anything but None would silently end the listing
         corner, mask, address, size = chunk
         pending.extend((address or 0, size, mask, *corner, *in_each_cell))
         if len(pending) > _BLOCK:

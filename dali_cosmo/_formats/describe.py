@@ -34,7 +34,7 @@ StampOf = Callable[[str], Stamp]
 
 
 def describe(file: h5py.File, name: str, with_chunks: bool = False) -> StoredArray:
-    """`with_chunks` lists the chunks if they are few, which saves opening the file again."""
+    """How a dataset is stored. `with_chunks` lists its chunks too, if few, to save a reopening."""
     return described(
         file_name_of(file.id), name, find_dataset_id(file, name), with_chunks, Stamp.of
     )
@@ -52,7 +52,7 @@ def described(
 def _describe(
     path: str, name: str, stored: h5py.h5d.DatasetID, with_chunks: bool, stamp_of: StampOf
 ) -> StoredArray:
-    # A plain dataset takes few calls, all low-level ones: a file may have a hundred thousand.
+    # Use few h5py calls, and only low-level ones: a file may have a hundred thousand datasets.
     if (shape := stored.shape) is None:
         raise Unreadable("is an empty placeholder, with no shape. Name another dataset.")
     dtype, obstacle = _number_type(stored.get_type().encode())
@@ -60,8 +60,8 @@ def _describe(
     stamps = tuple(map(stamp_of, dict.fromkeys([file_name_of(stored), path])))
     if not all(shape) or len(shape) >= RANK:
         obstacle = obstacle or (f"over {RANK - 1} axes" if all(shape) else "no values")
-    # Only contiguous storage in the file itself has an offset. Behind a user block, a dataset that
-    # was never written has a small one.
+    # Only contiguous storage in the file itself has an offset. In a file with a user block, a
+    # dataset that was never written reports a false one, so check the stored size too.
     offset, nbytes = 0 if obstacle else stored.get_offset(), math.prod(shape) * dtype.itemsize
     offset = offset if offset and stored.get_storage_size() == nbytes else 0
     if offset and offset + nbytes > stamps[0].size:
@@ -75,7 +75,7 @@ def _describe(
         obstacle=obstacle,
         offset=offset,
         is_self_contained=len(stamps) == 1,
-        fill="00" * dtype.itemsize,  # of no use where every byte is written
+        fill="00" * dtype.itemsize,  # unused where every byte is written
     )
     if offset:
         return array
@@ -151,7 +151,7 @@ def _with_sources(
 
 @functools.lru_cache(64)
 def _number_type(encoded: bytes) -> tuple[np.dtype[Any], str | None]:
-    """NumPy's type, and the obstacle if the stored bits are not those of that type."""
+    """The NumPy type, and why h5py must read the data if its bits are not laid out as NumPy's."""
     stored_type = h5py.h5t.decode(encoded)
     try:
         dtype: np.dtype[Any] = stored_type.dtype

@@ -1,4 +1,4 @@
-"""Datasets whose bytes lie in other files. HDF5 reads those as fill values when they are gone."""
+"""Datasets whose bytes lie in other files. If those are gone, HDF5 silently gives fill values."""
 
 import contextlib
 import os
@@ -27,14 +27,14 @@ def other_files(dataset: h5py.Dataset, depth: int = 0) -> Iterator[str]:
 def files_held(
     dataset: h5py.Dataset, cells: Sequence[range] | None, depth: int = 0
 ) -> Iterator[list[str]]:
-    """Name the other files that `cells` needs, and hold them open so that HDF5 cannot fail to."""
+    """Name the other files that `cells` needs, and hold them open so HDF5 is sure to find them."""
     paths = list(_external_files(dataset))
     with contextlib.ExitStack() as stack:
         for file_name, name in source_names(dataset, cells):
             source = stack.enter_context(opened_source(dataset, file_name, name, depth))
             paths.append(absolute(source.file.filename))
             paths += stack.enter_context(files_held(source, None, depth + 1))
-        # HDF5 opens a file once more before it sees that it has it.
+        # HDF5 briefly needs a spare descriptor even for an open file, so fail here if none is left.
         os.close(os.open(os.devnull, os.O_RDONLY))
         yield paths
 
@@ -56,7 +56,7 @@ def _external_files(dataset: h5py.Dataset) -> Iterator[str]:
 
 
 def _settled_prefix(dataset: h5py.Dataset, getter: str) -> str:
-    """HDF5 reads the variable behind it when it starts, and expands one leading ${ORIGIN}."""
+    """The search prefix as HDF5 took it from the environment at start, with ${ORIGIN} expanded."""
     return os.fsdecode(getattr(dataset.id.get_access_plist(), getter)())
 
 
@@ -73,7 +73,7 @@ def source_names(dataset: h5py.Dataset, cells: Sequence[range] | None) -> list[t
 
 
 def names_in_mapping(properties: h5py.h5p.PropDCID, place: int) -> tuple[str, str] | None:
-    """None for a numbered series, which by definition ends at its first missing member."""
+    """A mapping's source file and dataset. None for a %b series, which may lack members."""
     file, name = properties.get_virtual_filename(place), properties.get_virtual_dsetname(place)
     return None if "%b" in file + name else (file.replace("%%", "%"), name.replace("%%", "%"))
 
@@ -99,7 +99,7 @@ def opened_source(
         try:
             file = dataset.file
             if file_name != ".":
-                # With the settings that HDF5 will use, so that this fails whenever that would.
+                # Use HDF5's own access settings, so that this fails whenever its read would.
                 path, settings = locate(dataset, file_name), file.id.get_access_plist()
                 opened = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, settings)
                 file = stack.enter_context(h5py.File(opened))
@@ -121,7 +121,7 @@ def locate(dataset: h5py.Dataset, name: str) -> str:
             return name
         name = os.path.basename(name)
     own = absolute(dataset.file.filename)
-    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").split(":")  # as they are now, unexpanded
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").split(":")  # current values, unexpanded
     prefixes.append(_settled_prefix(dataset, "get_virtual_prefix"))
     beside = os.path.dirname(own), "", os.path.dirname(os.path.realpath(own))
     for folder in (*filter(None, prefixes), *beside):

@@ -32,7 +32,7 @@ class Unreadable(Exception):
 
 
 class Stamp(NamedTuple):
-    """A file as it was when it was catalogued."""
+    """A file's size and times when it was catalogued, by which a later change is noticed."""
 
     path: str
     size: int
@@ -45,14 +45,14 @@ class Stamp(NamedTuple):
         return cls(path, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
     def is_current(self) -> bool:
-        """Whether caches may be trusted. Stricter than `check`, which a chmod must not fail."""
+        """Whether caches of the file may be trusted. Unlike `check`, this fails after a chmod."""
         try:
             return Stamp.of(self.path) == self
         except OSError:
             return False
 
     def check(self, descriptor: int | None = None) -> os.stat_result:
-        """Raise unless the file at the path, or else the open one, is unchanged."""
+        """Raise if the file has changed: the one at `descriptor` if given, else at the path."""
         try:
             found = os.stat(self.path if descriptor is None else descriptor)
         except FileNotFoundError:
@@ -84,7 +84,7 @@ def with_retries(attempt: Callable[[], Result]) -> Result:
 
 
 def require_regular_file(path: str) -> None:
-    """Opening a pipe would wait for ever."""
+    """Refuse pipes and the like, since opening one could wait for ever."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise Unreadable("is not a regular file, so it cannot be read in place.")
 
@@ -156,7 +156,7 @@ def with_file(path: str, use: Callable[[h5py.File], Result]) -> Result:
 
 
 def naming_the_file(path: str, attempt: Callable[[], Result]) -> Result:
-    """Its result, with every failure as a DataError that names the file."""
+    """Call `attempt` with retries, and turn any failure into a DataError that names the file."""
     try:
         return with_retries(attempt)
     except (DataError, SpecError):
@@ -195,7 +195,7 @@ def _why_not_followed(file: h5py.File, path: str) -> str:
 
 
 def find_dataset_id(file: h5py.File, name: str) -> h5py.h5d.DatasetID:
-    """In a third of the time that `find_dataset` takes."""
+    """Like `find_dataset`, but gives h5py's low-level handle, in a third of the time."""
     try:
         return h5py.h5d.open(file.id, name.encode())
     except H5PY_ERRORS:
@@ -218,7 +218,7 @@ def _follow(group: h5py.Group, name: str) -> Any:
 
 
 def paths_in(file: h5py.File, most_slashes: float = math.inf) -> Iterator[str]:
-    """Every path, through links, and with those that dangle. No dataset is opened."""
+    """Every path in the file, following links and listing broken ones. No dataset is opened."""
 
     def below(group: h5py.h5g.GroupID, prefix: str, above: tuple[Any, ...]) -> Iterator[str]:
         names: list[bytes] = []

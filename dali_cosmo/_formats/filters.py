@@ -20,7 +20,7 @@ _NAMES = {
     BITSHUFFLE: "bitshuffle", 32013: "zfp", ZSTD: "zstd", 32026: "blosc2",
 }  # fmt: skip
 
-# For each filter that `_read/codecs.py` undoes: the library that it borrows from, and what.
+# For each filter that `_read/codecs.py` undoes: the library and the C functions that it calls.
 DECODERS: dict[int, tuple[str, ...]] = {
     SHUFFLE: (),
     FLETCHER32: (),
@@ -45,7 +45,7 @@ class Filter(NamedTuple):
 
 
 def filters_of(dataset: h5py.Dataset) -> list[Filter]:
-    """In the order in which they were applied. `dataset.compression` misses plugins."""
+    """The dataset's filters, in the order applied. `dataset.compression` misses plugins."""
     properties = dataset.id.get_create_plist()
     stored = (properties.get_filter(place) for place in range(properties.get_nfilters()))
     return [

@@ -29,7 +29,7 @@ def dataset(
     array = described(path, name, stored, False, stamp_of)
     _require_small(name, array.nbytes)
     values = np.empty(array.shape, array.dtype)
-    if array.offset:  # all its bytes are there
+    if array.offset:  # contiguous, so no value can be missing
         stored.read(h5py.h5s.ALL, h5py.h5s.ALL, values, stored.get_type())
     elif values.size:
         through_h5py.read(array, h5py.Dataset(stored), list(map(range, array.shape)), values)
@@ -38,7 +38,7 @@ def dataset(
 
 def attribute(file: h5py.File, path: str, selection: Selection, stamp_of: StampOf) -> Table:
     holder, _, name = path.rpartition("/")
-    try:  # several times as fast as through `attrs`
+    try:  # h5py's low-level calls are several times as fast as `attrs`
         owner = h5py.h5o.open(file.id, f"/{holder}".encode())
         found = h5py.h5a.open(owner, name.encode())
         shape, dtype = found.shape, found.dtype

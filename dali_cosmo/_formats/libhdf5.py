@@ -1,4 +1,4 @@
-"""The few questions for libhdf5 that h5py does not put, and h5py's lock."""
+"""The few calls into libhdf5 that h5py does not offer, and h5py's global lock."""
 
 import ctypes
 

@@ -27,12 +27,12 @@ class _Header(NamedTuple):
 
 
 def is_npy(path: str) -> bool:
-    """Also for an `.npz`, so that it gets its own error."""
+    """True for an `.npz` too, so that it gets its own error message."""
     return path.lower().endswith((".npy", ".npz"))
 
 
 def describe(stamp: Stamp) -> StoredArray:
-    """An array in Fortran order is a virtual one, whose source has its axes reversed."""
+    """Describe the file's array. Fortran order becomes a virtual array with reversed axes."""
     shape, is_fortran, dtype, offset = _header(stamp)
     if dtype.kind not in "biuf":
         raise Unreadable(f"holds the type {dtype}, not real numbers. Save a numeric array.")

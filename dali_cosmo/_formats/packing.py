@@ -13,7 +13,7 @@ ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value")
 
 
 def with_packing(array: StoredArray, dataset: h5py.Dataset) -> StoredArray:
-    """A virtual dataset's own packing serves those of its sources that have none."""
+    """The array with its packing. A virtual dataset's applies to its sources that have none."""
     own, of_sources = packing_of(dataset), []
     for file_name, name in source_names(dataset, None):
         with opened_source(dataset, file_name, name, 0) as source:

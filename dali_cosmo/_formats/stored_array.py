@@ -12,13 +12,14 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._formats.files import Stamp
 from dali_cosmo._formats.filters import Filter, c_functions
 
-# Tables have this many axes. An array's own are the last ones, so axis 0 always has length 1.
+# Shapes and boxes are padded in front to this many axes, so that one kernel serves all arrays.
+# An array may have at most RANK - 1 of its own, so axis 0 always has length 1.
 RANK = 8
-WHOLE_FILE = "the array"  # the name of the one in a .npy file
+WHOLE_FILE = "the array"  # stands for the dataset's name in a .npy file
 
 
 def padded(values: Sequence[int], filler: int) -> tuple[int, ...]:
-    """A value for each of the `RANK` axes."""
+    """The values, with `filler` in front to make one for each of the `RANK` axes."""
     return (filler,) * (RANK - len(values)) + tuple(values)
 
 
@@ -27,6 +28,8 @@ def grid_of(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
 
 
 class Route(NamedTuple):
+    """How an array is read, and why: its "read path" in the docs and in `dali-cosmo inspect`."""
+
     name: Literal["contiguous", "chunked", "virtual", "h5py"]
     reason: str
 
@@ -34,11 +37,11 @@ class Route(NamedTuple):
 class Packing(NamedTuple):
     scale: float = 1.0
     offset: float = 0.0
-    missing: tuple[float, ...] = ()  # stored values that stand for none
-    is_unsigned: bool = False  # though stored in a signed type
+    missing: tuple[float, ...] = ()  # stored values that mean "missing"
+    is_unsigned: bool = False  # whether a signed type holds unsigned values
 
     def unpacked(self, stored: Array) -> Array:
-        """In float64, with NaN for what is missing."""
+        """The physical values in float64, with NaN for missing ones."""
         values = stored.view(stored.dtype.str.replace("i", "u")) if self.is_unsigned else stored
         result = np.multiply(values, self.scale, dtype=np.float64)
         result += self.offset
@@ -52,15 +55,15 @@ class Packing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StoredArray:
-    """A contiguous dataset is the case of one chunk. A virtual one is boxes of its `sources`."""
+    """Where and how a dataset is stored. A virtual one is made of boxes of its `sources`."""
 
     path: str
     name: str
-    stamps: tuple[Stamp, ...]  # the file that holds the bytes, then those that lead to it
+    stamps: tuple[Stamp, ...]  # the file that holds the bytes, then those that link to it
     shape: tuple[int, ...]
     typestr: str
     obstacle: str | None  # why only h5py can read it
-    offset: int  # of a contiguous dataset; otherwise 0
+    offset: int  # the first byte of a contiguous dataset; otherwise 0
     is_self_contained: bool
     fill: str  # the fill value's stored bytes, in hexadecimal
     chunks: tuple[int, ...] = ()
@@ -69,7 +72,7 @@ class StoredArray:
     chunk_table: Array | None = None
     sources: tuple["StoredArray", ...] = ()
     mappings: Array | None = None  # see `virtual.py`
-    packing: Packing | None = None  # only where it is to be undone
+    packing: Packing | None = None  # set only for a field with `unpack`
 
     @property
     def key(self) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""A label's values as columns, whatever holds them."""
+"""A label's values as columns, whether they come from text, `.npy` or HDF5."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Selection(NamedTuple):
 
 class Table(NamedTuple):
     parts: list[Array]  # to be joined as columns; each keeps its own type
-    axes: str | None  # of each part, if they are known
+    axes: str | None  # the axes of each part, if they are known
 
 
 def selected(values: Array, selection: Selection) -> Table:
@@ -67,7 +67,7 @@ def _numbers(values: Array) -> Array:
 
 
 def _words(values: Array) -> Array:
-    """Without the spaces that pad a Fortran string."""
+    """The values as text, without the spaces that pad a Fortran string."""
     cells = values.ravel().tolist()
     words = [(cell.decode() if isinstance(cell, bytes) else str(cell)).strip() for cell in cells]
     return np.array(words, str).reshape(values.shape)

@@ -1,4 +1,4 @@
-"""Tables in text files. Rows pair with samples by their place, so none is ever guessed away."""
+"""Tables in text files. Rows pair with samples by position, so none is ever skipped on a guess."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._formats.files import Unreadable, require_regular_file
 from dali_cosmo._formats.tables import Column, Selection, Table, places_of
 
-# A spreadsheet's errors begin with # too.
+# A spreadsheet's error values, such as #N/A, begin with # too, but are not comments.
 _COMMENT = re.compile(r"#(?!N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!).*")
 _WHOLE = re.compile(r"[-+]?[0-9]{1,20}")
 _NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|nan|inf(inity)?)", re.I)
@@ -21,7 +21,7 @@ class _Cells(NamedTuple):
     names: list[str]
     text: Array
     lines: Array  # the number of each cell's line
-    first_line: int  # the first that is no comment
+    first_line: int  # the first line that is not a comment
 
 
 def is_text(path: str) -> bool:
@@ -144,7 +144,7 @@ def _under_header(
 
 
 def _require_filled_between_tabs(rows: dict[int, str]) -> None:
-    """Tabs may line up columns. But if every row has as many, each one ends a cell."""
+    """Refuse empty cells, if every row has as many tabs. Otherwise tabs only align columns."""
     cells = {number: line.split("\t") for number, line in rows.items()}
     gaps = {number: [not cell.strip() for cell in own] for number, own in cells.items()}
     first = next(iter(gaps.values()))

@@ -1,4 +1,4 @@
-"""Reading through h5py, without the zeros and fill values that it gives for what is missing."""
+"""Reads through h5py, but raises where it would give zeros or fill values for a missing file."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def open_dataset(file: h5py.File, name: str) -> h5py.Dataset:
 
 
 def read(array: StoredArray, dataset: h5py.Dataset, cells: Sequence[range], out: Array) -> None:
-    """Afterwards the caller must check the dataset's own file, which may have been cut short."""
+    """Read `cells` into `out`. The caller must then check that the file was not cut short."""
     if array.is_self_contained:
         _fill(array, dataset, cells, out)
         return

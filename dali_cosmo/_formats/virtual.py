@@ -21,11 +21,11 @@ class Mosaic(NamedTuple):
     """The virtual dataset, cut on each axis wherever a mapping begins or ends."""
 
     edges: list[Array]
-    mapping: Array  # for each part between the edges; -1 where the fill value is
+    mapping: Array  # the mapping that fills each part between the edges, or -1 for none
 
 
 def mosaic_of(mappings: Array) -> Mosaic | None:
-    """None if mappings overlap, or make too many parts."""
+    """Find which mapping fills each part. None if mappings overlap, or make too many parts."""
     starts, stops = mappings[:, START], mappings[:, START] + mappings[:, COUNT]
     edges = [np.union1d(starts[:, axis], stops[:, axis]) for axis in range(RANK)]
     edges = [each[each > 0] for each in edges]

@@ -32,7 +32,7 @@ from dali_cosmo._spec.conflicts import RESERVED
 from dali_cosmo._spec.spec import SpecLike, schema_of
 from dali_cosmo._spec.validation import validate
 
-_DALI_THREADS_ON_GPU = 2  # they only work out arguments there
+_DALI_THREADS_ON_GPU = 2  # on a GPU, DALI's threads only prepare operators' arguments
 _DELIVERED_BATCHES = 3  # one that DALI writes, one that is handed over, one that the user holds
 _SPARE_BATCHES = 6  # beside those read ahead: the most that DALI and a framework hold at once
 
@@ -59,7 +59,7 @@ def make_plan(catalog: Catalog, options: Options, shard_id: int, num_shards: int
 
 
 def in_a_dict(spec: SpecLike) -> Chooser:
-    """What a batch holds where `outputs` does not say."""
+    """The default outputs of a dict batch: all names, `index`, `valid` and perhaps `origin`."""
     draws = ["index", "valid", *["origin"] * (schema_of(spec).tiles == "cover")]
     return lambda names: [*names, *draws]
 
@@ -67,7 +67,7 @@ def in_a_dict(spec: SpecLike) -> Chooser:
 def operators_for(
     fields: Sequence[Field], options: Options, is_on_gpu: bool
 ) -> dict[str, OperatorField]:
-    """Those of the fields that DALI can take."""
+    """DALI's operators for each field that they can handle. The fused engine takes the others."""
     operators = {}
     for field in fields:
         each = OperatorField(field if options.is_training else field.unturned())
@@ -79,7 +79,7 @@ def operators_for(
 
 
 class Assembly:
-    """Its threads and files are released by `close`, or when it is collected, or at exit."""
+    """The working parts of one loader, released by `close`, by garbage collection or at exit."""
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class Assembly:
         return Stream(self.feed, cursors, self.options.prefetch)
 
     def pipeline(self, next_arrays: NextArrays, start: Cursor) -> Pipeline:
-        """Only the user's own operators draw from its seed."""
+        """A DALI pipeline fed by `next_arrays`. Only the user's `transform` uses its seed."""
         options = self.options
         seed = streams.key("transform", options.seed, options.split, self.rank.shard_id, *start)
         return self.graph.with_callback(next_arrays, int(seed) >> 1)

@@ -37,7 +37,7 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 
 
 class BaseLoader(ABC):
-    """A copied or unpickled loader is built at its first use, and so finds that process's rank."""
+    """The base of both loaders. A copy is built at first use, to find its own process's rank."""
 
     def __init__(self, spec: SpecLike, batch_size: int, **options: "Unpack[Keywords]") -> None:
         """Lists the samples of `spec`: a `Spec`, the path of a YAML file, or a mapping.
@@ -67,7 +67,7 @@ class BaseLoader(ABC):
 
     @abstractmethod
     def _assemble(self, spec: Spec, batch_size: int, options: Mapping[str, Any]) -> Assembly:
-        """Also sets the attributes that the framework's loader needs."""
+        """Build the `Assembly`, and set the attributes that the framework's loader needs."""
 
     def _build(self) -> None:
         before = set(vars(self))
@@ -84,7 +84,7 @@ class BaseLoader(ABC):
             return vars(self).copy()
         start, checkpoint = self._progress.next_start, self._progress.checkpoint
         kept = {name: value for name, value in vars(self).items() if name not in self._built}
-        # An epoch's start is the same place for any files and any number of shards.
+        # At an epoch's start keep just its number, which suits any files and number of shards.
         place = self._state_at(start) if start.position else start.epoch
         return {**kept, "_saved_place": (place, tuple(checkpoint))}
 

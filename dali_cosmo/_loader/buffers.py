@@ -19,7 +19,7 @@ _Free = collections.deque[tuple[Array, int]]
 
 
 class _Loan:
-    """The base of an array and of all its views. NumPy drops it after the last of them."""
+    """Owns an array's memory, and returns it to the pool once the array and its views are gone."""
 
     def __init__(self, free: _Free, memory: tuple[Array, int], slot: Slot, rows: int) -> None:
         self._free, self._memory = weakref.ref(free), memory
@@ -36,9 +36,9 @@ class _Loan:
 
 
 class Buffers:
-    """Fresh memory costs a page fault for every page; these do not.
+    """A pool of batch arrays, since fresh memory costs a page fault for every page.
 
-    Each slot has its own, so that keeping a batch's labels does not keep its fields.
+    Each array has its own memory, so that keeping a batch's labels does not keep its fields.
     """
 
     def __init__(

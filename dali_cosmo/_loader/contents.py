@@ -39,7 +39,7 @@ def windows_for(
     reader: Reader,
     batch_size: int,
 ) -> list[Windows]:
-    """What writes the fields: stored windows for those with operators, or else finished samples."""
+    """The fields' writers: of stored windows for DALI's operators, or else of finished samples."""
     windows: list[Windows] = []
     read = [operators[field.name].read if field.name in operators else field for field in fields]
     for together in overlapping(read, catalog):
@@ -77,7 +77,7 @@ class Contents:
         self._columns = {slot.name: columns[slot.name] for slot in small}
 
     def write_small(self, arrays: Mapping[str, Array], draws: Draws) -> None:
-        """All but the fields."""
+        """Write all but the fields: the labels, the draws and the arguments of DALI's operators."""
         for name, column in self._columns.items():
             arrays[name][...] = column(draws)
         for operators in self._operators:

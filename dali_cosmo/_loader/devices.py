@@ -10,7 +10,7 @@ from dali_cosmo._graph import cuda
 def choose_gpu(
     device: str | None, local_id: int, visible: int, usable: Sequence[int]
 ) -> int | None:
-    """The GPU's number, or None for the CPU. `usable` are those that the program has left us."""
+    """The GPU's number, or None for the CPU. `usable` are the GPUs that the framework allows."""
     if device == "cpu" or (device is None and not usable):
         return None
     if number := (device or "").partition(":")[2]:
@@ -39,7 +39,7 @@ def left_by_torch(local_id: int, visible: int) -> Sequence[int]:
     torch = sys.modules.get("torch")
     if visible > 1 and torch and torch.cuda.is_initialized():
         current = int(torch.cuda.current_device())
-        # GPU 0 is also current where none was chosen. Then it is unused, or the rank's own is used.
+        # GPU 0 is current by default too, so trust it only if it is in use and the rank's is not.
         is_own_used = local_id < visible and cuda.has_context(local_id)
         if current or (cuda.has_context(0) and not is_own_used):
             return [current]

@@ -1,7 +1,7 @@
 """Reads batches ahead of their use, and hands them over in order.
 
-All the work on a batch is done by the threads. One draws it and cuts its boxes into slices, any of
-them writes a slice, and the one that finishes last adds the labels.
+Worker threads do all the work on a batch. One picks its samples, crops and symmetries, and divides
+the reading into *slices*. Any thread may write a slice, and the last to finish adds the labels.
 """
 
 import collections
@@ -45,10 +45,10 @@ class Batch:
 
     def __init__(self, cursor: Cursor) -> None:
         self.cursor = cursor
-        self.unreadable: dict[int, DataError] = {}  # by row; the others are sound
+        self.unreadable: dict[int, DataError] = {}  # the error of each row that failed
         self.replaced: dict[int, int] = {}  # the sample that each of those rows was to hold
-        self.error: BaseException | None = None  # one that belongs to no row
-        self.slices: dict[int, tuple[Windows, Slice]] = {}  # those not yet written
+        self.error: BaseException | None = None  # an error that belongs to no single row
+        self.slices: dict[int, tuple[Windows, Slice]] = {}  # the slices not yet written
         self.seconds: list[float] = []
         self.is_abandoned = self.is_done = False
         self.lock, self.busy = threading.Lock(), threading.Lock()
@@ -71,7 +71,7 @@ class Feed:
         self._process = os.getpid()
         self.is_closed = self.has_given_up = False
         self.while_waiting: Callable[[], None] = lambda: None
-        # Into the framework's own types, on the threads, so that the loop does not wait for it.
+        # Makes the framework's tensors, on the threads, so that the training loop need not.
         self.convert: Callable[[dict[str, Array]], Any] = lambda _: None
         self.skipped: set[int] = set()
         self.rows_read = 0
@@ -140,7 +140,7 @@ class Feed:
                 )
 
     def _run(self, batch: Batch, work: Callable[..., bool], *arguments: int) -> None:
-        """`work` tells whether it has finished the batch."""
+        """Run one task of a batch on a worker thread. `work` returns whether the batch is done."""
         if batch.is_abandoned or self.is_closed:
             return
         started = time.perf_counter()
@@ -205,7 +205,7 @@ class Feed:
 
 
 class Stream:
-    """The batches at some cursors."""
+    """Gives the batches at the given cursors in order, with `prefetch` more being read ahead."""
 
     def __init__(self, feed: Feed, cursors: Iterator[Cursor], prefetch: int) -> None:
         self._feed, self._cursors, self._prefetch = feed, cursors, prefetch

@@ -26,8 +26,8 @@ def batch_bytes(slots: Iterable[Slot], batch_size: int) -> int:
 
 
 def gpu_bytes(catalog: Catalog, outputs: Sequence[Slot], batch_size: int) -> int:
-    """The most that the PyTorch loader holds on a GPU, worked out without one."""
+    """The most GPU memory that the PyTorch loader needs, worked out without a GPU."""
     fields = [OperatorField(field) for field in catalog.fields.values()]
     working = sum(GPU_DEPTH * each.copied.window_bytes + each.working_bytes for each in fields)
-    # Beside those in the pipeline: the batch that the loop gets, and the one that it still holds.
+    # Two batches beyond the pipeline's: the one that the loop gets, and its previous one.
     return batch_size * working + (GPU_DEPTH + 2) * batch_bytes(outputs, batch_size)

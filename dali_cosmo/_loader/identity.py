@@ -1,7 +1,7 @@
 """What a saved state must agree on with the loader that takes it.
 
-Users store this. It must go on being the same for the same spec in every later release, so it
-leaves out keys at their defaults, which lets new keys be added.
+This identity is stored in users' checkpoints, so a spec must give the same one in every later
+release. Keys at their defaults are left out, so that new keys can be added.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ _LONGEST_KEPT_WHOLE = 60
 
 
 def identity(catalog: Catalog, plan: Plan, options: Options) -> dict[str, str]:
-    """All that decides the batches, but for the batch size, the shards and where the files are."""
+    """Everything that decides the batches, except the batch size, the shards and file paths."""
     schema = catalog.schema
     keys = schema.model_dump(exclude_defaults=True, exclude={"files", "splits", "epoch_size"})
     own = schema.split(catalog.split).model_dump(include={"match", "select"}, exclude_defaults=True)

@@ -27,7 +27,7 @@ def _swap(expected: int, new: int) -> None:
 
 
 def listen() -> Callable[[], None]:
-    """Start to listen, and give the function that ends it."""
+    """Start listening for Ctrl-C, and return the function that stops it."""
     _listeners.add(listener := object())
     _swap(-1, _pipe()[1])
 

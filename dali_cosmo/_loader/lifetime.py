@@ -34,7 +34,7 @@ class Lifetime:
         return self._workers
 
     def is_in_h5py(self) -> bool:
-        """Whether a thread is still there after a moment's wait."""
+        """Stop the workers, and tell whether one is still inside h5py after a short wait."""
         return bool(self._workers and not self._workers.close() and not libhdf5.is_free())
 
     def _stop(self, reader: Reader) -> None:
@@ -56,7 +56,7 @@ def _end_all() -> None:
     for lifetime in list(_unfinished):
         lifetime.close()
     feeds = [lifetime.feed for lifetime in _unfinished if lifetime.feed]
-    # It may only be slow, unless the loop has timed out on it, or was interrupted while waiting.
+    # The read may only be slow, so wait, unless the loop has already timed out or been interrupted.
     patience = max((0 if feed.has_given_up else feed.timeout for feed in feeds), default=0)
     deadline, has_told = time.monotonic() + patience, False
     with contextlib.suppress(KeyboardInterrupt):

@@ -1,6 +1,6 @@
 """This process's place among the ranks of its node, which picks its GPU and its share of cores.
 
-It is found apart from the shard, since the source of the shard often knows nothing of nodes.
+It is found separately from the shard, since whatever gives the shard often knows nothing of nodes.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _PMI_VARIABLES = (
 class Place(NamedTuple):
     local_id: int
     local_size: int
-    is_forked: bool  # so the ranks share their parent's cores, not the node's
+    is_forked: bool  # if so, the ranks share their parent's cores, not the node's
 
 
 def _hint(name: str) -> int | None:
@@ -34,7 +34,7 @@ def place_of(rank: Rank, gpus: int) -> Place:
     launchers = list(ranks.found(strict=False))
     innermost = launchers[0] if launchers else rank
     count = max(innermost.num_shards, _hint("WORLD_SIZE") or 1)
-    # A launcher that started another number of processes started the launchers of these ranks.
+    # Ignore outer launchers with another process count, such as an srun that started torchrun.
     told = [(each.local_id, each.local_size) for each in launchers if each.num_shards == count]
     if _hint("PMI_SIZE") in (None, count):
         told += [(_hint(own), _hint(size)) for own, size in _PMI_VARIABLES]
@@ -43,7 +43,7 @@ def place_of(rank: Rank, gpus: int) -> Place:
         forked = _hint("LOCAL_WORLD_SIZE") or _hint("LOCAL_SIZE")
         told.insert(0, (own, forked))
     size = next((size for _, size in told if size), None)
-    # If nothing says: all the ranks, if they meet on this machine, or else one for each GPU.
+    # The node's ranks, if no launcher says: all if they meet on this machine, else one per GPU.
     guess = count if os.environ.get("MASTER_ADDR") in _LOOPBACK else min(count, max(1, gpus))
     in_turn = innermost.shard_id % min(size or guess, gpus or count) if launchers else 0
     local_id = next((own for own, _ in told if own is not None), in_turn)

@@ -45,7 +45,7 @@ def running_group() -> Rank | None:
 
 
 def found(strict: bool) -> Iterator[Rank]:
-    """What each launcher around this process says, the innermost first."""
+    """The rank that each launcher of this process reports, the innermost first."""
     sources: list[Callable[[], Rank | None]] = [
         running_group,
         lambda: _from_variables("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
@@ -96,7 +96,7 @@ def _number(name: str) -> int | None:
 
 
 def _from_variables(launcher: str, *names: str) -> Rank | None:
-    """`names` are those of the rank and the size, then of the same on this node."""
+    """Read a rank from variables that hold: rank, size, and perhaps local rank and local size."""
     rank, size = _number(names[0]), _number(names[1])
     if rank is None and size is None:
         return None
@@ -111,7 +111,7 @@ def _from_variables(launcher: str, *names: str) -> Rank | None:
 
 def _from_slurm() -> Rank | None:
     # A batch script has SLURM_PROCID=0 and SLURM_NTASKS too, but only srun starts the other tasks.
-    if os.environ.get("SLURM_STEP_ID", "").strip().startswith("-"):  # the special steps, as signed
+    if os.environ.get("SLURM_STEP_ID", "").strip().startswith("-"):  # a negative special step
         return None
     step = _number("SLURM_STEP_ID")
     is_task = step is not None or _number("SLURM_STEP_NUM_TASKS") or _number("SLURM_PROCID")

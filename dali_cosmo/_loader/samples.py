@@ -49,7 +49,7 @@ class Samples:
             self._process = os.getpid()
             self.__dict__.pop("_fields", None)
         reader, fields = self._fields
-        reader.files.make_checks_due()  # there is no epoch at whose start to do it
+        reader.files.make_checks_due()  # loaders recheck files each epoch, but there are none here
         draws = Draws.one(number, [0] * len(self._catalog.geometry.axes))
         read = {name: values for each in fields for name, values in each.one(draws).items()}
         sample = {name: read[name] for name in self._catalog.fields}
@@ -61,11 +61,14 @@ class Samples:
         return map(self.__getitem__, range(len(self)))
 
     def locate(self, index: SupportsIndex) -> Location:
-        """The `file`, `dataset` (of the first field), `row` and first `frame` of a sample."""
+        """The `file`, `dataset`, `row` and first `frame` of a sample.
+
+        Of several datasets, this names the first that best tells the samples apart.
+        """
         return self._catalog.locate(self._inside(index))
 
     def num_classes(self, label: str) -> int:
-        """How many classes a label has, counted before `select` and fractions take their part."""
+        """How many classes a label has, counted before `select` and fractions narrow the split."""
         labels = self._catalog.labels
         if label not in labels:
             raise SpecError(f"num_classes: there is no label {label!r}. {suggest(label, labels)}")

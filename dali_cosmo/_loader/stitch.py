@@ -1,6 +1,6 @@
 """Puts evaluation's tiles back into whole boxes.
 
-Tiles of 4 cover 10 cells by moving the last one back. What it shares is left to its neighbour:
+Tiles of 4 cover 10 cells by moving the last one back. Shared cells come from the earlier tile:
 
     cell      0 1 2 3 4 5 6 7 8 9
     tile 0    a a a a
@@ -79,7 +79,7 @@ def _by_name(names: Names, batch: Any) -> dict[str, Any]:
 
 
 def _check_shapes(field: Field, given: tuple[int, ...], out: Any, rows: int, samples: int) -> None:
-    """There may be any number of channels and frames, but the same in both."""
+    """Check the shapes of `values` and `out`. They may have any channels and frames, if equal."""
     axes = {axis.name: axis for axis in field.geometry.axes}
     is_same_rank = len(given) == 1 + len(field.layout)
     sizes = list(zip(field.layout, given[1:] if is_same_rank else field.shape, strict=True))

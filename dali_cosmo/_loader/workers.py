@@ -29,7 +29,7 @@ class Workers:
             ) from None
 
     def submit(self, task: Callable[[], None]) -> None:
-        """The task must not raise."""
+        """Queue a task for any thread. It must not raise, which would end that thread."""
         self._tasks.put(task)
 
     def close(self) -> bool:

@@ -1,4 +1,4 @@
-"""What is wrong between a spec's keys, as far as that can be told without its files."""
+"""Finds keys of a spec that contradict each other, as far as that shows without its files."""
 
 import re
 from typing import TYPE_CHECKING

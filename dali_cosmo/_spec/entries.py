@@ -7,13 +7,13 @@ from dali_cosmo._spec.values import listed
 
 
 class Entry(NamedTuple):
-    path: str  # inside the file; empty where that is one array or table
+    path: str  # inside the file; empty where the file is just one array or table
     axes: str | None
-    file: str | None  # None: the sample's own
+    file: str | None  # None means the sample's own file
 
 
 def entries_of(source: Any, axes: str | None, file: str | None) -> list[Entry]:
-    """`axes` and `file` serve those that name none."""
+    """The entries of a `dataset` key. `axes` and `file` are the defaults for each entry."""
     mappings = (e if isinstance(e, dict) else {"dataset": e} for e in listed(source or {}))
     return [Entry(e.get("dataset", ""), e.get("axes", axes), e.get("file", file)) for e in mappings]
 

@@ -11,11 +11,11 @@ from dali_cosmo._spec.steps import Step, parse_step
 from dali_cosmo._spec.validation import Keys, Model
 from dali_cosmo._spec.values import SPACE
 
-# Those that DALI hands to both PyTorch and TensorFlow.
+# The number types that DALI can hand to both PyTorch and TensorFlow.
 Dtype = Literal["float32", "float16", "uint8", "int8", "int16", "int32", "int64"]
 Problems = Iterator[tuple[Keys, str]]
 
-# The keys that mark channels which turn, and how many directions index each of their components.
+# The keys that mark channels which turn with the cube, each with its tensor rank.
 RANKS = {"vectors": 1, "pseudovectors": 1, "tensors": 2}
 
 

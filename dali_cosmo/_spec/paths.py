@@ -17,7 +17,7 @@ PLACEHOLDER = re.compile(r"\{(\w+)\}")
 CAPTURE_IN_PATH = re.compile(r"(?<!\$)\{(\w+)\}")  # ${NAME} is a variable
 _GLOB_TOKEN = re.compile(CAPTURE_IN_PATH.pattern + r"|\*\*/|\[!?\]?[^]/]*\]|.", re.S)
 _WILDCARDS = {"**/": "(?:.*/)?", "*": "[^/]*"}
-# Such as \d, [^/] or [0-9.+-].
+# Parts of a regular expression that cannot match a slash, such as \d, [^/] or [0-9.+-].
 _NEVER_A_SLASH = re.compile(r"\\[dw.]|\[\^/\]|\[(?:0-9|a-z|A-Z|\\[dw.]|[\w.+])+-?\]")
 
 
@@ -28,7 +28,7 @@ def natural_order(text: str) -> tuple[list[str | int], str]:
 
 
 def most_slashes(pattern: str) -> float:
-    """In any text that a regular expression matches. Infinite unless that is plain to see."""
+    """The most slashes in any match of a regular expression; infinite if that is hard to tell."""
     rest = _NEVER_A_SLASH.sub("_", pattern)
     has_only_names = re.fullmatch(r"[\w()<>?:|+*{},/-]*", rest)
     may_repeat_one = "/" in rest and re.search(r"[)/][+*{]", rest)
@@ -66,7 +66,7 @@ def find_files(entries: list[str]) -> dict[str, dict[str, str]]:
 
 
 class SideFile(NamedTuple):
-    """The `file` of a field or label."""
+    """A *side file*: the `file` of a field or label, read along with a sample's own file."""
 
     folder: str
     pattern: str
@@ -84,13 +84,13 @@ class SideFile(NamedTuple):
         return cls(folder, pattern, set(PLACEHOLDER.findall(pattern)))
 
     def beside(self, own_file: str, captures: Mapping[str, str]) -> str:
-        """The one that pairs with a sample's own file."""
+        """The path of the side file that pairs with a sample's own file."""
         known = {**captures, "dir": os.path.dirname(own_file)} if self.captures else {}
         return os.path.join(self.folder, filled(self.pattern, known))
 
 
 def _under_existing_folder(path: str) -> tuple[str, str]:
-    """Folders that exist are taken as they are, whatever brackets or braces their names hold."""
+    """Split off the deepest existing folder, so brackets or braces in its name stay literal."""
     folder = next(parent for parent in PurePath(path).parents if os.path.isdir(parent))
     return str(folder), str(PurePath(path).relative_to(folder))
 
@@ -107,7 +107,7 @@ def _matches(entry: str) -> dict[str, dict[str, str]]:
     if os.path.lexists(path):
         return {os.path.join(os.getcwd(), path): {}}
     folder, pattern = _under_existing_folder(path)
-    # In "Tvir[4, 6]-*.h5", the brackets are part of the name. So may braces be.
+    # Brackets and braces may be part of a name, as in "Tvir[4, 6]-*.h5", so try both readings.
     patterns = pattern, pattern.replace("[", "[[]")
     for search, each in itertools.product((_globbed, _captured), patterns):
         if found := search(folder, each):
@@ -124,7 +124,7 @@ def _globbed(folder: str, pattern: str) -> dict[str, dict[str, str]]:
 
 
 def _captured(folder: str, pattern: str) -> dict[str, dict[str, str]]:
-    """A capture that stands twice must be the same in both places."""
+    """The files that match, with their captures. A repeated capture must match the same text."""
     names: list[str] = []
 
     def as_regex(token: re.Match[str]) -> str:

@@ -102,7 +102,7 @@ class Schema(Model):
         return any(field.frames is not None for field in self.fields.values())
 
     def delivers_time(self, part: Part) -> bool:
-        """An index, as `frames` or as the region, drops the axis."""
+        """Whether the part keeps its time axis. An index as `frames` or `region.t` drops it."""
         cells = self.region.get("t") if part.frames is None else part.frames
         return part.is_timed and not isinstance(cells, int)
 
@@ -121,12 +121,12 @@ class Schema(Model):
         return self.splits.get(name, Split())
 
     def for_split(self, name: str) -> "Schema":
-        """With the split's own region, on the axes for which it has one."""
+        """The schema with the split's own region in place, on the axes that this names."""
         return self.model_copy(update={"region": self.region | self.split(name).region})
 
     @property
     def captures_used(self) -> dict[Keys, list[str]]:
-        """By each key, but for `file`, whose braces may be part of a name."""
+        """The captures that each key uses. `file` is left out, as its braces may be literal."""
         used: dict[Keys, list[str]] = {
             ("fields", name, "dataset"): PLACEHOLDER.findall(" ".join(field.paths))
             for name, field in self.fields.items()

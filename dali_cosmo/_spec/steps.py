@@ -47,7 +47,7 @@ class Affine(Step):
 
 class DivideByMean(Step):
     def apply(self, values: Array) -> Any:
-        """For labels, where each row is a sample."""
+        """Divide each row by its mean. This is for labels; the engines do it for fields."""
         return values / values.mean(axis=tuple(range(1, values.ndim)), keepdims=True)
 
     def invert(self, values: Array) -> Any:
@@ -90,7 +90,7 @@ class YeoJohnson(Step):
     """`sign(x) * expm1(p * log1p(|x|)) / p`, with p = lambda for x >= 0, else 2 - lambda."""
 
     def __init__(self, power: Array) -> None:
-        # At p = 0 the transform is its own limit, which a tiny p gives without a special case.
+        # At p = 0 the formula is 0 / 0. A tiny p gives its limit without a special case.
         self.numbers = tuple(np.where(p == 0, 1e-12, p) for p in (power, 2 - power))
 
     def apply(self, values: Array) -> Any:
@@ -125,7 +125,7 @@ class FillNan(Step):
 
 
 def for_engines(steps: Sequence[Step]) -> list[Step]:
-    """The engines have only the natural logarithm. A scaling after log10 takes in its factor."""
+    """Rewrite log10 as log and a factor, since the engines lack it. A next scaling absorbs that."""
     result: list[Step] = []
     for before, step in itertools.pairwise([None, *steps]):
         if isinstance(step, Log10):
@@ -167,7 +167,7 @@ def parse_step(entry: object) -> Step:
 
 
 def _flattened(value: Any) -> list[Any]:
-    """Statistics often come as an array of shape (1, channels, 1, 1)."""
+    """Flatten nested lists, since statistics often come with shape (1, channels, 1, 1)."""
     if isinstance(value, list) and value:
         return [item for inner in value for item in _flattened(inner)]
     return [value]

@@ -27,7 +27,7 @@ class Model(pydantic.BaseModel):
         return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
 
     def problems(self) -> Iterator[tuple[Keys, str]]:
-        """What is wrong between keys that are each well formed."""
+        """Yield the conflicts between keys that are each well formed."""
         return iter(())
 
 

@@ -35,7 +35,7 @@ def spatial(axes: str) -> str:
 
 
 def as_range(cells: int | list[int]) -> range:
-    """Of a `region` or of `frames`."""
+    """The cells that an entry of `region`, or `frames`, selects."""
     return range(*cells) if isinstance(cells, list) else range(cells, cells + 1)
 
 
@@ -50,12 +50,12 @@ def _not_nan(value: float) -> float:
 
 
 def _exact(value: Any, as_float: Callable[[Any], float]) -> float:
-    """A float, but for a whole number that a float would round, such as an identifier."""
+    """The value as a float, unless it is a whole number that would round, such as an identifier."""
     return value if type(value) is int and 2**53 < abs(value) < 2**64 else as_float(value)
 
 
 def _letters(allowed: str) -> Callable[[Any], str]:
-    """`cc` among those allowed stands for one c, or two side by side."""
+    """A validator for a string of axes. If `allowed` has `cc`, both `c` and `cc` are accepted."""
 
     def check(value: Any) -> str:
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
@@ -114,7 +114,7 @@ def _file(value: Any) -> str:
 
 
 def _datasets(allowed_axes: str) -> Callable[[Any], Any]:
-    """As `_inner_paths`, but an entry of a list may be a mapping."""
+    """A validator like `_inner_paths`, but an entry of a list may be a mapping."""
     checks = {"dataset": _inner_paths, "axes": _letters(allowed_axes), "file": _file}
 
     def entry(given: Any) -> Any:

@@ -151,7 +151,7 @@ class YamlFile:
         return self._error(where.start_mark.line, _TOO_DEEP)
 
     def _note_lines(self, node: Any, keys: tuple[str, ...]) -> None:
-        if len(keys) > MAX_DEPTH:  # reached through aliases
+        if len(keys) > MAX_DEPTH:  # aliases can nest deeper than the text does
             raise self._too_deep(node)
         if isinstance(node, yaml.SequenceNode):
             for number, item in enumerate(node.value):

@@ -1,4 +1,4 @@
-"""Another loader's configuration in, a `Spec` out. See docs/migrating.md."""
+"""Turns another loader's configuration into a `Spec`. See docs/migrating.md."""
 
 from dali_cosmo.presets._older_loaders import cosmoflow, deepgalaxy, lightcones, nyx
 from dali_cosmo.presets._well import the_well

@@ -179,7 +179,7 @@ def deepgalaxy(
     camera_pos: int | str | Sequence[int] = "*",
     t_lim: Sequence[float] | None = None,
 ) -> Spec:
-    """Field `image`, and labels `time`, `size`, `mass` and `camera`. This one opens the file."""
+    """Field `image`, and labels `time`, `size`, `mass` and `camera`. It opens the file."""
     cameras = listed(plain(camera_pos))
     if cameras != ["*"] and not (cameras and all(str(each).isdecimal() for each in cameras)):
         raise SpecError(f"camera_pos: {brief(camera_pos)} is not a number, a list of them or '*'.")
@@ -212,7 +212,7 @@ def deepgalaxy(
 
 
 def _galaxies(file: h5py.File, pattern: str, camera: str) -> tuple[list[str], bool]:
-    """The groups whose names start with `pattern`, and whether their images are uint8."""
+    """The groups whose names begin with a match of `pattern`, and whether images are uint8."""
     names = [name for name in file if re.fullmatch(r"s_[^_]+_m_[^_]+", name)]
     try:
         groups = sorted(filter(re.compile(pattern).match, names), key=natural_order)

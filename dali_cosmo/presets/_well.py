@@ -1,4 +1,4 @@
-"""A data set of The Well, from its files' own attributes."""
+"""Makes the spec for a data set of The Well, from its files' own attributes."""
 
 import math
 import numbers
@@ -72,7 +72,7 @@ def the_well(
 
 
 def _files_by_split(folder: Path) -> dict[str, list[str]]:
-    """In The Well's order, in which `10.hdf5` comes before `2.hdf5`."""
+    """Each split's files, in The Well's order, in which `10.hdf5` comes before `2.hdf5`."""
     found = {
         split: sorted(
             str(file)

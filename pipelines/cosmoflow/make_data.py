@@ -1,4 +1,4 @@
-"""Writes shards in CosmoFlow's layout: particle counts in a log-normal field, at 12 epochs."""
+"""Writes shards in CosmoFlow's layout: particle counts in a log-normal field, at 12 redshifts."""
 
 import argparse
 from pathlib import Path

@@ -51,7 +51,7 @@ def fit_on_cluster(
     epochs: range,
     end_epoch: Callable[[int, dict[str, float]], None],
 ) -> None:
-    """Keras 3's `fit` does not run under MultiWorkerMirroredStrategy; this is its loop."""
+    """A plain training loop, as Keras 3's `fit` fails under MultiWorkerMirroredStrategy."""
 
     def step(x: tf.Tensor, y: tf.Tensor) -> None:
         with tf.GradientTape() as tape:

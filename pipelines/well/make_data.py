@@ -81,7 +81,7 @@ def _describe(file: h5py.File, count: int, frames: int, side: int, sound_speed: 
 
 
 def write_stats(folder: Path) -> None:
-    """Over the training files: of the fields, and of their changes from frame to frame."""
+    """Write the training files' statistics: of the fields, and of their change per frame."""
     sums: dict[tuple[str, str], list[np.ndarray]] = {}
     for path in sorted(folder.glob("data/train/*.hdf5")):
         with h5py.File(path) as file:
@@ -105,7 +105,7 @@ def write_stats(folder: Path) -> None:
 
 
 def write_data_set(folder: Path, counts: dict[str, int], frames: int, side: int) -> None:
-    """`counts` has each split's trajectories for each of two sound speeds."""
+    """Write a file per split and sound speed. `counts` has each split's trajectories per file."""
     for number, (split, count) in enumerate(counts.items()):
         (folder / "data" / split).mkdir(parents=True, exist_ok=True)
         for which, sound_speed in enumerate((0.5, 0.7)):

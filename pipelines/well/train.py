@@ -15,7 +15,7 @@ OUTPUTS = ["input_fields", "output_fields"]
 
 
 class Emulator(nn.Module):
-    """From (batch, frames, x, y, z, channels) to the next frame, as a change to the last."""
+    """Predicts the next frame from (batch, frames, x, y, z, channels), as a change to the last."""
 
     def __init__(self, channels: int, width: int = 16) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class Emulator(nn.Module):
 
 @torch.no_grad()
 def rollout_errors(model: Emulator, loader: Loader) -> list[list[float]]:
-    """For each step ahead: the mean squared error of the emulator, and of the last frame seen."""
+    """For each step ahead: the mean squared error of the emulator, and of assuming no change."""
     errors = []
     for past, future in loader:
         frames = past

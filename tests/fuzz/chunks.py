@@ -1,4 +1,4 @@
-"""Lies to the chunk kernels for some seconds: about bytes, addresses, sizes, masks and filters.
+"""Feeds the chunk kernels false bytes, addresses, sizes, masks and filters, for some seconds.
 
 Every buffer ends, or in turn begins, at a page that may not be touched, so a step out of bounds
 ends the run with a segmentation fault. With nothing falsified, the values must be right.
@@ -58,7 +58,7 @@ def falsified(array, content):
     row, array = dice.integers(len(table)), dataclasses.replace(array, chunk_table=table)
     if kind == 0:
         content[dice.integers(table[:, 0].min(), len(content), 4)] = dice.integers(0, 256, 4)
-    elif kind == 1:  # where streams have their headers
+    elif kind == 1:  # damage the header of a compressed chunk
         content[min(table[row, 0] + dice.integers(20), len(content) - 1)] = dice.integers(256)
     elif kind == 2:
         table[row, 0] = dice.choice([*EXTREMES, *(len(content) - dice.integers(0, 40, 9))])
@@ -80,7 +80,7 @@ def attempt(values, true_array, is_honest):
     content[:] = np.fromfile(true_array.path, np.uint8)
     array = true_array if is_honest else falsified(true_array, content)
     reader = Reader([array], mmap=False)
-    if dice.integers(3):  # as if mapped
+    if dice.integers(3):  # as if the file were memory-mapped
         place = content, -1, address_of(content), len(content)
         reader.files.source = lambda _, source: source.inside(*place)
     window = [range(dice.integers(n), n, dice.integers(1, 4)) for n in values.shape]

@@ -30,7 +30,7 @@ def test_not_hdf5(shards, tmp_path, content, cause):
     (tmp_path / "rec1.h5").write_bytes(content)
     with pytest.raises(DataError, match=f"rec1.h5: {cause}") as raised:
         Samples({**shards, "files": tmp_path / "rec1.h5"})
-    assert "out of `files`" not in str(raised.value)  # it is the only one
+    assert "out of `files`" not in str(raised.value)  # there is no other file
 
 
 def test_cut_short(shards, tmp_path):

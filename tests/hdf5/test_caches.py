@@ -39,7 +39,7 @@ def packed(tmp_path):
 
 
 def rewrite_unnoticed(path):
-    """Zeros under the same size and time: whoever still gets values had them from a cache."""
+    """Zero a file but keep its size and time, so that the old values can come only from a cache."""
     before = os.stat(path)
     Path(path).write_bytes(bytes(before.st_size))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -128,7 +128,7 @@ def test_a_gzip_stream_of_the_wrong_length_is_refused(tmp_path, stream, mmap):
     chunks = [(zlib.compress(bytes(128)), 0), (stream, 0)]
     storage = storage_of(write_chunks(tmp_path / "a.h5", chunks, compression="gzip"))
     reader = reader_of(storage, mmap=mmap)
-    assert not read_window(reader, storage, (range(1), range(64))).any()  # the other is not touched
+    assert not read_window(reader, storage, (range(1), range(64))).any()  # chunk 0 is sound
     with pytest.raises(Unreadable, match=r"the chunk at \(1, 0\)"):
         read_window(reader, storage)
 

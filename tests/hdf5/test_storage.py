@@ -182,7 +182,7 @@ def test_large_strided_windows_at_any_alignment(tmp_path):
 
 
 def by_h5py(dataset):
-    """Its values, or None where h5py gives no real numbers."""
+    """The dataset's values as h5py reads them, or None where it gives no real numbers."""
     try:
         if dataset.dtype.kind not in "biuf" or dataset.shape is None:
             return None
@@ -218,6 +218,6 @@ def test_other_projects_files(real_data, monkeypatch):
                 try:
                     assert_reads(path, values, name=name)
                     compared += 1
-                except DataError as error:  # h5py gives fill values for these
+                except DataError as error:  # a source is missing, so h5py gave fill values
                     assert name in virtual and "its source" in str(error)
     assert compared > 200 and refused > 10

@@ -1,4 +1,4 @@
-"""Virtual datasets: plain ones are read from their sources, and a lost source is never fill."""
+"""Virtual datasets: plain ones are read from their sources, and a lost source is an error."""
 
 import h5py
 import numpy as np
@@ -24,7 +24,7 @@ from dali_cosmo.torch import Loader
 VALUES = noise((8, 10, 9), "i4") % 1000
 S = np.s_
 
-# For each: the route, then its mappings as (place in the virtual dataset, cells of the source).
+# Each case: its read path, then its mappings as (place in the virtual dataset, source's cells).
 LAYOUTS = {
     "a source for each row": ("virtual", [(row, row) for row in range(8)]),
     "slabs, with a gap": ("virtual", [(S[:3], S[5:]), (S[5:], S[:3])]),
@@ -165,7 +165,7 @@ def test_it_is_not_read_as_fill_for_lack_of_descriptors(tmp_path, name):
 
 @pytest.fixture
 def in_a_subfolder(tmp_path):
-    """Datasets that h5py must read, and one that we read, whose bytes only a prefix can find."""
+    """Virtual and external datasets whose bytes only HDF5's search prefixes can find."""
     (tmp_path / "sub").mkdir()
     write(tmp_path / "sub/s.h5", {"d": np.arange(1.0, 5)})
     np.arange(1.0, 5).tofile(tmp_path / "sub/raw")
