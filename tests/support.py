@@ -15,6 +15,7 @@ import h5py
 import numpy as np
 import pytest
 
+from dali_cosmo import Spec
 from dali_cosmo._formats.describe import describe
 from dali_cosmo._formats.files import with_file
 from dali_cosmo._read.reader import Reader
@@ -31,6 +32,11 @@ def write(path, datasets, **storage):
         for name, values in datasets.items():
             file.create_dataset(name, data=values, **storage)
     return str(path)
+
+
+def saved(folder, **keys):
+    Spec(**keys).save(folder / "spec.yaml")
+    return folder / "spec.yaml"
 
 
 def noise(shape, dtype, seed=0):

@@ -6,17 +6,12 @@ import h5py
 import numpy as np
 import pytest
 import yaml
-from support import ALL_48, damage_chunk, noise, numbered_shards, python_command, run, write
+from support import ALL_48, damage_chunk, noise, numbered_shards, python_command, run, saved, write
 
-from dali_cosmo import Samples, Spec
+from dali_cosmo import Samples
 from dali_cosmo._cli import values
 from dali_cosmo._host.fused import FusedFields
 from dali_cosmo._read.windows import Windows
-
-
-def saved(folder, **keys):
-    Spec(**keys).save(folder / "spec.yaml")
-    return folder / "spec.yaml"
 
 
 def one_field(folder, stored, storage=None, **field):
@@ -99,15 +94,6 @@ CUBES = noise((8, 4, 4, 2), "f4")
 def test_check_warns(cli, tmp_path, stored, storage, field, warning):
     printed = cli("check", saved(tmp_path, **one_field(tmp_path, stored, storage, **field)))
     assert warning in printed.err if warning else not printed.err
-
-
-def test_check_warns_of_overlap_and_packing(cli, shards, tmp_path):
-    (tmp_path / "link.h5").symlink_to(tmp_path / "rec1.h5")
-    with h5py.File(tmp_path / "rec0.h5", "r+") as file:
-        file["cube"].attrs["scale_factor"] = 0.5
-    spec = saved(tmp_path, **shards, splits={"train": {}, "val": {"files": tmp_path / "link.h5"}})
-    overlap, packing = cli("check", spec, "--json")["warnings"]
-    assert "train and val share 2 samples" in overlap and "scale_factor = 0.5" in packing
 
 
 def test_a_deep_check_lists_every_bad_sample(cli, tmp_path):
@@ -221,14 +207,19 @@ def test_a_deep_check_lists_the_windows_that_hold_a_bad_frame(cli, tmp_path):
     assert report["splits"]["train"]["batch"]["x"]["shape"][1:] == [2, 4, 4, 1]
 
 
-@pytest.mark.parametrize("axes", ["ncx", "ncxy", "ncxyz", "tcxy"])
-def test_preview_shows_the_same_cells_as_stored_and_as_augmented(cli, tmp_path, monkeypatch, axes):
+@pytest.fixture
+def figures(monkeypatch):
     figures = []
     figure_class = pytest.importorskip("matplotlib.figure").Figure
     save = figure_class.savefig
     monkeypatch.setattr(
         figure_class, "savefig", lambda f, *a, **k: figures.append(f) or save(f, *a, **k)
     )
+    return figures
+
+
+@pytest.mark.parametrize("axes", ["ncx", "ncxy", "ncxyz", "tcxy"])
+def test_preview_shows_the_same_cells_as_stored_and_as_augmented(cli, tmp_path, figures, axes):
     space = axes[2:]
     stored = noise((2, 4, *[6] * len(space)), "f4")
     keys = one_field(tmp_path, stored, axes=axes, vectors=list(range(1, 1 + len(space))))
@@ -241,6 +232,47 @@ def test_preview_shows_the_same_cells_as_stored_and_as_augmented(cli, tmp_path, 
     assert len(panels) == 6 and all(bool(p.collections) == (len(space) > 1) for p in panels)
     for before, after in zip(shown[:3], shown[3:], strict=True):
         assert sorted(before.ravel()) == sorted(after.ravel())
+
+
+@pytest.mark.parametrize(
+    "plane, cut",
+    [(None, np.s_[3]), ("z=2", np.s_[:, :, 2]), ("Y = 0", np.s_[:, 0]), ("xy", np.s_[:, :, 7])],
+)
+def test_preview_shows_the_plane_asked_for_or_one_with_contrast(cli, tmp_path, figures, plane, cut):
+    cube = noise((8, 8, 8), "f4") * 1e-9
+    cube[3, :2, 7] = 5, 6
+    keys = one_field(tmp_path, np.stack([0 * cube, cube])[None], axes="ncxyz")
+    spec = saved(tmp_path, **keys, symmetry=ALL_48)
+    cli("preview", spec, "-o", tmp_path / "p.png", *(["--plane", plane] if plane else []))
+    shown = [panel.images[0].get_array() for panel in figures[0].axes]
+    assert np.array_equal(shown[0].T, cube[cut])
+    assert all(sorted(each.ravel()) == sorted(cube[cut].ravel()) for each in shown)
+    for wrong, message in {"z=8": "Use 0 to 7", "xx": "is not a plane"}.items():
+        assert message in cli("preview", spec, "--plane", wrong, code=1).err
+
+
+def test_stats_cover_the_labels_of_the_training_split(cli, tmp_path):
+    params, kinds, energy = noise((6, 2), "f8"), [2, 0, 2, 2, 0, 1], noise((6, 5), "f4", 1)
+    stored = {"v": np.ones((6, 5, 3)), "params": params, "kind": kinds, "energy": energy}
+    labels = {
+        "params": {
+            "dataset": "params",
+            "normalize": ["log", {"standardize": {"mean": 1, "std": 2}}],
+        },
+        "kind": {"dataset": "kind", "classes": [0, 1, 2]},
+        "energy": {"dataset": "energy", "axes": "nt", "frames": 1},
+    }
+    fields = {"x": {"dataset": "v", "axes": "ntx", "frames": 0}}
+    files, rows = write(tmp_path / "a.h5", stored), [1, 2, 3]
+    spec = saved(tmp_path, files=files, fields=fields, labels=labels, select={"rows": rows})
+    report, logs = cli("stats", spec, "--json"), np.log(params[rows])
+    _, step = report["params"]["normalize"]
+    np.testing.assert_allclose(
+        list(step["standardize"].values()), [logs.mean(0), logs.std(0)], 1e-5
+    )
+    np.testing.assert_allclose(report["energy"]["std"], [energy[rows].std()], 1e-5)
+    assert report["kind"]["class_counts"] == [1, 0, 2] and "normalize" not in report["kind"]
+    assert "energy, over 15 training frames" in cli("stats", spec).out
 
 
 @pytest.mark.parametrize("slow, stage", [(Windows, "reading"), (FusedFields, "transforming")])

@@ -28,6 +28,22 @@ def cosmoflow(tmp_path_factory):
     return prepared("cosmoflow", tmp_path_factory.mktemp("shards"), "--side=12", "--samples=41")
 
 
+@pytest.mark.parametrize(
+    "name, sizes",
+    {
+        "camels": ["--simulations=20"],
+        "cosmoflow": ["--side=16", "--samples=41"],
+        "deepgalaxy": ["--side=16"],
+        "lightcones": ["--samples=32", "--side=8"],
+        "nyx": ["--side=64"],
+        "superresolution": ["--side=20"],
+    }.items(),
+)
+def test_check_has_nothing_to_say_of_the_examples(cli, tmp_path, name, sizes):
+    _, spec = prepared(name, tmp_path, *sizes)
+    assert cli("check", spec, "--json")["warnings"] == []
+
+
 def test_cosmoflow_learns_under_torchrun_and_resumes_alone(cosmoflow, tmp_path):
     script = [
         ROOT / "pipelines/cosmoflow/train_torch.py",

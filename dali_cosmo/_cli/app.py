@@ -75,7 +75,7 @@ def check(
 
 @app.command()
 def stats(spec: SpecFile, as_json: AsJson = False) -> None:
-    """Measure each channel of the training split, and print a `normalize` step to paste."""
+    """Measure the training split's channels and labels, and print `normalize` steps to paste."""
     from dali_cosmo._cli import stats
 
     stats.run(spec, as_json)
@@ -89,11 +89,15 @@ def preview(
     ),
     samples: Annotated[int, typer.Option(min=1, max=16, help="How many to draw.")] = 3,
     split: SplitName = "train",
+    plane: Annotated[
+        str | None,
+        typer.Option(help="z=12 (a cell of the crop), z or xy. Default: not a blank one."),
+    ] = None,
 ) -> None:
     """Draw slices of a few samples, as stored and as augmented."""
     from dali_cosmo._cli import preview
 
-    preview.run(spec, output, samples, split)
+    preview.run(spec, output, samples, split, plane)
 
 
 @app.command()

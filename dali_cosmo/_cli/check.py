@@ -4,7 +4,7 @@ import warnings as python_warnings
 from pathlib import Path
 from typing import Any
 
-from dali_cosmo._cli import hazards
+from dali_cosmo._cli import hazards, seams, splits, unmarked
 from dali_cosmo._cli.health import examine
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table
 from dali_cosmo._cli.warm_up import warm_up
@@ -15,9 +15,9 @@ from dali_cosmo._spec.spec import Spec, schema_of
 
 
 def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) -> bool:
-    """Whether no bad sample was found."""
+    """Print the report, and return whether it lists no bad sample."""
     spec = Spec.load(path)
-    splits, catalogs, warnings, bad = {}, [], [], []
+    summaries, catalogs, warnings, bad = {}, [], [], []
     for split in schema_of(spec).split_names:
         options = {"split": split, "shard_id": 0, "num_shards": shards}
         with python_warnings.catch_warnings(record=True) as raised:
@@ -25,18 +25,20 @@ def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) 
             assembly = Assembly(spec, batch_size, options, in_a_dict(spec))
         warnings += [str(each.message) for each in raised if each.category is UserWarning]
         assembly.close()
-        splits[split] = _summary(assembly)
+        summaries[split] = _summary(assembly)
         catalogs.append(assembly.catalog)
         warm_up(assembly.catalog)
         health = examine(assembly.catalog, is_deep)
         warnings += [*hazards.in_storage(assembly.catalog), *health.warnings]
         faults = {**health.not_finite, **health.unreadable} if is_deep else health.unreadable
         bad += [{"split": split, "index": i, "cause": faults[i]} for i in sorted(faults)]
-    warnings = list(dict.fromkeys([*hazards.overlaps(catalogs), *warnings]))
+    train = next((each for each in catalogs if each.split == "train"), catalogs[0])
+    physics = [*unmarked.components(train), *seams.that_do_not_join(train)]
+    warnings = list(dict.fromkeys([*physics, *splits.hazards(catalogs), *warnings]))
     if as_json:
-        show_json({"splits": splits, "warnings": warnings, "bad_samples": bad})
+        show_json({"splits": summaries, "warnings": warnings, "bad_samples": bad})
         return not bad
-    _show(splits, batch_size, shards)
+    _show(summaries, batch_size, shards)
     for warning in warnings:
         complain("Warning", warning)
     for sample in bad:
@@ -64,7 +66,7 @@ def _summary(assembly: Assembly) -> dict[str, Any]:
     }
 
 
-def _show(splits: dict[str, dict[str, Any]], batch_size: int, shards: int) -> None:
+def _show(summaries: dict[str, dict[str, Any]], batch_size: int, shards: int) -> None:
     say(f"Batch size {batch_size}, on {counted(shards, 'shard')}. Memory is for each shard.")
     counts = "files", "samples", "epoch_size", "steps"
     show_table(
@@ -85,12 +87,12 @@ def _show(splits: dict[str, dict[str, Any]], batch_size: int, shards: int) -> No
                 *(in_units(found[key]) for key in ("host_bytes", "gpu_bytes")),
                 "; ".join(found["read_paths"]),
             ]
-            for name, found in splits.items()
+            for name, found in summaries.items()
         ),
     )
     say()
     holders: dict[tuple[str, tuple[int, ...], str], list[str]] = {}
-    for split, found in splits.items():
+    for split, found in summaries.items():
         for name, array in found["batch"].items():
             holders.setdefault((name, tuple(array["shape"]), array["dtype"]), []).append(split)
     rows = ([*array, ", ".join(names)] for array, names in holders.items())

@@ -1,52 +1,22 @@
-"""Likely mistakes that show in a catalogue, before any sample is read."""
+"""Likely mistakes in how fields are stored: wasteful chunks, packing and unlike grids."""
 
-import itertools
-import os
-from collections.abc import Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
 
 import h5py
 import numpy as np
 
-from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.overlap import overlapping, union
+from dali_cosmo._cli.terminal import track
+from dali_cosmo._errors import DataError
 from dali_cosmo._formats import packing
-from dali_cosmo._formats.files import with_file
+from dali_cosmo._formats.files import Unreadable, with_file
 from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
 
 _WASTEFUL_FROM = 4
-
-
-def overlaps(catalogs: Sequence[Catalog]) -> Iterator[str]:
-    rows = {catalog.split: _rows_by_dataset(catalog) for catalog in catalogs}
-    cells = {catalog.split: _cells(catalog) for catalog in catalogs}
-    what = "trajectories" if catalogs[0].schema.is_timed else "samples"
-    for (one, own), (other, theirs) in itertools.combinations(rows.items(), 2):
-        shared = {
-            key: count
-            for key in own
-            if key in theirs and (count := len(np.intersect1d(own[key], theirs[key])))
-        }
-        if shared and all(np.isin(cells[one][a], cells[other][a]).any() for a in cells[one]):
-            yield (
-                f"{one} and {other} share {sum(shared.values()):,} {what}, the first in "
-                f"{next(iter(shared))[0]}. Results on one then say little about the other."
-            )
-
-
-def _cells(catalog: Catalog) -> dict[str, Array]:
-    """Those of the region, on each axis."""
-    geometry = catalog.geometry
-    cells = {"t": catalog.timeline.cells, **{axis.name: axis.cells for axis in geometry.axes}}
-    return {name: np.array(own) for name, own in {**cells, **geometry.dropped}.items()}
-
-
-def _rows_by_dataset(catalog: Catalog) -> dict[tuple[str, str], Array]:
-    field, dataset = catalog.main_dataset
-    arrays = (catalog.arrays[number] for number in field.arrays[:, dataset])
-    rows = np.split(catalog.row, catalog.trajectories_per_group().cumsum()[:-1])
-    return {(os.path.realpath(a.path), a.name): own for a, own in zip(arrays, rows, strict=True)}
 
 
 def in_storage(catalog: Catalog) -> Iterator[str]:
@@ -66,12 +36,8 @@ def in_storage(catalog: Catalog) -> Iterator[str]:
                     f"{where} has chunks of {array.chunks}, so about {waste:.0f} times the bytes "
                     "needed are read. Use cache='ram', or rechunk it with h5repack."
                 )
-            is_unpacked = catalog.schema.fields[together[0].name].unpack
-            if not is_unpacked and (attributes := _packing_attributes(array)):
-                yield (
-                    f"{where} has {attributes}, so packed and missing values arrive as they are "
-                    "stored. Add `unpack: true`, which applies each file's own."
-                )
+    yield from _packing(catalog)
+    yield from _unlike_grids(catalog)
 
 
 def _read_over_needed(catalog: Catalog, field: Field, dataset: int, array: StoredArray) -> float:
@@ -102,11 +68,52 @@ def _read_over_needed(catalog: Catalog, field: Field, dataset: int, array: Store
     return ratio
 
 
-def _packing_attributes(array: StoredArray) -> str:
-    def look(file: h5py.File) -> str:
-        attributes = file[array.name].attrs
-        return ", ".join(
-            f"{key} = {attributes[key]}" for key in packing.ATTRIBUTES if key in attributes
+def _packing(catalog: Catalog) -> Iterator[str]:
+    """Looks into every file, since each has its own. A fill value of NaN needs no unpacking."""
+    users: dict[str, dict[str, str]] = {}
+    for field in catalog.fields.values():
+        arrays = () if catalog.schema.fields[field.name].unpack else catalog.arrays_of(field)
+        for array in (each for whole in arrays for each in (whole, *whole.sources)):
+            if array.name != WHOLE_FILE:
+                users.setdefault(array.path, {})[array.name] = field.name
+    found: dict[str, str] = {}
+    for path, own in track(users.items(), "Looking for packing", len(users)):
+        with contextlib.suppress(DataError):
+            for name, text in with_file(path, functools.partial(_packed_among, own)).items():
+                found.setdefault(own[name], f"{own[name]}: {name} in {path} has {text}")
+    for where in found.values():
+        yield (
+            f"{where}, so packed and missing values arrive as they are stored. Add `unpack: true`, "
+            "which applies each file's own."
         )
 
-    return "" if array.name == WHOLE_FILE else with_file(array.path, look)
+
+def _packed_among(names: Iterable[str], file: h5py.File) -> dict[str, str]:
+    """The datasets that are packed, each with its attributes in words."""
+    found = {}
+    for name in names:
+        with contextlib.suppress(Unreadable):  # odd attributes are worth the warning too
+            if not packing.packing_of(file[name]):
+                continue
+        own = file[name].attrs
+        found[name] = ", ".join(f"{key} = {own[key]}" for key in packing.ATTRIBUTES if key in own)
+    return found
+
+
+def _unlike_grids(catalog: Catalog) -> Iterator[str]:
+    """A `region` allows unequal extents, and so hides a wrong `resolution`."""
+    for axis in catalog.schema.region.keys() - {"t"}:
+        extents = {
+            size / catalog.schema.fields[field.name].resolution: (field.name, size)
+            for field in catalog.fields.values()
+            for form, number in zip(field.forms, field.arrays[0], strict=True)
+            if (size := catalog.arrays[number].shape[form.axes.index(axis)]) > 1
+        }
+        if extents and max(extents) >= 1.5 * min(extents):
+            (coarse, few), (fine, many) = extents[min(extents)], extents[max(extents)]
+            yield (
+                f"{fine} has {many} cells on {axis} and {coarse} has {few}, which their "
+                "`resolution` does not explain. If they span the same box, the region takes "
+                "different places from them."
+            )
+            return

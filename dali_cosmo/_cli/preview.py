@@ -9,6 +9,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
+from dali_cosmo._cli import planes
 from dali_cosmo._cli.terminal import printable, say
 from dali_cosmo._cli.values import in_usual_order, read_window
 from dali_cosmo._errors import SpecError
@@ -35,20 +36,14 @@ class _Panel(NamedTuple):
     cut: dict[int, int]  # the axis that is not shown, if there are three, and the cell on it
 
 
-def run(spec: Path, output: Path, samples: int, split: str) -> None:
+def run(spec: Path, output: Path, samples: int, split: str, plane: str | None) -> None:
     output = output if output.suffix else output.with_suffix(".png")
     options = {"split": split, "train": True, "num_shards": 1, "device": "cpu"}
     assembly = Assembly(spec, 1, options)
     catalog, reader = assembly.catalog, assembly.feed.reader
     stream = assembly.stream(itertools.islice(assembly.plan.cursors(Cursor(0, 0)), samples))
-    columns = [
-        [
-            (field, panel)
-            for field in catalog.fields.values()
-            for panel in _panels(catalog, reader, field, batch)
-        ]
-        for batch in iter(stream.next, None)
-    ]
+    asked = planes.parse(plane, catalog.geometry)
+    columns = [_column(catalog, reader, batch, asked) for batch in iter(stream.next, None)]
     assembly.close()
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 8}):
         figure = Figure((4 * samples, _row_height(catalog) * len(columns[0])), layout="constrained")
@@ -68,18 +63,34 @@ def _row_height(catalog: Catalog) -> float:
     return 1.1 + 2.2 * max(0.3, shorter / longer)
 
 
-def _panels(catalog: Catalog, reader: Reader, field: Field, batch: Batch) -> list[_Panel]:
+def _column(
+    catalog: Catalog, reader: Reader, batch: Batch, asked: planes.Request
+) -> list[tuple[Field, _Panel]]:
+    """One sample. All fields show the same plane, and those in time their first frame."""
+    stored = {
+        field: read_window(Windows(field, catalog, reader, 1), batch.draws)[:, 0]
+        for field in catalog.fields.values()
+    }
+    colours = {field: _coloured(field, volume)[0] for field, volume in stored.items()}
+    plane = planes.choose(asked, catalog.geometry, colours)
+    return [
+        (field, panel)
+        for field, volume in stored.items()
+        for panel in _panels(catalog, field, batch, volume, plane)
+    ]
+
+
+def _panels(
+    catalog: Catalog, field: Field, batch: Batch, stored: Array, plane: planes.Plane | None
+) -> list[_Panel]:
     geometry, draws = catalog.geometry, batch.draws
     index, symmetry = int(draws.index[0]), geometry.symmetries[draws.symmetry[0]]
-    # Of a field in time, the first frame.
-    stored = read_window(Windows(field, catalog, reader, 1), draws)[:, 0]
     delivered = in_usual_order(batch.arrays[field.name][0], field.layout, field)[:, 0]
     stored_cut, delivered_cut = {}, {}
-    if len(geometry.axes) == 3:
-        axis = int(np.argmin(delivered.shape[1:]))
-        size = delivered.shape[1 + axis]
-        delivered_cut[axis] = size // 2
-        stored_cut[symmetry.sources[axis]] = range(size)[:: symmetry.signs[axis]][size // 2]
+    if plane:
+        stored_cut[plane.axis] = cell = plane.cell_of(field)
+        axis = symmetry.sources.index(plane.axis)
+        delivered_cut[axis] = range(delivered.shape[1 + axis])[:: symmetry.signs[axis]][cell]
     origin = tuple(axis.cells[at] for axis, at in zip(geometry.axes, draws.corner[0], strict=True))
     turned = ", ".join(
         "-" * (sign < 0) + geometry.names[a] for a, sign in zip(*symmetry, strict=True)
@@ -117,7 +128,9 @@ def _draw(axes: Any, field: Field, names: str, panel: _Panel) -> None:
         title, plane = f"{title}; {names[axis]} = {cell}", plane.take(cell, 1 + axis)
     plane = plane.astype(np.float64)
     axes.set_title(title, fontsize=8)
-    values, meaning = _coloured(field, plane)
+    values, meaning = _coloured(field, panel.volume)
+    for axis, cell in panel.cut.items():
+        values = values.take(cell, axis)
     if len(shown) == 1:
         axes.plot(values)
         axes.set(xlabel=names, ylabel=meaning)
@@ -133,14 +146,17 @@ def _draw(axes: Any, field: Field, names: str, panel: _Panel) -> None:
         _draw_arrows(axes, plane[channels])
 
 
-def _coloured(field: Field, plane: Array) -> tuple[Array, str]:
-    """The first channel that does not turn, or else the size of the first vector or tensor."""
+def _coloured(field: Field, volume: Array) -> tuple[Array, str]:
+    """The first scalar channel that varies, or else the size of the first vector or tensor."""
     turning = {channel for each in field.components for channel in each.channels}
-    for channel in range(len(plane)):
-        if channel not in turning:
-            return plane[channel], f"channel {channel}"
+    scalars = [channel for channel in range(len(volume)) if channel not in turning]
+    varying = (
+        c for c in scalars if np.fmin.reduce(volume[c], None) < np.fmax.reduce(volume[c], None)
+    )
+    for channel in itertools.chain(varying, () if turning else scalars):
+        return volume[channel].astype(np.float64), f"channel {channel}"
     first = field.components[0]
-    size = np.linalg.norm(plane[list(first.channels)], axis=0)
+    size = np.linalg.norm(volume[list(first.channels)].astype(np.float64), axis=0)
     return size, "length" if first.rank == 1 else "norm"
 
 

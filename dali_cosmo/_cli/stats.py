@@ -1,18 +1,23 @@
-"""`stats`: what each channel holds, and the step that would standardise it."""
+"""`stats`: what each channel and label holds, and the step that would standardise it."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog, build_catalog
+from dali_cosmo._catalog.components import Components
 from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.label_tables import TimedTable
 from dali_cosmo._cli.moments import Moments
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table, track
 from dali_cosmo._cli.values import Blocks, measure
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats.stored_array import Packing
+from dali_cosmo._spec.parts import Part
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.spec import schema_of
 from dali_cosmo._spec.yaml_file import to_yaml
@@ -26,25 +31,40 @@ _WHY_ALIKE = {
 
 def run(spec: Path, as_json: bool) -> None:
     schema = schema_of(spec)
-    steps = {name: _around_standardize(field.normalize) for name, field in schema.fields.items()}
+    parts: dict[str, Part] = {**schema.fields, **schema.labels}
+    steps = {name: _around_standardize(part.normalize) for name, part in parts.items()}
     catalog = _without_fill_values(schema, {name: before for name, (before, _) in steps.items()})
     report = {}
     for name, field in catalog.fields.items():
         own = catalog if schema.fields[name].unpack else _only_missing(catalog)
-        report[name] = _field_report(own, field, *steps[name])
+        report[name] = _report(name, _measured(own, field), field.components, *steps[name])
+    for name in catalog.labels:
+        values = _label_values(catalog, name)
+        report[name] = _report(name, Moments.of(values.T.astype(np.float64)), (), *steps[name])
+        if (count := catalog.labels[name].num_classes) is not None:
+            report[name]["class_counts"] = np.bincount(values.ravel(), minlength=count).tolist()
+        if values.dtype.kind != "f" and not parts[name].normalize:
+            del report[name]["normalize"]
     if as_json:
         show_json(report)
         return
     for name, found in report.items():
-        after = f", after {_flow(before)}" if (before := steps[name][0]) else ""
-        say(f"{name}, over {_extent(catalog, catalog.fields[name])}{after}:")
-        columns = ([f"{value:.6g}" for value in found[key]] for key in _COLUMNS)
-        show_table(("Channel", *_COLUMNS), zip(range(len(found["mean"])), *columns, strict=True))
-        for rank in sorted({each.rank for each in catalog.fields[name].components}):
-            say(_WHY_ALIKE[rank])
-        if catalog.fields[name].dtype.kind == "f":
-            say(f"normalize: {_flow(found['normalize'])}")
-        say()
+        _show(catalog, name, found, steps[name][0])
+
+
+def _show(catalog: Catalog, name: str, found: dict[str, Any], before: list[Any]) -> None:
+    field, after = catalog.fields.get(name), f", after {_flow(before)}" if before else ""
+    say(f"{name}, over {_extent(catalog, name)}{after}:")
+    columns = ([f"{value:.6g}" for value in found[key]] for key in _COLUMNS)
+    rows = zip(range(len(found["mean"])), *columns, strict=True)
+    show_table(("Channel" if field else "Column", *_COLUMNS), rows)
+    for rank in sorted({each.rank for each in field.components}) if field else ():
+        say(_WHY_ALIKE[rank])
+    if "class_counts" in found:
+        say(f"In each class: {found['class_counts']}")
+    if "normalize" in found and not (field and field.dtype.kind != "f"):
+        say(f"normalize: {_flow(found['normalize'])}")
+    say()
 
 
 def _is_step(entry: Any, name: str) -> bool:
@@ -52,7 +72,7 @@ def _is_step(entry: Any, name: str) -> bool:
 
 
 def _around_standardize(steps: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The steps before the new one and after it. It takes the place of one that ends the list."""
+    """The steps before and after the new `standardize`, which replaces one that ends the list."""
     for at in reversed(range(len(steps))):
         if _is_step(steps[at], "standardize"):
             return steps[:at], steps[at + 1 :]
@@ -64,14 +84,15 @@ def _around_standardize(steps: list[Any]) -> tuple[list[Any], list[Any]]:
 def _without_fill_values(schema: Schema, steps: dict[str, list[Any]]) -> Catalog:
     """The training split, with these steps, and NaN for what is missing even without `unpack`."""
     keys = schema.model_dump(exclude_defaults=True)
-    for name, own in keys["fields"].items():
+    for name, own in (keys["fields"] | keys.get("labels", {})).items():
         own["normalize"] = [step for step in steps[name] if not _is_step(step, "fill_nan")]
+    for name, own in keys["fields"].items():
         own["unpack"] = "float" in schema.fields[name].dtype
     return build_catalog(schema_of(keys), "train")
 
 
 def _only_missing(catalog: Catalog) -> Catalog:
-    """For a field that is not unpacked: its fill values are still left out."""
+    """The catalogue for a field without `unpack`, whose fill values are still left out."""
     arrays = [
         dataclasses.replace(array, packing=Packing(missing=array.packing.missing))
         if array.packing
@@ -81,10 +102,12 @@ def _only_missing(catalog: Catalog) -> Catalog:
     return dataclasses.replace(catalog, arrays=arrays)
 
 
-def _extent(catalog: Catalog, field: Field) -> str:
-    if field.is_timed and not field.divides_by_mean:
+def _extent(catalog: Catalog, name: str) -> str:
+    field = catalog.fields.get(name)
+    is_timed = field.is_timed if field else catalog.schema.labels[name].is_timed
+    if is_timed and not (field and field.divides_by_mean):
         return counted(int(catalog.timeline.lengths[catalog.group].sum()), "training frame")
-    if catalog.schema.is_timed and not field.is_timed:
+    if catalog.schema.is_timed and not is_timed:
         return counted(len(catalog.row), "training run")
     return counted(len(catalog), "training sample")
 
@@ -93,9 +116,18 @@ def _flow(steps: list[Any]) -> str:
     return to_yaml(steps, on_one_line=True).strip()
 
 
-def _field_report(
-    catalog: Catalog, field: Field, before: list[Any], after: list[Any]
-) -> dict[str, Any]:
+def _label_values(catalog: Catalog, name: str) -> Array:
+    """A row for each training trajectory or, for a label in time, for each of their frames."""
+    table = catalog.labels[name]
+    values = table.values
+    if isinstance(table, TimedTable):
+        lengths = catalog.timeline.lengths[catalog.group]
+        shifts = np.repeat(table.starts - (lengths.cumsum() - lengths), lengths)
+        values = values[np.arange(len(shifts)) + shifts]
+    return values.reshape(len(values), -1)
+
+
+def _measured(catalog: Catalog, field: Field) -> Moments:
     blocks = Blocks(catalog, field)
     total: Moments | None = None
     results = measure(blocks, blocks.spread(len(blocks)), Moments.of)
@@ -104,24 +136,30 @@ def _field_report(
             raise result
         total = result.merged(total)
     assert total is not None
+    return total
+
+
+def _report(
+    name: str, total: Moments, turning: Sequence[Components], before: list[Any], after: list[Any]
+) -> dict[str, Any]:
     if total.others.any():
         complain(
             "Warning",
-            f"{field.name}: {total.others.sum():,} NaN, infinite or fill values left out.",
+            f"{name}: {total.others.sum():,} NaN, infinite or fill values left out.",
         )
     if flat := np.flatnonzero(total.std == 0).tolist():
-        complain("Warning", f"{field.name}: channels {flat} do not vary, so the step has std 1.")
+        complain("Warning", f"{name}: channels {flat} do not vary, so the step has std 1.")
     found = total.mean, total.std, total.low, total.high
     return {
         **{key: values.tolist() for key, values in zip(_COLUMNS, found, strict=True)},
         "not_finite": total.others.tolist(),
-        "normalize": [*before, {"standardize": _standardizing(field, total)}, *after],
+        "normalize": [*before, {"standardize": _standardizing(turning, total)}, *after],
     }
 
 
-def _standardizing(field: Field, total: Moments) -> dict[str, Any]:
+def _standardizing(turning: Sequence[Components], total: Moments) -> dict[str, Any]:
     mean, std = total.mean.copy(), total.std
-    for components in field.components:
+    for components in turning:
         channels, diagonal = list(components.channels), list(components.diagonal)
         mean[channels] = 0
         mean[diagonal] = total.mean[diagonal].sum() / max(1, len(diagonal))

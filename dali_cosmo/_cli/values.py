@@ -1,11 +1,12 @@
 """Streams every cell of a split's fields in float64, in blocks of a bounded size."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
@@ -35,7 +36,7 @@ def read_window(windows: Windows, draws: Draws) -> Array:
 
 
 def in_usual_order(values: Array, axes: str, field: Field) -> Array:
-    """With the axes (c, t, x, y, z). A channel or time axis that is missing has one cell."""
+    """Transpose to the axes (c, t, x, y, z), adding a channel or time axis if it is missing."""
     missing = "".join(axis for axis in "ct" if axis not in axes)
     order = [(missing + axes).index(axis) for axis in "ct" + field.geometry.names]
     return values.reshape((1,) * len(missing) + values.shape).transpose(order)
@@ -51,7 +52,8 @@ class Block(NamedTuple):
 class Blocks:
     """Blocks that cover the region once, however many windows a frame is in.
 
-    A field that is divided by its mean has other values in each window, so it goes by windows.
+    A field that is divided by its mean has other values in each window, so its blocks are
+    whole windows.
     """
 
     def __init__(self, catalog: Catalog, field: Field) -> None:
@@ -78,7 +80,7 @@ class Blocks:
         return int(self._firsts[-1]) * len(self._pieces)
 
     def spread(self, count: int) -> Iterator[Block]:
-        """So many of them, evenly spaced."""
+        """`count` blocks, evenly spaced among all."""
         for number in range(count):
             place, piece = divmod(number * len(self) // count, len(self._pieces))
             trajectory = int(self._firsts.searchsorted(place, "right")) - 1
@@ -87,7 +89,7 @@ class Blocks:
             yield Block(trajectory, frames, *self._pieces[piece])
 
     def samples_with(self, block: Block) -> list[int]:
-        """Those that hold some of the block."""
+        """The samples that hold some of the block."""
         samples = self._samples_of(block.trajectory)
         if not self.field.is_timed:
             return list(samples)
@@ -99,11 +101,25 @@ class Blocks:
         return self._catalog.locate(self._index(block))
 
     def read(self, block: Block) -> Array:
-        """Its normalised values, with a row per channel."""
+        """The block's normalised values, with a row per channel."""
         windows = self._windows(len(block.frames), block.sizes)
         window = read_window(windows, Draws.one(self._index(block), block.corner))
         as_one_sample = np.ascontiguousarray(window).reshape(len(window), -1).T[None]
         return np.asarray(apply_all(self.field.steps, as_one_sample)[0].T)
+
+    def glimpses(self, count: int, sizes: Sequence[int]) -> Iterator[Array]:
+        """Up to `count` boxes of at most these sizes, as stored, with the axes (c, x, y, z)."""
+        extents = np.array([len(axis.cells) for axis in self.field.geometry.axes])
+        fitted = np.minimum(sizes, extents)
+        places: dict[tuple[int, tuple[int, ...]], None] = {}
+        for block in self.spread(min(count, len(self))):
+            middle = block.frames[len(block.frames) // 2]  # the first frame is often blank
+            corner = np.minimum(block.corner, extents - fitted).tolist()
+            places[self._catalog.samples_of(block.trajectory)[middle], tuple(corner)] = None
+        windows = self._windows(1, tuple(fitted.tolist()))
+        for index, corner in places:
+            with contextlib.suppress(DataError):  # `check` lists unreadable samples elsewhere
+                yield read_window(windows, Draws.one(index, corner))[:, 0]
 
     def _index(self, block: Block) -> int:
         return self._catalog.samples_of(block.trajectory)[block.frames.start]
