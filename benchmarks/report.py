@@ -60,6 +60,7 @@ def write(folder: Path, settings: dict[str, Any], rows: list[dict[str, Any]]) ->
     (folder / "results.json").write_text(json.dumps({"run": about, "results": rows}, indent=1))
     if importlib.util.find_spec("matplotlib"):
         chart(folder / "results.png", rows)
+        summary_chart(folder / "speed.png", rows)
 
 
 def chart(path: Path, rows: list[dict[str, Any]]) -> None:
@@ -81,4 +82,21 @@ def chart(path: Path, rows: list[dict[str, Any]]) -> None:
         )
         axes.set_title(f"{case}, samples/s", loc="left")
         axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def summary_chart(path: Path, rows: list[dict[str, Any]]) -> None:
+    """One bar for each case, as the README shows it: our speed over that of the fastest peer."""
+    from matplotlib.figure import Figure
+
+    ours = [row for row in reversed(rows) if row["contender"] == "dali_cosmo" and row["ratio"]]
+    if not ours:
+        return
+    figure = Figure(figsize=(7, 0.9 + 0.28 * len(ours)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([row["case"] for row in ours], [row["ratio"] for row in ours], color="#2a6fbb")
+    axes.bar_label(bars, fmt="{:.1f}\u00d7", padding=3)
+    axes.axvline(1, color="#404040", linestyle="--", linewidth=1)
+    axes.set_xlabel("Times as fast as the best PyTorch DataLoader (dashed)")
+    axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
