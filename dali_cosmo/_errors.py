@@ -52,6 +52,6 @@ def warn(message: str) -> None:
     """Warn at the line of the user's code that called into the package."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").startswith("dali_cosmo"):
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "dali_cosmo":
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

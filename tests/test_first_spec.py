@@ -51,6 +51,7 @@ def with_attributes(path, attributes):
         ({"u": (2, 5, 6, 6, 6, 3), "p": (2, 5, 6, 6, 6), "nu": (2,)}, ["ntxyzc", "ntxyz"], ["nu"]),
         ({"rho": (2, 9, 6, 6), "t-coordinate": (10,), "x-coordinate": (6,)}, ["ntxy"], []),
         ({f"species_{name}": (6, 6, 6) for name in "abcdefghijkl"}, ["xyz"] * 12, []),
+        ({"grid/density": (6, 6, 6), "grid/x": (6,)}, ["xyz"], []),
         ({"images": (30, 8, 8, 3), "index": (30,)}, ["nxyc"], ["index_"]),
         (
             {f"g{n}/{k}": s for n in (1, 2, 10) for k, s in (("v", (5, 8, 8, 1)), ("t", (5,)))},
@@ -214,6 +215,14 @@ def test_a_netcdf_dimension_with_no_variable_is_no_label(guess, tmp_path):
         "velocity": {"dataset": ["u", "v"], "axes": "nyx", "vectors": [[0, 1]]}
     }
     assert list(keys["labels"]) == ["Re"] and keys["symmetry"]["permute"] == "xy"
+
+
+def test_netcdf_variables_with_numbers_are_quantities_and_not_samples(guess, tmp_path):
+    for level in (500, 700, 850):
+        variables = {f"z{level}": ("time lat lon", np.full((2, 3, 4), level))}
+        write_netcdf(tmp_path / f"z{level}.nc", variables, {"time": 2, "lat": 3, "lon": 4})
+    found = [{name: values.mean() for name, values in each.items()} for each in Samples(guess()[0])]
+    assert found == [{"z500": 500, "z700": 700, "z850": 850}] * 2
 
 
 def test_npy_files_of_two_quantities_beside_a_table(guess, tmp_path):

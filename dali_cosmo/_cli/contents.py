@@ -52,7 +52,7 @@ class Form(NamedTuple):
     declared: Declared = Declared()
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Entry:
     """One dataset, or several whose paths differ only in their numbers, over some files."""
 
@@ -84,6 +84,12 @@ class Entry:
         return math.prod(self.shape) * sum(map(len, self.files_of.values()))
 
     @property
+    def likeness(self) -> tuple[object, ...]:
+        """Equal for datasets that may fold. Declared variables, such as z500 and z850, never do."""
+        variable = self.form.declared.source and self.paths[0].rpartition("/")[2]
+        return without_numbers(self.paths[0]), variable, self.form
+
+    @property
     def examples(self) -> list[tuple[str, str]]:
         """A few of its files, each with a path there."""
         places = ((file, path) for path, files in self.files_of.items() for file in files)
@@ -97,7 +103,7 @@ class Entry:
         return [dataclasses.replace(self, files_of=own) for own in parts.values()]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Kind:
     """Files with the same datasets, but for the numbers in their paths."""
 
@@ -134,7 +140,7 @@ def survey(arguments: list[str], by_storage: bool = False) -> Survey:
             failures.append(error)
             continue
         entries = list(_folded(datasets if by_storage else map(_without_storage, datasets)))
-        key = tuple((without_numbers(entry.paths[0]), entry.form) for entry in entries)
+        key = tuple(entry.likeness for entry in entries)
         alike.setdefault(key, {})[path] = entries
     kinds = [
         Kind(list(files), list(map(joined, zip(*files.values(), strict=True))))
@@ -201,7 +207,7 @@ def _folded(datasets: Iterable[Entry]) -> Iterator[Entry]:
     """Numbered groups always fold. Numbered names do from three on, unless they are a vector."""
     alike: dict[Any, list[Entry]] = collections.defaultdict(list)
     for entry in datasets:
-        alike[without_numbers(entry.paths[0]), entry.form].append(entry)
+        alike[entry.likeness].append(entry)
     for entry in map(joined, alike.values()):
         apart = entry.by_own_name()
         is_series = len(apart) >= _FOLD_NAMES_FROM and not (

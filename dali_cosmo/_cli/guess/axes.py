@@ -17,8 +17,10 @@ MOST_CHANNELS = 16
 MOST_LABEL_COLUMNS = 32
 _RESOLUTIONS = [Fraction(1), *(Fraction(k) ** power for k in range(2, 9) for power in (1, -1))]
 _COORDINATE = re.compile(
-    r"^([xyz]|lat|lon|latitude|longitude)$|coord|(^|/)(grid|dimensions|scales)/", re.I
+    r"(^|/)(lat|lon|latitude|longitude|[^/]*coord[^/]*)$|(coord\w*|grid|mesh)/[xyz]$", re.I
 )
+# A lone y is more likely a label, and an x of several axes a model's input.
+_COORDINATE_LINE = re.compile(r"^[xz]$|(^|/)(grid|dimensions|scales|coord\w*)/", re.I)
 _TIME = re.compile(r"(^|/)(t|times?|t.coordinates?)$", re.I)
 
 
@@ -46,12 +48,9 @@ class Grid(NamedTuple):
 
 
 def is_coordinate(source: Source) -> bool:
-    if source.entry.form.declared.is_coordinate:
-        return True
-    # A lone x.npy or dataset `x` of several axes is more likely a model's input.
-    is_line = source.entry.form.rank == 1 and "file" not in source.place
-    is_named = _COORDINATE.search(source.name) and (is_line or len(source.name) > 3)
-    return bool(is_named) and not (source.name == "y" and is_line)
+    form = source.entry.form
+    is_line = form.rank == 1 and "dataset" in source.place and _COORDINATE_LINE.search(source.name)
+    return form.declared.is_coordinate or bool(is_line or _COORDINATE.search(source.name))
 
 
 def declared_axes(entry: Entry) -> str:

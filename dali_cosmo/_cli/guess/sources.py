@@ -44,7 +44,7 @@ def main_of(kind: Kind) -> tuple[tuple[bool, bool, int], Entry] | None:
         entry
         for entry in kind.entries
         if entry.form.rank and not why_unusable(entry)
-        if not is_coordinate(Source(entry, {}, entry.name, entry.name))
+        if not is_coordinate(Source(entry, {"dataset": entry.name}, entry.name, entry.name))
     ]
     totals: collections.Counter[tuple[tuple[int, ...], object]] = collections.Counter()
     for entry in entries:
