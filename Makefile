@@ -4,14 +4,17 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt
 IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 DEMO_DATA := pipelines/cosmoflow/data
 
-.PHONY: demo test lint test-newest-h5py test-oldest fuzz bench gpu clean
+.PHONY: demo test test-slow lint test-newest-h5py test-oldest fuzz bench gpu clean
 .DELETE_ON_ERROR:
 
 demo: .venv/has-torch $(DEMO_DATA)/finished
 	$(BIN)/python pipelines/cosmoflow/train_torch.py
 
 test: lint
-	$(BIN)/pytest $(IN_PARALLEL)
+	$(BIN)/pytest $(IN_PARALLEL) -m 'not slow'
+
+test-slow: .venv/has-everything
+	$(BIN)/pytest $(IN_PARALLEL) -m slow
 
 lint: .venv/has-everything
 	$(BIN)/ruff check .

@@ -46,6 +46,7 @@ def test_two_mirrored_replicas(spec):
     assert steps == [batch["index"].tolist() for batch in Loader(spec, 4)]
 
 
+@pytest.mark.slow
 def test_a_killed_ddp_run_resumes_on_one_process_with_twice_the_batch_size(spec, tmp_path):
     def steps(name):
         return list(map(json.loads, (tmp_path / name).read_text().splitlines()))

@@ -36,6 +36,7 @@ def our_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("dali_cosmo")]
 
 
+@pytest.mark.slow
 def test_a_hundred_loaders_leave_nothing(tmp_path, framework):
     spec = numbered_shards(tmp_path, [4, 4], side=48, compression="gzip")
     grown = growth(spec, framework, "loaders", tmp_path / "cache")
@@ -43,6 +44,7 @@ def test_a_hundred_loaders_leave_nothing(tmp_path, framework):
     assert max(grown.values()) <= 0, grown
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_batches_run_in_flat_memory(shards, tmp_path):
     assert growth(shards, "torch", "batches", tmp_path)["megabytes"] < 8
 
@@ -156,6 +158,7 @@ def test_samples_work_in_workers(tmp_path, method):
     assert [batch["x"].mean().item() for batch in loader] == [0.5, 2.5, 4.5]
 
 
+@pytest.mark.slow
 def test_ranks_compile_at_once_from_an_install_that_they_never_write_to(shards, tmp_path):
     site = tmp_path / "site"
     shutil.copytree(ROOT / "dali_cosmo", site / "dali_cosmo", ignore=lambda *_: ["__pycache__"])

@@ -130,6 +130,7 @@ def test_checkpoints_of_other_trainers(shards, tmp_path, library):
     assert seen + indices(second) == indices(Loader(shards, 3))
 
 
+@pytest.mark.slow
 def test_accelerate_gathers_exact_metrics_with_valid(shards, tmp_path):
     pytest.importorskip("accelerate")
     (tmp_path / "gather.py").write_text(

@@ -60,6 +60,7 @@ def test_cosmoflow_learns_under_torchrun_and_resumes_alone(cosmoflow, tmp_path):
     assert float(loss) < 0.7 * float(guessing)
 
 
+@pytest.mark.slow
 def test_cosmoflow_learns_on_two_keras_workers_and_resumes_in_fit(cosmoflow, tmp_path):
     script = [sys.executable, ROOT / "pipelines/cosmoflow/train_keras.py", *cosmoflow]
     script += ["--checkpoint", tmp_path / "c.npz"]
@@ -122,6 +123,7 @@ def test_deepgalaxy_learns(tmp_path):
     assert len(found) == 5 and found[-1] < found[0]
 
 
+@pytest.mark.slow
 def test_the_benchmark_checks_its_contenders_and_reports(tmp_path):
     places = ["--data", tmp_path, "--out", tmp_path, "--contenders", "dali_cosmo$|DataLoader$|npy"]
     quick = ["--small", "--cold", "--rounds=1", "--seconds=0.01"]
