@@ -1,1 +1,1 @@
-"""Benchmarks. `python -m benchmarks --help` runs the main one; see docs/performance.md."""
+"""Benchmarks. `python -m benchmarks --help` runs the main one; see docs/benchmarks.md."""

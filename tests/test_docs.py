@@ -1,21 +1,22 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
 import importlib
-import os
+import importlib.util
 import re
-import sys
+import shlex
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
-from support import ROOT, noise, run, write
+from support import ROOT, noise, write
 
 from dali_cosmo import Spec
 from dali_cosmo._spec.spec import schema_of
 from dali_cosmo.torch import Loader
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 def examples(page, language):
@@ -23,7 +24,7 @@ def examples(page, language):
 
 
 def pages_with(language):
-    pages = [page for page in PAGES if examples(page, language)]
+    pages = [page for page in PAGES if examples(page, language) and page != TUTORIAL]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
@@ -71,6 +72,8 @@ def test_python(page):
     for number, example in enumerate(examples(page, "python")):
         if "tensorflow" in example:
             pytest.importorskip("tensorflow")
+        if "import jax" in example and not importlib.util.find_spec("jax"):
+            continue
         exec(compile(example, f"{page.name}, example {number}", "exec"), {})
 
 
@@ -84,11 +87,35 @@ def test_specs(page):
                 assert next(iter(loader)).keys() >= {*schema.fields, *schema.labels}
 
 
+def type_in(cli, lines):
+    for command, target in re.findall(r"^\$ dali-cosmo (.*?)(?: > (.*))?$", lines, re.M):
+        printed = cli(*shlex.split(command))
+        assert not printed.err
+        if target:
+            Path(target).write_text(printed.out)
+
+
 @pages_with("console")
-def test_commands(page):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    for command in re.findall(r"^\$ (.*)", "".join(examples(page, "console")), re.M):
-        assert not run(["sh", "-c", command], PATH=path).stderr
+def test_commands(cli, page):
+    type_in(cli, "".join(examples(page, "console")))
+
+
+def test_the_tutorial_in_order(cli, capsys):
+    names = {}
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", TUTORIAL.read_text(), re.S):
+        if language == "console":
+            type_in(cli, block)
+        elif language == "yaml":
+            Path("spec.yaml").write_text(block)
+        else:
+            exec(block, names)
+    assert names["error"] < 0.6 * names["truth"].std()
+    assert capsys.readouterr().out.startswith("The slope is off by 0.")
+    keys = names["val"].spec.to_dict()
+    for name, measured in cli("stats", "spec.yaml", "--json").items():
+        pasted = (keys["fields"] | keys["labels"])[name]["normalize"][-1]["standardize"]
+        for key, values in pasted.items():
+            np.testing.assert_allclose(measured[key], values, atol=0.01)
 
 
 def test_links():
