@@ -56,6 +56,8 @@ def test_channels_that_are_no_vector_and_noise_that_may_be_one(warnings_of):
         ({"f": "velocity_z"}, {"flip": "z"}, "velocity_z: named like a vector's"),
         ({"f": "velocity_z"}, {"flip": "xy", "permute": "xy"}, None),
         ({"f": ["flux", "density", "galaxy"]}, ALL_48, None),
+        ({"f": "vorticity"}, {"flip": "x"}, "Add `proper: true`"),
+        ({"f": "vorticity"}, {"flip": "xy", "proper": True}, None),
         ({"f": ["P_xx", "P_xy"]}, ALL_48, "add `tensors`"),
     ],
 )

@@ -254,12 +254,14 @@ def test_preview_shows_the_plane_asked_for_or_one_with_contrast(cli, tmp_path, f
 def test_stats_cover_the_labels_of_the_training_split(cli, tmp_path):
     params, kinds, energy = noise((6, 2), "f8"), [2, 0, 2, 2, 0, 1], noise((6, 5), "f4", 1)
     stored = {"v": np.ones((6, 5, 3)), "params": params, "kind": kinds, "energy": energy}
+    stored["halo"] = np.arange(6) + 2**60
     labels = {
         "params": {
             "dataset": "params",
             "normalize": ["log", {"standardize": {"mean": 1, "std": 2}}],
         },
         "kind": {"dataset": "kind", "classes": [0, 1, 2]},
+        "halo": {"dataset": "halo"},
         "energy": {"dataset": "energy", "axes": "nt", "frames": 1},
     }
     fields = {"x": {"dataset": "v", "axes": "ntx", "frames": 0}}
@@ -272,6 +274,7 @@ def test_stats_cover_the_labels_of_the_training_split(cli, tmp_path):
     )
     np.testing.assert_allclose(report["energy"]["std"], [energy[rows].std()], 1e-5)
     assert report["kind"]["class_counts"] == [1, 0, 2] and "normalize" not in report["kind"]
+    assert "class_counts" not in report["halo"]
     assert "energy, over 15 training frames" in cli("stats", spec).out
 
 

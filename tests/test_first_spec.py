@@ -100,10 +100,10 @@ def test_components_and_numbered_steps_of_a_fortran_code(guess, tmp_path):
     names = ["rho", "vx1", "vx2", "vx3", "Bx1", "Bx2", "Bx3", "tr1", "tr2", "tr3"]
     for step in (3, 4):
         stored = {
-            f"Timestep_{step}/vars/{name}": np.full((20, 6, 6), 100 * step + number)
+            f"Timestep_{step}/vars/{name}": np.full((4, 6, 8), 100 * step + number)
             for number, name in enumerate(names)
         }
-        path = write(tmp_path / f"{step}.h5", {**stored, "cell_coords/X": np.ones((20, 6, 6))})
+        path = write(tmp_path / f"{step}.h5", {**stored, "cell_coords/X": np.ones((4, 6, 8))})
         with_attributes(path, {f"Timestep_{step}": {"Time": step / 2}})
     keys, text = guess()
     first, last = ({k: np.unique(v).tolist() for k, v in each.items()} for each in Samples(keys))
@@ -217,6 +217,46 @@ def test_a_netcdf_dimension_with_no_variable_is_no_label(guess, tmp_path):
     assert list(keys["labels"]) == ["Re"] and keys["symmetry"]["permute"] == "xy"
 
 
+@pytest.mark.parametrize(
+    "extra, y, attributes, symmetry",
+    [
+        ({}, [0, 1, 2, 3], {}, {"flip": "xy", "permute": "xy"}),
+        ({}, [3, 2, 1, 0], {}, {"flip": "xy"}),
+        ({}, [0, 2, 4, 6], {}, {"flip": "xy"}),
+        ({}, [0, 1, 3, 9], {}, {"flip": "x"}),
+        ({"vorticity": "time x y"}, [0, 1, 2, 3], {}, None),
+        ({"velocity": "time level x y"}, [0, 1, 2, 3], {}, None),
+        ({"uo": "time x y"}, [0, 1, 2, 3], {"standard_name": "sea_water_x_velocity"}, None),
+    ],
+)
+def test_only_safe_symmetries_are_suggested(guess, tmp_path, extra, y, attributes, symmetry):
+    sizes = {"time": 8, "level": 2, "x": 4, "y": 4}
+    variables = {
+        name: (dimensions, np.ones([sizes[each] for each in dimensions.split()]))
+        for name, dimensions in {"u": "time x y", "v": "time x y", **extra}.items()
+    }
+    write_netcdf(tmp_path / "a.nc", variables, {**sizes, "x": [0, 1, 2, 3], "y": y}, **attributes)
+    keys, text = guess()
+    assert keys.get("symmetry") == symmetry and text.count("vectors:") == 1
+    assert len(Samples(yaml.safe_load(text.replace("# splits:", "splits:")), "val")) == 2
+
+
+def test_concentrations_named_u_and_v_are_no_velocity(guess, tmp_path):
+    variables = {name: ("x y", np.ones((4, 4))) for name in "uv"}
+    write_netcdf(tmp_path / "a.nc", variables, {"x": 4, "y": 4}, units="mol m-3")
+    assert guess()[0]["fields"] == {name: {"dataset": name, "axes": "xy"} for name in "uv"}
+
+
+def test_openpmds_constant_component_is_named(guess, tmp_path):
+    path = write(tmp_path / "a.h5", {f"data/0/meshes/E/{a}": np.ones((4, 4, 4)) for a in "xy"})
+    with h5py.File(path, "r+") as file:
+        file.attrs["openPMD"], file["data/0/meshes/E"].attrs["axisLabels"] = "1.1.0", list("xyz")
+        file.create_group("data/0/meshes/E/z").attrs.update(value=0, shape=[4, 4, 4])
+    keys, text = guess()
+    assert list(keys["fields"]) == ["E_x", "E_y"] and "symmetry" not in keys
+    assert "E/z: a constant" in left_out(text)
+
+
 def test_netcdf_variables_with_numbers_are_quantities_and_not_samples(guess, tmp_path):
     for level in (500, 700, 850):
         variables = {f"z{level}": ("time lat lon", np.full((2, 3, 4), level))}
@@ -229,10 +269,11 @@ def test_npy_files_of_two_quantities_beside_a_table(guess, tmp_path):
     for seed, name in enumerate(["Mgas", "T"]):
         np.save(tmp_path / f"Maps_{name}_LH_z=0.00.npy", noise((60, 8, 8), "f4", seed))
     np.savetxt(tmp_path / "params_LH.txt", np.arange(24).reshape(4, 6))
+    np.savetxt(tmp_path / "params_CV.txt", np.ones((3, 6)))
     keys, text = guess()
     sample = Samples(keys)[31]
     assert np.array_equal(sample["T"], noise((60, 8, 8), "f4", 1)[31]) and "Mgas" in sample
-    assert sample["params"][0] == 12 and "by: params" in text
+    assert sample["params"][0] == 12 and "by: params" in text and "_CV.txt" in left_out(text)
 
 
 def test_npy_files_pair_by_name_in_each_split(guess, tmp_path):

@@ -30,8 +30,9 @@ def carved(members: Array, units: Array, by: str, fractions: dict[str, float], s
     sizes["train"] = count - sum(sizes.values())
     if sizes["train"] < 1:
         raise SpecError(
-            f"splits: the fractions {fractions} by {by} leave nothing for train, since there "
-            f"are only {count} to share out. Lower them, or split by something smaller."
+            f"splits: the fractions {fractions} by {by} leave nothing for train, with only "
+            f"{count} to share out. Lower them, split by something smaller, or give each split a "
+            "`region`."
         )
     start = sum(list(sizes.values())[: list(sizes).index(split)])
     is_in = np.zeros(count, bool)

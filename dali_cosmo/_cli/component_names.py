@@ -30,6 +30,11 @@ def marking_key(path: str) -> str:
     return "pseudovectors" if _ends_in(_PSEUDOVECTOR, path) else "vectors"
 
 
+def is_pseudoscalar(path: str) -> bool:
+    """Whether a lone number of this name changes sign in a mirror, as a 2-D vorticity does."""
+    return _ends_in(r"vort|vorticity|curl\w*|zeta|psi|stream_?function|helicity", path)
+
+
 def is_tensor_component(path: str) -> bool:
     """As `Pxx`, `stress_xy` and `T/zz` are, but not `galaxy`."""
     return bool(re.search(r"(^|/)(.*[_.-]|[a-z])?[xyz]{2}$", path, re.I))

@@ -175,9 +175,12 @@ def _datasets_in(path: str) -> list[Entry]:
 
 
 def _datasets(file: h5py.File, file_name: str) -> Iterator[Entry]:
-    declarations = Declarations(file)
+    declarations, is_openpmd = Declarations(file), "openPMD" in file.attrs
     for path, item in sorted(walk(file), key=lambda found: natural_order(found[0])):
         if item is not None and not isinstance(item, h5py.Dataset):
+            if is_openpmd and {"value", "shape"} <= item.attrs.keys():
+                constant = Form(0, (), "", (), (), "none", "a constant, stored without its cells")
+                yield Entry({path: [file_name]}, constant, {1})
             continue
         try:
             route = tuple(map(str, describe(file, path).route))

@@ -23,6 +23,7 @@ from dali_cosmo._spec.spec import schema_of
 from dali_cosmo._spec.yaml_file import to_yaml
 
 _COLUMNS = ("mean", "std", "min", "max")
+_MOST_CLASSES = 256  # to count; beyond it, whole numbers are more likely identifiers
 _WHY_ALIKE = {
     1: "# A vector's components get mean 0 and one std, so that it stays a vector.",
     2: "# A tensor gets one std, one mean on its diagonal and 0 beside it, to stay a tensor.",
@@ -41,7 +42,7 @@ def run(spec: Path, as_json: bool) -> None:
     for name in catalog.labels:
         values = _label_values(catalog, name)
         report[name] = _report(name, Moments.of(values.T.astype(np.float64)), (), *steps[name])
-        if (count := catalog.labels[name].num_classes) is not None:
+        if (count := catalog.labels[name].num_classes) and count <= _MOST_CLASSES:
             report[name]["class_counts"] = np.bincount(values.ravel(), minlength=count).tolist()
         if values.dtype.kind != "f" and not parts[name].normalize:
             del report[name]["normalize"]
@@ -147,9 +148,9 @@ def _report(
             "Warning",
             f"{name}: {total.others.sum():,} NaN, infinite or fill values left out.",
         )
-    if flat := np.flatnonzero(total.std == 0).tolist():
+    if flat := np.flatnonzero((total.std == 0) & (total.finite > 0)).tolist():
         complain("Warning", f"{name}: channels {flat} do not vary, so the step has std 1.")
-    found = total.mean, total.std, total.low, total.high
+    found = np.where(total.finite, [total.mean, total.std, total.low, total.high], np.nan)
     return {
         **{key: values.tolist() for key, values in zip(_COLUMNS, found, strict=True)},
         "not_finite": total.others.tolist(),

@@ -72,6 +72,12 @@ def _by_names(catalog: Catalog, named: dict[str, tuple[str, int]]) -> Iterator[s
             if is_whole
             else f"List all its components in one field's `dataset`, and add `{vector.key}`.",
         )
+    if any(symmetry.determinant < 0 for symmetry in catalog.geometry.symmetries):
+        for name in filter(component_names.is_pseudoscalar, named):
+            yield (
+                f"{name}: by its name it changes sign in a mirror image, but `symmetry` keeps its "
+                "sign. Add `proper: true`, which allows rotations only."
+            )
     if parts := list(filter(component_names.is_tensor_component, named)):
         what = f"{', '.join(parts)}: named like a tensor's components, but not marked"
         yield _warning(what, "List them row by row in one field's `dataset`, and add `tensors`.")

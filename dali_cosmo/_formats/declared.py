@@ -12,6 +12,8 @@ from dali_cosmo._formats.files import H5PY_ERRORS, Unreadable
 
 UNKNOWN = "?"
 _NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
+_DIRECTED = re.compile(r"velocity|wind|ward|momentum|flux|stress|vorticity|stream|[xyz]_|_[xyz]\b")
+_SPEED = re.compile(r"/\s*s|s\W*-1|^1?$")  # units of a speed, or none
 _LETTERS = {
     "x": "x|lon|longitude",
     "y": "y|lat|latitude",
@@ -26,9 +28,11 @@ class Declared(NamedTuple):
     source: str = ""  # in words, for a comment
     axes: str = ""  # a letter for each stored axis, or UNKNOWN
     is_cartesian: bool = False
+    cell_sizes: tuple[float | None, ...] = ()  # for each spatial axis; signed, or None if uneven
     periodic: str = ""
     has_components: bool = False  # whether its c axes are those of a vector or tensor
     is_staggered: bool = False  # whether its values lie off the cells' centres
+    has_direction: bool | None = None  # by its CF name or units, if those tell
     is_coordinate: bool = False
     is_empty_dimension: bool = False  # netCDF stores one of these as a dataset of zeros
 
@@ -56,12 +60,13 @@ class Declarations:
 
 def _of_the_well(file: h5py.File) -> dict[str, Declared]:
     contents, source = the_well.contents_of(file), "The Well's attributes"
-    names = "".join(the_well.words(file["dimensions"], "spatial_dims"))
+    names = the_well.words(file["dimensions"], "spatial_dims")
     is_cartesian = _text(file, "grid_type") in ("cartesian", "") and set(names) <= set("xyz")
     periodic = "".join(sorted(contents.periodic))
+    sizes = tuple(_cell_size(file["dimensions"].get(name)) for name in names)
     known = {
-        quantity.path: Declared(source, quantity.axes, is_cartesian, periodic, has_components=True)
-        for quantity in contents.quantities
+        each.path: Declared(source, each.axes, is_cartesian, sizes, periodic, has_components=True)
+        for each in contents.quantities
     }
     if "dimensions/time" in file:
         known["dimensions/time"] = Declared(source, "nt"[-file["dimensions/time"].ndim :])
@@ -70,8 +75,9 @@ def _of_the_well(file: h5py.File) -> dict[str, Declared]:
 
 def _of_openpmd(record: Any, dataset: h5py.Dataset) -> Declared:
     labels = the_well.words(record, "axisLabels")
+    sizes = list(map(_rounded, np.resize(record.attrs.get("gridSpacing", 1), len(labels))))
     if _text(record, "dataOrder") == "F":  # Fortran lists the fastest axis first
-        labels.reverse()
+        labels, sizes = labels[::-1], sizes[::-1]
     if len(labels) != dataset.ndim:
         return Declared()
     is_cartesian = _text(record, "geometry") in ("cartesian", "") and set(labels) <= set("xyz")
@@ -80,6 +86,7 @@ def _of_openpmd(record: Any, dataset: h5py.Dataset) -> Declared:
         f"openPMD's axisLabels ({', '.join(labels)})",
         "".join(labels) if is_cartesian else UNKNOWN * len(labels),
         is_cartesian,
+        tuple(sizes),
         is_staggered=len(set(position.tolist())) > 1,
     )
 
@@ -88,18 +95,43 @@ def _of_dimensions(path: str, dataset: h5py.Dataset) -> Declared:
     if _text(dataset, "CLASS") == "DIMENSION_SCALE":
         letter = _letter(path, dataset) if dataset.ndim == 1 else ""
         is_empty = _text(dataset, "NAME").startswith(_NO_VARIABLE)
-        return Declared("its own name", letter, is_coordinate=True, is_empty_dimension=is_empty)
+        return Declared(
+            "the dimension's name", letter, is_coordinate=True, is_empty_dimension=is_empty
+        )
     if not {"DIMENSION_LIST", "DIMENSION_LABELS"} & dataset.attrs.keys():
         return Declared()
-    names, letters = [], ""
+    names, letters, sizes = [], "", []
     for dimension in dataset.dims:
         scale = dimension[0] if len(dimension) else None
         names.append(dimension.label or ("" if scale is None else scale.name.rpartition("/")[2]))
         letter = _letter(names[-1], scale)
         letters += UNKNOWN if letter in letters.replace("c", "") else letter
+        sizes += [_cell_size(scale)] if letters[-1] in "xyz" else []
     spatial = [name for name, letter in zip(names, letters, strict=True) if letter in "xyz"]
     is_cartesian = bool(spatial) and all(name.lower() in ("x", "y", "z") for name in spatial)
-    return Declared(f"the dimensions ({', '.join(names)})", letters, is_cartesian)
+    is_directed = _DIRECTED.search(_text(dataset, "standard_name") + _text(dataset, "long_name"))
+    may_be_speed = _SPEED.search(_text(dataset, "units"))
+    return Declared(
+        f"the dimensions ({', '.join(names)})",
+        letters,
+        is_cartesian,
+        tuple(sizes),
+        has_direction=True if is_directed else None if may_be_speed else False,
+    )
+
+
+def _cell_size(coordinates: h5py.Dataset | None) -> float | None:
+    """1 if there are no coordinates to tell."""
+    if coordinates is None or _text(coordinates, "NAME").startswith(_NO_VARIABLE):
+        return 1
+    if coordinates.ndim != 1 or len(coordinates) < 2:
+        return 1
+    steps = np.diff(coordinates[()].astype(np.float64))
+    return _rounded(steps.mean()) if np.ptp(steps) <= 0.01 * abs(steps.mean()) else None
+
+
+def _rounded(size: float) -> float:
+    return float(f"{size:.3g}")
 
 
 def _letter(name: str, scale: h5py.Dataset | None) -> str:

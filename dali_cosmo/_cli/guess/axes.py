@@ -65,8 +65,12 @@ def main_grid(main: Source, others: Sequence[Source]) -> Grid:
         axes = "nt" + axes[2:]
     if spatial(axes):
         return Grid(_with_rows_or_channels(axes, shape), main.entry)
+    alike = vectors_among(each.name for each in (main, *others) if each.entry.shape == shape)
+    if axes == UNKNOWN * 3 and any(len(vector.paths) == 3 for vector in alike):
+        return Grid(SPACE, main.entry)
     sizes = [size for axis, size in zip(axes, shape, strict=True) if axis == UNKNOWN]
-    has_rows = set(axes) == {UNKNOWN} and _has_rows(main, others)
+    has_frames = len(shape) > 2 and shape[0] in lines - {shape[1]}
+    has_rows = set(axes) == {UNKNOWN} and (has_frames or _has_rows(main, others))
     return Grid(_filled(axes, "n" * has_rows + _by_shape(sizes[has_rows:])), main.entry)
 
 
@@ -122,9 +126,8 @@ def _has_rows(main: Source, others: Sequence[Source]) -> bool:
         return len(shape) > 1 and any(
             each.form.rank == 2 and each.shape != shape for each in labels
         )
-    alike = [each.name for each in (main, *others) if each.entry.shape == shape]
-    if labels or any(len(vector.paths) == len(shape) for vector in vectors_among(alike)):
-        return bool(labels)
+    if labels:
+        return True
     is_stack_of_maps = len(shape) == 3 and shape[1] == shape[2]
     return shape[0] > MOST_CHANNELS and (len(shape) == 4 or is_stack_of_maps)
 

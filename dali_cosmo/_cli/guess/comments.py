@@ -26,6 +26,9 @@ def show(guess: Guess, as_json: bool) -> None:
         show_json(guess.keys)
     else:
         print(*_keys(guess), *_left_out(guess), *_next_steps(guess), sep="\n")
+    if paired := [part.shown for part in guess.parts if part.is_paired]:
+        question = "Check that they belong to the same samples, and are no others or classes."
+        complain("Warning", f"Paired {', '.join(paired)} with {guess.parts[0].shown}. {question}")
     for reason, names in guess.left_out.names.items():
         if as_json or reason in guess.left_out.weighty:
             complain("Warning", f"Left out {', '.join(names)}: {reason}")
@@ -57,14 +60,26 @@ def _next_steps(guess: Guess) -> Iterator[str]:
     if guess.grid.entry.form.declared.has_components:
         yield "# dali_cosmo.presets.the_well gives the same samples as The Well's own loader."
     if symmetry := suggested_symmetry(fields, guess.grid):
-        why = "keep only axes that the physics and the cell sizes treat alike"
+        why = "keep only axes that the physics treats alike"
         yield f"# {_line('symmetry', symmetry, why)}"
     else:
-        yield "# No symmetry is suggested: the files leave some axes or vectors unknown."
+        yield "# No symmetry is suggested: the files do not show that one would keep the physics."
     if "splits" not in guess.keys:
-        tables = (part.name for part in guess.parts if "repeat" in part.keys)
-        by = next(tables, "group" if "match" in guess.keys else "sample")
-        yield f"# {_line('splits', {'val': {'fraction': 0.2, 'by': by}}, '')}"
+        yield f"# {_line('splits', *_suggested_splits(guess))}"
+
+
+def _suggested_splits(guess: Guess) -> tuple[dict[str, Any], str]:
+    grid = guess.grid
+    if len(grid.entry.examples) == 1 and ("n" not in grid.axes or grid.size("n") == 1):
+        axis = "t" if "t" in grid.axes else next(iter(grid.extents))
+        end = grid.size(axis) // (1 if axis == "t" else guess.parts[0].keys.get("resolution", 1))
+        cut = end * 3 // 4
+        regions = {"train": [0, cut], "val": [cut, end]}
+        return {name: {"region": {axis: own}} for name, own in regions.items()}, "parts of one run"
+    tables = (part.name for part in guess.parts if "repeat" in part.keys)
+    by = next(tables, "group" if "match" in guess.keys else "sample")
+    why = "if a simulation has several samples, `by` must be a label or capture that they share"
+    return {"val": {"fraction": 0.2, "by": by}}, why
 
 
 def _line(key: str, value: Any, comment: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from dali_cosmo._cli.contents import Entry
 from dali_cosmo._spec.conflicts import RESERVED
+from dali_cosmo._spec.values import listed
 
 _NUMBERS = re.compile(r"\{\w+\}|\*")
 _SAYS_NOTHING = ("data", "value", "values", "array", "arr", "dataset", "field")
@@ -32,6 +33,12 @@ class Part(NamedTuple):
     shown: str
     is_known: bool = False  # whether its axes and the meaning of its channels are
 
+    @property
+    def is_paired(self) -> bool:
+        """Whether it comes from other files than the samples' own."""
+        entries = listed(self.keys.get("dataset", []))
+        return any("file" in each for each in (self.keys, *entries) if isinstance(each, dict))
+
 
 @dataclasses.dataclass
 class LeftOut:
@@ -51,7 +58,7 @@ def with_short_names(parts: Sequence[Part]) -> list[Part]:
     words = [_words(part.name) for part in parts]
     named = []
     for part, own in zip(parts, words, strict=True):
-        count = 1
+        count = 1 + (own[-1] in ("x", "y", "z"))  # E/x becomes E_x
         while count < len(own) and sum(other[-count:] == own[-count:] for other in words) > 1:
             count += 1
         name = "_".join(own[-count:])

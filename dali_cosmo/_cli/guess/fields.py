@@ -34,7 +34,13 @@ def _fit(source: Source, grid: Grid) -> tuple[str, Fraction] | None:
 def _fields(
     sources: Sequence[Source], axes: Mapping[str, str], resolutions: Mapping[str, Fraction]
 ) -> Iterator[Part]:
-    scalars = {source.name: source for source in sources if "c" not in axes[source.shown]}
+    scalars = {
+        source.name: source
+        for source in sources
+        if "c" not in axes[source.shown]
+        # In a reaction, u and v are concentrations.
+        and not (source.entry.form.declared.has_direction is False and len(source.name) == 1)
+    }
     vector_of = {
         name: vector
         for vector in component_names.vectors_among(scalars)
@@ -66,22 +72,31 @@ def _as_entry(source: Source) -> str | dict[str, str]:
 
 def _meaning(source: Source, axes: str, is_component: bool) -> tuple[dict[str, Any], str, bool]:
     """The keys that say what its channels are, the same in words, and whether that is known."""
-    entry = source.entry
+    entry, declared = source.entry, source.entry.form.declared
     sizes = [size for axis, size in zip(axes, entry.shape, strict=True) if axis == "c"]
     channels = [list(range(math.prod(sizes)))]
     has_directions = len(set(sizes)) == 1 and sizes[0] in (len(spatial(axes)), len(SPACE))
     if is_component or component_names.is_tensor_component(source.name):
         return {}, "by its name a component, which a symmetry would not turn", False
-    if has_directions and entry.form.declared.has_components and sizes[1:]:
+    if has_directions and declared.has_components and sizes[1:]:
         return {"tensors": channels}, "a tensor", True
-    if has_directions and not sizes[1:]:
+    is_named = bool(declared.source) and not declared.has_components  # such as `level`
+    if has_directions and not sizes[1:] and not is_named:
         key = component_names.marking_key(source.name)
-        if entry.form.declared.has_components and key == "vectors":
+        if declared.has_components and key == "vectors":
             return {key: channels}, "a vector", True
         if component_names.is_vector(source.name):
             return {key: channels}, f"a {key[:-1]}, by its name", True
     if channels[0][1:]:
         return {}, "unknown whether any channels form a vector", False
+    if component_names.is_pseudoscalar(source.name):
+        return {}, "by its name it changes sign in a mirror, which no key marks", False
+    if declared.has_direction or (
+        declared.has_direction is None
+        and not declared.has_components
+        and component_names.is_vector(source.name)
+    ):
+        return {}, "unknown whether it is a vector's component", False
     if entry.is_integer and re.search("mask|label", source.name, re.I):
         return {"dtype": "int64"}, "a mask, by its name", True
     return {}, "", True
@@ -98,6 +113,8 @@ def _with_comment(field: Part, members: Sequence[Source]) -> Part:
     else:
         notes = [f"guess: axes unknown, taken from the shape {entry.shape}"]
     notes.append(field.comment)
+    if "file" in members[0].place:
+        notes.append("guess: the same samples as the first field's, as the files' names pair")
     if not spatial(stated) and field.keys.keys() & {"vectors", "pseudovectors"}:
         axes = field.keys["axes"]
         reversed_axes = axes.replace(spatial(axes), spatial(axes)[::-1])
@@ -114,7 +131,14 @@ def suggested_symmetry(fields: Sequence[Part], grid: Grid) -> dict[str, str] | N
     """Where the files declare periodic axes, only those: walls often come with gravity."""
     if not all(field.is_known for field in fields):
         return None
-    free = grid.entry.form.declared.periodic or "".join(sorted(grid.extents))
-    alike = ("".join(b for b in free if grid.size(b) == grid.size(a)) for a in free)
-    swapped = max(alike, key=len)
+    declared = grid.entry.form.declared
+    cell = dict(zip(grid.extents, declared.cell_sizes, strict=False))
+    free = "".join(a for a in declared.periodic or sorted(grid.extents) if cell.get(a) is not None)
+    # A swap of a rising with a falling coordinate would give vectors the wrong sign.
+    alike = (
+        "".join(b for b in free if (grid.size(b), cell[b]) == (grid.size(a), cell[a])) for a in free
+    )
+    swapped = max(alike, key=len, default="")
+    if not free:
+        return None
     return {"flip": free, "permute": swapped} if swapped[1:] else {"flip": free}

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -77,10 +78,14 @@ def from_captures(captures: Sequence[str]) -> Iterator[Part]:
         yield Part("labels", name, {"capture": name}, "guess: a number in the path", name)
 
 
-def from_tables(paths: Sequence[str], samples: int | None, left_out: LeftOut) -> Iterator[Part]:
-    """A table is used if it is the only one whose rows divide the `samples` of the only file."""
-    rows = {path: _rows_of(path) if samples else 0 for path in paths}
-    fitting = [path for path in paths if samples and rows[path] > 1 and not samples % rows[path]]
+def from_tables(
+    paths: Sequence[str], file: str, samples: int | None, left_out: LeftOut
+) -> Iterator[Part]:
+    """A table is used if it alone fits the only file, by its name and by its number of rows."""
+    # params_LH.txt may describe Maps_LH.npy, but params_CV.txt does not.
+    named = [path for path in paths if samples and set(_words(path)[1:]) <= set(_words(file))]
+    rows = {path: _rows_of(path) for path in named}
+    fitting = [path for path in named if samples and rows[path] > 1 and not samples % rows[path]]
     for path in paths:
         if samples and fitting == [path]:
             repeat = samples // rows[path]
@@ -89,6 +94,10 @@ def from_tables(paths: Sequence[str], samples: int | None, left_out: LeftOut) ->
             yield Part("labels", "params", keys, comment, path)
         else:
             left_out.add(path, "text; a label can take a table from its `file`", is_weighty=False)
+
+
+def _words(path: str) -> list[str]:
+    return Path(path).stem.split("_")
 
 
 def _rows_of(path: str) -> int:

@@ -13,6 +13,7 @@ from dali_cosmo._cli.guess.draft import LeftOut, Part, Source, with_short_names
 from dali_cosmo._cli.guess.fields import find_fields
 from dali_cosmo._cli.guess.files import Folder, Pairing, by_quantity, file_keys
 from dali_cosmo._cli.numbered import without_numbers
+from dali_cosmo._cli.terminal import counted
 from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._formats.text_table import is_text
 from dali_cosmo._spec.spec import schema_of
@@ -45,7 +46,8 @@ def guess(survey: Survey) -> Guess:
         if template := pairing.template(other.files):
             found += matching.sources(other, template, shown, left_out)
         else:
-            left_out.add(shown, "other contents, and no name that pairs with each sample's file")
+            counts = f"{counted(len(other.files), 'file')} for {len(files):,} with samples"
+            left_out.add(shown, f"other contents, which no `file` pairs one to one ({counts})")
     found.sort(key=lambda source: source.entry is not main)
     grid = main_grid(found[0], found[1:])
     parts = [
@@ -118,6 +120,7 @@ def _from_datasets(found: Sequence[Source], grid: Grid, left_out: LeftOut) -> It
         else:
             own, main = ("x".join(map(str, each.shape)) or "1" for each in (entry, grid.entry))
             reason = f"neither on the grid of {found[0].shown} ({main}), nor a label of it"
+            own += f", with {entry.form.declared.source}" if entry.form.declared.source else ""
             left_out.add(f"{source.shown} ({own})", reason, is_large)
 
 
@@ -128,10 +131,14 @@ def _from_other_files(
         path, _, cause = str(failure).partition(": ")
         left_out.add(path, cause, is_weighty=False)  # it gets an error of its own
     for name in folder.shown(path for path in survey.other_files if not is_text(path)):
-        left_out.add(name, "hidden, a linked folder, or not HDF5 or .npy", is_weighty=False)
+        left_out.add(name, "not HDF5 or .npy, or hidden, or a link to a folder", is_weighty=False)
     has_rows = lone_grid and "n" in lone_grid.axes and not lone_grid.entry.paths[1:]
     samples = lone_grid.size("n") if lone_grid and has_rows else None
-    yield from labels.from_tables(list(filter(is_text, survey.other_files)), samples, left_out)
+    tables, file = (
+        list(filter(is_text, survey.other_files)),
+        lone_grid.entry.examples[0][0] if lone_grid else "",
+    )
+    yield from labels.from_tables(tables, file, samples, left_out)
 
 
 def _grid_keys(grid: Grid, parts: Sequence[Part]) -> dict[str, Any]:
