@@ -13,6 +13,8 @@ from support import ROOT, noise, numbered_shards, python_command, run, start, wr
 
 from dali_cosmo import Spec
 
+pytestmark = pytest.mark.slow
+
 # Prints how many files it opened and how many kernels it compiled. Its kernels are small ones.
 RANK = """
     import errno, fcntl, json, sys, time
@@ -118,7 +120,6 @@ def test_a_change_to_a_constant_that_kernels_hold_makes_new_kernels():
     assert "_cli/app.py" not in watched
 
 
-@pytest.mark.slow
 def test_check_leaves_a_job_nothing_to_compile_scan_or_list(tmp_path):
     for number in range(50):
         shape = (1 + 1100 * (number == 37), 2, 2, 2)

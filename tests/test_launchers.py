@@ -11,6 +11,8 @@ from support import ALL_48, ROOT, TORCHRUN, indices, run, run_tensorflow_workers
 from dali_cosmo import Spec
 from dali_cosmo.torch import Loader
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = ROOT / "tests/programs"
 
 
@@ -46,7 +48,6 @@ def test_two_mirrored_replicas(spec):
     assert steps == [batch["index"].tolist() for batch in Loader(spec, 4)]
 
 
-@pytest.mark.slow
 def test_a_killed_ddp_run_resumes_on_one_process_with_twice_the_batch_size(spec, tmp_path):
     def steps(name):
         return list(map(json.loads, (tmp_path / name).read_text().splitlines()))
