@@ -48,6 +48,13 @@ def own_cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(_sharing, "user_cache", lambda kind: private_folder(folder / kind))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def simulator_keeps_subnormals():
+    """The first copy starts a thread that runs kernels. From TensorFlow, it would flush to zero."""
+    if gpu_sim:
+        importlib.import_module("torch").ones(1).cuda()
+
+
 @pytest.fixture(autouse=True)
 def no_refused_launch():
     """DALI does not check every launch, but the simulator counts those that CUDA would refuse."""

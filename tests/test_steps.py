@@ -76,6 +76,14 @@ def test_divide_by_mean_at_any_magnitude(tmp_path, engine, dtype, sizes):
     close(out[::2], np.ones_like(out[::2]))
 
 
+def test_the_fused_engine_keeps_subnormals_that_tensorflow_would_flush(tmp_path, framework, device):
+    values = np.float32([[1e-45, 1e-40, 1e-38, 1]])
+    field = {"dataset": "v", "axes": "nx", "normalize": "log"}
+    spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields={"f": field})
+    out = one_epoch(framework, spec, 1, ["f"], engine="fused", device=device)
+    close(out["f"], np.log(values.astype("f8")))
+
+
 def test_the_mean_of_float64_keeps_small_fluctuations(tmp_path, engine):
     values = 1e9 + np.random.default_rng(0).normal(size=(1, 4096))
     steps = ["divide_by_mean", {"standardize": {"mean": 1, "std": 1e-9}}]
