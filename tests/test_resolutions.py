@@ -160,6 +160,8 @@ def test_splits_divide_one_box_and_one_run(tmp_path):
         ({"pad": [1, 2]}, {"symmetry": {"permute": "xy"}}, r"high.pad: \[1, 2\] differs"),
         ({}, {"splits": {"train": {"region": {"x": 1}}}}, "splits.train.region.x: 1 would give"),
         ({}, {"tiles": "all"}, "tiles: should be 'centred' or 'cover'"),
+        ({}, {"symmetry": {"permute": "xyz"}}, "symmetry.permute: z is not among the delivered"),
+        ({}, {"fields": {"f": {"axes": "xyz", "pad": [1, 1]}}, "symmetry": ALL_48}, "does not fit"),
     ],
 )
 def test_what_cannot_work(tmp_path, field, keys, message):

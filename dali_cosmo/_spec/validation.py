@@ -1,5 +1,6 @@
 """Runs a pydantic model over what a user wrote, and words its complaints."""
 
+import itertools
 import os
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,7 +28,7 @@ class Model(pydantic.BaseModel):
         return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
 
     def problems(self) -> Iterator[tuple[Keys, str]]:
-        """Yield the conflicts between keys that are each well formed."""
+        """Yield conflicts between well-formed keys. A check may assume that earlier ones passed."""
         return iter(())
 
 
@@ -57,7 +58,7 @@ def validate(model: type[SomeModel], given: Any, locate: Locator | None = None) 
         # A misspelt key also shows as a missing one; the misspelling comes first, and is enough.
         problems = [_describe(model, errors[0])]
     else:
-        problems = list(result.problems())
+        problems = list(itertools.islice(result.problems(), 1))
     if problems:
         keys, cause = problems[0]
         place = [locate(keys)] if locate else []

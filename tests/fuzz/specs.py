@@ -15,9 +15,45 @@ from dali_cosmo import DataError, Spec, SpecError
 from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._plan.plan import Cursor
 
-SEED = (Path(__file__).parents[1] / "stored/spec-1.yaml").read_text()
+IN_TIME = """
+files: run*.h5
+fields:
+  past: {dataset: velocity, axes: ntxyc, vectors: [[0, 1, 2]], frames: [0, 4, 2], pad: [1, 1]}
+  next:
+    dataset: [{dataset: packed, axes: ntxy}, {dataset: stress, axes: ntxycc}]
+    tensors: [[1, 2, 3, 4]]
+    layout: cxy
+    frames: 4
+    unpack: true
+    normalize: [{fill_nan: 1}, {clip: [0, 9]}]
+  walls: {dataset: mask, axes: xy, dtype: uint8}
+labels:
+  times: {dataset: time, axes: t, frames: [0, 5]}
+region: {t: [1, 8]}
+crop: {x: 3, y: 3}
+symmetry: {flip: xy, permute: xy}
+splits:
+  val: {fraction: 0.3}
+"""
+IN_MANY_FILES = """
+files: low_{sim}.npy
+fields:
+  low: {axes: ncxy, pseudovectors: [[0, 1, 2]], channels: [2, 1, 0], pad: {x: 1, y: 1}}
+  high: {file: "{dir}/high_{sim}.npy", axes: nxy, resolution: 2, normalize: [log10]}
+labels:
+  cosmology: {file: params.txt, row: "{sim}", columns: [0, 1]}
+  kind: {file: kinds.csv, columns: name, classes: [cold, warm], repeat: 2}
+  sim: {capture: sim}
+crop: 3
+periodic: xy
+tiles: cover
+symmetry: {flip: xy, permute: xy}
+splits:
+  val: {fraction: 0.3, by: cosmology, region: {x: [0, 4]}}
+"""
+SEEDS = [(Path(__file__).parents[1] / "stored/spec-1.yaml").read_text(), IN_TIME, IN_MANY_FILES]
 WORDS = [
-    *re.findall(r"[\w.*]+", SEED),
+    *re.findall(r"[\w.*]+", "".join(SEEDS)),
     *"[]{}:,-#&*!|>'\"%@`?\t\n\0\ufeff",
     *["null", "~", "true", ".inf", "-.inf", ".nan", "-1", "0", "1e400", "9" * 30, "9" * 5000, "1_"],
     *[
@@ -47,11 +83,26 @@ def mutated(text, dice):
     return "\n".join(line for line in lines if dice.random() > 0.04)
 
 
-def attempt(path):
+def write_data(folder):
+    with h5py.File(folder / "rec0.h5", "w") as file:
+        file["cube"], file["number"] = np.ones((13, 4, 4, 4)), np.arange(13.0)
+    with h5py.File(folder / "run0.h5", "w") as file:
+        file["velocity"], file["stress"] = np.ones((4, 8, 4, 4, 3)), np.ones((4, 8, 4, 4, 2, 2))
+        file["mask"], file["time"] = np.ones((4, 4), "u1"), np.arange(8.0)
+        file["packed"] = np.ones((4, 8, 4, 4), "i2")
+        file["packed"].attrs["scale_factor"] = 0.5
+    for sim in range(4):
+        np.save(folder / f"low_{sim}.npy", np.ones((4, 3, 4, 4)))
+        np.save(folder / f"high_{sim}.npy", np.ones((4, 8, 8)))
+    np.savetxt(folder / "params.txt", np.arange(12).reshape(4, 3) / 7)
+    (folder / "kinds.csv").write_text("name,mass\ncold,1\nwarm,2\n")
+
+
+def attempt(path, **options):
     spec = Spec.load(path)
     spec.save(path.with_name("saved.yaml"))
     assert Spec.load(path.with_name("saved.yaml")) == spec
-    assembly = Assembly(spec, 2, {"engine": "dali", "device": "cpu", "threads": 1})
+    assembly = Assembly(spec, 2, {"device": "cpu", "threads": 1, **options})
     try:
         assembly.stream(assembly.plan.cursors(Cursor(0, 0))).next()
     finally:
@@ -62,13 +113,16 @@ def main(seconds):
     warnings.simplefilter("ignore")
     dice, counts, end = random.Random(), {"worked": 0, "refused": 0}, time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as folder:
-        with h5py.File(f"{folder}/rec0.h5", "w") as file:
-            file["cube"], file["number"] = np.ones((13, 4, 4, 4)), np.arange(13.0)
+        write_data(Path(folder))
         path = Path(folder, "spec.yaml")
+        for seed in SEEDS:  # if a seed were refused, its mutations would test little
+            path.write_text(seed)
+            attempt(path)
         while time.monotonic() < end:
-            path.write_text(text := mutated(SEED, dice))
+            path.write_text(text := mutated(dice.choice(SEEDS), dice))
             try:
-                attempt(path)
+                engine, split = dice.choice(["dali", "fused"]), dice.choice(["train", "val"])
+                attempt(path, engine=engine, split=split)
                 counts["worked"] += 1
             except (SpecError, DataError):
                 counts["refused"] += 1
