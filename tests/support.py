@@ -183,3 +183,26 @@ def run_tensorflow_workers(command):
     with ThreadPoolExecutor() as pool:
         first, _ = pool.map(lambda config: run(command, TF_CONFIG=json.dumps(config)), configs)
     return first
+
+
+def with_dimensions(dataset, **coordinates):
+    """Name a dataset's axes as netCDF does. Each is None, values, or (values, units)."""
+    for axis, (name, given) in enumerate(coordinates.items()):
+        if given is None:
+            dataset.dims[axis].label = name
+            continue
+        values, units = given if isinstance(given, tuple) else (given, None)
+        if name not in dataset.parent:
+            dataset.parent.create_dataset(name, data=values).make_scale(name)
+            dataset.parent[name].attrs.update({"units": units} if units else {})
+        dataset.dims[axis].attach_scale(dataset.parent[name])
+
+
+def packed_runs_with_a_gap(folder):
+    """The files of stored/spec-1-runs.yaml: 12 runs of 6 frames, and a table row for every 3."""
+    with h5py.File(folder / "runs.h5", "w") as file:
+        file["v"] = np.arange(12 * 6 * 4, dtype="i2").reshape(12, 6, 4)
+        file["v"].attrs["scale_factor"] = 0.5
+        times = [0, 6, 12, 48, 54, 60], "hours since 2000-01-01"
+        with_dimensions(file["v"], run=None, time=times, x=None)
+    np.savetxt(folder / "params.txt", [0.1, 0.2, 0.3, 0.4])

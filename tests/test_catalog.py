@@ -3,6 +3,7 @@
 import errno
 import itertools
 import re
+from dataclasses import astuple
 
 import h5py
 import numpy as np
@@ -25,7 +26,7 @@ def test_globs_sort_naturally_and_lists_keep_their_order(tmp_path):
     spec = numbered_shards(tmp_path, [1, 0, 2, *[1] * 9])
     assert numbers(spec) == list(range(12))
     assert numbers({**spec, "files": [tmp_path / "rec11.h5", tmp_path / "rec2.h5"]}) == [11, 1, 2]
-    assert Samples(spec).locate(2) == (str(tmp_path / "rec2.h5"), "cube", 1)
+    assert astuple(Samples(spec).locate(2)) == (str(tmp_path / "rec2.h5"), "cube", 1, None)
     with pytest.raises(IndexError):
         Samples(spec)[12]
 
@@ -45,6 +46,12 @@ def test_two_dots_after_a_linked_folder(tmp_path):
 
 def test_select(shards):
     assert numbers({**shards, "select": {"first": 6}}) == list(range(6))
+    assert numbers({**shards, "select": {"last": 3}}) == [10, 11, 12]
+    assert numbers({**shards, "select": {"range": [4, 8]}}) == [4, 5, 6, 7]
+    assert numbers({**shards, "select": {"range": [9, None]}}) == [9, 10, 11, 12]
+    for select in ({"last": 14}, {"range": [4, 14]}, {"range": [13, None]}):
+        with pytest.raises(SpecError, match="but there are 13 samples"):
+            Samples({**shards, "select": select})
     assert numbers({**shards, "select": {"rows": [12, 5, 0]}}) == [0, 5, 12]
     assert numbers({**shards, "select": {"random": 5}}) == [3, 5, 7, 10, 11]  # must never change
 
@@ -54,7 +61,7 @@ def test_select(shards):
     [("sample", [4, 15, 18, 21, 23, 29, 36, 39]), ("file", [16, 17, 18, 19, 28, 29, 30, 31])],
 )
 def test_fractions_share_the_samples_out(tmp_path, by, pinned):
-    part = {"fraction": 0.2, "by": by}
+    part = {"fraction": 0.2, "by": by, "identity": "order"}
     spec = {**numbered_shards(tmp_path, [4] * 10), "splits": {"val": part, "test": part}}
     splits = [numbers(spec, name) for name in ("train", "val", "test")]
     assert tuple(map(len, splits)) == (24, 8, 8)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import astuple
 
 import h5py
 import numpy as np
@@ -28,7 +29,7 @@ def test_npy_in_any_order_and_type(tmp_path, monkeypatch, engine, options):
         out = one_epoch("torch", spec, 3, ["x"], train=False, **engine, **options)
         expected = stored[first:].reshape(-1, 5, 6, 4)[:, :, 1::2, 1:]
         assert np.array_equal(out["x"], expected.transpose(0, 3, 1, 2))
-    assert tuple(Samples(spec).locate(3)) == (str(tmp_path / "part2.npy"), None, 1)
+    assert astuple(Samples(spec).locate(3)) == (str(tmp_path / "part2.npy"), None, 1, None)
 
 
 def cut_to(size):

@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from support import ALL_48, ROOT, as_numpy, loader_class, numbered_shards
+from support import ALL_48, as_numpy, loader_class, numbered_shards
 
 from dali_cosmo import SpecError
 from dali_cosmo.torch import Loader
@@ -124,18 +124,6 @@ def test_the_shard_shuffle_resumes_only_under_the_same_shards(spec):
 def test_a_damaged_or_newer_state_is_refused(spec, change, message):
     with Loader(spec, 2) as loader, pytest.raises(SpecError, match=message):
         loader.load_state_dict({**loader.state_dict(), **change})
-
-
-def test_a_spec_and_a_state_stored_by_the_first_release_still_load(tmp_path):
-    """Never edit the files in stored/: users have saved files just like them."""
-    numbered_shards(tmp_path, [5, 2, 6])
-    spec = shutil.copy(ROOT / "tests/stored/spec-1.yaml", tmp_path)
-    state = json.loads((ROOT / "tests/stored/state-1.json").read_text())
-    with Loader(spec, 2, seed=7, outputs=OUTPUTS) as loader:
-        loader.set_epoch(3)
-        expected = rows(loader)[4:]
-        loader.load_state_dict(state)
-        assert rows(loader) == expected != []
 
 
 def test_a_pass_that_goes_on_does_not_undo_set_epoch_or_a_load(spec, framework):

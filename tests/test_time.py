@@ -37,7 +37,9 @@ def test_windows_are_numbered_by_trajectory_then_first_frame(tmp_path):
     spec = films(tmp_path, [(2, 5), (1, 4), (1, 6)])
     assert first_frames(spec) == [0, 1, 100, 101, 200, 300, 301, 302]
     where = Samples(spec).locate(3)
-    assert (*where[1:], where.frame) == ("v", 1, 1) and str(where).endswith("v, row 1, frame 1")
+    assert (where.dataset, where.row, where.frame) == ("v", 1, 1) and str(where).endswith(
+        "v, row 1, frame 1"
+    )
     assert len({Samples(spec).locate(index) for index in (2, 3, 3)}) == 2
     assert first_frames({**spec, "region": {"t": [1, 5]}, "select": {"rows": [1, 3]}}) == [101, 301]
 
@@ -132,7 +134,7 @@ def test_ten_million_windows_take_no_row_each(tmp_path):
         ({"frames": None}, "x.frames: is missing, but fields.past has `frames: .0, 2.`.* Give"),
         ({"frames": [3, 1]}, r"x.frames: \[3, 1\] is empty"),
         ({"frames": [0, 1, 2]}, r"x.frames: .* frame 0 alone.* as in \[0, 3\]"),
-        ({"frames": -1}, "x.frames: -1 is not a window"),
+        ({"frames": -1}, "x.frames: -1 must count from a window's first frame"),
         ({"axes": "ncxy"}, "x.frames: 0 needs a time axis. Put t in `axes`"),
         ({"tensors": [0, 1, 2]}, r"x.tensors: \[0, 1, 2\] is not D x D .* List 4 or 9"),
         ({"vectors": [0]}, r"x.vectors: \[0\] needs one channel for each .* List 2 or 3"),

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,49 +15,31 @@ from dali_cosmo._catalog.groups import Group, find_groups
 from dali_cosmo._catalog.label_tables import LabelTable, read_labels
 from dali_cosmo._catalog.shapes import fit_shapes
 from dali_cosmo._catalog.timeline import Timeline, fit_timeline, long_enough
+from dali_cosmo._catalog.units import units_of
 from dali_cosmo._errors import DataError, in_units
 from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
 from dali_cosmo._machine import available_memory
-from dali_cosmo._spec.conflicts import UNITS
 from dali_cosmo._spec.schema import Schema
 
 _BYTES_PER_SAMPLE = 40  # the peak memory, while the catalogue is built
 
 
-class _StoredRow(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Location:
+    """Where a sample is stored."""
+
     file: str
-    dataset: str | None
-    row: int | None
-
-
-class Location(_StoredRow):
-    """Where a sample is stored. `dataset` is None in a .npy file, and `row` where there is no n.
-
-    `frame` is the stored frame at which the sample begins, or None where the dataset has no t. It
-    is not part of the tuple, so that `file, dataset, row = location` works.
-    """
-
-    frame: int | None = None
+    dataset: str | None  # None in a .npy file
+    row: int | None  # None where the dataset has no n
+    frame: int | None  # the stored frame at which the sample begins; None where it has no t
 
     @property
     def within(self) -> str:
         places = {"row": self.row, "frame": self.frame}
         return "".join(f", {name} {at}" for name, at in places.items() if at is not None)
 
-    def __eq__(self, other: object) -> bool:
-        return super().__eq__(other) is True and self.frame == getattr(other, "frame", self.frame)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = _StoredRow.__hash__
-
     def __str__(self) -> str:
         return ": ".join(filter(None, [self.file, self.dataset])) + self.within
-
-    def __repr__(self) -> str:
-        text = super().__repr__()
-        return text if self.frame is None else f"{text[:-1]}, frame={self.frame})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +60,7 @@ class Catalog:
     timeline: Timeline
     fields: dict[str, Field]
     labels: dict[str, LabelTable]
+    by: str | None  # what the fractions kept together, if the split is one of them
 
     def __len__(self) -> int:
         return len(self.row) if self._firsts is None else int(self._firsts[-1])
@@ -123,10 +105,9 @@ class Catalog:
         array = self.arrays[field.arrays[self.group[trajectory], number]]
         axes = field.forms[number].axes
         name = array.name if array.name != WHOLE_FILE else None
-        found = Location(array.path, name, int(self.row[trajectory]) if "n" in axes else None)
-        if "t" in axes:
-            found.frame = self.timeline.cells[first]
-        return found
+        row = int(self.row[trajectory]) if "n" in axes else None
+        frame = int(self.timeline.stored(self.group[trajectory], first)) if "t" in axes else None
+        return Location(array.path, name, row, frame)
 
     def arrays_of(self, field: Field) -> list[StoredArray]:
         """The arrays that the field reads, without the sources of virtual datasets."""
@@ -154,48 +135,36 @@ def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Cat
         raise DataError(f"{first.path}: {first.name} has no samples, nor has any other file.")
     _require_room(schema, groups, shapes.rows)
     geometry = fit_geometry(schema, split, shapes)
-    timeline = fit_timeline(schema, groups, shapes.lengths)
+    timeline = fit_timeline(schema, groups, shapes.frames)
     arrays: list[StoredArray] = []
     fields, entered = {}, functools.cache(functools.partial(_enter, arrays))
     for name, keys in schema.fields.items():
         numbers = [list(map(entered, group.fields[name])) for group in groups]
         frames = timeline.frames_of(keys)
         fields[name] = fit_field(schema, name, geometry, frames, arrays, np.array(numbers))
-    kept, tables = read_labels(schema, groups, shapes.rows, timeline)
+    labels = read_labels(schema, groups, shapes.rows, timeline)
     group_starts = np.cumsum([0, *shapes.rows])
 
-    def units(by: str, members: Array) -> Array:
+    def places_of(members: Array) -> tuple[Array, Array]:
         in_group = group_starts.searchsorted(members, "right") - 1
-        if by in UNITS:
-            return {"sample": members, "group": in_group, "file": file_of_group[in_group]}[by]
-        if by in tables:
-            return subsets.numbered_as_they_come(tables[by].values[kept.searchsorted(members)])
-        captured = np.array([group.captures[by] for group in groups])
-        return np.asarray(subsets.numbered_as_they_come(captured)[in_group])
+        return in_group, members - group_starts[in_group]
 
-    members = _members(schema, split, kept, units)
-    in_group = group_starts.searchsorted(members, "right") - 1
-    if schema.has_windows:  # last, so that `frames` moves no trajectory to another split
-        fits = long_enough(schema, split, timeline, groups, in_group)
-        members, in_group = members[fits], in_group[fits]
-    if len(members) < len(kept):
-        places = kept.searchsorted(members)
-        tables = {name: table.of_some(places) for name, table in tables.items()}
-    columns = in_group.astype(np.int32), members - group_starts[in_group], file_of_group
-    return Catalog(schema, split, *columns, arrays, geometry, timeline, fields, tables)
-
-
-def _members(
-    schema: Schema, split: str, members: Array, units: Callable[[str, Array], Array]
-) -> Array:
-    """The rows in `members`, numbered over all groups, that `select` and the fractions leave."""
+    members, tables, by = labels.kept, labels.tables, None
     own, what = schema.split(split), "trajectories" if schema.is_timed else "samples"
     if schema.is_carved(split) or not own.select:
         members = subsets.selected(members, schema.select, "select", what)
     if schema.is_carved(split):
-        by = schema.splits[next(iter(schema.fractions))].by
-        members = subsets.carved(members, units(by, members), by, schema.fractions, split)
-    return subsets.selected(members, own.select, f"splits.{split}.select", what)
+        units = units_of(schema, groups, labels, members, places_of(members))
+        members, by = subsets.carved(members, units, schema.fractions, split), units.by
+    members = subsets.selected(members, own.select, f"splits.{split}.select", what)
+    if schema.has_windows:  # last, so that `frames` moves no trajectory to another split
+        members = members[long_enough(schema, split, timeline, groups, places_of(members)[0])]
+    if len(members) < len(labels.kept):
+        places = labels.kept.searchsorted(members)
+        tables = {name: table.of_some(places) for name, table in tables.items()}
+    in_group, row = places_of(members)
+    columns = in_group.astype(np.int32), row, file_of_group
+    return Catalog(schema, split, *columns, arrays, geometry, timeline, fields, tables, by)
 
 
 def _require_room(schema: Schema, groups: Sequence[Group], rows: Sequence[int]) -> None:

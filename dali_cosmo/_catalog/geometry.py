@@ -1,13 +1,14 @@
 """The region, the crop and the symmetries, fitted to the stored extents."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from dali_cosmo._catalog.shapes import Shapes
 from dali_cosmo._errors import SpecError
 from dali_cosmo._plan.symmetry import Symmetry, generate_symmetries
 from dali_cosmo._spec.schema import Schema
+from dali_cosmo._spec.values import within
 
 
 class Axis(NamedTuple):
@@ -66,14 +67,14 @@ def fit_geometry(schema: Schema, split: str, shapes: Shapes) -> Geometry:
     return Geometry(
         axes,
         {name: min(extents) for name, extents in shapes.extents.items()},
-        {name: index for name, index in regions.items() if isinstance(index, int)},
+        {a: at % min(shapes.extents[a]) for a, at in regions.items() if isinstance(at, int)},
         generate_symmetries(schema.space, symmetry.flip, symmetry.permute, symmetry.proper),
     )
 
 
-def _fit_axis(schema: Schema, name: str, extents: set[int], is_of_split: bool) -> Axis:
+def _fit_axis(schema: Schema, name: str, extents: Collection[int], is_of_split: bool) -> Axis:
     region, extent = schema.region.get(name), max(extents)
-    cells = range(*region) if isinstance(region, list) else range(extent)
+    cells = within(region or [0, None], extent)
     crop = (schema.crop.get(name) if isinstance(schema.crop, dict) else schema.crop) or len(cells)
     if crop > len(cells):
         raise SpecError(

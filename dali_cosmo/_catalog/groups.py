@@ -15,7 +15,7 @@ from dali_cosmo._formats.npy import is_npy
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables import Selection
 from dali_cosmo._spec.conflicts import UNITS
-from dali_cosmo._spec.paths import SideFile, filled, find_files
+from dali_cosmo._spec.paths import Found, SideFile, filled, find_files
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import listed
 
@@ -35,6 +35,8 @@ class Group(NamedTuple):
     """The samples of one file, or of one match of the spec's `match` in it."""
 
     path: str
+    name: str  # the file's path below the fixed part of its pattern
+    match: str
     captures: dict[str, str]
     fields: dict[str, list[StoredArray]]
     labels: dict[str, list[LabelPart]]
@@ -53,13 +55,14 @@ def find_groups(schema: Schema, split: str, show_progress: bool) -> list[list[Gr
     files, match = find_files(own.files or schema.files or []), own.match or schema.match
     _check_captures(schema, needs, files, match)
     at_home = tuple(dict.fromkeys(need.wanted for need in needs if not need.file))
-    requests = {path: Request(match, at_home, captures) for path, captures in files.items()}
+    requests = {path: Request(match, at_home, each.captures) for path, each in files.items()}
     matches = scan_files(requests, show_progress)
     side_files = _SideFiles([need for need in needs if need.file], matches, show_progress)
     places = [None if need.file else at_home.index(need.wanted) for need in needs]
 
     def group_of(path: str, found: Match) -> Group:
-        group = Group(path, found.captures, {name: [] for name in schema.fields}, {})
+        arrays: dict[str, list[StoredArray]] = {name: [] for name in schema.fields}
+        group = Group(path, files[path].name, found.path, found.captures, arrays, {})
         for need, place in zip(needs, places, strict=True):
             file, value = (
                 side_files.look_up(need, path, found)
@@ -103,18 +106,18 @@ def _needs(schema: Schema) -> Iterator[_Need]:
 
 
 def _check_captures(
-    schema: Schema, needs: Sequence[_Need], files: Mapping[str, dict[str, str]], match: str | None
+    schema: Schema, needs: Sequence[_Need], files: Mapping[str, Found], match: str | None
 ) -> None:
     """Check that each capture in use exists. Until files are found, braces may be mere names."""
     in_match, used = list(re.compile(match or "").groupindex), schema.captures_used
     for need in needs:
         names = sorted(need.file.captures - {"dir"}) if need.file else []
         used.setdefault((need.section, need.name, "file"), []).extend(names)
-    for own, path in {tuple(captures): path for path, captures in files.items()}.items():
+    for own, path in {tuple(each.captures): path for path, each in files.items()}.items():
         for name in set(own) & {"dir", *in_match}:
             other = "the sample's folder" if name == "dir" else "a capture of `match`"
             raise SpecError(f"files: {{{name}}} already stands for {other}. Rename it.")
-        for name in set(own) & set(UNITS) & {schema.splits[name].by for name in schema.fractions}:
+        for name in set(own) & set(UNITS) & schema.of_fractions("by"):
             raise SpecError(f"files: `by: {name}` has a meaning of its own. Rename {{{name}}}.")
         for keys, names in used.items():
             for name in (name for name in names if name not in (*own, *in_match)):

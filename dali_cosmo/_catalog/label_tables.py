@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,10 +53,15 @@ class TimedTable(LabelTable):
         return dataclasses.replace(self, starts=self.starts[trajectories])
 
 
+class Labels(NamedTuple):
+    kept: Array  # the stored rows that every `keep` allows, counted over all groups
+    tables: dict[str, LabelTable]
+    stored: dict[str, list[Parts]]  # for labels without time: each group's kept values
+
+
 def read_labels(
     schema: Schema, groups: Sequence[Group], rows: Sequence[int], timeline: Timeline
-) -> tuple[Array, dict[str, LabelTable]]:
-    """The stored rows that every `keep` allows, and their labels."""
+) -> Labels:
     raw = {name: _raw_rows(schema, name, groups, rows, timeline) for name in schema.labels}
     masks = [np.ones(count, bool) for count in rows]
     for name, label in schema.labels.items():
@@ -71,7 +77,7 @@ def read_labels(
                     "some of them." * label.is_timed
                 )
     is_narrowed = any(label.keep is not None for label in schema.labels.values())
-    tables = {}
+    tables, stored = {}, {}
     for name, label in schema.labels.items():
         kept = raw[name]
         if label.is_timed:
@@ -79,8 +85,8 @@ def read_labels(
             continue
         if is_narrowed:
             kept = [[part[mask] for part in parts] for parts, mask in zip(kept, masks, strict=True)]
-        tables[name] = LabelTable(*labels.finish(name, label, groups, kept))
-    return np.flatnonzero(np.concatenate(masks)), tables
+        tables[name], stored[name] = LabelTable(*labels.finish(name, label, groups, kept)), kept
+    return Labels(np.flatnonzero(np.concatenate(masks)), tables, stored)
 
 
 def _timed_table(
@@ -115,7 +121,8 @@ def _raw_rows(
     has_rows = (has_rows and not label.attribute) or label.row is not None or label.repeat > 1
     is_timed = label.is_timed
     _require_axes_if_ambiguous(schema, name, groups)
-    for group, count, length in zip(groups, rows, timeline.lengths.tolist(), strict=True):
+    spans = zip(timeline.starts.tolist(), timeline.lengths.tolist(), strict=True)
+    for group, count, (start, length) in zip(groups, rows, spans, strict=True):
         error = SpecError if group is groups[0] else DataError
         leading = (count, length) if is_timed else (count,)
         parts = []
@@ -123,7 +130,7 @@ def _raw_rows(
             try:
                 values, axes = _in_order(part, has_rows)
                 values = _by_trajectory(schema, label, group, values, axes, count)
-                parts.append(_by_frame(schema, values, axes, leading))
+                parts.append(_by_frame(schema, values, axes, leading, start))
             except ValueError as cause:
                 key = "axes" if label.axes is not None else label.kinds[0]
                 size = f"shape {part.values.shape}"
@@ -195,11 +202,13 @@ def _hint(schema: Schema, label: LabelKeys, shape: tuple[int, ...], count: int) 
     return ""
 
 
-def _by_frame(schema: Schema, values: Array, axes: str, leading: tuple[int, ...]) -> Array:
+def _by_frame(
+    schema: Schema, values: Array, axes: str, leading: tuple[int, ...], start: int
+) -> Array:
     """Cut the values to the region's frames, and broadcast them to the `leading` n and t sizes."""
     if "t" in axes:
         cells = frames_in_region(schema, values.shape[1])
-        if len(cells) != leading[1]:
+        if len(cells) != leading[1] or (cells and cells.start != start):
             raise ValueError(
                 f"the fields have {leading[1]} frames there. Check `axes`, or give a `region` on t "
                 "that both hold."

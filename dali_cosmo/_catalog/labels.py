@@ -74,6 +74,15 @@ def finish(
     return delivered, num_classes
 
 
+def identifying(
+    name: str, label: LabelKeys, groups: Sequence[Group], kept: Sequence[Parts]
+) -> Array:
+    """The label's stored values or bins, which no `normalize` or order of `classes` changes."""
+    if label.bin:
+        kept = [_classes(name, label, g, parts) for g, parts in zip(groups, kept, strict=True)]
+    return _joined([_joined(parts, 1) for parts in kept], 0)
+
+
 def _classes(name: str, label: LabelKeys, group: Group, parts: Parts) -> Parts:
     numbers = [_bins(label.bin, p) if label.bin else _places(label.classes or [], p) for p in parts]
     if label.bin and label.bin.origin == "group_min":

@@ -26,7 +26,7 @@ from dali_cosmo._formats.stored_array import Packing, StoredArray
 from dali_cosmo._formats.tables import Table
 from dali_cosmo._sharing import cache_path, claim, digest, save_atomically, wait_for
 
-_VERSION = 3
+_VERSION = 4
 _MANY_FILES = 50
 _FILES_PER_PART = 128
 _SLOW_SECONDS = 1
@@ -119,11 +119,13 @@ def _load(store: Path) -> dict[str, Scan]:
     return {}
 
 
-def _match(captures: dict[str, str], found: list[Any]) -> Match:
+def _match(path: str, captures: dict[str, str], found: list[Any]) -> Match:
     def table(parts: list[Any], axes: str | None) -> Table:
         return Table([_array(*part) for part in parts], axes)
 
-    return Match(captures, [_stored_array(f) if isinstance(f, dict) else table(*f) for f in found])
+    return Match(
+        path, captures, [_stored_array(f) if isinstance(f, dict) else table(*f) for f in found]
+    )
 
 
 def _stored_array(saved: dict[str, Any]) -> StoredArray:

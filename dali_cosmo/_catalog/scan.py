@@ -41,6 +41,7 @@ class Request(NamedTuple):
 
 
 class Match(NamedTuple):
+    path: str  # what `match` matched
     captures: dict[str, str]
     found: list[Any]  # a `StoredArray` or a `Table` for each thing wanted
 
@@ -60,7 +61,7 @@ def scan_file(path: str, request: Request) -> Scan:
         if request.match:
             raise Unreadable("is not HDF5, so it has no paths for `match`. Drop that key.")
         found = [_whole_file(stamp, wanted) for wanted in request.wanted]
-        return _checked(Scan([stamp], [Match(request.captures, found)]))
+        return _checked(Scan([stamp], [Match("", request.captures, found)]))
 
     is_hdf5 = not (npy.is_npy(path) or text_table.is_text(path))
     # Despite its extension, the file may be HDF5 if the spec names a path inside it.
@@ -99,19 +100,20 @@ class _Scanner:
 
     def matches(self) -> list[Match]:
         if (match := self._request.match) is None:
-            return [self._match({})]
+            return [self._match("", {})]
         # Look into each match as it is found, while HDF5 still has its metadata cached.
         paths = paths_in(self._file, most_slashes(match))
         hits = filter(None, map(re.compile(match).fullmatch, paths))
-        found = {hit[0]: self._match(hit.groupdict("")) for hit in hits}
+        found = {hit[0]: self._match(hit[0], hit.groupdict("")) for hit in hits}
         if not found:
             near = suggest(match, sorted(paths_in(self._file), key=natural_order))
             raise Unreadable(f"`match` {match!r} matches no whole path. {near}")
         return [found[path] for path in sorted(found, key=natural_order)]
 
-    def _match(self, own: Mapping[str, str]) -> Match:
+    def _match(self, path: str, own: Mapping[str, str]) -> Match:
         captures = {**self._request.captures, **own}
         return Match(
+            path,
             captures,
             [
                 _naming(filled(wanted.name, captures), wanted, self._look_up)

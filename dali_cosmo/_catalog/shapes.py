@@ -1,19 +1,21 @@
 """Checks that the stored datasets agree with the spec's axes and with each other."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dali_cosmo._catalog.groups import Group, how_to_leave_out
 from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._spec.values import as_range
+from dali_cosmo._spec.values import reach, within
+
+Count = TypeVar("Count", int, range)
 
 
 class Shapes(NamedTuple):
-    extents: dict[str, set[int]]  # each axis's lengths at resolution 1; a region allows several
+    extents: dict[str, dict[int, "Dataset"]]  # at resolution 1; a region allows several on an axis
     rows: list[int]  # the number of trajectories in each group
-    lengths: list[int]  # the frames of each group's trajectories, in the region; 1 without time
+    frames: list[range]  # each group's stored frames in the region; one without time
 
 
 class Dataset(NamedTuple):
@@ -42,8 +44,7 @@ def datasets_of(schema: Schema, groups: Sequence[Group]) -> Iterator[list[Datase
 
 def frames_in_region(schema: Schema, stored: int) -> range:
     """The region's frames in a trajectory of `stored` frames, which may end before it does."""
-    cells = as_range(schema.region.get("t", [0, stored]))
-    return range(cells.start, min(cells.stop, stored), cells.step)
+    return within(schema.region.get("t", [0, None]), stored)
 
 
 def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
@@ -61,15 +62,28 @@ def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
                 )
             for axis in schema.region.keys() - {"t"}:
                 if dataset.size(axis) > 1:
-                    shapes.extents[axis].add(_extent_in_region(schema, dataset, axis, DataError))
+                    extent = _extent_in_region(schema, dataset, axis, DataError)
+                    shapes.extents[axis].setdefault(extent, dataset)
         # If the first group's fields disagree, the spec is more likely at fault than the file.
         remedy = "check `axes`" if group is groups[0] else how_to_leave_out(group, groups)
         rows = {each.size("n"): each for each in datasets if "n" in each.axes}
-        shapes.rows.append(_agreed(rows, "samples", remedy))
+        shapes.rows.append(_agreed(rows, 1, "samples", remedy))
         timed = (each for each in datasets if "t" in each.axes)
-        lengths = {len(frames_in_region(schema, each.size("t"))): each for each in timed}
-        shapes.lengths.append(_agreed(lengths, "frames", remedy))
+        frames = {frames_in_region(schema, each.size("t")): each for each in timed}
+        shapes.frames.append(_agreed(frames, range(1), "frames", remedy))
+    for axis in schema.region.keys() - {"t"}:
+        _require_same_cells(schema, axis, shapes.extents[axis])
     return shapes
+
+
+def _require_same_cells(schema: Schema, axis: str, extents: dict[int, Dataset]) -> None:
+    cells = {within(schema.region[axis], extent): each for extent, each in extents.items()}
+    if len(cells) > 1:
+        one, other, *_ = cells.values()
+        raise SpecError(
+            f"region.{axis}: {schema.region[axis]} counts from the end, but {other}, and {one}. "
+            "Give bounds that count from 0."
+        )
 
 
 def _cell(schema: Schema, dataset: Dataset) -> list[int] | None:
@@ -80,11 +94,11 @@ def _cell(schema: Schema, dataset: Dataset) -> list[int] | None:
     return [min(size, 2) if a in schema.region else size for a, size in sizes if a not in "nt"]
 
 
-def _agreed(counts: dict[int, Dataset], what: str, remedy: str) -> int:
+def _agreed(counts: dict[Count, Dataset], default: Count, what: str, remedy: str) -> Count:
     if len(counts) > 1:
         one, other, *_ = counts.values()
         raise DataError(f"{other}, but {one}. All fields need the same number of {what}; {remedy}.")
-    return next(iter(counts), 1)
+    return next(iter(counts), default)
 
 
 def _require_fitting_axes(datasets: Sequence[Dataset]) -> None:
@@ -99,16 +113,16 @@ def _require_fitting_axes(datasets: Sequence[Dataset]) -> None:
             raise DataError(f"{dataset}, so its samples are empty. Name another dataset.")
 
 
-def _extents(schema: Schema, datasets: Sequence[Dataset]) -> dict[str, set[int]]:
+def _extents(schema: Schema, datasets: Sequence[Dataset]) -> dict[str, dict[int, Dataset]]:
     extents = {}
     for axis in schema.stored_space:
         # A dataset with one cell on an axis is the same all along it.
         full = [each for each in datasets if each.size(axis) > 1] or datasets
         if axis in schema.region:
-            extents[axis] = {_extent_in_region(schema, each, axis, SpecError) for each in full}
+            extents[axis] = {_extent_in_region(schema, d, axis, SpecError): d for d in full}
             continue
         base = min(full, key=lambda each: each.resolution)
-        extents[axis] = {extent := base.size(axis) // base.resolution}
+        extents[axis] = {(extent := base.size(axis) // base.resolution): base}
         for other in (each for each in full if each.size(axis) != extent * each.resolution):
             raise _unequal_extents(base, other, axis)
     return extents
@@ -116,7 +130,7 @@ def _extents(schema: Schema, datasets: Sequence[Dataset]) -> dict[str, set[int]]
 
 def _extent_in_region(schema: Schema, dataset: Dataset, axis: str, error: type[Exception]) -> int:
     region, extent = schema.region[axis], dataset.size(axis) // dataset.resolution
-    if as_range(region).stop > extent:
+    if reach(region) > extent or not within(region, extent):
         finer = f" at resolution {dataset.resolution}" * (dataset.resolution > 1)
         raise error(
             f"region.{axis}: {region} reaches past the end of {dataset.array.name}, which has "

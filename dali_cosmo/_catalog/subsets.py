@@ -1,4 +1,6 @@
-"""`select` and fractional splits. Membership depends on no seed and no rank."""
+"""`select`, and the share of each fraction. Membership depends on no seed and no rank."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -6,38 +8,58 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._errors import SpecError
 from dali_cosmo._plan import streams
 from dali_cosmo._spec.schema import Select
+from dali_cosmo._spec.values import Window, reach, within
+
+
+class Units(NamedTuple):
+    """What fractions share out. The arrays have an entry for each member."""
+
+    by: str
+    numbers: Array  # members with equal numbers stay together
+    names: Array | None  # hashes that rank them; None under `identity: order`
 
 
 def selected(members: Array, select: Select | None, key: str, what: str) -> Array:
     if select is None:
         return members
     [(kind, given)] = select.model_dump(exclude_none=True).items()
-    if (max(given) + 1 if select.rows else given) > len(members):
+    windows: dict[str, Window] = {"first": [0, select.first], "last": [-(select.last or 0), None]}
+    window = select.range or windows.get(kind)
+    needed = reach(window) if window else max(given) + 1 if select.rows else given
+    if needed > len(members) or (window and not within(window, len(members))):
         raise SpecError(
             f"{key}.{kind}: asks for {f'row {max(given)}' if select.rows else given}, but there "
             f"are {len(members)} {what}. Select within them."
         )
-    if select.first:
-        return members[: select.first]
+    if window:
+        places = within(window, len(members))
+        return members[places.start : places.stop : places.step]
     return members[sorted(given) if select.rows else streams.chosen("select", given, len(members))]
 
 
-def carved(members: Array, units: Array, by: str, fractions: dict[str, float], split: str) -> Array:
-    """The members that fall in the fraction `split`. Those with equal `units` stay together."""
-    distinct, unit_of_member = np.unique(units, return_inverse=True)
+def carved(members: Array, units: Units, fractions: dict[str, float], split: str) -> Array:
+    """The members that fall in the fraction `split`."""
+    distinct, unit_of_member = np.unique(units.numbers, return_inverse=True)
     count = len(distinct)
     sizes = {name: max(1, int(share * count + 0.5)) for name, share in sorted(fractions.items())}
     sizes["train"] = count - sum(sizes.values())
     if sizes["train"] < 1:
         raise SpecError(
-            f"splits: the fractions {fractions} by {by} leave nothing for train, with only "
-            f"{count} to share out. Lower them, split by something smaller, or give each split a "
+            f"splits: the fractions {fractions} by {units.by} leave nothing for train, with only "
+            f"{count} to share out. Lower them, split `by` something smaller, or give each split a "
             "`region`."
         )
-    start = sum(list(sizes.values())[: list(sizes).index(split)])
-    is_in = np.zeros(count, bool)
-    positions = np.arange(start, start + sizes[split])
-    is_in[streams.shuffled(streams.key("splits"), positions, count)] = True
+    order = list(sizes)
+    if units.names is not None:
+        order.insert(1, order.pop())  # with train between them, two fractions never push each other
+    start = sum(sizes[name] for name in order[: order.index(split)])
+    ranks, is_in = np.arange(start, start + sizes[split]), np.zeros(count, bool)
+    if units.names is None:
+        is_in[streams.shuffled(streams.key("splits"), ranks, count)] = True
+    else:
+        least = np.full(count, np.iinfo(np.uint64).max, np.uint64)
+        np.minimum.at(least, unit_of_member, units.names)
+        is_in[least.argsort(kind="stable")[ranks]] = True
     return np.asarray(members[is_in[unit_of_member]])
 
 

@@ -10,7 +10,7 @@ a trajectory of 6 frames gives 3 samples:
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,20 +20,25 @@ from dali_cosmo._catalog.shapes import Dataset, datasets_of, frames_in_region
 from dali_cosmo._errors import DataError, SpecError, warn
 from dali_cosmo._spec.parts import Part
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._spec.values import as_range
+from dali_cosmo._spec.values import as_range, reach
 
 
 class Timeline(NamedTuple):
     """The split's time axis. Data without one counts as having a single frame."""
 
     cells: range  # the stored frames of the region, in the longest trajectory
-    lengths: Array  # how many of them each group's trajectories have
+    starts: Array  # for each group, the stored frame at which the region begins
+    lengths: Array  # and how many frames it has there
     span: int  # the number of frames in a time window
 
     @property
     def windows(self) -> Array:
         """For each group, the number of time windows in one of its trajectories."""
         return np.asarray(np.maximum(self.lengths - self.span + 1, 0))
+
+    def stored(self, group: Any, frame: Any) -> Any:
+        """The number in the file of a group's frame, which counts from the region's start."""
+        return self.starts[group] + frame * self.cells.step
 
     def frames_of(self, part: Part) -> range:
         """The frames that a field or label takes, counted from the start of a time window."""
@@ -42,29 +47,30 @@ class Timeline(NamedTuple):
         return as_range(part.frames)
 
 
-def fit_timeline(schema: Schema, groups: Sequence[Group], lengths: Sequence[int]) -> Timeline:
+def fit_timeline(schema: Schema, groups: Sequence[Group], frames: Sequence[range]) -> Timeline:
+    starts, lengths = integers([own.start for own in frames]), integers(list(map(len, frames)))
     if not schema.is_timed:
-        return Timeline(range(1), integers(lengths), 1)
+        return Timeline(range(1), starts, lengths, 1)
     timed = [_shortest(datasets) for datasets in datasets_of(schema, groups)]
     longest = max(timed, key=lambda dataset: dataset.size("t"))
     cells = frames_in_region(schema, longest.size("t"))
     # Without `frames`, every trajectory must hold the whole region.
     least = longest if schema.has_windows else _shortest(timed)
-    if "t" in schema.region and as_range(schema.region["t"]).stop > least.size("t"):
+    if "t" in schema.region and (reach(schema.region["t"]) > least.size("t") or not cells):
         raise SpecError(
             f"region.t: {schema.region['t']} reaches past the {least.size('t')} frames of "
             f"{least.array.name} in {least.array.path}. Keep the region within them."
         )
     if schema.has_windows:
-        return Timeline(cells, integers(lengths), max(_ends(schema).values()))
-    if len(set(lengths)) > 1:
+        return Timeline(cells, starts, lengths, max(_ends(schema).values()))
+    if np.ptp(lengths):
         raise DataError(
             f"{least}, but {longest}. Without `frames` a trajectory is one sample, so all need one "
             f"length. Add `frames`, or `region: {{t: [0, {least.size('t')}]}}`."
         )
     if not cells:
         raise DataError(f"{longest}, so its samples are empty. Name another dataset.")
-    return Timeline(cells, integers(lengths), len(cells))
+    return Timeline(cells, starts, lengths, len(cells))
 
 
 def long_enough(

@@ -81,8 +81,8 @@ def _stream(spec: Path) -> None:
 
 
 def _by_hand(samples: Samples, index: int, origin: Array, matrix: Array) -> Array:
-    path, dataset, row = samples.locate(index)
-    with h5py.File(path) as file:
-        crop = file[dataset][(row, *(slice(at, at + _CROP) for at in origin))]
+    where = samples.locate(index)
+    with h5py.File(where.file) as file:
+        crop = file[where.dataset][(where.row, *(slice(at, at + _CROP) for at in origin))]
     turned = crop.transpose(3, *abs(matrix).argmax(1))
     return np.asarray(np.log1p(np.flip(turned, tuple(1 + np.flatnonzero(matrix.sum(1) < 0)))))

@@ -1,5 +1,6 @@
 """`preview`: the same plane of a few samples, as stored and as a training loop gets it."""
 
+import dataclasses
 import itertools
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,13 +96,9 @@ def _panels(
     turned = ", ".join(
         "-" * (sign < 0) + geometry.names[a] for a, sign in zip(*symmetry, strict=True)
     )
-    where = catalog.locate(index)
-    if field.is_timed:
-        where.frame = catalog.timeline.cells[
-            catalog.windows_of(draws.index)[1][0] + field.frames[0]
-        ]
-    else:
-        where.frame = None
+    [trajectory], [first] = catalog.windows_of(draws.index)
+    frame = catalog.timeline.stored(catalog.group[trajectory], first + field.frames[0])
+    where = dataclasses.replace(catalog.locate(index), frame=frame if field.is_timed else None)
     return [
         _Panel(
             f"sample {index} as stored, from {origin}\n{_short(where.file)}{where.within}",

@@ -10,6 +10,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.subsets import numbered_as_they_come
+from dali_cosmo._catalog.units import TABLE_ROW
 from dali_cosmo._spec.conflicts import UNITS
 
 _CONTINUOUS_FROM = 4  # distinct values; fewer are a setting that all splits are meant to have
@@ -58,7 +59,7 @@ def _rows_by_dataset(catalog: Catalog) -> dict[tuple[str, str], Array]:
 def _repeated_labels(train: Catalog, other: Catalog) -> Iterator[str]:
     schema, (own, theirs) = other.schema, map(_rows_by_dataset, (train, other))
     shares_rows = any(np.isin(own[key], theirs[key]).any() for key in own.keys() & theirs.keys())
-    if shares_rows or schema.split(other.split).by not in UNITS:
+    if shares_rows or other.by not in (None, *UNITS, TABLE_ROW):
         return
     for name, label in schema.labels.items():
         seen, held_out = train.labels[name].values, other.labels[name].values

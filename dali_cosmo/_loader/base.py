@@ -189,7 +189,7 @@ class BaseLoader(ABC):
         self.close()
 
     @functools.cached_property
-    def _identity(self) -> dict[str, str]:
+    def _identity(self) -> states.Identity:
         return identity(self._assembly.catalog, self._assembly.plan, self._assembly.options)
 
     def _state_at(self, cursor: Cursor) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """What a saved state must agree on with the loader that takes it.
 
 This identity is stored in users' checkpoints, so a spec must give the same one in every later
-release. Keys at their defaults are left out, so that new keys can be added.
+release. Keys at their defaults are left out, so that new keys can be added. A key that is absent
+therefore keeps its first meaning: `unpack: false`, `gaps: ignore` and `identity: order`.
 """
 
 import hashlib
@@ -11,12 +12,13 @@ from typing import Any
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._loader.options import Options
 from dali_cosmo._plan.plan import Plan
+from dali_cosmo._plan.state import Identity
 from dali_cosmo._spec.values import listed
 
 _LONGEST_KEPT_WHOLE = 60
 
 
-def identity(catalog: Catalog, plan: Plan, options: Options) -> dict[str, str]:
+def identity(catalog: Catalog, plan: Plan, options: Options) -> Identity:
     """Everything that decides the batches, except the batch size, the shards and file paths."""
     schema = catalog.schema
     keys = schema.model_dump(exclude_defaults=True, exclude={"files", "splits", "epoch_size"})
@@ -35,10 +37,18 @@ def identity(catalog: Catalog, plan: Plan, options: Options) -> dict[str, str]:
         facts["shuffle"] = options.shuffle
         if options.shuffle == "shard":
             facts["num_shards, under shuffle='shard'"] = plan.num_shards
-    if schema.is_carved(catalog.split):
-        facts["splits"] = {
-            name: [f, schema.splits[name].by] for name, f in schema.fractions.items()
-        }
+    idle: set[str] = set()
+    remedies: dict[tuple[str, str | None], str] = {}
+    if catalog.by:
+        facts["splits"], by_sample = (
+            {name: [share, by] for name, share in schema.fractions.items()}
+            for by in (catalog.by, "sample")
+        )
+        fraction = f"splits.{next(iter(schema.fractions))}"
+        remedies["splits", _short(by_sample)] = f"`by: sample` in {fraction}"
+        if "order" not in schema.of_fractions("identity"):
+            facts["the fractions' identity"] = "name"
+            remedies["the fractions' identity", None] = f"`identity: order` in {fraction}"
     for section in ("fields", "labels"):
         for name, part in keys.pop(section, {}).items():
             for holder in (part, *listed(part.get("dataset"))):
@@ -53,7 +63,7 @@ def identity(catalog: Catalog, plan: Plan, options: Options) -> dict[str, str]:
         ]
     for name, table in catalog.labels.items():
         facts[f"shape of {name}"] = table.slot(name).shape
-    return {key: _short(value) for key, value in {**facts, **keys}.items()}
+    return Identity({key: _short(each) for key, each in (facts | keys).items()}, idle, remedies)
 
 
 def _short(value: Any) -> str:

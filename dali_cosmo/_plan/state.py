@@ -4,7 +4,7 @@ Users store these. Version 1 must load in every later release.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from dali_cosmo._errors import SpecError, brief
 from dali_cosmo._plan.plan import Cursor, Plan
@@ -12,11 +12,19 @@ from dali_cosmo._plan.plan import Cursor, Plan
 VERSION = 1
 
 
-def dump(cursor: Cursor, stream: dict[str, str]) -> dict[str, Any]:
-    return {"version": VERSION, **cursor._asdict(), "stream": dict(stream)}
+class Identity(NamedTuple):
+    """What decides a loader's batches."""
+
+    facts: dict[str, str]
+    idle: set[str]  # keys that change nothing for these files, whatever a state says of them
+    remedies: dict[tuple[str, str | None], str]  # the spec's key that gives a fact this value
 
 
-def load(state: Mapping[str, Any], stream: dict[str, str], plan: Plan) -> Cursor:
+def dump(cursor: Cursor, identity: Identity) -> dict[str, Any]:
+    return {"version": VERSION, **cursor._asdict(), "stream": dict(identity.facts)}
+
+
+def load(state: Mapping[str, Any], identity: Identity, plan: Plan) -> Cursor:
     if not isinstance(state, Mapping) or "version" not in state:
         raise SpecError(f"{brief(state)} is not a loader's state. Pass what state_dict() gave.")
     if state["version"] != VERSION:
@@ -28,15 +36,20 @@ def load(state: Mapping[str, Any], stream: dict[str, str], plan: Plan) -> Cursor
     are_counts = all(type(number) is int and number >= 0 for number in (epoch, position))
     if not are_counts or not isinstance(saved, Mapping):
         raise SpecError(f"The state is damaged: {brief(state)}. Pass what state_dict() gave.")
-    differences = [
-        f"{key} was {saved.get(key, 'not set')} and is now {stream.get(key, 'not set')}"
-        for key in {**stream, **saved}
-        if saved.get(key) != stream.get(key)
-    ]
-    if differences:
+    stream, idle, known = identity
+    keys = [key for key in {**stream, **saved} if saved.get(key) != stream.get(key)]
+    if keys := [key for key in keys if key not in idle]:
+        differences = "; ".join(
+            f"{key} was {saved.get(key, 'not set')} and is now {stream.get(key, 'not set')}"
+            for key in keys
+        )
+        remedies = [
+            text for (key, was), text in known.items() if key in keys and saved.get(key) == was
+        ]
+        undo = f"To resume it, write {', and '.join(remedies)}" if remedies else "Undo the change"
         raise SpecError(
-            f"The state belongs to another stream of batches: {'; '.join(differences)}. Undo the "
-            f"change, or go on from the start of its epoch with set_epoch({epoch})."
+            f"The state belongs to another stream of batches: {differences}. {undo}, or go on "
+            f"from the start of its epoch with set_epoch({epoch})."
         )
     cursor = Cursor(state["epoch"], state["position"])
     if cursor.position >= plan.size:

@@ -32,6 +32,15 @@ def _hash(secret: Any, counter: Any) -> Any:
 
 
 @kernel
+def hashed(secrets: Array, counters: Array) -> Array:
+    """64 random bits for each pair of a key and a counter."""
+    result = np.empty(len(counters), np.uint64)
+    for i in range(len(counters)):
+        result[i] = _hash(secrets[i], counters[i])
+    return result
+
+
+@kernel
 def below(secret: np.uint64, positions: Array, bound: int) -> Array:
     """A uniform integer in [0, bound) for each position."""
     result = np.empty(len(positions), np.int64)

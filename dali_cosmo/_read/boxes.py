@@ -57,15 +57,15 @@ def boxes(field: Field, catalog: Catalog, draws: Draws) -> Reads:
     for name, cell in field.geometry.dropped.items():
         reads["start"][:, place[name]] = cell
     datasets, first_channels = field.run_sources[draws.symmetry].T
-    group, time = catalog.group[trajectory], catalog.timeline.cells
+    group, time = catalog.group[trajectory], catalog.timeline
     for own, (stretch, number) in zip(by_run, field.needed, strict=True):
         run, frames = field.runs[number], stretch.frames
         own["dataset"] = datasets[number]
         own["array"] = own["holder"] = field.arrays[group, datasets[number]]
         _set(own, place["c"], first_channels[number], 1, len(run.channels), run.place)
         if field.is_timed:
-            start = time.start + (first_frame + frames.start) * time.step
-            _set(own, place["t"], start, frames.step * time.step, len(frames), stretch.place)
+            start = time.stored(group, first_frame + frames.start)
+            _set(own, place["t"], start, frames.step * time.cells.step, len(frames), stretch.place)
     for axis, corner in zip(field.geometry.axes, draws.corner.T, strict=True):
         cells, at = axis.cells, place[axis.name]
         can_move = axis.is_shifted or axis.crop - 2 * axis.pad < len(cells)

@@ -95,8 +95,9 @@ def _split_problems(schema: "Schema") -> Problems:
         yield ("splits",), f"the fractions {schema.fractions} leave nothing for train. Lower one."
     if "train" in schema.fractions:
         yield ("splits", "train", "fraction"), "train is what the others leave. Drop this key."
-    if len({schema.splits[name].by for name in schema.fractions}) > 1:
-        yield ("splits",), "fractions differ in `by`, so they could overlap. Use one kind."
+    for key in ("by", "identity"):
+        if len(schema.of_fractions(key)) > 1:
+            yield ("splits",), f"fractions differ in `{key}`, so they could overlap. Use one kind."
     for name in schema.split_names:
         split = schema.split(name)
         if schema.is_carved(name) and (split.files or split.match):
@@ -107,7 +108,8 @@ def _split_problems(schema: "Schema") -> Problems:
         yield from _file_problems(
             schema, split.files or schema.files or [], split.match or schema.match
         )
-        if (label := schema.labels.get(split.by)) and label.is_timed and split.by not in UNITS:
+        label = schema.labels.get(split.by or "")
+        if label and label.is_timed and split.by not in UNITS:
             yield ("splits", name, "by"), f"{split.by!r} changes in time. Name a label with no t."
         for axis, cells in split.region.items():
             keys = ("splits", name, "region", axis)

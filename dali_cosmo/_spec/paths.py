@@ -54,15 +54,31 @@ def filled(template: str, captures: Mapping[str, str]) -> str:
     return PLACEHOLDER.sub(lambda hole: captures.get(hole[1], hole[0]), template)
 
 
-def find_files(entries: list[str]) -> dict[str, dict[str, str]]:
-    """Each file, with the captures in its path."""
+class Found(NamedTuple):
+    name: str  # the path below the fixed part of its pattern
+    captures: dict[str, str]
+
+
+def find_files(entries: list[str]) -> dict[str, Found]:
     files, seen = {}, set()
-    for path, captures in (found for entry in entries for found in _matches(entry).items()):
+    for path, found in (each for entry in entries for each in _matches(entry).items()):
         if (full := absolute(path)) in seen:
             raise SpecError(f"files: {full} is named twice, so its samples would be. List it once.")
         seen.add(full)
-        files[path] = captures
+        files[path] = found
     return files
+
+
+def told_apart(names: Mapping[str, str]) -> dict[str, str]:
+    """Each path's name. One that an earlier path has taken gets as many folders as it needs."""
+    paths: dict[str, str] = {}
+    for path, name in names.items():
+        parts, count = path.split("/"), name.count("/") + 1
+        while name in paths and count < len(parts):
+            count += 1
+            name = "/".join(parts[-count:])
+        paths[name] = path
+    return {path: name for name, path in paths.items()}
 
 
 class SideFile(NamedTuple):
@@ -100,19 +116,19 @@ def _require_variables(key: str, entry: str, path: str) -> None:
         raise SpecError(f"{key}: {entry} needs the environment variable {variable[1]}. Set it.")
 
 
-def _matches(entry: str) -> dict[str, dict[str, str]]:
+def _matches(entry: str) -> dict[str, Found]:
     path = expanded(entry)
     if os.path.isdir(path):
         raise DataError(f"{path} is a folder. Name the files in it, as in {path}/*.h5.")
     if os.path.lexists(path):
-        return {os.path.join(os.getcwd(), path): {}}
+        return {os.path.join(os.getcwd(), path): Found(os.path.basename(path), {})}
     folder, pattern = _under_existing_folder(path)
     # Brackets and braces may be part of a name, as in "Tvir[4, 6]-*.h5", so try both readings.
     patterns = pattern, pattern.replace("[", "[[]")
     for search, each in itertools.product((_globbed, _captured), patterns):
         if found := search(folder, each):
             names = sorted(found, key=natural_order)
-            return {os.path.join(folder, name): found[name] for name in names}
+            return {os.path.join(folder, name): Found(name, found[name]) for name in names}
     _require_variables("files", entry, path)
     beside = sorted(glob.glob("*", root_dir=folder), key=natural_order)
     nearest = suggest(PurePath(pattern).parts[0], beside)

@@ -28,12 +28,14 @@ class SymmetryKeys(Model):
 
 class Select(Model):
     first: values.Count | None = None
+    last: values.Count | None = None
+    range: values.Bounds | None = None
     random: values.Count | None = None
     rows: values.Indices | None = None
 
     def problems(self) -> Problems:
         if len(self.model_fields_set) != 1:
-            yield (), "needs exactly one of `first`, `random` and `rows`."
+            yield (), "needs exactly one of `first`, `last`, `range`, `random` and `rows`."
 
 
 class Split(Model):
@@ -42,7 +44,8 @@ class Split(Model):
     select: Select | None = None
     epoch_size: values.Count | None = None
     fraction: Annotated[pydantic.StrictFloat, pydantic.Field(gt=0, lt=1)] | None = None
-    by: str = "sample"
+    by: str | None = None
+    identity: Literal["name", "order"] | None = None
     region: values.Region = pydantic.Field(default_factory=dict)
 
     def problems(self) -> Problems:
@@ -50,8 +53,10 @@ class Split(Model):
             yield from _under(("select",), self.select)
         if self.fraction and (self.files or self.match):
             yield ("fraction",), "is carved from the top-level files. Drop `files` and `match`."
-        if not self.fraction and self.by != "sample":
+        if not self.fraction and self.by not in (None, "sample"):
             yield ("by",), f"{self.by!r} means nothing without `fraction`. Add one."
+        if not self.fraction and self.identity:
+            yield ("identity",), f"{self.identity!r} means nothing without `fraction`. Add one."
 
 
 class Schema(Model):
@@ -110,6 +115,10 @@ class Schema(Model):
     def fractions(self) -> dict[str, float]:
         return {name: split.fraction for name, split in self.splits.items() if split.fraction}
 
+    def of_fractions(self, key: Literal["by", "identity"]) -> set[str]:
+        """The values that fractions give this key. What one gives holds for all."""
+        return {getattr(self.splits[name], key) for name in self.fractions} - {None}
+
     @property
     def split_names(self) -> list[str]:
         implied = ["train"] if self.fractions or not self.splits else []
@@ -136,7 +145,7 @@ class Schema(Model):
             used[("labels", name, *label.kinds)] = captures
             used["labels", name, "row"] = PLACEHOLDER.findall(str(label.row))
         for name, split in self.splits.items():
-            if split.by not in (*UNITS, *self.labels):
+            if split.by and split.by not in (*UNITS, *self.labels):
                 used["splits", name, "by"] = [split.by]
         return used
 

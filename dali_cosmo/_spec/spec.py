@@ -31,12 +31,14 @@ class Spec:
         match       A regular expression for paths inside a file. Each match holds samples.
         fields      The large arrays, as {name: {key: value}}. They share one crop and symmetry.
         labels      The small values, as {name: {key: value}}.
-        region      A fixed part of some axes, as {"z": [0, 128]}. An index drops the axis.
+        region      A fixed part of some axes, as {"z": [0, 128]}. A bound may be None, or
+                    negative, as in a slice. An index drops the axis.
         crop        64, or {"x": 64, "y": 32}: random in training, and tiled in evaluation.
         tiles       "centred": as many whole tiles as fit. "cover": every cell is in a tile.
         periodic    The axes around which a crop may wrap, as "xyz".
         symmetry    {"flip": "xyz", "permute": "xyz"}; with "proper": True, rotations only.
-        select      {"first": k}, {"random": k} or {"rows": [...]}.
+        select      {"first": k}, {"last": k}, {"range": [start, stop]}, {"random": k} or
+                    {"rows": [...]}.
         epoch_size  Training samples in an epoch, over all ranks.
         splits      {name: {key: value}}. Without it there is one split, "train".
 
@@ -77,6 +79,8 @@ class Spec:
                     Its own, in place of those above.
         fraction    Its share of the top-level files. What the fractions leave is "train".
         by          What a fraction keeps together: "sample", "group", "file", a label or a capture.
+                    By default, the samples that share a row of a label table.
+        identity    "name": a split stays as it is when files are added. "order": when renamed.
     """
 
     __module__ = "dali_cosmo"

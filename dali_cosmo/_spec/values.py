@@ -19,6 +19,7 @@ from dali_cosmo._errors import brief, suggest
 from dali_cosmo._spec.steps import parse_step
 
 SPACE = "xyz"
+Window = int | list[int | None]  # an index, or a slice's bounds
 _LARGEST = 2**62
 _MISPLACED = {
     "n": "the batch axis always comes first. Drop it.",
@@ -34,9 +35,22 @@ def spatial(axes: str) -> str:
     return "".join(axis for axis in axes if axis in SPACE)
 
 
-def as_range(cells: int | list[int]) -> range:
-    """The cells that an entry of `region`, or `frames`, selects."""
-    return range(*cells) if isinstance(cells, list) else range(cells, cells + 1)
+def as_range(frames: int | list[int]) -> range:
+    return range(*frames) if isinstance(frames, list) else range(frames, frames + 1)
+
+
+def within(window: Window, extent: int) -> range:
+    """The cells that a window selects of `extent`, as a Python slice would."""
+    bounds = window if isinstance(window, list) else [window, window + 1 or None]
+    return range(extent)[slice(*bounds)]
+
+
+def reach(window: Window) -> int:
+    """The least extent that holds the window's bounds, and a cell between them."""
+    start, stop, *_ = window if isinstance(window, list) else [window, window + 1 or None]
+    from_both_ends = (start or 0) >= 0 >= (stop or 0)
+    ends = abs(start or 0), abs(stop or 0)
+    return sum(ends) + 1 if from_both_ends else max(ends)
 
 
 def _whole(value: Any) -> Any:
@@ -147,22 +161,36 @@ def _is_index(value: Any) -> bool:
     return type(value) is int and 0 <= value < _LARGEST
 
 
-def _window(value: Any) -> int | list[int]:
+def _window(value: Any) -> Any:
     items = [_whole(item) for item in listed(value)]
-    if not 1 <= len(items) <= 3 or not all(map(_is_index, items)):
+    given = [item for item in items if item is not None or not items[1:]]
+    if not 1 <= len(items) <= 3 or not all(type(i) is int and abs(i) < _LARGEST for i in given):
         raise ValueError(
             f"{brief(value)} is not a window. Write [start, stop], [start, stop, step] or an "
-            "index, in whole numbers from 0."
+            "index, in whole numbers."
         )
     if len(items) == 1:
-        return int(items[0])
-    if items[0] >= items[1] or items[2:] == [0]:
-        raise ValueError(f"{value} is empty. Make stop greater than start, and step at least 1.")
-    return items[:2] if items[2:] == [1] else items
+        return items[0]
+    start, stop, step = items[0] or 0, items[1], (*items, None)[2]
+    is_backwards = stop is not None and (stop == 0 or (start >= stop and (stop > 0 or start < 0)))
+    if is_backwards or (step is not None and step < 1):
+        raise ValueError(
+            f"{value} is empty. Make stop greater than start, and step at least 1."
+            + " For the end, write null." * (stop == 0)
+        )
+    return [start, stop] if step in (1, None) else [start, stop, step]
 
 
-def _frames(value: Any) -> int | list[int]:
+def _bounds(value: Any) -> Any:
+    if not isinstance(window := _window(value), list):
+        raise ValueError(f"{brief(value)} is not a range. Write [start, stop].")
+    return window
+
+
+def _frames(value: Any) -> Any:
     window = _window(value)
+    if not all(map(_is_index, listed(window))):
+        raise ValueError(f"{value} must count from a window's first frame, which is 0.")
     if isinstance(window, list) and window[2:] and window[1] < window[2]:
         raise ValueError(
             f"{window} would be [start, stop, step], which is frame {window[0]} alone. For several "
@@ -262,7 +290,8 @@ AxisSet = Annotated[
     str, BeforeValidator(_letters(SPACE)), AfterValidator(lambda axes: "".join(sorted(axes)))
 ]
 RegionAxis = Annotated[str, BeforeValidator(_one_axis(SPACE + "t"))]
-Cells = Annotated[int | list[int], BeforeValidator(_window)]
+Cells = Annotated[Window, BeforeValidator(_window)]
+Bounds = Annotated[list[int | None], BeforeValidator(_bounds)]
 Frames = Annotated[int | list[int], BeforeValidator(_frames)]
 Crop = Annotated[int | dict[str, int], BeforeValidator(_per_axis(1, "64, or {x: 64, y: 32}"))]
 Pad = Annotated[int | list[int] | dict[str, int], BeforeValidator(_pad)]

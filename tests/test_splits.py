@@ -1,0 +1,100 @@
+"""Which samples a fraction takes, as files come and go."""
+
+import hashlib
+import shutil
+
+import numpy as np
+import pytest
+from support import numbered_shards, write
+
+from dali_cosmo import Samples, SpecError
+
+
+def members(spec, split="val", **keys):
+    samples = Samples({**spec, "splits": {"val": {"fraction": 0.2, **keys}}}, split)
+    places = map(samples.locate, range(len(samples)))
+    return {(where.file.rpartition("/")[2], where.dataset, where.row) for where in places}
+
+
+@pytest.mark.parametrize("by", [None, "file", "group", "y", "shard"])
+def test_one_more_file_moves_at_most_its_own_number_of_samples(tmp_path, by):
+    spec = {**numbered_shards(tmp_path, [10] * 103, side=1), "files": tmp_path / "rec{shard}.h5"}
+    everything, train = members(spec, by=by), members(spec, "train", by=by)
+    assert len(everything) == (206 if by in (None, "y") else 210) == 1030 - len(train)
+    for name in ("rec102.h5", "rec0.h5"):
+        (tmp_path / name).rename(tmp_path / "aside")
+        moved = {each for each in members(spec, by=by) ^ everything if each[0] != name}
+        assert len(moved) <= 10
+        (tmp_path / "aside").rename(tmp_path / name)
+
+
+def test_the_folder_and_the_way_of_listing_do_not_matter(tmp_path):
+    (first := tmp_path / "a").mkdir()
+    spec = numbered_shards(first, [4] * 10, side=1)
+    moved = shutil.copytree(first, tmp_path / "b/c")
+    assert members(spec) == members({**spec, "files": moved / "*.h5"})
+    assert members(spec) == members({**spec, "files": sorted(moved.iterdir(), reverse=True)})
+
+
+def test_files_of_one_name_in_several_folders_are_told_apart(tmp_path):
+    for run in range(40):
+        (tmp_path / f"run{run}").mkdir()
+        write(tmp_path / f"run{run}/box.h5", {"v": [run]})
+
+    def val(runs):
+        files = [tmp_path / f"run{run}/box.h5" for run in runs]
+        fields, splits = {"x": {"dataset": "v", "axes": "x"}}, {"val": {"fraction": 0.5}}
+        samples = Samples({"files": files, "fields": fields, "splits": splits}, "val")
+        return {int(sample["x"][0]) for sample in samples}
+
+    assert len((val(range(40)) ^ val([0, *range(2, 40)])) - {1}) <= 1
+
+
+def test_the_ranking_by_name_never_changes(tmp_path):
+    def rank(name, row):
+        text = f"name/'{name}'/''".encode()
+        z = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+        z = (z + (row + 1) * 0x9E3779B97F4A7C15) % 2**64  # SplitMix64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        return z ^ z >> 31
+
+    ranked = sorted((rank(f"rec{f}.h5", r), f"rec{f}.h5", r) for f in range(5) for r in range(6))
+    spec = numbered_shards(tmp_path, [6] * 5, side=1)
+    assert members(spec) == {(name, "cube", row) for _, name, row in ranked[:6]}
+
+
+def test_normalising_a_label_or_reordering_its_classes_moves_nothing(tmp_path):
+    spec = numbered_shards(tmp_path, [10], side=1)
+    for keys in ({"normalize": {"scale": -3}}, {"classes": list(range(10))[::-1]}):
+        changed = {**spec, "labels": {"y": {"dataset": "number", **keys}}}
+        assert members(changed, by="y") == members(spec, by="y")
+
+
+def test_two_fractions_share_nothing_and_take_one_by(tmp_path):
+    splits = {"val": {"fraction": 0.2, "by": "file"}, "test": {"fraction": 0.3}}
+    spec = {**numbered_shards(tmp_path, [3] * 10, side=1), "splits": splits}
+    files = [{s["y"] // 3 for s in Samples(spec, name)} for name in ("train", "val", "test")]
+    assert list(map(len, files)) == [5, 2, 3] and len(set.union(*files)) == 10
+    splits["val"]["identity"], splits["test"]["identity"] = "name", "order"
+    with pytest.raises(SpecError, match="fractions differ in `identity`"):
+        Samples(spec)
+
+
+@pytest.mark.parametrize("label", [{"repeat": 15}, {"row": "{sim}"}], ids=str)
+def test_samples_that_share_a_table_row_stay_together(tmp_path, label):
+    for sim in range(2 if "repeat" in label else 10):  # with `repeat`, two files share one table
+        np.save(tmp_path / f"maps{sim}.npy", np.ones((150 if "repeat" in label else 15, 2), "f4"))
+    np.savetxt(tmp_path / "params.txt", np.arange(10))
+
+    def simulations(split, **keys):
+        spec = {
+            "files": tmp_path / "maps{sim}.npy",
+            "fields": {"x": {"axes": "nx"}},
+            "labels": {"y": {"file": tmp_path / "params.txt", "columns": 0, **label}},
+            "splits": {"val": {"fraction": 0.2, **keys}},
+        }
+        return {int(sample["y"]) for sample in Samples(spec, split)}
+
+    assert len(simulations("val")) == 2 and not simulations("val") & simulations("train")
+    assert simulations("val", by="sample") & simulations("train", by="sample")
