@@ -41,7 +41,9 @@ class Well(Case):
     def sample(self, draw: Draw) -> list[np.ndarray]:
         density, *vectors = self.read(draw)
         channels = [density, *(vector[..., axis] for vector in vectors for axis in draw.order)]
-        signs = [1, *[-1 if is_mirrored else 1 for is_mirrored in draw.flips] * 2]
+        flips = [-1 if is_mirrored else 1 for is_mirrored in draw.flips]
+        handedness = round(np.linalg.det(np.eye(3)[list(draw.order)] * flips))
+        signs = [1, *(handedness * sign for sign in flips), *flips]  # B is a pseudovector
         order = [0, *(axis + 1 for axis in draw.order)]
         mirrored = [axis + 1 for axis in range(3) if draw.flips[axis]]
         frames = np.stack([np.flip(each.transpose(order), mirrored) for each in channels], -1)

@@ -10,11 +10,19 @@ from types import FrameType
 
 log = logging.getLogger("dali_cosmo")
 
+_LONGEST_MESSAGE = 2000
+
 
 class SpecError(ValueError):
     """The spec, an option or a saved state cannot work."""
 
     __module__ = "dali_cosmo"
+
+    def __init__(self, message: str = "") -> None:
+        # A message may quote what the user wrote, however long. Its end has the remedy.
+        half = _LONGEST_MESSAGE // 2
+        is_long = len(message) > _LONGEST_MESSAGE
+        super().__init__(f"{message[:half]} ... {message[-half:]}" if is_long else message)
 
 
 class DataError(RuntimeError):
@@ -27,7 +35,7 @@ def suggest(name: object, choices: Iterable[str]) -> str:
     """A sentence that names the choice nearest to `name`, or else lists a few."""
     known = list(choices)
     folded = {choice.lower(): choice for choice in known}
-    if nearest := difflib.get_close_matches(str(name).lower(), folded, n=1):
+    if nearest := difflib.get_close_matches(str(name)[:_LONGEST_MESSAGE].lower(), folded, n=1):
         return f"Did you mean {folded[nearest[0]]!r}?"
     if not known:
         return "There are none to choose from."

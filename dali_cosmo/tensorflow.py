@@ -1,6 +1,5 @@
 """The TensorFlow loader."""
 
-import collections
 import os
 import time
 import weakref
@@ -17,12 +16,13 @@ from dali_cosmo._loader import interrupts
 from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._loader.base import BaseLoader, whole_number
 from dali_cosmo._loader.options import nested
-from dali_cosmo._plan.plan import Cursor
+from dali_cosmo._plan.progress import Pass
 from dali_cosmo._spec.spec import Spec
 
 __all__ = ["Loader"]
 
 _CUDA = str(nvidia.dali.__cuda_version__)[:2] + "0"  # as in the names of DALI's packages
+_MOST_READ_AHEAD = 8  # batches that TensorFlow may pull when one is asked for
 _INSTALL_PLUGIN = (
     "pip install setuptools wheel && pip install --no-build-isolation --no-cache-dir "
     f"nvidia-dali-tf-plugin-cuda{_CUDA}=={nvidia.dali.__version__}"
@@ -30,6 +30,7 @@ _INSTALL_PLUGIN = (
 
 try:
     import tensorflow as tf
+    from tensorflow.python.data.experimental.ops.prefetching_ops import map_on_gpu
     from tensorflow.python.data.ops.dataset_ops import _RestructuredDataset
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -69,7 +70,7 @@ class Loader(BaseLoader):
             visible_gpus=len(gpus),
             usable_gpus=[gpus.index(gpu) for gpu in in_use],
         )
-        self._origin: Cursor | None = None  # where the latest iterator began
+        self._latest: Pass | None = None  # that of the latest iterator
         self._is_mid_pass = False
         assembly.on_close(interrupts.listen())
         assembly.feed.while_waiting = interrupts.raise_if_interrupted
@@ -88,7 +89,7 @@ class Loader(BaseLoader):
             slot.name: tf.TensorSpec((rows, *slot.shape), slot.dtype) for slot in assembly.outputs
         }
         types, shapes = zip(*((spec.dtype, spec.shape) for spec in specs.values()), strict=True)
-        self._origin = None
+        self._latest = None
         with tf.device(device := self._device()):
             if assembly.needs_dali:
                 flat = self._from_plugin(epochs, types, shapes, device)
@@ -105,10 +106,13 @@ class Loader(BaseLoader):
             with tf.device("/cpu:0"):
                 records = records.apply(tf.data.experimental.copy_to_device(device))
             records = records.prefetch(1)
-        return plugin.experimental.DALIDatasetWithInputs(
-            graph.with_records(self._assembly.records),
+        as_bits = [
+            name for name, own in zip(graph.outputs, types, strict=True) if own == tf.float64
+        ]
+        batches = plugin.experimental.DALIDatasetWithInputs(
+            graph.with_records(self._assembly.records, as_bits),
             input_datasets={RECORDS_INPUT: plugin.experimental.Input(records, batch=True)},
-            output_dtypes=types,
+            output_dtypes=tuple(tf.int64 if own == tf.float64 else own for own in types),
             output_shapes=shapes,
             batch_size=graph.batch_size,
             num_threads=graph.threads,
@@ -116,12 +120,22 @@ class Loader(BaseLoader):
             prefetch_queue_depth=graph.depth,
         )
 
+        def as_declared(*batch: Any) -> tuple[Any, ...]:
+            pairs = zip(batch, types, strict=True)
+            return tuple(
+                tf.bitcast(each, own) if each.dtype != own else each for each, own in pairs
+            )
+
+        if not as_bits:
+            return batches
+        return batches.map(as_declared) if graph.gpu is None else map_on_gpu(as_declared)(batches)
+
     def _pulled(self, epochs: int | None, types: Any, shapes: Any) -> "tf.data.Dataset":
         """A dataset of the feed's arrays, used in place. `output_signature` would copy them."""
         options = tf.data.Options()  # the loader reads ahead itself, by a counted amount
         options.experimental_optimization.inject_prefetch = False
         with tf.device("/cpu:0"):
-            pulled = tf.data.Dataset.from_generator(lambda: _Pass(self, epochs), types, shapes)
+            pulled = tf.data.Dataset.from_generator(_Passes(self, epochs), types, shapes)
             return pulled.with_options(options)
 
     def __iter__(self) -> Iterator[Any]:
@@ -131,11 +145,11 @@ class Loader(BaseLoader):
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        self._origin, self._is_mid_pass = None, False
+        self._latest, self._is_mid_pass = None, False
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._origin, self._is_mid_pass = None, False
+        self._latest, self._is_mid_pass = None, False
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:
         """The position `steps` batches after the start of the latest dataset.
@@ -143,7 +157,7 @@ class Loader(BaseLoader):
         TensorFlow reads ahead, so in the middle of a dataset you must say how many were used.
         """
         if steps is not None:
-            start = self._origin or self._progress.next_start
+            start = self._latest.start if self._latest else self._progress.next_start
             return self._state_at(self._assembly.plan.after(start, whole_number("steps", steps)))
         if self._is_mid_pass:
             raise SpecError(
@@ -173,20 +187,38 @@ class Loader(BaseLoader):
         return f"/gpu:{in_use.index(gpu)}"
 
 
-class _Pass:
-    """The batches of one iterator of a dataset. Not a generator, which would end after an error."""
+class _Passes:
+    """Starts a pass for each iterator of one dataset.
+
+    A strategy reads a few batches ahead, so the one that Keras draws before `fit` is not seen as a
+    look. A dataset's first iterator is therefore taken back if it was left that early.
+    """
 
     def __init__(self, loader: Loader, epochs: int | None) -> None:
-        self._loader = loader
-        assembly = loader._assembly
-        loader._origin = start = loader._begin_pass()
-        loader._is_mid_pass, self._era = True, loader._progress.era
-        self._stream = assembly.stream(assembly.plan.cursors(start, epochs))
-        weakref.finalize(self, self._stream.close)
-        self._lead = assembly.lead if assembly.needs_dali else 0
-        self._pulled: collections.deque[Cursor] = collections.deque()
+        self._loader, self._epochs = loader, epochs
+        self._first: Pass | None = None
+        self._is_used = False
 
-    def __iter__(self) -> "_Pass":
+    def __call__(self) -> "_Batches":
+        loader, first = self._loader, self._first
+        was_left = first is loader._latest and loader._is_mid_pass
+        if first and was_left and first.is_current and 1 < first.steps <= _MOST_READ_AHEAD:
+            loader._progress.load(first.start)
+        loader._latest, loader._is_mid_pass = loader._begin_pass(), True
+        self._first, self._is_used = None if self._is_used else loader._latest, True
+        return _Batches(loader, loader._latest, self._epochs)
+
+
+class _Batches:
+    """The batches of one iterator of a dataset. Not a generator, which would end after an error."""
+
+    def __init__(self, loader: Loader, own: Pass, epochs: int | None) -> None:
+        self._loader, self._pass, assembly = loader, own, loader._assembly
+        self._stream = assembly.stream(own.cursors(epochs))
+        weakref.finalize(self, self._stream.close)
+        self._lead, self._pulled = assembly.lead if assembly.needs_dali else 0, 0
+
+    def __iter__(self) -> "_Batches":
         return self
 
     def __next__(self) -> Array | tuple[Array, ...]:
@@ -194,12 +226,12 @@ class _Pass:
         interrupts.was_interrupted()  # forget any Ctrl-C from before this batch
         batch = self._stream.next()
         loader._wait_seconds += time.perf_counter() - asked
-        if batch:
-            self._pulled.append(batch.cursor)
-        while len(self._pulled) > (self._lead if batch else 0):
-            loader._progress.delivered(self._pulled.popleft(), self._era)
+        self._pulled += batch is not None
+        while self._pulled - self._pass.steps > (self._lead if batch else 0):
+            self._pass.delivered()
             loader._batches += 1
         if batch is None:
+            self._pass.use_up()
             loader._is_mid_pass = False
             raise StopIteration
         if loader._assembly.needs_dali:

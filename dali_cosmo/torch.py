@@ -21,6 +21,7 @@ from dali_cosmo._loader.base import BaseLoader
 from dali_cosmo._loader.feed import Stream
 from dali_cosmo._loader.options import nested
 from dali_cosmo._plan.plan import Cursor
+from dali_cosmo._plan.progress import Pass
 from dali_cosmo._spec.spec import Spec
 
 __all__ = ["Loader"]
@@ -113,9 +114,10 @@ class Loader(BaseLoader):
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so the epoch is settled at the first batch: Lightning sets it after iter().
-        start, era = self._begin_pass(), self._progress.era
-        for cursor in self._assembly.plan.cursors(start, epochs=1):
-            yield self._batch_at(cursor, era)
+        own = self._begin_pass()
+        for cursor in own.cursors(epochs=1):
+            yield self._batch_at(cursor, own)
+        own.use_up()
 
     def state_dict(self) -> dict[str, Any]:
         """The position just after the last delivered batch, for `load_state_dict`."""
@@ -126,12 +128,12 @@ class Loader(BaseLoader):
         """For trainers that call `loader.sampler.set_epoch`, as Lightning does."""
         return self
 
-    def _batch_at(self, cursor: Cursor, era: int) -> Any:
+    def _batch_at(self, cursor: Cursor, own: Pass) -> Any:
         asked = time.perf_counter()
         self._assembly.feed.require_open()
         with self._turn:
             batch = self._read(cursor)
-            self._progress.delivered(cursor, era)
+            own.delivered()
             self._batches += 1
             self._wait_seconds += time.perf_counter() - asked
         outputs = self._assembly.options.outputs

@@ -14,7 +14,9 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or torch spins while other tests run
 # The tests may themselves run inside a batch job.
 for name in list(os.environ):
-    if re.match(r"SLURM_|OMPI_|PMI_|PALS_|JSM_|TF_CONFIG$|(LOCAL_)?(RANK|(WORLD_)?SIZE)$", name):
+    if re.match(
+        r"(SLURM|OMPI|PMIX?|PALS|JSM|MV2|FLUX)_|TF_CONFIG$|(LOCAL_)?(RANK|(WORLD_)?SIZE)$", name
+    ):
         del os.environ[name]
 
 gpu_sim = importlib.util.find_spec("gpu_sim") and importlib.import_module("gpu_sim")

@@ -56,7 +56,7 @@ def test_channels_that_are_no_vector_and_noise_that_may_be_one(warnings_of):
         ({"f": "velocity_z"}, {"flip": "z"}, "velocity_z: named like a vector's"),
         ({"f": "velocity_z"}, {"flip": "xy", "permute": "xy"}, None),
         ({"f": ["flux", "density", "galaxy"]}, ALL_48, None),
-        ({"f": "vorticity"}, {"flip": "x"}, "Add `proper: true`"),
+        ({"f": "vorticity"}, {"flip": "x"}, "In f, add `pseudoscalars: [0]`"),
         ({"f": "vorticity"}, {"flip": "xy", "proper": True}, None),
         ({"f": ["P_xx", "P_xy"]}, ALL_48, "add `tensors`"),
     ],
@@ -129,16 +129,10 @@ def test_cells_that_the_tiles_leave_out(warnings_of):
     assert not warnings_of(stored, **keys, tiles="cover")
 
 
-def test_overlap_and_packing_in_any_file(warnings_of, shards, tmp_path):
+def test_an_overlap_through_a_link(warnings_of, shards, tmp_path):
     (tmp_path / "link.h5").symlink_to(tmp_path / "rec1.h5")
-    for name, attributes in {"rec0": {"_FillValue": np.nan}, "rec2": {"scale_factor": 0.5}}.items():
-        with h5py.File(tmp_path / f"{name}.h5", "r+") as file:
-            file["cube"].attrs.update(attributes)
-    splits = {"train": {}, "val": {"files": tmp_path / "link.h5"}}
-    overlap, packing = warnings_of(**shards, splits=splits)
-    assert (
-        "train and val share 2 samples" in overlap and "rec2.h5 has scale_factor = 0.5" in packing
-    )
+    [overlap] = warnings_of(**shards, splits={"train": {}, "val": {"files": tmp_path / "link.h5"}})
+    assert "train and val share 2 samples" in overlap
 
 
 def test_a_region_that_hides_a_wrong_resolution(warnings_of):
@@ -148,3 +142,29 @@ def test_a_region_that_hides_a_wrong_resolution(warnings_of):
         fields["high"]["resolution"] = resolution
         found = warnings_of(stored, fields=fields, region={"x": [0, 4]})
         assert len(found) == count and all("high has 32 cells on x" in each for each in found)
+
+
+@pytest.mark.parametrize(
+    "storage, cause",
+    [
+        ({"chunks": (1, 4, 4)}, "some of it was never written"),
+        ({"chunks": (1, 2, 4), "compression": "gzip"}, "some of it was never written"),
+        ({"chunks": (4, 4, 4), "fillvalue": 5}, "holds only the dataset's fill value"),
+    ],
+)
+def test_a_row_that_was_never_written(cli, tmp_path, storage, cause):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", (5, 4, 4), "f4", **storage)[[0, 1, 3, 4]] = noise((4, 4, 4), "f4")
+    spec = saved(tmp_path, files=tmp_path / "a.h5", fields={"f": {"dataset": "v", "axes": "nxy"}})
+    [bad] = cli("check", spec, "--deep", "--json", code=1)["bad_samples"]
+    assert bad["index"] == 2 and f"a.h5: v, row 2: {cause}" in bad["cause"]
+
+
+def test_an_unwritten_frame_counts_only_inside_the_region(cli, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("v", (6, 2, 8), "f4", chunks=(1, 1, 4))
+        dataset[:, 0, :4] = dataset[:3, 1, :4] = dataset[4:, 1, :4] = 1
+    fields = {"f": {"dataset": "v", "axes": "tnx", "frames": [0, 2]}}
+    spec = saved(tmp_path, files=tmp_path / "a.h5", fields=fields, region={"x": [0, 4]})
+    report = cli("check", spec, "--deep", "--json", code=1)
+    assert [bad["index"] for bad in report["bad_samples"]] == [5 + 2, 5 + 3]

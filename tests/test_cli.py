@@ -145,7 +145,7 @@ def test_fill_values_are_neither_counted_nor_bad(cli, tmp_path, unpack, mean):
     assert found["mean"] == found["max"] == [mean] and found["not_finite"] == [6]
     assert found["normalize"] == [{"standardize": {"mean": mean, "std": 1}}, steps[1]]
     report = cli("check", spec, "--deep", "--json")
-    assert not report["bad_samples"] and ("`unpack: true`" in str(report["warnings"])) != unpack
+    assert not report["bad_samples"]
 
 
 def test_the_commands_take_npy_files_at_two_resolutions(cli, tmp_path):

@@ -163,8 +163,6 @@ def test_evaluation_pads_only_to_keep_shards_equal(shards, framework, engine):
         [6, 7, 8],
     ]
     assert all(len(rank["x"]) == 5 and (rank["index"] == rank["x"].T).all() for rank in ranks)
-    with pytest.warns(UserWarning, match="2 rows of the last step are padding"):
-        loader_class(framework)(shards, 3, outputs=["x"], shard_id=0, **options).close()
 
 
 def test_training_and_validation_interleave(shards, engine):

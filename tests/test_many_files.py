@@ -40,6 +40,15 @@ def cut_to(size):
     return save
 
 
+def appended(append):
+    def save(path):
+        with open(path, "wb") as file:
+            for write_one in (np.save, append, append):
+                write_one(file, np.ones((3, 4, 4)))
+
+    return save
+
+
 def save_archive(path):
     with open(path, "wb") as file:
         np.savez(file, np.ones((3, 4, 4)))
@@ -49,10 +58,17 @@ def save_archive(path):
     "name, save, message",
     [
         ("a.npy", lambda path: np.save(path, np.array([[[{}]]])), "object array.*unpickled"),
-        ("a.npy", lambda path: np.save(path, np.ones((1, 2, 2), "c8")), "complex64, not real"),
+        ("a.npy", lambda path: np.save(path, np.full((1, 2, 2), "a")), "<U1, not numbers"),
+        ("a.npy", appended(np.save), "holds several arrays, saved one after another"),
+        (
+            "a.npy",
+            appended(lambda file, more: more.tofile(file)),
+            "has 768 bytes more than its shape",
+        ),
+        ("a.npy", np.ones((3, 4, 4)).tofile, "no header. If it holds bare numbers"),
         ("a.npy", cut_to(300), r"cut short: its shape \(3, 4, 4\) needs 512 bytes, but it has 300"),
         ("a.npy", cut_to(40), "cut short"),
-        ("a.npy", cut_to(0), "cut short"),
+        ("a.npy", cut_to(0), "is empty"),
         ("a.npy", lambda path: path.write_text("1 2 3 4 5 6"), "not a .npy file"),
         ("a.npz", save_archive, "an .npz archive.* Unzip it"),
         ("a.npy", save_archive, "an .npz archive"),

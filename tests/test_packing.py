@@ -26,7 +26,7 @@ def months(folder, storage=None):
             folder / f"{month}.nc", stored, storage, scale_factor=[scale], add_offset=offset, **fill
         )
     files = [folder / f"{month}.nc" for month in range(2)]
-    return {"files": files, "fields": {"x": {"dataset": "t2m", "axes": "nxy", "unpack": True}}}
+    return {"files": files, "fields": {"x": {"dataset": "t2m", "axes": "nxy"}}}
 
 
 EXPECTED = np.full((4, 3, 4), 280.0)
@@ -37,7 +37,7 @@ EXPECTED[1::2, 2, 3] = np.nan
 @pytest.mark.parametrize("cache", [None, "ram"])
 def test_each_file_has_its_own_packing(tmp_path, engine, storage, cache):
     spec = months(tmp_path, storage)
-    spec["fields"]["raw"] = {"dataset": "t2m", "axes": "nxy"}
+    spec["fields"]["raw"] = {"dataset": "t2m", "axes": "nxy", "unpack": False}
     out = one_epoch("torch", spec, 4, ["x", "raw"], train=False, cache=cache, **engine)
     close(out["x"], EXPECTED)
     assert out["raw"][:, 0, 0].tolist() == [10000, 10000, -5000, -5000]
@@ -67,13 +67,13 @@ def test_the_sources_of_a_virtual_dataset_have_their_own_too(tmp_path):
     ],
 )
 def test_kinds_of_packing(tmp_path, stored, attributes, expected):
-    field = {"dataset": "t2m", "axes": "x", "unpack": True}
+    field = {"dataset": "t2m", "axes": "x"}
     spec = Spec(files=packed(tmp_path / "a.nc", stored, **attributes), fields={"x": field})
     close(Samples(spec)[0]["x"], np.array(expected))
 
 
 def test_packing_that_is_no_number(tmp_path):
-    field = {"dataset": "t2m", "axes": "x", "unpack": True}
+    field = {"dataset": "t2m", "axes": "x"}
     with pytest.raises(DataError, match="a.nc: the scale_factor of /t2m is .*half.*not a number"):
         Samples(
             {"files": packed(tmp_path / "a.nc", [1], scale_factor="half"), "fields": {"x": field}}
@@ -106,6 +106,6 @@ def test_fine_steps_beside_a_large_offset_survive(tmp_path, engine):
     attributes = {"scale_factor": 1e-3, "add_offset": 1e5, "_Unsigned": "True"}
     path = packed(tmp_path / "a.nc", np.int8([[0, 1, 2, -1]]), **attributes)
     steps = {"standardize": {"mean": 1e5, "std": 1e-3}}
-    field = {"dataset": "t2m", "axes": "nx", "unpack": True, "normalize": steps}
+    field = {"dataset": "t2m", "axes": "nx", "normalize": steps}
     out = one_epoch("torch", Spec(files=path, fields={"x": field}), 1, ["x"], **engine)
     close(out["x"], np.array([[0, 1, 2, 255]]), atol=1e-5)

@@ -44,6 +44,7 @@ def test_check_has_nothing_to_say_of_the_examples(cli, tmp_path, name, sizes):
     assert cli("check", spec, "--json")["warnings"] == []
 
 
+@pytest.mark.slow
 def test_cosmoflow_learns_under_torchrun_and_resumes_alone(cosmoflow, tmp_path):
     script = [
         ROOT / "pipelines/cosmoflow/train_torch.py",
@@ -69,6 +70,7 @@ def test_cosmoflow_learns_on_two_keras_workers_and_resumes_in_fit(cosmoflow, tmp
     assert [*first, *second] == list(range(8)) and second[7] < 0.8 * first[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, sizes", [("nyx", ["--side=64"]), ("lightcones", ["--samples=32", "--side=8"])]
 )
@@ -80,6 +82,7 @@ def test_the_torch_examples_learn(tmp_path, name, sizes):
     assert found[max(found)] < found[0]
 
 
+@pytest.mark.slow
 def test_the_emulator_beats_repeating_the_last_frame(tmp_path):
     source = ROOT / "pipelines/well"
     run([sys.executable, source / "make_data.py", tmp_path, "--side=8", "--frames=24"])
@@ -90,6 +93,7 @@ def test_the_emulator_beats_repeating_the_last_frame(tmp_path):
     assert len(steps) == 4 and all(float(loss) < 0.5 * float(last) for loss, last in steps)
 
 
+@pytest.mark.slow
 def test_the_camels_regressor_beats_guessing(tmp_path):
     arguments = prepared("camels", tmp_path, "--simulations=100", "--side=16")
     report = run([sys.executable, ROOT / "pipelines/camels/train.py", *arguments]).stdout
@@ -97,6 +101,7 @@ def test_the_camels_regressor_beats_guessing(tmp_path):
     assert len(errors) == 2 and all(float(own) < 0.85 * float(guess) for own, guess in errors)
 
 
+@pytest.mark.slow
 def test_superresolution_beats_interpolating_and_stitches_under_torchrun(tmp_path):
     torch = pytest.importorskip("torch")
     from pipelines.superresolution.train import Network
@@ -115,6 +120,7 @@ def test_superresolution_beats_interpolating_and_stitches_under_torchrun(tmp_pat
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), whole.numpy(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_deepgalaxy_learns(tmp_path):
     pytest.importorskip("tensorflow")
     arguments = prepared("deepgalaxy", tmp_path, "--cameras=2", "--frames=4", "--side=32")

@@ -59,6 +59,13 @@ def detect(monkeypatch):
         (tf_config("chief", 0), (0, 4, 0, 2)),
         (tf_config("worker", 2), (3, 4, 1, 2)),
         ("PMI_RANK=6 PMI_SIZE=8 PMI_LOCAL_RANK=2 PMI_LOCAL_SIZE=3", (6, 8, 2, 3)),  # Cray PALS
+        (OPEN_MPI.replace("OMPI", "MV2"), (6, 8, 2, 4)),
+        (f"{SRUN} FLUX_TASK_RANK=5 FLUX_JOB_SIZE=8 FLUX_TASK_LOCAL_ID=1", (5, 8, 1, 4)),
+        ("PALS_RANKID=6 PMI_SIZE=8 PALS_LOCAL_RANKID=2 PALS_LOCAL_SIZE=3", (6, 8, 2, 3)),
+        (f"{SRUN} PMIX_RANK=9", (9, 11, 1, 3)),
+        (f"{OPEN_MPI} PMIX_RANK=6", (6, 8, 2, 4)),
+        (f"{TORCHRUN} PALS_RANKID=1", (5, 8, 1, 4)),
+        ("SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 PMIX_RANK=0", (0, 1, 0, 1)),
         (DEEPSPEED, (6, 8, 2, 3)),
         (f"{SRUN} RANK=9 WORLD_SIZE=11 LOCAL_RANK=1", (9, 11, 1, 3)),
         ("RANK=6 WORLD_SIZE=8", (6, 8, 2, 4)),  # one for each GPU
@@ -89,6 +96,11 @@ def test_a_running_horovod_wins_and_arguments_win_over_that(detect, monkeypatch)
     "variables, arguments, message",
     [
         ("RANK=1", (), "RANK is set, but WORLD_SIZE is not"),
+        ("MV2_COMM_WORLD_RANK=1", (), "is set, but MV2_COMM_WORLD_SIZE is not"),
+        ("FLUX_TASK_RANK=0", (), "is set, but FLUX_JOB_SIZE is not"),
+        ("PALS_RANKID=0 SLURM_PROCID=0 SLURM_NTASKS=8", (), "rank 0, but nothing says of how many"),
+        ("PMIX_RANK=3", (), "PMIX_RANK makes this rank 3"),
+        (f"{SRUN} PMIX_RANK=3", (), "PMIX_RANK makes this rank 3"),
         ("PMI_SIZE=2", (), "PMI_SIZE is set, but PMI_RANK is not"),
         ("RANK=2 WORLD_SIZE=2", (), "shard_id is 2 but num_shards is 2, from torchrun"),
         ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=0 LOCAL_WORLD_SIZE=4", (), "0 of 4 on its node"),
@@ -143,7 +155,7 @@ def test_a_count_that_differs_from_the_running_group(
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         next(iter(given))
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(SpecError, match=message):
         next(iter(detected))
 
 

@@ -118,14 +118,18 @@ def test_reads_in_flight_have_their_own_bound(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"mmap": False}, {"cache": "ram"}], ids=str)
-def test_files_are_checked_once_an_epoch_and_not_for_each_sample(tmp_path, monkeypatch, options):
+def test_paths_are_checked_once_an_epoch_and_open_files_once_a_batch(
+    tmp_path, monkeypatch, options
+):
     monkeypatch.setattr(open_files, "SECONDS_BETWEEN_CHECKS", 10**6)
     spec, stats, stat = numbered_shards(tmp_path, [200, 200]), [], os.stat
     with Loader(spec, 10, prefetch=0, device="cpu", **options) as loader:
         list(loader)
         monkeypatch.setattr(os, "stat", lambda path, **k: stats.append(path) or stat(path, **k))
         list(loader)
-    assert sorted(map(os.path.basename, stats)) == ["rec0.h5", "rec1.h5"]
+    paths = [each for each in stats if isinstance(each, str)]
+    assert sorted(map(os.path.basename, paths)) == ["rec0.h5", "rec1.h5"]
+    assert len(stats) - len(paths) <= 2 * 2 * len(loader)
 
 
 @pytest.mark.parametrize("options", [{}, {"mmap": False}, {"cache": "ram"}], ids=str)

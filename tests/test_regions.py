@@ -62,3 +62,8 @@ def test_regions_that_cannot_work(tmp_path, window, message):
                 "region": {"x": window},
             }
         )
+
+
+def test_a_layout_cannot_add_an_axis_that_nothing_stores():
+    with pytest.raises(SpecError, match="layout: 'xy' must hold the delivered axes x, and may"):
+        Spec(files="a.npy", fields={"f": {"axes": "nx", "layout": "xy"}})

@@ -1,5 +1,7 @@
 """Fields on finer grids, padding, a split's own region, and tiles that go back into a box."""
 
+import ctypes
+import mmap
 import tracemalloc
 
 import h5py
@@ -234,6 +236,24 @@ def test_stitching_a_finer_field_of_a_region_into_hdf5(tmp_path):
     assert len(Loader(spec, 1)) == 2 * 2 * 2  # a training epoch counts whole tiles only
 
 
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_stitching_into_a_memmap_writes_only_its_own_bytes(tmp_path, order):
+    """A write through the mapping would end the test, since its pages are made read-only."""
+    values = noise((2, 10, 7), "f4")
+    fields = {"f": {"dataset": "v", "axes": "nxy"}}
+    spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields=fields, crop=4, tiles="cover")
+    whole = np.lib.format.open_memmap(tmp_path / "out.npy", "w+", ">f8", (3, 10, 7), order == "F")
+    page = ctypes.c_void_p(whole.ctypes.data - whole.offset)
+    assert ctypes.CDLL(None).mprotect(page, whole.offset + whole.nbytes, mmap.PROT_READ) == 0
+    for shard in range(2):
+        with Loader(spec, 4, train=False, device="cpu", shard_id=shard, num_shards=2) as loader:
+            for batch in loader:
+                loader.stitch(whole[1:], batch["f"], batch, like="f")
+    assert np.array_equal(whole[1:], values) and not whole[0].any()
+    assert np.array_equal(np.load(tmp_path / "out.npy")[1:], values)
+
+
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_box(tmp_path):
     def peak(side):
         path, shape = tmp_path / f"{side}.npy", (side,) * 3

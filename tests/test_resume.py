@@ -143,13 +143,13 @@ def test_a_pass_that_goes_on_does_not_undo_set_epoch_or_a_load(spec, framework):
 def test_an_older_iterator_does_not_rewind_the_loader(spec):
     with Loader(spec, 2) as loader:
         older = iter(loader)
-        next(older), list(loader), list(older), next(iter(loader))
+        next(older), next(older), list(loader), list(older), next(iter(loader))
         assert loader.state_dict()["epoch"] == 2
 
 
-def test_a_resumed_evaluation_that_needs_padding_warns(spec):
+def test_a_resumed_evaluation_that_needs_padding_asks_for_valid(spec):
     options = {"train": False, "outputs": ["x"]}
     spec = {**spec, "select": {"first": 10}}
     state = state_after(Loader(spec, 3, **options), 1)
-    with pytest.warns(UserWarning, match="padding"):
+    with pytest.raises(SpecError, match="need padding. Add 'valid'"):
         Loader(spec, 1, shard_id=0, num_shards=2, **options).load_state_dict(state)

@@ -146,6 +146,7 @@ def test_a_mean_of_zero_gives_infinities(tmp_path, engine):
 def test_the_fused_engine_rounds_to_float16_as_numpy_does(tmp_path):
     values = np.arange(0, 2**32, 4093, dtype=np.uint64).astype("u4").view("f4")
     values = np.concatenate([values, (np.arange(2**19, dtype="u4") << 13 | 0x1000).view("f4")])
+    values = values[~(np.isfinite(values) & (abs(values) >= 65520))]  # those are an error
     field = {"dataset": "v", "axes": "x", "dtype": "float16"}
     spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields={"f": field})
     with np.errstate(all="ignore"):

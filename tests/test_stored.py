@@ -37,6 +37,8 @@ def test_each_key_that_a_refusal_names_brings_the_old_batches_closer(tmp_path):
     for holder, key, value in [
         (spec["splits"]["val"], "by", "sample"),
         (spec["splits"]["val"], "identity", "order"),
+        (spec, "gaps", "ignore"),
+        (spec["fields"]["now"], "unpack", False),
     ]:
         with pytest.raises(SpecError, match=f"To resume it.*`{key}: {str(value).lower()}`"):
             Loader(spec, 4, seed=7).load_state_dict(state)

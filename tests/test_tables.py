@@ -27,6 +27,23 @@ def labels_from(folder, name, content=None, **label):
             "\ufeff# Omega n\r\n\r\n  2.5e-1\t7 # first\r\n#\r\n.5  8\r\n\r\n+0.75 9.\r\n\r\n",
             {},
         ),
+        ("a.txt", "Om n\n0.25 7\n0.5 8\n0.75 9", {}),
+        ("a.txt", "Suite of 2024\n\nOM N\n--- ---\n.25 7\n.5 8\n.75 9", {"columns": ["om", "n"]}),
+        ("a.txt", "My runs\nOm n\n0,25 7\n0,5 8\n0,75 9", {}),
+        ("a.txt", "2.5D-1, 7\n5d-1, 8\n0.75, 9", {}),
+        (
+            "a.txt",
+            "Run name\tOm\tn\nRun 1\t.25\t7\nRun 2\t.5\t8\nRun 3\t.75\t9",
+            {"columns": [1, 2]},
+        ),
+        ("a.tsv", "Om\tn\n0.25\t7\n0.5\t8\n0.75\t9", {"columns": ["Om", "n"]}),
+        ("a.csv", "Om\tn\n0,25\t7\n0,5\t8\n0,75\t9", {}),
+        ("a.csv", "sep=;\nOm;n\n0,25;7\n0,5;8\n0,750;9\n;", {}),
+        ("a.csv", "0.25,7\n0.5,8\n0.75,9", {}),
+        ("a.csv", "Runs,\n,\nOm,n\n[1],[Mpc]\n0.25,7\n0.5,8\n0.75,9", {"columns": ["OM", "N"]}),
+        ("a.csv", "Runs,,\n,,\nid,Om,n\n,-,m\nA,0.25,7\nB,0.5,8\nC,0.75,9", {"columns": [1, 2]}),
+        ("a.csv", ",Om,n\n,0.25,7\n,0.5,8\n,0.75,9", {}),
+        ("a.csv", 'Om,n,note\n.25,7,"two\nlines"\n.5,8,\n.75,9,x', {"columns": [0, 1]}),
         ("a.txt", "0.25 7\r0.5 8\r0.75 9\r", {}),
         ("a.txt", "# run\n#Name n Om\nLH_0 7 .25\nLH_1 8 .5\nLH_2 9 .75", {"columns": ["Om", "n"]}),
         ("a.txt", "LH_0 7 .25\nLH_1 8 .5\nLH_2 9 .75", {"columns": [2, 1]}),
@@ -47,24 +64,31 @@ def test_a_table_as_people_save_it(tmp_path, name, content, label):
 @pytest.mark.parametrize(
     "name, content, message",
     [
-        ("a.txt", "Om n\n0.25 7\n0.5 8", "line 1: 'Om' is not a number.* begin the line with #"),
+        ("a.txt", "0.25\n0.5 8\n0.75 9", "line 2, .* has another number of columns than line 1"),
+        ("a.txt", "N/A N/A\n1 7\n2 8\n3 9", "line 1: 'N/A' is not a number"),
+        ("a.csv", "Om,n\nfailed,failed\n1,7\n2,8\n3,9", "line 2: 'failed' is not a number"),
+        ("a.csv", "Om,n\n,\n1,7\n2,8\n3,9", "line 2: '' is not a number"),
+        ("a.csv", "Om,\n,\n1,\n2,\n3,", "line 2: '' is not a number"),
+        ("a.csv", "Om\n0,25\n0,5\n0,75", "line 2, '0,25', may hold decimal commas"),
+        ("a.csv", "Om,n\n0,25,7\n0,5,8\n0,75,9", "line 2, .* may hold decimal commas"),
+        ("a.csv", "0,1\n0.25,7\n0.5,8\n0.75,9", "line 1, '0,1', could be a header or a row"),
+        ("a.csv", 'Om,n\n0.5,"1,900"\n0.5,8\n0.5,9', "line 2: in '1,900', the ',' could group"),
+        ("a.csv", "Om;n\n0,5;1.900\n0,5;8\n0,5;9", "line 2: in '1.900', the '.' could group"),
         (
             "a.txt",
             "# a\n0.25 7\n\n0.5\n0.75 9",
             "line 4, '0.5', has another number of columns than line 2",
         ),
-        ("a.txt", "0,25 7\n0,5 8\n0,75 9", "line 1: '0,25' is not a number"),
         ("a.txt", "1 7\n#N/A 8\n2 9\n3 9", "line 2: '#N/A' is not a number"),
         ("a.txt", "1\n\n2\n3", "line 2 is empty, and may be a missing value"),
         ("a.txt", "1 2\n3 4\n5 6".encode("utf-16"), "line 1 is not UTF-8"),
-        ("a.txt", "1\t\t7\n2\t8\t\n\t3\t9", "line 2, .* has empty cells between its tabs"),
+        ("a.txt", "1\t\t7\n2\t8\t\n\t3\t9", "line 3: '' is not a number"),
         ("a.csv", "a,,b\n1,,7\n2,,8\n3,,9", "line 1, .* gives column 1 no name"),
         ("a.csv", "A,cdm\nB,wdm\nC,fdm\nD,wdm", "holds only words, so line 1"),
         ("a.txt", "# nothing\n", "has no rows"),
-        ("a.csv", "1,7\n2,8\n3,9\n4,9", "line 1, '1,7', holds values.* one header"),
+        ("a.csv", "1,7\n2,8\n3,9\n4,9", "line 1, '1,7', may hold decimal commas"),
         ("a.csv", "a,b\n1,7\n,\n2,8\n3,9", "line 3: '' is not a number"),
         ("a.csv", "a,b\n1,7\n#DIV/0!,8\n2,8\n3,9", "line 3: '#DIV/0!' is not a number"),
-        ("a.csv", "a;b\n1;7\n2;8\n3;9", "line 1, 'a;b', has no commas"),
         ("a.csv", 'a,b\n1,"7\n2,8\n3,9', "line 2 has a quotation mark"),
         ("a.csv", ",a\n0,7\n1,8\n2,9", "line 1, .* gives column 0 no name.* pandas"),
     ],
@@ -82,8 +106,9 @@ def test_one_column_words_and_large_whole_numbers(tmp_path):
     assert labels_from(tmp_path, "a.csv", columns="mass", row=1) == [2.5] * 3
     with pytest.raises(SpecError, match=r"a.csv has the value ring, which is not in \['disc'\]"):
         labels_from(tmp_path, "a.csv", columns="kind", classes="disc")
-    with pytest.raises(DataError, match="has no column 'Mass'. Did you mean 'mass'"):
-        labels_from(tmp_path, "a.csv", columns="Mass")
+    assert labels_from(tmp_path, "a.csv", columns="Mass") == [1, 2.5, 4]
+    with pytest.raises(DataError, match="has no column 'mas'. Did you mean 'mass'"):
+        labels_from(tmp_path, "a.csv", columns="mas")
     with pytest.raises(DataError, match="has 3 columns, so no column 3"):
         labels_from(tmp_path, "a.csv", columns=3)
 
@@ -175,3 +200,35 @@ def test_a_text_table_may_run_along_time(tmp_path, axes, content):
         "labels": {"y": {"file": tmp_path / "a.txt", "axes": axes, "frames": 0}},
     }
     assert [sample["y"] for sample in Samples(spec)] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("kind", ["csv", "h5", "npy"])
+def test_a_key_finds_the_row(tmp_path, kind):
+    table = np.array(
+        [(12, 0.75), (7, 0.25), (9, 0.5), (3, 1), (3, 2)], [("sim", "f4"), ("Om", "f8")]
+    )
+    (tmp_path / "a.csv").write_text("Sim,Om\n" + "".join(f"{s:g},{om}\n" for s, om in table))
+    np.save(tmp_path / "a.npy", table)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["table"] = table
+    label = {"file": tmp_path / f"a.{kind}", "row": "{sim}", "key": "sim"}
+    label["dataset"] = "table" if kind == "h5" else None
+
+    def values(*sims):
+        for sim in sims:
+            np.save(tmp_path / f"box{sim}.npy", np.ones(2))
+        spec = {"files": tmp_path / "box{sim}.npy", "fields": {"x": {"axes": "x"}}}
+        return [sample["y"].item() for sample in Samples({**spec, "labels": {"y": label}})]
+
+    assert values("007", "9", "12") == [0.25, 0.5, 0.75]
+    with pytest.raises(
+        SpecError, match="box5.npy asks for '5', which the column 'sim' holds nowhere"
+    ):
+        values("5")
+    with pytest.raises(SpecError, match=r"box3.npy asks for '3', .* in the rows \[3, 4\]"):
+        values("3")
+
+
+def test_a_key_may_be_a_word(tmp_path):
+    table = "#Name Om\nLH_1 0.5\nLH_0 0.25"
+    assert labels_from(tmp_path, "a.txt", table, row="LH_0", key=0, columns="Om") == [0.25] * 3

@@ -146,7 +146,10 @@ def test_ten_million_windows_take_no_row_each(tmp_path):
         ({"axes": None}, "x.axes: this key is required"),
         ({"dataset": ["v", {"dataset": "v", "axis": "nxy"}]}, "x.dataset: .*Did you mean 'axes'"),
         ({"dataset": ["v", {"axes": "nxy"}]}, "x.dataset: this key is required"),
-        ({"dataset": ["v", {"dataset": "clock", "axes": "nx"}]}, "x.dataset: .*same spatial axes"),
+        (
+            {"dataset": ["v", {"dataset": "clock", "axes": "nx"}]},
+            "x.dataset: clock .* 5 cells on x",
+        ),
     ],
 )
 def test_fields_that_cannot_work(tmp_path, keys, message):

@@ -4,12 +4,13 @@ import h5py
 import numpy as np
 import pytest
 import yaml
-from support import close, one_epoch
+from support import ALL_48, close, one_epoch, saved
 
 from benchmarks import measure, ours
 from benchmarks.cases import prepared
 from benchmarks.contender import Setup
 from dali_cosmo import DataError, Samples, Spec, SpecError, presets
+from pipelines.well import make_data
 
 # Name: tensor order, whether it varies by sample and in time, and along which spatial axes.
 FIELDS = {
@@ -125,6 +126,60 @@ def test_symmetries_equal_their_flips_and_permutations(tmp_path, engine):
         matrix = out["symmetry"][row]
         for name in names:
             assert np.array_equal(out[name][row], theirs[int(index)][name])
+
+
+@pytest.mark.parametrize("sizes", [(4, 6), (3, 4, 5)], ids=["2-D", "3-D"])
+@pytest.mark.parametrize(
+    "constants", [["walls", "depth", "gravity"], ["depth"], ["gravity"]], ids=str
+)
+def test_a_field_may_leave_out_an_axis_on_which_it_does_not_vary(
+    tmp_path, engine, sizes, constants
+):
+    def epoch(omits):
+        for path in write_data_set(tmp_path / str(omits), sizes).glob("data/*/*"):
+            with h5py.File(path, "r+") as file:
+                for name, (order, by_sample, in_time, varies) in FIELDS.items():
+                    group = file[f"t{order}_fields"]
+                    if not in_time and name not in constants:
+                        group.attrs["field_names"] = [
+                            n for n in group.attrs["field_names"] if n != name
+                        ]
+                    thin = by_sample + in_time + np.flatnonzero(~np.array(varies[: len(sizes)]))
+                    values, attributes = group[name][()], dict(group[name].attrs)
+                    del group[name]
+                    group[name] = values.squeeze(tuple(thin)) if omits else values
+                    group[name].attrs.update(attributes)
+        spec = presets.the_well(tmp_path / str(omits), 2).replace(
+            crop=3, symmetry={"flip": "xy", "permute": "xy"}
+        )
+        return one_epoch("torch", spec, 4, ["input_fields", "constant_fields"], **engine)
+
+    np.testing.assert_equal(epoch(omits=True), epoch(omits=False))
+
+
+def test_a_magnetic_field_is_a_pseudovector_and_check_sees_its_mean(cli, tmp_path):
+    make_data.write_data_set(tmp_path, {"train": 1}, 3, 8)
+    for path in tmp_path.glob("data/train/*"):
+        with h5py.File(path, "r+") as file:
+            file["t1_fields/magnetic_field"][..., 0] += 3
+    make_data.write_stats(tmp_path)
+    mirrored = presets.the_well(tmp_path).replace(symmetry={"flip": "x"}, epoch_size=16)
+    out = one_epoch("torch", mirrored, 4, ["input_fields"])
+    assert set(out["symmetry"][:, 0, 0]) == {1, -1}
+    close(out["input_fields"][..., 1].mean((1, 2, 3, 4)), np.full(16, 3), 1e-4)
+
+    keys = presets.the_well(tmp_path, normalization="zscore").to_dict()
+    keys |= {"symmetry": ALL_48, "epoch_size": 2000}
+    told = cli("check", saved(tmp_path, **keys), "--json")["warnings"]
+    [warning] = (each for each in told if each.startswith("input_fields: by its `standardize`"))
+    assert "the data lacks this `symmetry`. Channels [1, 2, 3" in warning
+    for field in keys["fields"].values():
+        field["normalize"] = yaml.safe_load(warning.partition("share the numbers: ")[2])
+    assert "lacks this" not in str(cli("check", saved(tmp_path, **keys), "--json")["warnings"])
+    magnetic = one_epoch("torch", keys, 100, ["input_fields"])["input_fields"][..., 1:4].reshape(
+        -1, 3
+    )
+    close(np.array([magnetic.mean(0), magnetic.std(0)]), np.array([[0] * 3, [1] * 3]), 0, 0.07)
 
 
 def test_their_own_dummy_file(tmp_path):

@@ -1,13 +1,15 @@
 """The catalogue of a split: the list of its samples, with their places, shapes and labels."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from dali_cosmo._arrays import Array, integers
-from dali_cosmo._catalog import subsets
+from dali_cosmo._catalog import declarations, subsets
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.fitting import fit_field
 from dali_cosmo._catalog.geometry import Geometry, fit_geometry
@@ -16,7 +18,7 @@ from dali_cosmo._catalog.label_tables import LabelTable, read_labels
 from dali_cosmo._catalog.shapes import fit_shapes
 from dali_cosmo._catalog.timeline import Timeline, fit_timeline, long_enough
 from dali_cosmo._catalog.units import units_of
-from dali_cosmo._errors import DataError, in_units
+from dali_cosmo._errors import DataError, SpecError, in_units
 from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
 from dali_cosmo._machine import available_memory
 from dali_cosmo._spec.schema import Schema
@@ -61,6 +63,7 @@ class Catalog:
     fields: dict[str, Field]
     labels: dict[str, LabelTable]
     by: str | None  # what the fractions kept together, if the split is one of them
+    windows_across_gaps: int  # which are left out
 
     def __len__(self) -> int:
         return len(self.row) if self._firsts is None else int(self._firsts[-1])
@@ -69,14 +72,19 @@ class Catalog:
     def _firsts(self) -> Array | None:
         """Each trajectory's first sample, then the total. None if each is one sample."""
         windows = self.timeline.windows
-        return np.append(0, windows[self.group].cumsum()) if windows.max() > 1 else None
+        return (
+            np.append(0, windows[self.group].cumsum())
+            if windows.max() > 1 or self.timeline.gaps
+            else None
+        )
 
     def windows_of(self, index: Array) -> tuple[Array, Array]:
         """Each sample's trajectory, and its first frame, counted from the region's start."""
         if self._firsts is None:
             return index, np.zeros_like(index)
         trajectory = self._firsts.searchsorted(index, "right") - 1
-        return trajectory, index - self._firsts[trajectory]
+        number = index - self._firsts[trajectory]
+        return trajectory, self.timeline.first_frames(self.group[trajectory], number)
 
     def samples_of(self, trajectory: int) -> range:
         if self._firsts is None:
@@ -88,6 +96,9 @@ class Catalog:
 
     @functools.cached_property
     def main_dataset(self) -> tuple[Field, int]:
+        return self.main_dataset_of(self.fields.values())
+
+    def main_dataset_of(self, fields: Iterable[Field]) -> tuple[Field, int]:
         """The dataset that best tells samples apart: it differs between groups, and has n and t."""
 
         def merit(dataset: tuple[Field, int]) -> tuple[bool, int]:
@@ -95,7 +106,6 @@ class Catalog:
             differs = field.arrays[0, at] != field.arrays[-1, at]
             return differs, len(set(field.forms[at].axes) & set("nt"))
 
-        fields = self.fields.values()
         return max(((field, at) for field in fields for at in range(len(field.forms))), key=merit)
 
     def locate(self, index: int, dataset: tuple[Field, int] | None = None) -> Location:
@@ -124,6 +134,19 @@ class Catalog:
         return np.bincount(self.file_of_group, self.samples_per_group()).astype(np.int64)
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Python's collector would walk the growing list of files over and over, and free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Catalog:
     schema = schema.for_split(split)
     by_file = find_groups(schema, split, show_progress)
@@ -134,8 +157,9 @@ def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Cat
     if not any(shapes.rows):
         raise DataError(f"{first.path}: {first.name} has no samples, nor has any other file.")
     _require_room(schema, groups, shapes.rows)
-    geometry = fit_geometry(schema, split, shapes)
-    timeline = fit_timeline(schema, groups, shapes.frames)
+    senses = declarations.compare(schema, [*_model_for(schema, split, groups), *groups])
+    geometry = fit_geometry(schema, split, shapes, senses)
+    timeline = fit_timeline(schema, split, groups, shapes.frames)
     arrays: list[StoredArray] = []
     fields, entered = {}, functools.cache(functools.partial(_enter, arrays))
     for name, keys in schema.fields.items():
@@ -149,7 +173,7 @@ def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Cat
         in_group = group_starts.searchsorted(members, "right") - 1
         return in_group, members - group_starts[in_group]
 
-    members, tables, by = labels.kept, labels.tables, None
+    members, tables, by, broken = labels.kept, labels.tables, None, 0
     own, what = schema.split(split), "trajectories" if schema.is_timed else "samples"
     if schema.is_carved(split) or not own.select:
         members = subsets.selected(members, schema.select, "select", what)
@@ -158,13 +182,24 @@ def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Cat
         members, by = subsets.carved(members, units, schema.fractions, split), units.by
     members = subsets.selected(members, own.select, f"splits.{split}.select", what)
     if schema.has_windows:  # last, so that `frames` moves no trajectory to another split
-        members = members[long_enough(schema, split, timeline, groups, places_of(members)[0])]
+        fits, broken = long_enough(schema, split, timeline, groups, places_of(members)[0])
+        members = members[fits]
     if len(members) < len(labels.kept):
         places = labels.kept.searchsorted(members)
         tables = {name: table.of_some(places) for name, table in tables.items()}
     in_group, row = places_of(members)
     columns = in_group.astype(np.int32), row, file_of_group
-    return Catalog(schema, split, *columns, arrays, geometry, timeline, fields, tables, by)
+    return Catalog(schema, split, *columns, arrays, geometry, timeline, fields, tables, by, broken)
+
+
+def _model_for(schema: Schema, split: str, groups: Sequence[Group]) -> list[Group]:
+    """The first group of the first split, since all splits must declare the same."""
+    first = "train" if "train" in schema.split_names else schema.split_names[0]
+    sources = {(str(own.files), own.match) for own in map(schema.split, (first, split))}
+    if len(sources) > 1 and declarations.declares_anything(groups[0]):
+        with contextlib.suppress(DataError, SpecError):  # its files need not be on this machine
+            return find_groups(schema, first, False, most_files=1)[0][:1]
+    return []
 
 
 def _require_room(schema: Schema, groups: Sequence[Group], rows: Sequence[int]) -> None:

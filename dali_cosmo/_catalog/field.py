@@ -32,7 +32,7 @@ class Form(NamedTuple):
     axes: str
     channels: int
     row_length: int  # the length of its last c axis: the most channels that one box can copy
-    broadcast: str  # the spatial axes on which it has one cell, where other datasets have more
+    broadcast: str  # the spatial axes on which it has one cell or none, where others have more
 
 
 class ChannelRun(NamedTuple):
@@ -111,7 +111,7 @@ class Field:
     @property
     def work_dtype(self) -> np.dtype[Any]:
         """The type in which to normalise: one that holds the stored values exactly."""
-        if self.dtype.kind != "f":
+        if self.dtype.kind != "f" or self.dtype == np.float64:
             return self.dtype
         return np.result_type(self.window_dtype, np.float32) if self.steps else np.dtype("f4")
 
@@ -192,7 +192,7 @@ class Field:
         size = self.window_dtype.itemsize
         first = list(itertools.takewhile(is_same_everywhere, self.steps))
         # Arithmetic is faster than looking up.
-        if size > 2 or all(isinstance(step, Affine) for step in first):
+        if size > 2 or self.dtype == np.float64 or all(isinstance(step, Affine) for step in first):
             return None, self.steps
         every_value = np.arange(256**size, dtype=f"u{size}").view(self.window_dtype)
         with np.errstate(all="ignore"):
@@ -251,8 +251,9 @@ class Field:
     def turned_channels(self, symmetry: Symmetry) -> tuple[list[int], list[int]]:
         """For each delivered channel: the window's channel that it takes, and its sign."""
         picks, signs = list(self.picks), [1] * len(self.picks)
+        names, senses = self.geometry.names, self.geometry.senses
         for components in self.components:
-            for channel, source, sign in components.turned(symmetry, self.geometry.names):
+            for channel, source, sign in components.turned(symmetry, names, senses):
                 picks[channel], signs[channel] = self.picks[source], sign
         return picks, signs
 

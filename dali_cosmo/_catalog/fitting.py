@@ -10,12 +10,16 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.components import Components
 from dali_cosmo._catalog.field import Field, Form, Stretch, channel_runs, window_axes_of
 from dali_cosmo._catalog.geometry import Geometry
-from dali_cosmo._errors import SpecError
-from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._catalog.groups import unpacking_of
+from dali_cosmo._errors import SpecError, brief, in_units
+from dali_cosmo._formats.stored_array import Packing, StoredArray
+from dali_cosmo._machine import available_memory
 from dali_cosmo._spec.entries import Entry
 from dali_cosmo._spec.parts import RANKS
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.steps import for_engines
+
+_MOST_LAPS = 2**16
 
 
 def fit_field(
@@ -26,10 +30,11 @@ def fit_field(
     arrays: Sequence[StoredArray],
     numbers: Array,
 ) -> Field:
-    field = schema.fields[name]
+    field, directions = schema.fields[name], schema.directions
     geometry = geometry.refined(field.resolution, schema.pad_of(field))
+    unpacking = unpacking_of(field)
     forms = tuple(
-        _form(entry, field.unpack, arrays[number].shape, geometry.extents)
+        _form(entry, unpacking, arrays[number].shape, geometry.extents)
         for entry, number in zip(field.entries, numbers[0], strict=True)
     )
     # The window keeps the order of the bytes in the file, which makes the copy fast.
@@ -46,8 +51,9 @@ def fit_field(
     in_window = [(run.dataset, channel) for run in runs for channel in run.channels]
     places = {channel: place for place, channel in enumerate(in_window)}
     used = (arrays[n] for run in runs for n in numbers[:, run.dataset].tolist())
-    stored_types = {_read_as(each) for array in used for each in (array, *array.sources)}
-    return Field(
+    kinds = {(each.typestr, each.packing) for array in used for each in (array, *array.sources)}
+    stored_types = {_read_as(*kind, field.dtype) for kind in kinds}
+    fitted = Field(
         name=name,
         arrays=numbers,
         forms=forms,
@@ -58,31 +64,55 @@ def fit_field(
         runs=runs,
         stretches=(Stretch(frames),),
         picks=tuple(places[channel] for channel in wanted),
-        components=tuple(_components(schema, *marked) for marked in field.marked),
+        components=tuple(_components(directions, *marked) for marked in field.marked),
         steps=tuple(for_engines(field.steps)),
         layout=schema.layout(field),
         dtype=np.dtype(field.dtype),
     )
+    _require_room_for_pad(fitted, field.pad)
+    return fitted
 
 
-def _read_as(array: StoredArray) -> np.dtype[Any]:
-    if not array.packing:
-        return array.dtype
+def _require_room_for_pad(field: Field, pad: object) -> None:
+    axes = field.geometry.axes
+    if any(axis.pad > len(axis.cells) for axis in axes):
+        laps = math.prod(2 * a.pad // len(a.cells) + 2 for a in axes if a.is_periodic)
+        needed = field.window_bytes + math.prod(field.shape) * field.dtype.itemsize
+        if needed > (available := available_memory()) or laps > _MOST_LAPS:
+            raise SpecError(
+                f"fields.{field.name}.pad: {pad} is far wider than the field. A sample would take "
+                f"{in_units(needed)} of the {in_units(available)} available"
+                f"{f', and hold the box {laps:,} times' * (laps > 1)}. Lower it."
+            )
+
+
+def _read_as(typestr: str, packing: Packing | None, delivered: str) -> np.dtype[Any]:
+    dtype = np.dtype(typestr)
+    if not packing:
+        return dtype
+    if packing[:2] == (1, 0):
+        stored = packing.type_of(dtype)
+        return stored if "int" in delivered else np.result_type(stored, np.float32)
+    scale, offset = abs(packing.scale), abs(packing.offset)
     # Beside a large offset, float32 could not tell neighbouring packed values apart.
-    is_too_fine = abs(array.packing.offset) * 2.0**-20 > abs(array.packing.scale)
-    return np.result_type(array.dtype, np.float64 if is_too_fine else np.float32)
+    is_too_fine = offset * 2.0**-20 > scale or delivered == "float64"
+    largest = float(np.finfo(dtype).max) if dtype.kind == "f" else 2.0**16
+    is_too_large = largest * scale + offset > float(np.finfo(np.float32).max)
+    return np.result_type(dtype, np.float64 if is_too_fine or is_too_large else np.float32)
 
 
-def _form(entry: Entry, unpack: bool, shape: Sequence[int], extents: Mapping[str, int]) -> Form:
+def _form(entry: Entry, unpacking: str, shape: Sequence[int], extents: Mapping[str, int]) -> Form:
     axes = entry.axes or ""
     channels = [size for axis, size in zip(axes, shape, strict=True) if axis == "c"] or [1]
-    thin = "".join(axis for axis in extents if shape[axes.index(axis)] == 1 < extents[axis])
-    return Form((entry.file, entry.path, unpack), axes, math.prod(channels), channels[-1], thin)
+    sizes = dict(zip(axes, shape, strict=True))
+    thin = "".join(a for a in extents if a not in sizes or sizes[a] == 1 < extents[a])
+    return Form((entry.file, entry.path, unpacking), axes, math.prod(channels), channels[-1], thin)
 
 
-def _components(schema: Schema, key: str, channels: list[int]) -> Components:
-    directions = schema.directions[round(len(channels) ** (1 / RANKS[key]))]
-    return Components(tuple(channels), directions, RANKS[key], key == "pseudovectors")
+def _components(by_count: Mapping[int, str], key: str, channels: list[int]) -> Components:
+    rank = RANKS[key]
+    directions = by_count[round(len(channels) ** (1 / rank))] if rank else ""
+    return Components(tuple(channels), directions, rank, key.startswith("pseudo"))
 
 
 def _check_channel_count(schema: Schema, name: str, count: int) -> None:
@@ -101,8 +131,8 @@ def _check_channel_count(schema: Schema, name: str, count: int) -> None:
     for entry, step in zip(field.normalize, field.steps, strict=True):
         if step.channels not in (1, count):
             raise SpecError(
-                f"fields.{name}.normalize: {entry} has numbers for {step.channels} channels, but "
-                f"{count} are delivered. Give one number, or {count}."
+                f"fields.{name}.normalize: {brief(entry)} has numbers for {step.channels} "
+                f"channels, but {count} are delivered. Give one number, or {count}."
             )
 
 

@@ -36,6 +36,7 @@ class Geometry:
     extents: dict[str, int]  # the length of every stored spatial axis
     dropped: dict[str, int]
     symmetries: tuple[Symmetry, ...]
+    senses: Mapping[str, int]  # -1 for an axis along which the files' coordinates fall
 
     @property
     def names(self) -> str:
@@ -47,10 +48,11 @@ class Geometry:
             {name: extent * resolution for name, extent in self.extents.items()},
             {name: index * resolution for name, index in self.dropped.items()},
             self.symmetries,
+            self.senses,
         )
 
 
-def fit_geometry(schema: Schema, split: str, shapes: Shapes) -> Geometry:
+def fit_geometry(schema: Schema, split: str, shapes: Shapes, senses: Mapping[str, int]) -> Geometry:
     regions = {name: region for name, region in schema.region.items() if name != "t"}
     own = schema.split(split).region
     axes = tuple(
@@ -69,6 +71,7 @@ def fit_geometry(schema: Schema, split: str, shapes: Shapes) -> Geometry:
         {name: min(extents) for name, extents in shapes.extents.items()},
         {a: at % min(shapes.extents[a]) for a, at in regions.items() if isinstance(at, int)},
         generate_symmetries(schema.space, symmetry.flip, symmetry.permute, symmetry.proper),
+        senses,
     )
 
 

@@ -1,5 +1,6 @@
 """Finds a split's groups of samples, with their arrays and labels, also from side files."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,9 +13,11 @@ from dali_cosmo._catalog.saved_scans import scan_files
 from dali_cosmo._catalog.scan import Match, Request, Wanted
 from dali_cosmo._errors import DataError, SpecError, suggest
 from dali_cosmo._formats.npy import is_npy
+from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._formats.tables import Selection
+from dali_cosmo._formats.tables import Selection, Table
 from dali_cosmo._spec.conflicts import UNITS
+from dali_cosmo._spec.parts import FieldKeys, LabelKeys
 from dali_cosmo._spec.paths import Found, SideFile, filled, find_files
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import listed
@@ -28,7 +31,9 @@ class LabelPart(NamedTuple):
     values: Array
     axes: str | None  # None means that n is first, if the fields have n
     is_table: bool  # whether n is first even if the fields have no n
-    is_declared: bool  # whether the spec gave its axes
+    has_given_axes: bool
+    is_whole: bool  # whether it holds integers, though it may be float to hold a NaN
+    table: Table  # as it is stored, with all its columns
 
 
 class Group(NamedTuple):
@@ -49,16 +54,20 @@ class _Need(NamedTuple):
     wanted: Wanted
 
 
-def find_groups(schema: Schema, split: str, show_progress: bool) -> list[list[Group]]:
+def find_groups(
+    schema: Schema, split: str, show_progress: bool, most_files: int | None = None
+) -> list[list[Group]]:
     """A list of groups for each of the split's files."""
     own, needs = schema.split(split), list(_needs(schema))
     files, match = find_files(own.files or schema.files or []), own.match or schema.match
+    files = dict(itertools.islice(files.items(), most_files))
     _check_captures(schema, needs, files, match)
     at_home = tuple(dict.fromkeys(need.wanted for need in needs if not need.file))
     requests = {path: Request(match, at_home, each.captures) for path, each in files.items()}
     matches = scan_files(requests, show_progress)
     side_files = _SideFiles([need for need in needs if need.file], matches, show_progress)
-    places = [None if need.file else at_home.index(need.wanted) for need in needs]
+    place_of = {wanted: place for place, wanted in enumerate(at_home)}
+    places = [None if need.file else place_of[need.wanted] for need in needs]
 
     def group_of(path: str, found: Match) -> Group:
         arrays: dict[str, list[StoredArray]] = {name: [] for name in schema.fields}
@@ -74,8 +83,8 @@ def find_groups(schema: Schema, split: str, show_progress: bool) -> list[list[Gr
                 continue
             source = filled(need.wanted.name, found.captures) or "the table"
             is_table = bool(need.file and not need.file.captures and is_npy(file))
-            how = value.axes, is_table, need.wanted.selection.axes is not None
-            parts = (LabelPart(file, source, part, *how) for part in value.parts)
+            how = is_table, need.wanted.selection.axes is not None
+            parts = (_part(file, source, values, value, *how) for values in value.parts)
             group.labels.setdefault(need.name, []).extend(parts)
         for name, label in schema.labels.items():
             if label.capture:
@@ -87,6 +96,19 @@ def find_groups(schema: Schema, split: str, show_progress: bool) -> list[list[Gr
     return by_file
 
 
+def unpacking_of(part: FieldKeys | LabelKeys) -> Unpacking:
+    if not part.unpack or (isinstance(part, LabelKeys) and part.has_words):
+        return "nothing"
+    return "all but missing" if "int" in (part.dtype or "") else "all"
+
+
+def _part(
+    file: str, source: str, values: Array, table: Table, is_table: bool, has_given_axes: bool
+) -> LabelPart:
+    is_whole = table.is_whole or values.dtype.kind in "biu"
+    return LabelPart(file, source, values, table.axes, is_table, has_given_axes, is_whole, table)
+
+
 def how_to_leave_out(group: Group, groups: Sequence[Group]) -> str:
     """The remedy for a group that does not fit the first one."""
     return "narrow `match`" if group.path == groups[0].path else "leave this file out of `files`"
@@ -95,13 +117,14 @@ def how_to_leave_out(group: Group, groups: Sequence[Group]) -> str:
 def _needs(schema: Schema) -> Iterator[_Need]:
     for name, field in schema.fields.items():
         for entry in field.entries:
-            wanted = Wanted("packed field" if field.unpack else "field", entry.path)
+            wanted = Wanted("field", entry.path, unpacking_of(field))
             yield _Need("fields", name, SideFile.of(entry.file), wanted)
     for name, label in schema.labels.items():
         columns = None if label.columns is None else tuple(listed(label.columns))
         for entry in () if label.capture else label.entries:
-            selection = Selection(entry.axes, columns, label.has_words)
-            wanted = Wanted("attribute" if label.attribute else "table", entry.path, selection)
+            selection = Selection(entry.axes, columns, label.has_words, label.key)
+            how = entry.path, unpacking_of(label), selection
+            wanted = Wanted("attribute" if label.attribute else "table", *how)
             yield _Need("labels", name, SideFile.of(entry.file), wanted)
 
 
@@ -161,15 +184,15 @@ def _resolved(need: _Need, path: str, match: Match) -> tuple[str, Wanted]:
 
 def _captured(group: Group, name: str, as_word: bool) -> LabelPart:
     text = group.captures[name]
-    if (value := text if as_word else _as_number(text)) is None:
+    if (value := text if as_word else as_number(text)) is None:
         raise DataError(
             f"{group.path}: capture {name} is {text!r:.60}, not a number. Capture only the digits, "
             "or list the words in `classes`."
         )
-    return LabelPart(group.path, f"capture {name}", np.array(value), "", False, True)
+    return _part(group.path, f"capture {name}", np.array(value), Table([], ""), False, True)
 
 
-def _as_number(text: str) -> float | None:
+def as_number(text: str) -> float | None:
     if re.fullmatch(r"[-+]?[0-9]{1,20}", text) and -(2**63) <= int(text) < 2**64:
         return int(text)
     is_number = re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", text)

@@ -10,20 +10,23 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, Slot, integers
 from dali_cosmo._catalog import labels
-from dali_cosmo._catalog.groups import Group, LabelPart, how_to_leave_out
+from dali_cosmo._catalog.groups import Group, LabelPart, as_number, how_to_leave_out
 from dali_cosmo._catalog.labels import Parts
 from dali_cosmo._catalog.shapes import datasets_of, frames_in_region
 from dali_cosmo._catalog.timeline import Timeline
-from dali_cosmo._errors import DataError, SpecError
+from dali_cosmo._errors import DataError, SpecError, brief, warn
 from dali_cosmo._spec.parts import LabelKeys
 from dali_cosmo._spec.paths import filled
 from dali_cosmo._spec.schema import Schema
+
+_Keys = dict[object, list[int]]  # the rows that hold each value of a label's `key`
 
 
 @dataclasses.dataclass(frozen=True)
 class LabelTable:
     values: Array  # a row per trajectory
     num_classes: int | None
+    is_packed: bool  # whether `unpack` matters to it
 
     def slot(self, name: str) -> Slot:
         return Slot(name, self.values.shape[1:], self.values.dtype)
@@ -76,6 +79,8 @@ def read_labels(
                     + " A trajectory is kept only if all its frames are inside; `region` takes "
                     "some of them." * label.is_timed
                 )
+            if label.is_timed:
+                _warn_of_partly_kept(name, label.keep, groups, raw[name])
     is_narrowed = any(label.keep is not None for label in schema.labels.values())
     tables, stored = {}, {}
     for name, label in schema.labels.items():
@@ -87,6 +92,21 @@ def read_labels(
             kept = [[part[mask] for part in parts] for parts, mask in zip(kept, masks, strict=True)]
         tables[name], stored[name] = LabelTable(*labels.finish(name, label, groups, kept)), kept
     return Labels(np.flatnonzero(np.concatenate(masks)), tables, stored)
+
+
+def _warn_of_partly_kept(
+    name: str, keep: Sequence[float], groups: Sequence[Group], raw: Sequence[Parts]
+) -> None:
+    counts = []
+    for parts in raw:
+        inside = labels.is_kept(keep, parts, leading=2)
+        counts.append(np.count_nonzero(inside.any(1) & ~inside.all(1)))
+    if any(counts):
+        warn(
+            f"labels.{name}.keep: {sum(counts):,} trajectories lie only partly inside {keep}, and "
+            f"are left out; the first is in {groups[np.flatnonzero(counts)[0]].path}. To take "
+            "some of a trajectory's frames, give a `region` on t."
+        )
 
 
 def _timed_table(
@@ -107,9 +127,9 @@ def _timed_table(
         by_frame.append([p[kept].reshape(len(kept) * length, *p.shape[2:]) for p in parts])
         total += len(kept) * length
     frames = integers(timeline.frames_of(label))
-    values, num_classes = labels.finish(name, label, groups, by_frame)
+    finished = labels.finish(name, label, groups, by_frame)
     frames = frames if schema.delivers_time(label) else frames.reshape(())
-    return TimedTable(values, num_classes, np.concatenate(starts), frames)
+    return TimedTable(*finished, np.concatenate(starts), frames)
 
 
 def _raw_rows(
@@ -121,6 +141,14 @@ def _raw_rows(
     has_rows = (has_rows and not label.attribute) or label.row is not None or label.repeat > 1
     is_timed = label.is_timed
     _require_axes_if_ambiguous(schema, name, groups)
+    indexes: dict[int, _Keys] = {}  # many groups may share a table
+
+    def find(part: LabelPart) -> _Keys | None:
+        if (keys := part.table.keys) is not None and id(keys) not in indexes:
+            for row, word in enumerate(keys.ravel().tolist()):
+                indexes.setdefault(id(keys), {}).setdefault(_as_key(word), []).append(row)
+        return indexes.get(id(keys))
+
     spans = zip(timeline.starts.tolist(), timeline.lengths.tolist(), strict=True)
     for group, count, (start, length) in zip(groups, rows, spans, strict=True):
         error = SpecError if group is groups[0] else DataError
@@ -129,7 +157,7 @@ def _raw_rows(
         for part in group.labels[name]:
             try:
                 values, axes = _in_order(part, has_rows)
-                values = _by_trajectory(schema, label, group, values, axes, count)
+                values = _by_trajectory(schema, label, group, values, axes, count, find(part))
                 parts.append(_by_frame(schema, values, axes, leading, start))
             except ValueError as cause:
                 key = "axes" if label.axes is not None else label.kinds[0]
@@ -154,18 +182,29 @@ def _raw_rows(
     return tables
 
 
+def _as_key(word: str) -> object:
+    """The same for 7, 007 and 7.0."""
+    return word if (number := as_number(word)) is None else number
+
+
 def _in_order(part: LabelPart, has_rows: bool) -> tuple[Array, str]:
     """The part's values, transposed so that n and t come first, and the letters of its axes."""
     if part.axes is None:
         return part.values, "n" * (has_rows or part.is_table)
     if len(part.axes) != part.values.ndim:
         raise ValueError(f"{part.axes!r} names {len(part.axes)} axes. Give one letter for each.")
-    order = np.argsort(["ntc".index(axis) for axis in part.axes], kind="stable")
-    return part.values.transpose(order.tolist()), part.axes
+    order = sorted(range(len(axes := part.axes)), key=lambda at: "ntc".index(axes[at]))
+    return part.values.transpose(order), axes
 
 
 def _by_trajectory(
-    schema: Schema, label: LabelKeys, group: Group, values: Array, axes: str, count: int
+    schema: Schema,
+    label: LabelKeys,
+    group: Group,
+    values: Array,
+    axes: str,
+    count: int,
+    keys: _Keys | None,
 ) -> Array:
     """The label's values with one row per trajectory, or a single row that they all share."""
     if "n" not in axes and (label.row is not None or label.repeat > 1):
@@ -175,6 +214,13 @@ def _by_trajectory(
     stored = len(values) if values.ndim else 0
     if label.row is not None:
         row = filled(str(label.row), group.captures)
+        if keys is not None:
+            if len(found := keys.get(_as_key(row), [])) != 1:
+                raise ValueError(
+                    f"{group.path} asks for {row!r:.60}, which the column {label.key!r} holds "
+                    f"{f'in the rows {brief(found)}' if found else 'nowhere'}. It must stand once."
+                )
+            return values[found[0] : found[0] + 1]
         if not re.fullmatch("[0-9]+", row) or int(row) >= stored:
             raise ValueError(
                 f"{group.path} asks for row {row!r}. Rows count from 0, so use 0 to {stored - 1}."
@@ -230,7 +276,7 @@ def _require_axes_if_ambiguous(schema: Schema, name: str, groups: Sequence[Group
     for parts in zip(*(group.labels[name] for group in groups), strict=False):
         first, shapes = parts[0], [part.values.shape for part in parts]
         has = f"labels.{name}.axes: {first.source} in {first.path} has shape {shapes[0]}"
-        if first.is_declared:
+        if first.has_given_axes:
             continue
         if may_be_last and all(len(each) > 1 and each[0] == each[-1] > 1 for each in shapes):
             columns = "c" * (len(shapes[0]) - 1)

@@ -1,5 +1,6 @@
 """From a label's raw values to those that are delivered: keep, bin, classes, normalise."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,8 @@ from dali_cosmo._spec.steps import apply_all
 Parts = list[Array]
 
 _EXACT = np.longdouble  # on Linux it holds every 64-bit integer and float exactly
+_BLUR = 0.01  # of a column's range
+_FLOAT64_NOISE = 1e-13
 
 
 def _joined(arrays: Sequence[Array], axis: int) -> Array:
@@ -33,22 +36,24 @@ def _comparable(numbers: Sequence[float], values: Array) -> Array:
         return exact.astype(values.dtype) if values.dtype.kind == "f" else exact
 
 
-def is_kept(keep: Sequence[float], parts: Parts) -> Array:
-    kept = np.ones(len(parts[0]), bool)
+def is_kept(keep: Sequence[float], parts: Parts, leading: int = 1) -> Array:
+    kept = np.ones(parts[0].shape[:leading], bool)
     for values in parts:
         low, high = _comparable(keep, values)
-        kept &= ((low <= values) & (values <= high)).all(tuple(range(1, values.ndim)))
+        kept &= ((low <= values) & (values <= high)).all(tuple(range(leading, values.ndim)))
     return kept
 
 
 def finish(
     name: str, label: LabelKeys, groups: Sequence[Group], kept: Sequence[Parts]
-) -> tuple[Array, int | None]:
-    """The delivered values of one label and its number of classes, from each group's kept rows."""
+) -> tuple[Array, int | None, bool]:
+    """From each group's kept rows: the delivered values, the classes, and whether any is packed."""
+    stored = [part for group in groups for part in group.labels[name]]
     if label.bin or label.classes:
         kept = [_classes(name, label, g, parts) for g, parts in zip(groups, kept, strict=True)]
     values = _joined([_joined(parts, 1) for parts in kept], 0)
-    is_whole = all(part.dtype.kind in "biu" for parts in kept for part in parts)
+    is_whole = bool(label.bin or label.classes) or all(part.is_whole for part in stored)
+    is_whole = is_whole and not (values.dtype.kind == "f" and np.isnan(values).any())
     num_classes = None
     if is_whole and values.size and values.min() >= 0:
         num_classes = len(label.classes) if label.classes else int(values.max()) + 1
@@ -56,8 +61,8 @@ def finish(
     for entry, step in zip(label.normalize, label.steps, strict=True):
         if step.channels not in (1, columns):
             raise SpecError(
-                f"labels.{name}.normalize: {entry} has numbers for {step.channels} columns, but "
-                f"the label has {columns}. Give one number, or {columns}."
+                f"labels.{name}.normalize: {brief(entry)} has numbers for {step.channels} "
+                f"columns, but the label has {columns}. Give one number, or {columns}."
             )
     if label.normalize:
         values = apply_all(label.steps, values)
@@ -71,7 +76,36 @@ def finish(
             f"labels.{name}.dtype: {dtype} cannot hold the value {stray}. "
             "Choose another `dtype`, or normalise the label."
         )
-    return delivered, num_classes
+    if dtype.kind == "f" and not label.dtype and not label.normalize and values.itemsize > 4:
+        _require_digits(name, values, delivered)
+    is_packed = any(part.table.is_packed for part in stored)
+    return delivered, num_classes, is_packed
+
+
+def _require_digits(name: str, values: Array, delivered: Array) -> None:
+    """Refuse to round a column of whole numbers, or one that differs only in its last digits."""
+    exact, rounded = (
+        each.reshape(len(each), math.prod(each.shape[1:])) for each in (values, delivered)
+    )
+    known = np.isfinite(exact)
+    with np.errstate(all="ignore"):
+        errors = np.where(known, abs(rounded - exact), 0)
+        high, low = (
+            exact.max(0, where=known, initial=-np.inf),
+            exact.min(0, where=known, initial=np.inf),
+        )
+    size = np.maximum(high, -low)
+    # Beyond 2**53 every float64 is whole.
+    is_whole = (exact == exact.round()).all(0, where=known) & (
+        (size < 2**53) | (exact.dtype == _EXACT)
+    )
+    is_fine = (high - low > _FLOAT64_NOISE * size) & (errors > _BLUR * (high - low))
+    if (lost := (errors > 0) & (is_whole | is_fine)).any():
+        raise SpecError(
+            f"labels.{name}.dtype: float32 would turn {exact[lost][0]:.17g} into "
+            f"{rounded[lost][0]:.17g}. Write `dtype: float64` or `int64` to keep it, or "
+            "`dtype: float32` to allow that; or normalise the label."
+        )
 
 
 def identifying(
@@ -113,13 +147,17 @@ def _places(classes: Sequence[float], values: Array) -> Array:
 
 
 def _bins(keys: Bin, values: Array) -> Array:
+    if keys.origin != "group_min":
+        return _bins_from(keys.origin, keys.width, values)
+    sizes = abs(values if values.dtype.kind in "fub" else values.astype(np.int64))
+    return np.asarray(_bins_from(0, keys.width, sizes) * np.where(values < 0, -1, 1))
+
+
+def _bins_from(start: float, step: float, values: Array) -> Array:
     is_float = values.dtype.kind == "f"
-    if keys.origin == "group_min":
-        has_many_digits = not is_float and (abs(values.astype(np.float64)) >= 2**53).any()
-        return np.asarray(np.trunc(values.astype(_EXACT if has_many_digits else "f8") / keys.width))
     # `repr` gives the decimals that the user typed. A value that equals a bin's lower edge,
     # once that edge is rounded to the stored type, belongs to that bin.
-    origin, width = _EXACT(repr(keys.origin)), _EXACT(repr(keys.width))
+    origin, width = _EXACT(repr(start)), _EXACT(repr(step))
     with np.errstate(all="ignore"):
         bins = np.floor((values.astype(_EXACT) - origin) / width)
         edges = (origin + np.array([bins, bins + 1]) * width).astype(

@@ -15,9 +15,15 @@ from dali_cosmo._spec.entries import joined_axes
 def overlapping(fields: Sequence[Field], catalog: Catalog) -> list[list[Field]]:
     """The fields, in sets to be read together."""
     sets: list[list[Field]] = []
+    users: dict[Form, set[Field]] = {}
     for field in fields:
-        met = [each for each in sets if any(_overlap(field, other, catalog) for other in each)]
-        sets = [each for each in sets if each not in met] + [[*itertools.chain(*met), field]]
+        others = {other for form in field.forms for other in users.get(form, ())}
+        near = {other for other in others if _overlap(field, other, catalog)}
+        met = [each for each in sets if not near.isdisjoint(each)] if near else []
+        sets = [each for each in sets if each not in met] if met else sets
+        sets.append([*itertools.chain(*met), field])
+        for form in field.forms:
+            users.setdefault(form, set()).add(field)
     return sets
 
 
@@ -47,9 +53,9 @@ def union(fields: Sequence[Field]) -> tuple[Field, list[Field]]:
     if len(fields) == 1:
         return fields[0], list(fields)
     arrays = {form: field.arrays[:, at] for field in fields for at, form in enumerate(field.forms)}
-    forms = tuple(arrays)
+    forms, numbers = tuple(arrays), {form: number for number, form in enumerate(arrays)}
     channels = [
-        [(forms.index(field.forms[dataset]), channel) for dataset, channel in field.stored_channels]
+        [(numbers[field.forms[dataset]], channel) for dataset, channel in field.stored_channels]
         for field in fields
     ]
     axes = joined_axes([field.stored_axes for field in fields])

@@ -5,12 +5,13 @@ The files are divided into parts, each saved on its own, so that ranks can scan 
 
 import base64
 import contextlib
+import functools
 import gzip
 import json
 import os
 import time
 import zlib
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from rich.progress import track
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.scan import Match, Request, Scan, scan_file
+from dali_cosmo._formats.dimensions import Declaration, Dimension
 from dali_cosmo._formats.files import Stamp
 from dali_cosmo._formats.filters import Filter
 from dali_cosmo._formats.stored_array import Packing, StoredArray
@@ -102,7 +104,8 @@ def _save(store: Path, scans: dict[str, Scan]) -> None:
     def encode(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return [value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]
-        return {name: getattr(value, name) for name in value.__dataclass_fields__}
+        own = ((name, getattr(value, name), f) for name, f in value.__dataclass_fields__.items())
+        return {name: item for name, item, field in own if item is not field.default}
 
     text = json.dumps({"version": _VERSION, "scans": scans}, default=encode)
     save_atomically(store, lambda file: file.write(gzip.compress(text.encode(), 1)))
@@ -120,30 +123,55 @@ def _load(store: Path) -> dict[str, Scan]:
 
 
 def _match(path: str, captures: dict[str, str], found: list[Any]) -> Match:
-    def table(parts: list[Any], axes: str | None) -> Table:
-        return Table([_array(*part) for part in parts], axes)
+    rebuilt = [_stored_array(each) if isinstance(each, dict) else _table(*each) for each in found]
+    return Match(path, captures, rebuilt)
 
-    return Match(
-        path, captures, [_stored_array(f) if isinstance(f, dict) else table(*f) for f in found]
-    )
+
+def _table(parts: list[Any], axes: str | None, keys: Any, declared: Any, *rest: bool) -> Table:
+    columns = [_array(*part) for part in parts]
+    return Table(columns, axes, keys and _array(*keys), declared and _declared(declared), *rest)
 
 
 def _stored_array(saved: dict[str, Any]) -> StoredArray:
-    rebuilt: dict[str, Any] = {
-        "shape": tuple(saved["shape"]),
-        "chunks": tuple(saved["chunks"]),
-        "filters": tuple(Filter(code, name, tuple(rest)) for code, name, rest in saved["filters"]),
-        "sources": tuple(map(_stored_array, saved["sources"])),
-    }
-    for key in ("stamps", "other_stamps"):
-        rebuilt[key] = tuple(Stamp(*stamp) for stamp in saved[key])
-    for key in ("chunk_table", "mappings"):
-        rebuilt[key] = saved[key] and _array(*saved[key])
-    if saved["packing"]:
-        scale, offset, missing, is_unsigned = saved["packing"]
-        rebuilt["packing"] = Packing(scale, offset, tuple(missing), is_unsigned)
-    return StoredArray(**{**saved, **rebuilt})
+    return StoredArray(
+        **saved | {k: _REBUILD[k](item) for k, item in saved.items() if k in _REBUILD}
+    )
+
+
+def _stamps(saved: list[Any]) -> tuple[Stamp, ...]:
+    return tuple(Stamp(*stamp) for stamp in saved)
+
+
+def _packing(saved: list[Any]) -> Packing:
+    scale, offset, missing, *rest = saved
+    return Packing(scale, offset, tuple(missing), *rest)
+
+
+def _declared(saved: list[Any]) -> Declaration:
+    units, calendar, dimensions = saved
+    rebuilt = [_dimension(*each[:-1], *each[-1]) for each in dimensions]
+    return Declaration(units, calendar, tuple(rebuilt))
+
+
+@functools.lru_cache(256)  # most files declare the same
+def _dimension(name: str, letter: str, sense: int, seam: float | None, *gaps: int) -> Dimension:
+    return Dimension(name, letter, sense, seam, gaps)
 
 
 def _array(typestr: str, shape: list[int], text: str) -> Array:
     return np.frombuffer(base64.b64decode(text), typestr).reshape(shape)
+
+
+# JSON has only lists.
+_REBUILD: dict[str, Callable[[Any], Any]] = {
+    "shape": tuple,
+    "chunks": tuple,
+    "stamps": _stamps,
+    "other_stamps": _stamps,
+    "filters": lambda saved: tuple(Filter(code, name, tuple(rest)) for code, name, rest in saved),
+    "sources": lambda saved: tuple(map(_stored_array, saved)),
+    "chunk_table": lambda saved: _array(*saved),
+    "mappings": lambda saved: _array(*saved),
+    "packing": _packing,
+    "declared": _declared,
+}

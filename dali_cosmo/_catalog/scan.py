@@ -8,7 +8,9 @@ import h5py
 
 from dali_cosmo._errors import suggest
 from dali_cosmo._formats import label_values, npy, tables, text_table
+from dali_cosmo._formats.attributes import Attributes
 from dali_cosmo._formats.describe import described
+from dali_cosmo._formats.dimensions import Dimensions
 from dali_cosmo._formats.files import (
     H5PY_ERRORS,
     Stamp,
@@ -20,15 +22,22 @@ from dali_cosmo._formats.files import (
     paths_in,
     with_file,
 )
-from dali_cosmo._formats.packing import with_packing
+from dali_cosmo._formats.packing import (
+    Unpacking,
+    is_netcdf,
+    of_virtual_label,
+    packing_of,
+    with_packing,
+)
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables import Selection, Table
 from dali_cosmo._spec.paths import filled, most_slashes, natural_order
 
 
 class Wanted(NamedTuple):
-    kind: Literal["field", "packed field", "table", "attribute"]
+    kind: Literal["field", "table", "attribute"]
     name: str  # with {captures}; empty where the file is one array or table
+    unpacking: Unpacking
     selection: Selection = Selection()
 
 
@@ -97,6 +106,7 @@ class _Scanner:
     def __init__(self, file: h5py.File, request: Request) -> None:
         self._file, self._request, self._path = file, request, file_name_of(file.id)
         self.stamps = {self._path: Stamp.of(self._path)}  # for every file that the scan opens
+        self._dimensions, self._is_netcdf = Dimensions(file), is_netcdf(file.id)
 
     def matches(self) -> list[Match]:
         if (match := self._request.match) is None:
@@ -133,10 +143,23 @@ class _Scanner:
         if wanted.kind == "attribute":
             return label_values.attribute(self._file, name, wanted.selection, self._stamp_of)
         stored = find_dataset_id(self._file, name)
+        attributes = Attributes(stored)
+        declared = self._dimensions.declared(name, stored, attributes)
+        packing = packing_of(stored, attributes, self._is_netcdf, wanted.unpacking)
         if wanted.kind == "table":
-            return label_values.dataset(self._path, name, stored, wanted.selection, self._stamp_of)
+            table = label_values.dataset(self._path, name, stored, wanted.selection, self._stamp_of)
+            if not packing and wanted.unpacking != "nothing" and _is_virtual(stored):
+                packing = of_virtual_label(stored, wanted.unpacking)
+            return (table._replace(declared=declared) if declared else table).unpacked(packing)
         array = described(self._path, name, stored, True, self._stamp_of)
-        return with_packing(array, h5py.Dataset(stored)) if wanted.kind == "packed field" else array
+        array = array.but(declared=declared) if declared else array
+        if wanted.unpacking == "nothing":
+            return array
+        return with_packing(array, stored, packing, wanted.unpacking)
+
+
+def _is_virtual(stored: h5py.h5d.DatasetID) -> bool:
+    return not stored.get_offset() and stored.get_create_plist().get_layout() == h5py.h5d.VIRTUAL
 
 
 def _naming(name: str, wanted: Wanted, look_up: Callable[[str, Wanted], Any]) -> Any:

@@ -25,7 +25,7 @@ class Dataset(NamedTuple):
     resolution: int
 
     def size(self, axis: str) -> int:
-        return self.array.shape[self.axes.index(axis)]
+        return self.array.shape[self.axes.index(axis)] if axis in self.axes else 1
 
     def __str__(self) -> str:
         return f"{self.array.path}: {self.array.name} has shape {self.array.shape}"

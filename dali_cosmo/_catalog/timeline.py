@@ -7,10 +7,14 @@ a trajectory of 6 frames gives 3 samples:
     sample 0   a a . b
     sample 1     a a . b
     sample 2       a a . b
+
+No window spans a *gap*, where the files' time coordinate jumps.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,18 +27,49 @@ from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import as_range, reach
 
 
-class Timeline(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Timeline:
     """The split's time axis. Data without one counts as having a single frame."""
 
     cells: range  # the stored frames of the region, in the longest trajectory
     starts: Array  # for each group, the stored frame at which the region begins
     lengths: Array  # and how many frames it has there
     span: int  # the number of frames in a time window
+    gaps: Mapping[int, Array] = dataclasses.field(
+        default_factory=dict
+    )  # by group: frames after one
 
-    @property
+    @functools.cached_property
     def windows(self) -> Array:
         """For each group, the number of time windows in one of its trajectories."""
-        return np.asarray(np.maximum(self.lengths - self.span + 1, 0))
+        counts = np.maximum(self.lengths - self.span + 1, 0)
+        counts[list(self.gaps)] = list(map(len, self._unbroken))
+        return np.asarray(counts)
+
+    def first_frames(self, group: Array, number: Array) -> Array:
+        """The frame at which each of these windows of a trajectory begins."""
+        if not self.gaps:
+            return number
+        offsets, firsts = self._table
+        return np.where(
+            offsets[group] < 0, number, firsts.take(offsets[group] + number, mode="clip")
+        )
+
+    @functools.cached_property
+    def _unbroken(self) -> list[Array]:
+        """For each group with gaps, the first frames of the windows that span none."""
+        found = []
+        for group, gaps in self.gaps.items():
+            firsts = np.arange(self.lengths[group] - self.span + 1)
+            before = gaps.searchsorted([firsts, firsts + self.span - 1], "right")
+            found.append(firsts[before[0] == before[1]])
+        return found
+
+    @functools.cached_property
+    def _table(self) -> tuple[Array, Array]:
+        offsets = np.full(len(self.lengths), -1)
+        offsets[list(self.gaps)] = np.cumsum([0, *map(len, self._unbroken[:-1])])
+        return offsets, np.concatenate([*self._unbroken, integers([0])])
 
     def stored(self, group: Any, frame: Any) -> Any:
         """The number in the file of a group's frame, which counts from the region's start."""
@@ -47,7 +82,9 @@ class Timeline(NamedTuple):
         return as_range(part.frames)
 
 
-def fit_timeline(schema: Schema, groups: Sequence[Group], frames: Sequence[range]) -> Timeline:
+def fit_timeline(
+    schema: Schema, split: str, groups: Sequence[Group], frames: Sequence[range]
+) -> Timeline:
     starts, lengths = integers([own.start for own in frames]), integers(list(map(len, frames)))
     if not schema.is_timed:
         return Timeline(range(1), starts, lengths, 1)
@@ -62,7 +99,10 @@ def fit_timeline(schema: Schema, groups: Sequence[Group], frames: Sequence[range
             f"{least.array.name} in {least.array.path}. Keep the region within them."
         )
     if schema.has_windows:
-        return Timeline(cells, starts, lengths, max(_ends(schema).values()))
+        if (span := max(_ends(schema).values())) > lengths.max():
+            raise _too_short(schema, split, span, lengths.max())
+        gaps = dict(_gaps(schema, groups, frames)) if span > 1 and schema.gaps != "ignore" else {}
+        return Timeline(cells, starts, lengths, span, gaps)
     if np.ptp(lengths):
         raise DataError(
             f"{least}, but {longest}. Without `frames` a trajectory is one sample, so all need one "
@@ -73,20 +113,44 @@ def fit_timeline(schema: Schema, groups: Sequence[Group], frames: Sequence[range
     return Timeline(cells, starts, lengths, len(cells))
 
 
+def _gaps(
+    schema: Schema, groups: Sequence[Group], frames: Sequence[range]
+) -> Iterator[tuple[int, Array]]:
+    """The gaps in the time coordinate of any field, and in any label that is one."""
+    fields = [(name, field.dataset_axes) for name, field in schema.fields.items()]
+    timed = [name for name, label in schema.labels.items() if label.is_timed]
+    for number, group in enumerate(groups):
+        declared = [
+            *(
+                (a, each.declared)
+                for name, own in fields
+                for a, each in zip(own, group.fields[name], strict=True)
+            ),
+            *((part.axes, part.table.declared) for name in timed for part in group.labels[name]),
+        ]
+        stored = [
+            gap
+            for axes, own in declared
+            if own and axes
+            for axis, dimension in zip(axes, own.dimensions, strict=False)
+            if axis == "t"
+            for gap in dimension.gaps
+        ]
+        cells = frames[number]
+        if inside := [gap for gap in stored if cells and cells[0] < gap <= cells[-1]]:
+            yield number, np.unique(-((cells.start - integers(inside)) // cells.step))
+
+
 def long_enough(
     schema: Schema, split: str, timeline: Timeline, groups: Sequence[Group], in_group: Array
-) -> Array:
-    """Which trajectories are long enough for a time window. `in_group` has the group of each."""
-    fits = (timeline.windows > 0)[in_group]
+) -> tuple[Array, int]:
+    """Which trajectories hold a time window, and how many windows are lost to gaps.
+
+    `in_group` has the group of each trajectory.
+    """
+    fits = (timeline.lengths >= timeline.span)[in_group]
     if not fits.any():
-        ends = _ends(schema)
-        key = max(ends, key=lambda keys: ends[keys])
-        raise SpecError(
-            f"{'.'.join(key)}.frames: {schema.timed_parts[key].frames} needs {timeline.span} "
-            f"frames, but the longest trajectory of {split} has {timeline.lengths[in_group].max()}"
-            f"{' in the region' * ('t' in schema.region)}. Use earlier frames, or give the split "
-            "longer trajectories."
-        )
+        raise _too_short(schema, split, timeline.span, timeline.lengths[in_group].max())
     if not fits.all():
         first = in_group[fits.argmin()]
         warn(
@@ -94,7 +158,29 @@ def long_enough(
             f"window needs {timeline.span} frames. The first, in {groups[first].path}, has "
             f"{timeline.lengths[first]}."
         )
-    return np.asarray(fits)
+    windows = timeline.windows[in_group]
+    broken = np.where(fits, timeline.lengths[in_group] - timeline.span + 1 - windows, 0)
+    if broken.any():
+        first = int(in_group[broken.nonzero()[0][0]])
+        text = (
+            f"{broken.sum():,} of the {(broken + windows).sum():,} windows of {split} span a gap "
+            f"in time, and are left out. The first gap is before frame "
+            f"{timeline.stored(first, timeline.gaps[first][0])} of {groups[first].path}. "
+            "`gaps: ignore` keeps them."
+        )
+        if not windows.any():
+            raise SpecError(text)
+        warn(text)
+    return windows > 0, int(broken.sum())
+
+
+def _too_short(schema: Schema, split: str, span: int, longest: int) -> SpecError:
+    key = next(keys for keys, end in _ends(schema).items() if end == span)
+    return SpecError(
+        f"{'.'.join(key)}.frames: {schema.timed_parts[key].frames} needs {span} frames, but the "
+        f"longest trajectory of {split} has {longest}{' in the region' * ('t' in schema.region)}. "
+        "Use earlier frames, or give the split longer trajectories."
+    )
 
 
 def _shortest(datasets: Sequence[Dataset]) -> Dataset:

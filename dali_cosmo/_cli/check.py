@@ -4,7 +4,7 @@ import warnings as python_warnings
 from pathlib import Path
 from typing import Any
 
-from dali_cosmo._cli import hazards, seams, splits, unmarked
+from dali_cosmo._cli import hazards, seams, splits, standardizing, unmarked, unwritten
 from dali_cosmo._cli.health import examine
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table
 from dali_cosmo._cli.warm_up import warm_up
@@ -30,10 +30,13 @@ def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) 
         warm_up(assembly.catalog)
         health = examine(assembly.catalog, is_deep)
         warnings += [*hazards.in_storage(assembly.catalog), *health.warnings]
-        faults = {**health.not_finite, **health.unreadable} if is_deep else health.unreadable
+        faults = health.unreadable
+        if is_deep:
+            faults = health.not_finite | unwritten.samples(assembly.catalog) | faults
         bad += [{"split": split, "index": i, "cause": faults[i]} for i in sorted(faults)]
     train = next((each for each in catalogs if each.split == "train"), catalogs[0])
     physics = [*unmarked.components(train), *seams.that_do_not_join(train)]
+    physics += standardizing.that_breaks_symmetry(train)
     warnings = list(dict.fromkeys([*physics, *splits.hazards(catalogs), *warnings]))
     if as_json:
         show_json({"splits": summaries, "warnings": warnings, "bad_samples": bad})

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from dali_cosmo._cli.component_names import vectors_among
 from dali_cosmo._cli.numbered import Numbered, without_numbers
 from dali_cosmo._cli.terminal import track
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats import npy, packing
+from dali_cosmo._formats.attributes import Attributes
+from dali_cosmo._formats.component_names import vectors_among
 from dali_cosmo._formats.declared import Declarations, Declared
 from dali_cosmo._formats.describe import describe
 from dali_cosmo._formats.files import (
@@ -36,7 +37,7 @@ from dali_cosmo._spec.paths import find_files, natural_order
 _FOLD_NAMES_FROM = 3
 _EXAMPLES = 20  # files or groups whose attributes are compared
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4", ".npy", ".npz")
-_STORAGE_ATTRIBUTES = (*packing.ATTRIBUTES, "_Netcdf4Dimid")
+_STORAGE_ATTRIBUTES = (*map(bytes.decode, packing.ATTRIBUTES), "_Netcdf4Dimid")
 
 
 class Form(NamedTuple):
@@ -176,27 +177,33 @@ def _datasets_in(path: str) -> list[Entry]:
 
 def _datasets(file: h5py.File, file_name: str) -> Iterator[Entry]:
     declarations, is_openpmd = Declarations(file), "openPMD" in file.attrs
-    for path, item in sorted(walk(file), key=lambda found: natural_order(found[0])):
+    items = sorted(walk(file), key=lambda found: natural_order(found[0]))
+    for path, item in items:
+        if isinstance(item, h5py.Dataset):
+            declarations.note(path, item)
+    for path, item in items:
         if item is not None and not isinstance(item, h5py.Dataset):
             if is_openpmd and {"value", "shape"} <= item.attrs.keys():
                 constant = Form(0, (), "", (), (), "none", "a constant, stored without its cells")
                 yield Entry({path: [file_name]}, constant, {1})
             continue
         try:
-            route = tuple(map(str, describe(file, path).route))
+            array = describe(file, path)
+            route, shape = tuple(map(str, array.route)), array.shape
         except (Unreadable, *H5PY_ERRORS) as error:
             route = "none", explained(error).removeprefix(f"{path} ").split(". ")[0]
-        form, shape, is_packed = Form(0, (), "", (), (), route[0], route[1]), (), False
+            shape = ()
+        form, is_packed = Form(0, (), "", (), (), route[0], route[1]), False
         with contextlib.suppress(Unreadable, *H5PY_ERRORS):
             if item is not None:
-                shape = (item.shape or ()) + item.dtype.shape
+                shape = shape or (item.shape or ()) + item.dtype.shape
                 form = form._replace(rank=len(shape), inner_shape=shape[1:])._replace(
                     dtype="compound" if item.dtype.names else str(item.dtype.base),
                     chunks=item.chunks or (),
                     filters=tuple(each.name for each in filters_of(item)),
                     declared=declarations.of(path, item),
                 )
-                is_packed = packing.packing_of(item) is not None
+                is_packed = bool(packing.packing_of(item.id, Attributes(item.id), False, "all"))
         yield Entry({path: [file_name]}, form, set(shape[:1] or [1]), is_packed)
 
 

@@ -1,20 +1,13 @@
-"""Likely mistakes in how fields are stored: wasteful chunks, packing and unlike grids."""
+"""Likely mistakes in how fields are stored: wasteful chunks and unlike grids."""
 
-import contextlib
-import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-import h5py
 import numpy as np
 
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.overlap import overlapping, union
-from dali_cosmo._cli.terminal import track
-from dali_cosmo._errors import DataError
-from dali_cosmo._formats import packing
-from dali_cosmo._formats.files import Unreadable, with_file
-from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
+from dali_cosmo._formats.stored_array import StoredArray
 
 _WASTEFUL_FROM = 4
 
@@ -36,7 +29,6 @@ def in_storage(catalog: Catalog) -> Iterator[str]:
                     f"{where} has chunks of {array.chunks}, so about {waste:.0f} times the bytes "
                     "needed are read. Use cache='ram', or rechunk it with h5repack."
                 )
-    yield from _packing(catalog)
     yield from _unlike_grids(catalog)
 
 
@@ -68,38 +60,6 @@ def _read_over_needed(catalog: Catalog, field: Field, dataset: int, array: Store
     return ratio
 
 
-def _packing(catalog: Catalog) -> Iterator[str]:
-    """Looks into every file, since each has its own. A fill value of NaN needs no unpacking."""
-    users: dict[str, dict[str, str]] = {}
-    for field in catalog.fields.values():
-        arrays = () if catalog.schema.fields[field.name].unpack else catalog.arrays_of(field)
-        for array in (each for whole in arrays for each in (whole, *whole.sources)):
-            if array.name != WHOLE_FILE:
-                users.setdefault(array.path, {})[array.name] = field.name
-    found: dict[str, str] = {}
-    for path, own in track(users.items(), "Looking for packing", len(users)):
-        with contextlib.suppress(DataError):
-            for name, text in with_file(path, functools.partial(_packed_among, own)).items():
-                found.setdefault(own[name], f"{own[name]}: {name} in {path} has {text}")
-    for where in found.values():
-        yield (
-            f"{where}, so packed and missing values arrive as they are stored. Add `unpack: true`, "
-            "which applies each file's own."
-        )
-
-
-def _packed_among(names: Iterable[str], file: h5py.File) -> dict[str, str]:
-    """The datasets that are packed, each with its attributes in words."""
-    found = {}
-    for name in names:
-        with contextlib.suppress(Unreadable):  # odd attributes are worth the warning too
-            if not packing.packing_of(file[name]):
-                continue
-        own = file[name].attrs
-        found[name] = ", ".join(f"{key} = {own[key]}" for key in packing.ATTRIBUTES if key in own)
-    return found
-
-
 def _unlike_grids(catalog: Catalog) -> Iterator[str]:
     """A `region` allows unequal extents, and so hides a wrong `resolution`."""
     for axis in catalog.schema.region.keys() - {"t"}:
@@ -107,6 +67,7 @@ def _unlike_grids(catalog: Catalog) -> Iterator[str]:
             size / catalog.schema.fields[field.name].resolution: (field.name, size)
             for field in catalog.fields.values()
             for form, number in zip(field.forms, field.arrays[0], strict=True)
+            if axis in form.axes
             if (size := catalog.arrays[number].shape[form.axes.index(axis)]) > 1
         }
         if extents and max(extents) >= 1.5 * min(extents):

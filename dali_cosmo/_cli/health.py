@@ -18,7 +18,6 @@ from dali_cosmo._errors import DataError
 _BLOCKS_IN_A_GLANCE = 24
 _LABELS_AT_ONCE = 2**16
 _FLOAT16 = np.finfo(np.float16)
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LAST_WHOLE_FLOAT16 = 2048
 
 
@@ -54,7 +53,7 @@ def _with_bad_label(catalog: Catalog, name: str) -> Iterator[int]:
 
 def _summarise(field: Field, values: Array) -> _Summary:
     moments = Moments.of(values)
-    limit = float(_FLOAT16.max) if field.dtype == np.float16 else _FLOAT32_MAX
+    limit = float(np.finfo(field.dtype).max) if field.dtype.kind == "f" else np.inf
     largest = max(moments.high.max(), -moments.low.min())
     return _Summary(moments, not moments.others.any() and largest <= limit)
 
@@ -79,7 +78,7 @@ def _examine_field(catalog: Catalog, field: Field, is_deep: bool, health: Health
             elif not result.is_finite:
                 bad.setdefault(index, blocks.locate(block))
     _note_not_finite(catalog, field.name, bad, health)
-    if total is not None and field.dtype.kind == "f":
+    if total is not None and field.dtype in (np.float32, np.float16):
         health.warnings += _float16_losses(field, total)
 
 

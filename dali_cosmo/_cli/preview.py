@@ -145,14 +145,15 @@ def _draw(axes: Any, field: Field, names: str, panel: _Panel) -> None:
 
 def _coloured(field: Field, volume: Array) -> tuple[Array, str]:
     """The first scalar channel that varies, or else the size of the first vector or tensor."""
-    turning = {channel for each in field.components for channel in each.channels}
+    directed = [each for each in field.components if each.rank]
+    turning = {channel for each in directed for channel in each.channels}
     scalars = [channel for channel in range(len(volume)) if channel not in turning]
     varying = (
         c for c in scalars if np.fmin.reduce(volume[c], None) < np.fmax.reduce(volume[c], None)
     )
     for channel in itertools.chain(varying, () if turning else scalars):
         return volume[channel].astype(np.float64), f"channel {channel}"
-    first = field.components[0]
+    first = directed[0]
     size = np.linalg.norm(volume[list(first.channels)].astype(np.float64), axis=0)
     return size, "length" if first.rank == 1 else "norm"
 

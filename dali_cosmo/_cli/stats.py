@@ -13,10 +13,10 @@ from dali_cosmo._catalog.components import Components
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.label_tables import TimedTable
 from dali_cosmo._cli.moments import Moments
+from dali_cosmo._cli.standardizing import shared
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table, track
 from dali_cosmo._cli.values import Blocks, measure
 from dali_cosmo._errors import DataError
-from dali_cosmo._formats.stored_array import Packing
 from dali_cosmo._spec.parts import Part
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.spec import schema_of
@@ -25,6 +25,7 @@ from dali_cosmo._spec.yaml_file import to_yaml
 _COLUMNS = ("mean", "std", "min", "max")
 _MOST_CLASSES = 256  # to count; beyond it, whole numbers are more likely identifiers
 _WHY_ALIKE = {
+    0: "# A pseudoscalar gets mean 0, since a mirror image negates it.",
     1: "# A vector's components get mean 0 and one std, so that it stays a vector.",
     2: "# A tensor gets one std, one mean on its diagonal and 0 beside it, to stay a tensor.",
 }
@@ -34,7 +35,7 @@ def run(spec: Path, as_json: bool) -> None:
     schema = schema_of(spec)
     parts: dict[str, Part] = {**schema.fields, **schema.labels}
     steps = {name: _around_standardize(part.normalize) for name, part in parts.items()}
-    catalog = _without_fill_values(schema, {name: before for name, (before, _) in steps.items()})
+    catalog = _with_steps(schema, {name: before for name, (before, _) in steps.items()})
     report = {}
     for name, field in catalog.fields.items():
         own = catalog if schema.fields[name].unpack else _only_missing(catalog)
@@ -82,22 +83,23 @@ def _around_standardize(steps: list[Any]) -> tuple[list[Any], list[Any]]:
     return steps, []
 
 
-def _without_fill_values(schema: Schema, steps: dict[str, list[Any]]) -> Catalog:
-    """The training split, with these steps, and NaN for what is missing even without `unpack`."""
+def _with_steps(schema: Schema, steps: dict[str, list[Any]]) -> Catalog:
+    """The training split with these steps, and NaN for what is missing even without `unpack`."""
     keys = schema.model_dump(exclude_defaults=True)
     for name, own in (keys["fields"] | keys.get("labels", {})).items():
         own["normalize"] = [step for step in steps[name] if not _is_step(step, "fill_nan")]
     for name, own in keys["fields"].items():
-        own["unpack"] = "float" in schema.fields[name].dtype
+        own["unpack"] = schema.fields[name].unpack or "float" in schema.fields[name].dtype
+    for name, own in keys.get("labels", {}).items():
+        if schema.labels[name].normalize:  # its stored values may need more than float32
+            own["dtype"] = "float64"
     return build_catalog(schema_of(keys), "train")
 
 
 def _only_missing(catalog: Catalog) -> Catalog:
-    """The catalogue for a field without `unpack`, whose fill values are still left out."""
+    """The catalogue for a field with `unpack: false`, whose fill values are still left out."""
     arrays = [
-        dataclasses.replace(array, packing=Packing(missing=array.packing.missing))
-        if array.packing
-        else array
+        array.but(packing=array.packing._replace(scale=1, offset=0)) if array.packing else array
         for array in catalog.arrays
     ]
     return dataclasses.replace(catalog, arrays=arrays)
@@ -154,22 +156,5 @@ def _report(
     return {
         **{key: values.tolist() for key, values in zip(_COLUMNS, found, strict=True)},
         "not_finite": total.others.tolist(),
-        "normalize": [*before, {"standardize": _standardizing(turning, total)}, *after],
+        "normalize": [*before, {"standardize": shared(turning, total.mean, total.std)}, *after],
     }
-
-
-def _standardizing(turning: Sequence[Components], total: Moments) -> dict[str, Any]:
-    mean, std = total.mean.copy(), total.std
-    for components in turning:
-        channels, diagonal = list(components.channels), list(components.diagonal)
-        mean[channels] = 0
-        mean[diagonal] = total.mean[diagonal].sum() / max(1, len(diagonal))
-        std[channels] = np.sqrt(np.mean(std[channels] ** 2 + (total.mean - mean)[channels] ** 2))
-    std[std == 0] = 1
-    # Enough digits to place the mean within a millionth of the spread.
-    digits = 6 + np.log10(np.maximum(abs(mean) / std, 1)).astype(int)
-    rounded = {
-        key: [float(f"{value:.{count}g}") for value, count in zip(values, digits, strict=True)]
-        for key, values in (("mean", mean), ("std", std))
-    }
-    return {key: values if values[1:] else values[0] for key, values in rounded.items()}

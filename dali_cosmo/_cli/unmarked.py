@@ -15,8 +15,8 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
-from dali_cosmo._cli import component_names
 from dali_cosmo._cli.values import Blocks
+from dali_cosmo._formats import component_names
 
 _CELLS_IN_A_GLIMPSE = 2**15
 _GLIMPSES = 4
@@ -76,7 +76,7 @@ def _by_names(catalog: Catalog, named: dict[str, tuple[str, int]]) -> Iterator[s
         for name in filter(component_names.is_pseudoscalar, named):
             yield (
                 f"{name}: by its name it changes sign in a mirror image, but `symmetry` keeps its "
-                "sign. Add `proper: true`, which allows rotations only."
+                f"sign. In {named[name][0]}, add `pseudoscalars: [{named[name][1]}]`."
             )
     if parts := list(filter(component_names.is_tensor_component, named)):
         what = f"{', '.join(parts)}: named like a tensor's components, but not marked"

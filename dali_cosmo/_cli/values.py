@@ -60,9 +60,9 @@ class Blocks:
         self.field, self._catalog, self._reader = field, catalog, Reader(catalog.arrays, _threads())
         self._goes_by_windows = field.is_timed and field.divides_by_mean
         if not self._goes_by_windows:
-            timeline = catalog.timeline._replace(span=1)
+            timeline = dataclasses.replace(catalog.timeline, span=1, gaps={})
             self._catalog = dataclasses.replace(catalog, timeline=timeline)
-        self._samples_of, self._frames_in_a_window = catalog.samples_of, integers(field.frames)
+        self._whole = catalog
         sizes = _block_sizes(catalog, field)
         self._frames_at_once = sizes.pop("t")
         extents = {axis.name: len(axis.cells) for axis in field.geometry.axes}
@@ -90,12 +90,13 @@ class Blocks:
 
     def samples_with(self, block: Block) -> list[int]:
         """The samples that hold some of the block."""
-        samples = self._samples_of(block.trajectory)
-        if not self.field.is_timed:
-            return list(samples)
-        offsets = [0] if self._goes_by_windows else self._frames_in_a_window
-        firsts = np.unique(np.subtract.outer(block.frames, offsets)).tolist()
-        return [samples[first] for first in firsts if 0 <= first < len(samples)]
+        samples = integers(self._whole.samples_of(block.trajectory))
+        if self._goes_by_windows:
+            samples = samples[block.frames]
+        elif self.field.is_timed:
+            firsts = np.subtract.outer(block.frames, self.field.frames)
+            samples = samples[np.isin(self._whole.windows_of(samples)[1], firsts)]
+        return list(samples.tolist())
 
     def locate(self, block: Block) -> Location:
         return self._catalog.locate(self._index(block))

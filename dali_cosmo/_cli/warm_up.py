@@ -3,6 +3,7 @@
 import contextlib
 
 from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.overflow import can_be_guarded
 from dali_cosmo._cli.terminal import track
 from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.files import H5PY_ERRORS, Unreadable
@@ -16,7 +17,8 @@ def warm_up(catalog: Catalog) -> None:
     """Compile both engines' kernels and list long chunk tables. The catalogue is already saved."""
     reader, draws = Reader(catalog.arrays), Draws.one(0, [0] * len(catalog.geometry.axes))
     fields = list(catalog.fields.values())
-    for operators in ({}, {field.name: OperatorField(field) for field in fields}):
+    for_dali = {field.name: OperatorField(field) for field in fields if can_be_guarded(field)}
+    for operators in ({}, for_dali):
         for windows in windows_for(fields, operators, catalog, reader, 1):
             windows.compile(draws)
     reader.close()

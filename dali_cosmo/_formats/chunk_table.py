@@ -70,13 +70,15 @@ def _enter(array: StoredArray, table: Array, pending: list[int]) -> None:
     rows = np.array(pending, np.uint64).reshape(-1, 3 + len(array.shape)).view(np.int64)
     pending.clear()
     places, misaligned = np.divmod(rows[:, 3:], array.chunks)
-    if misaligned.any() or (rows[:, :2] <= 0).any() or (places < 0).any():
+    if misaligned.any() or rows[:, :2].min(initial=1) <= 0 or places.min(initial=0) < 0:
         raise Unreadable("its chunk index is damaged. Copy the file again.")
-    inside = (places < array.grid).all(axis=1)  # a dataset may have been shrunk
-    addresses, sizes, masks = rows[inside, :3].T
-    if (sizes >= 2**31).any() or (not array.filters and (sizes != array.chunk_bytes).any()):
+    grid = array.grid
+    if not (inside := places < grid).all():  # a dataset may have been shrunk
+        rows, places = rows[inside.all(1)], places[inside.all(1)]
+    addresses, sizes, masks = rows[:, :3].T
+    if sizes.max(initial=0) >= 2**31 or (not array.filters and (sizes != array.chunk_bytes).any()):
         raise Unreadable("its chunk index gives impossible sizes. Copy the file again.")
-    numbers = np.ravel_multi_index(tuple(places[inside].T), array.grid)
+    numbers = np.ravel_multi_index(tuple(places.T), grid)
     table[numbers, 0] = addresses
     if array.filters:
         table[numbers, 1] = sizes | (masks & 0xFF) << 32

@@ -1,6 +1,7 @@
 """What a file declares about its datasets' axes: The Well, openPMD, netCDF and dimension scales."""
 
 import contextlib
+import posixpath
 import re
 from typing import Any, NamedTuple
 
@@ -8,20 +9,13 @@ import h5py
 import numpy as np
 
 from dali_cosmo._formats import the_well
+from dali_cosmo._formats.attributes import Attributes
+from dali_cosmo._formats.dimensions import NO_VARIABLE, UNKNOWN, letter_of
 from dali_cosmo._formats.files import H5PY_ERRORS, Unreadable
 
-UNKNOWN = "?"
-_NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
+_NAMING_OTHERS = (b"coordinates", b"bounds", b"climatology")  # the CF conventions
 _DIRECTED = re.compile(r"velocity|wind|ward|momentum|flux|stress|vorticity|stream|[xyz]_|_[xyz]\b")
 _SPEED = re.compile(r"/\s*s|s\W*-1|^1?$")  # units of a speed, or none
-_LETTERS = {
-    "x": "x|lon|longitude",
-    "y": "y|lat|latitude",
-    "z": "z",
-    "t": "t|time|valid_time|times|sim_time",
-    "n": "n|samples?|members?|ensemble|reali[sz]ations?|number|batch|runs?|sims?|simulations?",
-    "c": "c|channels?|components?|variables?",
-}
 
 
 class Declared(NamedTuple):
@@ -46,6 +40,14 @@ class Declarations:
             with contextlib.suppress(Unreadable, *H5PY_ERRORS):
                 self._known = _of_the_well(file)
         self._is_openpmd = "openPMD" in file.attrs
+        self._describing: set[str] = set()
+
+    def note(self, path: str, dataset: h5py.Dataset) -> None:
+        """Learn which others only describe this dataset's grid. Do so for all, before `of`."""
+        with contextlib.suppress(*H5PY_ERRORS):
+            own = Attributes(dataset.id)
+            for name in " ".join(map(own.text, _NAMING_OTHERS)).split():
+                self._describing.add(posixpath.normpath(posixpath.join(f"/{path}", "..", name))[1:])
 
     def of(self, path: str, dataset: h5py.Dataset) -> Declared:
         if path in self._known:
@@ -54,7 +56,8 @@ class Declarations:
             for record in (dataset, dataset.parent) if self._is_openpmd else (dataset,):
                 if "axisLabels" in record.attrs:
                     return _of_openpmd(record, dataset)
-            return _of_dimensions(path, dataset)
+            declared = _of_dimensions(path, dataset)
+            return declared._replace(is_coordinate=True) if path in self._describing else declared
         return Declared()
 
 
@@ -94,7 +97,7 @@ def _of_openpmd(record: Any, dataset: h5py.Dataset) -> Declared:
 def _of_dimensions(path: str, dataset: h5py.Dataset) -> Declared:
     if _text(dataset, "CLASS") == "DIMENSION_SCALE":
         letter = _letter(path, dataset) if dataset.ndim == 1 else ""
-        is_empty = _text(dataset, "NAME").startswith(_NO_VARIABLE)
+        is_empty = _text(dataset, "NAME").startswith(NO_VARIABLE)
         return Declared(
             "the dimension's name", letter, is_coordinate=True, is_empty_dimension=is_empty
         )
@@ -122,7 +125,7 @@ def _of_dimensions(path: str, dataset: h5py.Dataset) -> Declared:
 
 def _cell_size(coordinates: h5py.Dataset | None) -> float | None:
     """1 if there are no coordinates to tell."""
-    if coordinates is None or _text(coordinates, "NAME").startswith(_NO_VARIABLE):
+    if coordinates is None or _text(coordinates, "NAME").startswith(NO_VARIABLE):
         return 1
     if coordinates.ndim != 1 or len(coordinates) < 2:
         return 1
@@ -135,13 +138,7 @@ def _rounded(size: float) -> float:
 
 
 def _letter(name: str, scale: h5py.Dataset | None) -> str:
-    for letter, names in _LETTERS.items():
-        if re.fullmatch(names, name.rpartition("/")[2], re.I):
-            return letter
-    # The CF conventions. Their Z is left out: models take levels as channels.
-    if scale is not None and _text(scale, "axis") in ("X", "Y", "T"):
-        return _text(scale, "axis").lower()
-    return "t" if scale is not None and " since " in _text(scale, "units") else UNKNOWN
+    return letter_of(name.rpartition("/")[2], None if scale is None else scale.id)
 
 
 def _text(holder: Any, name: str) -> str:

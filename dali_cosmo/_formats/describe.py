@@ -1,7 +1,6 @@
 """Asks h5py, once, how a dataset is stored, and decides whether we can read its bytes ourselves."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -11,7 +10,9 @@ import h5py
 import numpy as np
 
 from dali_cosmo._formats import libhdf5, virtual
+from dali_cosmo._formats.attributes import Attributes
 from dali_cosmo._formats.chunk_table import list_chunks
+from dali_cosmo._formats.dimensions import Dimensions
 from dali_cosmo._formats.elsewhere import locate, opened_source, other_files, source_names
 from dali_cosmo._formats.files import H5PY_ERRORS, Stamp, Unreadable, file_name_of, find_dataset_id
 from dali_cosmo._formats.filters import (
@@ -20,7 +21,7 @@ from dali_cosmo._formats.filters import (
     DECODERS,
     SHUFFLE,
     Filter,
-    filters_of,
+    filters_in,
     load_filters,
 )
 from dali_cosmo._formats.stored_array import RANK, StoredArray, grid_of
@@ -29,6 +30,7 @@ from dali_cosmo._machine import absolute
 _MAX_CHUNKS = 2**28
 _MAX_CHUNK_BYTES = 2**30
 _FEW_CHUNKS = 1024
+_COMPLEX_PARTS = (("r", "i"), ("re", "im"), ("real", "imag"))
 
 StampOf = Callable[[str], Stamp]
 
@@ -88,10 +90,10 @@ def _with_storage(
     properties = dataset.id.get_create_plist()
     layout, is_external = properties.get_layout(), properties.get_external_count() > 0
     is_virtual = layout == h5py.h5d.VIRTUAL
-    in_each_cell = array.shape[dataset.ndim :]
+    in_each_cell = array.shape[dataset.id.rank :]
     chunks = properties.get_chunk() + in_each_cell if layout == h5py.h5d.CHUNKED else ()
     has_own_fill = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
-    filters = tuple(filters_of(dataset) if properties.get_nfilters() else ())
+    filters = tuple(filters_in(properties))
     if not all(h5py.h5z.filter_avail(each.id) for each in filters):
         load_filters(dataset)
     obstacle = array.obstacle
@@ -103,8 +105,7 @@ def _with_storage(
         obstacle = obstacle or _chunk_obstacle(dataset, array, chunks, filters)
     elif not is_virtual:
         obstacle = obstacle or "never written"
-    array = dataclasses.replace(
-        array,
+    array = array.but(
         obstacle=obstacle,
         chunks=chunks,
         filters=filters,
@@ -115,10 +116,10 @@ def _with_storage(
         array = _with_sources(array, dataset, with_chunks, stamp_of)
     if array.obstacle and not array.is_self_contained:
         others = tuple(map(stamp_of, dict.fromkeys(other_files(dataset))))
-        return dataclasses.replace(array, other_stamps=others)
+        return array.but(other_stamps=others)
     if with_chunks and chunks and not obstacle and math.prod(array.grid) <= _FEW_CHUNKS:
         with contextlib.suppress(Unreadable, *H5PY_ERRORS):  # its first read will say why
-            return dataclasses.replace(array, chunk_table=list_chunks(array, dataset))
+            return array.but(chunk_table=list_chunks(array, dataset))
     return array
 
 
@@ -126,7 +127,7 @@ def _with_sources(
     array: StoredArray, dataset: h5py.Dataset, with_chunks: bool, stamp_of: StampOf
 ) -> StoredArray:
     def through_h5py(what: str) -> StoredArray:
-        return dataclasses.replace(array, obstacle=f"virtual dataset {what}")
+        return array.but(obstacle=f"virtual dataset {what}")
 
     sources = {}
     for file_name, name in source_names(dataset, None):
@@ -135,14 +136,16 @@ def _with_sources(
                 return through_h5py("over a virtual source, or one of another type")
             path = absolute(locate(dataset, file_name))
             found = _describe(path, name.strip("/"), source.id, with_chunks, stamp_of)
+            declared = Dimensions(source.file).declared(
+                found.name, source.id, Attributes(source.id)
+            )
         stamps = tuple(dict.fromkeys(found.stamps + array.stamps))
-        sources[file_name, name] = dataclasses.replace(found, stamps=stamps)
+        sources[file_name, name] = found.but(stamps=stamps, declared=declared)
     mappings = virtual.plain_mappings(dataset, {key: each.shape for key, each in sources.items()})
     if mappings is None:
         return through_h5py("with selections that interleave, overlap, reshape or are unlimited")
     others = (stamp for each in sources.values() for stamp in each.stamps + each.other_stamps)
-    return dataclasses.replace(
-        array,
+    return array.but(
         sources=tuple(sources.values()),
         mappings=mappings,
         other_stamps=tuple(dict.fromkeys(others)),
@@ -157,12 +160,24 @@ def _number_type(encoded: bytes) -> tuple[np.dtype[Any], str | None]:
         dtype: np.dtype[Any] = stored_type.dtype
     except (TypeError, ValueError) as error:
         raise Unreadable(f"has a type that NumPy lacks: {error}.") from None
-    if dtype.base.kind not in "biuf":
-        kinds = {"c": "complex numbers", "S": "strings", "O": "strings, references or ragged rows"}
+    numbers = _as_pairs(dtype.base) or dtype.base
+    if numbers.base.kind not in "biuf":
+        kinds = {"S": "strings", "O": "strings, references or ragged rows"}
         kind = "compound records" if dtype.names else kinds.get(dtype.kind, f"the type {dtype}")
-        raise Unreadable(f"holds {kind}, not real numbers. Name a numeric dataset.")
+        raise Unreadable(f"holds {kind}, not numbers. Name a numeric dataset.")
     is_usual = stored_type.equal(h5py.h5t.py_create(dtype, logical=True))
-    return dtype, None if is_usual else f"unusual number type, which HDF5 converts to {dtype.base}"
+    obstacle = None if is_usual else f"unusual number type, which HDF5 converts to {dtype.base}"
+    return np.dtype((numbers.base, dtype.shape + numbers.shape)), obstacle
+
+
+def _as_pairs(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+    """A complex type as an array type of two. MATLAB and others name the parts in their own way."""
+    if dtype.kind == "c":
+        return np.dtype((np.zeros(0, dtype).real.dtype, 2))
+    if tuple(name.lower() for name in dtype.names or ()) in _COMPLEX_PARTS and dtype.names:
+        is_packed = dtype == np.dtype([(name, dtype[0]) for name in dtype.names])
+        return np.dtype((dtype[0], 2)) if is_packed else None
+    return None
 
 
 def _fill_value(properties: h5py.h5p.PropDCID, array: StoredArray) -> str:
@@ -174,9 +189,10 @@ def _chunk_obstacle(
     dataset: h5py.Dataset, array: StoredArray, chunks: tuple[int, ...], filters: tuple[Filter, ...]
 ) -> str | None:
     itemsize = array.dtype.itemsize
+    cell = itemsize * math.prod(array.shape[dataset.id.rank :])
     for each in filters:
-        odd_shuffle = each.id == SHUFFLE and each.settings != (itemsize,)
-        odd_bitshuffle = each.id == BITSHUFFLE and not _is_plain_bitshuffle(each.settings, itemsize)
+        odd_shuffle = each.id == SHUFFLE and each.settings != (cell,)
+        odd_bitshuffle = each.id == BITSHUFFLE and not _is_plain_bitshuffle(each.settings, cell)
         if odd_shuffle or odd_bitshuffle or each.id not in DECODERS:
             return f"{each.name} filter"
     if len({each.id for each in filters}) < len(filters):

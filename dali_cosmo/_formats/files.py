@@ -24,6 +24,11 @@ RETRY_PAUSES = (0.1, 0.3, 0.9)
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
 _SETTINGS_DIFFER = re.compile("flag values don't match|flag not the same")
 _NETCDF_3 = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
+_SIGNATURES = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
+    b"\x1f\x8b\x08": "is compressed with gzip, so it cannot be read in place. Run `gunzip` on it.",
+    b"<!DOCTYPE": "is a web page, as a failed download leaves. Download it again.",
+}
 _STILL_WRITTEN = "is still open for writing"
 
 
@@ -124,8 +129,6 @@ def _why_not_open(path: str, error: OSError) -> str:
     if "signature not found" in text:
         with open(path, "rb") as file:
             start = file.read(64)
-        if start.startswith(b"version https://git-lfs"):
-            return "is a Git LFS pointer, not HDF5. Run `git lfs pull`."
         if start[:4] in _NETCDF_3:
             return (
                 "is netCDF-3, which is not HDF5. Convert it to netCDF-4 with: "
@@ -133,10 +136,16 @@ def _why_not_open(path: str, error: OSError) -> str:
             )
         if start.startswith(b"\x93NUMPY"):
             return "is a NumPy file, not HDF5. Give it a name that ends in .npy."
-        if not start:
-            return "is empty, not HDF5. Copy or write it again."
-        return "is not HDF5. Use HDF5, netCDF-4 or .npy; for labels, also .txt, .dat or .csv."
+        return known_by_its_start(start) or (
+            "is not HDF5. Use HDF5, netCDF-4 or .npy; for labels, also .txt, .dat or .csv."
+        )
     return f"cannot be opened: {text}. Copy it again."
+
+
+def known_by_its_start(start: bytes) -> str | None:
+    """What is wrong with a file that is in none of our formats, if its first bytes tell."""
+    causes = (cause for signature, cause in _SIGNATURES.items() if start.startswith(signature))
+    return next(causes, None) if start else "is empty. Copy or write it again."
 
 
 def explained(error: BaseException) -> str:

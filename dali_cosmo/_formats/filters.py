@@ -46,7 +46,10 @@ class Filter(NamedTuple):
 
 def filters_of(dataset: h5py.Dataset) -> list[Filter]:
     """The dataset's filters, in the order applied. `dataset.compression` misses plugins."""
-    properties = dataset.id.get_create_plist()
+    return filters_in(dataset.id.get_create_plist())
+
+
+def filters_in(properties: h5py.h5p.PropDCID) -> list[Filter]:
     stored = (properties.get_filter(place) for place in range(properties.get_nfilters()))
     return [
         Filter(code, _NAMES.get(code) or name.decode(errors="replace") or "unnamed", settings)

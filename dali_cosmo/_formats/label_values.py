@@ -43,7 +43,7 @@ def attribute(file: h5py.File, path: str, selection: Selection, stamp_of: StampO
         found = h5py.h5a.open(owner, name.encode())
         shape, dtype = found.shape, found.dtype
         stamp_of(file_name_of(owner))
-        if shape is not None and dtype.base.kind in "biuf":
+        if shape is not None and dtype.base.kind in "biufc":
             found.read(values := np.empty(shape, dtype), h5py.h5t.py_create(dtype))
             return _selected(path, values, selection)
     except H5PY_ERRORS as error:

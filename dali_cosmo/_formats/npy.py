@@ -1,6 +1,5 @@
 """NumPy's `.npy` files. Only the header is parsed, so nothing is ever unpickled."""
 
-import dataclasses
 import math
 import tokenize
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from numpy.lib import format as npy_format
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats import virtual
-from dali_cosmo._formats.files import Stamp, Unreadable, require_regular_file
+from dali_cosmo._formats.files import Stamp, Unreadable, known_by_its_start, require_regular_file
 from dali_cosmo._formats.stored_array import RANK, WHOLE_FILE, StoredArray
 
 _NPZ = (
@@ -34,8 +33,10 @@ def is_npy(path: str) -> bool:
 def describe(stamp: Stamp) -> StoredArray:
     """Describe the file's array. Fortran order becomes a virtual array with reversed axes."""
     shape, is_fortran, dtype, offset = _header(stamp)
-    if dtype.kind not in "biuf":
-        raise Unreadable(f"holds the type {dtype}, not real numbers. Save a numeric array.")
+    if dtype.kind not in "biufc":
+        raise Unreadable(f"holds the type {dtype}, not numbers. Save a numeric array.")
+    rank, pair = len(shape), (2,) * (dtype.kind == "c")
+    shape, dtype = shape + pair, np.zeros(0, dtype).real.dtype
     if len(shape) >= RANK:
         raise Unreadable(f"has {len(shape)} axes, but at most {RANK - 1} can be read.")
     array = StoredArray(
@@ -51,8 +52,9 @@ def describe(stamp: Stamp) -> StoredArray:
     )
     if not (is_fortran and all(shape)):
         return array
-    source = dataclasses.replace(array, shape=shape[::-1])
-    return dataclasses.replace(array, sources=(source,), mappings=virtual.transposing(shape))
+    order = [*reversed(range(rank)), *range(rank, len(shape))]
+    source = array.but(shape=tuple(shape[axis] for axis in order))
+    return array.but(sources=(source,), mappings=virtual.transposing(shape, order))
 
 
 def load(stamp: Stamp, most_bytes: int) -> Array:
@@ -65,25 +67,50 @@ def load(stamp: Stamp, most_bytes: int) -> Array:
 def _header(stamp: Stamp) -> _Header:
     require_regular_file(stamp.path)
     with open(stamp.path, "rb") as file:
-        if file.read(2) == b"PK":
-            raise Unreadable(_NPZ)
+        if not (start := file.read(64)).startswith(npy_format.MAGIC_PREFIX):
+            raise Unreadable(_what_instead(start))
         file.seek(0)
         try:
             is_first_version = npy_format.read_magic(file) == (1, 0)
             read = getattr(npy_format, f"read_array_header_{1 if is_first_version else 2}_0")
             shape, is_fortran, dtype = read(file)
         except (ValueError, SyntaxError, tokenize.TokenError) as error:
-            cause = "is cut short" if str(error).startswith("EOF") else "is not a .npy file"
+            cause = "is cut short" if str(error).startswith("EOF") else "has a damaged header"
             raise Unreadable(f"{cause} ({error}). Copy it again.") from None
         header = _Header(shape, is_fortran, dtype, file.tell())
+        needed = header.offset + math.prod(shape) * dtype.itemsize
+        file.seek(min(max(needed, 0), stamp.size))
+        following = file.read(len(npy_format.MAGIC_PREFIX))
     if dtype.hasobject:
         raise Unreadable(
             "holds an object array, which would have to be unpickled. Save it with a numeric type."
         )
-    needed = header.offset + math.prod(shape) * dtype.itemsize
     if needed > stamp.size or min(shape, default=0) < 0:
         raise Unreadable(
             f"is cut short: its shape {shape} needs {needed:,} bytes, but it has {stamp.size:,}. "
             "Copy it again."
         )
+    if following == npy_format.MAGIC_PREFIX:
+        raise Unreadable(
+            f"holds several arrays, saved one after another, of which the first has shape {shape}. "
+            "Join them into one, or save each in a file of its own."
+        )
+    if following:
+        raise Unreadable(
+            f"has {stamp.size - needed:,} bytes more than its shape {shape} needs, as when values "
+            "are appended but the header is not changed. Save it again with np.save."
+        )
     return header
+
+
+def _what_instead(start: bytes) -> str:
+    if start.startswith(b"PK\x03\x04"):
+        return _NPZ
+    if start.startswith(b"\x89HDF"):
+        return "is HDF5, despite its name. Name a `dataset` in it."
+    if start and npy_format.MAGIC_PREFIX.startswith(start):
+        return "is cut short. Copy it again."
+    return known_by_its_start(start) or (
+        "is not a .npy file: it has no header. If it holds bare numbers, as `tofile` writes them, "
+        "read them with np.fromfile and save them with np.save."
+    )

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array
+from dali_cosmo._formats.dimensions import Declaration
 from dali_cosmo._formats.files import Stamp
 from dali_cosmo._formats.filters import Filter, c_functions
 
@@ -38,19 +39,34 @@ class Packing(NamedTuple):
     scale: float = 1.0
     offset: float = 0.0
     missing: tuple[float, ...] = ()  # stored values that mean "missing"
+    low: float = -math.inf  # as do those outside this range
+    high: float = math.inf
     is_unsigned: bool = False  # whether a signed type holds unsigned values
+    keeps_missing: bool = False  # whether missing values stay as stored, or become NaN
+    is_declared: bool = True  # False if it is only netCDF's default fill
+
+    def type_of(self, stored: np.dtype[Any]) -> np.dtype[Any]:
+        return np.dtype(stored.str.replace("i", "u")) if self.is_unsigned else stored
+
+    def missing_in(self, stored: np.dtype[Any]) -> list[float]:
+        """A float64 attribute may stand for its nearest float32."""
+        with np.errstate(over="ignore"):
+            return [stored.type(each) if stored.kind == "f" else each for each in self.missing]
+
+    def is_missing(self, values: Array) -> Array:
+        found = (values < self.low) | (values > self.high)
+        for value in self.missing_in(values.dtype):
+            found |= values == value
+        return np.asarray(found)
 
     def unpacked(self, stored: Array) -> Array:
-        """The physical values in float64, with NaN for missing ones."""
-        values = stored.view(stored.dtype.str.replace("i", "u")) if self.is_unsigned else stored
-        result = np.multiply(values, self.scale, dtype=np.float64)
-        result += self.offset
-        with np.errstate(over="ignore"):
-            for value in self.missing:
-                # A float64 attribute may stand for its nearest float32.
-                own = stored.dtype.type(value) if stored.dtype.kind == "f" else value
-                result[(stored if value < 0 else values) == own] = np.nan
-        return np.asarray(result)
+        """The physical values, in a float type that holds whole ones exactly."""
+        values = stored.view(self.type_of(stored.dtype))
+        exact = np.longdouble if values.dtype.str[1:] in ("i8", "u8") else np.float64
+        is_missing = self.is_missing(values)
+        with np.errstate(all="ignore"):
+            result = np.multiply(values, self.scale, dtype=exact) + self.offset
+        return np.where(is_missing, values if self.keeps_missing else np.nan, result)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,7 +88,14 @@ class StoredArray:
     chunk_table: Array | None = None
     sources: tuple["StoredArray", ...] = ()
     mappings: Array | None = None  # see `virtual.py`
-    packing: Packing | None = None  # set only for a field with `unpack`
+    packing: Packing | None = None
+    declared: Declaration | None = None
+
+    def but(self, **changes: Any) -> "StoredArray":
+        """`dataclasses.replace`, ten times as fast, as a first start needs it for each dataset."""
+        copy, own = object.__new__(StoredArray), vars(self)
+        vars(copy).update({name: own[name] for name in self.__dataclass_fields__}, **changes)
+        return copy
 
     @property
     def key(self) -> tuple[str, str]:

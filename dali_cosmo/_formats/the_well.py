@@ -35,7 +35,11 @@ def contents_of(file: h5py.File) -> Contents:
     for order, group in [*enumerate(FIELD_GROUPS), (0, "scalars")]:
         for name in words(find(file, group), "field_names"):
             dataset = find_dataset(file, f"{group}/{name}")
-            axes = leading_axes(dataset) + (space + "c" * order if group in FIELD_GROUPS else "")
+            axes = leading_axes(dataset)
+            if group in FIELD_GROUPS:
+                axes += (
+                    _stored_space(dataset, space, dataset.ndim - len(axes) - order) + "c" * order
+                )
             quantities.append(Quantity(group, name, axes, dataset.shape[dataset.ndim - order :]))
     periodic = {
         letters[dimension]
@@ -45,6 +49,14 @@ def contents_of(file: h5py.File) -> Contents:
         if dimension in letters
     }
     return Contents(space, periodic, quantities)
+
+
+def _stored_space(dataset: h5py.Dataset, space: str, count: int) -> str:
+    """An axis on which a field does not vary has one cell, or is left out."""
+    if count == len(space):
+        return space
+    varies = np.ravel(_attribute(dataset, "dim_varying"))
+    return "".join(axis for axis, is_stored in zip(space, varies, strict=False) if is_stored)
 
 
 def leading_axes(dataset: h5py.Dataset) -> str:

@@ -1,6 +1,7 @@
 """Reads through h5py, but raises where it would give zeros or fill values for a missing file."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import h5py
 import numpy as np
@@ -34,8 +35,10 @@ def read(array: StoredArray, dataset: h5py.Dataset, cells: Sequence[range], out:
 
 def _fill(array: StoredArray, dataset: h5py.Dataset, cells: Sequence[range], out: Array) -> None:
     selection = tuple(slice(each.start, each.stop, each.step) for each in cells)
-    if dataset.dtype.shape:  # HDF5 reads the cells of an array type whole
-        out[...] = dataset[selection[: dataset.ndim]][(..., *selection[dataset.ndim :])]
+    if inner := array.shape[dataset.ndim :]:  # HDF5 reads array types and complex numbers whole
+        whole: Any = np.ravel(dataset[selection[: dataset.ndim]]).view(array.dtype)
+        whole = whole.reshape(out.shape[: dataset.ndim] + inner)
+        out[...] = whole[(..., *selection[dataset.ndim :])]
         return
     # With fill time "never", HDF5 leaves unwritten parts of the buffer as they are.
     out[...] = np.frombuffer(bytes.fromhex(array.fill), array.dtype)[0]

@@ -1,7 +1,7 @@
 """Virtual datasets in which each mapping fills one box from evenly spaced cells of a source."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import h5py
@@ -68,11 +68,11 @@ def plain_mappings(
     return mappings if mosaic_of(mappings) else None
 
 
-def transposing(shape: tuple[int, ...]) -> Array:
-    """The one mapping of an array whose source has the same axes in reverse."""
+def transposing(shape: tuple[int, ...], order: Sequence[int]) -> Array:
+    """The one mapping of an array whose source has the same axes in this order."""
     mappings = np.zeros((1, 6, RANK), np.int64)
     mappings[0, COUNT], mappings[0, SOURCE_STEP] = padded(shape, 1), 1
-    mappings[0, FILLS] = padded(range(RANK - len(shape), RANK)[::-1], 0)
+    mappings[0, FILLS] = padded([RANK - len(shape) + axis for axis in order], 0)
     return mappings
 
 

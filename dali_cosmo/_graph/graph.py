@@ -2,7 +2,7 @@
 
 import os
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nvidia.dali import Pipeline, fn, types
@@ -64,17 +64,26 @@ class Graph(NamedTuple):
             nodes = fn.external_source(lender, num_outputs=len(names), batch=True, no_copy=True)
             on_host = dict(zip(names, nodes, strict=True))
             inputs = _Inputs(self.slots, lambda slot: on_host[slot.name].gpu())
-            self._set_outputs(pipeline, on_host if self.gpu is None else inputs, on_host)
+            pipeline.set_outputs(*self._outputs(on_host if self.gpu is None else inputs, on_host))
         return pipeline
 
-    def with_records(self, records: Records) -> Pipeline:
-        """Unseeded: the plugin rebuilds the pipeline for each iterator, with a new random seed."""
+    def with_records(self, records: Records, as_bits: Container[str]) -> Pipeline:
+        """Unseeded: the plugin rebuilds the pipeline for each iterator, with a new random seed.
+
+        The outputs in `as_bits` leave as int64, since the plugin refuses float64.
+        """
         with self._new(Pipeline, seed=None) as pipeline:
             device = "cpu" if self.gpu is None else "gpu"
             node = fn.external_source(name=RECORDS_INPUT, device=device, dtype=types.INT64, ndim=1)
             inputs = _Inputs(self.slots, lambda slot: records.cut(node, slot))
             on_host = _Inputs(self.slots, lambda slot: inputs[slot.name].cpu())
-            self._set_outputs(pipeline, inputs, inputs if self.gpu is None else on_host)
+            nodes = self._outputs(inputs, inputs if self.gpu is None else on_host)
+            pipeline.set_outputs(
+                *(
+                    fn.reinterpret(node, dtype=types.INT64) if name in as_bits else node
+                    for name, node in zip(self.outputs, nodes, strict=True)
+                )
+            )
         return pipeline
 
     def _new(self, kind: type[Pipeline], seed: int | None) -> Pipeline:
@@ -87,10 +96,8 @@ class Graph(NamedTuple):
             exec_dynamic=True,
         )
 
-    def _set_outputs(
-        self, pipeline: Pipeline, inputs: Mapping[str, Any], on_host: Mapping[str, Any]
-    ) -> None:
+    def _outputs(self, inputs: Mapping[str, Any], on_host: Mapping[str, Any]) -> list[Any]:
         nodes = {name: each.graph(inputs, on_host) for name, each in self.operators.items()}
         if self.transform:
             nodes = self.transform(ChainMap(nodes, inputs))  # type: ignore[arg-type]
-        pipeline.set_outputs(*(nodes[n] if n in nodes else inputs[n] for n in self.outputs))
+        return [nodes[name] if name in nodes else inputs[name] for name in self.outputs]

@@ -13,6 +13,7 @@ from nvidia.dali import fn, types
 
 from dali_cosmo._arrays import Array, Slot
 from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.overflow import can_be_guarded
 from dali_cosmo._graph.steps import Steps, cast
 from dali_cosmo._graph.warp import Warp, matrix
 from dali_cosmo._plan.plan import Draws
@@ -72,6 +73,8 @@ class OperatorField:
             return "warp_affine cannot put time between two spatial axes"
         if not all(warp.is_exact for warp in warps):
             return "warp_affine cannot address all its cells"
+        if not can_be_guarded(self.field):
+            return "operators cannot tell whether it overflows"
         tiles = -(-math.prod(self.field.shape) // _ARITHMETIC_TILE) * self._steps.has_arithmetic
         if is_on_gpu and batch_size * max([tiles, *(warp.blocks for warp in warps)]) > _MAX_GRID:
             return "GPU operators cannot launch so large a batch of it"
@@ -117,8 +120,8 @@ class _ChannelMove:
         self._wanted = "CHW" if place == 0 else "HWC" if place == len(cells) else "HCW"
         self._shape = [sizes[axis] for axis in self._given]
         self._is_needed = self._given != self._wanted and sizes["C"] > 1
-        self.warp = None  # for masks, which `crop_mirror_normalize` cannot deliver
-        if self._is_needed and field.dtype.kind != "f":
+        self.warp = None  # for the types that `crop_mirror_normalize` cannot deliver
+        if self._is_needed and field.dtype not in (np.float32, np.float16):
             self.warp = Warp([1, *self._shape, 1], [sizes[axis] for axis in self._wanted])
 
     def finish(self, node: Any, dtype: np.dtype[Any], scaling: dict[str, Any]) -> Any:

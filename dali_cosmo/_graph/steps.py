@@ -37,6 +37,7 @@ class Steps:
         is_whole = self._table is None and field.window_dtype.kind in "iu"
         if is_whole and steps and isinstance(steps[0], Log1p):
             steps[:1] = Affine(offset=1.0), Log()  # equal for integers, in fewer passes
+        steps = steps or [Affine()] * bool(field.components and field.dtype == np.float64)
         self._middle, self.last = _with_last_scaling(steps, field)
         self.has_arithmetic = bool(self._middle)
         alive = (_ARRAYS_ALIVE.get(type(step), 1) for step in self._middle)

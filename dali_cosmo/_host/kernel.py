@@ -15,7 +15,7 @@ from dali_cosmo._host.transform import COPIED, IN_PLACE, JOB, OUTER, TRANSPOSED,
 from dali_cosmo._native import libc
 from dali_cosmo._native.jit import helper, kernel
 from dali_cosmo._native.memory import call, finish_streaming, pointer, start_of
-from dali_cosmo._read.kernel import Work, check_sizes, point_at_source, read_boxes
+from dali_cosmo._read.kernel import Work, point_at_source, read_boxes
 
 _STAGE_BYTES = 96 * 1024
 _ROW = 2048  # elements
@@ -150,18 +150,18 @@ def _place_tiles(work: Work, buffer: int, itemsize: int) -> None:
 
 @kernel
 def read_and_transform(
-    work: Work, recipes: Array, symmetries: Array, outs: Array, buffer: int
-) -> None:
+    work: Work, recipes: Array, symmetries: Array, outs: Array, buffer: int, suspects: Array
+) -> bool:
     """`recipes[field, symmetry]` writes to `outs[field]`: an address, and the bytes per sample.
 
-    `buffer` must have room for the largest bundle.
+    `buffer` must have room for the largest bundle. `suspects[field, row]` is set where a value may
+    have overflowed, and the result tells whether any is.
     """
     reads, tiles, first, stop, most = work.reads, work.tiles, 0, 0, 0
     for field in range(len(recipes)):
         most = max(most, recipes[field, 0].num_steps * 3 * recipes[field, 0].lengths[C])
     jobs, numbers = np.zeros(1, JOB), np.empty(most)
-    job, itemsize = jobs[0], recipes[0, 0].itemsize
-    check_sizes(work)
+    job, itemsize, has_suspects = jobs[0], recipes[0, 0].itemsize, False
     _place_tiles(work, buffer, itemsize)
     while first < len(reads):
         last = reads[first].tile
@@ -180,9 +180,11 @@ def read_and_transform(
                 if _aim(job, tile, recipe, outs[field, 0] + tile.row * outs[field, 1]):
                     _plan_stages(job, itemsize)
                     has_memory &= _transform(job, start_of(jobs), recipe, numbers)
+                    if job.strays:
+                        suspects[field, tile.row], job.strays, has_suspects = True, 0, True
         libc.release(work.scratch.permits)
         if not has_memory:
             raise MemoryError
         first = stop
     finish_streaming()
-    check_sizes(work)
+    return has_suspects

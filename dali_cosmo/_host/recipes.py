@@ -1,62 +1,93 @@
 """*Recipes* tell the fused kernel how to transform a field: one `RECIPE` record per symmetry."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dali_cosmo._arrays import Array, address_of, c_strides, integers
 from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.overflow import SafeRange, safe_range
 from dali_cosmo._host import transform
 from dali_cosmo._host.kernel import RECIPE
-from dali_cosmo._host.steps import CODES
+from dali_cosmo._host.steps import CODES, GUARD
 from dali_cosmo._plan.symmetry import Symmetry
 from dali_cosmo._spec.steps import Affine
 
 
 class Recipes(NamedTuple):
     records: Array
-    held: list[Array]  # keeps alive the arrays that the records point to
+    held: list[Array | None]  # keeps alive the arrays that the records point to
 
 
 def to_finish(field: Field, window: Field) -> Recipes:
     """Recipes that give finished samples. `window` is what is read, and may exceed `field`."""
     table, steps = field.tabulated()
-    steps = [Affine(), *steps] if field.components else steps  # for the components' signs
-    stored, symmetries = field.window_dtype, field.geometry.symmetries
-    taken = transform.AS_FLOAT16 if stored == np.float16 else transform.AS_NUMBER
-    taken = taken if table is None else transform.BY_TABLE
-    numbers = np.zeros((len(symmetries), len(steps), 3, len(field.picks)))
-    for place, step in enumerate(steps):
-        for which, number in enumerate(step.numbers):
+    if field.components and not (steps and isinstance(steps[0], Affine)):
+        steps = [Affine(), *steps]  # for the components' signs
+    symmetries, codes = field.geometry.symmetries, [CODES[type(step)] for step in steps]
+    rows: list[Sequence[Any]] = [step.numbers for step in steps]
+    if safe_range(field):
+        codes, rows = (
+            [*codes, GUARD],
+            [*rows, (np.finfo(field.dtype).min, np.finfo(field.dtype).max)],
+        )
+    numbers = np.zeros((len(symmetries), len(rows), 3, len(field.picks)))
+    for place, row in enumerate(rows):
+        for which, number in enumerate(row):
             numbers[:, place, which] = number
-    if field.components:
-        numbers[:, 0, 1] = [field.turned_channels(each)[1] for each in symmetries]
-    codes = integers([CODES[type(step)] for step in steps])
-    records, held = _moves(field, window, symmetries)
-    records["transform"] = transform.transform_for(
-        stored.name if taken == transform.AS_NUMBER else f"u{stored.itemsize}",
-        *(taken, field.work_dtype.name, field.dtype.name, bool(steps)),
+    if field.components:  # (s x - centre) gain = (x - s centre) s gain
+        numbers[:, 0, :2] *= _signs(field)[:, None]
+    return _with_steps(
+        _moves(field, window, symmetries), field, field.work_dtype, codes, numbers, table
     )
-    records["num_steps"], records["codes"] = len(steps), address_of(codes)
-    records["numbers"] = list(map(address_of, numbers))
-    if table is not None:
-        records["table"] = address_of(table)
-        held.append(table)
-    return Recipes(records, [*held, codes, numbers])
 
 
-def to_copy(field: Field, window: Field) -> Recipes:
+def to_copy(field: Field, window: Field, safe: SafeRange | None) -> Recipes:
     """Recipes that only copy the delivered channels, in the order that each symmetry gives them.
 
     For interleaved channels, this is three times as fast as reading a box for each channel.
     """
     symmetries, bits = field.geometry.symmetries, f"u{field.window_dtype.itemsize}"
     recipes = _moves(field, window, symmetries[:1] * len(symmetries))
-    recipes.records["transform"] = transform.transform_for(
-        bits, transform.AS_NUMBER, bits, bits, False
+    if safe is None:
+        recipes.records["transform"] = transform.transform_for(
+            bits, transform.AS_NUMBER, bits, bits, False
+        )
+        return recipes
+    work, signs = np.result_type(field.window_dtype, np.float32), _signs(field)
+    numbers = np.zeros((len(symmetries), 1, 3, len(field.picks)))
+    for which, (own, mirrored) in enumerate([safe, safe[::-1]]):
+        with np.errstate(over="ignore"):
+            bound = np.where(signs > 0, own, -mirrored).astype(work)
+        numbers[:, 0, which] = np.nextafter(bound, work.type(-np.inf if which else np.inf))
+    return _with_steps(recipes, field, work, [GUARD], numbers, None)
+
+
+def _signs(field: Field) -> Array:
+    return integers([field.turned_channels(each)[1] for each in field.geometry.symmetries])
+
+
+def _with_steps(
+    moves: Recipes,
+    field: Field,
+    work: np.dtype[Any],
+    codes: list[int],
+    numbers: Array,
+    table: Array | None,
+) -> Recipes:
+    records, stored, steps = moves.records, field.window_dtype, integers(codes)
+    taken = transform.AS_FLOAT16 if stored == np.float16 else transform.AS_NUMBER
+    taken = taken if table is None else transform.BY_TABLE
+    records["transform"] = transform.transform_for(
+        stored.name if taken == transform.AS_NUMBER else f"u{stored.itemsize}",
+        *(taken, work.name, field.dtype.name, bool(codes)),
     )
-    return recipes
+    records["num_steps"], records["codes"] = len(codes), address_of(steps)
+    records["numbers"] = list(map(address_of, numbers))
+    records["table"] = 0 if table is None else address_of(table)
+    return Recipes(records, [*moves.held, steps, numbers, table])
 
 
 def as_copied(field: Field) -> Field:

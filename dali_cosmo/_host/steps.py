@@ -18,7 +18,7 @@ from dali_cosmo._spec.steps import (
     YeoJohnson,
 )
 
-_AFFINE, BY_MEAN, _LOG, _LOG1P, _ASINH, _YEO_JOHNSON, _CLIP, _FILL_NAN = range(8)
+_AFFINE, BY_MEAN, _LOG, _LOG1P, _ASINH, _YEO_JOHNSON, _CLIP, _FILL_NAN, GUARD = range(9)
 CODES: dict[type[Step], int] = {
     Affine: _AFFINE,
     DivideByMean: BY_MEAN,  # 1 / the sample's mean, as two factors since one could overflow
@@ -63,3 +63,14 @@ def run_on_row(row: Array, count: int, period: int, code: int, numbers: Array, s
                     upper, lower = numbers[step, 0, i], numbers[step, 1, i]
                     power = upper if x[i] >= 0 else lower
                     x[i] = np.copysign(floats.expm1(power * floats.log1p(abs(x[i]))) / power, x[i])
+
+
+@helper
+def has_strays(row: Array, count: int, period: int, numbers: Array, step: int) -> bool:
+    """The step `GUARD`, which changes nothing: whether a value lies outside its two bounds."""
+    found = np.int32(0)
+    for first in range(0, count, period):
+        x = pointer(start_of(row) + first * row.itemsize, row)
+        for i in range(period):
+            found |= np.int32((x[i] < numbers[step, 0, i]) | (x[i] > numbers[step, 1, i]))
+    return bool(found)

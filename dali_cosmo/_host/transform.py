@@ -17,7 +17,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._host import floats
-from dali_cosmo._host.steps import run_on_row
+from dali_cosmo._host.steps import GUARD, has_strays, run_on_row
 from dali_cosmo._native.jit import compile_for_call, helper
 from dali_cosmo._native.memory import (
     copy_runs,
@@ -52,6 +52,7 @@ JOB = np.dtype(
         *((name, np.int64) for name in ("runs_along_r", "runs_hold_channels", "only_sums")),
         # With `only_sums`, each value that would be written is added to `total`, times `scale`.
         *((name, np.float64) for name in ("total", "scale")),
+        ("strays", np.int64),  # set if a `GUARD` step met a value outside its range
     ]
 )
 _JOB = np.zeros(0, JOB)
@@ -248,7 +249,11 @@ def transform_for(stored: str, taken: int, work: str, delivered: str, has_steps:
                                     _load(to, count, first, stage, step, offsets, (None, is_half))
                             if has_steps:
                                 for n in range(job.num_steps):
-                                    run_on_row(row, lines * count, count, codes[n], spread, n)
+                                    cells = lines * count
+                                    if codes[n] == GUARD:
+                                        job.strays |= has_strays(row, cells, count, spread, n)
+                                    else:
+                                        run_on_row(row, cells, count, codes[n], spread, n)
                             if job.only_sums:
                                 job.total += _total(row, lines * count, job.scale)
                                 continue

@@ -1,5 +1,6 @@
 """Builds and owns everything that runs behind a loader."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -109,7 +110,10 @@ class Assembly:
         self.plan = make_plan(catalog, options, rank.shard_id, rank.num_shards)
         self._transform = options.transform and UsersTransform(options.transform, catalog, gpu)
         inputs = self._choose_outputs(default_outputs, as_records)
-        self.warn_of_unmarked_rows(position=0)
+        if "valid" not in flattened(self.nesting):
+            self._do_without_valid()
+        self._may_end_early = as_records  # TensorFlow's strategies allow for that
+        self.require_equal_steps(position=0)
         self._lifetime = Lifetime(self)
         self.close, self.on_close = self._lifetime.close, self._lifetime.on_close
         try:
@@ -132,13 +136,20 @@ class Assembly:
         seed = streams.key("transform", options.seed, options.split, self.rank.shard_id, *start)
         return self.graph.with_callback(next_arrays, int(seed) >> 1)
 
-    def warn_of_unmarked_rows(self, position: int) -> None:
-        padding, names = self.plan.padding_from(position), [slot.name for slot in self.outputs]
-        if "valid" not in names and (padding or self.options.skip_errors):
-            cause = f"{padding} rows of the last step are padding"
+    def require_equal_steps(self, position: int) -> None:
+        if (idle := self.plan.idle_shards(position)) and not self._may_end_early:
+            raise SpecError(
+                f"outputs: {idle} of the {self.plan.num_shards} shards have no sample left for the "
+                "last step, so they need padding. Add 'valid' to `outputs`, and mask with it."
+            )
+
+    def _do_without_valid(self) -> None:
+        if isinstance(self.plan, EvaluationPlan):
+            self.plan = dataclasses.replace(self.plan, is_padded=False)
+        if self.options.skip_errors:
             warn(
-                f"{cause if padding else 'skip_errors may replace samples'}, but 'valid' is not "
-                "among the outputs. Add it to `outputs`, and mask with it."
+                "skip_errors may replace samples, but 'valid' is not among the outputs. Add it to "
+                "`outputs`, and mask with it."
             )
 
     def _choose_outputs(self, default: Chooser, as_records: bool) -> list[str]:

@@ -16,7 +16,7 @@ from dali_cosmo._loader.options import Keywords
 from dali_cosmo._loader.stitch import stitch
 from dali_cosmo._plan import state as states
 from dali_cosmo._plan.plan import Cursor
-from dali_cosmo._plan.progress import Progress
+from dali_cosmo._plan.progress import Pass, Progress
 from dali_cosmo._spec.spec import Spec, SpecLike, as_spec
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ class BaseLoader(ABC):
         )
 
     def __len__(self) -> int:
-        """The batches in a whole epoch, which is the same on every shard."""
+        """The batches in a whole epoch."""
         return self._assembly.plan.steps_from(0)
 
     def set_epoch(self, epoch: int) -> None:
@@ -153,7 +153,7 @@ class BaseLoader(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state."""
         cursor = states.load(state, self._identity, self._assembly.plan)
-        self._assembly.warn_of_unmarked_rows(cursor.position)
+        self._assembly.require_equal_steps(cursor.position)
         self._progress.load(cursor)
 
     def stitch(self, out: Any, values: Any, batch: Any, like: str) -> None:
@@ -195,7 +195,7 @@ class BaseLoader(ABC):
     def _state_at(self, cursor: Cursor) -> dict[str, Any]:
         return states.dump(cursor, self._identity)
 
-    def _begin_pass(self) -> Cursor:
+    def _begin_pass(self) -> Pass:
         self._assembly.feed.require_open()
         self._assembly.feed.reader.files.make_checks_due()
         self._started = self._started or time.perf_counter()
@@ -204,10 +204,10 @@ class BaseLoader(ABC):
             effect = (
                 "all read the same samples" if rank.num_shards == 1 else "repeat or miss samples"
             )
-            warn(
+            raise SpecError(
                 f"This loader was built before {group.source} started, and is shard "
                 f"{rank.shard_id} of {rank.num_shards}, from {rank.source}. But there are "
-                f"{group.num_shards} ranks, which will {effect}. Build it afterwards, or pass "
+                f"{group.num_shards} ranks, which would {effect}. Build it afterwards, or pass "
                 "shard_id and num_shards."
             )
-        return self._progress.begin()
+        return Pass(self._progress)

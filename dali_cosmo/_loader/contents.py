@@ -8,6 +8,7 @@ import numpy as np
 from dali_cosmo._arrays import Array, Slot, integers
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.overflow import safe_range
 from dali_cosmo._catalog.overlap import overlapping
 from dali_cosmo._graph.operators import OperatorField
 from dali_cosmo._host.fused import FusedFields
@@ -44,7 +45,8 @@ def windows_for(
     read = [operators[field.name].read if field.name in operators else field for field in fields]
     for together in overlapping(read, catalog):
         first, *others = together
-        if first.name in operators and not others and first.is_copied_in_runs:
+        is_plain_copy = not others and first.is_copied_in_runs and not safe_range(first)
+        if first.name in operators and is_plain_copy:
             windows.append(Windows(operators[first.name].copied, catalog, reader, batch_size))
         else:
             windows.append(FusedFields(together, catalog, reader, batch_size, operators.keys()))

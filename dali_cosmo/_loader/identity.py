@@ -13,15 +13,17 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._loader.options import Options
 from dali_cosmo._plan.plan import Plan
 from dali_cosmo._plan.state import Identity
+from dali_cosmo._spec.parts import RANKS
 from dali_cosmo._spec.values import listed
 
 _LONGEST_KEPT_WHOLE = 60
+_TOLD_OTHERWISE = {"files", "splits", "epoch_size", "gaps"}
 
 
 def identity(catalog: Catalog, plan: Plan, options: Options) -> Identity:
     """Everything that decides the batches, except the batch size, the shards and file paths."""
     schema = catalog.schema
-    keys = schema.model_dump(exclude_defaults=True, exclude={"files", "splits", "epoch_size"})
+    keys = schema.model_dump(exclude_defaults=True, exclude=_TOLD_OTHERWISE)
     own = schema.split(catalog.split).model_dump(include={"match", "select"}, exclude_defaults=True)
     facts: dict[str, Any] = {
         "train": options.is_training,
@@ -49,8 +51,18 @@ def identity(catalog: Catalog, plan: Plan, options: Options) -> Identity:
         if "order" not in schema.of_fractions("identity"):
             facts["the fractions' identity"] = "name"
             remedies["the fractions' identity", None] = f"`identity: order` in {fraction}"
+    if catalog.windows_across_gaps:
+        facts["gaps"], remedies["gaps", None] = "avoid", "`gaps: ignore`"
     for section in ("fields", "labels"):
         for name, part in keys.pop(section, {}).items():
+            if part.pop("unpack", True):
+                key = f"{section}.{name}.unpack"
+                if _is_packed(catalog, name):
+                    facts[key], remedies[key, None] = True, f"`unpack: false` in {section}.{name}"
+                else:
+                    idle.add(key)
+            if len(catalog.geometry.symmetries) == 1 or not options.is_training:
+                idle |= {f"{section}.{name}.{marks}" for marks in RANKS}
             for holder in (part, *listed(part.get("dataset"))):
                 if isinstance(holder, dict):
                     holder.pop("file", None)
@@ -64,6 +76,13 @@ def identity(catalog: Catalog, plan: Plan, options: Options) -> Identity:
     for name, table in catalog.labels.items():
         facts[f"shape of {name}"] = table.slot(name).shape
     return Identity({key: _short(each) for key, each in (facts | keys).items()}, idle, remedies)
+
+
+def _is_packed(catalog: Catalog, name: str) -> bool:
+    if name in catalog.labels:
+        return catalog.labels[name].is_packed
+    arrays = (each for a in catalog.arrays_of(catalog.fields[name]) for each in (a, *a.sources))
+    return any(array.packing and array.packing.is_declared for array in arrays)
 
 
 def _short(value: Any) -> str:

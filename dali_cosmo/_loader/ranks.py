@@ -10,6 +10,7 @@ from typing import NamedTuple
 from dali_cosmo._errors import SpecError
 
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # from here up: the batch script, or an interactive shell
+_LONE_RANKS = ("PALS_RANKID", "PMIX_RANK")  # these launchers need not set a count
 
 ALONE, GIVEN = "no launcher", "the arguments"
 
@@ -50,9 +51,12 @@ def found(strict: bool) -> Iterator[Rank]:
         running_group,
         lambda: _from_variables("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
         lambda: _from_variables("Open MPI", *_named("OMPI_COMM_WORLD_")),
-        lambda: _from_variables("PMI", "PMI_RANK", "PMI_SIZE"),
+        lambda: _from_variables("MVAPICH", *_named("MV2_COMM_WORLD_")),
+        _from_pmi,
+        lambda: _from_variables("Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"),
+        _without_count,
         _from_slurm,
-        lambda: _from_variables("LSF", *_named("JSM_NAMESPACE_")),
+        _from_lsf,
         _from_tf_config,
     ]
     for source in sources:
@@ -109,7 +113,32 @@ def _from_variables(launcher: str, *names: str) -> Rank | None:
     return Rank(rank, size, f"{launcher} ({names[0]}, {names[1]})", *map(_number, names[2:]))
 
 
-def _from_slurm() -> Rank | None:
+def _from_pmi() -> Rank | None:
+    name = next((name for name in ("PMI_RANK", *_LONE_RANKS) if _number(name) is not None), None)
+    if name in _LONE_RANKS and _number("PMI_SIZE") is None:
+        return None
+    return _from_variables("PMI", name or "PMI_RANK", "PMI_SIZE")
+
+
+def _without_count() -> None:
+    """Refuse a rank that comes with no count, unless the scheduler gives that same rank."""
+    for name in _LONE_RANKS:
+        if (rank := _number(name)) is None:
+            continue
+        told = _slurm_task() or _from_lsf() or _from_tf_config()
+        if told is None or told.shard_id != rank:
+            raise SpecError(
+                f"The environment variable {name} makes this rank {rank}, but nothing says of how "
+                "many. Set PMI_SIZE, start torch.distributed before building the loader, or pass "
+                "shard_id and num_shards."
+            )
+
+
+def _from_lsf() -> Rank | None:
+    return _from_variables("LSF", *_named("JSM_NAMESPACE_"))
+
+
+def _slurm_task() -> Rank | None:
     # A batch script has SLURM_PROCID=0 and SLURM_NTASKS too, but only srun starts the other tasks.
     if os.environ.get("SLURM_STEP_ID", "").strip().startswith("-"):  # a negative special step
         return None
@@ -118,7 +147,11 @@ def _from_slurm() -> Rank | None:
     if not is_task or (step or 0) >= _SLURM_SPECIAL_STEPS:
         return None
     size = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"
-    rank = _from_variables("Slurm", "SLURM_PROCID", size, "SLURM_LOCALID")
+    return _from_variables("Slurm", "SLURM_PROCID", size, "SLURM_LOCALID")
+
+
+def _from_slurm() -> Rank | None:
+    rank = _slurm_task()
     if rank is None or rank[:2] == (0, 1):
         return None
     # Such as "4(x2),3": two nodes with four tasks, then one with three.

@@ -18,6 +18,7 @@ from dali_cosmo._catalog.field import Field
 from dali_cosmo._errors import SpecError, brief, suggest
 from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._loader.options import Names
+from dali_cosmo._loader.own_bytes import assign
 
 
 def stitch(assembly: Assembly, out: Any, values: Any, batch: Any, like: str) -> None:
@@ -52,7 +53,7 @@ def stitch(assembly: Assembly, out: Any, values: Any, batch: Any, like: str) -> 
             taken[axis.name] = slice(shared * finer, None)
             place[axis.name] = slice((corner + shared) * finer, (corner + axis.crop) * finer)
         to, part = (tuple(s.get(a, slice(None)) for a in field.layout) for s in (place, taken))
-        out[(int(index[row]), *to)] = tiles[row][part]
+        assign(out, (int(index[row]), *to), tiles[row][part])
 
 
 def _require_covering_tiles(assembly: Assembly) -> None:

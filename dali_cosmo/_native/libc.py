@@ -16,13 +16,12 @@ CUT_SHORT = -1
 
 _int, _word = types.intc, types.intp
 _pread = types.ExternalFunction("pread", _word(_int, _word, _word, _word))
-_lseek = types.ExternalFunction("lseek", _word(_int, _word, _int))
 _advise = types.ExternalFunction("posix_fadvise", _int(_int, _word, _word, _int))
 _wait = types.ExternalFunction("sem_wait", _int(_word))
 _usage = types.ExternalFunction("getrusage", _int(_int, _word))
 _errno_location = types.ExternalFunction("__errno_location", _word())
 release = types.ExternalFunction("sem_post", _int(_word))
-_EINTR, _END, _WILL_NEED = errno.EINTR, os.SEEK_END, os.POSIX_FADV_WILLNEED
+_EINTR, _WILL_NEED = errno.EINTR, os.POSIX_FADV_WILLNEED
 _THREAD, _VOLUNTARY_SWITCHES = resource.RUSAGE_THREAD, 16
 
 
@@ -59,11 +58,6 @@ def times_slept(spare: int) -> int:
     """This thread's count of voluntary context switches. `spare` is 144 bytes to overwrite."""
     _usage(_THREAD, spare)
     return int(pointer(spare, np.int64)[_VOLUNTARY_SWITCHES])
-
-
-@helper
-def file_size(descriptor: int) -> int:
-    return int(_lseek(descriptor, 0, _END))
 
 
 @helper

@@ -182,7 +182,7 @@ def transpose(
 
 
 @helper
-def _offset_of(flat: int, shape: Array, strides: Array, axes: int) -> int:
+def offset_of(flat: int, shape: Any, strides: Any, axes: int) -> int:
     """The offset of the element with this C-order number among the first `axes` axes."""
     offset = 0
     for axis in range(axes - 1, -1, -1):
@@ -214,8 +214,8 @@ def copy_strided(
     should_stream &= size > _SHORT_RUN or (to | to_stride | size) % LINE == 0
     source = start
     for plane in range(planes):
-        target = to + _offset_of(plane, shape, to_strides, axis)
-        following = start + _offset_of(plane + 1, shape, strides, axis)
+        target = to + offset_of(plane, shape, to_strides, axis)
+        following = start + offset_of(plane + 1, shape, strides, axis)
         if is_scattered or should_stream:
             for i in range(count):
                 if is_scattered:

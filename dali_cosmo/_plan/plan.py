@@ -87,7 +87,8 @@ class Plan(ABC):
     def size(self) -> int:
         return self.epoch_size or self.num_samples * self.tiles
 
-    def padding_from(self, position: int) -> int:
+    def idle_shards(self, position: int) -> int:
+        """How many shards get no row in the last step of a pass from this position."""
         return 0
 
     @abstractmethod
@@ -101,13 +102,13 @@ class Plan(ABC):
         left = self.steps_from(cursor.position)
         if steps < left or steps == 0:
             return Cursor(cursor.epoch, cursor.position + steps * self.global_batch)
-        epochs, steps = divmod(steps - left, self.steps_from(0))
+        epochs, steps = divmod(steps - left, self.steps_from(0) or 1)
         return Cursor(cursor.epoch + 1 + epochs, steps * self.global_batch)
 
     def cursors(self, start: Cursor, epochs: int | None = None) -> Iterator[Cursor]:
         """The cursor of each batch from `start` on, for `epochs` epochs or for ever."""
         cursor = start if self.steps_from(start.position) else Cursor(start.epoch + 1, 0)
-        while epochs is None or cursor.epoch < start.epoch + epochs:
+        while self.steps_from(0) and (epochs is None or cursor.epoch < start.epoch + epochs):
             yield cursor
             cursor = self.after(cursor)
 
@@ -187,15 +188,42 @@ class TrainingPlan(Plan):
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationPlan(Plan):
-    def padding_from(self, position: int) -> int:
-        return (position - self.size) % self.num_shards
+    """Without padding, the last step takes rows from the one before until each shard has one."""
+
+    is_padded: bool = True
+
+    def idle_shards(self, position: int) -> int:
+        if self.is_padded or not (left := max(0, self.size - position)):
+            return 0
+        return 0 if self._borrows(left) else max(0, self.num_shards - self._in_last_step(left))
 
     def steps_from(self, position: int) -> int:
-        return -(-max(0, self.size - position) // self.global_batch)
+        is_idle = self.shard_id >= self.num_shards - self.idle_shards(position)
+        return -(-max(0, self.size - position) // self.global_batch) - is_idle
+
+    def after(self, cursor: Cursor, steps: int = 1) -> Cursor:
+        epoch, position = super().after(cursor, steps)
+        if steps and position and self._borrows(self.size - position + self.global_batch):
+            position = min(position, self.size - self.num_shards)
+        return Cursor(epoch, position)
+
+    def _in_last_step(self, left: int) -> int:
+        return (left - 1) % self.global_batch + 1
+
+    def _borrows(self, left: int) -> bool:
+        return not self.is_padded and self.batch_size > 1 and left > self.global_batch
+
+    def _positions(self, cursor: Cursor) -> Array:
+        left = self.size - cursor.position
+        rows = min(self.global_batch, left - self.num_shards * self._borrows(left))
+        if self.is_padded:
+            return self._own_positions(cursor, -(-rows // self.num_shards))
+        each, longer = divmod(rows, self.num_shards)
+        first = cursor.position + self.shard_id * each + min(self.shard_id, longer)
+        return first + np.arange(max(1, each + (self.shard_id < longer)))
 
     def draw(self, cursor: Cursor) -> Draws:
-        count = min(self.batch_size, -(-(self.size - cursor.position) // self.num_shards))
-        positions = self._own_positions(cursor, count)
+        positions = self._positions(cursor)
         valid = positions < self.size
         positions = positions.clip(max=self.size - 1)
         if self.epoch_size:
@@ -205,4 +233,4 @@ class EvaluationPlan(Plan):
             index, tile = np.divmod(positions, self.tiles)
             places = np.unravel_index(tile, [span.tiles for span in self.spans])
             corner = np.stack(list(map(Span.corners_of, self.spans, places)), axis=1)
-        return Draws(index, corner, np.zeros(count, np.int64), {}, valid)
+        return Draws(index, corner, np.zeros_like(index), {}, valid)

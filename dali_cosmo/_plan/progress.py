@@ -1,20 +1,26 @@
 """Where the next pass starts, and what a checkpoint saves: guarantees 5 and 6 of docs/api.md.
 
-A *pass* is one `for` loop over the loader.
+A *pass* is one `for` loop over the loader. One that is left after a single batch is a *look*, and
+uses up no epoch, since the other ranks may not have taken it. A pass cannot know at its start that
+it will be a look. So the first two in a row begin with the same batch, and each later one begins
+with the next; if that one goes on, it gives the batch that it skipped in the other's place.
 """
 
-from dali_cosmo._plan.plan import Cursor, Plan
+from collections.abc import Iterator
+
+from dali_cosmo._plan.plan import Cursor, Plan, TrainingPlan
 
 
 class Progress:
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self.plan = plan
         self.era = 0  # counts calls of `load`; passes begun before the latest one are ignored
+        self.looks = 0  # since the last longer pass
         self.next_start = self.checkpoint = Cursor(0, 0)
         self._last_set: int | None = None
 
     def load(self, cursor: Cursor) -> None:
-        self.era, self._last_set = self.era + 1, None
+        self.era, self.looks, self._last_set = self.era + 1, 0, None
         self.next_start = self.checkpoint = cursor
 
     def would_repeat(self, epoch: int) -> bool:
@@ -26,13 +32,36 @@ class Progress:
         self.load(self.next_start if epoch == self.next_start.epoch else Cursor(epoch, 0))
         self._last_set = epoch
 
-    def begin(self) -> Cursor:
-        start = self.next_start
-        if not self._plan.steps_from(start.position):  # loaded with less than a batch to go
-            self.load(Cursor(start.epoch + 1, 0))
-        return start
 
-    def delivered(self, batch: Cursor, era: int) -> None:
-        if era == self.era:
-            self.checkpoint = self._plan.after(batch)
-            self.next_start = max(self.next_start, Cursor(batch.epoch + 1, 0))
+class Pass:
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self._plan, self.start = progress, progress.plan, progress.next_start
+        if not self._plan.steps_from(self.start.position):  # loaded with less than a batch to go
+            progress.load(Cursor(self.start.epoch + 1, 0))
+        self._era, self.steps = progress.era, 0
+        self._skipped = max(0, progress.looks - 1) * isinstance(self._plan, TrainingPlan)
+
+    @property
+    def is_current(self) -> bool:
+        return self._era == self._progress.era
+
+    def cursors(self, epochs: int | None) -> Iterator[Cursor]:
+        for step, cursor in enumerate(self._plan.cursors(self.start, epochs)):
+            if self._skipped and step in (0, self._skipped):
+                cursor = self._plan.after(self.start, self._skipped - step)
+            yield cursor
+
+    def delivered(self) -> None:
+        self.steps += 1
+        if self.is_current and self.steps == 1:
+            self._progress.checkpoint = self._plan.after(self.start, self._skipped + 1)
+            self._progress.looks += 1
+        else:
+            self.use_up()
+
+    def use_up(self) -> None:
+        """Count the epochs of the batches so far as used."""
+        if self.is_current and self.steps:
+            progress, last = self._progress, self._plan.after(self.start, self.steps - 1)
+            progress.looks, progress.checkpoint = 0, self._plan.after(self.start, self.steps)
+            progress.next_start = max(progress.next_start, Cursor(last.epoch + 1, 0))

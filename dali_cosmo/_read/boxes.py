@@ -97,7 +97,8 @@ def in_datasets(reads: Reads, field: Field) -> Reads:
         reads["start"][:, axis] = inside
     if not field.has_mixed_forms:
         return reads
-    for number, (form, fills) in enumerate(zip(field.forms, field.fills, strict=True)):
+    for number in set(reads["dataset"].tolist()):
+        form, fills = field.forms[number], field.fills[number]
         own = reads[is_own := reads["dataset"] == number]
         for name in form.broadcast + "t" * (field.is_timed and "t" not in form.axes):
             _repeat_one_cell(own, slice(None), field.table_axis[name])

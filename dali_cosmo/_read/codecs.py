@@ -18,9 +18,8 @@ from dali_cosmo._native.memory import call, memcpy, pointer, record_at
 # What `_decode` returns. A corrupt stream gives `BAD_STREAM` minus the index of its filter.
 DECODED, BAD_CHECKSUM, BAD_SIZE, BAD_STREAM = 1, -10, -11, -20
 _WHOLE = np.int64
-_CODEC = np.zeros(
-    0, [("id", _WHOLE), ("block", _WHOLE), ("packing", _WHOLE), ("functions", _WHOLE, 3)]
-)
+_SETTINGS = [(name, _WHOLE) for name in ("itemsize", "block", "packing")]
+_CODEC = np.zeros(0, [("id", _WHOLE), *_SETTINGS, ("functions", _WHOLE, 3)])
 _CODEC_BYTES = _CODEC.itemsize
 _LZ4_MOST = 2**31 - 1
 
@@ -30,7 +29,8 @@ def codec_table(applied: tuple[Filter, ...]) -> Array:
     for codec, each in zip(table, applied, strict=True):
         functions = c_functions(each.id) or ()
         codec["id"], codec["functions"][: len(functions)] = each.id, functions
-        codec["block"], codec["packing"] = (*each.settings, 0, 0, 0, 0, 0)[3:5]  # bitshuffle's
+        own = each.settings[2:] if each.id == filters.BITSHUFFLE else each.settings
+        codec["itemsize"], codec["block"], codec["packing"] = (*own, 0, 0, 0)[:3]
     return table
 
 
@@ -227,7 +227,6 @@ def _decode(
     codecs: int,
     count: int,
     skipped: int,
-    itemsize: int,
     start: int,
     size: int,
     result: int,
@@ -255,7 +254,7 @@ def _decode(
         if codec.id == filters.SHUFFLE:
             if size > capacity:
                 return BAD_SIZE
-            _unshuffle(to, start, size, itemsize)
+            _unshuffle(to, start, size, codec.itemsize)
         elif codec.id == filters.GZIP:
             size = _gzip(codec.functions, start, size, to, capacity, spare)
         elif codec.id == filters.LZF:
@@ -267,7 +266,7 @@ def _decode(
         elif codec.id == filters.BLOSC:
             size = _blosc(codec.functions, start, size, to, capacity, spare)
         else:
-            size = _bitshuffle(codec, start, size, to, capacity, itemsize, spare)
+            size = _bitshuffle(codec, start, size, to, capacity, codec.itemsize, spare)
         if size < 0:
             return BAD_STREAM - place
         start = to

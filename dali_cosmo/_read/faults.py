@@ -52,9 +52,10 @@ def converted(values: Array, dtype: np.dtype[Any], starts: Array) -> tuple[Array
     """Cast to `dtype`, with a fault for each box that does not fit it. Boxes begin at `starts`."""
     with np.errstate(all="ignore"):
         result = values.astype(dtype)
-    if dtype.kind == "f" or np.can_cast(values.dtype, dtype):
+    if np.can_cast(values.dtype, dtype):
         return result, {}
-    strays = np.flatnonzero(result != values)
+    is_lost = np.isinf(result) & np.isfinite(values) if dtype.kind == "f" else result != values
+    strays = np.flatnonzero(is_lost)
     boxes, firsts = np.unique(starts.searchsorted(strays, "right") - 1, return_index=True)
     return result, {
         box: Unreadable(f"holds {value}, which is no {dtype}. Choose another `dtype`.")

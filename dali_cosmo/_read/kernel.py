@@ -23,6 +23,7 @@ from dali_cosmo._native.memory import (
 )
 from dali_cosmo._read.codecs import BAD_SIZE, DECODED
 from dali_cosmo._read.tables import DECODES, FETCHES, MAX_FETCH, SOURCE, WAITS, Scratch
+from dali_cosmo._read.unpack import CONVERSION
 
 OUTSIDE, NO_MEMORY = -2, -3
 _SOURCE = np.zeros(0, SOURCE)
@@ -36,25 +37,11 @@ class Work(NamedTuple):
 
     reads: Array
     sources: Array  # for each box, the address of a `SOURCE`; negated if the box needs no copy
+    conversions: Array  # for each box, the address of a `CONVERSION`, or 0 to copy its bytes
     status: Array
     chunks: Array  # for each box that failed, the chunk at fault
     tiles: Array
     scratch: Scratch
-
-
-@helper
-def check_sizes(work: Work) -> None:
-    """Fail boxes whose mapped file changed size: a truncated one reads as zeros, or crashes."""
-    descriptor, is_whole = -1, True
-    for box in range(len(work.reads)):
-        if work.sources[box]:
-            source = record_at(abs(work.sources[box]), _SOURCE)
-            if source.memory and source.descriptor >= 0:
-                if source.descriptor != descriptor:
-                    descriptor = source.descriptor
-                    is_whole = libc.file_size(descriptor) == source.size
-                if not is_whole:
-                    work.status[box] = libc.CUT_SHORT
 
 
 @helper
@@ -126,7 +113,7 @@ def _fault_in(piece: Any, source: Any, scratch: Scratch) -> int:
 @helper
 def point_at_source(work: Work, number: int) -> None:
     """Avoid a copy: if a box is a whole tile and is in memory, unfiltered, point the tile at it."""
-    if work.status[number] or not work.sources[number]:
+    if work.status[number] or not work.sources[number] or work.conversions[number]:
         return
     box, source = work.reads[number], record_at(work.sources[number], _SOURCE)
     tile, piece, axes = work.tiles[box.tile], work.scratch.pieces[0], work.scratch.axes
@@ -161,7 +148,7 @@ def _sort(order: Array, count: int) -> None:
 def _set_strides(work: Work, piece: Any, source: Any) -> bool:
     """Set the strides for copying the piece. True if it is contiguous in both file and tile."""
     box, axes = work.reads[piece.box], work.scratch.axes
-    run, is_one_run = source.itemsize, not source.num_codecs
+    run, is_one_run = source.itemsize, not (source.num_codecs or work.conversions[piece.box])
     for a in range(RANK - 1, -1, -1):
         axes[_FROM, a] = source.strides[a] * box.step[a] if piece.offset else 0
         axes[_TO, a] = work.tiles[box.tile].strides[box.fills[a]]
@@ -181,7 +168,7 @@ def _decoded(piece: Any, source: Any, start: int, scratch: Scratch) -> tuple[int
             return 0, spares + (2 + each) * capacity
     slot = 0 if piece.bytes == source.chunk_bytes else slot
     result = spares + (2 + slot) * capacity
-    codecs = source.codecs, source.num_codecs, piece.skipped, source.itemsize
+    codecs = source.codecs, source.num_codecs, piece.skipped
     libc.acquire(scratch.permits)
     outcome = call(
         source.decoder, (*codecs, start, piece.size, result, source.chunk_bytes, spares, capacity)
@@ -228,8 +215,13 @@ def _deliver(work: Work, count: int, should_stream: bool) -> None:
                 work.status[piece.box], work.chunks[piece.box] = status, piece.chunk
                 continue
             _set_strides(work, piece, source)
-            to, size = piece.target, source.itemsize
-            copy_strided(to, axes[_TO], start, axes[_FROM], piece.count, size, should_stream)
+            to, size, how = piece.target, source.itemsize, work.conversions[piece.box]
+            if how != 0:
+                to_by, by = start_of(axes[_TO]), start_of(axes[_FROM])
+                convert = record_at(how, CONVERSION).function
+                call(convert, (how, to, to_by, start, by, start_of(piece.count)))
+            else:
+                copy_strided(to, axes[_TO], start, axes[_FROM], piece.count, size, should_stream)
         at = stop
 
 
@@ -282,13 +274,13 @@ def read_boxes(work: Work, first: int, stop: int, should_stream: bool) -> None:
             is_broadcast |= box.repeats[a] > 1
         if is_broadcast and work.sources[number] > 0 and not work.status[number]:
             itemsize = record_at(work.sources[number], _SOURCE).itemsize
+            if work.conversions[number]:
+                itemsize = record_at(work.conversions[number], CONVERSION).itemsize
             _repeat(box, work.tiles[box.tile], itemsize, scratch.axes)
 
 
 @kernel
 def read_slice(work: Work, should_stream: bool) -> None:
     """`should_stream` bypasses the CPU caches, for tiles that this core will not use again."""
-    check_sizes(work)
     read_boxes(work, 0, len(work.reads), should_stream)
     finish_streaming()
-    check_sizes(work)

@@ -1,8 +1,12 @@
-"""Keeps a limited number of files open, and checks now and then that they have not changed."""
+"""Keeps a limited number of files open, and checks that they have not changed.
+
+An open file is checked after each read, since one that was rewritten would give new values for old
+labels. One that was replaced or deleted still gives its old values, so paths are checked rarely.
+"""
 
 import collections
 import contextlib
-import mmap
+import errno
 import os
 import resource
 import threading
@@ -14,10 +18,10 @@ from typing import Any, TypeVar
 import h5py
 import numpy as np
 
-from dali_cosmo._arrays import address_of
 from dali_cosmo._formats.files import Stamp, open_file
 from dali_cosmo._formats.through_h5py import open_dataset
 from dali_cosmo._machine import is_remote
+from dali_cosmo._native.mappings import Mapping, catch_bus_errors
 from dali_cosmo._read.tables import Source
 
 SECONDS_BETWEEN_CHECKS = 5
@@ -25,20 +29,26 @@ SECONDS_BETWEEN_CHECKS = 5
 Handle = TypeVar("Handle")
 
 
-class _RawFile:
+class RawFile:
     """A descriptor and perhaps a mapping. They close when their last user lets go."""
 
     def __init__(self, stamp: Stamp, use_mmap: bool | None) -> None:
-        self.descriptor = -1
+        self.descriptor, self._stamp = -1, stamp
         self.descriptor = os.open(stamp.path, os.O_RDONLY | os.O_NONBLOCK)
-        device = stamp.check(self.descriptor).st_dev
-        self.memory = 0
         self.sources: dict[int, tuple[Source, Source]] = {}  # placed and unplaced, kept alive
-        if use_mmap or (use_mmap is None and not is_remote(device)):
-            with contextlib.suppress(OSError):  # pread serves where mapping is refused
-                mapping = mmap.mmap(self.descriptor, stamp.size, access=mmap.ACCESS_READ)
-                self._mapped = np.frombuffer(mapping, np.uint8)
-                self.memory = address_of(self._mapped)
+        self.mapping: Mapping | None = None
+        self.is_remote = False
+        if use_mmap is not False:
+            self.is_remote = is_remote(stamp.check(self.descriptor).st_dev)
+        if use_mmap or (use_mmap is None and not self.is_remote):
+            with contextlib.suppress(OSError, ValueError):  # pread serves where mapping is refused
+                self.mapping = Mapping(self.descriptor, stamp.size)
+
+    def check(self) -> None:
+        """Raise unless all that was read so far is what the file held when it was catalogued."""
+        self._stamp.check(self.descriptor)
+        if self.mapping and self.mapping.has_failed:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.descriptor >= 0:
@@ -57,25 +67,30 @@ class OpenFiles:
         self._lock = threading.Lock()
         self._file_locks: dict[str, threading.Lock] = {}
         self._checked_at: dict[Stamp, float] = {}
+        self._remote_folders: set[str] = set()  # whose files need no `stat` to tell that
+        self.make_checks_due()
         _EVERY.add(self)
 
-    def source(self, stamp: Stamp, unplaced: Source) -> Source:
-        def open_it() -> _RawFile:
-            started = time.monotonic()
+    def source(self, stamp: Stamp, unplaced: Source) -> tuple[Source, RawFile]:
+        def open_it() -> RawFile:
+            started, folder = time.monotonic(), os.path.dirname(stamp.path)
             try:
-                file = _RawFile(stamp, self._use_mmap)
+                file = RawFile(stamp, False if folder in self._remote_folders else self._use_mmap)
             except FileNotFoundError:
                 stamp.check()
                 raise
+            if file.is_remote and not self._use_mmap:
+                self._remote_folders.add(folder)
             self._checked_at[stamp] = started
             return file
 
         file = self._get(stamp, None, open_it)
         if unplaced.address not in file.sources:
-            placed = unplaced.inside(None, file.descriptor, file.memory, stamp.size)
+            memory = file.mapping.address if file.mapping else 0
+            placed = unplaced.inside(None, file.descriptor, memory, stamp.size)
             file.sources.setdefault(unplaced.address, (placed, unplaced))
         placed, _ = file.sources[unplaced.address]
-        return Source(placed.record, placed.address, file)
+        return placed, file
 
     def dataset(self, stamp: Stamp, name: str) -> h5py.Dataset:
         return self._get(stamp, name, lambda: open_dataset(open_file(stamp.path), name))
@@ -91,6 +106,8 @@ class OpenFiles:
 
     def make_checks_due(self) -> None:
         self._checked_at = {}
+        if self._use_mmap is not False:
+            catch_bus_errors()
 
     def clear(self) -> None:
         with self._lock:

@@ -1,7 +1,7 @@
 """Makes a slice ready for a kernel: opens and checks its files, and serves it from the caches.
 
-Some data a kernel cannot read: datasets that need h5py, and values that must be unpacked or cast.
-Python first reads these into memory, so a kernel sees only sources in the window's number type.
+Some data a kernel cannot read: datasets that need h5py, and rare number types that must be cast.
+Python first reads these into memory, in the window's number type.
 """
 
 import collections
@@ -36,7 +36,7 @@ from dali_cosmo._read.codecs import capacity_for, decoder
 from dali_cosmo._read.disk_cache import DiskCache
 from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.kernel import Work, read_slice
-from dali_cosmo._read.open_files import OpenFiles
+from dali_cosmo._read.open_files import OpenFiles, RawFile
 from dali_cosmo._read.ram_cache import RamCache
 from dali_cosmo._read.tables import (
     TILE,
@@ -47,6 +47,7 @@ from dali_cosmo._read.tables import (
     new_scratch,
     source_of,
 )
+from dali_cosmo._read.unpack import Conversion, conversion
 
 READS_IN_FLIGHT = 64
 _DECODING_BYTES_IN_FLIGHT = 2**29
@@ -59,11 +60,25 @@ class Attempt:
         self.work = work
         self.faults: Faults = {}
         self.copied: dict[int, Stamp] = {}  # by array: the original file, if a local copy was read
-        self._held: list[Source] = []
+        self.files: dict[RawFile, list[Array]] = {}  # with the boxes that are read from each
+        self._held: list[object] = []
 
     def use(self, source: Source, boxes: Array) -> None:
         self.work.sources[boxes] = source.address
         self._held.append(source)
+
+    def check_files(self) -> None:
+        """Fail every box whose file has changed, whatever the kernel made of it."""
+        for file, boxes in self.files.items():
+            try:
+                file.check()
+            except (Unreadable, OSError) as error:
+                failed = np.concatenate(boxes).tolist()
+                self.faults |= dict.fromkeys(failed, error.with_traceback(None))
+
+    def convert(self, how: Conversion, boxes: Array) -> None:
+        self.work.conversions[boxes] = how.address
+        self._held.append(how)
 
 
 class Reader:
@@ -104,7 +119,11 @@ class Reader:
         self.files_per_slice = max(1, self.files.capacity // self.workers) if are_many else None
 
     def needs_python(self, array: StoredArray, dtype: ReadAs) -> bool:
-        return _is_converted(array, dtype) or array.route.name == "h5py"
+        """This also compiles the array's conversion, so ask it before the threads do."""
+        is_in_numpy = is_converted(array, dtype) and not conversion(
+            array.packing, array.dtype, dtype
+        )
+        return is_in_numpy or array.route.name == "h5py"
 
     def attempts(
         self, reads: Reads, tiles: Array, dtype: ReadAs, may_cache: bool = True
@@ -115,13 +134,16 @@ class Reader:
         except IndexError:
             scratch = new_scratch(self._capacity, address_of(self._permits))
         for pause in (*RETRY_PAUSES, None):
-            sources, status, chunks = np.zeros((3, len(reads)), np.int64)
+            sources, conversions, status, chunks = np.zeros((4, len(reads)), np.int64)
             # `repeat` copies whole records, several times as fast as `copy`.
-            attempt = Attempt(Work(reads.repeat(1), sources, status, chunks, tiles, scratch))
+            attempt = Attempt(
+                Work(reads.repeat(1), sources, conversions, status, chunks, tiles, scratch)
+            )
             waits = scratch.counts[WAITS]
             self._prepare(attempt, dtype, may_cache)
             yield attempt
             attempt.faults |= faults.of_kernel(attempt.work, self.arrays)
+            attempt.check_files()
             if len(reads) and not (self.ram and may_cache):  # the cache reads files itself
                 self.is_waiting = bool(scratch.counts[WAITS] > waits)
             if not attempt.faults or pause is None or not self._mend(attempt, pause):
@@ -156,7 +178,10 @@ class Reader:
         for number in dict.fromkeys(holders.tolist()):
             array, boxes = self.arrays[number], (holders == number).nonzero()[0]
             try:
-                if not _is_converted(array, dtype) and may_cache and (ram := self.ram):
+                is_plain = not is_converted(array, dtype)
+                if how := None if is_plain else conversion(array.packing, array.dtype, dtype):
+                    attempt.convert(how, boxes)
+                if (is_plain or how) and may_cache and (ram := self.ram):
                     boxes = self._from_ram(ram, attempt, number, boxes)
                 if not len(boxes):
                     continue
@@ -188,8 +213,9 @@ class Reader:
         array = self.arrays[number]
         if number not in self._sources:
             self._sources[number] = source_of(number, array, array.chunks, chunk_table(array), True)
-        source = self.files.source(self._home(attempt, number), self._sources[number])
+        source, file = self.files.source(self._home(attempt, number), self._sources[number])
         self.files.check_if_due(array.stamps)
+        attempt.files.setdefault(file, []).append(boxes)
         attempt.use(source, boxes)
 
     def _home(self, attempt: Attempt, number: int) -> Stamp:
@@ -206,7 +232,7 @@ class Reader:
         sizes = reads["count"][:, ::-1].cumprod(1)[:, ::-1]
         starts, strides = sizes[:, 0].cumsum() - sizes[:, 0], sizes // reads["count"]
         values = np.empty(sizes[:, 0].sum(), array.dtype)
-        if not _is_converted(array, dtype) and array.route.name == "h5py":
+        if not is_converted(array, dtype) and array.route.name == "h5py":
             found = self._through_h5py(attempt, number, reads, np.split(values, starts[1:]))
         else:
             tiles, apart = np.zeros(len(reads), TILE), reads.copy()
@@ -222,7 +248,7 @@ class Reader:
         attempt.faults |= {int(boxes[place]): fault for place, fault in found.items()}
         reads["start"], reads["step"] = 0, strides
         reads["start"][:, -1] = starts
-        attempt.work.reads[boxes] = reads
+        attempt.work.reads[boxes], attempt.work.conversions[boxes] = reads, 0
         attempt.use(flat_source(values), boxes)
 
     def _through_h5py(
@@ -272,7 +298,7 @@ class Reader:
         return True
 
 
-def _is_converted(array: StoredArray, dtype: ReadAs) -> bool:
+def is_converted(array: StoredArray, dtype: ReadAs) -> bool:
     return dtype is not None and (array.dtype != dtype or array.packing is not None)
 
 

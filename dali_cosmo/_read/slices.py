@@ -20,7 +20,7 @@ from dali_cosmo._catalog.geometry import Axis
 from dali_cosmo._formats.stored_array import RANK, StoredArray, padded
 from dali_cosmo._formats.virtual import FILLS
 from dali_cosmo._read.boxes import Reads, cut, in_datasets, in_sources
-from dali_cosmo._read.reader import Reader
+from dali_cosmo._read.reader import Reader, is_converted
 from dali_cosmo._read.tables import TILE
 
 _MAPPED_TILE_BYTES = 2**19
@@ -54,7 +54,8 @@ class Slicer:
         arrays = catalog.arrays_of(field)
         holders = [holder for array in arrays for holder in array.sources or [array]]
         self._is_filtered = any(holder.filters for holder in holders)
-        self.needs_python = any(reader.needs_python(h, field.window_dtype) for h in holders)
+        self.needs_python = True in [reader.needs_python(h, field.window_dtype) for h in holders]
+        is_plain = not any(is_converted(holder, field.window_dtype) for holder in holders)
         self._is_whole = is_turned and field.divides_by_mean
         self._shape, self.window_strides = np.ones(RANK, np.int64), np.zeros(RANK, np.int64)
         own = [place[axis] for axis in field.window_axes]
@@ -70,7 +71,7 @@ class Slicer:
         self._rows_per_chunk = chunks[..., place["n"]].max(1)
         self._is_chunked = any(holder.chunks for holder in holders)
         self._tile_bytes = _MAPPED_TILE_BYTES if reader.is_mapped else _UNMAPPED_TILE_BYTES
-        is_in_one_piece = reader.is_mapped and not self._is_chunked and len(field.runs) == 1
+        is_in_one_piece = is_plain and reader.is_mapped and not (self._is_chunked or field.runs[1:])
         is_bounded = not is_in_one_piece and (is_turned or self._is_filtered)
         # Such data is not cut: h5py would reopen its source files and decode them for every tile.
         is_opaque = any(h.route.name == "h5py" and not h.is_self_contained for h in holders)

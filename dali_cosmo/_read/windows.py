@@ -19,6 +19,7 @@ from dali_cosmo._read.slices import Slice, Slicer
 _LARGER_THAN_CACHE = 2**21
 
 Arrays = Mapping[str, Array]
+Errors = dict[int, DataError]  # by the row of the batch
 
 
 class Windows:
@@ -38,11 +39,11 @@ class Windows:
         groups = self._catalog.group[self._catalog.windows_of(draws.index)[0]]
         return self._slicer.slices(boxes(self.field, self._catalog, draws), groups)
 
-    def write(self, part: Slice, draws: Draws, out: Arrays) -> dict[int, DataError]:
+    def write(self, part: Slice, draws: Draws, out: Arrays) -> Errors:
         """Write one slice's share of `out`, and give the error of each row that failed."""
         for attempt in self._reader.attempts(part.reads, part.tiles, self.field.window_dtype):
-            self._run_kernel(attempt.work, part, draws, out)
-        return dict(self._errors(part, draws, attempt.faults))
+            of_values = self._run_kernel(attempt.work, part, draws, out)
+        return of_values | dict(self._errors(part, draws, attempt.faults))
 
     def compile(self, draws: Draws) -> None:
         """Compile the kernels now, by running them on an empty table."""
@@ -62,12 +63,13 @@ class Windows:
     def _new_arrays(self, rows: int) -> dict[str, Array]:
         return {slot.name: np.empty((rows, *slot.shape), slot.dtype) for slot in self.slots}
 
-    def _run_kernel(self, work: Work, part: Slice, draws: Draws, arrays: Arrays) -> None:
+    def _run_kernel(self, work: Work, part: Slice, draws: Draws, arrays: Arrays) -> Errors:
         out = arrays[self.field.name]
         tiles, own, strides = work.tiles, work.reads["tile"], self._slicer.window_strides
         starts = tiles["row"][own] * out.strides[0] + tiles["corner"][own] @ strides
         tiles["address"][own], tiles["strides"][own] = address_of(out) + starts, strides
         read_slice(work, out.nbytes >= _LARGER_THAN_CACHE)
+        return {}
 
     def _errors(self, part: Slice, draws: Draws, faults: Faults) -> Iterator[tuple[int, DataError]]:
         for number in sorted(faults, reverse=True):  # backwards, so a row's first error wins

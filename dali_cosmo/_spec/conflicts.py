@@ -68,25 +68,31 @@ def _time_problems(schema: "Schema") -> Problems:
 
 def _field_problems(schema: "Schema") -> Problems:
     first_name, first = next(iter(schema.fields.items()))
+    stored = set("".join(axes for field in schema.fields.values() for axes in field.dataset_axes))
+    space, directions = "".join(axis for axis in schema.space if axis in stored), schema.directions
     for name, field in schema.fields.items():
-        if field.space != first.space:
+        if set(field.space) & stored != set(first.space) & stored:
             cause = f"{field.joined_axes!r} differs from {first.joined_axes!r} of {first_name!r}."
-            yield ("fields", name, "axes"), f"{cause} Give all fields the same spatial axes."
-        delivered = "t" * schema.delivers_time(field) + schema.space
+            yield (
+                ("fields", name, "axes"),
+                f"{cause} Give all fields the same spatial axes. To repeat a field along one that "
+                "it does not store, name that in its `layout`.",
+            )
+        delivered = "t" * schema.delivers_time(field) + space
         if set(schema.layout(field)) - {"c"} != set(delivered):
             cause = f"{field.layout!r} must hold the delivered axes {delivered}"
             lacks_time = "t" in schema.layout(field) and "t" not in delivered
             why = " It has t only if it is stored, and no index drops it." * lacks_time
             yield ("fields", name, "layout"), f"{cause}, and may hold c.{why}"
         for key, channels in field.marked:
-            counts = sorted(count ** RANKS[key] for count in schema.directions)
+            counts = sorted(count ** RANKS[key] for count in directions)
             if len(channels) not in counts:
                 needs = (
                     "is not D x D channels, row by row, for"
                     if key == "tensors"
                     else "needs one channel for each of"
                 )
-                cause = f"{channels} {needs} the axes {' or '.join(schema.directions.values())}."
+                cause = f"{channels} {needs} the axes {' or '.join(directions.values())}."
                 yield ("fields", name, key), f"{cause} List {' or '.join(map(str, counts))}."
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from dali_cosmo._spec.values import listed
+from dali_cosmo._spec.values import SPACE, listed, spatial
 
 
 class Entry(NamedTuple):
@@ -18,13 +18,17 @@ def entries_of(source: Any, axes: str | None, file: str | None) -> list[Entry]:
     return [Entry(e.get("dataset", ""), e.get("axes", axes), e.get("file", file)) for e in mappings]
 
 
-def joined_axes(each_entry: Sequence[str]) -> str:
-    """Every axis that some entry has, in the order of the entry that has the most.
+def joined_axes(each_entry: Sequence[str], space: str = "") -> str:
+    """Every axis that some entry or `space` has, in the order of the entry that has the most.
 
     `ntxy`, `ntxyc` and `xycc` join as `ntxyc`.
     """
     single = [axes.replace("cc", "c") for axes in each_entry]
     axes = max(single, key=lambda axes: ("c" in axes, len(axes)))
+    for axis in sorted(set(spatial("".join(single) + space)) - set(axes)):
+        later = next((at for at, own in enumerate(axes) if own in SPACE and own > axis), None)
+        place = len(axes.removesuffix("c")) if later is None else later
+        axes = axes[:place] + axis + axes[place:]
     if "t" not in axes and "t" in "".join(single):
         axes = "nt" + axes[1:] if axes.startswith("n") else "t" + axes
     return "n" + axes if "n" not in axes and "n" in "".join(single) else axes

@@ -9,14 +9,12 @@ from dali_cosmo._spec import values
 from dali_cosmo._spec.entries import Entry, entries_of, joined_axes
 from dali_cosmo._spec.steps import Step, parse_step
 from dali_cosmo._spec.validation import Keys, Model
-from dali_cosmo._spec.values import SPACE
 
-# The number types that DALI can hand to both PyTorch and TensorFlow.
-Dtype = Literal["float32", "float16", "uint8", "int8", "int16", "int32", "int64"]
+Dtype = Literal["float32", "float16", "float64", "uint8", "int8", "int16", "int32", "int64"]
 Problems = Iterator[tuple[Keys, str]]
 
 # The keys that mark channels which turn with the cube, each with its tensor rank.
-RANKS = {"vectors": 1, "pseudovectors": 1, "tensors": 2}
+RANKS = {"vectors": 1, "pseudovectors": 1, "tensors": 2, "pseudoscalars": 0}
 
 
 class Part(Model):
@@ -25,6 +23,7 @@ class Part(Model):
     normalize: values.Steps = pydantic.Field(default_factory=list)
     frames: values.Frames | None = None
     file: values.File | None = None
+    unpack: pydantic.StrictBool = True
 
     @property
     def entries(self) -> list[Entry]:
@@ -60,10 +59,12 @@ class FieldKeys(Part):
     vectors: values.ChannelLists = pydantic.Field(default_factory=list)
     pseudovectors: values.ChannelLists = pydantic.Field(default_factory=list)
     tensors: values.ChannelLists = pydantic.Field(default_factory=list)
+    pseudoscalars: Annotated[list[values.Index], values.Listed] = pydantic.Field(
+        default_factory=list
+    )
     dtype: Dtype = "float32"
     resolution: values.Count = 1
     pad: values.Pad = 0
-    unpack: pydantic.StrictBool = False
 
     @property
     def entries(self) -> list[Entry]:
@@ -75,16 +76,16 @@ class FieldKeys(Part):
 
     @property
     def joined_axes(self) -> str:
-        return joined_axes(self.dataset_axes)
+        return joined_axes(self.dataset_axes, self.layout or "")
 
     @property
     def space(self) -> str:
-        return "".join(axis for axis in SPACE if axis in self.joined_axes)
+        return "".join(sorted(values.spatial(self.joined_axes)))
 
     @property
     def marked(self) -> list[tuple[str, list[int]]]:
-        """Each vector and tensor: its key and its channels."""
-        return [(key, channels) for key in RANKS for channels in getattr(self, key)]
+        """Each vector, tensor and pseudoscalar: its key and its channels."""
+        return [(key, values.listed(each)) for key in RANKS for each in getattr(self, key)]
 
     def problems(self) -> Problems:
         if any(entry.axes is None for entry in self.entries):
@@ -93,16 +94,11 @@ class FieldKeys(Part):
         if not self.space:
             cause = f"{self.joined_axes!r} has no x, y or z."
             yield ("axes",), f"{cause} Small values belong under `labels`."
-        for path, axes in zip(self.paths, self.dataset_axes, strict=True):
-            if set(axes) & set(SPACE) != set(self.space):
-                cause = f"{path} has the axes {axes!r}, but another entry has {self.joined_axes!r}."
-                yield ("dataset",), f"{cause} Give all entries the same spatial axes."
-        if self.unpack and "int" in self.dtype:
-            yield ("unpack",), f"{self.dtype} cannot hold unpacked values. Use a float `dtype`."
-        seen: list[int] = []
+        seen: set[int] = set()
         for key, channels in self.marked:
-            if len(set(seen := seen + channels)) < len(seen):
-                yield (key,), f"a channel stands twice in {seen}. Each has one direction."
+            if len(set(channels) - seen) < len(channels):
+                yield (key,), f"a channel stands twice, as in {channels}. Each has one direction."
+            seen.update(channels)
             if "int" in self.dtype:
                 yield (key,), f"an {self.dtype} mask is never negated. Use a float `dtype`."
 
@@ -122,6 +118,7 @@ class LabelKeys(Part):
     classes: values.Classes | None = None
     columns: values.Columns | None = None
     row: values.Row | None = None
+    key: values.Column | None = None
     repeat: values.Count = 1
     dtype: Dtype | None = None
     dropout: Annotated[pydantic.StrictFloat, pydantic.Field(ge=0, le=1)] = 0.0
@@ -156,11 +153,13 @@ class LabelKeys(Part):
             yield ("keep",), f"{self.keep} is not a range. Write [lo, hi], the lower first."
         if self.bin and self.classes:
             yield ("bin",), "`bin` and `classes` both make class numbers. Keep one."
-        for key in self.model_fields_set & {"file", "axes", "columns", "row", "repeat"}:
+        for key in self.model_fields_set & {"file", "axes", "columns", "row", "key", "repeat"}:
             if self.capture:
                 yield (key,), "means nothing for a `capture`, which is one value. Drop it."
         if self.row is not None and self.repeat > 1:
             yield ("repeat",), "with `row`, all of a file's samples share that row. Keep one key."
+        if self.key is not None and self.row is None:
+            yield ("key",), 'needs a value to look up. Add one, as in `row: "{sim}"`.'
         if self.keep and self.has_words:
             yield ("keep",), "needs numbers, but the `classes` are words. Narrow `files` instead."
         if self.is_timed and "divide_by_mean" in str(self.normalize):

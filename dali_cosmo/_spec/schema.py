@@ -70,6 +70,7 @@ class Schema(Model):
     region: values.Region = pydantic.Field(default_factory=dict)
     crop: values.Crop | None = None
     tiles: Literal["centred", "cover"] = "centred"
+    gaps: Literal["avoid", "ignore"] = "avoid"
     periodic: values.AxisSet = ""
     symmetry: SymmetryKeys = SymmetryKeys()
     select: Select | None = None

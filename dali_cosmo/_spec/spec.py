@@ -40,6 +40,7 @@ class Spec:
         select      {"first": k}, {"last": k}, {"range": [start, stop]}, {"random": k} or
                     {"rows": [...]}.
         epoch_size  Training samples in an epoch, over all ranks.
+        gaps        "ignore" lets a window in time span a gap in the files' time coordinate.
         splits      {name: {key: value}}. Without it there is one split, "train".
 
     Keys of a field:
@@ -50,15 +51,18 @@ class Spec:
         channels    A list of the stored channels to deliver.
         vectors, pseudovectors, tensors
                     Lists of delivered channels that turn with the cube, as [[1, 2, 3]].
+        pseudoscalars
+                    Delivered channels that change sign in a mirror image, as [2].
         frames      The frames of a window in time: [start, stop], [start, stop, step] or an index.
         resolution  How many of its cells there are to each cell that `crop` counts.
         pad         Extra cells on each side of the crop.
-        unpack      True applies netCDF's scale_factor and add_offset; fill values become NaN.
+        unpack      False gives the stored numbers. By default netCDF's scale_factor and
+                    add_offset are applied, and missing values become NaN.
         normalize   A list of steps: "log", "log10", "log1p", "asinh", "divide_by_mean",
                     {"scale": k}, {"standardize": {"mean": m, "std": s}}, {"yeo_johnson": power},
                     {"rescale": {"src": [lo, hi], "dst": [lo, hi]}}, {"clip": [lo, hi]},
-                    {"fill_nan": value}.
-        dtype       "float32" or "float16"; for a mask, an integer type.
+                    {"fill_nan": value}. A number may be a list, or the path of a .npy file.
+        dtype       "float32", "float16" or "float64"; for a mask, an integer type.
 
     Keys of a label:
         dataset, attribute, capture, file
@@ -66,12 +70,13 @@ class Spec:
         columns     The table's columns, by number or name.
         repeat      How many neighbouring samples share each row of the table.
         row         The table's row for all samples of a file, as "{sim}".
+        key         The column in which to look `row` up, in place of counting rows.
         axes        The stored axes, of n, t and c.
         keep        [lo, hi]: only samples whose value is in this range are used.
         bin         {"width": 5, "origin": 100} turns values into class numbers.
         classes     A list of numbers or words. The label is the value's position in it.
         dropout     The chance that the label is zeroed in training.
-        frames, normalize, dtype
+        frames, unpack, normalize, dtype
                     As for a field.
 
     Keys of a split:
@@ -143,7 +148,7 @@ class Spec:
         return np.moveaxis(values, -1, axis) if channels > 1 else values
 
     def _adopt(self, keys: Any, folder: str, locate: Locator | None = None) -> None:
-        checked = validate(Schema, keys, locate).model_dump(exclude_defaults=True)
+        checked = validate(Schema, keys, locate, folder).model_dump(exclude_defaults=True)
         schema = Schema.model_validate(_with_files(checked, lambda entry: anchored(entry, folder)))
         object.__setattr__(self, "_schema", schema)
 

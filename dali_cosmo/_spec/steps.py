@@ -24,6 +24,11 @@ class Step(ABC):
     @abstractmethod
     def invert(self, values: Array) -> Any: ...
 
+    def inputs_for(self, low: Array, high: Array) -> tuple[Array, Array]:
+        """The range of values whose results lie in this range. Steps are monotone."""
+        ends = self.invert(low), self.invert(high)
+        return np.minimum(*ends), np.maximum(*ends)
+
     @property
     def channels(self) -> int:
         """How many channels the numbers are given for; 1 means all alike."""
@@ -61,6 +66,9 @@ class Log(Step):
     def invert(self, values: Array) -> Any:
         return np.exp(values)
 
+    def inputs_for(self, low: Array, high: Array) -> tuple[Array, Array]:
+        return np.where(np.exp(low) > 0, np.exp(low), -np.inf), np.exp(high)
+
 
 class Log10(Step):
     def apply(self, values: Array) -> Any:
@@ -76,6 +84,9 @@ class Log1p(Step):
 
     def invert(self, values: Array) -> Any:
         return np.expm1(values)
+
+    def inputs_for(self, low: Array, high: Array) -> tuple[Array, Array]:
+        return np.where(np.expm1(low) > -1, np.expm1(low), -np.inf), np.expm1(high)
 
 
 class Asinh(Step):
@@ -101,6 +112,13 @@ class YeoJohnson(Step):
         power = np.where(values >= 0, *self.numbers)
         return np.sign(values) * np.expm1(np.log1p(power * np.abs(values)) / power)
 
+    def inputs_for(self, low: Array, high: Array) -> tuple[Array, Array]:
+        # A negative power never reaches far results, whose inverse is then NaN.
+        low, high = (
+            np.where(np.isnan(x := self.invert(end)), end * np.inf, x) for end in (low, high)
+        )
+        return low, high
+
 
 class Clip(Step):
     def __init__(self, low: Array, high: Array) -> None:
@@ -111,6 +129,10 @@ class Clip(Step):
 
     def invert(self, values: Array) -> Any:
         return values
+
+    def inputs_for(self, low: Array, high: Array) -> tuple[Array, Array]:
+        holds_low, holds_high = ((low <= end) & (end <= high) for end in self.numbers)
+        return np.where(holds_low, -np.inf, low), np.where(holds_high, np.inf, high)
 
 
 class FillNan(Step):

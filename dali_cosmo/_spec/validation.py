@@ -50,9 +50,12 @@ def plain(value: Any, depth: int = 0) -> Any:
     return value
 
 
-def validate(model: type[SomeModel], given: Any, locate: Locator | None = None) -> SomeModel:
+def validate(
+    model: type[SomeModel], given: Any, locate: Locator | None = None, folder: str = ""
+) -> SomeModel:
+    """Files that hold a step's numbers are looked for in `folder`."""
     try:
-        result = model.model_validate(plain(given))
+        result = model.model_validate(plain(given), context={"folder": folder})
     except pydantic.ValidationError as failure:
         errors = sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
         # A misspelt key also shows as a missing one; the misspelling comes first, and is enough.

@@ -12,15 +12,19 @@ from pydantic import (
     PlainSerializer,
     StrictFloat,
     StrictInt,
+    ValidationInfo,
     WrapValidator,
 )
 
 from dali_cosmo._errors import brief, suggest
+from dali_cosmo._spec.number_files import with_numbers_read
 from dali_cosmo._spec.steps import parse_step
 
 SPACE = "xyz"
 Window = int | list[int | None]  # an index, or a slice's bounds
 _LARGEST = 2**62
+_WIDEST_PAD = 2**20
+_LONGEST_PATH = 4096
 _MISPLACED = {
     "n": "the batch axis always comes first. Drop it.",
     "t": "time is never turned, wrapped or cropped. Drop it; `frames` cuts windows in time.",
@@ -109,12 +113,18 @@ def _one_key_per_axis(value: Any) -> Any:
     return value
 
 
+def _short(path: str) -> str:
+    if len(path) > _LONGEST_PATH:
+        raise ValueError(f"{brief(path)} has {len(path):,} characters, which no path can have.")
+    return path
+
+
 def _inner_paths(value: Any) -> str | list[str]:
     """One path inside a file, or a list of them, without a leading slash."""
     paths = listed(value)
     if not paths or not all(isinstance(path, str) and path.strip("/") for path in paths):
         raise ValueError(f"{brief(value)} is not a path or a list of paths. Put numbers in quotes.")
-    paths = ["/".join(filter(None, path.split("/"))) for path in paths]
+    paths = ["/".join(filter(None, _short(path).split("/"))) for path in paths]
     return paths if isinstance(value, list) else str(paths[0])
 
 
@@ -124,7 +134,7 @@ def _file(value: Any) -> str:
             f"{brief(value)} is not one path. Put one with braces in quotes; to join several "
             "files, write `dataset: [{file: a.npy}, {file: b.npy}]`."
         )
-    return value
+    return _short(value)
 
 
 def _datasets(allowed_axes: str) -> Callable[[Any], Any]:
@@ -199,11 +209,13 @@ def _frames(value: Any) -> Any:
     return window
 
 
-def _per_axis(least: int, example: str) -> Callable[[Any], Any]:
+def _per_axis(least: int, example: str, most: int = _LARGEST) -> Callable[[Any], Any]:
     def size(given: Any) -> int:
         given = _whole(given[0] if isinstance(given, list) and len(given) == 1 else given)
         if not _is_index(given) or given < least:
             raise ValueError(f"{brief(given)} is not a size. Write {example}.")
+        if given > most:
+            raise ValueError(f"{given:,} is over the limit of {most:,} cells. Lower it.")
         return int(given)
 
     def check(value: Any) -> int | dict[str, int]:
@@ -216,7 +228,7 @@ def _per_axis(least: int, example: str) -> Callable[[Any], Any]:
 
 
 def _pad(value: Any) -> Any:
-    check = _per_axis(0, "3, or {x: 3, y: 0}")
+    check = _per_axis(0, "3, or {x: 3, y: 0}", _WIDEST_PAD)
     return list(map(check, value)) if isinstance(value, list) and value[1:] else check(value)
 
 
@@ -225,6 +237,12 @@ def _columns(value: Any) -> Any:
     if not columns or not all(_is_index(c) or (isinstance(c, str) and c) for c in columns):
         raise ValueError(f"{brief(value)} is not a list of columns. Give names, or numbers from 0.")
     return columns if isinstance(value, list) else columns[0]
+
+
+def _column(value: Any) -> Any:
+    if isinstance(value, list):
+        raise ValueError(f"{brief(value)} is not one column. Give a name, or a number from 0.")
+    return _columns(value)
 
 
 def _row(value: Any) -> Any:
@@ -240,7 +258,8 @@ def _words_or(value: Any, as_numbers: Callable[[Any], Any]) -> Any:
     return _distinct(words) if words else as_numbers(value)
 
 
-def _step(entry: Any) -> Any:
+def _step(entry: Any, info: ValidationInfo) -> Any:
+    entry = with_numbers_read(entry, (info.context or {}).get("folder", ""))
     try:
         parse_step(entry)
     except OverflowError:
@@ -278,7 +297,7 @@ Number = Annotated[
     WrapValidator(_exact),
     PlainSerializer(lambda number: number),
 ]
-Files = Annotated[list[Annotated[str, NotEmpty]], NotEmpty, Listed]
+Files = Annotated[list[Annotated[str, NotEmpty, AfterValidator(_short)]], NotEmpty, Listed]
 Regex = Annotated[str, AfterValidator(_regex)]
 InnerPaths = Annotated[str | list[str], BeforeValidator(_inner_paths)]
 FieldDatasets = Annotated[Any, BeforeValidator(_datasets("ntcc" + SPACE))]
@@ -298,6 +317,7 @@ Pad = Annotated[int | list[int] | dict[str, int], BeforeValidator(_pad)]
 Region = Annotated[dict[RegionAxis, Cells], PerAxis]
 File = Annotated[str, BeforeValidator(_file)]
 Columns = Annotated[Any, BeforeValidator(_columns)]
+Column = Annotated[Any, BeforeValidator(_column)]
 Row = Annotated[Any, BeforeValidator(_row)]
 Classes = Annotated[
     list[Number], NotEmpty, Listed, Distinct, WrapValidator(_words_or), PlainSerializer(list)

@@ -125,26 +125,30 @@ class YamlFile:
         return self._error(line, f"{cause}. Text with any of {{ }} [ ] * : , needs quotes.")
 
     def _check_limits(self, text: str) -> None:
-        """Count values as they will be once aliases are expanded, without expanding them."""
-        sizes: dict[str | None, int] = {}
-        unfinished: list[tuple[str | None, int]] = []
-        total = 0
+        """Count values and characters with aliases expanded, without expanding them."""
+        sizes: dict[str | None, tuple[int, int]] = {}
+        unfinished: list[tuple[str | None, int, int]] = []
+        values = characters = 0
         for event in yaml.parse(text, _Loader):
+            size = 1, 0
             if isinstance(event, yaml.CollectionStartEvent):
-                unfinished.append((event.anchor, total))
-                sizes[event.anchor] = MAX_VALUES  # an alias inside its own anchor has no end
-                total += 1
+                unfinished.append((event.anchor, values, characters))
+                sizes[event.anchor] = MAX_VALUES, 0  # an alias inside its own anchor has no end
             elif isinstance(event, yaml.CollectionEndEvent):
-                anchor, before = unfinished.pop()
-                sizes[anchor] = total - before
+                anchor, *before = unfinished.pop()
+                sizes[anchor], size = (values - before[0], characters - before[1]), (0, 0)
             elif isinstance(event, yaml.AliasEvent):
-                total += sizes.get(event.anchor, 1)
-            else:
-                total += 1
+                size = sizes.get(event.anchor, size)
+            elif isinstance(event, yaml.ScalarEvent):
+                size = sizes[event.anchor] = 1, len(event.value)
+            values, characters = values + size[0], characters + size[1]
             if len(unfinished) > MAX_DEPTH:
                 raise self._too_deep(event)
-            if total > MAX_VALUES:
-                cause = f"over the limit of {MAX_VALUES:,} values, with aliases expanded."
+            if values > MAX_VALUES or characters > MAX_BYTES:
+                limit = (
+                    f"{MAX_VALUES:,} values" if values > MAX_VALUES else f"{MAX_BYTES >> 20} MiB"
+                )
+                cause = f"over the limit of {limit}, with aliases expanded."
                 raise self._error(event.start_mark.line if event.start_mark else 0, cause)
 
     def _too_deep(self, where: Any) -> SpecError:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dali_cosmo._errors import DataError, SpecError, brief
+from dali_cosmo._formats.component_names import marking_key
 from dali_cosmo._formats.files import with_file
 from dali_cosmo._formats.the_well import FIELD_GROUPS, Contents, Quantity, contents_of
 from dali_cosmo._spec.paths import anchored, expanded
@@ -98,7 +99,10 @@ def _common_contents(files: Sequence[str]) -> Contents:
                 f"{has} lists {quantity.path} with the axes {quantity.axes!r}, "
                 f"but {lacks} does not. Keep only one data set's files in the folder."
             )
-    return first._replace(periodic=first.periodic.intersection(*(o.periodic for o in others)))
+    stored = "".join(quantity.axes for quantity in first.quantities)
+    space = "".join(axis for axis in first.space if axis in stored)
+    periodic = first.periodic.intersection(space, *(other.periodic for other in others))
+    return first._replace(space=space, periodic=periodic)
 
 
 def _entry(quantity: Quantity) -> dict[str, str]:
@@ -106,14 +110,15 @@ def _entry(quantity: Quantity) -> dict[str, str]:
 
 
 def _joined(quantities: Sequence[Quantity]) -> dict[str, Any]:
-    by_order: list[list[range]] = [[], [], []]
+    marked: dict[str, list[range]] = {}
     first = 0
     for quantity in quantities:
         count = math.prod(quantity.components)
-        by_order[len(quantity.components)].append(range(first, first + count))
+        if quantity.components:
+            key = "tensors" if quantity.components[1:] else marking_key(quantity.name)
+            marked.setdefault(key, []).append(range(first, first + count))
         first += count
-    entries = list(map(_entry, quantities))
-    return {"dataset": entries, "vectors": by_order[1], "tensors": by_order[2]}
+    return {"dataset": list(map(_entry, quantities)), **marked}
 
 
 def _normalizing(stats: YamlFile, quantities: Sequence[Quantity], is_zscore: bool) -> Any:

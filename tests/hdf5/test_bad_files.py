@@ -19,7 +19,7 @@ STORAGE = pytest.mark.parametrize(
 @pytest.mark.parametrize(
     "content, cause",
     [
-        (b"", "is empty, not HDF5"),
+        (b"", "is empty. Copy"),
         (b"hello" * 500, "is not HDF5"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "is a Git LFS pointer"),
         (b"CDF\x02" + bytes(28), "is netCDF-3.* nccopy -k nc4 .*rec1.h5 converted.nc"),
@@ -118,7 +118,7 @@ def test_a_damaged_chunk(tmp_path, storage, cause):
         (np.ones((2, 4, 4)), r"cube has shape \(2, 4, 4\)"),
         (np.full((2, 4, 4, 4), b"text"), "cube holds strings"),
         (np.zeros((2, 4, 4, 4), "f4,i4"), "cube holds compound records"),
-        (np.zeros((2, 4, 4, 4), "c8"), "cube holds complex numbers"),
+        (np.zeros((2, 4, 4, 4), "c8"), r"cube has shape \(2, 4, 4, 4, 2\)"),
     ],
     ids=["missing", "soft", "external", "shape", "rank", "string", "compound", "complex"],
 )

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from dali_cosmo._cli.component_names import vectors_among
 from dali_cosmo._cli.contents import Entry
 from dali_cosmo._cli.guess.draft import Source
-from dali_cosmo._formats.declared import UNKNOWN
+from dali_cosmo._formats.component_names import vectors_among
+from dali_cosmo._formats.dimensions import UNKNOWN
 from dali_cosmo._spec.values import SPACE, spatial
 
 MOST_CHANNELS = 16

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from dali_cosmo._cli import component_names
 from dali_cosmo._cli.guess.axes import Grid, declared_axes, is_coordinate, on_grid
 from dali_cosmo._cli.guess.draft import Part, Source
-from dali_cosmo._formats.declared import UNKNOWN
+from dali_cosmo._formats import component_names
+from dali_cosmo._formats.dimensions import UNKNOWN
 from dali_cosmo._spec.values import SPACE, spatial
 
 
@@ -61,8 +61,6 @@ def _fields(
         done |= {each.shown for each in members}
         keys |= {"frames": 0} if "t" in own else {}
         keys |= {"resolution": int(finer)} if (finer := resolutions[source.shown]) > 1 else {}
-        if any(each.entry.is_packed for each in members) and "dtype" not in keys:
-            keys["unpack"] = True
         yield _with_comment(Part("fields", name, keys, meaning, source.shown, is_known), members)
 
 
@@ -90,7 +88,7 @@ def _meaning(source: Source, axes: str, is_component: bool) -> tuple[dict[str, A
     if channels[0][1:]:
         return {}, "unknown whether any channels form a vector", False
     if component_names.is_pseudoscalar(source.name):
-        return {}, "by its name it changes sign in a mirror, which no key marks", False
+        return {"pseudoscalars": [0]}, "by its name it changes sign in a mirror", False
     if declared.has_direction or (
         declared.has_direction is None
         and not declared.has_components
@@ -121,7 +119,7 @@ def _with_comment(field: Part, members: Sequence[Source]) -> Part:
         notes.append(f"if x is stored last, as by Fortran codes, every field needs {reversed_axes}")
     if is_staggered := any(each.entry.form.declared.is_staggered for each in members):
         notes.append("staggered, so a mirror would shift it")
-    if field.keys.get("unpack"):
+    if any(each.entry.is_packed for each in members) and "dtype" not in field.keys:
         notes.append("packed, and fill values become NaN")
     is_known = field.is_known and declared.is_cartesian and not is_staggered
     return field._replace(comment="; ".join(filter(None, notes)), is_known=is_known)

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dali_cosmo._cli.component_names import vectors_among
 from dali_cosmo._cli.contents import Kind
 from dali_cosmo._cli.numbered import Numbered, without_numbers
 from dali_cosmo._errors import DataError, SpecError
+from dali_cosmo._formats.component_names import vectors_among
 from dali_cosmo._formats.npy import is_npy
 from dali_cosmo._spec.conflicts import UNITS
 from dali_cosmo._spec.paths import find_files, natural_order

@@ -19,7 +19,7 @@ from dali_cosmo._cli.guess.axes import (
 from dali_cosmo._cli.guess.draft import LeftOut, Part, Source
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats import text_table
-from dali_cosmo._formats.declared import UNKNOWN
+from dali_cosmo._formats.dimensions import UNKNOWN
 from dali_cosmo._formats.files import naming_the_file, with_file
 from dali_cosmo._formats.tables import Selection
 from dali_cosmo._spec.values import spatial

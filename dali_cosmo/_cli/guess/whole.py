@@ -185,10 +185,13 @@ class _Trial(NamedTuple):
             else:
                 files += other.files
         for part in parts[1:]:
-            if problem := self._problem([parts[0], part], files):
-                self.left_out.add(part.shown, str(problem))
-            else:
+            wider = part._replace(keys=part.keys | {"dtype": "float64"})
+            if not (problem := self._problem([parts[0], part], files)):
                 kept.append(part)
+            elif "float64" in str(problem) and not self._problem([parts[0], wider], files):
+                kept.append(wider)
+            else:
+                self.left_out.add(part.shown, str(problem))
         return kept, files
 
     def _problem(self, parts: Sequence[Part], files: Sequence[str]) -> Exception | None:

@@ -1,0 +1,174 @@
+"""What a dataset declares that must hold for every sample: its units and its dimensions.
+
+This runs for each dataset of a first start, so it asks HDF5 as little as it can.
+"""
+
+import functools
+import re
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._formats.attributes import Attributes
+from dali_cosmo._formats.files import H5PY_ERRORS, is_passing
+
+UNKNOWN = "?"
+NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
+_LETTERS = {
+    "x": "x|lon|longitude",
+    "y": "y|lat|latitude",
+    "z": "z",
+    "t": "t|time|valid_time|times|sim_time",
+    "n": "n|samples?|members?|ensemble|reali[sz]ations?|number|batch|runs?|sims?|simulations?",
+    "c": "c|channels?|components?|variables?",
+}
+_NUMBER_TYPES = h5py.h5t.TypeIntegerID, h5py.h5t.TypeFloatID
+_GAP_FROM = 1.5  # times the median step
+
+
+class Dimension(NamedTuple):
+    name: str = ""
+    letter: str = UNKNOWN  # what its name or its CF attributes say that it is
+    sense: int = 0  # 1 if its coordinates rise, and -1 if they fall
+    seam: float | None = None  # where a whole circle of longitudes begins, in cells from 0 degrees
+    gaps: tuple[int, ...] = ()  # the frames that follow a gap in a CF time coordinate
+
+
+class Declaration(NamedTuple):
+    units: str = ""
+    calendar: str = ""
+    dimensions: tuple[Dimension, ...] = ()  # one for each axis, or none
+
+
+@functools.lru_cache(256)
+def letter_by_name(name: str) -> str:
+    fitting = (letter for letter, names in _LETTERS.items() if re.fullmatch(names, name, re.I))
+    return next(fitting, UNKNOWN)
+
+
+def letter_of(name: str, scale: h5py.h5d.DatasetID | None) -> str:
+    if (letter := letter_by_name(name)) != UNKNOWN or scale is None:
+        return letter
+    # The CF conventions. Their Z is left out: models take levels as channels.
+    if (axis := (own := Attributes(scale)).text(b"axis")) in ("X", "Y", "T"):
+        return axis.lower()
+    return "t" if is_time(own.text(b"units")) else UNKNOWN
+
+
+def is_time(units: str) -> bool:
+    return " since " in units
+
+
+class Dimensions:
+    """Looks up the datasets of one open file. Each coordinate is read once."""
+
+    def __init__(self, file: h5py.File) -> None:
+        self._file = file
+        self._scales: dict[object, Dimension] = {}  # by file and address
+        self._links: dict[str, dict[int, bytes]] = {}  # for each group: its members by address
+
+    def declared(
+        self, path: str, stored: h5py.h5d.DatasetID, attributes: Attributes
+    ) -> Declaration | None:
+        if not attributes.names:
+            return None
+        units = attributes.text(b"units").strip()
+        calendar = attributes.text(b"calendar") if is_time(units) else ""
+        dimensions = self._of(path, stored, attributes)
+        if is_time(units) and stored.rank == 1:  # it is a time coordinate itself
+            own = self._scales.get(_place_of(stored)) or _of_scale("", "t", stored)
+            dimensions = (own,)
+        return Declaration(units, calendar, dimensions) if units or dimensions else None
+
+    def _of(self, path: str, stored: h5py.h5d.DatasetID, own: Attributes) -> tuple[Dimension, ...]:
+        if own.names.isdisjoint((b"DIMENSION_LIST", b"DIMENSION_LABELS", b"position")):
+            return ()
+        found = [Dimension()] * stored.rank
+        for axis, scales in enumerate(own.values(b"DIMENSION_LIST")[: len(found)]):
+            if (
+                isinstance(scales, np.ndarray)
+                and len(scales)
+                and (scale := _referred_to(scales[0], stored))
+            ):
+                found[axis] = self._scale(path, scale)
+        for axis, label in zip(range(len(found)), self._labels(path, own), strict=False):
+            if name := label.decode(errors="replace") if type(label) is bytes else str(label or ""):
+                letter = letter_by_name(name).replace(UNKNOWN, found[axis].letter)
+                found[axis] = found[axis]._replace(name=name, letter=letter)
+        return tuple(found) if any(each.name for each in found) else ()
+
+    def _labels(self, path: str, own: Attributes) -> list[Any]:
+        if b"position" not in own.names or not h5py.h5a.exists(self._file.id, b"openPMD"):
+            return list(own.values(b"DIMENSION_LABELS").tolist())
+        record = own if b"axisLabels" in own.names else Attributes(self._file[path].parent.id)
+        labels = record.values(b"axisLabels").tolist()
+        return list(labels[::-1] if record.text(b"dataOrder") == "F" else labels)
+
+    def _scale(self, path: str, scale: h5py.h5d.DatasetID) -> Dimension:
+        if (place := _place_of(scale)) not in self._scales:
+            name = self._name_at(path, place[1][0]) or Attributes(scale).text(b"NAME")
+            name = "" if name.startswith(NO_VARIABLE) else name
+            self._scales[place] = _of_scale(name, letter_of(name, scale), scale)
+        return self._scales[place]
+
+    def _name_at(self, path: str, address: int) -> str:
+        """netCDF keeps a dimension in its variable's group or above. HDF5 would search the file."""
+        while path:
+            path = path.rpartition("/")[0]
+            if path not in self._links:
+                self._links[path] = _members(h5py.h5g.open(self._file.id, f"/{path}".encode()))
+            if name := self._links[path].get(address):
+                return name.decode(errors="replace")
+        return ""
+
+
+def _members(group: h5py.h5g.GroupID) -> dict[int, bytes]:
+    names: dict[int, bytes] = {}
+    group.links.iterate(lambda name, link: names.update({link.u: name}), info=True)
+    return names
+
+
+def _place_of(scale: h5py.h5d.DatasetID) -> tuple[Any, Any]:
+    found = h5py.h5g.get_objinfo(scale)
+    return found.fileno, found.objno
+
+
+def _of_scale(name: str, letter: str, scale: h5py.h5d.DatasetID) -> Dimension:
+    has_values = letter != "n" and scale.get_storage_size()
+    count, *others = (has_values and scale.get_space().get_simple_extent_dims()) or [0]
+    if others or count < 2 or type(scale.get_type()) not in _NUMBER_TYPES:
+        return Dimension(name, letter)
+    scale.read(h5py.h5s.ALL, h5py.h5s.ALL, values := np.empty(count), h5py.h5t.NATIVE_DOUBLE)
+    if h5py.h5a.exists(scale, b"scale_factor"):
+        factors = Attributes(scale).values(b"scale_factor")
+        values *= factors[0] if factors.size and factors.dtype.kind in "if" else 1
+    steps = values[1:] - values[:-1]
+    steps.sort()  # any NaN goes last
+    step = float(steps[(len(steps) - 1) // 2])  # unlike the mean, right for 350, 355, 0, 5
+    found = Dimension(name, letter, (step > 0) - (step < 0))
+    if letter == "t" and not max(-steps[0], steps[-1]) <= _GAP_FROM * abs(step):
+        is_cf = is_time(Attributes(scale).text(b"units"))
+        return found._replace(gaps=_gaps_in(values)) if is_cf else found
+    if letter == "x" and abs(abs(step) * count - 360) < abs(step) / 2:
+        is_angle = name.lower().startswith("lon") or "degree" in Attributes(scale).text(b"units")
+        return found._replace(seam=float(values[0] % 360 / abs(step))) if is_angle else found
+    return found
+
+
+def _gaps_in(times: Array) -> tuple[int, ...]:
+    steps = abs(np.diff(times))
+    usual = np.median(steps[steps == steps]) if (steps > 0).any() else 0
+    return tuple((np.flatnonzero(steps > _GAP_FROM * usual) + 1).tolist()) if usual else ()
+
+
+def _referred_to(reference: Any, stored: h5py.h5d.DatasetID) -> h5py.h5d.DatasetID | None:
+    """None if the dataset was copied without its scales."""
+    try:
+        found = h5py.h5r.dereference(reference, stored)
+    except H5PY_ERRORS as error:
+        if is_passing(error):
+            raise
+        return None
+    return found if isinstance(found, h5py.h5d.DatasetID) else None

@@ -1,0 +1,43 @@
+"""Writes part of a memmap without touching the bytes beside it.
+
+A change through a mapping marks its whole page. On a shared file system, each node would write its
+own copy of that page back, over the cells that another node had changed.
+"""
+
+import mmap
+import os
+from typing import Any
+
+import numpy as np
+
+from dali_cosmo._arrays import Array, address_of
+
+
+def assign(out: Any, place: tuple[Any, ...], values: Array) -> None:
+    """`out[place] = values`, for a place that is made of indices and slices."""
+    whole = out
+    while isinstance(whole, np.ndarray) and not isinstance(whole.base, mmap.mmap):
+        whole = whole.base
+    is_shared = isinstance(whole, np.memmap) and whole.mode in ("r+", "w+") and out.flags.writeable
+    if not (is_shared and whole.filename and os.path.exists(whole.filename)):
+        out[place] = values
+        return
+    target = out[place]
+    order = np.argsort(target.strides, kind="stable")[::-1]
+    target, values = (
+        target.transpose(order),
+        np.ascontiguousarray(values.transpose(order), out.dtype),
+    )
+    offsets, run = np.array(whole.offset + address_of(target) - address_of(whole)), out.itemsize
+    axes = list(zip(target.shape, target.strides, strict=True))
+    while axes and (axes[-1][0] == 1 or axes[-1][1] == run):
+        run *= axes.pop()[0]
+    for size, stride in axes:
+        offsets = np.add.outer(offsets, np.arange(size) * stride)
+    content = values.reshape(-1).view(np.uint8).data
+    with open(whole.filename, "r+b", buffering=0) as file:
+        descriptor, start = file.fileno(), 0
+        for offset in offsets.ravel().tolist():
+            shift, stop = offset - start, start + run
+            while start < stop:
+                start += os.pwrite(descriptor, content[start:stop], start + shift)

@@ -1,0 +1,112 @@
+"""Maps files so that one which shrinks, or whose disk fails, cannot end the process.
+
+Touching such a page raises SIGBUS. Our handler then puts zeros in place of the whole mapping and
+marks it as failed, so that the copy runs to its end and its result can be thrown away. Any other
+SIGBUS goes to the handler that was there before.
+"""
+
+import collections
+import ctypes
+import functools
+import mmap
+import signal
+import threading
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+
+from dali_cosmo._arrays import address_of
+from dali_cosmo._native.jit import compile_for_call
+from dali_cosmo._native.memory import intrinsic, pointer
+
+_SYMBOL = "dali_cosmo_mappings"
+_ACTION_WORDS, _FLAGS = 19, 17  # of a `struct sigaction`, which begins with its handler
+_CODE, _ADDRESS = 2, 2  # in a `siginfo_t`, counted in ints and in words
+_WITH_INFO, _MAP_FIXED, _SIGBUS = 4, 0x10, int(signal.SIGBUS)
+_ZEROS, _READ = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED, mmap.PROT_READ
+# The handler's table holds the earlier action, and then these three words for each mapping.
+_START, _SIZE, _HAS_FAILED = range(3)
+_WORDS = _ACTION_WORDS + 3 * 8192
+
+_int, _word = types.intc, types.intp
+_mmap = types.ExternalFunction("mmap", _word(_word, _word, _int, _int, _int, _word))
+_sigaction = types.ExternalFunction("sigaction", _int(_int, _word, _word))
+_raise = types.ExternalFunction("raise", _int(_int))
+
+_libc = ctypes.CDLL(None)
+_libc.calloc.restype = ctypes.c_void_p
+_table = (ctypes.c_int64 * _WORDS).from_address(_libc.calloc(_WORDS, 8))  # it must outlive Python
+binding.add_symbol(_SYMBOL, ctypes.addressof(_table))
+_free = collections.deque(reversed(range(_ACTION_WORDS, _WORDS, 3)))
+_installing = threading.Lock()
+
+
+class Mapping:
+    """A whole file in memory, until the last reference to this is gone."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._entry = 0
+        self._bytes = np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
+        self.address = address_of(self._bytes)
+        try:
+            self._entry = entry = _free.pop()
+        except IndexError:
+            raise OSError("too many files are mapped") from None
+        _table[entry + _HAS_FAILED], _table[entry + _START] = 0, self.address
+        _table[entry + _SIZE] = size
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(_table[self._entry + _HAS_FAILED])
+
+    def __del__(self, table: Any = _table, free: Any = _free, size: int = _SIZE) -> None:
+        if self._entry:
+            table[self._entry + size] = 0
+            free.append(self._entry)
+
+
+def catch_bus_errors() -> None:
+    """Put our handler first. Call this again now and then, since other libraries set theirs too."""
+    action, ours = (ctypes.c_int64 * _ACTION_WORDS)(), _handler()
+    if _installing.acquire(blocking=False):  # never wait: a fork may have caught it held
+        _libc.sigaction(_SIGBUS, None, action)
+        if action[0] != ours:
+            action = (ctypes.c_int64 * _ACTION_WORDS)(ours)
+            action[_FLAGS] = _WITH_INFO
+            _libc.sigaction(_SIGBUS, action, _table)
+        _installing.release()
+
+
+@functools.cache
+def _handler() -> int:
+    return compile_for_call(_on_bus_error)
+
+
+@intrinsic
+def _table_address(_typing: Any) -> Any:
+    """By name, since the compiled handler is kept on disk."""
+
+    def generate(_context: Any, builder: Any, *_: Any) -> Any:
+        table = ir.GlobalVariable(builder.module, ir.IntType(64), _SYMBOL)
+        return builder.ptrtoint(table, ir.IntType(64))
+
+    return types.int64(), generate
+
+
+def _on_bus_error(_signal: int, info: int, _context: int) -> int:
+    earlier = _table_address()
+    table, address = pointer(earlier, np.int64), pointer(info, np.int64)[_ADDRESS]
+    was_sent = pointer(info, np.int32)[_CODE] <= 0
+    for entry in range(_ACTION_WORDS, 0 if was_sent else _WORDS, 3):
+        start, size = table[entry + _START], table[entry + _SIZE]
+        if start <= address < start + size:
+            table[entry + _HAS_FAILED] = 1
+            if _mmap(start, size, _READ, _ZEROS, -1, 0) == start:
+                return 0
+    _sigaction(_SIGBUS, earlier, 0)
+    table[0] = 0  # the default action, in case the earlier handler hands the signal back
+    if was_sent:  # a fault comes again by itself
+        _raise(_SIGBUS)
+    return 0

@@ -1,0 +1,226 @@
+"""What files declare about their axes and units guards every run."""
+
+import h5py
+import numpy as np
+import pytest
+from support import one_epoch, saved, with_dimensions
+
+from dali_cosmo import DataError, Samples, SpecError
+from dali_cosmo._catalog import saved_scans
+
+NORTHWARD, EASTWARD = np.linspace(-35, 35, 4), np.arange(4)
+MAPS = {"f": {"dataset": "v", "axes": "nyx"}}
+
+
+def write_maps(path, units=None, **coordinates):
+    coordinates = coordinates or {"time": None, "lat": NORTHWARD, "lon": EASTWARD}
+    with h5py.File(path, "w") as file:
+        file["v"] = np.ones((4,) * len(coordinates), "f4")
+        file["v"].attrs.update({"units": units} if units else {})
+        with_dimensions(file["v"], **coordinates)
+    return path
+
+
+def grid(**changes):
+    return {"time": None, "lat": NORTHWARD, "lon": EASTWARD, **changes}
+
+
+@pytest.mark.parametrize(
+    "first, other, message",
+    [
+        (grid(), grid(lat=-NORTHWARD), "lat falls for v in .*b.h5, but lat rises for v in .*a.h5"),
+        (
+            grid(),
+            dict.fromkeys(["time", "longitude", "latitude"]),
+            "b.h5 has the dim.*a.h5.*transposed",
+        ),
+        (grid(), dict.fromkeys(["lat", "time", "lon"]), "b.h5 has the dim.*a.h5.*transposed"),
+        (dict.fromkeys("aij"), dict.fromkeys("aji"), r"\(a, j, i\), but .*\(a, i, j\)"),
+        (grid(units="K"), grid(units="degC"), "b.h5 is in 'degC', but v in .*a.h5 is in 'K'"),
+        (grid(units="m/s"), grid(units="km/s"), "is in 'km/s'"),
+        (grid(units="mm"), grid(units="Mm"), "is in 'Mm'"),
+        (grid(lon=EASTWARD * 90), grid(lon=EASTWARD * 90 - 180), "begins at 180 degrees .* at 0"),
+    ],
+)
+@pytest.mark.parametrize("place", ["files", "splits", "sources"])
+def test_files_that_disagree(tmp_path, monkeypatch, first, other, message, place):
+    monkeypatch.setattr(saved_scans, "_MANY_FILES", 1)
+    a, b = write_maps(tmp_path / "a.h5", **first), write_maps(tmp_path / "b.h5", **other)
+    spec = {"files": [a, b], "fields": MAPS, "splits": {"val": {}}}
+    if place == "splits":
+        spec["splits"] = {"train": {"files": a}, "val": {"files": b}}
+    if place == "sources":
+        layout, spec["files"] = h5py.VirtualLayout((8, 4, 4), "f4"), tmp_path / "all.h5"
+        layout[:4], layout[4:] = (h5py.VirtualSource(str(each), "v", (4, 4, 4)) for each in (a, b))
+        with h5py.File(spec["files"], "w") as file:
+            file.create_virtual_dataset("v", layout)
+    for _ in range(2):  # the second time from the saved catalogue
+        with pytest.raises(DataError, match=message):
+            Samples(spec, "val")
+
+
+@pytest.mark.parametrize(
+    "first, other",
+    [
+        (
+            grid(),
+            grid(lat=NORTHWARD + 50, lon=EASTWARD * 3 - 7, time=(range(4), "days since 1-1-1")),
+        ),
+        (grid(), {"valid_time": None, "latitude": NORTHWARD, "longitude": None}),
+        (grid(), grid(lon=[350, 355, 0, 5])),
+        (grid(units="K"), grid()),
+        (grid(units="K"), grid(units="degrees Kelvin")),
+        (grid(units="kg/m^2/s"), grid(units="kg m**-2 s-1")),
+    ],
+)
+def test_other_places_times_and_spellings_are_fine(tmp_path, first, other):
+    files = [write_maps(tmp_path / "a.h5", **first), write_maps(tmp_path / "b.h5", **other)]
+    assert len(Samples({"files": files, "fields": MAPS})) == 8
+
+
+def test_stored_numbers_have_no_units_and_another_split_may_be_absent(tmp_path):
+    files = [write_maps(tmp_path / f"{units}.h5", units) for units in ("K", "degC")]
+    assert len(Samples({"files": files, "fields": {"f": {**MAPS["f"], "unpack": False}}})) == 8
+    splits = {"train": {"files": tmp_path / "gone/*.h5"}, "val": {"files": files[0]}}
+    assert len(Samples({"splits": splits, "fields": MAPS}, "val")) == 4
+
+
+def test_a_partner_file(tmp_path):
+    def load(axes, **coordinates):
+        partner = {
+            "file": write_maps(tmp_path / "b.h5", **coordinates),
+            "dataset": "v",
+            "axes": axes,
+        }
+        return Samples({"files": write_maps(tmp_path / "a.h5"), "fields": {**MAPS, "g": partner}})
+
+    with pytest.raises(DataError, match="lat falls for v in .*b.h5, but .*a.h5.*reversed on y"):
+        load("yx", lat=-NORTHWARD, lon=EASTWARD)
+    with pytest.raises(DataError, match=r"b.h5 has the dimensions \(lon, lat\), and `axes: yx`"):
+        load("yx", lon=EASTWARD, lat=NORTHWARD)
+    assert len(load("xy", lon=EASTWARD, lat=NORTHWARD)) == 4
+
+
+def test_openpmd_labels(tmp_path):
+    for name, labels in (("a.h5", "zyx"), ("b.h5", "xyz")):
+        with h5py.File(tmp_path / name, "w") as file:
+            file["E/x"], file.attrs["openPMD"] = np.ones((2, 2, 2)), "1.1.0"
+            file["E"].attrs["axisLabels"] = np.array(list(labels), "S1")
+            file["E/x"].attrs["position"] = [0.5] * 3
+    with pytest.raises(DataError, match=r"\(x, y, z\), but .*\(z, y, x\)"):
+        Samples({"files": tmp_path / "*.h5", "fields": {"f": {"dataset": "E/x", "axes": "zyx"}}})
+
+
+def runs(folder, *clocks, frames=0):
+    """A file for each (times, units, calendar). A frame's values are its number in its file."""
+    for number, (times, units, *calendar) in enumerate(clocks):
+        with h5py.File(folder / f"{number}.h5", "w") as file:
+            file["v"] = np.broadcast_to(
+                np.arange(len(times), dtype="f4")[:, None], (2, len(times), 3)
+            )
+            with_dimensions(file["v"], run=None, time=(times, units), x=None)
+            file["time"].attrs.update({"calendar": calendar[0]} if calendar else {})
+    return {
+        "files": folder / "*.h5",
+        "fields": {"f": {"dataset": "v", "axes": "ntx", "frames": frames}},
+        "labels": {"t": {"dataset": "time", "axes": "t", "frames": frames}},
+    }
+
+
+@pytest.mark.parametrize(
+    "calendar, units, expected",
+    [
+        ("standard", "hours since 2000-02-01", [744, 750]),
+        ("gregorian", "days since 2000-3-1 12:00:00.0 UTC", [1452, 1596]),
+        ("noleap", "minutes since 2001-01-01T00:30", [8760.5, 8760.6]),
+        ("360_day", "hours since 2000-02-01", [720, 726]),
+    ],
+)
+def test_times_are_counted_as_in_the_first_file(tmp_path, calendar, units, expected):
+    spec = runs(tmp_path, ([0, 6], "hours since 2000-01-01", calendar), ([0, 6], units, calendar))
+    assert [sample["t"] for sample in Samples(spec)][-2:] == pytest.approx(expected)
+    splits = {name: {"files": tmp_path / f"{n}.h5"} for n, name in enumerate(["train", "val"])}
+    assert Samples({**spec, "splits": splits}, "val")[0]["t"] == pytest.approx(expected[0])
+
+
+@pytest.mark.parametrize(
+    "other", [("months since 2000-01-01",), ("days since 2000-01-01", "noleap")]
+)
+def test_times_that_cannot_be_related(tmp_path, other):
+    with pytest.raises(DataError, match=f"labels.t: time in .*1.h5 is in '{other[0]}.*0.h5"):
+        Samples(runs(tmp_path, ([0, 6], "days since 2000-01-01"), ([0, 6], *other)))
+
+
+@pytest.mark.parametrize("key", ["vectors", "pseudovectors"])
+def test_vectors_follow_an_axis_that_falls(tmp_path, framework, engine, key):
+    x, y = np.arange(5.0) - 2, 2 - np.arange(5.0)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, values in zip("uv", np.meshgrid(x, y), strict=True):
+            file[name] = values.astype("f4")
+            with_dimensions(file[name], y=y, x=x)
+    spec = {
+        "files": tmp_path / "a.h5",
+        "fields": {"f": {"dataset": ["u", "v"], "axes": "yx", key: [0, 1]}},
+        "symmetry": {"flip": "xy", "permute": "xy"},
+        "epoch_size": 40,
+    }
+    out = one_epoch(framework, spec, 8, ["f"], **engine)
+    assert len(np.unique(out["symmetry"], axis=0)) == 8
+    for (u, v), matrix in zip(out["f"], out["symmetry"], strict=True):
+        sign = round(np.linalg.det(matrix)) if key == "pseudovectors" else 1
+        assert (np.gradient(u, x, axis=1) + np.gradient(v, y, axis=0) == 2 * sign).all()
+
+
+GAPPY, EVEN = (
+    ([0, 6, 12, 48, 54, 60], "hours since 2000-01-01"),
+    ([0, 6, 12], "hours since 2000-01-01"),
+)
+
+
+@pytest.mark.parametrize(
+    "frames, region, expected",
+    [
+        ([0, 2], None, [[0, 6], [6, 12], [48, 54], [54, 60]]),
+        ([0, 3, 2], None, [[0, 12], [48, 60]]),
+        ([0, 2], [1, None, 2], [[48, 60]]),
+        ([0, 2], [2, 5], [[48, 54]]),
+    ],
+)
+def test_no_window_spans_a_gap(tmp_path, engine, frames, region, expected):
+    spec = {**runs(tmp_path, GAPPY, frames=frames), "region": region and {"t": region}}
+    with pytest.warns(UserWarning, match="windows of train span a gap.* before frame 3 of .*0.h5"):
+        out = one_epoch("torch", spec, 3, ["f", "t"], train=False, **engine)
+    assert out["t"].tolist() == expected * 2
+    assert np.array_equal(np.take(GAPPY[0], out["f"][..., 0].astype(int)), out["t"])
+
+
+def test_gaps_among_files_and_in_the_commands(cli, tmp_path):
+    spec = runs(tmp_path, EVEN, GAPPY, EVEN, frames=[0, 2])
+    with h5py.File(tmp_path / "1.h5", "r+") as file:
+        file["v"][1, 3] = np.nan
+    with pytest.warns(UserWarning, match="2 of the 18 windows") as caught:
+        samples = Samples({**spec, "labels": None})
+    assert len(caught) == 1 and len(Samples({**spec, "gaps": "ignore"})) == 18
+    assert [samples.locate(i).frame for i in range(16)] == [0, 1] * 2 + [0, 1, 3, 4] * 2 + [
+        0,
+        1,
+    ] * 2
+    report = cli("check", saved(tmp_path, **spec), "--deep", "--json", code=1)
+    assert [bad["index"] for bad in report["bad_samples"]] == [10]
+    with pytest.raises(SpecError, match="6 of the 6 windows"):
+        Samples(runs(tmp_path, GAPPY, frames=[0, 4]) | {"files": tmp_path / "0.h5"})
+
+
+def test_a_label_may_be_the_time_coordinate(tmp_path):
+    spec = runs(tmp_path, GAPPY, frames=[0, 2])
+    with h5py.File(tmp_path / "0.h5", "r+") as file:
+        file["v"].dims[1].detach_scale(file["time"])
+    with pytest.warns(UserWarning, match="span a gap"):
+        assert len(Samples(spec)) == 8
+
+
+def test_keep_counts_the_trajectories_that_it_cuts_through(tmp_path):
+    spec = runs(tmp_path, EVEN, GAPPY, ([90, 96], EVEN[1]))
+    spec["labels"]["t"]["keep"] = [0, 50]
+    with pytest.warns(UserWarning, match="2 trajectories lie only partly inside .*1.h5.*`region`"):
+        assert len(Samples(spec)) == 6
