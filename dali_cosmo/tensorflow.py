@@ -1,7 +1,9 @@
 """The TensorFlow loader."""
 
 import os
+import sys
 import time
+import traceback
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,7 +24,6 @@ from dali_cosmo._spec.spec import Spec
 __all__ = ["Loader"]
 
 _CUDA = str(nvidia.dali.__cuda_version__)[:2] + "0"  # as in the names of DALI's packages
-_MOST_READ_AHEAD = 8  # batches that TensorFlow may pull when one is asked for
 _INSTALL_PLUGIN = (
     "pip install setuptools wheel && pip install --no-build-isolation --no-cache-dir "
     f"nvidia-dali-tf-plugin-cuda{_CUDA}=={nvidia.dali.__version__}"
@@ -135,7 +136,7 @@ class Loader(BaseLoader):
         options = tf.data.Options()  # the loader reads ahead itself, by a counted amount
         options.experimental_optimization.inject_prefetch = False
         with tf.device("/cpu:0"):
-            pulled = tf.data.Dataset.from_generator(_Passes(self, epochs), types, shapes)
+            pulled = tf.data.Dataset.from_generator(lambda: _Batches(self, epochs), types, shapes)
             return pulled.with_options(options)
 
     def __iter__(self) -> Iterator[Any]:
@@ -187,34 +188,24 @@ class Loader(BaseLoader):
         return f"/gpu:{in_use.index(gpu)}"
 
 
-class _Passes:
-    """Starts a pass for each iterator of one dataset.
-
-    A strategy reads a few batches ahead, so the one that Keras draws before `fit` is not seen as a
-    look. A dataset's first iterator is therefore taken back if it was left that early.
-    """
-
-    def __init__(self, loader: Loader, epochs: int | None) -> None:
-        self._loader, self._epochs = loader, epochs
-        self._first: Pass | None = None
-        self._is_used = False
-
-    def __call__(self) -> "_Batches":
-        loader, first = self._loader, self._first
-        was_left = first is loader._latest and loader._is_mid_pass
-        if first and was_left and first.is_current and 1 < first.steps <= _MOST_READ_AHEAD:
-            loader._progress.load(first.start)
-        loader._latest, loader._is_mid_pass = loader._begin_pass(), True
-        self._first, self._is_used = None if self._is_used else loader._latest, True
-        return _Batches(loader, loader._latest, self._epochs)
+def _is_keras_building() -> bool:
+    """Under a strategy Keras draws a batch before `fit`, and TensorFlow reads several ahead."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return any(
+        frame.f_code.co_name == "_maybe_symbolic_build" for own in stacks for frame, _ in own
+    )
 
 
 class _Batches:
     """The batches of one iterator of a dataset. Not a generator, which would end after an error."""
 
-    def __init__(self, loader: Loader, own: Pass, epochs: int | None) -> None:
-        self._loader, self._pass, assembly = loader, own, loader._assembly
-        self._stream = assembly.stream(own.cursors(epochs))
+    def __init__(self, loader: Loader, epochs: int | None) -> None:
+        self._loader, self._pass, assembly = loader, loader._begin_pass(), loader._assembly
+        if _is_keras_building():
+            self._pass.disown()
+        else:
+            loader._latest, loader._is_mid_pass = self._pass, True
+        self._stream = assembly.stream(self._pass.cursors(epochs))
         weakref.finalize(self, self._stream.close)
         self._lead, self._pulled = assembly.lead if assembly.needs_dali else 0, 0
 
@@ -232,7 +223,7 @@ class _Batches:
             loader._batches += 1
         if batch is None:
             self._pass.use_up()
-            loader._is_mid_pass = False
+            loader._is_mid_pass &= loader._latest is not self._pass
             raise StopIteration
         if loader._assembly.needs_dali:
             return batch.arrays[RECORDS]

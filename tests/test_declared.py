@@ -7,6 +7,7 @@ from support import one_epoch, saved, with_dimensions
 
 from dali_cosmo import DataError, Samples, SpecError
 from dali_cosmo._catalog import saved_scans
+from dali_cosmo.torch import Loader
 
 NORTHWARD, EASTWARD = np.linspace(-35, 35, 4), np.arange(4)
 MAPS = {"f": {"dataset": "v", "axes": "nyx"}}
@@ -69,6 +70,8 @@ def test_files_that_disagree(tmp_path, monkeypatch, first, other, message, place
         (grid(), {"valid_time": None, "latitude": NORTHWARD, "longitude": None}),
         (grid(), grid(lon=[350, 355, 0, 5])),
         (grid(units="K"), grid()),
+        (grid(units="1e-3 PSU"), grid(units="0.001 psu")),
+        (grid(units="kg/(m2 s)"), grid(units="kg m-2 s-1")),
         (grid(units="K"), grid(units="degrees Kelvin")),
         (grid(units="kg/m^2/s"), grid(units="kg m**-2 s-1")),
     ],
@@ -99,6 +102,29 @@ def test_a_partner_file(tmp_path):
     with pytest.raises(DataError, match=r"b.h5 has the dimensions \(lon, lat\), and `axes: yx`"):
         load("yx", lon=EASTWARD, lat=NORTHWARD)
     assert len(load("xy", lon=EASTWARD, lat=NORTHWARD)) == 4
+
+
+@pytest.mark.parametrize(
+    "axes, other_axes, other, message",
+    [
+        ("zyx", "yx", {"lon": None, "lat": None}, "transposed"),
+        ("tyx", "tyx", dict.fromkeys(["lat", "time", "lon"]), "transposed"),
+        ("tyx", "tyx", grid(time=[3, 2, 1, 0]), "time falls .* reversed on t"),
+        ("tyx", "yx", {"lat": None, "lon": np.arange(4) * 120 - 180}, "begins at 180 degrees"),
+    ],
+)
+def test_a_partner_with_other_axes(tmp_path, axes, other_axes, other, message):
+    path = write_maps(tmp_path / "a.h5", **grid(time=range(4), lon=np.arange(4) * 120))
+    partner = {"file": write_maps(tmp_path / "b.h5", **other), "dataset": "v", "axes": other_axes}
+    with pytest.raises(DataError, match=message):
+        Samples({"files": path, "fields": {"f": {"dataset": ["v", partner], "axes": axes}}})
+
+
+def test_channels_that_are_named_in_another_order(tmp_path):
+    for name in ("tuvw", "tvuw"):
+        write_maps(tmp_path / f"{name}.h5", variable=np.array(list(name), "S1"), x=None)
+    with pytest.raises(DataError, match=r"the channels \(t, v, u, w\), but .* \(t, u, v, w\)"):
+        Samples({"files": tmp_path / "*.h5", "fields": {"f": {"dataset": "v", "axes": "cx"}}})
 
 
 def test_openpmd_labels(tmp_path):
@@ -139,6 +165,11 @@ def runs(folder, *clocks, frames=0):
 def test_times_are_counted_as_in_the_first_file(tmp_path, calendar, units, expected):
     spec = runs(tmp_path, ([0, 6], "hours since 2000-01-01", calendar), ([0, 6], units, calendar))
     assert [sample["t"] for sample in Samples(spec)][-2:] == pytest.approx(expected)
+    state = Loader(
+        {**spec, "labels": {"t": {**spec["labels"]["t"], "unpack": False}}}, 1
+    ).state_dict()
+    with pytest.raises(SpecError, match="write `unpack: false` in labels.t"):
+        Loader(spec, 1).load_state_dict(state)
     splits = {name: {"files": tmp_path / f"{n}.h5"} for n, name in enumerate(["train", "val"])}
     assert Samples({**spec, "splits": splits}, "val")[0]["t"] == pytest.approx(expected[0])
 
@@ -209,6 +240,29 @@ def test_gaps_among_files_and_in_the_commands(cli, tmp_path):
     assert [bad["index"] for bad in report["bad_samples"]] == [10]
     with pytest.raises(SpecError, match="6 of the 6 windows"):
         Samples(runs(tmp_path, GAPPY, frames=[0, 4]) | {"files": tmp_path / "0.h5"})
+
+
+def test_a_step_backwards_is_a_gap(tmp_path):
+    with pytest.warns(UserWarning, match="span a gap"):
+        samples = Samples(runs(tmp_path, ([0, 6, 12, 6, 12], EVEN[1]), frames=[0, 2]))
+    assert [sample["t"].tolist() for sample in samples] == [[0, 6], [6, 12], [6, 12]] * 2
+
+
+def test_times_behind_bounds_and_virtual_datasets(tmp_path):
+    spec = runs(tmp_path, *(([0, 1], f"days since 2001-{month}-1") for month in (1, 2)))
+    layout = h5py.VirtualLayout((2,), "i8")
+    for number in range(2):
+        layout[number] = h5py.VirtualSource(str(tmp_path / f"{number}.h5"), "time", (2,))[0]
+        with h5py.File(tmp_path / f"{number}.h5", "r+") as file:
+            file["edges"], file["time"].attrs["bounds"] = [[0, 1], [1, 2]], "edges"
+            with_dimensions(file["edges"], time=[], ends=None)
+    spec["labels"]["edges"] = {"dataset": "edges", "axes": "tc", "frames": 0}
+    assert Samples(spec)[-1]["edges"].tolist() == [32, 33]
+    with h5py.File(tmp_path / "joined.nc", "w") as file:
+        file.create_virtual_dataset("time", layout)
+    spec["labels"]["t"]["file"] = tmp_path / "joined.nc"
+    with pytest.raises(DataError, match="joins sources in 'days since 2001-1-1' and"):
+        Samples(spec)
 
 
 def test_a_label_may_be_the_time_coordinate(tmp_path):

@@ -50,7 +50,8 @@ def test_a_look_keeps_a_loaded_position(shards):
 
 
 @pytest.mark.parametrize("engine", ["fused", "dali"])
-def test_keras_under_a_strategy_begins_with_the_first_epoch(shards, engine):
+@pytest.mark.parametrize("ahead", [0, 16])
+def test_keras_under_a_strategy_begins_with_the_first_epoch(shards, engine, ahead):
     tf, keras = pytest.importorskip("tensorflow"), pytest.importorskip("keras")
     seen = []
 
@@ -65,9 +66,18 @@ def test_keras_under_a_strategy_begins_with_the_first_epoch(shards, engine):
     with tf.distribute.MirroredStrategy(["/cpu:0"]).scope():
         (model := Recorder()).compile("sgd", "mae", jit_compile=False)
     with loader_class("tensorflow")(shards, 4, engine=engine, device="cpu") as loader:
-        model.fit(loader.dataset(), steps_per_epoch=len(loader), epochs=2, shuffle=False)
+        dataset = loader.dataset().prefetch(ahead) if ahead else loader.dataset()
+        model.fit(dataset, steps_per_epoch=len(loader), epochs=2, shuffle=False)
     with Loader(shards, 4, outputs=["index"]) as plain:
         assert seen == batches_of(itertools.chain(plain, plain))
+
+
+def test_each_iterator_of_a_dataset_is_a_new_epoch_however_short(shards):
+    with Loader(shards, 2, outputs=["index"]) as plain:
+        expected = [batches_of(plain)[:3] for _ in range(3)]
+    with loader_class("tensorflow")(shards, 2, outputs=["index"], device="cpu") as loader:
+        dataset = loader.dataset()
+        assert [batches_of(itertools.islice(dataset, 3)) for _ in range(3)] == expected
 
 
 def test_evaluation_without_valid_has_no_padding(tmp_path, framework, engine):

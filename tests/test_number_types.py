@@ -120,6 +120,8 @@ def label_of(folder, values, **keys):
 def test_a_label_that_float32_would_blur_asks_for_a_dtype(tmp_path, values):
     with pytest.raises(SpecError, match="labels.y.dtype: float32 would turn .*`dtype: float64`"):
         label_of(tmp_path, values)
+    with pytest.raises(SpecError, match="float32 would turn"):
+        label_of(tmp_path, values, normalize={"clip": [0, 1e10]})
     np.testing.assert_array_equal(label_of(tmp_path, values, dtype="float64"), values)
     np.testing.assert_array_equal(label_of(tmp_path, values, dtype="float32"), np.float32(values))
 

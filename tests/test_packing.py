@@ -64,6 +64,7 @@ def test_the_sources_of_a_virtual_dataset_have_their_own_too(tmp_path):
         (np.int8([1, -2, -1]), {"_Unsigned": "true", "_FillValue": np.int8(-1)}, [1, 254, np.nan]),
         (np.array([1, 2, 3], ">i4"), {"scale_factor": 0.5}, [0.5, 1, 1.5]),
         (np.int16([1, 2, 3]), {}, [1, 2, 3]),
+        (np.int16([1, -999, 3]), {"_FillValue": "N/A", "missing_value": "-999"}, [1, np.nan, 3]),
     ],
 )
 def test_kinds_of_packing(tmp_path, stored, attributes, expected):
@@ -109,3 +110,32 @@ def test_fine_steps_beside_a_large_offset_survive(tmp_path, engine):
     field = {"dataset": "t2m", "axes": "nx", "normalize": steps}
     out = one_epoch("torch", Spec(files=path, fields={"x": field}), 1, ["x"], **engine)
     close(out["x"], np.array([[0, 1, 2, 255]]), atol=1e-5)
+
+
+def test_the_universes_scale_factor_is_not_taken_for_packing(cli, tmp_path):
+    path = packed(tmp_path / "a.h5", np.ones((20, 20), "f4"), scale_factor=0.5)
+
+    def first(**keys):
+        return Samples({"files": path, "fields": {"x": {"dataset": "t2m", "axes": "xy", **keys}}})[
+            0
+        ]
+
+    with pytest.raises(DataError, match="scale_factor 0.5, which may be the universe's"):
+        first()
+    assert [first(unpack=unpack)["x"][0, 0] for unpack in (False, True)] == [1, 0.5]
+    assert cli("inspect", path, "--spec", "--json")["fields"]["t2m"]["unpack"] is False
+
+
+@pytest.mark.parametrize("scale", [np.float32(0.01), 0.01])
+def test_a_packed_label_meets_the_numbers_in_a_spec(tmp_path, scale):
+    path = packed(tmp_path / "a.nc", np.arange(0, 110, 10, "i2"), scale_factor=scale)
+    np.save(tmp_path / "b.npy", np.ones((11, 2)))
+
+    def values(**keys):
+        fields = {"x": {"file": tmp_path / "b.npy", "axes": "nx"}}
+        labels = {"y": {"dataset": "t2m", **keys}}
+        return [s["y"] for s in Samples({"files": path, "fields": fields, "labels": labels})]
+
+    assert values(bin={"width": 0.1}) == list(range(11))
+    assert values(keep=[0.1, 0.3], classes=[0.3, 0.2, 0.1]) == [2, 1, 0]
+    assert values(keep=[1, 1], dtype="int64") == [1]

@@ -99,6 +99,7 @@ def test_a_running_horovod_wins_and_arguments_win_over_that(detect, monkeypatch)
         ("MV2_COMM_WORLD_RANK=1", (), "is set, but MV2_COMM_WORLD_SIZE is not"),
         ("FLUX_TASK_RANK=0", (), "is set, but FLUX_JOB_SIZE is not"),
         ("PALS_RANKID=0 SLURM_PROCID=0 SLURM_NTASKS=8", (), "rank 0, but nothing says of how many"),
+        ("FLUX_TASK_RANK=0 FLUX_JOB_SIZE=1 PALS_RANKID=2", (), "PALS_RANKID makes this rank 2"),
         ("PMIX_RANK=3", (), "PMIX_RANK makes this rank 3"),
         (f"{SRUN} PMIX_RANK=3", (), "PMIX_RANK makes this rank 3"),
         ("PMI_SIZE=2", (), "PMI_SIZE is set, but PMI_RANK is not"),

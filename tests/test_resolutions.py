@@ -243,6 +243,8 @@ def test_stitching_into_a_memmap_writes_only_its_own_bytes(tmp_path, order):
     fields = {"f": {"dataset": "v", "axes": "nxy"}}
     spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields=fields, crop=4, tiles="cover")
     whole = np.lib.format.open_memmap(tmp_path / "out.npy", "w+", ">f8", (3, 10, 7), order == "F")
+    (tmp_path / "out.npy").rename(tmp_path / "moved.npy")
+    (tmp_path / "out.npy").write_text("another file")
     page = ctypes.c_void_p(whole.ctypes.data - whole.offset)
     assert ctypes.CDLL(None).mprotect(page, whole.offset + whole.nbytes, mmap.PROT_READ) == 0
     for shard in range(2):
@@ -250,7 +252,8 @@ def test_stitching_into_a_memmap_writes_only_its_own_bytes(tmp_path, order):
             for batch in loader:
                 loader.stitch(whole[1:], batch["f"], batch, like="f")
     assert np.array_equal(whole[1:], values) and not whole[0].any()
-    assert np.array_equal(np.load(tmp_path / "out.npy")[1:], values)
+    assert np.array_equal(np.load(tmp_path / "moved.npy")[1:], values)
+    assert (tmp_path / "out.npy").read_text() == "another file"
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import pytest
 from support import numbered_shards, write
 
 from dali_cosmo import Samples, SpecError
+from dali_cosmo.torch import Loader
 
 
 def members(spec, split="val", **keys):
@@ -47,7 +48,8 @@ def test_files_of_one_name_in_several_folders_are_told_apart(tmp_path):
         samples = Samples({"files": files, "fields": fields, "splits": splits}, "val")
         return {int(sample["x"][0]) for sample in samples}
 
-    assert len((val(range(40)) ^ val([0, *range(2, 40)])) - {1}) <= 1
+    assert len((val(range(40)) ^ val(range(1, 40))) - {0}) <= 1
+    assert val(range(40)) == val(range(40)[::-1])
 
 
 def test_the_ranking_by_name_never_changes(tmp_path):
@@ -98,3 +100,12 @@ def test_samples_that_share_a_table_row_stay_together(tmp_path, label):
 
     assert len(simulations("val")) == 2 and not simulations("val") & simulations("train")
     assert simulations("val", by="sample") & simulations("train", by="sample")
+
+
+def test_a_state_is_refused_once_a_new_name_has_changed_the_split(tmp_path):
+    spec = {**numbered_shards(tmp_path, [50], side=1), "splits": {"val": {"fraction": 0.2}}}
+    with Loader(spec, 2) as loader:
+        state = loader.state_dict()
+    (tmp_path / "rec0.h5").rename(tmp_path / "rec_local.h5")
+    with pytest.raises(SpecError, match="chose by their files' names was"):
+        Loader(spec, 2).load_state_dict(state)

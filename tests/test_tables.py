@@ -44,6 +44,18 @@ def labels_from(folder, name, content=None, **label):
         ("a.csv", "Runs,,\n,,\nid,Om,n\n,-,m\nA,0.25,7\nB,0.5,8\nC,0.75,9", {"columns": [1, 2]}),
         ("a.csv", ",Om,n\n,0.25,7\n,0.5,8\n,0.75,9", {}),
         ("a.csv", 'Om,n,note\n.25,7,"two\nlines"\n.5,8,\n.75,9,x', {"columns": [0, 1]}),
+        ("a.csv", "Om,n,snaps\n.25,7,1;2\n.5,8,1;3\n.75,9,2;3", {"columns": [0, 1]}),
+        ("a.csv", "Om,n,note\n.25,7,ok\n.5,8,a; b\n.75,9,c; d", {"columns": ["Om", "n"]}),
+        ("a.txt", ".25 7 a|b\n.5 8 a|c\n.75 9 b|c", {"columns": [0, 1]}),
+        ("a.txt", "# name seed Om n\nfid usual .25 7\n1 11 .5 8\n2 12 .75 9", {"columns": [2, 3]}),
+        (
+            "a.txt",
+            "id\tOm\tn\nrun 1\t.25\t7\t# rerun\nrun 2\t.5\t8\nrun 3\t.75\t9",
+            {"columns": [1, 2]},
+        ),
+        ("a.txt", ".25 7\n.5\t8\n.75\t9", {}),
+        ("a.csv", "Parameters, run two\nOm,n\n.25,7\n.5,8\n.75,9", {"columns": ["Om", "n"]}),
+        ("a.csv", "Om n\n.25 7\n.5 8\n.75 9", {}),
         ("a.txt", "0.25 7\r0.5 8\r0.75 9\r", {}),
         ("a.txt", "# run\n#Name n Om\nLH_0 7 .25\nLH_1 8 .5\nLH_2 9 .75", {"columns": ["Om", "n"]}),
         ("a.txt", "LH_0 7 .25\nLH_1 8 .5\nLH_2 9 .75", {"columns": [2, 1]}),
@@ -85,6 +97,7 @@ def test_a_table_as_people_save_it(tmp_path, name, content, label):
         ("a.txt", "1\t\t7\n2\t8\t\n\t3\t9", "line 3: '' is not a number"),
         ("a.csv", "a,,b\n1,,7\n2,,8\n3,,9", "line 1, .* gives column 1 no name"),
         ("a.csv", "A,cdm\nB,wdm\nC,fdm\nD,wdm", "holds only words, so line 1"),
+        ("a.csv", "a;b\n950;3\n2.500;4\n12.000;5", "line 3: in '2.500', the '.' could group"),
         ("a.txt", "# nothing\n", "has no rows"),
         ("a.csv", "1,7\n2,8\n3,9\n4,9", "line 1, '1,7', may hold decimal commas"),
         ("a.csv", "a,b\n1,7\n,\n2,8\n3,9", "line 3: '' is not a number"),
@@ -232,3 +245,5 @@ def test_a_key_finds_the_row(tmp_path, kind):
 def test_a_key_may_be_a_word(tmp_path):
     table = "#Name Om\nLH_1 0.5\nLH_0 0.25"
     assert labels_from(tmp_path, "a.txt", table, row="LH_0", key=0, columns="Om") == [0.25] * 3
+    assert labels_from(tmp_path, "a.txt", "12d4 5\n12d5 6", row="12d5", key=0) == [6] * 3
+    assert labels_from(tmp_path, "a.csv", ",Om\n4,0.5\n2,0.25", row=2, key=0) == [0.25] * 3

@@ -1,5 +1,7 @@
 """Compares what files declare, so no sample arrives transposed, reversed or in other units."""
 
+import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import SPACE
 
 _SENSES = {1: "rises", -1: "falls"}
+_UNNAMED = re.compile(r".*dim_?[0-9]+")  # xarray and netCDF number each dataset's own from 0
 
 
 class Witness(NamedTuple):
@@ -45,6 +48,7 @@ def compare(schema: Schema, groups: Sequence[Group]) -> dict[str, int]:
     Gives 1 or -1 for each spatial axis whose coordinates rise or fall.
     """
     of_fields: list[Witness] = []
+    of_labels: list[Witness] = []
     for name, field in schema.fields.items():
         for at, axes in enumerate(field.dataset_axes):
             arrays = (group.fields[name][at] for group in groups)
@@ -55,15 +59,19 @@ def compare(schema: Schema, groups: Sequence[Group]) -> dict[str, int]:
                 if each.declared
                 for is_alike in [len(each.shape) == len(array.shape)]
             )
-            _require_alike(f"fields.{name}", witnesses, field.unpack)
+            _require_alike(f"fields.{name}", witnesses, field.is_unpacked)
             of_fields += witnesses
     for name, label in schema.labels.items():
         for at in range(min(len(group.labels[name]) for group in groups)):
-            if label.unpack:
+            if label.is_unpacked:
                 _in_one_time_unit(name, [group.labels[name] for group in groups], at)
             witnesses = _distinct(_of_label(group.labels[name][at] for group in groups))
-            _require_alike(f"labels.{name}", witnesses, label.unpack)
-    return _on_one_grid(of_fields)
+            _require_alike(f"labels.{name}", witnesses, label.is_unpacked)
+            of_labels += witnesses
+    _senses([*of_fields, *of_labels], "t")
+    _require_same_letters(of_fields)
+    _require_one_seam(of_fields)
+    return _senses(of_fields, SPACE)
 
 
 def _of_label(parts: Iterable[LabelPart]) -> Iterator[Witness]:
@@ -102,33 +110,52 @@ def _require_alike(key: str, witnesses: Sequence[Witness], has_units: bool) -> N
                         f"{key}: {_with_dimensions(other)}, but {_with_dimensions(first)}, so one "
                         "would arrive transposed. Rewrite it in the other's order, or leave it out."
                     )
-    _senses(witnesses, "tc")
+    _senses(witnesses, "c")
+    named = [
+        (each.words, other) for other in witnesses for each in other.on("c").values() if each.words
+    ]
+    for words, other in (each for each in named if each[0] != named[0][0]):
+        raise DataError(
+            f"{key}: {other} has the channels ({words:.200}), but {named[0][1]} has "
+            f"({named[0][0]:.200}). Rewrite it to match, or leave it out."
+        )
 
 
-def _on_one_grid(witnesses: Sequence[Witness]) -> dict[str, int]:
-    """For all fields' datasets, which share one crop."""
-    firsts: dict[frozenset[str], tuple[dict[str, str], Witness]] = {}
-    seams: dict[tuple[str, int], tuple[float, Witness]] = {}
-    for other in witnesses:
-        axes = {_meaning(each): axis for axis, each in other.on(SPACE).items()}
-        first_axes, first = firsts.setdefault(frozenset(axes), (axes, other))
-        if axes != first_axes and "" not in axes and len(axes) == len(other.on(SPACE)):
+def _require_same_letters(witnesses: Sequence[Witness]) -> None:
+    """For all fields' datasets, which share one crop. Slices through other planes may differ."""
+    known: dict[frozenset[tuple[str, str]], Witness] = {}
+    for each in witnesses:
+        pairs = [
+            (_meaning(dimension), axis.replace("n", "t"))
+            for axis, dimension in each.on("nt" + SPACE).items()
+            if dimension.name and not _UNNAMED.fullmatch(dimension.name)
+        ]
+        if len(dict(pairs)) == len(pairs):
+            known.setdefault(frozenset(pairs), each)
+    for (own, first), (theirs, other) in itertools.combinations(known.items(), 2):
+        fewer, more = sorted([own, theirs], key=len)
+        if dict(fewer).keys() <= dict(more).keys() and not fewer <= more:
             raise DataError(
                 f"{_with_dimensions(other)}, and `axes: {other.axes}`, but "
                 f"{_with_dimensions(first)}, and `axes: {first.axes}`. So one would arrive "
                 "transposed. Give each dimension one letter in all `axes`."
             )
+
+
+def _require_one_seam(witnesses: Sequence[Witness]) -> None:
+    """Staggered or finer grids may begin less than a cell apart."""
+    firsts: dict[str, tuple[float, int, Witness]] = {}
+    for other in witnesses:
         for axis, each in other.on(SPACE).items():
             if each.seam is not None:
                 cells = other.shape[other.axes.index(axis)]
-                seam, first = seams.setdefault((axis, cells), (each.seam, other))
-                if 1 <= (each.seam - seam) % cells <= cells - 1:
+                seam, first_cells, first = firsts.setdefault(axis, (each.seam, cells, other))
+                apart = abs((each.seam - seam + 180) % 360 - 180)
+                if apart > 0.99 * 360 / min(cells, first_cells):
                     raise DataError(
-                        f"{each.name} begins at {each.seam * 360 / cells:g} degrees for {other}, "
-                        f"but at {seam * 360 / cells:g} for {first}, so one would arrive shifted. "
-                        "Roll it to match, or leave it out."
+                        f"{each.name} begins at {each.seam:g} degrees for {other}, but at {seam:g} "
+                        f"for {first}, so one would arrive shifted. Roll it, or leave it out."
                     )
-    return _senses(witnesses, SPACE)
 
 
 def _senses(witnesses: Sequence[Witness], letters: str) -> dict[str, int]:
@@ -157,7 +184,10 @@ def _in_one_time_unit(name: str, by_group: Sequence[list[LabelPart]], at: int) -
         if (times := measures.times_in(first.declared, part.values, own)) is None:
             raise _other_units(f"labels.{name}", first, next(_of_label([part])))
         declared = own._replace(units=first.declared.units, calendar=first.declared.calendar)
-        table, is_whole = part.table._replace(declared=declared), times.dtype.kind == "i"
+        table, is_whole = (
+            part.table._replace(declared=declared, is_packed=True),
+            times.dtype.kind == "i",
+        )
         parts[at] = part._replace(values=times, is_whole=is_whole, table=table)
 
 

@@ -12,6 +12,7 @@ from dali_cosmo._catalog.field import Field, Form, Stretch, channel_runs, window
 from dali_cosmo._catalog.geometry import Geometry
 from dali_cosmo._catalog.groups import unpacking_of
 from dali_cosmo._errors import SpecError, brief, in_units
+from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.stored_array import Packing, StoredArray
 from dali_cosmo._machine import available_memory
 from dali_cosmo._spec.entries import Entry
@@ -101,12 +102,20 @@ def _read_as(typestr: str, packing: Packing | None, delivered: str) -> np.dtype[
     return np.result_type(dtype, np.float64 if is_too_fine or is_too_large else np.float32)
 
 
-def _form(entry: Entry, unpacking: str, shape: Sequence[int], extents: Mapping[str, int]) -> Form:
+def _form(
+    entry: Entry, unpacking: Unpacking, shape: Sequence[int], extents: Mapping[str, int]
+) -> Form:
     axes = entry.axes or ""
     channels = [size for axis, size in zip(axes, shape, strict=True) if axis == "c"] or [1]
     sizes = dict(zip(axes, shape, strict=True))
     thin = "".join(a for a in extents if a not in sizes or sizes[a] == 1 < extents[a])
-    return Form((entry.file, entry.path, unpacking), axes, math.prod(channels), channels[-1], thin)
+    return Form(
+        (entry.file, entry.path, unpacking.is_on, unpacking.keeps_missing),
+        axes,
+        math.prod(channels),
+        channels[-1],
+        thin,
+    )
 
 
 def _components(by_count: Mapping[int, str], key: str, channels: list[int]) -> Components:

@@ -97,9 +97,9 @@ def find_groups(
 
 
 def unpacking_of(part: FieldKeys | LabelKeys) -> Unpacking:
-    if not part.unpack or (isinstance(part, LabelKeys) and part.has_words):
-        return "nothing"
-    return "all but missing" if "int" in (part.dtype or "") else "all"
+    if not part.is_unpacked or (isinstance(part, LabelKeys) and part.has_words):
+        return Unpacking(False)
+    return Unpacking(True, part.unpack is True, "int" in (part.dtype or ""))
 
 
 def _part(

@@ -146,7 +146,7 @@ def _raw_rows(
     def find(part: LabelPart) -> _Keys | None:
         if (keys := part.table.keys) is not None and id(keys) not in indexes:
             for row, word in enumerate(keys.ravel().tolist()):
-                indexes.setdefault(id(keys), {}).setdefault(_as_key(word), []).append(row)
+                indexes.setdefault(id(keys), {}).setdefault(as_key(word), []).append(row)
         return indexes.get(id(keys))
 
     spans = zip(timeline.starts.tolist(), timeline.lengths.tolist(), strict=True)
@@ -182,9 +182,10 @@ def _raw_rows(
     return tables
 
 
-def _as_key(word: str) -> object:
+def as_key(word: str) -> object:
     """The same for 7, 007 and 7.0."""
-    return word if (number := as_number(word)) is None else number
+    number = as_number(word)
+    return word if number is None else int(number) if number % 1 == 0 else number
 
 
 def _in_order(part: LabelPart, has_rows: bool) -> tuple[Array, str]:
@@ -215,7 +216,7 @@ def _by_trajectory(
     if label.row is not None:
         row = filled(str(label.row), group.captures)
         if keys is not None:
-            if len(found := keys.get(_as_key(row), [])) != 1:
+            if len(found := keys.get(as_key(row), [])) != 1:
                 raise ValueError(
                     f"{group.path} asks for {row!r:.60}, which the column {label.key!r} holds "
                     f"{f'in the rows {brief(found)}' if found else 'nowhere'}. It must stand once."

@@ -9,7 +9,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.groups import Group
 from dali_cosmo._errors import SpecError, brief
 from dali_cosmo._spec.parts import Bin, LabelKeys
-from dali_cosmo._spec.steps import apply_all
+from dali_cosmo._spec.steps import Clip, FillNan, apply_all
 
 # A label's columns from each of its sources, in their own stored types, with a row per sample.
 Parts = list[Array]
@@ -76,13 +76,14 @@ def finish(
             f"labels.{name}.dtype: {dtype} cannot hold the value {stray}. "
             "Choose another `dtype`, or normalise the label."
         )
-    if dtype.kind == "f" and not label.dtype and not label.normalize and values.itemsize > 4:
-        _require_digits(name, values, delivered)
+    if dtype.kind == "f" and not label.dtype and values.itemsize > 4:
+        is_as_stored = all(isinstance(step, Clip | FillNan) for step in label.steps)
+        _require_digits(name, values, delivered, is_as_stored)
     is_packed = any(part.table.is_packed for part in stored)
     return delivered, num_classes, is_packed
 
 
-def _require_digits(name: str, values: Array, delivered: Array) -> None:
+def _require_digits(name: str, values: Array, delivered: Array, is_as_stored: bool) -> None:
     """Refuse to round a column of whole numbers, or one that differs only in its last digits."""
     exact, rounded = (
         each.reshape(len(each), math.prod(each.shape[1:])) for each in (values, delivered)
@@ -100,11 +101,11 @@ def _require_digits(name: str, values: Array, delivered: Array) -> None:
         (size < 2**53) | (exact.dtype == _EXACT)
     )
     is_fine = (high - low > _FLOAT64_NOISE * size) & (errors > _BLUR * (high - low))
-    if (lost := (errors > 0) & (is_whole | is_fine)).any():
+    if (lost := (errors > 0) & ((is_whole & is_as_stored) | is_fine)).any():
         raise SpecError(
             f"labels.{name}.dtype: float32 would turn {exact[lost][0]:.17g} into "
             f"{rounded[lost][0]:.17g}. Write `dtype: float64` or `int64` to keep it, or "
-            "`dtype: float32` to allow that; or normalise the label."
+            "`dtype: float32` to allow that; or `standardize` the label."
         )
 
 

@@ -28,7 +28,7 @@ from dali_cosmo._formats.stored_array import Packing, StoredArray
 from dali_cosmo._formats.tables import Table
 from dali_cosmo._sharing import cache_path, claim, digest, save_atomically, wait_for
 
-_VERSION = 4
+_VERSION = 5
 _MANY_FILES = 50
 _FILES_PER_PART = 128
 _SLOW_SECONDS = 1
@@ -154,8 +154,10 @@ def _declared(saved: list[Any]) -> Declaration:
 
 
 @functools.lru_cache(256)  # most files declare the same
-def _dimension(name: str, letter: str, sense: int, seam: float | None, *gaps: int) -> Dimension:
-    return Dimension(name, letter, sense, seam, gaps)
+def _dimension(
+    name: str, letter: str, sense: int, seam: float | None, words: str, *gaps: int
+) -> Dimension:
+    return Dimension(name, letter, sense, seam, words, gaps)
 
 
 def _array(typestr: str, shape: list[int], text: str) -> Array:

@@ -10,7 +10,8 @@ from dali_cosmo._errors import suggest
 from dali_cosmo._formats import label_values, npy, tables, text_table
 from dali_cosmo._formats.attributes import Attributes
 from dali_cosmo._formats.describe import described
-from dali_cosmo._formats.dimensions import Dimensions
+from dali_cosmo._formats.dimensions import Declaration, Dimensions
+from dali_cosmo._formats.elsewhere import opened_source, source_names
 from dali_cosmo._formats.files import (
     H5PY_ERRORS,
     Stamp,
@@ -22,6 +23,7 @@ from dali_cosmo._formats.files import (
     paths_in,
     with_file,
 )
+from dali_cosmo._formats.measures import are_same
 from dali_cosmo._formats.packing import (
     Unpacking,
     is_netcdf,
@@ -148,14 +150,36 @@ class _Scanner:
         packing = packing_of(stored, attributes, self._is_netcdf, wanted.unpacking)
         if wanted.kind == "table":
             table = label_values.dataset(self._path, name, stored, wanted.selection, self._stamp_of)
-            if not packing and wanted.unpacking != "nothing" and _is_virtual(stored):
-                packing = of_virtual_label(stored, wanted.unpacking)
+            if _is_virtual(stored) and wanted.unpacking.is_on:
+                packing = packing or of_virtual_label(stored, wanted.unpacking)
+                declared = _with_sources_units(declared, stored)
             return (table._replace(declared=declared) if declared else table).unpacked(packing)
         array = described(self._path, name, stored, True, self._stamp_of)
+        if wanted.unpacking.is_on and array.obstacle and _is_virtual(stored):
+            declared = _with_sources_units(declared, stored)
         array = array.but(declared=declared) if declared else array
-        if wanted.unpacking == "nothing":
+        if not wanted.unpacking.is_on:
             return array
         return with_packing(array, stored, packing, wanted.unpacking)
+
+
+def _with_sources_units(own: Declaration | None, stored: h5py.h5d.DatasetID) -> Declaration | None:
+    """For a virtual dataset whose sources HDF5 joins, so that none can be converted."""
+    dataset, first = h5py.Dataset(stored), None
+    for file_name, name in source_names(dataset, None):
+        with opened_source(dataset, file_name, name, 0) as source:
+            found = Dimensions(source.file).declared(name, source.id, Attributes(source.id))
+        if not found or not found.units:
+            continue
+        first = first or found
+        if not are_same(first, found):
+            raise Unreadable(
+                f"{dataset.name} is virtual, and joins sources in {first.units!r:.80} and "
+                f"{found.units!r:.80}. Name their files in `files`."
+            )
+    if first is None or (own and own.units):
+        return own
+    return Declaration(first.units, first.calendar, own.dimensions if own else ())
 
 
 def _is_virtual(stored: h5py.h5d.DatasetID) -> bool:

@@ -46,8 +46,8 @@ def carved(members: Array, units: Units, fractions: dict[str, float], split: str
     if sizes["train"] < 1:
         raise SpecError(
             f"splits: the fractions {fractions} by {units.by} leave nothing for train, with only "
-            f"{count} to share out. Lower them, split `by` something smaller, or give each split a "
-            "`region`."
+            f"{count} to share out. Lower them, split by something smaller, as in `by: sample`, "
+            "or give each split a `region`."
         )
     order = list(sizes)
     if units.names is not None:

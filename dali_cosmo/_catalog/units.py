@@ -10,7 +10,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.groups import Group
-from dali_cosmo._catalog.label_tables import Labels
+from dali_cosmo._catalog.label_tables import Labels, as_key
 from dali_cosmo._catalog.labels import identifying
 from dali_cosmo._catalog.subsets import Units, numbered_as_they_come
 from dali_cosmo._plan import streams
@@ -57,7 +57,7 @@ def _table_rows(
         parts = [group.labels[name][0] for group in groups]
         files = told_apart({part.path: os.path.basename(part.path) for part in parts})
         keys = _keys(
-            (files[part.path], part.source, filled(str(label.row), group.captures))
+            (files[part.path], part.source, str(as_key(filled(str(label.row), group.captures))))
             for part, group in zip(parts, groups, strict=True)
         )
         yield streams.hashed(keys[in_group], row // label.repeat * (label.row is None))

@@ -203,7 +203,8 @@ def _datasets(file: h5py.File, file_name: str) -> Iterator[Entry]:
                     filters=tuple(each.name for each in filters_of(item)),
                     declared=declarations.of(path, item),
                 )
-                is_packed = bool(packing.packing_of(item.id, Attributes(item.id), False, "all"))
+                asked = packing.Unpacking()
+                is_packed = bool(packing.packing_of(item.id, Attributes(item.id), False, asked))
         yield Entry({path: [file_name]}, form, set(shape[:1] or [1]), is_packed)
 
 

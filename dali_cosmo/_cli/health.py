@@ -90,7 +90,8 @@ def _note_not_finite(catalog: Catalog, name: str, bad: dict[int, Location], heal
         health.warnings.append(
             f"{name} has NaN or infinity after normalising, in {len(places):,} of the "
             f"{catalog.split} samples read, first in {places[min(places)]}. It may be stored so, "
-            "be too large for the `dtype` (add a `scale` step), or come from a logarithm."
+            "be missing by `_FillValue` or `valid_range` (add a `fill_nan` step), come from a "
+            "logarithm, or be too large for the `dtype`, at which a loader stops."
         )
 
 

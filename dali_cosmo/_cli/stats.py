@@ -38,7 +38,7 @@ def run(spec: Path, as_json: bool) -> None:
     catalog = _with_steps(schema, {name: before for name, (before, _) in steps.items()})
     report = {}
     for name, field in catalog.fields.items():
-        own = catalog if schema.fields[name].unpack else _only_missing(catalog)
+        own = catalog if schema.fields[name].is_unpacked else _only_missing(catalog)
         report[name] = _report(name, _measured(own, field), field.components, *steps[name])
     for name in catalog.labels:
         values = _label_values(catalog, name)
@@ -89,7 +89,8 @@ def _with_steps(schema: Schema, steps: dict[str, list[Any]]) -> Catalog:
     for name, own in (keys["fields"] | keys.get("labels", {})).items():
         own["normalize"] = [step for step in steps[name] if not _is_step(step, "fill_nan")]
     for name, own in keys["fields"].items():
-        own["unpack"] = schema.fields[name].unpack or "float" in schema.fields[name].dtype
+        if not schema.fields[name].is_unpacked and "float" in schema.fields[name].dtype:
+            own["unpack"] = True
     for name, own in keys.get("labels", {}).items():
         if schema.labels[name].normalize:  # its stored values may need more than float32
             own["dtype"] = "float64"

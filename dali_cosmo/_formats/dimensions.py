@@ -25,6 +25,7 @@ _LETTERS = {
     "c": "c|channels?|components?|variables?",
 }
 _NUMBER_TYPES = h5py.h5t.TypeIntegerID, h5py.h5t.TypeFloatID
+_MOST_WORDS = 1024
 _GAP_FROM = 1.5  # times the median step
 
 
@@ -32,7 +33,8 @@ class Dimension(NamedTuple):
     name: str = ""
     letter: str = UNKNOWN  # what its name or its CF attributes say that it is
     sense: int = 0  # 1 if its coordinates rise, and -1 if they fall
-    seam: float | None = None  # where a whole circle of longitudes begins, in cells from 0 degrees
+    seam: float | None = None  # where a whole circle of longitudes begins, in degrees
+    words: str = ""  # its coordinates, where they are names
     gaps: tuple[int, ...] = ()  # the frames that follow a gap in a CF time coordinate
 
 
@@ -74,8 +76,11 @@ class Dimensions:
     ) -> Declaration | None:
         if not attributes.names:
             return None
-        units = attributes.text(b"units").strip()
-        calendar = attributes.text(b"calendar") if is_time(units) else ""
+        measured = (
+            attributes if b"units" in attributes.names else _bounded(path, stored, attributes)
+        )
+        units = measured.text(b"units").strip()
+        calendar = measured.text(b"calendar") if is_time(units) else ""
         dimensions = self._of(path, stored, attributes)
         if is_time(units) and stored.rank == 1:  # it is a time coordinate itself
             own = self._scales.get(_place_of(stored)) or _of_scale("", "t", stored)
@@ -124,6 +129,20 @@ class Dimensions:
         return ""
 
 
+def _bounded(path: str, stored: h5py.h5d.DatasetID, own: Attributes) -> Attributes:
+    """The attributes with its units: those of the coordinate whose `bounds` it is, if any."""
+    if b"DIMENSION_LIST" in own.names and stored.shape[1:] == (2,):
+        scales = own.values(b"DIMENSION_LIST")[0]
+        if (
+            isinstance(scales, np.ndarray)
+            and len(scales)
+            and (scale := _referred_to(scales[0], stored))
+        ):
+            theirs = Attributes(scale)
+            return theirs if theirs.text(b"bounds") == path.rpartition("/")[2] else own
+    return own
+
+
 def _members(group: h5py.h5g.GroupID) -> dict[int, bytes]:
     names: dict[int, bytes] = {}
     group.links.iterate(lambda name, link: names.update({link.u: name}), info=True)
@@ -138,7 +157,13 @@ def _place_of(scale: h5py.h5d.DatasetID) -> tuple[Any, Any]:
 def _of_scale(name: str, letter: str, scale: h5py.h5d.DatasetID) -> Dimension:
     has_values = letter != "n" and scale.get_storage_size()
     count, *others = (has_values and scale.get_space().get_simple_extent_dims()) or [0]
-    if others or count < 2 or type(scale.get_type()) not in _NUMBER_TYPES:
+    if others or not count:
+        return Dimension(name, letter)
+    if (kind := type(scale.get_type())) is h5py.h5t.TypeStringID and count <= _MOST_WORDS:
+        return Dimension(
+            name, letter, words=", ".join(h5py.Dataset(scale).asstr("utf-8", "replace"))
+        )
+    if count < 2 or kind not in _NUMBER_TYPES:
         return Dimension(name, letter)
     scale.read(h5py.h5s.ALL, h5py.h5s.ALL, values := np.empty(count), h5py.h5t.NATIVE_DOUBLE)
     if h5py.h5a.exists(scale, b"scale_factor"):
@@ -148,19 +173,22 @@ def _of_scale(name: str, letter: str, scale: h5py.h5d.DatasetID) -> Dimension:
     steps.sort()  # any NaN goes last
     step = float(steps[(len(steps) - 1) // 2])  # unlike the mean, right for 350, 355, 0, 5
     found = Dimension(name, letter, (step > 0) - (step < 0))
-    if letter == "t" and not max(-steps[0], steps[-1]) <= _GAP_FROM * abs(step):
+    is_even = steps[0] * steps[-1] >= 0 and max(-steps[0], steps[-1]) <= _GAP_FROM * abs(step)
+    if letter == "t" and not is_even:
         is_cf = is_time(Attributes(scale).text(b"units"))
-        return found._replace(gaps=_gaps_in(values)) if is_cf else found
-    if letter == "x" and abs(abs(step) * count - 360) < abs(step) / 2:
+        return found._replace(gaps=_gaps_in(values * found.sense)) if is_cf else found
+    if letter == "x" and step and -0.5 < count - 360 / abs(step) < 1.5:  # an end may repeat
         is_angle = name.lower().startswith("lon") or "degree" in Attributes(scale).text(b"units")
-        return found._replace(seam=float(values[0] % 360 / abs(step))) if is_angle else found
+        return found._replace(seam=float(values[0] % 360)) if is_angle else found
     return found
 
 
 def _gaps_in(times: Array) -> tuple[int, ...]:
-    steps = abs(np.diff(times))
-    usual = np.median(steps[steps == steps]) if (steps > 0).any() else 0
-    return tuple((np.flatnonzero(steps > _GAP_FROM * usual) + 1).tolist()) if usual else ()
+    """A step backwards, as after a restart, counts too."""
+    steps = np.diff(times)
+    usual = np.median(abs(steps[steps == steps])) if (steps > 0).any() else 0
+    is_gap = (steps > _GAP_FROM * usual) | (steps < 0)
+    return tuple((np.flatnonzero(is_gap) + 1).tolist()) if usual else ()
 
 
 def _referred_to(reference: Any, stored: h5py.h5d.DatasetID) -> h5py.h5d.DatasetID | None:

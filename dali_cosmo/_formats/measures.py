@@ -62,13 +62,16 @@ def times_in(wanted: Declaration, times: Array, given: Declaration) -> Array | N
 
 def _symbol(word: str) -> str:
     known = (symbol for symbol, ways in _SPELLINGS.items() if re.fullmatch(ways, word, re.I))
-    return next(known, word)
+    if re.fullmatch(r"[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?", word):
+        return f"{float(word):g}"
+    return next(known, word.lower() if word[2:] and word.isupper() else word)
 
 
 @functools.lru_cache(256)
 def _factors(units: str) -> object:
     """The same for m/s, m s-1 and meters s**-1."""
     units = re.sub(r"(?i)(deg(rees?)?) ", r"\1_", units).replace(" per ", "/")
+    units = re.sub(r"/\s*\(([^()/]*)\)", lambda below: "/" + "/".join(below[1].split()), units)
     if _FACTOR.sub("", units):
         return units
     powers: collections.Counter[str] = collections.Counter()

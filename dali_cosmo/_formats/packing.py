@@ -1,8 +1,9 @@
 """netCDF's attributes for packed and missing values, read as netCDF4-python reads them."""
 
+import contextlib
 import functools
 import math
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -12,7 +13,14 @@ from dali_cosmo._formats.elsewhere import opened_source, source_names
 from dali_cosmo._formats.files import Unreadable
 from dali_cosmo._formats.stored_array import Packing, StoredArray
 
-Unpacking = Literal["all", "all but missing", "nothing"]  # an integer cannot be NaN
+
+class Unpacking(NamedTuple):
+    """What a spec asks for."""
+
+    is_on: bool = True
+    is_explicit: bool = False
+    keeps_missing: bool = False  # an integer cannot be NaN
+
 
 ATTRIBUTES = (
     *(b"scale_factor", b"add_offset", b"_FillValue", b"missing_value"),
@@ -24,6 +32,7 @@ _DEFAULT_FILLS = {
     **dict.fromkeys(["f4", "f8"], 15 * 2.0**119),
 }
 _OF_NETCDF = {b"_Netcdf4Coordinates", b"_Netcdf4Dimid"}
+_OF_PACKING = {*ATTRIBUTES, *_OF_NETCDF}
 _REMEDY = "Write `unpack: false` to get the stored numbers."
 
 
@@ -76,7 +85,7 @@ def _require_alike(stored: h5py.h5d.DatasetID, of_sources: list[Packing | None])
 def packing_of(
     stored: h5py.h5d.DatasetID, attributes: Attributes, in_netcdf: bool, unpacking: Unpacking
 ) -> Packing | None:
-    if unpacking == "nothing" or not (in_netcdf or attributes.names):
+    if not unpacking.is_on or not (in_netcdf or attributes.names):
         return None
     dtype = _base_type(stored.get_type().encode())
     scales, offsets = (_numbers(stored, attributes, name) for name in ATTRIBUTES[:2])
@@ -86,10 +95,18 @@ def packing_of(
             f"one finite number. {_REMEDY}"
         )
     is_unsigned = dtype.kind == "i" and attributes.text(b"_Unsigned").lower() == "true"
-    packing = Packing((*scales, 1.0)[0], (*offsets, 0.0)[0], is_unsigned=is_unsigned)
-    if dtype.kind not in "biuf" or (unpacking != "all" and packing[:2] == (1, 0)):
+    scale, offset = _as_typed((*scales, 1)[0]), _as_typed((*offsets, 0)[0])
+    packing = Packing(scale, offset, is_unsigned=is_unsigned)
+    is_alone = not in_netcdf and attributes.names & _OF_PACKING == {b"scale_factor"}
+    if is_alone and dtype.kind == "f" and packing.scale != 1 and not unpacking.is_explicit:
+        raise Unreadable(
+            f"{_name(stored)} has scale_factor {scale:g}, which may be the universe's, since "
+            "it holds floats and nothing else says that it is packed. Write `unpack: false` to "
+            "get the stored numbers, or `unpack: true` to multiply them by it."
+        )
+    if dtype.kind not in "biuf" or (unpacking.keeps_missing and packing[:2] == (1, 0)):
         return None if packing == Packing() else packing
-    fills, others = (_numbers(stored, attributes, name) for name in ATTRIBUTES[2:4])
+    fills, others = (_missing(attributes, name) for name in ATTRIBUTES[2:4])
     wrap = 256**dtype.itemsize if is_unsigned else 0
     low, high = (end + wrap * (-math.inf < end < 0) for end in _valid_range(attributes, dtype))
     missing = [value + wrap * (value < 0) for value in fills + others if not math.isnan(value)]
@@ -101,7 +118,7 @@ def packing_of(
         return None
     return packing._replace(
         missing=tuple(dict.fromkeys(missing)),
-        keeps_missing=unpacking != "all",
+        keeps_missing=unpacking.keeps_missing,
         is_declared=is_declared,
     )
 
@@ -113,6 +130,22 @@ def _base_type(encoded: bytes) -> np.dtype[Any]:
     except (TypeError, ValueError):  # `describe` says what is wrong with it
         return np.dtype(object)
     return dtype.base
+
+
+def _as_typed(number: float) -> float:
+    """0.01 for the float32 that is nearest to it, so that 100 unpacks to 1."""
+    short = float(f"{number:.6g}")
+    return short if abs(short) < 1e38 and float(np.float32(short)) == number else float(number)
+
+
+def _missing(attributes: Attributes, name: bytes) -> list[float]:
+    """Text such as "N/A" matches no stored number."""
+    if name not in attributes.names:
+        return []
+    values = attributes.values(name)
+    with contextlib.suppress(ValueError, TypeError):
+        return list((values if values.dtype.kind in "biuf" else values.astype(float)).tolist())
+    return []
 
 
 def _valid_range(attributes: Attributes, dtype: np.dtype[Any]) -> list[float]:

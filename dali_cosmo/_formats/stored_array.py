@@ -59,13 +59,17 @@ class Packing(NamedTuple):
             found |= values == value
         return np.asarray(found)
 
-    def unpacked(self, stored: Array) -> Array:
-        """The physical values, in a float type that holds whole ones exactly."""
+    def unpacked(self, stored: Array, is_decimal: bool = False) -> Array:
+        """The physical values, in a float type that holds whole ones exactly.
+
+        `is_decimal` spends time on more digits, so that 3 x 0.1 rounds to 0.3.
+        """
         values = stored.view(self.type_of(stored.dtype))
-        exact = np.longdouble if values.dtype.str[1:] in ("i8", "u8") else np.float64
+        exact = np.longdouble if is_decimal or values.dtype.str[1:] in ("i8", "u8") else np.float64
         is_missing = self.is_missing(values)
+        scale, offset = (exact(repr(number)) for number in self[:2])
         with np.errstate(all="ignore"):
-            result = np.multiply(values, self.scale, dtype=exact) + self.offset
+            result = np.multiply(values, scale, dtype=exact) + offset
         return np.where(is_missing, values if self.keeps_missing else np.nan, result)
 
 

@@ -28,7 +28,7 @@ class Table(NamedTuple):
     axes: str | None  # the axes of each part, if they are known
     keys: Array | None = None  # the key column, as words
     declared: Declaration | None = None
-    is_packed: bool = False  # whether its attributes ask for unpacking
+    is_packed: bool = False  # whether its attributes make it differ from the stored numbers
     is_whole: bool = False  # whether it holds integers, even where it is float to hold a NaN
 
     def unpacked(self, packing: Packing | None) -> "Table":
@@ -38,11 +38,10 @@ class Table(NamedTuple):
         for part in self.parts:
             values = part.view(packing.type_of(part.dtype))
             if is_scaled or (packing.is_missing(values).any() and not packing.keeps_missing):
-                # `keep` and `classes` are rounded to a stored float type, so that stays.
-                stays = part.dtype.kind == "f" and not is_scaled
-                values = (
-                    packing.unpacked(part).astype(part.dtype) if stays else packing.unpacked(part)
-                )
+                values = packing.unpacked(part, is_decimal=True)
+                # `keep` and `classes` are rounded to this type before they are compared.
+                if is_scaled or part.dtype.kind == "f":
+                    values = values.astype(np.float64 if is_scaled else part.dtype)
             parts.append(values)
         is_whole = not is_scaled and all(part.dtype.kind in "biu" for part in self.parts)
         return self._replace(parts=parts, is_packed=packing.is_declared, is_whole=is_whole)

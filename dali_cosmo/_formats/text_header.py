@@ -22,7 +22,7 @@ def first_row(lines: Lines, wanted: Sequence[str]) -> int:
     model = next((row.cells for row in rows[::-1] if any(map(is_number, row.cells))), None)
     if model is None:
         return _first_row_of_words(lines, wanted)
-    first, has_header = 0, False
+    first, has_header, is_named = 0, False, any(_has(row.cells, wanted) for row in rows[:20])
     for at, row in enumerate(rows[:-1]):
         kind = _kind_of(row.cells, model, wanted)
         if kind == "row" or (has_header and not _is_under_a_header(row.cells, model)):
@@ -31,7 +31,7 @@ def first_row(lines: Lines, wanted: Sequence[str]) -> int:
             first = at + 1  # whatever is above a header is a title
         # Between spaces, a title may have as many words as a header.
         is_full = sum(map(bool, row.cells)) >= sum(map(bool, model))
-        is_sure = _has(row.cells, wanted) or (lines.separator and is_full)
+        is_sure = _has(row.cells, wanted) if is_named else lines.separator and is_full
         has_header |= kind == "header" and bool(is_sure)
     if lines.is_csv and not first and not header(lines, first, len(model), wanted):
         filled = [cell for cell in rows[0].cells if cell]
@@ -68,7 +68,8 @@ def _kind_of(
         return "row"
     words = sum(map(_is_word, cells))
     values, stray_words = sum(map(bool, cells)) - words, words - sum(map(_is_word, model))
-    if values and values >= stray_words and not _has(cells, wanted):
+    has_numbers = any(map(is_number, in_place)) or (values and values >= stray_words)
+    if has_numbers and not _has(cells, wanted):
         return "faulty row"
     if has_words:
         return "header"

@@ -1,5 +1,6 @@
 """Cuts a text file into lines of cells."""
 
+import contextlib
 import csv
 import re
 from collections.abc import Iterator
@@ -54,12 +55,13 @@ def read_lines(path: str) -> Lines:
         raise Unreadable("has no rows. Name another table.")
     for number in (number for number, text in rows.items() if text.count('"') % 2):
         raise Unreadable(f"line {number} has a quotation mark that it does not close.")
+    if not is_csv and len({text.count("\t") for text in rows.values()} - {0}) > 1:
+        rows = {
+            number: re.sub("\t+", "\t", text.strip()) for number, text in rows.items()
+        }  # lined up
     separator = _separator(list(rows.values()), is_csv)
     cut = (
-        [
-            Line(number, text, cells_of(text, separator or "," * is_csv))
-            for number, text in each.items()
-        ]
+        [Line(number, text, cells_of(text, separator)) for number, text in each.items()]
         for each in (rows, comments)
     )
     return Lines(next(cut), next(cut), blanks, separator, is_csv)
@@ -84,19 +86,28 @@ def cells_of(text: str, separator: str | None) -> list[str]:
 
 
 def _separator(rows: list[str], is_csv: bool) -> str | None:
-    sample, sniffer = "\n".join(text[:4096] for text in rows[-2:]), csv.Sniffer()  # below any title
+    """What the library finds in a sample of the lines, unless white space gives more numbers."""
+    sniffer, last = csv.Sniffer(), rows[-1]
     sniffer.preferred = [";", "\t", "|"]
     # Among white space, commas that all stand between digits are decimal commas.
-    if is_csv or re.search(r"\D,|,\D", sample) or not re.search(r"\S[ \t]+\S", sample):
+    if is_csv or re.search(r"\D,|,\D", last) or not last.split()[1:]:
         sniffer.preferred.append(",")
-    try:
-        found = sniffer.sniff(sample, "".join(sniffer.preferred)).delimiter
-    except csv.Error:
-        return None
-    if found != "\t" or is_csv:
+    sample, found = [text[:4096] for text in (*rows[:10], *rows[10:][-5:])], None
+    for titles in range(max(1, len(sample) - 1)):
+        with contextlib.suppress(csv.Error):
+            found = sniffer.sniff("\n".join(sample[titles:]), "".join(sniffer.preferred)).delimiter
+            break
+    if found is None:
+        return "," if is_csv and _numbers_in(last, None) < 2 else None
+    if is_csv:
         return found
-    # In other text, tabs may only line the columns up.
-    first = next(at for at, text in enumerate(rows) if "\t" in text)
-    words = (cell.split() for cell in rows[-1].split("\t"))
-    has_joined = any(each[1:] and all(map(is_number, each)) for each in words)
-    return None if has_joined or len({text.count("\t") for text in rows[first:]}) > 1 else found
+    if found != "\t":
+        return found if _numbers_in(last, found) >= _numbers_in(last, None) else None
+    # Names between tabs may hold spaces, as in "run 1", but tabs may also be mixed with spaces.
+    has_joined = any(_numbers_in(cell, None) > 1 for cell in last.split("\t"))
+    lacks_tabs = any("\t" not in text and _numbers_in(text, None) > 1 for text in rows)
+    return None if has_joined or lacks_tabs else found
+
+
+def _numbers_in(text: str, separator: str | None) -> int:
+    return sum(map(is_number, cells_of(text, separator)))

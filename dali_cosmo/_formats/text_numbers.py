@@ -20,13 +20,20 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
-def decimal_marks(cells: Iterable[str], separator: str | None) -> str:
+def decimal_marks(columns: Sequence[Sequence[str]], separator: str | None) -> str:
     """The marks that surely come before decimals in this table. The other may group thousands."""
-    numbers = list(filter(is_number, set(cells)))
+    numbers = list(filter(is_number, set().union(*columns)))
     if marks := _sure_marks(numbers):
         return marks
     has_points, has_commas = (any(mark in cell for cell in numbers) for mark in ".,")
-    return "." if not has_commas else "," if separator == ";" and not has_points else ""
+    if separator != ";":
+        return "" if has_commas else "."
+    # A spreadsheet that groups thousands writes smaller numbers with no mark.
+    is_mixed = any(
+        any(map(_WHOLE.fullmatch, column)) and any(map(_THOUSANDS.fullmatch, column))
+        for column in columns
+    )
+    return "" if is_mixed or has_points == has_commas else "," if has_commas else "."
 
 
 def _sure_marks(numbers: Iterable[str]) -> str:
@@ -34,8 +41,8 @@ def _sure_marks(numbers: Iterable[str]) -> str:
     return "".join(mark for mark in ".," if mark in sure)
 
 
-def plain(cell: str) -> str:
-    return cell.translate(_PLAIN) if is_number(cell) else cell
+def with_point(cell: str) -> str:
+    return cell.replace(",", ".") if is_number(cell) else cell
 
 
 def as_numbers(cells: Sequence[str], lines: Sequence[int], marks: str) -> Array:

@@ -10,7 +10,7 @@ from dali_cosmo._formats.files import Unreadable
 from dali_cosmo._formats.tables import Selection, Table, taken
 from dali_cosmo._formats.text_header import first_row, header, width_of
 from dali_cosmo._formats.text_lines import Line, Lines, read_lines
-from dali_cosmo._formats.text_numbers import as_numbers, decimal_marks, plain
+from dali_cosmo._formats.text_numbers import as_numbers, decimal_marks, with_point
 
 
 def is_text(path: str) -> bool:
@@ -26,7 +26,8 @@ def read(path: str, selection: Selection) -> Table:
     axes = "nc" if selection.axes is None else selection.axes
     if axes.startswith("c") and (axes != "c" or len(text) > 1):
         names, text, numbers = [], text.T, numbers.T
-    if "" in names and not all(isinstance(each, str) for each in selection.columns or [0]):
+    is_by_name = all(isinstance(each, str) for each in selection.columns or [0])
+    if "" in names and not is_by_name and selection.key != names.index(""):
         raise Unreadable(
             f"{lines.rows[max(0, first - 1)]}, gives column {names.index('')} no name. If that is "
             "pandas' index, choose the `columns` by the other names."
@@ -36,8 +37,8 @@ def read(path: str, selection: Selection) -> Table:
             f"has {text.shape[::-1]} cells, but `axes: c` needs one row or one column."
         )
     places, key = taken(selection, names, range(text.shape[1]))
-    keys = None if key is None else np.array(list(map(plain, text[:, key].tolist())))
-    marks = decimal_marks(text.ravel().tolist(), lines.separator)
+    keys = None if key is None else np.array(list(map(with_point, text[:, key].tolist())))
+    marks = decimal_marks(text.T.tolist(), lines.separator)
     parts = [
         text[:, at]
         if selection.as_words

@@ -17,6 +17,7 @@ from dali_cosmo._spec.parts import RANKS
 from dali_cosmo._spec.values import listed
 
 _LONGEST_KEPT_WHOLE = 60
+_CHOSEN = "the samples that the fractions chose by their files' names"
 _TOLD_OTHERWISE = {"files", "splits", "epoch_size", "gaps"}
 
 
@@ -49,8 +50,9 @@ def identity(catalog: Catalog, plan: Plan, options: Options) -> Identity:
         fraction = f"splits.{next(iter(schema.fractions))}"
         remedies["splits", _short(by_sample)] = f"`by: sample` in {fraction}"
         if "order" not in schema.of_fractions("identity"):
-            facts["the fractions' identity"] = "name"
-            remedies["the fractions' identity", None] = f"`identity: order` in {fraction}"
+            chosen = b"".join(each.astype("<i8").tobytes() for each in (catalog.group, catalog.row))
+            facts[_CHOSEN] = hashlib.sha256(chosen).hexdigest()[:16]
+            remedies[_CHOSEN, None] = f"`identity: order` in {fraction}"
     if catalog.windows_across_gaps:
         facts["gaps"], remedies["gaps", None] = "avoid", "`gaps: ignore`"
     for section in ("fields", "labels"):

@@ -19,7 +19,7 @@ def assign(out: Any, place: tuple[Any, ...], values: Array) -> None:
     while isinstance(whole, np.ndarray) and not isinstance(whole.base, mmap.mmap):
         whole = whole.base
     is_shared = isinstance(whole, np.memmap) and whole.mode in ("r+", "w+") and out.flags.writeable
-    if not (is_shared and whole.filename and os.path.exists(whole.filename)):
+    if not (is_shared and os.path.isfile(path := _file_mapped_at(address_of(whole)))):
         out[place] = values
         return
     target = out[place]
@@ -35,9 +35,19 @@ def assign(out: Any, place: tuple[Any, ...], values: Array) -> None:
     for size, stride in axes:
         offsets = np.add.outer(offsets, np.arange(size) * stride)
     content = values.reshape(-1).view(np.uint8).data
-    with open(whole.filename, "r+b", buffering=0) as file:
+    with open(path, "r+b", buffering=0) as file:
         descriptor, start = file.fileno(), 0
         for offset in offsets.ravel().tolist():
             shift, stop = offset - start, start + run
             while start < stop:
                 start += os.pwrite(descriptor, content[start:stop], start + shift)
+
+
+def _file_mapped_at(address: int) -> str:
+    """Its name now, with " (deleted)" if it has none. A memmap's `filename` may be stale."""
+    with open("/proc/self/maps", "rb") as mappings:
+        for line in mappings:
+            start, stop = line.partition(b" ")[0].split(b"-")
+            if int(start, 16) <= address < int(stop, 16):
+                return os.fsdecode(line.rstrip(b"\n").split(maxsplit=5)[-1])
+    return ""

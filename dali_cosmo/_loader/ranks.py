@@ -53,8 +53,8 @@ def found(strict: bool) -> Iterator[Rank]:
         lambda: _from_variables("Open MPI", *_named("OMPI_COMM_WORLD_")),
         lambda: _from_variables("MVAPICH", *_named("MV2_COMM_WORLD_")),
         _from_pmi,
-        lambda: _from_variables("Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"),
         _without_count,
+        _from_flux,
         _from_slurm,
         _from_lsf,
         _from_tf_config,
@@ -125,13 +125,17 @@ def _without_count() -> None:
     for name in _LONE_RANKS:
         if (rank := _number(name)) is None:
             continue
-        told = _slurm_task() or _from_lsf() or _from_tf_config()
+        told = _from_flux() or _slurm_task() or _from_lsf() or _from_tf_config()
         if told is None or told.shard_id != rank:
             raise SpecError(
                 f"The environment variable {name} makes this rank {rank}, but nothing says of how "
                 "many. Set PMI_SIZE, start torch.distributed before building the loader, or pass "
                 "shard_id and num_shards."
             )
+
+
+def _from_flux() -> Rank | None:
+    return _from_variables("Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID")
 
 
 def _from_lsf() -> Rank | None:

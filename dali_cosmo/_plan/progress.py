@@ -42,8 +42,12 @@ class Pass:
         self._skipped = max(0, progress.looks - 1) * isinstance(self._plan, TrainingPlan)
 
     @property
-    def is_current(self) -> bool:
+    def _is_current(self) -> bool:
         return self._era == self._progress.era
+
+    def disown(self) -> None:
+        """Let nothing that this pass delivers count."""
+        self._era = -1
 
     def cursors(self, epochs: int | None) -> Iterator[Cursor]:
         for step, cursor in enumerate(self._plan.cursors(self.start, epochs)):
@@ -53,7 +57,7 @@ class Pass:
 
     def delivered(self) -> None:
         self.steps += 1
-        if self.is_current and self.steps == 1:
+        if self._is_current and self.steps == 1:
             self._progress.checkpoint = self._plan.after(self.start, self._skipped + 1)
             self._progress.looks += 1
         else:
@@ -61,7 +65,7 @@ class Pass:
 
     def use_up(self) -> None:
         """Count the epochs of the batches so far as used."""
-        if self.is_current and self.steps:
+        if self._is_current and self.steps:
             progress, last = self._progress, self._plan.after(self.start, self.steps - 1)
             progress.looks, progress.checkpoint = 0, self._plan.after(self.start, self.steps)
             progress.next_start = max(progress.next_start, Cursor(last.epoch + 1, 0))

@@ -23,11 +23,15 @@ class Part(Model):
     normalize: values.Steps = pydantic.Field(default_factory=list)
     frames: values.Frames | None = None
     file: values.File | None = None
-    unpack: pydantic.StrictBool = True
+    unpack: pydantic.StrictBool | None = None  # true, unless the file leaves it in doubt
 
     @property
     def entries(self) -> list[Entry]:
         raise NotImplementedError
+
+    @property
+    def is_unpacked(self) -> bool:
+        return self.unpack is not False
 
     @property
     def paths(self) -> list[str]:

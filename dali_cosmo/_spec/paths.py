@@ -1,5 +1,6 @@
 """From the entries of `files` and `file` to the files themselves."""
 
+import collections
 import fnmatch
 import glob
 import itertools
@@ -70,15 +71,15 @@ def find_files(entries: list[str]) -> dict[str, Found]:
 
 
 def told_apart(names: Mapping[str, str]) -> dict[str, str]:
-    """Each path's name. One that an earlier path has taken gets as many folders as it needs."""
-    paths: dict[str, str] = {}
-    for path, name in names.items():
-        parts, count = path.split("/"), name.count("/") + 1
-        while name in paths and count < len(parts):
-            count += 1
-            name = "/".join(parts[-count:])
-        paths[name] = path
-    return {path: name for name, path in paths.items()}
+    """Each path's name, with as many of its folders as set it apart from the others."""
+    names = dict(names)
+    while True:
+        counts = collections.Counter(names.values())
+        shared = [path for path, name in names.items() if counts[name] > 1 and name != path]
+        if not shared:
+            return names
+        for path in shared:
+            names[path] = "/".join(path.split("/")[-2 - names[path].count("/") :])
 
 
 class SideFile(NamedTuple):

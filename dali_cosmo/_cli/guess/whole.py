@@ -175,7 +175,11 @@ class _Trial(NamedTuple):
         files = [path for each in (kind, *like_it) for path in each.files]
         if not self._problem(parts, files):
             return parts, files
-        kept, files = parts[:1], list(kind.files)
+        parts, files = (
+            [self._mended(part, parts[0], kind.files) for part in parts],
+            list(kind.files),
+        )
+        kept = parts[:1]
         if problem := self._problem(kept, files):
             raise problem
         for other in like_it:
@@ -185,14 +189,21 @@ class _Trial(NamedTuple):
             else:
                 files += other.files
         for part in parts[1:]:
-            wider = part._replace(keys=part.keys | {"dtype": "float64"})
-            if not (problem := self._problem([parts[0], part], files)):
-                kept.append(part)
-            elif "float64" in str(problem) and not self._problem([parts[0], wider], files):
-                kept.append(wider)
-            else:
+            if problem := self._problem([parts[0], part], files):
                 self.left_out.add(part.shown, str(problem))
+            else:
+                kept.append(part)
         return kept, files
+
+    def _mended(self, part: Part, main: Part, files: Sequence[str]) -> Part:
+        """The part with a key that its error asks for, where the choice is safe."""
+        stored = main._replace(keys=main.keys | {"unpack": False})
+        problem = str(self._problem([part] if part is main else [stored, part], files))
+        if "may be the universe's" in problem:
+            comment = f"{part.comment}; guess: its scale_factor is the universe's, not packing"
+            return part._replace(keys=part.keys | {"unpack": False}, comment=comment)
+        is_blurred = "`dtype: float64`" in problem
+        return part._replace(keys=part.keys | {"dtype": "float64"}) if is_blurred else part
 
     def _problem(self, parts: Sequence[Part], files: Sequence[str]) -> Exception | None:
         try:
