@@ -31,6 +31,18 @@ def test_a_file_is_rewritten_in_place(tmp_path, monkeypatch, framework, engine, 
                         file["cube"][...] = -1
 
 
+def test_on_slow_storage_a_file_is_checked_once_a_batch_after_all_its_reads(tmp_path, monkeypatch):
+    spec, checks, check = numbered_shards(tmp_path, [4, 4], side=64), [], open_files.RawFile.check
+    monkeypatch.setattr(Reader, "is_waiting", property(lambda _: True, lambda *_: None), False)
+    monkeypatch.setattr(open_files.RawFile, "check", lambda file: checks.append(1) or check(file))
+    options = {"mmap": False, "prefetch": 0, "device": "cpu", "train": False, "skip_errors": 4}
+    with loader_class("torch")(spec, 8, **options) as loader:
+        assert next(iter(loader))["valid"].all() and len(checks) == 2
+        monkeypatch.setattr(open_files.OpenFiles, "check_if_due", lambda *_: None)
+        os.utime(tmp_path / "rec1.h5", (1, 1))
+        assert next(iter(loader))["valid"].tolist() == [True] * 4 + [False] * 4
+
+
 def before_each_kernel(monkeypatch, action):
     attempts = Reader.attempts
 

@@ -29,10 +29,8 @@ def to_finish(field: Field, window: Field) -> Recipes:
     symmetries, codes = field.geometry.symmetries, [CODES[type(step)] for step in steps]
     rows: list[Sequence[Any]] = [step.numbers for step in steps]
     if safe_range(field):
-        codes, rows = (
-            [*codes, GUARD],
-            [*rows, (np.finfo(field.dtype).min, np.finfo(field.dtype).max)],
-        )
+        most = np.finfo(field.dtype).max
+        codes, rows = [*codes, GUARD], [*rows, (-most, most, most)]
     numbers = np.zeros((len(symmetries), len(rows), 3, len(field.picks)))
     for place, row in enumerate(rows):
         for which, number in enumerate(row):
@@ -62,6 +60,7 @@ def to_copy(field: Field, window: Field, safe: SafeRange | None) -> Recipes:
         with np.errstate(over="ignore"):
             bound = np.where(signs > 0, own, -mirrored).astype(work)
         numbers[:, 0, which] = np.nextafter(bound, work.type(-np.inf if which else np.inf))
+    numbers[:, 0, 2] = min(-numbers[:, 0, 0].max(), numbers[:, 0, 1].min())
     return _with_steps(recipes, field, work, [GUARD], numbers, None)
 
 

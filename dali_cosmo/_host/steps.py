@@ -67,10 +67,15 @@ def run_on_row(row: Array, count: int, period: int, code: int, numbers: Array, s
 
 @helper
 def has_strays(row: Array, count: int, period: int, numbers: Array, step: int) -> bool:
-    """The step `GUARD`, which changes nothing: whether a value lies outside its two bounds."""
-    found = np.int32(0)
-    for first in range(0, count, period):
+    """The step `GUARD`, which changes nothing: whether a value lies outside its two bounds.
+
+    Its third number is a size that is safe in all channels, which is quicker to test.
+    """
+    is_large, is_outside, safe = False, False, numbers[step, 2, 0]
+    for i in range(count):
+        is_large |= abs(row[i]) > safe
+    for first in range(0, count if is_large else 0, period):
         x = pointer(start_of(row) + first * row.itemsize, row)
         for i in range(period):
-            found |= np.int32((x[i] < numbers[step, 0, i]) | (x[i] > numbers[step, 1, i]))
-    return bool(found)
+            is_outside |= (x[i] < numbers[step, 0, i]) | (x[i] > numbers[step, 1, i])
+    return is_outside

@@ -190,7 +190,7 @@ class Assembly:
         as_records &= self.needs_dali
         # Batches that DALI holds beyond the delivered one. TensorFlow has one more in transfer.
         self.lead = self.graph.depth + (as_records and gpu is not None)
-        self.host_bytes = self._host_bytes(contents)
+        self.host_bytes = self._host_bytes(contents, reader)
         require_host_memory(self.host_bytes, self.outputs, options)
         self.records = Records(contents.slots)
         pin = None if gpu is None else functools.partial(cuda.pinned_bytes, gpu)
@@ -203,8 +203,9 @@ class Assembly:
         self.on_close(self.feed.close)
         self.feed.compile()
 
-    def _host_bytes(self, contents: Contents) -> int:
+    def _host_bytes(self, contents: Contents, reader: Reader) -> int:
         batch_size, prefetch = self.options.batch_size, self.options.prefetch
+        prefetch += bool(prefetch and reader.is_waiting)
         needed = (prefetch + self.lead) * batch_bytes(contents.slots, batch_size)
         if self.gpu is None:
             delivered = _DELIVERED_BATCHES if self.needs_dali else 1

@@ -213,7 +213,9 @@ class Stream:
 
     def next(self) -> Batch | None:
         self._feed.require_open()
-        while len(self._ahead) <= self._prefetch and (cursor := next(self._cursors, None)):
+        # A batch that waits for its files' check reads nothing, so one more keeps storage busy.
+        most = self._prefetch + bool(self._prefetch and self._feed.reader.is_waiting)
+        while len(self._ahead) <= most and (cursor := next(self._cursors, None)):
             self._ahead.append(self._feed.start(cursor))
         if not self._ahead:
             return None

@@ -118,6 +118,9 @@ class Reader:
         are_many = len(paths) > self.files.capacity
         self.files_per_slice = max(1, self.files.capacity // self.workers) if are_many else None
 
+    def files_in(self, reads: Reads) -> set[int]:
+        return set(self.file_of[reads["holder"]].tolist())
+
     def needs_python(self, array: StoredArray, dtype: ReadAs) -> bool:
         """This also compiles the array's conversion, so ask it before the threads do."""
         is_in_numpy = is_converted(array, dtype) and not conversion(
@@ -126,9 +129,12 @@ class Reader:
         return is_in_numpy or array.route.name == "h5py"
 
     def attempts(
-        self, reads: Reads, tiles: Array, dtype: ReadAs, may_cache: bool = True
+        self, reads: Reads, tiles: Array, dtype: ReadAs, may_cache: bool = True, checks: bool = True
     ) -> Iterator[Attempt]:
-        """Yield an attempt to run a kernel on, and more after transient faults. The last counts."""
+        """Yield an attempt to run a kernel on, and more after transient faults. The last counts.
+
+        Without `checks`, the caller must check the `files` of an attempt that had no fault.
+        """
         try:
             scratch = self._scratches.pop()
         except IndexError:
@@ -143,7 +149,8 @@ class Reader:
             self._prepare(attempt, dtype, may_cache)
             yield attempt
             attempt.faults |= faults.of_kernel(attempt.work, self.arrays)
-            attempt.check_files()
+            if checks or attempt.faults:
+                attempt.check_files()
             if len(reads) and not (self.ram and may_cache):  # the cache reads files itself
                 self.is_waiting = bool(scratch.counts[WAITS] > waits)
             if not attempt.faults or pause is None or not self._mend(attempt, pause):

@@ -9,7 +9,7 @@ slice   One thread's task: whole bundles, read in one call of a kernel.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from dali_cosmo._catalog.geometry import Axis
 from dali_cosmo._formats.stored_array import RANK, StoredArray, padded
 from dali_cosmo._formats.virtual import FILLS
 from dali_cosmo._read.boxes import Reads, cut, in_datasets, in_sources
+from dali_cosmo._read.last_check import LastCheck
 from dali_cosmo._read.reader import Reader, is_converted
 from dali_cosmo._read.tables import TILE
 
@@ -28,6 +29,7 @@ _UNMAPPED_TILE_BYTES = 2**21  # larger, since each tile takes at least one syste
 _LEAST_TILE_BYTES = 2**18
 _LEAST_SLICE_BYTES = 2**20  # below this, Python's overhead outweighs the kernel's work
 _WAITS_PER_SLICE = 6  # small bundles per slice on slow storage; fewer would contend for the GIL
+_SLICES_PER_CHECK = 3  # with fewer to each file, they do better to check their own at once
 _MOST_SLICE_BYTES_IN_PYTHON = 2**22
 _LEAST_OUTPUT_RUN = 512  # bytes
 
@@ -36,6 +38,8 @@ class Slice(NamedTuple):
     reads: Reads
     tiles: Array  # all tiles of the batch; `reads["tile"]` indexes them
     largest_bundle: int  # in bytes
+    # With the slices that share it. Without it, the slice checks its own files.
+    last_check: tuple[LastCheck, list[Any]] | None = None
 
 
 class Slicer:
@@ -127,7 +131,13 @@ class Slicer:
             numbers += (np.diff(files, prepend=files[0]) != 0).cumsum()[first_boxes] // limit
         cuts = [0, *first_boxes[1:][numbers[1:] != numbers[:-1]].tolist(), len(reads)]
         largest = int(sizes.max())
-        return [Slice(reads[a:b], tiles, largest) for a, b in itertools.pairwise(cuts)]
+        parts = [Slice(reads[a:b], tiles, largest) for a, b in itertools.pairwise(cuts)]
+        if not self._reader.is_waiting or len(
+            self._reader.files_in(reads)
+        ) * _SLICES_PER_CHECK > len(parts):
+            return parts
+        shared = LastCheck(len(parts)), parts
+        return [Slice(part.reads, tiles, largest, shared) for part in parts]
 
     def _count(self, total_bytes: int, bundles: int) -> int:
         if self._reader.is_waiting:

@@ -41,14 +41,22 @@ class Windows:
 
     def write(self, part: Slice, draws: Draws, out: Arrays) -> Errors:
         """Write one slice's share of `out`, and give the error of each row that failed."""
-        for attempt in self._reader.attempts(part.reads, part.tiles, self.field.window_dtype):
-            of_values = self._run_kernel(attempt.work, part, draws, out)
-        return of_values | dict(self._errors(part, draws, attempt.faults))
+        reader, shared, dtype = self._reader, part.last_check, self.field.window_dtype
+        for attempt in reader.attempts(part.reads, part.tiles, dtype, True, shared is None):
+            errors = self._run_kernel(attempt.work, part, draws, out)
+        if attempt.faults:
+            errors.update(self._errors(part, draws, attempt.faults))
+        if shared and shared[0].fails_after(attempt.files):
+            for each in shared[1]:  # now each checks for itself, and retries or says what is wrong
+                errors |= self.write(each, draws, out)
+        return errors
 
     def compile(self, draws: Draws) -> None:
         """Compile the kernels now, by running them on an empty table."""
         part = self.slices(draws)[0]
-        self.write(part._replace(reads=part.reads[:0]), draws, self._new_arrays(rows=0))
+        self.write(
+            part._replace(reads=part.reads[:0], last_check=None), draws, self._new_arrays(rows=0)
+        )
         if self._slicer.needs_python or self._reader.ram or self._reader.files_per_slice:
             self._reader.read(part.reads[:0], part.tiles, self.field.window_dtype)
 
