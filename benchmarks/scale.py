@@ -35,6 +35,23 @@ def many_files(folder: Path) -> None:
     many_ranks({**spec, "files": paths[:2000]})
 
 
+def many_with_coordinates(folder: Path) -> None:
+    """Packed frames on named dimensions, as netCDF has them: all of which a start compares."""
+    folder.mkdir(exist_ok=True)
+    for path in (folder / f"{number}.h5" for number in range(2000)):
+        with h5py.File(path, "w") as file:
+            frames = file.create_dataset("x", data=np.ones((4, 8, 8), np.int16), compression="gzip")
+            frames.attrs.update(scale_factor=0.1, add_offset=280.0, units="K")
+            for axis, name in zip(frames.dims, ("time", "lat", "lon"), strict=True):
+                file[name] = np.arange(len(frames) if name == "time" else 8, dtype=np.float64)
+                file[name].make_scale(name)
+                axis.attach_scale(file[name])
+    field = {"dataset": "x", "axes": "tyx", "frames": [0, 2], "unpack": True}
+    spec = {"files": folder / "*.h5", "fields": {"x": field}}
+    first, second = (seconds(lambda: Samples(spec)) for _ in range(2))
+    print(f"2,000 files with coordinates: {first:.1f} s; on a second start, {second:.2f} s")
+
+
 def opens_at_start(spec: dict[str, Any], barrier: Any) -> int:
     """Count the files opened at start-up: HDF5 files, and files in the cache folder."""
     from dali_cosmo._formats import files
@@ -94,6 +111,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["XDG_CACHE_HOME"] = empty_cache
         many_files(folder / "many")
+        many_with_coordinates(folder / "coordinates")
         many_groups(folder / "groups.h5")
         many_chunks(folder / "chunks.h5")
 

@@ -271,7 +271,8 @@ def _require_axes_if_ambiguous(schema: Schema, name: str, groups: Sequence[Group
     stored = (axes for field in schema.fields.values() for axes in field.dataset_axes)
     # A program that stores the fields' samples last, such as MATLAB, does so for labels too.
     may_be_last = not schema.labels[name].attribute and any(axes.endswith("n") for axes in stored)
-    if not (may_be_last or schema.is_timed):
+    is_given = all(part.has_given_axes for part in groups[0].labels[name])
+    if is_given or not (may_be_last or schema.is_timed):
         return
     frames = [{d.size("t") for d in each if "t" in d.axes} for each in datasets_of(schema, groups)]
     for parts in zip(*(group.labels[name] for group in groups), strict=False):

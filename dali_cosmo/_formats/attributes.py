@@ -22,8 +22,8 @@ class Attributes:
         if name not in self.names:
             return np.empty(0)
         found = h5py.h5a.open(self._holder, name)
-        stored, count = found.get_type(), found.get_space().get_simple_extent_npoints()
-        kind = type(stored)
+        stored = found.get_type()
+        kind, count = type(stored), found.get_space().get_simple_extent_npoints()
         if kind is h5py.h5t.TypeStringID and not stored.is_variable_str():
             values, in_memory = np.empty(count, f"S{stored.get_size()}"), stored
         elif kind is h5py.h5t.TypeVlenID and name == b"DIMENSION_LIST":
