@@ -86,6 +86,7 @@ def test_a_copy_refuses_a_place_in_files_that_have_changed(shards, tmp_path):
     twin.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [0.7, 5])
 def test_a_healthy_script_ends_well_amid_slow_reads(tmp_path, seconds):
     program = """
@@ -111,6 +112,7 @@ def test_a_healthy_script_ends_well_amid_slow_reads(tmp_path, seconds):
     assert (tmp_path / "log").read_text() == "results" and "exiting now" not in result.stderr
 
 
+@pytest.mark.slow
 def test_the_users_finalizers_run_when_they_always_did(shards, framework):
     program = """
         import atexit, importlib, json, os, sys, tempfile
@@ -124,6 +126,7 @@ def test_the_users_finalizers_run_when_they_always_did(shards, framework):
     assert run(python_command(program, json.dumps(shards), framework)).stdout == "True\n"
 
 
+@pytest.mark.slow
 def test_tensorflow_gives_the_wakeup_descriptor_back(shards):
     program = """
         import json, os, signal, sys
@@ -147,6 +150,7 @@ def test_tensorflow_gives_the_wakeup_descriptor_back(shards):
     assert run(python_command(program, json.dumps(shards))).stdout == "True\n"
 
 
+@pytest.mark.slow
 def test_a_forked_child_exits_cleanly_in_the_middle_of_an_epoch(shards, engine):
     program = """
         import json, os, signal, sys

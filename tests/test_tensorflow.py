@@ -78,6 +78,7 @@ def test_a_state_in_the_middle_of_a_dataset_needs_the_steps(shards):
             loader.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "module, absent, command",
     [

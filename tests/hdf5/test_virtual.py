@@ -178,6 +178,7 @@ def in_a_subfolder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize(
     "prefix", ["${ORIGIN}/sub", "${ORIGIN}/other:${ORIGIN}/sub", "HERE/other:HERE/sub", "HERE/sub"]
