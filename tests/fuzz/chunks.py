@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import hdf5plugin
@@ -67,7 +68,7 @@ def falsified(array, content):
         table[row, 1] = size | dice.integers(8) << 32
     elif kind == 4 and array.filters:
         ids = dice.permutation(list(DECODERS))[: dice.integers(1, 4)].tolist()
-        settings = (0, 0, array.dtype.itemsize, 0, int(dice.choice([0, 2, 3])))
+        settings = (array.dtype.itemsize, 0, array.dtype.itemsize, 0, int(dice.choice([0, 2, 3])))
         return dataclasses.replace(array, filters=tuple(Filter(i, "any", settings) for i in ids))
     else:
         chunks = tuple(size + int(dice.integers(9)) for size in array.chunks)
@@ -82,7 +83,7 @@ def attempt(values, true_array, is_honest):
     reader = Reader([array], mmap=False)
     if dice.integers(3):  # as if the file were memory-mapped
         place = content, -1, address_of(content), len(content)
-        reader.files.source = lambda _, source: source.inside(*place)
+        reader.files.source = lambda _, source: (source.inside(*place), mock.Mock())
     window = [range(dice.integers(n), n, dice.integers(1, 4)) for n in values.shape]
     expected = values[np.ix_(*window)]
     out = guarded(expected.nbytes).view(values.dtype).reshape(expected.shape)
