@@ -92,11 +92,7 @@ class Dimensions:
             return ()
         found = [Dimension()] * stored.rank
         for axis, scales in enumerate(own.values(b"DIMENSION_LIST")[: len(found)]):
-            if (
-                isinstance(scales, np.ndarray)
-                and len(scales)
-                and (scale := _referred_to(scales[0], stored))
-            ):
+            if scale := _first_of(scales, stored):
                 found[axis] = self._scale(path, scale)
         for axis, label in zip(range(len(found)), self._labels(path, own), strict=False):
             if name := label.decode(errors="replace") if type(label) is bytes else str(label or ""):
@@ -131,15 +127,10 @@ class Dimensions:
 
 def _bounded(path: str, stored: h5py.h5d.DatasetID, own: Attributes) -> Attributes:
     """The attributes with its units: those of the coordinate whose `bounds` it is, if any."""
-    if b"DIMENSION_LIST" in own.names and stored.shape[1:] == (2,):
-        scales = own.values(b"DIMENSION_LIST")[0]
-        if (
-            isinstance(scales, np.ndarray)
-            and len(scales)
-            and (scale := _referred_to(scales[0], stored))
-        ):
-            theirs = Attributes(scale)
-            return theirs if theirs.text(b"bounds") == path.rpartition("/")[2] else own
+    may_be_bounds = b"DIMENSION_LIST" in own.names and stored.shape[1:] == (2,)
+    if may_be_bounds and (scale := _first_of(own.values(b"DIMENSION_LIST")[0], stored)):
+        theirs = Attributes(scale)
+        return theirs if theirs.text(b"bounds") == path.rpartition("/")[2] else own
     return own
 
 
@@ -191,10 +182,12 @@ def _gaps_in(times: Array) -> tuple[int, ...]:
     return tuple((np.flatnonzero(is_gap) + 1).tolist()) if usual else ()
 
 
-def _referred_to(reference: Any, stored: h5py.h5d.DatasetID) -> h5py.h5d.DatasetID | None:
-    """None if the dataset was copied without its scales."""
+def _first_of(scales: Any, stored: h5py.h5d.DatasetID) -> h5py.h5d.DatasetID | None:
+    """Of an axis's references. None if it has none, or the dataset was copied without them."""
+    if not isinstance(scales, np.ndarray) or not len(scales):
+        return None
     try:
-        found = h5py.h5r.dereference(reference, stored)
+        found = h5py.h5r.dereference(scales[0], stored)
     except H5PY_ERRORS as error:
         if is_passing(error):
             raise

@@ -96,7 +96,7 @@ class StoredArray:
     declared: Declaration | None = None
 
     def but(self, **changes: Any) -> "StoredArray":
-        """`dataclasses.replace`, ten times as fast, as a first start needs it for each dataset."""
+        """A faster `dataclasses.replace`, as a first start needs it for each dataset."""
         copy, own = object.__new__(StoredArray), vars(self)
         vars(copy).update({name: own[name] for name in self.__dataclass_fields__}, **changes)
         return copy

@@ -45,8 +45,8 @@ def windows_for(
     read = [operators[field.name].read if field.name in operators else field for field in fields]
     for together in overlapping(read, catalog):
         first, *others = together
-        is_plain_copy = not others and first.is_copied_in_runs and not safe_range(first)
-        if first.name in operators and is_plain_copy:
+        is_alone_for_dali = first.name in operators and not others
+        if is_alone_for_dali and first.is_copied_in_runs and not safe_range(first):
             windows.append(Windows(operators[first.name].copied, catalog, reader, batch_size))
         else:
             windows.append(FusedFields(together, catalog, reader, batch_size, operators.keys()))

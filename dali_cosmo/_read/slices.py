@@ -132,9 +132,8 @@ class Slicer:
         cuts = [0, *first_boxes[1:][numbers[1:] != numbers[:-1]].tolist(), len(reads)]
         largest = int(sizes.max())
         parts = [Slice(reads[a:b], tiles, largest) for a, b in itertools.pairwise(cuts)]
-        if not self._reader.is_waiting or len(
-            self._reader.files_in(reads)
-        ) * _SLICES_PER_CHECK > len(parts):
+        reader = self._reader
+        if not reader.is_waiting or len(reader.files_in(reads)) * _SLICES_PER_CHECK > len(parts):
             return parts
         shared = LastCheck(len(parts)), parts
         return [Slice(part.reads, tiles, largest, shared) for part in parts]
