@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
 IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
+H5PY := $(shell grep -o '"h5py>[^"]*"' pyproject.toml)
 DEMO_DATA := pipelines/cosmoflow/data
 
 .PHONY: demo test test-slow lint test-newest-h5py test-oldest fuzz bench gpu clean
@@ -24,15 +25,16 @@ lint: .venv/has-everything
 
 # TensorFlow holds h5py back in .venv, so the newest release goes beside it.
 test-newest-h5py: .venv/has-everything
-	$(BIN)/pip install --upgrade --no-deps --target .venv/newest-h5py h5py
-	PYTHONPATH=$(CURDIR)/.venv/newest-h5py $(BIN)/pytest tests/hdf5
+	$(BIN)/pip install --upgrade --no-deps --target .venv/newest-h5py $(H5PY)
+	PYTHONPATH=$(CURDIR)/.venv/newest-h5py $(BIN)/pytest tests/formats/hdf5 tests/storage/test_caches.py tests/read/test_codecs.py
 
 # Each core dependency at the lowest version that pyproject.toml allows.
 test-oldest: .venv/has-everything
 	$(BIN)/python tests/programs/lower_bounds.py > .venv/oldest.txt
 	$(BIN)/pip install --quiet --upgrade --no-warn-conflicts --target .venv/oldest -r .venv/oldest.txt
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest $(IN_PARALLEL) -m 'not gpu' -k 'not tensorflow' \
-		tests/test_cli.py tests/test_spec.py tests/test_catalog.py tests/test_loaders.py tests/hdf5/test_codecs.py
+		tests/cli/test_cli.py tests/spec/test_spec.py tests/catalog/test_catalog.py tests/loader/test_loaders.py \
+		tests/read/test_codecs.py tests/native
 
 fuzz: .venv/has-everything
 	$(BIN)/python tests/fuzz/specs.py

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numba
 import numpy as np
 
 from benchmarks.contender import Batches, Delivery, Setup
 from dali_cosmo._arrays import address_of, aligned_bytes
-from dali_cosmo._formats import filters
-from dali_cosmo._native.memory import finish_streaming, stream
+from dali_cosmo._native.compiler import Kernel
+from dali_cosmo._native.copies import stream_bytes
+from dali_cosmo._native.memory import finish_streaming
+from dali_cosmo._read.codecs.table import c_functions
 
 _LARGER_THAN_CACHES = 2**30
 _RING = 3  # batch buffers in rotation, as many as a loader has under way
@@ -37,11 +38,11 @@ def _in_threads(setup: Setup, work: Callable[[range], object]) -> Batches:
                 yield Delivery([], None)
 
 
-@numba.njit(nogil=True)
+@Kernel
 def _read_once(to: int, start: int, size: int, times: int) -> None:
     for at in range(0, size, _BLOCK):
         for time in range(times):
-            stream(to + at * times + time * _BLOCK, start + at, _BLOCK)
+            stream_bytes(to + at * times + time * _BLOCK, start + at, _BLOCK)
     finish_streaming()
 
 
@@ -88,7 +89,7 @@ def decoding(setup: Setup, _: None) -> Batches:
     """Run only the codec's C function, on chunks in RAM, with its output left in the CPU cache."""
     chunks, size = setup.case.fresh().compressed_chunks(), stored_bytes(setup)
     is_zstd, word = setup.case.name == "zstd", ctypes.c_void_p
-    addresses = filters.c_functions(filters.ZSTD if is_zstd else filters.GZIP) or ()
+    addresses = c_functions("zstd" if is_zstd else "gzip") or ()
     decode, *inflaters = (ctypes.CFUNCTYPE(word, *[word] * 6)(each) for each in addresses)
 
     def work(positions: range) -> None:

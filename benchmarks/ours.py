@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks.case import Draw
 from benchmarks.contender import Batches, Delivery, Setup
-from dali_cosmo._loader.assembly import Assembly
-from dali_cosmo._plan.plan import Cursor
+from dali_cosmo._loader.blueprint import draw_up
+from dali_cosmo._loader.runner import Runner
 
 _DRAWS = ["index", "origin", "symmetry"]
 
@@ -65,12 +65,12 @@ def in_tensorflow(setup: Setup, _: None) -> Batches:
 
 
 def host_feed(setup: Setup, _: None) -> Batches:
-    """Only the host's part of the "dali" engine: reading stored windows into batch buffers."""
+    """Only the host's part of the "dali" engine: reading cutouts into batch buffers."""
     given = options(setup, engine="dali")
-    assembly = Assembly(given.pop("spec"), given.pop("batch_size"), given)
-    stream = assembly.stream(assembly.plan.cursors(Cursor(0, 0)))
+    runner = Runner(draw_up(given.pop("spec"), given.pop("batch_size"), given))
+    stream = runner.stream()
     try:
         while stream.next():
             yield Delivery([], None)
     finally:
-        assembly.close()
+        runner.close()

@@ -13,8 +13,8 @@ import numpy as np
 from benchmarks.cases import prepared
 from benchmarks.timing import data_folder, medians
 from dali_cosmo._arrays import aligned_bytes
-from dali_cosmo._formats.describe import describe
-from dali_cosmo._formats.files import with_file
+from dali_cosmo._formats.hdf5.describe import describe
+from dali_cosmo._formats.hdf5.files import with_file
 from dali_cosmo._read.reader import Reader
 
 Window = tuple[range, ...]

@@ -54,11 +54,11 @@ def many_with_coordinates(folder: Path) -> None:
 
 def opens_at_start(spec: dict[str, Any], barrier: Any) -> int:
     """Count the files opened at start-up: HDF5 files, and files in the cache folder."""
-    from dali_cosmo._formats import files
+    from dali_cosmo._formats.hdf5 import format as hdf5
 
     opens, cache = [], os.environ["XDG_CACHE_HOME"]
-    open_file = files.open_file
-    files.open_file = lambda path: opens.append(path) or open_file(path)
+    open_file = hdf5.open_file
+    hdf5.open_file = lambda path: opens.append(path) or open_file(path)
     sys.addaudithook(
         lambda event, about: event == "open" and str(about[0]).startswith(cache) and opens.append(1)
     )
@@ -70,7 +70,7 @@ def opens_at_start(spec: dict[str, Any], barrier: Any) -> int:
 def many_ranks(spec: dict[str, Any]) -> None:
     context, opens = multiprocessing.get_context("spawn"), {}
     for ranks in (1, 8):
-        shutil.rmtree(Path(os.environ["XDG_CACHE_HOME"], "dali_cosmo/catalogues"))
+        shutil.rmtree(Path(os.environ["XDG_CACHE_HOME"], "dali_cosmo"))
         with context.Manager() as manager, ProcessPoolExecutor(ranks, context) as pool:
             barrier = manager.Barrier(ranks)
             opens[ranks] = sum(pool.map(opens_at_start, [spec] * ranks, [barrier] * ranks))

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 LINE = 64  # bytes in a cache line
+# Shapes and boxes are padded in front to this many axes, so that one kernel serves all arrays.
+# An array may have at most RANK - 1 of its own, so axis 0 always has length 1.
+RANK = 8
 
 
 class Slot(NamedTuple):
@@ -32,6 +35,11 @@ def aligned_bytes(size: int) -> Array:
     raw = np.empty(size + LINE, np.uint8)
     start = -address_of(raw) % LINE
     return raw[start : start + size]
+
+
+def padded(values: Sequence[int], filler: int) -> tuple[int, ...]:
+    """The values, with `filler` in front to make one for each of the `RANK` axes."""
+    return (filler,) * (RANK - len(values)) + tuple(values)
 
 
 def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:

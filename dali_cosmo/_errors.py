@@ -1,16 +1,19 @@
 """The two public errors, and help with wording them."""
 
+import contextlib
+import contextvars
 import difflib
 import logging
 import reprlib
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 log = logging.getLogger("dali_cosmo")
 
 _LONGEST_MESSAGE = 2000
+_NOTED: contextvars.ContextVar[list[str]] = contextvars.ContextVar("noted")
 
 
 class SpecError(ValueError):
@@ -56,8 +59,20 @@ def in_units(nbytes: float) -> str:
     return f"{nbytes:,.1f} TiB"
 
 
+@contextlib.contextmanager
+def noted_warnings() -> Iterator[list[str]]:
+    """The messages that `warn` gives meanwhile on this thread, whatever the user's filters do."""
+    noted: list[str] = []
+    outer = _NOTED.set(noted)
+    try:
+        yield noted
+    finally:
+        _NOTED.reset(outer)
+
+
 def warn(message: str) -> None:
     """Warn at the line of the user's code that called into the package."""
+    _NOTED.get([]).append(message)
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "dali_cosmo":

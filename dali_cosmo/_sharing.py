@@ -1,19 +1,24 @@
-"""Files in the user's cache folder, and how ranks agree which of them makes each file.
+"""What is saved in the user's cache folder, and the one lock between processes.
 
-The first to create a *claim* file does the work, and keeps touching the claim to show it is alive.
+The first to create a *claim* file holds the lock, and keeps touching it to show that it is alive.
 This needs no file locks, which many cluster file systems lack. At worst, work is done twice.
+
+Things are saved as pickles, since only this user can enter the folder. Each has a checksum.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
+import pickle
 import tempfile
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import Any, TypeVar
 
 from dali_cosmo._machine import user_cache
 
@@ -22,6 +27,7 @@ Result = TypeVar("Result")
 _SECONDS_UNTIL_DEAD = 10
 _SECONDS_BETWEEN_TOUCHES = 1
 _LONGEST_PAUSE = 0.5
+_DAY, _DAYS_KEPT = 86_400, 30
 
 
 def digest(*parts: object) -> str:
@@ -29,24 +35,76 @@ def digest(*parts: object) -> str:
 
 
 def cache_path(kind: str, *key: object) -> Path | None:
+    """Where to save something. None if the user has no cache folder."""
     folder = user_cache(kind)
     return folder and folder / digest(*key)
 
 
-def save_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+@functools.cache
+def code_version() -> str:
+    """A part of the key for whatever holds our own classes, which any change may outdate."""
+    code = hashlib.sha256()
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        code.update(source.read_bytes())
+    return code.hexdigest()
+
+
+def load(path: Path | None) -> Any:
+    """What was saved, or None if that is missing or damaged."""
+    if path is None:
+        return None
+    try:
+        content, age = memoryview(path.read_bytes()), time.time() - path.stat().st_mtime
+        if age > _DAY:
+            with contextlib.suppress(OSError):
+                os.utime(path)  # it is still in use, so keep it
+        return pickle.loads(content[4:]) if content[:4] == _checksum(content[4:]) else None
+    except Exception:  # another version of NumPy, say, may have written it
+        return None
+
+
+def save(path: Path | None, value: object) -> None:
+    if path is None:
+        return
     with contextlib.suppress(OSError):  # a full disk, or a quota: losing the file only costs time
         descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".part")
         try:
             with open(descriptor, "wb") as file:
-                write(file)
+                content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+                file.writelines([_checksum(content), content])
             os.replace(partial, path)
         finally:
             Path(partial).unlink(missing_ok=True)
+        _remove_unused(path.parent)
+
+
+def made_once(path: Path | None, make: Callable[[], Result]) -> Result:
+    """What is saved at `path`. One rank makes it if need be, and the others wait."""
+    if (found := load(path)) is None:
+        with claim(path) as is_ours:
+            if not is_ours:
+                wait_for(path)
+            if (found := load(path)) is None:
+                save(path, found := make())
+    result: Result = found
+    return result
+
+
+def _checksum(content: bytes | memoryview) -> bytes:
+    return zlib.crc32(content).to_bytes(4, "little")
+
+
+@functools.cache
+def _remove_unused(folder: Path) -> None:
+    for path in folder.iterdir():
+        with contextlib.suppress(OSError):  # another rank is removing them too
+            if time.time() - path.stat().st_mtime > _DAYS_KEPT * _DAY:
+                path.unlink()
 
 
 @contextlib.contextmanager
 def claim(path: Path | None) -> Iterator[bool]:
-    """Yield True if the caller should make `path`; False while another process or thread does."""
+    """Yield True if the caller has `path` to itself; False while another process or thread has."""
     mark = path and path.with_suffix(".claim")
     try:
         if mark and _is_held(mark) is False:
@@ -62,25 +120,22 @@ def claim(path: Path | None) -> Iterator[bool]:
         yield True
 
 
+@contextlib.contextmanager
+def in_turn(path: Path | None) -> Iterator[None]:
+    """Claim `path`, once whoever has it has finished, failed or died."""
+    while True:
+        with claim(path) as is_ours:
+            if is_ours:
+                yield
+                return
+        wait_for(path)
+
+
 def wait_for(path: Path | None) -> None:
-    """Wait until whoever has claimed `path` has finished, failed or died."""
-    pause = 0.01
+    pause = 0.005
     while path and _is_held(path.with_suffix(".claim")):
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
-
-
-def made_once(
-    path: Path | None, load: Callable[[], Result | None], make: Callable[[], Result]
-) -> Result:
-    """Give what `load` finds, waiting for any rank that is making it; otherwise call `make`."""
-    if (found := load()) is not None:
-        return found
-    with claim(path) as is_ours:
-        if not is_ours:
-            wait_for(path)
-        found = load()
-        return make() if found is None else found
 
 
 def _is_held(mark: Path) -> bool | None:

@@ -1,23 +1,24 @@
 """The TensorFlow loader."""
 
+import operator
 import os
 import sys
-import time
 import traceback
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import nvidia.dali
 
-from dali_cosmo._arrays import Array
 from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._graph.graph import RECORDS_INPUT
 from dali_cosmo._graph.records import RECORDS
 from dali_cosmo._loader import interrupts
-from dali_cosmo._loader.assembly import Assembly
 from dali_cosmo._loader.base import BaseLoader, whole_number
+from dali_cosmo._loader.blueprint import Framework
+from dali_cosmo._loader.devices import Gpus
+from dali_cosmo._loader.iterator import Batches, Outlet
 from dali_cosmo._loader.options import nested
+from dali_cosmo._loader.runner import Runner
 from dali_cosmo._plan.progress import Pass
 from dali_cosmo._spec.spec import Spec
 
@@ -60,49 +61,49 @@ def _at_most_two(names: list[str]) -> list[str]:
 class Loader(BaseLoader):
     """Gives this rank's batches as a `tf.data.Dataset` of tuples: see `dataset`."""
 
-    def _assemble(self, spec: Spec, batch_size: int, options: Mapping[str, Any]) -> Assembly:
+    def _framework(self, spec: Spec) -> Framework:
         gpus, in_use = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
-        assembly = Assembly(
-            spec,
-            batch_size,
-            options,
-            default_outputs=_at_most_two,
-            as_records=True,
-            visible_gpus=len(gpus),
-            usable_gpus=[gpus.index(gpu) for gpu in in_use],
-        )
+        seen = Gpus(len(gpus), [gpus.index(gpu) for gpu in in_use])
+        return Framework(_at_most_two, seen, takes_records=True, allows_unequal_steps=True)
+
+    def _connect(self, runner: Runner) -> type[Outlet]:
         self._latest: Pass | None = None  # that of the latest iterator
         self._is_mid_pass = False
-        assembly.on_close(interrupts.listen())
-        assembly.feed.while_waiting = interrupts.raise_if_interrupted
-        return assembly
+        runner.on_close(interrupts.listen())
+        runner.feed.while_waiting = interrupts.raise_if_interrupted
+        names = runner.graph.outputs
+        if runner.blueprint.needs_dali:
+            runner.feed.convert = operator.itemgetter(RECORDS)
+        else:
+            runner.feed.convert = lambda arrays: tuple(arrays[name] for name in names)
+        return Outlet
 
     def dataset(self, epochs: int | None = None) -> "tf.data.Dataset":
         """Batches for so many epochs: by default, endless for training and one pass otherwise."""
-        assembly = self._assembly
-        assembly.feed.require_open()
+        blueprint = self._blueprint
+        self._runner.feed.require_open()
         if epochs is None:
-            epochs = None if assembly.options.is_training else 1
+            epochs = None if blueprint.options.is_training else 1
         else:
             epochs = whole_number("epochs", epochs, least=1)
-        rows = assembly.options.batch_size if assembly.options.is_training else None
+        rows = blueprint.options.batch_size if blueprint.options.is_training else None
         specs = {
-            slot.name: tf.TensorSpec((rows, *slot.shape), slot.dtype) for slot in assembly.outputs
+            slot.name: tf.TensorSpec((rows, *slot.shape), slot.dtype) for slot in blueprint.outputs
         }
         types, shapes = zip(*((spec.dtype, spec.shape) for spec in specs.values()), strict=True)
         self._latest = None
         with tf.device(device := self._device()):
-            if assembly.needs_dali:
+            if blueprint.needs_dali:
                 flat = self._from_plugin(epochs, types, shapes, device)
             else:
                 flat = self._pulled(epochs, types, shapes)
             # Unlike `map`, this runs on any device.
-            return _RestructuredDataset(flat, nested(assembly.nesting, specs))
+            return _RestructuredDataset(flat, nested(blueprint.nesting, specs))
 
     def _from_plugin(
         self, epochs: int | None, types: Any, shapes: Any, device: str
     ) -> "tf.data.Dataset":
-        graph, records = self._assembly.graph, self._pulled(epochs, tf.int64, (None, None))
+        graph, records = self._runner.graph, self._pulled(epochs, tf.int64, (None, None))
         if graph.gpu is not None:
             with tf.device("/cpu:0"):
                 records = records.apply(tf.data.experimental.copy_to_device(device))
@@ -111,7 +112,7 @@ class Loader(BaseLoader):
             name for name, own in zip(graph.outputs, types, strict=True) if own == tf.float64
         ]
         batches = plugin.experimental.DALIDatasetWithInputs(
-            graph.with_records(self._assembly.records, as_bits),
+            graph.with_records(self._runner.records, as_bits),
             input_datasets={RECORDS_INPUT: plugin.experimental.Input(records, batch=True)},
             output_dtypes=tuple(tf.int64 if own == tf.float64 else own for own in types),
             output_shapes=shapes,
@@ -159,7 +160,7 @@ class Loader(BaseLoader):
         """
         if steps is not None:
             start = self._latest.start if self._latest else self._progress.next_start
-            return self._state_at(self._assembly.plan.after(start, whole_number("steps", steps)))
+            return self._state_at(self._blueprint.plan.after(start, whole_number("steps", steps)))
         if self._is_mid_pass:
             raise SpecError(
                 "TensorFlow reads ahead, so the loader cannot tell how many batches were used. "
@@ -169,13 +170,13 @@ class Loader(BaseLoader):
 
     def _device(self) -> str:
         """TensorFlow's name for the device. It numbers only the GPUs that it uses; DALI, all."""
-        if self._assembly.gpu is None:
+        if self._blueprint.seat.gpu is None:
             return "/cpu:0"
-        gpu = tf.config.list_physical_devices("GPU")[self._assembly.gpu]
+        gpu = tf.config.list_physical_devices("GPU")[self._blueprint.seat.gpu]
         in_use = tf.config.get_visible_devices("GPU")
         if gpu not in in_use:
             raise SpecError(
-                f"device: TensorFlow is not set to use GPU {self._assembly.gpu}. Pass the "
+                f"device: TensorFlow is not set to use GPU {self._blueprint.seat.gpu}. Pass the "
                 "device that tf.config.set_visible_devices was given, as 'gpu:N'."
             )
         is_forced = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
@@ -196,35 +197,20 @@ def _is_keras_building() -> bool:
     )
 
 
-class _Batches:
-    """The batches of one iterator of a dataset. Not a generator, which would end after an error."""
+class _Batches(Batches):
+    """Those of one iterator of a dataset."""
 
     def __init__(self, loader: Loader, epochs: int | None) -> None:
-        self._loader, self._pass, assembly = loader, loader._begin_pass(), loader._assembly
+        self._loader, own = loader, loader._begin_pass()
         if _is_keras_building():
-            self._pass.disown()
+            own.disown()
         else:
-            loader._latest, loader._is_mid_pass = self._pass, True
-        self._stream = assembly.stream(self._pass.cursors(epochs))
-        weakref.finalize(self, self._stream.close)
-        self._lead, self._pulled = assembly.lead if assembly.needs_dali else 0, 0
+            loader._latest, loader._is_mid_pass = own, True
+        lead = loader._runner.lead if loader._blueprint.needs_dali else 0
+        super().__init__(loader._dispenser, own, epochs, lead)
 
-    def __iter__(self) -> "_Batches":
-        return self
-
-    def __next__(self) -> Array | tuple[Array, ...]:
-        loader, asked = self._loader, time.perf_counter()
+    def __next__(self) -> Any:
         interrupts.was_interrupted()  # forget any Ctrl-C from before this batch
-        batch = self._stream.next()
-        loader._wait_seconds += time.perf_counter() - asked
-        self._pulled += batch is not None
-        while self._pulled - self._pass.steps > (self._lead if batch else 0):
-            self._pass.delivered()
-            loader._batches += 1
-        if batch is None:
-            self._pass.use_up()
-            loader._is_mid_pass &= loader._latest is not self._pass
-            raise StopIteration
-        if loader._assembly.needs_dali:
-            return batch.arrays[RECORDS]
-        return tuple(batch.arrays[slot.name] for slot in loader._assembly.outputs)
+        if self._cursor is None:
+            self._loader._is_mid_pass &= self._loader._latest is not self._pass
+        return super().__next__()

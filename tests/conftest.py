@@ -44,10 +44,13 @@ def pytest_collection_modifyitems(items):
 def own_cache_folder(tmp_path_factory, monkeypatch):
     """Saved catalogues stay out of the user's cache. Kernels stay in it, to be compiled once."""
     from dali_cosmo import _sharing
-    from dali_cosmo._machine import private_folder
+    from dali_cosmo._machine import private_folder, user_cache
 
-    folder = tmp_path_factory.getbasetemp() / "caches"
-    monkeypatch.setattr(_sharing, "user_cache", lambda kind: private_folder(folder / kind))
+    def folder_for(kind):
+        own = tmp_path_factory.getbasetemp() / "caches" / kind
+        return user_cache(kind) if kind == "kernels" else private_folder(own)
+
+    monkeypatch.setattr(_sharing, "user_cache", folder_for)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -16,9 +16,10 @@ import numpy as np
 import pytest
 
 from dali_cosmo import Spec
-from dali_cosmo._formats.describe import describe
-from dali_cosmo._formats.files import with_file
+from dali_cosmo._formats.hdf5.describe import describe
+from dali_cosmo._formats.hdf5.files import with_file
 from dali_cosmo._read.reader import Reader
+from dali_cosmo._read.routes import route_of
 
 ROOT = Path(__file__).parents[1]
 DRAWS = ["index", "valid", "origin", "symmetry"]
@@ -149,7 +150,7 @@ def as_slices(window):
 
 def assert_reads(path, expected, route=None, name="v"):
     storage, random = storage_of(path, name), np.random.default_rng(0)
-    assert route in (None, storage.route.name), storage.route
+    assert route in (None, route_of(storage).name), route_of(storage)
     for options in ({"mmap": True}, {"mmap": False}, {"cache": "ram"}):
         reader = reader_of(storage, **options)
         for window in [None, *(random_window(expected.shape, random) for _ in range(4))]:

@@ -18,9 +18,9 @@ pytestmark = pytest.mark.slow
 # Prints how many files it opened and how many kernels it compiled. Its kernels are small ones.
 RANK = """
     import errno, fcntl, json, sys, time
-    import numba.core.compiler as compiler
     from dali_cosmo import Samples, _sharing
-    from dali_cosmo._formats import files
+    from dali_cosmo._formats.hdf5 import format
+    from dali_cosmo._native.compiler import _Linker
 
     def no_locks(*_):
         raise OSError(524, "Unknown error 524")
@@ -39,12 +39,12 @@ RANK = """
 
     fcntl.flock, opened, compiled = no_locks, [], []
     _sharing._SECONDS_UNTIL_DEAD = 5
-    counted(files, "open_file", opened)
-    counted(compiler, "compile_extra", compiled)
+    counted(format, "open_file", opened)
+    counted(_Linker, "_compiled", compiled)
     print("ready", flush=True)
     sys.stdin.readline()
     samples = Samples(json.loads(sys.argv[1]))
-    kernels = [each for each in compiled if each[2].__name__ == "shuffled"]
+    kernels = [each for each in compiled if each[1].startswith("_shuffled")]
     print(json.dumps([len(opened), len(kernels), samples._catalog.group.tolist()]))
 """
 
@@ -78,7 +78,7 @@ def test_ranks_open_each_file_and_compile_each_kernel_once_without_locks(rank):
     assert results_of([rank()]) == (0, 0, samples)
 
 
-@pytest.mark.parametrize("work", ["open_file", "compile_extra"])
+@pytest.mark.parametrize("work", ["open_file", "_compiled"])
 def test_a_killed_rank_holds_nobody_up_for_good(rank, work):
     with rank(work) as doomed:
         doomed.stdin.write("go\n")
@@ -89,35 +89,22 @@ def test_a_killed_rank_holds_nobody_up_for_good(rank, work):
     assert results_of([survivor])[:2] == (300 if work == "open_file" else 0, 1)
 
 
-def test_damaged_kernels_are_rebuilt_and_old_versions_pruned(rank, tmp_path):
-    home = tmp_path / "home/dali_cosmo"
-    for number, days in enumerate([40, 3, 2, 1]):
-        (home / f"kernels-old{number}").mkdir(parents=True)
-        os.utime(home / f"kernels-old{number}", (time.time() - days * 86_400,) * 2)
+def test_damaged_kernels_are_rebuilt_and_unused_ones_removed(rank, tmp_path):
+    (home := tmp_path / "home/dali_cosmo/kernels").mkdir(parents=True)
+    for days in (31, 29):
+        (home / f"old{days}").touch()
+        os.utime(home / f"old{days}", (time.time() - days * 86_400,) * 2)
     samples = results_of([rank()])[2]
-    assert sorted(each.name for each in home.glob("kernels-old*")) == [
-        "kernels-old2",
-        "kernels-old3",
-    ]
-    os.utime(home / "kernels-old2", (time.time() - 31 * 86_400,) * 2)
+    assert [each.name for each in home.glob("old*")] == ["old29"]
     for damage in (
         lambda whole: b"",
         lambda whole: whole[: len(whole) // 2],
-        lambda whole: whole[:2000] + bytes(2000) + whole[4000:],
+        lambda whole: whole[:200] + bytes(200) + whole[400:],
     ):
-        for path in home.glob("kernels-*/*.kernel"):
+        for path in home.iterdir():
             path.write_bytes(damage(path.read_bytes()))
         assert results_of([rank()]) == (0, 1, samples)
     assert results_of([rank()]) == (0, 0, samples)
-    assert [each.name for each in home.glob("kernels-old*")] == ["kernels-old3"]
-
-
-def test_a_change_to_a_constant_that_kernels_hold_makes_new_kernels():
-    from dali_cosmo._native.kernel_cache import _sources_of_kernels
-
-    watched = {"/".join(path.parts[-2:]) for path in _sources_of_kernels()}
-    assert {"_read/tables.py", "_formats/filters.py", "_native/jit.py"} <= watched
-    assert "_cli/app.py" not in watched
 
 
 def test_check_leaves_a_job_nothing_to_compile_scan_or_list(tmp_path):
@@ -128,9 +115,10 @@ def test_check_leaves_a_job_nothing_to_compile_scan_or_list(tmp_path):
     spec = Spec(files=tmp_path / "*.h5", fields={"x": field}, symmetry={"permute": "xy"})
     spec.save(tmp_path / "spec.yaml")
     job = """
-        import h5py, numba.core.compiler as compiler
+        import h5py
+        from dali_cosmo._native.compiler import _Linker
         from dali_cosmo.torch import Loader
-        compiler.compile_extra = h5py.h5f.open = None
+        _Linker._compiled = h5py.h5f.open = None
         for options in ({}, {"engine": "dali", "mmap": False}, {"cache": "ram"}):
             print(len(list(Loader("spec.yaml", 100, **options))))
     """

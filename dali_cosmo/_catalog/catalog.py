@@ -1,29 +1,21 @@
 """The catalogue of a split: the list of its samples, with their places, shapes and labels."""
 
-import contextlib
 import dataclasses
 import functools
-import gc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, integers
-from dali_cosmo._catalog import declarations, subsets
+from dali_cosmo._arrays import Array
+from dali_cosmo._catalog.cutout import Cutout
 from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.fitting import fit_field
-from dali_cosmo._catalog.geometry import Geometry, fit_geometry
-from dali_cosmo._catalog.groups import Group, find_groups
-from dali_cosmo._catalog.label_tables import LabelTable, read_labels
-from dali_cosmo._catalog.shapes import fit_shapes
-from dali_cosmo._catalog.timeline import Timeline, fit_timeline, long_enough
-from dali_cosmo._catalog.units import units_of
-from dali_cosmo._errors import DataError, SpecError, in_units
-from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
-from dali_cosmo._machine import available_memory
+from dali_cosmo._catalog.geometry import Geometry
+from dali_cosmo._catalog.label_tables import LabelTable
+from dali_cosmo._catalog.stored import Stored
+from dali_cosmo._catalog.timeline import Timeline
+from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray, one_of_each_kind
+from dali_cosmo._plan.plan import Draws
 from dali_cosmo._spec.schema import Schema
-
-_BYTES_PER_SAMPLE = 40  # the peak memory, while the catalogue is built
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +40,7 @@ class Location:
 class Catalog:
     """A *trajectory* is one stored row (a whole group if there is no n), with all its frames.
 
-    With `frames` in the spec, each time window of a trajectory is a sample. Without it, the
+    With `frames` in the spec, each window of a trajectory is a sample. Without it, the
     trajectory itself is the sample.
     """
 
@@ -86,6 +78,15 @@ class Catalog:
         number = index - self._firsts[trajectory]
         return trajectory, self.timeline.first_frames(self.group[trajectory], number)
 
+    def corners_of(self, draws: Draws) -> tuple[Array, dict[str, Array]]:
+        """Each sample's group; and on each axis the stored cell of its corner, at resolution 1."""
+        trajectory, first_frame = self.windows_of(draws.index)
+        group = self.group[trajectory]
+        corners = {"n": self.row[trajectory], "t": self.timeline.stored(group, first_frame)}
+        for axis, corner in zip(self.geometry.space, draws.corner.T, strict=True):
+            corners[axis.name] = axis.cells.start + corner * axis.cells.step
+        return group, corners
+
     def samples_of(self, trajectory: int) -> range:
         if self._firsts is None:
             return range(trajectory, trajectory + 1)
@@ -95,34 +96,25 @@ class Catalog:
         return self.labels[name].at(*self.windows_of(index))
 
     @functools.cached_property
-    def main_dataset(self) -> tuple[Field, int]:
-        return self.main_dataset_of(self.fields.values())
+    def main_dataset(self) -> tuple[Stored, int]:
+        return main_dataset_of(self.fields.values())
 
-    def main_dataset_of(self, fields: Iterable[Field]) -> tuple[Field, int]:
-        """The dataset that best tells samples apart: it differs between groups, and has n and t."""
-
-        def merit(dataset: tuple[Field, int]) -> tuple[bool, int]:
-            field, at = dataset
-            differs = field.arrays[0, at] != field.arrays[-1, at]
-            return differs, len(set(field.forms[at].axes) & set("nt"))
-
-        return max(((field, at) for field in fields for at in range(len(field.forms))), key=merit)
-
-    def locate(self, index: int, dataset: tuple[Field, int] | None = None) -> Location:
+    def locate(self, index: int, dataset: tuple[Stored, int] | None = None) -> Location:
         """Where a sample is in one dataset of a field; by default, in `main_dataset`."""
-        field, number = dataset or self.main_dataset
-        [trajectory], [first] = self.windows_of(integers([index]))
-        array = self.arrays[field.arrays[self.group[trajectory], number]]
-        axes = field.forms[number].axes
-        name = array.name if array.name != WHOLE_FILE else None
-        row = int(self.row[trajectory]) if "n" in axes else None
-        frame = int(self.timeline.stored(self.group[trajectory], first)) if "t" in axes else None
-        return Location(array.path, name, row, frame)
+        stored, number = dataset or self.main_dataset
+        [group], corners = self.corners_of(Draws.one(index, [0] * len(self.geometry.space)))
+        array, axes = self.arrays[stored.arrays[group, number]], stored.forms[number].axes
+        row, frame = (int(corners[axis][0]) if axis in axes else None for axis in "nt")
+        return Location(array.path, array.name if array.name != WHOLE_FILE else None, row, frame)
 
-    def arrays_of(self, field: Field) -> list[StoredArray]:
-        """The arrays that the field reads, without the sources of virtual datasets."""
-        used = field.arrays[:, sorted({run.dataset for run in field.runs})]
+    def arrays_of(self, cutout: Cutout) -> list[StoredArray]:
+        """The arrays that are read, group by group, without the sources of virtual datasets."""
+        used = cutout.stored.arrays[:, cutout.datasets]
         return [self.arrays[number] for number in used.ravel().tolist()]
+
+    def holders_of(self, cutout: Cutout) -> list[StoredArray]:
+        """One of each kind among the arrays that hold the cutout's bytes."""
+        return one_of_each_kind(h for a in self.arrays_of(cutout) for h in a.sources or (a,))
 
     def trajectories_per_group(self) -> Array:
         return np.bincount(self.group, minlength=len(self.file_of_group))
@@ -134,85 +126,13 @@ class Catalog:
         return np.bincount(self.file_of_group, self.samples_per_group()).astype(np.int64)
 
 
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Python's collector would walk the growing list of files over and over, and free nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def main_dataset_of(fields: Iterable[Field]) -> tuple[Stored, int]:
+    """The dataset that best tells samples apart: it differs between groups, and has n and t."""
 
+    def merit(dataset: tuple[Stored, int]) -> tuple[bool, int]:
+        stored, at = dataset
+        differs = stored.arrays[0, at] != stored.arrays[-1, at]
+        return differs, len(set(stored.forms[at].axes) & set("nt"))
 
-@_without_collecting()
-def build_catalog(schema: Schema, split: str, show_progress: bool = True) -> Catalog:
-    schema = schema.for_split(split)
-    by_file = find_groups(schema, split, show_progress)
-    groups = [group for file_groups in by_file for group in file_groups]
-    file_of_group = np.repeat(np.arange(len(by_file)), [len(each) for each in by_file])
-    shapes = fit_shapes(schema, groups)
-    first = next(iter(groups[0].fields.values()))[0]
-    if not any(shapes.rows):
-        raise DataError(f"{first.path}: {first.name} has no samples, nor has any other file.")
-    _require_room(schema, groups, shapes.rows)
-    senses = declarations.compare(schema, [*_model_for(schema, split, groups), *groups])
-    geometry = fit_geometry(schema, split, shapes, senses)
-    timeline = fit_timeline(schema, split, groups, shapes.frames)
-    arrays: list[StoredArray] = []
-    fields, entered = {}, functools.cache(functools.partial(_enter, arrays))
-    for name, keys in schema.fields.items():
-        numbers = [list(map(entered, group.fields[name])) for group in groups]
-        frames = timeline.frames_of(keys)
-        fields[name] = fit_field(schema, name, geometry, frames, arrays, np.array(numbers))
-    labels = read_labels(schema, groups, shapes.rows, timeline)
-    group_starts = np.cumsum([0, *shapes.rows])
-
-    def places_of(members: Array) -> tuple[Array, Array]:
-        in_group = group_starts.searchsorted(members, "right") - 1
-        return in_group, members - group_starts[in_group]
-
-    members, tables, by, broken = labels.kept, labels.tables, None, 0
-    own, what = schema.split(split), "trajectories" if schema.is_timed else "samples"
-    if schema.is_carved(split) or not own.select:
-        members = subsets.selected(members, schema.select, "select", what)
-    if schema.is_carved(split):
-        units = units_of(schema, groups, labels, members, places_of(members))
-        members, by = subsets.carved(members, units, schema.fractions, split), units.by
-    members = subsets.selected(members, own.select, f"splits.{split}.select", what)
-    if schema.has_windows:  # last, so that `frames` moves no trajectory to another split
-        fits, broken = long_enough(schema, split, timeline, groups, places_of(members)[0])
-        members = members[fits]
-    if len(members) < len(labels.kept):
-        places = labels.kept.searchsorted(members)
-        tables = {name: table.of_some(places) for name, table in tables.items()}
-    in_group, row = places_of(members)
-    columns = in_group.astype(np.int32), row, file_of_group
-    return Catalog(schema, split, *columns, arrays, geometry, timeline, fields, tables, by, broken)
-
-
-def _model_for(schema: Schema, split: str, groups: Sequence[Group]) -> list[Group]:
-    """The first group of the first split, since all splits must declare the same."""
-    first = "train" if "train" in schema.split_names else schema.split_names[0]
-    sources = {(str(own.files), own.match) for own in map(schema.split, (first, split))}
-    if len(sources) > 1 and declarations.declares_anything(groups[0]):
-        with contextlib.suppress(DataError, SpecError):  # its files need not be on this machine
-            return find_groups(schema, first, False, most_files=1)[0][:1]
-    return []
-
-
-def _require_room(schema: Schema, groups: Sequence[Group], rows: Sequence[int]) -> None:
-    needed = sum(rows) * _BYTES_PER_SAMPLE
-    if needed > (available := available_memory()):
-        largest = groups[rows.index(max(rows))].fields[next(iter(schema.fields))][0]
-        raise DataError(
-            f"{largest.path}: {largest.name} has shape {largest.shape}. Listing all {sum(rows):,} "
-            f"samples would take {in_units(needed)}, but {in_units(available)} is available. Check "
-            "that `axes` has n in the right place, or name fewer files."
-        )
-
-
-def _enter(arrays: list[StoredArray], array: StoredArray) -> int:
-    arrays += [array, *array.sources]
-    return len(arrays) - 1 - len(array.sources)
+    each_stored = (field.cutout.stored for field in fields)
+    return max(((own, at) for own in each_stored for at in range(len(own.forms))), key=merit)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dali_cosmo._catalog.groups import Group, LabelPart
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats import measures
-from dali_cosmo._formats.dimensions import UNKNOWN, Declaration, Dimension
+from dali_cosmo._formats.declaration import UNKNOWN, Declaration, Dimension
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import SPACE
 
@@ -79,7 +79,7 @@ def _of_label(parts: Iterable[LabelPart]) -> Iterator[Witness]:
         if declared := part.table.declared:
             count = len(declared.dimensions)
             axes = part.axes if part.axes and len(part.axes) == count else "n" + "c" * (count - 1)
-            yield Witness(part.path, part.source, axes, part.values.shape, declared)
+            yield Witness(part.path, part.name, axes, part.values.shape, declared)
 
 
 def _distinct(witnesses: Iterable[Witness]) -> list[Witness]:

@@ -8,15 +8,18 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.components import Components
-from dali_cosmo._catalog.field import Field, Form, Stretch, channel_runs, window_axes_of
+from dali_cosmo._catalog.cutout import Cutout, channel_runs, order_of
+from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.geometry import Geometry
 from dali_cosmo._catalog.groups import unpacking_of
+from dali_cosmo._catalog.stored import Form, Stored
+from dali_cosmo._catalog.timeline import Timeline
 from dali_cosmo._errors import SpecError, brief, in_units
-from dali_cosmo._formats.packing import Unpacking
-from dali_cosmo._formats.stored_array import Packing, StoredArray
+from dali_cosmo._formats.packing import Packing, Unpacking
+from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._machine import available_memory
 from dali_cosmo._spec.entries import Entry
-from dali_cosmo._spec.parts import RANKS
+from dali_cosmo._spec.keys import RANKS
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.steps import for_engines
 
@@ -27,18 +30,18 @@ def fit_field(
     schema: Schema,
     name: str,
     geometry: Geometry,
-    frames: range,
+    timeline: Timeline,
     arrays: Sequence[StoredArray],
     numbers: Array,
 ) -> Field:
     field, directions = schema.fields[name], schema.directions
-    geometry = geometry.refined(field.resolution, schema.pad_of(field))
+    geometry = geometry.refined(field.resolution, schema.pad_of(field), timeline.axes_of(field))
     unpacking = unpacking_of(field)
     forms = tuple(
-        _form(entry, unpacking, arrays[number].shape, geometry.extents)
+        _form(entry, unpacking, arrays[number].shape, geometry)
         for entry, number in zip(field.entries, numbers[0], strict=True)
     )
-    # The window keeps the order of the bytes in the file, which makes the copy fast.
+    # The cutout keeps the order of the bytes in the file, which makes the copy fast.
     axes = field.joined_axes[:: -1 if arrays[numbers[0, 0]].is_fortran else 1]
     stored = [(dataset, c) for dataset, form in enumerate(forms) for c in range(form.channels)]
     if field.channels and max(field.channels) >= len(stored):
@@ -49,21 +52,24 @@ def fit_field(
     wanted = [stored[channel] for channel in field.channels] if field.channels else stored
     _check_channel_count(schema, name, len(wanted))
     runs = channel_runs(wanted, forms)
-    in_window = [(run.dataset, channel) for run in runs for channel in run.channels]
-    places = {channel: place for place, channel in enumerate(in_window)}
+    in_cutout = [(run.dataset, channel) for run in runs for channel in run.channels]
+    places = {channel: place for place, channel in enumerate(in_cutout)}
     used = (arrays[n] for run in runs for n in numbers[:, run.dataset].tolist())
     kinds = {(each.typestr, each.packing) for array in used for each in (array, *array.sources)}
     stored_types = {_read_as(*kind, field.dtype) for kind in kinds}
+    named = {axis.name: axis for axis in geometry.axes}
+    cutout = Cutout(
+        stored=Stored(numbers, forms, axes),
+        order=order_of(axes, named),
+        axes=named,
+        dropped=geometry.dropped,
+        dtype=_cutout_dtype(stored_types, np.dtype(field.dtype)),
+        runs=runs,
+    )
     fitted = Field(
         name=name,
-        arrays=numbers,
-        forms=forms,
+        cutout=cutout,
         geometry=geometry,
-        stored_axes=axes,
-        window_axes=window_axes_of(axes, geometry),
-        window_dtype=_window_dtype(stored_types, np.dtype(field.dtype)),
-        runs=runs,
-        stretches=(Stretch(frames),),
         picks=tuple(places[channel] for channel in wanted),
         components=tuple(_components(directions, *marked) for marked in field.marked),
         steps=tuple(for_engines(field.steps)),
@@ -78,7 +84,7 @@ def _require_room_for_pad(field: Field, pad: object) -> None:
     axes = field.geometry.axes
     if any(axis.pad > len(axis.cells) for axis in axes):
         laps = math.prod(2 * a.pad // len(a.cells) + 2 for a in axes if a.is_periodic)
-        needed = field.window_bytes + math.prod(field.shape) * field.dtype.itemsize
+        needed = field.cutout.nbytes + field.slot.nbytes
         if needed > (available := available_memory()) or laps > _MOST_LAPS:
             raise SpecError(
                 f"fields.{field.name}.pad: {pad} is far wider than the field. A sample would take "
@@ -102,12 +108,11 @@ def _read_as(typestr: str, packing: Packing | None, delivered: str) -> np.dtype[
     return np.result_type(dtype, np.float64 if is_too_fine or is_too_large else np.float32)
 
 
-def _form(
-    entry: Entry, unpacking: Unpacking, shape: Sequence[int], extents: Mapping[str, int]
-) -> Form:
+def _form(entry: Entry, unpacking: Unpacking, shape: Sequence[int], geometry: Geometry) -> Form:
     axes = entry.axes or ""
     channels = [size for axis, size in zip(axes, shape, strict=True) if axis == "c"] or [1]
     sizes = dict(zip(axes, shape, strict=True))
+    extents = {axis.name: 1 for axis in geometry.axes} | geometry.extents
     thin = "".join(a for a in extents if a not in sizes or sizes[a] == 1 < extents[a])
     return Form(
         (entry.file, entry.path, unpacking.is_on, unpacking.keeps_missing),
@@ -145,7 +150,7 @@ def _check_channel_count(schema: Schema, name: str, count: int) -> None:
             )
 
 
-def _window_dtype(stored: set[np.dtype[Any]], delivered: np.dtype[Any]) -> np.dtype[Any]:
+def _cutout_dtype(stored: set[np.dtype[Any]], delivered: np.dtype[Any]) -> np.dtype[Any]:
     common = np.result_type(np.bool_, *stored).newbyteorder("=")
     if common.kind == "b":
         common = np.dtype(np.uint8)

@@ -1,50 +1,78 @@
 """The region, the crop and the symmetries, fitted to the stored extents."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from dali_cosmo._catalog.shapes import Shapes
 from dali_cosmo._errors import SpecError
 from dali_cosmo._plan.symmetry import Symmetry, generate_symmetries
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._spec.values import within
+from dali_cosmo._spec.values import SPACE, within
 
 
 class Axis(NamedTuple):
-    """A spatial axis that is delivered."""
+    """An axis along which samples are cut out, in space or in time."""
 
     name: str
     cells: range  # the stored cells of the region
-    crop: int  # the crop's size, including the pad on both sides
-    is_periodic: bool
+    taken: Sequence[int]  # those of a sample, counted from its corner; with the pad
+    is_periodic: bool = False
     is_shifted: bool = False  # whether a crop may begin anywhere, and wrap around
     resolution: int = 1
     pad: int = 0
+    follows_corner: bool = True  # if not, `taken` counts from the start of the region
+
+    @property
+    def role(self) -> Literal["space", "time"]:
+        """Only axes in space are cropped at random, wrapped and turned."""
+        return "space" if self.name in SPACE else "time"
+
+    @property
+    def crop(self) -> int:
+        return len(self.taken)
 
     def refined(self, resolution: int, pad: int) -> "Axis":
         cells = range(self.cells.start * resolution, self.cells.stop * resolution, self.cells.step)
-        crop = self.crop * resolution + 2 * pad
-        return self._replace(cells=cells, crop=crop, resolution=resolution, pad=pad)
+        taken = range(-pad, self.crop * resolution + pad)
+        return self._replace(cells=cells, taken=taken, resolution=resolution, pad=pad)
+
+    def uncropped(self) -> "Axis":
+        """With the whole region, and its pad."""
+        taken = range(-self.pad, len(self.cells) + self.pad)
+        return self._replace(taken=taken, follows_corner=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
     """The catalogue's geometry counts cells at resolution 1; a field's counts its own cells."""
 
-    axes: tuple[Axis, ...]  # in x, y, z order
+    axes: tuple[Axis, ...]  # in t, x, y, z order
     extents: dict[str, int]  # the length of every stored spatial axis
     dropped: dict[str, int]
     symmetries: tuple[Symmetry, ...]
     senses: Mapping[str, int]  # -1 for an axis along which the files' coordinates fall
 
+    @functools.cached_property
+    def space(self) -> tuple[Axis, ...]:
+        """The axes that crops and symmetries count."""
+        return tuple(axis for axis in self.axes if axis.role == "space")
+
     @property
     def names(self) -> str:
-        return "".join(axis.name for axis in self.axes)
+        return "".join(axis.name for axis in self.space)
 
-    def refined(self, resolution: int, pads: Mapping[str, int]) -> "Geometry":
+    @property
+    def time(self) -> Axis | None:
+        return next((axis for axis in self.axes if axis.role == "time"), None)
+
+    def refined(
+        self, resolution: int, pads: Mapping[str, int], others: Iterable[Axis]
+    ) -> "Geometry":
+        """A field's geometry, in which `others` take the place of the axes outside space."""
         return Geometry(
-            tuple(axis.refined(resolution, pads[axis.name]) for axis in self.axes),
+            (*others, *(axis.refined(resolution, pads[axis.name]) for axis in self.space)),
             {name: extent * resolution for name, extent in self.extents.items()},
             {name: index * resolution for name, index in self.dropped.items()},
             self.symmetries,
@@ -53,7 +81,7 @@ class Geometry:
 
 
 def fit_geometry(schema: Schema, split: str, shapes: Shapes, senses: Mapping[str, int]) -> Geometry:
-    regions = {name: region for name, region in schema.region.items() if name != "t"}
+    regions = {name: region for name, region in schema.region.items() if name in SPACE}
     own = schema.split(split).region
     axes = tuple(
         _fit_axis(schema, name, shapes.extents[name], name in own) for name in schema.space
@@ -94,4 +122,4 @@ def _fit_axis(schema: Schema, name: str, extents: Collection[int], is_of_split: 
     # Without a crop there is nothing to shift.
     is_cropped = name in schema.crop if isinstance(schema.crop, dict) else schema.crop is not None
     is_periodic = name in schema.periodic and is_whole
-    return Axis(name, cells, crop, is_periodic, is_periodic and is_cropped)
+    return Axis(name, cells, range(crop), is_periodic, is_periodic and is_cropped)

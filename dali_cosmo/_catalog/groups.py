@@ -1,7 +1,5 @@
 """Finds a split's groups of samples, with their arrays and labels, also from side files."""
 
-import itertools
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,22 +10,23 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.saved_scans import scan_files
 from dali_cosmo._catalog.scan import Match, Request, Wanted
 from dali_cosmo._errors import DataError, SpecError, suggest
-from dali_cosmo._formats.npy import is_npy
 from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._formats.tables import Selection, Table
-from dali_cosmo._spec.conflicts import UNITS
-from dali_cosmo._spec.parts import FieldKeys, LabelKeys
-from dali_cosmo._spec.paths import Found, SideFile, filled, find_files
+from dali_cosmo._formats.tables.table import Selection, Table
+from dali_cosmo._spec.keys import UNITS, FieldKeys, LabelKeys
+from dali_cosmo._spec.paths import filled
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import listed
+from dali_cosmo._storage.listing import Found, SideFile
+from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.stores import store_of
 
 
 class LabelPart(NamedTuple):
     """Some of a label's columns, as one group stores them."""
 
     path: str
-    source: str
+    name: str
     values: Array
     axes: str | None  # None means that n is first, if the fields have n
     is_table: bool  # whether n is first even if the fields have no n
@@ -55,17 +54,16 @@ class _Need(NamedTuple):
 
 
 def find_groups(
-    schema: Schema, split: str, show_progress: bool, most_files: int | None = None
-) -> list[list[Group]]:
-    """A list of groups for each of the split's files."""
-    own, needs = schema.split(split), list(_needs(schema))
-    files, match = find_files(own.files or schema.files or []), own.match or schema.match
-    files = dict(itertools.islice(files.items(), most_files))
+    schema: Schema, split: str, files: Mapping[str, Found]
+) -> tuple[list[list[Group]], list[Stamp]]:
+    """A list of groups for each file, and the stamps of all files that were looked into."""
+    needs, match = list(_needs(schema)), schema.split(split).match or schema.match
     _check_captures(schema, needs, files, match)
     at_home = tuple(dict.fromkeys(need.wanted for need in needs if not need.file))
     requests = {path: Request(match, at_home, each.captures) for path, each in files.items()}
-    matches = scan_files(requests, show_progress)
-    side_files = _SideFiles([need for need in needs if need.file], matches, show_progress)
+    scans = scan_files(requests)
+    matches = {path: scan.matches for path, scan in scans.items()}
+    side_files = _SideFiles([need for need in needs if need.file], matches)
     place_of = {wanted: place for place, wanted in enumerate(at_home)}
     places = [None if need.file else place_of[need.wanted] for need in needs]
 
@@ -81,10 +79,10 @@ def find_groups(
             if need.section == "fields":
                 group.fields[need.name].append(value)
                 continue
-            source = filled(need.wanted.name, found.captures) or "the table"
-            is_table = bool(need.file and not need.file.captures and is_npy(file))
+            shown = filled(need.wanted.name, found.captures) or "the table"
+            is_table = bool(need.file and not need.file.captures and not need.wanted.name)
             how = is_table, need.wanted.selection.axes is not None
-            parts = (_part(file, source, values, value, *how) for values in value.parts)
+            parts = (_part(file, shown, values, value, *how) for values in value.parts)
             group.labels.setdefault(need.name, []).extend(parts)
         for name, label in schema.labels.items():
             if label.capture:
@@ -93,7 +91,8 @@ def find_groups(
 
     by_file = [[group_of(path, found) for found in matches[path]] for path in files]
     _require_distinct([group for groups in by_file for group in groups])
-    return by_file
+    every_scan = (*scans.values(), *side_files.scans.values())
+    return by_file, [stamp for scan in every_scan for stamp in scan.stamps]
 
 
 def unpacking_of(part: FieldKeys | LabelKeys) -> Unpacking:
@@ -103,10 +102,10 @@ def unpacking_of(part: FieldKeys | LabelKeys) -> Unpacking:
 
 
 def _part(
-    file: str, source: str, values: Array, table: Table, is_table: bool, has_given_axes: bool
+    file: str, shown: str, values: Array, table: Table, is_table: bool, has_given_axes: bool
 ) -> LabelPart:
     is_whole = table.is_whole or values.dtype.kind in "biu"
-    return LabelPart(file, source, values, table.axes, is_table, has_given_axes, is_whole, table)
+    return LabelPart(file, shown, values, table.axes, is_table, has_given_axes, is_whole, table)
 
 
 def how_to_leave_out(group: Group, groups: Sequence[Group]) -> str:
@@ -153,14 +152,12 @@ def _check_captures(
 class _SideFiles:
     """The files that fields and labels name as `file`. Each is scanned once for all groups."""
 
-    def __init__(
-        self, needs: Sequence[_Need], matches: Mapping[str, list[Match]], show_progress: bool
-    ) -> None:
+    def __init__(self, needs: Sequence[_Need], matches: Mapping[str, list[Match]]) -> None:
         self._places: dict[str, dict[Wanted, int]] = {}
         for path, match in ((own, each) for own in matches for each in matches[own]):
             for need in needs:
                 file, wanted = _resolved(need, path, match)
-                if file not in self._places and not os.path.exists(file):
+                if file not in self._places and not store_of(file).exists(file):
                     instead = ", or leave that one out of `files`" * (len(matches) > 1)
                     raise DataError(
                         f"{file}: no such file, but {need.section}.{need.name}.file pairs it with "
@@ -169,11 +166,11 @@ class _SideFiles:
                 places = self._places.setdefault(file, {})
                 places.setdefault(wanted, len(places))
         requests = {file: Request(None, tuple(own), {}) for file, own in self._places.items()}
-        self._matches = scan_files(requests, show_progress) if requests else {}
+        self.scans = scan_files(requests) if requests else {}
 
     def look_up(self, need: _Need, path: str, match: Match) -> tuple[str, Any]:
         file, wanted = _resolved(need, path, match)
-        return file, self._matches[file][0].found[self._places[file][wanted]]
+        return file, self.scans[file].matches[0].found[self._places[file][wanted]]
 
 
 def _resolved(need: _Need, path: str, match: Match) -> tuple[str, Wanted]:

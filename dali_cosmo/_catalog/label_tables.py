@@ -15,7 +15,7 @@ from dali_cosmo._catalog.labels import Parts
 from dali_cosmo._catalog.shapes import datasets_of, frames_in_region
 from dali_cosmo._catalog.timeline import Timeline
 from dali_cosmo._errors import DataError, SpecError, brief, warn
-from dali_cosmo._spec.parts import LabelKeys
+from dali_cosmo._spec.keys import LabelKeys
 from dali_cosmo._spec.paths import filled
 from dali_cosmo._spec.schema import Schema
 
@@ -165,7 +165,7 @@ def _raw_rows(
                 if label.columns is not None or not label.paths[0]:
                     size = f"{len(part.values)} rows" if part.values.ndim == 1 else size
                 raise error(
-                    f"labels.{name}.{key}: {part.path}: {part.source} has {size}, but {cause}"
+                    f"labels.{name}.{key}: {part.path}: {part.name} has {size}, but {cause}"
                 ) from None
         shape = parts[0].shape[len(leading) :]
         if label.is_joined or parts[1:]:
@@ -277,7 +277,7 @@ def _require_axes_if_ambiguous(schema: Schema, name: str, groups: Sequence[Group
     frames = [{d.size("t") for d in each if "t" in d.axes} for each in datasets_of(schema, groups)]
     for parts in zip(*(group.labels[name] for group in groups), strict=False):
         first, shapes = parts[0], [part.values.shape for part in parts]
-        has = f"labels.{name}.axes: {first.source} in {first.path} has shape {shapes[0]}"
+        has = f"labels.{name}.axes: {first.name} in {first.path} has shape {shapes[0]}"
         if first.has_given_axes:
             continue
         if may_be_last and all(len(each) > 1 and each[0] == each[-1] > 1 for each in shapes):

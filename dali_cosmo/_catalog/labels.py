@@ -8,7 +8,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.groups import Group
 from dali_cosmo._errors import SpecError, brief
-from dali_cosmo._spec.parts import Bin, LabelKeys
+from dali_cosmo._spec.keys import Bin, LabelKeys
 from dali_cosmo._spec.steps import Clip, FillNan, apply_all
 
 # A label's columns from each of its sources, in their own stored types, with a row per sample.
@@ -126,7 +126,7 @@ def _classes(name: str, label: LabelKeys, group: Group, parts: Parts) -> Parts:
     for part, values, found in zip(group.labels[name], parts, numbers, strict=True):
         if not (strays := values[~((found >= 0) & (found < 2**62))]).size:
             continue
-        has = f"{part.source} in {part.path} has the value {strays[0]}, which"
+        has = f"{part.name} in {part.path} has the value {strays[0]}, which"
         if label.bin:
             raise SpecError(
                 f"labels.{name}.bin: {has} falls in no bin from origin {label.bin.origin}. "

@@ -30,7 +30,7 @@ def safe_range(field: Field) -> SafeRange | None:
         return None
     high = np.full(len(field.picks), float(np.finfo(field.dtype).max))
     low, room = -high, float(np.finfo(field.work_dtype).max)
-    stored = field.window_dtype
+    stored = field.cutout.dtype
     limits = np.finfo(stored) if stored.kind == "f" else np.iinfo(stored)
     least, most = (
         -float(limits.max) - 1 if field.components else float(limits.min),
@@ -54,13 +54,13 @@ def can_be_guarded(field: Field) -> bool:
     """Whether the host can tell from the stored values alone, as it must for DALI's operators."""
     if (safe := safe_range(field)) is None:
         return True
-    return not np.isnan(safe).any() and field.window_dtype.str[1:] not in ("i8", "u8")
+    return not np.isnan(safe).any() and field.cutout.dtype.str[1:] not in ("i8", "u8")
 
 
-def overflow_in(window: Array, field: Field, symmetry: Symmetry) -> str | None:
-    """Words for the first value of a window that does not fit; None if all do."""
-    picks, signs = field.turned_channels(symmetry)
-    stored = np.moveaxis(window, field.window_axes.index("c"), -1)[..., picks]
+def overflow_in(values: Array, field: Field, symmetry: Symmetry) -> str | None:
+    """Words for the first value of a cutout that does not fit; None if all do."""
+    picks, signs = field.channels_under(symmetry)
+    stored = np.moveaxis(values, field.cutout.order.index("c"), -1)[..., picks]
     exact = rounded = stored.reshape(1, -1, len(picks)).astype(np.longdouble) * signs
     with np.errstate(all="ignore"):
         for step in field.steps:

@@ -1,37 +1,39 @@
 """Fields that need the same stored cells, such as overlapping frames, are read as one."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.field import Channel, Field, Form, Stretch, channel_runs, window_axes_of
+from dali_cosmo._catalog.cutout import Channel, Cutout, Stretch, channel_runs, order_of
+from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.stored import Form, Stored
 from dali_cosmo._spec.entries import joined_axes
 
 
 def overlapping(fields: Sequence[Field], catalog: Catalog) -> list[list[Field]]:
-    """The fields, in sets to be read together."""
+    """The fields, in sets that each share one cutout."""
     sets: list[list[Field]] = []
     users: dict[Form, set[Field]] = {}
     for field in fields:
-        others = {other for form in field.forms for other in users.get(form, ())}
+        forms = field.cutout.stored.forms
+        others = {other for form in forms for other in users.get(form, ())}
         near = {other for other in others if _overlap(field, other, catalog)}
         met = [each for each in sets if not near.isdisjoint(each)] if near else []
         sets = [each for each in sets if each not in met] if met else sets
         sets.append([*itertools.chain(*met), field])
-        for form in field.forms:
+        for form in forms:
             users.setdefault(form, set()).add(field)
-    return sets
+    return [_sharing_a_cutout(each) if each[1:] else each for each in sets]
 
 
 def _overlap(one: Field, other: Field, catalog: Catalog) -> bool:
     def kind(field: Field) -> object:
-        return field.window_dtype, field.geometry.axes, field.is_timed
+        return field.cutout.dtype, field.geometry.space, field.cutout.axes.keys()
 
-    # `divide_by_mean` averages over the whole window, so that must hold one field alone.
+    # `divide_by_mean` averages over the whole cutout, so that must hold one field alone.
     if kind(one) != kind(other) or one.divides_by_mean or other.divides_by_mean:
         return False
     if not _channels(one) & _channels(other):
@@ -39,60 +41,62 @@ def _overlap(one: Field, other: Field, catalog: Catalog) -> bool:
     # An integer field's values are range-checked as they are read, so read no extra channels.
     if {one.dtype.kind, other.dtype.kind} != {"f"} and _channels(one) != _channels(other):
         return False
-    holders = (holder for array in catalog.arrays_of(one) for holder in array.sources or [array])
-    # Different frames may still lie in one compressed chunk.
-    return bool(set(one.frames) & set(other.frames)) or any(each.filters for each in holders)
+    pairs = zip(one.geometry.axes, other.geometry.axes, strict=True)
+    shares_cells = all(own == theirs or set(own.taken) & set(theirs.taken) for own, theirs in pairs)
+    # Different cells may still lie in one compressed chunk.
+    return shares_cells or any(each.filters for each in catalog.holders_of(one.cutout))
 
 
 def _channels(field: Field) -> set[tuple[Form, int]]:
-    return {(field.forms[dataset], channel) for dataset, channel in field.stored_channels}
+    forms = field.cutout.stored.forms
+    return {(forms[dataset], channel) for dataset, channel in field.cutout.channels}
 
 
-def union(fields: Sequence[Field]) -> tuple[Field, list[Field]]:
-    """One field that reads what all `fields` need, and each of them picking from its window."""
-    if len(fields) == 1:
-        return fields[0], list(fields)
-    arrays = {form: field.arrays[:, at] for field in fields for at, form in enumerate(field.forms)}
-    forms, numbers = tuple(arrays), {form: number for number, form in enumerate(arrays)}
+def _sharing_a_cutout(fields: Sequence[Field]) -> list[Field]:
+    """The same fields, each picking from one cutout that holds what they all need."""
+    each_stored, first = [field.cutout.stored for field in fields], fields[0].cutout
+    arrays = {form: own.arrays[:, at] for own in each_stored for at, form in enumerate(own.forms)}
+    numbers = {form: number for number, form in enumerate(arrays)}
     channels = [
-        [(numbers[field.forms[dataset]], channel) for dataset, channel in field.stored_channels]
-        for field in fields
+        [(numbers[own.forms[dataset]], channel) for dataset, channel in field.cutout.channels]
+        for field, own in zip(fields, each_stored, strict=True)
     ]
-    axes = joined_axes([field.stored_axes for field in fields])
-    in_window = functools.partial(
-        dataclasses.replace, stored_axes=axes, window_axes=window_axes_of(axes, fields[0].geometry)
-    )
-    runs = channel_runs(set(itertools.chain(*channels)), forms)
-    whole = in_window(fields[0], arrays=np.stack(list(arrays.values()), 1), forms=forms, runs=runs)
-    places = {channel: place for place, channel in enumerate(whole.stored_channels)}
-    members = [
-        in_window(field, picks=tuple(places[own[at]] for at in field.picks))
+    axes = joined_axes([own.axes for own in each_stored])
+    stored = Stored(np.stack(list(arrays.values()), 1), tuple(arrays), axes)
+    runs = channel_runs(set(itertools.chain(*channels)), stored.forms)
+    whole = dataclasses.replace(first, stored=stored, order=order_of(axes, first.axes), runs=runs)
+    for name, axis in first.axes.items():  # at most one differs
+        if any(field.cutout.axes[name] != axis for field in fields):
+            whole = _stretched(whole, name, fields, channels)
+    places = {channel: place for place, channel in enumerate(whole.channels)}
+    return [
+        dataclasses.replace(field, cutout=whole, picks=tuple(places[own[at]] for at in field.picks))
         for field, own in zip(fields, channels, strict=True)
     ]
-    return dataclasses.replace(whole, stretches=_stretches(whole, fields, channels)), members
 
 
-def _stretches(
-    whole: Field, fields: Sequence[Field], channels: Sequence[list[Channel]]
-) -> tuple[Stretch, ...]:
-    """Cut the frames into stretches, so that a field needs all of a stretch or none of it."""
+def _stretched(
+    whole: Cutout, name: str, fields: Sequence[Field], channels: Sequence[list[Channel]]
+) -> Cutout:
+    """Cut an axis into stretches, so that a field needs all of a stretch or none of it."""
     users: dict[int, list[int]] = {}
     for number, field in enumerate(fields):
-        for frame in field.frames:
-            users.setdefault(frame, []).append(number)
+        for cell in field.cutout.axes[name].taken:
+            users.setdefault(cell, []).append(number)
     stretches: list[Stretch] = []
-    for place, frame in enumerate(sorted(users)):
-        last = stretches[-1].frames if stretches else range(0)
-        is_in_step = len(last) == 1 or (last and frame == last[-1] + last.step)
-        if is_in_step and users[last[0]] == users[frame]:
-            frames = range(last.start, frame + 1, frame - last[-1])
-            stretches[-1] = stretches[-1]._replace(frames=frames)
+    for place, cell in enumerate(taken := tuple(sorted(users))):
+        last = stretches[-1].taken if stretches else range(0)
+        is_in_step = len(last) == 1 or (last and cell == last[-1] + last.step)
+        if is_in_step and users[last[0]] == users[cell]:
+            longer = range(last.start, cell + 1, cell - last[-1])
+            stretches[-1] = stretches[-1]._replace(taken=longer)
             continue
-        needed = {channel for number in users[frame] for channel in channels[number]}
+        needed = {channel for number in users[cell] for channel in channels[number]}
         unused = (
             number
             for number, run in enumerate(whole.runs)
             if not any((run.dataset, channel) in needed for channel in run.channels)
         )
-        stretches.append(Stretch(range(frame, frame + 1), place, frozenset(unused)))
-    return tuple(stretches)
+        stretches.append(Stretch(name, range(cell, cell + 1), place, frozenset(unused)))
+    axes = {**whole.axes, name: whole.axes[name]._replace(taken=taken)}
+    return dataclasses.replace(whole, axes=axes, stretches=tuple(stretches))

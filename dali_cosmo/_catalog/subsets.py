@@ -8,7 +8,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._errors import SpecError
 from dali_cosmo._plan import streams
 from dali_cosmo._spec.schema import Select
-from dali_cosmo._spec.values import Window, reach, within
+from dali_cosmo._spec.values import Slicing, reach, within
 
 
 class Units(NamedTuple):
@@ -23,16 +23,16 @@ def selected(members: Array, select: Select | None, key: str, what: str) -> Arra
     if select is None:
         return members
     [(kind, given)] = select.model_dump(exclude_none=True).items()
-    windows: dict[str, Window] = {"first": [0, select.first], "last": [-(select.last or 0), None]}
-    window = select.range or windows.get(kind)
-    needed = reach(window) if window else max(given) + 1 if select.rows else given
-    if needed > len(members) or (window and not within(window, len(members))):
+    slicings: dict[str, Slicing] = {"first": [0, select.first], "last": [-(select.last or 0), None]}
+    slicing = select.range or slicings.get(kind)
+    needed = reach(slicing) if slicing else max(given) + 1 if select.rows else given
+    if needed > len(members) or (slicing and not within(slicing, len(members))):
         raise SpecError(
             f"{key}.{kind}: asks for {f'row {max(given)}' if select.rows else given}, but there "
             f"are {len(members)} {what}. Select within them."
         )
-    if window:
-        places = within(window, len(members))
+    if slicing:
+        places = within(slicing, len(members))
         return members[places.start : places.stop : places.step]
     return members[sorted(given) if select.rows else streams.chosen("select", given, len(members))]
 

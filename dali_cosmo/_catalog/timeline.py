@@ -1,6 +1,6 @@
 """Which frames of a trajectory make a sample.
 
-With `frames: [0, 2]` on one field and `frames: 3` on another, a time window is 4 frames long, and
+With `frames: [0, 2]` on one field and `frames: 3` on another, a window is 4 frames long, and
 a trajectory of 6 frames gives 3 samples:
 
     frame      0 1 2 3 4 5
@@ -19,10 +19,11 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._arrays import Array, integers
+from dali_cosmo._catalog.geometry import Axis
 from dali_cosmo._catalog.groups import Group
 from dali_cosmo._catalog.shapes import Dataset, datasets_of, frames_in_region
 from dali_cosmo._errors import DataError, SpecError, warn
-from dali_cosmo._spec.parts import Part
+from dali_cosmo._spec.keys import CommonKeys
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import as_range, reach
 
@@ -34,14 +35,14 @@ class Timeline:
     cells: range  # the stored frames of the region, in the longest trajectory
     starts: Array  # for each group, the stored frame at which the region begins
     lengths: Array  # and how many frames it has there
-    span: int  # the number of frames in a time window
+    span: int  # the number of frames in a window
     gaps: Mapping[int, Array] = dataclasses.field(
         default_factory=dict
     )  # by group: frames after one
 
     @functools.cached_property
     def windows(self) -> Array:
-        """For each group, the number of time windows in one of its trajectories."""
+        """For each group, the number of windows in one of its trajectories."""
         counts = np.maximum(self.lengths - self.span + 1, 0)
         counts[list(self.gaps)] = list(map(len, self._unbroken))
         return np.asarray(counts)
@@ -75,11 +76,13 @@ class Timeline:
         """The number in the file of a group's frame, which counts from the region's start."""
         return self.starts[group] + frame * self.cells.step
 
-    def frames_of(self, part: Part) -> range:
-        """The frames that a field or label takes, counted from the start of a time window."""
-        if part.frames is None:
-            return range(self.span if part.is_timed else 1)
-        return as_range(part.frames)
+    def frames_of(self, keys: CommonKeys) -> range:
+        """The frames that a field or label takes, counted from the start of a window."""
+        return range(self.span) if keys.frames is None else as_range(keys.frames)
+
+    def axes_of(self, keys: CommonKeys) -> list[Axis]:
+        """The time axis of a field, if it has one."""
+        return [Axis("t", self.cells, self.frames_of(keys))] * keys.is_timed
 
 
 def fit_timeline(
@@ -126,7 +129,11 @@ def _gaps(
                 for name, own in fields
                 for a, each in zip(own, group.fields[name], strict=True)
             ),
-            *((part.axes, part.table.declared) for name in timed for part in group.labels[name]),
+            *(
+                (output.axes, output.table.declared)
+                for name in timed
+                for output in group.labels[name]
+            ),
         ]
         stored = [
             gap
@@ -144,7 +151,7 @@ def _gaps(
 def long_enough(
     schema: Schema, split: str, timeline: Timeline, groups: Sequence[Group], in_group: Array
 ) -> tuple[Array, int]:
-    """Which trajectories hold a time window, and how many windows are lost to gaps.
+    """Which trajectories hold a window, and how many windows are lost to gaps.
 
     `in_group` has the group of each trajectory.
     """
@@ -177,7 +184,7 @@ def long_enough(
 def _too_short(schema: Schema, split: str, span: int, longest: int) -> SpecError:
     key = next(keys for keys, end in _ends(schema).items() if end == span)
     return SpecError(
-        f"{'.'.join(key)}.frames: {schema.timed_parts[key].frames} needs {span} frames, but the "
+        f"{'.'.join(key)}.frames: {schema.timed_outputs[key].frames} needs {span} frames, but the "
         f"longest trajectory of {split} has {longest}{' in the region' * ('t' in schema.region)}. "
         "Use earlier frames, or give the split longer trajectories."
     )
@@ -188,5 +195,5 @@ def _shortest(datasets: Sequence[Dataset]) -> Dataset:
 
 
 def _ends(schema: Schema) -> dict[tuple[str, ...], int]:
-    parts = schema.timed_parts.items()
-    return {keys: as_range(part.frames or 0)[-1] + 1 for keys, part in parts}
+    parts = schema.timed_outputs.items()
+    return {keys: as_range(output.frames or 0)[-1] + 1 for keys, output in parts}

@@ -57,7 +57,7 @@ def _table_rows(
         parts = [group.labels[name][0] for group in groups]
         files = told_apart({part.path: os.path.basename(part.path) for part in parts})
         keys = _keys(
-            (files[part.path], part.source, str(as_key(filled(str(label.row), group.captures))))
+            (files[part.path], part.name, str(as_key(filled(str(label.row), group.captures))))
             for part, group in zip(parts, groups, strict=True)
         )
         yield streams.hashed(keys[in_group], row // label.repeat * (label.row is None))

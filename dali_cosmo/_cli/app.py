@@ -45,10 +45,10 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """List the datasets in HDF5 and .npy files, and how each would be read."""
-    from dali_cosmo._cli import contents, listing
-    from dali_cosmo._cli.guess import comments, whole
+    from dali_cosmo._cli.inspect import listing, survey
+    from dali_cosmo._cli.inspect.guess import comments, whole
 
-    found = contents.survey(files, by_storage=not spec)
+    found = survey.survey(files, by_storage=not spec)
     for failure in found.failures:
         terminal.complain("Error", failure)
     if spec and found.kinds:
@@ -67,9 +67,9 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Count samples, steps and memory, and warn of likely mistakes."""
-    from dali_cosmo._cli import check
+    from dali_cosmo._cli.check import command
 
-    is_sound = check.run(spec, batch_size, shards, deep, as_json)
+    is_sound = command.run(spec, batch_size, shards, deep, as_json)
     raise typer.Exit(not is_sound)
 
 
@@ -95,9 +95,9 @@ def preview(
     ] = None,
 ) -> None:
     """Draw slices of a few samples, as stored and as augmented."""
-    from dali_cosmo._cli import preview
+    from dali_cosmo._cli.preview import command
 
-    preview.run(spec, output, samples, split, plane)
+    command.run(spec, output, samples, split, plane)
 
 
 @app.command()

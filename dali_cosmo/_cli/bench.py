@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from dali_cosmo._cli.terminal import say, show_json, show_table, track
-from dali_cosmo._loader.assembly import Assembly
+from dali_cosmo._loader.blueprint import Blueprint, draw_up
+from dali_cosmo._loader.runner import Runner
 from dali_cosmo._plan.plan import Cursor
+from dali_cosmo._read.routes import obstacle_of
 from dali_cosmo._spec.spec import Spec
 
 Step = Callable[[], object]
@@ -18,15 +20,15 @@ _LEAST_BATCHES = 8  # well above what is read ahead
 
 
 @contextlib.contextmanager
-def _feed_only(assembly: Assembly) -> Iterator[Step]:
-    stream = assembly.stream(assembly.plan.cursors(Cursor(0, 0)))
+def _feed_only(runner: Runner) -> Iterator[Step]:
+    stream = runner.stream()
     yield stream.next
 
 
 @contextlib.contextmanager
-def _through_dali(assembly: Assembly) -> Iterator[Step]:
-    stream = assembly.stream(assembly.plan.cursors(Cursor(0, 0)))
-    pipeline = assembly.pipeline(stream.next_arrays, Cursor(0, 0))
+def _through_dali(runner: Runner) -> Iterator[Step]:
+    stream = runner.stream()
+    pipeline = runner.pipeline(stream.next_arrays, Cursor(0, 0))
     try:
         yield pipeline.run
     finally:
@@ -38,28 +40,27 @@ def run(
 ) -> None:
     spec, options = Spec.load(path), {**options, "num_shards": 1}
     if batch_size is None:
-        with contextlib.closing(Assembly(spec, 1, options)) as single:
-            batch_size = min(4, single.plan.size)
+        batch_size = min(4, draw_up(spec, 1, options).plan.size)
     # This loader stays open throughout, so that the stages share one RAM cache.
-    whole = Assembly(spec, batch_size, options)
-    stages = {"reading": (_feed_only, "dali" if whole.gpu is None else whole.engine)}
-    if whole.gpu is None:
+    kept = Runner(whole := draw_up(spec, batch_size, options))
+    stages = {"reading": (_feed_only, "dali" if whole.seat.gpu is None else whole.engine.name)}
+    if whole.seat.gpu is None:
         stages["transforming"] = _feed_only, "fused"
     else:
-        stages["transfer and transforms on the GPU"] = _through_dali, whole.engine
+        stages["transfer and transforms on the GPU"] = _through_dali, whole.engine.name
     rates = {}
     # Each stage has its own seed, so that it does not find the last stage's samples in a cache.
     for seed, (name, (start, engine)) in enumerate(track(stages.items(), "Timing", len(stages))):
-        assembly = Assembly(spec, batch_size, {**options, "engine": engine, "seed": seed})
-        with contextlib.closing(assembly), start(assembly) as step:
-            rates[name] = _rates(assembly, step, seconds)
-    whole.close()
+        runner = Runner(draw_up(spec, batch_size, {**options, "engine": engine, "seed": seed}))
+        with contextlib.closing(runner), start(runner) as step:
+            rates[name] = _rates(runner, step, seconds)
+    kept.close()
     costs = [0.0, *(1 / rate["samples_per_second"] for rate in rates.values())]
     limit = list(rates)[max(range(len(rates)), key=lambda at: costs[at + 1] - costs[at])]
     report = {
         **rates[list(rates)[-1]],
-        "device": "cpu" if whole.gpu is None else f"gpu:{whole.gpu}",
-        "threads": whole.threads,
+        "device": whole.seat.device,
+        "threads": whole.seat.threads,
         "stages": rates,
         "limited_by": limit,
         "advice": _advice(limit, whole),
@@ -67,10 +68,10 @@ def run(
     (show_json if as_json else _show)(report)
 
 
-def _rates(assembly: Assembly, step: Step, seconds: float) -> dict[str, float]:
+def _rates(runner: Runner, step: Step, seconds: float) -> dict[str, float]:
     for _ in range(_WARM_UP_BATCHES):
         step()
-    feed, batches = assembly.feed, 0
+    feed, batches = runner.feed, 0
     rows, read, started = feed.rows_read, feed.bytes_read, time.perf_counter()
     while batches < _LEAST_BATCHES or time.perf_counter() - started < seconds:
         step()
@@ -82,18 +83,18 @@ def _rates(assembly: Assembly, step: Step, seconds: float) -> dict[str, float]:
     }
 
 
-def _advice(limit: str, assembly: Assembly) -> str:
-    arrays = assembly.catalog.arrays
-    if max(slot.nbytes for slot in assembly.outputs) * assembly.options.batch_size < 2**20:
+def _advice(limit: str, blueprint: Blueprint) -> str:
+    arrays = blueprint.catalog.arrays
+    if max(slot.nbytes for slot in blueprint.outputs) * blueprint.options.batch_size < 2**20:
         return "Batches this small cost mostly overhead; a larger --batch-size is faster."
     if limit != "reading":
-        if assembly.gpu is None:
+        if blueprint.seat.gpu is None:
             return "More cores or `dtype: float16` would help. On a GPU, this work leaves the CPU."
         return "A smaller crop, fewer channels or fewer steps would help."
-    if assembly.options.cache == "ram":
+    if blueprint.options.cache == "ram":
         return "The first epoch fills the cache: time it for longer, with --seconds."
-    if slow := next((each for each in arrays if each.route.name == "h5py"), None):
-        return f"{slow.name} goes through h5py, on one core ({slow.route.reason}). Try --cache ram."
+    if slow := next((each for each in arrays if obstacle_of(each)), None):
+        return f"{slow.name} goes through h5py, on one core ({obstacle_of(slow)}). Try --cache ram."
     if any(array.filters for array in arrays):
         return "The data is compressed. Try --cache ram, or more cores."
     return "On a shared file system, try --cache ram or --cache FOLDER."

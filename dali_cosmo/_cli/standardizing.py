@@ -42,7 +42,7 @@ def that_breaks_symmetry(catalog: Catalog) -> Iterator[str]:
             mean, gain, _ = (np.broadcast_to(numbers, count) for numbers in step.numbers)
             is_off = np.zeros(count, bool)
             for symmetry in field.geometry.symmetries:
-                picks, signs = field.turned_channels(symmetry)
+                picks, signs = field.channels_under(symmetry)
                 sources = np.argsort(field.picks)[np.searchsorted(sorted(field.picks), picks)]
                 is_off |= abs(mean[sources] * signs - mean) * gain > _CLEAR_SHIFT
                 is_off |= abs(np.log(gain[sources] / gain)) > np.log(_CLEAR_RATIO)

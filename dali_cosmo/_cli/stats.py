@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.catalog import Catalog, build_catalog
+from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.components import Components
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.label_tables import TimedTable
+from dali_cosmo._catalog.saved import catalog_of
+from dali_cosmo._cli.blocks import Blocks, measure
 from dali_cosmo._cli.moments import Moments
 from dali_cosmo._cli.standardizing import shared
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table, track
-from dali_cosmo._cli.values import Blocks, measure
 from dali_cosmo._errors import DataError
-from dali_cosmo._spec.parts import Part
+from dali_cosmo._spec.keys import CommonKeys
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.spec import schema_of
 from dali_cosmo._spec.yaml_file import to_yaml
@@ -33,8 +34,8 @@ _WHY_ALIKE = {
 
 def run(spec: Path, as_json: bool) -> None:
     schema = schema_of(spec)
-    parts: dict[str, Part] = {**schema.fields, **schema.labels}
-    steps = {name: _around_standardize(part.normalize) for name, part in parts.items()}
+    outputs: dict[str, CommonKeys] = {**schema.fields, **schema.labels}
+    steps = {name: _around_standardize(keys.normalize) for name, keys in outputs.items()}
     catalog = _with_steps(schema, {name: before for name, (before, _) in steps.items()})
     report = {}
     for name, field in catalog.fields.items():
@@ -45,7 +46,7 @@ def run(spec: Path, as_json: bool) -> None:
         report[name] = _report(name, Moments.of(values.T.astype(np.float64)), (), *steps[name])
         if (count := catalog.labels[name].num_classes) and count <= _MOST_CLASSES:
             report[name]["class_counts"] = np.bincount(values.ravel(), minlength=count).tolist()
-        if values.dtype.kind != "f" and not parts[name].normalize:
+        if values.dtype.kind != "f" and not outputs[name].normalize:
             del report[name]["normalize"]
     if as_json:
         show_json(report)
@@ -94,7 +95,7 @@ def _with_steps(schema: Schema, steps: dict[str, list[Any]]) -> Catalog:
     for name, own in keys.get("labels", {}).items():
         if schema.labels[name].normalize:  # its stored values may need more than float32
             own["dtype"] = "float64"
-    return build_catalog(schema_of(keys), "train")
+    return catalog_of(schema_of(keys), "train")
 
 
 def _only_missing(catalog: Catalog) -> Catalog:
@@ -108,7 +109,7 @@ def _only_missing(catalog: Catalog) -> Catalog:
 
 def _extent(catalog: Catalog, name: str) -> str:
     field = catalog.fields.get(name)
-    is_timed = field.is_timed if field else catalog.schema.labels[name].is_timed
+    is_timed = bool(field.geometry.time) if field else catalog.schema.labels[name].is_timed
     if is_timed and not (field and field.divides_by_mean):
         return counted(int(catalog.timeline.lengths[catalog.group].sum()), "training frame")
     if catalog.schema.is_timed and not is_timed:

@@ -1,1 +1,1 @@
-"""From a file to a `StoredArray`: where a dataset's bytes are, and how they are encoded."""
+"""From a file to descriptions of its arrays and tables. Nothing here reads a sample quickly."""

@@ -9,7 +9,7 @@ from fractions import Fraction
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._formats.dimensions import Declaration, is_time
+from dali_cosmo._formats.declaration import Declaration, is_time
 
 _SPELLINGS = {
     "K": r"kelvins?|deg(rees?)?_?k(elvin)?|°k",

@@ -7,10 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
-from dali_cosmo._arrays import Array
+from dali_cosmo._arrays import RANK
 from dali_cosmo._formats import virtual
-from dali_cosmo._formats.files import Stamp, Unreadable, known_by_its_start, require_regular_file
-from dali_cosmo._formats.stored_array import RANK, WHOLE_FILE, StoredArray
+from dali_cosmo._formats.format import MOST_LABEL_BYTES, Format, known_by_its_start
+from dali_cosmo._formats.packing import Unpacking
+from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
+from dali_cosmo._formats.tables.table import Selection, Table, selected
+from dali_cosmo._storage.failures import Unreadable
+from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.stores import store_of
 
 _NPZ = (
     "is an .npz archive, whose arrays cannot be read in place. Unzip it, and name the .npy files "
@@ -25,12 +30,21 @@ class _Header(NamedTuple):
     offset: int
 
 
-def is_npy(path: str) -> bool:
-    """True for an `.npz` too, so that it gets its own error message."""
-    return path.lower().endswith((".npy", ".npz"))
+class Npy(Format):
+    suffixes = (".npy", ".npz")  # the second, so that it gets its own error
+
+    def array(self, name: str, unpacking: Unpacking) -> StoredArray:
+        return _describe(self.stamps[self.path])
+
+    def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
+        header = _header(stamp := self.stamps[self.path])
+        if stamp.size - header.offset > MOST_LABEL_BYTES:
+            raise Unreadable(f"has shape {header.shape}, too much for a label. Make it a field.")
+        with store_of(self.path).as_file(self.path) as file:
+            return selected(npy_format.read_array(file), selection)
 
 
-def describe(stamp: Stamp) -> StoredArray:
+def _describe(stamp: Stamp) -> StoredArray:
     """Describe the file's array. Fortran order becomes a virtual array with reversed axes."""
     shape, is_fortran, dtype, offset = _header(stamp)
     if dtype.kind not in "biufc":
@@ -57,16 +71,8 @@ def describe(stamp: Stamp) -> StoredArray:
     return array.but(sources=(source,), mappings=virtual.transposing(shape, order))
 
 
-def load(stamp: Stamp, most_bytes: int) -> Array:
-    header = _header(stamp)
-    if stamp.size - header.offset > most_bytes:
-        raise Unreadable(f"has shape {header.shape}, too much for a label. Make it a field.")
-    return np.asarray(np.load(stamp.path, allow_pickle=False))
-
-
 def _header(stamp: Stamp) -> _Header:
-    require_regular_file(stamp.path)
-    with open(stamp.path, "rb") as file:
+    with store_of(stamp.path).as_file(stamp.path) as file:
         if not (start := file.read(64)).startswith(npy_format.MAGIC_PREFIX):
             raise Unreadable(_what_instead(start))
         file.seek(0)

@@ -1,1 +1,1 @@
-"""The DALI graph: its operators, the external source, pinned memory and TensorFlow's records."""
+"""The DALI pipeline that takes a batch to its device: external source, pinned memory, records."""

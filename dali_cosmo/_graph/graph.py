@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from nvidia.dali import Pipeline, fn, types
 
 from dali_cosmo._arrays import Slot
-from dali_cosmo._graph.operators import OperatorField
+from dali_cosmo._graph.lending import Lender, LendingPipeline, NextArrays
 from dali_cosmo._graph.records import Records
-from dali_cosmo._graph.source import Lender, LendingPipeline, NextArrays
 from dali_cosmo._graph.users_transform import UsersTransform
+
+Nodes = Mapping[str, Any]
 
 RECORDS_INPUT = "records"
 GPU_DEPTH = 2  # a GPU can copy one batch while it transforms another
@@ -44,7 +45,7 @@ class _Inputs(Mapping[str, Any]):
 
 class Graph(NamedTuple):
     slots: Sequence[Slot]
-    operators: Mapping[str, OperatorField]  # by field; inputs not named here are passed through
+    finish: Callable[[Nodes, Nodes], dict[str, Any]]  # an engine's; other inputs pass through
     transform: UsersTransform | None
     outputs: Sequence[str]
     batch_size: int
@@ -96,8 +97,8 @@ class Graph(NamedTuple):
             exec_dynamic=True,
         )
 
-    def _outputs(self, inputs: Mapping[str, Any], on_host: Mapping[str, Any]) -> list[Any]:
-        nodes = {name: each.graph(inputs, on_host) for name, each in self.operators.items()}
+    def _outputs(self, inputs: Nodes, on_host: Nodes) -> list[Any]:
+        nodes = self.finish(inputs, on_host)
         if self.transform:
             nodes = self.transform(ChainMap(nodes, inputs))  # type: ignore[arg-type]
         return [nodes[name] if name in nodes else inputs[name] for name in self.outputs]

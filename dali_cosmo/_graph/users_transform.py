@@ -10,8 +10,7 @@ from nvidia.dali.data_node import DataNode
 from dali_cosmo._arrays import Array, Slot
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._errors import SpecError, brief
-from dali_cosmo._spec.conflicts import RESERVED
-from dali_cosmo._spec.parts import Dtype
+from dali_cosmo._spec.keys import RESERVED, Dtype
 from dali_cosmo._spec.values import spatial
 
 Function = Callable[[dict[str, Any]], Mapping[str, Any]]

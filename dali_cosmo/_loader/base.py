@@ -1,4 +1,4 @@
-"""What the loaders of both frameworks share."""
+"""What the loaders of all frameworks share."""
 
 import functools
 import operator
@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._loader import ranks
-from dali_cosmo._loader.assembly import Assembly
+from dali_cosmo._loader.blueprint import Framework, draw_up
 from dali_cosmo._loader.identity import identity
+from dali_cosmo._loader.iterator import Dispenser, Outlet
 from dali_cosmo._loader.options import Keywords
+from dali_cosmo._loader.runner import Runner
 from dali_cosmo._loader.stitch import stitch
 from dali_cosmo._plan import state as states
 from dali_cosmo._plan.plan import Cursor
@@ -37,7 +39,7 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 
 
 class BaseLoader(ABC):
-    """The base of both loaders. A copy is built at first use, to find its own process's rank."""
+    """The base of every loader. A copy is built at first use, to find its own process's rank."""
 
     def __init__(self, spec: SpecLike, batch_size: int, **options: "Unpack[Keywords]") -> None:
         """Lists the samples of `spec`: a `Spec`, the path of a YAML file, or a mapping.
@@ -66,15 +68,18 @@ class BaseLoader(ABC):
         self._build()
 
     @abstractmethod
-    def _assemble(self, spec: Spec, batch_size: int, options: Mapping[str, Any]) -> Assembly:
-        """Build the `Assembly`, and set the attributes that the framework's loader needs."""
+    def _framework(self, spec: Spec) -> Framework: ...
+
+    @abstractmethod
+    def _connect(self, runner: Runner) -> type[Outlet]:
+        """Set the runner and this loader up for the framework, and say how batches reach it."""
 
     def _build(self) -> None:
-        before = set(vars(self))
-        self._assembly = self._assemble(*self._arguments)
-        self._progress = Progress(self._assembly.plan)
-        self._batches = 0
-        self._wait_seconds = 0.0
+        before, (spec, batch_size, options) = set(vars(self)), self._arguments
+        self._blueprint = draw_up(spec, batch_size, options, self._framework(spec))
+        self._runner = Runner(self._blueprint)
+        self._dispenser = Dispenser(self._runner, self._connect(self._runner))
+        self._progress = Progress(self._blueprint.plan)
         self._started: float | None = None
         self._has_warned_of_repeats = False
         self._built = set(vars(self)) - before | {"_identity"}
@@ -121,25 +126,24 @@ class BaseLoader(ABC):
 
     def __repr__(self) -> str:
         name = f"{type(self).__module__}.{type(self).__qualname__}"
-        if "_assembly" not in vars(self):
+        if "_runner" not in vars(self):
             return f"<{name}, built at its first use>"
-        assembly, rank = self._assembly, self._assembly.rank
-        outputs = (f"{slot.name} {slot.dtype}{list(slot.shape)}" for slot in assembly.outputs)
+        own, rank = self._blueprint, self._blueprint.seat.rank
+        outputs = (f"{slot.name} {slot.dtype}{list(slot.shape)}" for slot in own.outputs)
         return (
-            f"<{name} of {assembly.options.split!r}: {len(assembly.catalog):,} samples, "
-            f"{len(self):,} batches of {assembly.options.batch_size}, shard {rank.shard_id} of "
-            f"{rank.num_shards}, on {'cpu' if assembly.gpu is None else f'gpu:{assembly.gpu}'}; "
-            f"{', '.join(outputs)}>"
+            f"<{name} of {own.options.split!r}: {len(own.catalog):,} samples, "
+            f"{len(self):,} batches of {own.options.batch_size}, shard {rank.shard_id} of "
+            f"{rank.num_shards}, on {own.seat.device}; {', '.join(outputs)}>"
         )
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
-        return self._assembly.plan.steps_from(0)
+        return self._blueprint.plan.steps_from(0)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A loaded position inside it is kept."""
         epoch = whole_number("epoch", epoch)
-        is_repeat = self._assembly.options.is_training and self._progress.would_repeat(epoch)
+        is_repeat = self._blueprint.options.is_training and self._progress.would_repeat(epoch)
         if is_repeat and not self._has_warned_of_repeats:
             self._has_warned_of_repeats = True
             warn(
@@ -152,8 +156,8 @@ class BaseLoader(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state."""
-        cursor = states.load(state, self._identity, self._assembly.plan)
-        self._assembly.require_equal_steps(cursor.position)
+        cursor = states.load(state, self._identity, self._blueprint.plan)
+        self._blueprint.require_equal_steps(cursor.position)
         self._progress.load(cursor)
 
     def stitch(self, out: Any, values: Any, batch: Any, like: str) -> None:
@@ -163,16 +167,16 @@ class BaseLoader(ABC):
         `out` is a NumPy array, a memmap or an h5py dataset. Over an evaluation pass of all shards,
         each cell is written exactly once.
         """
-        stitch(self._assembly, out, values, batch, like)
+        stitch(self._blueprint, out, values, batch, like)
 
     def stats(self) -> dict[str, float]:
         """Counts and times since the first batch was asked for."""
-        feed = self._assembly.feed
+        feed = self._runner.feed
         return {
-            "batches": self._batches,
+            "batches": self._dispenser.batches,
             "bytes_read": feed.bytes_read,
             "read_seconds": feed.read_seconds,
-            "wait_seconds": self._wait_seconds,
+            "wait_seconds": self._dispenser.wait_seconds,
             "elapsed_seconds": time.perf_counter() - self._started if self._started else 0.0,
             "skipped": len(feed.skipped),
         }
@@ -180,7 +184,7 @@ class BaseLoader(ABC):
     def close(self) -> None:
         """Stop the threads, and release the files and buffers. Delivered batches stay valid."""
         if "_saved_place" not in vars(self):  # an unused copy holds nothing
-            self._assembly.close()
+            self._runner.close()
 
     def __enter__(self: SomeLoader) -> SomeLoader:
         return self
@@ -190,23 +194,23 @@ class BaseLoader(ABC):
 
     @functools.cached_property
     def _identity(self) -> states.Identity:
-        return identity(self._assembly.catalog, self._assembly.plan, self._assembly.options)
+        return identity(self._blueprint.catalog, self._blueprint.plan, self._blueprint.options)
 
     def _state_at(self, cursor: Cursor) -> dict[str, Any]:
         return states.dump(cursor, self._identity)
 
     def _begin_pass(self) -> Pass:
-        self._assembly.feed.require_open()
-        self._assembly.feed.reader.files.make_checks_due()
+        self._runner.feed.require_open()
+        self._runner.feed.reader.files.make_checks_due()
         self._started = self._started or time.perf_counter()
-        rank, group = self._assembly.rank, ranks.running_group()
-        if group and rank.source != ranks.GIVEN and group.num_shards != rank.num_shards:
+        rank, group = self._blueprint.seat.rank, ranks.running_group()
+        if group and rank.told_by != ranks.GIVEN and group.num_shards != rank.num_shards:
             effect = (
                 "all read the same samples" if rank.num_shards == 1 else "repeat or miss samples"
             )
             raise SpecError(
-                f"This loader was built before {group.source} started, and is shard "
-                f"{rank.shard_id} of {rank.num_shards}, from {rank.source}. But there are "
+                f"This loader was built before {group.told_by} started, and is shard "
+                f"{rank.shard_id} of {rank.num_shards}, from {rank.told_by}. But there are "
                 f"{group.num_shards} ranks, which would {effect}. Build it afterwards, or pass "
                 "shard_id and num_shards."
             )

@@ -1,10 +1,41 @@
-"""Which GPU a loader uses."""
+"""Where a loader sits: its rank, its GPU and its share of the cores."""
 
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dali_cosmo._errors import SpecError
 from dali_cosmo._graph import cuda
+from dali_cosmo._loader import node, ranks
+from dali_cosmo._loader.options import Options
+from dali_cosmo._loader.ranks import Rank
+
+
+class Gpus(NamedTuple):
+    """As a framework sees them. What it does not say is asked of the driver and of PyTorch."""
+
+    visible: int | None = None
+    usable: Sequence[int] | None = None
+
+
+class Seat(NamedTuple):
+    rank: Rank
+    gpu: int | None
+    threads: int
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.gpu is None else f"gpu:{self.gpu}"
+
+
+def seat_for(options: Options, gpus: Gpus) -> Seat:
+    rank, (visible, usable) = ranks.detect(options.shard_id, options.num_shards), gpus
+    if options.device == "cpu" or visible is None:
+        visible = 0 if options.device == "cpu" else cuda.gpu_count()
+    place = node.place_of(rank, visible)
+    usable = _left_by_torch(place.local_id, visible) if usable is None else usable
+    gpu = choose_gpu(options.device, place.local_id, visible, usable)
+    return Seat(rank, gpu, options.threads or node.default_threads(place))
 
 
 def choose_gpu(
@@ -34,7 +65,7 @@ def choose_gpu(
     )
 
 
-def left_by_torch(local_id: int, visible: int) -> Sequence[int]:
+def _left_by_torch(local_id: int, visible: int) -> Sequence[int]:
     """The GPU that `torch.cuda.set_device` chose, or else all."""
     torch = sys.modules.get("torch")
     if visible > 1 and torch and torch.cuda.is_initialized():

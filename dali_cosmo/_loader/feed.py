@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._arrays import Array
+from dali_cosmo._engines.engine import Writer
 from dali_cosmo._errors import DataError, SpecError, log
 from dali_cosmo._loader.contents import Contents
 from dali_cosmo._loader.workers import Workers
@@ -22,7 +23,6 @@ from dali_cosmo._plan import streams
 from dali_cosmo._plan.plan import Cursor, Draws, Plan
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.slices import Slice
-from dali_cosmo._read.windows import Windows
 
 _TIMEOUT_VARIABLE = "DALI_COSMO_READ_TIMEOUT"
 _STAND_INS_TO_TRY = 64
@@ -48,7 +48,7 @@ class Batch:
         self.unreadable: dict[int, DataError] = {}  # the error of each row that failed
         self.replaced: dict[int, int] = {}  # the sample that each of those rows was to hold
         self.error: BaseException | None = None  # an error that belongs to no single row
-        self.slices: dict[int, tuple[Windows, Slice]] = {}  # the slices not yet written
+        self.slices: dict[int, tuple[Writer, Slice]] = {}  # the slices not yet written
         self.seconds: list[float] = []
         self.is_abandoned = self.is_done = False
         self.lock, self.busy = threading.Lock(), threading.Lock()
@@ -80,12 +80,6 @@ class Feed:
     @property
     def bytes_read(self) -> int:
         return self.rows_read * self.contents.bytes_per_row
-
-    def compile(self) -> None:
-        """Compile the kernels here, since Ctrl-C cannot reach a worker thread."""
-        draws = self.plan.draw(Cursor(0, 0))
-        for windows in self.contents.fields:
-            windows.compile(draws)
 
     def close(self) -> None:
         self.is_closed = True
@@ -132,7 +126,7 @@ class Feed:
             if len(batch.seconds) > done:
                 done, since = len(batch.seconds), time.monotonic()
             elif time.monotonic() - since > self.timeout:
-                rows = [part.reads["row"].min() for _, part in batch.slices.copy().values()]
+                rows = [own.boxes["row"].min() for _, own in batch.slices.copy().values()]
                 index = self.plan.draw(batch.cursor).index[min(rows, default=0)]
                 raise DataError(
                     f"{self.contents.catalog.locate(index)}: the read has not returned in "
@@ -159,15 +153,17 @@ class Feed:
             self.reader.files.make_checks_due()
         batch.draws = draws = self.plan.draw(batch.cursor)
         batch.arrays = self._new_arrays(len(draws.index))
-        slices = [(each, part) for each in self.contents.fields for part in each.slices(draws)]
+        slices = [
+            (each, own) for each in self.contents.writers for own in each.cutouts.slices(draws)
+        ]
         batch.slices = dict(enumerate(slices))
         for number in range(1, len(slices)):
             self._workers.submit(functools.partial(self._run, batch, self._write, number))
         return self._write(batch, 0) if slices else self._finish(batch)
 
     def _write(self, batch: Batch, number: int) -> bool:
-        windows, part = batch.slices[number]
-        unreadable = windows.write(part, batch.draws, batch.arrays)
+        writer, own = batch.slices[number]
+        unreadable = writer.write(own, batch.draws, batch.arrays)
         with batch.lock:
             batch.unreadable = unreadable | batch.unreadable
             del batch.slices[number]
@@ -189,9 +185,9 @@ class Feed:
         for index in streams.shuffled(streams.key("stand-in", unreadable), tries, count):
             other = Draws.one(index, draws.corner[row], draws.symmetry[row])
             if index != unreadable and not any(
-                windows.write(part, other, from_row)
-                for windows in self.contents.fields
-                for part in windows.slices(other)
+                writer.write(own, other, from_row)
+                for writer in self.contents.writers
+                for own in writer.cutouts.slices(other)
             ):
                 draws.index[row], draws.valid[row], batch.replaced[row] = index, False, unreadable
                 return
@@ -214,7 +210,7 @@ class Stream:
     def next(self) -> Batch | None:
         self._feed.require_open()
         # A batch that waits for its files' check reads nothing, so one more keeps storage busy.
-        most = self._prefetch + bool(self._prefetch and self._feed.reader.is_waiting)
+        most = self._prefetch + bool(self._prefetch and self._feed.reader.pace.is_waiting)
         while len(self._ahead) <= most and (cursor := next(self._cursors, None)):
             self._ahead.append(self._feed.start(cursor))
         if not self._ahead:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dali_cosmo import _machine
 from dali_cosmo._arrays import Slot
 from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._engines.dali.operators import OperatorField
 from dali_cosmo._errors import SpecError, in_units
 from dali_cosmo._graph.graph import GPU_DEPTH
-from dali_cosmo._graph.operators import OperatorField
 from dali_cosmo._loader.options import Options
 
 
@@ -28,6 +28,6 @@ def batch_bytes(slots: Iterable[Slot], batch_size: int) -> int:
 def gpu_bytes(catalog: Catalog, outputs: Sequence[Slot], batch_size: int) -> int:
     """The most GPU memory that the PyTorch loader needs, worked out without a GPU."""
     fields = [OperatorField(field) for field in catalog.fields.values()]
-    working = sum(GPU_DEPTH * each.copied.window_bytes + each.working_bytes for each in fields)
+    working = sum(GPU_DEPTH * each.copied.nbytes + each.working_bytes for each in fields)
     # Two batches beyond the pipeline's: the one that the loop gets, and its previous one.
     return batch_size * working + (GPU_DEPTH + 2) * batch_bytes(outputs, batch_size)

@@ -13,7 +13,7 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._loader.options import Options
 from dali_cosmo._plan.plan import Plan
 from dali_cosmo._plan.state import Identity
-from dali_cosmo._spec.parts import RANKS
+from dali_cosmo._spec.keys import RANKS
 from dali_cosmo._spec.values import listed
 
 _LONGEST_KEPT_WHOLE = 60
@@ -56,8 +56,8 @@ def identity(catalog: Catalog, plan: Plan, options: Options) -> Identity:
     if catalog.windows_across_gaps:
         facts["gaps"], remedies["gaps", None] = "avoid", "`gaps: ignore`"
     for section in ("fields", "labels"):
-        for name, part in keys.pop(section, {}).items():
-            if part.pop("unpack", True):
+        for name, own_keys in keys.pop(section, {}).items():
+            if own_keys.pop("unpack", True):
                 key = f"{section}.{name}.unpack"
                 if _is_packed(catalog, name):
                     facts[key], remedies[key, None] = True, f"`unpack: false` in {section}.{name}"
@@ -65,14 +65,16 @@ def identity(catalog: Catalog, plan: Plan, options: Options) -> Identity:
                     idle.add(key)
             if len(catalog.geometry.symmetries) == 1 or not options.is_training:
                 idle |= {f"{section}.{name}.{marks}" for marks in RANKS}
-            for holder in (part, *listed(part.get("dataset"))):
+            for holder in (own_keys, *listed(own_keys.get("dataset"))):
                 if isinstance(holder, dict):
                     holder.pop("file", None)
-            facts.update({f"{section}.{name}.{key}": value for key, value in part.items()})
+            facts.update({f"{section}.{name}.{key}": value for key, value in own_keys.items()})
     for name, field in catalog.fields.items():
         facts[f"stored shape of {name}"] = [
             [size for axis, size in zip(form.axes, each.shape, strict=True) if axis != "n"]
-            for form, number in zip(field.forms, field.arrays[0], strict=True)
+            for form, number in zip(
+                field.cutout.stored.forms, field.cutout.stored.arrays[0], strict=True
+            )
             for each in [catalog.arrays[number]]
         ]
     for name, table in catalog.labels.items():
@@ -83,7 +85,9 @@ def identity(catalog: Catalog, plan: Plan, options: Options) -> Identity:
 def _is_packed(catalog: Catalog, name: str) -> bool:
     if name in catalog.labels:
         return catalog.labels[name].is_packed
-    arrays = (each for a in catalog.arrays_of(catalog.fields[name]) for each in (a, *a.sources))
+    arrays = (
+        each for a in catalog.arrays_of(catalog.fields[name].cutout) for each in (a, *a.sources)
+    )
     return any(array.packing and array.packing.is_declared for array in arrays)
 
 

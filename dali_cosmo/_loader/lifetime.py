@@ -9,7 +9,7 @@ import sys
 import time
 import weakref
 
-from dali_cosmo._formats import libhdf5
+from dali_cosmo._formats.formats import is_any_library_busy
 from dali_cosmo._loader.feed import Feed
 from dali_cosmo._loader.workers import Workers
 from dali_cosmo._read.reader import Reader
@@ -30,16 +30,16 @@ class Lifetime:
 
     def start_workers(self, reader: Reader) -> Workers:
         self.on_close(self._stop, reader)
-        self._workers = Workers(reader.workers)
+        self._workers = Workers(reader.pace.workers)
         return self._workers
 
-    def is_in_h5py(self) -> bool:
-        """Stop the workers, and tell whether one is still inside h5py after a short wait."""
-        return bool(self._workers and not self._workers.close() and not libhdf5.is_free())
+    def is_in_a_library(self) -> bool:
+        """Stop the workers, and tell whether one is still inside h5py, say, after a short wait."""
+        return bool(self._workers and not self._workers.close() and is_any_library_busy())
 
     def _stop(self, reader: Reader) -> None:
-        reader.is_stopping = True
-        self._has_stopped = not self.is_in_h5py()
+        reader.stop()
+        self._has_stopped = not self.is_in_a_library()
         if self._has_stopped:  # otherwise closing its datasets would wait for h5py's lock
             reader.close()
 
@@ -61,7 +61,7 @@ def _end_all() -> None:
     deadline, has_told = time.monotonic() + patience, False
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            if not any(lifetime.is_in_h5py() for lifetime in list(_unfinished)):
+            if not any(lifetime.is_in_a_library() for lifetime in list(_unfinished)):
                 return
             if time.monotonic() > deadline:
                 break

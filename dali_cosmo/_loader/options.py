@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Protocol, SupportsIndex, T
 
 import pydantic
 
+from dali_cosmo._engines.engines import engine_called
 from dali_cosmo._errors import brief
 from dali_cosmo._graph.users_transform import Function
 from dali_cosmo._plan.plan import Shuffle
@@ -108,7 +109,7 @@ class Options(Model):
     shard_id: values.Index | None = None
     num_shards: values.Count | None = None
     device: Annotated[str, pydantic.BeforeValidator(_device)] | None = None
-    engine: Literal["dali", "fused"] | None = None
+    engine: Annotated[str, pydantic.AfterValidator(lambda n: engine_called(n).name)] | None = None
     threads: Annotated[values.Count, pydantic.Field(le=1024)] | None = None
     prefetch: values.Index = 2
     shuffle: Annotated[

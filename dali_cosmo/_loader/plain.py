@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from nvidia.dali import Pipeline
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._loader.assembly import Assembly
+from dali_cosmo._loader.blueprint import draw_up
 from dali_cosmo._loader.options import Keywords
+from dali_cosmo._loader.runner import Runner
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._spec.spec import SpecLike
 
@@ -17,14 +18,13 @@ if TYPE_CHECKING:
 class _Epochs:
     """Ends a pass after each epoch, while the feed reads on into the next."""
 
-    def __init__(self, assembly: Assembly) -> None:
-        self._assembly = assembly  # so it lives as long as the pipeline
-        self._stream = assembly.stream(assembly.plan.cursors(Cursor(0, 0)))
-        self._steps_left = assembly.plan.steps_from(0)
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner  # so it lives as long as the pipeline
+        self._stream, self._steps_left = runner.stream(), runner.blueprint.plan.steps_from(0)
 
     def next_arrays(self) -> dict[str, Array]:
         if not self._steps_left:
-            self._steps_left = self._assembly.plan.steps_from(0)
+            self._steps_left = self._runner.blueprint.plan.steps_from(0)
             raise StopIteration
         arrays = self._stream.next_arrays()
         self._steps_left -= 1
@@ -36,5 +36,5 @@ def pipeline(spec: SpecLike, batch_size: int, **options: "Unpack[Keywords]") -> 
 
     Each full pass is one epoch. Use it as `DALIGenericIterator(pipe, names, auto_reset=True)`.
     """
-    assembly = Assembly(spec, batch_size, options)
-    return assembly.pipeline(_Epochs(assembly).next_arrays, Cursor(0, 0))
+    runner = Runner(draw_up(spec, batch_size, options))
+    return runner.pipeline(_Epochs(runner).next_arrays, Cursor(0, 0))

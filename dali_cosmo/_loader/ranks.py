@@ -18,7 +18,7 @@ ALONE, GIVEN = "no launcher", "the arguments"
 class Rank(NamedTuple):
     shard_id: int
     num_shards: int
-    source: str
+    told_by: str
     local_id: int | None = None
     local_size: int | None = None
 
@@ -47,7 +47,7 @@ def running_group() -> Rank | None:
 
 def found(strict: bool) -> Iterator[Rank]:
     """The rank that each launcher of this process reports, the innermost first."""
-    sources: list[Callable[[], Rank | None]] = [
+    askers: list[Callable[[], Rank | None]] = [
         running_group,
         lambda: _from_variables("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
         lambda: _from_variables("Open MPI", *_named("OMPI_COMM_WORLD_")),
@@ -59,11 +59,11 @@ def found(strict: bool) -> Iterator[Rank]:
         _from_lsf,
         _from_tf_config,
     ]
-    for source in sources:
+    for ask in askers:
         try:
-            if rank := source():
+            if rank := ask():
                 # TensorFlow's workers may each be launched on their own.
-                is_lone = rank[:2] == (0, 1) and source is not running_group
+                is_lone = rank[:2] == (0, 1) and ask is not running_group
                 yield _checked((is_lone and _from_tf_config()) or rank)
         except SpecError:
             if strict:
@@ -77,15 +77,15 @@ def _named(prefix: str) -> list[str]:
 def _checked(rank: Rank) -> Rank:
     if not 0 <= rank.shard_id < rank.num_shards:
         raise SpecError(
-            f"shard_id is {rank.shard_id} but num_shards is {rank.num_shards}, from {rank.source}. "
-            "Shards count from 0 to num_shards - 1."
+            f"shard_id is {rank.shard_id} but num_shards is {rank.num_shards}, from "
+            f"{rank.told_by}. Shards count from 0 to num_shards - 1."
         )
     if (
         rank.local_size is not None
         and not (rank.local_id or 0) < rank.local_size <= rank.num_shards
     ):
         raise SpecError(
-            f"{rank.source} makes this rank {rank.local_id} of {rank.local_size} on its node, but "
+            f"{rank.told_by} makes this rank {rank.local_id} of {rank.local_size} on its node, but "
             f"{rank.shard_id} of {rank.num_shards} in all. Mend the variables, or pass shard_id "
             "and num_shards."
         )

@@ -6,17 +6,20 @@ import os
 from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
-from dali_cosmo._arrays import Slot
-from dali_cosmo._catalog.catalog import Catalog, Location, build_catalog
-from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.overlap import overlapping
+import numpy as np
+
+from dali_cosmo._catalog.catalog import Catalog, Location
+from dali_cosmo._catalog.saved import catalog_of
+from dali_cosmo._engines.engine import Task, Writer
+from dali_cosmo._engines.fused.engine import FusedEngine
 from dali_cosmo._errors import SpecError, suggest
-from dali_cosmo._host.fused import FusedFields
+from dali_cosmo._loader import ranks
+from dali_cosmo._notice import begin_start
 from dali_cosmo._plan.plan import Draws
-from dali_cosmo._read.open_files import forget_changed_files
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._spec.spec import SpecLike, schema_of
 from dali_cosmo._spec.values import SPACE
+from dali_cosmo._storage.open_files import forget_changed_files
 
 
 class Samples:
@@ -30,7 +33,9 @@ class Samples:
 
     def __init__(self, spec: SpecLike, split: str = "train") -> None:
         forget_changed_files()
-        self._catalog = build_catalog(schema_of(spec), split)
+        launcher = next(ranks.found(strict=False), None)
+        begin_start(speaks=not (launcher and launcher.shard_id))
+        self._catalog = catalog_of(schema_of(spec), split)
         self._process = os.getpid()
 
     def __len__(self) -> int:
@@ -38,21 +43,25 @@ class Samples:
 
     def __repr__(self) -> str:
         catalog = self._catalog
-        parts: list[Field | Slot] = [each.uncropped(SPACE) for each in catalog.fields.values()]
-        parts += (table.slot(name) for name, table in catalog.labels.items())
-        held = ", ".join(f"{part.name} {part.dtype}{list(part.shape)}" for part in parts)
+        slots = [each.uncropped(SPACE).slot for each in catalog.fields.values()]
+        slots += (table.slot(name) for name, table in catalog.labels.items())
+        held = ", ".join(f"{slot.name} {slot.dtype}{list(slot.shape)}" for slot in slots)
         return f"<dali_cosmo.Samples of {catalog.split!r}: {len(self):,} samples; {held}>"
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         number = self._inside(index)
         if self._process != os.getpid():  # a fork may have caught the reader's locks held
             self._process = os.getpid()
-            self.__dict__.pop("_fields", None)
-        reader, fields = self._fields
+            self.__dict__.pop("_writers", None)
+        reader, writers = self._writers
         reader.files.make_checks_due()  # loaders recheck files each epoch, but there are none here
-        draws = Draws.one(number, [0] * len(self._catalog.geometry.axes))
-        read = {name: values for each in fields for name, values in each.one(draws).items()}
-        sample = {name: read[name] for name in self._catalog.fields}
+        draws = Draws.one(number, [0] * len(self._catalog.geometry.space))
+        read = {s.name: np.empty((1, *s.shape), s.dtype) for each in writers for s in each.slots}
+        for writer in writers:
+            for own in writer.cutouts.slices(draws):
+                for error in writer.write(own, draws, read).values():
+                    raise error
+        sample = {name: read[name][0] for name in self._catalog.fields}
         for name in self._catalog.labels:
             sample[name] = self._catalog.label(name, draws.index)[0]
         return sample
@@ -88,7 +97,7 @@ class Samples:
         return number % len(self)
 
     @functools.cached_property
-    def _fields(self) -> tuple[Reader, list[FusedFields]]:
+    def _writers(self) -> tuple[Reader, list[Writer]]:
         catalog, reader = self._catalog, Reader(self._catalog.arrays, os.cpu_count() or 1)
-        sets = overlapping([field.uncropped(SPACE) for field in catalog.fields.values()], catalog)
-        return reader, [FusedFields(fields, catalog, reader, reader.workers) for fields in sets]
+        fields = [field.uncropped(SPACE).unturned() for field in catalog.fields.values()]
+        return reader, FusedEngine(fields, Task(reader.pace.workers)).writers(catalog, reader)

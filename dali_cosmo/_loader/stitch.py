@@ -16,20 +16,20 @@ import numpy as np
 from dali_cosmo._arrays import as_numpy
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._errors import SpecError, brief, suggest
-from dali_cosmo._loader.assembly import Assembly
+from dali_cosmo._loader.blueprint import Blueprint
 from dali_cosmo._loader.options import Names
 from dali_cosmo._loader.own_bytes import assign
 
 
-def stitch(assembly: Assembly, out: Any, values: Any, batch: Any, like: str) -> None:
-    catalog, axes = assembly.catalog, assembly.catalog.geometry.axes
+def stitch(blueprint: Blueprint, out: Any, values: Any, batch: Any, like: str) -> None:
+    catalog, axes = blueprint.catalog, blueprint.catalog.geometry.space
     if like not in catalog.fields:
         raise SpecError(
             f"stitch: `like` is {like!r}, which is no field. {suggest(like, catalog.fields)}"
         )
-    _require_covering_tiles(assembly)
-    named = batch if isinstance(batch, Mapping) else _by_name(assembly.nesting, batch)
-    needed = ["index", "valid", *["origin"] * (assembly.plan.tiles > 1)]
+    _require_covering_tiles(blueprint)
+    named = batch if isinstance(batch, Mapping) else _by_name(blueprint.nesting, batch)
+    needed = ["index", "valid", *["origin"] * (blueprint.plan.tiles > 1)]
     if missing := [name for name in needed if name not in named]:
         raise SpecError(
             f"stitch: the batch has no {' or '.join(missing)}. Add them to `outputs`; a dict has "
@@ -47,7 +47,7 @@ def stitch(assembly: Assembly, out: Any, values: Any, batch: Any, like: str) -> 
         )
     for row in np.flatnonzero(valid):
         taken, place = {}, {}
-        for number, (axis, own) in enumerate(zip(axes, field.geometry.axes, strict=True)):
+        for number, (axis, own) in enumerate(zip(axes, field.geometry.space, strict=True)):
             corner = axis.cells.index(origin[0][row, number]) if origin else 0
             shared, finer = -corner % axis.crop, own.resolution
             taken[axis.name] = slice(shared * finer, None)
@@ -56,13 +56,13 @@ def stitch(assembly: Assembly, out: Any, values: Any, batch: Any, like: str) -> 
         assign(out, (int(index[row]), *to), tiles[row][part])
 
 
-def _require_covering_tiles(assembly: Assembly) -> None:
-    if assembly.options.is_training or assembly.plan.epoch_size:
+def _require_covering_tiles(blueprint: Blueprint) -> None:
+    if blueprint.options.is_training or blueprint.plan.epoch_size:
         raise SpecError(
             "stitch: this loader draws random crops, not tiles. Build it with train=False, on a "
             "split that has no `epoch_size` of its own."
         )
-    for axis, span in zip(assembly.catalog.geometry.axes, assembly.plan.spans, strict=True):
+    for axis, span in zip(blueprint.catalog.geometry.space, blueprint.plan.spans, strict=True):
         if span.tiles * span.crop < span.extent:
             raise SpecError(
                 f"stitch: tiles of {span.crop} leave out {span.extent % span.crop} of the "
@@ -81,7 +81,7 @@ def _by_name(names: Names, batch: Any) -> dict[str, Any]:
 
 def _check_shapes(field: Field, given: tuple[int, ...], out: Any, rows: int, samples: int) -> None:
     """Check the shapes of `values` and `out`. They may have any channels and frames, if equal."""
-    axes = {axis.name: axis for axis in field.geometry.axes}
+    axes = {axis.name: axis for axis in field.geometry.space}
     is_same_rank = len(given) == 1 + len(field.layout)
     sizes = list(zip(field.layout, given[1:] if is_same_rank else field.shape, strict=True))
     tile = (rows, *(axes[a].crop - 2 * axes[a].pad if a in axes else size for a, size in sizes))

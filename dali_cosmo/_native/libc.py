@@ -4,25 +4,18 @@ import ctypes
 import errno
 import os
 import resource
+from typing import Any
 
 import numpy as np
-from numba import types
 
 from dali_cosmo._arrays import Array, address_of, aligned_bytes
-from dali_cosmo._native.jit import helper
-from dali_cosmo._native.memory import pointer
+from dali_cosmo._native.memory import Numbers, as_c_int, call, on_stack
+from dali_cosmo._native.translate import helper
 
 CUT_SHORT = -1
 
-_int, _word = types.intc, types.intp
-_pread = types.ExternalFunction("pread", _word(_int, _word, _word, _word))
-_advise = types.ExternalFunction("posix_fadvise", _int(_int, _word, _word, _int))
-_wait = types.ExternalFunction("sem_wait", _int(_word))
-_usage = types.ExternalFunction("getrusage", _int(_int, _word))
-_errno_location = types.ExternalFunction("__errno_location", _word())
-release = types.ExternalFunction("sem_post", _int(_word))
-_EINTR, _WILL_NEED = errno.EINTR, os.POSIX_FADV_WILLNEED
-_THREAD, _VOLUNTARY_SWITCHES = resource.RUSAGE_THREAD, 16
+_USAGE_BYTES, _MAJOR_FAULTS, _BLOCKS_READ, _VOLUNTARY_SWITCHES = 144, 9, 11, 16  # `struct rusage`
+_READ_AHEAD_STEP = 2**17  # Linux cuts each request down to the device's read-ahead, this or more
 
 
 def new_semaphore(permits: int) -> Array:
@@ -33,33 +26,49 @@ def new_semaphore(permits: int) -> Array:
 
 @helper
 def acquire(semaphore: int) -> None:
-    while _wait(semaphore):  # interrupted by a signal: wait again
-        pass
+    while as_c_int(call("sem_wait", semaphore)):
+        continue  # interrupted by a signal
+
+
+def release(semaphore: int) -> None:
+    call("sem_post", semaphore)
 
 
 @helper
-def read_fully(descriptor: int, to: int, size: int, offset: int) -> int:
+def read_fully(descriptor: int, to: int, size: int, offset: int) -> Any:
     """Read exactly `size` bytes. Gives 0, an errno, or `CUT_SHORT` if the file ends first."""
     while size > 0:
-        count = _pread(descriptor, to, size, offset)
+        count = call("pread", descriptor, to, size, offset)
         if count == 0:
             return CUT_SHORT
         if count > 0:
             to, size, offset = to + count, size - count, offset + count
             continue
-        code: int = pointer(_errno_location(), np.int32)[0]
-        if code != _EINTR:
+        code = Numbers(call("__errno_location"), np.int32)[0]
+        if code != errno.EINTR:
             return code
     return 0
 
 
 @helper
-def times_slept(spare: int) -> int:
-    """This thread's count of voluntary context switches. `spare` is 144 bytes to overwrite."""
-    _usage(_THREAD, spare)
-    return int(pointer(spare, np.int64)[_VOLUNTARY_SWITCHES])
-
-
-@helper
 def ask_to_read_ahead(descriptor: int, offset: int, size: int) -> None:
-    _advise(descriptor, offset, size, _WILL_NEED)
+    for done in range(0, size, _READ_AHEAD_STEP):
+        step = min(_READ_AHEAD_STEP, size - done)
+        call("posix_fadvise", descriptor, offset + done, step, os.POSIX_FADV_WILLNEED)
+
+
+def times_slept() -> Any:
+    """How often this thread has given up its core to wait."""
+    return _usage()[_VOLUNTARY_SWITCHES]
+
+
+def storage_use() -> Any:
+    """A count that grows whenever this thread needs bytes that the page cache lacks."""
+    usage = _usage()
+    return usage[_MAJOR_FAULTS] + usage[_BLOCKS_READ]
+
+
+def _usage() -> Numbers:
+    usage = Numbers(on_stack(_USAGE_BYTES))
+    call("getrusage", resource.RUSAGE_THREAD, usage)
+    return usage

@@ -7,19 +7,17 @@ SIGBUS goes to the handler that was there before.
 
 import collections
 import ctypes
-import functools
 import mmap
 import signal
 import threading
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
-from numba import types
+from llvmlite import binding
 
 from dali_cosmo._arrays import address_of
-from dali_cosmo._native.jit import compile_for_call
-from dali_cosmo._native.memory import intrinsic, pointer
+from dali_cosmo._native.compiler import Kernel
+from dali_cosmo._native.memory import Numbers, address_called, call
 
 _SYMBOL = "dali_cosmo_mappings"
 _ACTION_WORDS, _FLAGS = 19, 17  # of a `struct sigaction`, which begins with its handler
@@ -29,11 +27,6 @@ _ZEROS, _READ = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED, mmap.PROT_RE
 # The handler's table holds the earlier action, and then these three words for each mapping.
 _START, _SIZE, _HAS_FAILED = range(3)
 _WORDS = _ACTION_WORDS + 3 * 8192
-
-_int, _word = types.intc, types.intp
-_mmap = types.ExternalFunction("mmap", _word(_word, _word, _int, _int, _int, _word))
-_sigaction = types.ExternalFunction("sigaction", _int(_int, _word, _word))
-_raise = types.ExternalFunction("raise", _int(_int))
 
 _libc = ctypes.CDLL(None)
 _libc.calloc.restype = ctypes.c_void_p
@@ -47,7 +40,7 @@ class Mapping:
     """A whole file in memory, until the last reference to this is gone."""
 
     def __init__(self, descriptor: int, size: int) -> None:
-        self._entry = 0
+        self._entry, self.size = 0, size
         self._bytes = np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
         self.address = address_of(self._bytes)
         try:
@@ -69,7 +62,7 @@ class Mapping:
 
 def catch_bus_errors() -> None:
     """Put our handler first. Call this again now and then, since other libraries set theirs too."""
-    action, ours = (ctypes.c_int64 * _ACTION_WORDS)(), _handler()
+    action, ours = (ctypes.c_int64 * _ACTION_WORDS)(), _on_bus_error.address()
     if _installing.acquire(blocking=False):  # never wait: a fork may have caught it held
         _libc.sigaction(_SIGBUS, None, action)
         if action[0] != ours:
@@ -79,34 +72,17 @@ def catch_bus_errors() -> None:
         _installing.release()
 
 
-@functools.cache
-def _handler() -> int:
-    return compile_for_call(_on_bus_error)
-
-
-@intrinsic
-def _table_address(_typing: Any) -> Any:
-    """By name, since the compiled handler is kept on disk."""
-
-    def generate(_context: Any, builder: Any, *_: Any) -> Any:
-        table = ir.GlobalVariable(builder.module, ir.IntType(64), _SYMBOL)
-        return builder.ptrtoint(table, ir.IntType(64))
-
-    return types.int64(), generate
-
-
-def _on_bus_error(_signal: int, info: int, _context: int) -> int:
-    earlier = _table_address()
-    table, address = pointer(earlier, np.int64), pointer(info, np.int64)[_ADDRESS]
-    was_sent = pointer(info, np.int32)[_CODE] <= 0
+@Kernel
+def _on_bus_error(_signal: int, info: Numbers, _context: int) -> None:
+    table, address = Numbers(address_called(_SYMBOL)), info[_ADDRESS]
+    was_sent = Numbers(info.at, np.int32)[_CODE] <= 0
     for entry in range(_ACTION_WORDS, 0 if was_sent else _WORDS, 3):
         start, size = table[entry + _START], table[entry + _SIZE]
         if start <= address < start + size:
             table[entry + _HAS_FAILED] = 1
-            if _mmap(start, size, _READ, _ZEROS, -1, 0) == start:
-                return 0
-    _sigaction(_SIGBUS, earlier, 0)
+            if call("mmap", start, size, _READ, _ZEROS, -1, 0) == start:
+                return
+    call("sigaction", _SIGBUS, table, 0)
     table[0] = 0  # the default action, in case the earlier handler hands the signal back
     if was_sent:  # a fault comes again by itself
-        _raise(_SIGBUS)
-    return 0
+        call("raise", _SIGBUS)

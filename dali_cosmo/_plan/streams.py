@@ -9,70 +9,81 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import Array
-from dali_cosmo._native.jit import helper, kernel
+from dali_cosmo._arrays import Array, address_of
+from dali_cosmo._native.compiler import Kernel
+from dali_cosmo._native.memory import Numbers
+from dali_cosmo._native.values import as_value
 
-_u = np.uint64
-_ROUNDS = 8
+_ROUNDS = range(8)
 
 
-def key(*parts: int | str) -> np.uint64:
+def key(*parts: int | str) -> int:
     """A key for one purpose, such as `key("order", seed, epoch)`."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
-    return _u(int.from_bytes(digest, "little"))
+    return int.from_bytes(digest, "little")
 
 
-@helper
 def _hash(secret: Any, counter: Any) -> Any:
     """The `counter`-th output of the SplitMix64 generator seeded with `secret`."""
-    z = secret + (_u(counter) + _u(1)) * _u(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> _u(30))) * _u(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> _u(27))) * _u(0x94D049BB133111EB)
-    return z ^ (z >> _u(31))
+    z = secret + (counter + 1) * 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    return z ^ (z >> 31)
 
 
-@kernel
+def _unsigned(number: Any) -> Any:
+    return as_value(number).view(np.uint64)
+
+
 def hashed(secrets: Array, counters: Array) -> Array:
     """64 random bits for each pair of a key and a counter."""
-    result = np.empty(len(counters), np.uint64)
-    for i in range(len(counters)):
-        result[i] = _hash(secrets[i], counters[i])
-    return result
+    return np.asarray(_hash(secrets, counters.astype(np.uint64)))
 
 
-@kernel
-def below(secret: np.uint64, positions: Array, bound: int) -> Array:
+def below(secret: int, positions: Array, bound: int) -> Array:
     """A uniform integer in [0, bound) for each position."""
-    result = np.empty(len(positions), np.int64)
-    for i in range(len(positions)):
-        result[i] = _hash(secret, positions[i]) % _u(bound)
-    return result
+    return _in_place(_below, secret, positions, bound)
 
 
-@kernel
-def shuffled(secret: np.uint64, positions: Array, count: int) -> Array:
+def shuffled(secret: int, positions: Array, count: int) -> Array:
     """The items at `positions` of an endless sequence of fresh permutations of range(count).
 
     Each permutation is a Feistel network over a power of four, reapplied until the result is
     below `count`. So no order is ever stored, and any position costs the same.
     """
-    half = 4
-    while 1 << 2 * half < count:
-        half += 1
-    mask = _u((1 << half) - 1)
-    result = np.empty(len(positions), np.int64)
-    for i in range(len(positions)):
-        lap = _hash(secret, positions[i] // count)
-        item = _u(positions[i] % count)
+    return _in_place(_shuffled, secret, positions, count)
+
+
+def _in_place(kernel: Kernel, secret: int, positions: Array, bound: int) -> Array:
+    numbers = np.array(positions, np.int64)
+    kernel(secret, address_of(numbers), len(numbers), int(bound))
+    return numbers
+
+
+@Kernel
+def _below(secret: int, numbers: Numbers, length: int, bound: int) -> None:
+    for i in range(length):
+        bits = _hash(_unsigned(secret), _unsigned(numbers[i]))
+        numbers[i] = (bits % _unsigned(bound)).view(np.int64)
+
+
+@Kernel
+def _shuffled(secret: int, numbers: Numbers, length: int, count: int) -> None:
+    bits = 4
+    while 1 << 2 * bits < count:
+        bits += 1
+    half, mask = _unsigned(bits), _unsigned((1 << bits) - 1)
+    for i in range(length):
+        lap = _hash(_unsigned(secret), _unsigned(numbers[i] // count))
+        item = _unsigned(numbers[i] % count)
         while True:
-            left, right = item >> _u(half), item & mask
-            for turn in range(_ROUNDS):
-                left, right = right, left ^ (_hash(_hash(lap, turn), right) & mask)
-            item = left << _u(half) | right
-            if item < _u(count):
+            left, right = item >> half, item & mask
+            for turn in _ROUNDS:
+                left, right = right, left ^ (_hash(_hash(lap, _unsigned(turn)), right) & mask)
+            item = left << half | right
+            if item < _unsigned(count):
                 break
-        result[i] = item
-    return result
+        numbers[i] = item.view(np.int64)
 
 
 def chosen(purpose: str, size: int, count: int) -> Array:

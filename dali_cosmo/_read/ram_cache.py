@@ -5,7 +5,6 @@ set only once its bytes are in place. Ranks that fill the same block at once wri
 so they need no lock, and one that is killed half-way leaves the flag unset.
 """
 
-import contextlib
 import math
 import mmap
 import os
@@ -16,20 +15,20 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo import _machine
-from dali_cosmo._arrays import Array, address_of, c_strides, integers
+from dali_cosmo._arrays import RANK, Array, c_strides, integers
 from dali_cosmo._errors import in_units, log
-from dali_cosmo._formats.files import Unreadable
-from dali_cosmo._formats.stored_array import RANK, StoredArray, grid_of
-from dali_cosmo._read import shared_memory
-from dali_cosmo._read.boxes import Reads, cut
-from dali_cosmo._read.tables import Source, source_of
+from dali_cosmo._formats.stored_array import StoredArray, grid_of
+from dali_cosmo._read.boxes import Boxes, cut, one_box
+from dali_cosmo._read.faults import Faults
+from dali_cosmo._read.holders import HeldArray, unplaced
 from dali_cosmo._sharing import digest
+from dali_cosmo._storage import shared_memory
 
 _VERSION = 2
 _BLOCK_BYTES = 2**20
 _BYTES_PER_LOOK = 32 * 2**20
 
-ReadCells = Callable[[int, Sequence[range], Array], None]
+ReadStored = Callable[[Boxes, Array], Faults]
 
 
 class _Region(NamedTuple):
@@ -56,7 +55,7 @@ class RamCache:
     def __init__(self, arrays: Sequence[StoredArray]) -> None:
         self._arrays = arrays
         self._regions: dict[tuple[str, str], _Region] = {}
-        held = {a.key: a for a in arrays if a.shape and a.nbytes and a.route.name != "virtual"}
+        held = {a.key: a for a in arrays if a.shape and a.nbytes and a.mappings is None}
         size = 1
         for key, array in sorted(held.items()):
             block = _block_shape(array)
@@ -71,15 +70,15 @@ class RamCache:
         self._descriptor = -1
         self._descriptor = shared_memory.attach(name, size)
         self._memory = np.frombuffer(mmap.mmap(self._descriptor, size), np.uint8)
-        self._sources: dict[int, Source] = {}
+        self._held: dict[int, HeldArray] = {}
         self._complete: set[int] = set()
         self._filling = [threading.Lock() for _ in range(1021)]
         self._budgeting = threading.Lock()
         self._allowance = 0
         self._is_full = False
 
-    def source(self, number: int) -> Source:
-        if number not in self._sources:
+    def held(self, number: int) -> HeldArray:
+        if number not in self._held:
             array = self._arrays[number]
             region = self._regions[array.key]
             if region.is_in_c_order:
@@ -87,37 +86,35 @@ class RamCache:
             else:
                 chunks, block_bytes = region.block, math.prod(region.block) * array.dtype.itemsize
                 table = region.data + np.arange(math.prod(region.grid))[:, None] * block_bytes
-            self._sources[number] = source_of(number, array, chunks, table, False).inside(
-                self._memory, -1, address_of(self._memory), len(self._memory)
-            )
-        return self._sources[number]
+            self._held[number] = unplaced(number, array, chunks, table).in_memory(self._memory)
+        return self._held[number]
 
     def is_complete(self, number: int) -> bool:
         return number in self._complete
 
-    def take_in(self, number: int, reads: Reads, read: ReadCells) -> Array:
+    def take_in(self, number: int, boxes: Boxes, read: ReadStored) -> Array:
         """Fill the blocks that these boxes of one array need, and tell which boxes are held."""
-        is_held = np.ones(len(reads), bool)
+        is_held = np.ones(len(boxes), bool)
         if (region := self._regions.get(self._arrays[number].key)) is None:
             return ~is_held
         flags = self._memory[region.flags :][: math.prod(region.grid)]
-        reads = reads.copy()
-        reads["tile"], first = np.arange(len(reads)), RANK - len(region.block)
+        boxes = boxes.copy()
+        boxes["patch"], first = np.arange(len(boxes)), RANK - len(region.block)
         for axis, (cells, count) in enumerate(zip(region.block, region.grid, strict=True), first):
-            reads = cut(reads, axis, np.arange(1, count) * cells) if count > 1 else reads
-        blocks = reads["start"][:, first:] // region.block @ integers(c_strides(region.grid, 1))
+            boxes = cut(boxes, axis, np.arange(1, count) * cells) if count > 1 else boxes
+        blocks = boxes["start"][:, first:] // region.block @ integers(c_strides(region.grid, 1))
         for block in dict.fromkeys(blocks[flags[blocks] == 0].tolist()):
             # A block with a damaged chunk stays unfilled; its other samples come from the file.
             lock = self._filling[(number * 97 + block) % len(self._filling)]
-            with lock, contextlib.suppress(Unreadable):
+            with lock:
                 if not flags[block] and self._fill(number, region, block, read):
                     flags[block] = 1
         if flags.all():
             self._complete.add(number)
-        is_held[reads["tile"][flags[blocks] == 0]] = False
+        is_held[boxes["patch"][flags[blocks] == 0]] = False
         return is_held
 
-    def _fill(self, number: int, region: _Region, block: int, read: ReadCells) -> bool:
+    def _fill(self, number: int, region: _Region, block: int, read: ReadStored) -> bool:
         array = self._arrays[number]
         corner = np.multiply(np.unravel_index(block, region.grid), region.block).tolist()
         cells = [
@@ -133,12 +130,8 @@ class RamCache:
         start = region.data + (
             np.dot(corner, strides) if region.is_in_c_order else block * block_bytes
         )
-        read(
-            number,
-            cells,
-            np.ndarray(list(map(len, cells)), array.dtype, self._memory, start, strides),
-        )
-        return True
+        out = np.ndarray(list(map(len, cells)), array.dtype, self._memory, start, strides)
+        return not read(*one_box(number, cells, out))
 
     def _has_room_for(self, size: int) -> bool:
         with self._budgeting:

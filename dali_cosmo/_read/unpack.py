@@ -2,35 +2,24 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, address_of
-from dali_cosmo._formats.stored_array import RANK, Packing
-from dali_cosmo._native.jit import compile_for_call, helper
-from dali_cosmo._native.memory import offset_of, pointer, record_at
+from dali_cosmo._arrays import Array
+from dali_cosmo._formats.packing import Packing
+from dali_cosmo._native.compiler import Kernel
+from dali_cosmo._native.copies import as_runs, offset_of
+from dali_cosmo._native.memory import Numbers
+from dali_cosmo._native.values import where
+from dali_cosmo._read.records import Conversion
 
-CONVERSION = np.zeros(
-    0,
-    [
-        *((name, np.int64) for name in ("function", "itemsize")),
-        *((name, np.float64) for name in ("scale", "offset", "low", "high", "fill", "missing")),
-    ],
-)
 _STORED = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float32", "float64")
 
 
-class Conversion(NamedTuple):
-    record: Array
-    address: int
-
-
 @functools.lru_cache(4096)
-def conversion(
-    packing: Packing | None, stored: np.dtype[Any], to: np.dtype[Any]
-) -> Conversion | None:
-    """How the kernel gets the type `to` from an array. None where that is left to NumPy."""
+def conversion(packing: Packing | None, stored: np.dtype[Any], to: np.dtype[Any]) -> Array | None:
+    """The record by which the kernel gets the type `to`. None where that is left to NumPy."""
     packing = packing or Packing()
     stored = packing.type_of(stored)
     missing = [*packing.missing_in(stored), math.nan, math.nan]
@@ -38,48 +27,39 @@ def conversion(
         return None
     if missing[4:] or packing.keeps_missing:
         return None
-    function = _compiled(stored.name, to.name)
+    function = _convert.address(stored=stored, result=to)
     numbers = packing.scale, packing.offset, packing.low, packing.high, *missing[:2]
-    record = np.array([(function, to.itemsize, *numbers)], CONVERSION.dtype)
-    return Conversion(record, address_of(record))
+    return np.array([(function, to.itemsize, *numbers)], Conversion.dtype)
 
 
-@helper
-def _unpacked(value: Any, numbers: Any) -> Any:
-    scale, offset, low, high, fill, missing = numbers
-    is_missing = (value < low) | (value > high) | (value == fill) | (value == missing)
-    return np.nan if is_missing else np.float64(value) * scale + offset
+@Kernel
+def _convert(
+    to: int,
+    to_strides: Numbers,
+    start: int,
+    strides: Numbers,
+    shape: Numbers,
+    how: Conversion,
+    *,
+    stored: np.dtype[Any],
+    result: np.dtype[Any],
+) -> None:
+    exact = np.result_type(stored, np.float32)
+    scale, offset, low, high, fill, missing = _numbers_of(how, exact)
+    run, axis, planes = as_runs(shape, to_strides, result.itemsize, strides, stored.itemsize)
+    for plane in range(planes):
+        source = start + offset_of(plane, shape, strides, axis)
+        target = to + offset_of(plane, shape, to_strides, axis)
+        for line in range(shape[axis]):
+            values = Numbers(source + line * strides[axis], stored)
+            results = Numbers(target + line * to_strides[axis], result)
+            for i in range(run):
+                x = values[i].astype(exact)
+                is_missing = (x < low) | (x > high) | (x == fill) | (x == missing)
+                unpacked = (x.astype(np.float64) * scale + offset).astype(result)
+                results[i] = where(is_missing, np.nan, unpacked)
 
 
-@functools.cache
-def _compiled(stored: str, result: str) -> int:
-    stored_type, result_type = np.dtype(stored).type, np.dtype(result).type
-    exact = np.result_type(stored, np.float32).type
-    size, to_size = np.dtype(stored).itemsize, np.dtype(result).itemsize
-
-    def convert(
-        address: int, to: int, to_strides: int, start: int, strides: int, shape: int
-    ) -> int:
-        how, counts = record_at(address, CONVERSION), pointer(shape, np.int64)
-        by, to_by = pointer(strides, np.int64), pointer(to_strides, np.int64)
-        bounds = exact(how.low), exact(how.high), exact(how.fill), exact(how.missing)
-        numbers = (how.scale, how.offset, *bounds)
-        run, axis, planes = 1, RANK - 1, 1
-        while axis and (
-            counts[axis] == 1 or (by[axis], to_by[axis]) == (run * size, run * to_size)
-        ):
-            run, axis = run * counts[axis], axis - 1
-        for outer in range(axis):
-            planes *= counts[outer]
-        for plane in range(planes):
-            source = start + offset_of(plane, counts, by, axis)
-            target = to + offset_of(plane, counts, to_by, axis)
-            for line in range(counts[axis]):
-                values = pointer(source + line * by[axis], stored_type)
-                results = pointer(target + line * to_by[axis], result_type)
-                for i in range(run):
-                    results[i] = _unpacked(exact(values[i]), numbers)
-        return 1
-
-    convert.__qualname__ = f"convert_{stored}_{result}"  # a compiled symbol is looked up by name
-    return compile_for_call(convert)
+def _numbers_of(how: Any, exact: np.dtype[Any]) -> tuple[Any, ...]:
+    bounds = how.low, how.high, how.fill, how.missing
+    return how.scale, how.offset, *(each.astype(exact) for each in bounds)

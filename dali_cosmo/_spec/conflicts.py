@@ -1,23 +1,18 @@
 """Finds keys of a spec that contradict each other, as far as that shows without its files."""
 
 import re
-from typing import TYPE_CHECKING
 
 from dali_cosmo._errors import suggest
-from dali_cosmo._spec.parts import RANKS, Problems
+from dali_cosmo._spec.keys import RANKS, RESERVED, UNITS, Problems
 from dali_cosmo._spec.paths import CAPTURE_IN_PATH, PLACEHOLDER
+from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.validation import Keys
 from dali_cosmo._spec.values import listed
 
-if TYPE_CHECKING:
-    from dali_cosmo._spec.schema import Schema
-
-RESERVED = ("index", "valid", "origin", "symmetry")
-UNITS = ("sample", "group", "file")  # what `by` may be, beside a label or a capture
-_NAMES_HDF5 = re.compile(r"\.(?!(np[yz]|txt|dat|csv)$)\w+$", re.I)
+_NAMES_HDF5 = re.compile(r"\.(h5|hdf5?|he5|nc4?|mat)$", re.I)
 
 
-def between_keys(schema: "Schema") -> Problems:
+def between_keys(schema: Schema) -> Problems:
     yield from _name_problems(schema)
     yield from _axis_problems(schema)
     yield from _time_problems(schema)
@@ -26,7 +21,7 @@ def between_keys(schema: "Schema") -> Problems:
     yield from _split_problems(schema)
 
 
-def _name_problems(schema: "Schema") -> Problems:
+def _name_problems(schema: Schema) -> Problems:
     for key in ("fields", "labels"):
         for name in getattr(schema, key):
             if name in RESERVED:
@@ -35,7 +30,7 @@ def _name_problems(schema: "Schema") -> Problems:
         yield ("labels", name), "a field has the same name. Rename one."
 
 
-def _axis_problems(schema: "Schema") -> Problems:
+def _axis_problems(schema: Schema) -> Problems:
     named: dict[Keys, str] = {
         ("crop",): "".join(schema.crop) if isinstance(schema.crop, dict) else "",
         ("periodic",): schema.periodic,
@@ -52,9 +47,9 @@ def _axis_problems(schema: "Schema") -> Problems:
             yield keys, f"{axis} is not among the delivered axes, {schema.space}. Drop it."
 
 
-def _time_problems(schema: "Schema") -> Problems:
-    timed = schema.timed_parts
-    cut = {keys: part.frames for keys, part in timed.items() if part.frames is not None}
+def _time_problems(schema: Schema) -> Problems:
+    timed = schema.timed_outputs
+    cut = {keys: output.frames for keys, output in timed.items() if output.frames is not None}
     for keys in timed if not schema.is_timed else ():
         yield (*keys, "axes"), "has t, but no field has. Give a field a time axis, or write c."
     for first, frames in list(cut.items())[:1]:
@@ -66,7 +61,7 @@ def _time_problems(schema: "Schema") -> Problems:
             yield ("region", "t"), f"{index} drops time, but {other}. Write [start, stop]."
 
 
-def _field_problems(schema: "Schema") -> Problems:
+def _field_problems(schema: Schema) -> Problems:
     first_name, first = next(iter(schema.fields.items()))
     stored = set("".join(axes for field in schema.fields.values() for axes in field.dataset_axes))
     space, directions = "".join(axis for axis in schema.space if axis in stored), schema.directions
@@ -96,7 +91,7 @@ def _field_problems(schema: "Schema") -> Problems:
                 yield ("fields", name, key), f"{cause} List {' or '.join(map(str, counts))}."
 
 
-def _split_problems(schema: "Schema") -> Problems:
+def _split_problems(schema: Schema) -> Problems:
     if sum(schema.fractions.values()) > 1 - 1e-9:
         yield ("splits",), f"the fractions {schema.fractions} leave nothing for train. Lower one."
     if "train" in schema.fractions:
@@ -128,7 +123,7 @@ def _split_problems(schema: "Schema") -> Problems:
                 yield keys, f"{cause} Give an index in both, or in neither."
 
 
-def _grid_problems(schema: "Schema") -> Problems:
+def _grid_problems(schema: Schema) -> Problems:
     regions = [schema.region, *(split.region for split in schema.splits.values())]
     for name, field in schema.fields.items():
         pads = schema.pad_of(field)
@@ -148,7 +143,7 @@ def _grid_problems(schema: "Schema") -> Problems:
                 yield ("fields", name, "resolution"), f"{cause} Drop the step."
 
 
-def _file_problems(schema: "Schema", files: list[str], match: str | None) -> Problems:
+def _file_problems(schema: Schema, files: list[str], match: str | None) -> Problems:
     for name, field in schema.fields.items():
         for entry in field.entries:
             named = [entry.file] if entry.file else files

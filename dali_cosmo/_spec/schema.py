@@ -5,9 +5,8 @@ from typing import Annotated, ClassVar, Literal
 import pydantic
 
 from dali_cosmo._errors import SpecError, suggest
-from dali_cosmo._spec import conflicts, values
-from dali_cosmo._spec.conflicts import UNITS
-from dali_cosmo._spec.parts import FieldKeys, LabelKeys, Part, Problems
+from dali_cosmo._spec import values
+from dali_cosmo._spec.keys import UNITS, CommonKeys, FieldKeys, LabelKeys, Problems
 from dali_cosmo._spec.paths import PLACEHOLDER
 from dali_cosmo._spec.validation import Keys, Model
 from dali_cosmo._spec.values import SPACE
@@ -91,12 +90,12 @@ class Schema(Model):
         return {len(axes): axes for axes in (self.space, self.stored_space, SPACE)}
 
     @property
-    def timed_parts(self) -> dict[Keys, Part]:
+    def timed_outputs(self) -> dict[Keys, CommonKeys]:
         return {
-            (section, name): part
+            (section, name): output
             for section in ("fields", "labels")
-            for name, part in getattr(self, section).items()
-            if part.is_timed
+            for name, output in getattr(self, section).items()
+            if output.is_timed
         }
 
     @property
@@ -107,10 +106,10 @@ class Schema(Model):
     def has_windows(self) -> bool:
         return any(field.frames is not None for field in self.fields.values())
 
-    def delivers_time(self, part: Part) -> bool:
-        """Whether the part keeps its time axis. An index as `frames` or `region.t` drops it."""
-        cells = self.region.get("t") if part.frames is None else part.frames
-        return part.is_timed and not isinstance(cells, int)
+    def delivers_time(self, output: CommonKeys) -> bool:
+        """Whether it keeps its time axis. An index as `frames` or `region.t` drops it."""
+        cells = self.region.get("t") if output.frames is None else output.frames
+        return output.is_timed and not isinstance(cells, int)
 
     @property
     def fractions(self) -> dict[str, float]:
@@ -169,13 +168,12 @@ class Schema(Model):
 
     def problems(self) -> Problems:
         for key in ("fields", "labels", "splits"):
-            for name, part in getattr(self, key).items():
-                yield from _under((key, name), part)
+            for name, output in getattr(self, key).items():
+                yield from _under((key, name), output)
         yield from _under(("symmetry",), self.symmetry)
         if self.select:
             yield from _under(("select",), self.select)
-        yield from conflicts.between_keys(self)
 
 
-def _under(keys: Keys, part: Model) -> Problems:
-    return (((*keys, *inner), cause) for inner, cause in part.problems())
+def _under(keys: Keys, output: Model) -> Problems:
+    return (((*keys, *inner), cause) for inner, cause in output.problems())

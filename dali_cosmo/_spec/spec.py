@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from dali_cosmo._arrays import as_numpy
 from dali_cosmo._errors import SpecError, brief, suggest
 from dali_cosmo._machine import absolute
-from dali_cosmo._spec.parts import FieldKeys, LabelKeys
+from dali_cosmo._spec.conflicts import between_keys
+from dali_cosmo._spec.keys import FieldKeys, LabelKeys
 from dali_cosmo._spec.paths import anchored
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.validation import Locator, validate
@@ -148,7 +149,9 @@ class Spec:
         return np.moveaxis(values, -1, axis) if channels > 1 else values
 
     def _adopt(self, keys: Any, folder: str, locate: Locator | None = None) -> None:
-        checked = validate(Schema, keys, locate, folder).model_dump(exclude_defaults=True)
+        checked = validate(Schema, keys, locate, folder, between_keys).model_dump(
+            exclude_defaults=True
+        )
         schema = Schema.model_validate(_with_files(checked, lambda entry: anchored(entry, folder)))
         object.__setattr__(self, "_schema", schema)
 

@@ -1,6 +1,6 @@
 """What each normalisation step means, and its inverse, on float64 arrays with the channels last.
 
-The engines' forms of the same steps are in `_host/steps.py` and `_graph/steps.py`.
+The engines' forms of the same steps are in `_engines/*/steps.py`.
 """
 
 import itertools

@@ -3,7 +3,7 @@
 import itertools
 import os
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -51,7 +51,11 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def validate(
-    model: type[SomeModel], given: Any, locate: Locator | None = None, folder: str = ""
+    model: type[SomeModel],
+    given: Any,
+    locate: Locator | None = None,
+    folder: str = "",
+    conflicts: Callable[[SomeModel], Iterable[tuple[Keys, str]]] = lambda _: (),
 ) -> SomeModel:
     """Files that hold a step's numbers are looked for in `folder`."""
     try:
@@ -61,7 +65,7 @@ def validate(
         # A misspelt key also shows as a missing one; the misspelling comes first, and is enough.
         problems = [_describe(model, errors[0])]
     else:
-        problems = list(itertools.islice(result.problems(), 1))
+        problems = list(itertools.islice(itertools.chain(result.problems(), conflicts(result)), 1))
     if problems:
         keys, cause = problems[0]
         place = [locate(keys)] if locate else []

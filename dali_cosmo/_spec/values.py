@@ -21,7 +21,7 @@ from dali_cosmo._spec.number_files import with_numbers_read
 from dali_cosmo._spec.steps import parse_step
 
 SPACE = "xyz"
-Window = int | list[int | None]  # an index, or a slice's bounds
+Slicing = int | list[int | None]  # an index, or a slice's bounds
 _LARGEST = 2**62
 _WIDEST_PAD = 2**20
 _LONGEST_PATH = 4096
@@ -43,15 +43,15 @@ def as_range(frames: int | list[int]) -> range:
     return range(*frames) if isinstance(frames, list) else range(frames, frames + 1)
 
 
-def within(window: Window, extent: int) -> range:
-    """The cells that a window selects of `extent`, as a Python slice would."""
-    bounds = window if isinstance(window, list) else [window, window + 1 or None]
+def within(slicing: Slicing, extent: int) -> range:
+    """The cells that a slicing selects of `extent`, as a Python slice would."""
+    bounds = slicing if isinstance(slicing, list) else [slicing, slicing + 1 or None]
     return range(extent)[slice(*bounds)]
 
 
-def reach(window: Window) -> int:
-    """The least extent that holds the window's bounds, and a cell between them."""
-    start, stop, *_ = window if isinstance(window, list) else [window, window + 1 or None]
+def reach(slicing: Slicing) -> int:
+    """The least extent that holds the slicing's bounds, and a cell between them."""
+    start, stop, *_ = slicing if isinstance(slicing, list) else [slicing, slicing + 1 or None]
     from_both_ends = (start or 0) >= 0 >= (stop or 0)
     ends = abs(start or 0), abs(stop or 0)
     return sum(ends) + 1 if from_both_ends else max(ends)
@@ -171,7 +171,7 @@ def _is_index(value: Any) -> bool:
     return type(value) is int and 0 <= value < _LARGEST
 
 
-def _window(value: Any) -> Any:
+def _slicing(value: Any) -> Any:
     items = [_whole(item) for item in listed(value)]
     given = [item for item in items if item is not None or not items[1:]]
     if not 1 <= len(items) <= 3 or not all(type(i) is int and abs(i) < _LARGEST for i in given):
@@ -192,21 +192,21 @@ def _window(value: Any) -> Any:
 
 
 def _bounds(value: Any) -> Any:
-    if not isinstance(window := _window(value), list):
+    if not isinstance(slicing := _slicing(value), list):
         raise ValueError(f"{brief(value)} is not a range. Write [start, stop].")
-    return window
+    return slicing
 
 
 def _frames(value: Any) -> Any:
-    window = _window(value)
-    if not all(map(_is_index, listed(window))):
+    slicing = _slicing(value)
+    if not all(map(_is_index, listed(slicing))):
         raise ValueError(f"{value} must count from a window's first frame, which is 0.")
-    if isinstance(window, list) and window[2:] and window[1] < window[2]:
+    if isinstance(slicing, list) and slicing[2:] and slicing[1] < slicing[2]:
         raise ValueError(
-            f"{window} would be [start, stop, step], which is frame {window[0]} alone. For several "
-            f"frames write [start, stop], as in [{window[0]}, {window[2] + 1}]."
+            f"{slicing} would be [start, stop, step], which is frame {slicing[0]} alone. For "
+            f"several frames write [start, stop], as in [{slicing[0]}, {slicing[2] + 1}]."
         )
-    return window
+    return slicing
 
 
 def _per_axis(least: int, example: str, most: int = _LARGEST) -> Callable[[Any], Any]:
@@ -309,7 +309,7 @@ AxisSet = Annotated[
     str, BeforeValidator(_letters(SPACE)), AfterValidator(lambda axes: "".join(sorted(axes)))
 ]
 RegionAxis = Annotated[str, BeforeValidator(_one_axis(SPACE + "t"))]
-Cells = Annotated[Window, BeforeValidator(_window)]
+Cells = Annotated[Slicing, BeforeValidator(_slicing)]
 Bounds = Annotated[list[int | None], BeforeValidator(_bounds)]
 Frames = Annotated[int | list[int], BeforeValidator(_frames)]
 Crop = Annotated[int | dict[str, int], BeforeValidator(_per_axis(1, "64, or {x: 64, y: 32}"))]

@@ -1,4 +1,4 @@
-"""Reads YAML safely, within limits, and remembers the line of each key."""
+"""Reads YAML safely, within limits, and finds the line of a key."""
 
 import os
 import re
@@ -51,13 +51,12 @@ _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
 class YamlFile:
     def __init__(self, path: str | os.PathLike[str], last_key_wins: bool = False) -> None:
         self.path, self._last_key_wins = os.fspath(path), last_key_wins
-        self._lines: dict[tuple[Any, ...], int] = {}
         text = self._read()
         try:
             self._check_limits(text)
             loader = _Loader(text)
-            root = loader.get_single_node()
-            self._note_lines(root, ())
+            self._root = root = loader.get_single_node()
+            self._check_keys(root, 0)
             content = loader.construct_document(root) if root else None
         except SpecError:
             raise
@@ -84,10 +83,18 @@ class YamlFile:
 
     def place(self, keys: Sequence[Any]) -> str:
         """The file and line of a key, or of the nearest key above it."""
-        for depth in range(len(keys), 0, -1):
-            if line := self._lines.get(tuple(map(str, keys[:depth]))):
-                return f"{self.path}, line {line}"
-        return self.path
+        node, place = self._root, self.path
+        for key in map(str, keys):
+            inside = {}
+            if isinstance(node, yaml.MappingNode):
+                inside = {name.value: (name, item) for name, item in node.value}
+            elif isinstance(node, yaml.SequenceNode):
+                inside = {str(n): (item, item) for n, item in enumerate(node.value)}
+            if key not in inside:
+                break
+            marked, node = inside[key]
+            place = f"{self.path}, line {marked.start_mark.line + 1}"
+        return place
 
     def _read(self) -> str:
         try:
@@ -154,14 +161,12 @@ class YamlFile:
     def _too_deep(self, where: Any) -> SpecError:
         return self._error(where.start_mark.line, _TOO_DEEP)
 
-    def _note_lines(self, node: Any, keys: tuple[str, ...]) -> None:
-        if len(keys) > MAX_DEPTH:  # aliases can nest deeper than the text does
+    def _check_keys(self, node: Any, depth: int) -> None:
+        if depth > MAX_DEPTH:  # aliases can nest deeper than the text does
             raise self._too_deep(node)
         if isinstance(node, yaml.SequenceNode):
-            for number, item in enumerate(node.value):
-                if not isinstance(item, yaml.ScalarNode):
-                    self._lines[(*keys, str(number))] = item.start_mark.line + 1
-                    self._note_lines(item, (*keys, str(number)))
+            for item in node.value:
+                self._check_keys(item, depth + 1)
         elif isinstance(node, yaml.MappingNode):
             seen: dict[str, int] = {}
             for key, value in node.value:
@@ -171,8 +176,8 @@ class YamlFile:
                 if key.value in seen and key.value != "<<" and not self._last_key_wins:
                     cause = f"duplicate key {key.value!r}, first given on line {seen[key.value]}."
                     raise self._error(line, f"{cause} Keep one.")
-                seen[key.value] = self._lines[(*keys, key.value)] = line + 1
-                self._note_lines(value, (*keys, key.value))
+                seen[key.value] = line + 1
+                self._check_keys(value, depth + 1)
 
 
 def to_yaml(content: Any, on_one_line: bool = False) -> str:

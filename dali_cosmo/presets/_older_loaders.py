@@ -5,19 +5,21 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import h5py
 import numpy as np
 
 from dali_cosmo._errors import SpecError, brief, suggest, warn
-from dali_cosmo._formats.describe import describe
-from dali_cosmo._formats.files import with_file
-from dali_cosmo._spec.paths import anchored, find_files, natural_order
+from dali_cosmo._formats.format import Format
+from dali_cosmo._formats.formats import look_into
+from dali_cosmo._formats.packing import Unpacking
+from dali_cosmo._spec.paths import anchored, natural_order
 from dali_cosmo._spec.spec import Spec
 from dali_cosmo._spec.validation import plain
 from dali_cosmo._spec.values import listed
 from dali_cosmo._spec.yaml_file import YamlFile
+from dali_cosmo._storage.listing import find_files
 
 _Path = str | os.PathLike[str]
+_AS_STORED = Unpacking(is_on=False)
 _GALAXY_RATIOS = [0.25, 0.5, 0.75, 1, 1.25, 1.5]
 
 
@@ -97,7 +99,7 @@ def _nyx_region(file: YamlFile, config: str, paths: list[str]) -> dict[str, list
         return {axis: [0, sizes[0]] for axis in "xyz"} if sizes[0] else None
     for path, size in zip(paths, sizes, strict=False):
         if os.path.exists(path):
-            shape = with_file(path, lambda opened: describe(opened, "Nbody").shape)
+            shape = look_into(path, lambda opened: opened.array("Nbody", _AS_STORED).shape, True)
             if set(shape[1:]) != {size}:
                 raise SpecError(
                     f"{file.place([config, 'box_size'])}: box_size is {sizes}, but Nbody in {path} "
@@ -185,7 +187,9 @@ def deepgalaxy(
         raise SpecError(f"camera_pos: {brief(camera_pos)} is not a number, a list of them or '*'.")
     camera = r"\d+" if cameras == ["*"] else "|".join(f"{int(each):02d}" for each in cameras)
     path = next(iter(find_files([anchored(os.fspath(h5fn), os.getcwd())])))
-    groups, is_uint8 = with_file(path, lambda file: _galaxies(file, dset_name_pattern, camera))
+    groups, is_uint8 = look_into(
+        path, lambda file: _galaxies(file, dset_name_pattern, camera), True
+    )
     group = "s_{size}_m_{mass}"
     return Spec(
         files=h5fn,
@@ -211,9 +215,9 @@ def deepgalaxy(
     )
 
 
-def _galaxies(file: h5py.File, pattern: str, camera: str) -> tuple[list[str], bool]:
+def _galaxies(file: Format, pattern: str, camera: str) -> tuple[list[str], bool]:
     """The groups whose names begin with a match of `pattern`, and whether images are uint8."""
-    names = [name for name in file if re.fullmatch(r"s_[^_]+_m_[^_]+", name)]
+    names = [name for name in file.paths(0) if re.fullmatch(r"s_[^_]+_m_[^_]+", name)]
     try:
         groups = sorted(filter(re.compile(pattern).match, names), key=natural_order)
     except re.error as error:
@@ -224,18 +228,17 @@ def _galaxies(file: h5py.File, pattern: str, camera: str) -> tuple[list[str], bo
         raise SpecError(
             f"dset_name_pattern: {pattern!r} matches no group. {suggest(pattern, names)}"
         )
+    images = re.compile(f"({'|'.join(map(re.escape, groups))})/images_camera_({camera})")
     found = {
-        (name[len("images_camera_") :], file[group][name].dtype == np.uint8)
-        for group in groups
-        for name in file[group]
-        if re.fullmatch(f"images_camera_({camera})", name)
+        (hit[2], file.array(hit[0], _AS_STORED).dtype == np.uint8)
+        for hit in filter(None, map(images.fullmatch, file.paths(1)))
     }
     absent = set(camera.split("|")) - {number for number, _ in found} - {r"\d+"}
     if absent or not found:
-        raise SpecError(f"camera_pos: {file.filename} has no images for camera {sorted(absent)}.")
+        raise SpecError(f"camera_pos: {file.path} has no images for camera {sorted(absent)}.")
     if len({is_uint8 for _, is_uint8 in found}) > 1:
         raise SpecError(
             f"dset_name_pattern: {pattern!r} takes both uint8 and float images from "
-            f"{file.filename}, and only uint8 is divided by 255. Load each kind on its own."
+            f"{file.path}, and only uint8 is divided by 255. Load each kind on its own."
         )
     return groups, found.pop()[1]

@@ -11,8 +11,8 @@ import numpy as np
 
 from dali_cosmo._errors import DataError, SpecError, brief
 from dali_cosmo._formats.component_names import marking_key
-from dali_cosmo._formats.files import with_file
-from dali_cosmo._formats.the_well import FIELD_GROUPS, Contents, Quantity, contents_of
+from dali_cosmo._formats.hdf5.files import with_file
+from dali_cosmo._formats.hdf5.the_well import FIELD_GROUPS, Quantity, WellFile, well_file
 from dali_cosmo._spec.paths import anchored, expanded
 from dali_cosmo._spec.spec import Spec
 from dali_cosmo._spec.yaml_file import YamlFile
@@ -44,7 +44,7 @@ def the_well(
         raise SpecError(f"normalization: {brief(normalization)} is not 'zscore', 'rms' or None.")
     folder = Path(expanded(anchored(os.fspath(path), os.getcwd())))
     splits = _files_by_split(folder)
-    contents = _common_contents([file for files in splits.values() for file in files])
+    well = _common_file([file for files in splits.values() for file in files])
     stats = YamlFile(folder / "stats.yaml") if normalization else None
     middle, end = n_steps_input * dt_stride, (n_steps_input + n_steps_output) * dt_stride
     windows = {
@@ -54,12 +54,12 @@ def the_well(
     }
     fields, labels = {}, {}
     for role, frames in windows.items():
-        own = [each for each in contents.quantities if ("t" in each.axes) == bool(frames)]
+        own = [each for each in well.quantities if ("t" in each.axes) == bool(frames)]
         if in_space := [each for each in own if each.group in FIELD_GROUPS]:
             fields[f"{role}_fields"] = {
                 **_joined(in_space),
                 "frames": frames,
-                "layout": "t" * bool(frames) + contents.space + "c",
+                "layout": "t" * bool(frames) + well.space + "c",
                 "normalize": stats and _normalizing(stats, in_space, normalization == "zscore"),
             }
         if scalars := [_entry(each) for each in own if each.group == "scalars"]:
@@ -68,7 +68,7 @@ def the_well(
         splits={name: {"files": files} for name, files in splits.items()},
         fields=fields,
         labels=labels,
-        periodic=sorted(contents.periodic),
+        periodic=sorted(well.periodic),
     )
 
 
@@ -90,8 +90,8 @@ def _files_by_split(folder: Path) -> dict[str, list[str]]:
     return {split: files for split, files in found.items() if files}
 
 
-def _common_contents(files: Sequence[str]) -> Contents:
-    first, *others = (with_file(file, contents_of) for file in files)
+def _common_file(files: Sequence[str]) -> WellFile:
+    first, *others = (with_file(file, well_file) for file in files)
     for file, other in zip(files[1:], others, strict=True):
         for quantity in sorted(set(first.quantities) ^ set(other.quantities)):
             has, lacks = (file, files[0]) if quantity in other.quantities else (files[0], file)

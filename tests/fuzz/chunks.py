@@ -19,11 +19,13 @@ import hdf5plugin
 import numpy as np
 
 from dali_cosmo._arrays import address_of
-from dali_cosmo._formats.describe import describe
-from dali_cosmo._formats.files import Unreadable, with_file
-from dali_cosmo._formats.filters import DECODERS, Filter
-from dali_cosmo._read import tables
+from dali_cosmo._formats.hdf5.describe import describe
+from dali_cosmo._formats.hdf5.files import with_file
+from dali_cosmo._formats.stored_array import Filter
+from dali_cosmo._read import scratch
+from dali_cosmo._read.codecs import table as codecs
 from dali_cosmo._read.reader import Reader
+from dali_cosmo._storage.failures import Unreadable
 
 dice = np.random.default_rng()
 EXTREMES = [0, 1, -1, 3, 4, 2**31 - 1, 2**32 - 1, 2**62, 2**63 - 1, -(2**63)]
@@ -67,9 +69,9 @@ def falsified(array, content):
         size = dice.choice([*EXTREMES[:2], *EXTREMES[3:7], *dice.integers(0, len(content), 9)])
         table[row, 1] = size | dice.integers(8) << 32
     elif kind == 4 and array.filters:
-        ids = dice.permutation(list(DECODERS))[: dice.integers(1, 4)].tolist()
-        settings = (array.dtype.itemsize, 0, array.dtype.itemsize, 0, int(dice.choice([0, 2, 3])))
-        return dataclasses.replace(array, filters=tuple(Filter(i, "any", settings) for i in ids))
+        names = dice.permutation(list(codecs.CODECS))[: dice.integers(1, 4)].tolist()
+        settings = (array.dtype.itemsize, 0, int(dice.choice([0, 2, 3])))
+        return dataclasses.replace(array, filters=tuple(Filter(n, settings) for n in names))
     else:
         chunks = tuple(size + int(dice.integers(9)) for size in array.chunks)
         return dataclasses.replace(array, chunks=chunks)
@@ -82,8 +84,8 @@ def attempt(values, true_array, is_honest):
     array = true_array if is_honest else falsified(true_array, content)
     reader = Reader([array], mmap=False)
     if dice.integers(3):  # as if the file were memory-mapped
-        place = content, -1, address_of(content), len(content)
-        reader.files.source = lambda _, source: (source.inside(*place), mock.Mock())
+        handle = mock.Mock(address=address_of(content), descriptor=-1)
+        reader.files.file = lambda stamp: mock.Mock(handle=handle, stamp=stamp, notes={})
     window = [range(dice.integers(n), n, dice.integers(1, 4)) for n in values.shape]
     expected = values[np.ix_(*window)]
     out = guarded(expected.nbytes).view(values.dtype).reshape(expected.shape)
@@ -98,7 +100,7 @@ def attempt(values, true_array, is_honest):
 
 def main(seconds):
     faulthandler.enable()
-    tables.aligned_bytes, tables._MAX_KEPT = guarded, 1
+    scratch.aligned_bytes, scratch._MAX_KEPT = guarded, 1
     counts, end = {"read": 0, "refused": 0}, time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as folder:
         while time.monotonic() < end:

@@ -12,8 +12,8 @@ import h5py
 import numpy as np
 
 from dali_cosmo import DataError, Spec, SpecError
-from dali_cosmo._loader.assembly import Assembly
-from dali_cosmo._plan.plan import Cursor
+from dali_cosmo._loader.blueprint import draw_up
+from dali_cosmo._loader.runner import Runner
 
 IN_TIME = """
 files: run*.h5
@@ -102,11 +102,11 @@ def attempt(path, **options):
     spec = Spec.load(path)
     spec.save(path.with_name("saved.yaml"))
     assert Spec.load(path.with_name("saved.yaml")) == spec
-    assembly = Assembly(spec, 2, {"device": "cpu", "threads": 1, **options})
+    runner = Runner(draw_up(spec, 2, {"device": "cpu", "threads": 1, **options}))
     try:
-        assembly.stream(assembly.plan.cursors(Cursor(0, 0))).next()
+        runner.stream().next()
     finally:
-        assembly.close()
+        runner.close()
 
 
 def main(seconds):

@@ -1,0 +1,116 @@
+"""Makes a catalogue: lists the samples, and fits the spec to what the files hold."""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._catalog import declarations, subsets
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.fitting import fit_field
+from dali_cosmo._catalog.geometry import fit_geometry
+from dali_cosmo._catalog.groups import Group, find_groups
+from dali_cosmo._catalog.label_tables import read_labels
+from dali_cosmo._catalog.shapes import fit_shapes
+from dali_cosmo._catalog.timeline import fit_timeline, long_enough
+from dali_cosmo._catalog.units import units_of
+from dali_cosmo._errors import DataError, SpecError, in_units
+from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._machine import available_memory
+from dali_cosmo._spec.schema import Schema
+from dali_cosmo._storage.listing import Found, find_files
+from dali_cosmo._storage.stamps import Stamp
+
+_BYTES_PER_SAMPLE = 40  # the peak memory, while the catalogue is built
+
+
+def build_catalog(
+    schema: Schema, split: str, files: Mapping[str, Found]
+) -> tuple[Catalog, list[Stamp]]:
+    """Also gives the stamps of all the files that it rests on."""
+    schema = schema.for_split(split)
+    by_file, stamps = find_groups(schema, split, files)
+    groups = [group for file_groups in by_file for group in file_groups]
+    file_of_group = np.repeat(np.arange(len(by_file)), [len(each) for each in by_file])
+    shapes = fit_shapes(schema, groups)
+    first = next(iter(groups[0].fields.values()))[0]
+    if not any(shapes.rows):
+        raise DataError(f"{first.path}: {first.name} has no samples, nor has any other file.")
+    _require_room(schema, groups, shapes.rows)
+    senses = declarations.compare(schema, [*_model_for(schema, split, groups, stamps), *groups])
+    geometry = fit_geometry(schema, split, shapes, senses)
+    timeline = fit_timeline(schema, split, groups, shapes.frames)
+    arrays: list[StoredArray] = []
+    fields, entered = {}, functools.cache(functools.partial(_enter, arrays))
+    for name in schema.fields:
+        numbers = [list(map(entered, group.fields[name])) for group in groups]
+        fields[name] = fit_field(schema, name, geometry, timeline, arrays, np.array(numbers))
+    labels = read_labels(schema, groups, shapes.rows, timeline)
+    group_starts = np.cumsum([0, *shapes.rows])
+
+    def places_of(members: Array) -> tuple[Array, Array]:
+        in_group = group_starts.searchsorted(members, "right") - 1
+        return in_group, members - group_starts[in_group]
+
+    members, tables, by, broken = labels.kept, labels.tables, None, 0
+    own, what = schema.split(split), "trajectories" if schema.is_timed else "samples"
+    if schema.is_carved(split) or not own.select:
+        members = subsets.selected(members, schema.select, "select", what)
+    if schema.is_carved(split):
+        units = units_of(schema, groups, labels, members, places_of(members))
+        members, by = subsets.carved(members, units, schema.fractions, split), units.by
+    members = subsets.selected(members, own.select, f"splits.{split}.select", what)
+    if schema.has_windows:  # last, so that `frames` moves no trajectory to another split
+        fits, broken = long_enough(schema, split, timeline, groups, places_of(members)[0])
+        members = members[fits]
+    if len(members) < len(labels.kept):
+        places = labels.kept.searchsorted(members)
+        tables = {name: table.of_some(places) for name, table in tables.items()}
+    in_group, row = places_of(members)
+    samples = in_group.astype(np.int32), row, file_of_group, arrays
+    return Catalog(schema, split, *samples, geometry, timeline, fields, tables, by, broken), stamps
+
+
+def model_file(schema: Schema, split: str) -> tuple[str, dict[str, Found]]:
+    """The first split, and its first file if this split has others. All must declare the same."""
+    first = "train" if "train" in schema.split_names else schema.split_names[0]
+    if len({(str(own.files), own.match) for own in map(schema.split, (first, split))}) > 1:
+        with contextlib.suppress(DataError, SpecError):  # its files need not be on this machine
+            return first, dict([next(iter(files_of(schema, first).items()))])
+    return first, {}
+
+
+def files_of(schema: Schema, split: str) -> dict[str, Found]:
+    return find_files(schema.split(split).files or schema.files or [])
+
+
+def _model_for(
+    schema: Schema, split: str, groups: Sequence[Group], stamps: list[Stamp]
+) -> list[Group]:
+    first, file = (
+        model_file(schema, split) if declarations.declares_anything(groups[0]) else ("", {})
+    )
+    with contextlib.suppress(DataError, SpecError):
+        if file:
+            [[model, *_]], own = find_groups(schema, first, file)
+            stamps += own
+            return [model]
+    return []
+
+
+def _require_room(schema: Schema, groups: Sequence[Group], rows: Sequence[int]) -> None:
+    needed = sum(rows) * _BYTES_PER_SAMPLE
+    if needed > (available := available_memory()):
+        largest = groups[rows.index(max(rows))].fields[next(iter(schema.fields))][0]
+        raise DataError(
+            f"{largest.path}: {largest.name} has shape {largest.shape}. Listing all {sum(rows):,} "
+            f"samples would take {in_units(needed)}, but {in_units(available)} is available. Check "
+            "that `axes` has n in the right place, or name fewer files."
+        )
+
+
+def _enter(arrays: list[StoredArray], array: StoredArray) -> int:
+    arrays += [array, *array.sources]
+    return len(arrays) - 1 - len(array.sources)

@@ -1,0 +1,57 @@
+"""Gives a split's catalogue. One of many groups is saved whole, for as long as no file changes."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from dali_cosmo import _sharing
+from dali_cosmo._catalog.build import build_catalog, files_of, model_file
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.saved_scans import surroundings
+from dali_cosmo._errors import noted_warnings, warn
+from dali_cosmo._notice import slow_work
+from dali_cosmo._spec.schema import Schema
+from dali_cosmo._storage.listing import Found, SideFile
+
+_MANY_GROUPS = 512
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Python's collector would walk the growing list of files over and over, and free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
+def catalog_of(schema: Schema, split: str) -> Catalog:
+    with slow_work("Listing the samples"):
+        path = _saved_at(schema, split, files := files_of(schema, split))
+        catalog, stamps, warnings = _sharing.load(path) or (None, (), ())
+        is_current = all(stamp.is_current() for stamp in stamps)
+    if isinstance(catalog, Catalog) and is_current:
+        for message in warnings:
+            warn(message)
+        return catalog
+    with noted_warnings() as warnings:
+        catalog, stamps = build_catalog(schema, split, files)
+    if len(catalog.file_of_group) >= _MANY_GROUPS:
+        with _sharing.claim(path) as is_ours:
+            if is_ours:
+                _sharing.save(path, (catalog, stamps, warnings))
+    return catalog
+
+
+def _saved_at(schema: Schema, split: str, files: Mapping[str, Found]) -> Path | None:
+    """Named by all that decides a catalogue, beside what the files hold."""
+    every_keys = (*schema.fields.values(), *schema.labels.values())
+    side_files = [SideFile.of(entry.file) for keys in every_keys for entry in keys.entries]
+    keys = schema.model_dump(exclude={"files"})
+    found = files, model_file(schema, split), [each and each[:2] for each in side_files]
+    return _sharing.cache_path("catalogues", keys, schema.files, split, found, surroundings())

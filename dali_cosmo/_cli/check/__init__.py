@@ -1,0 +1,1 @@
+"""`check`: counts and memory, and a file for each kind of likely mistake."""

@@ -1,0 +1,106 @@
+"""`check`: what a run would get from a spec, and what looks wrong."""
+
+import warnings as python_warnings
+from pathlib import Path
+from typing import Any
+
+from dali_cosmo._cli import standardizing
+from dali_cosmo._cli.check import hazards, seams, splits, unmarked, unwritten
+from dali_cosmo._cli.check.health import examine
+from dali_cosmo._cli.check.warm_up import warm_up
+from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table
+from dali_cosmo._errors import in_units
+from dali_cosmo._loader.blueprint import Framework, draw_up, in_a_dict
+from dali_cosmo._loader.footprint import gpu_bytes
+from dali_cosmo._loader.runner import Runner
+from dali_cosmo._read.routes import route_of
+from dali_cosmo._spec.spec import Spec, schema_of
+
+
+def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) -> bool:
+    """Print the report, and return whether it lists no bad sample."""
+    spec = Spec.load(path)
+    summaries, catalogs, warnings, bad = {}, [], [], []
+    for split in schema_of(spec).split_names:
+        options = {"split": split, "shard_id": 0, "num_shards": shards}
+        with python_warnings.catch_warnings(record=True) as raised:
+            python_warnings.simplefilter("always", UserWarning)
+            runner = Runner(draw_up(spec, batch_size, options, Framework(in_a_dict(spec))))
+        warnings += [str(each.message) for each in raised if each.category is UserWarning]
+        runner.close()
+        summaries[split] = _summary(runner)
+        catalogs.append(catalog := runner.blueprint.catalog)
+        warm_up(catalog)
+        health = examine(catalog, is_deep)
+        warnings += [*hazards.in_storage(catalog), *health.warnings]
+        faults = health.unreadable
+        if is_deep:
+            faults = health.not_finite | unwritten.samples(catalog) | faults
+        bad += [{"split": split, "index": i, "cause": faults[i]} for i in sorted(faults)]
+    train = next((each for each in catalogs if each.split == "train"), catalogs[0])
+    physics = [*unmarked.components(train), *seams.that_do_not_join(train)]
+    physics += standardizing.that_breaks_symmetry(train)
+    warnings = list(dict.fromkeys([*physics, *splits.hazards(catalogs), *warnings]))
+    if as_json:
+        show_json({"splits": summaries, "warnings": warnings, "bad_samples": bad})
+        return not bad
+    _show(summaries, batch_size, shards)
+    for warning in warnings:
+        complain("Warning", warning)
+    for sample in bad:
+        complain("Error", "{split} sample {index}: {cause}".format(**sample))
+    extent = "Read every sample" if is_deep else "Read a few samples (--deep reads all)"
+    failed = counted(len(bad), "bad sample" if is_deep else "unreadable sample")
+    say(f"{extent}: {failed}, {counted(len(warnings), 'warning')}.")
+    return not bad
+
+
+def _summary(runner: Runner) -> dict[str, Any]:
+    catalog, plan = runner.blueprint.catalog, runner.blueprint.plan
+    return {
+        "samples": len(catalog),
+        "files": int((catalog.samples_per_file() > 0).sum()),
+        "epoch_size": plan.size,
+        "steps": plan.steps_from(0),
+        "host_bytes": runner.host_bytes,
+        "gpu_bytes": gpu_bytes(catalog, runner.blueprint.outputs, plan.batch_size),
+        "read_paths": sorted({": ".join(route_of(array)) for array in catalog.arrays}),
+        "batch": {
+            slot.name: {"shape": [plan.batch_size, *slot.shape], "dtype": slot.dtype.name}
+            for slot in runner.blueprint.outputs
+        },
+    }
+
+
+def _show(summaries: dict[str, dict[str, Any]], batch_size: int, shards: int) -> None:
+    say(f"Batch size {batch_size}, on {counted(shards, 'shard')}. Memory is for each shard.")
+    counts = "files", "samples", "epoch_size", "steps"
+    show_table(
+        (
+            "Split",
+            "Files",
+            "Samples",
+            "Per epoch",
+            "Steps",
+            "Host memory",
+            "GPU memory",
+            "Read path",
+        ),
+        (
+            [
+                name,
+                *(f"{found[key]:,}" for key in counts),
+                *(in_units(found[key]) for key in ("host_bytes", "gpu_bytes")),
+                "; ".join(found["read_paths"]),
+            ]
+            for name, found in summaries.items()
+        ),
+    )
+    say()
+    holders: dict[tuple[str, tuple[int, ...], str], list[str]] = {}
+    for split, found in summaries.items():
+        for name, array in found["batch"].items():
+            holders.setdefault((name, tuple(array["shape"]), array["dtype"]), []).append(split)
+    rows = ([*array, ", ".join(names)] for array, names in holders.items())
+    show_table(("Output", "Batch shape", "Type", "In"), rows)
+    say()

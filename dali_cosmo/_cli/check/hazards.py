@@ -1,0 +1,83 @@
+"""Likely mistakes in how fields are stored: wasteful chunks and unlike grids."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.overlap import overlapping
+from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._read.routes import route_of
+
+_WASTEFUL_FROM = 4
+
+
+def in_storage(catalog: Catalog) -> Iterator[str]:
+    for together in overlapping(list(catalog.fields.values()), catalog):
+        field, name = together[0], " and ".join(each.name for each in together)
+        used = field.cutout.datasets
+        distinct = {
+            (dataset, array.chunks, array.filters, route_of(array)): array
+            for numbers in field.cutout.stored.arrays[::-1]
+            for dataset in used
+            for array in [catalog.arrays[numbers[dataset]]]
+        }
+        for (dataset, *_), array in distinct.items():
+            where = f"{name}: {array.name} in {array.path}"
+            if (waste := _read_over_needed(catalog, field, dataset, array)) >= _WASTEFUL_FROM:
+                yield (
+                    f"{where} has chunks of {array.chunks}, so about {waste:.0f} times the bytes "
+                    "needed are read. Use cache='ram', or rechunk it with h5repack."
+                )
+    yield from _unlike_grids(catalog)
+
+
+def _read_over_needed(catalog: Catalog, field: Field, dataset: int, array: StoredArray) -> float:
+    if not array.chunks:
+        return 1
+    channels = [
+        channel for run in field.cutout.runs if run.dataset == dataset for channel in run.channels
+    ]
+    form = field.cutout.stored.forms[dataset]
+    # A row per possible corner.
+    cells_on = {"n": np.zeros((1, 1), int)}
+    cells_on |= {name: np.array([[at]]) for name, at in field.cutout.dropped.items()}
+    for name, axis in field.cutout.axes.items():
+        taken = np.array(axis.taken[: len(axis.cells)]) - axis.taken[0] * bool(axis.pad)
+        corners = np.arange(0, len(axis.cells) - taken[-1], axis.resolution)[:256]
+        cells_on[name] = axis.cells.start + (corners[:, None] + taken) * axis.cells.step
+    # An unfiltered chunk is read only from the first cell needed to the last.
+    ratio, is_read_whole = 1.0, bool(array.filters)
+    on_c_axes = np.divmod(channels, form.row_length)[-form.axes.count("c") :]
+    channel_cells = (np.unique(each)[None] for each in on_c_axes)
+    cells_on |= dict.fromkeys(form.broadcast, cells_on["n"])
+    for name, chunk in zip(form.axes, array.chunks, strict=True):
+        cells = next(channel_cells) if name == "c" else cells_on[name]
+        if is_read_whole:
+            touched = 1 + np.count_nonzero(np.diff(cells // chunk)) / len(cells)
+            ratio *= touched * chunk / cells.shape[1]
+        is_read_whole |= min(chunk, cells.shape[1]) > 1
+    return ratio
+
+
+def _unlike_grids(catalog: Catalog) -> Iterator[str]:
+    """A `region` allows unequal extents, and so hides a wrong `resolution`."""
+    for axis in catalog.schema.region.keys() - {"t"}:
+        extents = {
+            size / catalog.schema.fields[field.name].resolution: (field.name, size)
+            for field in catalog.fields.values()
+            for form, number in zip(
+                field.cutout.stored.forms, field.cutout.stored.arrays[0], strict=True
+            )
+            if axis in form.axes
+            if (size := catalog.arrays[number].shape[form.axes.index(axis)]) > 1
+        }
+        if extents and max(extents) >= 1.5 * min(extents):
+            (coarse, few), (fine, many) = extents[min(extents)], extents[max(extents)]
+            yield (
+                f"{fine} has {many} cells on {axis} and {coarse} has {few}, which their "
+                "`resolution` does not explain. If they span the same box, the region takes "
+                "different places from them."
+            )
+            return

@@ -1,0 +1,1 @@
+"""`inspect`: what some files hold, and a first spec for them."""

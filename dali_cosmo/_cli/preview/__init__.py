@@ -1,0 +1,1 @@
+"""`preview`: pictures of a few samples."""

@@ -1,0 +1,1 @@
+"""The "dali" engine: the threads copy cutouts as stored, and DALI's operators do the rest."""

@@ -1,0 +1,141 @@
+"""*Recipes* tell the fused engine's kernels how to finish a field: one record for each symmetry."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dali_cosmo._arrays import Array, address_of, c_strides, integers
+from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.geometry import Axis
+from dali_cosmo._catalog.overflow import safe_range
+from dali_cosmo._engines.fused.arrange import move_cells, transpose
+from dali_cosmo._engines.fused.lines import Variant, finish_lines
+from dali_cosmo._engines.fused.records import LANES, Recipe
+from dali_cosmo._plan.symmetry import Symmetry
+from dali_cosmo._spec.steps import Affine, DivideByMean
+
+_MOST_AT_ONCE = 8  # channels; more would compete for the CPU's registers and cache sets
+
+
+class Recipes(NamedTuple):
+    field: Field  # as it is written
+    delivered_axes: Sequence[Axis]  # where they differ from those in the catalogue
+    address: int
+    kept: list[Any]  # keeps alive the records, and the arrays that they point to
+
+
+def to_finish(field: Field) -> Recipes:
+    """Recipes that give finished samples."""
+    table, steps = field.tabulated()
+    if field.components and not (steps and isinstance(steps[0], Affine)):
+        steps = [Affine(), *steps]  # for the components' signs
+    rows: list[Sequence[Any]] = [step.numbers for step in steps]
+    if is_guarded := bool(safe_range(field)):
+        rows.append((-(most := np.finfo(field.dtype).max), most))
+    signs = field.turned_channels[1]
+    numbers = np.zeros((len(signs) if field.components else 1, len(rows), 3, len(field.picks)))
+    for place, row in enumerate(rows):
+        for which, number in enumerate(row):
+            numbers[:, place, which] = number
+    if field.components:  # (s x - centre) gain = (x - s centre) s gain
+        numbers[:, 0, :2] *= signs[:, None]
+    types = field.cutout.dtype, field.work_dtype, field.dtype
+    how = Variant(*types, table is not None, tuple(map(type, steps)), is_guarded)
+    address, kept = _recipes(field, field.geometry.symmetries, how, numbers, table)
+    return Recipes(field, field.geometry.axes, address, kept)
+
+
+def to_copy(field: Field, layout: str) -> Recipes:
+    """Recipes that only copy the delivered channels, in the order that each symmetry gives them.
+
+    For interleaved channels, this is three times as fast as reading a box for each channel.
+    """
+    stored, symmetries, signs = (
+        field.cutout.dtype,
+        field.geometry.symmetries,
+        field.turned_channels[1],
+    )
+    bits, work = np.dtype(f"u{stored.itemsize}"), np.result_type(stored, np.float32)
+    how, numbers = Variant(bits, bits, None), np.zeros((len(signs), 1, 3, len(field.picks)))
+    if safe := safe_range(field):
+        how = Variant(stored, work, None, is_guarded=True)
+        for which, (own, mirrored) in enumerate([safe, safe[::-1]]):
+            with np.errstate(over="ignore"):
+                bound = np.where(signs > 0, own, -mirrored).astype(work)
+            numbers[:, 0, which] = np.nextafter(bound, work.type(-np.inf if which else np.inf))
+    copied = dataclasses.replace(field, steps=(), layout=layout, dtype=stored)
+    return Recipes(copied, (), *_recipes(copied, symmetries[:1] * len(signs), how, numbers, None))
+
+
+def _recipes(
+    field: Field, moves: Sequence[Symmetry], how: Variant, numbers: Array, table: Array | None
+) -> tuple[int, list[Any]]:
+    """`numbers[symmetry, step, :, channel]` may have one symmetry for all."""
+    picks, size, channels = field.turned_channels[0], how.stored.itemsize, len(field.picks)
+    # r is the last axis with several cells. Any channels that come after it are interleaved.
+    sizes = dict(zip(field.layout, field.shape, strict=True))
+    r = max(reversed(field.layout.replace("c", "")), key=lambda axis: sizes[axis] > 1)
+    width = channels if "c" in field.layout.partition(r)[2] else 1
+    cells = np.arange(width + LANES) % width if width > 1 else np.arange(channels).repeat(LANES)
+    with np.errstate(over="ignore"):
+        rows = np.ascontiguousarray(numbers[..., cells], how.work)
+    means = [place for place, step in enumerate(how.steps) if step is DivideByMean]
+    sums = [how._replace(steps=how.steps[:at], is_guarded=False, only_sums=True) for at in means]
+    passes = integers([finish_lines.address(how=each) for each in (*sums, how)])
+    group, places = min(channels, _MOST_AT_ONCE), _places(field)
+    records = Recipe.holding(
+        passes=address_of(passes),
+        num_passes=len(passes),
+        table=0 if table is None else address_of(table),
+        numbers_per_channel=LANES * rows.itemsize * (width == 1),
+        numbers_per_row=len(cells) * rows.itemsize,
+        width=width,
+        group=group,
+        move_channels=move_cells.address(size=size, channels=group, is_packed=width == channels),
+        move_cells=move_cells.address(size=size * width, channels=1, is_packed=True),
+        transpose=transpose.address(size=size) if width == 1 else 0,
+    ).repeat(len(moves))
+    records["numbers"], records["picks"] = list(map(address_of, rows)), list(map(address_of, picks))
+    records["are_picks_in_order"] = (np.diff(picks) == 1).all(1)
+    by_move = {move: _roles(field, move, r, places) for move in set(moves)}
+    columns = integers([by_move[move] for move in moves]).transpose(2, 0, 1)
+    names = "along", "lengths", "strides", "is_mirrored", "places"
+    for name, column in zip(names, columns, strict=True):
+        records[name] = column
+    return address_of(records), [records, passes, rows, picks, table, places]
+
+
+def _places(field: Field) -> dict[str, Array]:
+    """Where the cutout holds more of an axis than the field: each cell's place in the field."""
+    found = {}
+    for axis in field.geometry.axes:
+        if (read := field.cutout.axes[axis.name]) != axis:
+            own = {cell: place for place, cell in enumerate(axis.taken)}
+            found[axis.name] = integers([own.get(cell, -1) for cell in read.taken])
+    return found
+
+
+def _roles(field: Field, move: Symmetry, r: str, places: dict[str, Array]) -> list[list[int]]:
+    """A recipe's entries for c, outer, q, p and r. Missing ones use axis 0, of length 1."""
+    cutout, names = field.cutout, field.geometry.names
+    layout = "".join(axis for axis in cutout.order if axis not in field.layout) + field.layout
+    shape = field.sizes(layout)
+    strides, signs = (
+        c_strides(shape, field.dtype.itemsize),
+        dict(zip(names, move.signs, strict=True)),
+    )
+    stored = {axis: axis for axis in layout} | {
+        names[a]: names[s] for a, s in enumerate(move.sources)
+    }
+    slower = [axis for axis in layout if axis not in ("c", r)]
+    slower.sort(key=lambda axis: stored[axis] == cutout.fastest_axis)
+
+    def entries(axis: str) -> list[int]:
+        at, place = layout.index(axis), address_of(places[axis]) if axis in places else 0
+        along = cutout.stored.table_axis[stored[axis]]
+        return [along, shape[at], strides[at], signs.get(axis) == -1, place]
+
+    missing = [[0, 1, 0, False, 0]] * (3 - len(slower))
+    return [entries("c"), *missing, *map(entries, slower), entries(r)]

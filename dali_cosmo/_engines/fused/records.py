@@ -1,0 +1,127 @@
+"""The records of the fused engine's kernels.
+
+Axes are named for their roles. c is the channels. r is the output's fastest other axis, and a
+*line* is the cells along it. p is the cutout's fastest, or the output's next if that is r. q and
+the outer axis are the rest.
+"""
+
+from typing import Annotated
+
+from dali_cosmo._arrays import LINE
+from dali_cosmo._native.memory import Numbers, Record
+
+C, OUTER, Q, P, R = range(5)
+PerRole = Annotated[Numbers, 5]
+
+LANES = 16  # values in a vector
+STRIP_LINES = 16
+STRIP_BYTES = 2**16
+MOST_RUNS = 1024
+
+
+def strip_bytes(channels: int, itemsize: int) -> int:
+    """The room for any strip, with the padding of its lines and planes."""
+    return STRIP_BYTES + channels * (STRIP_LINES * (LANES * itemsize + 2 * LINE) + LINE)
+
+
+class Recipe(Record):
+    """How one field is finished under one symmetry."""
+
+    passes: Numbers  # kernels of `lines.py`: one that sums for each mean, then one that writes
+    num_passes: int
+    table: int  # from stored bits to values
+    numbers: int  # the steps' parameters; see `lines.py`
+    numbers_per_channel: int  # in bytes, where channels are not interleaved
+    numbers_per_row: int
+    picks: Numbers  # the cutout's channel for each delivered one
+    are_picks_in_order: int
+    width: int  # the channels that are interleaved in a line
+    group: int  # how many `move_channels` takes at once
+    move_channels: int  # these three are kernels of `arrange.py`
+    move_cells: int
+    transpose: int
+    along: PerRole  # the cutout's axis
+    lengths: PerRole  # in the output
+    strides: PerRole
+    is_mirrored: PerRole
+    places: PerRole  # 0, or the address of each cell's place in the output; -1 if it has none
+
+
+class Output(Record):
+    """One field of a batch."""
+
+    recipes: Recipe  # for each symmetry
+    address: int
+    stride: int  # from one sample to the next
+    suspects: Numbers  # set for each sample in which a value may have overflowed
+
+
+class Stage(Record):
+    """A block of a patch in p and r that fits the CPU's cache."""
+
+    recipe: Recipe
+    finish: int  # one of its passes; 0 if there is no stage
+    suspect: Numbers
+    first_channel: int
+    channels: int
+    is_along_r: int  # whether the patch's bytes run along r, and not along p
+    start: int
+    by_c: int
+    by_p: int
+    by_r: int
+    count_p: int
+    count_r: int
+    to: int
+
+
+class Move(Record):
+    """The cells that `arrange.py` moves: rows of `count`, `by` bytes apart, and so on."""
+
+    start: int
+    by: int
+    row_by: int
+    to: int
+    to_by: int
+    row_to_by: int
+    count: int
+    rows: int
+    picks: Numbers
+    by_c: int
+    to_by_c: int
+
+
+class Lines(Record):
+    """What a kernel of `lines.py` works on."""
+
+    start: int
+    pitch: int
+    is_backwards: int
+    to: int
+    to_pitch: int
+    lines: int
+    count: int  # the values in each
+    width: int
+    table: int
+    numbers: int
+    numbers_per_row: int
+    factors: int  # two float64 for each division by the mean
+    scale: float  # in a pass that sums, each value times this is added to the total
+    total: float
+    has_strays: int
+    # The next stage's bytes, to prefetch: where its runs begin, then a 0; and how far that has got.
+    runs: Numbers
+    run_size: int
+    run: int
+    ahead: int
+    run_end: int
+
+
+class Job(Record):
+    outputs: Output
+    symmetries: Numbers  # for each sample
+    num_outputs: int
+    itemsize: int
+    run: int  # the kernel `run_stage`
+    stage: Stage  # the one that waits to be run
+    lines: Lines
+    strip: int

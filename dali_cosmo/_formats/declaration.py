@@ -1,0 +1,57 @@
+"""What a file declares about a dataset: its units, and what its axes are."""
+
+import functools
+import re
+from typing import NamedTuple
+
+UNKNOWN = "?"
+_LETTERS = {
+    "x": "x|lon|longitude",
+    "y": "y|lat|latitude",
+    "z": "z",
+    "t": "t|time|valid_time|times|sim_time",
+    "n": "n|samples?|members?|ensemble|reali[sz]ations?|number|batch|runs?|sims?|simulations?",
+    "c": "c|channels?|components?|variables?",
+}
+
+
+class Dimension(NamedTuple):
+    name: str = ""
+    letter: str = UNKNOWN  # what its name or its CF attributes say that it is
+    sense: int = 0  # 1 if its coordinates rise, and -1 if they fall
+    seam: float | None = None  # where a whole circle of longitudes begins, in degrees
+    words: str = ""  # its coordinates, where they are names
+    gaps: tuple[int, ...] = ()  # the frames that follow a gap in a CF time coordinate
+
+
+class Declaration(NamedTuple):
+    """What must hold for every sample."""
+
+    units: str = ""
+    calendar: str = ""
+    dimensions: tuple[Dimension, ...] = ()  # one for each axis, or none
+
+
+class Clues(NamedTuple):
+    """What else `inspect --spec` can use."""
+
+    origin: str = ""  # in words, for a comment
+    axes: str = ""  # a letter for each stored axis, or UNKNOWN
+    is_cartesian: bool = False
+    cell_sizes: tuple[float | None, ...] = ()  # for each spatial axis; signed, or None if uneven
+    periodic: str = ""
+    has_components: bool = False  # whether its c axes are those of a vector or tensor
+    is_staggered: bool = False  # whether its values lie off the cells' centres
+    has_direction: bool | None = None  # by its CF name or units, if those tell
+    is_coordinate: bool = False
+    is_empty_dimension: bool = False  # netCDF stores one of these as a dataset of zeros
+
+
+@functools.lru_cache(256)
+def letter_by_name(name: str) -> str:
+    fitting = (letter for letter, names in _LETTERS.items() if re.fullmatch(names, name, re.I))
+    return next(fitting, UNKNOWN)
+
+
+def is_time(units: str) -> bool:
+    return " since " in units

@@ -1,0 +1,185 @@
+"""Opens HDF5 files read-only, and finds things in them."""
+
+import errno
+import io
+import math
+import os
+import re
+import shlex
+import urllib.parse
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import h5py
+
+from dali_cosmo._errors import suggest
+from dali_cosmo._formats.format import known_by_its_start
+from dali_cosmo._spec.paths import scheme_of
+from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, is_passing, naming_the_file
+from dali_cosmo._storage.local import require_regular_file
+from dali_cosmo._storage.stores import store_of
+
+Result = TypeVar("Result")
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
+_SETTINGS_DIFFER = re.compile("flag values don't match|flag not the same")
+_NETCDF_3 = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
+_STILL_WRITTEN = "is still open for writing"
+
+
+class _InAStore(io.BufferedReader):
+    """A file that HDF5 cannot open by its name. h5py names it by its `repr`."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(store_of(path).as_file(path))  # type: ignore[arg-type]
+        self._path = path
+
+    def __repr__(self) -> str:
+        return urllib.parse.quote(self._path, ":/")
+
+
+def is_hdf5(path: str) -> bool:
+    return bool(h5py.is_hdf5(path))
+
+
+def open_file(path: str) -> h5py.File:
+    try:
+        file = h5py.File(_InAStore(path)) if scheme_of(path) else _open_with_any_locking(path)
+    except OSError as error:
+        if is_passing(error) or isinstance(error, FileNotFoundError):
+            raise
+        raise Unreadable(_why_not_open(path, error)) from None
+    if file.mode != "r":  # HDF5 has shared the user's handle, whose writes may not be on disk
+        raise Unreadable(f"{_STILL_WRITTEN} in this process. Close it, or open it with mode 'r'.")
+    return file
+
+
+def _open_with_any_locking(path: str) -> h5py.File:
+    require_regular_file(path)
+    # The setting must agree with any handle that the process already has on the file.
+    for locking in (None, False, True, "best-effort"):
+        try:
+            return h5py.File(path, "r", locking=locking)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS and not _SETTINGS_DIFFER.search(str(error)):
+                raise
+    return h5py.File(path, "r", swmr=True)
+
+
+def _why_not_open(path: str, error: OSError) -> str:
+    text = str(error)
+    if error.errno == errno.EAGAIN or "already open for write" in text:
+        return f"{_STILL_WRITTEN}. Wait for its writer; if that crashed, run `h5clear -s` on it."
+    if error.errno:
+        return f"cannot be opened: {os.strerror(error.errno)}."
+    if "truncated file" in text:
+        return f"is cut short, at {store_of(path).status(path).size:,} bytes. Copy it again."
+    if "signature not found" in text:
+        with store_of(path).as_file(path) as file:
+            start = file.read(64)
+        if start[:4] in _NETCDF_3:
+            return (
+                "is netCDF-3, which is not HDF5. Convert it to netCDF-4 with: "
+                f"nccopy -k nc4 {shlex.quote(path)} converted.nc"
+            )
+        if start.startswith(b"\x93NUMPY"):
+            return "is a NumPy file, not HDF5. Give it a name that ends in .npy."
+        return known_by_its_start(start) or (
+            "is not HDF5. Use HDF5, netCDF-4 or .npy; for labels, also .txt, .dat or .csv."
+        )
+    return f"cannot be opened: {text}. Copy it again."
+
+
+def with_file(path: str, use: Callable[[h5py.File], Result]) -> Result:
+    def attempt() -> Result:
+        with open_file(path) as file:
+            return use(file)
+
+    return naming_the_file(path, attempt)
+
+
+def find(file: h5py.File, name: str) -> Any:
+    """The group or dataset at `name`."""
+    try:
+        return file[name]
+    except (KeyError, RuntimeError):
+        pass
+    parts = name.split("/")
+    for depth in range(1, len(parts) + 1):
+        path = "/".join(parts[:depth])
+        if not file.id.links.exists(path.encode()):
+            break
+        if _follow(file, path) is None:
+            raise Unreadable(f"{path} {_why_not_followed(file, path)}")
+        if not isinstance(file[path], h5py.Group):
+            break
+    raise Unreadable(f"has no {name!r}. {suggest(name, paths_in(file))}")
+
+
+def _why_not_followed(file: h5py.File, path: str) -> str:
+    try:
+        link = file.get(path, getlink=True)
+    except TypeError:
+        return "is a user-defined link, which h5py cannot follow. Name its target."
+    if isinstance(link, h5py.HardLink):
+        return "is damaged. Copy the file again."
+    target = f"{getattr(link, 'filename', '')} {link.path}".strip()
+    return f"is a dangling link to {target}. Restore its target."
+
+
+def find_dataset_id(file: h5py.File, name: str) -> h5py.h5d.DatasetID:
+    """Like `find_dataset`, but gives h5py's low-level handle, in a third of the time."""
+    try:
+        return h5py.h5d.open(file.id, name.encode())
+    except LIBRARY_ERRORS:
+        return find_dataset(file, name).id
+
+
+def find_dataset(file: h5py.File, name: str) -> h5py.Dataset:
+    found = find(file, name)
+    if not isinstance(found, h5py.Dataset):
+        inside = [f"{name}/{child}" for child in found] if isinstance(found, h5py.Group) else []
+        raise Unreadable(f"{name} is not a dataset. {suggest(name, inside)}")
+    return found
+
+
+def _follow(group: h5py.Group, name: str) -> Any:
+    try:
+        return group[name]
+    except (KeyError, RuntimeError):
+        return None
+
+
+def paths_in(file: h5py.File, most_slashes: float = math.inf) -> Iterator[str]:
+    """Every path in the file, following links and listing broken ones. No dataset is opened."""
+
+    def below(group: h5py.h5g.GroupID, prefix: str, above: tuple[Any, ...]) -> Iterator[str]:
+        names: list[bytes] = []
+        group.links.iterate(names.append)
+        for name in names:
+            try:
+                yield (path := prefix + name.decode())
+                is_group = (
+                    len(above) <= most_slashes
+                    and h5py.h5g.get_objinfo(group, name).type == h5py.h5g.GROUP
+                )
+                inner = h5py.h5g.open(group, name) if is_group else None
+            except LIBRARY_ERRORS as error:  # also a name that is not UTF-8
+                if is_passing(error):
+                    raise
+                continue
+            if inner and inner not in above:
+                yield from below(inner, f"{path}/", (*above, inner))
+
+    root = h5py.h5g.open(file.id, b"/")
+    return below(root, "", (root,))
+
+
+def file_name_of(item: h5py.h5f.FileID | h5py.h5d.DatasetID | h5py.h5g.GroupID) -> str:
+    name = os.fsdecode(h5py.h5f.get_name(item))
+    return store_of(name).absolute(urllib.parse.unquote(name) if scheme_of(name) else name)
+
+
+def walk(file: h5py.File) -> Iterator[tuple[str, Any]]:
+    """Every path and what it leads to; None for a link that dangles."""
+    return ((path, _follow(file, path)) for path in paths_in(file))

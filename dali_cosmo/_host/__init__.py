@@ -1,1 +1,0 @@
-"""The "fused" engine: one compiled call reads, *turns* (flips and transposes) and normalises."""

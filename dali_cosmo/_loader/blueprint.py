@@ -1,0 +1,152 @@
+"""A loader as a description: all that decides its batches, and nothing that runs."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dali_cosmo._arrays import Slot
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.saved import catalog_of
+from dali_cosmo._engines.engine import Engine, Task
+from dali_cosmo._engines.engines import engine_called
+from dali_cosmo._errors import SpecError, suggest, warn
+from dali_cosmo._graph.users_transform import Chooser, UsersTransform
+from dali_cosmo._loader.contents import output_slots
+from dali_cosmo._loader.devices import Gpus, Seat, seat_for
+from dali_cosmo._loader.footprint import batch_bytes, require_host_memory
+from dali_cosmo._loader.options import Names, Options, flattened
+from dali_cosmo._notice import begin_start
+from dali_cosmo._plan.plan import EvaluationPlan, Plan, Span, TrainingPlan
+from dali_cosmo._spec.keys import RESERVED
+from dali_cosmo._spec.spec import SpecLike, schema_of
+from dali_cosmo._spec.validation import validate
+from dali_cosmo._storage.open_files import forget_changed_files
+
+
+class Framework(NamedTuple):
+    """What a blueprint must know of whoever takes the batches."""
+
+    default_outputs: Chooser = list
+    gpus: Gpus = Gpus()
+    takes_records: bool = False  # a batch as one array; see `_graph/records.py`
+    allows_unequal_steps: bool = False  # among the ranks
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """It pickles if the user's `transform` does, and holds nothing of a GPU but its number."""
+
+    options: Options
+    seat: Seat
+    catalog: Catalog
+    plan: Plan
+    engine: Engine
+    transform: UsersTransform | None
+    inputs: Sequence[str]  # the fields, labels and draws that the threads must write
+    nesting: Names  # of the outputs
+    outputs: Sequence[Slot]
+    takes_records: bool
+    allows_unequal_steps: bool
+
+    @property
+    def needs_dali(self) -> bool:
+        return self.engine.needs_dali or self.seat.gpu is not None or bool(self.transform)
+
+    def require_equal_steps(self, position: int) -> None:
+        if (idle := self.plan.idle_shards(position)) and not self.allows_unequal_steps:
+            raise SpecError(
+                f"outputs: {idle} of the {self.plan.num_shards} shards have no sample left for the "
+                "last step, so they need padding. Add 'valid' to `outputs`, and mask with it."
+            )
+
+
+def draw_up(
+    spec: SpecLike, batch_size: int, keywords: Mapping[str, Any], framework: Framework | None = None
+) -> Blueprint:
+    options = validate(Options, {"batch_size": batch_size, **keywords})
+    framework = framework or Framework()
+    seat = seat_for(options, framework.gpus)
+    begin_start(speaks=seat.rank.shard_id == 0)
+    forget_changed_files()
+    catalog = catalog_of(schema_of(spec), options.split)
+    plan = _plan(catalog, options, seat)
+    transform = options.transform and UsersTransform(options.transform, catalog, seat.gpu)
+    inputs, nesting, outputs = _choose_outputs(catalog, plan, options, transform, framework)
+    if "valid" not in flattened(nesting):
+        plan = _without_valid(plan, options)
+    fields = [catalog.fields[name] for name in inputs if name in catalog.fields]
+    task = Task(options.batch_size, options.is_training, seat.gpu is not None)
+    engine = engine_called(options.engine or ("fused" if seat.gpu is None else "dali"))(
+        fields, task
+    )
+    blueprint = Blueprint(
+        *(options, seat, catalog, plan, engine, transform, inputs, nesting, outputs),
+        *(framework.takes_records, framework.allows_unequal_steps),
+    )
+    blueprint.require_equal_steps(position=0)
+    return blueprint
+
+
+def in_a_dict(spec: SpecLike) -> Chooser:
+    """The default outputs of a dict batch: all names, `index`, `valid` and perhaps `origin`."""
+    draws = ["index", "valid", *["origin"] * (schema_of(spec).tiles == "cover")]
+    return lambda names: [*names, *draws]
+
+
+def _plan(catalog: Catalog, options: Options, seat: Seat) -> Plan:
+    schema, geometry = catalog.schema, catalog.geometry
+    own_size = schema.split(catalog.split).epoch_size
+    is_covered = schema.tiles == "cover" and not options.is_training
+    spans = tuple(Span(len(a.cells), a.crop, a.is_shifted, is_covered) for a in geometry.space)
+    shards = options.batch_size, seat.rank.shard_id, seat.rank.num_shards
+    if not options.is_training:
+        return EvaluationPlan(len(catalog), spans, own_size, *shards)
+    return TrainingPlan(
+        len(catalog),
+        spans,
+        own_size or schema.epoch_size,
+        *shards,
+        seed=options.seed,
+        num_symmetries=len(geometry.symmetries),
+        dropout={name: label.dropout for name, label in schema.labels.items() if label.dropout},
+        shuffle=options.shuffle,
+        runs=catalog.samples_per_file(),
+    )
+
+
+def _choose_outputs(
+    catalog: Catalog,
+    plan: Plan,
+    options: Options,
+    transform: UsersTransform | None,
+    framework: Framework,
+) -> tuple[list[str], Names, list[Slot]]:
+    nesting: Names = []
+
+    def choose(offered: list[str]) -> list[str]:
+        nonlocal nesting
+        nesting = options.outputs or framework.default_outputs(offered)
+        for name in (names := flattened(nesting)):
+            if name not in (known := [*offered, *RESERVED]):
+                raise SpecError(f"outputs: there is no {name!r}. {suggest(name, known)}")
+        return names
+
+    slots = output_slots(catalog)
+    if transform:
+        rows, given = min(options.batch_size, plan.size), list(slots.values())
+        require_host_memory(2 * batch_bytes(given, rows), given, options)
+        inputs, results = transform.try_out(rows, choose, framework.takes_records)
+        inputs += [name for name in flattened(nesting) if name in RESERVED]
+        slots |= results
+    else:
+        inputs = choose([*catalog.fields, *catalog.labels])
+    return inputs, nesting, [slots[name] for name in flattened(nesting)]
+
+
+def _without_valid(plan: Plan, options: Options) -> Plan:
+    if options.skip_errors:
+        warn(
+            "skip_errors may replace samples, but 'valid' is not among the outputs. Add it to "
+            "`outputs`, and mask with it."
+        )
+    return dataclasses.replace(plan, is_padded=False) if isinstance(plan, EvaluationPlan) else plan

@@ -1,0 +1,97 @@
+"""Runs a blueprint. It owns the threads, files and buffers, until it is closed or collected."""
+
+import functools
+from collections.abc import Iterator
+
+from nvidia.dali import Pipeline
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._errors import log
+from dali_cosmo._graph import cuda
+from dali_cosmo._graph.graph import Graph
+from dali_cosmo._graph.lending import NextArrays
+from dali_cosmo._graph.records import RECORDS, Records
+from dali_cosmo._loader.blueprint import Blueprint
+from dali_cosmo._loader.buffers import Buffers
+from dali_cosmo._loader.contents import Contents
+from dali_cosmo._loader.feed import Feed, Stream
+from dali_cosmo._loader.footprint import batch_bytes, require_host_memory
+from dali_cosmo._loader.lifetime import Lifetime
+from dali_cosmo._plan import streams
+from dali_cosmo._plan.plan import Cursor
+from dali_cosmo._read.reader import Reader
+
+_DALI_THREADS_ON_GPU = 2  # on a GPU, DALI's threads only prepare operators' arguments
+_DELIVERED_BATCHES = 3  # one that DALI writes, one that is handed over, one that the user holds
+_SPARE_BATCHES = 6  # beside those read ahead: the most that DALI and a framework hold at once
+
+
+class Runner:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint, self._lifetime = blueprint, Lifetime(self)
+        self.close, self.on_close = self._lifetime.close, self._lifetime.on_close
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+        seat, rank = blueprint.seat, blueprint.seat.rank
+        log.info(
+            "%s: shard %d of %d, from %s; device %s, engine %s, %d threads",
+            *(blueprint.options.split, rank.shard_id, rank.num_shards, rank.told_by),
+            *(seat.device, blueprint.engine.name, seat.threads),
+        )
+
+    def stream(self, cursors: Iterator[Cursor] | None = None) -> Stream:
+        """The batches at these cursors; by default, all from the start."""
+        cursors = cursors or self.blueprint.plan.cursors(Cursor(0, 0))
+        return Stream(self.feed, cursors, self.blueprint.options.prefetch)
+
+    def pipeline(self, next_arrays: NextArrays, start: Cursor) -> Pipeline:
+        """A DALI pipeline fed by `next_arrays`. Only the user's `transform` uses its seed."""
+        options, shard = self.blueprint.options, self.blueprint.seat.rank.shard_id
+        seed = streams.key("transform", options.seed, options.split, shard, *start)
+        return self.graph.with_callback(next_arrays, seed >> 1)
+
+    def _start(self) -> None:
+        own = self.blueprint
+        options, (_, gpu, threads) = own.options, own.seat
+        reader = Reader(own.catalog.arrays, threads, options.cache, options.mmap)
+        workers = self._lifetime.start_workers(reader)
+        contents = Contents(own.catalog, own.inputs, own.engine, reader)
+        self.graph = Graph(
+            *(contents.slots, own.engine.finish, own.transform),
+            *([slot.name for slot in own.outputs], options.batch_size, gpu),
+            threads if gpu is None else _DALI_THREADS_ON_GPU,
+        )
+        as_records = own.takes_records and own.needs_dali
+        # Batches that DALI holds beyond the delivered one. TensorFlow has one more in transfer.
+        self.lead = self.graph.depth + (as_records and gpu is not None)
+        self.host_bytes = self._host_bytes(contents, reader)
+        require_host_memory(self.host_bytes, own.outputs, options)
+        self.records = Records(contents.slots)
+        pin = None if gpu is None else functools.partial(cuda.pinned_bytes, gpu)
+        slots = [self.records.slot] if as_records else contents.slots
+        buffers = Buffers(slots, options.batch_size, options.prefetch + _SPARE_BATCHES, pin)
+        self.on_close(buffers.close)
+        take = functools.partial(_in_records, buffers, self.records) if as_records else buffers.take
+        self.feed = Feed(own.plan, contents, take, reader, workers, options.skip_errors)
+        self._lifetime.feed = self.feed
+        self.on_close(self.feed.close)
+        own.plan.draw(Cursor(0, 0))  # compile the plan's kernels here, where Ctrl-C can reach
+
+    def _host_bytes(self, contents: Contents, reader: Reader) -> int:
+        own = self.blueprint
+        batch_size, prefetch = own.options.batch_size, own.options.prefetch
+        prefetch += bool(prefetch and reader.pace.is_waiting)
+        needed = (prefetch + self.lead) * batch_bytes(contents.slots, batch_size)
+        if own.seat.gpu is None:
+            delivered = _DELIVERED_BATCHES if own.needs_dali else 1
+            needed += delivered * batch_bytes(own.outputs, batch_size)
+        threads = min(own.seat.threads, (prefetch + 1) * batch_size)
+        return needed + threads * sum(writer.working_bytes for writer in contents.writers)
+
+
+def _in_records(buffers: Buffers, records: Records, rows: int) -> dict[str, Array]:
+    arrays = buffers.take(rows)
+    return arrays | records.views(arrays[RECORDS])

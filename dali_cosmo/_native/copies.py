@@ -1,0 +1,94 @@
+"""Copies a box of values between any two layouts. A *run* is a contiguous range of bytes."""
+
+from typing import Any
+
+import numpy as np
+
+from dali_cosmo._arrays import LINE, RANK
+from dali_cosmo._native.compiler import Kernel
+from dali_cosmo._native.memory import Numbers, load, memcpy, prefetch, stream
+from dali_cosmo._native.translate import helper
+
+_RUNS_AHEAD = 16
+_SHORT_RUN = 2048  # bytes; the CPU's own prefetcher misses scattered runs up to this long
+
+
+@helper
+def offset_of(flat: int, shape: Numbers, strides: Numbers, axes: int) -> int:
+    """The offset of the element with this C-order number among the first `axes` axes."""
+    offset = 0
+    for axis in range(axes - 1, -1, -1):
+        if shape[axis] > 1:
+            flat, place = divmod(flat, shape[axis])
+            offset += place * strides[axis]
+    return offset
+
+
+@helper
+def as_runs(shape: Numbers, to_strides: Numbers, to_size: int, strides: Numbers, size: int) -> Any:
+    """The values in a run, the axis along which runs follow each other, and how many such rows."""
+    run, axis, planes = 1, RANK - 1, 1
+    while axis and (
+        shape[axis] == 1 or (strides[axis] == run * size and to_strides[axis] == run * to_size)
+    ):
+        run, axis = run * shape[axis], axis - 1
+    for outer in range(axis):
+        planes *= shape[outer]
+    return run, axis, planes
+
+
+@helper
+def stream_bytes(to: int, start: int, size: int) -> None:
+    head = min(size, -to % LINE)
+    tail = head + (size - head) // LINE * LINE
+    if head:
+        memcpy(to, start, head)
+    for at in range(head, tail, LINE):
+        stream(to + at, load(start + at, np.int64, LINE // 8))
+    if tail < size:
+        memcpy(to + tail, start + tail, size - tail)
+
+
+@helper
+def _copy_runs(to: int, to_stride: int, start: int, stride: int, count: int, size: int) -> None:
+    for usual in (1, 2, 4, 8, 12):  # a known size makes memcpy one or two moves
+        if size == usual:
+            for i in range(count):
+                memcpy(to + i * to_stride, start + i * stride, usual)
+            return
+    for i in range(count):
+        memcpy(to + i * to_stride, start + i * stride, size)
+
+
+@Kernel
+def copy_box(
+    to: int,
+    to_strides: Numbers,
+    start: int,
+    strides: Numbers,
+    shape: Numbers,
+    itemsize: int,
+    should_stream: int,
+) -> None:
+    values, axis, planes = as_runs(shape, to_strides, itemsize, strides, itemsize)
+    size, count, stride, to_stride = values * itemsize, shape[axis], strides[axis], to_strides[axis]
+    is_scattered = LINE <= size <= _SHORT_RUN and stride > size + LINE
+    is_streamed = should_stream and (size > _SHORT_RUN or (to | to_stride | size) % LINE == 0)
+    source = start
+    for plane in range(planes):
+        target = to + offset_of(plane, shape, to_strides, axis)
+        following = start + offset_of(plane + 1, shape, strides, axis)
+        if is_scattered or is_streamed:
+            for i in range(count):
+                if is_scattered:
+                    ahead = i + min(count, _RUNS_AHEAD)
+                    run = (source if ahead < count else following - count * stride) + ahead * stride
+                    for line in range(run & -LINE, run + size, LINE):
+                        prefetch(line)
+                if is_streamed:
+                    stream_bytes(target + i * to_stride, source + i * stride, size)
+                else:
+                    memcpy(target + i * to_stride, source + i * stride, size)
+        else:
+            _copy_runs(target, to_stride, source, stride, count, size)
+        source = following

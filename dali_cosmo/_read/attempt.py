@@ -1,0 +1,58 @@
+"""One try at reading a slice: where each box comes from, and what went wrong."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dali_cosmo._arrays import Array, address_of
+from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._read import faults
+from dali_cosmo._read.boxes import Boxes
+from dali_cosmo._read.faults import Faults
+from dali_cosmo._read.holders import HeldArray
+from dali_cosmo._read.records import Supply
+from dali_cosmo._storage.failures import Unreadable
+from dali_cosmo._storage.open_files import OpenFile
+from dali_cosmo._storage.stamps import Stamp
+
+
+class Attempt:
+    """Its methods take `which` boxes as an array of their indices."""
+
+    def __init__(self, boxes: Boxes) -> None:
+        self.boxes = self._given = boxes
+        self.supplies = np.zeros(len(boxes), Supply.dtype)
+        self.has_filled_cache = False
+        self.faults: Faults = {}
+        self.copied: dict[int, Stamp] = {}  # by array: the original file, if a local copy was read
+        self.files: dict[OpenFile, list[Array]] = {}  # with the boxes that are read from each
+        self._kept: list[object] = []
+
+    def take_from(self, held: HeldArray, which: Array) -> None:
+        self.supplies["holder"][which] = held.address
+        self._kept.append(held)
+
+    def convert(self, conversion: Array, which: Array) -> None:
+        self.supplies["conversion"][which] = address_of(conversion)
+        self._kept.append(conversion)
+
+    def replace(self, which: Array, boxes: Boxes) -> None:
+        if self.boxes is self._given:  # the next attempt needs them as they are
+            self.boxes = self.boxes.copy()
+        self.boxes[which], self.supplies["conversion"][which] = boxes, 0
+
+    def fail(self, which: Array, error: BaseException) -> None:
+        self.faults |= dict.fromkeys(which.tolist(), error.with_traceback(None))
+
+    def note_statuses(self, arrays: Sequence[StoredArray]) -> None:
+        for box in self.supplies["status"].nonzero()[0].tolist():
+            _, _, status, chunk = self.supplies[box].tolist()
+            self.faults[box] = faults.of_kernel(status, chunk, arrays[self.boxes["holder"][box]])
+
+    def check_files(self) -> None:
+        """Fail every box whose file has changed, whatever the kernel made of it."""
+        for file, which in self.files.items():
+            try:
+                file.check()
+            except (Unreadable, OSError) as error:
+                self.fail(np.concatenate(which), error)

@@ -1,0 +1,74 @@
+"""The codecs that the read kernel undoes. A new one is a kernel, and an entry here."""
+
+import ctypes
+import functools
+import importlib
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._formats.stored_array import Filter
+from dali_cosmo._native.compiler import Kernel
+from dali_cosmo._read.codecs import borrowed, own
+from dali_cosmo._read.codecs.chain import Step
+
+
+class Codec(NamedTuple):
+    decode: Kernel
+    library: str = ""  # a module in C, or one of hdf5plugin's filters
+    functions: str = ""
+    only_checks: bool = False
+    damage: str = ""  # what is wrong with a chunk that it fails on
+
+
+CODECS = {
+    "shuffle": Codec(own.shuffle, damage="has the wrong size"),
+    "fletcher32": Codec(own.fletcher32, only_checks=True, damage="fails its Fletcher-32 checksum"),
+    "lzf": Codec(own.lzf),
+    "gzip": Codec(
+        borrowed.gzip,
+        "deflate._deflate",
+        "libdeflate_zlib_decompress libdeflate_alloc_decompressor libdeflate_free_decompressor",
+    ),
+    "zstd": Codec(borrowed.zstd, "libh5zstd.so", "ZSTD_decompress"),
+    "lz4": Codec(borrowed.lz4, "libh5lz4.so", "LZ4_decompress_safe"),
+    "blosc": Codec(borrowed.blosc, "libh5blosc.so", "blosc_decompress_ctx blosc_cbuffer_validate"),
+    "bitshuffle": Codec(
+        borrowed.bitshuffle,
+        "libh5bshuf.so",
+        "bshuf_bitunshuffle LZ4_decompress_safe ZSTD_decompress",
+    ),
+}
+
+
+@functools.cache
+def c_functions(name: str) -> tuple[int, ...] | None:
+    """The addresses of a codec's functions, or None if an installed library lacks one."""
+    _, library, functions, *_ = CODECS[name]
+    if not library:
+        return ()
+    try:
+        if library.endswith(".so"):
+            path = os.path.join(importlib.import_module("hdf5plugin").PLUGIN_PATH, library)
+        else:
+            path = str(importlib.import_module(library).__file__)
+        found = (getattr(ctypes.CDLL(path), each) for each in functions.split())
+        return tuple(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in found)
+    except (ImportError, OSError, AttributeError):
+        return None
+
+
+@functools.lru_cache(256)
+def steps_for(filters: tuple[Filter, ...]) -> Array:
+    """The `Step` records of an array's filters. This compiles their codecs."""
+    steps = np.zeros(len(filters), Step.dtype)
+    for step, (name, settings) in zip(steps, filters, strict=True):
+        step["decode"], step["only_checks"] = (
+            CODECS[name].decode.address(),
+            CODECS[name].only_checks,
+        )
+        step["settings"] = (*settings, 0, 0, 0)[:3]
+        step["functions"] = (*(c_functions(name) or ()), 0, 0, 0)[:3]
+    return steps

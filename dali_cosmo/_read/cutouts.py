@@ -1,0 +1,75 @@
+"""Reads one kind of cutout for a batch, and words the errors by sample."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dali_cosmo._arrays import Array, address_of
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.cutout import Cutout
+from dali_cosmo._errors import DataError
+from dali_cosmo._plan.plan import Draws
+from dali_cosmo._read.boxes import BoxMaker
+from dali_cosmo._read.faults import Faults
+from dali_cosmo._read.reader import Destination, Reader
+from dali_cosmo._read.slices import PatchRule, Slice, Slicer
+from dali_cosmo._storage.failures import explained
+
+Errors = dict[int, DataError]  # by the row of the batch
+
+_LARGER_THAN_CACHE = 2**21
+
+
+class CutoutReader:
+    def __init__(
+        self,
+        cutout: Cutout,
+        catalog: Catalog,
+        reader: Reader,
+        batch_size: int = 1,
+        rule: PatchRule | None = None,
+    ) -> None:
+        self.cutout, self._catalog, self._reader = cutout, catalog, reader
+        self._boxes = BoxMaker(cutout)
+        self._slicer = Slicer(cutout, catalog, reader, batch_size, rule or PatchRule())
+
+    def slices(self, draws: Draws) -> list[Slice]:
+        groups, corners = self._catalog.corners_of(draws)
+        return self._slicer.slices(self._boxes.boxes(groups, corners, draws.symmetry), groups)
+
+    def read(self, own: Slice, draws: Draws, to: Destination) -> Errors:
+        """Read one slice, and give the error of each row that failed."""
+        shared, dtype = own.last_check, self.cutout.dtype
+        attempt = self._reader.read(own.boxes, own.patches, dtype, to, checks=shared is None)
+        errors = dict(self._errors(own, draws, attempt.faults)) if attempt.faults else {}
+        if shared and shared[0].fails_after(attempt.files):
+            for each in shared[1]:  # now each checks for itself, and retries or says what is wrong
+                errors |= self.read(each, draws, to)
+        return errors
+
+    def copy(self, own: Slice, draws: Draws, out: Array) -> Errors:
+        """Read one slice into `out`, which has a cutout in each row."""
+        strides, numbers = self._slicer.strides, own.boxes["patch"]
+        patches = own.patches[numbers[0] : numbers[-1] + 1]
+        starts = patches["row"] * out.strides[0] + patches["corner"] @ strides
+        patches["address"], patches["strides"] = address_of(out) + starts, strides
+        return self.read(own, draws, Destination(out.nbytes >= _LARGER_THAN_CACHE))
+
+    def one(self, draws: Draws) -> Array:
+        """The cutout of a batch of one sample, read on the calling thread."""
+        out = np.empty((1, *self.cutout.shape), self.cutout.dtype)
+        for own in self.slices(draws):
+            for error in self.copy(own, draws, out).values():
+                raise error
+        return np.asarray(out[0])
+
+    def _errors(self, own: Slice, draws: Draws, faults: Faults) -> Iterator[tuple[int, DataError]]:
+        arrays = self._catalog.arrays
+        for number in sorted(faults, reverse=True):  # backwards, so a row's first error wins
+            row, dataset, array, holder = (
+                int(own.boxes[key][number]) for key in ("row", "dataset", "array", "holder")
+            )
+            where = str(self._catalog.locate(draws.index[row], (self.cutout.stored, dataset)))
+            if arrays[holder].key != arrays[array].key:
+                where += ", from {}: {}".format(*arrays[holder].key)
+            yield row, DataError(f"{where}: {explained(faults[number])}")

@@ -1,0 +1,48 @@
+"""How many reads are in flight, which depends on whether they wait for storage."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from dali_cosmo._arrays import integers
+from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._storage.stores import store_of
+
+READS_IN_FLIGHT = 64
+_DECODING_BYTES_IN_FLIGHT = 2**29
+_FOLDERS_ASKED = 32
+
+
+class Pace:
+    """At most `threads` workers decode or finish at once. The others wait on storage."""
+
+    def __init__(
+        self,
+        arrays: Sequence[StoredArray],
+        threads: int,
+        use_mmap: bool | None,
+        is_cached: bool,
+        most_open: int,
+        chunk_bytes: int,
+    ) -> None:
+        paths: dict[str, int] = {}
+        self.file_of = integers([paths.setdefault(a.stamps[0].path, len(paths)) for a in arrays])
+        # While reads wait for storage, batches are cut into more slices, to overlap the waits.
+        self.is_waiting = _is_any_slow(list(paths)) if use_mmap is None else not use_mmap
+        self.is_mapped = not self.is_waiting or is_cached  # a cache soon acts as if mapped
+        self.is_cold = True  # whether the page cache lacked some of the latest slice
+        room = min(READS_IN_FLIGHT, most_open, _DECODING_BYTES_IN_FLIGHT // (4 * chunk_bytes))
+        self.threads, self.workers = threads, max(threads, room * self.is_waiting)
+        self.most_slices = max(threads, self.workers // 2)
+        are_many = len(paths) > most_open
+        self.files_per_slice = max(1, most_open // self.workers) if are_many else None
+
+
+def _is_any_slow(paths: Sequence[str]) -> bool:
+    """Asks of one file in each folder; of very many folders, in some that are evenly spaced."""
+    examples = list({path.rpartition(os.sep)[0]: path for path in paths}.values())
+    for path in [*examples[:: -(-len(examples) // _FOLDERS_ASKED)], examples[-1]]:
+        with contextlib.suppress(OSError):  # the first read will report it
+            if store_of(path).is_slow(path):
+                return True
+    return False

@@ -1,0 +1,85 @@
+"""For the read kernel: splits a box into *pieces*, each of which lies in one chunk."""
+
+from typing import Any
+
+from dali_cosmo._arrays import RANK
+from dali_cosmo._native import libc
+from dali_cosmo._native.memory import Record, on_stack
+from dali_cosmo._native.translate import helper
+from dali_cosmo._read.codecs.chain import BAD_SIZE
+from dali_cosmo._read.records import MAX_FETCH, Box, Holder, Patch, PerAxis, Piece, Scratch
+
+GAP = 2**16  # reading through this many unwanted bytes costs less than another system call
+
+
+class Walk(Record):
+    """How far a box has been split."""
+
+    done: PerAxis
+    most: PerAxis  # the size of the largest piece
+
+
+def new_walk() -> Walk:
+    return Walk(on_stack(Walk.dtype.itemsize))
+
+
+@helper
+def begin(walk: Walk, box: Box, holder: Holder, is_fetched: Any) -> bool:
+    """False if the box lies outside its array. Pieces that are fetched hold no wide gap."""
+    span, may_grow = holder.itemsize, True
+    for a in range(RANK - 1, -1, -1):
+        most, last = box.count[a], box.start[a] + (box.count[a] - 1) * box.step[a]
+        if box.start[a] < 0 or most < 1 or box.step[a] < 1 or last >= holder.shape[a]:
+            return False
+        if is_fetched and not holder.num_steps and most > 1:
+            stride = holder.strides[a] * box.step[a]
+            in_chunk = min(most, (holder.chunk[a] - 1) // box.step[a] + 1)
+            is_near = may_grow and stride - span <= GAP
+            most = min(in_chunk, (MAX_FETCH - span) // stride + 1) if is_near else 1
+            span, may_grow = span + (most - 1) * stride, may_grow and most == in_chunk
+        walk.done[a], walk.most[a] = 0, most
+    return True
+
+
+@helper
+def next_piece(walk: Walk, piece: Piece, box: Box, holder: Holder, patch: Patch) -> bool:
+    """Fill in `piece`. True if more follow."""
+    chunk, first, span, size, target = 0, 0, holder.itemsize, holder.itemsize, patch.address
+    for a in range(RANK):
+        target += (box.corner[a] - patch.corner[a]) * patch.strides[a]
+        piece.count[a] = 1
+    for a in range(holder.first_axis, RANK):
+        step, cells, done = box.step[a], holder.chunk[a], walk.done[a]
+        cell, count = box.start[a] + done * step, min(box.count[a] - done, walk.most[a])
+        if cell + (count - 1) * step >= cells:  # dividing is slow, and one chunk needs none
+            number, cell = divmod(cell, cells)
+            count = min(count, cells - cell if step == 1 else (cells - 1 - cell) // step + 1)
+            chunk += number * holder.grid[a]
+        first += cell * holder.strides[a]
+        span += (count - 1) * step * holder.strides[a]
+        size *= count
+        target += done * patch.strides[box.fills[a]]
+        piece.count[a] = count
+    offset = holder.table[chunk * holder.table_width]
+    piece.chunk, piece.target, piece.bytes = chunk, target, size
+    if not offset:
+        piece.offset = piece.size = 0
+    elif holder.num_steps:
+        size_and_mask = holder.table[chunk * holder.table_width + 1]
+        piece.offset, piece.size, piece.first = offset, size_and_mask & 0xFFFFFFFF, first
+        piece.skipped = size_and_mask >> 32
+    else:
+        piece.offset, piece.size = offset + first if offset > 0 else -1, span
+    for a in range(RANK - 1, -1, -1):
+        walk.done[a] += piece.count[a]
+        if walk.done[a] < box.count[a]:
+            return True
+        walk.done[a] = 0
+    return False
+
+
+@helper
+def fault_in(piece: Piece, holder: Holder, scratch: Scratch) -> int:
+    if piece.offset < 0 or piece.size > holder.size or piece.offset > holder.size - piece.size:
+        return libc.CUT_SHORT
+    return BAD_SIZE if holder.num_steps and piece.size > scratch.fetched_bytes else 0

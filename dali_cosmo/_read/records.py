@@ -1,0 +1,134 @@
+"""The records that Python fills in for the read kernel."""
+
+from typing import Annotated
+
+from dali_cosmo._arrays import RANK
+from dali_cosmo._native.memory import Numbers, Record
+from dali_cosmo._read.codecs.chain import Step
+
+PerAxis = Annotated[Numbers, RANK]
+
+MAX_FETCH = 2**22  # bytes in one system call, unless one chunk is larger
+MAX_PIECES = 4096
+
+
+class Box(Record):
+    """A rectangular part of one stored array, and its place in one sample's cutout."""
+
+    row: int  # which sample of the batch
+    dataset: int  # which of the field's datasets
+    array: int  # that dataset in this sample's group: an index in `Catalog.arrays`
+    holder: int  # the array with the bytes: `array`, or its source if it is virtual
+    patch: int
+    start: PerAxis  # on each axis of the holder
+    step: PerAxis
+    count: PerAxis
+    fills: PerAxis  # the cutout's axis for each axis of the holder
+    corner: PerAxis  # where the box starts in the cutout
+    repeats: PerAxis  # copies along each of the cutout's axes, to broadcast or pad
+
+
+class Patch(Record):
+    """A part of one sample's cutout (see `slices.py`), and its place in memory."""
+
+    row: int
+    begins_bundle: int
+    bytes: int
+    address: int
+    is_finished: int
+    corner: PerAxis
+    shape: PerAxis
+    strides: PerAxis
+
+
+class Holder(Record):
+    """A stored array, in an open file or in memory."""
+
+    number: int
+    memory: int  # where the whole file lies, or 0
+    descriptor: int  # or -1
+    fetch: int  # with neither: a function like `read_fully`
+    size: int  # of the file
+    itemsize: int
+    first_axis: int
+    fill: int
+    table: Numbers  # see `_formats/chunk_table.py`
+    table_width: int
+    chunk_bytes: int
+    steps: Step
+    num_steps: int
+    shape: PerAxis
+    chunk: PerAxis
+    strides: PerAxis  # within a chunk
+    grid: PerAxis  # the strides of the chunk table
+
+
+class Conversion(Record):
+    """How a box's values are unpacked or cast while they are copied."""
+
+    function: int
+    itemsize: int
+    scale: float
+    offset: float
+    low: float
+    high: float
+    fill: float
+    missing: float
+
+
+class Supply(Record):
+    """Where one box comes from, and what became of it."""
+
+    holder: Holder  # the box is skipped if this is 0
+    conversion: Conversion  # or 0, to copy its bytes
+    status: int  # stays 0, or becomes an errno or one of our negative codes
+    chunk: int  # the one at fault
+
+
+class Piece(Record):
+    """The cells of one box that lie in one chunk, and are near enough to be fetched at once."""
+
+    box: int
+    chunk: int
+    offset: int  # the file's `size` bytes from here hold them
+    size: int
+    skipped: int  # the filters that were not applied to the chunk
+    first: int  # where they begin in the decoded chunk
+    bytes: int
+    target: int
+    count: PerAxis
+
+
+class Scratch(Record):
+    """One thread's working memory."""
+
+    pieces: Piece
+    order: Numbers  # for each piece: its sort key (file and offset), and its index
+    fetched: int
+    fetched_bytes: int
+    decoded: int  # chunk buffers: two spares, one for chunks used whole, the rest kept for reuse
+    capacity: int  # of each
+    kept: Numbers  # what each buffer after the spares holds: array number and chunk offset
+    num_kept: int
+    permits: int  # the semaphore that limits how many threads decode or finish at once
+    copy: int  # the kernel `copy_box`
+    fetches: int  # these three count up
+    waits: int  # fetches that waited for storage
+    decodes: int
+
+
+class Work(Record):
+    """A slice, for one run of the read kernel."""
+
+    boxes: Box
+    supplies: Supply
+    count: int
+    patches: Patch
+    scratch: Scratch
+    asks_ahead: int
+    # The fields of a `Destination`:
+    should_stream: int
+    finish: int
+    job: int
+    buffer: int
+    itemsize: int

@@ -1,0 +1,148 @@
+"""Finds each box a place to come from: the RAM cache, its file or a copy, or a slow read."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._errors import log
+from dali_cosmo._formats.chunk_table import chunk_table
+from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._read import holders
+from dali_cosmo._read.attempt import Attempt
+from dali_cosmo._read.faults import Faults
+from dali_cosmo._read.holders import HeldArray
+from dali_cosmo._read.ram_cache import RamCache
+from dali_cosmo._read.routes import obstacle_of
+from dali_cosmo._read.slow import Libraries, Staged
+from dali_cosmo._read.unpack import conversion
+from dali_cosmo._storage.disk_cache import DiskCache
+from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
+from dali_cosmo._storage.open_files import OpenFiles
+from dali_cosmo._storage.stamps import Stamp
+
+ReadAs = np.dtype[Any] | None  # None: the stored bits, not unpacked
+ReadStored = Callable[..., Faults]  # takes boxes, their patches, and perhaps `may_cache`
+
+
+def is_converted(array: StoredArray, dtype: ReadAs) -> bool:
+    return dtype is not None and (array.dtype != dtype or array.packing is not None)
+
+
+def needs_python(array: StoredArray, dtype: ReadAs) -> bool:
+    """This also compiles the array's conversion, so ask it before the threads do."""
+    is_in_numpy = (
+        is_converted(array, dtype) and conversion(array.packing, array.dtype, dtype) is None
+    )
+    return is_in_numpy or bool(obstacle_of(array))
+
+
+class Supplier:
+    def __init__(self, arrays: Sequence[StoredArray], files: OpenFiles, cache: str | None) -> None:
+        self._arrays, self._files, self.libraries = arrays, files, Libraries(files)
+        self.ram = _ram_cache(arrays) if cache == "ram" else None
+        self._disk = DiskCache(os.path.expanduser(cache)) if cache not in (None, "ram") else None
+        self._unplaced: dict[int, HeldArray] = {}
+
+    def supply(
+        self, attempt: Attempt, dtype: ReadAs, may_cache: bool, most_files: float, read: ReadStored
+    ) -> None:
+        """One sample may lie in over `most_files`, if it is virtual. The others are staged."""
+        numbers, files = attempt.boxes["holder"], set()
+        for number in dict.fromkeys(numbers.tolist()):
+            array, which = self._arrays[number], (numbers == number).nonzero()[0]
+            try:
+                is_plain = not is_converted(array, dtype)
+                how = None if is_plain else conversion(array.packing, array.dtype, dtype)
+                if how is not None:
+                    attempt.convert(how, which)
+                is_for_kernel = is_plain or how is not None
+                if is_for_kernel and may_cache and (ram := self.ram):
+                    which = self._from_ram(ram, attempt, number, which, read)
+                if not len(which):
+                    continue
+                files.add(array.stamps[0].path)
+                if is_for_kernel and len(files) <= most_files and not obstacle_of(array):
+                    self._from_file(attempt, number, which)
+                else:
+                    self._staged(attempt, number, which, dtype, read)
+            except (Unreadable, *LIBRARY_ERRORS) as error:
+                attempt.fail(which, error)
+
+    def drop_failed_copies(self, attempt: Attempt) -> bool:
+        """True if a fault lay in a local copy, so that its original is worth a try."""
+        failed = set(attempt.boxes["holder"][list(attempt.faults)].tolist()) & attempt.copied.keys()
+        for number in failed if self._disk else ():
+            self._disk.forget(attempt.copied[number])  # type: ignore[union-attr]
+        return bool(failed)
+
+    def close(self) -> None:
+        if self._disk:
+            self._disk.close()
+        self.ram, self._unplaced = None, {}
+
+    def _from_file(self, attempt: Attempt, number: int, which: Array) -> None:
+        array = self._arrays[number]
+        if (unplaced := self._unplaced.get(number)) is None:
+            unplaced = holders.unplaced(
+                number, array, array.chunks, chunk_table(array), array.filters
+            )
+            self._unplaced[number] = unplaced
+        file = self._files.file(self._home(attempt, number))
+        if number not in file.notes:
+            file.notes.setdefault(number, unplaced.in_file(file.handle, file.stamp.size))
+        self._files.check_if_due(array.stamps)
+        attempt.files.setdefault(file, []).append(which)
+        attempt.take_from(file.notes[number], which)
+
+    def _from_ram(
+        self, ram: RamCache, attempt: Attempt, number: int, which: Array, read: ReadStored
+    ) -> Array:
+        """Serve boxes from the RAM cache, and give back those that it has no copy of."""
+        held, left = which, which[:0]
+        if not ram.is_complete(number):
+            uncached = functools.partial(read, may_cache=False)
+            is_held = ram.take_in(number, attempt.boxes[which], uncached)
+            held, left = which[is_held], which[~is_held]
+            attempt.has_filled_cache = True
+        if len(held):
+            array = self._arrays[number]
+            self._files.check_if_due(array.stamps + array.other_stamps)
+            attempt.take_from(ram.held(number), held)
+        return left
+
+    def _staged(
+        self, attempt: Attempt, number: int, which: Array, dtype: ReadAs, read: ReadStored
+    ) -> None:
+        array = self._arrays[number]
+        staged = Staged(attempt.boxes[which], array)
+        if obstacle_of(array) and not is_converted(array, dtype):
+            self._files.check_if_due(array.stamps)
+            home = self._home(attempt, number) if array.is_self_contained else array.stamps[0]
+            faults = staged.fill_by_library(functools.partial(self.libraries.read, array, home))
+            home.check()  # HDF5 reads zeros from a file that was cut short
+        else:
+            faults = staged.fill_by_kernel(read)
+            faults = faults if dtype is None else staged.convert(dtype) | faults
+        attempt.faults |= {int(which[place]): fault for place, fault in faults.items()}
+        attempt.replace(which, staged.boxes())
+        attempt.take_from(holders.flat(staged.values), which)
+
+    def _home(self, attempt: Attempt, number: int) -> Stamp:
+        """The file that holds the bytes, or its local copy."""
+        home = self._arrays[number].stamps[0]
+        if self._disk and (copy := self._disk.copy_of(home)):
+            attempt.copied[number] = home
+            return copy
+        return home
+
+
+def _ram_cache(arrays: Sequence[StoredArray]) -> RamCache | None:
+    try:
+        return RamCache(arrays)
+    except (OSError, OverflowError) as error:  # such as a limit on the address space
+        log.warning("cache='ram' cannot be set up: %s. All is read from the files.", error)
+        return None

@@ -1,0 +1,121 @@
+"""From the entries of `files` and `file` to the files themselves."""
+
+import fnmatch
+import itertools
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from dali_cosmo._errors import DataError, SpecError, suggest
+from dali_cosmo._spec.paths import (
+    CAPTURE_IN_PATH,
+    PLACEHOLDER,
+    expanded,
+    filled,
+    natural_order,
+    scheme_of,
+)
+from dali_cosmo._storage.stores import store_of
+
+_GLOB_TOKEN = re.compile(CAPTURE_IN_PATH.pattern + r"|\*\*/|\[!?\]?[^]/]*\]|.", re.S)
+_WILDCARDS = {"**/": "(?:.*/)?", "*": "[^/]*"}
+
+
+class Found(NamedTuple):
+    name: str  # the path below the fixed part of its pattern
+    captures: dict[str, str]
+
+
+def find_files(entries: list[str]) -> dict[str, Found]:
+    files, seen = {}, set()
+    for path, found in (each for entry in entries for each in _matches(entry).items()):
+        if (full := store_of(path).absolute(path)) in seen:
+            raise SpecError(f"files: {full} is named twice, so its samples would be. List it once.")
+        seen.add(full)
+        files[path] = found
+    return files
+
+
+class SideFile(NamedTuple):
+    """A *side file*: the `file` of a field or label, read along with a sample's own file."""
+
+    folder: str
+    pattern: str
+    captures: set[str]
+
+    @classmethod
+    def of(cls, entry: str | None) -> "SideFile | None":
+        if entry is None:
+            return None
+        path = expanded(entry)
+        if store_of(path).exists(path):
+            return cls("", _anywhere(path), set())
+        _require_variables("file", entry, path)
+        folder, pattern = _under_existing_folder(path)
+        return cls(folder, pattern, set(PLACEHOLDER.findall(pattern)))
+
+    def beside(self, own_file: str, captures: Mapping[str, str]) -> str:
+        """The path of the side file that pairs with a sample's own file."""
+        known = {**captures, "dir": os.path.dirname(own_file)} if self.captures else {}
+        return os.path.join(self.folder, filled(self.pattern, known))
+
+
+def _under_existing_folder(path: str) -> tuple[str, str]:
+    """Split off the deepest existing folder, so brackets or braces in its name stay literal."""
+    store, folder = store_of(path), os.path.dirname(path := re.sub(r"(?<!:)/+", "/", path))
+    while folder != os.path.dirname(folder) and not store.is_folder(folder):
+        folder = os.path.dirname(folder)
+    return folder, path[len(folder) :].lstrip("/")
+
+
+def _anywhere(path: str) -> str:
+    """A path that no later change of the working directory affects."""
+    return path if scheme_of(path) or path[:1] == "/" else os.path.join(os.getcwd(), path)
+
+
+def _require_variables(key: str, entry: str, path: str) -> None:
+    if variable := re.search(r"\$\{?(\w+)", _under_existing_folder(path)[1]):
+        raise SpecError(f"{key}: {entry} needs the environment variable {variable[1]}. Set it.")
+
+
+def _matches(entry: str) -> dict[str, Found]:
+    store = store_of(path := expanded(entry))
+    if store.is_folder(path):
+        raise DataError(f"{path} is a folder. Name the files in it, as in {path}/*.h5.")
+    if store.exists(path):
+        return {_anywhere(path): Found(os.path.basename(path), {})}
+    folder, pattern = _under_existing_folder(path)
+    # Brackets and braces may be part of a name, as in "Tvir[4, 6]-*.h5", so try both readings.
+    patterns = pattern, pattern.replace("[", "[[]")
+    for search, each in itertools.product((_globbed, _captured), patterns):
+        if found := search(folder, each):
+            names = sorted(found, key=natural_order)
+            return {os.path.join(folder, name): Found(name, found[name]) for name in names}
+    _require_variables("files", entry, path)
+    beside = sorted(store.glob(folder, "*"), key=natural_order)
+    nearest = suggest(pattern.partition("/")[0], beside)
+    raise DataError(f"{path}: no such file. In {folder}: {nearest}")
+
+
+def _globbed(folder: str, pattern: str) -> dict[str, dict[str, str]]:
+    return {name: {} for name in store_of(folder).glob(folder, pattern)}
+
+
+def _captured(folder: str, pattern: str) -> dict[str, dict[str, str]]:
+    """The files that match, with their captures. A repeated capture must match the same text."""
+    names: list[str] = []
+
+    def as_regex(token: re.Match[str]) -> str:
+        if token[1] is None:
+            return _WILDCARDS.get(token[0]) or fnmatch.translate(token[0])[:-2]
+        if token[1] in names:
+            return f"(?:\\{names.index(token[1]) + 1})"
+        names.append(token[1])
+        return "([^/]*)"
+
+    regex = re.compile(_GLOB_TOKEN.sub(as_regex, pattern))
+    hits = map(
+        regex.fullmatch, _globbed(folder, CAPTURE_IN_PATH.sub("*", pattern)) if names else ()
+    )
+    return {hit[0]: dict(zip(names, hit.groups(), strict=True)) for hit in hits if hit}

@@ -1,0 +1,89 @@
+"""The store of files that the operating system serves, from a disk or a network file system."""
+
+import contextlib
+import errno
+import glob
+import os
+import stat
+from collections.abc import Callable
+from typing import IO
+
+from dali_cosmo._machine import absolute, is_remote
+from dali_cosmo._native.mappings import Mapping
+from dali_cosmo._storage.failures import Unreadable
+from dali_cosmo._storage.store import Status
+
+
+class LocalFile:
+    def __init__(self, path: str) -> None:
+        self.descriptor, self.address = -1, 0
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self._mapping: Mapping | None = None
+
+    def map(self, size: int) -> None:
+        with contextlib.suppress(OSError, ValueError):  # pread serves where mapping is refused
+            self._mapping = Mapping(self.descriptor, size)
+            self.address = self._mapping.address
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        return os.preadv(self.descriptor, [buffer], offset)
+
+    def status(self) -> Status:
+        if self._mapping and self._mapping.has_failed:
+            # A file that was cut short explains itself by its size.
+            if (found := _status(self.descriptor)).size < self._mapping.size:
+                return found
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return _status(self.descriptor)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+
+class LocalStore:
+    def __init__(self) -> None:
+        self._remote_folders: set[str] = set()  # whose files need no `stat` to tell that
+
+    def absolute(self, path: str) -> str:
+        return absolute(path)
+
+    def exists(self, path: str) -> bool:
+        return os.path.lexists(path)
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def glob(self, folder: str, pattern: str) -> list[str]:
+        return glob.glob(pattern, root_dir=folder or None, recursive=True)
+
+    def status(self, path: str) -> Status:
+        return _status(path)
+
+    def is_slow(self, path: str) -> bool:
+        return is_remote(os.stat(path).st_dev)
+
+    def open(self, path: str, size: int, use_mmap: bool | None) -> LocalFile:
+        file, folder = LocalFile(path), os.path.dirname(path)
+        if use_mmap is None and folder not in self._remote_folders:
+            use_mmap = not is_remote(os.stat(file.descriptor).st_dev)
+            if not use_mmap:
+                self._remote_folders.add(folder)
+        if use_mmap:
+            file.map(size)
+        return file
+
+    def as_file(self, path: str) -> IO[bytes]:
+        require_regular_file(path)
+        return open(path, "rb")
+
+
+def require_regular_file(path: str) -> None:
+    """Refuse pipes and the like, since opening one could wait for ever."""
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise Unreadable("is not a regular file, so it cannot be read in place.")
+
+
+def _status(file: str | int) -> Status:
+    found = os.stat(file)
+    return Status(found.st_size, found.st_mtime_ns, found.st_ctime_ns)

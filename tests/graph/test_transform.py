@@ -1,0 +1,219 @@
+"""`transform=` and nested `outputs`."""
+
+import itertools
+import traceback
+
+import numpy as np
+import pytest
+import reference
+from nvidia.dali import fn, types
+from nvidia.dali.plugin.pytorch import DALIGenericIterator
+from support import ALL_48, as_numpy, indices, loader_class, noise, one_epoch, write
+
+from dali_cosmo import Spec, SpecError, pipeline
+from dali_cosmo.torch import Loader
+
+
+def with_noise(sample):
+    return {**sample, "noise": fn.random.normal(sample["x"])}
+
+
+def noise_of(batches):
+    return [as_numpy(batch[0]).tobytes() for batch in batches]
+
+
+def test_it_may_add_drop_and_reshape(tmp_path, framework, engine, recwarn):
+    cubes, masses = noise((5, 3, 6, 6, 6), "u2"), np.arange(5, dtype="f4")
+    field = {"dataset": "v", "axes": "ncxyz", "normalize": "log"}
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": cubes, "m": masses}),
+        fields={"x": field, "dropped": field},
+        labels={"mass": {"dataset": "m"}},
+        symmetry=ALL_48,
+    )
+
+    def transform(sample):
+        return {
+            "projected": fn.reductions.sum(sample["x"], axis_names="W") + sample["mass"],
+            "flat": fn.reshape(sample["x"], shape=[-1]),
+            "is_heavy": sample["mass"] > 2,
+        }
+
+    names = ["flat", "projected", "is_heavy"]
+    for train in (True, False):
+        out = one_epoch(framework, spec, 2, names, transform=transform, train=train, **engine)
+        assert len(out["index"]) == (4 if train else 5)
+        for row, (index, matrix) in enumerate(zip(out["index"], out["symmetry"], strict=True)):
+            cube = np.log(reference.turn(cubes[index], matrix).astype("f8"))
+            np.testing.assert_allclose(out["flat"][row], cube.ravel(), 1e-6)
+            np.testing.assert_allclose(out["projected"][row], cube.sum(-1) + index, 1e-6)
+        assert out["is_heavy"].tolist() == (out["index"] > 2).tolist()
+    assert not [each for each in recwarn if "external source" in str(each.message)]
+
+
+def test_a_field_that_no_output_needs_is_not_read(shards, framework):
+    spec = {**shards, "fields": {**shards["fields"], "other": {"dataset": "cube", "axes": "nzyx"}}}
+    options = {"transform": dict, "train": False}
+    for outputs, fields in ((["index"], 0), (["y", "other"], 1), (["x", "other"], 2)):
+        with loader_class(framework)(spec, 13, outputs=outputs, device="cpu", **options) as loader:
+            assert len(list(loader)) == 1
+            assert loader._runner.feed.contents.bytes_per_row == fields * 4**3 * 4
+
+
+def test_it_may_have_a_source_of_its_own(shards):
+    def transform(sample):
+        return {"y": sample["y"] + fn.external_source(lambda: np.array(100, "f4"), batch=False)}
+
+    out = one_epoch("torch", shards, 3, ["y"], transform=transform, device="cpu")
+    assert (out["y"] == out["index"] + 100).all()
+
+
+def test_the_default_outputs_are_what_it_returns(shards, framework):
+    def transform(sample):
+        return {"twice": sample["y"] * 2, "x": sample["x"]}
+
+    with loader_class(framework)(shards, 4, train=False, transform=transform) as loader:
+        batch = next(iter(loader))
+    if framework == "torch":
+        assert list(batch) == ["twice", "x", "index", "valid"]
+        batch = batch["twice"], batch["x"]
+    assert as_numpy(batch[0]).tolist() == [0, 2, 4, 6] and batch[1].shape == (4, 4, 4, 4)
+    pipe = pipeline(shards, 4, train=False, transform=transform)
+    assert next(DALIGenericIterator(pipe, ["a", "b"]))[0]["a"].tolist() == [0, 2, 4, 6]
+
+
+@pytest.mark.parametrize(
+    "layout, region, expected",
+    [
+        ("czyx", {}, "CDHW"),
+        ("yxzc", {}, "DHWC"),
+        ("zx", {"y": 0}, "HW"),
+        ("xcz", {"y": 0}, "HCW"),
+        ("yc", {"x": 0, "z": 1}, "WC"),
+    ],
+)
+def test_nodes_carry_layouts(shards, engine, layout, region, expected):
+    field = {**shards["fields"]["x"], "layout": layout}
+    spec = {**shards, "fields": {"x": field}, "region": region}
+    x, y = pipeline(spec, 2, transform=dict, **engine).run()
+    assert (x.layout(), y.layout()) == (expected, "")
+
+
+def test_time_is_the_frame_axis(tmp_path, engine):
+    fields = {"x": {"dataset": "v", "axes": "txyc", "frames": [0, 2]}}
+    spec = Spec(files=write(tmp_path / "a.h5", {"v": noise((3, 4, 4, 2), "f4")}), fields=fields)
+    assert pipeline(spec, 2, transform=dict, **engine).run()[0].layout() == "FHWC"
+
+
+def test_a_gaussian_beam(tmp_path, framework, device):
+    point = np.zeros((1, 15, 15), "f4")
+    point[0, 7, 7] = 1
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": point}), fields={"x": {"dataset": "v", "axes": "nxy"}}
+    )
+
+    def transform(sample):
+        return {"x": fn.gaussian_blur(sample["x"], sigma=1.5)}
+
+    [image] = one_epoch(framework, spec, 1, ["x"], transform=transform, device=device)["x"]
+    line = np.exp(-0.5 * (np.arange(-7, 8) / 1.5) ** 2) / (1.5 * np.sqrt(2 * np.pi))
+    np.testing.assert_allclose(image, np.outer(line, line), atol=1e-4)
+
+
+def test_noise_differs_by_shard_epoch_and_starting_place(shards, framework, device):
+    options = {"outputs": ["noise"], "transform": with_noise, "device": device, "num_shards": 2}
+    drawn = []
+    for shard in (0, 1):
+        with loader_class(framework)(shards, 2, shard_id=shard, **options) as loader:
+            drawn += noise_of(loader) + noise_of(itertools.islice(loader, 1))
+            loader.load_state_dict(loader.state_dict(*[1] * (framework == "tensorflow")))
+            drawn += noise_of(loader)
+            if framework == "tensorflow":
+                dataset = loader.dataset(epochs=1)
+                drawn += noise_of(dataset) + noise_of(dataset)
+    assert len(set(drawn)) == len(drawn) >= 12
+
+
+def test_pytorch_repeats_the_noise_for_a_seed(shards):
+    options = {"outputs": ["noise"], "transform": with_noise}
+    first, again, other = (noise_of(Loader(shards, 2, seed=n, **options)) for n in (1, 1, 2))
+    assert first == again != other
+
+
+def test_resume_gives_the_right_samples(shards, engine):
+    with (
+        Loader(shards, 2, **engine) as plain,
+        Loader(shards, 2, transform=with_noise, **engine) as first,
+    ):
+        expected, seen = indices(plain), indices(itertools.islice(first, 2))
+        state = first.state_dict()
+    with Loader(shards, 2, transform=with_noise, **engine) as second:
+        second.load_state_dict(state)
+        batches = list(second)
+    assert seen + indices(batches) == expected
+    assert all((as_numpy(b["index"]) == as_numpy(b["x"]).T).all() for b in batches)
+
+
+def test_the_users_error_comes_at_construction_with_their_own_line(shards, framework, engine):
+    def misspelt(sample):
+        return {"x": sample["ex"]}
+
+    def impossible(sample):
+        return {"x": fn.reshape(sample["x"], shape=[7])}
+
+    with pytest.raises(KeyError, match="ex") as caught:
+        loader_class(framework)(shards, 2, transform=misspelt, **engine)
+    assert traceback.extract_tb(caught.tb)[-1].name == "misspelt"
+    with pytest.raises(RuntimeError, match=r"(?s)in impossible.*shape=\[7\]"):
+        loader_class(framework)(shards, 2, transform=impossible, **engine)
+
+
+@pytest.mark.parametrize(
+    "transform, message",
+    [
+        (3, "transform: should be callable"),
+        (lambda sample: None, "returned None. Return a dict"),
+        (lambda sample: {"x": np.ones(3)}, "'x' is array.*not a DALI node"),
+        (lambda sample: {"x": fn.random.normal()}, "use no field or label"),
+        (lambda sample: {"index": sample["y"]}, "returned the key 'index'"),
+        (lambda sample: {"x": fn.cast(sample["x"], dtype=types.UINT16)}, "'x' is uint16"),
+        (lambda sample: {"x": sample["x"][: fn.cast(sample["y"] + 1, dtype=types.INT32)]}, "shape"),
+    ],
+)
+def test_what_cannot_be_delivered(shards, transform, message):
+    with pytest.raises(SpecError, match=message):
+        Loader(shards, 2, transform=transform, device="cpu")
+
+
+def test_a_python_operator_runs_only_in_pytorch(shards):
+    def transform(sample):
+        return {"y": fn.python_function(sample["y"], function=lambda y: np.array(-y))}
+
+    options = {"transform": transform, "train": False, "device": "cpu"}
+    assert one_epoch("torch", shards, 4, ["y"], **options)["y"].tolist() == [*range(0, -13, -1)]
+    with pytest.raises(SpecError, match="cannot run an operator that calls Python"):
+        loader_class("tensorflow")(shards, 4, **options)
+
+
+def test_nested_outputs(shards, framework, engine):
+    outputs = [["x", ("index", ["valid"])], "y"]
+    with loader_class(framework)(shards, 5, outputs=outputs, train=False, **engine) as loader:
+        batches = list(loader)
+    assert len(batches) == 3 and all(type(batch[0][1]) is tuple for batch in batches)
+    for (x, (index, (valid,))), y in batches:
+        assert (as_numpy(index) == as_numpy(x).T).all() and as_numpy(valid).all()
+        assert as_numpy(y).tolist() == as_numpy(index).tolist()
+
+
+@pytest.mark.parametrize(
+    "outputs, message",
+    [
+        ([["x", "y"], "x"], "'x' stands twice"),
+        ([[], "x"], r"\[\] is neither"),
+        ([["x", 3]], "3 is neither"),
+        ([["x", "why"]], "there is no 'why'"),
+    ],
+)
+def test_outputs_that_cannot_work(shards, outputs, message):
+    with pytest.raises(SpecError, match=f"outputs: {message}"):
+        Loader(shards, 2, outputs=outputs)

@@ -1,0 +1,118 @@
+"""What goes wrong in the threads reaches the training loop."""
+
+import gc
+import threading
+import weakref
+
+import pytest
+from support import as_numpy, damage_chunk, loader_class, numbered_shards, one_epoch
+
+from dali_cosmo import DataError, pipeline
+from dali_cosmo._read.reader import Reader
+from dali_cosmo.torch import Loader
+
+
+def error_of(framework):
+    return DataError if framework == "torch" else pytest.importorskip("tensorflow").errors.OpError
+
+
+@pytest.fixture
+def damaged(tmp_path):
+    """Samples 7 and 9 of 12 cannot be read."""
+    spec = numbered_shards(tmp_path, [6, 6], fletcher32=True, chunks=(1, 4, 4, 4))
+    for row in (1, 3):
+        damage_chunk(tmp_path / "rec1.h5", "cube", row)
+    return spec
+
+
+def test_the_error_arrives_at_its_batch_and_again_in_the_next_epoch(damaged, framework, engine):
+    # TensorFlow's plugin reports an error as soon as it pulls it, and drops the batches it holds.
+    held = {("dali", "cpu"): 1, ("fused", "cpu"): 0}.get(tuple(engine.values()), 2)
+    lost = held if framework == "tensorflow" else 0
+    with loader_class(framework)(damaged, 2, outputs=["y", "x"], shuffle=False, **engine) as loader:
+        for _ in range(2):
+            seen = []
+            with pytest.raises(error_of(framework), match="rec1.h5: cube, row 1: .*checksum"):
+                for y, _ in loader:
+                    seen += as_numpy(y).tolist()
+            assert seen == list(range(2 * (3 - lost)))
+
+
+def test_a_plain_pipeline_raises_too(damaged):
+    pipe = pipeline(damaged, 2, shuffle=False)
+    with pytest.raises(DataError, match="cube, row 1"):
+        for _ in range(6):
+            pipe.run()
+
+
+def test_any_exception_in_a_thread_reaches_the_loop(shards, framework, monkeypatch):
+    kind = ZeroDivisionError if framework == "torch" else error_of(framework)
+    with loader_class(framework)(shards, 2) as loader, pytest.raises(kind, match="division by"):
+        monkeypatch.setattr(Reader, "read", lambda *_, **__: 1 / 0)
+        list(loader)
+
+
+@pytest.mark.parametrize("options", [{}, {"mmap": False}, {"cache": "ram"}], ids=str)
+def test_a_file_is_cut_short_between_epochs(shards, tmp_path, framework, options):
+    with loader_class(framework)(shards, 1, **options) as loader:
+        assert len(list(loader)) == 13
+        loader.set_epoch(5)
+        (tmp_path / "new").write_bytes((tmp_path / "rec2.h5").read_bytes()[:2500])
+        (tmp_path / "new").replace(tmp_path / "rec2.h5")
+        with pytest.raises(error_of(framework), match=r"rec2.h5: cube, row \d: .*now 2,500"):
+            list(loader)
+
+
+def test_skipped_samples_are_replaced_marked_and_keep_shards_in_step(damaged, framework, engine):
+    options = {"skip_errors": 2, "num_shards": 2, "shuffle": False, **engine}
+    ranks = [one_epoch(framework, damaged, 1, ["x", "y"], shard_id=r, **options) for r in range(2)]
+    assert ranks[0]["valid"].all() and ranks[1]["valid"].tolist() == [1, 1, 1, 0, 0, 1]
+    assert not {7, 9} & set(ranks[1]["index"])
+    assert (ranks[1]["y"] == ranks[1]["x"].T).all() and (ranks[1]["y"] == ranks[1]["index"]).all()
+
+
+def test_each_skipped_sample_is_logged_once_and_the_next_raises(damaged, caplog):
+    with Loader(damaged, 3, skip_errors=2) as loader:
+        for _ in range(3):
+            assert sum(batch["valid"].sum() for batch in loader) == 10
+        assert loader.stats()["skipped"] == 2
+    assert sorted(line[:18] for line in caplog.messages) == [
+        f"Skipping sample {n}:" for n in (7, 9)
+    ]
+    with Loader(damaged, 3, skip_errors=1, shuffle=False) as loader:  # noqa: SIM117
+        with pytest.raises(DataError, match="row 3: .*skip_errors=1 is used up"):
+            list(loader)
+    with pytest.warns(UserWarning, match="'valid' is not among the outputs"):
+        Loader(damaged, 3, skip_errors=1, outputs=["x"]).close()
+
+
+def test_a_read_that_never_returns_ends_in_an_error(shards, framework, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setenv("DALI_COSMO_READ_TIMEOUT", "0.2")
+    with loader_class(framework)(shards, 2, shuffle=False) as loader:
+        monkeypatch.setattr(Reader, "read", lambda *_, **__: released.wait())
+        with pytest.raises(error_of(framework), match="cube, row 0: .* not returned in 0.2 s"):
+            list(loader)
+        released.set()
+
+
+def test_a_closed_loader_says_so(shards, framework):
+    with loader_class(framework)(shards, 2) as loader:
+        batches = iter(loader)
+        next(batches)
+    with pytest.raises((RuntimeError, error_of(framework)), match="closed"):
+        list(batches)
+
+
+def test_a_failed_loader_keeps_its_place_and_is_collected(shards, tmp_path):
+    loader = Loader(shards, 2)
+    next(iter(loader))
+    state, alive = loader.state_dict(), weakref.ref(loader)
+    for path in tmp_path.glob("*.h5"):
+        path.unlink()
+    with pytest.raises(DataError):
+        list(loader)
+    assert loader.state_dict() == state
+    del loader
+    gc.collect()
+    assert alive() is None

@@ -1,0 +1,91 @@
+"""A file that changes during a run gives an error, and never a batch with its new bytes."""
+
+import json
+import os
+import signal
+
+import h5py
+import numpy as np
+import pytest
+from support import as_numpy, loader_class, numbered_shards, python_command, run
+
+from dali_cosmo import DataError, Samples
+from dali_cosmo._read.pace import Pace
+from dali_cosmo._read.reader import Reader
+from dali_cosmo._storage import open_files
+
+
+@pytest.mark.parametrize("options", [{}, {"mmap": False}, {"cache": "ram"}], ids=str)
+@pytest.mark.parametrize("storage", [{}, {"chunks": (1, 32, 32, 32)}], ids=str)
+def test_a_file_is_rewritten_in_place(tmp_path, monkeypatch, framework, engine, options, storage):
+    monkeypatch.setattr(open_files, "SECONDS_BETWEEN_CHECKS", 10**6)
+    spec = numbered_shards(tmp_path, [64], side=32, **storage)
+    os.utime(tmp_path / "rec0.h5", (1, 1))
+    error = DataError if framework == "torch" else pytest.importorskip("tensorflow").errors.OpError
+    options = {"outputs": ["x", "y"], "shuffle": False, **engine, **options}
+    with loader_class(framework)(spec, 1, **options) as loader:  # noqa: SIM117
+        with pytest.raises(error, match="rec0.h5 has changed"):
+            for step, (x, y) in enumerate(loader):
+                assert (as_numpy(x) == as_numpy(y)).all()
+                if step == 2:
+                    with h5py.File(tmp_path / "rec0.h5", "r+") as file:
+                        file["cube"][...] = -1
+
+
+def test_on_slow_storage_a_file_is_checked_once_a_batch_after_all_its_reads(tmp_path, monkeypatch):
+    spec, checks, check = numbered_shards(tmp_path, [4, 4], side=64), [], open_files.OpenFile.check
+    monkeypatch.setattr(Pace, "is_waiting", property(lambda _: True, lambda *_: None), False)
+    monkeypatch.setattr(open_files.OpenFile, "check", lambda file: checks.append(1) or check(file))
+    options = {"mmap": False, "prefetch": 0, "device": "cpu", "train": False, "skip_errors": 4}
+    with loader_class("torch")(spec, 8, **options) as loader:
+        assert next(iter(loader))["valid"].all() and len(checks) == 2
+        monkeypatch.setattr(open_files.OpenFiles, "check_if_due", lambda *_: None)
+        os.utime(tmp_path / "rec1.h5", (1, 1))
+        assert next(iter(loader))["valid"].tolist() == [True] * 4 + [False] * 4
+
+
+def before_each_kernel(monkeypatch, action):
+    run = Reader._run_kernel
+    monkeypatch.setattr(Reader, "_run_kernel", lambda *arguments: (action(), run(*arguments)))
+
+
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}], ids=str)
+def test_a_mapped_file_is_cut_short_during_the_copy(tmp_path, monkeypatch, engine, storage):
+    spec = numbered_shards(tmp_path, [8], side=32, **storage)
+    with loader_class("torch")(spec, 8, prefetch=0, mmap=True, threads=1, **engine) as loader:
+        before_each_kernel(monkeypatch, lambda: os.truncate(tmp_path / "rec0.h5", 100))
+        with pytest.raises(DataError, match="rec0.h5 has changed .*now 100"):
+            next(iter(loader))
+
+
+def test_a_page_that_fails_once_is_read_again(tmp_path, monkeypatch):
+    """As after a passing disk error: the size and the time are as they were."""
+    samples, path = Samples(numbered_shards(tmp_path, [8], side=16)), tmp_path / "rec0.h5"
+    content, times, check = path.read_bytes(), path.stat(), open_files.OpenFile.check
+    faults = [lambda: os.truncate(path, 100)]
+
+    def restored_first(file):
+        path.write_bytes(content)
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+        check(file)
+
+    before_each_kernel(monkeypatch, lambda: faults and faults.pop()())
+    monkeypatch.setattr(open_files.OpenFile, "check", restored_first)
+    assert np.array_equal(samples[7]["x"], np.full((16,) * 3, 7))
+
+
+@pytest.mark.parametrize("fault", ["mapping[8192]", "os.kill(os.getpid(), signal.SIGBUS)"])
+def test_other_bus_errors_go_to_the_handler_that_was_there(shards, tmp_path, fault):
+    program = f"""
+        import faulthandler, json, mmap, os, signal, sys
+        from dali_cosmo import Samples
+        samples = Samples(json.loads(sys.argv[1]))
+        samples[0], faulthandler.enable(), samples[1]
+        with open(sys.argv[2], "w+b") as file:
+            file.truncate(2**16)
+            mapping = mmap.mmap(file.fileno(), 0)
+            file.truncate(0)
+        {fault}
+    """
+    result = run(python_command(program, json.dumps(shards), tmp_path / "own"), check=False)
+    assert result.returncode == -signal.SIGBUS and "Fatal Python error: Bus error" in result.stderr
