@@ -1,5 +1,6 @@
 """NumPy arrays, and where their bytes are."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ LINE = 64  # bytes in a cache line
 # Shapes and boxes are padded in front to this many axes, so that one kernel serves all arrays.
 # An array may have at most RANK - 1 of its own, so axis 0 always has length 1.
 RANK = 8
+
+_WORD_AT = ctypes.c_size_t.from_address
 
 
 class Slot(NamedTuple):
@@ -28,7 +31,8 @@ class Slot(NamedTuple):
 
 
 def address_of(array: Array) -> int:
-    return array.ctypes.data
+    """As `PyArray_DATA` in NumPy's C interface. `array.ctypes.data` takes ten times as long."""
+    return _WORD_AT(id(array) + object.__basicsize__).value
 
 
 def aligned_bytes(size: int) -> Array:

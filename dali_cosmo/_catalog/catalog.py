@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dali_cosmo._arrays import Array
+from dali_cosmo._arrays import Array, integers
 from dali_cosmo._catalog.cutout import Cutout
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.geometry import Geometry
@@ -14,7 +14,6 @@ from dali_cosmo._catalog.label_tables import LabelTable
 from dali_cosmo._catalog.stored import Stored
 from dali_cosmo._catalog.timeline import Timeline
 from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray, one_of_each_kind
-from dali_cosmo._plan.plan import Draws
 from dali_cosmo._spec.schema import Schema
 
 
@@ -78,13 +77,13 @@ class Catalog:
         number = index - self._firsts[trajectory]
         return trajectory, self.timeline.first_frames(self.group[trajectory], number)
 
-    def corners_of(self, draws: Draws) -> tuple[Array, dict[str, Array]]:
+    def corners_of(self, index: Array, corner: Array) -> tuple[Array, dict[str, Array]]:
         """Each sample's group; and on each axis the stored cell of its corner, at resolution 1."""
-        trajectory, first_frame = self.windows_of(draws.index)
+        trajectory, first_frame = self.windows_of(index)
         group = self.group[trajectory]
         corners = {"n": self.row[trajectory], "t": self.timeline.stored(group, first_frame)}
-        for axis, corner in zip(self.geometry.space, draws.corner.T, strict=True):
-            corners[axis.name] = axis.cells.start + corner * axis.cells.step
+        for axis, cell in zip(self.geometry.space, corner.T, strict=True):
+            corners[axis.name] = axis.cells.start + cell * axis.cells.step
         return group, corners
 
     def samples_of(self, trajectory: int) -> range:
@@ -102,7 +101,9 @@ class Catalog:
     def locate(self, index: int, dataset: tuple[Stored, int] | None = None) -> Location:
         """Where a sample is in one dataset of a field; by default, in `main_dataset`."""
         stored, number = dataset or self.main_dataset
-        [group], corners = self.corners_of(Draws.one(index, [0] * len(self.geometry.space)))
+        [group], corners = self.corners_of(
+            integers([index]), np.zeros((1, len(self.geometry.space)), int)
+        )
         array, axes = self.arrays[stored.arrays[group, number]], stored.forms[number].axes
         row, frame = (int(corners[axis][0]) if axis in axes else None for axis in "nt")
         return Location(array.path, array.name if array.name != WHOLE_FILE else None, row, frame)

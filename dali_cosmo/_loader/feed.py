@@ -5,6 +5,7 @@ the reading into *slices*. Any thread may write a slice, and the last to finish 
 """
 
 import collections
+import contextlib
 import functools
 import os
 import threading
@@ -17,6 +18,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._engines.engine import Writer
 from dali_cosmo._errors import DataError, SpecError, log
+from dali_cosmo._loader.agenda import Agenda
 from dali_cosmo._loader.contents import Contents
 from dali_cosmo._loader.workers import Workers
 from dali_cosmo._plan import streams
@@ -67,6 +69,7 @@ class Feed:
     ) -> None:
         self.plan, self.contents, self.reader = plan, contents, reader
         self._new_arrays, self._workers, self._skip_errors = new_arrays, workers, skip_errors
+        self._agenda = Agenda(plan, contents.writers)
         self.timeout = _read_timeout()
         self._process = os.getpid()
         self.is_closed = self.has_given_up = False
@@ -151,15 +154,19 @@ class Feed:
     def _begin(self, batch: Batch) -> bool:
         if batch.cursor.position == 0:
             self.reader.files.make_checks_due()
-        batch.draws = draws = self.plan.draw(batch.cursor)
-        batch.arrays = self._new_arrays(len(draws.index))
-        slices = [
-            (each, own) for each in self.contents.writers for own in each.cutouts.slices(draws)
-        ]
+        batch.draws, slices, prepares = self._agenda.take(batch.cursor)
+        batch.arrays = self._new_arrays(len(batch.draws.index))
         batch.slices = dict(enumerate(slices))
         for number in range(1, len(slices)):
             self._workers.submit(functools.partial(self._run, batch, self._write, number))
+        if prepares:
+            self._workers.submit(functools.partial(self._look_ahead, prepares))
         return self._write(batch, 0) if slices else self._finish(batch)
+
+    def _look_ahead(self, cursor: Cursor) -> None:
+        with contextlib.suppress(Exception):  # the batch itself will meet it again
+            if not self.is_closed:
+                self._agenda.prepare(cursor)
 
     def _write(self, batch: Batch, number: int) -> bool:
         writer, own = batch.slices[number]

@@ -56,7 +56,7 @@ class Runner:
     def _start(self) -> None:
         own = self.blueprint
         options, (_, gpu, threads) = own.options, own.seat
-        reader = Reader(own.catalog.arrays, threads, options.cache, options.mmap)
+        reader = Reader(own.catalog.arrays, threads, options.cache, options.mmap, options.prefetch)
         workers = self._lifetime.start_workers(reader)
         contents = Contents(own.catalog, own.inputs, own.engine, reader)
         self.graph = Graph(

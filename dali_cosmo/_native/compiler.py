@@ -62,6 +62,12 @@ class Kernel:
         return str(module)
 
 
+@functools.cache
+def converts_float16() -> bool:
+    """Whether this CPU has instructions for that. Some virtual x86 machines hide them."""
+    return bool(binding.get_host_cpu_features().get("f16c", True))
+
+
 class _Linker:
     """Holds the machine code of all kernels, until the process ends."""
 
@@ -99,7 +105,7 @@ class _Linker:
         module.get_function("kernel").name = name
         module.verify()
         tuning = binding.create_pipeline_tuning_options(speed_level=2)
-        tuning.loop_unrolling = False  # it doubles the time, and the hot loops are vectors anyway
+        tuning.loop_unrolling = False  # it takes time, and our loops are no faster for it
         passes = binding.create_pass_builder(self._machine, tuning)
         passes.getModulePassManager().run(module, passes)
         return bytes(self._machine.emit_object(module))

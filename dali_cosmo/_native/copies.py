@@ -6,9 +6,10 @@ import numpy as np
 
 from dali_cosmo._arrays import LINE, RANK
 from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers, load, memcpy, prefetch, stream
+from dali_cosmo._native.memory import Numbers, load, memcpy, prefetch, store, stream
 from dali_cosmo._native.translate import helper
 
+_INLINE = 2048
 _RUNS_AHEAD = 16
 _SHORT_RUN = 2048  # bytes; the CPU's own prefetcher misses scattered runs up to this long
 
@@ -50,14 +51,28 @@ def stream_bytes(to: int, start: int, size: int) -> None:
 
 
 @helper
-def _copy_runs(to: int, to_stride: int, start: int, stride: int, count: int, size: int) -> None:
+def _copy_run(to: int, start: int, size: int, ahead: int) -> None:
+    if not LINE <= size <= _INLINE:
+        memcpy(to, start, size)
+        return
+    for at in range(0, size - LINE, LINE):  # a call would take as long as such a copy
+        if ahead:
+            prefetch(start + at + ahead)
+        store(to + at, load(start + at, np.int64, LINE // 8))
+    memcpy(to + size - LINE, start + size - LINE, LINE)
+
+
+@helper
+def _copy_runs(
+    to: int, to_stride: int, start: int, stride: int, count: int, size: int, ahead: int
+) -> None:
     for usual in (1, 2, 4, 8, 12):  # a known size makes memcpy one or two moves
         if size == usual:
             for i in range(count):
                 memcpy(to + i * to_stride, start + i * stride, usual)
             return
     for i in range(count):
-        memcpy(to + i * to_stride, start + i * stride, size)
+        _copy_run(to + i * to_stride, start + i * stride, size, ahead)
 
 
 @Kernel
@@ -69,7 +84,9 @@ def copy_box(
     shape: Numbers,
     itemsize: int,
     should_stream: int,
+    ahead: int,
 ) -> None:
+    """The next box is likely to lie so many bytes `ahead`, and is prefetched."""
     values, axis, planes = as_runs(shape, to_strides, itemsize, strides, itemsize)
     size, count, stride, to_stride = values * itemsize, shape[axis], strides[axis], to_strides[axis]
     is_scattered = LINE <= size <= _SHORT_RUN and stride > size + LINE
@@ -81,14 +98,14 @@ def copy_box(
         if is_scattered or is_streamed:
             for i in range(count):
                 if is_scattered:
-                    ahead = i + min(count, _RUNS_AHEAD)
-                    run = (source if ahead < count else following - count * stride) + ahead * stride
+                    later = i + min(count, _RUNS_AHEAD)
+                    run = (source if later < count else following - count * stride) + later * stride
                     for line in range(run & -LINE, run + size, LINE):
                         prefetch(line)
                 if is_streamed:
                     stream_bytes(target + i * to_stride, source + i * stride, size)
                 else:
-                    memcpy(target + i * to_stride, source + i * stride, size)
+                    _copy_run(target + i * to_stride, source + i * stride, size, 0)
         else:
-            _copy_runs(target, to_stride, source, stride, count, size)
+            _copy_runs(target, to_stride, source, stride, count, size, ahead)
         source = following

@@ -26,12 +26,14 @@ def new_semaphore(permits: int) -> Array:
 
 @helper
 def acquire(semaphore: int) -> None:
-    while as_c_int(call("sem_wait", semaphore)):
+    while semaphore and as_c_int(call("sem_wait", semaphore)):
         continue  # interrupted by a signal
 
 
+@helper
 def release(semaphore: int) -> None:
-    call("sem_post", semaphore)
+    if semaphore:
+        call("sem_post", semaphore)
 
 
 @helper

@@ -17,7 +17,7 @@ BOOL, INT, FLOAT = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
 
 def llvm_type(dtype: np.dtype[Any], lanes: int = 1) -> Any:
     if dtype.kind == "f":
-        one = {4: ir.FloatType, 8: ir.DoubleType}[dtype.itemsize]()
+        one = {2: ir.HalfType, 4: ir.FloatType, 8: ir.DoubleType}[dtype.itemsize]()
     else:
         one = ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
     return one if lanes == 1 else ir.VectorType(one, lanes)
@@ -122,9 +122,10 @@ class Value:
         return Value(raw, new, self.lanes)
 
     def view(self, dtype: Any) -> "Value":
-        """The same bits, as another type of that size."""
-        raw = BUILDER.get().bitcast(self.raw, llvm_type(np.dtype(dtype), self.lanes))
-        return Value(raw, np.dtype(dtype), self.lanes)
+        """The same bits as another type, of which a vector may then have more or fewer."""
+        lanes = self.lanes * self.dtype.itemsize // np.dtype(dtype).itemsize
+        raw = BUILDER.get().bitcast(self.raw, llvm_type(np.dtype(dtype), lanes))
+        return Value(raw, np.dtype(dtype), lanes)
 
     def shuffled(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """The listed lanes of this vector followed by the other."""

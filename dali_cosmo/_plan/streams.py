@@ -4,6 +4,7 @@ The arithmetic is all here, so no library's upgrade can change the numbers that 
 Do not change it: a seed must give the same batches in every release.
 """
 
+import functools
 import hashlib
 from typing import Any
 
@@ -11,12 +12,13 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, address_of
 from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers
+from dali_cosmo._native.memory import Numbers, on_stack
 from dali_cosmo._native.values import as_value
 
 _ROUNDS = range(8)
 
 
+@functools.lru_cache(256)
 def key(*parts: int | str) -> int:
     """A key for one purpose, such as `key("order", seed, epoch)`."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
@@ -73,13 +75,18 @@ def _shuffled(secret: int, numbers: Numbers, length: int, count: int) -> None:
     while 1 << 2 * bits < count:
         bits += 1
     half, mask = _unsigned(bits), _unsigned((1 << bits) - 1)
+    round_keys, latest_lap = Numbers(on_stack(8 * len(_ROUNDS))), -1
     for i in range(length):
-        lap = _hash(_unsigned(secret), _unsigned(numbers[i] // count))
-        item = _unsigned(numbers[i] % count)
+        lap, place = divmod(numbers[i], count)
+        if lap != latest_lap:
+            latest_lap, lap_key = lap, _hash(_unsigned(secret), _unsigned(lap))
+            for turn in _ROUNDS:
+                round_keys[turn] = _hash(lap_key, _unsigned(turn)).view(np.int64)
+        item = _unsigned(place)
         while True:
             left, right = item >> half, item & mask
             for turn in _ROUNDS:
-                left, right = right, left ^ (_hash(_hash(lap, _unsigned(turn)), right) & mask)
+                left, right = right, left ^ (_hash(_unsigned(round_keys[turn]), right) & mask)
             item = left << half | right
             if item < _unsigned(count):
                 break

@@ -1,6 +1,6 @@
 """Reads one kind of cutout for a batch, and words the errors by sample."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from dali_cosmo._errors import DataError
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._read.boxes import BoxMaker
 from dali_cosmo._read.faults import Faults
+from dali_cosmo._read.patches import PatchRule
 from dali_cosmo._read.reader import Destination, Reader
-from dali_cosmo._read.slices import PatchRule, Slice, Slicer
+from dali_cosmo._read.slices import Slice, Slicer
 from dali_cosmo._storage.failures import explained
 
 Errors = dict[int, DataError]  # by the row of the batch
@@ -34,8 +35,16 @@ class CutoutReader:
         self._slicer = Slicer(cutout, catalog, reader, batch_size, rule or PatchRule())
 
     def slices(self, draws: Draws) -> list[Slice]:
-        groups, corners = self._catalog.corners_of(draws)
-        return self._slicer.slices(self._boxes.boxes(groups, corners, draws.symmetry), groups)
+        return self.slices_of_each([draws])[0]
+
+    def slices_of_each(self, batches: Sequence[Draws]) -> list[list[Slice]]:
+        index, corner, symmetry = map(
+            np.concatenate,
+            zip(*((each.index, each.corner, each.symmetry) for each in batches), strict=True),
+        )
+        groups, corners = self._catalog.corners_of(index, corner)
+        boxes = self._boxes.boxes(groups, corners, symmetry)
+        return self._slicer.slices(boxes, groups, [len(each.index) for each in batches])
 
     def read(self, own: Slice, draws: Draws, to: Destination) -> Errors:
         """Read one slice, and give the error of each row that failed."""
@@ -49,7 +58,7 @@ class CutoutReader:
 
     def copy(self, own: Slice, draws: Draws, out: Array) -> Errors:
         """Read one slice into `out`, which has a cutout in each row."""
-        strides, numbers = self._slicer.strides, own.boxes["patch"]
+        strides, numbers = self._slicer.patcher.strides, own.boxes["patch"]
         patches = own.patches[numbers[0] : numbers[-1] + 1]
         starts = patches["row"] * out.strides[0] + patches["corner"] @ strides
         patches["address"], patches["strides"] = address_of(out) + starts, strides

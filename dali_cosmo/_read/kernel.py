@@ -1,7 +1,7 @@
 """The read kernel: copies a slice's boxes into their patches, and has each patch finished.
 
 The pieces of a bundle are sorted by file and offset, so that neighbours are fetched in one call and
-each chunk is decoded once. A piece that is a whole patch is finished where it lies, with no copy.
+each chunk is decoded once.
 """
 
 from typing import Any
@@ -12,10 +12,20 @@ from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.memory import Numbers, call, finish_streaming, on_stack
 from dali_cosmo._native.translate import helper
 from dali_cosmo._read.codecs.chain import decode_chunk
-from dali_cosmo._read.pieces import GAP, begin, fault_in, new_walk, next_piece
+from dali_cosmo._read.finishing import finish, finish_bundle, leave_as_layer, place_bundle
+from dali_cosmo._read.pieces import (
+    GAP,
+    begin,
+    fault_in,
+    new_walk,
+    next_piece,
+    sort_pieces,
+    sorted_piece,
+)
 from dali_cosmo._read.records import MAX_PIECES, Box, Holder, Patch, Piece, Scratch, Work
 
 OUTSIDE = -2
+_SHORT_PIECE = 2**14  # bytes; in a longer one, the CPU's own prefetcher does better than ours
 
 
 @Kernel
@@ -25,14 +35,13 @@ def read_slice(work: Work) -> Any:
     if work.asks_ahead:
         _ask_ahead(work)
     while first < work.count:
-        stop = _place_bundle(work, first) if work.finish else work.count
+        stop = place_bundle(work, first) if work.finish else work.count
         _read_boxes(work, first, stop)
-        for number in range(work.boxes[first].patch, work.boxes[stop - 1].patch + 1):
-            if work.finish and not work.patches[number].is_finished:
-                _finish(work, work.patches[number], False)
+        if work.finish:
+            finish_bundle(work, first, stop)
         first = stop
     if work.finish:
-        _finish(work, Patch(0), False)
+        finish(work, Patch(0), False)
     finish_streaming()
     return libc.storage_use() > use_before
 
@@ -58,23 +67,6 @@ def _ask_ahead(work: Work) -> None:
 
 
 @helper
-def _place_bundle(work: Work, first: int) -> int:
-    """Put the patches of the bundle that begins with this box in the buffer, and give its end."""
-    address, stop = work.buffer, first
-    while stop < work.count:
-        number = work.boxes[stop].patch
-        patch, stride = work.patches[number], work.itemsize
-        if stop > first and patch.begins_bundle:
-            break
-        for a in range(RANK - 1, -1, -1):
-            patch.strides[a], stride = stride, stride * patch.shape[a]
-        patch.address, patch.is_finished, address = address, False, address + patch.bytes
-        while stop < work.count and work.boxes[stop].patch == number:
-            stop += 1
-    return stop
-
-
-@helper
 def _read_boxes(work: Work, first: int, stop: int) -> None:
     scratch, walk, count, number, has_more = work.scratch, new_walk(), 0, first - 1, False
     while number < stop:
@@ -95,6 +87,7 @@ def _read_boxes(work: Work, first: int, stop: int) -> None:
                 scratch.order[2 * count + 1] = count
                 count += 1
         if count == MAX_PIECES or number == stop:
+            sort_pieces(scratch.order, count)
             _deliver(work, count)
             count = 0
     for number in range(first, stop):
@@ -102,29 +95,10 @@ def _read_boxes(work: Work, first: int, stop: int) -> None:
 
 
 @helper
-def _sort(order: Numbers, count: int) -> None:
-    """Shell sort, of pairs: it allocates nothing, and is fast on input that is nearly sorted."""
-    gap = count // 3 + 1
-    while gap:
-        for end in range(gap, count):
-            key, number, at = order[2 * end], order[2 * end + 1], end
-            while at >= gap and order[2 * (at - gap)] > key:
-                order[2 * at], order[2 * at + 1] = order[2 * (at - gap)], order[2 * (at - gap) + 1]
-                at -= gap
-            order[2 * at], order[2 * at + 1] = key, number
-        gap = 0 if gap == 1 else (gap + 1) // 3 or 1
-
-
-def _sorted_piece(scratch: Scratch, place: Any) -> Piece:
-    return scratch.pieces[scratch.order[2 * place + 1]]
-
-
-@helper
 def _deliver(work: Work, count: int) -> None:
     scratch, at = work.scratch, 0
-    _sort(scratch.order, count)
     while at < count:
-        first = _sorted_piece(scratch, at)
+        first = sorted_piece(scratch, at)
         holder = work.supplies[first.box].holder
         stop, file_start, fault = at + 1, holder.memory, 0
         if first.offset and not holder.memory:
@@ -134,8 +108,10 @@ def _deliver(work: Work, count: int) -> None:
             fault = _fetch(scratch, holder, to, end - first.offset, first.offset)
             file_start, at = to - first.offset, stop if is_direct and not fault else at
         for place in range(at, stop):
-            piece = _sorted_piece(scratch, place)
-            status = fault or _put(work, piece, file_start)
+            piece = sorted_piece(scratch, place)
+            status = fault or _put(
+                work, piece, sorted_piece(scratch, min(place + 1, count - 1)), file_start
+            )
             if status:
                 work.supplies[piece.box].status = status
                 work.supplies[piece.box].chunk = piece.chunk
@@ -145,10 +121,10 @@ def _deliver(work: Work, count: int) -> None:
 @helper
 def _neighbours(work: Work, at: int, count: int) -> tuple[int, int]:
     """Where the pieces end that one call can fetch with this one: in the order, and in the file."""
-    scratch, first = work.scratch, _sorted_piece(work.scratch, at)
+    scratch, first = work.scratch, sorted_piece(work.scratch, at)
     holder, stop, end = work.supplies[first.box].holder, at + 1, first.offset + first.size
     while stop < count:
-        piece = _sorted_piece(scratch, stop)
+        piece = sorted_piece(scratch, stop)
         other = work.supplies[piece.box].holder
         is_same_file = other.descriptor == holder.descriptor and other.fetch == holder.fetch
         is_near = first.offset <= piece.offset <= end + GAP
@@ -184,7 +160,7 @@ def _fetch(scratch: Scratch, holder: Holder, to: int, size: int, offset: int) ->
 
 
 @helper
-def _put(work: Work, piece: Piece, file_start: int) -> int:
+def _put(work: Work, piece: Piece, following: Piece, file_start: int) -> int:
     """Decode the piece if need be, and copy it to its patch or finish it. Gives a status."""
     box, supply = work.boxes[piece.box], work.supplies[piece.box]
     holder, patch, conversion = supply.holder, work.patches[box.patch], supply.conversion
@@ -201,14 +177,10 @@ def _put(work: Work, piece: Piece, file_start: int) -> int:
     copied = piece.target, to_strides, start, strides, piece.count
     if conversion.at:
         call(conversion.function, *copied, conversion)
-    elif work.finish and piece.offset and piece.bytes == patch.bytes:
-        patch.address, patch.is_finished = start, True
-        for a in range(RANK):
-            if piece.count[a] > 1:
-                patch.strides[box.fills[a]] = strides[a]
-        _finish(work, patch, holder.memory and not holder.num_steps)
-    else:
-        call(work.scratch.copy, *copied, holder.itemsize, work.should_stream)
+    elif not (work.finish and piece.offset and leave_as_layer(work, piece, start, strides)):
+        is_short = holder.memory and not holder.num_steps and piece.size <= _SHORT_PIECE
+        ahead = following.offset - piece.offset if is_short else 0
+        call(work.scratch.copy, *copied, holder.itemsize, work.should_stream, ahead)
     return 0
 
 
@@ -250,11 +222,5 @@ def _repeat(work: Work, box: Box, number: int) -> None:
             # Copy the first layer to the others. Later axes then fill only that first layer.
             shape[a] -= 1
             to = start + patch.strides[a]
-            call(work.scratch.copy, to, patch.strides, start, strides, shape, itemsize, False)
+            call(work.scratch.copy, to, patch.strides, start, strides, shape, itemsize, False, 0)
             shape[a] = 1
-
-
-def _finish(work: Work, patch: Patch, will_last: Any) -> None:
-    libc.acquire(work.scratch.permits)
-    call(work.finish, work.job, patch, will_last)
-    libc.release(work.scratch.permits)

@@ -24,6 +24,7 @@ class Pace:
         is_cached: bool,
         most_open: int,
         chunk_bytes: int,
+        prefetch: int,
     ) -> None:
         paths: dict[str, int] = {}
         self.file_of = integers([paths.setdefault(a.stamps[0].path, len(paths)) for a in arrays])
@@ -33,6 +34,7 @@ class Pace:
         self.is_cold = True  # whether the page cache lacked some of the latest slice
         room = min(READS_IN_FLIGHT, most_open, _DECODING_BYTES_IN_FLIGHT // (4 * chunk_bytes))
         self.threads, self.workers = threads, max(threads, room * self.is_waiting)
+        self.threads_per_batch = -(-threads // max(1, prefetch))
         self.most_slices = max(threads, self.workers // 2)
         are_many = len(paths) > most_open
         self.files_per_slice = max(1, most_open // self.workers) if are_many else None

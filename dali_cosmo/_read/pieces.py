@@ -4,7 +4,7 @@ from typing import Any
 
 from dali_cosmo._arrays import RANK
 from dali_cosmo._native import libc
-from dali_cosmo._native.memory import Record, on_stack
+from dali_cosmo._native.memory import Numbers, Record, on_stack
 from dali_cosmo._native.translate import helper
 from dali_cosmo._read.codecs.chain import BAD_SIZE
 from dali_cosmo._read.records import MAX_FETCH, Box, Holder, Patch, PerAxis, Piece, Scratch
@@ -83,3 +83,21 @@ def fault_in(piece: Piece, holder: Holder, scratch: Scratch) -> int:
     if piece.offset < 0 or piece.size > holder.size or piece.offset > holder.size - piece.size:
         return libc.CUT_SHORT
     return BAD_SIZE if holder.num_steps and piece.size > scratch.fetched_bytes else 0
+
+
+@helper
+def sort_pieces(order: Numbers, count: int) -> None:
+    """Shell sort, of pairs: it allocates nothing, and is fast on input that is nearly sorted."""
+    gap = count // 3 + 1
+    while gap:
+        for end in range(gap, count):
+            key, number, at = order[2 * end], order[2 * end + 1], end
+            while at >= gap and order[2 * (at - gap)] > key:
+                order[2 * at], order[2 * at + 1] = order[2 * (at - gap)], order[2 * (at - gap) + 1]
+                at -= gap
+            order[2 * at], order[2 * at + 1] = key, number
+        gap = 0 if gap == 1 else (gap + 1) // 3 or 1
+
+
+def sorted_piece(scratch: Scratch, place: Any) -> Piece:
+    return scratch.pieces[scratch.order[2 * place + 1]]

@@ -29,11 +29,12 @@ class Destination(NamedTuple):
     """What becomes of the patches. By default they lie at their addresses, and that is all."""
 
     should_stream: bool = False  # around the CPU's caches, if this core will not use them again
-    # A kernel of (job, patch, whether its memory will last). It is called with no patch at the end.
+    # A kernel of (job, patch, whether its layers last to the end). There it gets no patch.
     finish: int = 0
     job: int = 0
     buffer: int = 0  # with room for any bundle, for patches that cannot be finished where they lie
     itemsize: int = 0
+    channel_axis: int = 0
 
 
 _AT_THEIR_ADDRESSES = Destination()
@@ -48,13 +49,16 @@ class Reader:
         threads: int = 1,
         cache: str | None = None,
         mmap: bool | None = None,
+        prefetch: int = 0,
     ) -> None:
         decoded = [a for a in one_of_each_kind(arrays) if a.filters and not obstacle_of(a)]
         # Compile now, rather than on a reading thread.
         read_slice.address(), copy_box.address(), [steps_for(each.filters) for each in decoded]
         self._capacity = capacity_for(max((each.chunk_bytes for each in decoded), default=0))
         self.arrays, self.files = arrays, OpenFiles(mmap)
-        self.pace = Pace(arrays, threads, mmap, bool(cache), self.files.capacity, self._capacity)
+        self.pace = Pace(
+            arrays, threads, mmap, bool(cache), self.files.capacity, self._capacity, prefetch
+        )
         self.mosaics = {
             number: (mosaic, array.mappings)
             for number, array in enumerate(arrays)
@@ -113,7 +117,8 @@ class Reader:
         try:
             scratch = self._scratches.pop()
         except IndexError:
-            scratch = ScratchMemory(self._capacity, address_of(self._permits))
+            is_crowded = self.pace.workers > self.pace.threads
+            scratch = ScratchMemory(self._capacity, address_of(self._permits) * is_crowded)
         boxes, pace, waits = attempt.boxes, self.pace, scratch.waits[0]
         tables = address_of(boxes), address_of(attempt.supplies), len(boxes), address_of(patches)
         work = integers([*tables, scratch.address, pace.is_cold, *to])  # as in `Work`

@@ -28,13 +28,24 @@ class Box(Record):
     repeats: PerAxis  # copies along each of the cutout's axes, to broadcast or pad
 
 
+class Layer(Record):
+    """Some of a patch's channels, which are finished where they lie. A patch has a chain."""
+
+    first: int
+    channels: int
+    address: int
+    following: int
+    strides: PerAxis
+
+
 class Patch(Record):
-    """A part of one sample's cutout (see `slices.py`), and its place in memory."""
+    """A part of one sample's cutout (see `patches.py`), and its place in memory."""
 
     row: int
     begins_bundle: int
     bytes: int
     address: int
+    layers: Layer
     is_finished: int
     corner: PerAxis
     shape: PerAxis
@@ -104,13 +115,15 @@ class Scratch(Record):
 
     pieces: Piece
     order: Numbers  # for each piece: its sort key (file and offset), and its index
+    layers: Layer
+    num_layers: int
     fetched: int
     fetched_bytes: int
     decoded: int  # chunk buffers: two spares, one for chunks used whole, the rest kept for reuse
     capacity: int  # of each
     kept: Numbers  # what each buffer after the spares holds: array number and chunk offset
     num_kept: int
-    permits: int  # the semaphore that limits how many threads decode or finish at once
+    permits: int  # the semaphore that limits how many threads decode or finish at once, or 0
     copy: int  # the kernel `copy_box`
     fetches: int  # these three count up
     waits: int  # fetches that waited for storage
@@ -132,3 +145,4 @@ class Work(Record):
     job: int
     buffer: int
     itemsize: int
+    channel_axis: int

@@ -4,7 +4,7 @@ import numpy as np
 
 from dali_cosmo._arrays import address_of, aligned_bytes
 from dali_cosmo._native.copies import copy_box
-from dali_cosmo._read.records import MAX_FETCH, MAX_PIECES, Piece, Scratch
+from dali_cosmo._read.records import MAX_FETCH, MAX_PIECES, Layer, Piece, Scratch
 
 _KEPT_BYTES = 2**22  # decoded chunks are kept, as later batches may need other parts of them
 _MAX_KEPT = 1021
@@ -16,6 +16,7 @@ class ScratchMemory:
         self._arrays = {
             "pieces": np.empty(MAX_PIECES, Piece.dtype),
             "order": np.empty((MAX_PIECES, 2), np.int64),
+            "layers": np.empty(MAX_PIECES, Layer.dtype),
             "fetched": aligned_bytes(max(MAX_FETCH, 2 * capacity)),
             "decoded": aligned_bytes((2 + slots) * capacity),
             "kept": np.zeros((slots, 2), np.int64),

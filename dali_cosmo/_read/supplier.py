@@ -52,7 +52,8 @@ class Supplier:
     ) -> None:
         """One sample may lie in over `most_files`, if it is virtual. The others are staged."""
         numbers, files = attempt.boxes["holder"], set()
-        for number in dict.fromkeys(numbers.tolist()):
+        changes = (numbers[1:] != numbers[:-1]).nonzero()[0]
+        for number in dict.fromkeys([*numbers[changes].tolist(), int(numbers[-1])]):
             array, which = self._arrays[number], (numbers == number).nonzero()[0]
             try:
                 is_plain = not is_converted(array, dtype)

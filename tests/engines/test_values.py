@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support import ALL_48, close, noise, numbered_shards, one_epoch, write
 
 from dali_cosmo import DataError, Samples, Spec
+from dali_cosmo._read import patches as patches_module
 from dali_cosmo._read import ram_cache, slices
 
 DTYPES = ["u1", "u2", "i2", "i4", "f2", "f4", "f8", ">u2", ">f4", ">f8"]
@@ -99,8 +100,8 @@ def cases(draw):
 def with_sizes_of(nbytes):
     """Shrink patches, slices and cache blocks, so that small samples are cut up like large ones."""
     patches = contextlib.ExitStack()
-    for module in (slices, ram_cache):
-        sizes = {name: nbytes for name in vars(module) if re.search("_(PATCH|SLICE|BLOCK)_B", name)}
+    for module in (patches_module, slices, ram_cache):
+        sizes = {name: nbytes for name in vars(module) if re.search("(PATCH|SLICE|BLOCK)_B", name)}
         patches.enter_context(mock.patch.multiple(module, **sizes))
     return patches
 

@@ -99,7 +99,10 @@ def _panels(
     )
     frame = None
     if time := field.geometry.time:
-        frame = int(catalog.corners_of(draws)[1][time.name][0]) + time.taken[0] * time.cells.step
+        frame = (
+            int(catalog.corners_of(draws.index, draws.corner)[1][time.name][0])
+            + time.taken[0] * time.cells.step
+        )
     where = dataclasses.replace(catalog.locate(index), frame=frame)
     return [
         _Panel(

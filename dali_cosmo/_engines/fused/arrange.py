@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from dali_cosmo._engines.fused.records import Move
+from dali_cosmo._engines.fused.records import SQUARE, Move
+from dali_cosmo._native.ahead import ask, reserve
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.memory import load, memcpy, store
-
-_SIDE = 8
 
 
 @Kernel
@@ -34,14 +33,16 @@ def _offsets(move: Move, size: int, channels: int, is_packed: bool) -> list[tupl
 
 @Kernel
 def transpose(move: Move, *, size: int) -> None:
-    """As `move_cells` for adjacent values, in squares. Both sides must have `_SIDE` or more."""
+    """As `move_cells` for adjacent values, in squares. Both sides must have `SQUARE` or more."""
     count, rows, row_by = move.count, move.rows, move.row_by
     start, to, to_by = move.start + move.picks[0] * move.by_c, move.to, move.to_by
     if move.by < 0:
         start, to, to_by = start - (count - 1) * size, to + (count - 1) * to_by, -to_by
-    for first_row in range(0, rows, _SIDE):
-        for first_cell in range(0, count, _SIDE):
-            row, cell = min(first_row, rows - _SIDE), min(first_cell, count - _SIDE)
+    for first_row in range(0, rows, SQUARE):
+        ahead = reserve(move.ahead, count // SQUARE)
+        for first_cell in range(0, count, SQUARE):
+            ahead = ask(ahead)
+            row, cell = min(first_row, rows - SQUARE), min(first_cell, count - SQUARE)
             source = start + row * row_by + cell * size
             _transpose_square(to + cell * to_by + row * size, to_by, source, row_by, size)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dali_cosmo._native.compiler import converts_float16
 from dali_cosmo._native.translate import helper
 from dali_cosmo._native.values import call_by_name, intrinsic, vector, where
 
@@ -90,8 +91,10 @@ def asinh(x: Any) -> Any:
 
 
 def float16_bits(value: Any) -> Any:
-    """The bits of the nearest float16, ties to even. Not every CPU has an instruction for that."""
+    """The bits of the nearest float16, ties to even."""
     x = value.astype(np.float32)
+    if converts_float16():
+        return x.astype(np.float16).view(np.uint16)
     size = abs(x)
     bits = _bits(size)
     normal = (bits - ((127 - 15) << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
@@ -102,6 +105,8 @@ def float16_bits(value: Any) -> Any:
 
 
 def from_float16_bits(half: Any) -> Any:
+    if converts_float16():
+        return half.view(np.float16).astype(np.float32)
     wide = half.astype(np.int32)
     size = wide & 0x7FFF
     normal = (size << 13) + ((127 - 15) << 23)

@@ -1,61 +1,62 @@
-"""Turns, converts and normalises a patch, passing through main memory once.
+"""Cuts a patch into stages, so that it is turned and normalised in one pass through main memory.
 
-The patch is cut into stages. Each waits until the next is known, even if that is of another patch,
-and then runs while the next is prefetched. Unless its lines lie ready, it is first arranged in the
-output's order, a *strip* of lines at a time, so that no transposition strides through main memory.
+Each stage waits until the next is known, even if that is of another patch. `strips.py` then runs
+it, while the next is prefetched.
 """
 
-from typing import Any
+from typing import Annotated
 
 import numpy as np
 
 from dali_cosmo._arrays import LINE
 from dali_cosmo._engines.fused.records import (
     LANES,
-    MOST_RUNS,
     OUTER,
     STRIP_BYTES,
     STRIP_LINES,
     C,
     Job,
-    Lines,
-    Move,
     P,
-    PerRole,
     Q,
     R,
     Recipe,
+    Sheet,
     Stage,
+    offset_of,
 )
+from dali_cosmo._native.ahead import Ahead, list_runs
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.memory import Numbers, Record, call, memcpy, on_stack
 from dali_cosmo._native.translate import helper
 from dali_cosmo._native.values import intrinsic
-from dali_cosmo._read.records import Patch
+from dali_cosmo._read.records import Layer, Patch
 
 _STAGE_BYTES = 2**14
-_CROSSING_RUN = 512  # bytes of a stage along p, where it must be transposed
-_CROSSING_BYTES = 2**16
-_TRANSPOSED_FROM = 8
+# A stage that must be transposed: its bytes along p and in all, for single values and for cells.
+_CROSSING_RUN, _CROSSING_BYTES = 1024, 2**15
+_WIDE_CROSSING_RUN, _WIDE_CROSSING_BYTES = 4096, 2**17
 
 
 class _View(Record):
-    """A patch, seen in the order of its output."""
+    """A patch, seen in the order of one field's output."""
 
-    start: int
     to: int
-    channels: int  # of the patch
-    shape: PerRole
-    strides: PerRole
+    shape: Annotated[Numbers, 5]
+    sheets: Sheet
+    num_sheets: int
 
 
 @Kernel
-def finish_patch(job: Job, patch: Patch, will_last: int) -> None:
+def finish_patch(job: Job, patch: Patch, layers_last: int) -> None:
     view = _View(on_stack(_View.dtype.itemsize))
+    will_last = layers_last != 0
     for number in range(job.num_outputs if patch.at else 0):
         output = job.outputs[number]
         recipe = output.recipes[job.symmetries[patch.row]]
         if _aim(view, patch, recipe, output.address + patch.row * output.stride):
+            # The stage that waits still needs the sheets from last time.
+            view.sheets, job.sheets, job.other_sheets = job.sheets, job.other_sheets, job.sheets
+            will_last &= _find_sheets(view, patch, recipe, layers_last)
             _run_passes(job, view, recipe, output.suspects.at + 8 * patch.row)
     if not will_last:
         _flush(job)
@@ -64,28 +65,59 @@ def finish_patch(job: Job, patch: Patch, will_last: int) -> None:
 @helper
 def _aim(view: _View, patch: Patch, recipe: Recipe, out: int) -> bool:
     """False if the field uses none of the patch."""
-    view.start, view.to, view.channels = patch.address, out, patch.shape[recipe.along[C]]
-    view.shape[C], view.strides[C] = recipe.lengths[C], patch.strides[recipe.along[C]]
+    view.to, view.shape[C] = out, recipe.lengths[C]
     for a in range(OUTER, R + 1):
         size, place = patch.shape[recipe.along[a]], patch.corner[recipe.along[a]]
-        stride = patch.strides[recipe.along[a]] if size > 1 else 0
         place = Numbers(recipe.places[a])[place] if recipe.places[a] else place
         if place < 0:
             return False
-        if recipe.is_mirrored[a]:
-            view.start += (size - 1) * stride
-            stride, place = -stride, recipe.lengths[a] - place - size
-        view.to += place * recipe.strides[a]
-        view.shape[a], view.strides[a] = size, stride
+        place = recipe.lengths[a] - place - size if recipe.is_mirrored[a] else place
+        view.to, view.shape[a] = view.to + place * recipe.strides[a], size
     return True
+
+
+@helper
+def _find_sheets(view: _View, patch: Patch, recipe: Recipe, layers_last: int) -> bool:
+    """False if one is the patch's buffer, which the next bundle overwrites."""
+    count, latest, are_layers = 0, -1, True
+    for c in range(view.shape[C]):
+        pick, layer = recipe.picks[c], patch.layers.at
+        while layer and not 0 <= pick - Layer(layer).first < Layer(layer).channels:
+            layer = Layer(layer).following
+        if layer != latest:
+            sheet, own = view.sheets[count], Layer(layer)
+            sheet.first, sheet.channels, count, latest = c, 0, count + 1, layer
+            are_layers, sheet.is_far = are_layers and layer != 0, layer and layers_last
+            sheet.lowest = own.first if layer else 0
+            sheet.held = own.channels if layer else patch.shape[recipe.along[C]]
+            strides = Numbers(own.strides.at if layer else patch.strides.at)
+            _place_sheet(sheet, view, recipe, own.address if layer else patch.address, strides)
+        view.sheets[count - 1].channels += 1
+    view.num_sheets = count
+    return are_layers
+
+
+@helper
+def _place_sheet(sheet: Sheet, view: _View, recipe: Recipe, start: int, strides: Numbers) -> None:
+    sheet.strides[C] = strides[recipe.along[C]]
+    for a in range(OUTER, R + 1):
+        stride = strides[recipe.along[a]] if view.shape[a] > 1 else 0
+        start += (view.shape[a] - 1) * stride * recipe.is_mirrored[a]
+        sheet.strides[a] = -stride if recipe.is_mirrored[a] else stride
+    sheet.start = start - sheet.lowest * sheet.strides[C]
+    by_p, by_r = abs(sheet.strides[P]), abs(sheet.strides[R])
+    sheet.is_along_r = not by_p or 0 < by_r < by_p
+    sheet.held = sheet.held if sheet.strides[C] < (by_r if sheet.is_along_r else by_p) else 1
 
 
 @helper
 def _run_passes(job: Job, view: _View, recipe: Recipe, suspect: int) -> None:
     lines, number, scale = job.lines, 0, 1.0
+    stage = Stage(on_stack(Stage.dtype.itemsize))
     while True:
         lines.total, lines.scale = 0.0, scale
-        _queue_stages(job, view, recipe, recipe.passes[number], suspect)
+        stage.recipe, stage.finish, stage.suspect = recipe, recipe.passes[number], Numbers(suspect)
+        _queue_channels(job, view, stage)
         if number == recipe.num_passes - 1:
             return
         _flush(job)
@@ -102,125 +134,69 @@ def _run_passes(job: Job, view: _View, recipe: Recipe, suspect: int) -> None:
 
 
 @helper
-def _queue_stages(job: Job, view: _View, recipe: Recipe, finish: int, suspect: int) -> None:
-    shape, strides, to_strides = view.shape, view.strides, recipe.strides
-    stage = Stage(on_stack(Stage.dtype.itemsize))
-    stage.recipe, stage.finish, stage.suspect = recipe, finish, Numbers(suspect)
-    stage.by_c, stage.by_p, stage.by_r = strides[C], strides[P], strides[R]
-    stage.is_along_r = shape[P] == 1 or (shape[R] > 1 and abs(strides[R]) < abs(strides[P]))
-    step = abs(strides[R] if stage.is_along_r else strides[P])
-    held = view.channels if strides[C] < step else 1  # the channels in each of the patch's cells
-    stage.channels = channels = shape[C] if held > 1 or recipe.width > 1 else 1
-    extent_p, extent_r = _extents(view, stage.is_along_r, channels * job.itemsize)
-    for c in range(0, shape[C], channels):
-        for outer in range(shape[OUTER]):
-            for q in range(shape[Q]):
-                start = view.start + outer * strides[OUTER] + q * strides[Q]
-                to = view.to + outer * to_strides[OUTER] + q * to_strides[Q]
-                for p in range(0, shape[P], extent_p):
-                    for r in range(0, shape[R], extent_r):
-                        stage.first_channel = c
-                        stage.start = start + p * strides[P] + r * strides[R]
-                        stage.to = to + p * to_strides[P] + r * to_strides[R]
-                        stage.count_p = min(extent_p, shape[P] - p)
-                        stage.count_r = min(extent_r, shape[R] - r)
-                        _list_runs(job.lines, stage, held, job.itemsize)
-                        call(job.run, job)
-                        memcpy(job.stage.at, stage.at, Stage.dtype.itemsize)
+def _queue_channels(job: Job, view: _View, stage: Stage) -> None:
+    """Channels go together if they are interleaved, whether in the output or in their sheet."""
+    c, number, is_interleaved = 0, 0, stage.recipe.width > 1
+    while c < view.shape[C]:
+        sheet = view.sheets[number]
+        stage.sheets, stage.num_sheets = sheet, view.num_sheets if is_interleaved else 1
+        together = view.shape[C] if is_interleaved else sheet.channels if sheet.held > 1 else 1
+        stage.first_channel, stage.channels = c, together
+        _queue_stages(job, view, stage)
+        c += together
+        number += c >= sheet.first + sheet.channels
 
 
 @helper
-def _extents(view: _View, is_along_r: int, cell: int) -> tuple[int, int]:
+def _queue_stages(job: Job, view: _View, stage: Stage) -> None:
+    shape, strides = view.shape, stage.recipe.strides
+    extent_p, extent_r = _extents(view, stage, stage.channels * job.itemsize)
+    for outer in range(shape[OUTER]):
+        for q in range(shape[Q]):
+            for p in range(0, shape[P], extent_p):
+                for r in range(0, shape[R], extent_r):
+                    stage.at_outer, stage.at_q, stage.at_p, stage.at_r = outer, q, p, r
+                    stage.count_p = min(extent_p, shape[P] - p)
+                    stage.count_r = min(extent_r, shape[R] - r)
+                    stage.to = view.to + offset_of(stage, strides)
+                    for number in range(stage.num_sheets):
+                        if stage.sheets[number].is_far:
+                            _list_sheet(job.lines.ahead, stage, stage.sheets[number], job.itemsize)
+                    call(job.run, job)
+                    memcpy(job.stage.at, stage.at, Stage.dtype.itemsize)
+
+
+@helper
+def _extents(view: _View, stage: Stage, cell: int) -> tuple[int, int]:
     """A stage's cells on p and r. A strip of it fits in `strip_bytes`."""
-    if is_along_r:
+    if stage.sheets.is_along_r:
         extent_r = min(view.shape[R], max(LANES, _STAGE_BYTES // cell & -LANES))
         return max(1, _STAGE_BYTES // (extent_r * cell)), extent_r
-    extent_p = min(view.shape[P], max(STRIP_LINES, _CROSSING_RUN // cell & -STRIP_LINES))
-    most = min(_CROSSING_BYTES // extent_p, STRIP_BYTES // STRIP_LINES) // cell
+    run = _WIDE_CROSSING_RUN if stage.channels > 1 else _CROSSING_RUN
+    size = _WIDE_CROSSING_BYTES if stage.channels > 1 else _CROSSING_BYTES
+    extent_p = min(view.shape[P], max(STRIP_LINES, run // cell & -STRIP_LINES))
+    most = min(size // extent_p, STRIP_BYTES // STRIP_LINES) // cell
     return extent_p, max(LANES, most & -LANES)
 
 
 @helper
-def _list_runs(lines: Lines, stage: Stage, held: int, itemsize: int) -> None:
+def _list_sheet(ahead: Ahead, stage: Stage, sheet: Sheet, itemsize: int) -> None:
     """Note where the stage's bytes are, for the stage before it to prefetch."""
-    cells, by, count, across = stage.count_r, stage.by_r, stage.count_p, stage.by_p
-    if not stage.is_along_r:
+    cells, by, count, across = stage.count_r, sheet.strides[R], stage.count_p, sheet.strides[P]
+    if not sheet.is_along_r:
         cells, by, count, across = count, across, cells, by
-    size = (cells - 1) * abs(by) + (held - 1) * stage.by_c + itemsize
-    first, listed = stage.start + min(0, (cells - 1) * by), 0
+    if abs(by) > sheet.held * itemsize + LINE:  # most of these lines would be of no use
+        return
+    size = (cells - 1) * abs(by) + (sheet.held - 1) * sheet.strides[C] + itemsize
+    start = sheet.start + offset_of(stage, sheet.strides) + min(0, (cells - 1) * by)
     if abs(across) == size:
-        first, size, count = first + min(0, (count - 1) * across), size * count, 1
-    is_dense = abs(by) <= held * itemsize + LINE
-    for plane in range(0 if not is_dense else 1 if held > 1 else stage.channels):
-        offset = 0 if held > 1 else stage.recipe.picks[stage.first_channel + plane] * stage.by_c
-        for run in range(min(count, MOST_RUNS - listed)):
-            lines.runs[listed] = first + offset + run * across
-            listed += 1
-    lines.runs[listed], lines.run_size = 0, size
+        start, size, count = start + min(0, (count - 1) * across), size * count, 1
+    first = max(stage.first_channel, sheet.first)
+    for c in range(first, first + (1 if sheet.held > 1 else min(stage.channels, sheet.channels))):
+        plane = (sheet.lowest if sheet.held > 1 else stage.recipe.picks[c]) * sheet.strides[C]
+        list_runs(ahead, start + plane, size, count, across)
 
 
 def _flush(job: Job) -> None:
-    job.lines.runs[0] = 0
     call(job.run, job)
     job.stage.finish = 0
-
-
-@Kernel
-def run_stage(job: Job) -> None:
-    """Run the stage that waits, if there is one."""
-    stage, lines, recipe, size = job.stage, job.lines, job.stage.recipe, job.itemsize
-    lines.run = lines.ahead = lines.run_end = lines.has_strays = 0
-    if not stage.finish:
-        return
-    width = lines.width = recipe.width
-    lines.count, lines.to_pitch = stage.count_r * width, recipe.strides[P]
-    lines.table, lines.numbers_per_row = recipe.table, recipe.numbers_per_row
-    has_whole_cells = width == 1 or (recipe.are_picks_in_order and stage.by_c == size)
-    lies_ready = has_whole_cells and (stage.by_r == width * size or stage.by_r * width == -size)
-    # An odd number of cache lines, so that the lines do not compete for the same cache sets.
-    pitch = (-(-lines.count * size // LINE) | 1) * LINE
-    plane, strip = pitch * STRIP_LINES + LINE, stage.count_p if lies_ready else STRIP_LINES
-    if stage.is_along_r:
-        plane = pitch * min(STRIP_LINES, stage.count_p) + LINE
-    lines.pitch, lines.is_backwards = pitch, lies_ready and stage.by_r < 0
-    for p in range(0, stage.count_p, strip):
-        start, lines.lines = stage.start + p * stage.by_p, min(strip, stage.count_p - p)
-        if not lies_ready:
-            _arrange(job, start, pitch, plane, has_whole_cells)
-        for c in range(stage.first_channel, stage.first_channel + stage.channels, width):
-            if lies_ready:
-                lines.start, lines.pitch = start + recipe.picks[c] * stage.by_c, stage.by_p
-            else:
-                lines.start = job.strip + (c - stage.first_channel) * plane
-            lines.to = stage.to + p * recipe.strides[P] + c * recipe.strides[C]
-            lines.numbers = recipe.numbers + c * recipe.numbers_per_channel
-            call(stage.finish, lines)
-    stage.suspect[0] |= lines.has_strays
-
-
-@helper
-def _arrange(job: Job, start: int, pitch: int, plane: int, has_whole_cells: Any) -> None:
-    """Copy the strip that begins here into the job's buffer, as lines or a plane of them each."""
-    stage, recipe, size, count_p = job.stage, job.stage.recipe, job.itemsize, job.lines.lines
-    move, cell = Move(on_stack(Move.dtype.itemsize)), recipe.width * size
-    move.start, move.to, move.picks = (
-        start,
-        job.strip,
-        Numbers(recipe.picks.at + 8 * stage.first_channel),
-    )
-    move.by_c, move.to_by_c = stage.by_c, size if recipe.width > 1 else plane
-    if stage.is_along_r:
-        move.count, move.by, move.to_by = stage.count_r, stage.by_r, cell
-        move.rows, move.row_by, move.row_to_by = count_p, stage.by_p, pitch
-    else:
-        move.count, move.by, move.to_by = count_p, stage.by_p, pitch
-        move.rows, move.row_by, move.row_to_by = stage.count_r, stage.by_r, cell
-    if has_whole_cells and stage.channels == recipe.width:
-        is_square = not stage.is_along_r and min(move.count, move.rows) >= _TRANSPOSED_FROM
-        is_transposed = is_square and recipe.width == 1 and abs(move.by) == size
-        call(recipe.transpose if is_transposed else recipe.move_cells, move)
-        return
-    for c in range(0, stage.channels, recipe.group):
-        first = min(c, stage.channels - recipe.group)  # the last group may overlap the one before
-        move.to, move.picks = job.strip + first * move.to_by_c, Numbers(recipe.picks.at + 8 * first)
-        call(recipe.move_channels, move)

@@ -12,10 +12,11 @@ from dali_cosmo._arrays import LINE
 from dali_cosmo._engines.fused import floats
 from dali_cosmo._engines.fused.records import LANES, Lines
 from dali_cosmo._engines.fused.steps import STEPS
+from dali_cosmo._native.ahead import ask, reserve
 from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers, load, memcpy, on_stack, prefetch, store, stream
+from dali_cosmo._native.memory import Numbers, load, memcpy, on_stack, store, stream
 from dali_cosmo._native.translate import helper
-from dali_cosmo._native.values import as_value, vector, where
+from dali_cosmo._native.values import FLOAT, as_value, vector, where
 from dali_cosmo._spec.steps import DivideByMean, Step
 
 _LANE_NUMBERS = range(LANES)
@@ -29,10 +30,15 @@ class Variant(NamedTuple):
     steps: tuple[type[Step], ...] = ()
     is_guarded: bool = False  # whether two more rows of parameters hold a safe range
     only_sums: bool = False
+    is_planar: bool = False  # whether a line is all of one channel
 
     @property
     def out_size(self) -> int:
         return (self.stored if self.delivered is None else self.delivered).itemsize
+
+    @property
+    def alignment(self) -> int:
+        return min(LINE, LANES * self.out_size)
 
 
 class _Context(NamedTuple):
@@ -48,53 +54,75 @@ class _Context(NamedTuple):
 
 @Kernel
 def finish_lines(job: Lines, *, how: Variant) -> None:
-    own, count, width, size = _context(job, how), job.count, job.width, how.stored.itemsize
-    by, advance = where(own.is_backwards, -size, size), LANES % width
-    total, strays = as_value(0.0, np.float64, LANES), as_value(False, bool, LANES)
-    runs, run_size, run, ahead, run_end = job.runs, job.run_size, job.run, job.ahead, job.run_end
-    for line in range(job.lines):
-        start, to = job.start + line * job.pitch, job.to + line * job.to_pitch
-        head = min(count, -to % min(LINE, LANES * how.out_size) // how.out_size)
-        tail = head + (count - head) // LANES * LANES
+    own = _context(job, how)
+    for direction in (1, -1):
+        if own.is_backwards == (direction < 0):
+            _finish_vectors(job, direction, own, how)
+    if (job.to | job.to_pitch) & how.alignment - 1 or job.count % LANES:
+        _finish_ends(job, own, how)
+
+
+def _aligned_part(to: Any, count: Any, how: Variant) -> tuple[Any, Any]:
+    """Where a line's whole, aligned vectors begin and end. The end may come first."""
+    head = (-to & how.alignment - 1) >> how.out_size.bit_length() - 1
+    return head, head + (count - head & -LANES)
+
+
+@helper
+def _finish_vectors(job: Lines, direction: int, own: _Context, how: Variant) -> None:
+    start, pitch, to, to_pitch, count = job.start, job.pitch, job.to, job.to_pitch, job.count
+    width, ahead = 1 if how.is_planar else job.width, reserve(job.ahead, job.lines * (count >> 4))
+    advance, total, strays = (
+        LANES % width,
+        as_value(0.0, FLOAT, LANES),
+        as_value(False, bool, LANES),
+    )
+    for _line in range(job.lines):
+        head, tail = _aligned_part(to, count, how)
         phase = head % width if head else 0
         for i in range(head, tail, LANES):
-            for _ in _lines_ahead(size):
-                if ahead >= run_end and runs[run]:
-                    ahead, run_end, run = runs[run] & -LINE, runs[run] + run_size, run + 1
-                prefetch(ahead)
-                ahead += LINE if ahead < run_end else 0
-            result, x, is_stray = _finished(start + i * by, phase, own, how)
-            strays |= is_stray
+            loaded = _loaded(start + i * direction * how.stored.itemsize, direction, own, how)
+            result, x, is_stray = _finished(loaded, 0 if how.is_planar else phase, own, how)
+            ahead, strays = ask(ahead), strays | is_stray
             phase += advance - (width if phase + advance >= width else 0)
             if how.only_sums:
-                total += x.astype(np.float64) * own.scale
+                total += x.astype(FLOAT) * own.scale
             else:
                 stream(to + i * how.out_size, result)
-        # What lies outside the aligned vectors goes through a buffer.
-        for end in range(2 if head or tail < count else 0):
-            first, length = tail if end else 0, count - tail if end else head
-            padded = _padded(start + first * by, length, own, size)
-            last, y, is_outside = _finished(padded, first % width, own, how)
-            is_real = vector(_LANE_NUMBERS) < length
-            strays |= is_real & is_outside
-            if how.only_sums:
-                total += where(is_real, y.astype(np.float64) * own.scale, 0.0)
-            else:
-                buffer = on_stack(LANES * how.out_size)
-                store(buffer, last)
-                memcpy(to + first * how.out_size, buffer, length * how.out_size)
-    job.run, job.ahead, job.run_end = run, ahead, run_end
-    job.has_strays |= strays.any()
+        start, to = start + pitch, to + to_pitch
+    _note(job, total, strays, how)
+
+
+@helper
+def _finish_ends(job: Lines, own: _Context, how: Variant) -> None:
+    """What lies outside a line's aligned vectors goes through a buffer."""
+    count, buffer = job.count, on_stack(LANES * how.out_size)
+    for line in range(job.lines):
+        start, to = job.start + line * job.pitch, job.to + line * job.to_pitch
+        head, tail = _aligned_part(to, count, how)
+        for end in range(0 if head else 1, 2 if head <= tail < count else 1):
+            first, stop = tail if end else 0, count if end else min(head, count)
+            at = max(0, min(first, count - LANES))  # the vector that holds them
+            loaded = _loaded_from_any(start, at, count, own, how)
+            result, x, is_stray = _finished(
+                loaded, 0 if how.is_planar else at % job.width, own, how
+            )
+            lanes = vector(_LANE_NUMBERS) + at
+            is_wanted = (first <= lanes) & (lanes < stop)
+            _note(
+                job, where(is_wanted, x.astype(FLOAT) * own.scale, 0.0), is_wanted & is_stray, how
+            )
+            if not how.only_sums:
+                store(buffer, result)
+                wanted = buffer + (first - at) * how.out_size
+                memcpy(to + first * how.out_size, wanted, (stop - first) * how.out_size)
+
+
+def _note(job: Lines, total: Any, strays: Any, how: Variant) -> None:
+    if how.is_guarded:
+        job.has_strays |= strays.any()
     if how.only_sums:
-        job.total += _sum(total)
-
-
-def _lines_ahead(itemsize: int) -> range:
-    return range(-(-LANES * itemsize // LINE))
-
-
-def _sum(values: Any) -> Any:
-    return sum(values[lane] for lane in range(LANES))
+        job.total += sum(total[lane] for lane in range(LANES))
 
 
 def _context(job: Lines, how: Variant) -> _Context:
@@ -105,23 +133,28 @@ def _context(job: Lines, how: Variant) -> _Context:
     return _Context(table, is_backwards, job.numbers, job.numbers_per_row, pairs, job.scale)
 
 
-def _padded(start: Any, length: Any, own: _Context, size: int) -> Any:
-    """Copy the next few values to where a whole vector can be loaded in their direction."""
-    store(buffer := on_stack(LANES * size), as_value(0, np.uint8, LANES * size))
-    back = where(own.is_backwards, (length - 1) * size, 0)
-    first = buffer + where(own.is_backwards, (LANES - 1) * size, 0)
-    memcpy(first - back, start - back, length * size)
-    return first
+@helper
+def _loaded_from_any(start: int, at: int, count: int, own: _Context, how: Variant) -> Any:
+    """A vector from a line of any length and direction. Nothing outside the line is read."""
+    size = how.stored.itemsize
+    if count >= LANES and not own.is_backwards:
+        values = start + at * size
+    else:
+        values, by = on_stack(LANES * size), -size if own.is_backwards else size
+        store(values, as_value(0, np.uint8, LANES * size))
+        for i in range(min(count, LANES)):
+            memcpy(values + i * size, start + (at + i) * by, size)
+    return _loaded(values, 1, own, how)
 
 
-def _finished(start: Any, phase: Any, own: _Context, how: Variant) -> tuple[Any, Any, Any]:
-    """The vector from here: as delivered, as worked on, and which lanes lie outside the range."""
+def _finished(loaded: Any, phase: Any, own: _Context, how: Variant) -> tuple[Any, Any, Any]:
+    """The vector as delivered, as worked on, and which lanes lie outside the range."""
 
     def row(number: int) -> Any:
         at = own.numbers + number * own.numbers_per_row + phase * how.work.itemsize
         return load(at, how.work, LANES)
 
-    loaded, factors = _either_way(start, own, how), iter(own.factors)
+    factors = iter(own.factors)
     if how.stored == np.float16 and not how.has_table:
         x = floats.from_float16_bits(loaded).astype(how.work)
     else:
@@ -135,11 +168,6 @@ def _finished(start: Any, phase: Any, own: _Context, how: Variant) -> tuple[Any,
         return loaded, x, is_stray
     is_half = how.delivered == np.float16
     return floats.float16_bits(x) if is_half else x.astype(how.delivered), x, is_stray
-
-
-@helper
-def _either_way(start: int, own: _Context, how: Variant) -> Any:
-    return _loaded(start, -1, own, how) if own.is_backwards else _loaded(start, 1, own, how)
 
 
 def _loaded(start: Any, direction: int, own: _Context, how: Variant) -> Any:

@@ -12,11 +12,9 @@ from dali_cosmo._catalog.geometry import Axis
 from dali_cosmo._catalog.overflow import safe_range
 from dali_cosmo._engines.fused.arrange import move_cells, transpose
 from dali_cosmo._engines.fused.lines import Variant, finish_lines
-from dali_cosmo._engines.fused.records import LANES, Recipe
+from dali_cosmo._engines.fused.records import LANES, MOST_AT_ONCE, Recipe
 from dali_cosmo._plan.symmetry import Symmetry
 from dali_cosmo._spec.steps import Affine, DivideByMean
-
-_MOST_AT_ONCE = 8  # channels; more would compete for the CPU's registers and cache sets
 
 
 class Recipes(NamedTuple):
@@ -81,10 +79,12 @@ def _recipes(
     cells = np.arange(width + LANES) % width if width > 1 else np.arange(channels).repeat(LANES)
     with np.errstate(over="ignore"):
         rows = np.ascontiguousarray(numbers[..., cells], how.work)
+    how = how._replace(is_planar=width == 1)
     means = [place for place, step in enumerate(how.steps) if step is DivideByMean]
     sums = [how._replace(steps=how.steps[:at], is_guarded=False, only_sums=True) for at in means]
     passes = integers([finish_lines.address(how=each) for each in (*sums, how)])
-    group, places = min(channels, _MOST_AT_ONCE), _places(field)
+    groups, places, counts = _groups(field), _places(field), range(MOST_AT_ONCE + 1)
+    movers = {n: move_cells.address(size=size, channels=n, is_packed=width > 1) for n in groups}
     records = Recipe.holding(
         passes=address_of(passes),
         num_passes=len(passes),
@@ -92,9 +92,9 @@ def _recipes(
         numbers_per_channel=LANES * rows.itemsize * (width == 1),
         numbers_per_row=len(cells) * rows.itemsize,
         width=width,
-        group=group,
-        move_channels=move_cells.address(size=size, channels=group, is_packed=width == channels),
-        move_cells=move_cells.address(size=size * width, channels=1, is_packed=True),
+        groups=[max(n for n in groups if n <= max(1, count)) for count in counts],
+        move_channels=[movers.get(count, 0) for count in counts],
+        move_cells=move_cells.address(size=size * width, channels=1, is_packed=width > 1),
         transpose=transpose.address(size=size) if width == 1 else 0,
     ).repeat(len(moves))
     records["numbers"], records["picks"] = list(map(address_of, rows)), list(map(address_of, picks))
@@ -105,6 +105,12 @@ def _recipes(
     for name, column in zip(names, columns, strict=True):
         records[name] = column
     return address_of(records), [records, passes, rows, picks, table, places]
+
+
+def _groups(field: Field) -> set[int]:
+    """How many channels are likely to be moved at once: all, or those of one run."""
+    counts = (len(field.picks), *(len(run.channels) for run in field.cutout.runs))
+    return {1, *(min(count, len(field.picks), MOST_AT_ONCE) for count in counts)}
 
 
 def _places(field: Field) -> dict[str, Array]:

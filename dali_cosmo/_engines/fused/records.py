@@ -5,23 +5,27 @@ Axes are named for their roles. c is the channels. r is the output's fastest oth
 the outer axis are the rest.
 """
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from dali_cosmo._arrays import LINE
+from dali_cosmo._native.ahead import Ahead
 from dali_cosmo._native.memory import Numbers, Record
 
 C, OUTER, Q, P, R = range(5)
 PerRole = Annotated[Numbers, 5]
 
 LANES = 16  # values in a vector
-STRIP_LINES = 16
+SQUARE = 8  # values on each side of what is transposed at once
+MOST_AT_ONCE = 8  # channels that are moved together; more would compete for registers
+STRIP_LINES, MOST_STRIP_LINES = 16, 64
 STRIP_BYTES = 2**16
-MOST_RUNS = 1024
 
 
 def strip_bytes(channels: int, itemsize: int) -> int:
     """The room for any strip, with the padding of its lines and planes."""
-    return STRIP_BYTES + channels * (STRIP_LINES * (LANES * itemsize + 2 * LINE) + LINE)
+    return STRIP_BYTES + channels * (
+        STRIP_LINES * LANES * itemsize + MOST_STRIP_LINES * 2 * LINE + LINE
+    )
 
 
 class Recipe(Record):
@@ -36,8 +40,8 @@ class Recipe(Record):
     picks: Numbers  # the cutout's channel for each delivered one
     are_picks_in_order: int
     width: int  # the channels that are interleaved in a line
-    group: int  # how many `move_channels` takes at once
-    move_channels: int  # these three are kernels of `arrange.py`
+    groups: Annotated[Numbers, MOST_AT_ONCE + 1]  # of so many channels, how many to move at once
+    move_channels: Annotated[Numbers, MOST_AT_ONCE + 1]  # these are kernels of `arrange.py`
     move_cells: int
     transpose: int
     along: PerRole  # the cutout's axis
@@ -56,22 +60,41 @@ class Output(Record):
     suspects: Numbers  # set for each sample in which a value may have overflowed
 
 
+class Sheet(Record):
+    """Consecutive delivered channels that come from one layer of a patch, or from its buffer."""
+
+    first: int
+    channels: int
+    start: int  # where the cutout's channel 0 would begin
+    strides: PerRole
+    is_along_r: int  # whether its bytes run along r, and not along p
+    is_far: int  # whether it lies in a file's mapping, and so in none of the CPU's caches
+    lowest: int  # the first of the cutout's channels that the layer has
+    held: int  # how many of them each cell holds
+
+
 class Stage(Record):
     """A block of a patch in p and r that fits the CPU's cache."""
 
     recipe: Recipe
     finish: int  # one of its passes; 0 if there is no stage
     suspect: Numbers
+    sheets: Sheet
+    num_sheets: int
     first_channel: int
     channels: int
-    is_along_r: int  # whether the patch's bytes run along r, and not along p
-    start: int
-    by_c: int
-    by_p: int
-    by_r: int
+    at_outer: int
+    at_q: int
+    at_p: int
+    at_r: int
     count_p: int
     count_r: int
     to: int
+
+
+def offset_of(stage: Stage, strides: Numbers) -> Any:
+    slower = stage.at_outer * strides[OUTER] + stage.at_q * strides[Q]
+    return slower + stage.at_p * strides[P] + stage.at_r * strides[R]
 
 
 class Move(Record):
@@ -88,6 +111,7 @@ class Move(Record):
     picks: Numbers
     by_c: int
     to_by_c: int
+    ahead: Ahead
 
 
 class Lines(Record):
@@ -108,12 +132,7 @@ class Lines(Record):
     scale: float  # in a pass that sums, each value times this is added to the total
     total: float
     has_strays: int
-    # The next stage's bytes, to prefetch: where its runs begin, then a 0; and how far that has got.
-    runs: Numbers
-    run_size: int
-    run: int
-    ahead: int
-    run_end: int
+    ahead: Ahead
 
 
 class Job(Record):
@@ -125,3 +144,6 @@ class Job(Record):
     stage: Stage  # the one that waits to be run
     lines: Lines
     strip: int
+    has_suspects: int
+    sheets: Sheet
+    other_sheets: Sheet

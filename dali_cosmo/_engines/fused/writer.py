@@ -3,21 +3,20 @@
 import collections
 from collections.abc import Sequence
 
-import numpy as np
-
-from dali_cosmo._arrays import address_of, aligned_bytes, integers
 from dali_cosmo._catalog.catalog import Catalog, main_dataset_of
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.overflow import overflow_in
 from dali_cosmo._engines.engine import Arrays
-from dali_cosmo._engines.fused.kernel import finish_patch, run_stage
+from dali_cosmo._engines.fused.bench import Bench
+from dali_cosmo._engines.fused.kernel import finish_patch
 from dali_cosmo._engines.fused.recipes import Recipes
-from dali_cosmo._engines.fused.records import MOST_RUNS, Job, Lines, Stage, strip_bytes
+from dali_cosmo._engines.fused.strips import run_stage
 from dali_cosmo._errors import DataError
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._read.cutouts import CutoutReader, Errors
+from dali_cosmo._read.patches import PatchRule
 from dali_cosmo._read.reader import Destination, Reader
-from dali_cosmo._read.slices import PatchRule, Slice
+from dali_cosmo._read.slices import Slice
 
 _LEAST_OUTPUT_RUN = 512  # bytes
 
@@ -33,27 +32,23 @@ class FinishingWriter:
         self.cutouts = CutoutReader(cutout, catalog, reader, batch_size, rule)
         self.slots, self.working_bytes = [field.slot for field in fields], cutout.nbytes
         self._finish, self._run = finish_patch.address(), run_stage.address()
-        self._benches: collections.deque[_Bench] = collections.deque()
+        self._batch_size = batch_size
+        self._cell = cutout.dtype.itemsize, cutout.stored.table_axis["c"]
+        self._benches: collections.deque[Bench] = collections.deque()
 
     def write(self, own: Slice, draws: Draws, arrays: Arrays) -> Errors:
         try:
             bench = self._benches.pop()
         except IndexError:
-            bench = _Bench(self._recipes, self._run)
-        suspects = np.zeros((len(self.slots), len(draws.index)), np.int64)
-        outs = (arrays[slot.name] for slot in self.slots)
-        outputs = integers(  # as in `Output`
-            [
-                (recipes.address, address_of(out), out.strides[0], address_of(flags))
-                for recipes, out, flags in zip(self._recipes, outs, suspects, strict=True)
-            ]
+            bench = Bench(self._recipes, self._run, self._batch_size)
+        bench.aim(draws, [arrays[slot.name] for slot in self.slots])
+        to = Destination(
+            False, self._finish, bench.job, bench.buffer(own.largest_bundle), *self._cell
         )
-        bench.words[:2] = address_of(outputs), address_of(draws.symmetry)
-        buffer, itemsize = bench.buffer(own.largest_bundle), self.cutouts.cutout.dtype.itemsize
-        to = Destination(False, self._finish, bench.job, buffer, itemsize)
         errors = self.cutouts.read(own, draws, to)
+        suspects = bench.take_suspects()
         self._benches.append(bench)
-        for at, row in np.argwhere(suspects).tolist() if suspects.any() else ():
+        for at, row in suspects:
             if row not in errors and (error := self._overflow(self._recipes[at], draws, row)):
                 errors[row] = error
         return errors
@@ -70,33 +65,6 @@ class FinishingWriter:
         cause = overflow_in(values, field, field.geometry.symmetries[draws.symmetry[row]])
         where = catalog.locate(draws.index[row], main_dataset_of([field]))
         return DataError(f"{where}: {cause}") if cause else None
-
-
-class _Bench:
-    """One thread's working memory."""
-
-    def __init__(self, recipes: Sequence[Recipes], run: int) -> None:
-        cutout = recipes[0].field.cutout
-        strip = max(strip_bytes(len(r.field.picks), cutout.dtype.itemsize) for r in recipes)
-        factors = np.zeros(2 * max(len(each.field.steps) for each in recipes) + 1)
-        runs = np.zeros(MOST_RUNS + 1, np.int64)
-        lines = Lines.holding(factors=address_of(factors), runs=address_of(runs))
-        self._kept = {"lines": lines, "stage": Stage.holding(), "strip": aligned_bytes(strip)}
-        job = Job.holding(
-            **{name: address_of(array) for name, array in self._kept.items()},
-            num_outputs=len(recipes),
-            itemsize=cutout.dtype.itemsize,
-            run=run,
-        )
-        self._kept |= {"factors": factors, "runs": runs}
-        self.words, self.job = job.view(np.int64), address_of(job)
-        self._buffer, self._address = np.empty(0, np.uint8), 0
-
-    def buffer(self, size: int) -> int:
-        if len(self._buffer) < size:
-            self._buffer = aligned_bytes(size)
-            self._address = address_of(self._buffer)
-        return self._address
 
 
 def _thinnest(field: Field, name: str) -> int:

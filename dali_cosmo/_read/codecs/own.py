@@ -10,7 +10,7 @@ from dali_cosmo._native.translate import helper
 from dali_cosmo._native.values import where
 from dali_cosmo._read.codecs.chain import Step
 
-_LANES = 32
+_LANES = 16
 
 
 def _fold(total: Any) -> Any:
@@ -41,11 +41,14 @@ def fletcher32(_: Step, start: int, stored_size: int, _to: int, _room: int, _spa
 
 
 def _interleaved(start: Any, stride: Any, planes: int) -> Any:
-    """`_LANES` bytes of each plane, as one vector in which they take turns."""
+    """`_LANES` values, with one byte from each plane."""
     if planes == 1:
         return load(start, np.uint8, _LANES)
-    even, odd = (_interleaved(at, 2 * stride, planes // 2) for at in (start, start + stride))
-    return even.shuffled([i // 2 + i % 2 * even.lanes for i in range(2 * even.lanes)], odd)
+    half = planes // 2
+    low, high = (_interleaved(start + at * stride, stride, half) for at in (0, half))
+    return low.shuffled([i // 2 + i % 2 * _LANES for i in range(2 * _LANES)], high).view(
+        f"u{planes}"
+    )
 
 
 @Kernel
