@@ -3,17 +3,16 @@
 import argparse
 import contextlib
 import importlib.util
-import multiprocessing
 import os
 import re
 import statistics
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import limits, measure, ours, peers, report, stock_dali, well
 from benchmarks.cases import CASES, SLOW_STORAGE_CASES, prepared
+from benchmarks.child import Child
 from benchmarks.contender import Setup
 from dali_cosmo._graph.cuda import gpu_count
 from dali_cosmo._loader import node, ranks
@@ -31,6 +30,7 @@ WORKERS_ON_SLOW_STORAGE = 8
 class Entry(NamedTuple):
     contender: measure.Contender
     settings: list[Any]
+    checkout: Path | None = None
 
 
 def entries(setup: Setup) -> dict[str, Entry]:
@@ -78,26 +78,6 @@ def entries_on_slow_storage(setup: Setup) -> dict[str, Entry]:
     }
 
 
-class Child:
-    """A process for one contender, so that none inherits another's imports or memory."""
-
-    def __init__(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=measure.serve, args=(theirs,))
-        self._process.start()
-        theirs.close()
-
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        self._connection.send((function, arguments))
-        return self._connection.recv()
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._connection.send(None)
-        self._process.join()
-
-
 def from_all_ranks(value: Any) -> list[Any]:
     """Gather a value from every rank. It is also a barrier, so the ranks are timed together."""
     dist = sys.modules.get("torch.distributed")
@@ -110,10 +90,18 @@ def from_all_ranks(value: Any) -> list[Any]:
 
 def run_case(setup: Setup, args: argparse.Namespace) -> list[dict[str, Any]]:
     offered = entries_on_slow_storage(setup) if args.slow_storage else entries(setup)
+    if args.cold:
+        offered["limit: sequential read"] = Entry(limits.sequential_read, [None])
+    if args.against:
+        name, own = next(iter(offered.items()))
+        offered[f"{name}, {args.against.name}"] = own._replace(checkout=args.against.resolve())
     chosen = {name: e for name, e in offered.items() if re.search(args.contenders, name)}
     best, memory, rounds = {}, {}, {name: [] for name in chosen}
     with contextlib.ExitStack() as stack:
-        children = {name: stack.enter_context(contextlib.closing(Child())) for name in chosen}
+        children = {
+            name: stack.enter_context(contextlib.closing(Child(entry.checkout)))
+            for name, entry in chosen.items()
+        }
 
         def clock(name: str, setting: Any, seconds: float | None) -> measure.Timing:
             from_all_ranks(None)
@@ -123,7 +111,7 @@ def run_case(setup: Setup, args: argparse.Namespace) -> list[dict[str, Any]]:
             rates, cpu = zip(*from_all_ranks(own), strict=True)
             return measure.Timing(sum(rates), statistics.mean(cpu))
 
-        for name, (contender, settings) in chosen.items():
+        for name, (contender, settings, _) in chosen.items():
             print(f"{setup.case.name}: preparing {name}", file=sys.stderr)
             tried = {s: clock(name, s, args.seconds / 2)[0] for s in settings if len(settings) > 1}
             best[name] = max(settings, key=lambda setting: tried.get(setting, 0)), tried
@@ -169,6 +157,7 @@ def main() -> None:
         action="store_true",
         help=f"for --data on a network file system: the cases {', '.join(SLOW_STORAGE_CASES)}",
     )
+    parser.add_argument("--against", type=Path, help="another checkout, whose loader is timed too")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="of each timing")
     parser.add_argument("--small", action="store_true", help="tiny samples, to see that it runs")

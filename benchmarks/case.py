@@ -65,6 +65,12 @@ class Case:
     def files(self) -> list[Path]:
         return [path for path in self.folder.rglob("*") if path.is_file()]
 
+    def data_files(self) -> list[Path]:
+        """Without the copies that were made for a peer."""
+        files = self.spec()["files"]
+        patterns = [Path(each) for each in (files if isinstance(files, list) else [files])]
+        return sorted(path for each in patterns for path in each.parent.glob(each.name))
+
     @functools.cached_property
     def datasets(self) -> dict[tuple[Path, str], Any]:
         return {}

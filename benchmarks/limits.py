@@ -17,7 +17,7 @@ from dali_cosmo._read.codecs.table import c_functions
 
 _LARGER_THAN_CACHES = 2**30
 _RING = 3  # batch buffers in rotation, as many as a loader has under way
-_BLOCK = 1024
+_BLOCK, _SEQUENTIAL_BLOCK = 1024, 2**22
 
 
 def stored_bytes(setup: Setup) -> int:
@@ -106,6 +106,20 @@ def decoding(setup: Setup, _: None) -> Batches:
             inflaters[1](inflater, *[0] * 5)
 
     yield from _in_threads(setup, work)
+
+
+def sequential_read(setup: Setup, _: None) -> Batches:
+    """Read the files from end to end on one thread, a batch's share of them at a time."""
+    paths, case = setup.case.data_files(), setup.case
+    share = sum(path.stat().st_size for path in paths) * case.batch_size // case.count()
+    block, due = bytearray(_SEQUENTIAL_BLOCK), share
+    for path in itertools.cycle(paths):
+        with open(path, "rb", buffering=0) as file:
+            while count := file.readinto(block):
+                due -= count
+                while due <= 0:
+                    due += share
+                    yield Delivery([], None)
 
 
 def host_to_device(setup: Setup, _: None) -> Batches:

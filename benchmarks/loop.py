@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.__main__ import Child
 from benchmarks.case import Case
 from benchmarks.cases import CASES, prepared
+from benchmarks.child import Child
 from benchmarks.measure import fill_page_cache, peak_memory
 from benchmarks.timing import data_folder
 

@@ -1,4 +1,4 @@
-"""Start-up with very many files, ranks, groups and chunks."""
+"""Start-up with very many ranks, coordinates and chunks."""
 
 import multiprocessing
 import os
@@ -16,23 +16,17 @@ from benchmarks.timing import data_folder, seconds
 from dali_cosmo import Samples
 
 
-def many_files(folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    paths = [folder / f"{number}.h5" for number in range(20_000)]
-    for path in (path for path in paths if not path.exists()):
-        with h5py.File(path, "w") as file:
-            file["x"], file["y"] = np.ones((4, 4), np.float32), np.ones(4, np.float32)
-    print("| Files | h5py opens each, s | First start, s | Second start, s |\n|--:|--:|--:|--:|")
-    for some in (paths[1:2001], paths):
-        spec = {
-            "files": some,
-            "fields": {"x": {"dataset": "x", "axes": "xy"}},
-            "labels": {"y": {"dataset": "y"}},
-        }
-        plain = seconds(lambda some=some: [h5py.File(path)["y"][()] for path in some])
-        first, second = (seconds(lambda spec=spec: Samples(spec)) for _ in range(2))
-        print(f"| {len(some):,} | {plain:.1f} | {first:.1f} | {second:.1f} |")
-    many_ranks({**spec, "files": paths[:2000]})
+def spec_of_many_files(folder: Path) -> dict[str, Any]:
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in (folder / f"{number}.h5" for number in range(20_000)):
+        if not path.exists():
+            with h5py.File(path, "w") as file:
+                file["x"], file["y"] = np.ones((4, 4), np.float32), np.ones(4, np.float32)
+    return {
+        "files": folder / "*.h5",
+        "fields": {"x": {"dataset": "x", "axes": "xy"}},
+        "labels": {"y": {"dataset": "y"}},
+    }
 
 
 def many_with_coordinates(folder: Path) -> None:
@@ -67,31 +61,30 @@ def opens_at_start(spec: dict[str, Any], barrier: Any) -> int:
     return len(opens)
 
 
-def many_ranks(spec: dict[str, Any]) -> None:
+def many_ranks(folder: Path) -> None:
+    spec = {**spec_of_many_files(folder), "files": [folder / f"{n}.h5" for n in range(2000)]}
     context, opens = multiprocessing.get_context("spawn"), {}
     for ranks in (1, 8):
-        shutil.rmtree(Path(os.environ["XDG_CACHE_HOME"], "dali_cosmo"))
+        shutil.rmtree(Path(os.environ["XDG_CACHE_HOME"], "dali_cosmo"), ignore_errors=True)
         with context.Manager() as manager, ProcessPoolExecutor(ranks, context) as pool:
             barrier = manager.Barrier(ranks)
             opens[ranks] = sum(pool.map(opens_at_start, [spec] * ranks, [barrier] * ranks))
     print(f"2,000 files: one process makes {opens[1]:,} opens, and 8 at once make {opens[8]:,}")
 
 
-def many_groups(path: Path) -> None:
+def spec_of_many_groups(path: Path) -> dict[str, Any]:
     if not path.exists():
         with h5py.File(path, "w") as file:
             for number in range(50_000):
                 group = file.create_group(f"run{number}")
                 group["x"], group["y"] = np.ones((4, 4), np.float32), np.ones(4, np.float32)
                 group.attrs["mass"] = 1.0
-    spec = {
+    return {
         "files": path,
         "match": r"run(?P<id>\d+)",
         "fields": {"x": {"dataset": "run{id}/x", "axes": "xy"}},
         "labels": {"y": {"dataset": "run{id}/y"}, "mass": {"attribute": "run{id}/mass"}},
     }
-    first, second = (seconds(lambda: Samples(spec)) for _ in range(2))
-    print(f"50,000 groups: catalogued in {first:.1f} s; on a second start, {second:.1f} s")
 
 
 def many_chunks(path: Path) -> None:
@@ -110,9 +103,8 @@ def main() -> None:
     folder = data_folder(__doc__)
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["XDG_CACHE_HOME"] = empty_cache
-        many_files(folder / "many")
+        many_ranks(folder / "many")
         many_with_coordinates(folder / "coordinates")
-        many_groups(folder / "groups.h5")
         many_chunks(folder / "chunks.h5")
 
 
