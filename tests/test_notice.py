@@ -1,0 +1,56 @@
+"""A slow start says what it is doing."""
+
+import io
+import sys
+import time
+
+import pytest
+
+from dali_cosmo import Samples, _notice
+from dali_cosmo._catalog import saved_scans
+from dali_cosmo._native import compiler
+from dali_cosmo.torch import Loader
+
+LISTING = "dali_cosmo: Listing the samples. Later starts reuse the result.\n"
+
+
+@pytest.fixture
+def slow_files(monkeypatch):
+    scan_file = saved_scans.scan_file
+    monkeypatch.setattr(_notice, "_PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(saved_scans, "scan_file", lambda *a: time.sleep(0.3) or scan_file(*a))
+
+
+@pytest.mark.parametrize(("shard", "times"), [(0, 1), (1, 0)])
+def test_one_rank_says_once_that_it_lists(shards, slow_files, capsys, shard, times):
+    Loader(shards, 2, shard_id=shard, num_shards=2).close()
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err.count(LISTING)) == ("", times)
+
+
+def test_a_quick_start_is_silent(shards, capsys, monkeypatch):
+    monkeypatch.setattr(_notice, "_PATIENCE_SECONDS", 200)
+    Loader(shards, 2).close()
+    assert capsys.readouterr().err == ""
+
+
+def test_a_terminal_sees_the_progress(shards, slow_files, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal := type("Terminal", (io.StringIO,), {})())
+    terminal.isatty = lambda: True
+    Samples(shards)
+    assert "Listing the samples" in terminal.getvalue() and "67%" in terminal.getvalue()
+
+
+def nothing(*, variant: int):
+    return variant
+
+
+def test_the_seconds_of_all_kernels_add_up(monkeypatch, capsys):
+    monkeypatch.setattr(_notice, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(compiler._Linker, "address_of", lambda *_: time.sleep(0.2))
+    _notice.begin_start(speaks=True)
+    kernel = compiler.Kernel(nothing)
+    for variant in range(6):
+        kernel.address(variant=variant)
+    assert capsys.readouterr().err.count("dali_cosmo: Compiling code for this data.") == 1

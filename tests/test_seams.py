@@ -1,0 +1,173 @@
+"""A second store, format or engine is one class, and one line where it is listed."""
+
+import fnmatch
+import io
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ALL_48, noise, one_epoch, write
+
+from dali_cosmo import DataError, Samples
+from dali_cosmo._engines import engines
+from dali_cosmo._engines.engine import Engine
+from dali_cosmo._formats import formats
+from dali_cosmo._formats.format import Format
+from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._loader.blueprint import draw_up
+from dali_cosmo._loader.runner import Runner
+from dali_cosmo._read.cutouts import CutoutReader
+from dali_cosmo._storage import stores
+from dali_cosmo._storage.store import Status
+
+CUBES = noise((6, 4, 4, 4), "f4")
+
+
+class Dictionary:
+    """A store with neither descriptors nor addresses."""
+
+    def __init__(self, files):
+        self.files = files
+
+    def absolute(self, path):
+        return path
+
+    def exists(self, path):
+        return path in self.files
+
+    def is_folder(self, path):
+        return any(each.startswith(path.rstrip("/") + "/") for each in self.files)
+
+    def glob(self, folder, pattern):
+        return fnmatch.filter([path.removeprefix(folder + "/") for path in self.files], pattern)
+
+    def status(self, path):
+        if path not in self.files:
+            raise FileNotFoundError(2, "No such file", path)
+        return Status(len(self.files[path]), hash(self.files[path]), 0)
+
+    def is_slow(self, path):
+        return True
+
+    def open(self, path, size, use_mmap):
+        return Entry(self, path)
+
+    def as_file(self, path):
+        return io.BytesIO(self.files[path])
+
+
+class Entry:
+    address, descriptor = 0, -1
+
+    def __init__(self, store, path):
+        self.store, self.path = store, path
+
+    def read_into(self, buffer, offset):
+        found = self.store.files[self.path][offset : offset + len(buffer)]
+        buffer[: len(found)] = found
+        return len(found)
+
+    def status(self):
+        return self.store.status(self.path)
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    write(tmp_path / "a.h5", {"v": CUBES[:2]})
+    write(tmp_path / "b.h5", {"v": CUBES[2:4]}, chunks=(1, 2, 4, 3), compression="gzip")
+    write(tmp_path / "c.h5", {"v": CUBES[4:]}, chunks=True, fletcher32=True)
+    np.save(tmp_path / "cubes.npy", CUBES)
+    for name, rows in {"a": [0, 1], "b": [2, 3], "c": [4, 5], "cubes": range(6)}.items():
+        np.savetxt(tmp_path / f"{name}.txt", np.array(rows) / 2)
+    files = {f"memory://set/{path.name}": path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setitem(stores.STORES, "memory", store := Dictionary(files))
+    return store
+
+
+@pytest.mark.parametrize("cache", [None, "ram", "folder"])
+@pytest.mark.parametrize(("files", "keys"), [("{name}.h5", {"dataset": "v"}), ("{name}.npy", {})])
+def test_a_second_store_serves_every_format(store, files, keys, cache, tmp_path):
+    spec = {"files": f"memory://set/{files}", "fields": {"x": {"axes": "nxyz", **keys}}}
+    spec["labels"] = {"y": {"file": "memory://set/{name}.txt"}}
+    cache = str(tmp_path / cache) if cache == "folder" else cache
+    got = one_epoch("torch", spec, 2, ["x", "y"], cache=cache)
+    np.testing.assert_array_equal(got["x"], CUBES[got["index"]])
+    np.testing.assert_array_equal(got["y"], got["index"] / 2)
+    assert sorted(got["index"]) == list(range(6))
+
+
+def test_a_second_store_gets_the_guard_against_changes(store):
+    samples = Samples({"files": "memory://set/cubes.npy", "fields": {"x": {"axes": "nxyz"}}})
+    np.testing.assert_array_equal(samples[5]["x"], CUBES[5])
+    store.files["memory://set/cubes.npy"] = store.files["memory://set/cubes.npy"][:-4] + bytes(4)
+    with pytest.raises(DataError, match="has changed since it was catalogued"):
+        samples[5]
+
+
+class Cubes(Format):
+    """Four bytes that give the side, then big-endian cubes."""
+
+    suffixes = (".cubes",)
+
+    def array(self, name, unpacking):
+        stamp = self.stamps[self.path]
+        with stores.store_of(self.path).as_file(self.path) as file:
+            side = int.from_bytes(file.read(4), "big")
+        shape = ((stamp.size - 4) // (4 * side**3), side, side, side)
+        return StoredArray(self.path, "cubes", (stamp,), shape, ">f4", None, 4, True, "00" * 4)
+
+
+def test_a_second_format_serves_loaders_and_commands(tmp_path, monkeypatch, engine, cli):
+    monkeypatch.setattr(formats, "FORMATS", [*formats.FORMATS, Cubes])
+    (path := tmp_path / "six.cubes").write_bytes(b"\0\0\0\4" + CUBES.astype(">f4").tobytes())
+    got = one_epoch("torch", {"files": path, "fields": {"x": {"axes": "nxyz"}}}, 3, ["x"], **engine)
+    np.testing.assert_array_equal(got["x"], CUBES[got["index"]])
+    assert "(6, 4, 4, 4)" in cli("inspect", tmp_path).out
+
+
+class InNumpy(Engine):
+    """It knows only symmetries."""
+
+    name = "numpy"
+
+    def writers(self, catalog, reader):
+        return [Turner(field, CutoutReader(field.cutout, catalog, reader)) for field in self.fields]
+
+
+class Turner:
+    def __init__(self, field, cutouts):
+        self.field, self.cutouts, self.slots, self.working_bytes = field, cutouts, [field.slot], 0
+
+    def write(self, own, draws, arrays):
+        read = np.empty((len(draws.index), *self.cutouts.cutout.shape), "f4")
+        errors = self.cutouts.copy(own, draws, read)
+        for row in set(own.boxes["row"].tolist()):
+            turn = self.field.geometry.symmetries[draws.symmetry[row]]
+            turned = read[row].squeeze().transpose(turn.sources)
+            arrays[self.field.name][row] = turned[tuple(np.s_[::sign] for sign in turn.signs)]
+        return errors
+
+
+@pytest.fixture
+def turning(tmp_path):
+    files = write(tmp_path / "cubes.h5", {"v": CUBES})
+    return {"files": files, "fields": {"x": {"dataset": "v", "axes": "nxyz"}}, "symmetry": ALL_48}
+
+
+def test_a_second_engine_serves_both_frameworks(turning, monkeypatch, framework):
+    monkeypatch.setattr(engines, "ENGINES", [*engines.ENGINES, InNumpy])
+    got = one_epoch(framework, turning, 3, ["x"], engine="numpy", device="cpu")
+    usual = one_epoch(framework, turning, 3, ["x"], device="cpu")
+    np.testing.assert_array_equal(got["x"], usual["x"])
+    assert not np.array_equal(got["x"], CUBES[got["index"]])
+
+
+def test_a_blueprint_pickles_and_starts_nothing(turning, engine):
+    threads = set(Path("/proc/self/task").iterdir())
+    blueprint = draw_up(turning, 3, engine)
+    assert engine["device"] == "gpu" or set(Path("/proc/self/task").iterdir()) <= threads
+    first, second = (Runner(each) for each in (blueprint, pickle.loads(pickle.dumps(blueprint))))
+    one, other = (runner.stream().next().arrays for runner in (first, second))
+    np.testing.assert_equal(dict(one), dict(other))
+    first.close(), second.close()
