@@ -20,6 +20,7 @@ from dali_cosmo._engines.engine import Writer
 from dali_cosmo._errors import DataError, SpecError, log
 from dali_cosmo._loader.agenda import Agenda
 from dali_cosmo._loader.contents import Contents
+from dali_cosmo._loader.footprint import batch_bytes
 from dali_cosmo._loader.workers import Workers
 from dali_cosmo._plan import streams
 from dali_cosmo._plan.plan import Cursor, Draws, Plan
@@ -28,6 +29,7 @@ from dali_cosmo._read.slices import Slice
 
 _TIMEOUT_VARIABLE = "DALI_COSMO_READ_TIMEOUT"
 _STAND_INS_TO_TRY = 64
+_SMALL_BATCH_BYTES = 2**24
 
 
 def _read_timeout() -> float:
@@ -38,6 +40,14 @@ def _read_timeout() -> float:
     except ValueError:
         pass
     raise SpecError(f"{_TIMEOUT_VARIABLE} is {text!r}. Set it to a positive number of seconds.")
+
+
+def batches_ahead(prefetch: int, size: int, is_waiting: bool) -> int:
+    """Small batches are soon read, and the threads would idle until the loop has asked for more."""
+    if prefetch and size <= _SMALL_BATCH_BYTES:
+        return prefetch + 2
+    # A batch that waits for its files' check reads nothing, so one more keeps storage busy.
+    return prefetch + bool(prefetch and is_waiting)
 
 
 class Batch:
@@ -212,12 +222,12 @@ class Stream:
 
     def __init__(self, feed: Feed, cursors: Iterator[Cursor], prefetch: int) -> None:
         self._feed, self._cursors, self._prefetch = feed, cursors, prefetch
+        self._bytes = batch_bytes(feed.contents.slots, feed.plan.batch_size)
         self._ahead: collections.deque[Batch] = collections.deque()
 
     def next(self) -> Batch | None:
         self._feed.require_open()
-        # A batch that waits for its files' check reads nothing, so one more keeps storage busy.
-        most = self._prefetch + bool(self._prefetch and self._feed.reader.pace.is_waiting)
+        most = batches_ahead(self._prefetch, self._bytes, self._feed.reader.pace.is_waiting)
         while len(self._ahead) <= most and (cursor := next(self._cursors, None)):
             self._ahead.append(self._feed.start(cursor))
         if not self._ahead:

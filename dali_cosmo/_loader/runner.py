@@ -14,7 +14,7 @@ from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._loader.blueprint import Blueprint
 from dali_cosmo._loader.buffers import Buffers
 from dali_cosmo._loader.contents import Contents
-from dali_cosmo._loader.feed import Feed, Stream
+from dali_cosmo._loader.feed import Feed, Stream, batches_ahead
 from dali_cosmo._loader.footprint import batch_bytes, require_host_memory
 from dali_cosmo._loader.lifetime import Lifetime
 from dali_cosmo._plan import streams
@@ -23,7 +23,7 @@ from dali_cosmo._read.reader import Reader
 
 _DALI_THREADS_ON_GPU = 2  # on a GPU, DALI's threads only prepare operators' arguments
 _DELIVERED_BATCHES = 3  # one that DALI writes, one that is handed over, one that the user holds
-_SPARE_BATCHES = 6  # beside those read ahead: the most that DALI and a framework hold at once
+_SPARE_BATCHES = 8  # beyond `prefetch`: two more read ahead, and what DALI and a framework hold
 
 
 class Runner:
@@ -82,9 +82,10 @@ class Runner:
 
     def _host_bytes(self, contents: Contents, reader: Reader) -> int:
         own = self.blueprint
-        batch_size, prefetch = own.options.batch_size, own.options.prefetch
-        prefetch += bool(prefetch and reader.pace.is_waiting)
-        needed = (prefetch + self.lead) * batch_bytes(contents.slots, batch_size)
+        batch_size = own.options.batch_size
+        size = batch_bytes(contents.slots, batch_size)
+        prefetch = batches_ahead(own.options.prefetch, size, reader.pace.is_waiting)
+        needed = (prefetch + self.lead) * size
         if own.seat.gpu is None:
             delivered = _DELIVERED_BATCHES if own.needs_dali else 1
             needed += delivered * batch_bytes(own.outputs, batch_size)

@@ -6,10 +6,10 @@ each chunk is decoded once.
 
 from typing import Any
 
-from dali_cosmo._arrays import RANK
+from dali_cosmo._arrays import LINE, RANK
 from dali_cosmo._native import libc
 from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers, call, finish_streaming, on_stack
+from dali_cosmo._native.memory import Numbers, call, finish_streaming, on_stack, prefetch
 from dali_cosmo._native.translate import helper
 from dali_cosmo._read.codecs.chain import decode_chunk
 from dali_cosmo._read.finishing import finish, finish_bundle, leave_as_layer, place_bundle
@@ -82,6 +82,7 @@ def _read_boxes(work: Work, first: int, stop: int) -> None:
             if fault:
                 supply.status, supply.chunk = fault, piece.chunk
             else:
+                _prefetch_ends(piece, holder)
                 file = holder.descriptor if holder.descriptor >= 0 else holder.number
                 scratch.order[2 * count] = (file & 0x7FFFF) << 44 | piece.offset
                 scratch.order[2 * count + 1] = count
@@ -92,6 +93,14 @@ def _read_boxes(work: Work, first: int, stop: int) -> None:
             count = 0
     for number in range(first, stop):
         _repeat(work, work.boxes[number], number)
+
+
+@helper
+def _prefetch_ends(piece: Piece, holder: Holder) -> None:
+    """So that its pages are looked up while the other pieces are listed."""
+    if holder.memory:
+        for at in (0, LINE, 2 * LINE, 3 * LINE, piece.size - 1):
+            prefetch(holder.memory + piece.offset + at)
 
 
 @helper

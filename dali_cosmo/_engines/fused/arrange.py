@@ -3,7 +3,7 @@
 from typing import Any
 
 from dali_cosmo._engines.fused.records import SQUARE, Move
-from dali_cosmo._native.ahead import ask, reserve
+from dali_cosmo._native.ahead import ask
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.memory import load, memcpy, store
 
@@ -38,13 +38,15 @@ def transpose(move: Move, *, size: int) -> None:
     start, to, to_by = move.start + move.picks[0] * move.by_c, move.to, move.to_by
     if move.by < 0:
         start, to, to_by = start - (count - 1) * size, to + (count - 1) * to_by, -to_by
+    asked, listed = move.ahead.asked, move.ahead.listed
     for first_row in range(0, rows, SQUARE):
-        ahead = reserve(move.ahead, count // SQUARE)
         for first_cell in range(0, count, SQUARE):
-            ahead = ask(ahead)
+            if first_cell & SQUARE == 0:  # the other half is asked for with the lines
+                asked = ask(asked, listed)
             row, cell = min(first_row, rows - SQUARE), min(first_cell, count - SQUARE)
             source = start + row * row_by + cell * size
             _transpose_square(to + cell * to_by + row * size, to_by, source, row_by, size)
+    move.ahead.asked = asked
 
 
 def _transpose_square(to: Any, to_stride: Any, start: Any, stride: Any, size: int) -> None:

@@ -6,8 +6,8 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, address_of, aligned_bytes
 from dali_cosmo._engines.fused.recipes import Recipes
-from dali_cosmo._engines.fused.records import LANES, Job, Lines, Output, Sheet, Stage, strip_bytes
-from dali_cosmo._native.ahead import MOST_LINES, Ahead
+from dali_cosmo._engines.fused.records import Job, Lines, Output, Sheet, Stage, strip_bytes
+from dali_cosmo._native.ahead import MOST_SPANS, Ahead, Span
 from dali_cosmo._plan.plan import Draws
 
 
@@ -21,7 +21,8 @@ class Bench:
         outputs = np.zeros(len(fields), Output.dtype)
         outputs["recipes"] = [each.address for each in recipes]
         outputs["suspects"] = list(map(address_of, self._suspects))
-        ahead = Ahead.holding(lines=self._keep(np.zeros(MOST_LINES + strip // LANES, np.int64)))
+        spans = self._keep(np.empty(MOST_SPANS, Span.dtype))
+        ahead = Ahead.holding(spans=spans, asked=spans, listed=spans)
         factors = np.zeros(2 * max(len(field.steps) for field in fields) + 1)
         job = Job.holding(
             outputs=self._keep(outputs),

@@ -151,11 +151,15 @@ def _queue_channels(job: Job, view: _View, stage: Stage) -> None:
 def _queue_stages(job: Job, view: _View, stage: Stage) -> None:
     shape, strides = view.shape, stage.recipe.strides
     extent_p, extent_r = _extents(view, stage, stage.channels * job.itemsize)
+    # Scattered writes of under 512 bytes are slow, so run such lines as one.
+    lines_adjoin = strides[Q] == shape[R] * strides[R] and not stage.sheets.is_along_r
+    extent_q = max(1, extent_r // shape[R]) if lines_adjoin else 1
     for outer in range(shape[OUTER]):
-        for q in range(shape[Q]):
+        for q in range(0, shape[Q], extent_q):
             for p in range(0, shape[P], extent_p):
                 for r in range(0, shape[R], extent_r):
                     stage.at_outer, stage.at_q, stage.at_p, stage.at_r = outer, q, p, r
+                    stage.count_q = min(extent_q, shape[Q] - q)
                     stage.count_p = min(extent_p, shape[P] - p)
                     stage.count_r = min(extent_r, shape[R] - r)
                     stage.to = view.to + offset_of(stage, strides)
@@ -194,7 +198,8 @@ def _list_sheet(ahead: Ahead, stage: Stage, sheet: Sheet, itemsize: int) -> None
     first = max(stage.first_channel, sheet.first)
     for c in range(first, first + (1 if sheet.held > 1 else min(stage.channels, sheet.channels))):
         plane = (sheet.lowest if sheet.held > 1 else stage.recipe.picks[c]) * sheet.strides[C]
-        list_runs(ahead, start + plane, size, count, across)
+        for q in range(stage.count_q):
+            list_runs(ahead, start + plane + q * sheet.strides[Q], size, count, across)
 
 
 def _flush(job: Job) -> None:

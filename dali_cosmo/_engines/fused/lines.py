@@ -12,7 +12,7 @@ from dali_cosmo._arrays import LINE
 from dali_cosmo._engines.fused import floats
 from dali_cosmo._engines.fused.records import LANES, Lines
 from dali_cosmo._engines.fused.steps import STEPS
-from dali_cosmo._native.ahead import ask, reserve
+from dali_cosmo._native.ahead import ask
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.memory import Numbers, load, memcpy, on_stack, store, stream
 from dali_cosmo._native.translate import helper
@@ -20,6 +20,7 @@ from dali_cosmo._native.values import FLOAT, as_value, vector, where
 from dali_cosmo._spec.steps import DivideByMean, Step
 
 _LANE_NUMBERS = range(LANES)
+_VALUES_PER_ASK = 4 * LANES
 
 
 class Variant(NamedTuple):
@@ -71,7 +72,7 @@ def _aligned_part(to: Any, count: Any, how: Variant) -> tuple[Any, Any]:
 @helper
 def _finish_vectors(job: Lines, direction: int, own: _Context, how: Variant) -> None:
     start, pitch, to, to_pitch, count = job.start, job.pitch, job.to, job.to_pitch, job.count
-    width, ahead = 1 if how.is_planar else job.width, reserve(job.ahead, job.lines * (count >> 4))
+    width, asked, listed = 1 if how.is_planar else job.width, job.ahead.asked, job.ahead.listed
     advance, total, strays = (
         LANES % width,
         as_value(0.0, FLOAT, LANES),
@@ -81,15 +82,18 @@ def _finish_vectors(job: Lines, direction: int, own: _Context, how: Variant) -> 
         head, tail = _aligned_part(to, count, how)
         phase = head % width if head else 0
         for i in range(head, tail, LANES):
+            if (i - head) & (_VALUES_PER_ASK - 1) == 0:
+                asked = ask(asked, listed)
             loaded = _loaded(start + i * direction * how.stored.itemsize, direction, own, how)
             result, x, is_stray = _finished(loaded, 0 if how.is_planar else phase, own, how)
-            ahead, strays = ask(ahead), strays | is_stray
+            strays |= is_stray
             phase += advance - (width if phase + advance >= width else 0)
             if how.only_sums:
                 total += x.astype(FLOAT) * own.scale
             else:
                 stream(to + i * how.out_size, result)
         start, to = start + pitch, to + to_pitch
+    job.ahead.asked = asked
     _note(job, total, strays, how)
 
 

@@ -74,7 +74,7 @@ class Sheet(Record):
 
 
 class Stage(Record):
-    """A block of a patch in p and r that fits the CPU's cache."""
+    """A block of a patch that fits the CPU's cache."""
 
     recipe: Recipe
     finish: int  # one of its passes; 0 if there is no stage
@@ -87,6 +87,7 @@ class Stage(Record):
     at_q: int
     at_p: int
     at_r: int
+    count_q: int  # over 1 only where its lines adjoin in the output, and so are run as one
     count_p: int
     count_r: int
     to: int

@@ -15,6 +15,7 @@ from dali_cosmo._engines.fused.records import (
     Job,
     Move,
     P,
+    Q,
     R,
     Sheet,
     offset_of,
@@ -39,14 +40,16 @@ def run_stage(job: Job) -> None:
 def _run_strips(job: Job) -> None:
     stage, lines, recipe, size = job.stage, job.lines, job.stage.recipe, job.itemsize
     sheet, width = stage.sheets, recipe.width
-    lines.width, lines.count, lines.to_pitch = width, stage.count_r * width, recipe.strides[P]
+    cells = stage.count_q * stage.count_r
+    lines.width, lines.count, lines.to_pitch = width, cells * width, recipe.strides[P]
     lines.table, lines.numbers_per_row, lines.has_strays = recipe.table, recipe.numbers_per_row, 0
     is_in_order = stage.num_sheets == 1 and recipe.are_picks_in_order and sheet.strides[C] == size
     has_whole_cells, by_r = width == 1 or is_in_order, sheet.strides[R]
-    lies_ready = has_whole_cells and (by_r == width * size or by_r * width == -size)
+    is_one_run = stage.count_q == 1 and (by_r == width * size or by_r * width == -size)
+    lies_ready = has_whole_cells and is_one_run
     strip = stage.count_p
     if not lies_ready:
-        filling = _STRIP_BYTES // (stage.count_r * stage.channels * size) & -STRIP_LINES
+        filling = _STRIP_BYTES // (cells * stage.channels * size) & -STRIP_LINES
         strip = min(strip, max(STRIP_LINES, filling), MOST_STRIP_LINES)
     # An odd number of cache lines, so that the lines do not compete for the same cache sets.
     pitch = ((lines.count * size + LINE - 1) >> 6 | 1) * LINE
@@ -74,7 +77,7 @@ def _arrange(job: Job, sheet: Sheet, p: int, plane: int, has_whole_cells: Any) -
     """Copy a sheet's share of a strip to the buffer: into its lines, or a plane of them each."""
     stage, recipe, size, lines = job.stage, job.stage.recipe, job.itemsize, job.lines
     move, cell = Move(on_stack(Move.dtype.itemsize)), recipe.width * size
-    move.start = sheet.start + offset_of(stage, sheet.strides) + p * sheet.strides[P]
+    start = sheet.start + offset_of(stage, sheet.strides) + p * sheet.strides[P]
     move.by_c, move.to_by_c = sheet.strides[C], size if recipe.width > 1 else plane
     if sheet.is_along_r:
         move.count, move.by, move.to_by = stage.count_r, sheet.strides[R], cell
@@ -91,6 +94,8 @@ def _arrange(job: Job, sheet: Sheet, p: int, plane: int, has_whole_cells: Any) -
         mover, group = recipe.transpose if is_transposed else recipe.move_cells, channels
     for done in range(0, channels, group):
         c = first + min(done, channels - group)  # the last group may overlap the one before
-        move.to = job.strip + (c - stage.first_channel) * move.to_by_c
+        to = job.strip + (c - stage.first_channel) * move.to_by_c
         move.picks = Numbers(recipe.picks.at + 8 * c)
-        call(mover, move)
+        for q in range(stage.count_q):
+            move.start, move.to = start + q * sheet.strides[Q], to + q * stage.count_r * cell
+            call(mover, move)
