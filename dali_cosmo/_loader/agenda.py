@@ -29,6 +29,7 @@ class Agenda:
     def __init__(self, plan: Plan, writers: Sequence[Writer]) -> None:
         self._plan, self._writers, self._preparing = plan, writers, threading.Lock()
         self._items: dict[Cursor, Item] = {}
+        self._unprepared: Cursor | None = None  # the first after the latest few
         self._at_once = 1  # until it is known how many boxes a batch has
 
     def take(self, cursor: Cursor) -> Item:
@@ -40,7 +41,7 @@ class Agenda:
     def prepare(self, cursor: Cursor) -> None:
         """For an item that `prepares`, so that no thread need wait for the batches after it."""
         with self._preparing:
-            if cursor not in self._items:
+            if cursor == self._unprepared:
                 self._items[cursor] = self._prepare_from(cursor)
 
     def _prepare_from(self, first: Cursor) -> Item:
@@ -57,5 +58,6 @@ class Agenda:
         for stale in list(self._items)[:-_MOST_BATCHES]:  # left behind by a jump
             self._items.pop(stale, None)
         self._items.update(zip(cursors, items[1:], strict=False))
+        self._unprepared = cursors[-1]
         self._at_once = max(1, min(_MOST_BATCHES, _MOST_BOXES * len(items) // boxes))
         return items[0]

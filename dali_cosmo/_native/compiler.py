@@ -35,11 +35,15 @@ class Kernel:
         self.address = functools.cache(self._compiled)
 
     def __call__(self, *arguments: int) -> int:
-        result: int = self._callable(*arguments)
-        return result
+        return self._callable(*arguments)
 
     @functools.cached_property
-    def _callable(self) -> Any:
+    def briefly(self) -> Callable[..., int]:
+        """Call it and keep the GIL, since getting that back can take longer than the work."""
+        return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * (1 + len(self._kinds)))(self.address())
+
+    @functools.cached_property
+    def _callable(self) -> Callable[..., int]:
         return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + len(self._kinds)))(self.address())
 
     def _compiled(self, **constants: Hashable) -> int:

@@ -58,7 +58,7 @@ def shuffled(secret: int, positions: Array, count: int) -> Array:
 
 def _in_place(kernel: Kernel, secret: int, positions: Array, bound: int) -> Array:
     numbers = np.array(positions, np.int64)
-    kernel(secret, address_of(numbers), len(numbers), int(bound))
+    kernel.briefly(secret, address_of(numbers), len(numbers), int(bound))
     return numbers
 
 
