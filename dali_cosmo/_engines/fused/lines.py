@@ -176,10 +176,10 @@ def _finished(loaded: Any, phase: Any, own: _Context, how: Variant) -> tuple[Any
 
 def _loaded(start: Any, direction: int, own: _Context, how: Variant) -> Any:
     size = how.stored.itemsize
-    if how.has_table:
-        keys = Numbers(start, f"u{size}")
-        return vector([own.table[keys[direction * lane]] for lane in range(LANES)])
-    dtype = np.uint16 if how.stored == np.float16 else how.stored
-    if direction > 0:
-        return load(start, dtype, LANES)
-    return load(start - (LANES - 1) * size, dtype, LANES).shuffled(range(LANES)[::-1])
+    lowest = start if direction > 0 else start - (LANES - 1) * size
+    if how.has_table:  # the table's own loads keep the CPU busy, so take the keys a word at a time
+        words = [Numbers(lowest)[word] for word in range(LANES * size // 8)]
+        keys = [word >> bit & (256**size - 1) for word in words for bit in range(0, 64, 8 * size)]
+        return vector([own.table[key] for key in keys[::direction]])
+    loaded = load(lowest, np.uint16 if how.stored == np.float16 else how.stored, LANES)
+    return loaded if direction > 0 else loaded.shuffled(range(LANES)[::-1])
