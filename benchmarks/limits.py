@@ -12,7 +12,7 @@ from benchmarks.contender import Batches, Delivery, Setup
 from dali_cosmo._arrays import address_of, aligned_bytes
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.copies import stream_bytes
-from dali_cosmo._native.memory import finish_streaming
+from dali_cosmo._native.memory import fence_streams
 from dali_cosmo._read.codecs.table import c_functions
 
 _LARGER_THAN_CACHES = 2**30
@@ -43,7 +43,7 @@ def _read_once(to: int, start: int, size: int, times: int) -> None:
     for at in range(0, size, _BLOCK):
         for time in range(times):
             stream_bytes(to + at * times + time * _BLOCK, start + at, _BLOCK)
-    finish_streaming()
+    fence_streams()
 
 
 def _traffic(setup: Setup, times: int) -> Batches:

@@ -12,7 +12,7 @@ from dali_cosmo._errors import DataError, SpecError
 __version__ = "0.2.0"
 __all__ = ["DataError", "Samples", "Spec", "SpecError", "pipeline", "presets"]
 
-# Loaded on first use, so that `dali-cosmo --help` does not wait for DALI and Numba.
+# Loaded on first use, so that `dali-cosmo --help` does not wait for DALI and LLVM.
 _HOMES = {"Samples": "_loader.samples", "Spec": "_spec.spec", "pipeline": "_loader.plain"}
 
 if TYPE_CHECKING:

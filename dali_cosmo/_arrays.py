@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-LINE = 64  # bytes in a cache line
+CACHE_LINE = 64  # bytes in a cache line
 # Shapes and boxes are padded in front to this many axes, so that one kernel serves all arrays.
 # An array may have at most RANK - 1 of its own, so axis 0 always has length 1.
 RANK = 8
@@ -36,8 +36,8 @@ def address_of(array: Array) -> int:
 
 
 def aligned_bytes(size: int) -> Array:
-    raw = np.empty(size + LINE, np.uint8)
-    start = -address_of(raw) % LINE
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    start = -address_of(raw) % CACHE_LINE
     return raw[start : start + size]
 
 

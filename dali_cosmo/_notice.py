@@ -26,20 +26,20 @@ def begin_start(speaks: bool) -> None:
     _latest = _Start(speaks)
 
 
-class Progress:
+class Tally:
     done = 0
 
 
 @contextlib.contextmanager
-def slow_work(what: str, total: int | None = None) -> Iterator[Progress]:
+def slow_work(what: str, total: int | None = None) -> Iterator[Tally]:
     """Work that a start may do several times, whose seconds add up. It counts itself `done`."""
-    start, progress, began, has_ended = _latest, Progress(), time.monotonic(), threading.Event()
+    start, tally, began, has_ended = _latest, Tally(), time.monotonic(), threading.Event()
 
     def watch() -> None:
         if has_ended.wait(_PATIENCE_SECONDS - start.spent[what]):
             return
         if sys.stderr.isatty():
-            _show(what, total, progress, has_ended)
+            _show(what, total, tally, has_ended)
         elif what not in start.told:
             start.told.add(what)
             print(f"dali_cosmo: {what}. Later starts reuse the result.", file=sys.stderr)
@@ -48,7 +48,7 @@ def slow_work(what: str, total: int | None = None) -> Iterator[Progress]:
     if start.speaks and sys.stderr:
         watcher.start()
     try:
-        yield progress
+        yield tally
     finally:
         has_ended.set()
         start.spent[what] += time.monotonic() - began
@@ -56,7 +56,7 @@ def slow_work(what: str, total: int | None = None) -> Iterator[Progress]:
             watcher.join()
 
 
-def _show(what: str, total: int | None, progress: Progress, has_ended: threading.Event) -> None:
+def _show(what: str, total: int | None, tally: Tally, has_ended: threading.Event) -> None:
     import rich.console
     import rich.progress
 
@@ -68,4 +68,4 @@ def _show(what: str, total: int | None, progress: Progress, has_ended: threading
     ) as bar:
         task = bar.add_task(f"dali_cosmo: {what}", total=total)
         while not has_ended.wait(_SECONDS_BETWEEN_UPDATES):
-            bar.update(task, completed=progress.done)
+            bar.update(task, completed=tally.done)

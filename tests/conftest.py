@@ -53,6 +53,12 @@ def own_cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(_sharing, "user_cache", folder_for)
 
 
+@pytest.fixture(autouse=True)
+def no_notices(monkeypatch):
+    """Whether a start is slow enough for one depends on the machine."""
+    monkeypatch.setattr("dali_cosmo._notice._PATIENCE_SECONDS", 3600)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def simulator_keeps_subnormals():
     """The first copy starts a thread that runs kernels. From TensorFlow, it would flush to zero."""

@@ -28,8 +28,7 @@ def test_one_rank_says_once_that_it_lists(shards, slow_files, capsys, shard, tim
     assert (printed.out, printed.err.count(LISTING)) == ("", times)
 
 
-def test_a_quick_start_is_silent(shards, capsys, monkeypatch):
-    monkeypatch.setattr(_notice, "_PATIENCE_SECONDS", 200)
+def test_a_quick_start_is_silent(shards, capsys):
     Loader(shards, 2).close()
     assert capsys.readouterr().err == ""
 

@@ -144,7 +144,7 @@ class Turner:
         errors = self.cutouts.copy(own, draws, read)
         for row in set(own.boxes["row"].tolist()):
             turn = self.field.geometry.symmetries[draws.symmetry[row]]
-            turned = read[row].squeeze().transpose(turn.sources)
+            turned = read[row].squeeze().transpose(turn.order)
             arrays[self.field.name][row] = turned[tuple(np.s_[::sign] for sign in turn.signs)]
         return errors
 

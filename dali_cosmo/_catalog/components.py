@@ -28,11 +28,14 @@ class Components(NamedTuple):
         A component is positive where its coordinate rises, which `senses` may say is backwards.
         """
         moves = {axis: (axis, 1) for axis in self.directions}
-        for axis, source, sign in zip(axes, *symmetry, strict=True):
-            moves[axis] = axes[source], sign * senses.get(axis, 1) * senses.get(axes[source], 1)
+        for axis, stored_axis, sign in zip(axes, *symmetry, strict=True):
+            moves[axis] = (
+                axes[stored_axis],
+                sign * senses.get(axis, 1) * senses.get(axes[stored_axis], 1),
+            )
         indices = itertools.product(self.directions, repeat=self.rank)
         channel_at = dict(zip(indices, self.channels, strict=True))
         handedness = symmetry.determinant if self.is_pseudo else 1
         for index, channel in channel_at.items():
-            sources, signs = tuple(moves[a][0] for a in index), [moves[a][1] for a in index]
-            yield channel, channel_at[sources], handedness * math.prod(signs)
+            stored_index, signs = tuple(moves[a][0] for a in index), [moves[a][1] for a in index]
+            yield channel, channel_at[stored_index], handedness * math.prod(signs)

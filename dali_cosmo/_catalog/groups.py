@@ -95,10 +95,10 @@ def find_groups(
     return by_file, [stamp for scan in every_scan for stamp in scan.stamps]
 
 
-def unpacking_of(part: FieldKeys | LabelKeys) -> Unpacking:
-    if not part.is_unpacked or (isinstance(part, LabelKeys) and part.has_words):
+def unpacking_of(keys: FieldKeys | LabelKeys) -> Unpacking:
+    if not keys.is_unpacked or (isinstance(keys, LabelKeys) and keys.has_words):
         return Unpacking(False)
-    return Unpacking(True, part.unpack is True, "int" in (part.dtype or ""))
+    return Unpacking(True, keys.unpack is True, "int" in (keys.dtype or ""))
 
 
 def _part(

@@ -11,7 +11,7 @@ from dali_cosmo._errors import SpecError, brief
 from dali_cosmo._spec.keys import Bin, LabelKeys
 from dali_cosmo._spec.steps import Clip, FillNan, apply_all
 
-# A label's columns from each of its sources, in their own stored types, with a row per sample.
+# A label's columns from each of its entries, in their own stored types, with a row per sample.
 Parts = list[Array]
 
 _EXACT = np.longdouble  # on Linux it holds every 64-bit integer and float exactly

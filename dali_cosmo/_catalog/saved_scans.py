@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dali_cosmo import _sharing
 from dali_cosmo._catalog.scan import Request, Scan, scan_file
-from dali_cosmo._notice import Progress, slow_work
+from dali_cosmo._notice import Tally, slow_work
 
 _MANY_FILES = 50
 _FILES_PER_LOT = 128
@@ -32,9 +32,9 @@ def scan_files(requests: Mapping[str, Request]) -> dict[str, Scan]:
     for path in paths:
         members.setdefault(zlib.crc32(os.fsencode(path)) % count, {})[path] = requests[path]
     key = paths[0], requests[paths[0]], count, surroundings()
-    with slow_work("Listing the samples", len(paths) if paths[1:] else None) as progress:
+    with slow_work("Listing the samples", len(paths) if paths[1:] else None) as tally:
         lots = [
-            _Lot(_sharing.cache_path("scans", *key, number), own, progress)
+            _Lot(_sharing.cache_path("scans", *key, number), own, tally)
             for number, own in members.items()
         ]
         _complete([lot for lot in lots if lot.load()], is_always_saved=len(paths) >= _MANY_FILES)
@@ -44,9 +44,9 @@ def scan_files(requests: Mapping[str, Request]) -> dict[str, Scan]:
 
 class _Lot:
     def __init__(
-        self, saved_at: Path | None, requests: Mapping[str, Request], progress: Progress
+        self, saved_at: Path | None, requests: Mapping[str, Request], tally: Tally
     ) -> None:
-        self.saved_at, self._requests, self._progress = saved_at, requests, progress
+        self.saved_at, self._requests, self._tally = saved_at, requests, tally
         self.scans: dict[str, Scan] = {}
 
     def load(self) -> list[str]:
@@ -69,7 +69,7 @@ class _Lot:
 
     def _add(self, path: str, scan: Scan) -> None:
         self.scans[path] = scan
-        self._progress.done += 1
+        self._tally.done += 1
 
 
 def _complete(lots: list[_Lot], is_always_saved: bool) -> None:

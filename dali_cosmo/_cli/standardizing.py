@@ -43,9 +43,9 @@ def that_breaks_symmetry(catalog: Catalog) -> Iterator[str]:
             is_off = np.zeros(count, bool)
             for symmetry in field.geometry.symmetries:
                 picks, signs = field.channels_under(symmetry)
-                sources = np.argsort(field.picks)[np.searchsorted(sorted(field.picks), picks)]
-                is_off |= abs(mean[sources] * signs - mean) * gain > _CLEAR_SHIFT
-                is_off |= abs(np.log(gain[sources] / gain)) > np.log(_CLEAR_RATIO)
+                partners = np.argsort(field.picks)[np.searchsorted(sorted(field.picks), picks)]
+                is_off |= abs(mean[partners] * signs - mean) * gain > _CLEAR_SHIFT
+                is_off |= abs(np.log(gain[partners] / gain)) > np.log(_CLEAR_RATIO)
             if is_off.any():
                 channels = np.flatnonzero(is_off)
                 means, stds = (

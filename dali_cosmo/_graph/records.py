@@ -13,14 +13,16 @@ from typing import Any
 import numpy as np
 from nvidia.dali import fn, types
 
-from dali_cosmo._arrays import LINE, Array, Slot
+from dali_cosmo._arrays import CACHE_LINE, Array, Slot
 
 RECORDS = "\0records"  # a key in a batch's arrays; the NUL avoids clashes with the spec's names
 
 
 class Records:
     def __init__(self, slots: Sequence[Slot]) -> None:
-        ends = np.cumsum([0, *((slot.nbytes // LINE + 1) * LINE for slot in slots)]).tolist()
+        ends = np.cumsum(
+            [0, *((slot.nbytes // CACHE_LINE + 1) * CACHE_LINE for slot in slots)]
+        ).tolist()
         self._slots, self._offsets = slots, dict(zip(slots, ends, strict=False))
         self.slot = Slot(RECORDS, (ends[-1] // 8,), np.dtype(np.int64))
 

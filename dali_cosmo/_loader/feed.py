@@ -171,7 +171,7 @@ class Feed:
             self._workers.submit(functools.partial(self._run, batch, self._write, number))
         if prepares:
             self._workers.submit(functools.partial(self._look_ahead, prepares))
-        return self._write(batch, 0) if slices else self._finish(batch)
+        return self._write(batch, 0) if slices else self._wrap_up(batch)
 
     def _look_ahead(self, cursor: Cursor) -> None:
         with contextlib.suppress(Exception):  # the batch itself will meet it again
@@ -185,9 +185,9 @@ class Feed:
             batch.unreadable = unreadable | batch.unreadable
             del batch.slices[number]
             is_last = not batch.slices
-        return is_last and self._finish(batch)
+        return is_last and self._wrap_up(batch)
 
-    def _finish(self, batch: Batch) -> bool:
+    def _wrap_up(self, batch: Batch) -> bool:
         for row in batch.unreadable if self._skip_errors else ():
             self._find_stand_in(batch, row)
         self.contents.write_small(batch.arrays, batch.draws)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Protocol, SupportsIndex, TypeAlias, TypedDict
+from typing import Annotated, Any, ClassVar, Protocol, SupportsIndex, TypeAlias, TypedDict
 
 import pydantic
 
@@ -47,7 +47,7 @@ class Keywords(TypedDict, total=False):
     shard_id: int | None
     num_shards: int | None
     device: str | _TorchDevice | None
-    engine: Literal["dali", "fused"] | None
+    engine: str | None
     threads: int | None
     prefetch: int
     shuffle: Shuffle | bool

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import LINE, RANK
+from dali_cosmo._arrays import CACHE_LINE, RANK
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.memory import Numbers, load, memcpy, prefetch, store, stream
 from dali_cosmo._native.translate import helper
@@ -40,26 +40,26 @@ def as_runs(shape: Numbers, to_strides: Numbers, to_size: int, strides: Numbers,
 
 @helper
 def stream_bytes(to: int, start: int, size: int) -> None:
-    head = min(size, -to % LINE)
-    tail = head + (size - head) // LINE * LINE
+    head = min(size, -to % CACHE_LINE)
+    tail = head + (size - head) // CACHE_LINE * CACHE_LINE
     if head:
         memcpy(to, start, head)
-    for at in range(head, tail, LINE):
-        stream(to + at, load(start + at, np.int64, LINE // 8))
+    for at in range(head, tail, CACHE_LINE):
+        stream(to + at, load(start + at, np.int64, CACHE_LINE // 8))
     if tail < size:
         memcpy(to + tail, start + tail, size - tail)
 
 
 @helper
 def _copy_run(to: int, start: int, size: int, ahead: int) -> None:
-    if not LINE <= size <= _INLINE:
+    if not CACHE_LINE <= size <= _INLINE:
         memcpy(to, start, size)
         return
-    for at in range(0, size - LINE, LINE):  # a call would take as long as such a copy
+    for at in range(0, size - CACHE_LINE, CACHE_LINE):  # a call would take as long as such a copy
         if ahead:
             prefetch(start + at + ahead)
-        store(to + at, load(start + at, np.int64, LINE // 8))
-    memcpy(to + size - LINE, start + size - LINE, LINE)
+        store(to + at, load(start + at, np.int64, CACHE_LINE // 8))
+    memcpy(to + size - CACHE_LINE, start + size - CACHE_LINE, CACHE_LINE)
 
 
 @helper
@@ -89,9 +89,9 @@ def copy_box(
     """The next box is likely to lie so many bytes `ahead`, and is prefetched."""
     values, axis, planes = as_runs(shape, to_strides, itemsize, strides, itemsize)
     size, count, stride, to_stride = values * itemsize, shape[axis], strides[axis], to_strides[axis]
-    is_scattered = LINE <= size <= _SHORT_RUN and stride > size + LINE
-    is_streamed = should_stream and (size > _SHORT_RUN or (to | to_stride | size) % LINE == 0)
-    source = start
+    is_scattered = CACHE_LINE <= size <= _SHORT_RUN and stride > size + CACHE_LINE
+    is_streamed = should_stream and (size > _SHORT_RUN or (to | to_stride | size) % CACHE_LINE == 0)
+    read_at = start
     for plane in range(planes):
         target = to + offset_of(plane, shape, to_strides, axis)
         following = start + offset_of(plane + 1, shape, strides, axis)
@@ -99,13 +99,15 @@ def copy_box(
             for i in range(count):
                 if is_scattered:
                     later = i + min(count, _RUNS_AHEAD)
-                    run = (source if later < count else following - count * stride) + later * stride
-                    for line in range(run & -LINE, run + size, LINE):
+                    run = (
+                        read_at if later < count else following - count * stride
+                    ) + later * stride
+                    for line in range(run & -CACHE_LINE, run + size, CACHE_LINE):
                         prefetch(line)
                 if is_streamed:
-                    stream_bytes(target + i * to_stride, source + i * stride, size)
+                    stream_bytes(target + i * to_stride, read_at + i * stride, size)
                 else:
-                    _copy_run(target + i * to_stride, source + i * stride, size, 0)
+                    _copy_run(target + i * to_stride, read_at + i * stride, size, 0)
         else:
-            _copy_runs(target, to_stride, source, stride, count, size, ahead)
-        source = following
+            _copy_runs(target, to_stride, read_at, stride, count, size, ahead)
+        read_at = following

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 import numpy as np
 from llvmlite import ir
 
-from dali_cosmo._arrays import LINE, Array
+from dali_cosmo._arrays import CACHE_LINE, Array
 from dali_cosmo._native.values import BUILDER, FLOAT, INT, Value, as_value, call_by_name, llvm_type
 
 SomeRecord = TypeVar("SomeRecord", bound="Record")
@@ -33,12 +33,12 @@ def store(address: Any, value: Value) -> None:
 
 def stream(address: Any, value: Value) -> None:
     """Store an aligned vector around the CPU's caches, which saves reading what it overwrites."""
-    builder, size = BUILDER.get(), min(LINE, value.lanes * value.dtype.itemsize)
+    builder, size = BUILDER.get(), min(CACHE_LINE, value.lanes * value.dtype.itemsize)
     written = builder.store(value.raw, _pointer(address, value.raw.type), align=size)
     written.set_metadata("nontemporal", builder.module.add_metadata([_C_INT(1)]))
 
 
-def finish_streaming() -> None:
+def fence_streams() -> None:
     """Make streamed stores visible to other threads."""
     BUILDER.get().fence("seq_cst")
 
@@ -62,7 +62,7 @@ def stack_slot(kind: Any) -> Any:
 def on_stack(size: int) -> Any:
     """The address of so many bytes, which last until the kernel returns."""
     slot = stack_slot(ir.ArrayType(_BYTE, size))
-    slot.align = LINE
+    slot.align = CACHE_LINE
     return Value(BUILDER.get().ptrtoint(slot, _WORD), INT)
 
 

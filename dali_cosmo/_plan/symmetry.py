@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 
 class Symmetry(NamedTuple):
-    """Delivered axis `a` is stored axis `sources[a]`, mirrored where `signs[a]` is -1."""
+    """Delivered axis `a` is stored axis `order[a]`, mirrored where `signs[a]` is -1."""
 
-    sources: tuple[int, ...]
+    order: tuple[int, ...]
     signs: tuple[int, ...]
 
     @classmethod
@@ -18,20 +18,20 @@ class Symmetry(NamedTuple):
 
     def after(self, other: "Symmetry") -> "Symmetry":
         return Symmetry(
-            tuple(other.sources[axis] for axis in self.sources),
-            tuple(other.signs[a] * sign for a, sign in zip(self.sources, self.signs, strict=True)),
+            tuple(other.order[axis] for axis in self.order),
+            tuple(other.signs[a] * sign for a, sign in zip(self.order, self.signs, strict=True)),
         )
 
     @property
     def determinant(self) -> int:
-        swaps = sum(a > b for a, b in itertools.combinations(self.sources, 2))
+        swaps = sum(a > b for a, b in itertools.combinations(self.order, 2))
         return math.prod(self.signs) * (-1 if swaps % 2 else 1)
 
     @property
     def matrix(self) -> list[list[int]]:
         return [
-            [sign if column == source else 0 for column in range(len(self.sources))]
-            for source, sign in zip(self.sources, self.signs, strict=True)
+            [sign if column == stored_axis else 0 for column in range(len(self.order))]
+            for stored_axis, sign in zip(self.order, self.signs, strict=True)
         ]
 
 
@@ -46,10 +46,10 @@ def generate_symmetries(
     ]
     for a, b in itertools.combinations(permute, 2):
         swap = {a: b, b: a}
-        sources = tuple(axes.index(swap.get(axis, axis)) for axis in axes)
-        generators.append(identity._replace(sources=sources))
+        order = tuple(axes.index(swap.get(axis, axis)) for axis in axes)
+        generators.append(identity._replace(order=order))
     group = {identity}
     while new := {g.after(member) for g in generators for member in group} - group:
         group |= new
     members = (member for member in group if member.determinant > 0 or not proper)
-    return tuple(sorted(members, key=lambda m: (m.sources, [-sign for sign in m.signs])))
+    return tuple(sorted(members, key=lambda m: (m.order, [-sign for sign in m.signs])))

@@ -35,7 +35,7 @@ def leave_as_layer(work: Work, piece: Piece, start: int, strides: Numbers) -> bo
     patch, c, channels = work.patches[box.patch], work.channel_axis, 1
     for a in range(holder.first_axis, RANK):
         channels *= piece.count[a] if box.fills[a] == c else 1
-    will_last, has_room = holder.memory and not holder.num_steps, scratch.num_layers < MAX_PIECES
+    will_last, has_room = holder.memory and not holder.num_decoders, scratch.num_layers < MAX_PIECES
     has_all_cells = piece.bytes * patch.shape[c] == patch.bytes * channels
     if not (has_all_cells and has_room and (will_last or piece.bytes == patch.bytes)):
         return False
@@ -65,5 +65,5 @@ def finish_bundle(work: Work, first: int, stop: int) -> None:
 
 def finish(work: Work, patch: Patch, layers_last: bool) -> None:
     libc.acquire(work.scratch.permits)
-    call(work.finish, work.job, patch, layers_last)
+    call(work.finish, work.job, patch, layers_last)  # the fused engine's is `finish_patch`
     libc.release(work.scratch.permits)

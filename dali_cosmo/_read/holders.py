@@ -10,7 +10,7 @@ import numpy as np
 from dali_cosmo._arrays import RANK, Array, address_of, c_strides, integers, padded
 from dali_cosmo._formats.stored_array import Filter, StoredArray, grid_of
 from dali_cosmo._native.libc import CUT_SHORT
-from dali_cosmo._read.codecs.table import steps_for
+from dali_cosmo._read.codecs.table import decoders_for
 from dali_cosmo._read.records import Holder
 from dali_cosmo._storage.store import Handle
 
@@ -52,9 +52,9 @@ def unplaced(
 ) -> HeldArray:
     """The array in these chunks. It must then be put `in_file` or `in_memory`."""
     shape, chunk = padded(array.shape, 1), padded(chunks or array.shape, 1)
-    fill, steps = np.frombuffer(bytes.fromhex(array.fill), np.uint8), steps_for(filters)
+    fill, decoders = np.frombuffer(bytes.fromhex(array.fill), np.uint8), decoders_for(filters)
     return HeldArray.of(
-        (table, fill, steps),
+        (table, fill, decoders),
         number=number,
         itemsize=array.dtype.itemsize,
         first_axis=RANK - len(array.shape),
@@ -62,8 +62,8 @@ def unplaced(
         table=address_of(table),
         table_width=table.shape[1],
         chunk_bytes=array.chunk_bytes,
-        steps=address_of(steps),
-        num_steps=len(steps),
+        decoders=address_of(decoders),
+        num_decoders=len(decoders),
         shape=shape,
         chunk=chunk,
         strides=c_strides(chunk, array.dtype.itemsize),

@@ -6,10 +6,10 @@ each chunk is decoded once.
 
 from typing import Any
 
-from dali_cosmo._arrays import LINE, RANK
+from dali_cosmo._arrays import CACHE_LINE, RANK
 from dali_cosmo._native import libc
 from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers, call, finish_streaming, on_stack, prefetch
+from dali_cosmo._native.memory import Numbers, call, fence_streams, on_stack, prefetch
 from dali_cosmo._native.translate import helper
 from dali_cosmo._read.codecs.chain import decode_chunk
 from dali_cosmo._read.finishing import finish, finish_bundle, leave_as_layer, place_bundle
@@ -42,7 +42,7 @@ def read_slice(work: Work) -> Any:
         first = stop
     if work.finish:
         finish(work, Patch(0), False)
-    finish_streaming()
+    fence_streams()
     return libc.storage_use() > use_before
 
 
@@ -99,7 +99,7 @@ def _read_boxes(work: Work, first: int, stop: int) -> None:
 def _prefetch_ends(piece: Piece, holder: Holder) -> None:
     """So that its pages are looked up while the other pieces are listed."""
     if holder.memory:
-        for at in (0, LINE, 2 * LINE, 3 * LINE, piece.size - 1):
+        for at in (0, CACHE_LINE, 2 * CACHE_LINE, 3 * CACHE_LINE, piece.size - 1):
             prefetch(holder.memory + piece.offset + at)
 
 
@@ -148,7 +148,10 @@ def _neighbours(work: Work, at: int, count: int) -> tuple[int, int]:
 def _is_one_run(work: Work, piece: Piece, holder: Holder) -> Any:
     """Whether the piece is contiguous both in its file and in its patch."""
     box = work.boxes[piece.box]
-    run, is_one = holder.itemsize, not (holder.num_steps or work.supplies[piece.box].conversion.at)
+    run, is_one = (
+        holder.itemsize,
+        not (holder.num_decoders or work.supplies[piece.box].conversion.at),
+    )
     for a in range(RANK - 1, -1, -1):
         to_stride = work.patches[box.patch].strides[box.fills[a]]
         is_one &= piece.count[a] == 1 or holder.strides[a] * box.step[a] == to_stride == run
@@ -174,7 +177,7 @@ def _put(work: Work, piece: Piece, following: Piece, file_start: int) -> int:
     box, supply = work.boxes[piece.box], work.supplies[piece.box]
     holder, patch, conversion = supply.holder, work.patches[box.patch], supply.conversion
     start = file_start + piece.offset if piece.offset else holder.fill
-    if piece.offset and holder.num_steps:
+    if piece.offset and holder.num_decoders:
         status, chunk = _decoded(piece, holder, start, work.scratch)
         if status:
             return status
@@ -187,9 +190,9 @@ def _put(work: Work, piece: Piece, following: Piece, file_start: int) -> int:
     if conversion.at:
         call(conversion.function, *copied, conversion)
     elif not (work.finish and piece.offset and leave_as_layer(work, piece, start, strides)):
-        is_short = holder.memory and not holder.num_steps and piece.size <= _SHORT_PIECE
+        is_short = holder.memory and not holder.num_decoders and piece.size <= _SHORT_PIECE
         ahead = following.offset - piece.offset if is_short else 0
-        call(work.scratch.copy, *copied, holder.itemsize, work.should_stream, ahead)
+        call(work.scratch.copy_box, *copied, holder.itemsize, work.should_stream, ahead)
     return 0
 
 
@@ -202,9 +205,14 @@ def _decoded(piece: Piece, holder: Holder, start: int, scratch: Scratch) -> tupl
         if kept[2 * each] == holder.number and kept[2 * each + 1] == piece.offset:
             return 0, spares + (2 + each) * capacity
     slot = 0 if piece.bytes == holder.chunk_bytes else slot
-    result, steps = spares + (2 + slot) * capacity, (holder.steps, holder.num_steps, piece.skipped)
+    result, decoders = (
+        spares + (2 + slot) * capacity,
+        (holder.decoders, holder.num_decoders, piece.skipped),
+    )
     libc.acquire(scratch.permits)
-    status = decode_chunk(*steps, start, piece.size, result, holder.chunk_bytes, spares, capacity)
+    status = decode_chunk(
+        *decoders, start, piece.size, result, holder.chunk_bytes, spares, capacity
+    )
     libc.release(scratch.permits)
     scratch.decodes += 1
     kept[2 * slot], kept[2 * slot + 1] = holder.number, 0 if status else piece.offset
@@ -231,5 +239,7 @@ def _repeat(work: Work, box: Box, number: int) -> None:
             # Copy the first layer to the others. Later axes then fill only that first layer.
             shape[a] -= 1
             to = start + patch.strides[a]
-            call(work.scratch.copy, to, patch.strides, start, strides, shape, itemsize, False, 0)
+            call(
+                work.scratch.copy_box, to, patch.strides, start, strides, shape, itemsize, False, 0
+            )
             shape[a] = 1

@@ -85,7 +85,9 @@ class Patcher:
             channel_axis=self._place["c"],
             is_whole=rule.is_whole,
             is_filtered=self._is_filtered,
-            rows_at_once=1 if pace.is_mapped or self._edges else patch_bytes // cutout.nbytes,
+            rows_at_once=1
+            if pace.is_mapped or self._edges
+            else max(1, patch_bytes // cutout.nbytes),
             rows_per_chunk=address_of(self._rows_per_chunk),
             groups=len(chunks),
             shape=shape,
@@ -126,7 +128,7 @@ class Patcher:
             corner = boxes["start"][:, axis] - boxes["corner"][:, axis] * boxes["step"][:, axis]
             boxes = cut(boxes, axis, edges, 0 if self._is_chunked else corner)
         row = boxes["row"].copy()
-        keys = offset, block, layer, group = np.zeros((4, len(boxes)), np.int64)
+        keys = offset, block, chunk_row, group = np.zeros((4, len(boxes)), np.int64)
         offset += row * self._cutout.nbytes  # the same for all the boxes of a patch
         if not self._rule.is_whole:
             offset += boxes["corner"] @ self._cell_strides
@@ -134,7 +136,7 @@ class Patcher:
             block[:] = block * (len(edges) + 1) + edges.searchsorted(
                 boxes["start"][:, axis], "right"
             )
-        layer += boxes["start"][:, self._place["n"]] // self._rows_per_chunk[groups[row]]
+        chunk_row += boxes["start"][:, self._place["n"]] // self._rows_per_chunk[groups[row]]
         group += (batches * len(self._rows_per_chunk) + groups)[row]
         order, in_order = np.lexsort(keys), np.empty_like(boxes)
         patches = np.empty(len(boxes), Patch.dtype)
@@ -174,13 +176,13 @@ def _begin(patch: Patch, box: Box, own: _Settings) -> None:
 @helper
 def _is_bundled(own: _Settings, boxes: Box, keys: Numbers, count: int, one: int, other: int) -> Any:
     """Whether the patch that the other box begins is read together with that of the first."""
-    blocks, layers = Numbers(keys.at + 8 * count), Numbers(keys.at + 16 * count)
+    blocks, chunk_rows = Numbers(keys.at + 8 * count), Numbers(keys.at + 16 * count)
     groups = Numbers(keys.at + 24 * count)
     if blocks[one] != blocks[other] or groups[one] != groups[other]:
         return False
     # Uncut crops may lie in any chunks, so of those bundle only chunks that hold several samples.
     may_share = not own.is_whole or own.rows_per_chunk[groups[other] % own.groups] > 1
-    if own.is_filtered and may_share and layers[one] == layers[other]:
+    if own.is_filtered and may_share and chunk_rows[one] == chunk_rows[other]:
         return True
     row = boxes[other].start[own.row_axis]
     return row == boxes[one].start[own.row_axis] + 1 and row % own.rows_at_once > 0

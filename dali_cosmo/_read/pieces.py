@@ -31,7 +31,7 @@ def begin(walk: Walk, box: Box, holder: Holder, is_fetched: Any) -> bool:
         most, last = box.count[a], box.start[a] + (box.count[a] - 1) * box.step[a]
         if box.start[a] < 0 or most < 1 or box.step[a] < 1 or last >= holder.shape[a]:
             return False
-        if is_fetched and not holder.num_steps and most > 1:
+        if is_fetched and not holder.num_decoders and most > 1:
             stride = holder.strides[a] * box.step[a]
             in_chunk = min(most, (holder.chunk[a] - 1) // box.step[a] + 1)
             is_near = may_grow and stride - span <= GAP
@@ -64,7 +64,7 @@ def next_piece(walk: Walk, piece: Piece, box: Box, holder: Holder, patch: Patch)
     piece.chunk, piece.target, piece.bytes = chunk, target, size
     if not offset:
         piece.offset = piece.size = 0
-    elif holder.num_steps:
+    elif holder.num_decoders:
         size_and_mask = holder.table[chunk * holder.table_width + 1]
         piece.offset, piece.size, piece.first = offset, size_and_mask & 0xFFFFFFFF, first
         piece.skipped = size_and_mask >> 32
@@ -82,7 +82,7 @@ def next_piece(walk: Walk, piece: Piece, box: Box, holder: Holder, patch: Patch)
 def fault_in(piece: Piece, holder: Holder, scratch: Scratch) -> int:
     if piece.offset < 0 or piece.size > holder.size or piece.offset > holder.size - piece.size:
         return libc.CUT_SHORT
-    return BAD_SIZE if holder.num_steps and piece.size > scratch.fetched_bytes else 0
+    return BAD_SIZE if holder.num_decoders and piece.size > scratch.fetched_bytes else 0
 
 
 @helper

@@ -14,7 +14,7 @@ from dali_cosmo._native.libc import new_semaphore
 from dali_cosmo._read.attempt import Attempt
 from dali_cosmo._read.boxes import Boxes, in_sources, one_box
 from dali_cosmo._read.codecs.chain import capacity_for
-from dali_cosmo._read.codecs.table import steps_for
+from dali_cosmo._read.codecs.table import decoders_for
 from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.kernel import read_slice
 from dali_cosmo._read.pace import Pace
@@ -53,7 +53,7 @@ class Reader:
     ) -> None:
         decoded = [a for a in one_of_each_kind(arrays) if a.filters and not obstacle_of(a)]
         # Compile now, rather than on a reading thread.
-        read_slice.address(), copy_box.address(), [steps_for(each.filters) for each in decoded]
+        read_slice.address(), copy_box.address(), [decoders_for(each.filters) for each in decoded]
         self._capacity = capacity_for(max((each.chunk_bytes for each in decoded), default=0))
         self.arrays, self.files = arrays, OpenFiles(mmap)
         self.pace = Pace(

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from dali_cosmo._arrays import RANK
 from dali_cosmo._native.memory import Numbers, Record
-from dali_cosmo._read.codecs.chain import Step
+from dali_cosmo._read.codecs.chain import Decoder
 
 PerAxis = Annotated[Numbers, RANK]
 
@@ -66,8 +66,8 @@ class Holder(Record):
     table: Numbers  # see `_formats/chunk_table.py`
     table_width: int
     chunk_bytes: int
-    steps: Step
-    num_steps: int
+    decoders: Decoder
+    num_decoders: int
     shape: PerAxis
     chunk: PerAxis
     strides: PerAxis  # within a chunk
@@ -124,7 +124,7 @@ class Scratch(Record):
     kept: Numbers  # what each buffer after the spares holds: array number and chunk offset
     num_kept: int
     permits: int  # the semaphore that limits how many threads decode or finish at once, or 0
-    copy: int  # the kernel `copy_box`
+    copy_box: int  # the kernel in `_native/copies.py`
     fetches: int  # these three count up
     waits: int  # fetches that waited for storage
     decodes: int

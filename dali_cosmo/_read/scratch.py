@@ -27,6 +27,6 @@ class ScratchMemory:
             capacity=capacity,
             num_kept=slots,
             permits=permits,
-            copy=copy_box.address(),
+            copy_box=copy_box.address(),
         )
         self.address, self.waits = address_of(self.record), self.record["waits"]

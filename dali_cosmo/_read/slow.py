@@ -17,7 +17,7 @@ from dali_cosmo._storage.open_files import OpenFiles
 from dali_cosmo._storage.stamps import Stamp
 
 
-class Staged:
+class Gathered:
     """The values of some boxes of one array, end to end in memory."""
 
     def __init__(self, boxes: Boxes, array: StoredArray) -> None:

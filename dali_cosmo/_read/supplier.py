@@ -17,7 +17,7 @@ from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.holders import HeldArray
 from dali_cosmo._read.ram_cache import RamCache
 from dali_cosmo._read.routes import obstacle_of
-from dali_cosmo._read.slow import Libraries, Staged
+from dali_cosmo._read.slow import Gathered, Libraries
 from dali_cosmo._read.unpack import conversion
 from dali_cosmo._storage.disk_cache import DiskCache
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
@@ -50,7 +50,7 @@ class Supplier:
     def supply(
         self, attempt: Attempt, dtype: ReadAs, may_cache: bool, most_files: float, read: ReadStored
     ) -> None:
-        """One sample may lie in over `most_files`, if it is virtual. The others are staged."""
+        """One sample may lie in over `most_files`, if it is virtual. The others are gathered."""
         numbers, files = attempt.boxes["holder"], set()
         changes = (numbers[1:] != numbers[:-1]).nonzero()[0]
         for number in dict.fromkeys([*numbers[changes].tolist(), int(numbers[-1])]):
@@ -69,7 +69,7 @@ class Supplier:
                 if is_for_kernel and len(files) <= most_files and not obstacle_of(array):
                     self._from_file(attempt, number, which)
                 else:
-                    self._staged(attempt, number, which, dtype, read)
+                    self._gathered(attempt, number, which, dtype, read)
             except (Unreadable, *LIBRARY_ERRORS) as error:
                 attempt.fail(which, error)
 
@@ -115,22 +115,22 @@ class Supplier:
             attempt.take_from(ram.held(number), held)
         return left
 
-    def _staged(
+    def _gathered(
         self, attempt: Attempt, number: int, which: Array, dtype: ReadAs, read: ReadStored
     ) -> None:
         array = self._arrays[number]
-        staged = Staged(attempt.boxes[which], array)
+        gathered = Gathered(attempt.boxes[which], array)
         if obstacle_of(array) and not is_converted(array, dtype):
             self._files.check_if_due(array.stamps)
             home = self._home(attempt, number) if array.is_self_contained else array.stamps[0]
-            faults = staged.fill_by_library(functools.partial(self.libraries.read, array, home))
+            faults = gathered.fill_by_library(functools.partial(self.libraries.read, array, home))
             home.check()  # HDF5 reads zeros from a file that was cut short
         else:
-            faults = staged.fill_by_kernel(read)
-            faults = faults if dtype is None else staged.convert(dtype) | faults
+            faults = gathered.fill_by_kernel(read)
+            faults = faults if dtype is None else gathered.convert(dtype) | faults
         attempt.faults |= {int(which[place]): fault for place, fault in faults.items()}
-        attempt.replace(which, staged.boxes())
-        attempt.take_from(holders.flat(staged.values), which)
+        attempt.replace(which, gathered.boxes())
+        attempt.take_from(holders.flat(gathered.values), which)
 
     def _home(self, attempt: Attempt, number: int) -> Stamp:
         """The file that holds the bytes, or its local copy."""

@@ -48,10 +48,10 @@ def _convert(
     scale, offset, low, high, fill, missing = _numbers_of(how, exact)
     run, axis, planes = as_runs(shape, to_strides, result.itemsize, strides, stored.itemsize)
     for plane in range(planes):
-        source = start + offset_of(plane, shape, strides, axis)
+        read_at = start + offset_of(plane, shape, strides, axis)
         target = to + offset_of(plane, shape, to_strides, axis)
         for line in range(shape[axis]):
-            values = Numbers(source + line * strides[axis], stored)
+            values = Numbers(read_at + line * strides[axis], stored)
             results = Numbers(target + line * to_strides[axis], result)
             for i in range(run):
                 x = values[i].astype(exact)

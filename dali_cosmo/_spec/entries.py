@@ -12,9 +12,9 @@ class Entry(NamedTuple):
     file: str | None  # None means the sample's own file
 
 
-def entries_of(source: Any, axes: str | None, file: str | None) -> list[Entry]:
+def entries_of(named: Any, axes: str | None, file: str | None) -> list[Entry]:
     """The entries of a `dataset` key. `axes` and `file` are the defaults for each entry."""
-    mappings = (e if isinstance(e, dict) else {"dataset": e} for e in listed(source or {}))
+    mappings = (e if isinstance(e, dict) else {"dataset": e} for e in listed(named or {}))
     return [Entry(e.get("dataset", ""), e.get("axes", axes), e.get("file", file)) for e in mappings]
 
 

@@ -140,8 +140,8 @@ class LabelKeys(CommonKeys):
 
     @property
     def is_joined(self) -> bool:
-        source = self.dataset or self.attribute or self.capture
-        return isinstance(source, list) or isinstance(self.columns, list)
+        named = self.dataset or self.attribute or self.capture
+        return isinstance(named, list) or isinstance(self.columns, list)
 
     @property
     def entries(self) -> list[Entry]:

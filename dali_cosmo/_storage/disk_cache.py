@@ -87,7 +87,7 @@ class DiskCache:
                 if not self._has_warned:
                     self._has_warned = True
                     log.warning(
-                        "The cache in %s cannot take %s: %s. The rest is read from the source.",
+                        "The cache in %s cannot take %s: %s. The rest is read from the originals.",
                         *(self._folder, original.path, error),
                     )
 

@@ -166,12 +166,13 @@ def test_ranks_compile_at_once_from_an_install_that_they_never_write_to(shards, 
     program = """
         import json, sys
         sys.path.insert(0, sys.argv[2])
-        from dali_cosmo import Samples, __file__
+        from dali_cosmo import Samples, __file__, _notice
+        _notice._PATIENCE_SECONDS = 3600
         print(__file__.startswith(sys.argv[2]), Samples(json.loads(sys.argv[1]))[8]["x"].mean())
     """
     command = python_command(program, json.dumps(shards), site)
     homes = [tmp_path / "home", tmp_path / "home", "/proc/nowhere"]
     ranks = [start(command, XDG_CACHE_HOME=str(h), PYTHONDONTWRITEBYTECODE="1") for h in homes]
     assert [rank.communicate() for rank in ranks] == [("True 8.0\n", "")] * 3
-    assert sorted(site.rglob("*")) == installed and list(homes[0].rglob("*.kernel"))
+    assert sorted(site.rglob("*")) == installed and list(homes[0].glob("*/kernels/*"))
     assert run(command, XDG_CACHE_HOME=str(homes[0])).stdout == "True 8.0\n"

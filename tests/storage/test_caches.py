@@ -195,7 +195,7 @@ def test_a_full_disk_loses_nothing_and_is_reported_once(tmp_path, monkeypatch, c
             for number, storage in enumerate(storages):
                 assert np.array_equal(read_window(reader, storage), VALUES + number)
             wait_until(lambda: len(tries) == 3)
-    assert caplog.text.count("read from the source") == 1
+    assert caplog.text.count("read from the originals") == 1
     assert not list(tmp_path.glob("cache/*/*"))
 
 

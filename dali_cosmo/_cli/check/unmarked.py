@@ -39,7 +39,7 @@ def components(catalog: Catalog) -> Iterator[str]:
         texture = _texture(catalog, field) if field.picks[1:] else None
         for dataset, name in enumerate(_dataset_names(catalog, field)):
             picked = (field.cutout.channels[pick][0] for pick in field.picks)
-            own = [c for c, source in enumerate(picked) if source == dataset and c not in marked]
+            own = [c for c, held_in in enumerate(picked) if held_in == dataset and c not in marked]
             if own and field.cutout.stored.forms[dataset].channels == 1:
                 named[name] = field.name, own[0]
             elif own and texture:

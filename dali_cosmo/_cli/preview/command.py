@@ -66,7 +66,7 @@ def _row_height(catalog: Catalog) -> float:
 
 
 def _column(
-    catalog: Catalog, reader: Reader, batch: Batch, asked: planes.Request
+    catalog: Catalog, reader: Reader, batch: Batch, asked: planes.Wish
 ) -> list[tuple[Field, _Panel]]:
     """One sample. All fields show the same plane, and those in time their first frame."""
     stored = {
@@ -91,7 +91,7 @@ def _panels(
     stored_cut, delivered_cut = {}, {}
     if plane:
         stored_cut[plane.axis] = cell = plane.cell_of(field)
-        axis = symmetry.sources.index(plane.axis)
+        axis = symmetry.order.index(plane.axis)
         delivered_cut[axis] = range(delivered.shape[1 + axis])[:: symmetry.signs[axis]][cell]
     origin = tuple(axis.cells[at] for axis, at in zip(geometry.space, draws.corner[0], strict=True))
     turned = ", ".join(

@@ -14,7 +14,7 @@ from dali_cosmo._errors import SpecError
 _BLANK_BELOW = 0.05  # of the largest range of values in a parallel plane
 
 
-class Request(NamedTuple):
+class Wish(NamedTuple):
     axis: int | None = None
     cell: int | None = None
 
@@ -28,9 +28,9 @@ class Plane(NamedTuple):
         return own.pad + self.cell * own.resolution
 
 
-def parse(text: str | None, geometry: Geometry) -> Request:
+def parse(text: str | None, geometry: Geometry) -> Wish:
     if text is None:
-        return Request()
+        return Wish()
     if len(geometry.space) < 3:
         raise SpecError(f"--plane: samples have only the axes {geometry.names}. Leave it out.")
     found = re.fullmatch(r"([xyz])(?:=([0-9]+))?|(?!(.)\3)[xyz]{2}", text.lower().replace(" ", ""))
@@ -39,10 +39,10 @@ def parse(text: str | None, geometry: Geometry) -> Request:
     axis = "xyz".index(found[1] or "xyz".translate(str.maketrans("", "", found[0])))
     if found[2] and int(found[2]) >= (size := geometry.space[axis].crop):
         raise SpecError(f"--plane: {text} lies outside the crop. Use 0 to {size - 1}.")
-    return Request(axis, int(found[2]) if found[2] else None)
+    return Wish(axis, int(found[2]) if found[2] else None)
 
 
-def choose(asked: Request, geometry: Geometry, colours: Mapping[Field, Array]) -> Plane | None:
+def choose(asked: Wish, geometry: Geometry, colours: Mapping[Field, Array]) -> Plane | None:
     """The plane that is blank in the fewest fields; at best, the middle of the shortest axis."""
     if len(geometry.space) < 3:
         return None

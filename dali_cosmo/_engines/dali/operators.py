@@ -24,7 +24,7 @@ from dali_cosmo._spec.values import spatial
 _WHOLE_ROWS_FROM = 7 / 8
 _NORMALIZABLE = ("uint8", "int16", "uint16", "int32", "float16", "float32")
 _MAX_GRID = 65_535  # CUDA's limit on the second and third axes of a launch grid
-_ARITHMETIC_TILE = 65_536
+_ARITHMETIC_BLOCK = 65_536
 
 
 class OperatorField:
@@ -83,8 +83,8 @@ class OperatorField:
             return "warp_affine cannot address all its cells"
         if not can_be_guarded(self.field):
             return "operators cannot tell whether it overflows"
-        tiles = -(-math.prod(self.field.shape) // _ARITHMETIC_TILE) * self._steps.has_arithmetic
-        if is_on_gpu and batch_size * max([tiles, *(warp.blocks for warp in warps)]) > _MAX_GRID:
+        blocks = -(-math.prod(self.field.shape) // _ARITHMETIC_BLOCK) * self._steps.has_arithmetic
+        if is_on_gpu and batch_size * max([blocks, *(warp.blocks for warp in warps)]) > _MAX_GRID:
             return "GPU operators cannot launch so large a batch of it"
         return None
 
@@ -110,7 +110,7 @@ class OperatorField:
         field, names = self.field, self.field.geometry.names
         delivered = [names.index(axis) for axis in self._space]
         return matrix(
-            [field.cutout.space.index(names[symmetry.sources[axis]]) for axis in delivered],
+            [field.cutout.space.index(names[symmetry.order[axis]]) for axis in delivered],
             [symmetry.signs[axis] for axis in delivered],
             field.sizes(self._space),
         )
@@ -134,8 +134,8 @@ class _ChannelMove:
 
     def finish(self, node: Any, dtype: np.dtype[Any], scaling: dict[str, Any]) -> Any:
         if self.warp:
-            sources = [self._given.index(axis) for axis in self._wanted]
-            node = self.warp(node, dtype, matrix(sources, [1] * 3, [0] * 3).ravel().tolist())
+            order = [self._given.index(axis) for axis in self._wanted]
+            node = self.warp(node, dtype, matrix(order, [1] * 3, [0] * 3).ravel().tolist())
         elif scaling or self._is_needed:
             # For bytes in three channels that stay last, DALI would work in float16 on a GPU.
             is_rgb = dtype == np.uint8 and self._wanted == "HWC" and self._shape[-1] == 3

@@ -18,17 +18,17 @@ _DEPTH_PER_BLOCK = 4
 _EXACT_COORDINATES = 2**23  # up to here, float32 holds the centre of every cell
 
 
-def matrix(sources: Sequence[int], signs: Sequence[int], sizes: Sequence[int]) -> Array:
-    """The affine matrix that takes output axis `a` from input axis `sources[a]`, times `signs[a]`.
+def matrix(order: Sequence[int], signs: Sequence[int], sizes: Sequence[int]) -> Array:
+    """The affine matrix that takes output axis `a` from input axis `order[a]`, times `signs[a]`.
 
     `sizes` are the output's. The arguments count axes from the slowest, but the matrix from the
     fastest. Its last column is the translation.
     """
-    rank = max(2, len(sources))
-    result, last = np.eye(rank, rank + 1, dtype=np.float32), len(sources) - 1
-    for axis, (source, sign, size) in enumerate(zip(sources, signs, sizes, strict=True)):
-        result[last - source] = 0
-        result[last - source, [last - axis, rank]] = sign, size * (sign < 0)
+    rank = max(2, len(order))
+    result, last = np.eye(rank, rank + 1, dtype=np.float32), len(order) - 1
+    for axis, (stored_axis, sign, size) in enumerate(zip(order, signs, sizes, strict=True)):
+        result[last - stored_axis] = 0
+        result[last - stored_axis, [last - axis, rank]] = sign, size * (sign < 0)
     return result
 
 

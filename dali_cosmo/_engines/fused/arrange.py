@@ -20,10 +20,10 @@ def move_cells(move: Move, *, size: int, channels: int, is_packed: bool) -> None
         move.row_to_by,
     )
     for row in range(move.rows):
-        source, target = start + row * row_by, to + row * row_to_by
+        read_at, target = start + row * row_by, to + row * row_to_by
         for cell in range(count):
             for offset, to_offset in offsets:
-                memcpy(target + cell * to_by + to_offset, source + cell * by + offset, size)
+                memcpy(target + cell * to_by + to_offset, read_at + cell * by + offset, size)
 
 
 def _offsets(move: Move, size: int, channels: int, is_packed: bool) -> list[tuple[Any, Any]]:
@@ -44,8 +44,8 @@ def transpose(move: Move, *, size: int) -> None:
             if first_cell & SQUARE == 0:  # the other half is asked for with the lines
                 asked = ask(asked, listed)
             row, cell = min(first_row, rows - SQUARE), min(first_cell, count - SQUARE)
-            source = start + row * row_by + cell * size
-            _transpose_square(to + cell * to_by + row * size, to_by, source, row_by, size)
+            read_at = start + row * row_by + cell * size
+            _transpose_square(to + cell * to_by + row * size, to_by, read_at, row_by, size)
     move.ahead.asked = asked
 
 

@@ -7,12 +7,12 @@ import numpy as np
 from dali_cosmo._arrays import Array, address_of, aligned_bytes
 from dali_cosmo._engines.fused.recipes import Recipes
 from dali_cosmo._engines.fused.records import Job, Lines, Output, Sheet, Stage, strip_bytes
-from dali_cosmo._native.ahead import MOST_SPANS, Ahead, Span
+from dali_cosmo._native.ahead import MOST_BURSTS, Ahead, Burst
 from dali_cosmo._plan.plan import Draws
 
 
 class Bench:
-    def __init__(self, recipes: Sequence[Recipes], run: int, batch_size: int) -> None:
+    def __init__(self, recipes: Sequence[Recipes], run_stage: int, batch_size: int) -> None:
         self._kept: list[Array] = []
         fields, itemsize = [each.field for each in recipes], recipes[0].field.cutout.dtype.itemsize
         channels = max(len(field.picks) for field in fields)
@@ -21,14 +21,14 @@ class Bench:
         outputs = np.zeros(len(fields), Output.dtype)
         outputs["recipes"] = [each.address for each in recipes]
         outputs["suspects"] = list(map(address_of, self._suspects))
-        spans = self._keep(np.empty(MOST_SPANS, Span.dtype))
-        ahead = Ahead.holding(spans=spans, asked=spans, listed=spans)
+        bursts = self._keep(np.empty(MOST_BURSTS, Burst.dtype))
+        ahead = Ahead.holding(bursts=bursts, asked=bursts, listed=bursts)
         factors = np.zeros(2 * max(len(field.steps) for field in fields) + 1)
         job = Job.holding(
             outputs=self._keep(outputs),
             num_outputs=len(fields),
             itemsize=itemsize,
-            run=run,
+            run_stage=run_stage,
             stage=self._keep(Stage.holding()),
             lines=self._keep(Lines.holding(factors=self._keep(factors), ahead=self._keep(ahead))),
             strip=self._keep(aligned_bytes(strip)),

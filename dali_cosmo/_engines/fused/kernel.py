@@ -8,7 +8,7 @@ from typing import Annotated
 
 import numpy as np
 
-from dali_cosmo._arrays import LINE
+from dali_cosmo._arrays import CACHE_LINE
 from dali_cosmo._engines.fused.records import (
     LANES,
     OUTER,
@@ -116,7 +116,11 @@ def _run_passes(job: Job, view: _View, recipe: Recipe, suspect: int) -> None:
     stage = Stage(on_stack(Stage.dtype.itemsize))
     while True:
         lines.total, lines.scale = 0.0, scale
-        stage.recipe, stage.finish, stage.suspect = recipe, recipe.passes[number], Numbers(suspect)
+        stage.recipe, stage.finish_lines, stage.suspect = (
+            recipe,
+            recipe.passes[number],
+            Numbers(suspect),
+        )
         _queue_channels(job, view, stage)
         if number == recipe.num_passes - 1:
             return
@@ -166,7 +170,7 @@ def _queue_stages(job: Job, view: _View, stage: Stage) -> None:
                     for number in range(stage.num_sheets):
                         if stage.sheets[number].is_far:
                             _list_sheet(job.lines.ahead, stage, stage.sheets[number], job.itemsize)
-                    call(job.run, job)
+                    call(job.run_stage, job)
                     memcpy(job.stage.at, stage.at, Stage.dtype.itemsize)
 
 
@@ -189,7 +193,7 @@ def _list_sheet(ahead: Ahead, stage: Stage, sheet: Sheet, itemsize: int) -> None
     cells, by, count, across = stage.count_r, sheet.strides[R], stage.count_p, sheet.strides[P]
     if not sheet.is_along_r:
         cells, by, count, across = count, across, cells, by
-    if abs(by) > sheet.held * itemsize + LINE:  # most of these lines would be of no use
+    if abs(by) > sheet.held * itemsize + CACHE_LINE:  # most of these lines would be of no use
         return
     size = (cells - 1) * abs(by) + (sheet.held - 1) * sheet.strides[C] + itemsize
     start = sheet.start + offset_of(stage, sheet.strides) + min(0, (cells - 1) * by)
@@ -203,5 +207,5 @@ def _list_sheet(ahead: Ahead, stage: Stage, sheet: Sheet, itemsize: int) -> None
 
 
 def _flush(job: Job) -> None:
-    call(job.run, job)
-    job.stage.finish = 0
+    call(job.run_stage, job)
+    job.stage.finish_lines = 0

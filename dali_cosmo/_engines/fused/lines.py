@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import LINE
+from dali_cosmo._arrays import CACHE_LINE
 from dali_cosmo._engines.fused import floats
 from dali_cosmo._engines.fused.records import LANES, Lines
 from dali_cosmo._engines.fused.steps import STEPS
@@ -39,7 +39,7 @@ class Variant(NamedTuple):
 
     @property
     def alignment(self) -> int:
-        return min(LINE, LANES * self.out_size)
+        return min(CACHE_LINE, LANES * self.out_size)
 
 
 class _Context(NamedTuple):

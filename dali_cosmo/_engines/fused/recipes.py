@@ -133,7 +133,7 @@ def _roles(field: Field, move: Symmetry, r: str, places: dict[str, Array]) -> li
         dict(zip(names, move.signs, strict=True)),
     )
     stored = {axis: axis for axis in layout} | {
-        names[a]: names[s] for a, s in enumerate(move.sources)
+        names[a]: names[s] for a, s in enumerate(move.order)
     }
     slower = [axis for axis in layout if axis not in ("c", r)]
     slower.sort(key=lambda axis: stored[axis] == cutout.fastest_axis)

@@ -7,7 +7,7 @@ the outer axis are the rest.
 
 from typing import Annotated, Any
 
-from dali_cosmo._arrays import LINE
+from dali_cosmo._arrays import CACHE_LINE
 from dali_cosmo._native.ahead import Ahead
 from dali_cosmo._native.memory import Numbers, Record
 
@@ -24,7 +24,7 @@ STRIP_BYTES = 2**16
 def strip_bytes(channels: int, itemsize: int) -> int:
     """The room for any strip, with the padding of its lines and planes."""
     return STRIP_BYTES + channels * (
-        STRIP_LINES * LANES * itemsize + MOST_STRIP_LINES * 2 * LINE + LINE
+        STRIP_LINES * LANES * itemsize + MOST_STRIP_LINES * 2 * CACHE_LINE + CACHE_LINE
     )
 
 
@@ -77,7 +77,7 @@ class Stage(Record):
     """A block of a patch that fits the CPU's cache."""
 
     recipe: Recipe
-    finish: int  # one of its passes; 0 if there is no stage
+    finish_lines: int  # one of its passes; 0 if there is no stage
     suspect: Numbers
     sheets: Sheet
     num_sheets: int
@@ -141,7 +141,7 @@ class Job(Record):
     symmetries: Numbers  # for each sample
     num_outputs: int
     itemsize: int
-    run: int  # the kernel `run_stage`
+    run_stage: int  # the kernel in `strips.py`
     stage: Stage  # the one that waits to be run
     lines: Lines
     strip: int

@@ -5,7 +5,7 @@ That is done a *strip* of lines at a time, in a buffer that stays in the CPU's c
 
 from typing import Any
 
-from dali_cosmo._arrays import LINE
+from dali_cosmo._arrays import CACHE_LINE
 from dali_cosmo._engines.fused.records import (
     MOST_AT_ONCE,
     MOST_STRIP_LINES,
@@ -31,7 +31,7 @@ _STRIP_BYTES = 2**14  # where lines are short, a strip has as many as fill this
 @Kernel
 def run_stage(job: Job) -> None:
     """Run the stage that waits, if there is one, and prefetch the next."""
-    if job.stage.finish:
+    if job.stage.finish_lines:
         _run_strips(job)
     ask_for_the_rest(job.lines.ahead)
 
@@ -52,8 +52,8 @@ def _run_strips(job: Job) -> None:
         filling = _STRIP_BYTES // (cells * stage.channels * size) & -STRIP_LINES
         strip = min(strip, max(STRIP_LINES, filling), MOST_STRIP_LINES)
     # An odd number of cache lines, so that the lines do not compete for the same cache sets.
-    pitch = ((lines.count * size + LINE - 1) >> 6 | 1) * LINE
-    plane, start = pitch * strip + LINE, sheet.start + offset_of(stage, sheet.strides)
+    pitch = ((lines.count * size + CACHE_LINE - 1) >> 6 | 1) * CACHE_LINE
+    plane, start = pitch * strip + CACHE_LINE, sheet.start + offset_of(stage, sheet.strides)
     lines.pitch = sheet.strides[P] if lies_ready else pitch
     lines.is_backwards = lies_ready and by_r < 0
     for p in range(0, stage.count_p, strip):
@@ -67,7 +67,7 @@ def _run_strips(job: Job) -> None:
                 lines.start = job.strip + (c - stage.first_channel) * plane
             lines.to = stage.to + p * recipe.strides[P] + c * recipe.strides[C]
             lines.numbers = recipe.numbers + c * recipe.numbers_per_channel
-            call(stage.finish, lines)
+            call(stage.finish_lines, lines)
     if lines.has_strays:
         stage.suspect[0] = job.has_suspects = True
 

@@ -72,6 +72,6 @@ def _thinnest(field: Field, name: str) -> int:
     names, fastest = field.geometry.names, field.layout.replace("c", "")[-1]
     feeding = {fastest}
     if fastest in names:
-        feeding = {names[each.sources[names.index(fastest)]] for each in field.geometry.symmetries}
+        feeding = {names[each.order[names.index(fastest)]] for each in field.geometry.symmetries}
     cell = field.dtype.itemsize * (len(field.picks) if field.layout.endswith("c") else 1)
     return 16 * -(-_LEAST_OUTPUT_RUN // (16 * cell)) if name in feeding else 1

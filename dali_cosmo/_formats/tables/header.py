@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from dali_cosmo._formats.tables.lines import Lines, cells_of
+from dali_cosmo._formats.tables.lines import TextLines, cells_of
 from dali_cosmo._formats.tables.numbers import is_number
 from dali_cosmo._formats.tables.table import places_named
 from dali_cosmo._storage.failures import Unreadable
@@ -16,7 +16,7 @@ _MISSING = re.compile(r"#.*|n/?a|null|none|--?|\?", re.I)
 _UNIT_OR_RULE = re.compile(r"[\[(].*[])]|[-=+| ]+")
 
 
-def first_row(lines: Lines, wanted: Sequence[str]) -> int:
+def first_row(lines: TextLines, wanted: Sequence[str]) -> int:
     """How many lines stand above the rows. `wanted` are the names that the spec asks for."""
     rows = lines.rows
     model = next((row.cells for row in rows[::-1] if any(map(is_number, row.cells))), None)
@@ -41,7 +41,7 @@ def first_row(lines: Lines, wanted: Sequence[str]) -> int:
     return first
 
 
-def header(lines: Lines, first: int, width: int, wanted: Sequence[str]) -> list[str]:
+def header(lines: TextLines, first: int, width: int, wanted: Sequence[str]) -> list[str]:
     """The names: the fullest line above the rows that fits them, and has what is wanted."""
     row, found = lines.rows[first], []
     comments = (line for line in lines.comments if line.number < row.number)
@@ -85,7 +85,7 @@ def _is_under_a_header(cells: Sequence[str], model: Sequence[str]) -> bool:
     return has_no_name or all(_UNIT_OR_RULE.fullmatch(cell) for cell, _ in filled)
 
 
-def _first_row_of_words(lines: Lines, wanted: Sequence[str]) -> int:
+def _first_row_of_words(lines: TextLines, wanted: Sequence[str]) -> int:
     for at, row in enumerate(lines.rows):
         if _has(row.cells, wanted):
             if row is lines.rows[-1]:

@@ -26,7 +26,7 @@ class Line(NamedTuple):
         return f"line {self.number}, {self.text.strip()!r:.60}"
 
 
-class Lines(NamedTuple):
+class TextLines(NamedTuple):
     rows: list[Line]  # all that are neither blank nor comments
     comments: list[Line]
     blanks: list[int]
@@ -34,7 +34,7 @@ class Lines(NamedTuple):
     is_csv: bool
 
 
-def read_lines(path: str) -> Lines:
+def read_lines(path: str) -> TextLines:
     try:
         with io.TextIOWrapper(store_of(path).as_file(path), "utf-8-sig") as file:
             lines = file.read().split("\n")
@@ -65,7 +65,7 @@ def read_lines(path: str) -> Lines:
         [Line(number, text, cells_of(text, separator)) for number, text in each.items()]
         for each in (rows, comments)
     )
-    return Lines(next(cut), next(cut), blanks, separator, is_csv)
+    return TextLines(next(cut), next(cut), blanks, separator, is_csv)
 
 
 def _whole_rows(lines: list[str]) -> Iterator[tuple[int, str]]:

@@ -9,7 +9,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._formats.format import Format
 from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.tables.header import first_row, header, width_of
-from dali_cosmo._formats.tables.lines import Line, Lines, read_lines
+from dali_cosmo._formats.tables.lines import Line, TextLines, read_lines
 from dali_cosmo._formats.tables.numbers import as_numbers, decimal_marks, with_point
 from dali_cosmo._formats.tables.table import Selection, Table, taken
 from dali_cosmo._storage.failures import Unreadable
@@ -56,7 +56,7 @@ def _read(path: str, selection: Selection) -> Table:
     return Table([part if axes else part.squeeze() for part in parts], axes, keys)
 
 
-def _cells(lines: Lines, first: int, wanted: Sequence[str]) -> tuple[list[str], Array]:
+def _cells(lines: TextLines, first: int, wanted: Sequence[str]) -> tuple[list[str], Array]:
     """The columns' names, if it has any, and the cells under them."""
     rows = lines.rows[first:]
     widest = max(rows, key=lambda row: width_of(row.cells))

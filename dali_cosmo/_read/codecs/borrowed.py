@@ -7,44 +7,44 @@ import numpy as np
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.memory import Numbers, as_c_int, call, memcpy
 from dali_cosmo._native.translate import helper
-from dali_cosmo._read.codecs.chain import Step
+from dali_cosmo._read.codecs.chain import Decoder
 
 _UNPACKED, _BY_LZ4, _BY_ZSTD = 0, 2, 3  # bitshuffle's third setting
 _LZ4_MOST = 2**31 - 1
 
 
 @Kernel
-def gzip(step: Step, start: int, size: int, to: int, capacity: int, spare: Numbers) -> Any:
-    inflater = call(step.functions[1])
+def gzip(decoder: Decoder, start: int, size: int, to: int, capacity: int, spare: Numbers) -> Any:
+    inflater = call(decoder.functions[1])
     if not inflater:
         return -1
-    failure = as_c_int(call(step.functions[0], inflater, start, size, to, capacity, spare))
-    call(step.functions[2], inflater)
+    failure = as_c_int(call(decoder.functions[0], inflater, start, size, to, capacity, spare))
+    call(decoder.functions[2], inflater)
     return -1 if failure else spare[0]
 
 
 @Kernel
-def zstd(step: Step, start: int, size: int, to: int, capacity: int, _spare: int) -> Any:
-    return call(step.functions[0], to, capacity, start, size)
+def zstd(decoder: Decoder, start: int, size: int, to: int, capacity: int, _spare: int) -> Any:
+    return call(decoder.functions[0], to, capacity, start, size)
 
 
 @Kernel
-def blosc(step: Step, start: int, size: int, to: int, capacity: int, spare: int) -> Any:
-    if as_c_int(call(step.functions[1], start, size, spare)):
+def blosc(decoder: Decoder, start: int, size: int, to: int, capacity: int, spare: int) -> Any:
+    if as_c_int(call(decoder.functions[1], start, size, spare)):
         return -1
-    return as_c_int(call(step.functions[0], start, to, capacity, 1))
+    return as_c_int(call(decoder.functions[0], start, to, capacity, 1))
 
 
 @Kernel
-def lz4(step: Step, start: int, size: int, to: int, capacity: int, _spare: int) -> Any:
-    return _blocks(step.functions[0], _BY_LZ4, start, size, to, capacity, 0)
+def lz4(decoder: Decoder, start: int, size: int, to: int, capacity: int, _spare: int) -> Any:
+    return _blocks(decoder.functions[0], _BY_LZ4, start, size, to, capacity, 0)
 
 
 @Kernel
-def bitshuffle(step: Step, start: int, size: int, to: int, capacity: int, spare: int) -> Any:
-    itemsize, block, packing = step.settings[0], step.settings[1], step.settings[2]
+def bitshuffle(decoder: Decoder, start: int, size: int, to: int, capacity: int, spare: int) -> Any:
+    itemsize, block, packing = decoder.settings[0], decoder.settings[1], decoder.settings[2]
     if packing != _UNPACKED:
-        unpack = step.functions[1 if packing == _BY_LZ4 else 2]
+        unpack = decoder.functions[1 if packing == _BY_LZ4 else 2]
         size = _blocks(unpack, packing, start, size, spare, capacity, 8 * itemsize)
         if size < 0:
             return -1
@@ -53,7 +53,7 @@ def bitshuffle(step: Step, start: int, size: int, to: int, capacity: int, spare:
         return -1
     count = size // itemsize
     # Bitshuffle allocates a block, so cap the file's block size at the data's. The result is equal.
-    done = call(step.functions[0], start, to, count, itemsize, min(block, count + 8 & -8))
+    done = call(decoder.functions[0], start, to, count, itemsize, min(block, count + 8 & -8))
     return size if done >= 0 else -1
 
 

@@ -12,7 +12,7 @@ from dali_cosmo._native.translate import helper
 BAD_SIZE, BAD_STREAM = -11, -20  # the second, less the place of the filter that failed
 
 
-class Step(Record):
+class Decoder(Record):
     """One of an array's filters."""
 
     decode: int
@@ -28,7 +28,7 @@ def capacity_for(chunk_bytes: int) -> int:
 
 @helper
 def decode_chunk(
-    steps: Step,
+    decoders: Decoder,
     count: int,
     skipped: int,
     start: int,
@@ -41,17 +41,17 @@ def decode_chunk(
     """Decode into `result`, which has `capacity` bytes; `spares` has twice that. 0 if it worked."""
     rewrites = 0
     for place in range(count):
-        rewrites += not steps[place].only_checks and not skipped >> place & 1
+        rewrites += not decoders[place].only_checks and not skipped >> place & 1
     for place in range(count - 1, -1, -1):
-        step = steps[place]
+        decoder = decoders[place]
         if skipped >> place & 1:
             continue
-        rewrites -= not step.only_checks
+        rewrites -= not decoder.only_checks
         to = spares if rewrites % 2 else result
-        size = call(step.decode, step, start, size, to, capacity, spares + capacity)
+        size = call(decoder.decode, decoder, start, size, to, capacity, spares + capacity)
         if size < 0:
             return BAD_STREAM - place
-        start = start if step.only_checks else to
+        start = start if decoder.only_checks else to
     if size != expected:
         return BAD_SIZE
     if start != result:

@@ -8,7 +8,7 @@ from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.memory import Numbers, load, memcpy, store
 from dali_cosmo._native.translate import helper
 from dali_cosmo._native.values import where
-from dali_cosmo._read.codecs.chain import Step
+from dali_cosmo._read.codecs.chain import Decoder
 
 _LANES = 16
 
@@ -18,7 +18,7 @@ def _fold(total: Any) -> Any:
 
 
 @Kernel
-def fletcher32(_: Step, start: int, stored_size: int, _to: int, _room: int, _spare: int) -> int:
+def fletcher32(_: Decoder, start: int, stored_size: int, _to: int, _room: int, _spare: int) -> int:
     """HDF5's variant: big-endian words, and sums folded so that only all zeros give 0."""
     data, size = Numbers(start, np.uint8), stored_size - 4
     if size < 0:
@@ -52,8 +52,8 @@ def _interleaved(start: Any, stride: Any, planes: int) -> Any:
 
 
 @Kernel
-def shuffle(step: Step, start: int, size: int, to: int, capacity: int, _spare: int) -> int:
-    itemsize = step.settings[0]
+def shuffle(decoder: Decoder, start: int, size: int, to: int, capacity: int, _spare: int) -> int:
+    itemsize = decoder.settings[0]
     if size > capacity or itemsize < 1:
         return -1
     count, done = size // itemsize, 0
@@ -61,10 +61,10 @@ def shuffle(step: Step, start: int, size: int, to: int, capacity: int, _spare: i
         while itemsize == usual and done + _LANES <= count:
             store(to + done * usual, _interleaved(start + done, count, usual))
             done += _LANES
-    target, source = Numbers(to, np.uint8), Numbers(start, np.uint8)
+    target, given = Numbers(to, np.uint8), Numbers(start, np.uint8)
     for byte in range(itemsize):
         for i in range(done, count):
-            target[i * itemsize + byte] = source[byte * count + i]
+            target[i * itemsize + byte] = given[byte * count + i]
     memcpy(to + count * itemsize, start + count * itemsize, size - count * itemsize)
     return size
 
@@ -81,12 +81,12 @@ def _repeat_earlier(to: int, back: int, length: int, room: int) -> None:
 
 
 @Kernel
-def lzf(_: Step, start: int, size: int, to: int, capacity: int, _spare: int) -> int:
+def lzf(_: Decoder, start: int, size: int, to: int, capacity: int, _spare: int) -> int:
     """A control byte starts either up to 32 literal bytes or a copy of earlier output."""
-    source = Numbers(start, np.uint8)
+    given = Numbers(start, np.uint8)
     at = done = 0
     while at < size:
-        control, at = source[at], at + 1
+        control, at = given[at], at + 1
         if control < 32:
             length = control + 1
             if at + 32 <= size and done + 32 <= capacity:  # a fixed-size copy is faster
@@ -101,8 +101,8 @@ def lzf(_: Step, start: int, size: int, to: int, capacity: int, _spare: int) -> 
             if at + 1 + (length == 9) > size:
                 return -1
             if length == 9:
-                length, at = length + source[at], at + 1
-            back, at = ((control & 31) << 8 | source[at]) + 1, at + 1
+                length, at = length + given[at], at + 1
+            back, at = ((control & 31) << 8 | given[at]) + 1, at + 1
             if back > done or done + length > capacity:
                 return -1
             _repeat_earlier(to + done, back, length, capacity - done)

@@ -12,7 +12,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._formats.stored_array import Filter
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._read.codecs import borrowed, own
-from dali_cosmo._read.codecs.chain import Step
+from dali_cosmo._read.codecs.chain import Decoder
 
 
 class Codec(NamedTuple):
@@ -61,14 +61,14 @@ def c_functions(name: str) -> tuple[int, ...] | None:
 
 
 @functools.lru_cache(256)
-def steps_for(filters: tuple[Filter, ...]) -> Array:
-    """The `Step` records of an array's filters. This compiles their codecs."""
-    steps = np.zeros(len(filters), Step.dtype)
-    for step, (name, settings) in zip(steps, filters, strict=True):
-        step["decode"], step["only_checks"] = (
+def decoders_for(filters: tuple[Filter, ...]) -> Array:
+    """The `Decoder` records of an array's filters. This compiles their codecs."""
+    decoders = np.zeros(len(filters), Decoder.dtype)
+    for decoder, (name, settings) in zip(decoders, filters, strict=True):
+        decoder["decode"], decoder["only_checks"] = (
             CODECS[name].decode.address(),
             CODECS[name].only_checks,
         )
-        step["settings"] = (*settings, 0, 0, 0)[:3]
-        step["functions"] = (*(c_functions(name) or ()), 0, 0, 0)[:3]
-    return steps
+        decoder["settings"] = (*settings, 0, 0, 0)[:3]
+        decoder["functions"] = (*(c_functions(name) or ()), 0, 0, 0)[:3]
+    return decoders
