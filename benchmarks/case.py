@@ -67,7 +67,8 @@ class Case:
 
     def data_files(self) -> list[Path]:
         """Without the copies that were made for a peer."""
-        files = self.spec()["files"]
+        spec = self.spec()
+        files = spec.get("files") or spec["splits"]["train"]["files"]
         patterns = [Path(each) for each in (files if isinstance(files, list) else [files])]
         return sorted(path for each in patterns for path in each.parent.glob(each.name))
 

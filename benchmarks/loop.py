@@ -68,14 +68,13 @@ def memory(spec: dict[str, Any], batch_size: int) -> tuple[float, int]:
 
 def tenfold(case: Case, folder: Path) -> dict[str, Any]:
     """A spec with ten times the data: ten links to each file, which count as separate files."""
-    spec = case.spec()
+    spec, paths = case.spec(), case.data_files()
     folder.mkdir(exist_ok=True)
-    paths = spec["files"] if isinstance(spec["files"], list) else [spec["files"]]
     links = {folder / f"{copy}-{path.name}": path for copy in range(10) for path in paths}
     for link, path in links.items():
         if not link.exists():
             os.symlink(path, link)
-    return {**spec, "files": list(links)}
+    return {**spec, "files": list(links), "splits": None}
 
 
 def in_new_process(*call: Any) -> Any:
