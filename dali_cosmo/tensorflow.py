@@ -112,7 +112,7 @@ class Loader(BaseLoader):
             name for name, own in zip(graph.outputs, types, strict=True) if own == tf.float64
         ]
         batches = plugin.experimental.DALIDatasetWithInputs(
-            graph.with_records(self._runner.records, as_bits),
+            graph.with_records(as_bits),
             input_datasets={RECORDS_INPUT: plugin.experimental.Input(records, batch=True)},
             output_dtypes=tuple(tf.int64 if own == tf.float64 else own for own in types),
             output_shapes=shapes,

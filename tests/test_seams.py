@@ -131,8 +131,8 @@ class InNumpy(Engine):
 
     name = "numpy"
 
-    def writers(self, catalog, reader):
-        return [Turner(field, CutoutReader(field.cutout, catalog, reader)) for field in self.fields]
+    def writers(self, reader):
+        return [Turner(f, CutoutReader(f.cutout, self.catalog, reader)) for f in self.fields]
 
 
 class Turner:
@@ -169,5 +169,6 @@ def test_a_blueprint_pickles_and_starts_nothing(turning, engine):
     assert engine["device"] == "gpu" or set(Path("/proc/self/task").iterdir()) <= threads
     first, second = (Runner(each) for each in (blueprint, pickle.loads(pickle.dumps(blueprint))))
     one, other = (runner.stream().next().arrays for runner in (first, second))
-    np.testing.assert_equal(dict(one), dict(other))
+    for slot in first.graph.slots:
+        np.testing.assert_equal(one[slot.name], other[slot.name])
     first.close(), second.close()

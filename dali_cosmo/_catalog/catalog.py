@@ -11,8 +11,10 @@ from dali_cosmo._catalog.cutout import Cutout
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.geometry import Geometry
 from dali_cosmo._catalog.label_tables import LabelTable
+from dali_cosmo._catalog.slab import Slab
 from dali_cosmo._catalog.stored import Stored
 from dali_cosmo._catalog.timeline import Timeline
+from dali_cosmo._errors import SpecError
 from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray, one_of_each_kind
 from dali_cosmo._spec.schema import Schema
 
@@ -116,6 +118,20 @@ class Catalog:
     def holders_of(self, cutout: Cutout) -> list[StoredArray]:
         """One of each kind among the arrays that hold the cutout's bytes."""
         return one_of_each_kind(h for a in self.arrays_of(cutout) for h in a.sources or (a,))
+
+    def in_slab(self, slab: Slab) -> "Catalog":
+        crops = {axis.name: axis.crop for axis in self.geometry.space}
+        if slab.axis not in crops:
+            raise SpecError(
+                f"slab: {slab.axis!r} is not a delivered axis in space. Use {' or '.join(crops)}."
+            )
+        if slab.parts > crops[slab.axis]:
+            raise SpecError(
+                f"slab: a sample has {crops[slab.axis]} cells on {slab.axis}, too few for "
+                f"{slab.parts} parts. Split it into fewer, or along another axis."
+            )
+        fields = {name: field.in_slab(slab) for name, field in self.fields.items()}
+        return dataclasses.replace(self, fields=fields)
 
     def trajectories_per_group(self) -> Array:
         return np.bincount(self.group, minlength=len(self.file_of_group))

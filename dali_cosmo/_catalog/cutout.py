@@ -15,6 +15,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.geometry import Axis
+from dali_cosmo._catalog.slab import Band
 from dali_cosmo._catalog.stored import Form, Stored
 from dali_cosmo._spec.values import spatial
 
@@ -48,6 +49,8 @@ class Cutout:
     runs: tuple[ChannelRun, ...]
     stretches: tuple[Stretch, ...] = (Stretch(),)  # several where fields are read together
     turned_runs: Array | None = None  # for each symmetry: the run that is read in each one's place
+    bands: tuple[Band, ...] = ()  # of a slab, for each symmetry: the only cells that are read
+    is_raw: bool = False  # whether packed values are left as they are stored
 
     @property
     def channels(self) -> list[Channel]:
@@ -69,9 +72,23 @@ class Cutout:
         axes = self.order.replace("c", "")
         return max(reversed(axes), key=lambda name: self.axes[name].crop > 1)
 
+    @property
+    def read_as(self) -> np.dtype[Any] | None:
+        return None if self.is_raw else self.dtype
+
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
+        """Under the identity. A slab's differs under other symmetries, but has as many cells."""
+        return self.sizes(self.order)
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        """That of the crop, of which a slab is a part."""
         return sizes_of(self.order, self.axes.values(), len(self.channels))
+
+    def sizes(self, axes: str, symmetry: int = 0) -> tuple[int, ...]:
+        band = self.bands[symmetry] if self.bands else None
+        return sizes_of(axes, self.axes.values(), len(self.channels), band)
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -88,7 +105,7 @@ class Cutout:
         """For one sample. Cells that are broadcast count once."""
 
         def cells(stretch: Stretch, run: ChannelRun) -> int:
-            sizes = {name: axis.crop for name, axis in self.axes.items()}
+            sizes = dict(zip(self.order, self.shape, strict=True)) | {"c": 1}
             sizes[stretch.axis] = len(stretch.taken)
             form = self.stored.forms[run.dataset]
             own = (sizes.get(a, 1) for a in form.axes if a not in form.broadcast)
@@ -98,8 +115,11 @@ class Cutout:
         return total * self.dtype.itemsize
 
 
-def sizes_of(order: str, axes: Iterable[Axis], channels: int = 1) -> tuple[int, ...]:
+def sizes_of(
+    order: str, axes: Iterable[Axis], channels: int = 1, band: Band | None = None
+) -> tuple[int, ...]:
     sizes = {"c": channels} | {axis.name: axis.crop for axis in axes}
+    sizes |= {band.axis: len(band.cells)} if band else {}
     return tuple(sizes[name] for name in order)
 
 

@@ -12,6 +12,7 @@ from dali_cosmo._arrays import Array, Slot, integers
 from dali_cosmo._catalog.components import Components
 from dali_cosmo._catalog.cutout import Cutout, sizes_of
 from dali_cosmo._catalog.geometry import Axis, Geometry
+from dali_cosmo._catalog.slab import Band, Slab
 from dali_cosmo._plan.symmetry import Symmetry
 from dali_cosmo._spec.steps import Affine, DivideByMean, Step, apply_all
 
@@ -26,6 +27,7 @@ class Field:
     steps: tuple[Step, ...]
     layout: str
     dtype: np.dtype[Any]
+    band: Band | None = None  # of a slab: the only cells that are delivered
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,7 +65,7 @@ class Field:
         return picks, signs
 
     def sizes(self, axes: str) -> tuple[int, ...]:
-        return sizes_of(axes, self.geometry.axes, len(self.picks))
+        return sizes_of(axes, self.geometry.axes, len(self.picks), self.band)
 
     def tabulated(self) -> tuple[Array | None, Sequence[Step]]:
         """A lookup table for the first steps (8- and 16-bit values only), and the other steps."""
@@ -88,10 +90,26 @@ class Field:
         cutout = dataclasses.replace(self.cutout, axes=own)
         return dataclasses.replace(self, geometry=geometry, cutout=cutout)
 
+    def in_slab(self, slab: Slab) -> "Field":
+        """The field's part of a slab, with its pad as a halo. A mean still needs all cells read."""
+        axis, geometry = self.cutout.axes[slab.axis], self.geometry
+        base = slab.cells((axis.crop - 2 * axis.pad) // axis.resolution)
+        cells = range(base.start * axis.resolution, base.stop * axis.resolution + 2 * axis.pad)
+        band = Band(slab.axis, cells)
+        bands = tuple(band.before(each, geometry.names, axis.crop) for each in geometry.symmetries)
+        cutout = dataclasses.replace(self.cutout, bands=() if self.divides_by_mean else bands)
+        return dataclasses.replace(self, cutout=cutout, band=band)
+
+    def before_cut(self) -> "Field":
+        """What an engine finishes. If all of a slab's crop is read, it is cut afterwards."""
+        is_cut_last = self.band and not self.cutout.bands
+        return dataclasses.replace(self, band=None) if is_cut_last else self
+
     def uncropped(self, names: str) -> "Field":
         return self.with_axes(a.uncropped() for a in self.geometry.axes if a.name in names)
 
     def unturned(self) -> "Field":
         """The same field, with no symmetry but the identity."""
         geometry = dataclasses.replace(self.geometry, symmetries=self.geometry.symmetries[:1])
-        return dataclasses.replace(self, geometry=geometry)
+        cutout = dataclasses.replace(self.cutout, bands=self.cutout.bands[:1])
+        return dataclasses.replace(self, geometry=geometry, cutout=cutout)

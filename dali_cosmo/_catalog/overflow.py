@@ -50,6 +50,17 @@ def safe_range(field: Field) -> SafeRange | None:
     return None if (low <= least).all() and (high >= most).all() else SafeRange(low, high)
 
 
+Limits = tuple[Array, Array]  # the least and the most, for each symmetry and channel
+
+
+def limits_as_stored(field: Field) -> Limits | None:
+    """The safe range of each delivered channel, before a symmetry gives it its sign."""
+    if (safe := safe_range(field)) is None:
+        return None
+    is_kept = field.turned_channels[1] > 0
+    return np.where(is_kept, safe.low, -safe.high), np.where(is_kept, safe.high, -safe.low)
+
+
 def can_be_guarded(field: Field) -> bool:
     """Whether the host can tell from the stored values alone, as it must for DALI's operators."""
     if (safe := safe_range(field)) is None:

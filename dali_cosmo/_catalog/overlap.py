@@ -31,7 +31,8 @@ def overlapping(fields: Sequence[Field], catalog: Catalog) -> list[list[Field]]:
 
 def _overlap(one: Field, other: Field, catalog: Catalog) -> bool:
     def kind(field: Field) -> object:
-        return field.cutout.dtype, field.geometry.space, field.cutout.axes.keys()
+        cutout = field.cutout
+        return cutout.dtype, cutout.is_raw, cutout.bands, field.geometry.space, cutout.axes.keys()
 
     # `divide_by_mean` averages over the whole cutout, so that must hold one field alone.
     if kind(one) != kind(other) or one.divides_by_mean or other.divides_by_mean:

@@ -38,12 +38,12 @@ class Engine(ABC):
     name: ClassVar[str]
     needs_dali: ClassVar[bool] = False
 
-    def __init__(self, fields: Sequence[Field], task: Task) -> None:
-        self.fields, self.task = fields, task
+    def __init__(self, catalog: Catalog, fields: Sequence[Field], task: Task) -> None:
+        self.catalog, self.fields, self.task = catalog, fields, task
         self.slots: list[Slot] = []  # for `steer`
 
     @abstractmethod
-    def writers(self, catalog: Catalog, reader: Reader) -> list[Writer]:
+    def writers(self, reader: Reader) -> list[Writer]:
         """The host's work. Between them they have a slot for each field."""
 
     def steer(self, arrays: Arrays, draws: Draws) -> None:  # noqa: B027

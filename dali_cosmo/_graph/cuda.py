@@ -1,49 +1,58 @@
-"""The little that we ask of the CUDA driver: its GPUs, and pinned memory.
+"""The little that we ask of the CUDA driver: its GPUs, contexts and events.
 
-DALI has no public allocator for pinned memory, and neither framework may be imported here.
+Its first call starts CUDA, after which a forked child cannot use it.
 """
 
 import contextlib
 import ctypes
 import functools
-import mmap
-import os
-import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
-from dali_cosmo._arrays import Array, address_of
-from dali_cosmo._errors import in_units
-
-_PORTABLE = 1  # pinned for every context
+_LIBRARY = "libcuda.so.1"
+_NOT_READY = 600
+_SLEEPS_UNTIMED = 3  # an event's flags: a wait for it sleeps, and it takes no time stamp
 
 
 @functools.cache
 def _driver() -> ctypes.CDLL | None:
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(_LIBRARY)
     except OSError:
         return None
     return driver if driver.cuInit(0) == 0 else None
 
 
-def _call(function: str, *arguments: Any) -> None:
-    if status := getattr(_driver(), function)(*arguments):
+@functools.cache
+def _driver_under_gil() -> ctypes.PyDLL:
+    """For calls that return at once. Getting the GIL back would take longer than they do."""
+    if not _driver():
+        raise RuntimeError(
+            "CUDA cannot start. Check the driver; and if this process was forked, fork before "
+            "anything uses a GPU."
+        )
+    return ctypes.PyDLL(_LIBRARY)
+
+
+def call(function: str, *arguments: Any, may_wait: bool = False) -> bool:
+    """False if what it asks about is not ready."""
+    quick = _driver_under_gil()
+    status = getattr(_driver() if may_wait else quick, function)(*arguments)
+    if status not in (0, _NOT_READY):
         raise RuntimeError(f"{function} failed with CUDA error {status}")
+    return not status
 
 
 def gpu_count() -> int:
     count = ctypes.c_int(0)
     if _driver():
-        _call("cuDeviceGetCount", ctypes.byref(count))
+        call("cuDeviceGetCount", ctypes.byref(count))
     return count.value
 
 
 def _device(gpu: int) -> ctypes.c_int:
     device = ctypes.c_int()
-    _call("cuDeviceGet", ctypes.byref(device), gpu)
+    call("cuDeviceGet", ctypes.byref(device), gpu)
     return device
 
 
@@ -55,51 +64,58 @@ def was_used() -> bool:
 def has_context(gpu: int) -> bool:
     """Whether this process has used the GPU."""
     flags, is_active = ctypes.c_uint(), ctypes.c_int()
-    _call("cuDevicePrimaryCtxGetState", _device(gpu), ctypes.byref(flags), ctypes.byref(is_active))
+    call("cuDevicePrimaryCtxGetState", _device(gpu), ctypes.byref(flags), ctypes.byref(is_active))
     return bool(is_active.value)
 
 
 @functools.cache
 def _primary_context(gpu: int) -> ctypes.c_void_p:
     context = ctypes.c_void_p()
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _device(gpu))
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _device(gpu))
     return context
 
 
 @contextlib.contextmanager
 def current(gpu: int) -> Iterator[None]:
     """Make this GPU the thread's current one, so that no context is made on GPU 0 by accident."""
-    _call("cuCtxPushCurrent_v2", _primary_context(gpu))
+    call("cuCtxPushCurrent_v2", _primary_context(gpu))
     try:
         yield
     finally:
-        _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+        call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
 
 def synchronize(gpu: int) -> None:
     with current(gpu):
-        _call("cuCtxSynchronize")
+        call("cuCtxSynchronize", may_wait=True)
 
 
-def pinned_bytes(gpu: int, size: int) -> Array:
-    """Page-locked memory, which is unlocked when the last view of it is gone."""
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # Otherwise copy-on-write after a fork would move pages away from where the GPU reads them.
-    pages.madvise(mmap.MADV_DONTFORK)
-    buffer: Array = np.ndarray(size, np.uint8, pages)
-    start = ctypes.c_void_p(address_of(buffer))
-    try:
-        with current(gpu):
-            _call("cuMemHostRegister_v2", start, ctypes.c_size_t(size), _PORTABLE)
-    except RuntimeError as error:
-        raise MemoryError(f"Cannot pin {in_units(size)}: {error}. Lower `prefetch`.") from None
-    weakref.finalize(buffer, _unpin, gpu, start, pages, os.getpid()).atexit = False
-    return buffer
+def bus_id(gpu: int) -> str:
+    """As in /sys/bus/pci/devices."""
+    text = ctypes.create_string_buffer(32)
+    call("cuDeviceGetPCIBusId", text, len(text), _device(gpu))
+    return text.value.decode().lower()
 
 
-def _unpin(gpu: int, start: ctypes.c_void_p, pages: mmap.mmap, process: int) -> None:
-    if os.getpid() != process:  # a forked child lacks the pages, and may have others in their place
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pages))
-        return
-    with contextlib.suppress(RuntimeError), current(gpu):
-        _call("cuMemHostUnregister", start)
+def busy(streams: Iterable[ctypes.c_void_p]) -> list[ctypes.c_void_p]:
+    """Those that have work queued. Like `Event`, it needs the GPU to be `current`."""
+    return list(filter(_driver_under_gil().cuStreamQuery, streams))
+
+
+class Event:
+    """The end of the work that is queued on a stream now."""
+
+    def __init__(self, stream: ctypes.c_void_p) -> None:
+        self._handle = ctypes.c_void_p()
+        call("cuEventCreate", ctypes.byref(self._handle), _SLEEPS_UNTIMED)
+        call("cuEventRecord", self._handle, stream)
+
+    def has_passed(self) -> bool:
+        return call("cuEventQuery", self._handle)
+
+    def wait(self) -> None:
+        if not self.has_passed():
+            call("cuEventSynchronize", self._handle, may_wait=True)
+
+    def destroy(self) -> None:
+        call("cuEventDestroy_v2", self._handle)

@@ -9,7 +9,7 @@ from nvidia.dali import Pipeline, fn, types
 
 from dali_cosmo._arrays import Slot
 from dali_cosmo._graph.lending import Lender, LendingPipeline, NextArrays
-from dali_cosmo._graph.records import Records
+from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._graph.users_transform import UsersTransform
 
 Nodes = Mapping[str, Any]
@@ -45,6 +45,7 @@ class _Inputs(Mapping[str, Any]):
 
 class Graph(NamedTuple):
     slots: Sequence[Slot]
+    records: Records  # of the slots that travel together, as one input
     finish: Callable[[Nodes, Nodes], dict[str, Any]]  # an engine's; other inputs pass through
     transform: UsersTransform | None
     outputs: Sequence[str]
@@ -57,18 +58,31 @@ class Graph(NamedTuple):
         """How many batches DALI prefetches."""
         return 1 if self.gpu is None else GPU_DEPTH
 
+    @property
+    def inputs(self) -> list[Slot]:
+        """The arrays that a batch's memory is made of."""
+        together = self.records.slots
+        alone = [slot for slot in self.slots if slot not in together]
+        return [*alone, self.records.slot] if together else alone
+
     def with_callback(self, next_arrays: NextArrays, seed: int) -> Pipeline:
-        """`next_arrays` gives an array for each slot, which DALI reads in place."""
-        names, pipeline = [slot.name for slot in self.slots], self._new(LendingPipeline, seed)
+        """`next_arrays` gives the `inputs`, which DALI reads in place."""
+        names, pipeline = [slot.name for slot in self.inputs], self._new(LendingPipeline, seed)
         pipeline.lender = lender = Lender(next_arrays, names, self.gpu)
         with pipeline:
             nodes = fn.external_source(lender, num_outputs=len(names), batch=True, no_copy=True)
-            on_host = dict(zip(names, nodes, strict=True))
+            given = dict(zip(names, nodes, strict=True))
+
+            def on_host_node(slot: Slot) -> Any:
+                is_alone = slot.name in given
+                return given[slot.name] if is_alone else self.records.cut(given[RECORDS], slot)
+
+            on_host = _Inputs(self.slots, on_host_node)
             inputs = _Inputs(self.slots, lambda slot: on_host[slot.name].gpu())
             pipeline.set_outputs(*self._outputs(on_host if self.gpu is None else inputs, on_host))
         return pipeline
 
-    def with_records(self, records: Records, as_bits: Container[str]) -> Pipeline:
+    def with_records(self, as_bits: Container[str]) -> Pipeline:
         """Unseeded: the plugin rebuilds the pipeline for each iterator, with a new random seed.
 
         The outputs in `as_bits` leave as int64, since the plugin refuses float64.
@@ -76,7 +90,7 @@ class Graph(NamedTuple):
         with self._new(Pipeline, seed=None) as pipeline:
             device = "cpu" if self.gpu is None else "gpu"
             node = fn.external_source(name=RECORDS_INPUT, device=device, dtype=types.INT64, ndim=1)
-            inputs = _Inputs(self.slots, lambda slot: records.cut(node, slot))
+            inputs = _Inputs(self.slots, lambda slot: self.records.cut(node, slot))
             on_host = _Inputs(self.slots, lambda slot: inputs[slot.name].cpu())
             nodes = self._outputs(inputs, inputs if self.gpu is None else on_host)
             pipeline.set_outputs(

@@ -1,9 +1,8 @@
-"""A batch as one int64 array with a record per sample, which the graph cuts apart.
+"""Several of a batch's arrays as one, with a *record* for each sample, which the graph cuts apart.
 
-A *record* is all of one sample's arrays, end to end.
-
-TensorFlow's plugin pulls each input from a dataset of its own. With only one input, a field can
-never be paired with the label of another batch.
+Each input costs the training loop's thread some time, so the small arrays travel together. For
+TensorFlow all do: its plugin pulls each input from a dataset of its own, and with only one, a field
+can never be paired with the label of another batch.
 """
 
 import math
@@ -23,12 +22,12 @@ class Records:
         ends = np.cumsum(
             [0, *((slot.nbytes // CACHE_LINE + 1) * CACHE_LINE for slot in slots)]
         ).tolist()
-        self._slots, self._offsets = slots, dict(zip(slots, ends, strict=False))
+        self.slots, self._offsets = slots, dict(zip(slots, ends, strict=False))
         self.slot = Slot(RECORDS, (ends[-1] // 8,), np.dtype(np.int64))
 
     def views(self, records: Array) -> dict[str, Array]:
         views, rows = {}, len(records)
-        for slot in self._slots:
+        for slot in self.slots:
             shape, strides = (rows, math.prod(slot.shape)), (self.slot.nbytes, slot.dtype.itemsize)
             flat = np.ndarray(shape, slot.dtype, records, self._offsets[slot], strides)
             views[slot.name] = flat.reshape(rows, *slot.shape)

@@ -1,6 +1,6 @@
 """`transform=`: the user's own operators, run after normalising and before delivery."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -19,9 +19,9 @@ Chooser = Callable[[list[str]], list[str]]  # picks the outputs from the names a
 _DELIVERABLE = (*get_args(Dtype), "bool")
 
 
-class Trial(NamedTuple):
+class Wiring(NamedTuple):
     needed: list[str]  # the fields and labels that the chosen outputs depend on
-    slots: dict[str, Slot]
+    outputs: list[str]  # those of the chosen that the transform gives
 
 
 def _dali_layout(layout: str) -> str:
@@ -32,11 +32,12 @@ def _dali_layout(layout: str) -> str:
 class UsersTransform:
     def __init__(self, function: Function, catalog: Catalog, gpu: int | None) -> None:
         self._function, self._catalog, self._gpu = function, catalog, gpu
+        self._names = [*catalog.fields, *catalog.labels]
 
     def __call__(self, nodes: Mapping[str, Any]) -> dict[str, Any]:
         given = {  # unused inputs are not read; DALI prunes their placeholders
             name: nodes[name] if name in nodes else self._on_device(fn.external_source(name=name))
-            for name in (*self._catalog.fields, *self._catalog.labels)
+            for name in self._names
         }
         for name, field in self._catalog.fields.items():
             given[name] = fn.reshape(given[name], layout=_dali_layout(field.layout))
@@ -56,40 +57,53 @@ class UsersTransform:
                 )
         return {name: self._on_device(node) for name, node in results.items()}
 
-    def try_out(self, batch_size: int, choose: Chooser, must_serialize: bool) -> Trial:
-        """Run the transform on dummy fields, reading no file, to learn its inputs and outputs."""
-        catalog, rows = self._catalog, np.arange(batch_size)
-        needed: list[str] = []
+    def wiring(self, choose: Chooser) -> Wiring:
+        """This only calls the function. Building any pipeline would start CUDA."""
+        with Pipeline(1, 1, self._gpu) as pipeline:
+            sources = {name: fn.external_source(name=name) for name in self._names}
+            results = self({name: self._on_device(node) for name, node in sources.items()})
+        wanted = [name for name in choose(list(results)) if name in results]
+        reached = _operators_behind([*(results[name] for name in wanted), *pipeline._sinks])
+        needed = [name for name, node in sources.items() if wanted and id(node.source) in reached]
+        if wanted and not needed:
+            raise SpecError("transform: its outputs use no field or label. Return one of them too.")
+        return Wiring(needed, wanted)
+
+    def try_out(self, names: Sequence[str], rows: int, must_serialize: bool) -> list[Slot]:
+        """Run the transform on dummy fields, reading no file, to learn these outputs' shapes."""
+        catalog = self._catalog
 
         def example(name: str) -> Array:
-            needed.append(name)
             if field := catalog.fields.get(name):
-                return np.ones((len(rows), *field.shape), field.dtype)
-            return catalog.label(name, rows % len(catalog))
+                return np.ones((rows, *field.shape), field.dtype)
+            return catalog.label(name, np.arange(rows) % len(catalog))
 
         def source(name: str) -> Any:
             return self._on_device(fn.external_source(lambda: example(name)))
 
-        names = [*catalog.fields, *catalog.labels]
-        with Pipeline(batch_size, 1, self._gpu, prefetch_queue_depth=1) as pipeline:
-            results = self({name: source(name) for name in names})
-            wanted = [name for name in choose(list(results)) if name in results]
-            pipeline.set_outputs(*(results[name] for name in wanted))
-        if not wanted:
-            return Trial([], {})
+        with Pipeline(rows, 1, self._gpu, prefetch_queue_depth=1) as pipeline:
+            results = self({name: source(name) for name in self._names})
+            pipeline.set_outputs(*(results[name] for name in names))
         try:
             pipeline.build()
             if must_serialize:
                 _require_serializable(pipeline)
-            slots = dict(zip(wanted, map(_slot, wanted, pipeline.run()), strict=True))
+            return list(map(_slot, names, pipeline.run()))
         finally:
             pipeline._shutdown()
-        if not needed:
-            raise SpecError("transform: its outputs use no field or label. Return one of them too.")
-        return Trial([name for name in names if name in needed], slots)
 
     def _on_device(self, node: Any) -> Any:
         return node if self._gpu is None else node.gpu()
+
+
+def _operators_behind(nodes: list[Any]) -> set[int]:
+    """The `id` of each."""
+    found = set()
+    while nodes:
+        if id(operator := nodes.pop().source) not in found:
+            found.add(id(operator))
+            nodes += operator.inputs
+    return found
 
 
 def _require_serializable(pipeline: Pipeline) -> None:

@@ -2,15 +2,17 @@
 
 import functools
 import operator
+import os
 import threading
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._loader import ranks
-from dali_cosmo._loader.blueprint import Framework, draw_up
+from dali_cosmo._loader.blueprint import UNTRIED, Framework, draw_up
 from dali_cosmo._loader.identity import identity
 from dali_cosmo._loader.iterator import Dispenser, Outlet
 from dali_cosmo._loader.options import Keywords
@@ -27,6 +29,10 @@ if TYPE_CHECKING:
 SomeLoader = TypeVar("SomeLoader", bound="BaseLoader")
 
 _BUILDING = threading.RLock()
+_built_loaders: "weakref.WeakValueDictionary[int, BaseLoader]" = weakref.WeakValueDictionary()
+_of_the_parent: list[
+    object
+] = []  # never released, since its threads and GPU are not this process's
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
@@ -54,6 +60,8 @@ class BaseLoader(ABC):
             transform=None    A function from a dict of DALI nodes to another, for your operators.
             shard_id=None, num_shards=None
                               By default from torch.distributed, torchrun, MPI or Slurm.
+            slab=None         ("x", i, n) delivers part i of n along x, for a model that is split
+                              in space. The n ranks are given the same shard.
             device=None       "cpu", "gpu", "gpu:N" or a torch.device. By default this rank's GPU,
                               or the CPU if there is none.
             engine=None       "dali" (the default on a GPU) or "fused" (on a CPU).
@@ -83,6 +91,7 @@ class BaseLoader(ABC):
         self._started: float | None = None
         self._has_warned_of_repeats = False
         self._built = set(vars(self)) - before | {"_identity"}
+        _built_loaders[id(self)] = self
 
     def __getstate__(self) -> dict[str, Any]:
         if "_saved_place" in vars(self):
@@ -112,6 +121,7 @@ class BaseLoader(ABC):
         copy._progress.checkpoint = Cursor(*checkpoint)
         vars(self).update(vars(copy))
         del vars(self)["_saved_place"]
+        _built_loaders[id(self)] = self
 
     # Not properties, which would break subclasses that set attributes of these names.
     @functools.cached_property
@@ -129,7 +139,10 @@ class BaseLoader(ABC):
         if "_runner" not in vars(self):
             return f"<{name}, built at its first use>"
         own, rank = self._blueprint, self._blueprint.seat.rank
-        outputs = (f"{slot.name} {slot.dtype}{list(slot.shape)}" for slot in own.outputs)
+        outputs = (
+            slot.name + f" {slot.dtype}{list(slot.shape)}" * (slot.dtype != UNTRIED)
+            for slot in own.outputs
+        )
         return (
             f"<{name} of {own.options.split!r}: {len(own.catalog):,} samples, "
             f"{len(self):,} batches of {own.options.batch_size}, shard {rank.shard_id} of "
@@ -215,3 +228,17 @@ class BaseLoader(ABC):
                 "shard_id and num_shards."
             )
         return Pass(self._progress)
+
+
+def _become_copies() -> None:
+    """In a forked child, which has no loader's threads and may be another rank."""
+    global _BUILDING
+    _BUILDING = threading.RLock()
+    for loader in list(_built_loaders.values()):
+        if not loader._runner.feed.is_closed:
+            _of_the_parent.append(vars(loader))
+            loader.__dict__ = BaseLoader.__getstate__(loader)
+    _built_loaders.clear()
+
+
+os.register_at_fork(after_in_child=_become_copies)

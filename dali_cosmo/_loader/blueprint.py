@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dali_cosmo._arrays import Slot
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.saved import catalog_of
@@ -21,6 +23,8 @@ from dali_cosmo._spec.keys import RESERVED
 from dali_cosmo._spec.spec import SpecLike, schema_of
 from dali_cosmo._spec.validation import validate
 from dali_cosmo._storage.open_files import forget_changed_files
+
+UNTRIED = np.dtype("V0")  # stands for the type of an output of `transform`, until that has run
 
 
 class Framework(NamedTuple):
@@ -52,6 +56,19 @@ class Blueprint:
     def needs_dali(self) -> bool:
         return self.engine.needs_dali or self.seat.gpu is not None or bool(self.transform)
 
+    def tried_out(self) -> "Blueprint":
+        """Run the user's `transform` once, for its errors and the shapes of its outputs."""
+        names = [slot.name for slot in self.outputs if slot.dtype == UNTRIED]
+        if not (self.transform and names):
+            return self
+        given = list(output_slots(self.catalog).values())
+        rows = min(self.options.batch_size, self.plan.size)
+        require_host_memory(2 * batch_bytes(given, rows), given, self.options)
+        found = {
+            each.name: each for each in self.transform.try_out(names, rows, self.takes_records)
+        }
+        return dataclasses.replace(self, outputs=[found.get(s.name, s) for s in self.outputs])
+
     def require_equal_steps(self, position: int) -> None:
         if (idle := self.plan.idle_shards(position)) and not self.allows_unequal_steps:
             raise SpecError(
@@ -66,25 +83,27 @@ def draw_up(
     options = validate(Options, {"batch_size": batch_size, **keywords})
     framework = framework or Framework()
     seat = seat_for(options, framework.gpus)
-    begin_start(speaks=seat.rank.shard_id == 0)
+    begin_start(speaks=seat.rank.shard_id == 0 and not (options.slab and options.slab.number))
     forget_changed_files()
     catalog = catalog_of(schema_of(spec), options.split)
+    catalog = catalog.in_slab(options.slab) if options.slab else catalog
     plan = _plan(catalog, options, seat)
     transform = options.transform and UsersTransform(options.transform, catalog, seat.gpu)
-    inputs, nesting, outputs = _choose_outputs(catalog, plan, options, transform, framework)
+    inputs, nesting, outputs = _choose_outputs(catalog, options, transform, framework)
     if "valid" not in flattened(nesting):
         plan = _without_valid(plan, options)
     fields = [catalog.fields[name] for name in inputs if name in catalog.fields]
     task = Task(options.batch_size, options.is_training, seat.gpu is not None)
     engine = engine_called(options.engine or ("fused" if seat.gpu is None else "dali"))(
-        fields, task
+        catalog, fields, task
     )
     blueprint = Blueprint(
         *(options, seat, catalog, plan, engine, transform, inputs, nesting, outputs),
         *(framework.takes_records, framework.allows_unequal_steps),
     )
     blueprint.require_equal_steps(position=0)
-    return blueprint
+    # On a GPU that would start CUDA, so there it waits for the first pipeline, if it can.
+    return blueprint.tried_out() if seat.gpu is None or framework.takes_records else blueprint
 
 
 def in_a_dict(spec: SpecLike) -> Chooser:
@@ -116,7 +135,6 @@ def _plan(catalog: Catalog, options: Options, seat: Seat) -> Plan:
 
 def _choose_outputs(
     catalog: Catalog,
-    plan: Plan,
     options: Options,
     transform: UsersTransform | None,
     framework: Framework,
@@ -133,11 +151,9 @@ def _choose_outputs(
 
     slots = output_slots(catalog)
     if transform:
-        rows, given = min(options.batch_size, plan.size), list(slots.values())
-        require_host_memory(2 * batch_bytes(given, rows), given, options)
-        inputs, results = transform.try_out(rows, choose, framework.takes_records)
+        inputs, results = transform.wiring(choose)
         inputs += [name for name in flattened(nesting) if name in RESERVED]
-        slots |= results
+        slots |= {name: Slot(name, (), UNTRIED) for name in results}
     else:
         inputs = choose([*catalog.fields, *catalog.labels])
     return inputs, nesting, [slots[name] for name in flattened(nesting)]

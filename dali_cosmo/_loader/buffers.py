@@ -45,6 +45,7 @@ class Buffers:
         self, slots: Sequence[Slot], batch_size: int, spare: int, allocate: Allocator | None = None
     ) -> None:
         self._slots, self._batch_size, self._allocate = slots, batch_size, allocate or aligned_bytes
+        self._is_reserved = False
         self._free: dict[str, _Free] = {
             slot.name: collections.deque(maxlen=spare)
             for slot in slots
@@ -53,6 +54,12 @@ class Buffers:
 
     def take(self, rows: int) -> dict[str, Array]:
         return {slot.name: self._take(slot, rows) for slot in self._slots}
+
+    def reserve(self, batches: int) -> None:
+        """The first time, allocate so many at once."""
+        if not self._is_reserved:
+            self._is_reserved = True
+            [self.take(0) for _ in range(batches)]
 
     def close(self) -> None:
         self._free = {}

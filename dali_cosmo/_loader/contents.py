@@ -32,15 +32,12 @@ class Contents:
     def __init__(
         self, catalog: Catalog, names: Sequence[str], engine: Engine, reader: Reader
     ) -> None:
-        self.catalog, self.writers, self._engine = catalog, engine.writers(catalog, reader), engine
+        self.catalog, self.writers, self._engine = catalog, engine.writers(reader), engine
         self.bytes_per_row = sum(each.cutouts.cutout.bytes_read for each in self.writers)
         known = output_slots(catalog)
         small = [known[name] for name in names if name not in catalog.fields]
-        self.slots = [
-            *(slot for each in self.writers for slot in each.slots),
-            *small,
-            *engine.slots,
-        ]
+        self.small_slots = [*small, *engine.slots]
+        self.slots = [*(slot for each in self.writers for slot in each.slots), *self.small_slots]
         starts, steps = integers([(a.cells.start, a.cells.step) for a in catalog.geometry.space]).T
         matrices = integers([symmetry.matrix for symmetry in catalog.geometry.symmetries])
         columns: dict[str, Column] = {

@@ -102,7 +102,7 @@ class Feed:
             raise RuntimeError("This loader is closed. Build a new one.")
         if os.getpid() != self._process:
             raise RuntimeError(
-                "A loader's threads do not survive a fork. Build it in the process that uses it."
+                "This loop began before a fork, which its threads do not survive. Begin a new one."
             )
 
     def start(self, cursor: Cursor) -> Batch:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from dali_cosmo import _machine
 from dali_cosmo._arrays import Slot
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._engines.dali.operators import OperatorField
+from dali_cosmo._engines.dali.engine import DaliEngine
+from dali_cosmo._engines.engine import Task
 from dali_cosmo._errors import SpecError, in_units
 from dali_cosmo._graph.graph import GPU_DEPTH
 from dali_cosmo._loader.options import Options
@@ -27,7 +28,8 @@ def batch_bytes(slots: Iterable[Slot], batch_size: int) -> int:
 
 def gpu_bytes(catalog: Catalog, outputs: Sequence[Slot], batch_size: int) -> int:
     """The most GPU memory that the PyTorch loader needs, worked out without a GPU."""
-    fields = [OperatorField(field) for field in catalog.fields.values()]
-    working = sum(GPU_DEPTH * each.copied.nbytes + each.working_bytes for each in fields)
-    # Two batches beyond the pipeline's: the one that the loop gets, and its previous one.
-    return batch_size * working + (GPU_DEPTH + 2) * batch_bytes(outputs, batch_size)
+    engine = DaliEngine(catalog, list(catalog.fields.values()), Task(batch_size, is_on_gpu=True))
+    working = GPU_DEPTH * engine.sent_bytes + engine.working_bytes
+    # Beyond the pipeline's: the batch that the loop gets, its previous one, and the one before
+    # that, which the GPU may still be reading.
+    return batch_size * working + (GPU_DEPTH + 3) * batch_bytes(outputs, batch_size)

@@ -1,18 +1,20 @@
 """The options that every loader takes."""
 
+import operator
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Protocol, SupportsIndex, TypeAlias, TypedDict
 
 import pydantic
 
+from dali_cosmo._catalog.slab import Slab
 from dali_cosmo._engines.engines import engine_called
 from dali_cosmo._errors import brief
 from dali_cosmo._graph.users_transform import Function
 from dali_cosmo._plan.plan import Shuffle
 from dali_cosmo._spec import values
-from dali_cosmo._spec.validation import Model
+from dali_cosmo._spec.validation import Keys, Model
 
 Names: TypeAlias = Sequence["str | Names"]
 
@@ -46,6 +48,7 @@ class Keywords(TypedDict, total=False):
     transform: Function | None
     shard_id: int | None
     num_shards: int | None
+    slab: tuple[str, int, int] | None
     device: str | _TorchDevice | None
     engine: str | None
     threads: int | None
@@ -87,6 +90,19 @@ def _device(value: object) -> str:
     return name
 
 
+def _slab(value: Any) -> Slab:
+    try:
+        axis, number, parts = value
+        slab = Slab(str(axis), operator.index(number), operator.index(parts))
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{brief(value)} is not an axis, a part and the number of parts, such as ('x', 0, 2)."
+        ) from None
+    if not 0 <= number < parts:
+        raise ValueError(f"there is no part {number} of {parts}. They are counted from 0.")
+    return slab
+
+
 def _cache(name: str) -> str:
     if name.lower() == "ram" != name:
         raise ValueError(f"{name!r} would be a folder. Write 'ram', or './{name}' for the folder.")
@@ -108,6 +124,7 @@ class Options(Model):
     transform: Function | None = None
     shard_id: values.Index | None = None
     num_shards: values.Count | None = None
+    slab: Annotated[Slab, pydantic.BeforeValidator(_slab)] | None = None
     device: Annotated[str, pydantic.BeforeValidator(_device)] | None = None
     engine: Annotated[str, pydantic.AfterValidator(lambda n: engine_called(n).name)] | None = None
     threads: Annotated[values.Count, pydantic.Field(le=1024)] | None = None
@@ -118,6 +135,20 @@ class Options(Model):
     cache: Annotated[str, values.NotEmpty, pydantic.AfterValidator(_cache)] | None = None
     mmap: pydantic.StrictBool | None = None
     skip_errors: values.Index = 0
+
+    def problems(self) -> Iterator[tuple[Keys, str]]:
+        if self.slab and self.num_shards is None:
+            yield (
+                ("slab",),
+                f"the {self.slab.parts} ranks that split a sample share a shard, which no launcher "
+                "knows. Pass shard_id and num_shards too.",
+            )
+        if self.slab and self.skip_errors:
+            yield (
+                ("skip_errors",),
+                "a rank that replaced its slab of a sample could not tell the others, and the "
+                "parts would not match. Leave it out.",
+            )
 
     @property
     def is_training(self) -> bool:

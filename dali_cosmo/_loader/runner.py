@@ -7,9 +7,9 @@ from nvidia.dali import Pipeline
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import log
-from dali_cosmo._graph import cuda
 from dali_cosmo._graph.graph import Graph
 from dali_cosmo._graph.lending import NextArrays
+from dali_cosmo._graph.pinned import pinned_bytes
 from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._loader.blueprint import Blueprint
 from dali_cosmo._loader.buffers import Buffers
@@ -45,10 +45,13 @@ class Runner:
     def stream(self, cursors: Iterator[Cursor] | None = None) -> Stream:
         """The batches at these cursors; by default, all from the start."""
         cursors = cursors or self.blueprint.plan.cursors(Cursor(0, 0))
+        if self.blueprint.seat.gpu is not None:  # pinning later would break a CUDA graph's capture
+            self._buffers.reserve(self._in_use)
         return Stream(self.feed, cursors, self.blueprint.options.prefetch)
 
     def pipeline(self, next_arrays: NextArrays, start: Cursor) -> Pipeline:
         """A DALI pipeline fed by `next_arrays`. Only the user's `transform` uses its seed."""
+        self.blueprint = self.blueprint.tried_out()
         options, shard = self.blueprint.options, self.blueprint.seat.rank.shard_id
         seed = streams.key("transform", options.seed, options.split, shard, *start)
         return self.graph.with_callback(next_arrays, seed >> 1)
@@ -59,37 +62,39 @@ class Runner:
         reader = Reader(own.catalog.arrays, threads, options.cache, options.mmap, options.prefetch)
         workers = self._lifetime.start_workers(reader)
         contents = Contents(own.catalog, own.inputs, own.engine, reader)
+        as_records = own.takes_records and own.needs_dali
+        records = Records(contents.slots if as_records else contents.small_slots * own.needs_dali)
         self.graph = Graph(
-            *(contents.slots, own.engine.finish, own.transform),
+            *(contents.slots, records, own.engine.finish, own.transform),
             *([slot.name for slot in own.outputs], options.batch_size, gpu),
             threads if gpu is None else _DALI_THREADS_ON_GPU,
         )
-        as_records = own.takes_records and own.needs_dali
         # Batches that DALI holds beyond the delivered one. TensorFlow has one more in transfer.
         self.lead = self.graph.depth + (as_records and gpu is not None)
-        self.host_bytes = self._host_bytes(contents, reader)
+        size = batch_bytes(contents.slots, options.batch_size)
+        # On a GPU one more, which a thread may still hold for a moment after it has been sent.
+        self._in_use = batches_ahead(options.prefetch, size, reader.pace.is_waiting) + self.lead
+        self._in_use += gpu is not None
+        self.host_bytes = self._host_bytes(contents)
         require_host_memory(self.host_bytes, own.outputs, options)
-        self.records = Records(contents.slots)
-        pin = None if gpu is None else functools.partial(cuda.pinned_bytes, gpu)
-        slots = [self.records.slot] if as_records else contents.slots
-        buffers = Buffers(slots, options.batch_size, options.prefetch + _SPARE_BATCHES, pin)
+        pin = None if gpu is None else functools.partial(pinned_bytes, gpu)
+        spare = options.prefetch + _SPARE_BATCHES
+        self._buffers = buffers = Buffers(self.graph.inputs, options.batch_size, spare, pin)
         self.on_close(buffers.close)
-        take = functools.partial(_in_records, buffers, self.records) if as_records else buffers.take
+        take = functools.partial(_in_records, buffers, records) if records.slots else buffers.take
         self.feed = Feed(own.plan, contents, take, reader, workers, options.skip_errors)
         self._lifetime.feed = self.feed
         self.on_close(self.feed.close)
         own.plan.draw(Cursor(0, 0))  # compile the plan's kernels here, where Ctrl-C can reach
 
-    def _host_bytes(self, contents: Contents, reader: Reader) -> int:
+    def _host_bytes(self, contents: Contents) -> int:
         own = self.blueprint
         batch_size = own.options.batch_size
-        size = batch_bytes(contents.slots, batch_size)
-        prefetch = batches_ahead(own.options.prefetch, size, reader.pace.is_waiting)
-        needed = (prefetch + self.lead) * size
+        needed = self._in_use * batch_bytes(contents.slots, batch_size)
         if own.seat.gpu is None:
             delivered = _DELIVERED_BATCHES if own.needs_dali else 1
             needed += delivered * batch_bytes(own.outputs, batch_size)
-        threads = min(own.seat.threads, (prefetch + 1) * batch_size)
+        threads = min(own.seat.threads, self._in_use * batch_size)
         return needed + threads * sum(writer.working_bytes for writer in contents.writers)
 
 

@@ -100,4 +100,4 @@ class Samples:
     def _writers(self) -> tuple[Reader, list[Writer]]:
         catalog, reader = self._catalog, Reader(self._catalog.arrays, os.cpu_count() or 1)
         fields = [field.uncropped(SPACE).unturned() for field in catalog.fields.values()]
-        return reader, FusedEngine(fields, Task(reader.pace.workers)).writers(catalog, reader)
+        return reader, FusedEngine(catalog, fields, Task(reader.pace.workers)).writers(reader)

@@ -49,11 +49,14 @@ def stitch(blueprint: Blueprint, out: Any, values: Any, batch: Any, like: str) -
         taken, place = {}, {}
         for number, (axis, own) in enumerate(zip(axes, field.geometry.space, strict=True)):
             corner = axis.cells.index(origin[0][row, number]) if origin else 0
-            shared, finer = -corner % axis.crop, own.resolution
-            taken[axis.name] = slice(shared * finer, None)
-            place[axis.name] = slice((corner + shared) * finer, (corner + axis.crop) * finer)
+            slab = blueprint.options.slab
+            held = slab.cells(axis.crop) if slab and slab.axis == axis.name else range(axis.crop)
+            first, finer = min(max(held.start, -corner % axis.crop), held.stop), own.resolution
+            taken[axis.name] = slice((first - held.start) * finer, None)
+            place[axis.name] = slice((corner + first) * finer, (corner + held.stop) * finer)
         to, part = (tuple(s.get(a, slice(None)) for a in field.layout) for s in (place, taken))
-        assign(out, (int(index[row]), *to), tiles[row][part])
+        if tiles[row][part].size:  # a slab may lie wholly among the shared cells
+            assign(out, (int(index[row]), *to), tiles[row][part])
 
 
 def _require_covering_tiles(blueprint: Blueprint) -> None:
@@ -84,7 +87,10 @@ def _check_shapes(field: Field, given: tuple[int, ...], out: Any, rows: int, sam
     axes = {axis.name: axis for axis in field.geometry.space}
     is_same_rank = len(given) == 1 + len(field.layout)
     sizes = list(zip(field.layout, given[1:] if is_same_rank else field.shape, strict=True))
-    tile = (rows, *(axes[a].crop - 2 * axes[a].pad if a in axes else size for a, size in sizes))
+    tile = (
+        rows,
+        *(field.sizes(a)[0] - 2 * axes[a].pad if a in axes else size for a, size in sizes),
+    )
     whole = (samples, *(len(axes[a].cells) if a in axes else size for a, size in sizes))
     if given != tile:
         raise SpecError(

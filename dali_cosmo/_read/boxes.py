@@ -39,6 +39,12 @@ class BoxMaker:
         self._template = np.concatenate([self._box(*each) for each in cutout.needed])
         moving = {name: a.resolution for name, a in cutout.axes.items() if a.follows_corner}
         self._scales = moving | ({"n": 1} if "n" in cutout.stored.axes else {})
+        # For each symmetry, what turns a box of the whole crop into one of the slab.
+        self._skipped, self._left_out = np.zeros((2, len(cutout.bands), 1, RANK), np.int64)
+        for number, (name, cells) in enumerate(cutout.bands):
+            axis, at = cutout.axes[name], (number, 0, self._place[name])
+            self._skipped[at] = cells.start * axis.cells.step
+            self._left_out[at] = axis.crop - len(cells)
 
     def _box(self, stretch: Stretch, number: int) -> Boxes:
         boxes, run, place = _ONE_CELL.copy(), self._cutout.runs[number], self._place
@@ -66,6 +72,9 @@ class BoxMaker:
         by_row["array"] = by_row["holder"] = arrays
         for name, scale in self._scales.items():
             starts[..., place[name]] += corners[name][:, None] * scale
+        if cutout.bands:
+            starts += self._skipped[symmetries]
+            by_row["count"] -= self._left_out[symmetries]
         boxes = by_row.reshape(-1)
         for name, axis in cutout.axes.items():
             cells, at = axis.cells, place[name]

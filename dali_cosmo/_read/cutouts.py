@@ -11,7 +11,7 @@ from dali_cosmo._errors import DataError
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._read.boxes import BoxMaker
 from dali_cosmo._read.faults import Faults
-from dali_cosmo._read.patches import PatchRule
+from dali_cosmo._read.patches import PatchRule, strides_of
 from dali_cosmo._read.reader import Destination, Reader
 from dali_cosmo._read.slices import Slice, Slicer
 from dali_cosmo._storage.failures import explained
@@ -33,6 +33,8 @@ class CutoutReader:
         self.cutout, self._catalog, self._reader = cutout, catalog, reader
         self._boxes = BoxMaker(cutout)
         self._slicer = Slicer(cutout, catalog, reader, batch_size, rule or PatchRule())
+        shapes = (cutout.sizes(cutout.order, each) for each in range(len(cutout.bands) or 1))
+        self._strides = np.stack([strides_of(cutout, shape) for shape in shapes])
 
     def slices(self, draws: Draws) -> list[Slice]:
         return self.slices_of_each([draws])[0]
@@ -48,7 +50,7 @@ class CutoutReader:
 
     def read(self, own: Slice, draws: Draws, to: Destination) -> Errors:
         """Read one slice, and give the error of each row that failed."""
-        shared, dtype = own.last_check, self.cutout.dtype
+        shared, dtype = own.last_check, self.cutout.read_as
         attempt = self._reader.read(own.boxes, own.patches, dtype, to, checks=shared is None)
         errors = dict(self._errors(own, draws, attempt.faults)) if attempt.faults else {}
         if shared and shared[0].fails_after(attempt.files):
@@ -58,15 +60,17 @@ class CutoutReader:
 
     def copy(self, own: Slice, draws: Draws, out: Array) -> Errors:
         """Read one slice into `out`, which has a cutout in each row."""
-        strides, numbers = self._slicer.patcher.strides, own.boxes["patch"]
+        numbers = own.boxes["patch"]
         patches = own.patches[numbers[0] : numbers[-1] + 1]
-        starts = patches["row"] * out.strides[0] + patches["corner"] @ strides
+        strides = self._strides.take(draws.symmetry[patches["row"]], 0, mode="clip")
+        starts = patches["row"] * out.strides[0] + (patches["corner"] * strides).sum(1)
         patches["address"], patches["strides"] = address_of(out) + starts, strides
         return self.read(own, draws, Destination(out.nbytes >= _LARGER_THAN_CACHE))
 
     def one(self, draws: Draws) -> Array:
         """The cutout of a batch of one sample, read on the calling thread."""
-        out = np.empty((1, *self.cutout.shape), self.cutout.dtype)
+        shape = self.cutout.sizes(self.cutout.order, draws.symmetry[0])
+        out = np.empty((1, *shape), self.cutout.dtype)
         for own in self.slices(draws):
             for error in self.copy(own, draws, out).values():
                 raise error

@@ -62,14 +62,15 @@ class Patcher:
         self._cutout, self._rule, self._place = cutout, rule, cutout.stored.table_axis
         self._is_filtered = any(holder.filters for holder in holders)
         self._is_chunked = any(holder.chunks for holder in holders)
-        shape, self.strides = np.ones(RANK, np.int64), np.zeros(RANK, np.int64)
-        own = [self._place[axis] for axis in cutout.order]
-        shape[own], self.strides[own] = cutout.shape, c_strides(cutout.shape, cutout.dtype.itemsize)
-        self._cell_strides = self.strides * (np.arange(RANK) != self._place["c"])
+        shape = np.ones(RANK, np.int64)
+        shape[[self._place[axis] for axis in cutout.order]] = cutout.whole_shape
+        self._whole_bytes = int(shape.prod()) * cutout.dtype.itemsize
+        self._cell_strides = strides_of(cutout, cutout.whole_shape)
+        self._cell_strides[self._place["c"]] = 0
         chunks = self._chunks(catalog)
         self._rows_per_chunk = chunks[..., self._place["n"]].max(1)
         patch_bytes = _MAPPED_PATCH_BYTES if pace.is_mapped else _UNMAPPED_PATCH_BYTES
-        is_plain = not any(is_converted(holder, cutout.dtype) for holder in holders)
+        is_plain = not any(is_converted(holder, cutout.read_as) for holder in holders)
         is_spread = self._is_chunked or any(form.broadcast for form in cutout.stored.forms)
         lies_ready = is_plain and pace.is_mapped and not is_spread
         is_bounded = not lies_ready and (rule.is_finished or self._is_filtered)
@@ -106,7 +107,7 @@ class Patcher:
 
     def _cuts(self, chunks: Array, share: int, target: int) -> Iterator[tuple[int, Array]]:
         """Between chunks, and on the slowest axes first. `share` is the most for one thread."""
-        cutout, size = self._cutout, self._cutout.nbytes
+        cutout, size = self._cutout, self._whole_bytes
         for axis in (cutout.axes[name] for name in cutout.order.replace("c", "")):
             place, step, cells = self._place[axis.name], axis.cells.step, axis.crop
             span = (axis.taken[-1] - axis.taken[0]) * step
@@ -129,7 +130,7 @@ class Patcher:
             boxes = cut(boxes, axis, edges, 0 if self._is_chunked else corner)
         row = boxes["row"].copy()
         keys = offset, block, chunk_row, group = np.zeros((4, len(boxes)), np.int64)
-        offset += row * self._cutout.nbytes  # the same for all the boxes of a patch
+        offset += row * self._whole_bytes  # the same for all the boxes of a patch
         if not self._rule.is_whole:
             offset += boxes["corner"] @ self._cell_strides
         for axis, edges in self._edges.items() if self._is_chunked else ():
@@ -142,6 +143,13 @@ class Patcher:
         patches = np.empty(len(boxes), Patch.dtype)
         tables = map(address_of, (self._settings, boxes, keys, order, in_order, patches))
         return in_order, patches[: _gather(*tables, len(boxes))]
+
+
+def strides_of(cutout: Cutout, shape: Sequence[int]) -> Array:
+    """Those of a cutout of this shape, on the axes of a box."""
+    strides, places = np.zeros(RANK, np.int64), cutout.stored.table_axis
+    strides[[places[axis] for axis in cutout.order]] = c_strides(shape, cutout.dtype.itemsize)
+    return strides
 
 
 @Kernel

@@ -37,8 +37,8 @@ class Slicer:
         self._cutout, self._reader, self._pace = cutout, reader, reader.pace
         holders = catalog.holders_of(cutout)
         self._is_filtered = any(holder.filters for holder in holders)
-        self._needs_python = True in [needs_python(holder, cutout.dtype) for holder in holders]
-        self.patcher = Patcher(cutout, catalog, holders, reader.pace, batch_size, rule)
+        self._needs_python = True in [needs_python(holder, cutout.read_as) for holder in holders]
+        self._patcher = Patcher(cutout, catalog, holders, reader.pace, batch_size, rule)
 
     def slices(self, boxes: Boxes, groups: Array, sizes: Sequence[int]) -> list[list[Slice]]:
         """The slices of several batches, of these `sizes`, whose rows are numbered right through.
@@ -47,7 +47,7 @@ class Slicer:
         """
         first_rows = np.cumsum([0, *sizes])
         batch_of = np.arange(len(sizes)).repeat(sizes)
-        boxes, patches = self.patcher.patches(boxes, groups, batch_of)
+        boxes, patches = self._patcher.patches(boxes, groups, batch_of)
         boxes = in_sources(in_datasets(boxes, self._cutout), self._reader.mosaics)
         bundles = np.flatnonzero(patches["begins_bundle"])
         bounds = batch_of[patches["row"][bundles]].searchsorted(np.arange(len(sizes) + 1))

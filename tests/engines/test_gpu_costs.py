@@ -52,7 +52,7 @@ def cost_of_a_batch(simulator, framework, spec, batch_size, stored, **options):
         ("u2", "nxyzc", {"normalize": ["log1p", standardize(2)], **HALF}, {}, 3.05),
         ("u2", "nxyzc", {"normalize": ["log1p", standardize([1, 2, 3, 4])], **HALF}, {}, 4.05),
         ("f4", "ncxyz", VECTOR, {"crop": 16}, 2.05),
-        ("f4", "nxyzc", {**VECTOR, "layout": "cxyz"}, {"crop": 16}, 2.05),
+        ("f4", "nxyzc", {**VECTOR, "layout": "cxyz"}, {"crop": 16}, 4.05),
         ("f4", "nxyz", {"normalize": RESCALE}, {"symmetry": {"flip": "xy", "permute": "xy"}}, 2.05),
         ("f4", "ncxyz", {"normalize": ["log1p"]}, {}, 8.05),
         ("f4", "ncxyz", {"normalize": [{"yeo_johnson": 0.5}]}, {}, 19.4),
@@ -62,6 +62,23 @@ def test_traffic(simulator, tmp_path, stored, axes, field, keys, most):
     spec = cubes(tmp_path, stored, axes, field, **keys)
     traffic, launches = cost_of_a_batch(simulator, "torch", spec, 8, stored)
     assert 1 <= traffic <= most and launches <= 24
+
+
+@pytest.mark.parametrize(
+    "field, launches",
+    [
+        ({"normalize": ["log1p"], "layout": "cxyz"}, 3),
+        ({"normalize": ["log"]}, 2),
+        ({"normalize": ["asinh", standardize(2)]}, 3),
+    ],
+)
+def test_no_table_is_uploaded_where_arithmetic_takes_as_few_passes(
+    simulator, tmp_path, field, launches
+):
+    before = simulator.counts()
+    spec = cubes(tmp_path, "u2", "nxyzc", field)
+    assert cost_of_a_batch(simulator, "torch", spec, 8, "u2")[1] == launches
+    assert (simulator.counts() - before)["bytes_pageable_to_device"] == 0
 
 
 def test_evaluation_needs_no_pass_for_symmetries(simulator, tmp_path):

@@ -154,7 +154,7 @@ def test_resume_gives_the_right_samples(shards, engine):
     assert all((as_numpy(b["index"]) == as_numpy(b["x"]).T).all() for b in batches)
 
 
-def test_the_users_error_comes_at_construction_with_their_own_line(shards, framework, engine):
+def test_the_users_error_comes_early_with_their_own_line(shards, framework, engine):
     def misspelt(sample):
         return {"x": sample["ex"]}
 
@@ -165,7 +165,9 @@ def test_the_users_error_comes_at_construction_with_their_own_line(shards, frame
         loader_class(framework)(shards, 2, transform=misspelt, **engine)
     assert traceback.extract_tb(caught.tb)[-1].name == "misspelt"
     with pytest.raises(RuntimeError, match=r"(?s)in impossible.*shape=\[7\]"):
-        loader_class(framework)(shards, 2, transform=impossible, **engine)
+        loader = loader_class(framework)(shards, 2, transform=impossible, **engine)
+        assert (framework, engine["device"]) == ("torch", "gpu")  # which puts off starting CUDA
+        next(iter(loader))
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,9 @@
 """Each rank's own GPU, among four simulated ones; and what a loader must leave alone."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
 from support import loader_class, python_command, run
-
-from dali_cosmo._arrays import address_of
-from dali_cosmo._graph import cuda
 
 pytestmark = pytest.mark.gpu
 
@@ -67,12 +62,3 @@ def test_no_advice_on_memory_growth_where_it_is_set(shards, recwarn):
     tf.constant(0)  # after this, only TF_FORCE_GPU_ALLOW_GROWTH can turn it on
     loader_class("tensorflow")(shards, 2).dataset()
     assert not [each for each in recwarn if "ALLOW_GROWTH" in str(each.message)]
-
-
-def test_a_fork_does_not_copy_pinned_pages():
-    pinned = cuda.pinned_bytes(0, 2**20)
-    mappings = re.findall(
-        r"^(\w+)-(\w+) .*?VmFlags:([^\n]*)", Path("/proc/self/smaps").read_text(), re.S | re.M
-    )
-    [flags] = [f for a, b, f in mappings if int(a, 16) <= address_of(pinned) < int(b, 16)]
-    assert "dc" in flags.split()

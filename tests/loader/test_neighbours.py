@@ -74,6 +74,34 @@ def test_a_copy_holds_nothing_until_it_is_used_and_finds_its_own_rank(shards, mo
         assert indices(twin) == indices(second)
 
 
+@pytest.mark.parametrize("name", ["fused", "dali"])
+def test_in_a_forked_child_a_loader_is_a_copy_that_finds_its_own_rank(shards, name):
+    program = """
+        import json, multiprocessing, os, sys
+        from dali_cosmo.torch import Loader
+
+        def epoch_of(rank):
+            os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+            try:
+                next(begun)
+            except RuntimeError as error:
+                return "before a fork" in str(error) and [b["index"].tolist() for b in loader]
+
+        loader = Loader(json.loads(sys.argv[1]), 2, device="cpu", engine=sys.argv[2])
+        begun = iter(loader)
+        next(begun)
+        loader.set_epoch(4)
+        with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+            ranks = pool.map(epoch_of, [0, 1], 1)
+        print(json.dumps([*ranks, [b["index"].tolist() for b in loader]]))
+    """
+    *ranks, parent = json.loads(run(python_command(program, json.dumps(shards), name)).stdout)
+    with Loader(shards, 2, device="cpu") as loader:
+        loader.set_epoch(4)
+        assert parent == [batch["index"].tolist() for batch in loader]
+    assert ranks == [parent[0::2], parent[1::2]]
+
+
 def test_a_copy_refuses_a_place_in_files_that_have_changed(shards, tmp_path):
     with Loader(shards, 2) as loader:
         next(iter(loader))

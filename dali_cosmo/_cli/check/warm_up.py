@@ -18,10 +18,8 @@ def warm_up(catalog: Catalog) -> None:
     """Compile the engines' kernels and list long chunk tables. The catalogue is already saved."""
     reader, fields = Reader(catalog.arrays), list(catalog.fields.values())
     for engine in ENGINES:
-        engine([field for field in fields if can_be_guarded(field)], Task(1)).writers(
-            catalog, reader
-        )
-    FusedEngine(fields, Task(1)).writers(catalog, reader)
+        engine(catalog, list(filter(can_be_guarded, fields)), Task(1)).writers(reader)
+    FusedEngine(catalog, fields, Task(1)).writers(reader)
     reader.close()
     unlisted = [
         a for a in catalog.arrays if a.chunks and a.chunk_table is None and not obstacle_of(a)

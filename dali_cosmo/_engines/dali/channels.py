@@ -7,7 +7,7 @@ from dali_cosmo._catalog.cutout import ChannelRun
 from dali_cosmo._catalog.field import Field
 
 
-def with_channels_as_delivered(field: Field) -> Field:
+def with_channels_as_delivered(field: Field, is_planar: bool = False) -> Field:
     """The same field, with a cutout of just the delivered channels, as its first or last axis.
 
     Any axis outside space goes before or after the spatial ones, as it does in the layout.
@@ -16,12 +16,21 @@ def with_channels_as_delivered(field: Field) -> Field:
     others = "".join(name for name in cutout.axes if name not in cutout.space)
     is_space_last = field.layout.replace("c", "")[-1] in cutout.space
     cells = others + cutout.space if is_space_last else cutout.space + others
-    order = cells + "c" if cutout.order.endswith("c") or len(field.picks) == 1 else "c" + cells
+    is_last = (cutout.order.endswith("c") and not is_planar) or len(field.picks) == 1
+    order = cells + "c" if is_last else "c" + cells
     field = dataclasses.replace(field, picks=tuple(range(len(field.picks))))
     places = integers([run.place for run in runs])
     turned = places.searchsorted(field.turned_channels[0][:, places]) if field.components else None
     cutout = dataclasses.replace(cutout, order=order, runs=runs, turned_runs=turned)
     return dataclasses.replace(field, cutout=cutout)
+
+
+def is_copied_in_runs(field: Field) -> bool:
+    """Whether the host can put the channels in order without taking stored cells apart."""
+    stored, copied = field.cutout, with_channels_as_delivered(field).cutout
+    is_sorted = len(copied.runs) > len(stored.runs) or len(copied.datasets) > 1
+    sorts_cells = stored.stored.axes.endswith("c") and is_sorted
+    return not sorts_cells and copied.fastest_axis == stored.fastest_axis
 
 
 def _runs(field: Field) -> tuple[ChannelRun, ...]:

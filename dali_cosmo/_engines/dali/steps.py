@@ -25,23 +25,30 @@ _ARRAYS_ALIVE = {Log1p: 2, YeoJohnson: 4}  # a step's temporary arrays; other st
 
 
 class Steps:
-    """A field's steps in three parts: a lookup table, arithmetic, and a `last` scaling.
+    """A field's steps in parts: a lookup table, arithmetic, a `last` scaling, and one function.
 
     `last` holds arguments for `crop_mirror_normalize`, or nothing.
     """
 
-    def __init__(self, field: Field) -> None:
+    def __init__(self, field: Field, has_free_pass: bool) -> None:
+        """`has_free_pass` says that `crop_mirror_normalize` runs anyway."""
         self._field, self._dtype = field, field.work_dtype
         self._table, given = field.tabulated()
-        steps = list(given)
-        is_whole = self._table is None and field.cutout.dtype.kind in "iu"
-        if is_whole and steps and isinstance(steps[0], Log1p):
-            steps[:1] = Affine(offset=1.0), Log()  # equal for integers, in fewer passes
+        steps, self._after_last = _for_its_type(field, given, self._table is None), None
+        if self._table is not None and field.cutout.dtype.kind in "iu":
+            # A table is uploaded again with each batch, so do without it if that costs no pass.
+            *before, function = every = _for_its_type(field, field.steps, is_first=True)
+            scales_first = has_free_pass and not _with_last_scaling(before, field)[0]
+            if _is_one_function(_with_last_scaling(every, field)[0]):
+                self._table, steps = None, every
+            elif scales_first and field.dtype == np.float32 and _is_one_function([function]):
+                self._table, steps, self._after_last = None, before, function
         steps = steps or [Affine()] * bool(field.components and field.dtype == np.float64)
         self._middle, self.last = _with_last_scaling(steps, field)
-        self.has_arithmetic = bool(self._middle)
+        self.has_arithmetic = bool(self._middle or self._after_last)
         alive = (_ARRAYS_ALIVE.get(type(step), 1) for step in self._middle)
-        self.arrays_alive = max(alive, default=int(self._table is not None and bool(self.last)))
+        has_more = self._after_last or (self._table is not None and self.last)
+        self.arrays_alive = max(alive, default=int(bool(has_more)))
 
     def steering(self, signs: Array) -> dict[str, Array]:
         """The operator arguments, a row for each symmetry, that give the channels these signs."""
@@ -57,19 +64,27 @@ class Steps:
             dtype = self._dtype if self._middle or self.last else field.dtype
             node = _looked_up(keys, self._table.tolist(), dtype)
         if self._middle:
-            node, dtype = cast(node, dtype, self._dtype), self._dtype
-            node = fn.reshape(node, shape=self._along_channels(len(field.picks), -1))
+            # A function casts whole numbers to float32 itself.
+            casts = (
+                dtype.kind in "iu" and dtype.itemsize <= 2 and _is_one_function(self._middle[:1])
+            )
+            is_cast = casts and self._dtype == np.float32
+            node, dtype = node if is_cast else cast(node, dtype, self._dtype), self._dtype
+            node = fn.reshape(node, shape=self.along_channels(len(field.picks), -1))
         if signs is not None:
-            node = node * fn.reshape(signs, shape=self._along_channels(len(field.picks), 1))
+            node = node * fn.reshape(signs, shape=self.along_channels(len(field.picks), 1))
         for step in self._middle:
             node = self._apply(step, node)
         return node, dtype
 
-    def _along_channels(self, channels: int, cells: int) -> list[int]:
+    def after_last(self, node: Any) -> Any:
+        return self._apply(self._after_last, node) if self._after_last else node
+
+    def along_channels(self, channels: int, cells: int) -> list[int]:
         return [cells, channels] if self._field.cutout.order.endswith("c") else [channels, cells]
 
     def _constant(self, numbers: Any, beside: Any) -> Any:
-        shape = self._along_channels(np.size(numbers), 1)
+        shape = self.along_channels(np.size(numbers), 1)
         values = np.asarray(numbers, self._dtype).reshape(shape)
         if values.dtype == np.float32:
             return types.Constant(values, device=beside.device)
@@ -133,6 +148,17 @@ class Steps:
         divisor = signed_power(sign * (2 * reach), 1)
         whole = logarithm * (divisor * sign)
         return math.tanh(whole * 0.5) * (math.exp(whole) + 1.0) / divisor
+
+
+def _for_its_type(field: Field, steps: Sequence[Step], is_first: bool) -> list[Step]:
+    """For whole numbers, log(1 + x) equals log1p, in fewer passes."""
+    if is_first and field.cutout.dtype.kind in "iu" and steps and isinstance(steps[0], Log1p):
+        return [Affine(offset=1.0), Log(), *steps[1:]]
+    return list(steps)
+
+
+def _is_one_function(steps: Sequence[Step]) -> bool:
+    return len(steps) == 1 and isinstance(steps[0], Log | Asinh)
 
 
 def _with_last_scaling(steps: list[Step], field: Field) -> tuple[list[Step], dict[str, Any]]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.overlap import overlapping
 from dali_cosmo._engines.copying import CopyingWriter
 from dali_cosmo._engines.engine import Engine, Writer
+from dali_cosmo._engines.fused.cutting import cut_if_needed
 from dali_cosmo._engines.fused.recipes import to_finish
 from dali_cosmo._engines.fused.writer import FinishingWriter
 from dali_cosmo._read.cutouts import CutoutReader
@@ -16,15 +16,15 @@ from dali_cosmo._read.reader import Reader
 class FusedEngine(Engine):
     name = "fused"
 
-    def writers(self, catalog: Catalog, reader: Reader) -> list[Writer]:
-        sets = overlapping(self.fields, catalog)
-        return [self._writer(fields, catalog, reader) for fields in sets]
+    def writers(self, reader: Reader) -> list[Writer]:
+        return [self._writer(fields, reader) for fields in overlapping(self.fields, self.catalog)]
 
-    def _writer(self, fields: Sequence[Field], catalog: Catalog, reader: Reader) -> Writer:
-        (first, *others), rows = fields, self.task.batch_size
+    def _writer(self, fields: Sequence[Field], reader: Reader) -> Writer:
+        (first, *others), place = fields, (self.catalog, reader, self.task.batch_size)
         if not others and _is_as_stored(first):
-            return CopyingWriter(first.slot, CutoutReader(first.cutout, catalog, reader, rows))
-        return FinishingWriter(list(map(to_finish, fields)), catalog, reader, rows)
+            return CopyingWriter(first.slot, CutoutReader(first.cutout, *place))
+        recipes = [to_finish(field.before_cut()) for field in fields]
+        return cut_if_needed(FinishingWriter(recipes, *place), first)
 
 
 def _is_as_stored(field: Field) -> bool:

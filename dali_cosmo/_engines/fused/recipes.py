@@ -8,8 +8,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, address_of, c_strides, integers
 from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.geometry import Axis
-from dali_cosmo._catalog.overflow import safe_range
+from dali_cosmo._catalog.overflow import Limits, safe_range
 from dali_cosmo._engines.fused.arrange import move_cells, transpose
 from dali_cosmo._engines.fused.lines import Variant, finish_lines
 from dali_cosmo._engines.fused.records import LANES, MOST_AT_ONCE, Recipe
@@ -19,9 +18,14 @@ from dali_cosmo._spec.steps import Affine, DivideByMean
 
 class Recipes(NamedTuple):
     field: Field  # as it is written
-    delivered_axes: Sequence[Axis]  # where they differ from those in the catalogue
+    watched: Sequence[Field]  # those to look at exactly if it meets a value outside its safe range
     address: int
     kept: list[Any]  # keeps alive the records, and the arrays that they point to
+
+
+class _Move(NamedTuple):
+    symmetry: Symmetry
+    shape: tuple[int, ...]  # of what it writes
 
 
 def to_finish(field: Field) -> Recipes:
@@ -41,39 +45,36 @@ def to_finish(field: Field) -> Recipes:
         numbers[:, 0, :2] *= signs[:, None]
     types = field.cutout.dtype, field.work_dtype, field.dtype
     how = Variant(*types, table is not None, tuple(map(type, steps)), is_guarded)
-    address, kept = _recipes(field, field.geometry.symmetries, how, numbers, table)
-    return Recipes(field, field.geometry.axes, address, kept)
+    moves = [_Move(symmetry, field.shape) for symmetry in field.geometry.symmetries]
+    return Recipes(field, [field], *_recipes(field, moves, how, numbers, table))
 
 
-def to_copy(field: Field, layout: str) -> Recipes:
+def to_copy(field: Field, layout: str, limits: Limits | None, watched: Sequence[Field]) -> Recipes:
     """Recipes that only copy the delivered channels, in the order that each symmetry gives them.
 
     For interleaved channels, this is three times as fast as reading a box for each channel.
     """
-    stored, symmetries, signs = (
-        field.cutout.dtype,
-        field.geometry.symmetries,
-        field.turned_channels[1],
-    )
+    stored, symmetries = field.cutout.dtype, field.geometry.symmetries
     bits, work = np.dtype(f"u{stored.itemsize}"), np.result_type(stored, np.float32)
-    how, numbers = Variant(bits, bits, None), np.zeros((len(signs), 1, 3, len(field.picks)))
-    if safe := safe_range(field):
+    how, numbers = Variant(bits, bits, None), np.zeros((len(symmetries), 1, 3, len(field.picks)))
+    if limits:
         how = Variant(stored, work, None, is_guarded=True)
-        for which, (own, mirrored) in enumerate([safe, safe[::-1]]):
+        for which, (limit, inwards) in enumerate(zip(limits, (np.inf, -np.inf), strict=True)):
             with np.errstate(over="ignore"):
-                bound = np.where(signs > 0, own, -mirrored).astype(work)
-            numbers[:, 0, which] = np.nextafter(bound, work.type(-np.inf if which else np.inf))
+                numbers[:, 0, which] = np.nextafter(limit.astype(work), work.type(inwards))
     copied = dataclasses.replace(field, steps=(), layout=layout, dtype=stored)
-    return Recipes(copied, (), *_recipes(copied, symmetries[:1] * len(signs), how, numbers, None))
+    bands = field.cutout.bands or [None] * len(symmetries)
+    moves = [_Move(symmetries[0], dataclasses.replace(copied, band=band).shape) for band in bands]
+    return Recipes(copied, watched, *_recipes(copied, moves, how, numbers, None))
 
 
 def _recipes(
-    field: Field, moves: Sequence[Symmetry], how: Variant, numbers: Array, table: Array | None
+    field: Field, moves: Sequence[_Move], how: Variant, numbers: Array, table: Array | None
 ) -> tuple[int, list[Any]]:
     """`numbers[symmetry, step, :, channel]` may have one symmetry for all."""
     picks, size, channels = field.turned_channels[0], how.stored.itemsize, len(field.picks)
     # r is the last axis with several cells. Any channels that come after it are interleaved.
-    sizes = dict(zip(field.layout, field.shape, strict=True))
+    sizes = dict(zip(field.layout, np.max([move.shape for move in moves], 0), strict=True))
     r = max(reversed(field.layout.replace("c", "")), key=lambda axis: sizes[axis] > 1)
     width = channels if "c" in field.layout.partition(r)[2] else 1
     cells = np.arange(width + LANES) % width if width > 1 else np.arange(channels).repeat(LANES)
@@ -123,17 +124,17 @@ def _places(field: Field) -> dict[str, Array]:
     return found
 
 
-def _roles(field: Field, move: Symmetry, r: str, places: dict[str, Array]) -> list[list[int]]:
+def _roles(field: Field, move: _Move, r: str, places: dict[str, Array]) -> list[list[int]]:
     """A recipe's entries for c, outer, q, p and r. Missing ones use axis 0, of length 1."""
     cutout, names = field.cutout, field.geometry.names
     layout = "".join(axis for axis in cutout.order if axis not in field.layout) + field.layout
-    shape = field.sizes(layout)
+    shape, symmetry = (1,) * (len(layout) - len(field.layout)) + move.shape, move.symmetry
     strides, signs = (
         c_strides(shape, field.dtype.itemsize),
-        dict(zip(names, move.signs, strict=True)),
+        dict(zip(names, symmetry.signs, strict=True)),
     )
     stored = {axis: axis for axis in layout} | {
-        names[a]: names[s] for a, s in enumerate(move.order)
+        names[a]: names[s] for a, s in enumerate(symmetry.order)
     }
     slower = [axis for axis in layout if axis not in ("c", r)]
     slower.sort(key=lambda axis: stored[axis] == cutout.fastest_axis)

@@ -49,17 +49,20 @@ class FinishingWriter:
         suspects = bench.take_suspects()
         self._benches.append(bench)
         for at, row in suspects:
-            if row not in errors and (error := self._overflow(self._recipes[at], draws, row)):
-                errors[row] = error
+            for field in self._recipes[at].watched:
+                if row not in errors and (error := self._overflow(field, draws, row)):
+                    errors[row] = error
         return errors
 
-    def _overflow(self, recipes: Recipes, draws: Draws, row: int) -> DataError | None:
+    def _overflow(self, watched: Field, draws: Draws, row: int) -> DataError | None:
         """Look exactly at a sample in which the kernel met a value outside its safe range."""
         catalog = self._catalog
-        field = catalog.fields[recipes.field.name].with_axes(recipes.delivered_axes)
+        field = catalog.fields[watched.name].with_axes(watched.geometry.axes)  # its own cutout
         cutouts = CutoutReader(field.cutout, catalog, self._reader)
         try:
-            values = cutouts.one(Draws.one(draws.index[row], draws.corner[row]))
+            values = cutouts.one(
+                Draws.one(draws.index[row], draws.corner[row], draws.symmetry[row])
+            )
         except DataError as error:
             return error
         cause = overflow_in(values, field, field.geometry.symmetries[draws.symmetry[row]])
