@@ -50,7 +50,7 @@ class Cutout:
     stretches: tuple[Stretch, ...] = (Stretch(),)  # several where fields are read together
     turned_runs: Array | None = None  # for each symmetry: the run that is read in each one's place
     bands: tuple[Band, ...] = ()  # of a slab, for each symmetry: the only cells that are read
-    is_raw: bool = False  # whether packed values are left as they are stored
+    unpacks_to: np.dtype[Any] | None = None  # given if packed values are read as they are stored
 
     @property
     def channels(self) -> list[Channel]:
@@ -74,7 +74,12 @@ class Cutout:
 
     @property
     def read_as(self) -> np.dtype[Any] | None:
-        return None if self.is_raw else self.dtype
+        return self.dtype if self.unpacks_to is None else None
+
+    @property
+    def value_dtype(self) -> np.dtype[Any]:
+        """That of the values that it stands for."""
+        return self.dtype if self.unpacks_to is None else self.unpacks_to
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:

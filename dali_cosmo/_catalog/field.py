@@ -43,7 +43,7 @@ class Field:
         """The type in which to normalise: one that holds the stored values exactly."""
         if self.dtype.kind != "f" or self.dtype == np.float64:
             return self.dtype
-        return np.result_type(self.cutout.dtype, np.float32) if self.steps else np.dtype("f4")
+        return np.result_type(self.cutout.value_dtype, np.float32) if self.steps else np.dtype("f4")
 
     @property
     def divides_by_mean(self) -> bool:
@@ -73,7 +73,7 @@ class Field:
         def is_same_everywhere(step: Step) -> bool:
             return step.channels == 1 and not isinstance(step, DivideByMean) and not self.components
 
-        size = self.cutout.dtype.itemsize
+        size = self.cutout.value_dtype.itemsize
         first = list(itertools.takewhile(is_same_everywhere, self.steps))
         # Arithmetic is faster than looking up.
         if size > 2 or self.dtype == np.float64 or all(isinstance(step, Affine) for step in first):

@@ -30,7 +30,7 @@ def safe_range(field: Field) -> SafeRange | None:
         return None
     high = np.full(len(field.picks), float(np.finfo(field.dtype).max))
     low, room = -high, float(np.finfo(field.work_dtype).max)
-    stored = field.cutout.dtype
+    stored = field.cutout.value_dtype
     limits = np.finfo(stored) if stored.kind == "f" else np.iinfo(stored)
     least, most = (
         -float(limits.max) - 1 if field.components else float(limits.min),

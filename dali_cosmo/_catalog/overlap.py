@@ -32,7 +32,13 @@ def overlapping(fields: Sequence[Field], catalog: Catalog) -> list[list[Field]]:
 def _overlap(one: Field, other: Field, catalog: Catalog) -> bool:
     def kind(field: Field) -> object:
         cutout = field.cutout
-        return cutout.dtype, cutout.is_raw, cutout.bands, field.geometry.space, cutout.axes.keys()
+        return (
+            cutout.dtype,
+            cutout.value_dtype,
+            cutout.bands,
+            field.geometry.space,
+            cutout.axes.keys(),
+        )
 
     # `divide_by_mean` averages over the whole cutout, so that must hold one field alone.
     if kind(one) != kind(other) or one.divides_by_mean or other.divides_by_mean:

@@ -12,13 +12,13 @@ from dali_cosmo._catalog.overlap import overlapping
 from dali_cosmo._engines.copying import CopyingWriter
 from dali_cosmo._engines.dali.channels import is_copied_in_runs
 from dali_cosmo._engines.dali.operators import OperatorField
-from dali_cosmo._engines.dali.packed import packed_of
 from dali_cosmo._engines.dali.parcels import Parcels
 from dali_cosmo._engines.dali.warp import launch_obstacle
 from dali_cosmo._engines.engine import Arrays, Engine, Task, Writer
 from dali_cosmo._engines.fused.cutting import cut_if_needed
 from dali_cosmo._engines.fused.recipes import Recipes, to_copy, to_finish
 from dali_cosmo._engines.fused.writer import FinishingWriter
+from dali_cosmo._engines.packed import packed_of
 from dali_cosmo._errors import log
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._read.cutouts import CutoutReader
@@ -31,7 +31,7 @@ class DaliEngine(Engine):
     def __init__(self, catalog: Catalog, fields: Sequence[Field], task: Task) -> None:
         fields = [field if task.is_training else field.unturned() for field in fields]
         super().__init__(catalog, fields, task)
-        every = {field.name: OperatorField(field, packed_of(field, catalog)) for field in fields}
+        every = {field.name: _operators_for(field, catalog) for field in fields}
         self._obstacles = {
             name: why for name, each in every.items() if (why := each.obstacle(task))
         }
@@ -123,3 +123,11 @@ class DaliEngine(Engine):
     def _copying(self, name: str, cutout: Cutout, reader: Reader) -> Writer:
         cutouts = CutoutReader(cutout, self.catalog, reader, self.task.batch_size)
         return CopyingWriter(Slot(name, cutout.shape, cutout.dtype), cutouts)
+
+
+def _operators_for(field: Field, catalog: Catalog) -> OperatorField:
+    """Values that could overflow are unpacked on the host, which watches them."""
+    packed = packed_of(field, catalog)
+    return OperatorField(
+        field, None if packed and packed.can_overflow(field.before_cut()) else packed
+    )

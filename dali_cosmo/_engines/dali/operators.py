@@ -4,6 +4,7 @@ Most fields take three passes at most: one for the geometry, one for a function 
 logarithm, and one for the last scaling, the number type and the place of the channel axis.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -15,11 +16,12 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.overflow import can_be_guarded
 from dali_cosmo._engines.dali.channels import with_channels_as_delivered
-from dali_cosmo._engines.dali.packed import Packed
 from dali_cosmo._engines.dali.steering import Steering
 from dali_cosmo._engines.dali.steps import Steps, cast
+from dali_cosmo._engines.dali.unpacking import Unpacking
 from dali_cosmo._engines.dali.warp import Transposition, Warp, launch_obstacle, matrix
 from dali_cosmo._engines.engine import Arrays, Task
+from dali_cosmo._engines.packed import Packed
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._plan.symmetry import Symmetry
 from dali_cosmo._spec.values import spatial
@@ -44,7 +46,9 @@ class OperatorField:
         self._is_widened = is_most and is_plain
         read = stored.uncropped(row.name * self._is_widened)
         # The field as our threads read it, and as these operators get it.
-        self.read = packed.as_stored(read) if packed else read
+        if packed:  # its values cannot overflow, so leave the host no steps to watch
+            read = dataclasses.replace(packed.as_stored(read), steps=(), dtype=np.dtype("f8"))
+        self.read = read
         self.given = with_channels_as_delivered(self.read, is_planar).cutout
         self._space, self.steering = spatial(field.layout), Steering(field.name)
         self._channels = _ChannelMove(field)
@@ -54,8 +58,8 @@ class OperatorField:
         if field.components:
             for key, table in self._steps.steering(field.turned_channels[1]).items():
                 self.steering.add_by_symmetry(key, table.astype(np.float32))
-        if packed:
-            packed.steer(self.steering, self._steps.along_channels(len(field.picks), 1))
+        per_channel = self._steps.along_channels(len(field.picks), 1)
+        self._unpack = packed and Unpacking(packed, self.steering, per_channel)
 
     @property
     def working_bytes(self) -> int:
@@ -89,9 +93,9 @@ class OperatorField:
         if self._turn:
             words = on_host[names["words"]] if "words" in names else None
             node = self._turn(node, self.given.dtype, on_host[names["matrix"]], words)
-        if self.packed:
+        if self._unpack:
             node = fn.reshape(node, shape=steps.along_channels(len(field.picks), -1))
-            node = self.packed.unpack(node, inputs, names)
+            node = self._unpack(node, inputs, field.cutout.dtype)
         node, dtype = steps.before_last(node, inputs[names["signs"]] if "signs" in names else None)
         arguments = steps.last and steps.last | {
             key: on_host[names[key]] for key in ("mean", "std") if key in names

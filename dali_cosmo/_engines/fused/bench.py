@@ -41,12 +41,20 @@ class Bench:
             job["has_suspects"],
         )
         self._addresses, self._strides = outputs["address"], outputs["stride"]
+        self._packings = {}
+        for at, each in enumerate(recipes):
+            if each.packed:
+                rows = np.empty((batch_size, len(each.packed.kinds), len(each.channel_of_lane)))
+                outputs[["packings", "packing_stride"]][at] = address_of(rows), rows.strides[0]
+                self._packings[each.packed] = rows, each.channel_of_lane
         self._buffer = np.empty(0, np.uint8)
 
     def aim(self, draws: Draws, outs: Sequence[Array]) -> None:
         self._symmetries[0] = address_of(draws.symmetry)
         for at, out in enumerate(outs):
             self._addresses[at], self._strides[at] = address_of(out), out.strides[0]
+        for packed, (rows, channels) in self._packings.items():
+            rows[: len(draws.index)] = packed.numbers(draws)[:, channels].swapaxes(1, 2)
 
     def buffer(self, size: int) -> int:
         if len(self._buffer) < size:

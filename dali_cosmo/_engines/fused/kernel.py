@@ -16,6 +16,7 @@ from dali_cosmo._engines.fused.records import (
     STRIP_LINES,
     C,
     Job,
+    Output,
     P,
     Q,
     R,
@@ -57,7 +58,7 @@ def finish_patch(job: Job, patch: Patch, layers_last: int) -> None:
             # The stage that waits still needs the sheets from last time.
             view.sheets, job.sheets, job.other_sheets = job.sheets, job.other_sheets, job.sheets
             will_last &= _find_sheets(view, patch, recipe, layers_last)
-            _run_passes(job, view, recipe, output.suspects.at + 8 * patch.row)
+            _run_passes(job, view, recipe, output, patch.row)
     if not will_last:
         _flush(job)
 
@@ -111,16 +112,13 @@ def _place_sheet(sheet: Sheet, view: _View, recipe: Recipe, start: int, strides:
 
 
 @helper
-def _run_passes(job: Job, view: _View, recipe: Recipe, suspect: int) -> None:
+def _run_passes(job: Job, view: _View, recipe: Recipe, output: Output, row: int) -> None:
     lines, number, scale = job.lines, 0, 1.0
     stage = Stage(on_stack(Stage.dtype.itemsize))
+    stage.recipe, stage.suspect = recipe, Numbers(output.suspects.at + 8 * row)
+    stage.packing = output.packings + row * output.packing_stride
     while True:
-        lines.total, lines.scale = 0.0, scale
-        stage.recipe, stage.finish_lines, stage.suspect = (
-            recipe,
-            recipe.passes[number],
-            Numbers(suspect),
-        )
+        lines.total, lines.scale, stage.finish_lines = 0.0, scale, recipe.passes[number]
         _queue_channels(job, view, stage)
         if number == recipe.num_passes - 1:
             return

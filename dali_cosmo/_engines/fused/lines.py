@@ -12,6 +12,7 @@ from dali_cosmo._arrays import CACHE_LINE
 from dali_cosmo._engines.fused import floats
 from dali_cosmo._engines.fused.records import LANES, Lines
 from dali_cosmo._engines.fused.steps import STEPS
+from dali_cosmo._engines.packed import IS_VALID, SCALINGS
 from dali_cosmo._native.ahead import ask
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.memory import Numbers, load, memcpy, on_stack, store, stream
@@ -32,6 +33,8 @@ class Variant(NamedTuple):
     is_guarded: bool = False  # whether two more rows of parameters hold a safe range
     only_sums: bool = False
     is_planar: bool = False  # whether a line is all of one channel
+    unpacking: tuple[str, ...] = ()  # the kinds of numbers in a sample's packing
+    unpacked: np.dtype[Any] | None = None
 
     @property
     def out_size(self) -> int:
@@ -48,6 +51,7 @@ class _Context(NamedTuple):
     table: Numbers
     is_backwards: Any
     numbers: Any
+    packing: Any
     numbers_per_row: Any
     factors: list[list[Any]]
     scale: Any
@@ -134,7 +138,9 @@ def _context(job: Lines, how: Variant) -> _Context:
     means = range(how.steps.count(DivideByMean))
     pairs = [[factors[2 * mean + i].astype(how.work) for i in (0, 1)] for mean in means]
     table, is_backwards = Numbers(job.table, np.float32), job.is_backwards != 0
-    return _Context(table, is_backwards, job.numbers, job.numbers_per_row, pairs, job.scale)
+    return _Context(
+        table, is_backwards, job.numbers, job.packing, job.numbers_per_row, pairs, job.scale
+    )
 
 
 @helper
@@ -155,12 +161,14 @@ def _finished(loaded: Any, phase: Any, own: _Context, how: Variant) -> tuple[Any
     """The vector as delivered, as worked on, and which lanes lie outside the range."""
 
     def row(number: int) -> Any:
-        at = own.numbers + number * own.numbers_per_row + phase * how.work.itemsize
+        at = own.numbers + (number * own.numbers_per_row + phase) * how.work.itemsize
         return load(at, how.work, LANES)
 
     factors = iter(own.factors)
     if how.stored == np.float16 and not how.has_table:
         x = floats.from_float16_bits(loaded).astype(how.work)
+    elif how.unpacking:
+        x = _unpacked(loaded, phase, own, how).astype(how.work)
     else:
         x = loaded.astype(how.work)
     for place, step in enumerate(how.steps):
@@ -172,6 +180,18 @@ def _finished(loaded: Any, phase: Any, own: _Context, how: Variant) -> tuple[Any
         return loaded, x, is_stray
     is_half = how.delivered == np.float16
     return floats.float16_bits(x) if is_half else x.astype(how.delivered), x, is_stray
+
+
+def _unpacked(loaded: Any, phase: Any, own: _Context, how: Variant) -> Any:
+    x = stored = loaded.astype(FLOAT)
+    for number, kind in enumerate(how.unpacking):
+        row = load(own.packing + (number * own.numbers_per_row + phase) * 8, FLOAT, LANES)
+        x = (
+            SCALINGS[kind](x, row)
+            if kind in SCALINGS
+            else where(IS_VALID[kind](stored, row), x, np.nan)
+        )
+    return x.astype(how.unpacked)
 
 
 def _loaded(start: Any, direction: int, own: _Context, how: Variant) -> Any:

@@ -12,6 +12,7 @@ from dali_cosmo._catalog.overflow import Limits, safe_range
 from dali_cosmo._engines.fused.arrange import move_cells, transpose
 from dali_cosmo._engines.fused.lines import Variant, finish_lines
 from dali_cosmo._engines.fused.records import LANES, MOST_AT_ONCE, Recipe
+from dali_cosmo._engines.packed import Packed
 from dali_cosmo._plan.symmetry import Symmetry
 from dali_cosmo._spec.steps import Affine, DivideByMean
 
@@ -20,7 +21,9 @@ class Recipes(NamedTuple):
     field: Field  # as it is written
     watched: Sequence[Field]  # those to look at exactly if it meets a value outside its safe range
     address: int
+    channel_of_lane: Array  # for each entry in a row of parameters
     kept: list[Any]  # keeps alive the records, and the arrays that they point to
+    packed: Packed | None = None
 
 
 class _Move(NamedTuple):
@@ -28,7 +31,7 @@ class _Move(NamedTuple):
     shape: tuple[int, ...]  # of what it writes
 
 
-def to_finish(field: Field) -> Recipes:
+def to_finish(field: Field, packed: Packed | None = None) -> Recipes:
     """Recipes that give finished samples."""
     table, steps = field.tabulated()
     if field.components and not (steps and isinstance(steps[0], Affine)):
@@ -45,8 +48,10 @@ def to_finish(field: Field) -> Recipes:
         numbers[:, 0, :2] *= signs[:, None]
     types = field.cutout.dtype, field.work_dtype, field.dtype
     how = Variant(*types, table is not None, tuple(map(type, steps)), is_guarded)
+    if packed:
+        how = how._replace(unpacking=packed.kinds, unpacked=field.cutout.value_dtype)
     moves = [_Move(symmetry, field.shape) for symmetry in field.geometry.symmetries]
-    return Recipes(field, [field], *_recipes(field, moves, how, numbers, table))
+    return Recipes(field, [field], *_recipes(field, moves, how, numbers, table), packed)
 
 
 def to_copy(field: Field, layout: str, limits: Limits | None, watched: Sequence[Field]) -> Recipes:
@@ -70,7 +75,7 @@ def to_copy(field: Field, layout: str, limits: Limits | None, watched: Sequence[
 
 def _recipes(
     field: Field, moves: Sequence[_Move], how: Variant, numbers: Array, table: Array | None
-) -> tuple[int, list[Any]]:
+) -> tuple[int, Array, list[Any]]:
     """`numbers[symmetry, step, :, channel]` may have one symmetry for all."""
     picks, size, channels = field.turned_channels[0], how.stored.itemsize, len(field.picks)
     # r is the last axis with several cells. Any channels that come after it are interleaved.
@@ -90,8 +95,9 @@ def _recipes(
         passes=address_of(passes),
         num_passes=len(passes),
         table=0 if table is None else address_of(table),
-        numbers_per_channel=LANES * rows.itemsize * (width == 1),
-        numbers_per_row=len(cells) * rows.itemsize,
+        number_size=rows.itemsize,
+        numbers_per_channel=LANES * (width == 1),
+        numbers_per_row=len(cells),
         width=width,
         groups=[max(n for n in groups if n <= max(1, count)) for count in counts],
         move_channels=[movers.get(count, 0) for count in counts],
@@ -105,7 +111,7 @@ def _recipes(
     names = "along", "lengths", "strides", "is_mirrored", "places"
     for name, column in zip(names, columns, strict=True):
         records[name] = column
-    return address_of(records), [records, passes, rows, picks, table, places]
+    return address_of(records), cells, [records, passes, rows, picks, table, places]
 
 
 def _groups(field: Field) -> set[int]:

@@ -35,7 +35,8 @@ class Recipe(Record):
     num_passes: int
     table: int  # from stored bits to values
     numbers: int  # the steps' parameters; see `lines.py`
-    numbers_per_channel: int  # in bytes, where channels are not interleaved
+    number_size: int
+    numbers_per_channel: int  # where channels are not interleaved
     numbers_per_row: int
     picks: Numbers  # the cutout's channel for each delivered one
     are_picks_in_order: int
@@ -58,6 +59,8 @@ class Output(Record):
     address: int
     stride: int  # from one sample to the next
     suspects: Numbers  # set for each sample in which a value may have overflowed
+    packings: int  # for each sample, rows of float64 like those of the steps' parameters
+    packing_stride: int
 
 
 class Sheet(Record):
@@ -79,6 +82,7 @@ class Stage(Record):
     recipe: Recipe
     finish_lines: int  # one of its passes; 0 if there is no stage
     suspect: Numbers
+    packing: int
     sheets: Sheet
     num_sheets: int
     first_channel: int
@@ -128,6 +132,7 @@ class Lines(Record):
     width: int
     table: int
     numbers: int
+    packing: int
     numbers_per_row: int
     factors: int  # two float64 for each division by the mean
     scale: float  # in a pass that sums, each value times this is added to the total

@@ -66,7 +66,8 @@ def _run_strips(job: Job) -> None:
             else:
                 lines.start = job.strip + (c - stage.first_channel) * plane
             lines.to = stage.to + p * recipe.strides[P] + c * recipe.strides[C]
-            lines.numbers = recipe.numbers + c * recipe.numbers_per_channel
+            lines.numbers = recipe.numbers + c * recipe.numbers_per_channel * recipe.number_size
+            lines.packing = stage.packing + c * recipe.numbers_per_channel * 8
             call(stage.finish_lines, lines)
     if lines.has_strays:
         stage.suspect[0] = job.has_suspects = True
