@@ -55,11 +55,11 @@ def entries(setup: Setup) -> dict[str, Entry]:
         found["the-well"] = Entry(well.own_loader, sorted({1, *workers}))
     if name == "nyx":
         found["DataLoader, from RAM"] = Entry(peers.dataloader_from_ram, workers)
-        found["limit: copy of the crops"] = Entry(limits.crop_copy, [None])
     if importlib.util.find_spec("tensorflow"):
         found["dali_cosmo, TensorFlow"] = Entry(ours.in_tensorflow, [None])
         found["tf.data"] = Entry(peers.tf_data, workers)
     found["dali_cosmo, host feed"] = Entry(ours.host_feed, [None])
+    found["limit: copy of the samples"] = Entry(limits.sample_copy, ["NumPy", "streaming"])
     found["limit: memory copy"] = Entry(limits.memory_copy, [None])
     if setup.gpu is None:
         found["limit: least memory traffic"] = Entry(limits.least_traffic, [None])

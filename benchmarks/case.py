@@ -25,6 +25,7 @@ class Draw(NamedTuple):
 class Case:
     folder: Path
     is_small: bool  # only to check that the benchmarks run
+    is_in_ram: bool = False  # if so, `read` gives views
 
     name: ClassVar[str]
     batch_size: ClassVar[int]
@@ -78,12 +79,18 @@ class Case:
 
     def dataset(self, path: Path, name: str) -> Any:
         if (path, name) not in self.datasets:
-            self.datasets[path, name] = h5py.File(path)[name]
+            dataset = h5py.File(path)[name]
+            self.datasets[path, name] = dataset[()] if self.is_in_ram else dataset
         return self.datasets[path, name]
 
     def fresh(self) -> "Case":
         """A copy of this case with no file open, which can be sent to another process."""
         return dataclasses.replace(self)
+
+    def in_ram(self) -> "Case":
+        case = dataclasses.replace(self, is_in_ram=True)
+        case.read(case.draw(0))
+        return case
 
     def draw(self, position: int) -> Draw:
         return Draw(position * 7919 % self.count(), *self._turns[position % _DISTINCT_DRAWS])

@@ -72,10 +72,6 @@ class Nyx(Case):
         box = (slice(None), *(slice(at, at + self.sizes[1]) for at in draw.origin))
         return [self.dataset(self.path(), name)[box] for name in self.FIELDS]
 
-    def load_into_ram(self) -> None:
-        for name in self.FIELDS:
-            self.datasets[self.path(), name] = self.dataset(self.path(), name)[()]
-
 
 class Lightcones(Case):
     name, batch_size, is_channels_last, symmetric_axes = "lightcones", 4, False, 2
@@ -217,10 +213,13 @@ class Camels(Maps):
 
     @functools.cached_property
     def maps(self) -> np.ndarray:
-        return np.asarray(np.load(self.folder / camels.MAPS, mmap_mode="r"))
+        return np.asarray(
+            np.load(self.folder / camels.MAPS, mmap_mode=None if self.is_in_ram else "r")
+        )
 
     def read(self, draw: Draw) -> list[np.ndarray]:
-        return [self.maps[draw.index].copy()[None, :, :, None]]
+        view = self.maps[draw.index][None, :, :, None]
+        return [view if self.is_in_ram else view.copy()]
 
     def normalize(self, x: Any, math: Any) -> Any:
         x = math.log(x)  # faster than log10

@@ -1,6 +1,7 @@
 """What the hardware could do at best for a case."""
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +13,12 @@ from benchmarks.contender import Batches, Delivery, Setup
 from dali_cosmo._arrays import address_of, aligned_bytes
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.copies import stream_bytes
-from dali_cosmo._native.memory import fence_streams
+from dali_cosmo._native.memory import Numbers, fence_streams
 from dali_cosmo._read.codecs.table import c_functions
 
 _LARGER_THAN_CACHES = 2**30
 _RING = 3  # batch buffers in rotation, as many as a loader has under way
+_LEAST_DRAWS, _MOST_DRAWS = 4096, 2**15
 _BLOCK, _SEQUENTIAL_BLOCK = 1024, 2**22
 
 
@@ -42,7 +44,7 @@ def _in_threads(setup: Setup, work: Callable[[range], object]) -> Batches:
 def _read_once(to: int, start: int, size: int, times: int) -> None:
     for at in range(0, size, _BLOCK):
         for time in range(times):
-            stream_bytes(to + at * times + time * _BLOCK, start + at, _BLOCK)
+            stream_bytes(to + at * times + time * _BLOCK, start + at, _BLOCK, 0)
     fence_streams()
 
 
@@ -70,17 +72,48 @@ def least_traffic(setup: Setup, _: None) -> Batches:
     return _traffic(setup, 4 // setup.case.fresh().read(setup.case.draw(0))[0].itemsize)
 
 
-def crop_copy(setup: Setup, _: None) -> Batches:
-    """Copy the case's own crops out of arrays in RAM."""
-    case: Any = setup.case.fresh()
-    case.load_into_ram()
-    crops = [case.read(case.draw(position)) for position in range(4096)]
-    ring = [[each.copy() for each in crops[0]] for _ in range(_RING * case.batch_size)]
+@Kernel
+def _copy_rows(
+    to: int, starts: Numbers, samples: int, rows: Numbers, count: int, size: int
+) -> None:
+    for sample in range(samples):
+        for row in range(count):
+            stream_bytes(to + (sample * count + row) * size, starts[sample] + rows[row], size, 0)
+    fence_streams()
+
+
+def _rows_of(window: np.ndarray) -> tuple[np.ndarray, int]:
+    """The offsets of its contiguous parts, and their size."""
+    axes, size = list(zip(window.shape, window.strides, strict=True)), window.itemsize
+    while axes and (axes[-1][0] == 1 or axes[-1][1] == size):
+        size *= axes.pop()[0]
+    steps = (np.arange(count) * stride for count, stride in axes)
+    return functools.reduce(np.add.outer, steps, np.zeros(1, np.int64)).ravel(), size
+
+
+def sample_copy(setup: Setup, how: str) -> Batches:
+    """Copy the case's own samples or crops, in random order, out of arrays in RAM."""
+    case, size = setup.case.in_ram(), setup.case.batch_size
+    draws = size * -(-min(max(case.count(), _LEAST_DRAWS), _MOST_DRAWS) // size)
+    each_dataset = list(zip(*(case.read(case.draw(at)) for at in range(draws)), strict=True))
+    starts = [np.array(list(map(address_of, windows))) for windows in each_dataset]
+    rows = [_rows_of(first) for first, *_ in each_dataset]
+    rings = [
+        aligned_bytes(_RING * size * first.nbytes).view(first.dtype).reshape(-1, *first.shape)
+        for first, *_ in each_dataset
+    ]
 
     def work(positions: range) -> None:
-        for at in positions:
-            for target, window in zip(ring[at % len(ring)], crops[at % len(crops)], strict=True):
-                np.copyto(target, window)
+        at, place, count = positions[0] % draws, positions[0] % (_RING * size), len(positions)
+        for windows, own, (offsets, run), ring in zip(
+            each_dataset, starts, rows, rings, strict=True
+        ):
+            if how == "NumPy":
+                for target, window in zip(ring[place:], windows[at : at + count], strict=False):
+                    np.copyto(target, window)
+            else:
+                given = address_of(own) + 8 * at, count, address_of(offsets), len(offsets), run
+                _copy_rows(address_of(ring[place]), *given)
 
     yield from _in_threads(setup, work)
 

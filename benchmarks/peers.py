@@ -64,7 +64,7 @@ def dataloader(setup: Setup, workers: int) -> Batches:
 
 def dataloader_from_ram(setup: Setup, workers: int) -> Batches:
     dataset: Any = _Dataset(setup)
-    dataset.case.load_into_ram()  # forked workers share it
+    dataset.case = dataset.case.in_ram()  # forked workers share it
     return _loaded(setup, dataset, workers)
 
 

@@ -11,6 +11,7 @@ from dali_cosmo._native.translate import helper
 
 _INLINE = 2048
 _RUNS_AHEAD = 16
+_WORTH_STREAMING = 256  # bytes in a run whose ends, in lines that others share, cannot be streamed
 _SHORT_RUN = 2048  # bytes; the CPU's own prefetcher misses scattered runs up to this long
 
 
@@ -39,12 +40,14 @@ def as_runs(shape: Numbers, to_strides: Numbers, to_size: int, strides: Numbers,
 
 
 @helper
-def stream_bytes(to: int, start: int, size: int) -> None:
+def stream_bytes(to: int, start: int, size: int, ahead: int) -> None:
     head = min(size, -to % CACHE_LINE)
     tail = head + (size - head) // CACHE_LINE * CACHE_LINE
     if head:
         memcpy(to, start, head)
     for at in range(head, tail, CACHE_LINE):
+        if ahead:
+            prefetch(start + at + ahead)
         stream(to + at, load(start + at, np.int64, CACHE_LINE // 8))
     if tail < size:
         memcpy(to + tail, start + tail, size - tail)
@@ -90,7 +93,8 @@ def copy_box(
     values, axis, planes = as_runs(shape, to_strides, itemsize, strides, itemsize)
     size, count, stride, to_stride = values * itemsize, shape[axis], strides[axis], to_strides[axis]
     is_scattered = CACHE_LINE <= size <= _SHORT_RUN and stride > size + CACHE_LINE
-    is_streamed = should_stream and (size > _SHORT_RUN or (to | to_stride | size) % CACHE_LINE == 0)
+    is_aligned = (to | to_stride | size) % CACHE_LINE == 0
+    is_streamed = should_stream and (size >= _WORTH_STREAMING or is_aligned)
     read_at = start
     for plane in range(planes):
         target = to + offset_of(plane, shape, to_strides, axis)
@@ -105,7 +109,7 @@ def copy_box(
                     for line in range(run & -CACHE_LINE, run + size, CACHE_LINE):
                         prefetch(line)
                 if is_streamed:
-                    stream_bytes(target + i * to_stride, read_at + i * stride, size)
+                    stream_bytes(target + i * to_stride, read_at + i * stride, size, ahead)
                 else:
                     _copy_run(target + i * to_stride, read_at + i * stride, size, 0)
         else:
