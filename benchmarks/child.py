@@ -1,7 +1,10 @@
 """A process for one contender, so that none inherits another's imports or memory."""
 
 import contextlib
+import json
 import multiprocessing
+import os
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -29,3 +32,13 @@ class Child:
         with contextlib.suppress(OSError):
             self._connection.send(None)
         self._process.join()
+
+
+def figure_from(program: str, checkout: Path, given: object, **variables: str) -> float:
+    """What a program prints in a new process, in that checkout, with `given` as JSON on stdin."""
+    command, text = [sys.executable, "-c", program], json.dumps(given, default=str)
+    return float(
+        subprocess.check_output(
+            command, input=text, text=True, cwd=checkout, env=os.environ | variables
+        )
+    )

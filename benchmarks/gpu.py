@@ -13,14 +13,14 @@ from nvidia.dali.tensors import TensorListCPU
 
 from benchmarks.cases import prepared
 from benchmarks.timing import medians, seconds
-from dali_cosmo._graph import cuda
+from dali_cosmo._graph.pinned import pinned_bytes
 from dali_cosmo.torch import Loader
 
 BATCHES = 20
 
 
 def handing_over(size: int, is_pinned: bool) -> Pipeline:
-    batch = cuda.pinned_bytes(0, size).reshape(4, -1)
+    batch = pinned_bytes(0, size)[:size].reshape(4, -1)
     with Pipeline(4, 2, 0) as pipeline:
         source = fn.external_source(lambda: TensorListCPU(batch, "", is_pinned), no_copy=True)
         pipeline.set_outputs(source.gpu())

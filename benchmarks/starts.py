@@ -2,11 +2,7 @@
 
 import argparse
 import itertools
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +10,7 @@ from typing import Any
 
 from benchmarks import scale
 from benchmarks.cases import prepared
+from benchmarks.child import figure_from
 from benchmarks.measure import fill_page_cache
 
 _ROUNDS = 3
@@ -30,13 +27,7 @@ with Loader(spec, batch_size, device="cpu") as loader:
 
 
 def start(checkout: Path, cache: str, spec: dict[str, Any], batch_size: int = 4) -> float:
-    given, variables = json.dumps([spec, batch_size], default=str), {"XDG_CACHE_HOME": cache}
-    command = [sys.executable, "-c", _PROGRAM]
-    return float(
-        subprocess.check_output(
-            command, input=given, text=True, cwd=checkout, env=os.environ | variables
-        )
-    )
+    return figure_from(_PROGRAM, checkout, [spec, batch_size], XDG_CACHE_HOME=cache)
 
 
 def compiling(checkouts: Sequence[Path], folder: Path) -> None:

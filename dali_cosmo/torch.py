@@ -6,8 +6,9 @@ from typing import Any
 
 from dali_cosmo._loader.blueprint import Framework
 from dali_cosmo._loader.devices import Gpus
-from dali_cosmo._loader.iterator import Batches, Outlet
+from dali_cosmo._loader.iterator import Batches, NewOutlet, Outlet
 from dali_cosmo._loader.runner import Runner
+from dali_cosmo._loader.through_dali import OutletThroughDali
 
 try:
     import torch
@@ -21,7 +22,6 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._graph.handover import Handover
 from dali_cosmo._loader.base import BaseLoader
 from dali_cosmo._loader.blueprint import in_a_dict
-from dali_cosmo._loader.feed import Stream
 from dali_cosmo._loader.options import nested
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._spec.spec import Spec
@@ -31,61 +31,15 @@ __all__ = ["Loader"]
 _STREAMS_PER_PRIORITY = 64  # twice as many as PyTorch has
 
 
-class _HeldError:
-    """Holds an error back until the batches before it are out. DALI itself would lose it."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self.error: Exception | None = None
-
-    def next_arrays(self) -> dict[str, Array]:
-        try:
-            return self._stream.next_arrays()
-        except Exception as error:
-            self.error = error
-            raise StopIteration from None
-
-
-class _OutletThroughDali(Outlet):
-    """Runs the pipeline as `DALIGenericIterator` does, but hands its outputs over in our way."""
-
-    def __init__(self, runner: Runner, start: Cursor) -> None:
-        super().__init__(runner, start)
-        self._held, self._names = _HeldError(self._stream), runner.graph.outputs
-        self._tensors_of = _on_cpu if runner.graph.gpu is None else _OnGpu(runner.graph.gpu)
-        self._pipeline = runner.pipeline(self._held.next_arrays, start)
-        self._has_begun = False
+class _OutletOnGpu(OutletThroughDali):
+    def __init__(self, runner: Runner, start: Cursor, gpu: int) -> None:
+        self._device = device = torch.device("cuda", gpu)
+        self._handover = handover = Handover(gpu, _side_streams(gpu))
+        super().__init__(runner, start, lambda x: torch.as_tensor(handover.lend(x), device=device))
 
     def next(self) -> dict[str, torch.Tensor]:
-        if not self._has_begun:
-            self._has_begun = True
-            self._pipeline.schedule_run()
-        try:
-            outputs = self._pipeline.share_outputs()
-        except StopIteration:
-            raise self._held.error or RuntimeError("DALI stopped early.") from None
-        tensors = self._tensors_of([output.as_tensor() for output in outputs])
-        self._pipeline.release_outputs()
-        self._pipeline.schedule_run()
-        return dict(zip(self._names, tensors, strict=True))
-
-    def close(self) -> None:
-        self._pipeline._shutdown()  # its threads would otherwise wait for the garbage collector
-        super().close()
-
-
-def _on_cpu(outputs: Sequence[Any]) -> list[torch.Tensor]:
-    return list(map(from_dlpack, outputs))
-
-
-class _OnGpu:
-    def __init__(self, gpu: int) -> None:
-        self._device, self._handover = torch.device("cuda", gpu), Handover(gpu, _side_streams(gpu))
-
-    def __call__(self, outputs: Sequence[Any]) -> list[torch.Tensor]:
         self._handover.take_back({0, torch.cuda.current_stream(self._device).cuda_stream})
-        loans = map(self._handover.lend, outputs)
-        return [torch.as_tensor(loan, device=self._device) for loan in loans]
+        return super().next()
 
 
 @functools.cache
@@ -115,9 +69,11 @@ class Loader(BaseLoader):
         gpus = torch.cuda.device_count() if torch.version.cuda else 0
         return Framework(in_a_dict(spec), Gpus(gpus))
 
-    def _connect(self, runner: Runner) -> type[Outlet]:
+    def _connect(self, runner: Runner) -> NewOutlet:
+        if (gpu := runner.graph.gpu) is not None:
+            return functools.partial(_OutletOnGpu, gpu=gpu)
         if runner.blueprint.needs_dali:
-            return _OutletThroughDali
+            return functools.partial(OutletThroughDali, wrap=from_dlpack)
         runner.feed.convert = functools.partial(_as_tensors, runner.graph.outputs)
         return Outlet
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from support import ROOT, noise, write
+from support import ROOT, TORCHRUN, noise, run, write
 
 from dali_cosmo import Spec
 from dali_cosmo._spec.spec import schema_of
@@ -85,6 +85,32 @@ def test_specs(page):
         for split in schema.split_names:
             with Loader("example.yaml", 1, split=split) as loader:
                 assert next(iter(loader)).keys() >= {*schema.fields, *schema.labels}
+
+
+AFTER_THE_SLABS = """
+loader.set_epoch(0)
+alone = torch.nn.Conv3d(1, 3, 3)
+alone.load_state_dict(model.module.state_dict())
+wholes = Loader(spec, 4, num_shards=1)
+for batch, whole in zip(loader, wholes, strict=True):
+    model.zero_grad(), alone.zero_grad()
+    predicted, expected = model(batch["x"]), alone(whole["x"])
+    own = expected[2 * shard : 2 * shard + 2, :, 8 * part : 8 * part + 8]
+    torch.testing.assert_close(predicted, own)
+    torch.nn.functional.mse_loss(predicted, batch["y"]).backward()
+    torch.nn.functional.mse_loss(expected, whole["y"]).backward()
+    torch.testing.assert_close(model.module.weight.grad, alone.weight.grad, rtol=1e-4, atol=1e-2)
+    open(f"rank{dist.get_rank()}", "a").write(".")
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_four_ranks_convolve_slabs_as_one_does_the_whole_samples():
+    text = (ROOT / "docs/recipes.md").read_text().partition("## A model that is split")[2]
+    Path("slabs.py").write_text(re.search("```python\n(.*?)```", text, re.S)[1] + AFTER_THE_SLABS)
+    run([*TORCHRUN, "--nproc-per-node=4", "slabs.py"], CUDA_VISIBLE_DEVICES="")
+    assert [Path(f"rank{rank}").read_text() for rank in range(4)] == ["...."] * 4
 
 
 def type_in(cli, lines):

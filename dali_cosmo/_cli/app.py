@@ -110,13 +110,14 @@ def bench(
     threads: Annotated[int | None, typer.Option(min=1, help="Default: every core.")] = None,
     cache: Annotated[str | None, typer.Option(help="ram, or a folder.")] = None,
     mmap: Annotated[bool | None, typer.Option(help="Default: where it is faster.")] = None,
+    link: Annotated[float, typer.Option(min=0.01, help="GB/s to the GPU; an A100's.")] = 25,
     as_json: AsJson = False,
 ) -> None:
     """Measure the loader on your data, and name the stage that limits it."""
     from dali_cosmo._cli import bench
 
     options = {"split": split, "device": device, "threads": threads, "cache": cache, "mmap": mmap}
-    bench.run(spec, batch_size, options, seconds, as_json)
+    bench.run(spec, batch_size, options, seconds, link, as_json)
 
 
 @app.command()

@@ -8,6 +8,7 @@ from typing import Any
 
 from dali_cosmo._cli.terminal import say, show_json, show_table, track
 from dali_cosmo._loader.blueprint import Blueprint, draw_up
+from dali_cosmo._loader.footprint import batch_bytes
 from dali_cosmo._loader.runner import Runner
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._read.routes import obstacle_of
@@ -36,7 +37,12 @@ def _through_dali(runner: Runner) -> Iterator[Step]:
 
 
 def run(
-    path: Path, batch_size: int | None, options: dict[str, Any], seconds: float, as_json: bool
+    path: Path,
+    batch_size: int | None,
+    options: dict[str, Any],
+    seconds: float,
+    link: float,
+    as_json: bool,
 ) -> None:
     spec, options = Spec.load(path), {**options, "num_shards": 1}
     if batch_size is None:
@@ -61,6 +67,8 @@ def run(
         **rates[list(rates)[-1]],
         "device": whole.seat.device,
         "threads": whole.seat.threads,
+        "link_gb_per_second": link,
+        "cores_to_fill_link": link / rates["reading"]["sent_gb_per_core_second"],
         "stages": rates,
         "limited_by": limit,
         "advice": _advice(limit, whole),
@@ -73,13 +81,16 @@ def _rates(runner: Runner, step: Step, seconds: float) -> dict[str, float]:
         step()
     feed, batches = runner.feed, 0
     rows, read, started = feed.rows_read, feed.bytes_read, time.perf_counter()
+    cpu = time.process_time()
     while batches < _LEAST_BATCHES or time.perf_counter() - started < seconds:
         step()
         batches += 1
-    elapsed = time.perf_counter() - started
+    elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu
+    sent = batch_bytes(feed.contents.slots, feed.rows_read - rows)
     return {
         "samples_per_second": (feed.rows_read - rows) / elapsed,
         "gb_per_second": (feed.bytes_read - read) / elapsed / 1e9,
+        "sent_gb_per_core_second": sent / cpu / 1e9,
     }
 
 
@@ -112,5 +123,11 @@ def _show(report: dict[str, Any]) -> None:
     say(
         "{samples_per_second:,.1f} samples/s and {gb_per_second:.2f} GB/s on {device}, with "
         "{threads} threads. The largest cost is {limited_by}.".format(**report)
+    )
+    say(
+        "To fill a link of {link_gb_per_second:g} GB/s to a GPU, reading needs "
+        "{cores_to_fill_link:,.1f} cores like these, if storage and memory keep up.".format(
+            **report
+        )
     )
     say(report["advice"])

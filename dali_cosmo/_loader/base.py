@@ -14,7 +14,7 @@ from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._loader import ranks
 from dali_cosmo._loader.blueprint import UNTRIED, Framework, draw_up
 from dali_cosmo._loader.identity import identity
-from dali_cosmo._loader.iterator import Dispenser, Outlet
+from dali_cosmo._loader.iterator import Dispenser, NewOutlet
 from dali_cosmo._loader.options import Keywords
 from dali_cosmo._loader.runner import Runner
 from dali_cosmo._loader.stitch import stitch
@@ -79,7 +79,7 @@ class BaseLoader(ABC):
     def _framework(self, spec: Spec) -> Framework: ...
 
     @abstractmethod
-    def _connect(self, runner: Runner) -> type[Outlet]:
+    def _connect(self, runner: Runner) -> NewOutlet:
         """Set the runner and this loader up for the framework, and say how batches reach it."""
 
     def _build(self) -> None:

@@ -25,10 +25,13 @@ class Outlet:
         self._stream.close()
 
 
+NewOutlet = Callable[[Runner, Cursor], Outlet]
+
+
 class Dispenser:
     """Serves all of a loader's iterators, so that reading ahead goes on from one to the next."""
 
-    def __init__(self, runner: Runner, new_outlet: Callable[[Runner, Cursor], Outlet]) -> None:
+    def __init__(self, runner: Runner, new_outlet: NewOutlet) -> None:
         self._runner, self._new_outlet = runner, new_outlet
         self._outlets: list[Outlet] = []  # at most one; a list, so that closing needs no `self`
         self._expected: Cursor | None = None

@@ -62,8 +62,11 @@ class CutoutReader:
         """Read one slice into `out`, which has a cutout in each row."""
         numbers = own.boxes["patch"]
         patches = own.patches[numbers[0] : numbers[-1] + 1]
-        strides = self._strides.take(draws.symmetry[patches["row"]], 0, mode="clip")
-        starts = patches["row"] * out.strides[0] + (patches["corner"] * strides).sum(1)
+        rows, corners, strides = patches["row"], patches["corner"], self._strides
+        if len(strides) > 1:
+            strides = strides[draws.symmetry[rows]]
+        inside = corners @ strides[0] if len(strides) == 1 else (corners * strides).sum(1)
+        starts = rows * out.strides[0] + inside
         patches["address"], patches["strides"] = address_of(out) + starts, strides
         return self.read(own, draws, Destination(out.nbytes >= _LARGER_THAN_CACHE))
 

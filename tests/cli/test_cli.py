@@ -12,6 +12,7 @@ from dali_cosmo import Samples
 from dali_cosmo._cli import blocks
 from dali_cosmo._engines.copying import CopyingWriter
 from dali_cosmo._engines.fused.writer import FinishingWriter
+from dali_cosmo._loader.feed import Feed
 
 
 def one_field(folder, stored, storage=None, **field):
@@ -294,3 +295,24 @@ def test_bench_names_the_slowest_stage(cli, shards, tmp_path, monkeypatch, slow,
     report = cli("bench", saved(tmp_path, **shards), "--seconds", 0.01, "--device", "cpu", "--json")
     assert (report["limited_by"], len(report["stages"])) == (stage, 2)
     assert report["gb_per_second"] == pytest.approx(report["samples_per_second"] * 256 / 1e9)
+
+
+def test_bench_counts_the_cores_that_fill_a_link(cli, tmp_path, monkeypatch):
+    """Each sample sends 1 MB of int16, and costs 1 ms by a made-up clock."""
+    path = write(tmp_path / "a.h5", {"v": np.ones((8, 500_000), "i2")})
+    with h5py.File(path, "r+") as file:
+        file["v"].attrs["scale_factor"] = 0.5
+    spent, complete = [], Feed.complete
+
+    def counted(feed, batch):
+        complete(feed, batch)
+        spent.append(len(batch.draws.index) * 1e-3)
+
+    monkeypatch.setattr(Feed, "complete", counted)
+    monkeypatch.setattr("time.process_time", lambda: sum(spent))
+    spec = saved(tmp_path, files=path, fields={"x": {"dataset": "v", "axes": "nx"}})
+    options = "--seconds", 0.01, "--device", "cpu"
+    assert cli("bench", spec, *options, "--json")["cores_to_fill_link"] == pytest.approx(25, 1e-4)
+    assert "link of 50 GB/s to a GPU, reading needs 50.0 cores" in " ".join(
+        cli("bench", spec, *options, "--link", 50).out.split()
+    )

@@ -1,0 +1,49 @@
+"""The CPU time that the training loop's own thread spends on a batch that comes through DALI."""
+
+import argparse
+import statistics
+from pathlib import Path
+
+from benchmarks.cases import CASES, prepared
+from benchmarks.child import figure_from
+
+_ROUNDS = 3
+# Each step lasts until the loader is idle, so that the next batch is there already.
+_PROGRAM = """
+import itertools, json, statistics, sys, time
+from dali_cosmo.torch import Loader
+
+with Loader(*json.load(sys.stdin), engine="dali") as loader:
+    batches, spent = itertools.chain.from_iterable(itertools.repeat(loader)), []
+    for _ in range(16):
+        started = time.thread_time()
+        batch = next(batches)
+        spent.append(time.thread_time() - started)
+        before = -1
+        while time.process_time() - before > 0.002:
+            before = time.process_time()
+            time.sleep(0.01)
+print(1e3 * statistics.median(spent[4:]))
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--data", type=Path, default=Path("data"))
+    parser.add_argument("--against", type=Path, help="another checkout, which is timed too")
+    args = parser.parse_args()
+    checkouts = [Path(__file__).parents[1], *filter(None, [args.against])]
+    print(f"| ms | {' | '.join(each.name for each in checkouts)} |\n|---|{'--:|' * len(checkouts)}")
+    for name in args.cases:
+        case = prepared(name, args.data.resolve(), False)
+        given = case.spec(), case.batch_size
+        rounds = [
+            [figure_from(_PROGRAM, each, given) for each in checkouts] for _ in range(_ROUNDS)
+        ]
+        medians = (f"{statistics.median(own):.2f}" for own in zip(*rounds, strict=True))
+        print(f"| {name} | {' | '.join(medians)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
