@@ -1,7 +1,9 @@
 """NumPy arrays, and where their bytes are."""
 
+import collections
 import ctypes
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +30,21 @@ class Slot(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Ticket(weakref.ref[Any]):
+    """Its owner keeps it. When the owner is gone, it is appended to a queue, with what it holds.
+
+    Unlike `__del__`, that runs no Python code, which would swallow a Ctrl-C.
+    """
+
+    held: Any
+
+    @classmethod
+    def holding(cls, held: object, owner: object, queue: "collections.deque[Ticket]") -> "Ticket":
+        ticket = cls(owner, queue.append)
+        ticket.held = held
+        return ticket
 
 
 def address_of(array: Array) -> int:

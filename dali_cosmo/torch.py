@@ -34,12 +34,18 @@ _STREAMS_PER_PRIORITY = 64  # twice as many as PyTorch has
 class _OutletOnGpu(OutletThroughDali):
     def __init__(self, runner: Runner, start: Cursor, gpu: int) -> None:
         self._device = device = torch.device("cuda", gpu)
-        self._handover = handover = Handover(gpu, _side_streams(gpu))
+        self._handover = handover = Handover(gpu, _side_streams(gpu), self._models_streams())
         super().__init__(runner, start, lambda x: torch.as_tensor(handover.lend(x), device=device))
 
-    def next(self) -> dict[str, torch.Tensor]:
-        self._handover.take_back({0, torch.cuda.current_stream(self._device).cuda_stream})
-        return super().next()
+    def close(self) -> None:
+        self._handover.close()
+        super().close()
+
+    def _before_going_on(self) -> None:
+        self._handover.take_back(self._models_streams())
+
+    def _models_streams(self) -> set[int]:
+        return {0, torch.cuda.current_stream(self._device).cuda_stream}
 
 
 @functools.cache

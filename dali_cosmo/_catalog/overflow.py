@@ -83,7 +83,7 @@ def overflow_in(values: Array, field: Field, symmetry: Symmetry) -> str | None:
     value, result = stored.flat[lost[0]], exact.flat[lost[0]]
     fits = abs(result) <= np.finfo(field.dtype).max
     becomes = f", which `normalize` makes {np.format_float_scientific(result, 2)}" * bool(
-        field.steps
+        result != value
     )
     return (
         f"{field.name} has the value {value:g}{becomes}. "

@@ -6,6 +6,7 @@ Its first call starts CUDA, after which a forked child cannot use it.
 import contextlib
 import ctypes
 import functools
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -69,16 +70,23 @@ def has_context(gpu: int) -> bool:
 
 
 @functools.cache
-def _primary_context(gpu: int) -> ctypes.c_void_p:
+def _primary_context(gpu: int) -> tuple[ctypes.c_void_p, int]:
+    """With the process that it belongs to."""
     context = ctypes.c_void_p()
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _device(gpu))
-    return context
+    return context, os.getpid()
 
 
 @contextlib.contextmanager
 def current(gpu: int) -> Iterator[None]:
     """Make this GPU the thread's current one, so that no context is made on GPU 0 by accident."""
-    call("cuCtxPushCurrent_v2", _primary_context(gpu))
+    context, process = _primary_context(gpu)
+    if process != os.getpid():
+        raise RuntimeError(
+            "This process was forked after a loader had used the GPU, so it cannot use CUDA. Fork "
+            "before the first batch, or spawn."
+        )
+    call("cuCtxPushCurrent_v2", context)
     try:
         yield
     finally:

@@ -33,13 +33,13 @@ def pinned_bytes(gpu: int, size: int) -> Array:
     skipped = -address_of(np.ndarray(1, np.uint8, pages)) % page
     buffer: Array = np.ndarray(size, np.uint8, pages, skipped)
     start, length = ctypes.c_void_p(address_of(buffer)), ctypes.c_size_t(size)
-    if (node := _numa_node(gpu)) is not None:
-        _prefer(node, start, length)
-    try:
-        with cuda.current(gpu):
+    with cuda.current(gpu):
+        if (node := _numa_node(gpu)) is not None:
+            _prefer(node, start, length)
+        try:
             cuda.call("cuMemHostRegister_v2", start, length, _PORTABLE, may_wait=True)
-    except RuntimeError as error:
-        raise MemoryError(f"Cannot pin {in_units(size)}: {error}. Lower `prefetch`.") from None
+        except RuntimeError as error:
+            raise MemoryError(f"Cannot pin {in_units(size)}: {error}. Lower `prefetch`.") from None
     weakref.finalize(buffer, _unpin, gpu, start, pages, os.getpid()).atexit = False
     return buffer
 

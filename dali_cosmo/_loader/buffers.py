@@ -5,34 +5,29 @@ need it. So a kept batch is never overwritten, and keeping many only means more 
 """
 
 import collections
-import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, Slot, address_of, aligned_bytes
+from dali_cosmo._arrays import Array, Slot, Ticket, address_of, aligned_bytes
 
 _WORTH_POOLING = 2**16
 
 Allocator = Callable[[int], Array]
-_Free = collections.deque[tuple[Array, int]]
+_Free = collections.deque[Ticket]  # each holds some bytes, and their address
 
 
 class _Loan:
     """Owns an array's memory, and returns it to the pool once the array and its views are gone."""
 
     def __init__(self, free: _Free, memory: tuple[Array, int], slot: Slot, rows: int) -> None:
-        self._free, self._memory = weakref.ref(free), memory
+        self._ticket = Ticket.holding(memory, self, free)
         self.__array_interface__ = {
             "version": 3,
             "data": (memory[1], False),
             "shape": (rows, *slot.shape),
             "typestr": slot.dtype.str,
         }
-
-    def __del__(self) -> None:
-        if (free := self._free()) is not None:
-            free.append(self._memory)
 
 
 class Buffers:
@@ -62,13 +57,15 @@ class Buffers:
             [self.take(0) for _ in range(batches)]
 
     def close(self) -> None:
+        for free in self._free.values():
+            collections.deque.__init__(free, (), 0)  # empty, and with no room for those that return
         self._free = {}
 
     def _take(self, slot: Slot, rows: int) -> Array:
         if (free := self._free.get(slot.name)) is None:
             return np.empty((rows, *slot.shape), slot.dtype)
         try:
-            memory = free.pop()
+            memory = free.pop().held
         except IndexError:
             fresh = self._allocate(max(1, slot.nbytes * self._batch_size))
             memory = fresh, address_of(fresh)

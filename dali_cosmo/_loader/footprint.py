@@ -30,6 +30,6 @@ def gpu_bytes(catalog: Catalog, outputs: Sequence[Slot], batch_size: int) -> int
     """The most GPU memory that the PyTorch loader needs, worked out without a GPU."""
     engine = DaliEngine(catalog, list(catalog.fields.values()), Task(batch_size, is_on_gpu=True))
     working = GPU_DEPTH * engine.sent_bytes + engine.working_bytes
-    # Beyond the pipeline's: the batch that the loop gets, its previous one, and the one before
-    # that, which the GPU may still be reading.
-    return batch_size * working + (GPU_DEPTH + 3) * batch_bytes(outputs, batch_size)
+    # Beyond the pipeline's: the batch that the loop gets, its previous one, and two that are held
+    # for work that may still read them.
+    return batch_size * working + (GPU_DEPTH + 4) * batch_bytes(outputs, batch_size)

@@ -12,6 +12,8 @@ from dali_cosmo._loader.iterator import Outlet
 from dali_cosmo._loader.runner import Runner
 from dali_cosmo._plan.plan import Cursor
 
+_SECONDS_TO_STOP = 2
+
 
 class OutletThroughDali(Outlet):
     def __init__(self, runner: Runner, start: Cursor, wrap: Callable[[Any], Any]) -> None:
@@ -34,13 +36,18 @@ class OutletThroughDali(Outlet):
             raise
         if isinstance(batch, BaseException):
             raise batch
+        self._before_going_on()
         self._goes_on.put(True)
         return batch
 
     def close(self) -> None:
         self._goes_on.put(False)
-        if self._thread is not threading.current_thread():  # which may run the garbage collector
-            self._thread.join()
+        # The garbage collector may close a loader on any thread, even one that ours waits for.
+        if (own := threading.current_thread()) is not self._thread:
+            self._thread.join(None if own is threading.main_thread() else _SECONDS_TO_STOP)
+
+    def _before_going_on(self) -> None:
+        """Runs on the loop's thread for each batch, before DALI is given its next one."""
 
     def _next_arrays(self) -> dict[str, Array]:
         """Holds an error back until the batches before it are out. DALI itself would lose it."""
@@ -66,6 +73,8 @@ class OutletThroughDali(Outlet):
         except BaseException as error:
             self._ready.put(error)
         else:
+            with contextlib.suppress(queue.Empty):
+                self._ready.get_nowait()  # or that batch would wait for the garbage collector
             self._ready.put(RuntimeError("This loader is closed. Build a new one."))
         finally:
             pipeline._shutdown()  # its threads would otherwise wait for the garbage collector

@@ -66,6 +66,25 @@ def test_queued_work_reads_a_dropped_batch_on_any_stream(cubes, priority, is_clo
         assert (index == copy.numpy().T).all()
 
 
+def test_a_model_on_another_stream_holds_few_batches(cubes):
+    host, stream, most = torch.empty(4, 16, 16, 16).pin_memory(), torch.cuda.Stream(), 0
+    with Loader(cubes, 4) as loader:
+        for batch in loader:
+            with torch.cuda.stream(stream):
+                host.copy_(batch["x"], non_blocking=True)
+            most = max(most, len(loader._dispenser._outlets[0]._handover._held))
+    assert 1 <= most <= 3
+
+
+def test_short_loops_leave_nothing_behind(simulator, tmp_path):
+    spec, taken = {**numbered_shards(tmp_path, [8], side=64), "epoch_size": 320}, []
+    for _ in range(20):
+        with Loader(spec, 32) as loader:
+            next(iter(loader))
+        taken.append(simulator.counts()["device_memory"])
+    assert taken[-1] - taken[2] <= 2**27  # a batch left by each would be over 2**29
+
+
 def test_kept_batches_and_their_views_outlive_the_loader(cubes):
     with Loader(cubes, 4) as loader:
         kept = [(batch["x"][1], batch["index"]) for batch in loader]
@@ -117,6 +136,18 @@ def test_a_program_may_fork_after_building_a_loader(cubes, options):
             print(sorted(sum(pool.map(train, [0, 1], 1), [])) == list(range(80)))
     """
     assert run(python_command(program, json.dumps(cubes))).stdout == "True\n"
+
+
+def test_a_fork_after_the_first_batch_is_named_as_the_cause(cubes):
+    program = """
+        import json, multiprocessing, sys
+        from dali_cosmo.torch import Loader
+
+        next(iter(loader := Loader(json.loads(sys.argv[1]), 4)))
+        child = multiprocessing.get_context("fork").Process(target=list, args=[loader])
+        child.start(), child.join()
+    """
+    assert "fork" in run(python_command(program, json.dumps(cubes))).stderr.splitlines()[-1]
 
 
 def mapping_of(array, table):

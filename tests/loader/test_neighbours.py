@@ -201,6 +201,33 @@ def test_a_forked_child_exits_cleanly_in_the_middle_of_an_epoch(shards, engine):
     assert run(python_command(program, json.dumps(shards), json.dumps(engine))).stdout == "True\n"
 
 
+@pytest.mark.slow
+def test_a_loader_may_be_collected_inside_its_own_operator(shards):
+    program = """
+        import gc, json, sys, threading, time
+        from nvidia.dali import fn
+        from dali_cosmo.torch import Loader
+
+        def collecting(x):
+            time.sleep(0.1)
+            gc.collect()
+            return x
+
+        def transform(sample):
+            return {"x": fn.python_function(sample["x"], function=collecting)}
+
+        cycle = [Loader(json.loads(sys.argv[1]), 2, device="cpu", transform=transform)]
+        cycle.append(cycle)
+        next(iter(cycle[0]))
+        del cycle
+        for _ in range(300):
+            time.sleep(0.1)
+            if not any(each.name.startswith("dali_cosmo") for each in threading.enumerate()):
+                sys.exit(print("ended"))
+    """
+    assert run(python_command(program, json.dumps(shards))).stdout == "ended\n"
+
+
 def test_more_threads_than_can_start(shards):
     program = """
         import json, re, resource, sys, threading

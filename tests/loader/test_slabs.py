@@ -87,6 +87,16 @@ def test_on_any_storage_and_region(tmp_path, engine, seed):
     assert_parts_match("torch", spec, 3, pick(*space), pick(1, 2, 4), **options)
 
 
+def test_a_mean_in_float64_has_the_same_bits_in_every_part(tmp_path):
+    field = {"dataset": "v", "axes": "nxyzc", "layout": "cxyz", "dtype": "float64"}
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": noise((12, 5, 5, 21, 3), "f8")}),
+        fields={"f": {**field, "normalize": "divide_by_mean"}},
+    )
+    wholes = [assert_parts_match("torch", spec, n, "x", 2, train=False)["f"] for n in (1, 3, 4)]
+    assert wholes[0].tobytes() == wholes[1].tobytes() == wholes[2].tobytes()
+
+
 @pytest.fixture
 def cubes(tmp_path):
     values = noise((4, 2, 64, 64, 64), "f4")

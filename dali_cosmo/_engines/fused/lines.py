@@ -70,6 +70,7 @@ def finish_lines(job: Lines, *, how: Variant) -> None:
 def _aligned_part(to: Any, count: Any, how: Variant) -> tuple[Any, Any]:
     """Where a line's whole, aligned vectors begin and end. The end may come first."""
     head = (-to & how.alignment - 1) >> how.out_size.bit_length() - 1
+    head *= int(not how.only_sums)  # or a sum's rounding would depend on where the batch lies
     return head, head + (count - head & -LANES)
 
 
