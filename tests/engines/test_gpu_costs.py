@@ -69,7 +69,7 @@ def test_traffic(simulator, tmp_path, stored, axes, field, keys, most):
     [
         ({"normalize": ["log1p"], "layout": "cxyz"}, 3),
         ({"normalize": ["log"]}, 2),
-        ({"normalize": ["asinh", standardize(2)]}, 3),
+        ({"normalize": ["asinh", standardize([1, 2, 3, 4])]}, 3),
     ],
 )
 def test_no_table_is_uploaded_where_arithmetic_takes_as_few_passes(
@@ -79,6 +79,12 @@ def test_no_table_is_uploaded_where_arithmetic_takes_as_few_passes(
     spec = cubes(tmp_path, "u2", "nxyzc", field)
     assert cost_of_a_batch(simulator, "torch", spec, 8, "u2")[1] == launches
     assert (simulator.counts() - before)["bytes_pageable_to_device"] == 0
+
+
+@pytest.mark.parametrize("field", [{"dtype": "float16"}, {"normalize": ["log", standardize(2)]}])
+def test_a_table_stays_where_it_saves_a_pass(simulator, tmp_path, field):
+    spec = cubes(tmp_path, "u2", "nxyzc", {"normalize": ["log"], **field})
+    assert cost_of_a_batch(simulator, "torch", spec, 8, "u2")[1] == 2
 
 
 def test_evaluation_needs_no_pass_for_symmetries(simulator, tmp_path):

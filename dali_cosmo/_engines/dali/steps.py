@@ -34,15 +34,17 @@ class Steps:
         """`has_free_pass` says that `crop_mirror_normalize` runs anyway."""
         self._field, self._dtype = field, field.work_dtype
         self._table, given = field.tabulated()
-        steps, self._after_last = _for_its_type(field, given, self._table is None), None
-        if self._table is not None and field.cutout.dtype.kind in "iu":
-            # A table is uploaded again with each batch, so do without it if that costs no pass.
-            *before, function = every = _for_its_type(field, field.steps, is_first=True)
-            scales_first = has_free_pass and not _with_last_scaling(before, field)[0]
-            if _is_one_function(_with_last_scaling(every, field)[0]):
-                self._table, steps = None, every
-            elif scales_first and field.dtype == np.float32 and _is_one_function([function]):
-                self._table, steps, self._after_last = None, before, function
+        steps, self._after_last = list(given), None
+        is_whole, is_single = field.cutout.dtype.kind in "iu", field.dtype == np.float32
+        # A table is uploaded again with each batch, so do without it where that costs no pass.
+        if self._table is not None and is_whole:
+            middle, last = _with_last_scaling(list(field.steps), field)
+            if _is_one_function(middle) and (has_free_pass or steps or (is_single and not last)):
+                self._table, steps = None, list(field.steps)
+            elif has_free_pass and is_single and list(map(type, field.steps)) == [Log1p]:
+                self._table, steps, self._after_last = None, [Affine(offset=1.0)], Log()
+        if self._table is None and is_whole and steps and isinstance(steps[0], Log1p):
+            steps[:1] = Affine(offset=1.0), Log()  # equal for integers, in fewer passes
         steps = steps or [Affine()] * bool(field.components and field.dtype == np.float64)
         self._middle, self.last = _with_last_scaling(steps, field)
         self.has_arithmetic = bool(self._middle or self._after_last)
@@ -148,13 +150,6 @@ class Steps:
         divisor = signed_power(sign * (2 * reach), 1)
         whole = logarithm * (divisor * sign)
         return math.tanh(whole * 0.5) * (math.exp(whole) + 1.0) / divisor
-
-
-def _for_its_type(field: Field, steps: Sequence[Step], is_first: bool) -> list[Step]:
-    """For whole numbers, log(1 + x) equals log1p, in fewer passes."""
-    if is_first and field.cutout.dtype.kind in "iu" and steps and isinstance(steps[0], Log1p):
-        return [Affine(offset=1.0), Log(), *steps[1:]]
-    return list(steps)
 
 
 def _is_one_function(steps: Sequence[Step]) -> bool:
