@@ -1,7 +1,6 @@
 """What the hardware could do at best for a case."""
 
 import ctypes
-import functools
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contender import Batches, Delivery, Setup
-from dali_cosmo._arrays import address_of, aligned_bytes
+from dali_cosmo._arrays import address_of, aligned_bytes, runs_of
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.copies import stream_bytes
 from dali_cosmo._native.memory import Numbers, fence_streams
@@ -82,22 +81,13 @@ def _copy_rows(
     fence_streams()
 
 
-def _rows_of(window: np.ndarray) -> tuple[np.ndarray, int]:
-    """The offsets of its contiguous parts, and their size."""
-    axes, size = list(zip(window.shape, window.strides, strict=True)), window.itemsize
-    while axes and (axes[-1][0] == 1 or axes[-1][1] == size):
-        size *= axes.pop()[0]
-    steps = (np.arange(count) * stride for count, stride in axes)
-    return functools.reduce(np.add.outer, steps, np.zeros(1, np.int64)).ravel(), size
-
-
 def sample_copy(setup: Setup, how: str) -> Batches:
     """Copy the case's own samples or crops, in random order, out of arrays in RAM."""
     case, size = setup.case.in_ram(), setup.case.batch_size
     draws = size * -(-min(max(case.count(), _LEAST_DRAWS), _MOST_DRAWS) // size)
     each_dataset = list(zip(*(case.read(case.draw(at)) for at in range(draws)), strict=True))
     starts = [np.array(list(map(address_of, windows))) for windows in each_dataset]
-    rows = [_rows_of(first) for first, *_ in each_dataset]
+    rows = [runs_of(first) for first, *_ in each_dataset]
     rings = [
         aligned_bytes(_RING * size * first.nbytes).view(first.dtype).reshape(-1, *first.shape)
         for first, *_ in each_dataset

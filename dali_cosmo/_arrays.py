@@ -67,6 +67,17 @@ def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 
 
+def runs_of(array: Array) -> tuple[Array, int]:
+    """The offsets of its contiguous parts from its first value, in C order, and their bytes."""
+    axes, size = list(zip(array.shape, array.strides, strict=True)), array.itemsize
+    while axes and (axes[-1][0] == 1 or axes[-1][1] == size):
+        size *= axes.pop()[0]
+    offsets = np.zeros(1, np.int64)
+    for count, stride in axes:
+        offsets = np.add.outer(offsets, np.arange(count) * stride).ravel()
+    return offsets, size
+
+
 def integers(values: Any) -> Array:
     return np.array(values, np.int64)
 

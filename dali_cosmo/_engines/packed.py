@@ -25,9 +25,12 @@ _BEYOND_ALL = 2**17
 
 
 class Packed:
-    def __init__(self, field: Field, catalog: Catalog, dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self, field: Field, catalog: Catalog, dtype: np.dtype[Any], packings: list[Packing]
+    ) -> None:
+        """`packings` are those of `catalog.arrays_of(field.cutout)`."""
         cutout, self._catalog, self.dtype = field.cutout, catalog, dtype
-        columns = _columns([array.packing or Packing() for array in catalog.arrays_of(cutout)])
+        columns = _columns(packings)
         used, self.kinds = cutout.datasets, tuple(kind for kind, _ in columns)
         table = np.reshape(
             [column for _, column in columns], (len(columns), len(cutout.stored.arrays), len(used))
@@ -60,13 +63,14 @@ def packed_of(field: Field, catalog: Catalog) -> Packed | None:
     """None unless all its datasets hold one small integer type, and some are packed."""
     if field.dtype.kind != "f" or field.cutout.dtype.kind != "f":
         return None
-    holders = catalog.holders_of(field.cutout)
-    dtype, *others = {(each.packing or Packing()).type_of(each.dtype) for each in holders}
-    if others or dtype not in _READ_AS_STORED:
-        return None
-    # The sources of a virtual dataset may each have numbers of their own.
-    is_virtual = any(array.sources for array in catalog.arrays_of(field.cutout))
-    return None if is_virtual else Packed(field, catalog, dtype)
+    packings, types = [], set()
+    for array in catalog.arrays_of(field.cutout):
+        packings.append(packing := array.packing or Packing())
+        types.add(dtype := packing.type_of(array.dtype))
+        # The sources of a virtual dataset may each have numbers of their own.
+        if array.sources or dtype not in _READ_AS_STORED or len(types) > 1:
+            return None
+    return Packed(field, catalog, types.pop(), packings)
 
 
 def _columns(packings: list[Packing]) -> list[tuple[str, Array]]:

@@ -73,7 +73,7 @@ def has_context(gpu: int) -> bool:
 def _primary_context(gpu: int) -> tuple[ctypes.c_void_p, int]:
     """With the process that it belongs to."""
     context = ctypes.c_void_p()
-    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _device(gpu))
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _device(gpu), may_wait=True)
     return context, os.getpid()
 
 

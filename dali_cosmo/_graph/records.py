@@ -1,8 +1,8 @@
 """Several of a batch's arrays as one, with a *record* for each sample, which the graph cuts apart.
 
-Each input costs the training loop's thread some time, so the small arrays travel together. For
-TensorFlow all do: its plugin pulls each input from a dataset of its own, and with only one, a field
-can never be paired with the label of another batch.
+Feeding each input takes Python some time, so the small arrays travel together. For TensorFlow all
+do: its plugin pulls each input from a dataset of its own, and with only one, a field can never
+be paired with the label of another batch.
 """
 
 import math

@@ -30,9 +30,8 @@ SomeLoader = TypeVar("SomeLoader", bound="BaseLoader")
 
 _BUILDING = threading.RLock()
 _built_loaders: "weakref.WeakValueDictionary[int, BaseLoader]" = weakref.WeakValueDictionary()
-_of_the_parent: list[
-    object
-] = []  # never released, since its threads and GPU are not this process's
+# Never released, since their threads and GPU are not this process's.
+_of_the_parent: list[object] = []
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, address_of
+from dali_cosmo._arrays import Array, address_of, runs_of
 
 
 def assign(out: Any, place: tuple[Any, ...], values: Array) -> None:
@@ -28,16 +28,12 @@ def assign(out: Any, place: tuple[Any, ...], values: Array) -> None:
         target.transpose(order),
         np.ascontiguousarray(values.transpose(order), out.dtype),
     )
-    offsets, run = np.array(whole.offset + address_of(target) - address_of(whole)), out.itemsize
-    axes = list(zip(target.shape, target.strides, strict=True))
-    while axes and (axes[-1][0] == 1 or axes[-1][1] == run):
-        run *= axes.pop()[0]
-    for size, stride in axes:
-        offsets = np.add.outer(offsets, np.arange(size) * stride)
+    offsets, run = runs_of(target)
+    offsets += whole.offset + address_of(target) - address_of(whole)
     content = values.reshape(-1).view(np.uint8).data
     with open(path, "r+b", buffering=0) as file:
         descriptor, start = file.fileno(), 0
-        for offset in offsets.ravel().tolist():
+        for offset in offsets.tolist():
             shift, stop = offset - start, start + run
             while start < stop:
                 start += os.pwrite(descriptor, content[start:stop], start + shift)

@@ -10,9 +10,8 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._graph import cuda
 from dali_cosmo._loader.iterator import Outlet
 from dali_cosmo._loader.runner import Runner
+from dali_cosmo._loader.workers import SECONDS_TO_STOP
 from dali_cosmo._plan.plan import Cursor
-
-_SECONDS_TO_STOP = 2
 
 
 class OutletThroughDali(Outlet):
@@ -44,7 +43,7 @@ class OutletThroughDali(Outlet):
         self._goes_on.put(False)
         # The garbage collector may close a loader on any thread, even one that ours waits for.
         if (own := threading.current_thread()) is not self._thread:
-            self._thread.join(None if own is threading.main_thread() else _SECONDS_TO_STOP)
+            self._thread.join(None if own is threading.main_thread() else SECONDS_TO_STOP)
 
     def _before_going_on(self) -> None:
         """Runs on the loop's thread for each batch, before DALI is given its next one."""

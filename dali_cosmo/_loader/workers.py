@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from dali_cosmo._errors import SpecError
 
-_SECONDS_TO_STOP = 2
+SECONDS_TO_STOP = 2
 
 
 class Workers:
@@ -36,7 +36,7 @@ class Workers:
         """Stop after the tasks that are queued. False if a thread is stuck."""
         for _ in self._threads:
             self._tasks.put(None)
-        deadline = time.monotonic() + _SECONDS_TO_STOP
+        deadline = time.monotonic() + SECONDS_TO_STOP
         others = [thread for thread in self._threads if thread is not threading.current_thread()]
         for thread in others:
             thread.join(max(0, deadline - time.monotonic()))

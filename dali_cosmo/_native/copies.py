@@ -109,9 +109,7 @@ def copy_box(
                     for line in range(run & -CACHE_LINE, run + size, CACHE_LINE):
                         prefetch(line)
                 if is_streamed:
-                    if (
-                        not is_aligned
-                    ):  # the next box is likely to end in this line, and must load it
+                    if not is_aligned:  # the next box probably ends in this line, and must load it
                         prefetch(target + i * to_stride + 2 * size - 1)
                     stream_bytes(target + i * to_stride, read_at + i * stride, size, ahead)
                 else:

@@ -42,7 +42,7 @@ class DaliEngine(Engine):
         for sharing in overlapping(read, catalog):
             if not self._put_in_parcels(sharing):
                 self._arranged.append(sharing)
-        self.slots = [slot for each in own.values() for slot in each.steering.slots]
+        self.slots = [slot for each in own.values() for slot in each.slots]
         self.slots += (slot for each in self._parcels for slot in each.steering.slots)
 
     def writers(self, reader: Reader) -> list[Writer]:

@@ -18,7 +18,7 @@ from dali_cosmo._catalog.overflow import can_be_guarded
 from dali_cosmo._engines.dali.channels import with_channels_as_delivered
 from dali_cosmo._engines.dali.steering import Steering
 from dali_cosmo._engines.dali.steps import Steps, cast
-from dali_cosmo._engines.dali.unpacking import Unpacking
+from dali_cosmo._engines.dali.unpacking import Unpacker
 from dali_cosmo._engines.dali.warp import Transposition, Warp, launch_obstacle, matrix
 from dali_cosmo._engines.engine import Arrays, Task
 from dali_cosmo._engines.packed import Packed
@@ -57,9 +57,10 @@ class OperatorField:
         self._turn = self._steered_warp() if self._is_widened or is_turned else None
         if field.components:
             for key, table in self._steps.steering(field.turned_channels[1]).items():
-                self.steering.add_by_symmetry(key, table.astype(np.float32))
+                self.steering.add(key, table.astype(np.float32))
         per_channel = self._steps.along_channels(len(field.picks), 1)
-        self._unpack = packed and Unpacking(packed, self.steering, per_channel)
+        self._unpack = packed and Unpacker(packed, self.steering, per_channel)
+        self.slots = self.steering.slots + (self._unpack.slots if self._unpack else [])
 
     @property
     def working_bytes(self) -> int:
@@ -82,6 +83,8 @@ class OperatorField:
 
     def steer(self, arrays: Arrays, draws: Draws) -> None:
         self.steering.write(arrays, draws)
+        if self._unpack:
+            self._unpack.steer(arrays, draws)
         if self._is_widened:
             resolution = self.field.geometry.space[self._row_axis].resolution
             arrays[self.steering["matrix"]][:, 0, -1] += (
@@ -119,10 +122,10 @@ class OperatorField:
             Warp((planes, *given.sizes(given.space, number), cell), self.field.sizes(self._space))
             for number in range(len(symmetries))
         ]
-        self.steering.add_by_symmetry("matrix", np.array(list(map(self._matrix, symmetries))))
+        self.steering.add("matrix", np.array(list(map(self._matrix, symmetries))))
         if any(warp != warps[0] for warp in warps):
             words = [warp.words(given.dtype) for warp in warps]
-            self.steering.add_by_symmetry("words", np.array(words, np.int32))
+            self.steering.add("words", np.array(words, np.int32))
         return warps[0]
 
     def _matrix(self, symmetry: Symmetry) -> Array:

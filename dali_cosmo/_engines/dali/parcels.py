@@ -48,7 +48,7 @@ class Parcels:
                 for picks in field.turned_channels[0].tolist()
             ]
             if any(order != list(range(len(planes))) for order in orders):
-                self.steering.add_by_symmetry(f"planes of {field.name}", np.array(orders, "i4"))
+                self.steering.add(f"planes of {field.name}", np.array(orders, "i4"))
 
     @property
     def warps(self) -> list[Warp]:

@@ -1,42 +1,31 @@
-"""The small arrays that tell the operators what was drawn for each sample."""
+"""The small arrays that tell the operators what to do under each sample's symmetry."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from dali_cosmo._arrays import Array, Slot
 from dali_cosmo._plan.plan import Draws
-
-Column = Callable[[Draws], Array]
 
 
 class Steering:
     def __init__(self, owner: str) -> None:
         self._owner = owner
-        self._columns: dict[str, Column] = {}
-        self.slots: list[Slot] = []
+        self._tables: dict[str, Array] = {}
 
-    def add(self, key: str, example: Array, column: Column) -> None:
-        """`column` gives a row like `example` for each sample."""
-        self.slots.append(Slot(self[key], example.shape, example.dtype))
-        self._columns[self[key]] = column
+    def add(self, key: str, table: Array) -> None:
+        """`table` has a row for each symmetry."""
+        self._tables[self[key]] = table
 
-    def add_by_symmetry(self, key: str, table: Array) -> None:
-        self.add(key, table[0], _BySymmetry(table))
+    @property
+    def slots(self) -> list[Slot]:
+        return [Slot(name, table.shape[1:], table.dtype) for name, table in self._tables.items()]
 
     def __getitem__(self, key: str) -> str:
         """The name of its slot. The NUL keeps that apart from the names in the spec."""
         return f"{self._owner}\0{key}"
 
     def __contains__(self, key: str) -> bool:
-        return self[key] in self._columns
+        return self[key] in self._tables
 
     def write(self, arrays: Mapping[str, Array], draws: Draws) -> None:
-        for name, column in self._columns.items():
-            arrays[name][...] = column(draws)
-
-
-class _BySymmetry:
-    def __init__(self, table: Array) -> None:
-        self._table = table
-
-    def __call__(self, draws: Draws) -> Array:
-        return self._table.take(draws.symmetry, 0)
+        for name, table in self._tables.items():
+            arrays[name][...] = table.take(draws.symmetry, 0)
