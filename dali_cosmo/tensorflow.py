@@ -1,10 +1,11 @@
 """The TensorFlow loader."""
 
+import functools
 import operator
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import nvidia.dali
@@ -34,6 +35,7 @@ try:
     import tensorflow as tf
     from tensorflow.python.data.experimental.ops.prefetching_ops import map_on_gpu
     from tensorflow.python.data.ops.dataset_ops import _RestructuredDataset
+    from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "dali_cosmo.tensorflow needs TensorFlow and DALI's plugin for it. Install them with: "
@@ -80,6 +82,11 @@ class Loader(BaseLoader):
 
     def dataset(self, epochs: int | None = None) -> "tf.data.Dataset":
         """Batches for so many epochs: by default, endless for training and one pass otherwise."""
+        return self._dataset(epochs, lambda count: _Batches(self, count))
+
+    def _dataset(
+        self, epochs: int | None, begin: Callable[[int | None], Batches]
+    ) -> "tf.data.Dataset":
         blueprint = self._blueprint
         self._runner.feed.require_open()
         if epochs is None:
@@ -91,19 +98,19 @@ class Loader(BaseLoader):
             slot.name: tf.TensorSpec((rows, *slot.shape), slot.dtype) for slot in blueprint.outputs
         }
         types, shapes = zip(*((spec.dtype, spec.shape) for spec in specs.values()), strict=True)
-        self._latest = None
+        self._latest, source = None, functools.partial(begin, epochs)
         with tf.device(device := self._device()):
             if blueprint.needs_dali:
-                flat = self._from_plugin(epochs, types, shapes, device)
+                flat = self._from_plugin(source, types, shapes, device)
             else:
-                flat = self._pulled(epochs, types, shapes)
+                flat = _pulled(source, types, shapes)
             # Unlike `map`, this runs on any device.
             return _RestructuredDataset(flat, nested(blueprint.nesting, specs))
 
     def _from_plugin(
-        self, epochs: int | None, types: Any, shapes: Any, device: str
+        self, source: Callable[[], Batches], types: Any, shapes: Any, device: str
     ) -> "tf.data.Dataset":
-        graph, records = self._runner.graph, self._pulled(epochs, tf.int64, (None, None))
+        graph, records = self._runner.graph, _pulled(source, tf.int64, (None, None))
         if graph.gpu is not None:
             with tf.device("/cpu:0"):
                 records = records.apply(tf.data.experimental.copy_to_device(device))
@@ -132,18 +139,9 @@ class Loader(BaseLoader):
             return batches
         return batches.map(as_declared) if graph.gpu is None else map_on_gpu(as_declared)(batches)
 
-    def _pulled(self, epochs: int | None, types: Any, shapes: Any) -> "tf.data.Dataset":
-        """A dataset of the feed's arrays, used in place. `output_signature` would copy them."""
-        options = tf.data.Options()  # the loader reads ahead itself, by a counted amount
-        options.experimental_optimization.inject_prefetch = False
-        with tf.device("/cpu:0"):
-            pulled = tf.data.Dataset.from_generator(lambda: _Batches(self, epochs), types, shapes)
-            return pulled.with_options(options)
-
     def __iter__(self) -> Iterator[Any]:
         """Iterate over one epoch."""
-        batches: Iterator[Any] = iter(self.dataset(epochs=1))
-        return batches
+        return _CountingIterator(self)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
@@ -187,6 +185,35 @@ class Loader(BaseLoader):
             except (RuntimeError, ValueError):
                 warn("DALI may run out of GPU memory. Set TF_FORCE_GPU_ALLOW_GROWTH=true.")
         return f"/gpu:{in_use.index(gpu)}"
+
+
+def _pulled(source: Callable[[], Batches], types: Any, shapes: Any) -> "tf.data.Dataset":
+    """A dataset of the feed's arrays, used in place. `output_signature` would copy them."""
+    options = tf.data.Options()  # the loader reads ahead itself, by a counted amount
+    options.experimental_optimization.inject_prefetch = False
+    with tf.device("/cpu:0"):
+        return tf.data.Dataset.from_generator(source, types, shapes).with_options(options)
+
+
+class _CountingIterator(OwnedIterator):  # type: ignore[misc]
+    """Counts what the loop takes. On a GPU, what TensorFlow has pulled by then varies by one."""
+
+    def __init__(self, loader: Loader) -> None:
+        begun: list[Batches] = []
+
+        def begin(epochs: int | None) -> Batches:
+            begun.append(_Batches(loader, epochs))
+            return begun[-1]
+
+        self._begun, self._taken = begun, 0
+        super().__init__(loader._dataset(1, begin))
+
+    def __next__(self) -> Any:
+        batch = super().__next__()
+        if tf.executing_eagerly():
+            self._taken += 1
+            self._begun[-1].count(self._taken)
+        return batch
 
 
 def _is_keras_building() -> bool:

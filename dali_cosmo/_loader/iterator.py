@@ -68,7 +68,7 @@ class Batches:
 
     def __init__(self, dispenser: Dispenser, own: Pass, epochs: int | None, lead: int = 0) -> None:
         self._dispenser, self._pass, self._lead, self._given = dispenser, own, lead, 0
-        self._cursors = own.cursors(epochs)
+        self._cursors, self._counting = own.cursors(epochs), threading.Lock()
         self._cursor = next(self._cursors, None)
 
     def __iter__(self) -> "Batches":
@@ -77,18 +77,20 @@ class Batches:
     def __next__(self) -> Any:
         dispenser, asked = self._dispenser, time.perf_counter()
         if self._cursor is None:
-            self._count(self._given)
+            self.count(self._given)
             self._pass.use_up()
             raise StopIteration
         dispenser.require_open()
         with dispenser.turn:
             batch = dispenser.batch_at(self._cursor)
             self._cursor, self._given = next(self._cursors, None), self._given + 1
-            self._count(self._given - self._lead)
+            self.count(self._given - self._lead)
             dispenser.wait_seconds += time.perf_counter() - asked
         return batch
 
-    def _count(self, delivered: int) -> None:
-        while self._pass.steps < delivered:
-            self._pass.delivered()
-            self._dispenser.batches += 1
+    def count(self, delivered: int) -> None:
+        """Note that at least so many batches have reached the loop."""
+        with self._counting:
+            while self._pass.steps < delivered:
+                self._pass.delivered()
+                self._dispenser.batches += 1

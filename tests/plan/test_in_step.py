@@ -30,6 +30,18 @@ def test_looks_at_one_batch_use_up_no_epoch(tmp_path, framework, engine, looks):
         assert loader.state_dict()["epoch"] == 1 and batches_of(loader) == second
 
 
+@pytest.mark.parametrize("taken", [1, 2])
+def test_tensorflow_counts_a_short_loop_whatever_it_has_pulled(shards, engine, monkeypatch, taken):
+    loader = loader_class("tensorflow")(shards, 1, outputs=["index"], **engine)
+    with loader:
+        monkeypatch.setattr(loader._runner, "lead", 100)  # as if nothing more were pulled in time
+        batches = iter(loader)
+        for _ in range(taken):
+            next(batches)
+        assert loader.stats()["batches"] == taken
+        assert loader._progress.next_start.epoch == taken - 1
+
+
 def test_looking_again_and_again_gives_new_batches(shards, framework):
     with Loader(shards, 4, outputs=["index"]) as plain:
         expected = batches_of(itertools.chain(plain, plain, plain))
