@@ -6,14 +6,17 @@ import resource
 import numpy as np
 
 from benchmarks.timing import medians, seconds
-from dali_cosmo._plan.plan import Cursor, Shuffle, Span, TrainingPlan
+from dali_cosmo._plan.grids import Grids, Span
+from dali_cosmo._plan.plan import Cursor, Shuffle, TrainingPlan
 
 STEPS = 500
 
 
 def make_plan(samples: int, shards: int, shuffle: Shuffle) -> TrainingPlan:
     spans, files = (Span(128, 96, False),) * 3, np.full(samples // 125, 125)
-    return TrainingPlan(samples, spans, None, 4, shards - 1, shards, 0, 48, {}, shuffle, files)
+    return TrainingPlan(
+        Grids.alike(samples, spans), None, 4, shards - 1, shards, 0, 48, {}, shuffle, files
+    )
 
 
 def peak_mb() -> float:

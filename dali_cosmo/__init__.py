@@ -1,7 +1,7 @@
 """Train on cosmology simulations stored as HDF5 or .npy, read in place, through NVIDIA DALI.
 
 A `Spec` describes the files. `dali_cosmo.torch.Loader` and `dali_cosmo.tensorflow.Loader` deliver
-batches from it, and `Samples` single samples as NumPy arrays.
+batches from it, and `Samples` single samples as NumPy arrays. `Mix` trains on several loaders.
 """
 
 from importlib import import_module as _import_module
@@ -10,13 +10,19 @@ from typing import TYPE_CHECKING
 from dali_cosmo._errors import DataError, SpecError
 
 __version__ = "0.2.0"
-__all__ = ["DataError", "Samples", "Spec", "SpecError", "pipeline", "presets"]
+__all__ = ["DataError", "Mix", "Samples", "Spec", "SpecError", "pipeline", "presets"]
 
 # Loaded on first use, so that `dali-cosmo --help` does not wait for DALI and LLVM.
-_HOMES = {"Samples": "_loader.samples", "Spec": "_spec.spec", "pipeline": "_loader.plain"}
+_HOMES = {
+    "Mix": "_loader.mix",
+    "Samples": "_loader.samples",
+    "Spec": "_spec.spec",
+    "pipeline": "_loader.plain",
+}
 
 if TYPE_CHECKING:
     from dali_cosmo import presets
+    from dali_cosmo._loader.mix import Mix
     from dali_cosmo._loader.plain import pipeline
     from dali_cosmo._loader.samples import Samples
     from dali_cosmo._spec.spec import Spec

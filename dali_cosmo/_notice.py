@@ -5,7 +5,7 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 _PATIENCE_SECONDS = 2.0
 _SECONDS_BETWEEN_UPDATES = 0.1
@@ -28,6 +28,11 @@ def begin_start(speaks: bool) -> None:
 
 class Tally:
     done = 0
+    parts: Sequence["Tally"] = ()  # one for each piece of work that a thread may take
+
+    @property
+    def total(self) -> int:
+        return self.done + sum(part.done for part in self.parts)
 
 
 @contextlib.contextmanager
@@ -68,4 +73,4 @@ def _show(what: str, total: int | None, tally: Tally, has_ended: threading.Event
     ) as bar:
         task = bar.add_task(f"dali_cosmo: {what}", total=total)
         while not has_ended.wait(_SECONDS_BETWEEN_UPDATES):
-            bar.update(task, completed=tally.done)
+            bar.update(task, completed=tally.total)

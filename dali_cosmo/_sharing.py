@@ -16,7 +16,8 @@ import tempfile
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -88,6 +89,31 @@ def made_once(path: Path | None, make: Callable[[], Result]) -> Result:
                 save(path, found := make())
     result: Result = found
     return result
+
+
+def made_in_lots(
+    paths: Sequence[Path | None], make: Callable[[int], Result], pool: Executor
+) -> Iterator[tuple[int, Result]]:
+    """What is saved at each path, with its number. Ranks make different ones, and then all wait."""
+
+    def unless_claimed(number: int) -> Result | None:
+        if (found := load(path := paths[number])) is None:
+            with claim(path) as is_ours:
+                if is_ours and (found := load(path)) is None:
+                    save(path, found := make(number))
+        result: Result | None = found
+        return result
+
+    def in_any_case(number: int) -> Result:
+        return made_once(paths[number], functools.partial(make, number))
+
+    left = []
+    for number, found in enumerate(pool.map(unless_claimed, range(len(paths)))):
+        if found is None:
+            left.append(number)
+        else:
+            yield number, found
+    yield from zip(left, pool.map(in_any_case, left), strict=True)
 
 
 def _checksum(content: bytes | memoryview) -> bytes:

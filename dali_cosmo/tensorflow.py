@@ -5,7 +5,7 @@ import operator
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import nvidia.dali
@@ -20,6 +20,7 @@ from dali_cosmo._loader.devices import Gpus
 from dali_cosmo._loader.iterator import Batches, Outlet
 from dali_cosmo._loader.options import nested
 from dali_cosmo._loader.runner import Runner
+from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._plan.progress import Pass
 from dali_cosmo._spec.spec import Spec
 
@@ -147,8 +148,8 @@ class Loader(BaseLoader):
         super().set_epoch(epoch)
         self._latest, self._is_mid_pass = None, False
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
+    def _go_to(self, cursor: Cursor) -> None:
+        super()._go_to(cursor)
         self._latest, self._is_mid_pass = None, False
 
     def state_dict(self, steps: int | None = None) -> dict[str, Any]:

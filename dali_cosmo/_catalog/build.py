@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dali_cosmo._arrays import Array
-from dali_cosmo._catalog import declarations, subsets
+from dali_cosmo._arrays import Array, integers
+from dali_cosmo._catalog import declarations, joins, subsets
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fitting import fit_field
 from dali_cosmo._catalog.geometry import fit_geometry
 from dali_cosmo._catalog.groups import Group, find_groups
 from dali_cosmo._catalog.label_tables import read_labels
-from dali_cosmo._catalog.shapes import fit_shapes
+from dali_cosmo._catalog.shapes import fit_shapes, require_fitting_axes
 from dali_cosmo._catalog.timeline import fit_timeline, long_enough
 from dali_cosmo._catalog.units import units_of
 from dali_cosmo._errors import DataError, SpecError, in_units
@@ -30,16 +30,21 @@ def build_catalog(
     schema: Schema, split: str, files: Mapping[str, Found]
 ) -> tuple[Catalog, list[Stamp]]:
     """Also gives the stamps of all the files that it rests on."""
-    schema = schema.for_split(split)
-    by_file, stamps = find_groups(schema, split, files)
-    groups = [group for file_groups in by_file for group in file_groups]
-    file_of_group = np.repeat(np.arange(len(by_file)), [len(each) for each in by_file])
+    stored = schema.for_split(split)
+    found, stamps = find_groups(stored, split, files)
+    segments = joins.with_static_parts(stored, found)
+    require_fitting_axes(stored, segments[0])
+    schema, groups = stored.as_joined(), joins.joined(stored, segments)
+    numbers_of_files: dict[str, int] = {}
+    file_of_group = integers(
+        [numbers_of_files.setdefault(group.family, len(numbers_of_files)) for group in groups]
+    )
     shapes = fit_shapes(schema, groups)
     first = next(iter(groups[0].fields.values()))[0]
     if not any(shapes.rows):
         raise DataError(f"{first.path}: {first.name} has no samples, nor has any other file.")
     _require_room(schema, groups, shapes.rows)
-    senses = declarations.compare(schema, [*_model_for(schema, split, groups, stamps), *groups])
+    senses = declarations.compare(stored, [*_model_for(stored, split, segments, stamps), *segments])
     geometry = fit_geometry(schema, split, shapes, senses)
     timeline = fit_timeline(schema, split, groups, shapes.frames)
     arrays: list[StoredArray] = []
@@ -70,7 +75,9 @@ def build_catalog(
         tables = {name: table.of_some(places) for name, table in tables.items()}
     in_group, row = places_of(members)
     samples = in_group.astype(np.int32), row, file_of_group, arrays
-    return Catalog(schema, split, *samples, geometry, timeline, fields, tables, by, broken), stamps
+    catalog = Catalog(schema, split, *samples, geometry, timeline, fields, tables, by, broken)
+    _require_room_for_crop(catalog)
+    return catalog, stamps
 
 
 def model_file(schema: Schema, split: str) -> tuple[str, dict[str, Found]]:
@@ -83,7 +90,7 @@ def model_file(schema: Schema, split: str) -> tuple[str, dict[str, Found]]:
 
 
 def files_of(schema: Schema, split: str) -> dict[str, Found]:
-    return find_files(schema.split(split).files or schema.files or [])
+    return find_files(schema.split(split).files or schema.files or [], schema.join.values())
 
 
 def _model_for(
@@ -94,9 +101,9 @@ def _model_for(
     )
     with contextlib.suppress(DataError, SpecError):
         if file:
-            [[model, *_]], own = find_groups(schema, first, file)
+            [model, *_], own = find_groups(schema, first, file)
             stamps += own
-            return [model]
+            return [] if model.absent else [model]
     return []
 
 
@@ -111,6 +118,20 @@ def _require_room(schema: Schema, groups: Sequence[Group], rows: Sequence[int]) 
         )
 
 
+def _require_room_for_crop(catalog: Catalog) -> None:
+    for axis in (axis for axis in catalog.geometry.space if axis.unequal):
+        lengths = axis.bounds(catalog.group)[1]
+        if len(small := np.flatnonzero(lengths < axis.crop)):
+            others = f", as do {len(small) - 1:,} more" * (len(small) > 1)
+            raise DataError(
+                f"{catalog.locate(catalog.samples_of(small[0])[0])} has {lengths[small[0]]} cells "
+                f"on {axis.name}{' in the region' * (axis.name in catalog.schema.region)}, fewer "
+                f"than the crop of {axis.crop}{others}. Crop to {lengths.min()} or fewer, or leave "
+                "such samples out."
+            )
+
+
 def _enter(arrays: list[StoredArray], array: StoredArray) -> int:
-    arrays += [array, *array.sources]
-    return len(arrays) - 1 - len(array.sources)
+    number = len(arrays)
+    arrays += array.with_sources()
+    return number

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from dali_cosmo._catalog.geometry import Geometry
 from dali_cosmo._catalog.label_tables import LabelTable
 from dali_cosmo._catalog.slab import Slab
 from dali_cosmo._catalog.stored import Stored
-from dali_cosmo._catalog.timeline import Timeline
+from dali_cosmo._catalog.timeline import Timeline, Windows
 from dali_cosmo._errors import SpecError
 from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray, one_of_each_kind
 from dali_cosmo._spec.schema import Schema
@@ -35,6 +36,14 @@ class Location:
 
     def __str__(self) -> str:
         return ": ".join(filter(None, [self.file, self.dataset])) + self.within
+
+
+class Corners(NamedTuple):
+    """Where some samples begin."""
+
+    group: Array
+    cells: dict[str, Array]  # on n, t and each axis in space: the stored cell, at resolution 1
+    frame_step: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,28 +74,35 @@ class Catalog:
     def _firsts(self) -> Array | None:
         """Each trajectory's first sample, then the total. None if each is one sample."""
         windows = self.timeline.windows
-        return (
-            np.append(0, windows[self.group].cumsum())
-            if windows.max() > 1 or self.timeline.gaps
-            else None
+        return np.append(0, windows[self.group].cumsum()) if windows.max() > 1 else None
+
+    def windows_of(self, index: Array) -> Windows:
+        if self._firsts is None:
+            trajectory, number = index, np.zeros_like(index)
+        else:
+            trajectory = self._firsts.searchsorted(index, "right") - 1
+            number = index - self._firsts[trajectory]
+        return Windows(trajectory, *self.timeline.window(self.group[trajectory], number))
+
+    def groups_of(self, index: Array) -> Array:
+        firsts = self._firsts
+        return np.asarray(
+            self.group[index if firsts is None else firsts.searchsorted(index, "right") - 1]
         )
 
-    def windows_of(self, index: Array) -> tuple[Array, Array]:
-        """Each sample's trajectory, and its first frame, counted from the region's start."""
-        if self._firsts is None:
-            return index, np.zeros_like(index)
-        trajectory = self._firsts.searchsorted(index, "right") - 1
-        number = index - self._firsts[trajectory]
-        return trajectory, self.timeline.first_frames(self.group[trajectory], number)
-
-    def corners_of(self, index: Array, corner: Array) -> tuple[Array, dict[str, Array]]:
-        """Each sample's group; and on each axis the stored cell of its corner, at resolution 1."""
-        trajectory, first_frame = self.windows_of(index)
+    def corners_of(self, index: Array, corner: Array) -> Corners:
+        trajectory, first_frame, step = self.windows_of(index)
         group = self.group[trajectory]
-        corners = {"n": self.row[trajectory], "t": self.timeline.stored(group, first_frame)}
+        cells = {"n": self.row[trajectory], "t": self.timeline.stored(group, first_frame)}
         for axis, cell in zip(self.geometry.space, corner.T, strict=True):
-            corners[axis.name] = axis.cells.start + cell * axis.cells.step
-        return group, corners
+            cells[axis.name] = axis.bounds(group)[0] + cell * axis.cells.step
+        return Corners(group, cells, step)
+
+    def frame_by_frame(self, has_time: bool) -> "Catalog":
+        """With each frame of the region as a sample; or for what has no time, each trajectory."""
+        lengths = self.timeline.lengths if has_time else np.ones_like(self.timeline.lengths)
+        timeline = dataclasses.replace(self.timeline, lengths=lengths, span=1, gaps={}, steps=(1,))
+        return dataclasses.replace(self, timeline=timeline)
 
     def samples_of(self, trajectory: int) -> range:
         if self._firsts is None:
@@ -94,20 +110,25 @@ class Catalog:
         return range(*self._firsts[trajectory : trajectory + 2].tolist())
 
     def label(self, name: str, index: Array) -> Array:
-        return self.labels[name].at(*self.windows_of(index))
+        return self.labels[name].at(self.windows_of(index))
 
     @functools.cached_property
     def main_dataset(self) -> tuple[Stored, int]:
         return main_dataset_of(self.fields.values())
 
-    def locate(self, index: int, dataset: tuple[Stored, int] | None = None) -> Location:
-        """Where a sample is in one dataset of a field; by default, in `main_dataset`."""
+    def locate(
+        self, index: int, dataset: tuple[Stored, int] | None = None, later: int = 0
+    ) -> Location:
+        """Where a sample, or a `later` frame of it, is in a dataset: by default, `main_dataset`."""
         stored, number = dataset or self.main_dataset
-        [group], corners = self.corners_of(
-            integers([index]), np.zeros((1, len(self.geometry.space)), int)
-        )
+        origin = np.zeros((1, len(self.geometry.space)), int)
+        [group], cells, [step] = self.corners_of(integers([index]), origin)
         array, axes = self.arrays[stored.arrays[group, number]], stored.forms[number].axes
-        row, frame = (int(corners[axis][0]) if axis in axes else None for axis in "nt")
+        row, frame = (int(cells[axis][0]) if axis in axes else None for axis in "nt")
+        if frame is not None:
+            frame += later * int(step) * self.timeline.cells.step
+            if array.joined_on == axes.index("t"):
+                array, frame = array.source_with(frame)
         return Location(array.path, array.name if array.name != WHOLE_FILE else None, row, frame)
 
     def arrays_of(self, cutout: Cutout) -> list[StoredArray]:
@@ -117,7 +138,14 @@ class Catalog:
 
     def holders_of(self, cutout: Cutout) -> list[StoredArray]:
         """One of each kind among the arrays that hold the cutout's bytes."""
-        return one_of_each_kind(h for a in self.arrays_of(cutout) for h in a.sources or (a,))
+        if (key := (cutout.stored, *cutout.datasets)) not in self._holders:
+            arrays = (each for array in self.arrays_of(cutout) for each in array.with_sources())
+            self._holders[key] = one_of_each_kind(each for each in arrays if not each.sources)
+        return self._holders[key]
+
+    @functools.cached_property
+    def _holders(self) -> dict[object, list[StoredArray]]:
+        return {}
 
     def in_slab(self, slab: Slab) -> "Catalog":
         crops = {axis.name: axis.crop for axis in self.geometry.space}

@@ -83,13 +83,15 @@ def _of_label(parts: Iterable[LabelPart]) -> Iterator[Witness]:
 
 
 def _distinct(witnesses: Iterable[Witness]) -> list[Witness]:
-    """One for each declaration, whatever its gaps."""
+    """One for each declaration, whatever its times."""
     firsts: dict[object, Witness] = {}
     for each in witnesses:
         firsts.setdefault(each.declared, each)
     exact, firsts = firsts.values(), {}
     for each in exact:
-        firsts.setdefault((each.declared[:2], *(d[:-1] for d in each.declared.dimensions)), each)
+        firsts.setdefault(
+            (each.declared[:2], *(d.in_any_file for d in each.declared.dimensions)), each
+        )
     return list(firsts.values())
 
 

@@ -105,6 +105,10 @@ class Field:
         is_cut_last = self.band and not self.cutout.bands
         return dataclasses.replace(self, band=None) if is_cut_last else self
 
+    def of_group(self, group: int) -> "Field":
+        """For the samples that have this group's grid."""
+        return self.with_axes(axis.of_group(group) for axis in self.geometry.space if axis.unequal)
+
     def uncropped(self, names: str) -> "Field":
         return self.with_axes(a.uncropped() for a in self.geometry.axes if a.name in names)
 

@@ -43,6 +43,8 @@ def fit_field(
     )
     # The cutout keeps the order of the bytes in the file, which makes the copy fast.
     axes = field.joined_axes[:: -1 if arrays[numbers[0, 0]].is_fortran else 1]
+    if "t" in schema.join and "t" in axes and arrays[numbers[0, 0]].is_fortran:
+        axes = "t" + axes.replace("t", "")  # its files are still the slowest axis
     stored = [(dataset, c) for dataset, form in enumerate(forms) for c in range(form.channels)]
     if field.channels and max(field.channels) >= len(stored):
         raise SpecError(
@@ -55,7 +57,7 @@ def fit_field(
     in_cutout = [(run.dataset, channel) for run in runs for channel in run.channels]
     places = {channel: place for place, channel in enumerate(in_cutout)}
     used = (arrays[n] for run in runs for n in numbers[:, run.dataset].tolist())
-    kinds = {(each.typestr, each.packing) for array in used for each in (array, *array.sources)}
+    kinds = {(each.typestr, each.packing) for array in used for each in array.with_sources()}
     stored_types = {_read_as(*kind, field.dtype) for kind in kinds}
     named = {axis.name: axis for axis in geometry.axes}
     cutout = Cutout(
@@ -82,8 +84,8 @@ def fit_field(
 
 def _require_room_for_pad(field: Field, pad: object) -> None:
     axes = field.geometry.axes
-    if any(axis.pad > len(axis.cells) for axis in axes):
-        laps = math.prod(2 * a.pad // len(a.cells) + 2 for a in axes if a.is_periodic)
+    if any(axis.pad > axis.fewest_cells for axis in axes):
+        laps = math.prod(2 * a.pad // a.fewest_cells + 2 for a in axes if a.is_periodic)
         needed = field.cutout.nbytes + field.slot.nbytes
         if needed > (available := available_memory()) or laps > _MOST_LAPS:
             raise SpecError(

@@ -2,9 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from dali_cosmo._arrays import Array, integers
 from dali_cosmo._catalog.shapes import Shapes
 from dali_cosmo._errors import SpecError
 from dali_cosmo._plan.symmetry import Symmetry, generate_symmetries
@@ -12,17 +15,26 @@ from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import SPACE, within
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Extents:
+    """Each group's cells on an axis where grids are unequal, at resolution 1."""
+
+    starts: Array
+    lengths: Array
+
+
 class Axis(NamedTuple):
     """An axis along which samples are cut out, in space or in time."""
 
     name: str
-    cells: range  # the stored cells of the region
+    cells: range  # the stored cells of the region; of unequal grids, those that span them all
     taken: Sequence[int]  # those of a sample, counted from its corner; with the pad
     is_periodic: bool = False
     is_shifted: bool = False  # whether a crop may begin anywhere, and wrap around
     resolution: int = 1
     pad: int = 0
     follows_corner: bool = True  # if not, `taken` counts from the start of the region
+    unequal: Extents | None = None
 
     @property
     def role(self) -> Literal["space", "time"]:
@@ -32,6 +44,20 @@ class Axis(NamedTuple):
     @property
     def crop(self) -> int:
         return len(self.taken)
+
+    def bounds(self, groups: Any) -> tuple[Any, Any]:
+        """The region's first cell and its number of cells; for each group, if they differ."""
+        if (own := self.unequal) is None:
+            return self.cells.start, len(self.cells)
+        return own.starts[groups] * self.resolution, own.lengths[groups] * self.resolution
+
+    def of_group(self, group: int) -> "Axis":
+        (start, length), step = map(int, self.bounds(group)), self.cells.step
+        return self._replace(cells=range(start, start + length * step, step), unequal=None)
+
+    @property
+    def fewest_cells(self) -> int:
+        return int(np.min(self.bounds(slice(None))[1]))
 
     def refined(self, resolution: int, pad: int) -> "Axis":
         cells = range(self.cells.start * resolution, self.cells.stop * resolution, self.cells.step)
@@ -49,7 +75,7 @@ class Geometry:
     """The catalogue's geometry counts cells at resolution 1; a field's counts its own cells."""
 
     axes: tuple[Axis, ...]  # in t, x, y, z order
-    extents: dict[str, int]  # the length of every stored spatial axis
+    extents: dict[str, int]  # the least length of every stored spatial axis
     dropped: dict[str, int]
     symmetries: tuple[Symmetry, ...]
     senses: Mapping[str, int]  # -1 for an axis along which the files' coordinates fall
@@ -83,9 +109,8 @@ class Geometry:
 def fit_geometry(schema: Schema, split: str, shapes: Shapes, senses: Mapping[str, int]) -> Geometry:
     regions = {name: region for name, region in schema.region.items() if name in SPACE}
     own = schema.split(split).region
-    axes = tuple(
-        _fit_axis(schema, name, shapes.extents[name], name in own) for name in schema.space
-    )
+    axes = tuple(_fit_axis(schema, name, shapes, name in own) for name in schema.space)
+    extents = {name: min(shapes.extents(name)) for name in schema.stored_space}
     symmetry = schema.symmetry
     swapped = {a.name: (a.crop, a.cells.step) for a in axes if a.name in symmetry.permute}
     if len(set(swapped.values())) > 1:
@@ -96,30 +121,34 @@ def fit_geometry(schema: Schema, split: str, shapes: Shapes, senses: Mapping[str
         )
     return Geometry(
         axes,
-        {name: min(extents) for name, extents in shapes.extents.items()},
-        {a: at % min(shapes.extents[a]) for a, at in regions.items() if isinstance(at, int)},
+        extents,
+        {a: at % extents[a] for a, at in regions.items() if isinstance(at, int)},
         generate_symmetries(schema.space, symmetry.flip, symmetry.permute, symmetry.proper),
         senses,
     )
 
 
-def _fit_axis(schema: Schema, name: str, extents: Collection[int], is_of_split: bool) -> Axis:
-    region, extent = schema.region.get(name), max(extents)
-    cells = within(region or [0, None], extent)
-    crop = (schema.crop.get(name) if isinstance(schema.crop, dict) else schema.crop) or len(cells)
-    if crop > len(cells):
+def _fit_axis(schema: Schema, name: str, shapes: Shapes, is_of_split: bool) -> Axis:
+    region, extents = schema.region.get(name), [grid[name] for grid in shapes.grids]
+    by_grid = [within(region or [0, None], max(own)) for own in extents]
+    cells, most = by_grid[0], max(map(len, by_grid))
+    if (crop := schema.crop_on(name) or most) > most:
         raise SpecError(
-            f"crop: {crop} does not fit on {name}, which has {len(cells)} cells"
-            f"{' in the region' if region else ''}. Crop to {len(cells)} or fewer."
+            f"crop: {crop} does not fit on {name}, which has {most} cells"
+            f"{' in the region' if region else ''}. Crop to {most} or fewer."
         )
-    is_whole = len(cells) * cells.step == extent == min(extents)
+    pairs = zip(by_grid, extents, strict=True)
+    cut = [max(own) for each, own in pairs if not len(each) * each.step == max(own) == min(own)]
     # A split that takes a part of a periodic box has edges.
-    if name in schema.periodic and not is_whole and not is_of_split:
+    if name in schema.periodic and cut and not is_of_split:
         raise SpecError(
-            f"periodic: {name} can wrap around only if the region holds all its {extent} cells, at "
-            f"a step that divides them, but region.{name} is {region}. Drop one of the two."
+            f"periodic: {name} can wrap around only if the region holds all its {max(cut)} cells, "
+            f"at a step that divides them, but region.{name} is {region}. Drop one of the two."
         )
-    # Without a crop there is nothing to shift.
-    is_cropped = name in schema.crop if isinstance(schema.crop, dict) else schema.crop is not None
-    is_periodic = name in schema.periodic and is_whole
-    return Axis(name, cells, range(crop), is_periodic, is_periodic and is_cropped)
+    is_periodic, unequal = name in schema.periodic and not cut, None
+    if any(each != cells for each in by_grid):
+        starts, lengths = integers([(each.start, len(each)) for each in by_grid]).T
+        unequal = Extents(starts[shapes.grid_of_group], lengths[shapes.grid_of_group])
+        cells = range(int(starts.min()), max(each.stop for each in by_grid), cells.step)
+    is_shifted = is_periodic and bool(schema.crop_on(name))  # without a crop, nothing shifts
+    return Axis(name, cells, range(crop), is_periodic, is_shifted, unequal=unequal)

@@ -1,5 +1,6 @@
 """Finds a split's groups of samples, with their arrays and labels, also from side files."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,13 +9,13 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.saved_scans import scan_files
-from dali_cosmo._catalog.scan import Match, Request, Wanted
+from dali_cosmo._catalog.scan import Absent, Match, Request, Wanted
 from dali_cosmo._errors import DataError, SpecError, suggest
 from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table
 from dali_cosmo._spec.keys import UNITS, FieldKeys, LabelKeys
-from dali_cosmo._spec.paths import filled
+from dali_cosmo._spec.paths import filled, with_holes
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import listed
 from dali_cosmo._storage.listing import Found, SideFile
@@ -36,14 +37,34 @@ class LabelPart(NamedTuple):
 
 
 class Group(NamedTuple):
-    """The samples of one file, or of one match of the spec's `match` in it."""
+    """The samples of one file, of one match of the spec's `match` in it, or of a join of those.
+
+    A join has the path, captures and labels of its first *segment*.
+    """
 
     path: str
-    name: str  # the file's path below the fixed part of its pattern
-    match: str
+    name: str  # the file's path below the fixed part of its pattern, with holes for a join
+    match: str  # likewise
     captures: dict[str, str]
     fields: dict[str, list[StoredArray]]
     labels: dict[str, list[LabelPart]]
+    family: str = ""  # its path, with those holes
+    absent: Mapping[str, str] = {}  # why each field or label that may be absent is
+    segments: Sequence["Group"] = ()  # of a join in time
+    frames: Sequence[int] = ()  # in each of those
+
+    def place_of(self, frame: int) -> str:
+        if not self.segments:
+            return f"frame {frame} of {self.path}"
+        ends = np.cumsum(self.frames)
+        at = int(ends.searchsorted(frame, "right"))
+        own = self.segments[at]
+        where = ": ".join(filter(None, [own.path, filled(own.match, own.captures)]))
+        return (
+            where
+            if self.frames[at] == 1
+            else f"frame {frame - ends[at] + self.frames[at]} of {where}"
+        )
 
 
 class _Need(NamedTuple):
@@ -55,8 +76,8 @@ class _Need(NamedTuple):
 
 def find_groups(
     schema: Schema, split: str, files: Mapping[str, Found]
-) -> tuple[list[list[Group]], list[Stamp]]:
-    """A list of groups for each file, and the stamps of all files that were looked into."""
+) -> tuple[list[Group], list[Stamp]]:
+    """The groups before any join, and the stamps of all files that were looked into."""
     needs, match = list(_needs(schema)), schema.split(split).match or schema.match
     _check_captures(schema, needs, files, match)
     at_home = tuple(dict.fromkeys(need.wanted for need in needs if not need.file))
@@ -66,16 +87,25 @@ def find_groups(
     side_files = _SideFiles([need for need in needs if need.file], matches)
     place_of = {wanted: place for place, wanted in enumerate(at_home)}
     places = [None if need.file else place_of[need.wanted] for need in needs]
+    regex = re.compile(match or "")
+    holes = [name for name in schema.join.values() if name in regex.groupindex]
 
     def group_of(path: str, found: Match) -> Group:
         arrays: dict[str, list[StoredArray]] = {name: [] for name in schema.fields}
-        group = Group(path, files[path].name, found.path, found.captures, arrays, {})
+        (name, _, folder), inner = files[path], found.path
+        if holes and (hit := regex.fullmatch(inner)):
+            inner = with_holes(inner, ((hit.span(each), each) for each in holes))
+        family = path if folder is None else os.path.join(folder, name)
+        group = Group(path, name, inner, found.captures, arrays, {}, family)
         for need, place in zip(needs, places, strict=True):
             file, value = (
                 side_files.look_up(need, path, found)
                 if place is None
                 else (path, found.found[place])
             )
+            if type(value) is Absent:
+                group = group._replace(absent={**group.absent, need.name: f"{file}: {value.why}"})
+                continue
             if need.section == "fields":
                 group.fields[need.name].append(value)
                 continue
@@ -89,10 +119,10 @@ def find_groups(
                 group.labels[name] = [_captured(group, c, label.has_words) for c in label.paths]
         return group
 
-    by_file = [[group_of(path, found) for found in matches[path]] for path in files]
-    _require_distinct([group for groups in by_file for group in groups])
+    groups = [group_of(path, found) for path in files for found in matches[path]]
+    _require_distinct(groups)
     every_scan = (*scans.values(), *side_files.scans.values())
-    return by_file, [stamp for scan in every_scan for stamp in scan.stamps]
+    return groups, [stamp for scan in every_scan for stamp in scan.stamps]
 
 
 def unpacking_of(keys: FieldKeys | LabelKeys) -> Unpacking:
@@ -114,15 +144,20 @@ def how_to_leave_out(group: Group, groups: Sequence[Group]) -> str:
 
 
 def _needs(schema: Schema) -> Iterator[_Need]:
+    def may_be_absent(keys: FieldKeys | LabelKeys) -> bool:
+        return list(schema.join) == ["t"] and not keys.is_timed
+
     for name, field in schema.fields.items():
         for entry in field.entries:
-            wanted = Wanted("field", entry.path, unpacking_of(field))
+            wanted = Wanted(
+                "field", entry.path, unpacking_of(field), Selection(), may_be_absent(field)
+            )
             yield _Need("fields", name, SideFile.of(entry.file), wanted)
     for name, label in schema.labels.items():
         columns = None if label.columns is None else tuple(listed(label.columns))
         for entry in () if label.capture else label.entries:
             selection = Selection(entry.axes, columns, label.has_words, label.key)
-            how = entry.path, unpacking_of(label), selection
+            how = entry.path, unpacking_of(label), selection, may_be_absent(label)
             wanted = Wanted("attribute" if label.attribute else "table", *how)
             yield _Need("labels", name, SideFile.of(entry.file), wanted)
 

@@ -19,7 +19,7 @@ _BLUR = 0.01  # of a column's range
 _FLOAT64_NOISE = 1e-13
 
 
-def _joined(arrays: Sequence[Array], axis: int) -> Array:
+def concatenated(arrays: Sequence[Array], axis: int) -> Array:
     """Concatenate exactly. NumPy alone would round 64-bit integers beside other types."""
     if len(arrays) == 1:
         return arrays[0]
@@ -48,10 +48,11 @@ def finish(
     name: str, label: LabelKeys, groups: Sequence[Group], kept: Sequence[Parts]
 ) -> tuple[Array, int | None, bool]:
     """From each group's kept rows: the delivered values, the classes, and whether any is packed."""
-    stored = [part for group in groups for part in group.labels[name]]
+    segments = (own for g in groups for own in (label.is_timed and g.segments) or (g,))
+    stored = [part for own in segments for part in own.labels[name]]
     if label.bin or label.classes:
         kept = [_classes(name, label, g, parts) for g, parts in zip(groups, kept, strict=True)]
-    values = _joined([_joined(parts, 1) for parts in kept], 0)
+    values = concatenated([concatenated(parts, 1) for parts in kept], 0)
     is_whole = bool(label.bin or label.classes) or all(part.is_whole for part in stored)
     is_whole = is_whole and not (values.dtype.kind == "f" and np.isnan(values).any())
     num_classes = None
@@ -115,7 +116,7 @@ def identifying(
     """The label's stored values or bins, which no `normalize` or order of `classes` changes."""
     if label.bin:
         kept = [_classes(name, label, g, parts) for g, parts in zip(groups, kept, strict=True)]
-    return _joined([_joined(parts, 1) for parts in kept], 0)
+    return concatenated([concatenated(parts, 1) for parts in kept], 0)
 
 
 def _classes(name: str, label: LabelKeys, group: Group, parts: Parts) -> Parts:

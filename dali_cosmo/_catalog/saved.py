@@ -1,6 +1,7 @@
 """Gives a split's catalogue. One of many groups is saved whole, for as long as no file changes."""
 
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -31,6 +32,11 @@ def _without_collecting() -> Iterator[None]:
 
 @_without_collecting()
 def catalog_of(schema: Schema, split: str) -> Catalog:
+    catalog = _loaded_or_built(schema.without_drawing(), split)
+    return dataclasses.replace(catalog, schema=schema.for_split(split).as_joined())
+
+
+def _loaded_or_built(schema: Schema, split: str) -> Catalog:
     with slow_work("Listing the samples"):
         path = _saved_at(schema, split, files := files_of(schema, split))
         catalog, stamps, warnings = _sharing.load(path) or (None, (), ())
@@ -41,7 +47,8 @@ def catalog_of(schema: Schema, split: str) -> Catalog:
         return catalog
     with noted_warnings() as warnings:
         catalog, stamps = build_catalog(schema, split, files)
-    if len(catalog.file_of_group) >= _MANY_GROUPS:
+    segments = max(len(array.sources) * (array.joined_on is not None) for array in catalog.arrays)
+    if len(catalog.file_of_group) * max(1, segments) >= _MANY_GROUPS:
         with _sharing.claim(path) as is_ours:
             if is_ours:
                 _sharing.save(path, (catalog, stamps, warnings))

@@ -21,6 +21,11 @@ class Wanted(NamedTuple):
     name: str  # with {captures}; empty where the file is one array or table
     unpacking: Unpacking
     selection: Selection = Selection()
+    may_be_absent: bool = False  # as what is static may, in the later files of a join
+
+
+class Absent(NamedTuple):
+    why: str
 
 
 class Request(NamedTuple):
@@ -34,7 +39,7 @@ class Request(NamedTuple):
 class Match(NamedTuple):
     path: str  # what `match` matched
     captures: dict[str, str]
-    found: list[Any]  # a `StoredArray` or a `Table` for each thing wanted
+    found: list[Any]  # a `StoredArray`, a `Table` or `Absent` for each thing wanted
 
 
 class Scan(NamedTuple):
@@ -67,8 +72,17 @@ def _matches(file: Format, request: Request, pattern: str) -> list[Match]:
 
 def _match(file: Format, request: Request, path: str, own: Mapping[str, str]) -> Match:
     captures = {**request.captures, **own}
-    found = [_look_up(file, filled(each.name, captures), each) for each in request.wanted]
+    found = [_if_there(file, filled(each.name, captures), each) for each in request.wanted]
     return Match(path, captures, found)
+
+
+def _if_there(file: Format, name: str, wanted: Wanted) -> StoredArray | Table | Absent:
+    try:
+        return _look_up(file, name, wanted)
+    except Unreadable as error:
+        if wanted.may_be_absent:
+            return Absent(explained(error))
+        raise
 
 
 def _look_up(file: Format, name: str, wanted: Wanted) -> StoredArray | Table:

@@ -1,6 +1,6 @@
 """Checks that the stored datasets agree with the spec's axes and with each other."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from dali_cosmo._catalog.groups import Group, how_to_leave_out
@@ -12,10 +12,22 @@ from dali_cosmo._spec.values import reach, within
 Count = TypeVar("Count", int, range)
 
 
+# For each stored spatial axis, its extent at resolution 1. A region allows several.
+Grid = dict[str, dict[int, "Dataset"]]
+
+
 class Shapes(NamedTuple):
-    extents: dict[str, dict[int, "Dataset"]]  # at resolution 1; a region allows several on an axis
+    grids: list[Grid]  # a few that stand for all
+    grid_of_group: list[int]
     rows: list[int]  # the number of trajectories in each group
     frames: list[range]  # each group's stored frames in the region; one without time
+
+    def extents(self, axis: str) -> dict[int, "Dataset"]:
+        """Those of all groups, each with its first dataset."""
+        found: dict[int, Dataset] = {}
+        for extent, dataset in (each for grid in self.grids for each in grid[axis].items()):
+            found.setdefault(extent, dataset)
+        return found
 
 
 class Dataset(NamedTuple):
@@ -28,7 +40,8 @@ class Dataset(NamedTuple):
         return self.array.shape[self.axes.index(axis)] if axis in self.axes else 1
 
     def __str__(self) -> str:
-        return f"{self.array.path}: {self.array.name} has shape {self.array.shape}"
+        joined = ", joined," * (self.array.joined_on is not None)
+        return f"{self.array.path}: {self.array.name}{joined} has shape {self.array.shape}"
 
 
 def datasets_of(schema: Schema, groups: Sequence[Group]) -> Iterator[list[Dataset]]:
@@ -49,21 +62,20 @@ def frames_in_region(schema: Schema, stored: int) -> range:
 
 def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
     first = next(datasets_of(schema, groups))
-    _require_fitting_axes(first)
-    shapes = Shapes(_extents(schema, first), [], [])
+    free = [axis for axis in schema.stored_space if axis in schema.region or schema.crop_on(axis)]
+    shapes, numbers = Shapes([], [], [], []), dict[object, int]()
     for group, datasets in zip(groups, datasets_of(schema, groups), strict=True):
-        for dataset, model in zip(datasets, first, strict=True):
-            if dataset.array.shape == model.array.shape:
-                continue
-            if _cell(schema, dataset) != _cell(schema, model):
-                raise DataError(
-                    f"{dataset}, but {model}. Samples must have one shape; "
-                    f"{how_to_leave_out(group, groups)}, or give a `region` that all of them hold."
-                )
-            for axis in schema.region.keys() - {"t"}:
-                if dataset.size(axis) > 1:
-                    extent = _extent_in_region(schema, dataset, axis, DataError)
-                    shapes.extents[axis].setdefault(extent, dataset)
+        if (key := tuple(each.array.shape for each in datasets)) not in numbers:
+            for dataset, model in zip(datasets, first, strict=True):
+                if _cell(dataset, free) != _cell(model, free):
+                    raise DataError(
+                        f"{dataset}, but {model}. Samples must have one shape; "
+                        f"{how_to_leave_out(group, groups)}, or give a `crop`, or a `region` that "
+                        "all of them hold."
+                    )
+            numbers[key] = len(shapes.grids)
+            shapes.grids.append(_grid(schema, datasets, DataError if numbers[key] else SpecError))
+        shapes.grid_of_group.append(numbers[key])
         # If the first group's fields disagree, the spec is more likely at fault than the file.
         remedy = "check `axes`" if group is groups[0] else how_to_leave_out(group, groups)
         rows = {each.size("n"): each for each in datasets if "n" in each.axes}
@@ -72,7 +84,9 @@ def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
         frames = {frames_in_region(schema, each.size("t")): each for each in timed}
         shapes.frames.append(_agreed(frames, range(1), "frames", remedy))
     for axis in schema.region.keys() - {"t"}:
-        _require_same_cells(schema, axis, shapes.extents[axis])
+        is_free = schema.crop_on(axis)
+        for extents in [grid[axis] for grid in shapes.grids] if is_free else [shapes.extents(axis)]:
+            _require_same_cells(schema, axis, extents)
     return shapes
 
 
@@ -86,12 +100,12 @@ def _require_same_cells(schema: Schema, axis: str, extents: dict[int, Dataset]) 
         )
 
 
-def _cell(schema: Schema, dataset: Dataset) -> list[int] | None:
-    """The sizes that files must share: not n or t, and on a region's axes only whether it is 1."""
+def _cell(dataset: Dataset, free: Container[str]) -> list[int] | None:
+    """The sizes that files must share: not n or t; on the `free` axes, only whether it is 1."""
     if len(dataset.array.shape) != len(dataset.axes):
         return None
     sizes = zip(dataset.axes, dataset.array.shape, strict=True)
-    return [min(size, 2) if a in schema.region else size for a, size in sizes if a not in "nt"]
+    return [min(size, 2) if axis in free else size for axis, size in sizes if axis not in "nt"]
 
 
 def _agreed(counts: dict[Count, Dataset], default: Count, what: str, remedy: str) -> Count:
@@ -101,8 +115,8 @@ def _agreed(counts: dict[Count, Dataset], default: Count, what: str, remedy: str
     return next(iter(counts), default)
 
 
-def _require_fitting_axes(datasets: Sequence[Dataset]) -> None:
-    for dataset in datasets:
+def require_fitting_axes(schema: Schema, first: Group) -> None:
+    for dataset in next(datasets_of(schema, [first])):
         axes, shape = dataset.axes, dataset.array.shape
         if len(axes) != len(shape):
             raise SpecError(
@@ -113,18 +127,18 @@ def _require_fitting_axes(datasets: Sequence[Dataset]) -> None:
             raise DataError(f"{dataset}, so its samples are empty. Name another dataset.")
 
 
-def _extents(schema: Schema, datasets: Sequence[Dataset]) -> dict[str, dict[int, Dataset]]:
+def _grid(schema: Schema, datasets: Sequence[Dataset], error: type[Exception]) -> Grid:
     extents = {}
     for axis in schema.stored_space:
         # A dataset with one cell on an axis is the same all along it.
         full = [each for each in datasets if each.size(axis) > 1] or datasets
         if axis in schema.region:
-            extents[axis] = {_extent_in_region(schema, d, axis, SpecError): d for d in full}
+            extents[axis] = {_extent_in_region(schema, d, axis, error): d for d in full}
             continue
         base = min(full, key=lambda each: each.resolution)
         extents[axis] = {(extent := base.size(axis) // base.resolution): base}
         for other in (each for each in full if each.size(axis) != extent * each.resolution):
-            raise _unequal_extents(base, other, axis)
+            raise error(_unequal_extents(base, other, axis))
     return extents
 
 
@@ -140,22 +154,22 @@ def _extent_in_region(schema: Schema, dataset: Dataset, axis: str, error: type[E
     return extent
 
 
-def _unequal_extents(base: Dataset, other: Dataset, axis: str) -> SpecError:
+def _unequal_extents(base: Dataset, other: Dataset, axis: str) -> str:
     def has(dataset: Dataset) -> str:
         return f"{dataset.array.name} in {dataset.array.path} has {dataset.size(axis)} cells"
 
     if other is base:
-        return SpecError(
+        return (
             f"fields.{base.field}.resolution: {has(base)} on {axis}, which {base.resolution} does "
             "not divide. Check `resolution` and `axes`."
         )
     if other.resolution > 1:
         needed = base.size(axis) // base.resolution * other.resolution
-        return SpecError(
+        return (
             f"fields.{other.field}.resolution: {has(other)} on {axis}, but {has(base)}, so "
             f"resolution {other.resolution} needs {needed}. Check `resolution` and `axes`."
         )
-    return SpecError(
+    return (
         f"fields.{other.field}.dataset: {has(other)} on {axis}, but {has(base)}. All fields share "
         "one crop, so their extents must be equal: check `axes`, give the finer field a "
         "`resolution`, or give a `region` that both hold."

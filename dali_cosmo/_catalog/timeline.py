@@ -8,17 +8,18 @@ a trajectory of 6 frames gives 3 samples:
     sample 1     a a . b
     sample 2       a a . b
 
-No window spans a *gap*, where the files' time coordinate jumps.
+With a frame step of 2 its frames would be 0, 2 and 6. No window spans a *gap*, where time jumps.
 """
 
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dali_cosmo._arrays import Array, integers
+from dali_cosmo._catalog.gaps import Gaps
 from dali_cosmo._catalog.geometry import Axis
 from dali_cosmo._catalog.groups import Group
 from dali_cosmo._catalog.shapes import Dataset, datasets_of, frames_in_region
@@ -28,6 +29,28 @@ from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import as_range, reach
 
 
+class Windows(NamedTuple):
+    """Those of some samples."""
+
+    trajectory: Array
+    first_frame: Array  # counted from the region's start
+    step: Array
+
+    def frames(self, offsets: Any) -> Array:
+        """For each sample, the region's frame at one offset, or a row of those at several."""
+        return np.asarray((np.multiply.outer(offsets, self.step) + self.first_frame).T)
+
+
+class _Series(NamedTuple):
+    """Windows that follow each other frame by frame, in the order of the samples."""
+
+    group: Array
+    first: Array
+    step: Array
+    size: Array
+    before: Array  # the sizes of all earlier series
+
+
 @dataclasses.dataclass(frozen=True)
 class Timeline:
     """The split's time axis. Data without one counts as having a single frame."""
@@ -35,42 +58,57 @@ class Timeline:
     cells: range  # the stored frames of the region, in the longest trajectory
     starts: Array  # for each group, the stored frame at which the region begins
     lengths: Array  # and how many frames it has there
-    span: int  # the number of frames in a window
-    gaps: Mapping[int, Array] = dataclasses.field(
-        default_factory=dict
-    )  # by group: frames after one
+    span: int  # the number of frames in a window, at step 1
+    gaps: Mapping[int, Array] = dataclasses.field(default_factory=dict)  # the frames after them
+    steps: tuple[int, ...] = (1,)
 
     @functools.cached_property
     def windows(self) -> Array:
         """For each group, the number of windows in one of its trajectories."""
-        counts = np.maximum(self.lengths - self.span + 1, 0)
-        counts[list(self.gaps)] = list(map(len, self._unbroken))
-        return np.asarray(counts)
-
-    def first_frames(self, group: Array, number: Array) -> Array:
-        """The frame at which each of these windows of a trajectory begins."""
         if not self.gaps:
-            return number
-        offsets, firsts = self._table
-        return np.where(
-            offsets[group] < 0, number, firsts.take(offsets[group] + number, mode="clip")
-        )
+            return self.windows_ignoring_gaps
+        return np.bincount(self._series.group, self._series.size).astype(np.int64)
+
+    @property
+    def windows_ignoring_gaps(self) -> Array:
+        return np.asarray(self._fitting(self.lengths[:, None], integers(self.steps)).sum(1))
+
+    @property
+    def fewest_frames(self) -> int:
+        """That hold a window."""
+        return (self.span - 1) * min(self.steps) + 1
+
+    def unused_steps(self, groups: Array) -> list[int]:
+        series = self._series
+        used = series.step[np.isin(series.group, groups) & (series.size > 0)]
+        return sorted(set(self.steps) - set(used.tolist()))
+
+    def window(self, group: Array, number: Array) -> tuple[Array, Array]:
+        """The first frame and the frame step of each of these windows of a trajectory."""
+        if not self.gaps and len(self.steps) == 1:
+            return number, np.full(len(number), self.steps[0])
+        series = self._series
+        number = number + series.before[series.group.searchsorted(group)]
+        at = series.before.searchsorted(number, "right") - 1
+        return series.first[at] + number - series.before[at], series.step[at]
+
+    def _fitting(self, frames: Array, step: Array) -> Array:
+        reach = np.minimum((self.span - 1.0) * step, 2**62).astype(np.int64)
+        return np.asarray(np.maximum(frames - reach, 0))
 
     @functools.cached_property
-    def _unbroken(self) -> list[Array]:
-        """For each group with gaps, the first frames of the windows that span none."""
-        found = []
-        for group, gaps in self.gaps.items():
-            firsts = np.arange(self.lengths[group] - self.span + 1)
-            before = gaps.searchsorted([firsts, firsts + self.span - 1], "right")
-            found.append(firsts[before[0] == before[1]])
-        return found
-
-    @functools.cached_property
-    def _table(self) -> tuple[Array, Array]:
-        offsets = np.full(len(self.lengths), -1)
-        offsets[list(self.gaps)] = np.cumsum([0, *map(len, self._unbroken[:-1])])
-        return offsets, np.concatenate([*self._unbroken, integers([0])])
+    def _series(self) -> "_Series":
+        group, first = np.arange(len(self.lengths)), np.zeros_like(self.lengths)
+        group = np.concatenate([group, *(np.full(len(own), g) for g, own in self.gaps.items())])
+        first = np.concatenate([first, *self.gaps.values()])
+        order = np.lexsort([first, group])
+        group, first = group[order], first[order]
+        stop = np.where(np.diff(group, append=-1), self.lengths[group], np.roll(first, -1))
+        unbroken = np.tile(np.arange(len(group)), len(self.steps))
+        order = group[unbroken].argsort(kind="stable")
+        unbroken, step = unbroken[order], integers(self.steps).repeat(len(group))[order]
+        count = self._fitting((stop - first)[unbroken], step)
+        return _Series(group[unbroken], first[unbroken], step, count, count.cumsum() - count)
 
     def stored(self, group: Any, frame: Any) -> Any:
         """The number in the file of a group's frame, which counts from the region's start."""
@@ -102,10 +140,12 @@ def fit_timeline(
             f"{least.array.name} in {least.array.path}. Keep the region within them."
         )
     if schema.has_windows:
-        if (span := max(_ends(schema).values())) > lengths.max():
-            raise _too_short(schema, split, span, lengths.max())
+        span, steps = max(_ends(schema).values()), tuple(schema.frame_steps or [1])
         gaps = dict(_gaps(schema, groups, frames)) if span > 1 and schema.gaps != "ignore" else {}
-        return Timeline(cells, starts, lengths, span, gaps)
+        timeline = Timeline(cells, starts, lengths, span, gaps, steps)
+        if timeline.fewest_frames > lengths.max():
+            raise _too_short(schema, split, timeline, lengths.max())
+        return timeline
     if np.ptp(lengths):
         raise DataError(
             f"{least}, but {longest}. Without `frames` a trajectory is one sample, so all need one "
@@ -119,32 +159,9 @@ def fit_timeline(
 def _gaps(
     schema: Schema, groups: Sequence[Group], frames: Sequence[range]
 ) -> Iterator[tuple[int, Array]]:
-    """The gaps in the time coordinate of any field, and in any label that is one."""
-    fields = [(name, field.dataset_axes) for name, field in schema.fields.items()]
-    timed = [name for name, label in schema.labels.items() if label.is_timed]
-    for number, group in enumerate(groups):
-        declared = [
-            *(
-                (a, each.declared)
-                for name, own in fields
-                for a, each in zip(own, group.fields[name], strict=True)
-            ),
-            *(
-                (output.axes, output.table.declared)
-                for name in timed
-                for output in group.labels[name]
-            ),
-        ]
-        stored = [
-            gap
-            for axes, own in declared
-            if own and axes
-            for axis, dimension in zip(axes, own.dimensions, strict=False)
-            if axis == "t"
-            for gap in dimension.gaps
-        ]
-        cells = frames[number]
-        if inside := [gap for gap in stored if cells and cells[0] < gap <= cells[-1]]:
+    gaps = Gaps(schema)
+    for number, (group, cells) in enumerate(zip(groups, frames, strict=True)):
+        if inside := [gap for gap in gaps.of(group) if cells and cells[0] < gap <= cells[-1]]:
             yield number, np.unique(-((cells.start - integers(inside)) // cells.step))
 
 
@@ -155,24 +172,24 @@ def long_enough(
 
     `in_group` has the group of each trajectory.
     """
-    fits = (timeline.lengths >= timeline.span)[in_group]
+    fits = (timeline.lengths >= timeline.fewest_frames)[in_group]
     if not fits.any():
-        raise _too_short(schema, split, timeline.span, timeline.lengths[in_group].max())
+        raise _too_short(schema, split, timeline, timeline.lengths[in_group].max())
     if not fits.all():
         first = in_group[fits.argmin()]
         warn(
             f"{(~fits).sum():,} of the {len(fits):,} trajectories of {split} are left out, since a "
-            f"window needs {timeline.span} frames. The first, in {groups[first].path}, has "
-            f"{timeline.lengths[first]}."
+            f"window needs {timeline.fewest_frames} frames. The first, in {groups[first].path}, "
+            f"has {timeline.lengths[first]}."
         )
     windows = timeline.windows[in_group]
-    broken = np.where(fits, timeline.lengths[in_group] - timeline.span + 1 - windows, 0)
+    broken = timeline.windows_ignoring_gaps[in_group] - windows
     if broken.any():
         first = int(in_group[broken.nonzero()[0][0]])
         text = (
             f"{broken.sum():,} of the {(broken + windows).sum():,} windows of {split} span a gap "
-            f"in time, and are left out. The first gap is before frame "
-            f"{timeline.stored(first, timeline.gaps[first][0])} of {groups[first].path}. "
+            f"in time, and are left out. The first gap is before "
+            f"{groups[first].place_of(timeline.stored(first, timeline.gaps[first][0]))}. "
             "`gaps: ignore` keeps them."
         )
         if not windows.any():
@@ -181,10 +198,12 @@ def long_enough(
     return windows > 0, int(broken.sum())
 
 
-def _too_short(schema: Schema, split: str, span: int, longest: int) -> SpecError:
-    key = next(keys for keys, end in _ends(schema).items() if end == span)
+def _too_short(schema: Schema, split: str, timeline: Timeline, longest: int) -> SpecError:
+    key = next(keys for keys, end in _ends(schema).items() if end == timeline.span)
+    span = f"{timeline.fewest_frames} frames"
+    span += f" at the least of the `frame_steps`, {min(timeline.steps)}" * (min(timeline.steps) > 1)
     return SpecError(
-        f"{'.'.join(key)}.frames: {schema.timed_outputs[key].frames} needs {span} frames, but the "
+        f"{'.'.join(key)}.frames: {schema.timed_outputs[key].frames} needs {span}, but the "
         f"longest trajectory of {split} has {longest}{' in the region' * ('t' in schema.region)}. "
         "Use earlier frames, or give the split longer trajectories."
     )

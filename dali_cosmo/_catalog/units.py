@@ -10,11 +10,12 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.groups import Group
-from dali_cosmo._catalog.label_tables import Labels, as_key
+from dali_cosmo._catalog.label_rows import as_key
+from dali_cosmo._catalog.label_tables import Labels
 from dali_cosmo._catalog.labels import identifying
 from dali_cosmo._catalog.subsets import Units, numbered_as_they_come
 from dali_cosmo._plan import streams
-from dali_cosmo._spec.paths import filled, told_apart
+from dali_cosmo._spec.paths import PLACEHOLDER, filled, told_apart
 from dali_cosmo._spec.schema import Schema
 
 TABLE_ROW = "table row"
@@ -31,17 +32,17 @@ def units_of(
         numbers = numbered_as_they_come(names)
         if 1 < len(np.unique(numbers)) < len(numbers):
             return Units(TABLE_ROW, numbers, names if is_named else None)
-    files = told_apart({group.path: group.name for group in groups})
+    files = told_apart({group.family: group.name for group in groups})
     if by in (None, "sample", "group"):
         numbers = in_group if by == "group" else members
-        keys = _keys((files[group.path], group.match) for group in groups)[in_group]
+        keys = _keys((files[group.family], group.match) for group in groups)[in_group]
         names = keys if by == "group" or not is_named else streams.hashed(keys, row)
     elif by in labels.tables and by != "file":
         kept = labels.kept.searchsorted(members)
         numbers = numbered_as_they_come(labels.tables[by].values[kept])
         names = _of_values(identifying(by, schema.labels[by], groups, labels.stored[by])[kept])
     else:
-        words = (files[group.path] if by == "file" else group.captures[by] for group in groups)
+        words = (files[group.family] if by == "file" else group.captures[by] for group in groups)
         keys = _keys((word,) for word in words)
         numbers, names = numbered_as_they_come(keys)[in_group], keys[in_group]
     return Units(by or "sample", numbers, names if is_named else None)
@@ -52,7 +53,8 @@ def _table_rows(
 ) -> Iterator[Array]:
     """For each label whose rows samples may share: the name of each member's row."""
     for name, label in sorted(schema.labels.items(), key=lambda each: -each[1].repeat):
-        if label.repeat == 1 and label.row is None:
+        is_by_segment = set(PLACEHOLDER.findall(str(label.row))) & set(schema.join.values())
+        if (label.repeat == 1 and label.row is None) or is_by_segment:
             continue
         parts = [group.labels[name][0] for group in groups]
         files = told_apart({part.path: os.path.basename(part.path) for part in parts})

@@ -41,7 +41,7 @@ def run(spec: Path, as_json: bool) -> None:
     for name, field in catalog.fields.items():
         own = catalog if schema.fields[name].is_unpacked else _only_missing(catalog)
         report[name] = _report(name, _measured(own, field), field.components, *steps[name])
-    for name in catalog.labels:
+    for name in schema.labels:
         values = _label_values(catalog, name)
         report[name] = _report(name, Moments.of(values.T.astype(np.float64)), (), *steps[name])
         if (count := catalog.labels[name].num_classes) and count <= _MOST_CLASSES:
@@ -86,7 +86,7 @@ def _around_standardize(steps: list[Any]) -> tuple[list[Any], list[Any]]:
 
 def _with_steps(schema: Schema, steps: dict[str, list[Any]]) -> Catalog:
     """The training split with these steps, and NaN for what is missing even without `unpack`."""
-    keys = schema.model_dump(exclude_defaults=True)
+    keys = schema.without_drawing().model_dump(exclude_defaults=True)
     for name, own in (keys["fields"] | keys.get("labels", {})).items():
         own["normalize"] = [step for step in steps[name] if not _is_step(step, "fill_nan")]
     for name, own in keys["fields"].items():

@@ -45,7 +45,7 @@ class Packed:
 
     def numbers(self, draws: Draws) -> Array:
         """By row, delivered channel and kind."""
-        groups = self._catalog.group[self._catalog.windows_of(draws.index)[0]]
+        groups = self._catalog.groups_of(draws.index)
         return np.asarray(self._table[groups[:, None], self._datasets[draws.symmetry]])
 
     def can_overflow(self, field: Field) -> bool:

@@ -4,7 +4,12 @@ import functools
 import re
 from typing import NamedTuple
 
+import numpy as np
+
+from dali_cosmo._arrays import Array
+
 UNKNOWN = "?"
+GAP_FROM = 1.5  # times the median step
 _LETTERS = {
     "x": "x|lon|longitude",
     "y": "y|lat|latitude",
@@ -15,6 +20,16 @@ _LETTERS = {
 }
 
 
+class Period(NamedTuple):
+    """What a CF time coordinate spans, for finding gaps between files."""
+
+    units: str
+    calendar: str
+    first: float
+    last: float
+    step: float  # the median; 0 if there is one frame
+
+
 class Dimension(NamedTuple):
     name: str = ""
     letter: str = UNKNOWN  # what its name or its CF attributes say that it is
@@ -22,6 +37,11 @@ class Dimension(NamedTuple):
     seam: float | None = None  # where a whole circle of longitudes begins, in degrees
     words: str = ""  # its coordinates, where they are names
     gaps: tuple[int, ...] = ()  # the frames that follow a gap in a CF time coordinate
+    period: Period | None = None
+
+    @property
+    def in_any_file(self) -> "Dimension":
+        return self._replace(gaps=(), period=None)
 
 
 class Declaration(NamedTuple):
@@ -55,3 +75,9 @@ def letter_by_name(name: str) -> str:
 
 def is_time(units: str) -> bool:
     return " since " in units
+
+
+def gaps_in(steps: Array) -> Array:
+    """The frames that follow a gap. A step backwards, as after a restart, counts too."""
+    usual = np.median(abs(steps[steps == steps])) if (steps > 0).any() else 0
+    return np.flatnonzero(((steps > GAP_FROM * usual) | (steps < 0)) & bool(usual)) + 1

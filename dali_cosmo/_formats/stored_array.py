@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Array
+from dali_cosmo._arrays import RANK, Array, padded
 from dali_cosmo._formats.declaration import Declaration
 from dali_cosmo._formats.packing import Packing
+from dali_cosmo._formats.virtual import FILLS, START
 from dali_cosmo._storage.stamps import Stamp
 
 WHOLE_FILE = "the array"  # stands for the dataset's name in a .npy file
@@ -46,6 +47,7 @@ class StoredArray:
     mappings: Array | None = None  # see `virtual.py`
     packing: Packing | None = None
     declared: Declaration | None = None
+    joined_on: int | None = None  # of a `join`: the axis along which its sources follow each other
 
     def but(self, **changes: Any) -> "StoredArray":
         """A faster `dataclasses.replace`, as a first start needs it for each dataset."""
@@ -68,7 +70,29 @@ class StoredArray:
 
     @property
     def is_fortran(self) -> bool:
+        if self.joined_on is not None:
+            return self.sources[0].is_fortran
         return bool(self.sources) and self.sources[0].key == self.key
+
+    def with_sources(self) -> list["StoredArray"]:
+        """Itself, then each source with its own."""
+        found = [self]
+        for source in self.sources:
+            found += source.with_sources() if source.sources else (source,)
+        return found
+
+    def source_with(self, cell: int) -> tuple["StoredArray", int | None]:
+        """Of a join: the source with this cell of its axis, and the cell there, if any."""
+        assert self.mappings is not None and self.joined_on is not None
+        starts = self.mappings[:, START, self.joined_on - len(self.shape)]
+        source = self.sources[at := int(starts.searchsorted(cell, "right")) - 1]
+        return source, cell - int(starts[at]) if len(source.shape) == len(self.shape) else None
+
+    def segments(self) -> list["StoredArray"]:
+        """The datasets that it joins; or else itself."""
+        if self.joined_on is None:
+            return [self]
+        return [each for source in self.sources for each in source.segments()]
 
     @property
     def nbytes(self) -> int:
@@ -77,6 +101,15 @@ class StoredArray:
     @property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunks) * self.dtype.itemsize
+
+    @property
+    def chunks_of_sources(self) -> tuple[int, ...]:
+        """On `RANK` axes. A virtual array counts as chunked like its first source."""
+        if self.mappings is None or not self.sources:
+            return padded(self.chunks, 1)
+        chunks = np.ones(RANK, np.int64)
+        chunks[self.mappings[0, FILLS]] = self.sources[0].chunks_of_sources
+        return (1, *chunks[1:].tolist())
 
     @property
     def grid(self) -> tuple[int, ...]:

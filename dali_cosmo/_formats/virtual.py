@@ -1,4 +1,7 @@
-"""Virtual datasets in which each mapping fills one box from evenly spaced cells of a source."""
+"""Virtual datasets, in which each mapping fills one box from evenly spaced cells of a source.
+
+HDF5 has its own. Arrays in Fortran order, and those that a `join` makes, are described likewise.
+"""
 
 import math
 from collections.abc import Sequence
@@ -41,6 +44,27 @@ def mosaic_of(mappings: Array) -> Mosaic | None:
             return None
         parts[...] = number
     return mosaic
+
+
+def mosaic_along(mappings: Array, axis: int) -> Mosaic:
+    """That of mappings which follow each other on one of the `RANK` axes, and fill all."""
+    edges = [mappings[:0, START, 0]] * RANK
+    edges[axis] = mappings[1:, START, axis]
+    return Mosaic(edges, np.arange(len(mappings)).reshape([len(each) + 1 for each in edges]))
+
+
+def joining(shape: Sequence[int], axis: int, sizes: Array, is_new: bool) -> Array:
+    """The mappings of sources that have these sizes on an axis. If it `is_new`, they lack it."""
+    mappings, first = np.zeros((len(sizes), 6, RANK), np.int64), RANK - len(shape)
+    kept = [first + each for each in range(len(shape)) if each != axis or not is_new]
+    mappings[:, SOURCE, 0] = np.arange(len(sizes))
+    mappings[:, COUNT], mappings[:, SOURCE_STEP] = padded(shape, 1), 1
+    mappings[:, FILLS] = padded(kept, 0)
+    mappings[:, START, first + axis], mappings[:, COUNT, first + axis] = (
+        sizes.cumsum() - sizes,
+        sizes,
+    )
+    return mappings
 
 
 def transposing(shape: tuple[int, ...], order: Sequence[int]) -> Array:

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dali_cosmo._errors import SpecError, warn
@@ -148,6 +148,10 @@ class BaseLoader(ABC):
             f"{rank.num_shards}, on {own.seat.device}; {', '.join(outputs)}>"
         )
 
+    @abstractmethod
+    def __iter__(self) -> Iterator[Any]:
+        """One epoch."""
+
     def __len__(self) -> int:
         """The batches in a whole epoch."""
         return self._blueprint.plan.steps_from(0)
@@ -170,14 +174,14 @@ class BaseLoader(ABC):
         """Make the next pass go on from a saved state."""
         cursor = states.load(state, self._identity, self._blueprint.plan)
         self._blueprint.require_equal_steps(cursor.position)
-        self._progress.load(cursor)
+        self._go_to(cursor)
 
     def stitch(self, out: Any, values: Any, batch: Any, like: str) -> None:
         """Write a batch's valid tiles into `out[index]`, which spans the whole region.
 
         `values` is shaped like the field `like` without its `pad`, with any number of channels.
-        `out` is a NumPy array, a memmap or an h5py dataset. Over an evaluation pass of all shards,
-        each cell is written exactly once.
+        `out` is a NumPy array, a memmap or an h5py dataset; or a list of those, one for each
+        sample. Over an evaluation pass of all shards, each cell is written exactly once.
         """
         stitch(self._blueprint, out, values, batch, like)
 
@@ -207,6 +211,9 @@ class BaseLoader(ABC):
     @functools.cached_property
     def _identity(self) -> states.Identity:
         return identity(self._blueprint.catalog, self._blueprint.plan, self._blueprint.options)
+
+    def _go_to(self, cursor: Cursor) -> None:
+        self._progress.load(cursor)
 
     def _state_at(self, cursor: Cursor) -> dict[str, Any]:
         return states.dump(cursor, self._identity)

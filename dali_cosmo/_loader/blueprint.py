@@ -15,10 +15,11 @@ from dali_cosmo._errors import SpecError, suggest, warn
 from dali_cosmo._graph.users_transform import Chooser, UsersTransform
 from dali_cosmo._loader.contents import output_slots
 from dali_cosmo._loader.devices import Gpus, Seat, seat_for
+from dali_cosmo._loader.drawing import plan_for
 from dali_cosmo._loader.footprint import batch_bytes, require_host_memory
 from dali_cosmo._loader.options import Names, Options, flattened
 from dali_cosmo._notice import begin_start
-from dali_cosmo._plan.plan import EvaluationPlan, Plan, Span, TrainingPlan
+from dali_cosmo._plan.plan import EvaluationPlan, Plan
 from dali_cosmo._spec.keys import RESERVED
 from dali_cosmo._spec.spec import SpecLike, schema_of
 from dali_cosmo._spec.validation import validate
@@ -85,11 +86,11 @@ def draw_up(
     seat = seat_for(options, framework.gpus)
     begin_start(speaks=seat.rank.shard_id == 0 and not (options.slab and options.slab.number))
     forget_changed_files()
-    catalog = catalog_of(schema_of(spec), options.split)
-    catalog = catalog.in_slab(options.slab) if options.slab else catalog
-    plan = _plan(catalog, options, seat)
+    whole = catalog_of(schema_of(spec), options.split)
+    catalog = whole.in_slab(options.slab) if options.slab else whole
     transform = options.transform and UsersTransform(options.transform, catalog, seat.gpu)
     inputs, nesting, outputs = _choose_outputs(catalog, options, transform, framework)
+    plan = plan_for(whole, options, seat)
     if "valid" not in flattened(nesting):
         plan = _without_valid(plan, options)
     fields = [catalog.fields[name] for name in inputs if name in catalog.fields]
@@ -110,27 +111,6 @@ def in_a_dict(spec: SpecLike) -> Chooser:
     """The default outputs of a dict batch: all names, `index`, `valid` and perhaps `origin`."""
     draws = ["index", "valid", *["origin"] * (schema_of(spec).tiles == "cover")]
     return lambda names: [*names, *draws]
-
-
-def _plan(catalog: Catalog, options: Options, seat: Seat) -> Plan:
-    schema, geometry = catalog.schema, catalog.geometry
-    own_size = schema.split(catalog.split).epoch_size
-    is_covered = schema.tiles == "cover" and not options.is_training
-    spans = tuple(Span(len(a.cells), a.crop, a.is_shifted, is_covered) for a in geometry.space)
-    shards = options.batch_size, seat.rank.shard_id, seat.rank.num_shards
-    if not options.is_training:
-        return EvaluationPlan(len(catalog), spans, own_size, *shards)
-    return TrainingPlan(
-        len(catalog),
-        spans,
-        own_size or schema.epoch_size,
-        *shards,
-        seed=options.seed,
-        num_symmetries=len(geometry.symmetries),
-        dropout={name: label.dropout for name, label in schema.labels.items() if label.dropout},
-        shuffle=options.shuffle,
-        runs=catalog.samples_per_file(),
-    )
 
 
 def _choose_outputs(

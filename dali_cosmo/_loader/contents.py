@@ -38,12 +38,11 @@ class Contents:
         small = [known[name] for name in names if name not in catalog.fields]
         self.small_slots = [*small, *engine.slots]
         self.slots = [*(slot for each in self.writers for slot in each.slots), *self.small_slots]
-        starts, steps = integers([(a.cells.start, a.cells.step) for a in catalog.geometry.space]).T
         matrices = integers([symmetry.matrix for symmetry in catalog.geometry.symmetries])
         columns: dict[str, Column] = {
             "index": lambda draws: draws.index,
             "valid": lambda draws: draws.valid,
-            "origin": lambda draws: starts + draws.corner * steps,
+            "origin": functools.partial(_origin, catalog),
             "symmetry": lambda draws: matrices[draws.symmetry],
             **{name: functools.partial(_label, catalog, name) for name in catalog.labels},
         }
@@ -54,6 +53,11 @@ class Contents:
         for name, column in self._columns.items():
             arrays[name][...] = column(draws)
         self._engine.steer(arrays, draws)
+
+
+def _origin(catalog: Catalog, draws: Draws) -> Array:
+    cells = catalog.corners_of(draws.index, draws.corner).cells
+    return np.transpose([cells[name] for name in catalog.geometry.names])
 
 
 def _label(catalog: Catalog, name: str, draws: Draws) -> Array:

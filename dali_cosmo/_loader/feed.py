@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import Array
+from dali_cosmo._arrays import Array, integers
 from dali_cosmo._engines.engine import Writer
 from dali_cosmo._errors import DataError, SpecError, log
 from dali_cosmo._loader.agenda import Agenda
@@ -200,13 +200,16 @@ class Feed:
         unreadable, tries = int(draws.index[row]), np.arange(min(count, _STAND_INS_TO_TRY))
         from_row = {name: array[row:] for name, array in batch.arrays.items()}
         for index in streams.shuffled(streams.key("stand-in", unreadable), tries, count):
-            other = Draws.one(index, draws.corner[row], draws.symmetry[row])
+            spans = self.plan.grids.spans_of(integers([index]))  # its grid may be smaller
+            corner = np.minimum(draws.corner[row], np.hstack([span.corners for span in spans]) - 1)
+            other = Draws.one(index, corner, draws.symmetry[row])
             if index != unreadable and not any(
                 writer.write(own, other, from_row)
                 for writer in self.contents.writers
                 for own in writer.cutouts.slices(other)
             ):
                 draws.index[row], draws.valid[row], batch.replaced[row] = index, False, unreadable
+                draws.corner[row] = corner
                 return
 
     def _count_skipped(self, index: int, error: DataError) -> None:

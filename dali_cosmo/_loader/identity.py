@@ -15,10 +15,11 @@ from dali_cosmo._plan.plan import Plan
 from dali_cosmo._plan.state import Identity
 from dali_cosmo._spec.keys import RANKS
 from dali_cosmo._spec.values import listed
+from dali_cosmo._spec.weights import Rates
 
 _LONGEST_KEPT_WHOLE = 60
 _CHOSEN = "the samples that the fractions chose by their files' names"
-_TOLD_OTHERWISE = {"files", "splits", "epoch_size", "gaps"}
+_TOLD_OTHERWISE = {"files", "splits", "epoch_size", "gaps", "weights", "focus"}
 
 
 def identity(catalog: Catalog, plan: Plan, options: Options) -> Identity:
@@ -38,8 +39,14 @@ def identity(catalog: Catalog, plan: Plan, options: Options) -> Identity:
     if options.is_training:
         keys.pop("tiles", None)
         facts["shuffle"] = options.shuffle
+        if (weights := schema.weights_of(catalog.split)[1]) is not None:
+            facts["weights"] = weights.digest if isinstance(weights, Rates) else weights
+        if schema.focus:
+            facts["focus"] = schema.focus.model_dump()
         if options.shuffle == "shard":
             facts["num_shards, under shuffle='shard'"] = plan.num_shards
+    for axis in (axis for axis in catalog.geometry.space if axis.unequal):
+        facts[f"extents on {axis.name}"] = axis.bounds(slice(None))[1].tolist()
     idle: set[str] = set()
     remedies: dict[tuple[str, str | None], str] = {}
     if catalog.by:
@@ -86,7 +93,7 @@ def _is_packed(catalog: Catalog, name: str) -> bool:
     if name in catalog.labels:
         return catalog.labels[name].is_packed
     arrays = (
-        each for a in catalog.arrays_of(catalog.fields[name].cutout) for each in (a, *a.sources)
+        each for a in catalog.arrays_of(catalog.fields[name].cutout) for each in a.with_sources()
     )
     return any(array.packing and array.packing.is_declared for array in arrays)
 

@@ -27,7 +27,7 @@ _OF_A_DATALOADER = {
     "persistent_workers": "Leave it out: the threads live as long as the loader.",
     "prefetch_factor": "Pass `prefetch`, the number of batches to read ahead.",
     "sampler batch_sampler": "Leave it out: each rank finds its own shard. See `shuffle`, "
-    "`shard_id` and the spec's `select`.",
+    "`shard_id`, and the spec's `select` and `weights`.",
     "collate_fn": "Use `outputs` to get tuples, or `transform` to change values.",
     "generator worker_init_fn": "Pass `seed`.",
 }

@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from dali_cosmo._catalog.catalog import Catalog, Location
+from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.saved import catalog_of
 from dali_cosmo._engines.engine import Task, Writer
 from dali_cosmo._engines.fused.engine import FusedEngine
@@ -20,6 +21,8 @@ from dali_cosmo._read.reader import Reader
 from dali_cosmo._spec.spec import SpecLike, schema_of
 from dali_cosmo._spec.values import SPACE
 from dali_cosmo._storage.open_files import forget_changed_files
+
+_GRIDS_KEPT = 16
 
 
 class Samples:
@@ -43,19 +46,21 @@ class Samples:
 
     def __repr__(self) -> str:
         catalog = self._catalog
-        slots = [each.uncropped(SPACE).slot for each in catalog.fields.values()]
+        slots = [each.slot for each in self._fields(catalog.group[0])]
         slots += (table.slot(name) for name, table in catalog.labels.items())
         held = ", ".join(f"{slot.name} {slot.dtype}{list(slot.shape)}" for slot in slots)
+        held += " in the first" * any(axis.unequal for axis in catalog.geometry.space)
         return f"<dali_cosmo.Samples of {catalog.split!r}: {len(self):,} samples; {held}>"
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         number = self._inside(index)
         if self._process != os.getpid():  # a fork may have caught the reader's locks held
             self._process = os.getpid()
-            self.__dict__.pop("_writers", None)
-        reader, writers = self._writers
-        reader.files.make_checks_due()  # loaders recheck files each epoch, but there are none here
+            self.__dict__.pop("_reader", None)
+            self._writers.clear()
+        self._reader.files.make_checks_due()  # loaders do so each epoch, but there are none here
         draws = Draws.one(number, [0] * len(self._catalog.geometry.space))
+        writers = self._writers_of(int(self._catalog.groups_of(draws.index)[0]))
         read = {s.name: np.empty((1, *s.shape), s.dtype) for each in writers for s in each.slots}
         for writer in writers:
             for own in writer.cutouts.slices(draws):
@@ -96,8 +101,25 @@ class Samples:
             raise IndexError(f"There is no sample {number}: the split has {len(self)}.")
         return number % len(self)
 
+    def _fields(self, group: int) -> list[Field]:
+        fields = self._catalog.fields.values()
+        return [field.of_group(group).uncropped(SPACE).unturned() for field in fields]
+
+    def _writers_of(self, group: int) -> list[Writer]:
+        grid = tuple(axis.of_group(group).cells for axis in self._catalog.geometry.space)
+        if (writers := self._writers.get(grid)) is None:
+            engine = FusedEngine(
+                self._catalog, self._fields(group), Task(self._reader.pace.workers)
+            )
+            if len(self._writers) >= _GRIDS_KEPT:
+                self._writers.clear()
+            writers = self._writers[grid] = engine.writers(self._reader)
+        return writers
+
     @functools.cached_property
-    def _writers(self) -> tuple[Reader, list[Writer]]:
-        catalog, reader = self._catalog, Reader(self._catalog.arrays, os.cpu_count() or 1)
-        fields = [field.uncropped(SPACE).unturned() for field in catalog.fields.values()]
-        return reader, FusedEngine(catalog, fields, Task(reader.pace.workers)).writers(reader)
+    def _writers(self) -> dict[tuple[range, ...], list[Writer]]:
+        return {}
+
+    @functools.cached_property
+    def _reader(self) -> Reader:
+        return Reader(self._catalog.arrays, os.cpu_count() or 1)

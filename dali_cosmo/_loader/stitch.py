@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import as_numpy
+from dali_cosmo._arrays import Array, as_numpy
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._errors import SpecError, brief, suggest
 from dali_cosmo._loader.blueprint import Blueprint
@@ -29,7 +29,7 @@ def stitch(blueprint: Blueprint, out: Any, values: Any, batch: Any, like: str) -
         )
     _require_covering_tiles(blueprint)
     named = batch if isinstance(batch, Mapping) else _by_name(blueprint.nesting, batch)
-    needed = ["index", "valid", *["origin"] * (blueprint.plan.tiles > 1)]
+    needed = ["index", "valid", *["origin"] * (blueprint.plan.size > len(catalog))]
     if missing := [name for name in needed if name not in named]:
         raise SpecError(
             f"stitch: the batch has no {' or '.join(missing)}. Add them to `outputs`; a dict has "
@@ -37,18 +37,21 @@ def stitch(blueprint: Blueprint, out: Any, values: Any, batch: Any, like: str) -
         )
     field, tiles = catalog.fields[like], as_numpy(values)
     index, valid, *origin = (as_numpy(named[name]) for name in needed)
-    _check_shapes(field, tiles.shape, getattr(out, "shape", None), len(index), len(catalog))
-    if not isinstance(dtype := getattr(out, "dtype", tiles.dtype), np.dtype):
-        raise SpecError(f"stitch: `out` is a {type(out).__name__}. Pass a NumPy array instead.")
-    if tiles.dtype.kind == "f" and dtype.kind != "f":
-        raise SpecError(
-            f"stitch: `out` holds {dtype}, which would cut off the fractions of `values`. Make "
-            "it a float array, or round and convert the values first."
-        )
+    _check_tiles(field, tiles.shape, len(index))
+    is_list = isinstance(out, list | tuple)
+    if is_list or any(axis.unequal for axis in axes):
+        _check_list(out, len(catalog))
+    else:
+        _check_out("`out`", out, (len(catalog), *_whole_shape(field, tiles.shape)), tiles)
+    groups = catalog.groups_of(index)
     for row in np.flatnonzero(valid):
+        sample, group = int(index[row]), int(groups[row])
+        if is_list:
+            whole = _whole_shape(field.of_group(group), tiles.shape)
+            _check_out(f"`out[{sample}]`", out[sample], whole, tiles)
         taken, place = {}, {}
         for number, (axis, own) in enumerate(zip(axes, field.geometry.space, strict=True)):
-            corner = axis.cells.index(origin[0][row, number]) if origin else 0
+            corner = axis.of_group(group).cells.index(origin[0][row, number]) if origin else 0
             slab = blueprint.options.slab
             held = slab.cells(axis.crop) if slab and slab.axis == axis.name else range(axis.crop)
             first, finer = min(max(held.start, -corner % axis.crop), held.stop), own.resolution
@@ -56,7 +59,7 @@ def stitch(blueprint: Blueprint, out: Any, values: Any, batch: Any, like: str) -
             place[axis.name] = slice((corner + first) * finer, (corner + held.stop) * finer)
         to, part = (tuple(s.get(a, slice(None)) for a in field.layout) for s in (place, taken))
         if tiles[row][part].size:  # a slab may lie wholly among the shared cells
-            assign(out, (int(index[row]), *to), tiles[row][part])
+            assign(*((out[sample], to) if is_list else (out, (sample, *to))), tiles[row][part])
 
 
 def _require_covering_tiles(blueprint: Blueprint) -> None:
@@ -65,11 +68,13 @@ def _require_covering_tiles(blueprint: Blueprint) -> None:
             "stitch: this loader draws random crops, not tiles. Build it with train=False, on a "
             "split that has no `epoch_size` of its own."
         )
-    for axis, span in zip(blueprint.catalog.geometry.space, blueprint.plan.spans, strict=True):
-        if span.tiles * span.crop < span.extent:
+    for axis, span in zip(
+        blueprint.catalog.geometry.space, blueprint.plan.grids.spans, strict=True
+    ):
+        for extent in np.extract(span.tiles * span.crop < span.extent, span.extent):
             raise SpecError(
-                f"stitch: tiles of {span.crop} leave out {span.extent % span.crop} of the "
-                f"{span.extent} cells on {axis.name}. Add `tiles: cover` to the spec."
+                f"stitch: tiles of {span.crop} leave out {extent % span.crop} of the "
+                f"{extent} cells on {axis.name}. Add `tiles: cover` to the spec."
             )
 
 
@@ -82,23 +87,46 @@ def _by_name(names: Names, batch: Any) -> dict[str, Any]:
     return named
 
 
-def _check_shapes(field: Field, given: tuple[int, ...], out: Any, rows: int, samples: int) -> None:
-    """Check the shapes of `values` and `out`. They may have any channels and frames, if equal."""
-    axes = {axis.name: axis for axis in field.geometry.space}
+def _check_tiles(field: Field, given: tuple[int, ...], rows: int) -> None:
+    """They may have any channels and frames."""
+    pads = {axis.name: axis.pad for axis in field.geometry.space}
     is_same_rank = len(given) == 1 + len(field.layout)
-    sizes = list(zip(field.layout, given[1:] if is_same_rank else field.shape, strict=True))
-    tile = (
-        rows,
-        *(field.sizes(a)[0] - 2 * axes[a].pad if a in axes else size for a, size in sizes),
-    )
-    whole = (samples, *(len(axes[a].cells) if a in axes else size for a, size in sizes))
+    sizes = zip(field.layout, given[1:] if is_same_rank else field.shape, strict=True)
+    tile = rows, *(field.sizes(a)[0] - 2 * pads[a] if a in pads else size for a, size in sizes)
     if given != tile:
         raise SpecError(
             f"stitch: `values` has shape {given}, but tiles like {field.name!r}, without its pad, "
             f"have {tile}: the batch, then {field.layout}."
         )
-    if out is None or tuple(out) != whole:
+
+
+def _whole_shape(field: Field, tiles: tuple[int, ...]) -> tuple[int, ...]:
+    extents = {axis.name: len(axis.cells) for axis in field.geometry.space}
+    return tuple(extents.get(a, size) for a, size in zip(field.layout, tiles[1:], strict=True))
+
+
+def _check_list(out: Any, samples: int) -> None:
+    if not isinstance(out, list | tuple):
         raise SpecError(
-            f"stitch: `out` has shape {out}, but needs {whole}: the split's samples, then "
-            f"{field.layout} over the whole region."
+            "stitch: the samples differ in size, so `out` must be a list, with an array for each."
+        )
+    if len(out) != samples:
+        raise SpecError(
+            f"stitch: `out` has {len(out):,} arrays, but needs {samples:,}: one for each sample."
+        )
+
+
+def _check_out(name: str, out: Any, whole: tuple[int, ...], tiles: Array) -> None:
+    if (shape := getattr(out, "shape", None)) is None or tuple(shape) != whole:
+        raise SpecError(
+            f"stitch: {name} has shape {shape}, but needs {whole}: "
+            f"{'the samples of the split, then ' * (len(whole) == tiles.ndim)}the axes of a tile, "
+            "over the whole region."
+        )
+    if not isinstance(dtype := getattr(out, "dtype", tiles.dtype), np.dtype):
+        raise SpecError(f"stitch: {name} is a {type(out).__name__}. Pass a NumPy array instead.")
+    if tiles.dtype.kind == "f" and dtype.kind != "f":
+        raise SpecError(
+            f"stitch: {name} holds {dtype}, which would cut off the fractions of `values`. Make "
+            "it a float array, or round and convert the values first."
         )

@@ -1,9 +1,11 @@
 """The C library's calls that kernels make."""
 
+import contextlib
 import ctypes
 import errno
 import os
 import resource
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,24 @@ CUT_SHORT = -1
 
 _USAGE_BYTES, _MAJOR_FAULTS, _BLOCKS_READ, _VOLUNTARY_SWITCHES = 144, 9, 11, 16  # `struct rusage`
 _READ_AHEAD_STEP = 2**17  # Linux cuts each request down to the device's read-ahead, this or more
+_libc = ctypes.CDLL(None)
 
 
 def new_semaphore(permits: int) -> Array:
     semaphore = aligned_bytes(64)
-    ctypes.CDLL(None).sem_init(ctypes.c_void_p(address_of(semaphore)), 0, permits)
+    _libc.sem_init(ctypes.c_void_p(address_of(semaphore)), 0, permits)
     return semaphore
+
+
+@contextlib.contextmanager
+def holding(semaphore: Array) -> Iterator[None]:
+    address = ctypes.c_void_p(address_of(semaphore))
+    while _libc.sem_wait(address):
+        continue  # interrupted by a signal
+    try:
+        yield
+    finally:
+        _libc.sem_post(address)
 
 
 @helper

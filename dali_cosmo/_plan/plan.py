@@ -9,16 +9,18 @@ Positions count an epoch's samples over all shards. With two shards of batch siz
 
 import dataclasses
 import functools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from dali_cosmo._arrays import Array, integers
 from dali_cosmo._errors import SpecError
 from dali_cosmo._plan import streams
+from dali_cosmo._plan.focus import Focus
+from dali_cosmo._plan.grids import Grids, Span
+from dali_cosmo._plan.visits import Visits
 
 Shuffle = Literal["global", "shard", False]
 
@@ -26,27 +28,6 @@ Shuffle = Literal["global", "shard", False]
 class Cursor(NamedTuple):
     epoch: int
     position: int
-
-
-class Span(NamedTuple):
-    """Where a crop can lie on one axis. Its *tiles* are the side-by-side crops of evaluation."""
-
-    extent: int
-    crop: int
-    is_periodic: bool
-    is_covered: bool = False  # whether the tiles cover every cell; the last is moved back to fit
-
-    @property
-    def corners(self) -> int:
-        return self.extent if self.is_periodic else self.extent - self.crop + 1
-
-    @property
-    def tiles(self) -> int:
-        return -(-self.extent // self.crop) if self.is_covered else self.extent // self.crop
-
-    def corners_of(self, tiles: Array) -> Array:
-        margin = 0 if self.is_covered else self.extent % self.crop // 2
-        return np.asarray(np.minimum(tiles * self.crop + margin, self.extent - self.crop))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,37 +47,24 @@ class Draws:
         )
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan(ABC):
-    num_samples: int
-    spans: tuple[Span, ...]
-    epoch_size: int | None
-    batch_size: int
-    shard_id: int
-    num_shards: int
+class Schedule(ABC):
+    """The cursors of one epoch after another."""
 
-    @functools.cached_property
-    def global_batch(self) -> int:
-        return self.batch_size * self.num_shards
+    is_training: ClassVar[bool]
 
-    @functools.cached_property
-    def tiles(self) -> int:
-        return math.prod(span.tiles for span in self.spans)
-
-    @functools.cached_property
+    @property
+    @abstractmethod
     def size(self) -> int:
-        return self.epoch_size or self.num_samples * self.tiles
+        """The positions in an epoch."""
 
-    def idle_shards(self, position: int) -> int:
-        """How many shards get no row in the last step of a pass from this position."""
-        return 0
+    @property
+    @abstractmethod
+    def global_batch(self) -> int:
+        """The positions in a step."""
 
     @abstractmethod
     def steps_from(self, position: int) -> int:
         """How many batches an epoch has from this position on."""
-
-    @abstractmethod
-    def draw(self, cursor: Cursor) -> Draws: ...
 
     def after(self, cursor: Cursor, steps: int = 1) -> Cursor:
         left = self.steps_from(cursor.position)
@@ -112,25 +80,55 @@ class Plan(ABC):
             yield cursor
             cursor = self.after(cursor)
 
+
+@dataclasses.dataclass(frozen=True)
+class Plan(Schedule):
+    grids: Grids
+    epoch_size: int | None
+    batch_size: int
+    shard_id: int
+    num_shards: int
+
+    @functools.cached_property
+    def global_batch(self) -> int:
+        return self.batch_size * self.num_shards
+
+    @functools.cached_property
+    def size(self) -> int:
+        return self.epoch_size or self.grids.num_tiles
+
+    def idle_shards(self, position: int) -> int:
+        """How many shards get no row in the last step of a pass from this position."""
+        return 0
+
+    @abstractmethod
+    def draw(self, cursor: Cursor) -> Draws: ...
+
     def _own_positions(self, cursor: Cursor, count: int) -> Array:
         return np.arange(count) + (cursor.position + self.shard_id * count)
 
-    def _random_corners(self, positions: Array, *purpose: int | str) -> Array:
-        corners = np.zeros((len(positions), len(self.spans)), np.int64)
-        for axis, span in enumerate(self.spans):
-            if span.corners > 1:
-                key = streams.key("corner", axis, *purpose)
-                corners[:, axis] = streams.below(key, positions, span.corners)
-        return corners
+
+def _random_corners(spans: Sequence[Span], positions: Array, *purpose: int | str) -> Array:
+    corners = np.zeros((len(positions), len(spans)), np.int64)
+    for axis, span in enumerate(spans):
+        if isinstance(count := span.corners, np.ndarray) or count > 1:
+            corners[:, axis] = streams.below(
+                streams.key("corner", axis, *purpose), positions, count
+            )
+    return corners
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingPlan(Plan):
+    is_training = True
+
     seed: int
     num_symmetries: int
     dropout: dict[str, float]
     shuffle: Shuffle
     runs: Array  # the number of samples in each file, which `shuffle="shard"` keeps together
+    weights: Array | None = None  # for each sample; by default, its number of tiles
+    focus: Focus | None = None
 
     def __post_init__(self) -> None:
         if self.size < self.global_batch:
@@ -139,9 +137,9 @@ class TrainingPlan(Plan):
                 f"batch of {self.global_batch} ({self.batch_size} on each of {self.num_shards} "
                 "shards). Lower `batch_size`, or raise `epoch_size`."
             )
-        if self.shuffle == "shard" and self.num_samples < self.num_shards:
+        if self.shuffle == "shard" and (samples := self.grids.num_samples) < self.num_shards:
             raise SpecError(
-                f"shuffle: 'shard' cannot share {self.num_samples} samples among {self.num_shards} "
+                f"shuffle: 'shard' cannot share {samples} samples among {self.num_shards} "
                 "shards. Use 'global'."
             )
 
@@ -154,26 +152,46 @@ class TrainingPlan(Plan):
             positions = np.arange(0, self.global_batch, self.num_shards)
             positions += cursor.position + self.shard_id
         when = self.seed, cursor.epoch
+        index = self._samples(cursor.epoch, positions)
+        corner = _random_corners(spans := self.grids.spans_of(index), positions, *when)
         return Draws(
-            index=self._samples(cursor, positions),
-            corner=self._random_corners(positions, *when),
+            index=index,
+            corner=self.focus.moved(corner, index, spans, positions, when)
+            if self.focus
+            else corner,
             symmetry=streams.below(streams.key("symmetry", *when), positions, self.num_symmetries),
             dropped={
-                name: streams.below(streams.key("drop", name, *when), positions, 2**53) < p * 2**53
-                for name, p in self.dropout.items()
+                name: streams.with_chance(streams.key("drop", name, *when), positions, chance)
+                for name, chance in self.dropout.items()
             },
             valid=np.ones(self.batch_size, bool),
         )
 
-    def _samples(self, cursor: Cursor, positions: Array) -> Array:
+    def _samples(self, epoch: int, positions: Array) -> Array:
+        """What is shuffled is the samples, again and again; or with weights, the epoch's visits."""
+        count = self.size if self._visits else self.grids.num_samples
         if self.shuffle is False:
-            return positions % self.num_samples
-        if self.shuffle == "global":
-            key = streams.key("order", self.seed, cursor.epoch)
-            return streams.shuffled(key, positions, self.num_samples)
-        start, stop = (self.num_samples * (self.shard_id + i) // self.num_shards for i in (0, 1))
-        key = streams.key("shard order", self.seed, cursor.epoch, self.shard_id)
-        places = start + streams.shuffled(key, positions // self.num_shards, stop - start)
+            places = positions % count
+        elif self.shuffle == "global":
+            places = streams.shuffled(streams.key("order", self.seed, epoch), positions, count)
+        else:
+            start, stop = (count * (self.shard_id + i) // self.num_shards for i in (0, 1))
+            key = streams.key("shard order", self.seed, epoch, self.shard_id)
+            places = start + streams.shuffled(key, positions // self.num_shards, stop - start)
+        if self._visits:
+            places = self._visits.samples(streams.key("visits", self.seed, epoch), places)
+        return self._as_stored(places)
+
+    @functools.cached_property
+    def _visits(self) -> Visits | None:
+        weights = self.grids.tiles_by_sample() if self.weights is None else self.weights
+        if weights is not None and self.shuffle == "shard":
+            weights = weights[self._as_stored(np.arange(len(weights)))]
+        return None if weights is None else Visits(weights, self.size)
+
+    def _as_stored(self, places: Array) -> Array:
+        if self.shuffle != "shard":
+            return places
         ends, shifts = self._reordered_runs
         return np.asarray(places + shifts[ends.searchsorted(places, "right")])
 
@@ -189,6 +207,8 @@ class TrainingPlan(Plan):
 @dataclasses.dataclass(frozen=True)
 class EvaluationPlan(Plan):
     """Without padding, the last step takes rows from the one before until each shard has one."""
+
+    is_training = False
 
     is_padded: bool = True
 
@@ -227,10 +247,9 @@ class EvaluationPlan(Plan):
         valid = positions < self.size
         positions = positions.clip(max=self.size - 1)
         if self.epoch_size:
-            index = np.array([p * self.num_samples // self.size for p in positions.tolist()])
-            corner = self._random_corners(positions, "evaluation")
+            tiles = integers([p * self.grids.num_tiles // self.size for p in positions.tolist()])
+            index, _ = self.grids.tiles_at(tiles)
+            corner = _random_corners(self.grids.spans_of(index), positions, "evaluation")
         else:
-            index, tile = np.divmod(positions, self.tiles)
-            places = np.unravel_index(tile, [span.tiles for span in self.spans])
-            corner = np.stack(list(map(Span.corners_of, self.spans, places)), axis=1)
+            index, corner = self.grids.tiles_at(positions)
         return Draws(index, corner, np.zeros_like(index), {}, valid)

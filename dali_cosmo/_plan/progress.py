@@ -8,11 +8,11 @@ with the next; if that one goes on, it gives the batch that it skipped in the ot
 
 from collections.abc import Iterator
 
-from dali_cosmo._plan.plan import Cursor, Plan, TrainingPlan
+from dali_cosmo._plan.plan import Cursor, Schedule
 
 
 class Progress:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Schedule) -> None:
         self.plan = plan
         self.era = 0  # counts calls of `load`; passes begun before the latest one are ignored
         self.looks = 0  # since the last longer pass
@@ -39,7 +39,7 @@ class Pass:
         if not self._plan.steps_from(self.start.position):  # loaded with less than a batch to go
             progress.load(Cursor(self.start.epoch + 1, 0))
         self._era, self.steps = progress.era, 0
-        self._skipped = max(0, progress.looks - 1) * isinstance(self._plan, TrainingPlan)
+        self._skipped = max(0, progress.looks - 1) * self._plan.is_training
 
     @property
     def _is_current(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from dali_cosmo._errors import SpecError, brief
-from dali_cosmo._plan.plan import Cursor, Plan
+from dali_cosmo._plan.plan import Cursor, Schedule
 
 VERSION = 1
 
@@ -24,7 +24,7 @@ def dump(cursor: Cursor, identity: Identity) -> dict[str, Any]:
     return {"version": VERSION, **cursor._asdict(), "stream": dict(identity.facts)}
 
 
-def load(state: Mapping[str, Any], identity: Identity, plan: Plan) -> Cursor:
+def load(state: Mapping[str, Any], identity: Identity, plan: Schedule) -> Cursor:
     if not isinstance(state, Mapping) or "version" not in state:
         raise SpecError(f"{brief(state)} is not a loader's state. Pass what state_dict() gave.")
     if state["version"] != VERSION:

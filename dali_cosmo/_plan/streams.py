@@ -42,9 +42,21 @@ def hashed(secrets: Array, counters: Array) -> Array:
     return np.asarray(_hash(secrets, counters.astype(np.uint64)))
 
 
-def below(secret: int, positions: Array, bound: int) -> Array:
-    """A uniform integer in [0, bound) for each position."""
+def below(secret: int, positions: Array, bound: int | Array) -> Array:
+    """A uniform integer in [0, bound) for each position, which may have a bound of its own."""
+    if isinstance(bound, np.ndarray):
+        bits = hashed(np.array([secret], np.uint64), positions)
+        return np.asarray(bits % bound.astype(np.uint64), np.int64)
     return _in_place(_below, secret, positions, bound)
+
+
+def one_below(secret: Any, position: Any, bound: Any) -> Any:
+    """As `below`, in a kernel."""
+    return (_hash(_unsigned(secret), _unsigned(position)) % _unsigned(bound)).view(np.int64)
+
+
+def with_chance(secret: int, positions: Array, chance: float) -> Array:
+    return below(secret, positions, 2**53) < chance * 2**53
 
 
 def shuffled(secret: int, positions: Array, count: int) -> Array:
@@ -65,8 +77,7 @@ def _in_place(kernel: Kernel, secret: int, positions: Array, bound: int) -> Arra
 @Kernel
 def _below(secret: int, numbers: Numbers, length: int, bound: int) -> None:
     for i in range(length):
-        bits = _hash(_unsigned(secret), _unsigned(numbers[i]))
-        numbers[i] = (bits % _unsigned(bound)).view(np.int64)
+        numbers[i] = one_below(secret, numbers[i], bound)
 
 
 @Kernel

@@ -14,13 +14,15 @@ Boxes are made and cut on the axes of the field. They are then mapped to each da
 and from a virtual dataset to its sources.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from dali_cosmo._arrays import RANK, Array, address_of, integers, padded
+from dali_cosmo._catalog.catalog import Corners
 from dali_cosmo._catalog.cutout import Cutout, Stretch
-from dali_cosmo._formats import virtual
+from dali_cosmo._catalog.geometry import Axis
 from dali_cosmo._read.records import Box, Patch
 
 Boxes = Array  # a table of `Box` records
@@ -32,8 +34,14 @@ _FAR = 2**61
 class BoxMaker:
     """All samples have the same boxes, but for their arrays and their corners."""
 
-    def __init__(self, cutout: Cutout) -> None:
+    def __init__(self, cutout: Cutout, has_frame_steps: bool) -> None:
         self._cutout, self._place = cutout, cutout.stored.table_axis
+        self._is_stretched = has_frame_steps and "t" in cutout.axes
+        self._laps = {  # the multiples of its extent at which a periodic axis may wrap
+            name: np.arange(-(laps := axis.pad // axis.fewest_cells + 1), laps + 2)
+            for name, axis in cutout.axes.items()
+            if axis.is_periodic and (axis.is_shifted or axis.pad)
+        }
         self._runs = integers([run for _, run in cutout.needed])
         self._origins = integers([(run.dataset, run.channels.start) for run in cutout.runs])
         self._template = np.concatenate([self._box(*each) for each in cutout.needed])
@@ -60,9 +68,9 @@ class BoxMaker:
             _set(box, place[name], start, step, len(taken), corner)
         return boxes
 
-    def boxes(self, groups: Array, corners: Mapping[str, Array], symmetries: Array) -> Boxes:
-        """The arguments have a value for each row, and the first two come from `Catalog`."""
-        cutout, place = self._cutout, self._place
+    def boxes(self, corners: Corners, symmetries: Array) -> Boxes:
+        """The arguments have a value for each row."""
+        cutout, place, groups = self._cutout, self._place, corners.group
         by_row = self._template[None].repeat(len(groups), 0)
         by_row["row"], starts = np.arange(len(groups))[:, None], by_row["start"]
         if cutout.turned_runs is not None:
@@ -70,21 +78,33 @@ class BoxMaker:
             by_row["dataset"], starts[..., place["c"]] = origins[..., 0], origins[..., 1]
         arrays = cutout.stored.arrays[groups[:, None], by_row["dataset"]]
         by_row["array"] = by_row["holder"] = arrays
+        for column in ("start", "step") if self._is_stretched else ():
+            by_row[column][..., place["t"]] *= corners.frame_step[:, None]
         for name, scale in self._scales.items():
-            starts[..., place[name]] += corners[name][:, None] * scale
+            starts[..., place[name]] += corners.cells[name][:, None] * scale
         if cutout.bands:
             starts += self._skipped[symmetries]
             by_row["count"] -= self._left_out[symmetries]
         boxes = by_row.reshape(-1)
         for name, axis in cutout.axes.items():
-            cells, at = axis.cells, place[name]
-            if axis.is_periodic and (axis.is_shifted or axis.pad):
-                extent, laps = len(cells) * cells.step, axis.pad // len(cells) + 1
-                boxes = cut(boxes, at, np.arange(-laps, laps + 2) * extent)
-                boxes["start"][:, at] %= extent
+            if (laps := self._laps.get(name)) is not None:
+                boxes = cut(boxes, place[name], laps, unit=_period(axis, groups, boxes))
+                boxes["start"][:, place[name]] %= _period(axis, groups, boxes)
             elif axis.pad:
-                boxes = cut(boxes, at, integers([cells.start, cells[-1] + 1]))
+                first, last = _bounds(axis, groups, boxes)
+                boxes = cut(boxes, place[name], np.arange(2), first, last + 1 - first)
         return boxes
+
+
+def _bounds(axis: Axis, groups: Array, boxes: Boxes) -> tuple[Any, Any]:
+    """The first and last cell of the region; for each box, if they differ."""
+    start, length = axis.bounds(groups[boxes["row"]] if axis.unequal else None)
+    return start, start + (length - 1) * axis.cells.step
+
+
+def _period(axis: Axis, groups: Array, boxes: Boxes) -> Any:
+    first, last = _bounds(axis, groups, boxes)
+    return last - first + axis.cells.step
 
 
 def _set(box: Boxes, axis: int, start: int, step: int, count: int, corner: int) -> None:
@@ -92,12 +112,12 @@ def _set(box: Boxes, axis: int, start: int, step: int, count: int, corner: int) 
     box["count"][axis], box["corner"][axis] = count, corner
 
 
-def in_datasets(boxes: Boxes, cutout: Cutout) -> Boxes:
+def in_datasets(boxes: Boxes, cutout: Cutout, groups: Array) -> Boxes:
     """Map each box to its dataset's axes. A box beyond the region repeats the cell at the edge."""
     stored = cutout.stored
-    for name, cells in ((name, a.cells) for name, a in cutout.axes.items() if a.pad):
-        axis = stored.table_axis[name]
-        inside = boxes["start"][:, axis].clip(cells.start, cells[-1])
+    for own in (own for own in cutout.axes.values() if own.pad):
+        axis = stored.table_axis[own.name]
+        inside = boxes["start"][:, axis].clip(*_bounds(own, groups, boxes))
         _repeat_one_cell(boxes, inside != boxes["start"][:, axis], axis)
         boxes["start"][:, axis] = inside
     if not stored.has_mixed_forms:
@@ -137,18 +157,22 @@ def one_box(array: int, cells: Sequence[range], out: Array) -> tuple[Boxes, Arra
     return boxes, Patch.holding(address=address_of(out), strides=padded(out.strides, 0))
 
 
-def cut(boxes: Boxes, axis: int, edges: Array, origin: Array | int = 0) -> Boxes:
-    """Cut the boxes so that none crosses an edge. Edges are stored cells, counted from `origin`."""
+def cut(boxes: Boxes, axis: int, edges: Array, origin: Any = 0, unit: Any = 1) -> Boxes:
+    """Cut the boxes so that none crosses an edge.
+
+    Edges count `unit` stored cells each, from `origin`. Both may differ from box to box.
+    """
     start = boxes["start"][:, axis] - origin
     step, count = boxes["step"][:, axis], boxes["count"][:, axis]
-    first = edges.searchsorted(start, "right")
-    parts = edges.searchsorted(start + (count - 1) * step, "right") - first + 1
+    first = edges.searchsorted(start // unit, "right")
+    parts = edges.searchsorted((start + (count - 1) * step) // unit, "right") - first + 1
     whose = np.arange(len(boxes)).repeat(parts)
     if len(whose) == len(boxes):
         return boxes
     between = np.arange(len(whose)) + (first + parts - parts.cumsum())[whose]
-    lower = np.where(between > 0, edges[between - 1], -_FAR)
-    upper = np.where(between < len(edges), edges.take(between, mode="clip"), _FAR)
+    unit = unit[whose] if isinstance(unit, np.ndarray) else unit
+    lower = np.where(between > 0, edges[between - 1] * unit, -_FAR)
+    upper = np.where(between < len(edges), edges.take(between, mode="clip") * unit, _FAR)
     boxes, start, step = boxes.take(whose), start[whose], step[whose]
     before = np.maximum(-((start - lower) // step), 0)
     within = np.minimum(-((start - upper) // step), count[whose]) - before
@@ -156,31 +180,3 @@ def cut(boxes: Boxes, axis: int, edges: Array, origin: Array | int = 0) -> Boxes
     boxes["corner"][np.arange(len(boxes)), boxes["fills"][:, axis]] += before
     boxes["count"][:, axis] = within
     return boxes if within.all() else boxes[within > 0]  # a long step may skip a whole part
-
-
-def in_sources(boxes: Boxes, mosaics: Mapping[int, tuple[virtual.Mosaic, Array]]) -> Boxes:
-    """Point the boxes of virtual datasets at their sources. Parts with no source stay as is."""
-    if not mosaics:
-        return boxes
-    present = mosaics.keys() & set(boxes["array"].tolist())
-    parts = [boxes[~np.isin(boxes["array"], list(present))]]
-    parts += [_in_sources(boxes[boxes["array"] == number], *mosaics[number]) for number in present]
-    boxes = np.concatenate(parts)
-    return boxes[boxes["patch"].argsort(kind="stable")]
-
-
-def _in_sources(boxes: Boxes, mosaic: virtual.Mosaic, mappings: Array) -> Boxes:
-    for axis, edges in enumerate(mosaic.edges):
-        boxes = cut(boxes, axis, edges) if len(edges) else boxes
-    starts = zip(mosaic.edges, boxes["start"].T, strict=True)
-    numbers = mosaic.mapping[tuple(edges.searchsorted(start, "right") for edges, start in starts)]
-    moved, mapping = boxes[numbers >= 0], mappings[numbers[numbers >= 0]].swapaxes(0, 1)
-    fills, step = mapping[virtual.FILLS], mapping[virtual.SOURCE_STEP]
-    inside = np.take_along_axis(moved["start"] - mapping[virtual.START], fills, 1)
-    moved["holder"] += 1 + mapping[virtual.SOURCE, :, 0]
-    moved["start"] = mapping[virtual.SOURCE_START] + inside * step
-    moved["step"] = np.take_along_axis(moved["step"], fills, 1) * step
-    moved["count"] = np.take_along_axis(moved["count"], fills, 1)
-    moved["fills"] = np.take_along_axis(moved["fills"], fills, 1)
-    boxes[numbers >= 0] = moved
-    return boxes

@@ -8,6 +8,7 @@ from dali_cosmo._arrays import Array, address_of
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.cutout import Cutout
 from dali_cosmo._errors import DataError
+from dali_cosmo._formats.stored_array import WHOLE_FILE
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._read.boxes import BoxMaker
 from dali_cosmo._read.faults import Faults
@@ -31,7 +32,7 @@ class CutoutReader:
         rule: PatchRule | None = None,
     ) -> None:
         self.cutout, self._catalog, self._reader = cutout, catalog, reader
-        self._boxes = BoxMaker(cutout)
+        self._boxes = BoxMaker(cutout, catalog.timeline.steps != (1,))
         self._slicer = Slicer(cutout, catalog, reader, batch_size, rule or PatchRule())
         shapes = (cutout.sizes(cutout.order, each) for each in range(len(cutout.bands) or 1))
         self._strides = np.stack([strides_of(cutout, shape) for shape in shapes])
@@ -44,9 +45,9 @@ class CutoutReader:
             np.concatenate,
             zip(*((each.index, each.corner, each.symmetry) for each in batches), strict=True),
         )
-        groups, corners = self._catalog.corners_of(index, corner)
-        boxes = self._boxes.boxes(groups, corners, symmetry)
-        return self._slicer.slices(boxes, groups, [len(each.index) for each in batches])
+        corners = self._catalog.corners_of(index, corner)
+        boxes = self._boxes.boxes(corners, symmetry)
+        return self._slicer.slices(boxes, corners.group, [len(each.index) for each in batches])
 
     def read(self, own: Slice, draws: Draws, to: Destination) -> Errors:
         """Read one slice, and give the error of each row that failed."""
@@ -58,7 +59,7 @@ class CutoutReader:
                 errors |= self.read(each, draws, to)
         return errors
 
-    def copy(self, own: Slice, draws: Draws, out: Array) -> Errors:
+    def copy(self, own: Slice, draws: Draws, out: Array, is_used_at_once: bool = False) -> Errors:
         """Read one slice into `out`, which has a cutout in each row."""
         numbers = own.boxes["patch"]
         patches = own.patches[numbers[0] : numbers[-1] + 1]
@@ -68,7 +69,8 @@ class CutoutReader:
         inside = corners @ strides[0] if len(strides) == 1 else (corners * strides).sum(1)
         starts = rows * out.strides[0] + inside
         patches["address"], patches["strides"] = address_of(out) + starts, strides
-        return self.read(own, draws, Destination(out.nbytes >= _LARGER_THAN_CACHE))
+        should_stream = out.nbytes >= _LARGER_THAN_CACHE and not is_used_at_once
+        return self.read(own, draws, Destination(should_stream))
 
     def one(self, draws: Draws) -> Array:
         """The cutout of a batch of one sample, read on the calling thread."""
@@ -82,10 +84,11 @@ class CutoutReader:
     def _errors(self, own: Slice, draws: Draws, faults: Faults) -> Iterator[tuple[int, DataError]]:
         arrays = self._catalog.arrays
         for number in sorted(faults, reverse=True):  # backwards, so a row's first error wins
-            row, dataset, array, holder = (
-                int(own.boxes[key][number]) for key in ("row", "dataset", "array", "holder")
+            row, dataset, holder = (
+                int(own.boxes[key][number]) for key in ("row", "dataset", "holder")
             )
-            where = str(self._catalog.locate(draws.index[row], (self.cutout.stored, dataset)))
-            if arrays[holder].key != arrays[array].key:
+            found = self._catalog.locate(draws.index[row], (self.cutout.stored, dataset))
+            where = str(found)
+            if arrays[holder].key != (found.file, found.dataset or WHOLE_FILE):
                 where += ", from {}: {}".format(*arrays[holder].key)
             yield row, DataError(f"{where}: {explained(faults[number])}")

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import RANK, Array, address_of, c_strides, integers, padded
+from dali_cosmo._arrays import RANK, Array, address_of, c_strides, integers
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.cutout import Cutout
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._formats.virtual import FILLS
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.memory import Numbers, Record, memcpy
 from dali_cosmo._native.translate import helper
@@ -76,7 +75,8 @@ class Patcher:
         is_bounded = not lies_ready and (rule.is_finished or self._is_filtered)
         threads_per_row = -(-pace.most_slices // batch_size)
         share = max(cutout.nbytes // threads_per_row // min(2, threads_per_row), LEAST_PATCH_BYTES)
-        cuts = self._cuts(chunks, share, min(share, patch_bytes) if is_bounded else share)
+        target = min(share, patch_bytes) if is_bounded else share
+        cuts = self._cuts(chunks, share, target, max(catalog.timeline.steps))
         # Such data is not cut: h5py would reopen its source files and decode them for every patch.
         is_opaque = any(obstacle_of(each) and not each.is_self_contained for each in holders)
         self._edges = {} if rule.is_whole or is_opaque else dict(cuts)
@@ -100,17 +100,20 @@ class Patcher:
         cutout = self._cutout
         chunks = np.ones((len(cutout.stored.arrays), len(cutout.datasets), RANK), np.int64)
         if self._is_chunked:
-            stored = integers(list(map(_chunks_of, catalog.arrays_of(cutout))))
+            stored = integers([array.chunks_of_sources for array in catalog.arrays_of(cutout)])
             for at, dataset in enumerate(cutout.datasets):
                 chunks[:, at, cutout.stored.fills[dataset]] = stored[at :: len(cutout.datasets)]
         return chunks
 
-    def _cuts(self, chunks: Array, share: int, target: int) -> Iterator[tuple[int, Array]]:
+    def _cuts(
+        self, chunks: Array, share: int, target: int, frame_step: int
+    ) -> Iterator[tuple[int, Array]]:
         """Between chunks, and on the slowest axes first. `share` is the most for one thread."""
         cutout, size = self._cutout, self._whole_bytes
         for axis in (cutout.axes[name] for name in cutout.order.replace("c", "")):
             place, step, cells = self._place[axis.name], axis.cells.step, axis.crop
             span = (axis.taken[-1] - axis.taken[0]) * step
+            span = min(span * frame_step, axis.cells[-1]) if axis.role == "time" else span
             extent = (axis.cells[-1] if self._is_chunked else span) + 1
             if size >= 2 * target:
                 least = self._rule.thinnest.get(axis.name, 1)
@@ -194,12 +197,3 @@ def _is_bundled(own: _Settings, boxes: Box, keys: Numbers, count: int, one: int,
         return True
     row = boxes[other].start[own.row_axis]
     return row == boxes[one].start[own.row_axis] + 1 and row % own.rows_at_once > 0
-
-
-def _chunks_of(array: StoredArray) -> tuple[int, ...]:
-    """A virtual dataset counts as chunked like the source of its first mapping."""
-    if array.mappings is None or not array.sources:
-        return padded(array.chunks, 1)
-    chunks = np.ones(RANK, np.int64)
-    chunks[array.mappings[0, FILLS]] = padded(array.sources[0].chunks, 1)
-    return (1, *chunks[1:].tolist())

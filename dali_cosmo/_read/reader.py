@@ -1,6 +1,7 @@
 """Reads a table of boxes: supplies them, runs the kernel, checks the files, and tries again."""
 
 import collections
+import contextlib
 import math
 import time
 from collections.abc import Sequence
@@ -8,15 +9,15 @@ from typing import NamedTuple
 
 from dali_cosmo._arrays import Array, address_of, integers
 from dali_cosmo._formats.stored_array import StoredArray, one_of_each_kind
-from dali_cosmo._formats.virtual import mosaic_of
 from dali_cosmo._native.copies import copy_box
-from dali_cosmo._native.libc import new_semaphore
+from dali_cosmo._native.libc import holding, new_semaphore
 from dali_cosmo._read.attempt import Attempt
-from dali_cosmo._read.boxes import Boxes, in_sources, one_box
+from dali_cosmo._read.boxes import Boxes, one_box
 from dali_cosmo._read.codecs.chain import capacity_for
 from dali_cosmo._read.codecs.table import decoders_for
 from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.kernel import read_slice
+from dali_cosmo._read.mosaics import Mosaics
 from dali_cosmo._read.pace import Pace
 from dali_cosmo._read.routes import obstacle_of
 from dali_cosmo._read.scratch import ScratchMemory
@@ -38,6 +39,7 @@ class Destination(NamedTuple):
 
 
 _AT_THEIR_ADDRESSES = Destination()
+_AT_ONCE = contextlib.nullcontext()
 
 
 class Reader:
@@ -59,12 +61,8 @@ class Reader:
         self.pace = Pace(
             arrays, threads, mmap, bool(cache), self.files.capacity, self._capacity, prefetch
         )
-        self.mosaics = {
-            number: (mosaic, array.mappings)
-            for number, array in enumerate(arrays)
-            if array.mappings is not None and (mosaic := mosaic_of(array.mappings))
-        }
-        self._permits = new_semaphore(threads)
+        self.mosaics = Mosaics(arrays)
+        self._permits, self._shares_cores = new_semaphore(threads), False
         self._scratches: collections.deque[ScratchMemory] = collections.deque()
         self.supplier = Supplier(arrays, self.files, cache)
 
@@ -98,8 +96,12 @@ class Reader:
         """Fill `out` from one array, or raise `Unreadable`."""
         boxes, patch = one_box(number, cells, out)
         dtype = None if out.dtype == self.arrays[number].dtype else out.dtype
-        for fault in self.read(in_sources(boxes, self.mosaics), patch, dtype).faults.values():
+        for fault in self.read(self.mosaics.in_sources(boxes), patch, dtype).faults.values():
             raise Unreadable(explained(fault))
+
+    def share_cores_with(self, other: "Reader") -> None:
+        """From now on, all that do so keep only as many cores busy as the other alone would."""
+        self._permits, self._shares_cores = other._permits, True
 
     def stop(self) -> None:
         """Begin no more slow reads."""
@@ -117,12 +119,14 @@ class Reader:
         try:
             scratch = self._scratches.pop()
         except IndexError:
-            is_crowded = self.pace.workers > self.pace.threads
-            scratch = ScratchMemory(self._capacity, address_of(self._permits) * is_crowded)
-        boxes, pace, waits = attempt.boxes, self.pace, scratch.waits[0]
+            scratch = ScratchMemory(self._capacity)
+        boxes, pace, waits, permits = attempt.boxes, self.pace, scratch.waits[0], self._permits
+        is_crowded = pace.workers > pace.threads  # then the kernel takes a core only to compute
+        scratch.permits[0] = address_of(permits) * is_crowded
         tables = address_of(boxes), address_of(attempt.supplies), len(boxes), address_of(patches)
         work = integers([*tables, scratch.address, pace.is_cold, *to])  # as in `Work`
-        pace.is_cold = bool(read_slice(address_of(work)))
+        with holding(permits) if self._shares_cores and not is_crowded else _AT_ONCE:
+            pace.is_cold = bool(read_slice(address_of(work)))
         if not attempt.has_filled_cache:  # if it has, the cache's own reads have told
             pace.is_waiting = bool(scratch.waits[0] > waits)
         self._scratches.append(scratch)

@@ -25,6 +25,8 @@ def obstacle_of(array: StoredArray) -> str | None:
 def route_of(array: StoredArray) -> Route:
     if obstacle := obstacle_of(array):
         return Route(format_of(array.path, True).library, obstacle)
+    if array.joined_on is not None:
+        return route_of(array.sources[0])
     if array.mappings is not None:
         return Route("virtual", "Fortran order" if array.is_fortran else "read from its sources")
     undone = " + ".join(each.name for each in array.filters)

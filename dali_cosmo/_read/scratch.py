@@ -11,7 +11,7 @@ _MAX_KEPT = 1021
 
 
 class ScratchMemory:
-    def __init__(self, capacity: int, permits: int) -> None:
+    def __init__(self, capacity: int) -> None:
         slots = 1 + min(max(1, _KEPT_BYTES // capacity), _MAX_KEPT)
         self._arrays = {
             "pieces": np.empty(MAX_PIECES, Piece.dtype),
@@ -26,7 +26,7 @@ class ScratchMemory:
             fetched_bytes=len(self._arrays["fetched"]),
             capacity=capacity,
             num_kept=slots,
-            permits=permits,
             copy_box=copy_box.address(),
         )
         self.address, self.waits = address_of(self.record), self.record["waits"]
+        self.permits = self.record["permits"]

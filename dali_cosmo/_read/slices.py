@@ -9,7 +9,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.cutout import Cutout
-from dali_cosmo._read.boxes import Boxes, in_datasets, in_sources
+from dali_cosmo._read.boxes import Boxes, in_datasets
 from dali_cosmo._read.patches import LEAST_PATCH_BYTES, Patcher, PatchRule
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.supplier import needs_python
@@ -48,7 +48,7 @@ class Slicer:
         first_rows = np.cumsum([0, *sizes])
         batch_of = np.arange(len(sizes)).repeat(sizes)
         boxes, patches = self._patcher.patches(boxes, groups, batch_of)
-        boxes = in_sources(in_datasets(boxes, self._cutout), self._reader.mosaics)
+        boxes = self._reader.mosaics.in_sources(in_datasets(boxes, self._cutout, groups))
         bundles = np.flatnonzero(patches["begins_bundle"])
         bounds = batch_of[patches["row"][bundles]].searchsorted(np.arange(len(sizes) + 1))
         for table in (boxes, patches):

@@ -3,22 +3,26 @@
 import re
 
 from dali_cosmo._errors import suggest
-from dali_cosmo._spec.keys import RANKS, RESERVED, UNITS, Problems
+from dali_cosmo._spec.keys import FRAME_STEP, RANKS, RESERVED, UNITS, Problems
 from dali_cosmo._spec.paths import CAPTURE_IN_PATH, PLACEHOLDER
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.validation import Keys
 from dali_cosmo._spec.values import listed
+from dali_cosmo._spec.weights import label_in
 
 _NAMES_HDF5 = re.compile(r"\.(h5|hdf5?|he5|nc4?|mat)$", re.I)
 
 
 def between_keys(schema: Schema) -> Problems:
     yield from _name_problems(schema)
+    yield from _frame_problems(schema)
     yield from _axis_problems(schema)
     yield from _time_problems(schema)
     yield from _field_problems(schema)
     yield from _grid_problems(schema)
     yield from _split_problems(schema)
+    yield from _join_problems(schema)
+    yield from _drawing_problems(schema)
 
 
 def _name_problems(schema: Schema) -> Problems:
@@ -26,6 +30,8 @@ def _name_problems(schema: Schema) -> Problems:
         for name in getattr(schema, key):
             if name in RESERVED:
                 yield (key, name), f"the names {', '.join(RESERVED)} are reserved. Rename it."
+            if name == FRAME_STEP and schema.frame_steps:
+                yield (key, name), "`frame_steps` gives an output of this name. Rename it."
     for name in schema.labels.keys() & schema.fields.keys():
         yield ("labels", name), "a field has the same name. Rename one."
 
@@ -45,6 +51,44 @@ def _axis_problems(schema: Schema) -> Problems:
     for keys, axes in named.items():
         for axis in sorted(set(axes) - set(schema.space)):
             yield keys, f"{axis} is not among the delivered axes, {schema.space}. Drop it."
+
+
+def _frame_problems(schema: Schema) -> Problems:
+    for keys, output in schema.timed_outputs.items():
+        if not any("t" in schema.joined_axes_of(output, entry) for entry in output.entries):
+            remedy = (
+                f"Its `file` is the same for every {{{schema.join['t']}}}, so drop `frames`."
+                if "t" in schema.join
+                else "Put t in `axes`, or drop `frames`. If each file is one frame, add `join`."
+            )
+            yield (*keys, "frames"), f"{output.frames} needs a time axis. {remedy}"
+    if schema.frame_steps and not schema.has_windows:
+        yield ("frame_steps",), "multiplies `frames`, but no field has any. Add them."
+    if "t" in schema.join and not schema.is_timed:
+        cause = "no field has t or `frames`, so only the first file of each join would be read."
+        yield ("join", "t"), f"{cause} Add `frames: 0` to make each file a sample."
+
+
+def _join_problems(schema: Schema) -> Problems:
+    if len(set(schema.join.values())) < len(schema.join):
+        yield ("join",), f"{schema.join} has one capture for two axes. Give each its own."
+    entries = [entry for field in schema.fields.values() for entry in field.entries]
+    for axis, capture in schema.join.items():
+        if axis != "t" and not any(axis in (entry.axes or "") for entry in entries):
+            yield ("join", axis), f"no field has {axis} in its `axes`. Name an axis that is stored."
+        for name in (name for name, split in schema.splits.items() if split.by == capture):
+            if capture not in (*UNITS, *schema.labels):
+                cause = f"{capture!r} differs within a join, which is never divided."
+                yield ("splits", name, "by"), f"{cause} Give the splits a `region` on {axis}."
+
+
+def _drawing_problems(schema: Schema) -> Problems:
+    if schema.focus and (name := schema.focus.field) not in schema.fields:
+        yield ("focus", "field"), f"{name!r} is no field. {suggest(name, schema.fields)}"
+    labels = [*schema.labels, *[FRAME_STEP] * bool(schema.frame_steps)]
+    for key, weights in map(schema.weights_of, schema.split_names):
+        if (label := label_in(weights)) is not None and label not in labels:
+            yield tuple(key.split(".")), f"{label!r} is no label. {suggest(label, labels)}"
 
 
 def _time_problems(schema: Schema) -> Problems:

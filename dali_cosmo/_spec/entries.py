@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from dali_cosmo._spec.paths import PLACEHOLDER
 from dali_cosmo._spec.values import SPACE, listed, spatial
 
 
@@ -10,6 +11,11 @@ class Entry(NamedTuple):
     path: str  # inside the file; empty where the file is just one array or table
     axes: str | None
     file: str | None  # None means the sample's own file
+
+    def varies_with(self, capture: str) -> bool:
+        """False for a side file that is the same whatever the capture, such as an orography."""
+        used = PLACEHOLDER.findall(f"{self.file} {self.path}")
+        return self.file is None or capture in used or "dir" in used
 
 
 def entries_of(named: Any, axes: str | None, file: str | None) -> list[Entry]:
@@ -30,5 +36,9 @@ def joined_axes(each_entry: Sequence[str], space: str = "") -> str:
         place = len(axes.removesuffix("c")) if later is None else later
         axes = axes[:place] + axis + axes[place:]
     if "t" not in axes and "t" in "".join(single):
-        axes = "nt" + axes[1:] if axes.startswith("n") else "t" + axes
+        axes = with_time(axes)
     return "n" + axes if "n" not in axes and "n" in "".join(single) else axes
+
+
+def with_time(axes: str) -> str:
+    return "nt" + axes[1:] if axes.startswith("n") else "t" + axes

@@ -14,6 +14,7 @@ Dtype = Literal["float32", "float16", "float64", "uint8", "int8", "int16", "int3
 Problems = Iterator[tuple[Keys, str]]
 
 RESERVED = ("index", "valid", "origin", "symmetry")
+FRAME_STEP = "frame_step"  # reserved only in a spec that has `frame_steps`
 UNITS = ("sample", "group", "file")  # what `by` may be, beside a label or a capture
 # The keys that mark channels which turn with the cube, each with its tensor rank.
 RANKS = {"vectors": 1, "pseudovectors": 1, "tensors": 2, "pseudoscalars": 0}
@@ -41,6 +42,10 @@ class CommonKeys(Model):
 
     @property
     def is_timed(self) -> bool:
+        return self.stores_time or self.frames is not None  # which a join in time gives it
+
+    @property
+    def stores_time(self) -> bool:
         return any("t" in (entry.axes or "") for entry in self.entries)
 
     @property
@@ -50,11 +55,6 @@ class CommonKeys(Model):
     def _common_problems(self, dtype: str | None) -> Problems:
         if dtype and "int" in dtype and self.normalize:
             yield ("dtype",), f"{dtype} cannot hold normalised values. Drop `normalize` or `dtype`."
-        if self.frames is not None and not self.is_timed:
-            yield (
-                ("frames",),
-                f"{self.frames} needs a time axis. Put t in `axes`, or drop `frames`.",
-            )
 
 
 class FieldKeys(CommonKeys):
@@ -127,7 +127,7 @@ class LabelKeys(CommonKeys):
     key: values.Column | None = None
     repeat: values.Count = 1
     dtype: Dtype | None = None
-    dropout: Annotated[pydantic.StrictFloat, pydantic.Field(ge=0, le=1)] = 0.0
+    dropout: values.Chance = 0.0
 
     @property
     def kinds(self) -> list[str]:

@@ -4,7 +4,7 @@ import collections
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -56,6 +56,13 @@ def expanded(entry: str) -> str:
 
 def filled(template: str, captures: Mapping[str, str]) -> str:
     return PLACEHOLDER.sub(lambda hole: captures.get(hole[1], hole[0]), template)
+
+
+def with_holes(text: str, spans: Iterable[tuple[tuple[int, int], str]]) -> str:
+    """The text with `{name}` in place of each span."""
+    for (start, stop), name in sorted(spans, reverse=True):
+        text = text if start < 0 else f"{text[:start]}{{{name}}}{text[stop:]}"
+    return text
 
 
 def told_apart(names: Mapping[str, str]) -> dict[str, str]:

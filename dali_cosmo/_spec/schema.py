@@ -1,11 +1,12 @@
 """The top-level keys of a spec, and what follows from them."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 
 from dali_cosmo._errors import SpecError, suggest
 from dali_cosmo._spec import values
+from dali_cosmo._spec.entries import Entry, with_time
 from dali_cosmo._spec.keys import UNITS, CommonKeys, FieldKeys, LabelKeys, Problems
 from dali_cosmo._spec.paths import PLACEHOLDER
 from dali_cosmo._spec.validation import Keys, Model
@@ -37,11 +38,18 @@ class Select(Model):
             yield (), "needs exactly one of `first`, `last`, `range`, `random` and `rows`."
 
 
+class FocusKeys(Model):
+    field: str
+    above: values.Number
+    chance: values.Chance = 1.0
+
+
 class Split(Model):
     files: values.Files | None = None
     match: values.Regex | None = None
     select: Select | None = None
     epoch_size: values.Count | None = None
+    weights: values.Weights = None
     fraction: Annotated[pydantic.StrictFloat, pydantic.Field(gt=0, lt=1)] | None = None
     by: str | None = None
     identity: Literal["name", "order"] | None = None
@@ -63,17 +71,21 @@ class Schema(Model):
 
     files: values.Files | None = None
     match: values.Regex | None = None
+    join: values.Join = pydantic.Field(default_factory=dict)
     splits: dict[str, Split] = pydantic.Field(default_factory=dict)
     fields: Annotated[dict[str, FieldKeys], values.NotEmpty]
     labels: dict[str, LabelKeys] = pydantic.Field(default_factory=dict)
     region: values.Region = pydantic.Field(default_factory=dict)
     crop: values.Crop | None = None
+    focus: FocusKeys | None = None
+    frame_steps: values.FrameSteps | None = None
     tiles: Literal["centred", "cover"] = "centred"
     gaps: Literal["avoid", "ignore"] = "avoid"
     periodic: values.AxisSet = ""
     symmetry: SymmetryKeys = SymmetryKeys()
     select: Select | None = None
     epoch_size: values.Count | None = None
+    weights: values.Weights = None
 
     @property
     def stored_space(self) -> str:
@@ -106,6 +118,10 @@ class Schema(Model):
     def has_windows(self) -> bool:
         return any(field.frames is not None for field in self.fields.values())
 
+    def crop_on(self, axis: str) -> int | None:
+        crops = self.crop if isinstance(self.crop, dict) else dict.fromkeys(self.space, self.crop)
+        return crops.get(axis)
+
     def delivers_time(self, output: CommonKeys) -> bool:
         """Whether it keeps its time axis. An index as `frames` or `region.t` drops it."""
         cells = self.region.get("t") if output.frames is None else output.frames
@@ -133,6 +149,41 @@ class Schema(Model):
         """The schema with the split's own region in place, on the axes that this names."""
         return self.model_copy(update={"region": self.region | self.split(name).region})
 
+    def as_joined(self) -> "Schema":
+        """With each field's axes as its joined arrays have them."""
+        fields = {name: self._as_joined(field) for name, field in self.fields.items()}
+        return self.model_copy(update={"fields": fields})
+
+    def _as_joined(self, field: FieldKeys) -> FieldKeys:
+        axes = [self.joined_axes_of(field, entry) for entry in field.entries]
+        if axes == field.dataset_axes:
+            return field
+        entries = [
+            {"dataset": entry.path, "axes": own, "file": entry.file}
+            for entry, own in zip(field.entries, axes, strict=True)
+        ]
+        return field.model_copy(update={"dataset": entries, "layout": self.layout(field)})
+
+    def joined_axes_of(self, output: CommonKeys, entry: Entry) -> str:
+        axes = entry.axes or ""
+        return with_time(axes) if self.gives_one_frame(output, entry) else axes
+
+    def gives_one_frame(self, output: CommonKeys, entry: Entry) -> bool:
+        """Whether a join in time takes a frame from each file, of a dataset that has no t."""
+        if "t" not in self.join or output.frames is None or "t" in (entry.axes or ""):
+            return False
+        return isinstance(output, LabelKeys) or entry.varies_with(self.join["t"])
+
+    def weights_of(self, split: str) -> tuple[str, Any]:
+        """The key that gives a split its weights, and its value."""
+        own = self.split(split).weights
+        return ("weights", self.weights) if own is None else (f"splits.{split}.weights", own)
+
+    def without_drawing(self) -> "Schema":
+        """Without the keys that only steer training's draws, and so change no catalogue."""
+        splits = {n: own.model_copy(update={"weights": None}) for n, own in self.splits.items()}
+        return self.model_copy(update={"weights": None, "focus": None, "splits": splits})
+
     @property
     def captures_used(self) -> dict[Keys, list[str]]:
         """The captures that each key uses. `file` is left out, as its braces may be literal."""
@@ -140,6 +191,7 @@ class Schema(Model):
             ("fields", name, "dataset"): PLACEHOLDER.findall(" ".join(field.paths))
             for name, field in self.fields.items()
         }
+        used |= {("join", axis): [capture] for axis, capture in self.join.items()}
         for name, label in self.labels.items():
             captures = label.paths if label.capture else PLACEHOLDER.findall(" ".join(label.paths))
             used[("labels", name, *label.kinds)] = captures
@@ -164,7 +216,8 @@ class Schema(Model):
             return field.layout
         is_joined = isinstance(field.dataset, list) and "c" not in field.joined_axes
         kept = "c" + "t" * self.delivers_time(field) + self.space
-        return "c" * is_joined + "".join(axis for axis in field.joined_axes if axis in kept)
+        first = "t" * ("t" in kept and not field.stores_time) + "c" * is_joined
+        return first + "".join(axis for axis in field.joined_axes if axis in kept)
 
     def problems(self) -> Problems:
         for key in ("fields", "labels", "splits"):

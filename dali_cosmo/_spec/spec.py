@@ -17,6 +17,7 @@ from dali_cosmo._spec.paths import anchored
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.validation import Locator, validate
 from dali_cosmo._spec.values import listed
+from dali_cosmo._spec.weights import Rates
 from dali_cosmo._spec.yaml_file import YamlFile, to_yaml
 
 _FILES_IN_A_REPR = 8
@@ -30,18 +31,26 @@ class Spec:
     Keys:
         files       A path, a glob or a list of them. {name} matches like *, and is a capture.
         match       A regular expression for paths inside a file. Each match holds samples.
+        join        {"t": "step"}: files or matches that differ only in this capture are one
+                    trajectory. With {"x": "part"} they are the slabs of one box.
         fields      The large arrays, as {name: {key: value}}. They share one crop and symmetry.
         labels      The small values, as {name: {key: value}}.
         region      A fixed part of some axes, as {"z": [0, 128]}. A bound may be None, or
                     negative, as in a slice. An index drops the axis.
         crop        64, or {"x": 64, "y": 32}: random in training, and tiled in evaluation.
+                    On a cropped axis, samples may differ in size.
+        focus       {"field": name, "above": v, "chance": p}: this share of training's crops
+                    holds a cell above v.
+        frame_steps [1, 2, 4]: each window in time exists once for each step between its frames.
         tiles       "centred": as many whole tiles as fit. "cover": every cell is in a tile.
         periodic    The axes around which a crop may wrap, as "xyz".
         symmetry    {"flip": "xyz", "permute": "xyz"}; with "proper": True, rotations only.
         select      {"first": k}, {"last": k}, {"range": [start, stop]}, {"random": k} or
                     {"rows": [...]}.
         epoch_size  Training samples in an epoch, over all ranks.
-        gaps        "ignore" lets a window in time span a gap in the files' time coordinate.
+        weights     How often training visits each sample: a label's name, {"balance": label},
+                    or an array with a number for each.
+        gaps        "ignore" lets a window span a gap in the time coordinate, or in a join.
         splits      {name: {key: value}}. Without it there is one split, "train".
 
     Keys of a field:
@@ -81,7 +90,7 @@ class Spec:
                     As for a field.
 
     Keys of a split:
-        files, match, select, region, epoch_size
+        files, match, select, region, epoch_size, weights
                     Its own, in place of those above.
         fraction    Its share of the top-level files. What the fractions leave is "train".
         by          What a fraction keeps together: "sample", "group", "file", a label or a capture.
@@ -118,11 +127,18 @@ class Spec:
 
         `Spec(**spec.to_dict())` equals `spec`. Paths are absolute, or begin with ~, $ or {dir}.
         """
+        keys = self._keys()
+        for part in (keys, *keys.get("splits", {}).values()):
+            if isinstance(part.get("weights"), Rates):
+                part["weights"] = part["weights"].numbers.tolist()
+        return keys
+
+    def _keys(self) -> dict[str, Any]:
         return self._schema.model_dump(exclude_defaults=True)
 
     def replace(self, /, **keys: Any) -> "Spec":
         """A copy with these top-level keys replaced. None removes a key."""
-        return Spec(**{**self.to_dict(), **keys})
+        return Spec(**{**self._keys(), **keys})
 
     def invert(self, name: str, array: Any) -> NDArray[np.float64]:
         """Undo the normalisation of a field or label, for one sample or a batch."""
@@ -165,7 +181,7 @@ class Spec:
         return hash(frozenset(self._schema.fields))
 
     def __repr__(self) -> str:
-        keys = self.to_dict()
+        keys = self._keys()
         for part in (keys, *keys.get("splits", {}).values()):
             if len(files := part.get("files", ())) > _FILES_IN_A_REPR:
                 part["files"] = [files[0], f"... {len(files) - 2:,} more ...", files[-1]]

@@ -36,7 +36,10 @@ SomeModel = TypeVar("SomeModel", bound=Model)
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """`value` in the types that YAML has: paths as text, arrays and tuples as lists."""
+    """`value` in the types that YAML has: paths as text, tuples and arrays as lists.
+
+    An array of weights is left alone, since it may hold millions of numbers.
+    """
     if depth > MAX_DEPTH:
         raise SpecError(f"The spec is nested beyond the limit of {MAX_DEPTH} levels.")
     if isinstance(value, np.ndarray | np.generic):
@@ -44,7 +47,10 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
-        return {key: plain(item, depth + 1) for key, item in value.items()}
+        return {
+            key: item if key == "weights" and hasattr(item, "shape") else plain(item, depth + 1)
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple | range):
         return [plain(item, depth + 1) for item in value]
     return value

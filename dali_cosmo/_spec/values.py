@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from dali_cosmo._errors import brief, suggest
+from dali_cosmo._spec import weights
 from dali_cosmo._spec.number_files import with_numbers_read
 from dali_cosmo._spec.steps import parse_step
 
@@ -251,6 +252,14 @@ def _row(value: Any) -> Any:
     return value
 
 
+def _capture(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"\w+|\{\w+\}", value):
+        raise ValueError(
+            f"{brief(value)} is not the name of a capture. Write it as in {{t: step}}."
+        )
+    return value.strip("{}")
+
+
 def _words_or(value: Any, as_numbers: Callable[[Any], Any]) -> Any:
     words = [item for item in listed(value) if isinstance(item, str)]
     if words and len(words) < len(listed(value)):
@@ -325,3 +334,7 @@ Classes = Annotated[
 Steps = Annotated[list[Annotated[Any, AfterValidator(_step)]], Listed]
 ChannelLists = Annotated[list[list[Index]], BeforeValidator(_list_of_lists)]
 BinOrigin = Annotated[Any, BeforeValidator(_bin_origin)]
+Chance = Annotated[StrictFloat, Field(ge=0, le=1)]
+Join = Annotated[dict[RegionAxis, Annotated[str, BeforeValidator(_capture)]], PerAxis]
+FrameSteps = Annotated[list[Count], NotEmpty, Listed, Distinct]
+Weights = Annotated[Any, BeforeValidator(weights.checked)]

@@ -4,7 +4,7 @@ import fnmatch
 import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from dali_cosmo._errors import DataError, SpecError, suggest
@@ -15,6 +15,7 @@ from dali_cosmo._spec.paths import (
     filled,
     natural_order,
     scheme_of,
+    with_holes,
 )
 from dali_cosmo._storage.stores import store_of
 
@@ -25,11 +26,13 @@ _WILDCARDS = {"**/": "(?:.*/)?", "*": "[^/]*"}
 class Found(NamedTuple):
     name: str  # the path below the fixed part of its pattern
     captures: dict[str, str]
+    folder: str | None = None  # that fixed part, if the name has holes
 
 
-def find_files(entries: list[str]) -> dict[str, Found]:
+def find_files(entries: list[str], joined: Collection[str] = ()) -> dict[str, Found]:
+    """In the files' names, the captures that are `joined` stay holes, as in snapshot_{step}.h5."""
     files, seen = {}, set()
-    for path, found in (each for entry in entries for each in _matches(entry).items()):
+    for path, found in (each for entry in entries for each in _matches(entry, joined).items()):
         if (full := store_of(path).absolute(path)) in seen:
             raise SpecError(f"files: {full} is named twice, so its samples would be. List it once.")
         seen.add(full)
@@ -79,7 +82,7 @@ def _require_variables(key: str, entry: str, path: str) -> None:
         raise SpecError(f"{key}: {entry} needs the environment variable {variable[1]}. Set it.")
 
 
-def _matches(entry: str) -> dict[str, Found]:
+def _matches(entry: str, joined: Collection[str]) -> dict[str, Found]:
     store = store_of(path := expanded(entry))
     if store.is_folder(path):
         raise DataError(f"{path} is a folder. Name the files in it, as in {path}/*.h5.")
@@ -88,34 +91,38 @@ def _matches(entry: str) -> dict[str, Found]:
     folder, pattern = _under_existing_folder(path)
     # Brackets and braces may be part of a name, as in "Tvir[4, 6]-*.h5", so try both readings.
     patterns = pattern, pattern.replace("[", "[[]")
-    for search, each in itertools.product((_globbed, _captured), patterns):
-        if found := search(folder, each):
+    for has_captures, each in itertools.product((False, True), patterns):
+        if found := _captured(folder, each, joined) if has_captures else _globbed(folder, each):
             names = sorted(found, key=natural_order)
-            return {os.path.join(folder, name): Found(name, found[name]) for name in names}
+            return {os.path.join(folder, name): found[name] for name in names}
     _require_variables("files", entry, path)
     beside = sorted(store.glob(folder, "*"), key=natural_order)
     nearest = suggest(pattern.partition("/")[0], beside)
     raise DataError(f"{path}: no such file. In {folder}: {nearest}")
 
 
-def _globbed(folder: str, pattern: str) -> dict[str, dict[str, str]]:
-    return {name: {} for name in store_of(folder).glob(folder, pattern)}
+def _globbed(folder: str, pattern: str) -> dict[str, Found]:
+    return {name: Found(name, {}) for name in store_of(folder).glob(folder, pattern)}
 
 
-def _captured(folder: str, pattern: str) -> dict[str, dict[str, str]]:
+def _captured(folder: str, pattern: str, joined: Collection[str]) -> dict[str, Found]:
     """The files that match, with their captures. A repeated capture must match the same text."""
-    names: list[str] = []
+    names: list[str] = []  # of each group of the regular expression
 
     def as_regex(token: re.Match[str]) -> str:
         if token[1] is None:
             return _WILDCARDS.get(token[0]) or fnmatch.translate(token[0])[:-2]
-        if token[1] in names:
-            return f"(?:\\{names.index(token[1]) + 1})"
         names.append(token[1])
-        return "([^/]*)"
+        return f"(\\{names.index(token[1]) + 1})" if token[1] in names[:-1] else "([^/]*)"
+
+    def found(hit: re.Match[str]) -> Found:
+        captures = dict(zip(names, hit.groups(), strict=True))
+        if not holes:
+            return Found(hit[0], captures)
+        spans = ((hit.span(number), name) for number, name in holes)
+        return Found(with_holes(hit[0], spans), captures, folder)
 
     regex = re.compile(_GLOB_TOKEN.sub(as_regex, pattern))
-    hits = map(
-        regex.fullmatch, _globbed(folder, CAPTURE_IN_PATH.sub("*", pattern)) if names else ()
-    )
-    return {hit[0]: dict(zip(names, hit.groups(), strict=True)) for hit in hits if hit}
+    holes = [(number, name) for number, name in enumerate(names, 1) if name in joined]
+    paths = store_of(folder).glob(folder, CAPTURE_IN_PATH.sub("*", pattern)) if names else ()
+    return {hit[0]: found(hit) for hit in map(regex.fullmatch, paths) if hit}

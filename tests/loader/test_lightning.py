@@ -2,12 +2,14 @@
 
 import json
 import re
+import sys
 import warnings
 
 import pytest
 import torch
 from support import TORCHRUN, indices, run
 
+from dali_cosmo import Mix
 from dali_cosmo.torch import Loader
 
 lightning = pytest.importorskip("lightning")
@@ -64,6 +66,49 @@ def test_resuming_from_every_checkpoint(shards, tmp_path, limit, saved):
     assert len(checkpoints) >= 3
     for checkpoint in checkpoints:
         assert fit([], checkpoint).seen == expected[int(checkpoint.stem[5:]) :], checkpoint.name
+
+
+class OfAMixture(Recorder):
+    def training_step(self, batch):
+        name, own = batch
+        self.seen.append((name, own["index"].tolist()))
+        return self.weight * own["x"].mean()
+
+
+def test_resuming_a_mixture_from_every_checkpoint(shards, tmp_path):
+    def mixture():
+        return Mix({"a": Loader(shards, 6), "b": Loader(shards | {"crop": 3}, 5)}, [2, 1])
+
+    def fit(callbacks, checkpoint=None):
+        trainer_with(callbacks).fit(model := OfAMixture(), mixture(), ckpt_path=checkpoint)
+        return model.seen
+
+    plain = mixture()
+    expected = [(name, indices([batch])) for _ in range(3) for name, batch in plain]
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    assert fit([saver]) == expected and len(expected) == 12
+    for step in range(1, 12):
+        assert fit([], tmp_path / f"step={step}.ckpt") == expected[step:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+def test_a_mixture_that_is_built_before_its_ranks(shards, tmp_path, strategy):
+    (tmp_path / "fit.py").write_text(f"""
+import json
+from loader.test_lightning import Loader, Mix, OfAMixture, trainer_with
+class Model(OfAMixture):
+    def on_train_end(self):
+        open(f"{{self.global_rank}}.json", "w").write(json.dumps(self.seen))
+if __name__ == "__main__":
+    mix = Mix({{"a": Loader({shards}, 1, device="cpu"), "b": Loader({shards}, 2, device="cpu")}})
+    trainer_with(devices=2, strategy="{strategy}").fit(Model(), mix)
+""")
+    run([sys.executable, "fit.py"], cwd=tmp_path)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    plain = Mix({"a": Loader(shards, 2), "b": Loader(shards, 4)})
+    joined = [(name, own + theirs) for (name, own), (_, theirs) in zip(*ranks, strict=True)]
+    assert joined == [(name, indices([batch])) for _ in range(3) for name, batch in plain]
 
 
 def test_a_cycled_loader_warns_once_and_the_remedy_works(shards):

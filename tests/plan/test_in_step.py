@@ -7,7 +7,8 @@ import pytest
 from support import as_numpy, loader_class, numbered_shards
 
 from dali_cosmo import SpecError
-from dali_cosmo._plan.plan import Cursor, EvaluationPlan, Span
+from dali_cosmo._plan.grids import Grids, Span
+from dali_cosmo._plan.plan import Cursor, EvaluationPlan
 from dali_cosmo.torch import Loader
 
 
@@ -122,7 +123,8 @@ def test_every_size_and_every_place_to_resume_from():
     for count, batch_size, shards in itertools.product(range(1, 20), (1, 2, 3), (1, 2, 3, 5)):
         spans = (Span(1, 1, False),)
         plans = [
-            EvaluationPlan(count, spans, None, batch_size, s, shards, False) for s in range(shards)
+            EvaluationPlan(Grids.alike(count, spans), None, batch_size, s, shards, False)
+            for s in range(shards)
         ]
         for start in (Cursor(0, position) for position in range(count)):
             cursors = [list(plan.cursors(start, epochs=1)) for plan in plans]

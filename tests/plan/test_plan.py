@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from dali_cosmo import SpecError
 from dali_cosmo._plan import streams
-from dali_cosmo._plan.plan import Cursor, EvaluationPlan, Span, TrainingPlan
+from dali_cosmo._plan.grids import Grids, Span
+from dali_cosmo._plan.plan import Cursor, EvaluationPlan, TrainingPlan
 
 SPANS = (Span(5, 4, False), Span(3, 3, True))
 samples, shards, batch_sizes = st.integers(1, 70), st.integers(1, 9), st.integers(1, 5)
@@ -20,7 +21,7 @@ epoch_sizes = st.none() | st.integers(1, 150)
 def training(count, batch_size, num_shards, epoch_size=None, shuffle="global", runs=None):
     draws = 3, 48, {"y": 0.5}, shuffle, np.array(runs or [count])
     return [
-        TrainingPlan(count, SPANS, epoch_size, batch_size, shard, num_shards, *draws)
+        TrainingPlan(Grids.alike(count, SPANS), epoch_size, batch_size, shard, num_shards, *draws)
         for shard in range(num_shards)
     ]
 
@@ -82,7 +83,8 @@ def test_evaluation_is_every_tile_once_in_order(count, batch_size, num_shards, e
     assume(crop <= extent)
     spans = (Span(extent, crop, False), Span(2, 1, True))
     plans = [
-        EvaluationPlan(count, spans, None, batch_size, s, num_shards) for s in range(num_shards)
+        EvaluationPlan(Grids.alike(count, spans), None, batch_size, s, num_shards)
+        for s in range(num_shards)
     ]
     starts = range(extent % crop // 2, extent - crop + 1, crop)
     expected = [(i, 1, x, y, 0) for i, x, y in itertools.product(range(count), starts, range(2))]
@@ -96,8 +98,10 @@ def test_evaluation_is_every_tile_once_in_order(count, batch_size, num_shards, e
 
 
 def test_evaluation_with_an_epoch_size_takes_fixed_random_crops():
-    one = rows([EvaluationPlan(3, SPANS, 20, 4, 0, 1)])
-    many = rows([EvaluationPlan(3, SPANS, 20, 2, shard, 3) for shard in range(3)], Cursor(7, 0))
+    one = rows([EvaluationPlan(Grids.alike(3, SPANS), 20, 4, 0, 1)])
+    many = rows(
+        [EvaluationPlan(Grids.alike(3, SPANS), 20, 2, shard, 3) for shard in range(3)], Cursor(7, 0)
+    )
     assert one == [row for row in many if row[1]]
     assert sorted(collections.Counter(row[0] for row in one).values()) == [6, 7, 7]
     assert len({row[2:4] for row in one}) > 3

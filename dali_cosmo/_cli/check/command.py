@@ -4,8 +4,9 @@ import warnings as python_warnings
 from pathlib import Path
 from typing import Any
 
+from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._cli import standardizing
-from dali_cosmo._cli.check import hazards, seams, splits, unmarked, unwritten
+from dali_cosmo._cli.check import hazards, idle, seams, splits, unmarked, unwritten
 from dali_cosmo._cli.check.health import examine
 from dali_cosmo._cli.check.warm_up import warm_up
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table
@@ -33,6 +34,7 @@ def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) 
         warm_up(catalog)
         health = examine(catalog, is_deep)
         warnings += [*hazards.in_storage(catalog), *health.warnings]
+        warnings += idle.keys(schema_of(spec), catalog, runner.blueprint.plan)
         faults = health.unreadable
         if is_deep:
             faults = health.not_finite | unwritten.samples(catalog) | faults
@@ -59,7 +61,7 @@ def _summary(runner: Runner) -> dict[str, Any]:
     catalog, plan = runner.blueprint.catalog, runner.blueprint.plan
     return {
         "samples": len(catalog),
-        "files": int((catalog.samples_per_file() > 0).sum()),
+        "files": _count_files(catalog),
         "epoch_size": plan.size,
         "steps": plan.steps_from(0),
         "host_bytes": runner.host_bytes,
@@ -70,6 +72,14 @@ def _summary(runner: Runner) -> dict[str, Any]:
             for slot in runner.blueprint.outputs
         },
     }
+
+
+def _count_files(catalog: Catalog) -> int:
+    if not catalog.schema.join:
+        return int((catalog.samples_per_file() > 0).sum())
+    stored, dataset = catalog.main_dataset
+    used = stored.arrays[catalog.samples_per_group() > 0, dataset]
+    return len({each.path for number in used for each in catalog.arrays[number].segments()})
 
 
 def _show(summaries: dict[str, dict[str, Any]], batch_size: int, shards: int) -> None:

@@ -21,7 +21,7 @@ def in_storage(catalog: Catalog) -> Iterator[str]:
             (dataset, array.chunks, array.filters, route_of(array)): array
             for numbers in field.cutout.stored.arrays[::-1]
             for dataset in used
-            for array in [catalog.arrays[numbers[dataset]]]
+            for array in catalog.arrays[numbers[dataset]].segments()[::-1]
         }
         for (dataset, *_), array in distinct.items():
             where = f"{name}: {array.name} in {array.path}"
@@ -52,7 +52,8 @@ def _read_over_needed(catalog: Catalog, field: Field, dataset: int, array: Store
     on_c_axes = np.divmod(channels, form.row_length)[-form.axes.count("c") :]
     channel_cells = (np.unique(each)[None] for each in on_c_axes)
     cells_on |= dict.fromkeys(form.broadcast, cells_on["n"])
-    for name, chunk in zip(form.axes, array.chunks, strict=True):
+    axes = form.axes if len(form.axes) == len(array.shape) else form.axes.replace("t", "")
+    for name, chunk in zip(axes, array.chunks, strict=True):
         cells = next(channel_cells) if name == "c" else cells_on[name]
         if is_read_whole:
             touched = 1 + np.count_nonzero(np.diff(cells // chunk)) / len(cells)

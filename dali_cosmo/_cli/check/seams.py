@@ -17,7 +17,7 @@ _SIGMAS = 5
 
 def that_do_not_join(catalog: Catalog) -> Iterator[str]:
     for place, axis in enumerate(catalog.geometry.space):
-        if not axis.is_periodic or len(axis.cells) < _FEWEST_CELLS:
+        if not axis.is_periodic or axis.fewest_cells < _FEWEST_CELLS:
             continue
         for field in catalog.fields.values():
             steps = _steps_along(catalog, field, place)
@@ -36,14 +36,17 @@ def that_do_not_join(catalog: Catalog) -> Iterator[str]:
 
 
 def _steps_along(catalog: Catalog, field: Field, place: int) -> Array:
-    """For each channel, the mean step from each cell of the axis to the next, around the end."""
+    """For each channel, the mean step from each cell of the axis to the next, around the end.
+
+    Of unequal grids, it takes as many of the last cells as all have.
+    """
     extents = [len(axis.cells) for axis in field.geometry.space]
     across = (_CELLS_IN_A_GLIMPSE / extents[place]) ** (1 / max(1, len(extents) - 1))
     sizes = [extent if at == place else int(across) + 1 for at, extent in enumerate(extents)]
-    steps = np.zeros((len(field.picks), extents[place]))
+    steps = np.zeros((len(field.picks), fewest := field.geometry.space[place].fewest_cells))
     for values in Blocks(catalog, field).glimpses(_GLIMPSES, sizes):
         for own, channel in zip(steps, values, strict=True):
             # Ranks, not values, so that one halo on the edge does not look like a seam.
             ranks = np.sort(channel, None).searchsorted(np.moveaxis(channel, place, 0))
-            own += abs(np.roll(ranks, -1, 0) - ranks).reshape(len(own), -1).mean(1)
+            own += abs(np.roll(ranks, -1, 0) - ranks).reshape(len(ranks), -1).mean(1)[-fewest:]
     return steps

@@ -36,8 +36,10 @@ def _overlaps(catalogs: Sequence[Catalog]) -> Iterator[str]:
             if key in theirs and (count := len(np.intersect1d(own[key], theirs[key])))
         }
         if shared and all(np.isin(cells[one][a], cells[other][a]).any() for a in cells[one]):
+            some = f"{sum(shared.values()):,} {what}"
             yield (
-                f"{one} and {other} share {sum(shared.values()):,} {what}, the first in "
+                f"{one} and {other} share {'files' if catalogs[0].schema.join else some}, the "
+                "first in "
                 f"{next(iter(shared))[0]}. Results on one then say little about the other."
             )
 
@@ -53,7 +55,11 @@ def _rows_by_dataset(catalog: Catalog) -> dict[tuple[str, str], Array]:
     stored, dataset = catalog.main_dataset
     arrays = (catalog.arrays[number] for number in stored.arrays[:, dataset])
     rows = np.split(catalog.row, catalog.trajectories_per_group().cumsum()[:-1])
-    return {(os.path.realpath(a.path), a.name): own for a, own in zip(arrays, rows, strict=True)}
+    return {
+        (os.path.realpath(each.path), each.name): own
+        for array, own in zip(arrays, rows, strict=True)
+        for each in array.segments()
+    }
 
 
 def _repeated_labels(train: Catalog, other: Catalog) -> Iterator[str]:
@@ -83,7 +89,10 @@ def _repeated_labels(train: Catalog, other: Catalog) -> Iterator[str]:
 def _untiled_cells(catalog: Catalog) -> Iterator[str]:
     if catalog.schema.tiles == "cover" or catalog.schema.split(catalog.split).epoch_size:
         return
-    share = math.prod(1 - len(a.cells) % a.crop / len(a.cells) for a in catalog.geometry.space)
+    counts = catalog.samples_per_group()
+    spans = [(axis.bounds(slice(None))[1], axis.crop) for axis in catalog.geometry.space]
+    tiled = math.prod((extent - extent % crop for extent, crop in spans), start=1.0 * counts)
+    share = tiled.sum() / math.prod((extent for extent, _ in spans), start=1.0 * counts).sum()
     if share < 1:
         yield (
             f"The tiles of {catalog.split} leave out {100 * (1 - share):.2g}% of the cells, since "

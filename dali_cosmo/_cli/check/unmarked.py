@@ -115,7 +115,9 @@ def _reversed(field: Field, texture: _Texture) -> Iterator[str]:
 
 def _texture(catalog: Catalog, field: Field) -> _Texture | None:
     rank = len(field.geometry.space)
-    sizes = [round(_CELLS_IN_A_GLIMPSE ** (1 / rank))] * rank
+    sizes = [
+        min(round(_CELLS_IN_A_GLIMPSE ** (1 / rank)), a.fewest_cells) for a in field.geometry.space
+    ]
     glimpses = list(Blocks(catalog, field).glimpses(_GLIMPSES, sizes))
     if not glimpses or min(glimpses[0].shape[1:]) < 2:
         return None

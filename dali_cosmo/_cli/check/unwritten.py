@@ -6,7 +6,7 @@ passed over, since an empty one is often left unwritten on purpose.
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -47,37 +47,55 @@ def _in_dataset(
         field.cutout.stored.forms[dataset].axes,
     )
     array = catalog.arrays[number]
-    absent = _absent(array, axes, field)
+    cells = {axis.name: integers(axis.of_group(group).cells) for axis in field.geometry.space}
+    cells |= {name: integers([at]) for name, at in field.geometry.dropped.items()}
+    absent = _absent(array, axes, cells)
     # A row that shares its chunks with a written one leaves no hole in the chunk table.
     shares_chunks = "n" in axes and array.chunks and array.chunks[axes.index("n")] > 1
-    chunk = dict(zip(axes, array.chunks or array.shape, strict=True))
     for trajectory in trajectories if absent.any() or shares_chunks else ():
         row, own = int(catalog.row[trajectory]), integers(catalog.samples_of(trajectory))
-        taken = time.taken if (time := field.geometry.time) else [0]
-        frames = catalog.timeline.stored(group, np.add.outer(catalog.windows_of(own)[1], taken))
-        by_frame = absent[row // chunk["n"] if "n" in axes else 0]
-        lacking = by_frame[frames // chunk["t"] if "t" in axes else frames * 0].any(1)
+        taken = integers(time.taken if (time := field.geometry.time) else [0])
+        frames = catalog.timeline.stored(group, catalog.windows_of(own).frames(taken))
+        lacking = absent[row * ("n" in axes), frames * ("t" in axes)].any(1)
         yield from ((index, "some of it was never written") for index in own[lacking].tolist())
         if shares_chunks and not lacking.all() and _is_all_fill(reader, number, axes, row):
             cause = "holds only the dataset's fill value, so it may never have been written"
             yield from ((index, cause) for index in own.tolist())
 
 
-def _absent(array: StoredArray, axes: str, field: Field) -> Array:
-    """For each chunk along n and t: whether a chunk inside the region is missing."""
+def _absent(array: StoredArray, axes: str, cells: Mapping[str, Array]) -> Array:
+    """For each row and frame: whether a chunk that holds some of these cells is missing."""
+    if array.joined_on is not None:
+        return _absent_in_join(array, axes, axes[array.joined_on], cells)
+    sizes = dict(zip(axes, array.shape, strict=True))
+    rows, frames = (np.arange(sizes.get(name, 1)) for name in "nt")
     if route_of(array).name != "chunked":
-        counts = dict(zip(axes, array.grid if array.chunks else (), strict=False))
-        return np.full((counts.get("n", 1), counts.get("t", 1)), array.obstacle == "never written")
-    absent = (chunk_table(array)[:, 0] == 0).reshape(array.grid)
-    cells = {axis.name: axis.cells for axis in field.geometry.space}
-    cells |= {name: range(at, at + 1) for name, at in field.geometry.dropped.items()}
+        return np.full((len(rows), len(frames)), array.obstacle == "never written")
+    absent, chunk = (
+        (chunk_table(array)[:, 0] == 0).reshape(array.grid),
+        dict(zip(axes, array.chunks, strict=True)),
+    )
     for place, name in enumerate(axes):
-        if name in cells and array.shape[place] > 1:
-            absent = absent.take(np.unique(integers(cells[name]) // array.chunks[place]), place)
+        if name in cells and sizes[name] > 1:
+            absent = absent.take(np.unique(cells[name] // chunk[name]), place)
     absent = absent.any(tuple(place for place, name in enumerate(axes) if name not in "nt"))
     kept = "".join(name for name in axes if name in "nt")
     absent = absent.T if kept == "tn" else absent
-    return np.asarray(absent.reshape(len(absent) if "n" in kept else 1, -1))
+    absent = absent.reshape(len(absent) if "n" in kept else 1, -1)
+    return np.asarray(absent[np.ix_(rows // chunk.get("n", 1), frames // chunk.get("t", 1))])
+
+
+def _absent_in_join(array: StoredArray, axes: str, axis: str, cells: Mapping[str, Array]) -> Array:
+    if axis == "t":
+        axes = axes if len(array.sources[0].shape) == len(axes) else axes.replace("t", "")
+        return np.hstack([_absent(source, axes, cells) for source in array.sources])
+    found, own = [], cells[axis]
+    for source in array.sources:
+        size = source.shape[axes.index(axis)]
+        if len(inside := own[(own >= 0) & (own < size)]):
+            found.append(_absent(source, axes, {**cells, axis: inside}))
+        own = own - size
+    return np.asarray(np.any(found, 0))
 
 
 def _is_all_fill(reader: Reader, number: int, axes: str, row: int) -> bool:

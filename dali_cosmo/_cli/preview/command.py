@@ -1,6 +1,5 @@
 """`preview`: the same plane of a few samples, as stored and as a training loop gets it."""
 
-import dataclasses
 import itertools
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.catalog import Catalog, main_dataset_of
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._cli.blocks import in_usual_order, read_stored
 from dali_cosmo._cli.preview import planes
@@ -93,20 +92,17 @@ def _panels(
         stored_cut[plane.axis] = cell = plane.cell_of(field)
         axis = symmetry.order.index(plane.axis)
         delivered_cut[axis] = range(delivered.shape[1 + axis])[:: symmetry.signs[axis]][cell]
-    origin = tuple(axis.cells[at] for axis, at in zip(geometry.space, draws.corner[0], strict=True))
+    _, cells, [step] = catalog.corners_of(draws.index, draws.corner)
+    origin = tuple(int(cells[name][0]) for name in geometry.names)
     turned = ", ".join(
         "-" * (sign < 0) + geometry.names[a] for a, sign in zip(*symmetry, strict=True)
     )
-    frame = None
-    if time := field.geometry.time:
-        frame = (
-            int(catalog.corners_of(draws.index, draws.corner)[1][time.name][0])
-            + time.taken[0] * time.cells.step
-        )
-    where = dataclasses.replace(catalog.locate(index), frame=frame)
+    time, own = field.geometry.time, main_dataset_of([field])
+    where = catalog.locate(index, own, time.taken[0] if time else 0)
+    stepped = f", frame step {step}" * bool(catalog.schema.frame_steps)
     return [
         _Panel(
-            f"sample {index} as stored, from {origin}\n{_short(where.file)}{where.within}",
+            f"sample {index} as stored, from {origin}\n{_short(where.file)}{where.within}{stepped}",
             stored,
             stored_cut,
         ),

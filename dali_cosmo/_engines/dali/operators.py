@@ -42,7 +42,9 @@ class OperatorField:
         row = geometry.space[self._row_axis]
         # Where the crop holds most of each stored row, whole rows are read: they copy in long runs.
         is_most = _WHOLE_ROWS_FROM * len(row.cells) <= row.crop < len(row.cells)
-        is_plain = row.cells.step == 1 and not (row.is_shifted or row.pad or field.band)
+        is_plain = row.cells.step == 1 and not (
+            row.is_shifted or row.pad or row.unequal or field.band
+        )
         self._is_widened = is_most and is_plain
         read = stored.uncropped(row.name * self._is_widened)
         # The field as our threads read it, and as these operators get it.

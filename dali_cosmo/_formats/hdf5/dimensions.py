@@ -8,15 +8,22 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dali_cosmo._arrays import Array
-from dali_cosmo._formats.declaration import UNKNOWN, Declaration, Dimension, is_time, letter_by_name
+from dali_cosmo._formats.declaration import (
+    GAP_FROM,
+    UNKNOWN,
+    Declaration,
+    Dimension,
+    Period,
+    gaps_in,
+    is_time,
+    letter_by_name,
+)
 from dali_cosmo._formats.hdf5.attributes import Attributes
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, is_passing
 
 NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 _NUMBER_TYPES = h5py.h5t.TypeIntegerID, h5py.h5t.TypeFloatID
 _MOST_WORDS = 1024
-_GAP_FROM = 1.5  # times the median step
 
 
 def letter_of(name: str, scale: h5py.h5d.DatasetID | None) -> str:
@@ -119,32 +126,26 @@ def _of_scale(name: str, letter: str, scale: h5py.h5d.DatasetID) -> Dimension:
         return Dimension(
             name, letter, words=", ".join(h5py.Dataset(scale).asstr("utf-8", "replace"))
         )
-    if count < 2 or kind not in _NUMBER_TYPES:
+    if kind not in _NUMBER_TYPES or (count < 2 and letter != "t"):
         return Dimension(name, letter)
     scale.read(h5py.h5s.ALL, h5py.h5s.ALL, values := np.empty(count), h5py.h5t.NATIVE_DOUBLE)
     if h5py.h5a.exists(scale, b"scale_factor"):
         factors = Attributes(scale).values(b"scale_factor")
         values *= factors[0] if factors.size and factors.dtype.kind in "if" else 1
-    steps = values[1:] - values[:-1]
+    steps = values[1:] - values[:-1] if count > 1 else np.zeros(1)
     steps.sort()  # any NaN goes last
     step = float(steps[(len(steps) - 1) // 2])  # unlike the mean, right for 350, 355, 0, 5
     found = Dimension(name, letter, (step > 0) - (step < 0))
-    is_even = steps[0] * steps[-1] >= 0 and max(-steps[0], steps[-1]) <= _GAP_FROM * abs(step)
-    if letter == "t" and not is_even:
-        is_cf = is_time(Attributes(scale).text(b"units"))
-        return found._replace(gaps=_gaps_in(values * found.sense)) if is_cf else found
+    if letter == "t" and is_time(units := (own := Attributes(scale)).text(b"units")):
+        is_even = steps[0] * steps[-1] >= 0 and max(-steps[0], steps[-1]) <= GAP_FROM * abs(step)
+        gaps = () if is_even else tuple(gaps_in(np.diff(values) * found.sense).tolist())
+        ends = float(values[0]), float(values[-1])
+        period = Period(units.strip(), own.text(b"calendar"), *ends, step)
+        return found._replace(gaps=gaps, period=None if b"add_offset" in own.names else period)
     if letter == "x" and step and -0.5 < count - 360 / abs(step) < 1.5:  # an end may repeat
         is_angle = name.lower().startswith("lon") or "degree" in Attributes(scale).text(b"units")
         return found._replace(seam=float(values[0] % 360)) if is_angle else found
     return found
-
-
-def _gaps_in(times: Array) -> tuple[int, ...]:
-    """A step backwards, as after a restart, counts too."""
-    steps = np.diff(times)
-    usual = np.median(abs(steps[steps == steps])) if (steps > 0).any() else 0
-    is_gap = (steps > _GAP_FROM * usual) | (steps < 0)
-    return tuple((np.flatnonzero(is_gap) + 1).tolist()) if usual else ()
 
 
 def _first_of(scales: Any, stored: h5py.h5d.DatasetID) -> h5py.h5d.DatasetID | None:

@@ -6,8 +6,12 @@ from typing import Any
 
 from dali_cosmo._cli.inspect.guess.fields import suggested_symmetry
 from dali_cosmo._cli.inspect.guess.whole import Guess
+from dali_cosmo._cli.inspect.numbered import Numbered, without_numbers
 from dali_cosmo._cli.terminal import complain, printable, show_json
+from dali_cosmo._spec.keys import UNITS
+from dali_cosmo._spec.values import listed
 from dali_cosmo._spec.yaml_file import to_yaml
+from dali_cosmo._storage.listing import find_files
 
 _WHY = {
     "files": "guess: all are for training",
@@ -59,6 +63,7 @@ def _next_steps(guess: Guess) -> Iterator[str]:
     yield f"# For PyTorch's convolutions, give each field `layout: c{''.join(guess.grid.extents)}`."
     if "t" in guess.grid.axes:
         yield "# Each frame is a sample. To predict the next, add a field with `frames: 1`."
+    yield from _possible_join(guess)
     if guess.grid.family.traits.clues.has_components:
         yield "# dali_cosmo.presets.the_well gives the same samples as The Well's own loader."
     if symmetry := suggested_symmetry(fields, guess.grid):
@@ -68,6 +73,21 @@ def _next_steps(guess: Guess) -> Iterator[str]:
         yield "# No symmetry is suggested: the files do not show that one would keep the physics."
     if "splits" not in guess.keys:
         yield f"# {_line('splits', *_suggested_splits(guess))}"
+
+
+def _possible_join(guess: Guess) -> Iterator[str]:
+    """Only the user knows whether a number in the files' names counts runs, times or slabs."""
+    holder = guess.keys.get("splits", {}).get("train", guess.keys)
+    files = list(find_files(listed(holder["files"])))
+    if len(files) == 1 or len(set(map(without_numbers, files))) > 1:
+        return
+    numbered = Numbered(files)
+    captures = numbered.captures(taken=[*UNITS, "dir"])
+    pattern = numbered.joined([f"{{{name}}}" for name in captures])
+    frames = "" if "t" in guess.grid.axes else ", and give each field `frames`"
+    yield f"# The files differ only by a number. If it counts time, join them{frames}:"
+    yield f"# {_line('files', pattern, '')}"
+    yield f"# {_line('join', {'t': captures[-1]}, 'for the slabs of one box, write x for t')}"
 
 
 def _suggested_splits(guess: Guess) -> tuple[dict[str, Any], str]:

@@ -1,0 +1,51 @@
+"""Makes a catalogue's plan: which samples are drawn how often, and where their crops lie."""
+
+import contextlib
+import dataclasses
+
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.weights import weights_of
+from dali_cosmo._loader.devices import Seat
+from dali_cosmo._loader.options import Options
+from dali_cosmo._plan.focus import Focus
+from dali_cosmo._plan.grids import Grids, Span
+from dali_cosmo._plan.plan import EvaluationPlan, Plan, TrainingPlan
+from dali_cosmo._read.reader import Reader
+from dali_cosmo._read.targets import find_targets
+
+
+def plan_for(catalog: Catalog, options: Options, seat: Seat) -> Plan:
+    schema, own_size = catalog.schema, catalog.schema.split(catalog.split).epoch_size
+    grids = grids_of(catalog, is_covered=schema.tiles == "cover" and not options.is_training)
+    shards = options.batch_size, seat.rank.shard_id, seat.rank.num_shards
+    if not options.is_training:
+        return EvaluationPlan(grids, own_size, *shards)
+    plan = TrainingPlan(
+        grids,
+        own_size or schema.epoch_size,
+        *shards,
+        seed=options.seed,
+        num_symmetries=len(catalog.geometry.symmetries),
+        dropout={name: label.dropout for name, label in schema.labels.items() if label.dropout},
+        shuffle=options.shuffle,
+        runs=catalog.samples_per_file(),
+        weights=weights_of(catalog),
+    )
+    if not (schema.focus and schema.focus.chance and grids.can_move):
+        return plan
+    # Last, so that no other mistake shows only after all the data has been read.
+    with contextlib.closing(Reader(catalog.arrays, seat.threads, mmap=options.mmap)) as reader:
+        targets = find_targets(catalog, schema.focus, reader, bool(options.skip_errors))
+    return dataclasses.replace(plan, focus=Focus(schema.focus.chance, targets))
+
+
+def grids_of(catalog: Catalog, is_covered: bool) -> Grids:
+    axes, counts = catalog.geometry.space, catalog.samples_per_group()
+    used: Array = np.flatnonzero(counts)
+    spans = tuple(Span(a.bounds(used)[1], a.crop, a.is_shifted, is_covered) for a in axes)
+    if len(used) > 1 and any(axis.unequal for axis in axes):
+        return Grids(counts[used], spans)
+    return Grids.alike(len(catalog), [s._replace(extent=int(np.max(s.extent))) for s in spans])

@@ -1,0 +1,59 @@
+"""From a step of a mixture to the loader whose turn it is, and to that loader's batch.
+
+Shares of 2.5 and 1.5 batches give 3 and 1 in some epochs, and 2 and 2 in the others. These counts
+repeat after a fixed number of epochs, so any epoch knows at once how far each loader has come.
+"""
+
+import itertools
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from dali_cosmo._arrays import Array, integers
+from dali_cosmo._plan import streams
+from dali_cosmo._plan.plan import Cursor, Schedule
+
+_PERIOD = 1024
+_STRIDE = 633  # odd, and near the golden section of the period, so that rounding evens out soon
+
+
+class MixingPlan(Schedule):
+    is_training = True
+
+    def __init__(self, lengths: Sequence[int], weights: Sequence[float] | None, seed: int) -> None:
+        self.lengths, self._seed = lengths, seed
+        sums = list(itertools.accumulate(map(Fraction, weights or lengths)))
+        ends = integers([0, *(each * self.size * _PERIOD // sums[-1] for each in sums)])
+        offsets = (np.arange(_PERIOD) * _STRIDE + streams.key("shares", seed) % _PERIOD) % _PERIOD
+        self._counts = np.diff((ends + offsets[:, None]) // _PERIOD)  # by epoch and loader
+        self._latest: tuple[int, Array, Array] | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(self.lengths)
+
+    @property
+    def global_batch(self) -> int:
+        return 1
+
+    def steps_from(self, position: int) -> int:
+        return max(0, self.size - position)
+
+    def draw(self, cursor: Cursor) -> tuple[int, int]:
+        """The number of a loader, and how many batches it has given since the first epoch."""
+        latest = self._latest
+        if not latest or latest[0] != cursor.epoch:
+            latest = self._latest = cursor.epoch, *self._turns(cursor.epoch)
+        _, loaders, given = latest
+        return int(loaders[cursor.position]), int(given[cursor.position])
+
+    def _turns(self, epoch: int) -> tuple[Array, Array]:
+        periods, rest = divmod(epoch, _PERIOD)
+        earlier = periods * self._counts.sum(0) + self._counts[:rest].sum(0)
+        counts, steps = self._counts[rest], np.arange(self.size)
+        order = streams.shuffled(streams.key("mixture", self._seed, epoch), steps, self.size)
+        loaders, given = counts.cumsum().searchsorted(order, "right"), np.empty_like(steps)
+        shifts = earlier - (counts.cumsum() - counts)
+        given[loaders.argsort(kind="stable")] = steps + shifts.repeat(counts)
+        return loaders, given

@@ -1,0 +1,262 @@
+"""`join`: many files or matches as one trajectory, or as one box."""
+
+import h5py
+import numpy as np
+import pytest
+from support import damage_chunk, noise, one_epoch, with_dimensions, write
+
+from dali_cosmo import DataError, Samples, Spec, SpecError
+from dali_cosmo._catalog import saved
+
+
+def snapshots(folder, steps, run="a", **more):
+    """Every cell of a snapshot holds its step."""
+    (folder / run).mkdir(exist_ok=True)
+    for step in steps:
+        write(folder / run / f"snap_{step}.h5", {"rho": np.full((3, 4), float(step)), **more})
+    return {
+        "files": f"{folder}/*/snap_{{step}}.h5",
+        "join": {"t": "step"},
+        "fields": {"x": {"dataset": "rho", "axes": "xy", "frames": [0, 2]}},
+    }
+
+
+def windows(spec, split="train"):
+    return [sample["x"][:, 0, 0].tolist() for sample in Samples(spec, split)]
+
+
+def test_files_follow_their_numbers_and_a_star_keeps_runs_apart(tmp_path):
+    snapshots(tmp_path, ["-0.5", "0", "0.5", "1e0"], "b")
+    spec = snapshots(tmp_path, ["8", "09", "10"])
+    assert windows(spec) == [[8, 9], [9, 10], [-0.5, 0], [0, 0.5], [0.5, 1]]
+    where = Samples(spec).locate(1)
+    assert (where.file, where.dataset, where.frame) == (f"{tmp_path}/a/snap_09.h5", "rho", None)
+
+
+def test_time_comes_first_unless_the_layout_says_otherwise(tmp_path):
+    spec = snapshots(tmp_path, [0, 1], v=noise((5, 3, 4), "f4"))
+    spec["fields"] = {
+        "list": {"dataset": ["rho", "rho"], "axes": "xy", "frames": [0, 2]},
+        "channels": {"dataset": "v", "axes": "cxy", "frames": [0, 2]},
+        "last": {"dataset": "v", "axes": "cxy", "frames": [0, 2], "layout": "cxyt"},
+        "one": {"dataset": "v", "axes": "cxy", "frames": 1},
+    }
+    shapes = [values.shape for values in Samples(spec)[0].values()]
+    assert shapes == [(2, 2, 3, 4), (2, 5, 3, 4), (5, 3, 4, 2), (5, 3, 4)]
+
+
+def test_labels_from_each_file_and_static_ones_from_the_first_alone(tmp_path):
+    spec = snapshots(tmp_path, [1, 2, 3])
+    for step in (1, 2, 3):
+        with h5py.File(tmp_path / f"a/snap_{step}.h5", "a") as file:
+            file.attrs["z"] = 1 / step
+            if step == 1:
+                file["start"], file["params"] = noise((3, 4), "f4"), [4.0, 5.0, 6.0]
+    (tmp_path / "ages.csv").write_text("snap,age\n3,30\n1,10\n2,20\n")
+    spec["fields"]["start"] = {"dataset": "start", "axes": "xy"}
+    table = {"file": tmp_path / "ages.csv", "row": "{step}", "key": "snap", "columns": "age"}
+    spec["labels"] = {
+        "z": {"attribute": "z", "frames": 1},
+        "step": {"capture": "step", "frames": [0, 2]},
+        "age": table | {"frames": [0, 2]},
+        "params": {"dataset": "params"},
+    }
+    last = Samples(spec)[1]
+    assert last["z"] == np.float32(1 / 3) and last["params"].tolist() == [4, 5, 6]
+    assert last["step"].tolist() == [2, 3] and last["age"].tolist() == [20, 30]
+    assert (last["start"] == noise((3, 4), "f4")).all()
+    (tmp_path / "a/snap_1.h5").unlink()
+    with pytest.raises(DataError, match=r"snap_2.h5: has no 'start'"):
+        Samples(spec)
+
+
+def yearly(folder, starts, lengths=(4, 4, 4), units="hours since 2000-01-01"):
+    for year, (start, length) in enumerate(zip(starts, lengths, strict=True), 2000):
+        with h5py.File(folder / f"{year}.h5", "w") as file:
+            times = start + 6 * np.arange(length)
+            file["v"] = np.broadcast_to(times[:, None, None], (length, 2, 2)).astype("f4")
+            with_dimensions(file["v"], time=(times, units), x=None, y=None)
+    return {
+        "files": f"{folder}/{{year}}.h5",
+        "join": {"t": "year"},
+        "fields": {"x": {"dataset": "v", "axes": "txy", "frames": [0, 2]}},
+    }
+
+
+def test_a_files_value_and_side_files_beside_files_of_several_frames(tmp_path):
+    spec = yearly(tmp_path, [0, 12, 30], [2, 3, 1])
+    write(tmp_path / "all.hdf5", {"height": noise((2, 2), "f4"), "sun": np.arange(6.0)})
+    side = {"file": tmp_path / "all.hdf5"}
+    spec["fields"]["x"]["dataset"] = ["v", side | {"dataset": "height", "axes": "xy"}]
+    spec["labels"] = {
+        "year": {"capture": "year", "frames": [0, 2]},
+        "sun": side | {"dataset": "sun", "axes": "t", "frames": 1},
+    }
+    samples = Samples(spec)
+    assert [sample["x"][0, :, 0, 0].tolist() for sample in samples][1:3] == [[6, 12], [12, 18]]
+    assert all((sample["x"][1] == noise((2, 2), "f4")).all() for sample in samples)
+    assert [sample["year"].tolist() for sample in samples][1::3] == [[2000, 2001], [2001, 2002]]
+    assert [sample["sun"] for sample in samples] == [1, 2, 3, 4, 5]
+    assert (samples.locate(3).file, samples.locate(3).frame) == (f"{tmp_path}/2001.h5", 1)
+
+
+def test_a_missing_snapshot_is_a_gap(tmp_path):
+    spec = snapshots(tmp_path, [0, 10, 20, 40, 50])
+    with pytest.warns(UserWarning, match=r"1 of the 4 windows .* before .*snap_40.h5"):
+        assert windows(spec) == [[0, 10], [10, 20], [40, 50]]
+    assert len(windows(spec | {"gaps": "ignore"})) == 4
+
+
+@pytest.mark.parametrize("last", [54, 42, 30], ids=["late", "repeated", "earlier"])
+def test_time_coordinates_show_a_gap_between_files(tmp_path, last):
+    with pytest.warns(UserWarning, match=r"1 of the 11 windows .* frame 0 of .*2002.h5"):
+        assert [42, last] not in windows(yearly(tmp_path, [0, 24, last]))
+
+
+@pytest.mark.filterwarnings("error")
+def test_time_coordinates_overrule_dates_in_names_and_may_differ_in_units(tmp_path):
+    for day, name in enumerate(["0130", "0131", "0201", "0202"]):
+        with h5py.File(tmp_path / f"{name}.h5", "w") as file:
+            file["v"] = np.full((1, 2, 2), day, "f4")
+            since = f"days since 2000-{name[:2]}-{name[2:]}"
+            with_dimensions(file["v"], time=([0], since), x=None, y=None)
+    fields = {"x": {"dataset": "v", "axes": "txy", "frames": [0, 2]}}
+    spec = {"files": f"{tmp_path}/{{day}}.h5", "join": {"t": "day"}, "fields": fields}
+    assert windows(spec) == [[0, 1], [1, 2], [2, 3]]
+
+
+def test_each_file_keeps_its_own_type_packing_and_order(tmp_path, engine):
+    values = noise((4, 6, 6), "i2") % 1000
+    np.save(tmp_path / "0.npy", np.asfortranarray(values[0].astype(">f8")))
+    for step in (1, 2, 3):
+        np.save(
+            tmp_path / f"{step}.npy", np.asfortranarray(values[step]) if step < 3 else values[3]
+        )
+    for step in range(4):
+        with h5py.File(tmp_path / f"{step}.h5", "w") as file:
+            file["v"] = values[step]
+            file["v"].attrs.update({"scale_factor": step + 1.0, "add_offset": 0.5})
+    fields = {
+        "packed": {"dataset": "v", "axes": "xy", "frames": [0, 4]},
+        "bare": {"file": f"{tmp_path}/{{step}}.npy", "axes": "xy", "frames": [0, 4]},
+    }
+    spec = {"files": f"{tmp_path}/{{step}}.h5", "join": {"t": "step"}, "fields": fields}
+    epoch = one_epoch("torch", spec, 1, fields, **engine)
+    assert (epoch["bare"][0] == values).all()
+    assert (epoch["packed"][0] == values * np.arange(1, 5)[:, None, None] + 0.5).all()
+
+
+def test_virtual_datasets_can_be_joined(tmp_path):
+    values = noise((2, 3, 4), "f4")
+    for step in range(2):
+        layout = h5py.VirtualLayout((3, 4), "f4")
+        for row in range(2):  # the third is left to the fill value
+            source = write(tmp_path / f"row{step}{row}.h5", {"v": values[step, row]})
+            layout[row] = h5py.VirtualSource(source, "v", (4,))
+        with h5py.File(tmp_path / f"snap_{step}.h5", "w") as file:
+            file.create_virtual_dataset("v", layout, fillvalue=step + 7)
+        values[step, 2] = step + 7
+    fields = {"x": {"dataset": "v", "axes": "xy", "frames": [0, 2]}}
+    spec = {"files": f"{tmp_path}/snap_{{step}}.h5", "join": {"t": "step"}, "fields": fields}
+    assert (Samples(spec)[0]["x"] == values).all()
+
+
+def blocks(folder, box, xs, ys):
+    for i, x in zip(xs, np.split(box, len(xs)), strict=True):
+        for j, y in zip(ys, np.split(x, len(ys), 1), strict=True):
+            write(folder / f"box.{i}.{j}.h5", {"v": y})
+    fields = {"x": {"dataset": "v", "axes": "xy"}}
+    return {"files": f"{folder}/box.{{i}}.{{j}}.h5", "join": {"x": "i", "y": "j"}, "fields": fields}
+
+
+def test_a_box_written_in_blocks_and_one_that_lacks_a_slab(tmp_path):
+    spec = blocks(tmp_path, box := noise((8, 6), "f4"), [0, 1, 2, 3], [0, 3])
+    assert len(samples := Samples(spec)) == 1 and (samples[0]["x"] == box).all()
+    (tmp_path / "box.2.0.h5").unlink()
+    with pytest.raises(DataError, match=r"box.2.3.h5: v has shape \(2, 3\), but"):
+        Samples(spec)
+    (tmp_path / "box.2.3.h5").unlink()
+    with pytest.raises(DataError, match=r"box.3.0.h5 follows .*box.1.0.h5, so a slab on x"):
+        Samples(spec)
+
+
+def test_more_files_than_may_be_open_in_one_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda _: (64, 64))
+    spec = snapshots(tmp_path, range(30))
+    spec["fields"]["x"]["frames"] = [0, 30]
+    assert windows(spec) == [list(range(30))]
+
+
+def test_fractions_keep_runs_whole_and_stay_when_snapshots_are_added(tmp_path):
+    for run in range(10):
+        spec = snapshots(tmp_path, range(100 * run + 1, 100 * run + 4), f"run{run}")
+    spec["splits"] = {"val": {"fraction": 0.3}}
+    held_out = {first // 100 for first, _ in windows(spec, "val")}
+    assert len(held_out) == 3 and not held_out & {first // 100 for first, _ in windows(spec)}
+    for run in range(10):
+        snapshots(tmp_path, [100 * run], f"run{run}")
+    assert {first // 100 for first, _ in windows(spec, "val")} == held_out
+
+
+def test_a_saved_join_is_used_until_a_file_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(saved, "_MANY_GROUPS", 4)
+    spec = snapshots(tmp_path, range(4))
+    before = windows(spec)
+    with monkeypatch.context() as patched:
+        patched.setattr(saved, "build_catalog", None)
+        assert windows(spec | {"weights": [1, 2, 3]}) == before
+    write(tmp_path / "a/snap_3.h5", {"rho": np.full((3, 4), 9.0)})
+    assert windows(spec)[-1] == [2, 9]
+
+
+def test_an_error_names_the_file_that_failed(tmp_path):
+    spec = snapshots(tmp_path, range(3))
+    path = write(tmp_path / "a/snap_2.h5", {"rho": noise((3, 4), "f8")}, fletcher32=True)
+    damage_chunk(path, "rho", 0)
+    with pytest.raises(DataError, match=r"snap_1.h5: rho, from .*snap_2.h5: rho"):
+        Samples(spec)[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("snap_02.h5", np.ones((3, 4)), r"snap_02.h5 and .*snap_2.h5 both have step = 2"),
+        ("snap_3.h5", np.ones((3, 5)), r"snap_3.h5: rho has shape \(3, 5\), but .*snap_0.h5"),
+        ("snap_3.h5", np.ones((1, 3, 4)), r"snap_3.h5: rho has shape \(1, 3, 4\)"),
+        ("snap_last.h5", np.ones((3, 4)), "capture step is 'last', not a number"),
+    ],
+)
+def test_files_that_cannot_be_joined(tmp_path, name, values, message):
+    spec = snapshots(tmp_path, range(3))
+    write(tmp_path / "a" / name, {"rho": values})
+    with pytest.raises(DataError, match=message):
+        Samples(spec | {"crop": 2})
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"join": {"t": "stp"}}, "join.t: .*Did you mean 'step'"),
+        ({"join": {"t": {"step": None}}}, "not the name of a capture"),
+        ({"join": {"t": "step", "x": "step"}}, "one capture for two axes"),
+        ({"join": None}, "needs a time axis.*add `join`"),
+        ({"fields": {"x": {"dataset": "rho", "axes": "xy"}}}, "only the first file"),
+        ({"fields": {"x": {"dataset": "rho", "axes": "xy"}}, "join": {"z": "step"}}, "has z"),
+        ({"splits": {"val": {"fraction": 0.5, "by": "step"}}}, "never divided"),
+        ({"frame_steps": [1, 1]}, "twice"),
+        ({"frame_steps": [0]}, "greater than or equal to 1"),
+        ({"frame_steps": 2, "labels": {"frame_step": {"capture": "step"}}}, "Rename it"),
+    ],
+)
+def test_keys_that_cannot_work(tmp_path, keys, message):
+    with pytest.raises(SpecError, match=message):
+        Spec(**snapshots(tmp_path, [0]) | keys)
+
+
+def test_frame_steps_are_numbered_by_trajectory_then_step_then_frame(tmp_path):
+    snapshots(tmp_path, range(10, 12), "b")
+    spec = snapshots(tmp_path, range(4)) | {"frame_steps": [3, 1, 9]}
+    assert windows(spec) == [[0, 3], [0, 1], [1, 2], [2, 3], [10, 11]]
+    assert [sample["frame_step"] for sample in Samples(spec)] == [3, 1, 1, 1, 1]
+    with pytest.raises(SpecError, match="needs 10 frames at the least of the `frame_steps`"):
+        Samples(spec | {"frame_steps": [9]})
