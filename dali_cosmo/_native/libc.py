@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import errno
-import os
+import mmap
 import resource
 from collections.abc import Iterator
 from typing import Any
@@ -17,6 +17,8 @@ from dali_cosmo._native.translate import helper
 CUT_SHORT = -1
 
 _USAGE_BYTES, _MAJOR_FAULTS, _BLOCKS_READ, _VOLUNTARY_SWITCHES = 144, 9, 11, 16  # `struct rusage`
+_STATUS_BYTES, _SIZE, _MODIFIED = 256, 5, 14  # `struct statx`, which is the same on every CPU
+_ANY_FOLDER, _SIZE_AND_TIME = -100, 0x240
 _READ_AHEAD_STEP = 2**17  # Linux cuts each request down to the device's read-ahead, this or more
 _libc = ctypes.CDLL(None)
 
@@ -67,10 +69,20 @@ def read_fully(descriptor: int, to: int, size: int, offset: int) -> Any:
 
 
 @helper
-def ask_to_read_ahead(descriptor: int, offset: int, size: int) -> None:
-    for done in range(0, size, _READ_AHEAD_STEP):
-        step = min(_READ_AHEAD_STEP, size - done)
-        call("posix_fadvise", descriptor, offset + done, step, os.POSIX_FADV_WILLNEED)
+def ask_to_read_ahead(address: int, size: int) -> None:
+    """For these bytes of a mapped file."""
+    for start in range(address & -mmap.PAGESIZE, address + size, _READ_AHEAD_STEP):
+        call("madvise", start, min(_READ_AHEAD_STEP, address + size - start), mmap.MADV_WILLNEED)
+
+
+@helper
+def is_as_stamped(path: int, size: int, modified: int) -> Any:
+    """False also if that cannot be told."""
+    found = Numbers(on_stack(_STATUS_BYTES))
+    if as_c_int(call("statx", _ANY_FOLDER, path, 0, _SIZE_AND_TIME, found)):
+        return False
+    nanoseconds = found[_MODIFIED] * 10**9 + (found[_MODIFIED + 1] & 0xFFFFFFFF)
+    return (found[_SIZE] == size) & (nanoseconds == modified)
 
 
 def times_slept() -> Any:

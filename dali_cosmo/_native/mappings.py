@@ -6,30 +6,37 @@ SIGBUS goes to the handler that was there before.
 """
 
 import collections
+import contextlib
 import ctypes
+import functools
 import mmap
+import resource
 import signal
 import threading
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from llvmlite import binding
 
-from dali_cosmo._arrays import address_of
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.memory import Numbers, address_called, call
 
 _SYMBOL = "dali_cosmo_mappings"
 _ACTION_WORDS, _FLAGS = 19, 17  # of a `struct sigaction`, which begins with its handler
 _CODE, _ADDRESS = 2, 2  # in a `siginfo_t`, counted in ints and in words
-_WITH_INFO, _MAP_FIXED, _SIGBUS = 4, 0x10, int(signal.SIGBUS)
+_WITH_INFO, _MAP_FIXED, _FAILED, _SIGBUS = 4, 0x10, -1, int(signal.SIGBUS)
 _ZEROS, _READ = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED, mmap.PROT_READ
 # The handler's table holds the earlier action, and then these three words for each mapping.
 _START, _SIZE, _HAS_FAILED = range(3)
-_WORDS = _ACTION_WORDS + 3 * 8192
+_FOR_OPEN_FILES = 1024  # entries that are never given to a file that rests
+_MOST_MAPPINGS = 49_152  # three quarters of what Linux allows a process by default
+_WORDS = _ACTION_WORDS + 3 * _MOST_MAPPINGS
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 _libc.calloc.restype = ctypes.c_void_p
+_libc.mmap.argtypes, _libc.mmap.restype = [ctypes.c_int64] * 6, ctypes.c_int64
+_libc.munmap.argtypes = [ctypes.c_int64] * 2
 _table = (ctypes.c_int64 * _WORDS).from_address(_libc.calloc(_WORDS, 8))  # it must outlive Python
 binding.add_symbol(_SYMBOL, ctypes.addressof(_table))
 _free = collections.deque(reversed(range(_ACTION_WORDS, _WORDS, 3)))
@@ -37,12 +44,16 @@ _installing = threading.Lock()
 
 
 class Mapping:
-    """A whole file in memory, until the last reference to this is gone."""
+    """A whole file in memory, until the last reference to this is gone.
+
+    Unlike Python's `mmap`, it holds no descriptor.
+    """
 
     def __init__(self, descriptor: int, size: int) -> None:
-        self._entry, self.size = 0, size
-        self._bytes = np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
-        self.address = address_of(self._bytes)
+        self._entry, self.size, self.address = 0, size, _FAILED
+        self.address = _libc.mmap(0, size, _READ, mmap.MAP_SHARED, descriptor, 0)
+        if self.address == _FAILED:
+            raise OSError(ctypes.get_errno(), "cannot be mapped")
         try:
             self._entry = entry = _free.pop()
         except IndexError:
@@ -54,10 +65,32 @@ class Mapping:
     def has_failed(self) -> bool:
         return bool(_table[self._entry + _HAS_FAILED])
 
-    def __del__(self, table: Any = _table, free: Any = _free, size: int = _SIZE) -> None:
+    @property
+    def failure_address(self) -> int:
+        return ctypes.addressof(_table) + 8 * (self._entry + _HAS_FAILED)
+
+    def __del__(
+        self, table: Any = _table, free: Any = _free, size: int = _SIZE, unmap: Any = _libc.munmap
+    ) -> None:
         if self._entry:
             table[self._entry + size] = 0
             free.append(self._entry)
+        if self.address > 0:
+            unmap(self.address, self.size)
+
+
+def has_room_to_keep_one() -> bool:
+    return len(_free) > _FOR_OPEN_FILES + _unusable()
+
+
+@functools.cache
+def _unusable() -> int:
+    """How many entries the system's limits leave no room for."""
+    if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+        with contextlib.suppress(OSError):
+            allowed = int(Path("/proc/sys/vm/max_map_count").read_text())
+            return max(0, _MOST_MAPPINGS - allowed * 3 // 4)
+    return _MOST_MAPPINGS
 
 
 def catch_bus_errors() -> None:

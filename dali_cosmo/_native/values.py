@@ -138,6 +138,15 @@ class Value:
         mask = BUILDER.get().bitcast(self.raw, bits)
         return Value(BUILDER.get().icmp_unsigned("!=", mask, bits(0)), BOOL)
 
+    def as_bits(self) -> "Value":
+        """Of up to 63 truth values, with the first as the lowest."""
+        mask = BUILDER.get().bitcast(self.raw, ir.IntType(self.lanes))
+        return Value(BUILDER.get().zext(mask, llvm_type(INT)), INT)
+
+    def lowest_bit(self) -> "Value":
+        """The place of the lowest that is set, in an integer that is not 0."""
+        return self.like(call_by_name("llvm.cttz.i64", self.raw.type, self.raw, ir.IntType(1)(1)))
+
 
 def as_value(given: Any, dtype: Any = None, lanes: int = 1) -> Any:
     """A value of this type and width. By default, a Python number keeps its own type."""

@@ -1,6 +1,6 @@
 """One try at reading a slice: where each box comes from, and what went wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -20,12 +20,13 @@ class Attempt:
     """Its methods take `which` boxes as an array of their indices."""
 
     def __init__(self, boxes: Boxes) -> None:
-        self.boxes = self._given = boxes
+        self.boxes = self.given = boxes
         self.supplies = np.zeros(len(boxes), Supply.dtype)
         self.has_filled_cache = False
         self.faults: Faults = {}
         self.copied: dict[int, Stamp] = {}  # by array: the original file, if a local copy was read
         self.files: dict[OpenFile, list[Array]] = {}  # with the boxes that are read from each
+        self.after_reading: Callable[[Attempt], None] | None = None  # may add to `files`
         self._kept: list[object] = []
 
     def take_from(self, held: HeldArray, which: Array) -> None:
@@ -37,7 +38,7 @@ class Attempt:
         self._kept.append(conversion)
 
     def replace(self, which: Array, boxes: Boxes) -> None:
-        if self.boxes is self._given:  # the next attempt needs them as they are
+        if self.boxes is self.given:  # the next attempt needs them as they are
             self.boxes = self.boxes.copy()
         self.boxes[which], self.supplies["conversion"][which] = boxes, 0
 

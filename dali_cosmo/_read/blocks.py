@@ -13,6 +13,7 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._catalog.geometry import Axis
 from dali_cosmo._read.cutouts import CutoutReader
+from dali_cosmo._read.patches import PatchRule
 from dali_cosmo._read.reader import Reader
 
 Cells = tuple[int, ...]  # on each axis in space
@@ -32,7 +33,15 @@ class Cutter:
     those.
     """
 
-    def __init__(self, catalog: Catalog, field: Field, reader: Reader, most_values: int) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        field: Field,
+        reader: Reader,
+        most_values: int,
+        rule: PatchRule | None = None,
+    ) -> None:
+        self._rule = rule
         self.field, self._reader, self._most_values = field, reader, most_values
         self.goes_by_windows = bool(field.geometry.time) and field.divides_by_mean
         if not self.goes_by_windows:
@@ -52,7 +61,9 @@ class Cutter:
         counts = {"t": frames} | dict(zip(geometry.names, sizes, strict=True))
         axes = geometry.space if self.goes_by_windows else geometry.axes
         field = self.field.with_axes(Axis(a.name, a.cells, range(counts[a.name])) for a in axes)
-        return CutoutReader(field.cutout, self.catalog, self._reader, self._reader.pace.workers)
+        return CutoutReader(
+            field.cutout, self.catalog, self._reader, self._reader.pace.workers, self._rule
+        )
 
     def _cutting(self, grid: Cells) -> Cutting:
         sizes = self._sizes(grid)

@@ -59,7 +59,7 @@ class CutoutReader:
                 errors |= self.read(each, draws, to)
         return errors
 
-    def copy(self, own: Slice, draws: Draws, out: Array, is_used_at_once: bool = False) -> Errors:
+    def copy(self, own: Slice, draws: Draws, out: Array) -> Errors:
         """Read one slice into `out`, which has a cutout in each row."""
         numbers = own.boxes["patch"]
         patches = own.patches[numbers[0] : numbers[-1] + 1]
@@ -69,8 +69,7 @@ class CutoutReader:
         inside = corners @ strides[0] if len(strides) == 1 else (corners * strides).sum(1)
         starts = rows * out.strides[0] + inside
         patches["address"], patches["strides"] = address_of(out) + starts, strides
-        should_stream = out.nbytes >= _LARGER_THAN_CACHE and not is_used_at_once
-        return self.read(own, draws, Destination(should_stream))
+        return self.read(own, draws, Destination(out.nbytes >= _LARGER_THAN_CACHE))
 
     def one(self, draws: Draws) -> Array:
         """The cutout of a batch of one sample, read on the calling thread."""

@@ -2,6 +2,8 @@
 
 import ctypes
 import errno
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -29,17 +31,19 @@ class HeldArray(NamedTuple):
         return cls(record := Holder.holding(**fields), address_of(record), kept)
 
     def in_memory(self, memory: Array) -> "HeldArray":
-        return self._placed(memory, address_of(memory), -1, 0, len(memory))
+        return self._placed(memory, address_of(memory), -1, 0, len(memory), False)
 
     def in_file(self, handle: Handle, size: int) -> "HeldArray":
         if handle.address or handle.descriptor >= 0:
-            return self._placed(handle, handle.address, handle.descriptor, 0, size)
+            place = handle.address, handle.descriptor, 0, size, handle.address > 0
+            return self._placed(handle, *place)
         fetch = _fetcher(handle)
-        return self._placed(fetch, 0, -1, ctypes.cast(fetch, ctypes.c_void_p).value or 0, size)
+        address = ctypes.cast(fetch, ctypes.c_void_p).value or 0
+        return self._placed(fetch, 0, -1, address, size, False)
 
     def _placed(self, owner: object, *place: int) -> "HeldArray":
         words = self.record.view(np.int64).copy()
-        words[1:5] = place  # memory, descriptor, fetch and size
+        words[1:6] = place  # memory, descriptor, fetch, size and is_mapped
         return HeldArray(words, address_of(words), (self.kept, owner))
 
 
@@ -51,22 +55,35 @@ def unplaced(
     filters: tuple[Filter, ...] = (),
 ) -> HeldArray:
     """The array in these chunks. It must then be put `in_file` or `in_memory`."""
-    shape, chunk = padded(array.shape, 1), padded(chunks or array.shape, 1)
-    fill, decoders = np.frombuffer(bytes.fromhex(array.fill), np.uint8), decoders_for(filters)
+    alike = _of_any_file(array.shape, tuple(chunks), array.chunks, array.dtype, array.fill, filters)
+    record = alike.record.view(np.int64).copy().view(Holder.dtype)
+    record["number"], record["table"] = number, address_of(table)
+    record["table_width"] = table.shape[1]
+    return HeldArray(record, address_of(record), (table, alike))
+
+
+@functools.lru_cache(256)
+def _of_any_file(
+    sizes: tuple[int, ...],
+    chunks: tuple[int, ...],
+    stored_chunks: tuple[int, ...],
+    dtype: np.dtype[Any],
+    fill_as_text: str,
+    filters: tuple[Filter, ...],
+) -> HeldArray:
+    shape, chunk = padded(sizes, 1), padded(chunks or sizes, 1)
+    fill, decoders = np.frombuffer(bytes.fromhex(fill_as_text), np.uint8), decoders_for(filters)
     return HeldArray.of(
-        (table, fill, decoders),
-        number=number,
-        itemsize=array.dtype.itemsize,
-        first_axis=RANK - len(array.shape),
+        (fill, decoders),
+        itemsize=dtype.itemsize,
+        first_axis=RANK - len(sizes),
         fill=address_of(fill),
-        table=address_of(table),
-        table_width=table.shape[1],
-        chunk_bytes=array.chunk_bytes,
+        chunk_bytes=math.prod(stored_chunks) * dtype.itemsize,
         decoders=address_of(decoders),
         num_decoders=len(decoders),
         shape=shape,
         chunk=chunk,
-        strides=c_strides(chunk, array.dtype.itemsize),
+        strides=c_strides(chunk, dtype.itemsize),
         grid=c_strides(grid_of(shape, chunk), 1),
     )
 

@@ -50,20 +50,21 @@ def read_slice(work: Work) -> Any:
 def _ask_ahead(work: Work) -> None:
     """Page faults fetch little at a time, so tell the system of all that the slice will need."""
     walk, piece = new_walk(), work.scratch.pieces
-    descriptor = start = end = 0
+    start = end = 0
     for number in range(work.count):
         box, holder = work.boxes[number], work.supplies[number].holder
-        is_mapped = holder.at and holder.memory and holder.descriptor >= 0
+        is_mapped = holder.at and holder.is_mapped
         has_more = begin(walk, box, holder, True) if is_mapped else False
         while has_more:
             has_more = next_piece(walk, piece, box, holder, work.patches[box.patch])
             if not piece.offset or fault_in(piece, holder, work.scratch):
                 continue
-            if holder.descriptor != descriptor or not start <= piece.offset <= end + GAP:
-                libc.ask_to_read_ahead(descriptor, start, end - start)
-                descriptor, start, end = holder.descriptor, piece.offset, piece.offset
-            end = max(end, piece.offset + piece.size)
-    libc.ask_to_read_ahead(descriptor, start, end - start)
+            address = holder.memory + piece.offset
+            if not start <= address <= end + GAP:
+                libc.ask_to_read_ahead(start, end - start)
+                start = end = address
+            end = max(end, address + piece.size)
+    libc.ask_to_read_ahead(start, end - start)
 
 
 @helper

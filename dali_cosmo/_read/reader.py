@@ -21,6 +21,7 @@ from dali_cosmo._read.mosaics import Mosaics
 from dali_cosmo._read.pace import Pace
 from dali_cosmo._read.routes import obstacle_of
 from dali_cosmo._read.scratch import ScratchMemory
+from dali_cosmo._read.shortcuts import Shortcuts
 from dali_cosmo._read.supplier import ReadAs, Supplier
 from dali_cosmo._storage.failures import RETRY_PAUSES, Unreadable, explained, is_passing
 from dali_cosmo._storage.open_files import OpenFiles
@@ -61,6 +62,8 @@ class Reader:
         self.pace = Pace(
             arrays, threads, mmap, bool(cache), self.files.capacity, self._capacity, prefetch
         )
+        if self.pace.files_per_slice:
+            Shortcuts.compile()
         self.mosaics = Mosaics(arrays)
         self._permits, self._shares_cores = new_semaphore(threads), False
         self._scratches: collections.deque[ScratchMemory] = collections.deque()
@@ -81,6 +84,8 @@ class Reader:
             attempt = Attempt(boxes)
             self.supplier.supply(attempt, dtype, may_cache, most_files, self._read_stored)
             self._run_kernel(attempt, patches, to)
+            if attempt.after_reading:
+                attempt.after_reading(attempt)
             if checks or attempt.faults:
                 attempt.check_files()
             if not attempt.faults or pause is None:

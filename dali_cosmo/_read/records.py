@@ -60,6 +60,7 @@ class Holder(Record):
     descriptor: int  # or -1
     fetch: int  # with neither: a function like `read_fully`
     size: int  # of the file
+    is_mapped: int  # whether `memory` is a file's, and so may have to be read in
     itemsize: int
     first_axis: int
     fill: int

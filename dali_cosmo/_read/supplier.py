@@ -17,11 +17,12 @@ from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.holders import HeldArray
 from dali_cosmo._read.ram_cache import RamCache
 from dali_cosmo._read.routes import obstacle_of
+from dali_cosmo._read.shortcuts import Shortcuts
 from dali_cosmo._read.slow import Gathered, Libraries
 from dali_cosmo._read.unpack import conversion
 from dali_cosmo._storage.disk_cache import DiskCache
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
-from dali_cosmo._storage.open_files import OpenFiles
+from dali_cosmo._storage.open_files import OpenFile, OpenFiles
 from dali_cosmo._storage.stamps import Stamp
 
 ReadAs = np.dtype[Any] | None  # None: the stored bits, not unpacked
@@ -52,8 +53,11 @@ class Supplier:
     ) -> None:
         """One sample may lie in over `most_files`, if it is virtual. The others are gathered."""
         numbers, files = attempt.boxes["holder"], set()
-        changes = (numbers[1:] != numbers[:-1]).nonzero()[0]
-        for number in dict.fromkeys([*numbers[changes].tolist(), int(numbers[-1])]):
+        shortcuts = self._files.notes.get(_key_of(dtype))
+        if not len(left := numbers[shortcuts.supply(attempt)] if shortcuts else numbers):
+            return
+        changes = (left[1:] != left[:-1]).nonzero()[0]
+        for number in dict.fromkeys([*left[changes].tolist(), int(left[-1])]):
             array, which = self._arrays[number], (numbers == number).nonzero()[0]
             try:
                 is_plain = not is_converted(array, dtype)
@@ -67,7 +71,13 @@ class Supplier:
                     continue
                 files.add(array.stamps[0].path)
                 if is_for_kernel and len(files) <= most_files and not obstacle_of(array):
-                    self._from_file(attempt, number, which)
+                    file = self._from_file(attempt, number, which)
+                    if (
+                        file.resting
+                        and array.stamps == (file.stamp,)
+                        and not (self.ram or self._disk)
+                    ):
+                        self._shortcuts(dtype).add(number, file, file.notes[number], how)
                 else:
                     self._gathered(attempt, number, which, dtype, read)
             except (Unreadable, *LIBRARY_ERRORS) as error:
@@ -85,7 +95,7 @@ class Supplier:
             self._disk.close()
         self.ram, self._unplaced = None, {}
 
-    def _from_file(self, attempt: Attempt, number: int, which: Array) -> None:
+    def _from_file(self, attempt: Attempt, number: int, which: Array) -> OpenFile:
         array = self._arrays[number]
         if (unplaced := self._unplaced.get(number)) is None:
             unplaced = holders.unplaced(
@@ -98,6 +108,12 @@ class Supplier:
         self._files.check_if_due(array.stamps)
         attempt.files.setdefault(file, []).append(which)
         attempt.take_from(file.notes[number], which)
+        return file
+
+    def _shortcuts(self, dtype: ReadAs) -> Shortcuts:
+        notes, key = self._files.notes, _key_of(dtype)
+        found: Shortcuts = notes.get(key) or notes.setdefault(key, Shortcuts(len(self._arrays)))
+        return found
 
     def _from_ram(
         self, ram: RamCache, attempt: Attempt, number: int, which: Array, read: ReadStored
@@ -139,6 +155,10 @@ class Supplier:
             attempt.copied[number] = home
             return copy
         return home
+
+
+def _key_of(dtype: ReadAs) -> str:
+    return "" if dtype is None else dtype.str  # NumPy takes None to equal float64
 
 
 def _ram_cache(arrays: Sequence[StoredArray]) -> RamCache | None:

@@ -1,8 +1,6 @@
 """Finds the *targets* of `focus`: a field's cells above a number. It keeps a fair few of them.
 
-Each frame has a table of fixed size. A cell's number decides its place there, and of the cells that
-meet at one place, the one with the least hash stays. So it does not matter how the frames were cut
-into blocks, or which rank read which.
+Each frame has a table of a fixed size, so that they take little memory however many there are.
 """
 
 import dataclasses
@@ -17,26 +15,24 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo import _sharing
-from dali_cosmo._arrays import Array, address_of, c_strides, integers
+from dali_cosmo._arrays import RANK, Array, address_of, aligned_bytes, c_strides, integers
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._errors import SpecError
-from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers
 from dali_cosmo._notice import Tally, slow_work
 from dali_cosmo._plan.plan import Draws
-from dali_cosmo._plan.streams import one_below
 from dali_cosmo._read.blocks import Cells, Cutter
 from dali_cosmo._read.cutouts import Errors
-from dali_cosmo._read.reader import Reader
+from dali_cosmo._read.patches import PatchRule
+from dali_cosmo._read.reader import Destination, Reader
+from dali_cosmo._read.target_kernel import EMPTY, Search, bound_for, search_patch
 from dali_cosmo._spec.schema import FocusKeys
 
 # These three decide which cells are kept, and so the batches that a seed gives.
 _MOST_KEPT, _MOST_IN_A_FRAME, _FEWEST_IN_A_FRAME = 2**22, 2**14, 4
-_GOLDEN = 0x1E3779B97F4A7C15  # odd, so that multiplying by it spreads cells without merging any
-_EMPTY = 2**62
-_BLOCK_VALUES = 2**21
+_BLOCK_VALUES = 2**23
 _LEAST_LOT_VALUES, _MOST_LOTS = 2**24, 256
+_TRIES = 4
 _READ_BY = {"dataset", "axes", "channels", "unpack", "dtype", "resolution"}
 
 
@@ -76,9 +72,13 @@ class FoundTargets:
 def find_targets(catalog: Catalog, keys: FocusKeys, reader: Reader, skips: bool) -> FoundTargets:
     """With `skips`, what cannot be read has no target."""
     field = dataclasses.replace(catalog.fields[keys.field], steps=())
-    scan = _Scan(Cutter(catalog, field, reader, _BLOCK_VALUES), keys.above, skips)
+    scan = _Scan(
+        Cutter(catalog, field, reader, _BLOCK_VALUES, PatchRule(is_finished=True)),
+        keys.above,
+        skips,
+    )
     table = scan.table(_sharing.digest(_identity(catalog, field), keys.above, skips), reader)
-    is_kept = table != _EMPTY
+    is_kept = table != EMPTY
     firsts = np.append(0, np.count_nonzero(is_kept, 1).cumsum())
     cells = table[is_kept] & (1 << scan.cell_bits) - 1
     found = FoundTargets(catalog, field, scan.first_frames, firsts, cells)
@@ -117,11 +117,14 @@ class _Scan:
     def __init__(self, cutter: Cutter, above: float, skips: bool) -> None:
         self._cutter, self._skips, self._stop = cutter, skips, threading.Event()
         catalog, field = cutter.catalog, cutter.field
-        self._above = comparable(above, field.cutout.dtype)
-        self._unpicked = sorted(set(range(len(field.cutout.channels))) - set(field.picks))
+        self._bound = bound_for(above, field.cutout.dtype)
+        self._is_picked = integers([c in field.picks for c in range(len(field.cutout.channels))])
+        self._kernel = search_patch.address(dtype=field.cutout.dtype)
         self.first_frames = np.append(0, catalog.timeline.windows[catalog.group].cumsum())
         self.cell_bits = (math.prod(hull := _hull_of(field)) - 1).bit_length()
-        self._strides = dict(zip(field.geometry.names, c_strides(hull, 1), strict=True))
+        self._places = [field.cutout.stored.table_axis[name] for name in field.geometry.names]
+        self._strides = np.zeros(RANK, np.int64)
+        self._strides[self._places] = c_strides(hull, 1)
         most = min(max(_MOST_KEPT // len(catalog), _FEWEST_IN_A_FRAME), _MOST_IN_A_FRAME)
         self._place_bits = min(most.bit_length() - 1, self.cell_bits)
 
@@ -129,7 +132,7 @@ class _Scan:
         """A row for each frame. Threads and ranks share the work by *lots*, each saved alone."""
         lots, table = self._lots(), self._empty(len(self._cutter.catalog))
         paths = [_sharing.cache_path("targets", key, number) for number in range(len(lots))]
-        self._cutter.cutouts(1, lots[0][0].sizes), _note.address()  # compile on this thread
+        self._cutter.cutouts(1, lots[0][0].sizes)  # compile on this thread
         with (
             slow_work("Finding the cells for `focus`", sum(map(len, lots))) as tally,
             ThreadPoolExecutor(reader.pace.workers, "dali_cosmo-focus") as pool,
@@ -150,7 +153,7 @@ class _Scan:
         return table
 
     def _empty(self, frames: int) -> Array:
-        return np.full((frames, 1 << self._place_bits), _EMPTY)
+        return np.full((frames, 1 << self._place_bits), EMPTY)
 
     def _tasks(self) -> Iterator[_Task]:
         cutter = self._cutter
@@ -175,84 +178,49 @@ class _Scan:
         """The places that it fills in the whole table, and their entries."""
         first = tasks[0].frames.start
         table = self._empty(tasks[-1].frames.stop - first)
-        cutout = self._cutter.field.cutout
-        most = len(cutout.channels) * max(len(t.frames) * math.prod(t.sizes) for t in tasks)
-        buffers = np.empty(most, cutout.dtype), np.empty(most, bool)
-        for task in tasks:
+        for task in tasks if self._bound is not None else ():
             if self._stop.is_set():
                 raise InterruptedError
-            self._note(task, self._is_above(task, *buffers), table[task.frames.start - first :])
+            own = table[task.frames.start - first : task.frames.stop - first]
+            np.minimum(own, self._of_task(task), out=own)
             tally.done += 1
-        places = np.flatnonzero(table != _EMPTY)
+        places = np.flatnonzero(table != EMPTY)
         return places + first * table.shape[1], table.ravel()[places]
 
-    def _is_above(self, task: _Task, values: Array, flags: Array) -> Array:
-        """With the axes of the cutout, after one for the frames."""
+    def _of_task(self, task: _Task) -> Array:
         cutouts, rows = self._cutter.cutouts(1, task.sizes), len(task.frames)
-        shape = rows, *cutouts.cutout.shape
-        values, flags = (each[: math.prod(shape)].reshape(shape) for each in (values, flags))
         index, corner = np.arange(rows) + task.frames.start, integers([task.corner]).repeat(rows, 0)
         draws = Draws(index, corner, np.zeros_like(index), {}, np.ones(rows, bool))
-        errors: Errors = {}
-        for own in cutouts.slices(draws):
-            errors |= cutouts.copy(own, draws, values, is_used_at_once=True)
-        if errors and not self._skips:
-            raise errors[min(errors)]
-        np.greater(values, self._above, out=flags)
-        flags[list(errors)] = False
-        np.moveaxis(flags, 1 + cutouts.cutout.order.index("c"), 0)[self._unpicked] = False
-        return flags
-
-    def _note(self, task: _Task, flags: Array, table: Array) -> None:
-        order, names = self._cutter.field.cutout.order, self._cutter.field.geometry.names
-        axes = zip(flags.shape[1:], (self._strides.get(name, 0) for name in order), strict=True)
-        shape, strides = integers([each for each in axes if each[0] > 1] or [(1, 0)]).T.copy()
-        first = sum(self._strides[name] * at for name, at in zip(names, task.corner, strict=True))
-        hits = np.flatnonzero(flags)
-        _note(
-            *(address_of(hits), len(hits), address_of(shape), address_of(strides), len(shape)),
-            *(first, task.frames.start, address_of(table), self.cell_bits, self._place_bits),
+        slices, cutout = cutouts.slices(draws), cutouts.cutout
+        buffer, channel_axis = (
+            aligned_bytes(slices[0].largest_bundle),
+            cutout.stored.table_axis["c"],
         )
+        for _ in range(_TRIES):
+            table, errors = self._empty(rows), Errors()
+            search = self._search(task, table, channel_axis)
+            job = self._kernel, address_of(search), address_of(buffer)
+            for own in slices:
+                to = Destination(False, *job, cutout.dtype.itemsize, channel_axis)
+                errors |= cutouts.read(own, draws, to)
+            if errors and not self._skips:
+                raise errors[min(errors)]
+            table[list(errors)] = EMPTY
+            # A read that had to be tried again may first have entered cells from wrong bytes.
+            if errors or search["patches_seen"][0] == len(slices[0].patches):
+                break
+        return table
 
-
-def comparable(above: float, dtype: np.dtype[np.generic]) -> Array:
-    """In the values' type, so that a stored float32 0.1 is not above the spec's 0.1."""
-    if dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            return np.array(above, np.float64).astype(dtype)
-    limits = np.iinfo(dtype.name)
-    return (
-        np.array(-np.inf)
-        if above < limits.min
-        else np.array(math.floor(min(above, limits.max)), dtype)
-    )
-
-
-@Kernel
-def _note(
-    hits: Numbers,
-    count: int,
-    shape: Numbers,
-    strides: Numbers,
-    rank: int,
-    first_cell: int,
-    first_frame: int,
-    table: Numbers,
-    cell_bits: int,
-    place_bits: int,
-) -> None:
-    """Enter the hits, which count the values of a block of this shape, frame after frame."""
-    length, cells = shape[rank - 1], (1 << cell_bits) - 1
-    line_start, line_cell, row = -length, 0, 0
-    for i in range(count):
-        if hits[i] >= line_start + length:
-            row, line_cell = hits[i] // length, first_cell
-            line_start = row * length
-            for back in range(2, rank + 1):
-                row, at = divmod(row, shape[rank - back])
-                line_cell += at * strides[rank - back]
-        cell = line_cell + (hits[i] - line_start) * strides[rank - 1]
-        spread = (cell * (_GOLDEN >> (61 - cell_bits) | 1)) & cells
-        place = (row << place_bits) + (spread >> (cell_bits - place_bits))
-        entry = one_below((first_frame + row) << 32, cell, _EMPTY) & ~cells | cell
-        table[place] = min(table[place], entry)
+    def _search(self, task: _Task, table: Array, channel_axis: int) -> Array:
+        assert self._bound is not None
+        return Search.holding(
+            bound=address_of(self._bound),
+            channel_axis=channel_axis,
+            is_picked=address_of(self._is_picked),
+            first_frame=task.frames.start,
+            first_cell=self._strides[self._places] @ task.corner,
+            cell_strides=self._strides,
+            cell_bits=self.cell_bits,
+            table=address_of(table),
+            place_bits=self._place_bits,
+        )

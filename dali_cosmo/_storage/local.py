@@ -16,12 +16,12 @@ from dali_cosmo._storage.store import Status
 
 class LocalFile:
     def __init__(self, path: str) -> None:
-        self.descriptor, self.address = -1, 0
+        self._path, self.descriptor, self.address = path, -1, 0
         self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self._mapping: Mapping | None = None
 
     def map(self, size: int) -> None:
-        with contextlib.suppress(OSError, ValueError):  # pread serves where mapping is refused
+        with contextlib.suppress(OSError):  # pread serves where mapping is refused
             self._mapping = Mapping(self.descriptor, size)
             self.address = self._mapping.address
 
@@ -29,12 +29,21 @@ class LocalFile:
         return os.preadv(self.descriptor, [buffer], offset)
 
     def status(self) -> Status:
-        if self._mapping and self._mapping.has_failed:
-            # A file that was cut short explains itself by its size.
-            if (found := _status(self.descriptor)).size < self._mapping.size:
-                return found
+        found = _status(self._path if self.descriptor < 0 else self.descriptor)
+        # A file that was cut short explains itself by its size.
+        if self._mapping and self._mapping.has_failed and found.size >= self._mapping.size:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return _status(self.descriptor)
+        return found
+
+    def rest(self) -> tuple[bytes, int]:
+        """Keep only the mapping, so that `status` is that of whatever lies at the path.
+
+        Gives the path, and the address of a word that is set once a read from the mapping fails.
+        """
+        assert self._mapping
+        descriptor, self.descriptor = self.descriptor, -1
+        os.close(descriptor)
+        return os.fsencode(self._path), self._mapping.failure_address
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.descriptor >= 0:

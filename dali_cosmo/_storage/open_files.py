@@ -2,6 +2,9 @@
 
 An open file is checked after each read, since one that was rewritten would give new values for old
 labels. One that was replaced or deleted still gives its old values, so paths are checked rarely.
+
+Mapping a file anew takes longer than reading a megabyte of it. So those beyond the limit *rest*:
+each keeps its mapping but no descriptor, and is checked by its path.
 """
 
 import collections
@@ -14,17 +17,22 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
-from dali_cosmo._native.mappings import catch_bus_errors
+from dali_cosmo._native.mappings import catch_bus_errors, has_room_to_keep_one
+from dali_cosmo._storage.local import LocalFile
 from dali_cosmo._storage.stamps import Stamp
 from dali_cosmo._storage.stores import store_of
 
 Opened = TypeVar("Opened")
 
 SECONDS_BETWEEN_CHECKS = 5
+_MOST_RESTING_BYTES = 2**36  # their page tables take a 512th of this
+_FASTER_UNMAPPED_BYTES = 2**22  # for a file that is read once, and closed
 
 
 class OpenFile:
     """A store's handle on a catalogued file."""
+
+    resting: tuple[bytes, int] | None = None  # as `LocalFile.rest` gives it
 
     def __init__(self, stamp: Stamp, use_mmap: bool | None) -> None:
         try:
@@ -37,18 +45,25 @@ class OpenFile:
 
     def check(self) -> None:
         """Raise unless all that was read so far is what the file held when it was catalogued."""
-        self.stamp.check(self.handle.status())
+        try:
+            found = self.handle.status()
+        except FileNotFoundError:
+            found = None
+        self.stamp.check(found)
 
 
 class OpenFiles:
     """Keeps the most recently used files open. Threads wait only for others on the same file."""
 
     def __init__(self, use_mmap: bool | None) -> None:
-        # A mapping takes a second descriptor, and other loaders and the user need theirs.
+        # Other loaders and the user need descriptors too.
         allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.capacity = max(2, min(128, allowed // 16))
         self._use_mmap = use_mmap
         self._open: collections.OrderedDict[Any, Any] = collections.OrderedDict()
+        self._resting: dict[Any, Any] = {}
+        self._resting_bytes = 0
+        self.notes: dict[Hashable, Any] = {}  # what readers keep for as long as those rest
         self._lock = threading.Lock()
         self._file_locks: dict[str, threading.Lock] = {}
         self._checked_at: dict[Stamp, float] = {}
@@ -57,8 +72,15 @@ class OpenFiles:
 
     def file(self, stamp: Stamp) -> OpenFile:
         def open_it() -> OpenFile:
-            started, file = time.monotonic(), OpenFile(stamp, self._use_mmap)
+            is_full, use_mmap = len(self._open) >= self.capacity, self._use_mmap
+            has_room = self._resting_bytes + stamp.size <= _MOST_RESTING_BYTES
+            may_rest = is_full and has_room and has_room_to_keep_one()
+            if is_full and not may_rest and stamp.size <= _FASTER_UNMAPPED_BYTES:
+                use_mmap = bool(use_mmap)
+            started, file = time.monotonic(), OpenFile(stamp, use_mmap)
             self._checked_at[stamp] = started
+            if may_rest and isinstance(file.handle, LocalFile) and file.handle.address:
+                file.resting = file.handle.rest()
             return file
 
         return self.kept(stamp, None, open_it)
@@ -70,10 +92,15 @@ class OpenFiles:
             with self._lock:
                 if key in self._open:
                     self._open.move_to_end(key)
-                    kept: Opened = self._open[key]
-                    return kept
+                kept: Opened | None = self._open.get(key, self._resting.get(key))
+            if kept is not None:
+                return kept
             opened = open_it()
             with self._lock:
+                if isinstance(opened, OpenFile) and opened.resting:
+                    self._resting[key] = opened
+                    self._resting_bytes += stamp.size
+                    return opened
                 self._open[key] = opened
                 is_full = len(self._open) > self.capacity
                 oldest = self._open.popitem(last=False) if is_full else None
@@ -96,7 +123,9 @@ class OpenFiles:
 
     def clear(self) -> None:
         with self._lock:
-            dropped, self._open = self._open, collections.OrderedDict()
+            dropped = self._open, self._resting, self.notes
+            self._open, self._resting, self._resting_bytes = collections.OrderedDict(), {}, 0
+            self.notes = {}
         del dropped
 
     def forget_changed_files(self) -> None:

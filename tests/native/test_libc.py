@@ -9,11 +9,12 @@ from support import wait_until
 from dali_cosmo._arrays import address_of
 from dali_cosmo._native import libc
 from dali_cosmo._native.compiler import Kernel
+from dali_cosmo._native.mappings import Mapping
 
 
 @Kernel
-def _ask(descriptor: int, offset: int, size: int):
-    libc.ask_to_read_ahead(descriptor, offset, size)
+def _ask(address: int, size: int):
+    libc.ask_to_read_ahead(address, size)
 
 
 def cached_pages(file, size):
@@ -32,5 +33,6 @@ def test_all_that_is_asked_for_is_read_ahead(tmp_path):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         if cached_pages(file, size).any():
             pytest.skip("this file system keeps its files in memory")
-        _ask(file.fileno(), 0, size)
+        mapping = Mapping(file.fileno(), size)
+        _ask(mapping.address + 5, size - 5)
         wait_until(lambda: cached_pages(file, size).all())

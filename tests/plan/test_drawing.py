@@ -175,6 +175,9 @@ def test_a_share_of_crops_holds_a_target_in_any_of_its_cells(tmp_path, periodic)
     assert corners.keys() == {*at_edge, *itertools.product([18, 19, 20], repeat=2)}
     with pytest.raises(SpecError, match="no sample of train has a cell of x above 150"):
         Loader(spec | {"focus": {"field": "x", "above": 150}}, 1)
+    spec["fields"]["x"]["unpack"] = False
+    with pytest.raises(SpecError, match="no sample"):
+        Loader(spec | {"focus": {"field": "x", "above": 1e9}}, 1)
 
 
 def test_a_target_counts_only_in_the_fields_own_frames_and_cells(tmp_path):
@@ -191,6 +194,21 @@ def test_a_target_counts_only_in_the_fields_own_frames_and_cells(tmp_path):
     assert held.tolist() == np.isin(epoch["index"], [2, 4]).tolist()
     with pytest.raises(SpecError, match="no sample"):  # frame 0 is in no window of x
         Loader(spec | {"region": {"t": [0, 3]}}, 1)
+
+
+@pytest.mark.parametrize("dtype", ["f2", ">f4", "f8", "u1", "i2", "u8", "?"])
+@pytest.mark.parametrize(("axes", "storage"), [("cyx", {}), ("xyc", {"compression": "lzf"})])
+def test_exactly_the_cells_above_are_found_in_any_type(tmp_path, dtype, axes, storage):
+    random = np.random.default_rng(0)
+    choices = [-3, -0.0, 0, 0.1, 1, 2, np.nan, -np.nan, np.inf] if "f" in dtype else [0, 0, 1, 2]
+    values = random.choice(choices, (2, 37, 70)).astype(dtype)
+    path = write(tmp_path / "a.h5", {"v": np.einsum(f"cyx->{axes}", values)}, **storage)
+    spec = {"files": path, "fields": {"x": {"dataset": "v", "axes": axes}}, "crop": 2}
+    for above in (-1e30, -1, -0.0, 0.1, 0.5):
+        with Loader(spec | {"focus": {"field": "x", "above": above}}, 1) as loader:
+            found = loader._blueprint.plan.focus.targets.cells
+        exact = np.array(above).astype(dtype) if "f" in dtype and above > 0 else above
+        assert sorted(found) == np.flatnonzero((values.astype("f8") > exact).any(0).T).tolist()
 
 
 def test_the_summary_is_bounded_even_and_the_same_however_it_is_read(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from dali_cosmo._errors import DataError
 from dali_cosmo._plan.plan import Cursor, Plan, TrainingPlan
 from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._read.reader import Reader
-from dali_cosmo._read.targets import comparable
+from dali_cosmo._read.target_kernel import bound_for, is_above
 from dali_cosmo._spec.paths import filled
 from dali_cosmo._spec.schema import FocusKeys, Schema
 
@@ -80,11 +80,11 @@ def _plain_crops_hold_targets(catalog: Catalog, plan: TrainingPlan, focus: Focus
     field = field.with_axes(
         axis._replace(taken=range(axis.crop - 2 * axis.pad), pad=0) for axis in field.geometry.space
     )
-    above = comparable(focus.above, field.cutout.dtype)
+    bound = bound_for(focus.above, field.cutout.dtype)
     draws = map(plain.draw, itertools.islice(plain.cursors(Cursor(0, 0)), _CROPS_TRIED))
     with contextlib.closing(Reader(catalog.arrays)) as reader, contextlib.suppress(DataError):
         cutouts = CutoutReader(field.cutout, catalog, reader)
-        return all((read_stored(field, cutouts, each) > above).any() for each in draws)
+        return all(is_above(read_stored(field, cutouts, each), bound).any() for each in draws)
     return False
 
 
