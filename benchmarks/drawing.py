@@ -57,7 +57,7 @@ def starts_of_a_join(folder: Path) -> None:
     times: dict[str, list[float]] = {"joined": [], "separate": []}
     with tempfile.TemporaryDirectory() as cache:
         start(checkout, cache, specs["one file"])  # to compile
-        for turn, name in itertools.product(range(6), times):
+        for turn, name in itertools.product(range(10), times):
             if not turn:
                 shutil.rmtree(Path(cache, "dali_cosmo", "scans"), ignore_errors=True)
             times[name].append(start(checkout, cache, specs[name]))
@@ -71,17 +71,30 @@ def _some_batches(loader: Loader) -> Callable[[], object]:
     return lambda: sum(1 for _ in itertools.islice(batches, _STEPS))
 
 
+def _one_epoch(loader: Loader) -> Callable[[], object]:
+    return lambda: sum(1 for _ in loader)
+
+
+def _compare(what: str, joined: float, one: float) -> None:
+    print(f"{what}: joined {joined:,.0f} samples/s, one file {one:,.0f}: {joined / one:.0%}")
+
+
 def reading_a_join(folder: Path) -> None:
     specs = specs_of(folder)
+    for path in [folder / "run.h5", *(folder / f"snap_{step}.h5" for step in range(FRAMES))]:
+        with open(path, "rb") as file:  # into the page cache
+            while file.read(2**22):
+                pass
     for mmap in (None, False):
         loaders = {
             n: Loader(specs[n], _BATCH, device="cpu", mmap=mmap) for n in ("joined", "one file")
         }
-        times = medians({name: _some_batches(loader) for name, loader in loaders.items()})
-        joined, one = (_BATCH * _STEPS / times[name] for name in loaders)
-        print(
-            f"mmap={mmap}: joined {joined:,.0f} samples/s, one file {one:,.0f}: {joined / one:.0%}"
-        )
+        if mmap is None:
+            first = [_BATCH * len(own) / seconds(_one_epoch(own)) for own in loaders.values()]
+            _compare("first epoch", *first)
+            _one_epoch(loaders["joined"])()
+        times = medians({name: _some_batches(loader) for name, loader in loaders.items()}, rounds=9)
+        _compare(f"later epochs, mmap={mmap}", *(_BATCH * _STEPS / each for each in times.values()))
         for loader in loaders.values():
             loader.close()
 

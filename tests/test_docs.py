@@ -58,6 +58,7 @@ def files_that_the_pages_name(tmp_path, monkeypatch):
     maker("well").write_data_set(Path("MHD_64"), {"train": 1}, 6, 4)
     maker("camels").write_suite(Path(), 4, 8)
     maker("superresolution").write_pairs(Path(), 4, 18)
+    maker("snapshots").write_runs(Path("snapshots"), 1, 4, 5)
     np.savetxt("params.txt", noise((4, 6), "f8"))
     Path("pairs.yaml").write_text(examples(ROOT / "docs/boxes.md", "yaml")[0])
     Path("runs").mkdir()

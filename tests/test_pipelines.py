@@ -36,6 +36,7 @@ def cosmoflow(tmp_path_factory):
         "deepgalaxy": ["--side=16"],
         "lightcones": ["--samples=32", "--side=8"],
         "nyx": ["--side=64"],
+        "snapshots": ["--side=16", "--runs=4", "--snapshots=6"],
         "superresolution": ["--side=20"],
     }.items(),
 )
@@ -91,6 +92,16 @@ def test_the_emulator_beats_repeating_the_last_frame(tmp_path):
         r"Rollout step \d: test loss (\S+); the last frame gives (\S+)\.", report.stdout
     )
     assert len(steps) == 4 and all(float(loss) < 0.5 * float(last) for loss, last in steps)
+
+
+@pytest.mark.slow
+def test_the_emulator_of_snapshot_files_learns_each_lead_time(tmp_path):
+    arguments, spec = prepared("snapshots", tmp_path, "--side=16"), tmp_path / "spec.yaml"
+    spec.write_text(spec.read_text().replace("crop: 16", "crop: 6"))
+    report = run([sys.executable, ROOT / "pipelines/snapshots/train.py", *arguments]).stdout
+    found = re.findall(r"Lead time (\d): validation loss (\S+); no change gives (\S+)\.", report)
+    assert [lead for lead, *_ in found] == ["1", "2", "4"]
+    assert all(float(loss) < 0.25 * float(unchanged) for _, loss, unchanged in found)
 
 
 @pytest.mark.slow

@@ -139,8 +139,8 @@ class Catalog:
     def holders_of(self, cutout: Cutout) -> list[StoredArray]:
         """One of each kind among the arrays that hold the cutout's bytes."""
         if (key := (cutout.stored, *cutout.datasets)) not in self._holders:
-            arrays = (each for array in self.arrays_of(cutout) for each in array.with_sources())
-            self._holders[key] = one_of_each_kind(each for each in arrays if not each.sources)
+            arrays = (each for array in self.arrays_of(cutout) for each in array.holders())
+            self._holders[key] = one_of_each_kind(arrays)
         return self._holders[key]
 
     @functools.cached_property

@@ -57,7 +57,7 @@ def fit_field(
     in_cutout = [(run.dataset, channel) for run in runs for channel in run.channels]
     places = {channel: place for place, channel in enumerate(in_cutout)}
     used = (arrays[n] for run in runs for n in numbers[:, run.dataset].tolist())
-    kinds = {(each.typestr, each.packing) for array in used for each in array.with_sources()}
+    kinds = {(each.typestr, each.packing) for array in used for each in (array, *array.holders())}
     stored_types = {_read_as(*kind, field.dtype) for kind in kinds}
     named = {axis.name: axis for axis in geometry.axes}
     cutout = Cutout(

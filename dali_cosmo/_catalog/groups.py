@@ -94,7 +94,7 @@ def find_groups(
         arrays: dict[str, list[StoredArray]] = {name: [] for name in schema.fields}
         (name, _, folder), inner = files[path], found.path
         if holes and (hit := regex.fullmatch(inner)):
-            inner = with_holes(inner, ((hit.span(each), each) for each in holes))
+            inner = with_holes(inner, [(hit.span(each), each) for each in holes])
         family = path if folder is None else os.path.join(folder, name)
         group = Group(path, name, inner, found.captures, arrays, {}, family)
         for need, place in zip(needs, places, strict=True):

@@ -12,6 +12,7 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.saved_scans import surroundings
 from dali_cosmo._errors import noted_warnings, warn
 from dali_cosmo._notice import slow_work
+from dali_cosmo._spec.paths import expanded
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._storage.listing import Found, SideFile
 
@@ -60,5 +61,11 @@ def _saved_at(schema: Schema, split: str, files: Mapping[str, Found]) -> Path | 
     every_keys = (*schema.fields.values(), *schema.labels.values())
     side_files = [SideFile.of(entry.file) for keys in every_keys for entry in keys.entries]
     keys = schema.model_dump(exclude={"files"})
-    found = files, model_file(schema, split), [each and each[:2] for each in side_files]
+    patterns = list(map(expanded, schema.split(split).files or schema.files or []))
+    found = (
+        patterns,
+        list(files),
+        model_file(schema, split),
+        [each and each[:2] for each in side_files],
+    )
     return _sharing.cache_path("catalogues", keys, schema.files, split, found, surroundings())

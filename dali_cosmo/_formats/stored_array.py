@@ -81,6 +81,14 @@ class StoredArray:
             found += source.with_sources() if source.sources else (source,)
         return found
 
+    def holders(self) -> Sequence["StoredArray"]:
+        """One of each kind among the arrays that hold its bytes."""
+        return self._holders if self.sources else (self,)
+
+    @functools.cached_property
+    def _holders(self) -> list["StoredArray"]:
+        return one_of_each_kind(each for source in self.sources for each in source.holders())
+
     def source_with(self, cell: int) -> tuple["StoredArray", int | None]:
         """Of a join: the source with this cell of its axis, and the cell there, if any."""
         assert self.mappings is not None and self.joined_on is not None

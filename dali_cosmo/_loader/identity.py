@@ -93,7 +93,7 @@ def _is_packed(catalog: Catalog, name: str) -> bool:
     if name in catalog.labels:
         return catalog.labels[name].is_packed
     arrays = (
-        each for a in catalog.arrays_of(catalog.fields[name].cutout) for each in a.with_sources()
+        each for a in catalog.arrays_of(catalog.fields[name].cutout) for each in (a, *a.holders())
     )
     return any(array.packing and array.packing.is_declared for array in arrays)
 

@@ -80,16 +80,16 @@ class Mapping:
 
 
 def has_room_to_keep_one() -> bool:
-    return len(_free) > _FOR_OPEN_FILES + _unusable()
+    is_free = resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
+    return is_free and len(_free) > _FOR_OPEN_FILES + _unusable()
 
 
 @functools.cache
 def _unusable() -> int:
-    """How many entries the system's limits leave no room for."""
-    if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
-        with contextlib.suppress(OSError):
-            allowed = int(Path("/proc/sys/vm/max_map_count").read_text())
-            return max(0, _MOST_MAPPINGS - allowed * 3 // 4)
+    """How many entries the system's limit leaves no room for."""
+    with contextlib.suppress(OSError):
+        allowed = int(Path("/proc/sys/vm/max_map_count").read_text())
+        return max(0, _MOST_MAPPINGS - allowed * 3 // 4)
     return _MOST_MAPPINGS
 
 

@@ -25,7 +25,13 @@ class Mosaics:
             for n, a in enumerate(arrays)
             if a.mappings is not None and (own := _mosaic_of(a))
         }
-        self._depth = max((_depth_of(arrays[number]) for number in found), default=0)
+        depths, sizes = np.zeros(len(arrays), np.int64), np.ones(len(arrays), np.int64)
+        sources: dict[int, Array] = {}
+        for number in sorted(found, reverse=True):  # so that its sources come before each
+            below = sources[number] = _sources_of(number, len(arrays[number].sources), sizes)
+            sizes[number] += sizes[below].sum()
+            depths[number] = 1 + depths[below].max(initial=0)
+        self._depth = int(depths.max(initial=0))
         if not found:
             return
         mosaics, tables = [*found.values(), _PLAIN], [_mappings_of(arrays[n]) for n in found]
@@ -44,10 +50,10 @@ class Mosaics:
         self._bases = _before(counts.prod(1)) - (_before(counts - 1) * self._strides).sum(1)
         self._parts = np.concatenate([own.mapping.ravel() for own in mosaics])
         self._first_mapping = _before(integers([*map(len, tables), 0]))
-        self._mappings = np.concatenate(tables)
+        self._mappings = np.concatenate(tables) if tables[1:] else tables[0]
         self._holders = np.concatenate(
             [
-                _sources_of(number, arrays[number])[table[:, virtual.SOURCE, 0]]
+                sources[number][table[:, virtual.SOURCE, 0]]
                 for number, table in zip(found, tables, strict=True)
             ]
         )
@@ -95,13 +101,13 @@ def _mappings_of(array: StoredArray) -> Array:
     return array.mappings
 
 
-def _depth_of(array: StoredArray) -> int:
-    return 1 + max((_depth_of(each) for each in array.sources if each.sources), default=0)
-
-
-def _sources_of(number: int, array: StoredArray) -> Array:
-    sizes = [len(each.with_sources()) if each.sources else 1 for each in array.sources]
-    return number + 1 + _before(integers(sizes))
+def _sources_of(number: int, count: int, sizes: Array) -> Array:
+    """`sizes` has the count of each later array together with its sources."""
+    found = np.arange(count) + number + 1
+    if (sizes[found] > 1).any():
+        for at in range(1, count):
+            found[at] = found[at - 1] + sizes[found[at - 1]]
+    return found
 
 
 def _before(counts: Array) -> Array:

@@ -4,7 +4,7 @@ import collections
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -58,9 +58,9 @@ def filled(template: str, captures: Mapping[str, str]) -> str:
     return PLACEHOLDER.sub(lambda hole: captures.get(hole[1], hole[0]), template)
 
 
-def with_holes(text: str, spans: Iterable[tuple[tuple[int, int], str]]) -> str:
+def with_holes(text: str, spans: Sequence[tuple[tuple[int, int], str]]) -> str:
     """The text with `{name}` in place of each span."""
-    for (start, stop), name in sorted(spans, reverse=True):
+    for (start, stop), name in sorted(spans, reverse=True) if spans[1:] else spans:
         text = text if start < 0 else f"{text[:start]}{{{name}}}{text[stop:]}"
     return text
 

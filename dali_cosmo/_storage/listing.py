@@ -119,7 +119,7 @@ def _captured(folder: str, pattern: str, joined: Collection[str]) -> dict[str, F
         captures = dict(zip(names, hit.groups(), strict=True))
         if not holes:
             return Found(hit[0], captures)
-        spans = ((hit.span(number), name) for number, name in holes)
+        spans = [(hit.span(number), name) for number, name in holes]
         return Found(with_holes(hit[0], spans), captures, folder)
 
     regex = re.compile(_GLOB_TOKEN.sub(as_regex, pattern))

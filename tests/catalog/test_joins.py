@@ -1,5 +1,7 @@
 """`join`: many files or matches as one trajectory, or as one box."""
 
+from resource import RLIMIT_NOFILE
+
 import h5py
 import numpy as np
 import pytest
@@ -181,7 +183,9 @@ def test_a_box_written_in_blocks_and_one_that_lacks_a_slab(tmp_path):
 
 
 def test_more_files_than_may_be_open_in_one_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr("resource.getrlimit", lambda _: (64, 64))
+    monkeypatch.setattr(
+        "resource.getrlimit", lambda kind: (64 if kind == RLIMIT_NOFILE else -1,) * 2
+    )
     spec = snapshots(tmp_path, range(30))
     spec["fields"]["x"]["frames"] = [0, 30]
     assert windows(spec) == [list(range(30))]

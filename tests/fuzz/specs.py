@@ -1,5 +1,6 @@
 """Mutates specs for some seconds. Each must work, or fail with one of our two errors."""
 
+import itertools
 import random
 import re
 import sys
@@ -51,7 +52,26 @@ symmetry: {flip: xy, permute: xy}
 splits:
   val: {fraction: 0.3, by: cosmology, region: {x: [0, 4]}}
 """
-SEEDS = [(Path(__file__).parents[1] / "stored/spec-1.yaml").read_text(), IN_TIME, IN_MANY_FILES]
+IN_SNAPSHOTS = """
+files: snap_{run}_{step}_{part}.h5
+join: {t: step, x: part}
+fields:
+  now: {dataset: rho, axes: xy, frames: [0, 2], pad: 1}
+  start: {dataset: rho, axes: xy}
+labels:
+  step: {capture: step, frames: 1}
+  run: {capture: run}
+frame_steps: [1, 2]
+crop: 3
+periodic: y
+focus: {field: now, above: 0.5, chance: 0.5}
+weights: {balance: run}
+splits:
+  train: {weights: step}
+  val: {weights: [1, 2, 0], region: {x: [1, -1]}}
+"""
+STORED = (Path(__file__).parents[1] / "stored/spec-1.yaml").read_text()
+SEEDS = [STORED, IN_TIME, IN_MANY_FILES, IN_SNAPSHOTS]
 WORDS = [
     *re.findall(r"[\w.*]+", "".join(SEEDS)),
     *"[]{}:,-#&*!|>'\"%@`?\t\n\0\ufeff",
@@ -94,6 +114,9 @@ def write_data(folder):
     for sim in range(4):
         np.save(folder / f"low_{sim}.npy", np.ones((4, 3, 4, 4)))
         np.save(folder / f"high_{sim}.npy", np.ones((4, 8, 8)))
+    for run, step, part in itertools.product(range(2), range(4), range(2)):
+        with h5py.File(folder / f"snap_{run}_{step}_{part}.h5", "w") as file:
+            file["rho"] = np.eye(3 + run, 4 + 3 * run)
     np.savetxt(folder / "params.txt", np.arange(12).reshape(4, 3) / 7)
     (folder / "kinds.csv").write_text("name,mass\ncold,1\nwarm,2\n")
 

@@ -3,11 +3,13 @@
 import json
 import os
 import signal
+from pathlib import Path
+from resource import RLIMIT_NOFILE
 
 import h5py
 import numpy as np
 import pytest
-from support import as_numpy, loader_class, numbered_shards, python_command, run
+from support import as_numpy, loader_class, numbered_shards, overwrite, python_command, run
 
 from dali_cosmo import DataError, Samples
 from dali_cosmo._read.pace import Pace
@@ -56,6 +58,57 @@ def test_a_mapped_file_is_cut_short_during_the_copy(tmp_path, monkeypatch, engin
         before_each_kernel(monkeypatch, lambda: os.truncate(tmp_path / "rec0.h5", 100))
         with pytest.raises(DataError, match="rec0.h5 has changed .*now 100"):
             next(iter(loader))
+
+
+@pytest.fixture
+def resting(tmp_path, monkeypatch):
+    """A loader of 20 files that may keep 4 open, after it has read them all twice."""
+    monkeypatch.setattr(open_files, "SECONDS_BETWEEN_CHECKS", 10**6)
+    spec = numbered_shards(tmp_path, [1] * 20, side=16)
+    with monkeypatch.context() as patched:
+        patched.setattr(
+            "resource.getrlimit", lambda kind: (64 if kind == RLIMIT_NOFILE else -1,) * 2
+        )
+        loader = loader_class("torch")(spec, 20, prefetch=0, threads=1, train=False, device="cpu")
+    with loader:
+        for _ in range(2):
+            assert [batch["x"][:, 9, 9, 9].tolist() for batch in loader] == [list(range(20))]
+        yield loader
+
+
+def test_files_beyond_the_limit_keep_a_mapping_and_no_descriptor(resting, tmp_path, monkeypatch):
+    def mapped():
+        return Path("/proc/self/maps").read_text().count(f"{tmp_path}/rec")
+
+    links = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
+    assert mapped() == 20 and sum(str(tmp_path) in each for each in links) == 4
+    monkeypatch.setattr(open_files.OpenFile, "__init__", None)  # so none is opened again
+    assert len(list(resting)) == 1
+    resting.close()
+    assert mapped() == 0
+
+
+@pytest.mark.parametrize("change", ["rewritten", "cut short", "deleted"])
+def test_a_resting_file_changes_during_the_read(resting, tmp_path, monkeypatch, change):
+    path = tmp_path / "rec15.h5"
+    actions = {
+        "rewritten": lambda: overwrite(path, path.stat().st_size - 99, b"new"),
+        "cut short": lambda: os.truncate(path, 100),
+        "deleted": lambda: path.unlink(missing_ok=True),
+    }
+    before_each_kernel(monkeypatch, actions[change])
+    with pytest.raises(DataError, match="rec15.h5 (has changed|was deleted)"):
+        list(resting)
+
+
+def test_without_room_to_rest_files_take_turns(tmp_path, monkeypatch):
+    monkeypatch.setattr(open_files, "_MOST_RESTING_BYTES", 60_000)
+    monkeypatch.setattr(
+        "resource.getrlimit", lambda kind: (64 if kind == RLIMIT_NOFILE else -1,) * 2
+    )
+    samples = Samples(numbered_shards(tmp_path, [1] * 20, side=16))
+    assert [each["x"][9, 9, 9] for _ in range(2) for each in samples] == [*range(20)] * 2
+    assert Path("/proc/self/maps").read_text().count(f"{tmp_path}/rec") <= 4 + 3
 
 
 def test_a_page_that_fails_once_is_read_again(tmp_path, monkeypatch):
