@@ -90,8 +90,10 @@ def reading_a_join(folder: Path) -> None:
             n: Loader(specs[n], _BATCH, device="cpu", mmap=mmap) for n in ("joined", "one file")
         }
         if mmap is None:
-            first = [_BATCH * len(own) / seconds(_one_epoch(own)) for own in loaders.values()]
-            _compare("first epoch", *first)
+            # The one file first, since some machines drop cached pages after an idle minute.
+            in_turn = reversed(loaders.values())
+            one, joined = (_BATCH * len(own) / seconds(_one_epoch(own)) for own in in_turn)
+            _compare("first epoch", joined, one)
             _one_epoch(loaders["joined"])()
         times = medians({name: _some_batches(loader) for name, loader in loaders.items()}, rounds=9)
         _compare(f"later epochs, mmap={mmap}", *(_BATCH * _STEPS / each for each in times.values()))

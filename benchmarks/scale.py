@@ -52,7 +52,7 @@ def opens_at_start(spec: dict[str, Any], barrier: Any) -> int:
 
     opens, cache = [], os.environ["XDG_CACHE_HOME"]
     open_file = hdf5.open_file
-    hdf5.open_file = lambda path: opens.append(path) or open_file(path)
+    hdf5.open_file = lambda path, far: opens.append(path) or open_file(path, far)
     sys.addaudithook(
         lambda event, about: event == "open" and str(about[0]).startswith(cache) and opens.append(1)
     )

@@ -1,4 +1,4 @@
-"""Train on cosmology simulations stored as HDF5 or .npy, read in place, through NVIDIA DALI.
+"""Train on cosmology simulations in HDF5, Zarr or .npy, read in place through NVIDIA DALI.
 
 A `Spec` describes the files. `dali_cosmo.torch.Loader` and `dali_cosmo.tensorflow.Loader` deliver
 batches from it, and `Samples` single samples as NumPy arrays. `Mix` trains on several loaders.

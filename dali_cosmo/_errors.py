@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import difflib
 import logging
+import re
 import reprlib
 import sys
 import warnings
@@ -14,6 +15,24 @@ log = logging.getLogger("dali_cosmo")
 
 _LONGEST_MESSAGE = 2000
 _NOTED: contextvars.ContextVar[list[str]] = contextvars.ContextVar("noted")
+_SETTINGS_IN_URL = re.compile(r"(?<=[a-z0-9])\+[a-z2-7]+(?=://)")  # see `_storage/urls.py`
+_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*", re.I)
+
+
+def shown(text: str) -> str:
+    """The text with its URLs as the user knows them, less any password or query."""
+    if "://" not in text:
+        return text
+    return _QUERY.sub(r"\1", _PASSWORD.sub("", _SETTINGS_IN_URL.sub("", text)))
+
+
+def _show_urls(record: logging.LogRecord) -> bool:
+    record.msg, record.args = shown(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_show_urls)
 
 
 class SpecError(ValueError):
@@ -23,7 +42,7 @@ class SpecError(ValueError):
 
     def __init__(self, message: str = "") -> None:
         # A message may quote what the user wrote, however long. Its end has the remedy.
-        half = _LONGEST_MESSAGE // 2
+        message, half = shown(message), _LONGEST_MESSAGE // 2
         is_long = len(message) > _LONGEST_MESSAGE
         super().__init__(f"{message[:half]} ... {message[-half:]}" if is_long else message)
 
@@ -32,6 +51,9 @@ class DataError(RuntimeError):
     """A file cannot be read."""
 
     __module__ = "dali_cosmo"
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(shown(message))
 
 
 def suggest(name: object, choices: Iterable[str]) -> str:
@@ -45,8 +67,13 @@ def suggest(name: object, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known[:12])}{', ...' if len(known) > 12 else '.'}"
 
 
+class _Shortener(reprlib.Repr):
+    def repr_str(self, text: str, level: int) -> str:
+        return super().repr_str(shown(text), level)  # once shortened, a URL would not be known
+
+
 def brief(value: object) -> str:
-    shortener = reprlib.Repr()
+    shortener = _Shortener()
     shortener.maxstring = 100
     return shortener.repr(value)
 
@@ -72,9 +99,14 @@ def noted_warnings() -> Iterator[list[str]]:
 
 def warn(message: str) -> None:
     """Warn at the line of the user's code that called into the package."""
-    _NOTED.get([]).append(message)
+    _NOTED.get([]).append(message := shown(message))
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "dali_cosmo":
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def needs_extra(what: str, extra: str, error: ImportError) -> SpecError:
+    cause = f"{what} needs the package {(error.name or extra).partition('.')[0]}"
+    return SpecError(f"{cause}. Install the extra `{extra}`: pip install 'dali-cosmo[{extra}]'")

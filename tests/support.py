@@ -129,7 +129,7 @@ def storage_of(path, name="v"):
 
 
 def reader_of(*arrays, **options):
-    return Reader([each for array in arrays for each in (array, *array.sources)], **options)
+    return Reader([each for array in arrays for each in array.with_sources()], **options)
 
 
 def read_window(reader, storage, window=None):

@@ -60,6 +60,7 @@ def files_that_the_pages_name(tmp_path, monkeypatch):
     maker("superresolution").write_pairs(Path(), 4, 18)
     maker("snapshots").write_runs(Path("snapshots"), 1, 4, 5)
     np.savetxt("params.txt", noise((4, 6), "f8"))
+    np.ones(16**3 + 2, "f4").tofile("delta_0.bin")
     Path("pairs.yaml").write_text(examples(ROOT / "docs/boxes.md", "yaml")[0])
     Path("runs").mkdir()
     shapes = {"velocity": (4, 6, 4, 4, 4, 3), "D": (4, 6, 4, 4, 4, 3, 3), "mask": (4, 4, 4)}
@@ -81,6 +82,9 @@ def test_python(page):
 @pages_with("yaml")
 def test_specs(page):
     for example in examples(page, "yaml"):
+        if "era5.zarr" in example:
+            data = noise((3, 6, 20, 20), "f4")
+            pytest.importorskip("zarr").create_array("era5.zarr", name="temperature", data=data)
         Path("example.yaml").write_text(example)
         schema = schema_of(Spec.load("example.yaml"))
         for split in schema.split_names:

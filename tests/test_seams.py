@@ -1,7 +1,6 @@
 """A second store, format or engine is one class, and one line where it is listed."""
 
 import fnmatch
-import io
 import pickle
 from pathlib import Path
 
@@ -19,13 +18,14 @@ from dali_cosmo._loader.blueprint import draw_up
 from dali_cosmo._loader.runner import Runner
 from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._storage import stores
+from dali_cosmo._storage.as_file import as_file
 from dali_cosmo._storage.store import Status
 
 CUBES = noise((6, 4, 4, 4), "f4")
 
 
 class Dictionary:
-    """A store with neither descriptors nor addresses."""
+    """A store in memory."""
 
     def __init__(self, files):
         self.files = files
@@ -50,26 +50,11 @@ class Dictionary:
     def is_slow(self, path):
         return True
 
-    def open(self, path, size, use_mmap):
-        return Entry(self, path)
+    def can_list(self, path):
+        return True
 
-    def as_file(self, path):
-        return io.BytesIO(self.files[path])
-
-
-class Entry:
-    address, descriptor = 0, -1
-
-    def __init__(self, store, path):
-        self.store, self.path = store, path
-
-    def read_into(self, buffer, offset):
-        found = self.store.files[self.path][offset : offset + len(buffer)]
-        buffer[: len(found)] = found
-        return len(found)
-
-    def status(self):
-        return self.store.status(self.path)
+    def fetch(self, path, start, stop):
+        return np.frombuffer(self.files[path][start:stop], "u1"), self.status(path)
 
 
 @pytest.fixture
@@ -112,7 +97,7 @@ class Cubes(Format):
 
     def array(self, name, unpacking):
         stamp = self.stamps[self.path]
-        with stores.store_of(self.path).as_file(self.path) as file:
+        with as_file(self.path) as file:
             side = int.from_bytes(file.read(4), "big")
         shape = ((stamp.size - 4) // (4 * side**3), side, side, side)
         return StoredArray(self.path, "cubes", (stamp,), shape, ">f4", None, 4, True, "00" * 4)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -31,9 +32,9 @@ def build_catalog(
 ) -> tuple[Catalog, list[Stamp]]:
     """Also gives the stamps of all the files that it rests on."""
     stored = schema.for_split(split)
-    found, stamps = find_groups(stored, split, files)
-    segments = joins.with_static_parts(stored, found)
-    require_fitting_axes(stored, segments[0])
+    segments, stamps = find_groups(stored, split, files)
+    for first_whole in itertools.islice((each for each in segments if not each.absent), 1):
+        require_fitting_axes(stored, first_whole)
     schema, groups = stored.as_joined(), joins.joined(stored, segments)
     numbers_of_files: dict[str, int] = {}
     file_of_group = integers(
@@ -103,7 +104,7 @@ def _model_for(
         if file:
             [model, *_], own = find_groups(schema, first, file)
             stamps += own
-            return [] if model.absent else [model]
+            return [model]
     return []
 
 

@@ -15,8 +15,8 @@ from dali_cosmo._catalog.label_tables import LabelTable
 from dali_cosmo._catalog.slab import Slab
 from dali_cosmo._catalog.stored import Stored
 from dali_cosmo._catalog.timeline import Timeline, Windows
-from dali_cosmo._errors import SpecError
-from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray, one_of_each_kind
+from dali_cosmo._errors import SpecError, shown
+from dali_cosmo._formats.stored_array import StoredArray, one_of_each_kind
 from dali_cosmo._spec.schema import Schema
 
 
@@ -25,7 +25,7 @@ class Location:
     """Where a sample is stored."""
 
     file: str
-    dataset: str | None  # None in a .npy file
+    dataset: str | None  # None where the file is one array
     row: int | None  # None where the dataset has no n
     frame: int | None  # the stored frame at which the sample begins; None where it has no t
 
@@ -129,7 +129,7 @@ class Catalog:
             frame += later * int(step) * self.timeline.cells.step
             if array.joined_on == axes.index("t"):
                 array, frame = array.source_with(frame)
-        return Location(array.path, array.name if array.name != WHOLE_FILE else None, row, frame)
+        return Location(shown(array.path), array.dataset, row, frame)
 
     def arrays_of(self, cutout: Cutout) -> list[StoredArray]:
         """The arrays that are read, group by group, without the sources of virtual datasets."""

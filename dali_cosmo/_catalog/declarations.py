@@ -51,7 +51,7 @@ def compare(schema: Schema, groups: Sequence[Group]) -> dict[str, int]:
     of_labels: list[Witness] = []
     for name, field in schema.fields.items():
         for at, axes in enumerate(field.dataset_axes):
-            arrays = (group.fields[name][at] for group in groups)
+            arrays = (group.fields[name][at] for group in groups if group.has(name))
             witnesses = _distinct(
                 Witness(each.path, each.name, axes * is_alike, each.shape, each.declared)
                 for array in arrays
@@ -62,10 +62,11 @@ def compare(schema: Schema, groups: Sequence[Group]) -> dict[str, int]:
             _require_alike(f"fields.{name}", witnesses, field.is_unpacked)
             of_fields += witnesses
     for name, label in schema.labels.items():
-        for at in range(min(len(group.labels[name]) for group in groups)):
+        by_group = [group.labels[name] for group in groups if group.has(name)]
+        for at in range(min(map(len, by_group))):
             if label.is_unpacked:
-                _in_one_time_unit(name, [group.labels[name] for group in groups], at)
-            witnesses = _distinct(_of_label(group.labels[name][at] for group in groups))
+                _in_one_time_unit(name, by_group, at)
+            witnesses = _distinct(_of_label(parts[at] for parts in by_group))
             _require_alike(f"labels.{name}", witnesses, label.is_unpacked)
             of_labels += witnesses
     _senses([*of_fields, *of_labels], "t")

@@ -117,7 +117,7 @@ def _form(entry: Entry, unpacking: Unpacking, shape: Sequence[int], geometry: Ge
     extents = {axis.name: 1 for axis in geometry.axes} | geometry.extents
     thin = "".join(a for a in extents if a not in sizes or sizes[a] == 1 < extents[a])
     return Form(
-        (entry.file, entry.path, unpacking.is_on, unpacking.keeps_missing),
+        (entry.file, entry.path, entry.raw, unpacking.is_on, unpacking.keeps_missing),
         axes,
         math.prod(channels),
         channels[-1],

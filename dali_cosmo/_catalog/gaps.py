@@ -1,6 +1,7 @@
 """Finds where a trajectory's time jumps: by its CF time coordinates, or else a join's captures."""
 
 import itertools
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -45,7 +46,8 @@ class Gaps:
                 found, knows_times = found + between.tolist(), True
         if group.segments and not knows_times:
             numbers = [number_of(segment, self._capture) for segment in group.segments]
-            found += np.cumsum(group.frames)[gaps_in(np.diff(numbers)) - 1].tolist()
+            gaps = gaps_in(np.diff(numbers), statistics.median_low)  # so 0, 1, 3 has one
+            found += np.cumsum(group.frames)[gaps - 1].tolist()
         return found
 
     def _series(self, group: Group) -> Iterator[list[_Stretch]]:
@@ -71,7 +73,7 @@ def _stretch(axes: str, shape: Sequence[int], declared: Declaration | None) -> _
 def _between_files(series: Sequence[_Stretch]) -> Array | None:
     """None unless the files' times tell."""
     series = [each for each in series if each.frames]
-    periods = [each.time.period for each in series if each.time.period]
+    periods = [each.time.period for each in series if each.time.period and each.time.period.units]
     known = [times for each in periods if (times := _in_units_of(periods[0], each)) is not None]
     if not known or len(known) < len(series):
         return None

@@ -15,12 +15,12 @@ from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table
 from dali_cosmo._spec.keys import UNITS, FieldKeys, LabelKeys
-from dali_cosmo._spec.paths import filled, with_holes
+from dali_cosmo._spec.paths import filled, scheme_of, with_holes
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import listed
-from dali_cosmo._storage.listing import Found, SideFile
+from dali_cosmo._storage.listing import Found, SideFile, is_there
 from dali_cosmo._storage.stamps import Stamp
-from dali_cosmo._storage.stores import store_of
+from dali_cosmo._storage.stores import ask_ahead
 
 
 class LabelPart(NamedTuple):
@@ -52,6 +52,9 @@ class Group(NamedTuple):
     absent: Mapping[str, str] = {}  # why each field or label that may be absent is
     segments: Sequence["Group"] = ()  # of a join in time
     frames: Sequence[int] = ()  # in each of those
+
+    def has(self, name: str) -> bool:
+        return name not in self.absent
 
     def place_of(self, frame: int) -> str:
         if not self.segments:
@@ -145,13 +148,13 @@ def how_to_leave_out(group: Group, groups: Sequence[Group]) -> str:
 
 def _needs(schema: Schema) -> Iterator[_Need]:
     def may_be_absent(keys: FieldKeys | LabelKeys) -> bool:
-        return list(schema.join) == ["t"] and not keys.is_timed
+        is_from_first_slab = isinstance(keys, LabelKeys) and bool(schema.join.keys() - {"t"})
+        return is_from_first_slab or ("t" in schema.join and not keys.is_timed)
 
     for name, field in schema.fields.items():
         for entry in field.entries:
-            wanted = Wanted(
-                "field", entry.path, unpacking_of(field), Selection(), may_be_absent(field)
-            )
+            wanted = Wanted("field", entry.path, unpacking_of(field), raw=entry.raw)
+            wanted = wanted._replace(may_be_absent=may_be_absent(field))
             yield _Need("fields", name, SideFile.of(entry.file), wanted)
     for name, label in schema.labels.items():
         columns = None if label.columns is None else tuple(listed(label.columns))
@@ -189,10 +192,17 @@ class _SideFiles:
 
     def __init__(self, needs: Sequence[_Need], matches: Mapping[str, list[Match]]) -> None:
         self._places: dict[str, dict[Wanted, int]] = {}
-        for path, match in ((own, each) for own in matches for each in matches[own]):
+        self._absent: set[str] = set()
+        pairs = [(own, each) for own in matches for each in matches[own]] if needs else []
+        far = [need for need in needs if scheme_of(_resolved(need, *pairs[0])[0])]
+        ask_ahead({_resolved(need, *pair)[0] for need in far for pair in pairs})
+        for path, match in pairs:
             for need in needs:
                 file, wanted = _resolved(need, path, match)
-                if file not in self._places and not store_of(file).exists(file):
+                if file not in self._places and not is_there(file):
+                    if wanted.may_be_absent:
+                        self._absent.add(file)
+                        continue
                     instead = ", or leave that one out of `files`" * (len(matches) > 1)
                     raise DataError(
                         f"{file}: no such file, but {need.section}.{need.name}.file pairs it with "
@@ -205,6 +215,10 @@ class _SideFiles:
 
     def look_up(self, need: _Need, path: str, match: Match) -> tuple[str, Any]:
         file, wanted = _resolved(need, path, match)
+        if file in self._absent:
+            return file, Absent(
+                f"no such file, but {need.section}.{need.name}.file pairs it with {path}."
+            )
         return file, self.scans[file].matches[0].found[self._places[file][wanted]]
 
 

@@ -5,33 +5,17 @@ joined first, so that each snapshot may be cut into slabs in its own way.
 """
 
 import itertools
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 from dali_cosmo._arrays import integers
 from dali_cosmo._catalog.groups import Group, as_number
+from dali_cosmo._catalog.missing_slabs import require_no_missing_slab
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats import virtual
-from dali_cosmo._formats.declaration import GAP_FROM
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.paths import filled
 from dali_cosmo._spec.schema import Schema
-
-
-def with_static_parts(schema: Schema, groups: Sequence[Group]) -> Sequence[Group]:
-    """Give the later segments of a join whatever static field or label only its first has."""
-    if not any(group.absent for group in groups):
-        return groups
-    found = []
-    for first, *later in in_series(groups, schema.join["t"], []):
-        for why in first.absent.values():
-            raise DataError(why)
-        for group in later:
-            group.fields.update({n: first.fields[n] for n in group.absent if n in first.fields})
-            group.labels.update({n: first.labels[n] for n in group.absent if n in first.labels})
-        found += [first, *later]
-    return found
 
 
 def joined(schema: Schema, groups: Sequence[Group]) -> Sequence[Group]:
@@ -39,6 +23,8 @@ def joined(schema: Schema, groups: Sequence[Group]) -> Sequence[Group]:
     for done, axis in enumerate(axes, 1):
         series = in_series(groups, schema.join[axis], [schema.join[each] for each in axes[done:]])
         groups = [_join(schema, axis, segments) for segments in series]
+    for why in (why for group in groups for why in group.absent.values()):
+        raise DataError(why)
     return groups
 
 
@@ -69,28 +55,92 @@ def _named(segment: Group) -> str:
     return ": ".join(filter(None, [segment.path, filled(segment.match, segment.captures)]))
 
 
+class _Dataset(NamedTuple):
+    """One of a field's, in each segment."""
+
+    field: str
+    number: int
+    arrays: list[StoredArray]
+    axes: str  # once it is joined
+    is_new: bool  # whether the axis is one that only the join gives it
+    resolution: int
+
+
 def _join(schema: Schema, axis: str, segments: Sequence[Group]) -> Group:
-    fields: dict[str, list[StoredArray]] = {}
+    first, absent = segments[0], dict(segments[0].absent)
+    for name, why in (each for segment in segments for each in segment.absent.items()):
+        keys = schema.fields.get(name) or schema.labels[name]
+        if keys.is_timed if axis == "t" else name in schema.fields:
+            absent.setdefault(name, why)
+    fields = {name: list(own) for name, own in first.fields.items()}
+    datasets = list(_datasets(schema, axis, segments, absent))
     made: dict[object, StoredArray] = {}  # fields that name one dataset share its join
-    sizes = [1] * len(segments)
-    for name, field in schema.fields.items():
-        for at, entry in enumerate(field.entries):
-            array, axes = segments[0].fields[name][at], entry.axes or ""
-            is_new = axis == "t" and schema.gives_one_frame(field, entry)
-            if is_new or axis in axes:
-                axes = schema.joined_axes_of(field, entry) if is_new else axes
-                if (key := (id(array), entry, is_new)) not in made:
-                    arrays = [segment.fields[name][at] for segment in segments]
-                    made[key] = _joined_array(arrays, axes, axis, is_new)
-                array = made[key]
-                if not is_new and len(array.sources) == len(segments):
-                    sizes = [source.shape[axes.index(axis)] for source in array.sources]
-            fields.setdefault(name, []).append(array)
+    sizes: list[float] | None = None
+    for own in sorted(datasets, key=lambda each: each.is_new):
+        if (key := (id(own.arrays[0]), id(own.arrays[-1]), own.axes, own.is_new)) not in made:
+            arrays = own.arrays
+            if own.is_new and sizes:  # it stands for each frame of its file
+                arrays = [
+                    a for a, size in zip(arrays, sizes, strict=True) for _ in range(int(size))
+                ]
+            made[key] = _joined_array(arrays or own.arrays, own.axes, axis, own.is_new)
+        fields[own.field][own.number] = array = made[key]
+        if not own.is_new and len(array.sources) == len(segments):
+            sizes = _same_sizes(own, axis, sizes)
+    sizes = sizes or [1] * len(segments)
+    _require_same_totals(axis, [(own, fields[own.field][own.number]) for own in datasets])
     if axis == "t":
-        return segments[0]._replace(fields=fields, segments=segments, frames=sizes)
-    if schema.gaps != "ignore":
-        _require_every_slab(segments, axis, schema.join[axis], sizes)
-    return segments[0]._replace(fields=fields)
+        frames = list(map(int, sizes))
+        return first._replace(fields=fields, absent=absent, segments=segments, frames=frames)
+    if schema.gaps != "ignore" and datasets:
+        numbers = [number_of(segment, schema.join[axis]) for segment in segments]
+        slabs = [(own.arrays, own.axes.index(axis)) for own in datasets]
+        require_no_missing_slab(
+            axis, numbers, [own for own in slabs if own[0][0] is not own[0][-1]]
+        )
+    return first._replace(fields=fields, absent=absent)
+
+
+def _datasets(
+    schema: Schema, axis: str, segments: Sequence[Group], absent: Container[str]
+) -> Iterator[_Dataset]:
+    """Those that are joined. The others come from the first segment."""
+    for name, field in schema.fields.items():
+        for at, entry in enumerate(() if name in absent else field.entries):
+            is_new = axis == "t" and schema.gives_one_frame(field, entry)
+            axes = schema.joined_axes_of(field, entry) if is_new else entry.axes or ""
+            if axis in axes:
+                arrays = [segment.fields[name][at] for segment in segments]
+                yield _Dataset(
+                    name, at, arrays, axes, is_new, 1 if axis == "t" else field.resolution
+                )
+
+
+def _same_sizes(own: _Dataset, axis: str, known: list[float] | None) -> list[float]:
+    """Its size in each segment. If another's differed, the two would drift apart."""
+    sizes = [array.shape[own.axes.index(axis)] / own.resolution for array in own.arrays]
+    for array, size, other in zip(own.arrays, sizes, known or sizes, strict=True):
+        if size != other:
+            raise DataError(
+                f"{array.path}: {array.name} has {size * own.resolution:g} {_cells(axis)}, but "
+                f"another field has {other * own.resolution:g} there. In a `join`, all need the "
+                "same number in each file."
+            )
+    return sizes
+
+
+def _require_same_totals(axis: str, joined: Sequence[tuple[_Dataset, StoredArray]]) -> None:
+    totals = {array.shape[own.axes.index(axis)] / own.resolution: array for own, array in joined}
+    if len(totals) > 1:
+        (one, first), (other, second), *_ = totals.items()
+        raise DataError(
+            f"{second.path}: {second.name} has {other:g} {_cells(axis)} in all, but {first.name} "
+            f"has {one:g} in the join from {first.path} on. Is a file missing?"
+        )
+
+
+def _cells(axis: str) -> str:
+    return "frames" if axis == "t" else f"cells on {axis}"
 
 
 def _joined_array(arrays: Sequence[StoredArray], axes: str, axis: str, is_new: bool) -> StoredArray:
@@ -119,21 +169,8 @@ def _joined_array(arrays: Sequence[StoredArray], axes: str, axis: str, is_new: b
         filters=(),
         other_stamps=(),
         chunk_table=None,
+        chunk_files=None,
         sources=tuple(arrays),
         mappings=virtual.joining(shape, at, sizes, is_new),
         joined_on=at,
     )
-
-
-def _require_every_slab(
-    segments: Sequence[Group], axis: str, capture: str, sizes: Sequence[int]
-) -> None:
-    """The captures either count the slabs, or give the cell at which each begins."""
-    steps = np.diff([number_of(segment, capture) for segment in segments])
-    if len(steps) and not np.array_equal(steps, sizes[:-1]):
-        for at in np.flatnonzero(steps > GAP_FROM * steps.min()).tolist():
-            raise DataError(
-                f"{_named(segments[at + 1])} follows {_named(segments[at])}, so a slab on {axis} "
-                "seems to be missing between them. Add it; or if the numbers are just uneven, "
-                "write `gaps: ignore`."
-            )

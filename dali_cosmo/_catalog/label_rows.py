@@ -90,8 +90,23 @@ class _Pairing:
                     f"{own.path}: {name} has shape {parts[0].values.shape}, but in {group.path} it "
                     f"has {model[0].values.shape}. Labels must have one shape; leave it out."
                 )
-        joined = concatenated(found, 1)
-        return joined if "t" in axes else joined.repeat(group.frames, 1)
+        if "t" not in axes:
+            return concatenated(found, 1).repeat(group.frames, 1)
+        counts, is_in_each = [each.shape[1] for each in found], len(found) == len(group.frames)
+        pairs = (
+            zip(counts, group.frames, strict=True)
+            if is_in_each
+            else [(sum(counts), sum(group.frames))]
+        )
+        for own, (count, frames) in zip(segments, pairs, strict=False):
+            if count != frames:
+                part, where = own.labels[name][at], "in that file" if is_in_each else "in the join"
+                raise DataError(
+                    f"labels.{name}: {part.path}: {part.name} has {count} frames, but the fields "
+                    f"have {frames} {where}. Check `axes`; to look a snapshot up in a table, write "
+                    '`row: "{capture}"`.'
+                )
+        return concatenated(found, 1)
 
     def _of_trajectories(self, group: Group, part: LabelPart, count: int) -> tuple[Array, str]:
         try:

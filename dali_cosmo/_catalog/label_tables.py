@@ -45,7 +45,7 @@ class TimedTable(LabelTable):
 
     def at(self, windows: Windows) -> Array:
         rows = windows.frames(self.frames).T + self.starts[windows.trajectory]
-        return np.asarray(self.values[rows.T])
+        return np.asarray(self.values[rows.T], order="C")
 
     def of_some(self, trajectories: Array) -> "TimedTable":
         return dataclasses.replace(self, starts=self.starts[trajectories])

@@ -15,6 +15,8 @@ from dali_cosmo._notice import slow_work
 from dali_cosmo._spec.paths import expanded
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._storage.listing import Found, SideFile
+from dali_cosmo._storage.stores import ask_ahead, looking_for_files
+from dali_cosmo._storage.urls import located
 
 _MANY_GROUPS = 512
 
@@ -33,14 +35,20 @@ def _without_collecting() -> Iterator[None]:
 
 @_without_collecting()
 def catalog_of(schema: Schema, split: str) -> Catalog:
-    catalog = _loaded_or_built(schema.without_drawing(), split)
+    with looking_for_files():
+        catalog = _loaded_or_built((schema := with_urls_located(schema)).without_drawing(), split)
     return dataclasses.replace(catalog, schema=schema.for_split(split).as_joined())
+
+
+def with_urls_located(schema: Schema) -> Schema:
+    return schema.with_files(lambda entry: located(entry, schema.storage))
 
 
 def _loaded_or_built(schema: Schema, split: str) -> Catalog:
     with slow_work("Listing the samples"):
         path = _saved_at(schema, split, files := files_of(schema, split))
         catalog, stamps, warnings = _sharing.load(path) or (None, (), ())
+        ask_ahead(stamp.path for stamp in stamps if "://" in stamp.path)
         is_current = all(stamp.is_current() for stamp in stamps)
     if isinstance(catalog, Catalog) and is_current:
         for message in warnings:

@@ -12,6 +12,9 @@ from pathlib import Path
 from dali_cosmo import _sharing
 from dali_cosmo._catalog.scan import Request, Scan, scan_file
 from dali_cosmo._notice import Tally, slow_work
+from dali_cosmo._spec.paths import scheme_of
+from dali_cosmo._storage.as_file import read_starts_ahead
+from dali_cosmo._storage.stores import ask_ahead
 
 _MANY_FILES = 50
 _FILES_PER_LOT = 128
@@ -37,7 +40,10 @@ def scan_files(requests: Mapping[str, Request]) -> dict[str, Scan]:
             _Lot(_sharing.cache_path("scans", *key, number), own, tally)
             for number, own in members.items()
         ]
-        _complete([lot for lot in lots if lot.load()], is_always_saved=len(paths) >= _MANY_FILES)
+        _complete(
+            [lot for lot in lots if lot.load()],
+            len(paths) >= _MANY_FILES or bool(scheme_of(paths[0])),
+        )
     scans = {path: scan for lot in lots for path, scan in lot.scans.items()}
     return {path: scans[path] for path in paths}
 
@@ -51,7 +57,10 @@ class _Lot:
 
     def load(self) -> list[str]:
         """Take the saved scans of unchanged files, and give the files still to be scanned."""
-        for path, (request, scan) in (_sharing.load(self.saved_at) or {}).items():
+        saved = _sharing.load(self.saved_at) or {}
+        far = (path for path in self._requests if scheme_of(path) and path in saved)
+        ask_ahead([stamp.path for path in far for stamp in saved[path][1].stamps])
+        for path, (request, scan) in saved.items():
             is_wanted = path not in self.scans and self._requests.get(path) == request
             if is_wanted and all(stamp.is_current() for stamp in scan.stamps):
                 self._add(path, scan)
@@ -60,6 +69,9 @@ class _Lot:
     def complete(self, is_always_saved: bool) -> None:
         pending, started = self.load(), time.monotonic()
         try:
+            read_starts_ahead(
+                [p for p in pending if not any(w.raw for w in self._requests[p].wanted)]
+            )
             for path in pending:
                 self._add(path, scan_file(path, self._requests[path]))
         finally:  # so that mending one bad file among thousands does not mean starting over

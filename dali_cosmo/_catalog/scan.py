@@ -9,9 +9,11 @@ from dali_cosmo._errors import suggest
 from dali_cosmo._formats.format import Format
 from dali_cosmo._formats.formats import look_into
 from dali_cosmo._formats.packing import Unpacking
+from dali_cosmo._formats.raw import Bare, described
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table
 from dali_cosmo._spec.paths import filled, most_slashes, natural_order
+from dali_cosmo._spec.raw import Raw
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, explained
 from dali_cosmo._storage.stamps import Stamp
 
@@ -22,6 +24,7 @@ class Wanted(NamedTuple):
     unpacking: Unpacking
     selection: Selection = Selection()
     may_be_absent: bool = False  # as what is static may, in the later files of a join
+    raw: Raw | None = None
 
 
 class Absent(NamedTuple):
@@ -49,7 +52,9 @@ class Scan(NamedTuple):
 
 def scan_file(path: str, request: Request) -> Scan:
     must_have_paths = any(wanted.name for wanted in request.wanted)
-    return look_into(path, functools.partial(_scan, request), must_have_paths)
+    is_bare = not request.match and all(wanted.raw for wanted in request.wanted)
+    scan = functools.partial(_scan, request)
+    return look_into(path, scan, must_have_paths, Bare if is_bare else None)
 
 
 def _scan(request: Request, file: Format) -> Scan:
@@ -88,6 +93,8 @@ def _if_there(file: Format, name: str, wanted: Wanted) -> StoredArray | Table | 
 def _look_up(file: Format, name: str, wanted: Wanted) -> StoredArray | Table:
     found: StoredArray | Table
     try:
+        if wanted.raw:
+            return described(file.stamps[file.path], wanted.raw)
         if wanted.kind == "attribute":
             return file.attribute(name, wanted.selection)
         if wanted.kind == "table":

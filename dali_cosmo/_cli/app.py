@@ -40,21 +40,33 @@ def _common_flags(
 
 @app.command()
 def inspect(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Files, globs or folders.")],
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="Files, globs, folders or URLs.")
+    ],
     spec: Annotated[bool, typer.Option("--spec", help="Print a starting spec.")] = False,
+    endpoint: Annotated[str | None, typer.Option(help="The server of a bucket.")] = None,
+    region: Annotated[str | None, typer.Option(help="The region of a bucket.")] = None,
+    anonymous: Annotated[bool, typer.Option("--anonymous", help="For a public bucket.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the datasets in HDF5 and .npy files, and how each would be read."""
+    """List the datasets in HDF5, Zarr and .npy files, and how each would be read."""
     from dali_cosmo._cli.inspect import listing, survey
     from dali_cosmo._cli.inspect.guess import comments, whole
+    from dali_cosmo._spec.schema import StorageKeys
+    from dali_cosmo._spec.validation import validate
+    from dali_cosmo._storage.stores import looking_for_files
+    from dali_cosmo._storage.urls import located
 
-    found = survey.survey(files, by_storage=not spec)
-    for failure in found.failures:
-        terminal.complain("Error", failure)
-    if spec and found.kinds:
-        comments.show(whole.guess(found), as_json)
-    elif found.kinds:
-        listing.show(found.kinds, as_json)
+    keys = {"endpoint": endpoint, "region": region, "anonymous": anonymous}
+    storage = validate(StorageKeys, keys)
+    with looking_for_files():
+        found = survey.survey([located(each, storage) for each in files], by_storage=not spec)
+        for failure in found.failures:
+            terminal.complain("Error", failure)
+        if spec and found.kinds:
+            comments.show(whole.guess(found), storage, as_json)
+        elif found.kinds:
+            listing.show(found.kinds, as_json)
     raise typer.Exit(bool(found.failures))
 
 

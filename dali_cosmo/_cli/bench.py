@@ -11,7 +11,8 @@ from dali_cosmo._loader.blueprint import Blueprint, draw_up
 from dali_cosmo._loader.footprint import batch_bytes
 from dali_cosmo._loader.runner import Runner
 from dali_cosmo._plan.plan import Cursor
-from dali_cosmo._read.routes import obstacle_of
+from dali_cosmo._read.routes import obstacle_of, route_of
+from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._spec.spec import Spec
 
 Step = Callable[[], object]
@@ -105,7 +106,9 @@ def _advice(limit: str, blueprint: Blueprint) -> str:
     if blueprint.options.cache == "ram":
         return "The first epoch fills the cache: time it for longer, with --seconds."
     if slow := next((each for each in arrays if obstacle_of(each)), None):
-        return f"{slow.name} goes through h5py, on one core ({obstacle_of(slow)}). Try --cache ram."
+        return "{} goes through {} ({}). Try --cache ram.".format(slow.name, *route_of(slow))
+    if any(scheme_of(array.path) for array in arrays) and not blueprint.options.cache:
+        return "The data is fetched anew in each epoch. Try --cache FOLDER."
     if any(array.filters for array in arrays):
         return "The data is compressed. Try --cache ram, or more cores."
     return "On a shared file system, try --cache ram or --cache FOLDER."

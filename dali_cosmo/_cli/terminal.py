@@ -11,13 +11,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from dali_cosmo._errors import shown
+
 Item = TypeVar("Item")
 
 _WIDTH_IN_A_PIPE = 1000
 
 
 def printable(value: object) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(value))
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in shown(str(value)))
 
 
 def say(value: object = "") -> None:
@@ -39,7 +41,7 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def show_json(content: Any) -> None:
-    print(json.dumps(_finite(content), indent=2))
+    print(shown(json.dumps(_finite(content), indent=2)))
 
 
 def _finite(value: Any) -> Any:

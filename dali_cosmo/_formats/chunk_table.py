@@ -8,7 +8,7 @@ import contextlib
 
 from dali_cosmo import _sharing
 from dali_cosmo._arrays import Array, integers
-from dali_cosmo._formats.formats import format_of
+from dali_cosmo._formats.formats import format_holding
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._notice import slow_work
 
@@ -24,7 +24,7 @@ def chunk_table(array: StoredArray) -> Array:
 
     def listed() -> Array:
         try:
-            with contextlib.closing(format_of(array.path, True)(array.path)) as file:
+            with contextlib.closing(format_holding(array)(array.path)) as file:
                 return file.chunk_table(array)
         finally:  # a change to the file is the better explanation for any error
             for stamp in array.stamps:

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,9 +22,9 @@ _LETTERS = {
 
 
 class Period(NamedTuple):
-    """What a CF time coordinate spans, for finding gaps between files."""
+    """What a coordinate spans, for finding gaps between the files of a join."""
 
-    units: str
+    units: str  # empty in space
     calendar: str
     first: float
     last: float
@@ -77,7 +78,7 @@ def is_time(units: str) -> bool:
     return " since " in units
 
 
-def gaps_in(steps: Array) -> Array:
+def gaps_in(steps: Array, median: Callable[[Array], Any] = np.median) -> Array:
     """The frames that follow a gap. A step backwards, as after a restart, counts too."""
-    usual = np.median(abs(steps[steps == steps])) if (steps > 0).any() else 0
+    usual = median(abs(steps[steps == steps])) if (steps > 0).any() else 0
     return np.flatnonzero(((steps > GAP_FROM * usual) | (steps < 0)) & bool(usual)) + 1

@@ -58,7 +58,7 @@ class Format:
 
     def array(self, name: str, unpacking: Unpacking) -> StoredArray:
         """Where a field's bytes are. Give it an `obstacle` if only `read` can get its values."""
-        raise Unreadable("is not HDF5 or .npy, which a field needs. Text serves for labels only.")
+        raise Unreadable("holds no array that a field could take. For bare numbers, add `raw`.")
 
     def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
         """A label's values."""

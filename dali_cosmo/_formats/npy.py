@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
-from dali_cosmo._arrays import RANK
-from dali_cosmo._formats import virtual
 from dali_cosmo._formats.format import MOST_LABEL_BYTES, Format, known_by_its_start
 from dali_cosmo._formats.packing import Unpacking
+from dali_cosmo._formats.raw import one_chunk
 from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table, selected
+from dali_cosmo._storage.as_file import as_file
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.stamps import Stamp
-from dali_cosmo._storage.stores import store_of
 
 _NPZ = (
     "is an .npz archive, whose arrays cannot be read in place. Unzip it, and name the .npy files "
@@ -40,39 +39,19 @@ class Npy(Format):
         header = _header(stamp := self.stamps[self.path])
         if stamp.size - header.offset > MOST_LABEL_BYTES:
             raise Unreadable(f"has shape {header.shape}, too much for a label. Make it a field.")
-        with store_of(self.path).as_file(self.path) as file:
+        with as_file(self.path) as file:
             return selected(npy_format.read_array(file), selection)
 
 
 def _describe(stamp: Stamp) -> StoredArray:
-    """Describe the file's array. Fortran order becomes a virtual array with reversed axes."""
     shape, is_fortran, dtype, offset = _header(stamp)
     if dtype.kind not in "biufc":
         raise Unreadable(f"holds the type {dtype}, not numbers. Save a numeric array.")
-    rank, pair = len(shape), (2,) * (dtype.kind == "c")
-    shape, dtype = shape + pair, np.zeros(0, dtype).real.dtype
-    if len(shape) >= RANK:
-        raise Unreadable(f"has {len(shape)} axes, but at most {RANK - 1} can be read.")
-    array = StoredArray(
-        path=stamp.path,
-        name=WHOLE_FILE,
-        stamps=(stamp,),
-        shape=shape,
-        typestr=dtype.str,
-        obstacle=None,
-        offset=offset,
-        is_self_contained=True,
-        fill="00" * dtype.itemsize,
-    )
-    if not (is_fortran and all(shape)):
-        return array
-    order = [*reversed(range(rank)), *range(rank, len(shape))]
-    source = array.but(shape=tuple(shape[axis] for axis in order))
-    return array.but(sources=(source,), mappings=virtual.transposing(shape, order))
+    return one_chunk(stamp, WHOLE_FILE, shape, dtype, offset, is_fortran)
 
 
 def _header(stamp: Stamp) -> _Header:
-    with store_of(stamp.path).as_file(stamp.path) as file:
+    with as_file(stamp.path) as file:
         if not (start := file.read(64)).startswith(npy_format.MAGIC_PREFIX):
             raise Unreadable(_what_instead(start))
         file.seek(0)
@@ -118,5 +97,5 @@ def _what_instead(start: bytes) -> str:
         return "is cut short. Copy it again."
     return known_by_its_start(start) or (
         "is not a .npy file: it has no header. If it holds bare numbers, as `tofile` writes them, "
-        "read them with np.fromfile and save them with np.save."
+        "describe them with `raw`."
     )

@@ -11,10 +11,10 @@ import numpy as np
 from dali_cosmo._arrays import RANK, Array, padded
 from dali_cosmo._formats.declaration import Declaration
 from dali_cosmo._formats.packing import Packing
-from dali_cosmo._formats.virtual import FILLS, START
+from dali_cosmo._formats.virtual import FILLS, START, transposing
 from dali_cosmo._storage.stamps import Stamp
 
-WHOLE_FILE = "the array"  # stands for the dataset's name in a .npy file
+WHOLE_FILE = "the array"  # stands for the dataset's name where a file is one array
 
 
 def grid_of(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
@@ -24,6 +24,17 @@ def grid_of(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
 class Filter(NamedTuple):
     name: str  # of a codec in `_read/codecs/table.py`, whatever the format calls it
     settings: tuple[int, ...] = ()
+
+
+class ChunkFiles(NamedTuple):
+    """Where a Zarr array's chunks are: each in a file of its own, or several in a *shard*."""
+
+    start: str  # of each file's path, which the file's place in the grid follows
+    separator: str
+    axes: tuple[int, ...]  # the array's axis for each number of that place
+    shard: tuple[int, ...] = ()  # the chunks in one, for each of those numbers
+    index_is_last: bool = True
+    index_has_checksum: bool = True
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,6 +58,7 @@ class StoredArray:
     mappings: Array | None = None  # see `virtual.py`
     packing: Packing | None = None
     declared: Declaration | None = None
+    chunk_files: ChunkFiles | None = None  # then its first stamp is that of its metadata
     joined_on: int | None = None  # of a `join`: the axis along which its sources follow each other
 
     def but(self, **changes: Any) -> "StoredArray":
@@ -58,6 +70,10 @@ class StoredArray:
     @property
     def key(self) -> tuple[str, str]:
         return self.path, self.name
+
+    @property
+    def dataset(self) -> str | None:
+        return None if self.name.startswith(WHOLE_FILE) else self.name
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -73,6 +89,22 @@ class StoredArray:
         if self.joined_on is not None:
             return self.sources[0].is_fortran
         return bool(self.sources) and self.sources[0].key == self.key
+
+    def stored_in_order(self, order: Sequence[int]) -> "StoredArray":
+        """The same values, if its bytes run over its axes in this order, the slowest first."""
+        if list(order) == sorted(order) or not all(self.shape):
+            return self
+        shape, chunks = (
+            tuple(own[axis] for axis in order if own) for own in (self.shape, self.chunks)
+        )
+        files = self.chunk_files and self.chunk_files._replace(
+            axes=tuple(map(order.index, self.chunk_files.axes))
+        )
+        source = self.but(shape=shape, chunks=chunks, chunk_files=files, declared=None)
+        mappings = transposing(self.shape, order)
+        return self.but(
+            sources=(source,), mappings=mappings, chunks=(), filters=(), chunk_files=None
+        )
 
     def with_sources(self) -> list["StoredArray"]:
         """Itself, then each source with its own."""
@@ -127,7 +159,15 @@ class StoredArray:
 def one_of_each_kind(arrays: Iterable[StoredArray]) -> list[StoredArray]:
     """Among thousands of arrays, few differ in how they must be read."""
     kinds = {
-        (a.typestr, a.chunks, a.filters, a.obstacle, a.packing, a.is_self_contained): a
+        (
+            a.typestr,
+            a.chunks,
+            a.filters,
+            a.obstacle,
+            a.packing,
+            a.is_self_contained,
+            not a.chunk_files,
+        ): a
         for a in arrays
     }
     return list(kinds.values())

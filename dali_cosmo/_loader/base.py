@@ -67,7 +67,8 @@ class BaseLoader(ABC):
             threads=None      How many cores to use. By default, this rank's share.
             prefetch=2        How many batches to read ahead.
             shuffle="global"  Or "shard", where each rank keeps to its own files; or False.
-            cache=None        "ram", or a folder on a local disk to copy the files to.
+            cache=None        "ram", or a folder on a local disk that keeps what was read.
+            cache_size=None   The most for that folder to hold: bytes, or a text such as "50 GB".
             mmap=None         Whether to map files. By default, only those on local disks.
             skip_errors=0     How many unreadable samples may be replaced by others.
         """

@@ -22,7 +22,6 @@ from dali_cosmo._loader.agenda import Agenda
 from dali_cosmo._loader.contents import Contents
 from dali_cosmo._loader.footprint import batch_bytes
 from dali_cosmo._loader.workers import Workers
-from dali_cosmo._plan import streams
 from dali_cosmo._plan.plan import Cursor, Draws, Plan
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.slices import Slice
@@ -196,10 +195,9 @@ class Feed:
 
     def _find_stand_in(self, batch: Batch, row: int) -> None:
         """Put a readable sample in the place of one that is not, and note that in the draws."""
-        draws, count = batch.draws, len(self.contents.catalog)
-        unreadable, tries = int(draws.index[row]), np.arange(min(count, _STAND_INS_TO_TRY))
+        draws, unreadable = batch.draws, int(batch.draws.index[row])
         from_row = {name: array[row:] for name, array in batch.arrays.items()}
-        for index in streams.shuffled(streams.key("stand-in", unreadable), tries, count):
+        for index in self.plan.stand_ins(unreadable, _STAND_INS_TO_TRY):
             spans = self.plan.grids.spans_of(integers([index]))  # its grid may be smaller
             corner = np.minimum(draws.corner[row], np.hstack([span.corners for span in spans]) - 1)
             other = Draws.one(index, corner, draws.symmetry[row])

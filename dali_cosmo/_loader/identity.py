@@ -19,7 +19,7 @@ from dali_cosmo._spec.weights import Rates
 
 _LONGEST_KEPT_WHOLE = 60
 _CHOSEN = "the samples that the fractions chose by their files' names"
-_TOLD_OTHERWISE = {"files", "splits", "epoch_size", "gaps", "weights", "focus"}
+_TOLD_OTHERWISE = {"files", "storage", "splits", "epoch_size", "gaps", "weights", "focus"}
 
 
 def identity(catalog: Catalog, plan: Plan, options: Options) -> Identity:

@@ -152,7 +152,8 @@ def _in_order(weights: Any, names: Sequence[str]) -> list[float]:
         for name in (name for name in names if name not in weights):
             raise SpecError(f"weights: {name!r} has none. Give each loader one.")
         weights = [weights[name] for name in names]
-    if not hasattr(weights, "__len__") or len(weights) != len(names):
+    weights = weights.tolist() if hasattr(weights, "tolist") else weights
+    if not isinstance(weights, Sequence) or len(weights) != len(names):
         raise SpecError(f"weights: {brief(weights)} is not one for each of {len(names)} loaders.")
     for name, weight in zip(names, weights, strict=True):
         if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:

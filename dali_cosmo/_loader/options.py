@@ -55,6 +55,7 @@ class Keywords(TypedDict, total=False):
     prefetch: int
     shuffle: Shuffle | bool
     cache: str | os.PathLike[str] | None
+    cache_size: int | float | str | None
     mmap: bool | None
     skip_errors: int
 
@@ -109,6 +110,16 @@ def _cache(name: str) -> str:
     return name
 
 
+def _size(value: Any) -> int:
+    found = re.fullmatch(
+        r"([0-9]+\.?[0-9]*(?:e\+?[0-9]{1,2})?) *(?:([KMGT])(i?))?B?", str(value), re.I
+    )
+    if not found:
+        raise ValueError(f"{brief(value)} is not a size. Give bytes, or a text such as '50 GB'.")
+    power = " KMGT".index((found[2] or " ").upper())
+    return int(float(found[1]) * int((1024 if found[3] else 1000) ** power))
+
+
 class Options(Model):
     misplaced: ClassVar = {
         name: f"is an option of PyTorch's DataLoader, not of this loader. {instead}"
@@ -133,10 +144,13 @@ class Options(Model):
         Shuffle, pydantic.BeforeValidator(lambda value: "global" if value is True else value)
     ] = "global"
     cache: Annotated[str, values.NotEmpty, pydantic.AfterValidator(_cache)] | None = None
+    cache_size: Annotated[int, pydantic.BeforeValidator(_size)] | None = None
     mmap: pydantic.StrictBool | None = None
     skip_errors: values.Index = 0
 
     def problems(self) -> Iterator[tuple[Keys, str]]:
+        if self.cache_size is not None and self.cache in (None, "ram"):
+            yield ("cache_size",), "bounds a cache folder. Name one as `cache`."
         if self.slab and self.num_shards is None:
             yield (
                 ("slab",),

@@ -59,7 +59,8 @@ class Runner:
     def _start(self) -> None:
         own = self.blueprint
         options, (_, gpu, threads) = own.options, own.seat
-        reader = Reader(own.catalog.arrays, threads, options.cache, options.mmap, options.prefetch)
+        how = options.cache, options.mmap, options.prefetch, options.cache_size
+        reader = Reader(own.catalog.arrays, threads, *how)
         workers = self._lifetime.start_workers(reader)
         contents = Contents(own.catalog, own.inputs, own.engine, reader)
         as_records = own.takes_records and own.needs_dali

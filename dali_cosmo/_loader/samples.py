@@ -8,9 +8,9 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from dali_cosmo._catalog.catalog import Catalog, Location
+from dali_cosmo._catalog.catalog import Location
 from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.saved import catalog_of
+from dali_cosmo._catalog.saved import catalog_of, with_urls_located
 from dali_cosmo._engines.engine import Task, Writer
 from dali_cosmo._engines.fused.engine import FusedEngine
 from dali_cosmo._errors import SpecError, suggest
@@ -38,7 +38,8 @@ class Samples:
         forget_changed_files()
         launcher = next(ranks.found(strict=False), None)
         begin_start(speaks=not (launcher and launcher.shard_id))
-        self._catalog = catalog_of(schema_of(spec), split)
+        self._schema = schema_of(spec)
+        self._catalog = catalog_of(self._schema, split)
         self._process = os.getpid()
 
     def __len__(self) -> int:
@@ -92,8 +93,8 @@ class Samples:
             )
         return count
 
-    def __getstate__(self) -> dict[str, Catalog | int]:
-        return {"_catalog": self._catalog, "_process": self._process}
+    def __getstate__(self) -> dict[str, object]:
+        return {name: vars(self)[name] for name in ("_schema", "_catalog", "_process")}
 
     def _inside(self, index: SupportsIndex) -> int:
         number = operator.index(index)
@@ -122,4 +123,5 @@ class Samples:
 
     @functools.cached_property
     def _reader(self) -> Reader:
+        with_urls_located(self._schema)  # a new process must learn their passwords
         return Reader(self._catalog.arrays, os.cpu_count() or 1)

@@ -39,10 +39,11 @@ def stitch(blueprint: Blueprint, out: Any, values: Any, batch: Any, like: str) -
     index, valid, *origin = (as_numpy(named[name]) for name in needed)
     _check_tiles(field, tiles.shape, len(index))
     is_list = isinstance(out, list | tuple)
-    if is_list or any(axis.unequal for axis in axes):
+    if is_list or any(np.ptp(span.extent) for span in blueprint.plan.grids.spans):
         _check_list(out, len(catalog))
     else:
-        _check_out("`out`", out, (len(catalog), *_whole_shape(field, tiles.shape)), tiles)
+        whole = _whole_shape(field.of_group(catalog.group[0]), tiles.shape)
+        _check_out("`out`", out, (len(catalog), *whole), tiles)
     groups = catalog.groups_of(index)
     for row in np.flatnonzero(valid):
         sample, group = int(index[row]), int(groups[row])

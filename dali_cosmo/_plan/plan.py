@@ -104,6 +104,12 @@ class Plan(Schedule):
     @abstractmethod
     def draw(self, cursor: Cursor) -> Draws: ...
 
+    def stand_ins(self, unreadable: int, count: int) -> Array:
+        """Samples to try in the place of one."""
+        samples = self.grids.num_samples
+        tries = np.arange(min(count, samples))
+        return streams.shuffled(streams.key("stand-in", unreadable), tries, samples)
+
     def _own_positions(self, cursor: Cursor, count: int) -> Array:
         return np.arange(count) + (cursor.position + self.shard_id * count)
 
@@ -166,6 +172,13 @@ class TrainingPlan(Plan):
             },
             valid=np.ones(self.batch_size, bool),
         )
+
+    def stand_ins(self, unreadable: int, count: int) -> Array:
+        if self.weights is None or not self._visits:
+            return super().stand_ins(unreadable, count)
+        key = streams.key("stand-in", unreadable)
+        visits = streams.shuffled(key, np.arange(min(count, self.size)), self.size)
+        return self._as_stored(self._visits.samples(key, visits))
 
     def _samples(self, epoch: int, positions: Array) -> Array:
         """What is shuffled is the samples, again and again; or with weights, the epoch's visits."""

@@ -22,7 +22,7 @@ class Attempt:
     def __init__(self, boxes: Boxes) -> None:
         self.boxes = self.given = boxes
         self.supplies = np.zeros(len(boxes), Supply.dtype)
-        self.has_filled_cache = False
+        self.has_waited_elsewhere = False  # as in filling a cache, so not in the kernel
         self.faults: Faults = {}
         self.copied: dict[int, Stamp] = {}  # by array: the original file, if a local copy was read
         self.files: dict[OpenFile, list[Array]] = {}  # with the boxes that are read from each

@@ -7,8 +7,7 @@ import numpy as np
 from dali_cosmo._arrays import Array, address_of
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.cutout import Cutout
-from dali_cosmo._errors import DataError
-from dali_cosmo._formats.stored_array import WHOLE_FILE
+from dali_cosmo._errors import DataError, shown
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._read.boxes import BoxMaker
 from dali_cosmo._read.faults import Faults
@@ -88,6 +87,6 @@ class CutoutReader:
             )
             found = self._catalog.locate(draws.index[row], (self.cutout.stored, dataset))
             where = str(found)
-            if arrays[holder].key != (found.file, found.dataset or WHOLE_FILE):
+            if (shown(arrays[holder].path), arrays[holder].dataset) != (found.file, found.dataset):
                 where += ", from {}: {}".format(*arrays[holder].key)
             yield row, DataError(f"{where}: {explained(faults[number])}")

@@ -9,6 +9,7 @@ from dali_cosmo._native.libc import CUT_SHORT
 from dali_cosmo._read.codecs.chain import BAD_SIZE, BAD_STREAM
 from dali_cosmo._read.codecs.table import CODECS
 from dali_cosmo._read.kernel import OUTSIDE
+from dali_cosmo._storage import failures
 from dali_cosmo._storage.failures import Unreadable
 
 Faults = dict[int, BaseException]  # by the box's index in its slice
@@ -24,7 +25,7 @@ def of_kernel(status: int, chunk: int, array: StoredArray) -> BaseException:
     except (Unreadable, OSError) as error:
         return error.with_traceback(None)
     if status == CUT_SHORT:
-        return Unreadable("the file ends before this data. It was cut short: copy it again.")
+        return Unreadable(failures.CUT_SHORT)
     damage = "has the wrong size"
     if status != BAD_SIZE:
         name = array.filters[BAD_STREAM - status].name

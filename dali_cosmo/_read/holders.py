@@ -1,7 +1,5 @@
 """Describes a stored array to the read kernel, and says where its bytes are."""
 
-import ctypes
-import errno
 import functools
 import math
 from collections.abc import Sequence
@@ -11,12 +9,11 @@ import numpy as np
 
 from dali_cosmo._arrays import RANK, Array, address_of, c_strides, integers, padded
 from dali_cosmo._formats.stored_array import Filter, StoredArray, grid_of
-from dali_cosmo._native.libc import CUT_SHORT
-from dali_cosmo._read.codecs.table import decoders_for
+from dali_cosmo._read.codecs.table import decoders_for, part_decoder
 from dali_cosmo._read.records import Holder
-from dali_cosmo._storage.store import Handle
+from dali_cosmo._storage.local import LocalFile
 
-_Fetch = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
+PIECES_BASE = 1  # since `memory` 0 would mean that there is none
 
 
 class HeldArray(NamedTuple):
@@ -31,19 +28,23 @@ class HeldArray(NamedTuple):
         return cls(record := Holder.holding(**fields), address_of(record), kept)
 
     def in_memory(self, memory: Array) -> "HeldArray":
-        return self._placed(memory, address_of(memory), -1, 0, len(memory), False)
+        return self._placed(memory, address_of(memory), -1, len(memory), False, 0)
 
-    def in_file(self, handle: Handle, size: int) -> "HeldArray":
-        if handle.address or handle.descriptor >= 0:
-            place = handle.address, handle.descriptor, 0, size, handle.address > 0
-            return self._placed(handle, *place)
-        fetch = _fetcher(handle)
-        address = ctypes.cast(fetch, ctypes.c_void_p).value or 0
-        return self._placed(fetch, 0, -1, address, size, False)
+    def in_file(self, file: LocalFile, size: int, shift: int) -> "HeldArray":
+        memory = file.address and file.address - shift
+        return self._placed(file, memory, file.descriptor, size + shift, memory > 0, shift)
+
+    def in_pieces(self, chunks: Array, table: Array, owner: object) -> "HeldArray":
+        """With only these chunks, whose rows in the table give addresses less `PIECES_BASE`."""
+        own = self._placed((owner, chunks, table), PIECES_BASE, -1, 2**62, False, 0)
+        record = own.record.view(Holder.dtype)
+        record["table"], record["table_width"] = address_of(table), table.shape[1]
+        record["listed"], record["num_listed"] = address_of(chunks), len(chunks)
+        return own
 
     def _placed(self, owner: object, *place: int) -> "HeldArray":
         words = self.record.view(np.int64).copy()
-        words[1:6] = place  # memory, descriptor, fetch, size and is_mapped
+        words[1:6] = place  # memory, descriptor, size, is_mapped and shift
         return HeldArray(words, address_of(words), (self.kept, owner))
 
 
@@ -78,7 +79,8 @@ def _of_any_file(
         itemsize=dtype.itemsize,
         first_axis=RANK - len(sizes),
         fill=address_of(fill),
-        chunk_bytes=math.prod(stored_chunks) * dtype.itemsize,
+        chunk_bytes=(chunk_bytes := math.prod(stored_chunks) * dtype.itemsize),
+        is_in_blocks=part_decoder(filters, chunk_bytes),
         decoders=address_of(decoders),
         num_decoders=len(decoders),
         shape=shape,
@@ -103,14 +105,3 @@ def flat(values: Array) -> HeldArray:
         chunk=len(values),
         strides=values.itemsize,
     )
-
-
-def _fetcher(handle: Handle) -> Any:
-    def fetch(to: int, size: int, offset: int) -> int:
-        try:
-            buffer = memoryview((ctypes.c_char * size).from_address(to)).cast("B")
-            return 0 if handle.read_into(buffer, offset) == size else CUT_SHORT
-        except BaseException as error:  # none can pass through the kernel
-            return getattr(error, "errno", None) or errno.EIO
-
-    return _Fetch(fetch)

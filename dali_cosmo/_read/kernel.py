@@ -85,7 +85,11 @@ def _read_boxes(work: Work, first: int, stop: int) -> None:
             else:
                 _prefetch_ends(piece, holder)
                 file = holder.descriptor if holder.descriptor >= 0 else holder.number
-                scratch.order[2 * count] = (file & 0x7FFFF) << 44 | piece.offset
+                # Within a chunk that is decoded in blocks, go from its start to its end.
+                inside = (
+                    piece.size * piece.first // holder.chunk_bytes if holder.is_in_blocks else 0
+                )
+                scratch.order[2 * count] = ((file & 0x7FFF) << 48) + piece.offset + inside
                 scratch.order[2 * count + 1] = count
                 count += 1
         if count == MAX_PIECES or number == stop:
@@ -136,7 +140,7 @@ def _neighbours(work: Work, at: int, count: int) -> tuple[int, int]:
     while stop < count:
         piece = sorted_piece(scratch, stop)
         other = work.supplies[piece.box].holder
-        is_same_file = other.descriptor == holder.descriptor and other.fetch == holder.fetch
+        is_same_file = other.descriptor == holder.descriptor and other.shift == holder.shift
         is_near = first.offset <= piece.offset <= end + GAP
         has_room = piece.offset + piece.size - first.offset <= scratch.fetched_bytes
         if not (is_same_file and is_near and has_room):
@@ -163,10 +167,7 @@ def _is_one_run(work: Work, piece: Piece, holder: Holder) -> Any:
 @helper
 def _fetch(scratch: Scratch, holder: Holder, to: int, size: int, offset: int) -> Any:
     slept = libc.times_slept()
-    if holder.fetch:
-        fault = call(holder.fetch, to, size, offset)
-    else:
-        fault = libc.read_fully(holder.descriptor, to, size, offset)
+    fault = libc.read_fully(holder.descriptor, to, size, offset - holder.shift)
     scratch.waits += libc.times_slept() > slept
     scratch.fetches += 1
     return fault
@@ -179,7 +180,10 @@ def _put(work: Work, piece: Piece, following: Piece, file_start: int) -> int:
     holder, patch, conversion = supply.holder, work.patches[box.patch], supply.conversion
     start = file_start + piece.offset if piece.offset else holder.fill
     if piece.offset and holder.num_decoders:
-        status, chunk = _decoded(piece, holder, start, work.scratch)
+        if holder.is_in_blocks and not piece.skipped and piece.bytes < holder.chunk_bytes:
+            status, chunk = _decoded_in_part(piece, holder, start, work.scratch)
+        else:
+            status, chunk = _decoded(piece, holder, start, work.scratch)
         if status:
             return status
         start = chunk + piece.first
@@ -203,7 +207,7 @@ def _decoded(piece: Piece, holder: Holder, start: int, scratch: Scratch) -> tupl
     kept, spares, capacity = scratch.kept, scratch.decoded, scratch.capacity
     slot = 1 + (piece.chunk + holder.number * 331) % (scratch.num_kept - 1)
     for each in (0, slot):
-        if kept[2 * each] == holder.number and kept[2 * each + 1] == piece.offset:
+        if kept[2 * each] == holder.number and kept[2 * each + 1] == piece.chunk + 1:
             return 0, spares + (2 + each) * capacity
     slot = 0 if piece.bytes == holder.chunk_bytes else slot
     result, decoders = (
@@ -216,8 +220,21 @@ def _decoded(piece: Piece, holder: Holder, start: int, scratch: Scratch) -> tupl
     )
     libc.release(scratch.permits)
     scratch.decodes += 1
-    kept[2 * slot], kept[2 * slot + 1] = holder.number, 0 if status else piece.offset
+    kept[2 * slot], kept[2 * slot + 1] = holder.number, 0 if status else piece.chunk + 1
     return status, result
+
+
+@helper
+def _decoded_in_part(piece: Piece, holder: Holder, start: int, scratch: Scratch) -> tuple[int, int]:
+    """Gives a status, and where the chunk would begin if all of it were decoded."""
+    window = scratch.window
+    if window.array != holder.number or window.chunk != piece.chunk:
+        window.array, window.chunk, window.start, window.stop = holder.number, piece.chunk, 0, 0
+    libc.acquire(scratch.permits)
+    chunk = holder.decoders, start, piece.size, holder.chunk_bytes
+    status = call(holder.is_in_blocks, window, *chunk, piece.first, piece.first + piece.span)
+    libc.release(scratch.permits)
+    return status, window.bytes - window.start
 
 
 @helper

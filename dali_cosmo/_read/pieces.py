@@ -25,13 +25,13 @@ def new_walk() -> Walk:
 
 @helper
 def begin(walk: Walk, box: Box, holder: Holder, is_fetched: Any) -> bool:
-    """False if the box lies outside its array. Pieces that are fetched hold no wide gap."""
+    """False if the box is outside its array. Pieces fetched or decoded alone hold no wide gap."""
     span, may_grow = holder.itemsize, True
     for a in range(RANK - 1, -1, -1):
         most, last = box.count[a], box.start[a] + (box.count[a] - 1) * box.step[a]
         if box.start[a] < 0 or most < 1 or box.step[a] < 1 or last >= holder.shape[a]:
             return False
-        if is_fetched and not holder.num_decoders and most > 1:
+        if (holder.is_in_blocks or (is_fetched and not holder.num_decoders)) and most > 1:
             stride = holder.strides[a] * box.step[a]
             in_chunk = min(most, (holder.chunk[a] - 1) // box.step[a] + 1)
             is_near = may_grow and stride - span <= GAP
@@ -60,13 +60,15 @@ def next_piece(walk: Walk, piece: Piece, box: Box, holder: Holder, patch: Patch)
         size *= count
         target += done * patch.strides[box.fills[a]]
         piece.count[a] = count
-    offset = holder.table[chunk * holder.table_width]
+    row = (_place_of(chunk, holder) if holder.listed.at else chunk) * holder.table_width
+    offset = holder.table[row]
     piece.chunk, piece.target, piece.bytes = chunk, target, size
+    piece.first, piece.span = first, span
     if not offset:
         piece.offset = piece.size = 0
     elif holder.num_decoders:
-        size_and_mask = holder.table[chunk * holder.table_width + 1]
-        piece.offset, piece.size, piece.first = offset, size_and_mask & 0xFFFFFFFF, first
+        size_and_mask = holder.table[row + 1]
+        piece.offset, piece.size = offset, size_and_mask & 0xFFFFFFFF
         piece.skipped = size_and_mask >> 32
     else:
         piece.offset, piece.size = offset + first if offset > 0 else -1, span
@@ -76,6 +78,18 @@ def next_piece(walk: Walk, piece: Piece, box: Box, holder: Holder, patch: Patch)
             return True
         walk.done[a] = 0
     return False
+
+
+@helper
+def _place_of(chunk: int, holder: Holder) -> int:
+    start, stop = 0, holder.num_listed
+    while stop - start > 1:
+        middle = (start + stop) >> 1
+        if holder.listed[middle] <= chunk:
+            start = middle
+        else:
+            stop = middle
+    return start
 
 
 @helper

@@ -19,6 +19,7 @@ from dali_cosmo._arrays import RANK, Array, c_strides, integers
 from dali_cosmo._errors import in_units, log
 from dali_cosmo._formats.stored_array import StoredArray, grid_of
 from dali_cosmo._read.boxes import Boxes, cut, one_box
+from dali_cosmo._read.chunk_files import contents_of
 from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.holders import HeldArray, unplaced
 from dali_cosmo._sharing import digest
@@ -66,7 +67,7 @@ class RamCache:
             self._regions[key] = _Region(size, data, block, grid, is_in_c_order)
             cells = math.prod(array.shape if is_in_c_order else (*grid, *block))
             size = data + cells * array.dtype.itemsize
-        name = f"dali_cosmo-{digest(_VERSION, [held[key].identity for key in sorted(held)])}"
+        name = f"dali_cosmo-{digest(_VERSION, [contents_of(held[key]) for key in sorted(held)])}"
         self._descriptor = -1
         self._descriptor = shared_memory.attach(name, size)
         self._memory = np.frombuffer(mmap.mmap(self._descriptor, size), np.uint8)

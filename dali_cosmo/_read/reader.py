@@ -14,7 +14,7 @@ from dali_cosmo._native.libc import holding, new_semaphore
 from dali_cosmo._read.attempt import Attempt
 from dali_cosmo._read.boxes import Boxes, one_box
 from dali_cosmo._read.codecs.chain import capacity_for
-from dali_cosmo._read.codecs.table import decoders_for
+from dali_cosmo._read.codecs.table import decoders_for, part_decoder
 from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.kernel import read_slice
 from dali_cosmo._read.mosaics import Mosaics
@@ -53,10 +53,13 @@ class Reader:
         cache: str | None = None,
         mmap: bool | None = None,
         prefetch: int = 0,
+        cache_size: int | None = None,
     ) -> None:
         decoded = [a for a in one_of_each_kind(arrays) if a.filters and not obstacle_of(a)]
         # Compile now, rather than on a reading thread.
-        read_slice.address(), copy_box.address(), [decoders_for(each.filters) for each in decoded]
+        read_slice.address(), copy_box.address()
+        for each in decoded:
+            decoders_for(each.filters), part_decoder(each.filters, each.chunk_bytes)
         self._capacity = capacity_for(max((each.chunk_bytes for each in decoded), default=0))
         self.arrays, self.files = arrays, OpenFiles(mmap)
         self.pace = Pace(
@@ -67,7 +70,7 @@ class Reader:
         self.mosaics = Mosaics(arrays)
         self._permits, self._shares_cores = new_semaphore(threads), False
         self._scratches: collections.deque[ScratchMemory] = collections.deque()
-        self.supplier = Supplier(arrays, self.files, cache)
+        self.supplier = Supplier(arrays, self.files, self.pace, cache, cache_size)
 
     def read(
         self,
@@ -132,7 +135,7 @@ class Reader:
         work = integers([*tables, scratch.address, pace.is_cold, *to])  # as in `Work`
         with holding(permits) if self._shares_cores and not is_crowded else _AT_ONCE:
             pace.is_cold = bool(read_slice(address_of(work)))
-        if not attempt.has_filled_cache:  # if it has, the cache's own reads have told
+        if not attempt.has_waited_elsewhere:
             pace.is_waiting = bool(scratch.waits[0] > waits)
         self._scratches.append(scratch)
         attempt.note_statuses(self.arrays)

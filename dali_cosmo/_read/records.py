@@ -4,6 +4,7 @@ from typing import Annotated
 
 from dali_cosmo._arrays import RANK
 from dali_cosmo._native.memory import Numbers, Record
+from dali_cosmo._read.codecs.blosc import Window
 from dali_cosmo._read.codecs.chain import Decoder
 
 PerAxis = Annotated[Numbers, RANK]
@@ -58,17 +59,20 @@ class Holder(Record):
     number: int
     memory: int  # where the whole file lies, or 0
     descriptor: int  # or -1
-    fetch: int  # with neither: a function like `read_fully`
     size: int  # of the file
     is_mapped: int  # whether `memory` is a file's, and so may have to be read in
+    shift: int  # that its offsets have, since 0 would mean unwritten
     itemsize: int
     first_axis: int
     fill: int
     table: Numbers  # see `_formats/chunk_table.py`
     table_width: int
+    listed: Numbers  # if not 0, the table has rows only for these chunks, in rising order
+    num_listed: int
     chunk_bytes: int
     decoders: Decoder
     num_decoders: int
+    is_in_blocks: int  # if parts of a chunk are decoded alone: the kernel that does so
     shape: PerAxis
     chunk: PerAxis
     strides: PerAxis  # within a chunk
@@ -106,6 +110,7 @@ class Piece(Record):
     size: int
     skipped: int  # the filters that were not applied to the chunk
     first: int  # where they begin in the decoded chunk
+    span: int  # and how many of its bytes they reach over
     bytes: int
     target: int
     count: PerAxis
@@ -122,8 +127,9 @@ class Scratch(Record):
     fetched_bytes: int
     decoded: int  # chunk buffers: two spares, one for chunks used whole, the rest kept for reuse
     capacity: int  # of each
-    kept: Numbers  # what each buffer after the spares holds: array number and chunk offset
+    kept: Numbers  # what each buffer after the spares holds: an array's number, and a chunk's + 1
     num_kept: int
+    window: Window
     permits: int  # the semaphore that limits how many threads decode or finish at once, or 0
     copy_box: int  # the kernel in `_native/copies.py`
     fetches: int  # these three count up

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dali_cosmo._formats.formats import format_of
+from dali_cosmo._formats.formats import format_holding
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read.codecs.table import CODECS, c_functions
 
@@ -24,11 +24,14 @@ def obstacle_of(array: StoredArray) -> str | None:
 
 def route_of(array: StoredArray) -> Route:
     if obstacle := obstacle_of(array):
-        return Route(format_of(array.path, True).library, obstacle)
+        return Route(format_holding(array).library, obstacle)
     if array.joined_on is not None:
         return route_of(array.sources[0])
     if array.mappings is not None:
-        return Route("virtual", "Fortran order" if array.is_fortran else "read from its sources")
+        order = (
+            "transposed chunks" if array.sources and array.sources[0].chunks else "Fortran order"
+        )
+        return Route("virtual", order if array.is_fortran else "read from its sources")
     undone = " + ".join(each.name for each in array.filters)
     reason = f"{undone} undone in place" if undone else "read in place"
     return Route("chunked" if array.chunks else "contiguous", reason)

@@ -4,6 +4,7 @@ import numpy as np
 
 from dali_cosmo._arrays import address_of, aligned_bytes
 from dali_cosmo._native.copies import copy_box
+from dali_cosmo._read.codecs.blosc import Window
 from dali_cosmo._read.records import MAX_FETCH, MAX_PIECES, Layer, Piece, Scratch
 
 _KEPT_BYTES = 2**22  # decoded chunks are kept, as later batches may need other parts of them
@@ -21,6 +22,8 @@ class ScratchMemory:
             "decoded": aligned_bytes((2 + slots) * capacity),
             "kept": np.zeros((slots, 2), np.int64),
         }
+        self._blocks = aligned_bytes(capacity)
+        self._arrays["window"] = Window.holding(bytes=address_of(self._blocks), array=-1)
         self.record = Scratch.holding(
             **{name: address_of(array) for name, array in self._arrays.items()},
             fetched_bytes=len(self._arrays["fetched"]),

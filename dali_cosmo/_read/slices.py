@@ -20,6 +20,7 @@ _LARGE_SLICE_BYTES = 2**26
 _WAITS_PER_SLICE = 6  # small bundles per slice on slow storage; fewer would contend for the GIL
 _SLICES_PER_CHECK = 3  # with fewer to each file, they do better to check their own at once
 _MOST_SLICE_BYTES_IN_PYTHON = 2**22
+_MOST_FETCHED_BYTES = 2**25
 
 
 class Slice(NamedTuple):
@@ -37,6 +38,7 @@ class Slicer:
         self._cutout, self._reader, self._pace = cutout, reader, reader.pace
         holders = catalog.holders_of(cutout)
         self._is_filtered = any(holder.filters for holder in holders)
+        self._chunk_bytes = max(holder.chunk_bytes if holder.filters else 0 for holder in holders)
         self._needs_python = True in [needs_python(holder, cutout.read_as) for holder in holders]
         self._patcher = Patcher(cutout, catalog, holders, reader.pace, batch_size, rule)
 
@@ -76,13 +78,24 @@ class Slicer:
             ] // limit
         cuts = [start, *firsts[1:-1][numbers[1:] != numbers[:-1]].tolist(), stop]
         slices = [Slice(boxes[a:b], patches, largest) for a, b in itertools.pairwise(cuts)]
-        if not pace.is_waiting or len(set(files.tolist())) * _SLICES_PER_CHECK > len(slices):
+        if (
+            pace.fetches_ahead
+            or not pace.is_waiting
+            or len(set(files.tolist())) * _SLICES_PER_CHECK > len(slices)
+        ):
             return slices
         shared = LastCheck(len(slices)), slices
         return [Slice(own.boxes, patches, largest, shared) for own in slices]
 
     def _count(self, total_bytes: int, bundles: int) -> int:
-        if self._pace.is_waiting:
+        if self._pace.fetches_ahead:  # a slice holds all that it fetches
+            fetched = max(total_bytes, bundles * self._chunk_bytes)
+            count = max(
+                min(self._pace.threads, fetched // _LEAST_SLICE_BYTES),
+                fetched // _MOST_FETCHED_BYTES,
+                1,
+            )
+        elif self._pace.is_waiting:
             count = max(total_bytes // LEAST_PATCH_BYTES, -(-bundles // _WAITS_PER_SLICE))
             count = min(self._pace.most_slices, count)
         else:

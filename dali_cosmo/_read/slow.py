@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._arrays import RANK, Array, address_of
-from dali_cosmo._formats.formats import format_of
+from dali_cosmo._formats.formats import format_holding
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read.boxes import Boxes
 from dali_cosmo._read.faults import Faults
@@ -80,10 +80,11 @@ class Libraries:
 
     def read(self, array: StoredArray, home: Stamp, cells: Sequence[range], out: Array) -> None:
         """`home` is the file that holds the bytes, or its copy."""
-        kind, kept = format_of(array.path, True), None
+        kind, kept = format_holding(array), None
         # An open virtual dataset never closes the source files it has read, so it is not kept open.
-        if array.is_self_contained:
-            kept = self._files.kept(home, array.name, lambda: kind(home.path))
+        if array.is_self_contained or array.chunk_files:
+            path = array.path if array.chunk_files else home.path
+            kept = self._files.kept(home, array.name, lambda: kind(path))
         with kind.lock:
             if self.is_stopped:  # checked under the lock, since the wait for it may take seconds
                 raise Unreadable("the loader was closed.")

@@ -15,13 +15,19 @@ from dali_cosmo._read import holders
 from dali_cosmo._read.attempt import Attempt
 from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.holders import HeldArray
+from dali_cosmo._read.pace import Pace
 from dali_cosmo._read.ram_cache import RamCache
+from dali_cosmo._read.ranges import Ranges, is_ranged
 from dali_cosmo._read.routes import obstacle_of
 from dali_cosmo._read.shortcuts import Shortcuts
 from dali_cosmo._read.slow import Gathered, Libraries
 from dali_cosmo._read.unpack import conversion
+from dali_cosmo._spec.paths import scheme_of
+from dali_cosmo._storage.allowance import Allowance
+from dali_cosmo._storage.block_cache import BlockCache
 from dali_cosmo._storage.disk_cache import DiskCache
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
+from dali_cosmo._storage.fetcher import Fetcher
 from dali_cosmo._storage.open_files import OpenFile, OpenFiles
 from dali_cosmo._storage.stamps import Stamp
 
@@ -42,10 +48,24 @@ def needs_python(array: StoredArray, dtype: ReadAs) -> bool:
 
 
 class Supplier:
-    def __init__(self, arrays: Sequence[StoredArray], files: OpenFiles, cache: str | None) -> None:
+    def __init__(
+        self,
+        arrays: Sequence[StoredArray],
+        files: OpenFiles,
+        pace: Pace,
+        cache: str | None,
+        cache_size: int | None,
+    ) -> None:
         self._arrays, self._files, self.libraries = arrays, files, Libraries(files)
         self.ram = _ram_cache(arrays) if cache == "ram" else None
-        self._disk = DiskCache(os.path.expanduser(cache)) if cache not in (None, "ram") else None
+        folder = (
+            None if cache in (None, "ram") else Allowance(os.path.expanduser(cache), cache_size)
+        )
+        self._disk, self._is_mapped = DiskCache(folder) if folder else None, pace.is_mapped
+        self._ranges: Ranges | None = None
+        if pace.has_ranges:
+            fetcher = Fetcher(pace.is_waiting, BlockCache(folder) if folder else None)
+            self._ranges = Ranges(arrays, files, fetcher, may_map=not (pace.is_waiting or folder))
         self._unplaced: dict[int, HeldArray] = {}
 
     def supply(
@@ -56,6 +76,7 @@ class Supplier:
         shortcuts = self._files.notes.get(_key_of(dtype))
         if not len(left := numbers[shortcuts.supply(attempt)] if shortcuts else numbers):
             return
+        ranged: list[tuple[int, Array]] = []
         changes = (left[1:] != left[:-1]).nonzero()[0]
         for number in dict.fromkeys([*left[changes].tolist(), int(left[-1])]):
             array, which = self._arrays[number], (numbers == number).nonzero()[0]
@@ -69,8 +90,12 @@ class Supplier:
                     which = self._from_ram(ram, attempt, number, which, read)
                 if not len(which):
                     continue
+                is_for_kernel &= not obstacle_of(array)
+                if is_for_kernel and self._ranges and is_ranged(array, self._is_mapped):
+                    ranged.append((number, which))
+                    continue
                 files.add(array.stamps[0].path)
-                if is_for_kernel and len(files) <= most_files and not obstacle_of(array):
+                if is_for_kernel and len(files) <= most_files:
                     file = self._from_file(attempt, number, which)
                     if (
                         file.resting
@@ -82,6 +107,9 @@ class Supplier:
                     self._gathered(attempt, number, which, dtype, read)
             except (Unreadable, *LIBRARY_ERRORS) as error:
                 attempt.fail(which, error)
+        if ranged and self._ranges:
+            self._ranges.supply(attempt, ranged)
+            attempt.has_waited_elsewhere = True
 
     def drop_failed_copies(self, attempt: Attempt) -> bool:
         """True if a fault lay in a local copy, so that its original is worth a try."""
@@ -93,18 +121,18 @@ class Supplier:
     def close(self) -> None:
         if self._disk:
             self._disk.close()
-        self.ram, self._unplaced = None, {}
+        self.ram, self._ranges, self._unplaced = None, None, {}
 
     def _from_file(self, attempt: Attempt, number: int, which: Array) -> OpenFile:
         array = self._arrays[number]
+        shift = int(not (array.offset or array.chunks or array.mappings is not None))
         if (unplaced := self._unplaced.get(number)) is None:
-            unplaced = holders.unplaced(
-                number, array, array.chunks, chunk_table(array), array.filters
-            )
+            table = chunk_table(array) + 1 if shift else chunk_table(array)
+            unplaced = holders.unplaced(number, array, array.chunks, table, array.filters)
             self._unplaced[number] = unplaced
         file = self._files.file(self._home(attempt, number))
         if number not in file.notes:
-            file.notes.setdefault(number, unplaced.in_file(file.handle, file.stamp.size))
+            file.notes.setdefault(number, unplaced.in_file(file.handle, file.stamp.size, shift))
         self._files.check_if_due(array.stamps)
         attempt.files.setdefault(file, []).append(which)
         attempt.take_from(file.notes[number], which)
@@ -124,7 +152,7 @@ class Supplier:
             uncached = functools.partial(read, may_cache=False)
             is_held = ram.take_in(number, attempt.boxes[which], uncached)
             held, left = which[is_held], which[~is_held]
-            attempt.has_filled_cache = True
+            attempt.has_waited_elsewhere = True
         if len(held):
             array = self._arrays[number]
             self._files.check_if_due(array.stamps + array.other_stamps)
@@ -151,7 +179,7 @@ class Supplier:
     def _home(self, attempt: Attempt, number: int) -> Stamp:
         """The file that holds the bytes, or its local copy."""
         home = self._arrays[number].stamps[0]
-        if self._disk and (copy := self._disk.copy_of(home)):
+        if self._disk and not scheme_of(home.path) and (copy := self._disk.copy_of(home)):
             attempt.copied[number] = home
             return copy
         return home

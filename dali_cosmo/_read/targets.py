@@ -22,6 +22,7 @@ from dali_cosmo._errors import SpecError
 from dali_cosmo._notice import Tally, slow_work
 from dali_cosmo._plan.plan import Draws
 from dali_cosmo._read.blocks import Cells, Cutter
+from dali_cosmo._read.chunk_files import contents_of
 from dali_cosmo._read.cutouts import Errors
 from dali_cosmo._read.patches import PatchRule
 from dali_cosmo._read.reader import Destination, Reader
@@ -33,7 +34,7 @@ _MOST_KEPT, _MOST_IN_A_FRAME, _FEWEST_IN_A_FRAME = 2**22, 2**14, 4
 _BLOCK_VALUES = 2**23
 _LEAST_LOT_VALUES, _MOST_LOTS = 2**24, 256
 _TRIES = 4
-_READ_BY = {"dataset", "axes", "channels", "unpack", "dtype", "resolution"}
+_READ_BY = {"dataset", "axes", "channels", "unpack", "dtype", "resolution", "raw"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,12 +97,20 @@ def _hull_of(field: Field) -> list[int]:
 
 def _identity(catalog: Catalog, field: Field) -> list[object]:
     schema, arrays = catalog.schema, catalog.arrays_of(field.cutout)
+    bounds = (each for axis in field.geometry.space for each in axis.bounds(slice(None)))
+    columns = [
+        catalog.group,
+        catalog.row,
+        catalog.timeline.starts,
+        catalog.timeline.lengths,
+        *bounds,
+    ]
     return [
         _sharing.code_version(),
-        [each.identity for array in arrays for each in array.with_sources()],
+        [contents_of(each) for array in arrays for each in array.with_sources()],
         schema.fields[field.name].model_dump(include=_READ_BY),
         [schema.region, schema.join, [axis.name for axis in field.geometry.axes]],
-        [hashlib.sha256(each.tobytes()).hexdigest() for each in (catalog.group, catalog.row)],
+        [hashlib.sha256(np.asarray(each).tobytes()).hexdigest() for each in columns],
     ]
 
 

@@ -149,7 +149,7 @@ def _split_problems(schema: Schema) -> Problems:
             yield ("splits", name), "is what the fractions leave. Move its files to the top."
         if not (split.files or schema.files):
             keys: Keys = ("splits", name) if schema.splits and not schema.is_carved(name) else ()
-            yield (*keys, "files"), "this key is required. Name the HDF5 or .npy files."
+            yield (*keys, "files"), "this key is required. Name the files."
         yield from _file_problems(
             schema, split.files or schema.files or [], split.match or schema.match
         )
@@ -191,7 +191,7 @@ def _file_problems(schema: Schema, files: list[str], match: str | None) -> Probl
     for name, field in schema.fields.items():
         for entry in field.entries:
             named = [entry.file] if entry.file else files
-            if not entry.path and any(map(_NAMES_HDF5.search, named)):
+            if not (entry.path or entry.raw) and any(map(_NAMES_HDF5.search, named)):
                 yield ("fields", name, "dataset"), "this key is required, but for .npy. Add it."
     in_match = list(re.compile(match or "").groupindex)
     known = [*in_match, *CAPTURE_IN_PATH.findall(" ".join(files))]

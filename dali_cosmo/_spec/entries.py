@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dali_cosmo._spec.paths import PLACEHOLDER
+from dali_cosmo._spec.raw import Raw
 from dali_cosmo._spec.values import SPACE, listed, spatial
 
 
@@ -11,6 +12,7 @@ class Entry(NamedTuple):
     path: str  # inside the file; empty where the file is just one array or table
     axes: str | None
     file: str | None  # None means the sample's own file
+    raw: Raw | None = None
 
     def varies_with(self, capture: str) -> bool:
         """False for a side file that is the same whatever the capture, such as an orography."""
@@ -18,10 +20,18 @@ class Entry(NamedTuple):
         return self.file is None or capture in used or "dir" in used
 
 
-def entries_of(named: Any, axes: str | None, file: str | None) -> list[Entry]:
-    """The entries of a `dataset` key. `axes` and `file` are the defaults for each entry."""
+def entries_of(named: Any, axes: str | None, file: str | None, raw: Any = None) -> list[Entry]:
+    """The entries of a `dataset` key. The other arguments are the defaults for each entry."""
     mappings = (e if isinstance(e, dict) else {"dataset": e} for e in listed(named or {}))
-    return [Entry(e.get("dataset", ""), e.get("axes", axes), e.get("file", file)) for e in mappings]
+    return [
+        Entry(
+            e.get("dataset", ""),
+            e.get("axes", axes),
+            e.get("file", file),
+            Raw.of(e.get("raw", raw)),
+        )
+        for e in mappings
+    ]
 
 
 def joined_axes(each_entry: Sequence[str], space: str = "") -> str:

@@ -59,6 +59,7 @@ class CommonKeys(Model):
 
 class FieldKeys(CommonKeys):
     dataset: values.FieldDatasets | None = None
+    raw: values.Raw = None
     axes: values.StoredAxes | None = None
     layout: values.DeliveredAxes | None = None
     channels: values.Indices | None = None
@@ -74,7 +75,7 @@ class FieldKeys(CommonKeys):
 
     @property
     def entries(self) -> list[Entry]:
-        return entries_of(self.dataset, self.axes, self.file)
+        return entries_of(self.dataset, self.axes, self.file, self.raw)
 
     @property
     def dataset_axes(self) -> list[str]:
@@ -96,6 +97,8 @@ class FieldKeys(CommonKeys):
     def problems(self) -> Problems:
         if any(entry.axes is None for entry in self.entries):
             yield ("axes",), "this key is required. Add it."
+        for entry in (entry for entry in self.entries if entry.raw and entry.path):
+            yield ("raw",), f"a file of bare numbers has no dataset {entry.path!r}. Keep one key."
         yield from self._common_problems(self.dtype)
         if not self.space:
             cause = f"{self.joined_axes!r} has no x, y or z."

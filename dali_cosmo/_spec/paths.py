@@ -16,7 +16,7 @@ _NEVER_A_SLASH = re.compile(r"\\[dw.]|\[\^/\]|\[(?:0-9|a-z|A-Z|\\[dw.]|[\w.+])+-
 
 def scheme_of(path: str) -> str:
     """`s3` for s3://bucket/a.h5; empty for a local path."""
-    found = "://" in path and re.match(r"([a-z][a-z0-9]*)://", path)
+    found = "://" in path and re.match(r"([a-z][a-z0-9]*)(\+[a-z2-7]+)?://", path)
     return found[1] if found else ""
 
 
@@ -46,7 +46,7 @@ def anchored(entry: str, folder: str) -> str:
     beside = str(PurePath(folder, entry))
     if os.path.lexists(beside):
         return beside
-    return entry if os.path.isabs(full) or full.startswith("$") else beside
+    return entry if os.path.isabs(full) or full.startswith("$") or scheme_of(full) else beside
 
 
 def expanded(entry: str) -> str:

@@ -1,5 +1,6 @@
 """The top-level keys of a spec, and what follows from them."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
@@ -44,6 +45,12 @@ class FocusKeys(Model):
     chance: values.Chance = 1.0
 
 
+class StorageKeys(Model):
+    endpoint: values.Endpoint | None = None
+    region: Annotated[str, pydantic.Field(pattern=r"^[\w-]{1,64}$")] | None = None
+    anonymous: pydantic.StrictBool = False
+
+
 class Split(Model):
     files: values.Files | None = None
     match: values.Regex | None = None
@@ -70,6 +77,7 @@ class Schema(Model):
     misplaced: ClassVar = {"batch_size": "is no key of a spec. Pass it to the loader."}
 
     files: values.Files | None = None
+    storage: StorageKeys = StorageKeys()
     match: values.Regex | None = None
     join: values.Join = pydantic.Field(default_factory=dict)
     splits: dict[str, Split] = pydantic.Field(default_factory=dict)
@@ -149,6 +157,9 @@ class Schema(Model):
         """The schema with the split's own region in place, on the axes that this names."""
         return self.model_copy(update={"region": self.region | self.split(name).region})
 
+    def with_files(self, change: Callable[[str], str]) -> "Schema":
+        return Schema.model_validate(with_files(self.model_dump(exclude_defaults=True), change))
+
     def as_joined(self) -> "Schema":
         """With each field's axes as its joined arrays have them."""
         fields = {name: self._as_joined(field) for name, field in self.fields.items()}
@@ -160,6 +171,7 @@ class Schema(Model):
             return field
         entries = [
             {"dataset": entry.path, "axes": own, "file": entry.file}
+            | {"raw": entry.raw and entry.raw._asdict()}
             for entry, own in zip(field.entries, axes, strict=True)
         ]
         return field.model_copy(update={"dataset": entries, "layout": self.layout(field)})
@@ -230,3 +242,15 @@ class Schema(Model):
 
 def _under(keys: Keys, output: Model) -> Problems:
     return (((*keys, *inner), cause) for inner, cause in output.problems())
+
+
+def with_files(keys: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """Change each entry of `files` and each `file`, in place."""
+    for part in (keys, *keys.get("splits", {}).values()):
+        if "files" in part:
+            part["files"] = [change(entry) for entry in part["files"]]
+    for part in (*keys["fields"].values(), *keys.get("labels", {}).values()):
+        for holder in (part, *values.listed(part.get("dataset"))):
+            if isinstance(holder, dict) and "file" in holder:
+                holder["file"] = change(holder["file"])
+    return keys

@@ -1,7 +1,7 @@
 """The public `Spec`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
@@ -9,14 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_cosmo._arrays import as_numpy
-from dali_cosmo._errors import SpecError, brief, suggest
+from dali_cosmo._errors import SpecError, brief, shown, suggest
 from dali_cosmo._machine import absolute
 from dali_cosmo._spec.conflicts import between_keys
 from dali_cosmo._spec.keys import FieldKeys, LabelKeys
 from dali_cosmo._spec.paths import anchored
-from dali_cosmo._spec.schema import Schema
+from dali_cosmo._spec.schema import Schema, with_files
 from dali_cosmo._spec.validation import Locator, validate
-from dali_cosmo._spec.values import listed
 from dali_cosmo._spec.weights import Rates
 from dali_cosmo._spec.yaml_file import YamlFile, to_yaml
 
@@ -30,6 +29,8 @@ class Spec:
 
     Keys:
         files       A path, a glob or a list of them. {name} matches like *, and is a capture.
+                    They may be Zarr stores, and URLs: s3://, gs://, az://, http:// or https://.
+        storage     For buckets: {"endpoint": url, "region": name, "anonymous": True}.
         match       A regular expression for paths inside a file. Each match holds samples.
         join        {"t": "step"}: files or matches that differ only in this capture are one
                     trajectory. With {"x": "part"} they are the slabs of one box.
@@ -56,6 +57,8 @@ class Spec:
     Keys of a field:
         dataset     Its path in the file, or a list of paths that are joined as channels.
         file        Another file than the sample's own, which may use captures and {dir}.
+        raw         For a file of bare numbers: {"dtype": "<f4", "shape": [-1, 64, 64]}, and perhaps
+                    "order" ("C" or "F"), and the bytes before and after: "offset" and "trailer".
         axes        The stored axes: n samples, t time, c channels, x y z space.
         layout      The delivered axes, after the batch axis, as "cxyz".
         channels    A list of the stored channels to deliver.
@@ -120,7 +123,7 @@ class Spec:
             short = entry.removeprefix(f"{target.parent}/")
             return short if anchored(short, str(target.parent)) == entry else entry
 
-        target.write_text(to_yaml(_with_files(self.to_dict(), shortened)), encoding="utf-8")
+        target.write_text(to_yaml(with_files(self.to_dict(), shortened)), encoding="utf-8")
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that differ from their defaults, as a copy in plain lists and dicts.
@@ -165,10 +168,8 @@ class Spec:
         return np.moveaxis(values, -1, axis) if channels > 1 else values
 
     def _adopt(self, keys: Any, folder: str, locate: Locator | None = None) -> None:
-        checked = validate(Schema, keys, locate, folder, between_keys).model_dump(
-            exclude_defaults=True
-        )
-        schema = Schema.model_validate(_with_files(checked, lambda entry: anchored(entry, folder)))
+        checked = validate(Schema, keys, locate, folder, between_keys)
+        schema = checked.with_files(lambda entry: anchored(entry, folder))
         object.__setattr__(self, "_schema", schema)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
@@ -185,7 +186,7 @@ class Spec:
         for part in (keys, *keys.get("splits", {}).values()):
             if len(files := part.get("files", ())) > _FILES_IN_A_REPR:
                 part["files"] = [files[0], f"... {len(files) - 2:,} more ...", files[-1]]
-        return f"Spec({', '.join(f'{key}={value!r}' for key, value in keys.items())})"
+        return shown(f"Spec({', '.join(f'{key}={value!r}' for key, value in keys.items())})")
 
 
 SpecLike: TypeAlias = Spec | str | os.PathLike[str] | Mapping[str, Any]
@@ -203,14 +204,3 @@ def as_spec(spec: SpecLike) -> Spec:
 
 def schema_of(spec: SpecLike) -> Schema:
     return as_spec(spec)._schema
-
-
-def _with_files(keys: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
-    for part in (keys, *keys.get("splits", {}).values()):
-        if "files" in part:
-            part["files"] = [change(entry) for entry in part["files"]]
-    for part in (*keys["fields"].values(), *keys.get("labels", {}).values()):
-        for holder in (part, *listed(part.get("dataset"))):
-            if isinstance(holder, dict) and "file" in holder:
-                holder["file"] = change(holder["file"])
-    return keys

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from dali_cosmo._errors import brief, suggest
-from dali_cosmo._spec import weights
+from dali_cosmo._spec import raw, weights
 from dali_cosmo._spec.number_files import with_numbers_read
 from dali_cosmo._spec.steps import parse_step
 
@@ -138,9 +138,9 @@ def _file(value: Any) -> str:
     return _short(value)
 
 
-def _datasets(allowed_axes: str) -> Callable[[Any], Any]:
+def _datasets(allowed_axes: str, **others: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A validator like `_inner_paths`, but an entry of a list may be a mapping."""
-    checks = {"dataset": _inner_paths, "axes": _letters(allowed_axes), "file": _file}
+    checks = {"dataset": _inner_paths, "axes": _letters(allowed_axes), "file": _file, **others}
 
     def entry(given: Any) -> Any:
         if not isinstance(given, dict):
@@ -260,6 +260,15 @@ def _capture(value: Any) -> str:
     return value.strip("{}")
 
 
+def _endpoint(value: str) -> str:
+    if not re.fullmatch(r"https?://[^/@?#\s]+(/[^@?#\s]*)?", value):
+        raise ValueError(
+            f"{brief(value)} is not a server's address, with no password or query. Write it as "
+            "https://host or http://host:port."
+        )
+    return value.rstrip("/")
+
+
 def _words_or(value: Any, as_numbers: Callable[[Any], Any]) -> Any:
     words = [item for item in listed(value) if isinstance(item, str)]
     if words and len(words) < len(listed(value)):
@@ -309,7 +318,7 @@ Number = Annotated[
 Files = Annotated[list[Annotated[str, NotEmpty, AfterValidator(_short)]], NotEmpty, Listed]
 Regex = Annotated[str, AfterValidator(_regex)]
 InnerPaths = Annotated[str | list[str], BeforeValidator(_inner_paths)]
-FieldDatasets = Annotated[Any, BeforeValidator(_datasets("ntcc" + SPACE))]
+FieldDatasets = Annotated[Any, BeforeValidator(_datasets("ntcc" + SPACE, raw=raw.checked))]
 LabelDatasets = Annotated[Any, BeforeValidator(_datasets("ntcc"))]
 StoredAxes = Annotated[str, BeforeValidator(_letters("ntcc" + SPACE))]
 LabelAxes = Annotated[str, BeforeValidator(_letters("ntcc"))]
@@ -338,3 +347,5 @@ Chance = Annotated[StrictFloat, Field(ge=0, le=1)]
 Join = Annotated[dict[RegionAxis, Annotated[str, BeforeValidator(_capture)]], PerAxis]
 FrameSteps = Annotated[list[Count], NotEmpty, Listed, Distinct]
 Weights = Annotated[Any, BeforeValidator(weights.checked)]
+Raw = Annotated[Any, BeforeValidator(raw.checked)]
+Endpoint = Annotated[str, AfterValidator(_endpoint)]

@@ -11,6 +11,7 @@ from dali_cosmo._errors import DataError, SpecError
 Result = TypeVar("Result")
 
 RETRY_PAUSES = (0.1, 0.3, 0.9)
+CUT_SHORT = "the file ends before this data. It was cut short: copy it again."
 # What a format's library raises for a damaged file depends on where the damage lies.
 LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
 
@@ -19,6 +20,16 @@ _PASSING_ERRORS = (errno.EIO, errno.ESTALE)
 
 class Unreadable(Exception):
     """Why something cannot be read. The catcher adds which file, dataset and row it was."""
+
+
+class RequestFailed(OSError):
+    """A server has refused, or failed for long enough. That says nothing of what it holds."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(errno.EREMOTEIO, cause)
+
+    def __str__(self) -> str:
+        return str(self.strerror)
 
 
 def is_passing(error: BaseException) -> bool:
@@ -38,7 +49,7 @@ def with_retries(attempt: Callable[[], Result]) -> Result:
 
 
 def explained(error: BaseException) -> str:
-    if isinstance(error, Unreadable):
+    if isinstance(error, Unreadable | RequestFailed):
         return str(error)
     if isinstance(error, OSError) and error.errno:
         return f"cannot be read: {os.strerror(error.errno)}."

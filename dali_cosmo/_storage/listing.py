@@ -17,9 +17,10 @@ from dali_cosmo._spec.paths import (
     scheme_of,
     with_holes,
 )
-from dali_cosmo._storage.stores import store_of
+from dali_cosmo._storage.stores import ask_ahead, store_of
 
 _GLOB_TOKEN = re.compile(CAPTURE_IN_PATH.pattern + r"|\*\*/|\[!?\]?[^]/]*\]|.", re.S)
+_ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _WILDCARDS = {"**/": "(?:.*/)?", "*": "[^/]*"}
 
 
@@ -32,12 +33,23 @@ class Found(NamedTuple):
 def find_files(entries: list[str], joined: Collection[str] = ()) -> dict[str, Found]:
     """In the files' names, the captures that are `joined` stay holes, as in snapshot_{step}.h5."""
     files, seen = {}, set()
+    ask_ahead(entry for entry in entries if "://" in entry and not set("*{") & set(entry))
     for path, found in (each for entry in entries for each in _matches(entry, joined).items()):
         if (full := store_of(path).absolute(path)) in seen:
             raise SpecError(f"files: {full} is named twice, so its samples would be. List it once.")
         seen.add(full)
         files[path] = found
     return files
+
+
+def is_zarr(path: str) -> bool:
+    store = store_of(path)
+    may_be = store.is_folder(path) or not store.can_list(path)
+    return may_be and any(store.exists(f"{path}/{name}") for name in _ZARR_MARKERS)
+
+
+def is_there(path: str) -> bool:
+    return store_of(path).exists(path) or is_zarr(path)
 
 
 class SideFile(NamedTuple):
@@ -52,7 +64,7 @@ class SideFile(NamedTuple):
         if entry is None:
             return None
         path = expanded(entry)
-        if store_of(path).exists(path):
+        if is_there(path := path.rstrip("/") or path):
             return cls("", _anywhere(path), set())
         _require_variables("file", entry, path)
         folder, pattern = _under_existing_folder(path)
@@ -84,10 +96,16 @@ def _require_variables(key: str, entry: str, path: str) -> None:
 
 def _matches(entry: str, joined: Collection[str]) -> dict[str, Found]:
     store = store_of(path := expanded(entry))
-    if store.is_folder(path):
-        raise DataError(f"{path} is a folder. Name the files in it, as in {path}/*.h5.")
-    if store.exists(path):
+    exists, is_folder = store.exists(path), store.is_folder(path)
+    if (exists and not is_folder) or is_zarr(path := path.rstrip("/") or path):
         return {_anywhere(path): Found(os.path.basename(path), {})}
+    if is_folder:
+        raise DataError(f"{path} is a folder. Name the files in it, as in {path}/*.h5.")
+    if not store.can_list(path):
+        _require_variables("files", entry, path)
+        is_pattern = set("*{") & set(path)
+        cause = "a web server cannot list its files. Name each" if is_pattern else "no such file"
+        raise DataError(f"{path}: {cause}.")
     folder, pattern = _under_existing_folder(path)
     # Brackets and braces may be part of a name, as in "Tvir[4, 6]-*.h5", so try both readings.
     patterns = pattern, pattern.replace("[", "[[]")

@@ -6,8 +6,10 @@ import glob
 import os
 import stat
 from collections.abc import Callable
-from typing import IO
 
+import numpy as np
+
+from dali_cosmo._arrays import Array
 from dali_cosmo._machine import absolute, is_remote
 from dali_cosmo._native.mappings import Mapping
 from dali_cosmo._storage.failures import Unreadable
@@ -15,6 +17,8 @@ from dali_cosmo._storage.store import Status
 
 
 class LocalFile:
+    """An open file, which closes with its last reference. Any thread may use it."""
+
     def __init__(self, path: str) -> None:
         self._path, self.descriptor, self.address = path, -1, 0
         self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -24,9 +28,6 @@ class LocalFile:
         with contextlib.suppress(OSError):  # pread serves where mapping is refused
             self._mapping = Mapping(self.descriptor, size)
             self.address = self._mapping.address
-
-    def read_into(self, buffer: memoryview, offset: int) -> int:
-        return os.preadv(self.descriptor, [buffer], offset)
 
     def status(self) -> Status:
         found = _status(self._path if self.descriptor < 0 else self.descriptor)
@@ -63,6 +64,14 @@ class LocalStore:
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
 
+    def can_list(self, path: str) -> bool:
+        return True
+
+    def below(self, folder: str) -> dict[str, Status]:
+        walk = os.walk(folder, followlinks=True)
+        paths = (os.path.join(inner, name) for inner, _, names in walk for name in names)
+        return {path: _status(path) for path in paths}
+
     def glob(self, folder: str, pattern: str) -> list[str]:
         return glob.glob(pattern, root_dir=folder or None, recursive=True)
 
@@ -82,9 +91,13 @@ class LocalStore:
             file.map(size)
         return file
 
-    def as_file(self, path: str) -> IO[bytes]:
-        require_regular_file(path)
-        return open(path, "rb")
+    def fetch(self, path: str, start: int, stop: int) -> tuple[Array, Status]:
+        file, found, done = LocalFile(path), np.empty(stop - start, np.uint8), 0
+        while done < len(found) and (
+            count := os.preadv(file.descriptor, [found[done:].data], start + done)
+        ):
+            done += count
+        return found[:done], file.status()
 
 
 def require_regular_file(path: str) -> None:

@@ -18,9 +18,9 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from dali_cosmo._native.mappings import catch_bus_errors, has_room_to_keep_one
-from dali_cosmo._storage.local import LocalFile
+from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.stamps import Stamp
-from dali_cosmo._storage.stores import store_of
+from dali_cosmo._storage.stores import LOCAL
 
 Opened = TypeVar("Opened")
 
@@ -30,13 +30,13 @@ _FASTER_UNMAPPED_BYTES = 2**22  # for a file that is read once, and closed
 
 
 class OpenFile:
-    """A store's handle on a catalogued file."""
+    """A handle on a catalogued local file."""
 
     resting: tuple[bytes, int] | None = None  # as `LocalFile.rest` gives it
 
     def __init__(self, stamp: Stamp, use_mmap: bool | None) -> None:
         try:
-            self.handle = store_of(stamp.path).open(stamp.path, stamp.size, use_mmap)
+            self.handle = LOCAL.open(stamp.path, stamp.size, use_mmap)
         except FileNotFoundError:
             stamp.check()
             raise
@@ -73,17 +73,28 @@ class OpenFiles:
     def file(self, stamp: Stamp) -> OpenFile:
         def open_it() -> OpenFile:
             is_full, use_mmap = len(self._open) >= self.capacity, self._use_mmap
-            has_room = self._resting_bytes + stamp.size <= _MOST_RESTING_BYTES
-            may_rest = is_full and has_room and has_room_to_keep_one()
+            may_rest = is_full and self._has_room_for(stamp)
             if is_full and not may_rest and stamp.size <= _FASTER_UNMAPPED_BYTES:
                 use_mmap = bool(use_mmap)
             started, file = time.monotonic(), OpenFile(stamp, use_mmap)
             self._checked_at[stamp] = started
-            if may_rest and isinstance(file.handle, LocalFile) and file.handle.address:
+            if may_rest and file.handle.address:
                 file.resting = file.handle.rest()
             return file
 
         return self.kept(stamp, None, open_it)
+
+    def resting(self, stamp: Stamp) -> OpenFile | None:
+        """The file at rest, if it can be mapped and there is room."""
+        if (file := self._resting.get((stamp, None))) or not self._has_room_for(stamp):
+            return file
+        if (file := OpenFile(stamp, self._use_mmap)).handle.address:
+            file.resting = file.handle.rest()
+            return self.kept(stamp, None, lambda: file)
+        return None
+
+    def _has_room_for(self, stamp: Stamp) -> bool:
+        return self._resting_bytes + stamp.size <= _MOST_RESTING_BYTES and has_room_to_keep_one()
 
     def kept(self, stamp: Stamp, dataset: str | None, open_it: Callable[[], Opened]) -> Opened:
         """What `open_it` gives for this file, or for a dataset that a format's library reads."""
@@ -131,7 +142,9 @@ class OpenFiles:
     def forget_changed_files(self) -> None:
         with self._lock:
             keys = list(self._open)
-        if not all(stamp.is_current() for stamp, dataset in keys if dataset):
+        if not all(
+            stamp.is_current() for stamp, name in keys if name and not scheme_of(stamp.path)
+        ):
             self.clear()
 
     def _is_due(self, stamp: Stamp) -> bool:

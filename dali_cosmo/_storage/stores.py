@@ -1,16 +1,44 @@
 """The store that holds a path, by the scheme that the path begins with."""
 
-from dali_cosmo._errors import SpecError
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._spec.paths import scheme_of
+from dali_cosmo._storage.at_once import at_once
+from dali_cosmo._storage.failures import RequestFailed
 from dali_cosmo._storage.local import LocalStore
+from dali_cosmo._storage.objects import ObjectStore
 from dali_cosmo._storage.store import Store
 
+LOCAL, _OBJECTS = LocalStore(), ObjectStore()
 STORES: dict[str, Store] = {
-    "": LocalStore(),
+    "": LOCAL,
+    **dict.fromkeys(["s3", "gs", "az", "http", "https"], _OBJECTS),
 }
 
 
 def store_of(path: str) -> Store:
     if (scheme := scheme_of(path)) not in STORES:
-        raise SpecError(f"{scheme}:// cannot be read in place. Download the files, and name those.")
+        known = ", ".join(f"{each}://" for each in STORES if each)
+        raise SpecError(f"{scheme}:// cannot be read in place. Use {known}, or download the files.")
     return STORES[scheme]
+
+
+@contextlib.contextmanager
+def looking_for_files() -> Iterator[None]:
+    """Meanwhile servers are asked about each object only once, and a failure is a DataError."""
+    try:
+        with _OBJECTS.remembering():
+            yield
+    except RequestFailed as error:
+        raise DataError(f"{error.filename}: {error}") from None
+
+
+def ask_ahead(paths: Iterable[str]) -> None:
+    """While `looking_for_files`, ask for the statuses that will be needed, all at once."""
+    for result in at_once(
+        _OBJECTS.status, [p for p in paths if STORES.get(scheme_of(p)) is _OBJECTS]
+    ):
+        if isinstance(result, RequestFailed):
+            raise result

@@ -107,6 +107,9 @@ def test_a_missing_snapshot_is_a_gap(tmp_path):
     with pytest.warns(UserWarning, match=r"1 of the 4 windows .* before .*snap_40.h5"):
         assert windows(spec) == [[0, 10], [10, 20], [40, 50]]
     assert len(windows(spec | {"gaps": "ignore"})) == 4
+    (tmp_path / "a/snap_0.h5").unlink(), (tmp_path / "a/snap_50.h5").unlink()
+    with pytest.warns(UserWarning, match="span a gap"):
+        assert windows(spec) == [[10, 20]]
 
 
 @pytest.mark.parametrize("last", [54, 42, 30], ids=["late", "repeated", "earlier"])
@@ -178,8 +181,119 @@ def test_a_box_written_in_blocks_and_one_that_lacks_a_slab(tmp_path):
     with pytest.raises(DataError, match=r"box.2.3.h5: v has shape \(2, 3\), but"):
         Samples(spec)
     (tmp_path / "box.2.3.h5").unlink()
-    with pytest.raises(DataError, match=r"box.3.0.h5 follows .*box.1.0.h5, so a slab on x"):
+    with pytest.raises(DataError, match=r"box.3.0.h5: v follows .*box.1.0.h5: v, so a slab on x"):
         Samples(spec)
+
+
+def test_slabs_that_are_numbered_by_their_first_cell_or_lack_one_of_three(tmp_path):
+    for start, stop in [(0, 4), (4, 7), (7, 16), (16, 18)]:
+        write(
+            tmp_path / f"b.{start}.h5",
+            {"lo": np.arange(start, stop), "hi": np.ones(2 * (stop - start))},
+        )
+    fields = {
+        "lo": {"dataset": "lo", "axes": "x"},
+        "hi": {"dataset": "hi", "axes": "x", "resolution": 2},
+    }
+    spec = {"files": f"{tmp_path}/b.{{i}}.h5", "join": {"x": "i"}, "fields": fields}
+    assert Samples(spec)[0]["lo"].tolist() == list(range(18))
+    (tmp_path / "b.4.h5").unlink(), (tmp_path / "b.16.h5").unlink()
+    with pytest.raises(DataError, match="seems to be missing"):
+        Samples(spec)
+
+
+@pytest.mark.parametrize(
+    ("edges", "adjoin"), [((60, 40, 20), True), ((20, 40, 60), False), ((60, 40, 0), False)]
+)
+def test_the_coordinates_of_slabs_must_go_on(tmp_path, edges, adjoin):
+    for number, edge in zip((1, 2, 9), edges, strict=True):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file["v"] = latitudes = edge - 5.0 * np.arange(4)
+            with_dimensions(file["v"], lat=latitudes)
+    spec = {
+        "files": f"{tmp_path}/{{n}}.h5",
+        "join": {"y": "n"},
+        "fields": {"v": {"dataset": "v", "axes": "y"}},
+    }
+    if adjoin:
+        assert Samples(spec)[0]["v"].tolist() == list(range(60, 0, -5))
+    else:
+        with pytest.raises(DataError, match="but the slab before it runs from"):
+            Samples(spec)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (
+            {"labels": {"o": {"dataset": "edges", "axes": "t"}}},
+            "has 5 frames, but .* 4 in that file",
+        ),
+        (
+            {"labels": {"o": {"file": "all.npy", "axes": "t"}}},
+            "has 13 frames, but .* 12 in the join",
+        ),
+        ({"fields": {"o": {"dataset": "longer", "axes": "txy"}}}, "has 5 frames, but .* has 4"),
+        ({"fields": {"o": {"file": "whole.npy", "axes": "txy"}}}, "13 frames in all, but v has 12"),
+    ],
+)
+def test_datasets_that_would_drift_apart_are_refused_whatever_the_region(
+    tmp_path, monkeypatch, keys, message
+):
+    monkeypatch.chdir(tmp_path)
+    spec = yearly(tmp_path, [0, 24, 48]) | {"region": {"t": [0, 12]}, "labels": {}}
+    np.save("all.npy", np.arange(13)), np.save("whole.npy", np.ones((13, 2, 2)))
+    for year in range(2000, 2003):
+        with h5py.File(f"{year}.h5", "a") as file:
+            file["edges"], file["longer"] = np.arange(5), np.ones((5, 2, 2))
+    [(section, own)] = keys.items()
+    spec[section]["o"] = own["o"] | {"frames": 0}
+    with pytest.raises(DataError, match=message):
+        Samples(spec)
+
+
+def test_a_dataset_without_time_stands_for_each_frame_of_its_file(tmp_path):
+    spec = yearly(tmp_path, [0, 12, 30], [2, 3, 1])
+    for year in range(2000, 2003):
+        with h5py.File(tmp_path / f"{year}.h5", "a") as file:
+            file["mask"] = np.full((2, 2), year)
+    spec["fields"]["x"] |= {"dataset": [{"dataset": "mask", "axes": "xy"}, "v"], "frames": 0}
+    found = [sample["x"][:, 0, 0].tolist() for sample in Samples(spec)]
+    assert found == [[2000, 0], [2000, 6], [2001, 12], [2001, 18], [2001, 24], [2002, 30]]
+
+
+def test_what_is_static_need_only_be_in_the_first_snapshot_or_slab(tmp_path):
+    for step, part in [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2)]:
+        (folder := tmp_path / f"step{step}").mkdir(exist_ok=True)
+        own = {"v": np.full(3 - step, step)} | ({} if part else {"z": 9 - step})
+        write(folder / f"{part}.h5", own | ({} if step else {"start": np.full(3, part)}))
+    np.save(tmp_path / "step0/ic.npy", np.arange(6))
+    fields = {
+        "v": {"dataset": "v", "axes": "x", "frames": 0},
+        "start": {"dataset": "start", "axes": "x"},
+        "ic": {"file": "{dir}/ic.npy", "axes": "x"},
+    }
+    spec = {
+        "files": f"{tmp_path}/step{{s}}/{{p}}.h5",
+        "join": {"t": "s", "x": "p"},
+        "fields": fields,
+    }
+    last = Samples(spec | {"labels": {"z": {"dataset": "z", "frames": 0}}})[1]
+    assert [np.ravel(each).tolist() for each in last.values()] == [
+        [1] * 6,
+        [0, 0, 0, 1, 1, 1],
+        [*range(6)],
+        [8],
+    ]
+    write(tmp_path / "step1/0.h5", {"v": np.ones(2)})
+    with pytest.raises(DataError, match="step1/0.h5: has no 'z'"):
+        Samples(spec | {"labels": {"z": {"dataset": "z", "frames": 0}}})
+
+
+def test_a_transform_takes_a_label_of_several_frames(tmp_path):
+    spec = snapshots(tmp_path, range(6)) | {"labels": {"k": {"capture": "step", "frames": [0, 2]}}}
+    epoch = one_epoch("torch", spec, 4, ["k"], transform=lambda sample: sample, device="cpu")
+    assert (epoch["k"] == epoch["index"][:, None] + [0, 1]).all()
 
 
 def test_more_files_than_may_be_open_in_one_sample(tmp_path, monkeypatch):

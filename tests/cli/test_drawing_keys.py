@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 import yaml
-from support import noise, saved, write
+from support import damage_chunk, noise, saved, write
 
 from dali_cosmo import Samples
 
@@ -72,13 +72,15 @@ def test_check_says_which_marks_do_nothing(cli, tmp_path, symmetry, idle):
     assert [each.split()[0] for each in found["warnings"]] == [f"fields.x.{key}" for key in idle]
 
 
-@pytest.mark.parametrize("fault", ["NaN", "never written"])
+@pytest.mark.parametrize("fault", ["NaN", "never written", "checksum"])
 def test_a_deep_check_finds_the_windows_with_a_bad_slab(cli, runs, tmp_path, fault):
     with h5py.File(tmp_path / "run1_snap2.1.h5", "a") as file:
         del file["rho"]
-        file.create_dataset("rho", (8, 12), "f4", chunks=(4, 4))[:4] = 1
-        if fault == "NaN":
-            file["rho"][4:] = np.nan
+        file.create_dataset("rho", (8, 12), "f4", chunks=(4, 4), fletcher32=True)[:4] = 1
+        if fault != "never written":
+            file["rho"][4:] = np.nan if fault == "NaN" else 1
+    if fault == "checksum":
+        damage_chunk(tmp_path / "run1_snap2.1.h5", "rho", 0)
     bad = cli("check", saved(tmp_path, **runs[0]), "--deep", "--json", code=1)["bad_samples"]
     assert [each["index"] for each in bad] == [6, 7, 8]  # the frames 1 and 2, 2 and 3, 0 and 2
     assert all(fault in each["cause"] for each in bad)

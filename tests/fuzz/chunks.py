@@ -101,6 +101,7 @@ def attempt(values, true_array, is_honest):
 def main(seconds):
     faulthandler.enable()
     scratch.aligned_bytes, scratch._MAX_KEPT = guarded, 1
+    codecs._SMALL_CHUNK = 64  # so that Blosc's chunks are decoded in parts
     counts, end = {"read": 0, "refused": 0}, time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as folder:
         while time.monotonic() < end:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import zarr
 
 from dali_cosmo import DataError, Spec, SpecError
 from dali_cosmo._loader.blueprint import draw_up
@@ -70,8 +71,23 @@ splits:
   train: {weights: step}
   val: {weights: [1, 2, 0], region: {x: [1, -1]}}
 """
+IN_OTHER_FORMATS = """
+files: boxes.zarr
+storage: {region: north-1, anonymous: true}
+fields:
+  rho: {dataset: rho, axes: nxy}
+  bare:
+    file: bare.bin
+    raw: {dtype: "<f4", shape: [4, 4, -1], order: F, offset: 4, trailer: 4}
+    axes: xyn
+labels:
+  mass: {attribute: rho/mass}
+crop: 3
+splits:
+  val: {fraction: 0.5}
+"""
 STORED = (Path(__file__).parents[1] / "stored/spec-1.yaml").read_text()
-SEEDS = [STORED, IN_TIME, IN_MANY_FILES, IN_SNAPSHOTS]
+SEEDS = [STORED, IN_TIME, IN_MANY_FILES, IN_SNAPSHOTS, IN_OTHER_FORMATS]
 WORDS = [
     *re.findall(r"[\w.*]+", "".join(SEEDS)),
     *"[]{}:,-#&*!|>'\"%@`?\t\n\0\ufeff",
@@ -117,6 +133,9 @@ def write_data(folder):
     for run, step, part in itertools.product(range(2), range(4), range(2)):
         with h5py.File(folder / f"snap_{run}_{step}_{part}.h5", "w") as file:
             file["rho"] = np.eye(3 + run, 4 + 3 * run)
+    stored = {"chunks": (1, 2, 4), "shards": (2, 4, 4), "attributes": {"mass": 2}}
+    zarr.create_array(folder / "boxes.zarr", name="rho", data=np.ones((4, 4, 4)), **stored)
+    np.ones(66, "f4").tofile(folder / "bare.bin")
     np.savetxt(folder / "params.txt", np.arange(12).reshape(4, 3) / 7)
     (folder / "kinds.csv").write_text("name,mass\ncold,1\nwarm,2\n")
 

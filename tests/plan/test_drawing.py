@@ -237,6 +237,26 @@ def test_targets_are_found_once_and_again_when_the_file_changes(tmp_path, monkey
     assert drawn(spec)["x"].any((1, 2, 3)).mean() > 0.1
 
 
+def test_targets_of_a_field_that_is_repeated_are_found_again_on_another_grid(tmp_path):
+    mask = write(tmp_path / "m.h5", {"m": np.diag(np.arange(16) == 9)})
+    for depth in (8, 32):
+        fields = {"u": {"dataset": "u", "axes": "xyz"}}
+        fields["x"] = {"file": mask, "dataset": "m", "axes": "xy", "layout": "xyz"}
+        spec = {
+            "files": write(tmp_path / f"{depth}.h5", {"u": np.ones((16, 16, depth))}),
+            "fields": fields,
+        }
+        assert (
+            drawn(spec | {"crop": 4, "focus": {"field": "x", "above": 0}})["x"].any((1, 2, 3)).all()
+        )
+
+
+def test_a_sample_of_weight_0_stands_in_for_none(tmp_path):
+    spec = numbered_shards(tmp_path, [20], chunks=(1, 4, 4, 4), fletcher32=True)
+    damage_chunk(tmp_path / "rec0.h5", "cube", 0)
+    assert set(drawn(spec | {"weights": [1, 1] + [0] * 18}, skip_errors=1)["index"]) == {1}
+
+
 @pytest.mark.slow
 def test_ranks_share_the_scan(tmp_path):
     Spec(**halos(tmp_path, [(5, 5, 0)])).save(tmp_path / "spec.yaml")

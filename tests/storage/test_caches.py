@@ -28,7 +28,7 @@ from dali_cosmo import Samples, SpecError, _machine, _sharing
 from dali_cosmo._catalog import saved_scans
 from dali_cosmo._formats.hdf5 import describe
 from dali_cosmo._formats.hdf5 import format as hdf5_format
-from dali_cosmo._storage import disk_cache
+from dali_cosmo._storage import allowance
 from dali_cosmo._storage.failures import Unreadable
 
 VALUES = noise((6, 512, 512), "u2") % 50
@@ -203,7 +203,7 @@ def test_a_cache_folder_in_memory_counts_against_the_job(packed, monkeypatch, ca
     if not _machine.is_in_memory(os.stat("/dev/shm").st_dev):
         pytest.skip("/dev/shm is no tmpfs")
     monkeypatch.setattr(_machine, "available_memory", lambda: 2**30)
-    monkeypatch.setattr(disk_cache, "_RESERVE", 0)
+    monkeypatch.setattr(allowance, "_RESERVE", 0)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         reader = reader_of(storage := storage_of(packed), cache=folder)
         assert np.array_equal(read_window(reader, storage), VALUES)

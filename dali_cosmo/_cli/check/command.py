@@ -10,8 +10,8 @@ from dali_cosmo._cli.check import hazards, idle, seams, splits, unmarked, unwrit
 from dali_cosmo._cli.check.health import examine
 from dali_cosmo._cli.check.warm_up import warm_up
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table
-from dali_cosmo._errors import in_units
-from dali_cosmo._loader.blueprint import Framework, draw_up, in_a_dict
+from dali_cosmo._errors import DataError, in_units
+from dali_cosmo._loader.blueprint import Blueprint, Framework, draw_up, in_a_dict
 from dali_cosmo._loader.footprint import gpu_bytes
 from dali_cosmo._loader.runner import Runner
 from dali_cosmo._read.routes import route_of
@@ -26,7 +26,7 @@ def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) 
         options = {"split": split, "shard_id": 0, "num_shards": shards}
         with python_warnings.catch_warnings(record=True) as raised:
             python_warnings.simplefilter("always", UserWarning)
-            runner = Runner(draw_up(spec, batch_size, options, Framework(in_a_dict(spec))))
+            runner = Runner(_blueprint(spec, batch_size, options))
         warnings += [str(each.message) for each in raised if each.category is UserWarning]
         runner.close()
         summaries[split] = _summary(runner)
@@ -38,6 +38,7 @@ def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) 
         faults = health.unreadable
         if is_deep:
             faults = health.not_finite | unwritten.samples(catalog) | faults
+            warnings += unwritten.chunk_files(catalog)
         bad += [{"split": split, "index": i, "cause": faults[i]} for i in sorted(faults)]
     train = next((each for each in catalogs if each.split == "train"), catalogs[0])
     physics = [*unmarked.components(train), *seams.that_do_not_join(train)]
@@ -55,6 +56,17 @@ def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) 
     failed = counted(len(bad), "bad sample" if is_deep else "unreadable sample")
     say(f"{extent}: {failed}, {counted(len(warnings), 'warning')}.")
     return not bad
+
+
+def _blueprint(spec: Spec, batch_size: int, options: dict[str, Any]) -> Blueprint:
+    framework = Framework(in_a_dict(spec))
+    try:
+        return draw_up(spec, batch_size, options, framework)
+    except DataError:
+        if not schema_of(spec).focus:
+            raise
+    # Its search has met an unreadable sample, which the report lists among the others.
+    return draw_up(spec, batch_size, {**options, "skip_errors": 1}, framework)
 
 
 def _summary(runner: Runner) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from dali_cosmo._catalog.build import files_of
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.groups import find_groups
 from dali_cosmo._catalog.joins import in_series
+from dali_cosmo._catalog.saved import with_urls_located
 from dali_cosmo._cli.blocks import read_stored
 from dali_cosmo._errors import DataError
 from dali_cosmo._plan.plan import Cursor, Plan, TrainingPlan
@@ -19,6 +20,7 @@ from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.target_kernel import bound_for, is_above
 from dali_cosmo._spec.paths import filled
 from dali_cosmo._spec.schema import FocusKeys, Schema
+from dali_cosmo._storage.stores import looking_for_files
 
 _CROPS_TRIED = 32
 
@@ -36,7 +38,9 @@ def keys(schema: Schema, catalog: Catalog, plan: Plan) -> Iterator[str]:
             yield f"{key} does nothing, unless a loader of {catalog.split} is given train=True."
     if schema.frame_steps and (unused := catalog.timeline.unused_steps(catalog.group)):
         yield f"frame_steps: no trajectory of {catalog.split} has a window at the steps {unused}."
-    yield from _static_labels(schema, catalog.split) if "t" in schema.join else ()
+    yield from (
+        _static_labels(with_urls_located(schema), catalog.split) if "t" in schema.join else ()
+    )
 
 
 def _marks(catalog: Catalog) -> Iterator[str]:
@@ -91,9 +95,10 @@ def _plain_crops_hold_targets(catalog: Catalog, plan: TrainingPlan, focus: Focus
 def _static_labels(schema: Schema, split: str) -> Iterator[str]:
     """A label without `frames` comes from a join's first file, as if the others agreed."""
     static = [name for name, label in schema.labels.items() if not label.is_timed]
-    groups = (
-        find_groups(schema.for_split(split), split, files_of(schema, split))[0] if static else []
-    )
+    if not static:
+        return
+    with looking_for_files():
+        groups, _ = find_groups(schema.for_split(split), split, files_of(schema, split))
     others = [capture for axis, capture in schema.join.items() if axis != "t"]
     series = in_series(groups, schema.join["t"], others)
     for name in static:
@@ -102,7 +107,9 @@ def _static_labels(schema: Schema, split: str) -> Iterator[str]:
             (first, other)
             for first, *later in series
             for other in later
-            for own, theirs in zip(first.labels[name], other.labels.get(name, []), strict=False)
+            for own, theirs in zip(
+                first.labels.get(name, []), other.labels.get(name, []), strict=False
+            )
             if filled(row, first.captures) != filled(row, other.captures)
             or not np.array_equal(own.values, theirs.values, own.values.dtype.kind == "f")
         )

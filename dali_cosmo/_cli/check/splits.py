@@ -12,6 +12,7 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.subsets import numbered_as_they_come
 from dali_cosmo._catalog.units import TABLE_ROW
 from dali_cosmo._spec.keys import UNITS
+from dali_cosmo._spec.paths import scheme_of
 
 _CONTINUOUS_FROM = 4  # distinct values; fewer are a setting that all splits are meant to have
 
@@ -56,7 +57,7 @@ def _rows_by_dataset(catalog: Catalog) -> dict[tuple[str, str], Array]:
     arrays = (catalog.arrays[number] for number in stored.arrays[:, dataset])
     rows = np.split(catalog.row, catalog.trajectories_per_group().cumsum()[:-1])
     return {
-        (os.path.realpath(each.path), each.name): own
+        (each.path if scheme_of(each.path) else os.path.realpath(each.path), each.name): own
         for array, own in zip(arrays, rows, strict=True)
         for each in array.segments()
     }

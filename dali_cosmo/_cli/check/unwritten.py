@@ -15,6 +15,7 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._read.chunk_files import count_files, written_files
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.routes import route_of
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
@@ -37,6 +38,25 @@ def samples(catalog: Catalog) -> dict[int, str]:
                     )
     reader.close()
     return found
+
+
+def chunk_files(catalog: Catalog) -> Iterator[str]:
+    """Zarr leaves out a chunk that holds only the fill value, so its absence need be no fault."""
+    for field in (each for each in catalog.fields.values() if each.dtype.kind == "f"):
+        arrays = {
+            a.key: a
+            for own in catalog.arrays_of(field.cutout)
+            for a in own.with_sources()
+            if a.chunk_files
+        }
+        for array in arrays.values():
+            if (found := written_files(array)) is not None and len(found) < count_files(array):
+                yield (
+                    f"{array.path}: {array.name} lacks {count_files(array) - len(found):,} of the "
+                    f"{count_files(array):,} files for its chunks, which read as its fill value. "
+                    "If its writer was stopped, write it again."
+                )
+                break
 
 
 def _in_dataset(
@@ -69,7 +89,7 @@ def _absent(array: StoredArray, axes: str, cells: Mapping[str, Array]) -> Array:
         return _absent_in_join(array, axes, axes[array.joined_on], cells)
     sizes = dict(zip(axes, array.shape, strict=True))
     rows, frames = (np.arange(sizes.get(name, 1)) for name in "nt")
-    if route_of(array).name != "chunked":
+    if array.chunk_files or route_of(array).name != "chunked":
         return np.full((len(rows), len(frames)), array.obstacle == "never written")
     absent, chunk = (
         (chunk_table(array)[:, 0] == 0).reshape(array.grid),

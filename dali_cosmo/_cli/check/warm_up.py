@@ -22,7 +22,9 @@ def warm_up(catalog: Catalog) -> None:
     FusedEngine(catalog, fields, Task(1)).writers(reader)
     reader.close()
     unlisted = [
-        a for a in catalog.arrays if a.chunks and a.chunk_table is None and not obstacle_of(a)
+        a
+        for a in catalog.arrays
+        if a.chunks and a.chunk_table is None and not (a.chunk_files or obstacle_of(a))
     ]
     for array in track(unlisted, "Listing chunks", len(unlisted)):
         with contextlib.suppress(Unreadable, *LIBRARY_ERRORS):  # a later read reports the error

@@ -15,11 +15,11 @@ from dali_cosmo._errors import DataError
 from dali_cosmo._formats.component_names import vectors_among
 from dali_cosmo._formats.declaration import Clues
 from dali_cosmo._formats.format import Format, Listed
-from dali_cosmo._formats.formats import format_of, holds_arrays, look_into
-from dali_cosmo._machine import absolute
+from dali_cosmo._formats.formats import holds_arrays, look_into
+from dali_cosmo._formats.stored_array import WHOLE_FILE
 from dali_cosmo._read.routes import route_of
 from dali_cosmo._spec.paths import natural_order
-from dali_cosmo._storage.listing import find_files
+from dali_cosmo._storage.listing import find_files, is_zarr
 from dali_cosmo._storage.stores import store_of
 
 _FOLD_NAMES_FROM = 3
@@ -100,7 +100,7 @@ class Kind:
     @property
     def is_bare(self) -> bool:
         """Whether each file is just one array, as a .npy file is."""
-        return not format_of(self.files[0]).has_paths
+        return [family.paths for family in self.families] == [[WHOLE_FILE]]
 
     def varying_attributes(self) -> list[str]:
         """The numeric attributes that differ between files: often a simulation's parameters."""
@@ -112,7 +112,7 @@ class Kind:
 class Survey(NamedTuple):
     kinds: list[Kind]
     failures: list[DataError]
-    other_files: list[str]  # in the folders, and neither HDF5 nor .npy
+    other_files: list[str]  # in the folders, and in no format for fields
 
 
 def survey(arguments: list[str], by_storage: bool = False) -> Survey:
@@ -138,20 +138,28 @@ def survey(arguments: list[str], by_storage: bool = False) -> Survey:
 
 
 def _files_in(argument: str, others: list[str]) -> list[str]:
-    if not os.path.isdir(argument):
+    store = store_of(argument)
+    if not store.is_folder(argument) or is_zarr(argument.rstrip("/")):
         return [store_of(path).absolute(path) for path in find_files([argument])]
-    found: list[str] = []
-    for folder, inner, names in os.walk(absolute(argument)):
-        hidden = [name for name in (*inner, *names) if name.startswith(".")]
-        others += (os.path.join(folder, name) for name in hidden)
-        inner[:] = (name for name in inner if name not in hidden)
-        for path in (os.path.join(folder, name) for name in names if name not in hidden):
-            is_data = holds_arrays(path)
-            (found if is_data else others).append(path)
-        others += filter(os.path.islink, (os.path.join(folder, name) for name in inner))
+    found = list(_data_below(store.absolute(argument).rstrip("/"), others))
     if not found:
-        raise DataError(f"{argument} holds no HDF5 or .npy file.")
+        raise DataError(f"{argument} holds no HDF5, Zarr or .npy file.")
     return sorted(found, key=natural_order)
+
+
+def _data_below(folder: str, others: list[str]) -> Iterator[str]:
+    store = store_of(folder)
+    if not store.can_list(folder):
+        raise DataError(f"{folder}: a web server cannot list its files. Name each.")
+    others += (f"{folder}/{name}" for name in store.glob(f"{folder}/", ".*"))
+    for path in (f"{folder}/{name}" for name in store.glob(f"{folder}/", "*")):
+        is_folder = store.is_folder(path) and not is_zarr(path)
+        if is_folder and not os.path.islink(path):
+            yield from _data_below(path, others)
+        elif not is_folder and holds_arrays(path):
+            yield path
+        else:
+            others.append(path)
 
 
 def _datasets_in(path: str) -> list[Family]:

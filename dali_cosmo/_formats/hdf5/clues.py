@@ -2,21 +2,17 @@
 
 import contextlib
 import posixpath
-import re
 from typing import Any
 
 import h5py
 import numpy as np
 
+from dali_cosmo._formats.coordinates import NAMING_OTHERS, cell_size, clues_of, rounded
 from dali_cosmo._formats.declaration import UNKNOWN, Clues
 from dali_cosmo._formats.hdf5 import the_well
 from dali_cosmo._formats.hdf5.attributes import Attributes
 from dali_cosmo._formats.hdf5.dimensions import NO_VARIABLE, letter_of
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
-
-_NAMING_OTHERS = (b"coordinates", b"bounds", b"climatology")  # the CF conventions
-_DIRECTED = re.compile(r"velocity|wind|ward|momentum|flux|stress|vorticity|stream|[xyz]_|_[xyz]\b")
-_SPEED = re.compile(r"/\s*s|s\W*-1|^1?$")  # units of a speed, or none
 
 
 class ClueFinder:
@@ -34,7 +30,7 @@ class ClueFinder:
         """Learn which others only describe this dataset's grid. Do so for all, before `of`."""
         with contextlib.suppress(*LIBRARY_ERRORS):
             own = Attributes(dataset.id)
-            for name in " ".join(map(own.text, _NAMING_OTHERS)).split():
+            for name in " ".join(map(own.text, NAMING_OTHERS)).split():
                 self._describing.add(posixpath.normpath(posixpath.join(f"/{path}", "..", name))[1:])
 
     def of(self, path: str, dataset: h5py.Dataset) -> Clues:
@@ -66,7 +62,7 @@ def _of_the_well(file: h5py.File) -> dict[str, Clues]:
 
 def _of_openpmd(record: Any, dataset: h5py.Dataset) -> Clues:
     labels = the_well.words(record, "axisLabels")
-    sizes = list(map(_rounded, np.resize(record.attrs.get("gridSpacing", 1), len(labels))))
+    sizes = list(map(rounded, np.resize(record.attrs.get("gridSpacing", 1), len(labels))))
     if _text(record, "dataOrder") == "F":  # Fortran lists the fastest axis first
         labels, sizes = labels[::-1], sizes[::-1]
     if len(labels) != dataset.ndim:
@@ -91,24 +87,13 @@ def _of_dimensions(path: str, dataset: h5py.Dataset) -> Clues:
         )
     if not {"DIMENSION_LIST", "DIMENSION_LABELS"} & dataset.attrs.keys():
         return Clues()
-    names, letters, sizes = [], "", []
+    names, letters, sizes = [], [], []
     for dimension in dataset.dims:
         scale = dimension[0] if len(dimension) else None
         names.append(dimension.label or ("" if scale is None else scale.name.rpartition("/")[2]))
-        letter = _letter(names[-1], scale)
-        letters += UNKNOWN if letter in letters.replace("c", "") else letter
-        sizes += [_cell_size(scale)] if letters[-1] in "xyz" else []
-    spatial = [name for name, letter in zip(names, letters, strict=True) if letter in "xyz"]
-    is_cartesian = bool(spatial) and all(name.lower() in ("x", "y", "z") for name in spatial)
-    is_directed = _DIRECTED.search(_text(dataset, "standard_name") + _text(dataset, "long_name"))
-    may_be_speed = _SPEED.search(_text(dataset, "units"))
-    return Clues(
-        f"the dimensions ({', '.join(names)})",
-        letters,
-        is_cartesian,
-        tuple(sizes),
-        has_direction=True if is_directed else None if may_be_speed else False,
-    )
+        letters.append(_letter(names[-1], scale))
+        sizes.append(_cell_size(scale) if letters[-1] in "xyz" else None)
+    return clues_of(names, letters, sizes, Attributes(dataset.id))
 
 
 def _cell_size(coordinates: h5py.Dataset | None) -> float | None:
@@ -117,12 +102,7 @@ def _cell_size(coordinates: h5py.Dataset | None) -> float | None:
         return 1
     if coordinates.ndim != 1 or len(coordinates) < 2:
         return 1
-    steps = np.diff(coordinates[()].astype(np.float64))
-    return _rounded(steps.mean()) if np.ptp(steps) <= 0.01 * abs(steps.mean()) else None
-
-
-def _rounded(size: float) -> float:
-    return float(f"{size:.3g}")
+    return cell_size(coordinates[()])
 
 
 def _letter(name: str, scale: h5py.Dataset | None) -> str:

@@ -18,9 +18,9 @@ from dali_cosmo._formats.hdf5.elsewhere import locate, opened_source, other_file
 from dali_cosmo._formats.hdf5.files import file_name_of, find_dataset_id
 from dali_cosmo._formats.hdf5.filters import StoredFilter, filters_in, load_filters
 from dali_cosmo._formats.stored_array import StoredArray, grid_of
-from dali_cosmo._machine import absolute
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.stores import store_of
 
 _MAX_CHUNKS = 2**28
 _MAX_CHUNK_BYTES = 2**30
@@ -129,7 +129,7 @@ def _with_sources(
         with opened_source(dataset, file_name, name, 0) as source:
             if source.is_virtual or source.dtype != dataset.dtype or source.ndim >= RANK:
                 return through_h5py("over a virtual source, or one of another type")
-            path = absolute(locate(dataset, file_name))
+            path = store_of(found_at := locate(dataset, file_name)).absolute(found_at)
             found = _describe(path, name.strip("/"), source.id, with_chunks, stamp_of)
             declared = Dimensions(source.file).declared(
                 found.name, source.id, Attributes(source.id)

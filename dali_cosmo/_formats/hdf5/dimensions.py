@@ -8,13 +8,11 @@ from typing import Any
 import h5py
 import numpy as np
 
+from dali_cosmo._formats.coordinates import MOST_WORDS, dimension_of, letter_by_attributes
 from dali_cosmo._formats.declaration import (
-    GAP_FROM,
     UNKNOWN,
     Declaration,
     Dimension,
-    Period,
-    gaps_in,
     is_time,
     letter_by_name,
 )
@@ -23,16 +21,12 @@ from dali_cosmo._storage.failures import LIBRARY_ERRORS, is_passing
 
 NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 _NUMBER_TYPES = h5py.h5t.TypeIntegerID, h5py.h5t.TypeFloatID
-_MOST_WORDS = 1024
 
 
 def letter_of(name: str, scale: h5py.h5d.DatasetID | None) -> str:
     if (letter := letter_by_name(name)) != UNKNOWN or scale is None:
         return letter
-    # The CF conventions. Their Z is left out: models take levels as channels.
-    if (axis := (own := Attributes(scale)).text(b"axis")) in ("X", "Y", "T"):
-        return axis.lower()
-    return "t" if is_time(own.text(b"units")) else UNKNOWN
+    return letter_by_attributes(Attributes(scale))
 
 
 class Dimensions:
@@ -122,30 +116,14 @@ def _of_scale(name: str, letter: str, scale: h5py.h5d.DatasetID) -> Dimension:
     count, *others = (has_values and scale.get_space().get_simple_extent_dims()) or [0]
     if others or not count:
         return Dimension(name, letter)
-    if (kind := type(scale.get_type())) is h5py.h5t.TypeStringID and count <= _MOST_WORDS:
+    if (kind := type(scale.get_type())) is h5py.h5t.TypeStringID and count <= MOST_WORDS:
         return Dimension(
             name, letter, words=", ".join(h5py.Dataset(scale).asstr("utf-8", "replace"))
         )
     if kind not in _NUMBER_TYPES or (count < 2 and letter != "t"):
         return Dimension(name, letter)
     scale.read(h5py.h5s.ALL, h5py.h5s.ALL, values := np.empty(count), h5py.h5t.NATIVE_DOUBLE)
-    if h5py.h5a.exists(scale, b"scale_factor"):
-        factors = Attributes(scale).values(b"scale_factor")
-        values *= factors[0] if factors.size and factors.dtype.kind in "if" else 1
-    steps = values[1:] - values[:-1] if count > 1 else np.zeros(1)
-    steps.sort()  # any NaN goes last
-    step = float(steps[(len(steps) - 1) // 2])  # unlike the mean, right for 350, 355, 0, 5
-    found = Dimension(name, letter, (step > 0) - (step < 0))
-    if letter == "t" and is_time(units := (own := Attributes(scale)).text(b"units")):
-        is_even = steps[0] * steps[-1] >= 0 and max(-steps[0], steps[-1]) <= GAP_FROM * abs(step)
-        gaps = () if is_even else tuple(gaps_in(np.diff(values) * found.sense).tolist())
-        ends = float(values[0]), float(values[-1])
-        period = Period(units.strip(), own.text(b"calendar"), *ends, step)
-        return found._replace(gaps=gaps, period=None if b"add_offset" in own.names else period)
-    if letter == "x" and step and -0.5 < count - 360 / abs(step) < 1.5:  # an end may repeat
-        is_angle = name.lower().startswith("lon") or "degree" in Attributes(scale).text(b"units")
-        return found._replace(seam=float(values[0] % 360)) if is_angle else found
-    return found
+    return dimension_of(name, letter, values, Attributes(scale))
 
 
 def _first_of(scales: Any, stored: h5py.h5d.DatasetID) -> h5py.h5d.DatasetID | None:

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import h5py
 
-from dali_cosmo._formats.hdf5.files import find_dataset
+from dali_cosmo._formats.hdf5.files import ONLY_LOCAL, file_name_of, find_dataset
 from dali_cosmo._formats.hdf5.filters import load_filters
 from dali_cosmo._machine import absolute
+from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.failures import Unreadable, is_passing
 
 _MAX_NESTING = 8
@@ -20,7 +21,7 @@ def other_files(dataset: h5py.Dataset, depth: int = 0) -> Iterator[str]:
     yield from _external_files(dataset)
     for file_name, name in source_names(dataset, None):
         with opened_source(dataset, file_name, name, depth) as source:
-            yield absolute(source.file.filename)
+            yield file_name_of(source.id)
             yield from other_files(source, depth + 1)
 
 
@@ -33,7 +34,7 @@ def files_held(
     with contextlib.ExitStack() as stack:
         for file_name, name in source_names(dataset, cells):
             source = stack.enter_context(opened_source(dataset, file_name, name, depth))
-            paths.append(absolute(source.file.filename))
+            paths.append(file_name_of(source.id))
             paths += stack.enter_context(files_held(source, None, depth + 1))
         # HDF5 briefly needs a spare descriptor even for an open file, so fail here if none is left.
         os.close(os.open(os.devnull, os.O_RDONLY))
@@ -41,6 +42,8 @@ def files_held(
 
 
 def _external_files(dataset: h5py.Dataset) -> Iterator[str]:
+    if dataset.external and scheme_of(file_name_of(dataset.id)):
+        raise Unreadable(f"keeps its values in other files. {ONLY_LOCAL}")
     prefix = _settled_prefix(dataset, "get_efile_prefix") if dataset.external else ""
     remaining = dataset.nbytes
     for name, offset, size in dataset.external or ():
@@ -96,6 +99,8 @@ def opened_source(
 ) -> Iterator[h5py.Dataset]:
     if depth > _MAX_NESTING:
         raise Unreadable(f"is a virtual dataset nested over {_MAX_NESTING} deep, or in a loop.")
+    if file_name != "." and scheme_of(file_name_of(dataset.id)):
+        raise Unreadable(f"is virtual, with the source {file_name}. {ONLY_LOCAL}")
     with contextlib.ExitStack() as stack:
         try:
             file = dataset.file
@@ -116,7 +121,7 @@ def opened_source(
 def locate(dataset: h5py.Dataset, name: str) -> str:
     """Search for a source's file as HDF5 does."""
     if name == ".":
-        return str(dataset.file.filename)
+        return file_name_of(dataset.id)
     if os.path.isabs(name):
         if os.path.isfile(name):
             return name

@@ -1,9 +1,9 @@
 """Opens HDF5 files read-only, and finds things in them."""
 
 import errno
-import io
 import math
 import os
+import posixpath
 import re
 import shlex
 import urllib.parse
@@ -15,6 +15,7 @@ import h5py
 from dali_cosmo._errors import suggest
 from dali_cosmo._formats.format import known_by_its_start
 from dali_cosmo._spec.paths import scheme_of
+from dali_cosmo._storage.as_file import InBlocks, as_file
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, is_passing, naming_the_file
 from dali_cosmo._storage.local import require_regular_file
 from dali_cosmo._storage.stores import store_of
@@ -23,29 +24,33 @@ Result = TypeVar("Result")
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
 _SETTINGS_DIFFER = re.compile("flag values don't match|flag not the same")
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _NETCDF_3 = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
+_MOST_LINKS = 16
+ONLY_LOCAL = "Only a local file can refer to others. Name those in `files`, perhaps with `join`."
 _STILL_WRITTEN = "is still open for writing"
 
 
-class _InAStore(io.BufferedReader):
+class InAStore(InBlocks):
     """A file that HDF5 cannot open by its name. h5py names it by its `repr`."""
 
-    def __init__(self, path: str) -> None:
-        super().__init__(store_of(path).as_file(path))  # type: ignore[arg-type]
-        self._path = path
-
     def __repr__(self) -> str:
-        return urllib.parse.quote(self._path, ":/")
+        return urllib.parse.quote(self.stamp.path, ":/+")
 
 
 def is_hdf5(path: str) -> bool:
-    return bool(h5py.is_hdf5(path))
+    if not scheme_of(path):
+        return bool(h5py.is_hdf5(path))
+    with as_file(path) as file:
+        return file.read(len(_SIGNATURE)) == _SIGNATURE
 
 
-def open_file(path: str) -> h5py.File:
+def open_file(path: str, far: InAStore | None = None) -> h5py.File:
     try:
-        file = h5py.File(_InAStore(path)) if scheme_of(path) else _open_with_any_locking(path)
+        file = _open_with_any_locking(path) if far is None else h5py.File(far)
     except OSError as error:
+        if far and far.failure:
+            raise far.failure from None
         if is_passing(error) or isinstance(error, FileNotFoundError):
             raise
         raise Unreadable(_why_not_open(path, error)) from None
@@ -75,7 +80,7 @@ def _why_not_open(path: str, error: OSError) -> str:
     if "truncated file" in text:
         return f"is cut short, at {store_of(path).status(path).size:,} bytes. Copy it again."
     if "signature not found" in text:
-        with store_of(path).as_file(path) as file:
+        with as_file(path) as file:
             start = file.read(64)
         if start[:4] in _NETCDF_3:
             return (
@@ -85,7 +90,8 @@ def _why_not_open(path: str, error: OSError) -> str:
         if start.startswith(b"\x93NUMPY"):
             return "is a NumPy file, not HDF5. Give it a name that ends in .npy."
         return known_by_its_start(start) or (
-            "is not HDF5. Use HDF5, netCDF-4 or .npy; for labels, also .txt, .dat or .csv."
+            "is not HDF5. Use HDF5, netCDF-4, Zarr or .npy, or `raw` for bare numbers; for labels, "
+            "also .txt, .dat or .csv."
         )
     return f"cannot be opened: {text}. Copy it again."
 
@@ -96,6 +102,18 @@ def with_file(path: str, use: Callable[[h5py.File], Result]) -> Result:
             return use(file)
 
     return naming_the_file(path, attempt)
+
+
+def require_in_own_file(file: h5py.File, name: str, depth: int = 0) -> None:
+    """In a store, HDF5 would take the file itself for any other that a link names."""
+    parts = [part for part in name.split("/") if part]
+    for path in ("/".join(parts[:count]) for count in range(1, len(parts) + 1)):
+        link = file.get(path, getlink=True)
+        if isinstance(link, h5py.ExternalLink):
+            raise Unreadable(f"{path} is a link to {link.filename}. {ONLY_LOCAL}")
+        if isinstance(link, h5py.SoftLink) and depth < _MOST_LINKS:
+            target = posixpath.join(posixpath.dirname(path), link.path)
+            require_in_own_file(file, target, depth + 1)
 
 
 def find(file: h5py.File, name: str) -> Any:

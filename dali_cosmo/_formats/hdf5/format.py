@@ -10,6 +10,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import suggest
+from dali_cosmo._formats.conventions import ATTRIBUTES
 from dali_cosmo._formats.declaration import Declaration
 from dali_cosmo._formats.format import Format, Listed
 from dali_cosmo._formats.hdf5 import label_values, libhdf5, netcdf, through_h5py
@@ -19,22 +20,24 @@ from dali_cosmo._formats.hdf5.describe import described
 from dali_cosmo._formats.hdf5.dimensions import Dimensions
 from dali_cosmo._formats.hdf5.elsewhere import opened_source, source_names
 from dali_cosmo._formats.hdf5.files import (
+    InAStore,
     file_name_of,
     find_dataset,
     find_dataset_id,
     open_file,
     paths_in,
+    require_in_own_file,
 )
 from dali_cosmo._formats.hdf5.listing import listed_datasets
 from dali_cosmo._formats.measures import are_same
 from dali_cosmo._formats.packing import Packing, Unpacking
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table
-from dali_cosmo._spec.paths import natural_order
+from dali_cosmo._spec.paths import natural_order, scheme_of
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.stamps import Stamp
 
-_STORAGE_ATTRIBUTES = (*map(bytes.decode, netcdf.ATTRIBUTES), "_Netcdf4Dimid")
+_STORAGE_ATTRIBUTES = (*map(bytes.decode, ATTRIBUTES), "_Netcdf4Dimid")
 
 
 class Hdf5(Format):
@@ -42,13 +45,16 @@ class Hdf5(Format):
     has_paths, library, lock = True, "h5py", libhdf5.lock
 
     def __init__(self, path: str) -> None:
-        self._file = open_file(path)
+        self._far = InAStore(path) if scheme_of(path) else None
+        self._file = open_file(path, self._far)
         super().__init__(file_name_of(self._file.id))
         self._dimensions = Dimensions(self._file)
         self._datasets: dict[str, h5py.Dataset] = {}  # each keeps its cache of chunks
 
     def close(self) -> None:
         self._file.close()
+        if self._far and self._far.failure:
+            raise self._far.failure
 
     def paths(self, most_slashes: float = math.inf) -> Iterator[str]:
         return paths_in(self._file, most_slashes)
@@ -70,6 +76,8 @@ class Hdf5(Format):
         return (table._replace(declared=declared) if declared else table).unpacked(packing)
 
     def attribute(self, path: str, selection: Selection) -> Table:
+        if self._far:
+            require_in_own_file(self._file, path.rpartition("/")[0])
         return label_values.attribute(self._file, path, selection, self._stamp_of)
 
     def numbers_at(self, path: str) -> dict[str, bytes]:
@@ -111,6 +119,8 @@ class Hdf5(Format):
         if not name:
             choices = suggest("", sorted(self.paths(), key=natural_order))
             raise Unreadable(f"is HDF5, so the spec must name a `dataset` in it. {choices}")
+        if self._far:
+            require_in_own_file(self._file, name)
         stored = find_dataset_id(self._file, name)
         attributes = Attributes(stored)
         declared = self._dimensions.declared(name, stored, attributes)

@@ -1,31 +1,24 @@
-"""netCDF's attributes for packed and missing values, read as netCDF4-python reads them."""
+"""The packing of an HDF5 dataset: netCDF's default fill, and the sources of a virtual one."""
 
-import contextlib
 import functools
-import math
 from typing import Any
 
 import h5py
 import numpy as np
 
+from dali_cosmo._formats import conventions
 from dali_cosmo._formats.hdf5.attributes import Attributes
 from dali_cosmo._formats.hdf5.elsewhere import opened_source, source_names
 from dali_cosmo._formats.packing import Packing, Unpacking
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._storage.failures import Unreadable
 
-ATTRIBUTES = (
-    *(b"scale_factor", b"add_offset", b"_FillValue", b"missing_value"),
-    *(b"valid_range", b"valid_min", b"valid_max", b"_Unsigned"),
-)
 _DEFAULT_FILLS = {
     **{"i2": -32767, "i4": 1 - 2**31, "i8": 2 - 2**63},
     **{"u2": 65535, "u4": 2**32 - 1, "u8": 2**64 - 2},
     **dict.fromkeys(["f4", "f8"], 15 * 2.0**119),
 }
 _OF_NETCDF = {b"_Netcdf4Coordinates", b"_Netcdf4Dimid"}
-_OF_PACKING = {*ATTRIBUTES, *_OF_NETCDF}
-_REMEDY = "Write `unpack: false` to get the stored numbers."
 
 
 def is_netcdf(file: h5py.h5f.FileID) -> bool:
@@ -80,39 +73,10 @@ def packing_of(
     if not unpacking.is_on or not (in_netcdf or attributes.names):
         return None
     dtype = _base_type(stored.get_type().encode())
-    scales, offsets = (_numbers(stored, attributes, name) for name in ATTRIBUTES[:2])
-    if len(scales) > 1 or len(offsets) > 1 or not all(map(math.isfinite, scales + offsets)):
-        raise Unreadable(
-            f"{_name(stored)} has scale_factor {scales} and add_offset {offsets}, but each must be "
-            f"one finite number. {_REMEDY}"
-        )
-    is_unsigned = dtype.kind == "i" and attributes.text(b"_Unsigned").lower() == "true"
-    scale, offset = _as_typed((*scales, 1)[0]), _as_typed((*offsets, 0)[0])
-    packing = Packing(scale, offset, is_unsigned=is_unsigned)
-    is_alone = not in_netcdf and attributes.names & _OF_PACKING == {b"scale_factor"}
-    if is_alone and dtype.kind == "f" and packing.scale != 1 and not unpacking.is_explicit:
-        raise Unreadable(
-            f"{_name(stored)} has scale_factor {scale:g}, which may be the universe's, since "
-            "it holds floats and nothing else says that it is packed. Write `unpack: false` to "
-            "get the stored numbers, or `unpack: true` to multiply them by it."
-        )
-    if dtype.kind not in "biuf" or (unpacking.keeps_missing and packing[:2] == (1, 0)):
-        return None if packing == Packing() else packing
-    fills, others = (_missing(attributes, name) for name in ATTRIBUTES[2:4])
-    wrap = 256**dtype.itemsize if is_unsigned else 0
-    low, high = (end + wrap * (-math.inf < end < 0) for end in _valid_range(attributes, dtype))
-    missing = [value + wrap * (value < 0) for value in fills + others if not math.isnan(value)]
-    packing = packing._replace(missing=tuple(missing), low=low, high=high)
-    is_declared = packing != Packing()
-    if not fills:
-        missing += [n + wrap * (n < 0) for n in _default_fill(stored, dtype, attributes, in_netcdf)]
-    if not is_declared and not missing:
-        return None
-    return packing._replace(
-        missing=tuple(dict.fromkeys(missing)),
-        keeps_missing=unpacking.keeps_missing,
-        is_declared=is_declared,
-    )
+    follows_them = in_netcdf or bool(attributes.names & _OF_NETCDF)
+    fill = functools.partial(_default_fill, stored, dtype, attributes, follows_them)
+    name = functools.partial(_name, stored)
+    return conventions.packing_of(name, dtype, attributes, unpacking, follows_them, fill)
 
 
 @functools.lru_cache(64)
@@ -124,44 +88,10 @@ def _base_type(encoded: bytes) -> np.dtype[Any]:
     return dtype.base
 
 
-def _as_typed(number: float) -> float:
-    """0.01 for the float32 that is nearest to it, so that 100 unpacks to 1."""
-    short = float(f"{number:.6g}")
-    return short if abs(short) < 1e38 and float(np.float32(short)) == number else float(number)
-
-
-def _missing(attributes: Attributes, name: bytes) -> list[float]:
-    """Text such as "N/A" matches no stored number."""
-    if name not in attributes.names:
-        return []
-    values = attributes.values(name)
-    with contextlib.suppress(ValueError, TypeError):
-        return list((values if values.dtype.kind in "biuf" else values.astype(float)).tolist())
-    return []
-
-
-def _valid_range(attributes: Attributes, dtype: np.dtype[Any]) -> list[float]:
-    """Bounds that the stored type cannot hold are in other units, and do not count."""
-
-    def held(name: bytes) -> list[float]:
-        if (
-            name not in attributes.names
-            or (values := attributes.values(name)).dtype.kind not in "iuf"
-        ):
-            return []
-        with np.errstate(all="ignore"):
-            return list(values.tolist()) if (values.astype(dtype) == values).all() else []
-
-    if len(both := held(b"valid_range")) == 2:
-        return both
-    return [(*held(b"valid_min"), -math.inf)[0], (*held(b"valid_max"), math.inf)[0]]
-
-
 def _default_fill(
     stored: h5py.h5d.DatasetID, dtype: np.dtype[Any], attributes: Attributes, in_netcdf: bool
 ) -> list[float]:
     """What netCDF leaves in unwritten cells. Bytes have too few values to spare one."""
-    in_netcdf = in_netcdf or bool(attributes.names & _OF_NETCDF)
     fill = _DEFAULT_FILLS.get(dtype.str[1:])
     if fill is None or not (in_netcdf or b"DIMENSION_LIST" in attributes.names):
         return []
@@ -175,17 +105,6 @@ def _default_fill(
     ):
         properties.get_fill_value(own)
     return [fill] if own[0] == fill else []
-
-
-def _numbers(stored: h5py.h5d.DatasetID, attributes: Attributes, name: bytes) -> list[float]:
-    if name not in attributes.names:
-        return []
-    if (values := attributes.values(name)).dtype.kind not in "biuf":
-        raise Unreadable(
-            f"the {name.decode()} of {_name(stored)} is {values.tolist()!r:.60}, not a number. "
-            + _REMEDY
-        )
-    return list(values.tolist())
 
 
 def _name(stored: h5py.h5d.DatasetID) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dali_cosmo._formats.tables.numbers import is_number
+from dali_cosmo._storage.as_file import as_file
 from dali_cosmo._storage.failures import Unreadable
-from dali_cosmo._storage.stores import store_of
 
 # A spreadsheet's error values, such as #N/A, begin with # too, but are not comments.
 _COMMENT = re.compile(r"#(?!N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!).*")
@@ -36,7 +36,7 @@ class TextLines(NamedTuple):
 
 def read_lines(path: str) -> TextLines:
     try:
-        with io.TextIOWrapper(store_of(path).as_file(path), "utf-8-sig") as file:
+        with io.TextIOWrapper(as_file(path), "utf-8-sig") as file:
             lines = file.read().split("\n")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1

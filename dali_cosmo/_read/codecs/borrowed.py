@@ -41,6 +41,24 @@ def lz4(decoder: Decoder, start: int, size: int, to: int, capacity: int, _spare:
 
 
 @Kernel
+def lz4_block(decoder: Decoder, start: int, size: int, to: int, capacity: int, _spare: int) -> Any:
+    """One block, after its decoded size."""
+    if not 4 < size <= _LZ4_MOST or not 0 <= Numbers(start, np.int32)[0] <= capacity:
+        return -1
+    total = Numbers(start, np.int32)[0]
+    done = as_c_int(call(decoder.functions[0], start + 4, to, size - 4, total))
+    return done if done == total else -1
+
+
+@Kernel
+def crc32c(decoder: Decoder, start: int, size: int, _to: int, _capacity: int, _spare: int) -> Any:
+    if size < 4:
+        return -1
+    found = call(decoder.functions[0], start, size - 4) & 0xFFFFFFFF
+    return size - 4 if found == Numbers(start + size - 4, np.uint32)[0] else -1
+
+
+@Kernel
 def bitshuffle(decoder: Decoder, start: int, size: int, to: int, capacity: int, spare: int) -> Any:
     itemsize, block, packing = decoder.settings[0], decoder.settings[1], decoder.settings[2]
     if packing != _UNPACKED:

@@ -11,8 +11,10 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.stored_array import Filter
 from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._read.codecs import borrowed, own
+from dali_cosmo._read.codecs import blosc, borrowed, own
 from dali_cosmo._read.codecs.chain import Decoder
+
+_SMALL_CHUNK = 2**18
 
 
 class Codec(NamedTuple):
@@ -21,20 +23,33 @@ class Codec(NamedTuple):
     functions: str = ""
     only_checks: bool = False
     damage: str = ""  # what is wrong with a chunk that it fails on
+    decode_part: Kernel | None = None
+
+
+def _inflating(kind: str) -> Codec:
+    functions = f"{kind}_decompress", "alloc_decompressor", "free_decompressor"
+    return Codec(borrowed.gzip, "deflate._deflate", " ".join(f"libdeflate_{f}" for f in functions))
 
 
 CODECS = {
     "shuffle": Codec(own.shuffle, damage="has the wrong size"),
     "fletcher32": Codec(own.fletcher32, only_checks=True, damage="fails its Fletcher-32 checksum"),
     "lzf": Codec(own.lzf),
-    "gzip": Codec(
-        borrowed.gzip,
-        "deflate._deflate",
-        "libdeflate_zlib_decompress libdeflate_alloc_decompressor libdeflate_free_decompressor",
+    "gzip": _inflating("zlib"),  # as HDF5 calls it
+    "zlib": _inflating("zlib"),
+    "gzip stream": _inflating("gzip"),
+    "crc32c": Codec(
+        borrowed.crc32c, "google_crc32c._crc32c", "crc32c_value", True, "fails its CRC-32C checksum"
     ),
     "zstd": Codec(borrowed.zstd, "libh5zstd.so", "ZSTD_decompress"),
     "lz4": Codec(borrowed.lz4, "libh5lz4.so", "LZ4_decompress_safe"),
-    "blosc": Codec(borrowed.blosc, "libh5blosc.so", "blosc_decompress_ctx blosc_cbuffer_validate"),
+    "lz4 block": Codec(borrowed.lz4_block, "libh5lz4.so", "LZ4_decompress_safe"),
+    "blosc": Codec(
+        borrowed.blosc,
+        "libh5blosc.so",
+        "blosc_decompress_ctx blosc_cbuffer_validate blosc_getitem",
+        decode_part=blosc.decode_part,
+    ),
     "bitshuffle": Codec(
         borrowed.bitshuffle,
         "libh5bshuf.so",
@@ -58,6 +73,14 @@ def c_functions(name: str) -> tuple[int, ...] | None:
         return tuple(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in found)
     except (ImportError, OSError, AttributeError):
         return None
+
+
+def part_decoder(filters: tuple[Filter, ...], chunk_bytes: int) -> int:
+    """The address of a kernel that decodes parts of such chunks, or 0, as for small ones."""
+    kernel = (
+        len(filters) == 1 and chunk_bytes > _SMALL_CHUNK and CODECS[filters[0].name].decode_part
+    )
+    return kernel.address() if kernel else 0
 
 
 @functools.lru_cache(256)

@@ -8,12 +8,15 @@ from dali_cosmo._cli.inspect.guess.fields import suggested_symmetry
 from dali_cosmo._cli.inspect.guess.whole import Guess
 from dali_cosmo._cli.inspect.numbered import Numbered, without_numbers
 from dali_cosmo._cli.terminal import complain, printable, show_json
+from dali_cosmo._errors import shown
 from dali_cosmo._spec.keys import UNITS
+from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._spec.values import listed
 from dali_cosmo._spec.yaml_file import to_yaml
 from dali_cosmo._storage.listing import find_files
 
 _WHY = {
+    "storage": "as given",
     "files": "guess: all are for training",
     "splits": "guess: by the names",
     "match": "guess: each numbered path holds samples",
@@ -25,11 +28,13 @@ _LIST_ITEM = textwrap.TextWrapper(
 )
 
 
-def show(guess: Guess, as_json: bool) -> None:
+def show(guess: Guess, storage: StorageKeys, as_json: bool) -> None:
+    if given := storage.model_dump(exclude_defaults=True):
+        guess = guess._replace(keys={"storage": given, **guess.keys})
     if as_json:
         show_json(guess.keys)
     else:
-        print(*_keys(guess), *_left_out(guess), *_next_steps(guess), sep="\n")
+        print(shown("\n".join([*_keys(guess), *_left_out(guess), *_next_steps(guess)])))
     if paired := [proposal.shown for proposal in guess.proposals if proposal.is_paired]:
         question = "Check that they belong to the same samples, and are no others or classes."
         complain(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,6 @@ from dali_cosmo._cli.inspect.numbered import Numbered, without_numbers
 from dali_cosmo._cli.inspect.survey import Kind
 from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._formats.component_names import vectors_among
-from dali_cosmo._formats.formats import format_of
 from dali_cosmo._formats.npy import Npy
 from dali_cosmo._spec.keys import UNITS
 from dali_cosmo._spec.paths import natural_order
@@ -27,9 +27,11 @@ class Folder:
     """The folder that holds all the files. Only what is below it can name a split."""
 
     def __init__(self, files: Sequence[str]) -> None:
-        vectors = vectors_among({Path(path).stem for path in files if format_of(path) is Npy})
+        vectors = vectors_among(
+            {Path(path).stem for path in files if path.lower().endswith(Npy.suffixes)}
+        )
         self._components = {name for vector in vectors for name in vector.paths.values()}
-        self.root = os.path.commonpath([os.path.dirname(path) for path in files]).rstrip("/") + "/"
+        self.root = _common_folder(files)
 
     def below(self, path: str) -> str:
         return path.removeprefix(self.root)
@@ -57,6 +59,13 @@ class Folder:
         """Short names that cover the files."""
         names = (str(Numbered(map(self.pattern, some))) for some in self.series(files))
         return [name.replace(_ANY_SPLIT, "*") for name in names]
+
+
+def _common_folder(files: Sequence[str]) -> str:
+    """With its last slash. `os.path.commonpath` would spoil a URL."""
+    columns = zip(*(path.split("/")[:-1] for path in files), strict=False)
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, columns)
+    return "".join(f"{names[0]}/" for names in shared)
 
 
 def by_quantity(kind: Kind, folder: Folder) -> list[Kind]:
@@ -119,4 +128,4 @@ def _patterns(files: Sequence[str]) -> Iterable[str]:
     if len(set(map(without_numbers, files))) == 1:
         yield str(Numbered(files))
     for below in ("", "**"):
-        yield os.path.join(os.path.commonpath(files), below, f"*{os.path.splitext(files[0])[1]}")
+        yield os.path.join(_common_folder(files), below, f"*{os.path.splitext(files[0])[1]}")

@@ -134,7 +134,9 @@ def _from_other_files(
         path, _, cause = str(failure).partition(": ")
         left_out.add(path, cause, is_weighty=False)  # it gets an error of its own
     for name in folder.shown(path for path in survey.other_files if format_of(path) is not Text):
-        left_out.add(name, "not HDF5 or .npy, or hidden, or a link to a folder", is_weighty=False)
+        left_out.add(
+            name, "not HDF5, Zarr or .npy, or hidden, or a link to a folder", is_weighty=False
+        )
     has_rows = lone_grid and "n" in lone_grid.axes and not lone_grid.family.paths[1:]
     samples = lone_grid.size("n") if lone_grid and has_rows else None
     tables, file = (

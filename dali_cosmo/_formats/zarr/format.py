@@ -1,0 +1,198 @@
+"""An open Zarr store, behind the seam that all formats share."""
+
+import contextlib
+import math
+import posixpath
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._errors import in_units, needs_extra, suggest
+from dali_cosmo._formats.conventions import ATTRIBUTES
+from dali_cosmo._formats.coordinates import NAMING_OTHERS
+from dali_cosmo._formats.format import MOST_LABEL_BYTES, Format, Listed
+from dali_cosmo._formats.packing import Unpacking
+from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
+from dali_cosmo._formats.tables.table import Selection, Table, selected
+from dali_cosmo._formats.zarr.declared import Attributes, Dimensions, packing_of
+from dali_cosmo._formats.zarr.describe import described
+from dali_cosmo._spec.paths import natural_order
+from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, explained
+from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.stores import store_of
+from dali_cosmo._storage.versions import Versions
+
+_ANY_NUMBER = 2**30
+
+
+class Zarr(Format):
+    suffixes = (".zarr",)
+    has_paths, library, lock = True, "zarr-python", threading.Semaphore(_ANY_NUMBER)
+
+    def __init__(self, path: str) -> None:
+        try:
+            import zarr
+
+            from dali_cosmo._formats.zarr.bridge import Bridge
+        except ImportError as error:
+            raise needs_extra(f"{path}: reading Zarr", "zarr", error) from None
+        self.path, self.stamps = store_of(path).absolute(path), {}
+        self._zarr, self._store = zarr, Bridge(self.path, self._stamp_of)
+        self._versions: Versions | None = None  # of the array that is being read
+        self._nodes: dict[str, Any] = {}
+        self._version = 3 if self._stamp_of(f"{self.path}/zarr.json") else 2
+        self._dimensions = Dimensions(self._array_at)
+        if self._node("") is None:
+            raise Unreadable("is no Zarr store: it has no zarr.json, .zgroup or .zarray.")
+
+    def paths(self, most_slashes: float = math.inf) -> Iterator[str]:
+        if self._array_at("") is not None:
+            return iter(())
+        if store_of(self.path).can_list(self.path):
+            return self._listed("", most_slashes)
+        try:
+            group = self._zarr.open_consolidated(self._store, mode="r", zarr_format=self._version)
+        except (ValueError, FileNotFoundError):
+            raise Unreadable(
+                "is on a server that cannot list it, and has no consolidated metadata. Name its "
+                "arrays in the spec, without `match`."
+            ) from None
+        return (path for path, _ in group.members(max_depth=None))
+
+    def array(self, name: str, unpacking: Unpacking) -> StoredArray:
+        own, shown = self._dataset(name), name or WHOLE_FILE
+        metadata = posixpath.join(self.path, name, "zarr.json" if self._version == 3 else ".zarray")
+        array, order = described(self.path, shown, own, self.stamps[metadata])
+        packing, declared = packing_of(shown, own, unpacking), self._dimensions.declared(name, own)
+        array = array.but(packing=packing, declared=declared)
+        return array if array.obstacle else array.stored_in_order(order)
+
+    def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
+        own = self._dataset(name)
+        if (size := own.size * np.dtype(own.dtype).itemsize) > MOST_LABEL_BYTES:
+            raise Unreadable(
+                f"{name} holds {in_units(size)}, too much for a label. Make it a field."
+            )
+        table = _selected(name, np.asarray(own[...]), selection)
+        table = table._replace(declared=self._dimensions.declared(name, own))
+        return table.unpacked(packing_of(name, own, unpacking))
+
+    def attribute(self, path: str, selection: Selection) -> Table:
+        holder, _, name = path.rpartition("/")
+        if name not in (attributes := self._found(holder).attrs):
+            raise Unreadable(f"/{holder} has no attribute {name!r}. {suggest(name, attributes)}")
+        return _selected(f"the attribute {path}", np.asarray(attributes[name]), selection)
+
+    def numbers_at(self, path: str) -> dict[str, bytes]:
+        attributes = self._found(path).attrs.asdict().items()
+        return {
+            name: repr(value).encode()
+            for name, value in attributes
+            if isinstance(value, int | float)
+            and "/" not in name
+            and name.encode() not in ATTRIBUTES
+        }
+
+    def walk(self) -> Iterator[Listed]:
+        paths = sorted(self.paths(), key=natural_order) or [""]
+        arrays = {path: own for path in paths if (own := self._array_at(path)) is not None}
+        describing = {
+            posixpath.join(posixpath.dirname(path), name)
+            for path, own in arrays.items()
+            for name in " ".join(map(Attributes(own).text, NAMING_OTHERS)).split()
+        }
+        for path, own in arrays.items():
+            clues = self._dimensions.clues(path, own)
+            clues = clues._replace(is_coordinate=True) if path in describing else clues
+            listed = Listed(
+                path or WHOLE_FILE, "", own.shape, str(own.dtype), own.chunks, (), clues
+            )
+            try:
+                array = self.array(path, Unpacking(True, True))
+            except (Unreadable, *LIBRARY_ERRORS) as error:
+                yield listed._replace(
+                    array=explained(error).removeprefix(f"{path} ").split(". ")[0]
+                )
+                continue
+            filters = tuple(each.name for each in array.holders()[0].filters)
+            is_packed = bool(array.packing)
+            yield listed._replace(
+                array=array, shape=array.shape, filters=filters, is_packed=is_packed
+            )
+
+    def read(self, array: StoredArray, cells: Sequence[range], out: Array) -> None:
+        own = self._dataset(array.dataset or "")
+        self._versions = self._versions or Versions(array.stamps[0], math.prod(array.grid))
+        selection = tuple(slice(each.start, each.stop, each.step) for each in cells)
+        values = np.asarray(own[selection[: own.ndim]])
+        if values.dtype.kind == "c":
+            values = np.stack([values.real, values.imag], -1)[..., selection[-1]]
+        out[...] = values
+
+    def _stamp_of(self, path: str) -> Stamp | None:
+        if self._versions:
+            return self._versions.stamp(path)
+        if path not in self.stamps:
+            try:
+                self.stamps[path] = Stamp.of(path)
+            except (FileNotFoundError, NotADirectoryError):
+                self.stamps[path] = Stamp.of_absent(path)
+        return self.stamps[path] if self.stamps[path].size >= 0 else None
+
+    def _node(self, path: str) -> Any:
+        """The array or group there, or None. Consolidated metadata may be stale, so is not used."""
+        if path not in self._nodes:
+            where = {"store": self._store, "path": path, "mode": "r", "zarr_format": self._version}
+            self._nodes[path] = None
+            with warnings.catch_warnings(), contextlib.suppress(FileNotFoundError):
+                warnings.simplefilter("ignore")  # of codecs and types that other libraries may lack
+                try:
+                    self._nodes[path] = self._zarr.open_array(**where)
+                except (FileNotFoundError, self._zarr.errors.NodeTypeValidationError):
+                    self._nodes[path] = self._zarr.open_group(**where, use_consolidated=False)
+        return self._nodes[path]
+
+    def _array_at(self, path: str) -> Any:
+        return node if isinstance(node := self._node(path), self._zarr.Array) else None
+
+    def _found(self, path: str) -> Any:
+        if (node := self._node(path)) is None:
+            raise Unreadable(f"has no {path!r}. {suggest(path, self._paths_if_known())}")
+        return node
+
+    def _dataset(self, name: str) -> Any:
+        if (array := self._array_at(name)) is not None:
+            return array
+        self._found(name)
+        choices = suggest(
+            name, [p for p in self._paths_if_known() if p.startswith(name) and p != name]
+        )
+        cause = (
+            f"{name} is not an array." if name else "is a group, so the spec must name a `dataset`."
+        )
+        raise Unreadable(f"{cause} {choices}")
+
+    def _paths_if_known(self) -> list[str]:
+        with contextlib.suppress(Unreadable):
+            return sorted(self.paths(), key=natural_order)
+        return []
+
+    def _listed(self, group: str, most_slashes: float) -> Iterator[str]:
+        folder = posixpath.join(self.path, group, "")
+        self._stamp_of(folder)
+        for name in store_of(folder).glob(folder, "*"):
+            if name != "zarr.json" and self._node(path := posixpath.join(group, name)) is not None:
+                yield path
+                if most_slashes > 0 and self._array_at(path) is None:
+                    yield from self._listed(path, most_slashes - 1)
+
+
+def _selected(name: str, values: Array, selection: Selection) -> Table:
+    try:
+        return selected(values, selection)
+    except Unreadable as error:
+        raise Unreadable(f"{name} {error}".lstrip()) from None

@@ -1,0 +1,92 @@
+"""Files of bare numbers."""
+
+import numpy as np
+import pytest
+from support import noise, one_epoch, saved
+
+from dali_cosmo import DataError, Samples, Spec, SpecError
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f8", "u1", ">i2"])
+@pytest.mark.parametrize("order", "CF")
+def test_values_equal_numpys(tmp_path, dtype, order, engine):
+    values = noise((5, 6, 7), dtype)
+    (tmp_path / "a.dat").write_bytes(values.tobytes(order))
+    raw = {"dtype": dtype, "shape": [-1, 6, 7] if order == "C" else [5, 6, -1], "order": order}
+    spec = {"files": tmp_path / "a.dat", "fields": {"x": {"raw": raw, "axes": "nxy"}}, "crop": 4}
+    epoch = one_epoch("torch", spec, 5, ["x"], **engine)
+    for x, index, (a, b) in zip(epoch["x"], epoch["index"], epoch["origin"], strict=True):
+        assert (x == values[index, a : a + 4, b : b + 4].astype("f4")).all()
+
+
+@pytest.mark.parametrize("cache", [None, "ram"])
+def test_records_of_one_file_as_entries_and_snapshots(tmp_path, cache):
+    values, marker = noise((3, 2, 4, 4), "f4"), np.int32(64).tobytes()
+    for step, records in enumerate(values):
+        (tmp_path / f"{step}.bin").write_bytes(
+            b"".join(marker + r.tobytes() + marker for r in records)
+        )
+    raw = {"dtype": "float32", "shape": [4, 4]}
+    entries = [
+        {"raw": raw | {"offset": 4, "trailer": 76}},
+        {"raw": raw | {"offset": 76, "trailer": 4}},
+    ]
+    field = {"dataset": entries, "axes": "xy", "frames": [0, 2]}
+    path = saved(tmp_path, files=tmp_path / "{step}.bin", join={"t": "step"}, fields={"x": field})
+    epoch = one_epoch("torch", path, 1, ["x"], cache=cache, train=False)
+    assert (epoch["x"] == [values[:2], values[1:]]).all()
+    assert Samples(path).locate(1).dataset is None
+
+
+def test_complex_numbers_in_a_side_file(tmp_path):
+    np.save(tmp_path / "a.npy", noise((2, 3), "f4"))
+    (values := np.arange(6).reshape(2, 3) * (1 + 2j)).tofile(tmp_path / "a")
+    side = {"file": tmp_path / "a", "raw": {"dtype": "complex128", "shape": [2, 3]}, "axes": "xyc"}
+    sample = Samples({"files": tmp_path / "a.npy", "fields": {"x": {"axes": "xy"}, "k": side}})[0]
+    assert (sample["k"] @ [1, 1j] == values).all()
+
+
+@pytest.mark.parametrize(
+    ("size", "shape", "message"),
+    [
+        (72, [4, 4], "has 72 bytes, but `raw` describes 64. .* add offset: 4 and trailer: 4"),
+        (60, [4, 4], "has 60 bytes, but `raw` describes 64. Check"),
+        (128, [4, 4], "has 128 bytes"),
+        (100, [-1, 4], "describes a multiple of 16"),
+        (0, [-1, 4], "has 0 bytes"),
+    ],
+)
+def test_any_other_size_is_an_error(tmp_path, size, shape, message):
+    (tmp_path / "a.bin").write_bytes(bytes(size))
+    field = {"raw": {"dtype": "f4", "shape": shape}, "axes": "xy"}
+    with pytest.raises(DataError, match=message):
+        Samples({"files": tmp_path / "a.bin", "fields": {"x": field}})
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"dtype": "U3"}, "no number type"),
+        ({"dtype": None}, "no number type"),
+        ({"shape": [4, -1]}, "only the slowest axis, the first"),
+        ({"shape": [-1, 4], "order": "F"}, "the last"),
+        ({"shape": [2.5]}, "no shape"),
+        ({"order": "c"}, "no order"),
+        ({"offset": -1}, "no number of bytes"),
+        ({"ofset": 1}, "Did you mean 'offset'"),
+    ],
+)
+def test_keys_that_cannot_work(keys, message):
+    with pytest.raises(SpecError, match=message):
+        Spec(files="a", fields={"x": {"raw": {"dtype": "f4", "shape": [4]} | keys, "axes": "x"}})
+
+
+def test_the_commands_take_it(tmp_path, cli):
+    (values := noise((4, 8, 8), "f4")).tofile(tmp_path / "a.bin")
+    field = {"raw": {"dtype": "f4", "shape": [-1, 8, 8]}, "axes": "nxy"}
+    spec = saved(tmp_path, files=tmp_path / "a.bin", fields={"x": field})
+    assert "1,024 bytes with no header" in cli("inspect", tmp_path / "a.bin").out
+    assert cli("check", spec, "--deep", "--json")["splits"]["train"]["samples"] == 4
+    assert cli("stats", spec, "--json")["x"]["max"] == [values.max()]
+    with pytest.raises(DataError, match="add `raw`"):
+        Samples({"files": tmp_path / "a.bin", "fields": {"x": {"axes": "x"}}})

@@ -1,0 +1,402 @@
+"""Zarr stores, against the libraries that wrote them."""
+
+import math
+import os
+import shutil
+import sys
+import time
+
+import h5py
+import numpy as np
+import pytest
+import yaml
+from support import (
+    as_slices,
+    noise,
+    one_epoch,
+    overwrite,
+    python_command,
+    random_window,
+    read_window,
+    reader_of,
+    run,
+    saved,
+)
+
+from dali_cosmo import DataError, Samples, SpecError
+from dali_cosmo._formats.formats import look_into
+from dali_cosmo._formats.packing import Unpacking
+from dali_cosmo._read.routes import route_of
+from dali_cosmo.torch import Loader
+
+zarr, numcodecs = pytest.importorskip("zarr"), pytest.importorskip("numcodecs")
+pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
+
+CRC = {"name": "crc32c"}
+BLOSC = {"cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0}
+OF_VERSION_2 = [
+    None,
+    *({"id": name, "level": 1} for name in ("gzip", "zlib", "zstd")),
+    *({"id": "blosc", **BLOSC, "cname": c, "shuffle": s} for c, s in [("lz4", 1), ("zstd", 2)]),
+]
+
+
+def pick(random, choices):
+    return choices[random.integers(len(choices))]
+
+
+def random_metadata(random):
+    rank = int(random.integers(1, 5))
+    shape, chunks = (random.integers(1, most, rank).tolist() for most in (14, 6))
+    dtype, is_big = (
+        np.dtype(pick(random, ["f4", "f8", "f2", "u1", "i2", "i8"])),
+        random.random() < 0.2,
+    )
+    fill = pick(random, [0, 7, "NaN" if dtype.kind == "f" else 1])
+    if random.random() < 0.4:
+        order = pick(random, "CF") if sum(n > 1 for n in chunks) > 1 else "C"  # tensorstore insists
+        return {
+            **{"zarr_format": 2, "shape": shape, "chunks": chunks, "fill_value": fill},
+            **{"dtype": dtype.newbyteorder(">" if is_big else "<").str, "filters": None},
+            **{"compressor": pick(random, OF_VERSION_2), "order": order},
+            "dimension_separator": pick(random, "./"),
+        }
+
+    def named(name, **settings):
+        return {"name": name, "configuration": settings}
+
+    blosc = named("blosc", **BLOSC | {"shuffle": "shuffle", "typesize": dtype.itemsize})
+    packing = [[], [named("gzip", level=1)], [named("zstd", level=1, checksum=True)], [blosc]]
+    codecs = [named("transpose", order=random.permutation(rank).tolist())] * (random.random() < 0.4)
+    codecs += [named("bytes", endian="big" if is_big else "little"), *pick(random, packing)]
+    codecs += pick(random, [[], [CRC]])
+    if random.random() < 0.5:
+        index = {"index_codecs": [named("bytes", endian="little"), *pick(random, [[], [CRC]])]}
+        index["index_location"] = pick(random, ["start", "end"])
+        codecs = [named("sharding_indexed", chunk_shape=chunks, codecs=codecs, **index)]
+        chunks = (chunks * random.integers(1, 4, rank)).tolist()
+    keys = named(pick(random, ["default", "v2"]), separator=pick(random, "./"))
+    return {
+        **{"zarr_format": 3, "node_type": "array", "shape": shape, "data_type": dtype.name},
+        **{"chunk_grid": named("regular", chunk_shape=chunks), "chunk_key_encoding": keys},
+        **{"fill_value": fill, "codecs": codecs},
+    }
+
+
+def written_by(library, path, metadata):
+    tensorstore = pytest.importorskip("tensorstore")
+    driver = "zarr3" if metadata["zarr_format"] == 3 else "zarr"
+    place = {"driver": driver, "kvstore": {"driver": "file", "path": str(path)}}
+    theirs = tensorstore.open(place | {"metadata": metadata}, create=True).result()
+    own, part = zarr.open_array(path), np.s_[: -(-metadata["shape"][0] * 2 // 3)]
+    values = noise(own.shape, own.dtype.newbyteorder("="))[part]
+    if library == "zarr":
+        own[part] = values
+    else:
+        theirs[part].write(values).result()
+    np.testing.assert_array_equal(own[...], theirs.read().result())
+    return own[...]
+
+
+def assert_reads(path, expected, name="", routes=("chunked", "virtual"), options=None):
+    array, random = (
+        look_into(str(path), lambda f: f.array(name, Unpacking())),
+        np.random.default_rng(0),
+    )
+    assert route_of(array).name in routes, route_of(array)
+    for own in options or ({}, {"mmap": False}, {"cache": "ram"}, {"cache": f"{path}.cache"}):
+        reader = reader_of(array, **own)
+        for window in [None, *(random_window(expected.shape, random) for _ in range(3))]:
+            wanted = expected[as_slices(window)] if window else expected
+            np.testing.assert_array_equal(read_window(reader, array, window), wanted)
+        reader.close()
+
+
+@pytest.mark.parametrize("library", ["zarr", "tensorstore"])
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.slow)])
+def test_random_arrays_go_through_our_kernel(tmp_path, library, seeds):
+    for seed in seeds:
+        metadata = random_metadata(np.random.default_rng([seed, len(library)]))
+        print(seed, metadata)
+        assert_reads(path := tmp_path / f"{seed}.zarr", written_by(library, path, metadata))
+
+
+@pytest.mark.parametrize(
+    ("keys", "route"),
+    [
+        ({"zarr_format": 2, "compressors": numcodecs.LZ4()}, "chunked"),
+        ({"zarr_format": 2, "filters": [numcodecs.Shuffle(4)], "fill_value": None}, "chunked"),
+        ({"compressors": [zarr.codecs.numcodecs.LZ4(), zarr.codecs.numcodecs.Zlib()]}, "chunked"),
+        ({"zarr_format": 2, "compressors": numcodecs.BZ2()}, "zarr-python"),
+        ({"zarr_format": 2, "filters": [numcodecs.Delta("i4")]}, "zarr-python"),
+        ({"zarr_format": 2, "compressors": numcodecs.CRC32C()}, "zarr-python"),
+        ({"compressors": zarr.codecs.numcodecs.LZMA(), "shards": (4, 6)}, "zarr-python"),
+    ],
+)
+def test_other_codecs(tmp_path, keys, route):
+    array = zarr.create_array(tmp_path / "a.zarr", shape=(9, 7), chunks=(2, 3), dtype="i4", **keys)
+    array[:6] = noise((6, 7), "i4")
+    assert_reads(tmp_path / "a.zarr", array[...], routes=[route])
+
+
+@pytest.mark.parametrize(("fill", "route"), [(0, "virtual"), (1 + 2j, "zarr-python")])
+def test_complex_numbers(tmp_path, fill, route):
+    keys = {"dtype": "c8", "fill_value": fill, "zarr_format": 2, "order": "F"}
+    array = zarr.create_array(tmp_path / "a.zarr", shape=(5, 4), chunks=(2, 3), **keys)
+    array[:2] = noise((2, 4), "f4") * (1 - 3j)
+    assert_reads(
+        tmp_path / "a.zarr", np.stack([array[...].real, array[...].imag], -1), routes=[route]
+    )
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"clevel": 0}, {"cname": "zstd", "shuffle": 2}, {"cname": "zlib", "blocksize": 5000}],
+)
+def test_parts_of_large_blosc_chunks_in_zarr_and_hdf5(tmp_path, keys):
+    hdf5plugin, values = pytest.importorskip("hdf5plugin"), noise((7, 301, 1203), "f4").round()
+    stored = {"chunks": (5, 300, 1001), "compressors": numcodecs.Blosc(**BLOSC | keys)}
+    zarr.create_array(tmp_path / "a.zarr", data=values, zarr_format=2, **stored)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", data=values, chunks=stored["chunks"], **hdf5plugin.Blosc())
+    assert_reads(tmp_path / "a.zarr", values, options=[{}, {"mmap": False}])
+    assert_reads(tmp_path / "a.h5", values, "v", options=[{}, {"mmap": False}])
+
+
+@pytest.mark.parametrize("mmap", [None, False])
+def test_only_the_blocks_that_are_needed_are_decoded(tmp_path, mmap):
+    values = noise((8, 512, 512), "f4").round()
+    stored = {"chunks": values.shape, "compressors": numcodecs.Blosc(**BLOSC), "zarr_format": 2}
+    zarr.create_array(tmp_path / "a.zarr", data=values, **stored)
+    last = np.fromfile(chunk := tmp_path / "a.zarr/0.0.0", "<i4", 5)[2]
+    starts = np.fromfile(chunk, "<i4", values.nbytes // last, offset=16)
+    overwrite(chunk, starts[-1], b"\xff" * 64)
+    spec = {"files": tmp_path / "a.zarr", "fields": {"x": {"axes": "nxy"}}}
+    batches = iter(Loader(spec, 1, train=False, mmap=mmap, device="cpu"))
+    assert all((next(batches)["x"].numpy() == frame).all() for frame in values[:7])
+    with pytest.raises(DataError, match=r"row 7: the chunk at \(0, 0, 0\) is not a whole blosc"):
+        next(batches)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mmap", [None, False])
+def test_a_chunk_of_154_mb_takes_little_memory(tmp_path, mmap):
+    values = noise((1, 37, 721, 1440), "f4")
+    stored = {"chunks": values.shape, "compressors": numcodecs.Blosc(**BLOSC), "zarr_format": 2}
+    zarr.create_array(tmp_path / "a.zarr", data=values, **stored)
+    code = f"""
+        import re, zarr
+        from dali_cosmo.torch import Loader
+        def used():
+            return int(re.search(r"RssAnon:(.*)kB", open("/proc/self/status").read())[1]) >> 10
+        field = {{"axes": "ncyx", "channels": [3, 12, 20, 36]}}
+        spec = {{"files": "a.zarr", "fields": {{"x": field}}, "crop": 256, "epoch_size": 24}}
+        loader = Loader(spec, 1, threads=2, mmap={mmap}, device="cpu")
+        before = used()
+        print(max(used() for _ in loader) - before)
+    """
+    assert int(run(python_command(code), cwd=tmp_path).stdout) < 128
+
+
+def weather(path, version, hours=(0, 6, 12, 18, 24, 30), latitudes=(60, 30, 0, -30), **keys):
+    xarray = pytest.importorskip("xarray")
+    values = noise((len(hours), 4, 8), "f4", seed=hours[0]) + 200
+    values[1, 2, 3] = np.nan
+    times = np.datetime64("2020-01-01", "ns") + np.array(hours, "m8[h]")
+    places = {"time": times, "lat": list(latitudes), "lon": 45.0 * np.arange(8)}
+    variable = tuple(places), values, {"units": keys.get("units", "K")}
+    data = xarray.Dataset({"t2m": variable, "plain": variable}, places, {"co2": 400 + hours[0]})
+    packing = {"dtype": "i2", "scale_factor": 0.01, "add_offset": 250.0, "_FillValue": -32768}
+    encoding = {"t2m": packing | {"chunks": (2, 4, 8)}, "plain": {"_FillValue": -999.0}}
+    data.transpose(*keys.get("order", places)).to_zarr(path, zarr_format=version, encoding=encoding)
+    field = {"axes": "tyx", "frames": [0, 2]}
+    return {"files": path, "fields": {name: field | {"dataset": name} for name in data}}
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_values_and_labels_equal_xarrays(tmp_path, version, engine):
+    spec = weather(tmp_path / "a.zarr", version)
+    theirs = pytest.importorskip("xarray").open_zarr(tmp_path / "a.zarr", decode_times=False)
+    spec["labels"] = {
+        "time": {"dataset": "time", "axes": "t", "frames": 1},
+        "co2": {"attribute": "co2"},
+    }
+    epoch = one_epoch("torch", spec, 5, [*spec["fields"], "time", "co2"], **engine)
+    for name in spec["fields"]:
+        wanted = theirs[name].values[epoch["index"][:, None] + [0, 1]]
+        assert np.isnan(wanted).sum() == 2
+        np.testing.assert_allclose(epoch[name], wanted, rtol=1e-7)
+    assert (epoch["time"] == theirs["time"].values[epoch["index"] + 1]).all()
+    assert (epoch["co2"] == 400).all()
+
+
+def test_a_fill_value_is_missing_only_where_xarray_would_say_so(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", data=np.arange(4.0), fill_value=0, zarr_format=2)
+    assert Samples({"files": tmp_path / "a.zarr", "fields": {"x": {"axes": "x"}}})[0]["x"][0] == 0
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"order": ["time", "lon", "lat"]}, "transposed"),
+        ({"latitudes": (-30, 0, 30, 60)}, "reversed on y"),
+        ({"units": "degC"}, "is in 'degC'"),
+    ],
+)
+def test_stores_that_declare_other_things_are_refused(tmp_path, version, other, message):
+    spec, _ = weather(tmp_path / "a.zarr", version), weather(tmp_path / "b.zarr", version, **other)
+    with pytest.raises(DataError, match=message):
+        Samples(spec | {"files": tmp_path / "*.zarr", "crop": 2})
+
+
+def test_gaps_within_and_between_joined_stores(tmp_path):
+    weather(tmp_path / "1.zarr", 2, hours=(0, 6, 12, 30, 36))
+    spec = weather(tmp_path / "2.zarr", 3, hours=(42, 48))
+    spec |= {"files": tmp_path / "{n}.zarr", "join": {"t": "n"}}
+    spec["labels"] = {"time": {"dataset": "time", "axes": "t", "frames": 0}}
+    with pytest.warns(UserWarning, match="1 of the 6 windows"):
+        assert [sample["time"] for sample in Samples(spec)] == [0, 6, 30, 36, 42]
+
+
+@pytest.fixture
+def runs(tmp_path):
+    root = zarr.open_group(tmp_path / "runs", mode="w")  # with no suffix
+    for run_number in range(3):
+        group = root.create_group(f"run{run_number}", attributes={"mass": run_number / 2})
+        group.create_array(
+            "rho", data=noise((4, 8, 8), "f4", run_number), chunks=(1, 4, 8), shards=(2, 8, 8)
+        )
+        group.create_array("y", data=np.arange(4) + 4 * run_number)
+    return {
+        "files": f"{tmp_path}/runs/",
+        "match": r"run(?P<n>\d)",
+        "fields": {"x": {"dataset": "run{n}/rho", "axes": "nxy"}},
+        "labels": {"y": {"dataset": "run{n}/y"}, "mass": {"attribute": "run{n}/mass"}},
+    }
+
+
+def test_matches_with_crops_symmetries_and_focus(runs, framework, engine):
+    spec = runs | {"crop": 5, "periodic": "xy", "focus": {"field": "x", "above": 95}}
+    epoch = one_epoch(framework, spec, 4, ["x", "y", "mass"], **engine)
+    assert (epoch["y"] == epoch["index"]).all() and (epoch["mass"] == epoch["y"] // 4 / 2).all()
+    for x, index, origin in zip(epoch["x"], epoch["index"], epoch["origin"], strict=True):
+        whole = noise((4, 8, 8), "f4", index // 4)[index % 4]
+        assert (x == np.roll(whole, -origin, (0, 1))[:5, :5]).all() and (x.max() > 95) == (
+            whole.max() > 95
+        )
+
+
+def test_what_was_saved_or_cached_is_not_used_after_a_change(runs, tmp_path, monkeypatch):
+    monkeypatch.setattr("dali_cosmo._catalog.saved._MANY_GROUPS", 1)
+    with Loader(runs, 12, cache="ram", train=False, device="cpu") as first:
+        list(first)
+        root = zarr.open_group(tmp_path / "runs")
+        root["run0/rho"][0], root["run1/y"][0] = 5, 99
+        epoch = one_epoch("torch", runs, 12, ["x", "y"], cache="ram", train=False)
+    assert (epoch["x"][0] == 5).all() and epoch["y"][4] == 99
+    shutil.copytree(tmp_path / "runs/run0", tmp_path / "runs/run3")
+    assert len(Samples(runs)) == 16
+
+
+@pytest.mark.parametrize("was_read", [False, True])
+@pytest.mark.parametrize("change", ["rewritten", "deleted", "all deleted"])
+def test_a_chunk_that_changes_during_a_run_is_an_error(runs, tmp_path, was_read, change):
+    with Loader(runs, 12, prefetch=0, device="cpu") as loader:
+        list(loader if was_read else ()), time.sleep(0.02)
+        if change == "rewritten":
+            zarr.open_array(tmp_path / "runs/run1/rho")[0] = 5
+        elif change == "deleted":
+            os.unlink(tmp_path / "runs/run1/rho/c/0/0/0")
+        else:
+            shutil.rmtree(tmp_path / "runs/run1")
+        with pytest.raises(DataError, match="run1/rho.* (has changed|was deleted)"):
+            list(loader)
+
+
+@pytest.mark.parametrize("mmap", [None, False])
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        (-10, "index of the shard .* fails its CRC-32C"),
+        (5, "chunk at .* fails its CRC-32C"),
+        (None, "index|ends"),
+    ],
+)
+def test_damage_is_an_error_for_the_samples_that_it_touches(tmp_path, place, message, mmap):
+    values, path = noise((4, 4, 4), "f4"), tmp_path / "a.zarr/c/1/0/0"
+    stored = {"chunks": (1, 4, 4), "shards": (2, 4, 4), "compressors": zarr.codecs.Crc32cCodec()}
+    zarr.create_array(tmp_path / "a.zarr", data=values, **stored)
+    if place:
+        overwrite(path, place % path.stat().st_size, b"\x5a")
+    else:
+        os.truncate(path, 20)
+    spec = {"files": tmp_path / "a.zarr", "fields": {"x": {"axes": "nxy"}}}
+    with pytest.raises(DataError, match=f"row 2: .*({message})"):
+        one_epoch("torch", spec, 4, ["x"], train=False, mmap=mmap)
+    epoch = one_epoch("torch", spec, 4, ["x"], train=False, mmap=mmap, skip_errors=2)
+    assert epoch["valid"].tolist() == [True, True, False, place == 5]
+    assert (epoch["x"] == values[epoch["index"]]).all()
+
+
+@pytest.mark.parametrize("size", [0, 60, 68])
+def test_a_plain_chunk_of_the_wrong_size(tmp_path, size):
+    zarr.create_array(tmp_path / "a.zarr", data=noise((4, 4), "f4"), compressors=None)
+    os.truncate(tmp_path / "a.zarr/c/0/0", size)
+    with pytest.raises(DataError, match="wrong size"):
+        Samples({"files": tmp_path / "a.zarr", "fields": {"x": {"axes": "xy"}}})[0]
+
+
+def test_mistakes_name_their_cause(runs, tmp_path, monkeypatch):
+    def build(dataset, files="runs"):
+        Samples({"files": tmp_path / files, "fields": {"x": {"dataset": dataset, "axes": "nxy"}}})
+
+    (tmp_path / "empty.zarr").mkdir()
+    for arguments, message in [
+        (["run0/rh"], "has no 'run0/rh'. Did you mean 'run0/rho'"),
+        (["run0"], "run0 is not an array"),
+        ([None], "is a group, so the spec must name a `dataset`"),
+        (["v", "*.zarr"], "is no Zarr store"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            build(*arguments)
+    (tmp_path / "runs/run0/rho/zarr.json").write_text("{")
+    with pytest.raises(DataError, match="run0/rho cannot be read"):
+        build("run0/rho")
+    monkeypatch.setitem(sys.modules, "zarr", None)
+    with pytest.raises(SpecError, match=r"pip install 'dali-cosmo\[zarr\]'"):
+        build("run1/rho")
+
+
+def test_hdf5_users_import_neither_extra(tmp_path, shards):
+    code = f"""
+        import sys, dali_cosmo
+        dali_cosmo.Samples({shards})[0]
+        assert not {{"zarr", "obstore", "numcodecs"}} & set(sys.modules)
+    """
+    run(python_command(code))
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_from_a_folder_of_stores_through_every_command(tmp_path, cli, version):
+    for year in range(2):
+        weather(tmp_path / "data" / f"{year}.zarr", version, hours=[h + year for h in (0, 6, 12)])
+    assert "(3, 4, 8)" in cli("inspect", tmp_path / "data").out
+    keys = yaml.safe_load(cli("inspect", tmp_path / "data", "--spec").out)
+    assert {field["axes"] for field in keys["fields"].values()} == {"tyx"} and "co2" in keys[
+        "labels"
+    ]
+    spec = saved(tmp_path, **keys)
+    assert cli("check", spec, "--json")["splits"]["train"]["samples"] == 6
+    assert 200 < cli("stats", spec, "--json")["t2m"]["mean"][0] < 300
+    assert cli("bench", spec, "--seconds=0.01", "--json")["samples_per_second"] > 0
+    cli("preview", spec, "-o", tmp_path / "a.png")
+
+
+def test_inspect_takes_one_array_and_check_counts_absent_chunks(tmp_path, cli):
+    keys = {"shape": (6, 16, 16), "chunks": (1, 16, 16), "dimension_names": ["sample", "y", "x"]}
+    zarr.create_array(tmp_path / "maps.zarr", dtype="f4", **keys)[:4] = noise((4, 16, 16), "f4")
+    guessed = yaml.safe_load(cli("inspect", tmp_path / "maps.zarr", "--spec").out)
+    assert list(guessed["fields"].values()) == [{"axes": "nyx"}]
+    [warning] = cli("check", saved(tmp_path, **guessed), "--deep", "--json")["warnings"]
+    assert "2 of the 6 files" in warning and math.isclose(Samples(guessed)[5]["x"].sum(), 0)
