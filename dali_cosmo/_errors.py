@@ -16,15 +16,18 @@ log = logging.getLogger("dali_cosmo")
 _LONGEST_MESSAGE = 2000
 _NOTED: contextvars.ContextVar[list[str]] = contextvars.ContextVar("noted")
 _SETTINGS_IN_URL = re.compile(r"(?<=[a-z0-9])\+[a-z2-7]+(?=://)")  # see `_storage/urls.py`
-_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*", re.I)
+# As people mistype them too: in capitals, taken for a path, or with a slash in the password.
+_PASSWORD = re.compile(
+    r"(://|\b(?:https?|s3|gs|az):/(?!/))(?:[^/\s:\[]*:(?!\d*[/\s])\S*|[^/\s]*)@", re.I
+)
+_QUERY = re.compile(r"(https?:/[^\s?]*)\?\S*?(?=['\"]?[,:.)\]}]*(?:\s|$))", re.I)
 
 
 def shown(text: str) -> str:
     """The text with its URLs as the user knows them, less any password or query."""
-    if "://" not in text:
+    if ":/" not in text:
         return text
-    return _QUERY.sub(r"\1", _PASSWORD.sub("", _SETTINGS_IN_URL.sub("", text)))
+    return _QUERY.sub(r"\1", _PASSWORD.sub(r"\1", _SETTINGS_IN_URL.sub("", text)))
 
 
 def _show_urls(record: logging.LogRecord) -> bool:

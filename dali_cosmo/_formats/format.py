@@ -12,6 +12,7 @@ from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.versions import Versions
 
 MOST_LABEL_BYTES = 2**30
 
@@ -78,6 +79,10 @@ class Format:
 
     def chunk_table(self, array: StoredArray) -> Array:
         """For a chunked array that came without one: see `chunk_table.py`."""
+        raise NotImplementedError
+
+    def held(self, array: StoredArray, versions: Versions) -> "Format":
+        """Itself, ready to `read` an array whose chunks are files, in these versions."""
         raise NotImplementedError
 
     def read(self, array: StoredArray, cells: Sequence[range], out: Array) -> None:

@@ -3,6 +3,7 @@
 import functools
 import operator
 import os
+import time
 from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
@@ -38,7 +39,7 @@ class Samples:
         forget_changed_files()
         launcher = next(ranks.found(strict=False), None)
         begin_start(speaks=not (launcher and launcher.shard_id))
-        self._schema = schema_of(spec)
+        self._schema, self._since = schema_of(spec), time.time_ns()
         self._catalog = catalog_of(self._schema, split)
         self._process = os.getpid()
 
@@ -94,7 +95,7 @@ class Samples:
         return count
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: vars(self)[name] for name in ("_schema", "_catalog", "_process")}
+        return {name: vars(self)[name] for name in ("_schema", "_catalog", "_process", "_since")}
 
     def _inside(self, index: SupportsIndex) -> int:
         number = operator.index(index)
@@ -124,4 +125,4 @@ class Samples:
     @functools.cached_property
     def _reader(self) -> Reader:
         with_urls_located(self._schema)  # a new process must learn their passwords
-        return Reader(self._catalog.arrays, os.cpu_count() or 1)
+        return Reader(self._catalog.arrays, os.cpu_count() or 1, since=self._since)

@@ -6,7 +6,6 @@ import hashlib
 import math
 import os
 import threading
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -62,6 +61,19 @@ class Heads:
                 self._bytes -= len(self._kept.popitem(last=False)[1])
 
 
+class Ledger:
+    """The versions of every array's chunks, for a reader of data that was listed at `since`."""
+
+    def __init__(self, since: int) -> None:
+        self._since, self._versions = since, dict[Stamp, Versions]()
+
+    def versions_of(self, array: StoredArray) -> Versions:
+        if (found := self._versions.get(metadata := array.stamps[0])) is None:
+            new = Versions(metadata, count_files(array), self._since)
+            found = self._versions.setdefault(metadata, new)
+        return found
+
+
 class _Wanted(NamedTuple):
     array: StoredArray
     versions: Versions
@@ -72,11 +84,14 @@ class _Wanted(NamedTuple):
 class ChunkFinder:
     """Any thread may use it."""
 
-    def __init__(self, arrays: Sequence[StoredArray], heads: Heads, is_slow: bool) -> None:
-        self._heads, self._is_slow, self._since = heads, is_slow, time.time_ns()
-        self._versions: dict[Stamp, Versions] = {}
+    def __init__(
+        self, arrays: Sequence[StoredArray], heads: Heads, is_slow: bool, ledger: Ledger
+    ) -> None:
+        self._heads, self._is_slow, self._ledger = heads, is_slow, ledger
         first = [array for array in arrays if array.chunk_files][:_LISTED_AT_START]
-        at_once(Versions.list, [own for own in map(self._versions_of, first) if own.is_listed])
+        at_once(
+            Versions.list, [own for own in map(self._ledger.versions_of, first) if own.is_listed]
+        )
 
     def places(self, wanted: Sequence[tuple[StoredArray, Array]]) -> list[list[Place]]:
         """For each array: where each of the chunks with these numbers is."""
@@ -106,13 +121,6 @@ class ChunkFinder:
             for own in each
         ]
 
-    def _versions_of(self, array: StoredArray) -> Versions:
-        if (found := self._versions.get(metadata := array.stamps[0])) is None:
-            found = self._versions.setdefault(
-                metadata, Versions(metadata, count_files(array), self._since)
-            )
-        return found
-
     def _in_files(self, array: StoredArray, chunks: Array) -> _Wanted:
         files = array.chunk_files
         assert files
@@ -122,7 +130,7 @@ class ChunkFinder:
             places, within = np.divmod(places, np.array(files.shard)[:, None])
             inside = np.ravel_multi_index(tuple(within), files.shard)
         paths = [files.start + files.separator.join(map(str, own)) for own in places.T.tolist()]
-        return _Wanted(array, self._versions_of(array), paths, inside.tolist())
+        return _Wanted(array, self._ledger.versions_of(array), paths, inside.tolist())
 
 
 def count_files(array: StoredArray) -> int:
@@ -147,8 +155,9 @@ def contents_of(array: StoredArray) -> tuple[object, ...]:
     """Differs once its values may. Zarr's chunks can change with no trace in the metadata."""
     if not array.chunk_files:
         return array.identity
-    files = sorted((written_files(array) or {}).items())
-    return *array.identity, hashlib.sha256(ascii(files).encode()).hexdigest()
+    if (files := written_files(array)) is None:  # so nothing that was kept can be trusted
+        return *array.identity, os.urandom(16).hex()
+    return *array.identity, hashlib.sha256(ascii(sorted(files.items())).encode()).hexdigest()
 
 
 def _index_range(array: StoredArray, stamp: Stamp) -> Range:

@@ -19,7 +19,7 @@ from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.memory import Numbers, on_stack
 from dali_cosmo._read import holders
 from dali_cosmo._read.attempt import Attempt
-from dali_cosmo._read.chunk_files import ChunkFinder, Heads, Place
+from dali_cosmo._read.chunk_files import ChunkFinder, Heads, Ledger, Place
 from dali_cosmo._read.codecs import blosc
 from dali_cosmo._read.codecs.table import part_decoder
 from dali_cosmo._read.holders import PIECES_BASE, HeldArray
@@ -78,11 +78,16 @@ class Ranges:
     """Any thread may use it."""
 
     def __init__(
-        self, arrays: Sequence[StoredArray], files: OpenFiles, fetcher: Fetcher, may_map: bool
+        self,
+        arrays: Sequence[StoredArray],
+        files: OpenFiles,
+        fetcher: Fetcher,
+        ledger: Ledger,
+        may_map: bool,
     ) -> None:
         self._arrays, self._files, self._fetcher, self._may_map = arrays, files, fetcher, may_map
         self._heads = Heads(fetcher)
-        self._finder = ChunkFinder(arrays, self._heads, fetcher.is_slow)
+        self._finder = ChunkFinder(arrays, self._heads, fetcher.is_slow, ledger)
         self._layouts: dict[int, _Layout] = {}
         _list_pieces.address()
 

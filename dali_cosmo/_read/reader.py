@@ -13,6 +13,7 @@ from dali_cosmo._native.copies import copy_box
 from dali_cosmo._native.libc import holding, new_semaphore
 from dali_cosmo._read.attempt import Attempt
 from dali_cosmo._read.boxes import Boxes, one_box
+from dali_cosmo._read.chunk_files import Ledger
 from dali_cosmo._read.codecs.chain import capacity_for
 from dali_cosmo._read.codecs.table import decoders_for, part_decoder
 from dali_cosmo._read.faults import Faults
@@ -54,7 +55,10 @@ class Reader:
         mmap: bool | None = None,
         prefetch: int = 0,
         cache_size: int | None = None,
+        since: int | None = None,
     ) -> None:
+        """Files must not have changed `since` that time, in nanoseconds; by default, now."""
+        ledger = Ledger(since or time.time_ns())
         decoded = [a for a in one_of_each_kind(arrays) if a.filters and not obstacle_of(a)]
         # Compile now, rather than on a reading thread.
         read_slice.address(), copy_box.address()
@@ -70,7 +74,7 @@ class Reader:
         self.mosaics = Mosaics(arrays)
         self._permits, self._shares_cores = new_semaphore(threads), False
         self._scratches: collections.deque[ScratchMemory] = collections.deque()
-        self.supplier = Supplier(arrays, self.files, self.pace, cache, cache_size)
+        self.supplier = Supplier(arrays, self.files, self.pace, cache, cache_size, ledger)
 
     def read(
         self,

@@ -10,6 +10,7 @@ from dali_cosmo._arrays import RANK, Array, address_of
 from dali_cosmo._formats.formats import format_holding
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read.boxes import Boxes
+from dali_cosmo._read.chunk_files import Ledger
 from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.records import Patch
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
@@ -75,16 +76,20 @@ class Gathered:
 class Libraries:
     """Reads through the formats' libraries, until it is stopped."""
 
-    def __init__(self, files: OpenFiles) -> None:
-        self._files, self.is_stopped = files, False
+    def __init__(self, files: OpenFiles, ledger: Ledger) -> None:
+        self._files, self._ledger, self.is_stopped = files, ledger, False
 
     def read(self, array: StoredArray, home: Stamp, cells: Sequence[range], out: Array) -> None:
         """`home` is the file that holds the bytes, or its copy."""
         kind, kept = format_holding(array), None
         # An open virtual dataset never closes the source files it has read, so it is not kept open.
-        if array.is_self_contained or array.chunk_files:
-            path = array.path if array.chunk_files else home.path
-            kept = self._files.kept(home, array.name, lambda: kind(path))
+        if array.chunk_files:
+            versions = self._ledger.versions_of(array)
+            kept = self._files.kept(
+                home, array.name, lambda: kind(array.path).held(array, versions)
+            )
+        elif array.is_self_contained:
+            kept = self._files.kept(home, array.name, lambda: kind(home.path))
         with kind.lock:
             if self.is_stopped:  # checked under the lock, since the wait for it may take seconds
                 raise Unreadable("the loader was closed.")

@@ -13,6 +13,7 @@ from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read import holders
 from dali_cosmo._read.attempt import Attempt
+from dali_cosmo._read.chunk_files import Ledger
 from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.holders import HeldArray
 from dali_cosmo._read.pace import Pace
@@ -55,8 +56,9 @@ class Supplier:
         pace: Pace,
         cache: str | None,
         cache_size: int | None,
+        ledger: Ledger,
     ) -> None:
-        self._arrays, self._files, self.libraries = arrays, files, Libraries(files)
+        self._arrays, self._files, self.libraries = arrays, files, Libraries(files, ledger)
         self.ram = _ram_cache(arrays) if cache == "ram" else None
         folder = (
             None if cache in (None, "ram") else Allowance(os.path.expanduser(cache), cache_size)
@@ -65,7 +67,9 @@ class Supplier:
         self._ranges: Ranges | None = None
         if pace.has_ranges:
             fetcher = Fetcher(pace.is_waiting, BlockCache(folder) if folder else None)
-            self._ranges = Ranges(arrays, files, fetcher, may_map=not (pace.is_waiting or folder))
+            self._ranges = Ranges(
+                arrays, files, fetcher, ledger, may_map=not (pace.is_waiting or folder)
+            )
         self._unplaced: dict[int, HeldArray] = {}
 
     def supply(

@@ -48,7 +48,7 @@ def _client(url: Url, login: str, query: str, patience: float) -> Client:
         from obstore import store as stores
     except ImportError as error:
         raise needs_extra(f"Reading from {url.scheme}://", "obstore", error) from None
-    wait, storage = timedelta(seconds=patience), url.storage
+    wait = timedelta(seconds=patience)
     options: Any = {"connect_timeout": wait, "read_timeout": wait, "timeout": _NEVER}
     common: Any = {"client_options": options, "retry_config": {"max_retries": 0}}
     if url.scheme in WEB:
@@ -64,7 +64,7 @@ def _client(url: Url, login: str, query: str, patience: float) -> Client:
         "gs": (stores.GCSStore, _for_google),
         "az": (stores.AzureStore, _for_azure),
     }[url.scheme]
-    config, hint = settings(storage)
+    config, hint = settings(url.storage)
     address = config.get("endpoint") or config.get("base_url") or ""
     options["allow_http"] = address.startswith("http:")
     given = {key: value for key, value in config.items() if value}

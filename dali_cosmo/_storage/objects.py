@@ -14,6 +14,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._storage.at_once import at_once, or_raise
 from dali_cosmo._storage.clients import forget_clients
+from dali_cosmo._storage.failures import RequestFailed
 from dali_cosmo._storage.requests import request
 from dali_cosmo._storage.store import Status
 from dali_cosmo._storage.urls import WEB, Url
@@ -107,7 +108,7 @@ class ObjectStore:
         with contextlib.suppress(FileNotFoundError):
             if Url.of(path).query:  # a signature is for one method alone
                 return self.fetch(path, 0, 1)[1]
-            return _status_of(request(path, lambda store, key: store.head(key)))
+            return request(path, lambda store, key: _status_of(store.head(key)))
         return None
 
     def _children(self, folder: str) -> _Children:
@@ -144,7 +145,12 @@ class ObjectStore:
 def _status_of(meta: Mapping[str, Any]) -> Status:
     """Listings and answers quote an ETag in different ways."""
     tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
-    return Status(meta["size"], _number_for(tag or int(meta["last_modified"].timestamp())), 0)
+    if not (version := tag or int(meta["last_modified"].timestamp())):
+        raise RequestFailed(
+            "is on a server that gives neither an ETag nor a time, so a change to it could not be "
+            "seen. Download it."
+        )
+    return Status(meta["size"], _number_for(version), 0)
 
 
 def _number_for(value: object) -> int:

@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 _SECONDS_VARIABLE = "DALI_COSMO_RETRY_SECONDS"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 4
 _STATUS = re.compile(r"status code: (\d{3}[A-Za-z ]*)")
+_NAMES = re.compile(r'path: ".*"|\S*/\S*')  # a file may be called anything
 _WORTH_RETRYING = ("408", "429", "5")
 _SILENCE = re.compile(r"timed? ?out", re.I)
 _NO_RANGES = re.compile(
@@ -62,7 +63,10 @@ def _seconds() -> float:
 
 def _understood(error: Exception, client: Client | None) -> tuple[OSError, bool]:
     """In our own words, since a server may echo what it was sent; and whether it may pass."""
+    if isinstance(error, RequestFailed):
+        return error, False
     text, kind = str(error), type(error).__name__
+    words = _NAMES.sub("", text)
     status = found[1].strip() if (found := _STATUS.search(text)) else ""
     if client is None:
         cause = re.sub(r'".*"', "...", text.partition("\n")[0])
@@ -77,10 +81,10 @@ def _understood(error: Exception, client: Client | None) -> tuple[OSError, bool]
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)), False
     if kind in ("PermissionDeniedError", "UnauthenticatedError") or status[:3] in ("401", "403"):
         return RequestFailed(f"is denied ({status or 'not allowed'}). {client.if_denied}"), False
-    if kind == "NotSupportedError" or _NO_RANGES.search(text):
+    if kind == "NotSupportedError" or _NO_RANGES.search(words):
         cause = "is on a server that ignores requests for a range of bytes"
         return RequestFailed(f"{cause}, so it cannot be read in place. Download it."), False
-    if "redirect" in text.lower() and not status.startswith(_WORTH_RETRYING):
+    if "redirect" in words.lower() and not status.startswith(_WORTH_RETRYING):
         return RequestFailed("is in another region. Name it in `storage`, as its `region`."), False
     if status:
         may_pass = status.startswith(_WORTH_RETRYING)
@@ -88,9 +92,9 @@ def _understood(error: Exception, client: Client | None) -> tuple[OSError, bool]
     if kind != "GenericError" or "Content-Length" in text:
         cause = "gives no size" if "Content-Length" in text else f"cannot be asked ({kind})"
         return RequestFailed(f"is on a server that {cause}. Check its URL."), False
-    if "certificate" in text.lower():
+    if "certificate" in words.lower():
         return RequestFailed("is on a server whose certificate is not trusted."), False
     cause = (
-        "has not answered in time" if _SILENCE.search(text) else "cannot be reached, or hangs up"
+        "has not answered in time" if _SILENCE.search(words) else "cannot be reached, or hangs up"
     )
     return RequestFailed(f"is on a server that {cause}"), True

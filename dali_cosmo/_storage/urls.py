@@ -2,11 +2,13 @@
 
 Each carries its spec's `storage` in its scheme, as in s3+pmrgc...://bucket/key, so that it means
 the same in any process, and beside any other spec. None holds a password or a query: those stay in
-this process's memory, so they cannot reach a cache. `_errors.shown` gives the plain URL back.
+this process's memory, so they cannot reach a cache. A web address has a hash of its query there
+instead, since that may choose the file. `_errors.shown` gives the plain URL back.
 """
 
 import base64
 import functools
+import hashlib
 import json
 import re
 from typing import NamedTuple
@@ -19,8 +21,11 @@ WEB = ("http", "https")
 
 _PARTS = re.compile(r"([a-z0-9]+)(?:\+([a-z2-7]+))?://([^/]*)/?(.*)", re.S)
 _SECRETS = re.compile(r"(\w+://)(?:([^/?]*)@)?([^/?]*)([^?]*)(?:\?(.*))?", re.S)
+_SERVER = re.compile(r"(\[[^]]*\]|[^:]*)(:\d*)?")
+# These parts of a query choose no file, so caches outlast their renewal.
+_SIGNATURE = re.compile(r"(x-amz-|x-goog-|(signature|expires|sig|se|st)=)", re.I)
 _logins: dict[str, str] = {}  # user:password, by the server that it is for
-_queries: dict[str, str] = {}  # by the URL, or the start of one, that it is for
+_queries: dict[str, str] = {}  # by the scheme, with its hash, and the server
 
 
 class Url(NamedTuple):
@@ -45,10 +50,7 @@ class Url(NamedTuple):
 
     @property
     def query(self) -> str:
-        """That of the nearest URL which this one is, lies below, or matches."""
-        own = f"{self.scheme}://{self.host}/{self.key}/"
-        starts = (own[:end] for end in range(len(own), 0, -1)) if _queries else ()
-        return next((_queries[start] for start in starts if start in _queries), "")
+        return _queries.get(f"{self.scheme}+{self.settings}://{self.host}", "")
 
 
 def located(entry: str, storage: StorageKeys) -> str:
@@ -61,19 +63,28 @@ def located(entry: str, storage: StorageKeys) -> str:
         raise SpecError(f"files: {url} has a login. Put credentials in the provider's variables.")
     if not (keys := storage.model_dump(exclude_defaults=True)):
         return url
-    settings = base64.b32encode(json.dumps(keys).encode()).decode().rstrip("=").lower()
-    return f"{scheme}+{settings}{url[len(scheme) :]}"
+    return f"{scheme}+{_in_letters(json.dumps(keys).encode())}{url[len(scheme) :]}"
 
 
 def _without_secrets(url: str) -> str:
     parts = _SECRETS.fullmatch(url)
     assert parts
     scheme, login, host, path, query = parts.groups("")
+    if not _SERVER.fullmatch(host):
+        raise SpecError(
+            "files: a URL's port is no number. In a password, write / as %2F and ? as %3F."
+        )
     if login:
         _logins[scheme + host] = login
     if query:
-        _queries[(scheme + host + path.rstrip("/") + "/").partition("{")[0]] = query
-    return scheme + host + path
+        choice = [path, *(part for part in query.split("&") if not _SIGNATURE.match(part))]
+        tag = _in_letters(hashlib.sha256(ascii(choice).encode()).digest()[:10])
+        _queries[(scheme := scheme.replace(":", f"+{tag}:")) + host] = query
+    return scheme + host + path.rstrip("/")
+
+
+def _in_letters(content: bytes) -> str:
+    return base64.b32encode(content).decode().rstrip("=").lower()
 
 
 @functools.cache

@@ -23,9 +23,9 @@ MOST_LISTED = 2**15
 class Versions:
     """Of the files below one folder. Any thread may use it."""
 
-    def __init__(self, metadata: Stamp, files: int, since: int | None = None) -> None:
+    def __init__(self, metadata: Stamp, files: int, since: int) -> None:
         self._metadata, self._folder = metadata, os.path.dirname(metadata.path)
-        self._store, self._since = store_of(metadata.path), since or time.time_ns()
+        self._store, self._since = store_of(metadata.path), since
         self.is_listed = bool(scheme_of(self._folder)) and files <= MOST_LISTED
         self._listing: Mapping[str, Status] | None = None
         self._lock = threading.Lock()

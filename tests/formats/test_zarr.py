@@ -314,6 +314,17 @@ def test_a_chunk_that_changes_during_a_run_is_an_error(runs, tmp_path, was_read,
             list(loader)
 
 
+@pytest.mark.parametrize("codec", [None, numcodecs.BZ2()])
+@pytest.mark.parametrize("build", [Samples, lambda spec: Loader(spec, 2, prefetch=0)])
+def test_a_chunk_that_is_deleted_before_the_first_read(tmp_path, codec, build):
+    stored = {"chunks": (1, 4), "compressors": codec, "zarr_format": 2}
+    zarr.create_array(tmp_path / "a.zarr", data=noise((4, 4), "f4"), **stored)
+    built = build({"files": tmp_path / "a.zarr", "fields": {"x": {"axes": "nx"}}})
+    time.sleep(0.02), os.unlink(tmp_path / "a.zarr/2.0"), time.sleep(0.02)
+    with pytest.raises(DataError, match="has changed"):
+        list(built)
+
+
 @pytest.mark.parametrize("mmap", [None, False])
 @pytest.mark.parametrize(
     ("place", "message"),

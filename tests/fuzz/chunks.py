@@ -19,6 +19,7 @@ import hdf5plugin
 import numpy as np
 
 from dali_cosmo._arrays import address_of
+from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.hdf5.describe import describe
 from dali_cosmo._formats.hdf5.files import with_file
 from dali_cosmo._formats.stored_array import Filter
@@ -57,7 +58,7 @@ def random_file(path):
 
 
 def falsified(array, content):
-    table, kind = array.chunk_table.copy(), dice.integers(6)
+    table, kind = chunk_table(array).copy(), dice.integers(6)
     row, array = dice.integers(len(table)), dataclasses.replace(array, chunk_table=table)
     if kind == 0:
         content[dice.integers(table[:, 0].min(), len(content), 4)] = dice.integers(0, 256, 4)
@@ -85,7 +86,9 @@ def attempt(values, true_array, is_honest):
     reader = Reader([array], mmap=False)
     if dice.integers(3):  # as if the file were memory-mapped
         handle = mock.Mock(address=address_of(content), descriptor=-1)
-        reader.files.file = lambda stamp: mock.Mock(handle=handle, stamp=stamp, notes={})
+        reader.files.file = lambda stamp: mock.Mock(
+            handle=handle, stamp=stamp, notes={}, resting=None
+        )
     window = [range(dice.integers(n), n, dice.integers(1, 4)) for n in values.shape]
     expected = values[np.ix_(*window)]
     out = guarded(expected.nbytes).view(values.dtype).reshape(expected.shape)

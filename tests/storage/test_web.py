@@ -116,8 +116,11 @@ def test_a_second_epoch_asks_for_no_data(web, tmp_path, kind, cache):
     with loader_of(spec, cache=cache) as loader:
         assert_right(loader), web.requests.clear()
         assert_right(loader)
-        with loader_of(spec, cache=cache, seed=1) as another_rank:
-            assert_right(another_rank)
+        if cache != "ram" or kind.endswith(
+            ".h5"
+        ):  # Zarr on the web cannot show that it is the same
+            with loader_of(spec, cache=cache, seed=1) as another_rank:
+                assert_right(another_rank)
         assert not web.gets()
         served(web, kind, VALUES + 1)
         assert_right(loader_of(spec, cache=cache), VALUES + 1)
@@ -285,6 +288,68 @@ def test_passwords_and_signatures_are_used_and_never_shown(
         p.read_bytes().decode("latin-1") for f in folders for p in f.rglob("*") if p.is_file()
     )
     assert not [text for text in (*texts, caplog.text) if "hunter2" in text or "SESAME" in text]
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "HTTP://me:hunter2@{}/a.npy?SESAME",
+        " http://me:hunter2@{}/a.npy?sig='SESAME",
+        "http://me:a/hunter2@{}/a.npy",
+        "http://me:hunter2?b@{}/a.npy",
+    ],
+)
+def test_a_mistyped_url_shows_no_secret_either(web, url, cli):
+    spec = Spec(files=(url := url.format(web.url[7:])), fields={"x": {"axes": "nxy"}})
+    with pytest.raises((DataError, SpecError)) as caught:
+        Samples(spec)
+    text = f"{caught.value} {spec!r} {cli('check', url, code=1)}"
+    assert "hunter2" not in text and "SESAME" not in text and not web.requests
+
+
+def test_a_query_may_choose_the_file_but_a_new_signature_keeps_the_cache(web, tmp_path):
+    spec = served(web, "a.npy")
+    np.save(other := web.folder / "b.npy", -VALUES)
+    web.fault = lambda request: other if "id=2" in request.path else None
+    queries = "?id=1&sig=a", "?id=2&sig=a", "", "?id=2&sig=b"
+    loaders = [loader_of(spec | {"files": spec["files"] + q}, cache=tmp_path) for q in queries]
+    for loader, sign in zip(loaders, (1, -1, 1, -1), strict=True):
+        web.requests.clear()
+        assert_right(loader, sign * VALUES)
+    assert web.sent and not [each for each in web.gets() if "bytes=0-0" not in each]
+
+
+def test_the_ram_cache_of_a_store_that_cannot_be_listed_is_not_reused(web):
+    spec = served(web, "a.zarr")
+    with loader_of(spec | {"files": spec["files"] + "/"}, cache="ram") as first:
+        assert_right(first)
+        zarr.open_array(web.folder / "a.zarr")[...] = -VALUES
+        assert_right(loader_of(spec, cache="ram"), -VALUES)
+
+
+def test_a_server_that_shows_no_versions_is_refused(web):
+    web.fault = lambda _: "no versions"
+    with pytest.raises(DataError, match="a.npy: is on a server that gives neither an ETag"):
+        Samples(served(web, "a.npy"))
+
+
+@pytest.mark.parametrize("name", ["redirects.npy", "certificate.zarr"])
+def test_a_files_name_does_not_decide_whether_to_retry(web, name):
+    faults = iter(["reset"] * 3)
+    web.fault = lambda _: next(faults, None)
+    assert_right(loader_of(served(web, name)))
+
+
+def test_threads_share_an_array_that_zarr_python_reads_also_after_a_denial(web):
+    stored = {"chunks": (1, 64, 512), "compressors": pytest.importorskip("numcodecs").BZ2(1)}
+    zarr.create_array(web.folder / "a.zarr", name="a", data=VALUES, zarr_format=2, **stored)
+    spec = {"files": f"{web.url}/a.zarr", "fields": {"x": {"dataset": "a", "axes": "nxy"}}}
+    assert_right(loader_of(spec, 2, threads=4))
+    samples, web.fault = Samples(spec), lambda r: 403 if "a/.zarray" in r.path else None
+    with pytest.raises(DataError, match="denied"):
+        samples[0]
+    web.fault = lambda _: None
+    assert (samples[0]["x"] == VALUES[0]).all()
 
 
 def test_credentials_go_to_no_other_server(web, tmp_path):

@@ -17,7 +17,7 @@ class Web(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
         self.requests, self.sent, self.waiting, self.most_waiting = [], 0, set(), 0
-        self.fault = lambda request: None  # a status, a number of seconds, or a word below
+        self.fault = lambda request: None  # a status, a number of seconds, a file, or a word below
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def handle_error(self, *_):
@@ -44,6 +44,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             web.most_waiting = max(web.most_waiting, len(web.waiting))
             time.sleep(fault), web.waiting.discard(self)
         path = web.folder / urllib.parse.unquote(self.path.partition("?")[0]).lstrip("/")
+        path = fault if isinstance(fault, Path) else path
         if fault == "reset":
             self.close_connection = True
         elif isinstance(fault, tuple):
@@ -59,6 +60,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def serve(self, path, fault):
         content, changed = path.read_bytes(), path.stat().st_mtime_ns
         headers = {"ETag": f'"{changed}"', "Last-Modified": email.utils.formatdate(0, usegmt=True)}
+        headers = {} if fault == "no versions" else headers
         status, asked = 200, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         if asked and int(asked[1]) >= len(content):
             return self.answer(416, b"")

@@ -104,6 +104,8 @@ def _place_of(column: Column, names: Sequence[str], count: int) -> int:
 
 
 def _numbers(values: Array) -> Array:
+    if values.dtype.kind in "mM":
+        raise Unreadable(f"holds {values.dtype}, not numbers. Store it with CF's `units` instead.")
     if values.dtype.kind not in "biuf":
         raise Unreadable(
             f"holds {values.ravel()[:1].tolist()!r:.60}, not numbers. Choose other `columns`, or "

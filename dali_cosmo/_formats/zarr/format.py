@@ -124,9 +124,13 @@ class Zarr(Format):
                 array=array, shape=array.shape, filters=filters, is_packed=is_packed
             )
 
+    def held(self, array: StoredArray, versions: Versions) -> "Zarr":
+        self._dataset(array.dataset or "")
+        self._versions = versions
+        return self
+
     def read(self, array: StoredArray, cells: Sequence[range], out: Array) -> None:
         own = self._dataset(array.dataset or "")
-        self._versions = self._versions or Versions(array.stamps[0], math.prod(array.grid))
         selection = tuple(slice(each.start, each.stop, each.step) for each in cells)
         values = np.asarray(own[selection[: own.ndim]])
         if values.dtype.kind == "c":
@@ -147,13 +151,14 @@ class Zarr(Format):
         """The array or group there, or None. Consolidated metadata may be stale, so is not used."""
         if path not in self._nodes:
             where = {"store": self._store, "path": path, "mode": "r", "zarr_format": self._version}
-            self._nodes[path] = None
+            node = None
             with warnings.catch_warnings(), contextlib.suppress(FileNotFoundError):
                 warnings.simplefilter("ignore")  # of codecs and types that other libraries may lack
                 try:
-                    self._nodes[path] = self._zarr.open_array(**where)
+                    node = self._zarr.open_array(**where)
                 except (FileNotFoundError, self._zarr.errors.NodeTypeValidationError):
-                    self._nodes[path] = self._zarr.open_group(**where, use_consolidated=False)
+                    node = self._zarr.open_group(**where, use_consolidated=False)
+            self._nodes[path] = node
         return self._nodes[path]
 
     def _array_at(self, path: str) -> Any:
