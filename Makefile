@@ -45,7 +45,7 @@ bench: .venv/has-everything
 
 gpu: .venv/has-torch
 	$(INSTALL) --quiet pytest pytest-timeout pytest-xdist hypothesis
-	SIMULATOR=$(SIMULATOR) PYTHON=$(BIN)/python benchmarks/on_gpu.sh
+	$(SIMULATOR) $(BIN)/python -m benchmarks.gpu $(if $(SIMULATOR),--simulated) $(ARGS)
 
 clean:
 	rm -rf data results build dist pipelines/*/data

@@ -7,13 +7,14 @@ import os
 import re
 import statistics
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import grain_peers, limits, measure, ours, peers, report, stock_dali, well
-from benchmarks.cases import CASES, SLOW_STORAGE_CASES, prepared
+from benchmarks.cases import CASES, GPU_CASES, SLOW_STORAGE_CASES, prepared
 from benchmarks.child import Child
-from benchmarks.contender import Setup
+from benchmarks.contender import Setup, has_jax_for_gpus
 from dali_cosmo._graph.cuda import gpu_count
 from dali_cosmo._loader import node, ranks
 from dali_cosmo._loader.devices import choose_gpu
@@ -40,6 +41,8 @@ def entries(setup: Setup) -> dict[str, Entry]:
     found = {
         "dali_cosmo": Entry(ours.in_torch, [None]),
         "dali_cosmo, mmap=False": Entry(ours.unmapped, [None]),
+        "dali_cosmo, DALI's iterator": Entry(ours.through_dalis_iterator, [None]),
+        **hardware_limits(setup),
         "DataLoader": Entry(peers.dataloader, workers),
     }
     if setup.case.is_plain:
@@ -58,19 +61,28 @@ def entries(setup: Setup) -> dict[str, Entry]:
     if importlib.util.find_spec("tensorflow"):
         found["dali_cosmo, TensorFlow"] = Entry(ours.in_tensorflow, [None])
         found["tf.data"] = Entry(peers.tf_data, workers)
-    if name == "cosmoflow" and importlib.util.find_spec("grain"):
+    has_grain = name == "cosmoflow" and importlib.util.find_spec("grain")
+    if has_grain if setup.gpu is None else has_jax_for_gpus():
         found["dali_cosmo, JAX"] = Entry(ours.in_jax, [None])
+    if has_grain and "dali_cosmo, JAX" in found:
         found["Grain"] = Entry(grain_peers.with_numpy, grain_peers.settings(cores))
         found["Grain, JAX in the loop"] = Entry(
             grain_peers.with_jax_in_loop, grain_peers.settings(cores)
         )
     found["dali_cosmo, host feed"] = Entry(ours.host_feed, [None])
-    found["limit: copy of the samples"] = Entry(limits.sample_copy, ["NumPy", "streaming"])
-    found["limit: memory copy"] = Entry(limits.memory_copy, [None])
+    return found
+
+
+def hardware_limits(setup: Setup) -> dict[str, Entry]:
+    found = {
+        "limit: copy of the samples": Entry(limits.sample_copy, ["NumPy", "streaming"]),
+        "limit: memory copy": Entry(limits.memory_copy, [None]),
+    }
     if setup.gpu is None:
         found["limit: least memory traffic"] = Entry(limits.least_traffic, [None])
     else:
         found["limit: host to device"] = Entry(limits.host_to_device, [None])
+        found["limit: copy and send"] = Entry(limits.copy_and_send, [None])
     if setup.case.fresh().compressed_chunks():
         found["limit: decoding alone"] = Entry(limits.decoding, [None])
     return found
@@ -94,7 +106,17 @@ def from_all_ranks(value: Any) -> list[Any]:
     return values
 
 
-def run_case(setup: Setup, args: argparse.Namespace) -> list[dict[str, Any]]:
+class Measured(NamedTuple):
+    """What is known of one contender so far."""
+
+    setting: Any  # its best
+    tried: dict[Any, float]  # the rate of each setting, if it has several
+    memory: float
+    rounds: list[measure.Timing]
+
+
+def run_case(setup: Setup, args: argparse.Namespace) -> Iterator[list[dict[str, Any]]]:
+    """Gives all the case's rows so far, after each timing."""
     offered = entries_on_slow_storage(setup) if args.slow_storage else entries(setup)
     if args.cold:
         offered["limit: sequential read"] = Entry(limits.sequential_read, [None])
@@ -102,7 +124,7 @@ def run_case(setup: Setup, args: argparse.Namespace) -> list[dict[str, Any]]:
         name, own = next(iter(offered.items()))
         offered[f"{name}, {args.against.name}"] = own._replace(checkout=args.against.resolve())
     chosen = {name: e for name, e in offered.items() if re.search(args.contenders, name)}
-    best, memory, rounds = {}, {}, {name: [] for name in chosen}
+    measured: dict[str, Measured] = {}
     with contextlib.ExitStack() as stack:
         children = {
             name: stack.enter_context(contextlib.closing(Child(entry.checkout)))
@@ -117,32 +139,45 @@ def run_case(setup: Setup, args: argparse.Namespace) -> list[dict[str, Any]]:
             rates, cpu = zip(*from_all_ranks(own), strict=True)
             return measure.Timing(sum(rates), statistics.mean(cpu))
 
-        for name, (contender, settings, _) in chosen.items():
+        def prepare(name: str) -> Measured:
             print(f"{setup.case.name}: preparing {name}", file=sys.stderr)
+            contender, settings, _ = chosen[name]
             tried = {s: clock(name, s, args.seconds / 2)[0] for s in settings if len(settings) > 1}
-            best[name] = max(settings, key=lambda setting: tried.get(setting, 0)), tried
-            memory[name] = children[name].call(measure.check, contender, setup, best[name][0])
+            best = max(settings, key=lambda setting: tried.get(setting, 0))
+            memory = children[name].call(measure.check, contender, setup, best)
+            return Measured(best, tried, memory, rounds=[])
+
         for _ in range(args.rounds):
             for name in chosen:
-                rounds[name].append(clock(name, best[name][0], None if args.cold else args.seconds))
-    rates = {name: [timing[0] for timing in timings] for name, timings in rounds.items()}
-    baseline = max(
-        (statistics.median(rates[name]) for name in BASELINES if name in rates), default=0
-    )
+                if name not in measured:
+                    measured[name] = prepare(name)
+                timing = clock(name, measured[name].setting, None if args.cold else args.seconds)
+                measured[name].rounds.append(timing)
+                yield rows_of(setup, measured)
+
+
+def rows_of(setup: Setup, measured: dict[str, Measured]) -> list[dict[str, Any]]:
+    rates = {
+        name: [timing.samples_per_second for timing in found.rounds]
+        for name, found in measured.items()
+    }
+    medians = {name: statistics.median(rates[name]) for name in rates}
+    baseline = max(medians.get(name, 0) for name in BASELINES)
+    stored_bytes = limits.stored_bytes(setup)
     return [
         {
             "case": setup.case.name,
             "contender": name,
-            "setting": _describe(best[name][0]),
-            "tried": {_describe(setting): rate for setting, rate in best[name][1].items()},
+            "setting": _describe(found.setting),
+            "tried": {_describe(setting): rate for setting, rate in found.tried.items()},
             "rounds": rates[name],
-            "samples_per_second": (rate := statistics.median(rates[name])),
-            "ratio": rate / baseline if baseline else None,
-            "stored_gb_per_second": rate * limits.stored_bytes(setup) / 1e9,
-            "cpu_ms_per_sample": statistics.median(timing[1] for timing in rounds[name]),
-            "peak_memory_gb": memory[name] / 1e9,
+            "samples_per_second": medians[name],
+            "ratio": medians[name] / baseline if baseline else None,
+            "stored_gb_per_second": medians[name] * stored_bytes / 1e9,
+            "cpu_ms_per_sample": statistics.median(t.cpu_ms_per_sample for t in found.rounds),
+            "peak_memory_gb": found.memory / 1e9,
         }
-        for name in chosen
+        for name, found in measured.items()
     ]
 
 
@@ -154,7 +189,9 @@ def _describe(setting: Any) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES | GPU_CASES)}"
+    )
     parser.add_argument("--contenders", default="", help="a regular expression for their names")
     parser.add_argument("--device", choices=["cpu", "gpu"], help="default: a GPU if there is one")
     parser.add_argument("--cold", action="store_true", help="drop the files from the page cache")
@@ -171,7 +208,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results"))
     args = parser.parse_args()
     cases = SLOW_STORAGE_CASES if args.slow_storage else CASES
-    if unknown := set(args.cases) - set(cases):
+    if unknown := set(args.cases) - set(cases) - set(GPU_CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
 
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
@@ -187,7 +224,12 @@ def main() -> None:
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")  # srun, on one node, sets none
         os.environ.setdefault("MASTER_PORT", "29517")
         torch.distributed.init_process_group("gloo", rank=rank.shard_id, world_size=rank.num_shards)
-    rows = []
+    about = report.machine() | {
+        "device": "cpu" if gpu is None else "gpu",
+        "ranks": rank.num_shards,
+        "page cache": "dropped" if args.cold else "warm",
+    }
+    rows: list[dict[str, Any]] = []
     for name in args.cases or cases:
         if rank.shard_id == 0:
             case = prepared(name, args.data.resolve(), args.small)
@@ -196,10 +238,15 @@ def main() -> None:
             os.sync()
         from_all_ranks(None)
         case = prepared(name, args.data.resolve(), args.small)
-        rows += run_case(Setup(case, gpu, cores, rank.shard_id * 10**6 + rank.shard_id), args)
+        setup = Setup(case, gpu, cores, rank.shard_id * 10**6 + rank.shard_id)
+        of_earlier_cases = rows
+        for so_far in run_case(setup, args):
+            rows = of_earlier_cases + so_far
+            if rank.shard_id == 0:
+                report.write(args.out, about, rows)
     if rank.shard_id == 0:
-        run = {"device": "cpu" if gpu is None else "gpu", "ranks": rank.num_shards}
-        report.write(args.out, {**run, "page cache": "dropped" if args.cold else "warm"}, rows)
+        print(f"{report.table(rows)}\n\n{report.described(about)}")
+        report.draw_charts(args.out, rows)
 
 
 if __name__ == "__main__":

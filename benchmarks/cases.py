@@ -1,4 +1,4 @@
-"""The workloads: ten for a local disk, and five for slow storage."""
+"""The workloads: ten for a local disk, five for slow storage, and one more for a GPU."""
 
 import functools
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.case import Case, Draw
 from benchmarks.well import Well
 from pipelines.camels import make_data as camels
-from pipelines.cosmoflow.make_data import write_shard
+from pipelines.cosmoflow.make_data import universe, write_shard
 from pipelines.deepgalaxy.make_data import write_films
 from pipelines.lightcones.make_data import write_lightcones
 from pipelines.nyx.make_data import write_box
@@ -41,6 +41,23 @@ class CosmoFlow(Case):
 
     def normalize(self, x: Any, math: Any) -> Any:
         return math.log1p(x)
+
+
+class MlPerf(CosmoFlow):
+    """MLPerf's CosmoFlow has 4 redshifts in int16, so each of our universes makes three samples."""
+
+    name, ROWS = "mlperf", 12
+
+    def write(self) -> None:
+        side = 16 if self.is_small else 128
+        for shard in range(2):
+            random = np.random.default_rng(shard)
+            parameters = random.uniform(-1, 1, (self.ROWS // 3, 4)).astype(np.float32)
+            counts = [universe(side, row, random).clip(max=2**15 - 1) for row in parameters]
+            samples = [cube[..., first::3] for cube in counts for first in range(3)]
+            with h5py.File(self.path(shard), "w") as file:
+                file["3Dmap"] = np.array(samples, np.int16)
+                file["unitPar"] = parameters.repeat(3, axis=0)
 
 
 class Nyx(Case):
@@ -296,10 +313,11 @@ CASES = {
     for c in (CosmoFlow, Nyx, Lightcones, DeepGalaxy, Slices, Maps, Tiny, Zstd, Well, Camels)
 }
 SLOW_STORAGE_CASES = {case.name: case for case in (Whole, Crops, Lightcones, Rows, Files)}
+GPU_CASES = {case.name: case for case in (CosmoFlow, Nyx, MlPerf)}
 
 
 def prepared(name: str, folder: Path, is_small: bool) -> Case:
-    kind = {**CASES, **SLOW_STORAGE_CASES}[name]
+    kind = {**CASES, **SLOW_STORAGE_CASES, **GPU_CASES}[name]
     case = kind(folder / (kind.files_of or name), is_small)
     finished = case.folder / ("small" if is_small else "full-size")
     if not finished.exists():

@@ -1,5 +1,6 @@
 """What a *contender* is given and gives back. It is our loader, a peer, or a hardware limit."""
 
+import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -30,3 +31,8 @@ class Delivery(NamedTuple):
 
 
 Batches = Iterator[Delivery]
+
+
+def has_jax_for_gpus() -> bool:
+    """Without importing JAX, which would take the GPU's memory. Its CUDA builds are plugins."""
+    return bool(importlib.util.find_spec("jax") and importlib.util.find_spec("jax_plugins"))

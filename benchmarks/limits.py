@@ -1,5 +1,6 @@
 """What the hardware could do at best for a case."""
 
+import contextlib
 import ctypes
 import itertools
 from collections.abc import Callable
@@ -155,3 +156,11 @@ def host_to_device(setup: Setup, _: None) -> Batches:
         target.copy_(pinned, non_blocking=True)
         torch.cuda.synchronize(setup.device)
         yield Delivery([], None)
+
+
+def copy_and_send(setup: Setup, _: None) -> Batches:
+    """Both copies at once. They share the host's memory, as in any loader that stages a batch."""
+    copies = sample_copy(setup, "streaming")
+    with contextlib.closing(copies):
+        for _ in zip(copies, host_to_device(setup, None), strict=True):
+            yield Delivery([], None)

@@ -12,7 +12,7 @@ from benchmarks.case import Case
 from benchmarks.cases import CASES, prepared
 from benchmarks.child import Child
 from benchmarks.measure import fill_page_cache, peak_memory
-from benchmarks.timing import data_folder
+from benchmarks.timing import data_folder, endless
 
 PREFETCH = 2
 SHARE_WITH_GIL = 0.2
@@ -34,7 +34,7 @@ def first_batch_and_wait(case: Case) -> tuple[float, float, float]:
     fill_page_cache(case)
     started = time.perf_counter()
     with Loader(case.spec(), case.batch_size) as loader:
-        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        batches = endless(loader)
         next(batches)
         first = time.perf_counter() - started
 

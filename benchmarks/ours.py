@@ -1,13 +1,14 @@
 """dali_cosmo's contenders."""
 
+import contextlib
 import functools
-import itertools
 from typing import Any
 
 import numpy as np
 
 from benchmarks.case import Draw
 from benchmarks.contender import Batches, Delivery, Setup
+from benchmarks.timing import endless
 from dali_cosmo._loader.blueprint import draw_up
 from dali_cosmo._loader.runner import Runner
 
@@ -50,14 +51,26 @@ def in_torch(setup: Setup, _: None, **others: Any) -> Batches:
     from dali_cosmo.torch import Loader
 
     with Loader(**options(setup, **others)) as loader:
-        yield from _deliveries(setup, itertools.chain.from_iterable(itertools.repeat(loader)))
+        yield from _deliveries(setup, endless(loader))
+
+
+def through_dalis_iterator(setup: Setup, _: None) -> Batches:
+    from nvidia.dali.plugin.pytorch import DALIGenericIterator
+
+    from dali_cosmo import pipeline
+
+    given = options(setup)
+    with contextlib.closing(pipeline(**given)) as pipe:
+        iterator = DALIGenericIterator(pipe, given["outputs"], auto_reset=True)
+        batches = (list(batch.values()) for [batch] in endless(iterator))
+        yield from _deliveries(setup, batches)
 
 
 def in_jax(setup: Setup, _: None) -> Batches:
     from dali_cosmo.jax import Loader
 
     with Loader(**options(setup)) as loader:
-        yield from _deliveries(setup, itertools.chain.from_iterable(itertools.repeat(loader)))
+        yield from _deliveries(setup, endless(loader))
 
 
 def unmapped(setup: Setup, _: None) -> Batches:

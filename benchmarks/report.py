@@ -13,6 +13,7 @@ from typing import Any
 
 _PACKAGES = (
     "nvidia-dali-cuda120",
+    "nvidia-dali-cuda130",
     "torch",
     "tensorflow",
     "jax",
@@ -32,7 +33,7 @@ def machine() -> dict[str, Any]:
         "python": platform.python_version(),
     }
     with contextlib.suppress(OSError, subprocess.CalledProcessError):
-        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
         found["gpus"] = subprocess.check_output(query, text=True).splitlines()
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -60,13 +61,23 @@ def table(rows: list[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
-def write(folder: Path, settings: dict[str, Any], rows: list[dict[str, Any]]) -> None:
+def write(folder: Path, about: dict[str, Any], rows: list[dict[str, Any]]) -> None:
+    """Each file is replaced at once, so that a run which is killed leaves its last whole one."""
     folder.mkdir(parents=True, exist_ok=True)
-    about = {**machine(), **settings}
-    text = f"{table(rows)}\n\n{', '.join(f'{key} {value}' for key, value in about.items())}\n"
-    print(text)
-    (folder / "results.md").write_text(text)
-    (folder / "results.json").write_text(json.dumps({"run": about, "results": rows}, indent=1))
+    texts = {
+        "results.md": f"{table(rows)}\n\n{described(about)}\n",
+        "results.json": json.dumps({"run": about, "results": rows}, indent=1),
+    }
+    for name, text in texts.items():
+        (folder / "partial").write_text(text)
+        (folder / "partial").replace(folder / name)
+
+
+def described(about: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in about.items())
+
+
+def draw_charts(folder: Path, rows: list[dict[str, Any]]) -> None:
     if importlib.util.find_spec("matplotlib"):
         chart(folder / "results.png", rows)
         summary_chart(folder / "speed.png", rows)

@@ -1,10 +1,12 @@
 """What the smaller benchmarks share."""
 
 import argparse
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 
 def data_folder(description: str | None) -> Path:
@@ -13,6 +15,11 @@ def data_folder(description: str | None) -> Path:
     folder: Path = parser.parse_args().data.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def endless(loader: Iterable[Any]) -> Iterator[Any]:
+    """Its batches, epoch after epoch."""
+    return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -17,14 +17,14 @@ _HOMES = {
     "Mix": "_loader.mix",
     "Samples": "_loader.samples",
     "Spec": "_spec.spec",
-    "pipeline": "_loader.plain",
+    "pipeline": "_pipeline",
 }
 
 if TYPE_CHECKING:
     from dali_cosmo import presets
     from dali_cosmo._loader.mix import Mix
-    from dali_cosmo._loader.plain import pipeline
     from dali_cosmo._loader.samples import Samples
+    from dali_cosmo._pipeline import pipeline
     from dali_cosmo._spec.spec import Spec
 else:
 

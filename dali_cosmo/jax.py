@@ -56,7 +56,7 @@ def _tiny_computation(device: Any) -> Callable[[], jax.Array]:
 @functools.cache
 def _borrower(gpu: int) -> Borrower:
     compute = _tiny_computation(_own_gpus()[gpu])
-    return Borrower(gpu, lambda: Marks([_Mark(compute())], []))
+    return Borrower(gpu, lambda _stalled: Marks([_Mark(compute())], selected={}, others={}))
 
 
 def _as_array(has_64_bits: bool, source: Any) -> Any:

@@ -2,8 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from ctypes import c_void_p
-from typing import Any
 
 from dali_cosmo._loader.blueprint import Framework
 from dali_cosmo._loader.devices import Gpus
@@ -20,39 +18,12 @@ except ModuleNotFoundError as error:
     ) from error
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._graph import cuda
-from dali_cosmo._graph.handover import Borrower, Marks
 from dali_cosmo._loader.base import BaseLoader
 from dali_cosmo._loader.blueprint import in_a_dict
 from dali_cosmo._spec.spec import Spec
+from dali_cosmo._torch_streams import borrower
 
 __all__ = ["Loader"]
-
-_STREAMS_PER_PRIORITY = 64  # twice as many as PyTorch has
-
-
-@functools.cache
-def _borrower(gpu: int) -> Borrower:
-    return Borrower(
-        gpu, functools.partial(_mark_work, torch.device("cuda", gpu), _all_streams(gpu))
-    )
-
-
-def _all_streams(gpu: int) -> list[c_void_p]:
-    """Every stream that PyTorch can give out: it takes them in turn from a small, fixed pool."""
-    stream: Any = torch.cuda.Stream  # PyTorch's annotations of it are wrong
-    with torch.cuda.device(gpu):
-        lowest, highest = stream.priority_range()
-        priorities = [*range(highest, lowest + 1)] * _STREAMS_PER_PRIORITY
-        return list(map(c_void_p, {stream(priority=each).cuda_stream for each in priorities}))
-
-
-def _mark_work(device: torch.device, streams: Sequence[c_void_p]) -> Marks:
-    models = {0, torch.cuda.current_stream(device).cuda_stream}
-    return Marks(
-        [cuda.Event(c_void_p(each)) for each in models],
-        [cuda.Event(each) for each in cuda.busy(streams) if each.value not in models],
-    )
 
 
 def _as_tensors(names: Sequence[str], arrays: dict[str, Array]) -> dict[str, torch.Tensor]:
@@ -75,7 +46,7 @@ class Loader(BaseLoader):
     def _connect(self, runner: Runner) -> NewOutlet:
         if (gpu := runner.graph.gpu) is not None:
             wrap = functools.partial(torch.as_tensor, device=torch.device("cuda", gpu))
-            return lambda runner, start: OutletOnGpu(runner, start, _borrower(gpu), wrap)
+            return lambda runner, start: OutletOnGpu(runner, start, borrower(gpu), wrap)
         if runner.blueprint.needs_dali:
             return functools.partial(OutletThroughDali, wrap=from_dlpack)
         runner.feed.convert = functools.partial(_as_tensors, runner.graph.outputs)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dali_cosmo._cli.terminal import say, show_json, show_table, track
+from dali_cosmo._graph.lending import LendingPipeline
 from dali_cosmo._loader.blueprint import Blueprint, draw_up
 from dali_cosmo._loader.footprint import batch_bytes
 from dali_cosmo._loader.runner import Runner
@@ -30,7 +31,7 @@ def _feed_only(runner: Runner) -> Iterator[Step]:
 @contextlib.contextmanager
 def _through_dali(runner: Runner) -> Iterator[Step]:
     stream = runner.stream()
-    pipeline = runner.pipeline(stream.next_arrays, Cursor(0, 0))
+    pipeline = runner.pipeline(stream.next_arrays, Cursor(0, 0), LendingPipeline)
     try:
         yield pipeline.run
     finally:

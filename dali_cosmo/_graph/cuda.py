@@ -105,18 +105,32 @@ def bus_id(gpu: int) -> str:
     return text.value.decode().lower()
 
 
-def busy(streams: Iterable[ctypes.c_void_p]) -> list[ctypes.c_void_p]:
-    """Those that have work queued. Like `Event`, it needs the GPU to be `current`."""
-    return list(filter(_driver_under_gil().cuStreamQuery, streams))
+def busy(streams: Iterable[int]) -> list[int]:
+    """Those that have work queued. Like all that follows, it needs the GPU to be `current`."""
+    query = _driver_under_gil().cuStreamQuery
+    return [stream for stream in streams if query(ctypes.c_void_p(stream))]
+
+
+def is_capturing(stream: int) -> bool:
+    status = ctypes.c_int()
+    call("cuStreamIsCapturing", ctypes.c_void_p(stream), ctypes.byref(status))
+    return bool(status.value)
+
+
+def stream_id(stream: int) -> int:
+    """A number that no other stream of this process ever has."""
+    number = ctypes.c_ulonglong()
+    call("cuStreamGetId", ctypes.c_void_p(stream), ctypes.byref(number))
+    return number.value
 
 
 class Event:
     """The end of the work that is queued on a stream now."""
 
-    def __init__(self, stream: ctypes.c_void_p) -> None:
+    def __init__(self, stream: int) -> None:
         self._handle = ctypes.c_void_p()
         call("cuEventCreate", ctypes.byref(self._handle), _SLEEPS_UNTIMED)
-        call("cuEventRecord", self._handle, stream)
+        call("cuEventRecord", self._handle, ctypes.c_void_p(stream))
 
     def has_passed(self) -> bool:
         return call("cuEventQuery", self._handle)

@@ -3,7 +3,7 @@
 import os
 from collections import ChainMap
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from nvidia.dali import Pipeline, fn, types
 
@@ -13,6 +13,7 @@ from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._graph.users_transform import UsersTransform
 
 Nodes = Mapping[str, Any]
+SomePipeline = TypeVar("SomePipeline", bound=LendingPipeline)
 
 RECORDS_INPUT = "records"
 GPU_DEPTH = 2  # a GPU can copy one batch while it transforms another
@@ -65,9 +66,12 @@ class Graph(NamedTuple):
         alone = [slot for slot in self.slots if slot not in together]
         return [*alone, self.records.slot] if together else alone
 
-    def with_callback(self, next_arrays: NextArrays, seed: int) -> Pipeline:
+    def with_callback(
+        self, next_arrays: NextArrays, seed: int, kind: type[SomePipeline]
+    ) -> SomePipeline:
         """`next_arrays` gives the `inputs`, which DALI reads in place."""
-        names, pipeline = [slot.name for slot in self.inputs], self._new(LendingPipeline, seed)
+        names = [slot.name for slot in self.inputs]
+        pipeline: SomePipeline = self._new(kind, seed)
         pipeline.lender = lender = Lender(next_arrays, names, self.gpu)
         with pipeline:
             nodes = fn.external_source(lender, num_outputs=len(names), batch=True, no_copy=True)

@@ -1,30 +1,37 @@
 """Gives DALI's GPU outputs to a framework without a copy, and takes them back without a stall.
 
 A tensor is dropped while work that reads it may still be queued. Through DALI's own DLPack, DALI
-would then wait for the whole device. Here its memory is held until the GPU has passed that work:
+would then wait for the whole device. Here each `next()` is a *step*, which puts a *mark* behind
+the work on the framework's streams. A dropped tensor is held until the marks of its lifetime have
+passed. Streams are of three kinds:
 
-    next() n      batch n - 2 has been dropped: put a mark behind the work on each busy stream
-    next() n + 1  wait for those on the model's streams; free the batch if the others have passed
-
-So the loop runs at most one step ahead of the GPU, and always holds the same number of batches.
+    the model's   The default and the current stream. A loader waits for their marks at its next
+                  step, so the loop runs at most one step ahead of the GPU.
+    selected      The program has made it current since the last step, so it may have queued work
+                  on any live batch there. The loop waits if such a stream falls far behind.
+    others        Only a library can have given it work, as NCCL does for `irecv`. If it stalls, it
+                  holds the batches of the next few steps, and then gets no more marks.
 """
 
 import collections
-import contextlib
+import functools
+import os
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from nvidia.dali import types
+from nvidia.dali import backend, types
 
 from dali_cosmo._arrays import Ticket
-from dali_cosmo._graph import cuda
+from dali_cosmo._errors import warn
+from dali_cosmo._graph import captures, cuda
 
 # Nothing is taken back this early, so that DALI's pool grows now to all that it will ever need.
 _FIRST_BATCHES = 3
-_MOST_HELD = 3  # steps for which other streams may lag
-_PATIENCE_SECONDS = 2  # then their work may be waiting for a later batch, so it is left behind
+_MOST_LAG = 3  # steps by which a side stream may fall behind
+_SECONDS_TO_WARN = 10
 
 
 class Mark(Protocol):
@@ -38,24 +45,104 @@ class Mark(Protocol):
 
 
 class Marks(NamedTuple):
+    """One step's marks. Those on side streams are keyed by the stream; idle streams need none."""
+
     models: list[Mark]
-    others: list[Mark]
+    selected: dict[int, Mark]
+    others: dict[int, Mark]
+
+
+# Marks a framework's streams. Of the stalled ones that it is given, it marks only the selected.
+MarkWork = Callable[[Container[int]], Marks]
+
+
+class _Pending(NamedTuple):
+    """A mark that has not been seen to pass."""
+
+    mark: Mark
+    step: int
+    is_selected: bool = False
+
+
+class _Held(NamedTuple):
+    """A dropped tensor, with the steps whose marks may lie behind work on it."""
+
+    tensor: Any
+    steps: range
 
 
 class Borrower:
     """A framework on one GPU. Its loaders share this, so that no batch is lost when one ends."""
 
-    def __init__(self, gpu: int, mark_work: Callable[[], Marks]) -> None:
-        """`mark_work` marks every stream on which the framework could be using a tensor."""
-        self.gpu, self.mark_work = gpu, mark_work
+    def __init__(self, gpu: int, mark_work: MarkWork) -> None:
+        self.gpu = gpu
+        self.step = 0
         self.dropped: collections.deque[Ticket] = collections.deque()
+        self.held: list[_Held] = []
+        self._mark_work = mark_work
+        self._on_model: collections.deque[_Pending] = collections.deque()
+        self._on_side_streams: dict[int, collections.deque[_Pending]] = {}
+        self._lock = threading.Lock()
+        _borrowers.append(self)
+
+    def take_step(self, wait_for_step: int) -> int:
+        """Wait for the model to pass an earlier step, free what is unused, and mark a new one."""
+        with self._lock, cuda.current(self.gpu):
+            self._wait_for_model(wait_for_step)
+            for pending in self._on_side_streams.values():
+                _wait_if_far_behind(pending)
+            self._free_unused()
+            self._mark()
+            return self.step
+
+    def free_dropped(self) -> None:
+        """Wait for the whole device, and free all that has been dropped."""
+        with self._lock, cuda.current(self.gpu):
+            self._mark()
+            self._wait_for_model(self.step)  # JAX may not have queued its work yet
+            cuda.synchronize(self.gpu)
+            self._free_unused()
+
+    def _wait_for_model(self, step: int) -> None:
+        while self._on_model and self._on_model[0].step <= step:
+            self._on_model[0].mark.wait()
+            self._on_model.popleft().mark.destroy()
+
+    def _free_unused(self) -> None:
+        unfinished = {pending.step for pending in self._on_model}
+        unfinished.add(self.step + 1)  # in case Ctrl-C cut its marking short
+        for stream, queue in list(self._on_side_streams.items()):
+            _drop_passed(queue)
+            unfinished.update(pending.step for pending in queue)
+            if not queue:
+                del self._on_side_streams[stream]
+        self.held = [held for held in self.held if any(step in held.steps for step in unfinished)]
+
+    def _mark(self) -> None:
+        step = self.step + 1
+        while self.dropped:
+            tensor, lent_after_step = self.dropped[0].held
+            self.held.append(_Held(tensor, range(lent_after_step + 1, step + 1)))
+            self.dropped.popleft()
+        queues = self._on_side_streams
+        stalled = {stream for stream, queue in queues.items() if len(queue) >= _MOST_LAG}
+        marks = self._mark_work(stalled)
+        self._on_model.extend(_Pending(mark, step) for mark in marks.models)
+        for stream, mark in (marks.selected | marks.others).items():
+            pending = _Pending(mark, step, is_selected=stream in marks.selected)
+            queues.setdefault(stream, collections.deque()).append(pending)
+        self.step = step
+
+
+_borrowers: list[Borrower] = []
+os.register_at_fork(after_in_child=_borrowers.clear)
 
 
 class Loan:
     """A framework keeps this for as long as any tensor refers to the memory."""
 
     def __init__(self, tensor: Any, borrower: Borrower) -> None:
-        self._ticket = Ticket.holding(tensor, self, borrower.dropped)
+        self._ticket = Ticket.holding((tensor, borrower.step), self, borrower.dropped)
         self.__cuda_array_interface__ = {
             "version": 2,  # which names no stream; the values are there already
             "data": (tensor.data_ptr(), False),
@@ -64,55 +151,60 @@ class Loan:
         }
 
 
-class _Held(NamedTuple):
-    tickets: list[Ticket]
-    marks: Marks
-
-
 class Handover:
+    """One loop's steps. It waits only for its own, so zipping two loaders leaves the GPU busy."""
+
     def __init__(self, borrower: Borrower) -> None:
-        self._borrower, self._batches = borrower, 0
-        self._held: list[_Held] = []
-        for _ in range(2):  # frees what earlier loops left, however short they were
-            self._free_and_hold()
+        self._borrower = borrower
+        self._batches = 0
+        self._last_step = 0
+        if borrower.dropped or borrower.held:  # left by earlier loops, however short they were
+            self._take_step()
+            self._take_step()
 
     def take_back(self) -> None:
         """Call it for each batch, but not while a CUDA graph is captured."""
+        captures.catch_up()
         self._batches += 1
         if self._batches > _FIRST_BATCHES:
-            self._free_and_hold()
+            self._take_step()
 
-    def close(self) -> None:
-        held, self._held = self._held, []
-        self._borrower.dropped.extend(ticket for each in held for ticket in each.tickets)
-
-    def _free_and_hold(self) -> None:
-        with cuda.current(self._borrower.gpu):
-            if len(self._held) == _MOST_HELD:
-                _wait_a_while(self._held[0].marks)
-            self._held = [held for held in self._held if not _have_passed(held.marks)]
-            if dropped := self._borrower.dropped:
-                self._held.append(held := _Held([], Marks([], [])))
-                with contextlib.suppress(IndexError):  # other threads may take some meanwhile
-                    for _ in range(len(dropped)):
-                        held.tickets.append(dropped.popleft())
-                try:
-                    self._held[-1] = held._replace(marks=self._borrower.mark_work())
-                except BaseException:
-                    self.close()  # or they would count as having passed their marks
-                    raise
+    def _take_step(self) -> None:
+        with captures.calling_cuda():
+            self._last_step = self._borrower.take_step(self._last_step)
 
 
-def _wait_a_while(marks: Marks) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not _have_passed(marks) and time.monotonic() < deadline:
+def give_memory_back(gpu: int) -> None:
+    """Return what DALI's pool does not use to the driver. CUDA waits for the device to do so."""
+    is_exiting = not threading.main_thread().is_alive()
+    if not is_exiting:
+        captures.outside_captures(functools.partial(_release, gpu))
+
+
+def _release(gpu: int) -> None:
+    for borrower in _borrowers:
+        if borrower.gpu == gpu:
+            borrower.free_dropped()
+    with cuda.current(gpu):
+        backend.ReleaseUnusedMemory()
+
+
+def _drop_passed(queue: "collections.deque[_Pending]") -> None:
+    while queue and queue[0].mark.has_passed():
+        queue.popleft().mark.destroy()
+
+
+def _wait_if_far_behind(queue: "collections.deque[_Pending]") -> None:
+    """Each step at which a stream is selected may leave it a batch to read, which must be held."""
+    warn_at = time.monotonic() + _SECONDS_TO_WARN
+    _drop_passed(queue)
+    while sum(pending.is_selected for pending in queue) >= _MOST_LAG:
         time.sleep(1e-3)
-
-
-def _have_passed(marks: Marks) -> bool:
-    while marks.models:
-        marks.models[-1].wait()
-        marks.models.pop().destroy()
-    while marks.others and marks.others[-1].has_passed():
-        marks.others.pop().destroy()
-    return not marks.others
+        _drop_passed(queue)
+        if time.monotonic() > warn_at:
+            warn_at = float("inf")
+            warn(
+                f"The loader has waited {_SECONDS_TO_WARN} s for a stalled CUDA stream, which the "
+                "program keeps making current, and so may have given batches to read. Give work "
+                "that waits for long, such as a receive, a stream of its own."
+            )

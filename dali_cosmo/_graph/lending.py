@@ -1,62 +1,182 @@
-"""The external source, which lends the batches' arrays to DALI."""
+"""The pipeline whose external source borrows the batches' arrays, without a copy."""
 
 import collections
+import contextlib
 import ctypes
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from nvidia.dali import Pipeline
+from nvidia.dali import Pipeline, types
 from nvidia.dali.tensors import TensorListCPU
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._graph import cuda
+from dali_cosmo._graph import captures, cuda
 
-NextArrays = Callable[[], Mapping[str, Array]]  # raises StopIteration at the end of a pass
+NextArrays = Callable[[], Mapping[str, Array]]
 
 
 class Lender:
-    """Holds each batch's arrays until its outputs appear, since DALI reads them without a copy."""
+    """The callback. `lent` holds each batch's arrays until it has come out of DALI."""
 
     def __init__(self, next_arrays: NextArrays, names: Sequence[str], gpu: int | None) -> None:
-        self._next_arrays, self._names, self._gpu = next_arrays, names, gpu
-        self._lent: collections.deque[Sequence[Array]] = collections.deque()
+        self._next_arrays = next_arrays
+        self._names = names
+        self._gpu = gpu
+        self.lent: collections.deque[Sequence[Array]] = collections.deque()
+        self.error: Exception | None = None
 
     def __call__(self) -> Sequence[Any]:
-        batch = self._next_arrays()
-        self._lent.append(arrays := [batch[name] for name in self._names])
+        try:
+            batch = self._next_arrays()
+        except Exception as error:
+            # DALI would drop the batches before this one, and then report a normal end.
+            self.error = error
+            raise StopIteration from None
+        arrays = [batch[name] for name in self._names]
+        self.lent.append(arrays)
         if self._gpu is None:
             return arrays
-        with cuda.current(self._gpu):
-            return [TensorListCPU(array, "", is_pinned=True) for array in arrays]
+        return [TensorListCPU(array, "", is_pinned=True) for array in arrays]
 
-    def take_back(self, cuda_stream: object) -> None:
-        if self._gpu is not None and cuda_stream is not None:
-            cuda.synchronize(self._gpu)  # DALI has returned without waiting for the transfer
-        self._lent.popleft()
+
+class _BehindStream:
+    """Holds what a user's stream may still need, when batches are taken without waiting for them.
+
+    That is a batch's arrays until they have been sent, and its outputs until the work on them has
+    run, since DALI frees them in the order of its own stream. One event for each batch covers its
+    transfer, and the work that was queued on the batch before it.
+    """
+
+    def __init__(self) -> None:
+        self._event: cuda.Event | None = None
+        self._until_event: object = None
+        self.latest_outputs: Any = None
+
+    def hold(self, stream: int, arrays: Sequence[Array], outputs: Any) -> None:
+        self.release()
+        self._until_event = arrays, self.latest_outputs
+        self._event = cuda.Event(stream)
+        self.latest_outputs = outputs
+
+    def release(self) -> None:
+        if event := self._event:
+            event.wait()
+            self._event = self._until_event = None
+            event.destroy()
 
 
 class LendingPipeline(Pipeline):  # type: ignore[misc]
-    """Tells the lender when a batch comes out. Missing one would only hold arrays for longer."""
+    """An endless pipeline that keeps its queue full, and raises a read's error in its turn."""
 
     lender: Lender
 
-    def outputs(self, cuda_stream: object = None) -> Any:
-        outputs = super().outputs(cuda_stream)
-        self.lender.take_back(cuda_stream)
-        return outputs
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.enable_api_check(False)  # a pause takes batches out, whichever way the user does
+        # What a pause took out: each batch's outputs, or its error.
+        self._finished: collections.deque[Any] = collections.deque()
+        self._behind_stream = _BehindStream()
+
+    def build(self) -> None:
+        if not self._built:
+            with self._on_its_device():
+                super().build()
+
+    def schedule_run(self) -> None:
+        with self._on_its_device():
+            while not self.lender.error and self._batches_ahead() < self.prefetch_queue_depth:
+                super().schedule_run()
 
     def share_outputs(self, cuda_stream: object = None) -> Any:
-        outputs = super().share_outputs(cuda_stream)
-        self.lender.take_back(cuda_stream)
-        return outputs
+        with self._on_its_device():
+            if not self._batches_ahead():
+                self.schedule_run()
+            stream = None if self.device_id is None else types._raw_cuda_stream(cuda_stream)
+            arrays: Sequence[Array] = ()
+            if self._finished:
+                outputs = self._finished.popleft()
+            elif self.lender.lent:
+                outputs = self._outputs_or_error(stream)
+                arrays = self.lender.lent.popleft()
+            else:
+                outputs = self.lender.error
+            if isinstance(outputs, Exception):
+                raise outputs
+            if stream is not None:
+                self._behind_stream.hold(stream, arrays, outputs)
+            return outputs
+
+    def outputs(self, cuda_stream: object = None) -> Any:
+        return self.share_outputs(cuda_stream)  # the dynamic executor has nothing to release
+
+    def drain(self) -> None:
+        """Take out all the batches that DALI has begun, which leaves its threads idle."""
+        if self.device_id is None or not self._pipe:
+            return
+        with cuda.current(self.device_id):
+            while self.lender.lent:
+                self._finished.append(self._outputs_or_error(None))
+                self.lender.lent.popleft()
+
+    def _shutdown(self) -> None:
+        """DALI calls this from its finalizer, and at exit."""
+        if self._pipe and self.device_id is not None:
+            captures.outside_captures(self._stop)
+        else:
+            self._stop()
+
+    def _stop(self) -> None:
+        is_running = bool(self._pipe)  # false for the copy that DALI gives a Python operator
+        super()._shutdown()
+        if not is_running:
+            return
+        if self._behind_stream.latest_outputs:
+            with cuda.current(self.device_id):
+                cuda.synchronize(self.device_id)  # the stream itself may be gone by now
+                self._behind_stream.release()
+            self._behind_stream.latest_outputs = None
+        self._finished.clear()
+        self.lender.lent.clear()
+        self.lender.error = None  # whose traceback refers to this pipeline
+
+    def _batches_ahead(self) -> int:
+        return len(self.lender.lent) + len(self._finished)
+
+    def _outputs_or_error(self, stream: int | None) -> Any:
+        try:
+            return super().share_outputs(stream)
+        except Exception as error:
+            return error
+
+    @contextlib.contextmanager
+    def _on_its_device(self) -> Iterator[None]:
+        if self.device_id is None:
+            yield
+        else:
+            with captures.calling_cuda(), cuda.current(self.device_id):
+                yield
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Keep the threads of all our pipelines, and DALI's beneath them, from calling CUDA."""
+    with captures.paused():
+        for pipeline in _pipelines():
+            pipeline.drain()
+        yield
+
+
+def _pipelines() -> list[LendingPipeline]:
+    pipelines = [reference() for reference in list(Pipeline._pipes)]
+    return [pipeline for pipeline in pipelines if isinstance(pipeline, LendingPipeline)]
 
 
 def _forget_pipelines() -> None:
     """A forked child has none of a pipeline's threads, and would hang or crash ending them."""
-    for reference in list(Pipeline._pipes):
-        if isinstance(pipeline := reference(), LendingPipeline) and pipeline._pipe:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline._pipe))
+    for pipeline in _pipelines():
+        if pipeline._pipe:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(vars(pipeline).copy()))
             pipeline._pipe = None
     if cuda.was_used():
         # At exit, a C++ destructor would try to end a DALI thread that the child lacks. Exit

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import platform
@@ -12,7 +13,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, address_of
 from dali_cosmo._errors import in_units
-from dali_cosmo._graph import cuda
+from dali_cosmo._graph import captures, cuda
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _HUGE_PAGE = 2**21
@@ -33,7 +34,7 @@ def pinned_bytes(gpu: int, size: int) -> Array:
     skipped = -address_of(np.ndarray(1, np.uint8, pages)) % page
     buffer: Array = np.ndarray(size, np.uint8, pages, skipped)
     start, length = ctypes.c_void_p(address_of(buffer)), ctypes.c_size_t(size)
-    with cuda.current(gpu):
+    with captures.calling_cuda(), cuda.current(gpu):
         if (node := _numa_node(gpu)) is not None:
             _prefer(node, start, length)
         try:
@@ -64,5 +65,10 @@ def _unpin(gpu: int, start: ctypes.c_void_p, pages: mmap.mmap, process: int) -> 
     if os.getpid() != process:  # a forked child lacks the pages, and may have others in their place
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(pages))
         return
+    captures.outside_captures(functools.partial(_unregister, gpu, start, pages))
+
+
+def _unregister(gpu: int, start: ctypes.c_void_p, _pages: mmap.mmap) -> None:
+    """This waits for the whole device. The pages must stay mapped until it has run."""
     with contextlib.suppress(RuntimeError), cuda.current(gpu):
         cuda.call("cuMemHostUnregister", start, may_wait=True)

@@ -1,5 +1,6 @@
 """What the loaders of all frameworks share."""
 
+import contextlib
 import functools
 import operator
 import os
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dali_cosmo._errors import SpecError, warn
+from dali_cosmo._graph import lending
 from dali_cosmo._loader import ranks
 from dali_cosmo._loader.blueprint import UNTRIED, Framework, draw_up
 from dali_cosmo._loader.identity import identity
@@ -206,8 +208,12 @@ class BaseLoader(ABC):
             "skipped": len(feed.skipped),
         }
 
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """Inside `with loader.paused():` no loader calls CUDA, so that a graph can be captured."""
+        return lending.paused()
+
     def close(self) -> None:
-        """Stop the threads, and release the files and buffers. Delivered batches stay valid."""
+        """Stop the threads, and release the files and memory. Delivered batches stay valid."""
         if "_saved_place" not in vars(self):  # an unused copy holds nothing
             self._runner.close()
 

@@ -239,7 +239,7 @@ class Stream:
     def next_arrays(self) -> dict[str, Array]:
         if batch := self.next():
             return batch.arrays
-        raise StopIteration
+        raise RuntimeError("This loader is closed. Build a new one.")
 
     def close(self) -> None:
         self._cursors = iter(())

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from dali_cosmo._graph import captures
 from dali_cosmo._loader.runner import Runner
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._plan.progress import Pass
@@ -81,6 +82,7 @@ class Batches:
             self._pass.use_up()
             raise StopIteration
         dispenser.require_open()
+        captures.require_unpaused()
         with dispenser.turn:
             batch = dispenser.batch_at(self._cursor)
             self._cursor, self._given = next(self._cursors, None), self._given + 1

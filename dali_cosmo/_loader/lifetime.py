@@ -10,6 +10,8 @@ import time
 import weakref
 
 from dali_cosmo._formats.formats import is_any_library_busy
+from dali_cosmo._graph import captures
+from dali_cosmo._graph.handover import give_memory_back
 from dali_cosmo._loader.feed import Feed
 from dali_cosmo._loader.workers import Workers
 from dali_cosmo._read.reader import Reader
@@ -23,6 +25,7 @@ class Lifetime:
         self._cleanup = contextlib.ExitStack()
         self.on_close = self._cleanup.callback
         self.feed: Feed | None = None
+        self.gpu: int | None = None  # once the loader has used one
         self.close = weakref.finalize(owner, self._end)
         self._workers: Workers | None = None
         self._has_stopped = True
@@ -44,10 +47,21 @@ class Lifetime:
             reader.close()
 
     def _end(self) -> None:
-        if self in _unfinished:
-            self._cleanup.close()
-            if self._has_stopped:
-                _unfinished.discard(self)
+        if self not in _unfinished:
+            return
+        if self.gpu is None:
+            self._clean_up()
+            return
+        if self.feed:
+            self.feed.close()  # at once, even if the rest must wait for the end of a capture
+        captures.outside_captures(self._clean_up)
+
+    def _clean_up(self) -> None:
+        self._cleanup.close()
+        if self.gpu is not None:
+            give_memory_back(self.gpu)
+        if self._has_stopped:
+            _unfinished.discard(self)
 
 
 @atexit.register

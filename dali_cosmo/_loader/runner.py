@@ -3,11 +3,9 @@
 import functools
 from collections.abc import Iterator
 
-from nvidia.dali import Pipeline
-
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import log
-from dali_cosmo._graph.graph import Graph
+from dali_cosmo._graph.graph import Graph, SomePipeline
 from dali_cosmo._graph.lending import NextArrays
 from dali_cosmo._graph.pinned import pinned_bytes
 from dali_cosmo._graph.records import RECORDS, Records
@@ -45,16 +43,20 @@ class Runner:
     def stream(self, cursors: Iterator[Cursor] | None = None) -> Stream:
         """The batches at these cursors; by default, all from the start."""
         cursors = cursors or self.blueprint.plan.cursors(Cursor(0, 0))
-        if self.blueprint.seat.gpu is not None:  # pinning later would break a CUDA graph's capture
-            self._buffers.reserve(self._in_use)
+        gpu = self.blueprint.seat.gpu
+        if gpu is not None:
+            self._buffers.reserve(self._in_use)  # pinning later would break a CUDA graph's capture
+            self._lifetime.gpu = gpu
         return Stream(self.feed, cursors, self.blueprint.options.prefetch)
 
-    def pipeline(self, next_arrays: NextArrays, start: Cursor) -> Pipeline:
+    def pipeline(
+        self, next_arrays: NextArrays, start: Cursor, kind: type[SomePipeline]
+    ) -> SomePipeline:
         """A DALI pipeline fed by `next_arrays`. Only the user's `transform` uses its seed."""
         self.blueprint = self.blueprint.tried_out()
         options, shard = self.blueprint.options, self.blueprint.seat.rank.shard_id
         seed = streams.key("transform", options.seed, options.split, shard, *start)
-        return self.graph.with_callback(next_arrays, seed >> 1)
+        return self.graph.with_callback(next_arrays, seed >> 1, kind)
 
     def _start(self) -> None:
         own = self.blueprint

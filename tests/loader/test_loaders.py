@@ -5,7 +5,6 @@ import itertools
 
 import numpy as np
 import pytest
-from nvidia.dali.plugin.pytorch import DALIGenericIterator
 from support import (
     ALL_48,
     DRAWS,
@@ -184,16 +183,6 @@ def test_stats(shards, framework):
     assert (stats["batches"], stats["skipped"]) == (4, 0)
     assert 13 * 256 <= stats["bytes_read"] <= 21 * 256  # with what DALI has taken ahead
     assert 0 < stats["wait_seconds"] <= stats["elapsed_seconds"] and stats["read_seconds"] > 0
-
-
-def test_a_plain_pipeline_gives_an_epoch_per_pass(augmented, engine):
-    for train in (True, False):
-        with Loader(augmented, 4, train=train, **engine) as loader:
-            expected = [[as_numpy(batch["x"]) for batch in loader] for _ in range(3)]
-        pipe = pipeline(augmented, 4, train=train, **engine)
-        iterator = DALIGenericIterator(pipe, ["x", "y"], auto_reset=True)
-        found = [[as_numpy(batch["x"]) for [batch] in iterator] for _ in range(3)]
-        np.testing.assert_equal(found, expected)
 
 
 @pytest.mark.parametrize(

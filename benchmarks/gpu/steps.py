@@ -1,0 +1,130 @@
+"""Runs steps, each in its own processes, so that one which crashes or hangs loses only itself."""
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import report
+from benchmarks.gpu import findings, summary
+from benchmarks.gpu.summary import PASSED, Outcome
+
+SUMMARY, ARCHIVE = "gpu.md", "gpu.tar.gz"
+_SECONDS_FOR_TRACEBACKS = 1
+
+
+class Step(NamedTuple):
+    name: str
+    seconds: float  # its limit
+    arguments: Sequence[str]  # of Python; "{folder}" stands for the step's own
+    runs_beside_tests: bool = False
+    is_timed: bool = False  # if so, nothing else runs meanwhile
+
+
+class Run:
+    """The summary and the archive are written again after each step."""
+
+    def __init__(self, steps: Sequence[Step], out: Path, is_simulated: bool = False) -> None:
+        self._steps = steps
+        self._out = out
+        self._is_simulated = is_simulated
+        self._machine = report.machine()
+        self._outcomes = {step.name: Outcome("not run", 0) for step in steps}
+        self._running: set[subprocess.Popen[bytes]] = set()
+
+    def run(self) -> bool:
+        """Whether every step passed."""
+        self._out.mkdir(parents=True, exist_ok=True)
+        # A step that is out of time is aborted, which must not write a core of some gigabytes.
+        _, most = resource.getrlimit(resource.RLIMIT_CORE)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, most))
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            try:
+                self._run_all(folder)
+            except KeyboardInterrupt:
+                print("Interrupted.")
+            print(f"\n{self._save(folder)}\nAll logs and figures are in {self._out / ARCHIVE}.")
+        return all(outcome.status == PASSED for outcome in self._outcomes.values())
+
+    def _run_all(self, folder: Path) -> None:
+        beside_tests = []
+        with ThreadPoolExecutor(len(self._steps)) as pool:
+            try:
+                for step in self._steps:
+                    while step.is_timed and beside_tests:
+                        beside_tests.pop().result()
+                    running = pool.submit(self._run_step, step, folder / step.name)
+                    if step.runs_beside_tests:
+                        beside_tests.append(running)
+                    else:
+                        running.result()
+                        self._save(folder)
+                for running in beside_tests:
+                    running.result()
+            finally:
+                for process in list(self._running):
+                    _abort(process)
+
+    def _run_step(self, step: Step, folder: Path) -> None:
+        folder.mkdir()
+        arguments = [argument.replace("{folder}", str(folder)) for argument in step.arguments]
+        variables = {
+            findings.VARIABLE: str(folder / findings.FILE),
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONFAULTHANDLER": "1",
+        }
+        started = time.monotonic()
+        with open(folder / summary.LOG, "wb") as log:
+            process = subprocess.Popen(
+                [sys.executable, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | variables,
+                start_new_session=True,
+            )
+        self._running.add(process)
+        try:
+            status = _status_of(process.wait(step.seconds))
+        except subprocess.TimeoutExpired:
+            status = "out of time"
+        _abort(process)
+        self._running.discard(process)
+        seconds = time.monotonic() - started
+        self._outcomes[step.name] = Outcome(status, seconds)
+        print(f"{step.name}: {status} after {seconds:.0f} s\n", end="", flush=True)
+
+    def _save(self, folder: Path) -> str:
+        text = summary.text(folder, self._outcomes, self._machine, self._is_simulated)
+        (folder / SUMMARY).write_text(text)
+        (self._out / SUMMARY).write_text(text)
+        partial = self._out / f"{ARCHIVE}.partial"
+        with tarfile.open(partial, "w:gz") as archive:
+            archive.add(folder, "gpu")
+        partial.replace(self._out / ARCHIVE)
+        return text
+
+
+def _status_of(code: int) -> str:
+    if code < 0:
+        return f"ended by {signal.Signals(-code).name}"
+    return "failed" if code else PASSED
+
+
+def _abort(process: "subprocess.Popen[bytes]") -> None:
+    """End all that is left of a step. SIGABRT makes each Python print its threads' tracebacks."""
+    with contextlib.suppress(ProcessLookupError):
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGABRT)
+            time.sleep(_SECONDS_FOR_TRACEBACKS)
+        os.killpg(process.pid, signal.SIGKILL)

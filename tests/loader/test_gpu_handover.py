@@ -1,0 +1,237 @@
+"""A batch in use is never overwritten, the loop never waits for the device, and memory returns."""
+
+import gc
+import itertools
+import json
+import sys
+
+import pytest
+import torch
+from on_gpu import (
+    INTERFACES,
+    NEVER_BY_ITSELF,
+    delay,
+    endless,
+    external_stream,
+    is_on_the_device,
+)
+from support import ALL_48, ROOT, as_numpy, numbered_shards, python_command, run
+
+from dali_cosmo import pipeline
+from dali_cosmo._torch_streams import borrower
+from dali_cosmo.torch import Loader
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def cubes(tmp_path):
+    return {**numbered_shards(tmp_path, [40, 40], side=16), "symmetry": ALL_48}
+
+
+@pytest.fixture
+def large_cubes(tmp_path):
+    """For batches of 32 MiB, since DALI's pool grows by 64 at a time."""
+    return {**numbered_shards(tmp_path, [8], side=64), "epoch_size": 320}
+
+
+@pytest.fixture(params=INTERFACES)
+def interface(request):
+    return request.param
+
+
+@pytest.fixture(params=["default", "low", "high", "external"])
+def stream(request):
+    if request.param == "external":
+        with external_stream() as stream:
+            yield stream
+    elif request.param == "default":
+        yield torch.cuda.default_stream()
+    else:
+        yield torch.cuda.Stream(priority={"low": 0, "high": -1}[request.param])
+
+
+def pinned_batches(count):
+    return [torch.empty(4, 16, 16, 16).pin_memory() for _ in range(count)]
+
+
+@pytest.mark.parametrize("is_closed_early", [False, True])
+def test_queued_work_reads_a_dropped_batch_on_any_stream(cubes, interface, stream, is_closed_early):
+    copies, expected = pinned_batches(20), []
+    loader, batches = endless(interface, cubes, 4)
+    for copy, batch in zip(copies, batches, strict=False):
+        expected.append(as_numpy(batch["index"]))
+        with torch.cuda.stream(stream):
+            delay()
+            copy.copy_(batch["x"], non_blocking=True)
+    if is_closed_early:
+        loader.close()
+    del batch
+    gc.collect()
+    list(Loader(cubes, 4, seed=1))
+    stream.synchronize()
+    for copy, index in zip(copies, expected, strict=True):
+        assert (index == copy.numpy().T).all()
+
+
+def test_a_stream_may_be_destroyed_before_its_work_has_run(cubes):
+    copies, expected = pinned_batches(20), []
+    for copy, batch in zip(copies, Loader(cubes, 4), strict=True):
+        expected.append(as_numpy(batch["index"]))
+        with external_stream() as stream, torch.cuda.stream(stream):
+            delay()
+            copy.copy_(batch["x"], non_blocking=True)
+    torch.cuda.synchronize()
+    for copy, index in zip(copies, expected, strict=True):
+        assert (index == copy.numpy().T).all()
+
+
+def beside_a_stalled_stream(spec, interface, way, reading_steps, seconds=30):
+    program = [sys.executable, ROOT / "tests/programs/stalled_stream.py"]
+    arguments = [json.dumps(spec), interface, way, seconds, *reading_steps]
+    return json.loads(run([*program, *arguments], **NEVER_BY_ITSELF).stdout)
+
+
+def test_a_stalled_stream_neither_stops_the_loop_nor_holds_its_batches(cubes, interface):
+    seen = beside_a_stalled_stream(cubes, interface, "context", [])
+    assert seen["stalled"]
+    assert seen["held"] <= 8
+
+
+@pytest.mark.parametrize("way", ["context", "with", "accelerator", "thread", "external"])
+def test_a_batch_that_is_queued_on_a_long_stalled_stream_is_kept(cubes, way):
+    seen = beside_a_stalled_stream(cubes, "Loader", way, [20, 35])
+    assert seen["stalled"]
+    assert seen["wrong"] == []
+    assert seen["held"] <= 14
+
+
+@pytest.mark.parametrize("way", ["context", "external"])
+def test_the_loop_waits_for_a_stalled_stream_that_is_given_every_batch(cubes, way):
+    seen = beside_a_stalled_stream(cubes, "Loader", way, range(50), seconds=1)
+    assert seen["wrong"] == []
+    assert seen["held"] <= 8
+
+
+def test_a_model_on_another_stream_holds_few_batches(cubes, interface):
+    [host], stream, most = pinned_batches(1), torch.cuda.Stream(), 0
+    _, batches = endless(interface, cubes, 4)
+    for step, batch in zip(range(30), batches, strict=False):
+        with torch.cuda.stream(stream):
+            delay()
+            host.copy_(batch["x"], non_blocking=True)
+        if step > 10:  # by now, what earlier tests have left is gone
+            most = max(most, len(borrower(0).held) // len(batch))
+    assert 1 <= most <= 5
+
+
+@pytest.mark.parametrize(
+    "interface, options",
+    [
+        ("Loader", ""),
+        ("Loader", "engine='fused'"),
+        ("Loader", "transform=dict"),
+        ("Loader", "mmap=False"),
+        ("DALIGenericIterator", ""),
+    ],
+)
+def test_no_wait_for_the_device_and_no_new_memory(simulator, large_cubes, interface, options):
+    """The loop itself waits for nothing."""
+    program = f"""
+        import json, sys, time, gpu_sim, torch
+        from on_gpu import endless
+
+        host, counts = torch.empty(32, 64, 64, 64).pin_memory(), []
+        loader, batches = endless({interface!r}, json.loads(sys.argv[1]), 32, {options})
+        for step, batch in zip(range(60), batches):
+            host.copy_(batch["x"], non_blocking=True)
+            time.sleep(0.4 * (step % 13 == 12))
+            if step in (5, 59):
+                counts.append(gpu_sim.counts())
+        keys = "pinned_memory", "device_memory", "bytes_pageable_to_device"
+        print(counts[1]["device_waits"], *(counts[1][key] - counts[0][key] for key in keys))
+    """
+    assert run(python_command(program, json.dumps(large_cubes))).stdout.split() == ["0"] * 4
+
+
+def test_run_on_a_stream_waits_for_no_other(cubes):
+    program = """
+        import json, sys, torch
+        from on_gpu import Stall
+        from dali_cosmo import pipeline
+
+        pipe, stall = pipeline(json.loads(sys.argv[1]), 4), Stall()
+        own, other = torch.cuda.Stream(), torch.cuda.Stream()
+        for step in range(18):
+            if step == 6:
+                stall.begin(other)
+            pipe.run(own)
+        print(not stall.has_ended and not other.query())
+        stall.end()
+    """
+    assert run(python_command(program, json.dumps(cubes)), **NEVER_BY_ITSELF).stdout == "True\n"
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+def test_run_on_a_stream_gives_the_right_values_there(cubes, pauses):
+    expected = [as_numpy(batch["index"]) for batch in Loader(cubes, 4, device="cpu")]
+    pipe, stream = pipeline(cubes, 4, prefetch=0), torch.cuda.Stream()
+    copies = pinned_batches(20)
+    for copy in copies:
+        if pauses:
+            with pipe.paused():
+                pass
+        x, _ = pipe.run(stream)
+        with torch.cuda.stream(stream):
+            delay()
+            copy.copy_(torch.as_tensor(x.as_tensor(), device="cuda"), non_blocking=True)
+        del x
+    stream.synchronize()
+    for copy, index in zip(copies, expected, strict=True):
+        assert (index == copy.numpy().T).all()
+
+
+@pytest.mark.parametrize("ending", ["close", "collect"])
+def test_the_gpus_memory_is_given_back(large_cubes, interface, ending):
+    gc.collect()
+    loader, batches = endless(interface, large_cubes, 128)  # a batch fills whole blocks of the pool
+    middles = {batch["x"].data_ptr() + 2**26 for batch in itertools.islice(batches, 6)}
+    assert all(map(is_on_the_device, middles))
+    if ending == "close":
+        loader.close()
+    else:
+        del loader, batches
+        gc.collect()
+    assert not any(map(is_on_the_device, middles))
+
+
+def test_closing_leaves_no_memory_at_all(simulator, large_cubes, interface):
+    program = f"""
+        import itertools, json, sys, gpu_sim
+        from on_gpu import endless
+
+        loader, batches = endless({interface!r}, json.loads(sys.argv[1]), 32)
+        assert len(list(itertools.islice(batches, 8))) == 8
+        loader.close()
+        print(gpu_sim.counts()["device_memory"], gpu_sim.counts()["pinned_memory"])
+    """
+    assert run(python_command(program, json.dumps(large_cubes))).stdout == "0 0\n"
+
+
+def test_short_loops_leave_nothing_behind(simulator, large_cubes):
+    taken = []
+    with Loader(large_cubes, 32) as loader:
+        for epoch in range(20):
+            loader.set_epoch(epoch)
+            next(iter(loader))
+            taken.append(simulator.counts()["device_memory"])
+    assert taken[-1] - taken[2] <= 2**27  # a batch left by each would be over 2**29
+
+
+def test_kept_batches_and_their_views_outlive_the_loader(cubes, interface):
+    loader, batches = endless(interface, cubes, 4)
+    kept = [(batch["x"][1], batch["index"]) for batch in itertools.islice(batches, 20)]
+    loader.close()
+    gc.collect()
+    list(Loader(cubes, 4, seed=1))
+    assert all((as_numpy(x) == as_numpy(index)[1]).all() for x, index in kept)

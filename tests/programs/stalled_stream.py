@@ -1,0 +1,60 @@
+"""Loops beside a stalled stream, from which some steps copy their batch. Prints what it saw.
+
+usage: stalled_stream.py SPEC INTERFACE WAY SECONDS READING_STEP ...
+"""
+
+import contextlib
+import json
+import sys
+import threading
+
+import torch
+from on_gpu import Stall, endless, external_stream
+
+from dali_cosmo._torch_streams import borrower
+
+STEPS, FIRST_STALLED = 50, 6
+
+spec, interface, way, seconds, *reading_steps = sys.argv[1:]
+stack = contextlib.ExitStack()
+stream = stack.enter_context(external_stream()) if way == "external" else torch.cuda.Stream()
+copies = {int(step): torch.empty(4, 16, 16, 16).pin_memory() for step in reading_steps}
+
+
+def copy_on_the_stream(host, x):
+    if way == "accelerator":
+        torch.accelerator.set_stream(stream)
+        host.copy_(x, non_blocking=True)
+        torch.accelerator.set_stream(torch.cuda.default_stream())
+    elif way == "thread":  # which ends without leaving the stream
+        torch.cuda.set_stream(stream)
+        host.copy_(x, non_blocking=True)
+    elif way == "with":
+        with torch.Stream(stream.stream_id, stream.device_index, stream.device_type):
+            host.copy_(x, non_blocking=True)
+    else:
+        with torch.cuda.stream(stream):
+            host.copy_(x, non_blocking=True)
+
+
+stall = Stall()
+_, batches = endless(interface, json.loads(spec), 4)
+indices, most_held = {}, 0
+for step, batch in zip(range(STEPS), batches, strict=False):
+    if step == FIRST_STALLED:
+        stall.begin(stream, float(seconds))
+    if step in copies:
+        indices[step] = batch["index"].cpu().numpy()
+        if way == "thread":
+            thread = threading.Thread(target=copy_on_the_stream, args=(copies[step], batch["x"]))
+            thread.start()
+            thread.join()
+        else:
+            copy_on_the_stream(copies[step], batch["x"])
+    most_held = max(most_held, len(borrower(0).held) // len(batch))
+
+was_stalled_to_the_end = not stall.has_ended and not stream.query()
+stall.end()
+stream.synchronize()
+wrong = [step for step, host in copies.items() if (indices[step] != host.numpy().T).any()]
+print(json.dumps({"stalled": was_stalled_to_the_end, "held": most_held, "wrong": wrong}))
