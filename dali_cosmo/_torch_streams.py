@@ -9,7 +9,6 @@ import ctypes
 import functools
 import gc
 import threading
-import weakref
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -30,8 +29,7 @@ class _Streams:
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
         self._pool = _pool_of(gpu)
-        self._current: weakref.WeakKeyDictionary[threading.Thread, int]
-        self._current = weakref.WeakKeyDictionary()
+        self._current: dict[threading.Thread, int] = {}  # of the threads that have changed theirs
         self._left: set[int] = set()  # the pool's streams that were current since the last marking
         self._left_external: dict[int, Mark] = {}  # by CUDA's id, since a handle may be used again
 
@@ -51,7 +49,7 @@ class _Streams:
     def mark_work(self, stalled: Container[int]) -> Marks:
         models = {_DEFAULT_STREAM, self.current()}
         # In this order, a stream that another thread leaves meanwhile is found one way or another.
-        selected = self._current_on_any_thread()
+        selected = self._take_current_streams()
         while self._left:
             selected.add(self._left.pop())
         external = {key: self._left_external.pop(key, None) for key in list(self._left_external)}
@@ -65,13 +63,17 @@ class _Streams:
         return marks
 
     def is_capturing(self) -> bool:
-        streams = self._pool | self._current_on_any_thread()
+        current = {stream for thread, stream in self._current.copy().items() if thread.is_alive()}
         with cuda.current(self._gpu):
-            return any(map(cuda.is_capturing, streams - {_DEFAULT_STREAM}))
+            return any(map(cuda.is_capturing, (self._pool | current) - {_DEFAULT_STREAM}))
 
-    def _current_on_any_thread(self) -> set[int]:
-        threads = (reference() for reference in self._current.keyrefs())
-        return {self._current[thread] for thread in threads if thread and thread.is_alive()}
+    def _take_current_streams(self) -> set[int]:
+        """A thread that has ended without leaving its stream counts one last time."""
+        ended = [thread for thread in self._current.copy() if not thread.is_alive()]
+        streams = set(self._current.copy().values())
+        for thread in ended:
+            del self._current[thread]
+        return streams
 
     def _mark_external(self, stream: int) -> None:
         """Mark it as it is left, since its owner may destroy it before the next batch."""

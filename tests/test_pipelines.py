@@ -1,5 +1,6 @@
 """The example pipelines, and the benchmarks, run as their users would run them."""
 
+import itertools
 import json
 import re
 import shutil
@@ -7,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from on_gpu import INTERFACES, IS_SIMULATED, endless
 from support import ROOT, TORCHRUN, horovodrun, run, run_jax_processes, run_tensorflow_workers
 
 from dali_cosmo import Samples
@@ -60,6 +62,73 @@ def test_cosmoflow_learns_under_torchrun_and_resumes_alone(cosmoflow, tmp_path):
         r"loss (\S+); guessing the mean gives (\S+)\.", second.stdout
     ).groups()
     assert float(loss) < 0.7 * float(guessing)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("visible", ["", pytest.param("0", marks=pytest.mark.gpu)])
+def test_cosmoflow_resumed_through_dalis_iterator_learns_as_through_the_loader(
+    cosmoflow, tmp_path, visible
+):
+    if visible and IS_SIMULATED:
+        pytest.skip("the simulator runs no model")
+
+    def trained(name, *arguments):
+        script = [sys.executable, ROOT / "pipelines/cosmoflow" / name, *cosmoflow, *arguments]
+        return losses(run(script, CUDA_VISIBLE_DEVICES=visible))
+
+    saving = ["--checkpoint", tmp_path / "c"]
+    first = trained("train_iterator.py", *saving, "--epochs=2")
+    second = trained("train_iterator.py", *saving, "--epochs=6")
+    expected = trained("train_torch.py", "--epochs=6")
+    assert [*first, *second] == list(range(6))
+    assert first | second == pytest.approx(expected, abs=5e-3)
+    assert second[5] < 0.8 * first[0]
+
+
+@pytest.mark.slow
+def test_cosmoflow_through_dalis_iterator_on_two_ranks_equals_one_with_twice_the_batch(cosmoflow):
+    script = [ROOT / "pipelines/cosmoflow/train_iterator.py", *cosmoflow, "--epochs=2"]
+    two = losses(run([*TORCHRUN, *script, "--batch-size=4"], CUDA_VISIBLE_DEVICES=""))
+    alone = losses(run([sys.executable, *script], CUDA_VISIBLE_DEVICES=""))
+    assert len(two) == 2
+    assert two == pytest.approx(alone, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_network_learns_the_real_lightcones_alike_through_every_path(real_data, device):
+    import torch
+
+    names = ["ION_Tvir_MIN", "HII_EFF_FACTOR"]
+    field = {"dataset": "lightcones/brightness_temp", "axes": "xyz", "layout": "cxyz"}
+    label = {"attribute": [f"InputParameters/astro_params/{name}" for name in names]}
+    spec = {
+        "files": real_data / "21cmfast/lightcone_*.h5",
+        "fields": {"x": {**field, "normalize": {"scale": 0.05}}},
+        "labels": {"y": {**label, "normalize": {"standardize": {"mean": [5, 50], "std": [1, 50]}}}},
+        "crop": {"x": 8, "y": 8},
+        "symmetry": {"flip": "xy", "permute": "xy"},
+        "epoch_size": 32,
+    }
+    place = "cuda" if device == "gpu" and not IS_SIMULATED else "cpu"
+
+    def learn(interface, engine):
+        torch.manual_seed(0)
+        layers = torch.nn.AvgPool3d((8, 8, 4)), torch.nn.Flatten(), torch.nn.Linear(27, 2)
+        model = torch.nn.Sequential(*layers).to(place)
+        optimizer, found = torch.optim.Adam(model.parameters(), 0.02), []
+        _, batches = endless(interface, spec, 8, device=device, engine=engine)
+        for batch in itertools.islice(batches, 100):
+            optimizer.zero_grad()
+            loss = torch.nn.functional.mse_loss(model(batch["x"].to(place)), batch["y"].to(place))
+            loss.backward()
+            optimizer.step()
+            found.append(loss.item())
+        return found
+
+    first, *others = [learn(way, engine) for way in INTERFACES for engine in ("fused", "dali")]
+    assert np.mean(first[-20:]) < 0.5 * np.mean(first[:5])
+    for found in others:
+        np.testing.assert_allclose(found, first, rtol=1e-3)
 
 
 @pytest.mark.slow

@@ -150,6 +150,9 @@ def train_in_torch(case: Case, device: str, is_compiled: bool, seconds: float) -
         iterator = DALIGenericIterator(pipe, ["x", "y"], auto_reset=True)
         batches = (batch for [batch] in endless(iterator))
         compare(case, trainer, "DALI's iterator", batches, seconds)
+    if not is_compiled:
+        with Loader(case.spec(), case.batch_size, device=device, engine="fused") as loader:
+            compare(case, trainer, 'Loader, engine="fused"', endless(loader), seconds)
 
 
 def train_in_jax(case: Case, device: str, seconds: float) -> None:

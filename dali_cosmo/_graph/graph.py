@@ -17,9 +17,15 @@ SomePipeline = TypeVar("SomePipeline", bound=LendingPipeline)
 
 RECORDS_INPUT = "records"
 GPU_DEPTH = 2  # a GPU can copy one batch while it transforms another
+_SOON_SENT_BYTES = 2**27
 
 # DALI reuses host memory only from 32 MiB up. Smaller batches would get fresh pages every time.
 os.environ.setdefault("DALI_MALLOC_POOL_THRESHOLD", "1M")
+
+
+def depth_on_a_gpu(sent_bytes: int) -> int:
+    """DALI's threads take a millisecond to pass a batch on. A third hides that if it matters."""
+    return GPU_DEPTH + 1 if sent_bytes <= _SOON_SENT_BYTES else GPU_DEPTH
 
 
 class _Inputs(Mapping[str, Any]):
@@ -53,11 +59,7 @@ class Graph(NamedTuple):
     batch_size: int
     gpu: int | None
     threads: int
-
-    @property
-    def depth(self) -> int:
-        """How many batches DALI prefetches."""
-        return 1 if self.gpu is None else GPU_DEPTH
+    depth: int  # how many batches DALI prefetches
 
     @property
     def inputs(self) -> list[Slot]:

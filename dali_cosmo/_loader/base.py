@@ -67,7 +67,7 @@ class BaseLoader(ABC):
                               rank's GPU, or the CPU if there is none.
             engine=None       "dali" (the default on a GPU) or "fused" (on a CPU).
             threads=None      How many cores to use. By default, this rank's share.
-            prefetch=2        How many batches to read ahead.
+            prefetch=2        How many batches to read ahead. 4 on a GPU with 8 threads or more.
             shuffle="global"  Or "shard", where each rank keeps to its own files; or False.
             cache=None        "ram", or a folder on a local disk that keeps what was read.
             cache_size=None   The most for that folder to hold: bytes, or a text such as "50 GB".

@@ -27,6 +27,10 @@ from dali_cosmo._spec.validation import validate
 from dali_cosmo._storage.open_files import forget_changed_files
 
 UNTRIED = np.dtype("V0")  # stands for the type of an output of `transform`, until that has run
+# For a GPU, threads only copy. With few batches to share, many threads get such short tasks that
+# they mostly wait for the GIL.
+_MANY_THREADS = 8
+_PREFETCH_FOR_MANY_THREADS = 4
 
 
 class Framework(NamedTuple):
@@ -91,6 +95,8 @@ def draw_up(
     options = validate(Options, {"batch_size": batch_size, **keywords})
     framework = framework or Framework()
     seat = seat_for(options, framework.gpus)
+    if "prefetch" not in keywords and seat.gpu is not None and seat.threads >= _MANY_THREADS:
+        options = options.model_copy(update={"prefetch": _PREFETCH_FOR_MANY_THREADS})
     begin_start(speaks=seat.rank.shard_id == 0 and not (options.slab and options.slab.number))
     forget_changed_files()
     whole = catalog_of(schema_of(spec), options.split)

@@ -8,7 +8,7 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._engines.dali.engine import DaliEngine
 from dali_cosmo._engines.engine import Task
 from dali_cosmo._errors import SpecError, in_units
-from dali_cosmo._graph.graph import GPU_DEPTH
+from dali_cosmo._graph.graph import depth_on_a_gpu
 from dali_cosmo._loader.options import Options
 
 
@@ -29,7 +29,8 @@ def batch_bytes(slots: Iterable[Slot], batch_size: int) -> int:
 def gpu_bytes(catalog: Catalog, outputs: Sequence[Slot], batch_size: int) -> int:
     """The most GPU memory that the PyTorch loader needs, worked out without a GPU."""
     engine = DaliEngine(catalog, list(catalog.fields.values()), Task(batch_size, is_on_gpu=True))
-    working = GPU_DEPTH * engine.sent_bytes + engine.working_bytes
+    depth = depth_on_a_gpu(batch_size * engine.sent_bytes)
+    working = depth * engine.sent_bytes + engine.working_bytes
     # Beyond the pipeline's: the batch that the loop gets, its previous one, and two that are held
     # for work that may still read them.
-    return batch_size * working + (GPU_DEPTH + 4) * batch_bytes(outputs, batch_size)
+    return batch_size * working + (depth + 4) * batch_bytes(outputs, batch_size)

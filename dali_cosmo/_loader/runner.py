@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import log
-from dali_cosmo._graph.graph import Graph, SomePipeline
+from dali_cosmo._graph.graph import GPU_DEPTH, Graph, SomePipeline, depth_on_a_gpu
 from dali_cosmo._graph.lending import NextArrays
 from dali_cosmo._graph.pinned import pinned_bytes
 from dali_cosmo._graph.records import RECORDS, Records
@@ -67,14 +67,21 @@ class Runner:
         contents = Contents(own.catalog, own.inputs, own.engine, reader)
         as_records = own.takes_records and own.needs_dali
         records = Records(contents.slots if as_records else contents.small_slots * own.needs_dali)
+        size = batch_bytes(contents.slots, options.batch_size)
+        if gpu is None:
+            depth = 1
+        elif own.takes_records:  # TensorFlow has a queue of its own
+            depth = GPU_DEPTH
+        else:
+            depth = depth_on_a_gpu(size)
         self.graph = Graph(
             *(contents.slots, records, own.engine.finish, own.transform),
             *([slot.name for slot in own.outputs], options.batch_size, gpu),
             threads if gpu is None else _DALI_THREADS_ON_GPU,
+            depth,
         )
         # Batches that DALI holds beyond the delivered one. TensorFlow has one more in transfer.
         self.lead = self.graph.depth + (as_records and gpu is not None)
-        size = batch_bytes(contents.slots, options.batch_size)
         # On a GPU one more, which a thread may still hold for a moment after it has been sent.
         self._in_use = batches_ahead(options.prefetch, size, reader.pace.is_waiting) + self.lead
         self._in_use += gpu is not None

@@ -3,6 +3,7 @@
 import argparse
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -27,10 +28,12 @@ class Network(nn.Sequential):
 
 
 @torch.no_grad()
-def validate(network: nn.Module, loader: Loader, device: torch.device) -> tuple[float, float]:
+def validate(
+    network: nn.Module, batches: Iterable[dict[str, torch.Tensor]], device: torch.device
+) -> tuple[float, float]:
     """The mean squared error of the network, and of always guessing the mean."""
     sums = torch.zeros(4, 4, dtype=torch.float64, device=device)
-    for batch in loader:
+    for batch in batches:
         y, error = batch["y"], network(batch["x"]) - batch["y"]
         sums += torch.stack([torch.ones_like(y), error**2, y, y**2])[:, batch["valid"]].sum(1)
     if dist.is_initialized():
@@ -39,21 +42,30 @@ def validate(network: nn.Module, loader: Loader, device: torch.device) -> tuple[
     return loss.mean().item(), (square - mean**2).mean().item()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--spec", default=Path(__file__).parent / "spec.yaml")
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--batch-size", type=int, default=8, help="per rank")
     parser.add_argument("--checkpoint", type=Path, help="resumed from, if it exists")
     parser.add_argument("--checkpoint-every", type=int, default=100, help="steps")
-    args = parser.parse_args()
+    return parser.parse_args()
 
+
+def join_ranks() -> torch.device:
+    """Start the process group, if there are several ranks, and give this one's device."""
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
     if "WORLD_SIZE" in os.environ:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return device
+
+
+def main() -> None:
+    args = parse_arguments(__doc__)
+    device = join_ranks()
     is_first = not dist.is_initialized() or dist.get_rank() == 0
 
     train = Loader(args.spec, args.batch_size, device=str(device), engine="dali")

@@ -38,9 +38,10 @@ def cost_of_a_batch(simulator, framework, spec, batch_size, stored, **options):
         time.sleep(1)  # the simulator then runs what DALI has queued ahead
         used = simulator.counts() - before
     input_bytes = last.size * np.dtype(stored).itemsize
-    batches = used["bytes_pinned_to_device"] // input_bytes
+    batches = 3 if framework == "tensorflow" else 6  # the others go on into the next epoch
+    assert batches <= used["bytes_pinned_to_device"] / input_bytes < 1.5 * batches
     # Only a lookup table and small arguments may come from pageable memory.
-    assert batches >= 3 and used["bytes_pageable_to_device"] < 2**19 + batches * 2**14
+    assert used["bytes_pageable_to_device"] < 2**19 + batches * 2**14
     traffic = used["bytes_touched_by_kernels"] / batches / (input_bytes + last.nbytes)
     return traffic, used["launches"] / batches
 

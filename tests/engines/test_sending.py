@@ -147,6 +147,6 @@ def test_the_link_carries_no_more(simulator, request, case, stored_bytes):
     with loader_class("torch")(keys, 16, outputs=list(keys["fields"])) as loader:
         before = simulator.counts()
         assert len([as_numpy(batch[0]) for batch in loader]) == 4
-        time.sleep(1)  # the simulator then runs the two batches that DALI has queued ahead
+        time.sleep(1)  # the simulator then runs the three batches that DALI has queued ahead
         used = simulator.counts() - before
-    assert 1 <= used["bytes_pinned_to_device"] / (6 * 16 * stored_bytes) < 1.1
+    assert 1 <= used["bytes_pinned_to_device"] / (7 * 16 * stored_bytes) < 1.1

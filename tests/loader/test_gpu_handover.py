@@ -18,6 +18,7 @@ from on_gpu import (
 from support import ALL_48, ROOT, as_numpy, numbered_shards, python_command, run
 
 from dali_cosmo import pipeline
+from dali_cosmo._graph.pinned import pinned_bytes
 from dali_cosmo._torch_streams import borrower
 from dali_cosmo.torch import Loader
 
@@ -52,7 +53,9 @@ def stream(request):
 
 
 def pinned_batches(count):
-    return [torch.empty(4, 16, 16, 16).pin_memory() for _ in range(count)]
+    """Not PyTorch's own, since to free those it records events on streams that may be gone."""
+    memory = pinned_bytes(0, count * 2**16)[: count * 2**16]
+    return list(torch.from_numpy(memory.view("f4").reshape(count, 4, 16, 16, 16)))
 
 
 @pytest.mark.parametrize("is_closed_early", [False, True])
@@ -102,6 +105,7 @@ def test_a_stalled_stream_neither_stops_the_loop_nor_holds_its_batches(cubes, in
 def test_a_batch_that_is_queued_on_a_long_stalled_stream_is_kept(cubes, way):
     seen = beside_a_stalled_stream(cubes, "Loader", way, [20, 35])
     assert seen["stalled"]
+    assert seen["freed"] == []
     assert seen["wrong"] == []
     assert seen["held"] <= 14
 
@@ -145,13 +149,16 @@ def test_no_wait_for_the_device_and_no_new_memory(simulator, large_cubes, interf
         loader, batches = endless({interface!r}, json.loads(sys.argv[1]), 32, {options})
         for step, batch in zip(range(60), batches):
             host.copy_(batch["x"], non_blocking=True)
-            time.sleep(0.4 * (step % 13 == 12))
+            time.sleep(0.4 * (step % 13 == 4))  # a slow step, in which the queues fill
             if step in (5, 59):
                 counts.append(gpu_sim.counts())
         keys = "pinned_memory", "device_memory", "bytes_pageable_to_device"
         print(counts[1]["device_waits"], *(counts[1][key] - counts[0][key] for key in keys))
     """
-    assert run(python_command(program, json.dumps(large_cubes))).stdout.split() == ["0"] * 4
+    printed = run(python_command(program, json.dumps(large_cubes))).stdout
+    device_waits, pinned, on_device, from_pageable = map(int, printed.split())
+    assert (device_waits, pinned, from_pageable) == (0, 0, 0)
+    assert on_device <= 2**26  # one block of the pool, if DALI once has all its inputs at a time
 
 
 def test_run_on_a_stream_waits_for_no_other(cubes):

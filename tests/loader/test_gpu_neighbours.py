@@ -11,6 +11,7 @@ from support import ALL_48, numbered_shards, python_command, run
 
 from dali_cosmo._arrays import address_of
 from dali_cosmo._graph import cuda, pinned
+from dali_cosmo._loader.blueprint import draw_up
 from dali_cosmo.torch import Loader
 
 pytestmark = pytest.mark.gpu
@@ -107,3 +108,16 @@ def test_no_warning_of_libraries_that_no_operator_uses(cubes):
     printed = run(python_command(program, json.dumps(cubes)), PYTHONWARNINGS="always").stderr
     assert "cuFFT" not in printed
     assert "NPP" not in printed
+
+
+@pytest.mark.parametrize(
+    "options, expected",
+    [
+        ({"threads": 8}, 4),
+        ({"threads": 7}, 2),
+        ({"threads": 8, "prefetch": 2}, 2),
+        ({"threads": 8, "device": "cpu"}, 2),
+    ],
+)
+def test_many_threads_read_further_ahead_for_a_gpu(cubes, options, expected):
+    assert draw_up(cubes, 4, options).options.prefetch == expected

@@ -39,12 +39,13 @@ def copy_on_the_stream(host, x):
 
 stall = Stall()
 _, batches = endless(interface, json.loads(spec), 4)
-indices, most_held = {}, 0
+indices, addresses, most_held = {}, {}, 0
 for step, batch in zip(range(STEPS), batches, strict=False):
     if step == FIRST_STALLED:
         stall.begin(stream, float(seconds))
     if step in copies:
         indices[step] = batch["index"].cpu().numpy()
+        addresses[step] = batch["x"].data_ptr()
         if way == "thread":
             thread = threading.Thread(target=copy_on_the_stream, args=(copies[step], batch["x"]))
             thread.start()
@@ -54,7 +55,13 @@ for step, batch in zip(range(STEPS), batches, strict=False):
     most_held = max(most_held, len(borrower(0).held) // len(batch))
 
 was_stalled_to_the_end = not stall.has_ended and not stream.query()
+held = {each.tensor.data_ptr() for each in borrower(0).held}
 stall.end()
 stream.synchronize()
-wrong = [step for step, host in copies.items() if (indices[step] != host.numpy().T).any()]
-print(json.dumps({"stalled": was_stalled_to_the_end, "held": most_held, "wrong": wrong}))
+seen = {
+    "stalled": was_stalled_to_the_end,
+    "held": most_held,
+    "freed": [step for step, address in addresses.items() if address not in held],
+    "wrong": [step for step, host in copies.items() if (indices[step] != host.numpy().T).any()],
+}
+print(json.dumps(seen))
