@@ -8,6 +8,7 @@ import re
 import statistics
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ BASELINES = (
     "DataLoader, torch in the loop",
     "the-well",
 )
+NOT_IN_TORCH = "JAX|Grain|TensorFlow|tf.data"
 WORKERS_ON_SLOW_STORAGE = 8
 
 
@@ -130,6 +132,10 @@ def run_case(setup: Setup, args: argparse.Namespace) -> Iterator[list[dict[str, 
             name: stack.enter_context(contextlib.closing(Child(entry.checkout)))
             for name, entry in chosen.items()
         }
+        if setup.gpu is not None:  # time there is scarce, and this takes seconds in each child
+            in_torch = [children[name] for name in chosen if not re.search(NOT_IN_TORCH, name)]
+            with ThreadPoolExecutor(len(chosen)) as pool:
+                list(pool.map(lambda child: child.call(measure.import_torch), in_torch))
 
         def clock(name: str, setting: Any, seconds: float | None) -> measure.Timing:
             from_all_ranks(None)
@@ -204,6 +210,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="of each timing")
     parser.add_argument("--small", action="store_true", help="tiny samples, to see that it runs")
+    parser.add_argument("--no-charts", action="store_true")
     parser.add_argument("--data", type=Path, default=Path("data"), help="for 25 GB of files")
     parser.add_argument("--out", type=Path, default=Path("results"))
     args = parser.parse_args()
@@ -246,6 +253,7 @@ def main() -> None:
                 report.write(args.out, about, rows)
     if rank.shard_id == 0:
         print(f"{report.table(rows)}\n\n{report.described(about)}")
+    if rank.shard_id == 0 and not args.no_charts:
         report.draw_charts(args.out, rows)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
 import sys
@@ -28,17 +29,17 @@ class Timing(NamedTuple):
     cpu_ms_per_sample: float
 
 
-def _process_tree(process: int | str = "self") -> Iterator[Path]:
+def process_tree(process: int | str = "self") -> Iterator[Path]:
     yield Path(f"/proc/{process}")
     for children in Path(f"/proc/{process}/task").glob("*/children"):
         with contextlib.suppress(OSError):
             for child in children.read_text().split():
-                yield from _process_tree(child)
+                yield from process_tree(child)
 
 
 def _sum_over_tree(file: str, count: Callable[[str], float]) -> float:
     total = 0.0
-    for process in _process_tree():
+    for process in process_tree():
         with contextlib.suppress(OSError):
             total += count((process / file).read_text())
     return total
@@ -75,6 +76,10 @@ def peak_memory() -> Iterator[list[float]]:
     finally:
         done.set()
         watcher.join()
+
+
+def import_torch() -> None:
+    importlib.import_module("nvidia.dali.plugin.pytorch")
 
 
 def _finish(setup: Setup) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Mapping
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from dali_cosmo._errors import SpecError
@@ -95,11 +96,11 @@ class EpochPipeline(lending.LendingPipeline):
         captures.require_unpaused()
         if not self._steps_left:
             raise StopIteration
-        iterator = _torch_iterator(sys._getframe(1).f_locals.get("self"))
+        iterator = _torch_iterator(sys._getframe(1).f_back)
         if iterator is not None and iterator.size > 0 and self._start.position:
             raise SpecError(
                 "size: DALI's iterator cannot count a resumed epoch, which is shorter than the "
-                "others. Leave `size` out: the pipeline ends each epoch itself."
+                "others. Leave `size` out, and give each pipeline an iterator of its own."
             )
         is_lent = iterator is not None and self.device_id is not None
         if is_lent:
@@ -161,11 +162,14 @@ class _LentOutput:
         return self._shape
 
 
-def _torch_iterator(caller: object) -> Any:
-    """The caller if it is PyTorch's `DALIGenericIterator`, which does not make itself known."""
+def _torch_iterator(frame: FrameType | None) -> Any:
+    """PyTorch's `DALIGenericIterator`, if this frame is its `__next__`.
+
+    A subclass with a `__next__` of its own may need more than a `_LentOutput`.
+    """
     plugin = sys.modules.get("nvidia.dali.plugin.pytorch")
-    if plugin and isinstance(caller, plugin.DALIGenericIterator):
-        return caller
+    if plugin and frame and frame.f_code is plugin.DALIGenericIterator.__next__.__code__:
+        return frame.f_locals["self"]
     return None
 
 

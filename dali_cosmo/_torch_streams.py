@@ -1,8 +1,8 @@
 """Finds the CUDA streams on which PyTorch may have queued work on a batch, for the hand-over.
 
 PyTorch queues an operation on its thread's current stream. CUDA cannot tell whether a busy stream
-has been given more work, and PyTorch keeps no list of external streams. So from a process's first
-batch on a GPU, the functions that change the current stream are wrapped, to note each change.
+has been given more work, and PyTorch keeps no list of external streams. So importing this wraps
+the functions that change the current stream, to note each change.
 """
 
 import ctypes
@@ -21,35 +21,31 @@ _DEFAULT_STREAM = 0
 _STREAMS_PER_PRIORITY = 64  # twice as many as PyTorch has
 
 _extension: Any = torch._C  # a build without CUDA lacks these functions
+_current: dict[tuple[threading.Thread, int], int] = {}  # by thread and GPU, unless the default
 
 
 class _Streams:
     """Those of one GPU, by their handles."""
 
     def __init__(self, gpu: int) -> None:
-        self._gpu = gpu
+        self.gpu = gpu
         self._pool = _pool_of(gpu)
-        self._current: dict[threading.Thread, int] = {}  # of the threads that have changed theirs
         self._left: set[int] = set()  # the pool's streams that were current since the last marking
         self._left_external: dict[int, Mark] = {}  # by CUDA's id, since a handle may be used again
 
-    def current(self) -> int:
-        """That of the calling thread."""
-        return int(_extension._cuda_getCurrentRawStream(self._gpu))
-
-    def note_change(self, before: int) -> None:
-        if (now := self.current()) == before:
-            return
-        if before in self._pool:
-            self._left.add(before)
-        elif before != _DEFAULT_STREAM:
-            self._mark_external(before)
-        self._current[threading.current_thread()] = now
+    def note_left(self, stream: int) -> None:
+        if stream in self._pool:
+            self._left.add(stream)
+        elif stream != _DEFAULT_STREAM:
+            self._mark_external(stream)
 
     def mark_work(self, stalled: Container[int]) -> Marks:
-        models = {_DEFAULT_STREAM, self.current()}
+        models = {_DEFAULT_STREAM, _current_stream(self.gpu)}
         # In this order, a stream that another thread leaves meanwhile is found one way or another.
-        selected = self._take_current_streams()
+        ended = [thread for thread in self._by_thread() if not thread.is_alive()]
+        selected = set(self._by_thread().values())
+        for thread in ended:  # without leaving its stream, which has now counted one last time
+            del _current[thread, self.gpu]
         while self._left:
             selected.add(self._left.pop())
         external = {key: self._left_external.pop(key, None) for key in list(self._left_external)}
@@ -63,21 +59,17 @@ class _Streams:
         return marks
 
     def is_capturing(self) -> bool:
-        current = {stream for thread, stream in self._current.copy().items() if thread.is_alive()}
-        with cuda.current(self._gpu):
+        current = {stream for thread, stream in self._by_thread().items() if thread.is_alive()}
+        with cuda.current(self.gpu):
             return any(map(cuda.is_capturing, (self._pool | current) - {_DEFAULT_STREAM}))
 
-    def _take_current_streams(self) -> set[int]:
-        """A thread that has ended without leaving its stream counts one last time."""
-        ended = [thread for thread in self._current.copy() if not thread.is_alive()]
-        streams = set(self._current.copy().values())
-        for thread in ended:
-            del self._current[thread]
-        return streams
+    def _by_thread(self) -> dict[threading.Thread, int]:
+        current = _current.copy().items()
+        return {thread: stream for (thread, gpu), stream in current if gpu == self.gpu}
 
     def _mark_external(self, stream: int) -> None:
         """Mark it as it is left, since its owner may destroy it before the next batch."""
-        with cuda.current(self._gpu):
+        with cuda.current(self.gpu):
             if cuda.is_capturing(stream):
                 return
             key = cuda.stream_id(stream)
@@ -93,7 +85,6 @@ _watched: list[_Streams] = []
 @functools.cache
 def borrower(gpu: int) -> Borrower:
     streams = _Streams(gpu)
-    _wrap_stream_setters()
     _watched.append(streams)
     captures.look_out_for(streams.is_capturing)
     return Borrower(gpu, streams.mark_work)
@@ -108,7 +99,11 @@ def _pool_of(gpu: int) -> set[int]:
         return {stream(priority=priority).cuda_stream for priority in priorities}
 
 
-@functools.cache
+def _current_stream(gpu: int) -> int:
+    """That of the calling thread."""
+    return int(_extension._cuda_getCurrentRawStream(gpu))
+
+
 def _wrap_stream_setters() -> None:
     """`torch.accelerator` and `with stream:` came after the oldest PyTorch that we support."""
     _extension._cuda_setStream = _noting_changes(_extension._cuda_setStream)
@@ -124,10 +119,33 @@ def _wrap_stream_setters() -> None:
 def _noting_changes(set_stream: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(set_stream)
     def noting(*arguments: Any, **keywords: Any) -> Any:
-        before = [(streams, streams.current()) for streams in _watched]
+        if any(map(_is_cpu_stream, arguments)):  # for which we must not start CUDA
+            return set_stream(*arguments, **keywords)
+        before = [(streams, _current_stream(streams.gpu)) for streams in _watched]
         result = set_stream(*arguments, **keywords)
         for streams, stream in before:
-            streams.note_change(stream)
+            if stream != _current_stream(streams.gpu):
+                streams.note_left(stream)
+        _note_current_streams()
         return result
 
     return noting
+
+
+def _is_cpu_stream(value: object) -> bool:
+    return isinstance(value, torch.Stream) and value.device.type == "cpu"
+
+
+def _note_current_streams() -> None:
+    """Also before the first batch: a thread may enter its stream then, and stay in it."""
+    thread = threading.current_thread()
+    changed_before = {gpu for owner, gpu in _current.copy() if owner is thread}
+    for gpu in {_extension._cuda_getDevice(), *changed_before}:
+        if (stream := _current_stream(gpu)) == _DEFAULT_STREAM:
+            _current.pop((thread, gpu), None)
+        else:
+            _current[thread, gpu] = stream
+
+
+if torch.version.cuda:
+    _wrap_stream_setters()

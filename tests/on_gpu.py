@@ -58,10 +58,10 @@ def external_stream():
         cuda.call("cuStreamDestroy_v2", handle)
 
 
-def delay():
+def delay(times=1):
     """Put the current stream some milliseconds behind. The simulator is slow by itself."""
     if not IS_SIMULATED:
-        torch.cuda._sleep(10**7)
+        torch.cuda._sleep(times * 10**7)
 
 
 def is_on_the_device(address):

@@ -6,6 +6,7 @@ import tarfile
 import textwrap
 
 import pytest
+from on_gpu import IS_SIMULATED
 from support import python_command, run, start, wait_until
 
 from benchmarks.gpu.__main__ import steps
@@ -41,15 +42,24 @@ def out(tmp_path, request, monkeypatch):
     return tmp_path / "out"
 
 
-def test_the_important_steps_come_first_and_all_fit_in_ten_minutes(tmp_path):
-    in_turn = [each for each in steps(tmp_path, is_simulated=True) if not each.runs_beside_tests]
+def test_the_important_steps_come_first(tmp_path):
+    in_turn = [each for each in steps(tmp_path, is_simulated=False) if not each.runs_beside_tests]
     assert [each.name for each in in_turn[:3]] == ["values", "hand-over", "speed-cosmoflow"]
-    assert sum(each.seconds + 1 for each in in_turn) < 600
+
+
+def test_no_step_outlasts_the_whole_runs_limit(out):
+    chosen = [step("hangs", "import time; time.sleep(1000)", seconds=1000), step("late", "")]
+    assert not Run(chosen, out, seconds=1).run()
+    summary = (out / "gpu.md").read_text()
+    assert "| hangs | out of time |" in summary
+    assert "| late | not run |" in summary
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_a_step_that_fails_crashes_or_hangs_loses_only_itself(out, tmp_path, on_gpu):
+    if on_gpu and not IS_SIMULATED:
+        pytest.skip("a real GPU's time is better spent")
     (tmp_path / "test_some.py").write_text(textwrap.dedent(TESTS))
     logged = ["-m", "pytest", "-n1", "-p", "benchmarks.gpu.pytest_log", str(tmp_path)]
     uses_gpu = "from dali_cosmo._graph import cuda; cuda.synchronize(0)\n" * on_gpu
@@ -60,7 +70,7 @@ def test_a_step_that_fails_crashes_or_hangs_loses_only_itself(out, tmp_path, on_
         Step("tests", 15, logged),
         step("passes", ""),
     ]
-    assert not Run(chosen, out).run()
+    assert not Run(chosen, out, seconds=200).run()
 
     assert sorted(path.name for path in out.iterdir()) == ["gpu.md", "gpu.tar.gz"]
     summary = (out / "gpu.md").read_text()
@@ -94,7 +104,7 @@ def test_a_run_that_is_ended_keeps_its_finished_steps(out, tmp_path, ending):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         finds, waits = (["-c", code] for code in sys.argv[2:])
         steps = [Step("first", 60, finds), Step("second", 60, waits), Step("third", 60, finds)]
-        Run(steps, Path(sys.argv[1])).run()
+        Run(steps, Path(sys.argv[1]), seconds=200).run()
     """
     begun = tmp_path / "begun"
     waits = f"import time; time.sleep(0.5); open({str(begun)!r}, 'w'); time.sleep(10)"

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -77,9 +78,11 @@ def test_cosmoflow_resumed_through_dalis_iterator_learns_as_through_the_loader(
         return losses(run(script, CUDA_VISIBLE_DEVICES=visible))
 
     saving = ["--checkpoint", tmp_path / "c"]
-    first = trained("train_iterator.py", *saving, "--epochs=2")
-    second = trained("train_iterator.py", *saving, "--epochs=6")
-    expected = trained("train_torch.py", "--epochs=6")
+    with ThreadPoolExecutor() as pool:
+        through_the_loader = pool.submit(trained, "train_torch.py", "--epochs=6")
+        first = trained("train_iterator.py", *saving, "--epochs=2")
+        second = trained("train_iterator.py", *saving, "--epochs=6")
+    expected = through_the_loader.result()
     assert [*first, *second] == list(range(6))
     assert first | second == pytest.approx(expected, abs=5e-3)
     assert second[5] < 0.8 * first[0]

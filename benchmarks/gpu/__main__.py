@@ -17,23 +17,24 @@ HANDOVER_TESTS = [
     for name in ("gpu_handover", "gpu_captures", "dalis_iterator", "jax")
 ]
 CONTENDERS = "dali_cosmo($|, DALI|, JAX)|limit: (host|copy and)|DALI, .npy"
+SECONDS = 580
 SLOWER_IN_SIMULATION = 20
 
 
 def tests(name: str, seconds: float, *selection: str) -> Step:
-    in_parallel = ["--numprocesses=auto", "--maxprocesses=10", "--dist=worksteal"]
+    in_parallel = ["--numprocesses=auto", "--maxprocesses=12", "--dist=worksteal"]
     logged = ["-p", "benchmarks.gpu.pytest_log", "--tb=short", "--durations=5"]
     return Step(name, seconds, ["-m", "pytest", "-m", "gpu", *in_parallel, *logged, *selection])
 
 
 def steps(data: Path, is_simulated: bool) -> list[Step]:
-    """The limits of those that run in turn add up to 580 s."""
+    """Each limit is about 1.5 times what the step takes with an H100 and 16 cores."""
     files = ["--data", str(data), *["--small"] * is_simulated]
     if is_simulated:  # where neither PyTorch's kernels nor its profiler run
         timing = ["--contenders", f"{CONTENDERS}|DataLoader$", "--rounds=1", "--seconds=0.01"]
         training = ["--device=cpu", "--seconds=0.01"]
     else:
-        timing = ["--contenders", f"{CONTENDERS}|torch in the loop", "--seconds=0.7"]
+        timing = ["--contenders", f"{CONTENDERS}|torch in the loop", "--seconds=0.5"]
         training = []
 
     def writing(case: str) -> Step:
@@ -41,8 +42,9 @@ def steps(data: Path, is_simulated: bool) -> list[Step]:
         return Step(f"data-{case}", 110, arguments, runs_beside_tests=True)
 
     def speed(case: str) -> Step:
-        arguments = ["-m", "benchmarks", case, "--device=gpu", "--out={folder}", *files, *timing]
-        return Step(f"speed-{case}", 75, arguments, is_timed=True)
+        reporting = ["--out={folder}", "--no-charts"]
+        arguments = ["-m", "benchmarks", case, "--device=gpu", *reporting, *files, *timing]
+        return Step(f"speed-{case}", 100, arguments, is_timed=True)
 
     def timed(name: str, seconds: float, module: str, *arguments: str) -> Step:
         command = ["-m", f"benchmarks.gpu.{module}", *arguments, *files]
@@ -50,16 +52,16 @@ def steps(data: Path, is_simulated: bool) -> list[Step]:
 
     found = [
         *map(writing, GPU_CASES),
-        tests("values", 45, *VALUE_TESTS),
-        tests("hand-over", 75, *HANDOVER_TESTS),
+        tests("values", 70, *VALUE_TESTS),
+        tests("hand-over", 60, *HANDOVER_TESTS),
         *map(speed, GPU_CASES),
-        timed("training", 75, "training", "torch", *training),
-        timed("device", 25, "device"),
+        timed("training", 110, "training", "torch", *training),
+        timed("device", 30, "device"),
     ]
     if has_jax_for_gpus() or is_simulated:
-        found.append(timed("training-jax", 45, "training", "jax", *training))
+        found.append(timed("training-jax", 30, "training", "jax", *training))
     ignored = (f"--ignore={path}" for path in VALUE_TESTS + HANDOVER_TESTS)
-    return [*found, tests("other-tests", 90, *ignored)]
+    return [*found, tests("other-tests", 130, *ignored)]
 
 
 def main() -> None:
@@ -75,14 +77,15 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as temporary:
         data = Path(temporary) if args.simulated else args.data.resolve()
+        patience = SLOWER_IN_SIMULATION if args.simulated else 1
         chosen = [
-            step._replace(seconds=step.seconds * (SLOWER_IN_SIMULATION if args.simulated else 1))
+            step._replace(seconds=step.seconds * patience)
             for step in steps(data, args.simulated)
             if step.name.startswith(tuple(args.steps) or "")
         ]
         if not chosen:
             parser.error(f"no step's name begins with {' or '.join(args.steps)}")
-        has_passed = Run(chosen, args.out, args.simulated).run()
+        has_passed = Run(chosen, args.out, SECONDS * patience, args.simulated).run()
     sys.exit(0 if has_passed else 1)
 
 

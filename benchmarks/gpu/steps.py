@@ -17,9 +17,10 @@ from typing import NamedTuple
 from benchmarks import report
 from benchmarks.gpu import findings, summary
 from benchmarks.gpu.summary import PASSED, Outcome
+from benchmarks.measure import process_tree
 
 SUMMARY, ARCHIVE = "gpu.md", "gpu.tar.gz"
-_SECONDS_FOR_TRACEBACKS = 1
+_SECONDS_FOR_A_TRACEBACK = 0.1
 
 
 class Step(NamedTuple):
@@ -33,8 +34,12 @@ class Step(NamedTuple):
 class Run:
     """The summary and the archive are written again after each step."""
 
-    def __init__(self, steps: Sequence[Step], out: Path, is_simulated: bool = False) -> None:
+    def __init__(
+        self, steps: Sequence[Step], out: Path, seconds: float, is_simulated: bool = False
+    ) -> None:
+        """No step goes on past so many `seconds` from now."""
         self._steps = steps
+        self._deadline = time.monotonic() + seconds
         self._out = out
         self._is_simulated = is_simulated
         self._machine = report.machine()
@@ -76,6 +81,9 @@ class Run:
                     _abort(process)
 
     def _run_step(self, step: Step, folder: Path) -> None:
+        limit = min(step.seconds, self._deadline - time.monotonic())
+        if limit <= 0:
+            return
         folder.mkdir()
         arguments = [argument.replace("{folder}", str(folder)) for argument in step.arguments]
         variables = {
@@ -95,7 +103,7 @@ class Run:
             )
         self._running.add(process)
         try:
-            status = _status_of(process.wait(step.seconds))
+            status = _status_of(process.wait(limit))
         except subprocess.TimeoutExpired:
             status = "out of time"
         _abort(process)
@@ -125,6 +133,10 @@ def _abort(process: "subprocess.Popen[bytes]") -> None:
     """End all that is left of a step. SIGABRT makes each Python print its threads' tracebacks."""
     with contextlib.suppress(ProcessLookupError):
         if process.poll() is None:
-            os.killpg(process.pid, signal.SIGABRT)
-            time.sleep(_SECONDS_FOR_TRACEBACKS)
+            os.killpg(process.pid, signal.SIGSTOP)  # one at a time, or their lines would mix
+            for member in [int(path.name) for path in process_tree(process.pid)]:
+                os.kill(member, signal.SIGABRT)
+                os.kill(member, signal.SIGCONT)
+                time.sleep(_SECONDS_FOR_A_TRACEBACK)
+    with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)

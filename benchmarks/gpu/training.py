@@ -150,9 +150,8 @@ def train_in_torch(case: Case, device: str, is_compiled: bool, seconds: float) -
         iterator = DALIGenericIterator(pipe, ["x", "y"], auto_reset=True)
         batches = (batch for [batch] in endless(iterator))
         compare(case, trainer, "DALI's iterator", batches, seconds)
-    if not is_compiled:
-        with Loader(case.spec(), case.batch_size, device=device, engine="fused") as loader:
-            compare(case, trainer, 'Loader, engine="fused"', endless(loader), seconds)
+    with Loader(case.spec(), case.batch_size, device=device, engine="fused") as loader:
+        compare(case, trainer, 'Loader, engine="fused"', endless(loader), seconds)
 
 
 def train_in_jax(case: Case, device: str, seconds: float) -> None:
@@ -167,7 +166,7 @@ def main() -> None:
     parser = parser_with_files(__doc__)
     parser.add_argument("framework", choices=["torch", "jax"])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--seconds", type=float, default=0.4, help="of each timing")
+    parser.add_argument("--seconds", type=float, default=0.3, help="of each timing")
     args = parser.parse_args()
     mlperf, cosmoflow = (case_called(name, args) for name in ("mlperf", "cosmoflow"))
     if args.framework == "jax":

@@ -114,9 +114,10 @@ def catch_up() -> None:
 @contextlib.contextmanager
 def _entered_if_safe() -> Iterator[bool]:
     thread = threading.get_ident()
+    # If so, a finalizer has interrupted our own code, whose locks the clean-up may need.
+    is_reentering = thread in _gate.callers or _gate.changed._is_owned()  # type: ignore[attr-defined]
     with _gate.changed:
-        # A thread that is inside already was interrupted by a finalizer, and may hold our locks.
-        may_enter = _gate.pauser is None and thread not in _gate.callers
+        may_enter = _gate.pauser is None and not is_reentering
         if may_enter:
             _gate.callers.append(thread)
     try:

@@ -15,6 +15,7 @@ passed. Streams are of three kinds:
 
 import collections
 import functools
+import math
 import os
 import threading
 import time
@@ -31,6 +32,7 @@ from dali_cosmo._graph import captures, cuda
 # Nothing is taken back this early, so that DALI's pool grows now to all that it will ever need.
 _FIRST_BATCHES = 3
 _MOST_LAG = 3  # steps by which a side stream may fall behind
+_MOST_LAG_OF_ALL = 8  # steps at which any have been given work that is still unfinished
 _SECONDS_TO_WARN = 10
 
 
@@ -89,8 +91,7 @@ class Borrower:
         """Wait for the model to pass an earlier step, free what is unused, and mark a new one."""
         with self._lock, cuda.current(self.gpu):
             self._wait_for_model(wait_for_step)
-            for pending in self._on_side_streams.values():
-                _wait_if_far_behind(pending)
+            self._wait_for_lagging_streams()
             self._free_unused()
             self._mark()
             return self.step
@@ -101,6 +102,7 @@ class Borrower:
             self._mark()
             self._wait_for_model(self.step)  # JAX may not have queued its work yet
             cuda.synchronize(self.gpu)
+            self._drop_passed_marks()
             self._free_unused()
 
     def _wait_for_model(self, step: int) -> None:
@@ -108,14 +110,41 @@ class Borrower:
             self._on_model[0].mark.wait()
             self._on_model.popleft().mark.destroy()
 
-    def _free_unused(self) -> None:
-        unfinished = {pending.step for pending in self._on_model}
-        unfinished.add(self.step + 1)  # in case Ctrl-C cut its marking short
+    def _wait_for_lagging_streams(self) -> None:
+        warn_at = time.monotonic() + _SECONDS_TO_WARN
+        self._drop_passed_marks()
+        while self._is_far_behind():
+            time.sleep(1e-3)
+            self._drop_passed_marks()
+            if time.monotonic() > warn_at:
+                warn_at = math.inf
+                warn(
+                    f"The loader has waited {_SECONDS_TO_WARN} s for a stalled CUDA stream, which "
+                    "the program keeps making current, and so may have given batches to read. Give "
+                    "work that waits for long, such as a receive, a stream of its own."
+                )
+
+    def _is_far_behind(self) -> bool:
+        """Each step at which a stream was selected may have left it a batch, which is held."""
+        all_steps: set[int] = set()
+        for queue in self._on_side_streams.values():
+            steps = {pending.step for pending in queue if pending.is_selected}
+            if len(steps) >= _MOST_LAG:
+                return True
+            all_steps |= steps
+        return len(all_steps) >= _MOST_LAG_OF_ALL
+
+    def _drop_passed_marks(self) -> None:
         for stream, queue in list(self._on_side_streams.items()):
-            _drop_passed(queue)
-            unfinished.update(pending.step for pending in queue)
+            while queue and queue[0].mark.has_passed():
+                queue.popleft().mark.destroy()
             if not queue:
                 del self._on_side_streams[stream]
+
+    def _free_unused(self) -> None:
+        queues = [self._on_model, *self._on_side_streams.values()]
+        unfinished = {pending.step for queue in queues for pending in queue}
+        unfinished.add(self.step + 1)  # in case Ctrl-C cut its marking short
         self.held = [held for held in self.held if any(step in held.steps for step in unfinished)]
 
     def _mark(self) -> None:
@@ -187,24 +216,3 @@ def _release(gpu: int) -> None:
             borrower.free_dropped()
     with cuda.current(gpu):
         backend.ReleaseUnusedMemory()
-
-
-def _drop_passed(queue: "collections.deque[_Pending]") -> None:
-    while queue and queue[0].mark.has_passed():
-        queue.popleft().mark.destroy()
-
-
-def _wait_if_far_behind(queue: "collections.deque[_Pending]") -> None:
-    """Each step at which a stream is selected may leave it a batch to read, which must be held."""
-    warn_at = time.monotonic() + _SECONDS_TO_WARN
-    _drop_passed(queue)
-    while sum(pending.is_selected for pending in queue) >= _MOST_LAG:
-        time.sleep(1e-3)
-        _drop_passed(queue)
-        if time.monotonic() > warn_at:
-            warn_at = float("inf")
-            warn(
-                f"The loader has waited {_SECONDS_TO_WARN} s for a stalled CUDA stream, which the "
-                "program keeps making current, and so may have given batches to read. Give work "
-                "that waits for long, such as a receive, a stream of its own."
-            )

@@ -43,27 +43,30 @@ class Lender:
 class _BehindStream:
     """Holds what a user's stream may still need, when batches are taken without waiting for them.
 
-    That is a batch's arrays until they have been sent, and its outputs until the work on them has
-    run, since DALI frees them in the order of its own stream. One event for each batch covers its
-    transfer, and the work that was queued on the batch before it.
+    That is a batch's arrays until they have been sent, and its outputs until the work that was
+    queued before the next batch has run: DALI frees them in the order of its own stream.
     """
 
     def __init__(self) -> None:
-        self._event: cuda.Event | None = None
-        self._until_event: object = None
-        self.latest_outputs: Any = None
+        self._held: list[tuple[cuda.Event, object]] = []
+        self.latest: tuple[object, Any] | None = None  # a stream, and the outputs that it was given
 
-    def hold(self, stream: int, arrays: Sequence[Array], outputs: Any) -> None:
+    def hold(self, stream: object, arrays: Sequence[Array], outputs: Any) -> None:
         self.release()
-        self._until_event = arrays, self.latest_outputs
-        self._event = cuda.Event(stream)
-        self.latest_outputs = outputs
+        self._hold_until_now(stream, arrays)
+        if self.latest:
+            self._hold_until_now(*self.latest)
+        self.latest = stream, outputs
 
     def release(self) -> None:
-        if event := self._event:
+        while self._held:
+            event, _ = self._held[-1]
             event.wait()
-            self._event = self._until_event = None
+            del self._held[-1]
             event.destroy()
+
+    def _hold_until_now(self, stream: object, memory: object) -> None:
+        self._held.append((cuda.Event(types._raw_cuda_stream(stream) or 0), memory))
 
 
 class LendingPipeline(Pipeline):  # type: ignore[misc]
@@ -77,6 +80,7 @@ class LendingPipeline(Pipeline):  # type: ignore[misc]
         # What a pause took out: each batch's outputs, or its error.
         self._finished: collections.deque[Any] = collections.deque()
         self._behind_stream = _BehindStream()
+        self._failure: Exception | None = None
 
     def build(self) -> None:
         if not self._built:
@@ -84,15 +88,15 @@ class LendingPipeline(Pipeline):  # type: ignore[misc]
                 super().build()
 
     def schedule_run(self) -> None:
-        with self._on_its_device():
+        with self._on_its_device(), self._failing_for_good():
             while not self.lender.error and self._batches_ahead() < self.prefetch_queue_depth:
                 super().schedule_run()
 
     def share_outputs(self, cuda_stream: object = None) -> Any:
-        with self._on_its_device():
+        stream = None if self.device_id is None else types._raw_cuda_stream(cuda_stream)
+        with self._on_its_device(), self._failing_for_good():
             if not self._batches_ahead():
                 self.schedule_run()
-            stream = None if self.device_id is None else types._raw_cuda_stream(cuda_stream)
             arrays: Sequence[Array] = ()
             if self._finished:
                 outputs = self._finished.popleft()
@@ -104,7 +108,7 @@ class LendingPipeline(Pipeline):  # type: ignore[misc]
             if isinstance(outputs, Exception):
                 raise outputs
             if stream is not None:
-                self._behind_stream.hold(stream, arrays, outputs)
+                self._behind_stream.hold(cuda_stream, arrays, outputs)
             return outputs
 
     def outputs(self, cuda_stream: object = None) -> Any:
@@ -112,9 +116,9 @@ class LendingPipeline(Pipeline):  # type: ignore[misc]
 
     def drain(self) -> None:
         """Take out all the batches that DALI has begun, which leaves its threads idle."""
-        if self.device_id is None or not self._pipe:
+        if self.device_id is None or not self._pipe or self._failure:
             return
-        with cuda.current(self.device_id):
+        with cuda.current(self.device_id), self._failing_for_good():
             while self.lender.lent:
                 self._finished.append(self._outputs_or_error(None))
                 self.lender.lent.popleft()
@@ -131,14 +135,14 @@ class LendingPipeline(Pipeline):  # type: ignore[misc]
         super()._shutdown()
         if not is_running:
             return
-        if self._behind_stream.latest_outputs:
+        if self._behind_stream.latest:
             with cuda.current(self.device_id):
                 cuda.synchronize(self.device_id)  # the stream itself may be gone by now
                 self._behind_stream.release()
-            self._behind_stream.latest_outputs = None
+            self._behind_stream.latest = None
         self._finished.clear()
         self.lender.lent.clear()
-        self.lender.error = None  # whose traceback refers to this pipeline
+        self.lender.error = self._failure = None  # whose tracebacks refer to this pipeline
 
     def _batches_ahead(self) -> int:
         return len(self.lender.lent) + len(self._finished)
@@ -148,6 +152,23 @@ class LendingPipeline(Pipeline):  # type: ignore[misc]
             return super().share_outputs(stream)
         except Exception as error:
             return error
+
+    @contextlib.contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
+        """A batch may be lost with an exception, and going on would shift every later epoch."""
+        if self._failure:
+            raise self._failure
+        try:
+            yield
+        except Exception as error:
+            self._failure = error
+            raise
+        except BaseException:
+            self._failure = RuntimeError(
+                "This pipeline was interrupted, and may have lost a batch. Build a new one; "
+                "`state=pipe.state_dict(steps=n)` goes on after the n batches that you used."
+            )
+            raise
 
     @contextlib.contextmanager
     def _on_its_device(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 import pytest
+from nvidia.dali import Pipeline
 from nvidia.dali.plugin.pytorch import DALIGenericIterator
 from support import ALL_48, as_numpy, damage_chunk, noise, numbered_shards, wait_until, write
 
@@ -119,6 +120,38 @@ def test_an_error_comes_in_its_turn_and_never_looks_like_an_epochs_end(tmp_path,
             for [batch] in iterator:
                 seen += as_numpy(batch["index"]).tolist()
     assert seen == list(range(6))
+
+
+def test_after_ctrl_c_inside_dali_it_asks_to_be_resumed(spec, device, monkeypatch):
+    options = {"outputs": NAMES, "device": device}
+    pipe, share = pipeline(spec, 3, **options), Pipeline.share_outputs
+    iterator = iterator_of(pipe)
+    used = values([next(iterator)])
+
+    def interrupted(*arguments):
+        share(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as during, pytest.raises(KeyboardInterrupt):
+        during.setattr(Pipeline, "share_outputs", interrupted)
+        next(iterator)
+    with pytest.raises(RuntimeError, match="may have lost a batch"):
+        next(iterator)
+    used += values(iterator_of(pipeline(spec, 3, state=pipe.state_dict(steps=1), **options)))
+    np.testing.assert_equal([used], epochs_of_a_loader(spec, 3, 1))
+
+
+def test_a_subclass_that_takes_the_outputs_itself_gets_dalis_own(spec, device):
+    class Copying(DALIGenericIterator):
+        def __next__(self):
+            [outputs] = self._get_outputs()
+            arrays = [np.array(output.as_cpu().as_array()) for output in outputs]
+            self._schedule_runs()
+            return dict(zip(NAMES, arrays, strict=True))
+
+    pipe = pipeline(spec, 3, outputs=NAMES, device=device)
+    found = values(Copying(pipe, NAMES, prepare_first_batch=False))
+    np.testing.assert_equal([found], epochs_of_a_loader(spec, 3, 1))
 
 
 @pytest.mark.filterwarnings("ignore:Please set `reader_name`")

@@ -9,6 +9,7 @@ import torch
 from on_gpu import INTERFACES, IS_SIMULATED, endless
 from support import ALL_48, as_numpy, numbered_shards, python_command, run
 
+from dali_cosmo._graph import captures
 from dali_cosmo.torch import Loader
 
 pytestmark = pytest.mark.gpu
@@ -57,6 +58,15 @@ def test_no_finalizer_unpins_during_a_capture_without_a_pause(simulator, cubes, 
         assert simulator.counts()["pinned_memory"] >= before
     next(running)
     assert simulator.counts()["pinned_memory"] < before
+
+
+def test_a_finalizer_that_interrupts_the_gate_is_put_off():
+    ran = []
+    with captures._gate.changed:
+        captures.outside_captures(lambda: ran.append(True))
+        assert not ran
+    captures.catch_up()
+    assert ran
 
 
 @on_hardware

@@ -15,7 +15,7 @@ from on_gpu import (
     external_stream,
     is_on_the_device,
 )
-from support import ALL_48, ROOT, as_numpy, numbered_shards, python_command, run
+from support import ROOT, as_numpy, numbered_shards, python_command, run
 
 from dali_cosmo import pipeline
 from dali_cosmo._graph.pinned import pinned_bytes
@@ -23,11 +23,13 @@ from dali_cosmo._torch_streams import borrower
 from dali_cosmo.torch import Loader
 
 pytestmark = pytest.mark.gpu
+SIDE = 64
 
 
 @pytest.fixture
 def cubes(tmp_path):
-    return {**numbered_shards(tmp_path, [40, 40], side=16), "symmetry": ALL_48}
+    """Batches of 4 MiB, whose memory DALI's pool soon gives out again. That of small ones waits."""
+    return numbered_shards(tmp_path, [40, 40], side=SIDE)
 
 
 @pytest.fixture
@@ -54,8 +56,8 @@ def stream(request):
 
 def pinned_batches(count):
     """Not PyTorch's own, since to free those it records events on streams that may be gone."""
-    memory = pinned_bytes(0, count * 2**16)[: count * 2**16]
-    return list(torch.from_numpy(memory.view("f4").reshape(count, 4, 16, 16, 16)))
+    values = pinned_bytes(0, count * 4 * SIDE**3 * 4).view("f4")
+    return list(torch.from_numpy(values.reshape(count, 4, SIDE, SIDE, SIDE)))
 
 
 @pytest.mark.parametrize("is_closed_early", [False, True])
@@ -110,11 +112,23 @@ def test_a_batch_that_is_queued_on_a_long_stalled_stream_is_kept(cubes, way):
     assert seen["held"] <= 14
 
 
-@pytest.mark.parametrize("way", ["context", "external"])
+@pytest.mark.parametrize("way", ["context", "external", "worker"])
 def test_the_loop_waits_for_a_stalled_stream_that_is_given_every_batch(cubes, way):
     seen = beside_a_stalled_stream(cubes, "Loader", way, range(50), seconds=1)
     assert seen["wrong"] == []
     assert seen["held"] <= 8
+
+
+def test_a_new_lagging_stream_at_each_step_holds_few_batches(cubes):
+    [host], most = pinned_batches(1), 0
+    _, batches = endless("Loader", cubes, 4)
+    for step, batch in zip(range(60), batches, strict=False):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            delay(10)
+            host.copy_(batch["x"], non_blocking=True)
+        if step > 10:
+            most = max(most, len(borrower(0).held) // len(batch))
+    assert 1 <= most <= 32  # the batches that were alive at any of 8 steps
 
 
 def test_a_model_on_another_stream_holds_few_batches(cubes, interface):
@@ -180,11 +194,14 @@ def test_run_on_a_stream_waits_for_no_other(cubes):
 
 
 @pytest.mark.parametrize("pauses", [False, True])
-def test_run_on_a_stream_gives_the_right_values_there(cubes, pauses):
+@pytest.mark.parametrize("changes_at", [None, 8])
+def test_run_on_a_stream_gives_the_right_values_there(cubes, pauses, changes_at):
     expected = [as_numpy(batch["index"]) for batch in Loader(cubes, 4, device="cpu")]
     pipe, stream = pipeline(cubes, 4, prefetch=0), torch.cuda.Stream()
     copies = pinned_batches(20)
-    for copy in copies:
+    for step, copy in enumerate(copies):
+        if step == changes_at:
+            stream = torch.cuda.Stream()
         if pauses:
             with pipe.paused():
                 pass
@@ -193,7 +210,7 @@ def test_run_on_a_stream_gives_the_right_values_there(cubes, pauses):
             delay()
             copy.copy_(torch.as_tensor(x.as_tensor(), device="cuda"), non_blocking=True)
         del x
-    stream.synchronize()
+    torch.cuda.synchronize()
     for copy, index in zip(copies, expected, strict=True):
         assert (index == copy.numpy().T).all()
 

@@ -7,6 +7,7 @@ import contextlib
 import json
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from on_gpu import Stall, endless, external_stream
@@ -18,7 +19,7 @@ STEPS, FIRST_STALLED = 50, 6
 spec, interface, way, seconds, *reading_steps = sys.argv[1:]
 stack = contextlib.ExitStack()
 stream = stack.enter_context(external_stream()) if way == "external" else torch.cuda.Stream()
-copies = {int(step): torch.empty(4, 16, 16, 16).pin_memory() for step in reading_steps}
+copies = {int(step): torch.empty(4, 64, 64, 64).pin_memory() for step in reading_steps}
 
 
 def copy_on_the_stream(host, x):
@@ -29,6 +30,8 @@ def copy_on_the_stream(host, x):
     elif way == "thread":  # which ends without leaving the stream
         torch.cuda.set_stream(stream)
         host.copy_(x, non_blocking=True)
+    elif way == "worker":
+        worker.submit(host.copy_, x, non_blocking=True).result()
     elif way == "with":
         with torch.Stream(stream.stream_id, stream.device_index, stream.device_type):
             host.copy_(x, non_blocking=True)
@@ -37,6 +40,9 @@ def copy_on_the_stream(host, x):
             host.copy_(x, non_blocking=True)
 
 
+worker = ThreadPoolExecutor(1)
+if way == "worker":  # which enters the stream before there is a loader, and stays in it
+    worker.submit(torch.cuda.set_stream, stream).result()
 stall = Stall()
 _, batches = endless(interface, json.loads(spec), 4)
 indices, addresses, most_held = {}, {}, 0
