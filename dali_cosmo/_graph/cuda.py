@@ -108,7 +108,8 @@ def bus_id(gpu: int) -> str:
 def busy(streams: Iterable[int]) -> list[int]:
     """Those that have work queued. Like all that follows, it needs the GPU to be `current`."""
     query = _driver_under_gil().cuStreamQuery
-    return [stream for stream in streams if query(ctypes.c_void_p(stream))]
+    query.argtypes = [ctypes.c_void_p]
+    return list(filter(query, streams))
 
 
 def is_capturing(stream: int) -> bool:

@@ -36,7 +36,6 @@ class OutletThroughDali(Outlet):
             raise
         if isinstance(batch, BaseException):
             raise batch
-        self._before_going_on()
         self._goes_on.put(True)
         return batch
 
@@ -45,9 +44,6 @@ class OutletThroughDali(Outlet):
         # The garbage collector may close a loader on any thread, even one that ours waits for.
         if (own := threading.current_thread()) is not self._thread:
             self._thread.join(None if own is threading.main_thread() else SECONDS_TO_STOP)
-
-    def _before_going_on(self) -> None:
-        """Runs on the loop's thread for each batch, before DALI is given its next one."""
 
     def _next_from_dali(self) -> dict[str, Any]:
         self._pipeline.schedule_run()
@@ -79,9 +75,10 @@ class OutletOnGpu(OutletThroughDali):
         self._handover = Handover(borrower)
         super().__init__(runner, start, lambda tensor: wrap(Loan(tensor, borrower)))
 
+    def next(self) -> dict[str, Any]:
+        self._handover.take_back()  # first, while our thread still works on this batch
+        return super().next()
+
     def _next_from_dali(self) -> dict[str, Any]:
         with captures.calling_cuda(), cuda.current(self._gpu):
             return super()._next_from_dali()
-
-    def _before_going_on(self) -> None:
-        self._handover.take_back()

@@ -4,11 +4,13 @@ import gc
 import itertools
 import json
 import sys
+import time
 
 import pytest
 import torch
 from on_gpu import (
     INTERFACES,
+    IS_SIMULATED,
     NEVER_BY_ITSELF,
     delay,
     endless,
@@ -54,6 +56,14 @@ def stream(request):
         yield torch.cuda.Stream(priority={"low": 0, "high": -1}[request.param])
 
 
+def let_dali_catch_up(loader):
+    """A simulated DALI would write a batch only when it is asked for, too late to spoil one."""
+    if IS_SIMULATED:
+        time.sleep(0.002)  # for our thread to give it the next one
+        with loader.paused():
+            pass
+
+
 def pinned_batches(count):
     """Not PyTorch's own, since to free those it records events on streams that may be gone."""
     values = pinned_bytes(0, count * 4 * SIDE**3 * 4).view("f4")
@@ -62,10 +72,11 @@ def pinned_batches(count):
 
 @pytest.mark.parametrize("is_closed_early", [False, True])
 def test_queued_work_reads_a_dropped_batch_on_any_stream(cubes, interface, stream, is_closed_early):
-    copies, expected = pinned_batches(20), []
+    copies = pinned_batches(20)
+    expected = [as_numpy(index) for [index] in Loader(cubes, 4, outputs=["index"], device="cpu")]
     loader, batches = endless(interface, cubes, 4)
     for copy, batch in zip(copies, batches, strict=False):
-        expected.append(as_numpy(batch["index"]))
+        let_dali_catch_up(loader)
         with torch.cuda.stream(stream):
             delay()
             copy.copy_(batch["x"], non_blocking=True)
@@ -77,6 +88,14 @@ def test_queued_work_reads_a_dropped_batch_on_any_stream(cubes, interface, strea
     stream.synchronize()
     for copy, index in zip(copies, expected, strict=True):
         assert (index == copy.numpy().T).all()
+
+
+def test_a_dropped_batch_is_held_for_the_work_behind_it(cubes, interface):
+    _, batches = endless(interface, cubes, 4)
+    for _ in range(10):
+        address = next(batches)["x"].data_ptr()
+    next(batches)
+    assert address in [held.tensor.data_ptr() for held in borrower(0).held]
 
 
 def test_a_stream_may_be_destroyed_before_its_work_has_run(cubes):
