@@ -40,12 +40,22 @@ def maker(name):
     return importlib.import_module(f"pipelines.{name}.make_data")
 
 
+def training_rows(dataset):
+    for path in sorted(Path("train").iterdir()):
+        with h5py.File(path) as file:
+            yield from file[dataset][()]
+
+
 @pytest.fixture(autouse=True)
 def files_that_the_pages_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for number, split in enumerate(["train", "train", "val"]):
         Path(split).mkdir(exist_ok=True)
         maker("cosmoflow").write_shard(Path(f"{split}/rec{number}.h5"), 8, 12, number)
+    for name, dataset in {"x": "3Dmap", "y": "unitPar"}.items():
+        Path("npy", name).mkdir(parents=True)
+        for row, sample in enumerate(training_rows(dataset)):
+            np.save(f"npy/{name}/{row:02}.npy", sample)
     Path("spec.yaml").write_text(examples(PAGES[0], "yaml")[0])
     Path("cosmoflow_old.yaml").write_text(
         "{sourceDir: {prj: .}, subDir: train, fnameTmpl: rec*.h5, splitIdx: {train: [0], val: [1]}}"
@@ -85,6 +95,20 @@ def test_python(page):
         if "import jax" in example and not importlib.util.find_spec("jax"):
             continue
         exec(compile(example, f"{page.name}, example {number}", "exec"), {})
+
+
+def test_a_script_gives_the_same_samples_before_and_after_leaving_dalis_numpy_reader():
+    labels = map(bytes, training_rows("unitPar"))
+    cubes = dict(zip(labels, map(np.log1p, training_rows("3Dmap")), strict=True))
+    for script in examples(ROOT / "docs/migrating.md", "python")[:2]:
+        exec(script, names := {})
+        seen = []
+        for [batch] in names["iterator"]:
+            for x, y in zip(batch["x"].cpu().numpy(), batch["y"].cpu().numpy(), strict=True):
+                cube = cubes[bytes(y)]
+                assert np.allclose(x, cube, atol=1e-5) or np.allclose(x, cube[::-1], atol=1e-5)
+                seen.append(bytes(y))
+        assert len(seen) == len(cubes)
 
 
 @pytest.mark.slow
