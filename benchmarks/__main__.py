@@ -64,9 +64,10 @@ def entries(setup: Setup) -> dict[str, Entry]:
         found["dali_cosmo, TensorFlow"] = Entry(ours.in_tensorflow, [None])
         found["tf.data"] = Entry(peers.tf_data, workers)
     has_grain = name == "cosmoflow" and importlib.util.find_spec("grain")
-    if has_grain if setup.gpu is None else has_jax_for_gpus():
+    runs_jax = has_grain if setup.gpu is None else has_jax_for_gpus()
+    if runs_jax:
         found["dali_cosmo, JAX"] = Entry(ours.in_jax, [None])
-    if has_grain and "dali_cosmo, JAX" in found:
+    if runs_jax and has_grain:
         found["Grain"] = Entry(grain_peers.with_numpy, grain_peers.settings(cores))
         found["Grain, JAX in the loop"] = Entry(
             grain_peers.with_jax_in_loop, grain_peers.settings(cores)
@@ -133,7 +134,11 @@ def run_case(setup: Setup, args: argparse.Namespace) -> Iterator[list[dict[str, 
             for name, entry in chosen.items()
         }
         if setup.gpu is not None:  # time there is scarce, and this takes seconds in each child
-            in_torch = [children[name] for name in chosen if not re.search(NOT_IN_TORCH, name)]
+            in_torch = [
+                children[name]
+                for name, entry in chosen.items()
+                if not (entry.checkout or re.search(NOT_IN_TORCH, name))
+            ]
             with ThreadPoolExecutor(len(chosen)) as pool:
                 list(pool.map(lambda child: child.call(measure.import_torch), in_torch))
 

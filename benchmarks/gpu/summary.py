@@ -58,8 +58,9 @@ def _bad_tests(tests: Mapping[str, Row]) -> Iterator[str]:
 
 
 def _last_lines(log: Path) -> list[str]:
-    """A crash's traceback has the latest call first, and ends with a list of modules."""
-    _, _, crash = (whole := log.read_text(errors="replace")).partition("(most recent call first):")
+    """Or the start of a crash's traceback, which has the latest call first."""
+    whole = log.read_text(errors="replace")
+    _, _, crash = whole.partition("(most recent call first):")
     if crash:
         return crash.strip("\n").splitlines()[:_LAST_LINES]
     return whole.splitlines()[-_LAST_LINES:]
