@@ -14,7 +14,7 @@ import itertools, json, statistics, sys, time
 from dali_cosmo.torch import Loader
 
 with Loader(*json.load(sys.stdin), engine="dali") as loader:
-    batches, spent = itertools.chain.from_iterable(itertools.repeat(loader)), []
+    batches, spent = endless(loader), []
     for _ in range(16):
         started = time.thread_time()
         batch = next(batches)

@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 
 from benchmarks.starts import start
-from benchmarks.timing import data_folder, medians, seconds
+from benchmarks.timing import data_folder, endless, medians, seconds
 from dali_cosmo import Spec
 from dali_cosmo.torch import Loader
 
@@ -67,7 +67,7 @@ def starts_of_a_join(folder: Path) -> None:
 
 
 def _some_batches(loader: Loader) -> Callable[[], object]:
-    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    batches = endless(loader)
     return lambda: sum(1 for _ in itertools.islice(batches, _STEPS))
 
 

@@ -40,7 +40,7 @@ def pipeline(
     plan = blueprint.plan
     start = Cursor(0, 0)
     if state is not None:
-        start = states.load(state, identity(blueprint.catalog, plan, blueprint.options), plan)
+        start = states.load(state, identity(blueprint), plan)
         blueprint.require_equal_steps(start.position)
     if not plan.steps_from(start.position):  # DALI's iterators refuse an empty first pass
         start = Cursor(start.epoch + 1, 0)
@@ -127,8 +127,7 @@ class EpochPipeline(lending.LendingPipeline):
 
     @functools.cached_property
     def _identity(self) -> states.Identity:
-        blueprint = self._runner.blueprint
-        return identity(blueprint.catalog, blueprint.plan, blueprint.options)
+        return identity(self._runner.blueprint)
 
     def _stop(self) -> None:
         was_on_gpu = bool(self._pipe) and self.device_id is not None

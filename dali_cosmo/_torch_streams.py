@@ -55,6 +55,7 @@ class _Streams:
             selected={stream: cuda.Event(stream) for stream in cuda.busy(selected - models)},
             others={stream: cuda.Event(stream) for stream in cuda.busy(others)},
         )
+        # Negative, so that no id is taken for a handle.
         marks.selected.update({-key: mark for key, mark in external.items() if mark})
         return marks
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import ctypes
-import itertools
 import os
 import threading
 
 import torch
 from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
+from benchmarks import timing
 from dali_cosmo import pipeline
 from dali_cosmo._graph import cuda
 from dali_cosmo.torch import Loader
@@ -41,10 +41,10 @@ def endless(interface, spec, batch_size, **options):
     names = ["x", "y", "index"]
     if interface == "Loader":
         loader = Loader(spec, batch_size, **options)
-        return loader, itertools.chain.from_iterable(itertools.repeat(loader))
+        return loader, timing.endless(loader)
     pipe = pipeline(spec, batch_size, outputs=names, **options)
     iterator = DALIGenericIterator(pipe, names, auto_reset=True)
-    return pipe, map(list.pop, itertools.chain.from_iterable(itertools.repeat(iterator)))
+    return pipe, map(list.pop, timing.endless(iterator))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Our loader, and DataLoaders over other libraries, in which each worker opens the data itself."""
 
 import functools
-import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +12,7 @@ import torch
 
 from benchmarks import servers
 from benchmarks.in_place.works import Window, Work
+from benchmarks.timing import endless
 from dali_cosmo.torch import Loader
 
 Batch = tuple[list[torch.Tensor], Callable[[], list[tuple[int, Window]]]]
@@ -124,7 +124,7 @@ def _ours(work: Work) -> Iterator[Batch]:
 
     outputs = [*work.arrays, "index", "origin"]
     with Loader(work.spec(), work.batch_size, device="cpu", outputs=outputs) as loader:
-        for *fields, index, origin in itertools.chain.from_iterable(itertools.repeat(loader)):
+        for *fields, index, origin in endless(loader):
             yield fields, functools.partial(drawn, index, origin)
 
 

@@ -225,7 +225,7 @@ class BaseLoader(ABC):
 
     @functools.cached_property
     def _identity(self) -> states.Identity:
-        return identity(self._blueprint.catalog, self._blueprint.plan, self._blueprint.options)
+        return identity(self._blueprint)
 
     def _go_to(self, cursor: Cursor) -> None:
         self._progress.load(cursor)

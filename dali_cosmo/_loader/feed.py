@@ -41,6 +41,10 @@ def _read_timeout() -> float:
     raise SpecError(f"{_TIMEOUT_VARIABLE} is {text!r}. Set it to a positive number of seconds.")
 
 
+def closed_error() -> RuntimeError:
+    return RuntimeError("This loader is closed. Build a new one.")
+
+
 def batches_ahead(prefetch: int, size: int, is_waiting: bool) -> int:
     """Small batches are soon read, and the threads would idle until the loop has asked for more."""
     if prefetch and size <= _SMALL_BATCH_BYTES:
@@ -98,7 +102,7 @@ class Feed:
 
     def require_open(self) -> None:
         if self.is_closed:
-            raise RuntimeError("This loader is closed. Build a new one.")
+            raise closed_error()
         if os.getpid() != self._process:
             raise RuntimeError(
                 "This loop began before a fork, which its threads do not survive. Begin a new one."
@@ -239,7 +243,7 @@ class Stream:
     def next_arrays(self) -> dict[str, Array]:
         if batch := self.next():
             return batch.arrays
-        raise RuntimeError("This loader is closed. Build a new one.")
+        raise closed_error()
 
     def close(self) -> None:
         self._cursors = iter(())

@@ -10,8 +10,7 @@ import json
 from typing import Any
 
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._loader.options import Options
-from dali_cosmo._plan.plan import Plan
+from dali_cosmo._loader.blueprint import Blueprint
 from dali_cosmo._plan.state import Identity
 from dali_cosmo._spec.keys import RANKS
 from dali_cosmo._spec.values import listed
@@ -22,8 +21,11 @@ _CHOSEN = "the samples that the fractions chose by their files' names"
 _TOLD_OTHERWISE = {"files", "storage", "splits", "epoch_size", "gaps", "weights", "focus"}
 
 
-def identity(catalog: Catalog, plan: Plan, options: Options) -> Identity:
+def identity(blueprint: Blueprint) -> Identity:
     """Everything that decides the batches, except the batch size, the shards and file paths."""
+    catalog = blueprint.catalog
+    plan = blueprint.plan
+    options = blueprint.options
     schema = catalog.schema
     keys = schema.model_dump(exclude_defaults=True, exclude=_TOLD_OTHERWISE)
     own = schema.split(catalog.split).model_dump(include={"match", "select"}, exclude_defaults=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dali_cosmo._graph import captures
+from dali_cosmo._loader.feed import closed_error
 from dali_cosmo._loader.runner import Runner
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._plan.progress import Pass
@@ -20,7 +21,7 @@ class Outlet:
     def next(self) -> Any:
         if batch := self._stream.next():
             return batch.converted
-        raise RuntimeError("This loader is closed. Build a new one.")
+        raise closed_error()
 
     def close(self) -> None:
         self._stream.close()

@@ -9,6 +9,7 @@ from typing import Any
 from dali_cosmo._graph import captures, cuda
 from dali_cosmo._graph.handover import Borrower, Handover, Loan
 from dali_cosmo._graph.lending import LendingPipeline
+from dali_cosmo._loader.feed import closed_error
 from dali_cosmo._loader.iterator import Outlet
 from dali_cosmo._loader.runner import Runner
 from dali_cosmo._loader.workers import SECONDS_TO_STOP
@@ -60,7 +61,7 @@ class OutletThroughDali(Outlet):
         else:
             with contextlib.suppress(queue.Empty):
                 self._ready.get_nowait()  # or that batch would wait for the garbage collector
-            self._ready.put(RuntimeError("This loader is closed. Build a new one."))
+            self._ready.put(closed_error())
         finally:
             self._pipeline._shutdown()  # or its threads would wait for the garbage collector
             self._stream.close()
