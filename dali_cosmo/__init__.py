@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from dali_cosmo._errors import DataError, SpecError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["DataError", "Mix", "Samples", "Spec", "SpecError", "pipeline", "presets"]
 
 # Loaded on first use, so that `dali-cosmo --help` does not wait for DALI and LLVM.

@@ -47,7 +47,7 @@ def pipeline(
     runner = Runner(blueprint)
     stream = runner.stream(plan.cursors(start))
     runner.on_close(stream.close)
-    pipe = runner.pipeline(stream.next_arrays, start, EpochPipeline)
+    pipe = runner.pipeline(stream.next_arrays, EpochPipeline)
     pipe._begin(runner, start)
     return pipe
 

@@ -79,20 +79,30 @@ def save(path: Path | None, value: object) -> None:
         _remove_unused(path.parent)
 
 
-def made_once(path: Path | None, make: Callable[[], Result]) -> Result:
+def _always(_: object) -> bool:
+    return True
+
+
+def made_once(
+    path: Path | None, make: Callable[[], Result], is_lasting: Callable[[Result], bool] = _always
+) -> Result:
     """What is saved at `path`. One rank makes it if need be, and the others wait."""
     if (found := load(path)) is None:
         with claim(path) as is_ours:
             if not is_ours:
                 wait_for(path)
             if (found := load(path)) is None:
-                save(path, found := make())
+                found = make()
+                save(path if is_lasting(found) else None, found)
     result: Result = found
     return result
 
 
 def made_in_lots(
-    paths: Sequence[Path | None], make: Callable[[int], Result], pool: Executor
+    paths: Sequence[Path | None],
+    make: Callable[[int], Result],
+    is_lasting: Callable[[Result], bool],
+    pool: Executor,
 ) -> Iterator[tuple[int, Result]]:
     """What is saved at each path, with its number. Ranks make different ones, and then all wait."""
 
@@ -100,12 +110,13 @@ def made_in_lots(
         if (found := load(path := paths[number])) is None:
             with claim(path) as is_ours:
                 if is_ours and (found := load(path)) is None:
-                    save(path, found := make(number))
+                    found = make(number)
+                    save(path if is_lasting(found) else None, found)
         result: Result | None = found
         return result
 
     def in_any_case(number: int) -> Result:
-        return made_once(paths[number], functools.partial(make, number))
+        return made_once(paths[number], functools.partial(make, number), is_lasting)
 
     left = []
     for number, found in enumerate(pool.map(unless_claimed, range(len(paths)))):

@@ -3,8 +3,6 @@
 import functools
 import operator
 import os
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -130,6 +128,9 @@ class Loader(BaseLoader):
             prefetch_queue_depth=graph.depth,
         )
 
+        if graph.gpu is None:
+            batches = batches.with_options(_owned_by_its_iterator())
+
         def as_declared(*batch: Any) -> tuple[Any, ...]:
             pairs = zip(batch, types, strict=True)
             return tuple(
@@ -188,6 +189,17 @@ class Loader(BaseLoader):
         return f"/gpu:{in_use.index(gpu)}"
 
 
+def _owned_by_its_iterator() -> "tf.data.Options":
+    """Options under which a strategy's iterator can be dropped while it reads ahead.
+
+    That iterator frees its dataset before it stops its thread, and so crashes, unless it reads
+    from a rewritten copy. DALI's plugin turns all rewriting off, so turn a harmless kind on.
+    """
+    options = tf.data.Options()
+    options.experimental_optimization.noop_elimination = True
+    return options
+
+
 def _pulled(source: Callable[[], Batches], types: Any, shapes: Any) -> "tf.data.Dataset":
     """A dataset of the feed's arrays, used in place. `output_signature` would copy them."""
     options = tf.data.Options()  # the loader reads ahead itself, by a counted amount
@@ -217,12 +229,31 @@ class _CountingIterator(OwnedIterator):  # type: ignore[misc]
         return batch
 
 
-def _is_keras_building() -> bool:
-    """Under a strategy Keras draws a batch before `fit`, and TensorFlow reads several ahead."""
-    stacks = map(traceback.walk_stack, sys._current_frames().values())
-    return any(
-        frame.f_code.co_name == "_maybe_symbolic_build" for own in stacks for frame, _ in own
-    )
+def _note_keras_builds() -> list[object]:
+    """Gives a list of the models that Keras is building, from now on.
+
+    Under a strategy Keras draws a batch before `fit`, and TensorFlow reads several ahead. That
+    happens on TensorFlow's threads, which must not look at the others' frames to tell: up to
+    Python 3.11, a garbage collection inside `sys._current_frames` can hang the process.
+    """
+    models: list[object] = []
+    build = getattr(tf.keras.Model, "_maybe_symbolic_build", None)
+    if build is None:  # Keras 2, or Keras 3 on another framework, draws no such batch
+        return models
+
+    @functools.wraps(build)
+    def noted_build(model: object, *arguments: Any, **keywords: Any) -> Any:
+        models.append(model)
+        try:
+            return build(model, *arguments, **keywords)
+        finally:
+            models.pop()
+
+    tf.keras.Model._maybe_symbolic_build = noted_build
+    return models
+
+
+_built_by_keras = _note_keras_builds()
 
 
 class _Batches(Batches):
@@ -230,7 +261,7 @@ class _Batches(Batches):
 
     def __init__(self, loader: Loader, epochs: int | None) -> None:
         self._loader, own = loader, loader._begin_pass()
-        if _is_keras_building():
+        if _built_by_keras:
             own.disown()
         else:
             loader._latest, loader._is_mid_pass = own, True

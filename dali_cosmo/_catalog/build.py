@@ -9,9 +9,11 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, integers
 from dali_cosmo._catalog import declarations, joins, subsets
+from dali_cosmo._catalog.alignment import members_of
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fitting import fit_field
 from dali_cosmo._catalog.geometry import fit_geometry
+from dali_cosmo._catalog.grid_checks import require_fitting_grids
 from dali_cosmo._catalog.groups import Group, find_groups
 from dali_cosmo._catalog.label_tables import read_labels
 from dali_cosmo._catalog.shapes import fit_shapes, require_fitting_axes
@@ -47,12 +49,15 @@ def build_catalog(
     _require_room(schema, groups, shapes.rows)
     senses = declarations.compare(stored, [*_model_for(stored, split, segments, stamps), *segments])
     geometry = fit_geometry(schema, split, shapes, senses)
-    timeline = fit_timeline(schema, split, groups, shapes.frames)
+    is_declared = any(map(declarations.declares_anything, segments))
+    datasets = list(members_of(schema, groups)) if is_declared else [[]] * len(groups)
+    timeline = fit_timeline(schema, split, groups, shapes.frames, datasets)
     arrays: list[StoredArray] = []
     fields, entered = {}, functools.cache(functools.partial(_enter, arrays))
     for name in schema.fields:
         numbers = [list(map(entered, group.fields[name])) for group in groups]
         fields[name] = fit_field(schema, name, geometry, timeline, arrays, np.array(numbers))
+    require_fitting_grids(schema, fields, datasets if is_declared else [])
     labels = read_labels(schema, groups, shapes.rows, timeline)
     group_starts = np.cumsum([0, *shapes.rows])
 
@@ -60,23 +65,29 @@ def build_catalog(
         in_group = group_starts.searchsorted(members, "right") - 1
         return in_group, members - group_starts[in_group]
 
-    members, tables, by, broken = labels.kept, labels.tables, None, 0
+    members = labels.kept
+    tables = labels.tables
+    carving = None
+    broken = 0
     own, what = schema.split(split), "trajectories" if schema.is_timed else "samples"
     if schema.is_carved(split) or not own.select:
         members = subsets.selected(members, schema.select, "select", what)
     if schema.is_carved(split):
-        units = units_of(schema, groups, labels, members, places_of(members))
-        members, by = subsets.carved(members, units, schema.fractions, split), units.by
+        # The order of `rows` must not decide which split a sample is in.
+        as_stored = np.sort(members) if schema.select and schema.select.rows else members
+        units = units_of(schema, groups, labels, as_stored, places_of(as_stored))
+        is_in, carving = subsets.carved(units, schema.fractions, split)
+        members = members[is_in if as_stored is members else is_in[as_stored.searchsorted(members)]]
     members = subsets.selected(members, own.select, f"splits.{split}.select", what)
     if schema.has_windows:  # last, so that `frames` moves no trajectory to another split
         fits, broken = long_enough(schema, split, timeline, groups, places_of(members)[0])
-        members = members[fits]
-    if len(members) < len(labels.kept):
+        members = members if fits.all() else members[fits]
+    if members is not labels.kept:
         places = labels.kept.searchsorted(members)
         tables = {name: table.of_some(places) for name, table in tables.items()}
     in_group, row = places_of(members)
     samples = in_group.astype(np.int32), row, file_of_group, arrays
-    catalog = Catalog(schema, split, *samples, geometry, timeline, fields, tables, by, broken)
+    catalog = Catalog(schema, split, *samples, geometry, timeline, fields, tables, carving, broken)
     _require_room_for_crop(catalog)
     return catalog, stamps
 

@@ -14,6 +14,7 @@ from dali_cosmo._catalog.geometry import Geometry
 from dali_cosmo._catalog.label_tables import LabelTable
 from dali_cosmo._catalog.slab import Slab
 from dali_cosmo._catalog.stored import Stored
+from dali_cosmo._catalog.subsets import Carving
 from dali_cosmo._catalog.timeline import Timeline, Windows
 from dali_cosmo._errors import SpecError, shown
 from dali_cosmo._formats.stored_array import StoredArray, one_of_each_kind
@@ -56,7 +57,7 @@ class Catalog:
 
     schema: Schema
     split: str
-    group: Array  # for each trajectory: the number of its `Group`, in rising order
+    group: Array  # for each trajectory: the number of its `Group`
     row: Array  # for each trajectory: its row in that group
     file_of_group: Array
     arrays: list[StoredArray]  # a virtual dataset is followed by its sources
@@ -64,8 +65,9 @@ class Catalog:
     timeline: Timeline
     fields: dict[str, Field]
     labels: dict[str, LabelTable]
-    by: str | None  # what the fractions kept together, if the split is one of them
+    carving: Carving | None  # if the split is a fraction, or what those leave
     windows_across_gaps: int  # which are left out
+    since: int = 0  # the time, in nanoseconds, from which its files must not change
 
     def __len__(self) -> int:
         return len(self.row) if self._firsts is None else int(self._firsts[-1])
@@ -163,6 +165,23 @@ class Catalog:
 
     def trajectories_per_group(self) -> Array:
         return np.bincount(self.group, minlength=len(self.file_of_group))
+
+    def trajectories_by_group(self) -> list[Array]:
+        in_stored_order = self.group.argsort(kind="stable")
+        return np.split(in_stored_order, self.trajectories_per_group().cumsum()[:-1])
+
+    def runs_of_groups(self) -> tuple[Array, Array]:
+        """For each run of neighbouring samples from one group: the group, and their number."""
+        starts = np.append(0, np.flatnonzero(self.group[1:] != self.group[:-1]) + 1)
+        groups = self.group[starts]
+        return groups, np.diff(starts, append=len(self.group)) * self.timeline.windows[groups]
+
+    def samples_by_file(self) -> Array | None:
+        """The samples, one file after another. None if they are numbered so."""
+        if (self.group[1:] >= self.group[:-1]).all():
+            return None
+        groups, counts = self.runs_of_groups()
+        return self.file_of_group[groups].repeat(counts).argsort(kind="stable")
 
     def samples_per_group(self) -> Array:
         return np.asarray(self.trajectories_per_group() * self.timeline.windows)

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dali_cosmo._catalog.groups import Group, LabelPart
+from dali_cosmo._catalog.rulers import Stretch, first_difference
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats import measures
 from dali_cosmo._formats.declaration import UNKNOWN, Declaration, Dimension
+from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import SPACE
 
@@ -49,18 +51,22 @@ def compare(schema: Schema, groups: Sequence[Group]) -> dict[str, int]:
     """
     of_fields: list[Witness] = []
     of_labels: list[Witness] = []
+    in_place: list[Witness] = []  # those that are not paired by position alone
     for name, field in schema.fields.items():
-        for at, axes in enumerate(field.dataset_axes):
+        for at, entry in enumerate(field.entries):
+            axes = entry.axes or ""
             arrays = (group.fields[name][at] for group in groups if group.has(name))
             witnesses = _distinct(
                 Witness(each.path, each.name, axes * is_alike, each.shape, each.declared)
                 for array in arrays
                 for each in (array, *array.sources)
                 if each.declared
-                for is_alike in [len(each.shape) == len(array.shape)]
+                for is_alike in [_has_same_axes(each, array, axes)]
             )
             _require_alike(f"fields.{name}", witnesses, field.is_unpacked)
+            _require_same_channels(f"fields.{name}", witnesses, bool(entry.align))
             of_fields += witnesses
+            in_place += witnesses if not entry.align else []
     for name, label in schema.labels.items():
         by_group = [group.labels[name] for group in groups if group.has(name)]
         for at in range(min(map(len, by_group))):
@@ -68,11 +74,21 @@ def compare(schema: Schema, groups: Sequence[Group]) -> dict[str, int]:
                 _in_one_time_unit(name, by_group, at)
             witnesses = _distinct(_of_label(parts[at] for parts in by_group))
             _require_alike(f"labels.{name}", witnesses, label.is_unpacked)
+            is_by_position = any(entry.align for entry in label.entries)
+            _require_same_channels(f"labels.{name}", witnesses, is_by_position)
             of_labels += witnesses
     _senses([*of_fields, *of_labels], "t")
     _require_same_letters(of_fields)
-    _require_one_seam(of_fields)
+    _require_one_seam(in_place)
     return _senses(of_fields, SPACE)
+
+
+def _has_same_axes(source: StoredArray, array: StoredArray, axes: str) -> bool:
+    """Whether the source of a virtual dataset has all its axes, and all its channels."""
+    return source is array or (
+        len(source.shape) == len(array.shape)
+        and all(source.shape[at] == array.shape[at] for at, axis in enumerate(axes) if axis == "c")
+    )
 
 
 def _of_label(parts: Iterable[LabelPart]) -> Iterator[Witness]:
@@ -84,15 +100,15 @@ def _of_label(parts: Iterable[LabelPart]) -> Iterator[Witness]:
 
 
 def _distinct(witnesses: Iterable[Witness]) -> list[Witness]:
-    """One for each declaration, whatever its times."""
+    """One for each declaration, whatever its times and places."""
     firsts: dict[object, Witness] = {}
     for each in witnesses:
-        firsts.setdefault(each.declared, each)
-    exact, firsts = firsts.values(), {}
-    for each in exact:
-        firsts.setdefault(
-            (each.declared[:2], *(d.in_any_file for d in each.declared.dimensions)), each
+        dimensions = each.declared.dimensions
+        lasting = (
+            own if axis == "c" else (own.name, own.letter, own.sense, own.seam)
+            for axis, own in itertools.zip_longest(each.axes[: len(dimensions)], dimensions)
         )
+        firsts.setdefault((each.declared[:2], *lasting), each)
     return list(firsts.values())
 
 
@@ -114,14 +130,35 @@ def _require_alike(key: str, witnesses: Sequence[Witness], has_units: bool) -> N
                         "would arrive transposed. Rewrite it in the other's order, or leave it out."
                     )
     _senses(witnesses, "c")
-    named = [
-        (each.words, other) for other in witnesses for each in other.on("c").values() if each.words
-    ]
-    for words, other in (each for each in named if each[0] != named[0][0]):
-        raise DataError(
-            f"{key}: {other} has the channels ({words:.200}), but {named[0][1]} has "
-            f"({named[0][0]:.200}). Rewrite it to match, or leave it out."
-        )
+
+
+def _require_same_channels(key: str, witnesses: Sequence[Witness], is_by_position: bool) -> None:
+    """A channel must have the same name, or the same level, in all samples."""
+    firsts: dict[object, Stretch] = {}
+    for witness in witnesses:
+        for place, (axis, own) in enumerate(
+            zip(witness.axes, witness.declared.dimensions, strict=False)
+        ):
+            has_numbers = own.coordinates and not is_by_position
+            if axis != "c" or not (own.words or has_numbers):
+                continue
+            cells = own.coordinates.cells if own.coordinates else len(own.words)
+            other = Stretch(own, cells, witness.path, witness.name)
+            first = firsts.setdefault((place, bool(own.words)), other)
+            if first_difference([first], [other]) is not None:
+                remedy = f"; or if they mean the same, write `align: position` in {key}"
+                raise DataError(
+                    f"{key}: {witness} has the channels ({_channels(other):.200}), but "
+                    f"{first.dataset} in {first.path} has ({_channels(first):.200}). Rewrite it to "
+                    f"match, or leave it out{remedy * (not own.words)}."
+                )
+
+
+def _channels(stretch: Stretch) -> str:
+    own = stretch.coordinates
+    if own is None:
+        return ", ".join(stretch.dimension.words)
+    return f"{', '.join(f'{value:g}' for value in own.values[:40])} {own.units}".strip()
 
 
 def _require_same_letters(witnesses: Sequence[Witness]) -> None:

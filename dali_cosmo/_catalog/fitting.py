@@ -1,7 +1,7 @@
 """Fits a field's keys to the datasets that the files hold."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,12 +34,12 @@ def fit_field(
     arrays: Sequence[StoredArray],
     numbers: Array,
 ) -> Field:
-    field, directions = schema.fields[name], schema.directions
+    field = schema.fields[name]
     geometry = geometry.refined(field.resolution, schema.pad_of(field), timeline.axes_of(field))
     unpacking = unpacking_of(field)
     forms = tuple(
-        _form(entry, unpacking, arrays[number].shape, geometry)
-        for entry, number in zip(field.entries, numbers[0], strict=True)
+        _form(entry, unpacking, {arrays[number].shape for number in own}, geometry)
+        for entry, own in zip(field.entries, numbers.T.tolist(), strict=True)
     )
     # The cutout keeps the order of the bytes in the file, which makes the copy fast.
     axes = field.joined_axes[:: -1 if arrays[numbers[0, 0]].is_fortran else 1]
@@ -73,7 +73,7 @@ def fit_field(
         cutout=cutout,
         geometry=geometry,
         picks=tuple(places[channel] for channel in wanted),
-        components=tuple(_components(directions, *marked) for marked in field.marked),
+        components=tuple(_components(schema, *marked) for marked in field.marked),
         steps=tuple(for_engines(field.steps)),
         layout=schema.layout(field),
         dtype=np.dtype(field.dtype),
@@ -110,11 +110,15 @@ def _read_as(typestr: str, packing: Packing | None, delivered: str) -> np.dtype[
     return np.result_type(dtype, np.float64 if is_too_fine or is_too_large else np.float32)
 
 
-def _form(entry: Entry, unpacking: Unpacking, shape: Sequence[int], geometry: Geometry) -> Form:
+def _form(
+    entry: Entry, unpacking: Unpacking, shapes: set[tuple[int, ...]], geometry: Geometry
+) -> Form:
     axes = entry.axes or ""
+    shape = list(map(max, zip(*shapes, strict=True)))
     channels = [size for axis, size in zip(axes, shape, strict=True) if axis == "c"] or [1]
     sizes = dict(zip(axes, shape, strict=True))
     extents = {axis.name: 1 for axis in geometry.axes} | geometry.extents
+    extents |= {axis.name: axis.cells.stop for axis in geometry.space if axis.unequal}
     thin = "".join(a for a in extents if a not in sizes or sizes[a] == 1 < extents[a])
     return Form(
         (entry.file, entry.path, entry.raw, unpacking.is_on, unpacking.keeps_missing),
@@ -125,9 +129,14 @@ def _form(entry: Entry, unpacking: Unpacking, shape: Sequence[int], geometry: Ge
     )
 
 
-def _components(by_count: Mapping[int, str], key: str, channels: list[int]) -> Components:
+def _components(schema: Schema, key: str, channels: list[int]) -> Components:
     rank = RANKS[key]
-    directions = by_count[round(len(channels) ** (1 / rank))] if rank else ""
+    if key == "spin2":
+        directions = schema.sky_plane
+    elif rank:
+        directions = schema.directions[round(len(channels) ** (1 / rank))]
+    else:
+        directions = ""
     return Components(tuple(channels), directions, rank, key.startswith("pseudo"))
 
 

@@ -140,12 +140,12 @@ def _fit_axis(schema: Schema, name: str, shapes: Shapes, is_of_split: bool) -> A
     pairs = zip(by_grid, extents, strict=True)
     cut = [max(own) for each, own in pairs if not len(each) * each.step == max(own) == min(own)]
     # A split that takes a part of a periodic box has edges.
-    if name in schema.periodic and cut and not is_of_split:
+    if name in schema.periodic_axes and cut and not is_of_split:
         raise SpecError(
             f"periodic: {name} can wrap around only if the region holds all its {max(cut)} cells, "
             f"at a step that divides them, but region.{name} is {region}. Drop one of the two."
         )
-    is_periodic, unequal = name in schema.periodic and not cut, None
+    is_periodic, unequal = name in schema.periodic_axes and not cut, None
     if any(each != cells for each in by_grid):
         starts, lengths = integers([(each.start, len(each)) for each in by_grid]).T
         unequal = Extents(starts[shapes.grid_of_group], lengths[shapes.grid_of_group])

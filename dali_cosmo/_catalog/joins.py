@@ -5,12 +5,12 @@ joined first, so that each snapshot may be cut into slabs in its own way.
 """
 
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dali_cosmo._arrays import integers
 from dali_cosmo._catalog.groups import Group, as_number
-from dali_cosmo._catalog.missing_slabs import require_no_missing_slab
+from dali_cosmo._catalog.missing_slabs import Box, require_no_missing_slab, require_same_slabs
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats import virtual
 from dali_cosmo._formats.stored_array import StoredArray
@@ -21,11 +21,16 @@ from dali_cosmo._spec.schema import Schema
 
 def joined(schema: Schema, groups: Sequence[Group]) -> Sequence[Group]:
     axes, by = sorted(schema.join, reverse=True), schema.joined_by
+    boxes: dict[str, list[Box]] = {}
     for done, axis in enumerate(axes, 1):
         series = in_series(groups, by[axis], [by[each] for each in axes[done:]])
         groups = [_join(schema, axis, segments) for segments in series]
+        if axis != "t" and schema.gaps != "ignore":
+            boxes[axis] = list(_boxes(schema, axis, series, groups))
     for why in (why for group in groups for why in group.absent.values()):
         raise DataError(why)
+    for axis, own in boxes.items():
+        require_same_slabs(axis, own)
     return groups
 
 
@@ -33,7 +38,7 @@ def numbers_of(segments: Sequence[Group], captures: Sequence[str]) -> list[float
     """Their places in a join. All count as dates or none does, or 1980 would precede 1979-07."""
     texts = [_text_of(segment, captures) for segment in segments]
     numbers = list(map(as_number, texts))
-    if None in numbers or all(map(is_packed_date, texts)):
+    if _are_dates(texts, numbers):
         numbers = list(map(seconds_at, texts))
     if odd := [at for at, number in enumerate(numbers) if number is None]:
         at = min(odd, key=lambda at: as_number(texts[at]) is not None)
@@ -44,6 +49,31 @@ def numbers_of(segments: Sequence[Group], captures: Sequence[str]) -> list[float
             "part, or each part of a date, as in `join: {t: [year, month]}`."
         )
     return [number for number in numbers if number is not None]
+
+
+def has_dates(segments: Sequence[Group], captures: Sequence[str]) -> bool:
+    texts = [_text_of(segment, captures) for segment in segments]
+    return _are_dates(texts, map(as_number, texts))
+
+
+def _are_dates(texts: Sequence[str], numbers: Iterable[float | None]) -> bool:
+    return None in numbers or all(map(is_packed_date, texts))
+
+
+def _boxes(
+    schema: Schema, axis: str, series: Sequence[Sequence[Group]], groups: Sequence[Group]
+) -> Iterator[Box]:
+    datasets = [
+        (name, number, axes.index(axis))
+        for name, field in schema.fields.items()
+        for number, axes in enumerate(field.dataset_axes)
+        if axis in axes
+    ]
+    for segments, group in zip(series, groups, strict=True):
+        for name, number, at in [own for own in datasets if group.has(own[0])][:1]:
+            cells = group.fields[name][number].shape[at] // schema.fields[name].resolution
+            numbers = numbers_of(segments, schema.joined_by[axis])
+            yield Box(group.path, (group.family, group.match), numbers, cells)
 
 
 def _text_of(segment: Group, captures: Sequence[str]) -> str:

@@ -26,6 +26,8 @@ def raw_rows(
     """Each group's stored label values, with the axes: trajectories, frames (if any), columns."""
     label, tables, first_shape = schema.labels[name], [], None
     _require_axes_if_ambiguous(schema, name, groups)
+    if label.row is not None and label.key is None:
+        _require_rows_in_place(name, label, groups)
     pairing, is_timed = _Pairing(schema, name, groups[0]), label.is_timed
     spans = zip(timeline.starts.tolist(), timeline.lengths.tolist(), strict=True)
     for group, count, (start, length) in zip(groups, rows, spans, strict=True):
@@ -127,6 +129,8 @@ class _Pairing:
         key = "axes" if label.axes is not None else label.kinds[0]
         if label.columns is not None or not label.paths[0]:
             size = f"{len(part.values)} rows" if part.values.ndim == 1 else size
+        for _, line, is_comment in part.table.omitted[:1]:
+            size += f" (line {line} is {'commented out' if is_comment else 'empty'})"
         error = SpecError if group.captures is self._first.captures else DataError
         return error(f"labels.{self._name}.{key}: {part.path}: {part.name} has {size}, but {cause}")
 
@@ -192,7 +196,11 @@ def _hint(schema: Schema, label: LabelKeys, shape: tuple[int, ...], count: int) 
     if label.axes is None and schema.is_timed:
         return " If it runs along time, write `axes: t`."
     if shape and 0 < shape[0] < count and count % shape[0] == 0:
-        return f" If neighbours share a row, write `repeat: {count // shape[0]}`."
+        each = count // shape[0]
+        return (
+            f" Is this the whole table? `repeat: {each}` would give samples 0 to {each - 1} its "
+            f"first row, the next {each} its second, and so on. Write that only if it is so."
+        )
     if label.file and shape and shape[0] > count:
         return ' To pick a row by the file\'s name, write `row: "{capture}"`; for all, `axes: c`.'
     return ""
@@ -214,6 +222,27 @@ def _by_frame(
         values = values[:, None]
     shape = leading + values.shape[len(leading) :]
     return values if values.shape == shape else np.broadcast_to(values, shape)
+
+
+def _require_rows_in_place(name: str, label: LabelKeys, groups: Sequence[Group]) -> None:
+    """Where rows are counted, a line that gives none would move all later ones up."""
+    last_asked: dict[str, tuple[int, LabelPart]] = {}
+    for group in (segment for own in groups for segment in own.segments or [own]):
+        for part in (part for part in group.labels.get(name, ()) if part.table.omitted):
+            if (asked := filled(str(label.row), group.captures)).isdecimal():
+                last = last_asked.get(part.path, (-1, part))[0]
+                last_asked[part.path] = max(last, int(asked)), part
+    for last, part in last_asked.values():
+        # An empty row stood for no sample if the other rows are just as many as the samples.
+        fits = last == len(part.values) - 1
+        for row, line, is_comment in part.table.omitted:
+            if row <= last and (is_comment or not fits):
+                raise SpecError(
+                    f"labels.{name}.row: {part.path}: line {line} is "
+                    f"{'a row that is commented out' if is_comment else 'an empty row'}, but `row` "
+                    "counts rows, so later samples could get a neighbour's labels. Look rows up "
+                    "by a `key` column; or delete the line, if no sample has its number."
+                )
 
 
 def _require_axes_if_ambiguous(schema: Schema, name: str, groups: Sequence[Group]) -> None:

@@ -15,6 +15,7 @@ from dali_cosmo._catalog.timeline import Timeline, Windows
 from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._spec.keys import FRAME_STEP
 from dali_cosmo._spec.schema import Schema
+from dali_cosmo._storage.versions import tell_of_absent_chunk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +72,7 @@ def read_labels(
     schema: Schema, groups: Sequence[Group], rows: Sequence[int], timeline: Timeline
 ) -> Labels:
     raw = {name: raw_rows(schema, name, groups, rows, timeline) for name in schema.labels}
+    _warn_of_an_absent_chunk(groups)
     masks = [np.ones(count, bool) for count in rows]
     for name, label in schema.labels.items():
         if label.keep is not None:
@@ -99,6 +101,13 @@ def read_labels(
     if schema.frame_steps:
         tables[FRAME_STEP] = FrameStepTable(integers(timeline.steps), None, False)
     return Labels(np.flatnonzero(np.concatenate(masks)), tables, stored)
+
+
+def _warn_of_an_absent_chunk(groups: Sequence[Group]) -> None:
+    segments = (segment for group in groups for segment in group.segments or [group])
+    parts = (part for segment in segments for own in segment.labels.values() for part in own)
+    if path := next(filter(None, (part.table.absent_chunk for part in parts)), None):
+        tell_of_absent_chunk(path)
 
 
 def _warn_of_partly_kept(

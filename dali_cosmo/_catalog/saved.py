@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -35,9 +36,10 @@ def _without_collecting() -> Iterator[None]:
 
 @_without_collecting()
 def catalog_of(schema: Schema, split: str) -> Catalog:
+    since = time.time_ns()
     with looking_for_files():
         catalog = _loaded_or_built((schema := with_urls_located(schema)).without_drawing(), split)
-    return dataclasses.replace(catalog, schema=schema.for_split(split).as_joined())
+    return dataclasses.replace(catalog, schema=schema.for_split(split).as_joined(), since=since)
 
 
 def with_urls_located(schema: Schema) -> Schema:

@@ -1,6 +1,6 @@
 """Checks that the stored datasets agree with the spec's axes and with each other."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from dali_cosmo._catalog.groups import Group, how_to_leave_out
@@ -35,9 +35,16 @@ class Dataset(NamedTuple):
     axes: str
     array: StoredArray
     resolution: int
+    periods: Mapping[str, int]  # in cells of the base grid
+
+    def stored_size(self, axis: str) -> int:
+        return self.array.shape[self.axes.index(axis)] if axis in self.axes else 1
 
     def size(self, axis: str) -> int:
-        return self.array.shape[self.axes.index(axis)] if axis in self.axes else 1
+        """Without the cells beyond a period."""
+        if axis in self.periods:
+            return min(self.stored_size(axis), self.periods[axis] * self.resolution)
+        return self.stored_size(axis)
 
     def __str__(self) -> str:
         joined = ", joined," * (self.array.joined_on is not None)
@@ -47,9 +54,10 @@ class Dataset(NamedTuple):
 def datasets_of(schema: Schema, groups: Sequence[Group]) -> Iterator[list[Dataset]]:
     """For each group, the datasets of all its fields."""
     axes = {name: field.dataset_axes for name, field in schema.fields.items()}
+    periods = schema.periods
     for group in groups:
         yield [
-            Dataset(name, *pair, schema.fields[name].resolution)
+            Dataset(name, *pair, schema.fields[name].resolution, periods)
             for name in axes
             for pair in zip(axes[name], group.fields[name], strict=True)
         ]
@@ -63,6 +71,8 @@ def frames_in_region(schema: Schema, stored: int) -> range:
 def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
     first = next(datasets_of(schema, groups))
     free = [axis for axis in schema.stored_space if axis in schema.region or schema.crop_on(axis)]
+    free += schema.periods
+    each_grid: list[list[Dataset]] = []
     shapes, numbers = Shapes([], [], [], []), dict[object, int]()
     for group, datasets in zip(groups, datasets_of(schema, groups), strict=True):
         if (key := tuple(each.array.shape for each in datasets)) not in numbers:
@@ -74,6 +84,7 @@ def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
                         "all of them hold."
                     )
             numbers[key] = len(shapes.grids)
+            each_grid.append(datasets)
             shapes.grids.append(_grid(schema, datasets, DataError if numbers[key] else SpecError))
         shapes.grid_of_group.append(numbers[key])
         # If the first group's fields disagree, the spec is more likely at fault than the file.
@@ -83,6 +94,8 @@ def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
         timed = (each for each in datasets if "t" in each.axes)
         frames = {frames_in_region(schema, each.size("t")): each for each in timed}
         shapes.frames.append(_agreed(frames, range(1), "frames", remedy))
+    for axis in free:
+        _require_broadcast_alike(each_grid, axis)
     for axis in schema.region.keys() - {"t"}:
         is_free = schema.crop_on(axis)
         for extents in [grid[axis] for grid in shapes.grids] if is_free else [shapes.extents(axis)]:
@@ -101,11 +114,25 @@ def _require_same_cells(schema: Schema, axis: str, extents: dict[int, Dataset]) 
 
 
 def _cell(dataset: Dataset, free: Container[str]) -> list[int] | None:
-    """The sizes that files must share: not n or t; on the `free` axes, only whether it is 1."""
+    """The sizes that files must share: not those of n, t or the `free` axes, unless they are 0."""
     if len(dataset.array.shape) != len(dataset.axes):
         return None
     sizes = zip(dataset.axes, dataset.array.shape, strict=True)
-    return [min(size, 2) if axis in free else size for axis, size in sizes if axis not in "nt"]
+    return [min(size, 1) if axis in free else size for axis, size in sizes if axis not in "nt"]
+
+
+def _require_broadcast_alike(each_grid: Sequence[Sequence[Dataset]], axis: str) -> None:
+    """One cell may stand for a whole axis, but then the dataset must have just one in all files."""
+    for same in zip(*each_grid, strict=True):
+        widest = max(same, key=lambda dataset: dataset.size(axis))
+        for dataset, others in zip(same, each_grid, strict=True):
+            is_repeated = dataset.size(axis) == 1 < max(own.size(axis) for own in others)
+            is_base_cell = all(own.size(axis) <= own.resolution for own in others)
+            if is_repeated and not is_base_cell and widest.size(axis) > 1:
+                raise DataError(
+                    f"{dataset}, so it would be repeated along {axis}, but {widest}. Store both "
+                    "in one way, or leave one out."
+                )
 
 
 def _agreed(counts: dict[Count, Dataset], default: Count, what: str, remedy: str) -> Count:
@@ -132,6 +159,8 @@ def _grid(schema: Schema, datasets: Sequence[Dataset], error: type[Exception]) -
     for axis in schema.stored_space:
         # A dataset with one cell on an axis is the same all along it.
         full = [each for each in datasets if each.size(axis) > 1] or datasets
+        for dataset in full if axis in schema.periods else ():
+            _require_whole_period(dataset, axis, error)
         if axis in schema.region:
             extents[axis] = {_extent_in_region(schema, d, axis, error): d for d in full}
             continue
@@ -140,6 +169,15 @@ def _grid(schema: Schema, datasets: Sequence[Dataset], error: type[Exception]) -
         for other in (each for each in full if each.size(axis) != extent * each.resolution):
             raise error(_unequal_extents(base, other, axis))
     return extents
+
+
+def _require_whole_period(dataset: Dataset, axis: str, error: type[Exception]) -> None:
+    needed = dataset.periods[axis] * dataset.resolution
+    if dataset.size(axis) < needed:
+        raise error(
+            f"periodic.{axis}: {dataset.periods[axis]} needs {needed} cells, but {dataset}, with "
+            f"{dataset.size(axis)} on {axis}. Give the number after which the box repeats."
+        )
 
 
 def _extent_in_region(schema: Schema, dataset: Dataset, axis: str, error: type[Exception]) -> int:

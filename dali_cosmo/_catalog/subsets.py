@@ -1,5 +1,7 @@
 """`select`, and the share of each fraction. Membership depends on no seed and no rank."""
 
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import SpecError
 from dali_cosmo._plan import streams
+from dali_cosmo._spec.fractions import AT_THE_END, Fraction, ranks_of
 from dali_cosmo._spec.schema import Select
 from dali_cosmo._spec.values import Slicing, reach, within
 
@@ -19,7 +22,16 @@ class Units(NamedTuple):
     names: Array | None  # hashes that rank them; None under `identity: order`
 
 
+class Carving(NamedTuple):
+    """What a fraction, or the `train` that fractions leave, has taken."""
+
+    by: str  # what stayed together
+    units: int  # how many of those there are
+    ranks: list[range]
+
+
 def selected(members: Array, select: Select | None, key: str, what: str) -> Array:
+    """They keep their order, unless `rows` gives another."""
     if select is None:
         return members
     [(kind, given)] = select.model_dump(exclude_none=True).items()
@@ -34,36 +46,61 @@ def selected(members: Array, select: Select | None, key: str, what: str) -> Arra
     if slicing:
         places = within(slicing, len(members))
         return members[places.start : places.stop : places.step]
-    return members[sorted(given) if select.rows else streams.chosen("select", given, len(members))]
+    return members[given if select.rows else streams.chosen("select", given, len(members))]
 
 
-def carved(members: Array, units: Units, fractions: dict[str, float], split: str) -> Array:
-    """The members that fall in the fraction `split`."""
+def carved(units: Units, fractions: Mapping[str, Fraction], split: str) -> tuple[Array, Carving]:
+    """Whether each member falls in this split."""
     distinct, unit_of_member = np.unique(units.numbers, return_inverse=True)
     count = len(distinct)
-    sizes = {name: max(1, int(share * count + 0.5)) for name, share in sorted(fractions.items())}
-    sizes["train"] = count - sum(sizes.values())
-    if sizes["train"] < 1:
-        smaller = (
-            "" if units.by == "sample" else ", split by something smaller, as in `by: sample`,"
-        )
+    parts = _parts(fractions, count, units.by)
+    own = [parts[split]] if split in parts else ranks_left(parts.values(), count)
+    if not any(own):
+        smaller = ", split by something smaller, as in `by: sample`," * (units.by != "sample")
         raise SpecError(
-            f"splits: the fractions {fractions} by {units.by} leave nothing for train, with only "
-            f"{count} to share out. Lower them{smaller} or give each split a `region`, as in "
+            f"splits: the fractions {fractions} by {units.by} leave nothing for {split}, with only "
+            f"{count} to share out. Change them{smaller} or give each split a `region`, as in "
             "{t: [0, 100]}. A run in time is never divided otherwise."
         )
-    order = list(sizes)
-    if units.names is not None:
-        order.insert(1, order.pop())  # with train between them, two fractions never push each other
-    start = sum(sizes[name] for name in order[: order.index(split)])
-    ranks, is_in = np.arange(start, start + sizes[split]), np.zeros(count, bool)
+    ranks = np.concatenate([np.arange(part.start, part.stop) for part in own])
+    is_in = np.zeros(count, bool)
     if units.names is None:
         is_in[streams.shuffled(streams.key("splits"), ranks, count)] = True
     else:
         least = np.full(count, np.iinfo(np.uint64).max, np.uint64)
         np.minimum.at(least, unit_of_member, units.names)
         is_in[least.argsort(kind="stable")[ranks]] = True
-    return np.asarray(members[is_in[unit_of_member]])
+    return is_in[unit_of_member], Carving(units.by, count, own)
+
+
+def _parts(fractions: Mapping[str, Fraction], count: int, by: str) -> dict[str, range]:
+    shares = {name: own for name, own in fractions.items() if isinstance(own, float)}
+    at_start = [name for name in shares if name != AT_THE_END]
+    if at_start[1:]:
+        first, second, *_ = at_start
+        interval = [shares[first], round(shares[first] + shares[second], 12)]
+        raise SpecError(
+            f"splits: {first} and {second} would both take the start of the ranking. Give all but "
+            f"one an interval, as in `{second}: {{fraction: {interval}}}`. If a model was trained "
+            "with this spec before 0.3.0, the changelog gives the intervals that keep its splits."
+        )
+    parts = {name: ranks_of(name, own, count) for name, own in fractions.items()}
+    for (one, own), (other, theirs) in itertools.combinations(parts.items(), 2):
+        if max(own.start, theirs.start) < min(own.stop, theirs.stop):
+            raise SpecError(
+                f"splits: with only {count} to share out by {by}, the fractions {fractions} leave "
+                f"nothing for train between {one} and {other}, which would overlap. Lower them."
+            )
+    return parts
+
+
+def ranks_left(parts: Iterable[range], count: int) -> list[range]:
+    """Those that none of the parts takes."""
+    left, start = [], 0
+    for part in sorted(filter(None, parts), key=lambda part: part.start):
+        left.append(range(start, part.start))
+        start = part.stop
+    return list(filter(None, [*left, range(start, count)]))
 
 
 def numbered_as_they_come(values: Array) -> Array:

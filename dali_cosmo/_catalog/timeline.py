@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array, integers
+from dali_cosmo._catalog.alignment import Member
 from dali_cosmo._catalog.gaps import Gaps
 from dali_cosmo._catalog.geometry import Axis
 from dali_cosmo._catalog.groups import Group
@@ -124,7 +125,11 @@ class Timeline:
 
 
 def fit_timeline(
-    schema: Schema, split: str, groups: Sequence[Group], frames: Sequence[range]
+    schema: Schema,
+    split: str,
+    groups: Sequence[Group],
+    frames: Sequence[range],
+    members: Sequence[Sequence[Member]],
 ) -> Timeline:
     starts, lengths = integers([own.start for own in frames]), integers(list(map(len, frames)))
     if not schema.is_timed:
@@ -141,7 +146,8 @@ def fit_timeline(
         )
     if schema.has_windows:
         span, steps = max(_ends(schema).values()), tuple(schema.frame_steps or [1])
-        gaps = dict(_gaps(schema, groups, frames)) if span > 1 and schema.gaps != "ignore" else {}
+        avoids_gaps = span > 1 and schema.gaps != "ignore"
+        gaps = dict(_gaps(schema, groups, frames, members)) if avoids_gaps else {}
         timeline = Timeline(cells, starts, lengths, span, gaps, steps)
         if timeline.fewest_frames > lengths.max():
             raise _too_short(schema, split, timeline, lengths.max())
@@ -157,11 +163,14 @@ def fit_timeline(
 
 
 def _gaps(
-    schema: Schema, groups: Sequence[Group], frames: Sequence[range]
+    schema: Schema,
+    groups: Sequence[Group],
+    frames: Sequence[range],
+    members: Sequence[Sequence[Member]],
 ) -> Iterator[tuple[int, Array]]:
     gaps = Gaps(schema)
-    for number, (group, cells) in enumerate(zip(groups, frames, strict=True)):
-        if inside := [gap for gap in gaps.of(group) if cells and cells[0] < gap <= cells[-1]]:
+    for number, (group, cells, own) in enumerate(zip(groups, frames, members, strict=True)):
+        if inside := [gap for gap in gaps.of(group, own) if cells and cells[0] < gap <= cells[-1]]:
             yield number, np.unique(-((cells.start - integers(inside)) // cells.step))
 
 

@@ -20,7 +20,7 @@ def weights_of(catalog: Catalog) -> Array | None:
                 f"{key}: has {len(given.numbers):,} numbers, but {catalog.split} has "
                 f"{len(catalog):,} samples. Give one for each, in the order of `Samples`."
             )
-        return given.numbers
+        return np.ascontiguousarray(given.numbers)
     if (name := label_in(given)) is None:
         return None
     values, is_balanced = _values_of(catalog, key, name), isinstance(given, dict)

@@ -11,7 +11,6 @@ from dali_cosmo._graph.lending import LendingPipeline
 from dali_cosmo._loader.blueprint import Blueprint, draw_up
 from dali_cosmo._loader.footprint import batch_bytes
 from dali_cosmo._loader.runner import Runner
-from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._read.routes import obstacle_of, route_of
 from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._spec.spec import Spec
@@ -31,7 +30,7 @@ def _feed_only(runner: Runner) -> Iterator[Step]:
 @contextlib.contextmanager
 def _through_dali(runner: Runner) -> Iterator[Step]:
     stream = runner.stream()
-    pipeline = runner.pipeline(stream.next_arrays, Cursor(0, 0), LendingPipeline)
+    pipeline = runner.pipeline(stream.next_arrays, LendingPipeline)
     try:
         yield pipeline.run
     finally:

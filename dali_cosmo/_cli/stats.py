@@ -61,13 +61,19 @@ def _show(catalog: Catalog, name: str, found: dict[str, Any], before: list[Any])
     columns = ([f"{value:.6g}" for value in found[key]] for key in _COLUMNS)
     rows = zip(range(len(found["mean"])), *columns, strict=True)
     show_table(("Channel" if field else "Column", *_COLUMNS), rows)
-    for rank in sorted({each.rank for each in field.components}) if field else ():
-        say(_WHY_ALIKE[rank])
+    for why in dict.fromkeys(map(_why_alike, field.components if field else ())):
+        say(why)
     if max(found.get("class_counts", [0])) > 1:  # otherwise they are times or serial numbers
         say(f"In each class: {found['class_counts']}")
     if "normalize" in found and not (field and field.dtype.kind != "f"):
         say(f"normalize: {_flow(found['normalize'])}")
     say()
+
+
+def _why_alike(components: Components) -> str:
+    if components.is_spin2:
+        return "# A spin-2 pair gets mean 0 and one std, so that it stays one."
+    return _WHY_ALIKE[components.rank]
 
 
 def _is_step(entry: Any, name: str) -> bool:

@@ -1,6 +1,7 @@
-"""The CF conventions' attributes for packed and missing values, as netCDF4-python reads them."""
+"""The CF conventions' attributes for packed and missing values."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -15,6 +16,8 @@ ATTRIBUTES = (
     *(b"scale_factor", b"add_offset", b"_FillValue", b"missing_value"),
     *(b"valid_range", b"valid_min", b"valid_max", b"_Unsigned"),
 )
+_OTHER_SIGN = (("i", "true"), ("u", "false"))  # a type's kind, and its `_Unsigned`
+_EVERYTHING = -math.inf, math.inf
 _REMEDY = "Write `unpack: false` to get the stored numbers."
 
 
@@ -42,9 +45,9 @@ def packing_of(
             f"{name()} has scale_factor {scales} and add_offset {offsets}, but each must be "
             f"one finite number. {_REMEDY}"
         )
-    is_unsigned = dtype.kind == "i" and attributes.text(b"_Unsigned").lower() == "true"
+    swaps_sign = (dtype.kind, attributes.text(b"_Unsigned").lower()) in _OTHER_SIGN
     scale, offset = _as_typed((*scales, 1)[0]), _as_typed((*offsets, 0)[0])
-    packing = Packing(scale, offset, is_unsigned=is_unsigned)
+    packing = Packing(scale, offset, swaps_sign=swaps_sign)
     is_alone = not follows_them and attributes.names & set(ATTRIBUTES) == {b"scale_factor"}
     if is_alone and dtype.kind == "f" and packing.scale != 1 and not unpacking.is_explicit:
         raise Unreadable(
@@ -55,19 +58,20 @@ def packing_of(
     if dtype.kind not in "biuf" or (unpacking.keeps_missing and packing[:2] == (1, 0)):
         return None if packing == Packing() else packing
     fills, others = (_missing(attributes, key) for key in ATTRIBUTES[2:4])
-    wrap = 256**dtype.itemsize if is_unsigned else 0
-    low, high = (end + wrap * (-math.inf < end < 0) for end in _valid_range(attributes, dtype))
-    missing = [value + wrap * (value < 0) for value in fills + others if not math.isnan(value)]
+    meant = functools.partial(_as_meant, packing.type_of(dtype) if swaps_sign else None)
+    low, high = _valid_range(attributes, dtype, packing, meant)
+    missing = [meant(value) for value in fills + others if not math.isnan(value)]
     packing = packing._replace(missing=tuple(missing), low=low, high=high)
     is_declared = packing != Packing()
     if not fills:
-        missing += [n + wrap * (n < 0) for n in default_fill()]
+        missing += map(meant, default_fill())
     if not is_declared and not missing:
         return None
     return packing._replace(
         missing=tuple(dict.fromkeys(missing)),
         keeps_missing=unpacking.keeps_missing,
         is_declared=is_declared,
+        named_by=tuple(key.decode() for key in ATTRIBUTES[2:7] if key in attributes.names),
     )
 
 
@@ -87,21 +91,55 @@ def _missing(attributes: Attributes, name: bytes) -> list[float]:
     return []
 
 
-def _valid_range(attributes: Attributes, dtype: np.dtype[Any]) -> list[float]:
-    """Bounds that the stored type cannot hold are in other units, and do not count."""
+def _as_meant(swapped: np.dtype[Any] | None, value: float) -> float:
+    """An attribute has the stored type, so its bits are read with the other sign too."""
+    if swapped is None or math.isinf(value):
+        return value
+    limits = np.iinfo(swapped)
+    if value < limits.min:
+        return value + (1 << limits.bits)
+    return value - (1 << limits.bits) if value > limits.max else value
 
-    def held(name: bytes) -> list[float]:
-        if (
-            name not in attributes.names
-            or (values := attributes.values(name)).dtype.kind not in "iuf"
-        ):
-            return []
+
+def _valid_range(
+    attributes: Attributes, dtype: np.dtype[Any], packing: Packing, meant: Callable[[float], float]
+) -> tuple[float, float]:
+    """In stored numbers. A range that is in other units does not count."""
+
+    def given(name: bytes) -> Array:
+        values = attributes.values(name) if name in attributes.names else np.empty(0)
+        return values if values.dtype.kind in "iuf" else np.empty(0)
+
+    def held(bound: Array, default: float) -> float:
+        """A bound that the stored type cannot hold is in other units."""
         with np.errstate(all="ignore"):
-            return list(values.tolist()) if (values.astype(dtype) == values).all() else []
+            is_held = bound.size and (bound.astype(dtype) == bound).all()
+        return meant(bound.tolist()[0]) if is_held else default
 
-    if len(both := held(b"valid_range")) == 2:
-        return both
-    return [(*held(b"valid_min"), -math.inf)[0], (*held(b"valid_max"), math.inf)[0]]
+    both = given(b"valid_range")
+    ends = [both[:1], both[1:]] if len(both) == 2 else [given(b"valid_min"), given(b"valid_max")]
+    types = [end.dtype for end in ends if end.size]
+    is_scaled = packing[:2] != (1, 0)
+    # Tools that unpack a variable leave the range of its short integers behind.
+    is_left_over = any(own.kind in "iu" and own.itemsize <= 2 for own in types)
+    if not types or (dtype.kind == "f" and not is_scaled and is_left_over):
+        return _EVERYTHING
+    as_stored = held(ends[0], -math.inf), held(ends[1], math.inf)
+    if len(both) == 2 and math.inf in map(abs, as_stored):
+        as_stored = _EVERYTHING
+    is_physical = dtype.kind in "iu" and is_scaled and any(own.kind == "f" for own in types)
+    if not is_physical or not packing.scale:
+        return as_stored
+    # NCEP and ROMS give floats in physical units. Others merely type packed bounds as floats, so
+    # go by the reading that leaves more values valid.
+    typed = (*ends[0].tolist(), -math.inf)[0], (*ends[1].tolist(), math.inf)[0]
+    low, high = sorted((end - packing.offset) / packing.scale for end in typed)
+    limits = np.iinfo(packing.type_of(dtype))
+
+    def width(bounds: tuple[float, float]) -> float:
+        return min(bounds[1], limits.max) - max(bounds[0], limits.min)
+
+    return _EVERYTHING if width((low, high)) > width(typed) else as_stored
 
 
 def _numbers(owner: Callable[[], str], attributes: Attributes, name: bytes) -> list[float]:

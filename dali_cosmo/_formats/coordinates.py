@@ -1,26 +1,25 @@
 """What a named dimension and its coordinates declare, in netCDF or in Zarr."""
 
+import functools
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.conventions import Attributes
-from dali_cosmo._formats.declaration import (
-    GAP_FROM,
-    UNKNOWN,
-    Clues,
-    Dimension,
-    Period,
-    gaps_in,
-    is_time,
-)
+from dali_cosmo._formats.declaration import UNKNOWN, Clues, Coordinates, Dimension, is_time
+from dali_cosmo._spec.dates import SECONDS_UNITS, seconds_at
 
-MOST_WORDS = 1024
+MOST_WORDS = 2**16
 NAMING_OTHERS = (b"coordinates", b"bounds", b"climatology")  # which only describe the grid
 
 _DIRECTED = re.compile(r"velocity|wind|ward|momentum|flux|stress|vorticity|stream|[xyz]_|_[xyz]\b")
+_DEGREES = re.compile(r"deg(ree)?s?([_ ]?(e|w|n|s|east|west|north|south))?$", re.I)
+_TIME_NAME = re.compile(r"times?|valid_time|sim_time", re.I)  # T may be a temperature
+_NUMPY_UNITS = {"W": ("days", 7), "D": ("days", 1), "m": ("minutes", 1)}
 _EPOCH = re.compile(r"redshifts?|snapshots?", re.I)
 _SPEED = re.compile(r"/\s*s|s\W*-1|^1?$")  # units of a speed, or none
 
@@ -32,26 +31,115 @@ def letter_by_attributes(own: Attributes) -> str:
     return "t" if is_time(own.text(b"units")) else UNKNOWN
 
 
-def dimension_of(name: str, letter: str, values: Array, own: Attributes) -> Dimension:
-    """`values` are its coordinates as stored, in float64."""
-    count, factors = len(values), own.values(b"scale_factor")
-    values = values * factors[0] if factors.size and factors.dtype.kind in "if" else values
-    steps = values[1:] - values[:-1] if count > 1 else np.zeros(1)
-    steps.sort()  # any NaN goes last
-    step = float(steps[(len(steps) - 1) // 2])  # unlike the mean, right for 350, 355, 0, 5
-    found = Dimension(name, letter, (step > 0) - (step < 0))
-    if letter == "t" and is_time(units := own.text(b"units")):
-        is_even = steps[0] * steps[-1] >= 0 and max(-steps[0], steps[-1]) <= GAP_FROM * abs(step)
-        gaps = () if is_even else tuple(gaps_in(np.diff(values) * found.sense).tolist())
-        ends = float(values[0]), float(values[-1])
-        period = Period(units.strip(), own.text(b"calendar"), *ends, step)
-        return found._replace(gaps=gaps, period=None if b"add_offset" in own.names else period)
-    if letter != "t":
-        found = found._replace(period=Period("", "", float(values[0]), float(values[-1]), step))
-    if letter == "x" and step and -0.5 < count - 360 / abs(step) < 1.5:  # an end may repeat
-        is_angle = name.lower().startswith("lon") or "degree" in own.text(b"units")
-        return found._replace(seam=float(values[0] % 360)) if is_angle else found
-    return found
+def bare_dimension(name: str, letter: str) -> Dimension:
+    """One without coordinates. WRF and ROMS tell by its name whether it counts the cells' faces."""
+    if name.endswith("_stag"):
+        return Dimension(name, letter, shift=-0.5)
+    if name in ("xi_u", "eta_v", "xi_psi", "eta_psi"):
+        return Dimension(name, letter, shift=0.5)
+    return Dimension(name, letter)
+
+
+def dimension_of(name: str, letter: str, stored: Array, own: Attributes) -> Dimension:
+    """From its coordinates as they are stored: numbers, NumPy's times, words or rows of letters."""
+    if stored.dtype.kind in "OSTU":
+        return _of_words(name, letter, _words(stored))
+    units = own.text(b"units").strip()
+    calendar = own.text(b"calendar") if is_time(units) else ""
+    values = stored.astype(np.float64)
+    if stored.dtype.kind in "mM":
+        values[np.isnat(stored)] = np.nan
+        values, units = _in_cf_units(values, stored.dtype)
+        calendar = "proleptic_gregorian" if is_time(units) else ""
+    for key, operation in ((b"scale_factor", np.multiply), (b"add_offset", np.add)):
+        if key in own.names and (given := own.values(key)).size and given.dtype.kind in "iuf":
+            values = operation(values, given[0])
+    return _of_numbers(name, letter, values.tobytes(), units, calendar, stored.dtype.kind in "iu")
+
+
+def instant_among(scalars: Iterable[Dimension]) -> Dimension | None:
+    """The time of a snapshot, among its scalar coordinates. A forecast has its start there too."""
+    times = [
+        each
+        for each in scalars
+        if each.coordinates and (each.letter == "t" or is_time(each.coordinates.units))
+    ]
+    return min(
+        times, key=lambda each: (each.name != "valid_time", each.letter != "t"), default=None
+    )
+
+
+def is_time_series(path: str, units: str) -> bool:
+    """Whether a dataset of one axis holds times, although no attribute makes it a coordinate."""
+    return is_time(units) or bool(_TIME_NAME.fullmatch(path.rpartition("/")[2]))
+
+
+def says_nothing(dimension: Dimension) -> bool:
+    """Whether an auxiliary coordinate, if there is one, would tell more."""
+    own = dimension.coordinates
+    return not dimension.words and (own is None or own.is_index)
+
+
+def with_auxiliaries(
+    dimensions: Sequence[Dimension], auxiliaries: Iterable[tuple[str | None, Dimension]]
+) -> tuple[Dimension, ...]:
+    """A dimension whose own coordinates say nothing takes those of the first auxiliary along it."""
+    found = list(dimensions)
+    for along, auxiliary in auxiliaries:
+        for axis, own in enumerate(found):
+            if own.name == along and says_nothing(own):
+                found[axis] = auxiliary._replace(name=own.name, letter=own.letter)
+    return tuple(found)
+
+
+def _words(stored: Array) -> tuple[str, ...]:
+    rows = stored.tolist() if stored.ndim == 1 else map(b"".join, stored.astype("S").tolist())
+    texts = (row.decode(errors="replace") if type(row) is bytes else str(row) for row in rows)
+    return tuple(text.strip() for text in texts)
+
+
+@functools.lru_cache(64)
+def _of_words(name: str, letter: str, words: tuple[str, ...]) -> Dimension:
+    if letter == "t" and None not in (seconds := list(map(seconds_at, words))):
+        return _of_numbers(name, letter, np.array(seconds).tobytes(), *SECONDS_UNITS, False)
+    return Dimension(name, letter, words=words)
+
+
+def _in_cf_units(counts: Array, dtype: np.dtype[Any]) -> tuple[Array, str]:
+    """For datetime64 and timedelta64. Months and years differ in length, so they become days."""
+    unit, multiple = np.datetime_data(dtype)
+    if dtype.kind == "M" and unit in ("Y", "M"):
+        return counts.astype(dtype).astype("M8[D]").astype(np.float64), "days since 1970-01-01"
+    name, length = _NUMPY_UNITS.get(unit, (unit, 1))
+    return counts * multiple * length, name + " since 1970-01-01" * (dtype.kind == "M")
+
+
+@functools.lru_cache(64)  # so that thousands of files share one grid, also once they are saved
+def _of_numbers(
+    name: str, letter: str, content: bytes, units: str, calendar: str, is_whole: bool
+) -> Dimension:
+    values = np.frombuffer(content)
+    first = float(values[0])
+    step, is_even = 0.0, True
+    if len(values) > 1:
+        steps = values[1:] - values[:-1]
+        steps.sort()  # any NaN goes last
+        step = float(steps[(len(steps) - 1) // 2])  # unlike the mean, right for 350, 355, 0, 5
+        is_even = bool(steps[0] == steps[-1])
+    circle = _full_turn(name, units)
+    counts_cells = is_whole and is_even and first in (0, 1) and step == (len(values) > 1)
+    is_index = counts_cells and units in ("", "1") and not circle
+    uneven = b"" if is_even else content
+    coordinates = Coordinates(len(values), first, step, uneven, units, calendar, is_index, circle)
+    if is_index:
+        return bare_dimension(name, letter)._replace(coordinates=coordinates)
+    return Dimension(name, letter, coordinates)
+
+
+def _full_turn(name: str, units: str) -> float:
+    if units.lower().startswith("rad"):
+        return 2 * math.pi
+    return 360 if _DEGREES.match(units) or (name.lower().startswith("lon") and not units) else 0
 
 
 def cell_size(coordinates: Array) -> float | None:
@@ -65,7 +153,7 @@ def rounded(size: float) -> float:
 
 
 def _directions(dimension: Dimension) -> str:
-    words = dimension.words.lower().split(", ")
+    words = [word.lower() for word in dimension.words]
     return "".join(words) if sorted(words) in (["x", "y"], ["x", "y", "z"]) else ""
 
 

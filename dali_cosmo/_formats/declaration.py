@@ -2,18 +2,16 @@
 
 import functools
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dali_cosmo._arrays import Array
 
 UNKNOWN = "?"
-GAP_FROM = 1.5  # times the median step
 _LETTERS = {
-    "x": "x|lon|longitude",
-    "y": "y|lat|latitude",
+    "x": "x|lon|longitude|west_east(_stag)?|xi_(rho|u|v|psi)",  # the last are WRF's and ROMS's
+    "y": "y|lat|latitude|south_north(_stag)?|eta_(rho|u|v|psi)",
     "z": "z",
     "t": "t|time|valid_time|times|sim_time",
     "n": "n|samples?|members?|ensemble|reali[sz]ations?|number|batch|runs?|sims?|simulations?",
@@ -21,28 +19,46 @@ _LETTERS = {
 }
 
 
-class Period(NamedTuple):
-    """What a coordinate spans, for finding gaps between the files of a join."""
+class Coordinates(NamedTuple):
+    """The numbers along a dimension. Evenly spaced ones take no room, however many they are."""
 
-    units: str  # empty in space
-    calendar: str
+    cells: int
     first: float
-    last: float
-    step: float  # the median; 0 if there is one frame
+    step: float  # the median; 0 if there is one cell
+    uneven: bytes  # all of them in float64, unless `first` and `step` give them exactly
+    units: str = ""
+    calendar: str = ""
+    is_index: bool = False  # whether they only count the cells of their file
+    circle: float = 0  # of an angle: the size of a full turn
+
+    @property
+    def values(self) -> Array:
+        if self.uneven:
+            return np.frombuffer(self.uneven)
+        return self.first + self.step * np.arange(self.cells)
 
 
 class Dimension(NamedTuple):
     name: str = ""
     letter: str = UNKNOWN  # what its name or its CF attributes say that it is
-    sense: int = 0  # 1 if its coordinates rise, and -1 if they fall
-    seam: float | None = None  # where a whole circle of longitudes begins, in degrees
-    words: str = ""  # its coordinates, where they are names
-    gaps: tuple[int, ...] = ()  # the frames that follow a gap in a CF time coordinate
-    period: Period | None = None
+    coordinates: Coordinates | None = None
+    words: tuple[str, ...] = ()  # its coordinates, where they are names
+    shift: float = 0  # of its values from the cells' centres, where a convention tells; in cells
 
     @property
-    def in_any_file(self) -> "Dimension":
-        return self._replace(gaps=(), period=None)
+    def sense(self) -> int:
+        """1 if its coordinates rise, and -1 if they fall."""
+        step = self.coordinates.step if self.coordinates else 0
+        return (step > 0) - (step < 0)
+
+    @property
+    def seam(self) -> float | None:
+        """Where a whole circle of longitudes begins, in degrees."""
+        own = self.coordinates
+        if self.letter != "x" or not own or own.circle != 360 or not own.step:
+            return None
+        surplus = own.cells - 360 / abs(own.step)
+        return own.first % 360 if -0.5 < surplus < 1.5 else None  # an end may repeat
 
 
 class Declaration(NamedTuple):
@@ -51,6 +67,7 @@ class Declaration(NamedTuple):
     units: str = ""
     calendar: str = ""
     dimensions: tuple[Dimension, ...] = ()  # one for each axis, or none
+    instant: Dimension | None = None  # a snapshot's one time, which has no axis
 
 
 class Clues(NamedTuple):
@@ -78,9 +95,3 @@ def letter_by_name(name: str) -> str:
 
 def is_time(units: str) -> bool:
     return " since " in units
-
-
-def gaps_in(steps: Array, median: Callable[[Array], Any] = np.median) -> Array:
-    """The frames that follow a gap. A step backwards, as after a restart, counts too."""
-    usual = median(abs(steps[steps == steps])) if (steps > 0).any() else 0
-    return np.flatnonzero(((steps > GAP_FROM * usual) | (steps < 0)) & bool(usual)) + 1

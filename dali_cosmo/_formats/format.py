@@ -1,8 +1,9 @@
 """The seam for kinds of file. A new format is one subclass, and a line in `formats.py`."""
 
+import itertools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from dali_cosmo._arrays import Array
@@ -88,6 +89,13 @@ class Format:
     def read(self, array: StoredArray, cells: Sequence[range], out: Array) -> None:
         """Fill `out` with cells that the read kernel cannot get."""
         raise NotImplementedError
+
+
+def only_dataset(datasets: Iterable[Listed]) -> str:
+    """The path of the one that is no coordinate. Empty if there are several, or none."""
+    paths = (each.path for each in datasets if not each.clues.is_coordinate)
+    first, *others = list(itertools.islice(paths, 2)) or [""]
+    return "" if others else first
 
 
 def known_by_its_start(start: bytes) -> str | None:

@@ -1,15 +1,17 @@
-"""Tells whether two `units` attributes mean the same, and converts between CF's units of time."""
+"""Tells whether two `units` attributes mean the same, and converts times and coordinates."""
 
 import collections
 import datetime
 import functools
 import re
+import warnings
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._formats.declaration import Declaration, is_time
+from dali_cosmo._formats.declaration import Coordinates, Declaration, is_time
 
 _SPELLINGS = {
     "K": r"kelvins?|deg(rees?)?_?k(elvin)?|°k",
@@ -29,17 +31,22 @@ _SPELLINGS = {
     "%": r"percent",
     "1": r"dimensionless|unitless|none|fraction",
 }
-_SECONDS = {"d": 86400, "h": 3600, "min": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_OF_A_SECOND = {"us": Fraction(1, 10**6), "ns": Fraction(1, 10**9)}
 _FACTOR = re.compile(r"(/?)\s*([^\s/*.^\d-]+|[\d.]+(?:e[-+]?\d+)?)(?:\^|\*\*)?([-+]?\d+)?[\s*.]*")
-_SINCE = re.compile(
-    r"(\w+) since (\d+)-(\d+)-(\d+)(?:[T ]+(\d+)(?::(\d+)(?::(\d+(?:\.\d*)?))?)?)?"
-    r"\s*(?:Z|UTC|[-+]0+:?0*)?"
-)
-_MONTHS = {
-    **dict.fromkeys(["noleap", "365_day"], (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)),
-    **dict.fromkeys(["all_leap", "366_day"], (31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)),
-    "360_day": (30,) * 12,
-}
+_LENGTHS = {"mm": 1e-3, "cm": 1e-2, "m": 1, "km": 1e3}
+_PRESSURES = {"Pa": 1, "hPa": 1e2, "kPa": 1e3, "dbar": 1e4, "bar": 1e5}
+_DISTANCES = {"pc": 1, "kpc": 1e3, "Mpc": 1e6, "Gpc": 1e9}
+_AGES = {"yr": 1, "kyr": 1e3, "Myr": 1e6, "Gyr": 1e9}
+_REAL_CALENDARS = ("standard", "proleptic_gregorian", "julian")  # which name the same days
+_MICROSECOND = datetime.timedelta(microseconds=1)
+
+
+class Measure(NamedTuple):
+    """A value v in some units is `origin + v * size` in those that all of its kind share."""
+
+    kind: object
+    size: Fraction
+    origin: Fraction = Fraction(0)
 
 
 def are_same(one: Declaration, other: Declaration) -> bool:
@@ -51,13 +58,49 @@ def are_same(one: Declaration, other: Declaration) -> bool:
 def times_in(wanted: Declaration, times: Array, given: Declaration) -> Array | None:
     """The times in other units; None unless both are times that can be related."""
     new, old = _clock(*wanted[:2]), _clock(*given[:2])
-    if not new or not old or new[0] != old[0] or times.dtype.kind not in "iuf":
+    if not new or not old or new.kind != old.kind or times.dtype.kind not in "iuf":
         return None
-    factor, shift = old[1] / new[1], (old[2] - new[2]) / new[1]
+    factor = old.size / new.size
+    shift = (old.origin - new.origin) / new.size
     exact = times.astype(np.longdouble) * factor.numerator / factor.denominator
     exact += np.longdouble(shift.numerator) / shift.denominator
     is_whole = times.dtype.kind != "f" and (exact == exact.round()).all()
     return np.asarray(exact.astype(np.int64 if is_whole else np.float64))
+
+
+def conversion(given: Coordinates, wanted: Coordinates) -> tuple[float, float] | None:
+    """The factor and then the shift that bring coordinates to the units of others.
+
+    None for dates that cannot be related. Other units that we do not know count as the same.
+    """
+    if (given.units, given.calendar) == (wanted.units, wanted.calendar):
+        return 1, 0
+    old = _measure(given.units, given.calendar)
+    new = _measure(wanted.units, wanted.calendar)
+    if old and new and old.kind == new.kind:
+        return float(old.size / new.size), float((old.origin - new.origin) / new.size)
+    if given.units and wanted.units and (is_time(given.units) or is_time(wanted.units)):
+        return None
+    return 1, 0
+
+
+def seconds_in_unit(coordinates: Coordinates) -> float | None:
+    measure = _measure(coordinates.units, coordinates.calendar)
+    if measure and (is_time(coordinates.units) or measure.kind == "duration"):
+        return float(measure.size)
+    return None
+
+
+@functools.lru_cache(256)
+def _measure(units: str, calendar: str) -> Measure | None:
+    if is_time(units) or not units:
+        return _clock(units, calendar)
+    symbol, slash, below = units.partition("/")  # as in Mpc/h
+    for kind, sizes in enumerate([_LENGTHS, _PRESSURES, _DISTANCES, _AGES]):
+        if _symbol(symbol) in sizes:
+            return Measure((kind, slash, below), Fraction(str(sizes[_symbol(symbol)])))
+    clock = _clock(f"{units} since 2000-01-01", "")
+    return clock and Measure("duration", clock.size)
 
 
 def _symbol(word: str) -> str:
@@ -81,23 +124,27 @@ def _factors(units: str) -> object:
 
 
 @functools.lru_cache(256)
-def _clock(units: str, calendar: str) -> tuple[object, Fraction, Fraction] | None:
-    """The calendar, the seconds in one unit, and those at which the count begins."""
-    if not (found := _SINCE.fullmatch(units)) or _symbol(found[1]) not in _SECONDS:
+def _clock(units: str, calendar: str) -> Measure | None:
+    """In seconds. None unless cftime takes these for units of time."""
+    if not is_time(units):
         return None
-    year, month, day = map(int, found.groups()[1:4])
-    hours, minutes, seconds = (Fraction(part or 0) for part in found.groups()[4:])
-    calendar = calendar.lower()
-    # The standard calendar is the Julian one up to 1582.
-    is_modern = calendar in ("", "standard", "gregorian") and year > 1582
-    if months := _MONTHS.get(calendar):
-        days = year * sum(months) + sum(months[: month - 1]) + day
-    elif is_modern or calendar == "proleptic_gregorian":
-        try:
-            days = datetime.date(year, month, day).toordinal()
-        except ValueError:
-            return None
-    else:
+    import cftime  # only here, since most data sets have one unit of time, or none
+
+    unit, _, start = units.partition(" since ")
+    unit = _symbol(unit.strip())
+    share = _OF_A_SECOND.get(unit)  # xarray writes these, but cftime does not know them
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of years before 1
+            first, second = cftime.num2date(
+                [0, 1], f"{'s' if share else unit} since {start}", calendar.lower() or "standard"
+            )
+            days = first.toordinal()
+    except (ValueError, TypeError, OverflowError):
         return None
-    start = ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-    return months, Fraction(str(_SECONDS[_symbol(found[1])])), start
+    seconds = ((days * 24 + first.hour) * 60 + first.minute) * 60 + first.second
+    return Measure(
+        kind="real" if first.calendar in _REAL_CALENDARS else first.calendar,
+        size=Fraction((second - first) // _MICROSECOND, 10**6) * (share or 1),
+        origin=seconds + Fraction(first.microsecond, 10**6),
+    )

@@ -7,6 +7,8 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 
+_OTHER_SIGN = str.maketrans("iu", "ui")
+
 
 class Unpacking(NamedTuple):
     """What a spec asks for."""
@@ -22,12 +24,13 @@ class Packing(NamedTuple):
     missing: tuple[float, ...] = ()  # stored values that mean "missing"
     low: float = -math.inf  # as do those outside this range
     high: float = math.inf
-    is_unsigned: bool = False  # whether a signed type holds unsigned values
+    swaps_sign: bool = False  # whether a signed type holds unsigned values, or the reverse
     keeps_missing: bool = False  # whether missing values stay as stored, or become NaN
     is_declared: bool = True  # False if it is only netCDF's default fill
+    named_by: tuple[str, ...] = ()  # the attributes that say what is missing
 
     def type_of(self, stored: np.dtype[Any]) -> np.dtype[Any]:
-        return np.dtype(stored.str.replace("i", "u")) if self.is_unsigned else stored
+        return np.dtype(stored.str.translate(_OTHER_SIGN)) if self.swaps_sign else stored
 
     def missing_in(self, stored: np.dtype[Any]) -> list[float]:
         """A float64 attribute may stand for its nearest float32."""

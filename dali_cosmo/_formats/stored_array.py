@@ -11,7 +11,7 @@ import numpy as np
 from dali_cosmo._arrays import RANK, Array, padded
 from dali_cosmo._formats.declaration import Declaration
 from dali_cosmo._formats.packing import Packing
-from dali_cosmo._formats.virtual import FILLS, START, transposing
+from dali_cosmo._formats.virtual import COUNT, FILLS, START, transposing
 from dali_cosmo._storage.stamps import Stamp
 
 WHOLE_FILE = "the array"  # stands for the dataset's name where a file is one array
@@ -89,6 +89,27 @@ class StoredArray:
         if self.joined_on is not None:
             return self.sources[0].is_fortran
         return bool(self.sources) and self.sources[0].key == self.key
+
+    @property
+    def concatenated_on(self) -> int | None:
+        """The axis along which whole sources follow each other, if only they have coordinates.
+
+        That is so in a join, and in most virtual datasets.
+        """
+        if self.joined_on is not None or self.mappings is None:
+            return self.joined_on
+        has_own_grid = self.declared and self.declared.dimensions
+        rank = len(self.shape)
+        if has_own_grid or self.is_fortran or len(self.mappings) != len(self.sources):
+            return None
+        if any(len(source.shape) != rank for source in self.sources):
+            return None
+        starts = self.mappings[:, START, -rank:]
+        counts = self.mappings[:, COUNT, -rank:]
+        is_whole = np.array_equal(counts, [source.shape for source in self.sources])
+        axis, *others = np.flatnonzero(starts.any(0)).tolist() or [0]
+        is_in_order = (starts[:, axis] == counts[:, axis].cumsum() - counts[:, axis]).all()
+        return int(axis) if is_whole and is_in_order and not others else None
 
     def stored_in_order(self, order: Sequence[int]) -> "StoredArray":
         """The same values, if its bytes run over its axes in this order, the slowest first."""

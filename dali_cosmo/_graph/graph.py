@@ -9,6 +9,7 @@ from nvidia.dali import Pipeline, fn, types
 
 from dali_cosmo._arrays import Slot
 from dali_cosmo._graph.lending import Lender, LendingPipeline, NextArrays
+from dali_cosmo._graph.noise import NOISE, random_operators, seed_from
 from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._graph.users_transform import UsersTransform
 
@@ -68,12 +69,10 @@ class Graph(NamedTuple):
         alone = [slot for slot in self.slots if slot not in together]
         return [*alone, self.records.slot] if together else alone
 
-    def with_callback(
-        self, next_arrays: NextArrays, seed: int, kind: type[SomePipeline]
-    ) -> SomePipeline:
+    def with_callback(self, next_arrays: NextArrays, kind: type[SomePipeline]) -> SomePipeline:
         """`next_arrays` gives the `inputs`, which DALI reads in place."""
         names = [slot.name for slot in self.inputs]
-        pipeline: SomePipeline = self._new(kind, seed)
+        pipeline: SomePipeline = self._new(kind)
         pipeline.lender = lender = Lender(next_arrays, names, self.gpu)
         with pipeline:
             nodes = fn.external_source(lender, num_outputs=len(names), batch=True, no_copy=True)
@@ -89,11 +88,8 @@ class Graph(NamedTuple):
         return pipeline
 
     def with_records(self, as_bits: Container[str]) -> Pipeline:
-        """Unseeded: the plugin rebuilds the pipeline for each iterator, with a new random seed.
-
-        The outputs in `as_bits` leave as int64, since the plugin refuses float64.
-        """
-        with self._new(Pipeline, seed=None) as pipeline:
+        """The outputs in `as_bits` leave as int64, since the plugin refuses float64."""
+        with self._new(Pipeline) as pipeline:
             device = "cpu" if self.gpu is None else "gpu"
             node = fn.external_source(name=RECORDS_INPUT, device=device, dtype=types.INT64, ndim=1)
             inputs = _Inputs(self.slots, lambda slot: self.records.cut(node, slot))
@@ -107,13 +103,12 @@ class Graph(NamedTuple):
             )
         return pipeline
 
-    def _new(self, kind: type[Pipeline], seed: int | None) -> Pipeline:
+    def _new(self, kind: type[Pipeline]) -> Pipeline:
         return kind(
             batch_size=self.batch_size,
             num_threads=self.threads,
             device_id=self.gpu,
             prefetch_queue_depth=self.depth,
-            seed=seed,
             exec_dynamic=True,
         )
 
@@ -121,4 +116,6 @@ class Graph(NamedTuple):
         nodes = self.finish(inputs, on_host)
         if self.transform:
             nodes = self.transform(ChainMap(nodes, inputs))  # type: ignore[arg-type]
+            if NOISE.name in on_host:
+                seed_from(on_host[NOISE.name], random_operators(nodes.values()))
         return [nodes[name] if name in nodes else inputs[name] for name in self.outputs]

@@ -10,6 +10,7 @@ from nvidia.dali.data_node import DataNode
 from dali_cosmo._arrays import Array, Slot
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._errors import SpecError, brief
+from dali_cosmo._graph import noise
 from dali_cosmo._spec.keys import RESERVED, Dtype
 from dali_cosmo._spec.values import spatial
 
@@ -22,6 +23,7 @@ _DELIVERABLE = (*get_args(Dtype), "bool")
 class Wiring(NamedTuple):
     needed: list[str]  # the fields and labels that the chosen outputs depend on
     outputs: list[str]  # those of the chosen that the transform gives
+    is_random: bool
 
 
 def _dali_layout(layout: str) -> str:
@@ -61,15 +63,22 @@ class UsersTransform:
 
     def wiring(self, choose: Chooser) -> Wiring:
         """This only calls the function. Building any pipeline would start CUDA."""
-        with Pipeline(1, 1, self._gpu) as pipeline:
-            sources = {name: fn.external_source(name=name) for name in self._names}
-            results = self({name: self._on_device(node) for name, node in sources.items()})
+        noise.require_same_graph(lambda: list(self._traced()[1].values()))
+        sources, results, sinks = self._traced()
         wanted = [name for name in choose(list(results)) if name in results]
-        reached = _operators_behind([*(results[name] for name in wanted), *pipeline._sinks])
+        ends = [*(results[name] for name in wanted), *sinks]
+        reached = set(map(id, noise.operators_behind(ends)))
         needed = [name for name, node in sources.items() if wanted and id(node.source) in reached]
         if wanted and not needed:
             raise SpecError("transform: its outputs use no field or label. Return one of them too.")
-        return Wiring(needed, wanted)
+        return Wiring(needed, wanted, bool(noise.random_operators(ends)))
+
+    def _traced(self) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
+        """The function's inputs, its results, and the nodes that it keeps for their effects."""
+        with Pipeline(1, 1, self._gpu) as pipeline:
+            sources = {name: fn.external_source(name=name) for name in self._names}
+            results = self({name: self._on_device(node) for name, node in sources.items()})
+        return sources, results, pipeline._sinks
 
     def try_out(self, names: Sequence[str], rows: int, must_serialize: bool) -> list[Slot]:
         """Run the transform on dummy fields, reading no file, to learn these outputs' shapes."""
@@ -97,16 +106,6 @@ class UsersTransform:
 
     def _on_device(self, node: Any) -> Any:
         return node if self._gpu is None else node.gpu()
-
-
-def _operators_behind(nodes: list[Any]) -> set[int]:
-    """The `id` of each."""
-    found = set()
-    while nodes:
-        if id(operator := nodes.pop().source) not in found:
-            found.add(id(operator))
-            nodes += operator.inputs
-    return found
 
 
 def _require_serializable(pipeline: Pipeline) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._graph import lending
-from dali_cosmo._loader import ranks
+from dali_cosmo._loader import lightning, ranks
 from dali_cosmo._loader.blueprint import UNTRIED, Framework, draw_up
 from dali_cosmo._loader.identity import identity
 from dali_cosmo._loader.iterator import Batches, Dispenser, NewOutlet
@@ -166,6 +166,7 @@ class BaseLoader(ABC):
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A loaded position inside it is kept."""
         epoch = whole_number("epoch", epoch)
+        lightning.load_pending_states()
         is_repeat = self._blueprint.options.is_training and self._progress.would_repeat(epoch)
         if is_repeat and not self._has_warned_of_repeats:
             self._has_warned_of_repeats = True

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Slot
+from dali_cosmo._arrays import Array, Slot
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.saved import catalog_of
 from dali_cosmo._engines.engine import Engine, Task
 from dali_cosmo._engines.engines import engine_called
 from dali_cosmo._errors import SpecError, suggest, warn
+from dali_cosmo._graph.noise import NOISE, random_state
 from dali_cosmo._graph.users_transform import Chooser, UsersTransform
 from dali_cosmo._loader.contents import output_slots
 from dali_cosmo._loader.devices import Gpus, Seat, seat_for
@@ -20,7 +21,7 @@ from dali_cosmo._loader.footprint import batch_bytes, require_host_memory
 from dali_cosmo._loader.narrow import narrowed, require_narrow
 from dali_cosmo._loader.options import Names, Options, flattened
 from dali_cosmo._notice import begin_start
-from dali_cosmo._plan.plan import EvaluationPlan, Plan
+from dali_cosmo._plan.plan import Cursor, EvaluationPlan, Plan
 from dali_cosmo._spec.keys import RESERVED
 from dali_cosmo._spec.spec import SpecLike, schema_of
 from dali_cosmo._spec.validation import validate
@@ -80,6 +81,12 @@ class Blueprint:
             each.name: each for each in self.transform.try_out(names, rows, self.takes_records)
         }
         return dataclasses.replace(self, outputs=[found.get(s.name, s) for s in self.outputs])
+
+    def noise_at(self, cursor: Cursor) -> Array:
+        """The random state of the `transform`'s operators, for this shard's batch."""
+        options = self.options
+        when = f"training epoch {cursor.epoch}" if options.is_training else "evaluation"
+        return random_state(options.seed, options.split, self.plan.shard_id, when, cursor.position)
 
     def require_equal_steps(self, position: int) -> None:
         if (idle := self.plan.idle_shards(position)) and not self.allows_unequal_steps:
@@ -145,13 +152,16 @@ def _choose_outputs(
         return names
 
     results: list[str] = []
+    steering: list[Slot] = []
     if transform:
-        inputs, results = transform.wiring(choose)
+        inputs, results, is_random = transform.wiring(choose)
+        steering = [NOISE] if is_random else []
         inputs += [name for name in flattened(nesting) if name in RESERVED]
     else:
         inputs = choose([name for name in slots if name not in RESERVED])
     delivered = {**slots, **{name: Slot(name, (), UNTRIED) for name in results}}
-    return [slots[name] for name in inputs], nesting, [delivered[n] for n in flattened(nesting)]
+    written = [*(slots[name] for name in inputs), *steering]
+    return written, nesting, [delivered[name] for name in flattened(nesting)]
 
 
 def _without_valid(plan: Plan, options: Options) -> Plan:

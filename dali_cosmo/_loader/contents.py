@@ -8,7 +8,8 @@ import numpy as np
 from dali_cosmo._arrays import Array, Slot, integers
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._engines.engine import Engine
-from dali_cosmo._plan.plan import Draws
+from dali_cosmo._graph.noise import NOISE
+from dali_cosmo._plan.plan import Cursor, Draws
 from dali_cosmo._read.reader import Reader
 
 Column = Callable[[Draws], Array]
@@ -30,8 +31,14 @@ def output_slots(catalog: Catalog) -> dict[str, Slot]:
 
 class Contents:
     def __init__(
-        self, catalog: Catalog, inputs: Sequence[Slot], engine: Engine, reader: Reader
+        self,
+        catalog: Catalog,
+        inputs: Sequence[Slot],
+        engine: Engine,
+        reader: Reader,
+        noise_at: Callable[[Cursor], Array],
     ) -> None:
+        self._noise_at = noise_at if NOISE in inputs else None
         self.catalog, self.writers, self._engine = catalog, engine.writers(reader), engine
         self.bytes_per_row = sum(each.cutouts.cutout.bytes_read for each in self.writers)
         small = [slot for slot in inputs if slot.name not in catalog.fields]
@@ -45,12 +52,14 @@ class Contents:
             "symmetry": lambda draws: matrices[draws.symmetry],
             **{name: functools.partial(_label, catalog, name) for name in catalog.labels},
         }
-        self._columns = {slot.name: columns[slot.name] for slot in small}
+        self._columns = {slot.name: columns[slot.name] for slot in small if slot != NOISE}
 
-    def write_small(self, arrays: Mapping[str, Array], draws: Draws) -> None:
+    def write_small(self, arrays: Mapping[str, Array], draws: Draws, cursor: Cursor) -> None:
         """Write all but the fields: the labels, the draws and what steers the engine."""
         for name, column in self._columns.items():
             arrays[name][...] = column(draws)
+        if self._noise_at:
+            arrays[NOISE.name][...] = self._noise_at(cursor)
         self._engine.steer(arrays, draws)
 
 

@@ -5,7 +5,6 @@ import dataclasses
 
 import numpy as np
 
-from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.weights import weights_of
 from dali_cosmo._loader.devices import Seat
@@ -32,20 +31,22 @@ def plan_for(catalog: Catalog, options: Options, seat: Seat) -> Plan:
         dropout={name: label.dropout for name, label in schema.labels.items() if label.dropout},
         shuffle=options.shuffle,
         runs=catalog.samples_per_file(),
+        by_file=catalog.samples_by_file() if options.shuffle == "shard" else None,
         weights=weights_of(catalog),
     )
     if not (schema.focus and schema.focus.chance and grids.can_move):
         return plan
     # Last, so that no other mistake shows only after all the data has been read.
-    with contextlib.closing(Reader(catalog.arrays, seat.threads, mmap=options.mmap)) as reader:
+    reader = Reader(catalog.arrays, seat.threads, mmap=options.mmap, since=catalog.since)
+    with contextlib.closing(reader):
         targets = find_targets(catalog, schema.focus, reader, bool(options.skip_errors))
     return dataclasses.replace(plan, focus=Focus(schema.focus.chance, targets))
 
 
 def grids_of(catalog: Catalog, is_covered: bool) -> Grids:
-    axes, counts = catalog.geometry.space, catalog.samples_per_group()
-    used: Array = np.flatnonzero(counts)
+    axes = catalog.geometry.space
+    used, counts = catalog.runs_of_groups()
     spans = tuple(Span(a.bounds(used)[1], a.crop, a.is_shifted, is_covered) for a in axes)
     if len(used) > 1 and any(axis.unequal for axis in axes):
-        return Grids(counts[used], spans)
+        return Grids(counts, spans)
     return Grids.alike(len(catalog), [s._replace(extent=int(np.max(s.extent))) for s in spans])

@@ -193,7 +193,7 @@ class Feed:
     def _wrap_up(self, batch: Batch) -> bool:
         for row in batch.unreadable if self._skip_errors else ():
             self._find_stand_in(batch, row)
-        self.contents.write_small(batch.arrays, batch.draws)
+        self.contents.write_small(batch.arrays, batch.draws, batch.cursor)
         batch.converted = self.convert(batch.arrays)
         return True
 

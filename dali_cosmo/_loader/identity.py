@@ -1,23 +1,30 @@
 """What a saved state must agree on with the loader that takes it.
 
 This identity is stored in users' checkpoints, so a spec must give the same one in every later
-release. Keys at their defaults are left out, so that new keys can be added. A key that is absent
-therefore keeps its first meaning: `unpack: false`, `gaps: ignore` and `identity: order`.
+release, or `migration.py` must convert it. Keys at their defaults are left out, so that new keys
+can be added. A key that is absent therefore keeps its first meaning: `unpack: false`,
+`gaps: ignore` and `identity: order`.
 """
 
+import functools
 import hashlib
-import json
 from typing import Any
 
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._loader.blueprint import Blueprint
-from dali_cosmo._plan.state import Identity
+from dali_cosmo._loader.facts import (
+    CHOSEN_BY_NAME,
+    RANKS_TAKEN,
+    SPLIT_BY,
+    as_bounds,
+    as_fact,
+    order_of_rows,
+)
+from dali_cosmo._loader.migration import migrated
+from dali_cosmo._plan.state import Identity, Remedies
 from dali_cosmo._spec.keys import RANKS
-from dali_cosmo._spec.values import listed
 from dali_cosmo._spec.weights import Rates
 
-_LONGEST_KEPT_WHOLE = 60
-_CHOSEN = "the samples that the fractions chose by their files' names"
 _TOLD_OTHERWISE = {"files", "storage", "splits", "epoch_size", "gaps", "weights", "focus"}
 
 
@@ -50,18 +57,21 @@ def identity(blueprint: Blueprint) -> Identity:
     for axis in (axis for axis in catalog.geometry.space if axis.unequal):
         facts[f"extents on {axis.name}"] = axis.bounds(slice(None))[1].tolist()
     idle: set[str] = set()
-    remedies: dict[tuple[str, str | None], str] = {}
-    if catalog.by:
-        facts["splits"], by_sample = (
-            {name: [share, by] for name, share in schema.fractions.items()}
-            for by in (catalog.by, "sample")
-        )
+    remedies: Remedies = {}
+    if schema.periods:
+        keys["periodic"] = _periodic(catalog)
+    rows = _rows_of_each_select(catalog)
+    for key in rows:
+        facts[order_of_rows(key)] = "as given"
+    if catalog.carving:
+        facts[SPLIT_BY] = catalog.carving.by
+        facts[RANKS_TAKEN] = as_bounds(catalog.carving.ranks)
         fraction = f"splits.{next(iter(schema.fractions))}"
-        remedies["splits", _short(by_sample)] = f"`by: sample` in {fraction}"
+        remedies[SPLIT_BY, as_fact("sample")] = f"`by: sample` in {fraction}"
         if "order" not in schema.of_fractions("identity"):
             chosen = b"".join(each.astype("<i8").tobytes() for each in (catalog.group, catalog.row))
-            facts[_CHOSEN] = hashlib.sha256(chosen).hexdigest()[:16]
-            remedies[_CHOSEN, None] = f"`identity: order` in {fraction}"
+            facts[CHOSEN_BY_NAME] = hashlib.sha256(chosen).hexdigest()[:16]
+            remedies[CHOSEN_BY_NAME, None] = f"`identity: order` in {fraction}"
     if catalog.windows_across_gaps:
         facts["gaps"], remedies["gaps", None] = "avoid", "`gaps: ignore`"
     for section in ("fields", "labels"):
@@ -74,9 +84,10 @@ def identity(blueprint: Blueprint) -> Identity:
                     idle.add(key)
             if len(catalog.geometry.symmetries) == 1 or not options.is_training:
                 idle |= {f"{section}.{name}.{marks}" for marks in RANKS}
-            for holder in (own_keys, *listed(own_keys.get("dataset"))):
-                if isinstance(holder, dict):
-                    holder.pop("file", None)
+            if isinstance(entries := own_keys.get("dataset"), list):
+                own_keys["dataset"] = list(map(_as_entry, entries))
+            own_keys.pop("file", None)
+            own_keys.pop("align", None)
             facts.update({f"{section}.{name}.{key}": value for key, value in own_keys.items()})
     for name, field in catalog.fields.items():
         facts[f"stored shape of {name}"] = [
@@ -88,7 +99,17 @@ def identity(blueprint: Blueprint) -> Identity:
         ]
     for name, table in catalog.labels.items():
         facts[f"shape of {name}"] = table.slot(name).shape
-    return Identity({key: _short(each) for key, each in (facts | keys).items()}, idle, remedies)
+    today = {key: as_fact(each) for key, each in (facts | keys).items()}
+    return Identity(today, idle, remedies, functools.partial(migrated, catalog, rows, today))
+
+
+def _as_entry(entry: str | dict[str, Any]) -> object:
+    """An entry of a `dataset` list, without the keys that change no batch."""
+    if isinstance(entry, str):
+        return entry
+    if entry.keys() == {"dataset", "align"}:  # without `align` it would be just its name
+        return entry["dataset"]
+    return {key: value for key, value in entry.items() if key not in ("file", "align")}
 
 
 def _is_packed(catalog: Catalog, name: str) -> bool:
@@ -100,13 +121,21 @@ def _is_packed(catalog: Catalog, name: str) -> bool:
     return any(array.packing and array.packing.is_declared for array in arrays)
 
 
-def _short(value: Any) -> str:
-    # 2 and 2.0 are the same number.
-    text = json.dumps(json.loads(json.dumps(value), parse_float=_number), sort_keys=True)
-    if len(text) <= _LONGEST_KEPT_WHOLE:
-        return text
-    return f"{text[:24]}... (sha256 {hashlib.sha256(text.encode()).hexdigest()[:16]})"
+def _rows_of_each_select(catalog: Catalog) -> dict[str, list[int]]:
+    own = catalog.schema.split(catalog.split).select
+    selects = {f"splits.{catalog.split}.select": own, "select": catalog.schema.select}
+    return {key: select.rows for key, select in selects.items() if select and select.rows}
 
 
-def _number(text: str) -> float:
-    return int(float(text)) if float(text).is_integer() else float(text)
+def _periodic(catalog: Catalog) -> object:
+    """A length counts only if it leaves cells out."""
+    schema = catalog.schema
+    for field in catalog.fields.values():
+        resolution = schema.fields[field.name].resolution
+        stored = field.cutout.stored
+        for form, numbers in zip(stored.forms, stored.arrays.T.tolist(), strict=True):
+            for axis in schema.periods.keys() & form.axes:
+                longest = max(catalog.arrays[n].shape[form.axes.index(axis)] for n in numbers)
+                if longest > schema.periods[axis] * resolution:
+                    return schema.periodic
+    return schema.periodic_axes

@@ -1,11 +1,12 @@
 """`Mix`: several training loaders as one."""
 
-import math
 import numbers
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dali_cosmo._errors import SpecError, brief, suggest
+from dali_cosmo._loader import lightning
 from dali_cosmo._loader.base import BaseLoader, whole_number
 from dali_cosmo._plan import state as states
 from dali_cosmo._plan.mixing import MixingPlan
@@ -68,6 +69,7 @@ class Mix:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A loaded position inside it is kept."""
+        lightning.load_pending_states()
         self._progress.set_epoch(whole_number("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
@@ -120,13 +122,27 @@ class Mix:
 
     def _identity(self) -> states.Identity:
         own = {"loaders": list(self.loaders), "weights": self._weights, "seed": self._seed}
-        whole = states.Identity({key: repr(value) for key, value in own.items()}, set(), {})
+        facts = {key: repr(value) for key, value in own.items()}
+        whole = states.Identity(facts, set(), {}, self._migrated)
         for name, loader in self.loaders.items():
-            facts, idle, _ = loader._identity
+            facts, idle, _, _ = loader._identity
             facts = {**facts, "batch size over all ranks": str(loader._blueprint.plan.global_batch)}
             whole.facts.update({f"{name}: {key}": value for key, value in facts.items()})
             whole.idle.update(f"{name}: {key}" for key in idle)
         return whole
+
+    def _migrated(self, saved: states.Facts) -> tuple[states.Facts, states.Remedies]:
+        """Each loader converts its own facts, and gives the remedies for its own spec."""
+        remedies: states.Remedies = {}
+        for name, loader in self.loaders.items():
+            prefix = f"{name}: "
+            keys = [key for key in saved if key.startswith(prefix)]
+            facts = {key.removeprefix(prefix): saved.pop(key) for key in keys}
+            facts, further = loader._identity.migrated(facts)
+            saved |= {prefix + key: fact for key, fact in facts.items()}
+            for (key, was), text in (loader._identity.remedies | further).items():
+                remedies[prefix + key, was] = f"{text} of {name!r}"
+        return saved, remedies
 
 
 def _require_training_loaders(loaders: Any) -> None:
@@ -145,6 +161,11 @@ def _require_training_loaders(loaders: Any) -> None:
             raise SpecError(f"loaders: {other!r} and {name!r} are one loader. Raise its weight.")
 
 
+def _is_weight(value: Any) -> bool:
+    is_number = isinstance(value, numbers.Real)
+    return bool(is_number and 0 <= value <= sys.float_info.max)
+
+
 def _in_order(weights: Any, names: Sequence[str]) -> list[float]:
     if isinstance(weights, Mapping):
         for name in (name for name in weights if name not in names):
@@ -156,7 +177,7 @@ def _in_order(weights: Any, names: Sequence[str]) -> list[float]:
     if not isinstance(weights, Sequence) or len(weights) != len(names):
         raise SpecError(f"weights: {brief(weights)} is not one for each of {len(names)} loaders.")
     for name, weight in zip(names, weights, strict=True):
-        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+        if not _is_weight(weight):
             raise SpecError(
                 f"weights: {name!r} has {brief(weight)}. Give a finite number from 0 up."
             )

@@ -114,7 +114,7 @@ def _slab(value: Any) -> Slab:
 def _cache(name: str) -> str:
     if name.lower() == "ram" != name:
         raise ValueError(f"{name!r} would be a folder. Write 'ram', or './{name}' for the folder.")
-    return name
+    return values.possible_path(name)
 
 
 def _size(value: Any) -> int:

@@ -15,7 +15,6 @@ from dali_cosmo._loader.contents import Contents
 from dali_cosmo._loader.feed import Feed, Stream, batches_ahead
 from dali_cosmo._loader.footprint import batch_bytes, require_host_memory
 from dali_cosmo._loader.lifetime import Lifetime
-from dali_cosmo._plan import streams
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._read.reader import Reader
 
@@ -49,22 +48,18 @@ class Runner:
             self._lifetime.gpu = gpu
         return Stream(self.feed, cursors, self.blueprint.options.prefetch)
 
-    def pipeline(
-        self, next_arrays: NextArrays, start: Cursor, kind: type[SomePipeline]
-    ) -> SomePipeline:
-        """A DALI pipeline fed by `next_arrays`. Only the user's `transform` uses its seed."""
+    def pipeline(self, next_arrays: NextArrays, kind: type[SomePipeline]) -> SomePipeline:
+        """A DALI pipeline fed by `next_arrays`."""
         self.blueprint = self.blueprint.tried_out()
-        options, shard = self.blueprint.options, self.blueprint.seat.rank.shard_id
-        seed = streams.key("transform", options.seed, options.split, shard, *start)
-        return self.graph.with_callback(next_arrays, seed >> 1, kind)
+        return self.graph.with_callback(next_arrays, kind)
 
     def _start(self) -> None:
         own = self.blueprint
         options, (_, gpu, threads) = own.options, own.seat
         how = options.cache, options.mmap, options.prefetch, options.cache_size
-        reader = Reader(own.catalog.arrays, threads, *how)
+        reader = Reader(own.catalog.arrays, threads, *how, since=own.catalog.since)
         workers = self._lifetime.start_workers(reader)
-        contents = Contents(own.catalog, own.inputs, own.engine, reader)
+        contents = Contents(own.catalog, own.inputs, own.engine, reader, own.noise_at)
         as_records = own.takes_records and own.needs_dali
         records = Records(contents.slots if as_records else contents.small_slots * own.needs_dali)
         size = batch_bytes(contents.slots, options.batch_size)

@@ -3,7 +3,6 @@
 import functools
 import operator
 import os
-import time
 from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
@@ -39,7 +38,7 @@ class Samples:
         forget_changed_files()
         launcher = next(ranks.found(strict=False), None)
         begin_start(speaks=not (launcher and launcher.shard_id))
-        self._schema, self._since = schema_of(spec), time.time_ns()
+        self._schema = schema_of(spec)
         self._catalog = catalog_of(self._schema, split)
         self._process = os.getpid()
 
@@ -95,7 +94,7 @@ class Samples:
         return count
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: vars(self)[name] for name in ("_schema", "_catalog", "_process", "_since")}
+        return {name: vars(self)[name] for name in ("_schema", "_catalog", "_process")}
 
     def _inside(self, index: SupportsIndex) -> int:
         number = operator.index(index)
@@ -125,4 +124,4 @@ class Samples:
     @functools.cached_property
     def _reader(self) -> Reader:
         with_urls_located(self._schema)  # a new process must learn their passwords
-        return Reader(self._catalog.arrays, os.cpu_count() or 1, since=self._since)
+        return Reader(self._catalog.arrays, os.cpu_count() or 1, since=self._catalog.since)

@@ -21,7 +21,7 @@ class OutletThroughDali(Outlet):
         """`wrap` makes a framework's tensor of one of DALI's."""
         super().__init__(runner, start)
         self._feed = runner.feed
-        self._pipeline = runner.pipeline(self._stream.next_arrays, start, LendingPipeline)
+        self._pipeline = runner.pipeline(self._stream.next_arrays, LendingPipeline)
         self._names = runner.graph.outputs
         self._wrap = wrap
         self._ready: queue.SimpleQueue[dict[str, Any] | BaseException] = queue.SimpleQueue()

@@ -12,7 +12,6 @@ import functools
 import mmap
 import resource
 import signal
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,8 @@ import numpy as np
 from llvmlite import binding
 
 from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers, address_called, call
+from dali_cosmo._native.memory import Numbers, address_called, call, on_stack
+from dali_cosmo._native.translate import helper
 
 _SYMBOL = "dali_cosmo_mappings"
 _ACTION_WORDS, _FLAGS = 19, 17  # of a `struct sigaction`, which begins with its handler
@@ -32,15 +32,17 @@ _START, _SIZE, _HAS_FAILED = range(3)
 _FOR_OPEN_FILES = 1024  # entries that are never given to a file that rests
 _MOST_MAPPINGS = 49_152  # three quarters of what Linux allows a process by default
 _WORDS = _ACTION_WORDS + 3 * _MOST_MAPPINGS
+_OURS = _WORDS  # a last word has our handler's address, once any file may be mapped
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.calloc.restype = ctypes.c_void_p
 _libc.mmap.argtypes, _libc.mmap.restype = [ctypes.c_int64] * 6, ctypes.c_int64
 _libc.munmap.argtypes = [ctypes.c_int64] * 2
-_table = (ctypes.c_int64 * _WORDS).from_address(_libc.calloc(_WORDS, 8))  # it must outlive Python
+_table = (ctypes.c_int64 * (_OURS + 1)).from_address(
+    _libc.calloc(_OURS + 1, 8)
+)  # it outlives Python
 binding.add_symbol(_SYMBOL, ctypes.addressof(_table))
 _free = collections.deque(reversed(range(_ACTION_WORDS, _WORDS, 3)))
-_installing = threading.Lock()
 
 
 class Mapping:
@@ -94,15 +96,32 @@ def _unusable() -> int:
 
 
 def catch_bus_errors() -> None:
-    """Put our handler first. Call this again now and then, since other libraries set theirs too."""
-    action, ours = (ctypes.c_int64 * _ACTION_WORDS)(), _on_bus_error.address()
-    if _installing.acquire(blocking=False):  # never wait: a fork may have caught it held
-        _libc.sigaction(_SIGBUS, None, action)
-        if action[0] != ours:
-            action = (ctypes.c_int64 * _ACTION_WORDS)(ours)
+    """Put our handler first. Each read does so again, since other libraries reset it."""
+    _table[_OURS] = _on_bus_error.address()
+    _install.briefly()
+
+
+@helper
+def keep_catching_bus_errors() -> None:
+    table = Numbers(address_called(_SYMBOL))
+    action = Numbers(on_stack(8 * _ACTION_WORDS))
+    earlier = Numbers(on_stack(8 * _ACTION_WORDS))
+    if table[_OURS]:
+        call("sigaction", _SIGBUS, 0, earlier)
+        if earlier[0] != table[_OURS]:
+            for word in range(_ACTION_WORDS):
+                action[word] = 0
+            action[0] = table[_OURS]
             action[_FLAGS] = _WITH_INFO
-            _libc.sigaction(_SIGBUS, action, _table)
-        _installing.release()
+            call("sigaction", _SIGBUS, action, earlier)
+            if earlier[0] != table[_OURS]:  # or else another thread was quicker
+                for word in range(_ACTION_WORDS):
+                    table[word] = earlier[word]
+
+
+@Kernel
+def _install() -> None:
+    keep_catching_bus_errors()
 
 
 @Kernel

@@ -7,6 +7,7 @@ repeat after a fixed number of epochs, so any epoch knows at once how far each l
 import itertools
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,16 @@ from dali_cosmo._plan.plan import Cursor, Schedule
 
 _PERIOD = 1024
 _STRIDE = 633  # odd, and near the golden section of the period, so that rounding evens out soon
+_STEPS_AT_ONCE = 4096
+
+
+class _Turns(NamedTuple):
+    """Some neighbouring steps of an epoch."""
+
+    epoch: int
+    start: int
+    loaders: Array  # whose turn each is
+    earlier: Array  # for each loader: the batches that it has given before these
 
 
 class MixingPlan(Schedule):
@@ -27,7 +38,7 @@ class MixingPlan(Schedule):
         ends = integers([0, *(each * self.size * _PERIOD // sums[-1] for each in sums)])
         offsets = (np.arange(_PERIOD) * _STRIDE + streams.key("shares", seed) % _PERIOD) % _PERIOD
         self._counts = np.diff((ends + offsets[:, None]) // _PERIOD)  # by epoch and loader
-        self._latest: tuple[int, Array, Array] | None = None
+        self._latest: _Turns | None = None
 
     @property
     def size(self) -> int:
@@ -42,18 +53,23 @@ class MixingPlan(Schedule):
 
     def draw(self, cursor: Cursor) -> tuple[int, int]:
         """The number of a loader, and how many batches it has given since the first epoch."""
-        latest = self._latest
-        if not latest or latest[0] != cursor.epoch:
-            latest = self._latest = cursor.epoch, *self._turns(cursor.epoch)
-        _, loaders, given = latest
-        return int(loaders[cursor.position]), int(given[cursor.position])
+        epoch, position = cursor
+        turns = self._latest
+        if not turns or turns.epoch != epoch or turns.start > position:
+            periods, rest = divmod(epoch, _PERIOD)
+            earlier = periods * self._counts.sum(0) + self._counts[:rest].sum(0)
+            turns = self._turns(epoch, 0, earlier)
+        while position >= turns.start + len(turns.loaders):
+            counts = np.bincount(turns.loaders, minlength=len(self.lengths))
+            turns = self._turns(epoch, turns.start + len(turns.loaders), turns.earlier + counts)
+        self._latest = turns
+        step = position - turns.start
+        loader = int(turns.loaders[step])
+        given = turns.earlier[loader] + np.count_nonzero(turns.loaders[:step] == loader)
+        return loader, int(given)
 
-    def _turns(self, epoch: int) -> tuple[Array, Array]:
-        periods, rest = divmod(epoch, _PERIOD)
-        earlier = periods * self._counts.sum(0) + self._counts[:rest].sum(0)
-        counts, steps = self._counts[rest], np.arange(self.size)
+    def _turns(self, epoch: int, start: int, earlier: Array) -> _Turns:
+        steps = np.arange(start, min(start + _STEPS_AT_ONCE, self.size))
         order = streams.shuffled(streams.key("mixture", self._seed, epoch), steps, self.size)
-        loaders, given = counts.cumsum().searchsorted(order, "right"), np.empty_like(steps)
-        shifts = earlier - (counts.cumsum() - counts)
-        given[loaders.argsort(kind="stable")] = steps + shifts.repeat(counts)
-        return loaders, given
+        ends = self._counts[epoch % _PERIOD].cumsum()
+        return _Turns(epoch, start, ends.searchsorted(order, "right"), earlier)

@@ -133,6 +133,7 @@ class TrainingPlan(Plan):
     dropout: dict[str, float]
     shuffle: Shuffle
     runs: Array  # the number of samples in each file, which `shuffle="shard"` keeps together
+    by_file: Array | None = None  # the samples of those runs, if they are not numbered in turn
     weights: Array | None = None  # for each sample; by default, its number of tiles
     focus: Focus | None = None
 
@@ -206,7 +207,8 @@ class TrainingPlan(Plan):
         if self.shuffle != "shard":
             return places
         ends, shifts = self._reordered_runs
-        return np.asarray(places + shifts[ends.searchsorted(places, "right")])
+        places = places + shifts[ends.searchsorted(places, "right")]
+        return np.asarray(places if self.by_file is None else self.by_file[places])
 
     @functools.cached_property
     def _reordered_runs(self) -> tuple[Array, Array]:

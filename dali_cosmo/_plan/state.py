@@ -3,7 +3,7 @@
 Users store these. Version 1 must load in every later release.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from dali_cosmo._errors import SpecError, brief
@@ -12,12 +12,22 @@ from dali_cosmo._plan.plan import Cursor, Schedule
 VERSION = 1
 
 
+Facts = dict[str, str]
+Remedies = dict[tuple[str, str | None], str]  # the spec's key that gives a fact this value
+
+
+def _as_it_is(saved: Facts) -> tuple[Facts, Remedies]:
+    return saved, {}
+
+
 class Identity(NamedTuple):
     """What decides a loader's batches."""
 
-    facts: dict[str, str]
+    facts: Facts
     idle: set[str]  # keys that change nothing for these files, whatever a state says of them
-    remedies: dict[tuple[str, str | None], str]  # the spec's key that gives a fact this value
+    remedies: Remedies
+    # Puts the facts of an earlier release's state as this one would, and gives further remedies.
+    migrated: Callable[[Facts], tuple[Facts, Remedies]] = _as_it_is
 
 
 def dump(cursor: Cursor, identity: Identity) -> dict[str, Any]:
@@ -34,9 +44,12 @@ def load(state: Mapping[str, Any], identity: Identity, plan: Schedule) -> Cursor
         )
     epoch, position, saved = (state.get(key) for key in ("epoch", "position", "stream"))
     are_counts = all(type(number) is int and number >= 0 for number in (epoch, position))
-    if not are_counts or not isinstance(saved, Mapping):
+    are_facts = isinstance(saved, Mapping) and all(type(fact) is str for fact in saved.values())
+    if not are_counts or not are_facts:
         raise SpecError(f"The state is damaged: {brief(state)}. Pass what state_dict() gave.")
-    stream, idle, known = identity
+    stream, idle = identity.facts, identity.idle
+    saved, known = identity.migrated(dict(state["stream"]))
+    known = identity.remedies | known
     keys = [key for key in {**stream, **saved} if saved.get(key) != stream.get(key)]
     if keys := [key for key in keys if key not in idle]:
         differences = "; ".join(

@@ -13,6 +13,7 @@ from dali_cosmo._read.heads import Heads, damaged_index
 from dali_cosmo._storage.at_once import at_once
 from dali_cosmo._storage.fetcher import Fetched, Range
 from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.store import Status
 from dali_cosmo._storage.versions import Versions
 
 Place = Range | BaseException | None  # None for a chunk that was never written
@@ -47,9 +48,8 @@ class ChunkFinder:
         stamps: dict[str, Stamp | BaseException | None] = {
             path: versions.known[path] for path, versions in files.items() if path in versions.known
         }
-        unknown = [path for path in files if path not in stamps]
-        found = at_once(lambda path: files[path].stamp(path), unknown, self._is_slow)
-        stamps |= zip(unknown, found, strict=True)
+        if unknown := {path: own for path, own in files.items() if path not in stamps}:
+            stamps |= self._first_stamps(unknown)
         shards = {
             _index_range(own.array, stamp): own.array.chunk_files.index_has_checksum
             for own in each
@@ -67,6 +67,20 @@ class ChunkFinder:
             ]
             for own in each
         ]
+
+    def _first_stamps(self, files: dict[str, Versions]) -> dict[str, Stamp | BaseException | None]:
+        stamps: dict[str, Stamp | BaseException | None] = {}
+        by_array: dict[Versions, dict[str, Status | None]] = {}
+        found = at_once(lambda path: files[path].look_up(path), list(files), self._is_slow)
+        for (path, versions), status in zip(files.items(), found, strict=True):
+            if isinstance(status, BaseException):
+                stamps[path] = status
+            else:
+                by_array.setdefault(versions, {})[path] = status
+        failures = at_once(lambda own: own.note(by_array[own]), list(by_array), self._is_slow)
+        for (versions, paths), failure in zip(by_array.items(), failures, strict=True):
+            stamps |= {path: failure or versions.known[path] for path in paths}
+        return stamps
 
     def _in_files(self, array: StoredArray, chunks: Array) -> _Wanted:
         files = array.chunk_files

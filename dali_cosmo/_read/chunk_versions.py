@@ -4,24 +4,49 @@ import contextlib
 import math
 import os
 
+from dali_cosmo._arrays import Array
+from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.stored_array import StoredArray, grid_of
 from dali_cosmo._sharing import digest
 from dali_cosmo._storage.failures import RequestFailed
 from dali_cosmo._storage.stamps import Stamp
 from dali_cosmo._storage.store import Status
 from dali_cosmo._storage.stores import store_of
-from dali_cosmo._storage.versions import Versions
+from dali_cosmo._storage.versions import Versions, tell_of_absent_chunk
+
+
+class _FirstAbsence:
+    """Tells of one absent chunk, although a thousand files may lack some."""
+
+    has_told = False
+
+    def __call__(self, chunk: str, array: str) -> None:
+        if not self.has_told:
+            self.has_told = True
+            tell_of_absent_chunk(chunk, array)
 
 
 class Ledger:
     """The versions of every array's chunks, for a reader of data that was listed at `since`."""
 
     def __init__(self, since: int) -> None:
-        self._since, self._versions = since, dict[Stamp, Versions]()
+        self._since = since
+        self._versions: dict[Stamp, Versions] = {}
+        self._on_absent = _FirstAbsence()
+
+    def table_of(self, array: StoredArray) -> Array:
+        """The `chunk_table` of an array that lies in one file."""
+        table = chunk_table(array)
+        if array.chunks and not self._on_absent.has_told and not table[:, 0].all():
+            self.note_unwritten(array)
+        return table
+
+    def note_unwritten(self, array: StoredArray) -> None:
+        self._on_absent(f"A chunk of {array.name} in {array.path}", f"{array.key}")
 
     def versions_of(self, array: StoredArray) -> Versions:
         if (found := self._versions.get(metadata := array.stamps[0])) is None:
-            new = Versions(metadata, count_files(array), self._since)
+            new = Versions(metadata, count_files(array), self._since, self._on_absent)
             found = self._versions.setdefault(metadata, new)
         return found
 

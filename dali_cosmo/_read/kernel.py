@@ -9,6 +9,7 @@ from typing import Any
 from dali_cosmo._arrays import CACHE_LINE, RANK
 from dali_cosmo._native import libc
 from dali_cosmo._native.compiler import Kernel
+from dali_cosmo._native.mappings import keep_catching_bus_errors
 from dali_cosmo._native.memory import Numbers, call, fence_streams, on_stack, prefetch
 from dali_cosmo._native.translate import helper
 from dali_cosmo._read.codecs.chain import decode_chunk
@@ -31,6 +32,7 @@ _SHORT_PIECE = 2**14  # bytes; in a longer one, the CPU's own prefetcher does be
 @Kernel
 def read_slice(work: Work) -> Any:
     """True if the page cache lacked some of the bytes."""
+    keep_catching_bus_errors()
     use_before, first = libc.storage_use(), 0
     if work.asks_ahead:
         _ask_ahead(work)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array, address_of, c_strides, integers
-from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.stored_array import StoredArray, grid_of
 from dali_cosmo._native.compiler import Kernel
 from dali_cosmo._native.memory import Numbers, on_stack
@@ -89,6 +88,7 @@ class Ranges:
     ) -> None:
         self._arrays, self._files, self._fetcher, self._may_map = arrays, files, fetcher, may_map
         self._heads = Heads(fetcher)
+        self._ledger = ledger
         self._finder = ChunkFinder(arrays, self._heads, fetcher.is_slow, ledger)
         self._layouts: dict[int, _Layout] = {}
         _list_pieces.address()
@@ -113,7 +113,7 @@ class Ranges:
     def _need(self, number: int, boxes: Array, which: Array) -> _Need:
         array = self._arrays[number]
         layout = self._layouts.get(number) or self._layouts.setdefault(
-            number, _layout(number, array)
+            number, _layout(number, array, self._ledger)
         )
         pieces = _pieces_of(boxes, layout.unplaced)
         chunks, pieces[:, 1] = np.unique(pieces[:, 1], return_inverse=True)
@@ -237,9 +237,9 @@ def _is_worth_sparing(part: _Part) -> bool:
     return not is_skipped and 4 * int((pieces[:, 3] - pieces[:, 2]).sum()) < 3 * array.chunk_bytes
 
 
-def _layout(number: int, array: StoredArray) -> _Layout:
+def _layout(number: int, array: StoredArray, ledger: Ledger) -> _Layout:
     chunks = array.chunks or _slabs_of(array)
-    table = chunk_table(array) if array.chunks and not array.chunk_files else None
+    table = ledger.table_of(array) if array.chunks and not array.chunk_files else None
     unplaced = holders.unplaced(number, array, chunks, _ANY_CHUNK, array.filters)
     unplaced.record["table_width"] = 0
     return _Layout(chunks, unplaced, table)

@@ -82,6 +82,8 @@ class Libraries:
     def read(self, array: StoredArray, home: Stamp, cells: Sequence[range], out: Array) -> None:
         """`home` is the file that holds the bytes, or its copy."""
         kind, kept = format_holding(array), None
+        if array.obstacle == "never written":
+            self._ledger.note_unwritten(array)
         # An open virtual dataset never closes the source files it has read, so it is not kept open.
         if array.chunk_files:
             versions = self._ledger.versions_of(array)

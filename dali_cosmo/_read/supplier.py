@@ -9,7 +9,6 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import log
-from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read import holders
 from dali_cosmo._read.attempt import Attempt
@@ -59,6 +58,7 @@ class Supplier:
         ledger: Ledger,
     ) -> None:
         self._arrays, self._files, self.libraries = arrays, files, Libraries(files, ledger)
+        self._ledger = ledger
         self.ram = _ram_cache(arrays) if cache == "ram" else None
         folder = (
             None if cache in (None, "ram") else Allowance(os.path.expanduser(cache), cache_size)
@@ -131,7 +131,8 @@ class Supplier:
         array = self._arrays[number]
         shift = int(not (array.offset or array.chunks or array.mappings is not None))
         if (unplaced := self._unplaced.get(number)) is None:
-            table = chunk_table(array) + 1 if shift else chunk_table(array)
+            table = self._ledger.table_of(array)
+            table = table + 1 if shift else table
             unplaced = holders.unplaced(number, array, array.chunks, table, array.filters)
             self._unplaced[number] = unplaced
         file = self._files.file(self._home(attempt, number))

@@ -34,6 +34,7 @@ _MOST_KEPT, _MOST_IN_A_FRAME, _FEWEST_IN_A_FRAME = 2**22, 2**14, 4
 _BLOCK_VALUES = 2**23
 _LEAST_LOT_VALUES, _MOST_LOTS = 2**24, 256
 _TRIES = 4
+_MOST_SEARCHED = 2**44
 _READ_BY = {"dataset", "axes", "channels", "unpack", "dtype", "resolution", "raw"}
 
 
@@ -73,12 +74,13 @@ class FoundTargets:
 def find_targets(catalog: Catalog, keys: FocusKeys, reader: Reader, skips: bool) -> FoundTargets:
     """With `skips`, what cannot be read has no target."""
     field = dataclasses.replace(catalog.fields[keys.field], steps=())
+    _require_searchable(catalog, field)
     scan = _Scan(
         Cutter(catalog, field, reader, _BLOCK_VALUES, PatchRule(is_finished=True)),
         keys.above,
         skips,
     )
-    table = scan.table(_sharing.digest(_identity(catalog, field), keys.above, skips), reader)
+    table = scan.table(_sharing.digest(_identity(catalog, field), keys.above), reader)
     is_kept = table != EMPTY
     firsts = np.append(0, np.count_nonzero(is_kept, 1).cumsum())
     cells = table[is_kept] & (1 << scan.cell_bits) - 1
@@ -89,6 +91,18 @@ def find_targets(catalog: Catalog, keys: FocusKeys, reader: Reader, skips: bool)
             f"{keys.above:g}. Lower it. It counts in stored values, before `normalize`."
         )
     return found
+
+
+def _require_searchable(catalog: Catalog, field: Field) -> None:
+    """A small file may declare an immense dataset that was never written."""
+    frames = catalog.timeline.lengths if field.geometry.time else 1
+    extents = (axis.bounds(slice(None))[1] for axis in field.geometry.space)
+    cells = math.prod(extents, start=1.0 * catalog.trajectories_per_group() * frames).sum()
+    if cells > _MOST_SEARCHED:
+        raise SpecError(
+            f"focus: {field.name} has {cells:.3g} cells in {catalog.split}, but at most "
+            f"{_MOST_SEARCHED:.3g} can be searched. Give a `region`, or drop `focus`."
+        )
 
 
 def _hull_of(field: Field) -> list[int]:
@@ -122,6 +136,14 @@ class _Task(NamedTuple):
     sizes: Cells
 
 
+class _Found(NamedTuple):
+    """What a lot adds to the whole table."""
+
+    places: Array
+    entries: Array
+    is_complete: bool  # if not, a read has failed, and may succeed in the next run
+
+
 class _Scan:
     def __init__(self, cutter: Cutter, above: float, skips: bool) -> None:
         self._cutter, self._skips, self._stop = cutter, skips, threading.Event()
@@ -149,11 +171,12 @@ class _Scan:
             tallies = [Tally() for _ in lots]
             tally.parts = tallies
 
-            def make(number: int) -> tuple[Array, Array]:
+            def make(number: int) -> _Found:
                 return self._of_lot(lots[number], tallies[number])
 
             try:
-                for number, (places, found) in _sharing.made_in_lots(paths, make, pool):
+                made = _sharing.made_in_lots(paths, make, lambda own: own.is_complete, pool)
+                for number, (places, found, _) in made:
                     table.ravel()[places] = np.minimum(table.ravel()[places], found)
                     tallies[number].done = len(lots[number])
             finally:
@@ -183,20 +206,22 @@ class _Scan:
         bounds = [0, *np.flatnonzero(np.diff(numbers)) + 1, len(tasks)]
         return [tasks[start:stop] for start, stop in itertools.pairwise(bounds)]
 
-    def _of_lot(self, tasks: Sequence[_Task], tally: Tally) -> tuple[Array, Array]:
-        """The places that it fills in the whole table, and their entries."""
+    def _of_lot(self, tasks: Sequence[_Task], tally: Tally) -> _Found:
+        is_complete = True
         first = tasks[0].frames.start
         table = self._empty(tasks[-1].frames.stop - first)
         for task in tasks if self._bound is not None else ():
             if self._stop.is_set():
                 raise InterruptedError
             own = table[task.frames.start - first : task.frames.stop - first]
-            np.minimum(own, self._of_task(task), out=own)
+            found, errors = self._of_task(task)
+            np.minimum(own, found, out=own)
+            is_complete &= not errors
             tally.done += 1
         places = np.flatnonzero(table != EMPTY)
-        return places + first * table.shape[1], table.ravel()[places]
+        return _Found(places + first * table.shape[1], table.ravel()[places], is_complete)
 
-    def _of_task(self, task: _Task) -> Array:
+    def _of_task(self, task: _Task) -> tuple[Array, Errors]:
         cutouts, rows = self._cutter.cutouts(1, task.sizes), len(task.frames)
         index, corner = np.arange(rows) + task.frames.start, integers([task.corner]).repeat(rows, 0)
         draws = Draws(index, corner, np.zeros_like(index), {}, np.ones(rows, bool))
@@ -218,7 +243,7 @@ class _Scan:
             # A read that had to be tried again may first have entered cells from wrong bytes.
             if errors or search["patches_seen"][0] == len(slices[0].patches):
                 break
-        return table
+        return table, errors
 
     def _search(self, task: _Task, table: Array, channel_axis: int) -> Array:
         assert self._bound is not None

@@ -1,16 +1,16 @@
 """Finds keys of a spec that contradict each other, as far as that shows without its files."""
 
+import itertools
 import re
 
 from dali_cosmo._errors import shown, suggest
+from dali_cosmo._spec.fractions import interval_of
 from dali_cosmo._spec.keys import FRAME_STEP, RANKS, RESERVED, UNITS, Problems
 from dali_cosmo._spec.paths import CAPTURE_IN_PATH, PLACEHOLDER
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.validation import Keys
 from dali_cosmo._spec.values import listed
 from dali_cosmo._spec.weights import label_in
-
-_NAMES_HDF5 = re.compile(r"\.(h5|hdf5?|he5|nc4?|mat)$", re.I)
 
 
 def between_keys(schema: Schema) -> Problems:
@@ -39,7 +39,7 @@ def _name_problems(schema: Schema) -> Problems:
 def _axis_problems(schema: Schema) -> Problems:
     named: dict[Keys, str] = {
         ("crop",): "".join(schema.crop) if isinstance(schema.crop, dict) else "",
-        ("periodic",): schema.periodic,
+        ("periodic",): schema.periodic_axes,
         ("symmetry", "flip"): schema.symmetry.flip,
         ("symmetry", "permute"): schema.symmetry.permute,
     }
@@ -126,6 +126,9 @@ def _field_problems(schema: Schema) -> Problems:
             why = " It has t only if it is stored, and no index drops it." * lacks_time
             yield ("fields", name, "layout"), f"{cause}, and may hold c.{why}"
         for key, channels in field.marked:
+            if key == "spin2":
+                yield from _spin2_problems(schema, name, channels)
+                continue
             counts = sorted(count ** RANKS[key] for count in directions)
             if len(channels) not in counts:
                 needs = (
@@ -137,11 +140,33 @@ def _field_problems(schema: Schema) -> Problems:
                 yield ("fields", name, key), f"{cause} List {' or '.join(map(str, counts))}."
 
 
-def _split_problems(schema: Schema) -> Problems:
-    if sum(schema.fractions.values()) > 1 - 1e-9:
-        yield ("splits",), f"the fractions {schema.fractions} leave nothing for train. Lower one."
+def _spin2_problems(schema: Schema, name: str, channels: list[int]) -> Problems:
+    keys = ("fields", name, "spin2")
+    if len(channels) != 2:
+        yield keys, f"{channels} is not a pair of channels. List two, as in [[0, 1]]."
+    moved = set(schema.symmetry.flip + schema.symmetry.permute)
+    if not set(schema.sky_plane) >= moved or len(schema.sky_plane) != 2:
+        cause = f"needs a 2-D grid, but the delivered axes are {schema.space}."
+        yield keys, f"{cause} On three, z is the line of sight, which `symmetry` must leave alone."
+
+
+def _fraction_problems(schema: Schema) -> Problems:
+    shares = {name: own for name, own in schema.fractions.items() if isinstance(own, float)}
+    if sum(shares.values()) > 1 - 1e-9:
+        yield ("splits",), f"the fractions {shares} leave nothing for train. Lower one."
     if "train" in schema.fractions:
         yield ("splits", "train", "fraction"), "train is what the others leave. Drop this key."
+    intervals = {name: interval_of(name, own) for name, own in schema.fractions.items()}
+    for (one, own), (other, theirs) in itertools.combinations(intervals.items(), 2):
+        # Two shares that both take the start must load, so the loader refuses those.
+        has_interval = one not in shares or other not in shares
+        if has_interval and max(own[0], theirs[0]) < min(own[1], theirs[1]):
+            cause = f"takes {theirs} of the ranking, and {one} takes {own}, so they share samples."
+            yield ("splits", other, "fraction"), f"{cause} Move one."
+
+
+def _split_problems(schema: Schema) -> Problems:
+    yield from _fraction_problems(schema)
     for key in ("by", "identity"):
         if len(schema.of_fractions(key)) > 1:
             yield ("splits",), f"fractions differ in `{key}`, so they could overlap. Use one kind."
@@ -190,11 +215,6 @@ def _grid_problems(schema: Schema) -> Problems:
 
 
 def _file_problems(schema: Schema, files: list[str], match: str | None) -> Problems:
-    for name, field in schema.fields.items():
-        for entry in field.entries:
-            named = [entry.file] if entry.file else files
-            if not (entry.path or entry.raw) and any(map(_NAMES_HDF5.search, named)):
-                yield ("fields", name, "dataset"), "this key is required, but for .npy. Add it."
     in_match = list(re.compile(match or "").groupindex)
     known = [*in_match, *CAPTURE_IN_PATH.findall(" ".join(files))]
     for keys, names in schema.captures_used.items():

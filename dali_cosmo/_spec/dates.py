@@ -3,6 +3,7 @@
 import datetime
 import re
 
+SECONDS_UNITS = "seconds since 0001-01-01", "proleptic_gregorian"  # those of `seconds_at`
 _SEPARATED = re.compile(r"([0-9]{4})" + r"(?:[-_./T: ]([0-9]{1,2}))?" * 5 + "Z?")
 _PACKED = re.compile(r"([0-9]{4})([0-9]{2})" + r"(?:[-_T]?([0-9]{2}))?" * 4 + "Z?")
 

@@ -13,6 +13,7 @@ class Entry(NamedTuple):
     axes: str | None
     file: str | None  # None means the sample's own file
     raw: Raw | None = None
+    align: str | None = None  # "position" if its coordinates need not agree with others
 
     def varies_with(self, capture: str) -> bool:
         """False for a side file that is the same whatever the capture, such as an orography."""
@@ -20,7 +21,9 @@ class Entry(NamedTuple):
         return self.file is None or capture in used or "dir" in used
 
 
-def entries_of(named: Any, axes: str | None, file: str | None, raw: Any = None) -> list[Entry]:
+def entries_of(
+    named: Any, axes: str | None, file: str | None, align: str | None, raw: Any = None
+) -> list[Entry]:
     """The entries of a `dataset` key. The other arguments are the defaults for each entry."""
     mappings = (e if isinstance(e, dict) else {"dataset": e} for e in listed(named or {}))
     return [
@@ -29,6 +32,7 @@ def entries_of(named: Any, axes: str | None, file: str | None, raw: Any = None) 
             e.get("axes", axes),
             e.get("file", file),
             Raw.of(e.get("raw", raw)),
+            e.get("align", align),
         )
         for e in mappings
     ]

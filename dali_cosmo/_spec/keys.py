@@ -17,7 +17,8 @@ RESERVED = ("index", "valid", "origin", "symmetry")
 FRAME_STEP = "frame_step"  # reserved only in a spec that has `frame_steps`
 UNITS = ("sample", "group", "file")  # what `by` may be, beside a label or a capture
 # The keys that mark channels which turn with the cube, each with its tensor rank.
-RANKS = {"vectors": 1, "pseudovectors": 1, "tensors": 2, "pseudoscalars": 0}
+# A `spin2` pair is the first row of a symmetric tensor that has no trace.
+RANKS = {"vectors": 1, "pseudovectors": 1, "tensors": 2, "pseudoscalars": 0, "spin2": 2}
 
 
 class CommonKeys(Model):
@@ -27,6 +28,7 @@ class CommonKeys(Model):
     frames: values.Frames | None = None
     file: values.File | None = None
     unpack: pydantic.StrictBool | None = None  # true, unless the file leaves it in doubt
+    align: values.Alignment | None = None
 
     @property
     def entries(self) -> list[Entry]:
@@ -66,6 +68,7 @@ class FieldKeys(CommonKeys):
     vectors: values.ChannelLists = pydantic.Field(default_factory=list)
     pseudovectors: values.ChannelLists = pydantic.Field(default_factory=list)
     tensors: values.ChannelLists = pydantic.Field(default_factory=list)
+    spin2: values.ChannelLists = pydantic.Field(default_factory=list)
     pseudoscalars: Annotated[list[values.Index], values.Listed] = pydantic.Field(
         default_factory=list
     )
@@ -75,7 +78,7 @@ class FieldKeys(CommonKeys):
 
     @property
     def entries(self) -> list[Entry]:
-        return entries_of(self.dataset, self.axes, self.file, self.raw)
+        return entries_of(self.dataset, self.axes, self.file, self.align, self.raw)
 
     @property
     def dataset_axes(self) -> list[str]:
@@ -91,7 +94,7 @@ class FieldKeys(CommonKeys):
 
     @property
     def marked(self) -> list[tuple[str, list[int]]]:
-        """Each vector, tensor and pseudoscalar: its key and its channels."""
+        """Each vector, tensor, spin-2 pair and pseudoscalar: its key and its channels."""
         return [(key, values.listed(each)) for key in RANKS for each in getattr(self, key)]
 
     def problems(self) -> Problems:
@@ -148,7 +151,8 @@ class LabelKeys(CommonKeys):
 
     @property
     def entries(self) -> list[Entry]:
-        return entries_of(self.dataset or self.attribute or self.capture, self.axes, self.file)
+        named = self.dataset or self.attribute or self.capture
+        return entries_of(named, self.axes, self.file, self.align)
 
     def problems(self) -> Problems:
         if len(self.kinds) != 1:

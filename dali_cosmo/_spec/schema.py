@@ -8,6 +8,7 @@ import pydantic
 from dali_cosmo._errors import SpecError, suggest
 from dali_cosmo._spec import values
 from dali_cosmo._spec.entries import Entry, with_time
+from dali_cosmo._spec.fractions import Fraction
 from dali_cosmo._spec.keys import UNITS, CommonKeys, FieldKeys, LabelKeys, Problems
 from dali_cosmo._spec.paths import PLACEHOLDER
 from dali_cosmo._spec.validation import Keys, Model
@@ -57,7 +58,7 @@ class Split(Model):
     select: Select | None = None
     epoch_size: values.Count | None = None
     weights: values.Weights = None
-    fraction: Annotated[pydantic.StrictFloat, pydantic.Field(gt=0, lt=1)] | None = None
+    fraction: values.Fraction = None
     by: str | None = None
     identity: Literal["name", "order"] | None = None
     region: values.Region = pydantic.Field(default_factory=dict)
@@ -89,7 +90,7 @@ class Schema(Model):
     frame_steps: values.FrameSteps | None = None
     tiles: Literal["centred", "cover"] = "centred"
     gaps: Literal["avoid", "ignore"] = "avoid"
-    periodic: values.AxisSet = ""
+    periodic: values.Periodic = ""
     symmetry: SymmetryKeys = SymmetryKeys()
     select: Select | None = None
     epoch_size: values.Count | None = None
@@ -110,6 +111,11 @@ class Schema(Model):
         return {len(axes): axes for axes in (self.space, self.stored_space, SPACE)}
 
     @property
+    def sky_plane(self) -> str:
+        """The axes in which `spin2` pairs turn. A third is the line of sight."""
+        return self.space[:2]
+
+    @property
     def timed_outputs(self) -> dict[Keys, CommonKeys]:
         return {
             (section, name): output
@@ -126,6 +132,16 @@ class Schema(Model):
     def has_windows(self) -> bool:
         return any(field.frames is not None for field in self.fields.values())
 
+    @property
+    def periodic_axes(self) -> str:
+        return "".join(self.periodic)
+
+    @property
+    def periods(self) -> dict[str, int]:
+        """The number of cells after which an axis repeats, where `periodic` gives it."""
+        given = self.periodic if isinstance(self.periodic, dict) else {}
+        return {axis: length for axis, length in given.items() if length}
+
     def crop_on(self, axis: str) -> int | None:
         crops = self.crop if isinstance(self.crop, dict) else dict.fromkeys(self.space, self.crop)
         return crops.get(axis)
@@ -136,7 +152,7 @@ class Schema(Model):
         return output.is_timed and not isinstance(cells, int)
 
     @property
-    def fractions(self) -> dict[str, float]:
+    def fractions(self) -> dict[str, Fraction]:
         return {name: split.fraction for name, split in self.splits.items() if split.fraction}
 
     def of_fractions(self, key: Literal["by", "identity"]) -> set[str]:
@@ -170,7 +186,7 @@ class Schema(Model):
         if axes == field.dataset_axes:
             return field
         entries = [
-            {"dataset": entry.path, "axes": own, "file": entry.file}
+            {"dataset": entry.path, "axes": own, "file": entry.file, "align": entry.align}
             | {"raw": entry.raw and entry.raw._asdict()}
             for entry, own in zip(field.entries, axes, strict=True)
         ]

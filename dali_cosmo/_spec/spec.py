@@ -45,10 +45,11 @@ class Spec:
                     holds a cell above v.
         frame_steps [1, 2, 4]: each window in time exists once for each step between its frames.
         tiles       "centred": as many whole tiles as fit. "cover": every cell is in a tile.
-        periodic    The axes around which a crop may wrap, as "xyz".
+        periodic    The axes around which a crop may wrap, as "xyz"; or {"x": 360}, if the box
+                    repeats after so many cells and the rest is to be ignored.
         symmetry    {"flip": "xyz", "permute": "xyz"}; with "proper": True, rotations only.
         select      {"first": k}, {"last": k}, {"range": [start, stop]}, {"random": k} or
-                    {"rows": [...]}.
+                    {"rows": [...]}, which come in the order given.
         epoch_size  Training samples in an epoch, over all ranks.
         weights     How often training visits each sample: a label's name, {"balance": label},
                     or an array with a number for each.
@@ -65,10 +66,12 @@ class Spec:
         channels    A list of the stored channels to deliver.
         vectors, pseudovectors, tensors
                     Lists of delivered channels that turn with the cube, as [[1, 2, 3]].
+        spin2       Pairs of channels on a 2-D grid, such as a shear's, as [[0, 1]].
         pseudoscalars
                     Delivered channels that change sign in a mirror image, as [2].
         frames      The frames of a window in time: [start, stop], [start, stop, step] or an index.
         resolution  How many of its cells there are to each cell that `crop` counts.
+        align       "position" pairs it with the others although its coordinates differ.
         pad         Extra cells on each side of the crop.
         unpack      False gives the stored numbers. By default netCDF's scale_factor and
                     add_offset are applied, and missing values become NaN.
@@ -90,13 +93,14 @@ class Spec:
         bin         {"width": 5, "origin": 100} turns values into class numbers.
         classes     A list of numbers or words. The label is the value's position in it.
         dropout     The chance that the label is zeroed in training.
-        frames, unpack, normalize, dtype
+        frames, unpack, align, normalize, dtype
                     As for a field.
 
     Keys of a split:
         files, match, select, region, epoch_size, weights
                     Its own, in place of those above.
-        fraction    Its share of the top-level files. What the fractions leave is "train".
+        fraction    Its share of the top-level files: 0.1 is the end of their ranking for "test",
+                    and the start for one other; [0.2, 0.4] is that part. The rest is "train".
         by          What a fraction keeps together: "sample", "group", "file", a label or a capture.
                     By default, the samples that share a row of a label table.
         identity    "name": a split stays as it is when files are added. "order": when renamed.

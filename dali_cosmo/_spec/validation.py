@@ -13,6 +13,7 @@ from dali_cosmo._errors import SpecError, brief, suggest
 from dali_cosmo._spec.yaml_file import MAX_DEPTH
 
 Keys = tuple[Any, ...]
+_MOST_LISTED = 2**25
 Locator = Callable[[Sequence[Any]], str]
 
 
@@ -35,6 +36,12 @@ class Model(pydantic.BaseModel):
 SomeModel = TypeVar("SomeModel", bound=Model)
 
 
+def _is_immense(value: Any) -> bool:
+    if isinstance(value, range):
+        return bool(value[_MOST_LISTED:])
+    return isinstance(value, np.ndarray) and value.size > _MOST_LISTED
+
+
 def plain(value: Any, depth: int = 0) -> Any:
     """`value` in the types that YAML has: paths as text, tuples and arrays as lists.
 
@@ -42,6 +49,8 @@ def plain(value: Any, depth: int = 0) -> Any:
     """
     if depth > MAX_DEPTH:
         raise SpecError(f"The spec is nested beyond the limit of {MAX_DEPTH} levels.")
+    if _is_immense(value):  # a range or a broadcast array costs nothing until it is a list
+        raise SpecError(f"{brief(value)} has over {_MOST_LISTED:,} values, too many for a spec.")
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, os.PathLike):

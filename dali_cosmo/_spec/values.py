@@ -114,7 +114,9 @@ def _one_key_per_axis(value: Any) -> Any:
     return value
 
 
-def _short(path: str) -> str:
+def possible_path(path: str) -> str:
+    if "\0" in path:
+        raise ValueError(f"{brief(path)} holds a NUL character, which no path can. Remove it.")
     if len(path) > _LONGEST_PATH:
         raise ValueError(f"{brief(path)} has {len(path):,} characters, which no path can have.")
     return path
@@ -125,7 +127,7 @@ def _inner_paths(value: Any) -> str | list[str]:
     paths = listed(value)
     if not paths or not all(isinstance(path, str) and path.strip("/") for path in paths):
         raise ValueError(f"{brief(value)} is not a path or a list of paths. Put numbers in quotes.")
-    paths = ["/".join(filter(None, _short(path).split("/"))) for path in paths]
+    paths = ["/".join(filter(None, possible_path(path).split("/"))) for path in paths]
     return paths if isinstance(value, list) else str(paths[0])
 
 
@@ -135,12 +137,18 @@ def _file(value: Any) -> str:
             f"{brief(value)} is not one path. Put one with braces in quotes; to join several "
             "files, write `dataset: [{file: a.npy}, {file: b.npy}]`."
         )
-    return _short(value)
+    return possible_path(value)
 
 
 def _datasets(allowed_axes: str, **others: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A validator like `_inner_paths`, but an entry of a list may be a mapping."""
-    checks = {"dataset": _inner_paths, "axes": _letters(allowed_axes), "file": _file, **others}
+    checks = {
+        "dataset": _inner_paths,
+        "axes": _letters(allowed_axes),
+        "file": _file,
+        "align": _alignment,
+        **others,
+    }
 
     def entry(given: Any) -> Any:
         if not isinstance(given, dict):
@@ -301,6 +309,34 @@ def _distinct(items: list[Any]) -> list[Any]:
     return items
 
 
+def _fraction(value: Any) -> float | list[float]:
+    if type(value) is float and 0 < value < 1:
+        return value
+    is_pair = isinstance(value, list) and [type(end) in (int, float) for end in value] == [True] * 2
+    if is_pair and 0 <= value[0] < value[1] <= 1:
+        return [float(end) for end in value]
+    raise ValueError(
+        f"{brief(value)} is no share of the samples. Write a number between 0 and 1, as 0.1, or "
+        "an interval, as [0.2, 0.4]."
+    )
+
+
+def _periodic(value: Any) -> str | dict[str, int | None]:
+    """Some axes; or the cells after which each repeats, with None for all that it has."""
+    if not isinstance(value, dict):
+        return "".join(sorted(_letters(SPACE)(value)))
+    axes = "".join(sorted(map(_one_axis(SPACE), _one_key_per_axis(value))))
+    given = {axis: length for axis, length in value.items() if length is not None}
+    lengths: Any = _per_axis(1, "{x: 360}, or {x: 360, y: null} if all of y repeats")(given)
+    return {axis: lengths.get(axis) for axis in axes} if lengths else axes
+
+
+def _alignment(value: Any) -> str:
+    if value != "position":
+        raise ValueError(f"{brief(value)} is no way to align. Write `align: position`, or drop it.")
+    return "position"
+
+
 def _bin_origin(value: Any) -> float | str:
     if value != "group_min" and not (type(value) in (int, float) and abs(value) < _LARGEST):
         raise ValueError(f"{brief(value)} is not an origin. Write a number, or group_min.")
@@ -320,7 +356,7 @@ Number = Annotated[
     WrapValidator(_exact),
     PlainSerializer(lambda number: number),
 ]
-Files = Annotated[list[Annotated[str, NotEmpty, AfterValidator(_short)]], NotEmpty, Listed]
+Files = Annotated[list[Annotated[str, NotEmpty, AfterValidator(possible_path)]], NotEmpty, Listed]
 Regex = Annotated[str, AfterValidator(_regex)]
 InnerPaths = Annotated[str | list[str], BeforeValidator(_inner_paths)]
 FieldDatasets = Annotated[Any, BeforeValidator(_datasets("ntcc" + SPACE, raw=raw.checked))]
@@ -353,4 +389,7 @@ Join = Annotated[dict[RegionAxis, Annotated[Any, BeforeValidator(_captures)]], P
 FrameSteps = Annotated[list[Count], NotEmpty, Listed, Distinct]
 Weights = Annotated[Any, BeforeValidator(weights.checked)]
 Raw = Annotated[Any, BeforeValidator(raw.checked)]
+Fraction = Annotated[Any, BeforeValidator(_fraction)]
+Periodic = Annotated[Any, BeforeValidator(_periodic)]
+Alignment = Annotated[str, BeforeValidator(_alignment)]
 Endpoint = Annotated[str, AfterValidator(_endpoint)]

@@ -7,7 +7,9 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, as_numpy
 from dali_cosmo._errors import brief
+from dali_cosmo._machine import available_memory
 
+_BYTES_PER_WEIGHT = 24
 FIT_WEIGHTS = "Weights must be finite, and 0 or more."
 ALL_ZERO = "all are 0, so no sample could be drawn. Raise some."
 
@@ -16,18 +18,22 @@ class Rates:
     """A number for each sample. There may be millions, so they stay an array."""
 
     def __init__(self, numbers: Array) -> None:
-        self.numbers = numbers.astype(np.float64)  # a copy, since a spec never changes
-        self.numbers.flags.writeable = False
+        copy = _distinct(numbers).astype(np.float64)  # since a spec never changes
+        self.numbers = np.broadcast_to(copy, numbers.shape)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Rates) and np.array_equal(self.numbers, other.numbers)
+        return (
+            isinstance(other, Rates)
+            and len(self.numbers) == len(other.numbers)
+            and bool((_distinct(self.numbers) == _distinct(other.numbers)).all())
+        )
 
     def __repr__(self) -> str:
         return f"<{len(self.numbers):,} numbers>"
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(self.numbers.astype("<f8", copy=False).data).hexdigest()[:16]
+        return hashlib.sha256(np.ascontiguousarray(self.numbers, "<f8").data).hexdigest()[:16]
 
 
 def checked(value: Any) -> str | dict[str, str] | Rates:
@@ -44,11 +50,20 @@ def checked(value: Any) -> str | dict[str, str] | Rates:
             f"{brief(value)} is not a label's name, {{balance: label}}, or one number for each "
             "sample. Give one of those."
         )
-    if (at := first_unfit(numbers)) is not None:
+    if len(_distinct(numbers)) * _BYTES_PER_WEIGHT > available_memory():
+        raise ValueError(
+            f"has {len(numbers):,} numbers, too many to hold. Give one for each sample."
+        )
+    if (at := first_unfit(_distinct(numbers))) is not None:
         raise ValueError(f"sample {at} has the weight {numbers[at]}. {FIT_WEIGHTS}")
-    if not numbers.any():
+    if not _distinct(numbers).any():
         raise ValueError(ALL_ZERO)
     return Rates(numbers)
+
+
+def _distinct(numbers: Array) -> Array:
+    """Just one of a broadcast array's, which may claim any length at no cost."""
+    return numbers if numbers.strides[0] else numbers[:1]
 
 
 def first_unfit(numbers: Array) -> int | None:

@@ -1,16 +1,16 @@
-"""Makes obstore's client for a server, with only the credentials that are meant for that server."""
+"""Makes obstore's client for a bucket, with only the credentials that are meant for that server."""
 
-import base64
 import configparser
+import contextlib
 import functools
 import os
-import urllib.parse
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from dali_cosmo._errors import SpecError, needs_extra
 from dali_cosmo._spec.schema import StorageKeys
-from dali_cosmo._storage.urls import WEB, Url
+from dali_cosmo._storage.urls import Url
 
 _KEYS_OF_AWS = ("AKIA", "ASIA")
 _NEVER = timedelta(days=1)
@@ -23,18 +23,28 @@ _users: set[int] = set()  # obstore's threads start once, and do not survive a f
 class Client(NamedTuple):
     store: Any
     if_denied: str  # what the user might do
+    settings: dict[str, Any]
 
 
 def client_for(url: Url, patience: float) -> Client:
     """`patience` is the seconds for which a server may be silent."""
     if _users - {os.getpid()}:
         raise SpecError(
-            "This process was forked after its parent had read from a URL, and obstore would hang "
-            'in it. Spawn it instead, as with `multiprocessing_context="spawn"` for a DataLoader.'
+            "This process was forked after its parent had read from a bucket, and obstore would "
+            'hang in it. Spawn it instead, as with `multiprocessing_context="spawn"` for a '
+            "DataLoader."
         )
     _users.add(os.getpid())
-    secrets = (url.login, url.query) if url.scheme in WEB else ("", "")
-    return _client(url._replace(key=""), *secrets, patience)
+    return _client(url._replace(key=""), patience)
+
+
+def renewed(url: Url, client: Client) -> bool:
+    """Whether the credentials have changed since it was made, as a session's keys do."""
+    with contextlib.suppress(OSError):
+        if _settings(url)[0] != client.settings:
+            forget_clients()
+            return True
+    return False
 
 
 def forget_clients() -> None:
@@ -43,7 +53,7 @@ def forget_clients() -> None:
 
 
 @functools.lru_cache(256)
-def _client(url: Url, login: str, query: str, patience: float) -> Client:
+def _client(url: Url, patience: float) -> Client:
     try:
         from obstore import store as stores
     except ImportError as error:
@@ -51,24 +61,26 @@ def _client(url: Url, login: str, query: str, patience: float) -> Client:
     wait = timedelta(seconds=patience)
     options: Any = {"connect_timeout": wait, "read_timeout": wait, "timeout": _NEVER}
     common: Any = {"client_options": options, "retry_config": {"max_retries": 0}}
-    if url.scheme in WEB:
-        options["allow_http"] = url.scheme == "http"
-        if login:
-            token = base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
-            options["default_headers"] = {"Authorization": f"Basic {token}"}
-        address = f"{url.scheme}://{url.host}/" + f"?{query}" * bool(query)
-        hint = "If its URL is signed, that may have expired."
-        return Client(stores.HTTPStore.from_url(address, **common), hint)
-    kind, settings = {
-        "s3": (stores.S3Store, _for_s3),
-        "gs": (stores.GCSStore, _for_google),
-        "az": (stores.AzureStore, _for_azure),
-    }[url.scheme]
-    config, hint = settings(url.storage)
+    settings, hint = _settings(url)
+    config = dict(settings)
     address = config.get("endpoint") or config.get("base_url") or ""
     options["allow_http"] = address.startswith("http:")
-    given = {key: value for key, value in config.items() if value}
-    return Client(kind(url.host, **given, **common), hint)
+    if ca_bundle := config.pop("ca_bundle", None):
+        options["root_certificate"] = Path(ca_bundle).read_bytes()
+    if url.scheme == "s3" and address:  # or obstore would prefer AWS_ENDPOINT_URL_S3
+        config["aws_endpoint_url_s3"] = address
+    if url.scheme == "gs" and config.get("skip_signature"):
+        # It is never sent, but keeps obstore from reading credentials of a kind that it refuses.
+        config["bearer_token"] = "unused"
+    kind = {"s3": stores.S3Store, "gs": stores.GCSStore, "az": stores.AzureStore}[url.scheme]
+    return Client(kind(url.host, **config, **common), hint, settings)
+
+
+def _settings(url: Url) -> tuple[dict[str, Any], str]:
+    """obstore's settings, and what the user might do if they are denied."""
+    of_provider = {"s3": _for_s3, "gs": _for_google, "az": _for_azure}[url.scheme]
+    config, hint = of_provider(url.storage)
+    return {key: value for key, value in config.items() if value}, hint
 
 
 def _for_s3(storage: StorageKeys) -> tuple[dict[str, Any], str]:
@@ -81,6 +93,9 @@ def _for_s3(storage: StorageKeys) -> tuple[dict[str, Any], str]:
     regions = storage.region, *map(variables.get, ("AWS_REGION", "AWS_DEFAULT_REGION"))
     endpoint = storage.endpoint or own
     config = {"endpoint": endpoint, "region": next(filter(None, regions), profile.get("region"))}
+    config["ca_bundle"] = os.path.expanduser(
+        variables.get("AWS_CA_BUNDLE") or profile.get("ca_bundle", "")
+    )
     is_of_aws = (keys["access_key_id"] or "").startswith(_KEYS_OF_AWS) or keys["session_token"]
     if storage.anonymous:
         return config | _UNSIGNED, "If it is not public, drop `anonymous` from `storage`."

@@ -32,6 +32,10 @@ class RequestFailed(OSError):
         return str(self.strerror)
 
 
+class Denied(RequestFailed):
+    """A bucket that may not be listed also says this of a key that it lacks."""
+
+
 def is_passing(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _PASSING_ERRORS
 

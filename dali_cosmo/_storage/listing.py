@@ -1,5 +1,6 @@
 """From the entries of `files` and `file` to the files themselves."""
 
+import contextlib
 import fnmatch
 import itertools
 import os
@@ -17,6 +18,7 @@ from dali_cosmo._spec.paths import (
     scheme_of,
     with_holes,
 )
+from dali_cosmo._storage.failures import Denied
 from dali_cosmo._storage.stores import ask_ahead, store_of
 
 _GLOB_TOKEN = re.compile(CAPTURE_IN_PATH.pattern + r"|\*\*/|\[!?\]?[^]/]*\]|.", re.S)
@@ -43,13 +45,32 @@ def find_files(entries: list[str], joined: Collection[str] = ()) -> dict[str, Fo
 
 
 def is_zarr(path: str) -> bool:
-    store = store_of(path)
-    may_be = store.is_folder(path) or not store.can_list(path)
-    return may_be and any(store.exists(f"{path}/{name}") for name in _ZARR_MARKERS)
+    if not scheme_of(path):
+        return os.path.isdir(path) and any(os.path.lexists(f"{path}/{n}") for n in _ZARR_MARKERS)
+    return _kind_on_a_server(path) == "zarr"
 
 
 def is_there(path: str) -> bool:
-    return store_of(path).exists(path) or is_zarr(path)
+    return bool(_kind_on_a_server(path)) if scheme_of(path) else store_of(path).exists(path)
+
+
+def _kind_on_a_server(path: str) -> str | None:
+    """A file, a Zarr store or neither. A denial counts only if nothing else is found."""
+    store, denial = store_of(path), None
+    if set("*{") & set(path) and store.can_list(path):
+        with contextlib.suppress(Denied):
+            if not store.is_folder(path):  # a pattern, so spare the questions for Zarr's files
+                return "file" if store.exists(path) else None
+    markers = [(f"{path.rstrip('/')}/{name}", "zarr") for name in _ZARR_MARKERS]
+    for candidate, kind in [(path, "file"), *markers]:
+        try:
+            if store.exists(candidate):
+                return kind
+        except Denied as error:
+            denial = denial or error
+    if denial:
+        raise denial
+    return None
 
 
 class SideFile(NamedTuple):
@@ -96,10 +117,14 @@ def _require_variables(key: str, entry: str, path: str) -> None:
 
 def _matches(entry: str, joined: Collection[str]) -> dict[str, Found]:
     store = store_of(path := expanded(entry))
-    exists, is_folder = store.exists(path), store.is_folder(path)
-    if (exists and not is_folder) or is_zarr(path := path.rstrip("/") or path):
+    if scheme_of(path):
+        is_one = is_there(path)
+    else:
+        is_one = store.exists(path) and (not store.is_folder(path) or is_zarr(path))
+    path = path.rstrip("/") or path
+    if is_one:
         return {_anywhere(path): Found(os.path.basename(path), {})}
-    if is_folder:
+    if store.is_folder(path):
         raise DataError(f"{path} is a folder. Name the files in it, as in {path}/*.h5.")
     if not store.can_list(path):
         _require_variables("files", entry, path)

@@ -59,6 +59,7 @@ class OpenFiles:
         # Other loaders and the user need descriptors too.
         allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.capacity = max(2, min(128, allowed // 16))
+        self._budget = max(2, allowed // 4)  # for all of the process's loaders together
         self._use_mmap = use_mmap
         self._open: collections.OrderedDict[Any, Any] = collections.OrderedDict()
         self._resting: dict[Any, Any] = {}
@@ -67,12 +68,14 @@ class OpenFiles:
         self._lock = threading.Lock()
         self._file_locks: dict[str, threading.Lock] = {}
         self._checked_at: dict[Stamp, float] = {}
-        self.make_checks_due()
-        _EVERY.add(self)
+        if use_mmap is not False:
+            catch_bus_errors()
+        _EVERY.add(weakref.ref(self, _EVERY.discard))
 
     def file(self, stamp: Stamp) -> OpenFile:
         def open_it() -> OpenFile:
-            is_full, use_mmap = len(self._open) >= self.capacity, self._use_mmap
+            is_full = len(self._open) >= self.capacity or _open_in_all() >= self._budget
+            use_mmap = self._use_mmap
             may_rest = is_full and self._has_room_for(stamp)
             if is_full and not may_rest and stamp.size <= _FASTER_UNMAPPED_BYTES:
                 use_mmap = bool(use_mmap)
@@ -116,7 +119,14 @@ class OpenFiles:
                 is_full = len(self._open) > self.capacity
                 oldest = self._open.popitem(last=False) if is_full else None
         del oldest  # unmapping takes time, so outside the locks
+        if _open_in_all() > self._budget:
+            max(_every(), key=lambda files: len(files._open))._close_oldest()
         return opened
+
+    def _close_oldest(self) -> None:
+        with self._lock:
+            oldest = self._open.popitem(last=False) if self._open else None
+        del oldest
 
     def check_if_due(self, stamps: Iterable[Stamp]) -> None:
         for stamp in stamps:
@@ -129,8 +139,6 @@ class OpenFiles:
 
     def make_checks_due(self) -> None:
         self._checked_at = {}
-        if self._use_mmap is not False:
-            catch_bus_errors()
 
     def clear(self) -> None:
         with self._lock:
@@ -151,11 +159,20 @@ class OpenFiles:
         return time.monotonic() - self._checked_at.get(stamp, -math.inf) > SECONDS_BETWEEN_CHECKS
 
 
-_EVERY: weakref.WeakSet[OpenFiles] = weakref.WeakSet()
+_EVERY: set[weakref.ref[OpenFiles]] = set()
 os.register_at_fork(after_in_child=_EVERY.clear)  # their locks may be held
+
+
+def _every() -> list[OpenFiles]:
+    """Unlike a loop over a WeakSet, this is safe while another thread builds a loader."""
+    return [files for each in _EVERY.copy() if (files := each()) is not None]
+
+
+def _open_in_all() -> int:
+    return sum(len(files._open) for files in _every())
 
 
 def forget_changed_files() -> None:
     """Close handles on changed files: while one is open, HDF5 serves the file's old contents."""
-    for files in list(_EVERY):
+    for files in _every():
         files.forget_changed_files()

@@ -1,57 +1,106 @@
-"""Makes one request through obstore, retries it while it may yet work, and words its failure."""
+"""Repeats a request to a server while it may yet work."""
 
 import errno
 import os
 import random
 import re
 import time
-import urllib.parse
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from dali_cosmo._errors import SpecError
-from dali_cosmo._storage.clients import Client, client_for
-from dali_cosmo._storage.failures import RequestFailed
-from dali_cosmo._storage.urls import WEB, Url
+from dali_cosmo._errors import SpecError, log
+from dali_cosmo._storage.failures import Denied, RequestFailed
+from dali_cosmo._storage.urls import Url
 
 Result = TypeVar("Result")
-
 _SECONDS_VARIABLE = "DALI_COSMO_RETRY_SECONDS"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 4
-_STATUS = re.compile(r"status code: (\d{3}[A-Za-z ]*)")
-_NAMES = re.compile(r'path: ".*"|\S*/\S*')  # a file may be called anything
+_LONGEST_WAIT_ASKED = 500  # seconds for one request, so that it ends before a read's timeout
 _WORTH_RETRYING = ("408", "429", "5")
-_SILENCE = re.compile(r"timed? ?out", re.I)
-_NO_RANGES = re.compile(
-    r"non-partial response|Content-Range|Requested \d+\.\.\d+, got|ranges? not sup", re.I
-)
-_NO_CREDENTIALS = re.compile(
-    r"/latest/api/token|/metadata/identity|computeMetadata|token request", re.I
-)
+_quiet_until: dict[str, float] = {}  # for each server that has asked for a pause
 
 
-def request(path: str, ask: Callable[[Any, str], Result]) -> Result:
-    """`ask` takes obstore's store and a key."""
-    url, seconds = Url.of(path), _seconds()
-    key = urllib.parse.unquote(url.key) if url.scheme in WEB else url.key
-    deadline, pause, client = time.monotonic() + seconds, _FIRST_PAUSE, None
+class Transient(RequestFailed):
+    """A failure that may pass."""
+
+    def __init__(self, cause: str, retry_after: float = 0) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after
+
+
+def not_found() -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+
+
+def no_ranges() -> RequestFailed:
+    cause = "is on a server that ignores requests for a range of bytes"
+    return RequestFailed(f"{cause}, so it cannot be read in place. Download it.")
+
+
+def no_answer(has_timed_out: bool) -> Transient:
+    cause = "has not answered in time" if has_timed_out else "cannot be reached, or hangs up"
+    return Transient(f"is on a server that {cause}")
+
+
+def untrusted() -> RequestFailed:
+    return RequestFailed("is on a server whose certificate is not trusted.")
+
+
+def of_status(status: str, if_denied: str, retry_after: float = 0) -> OSError:
+    """For an answer such as "503 Service Unavailable"."""
+    if status.startswith("404"):
+        return not_found()
+    if status.startswith(("401", "403")):
+        return Denied(f"is denied ({status}). {if_denied}")
+    if status.startswith(_WORTH_RETRYING):
+        return Transient(f"gets the answer {status}", retry_after)
+    return RequestFailed(f"gets the answer {status}.")
+
+
+def repeated(path: str, attempt: Callable[[float], Result]) -> Result:
+    """`attempt` takes the seconds for which the server may be silent, and raises OSError."""
+    server = Url.of(path).host
+    seconds = _seconds()
+    deadline = time.monotonic() + seconds
+    pause = _FIRST_PAUSE
+    waited = 0.0
+    was_missing = False
     while True:
+        if (asked := _quiet_until.get(server, 0) - time.monotonic()) > 0:
+            time.sleep(asked)
+            waited += asked
         try:
-            client = client or client_for(url, patience=seconds / 2)
-            return ask(client.store, key)
-        except SpecError:
-            raise
-        except Exception as error:
-            failure, may_pass = _understood(error, client)
-        # Outside the handler, since obstore's error quotes the URL with its query.
-        if may_pass and time.monotonic() > deadline:
+            return attempt(seconds / 2)
+        except OSError as error:
+            failure = error
+        if isinstance(failure, FileNotFoundError) and not was_missing:
+            was_missing = True  # a proxy or a mirror may say so once, and zeros would be the price
+            continue
+        if isinstance(failure, Transient) and failure.retry_after:
+            failure = _note_pause(server, failure, waited)
+        elif isinstance(failure, Transient) and time.monotonic() > deadline + waited:
             remedy = f"Try later, or raise {_SECONDS_VARIABLE}."
-            failure, may_pass = RequestFailed(f"{failure}, for {seconds:g} s. {remedy}"), False
-        if not may_pass:
+            failure = RequestFailed(f"{failure}, for {seconds:g} s. {remedy}")
+        if not isinstance(failure, Transient):
             failure.filename = path
             raise failure
         time.sleep(pause * random.uniform(0.5, 1))  # so that ranks do not return in step
         pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _note_pause(server: str, failure: Transient, waited: float) -> RequestFailed:
+    """Make all requests to the server wait as it asks, unless that is too long."""
+    asked, now = failure.retry_after, time.monotonic()
+    if waited + asked > max(_LONGEST_WAIT_ASKED, _seconds()):
+        return RequestFailed(
+            f"{failure}, and the server asks for a pause of {waited + asked:.0f} s in all. Try "
+            f"later, or raise {_SECONDS_VARIABLE} and DALI_COSMO_READ_TIMEOUT."
+        )
+    was_quiet_until = _quiet_until.get(server, 0)
+    _quiet_until[server] = max(was_quiet_until, now + asked)
+    if was_quiet_until < now:
+        log.warning("%s asks for a pause, so its files wait for %g s.", server, asked)
+    return failure
 
 
 def _seconds() -> float:
@@ -59,42 +108,3 @@ def _seconds() -> float:
     if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", text) or not float(text):
         raise SpecError(f"{_SECONDS_VARIABLE} is {text!r}. Set it to a positive number of seconds.")
     return float(text)
-
-
-def _understood(error: Exception, client: Client | None) -> tuple[OSError, bool]:
-    """In our own words, since a server may echo what it was sent; and whether it may pass."""
-    if isinstance(error, RequestFailed):
-        return error, False
-    text, kind = str(error), type(error).__name__
-    words = _NAMES.sub("", text)
-    status = found[1].strip() if (found := _STATUS.search(text)) else ""
-    if client is None:
-        cause = re.sub(r'".*"', "...", text.partition("\n")[0])
-        return RequestFailed(
-            f"cannot be asked for: {cause}. Check `storage`, and your credentials."
-        ), False
-    if _NO_CREDENTIALS.search(text):
-        return RequestFailed(f"needs credentials, and none were found. {client.if_denied}"), False
-    if "NoSuchBucket" in text:
-        return RequestFailed("is in no bucket that the server knows. Check its name."), False
-    if isinstance(error, FileNotFoundError):
-        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)), False
-    if kind in ("PermissionDeniedError", "UnauthenticatedError") or status[:3] in ("401", "403"):
-        return RequestFailed(f"is denied ({status or 'not allowed'}). {client.if_denied}"), False
-    if kind == "NotSupportedError" or _NO_RANGES.search(words):
-        cause = "is on a server that ignores requests for a range of bytes"
-        return RequestFailed(f"{cause}, so it cannot be read in place. Download it."), False
-    if "redirect" in words.lower() and not status.startswith(_WORTH_RETRYING):
-        return RequestFailed("is in another region. Name it in `storage`, as its `region`."), False
-    if status:
-        may_pass = status.startswith(_WORTH_RETRYING)
-        return RequestFailed(f"gets the answer {status}" + "." * (not may_pass)), may_pass
-    if kind != "GenericError" or "Content-Length" in text:
-        cause = "gives no size" if "Content-Length" in text else f"cannot be asked ({kind})"
-        return RequestFailed(f"is on a server that {cause}. Check its URL."), False
-    if "certificate" in words.lower():
-        return RequestFailed("is on a server whose certificate is not trusted."), False
-    cause = (
-        "has not answered in time" if _SILENCE.search(words) else "cannot be reached, or hangs up"
-    )
-    return RequestFailed(f"is on a server that {cause}"), True

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._storage.failures import CUT_SHORT, RequestFailed, Unreadable
+from dali_cosmo._storage.failures import CUT_SHORT, Denied, RequestFailed, Unreadable
 from dali_cosmo._storage.store import Status
 from dali_cosmo._storage.stores import store_of
 
@@ -48,7 +48,9 @@ class Stamp(NamedTuple):
         """Whether caches of the file may be trusted. Unlike `check`, this fails after a chmod."""
         try:
             return store_of(self.path).status(self.path) == self[1:]
-        except RequestFailed:
+        except RequestFailed as error:
+            if isinstance(error, Denied) and self.size == _ABSENT:
+                return True
             raise
         except OSError:
             return self.size == _ABSENT
@@ -57,9 +59,11 @@ class Stamp(NamedTuple):
         """Raise if the file has changed: an open one with this status, or else that at the path."""
         try:
             found = found or store_of(self.path).status(self.path)
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, Denied) as error:
             if self.size == _ABSENT:
                 return
+            if isinstance(error, Denied):
+                raise
             raise Unreadable(f"{self.path} was deleted or moved. Put it back.") from None
         if (found.size, found.modified) != (self.size, self.modified):
             sizes = f" (it had {self.size:,} bytes, now {found.size:,})"

@@ -6,15 +6,20 @@ from collections.abc import Iterable, Iterator
 from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.at_once import at_once
-from dali_cosmo._storage.failures import RequestFailed
+from dali_cosmo._storage.buckets import BucketStore
+from dali_cosmo._storage.failures import Denied, RequestFailed
 from dali_cosmo._storage.local import LocalStore
-from dali_cosmo._storage.objects import ObjectStore
+from dali_cosmo._storage.remote import RemoteStore
 from dali_cosmo._storage.store import Store
+from dali_cosmo._storage.web import WebStore
 
-LOCAL, _OBJECTS = LocalStore(), ObjectStore()
+LOCAL = LocalStore()
+_BUCKETS = BucketStore()
+_WEB = WebStore()
 STORES: dict[str, Store] = {
     "": LOCAL,
-    **dict.fromkeys(["s3", "gs", "az", "http", "https"], _OBJECTS),
+    **dict.fromkeys(["s3", "gs", "az"], _BUCKETS),
+    **dict.fromkeys(["http", "https"], _WEB),
 }
 
 
@@ -29,7 +34,7 @@ def store_of(path: str) -> Store:
 def looking_for_files() -> Iterator[None]:
     """Meanwhile servers are asked about each object only once, and a failure is a DataError."""
     try:
-        with _OBJECTS.remembering():
+        with _BUCKETS.remembering(), _WEB.remembering():
             yield
     except RequestFailed as error:
         raise DataError(f"{error.filename}: {error}") from None
@@ -37,8 +42,7 @@ def looking_for_files() -> Iterator[None]:
 
 def ask_ahead(paths: Iterable[str]) -> None:
     """While `looking_for_files`, ask for the statuses that will be needed, all at once."""
-    for result in at_once(
-        _OBJECTS.status, [p for p in paths if STORES.get(scheme_of(p)) is _OBJECTS]
-    ):
-        if isinstance(result, RequestFailed):
+    far = [path for path in paths if isinstance(STORES.get(scheme_of(path)), RemoteStore)]
+    for result in at_once(lambda path: store_of(path).status(path), far):
+        if isinstance(result, RequestFailed) and not isinstance(result, Denied):
             raise result

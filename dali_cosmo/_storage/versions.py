@@ -1,16 +1,17 @@
 """Holds each chunk of a Zarr array to the version that it had when reading began.
 
 An array may have millions, so they are not in the catalogue. A bucket lists those of a smaller
-array at once. Any other is stamped at its first read, when a local one also shows by its time
-whether it has been written since.
+array at once. Any other is stamped at its first read, and must then prove by its times that it is
+the file that was there at the start.
 """
 
 import contextlib
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
+from dali_cosmo._errors import log
 from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.failures import RequestFailed, Unreadable
 from dali_cosmo._storage.stamps import Stamp
@@ -18,14 +19,35 @@ from dali_cosmo._storage.store import Status
 from dali_cosmo._storage.stores import store_of
 
 MOST_LISTED = 2**15
+_CLOCK_SKEW = 2 * 10**9  # nanoseconds by which a server's clock may be ahead of ours
+
+
+_told_of: set[str] = set()
+
+
+def tell_of_absent_chunk(chunk: str, array: str | None = None) -> None:
+    """Once for each array, however many loaders read it."""
+    if (array or chunk) not in _told_of:
+        _told_of.add(array or chunk)
+        log.warning(
+            "%s is not there, so the fill value stands for its cells. That is right if they hold "
+            "nothing else, but not for an incomplete copy, or if its writer was stopped. Others "
+            "are not reported; `dali-cosmo check --deep` looks for them.",
+            chunk,
+        )
 
 
 class Versions:
     """Of the files below one folder. Any thread may use it."""
 
-    def __init__(self, metadata: Stamp, files: int, since: int) -> None:
-        self._metadata, self._folder = metadata, os.path.dirname(metadata.path)
-        self._store, self._since = store_of(metadata.path), since
+    def __init__(
+        self, metadata: Stamp, files: int, since: int, on_absent: Callable[[str, str], None]
+    ) -> None:
+        self._metadata = metadata
+        self._folder = os.path.dirname(metadata.path)
+        self._store = store_of(metadata.path)
+        self._since = since
+        self._on_absent = on_absent
         self.is_listed = bool(scheme_of(self._folder)) and files <= MOST_LISTED
         self._listing: Mapping[str, Status] | None = None
         self._lock = threading.Lock()
@@ -41,10 +63,30 @@ class Versions:
     def stamp(self, path: str) -> Stamp | None:
         """None if there surely is no such file, so that its cells have the fill value."""
         if path not in self.known:
-            self.list()
-            status = self._asked_for(path) if self._listing is None else self._listing.get(path)
-            self.known.setdefault(path, status and Stamp(path, *status))
+            self.note({path: self.look_up(path)})
         return self.known[path]
+
+    def look_up(self, path: str) -> Status | None:
+        self.list()
+        if self._listing is not None:
+            return self._listing.get(path)
+        try:
+            return self._store.status(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def note(self, found: Mapping[str, Status | None]) -> None:
+        """Make these the files' versions, or raise if any is not the one from the start."""
+        for path, status in found.items():
+            self._require_old(path, status)
+        if not scheme_of(self._folder):
+            self._require_same_folders(found)
+        elif self._listing is None and None in found.values():
+            self._metadata.check()  # or else the whole array is gone
+        for path, status in found.items():
+            self.known.setdefault(path, status and Stamp(path, *status))
+            if status is None:
+                self._on_absent(path, self._folder)
 
     def _listed(self) -> Mapping[str, Status] | None:
         if not self._store.can_list(self._folder):
@@ -56,28 +98,37 @@ class Versions:
         self._metadata.check(found[self._metadata.path])
         return found
 
-    def _asked_for(self, path: str) -> Status | None:
-        try:
-            status = self._store.status(path)
-        except (FileNotFoundError, NotADirectoryError):
-            self._metadata.check()  # or else the whole array is gone
-            self._require_old(path, None)
-            return None
-        self._require_old(path, status)
-        return status
+    def _require_same_folders(self, paths: Iterable[str]) -> None:
+        """Old files keep their times if a folder or a link is swapped, but those do not.
+
+        This comes after the files were looked up, and so vouches for the way to them.
+        """
+        folders = {self._folder}
+        for folder in (path.rpartition("/")[0] for path in paths):
+            while folder not in folders:
+                folders.add(folder)
+                folder = folder.rpartition("/")[0]
+        if not self._metadata.is_current():
+            self._metadata.check()
+            raise _changed(self._metadata.path)
+        for folder in folders:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                self._require_old(folder, self._store.status(folder))
 
     def _require_old(self, path: str, status: Status | None) -> None:
-        """Only where the file system shares our clock. A deletion shows in the folder's time."""
-        if scheme_of(path) or self._store.is_slow(self._metadata.path):
-            return
-        if status is None and os.path.islink(path):
-            raise Unreadable(f"{path} is a link to a file that is gone. Restore it.")
-        folder = path
-        while status is None:
-            with contextlib.suppress(FileNotFoundError):
-                status = self._store.status(folder := os.path.dirname(folder))
-        if self._since < status.modified <= time.time_ns():
-            raise Unreadable(
-                f"{folder} has changed since the loader was built. Leave files alone while they "
-                "are read, or build a new loader."
-            )
+        """By the time of the last change of any kind, which no copy can set back."""
+        if status is None:
+            if os.path.islink(path):
+                raise Unreadable(f"{path} is a link to a file that is gone. Restore it.")
+        elif status.changed > self._since:
+            skew = _CLOCK_SKEW if self._store.is_slow(self._metadata.path) else 0
+            # A time that has yet to come only shows that a clock is wrong.
+            if self._since + skew < status.changed <= time.time_ns() + skew:
+                raise _changed(path)
+
+
+def _changed(path: str) -> Unreadable:
+    return Unreadable(
+        f"{path} has changed since the loader was built. Leave files alone while they are read, "
+        "or build a new loader."
+    )

@@ -52,7 +52,7 @@ def test_select(shards):
     for select in ({"last": 14}, {"range": [4, 14]}, {"range": [13, None]}):
         with pytest.raises(SpecError, match="but there are 13 samples"):
             Samples({**shards, "select": select})
-    assert numbers({**shards, "select": {"rows": [12, 5, 0]}}) == [0, 5, 12]
+    assert numbers({**shards, "select": {"rows": [12, 5, 0]}}) == [12, 5, 0]
     assert numbers({**shards, "select": {"random": 5}}) == [3, 5, 7, 10, 11]  # must never change
 
 
@@ -62,7 +62,8 @@ def test_select(shards):
 )
 def test_fractions_share_the_samples_out(tmp_path, by, pinned):
     part = {"fraction": 0.2, "by": by, "identity": "order"}
-    spec = {**numbered_shards(tmp_path, [4] * 10), "splits": {"val": part, "test": part}}
+    parts = {"val": {**part, "fraction": [0.2, 0.4]}, "test": part}
+    spec = {**numbered_shards(tmp_path, [4] * 10), "splits": parts}
     splits = [numbers(spec, name) for name in ("train", "val", "test")]
     assert tuple(map(len, splits)) == (24, 8, 8)
     assert sorted(np.concatenate(splits)) == list(range(40))

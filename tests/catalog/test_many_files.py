@@ -187,7 +187,7 @@ def test_a_capture_that_stands_twice(tmp_path):
             r"high_1.npy: .*\(5, 2, 2\), but .*low_1.npy: .*\(3, 2, 2\)",
         ),
         ({"file": "low_{sim}.npy", "dataset": "v"}, DataError, "not HDF5.* Drop `dataset`"),
-        ({"file": "a.h5"}, SpecError, "fields.y.dataset: this key is required"),
+        ({"file": "a.h5"}, DataError, "a.h5: no such file"),
         ({"file": "$NOT_SET/a.npy"}, SpecError, "needs the environment variable NOT_SET"),
         ({"file": ["a.npy", "b.npy"]}, SpecError, r"fields.y.file: .*dataset: \[{file: a.npy}"),
     ],

@@ -1,13 +1,14 @@
 """Which samples a fraction takes, as files come and go."""
 
 import hashlib
+import itertools
 import shutil
 
 import numpy as np
 import pytest
-from support import numbered_shards, write
+from support import indices, numbered_shards, one_epoch, saved, write
 
-from dali_cosmo import Samples, SpecError
+from dali_cosmo import Samples, Spec, SpecError
 from dali_cosmo.torch import Loader
 
 
@@ -109,3 +110,84 @@ def test_a_state_is_refused_once_a_new_name_has_changed_the_split(tmp_path):
     (tmp_path / "rec0.h5").rename(tmp_path / "rec_local.h5")
     with pytest.raises(SpecError, match="chose by their files' names was"):
         Loader(spec, 2).load_state_dict(state)
+
+
+def numbers(spec, split, **fractions):
+    splits = {name: {"fraction": own} for name, own in fractions.items()}
+    return [int(sample["y"]) for sample in Samples({**spec, "splits": splits}, split)]
+
+
+@pytest.mark.parametrize("count", [10, 25, 47])
+def test_no_split_moves_when_another_comes_goes_or_grows(tmp_path, count):
+    spec = numbered_shards(tmp_path, [count], side=1)
+    val, test = numbers(spec, "val", val=0.1), numbers(spec, "test", test=0.1)
+    assert len(val) == len(test) == int(count / 10 + 0.5) and not set(val) & set(test)
+    for others in ({}, {"calib": [0.4, 0.5]}, {"a": [0.3, 0.4], "z": [0.5, 0.7]}):
+        assert numbers(spec, "val", val=0.1, test=0.3, **others) == val
+        assert numbers(spec, "test", val=0.3, test=0.1, **others) == test
+        assert not set(numbers(spec, "train", val=0.1, test=0.1, **others)) & {*val, *test}
+    assert numbers(spec, "a", a=[0, 0.1]) == val and numbers(spec, "a", a=[0.9, 1]) == test
+
+
+@pytest.mark.parametrize("folds", [2, 3, 5, 7, 10])
+def test_folds_share_no_sample_and_miss_none(tmp_path, folds):
+    spec = numbered_shards(tmp_path, [45], side=1)
+    for count in (10, 15, 22, 45):
+        own, found = {**spec, "select": {"first": count}}, []
+        for interval in itertools.pairwise(np.linspace(0, 1, folds + 1).tolist()):
+            fold = numbers(own, "val", val=list(interval))
+            assert sorted(fold + numbers(own, "train", val=list(interval))) == list(range(count))
+            assert abs(len(fold) - count / folds) <= 1
+            found += fold
+        assert sorted(found) == list(range(count))
+
+
+def test_fractions_that_would_share_samples(tmp_path):
+    spec = numbered_shards(tmp_path, [20], side=1)
+    both_at_start = Spec(**spec, splits={"val": {"fraction": 0.1}, "calib": {"fraction": 0.2}})
+    with pytest.raises(SpecError, match=r"both take the start.*`calib: {fraction: \[0.1, 0.3\]}`"):
+        Loader(both_at_start, 1)
+    with pytest.raises(SpecError, match=r"takes \[0.5, 0.95\] .* test takes \[0.9, 1.0\]"):
+        numbers(spec, "val", test=0.1, val=[0.5, 0.95])
+    for wrong in (0, 1, [0.2], [0.4, 0.2], [0, 2], "10%", [True, 1]):
+        with pytest.raises(SpecError, match="is no share of the samples"):
+            numbers(spec, "val", val=wrong)
+
+
+ROWS = [71, 3, 55, 4, 99, 30, 54, 0]
+
+
+def test_rows_come_in_the_order_given(tmp_path, framework, engine):
+    spec = {**numbered_shards(tmp_path, [30, 30, 40], side=2), "select": {"rows": ROWS}}
+    for options in ({"train": False}, {}, {"shuffle": "shard"}):
+        out = one_epoch(framework, spec, 4, ["x", "y"], **options, **engine)
+        assert sorted(out["index"]) == list(range(8))
+        assert out["y"].tolist() == out["x"][:, 0, 0, 0].tolist() == [ROWS[i] for i in out["index"]]
+
+
+def test_the_order_of_rows_moves_no_sample_to_another_split_or_shard(tmp_path):
+    spec = numbered_shards(tmp_path, [30, 30, 40], side=1)
+    for keys in ({}, {"identity": "order", "by": "y"}):
+        given, in_order = (
+            [int(sample["y"]) for sample in Samples(own, "val")]
+            for rows in (ROWS, sorted(ROWS))
+            for own in [
+                spec | {"select": {"rows": rows}, "splits": {"val": {"fraction": 0.5, **keys}}}
+            ]
+        )
+        assert given == [row for row in ROWS if row in in_order] and len(given) == 4
+    rows = [0, 30, 1, 31, 2, 32]
+    for shard in (0, 1):
+        options = {"shuffle": "shard", "shard_id": shard, "num_shards": 2}
+        with Loader(spec | {"select": {"rows": rows}}, 3, **options) as loader:
+            assert len({rows[index] // 30 for index in indices(loader)}) == 1
+
+
+def test_rows_from_files_of_unequal_size(tmp_path, cli):
+    for number, side in enumerate([2, 6]):
+        write(tmp_path / f"{number}.h5", {"v": np.arange(2 * side).reshape(2, side) + 100 * number})
+    spec = {"files": tmp_path / "*.h5", "fields": {"x": {"dataset": "v", "axes": "nx"}}}
+    spec |= {"crop": 2, "select": {"rows": [3, 0, 2]}}
+    out = one_epoch("torch", spec, 7, ["x"], train=False)
+    assert out["x"][:, 0].tolist() == [106, 108, 110, 0, 100, 102, 104]
+    assert not cli("check", saved(tmp_path, **spec), "--deep", "--json")["bad_samples"]

@@ -145,7 +145,6 @@ def test_ten_million_windows_take_no_row_each(tmp_path):
         ({"axes": "ntxyccc"}, "x.axes: 'ntxyccc' is not a row of axes"),
         ({"axes": None}, "x.axes: this key is required"),
         ({"dataset": ["v", {"dataset": "v", "axis": "nxy"}]}, "x.dataset: .*Did you mean 'axes'"),
-        ({"dataset": ["v", {"axes": "nxy"}]}, "x.dataset: this key is required"),
         (
             {"dataset": ["v", {"dataset": "clock", "axes": "nx"}]},
             "x.dataset: clock .* 5 cells on x",

@@ -63,6 +63,9 @@ def labels_from(folder, name, content=None, **label):
         ("a.csv", "Om,n\n0.25,7\n0.5,8\n0.75,9\n", {}),
         ("a.csv", '\ufeff"Om", n ,\r\n"0.25", 7,\r\n0.5,8,\r\n\r\n0.75,9,\r\n,,\r\n', {}),
         ("a.csv", "id,Om,n\nA,.25,7\n#B,9,9\n# rerun\nB,.5,8\nC,.75,9", {"columns": [1, 2]}),
+        ("a.csv", "Om,n\n,\n.25,7\n,\n.5,8\n.75,9", {}),
+        ("a.csv", "Om;n\n0,25;7\n;\n;\n0,5;8\n0,75;9", {}),
+        ("a.tsv", "Om\tn\n.25\t7\n\t\n.5\t8\n.75\t9", {}),
         ("a.csv", "Om,,n\n.25,,7\n.5,,8\n.75,,9", {"columns": ["Om", "n"]}),
         ("a.txt", "#TODO! check\n0.25\t\t7\n0.5\t\t8 #OK?\n0.75\t\t9", {}),
         ("a.csv", "# Om,n\n0.25,7\n0.5,8\n0.75,9\n", {"columns": ["Om", "n"]}),
@@ -79,8 +82,7 @@ def test_a_table_as_people_save_it(tmp_path, name, content, label):
         ("a.txt", "0.25\n0.5 8\n0.75 9", "line 2, .* has another number of columns than line 1"),
         ("a.txt", "N/A N/A\n1 7\n2 8\n3 9", "line 1: 'N/A' is not a number"),
         ("a.csv", "Om,n\nfailed,failed\n1,7\n2,8\n3,9", "line 2: 'failed' is not a number"),
-        ("a.csv", "Om,n\n,\n1,7\n2,8\n3,9", "line 2: '' is not a number"),
-        ("a.csv", "Om,\n,\n1,\n2,\n3,", "line 2: '' is not a number"),
+        ("a.csv", "Om,n\n,7\n2,8\n3,9", "line 2: '' is not a number"),
         ("a.csv", "Om\n0,25\n0,5\n0,75", "line 2, '0,25', may hold decimal commas"),
         ("a.csv", "Om,n\n0,25,7\n0,5,8\n0,75,9", "line 2, .* may hold decimal commas"),
         ("a.csv", "0,1\n0.25,7\n0.5,8\n0.75,9", "line 1, '0,1', could be a header or a row"),
@@ -100,7 +102,7 @@ def test_a_table_as_people_save_it(tmp_path, name, content, label):
         ("a.csv", "a;b\n950;3\n2.500;4\n12.000;5", "line 3: in '2.500', the '.' could group"),
         ("a.txt", "# nothing\n", "has no rows"),
         ("a.csv", "1,7\n2,8\n3,9\n4,9", "line 1, '1,7', may hold decimal commas"),
-        ("a.csv", "a,b\n1,7\n,\n2,8\n3,9", "line 3: '' is not a number"),
+        ("a.csv", "Om,\n1,\n,\n2,\n3,", "line 3 is empty, and may be a missing value"),
         ("a.csv", "a,b\n1,7\n#DIV/0!,8\n2,8\n3,9", "line 3: '#DIV/0!' is not a number"),
         ("a.csv", 'a,b\n1,"7\n2,8\n3,9', "line 2 has a quotation mark"),
         ("a.csv", ",a\n0,7\n1,8\n2,9", "line 1, .* gives column 0 no name.* pandas"),
@@ -109,6 +111,64 @@ def test_a_table_as_people_save_it(tmp_path, name, content, label):
 def test_a_table_that_could_mislead(tmp_path, name, content, message):
     with pytest.raises(DataError, match=f"{name}: {message}"):
         labels_from(tmp_path, name, content)
+
+
+@pytest.mark.parametrize("key", ["Name", "#Name"])
+@pytest.mark.parametrize(
+    "name, header, row",
+    [
+        ("a.csv", "#Name,Om,n", "{},{},{}"),
+        ("a.csv", '"#Name","Om","n"', "{},{},{}"),
+        ("a.csv", "Runs,,\n#Name,Om,n", "{},{},{}"),
+        ("a.csv", "The runs of 2024;;\n;;\n#Name;Om;n", "{};{};{}"),
+        ("a.csv", "Om,#Name,n", "{1},{0},{2}"),
+        ("a.txt", '"#Name"\t"Om"\t"n"', "{}\t{}\t{}"),
+        ("a.txt", "Runs\t\t\n#Name\tOm\tn", "{}\t{}\t{}"),
+        ("a.txt", "Om\t#Name\tn", "{1}\t{0}\t{2}"),
+        ("a.txt", "Om\tn\t#Name", "{1}\t{2}\t{0}"),
+        ("a.txt", "Om #Name n", "{1} {0} {2}"),
+    ],
+)
+def test_a_name_that_begins_with_a_hash(tmp_path, name, header, row, key):
+    rows = (row.format(f"LH_{at}", *values) for at, values in enumerate(CLEAN))
+    content = "\n".join([header, *rows])
+    assert labels_from(tmp_path, name, content, columns=["Om", "n"]) == CLEAN
+    assert labels_from(tmp_path, name, key=key, row="LH_1") == [CLEAN[1]] * 3
+
+
+def labels_by_number(folder, content, sims, name="a.csv", **label):
+    for sim in sims:
+        np.save(folder / f"sim{sim}.npy", np.ones(2))
+    (folder / name).write_text(content)
+    label = {"file": folder / name, "row": "{sim}", "columns": 1, **label}
+    spec = {"files": folder / "sim{sim}.npy", "fields": {"x": {"axes": "x"}}}
+    return [int(sample["y"]) for sample in Samples({**spec, "labels": {"y": label}})]
+
+
+@pytest.mark.parametrize(
+    "name, content, line",
+    [
+        ("a.csv", "sim,n\n0,10\n#1,11\n2,12\n3,13\n4,14", "line 3 is a row that is commented"),
+        ("a.txt", "# sim n\n0 10\n# 1 11  crashed\n2 12\n3 13\n4 14", "line 3 is a row that"),
+        ("a.txt", "0 10\n#1 11 # bad\n2 12\n3 13", "line 2 is a row that is commented"),
+        ("a.csv", "sim,n\n0,10\n,\n2,12\n3,13\n4,14", "line 3 is an empty row"),
+    ],
+)
+def test_a_row_that_is_gone_where_rows_are_counted(tmp_path, name, content, line):
+    assert labels_by_number(tmp_path, content, [0], name) == [10]
+    with pytest.raises(SpecError, match=f"{line}.*`key`"):
+        labels_by_number(tmp_path, content, [0, 2], name)
+    assert labels_by_number(tmp_path, content, [0, 2], name, key=0) == [10, 12]
+
+
+def test_the_first_row_may_be_the_one_that_is_gone(tmp_path):
+    with pytest.raises(SpecError, match="line 1 is a row that is commented out"):
+        labels_by_number(tmp_path, "#0 10\n1 11\n2 12", [1], "a.txt")
+
+
+def test_remarks_and_empty_rows_that_stand_for_no_sample(tmp_path):
+    content = "sim,n\n0,10\n,\n# rerun in 2024\n1,11\n2,12"
+    assert labels_by_number(tmp_path, content, [0, 1, 2]) == [10, 11, 12]
 
 
 def test_one_column_words_and_large_whole_numbers(tmp_path):
@@ -154,7 +214,7 @@ def test_arrays_and_records(tmp_path):
             {},
             "a.txt: the table has 2 rows, but the fields have 3 samples in .*maps.npy",
         ),
-        ("1 2", {}, "has 1 rows, but .* write `repeat: 3`"),
+        ("1 2", {}, "has 1 rows, but .*`repeat: 3` would give samples 0 to 2 its first row"),
         ("1 2\n3 4", {"repeat": 3}, "has 2 rows, but .* 3 samples .* one row for each 3"),
         ("1 2\n3 4", {"row": 2}, "has 2 rows, but .*maps.npy asks for row '2'.* use 0 to 1"),
         ("1 2", {"row": 0, "repeat": 3}, "y.repeat: with `row`"),

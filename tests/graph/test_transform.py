@@ -1,6 +1,7 @@
 """`transform=` and nested `outputs`."""
 
 import itertools
+import random
 import traceback
 
 import numpy as np
@@ -132,6 +133,69 @@ def test_noise_differs_by_shard_epoch_and_starting_place(shards, framework, devi
                 dataset = loader.dataset(epochs=1)
                 drawn += noise_of(dataset) + noise_of(dataset)
     assert len(set(drawn)) == len(drawn) >= 12
+
+
+def test_evaluation_has_the_same_noise_in_each_pass_and_never_trainings(shards, framework, engine):
+    options = {"outputs": ["noise"], "transform": with_noise, **engine}
+    with loader_class(framework)(shards, 2, train=False, **options) as loader:
+        first = noise_of(loader)
+        assert first == noise_of(loader) and len(set(first)) == len(first) == 7
+    with loader_class(framework)(shards, 2, **options) as loader:
+        assert not set(first) & set(noise_of(loader))
+    pipe = pipeline(shards, 2, train=False, **options)
+    iterator = DALIGenericIterator(pipe, ["noise"], auto_reset=True)
+    for _ in range(2):
+        assert noise_of([batch["noise"]] for [batch] in iterator) == first
+
+
+def test_noise_goes_on_exactly_after_a_resume(shards, framework, engine):
+    options = {"outputs": ["noise"], "transform": with_noise, **engine}
+    with Loader(shards, 2, **options) as loader:
+        batches = iter(loader)
+        next(batches), next(batches)
+        state, rest = loader.state_dict(), noise_of(batches)
+    with loader_class(framework)(shards, 2, **options) as loader:
+        loader.load_state_dict(state)
+        assert noise_of(loader) == rest
+
+
+def test_each_operator_and_sample_has_noise_of_its_own(tmp_path, engine):
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": np.zeros((8, 4096))}), fields={"x": {"axes": "nx"}}
+    )
+
+    def transform(sample):
+        seeds = {"a": {}, "b": {}, "c": {"seed": 5}, "d": {"seed": 5}}
+        return {name: fn.random.normal(sample["x"], **own) for name, own in seeds.items()}
+
+    out = one_epoch("torch", spec, 4, list("abcd"), transform=transform, **engine)
+    rows = np.concatenate([out[name] for name in "abc"])
+    assert abs(np.corrcoef(rows) - np.eye(24)).max() < 0.08 and abs(rows.std() - 1) < 0.01
+    assert np.array_equal(out["c"], out["d"])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x + np.random.randn(4, 4, 4).astype("f4"),
+        lambda x: x * np.random.default_rng().random(),
+        lambda x: fn.gaussian_blur(x, sigma=random.uniform(1, 2)),
+        lambda x: -x if random.random() < 0.5 else x,
+    ],
+)
+def test_numbers_drawn_in_python_are_refused(shards, framework, change):
+    with pytest.raises(SpecError, match="one draw would serve every sample of every epoch"):
+        loader_class(framework)(shards, 2, transform=lambda sample: {"x": change(sample["x"])})
+
+
+def test_a_constant_that_is_the_same_at_each_call_is_fine(shards, engine):
+    def pattern():
+        return np.random.default_rng(1).random((4, 4, 4), "f4")
+
+    out = one_epoch(
+        "torch", shards, 2, ["x"], transform=lambda s: {"x": s["x"] + pattern()}, **engine
+    )
+    np.testing.assert_allclose(out["x"], out["index"].reshape(-1, 1, 1, 1) + pattern(), 1e-6)
 
 
 def test_pytorch_repeats_the_noise_for_a_seed(shards):

@@ -148,19 +148,21 @@ def test_overfitting_one_batch_with_train_false(shards):
     assert model.seen == [[0, 1, 2]] * 3
 
 
-def test_resuming_mid_epoch_after_estimated_stepping_batches(shards, tmp_path):
-    class Scheduled(Recorder):
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_resuming_after_estimated_stepping_batches(shards, tmp_path, is_mixed):
+    class Scheduled(OfAMixture if is_mixed else Recorder):
         def configure_optimizers(self):
             assert self.trainer.estimated_stepping_batches == 12
             return super().configure_optimizers()
 
-    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
-    trainer_with([saver]).fit(unbroken := Scheduled(), Loader(shards, 3))
-    train, path = Loader(shards, 3), tmp_path / "step=6.ckpt"
-    [state] = torch.load(path)["loops"]["fit_loop"]["state_dict"]["combined_loader"]
-    train.load_state_dict(state)
-    trainer_with().fit(resumed := Scheduled(), train, ckpt_path=path)
-    assert resumed.seen == unbroken.seen[6:]
+    def fit(callbacks, checkpoint=None):
+        loader = Mix({"a": Loader(shards, 3)}) if is_mixed else Loader(shards, 3)
+        trainer_with(callbacks).fit(model := Scheduled(), loader, ckpt_path=checkpoint)
+        return model.seen
+
+    unbroken = fit([ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)])
+    for step in range(1, 12):
+        assert fit([], tmp_path / f"step={step}.ckpt") == unbroken[step:]
 
 
 def test_save_hyperparameters_leaves_the_loader_alone(shards, tmp_path):

@@ -1,10 +1,12 @@
 """What only the TensorFlow loader has."""
 
 import gc
+import json
+import sys
 
 import numpy as np
 import pytest
-from support import indices, python_command, run
+from support import ROOT, indices, python_command, run
 
 from dali_cosmo import SpecError
 from dali_cosmo.torch import Loader as TorchLoader
@@ -76,6 +78,19 @@ def test_a_state_in_the_middle_of_a_dataset_needs_the_steps(shards):
         next(iter(loader.dataset()))
         with pytest.raises(SpecError, match=r"state_dict\(steps=n\)"):
             loader.state_dict()
+
+
+@pytest.mark.slow
+def test_a_strategys_iterator_may_be_dropped_while_it_reads_ahead(shards):
+    program = ROOT / "tests/programs/dropped_iterator.py"
+    run([sys.executable, program, json.dumps(shards)], MALLOC_PERTURB_="165")
+
+
+def test_no_thread_looks_at_the_frames_of_others(shards, monkeypatch):
+    """A collection inside that call, of a loader whose threads then end, hangs Python 3.11."""
+    monkeypatch.delattr(sys, "_current_frames")
+    with Loader(shards, 5, train=False, device="cpu") as loader:
+        assert [len(y) for _, y in loader.dataset()] == [5, 5, 3]
 
 
 @pytest.mark.slow

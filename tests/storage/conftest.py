@@ -1,7 +1,9 @@
 import os
 import re
+import shutil
 
 import pytest
+from storage import nginx as real
 from storage.web import Web
 
 from benchmarks import servers
@@ -24,4 +26,12 @@ def web(tmp_path, monkeypatch):
     monkeypatch.setenv("DALI_COSMO_RETRY_SECONDS", "20")
     (tmp_path / "web").mkdir()
     yield (server := Web(tmp_path / "web"))
+    server.close()
+
+
+@pytest.fixture
+def nginx(tmp_path_factory):
+    if not (real.PROGRAM and shutil.which("openssl")):
+        pytest.skip("needs nginx and openssl; on Debian, install nginx-light and openssl")
+    yield (server := real.Nginx(tmp_path_factory.mktemp("nginx")))
     server.close()

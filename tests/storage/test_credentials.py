@@ -83,7 +83,7 @@ def test_a_query_may_choose_the_file_but_a_new_signature_keeps_the_cache(web, tm
     for loader, sign in zip(loaders, (1, -1, 1, -1), strict=True):
         web.requests.clear()
         assert_right(loader, sign * VALUES)
-    assert web.sent and not [each for each in web.gets() if "bytes=0-0" not in each]
+    assert web.sent and not web.gets()
 
 
 def test_credentials_go_to_no_other_server(web, tmp_path):
@@ -128,7 +128,9 @@ def test_an_endpoint_in_a_spec_gets_only_credentials_that_may_be_its_own(
 
 @pytest.mark.slow
 def test_a_spawned_worker_reads_and_a_forked_one_says_why_it_cannot(web, tmp_path):
-    saved(tmp_path, **guarded(web, "shards.zarr"))
+    (web.folder / "bucket").mkdir()
+    in_a_bucket = {"files": "s3://bucket/a.npy", "storage": {"endpoint": web.url}}
+    saved(tmp_path, **served(web, "bucket/a.npy") | in_a_bucket)
     code = """
         import pytest, torch
         from torch.utils.data import DataLoader
@@ -140,5 +142,22 @@ def test_a_spawned_worker_reads_and_a_forked_one_says_why_it_cannot(web, tmp_pat
         assert (next(iter(batches("spawn")))["x"] == here).all()
         with pytest.raises(Exception, match='multiprocessing_context="spawn"'):
             list(batches("fork"))
+    """
+    run(python_command(code), cwd=tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["spawn", "fork"])
+def test_any_worker_reads_from_the_web(web, tmp_path, how):
+    saved(tmp_path, **guarded(web, "shards.zarr"))
+    code = f"""
+        import torch
+        from dali_cosmo import Samples
+        samples = Samples("spec.yaml")
+        here = torch.stack([torch.as_tensor(each["x"]) for each in samples])
+        batches = torch.utils.data.DataLoader(
+            samples, 8, num_workers=1, multiprocessing_context={how!r}, timeout=60
+        )
+        assert (next(iter(batches))["x"] == here).all()
     """
     run(python_command(code), cwd=tmp_path)

@@ -202,7 +202,7 @@ def test_mistakes_name_their_cause(web, monkeypatch):
         Samples(spec | {"files": "ftp://127.0.0.1/a.npy"})
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(SpecError, match=r"pip install 'dali-cosmo\[obstore\]'"):
-        Samples(spec)
+        Samples(spec | {"files": "s3://bucket/a.npy", "storage": {"endpoint": web.url}})
 
 
 def test_the_ram_cache_of_a_store_that_cannot_be_listed_is_not_reused(web):

@@ -27,7 +27,8 @@ class Web(http.server.ThreadingHTTPServer):
         self.shutdown(), self.server_close()
 
     def gets(self):
-        return [each for each in self.requests if each.startswith("GET")]
+        """Those for data. One for a first byte only asks for the file's size and version."""
+        return [each for each in self.requests if each.startswith("GET") and "=0-0" not in each]
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -47,6 +48,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         path = fault if isinstance(fault, Path) else path
         if fault == "reset":
             self.close_connection = True
+        elif isinstance(fault, dict):  # a whole answer
+            self.answer(fault["status"], fault.get("body", b""), **fault.get("headers", {}))
         elif isinstance(fault, tuple):
             self.answer(302, b"", Location=fault[0] + self.path.partition("?")[0])
         elif isinstance(fault, int) or not path.is_file():

@@ -11,6 +11,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog, Location
 from dali_cosmo._catalog.field import Field
 from dali_cosmo._cli.blocks import Block, Blocks, measure
+from dali_cosmo._cli.check import all_missing
 from dali_cosmo._cli.moments import Moments
 from dali_cosmo._cli.terminal import track
 from dali_cosmo._errors import DataError
@@ -77,16 +78,24 @@ def _examine_field(catalog: Catalog, field: Field, is_deep: bool, health: Health
                 health.unreadable.setdefault(index, str(result))
             elif not result.is_finite:
                 bad.setdefault(index, blocks.locate(block))
-    _note_not_finite(catalog, field.name, bad, health)
+    causes = list(all_missing.causes(catalog, field, None if is_deep else _BLOCKS_IN_A_GLANCE))
+    health.warnings += causes
+    _note_not_finite(catalog, field.name, bad, health, is_explained=bool(causes))
     if total is not None and field.dtype in (np.float32, np.float16):
         health.warnings += _float16_losses(field, total)
 
 
-def _note_not_finite(catalog: Catalog, name: str, bad: dict[int, Location], health: Health) -> None:
+def _note_not_finite(
+    catalog: Catalog,
+    name: str,
+    bad: dict[int, Location],
+    health: Health,
+    is_explained: bool = False,
+) -> None:
     places = {index: where.file + where.within for index, where in bad.items()}
     for index, place in places.items():
         health.not_finite.setdefault(index, f"{place}: NaN or infinity in {name}.")
-    if places:
+    if places and not is_explained:
         health.warnings.append(
             f"{name} has NaN or infinity after normalising, in {len(places):,} of the "
             f"{catalog.split} samples read, first in {places[min(places)]}. If values are missing, "

@@ -55,7 +55,7 @@ def _cells(catalog: Catalog) -> dict[str, Array]:
 def _rows_by_dataset(catalog: Catalog) -> dict[tuple[str, str], Array]:
     stored, dataset = catalog.main_dataset
     arrays = (catalog.arrays[number] for number in stored.arrays[:, dataset])
-    rows = np.split(catalog.row, catalog.trajectories_per_group().cumsum()[:-1])
+    rows = [catalog.row[own] for own in catalog.trajectories_by_group()]
     return {
         (each.path if scheme_of(each.path) else os.path.realpath(each.path), each.name): own
         for array, own in zip(arrays, rows, strict=True)
@@ -66,7 +66,7 @@ def _rows_by_dataset(catalog: Catalog) -> dict[tuple[str, str], Array]:
 def _repeated_labels(train: Catalog, other: Catalog) -> Iterator[str]:
     schema, (own, theirs) = other.schema, map(_rows_by_dataset, (train, other))
     shares_rows = any(np.isin(own[key], theirs[key]).any() for key in own.keys() & theirs.keys())
-    if shares_rows or other.by not in (None, *UNITS, TABLE_ROW):
+    if shares_rows or (other.carving and other.carving.by not in (*UNITS, TABLE_ROW)):
         return
     for name, label in schema.labels.items():
         seen, held_out = train.labels[name].values, other.labels[name].values

@@ -40,6 +40,7 @@ def components(catalog: Catalog) -> Iterator[str]:
     directions = {path: axis for vector in vectors for axis, path in vector.paths.items()}
     for field in fields:
         yield from _along_one_axis(field, names[field.name], directions)
+        yield from _spin2_as_vector(field, names[field.name], vectors)
         marked = {channel for each in field.components for channel in each.channels}
         texture = _texture(catalog, field) if field.picks[1:] else None
         for dataset, name in enumerate(names[field.name]):
@@ -78,15 +79,31 @@ def _along_one_axis(field: Field, names: list[str], directions: dict[str, str]) 
             return
 
 
+def _spin2_as_vector(
+    field: Field, names: list[str], named: Sequence[component_names.NamedVector]
+) -> Iterator[str]:
+    pairs = [sorted(each.paths.values()) for each in named if each.is_spin2]
+    for vector in (each for each in field.components if each.rank == 1):
+        own = sorted(names[field.cutout.channels[field.picks[at]][0]] for at in vector.channels)
+        if own in pairs or (len(own) == 2 and all(map(component_names.is_spin2, own))):
+            yield (
+                f"{', '.join(dict.fromkeys(own))}: named like a spin-2 pair, such as a shear, but "
+                f"marked as a vector, which turns in another way. If it is one, write "
+                f"`spin2: [{list(vector.channels)}]` in {field.name} instead."
+            )
+
+
 def _by_names(catalog: Catalog, named: dict[str, tuple[str, int]]) -> Iterator[str]:
     moved = catalog.schema.symmetry.flip + catalog.schema.symmetry.permute
     for vector in component_names.vectors_among(named):
         if vector.key == "vectors" and not set(vector.paths) & set(moved):
             continue
         fields, channels = zip(*map(named.__getitem__, vector.paths.values()), strict=True)
-        is_whole = len(set(fields)) == 1 and len(channels) in catalog.schema.directions
+        has_all = vector.is_spin2 or len(channels) in catalog.schema.directions
+        is_whole = len(set(fields)) == 1 and has_all
+        like = "a spin-2 pair" if vector.is_spin2 else "a vector's components"
         yield _warning(
-            f"{', '.join(vector.paths.values())}: named like a vector's components, but not marked",
+            f"{', '.join(vector.paths.values())}: named like {like}, but not marked",
             f"In {fields[0]}, add `{vector.key}: [{list(channels)}]`."
             if is_whole
             else f"List all its components in one field's `dataset`, and add `{vector.key}`.",
@@ -106,6 +123,10 @@ def _in_one_dataset(
     catalog: Catalog, field: Field, dataset: int, name: str, own: list[int], texture: _Texture
 ) -> Iterator[str]:
     counts, key = catalog.schema.directions, component_names.marking_key(name)
+    if len(own) == 2 and component_names.is_spin2(name):
+        what = f"{field.name}: channels {own} are named like a spin-2 pair, but not marked"
+        yield _warning(what, f"If they are one, add `spin2: [{own}]`.")
+        return
     is_square = "cc" in field.cutout.stored.forms[dataset].axes and len(own) ** 0.5 in counts
     if is_square and not component_names.is_vector(name):  # which may be on three levels
         key, found = "tensors", [own]

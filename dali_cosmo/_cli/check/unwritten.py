@@ -23,15 +23,14 @@ from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 
 def samples(catalog: Catalog) -> dict[int, str]:
     found: dict[int, str] = {}
-    ends, reader = catalog.trajectories_per_group().cumsum().tolist(), Reader(catalog.arrays)
+    reader = Reader(catalog.arrays)
+    by_group = [own.tolist() for own in catalog.trajectories_by_group()]
     for field in (each for each in catalog.fields.values() if each.dtype.kind == "f"):
         datasets = field.cutout.datasets
-        for (group, span), dataset in itertools.product(
-            enumerate(itertools.pairwise([0, *ends])), datasets
-        ):
+        for (group, trajectories), dataset in itertools.product(enumerate(by_group), datasets):
             with contextlib.suppress(Unreadable, *LIBRARY_ERRORS):  # such samples are listed anyway
                 for index, cause in _in_dataset(
-                    catalog, reader, field, dataset, group, range(*span)
+                    catalog, reader, field, dataset, group, trajectories
                 ):
                     found.setdefault(
                         index, f"{catalog.locate(index, (field.cutout.stored, dataset))}: {cause}."
@@ -60,7 +59,12 @@ def chunk_files(catalog: Catalog) -> Iterator[str]:
 
 
 def _in_dataset(
-    catalog: Catalog, reader: Reader, field: Field, dataset: int, group: int, trajectories: range
+    catalog: Catalog,
+    reader: Reader,
+    field: Field,
+    dataset: int,
+    group: int,
+    trajectories: list[int],
 ) -> Iterator[tuple[int, str]]:
     number, axes = (
         int(field.cutout.stored.arrays[group, dataset]),

@@ -91,7 +91,7 @@ def _of_dimensions(path: str, dataset: h5py.Dataset) -> Clues:
     for dimension in dataset.dims:
         scale = dimension[0] if len(dimension) else None
         name = dimension.label or ("" if scale is None else scale.name.rpartition("/")[2])
-        letter, words = _letter(name, scale), "" if scale is None else words_of(scale.id)
+        letter, words = _letter(name, scale), () if scale is None else words_of(scale.id)
         dimensions.append(Dimension(name, letter, words=words))
         sizes.append(_cell_size(scale) if letter in "xyz" else None)
     return clues_of(dimensions, sizes, Attributes(dataset.id))

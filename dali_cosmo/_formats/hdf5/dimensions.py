@@ -3,12 +3,23 @@
 This runs for each dataset of a first start, so it asks HDF5 as little as it can.
 """
 
+import posixpath
 from typing import Any
 
 import h5py
 import numpy as np
 
-from dali_cosmo._formats.coordinates import MOST_WORDS, dimension_of, letter_by_attributes
+from dali_cosmo._arrays import Array
+from dali_cosmo._formats.coordinates import (
+    MOST_WORDS,
+    bare_dimension,
+    dimension_of,
+    instant_among,
+    is_time_series,
+    letter_by_attributes,
+    says_nothing,
+    with_auxiliaries,
+)
 from dali_cosmo._formats.declaration import (
     UNKNOWN,
     Declaration,
@@ -20,7 +31,10 @@ from dali_cosmo._formats.hdf5.attributes import Attributes
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, is_passing
 
 NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
-_NUMBER_TYPES = h5py.h5t.TypeIntegerID, h5py.h5t.TypeFloatID
+_IN_MEMORY = {
+    h5py.h5t.TypeIntegerID: (np.int64, h5py.h5t.NATIVE_INT64),
+    h5py.h5t.TypeFloatID: (np.float64, h5py.h5t.NATIVE_DOUBLE),
+}
 
 
 def letter_of(name: str, scale: h5py.h5d.DatasetID | None) -> str:
@@ -36,11 +50,12 @@ class Dimensions:
         self._file = file
         self._scales: dict[object, Dimension] = {}  # by file and address
         self._links: dict[str, dict[int, bytes]] = {}  # for each group: its members by address
+        self._auxiliaries: dict[str, tuple[str | None, Dimension] | None] = {}  # by their paths
 
     def declared(
         self, path: str, stored: h5py.h5d.DatasetID, attributes: Attributes
     ) -> Declaration | None:
-        if not attributes.names:
+        if not attributes.names and not is_time_series(path, ""):
             return None
         measured = (
             attributes if b"units" in attributes.names else _bounded(path, stored, attributes)
@@ -48,10 +63,16 @@ class Dimensions:
         units = measured.text(b"units").strip()
         calendar = measured.text(b"calendar") if is_time(units) else ""
         dimensions = self._of(path, stored, attributes)
-        if is_time(units) and stored.rank == 1:  # it is a time coordinate itself
-            own = self._scales.get(_place_of(stored)) or _of_scale("", "t", stored)
-            dimensions = (own,)
-        return Declaration(units, calendar, dimensions) if units or dimensions else None
+        instant = None
+        if b"coordinates" in attributes.names:
+            dimensions, instant = self._with_auxiliaries(path, dimensions, attributes)
+        if stored.rank == 1 and all(map(says_nothing, dimensions)):
+            if is_time_series(path, units):
+                own = self._scales.get(_place_of(stored))
+                dimensions = (own or _of_scale("", "t", stored),)
+            elif attributes.text(b"CLASS") == "DIMENSION_SCALE":
+                dimensions = (self._scale(path, stored),)
+        return Declaration(units, calendar, dimensions, instant) if units or dimensions else None
 
     def _of(self, path: str, stored: h5py.h5d.DatasetID, own: Attributes) -> tuple[Dimension, ...]:
         if own.names.isdisjoint((b"DIMENSION_LIST", b"DIMENSION_LABELS", b"position")):
@@ -60,18 +81,53 @@ class Dimensions:
         for axis, scales in enumerate(own.values(b"DIMENSION_LIST")[: len(found)]):
             if scale := _first_of(scales, stored):
                 found[axis] = self._scale(path, scale)
-        for axis, label in zip(range(len(found)), self._labels(path, own), strict=False):
+        for axis, (label, shift) in zip(range(len(found)), self._labels(path, own), strict=False):
             if name := label.decode(errors="replace") if type(label) is bytes else str(label or ""):
                 letter = letter_by_name(name).replace(UNKNOWN, found[axis].letter)
-                found[axis] = found[axis]._replace(name=name, letter=letter)
+                found[axis] = found[axis]._replace(name=name, letter=letter, shift=shift)
         return tuple(found) if any(each.name for each in found) else ()
 
-    def _labels(self, path: str, own: Attributes) -> list[Any]:
+    def _with_auxiliaries(
+        self, path: str, dimensions: tuple[Dimension, ...], own: Attributes
+    ) -> tuple[tuple[Dimension, ...], Dimension | None]:
+        """CF's `coordinates` names further ones: along a dimension, or a single value."""
+        names = own.text(b"coordinates").split()
+        paths = (posixpath.normpath(posixpath.join(f"/{path}", "..", name)) for name in names)
+        found = list(filter(None, map(self._auxiliary, paths)))
+        instant = instant_among(each for along, each in found if along is None)
+        return with_auxiliaries(dimensions, found), instant
+
+    def _auxiliary(self, path: str) -> tuple[str | None, Dimension] | None:
+        """With the name of the dimension that it lies along."""
+        if path not in self._auxiliaries:
+            self._auxiliaries[path] = self._read_auxiliary(path)
+        return self._auxiliaries[path]
+
+    def _read_auxiliary(self, path: str) -> tuple[str | None, Dimension] | None:
+        try:
+            stored = h5py.h5d.open(self._file.id, path.encode())
+        except LIBRARY_ERRORS as error:  # a variable is often copied without them
+            if is_passing(error):
+                raise
+            return None
+        if (values := _coordinates(stored)) is None:
+            return None
+        name, own = path.rpartition("/")[2], Attributes(stored)
+        auxiliary = dimension_of(name, letter_by_name(name), values, own)
+        if not stored.rank:
+            return None, auxiliary
+        dimensions = self._of(path[1:], stored, own)
+        return (dimensions[0].name, auxiliary) if dimensions else None
+
+    def _labels(self, path: str, own: Attributes) -> list[tuple[Any, float]]:
+        """The name of each axis, and how far its values lie from the cells' centres."""
         if b"position" not in own.names or not h5py.h5a.exists(self._file.id, b"openPMD"):
-            return list(own.values(b"DIMENSION_LABELS").tolist())
+            return [(label, 0) for label in own.values(b"DIMENSION_LABELS").tolist()]
         record = own if b"axisLabels" in own.names else Attributes(self._file[path].parent.id)
         labels = record.values(b"axisLabels").tolist()
-        return list(labels[::-1] if record.text(b"dataOrder") == "F" else labels)
+        shifts = np.resize(own.values(b"position") - 0.5, len(labels)).tolist()
+        pairs = list(zip(labels, shifts, strict=True))
+        return pairs[::-1] if record.text(b"dataOrder") == "F" else pairs
 
     def _scale(self, path: str, scale: h5py.h5d.DatasetID) -> Dimension:
         if (place := _place_of(scale)) not in self._scales:
@@ -111,25 +167,33 @@ def _place_of(scale: h5py.h5d.DatasetID) -> tuple[Any, Any]:
     return found.fileno, found.objno
 
 
-def words_of(scale: h5py.h5d.DatasetID) -> str:
-    """A dimension's coordinates, if they are a few names."""
-    is_text = type(scale.get_type()) is h5py.h5t.TypeStringID
-    if not is_text or scale.rank != 1 or scale.shape[0] > MOST_WORDS:
-        return ""
-    return ", ".join(h5py.Dataset(scale).asstr("utf-8", "replace"))
+def words_of(scale: h5py.h5d.DatasetID) -> tuple[str, ...]:
+    """A dimension's coordinates, if they are names."""
+    return _of_scale("", UNKNOWN, scale).words
 
 
 def _of_scale(name: str, letter: str, scale: h5py.h5d.DatasetID) -> Dimension:
-    has_values = letter != "n" and scale.get_storage_size()
-    count, *others = (has_values and scale.get_space().get_simple_extent_dims()) or [0]
-    if others or not count:
-        return Dimension(name, letter)
-    if words := words_of(scale):
-        return Dimension(name, letter, words=words)
-    if type(scale.get_type()) not in _NUMBER_TYPES or (count < 2 and letter != "t"):
-        return Dimension(name, letter)
-    scale.read(h5py.h5s.ALL, h5py.h5s.ALL, values := np.empty(count), h5py.h5t.NATIVE_DOUBLE)
+    if (values := _coordinates(scale)) is None:
+        return bare_dimension(name, letter)
     return dimension_of(name, letter, values, Attributes(scale))
+
+
+def _coordinates(scale: h5py.h5d.DatasetID) -> Array | None:
+    """Its values, if it can be a coordinate. netCDF may store each name as a row of letters."""
+    shape = scale.shape if scale.get_storage_size() else None
+    if shape is None or len(shape) > 2:
+        return None
+    kind = type(scale.get_type())
+    if kind in _IN_MEMORY and len(shape) < 2:
+        dtype, in_memory = _IN_MEMORY[kind]
+        scale.read(h5py.h5s.ALL, h5py.h5s.ALL, values := np.empty(shape or 1, dtype), in_memory)
+        return values
+    if kind is h5py.h5t.TypeStringID and shape and shape[0] <= MOST_WORDS:
+        is_words = len(shape) == 1 or scale.dtype == "S1"
+        return np.asarray(h5py.Dataset(scale)[()]) if is_words else None
+    if kind is h5py.h5t.TypeOpaqueID and scale.dtype.kind in "mM" and len(shape) < 2:
+        return np.ravel(h5py.Dataset(scale)[()])
+    return None
 
 
 def _first_of(scales: Any, stored: h5py.h5d.DatasetID) -> h5py.h5d.DatasetID | None:

@@ -12,7 +12,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._errors import suggest
 from dali_cosmo._formats.conventions import ATTRIBUTES
 from dali_cosmo._formats.declaration import Declaration
-from dali_cosmo._formats.format import Format, Listed
+from dali_cosmo._formats.format import Format, Listed, only_dataset
 from dali_cosmo._formats.hdf5 import label_values, libhdf5, netcdf, through_h5py
 from dali_cosmo._formats.hdf5.attributes import Attributes
 from dali_cosmo._formats.hdf5.chunks import list_chunks
@@ -60,6 +60,7 @@ class Hdf5(Format):
         return paths_in(self._file, most_slashes)
 
     def array(self, name: str, unpacking: Unpacking) -> StoredArray:
+        name = name or self._only_dataset()
         stored, declared, packing = self._dataset(name, unpacking)
         array = described(self.path, name, stored, True, self._stamp_of)
         if unpacking.is_on and array.obstacle and _is_virtual(stored):
@@ -68,6 +69,7 @@ class Hdf5(Format):
         return netcdf.with_packing(array, stored, packing, unpacking) if unpacking.is_on else array
 
     def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
+        name = name or self._only_dataset()
         stored, declared, packing = self._dataset(name, unpacking)
         table = label_values.dataset(self.path, name, stored, selection, self._stamp_of)
         if _is_virtual(stored) and unpacking.is_on:
@@ -113,12 +115,15 @@ class Hdf5(Format):
             self.stamps[path] = Stamp.of(path)
         return self.stamps[path]
 
+    def _only_dataset(self) -> str:
+        if name := only_dataset(self.walk()):
+            return name
+        choices = suggest("", sorted(self.paths(), key=natural_order))
+        raise Unreadable(f"has not just one dataset, so the spec must name a `dataset`. {choices}")
+
     def _dataset(
         self, name: str, unpacking: Unpacking
     ) -> tuple[h5py.h5d.DatasetID, Declaration | None, Packing | None]:
-        if not name:
-            choices = suggest("", sorted(self.paths(), key=natural_order))
-            raise Unreadable(f"is HDF5, so the spec must name a `dataset` in it. {choices}")
         if self._far:
             require_in_own_file(self._file, name)
         stored = find_dataset_id(self._file, name)

@@ -60,7 +60,7 @@ def _of_sources(
 
 
 def _require_alike(stored: h5py.h5d.DatasetID, of_sources: list[Packing | None]) -> None:
-    if len(set(of_sources)) > 1:
+    if len({own and own._replace(named_by=()) for own in of_sources}) > 1:
         raise Unreadable(
             f"{_name(stored)} is a virtual dataset that only h5py can read, and its sources are "
             "packed in different ways. Name their files in `files`."

@@ -3,6 +3,7 @@
 Rows pair with samples by position, so a line that may be a faulty row counts as one, and fails.
 """
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Literal
@@ -22,8 +23,10 @@ def first_row(lines: TextLines, wanted: Sequence[str]) -> int:
     model = next((row.cells for row in rows[::-1] if any(map(is_number, row.cells))), None)
     if model is None:
         return _first_row_of_words(lines, wanted)
-    first, has_header, is_named = 0, False, any(_has(row.cells, wanted) for row in rows[:20])
-    for at, row in enumerate(rows[:-1]):
+    has_header = False
+    is_named = any(_has(row.cells, wanted) for row in rows[:20])
+    first = _above_a_commented_header(lines, width_of(model))
+    for at, row in enumerate(rows[first:-1], first):
         kind = _kind_of(row.cells, model, wanted)
         if kind == "row" or (has_header and not _is_under_a_header(row.cells, model)):
             break
@@ -36,9 +39,43 @@ def first_row(lines: TextLines, wanted: Sequence[str]) -> int:
     if lines.is_csv and not first and not header(lines, first, len(model), wanted):
         filled = [cell for cell in rows[0].cells if cell]
         is_mixed = any(map(_is_word, _above_numbers(rows[0].cells, model)))
-        if is_mixed or filled == list(map(str, range(len(filled)))):  # as pandas names columns
+        if is_mixed or filled == _counting(0, len(filled)):  # as pandas names columns
             raise Unreadable(f"{rows[0]}, could be a header or a row. Give each column a name.")
     return first
+
+
+def _above_a_commented_header(lines: TextLines, width: int) -> int:
+    """How many titles stand above a header that begins with #, and so is taken for a comment."""
+    titles = list(itertools.takewhile(lambda row: not any(map(is_number, row.cells)), lines.rows))
+    numbers = [
+        line.number
+        for line in lines.comments
+        if width_of(line.cells) == width > 1 and all(map(_is_word, line.cells[:width]))
+    ]
+    last = max((n for n in numbers if n < lines.rows[len(titles)].number), default=0)
+    return sum(title.number < last for title in titles)
+
+
+def commented_rows(lines: TextLines, first: int) -> list[int]:
+    """The lines under any header that would be rows but for their #."""
+    model = lines.rows[first]
+    width = width_of(model.cells)
+    places = [at for at, cell in enumerate(model.cells) if is_number(cell)]
+    start = lines.rows[first - 1].number if first else 0
+    found = []
+    for number, text, cells in lines.comments:
+        cells = cells if lines.is_csv else cells_of(text.partition("#")[0], lines.separator)
+        if number < start or len(cells) < width or not all(is_number(cells[at]) for at in places):
+            continue
+        counts_columns = width > 1 and cells in (_counting(0, width), _counting(1, width))
+        may_be_header = number < model.number and (counts_columns or not places)
+        if not may_be_header and (places or width_of(cells) == width):
+            found.append(number)
+    return found
+
+
+def _counting(start: int, count: int) -> list[str]:
+    return list(map(str, range(start, start + count)))
 
 
 def header(lines: TextLines, first: int, width: int, wanted: Sequence[str]) -> list[str]:

@@ -13,6 +13,7 @@ from dali_cosmo._storage.failures import Unreadable
 
 # A spreadsheet's error values, such as #N/A, begin with # too, but are not comments.
 _COMMENT = re.compile(r"#(?!N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!).*")
+_QUOTED_OR_COMMENT = re.compile(rf'("[^"]*")|{_COMMENT.pattern}')
 _ROW = re.compile(r'((?:(?<![^,;\t\n])"(?:[^"]|"")*"(?![^,;\t\n])|.)*)(?:\n|\Z)')
 _WORD = re.compile(r'"([^"]*)"(?!\S)|(\S+)')
 
@@ -30,6 +31,7 @@ class TextLines(NamedTuple):
     rows: list[Line]  # all that are neither blank nor comments
     comments: list[Line]
     blanks: list[int]
+    empty_rows: list[int]  # the lines of only separators, as a spreadsheet leaves
     separator: str | None  # None for white space
     is_csv: bool
 
@@ -42,30 +44,48 @@ def read_lines(path: str) -> TextLines:
         line = error.object[: error.start].count(b"\n") + 1
         raise Unreadable(f"line {line} is not UTF-8 text. Save the table as UTF-8.") from None
     is_csv = path.lower().endswith((".csv", ".tsv"))
-    rows, comments, blanks = {}, {}, []
+    rows, uncut, comments, blanks, empty_rows = {}, {}, {}, [], []
     for number, text in _whole_rows(lines) if is_csv else enumerate(lines, 1):
-        if not text.strip():
+        if not text.strip(',;| \t"'):
             blanks.append(number)
+            empty_rows += [number] * bool(text.strip(" "))
         elif _COMMENT.match(text.strip()):
             comments[number] = text.lstrip("# \t")
         else:
-            rows[number] = text if is_csv else _COMMENT.sub("", text)
-    while rows and not rows[last := next(reversed(rows))].strip(',;| \t"'):
-        del rows[last]  # a spreadsheet's empty rows at the end
+            uncut[number] = text
+            rows[number] = text if is_csv else _without_comment(text)
     if not rows:
         raise Unreadable("has no rows. Name another table.")
     for number in (number for number, text in rows.items() if text.count('"') % 2):
         raise Unreadable(f"line {number} has a quotation mark that it does not close.")
-    if not is_csv and len({text.count("\t") for text in rows.values()} - {0}) > 1:
-        rows = {
-            number: re.sub("\t+", "\t", text.strip()) for number, text in rows.items()
-        }  # lined up
+    # A header may hold a name such as #Name, so where it is cut it says nothing of the tabs.
+    cut_short = {number for number, text in rows.items() if text != uncut[number]}
+    headers = {n for n in cut_short if not any(map(is_number, rows[n].split()))}
+    tabs = {text.count("\t") for number, text in rows.items() if number not in headers}
+    if not is_csv and len(tabs - {0}) > 1:  # they only line the columns up
+        rows = {number: re.sub("\t+", "\t", text.strip()) for number, text in rows.items()}
     separator = _separator(list(rows.values()), is_csv)
-    cut = (
-        [Line(number, text, cells_of(text, separator)) for number, text in each.items()]
-        for each in (rows, comments)
+    cells = {number: cells_of(text, separator) for number, text in rows.items()}
+    width = max(len(list(filter(None, own))) for own in cells.values())
+    for number in cut_short:
+        # A # that leaves too few cells begins one, as in the header `Om #Name s8`.
+        whole = cells_of(uncut[number], separator)
+        is_narrow = len(list(filter(None, cells[number]))) < width == len(whole)
+        if is_narrow and (separator or number in headers) and re.search(r"#\S", uncut[number]):
+            rows[number] = uncut[number]
+            cells[number] = whole
+    return TextLines(
+        [Line(number, text, cells[number]) for number, text in rows.items()],
+        [Line(number, text, cells_of(text, separator)) for number, text in comments.items()],
+        blanks,
+        empty_rows,
+        separator,
+        is_csv,
     )
-    return TextLines(next(cut), next(cut), blanks, separator, is_csv)
+
+
+def _without_comment(text: str) -> str:
+    return _QUOTED_OR_COMMENT.sub(lambda found: found[1] or "", text) if "#" in text else text
 
 
 def _whole_rows(lines: list[str]) -> Iterator[tuple[int, str]]:

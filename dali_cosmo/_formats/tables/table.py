@@ -23,6 +23,14 @@ class Selection(NamedTuple):
     key: Column | None = None  # the column in which rows are looked up
 
 
+class Omitted(NamedTuple):
+    """A line of a text table that stands where a row could, but gives none."""
+
+    row: int  # the one that follows it
+    line: int
+    is_comment: bool  # or else it is empty
+
+
 class Table(NamedTuple):
     parts: list[Array]  # to be joined as columns; each keeps its own type
     axes: str | None  # the axes of each part, if they are known
@@ -30,6 +38,8 @@ class Table(NamedTuple):
     declared: Declaration | None = None
     is_packed: bool = False  # whether its attributes make it differ from the stored numbers
     is_whole: bool = False  # whether it holds integers, even where it is float to hold a NaN
+    omitted: tuple[Omitted, ...] = ()
+    absent_chunk: str | None = None  # a file that Zarr lacks, and has given its fill value for
 
     def unpacked(self, packing: Packing | None) -> "Table":
         if packing is None:
@@ -81,9 +91,13 @@ def taken(selection: Selection, names: Sequence[str], columns: Any) -> tuple[lis
 
 
 def places_named(column: str, names: Sequence[str]) -> list[int]:
-    """The columns of exactly this name, or else those that differ in letter case."""
+    """The columns of exactly this name, or else those that differ in letter case or a #."""
     exact = [place for place, name in enumerate(names) if name == column]
-    return exact or [at for at, name in enumerate(names) if name.casefold() == column.casefold()]
+    return exact or [at for at, name in enumerate(names) if _plain(name) == _plain(column)]
+
+
+def _plain(name: str) -> str:
+    return name.lstrip("# ").casefold()
 
 
 def _place_of(column: Column, names: Sequence[str], count: int) -> int:

@@ -1,5 +1,6 @@
 """Tables in text files."""
 
+import bisect
 import re
 from collections.abc import Sequence
 
@@ -8,10 +9,10 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.format import Format
 from dali_cosmo._formats.packing import Unpacking
-from dali_cosmo._formats.tables.header import first_row, header, width_of
+from dali_cosmo._formats.tables.header import commented_rows, first_row, header, width_of
 from dali_cosmo._formats.tables.lines import Line, TextLines, read_lines
 from dali_cosmo._formats.tables.numbers import as_numbers, decimal_marks, with_point
-from dali_cosmo._formats.tables.table import Selection, Table, taken
+from dali_cosmo._formats.tables.table import Omitted, Selection, Table, taken
 from dali_cosmo._storage.failures import Unreadable
 
 
@@ -50,10 +51,19 @@ def _read(path: str, selection: Selection) -> Table:
         else as_numbers(text[:, at].tolist(), numbers[:, at].tolist(), marks)
         for at in places
     ]
+    omitted = _omitted(lines, first) if axes.startswith("n") else ()
     if axes in ("nt", "tn"):
-        return Table([np.stack(parts, 1)], axes, keys)
+        return Table([np.stack(parts, 1)], axes, keys, omitted=omitted)
     axes = axes.replace("c", "")
-    return Table([part if axes else part.squeeze() for part in parts], axes, keys)
+    return Table([part if axes else part.squeeze() for part in parts], axes, keys, omitted=omitted)
+
+
+def _omitted(lines: TextLines, first: int) -> tuple[Omitted, ...]:
+    numbers = [row.number for row in lines.rows[first:]]
+    header_line = lines.rows[first - 1].number if first else 0
+    kinds = {number: False for number in lines.empty_rows if header_line < number < numbers[-1]}
+    kinds |= dict.fromkeys(commented_rows(lines, first), True)
+    return tuple(Omitted(bisect.bisect(numbers, line), line, kinds[line]) for line in sorted(kinds))
 
 
 def _cells(lines: TextLines, first: int, wanted: Sequence[str]) -> tuple[list[str], Array]:

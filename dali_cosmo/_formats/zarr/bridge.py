@@ -6,6 +6,7 @@ from typing import Any
 
 from zarr.abc import store as abstract
 
+from dali_cosmo._formats.zarr.decoding import with_element_sizes
 from dali_cosmo._storage.stamps import Stamp
 
 
@@ -39,7 +40,8 @@ class Bridge(abstract.Store):  # type: ignore[misc]
             return stamp.fetch(max(0, stamp.size - wanted.suffix), stamp.size)
         if isinstance(wanted, abstract.RangeByteRequest):
             return stamp.fetch(wanted.start, wanted.end)
-        return stamp.fetch(wanted.offset if wanted else 0, stamp.size)
+        found = stamp.fetch(wanted.offset if wanted else 0, stamp.size)
+        return with_element_sizes(found) if key.endswith(".zarray") else found
 
     def _refuse(self, *_: Any) -> Any:
         raise NotImplementedError("It only reads files.")

@@ -4,7 +4,7 @@ import base64
 import contextlib
 import posixpath
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from dali_cosmo._formats.declaration import (
     letter_by_name,
 )
 from dali_cosmo._formats.packing import Packing, Unpacking
+from dali_cosmo._formats.zarr.decoding import decoded
 
 _NAMES = "_ARRAY_DIMENSIONS"
 
@@ -33,7 +34,7 @@ class Attributes:
         is_list = isinstance(names, list | tuple) and len(names) == array.ndim
         self.dimensions = [str(name or "") for name in names] if is_list else []
         is_first_version = array.metadata.zarr_format == 2
-        if is_first_version and _NAMES in values and array.fill_value is not None:
+        if is_first_version and _NAMES in values and _means_missing(array.fill_value, values):
             values = self._values = values | {"_FillValue": array.fill_value}
         elif isinstance(fill := values.get("_FillValue"), str):
             with contextlib.suppress(ValueError, struct.error):
@@ -42,12 +43,23 @@ class Attributes:
 
     def values(self, name: bytes) -> Array:
         try:
-            return np.ravel(self._values.get(name.decode(), ()))
+            values = np.ravel(self._values.get(name.decode(), ()))
         except ValueError:  # lists of unequal lengths
             return np.array([None])
+        if name.startswith(b"valid_") and values.dtype.kind == "i":
+            # JSON keeps no type, but a range that fits 16 bits is likely one of packed values.
+            fitting = (own for own in ("i2", "u2") if (values.astype(own) == values).all())
+            return values.astype(next(fitting, values.dtype))
+        return values
 
     def text(self, name: bytes) -> str:
         return "".join(map(str, self.values(name).tolist()))
+
+
+def _means_missing(fill: Any, attributes: Mapping[str, Any]) -> bool:
+    """xarray keeps `_FillValue` as Zarr 2's fill value. But 0 is what other writers leave there."""
+    is_packed = "scale_factor" in attributes or "add_offset" in attributes
+    return fill is not None and (is_packed or bool(np.any(fill)))
 
 
 def packing_of(name: str, array: Any, unpacking: Unpacking) -> Packing | None:
@@ -63,7 +75,7 @@ class Dimensions:
     def __init__(self, find: Callable[[str], Any]) -> None:
         """`find` gives the array at a path, or None."""
         self._find = find
-        self._known: dict[str, tuple[Dimension, float | None]] = {}
+        self._known: dict[str, Dimension] = {}
 
     def declared(self, path: str, array: Any) -> Declaration | None:
         own = measured = Attributes(array)
@@ -73,42 +85,67 @@ class Dimensions:
                 measured = Attributes(scale)
         units = measured.text(b"units").strip()
         calendar = measured.text(b"calendar") if is_time(units) else ""
-        dimensions = tuple(self._of(path, name)[0] for name in own.dimensions)
-        if is_time(units) and array.ndim == 1 and own.dimensions != [posixpath.basename(path)]:
-            dimensions = (_from_coordinates("", "t", array)[0],)
-        return Declaration(units, calendar, dimensions) if units or dimensions else None
+        dimensions = tuple(self._of(path, name) for name in own.dimensions)
+        auxiliaries = list(self._auxiliaries(path, own))
+        dimensions = coordinates.with_auxiliaries(dimensions, auxiliaries)
+        instant = coordinates.instant_among(each for along, each in auxiliaries if along is None)
+        is_bare = array.ndim == 1 and all(map(coordinates.says_nothing, dimensions))
+        if is_bare and coordinates.is_time_series(path, units):
+            dimensions = (_from_coordinates("", "t", array),)
+        return Declaration(units, calendar, dimensions, instant) if units or dimensions else None
+
+    def _auxiliaries(self, beside: str, own: Attributes) -> Iterator[tuple[str | None, Dimension]]:
+        """Those that CF's `coordinates` names, each with the dimension that it lies along."""
+        for name in own.text(b"coordinates").split():
+            path = posixpath.join(posixpath.dirname(beside), name)
+            if ".." in name or (found := self._find(path)) is None:
+                continue
+            if path not in self._known:
+                self._known[path] = _from_coordinates(name, letter_by_name(name), found)
+            if not found.ndim:
+                yield None, self._known[path]
+            elif along := Attributes(found).dimensions:
+                yield along[0], self._known[path]
 
     def clues(self, path: str, array: Any) -> Clues:
         own = Attributes(array)
         if not any(own.dimensions):
             return Clues()
-        dimensions, sizes = zip(*(self._of(path, name) for name in own.dimensions), strict=True)
+        dimensions = [self._of(path, name) for name in own.dimensions]
         if own.dimensions == [posixpath.basename(path)]:
             return Clues("the dimension's name", dimensions[0].letter, is_coordinate=True)
-        return coordinates.clues_of(dimensions, sizes, own)
+        return coordinates.clues_of(dimensions, list(map(_cell_size, dimensions)), own)
 
-    def _of(self, beside: str, name: str) -> tuple[Dimension, float | None]:
-        """With the size of its cells. Its coordinates are in the same group, or one above."""
-        if (path := posixpath.join(folder := posixpath.dirname(beside), name)) not in self._known:
-            letter, scale = letter_by_name(name), self._find(path) if name else None
-            if scale is not None and scale.ndim == 1:
-                is_known = letter != UNKNOWN
-                letter = letter if is_known else coordinates.letter_by_attributes(Attributes(scale))
+    def _of(self, beside: str, name: str) -> Dimension:
+        """Its coordinates are in the same group, or one above."""
+        folder = posixpath.dirname(beside)
+        if (path := posixpath.join(folder, name)) not in self._known:
+            letter = letter_by_name(name)
+            scale = self._find(path) if name else None
+            if scale is not None and scale.ndim:
+                if letter == UNKNOWN:
+                    letter = coordinates.letter_by_attributes(Attributes(scale))
                 self._known[path] = _from_coordinates(name, letter, scale)
+            elif folder:
+                self._known[path] = self._of(folder, name)
             else:
-                self._known[path] = (
-                    self._of(folder, name) if folder else (Dimension(name, letter), 1)
-                )
+                self._known[path] = coordinates.bare_dimension(name, letter)
         return self._known[path]
 
 
-def _from_coordinates(name: str, letter: str, scale: Any) -> tuple[Dimension, float | None]:
-    kind, [count] = np.dtype(scale.dtype).kind, scale.shape
-    if letter != "n" and kind in "OSTU" and count <= coordinates.MOST_WORDS:
-        words = (w.decode(errors="replace") if type(w) is bytes else w for w in scale[...].tolist())
-        return Dimension(name, letter, words=", ".join(map(str, words))), 1
-    if letter == "n" or kind not in "iuf" or count < 1 + (letter != "t"):
-        return Dimension(name, letter), 1
-    values = np.asarray(scale[...], np.float64)
-    size = coordinates.cell_size(values) if count > 1 else 1
-    return coordinates.dimension_of(name, letter, values, Attributes(scale)), size
+def _from_coordinates(name: str, letter: str, scale: Any) -> Dimension:
+    dtype = np.dtype(scale.dtype)
+    if dtype.kind in "OSTU":
+        is_words = scale.ndim == 1 or (scale.ndim == 2 and dtype == "S1")
+        is_coordinate = is_words and scale.shape[0] <= coordinates.MOST_WORDS
+    else:
+        is_coordinate = dtype.kind in "iufmM" and scale.ndim < 2
+    if not is_coordinate or not scale.size:
+        return coordinates.bare_dimension(name, letter)
+    return coordinates.dimension_of(name, letter, np.atleast_1d(decoded(scale)), Attributes(scale))
+
+
+def _cell_size(dimension: Dimension) -> float | None:
+    """1 if there are no coordinates to tell."""
+    own = dimension.coordinates
+    return coordinates.cell_size(own.values) if own and own.cells > 1 else 1

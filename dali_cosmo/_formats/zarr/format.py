@@ -1,6 +1,7 @@
 """An open Zarr store, behind the seam that all formats share."""
 
 import contextlib
+import json
 import math
 import posixpath
 import threading
@@ -11,22 +12,24 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._errors import in_units, needs_extra, suggest
+from dali_cosmo._errors import SpecError, in_units, needs_extra, suggest
 from dali_cosmo._formats.conventions import ATTRIBUTES
 from dali_cosmo._formats.coordinates import NAMING_OTHERS
-from dali_cosmo._formats.format import MOST_LABEL_BYTES, Format, Listed
+from dali_cosmo._formats.format import MOST_LABEL_BYTES, Format, Listed, only_dataset
 from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table, selected
 from dali_cosmo._formats.zarr.declared import Attributes, Dimensions, packing_of
+from dali_cosmo._formats.zarr.decoding import decoded
 from dali_cosmo._formats.zarr.describe import described
 from dali_cosmo._spec.paths import natural_order
-from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, explained
+from dali_cosmo._storage.failures import LIBRARY_ERRORS, Denied, Unreadable, explained
 from dali_cosmo._storage.stamps import Stamp
 from dali_cosmo._storage.stores import store_of
 from dali_cosmo._storage.versions import Versions
 
 _ANY_NUMBER = 2**30
+_METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 
 
 class Zarr(Format):
@@ -44,16 +47,20 @@ class Zarr(Format):
         self._zarr, self._store = zarr, Bridge(self.path, self._stamp_of)
         self._versions: Versions | None = None  # of the array that is being read
         self._nodes: dict[str, Any] = {}
+        self._denials: dict[str, Denied] = {}  # which were taken for absent files
         self._version = 3 if self._stamp_of(f"{self.path}/zarr.json") else 2
         self._dimensions = Dimensions(self._array_at)
         if self._node("") is None:
-            raise Unreadable("is no Zarr store: it has no zarr.json, .zgroup or .zarray.")
+            raise self._denials.get(self._metadata_of("")) or Unreadable(
+                "is no Zarr store: it has no zarr.json, .zgroup or .zarray."
+            )
 
     def paths(self, most_slashes: float = math.inf) -> Iterator[str]:
         if self._array_at("") is not None:
             return iter(())
         if store_of(self.path).can_list(self.path):
-            return self._listed("", most_slashes)
+            with contextlib.suppress(Denied):  # reading may be allowed nonetheless
+                return iter(list(self._listed("", most_slashes)))
         try:
             group = self._zarr.open_consolidated(self._store, mode="r", zarr_format=self._version)
         except (ValueError, FileNotFoundError):
@@ -64,21 +71,24 @@ class Zarr(Format):
         return (path for path, _ in group.members(max_depth=None))
 
     def array(self, name: str, unpacking: Unpacking) -> StoredArray:
+        name = name or self._only_array()
         own, shown = self._dataset(name), name or WHOLE_FILE
-        metadata = posixpath.join(self.path, name, "zarr.json" if self._version == 3 else ".zarray")
-        array, order = described(self.path, shown, own, self.stamps[metadata])
+        array, order = described(self.path, shown, own, self.stamps[self._metadata_of(name)])
         packing, declared = packing_of(shown, own, unpacking), self._dimensions.declared(name, own)
         array = array.but(packing=packing, declared=declared)
         return array if array.obstacle else array.stored_in_order(order)
 
     def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
+        name = name or self._only_array()
         own = self._dataset(name)
         if (size := own.size * np.dtype(own.dtype).itemsize) > MOST_LABEL_BYTES:
             raise Unreadable(
                 f"{name} holds {in_units(size)}, too much for a label. Make it a field."
             )
-        table = _selected(name, np.asarray(own[...]), selection)
-        table = table._replace(declared=self._dimensions.declared(name, own))
+        table = _selected(name, decoded(own), selection)
+        table = table._replace(
+            declared=self._dimensions.declared(name, own), absent_chunk=self._absent_chunk(name)
+        )
         return table.unpacked(packing_of(name, own, unpacking))
 
     def attribute(self, path: str, selection: Selection) -> Table:
@@ -105,6 +115,9 @@ class Zarr(Format):
             for path, own in arrays.items()
             for name in " ".join(map(Attributes(own).text, NAMING_OTHERS)).split()
         }
+        for path in paths:
+            if isinstance(node := self._node(path), Unreadable):
+                yield Listed(path, str(node).removeprefix(f"{path} ").split(". ")[0])
         for path, own in arrays.items():
             clues = self._dimensions.clues(path, own)
             clues = clues._replace(is_coordinate=True) if path in describing else clues
@@ -132,7 +145,7 @@ class Zarr(Format):
     def read(self, array: StoredArray, cells: Sequence[range], out: Array) -> None:
         own = self._dataset(array.dataset or "")
         selection = tuple(slice(each.start, each.stop, each.step) for each in cells)
-        values = np.asarray(own[selection[: own.ndim]])
+        values = decoded(own, selection[: own.ndim])
         if values.dtype.kind == "c":
             values = np.stack([values.real, values.imag], -1)[..., selection[-1]]
         out[...] = values
@@ -145,10 +158,19 @@ class Zarr(Format):
                 self.stamps[path] = Stamp.of(path)
             except (FileNotFoundError, NotADirectoryError):
                 self.stamps[path] = Stamp.of_absent(path)
+            except Denied as denial:
+                # A bucket that may not be listed denies what it lacks. A chunk must be there.
+                if posixpath.basename(path) not in _METADATA_FILES:
+                    raise
+                self.stamps[path] = Stamp.of_absent(path)
+                self._denials[path] = denial
         return self.stamps[path] if self.stamps[path].size >= 0 else None
 
     def _node(self, path: str) -> Any:
-        """The array or group there, or None. Consolidated metadata may be stale, so is not used."""
+        """The array or group there, why zarr-python cannot open it, or None.
+
+        Consolidated metadata may be stale, so it is not used.
+        """
         if path not in self._nodes:
             where = {"store": self._store, "path": path, "mode": "r", "zarr_format": self._version}
             node = None
@@ -158,15 +180,54 @@ class Zarr(Format):
                     node = self._zarr.open_array(**where)
                 except (FileNotFoundError, self._zarr.errors.NodeTypeValidationError):
                     node = self._zarr.open_group(**where, use_consolidated=False)
+                except (ValueError, KeyError, TypeError) as error:
+                    if isinstance(error, SpecError | json.JSONDecodeError):
+                        raise
+                    node = Unreadable(f"{path} {self._why_not_open(path, error)}".lstrip())
             self._nodes[path] = node
         return self._nodes[path]
+
+    def _why_not_open(self, path: str, error: Exception) -> str:
+        stamp = self.stamps[self._metadata_of(path)]
+        metadata = json.loads(stamp.fetch(0, stamp.size).tobytes())
+        codecs = [codec.get("name") for codec in metadata.get("codecs", ())]
+        if codecs[:2] == ["transpose", "sharding_indexed"]:
+            return (
+                "has a transpose codec before its sharding, which zarr-python cannot open. Write "
+                "it with the transpose inside the shards."
+            )
+        if metadata.get("dtype") == "|O":
+            return "holds Python objects, not numbers. Name a numeric array."
+        return f"has metadata that zarr-python cannot open: {error!s:.200}"
+
+    def _metadata_of(self, path: str) -> str:
+        return posixpath.join(self.path, path, "zarr.json" if self._version == 3 else ".zarray")
+
+    def _only_array(self) -> str:
+        """The path of the store's one array that is no coordinate, if it has just one."""
+        if self._array_at("") is not None:
+            return ""
+        self._found("")
+        with contextlib.suppress(Unreadable):
+            return only_dataset(self.walk())
+        return ""
+
+    def _absent_chunk(self, name: str) -> str | None:
+        """One of those that were asked for."""
+        folder = posixpath.join(self.path, name, "")
+        paths = (path for path, stamp in self.stamps.items() if stamp.size < 0)
+        return next((own for own in paths if own.startswith(folder) and own[-1].isdigit()), None)
 
     def _array_at(self, path: str) -> Any:
         return node if isinstance(node := self._node(path), self._zarr.Array) else None
 
     def _found(self, path: str) -> Any:
         if (node := self._node(path)) is None:
+            if denial := self._denials.get(self._metadata_of(path)):
+                raise denial
             raise Unreadable(f"has no {path!r}. {suggest(path, self._paths_if_known())}")
+        if isinstance(node, Unreadable):
+            raise Unreadable(str(node))
         return node
 
     def _dataset(self, name: str) -> Any:
@@ -192,7 +253,7 @@ class Zarr(Format):
         for name in store_of(folder).glob(folder, "*"):
             if name != "zarr.json" and self._node(path := posixpath.join(group, name)) is not None:
                 yield path
-                if most_slashes > 0 and self._array_at(path) is None:
+                if most_slashes > 0 and isinstance(self._node(path), self._zarr.Group):
                     yield from self._listed(path, most_slashes - 1)
 
 

@@ -61,11 +61,15 @@ def _fields(
         parts = [scalars[name] for name in vector.paths.values()] if vector else []
         levels = {_channel_count(each, axes[each.shown]) for each in parts}
         directions = "".join(sorted(spatial(own))), SPACE
-        if vector and "".join(vector.paths) in directions and len(levels) == 1:
+        if vector and vector.is_spin2:
+            is_whole = len(spatial(own)) > 1
+        else:
+            is_whole = bool(vector and "".join(vector.paths) in directions)
+        if vector and is_whole and len(levels) == 1:
             members, [count] = parts, levels
             keys = {"dataset": list(map(_as_entry, members)), "axes": own}
             keys[vector.key] = [list(range(at, count * len(members), count)) for at in range(count)]
-            name, meaning, is_known = vector.name, f"a {vector.key[:-1]}, by the names", True
+            name, meaning, is_known = vector.name, f"a {vector.noun}, by the names", True
         else:
             marks, meaning, is_known = _meaning(candidate, own, is_component=vector is not None)
             name, keys = candidate.name, {**candidate.place, "axes": own, **marks}
@@ -107,6 +111,8 @@ def _meaning(
         vectors = numbers.reshape(-1, len(named[0]))[:, np.argsort(list(named[0]))].tolist()
         key = component_names.marking_key(candidate.name)
         return {key: vectors}, f"a {key[:-1]}, by its components' names", True
+    if sizes == [2] and component_names.is_spin2(candidate.name) and len(spatial(axes)) > 1:
+        return {"spin2": channels}, "a spin-2 pair, by its name", True
     if has_directions and clues.has_components and sizes[1:]:
         return {"tensors": channels}, "a tensor", True
     if has_directions and not sizes[1:] and not _has_levels(candidate):
@@ -167,6 +173,8 @@ def suggested_symmetry(fields: Sequence[Proposal], grid: Grid) -> dict[str, str]
     clues = grid.family.traits.clues
     cell = dict(zip(grid.extents, clues.cell_sizes, strict=False))
     free = "".join(a for a in clues.periodic or sorted(grid.extents) if cell.get(a) is not None)
+    if any("spin2" in field.keys for field in fields):  # a third axis is the line of sight
+        free = "".join(axis for axis in free if axis in sorted(grid.extents)[:2])
     # A swap of a rising with a falling coordinate would give vectors the wrong sign.
     alike = (
         "".join(b for b in free if (grid.size(b), cell[b]) == (grid.size(a), cell[a])) for a in free

@@ -1,10 +1,7 @@
-"""The store of objects in buckets and on web servers."""
+"""The store of objects in buckets."""
 
-import contextlib
-import errno
 import fnmatch
 import glob
-import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,52 +9,29 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._arrays import Array
+from dali_cosmo._storage import s3_listing
 from dali_cosmo._storage.at_once import at_once, or_raise
+from dali_cosmo._storage.bucket_requests import StrayKey, request
 from dali_cosmo._storage.clients import forget_clients
-from dali_cosmo._storage.failures import RequestFailed
-from dali_cosmo._storage.requests import request
+from dali_cosmo._storage.remote import RemoteStore, number_for, status_from
 from dali_cosmo._storage.store import Status
-from dali_cosmo._storage.urls import WEB, Url
+from dali_cosmo._storage.urls import Url
 
 _Children = dict[str, Status | None]  # None for a folder
 
 
-class ObjectStore:
+class BucketStore(RemoteStore):
     def __init__(self) -> None:
-        self._remembering: list[object] = []
-        self._statuses: dict[str, Status | None] = {}
+        super().__init__()
         self._folders: dict[str, _Children] = {}
-
-    @contextlib.contextmanager
-    def remembering(self) -> Iterator[None]:
-        """While a catalogue is made, ask only once about each object and folder."""
-        self._statuses, self._folders = {}, {}
-        forget_clients()
-        self._remembering.append(self)
-        try:
-            yield
-        finally:
-            self._remembering.pop()
-            self._statuses, self._folders = {}, {}
-
-    def absolute(self, path: str) -> str:
-        return path
-
-    def exists(self, path: str) -> bool:
-        url = Url.of(path)
-        if not url.key or path.endswith("/") or (url.scheme in WEB and set("*{") & set(url.key)):
-            return False
-        with contextlib.suppress(FileNotFoundError):
-            return bool(self.status(path))
-        return False
 
     def is_folder(self, path: str) -> bool:
         if not Url.of(path).key:
             return True
-        return self.can_list(path) and not self._statuses.get(path) and bool(self._children(path))
+        return not isinstance(self._statuses.get(path), Status) and bool(self._children(path))
 
     def can_list(self, path: str) -> bool:
-        return Url.of(path).scheme not in WEB
+        return True
 
     def glob(self, folder: str, pattern: str) -> list[str]:
         found, parts = [""], pattern.rstrip("/").split("/")
@@ -83,18 +57,8 @@ class ObjectStore:
 
     def status(self, path: str) -> Status:
         if path.endswith("/"):
-            return Status(0, _number_for(sorted(self._children(path))), 0)
-        found = self._statuses.get(path, False) if self._remembering else False
-        if found is False:
-            found = self._asked_for(path)
-            if self._remembering:
-                self._statuses[path] = found
-        if not isinstance(found, Status):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        return found
-
-    def is_slow(self, path: str) -> bool:
-        return True
+            return Status(0, number_for(sorted(self._children(path))), 0)
+        return super().status(path)
 
     def fetch(self, path: str, start: int, stop: int) -> tuple[Array, Status]:
         def ask(store: Any, key: str) -> tuple[Array, Status]:
@@ -104,18 +68,25 @@ class ObjectStore:
 
         return request(path, ask)
 
-    def _asked_for(self, path: str) -> Status | None:
-        with contextlib.suppress(FileNotFoundError):
-            if Url.of(path).query:  # a signature is for one method alone
-                return self.fetch(path, 0, 1)[1]
-            return request(path, lambda store, key: _status_of(store.head(key)))
-        return None
+    def _asked_for(self, path: str) -> Status:
+        return request(path, lambda store, key: _status_of(store.head(key)))
+
+    def _start_afresh(self) -> None:
+        forget_clients()
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._folders = {}
 
     def _children(self, folder: str) -> _Children:
         folder = folder.rstrip("/")
         if self._remembering and folder in self._folders:
             return self._folders[folder]
-        listed = request(folder, lambda store, key: store.list_with_delimiter(key or None))
+        try:
+            listed = request(folder, lambda store, key: store.list_with_delimiter(key or None))
+        except StrayKey:
+            if (listed := s3_listing.listed(folder)) is None:
+                raise
         children: _Children = dict.fromkeys(map(os.path.basename, listed["common_prefixes"]))
         for meta in listed["objects"]:
             if meta["path"] != Url.of(folder).key:  # some tools mark a folder with an empty object
@@ -143,15 +114,4 @@ class ObjectStore:
 
 
 def _status_of(meta: Mapping[str, Any]) -> Status:
-    """Listings and answers quote an ETag in different ways."""
-    tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
-    if not (version := tag or int(meta["last_modified"].timestamp())):
-        raise RequestFailed(
-            "is on a server that gives neither an ETag nor a time, so a change to it could not be "
-            "seen. Download it."
-        )
-    return Status(meta["size"], _number_for(version), 0)
-
-
-def _number_for(value: object) -> int:
-    return int.from_bytes(hashlib.sha256(ascii(value).encode()).digest()[:7], "big")
+    return status_from(meta["size"], meta["e_tag"], meta["last_modified"].timestamp())
