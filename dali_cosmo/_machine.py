@@ -1,6 +1,8 @@
 """What this Linux machine offers: memory, file systems and a private place for caches."""
 
+import contextlib
 import functools
+import gc
 import os
 import stat
 from collections.abc import Iterator
@@ -94,3 +96,15 @@ def _file_system(device: int) -> str:
         if line.split()[2] == number:
             return line.split(" - ", 1)[1].split()[0]
     return ""
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """For a start, whose many new objects would make Python's collector walk all others in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

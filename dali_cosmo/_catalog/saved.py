@@ -1,10 +1,8 @@
 """Gives a split's catalogue. One of many groups is saved whole, for as long as no file changes."""
 
-import contextlib
 import dataclasses
-import gc
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from dali_cosmo import _sharing
@@ -12,6 +10,7 @@ from dali_cosmo._catalog.build import build_catalog, files_of, model_file
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.saved_scans import surroundings
 from dali_cosmo._errors import noted_warnings, warn
+from dali_cosmo._machine import without_collecting
 from dali_cosmo._notice import slow_work
 from dali_cosmo._spec.paths import expanded
 from dali_cosmo._spec.schema import Schema
@@ -19,22 +18,10 @@ from dali_cosmo._storage.listing import Found, SideFile
 from dali_cosmo._storage.stores import ask_ahead, looking_for_files
 from dali_cosmo._storage.urls import located
 
-_MANY_GROUPS = 512
+_MANY_GROUPS = 64
 
 
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Python's collector would walk the growing list of files over and over, and free nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collecting()
+@without_collecting()
 def catalog_of(schema: Schema, split: str) -> Catalog:
     since = time.time_ns()
     with looking_for_files():

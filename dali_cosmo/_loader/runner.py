@@ -15,6 +15,7 @@ from dali_cosmo._loader.contents import Contents
 from dali_cosmo._loader.feed import Feed, Stream, batches_ahead
 from dali_cosmo._loader.footprint import batch_bytes, require_host_memory
 from dali_cosmo._loader.lifetime import Lifetime
+from dali_cosmo._machine import without_collecting
 from dali_cosmo._plan.plan import Cursor
 from dali_cosmo._read.reader import Reader
 
@@ -53,6 +54,7 @@ class Runner:
         self.blueprint = self.blueprint.tried_out()
         return self.graph.with_callback(next_arrays, kind)
 
+    @without_collecting()
     def _start(self) -> None:
         own = self.blueprint
         options, (_, gpu, threads) = own.options, own.seat
