@@ -317,7 +317,7 @@ def _fraction(value: Any) -> float | list[float]:
         return [float(end) for end in value]
     raise ValueError(
         f"{brief(value)} is no share of the samples. Write a number between 0 and 1, as 0.1, or "
-        "an interval, as [0.2, 0.4]."
+        "an interval, as [0.2, 0.4], without quotes."
     )
 
 

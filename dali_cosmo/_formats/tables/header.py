@@ -25,7 +25,7 @@ def first_row(lines: TextLines, wanted: Sequence[str]) -> int:
         return _first_row_of_words(lines, wanted)
     has_header = False
     is_named = any(_has(row.cells, wanted) for row in rows[:20])
-    first = _above_a_commented_header(lines, width_of(model))
+    first = _around_a_commented_header(lines, model)
     for at, row in enumerate(rows[first:-1], first):
         kind = _kind_of(row.cells, model, wanted)
         if kind == "row" or (has_header and not _is_under_a_header(row.cells, model)):
@@ -44,8 +44,9 @@ def first_row(lines: TextLines, wanted: Sequence[str]) -> int:
     return first
 
 
-def _above_a_commented_header(lines: TextLines, width: int) -> int:
-    """How many titles stand above a header that begins with #, and so is taken for a comment."""
+def _around_a_commented_header(lines: TextLines, model: Sequence[str]) -> int:
+    """The titles above and the units under a header that begins with #, and so is a comment."""
+    width = width_of(model)
     titles = list(itertools.takewhile(lambda row: not any(map(is_number, row.cells)), lines.rows))
     numbers = [
         line.number
@@ -53,7 +54,10 @@ def _above_a_commented_header(lines: TextLines, width: int) -> int:
         if width_of(line.cells) == width > 1 and all(map(_is_word, line.cells[:width]))
     ]
     last = max((n for n in numbers if n < lines.rows[len(titles)].number), default=0)
-    return sum(title.number < last for title in titles)
+    count = sum(title.number < last for title in titles)
+    while last and titles[count:] and _is_under_a_header(titles[count].cells, model):
+        count += 1
+    return count
 
 
 def commented_rows(lines: TextLines, first: int) -> list[int]:

@@ -45,7 +45,9 @@ def read_lines(path: str) -> TextLines:
         raise Unreadable(f"line {line} is not UTF-8 text. Save the table as UTF-8.") from None
     is_csv = path.lower().endswith((".csv", ".tsv"))
     rows, uncut, comments, blanks, empty_rows = {}, {}, {}, [], []
-    for number, text in _whole_rows(lines) if is_csv else enumerate(lines, 1):
+    for number, text in _whole_rows(lines):
+        if text.startswith("```"):
+            raise Unreadable(f"line {number}: ``` belongs to Markdown. Delete the line.")
         if not text.strip(',;| \t"'):
             blanks.append(number)
             empty_rows += [number] * bool(text.strip(" "))
@@ -125,7 +127,7 @@ def _separator(rows: list[str], is_csv: bool) -> str | None:
     if found != "\t":
         return found if _numbers_in(last, found) >= _numbers_in(last, None) else None
     # Names between tabs may hold spaces, as in "run 1", but tabs may also be mixed with spaces.
-    has_joined = any(_numbers_in(cell, None) > 1 for cell in last.split("\t"))
+    has_joined = any(sum(map(is_number, cell.split(" "))) > 1 for cell in last.split("\t"))
     lacks_tabs = any("\t" not in text and _numbers_in(text, None) > 1 for text in rows)
     return None if has_joined or lacks_tabs else found
 
