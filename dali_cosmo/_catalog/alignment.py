@@ -50,9 +50,11 @@ def members_of(schema: Schema, groups: Sequence[Group]) -> Iterator[list[Member]
         members = []
         for name, number, entry, resolution in entries:
             key, axes = f"fields.{name}", entry.axes or ""
-            skipped = "nt" + SPACE if entry.align else excused
+            skipped = "ntc" + SPACE if entry.align else excused
             found = _of_array(key, group.fields[name][number], axes, skipped)
-            found = {axis: ruler for axis, ruler in found.items() if axis in axes}
+            found = {
+                axis: ruler for axis, ruler in found.items() if axis[0] in axes.replace("c", "")
+            }
             members.append(Member(key, number, found, resolution, not entry.align))
         for name, label, is_compared in labels:
             for number, found in enumerate(_of_label(name, label, group)):
@@ -65,7 +67,11 @@ def members_of(schema: Schema, groups: Sequence[Group]) -> Iterator[list[Member]
 def _declared_by(
     declared: Declaration | None, axes: str, shape: Sequence[int], path: str, dataset: str
 ) -> dict[str, Ruler]:
-    """The rulers of one stored dataset. A snapshot's one time stands under t."""
+    """The rulers of one stored dataset, by axis.
+
+    A snapshot's one time stands under t, its one level under a key such as "c level", and what
+    else tells its rows apart under one such as "n seed".
+    """
     dimensions = declared.dimensions if declared else ()
     if len(shape) < len(axes):  # a join gives it its t
         axes = axes.replace("t", "")
@@ -74,6 +80,11 @@ def _declared_by(
         for axis, cells, dimension in itertools.zip_longest(axes, shape, dimensions[: len(axes)])
         if axis not in (None, "c")
     }
+    for level in declared.levels if declared else ():
+        found[f"c {level.name}"] = [Stretch(level, 1, path, dataset)]
+    for rows in found.get("n", ()):
+        for auxiliary in rows.dimension.auxiliaries:
+            found[f"n {auxiliary.name}"] = [rows._replace(dimension=auxiliary)]
     if "t" not in axes:
         found["t"] = [Stretch((declared and declared.instant) or _UNDECLARED, 1, path, dataset)]
     return found
@@ -88,14 +99,14 @@ def _of_array(key: str, array: StoredArray, axes: str, skipped: str) -> dict[str
         return _declared_by(array.declared, axes, array.shape, array.path, array.name)
     axis, sources = axes[along], array.sources
     by_source = [_of_array(key, source, axes, skipped) for source in sources]
-    found = dict(by_source[0])
+    found = {name: ruler for name, ruler in by_source[0].items() if name[0] != axis}
     found[axis] = [stretch for own in by_source for stretch in own[axis]]
     if any(one is other for one, other in itertools.pairwise(sources)):
         found[axis] = []  # a file's one value stands for each of its frames
     for shared in found.keys() - {axis} if axis != "n" else ():  # rows are separate samples
-        each_ruler = [own[shared] for own in by_source]
+        each_ruler = [own[shared] for own in by_source if shared in own]
         found[shared] = first = next(filter(_has_coordinates, each_ruler), each_ruler[0])
-        for other in each_ruler if shared not in skipped else ():
+        for other in each_ruler if shared[0] not in skipped else ():
             if (cell := rulers.first_difference(first, other)) is not None:
                 raise _disagreement(key, shared, cell, (first, cell), (other, cell))
     return found
@@ -116,7 +127,7 @@ def _of_label(name: str, label: LabelKeys, group: Group) -> Iterator[dict[str, R
         if "t" in (parts[0].axes or "") and (label.row is None or not group.segments):
             found["t"] = [stretch for own in by_part for stretch in own["t"]]
         if has_own_rows and "n" in by_part[0]:
-            found["n"] = by_part[0]["n"]
+            found |= {name: ruler for name, ruler in by_part[0].items() if name[0] == "n"}
         yield found
 
 
@@ -146,8 +157,7 @@ def _require_agreement(schema: Schema, members: Sequence[Member]) -> None:
     models: dict[object, Member] = {}
     for member in members:
         for axis, ruler in member.rulers.items():
-            is_broadcast = axis in SPACE and len(ruler) == 1 and ruler[0].cells == 1
-            if is_broadcast or not _has_coordinates(ruler):
+            if not _has_coordinates(ruler):
                 continue
             model = models.setdefault(_meaning(axis, ruler), member)
             is_same = model.resolution == member.resolution or axis not in SPACE
@@ -155,8 +165,18 @@ def _require_agreement(schema: Schema, members: Sequence[Member]) -> None:
                 _compare(schema, axis, model, member)
 
 
+def _is_one_cell(ruler: Ruler) -> bool:
+    return len(ruler) == 1 and ruler[0].cells == 1
+
+
 def _meaning(axis: str, ruler: Ruler) -> object:
-    """Rows may be numbered by unlike things, such as times in one file and runs in another."""
+    """What two rulers must have in common to be compared.
+
+    Rows may be numbered by unlike things, such as times in one file and runs in another, and two
+    surface fields may lie at different heights.
+    """
+    if axis in SPACE and _is_one_cell(ruler):  # it may be repeated along the others' axis
+        return axis, ruler[0].dimension.name, axis == "z" and ruler[0].dataset
     if axis != "n":
         return axis
     dimension = ruler[0].dimension
@@ -170,7 +190,7 @@ def _compare(schema: Schema, axis: str, model: Member, member: Member) -> None:
     count = sum(stretch.cells for stretch in one) // resolutions[0]
     used = within(schema.region.get(axis, [0, None]), min(count, schema.periods.get(axis, count)))
     cells = slice(used.start, used.stop, used.step)
-    if axis not in SPACE:
+    if axis not in SPACE or _is_one_cell(one):
         cell = rulers.first_difference(one, other, cells)
     elif (apart := rulers.offsets(one, other, resolutions)) is not None:
         is_far = abs(apart[cells]) > _SAME_PLACE_WITHIN
@@ -185,9 +205,10 @@ def _compare(schema: Schema, axis: str, model: Member, member: Member) -> None:
 def _disagreement(
     key: str, axis: str, cell: int, one: tuple[Ruler, int], other: tuple[Ruler, int]
 ) -> DataError:
-    where = {"n": "row", "t": "frame"}.get(axis, "cell")
+    where = {"n": "row", "t": "frame"}.get(axis[0], "cell")
+    place = f"at {where} {cell} of {axis[0]}, " * (axis[0] != "c")
     return DataError(
-        f"{key}: at {where} {cell} of {axis}, {rulers.described(*other)}, but "
+        f"{key}: {place}{rulers.described(*other)}, but "
         f"{rulers.described(*one)}, so one sample would hold both. Name files that belong "
         f"together; or to pair them by position all the same, write `align: position` in {key}."
     )

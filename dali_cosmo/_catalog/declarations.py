@@ -9,6 +9,7 @@ from dali_cosmo._catalog.groups import Group, LabelPart
 from dali_cosmo._catalog.rulers import Stretch, first_difference
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats import measures
+from dali_cosmo._formats.coordinates import is_level
 from dali_cosmo._formats.declaration import UNKNOWN, Declaration, Dimension
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.schema import Schema
@@ -40,7 +41,7 @@ def declares_anything(group: Group) -> bool:
     arrays = (array for own in group.fields.values() for array in own)
     parts = (part for own in group.labels.values() for part in own)
     return any(a.declared or any(s.declared for s in a.sources) for a in arrays) or any(
-        part.table.declared for part in parts
+        part.table.declared or part.table.column_names for part in parts
     )
 
 
@@ -76,6 +77,7 @@ def compare(schema: Schema, groups: Sequence[Group]) -> dict[str, int]:
             _require_alike(f"labels.{name}", witnesses, label.is_unpacked)
             is_by_position = any(entry.align for entry in label.entries)
             _require_same_channels(f"labels.{name}", witnesses, is_by_position)
+            _require_same_columns(f"labels.{name}", (parts[at] for parts in by_group))
             of_labels += witnesses
     _senses([*of_fields, *of_labels], "t")
     _require_same_letters(of_fields)
@@ -136,21 +138,47 @@ def _require_same_channels(key: str, witnesses: Sequence[Witness], is_by_positio
     """A channel must have the same name, or the same level, in all samples."""
     firsts: dict[object, Stretch] = {}
     for witness in witnesses:
-        for place, (axis, own) in enumerate(
-            zip(witness.axes, witness.declared.dimensions, strict=False)
-        ):
-            has_numbers = own.coordinates and not is_by_position
-            if axis != "c" or not (own.words or has_numbers):
+        for (place, auxiliary), other in _channel_coordinates(witness):
+            has_words = bool(other.dimension.words)
+            first = firsts.setdefault((place, auxiliary, has_words), other)
+            if first_difference([first], [other]) is None or (is_by_position and not has_words):
                 continue
-            cells = own.coordinates.cells if own.coordinates else len(own.words)
-            other = Stretch(own, cells, witness.path, witness.name)
-            first = firsts.setdefault((place, bool(own.words)), other)
-            if first_difference([first], [other]) is not None:
+            # Other numbers along the channels, such as their means, may differ from file to file.
+            if has_words or not auxiliary or is_level(auxiliary) or _is_reordered(first, other):
                 remedy = f"; or if they mean the same, write `align: position` in {key}"
                 raise DataError(
                     f"{key}: {witness} has the channels ({_channels(other):.200}), but "
                     f"{first.dataset} in {first.path} has ({_channels(first):.200}). Rewrite it to "
-                    f"match, or leave it out{remedy * (not own.words)}."
+                    f"match, or leave it out{remedy * (not has_words)}."
+                )
+
+
+def _channel_coordinates(witness: Witness) -> Iterator[tuple[tuple[int, str], Stretch]]:
+    """Each with the place of its axis, and its name if it is an auxiliary one."""
+    pairs = zip(witness.axes, witness.declared.dimensions, strict=False)
+    for place, (axis, dimension) in enumerate(pairs):
+        for own in (dimension, *dimension.auxiliaries) if axis == "c" else ():
+            if cells := own.coordinates.cells if own.coordinates else len(own.words):
+                auxiliary = "" if own is dimension else own.name
+                yield (place, auxiliary), Stretch(own, cells, witness.path, witness.name)
+
+
+def _is_reordered(one: Stretch, other: Stretch) -> bool:
+    own, theirs = one.coordinates, other.coordinates
+    return bool(own and theirs and sorted(own.values) == sorted(theirs.values))
+
+
+def _require_same_columns(key: str, parts: Iterable[LabelPart]) -> None:
+    """Columns that are taken by their places must not change places from one table to the next."""
+    tables = {part.table.column_names: part for part in parts if part.table.column_names}
+    for (own, first), (theirs, other) in itertools.product(
+        list(tables.items())[:1], tables.items()
+    ):
+        for name, their_name in zip(own.taken, theirs.taken, strict=False):
+            if name != their_name and (name in theirs.all or their_name in own.all):
+                raise DataError(
+                    f"{key}: {other.path} has the column {their_name!r:.60} where {first.path} has "
+                    f"{name!r:.60}. Choose the `columns` by their names."
                 )
 
 

@@ -5,6 +5,7 @@ a join are apart, the numbers or dates in their names do.
 """
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,13 +18,15 @@ from dali_cosmo._catalog.groups import Group
 from dali_cosmo._catalog.joins import has_dates, numbers_of
 from dali_cosmo._catalog.rulers import Ruler
 from dali_cosmo._errors import DataError
-from dali_cosmo._formats.declaration import Coordinates
+from dali_cosmo._formats.coordinates import is_time_series
+from dali_cosmo._formats.declaration import Coordinates, Declaration
 from dali_cosmo._formats.measures import conversion, seconds_in_unit
 from dali_cosmo._spec.dates import SECONDS_UNITS
 from dali_cosmo._spec.schema import Schema
 
 _GAP_FROM = 1.5  # times longer or shorter than the median step
 _SAME_STEP_WITHIN = 1.2  # between runs; months differ by up to 1.11
+_UNEVEN_BY_DESIGN = re.compile(r"redshifts?|z|a|(scale|expansion)_?factor", re.I)
 _NAMES = "the files' names"
 
 
@@ -49,19 +52,39 @@ class Gaps:
         latest: Ruler = ()
         for member in members:
             ruler = member.rulers.get("t", ())
-            if rulers.is_index(ruler) or rulers.are_alike(ruler, latest):
+            is_index = rulers.is_index(ruler)  # then each file counts its frames anew
+            if not rulers.model_of(ruler) or (is_index and group.segments):
+                continue
+            if rulers.are_alike(ruler, latest):
                 continue
             latest = ruler
+            if _UNEVEN_BY_DESIGN.fullmatch(ruler[0].dimension.name):
+                found += _reversals(ruler)
+                continue
             for start, steps, frames in _series(ruler):
                 found += (start + gap for gap in steps.gaps)
                 spans_files |= bool(steps.median) and frames == sum(group.frames)
-                self._require_usual_step(member[:2], steps, group)
+                self._require_usual_step((*member[:2], bool(steps.model.units)), steps, group)
+        for name, steps in self._of_each_row(group):
+            found += steps.gaps
+            self._require_usual_step(name, steps, group)
         if group.segments and not spans_files:
             steps = self._by_names(group)
             found += np.cumsum(group.frames)[np.array(steps.gaps, int) - 1].tolist()
             if steps.model.units and max(group.frames) == 1:  # a mere number gives no lead time
                 self._require_usual_step(_NAMES, steps, group)
         return found
+
+    def _of_each_row(self, group: Group) -> Iterator[tuple[str, _Steps]]:
+        """For a label with each run's own times. A group's runs share their gaps."""
+        for name, parts in () if group.segments else group.labels.items():
+            for part in (part for part in parts if part.axes in ("nt", "tn")):
+                units, calendar = (part.table.declared or Declaration())[:2]
+                if part.values.ndim == 2 and is_time_series(part.name, units):
+                    times = part.values if part.axes == "nt" else part.values.T
+                    model = Coordinates(0, 0, 0, b"", units, calendar)
+                    for steps in np.unique(np.diff(times.astype(np.float64)), axis=0):
+                        yield name, _judged(steps, model)
 
     def _by_names(self, group: Group) -> _Steps:
         """A name may count the files, or give the time of its file's first frame."""
@@ -79,11 +102,11 @@ class Gaps:
         ratio = steps.median / first.median
         if steps.model.units != first.model.units:
             ratio *= _ratio_of_units(steps.model, first.model)
-        if not 1 / _SAME_STEP_WITHIN <= ratio <= _SAME_STEP_WITHIN:
+        if not _is_same_step(ratio):
             raise DataError(
                 f"{group.path}: its frames are {_interval(steps)} apart, but those of "
                 f"{first_group.path} are {_interval(first)} apart, so windows would mix lead "
-                "times. Give each its own loader, or write `gaps: ignore` to allow that."
+                "times. Leave one out of `files`, or write `gaps: ignore` to allow that."
             )
 
 
@@ -96,7 +119,8 @@ def _series(ruler: Ruler) -> Iterator[tuple[int, _Steps, int]]:
         return
     if all(own.coordinates and conversion(own.coordinates, model) for own in ruler if own.cells):
         times = rulers.values_of(ruler, model)
-        yield 0, _judged(np.diff(times), model), len(times)
+        steps = _judged(np.diff(times), model)
+        yield 0, steps._replace(gaps=[*steps.gaps, *_in_odd_files(ruler, steps)]), len(times)
         return
     start = 0
     for stretch in ruler:
@@ -105,8 +129,36 @@ def _series(ruler: Ruler) -> Iterator[tuple[int, _Steps, int]]:
         start += stretch.cells
 
 
+def _in_odd_files(ruler: Ruler, steps: _Steps) -> Iterator[int]:
+    """The frames of files whose own regular step is another, as of 3 hours among 4."""
+    start = 0
+    for stretch in ruler:
+        if steps.median and stretch.cells > 2 and (own := stretch.coordinates) and not own.uneven:
+            ratio = abs(own.step) / steps.median
+            if own.units != steps.model.units:
+                ratio *= _ratio_of_units(own, steps.model)
+            if not _is_same_step(ratio):
+                yield from range(start + 1, start + stretch.cells)
+        start += stretch.cells
+
+
+def _is_same_step(ratio: float) -> bool:
+    return 1 / _SAME_STEP_WITHIN <= ratio <= _SAME_STEP_WITHIN
+
+
+def _reversals(ruler: Ruler) -> list[int]:
+    """Snapshots are seldom evenly spaced in redshift, so only a step that is not forward counts."""
+    model = rulers.model_of(ruler)
+    assert model
+    directions = np.sign(np.diff(rulers.values_of(ruler, model)))
+    return _judged(directions, model).gaps if np.isfinite(directions).all() else []
+
+
 def _of_one_file(times: Coordinates) -> _Steps:
-    return _of_uneven(times) if times.uneven else _Steps([], abs(times.step), times)
+    if times.uneven:
+        return _of_uneven(times)
+    stands_still = not times.step and times.first  # all 0 is a coordinate that was never written
+    return _Steps(list(range(1, times.cells)) if stands_still else [], abs(times.step), times)
 
 
 @functools.lru_cache(16)  # the runs of a suite often have the same times
@@ -122,7 +174,7 @@ def _judged(steps: Array, model: Coordinates) -> _Steps:
     if not len(forward):
         return _Steps([], 0, model)
     median = float(forward[(len(forward) - 1) // 2])  # the lower, so that 0, 1, 3 has a gap
-    is_usual = (steps <= median * _GAP_FROM) & (steps >= median / _GAP_FROM)
+    is_usual = (steps < median * _GAP_FROM) & (steps * _GAP_FROM > median)
     return _Steps((np.flatnonzero(~is_usual) + 1).tolist(), median, model)
 
 

@@ -18,7 +18,8 @@ from dali_cosmo._storage.listing import Found, SideFile
 from dali_cosmo._storage.stores import ask_ahead, looking_for_files
 from dali_cosmo._storage.urls import located
 
-_MANY_GROUPS = 64
+_MANY_GROUPS = 512
+_MANY_WITH_COORDINATES = 64  # datasets, which take longer to check
 
 
 @without_collecting()
@@ -46,7 +47,9 @@ def _loaded_or_built(schema: Schema, split: str) -> Catalog:
     with noted_warnings() as warnings:
         catalog, stamps = build_catalog(schema, split, files)
     segments = max(len(array.sources) * (array.joined_on is not None) for array in catalog.arrays)
-    if len(catalog.file_of_group) * max(1, segments) >= _MANY_GROUPS:
+    has_many_groups = len(catalog.file_of_group) * max(1, segments) >= _MANY_GROUPS
+    declaring = sum(bool(array.declared) for array in catalog.arrays)
+    if has_many_groups or declaring >= _MANY_WITH_COORDINATES:
         with _sharing.claim(path) as is_ours:
             if is_ours:
                 _sharing.save(path, (catalog, stamps, warnings))

@@ -139,7 +139,7 @@ def _valid_range(
     def width(bounds: tuple[float, float]) -> float:
         return min(bounds[1], limits.max) - max(bounds[0], limits.min)
 
-    return _EVERYTHING if width((low, high)) > width(typed) else as_stored
+    return _EVERYTHING if width((low, high)) >= width(typed) else as_stored
 
 
 def _numbers(owner: Callable[[], str], attributes: Attributes, name: bytes) -> list[float]:

@@ -10,15 +10,24 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.conventions import Attributes
-from dali_cosmo._formats.declaration import UNKNOWN, Clues, Coordinates, Dimension, is_time
-from dali_cosmo._spec.dates import SECONDS_UNITS, seconds_at
+from dali_cosmo._formats.declaration import (
+    UNKNOWN,
+    Clues,
+    Coordinates,
+    Declaration,
+    Dimension,
+    is_time,
+)
+from dali_cosmo._spec.dates import SECONDS_UNITS, is_packed_date, seconds_at
 
+Auxiliary = tuple[str | None, Dimension]  # with the name of the dimension that it lies along
 MOST_WORDS = 2**16
 NAMING_OTHERS = (b"coordinates", b"bounds", b"climatology")  # which only describe the grid
 
 _DIRECTED = re.compile(r"velocity|wind|ward|momentum|flux|stress|vorticity|stream|[xyz]_|_[xyz]\b")
 _DEGREES = re.compile(r"deg(ree)?s?([_ ]?(e|w|n|s|east|west|north|south))?$", re.I)
 _TIME_NAME = re.compile(r"times?|valid_time|sim_time", re.I)  # T may be a temperature
+_LEVEL = re.compile(r"p?lev(els?)?|pressure(_level)?|isobaric\w*|depth|height|altitude", re.I)
 _NUMPY_UNITS = {"W": ("days", 7), "D": ("days", 1), "m": ("minutes", 1)}
 _EPOCH = re.compile(r"redshifts?|snapshots?", re.I)
 _SPEED = re.compile(r"/\s*s|s\W*-1|^1?$")  # units of a speed, or none
@@ -54,19 +63,70 @@ def dimension_of(name: str, letter: str, stored: Array, own: Attributes) -> Dime
     for key, operation in ((b"scale_factor", np.multiply), (b"add_offset", np.add)):
         if key in own.names and (given := own.values(key)).size and given.dtype.kind in "iuf":
             values = operation(values, given[0])
-    return _of_numbers(name, letter, values.tobytes(), units, calendar, stored.dtype.kind in "iu")
+    if letter == "t" and (dates := _unpacked_dates(values, units)) is not None:
+        values, (units, calendar) = dates, SECONDS_UNITS
+    # A time or a latitude of 0.0, 1.0, 2.0 is a true one, but an x is as often a pixel's number.
+    may_count = stored.dtype.kind in "iu" or (letter in "xyz" and name[:3].lower() != "lat")
+    found = _of_numbers(name, letter, values.tobytes(), units, calendar, may_count)
+    if b"c_grid_axis_shift" in own.names and own.values(b"c_grid_axis_shift").dtype.kind == "f":
+        return found._replace(shift=float(own.values(b"c_grid_axis_shift")[0]))  # as in xgcm
+    return found
 
 
-def instant_among(scalars: Iterable[Dimension]) -> Dimension | None:
-    """The time of a snapshot, among its scalar coordinates. A forecast has its start there too."""
-    times = [
-        each
-        for each in scalars
-        if each.coordinates and (each.letter == "t" or is_time(each.coordinates.units))
+def _unpacked_dates(values: Array, units: str) -> Array | None:
+    """The seconds of times such as 2019103118, or ICON's 20191031.75."""
+    if (units and "%Y" not in units) or not (values[0] > 1e7 and np.isfinite(values).all()):
+        return None
+    fractions, wholes = np.modf(values)
+    texts = [f"{whole:.0f}" for whole in wholes.tolist()]
+    if not all(map(is_packed_date, texts)):
+        return None
+    return np.asarray(np.array(list(map(seconds_at, texts))) + np.round(fractions * 86400))
+
+
+def declaration_of(
+    units: str, calendar: str, dimensions: Sequence[Dimension], auxiliaries: Sequence[Auxiliary]
+) -> Declaration | None:
+    """CF's attribute `coordinates` names auxiliary ones: along a dimension, or a single value."""
+    if not (units or dimensions):
+        return None
+    if not auxiliaries:
+        return Declaration(units, calendar, tuple(dimensions))
+    scalars = [each for along, each in auxiliaries if along is None]
+    dimensions = [
+        _with_auxiliaries(own, [each for along, each in auxiliaries if along == own.name])
+        for own in dimensions
     ]
-    return min(
-        times, key=lambda each: (each.name != "valid_time", each.letter != "t"), default=None
-    )
+    levels = tuple(each for each in scalars if is_level(each.name))
+    return Declaration(units, calendar, tuple(dimensions), _time_among(scalars), levels)
+
+
+def is_level(name: str) -> bool:
+    return bool(_LEVEL.fullmatch(name))
+
+
+def _time_among(candidates: Iterable[Dimension]) -> Dimension | None:
+    """A forecast has both its start and the time for which it is valid."""
+    times = [own for own in candidates if own.coordinates and (own.letter == "t" or _is_dated(own))]
+    return min(times, key=lambda own: (own.name != "valid_time", own.letter != "t"), default=None)
+
+
+def _is_dated(dimension: Dimension) -> bool:
+    return bool(dimension.coordinates and is_time(dimension.coordinates.units))
+
+
+def _with_auxiliaries(own: Dimension, auxiliaries: Sequence[Dimension]) -> Dimension:
+    """One stands in for its own coordinates if it gives the same more fully: a place, or a time."""
+    time = _time_among(auxiliaries)
+    if own.letter in "xyz":
+        places = (each for each in auxiliaries if each.letter == own.letter)
+        better = next(places, None) if says_nothing(own) else None
+    elif time and not _is_dated(own) and (says_nothing(own) or _is_dated(time)):
+        better = time
+    else:
+        better = None
+    coordinates = better.coordinates if better else own.coordinates
+    return own._replace(coordinates=coordinates, auxiliaries=tuple(auxiliaries))
 
 
 def is_time_series(path: str, units: str) -> bool:
@@ -75,21 +135,9 @@ def is_time_series(path: str, units: str) -> bool:
 
 
 def says_nothing(dimension: Dimension) -> bool:
-    """Whether an auxiliary coordinate, if there is one, would tell more."""
+    """Whether it has no coordinates, or only a count of its cells."""
     own = dimension.coordinates
     return not dimension.words and (own is None or own.is_index)
-
-
-def with_auxiliaries(
-    dimensions: Sequence[Dimension], auxiliaries: Iterable[tuple[str | None, Dimension]]
-) -> tuple[Dimension, ...]:
-    """A dimension whose own coordinates say nothing takes those of the first auxiliary along it."""
-    found = list(dimensions)
-    for along, auxiliary in auxiliaries:
-        for axis, own in enumerate(found):
-            if own.name == along and says_nothing(own):
-                found[axis] = auxiliary._replace(name=own.name, letter=own.letter)
-    return tuple(found)
 
 
 def _words(stored: Array) -> tuple[str, ...]:
@@ -116,18 +164,19 @@ def _in_cf_units(counts: Array, dtype: np.dtype[Any]) -> tuple[Array, str]:
 
 @functools.lru_cache(64)  # so that thousands of files share one grid, also once they are saved
 def _of_numbers(
-    name: str, letter: str, content: bytes, units: str, calendar: str, is_whole: bool
+    name: str, letter: str, content: bytes, units: str, calendar: str, may_count: bool
 ) -> Dimension:
     values = np.frombuffer(content)
     first = float(values[0])
     step, is_even = 0.0, True
     if len(values) > 1:
-        steps = values[1:] - values[:-1]
+        with np.errstate(invalid="ignore"):
+            steps = values[1:] - values[:-1]
         steps.sort()  # any NaN goes last
         step = float(steps[(len(steps) - 1) // 2])  # unlike the mean, right for 350, 355, 0, 5
         is_even = bool(steps[0] == steps[-1])
     circle = _full_turn(name, units)
-    counts_cells = is_whole and is_even and first in (0, 1) and step == (len(values) > 1)
+    counts_cells = may_count and is_even and first in (0, 1) and step == (len(values) > 1)
     is_index = counts_cells and units in ("", "1") and not circle
     uneven = b"" if is_even else content
     coordinates = Coordinates(len(values), first, step, uneven, units, calendar, is_index, circle)

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,7 @@ class Dimension(NamedTuple):
     coordinates: Coordinates | None = None
     words: tuple[str, ...] = ()  # its coordinates, where they are names
     shift: float = 0  # of its values from the cells' centres, where a convention tells; in cells
+    auxiliaries: tuple[Any, ...] = ()  # CF's further coordinates along it, each as a `Dimension`
 
     @property
     def sense(self) -> int:
@@ -68,6 +69,7 @@ class Declaration(NamedTuple):
     calendar: str = ""
     dimensions: tuple[Dimension, ...] = ()  # one for each axis, or none
     instant: Dimension | None = None  # a snapshot's one time, which has no axis
+    levels: tuple[Dimension, ...] = ()  # likewise its one pressure level, height or depth
 
 
 class Clues(NamedTuple):

@@ -85,16 +85,21 @@ def conversion(given: Coordinates, wanted: Coordinates) -> tuple[float, float] |
 
 
 def seconds_in_unit(coordinates: Coordinates) -> float | None:
-    measure = _measure(coordinates.units, coordinates.calendar)
-    if measure and (is_time(coordinates.units) or measure.kind == "duration"):
-        return float(measure.size)
-    return None
+    unit = coordinates.units.partition(" since ")[0]
+    clock = _clock(f"{unit} since 2000-01-01", coordinates.calendar)
+    return float(clock.size) if clock else None
 
 
 @functools.lru_cache(256)
 def _measure(units: str, calendar: str) -> Measure | None:
-    if is_time(units) or not units:
-        return _clock(units, calendar)
+    if not units:
+        return None
+    if is_time(units):
+        # Months and years differ in length, so they compare only with others from the same date.
+        unit, _, start = units.partition(" since ")
+        origin = _clock(f"days since {start}", calendar)
+        uneven = origin and Measure((unit.lower().rstrip("s"), origin), Fraction(1))
+        return _clock(units, calendar) or uneven
     symbol, slash, below = units.partition("/")  # as in Mpc/h
     for kind, sizes in enumerate([_LENGTHS, _PRESSURES, _DISTANCES, _AGES]):
         if _symbol(symbol) in sizes:

@@ -13,6 +13,7 @@ from dali_cosmo._formats.declaration import Declaration
 from dali_cosmo._formats.packing import Packing
 from dali_cosmo._formats.virtual import COUNT, FILLS, START, transposing
 from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.versions import FolderId
 
 WHOLE_FILE = "the array"  # stands for the dataset's name where a file is one array
 
@@ -35,6 +36,7 @@ class ChunkFiles(NamedTuple):
     shard: tuple[int, ...] = ()  # the chunks in one, for each of those numbers
     index_is_last: bool = True
     index_has_checksum: bool = True
+    folder: FolderId | None = None  # the array's own, if it is local
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -5,8 +5,9 @@ training step, the same in each pass of an evaluation, and goes on exactly after
 """
 
 import hashlib
-import random
-from collections.abc import Callable, Iterable, Sequence
+import inspect
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,9 @@ from dali_cosmo._errors import SpecError
 
 # The NUL avoids clashes with the spec's names. DALI's Philox generator has seven words.
 NOISE = Slot("\0noise", (7,), np.dtype(np.uint32))
-_CALLS_TO_CATCH_A_COIN = 32
+_CALLS_TO_CATCH_A_COIN = 16
+_MOST_SECONDS = 1
+_WRAPPERS_SEARCHED = 3
 _ARGUMENTS_THAT_ONLY_NAME = ("function_id", "run_fn", "setup_fn", "name", "preserve_name")
 
 
@@ -50,12 +53,17 @@ def seed_from(state: Any, operators: Sequence[Any]) -> None:
         operator.inputs.append(own)
 
 
+def require_made_in(pipeline: Any, nodes: Iterable[Any]) -> None:
+    """`seed_from` changes the operators, so no two pipelines can share one."""
+    if any(operator.pipeline is not pipeline for operator in random_operators(nodes)):
+        raise SpecError("transform: uses a random node that was made outside it. Make it inside.")
+
+
 def require_same_graph(trace: Callable[[], Sequence[Any]]) -> None:
     """`trace` calls the user's function, and gives the nodes that it returns."""
-    before = _global_states()
+    deadline = time.monotonic() + _MOST_SECONDS
     first = _described(trace())
-    # A drawn number may only choose between two graphs, so try more often if one was drawn.
-    for _ in range(1 if _global_states() == before else _CALLS_TO_CATCH_A_COIN):
+    for _ in range(_CALLS_TO_CATCH_A_COIN):  # a drawn number may only choose between two graphs
         if _described(trace()) != first:
             raise SpecError(
                 "transform: two calls gave different constants or operators, as np.random's "
@@ -63,11 +71,8 @@ def require_same_graph(trace: Callable[[], Sequence[Any]]) -> None:
                 "every sample of every epoch. Use DALI's own, as in `x + fn.random.normal(x)`; or "
                 "for a fixed pattern, make it once, outside the function."
             )
-
-
-def _global_states() -> tuple[object, ...]:
-    _, words, *others = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), others
+        if time.monotonic() > deadline:
+            return
 
 
 def _described(nodes: Sequence[Any]) -> list[object]:
@@ -86,10 +91,20 @@ def _described(nodes: Sequence[Any]) -> list[object]:
 
 
 def _arguments(operator: Any) -> dict[str, str]:
-    given = getattr(operator._op, "_init_args", {})
+    given = dict(getattr(operator._op, "_init_args", {}))
+    given["arrays of a Python operator"] = list(_arrays_in(getattr(operator._op, "function", None)))
     return {
         name: repr(value.tolist() if isinstance(value, np.ndarray) else value)
         for name, value in given.items()
         if not name.startswith("_") and name not in _ARGUMENTS_THAT_ONLY_NAME
         if not callable(value)
     }
+
+
+def _arrays_in(held: object, depth: int = 0) -> Iterator[bytes]:
+    """A hash of each that a function has closed over. DALI wraps the user's in one of its own."""
+    if isinstance(held, np.ndarray):
+        yield hashlib.sha256(held.tobytes()).digest()
+    elif inspect.isfunction(held) and depth < _WRAPPERS_SEARCHED:
+        for inner in (*inspect.getclosurevars(held).nonlocals.values(), *(held.__defaults__ or ())):
+            yield from _arrays_in(inner, depth + 1)

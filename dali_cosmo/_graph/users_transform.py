@@ -78,6 +78,7 @@ class UsersTransform:
         with Pipeline(1, 1, self._gpu) as pipeline:
             sources = {name: fn.external_source(name=name) for name in self._names}
             results = self({name: self._on_device(node) for name, node in sources.items()})
+        noise.require_made_in(pipeline, results.values())
         return sources, results, pipeline._sinks
 
     def try_out(self, names: Sequence[str], rows: int, must_serialize: bool) -> list[Slot]:

@@ -46,7 +46,9 @@ class Ledger:
 
     def versions_of(self, array: StoredArray) -> Versions:
         if (found := self._versions.get(metadata := array.stamps[0])) is None:
-            new = Versions(metadata, count_files(array), self._since, self._on_absent)
+            assert array.chunk_files
+            folder = array.chunk_files.folder
+            new = Versions(metadata, folder, count_files(array), self._since, self._on_absent)
             found = self._versions.setdefault(metadata, new)
         return found
 

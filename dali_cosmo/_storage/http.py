@@ -1,102 +1,136 @@
-"""One GET through urllib3, whose failures are put in our own words, since URLs hold secrets."""
+"""One GET, on a connection that is kept for the next.
 
+It uses the standard library alone. urllib3 would log each URL with its signature, and respell it.
+"""
+
+import base64
+import collections
+import contextlib
+import email.utils
 import functools
+import http.client
 import os
 import ssl
+import time
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from http import HTTPStatus
-
-import urllib3
-from urllib3 import exceptions
 
 from dali_cosmo._storage import requests
-from dali_cosmo._storage.at_once import MOST_REQUESTS
 from dali_cosmo._storage.failures import RequestFailed
 
-Answer = urllib3.BaseHTTPResponse
+Answer = http.client.HTTPResponse
 _WORTH_DRAINING = 2**16  # bytes, to keep the connection
+_PRINTABLE = "".join(map(chr, range(33, 127)))
 
 
-@contextmanager
+@contextlib.contextmanager
 def get(
     url: str, headers: Mapping[str, str], patience: float, ca_file: str | None = None
 ) -> Iterator[Answer]:
     """The answer, whose body is still to be read. Redirects are not followed."""
+    connection = None
     try:
         parts = urllib.parse.urlsplit(url)
-        answer = _pools(parts.scheme, parts.netloc, ca_file).urlopen(
-            "GET",
-            url,
-            headers={"User-Agent": "dali_cosmo", **headers},
-            timeout=patience,
-            redirect=False,
-            retries=False,
-            preload_content=False,
-            decode_content=False,
-        )
-        try:
+        server = _server(parts.scheme, parts.netloc.rpartition("@")[2], ca_file)
+        target = (parts.path or "/") + f"?{parts.query}" * bool(parts.query)
+        connection, answer = server.ask(urllib.parse.quote(target, _PRINTABLE), headers, patience)
+        with answer:
             yield answer
-        finally:
-            _let_go(answer)
+            if answer.length is not None and answer.length <= _WORTH_DRAINING:
+                answer.read()
+                server.idle.append(connection)
+                connection = None
         return
-    except (exceptions.HTTPError, ValueError) as error:
+    except (RequestFailed, FileNotFoundError):
+        raise
+    except (OSError, http.client.HTTPException, ValueError) as error:
         failure = _understood(error)
-    raise failure  # outside the handler, since urllib3's error quotes the URL with its query
+    finally:
+        if connection:
+            connection.close()
+    raise failure  # outside the handler, since an error may quote the URL with its query
 
 
 def failure_of(answer: Answer, if_denied: str) -> OSError:
-    phrases = (each.phrase for each in HTTPStatus if each == answer.status)
-    try:
-        retry_after = urllib3.Retry().get_retry_after(answer) or 0
-    except exceptions.InvalidHeader:
-        retry_after = 0
-    return requests.of_status(" ".join([str(answer.status), *phrases]), if_denied, retry_after)
+    status = f"{answer.status} {http.client.responses.get(answer.status, '')}".strip()
+    asked = answer.headers.get("Retry-After", "").strip()
+    if asked.isdecimal():
+        return requests.of_status(status, if_denied, float(asked))
+    return requests.of_status(status, if_denied, max(0, seconds_of(asked) - time.time()))
 
 
-def forget_connections() -> None:
-    _pools.cache_clear()
+def seconds_of(date: str) -> float:
+    """The time that a header gives, or 0."""
+    parsed = email.utils.parsedate_tz(date)
+    return email.utils.mktime_tz(parsed) if parsed else 0
 
 
+def basic(login: str) -> str:
+    """The header's value for the `user:password` of a URL."""
+    return f"Basic {base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()}"
+
+
+class _Server:
+    """Its connections, through the environment's proxy if there is one. Thread-safe."""
+
+    def __init__(self, scheme: str, address: str, ca_file: str | None) -> None:
+        self.idle: collections.deque[http.client.HTTPConnection] = collections.deque()
+        self._address = address
+        self._tls = ssl.create_default_context() if scheme == "https" else None
+        if self._tls and ca_file:
+            self._tls.load_verify_locations(ca_file)
+        proxies = urllib.request.getproxies()
+        proxy = proxies.get(scheme) or proxies.get("all") or ""
+        proxy = "" if urllib.request.proxy_bypass(address) else proxy
+        login, _, self._proxy = proxy.rpartition("://")[2].rstrip("/").rpartition("@")
+        self._for_proxy = {"Proxy-Authorization": basic(login)} if login else {}
+
+    def ask(
+        self, target: str, headers: Mapping[str, str], patience: float
+    ) -> tuple[http.client.HTTPConnection, Answer]:
+        headers = {"User-Agent": "dali_cosmo", **headers}
+        if self._proxy and not self._tls:
+            target = f"http://{self._address}{target}"
+            headers |= self._for_proxy
+        while True:
+            try:
+                connection, is_new = self.idle.pop(), False
+            except IndexError:
+                connection, is_new = self._connection(), True
+            try:
+                connection.timeout = patience
+                if connection.sock:
+                    connection.sock.settimeout(patience)
+                connection.request("GET", target, headers=headers)
+                return connection, connection.getresponse()
+            except BaseException as error:
+                connection.close()
+                was_closed_meanwhile = isinstance(error, ConnectionError | ssl.SSLEOFError)
+                if is_new or not was_closed_meanwhile:
+                    raise
+
+    def _connection(self) -> http.client.HTTPConnection:
+        if not self._tls:
+            return http.client.HTTPConnection(self._proxy or self._address)
+        connection = http.client.HTTPSConnection(self._proxy or self._address, context=self._tls)
+        if self._proxy:
+            connection.set_tunnel(self._address, headers=self._for_proxy)
+        return connection
+
+    def __del__(self) -> None:
+        for connection in self.idle:
+            connection.close()
+
+
+_server = functools.lru_cache(64)(_Server)
+forget_connections = _server.cache_clear
 os.register_at_fork(after_in_child=forget_connections)
 
 
-@functools.lru_cache(64)
-def _pools(scheme: str, server: str, ca_file: str | None) -> urllib3.PoolManager:
-    context = None
-    if scheme == "https":  # one for all connections, since loading the certificates takes long
-        context = ssl.create_default_context()
-        if ca_file:
-            context.load_verify_locations(ca_file)
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(scheme) or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(server):
-        return urllib3.PoolManager(maxsize=MOST_REQUESTS, ssl_context=context)
-    address = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
-    login = address.auth and urllib.parse.unquote(address.auth)
-    return urllib3.ProxyManager(
-        address._replace(auth=None).url,
-        proxy_headers=urllib3.make_headers(proxy_basic_auth=login),
-        maxsize=MOST_REQUESTS,
-        ssl_context=context,
-    )
-
-
-def _let_go(answer: Answer) -> None:
-    left = getattr(answer, "length_remaining", None)
-    if left is not None and left <= _WORTH_DRAINING:
-        answer.drain_conn()
-    else:
-        answer.close()
-    answer.release_conn()
-
-
 def _understood(error: Exception) -> OSError:
-    if isinstance(error, ValueError):
-        return RequestFailed("has an address that cannot be asked for. Check its URL.")
-    if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in error.args):
+    if isinstance(error, ssl.SSLCertVerificationError):
         return requests.untrusted()
-    is_refused = isinstance(error, exceptions.NewConnectionError)
-    return requests.no_answer(isinstance(error, exceptions.TimeoutError) and not is_refused)
+    if isinstance(error, ValueError | http.client.InvalidURL):
+        return RequestFailed("has an address that cannot be asked for. Check its URL.")
+    return requests.no_answer(isinstance(error, TimeoutError))

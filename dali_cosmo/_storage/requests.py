@@ -1,6 +1,7 @@
 """Repeats a request to a server while it may yet work."""
 
 import errno
+import math
 import os
 import random
 import re
@@ -16,6 +17,7 @@ Result = TypeVar("Result")
 _SECONDS_VARIABLE = "DALI_COSMO_RETRY_SECONDS"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 4
 _LONGEST_WAIT_ASKED = 500  # seconds for one request, so that it ends before a read's timeout
+_SECONDS_BETWEEN_WARNINGS = 30
 _WORTH_RETRYING = ("408", "429", "5")
 _quiet_until: dict[str, float] = {}  # for each server that has asked for a pause
 
@@ -61,10 +63,10 @@ def repeated(path: str, attempt: Callable[[float], Result]) -> Result:
     """`attempt` takes the seconds for which the server may be silent, and raises OSError."""
     server = Url.of(path).host
     seconds = _seconds()
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     pause = _FIRST_PAUSE
     waited = 0.0
-    was_missing = False
+    is_first_refusal = True
     while True:
         if (asked := _quiet_until.get(server, 0) - time.monotonic()) > 0:
             time.sleep(asked)
@@ -73,12 +75,13 @@ def repeated(path: str, attempt: Callable[[float], Result]) -> Result:
             return attempt(seconds / 2)
         except OSError as error:
             failure = error
-        if isinstance(failure, FileNotFoundError) and not was_missing:
-            was_missing = True  # a proxy or a mirror may say so once, and zeros would be the price
+        if isinstance(failure, FileNotFoundError | Denied) and is_first_refusal:
+            is_first_refusal = False  # a proxy may say so once, and we would take it for absent
             continue
+        spent = time.monotonic() - began
         if isinstance(failure, Transient) and failure.retry_after:
-            failure = _note_pause(server, failure, waited)
-        elif isinstance(failure, Transient) and time.monotonic() > deadline + waited:
+            failure = _note_pause(server, failure, spent)
+        elif isinstance(failure, Transient) and spent > seconds + waited:
             remedy = f"Try later, or raise {_SECONDS_VARIABLE}."
             failure = RequestFailed(f"{failure}, for {seconds:g} s. {remedy}")
         if not isinstance(failure, Transient):
@@ -88,18 +91,18 @@ def repeated(path: str, attempt: Callable[[float], Result]) -> Result:
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _note_pause(server: str, failure: Transient, waited: float) -> RequestFailed:
+def _note_pause(server: str, failure: Transient, spent: float) -> RequestFailed:
     """Make all requests to the server wait as it asks, unless that is too long."""
     asked, now = failure.retry_after, time.monotonic()
-    if waited + asked > max(_LONGEST_WAIT_ASKED, _seconds()):
+    if spent + asked > max(_LONGEST_WAIT_ASKED, _seconds()):
         return RequestFailed(
-            f"{failure}, and the server asks for a pause of {waited + asked:.0f} s in all. Try "
+            f"{failure}, and the server asks for a pause of {spent + asked:.0f} s in all. Try "
             f"later, or raise {_SECONDS_VARIABLE} and DALI_COSMO_READ_TIMEOUT."
         )
-    was_quiet_until = _quiet_until.get(server, 0)
+    was_quiet_until = _quiet_until.get(server, -math.inf)
     _quiet_until[server] = max(was_quiet_until, now + asked)
-    if was_quiet_until < now:
-        log.warning("%s asks for a pause, so its files wait for %g s.", server, asked)
+    if now - was_quiet_until > _SECONDS_BETWEEN_WARNINGS:
+        log.warning("%s asks for a pause, so its files wait for %.3g s.", server, asked)
     return failure
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 from xml.etree import ElementTree
 
-from dali_cosmo._storage import requests
+from dali_cosmo._storage import http, requests
 from dali_cosmo._storage.clients import client_for
 from dali_cosmo._storage.failures import RequestFailed
 from dali_cosmo._storage.urls import Url
@@ -59,8 +59,6 @@ def _described(entry: ElementTree.Element) -> dict[str, Any]:
 def _page(
     url: Url, settings: Mapping[str, Any], query: Mapping[str, str], patience: float
 ) -> ElementTree.Element:
-    from dali_cosmo._storage import http  # urllib3 would slow every start down
-
     region = settings.get("region", "us-east-1")
     endpoint = settings.get("endpoint", f"https://s3.{region}.amazonaws.com").rstrip("/")
     ordered = urllib.parse.urlencode(sorted(query.items()), quote_via=urllib.parse.quote)

@@ -9,7 +9,8 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from dali_cosmo._errors import log
 from dali_cosmo._spec.paths import scheme_of
@@ -22,6 +23,7 @@ MOST_LISTED = 2**15
 _CLOCK_SKEW = 2 * 10**9  # nanoseconds by which a server's clock may be ahead of ours
 
 
+_SECONDS_BEFORE_LAST_TRY = 0.2
 _told_of: set[str] = set()
 
 
@@ -37,15 +39,37 @@ def tell_of_absent_chunk(chunk: str, array: str | None = None) -> None:
         )
 
 
+class FolderId(NamedTuple):
+    """Tells a folder from a copy of it, even one made of hard links."""
+
+    inode: int
+    changed: int
+
+    @classmethod
+    def of(cls, path: str) -> "FolderId":
+        status = os.stat(path)
+        return cls(status.st_ino, status.st_ctime_ns)
+
+    def is_same(self, other: "FolderId") -> bool:
+        """A new entry changes its time, and some file systems renumber their inodes."""
+        return self.inode == other.inode or self.changed == other.changed
+
+
 class Versions:
     """Of the files below one folder. Any thread may use it."""
 
     def __init__(
-        self, metadata: Stamp, files: int, since: int, on_absent: Callable[[str, str], None]
+        self,
+        metadata: Stamp,
+        folder: FolderId | None,
+        files: int,
+        since: int,
+        on_absent: Callable[[str, str], None],
     ) -> None:
         self._metadata = metadata
         self._folder = os.path.dirname(metadata.path)
         self._store = store_of(metadata.path)
+        self._folder_id = folder
         self._since = since
         self._on_absent = on_absent
         self.is_listed = bool(scheme_of(self._folder)) and files <= MOST_LISTED
@@ -70,23 +94,33 @@ class Versions:
         self.list()
         if self._listing is not None:
             return self._listing.get(path)
-        try:
-            return self._store.status(path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        status = self._status_of(path)
+        if status is None and scheme_of(path):  # the answer holds for the whole run
+            time.sleep(_SECONDS_BEFORE_LAST_TRY)
+            return self._status_of(path)
+        return status
 
     def note(self, found: Mapping[str, Status | None]) -> None:
-        """Make these the files' versions, or raise if any is not the one from the start."""
-        for path, status in found.items():
-            self._require_old(path, status)
-        if not scheme_of(self._folder):
-            self._require_same_folders(found)
-        elif self._listing is None and None in found.values():
-            self._metadata.check()  # or else the whole array is gone
+        """Make these the files' versions, or raise if any is not the one from the start.
+
+        It checks the way to them after they were looked up, and so vouches for that too.
+        """
+        if self._folder_id:
+            self._require_same_on_disk(self._folder_id, found)
+        elif self._listing is None:
+            self._require_same_on_server(found)
+        else:
+            self._require_old(found)
         for path, status in found.items():
             self.known.setdefault(path, status and Stamp(path, *status))
             if status is None:
                 self._on_absent(path, self._folder)
+
+    def _status_of(self, path: str) -> Status | None:
+        try:
+            return self._store.status(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
     def _listed(self) -> Mapping[str, Status] | None:
         if not self._store.can_list(self._folder):
@@ -98,33 +132,43 @@ class Versions:
         self._metadata.check(found[self._metadata.path])
         return found
 
-    def _require_same_folders(self, paths: Iterable[str]) -> None:
-        """Old files keep their times if a folder or a link is swapped, but those do not.
+    def _require_same_on_server(self, found: Mapping[str, Status | None]) -> None:
+        metadata = self._status_of(self._metadata.path)
+        self._metadata.check(metadata)
+        # Some servers give the time of their answer as that of the last change.
+        if metadata and metadata.changed == self._metadata.changed:
+            self._require_old(found)
 
-        This comes after the files were looked up, and so vouches for the way to them.
-        """
-        folders = {self._folder}
-        for folder in (path.rpartition("/")[0] for path in paths):
-            while folder not in folders:
-                folders.add(folder)
-                folder = folder.rpartition("/")[0]
-        if not self._metadata.is_current():
-            self._metadata.check()
-            raise _changed(self._metadata.path)
-        for folder in folders:
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                self._require_old(folder, self._store.status(folder))
-
-    def _require_old(self, path: str, status: Status | None) -> None:
-        """By the time of the last change of any kind, which no copy can set back."""
-        if status is None:
-            if os.path.islink(path):
+    def _require_same_on_disk(self, before: FolderId, found: Mapping[str, Status | None]) -> None:
+        """Old files keep their times if a folder or a link is swapped, but those do not."""
+        self._metadata.check()
+        now = FolderId.of(self._folder)
+        if not before.is_same(now):
+            raise _changed(self._folder)
+        inner: set[str] = set()
+        for path, status in found.items():
+            if status is None and os.path.islink(path):
                 raise Unreadable(f"{path} is a link to a file that is gone. Restore it.")
-        elif status.changed > self._since:
-            skew = _CLOCK_SKEW if self._store.is_slow(self._metadata.path) else 0
-            # A time that has yet to come only shows that a clock is wrong.
-            if self._since + skew < status.changed <= time.time_ns() + skew:
+            while (path := path.rpartition("/")[0]) != self._folder and path not in inner:
+                inner.add(path)
+        self._require_old({**found, **{path: self._status_of(path) for path in inner}})
+        if self._is_new(now.changed):  # an entry came or went: a chunk, a link, or something else
+            for path in (*found, *inner):
+                if not os.path.lexists(path) or self._is_new(os.lstat(path).st_ctime_ns):
+                    raise _changed(path)
+
+    def _require_old(self, found: Mapping[str, Status | None]) -> None:
+        for path, status in found.items():
+            if status and self._is_new(status.changed):
                 raise _changed(path)
+
+    def _is_new(self, changed: int) -> bool:
+        """For the time of the last change of any kind, which no copy can set back."""
+        if changed <= self._since:
+            return False
+        skew = _CLOCK_SKEW if self._store.is_slow(self._metadata.path) else 0
+        # A time that has yet to come only shows that a clock is wrong.
+        return self._since + skew < changed <= time.time_ns() + skew
 
 
 def _changed(path: str) -> Unreadable:

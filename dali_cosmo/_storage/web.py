@@ -4,25 +4,19 @@ It only ever asks for a range of bytes. Servers often treat HEAD in other ways t
 signature may be for GET alone.
 """
 
-import base64
-import email.utils
 import functools
 import re
 import urllib.parse
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._storage import requests
+from dali_cosmo._storage import http, requests
 from dali_cosmo._storage.failures import RequestFailed
 from dali_cosmo._storage.remote import RemoteStore, status_from
 from dali_cosmo._storage.store import Status
 from dali_cosmo._storage.urls import Url
-
-if TYPE_CHECKING:
-    from dali_cosmo._storage.http import Answer
 
 _IF_DENIED = "If its URL is signed, that may have expired."
 _CONTENT_RANGE = re.compile(r"bytes (?:([0-9]+)-([0-9]+)|\*)/([0-9]+|\*)")
@@ -30,6 +24,7 @@ _AS_WRITTEN = "/%:@!$&'()*+,;=~"
 _MOST_REDIRECTS = 10
 _MOST_TARGETS_KEPT = 2**16
 _PARTIAL, _OK, _BEYOND_THE_END = 206, 200, 416
+_REDIRECTS = (301, 302, 303, 307, 308)
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -37,7 +32,6 @@ class WebStore(RemoteStore):
     def __init__(self) -> None:
         super().__init__()
         self._targets: dict[str, str] = {}  # where a file's redirects have led
-        self._is_used = False
 
     def can_list(self, path: str) -> bool:
         return False
@@ -62,13 +56,9 @@ class WebStore(RemoteStore):
         return self.fetch(path, 0, 1)[1]
 
     def _start_afresh(self) -> None:
-        if self._is_used:
-            from dali_cosmo._storage import http
-
-            http.forget_connections()
+        http.forget_connections()
 
     def _attempt(self, path: str, start: int, stop: int, patience: float) -> tuple[Array, Status]:
-        self._is_used = True
         if target := self._targets.get(path):
             try:
                 return self._follow(path, target, start, stop, patience)
@@ -81,23 +71,20 @@ class WebStore(RemoteStore):
     def _follow(
         self, path: str, address: str, start: int, stop: int, patience: float
     ) -> tuple[Array, Status]:
-        from dali_cosmo._storage import http  # urllib3 would slow every start down
-
         url = Url.of(path)
         for redirects in range(_MOST_REDIRECTS):
             headers = {"Range": f"bytes={start}-{stop - 1}"}
             if url.login and address.startswith(f"{url.scheme}://{url.host}/"):
-                token = base64.b64encode(urllib.parse.unquote_to_bytes(url.login)).decode()
-                headers["Authorization"] = f"Basic {token}"
+                headers["Authorization"] = http.basic(url.login)
+            # A failure is raised only afterwards, so that the connection can be kept.
             with http.get(address, headers, patience) as answer:
-                if location := answer.get_redirect_location():
-                    address = _redirected(address, location)
-                    continue
-                if answer.status not in (_PARTIAL, _OK, _BEYOND_THE_END):
-                    raise http.failure_of(answer, _IF_DENIED)
-                if redirects:
-                    self._remember(path, address)
-                return _content(answer, start, stop)
+                if answer.status in (_PARTIAL, _OK, _BEYOND_THE_END):
+                    if redirects:
+                        self._remember(path, address)
+                    return _content(answer, start, stop)
+            if answer.status not in _REDIRECTS or "Location" not in answer.headers:
+                raise http.failure_of(answer, _IF_DENIED)
+            address = _redirected(address, answer.headers["Location"])
         raise RequestFailed("is redirected over and over. Check its URL.")
 
     def _remember(self, path: str, target: str) -> None:
@@ -122,7 +109,7 @@ def _redirected(address: str, location: str) -> str:
     return target
 
 
-def _content(answer: "Answer", start: int, stop: int) -> tuple[Array, Status]:
+def _content(answer: http.Answer, start: int, stop: int) -> tuple[Array, Status]:
     headers = answer.headers
     found = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
     if answer.status == _BEYOND_THE_END:
@@ -144,10 +131,9 @@ def _content(answer: "Answer", start: int, stop: int) -> tuple[Array, Status]:
         raise RequestFailed("is on a server that compresses it in transit. Download it.")
     if not size:
         return _NOTHING, Status(0, 0, 0)
-    changed = email.utils.parsedate_tz(headers.get("Last-Modified", ""))
-    seconds = email.utils.mktime_tz(changed) if changed else 0
+    seconds = http.seconds_of(headers.get("Last-Modified", ""))
     status = status_from(size, headers.get("ETag"), seconds)
-    content = answer.read(last + 1 - start)
-    if len(content) != last + 1 - start:
+    content = np.empty(last + 1 - start, np.uint8)
+    if answer.readinto(content.data) != len(content):
         raise requests.no_answer(has_timed_out=False)
-    return np.frombuffer(content, np.uint8), status
+    return content, status

@@ -5,7 +5,7 @@ import warnings
 import h5py
 import numpy as np
 import pytest
-from support import one_epoch, with_dimensions
+from support import one_epoch, with_dimensions, write
 
 from dali_cosmo import DataError, Samples, SpecError
 from dali_cosmo.torch import Loader
@@ -23,7 +23,7 @@ LAT, LON = [0.0, 1, 2], [0.0, 1, 2, 3]
 def store(request, tmp_path):
     """Writes a variable v with xarray. A coordinate is None, values, or (values, attributes)."""
 
-    def write(name, beside=None, values=None, **coordinates):
+    def store(name, beside=None, values=None, **coordinates):
         given = {k: v if isinstance(v, tuple) else (v, {}) for k, v in coordinates.items()}
         shape = [2 if own is None else len(own) for own, _ in given.values()]
         values = np.zeros(shape, "f4") if values is None else np.asarray(values, "f4")
@@ -35,8 +35,8 @@ def store(request, tmp_path):
         data.to_zarr(path, mode="w") if request.param == "zarr" else data.to_netcdf(path)
         return str(path)
 
-    write.save, write.path = save, lambda name: str(tmp_path / f"{name}.{request.param}")
-    return write
+    store.save, store.path = save, lambda name: str(tmp_path / f"{name}.{request.param}")
+    return store
 
 
 def grid(**changes):
@@ -91,7 +91,7 @@ def test_a_finer_grid_of_another_place_and_one_that_only_counts_its_cells(store)
     finer = grid(lat=np.arange(6) / 2, lon=(np.arange(8.0), EAST))
     with pytest.raises(DataError, match="of x, lon is"):
         Samples(pair(store, finer, resolution=2))
-    coarse, fine = ({"y": np.arange(n), "x": np.arange(n)} for n in (4, 8))
+    coarse, fine = ({"y": np.arange(n), "x": np.arange(n, dtype="f4")} for n in (4, 8))
     assert len(Samples(pair(store, fine, "yx", coarse, resolution=2))) == 1
 
 
@@ -212,6 +212,49 @@ def test_channels_that_mean_something_else(store, first, other):
         Samples({"splits": splits, "fields": fields}, "val")
 
 
+def test_each_auxiliary_coordinate_is_held_against_its_like(store):
+    def load(first, other, axes="cx", name="band"):
+        for file, own in (("a", first), ("b", other)):
+            store(
+                file, {key: (name, values) for key, values in own.items()}, **{name: None}, x=None
+            )
+        fields = {"f": {"dataset": "v", "axes": axes}}
+        if axes == "cx":
+            return Samples({"files": store.path("?"), "fields": fields})
+        fields["g"] = fields["f"] | {"file": store.path("b")}
+        return Samples({"files": store.path("a"), "fields": fields})
+
+    stacked = {"level": [500, 500], "variable": ["u", "v"], "mean": [0.1, 0.2]}
+    assert len(load(stacked, stacked | {"mean": [0.3, 0.7]})) == 2
+    for change in ({"variable": ["v", "u"]}, {"level": [850, 850]}, {"mean": [0.2, 0.1]}):
+        with pytest.raises(DataError, match="has the channels"):
+            load(stacked, stacked | change)
+    assert len(load({"om": [0.1, 0.2]}, {"seed": [7, 9]}, "nx", "sample")) == 2
+    with pytest.raises(DataError, match="at row 0 of n, seed is 7"):
+        load({"om": [0.1, 0.2], "seed": [9, 7]}, {"seed": [7, 9]}, "nx", "sample")
+
+
+def test_a_forecast_is_compared_by_the_times_for_which_it_is_valid(store):
+    def forecast(start):
+        beside = {"valid_time": ("step", start + np.array([0, 6, 12, 18]), HOURS)}
+        return {"beside": beside, "step": ([0, 6, 12, 18], {"units": "hours"}), "y": LAT, "x": LON}
+
+    assert len(Samples(pair(store, forecast(0)))) == 1
+    with pytest.raises(DataError, match="is 24 hours since"):
+        Samples(pair(store, forecast(24), first=forecast(0)))
+    assert len(Samples(joined(store, "t", forecast(0), forecast(24), frames=[0, 2]))) == 7
+
+
+def test_a_single_level_or_latitude(store):
+    files = [grid(beside={"level": level}) for level in (500, 850)]
+    with pytest.raises(DataError, match="level is 850 .* level is 500"):
+        Samples(joined(store, "t", *files))
+    assert len(Samples(pair(store, files[1], first=files[0]))) == 1
+    with pytest.raises(DataError, match="lat is 40"):
+        Samples(pair(store, grid(lat=[40.0]), first=grid(lat=[0.0])))
+    assert len(Samples(pair(store, grid(lat=[40.0])))) == 1
+
+
 def test_levels_in_other_units_or_by_position(store):
     files = [
         store("a", level=([500, 850], {"units": "millibars"}), x=None),
@@ -246,6 +289,8 @@ def windows(store, *files, join=False, **keys):
         ([[0, 6, 18], [24, 30, 36, 42]], [(0, 6), (18, 24), (24, 30), (30, 36), (36, 42)]),
         ([[0, 12], [18, 24, 30]], [(12, 18), (18, 24), (24, 30)]),
         ([[0, 6, 12, 18], [24, 25, 26]], [(0, 6), (6, 12), (12, 18), (18, 24)]),
+        ([[0, 2, 4, 6], [8, 11, 14]], [(0, 2), (2, 4), (4, 6), (6, 8)]),
+        ([[0, 4, 8, 12], [16, 19, 22]], [(0, 4), (4, 8), (8, 12), (12, 16)]),
         ([[30, 24, 18, 0]], [(30, 24), (24, 18)]),
     ],
 )
@@ -259,9 +304,54 @@ def test_runs_with_other_lead_times(store):
         DataError, match="part1.*1 hours apart, but .*part0.* 6 hours.*gaps: ignore"
     ):
         windows(store, [0, 6, 12], [0, 1, 2])
+    with pytest.raises(DataError, match="mix lead times"):
+        windows(store, ([0, 6, 12], {}), ([0, 1, 2], {}))
     assert len(windows(store, [0, 6, 12], [0, 1, 2], gaps="ignore")) == 4
     in_minutes = [0, 360, 720], {"units": "minutes since 1970-01-01"}
     assert len(windows(store, [0, 6, 12], in_minutes)) == 4
+
+
+@pytest.mark.parametrize(
+    "times, units",
+    [
+        ([2019103112, 2019103118, 2019110100, 2019110112], {}),
+        ([20191031.5, 20191031.75, 20191101.0, 20191101.5], {"units": "day as %Y%m%d.%f"}),
+    ],
+)
+def test_dates_that_are_packed_into_numbers(store, times, units):
+    assert len(windows(store, (times, units))) == 2
+
+
+def test_redshifts_may_be_uneven_but_not_go_back(store):
+    fields = {"a": {"axes": "tx", "frames": [0, 2]}}
+    path = store("a", redshift=[127, 6, 3, 0.5, 0], x=None)
+    assert len(Samples({"files": path, "fields": fields})) == 4
+    with pytest.warns(UserWarning, match="1 of the 4 windows"):
+        Samples({"files": store("b", redshift=[127, 6, 3, 6, 0], x=None), "fields": fields})
+
+
+def test_time_that_stands_still(store):
+    assert len(windows(store, [0, 0, 0])) == 2  # it was never written
+    with pytest.raises(SpecError, match="1 of the 1 windows"):
+        windows(store, [12, 12])
+
+
+def test_another_coordinate_along_time_is_no_time(store):
+    path = store("a", {"energy": ("time", [1.0, 9, 2, 5])}, time=[0, 1, 2, 3], x=None)
+    assert len(Samples({"files": path, "fields": {"a": {"axes": "tx", "frames": [0, 2]}}})) == 3
+
+
+def test_a_label_with_the_times_of_each_run(tmp_path):
+    def load(times):
+        write(tmp_path / "a.h5", {"v": np.ones((2, 4, 2)), "time": times})
+        fields = {"a": {"dataset": "v", "axes": "ntx", "frames": [0, 2]}}
+        labels = {"t": {"dataset": "time", "axes": "nt", "frames": [0, 2]}}
+        return Samples({"files": tmp_path / "a.h5", "fields": fields, "labels": labels})
+
+    with pytest.warns(UserWarning, match="span a gap"):
+        assert {int(np.diff(own["t"])[0]) for own in load([[0, 6, 12, 18], [0, 6, 6, 12]])} == {6}
+    with pytest.raises(DataError, match="mix lead times"):
+        load([[0, 6, 12, 18], [0, 1, 2, 3]])
 
 
 def test_names_that_give_the_first_of_unequally_many_frames(tmp_path):
@@ -387,6 +477,19 @@ def test_values_on_the_faces_of_cells_cannot_be_mirrored(store, axis):
             Samples(spec | {"symmetry": {"flip": axis}})
     spec["fields"]["flow"]["align"] = "position"
     assert len(Samples(spec | {"symmetry": {"flip": axis}})) == 1
+
+
+@pytest.mark.parametrize(
+    "centres, faces, attributes",
+    [("xi_rho", "xi_u", {}), ("i", "i_g", {"c_grid_axis_shift": -0.5})],
+)
+def test_faces_that_only_a_convention_declares(store, centres, faces, attributes):
+    cells, ones = np.arange(4, dtype="f8" if faces == "xi_u" else "i8"), np.ones(4, "f4")
+    known = {centres: cells, faces: (faces, cells, attributes)}
+    path = store.save(xr.Dataset({"p": (centres, ones), "u": (faces, ones)}, known), "a")
+    fields = {"f": {"dataset": ["p", "u"], "axes": "x"}}
+    with pytest.raises(SpecError, match="symmetry: on x"):
+        Samples({"files": path, "fields": fields, "symmetry": {"flip": "x"}})
 
 
 def test_one_staggered_field_may_be_mirrored_along_its_faces_but_not_swapped(store):

@@ -154,6 +154,8 @@ def labels_by_number(folder, content, sims, name="a.csv", **label):
     [
         ("a.csv", "sim,n\n0,10\n#1,11\n2,12\n3,13\n4,14", "line 3 is a row that is commented"),
         ("a.txt", "# sim n\n0 10\n# 1 11  crashed\n2 12\n3 13\n4 14", "line 3 is a row that"),
+        ("a.txt", "0 10\n#1 NA\n2 12\n3 13", "line 2 is a row that is commented"),
+        ("a.txt", "0 10\n# crashed: 1 11\n2 12\n3 13", "line 2 is a row that is commented"),
         ("a.txt", "0 10\n#1 11 # bad\n2 12\n3 13", "line 2 is a row that is commented"),
         ("a.csv", "sim,n\n0,10\n,\n2,12\n3,13\n4,14", "line 3 is an empty row"),
     ],
@@ -173,6 +175,26 @@ def test_the_first_row_may_be_the_one_that_is_gone(tmp_path):
 def test_remarks_and_empty_rows_that_stand_for_no_sample(tmp_path):
     content = "sim,n\n0,10\n,\n# rerun in 2024\n1,11\n2,12"
     assert labels_by_number(tmp_path, content, [0, 1, 2]) == [10, 11, 12]
+
+
+def test_a_count_above_one_column_is_no_row(tmp_path):
+    content = "# 3 simulations\n10\n11\n12"
+    assert labels_by_number(tmp_path, content, [0, 2], "a.txt", columns=0) == [10, 12]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "npy"])
+def test_columns_that_change_places_between_tables(tmp_path, suffix):
+    for sim, row in enumerate([{"om": 0.25, "s8": 0.75}, {"s8": 0.75, "om": 0.25}]):
+        np.save(tmp_path / f"sim{sim}.npy", np.ones((1, 2)))
+        np.save(tmp_path / f"p{sim}.npy", np.array([(*row.values(),)], [(k, "f4") for k in row]))
+        (tmp_path / f"p{sim}.csv").write_text(f"{','.join(row)}\n{str(list(row.values()))[1:-1]}")
+    label = {"file": tmp_path / f"p{{sim}}.{suffix}"}
+    spec = {"files": tmp_path / "sim{sim}.npy", "fields": {"x": {"axes": "nx"}}}
+    for columns in (None, 0):
+        with pytest.raises(DataError, match="has the column 's8' where .* has 'om'"):
+            Samples(spec | {"labels": {"y": label | {"columns": columns}}})
+    samples = Samples(spec | {"labels": {"y": label | {"columns": ["om", "s8"]}}})
+    assert [each["y"].tolist() for each in samples] == [[0.25, 0.75]] * 2
 
 
 def test_one_column_words_and_large_whole_numbers(tmp_path):

@@ -14,6 +14,12 @@ from support import ALL_48, as_numpy, indices, loader_class, noise, one_epoch, w
 from dali_cosmo import Spec, SpecError, pipeline
 from dali_cosmo.torch import Loader
 
+COIN = random.Random(0)
+
+
+def adding(constant):
+    return lambda values: values + constant
+
 
 def with_noise(sample):
     return {**sample, "noise": fn.random.normal(sample["x"])}
@@ -180,12 +186,33 @@ def test_each_operator_and_sample_has_noise_of_its_own(tmp_path, engine):
         lambda x: x + np.random.randn(4, 4, 4).astype("f4"),
         lambda x: x * np.random.default_rng().random(),
         lambda x: fn.gaussian_blur(x, sigma=random.uniform(1, 2)),
-        lambda x: -x if random.random() < 0.5 else x,
+        lambda x: -x if COIN.random() < 0.5 else x,
+        lambda x: fn.python_function(x, function=adding(np.random.randn(4))),
     ],
 )
 def test_numbers_drawn_in_python_are_refused(shards, framework, change):
     with pytest.raises(SpecError, match="one draw would serve every sample of every epoch"):
         loader_class(framework)(shards, 2, transform=lambda sample: {"x": change(sample["x"])})
+
+
+def test_a_python_operator_may_draw_numbers_and_keep_what_it_likes(shards):
+    kept, pattern = np.zeros(4), np.ones(4, "f4")
+
+    def noisy(values):
+        kept[:] = np.random.randn(4)
+        return values + pattern + kept.astype("f4")
+
+    def transform(sample):
+        return {"x": fn.python_function(sample["x"], function=noisy)}
+
+    out = one_epoch("torch", shards, 2, ["x"], transform=transform, device="cpu")
+    assert len(np.unique(out["x"][:, 0, 0, 0] - out["index"])) == 12
+
+
+def test_a_random_node_from_outside_is_refused(shards):
+    node = fn.random.normal(shape=[4, 4, 4])
+    with pytest.raises(SpecError, match="made outside it"):
+        Loader(shards, 2, transform=lambda sample: {"x": sample["x"] + node})
 
 
 def test_a_constant_that_is_the_same_at_each_call_is_fine(shards, engine):

@@ -84,6 +84,34 @@ def test_no_batch_holds_new_fields_with_old_labels(
                 assert batch["x"][:, 0].tolist() == batch["y"].tolist()
 
 
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("replace", [move, link])
+def test_a_version_that_shares_its_metadata_through_hard_links(tmp_path, replace, version):
+    (tmp_path / "live").mkdir()
+    store(tmp_path / "live/a.zarr", 1, version)
+    shutil.copytree(tmp_path / "live", tmp_path / "other", copy_function=os.link)
+    zarr.open_array(tmp_path / "other/a.zarr/v")[...] = -1
+    spec = {"files": tmp_path / "live/a.zarr", "fields": {"x": {"dataset": "v", "axes": "nx"}}}
+    samples = Samples(spec)
+    (tmp_path / "live/a.zarr/v/.DS_Store").touch()  # which changes no chunk
+    assert samples[0]["x"][0] == 1
+    replace(tmp_path / "live", tmp_path / "other")
+    with pytest.raises(DataError, match="has changed"):
+        samples[1]
+    assert Samples(spec)[1]["x"][0] == -1
+
+
+def test_a_whole_store_that_is_swapped_on_the_web(nginx):
+    live, other = (store(nginx.folder / f"{n}.zarr", n, 3) for n in (1, 100))
+    os.utime(other / "v/zarr.json", (9e8, 9e8))
+    fields = {"x": {"dataset": "v", "axes": "nx"}}
+    samples = Samples({"files": f"{nginx.url}/1.zarr", "fields": fields})
+    assert samples[0]["x"][0] == 1
+    move(live, other)
+    with pytest.raises(DataError, match="has changed"):
+        samples[1]
+
+
 def test_a_chunk_on_the_web_that_is_newer_than_the_loader(nginx, monkeypatch):
     monkeypatch.setattr(versions, "_CLOCK_SKEW", 0)
     store(nginx.folder / "a.zarr", 1, 2)

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import logging
 import time
 import urllib.parse
 
@@ -12,7 +13,7 @@ from storage.web import Web
 from support import one_epoch
 
 from dali_cosmo import DataError, Samples
-from dali_cosmo._storage import s3_listing
+from dali_cosmo._storage import requests, s3_listing
 
 pytest.importorskip("obstore")
 xr = pytest.importorskip("xarray")
@@ -97,6 +98,40 @@ def test_a_server_that_asks_for_a_pause_gets_it(web, monkeypatch, caplog):
     web.fault = lambda _: {"status": 429, "headers": {"Retry-After": 7200}}
     with pytest.raises(DataError, match="429 Too Many Requests.* a pause of 7200 s"):
         list(loader)
+
+
+def test_a_server_that_asks_for_pauses_for_ever(web, monkeypatch):
+    monkeypatch.setattr(requests, "_LONGEST_WAIT_ASKED", 0)
+    monkeypatch.setenv("DALI_COSMO_RETRY_SECONDS", "1.5")
+    spec = served(web, "a.npy")
+    web.fault = lambda _: {"status": 503, "headers": {"Retry-After": 1}}
+    with pytest.raises(DataError, match="asks for a pause of 2 s in all"):
+        Samples(spec)
+
+
+def test_a_signature_is_sent_as_it_is_written_and_never_logged(web, caplog):
+    spec, query = served(web, "a.npy"), "?sig=SESAME%2f%3d&k=1|2"
+    web.fault = lambda request: None if request.path.endswith(query) else 403
+    with caplog.at_level(logging.DEBUG):
+        assert_right(loader_of(spec | {"files": spec["files"] + query}))
+    assert "SESAME" not in caplog.text
+
+
+def test_a_proxy_from_the_environment(web, monkeypatch):
+    spec, path = served(web, "a.npy"), web.folder / "a.npy"
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("http_proxy", web.url.replace("//", "//me:secret@"))
+    web.fault = lambda r: path if r.headers["Proxy-Authorization"] == "Basic bWU6c2VjcmV0" else 407
+    assert_right(loader_of(spec | {"files": "http://127.0.0.1:9/a.npy"}))
+    assert web.requests[0].startswith("GET http://127.0.0.1:9/a.npy")
+
+
+def test_attributes_that_are_denied_are_not_taken_for_absent(web):
+    spec = served(web, "a.zarr")
+    web.fault = lambda request: 403 if request.path.endswith(".zattrs") else None
+    with pytest.raises(DataError, match="is denied"):
+        Samples(spec)
 
 
 def test_an_escaped_slash_is_sent_as_it_is_written(web):

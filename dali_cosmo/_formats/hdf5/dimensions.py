@@ -12,13 +12,13 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.coordinates import (
     MOST_WORDS,
+    Auxiliary,
     bare_dimension,
+    declaration_of,
     dimension_of,
-    instant_among,
     is_time_series,
     letter_by_attributes,
     says_nothing,
-    with_auxiliaries,
 )
 from dali_cosmo._formats.declaration import (
     UNKNOWN,
@@ -50,7 +50,7 @@ class Dimensions:
         self._file = file
         self._scales: dict[object, Dimension] = {}  # by file and address
         self._links: dict[str, dict[int, bytes]] = {}  # for each group: its members by address
-        self._auxiliaries: dict[str, tuple[str | None, Dimension] | None] = {}  # by their paths
+        self._auxiliaries: dict[str, Auxiliary | None] = {}  # by their paths
 
     def declared(
         self, path: str, stored: h5py.h5d.DatasetID, attributes: Attributes
@@ -63,16 +63,13 @@ class Dimensions:
         units = measured.text(b"units").strip()
         calendar = measured.text(b"calendar") if is_time(units) else ""
         dimensions = self._of(path, stored, attributes)
-        instant = None
-        if b"coordinates" in attributes.names:
-            dimensions, instant = self._with_auxiliaries(path, dimensions, attributes)
         if stored.rank == 1 and all(map(says_nothing, dimensions)):
             if is_time_series(path, units):
                 own = self._scales.get(_place_of(stored))
                 dimensions = (own or _of_scale("", "t", stored),)
             elif attributes.text(b"CLASS") == "DIMENSION_SCALE":
                 dimensions = (self._scale(path, stored),)
-        return Declaration(units, calendar, dimensions, instant) if units or dimensions else None
+        return declaration_of(units, calendar, dimensions, self._auxiliaries_of(path, attributes))
 
     def _of(self, path: str, stored: h5py.h5d.DatasetID, own: Attributes) -> tuple[Dimension, ...]:
         if own.names.isdisjoint((b"DIMENSION_LIST", b"DIMENSION_LABELS", b"position")):
@@ -87,23 +84,17 @@ class Dimensions:
                 found[axis] = found[axis]._replace(name=name, letter=letter, shift=shift)
         return tuple(found) if any(each.name for each in found) else ()
 
-    def _with_auxiliaries(
-        self, path: str, dimensions: tuple[Dimension, ...], own: Attributes
-    ) -> tuple[tuple[Dimension, ...], Dimension | None]:
-        """CF's `coordinates` names further ones: along a dimension, or a single value."""
+    def _auxiliaries_of(self, path: str, own: Attributes) -> list[Auxiliary]:
         names = own.text(b"coordinates").split()
         paths = (posixpath.normpath(posixpath.join(f"/{path}", "..", name)) for name in names)
-        found = list(filter(None, map(self._auxiliary, paths)))
-        instant = instant_among(each for along, each in found if along is None)
-        return with_auxiliaries(dimensions, found), instant
+        return list(filter(None, map(self._auxiliary, paths)))
 
-    def _auxiliary(self, path: str) -> tuple[str | None, Dimension] | None:
-        """With the name of the dimension that it lies along."""
+    def _auxiliary(self, path: str) -> Auxiliary | None:
         if path not in self._auxiliaries:
             self._auxiliaries[path] = self._read_auxiliary(path)
         return self._auxiliaries[path]
 
-    def _read_auxiliary(self, path: str) -> tuple[str | None, Dimension] | None:
+    def _read_auxiliary(self, path: str) -> Auxiliary | None:
         try:
             stored = h5py.h5d.open(self._file.id, path.encode())
         except LIBRARY_ERRORS as error:  # a variable is often copied without them

@@ -64,16 +64,20 @@ def commented_rows(lines: TextLines, first: int) -> list[int]:
     """The lines under any header that would be rows but for their #."""
     model = lines.rows[first]
     width = width_of(model.cells)
-    places = [at for at, cell in enumerate(model.cells) if is_number(cell)]
+    numbers = sum(map(is_number, model.cells))
     start = lines.rows[first - 1].number if first else 0
     found = []
     for number, text, cells in lines.comments:
         cells = cells if lines.is_csv else cells_of(text.partition("#")[0], lines.separator)
-        if number < start or len(cells) < width or not all(is_number(cells[at]) for at in places):
-            continue
-        counts_columns = width > 1 and cells in (_counting(0, width), _counting(1, width))
-        may_be_header = number < model.number and (counts_columns or not places)
-        if not may_be_header and (places or width_of(cells) == width):
+        values = [cell for cell in cells if not _is_word(cell)]
+        is_row = len(values) >= numbers and (any(map(is_number, values)) or not numbers)
+        if number > model.number:  # it may carry a remark
+            is_row &= bool(numbers) or width_of(cells) == width
+        else:  # titles and headers stand there too
+            counts_columns = width > 1 and cells in (_counting(0, width), _counting(1, width))
+            is_row &= number > start and bool(numbers) and not counts_columns
+            is_row &= width_of(cells) == width or (numbers > 1 and len(values) == numbers)
+        if is_row:
             found.append(number)
     return found
 

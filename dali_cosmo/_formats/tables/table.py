@@ -31,6 +31,19 @@ class Omitted(NamedTuple):
     is_comment: bool  # or else it is empty
 
 
+class ColumnNames(NamedTuple):
+    all: tuple[str, ...]
+    taken: tuple[str, ...]
+
+    @classmethod
+    def of(cls, selection: Selection, names: Sequence[str]) -> "ColumnNames | None":
+        """None unless the table has names, and some columns are taken by their places."""
+        if not names or all(isinstance(each, str) for each in selection.columns or [0]):
+            return None
+        plain = tuple(map(_plain, names))
+        return cls(plain, tuple(taken(selection, names, plain)[0]))
+
+
 class Table(NamedTuple):
     parts: list[Array]  # to be joined as columns; each keeps its own type
     axes: str | None  # the axes of each part, if they are known
@@ -38,6 +51,7 @@ class Table(NamedTuple):
     declared: Declaration | None = None
     is_packed: bool = False  # whether its attributes make it differ from the stored numbers
     is_whole: bool = False  # whether it holds integers, even where it is float to hold a NaN
+    column_names: ColumnNames | None = None
     omitted: tuple[Omitted, ...] = ()
     absent_chunk: str | None = None  # a file that Zarr lacks, and has given its fill value for
 
@@ -76,7 +90,8 @@ def selected(values: Array, selection: Selection) -> Table:
         parts, keys = taken(selection, (), by_column)
         axes = axes and axes.replace("c", "", 1)
     parts = [(_words if as_words else _numbers)(np.asarray(part)) for part in parts]
-    return Table(parts, axes, None if keys is None else _words(np.asarray(keys)))
+    keys = None if keys is None else _words(np.asarray(keys))
+    return Table(parts, axes, keys, column_names=ColumnNames.of(selection, names or ()))
 
 
 def taken(selection: Selection, names: Sequence[str], columns: Any) -> tuple[list[Any], Any]:

@@ -12,7 +12,7 @@ from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.tables.header import commented_rows, first_row, header, width_of
 from dali_cosmo._formats.tables.lines import Line, TextLines, read_lines
 from dali_cosmo._formats.tables.numbers import as_numbers, decimal_marks, with_point
-from dali_cosmo._formats.tables.table import Omitted, Selection, Table, taken
+from dali_cosmo._formats.tables.table import ColumnNames, Omitted, Selection, Table, taken
 from dali_cosmo._storage.failures import Unreadable
 
 
@@ -53,9 +53,10 @@ def _read(path: str, selection: Selection) -> Table:
     ]
     omitted = _omitted(lines, first) if axes.startswith("n") else ()
     if axes in ("nt", "tn"):
-        return Table([np.stack(parts, 1)], axes, keys, omitted=omitted)
-    axes = axes.replace("c", "")
-    return Table([part if axes else part.squeeze() for part in parts], axes, keys, omitted=omitted)
+        parts = [np.stack(parts, 1)]
+    elif not (axes := axes.replace("c", "")):
+        parts = [part.squeeze() for part in parts]
+    return Table(parts, axes, keys, column_names=ColumnNames.of(selection, names), omitted=omitted)
 
 
 def _omitted(lines: TextLines, first: int) -> tuple[Omitted, ...]:

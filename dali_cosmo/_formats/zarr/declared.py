@@ -23,6 +23,7 @@ from dali_cosmo._formats.packing import Packing, Unpacking
 from dali_cosmo._formats.zarr.decoding import decoded
 
 _NAMES = "_ARRAY_DIMENSIONS"
+_RANGES = ("valid_range", "valid_min", "valid_max")
 
 
 class Attributes:
@@ -39,6 +40,10 @@ class Attributes:
         elif isinstance(fill := values.get("_FillValue"), str):
             with contextlib.suppress(ValueError, struct.error):
                 self._values = values | {"_FillValue": struct.unpack("<d", base64.b64decode(fill))}
+        if np.dtype(array.dtype).kind == "f" and not _is_packed(values):
+            # xarray leaves a range of packed integers on what it has unpacked, and ignores it.
+            kinds = {key: self.values(key.encode()).dtype.kind for key in _RANGES}
+            self._values = {k: v for k, v in self._values.items() if kinds.get(k) != "i"}
         self.names = {name.encode(errors="replace") for name in self._values}
 
     def values(self, name: bytes) -> Array:
@@ -46,10 +51,6 @@ class Attributes:
             values = np.ravel(self._values.get(name.decode(), ()))
         except ValueError:  # lists of unequal lengths
             return np.array([None])
-        if name.startswith(b"valid_") and values.dtype.kind == "i":
-            # JSON keeps no type, but a range that fits 16 bits is likely one of packed values.
-            fitting = (own for own in ("i2", "u2") if (values.astype(own) == values).all())
-            return values.astype(next(fitting, values.dtype))
         return values
 
     def text(self, name: bytes) -> str:
@@ -58,8 +59,11 @@ class Attributes:
 
 def _means_missing(fill: Any, attributes: Mapping[str, Any]) -> bool:
     """xarray keeps `_FillValue` as Zarr 2's fill value. But 0 is what other writers leave there."""
-    is_packed = "scale_factor" in attributes or "add_offset" in attributes
-    return fill is not None and (is_packed or bool(np.any(fill)))
+    return fill is not None and (_is_packed(attributes) or bool(np.any(fill)))
+
+
+def _is_packed(attributes: Mapping[str, Any]) -> bool:
+    return "scale_factor" in attributes or "add_offset" in attributes
 
 
 def packing_of(name: str, array: Any, unpacking: Unpacking) -> Packing | None:
@@ -86,15 +90,13 @@ class Dimensions:
         units = measured.text(b"units").strip()
         calendar = measured.text(b"calendar") if is_time(units) else ""
         dimensions = tuple(self._of(path, name) for name in own.dimensions)
-        auxiliaries = list(self._auxiliaries(path, own))
-        dimensions = coordinates.with_auxiliaries(dimensions, auxiliaries)
-        instant = coordinates.instant_among(each for along, each in auxiliaries if along is None)
         is_bare = array.ndim == 1 and all(map(coordinates.says_nothing, dimensions))
         if is_bare and coordinates.is_time_series(path, units):
             dimensions = (_from_coordinates("", "t", array),)
-        return Declaration(units, calendar, dimensions, instant) if units or dimensions else None
+        auxiliaries = list(self._auxiliaries(path, own))
+        return coordinates.declaration_of(units, calendar, dimensions, auxiliaries)
 
-    def _auxiliaries(self, beside: str, own: Attributes) -> Iterator[tuple[str | None, Dimension]]:
+    def _auxiliaries(self, beside: str, own: Attributes) -> Iterator[coordinates.Auxiliary]:
         """Those that CF's `coordinates` names, each with the dimension that it lies along."""
         for name in own.text(b"coordinates").split():
             path = posixpath.join(posixpath.dirname(beside), name)

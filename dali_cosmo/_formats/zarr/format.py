@@ -1,6 +1,7 @@
 """An open Zarr store, behind the seam that all formats share."""
 
 import contextlib
+import functools
 import json
 import math
 import posixpath
@@ -22,11 +23,11 @@ from dali_cosmo._formats.tables.table import Selection, Table, selected
 from dali_cosmo._formats.zarr.declared import Attributes, Dimensions, packing_of
 from dali_cosmo._formats.zarr.decoding import decoded
 from dali_cosmo._formats.zarr.describe import described
-from dali_cosmo._spec.paths import natural_order
+from dali_cosmo._spec.paths import natural_order, scheme_of
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Denied, Unreadable, explained
 from dali_cosmo._storage.stamps import Stamp
 from dali_cosmo._storage.stores import store_of
-from dali_cosmo._storage.versions import Versions
+from dali_cosmo._storage.versions import FolderId, Versions
 
 _ANY_NUMBER = 2**30
 _METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
@@ -74,6 +75,11 @@ class Zarr(Format):
         name = name or self._only_array()
         own, shown = self._dataset(name), name or WHOLE_FILE
         array, order = described(self.path, shown, own, self.stamps[self._metadata_of(name)])
+        if array.chunk_files and not scheme_of(self.path):
+            # As a stamp, the folder also makes a saved scan of another one outdated.
+            folder = posixpath.join(self.path, name, "")
+            self._stamp_of(folder)
+            array = array.but(chunk_files=array.chunk_files._replace(folder=FolderId.of(folder)))
         packing, declared = packing_of(shown, own, unpacking), self._dimensions.declared(name, own)
         array = array.but(packing=packing, declared=declared)
         return array if array.obstacle else array.stored_in_order(order)
@@ -159,12 +165,20 @@ class Zarr(Format):
             except (FileNotFoundError, NotADirectoryError):
                 self.stamps[path] = Stamp.of_absent(path)
             except Denied as denial:
-                # A bucket that may not be listed denies what it lacks. A chunk must be there.
-                if posixpath.basename(path) not in _METADATA_FILES:
+                if posixpath.basename(path) not in _METADATA_FILES or not self._denies_absent_files:
                     raise
                 self.stamps[path] = Stamp.of_absent(path)
                 self._denials[path] = denial
         return self.stamps[path] if self.stamps[path].size >= 0 else None
+
+    @functools.cached_property
+    def _denies_absent_files(self) -> bool:
+        """A bucket that may not be listed does. On any other server a denial hides a file."""
+        try:
+            Stamp.of(f"{self.path}/no-such-file")
+        except (Denied, FileNotFoundError) as error:
+            return isinstance(error, Denied)
+        return False
 
     def _node(self, path: str) -> Any:
         """The array or group there, why zarr-python cannot open it, or None.
