@@ -6,6 +6,8 @@ training step, the same in each pass of an evaluation, and goes on exactly after
 
 import hashlib
 import inspect
+import itertools
+import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -62,8 +64,11 @@ def require_made_in(pipeline: Any, nodes: Iterable[Any]) -> None:
 def require_same_graph(trace: Callable[[], Sequence[Any]]) -> None:
     """`trace` calls the user's function, and gives the nodes that it returns."""
     deadline = time.monotonic() + _MOST_SECONDS
+    states = _global_states()
     first = _described(trace())
-    for _ in range(_CALLS_TO_CATCH_A_COIN):  # a drawn number may only choose between two graphs
+    # A drawn number may only choose between two graphs, and one of them seldom.
+    has_drawn = _global_states() != states
+    for _ in itertools.count() if has_drawn else range(_CALLS_TO_CATCH_A_COIN):
         if _described(trace()) != first:
             raise SpecError(
                 "transform: two calls gave different constants or operators, as np.random's "
@@ -73,6 +78,11 @@ def require_same_graph(trace: Callable[[], Sequence[Any]]) -> None:
             )
         if time.monotonic() > deadline:
             return
+
+
+def _global_states() -> tuple[object, ...]:
+    _, words, *others = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), others
 
 
 def _described(nodes: Sequence[Any]) -> list[object]:

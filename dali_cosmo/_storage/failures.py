@@ -36,6 +36,10 @@ class Denied(RequestFailed):
     """A bucket that may not be listed also says this of a key that it lacks."""
 
 
+class NoRanges(RequestFailed):
+    """A server's page for a folder also comes whole."""
+
+
 def is_passing(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _PASSING_ERRORS
 

@@ -18,7 +18,7 @@ from dali_cosmo._spec.paths import (
     scheme_of,
     with_holes,
 )
-from dali_cosmo._storage.failures import Denied
+from dali_cosmo._storage.failures import Denied, NoRanges
 from dali_cosmo._storage.stores import ask_ahead, store_of
 
 _GLOB_TOKEN = re.compile(CAPTURE_IN_PATH.pattern + r"|\*\*/|\[!?\]?[^]/]*\]|.", re.S)
@@ -55,8 +55,8 @@ def is_there(path: str) -> bool:
 
 
 def _kind_on_a_server(path: str) -> str | None:
-    """A file, a Zarr store or neither. A denial counts only if nothing else is found."""
-    store, denial = store_of(path), None
+    """A file, a Zarr store or neither. A refusal counts only if nothing else is found."""
+    store, refusal = store_of(path), None
     if set("*{") & set(path) and store.can_list(path):
         with contextlib.suppress(Denied):
             if not store.is_folder(path):  # a pattern, so spare the questions for Zarr's files
@@ -66,10 +66,10 @@ def _kind_on_a_server(path: str) -> str | None:
         try:
             if store.exists(candidate):
                 return kind
-        except Denied as error:
-            denial = denial or error
-    if denial:
-        raise denial
+        except (Denied, NoRanges) as error:
+            refusal = refusal or error
+    if refusal:
+        raise refusal
     return None
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from dali_cosmo._errors import SpecError, log
-from dali_cosmo._storage.failures import Denied, RequestFailed
+from dali_cosmo._storage.failures import Denied, NoRanges, RequestFailed
 from dali_cosmo._storage.urls import Url
 
 Result = TypeVar("Result")
@@ -36,7 +36,7 @@ def not_found() -> FileNotFoundError:
 
 def no_ranges() -> RequestFailed:
     cause = "is on a server that ignores requests for a range of bytes"
-    return RequestFailed(f"{cause}, so it cannot be read in place. Download it.")
+    return NoRanges(f"{cause}, so it cannot be read in place. Download it.")
 
 
 def no_answer(has_timed_out: bool) -> Transient:

@@ -7,7 +7,7 @@ from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.at_once import at_once
 from dali_cosmo._storage.buckets import BucketStore
-from dali_cosmo._storage.failures import Denied, RequestFailed
+from dali_cosmo._storage.failures import Denied, NoRanges, RequestFailed
 from dali_cosmo._storage.local import LocalStore
 from dali_cosmo._storage.remote import RemoteStore
 from dali_cosmo._storage.store import Store
@@ -44,5 +44,5 @@ def ask_ahead(paths: Iterable[str]) -> None:
     """While `looking_for_files`, ask for the statuses that will be needed, all at once."""
     far = [path for path in paths if isinstance(STORES.get(scheme_of(path)), RemoteStore)]
     for result in at_once(lambda path: store_of(path).status(path), far):
-        if isinstance(result, RequestFailed) and not isinstance(result, Denied):
+        if isinstance(result, RequestFailed) and not isinstance(result, Denied | NoRanges):
             raise result

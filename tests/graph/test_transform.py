@@ -186,6 +186,7 @@ def test_each_operator_and_sample_has_noise_of_its_own(tmp_path, engine):
         lambda x: x + np.random.randn(4, 4, 4).astype("f4"),
         lambda x: x * np.random.default_rng().random(),
         lambda x: fn.gaussian_blur(x, sigma=random.uniform(1, 2)),
+        lambda x: -x if np.random.rand() < 0.2 else x,
         lambda x: -x if COIN.random() < 0.5 else x,
         lambda x: fn.python_function(x, function=adding(np.random.randn(4))),
     ],

@@ -134,6 +134,13 @@ def test_attributes_that_are_denied_are_not_taken_for_absent(web):
         Samples(spec)
 
 
+def test_a_store_without_a_suffix_whose_folder_is_a_page(web):
+    spec = served(web, "a.zarr") | {"files": f"{web.url}/store"}
+    (web.folder / "a.zarr").rename(web.folder / "store")
+    web.fault = lambda r: {"status": 200, "body": b"<html>"} if r.path == "/store" else None
+    assert_right(loader_of(spec))
+
+
 def test_an_escaped_slash_is_sent_as_it_is_written(web):
     (web.folder / "refs/pr/1").mkdir(parents=True)
     spec = served(web, "refs/pr/1/a.zarr") | {"files": f"{web.url}/refs%2Fpr%2F1/a.zarr"}
