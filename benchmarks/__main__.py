@@ -17,8 +17,8 @@ from benchmarks.cases import CASES, GPU_CASES, SLOW_STORAGE_CASES, prepared
 from benchmarks.child import Child
 from benchmarks.contender import Setup, has_jax_for_gpus
 from dali_cosmo._graph.cuda import gpu_count
-from dali_cosmo._loader import node, ranks
-from dali_cosmo._loader.devices import choose_gpu
+from dali_cosmo._loader.distributed import node, ranks
+from dali_cosmo._loader.distributed.devices import choose_gpu
 
 BASELINES = (
     "DataLoader",

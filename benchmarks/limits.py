@@ -11,10 +11,10 @@ import numpy as np
 
 from benchmarks.contender import Batches, Delivery, Setup
 from dali_cosmo._arrays import address_of, aligned_bytes, runs_of
-from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.copies import stream_bytes
-from dali_cosmo._native.memory import Numbers, fence_streams
+from dali_cosmo._jit.compiler import Kernel
+from dali_cosmo._jit.memory import Numbers, fence_streams
 from dali_cosmo._read.codecs.table import c_functions
+from dali_cosmo._read.kernel.copy import stream_bytes
 
 _LARGER_THAN_CACHES = 2**30
 _RING = 3  # batch buffers in rotation, as many as a loader has under way

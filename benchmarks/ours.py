@@ -9,8 +9,8 @@ import numpy as np
 from benchmarks.case import Draw
 from benchmarks.contender import Batches, Delivery, Setup
 from benchmarks.timing import endless
-from dali_cosmo._loader.blueprint import draw_up
-from dali_cosmo._loader.runner import Runner
+from dali_cosmo._loader.api.config import make_config
+from dali_cosmo._loader.lifecycle.runner import Runner
 
 _DRAWS = ["index", "origin", "symmetry"]
 
@@ -87,7 +87,7 @@ def in_tensorflow(setup: Setup, _: None) -> Batches:
 def host_feed(setup: Setup, _: None) -> Batches:
     """Only the host's part of the "dali" engine: reading cutouts into batch buffers."""
     given = options(setup, engine="dali")
-    runner = Runner(draw_up(given.pop("spec"), given.pop("batch_size"), given))
+    runner = Runner(make_config(given.pop("spec"), given.pop("batch_size"), given))
     stream = runner.stream()
     try:
         while stream.next():

@@ -6,8 +6,8 @@ import resource
 import numpy as np
 
 from benchmarks.timing import medians, seconds
-from dali_cosmo._plan.grids import Grids, Span
-from dali_cosmo._plan.plan import Cursor, Shuffle, TrainingPlan
+from dali_cosmo._sampling.grids import Grids, Span
+from dali_cosmo._sampling.plan import Cursor, Shuffle, TrainingPlan
 
 STEPS = 500
 

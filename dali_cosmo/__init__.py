@@ -14,16 +14,16 @@ __all__ = ["DataError", "Mix", "Samples", "Spec", "SpecError", "pipeline", "pres
 
 # Loaded on first use, so that `dali-cosmo --help` does not wait for DALI and LLVM.
 _HOMES = {
-    "Mix": "_loader.mix",
-    "Samples": "_loader.samples",
+    "Mix": "_loader.api.mix",
+    "Samples": "_loader.api.samples",
     "Spec": "_spec.spec",
     "pipeline": "_pipeline",
 }
 
 if TYPE_CHECKING:
     from dali_cosmo import presets
-    from dali_cosmo._loader.mix import Mix
-    from dali_cosmo._loader.samples import Samples
+    from dali_cosmo._loader.api.mix import Mix
+    from dali_cosmo._loader.api.samples import Samples
     from dali_cosmo._pipeline import pipeline
     from dali_cosmo._spec.spec import Spec
 else:

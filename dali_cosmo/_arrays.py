@@ -20,7 +20,7 @@ RANK = 8
 _WORD_AT = ctypes.c_size_t.from_address
 
 
-class Slot(NamedTuple):
+class ArraySpec(NamedTuple):
     """The name, shape and type of one array in a batch. The shape is that of one sample."""
 
     name: str

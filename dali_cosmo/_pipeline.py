@@ -11,13 +11,13 @@ from dali_cosmo._errors import SpecError
 from dali_cosmo._graph import captures, lending
 from dali_cosmo._graph.dlpack import AsDlpack
 from dali_cosmo._graph.handover import Borrower, Handover, Loan, give_memory_back
-from dali_cosmo._loader.base import whole_number
-from dali_cosmo._loader.blueprint import draw_up
-from dali_cosmo._loader.identity import identity
-from dali_cosmo._loader.options import Keywords
-from dali_cosmo._loader.runner import Runner
-from dali_cosmo._plan import state as states
-from dali_cosmo._plan.plan import Cursor
+from dali_cosmo._loader.api.base import whole_number
+from dali_cosmo._loader.api.config import make_config
+from dali_cosmo._loader.api.options import Keywords
+from dali_cosmo._loader.lifecycle.identity import identity
+from dali_cosmo._loader.lifecycle.runner import Runner
+from dali_cosmo._sampling import state as states
+from dali_cosmo._sampling.plan import Cursor
 from dali_cosmo._spec.spec import SpecLike
 
 if TYPE_CHECKING:
@@ -36,15 +36,15 @@ def pipeline(
     It takes a loader's options, and begins at `state` if one is given. Each full pass is one
     epoch. Use it as `DALIGenericIterator(pipe, names, auto_reset=True)`.
     """
-    blueprint = draw_up(spec, batch_size, options)
-    plan = blueprint.plan
+    config = make_config(spec, batch_size, options)
+    plan = config.plan
     start = Cursor(0, 0)
     if state is not None:
-        start = states.load(state, identity(blueprint), plan)
-        blueprint.require_equal_steps(start.position)
+        start = states.load(state, identity(config), plan)
+        config.require_equal_steps(start.position)
     if not plan.steps_from(start.position):  # DALI's iterators refuse an empty first pass
         start = Cursor(start.epoch + 1, 0)
-    runner = Runner(blueprint)
+    runner = Runner(config)
     stream = runner.stream(plan.cursors(start))
     runner.on_close(stream.close)
     pipe = runner.pipeline(stream.next_arrays, EpochPipeline)
@@ -61,8 +61,8 @@ class EpochPipeline(lending.LendingPipeline):
     def _begin(self, runner: Runner, start: Cursor) -> None:
         self._runner = runner
         self._start = start
-        self.steps_per_epoch = runner.blueprint.plan.steps_from(0)
-        self._steps_left = runner.blueprint.plan.steps_from(start.position)
+        self.steps_per_epoch = runner.config.plan.steps_from(0)
+        self._steps_left = runner.config.plan.steps_from(start.position)
         self._handover: Handover | None = None
         torch = sys.modules.get("torch")
         if self.device_id is not None and torch and torch.version.cuda:
@@ -73,7 +73,7 @@ class EpochPipeline(lending.LendingPipeline):
 
         DALI's iterators read ahead, so you must say how many batches were used.
         """
-        cursor = self._runner.blueprint.plan.after(self._start, whole_number("steps", steps))
+        cursor = self._runner.config.plan.after(self._start, whole_number("steps", steps))
         return states.dump(cursor, self._identity)
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
@@ -82,17 +82,17 @@ class EpochPipeline(lending.LendingPipeline):
 
     def close(self) -> None:
         """Stop the threads, and release the files and memory. Delivered batches stay valid."""
-        self._runner.feed.close()
+        self._runner.prefetcher.close()
         self._shutdown()
         self._runner.close()
 
     def schedule_run(self) -> None:
-        self._runner.feed.require_open()
+        self._runner.prefetcher.require_open()
         captures.require_unpaused()
         super().schedule_run()
 
     def share_outputs(self, cuda_stream: object = None) -> Any:
-        self._runner.feed.require_open()
+        self._runner.prefetcher.require_open()
         captures.require_unpaused()
         if not self._steps_left:
             raise StopIteration
@@ -127,7 +127,7 @@ class EpochPipeline(lending.LendingPipeline):
 
     @functools.cached_property
     def _identity(self) -> states.Identity:
-        return identity(self._runner.blueprint)
+        return identity(self._runner.config)
 
     def _stop(self) -> None:
         was_on_gpu = bool(self._pipe) and self.device_id is not None

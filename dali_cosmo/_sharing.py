@@ -21,7 +21,7 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dali_cosmo._machine import user_cache
+from dali_cosmo._os.machine import user_cache
 
 Result = TypeVar("Result")
 

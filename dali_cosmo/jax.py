@@ -10,13 +10,13 @@ from dali_cosmo._errors import SpecError
 from dali_cosmo._graph import cuda
 from dali_cosmo._graph.dlpack import AsDlpack
 from dali_cosmo._graph.handover import Borrower, Loan, Marks
-from dali_cosmo._loader.base import BaseLoader
-from dali_cosmo._loader.blueprint import Framework, in_a_dict
-from dali_cosmo._loader.devices import Gpus
-from dali_cosmo._loader.iterator import NewOutlet, Outlet
-from dali_cosmo._loader.lifetime import end_all
-from dali_cosmo._loader.runner import Runner
-from dali_cosmo._loader.through_dali import OutletOnGpu, OutletThroughDali
+from dali_cosmo._loader.api.base import BaseLoader
+from dali_cosmo._loader.api.config import Framework, in_a_dict
+from dali_cosmo._loader.distributed.devices import Gpus
+from dali_cosmo._loader.lifecycle.lifetime import end_all
+from dali_cosmo._loader.lifecycle.runner import Runner
+from dali_cosmo._loader.prefetch.iterator import NewOutlet, Outlet
+from dali_cosmo._loader.prefetch.through_dali import OutletOnGpu, OutletThroughDali
 from dali_cosmo._spec.spec import Spec
 
 try:
@@ -83,12 +83,14 @@ class Loader(BaseLoader):
         return Framework(in_a_dict(spec), seen, has_64_bits=jax.config.jax_enable_x64)
 
     def _connect(self, runner: Runner) -> NewOutlet:
-        has_64_bits, gpu = runner.blueprint.has_64_bits, runner.graph.gpu
+        has_64_bits, gpu = runner.config.has_64_bits, runner.graph.gpu
         wrap = functools.partial(_as_array, has_64_bits)
-        if gpu is None and runner.blueprint.needs_dali:
+        if gpu is None and runner.config.needs_dali:
             return functools.partial(OutletThroughDali, wrap=wrap)
         if gpu is None:
-            runner.feed.convert = functools.partial(_as_arrays, has_64_bits, runner.graph.outputs)
+            runner.prefetcher.convert = functools.partial(
+                _as_arrays, has_64_bits, runner.graph.outputs
+            )
             return Outlet
         if gpu not in _own_gpus():
             raise SpecError(

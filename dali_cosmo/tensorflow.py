@@ -11,15 +11,15 @@ import nvidia.dali
 from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._graph.graph import RECORDS_INPUT
 from dali_cosmo._graph.records import RECORDS
-from dali_cosmo._loader import interrupts
-from dali_cosmo._loader.base import BaseLoader, whole_number
-from dali_cosmo._loader.blueprint import Framework
-from dali_cosmo._loader.devices import Gpus
-from dali_cosmo._loader.iterator import Batches, Outlet
-from dali_cosmo._loader.options import nested
-from dali_cosmo._loader.runner import Runner
-from dali_cosmo._plan.plan import Cursor
-from dali_cosmo._plan.progress import Pass
+from dali_cosmo._loader.api.base import BaseLoader, whole_number
+from dali_cosmo._loader.api.config import Framework
+from dali_cosmo._loader.api.options import nested
+from dali_cosmo._loader.distributed.devices import Gpus
+from dali_cosmo._loader.lifecycle import interrupts
+from dali_cosmo._loader.lifecycle.runner import Runner
+from dali_cosmo._loader.prefetch.iterator import Batches, Outlet
+from dali_cosmo._sampling.plan import Cursor
+from dali_cosmo._sampling.progress import Pass
 from dali_cosmo._spec.spec import Spec
 
 __all__ = ["Loader"]
@@ -71,12 +71,12 @@ class Loader(BaseLoader):
         self._latest: Pass | None = None  # that of the latest iterator
         self._is_mid_pass = False
         runner.on_close(interrupts.listen())
-        runner.feed.while_waiting = interrupts.raise_if_interrupted
+        runner.prefetcher.while_waiting = interrupts.raise_if_interrupted
         names = runner.graph.outputs
-        if runner.blueprint.needs_dali:
-            runner.feed.convert = operator.itemgetter(RECORDS)
+        if runner.config.needs_dali:
+            runner.prefetcher.convert = operator.itemgetter(RECORDS)
         else:
-            runner.feed.convert = lambda arrays: tuple(arrays[name] for name in names)
+            runner.prefetcher.convert = lambda arrays: tuple(arrays[name] for name in names)
         return Outlet
 
     def dataset(self, epochs: int | None = None) -> "tf.data.Dataset":
@@ -86,25 +86,26 @@ class Loader(BaseLoader):
     def _dataset(
         self, epochs: int | None, begin: Callable[[int | None], Batches]
     ) -> "tf.data.Dataset":
-        blueprint = self._blueprint
-        self._runner.feed.require_open()
+        config = self._config
+        self._runner.prefetcher.require_open()
         if epochs is None:
-            epochs = None if blueprint.options.is_training else 1
+            epochs = None if config.options.is_training else 1
         else:
             epochs = whole_number("epochs", epochs, least=1)
-        rows = blueprint.options.batch_size if blueprint.options.is_training else None
+        rows = config.options.batch_size if config.options.is_training else None
         specs = {
-            slot.name: tf.TensorSpec((rows, *slot.shape), slot.dtype) for slot in blueprint.outputs
+            array_spec.name: tf.TensorSpec((rows, *array_spec.shape), array_spec.dtype)
+            for array_spec in config.outputs
         }
         types, shapes = zip(*((spec.dtype, spec.shape) for spec in specs.values()), strict=True)
         self._latest, source = None, functools.partial(begin, epochs)
         with tf.device(device := self._device()):
-            if blueprint.needs_dali:
+            if config.needs_dali:
                 flat = self._from_plugin(source, types, shapes, device)
             else:
                 flat = _pulled(source, types, shapes)
             # Unlike `map`, this runs on any device.
-            return _RestructuredDataset(flat, nested(blueprint.nesting, specs))
+            return _RestructuredDataset(flat, nested(config.nesting, specs))
 
     def _from_plugin(
         self, source: Callable[[], Batches], types: Any, shapes: Any, device: str
@@ -160,7 +161,7 @@ class Loader(BaseLoader):
         """
         if steps is not None:
             start = self._latest.start if self._latest else self._progress.next_start
-            return self._state_at(self._blueprint.plan.after(start, whole_number("steps", steps)))
+            return self._state_at(self._config.plan.after(start, whole_number("steps", steps)))
         if self._is_mid_pass:
             raise SpecError(
                 "TensorFlow reads ahead, so the loader cannot tell how many batches were used. "
@@ -170,13 +171,13 @@ class Loader(BaseLoader):
 
     def _device(self) -> str:
         """TensorFlow's name for the device. It numbers only the GPUs that it uses; DALI, all."""
-        if self._blueprint.seat.gpu is None:
+        if self._config.placement.gpu is None:
             return "/cpu:0"
-        gpu = tf.config.list_physical_devices("GPU")[self._blueprint.seat.gpu]
+        gpu = tf.config.list_physical_devices("GPU")[self._config.placement.gpu]
         in_use = tf.config.get_visible_devices("GPU")
         if gpu not in in_use:
             raise SpecError(
-                f"device: TensorFlow is not set to use GPU {self._blueprint.seat.gpu}. Pass the "
+                f"device: TensorFlow is not set to use GPU {self._config.placement.gpu}. Pass the "
                 "device that tf.config.set_visible_devices was given, as 'gpu:N'."
             )
         is_forced = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true"
@@ -265,7 +266,7 @@ class _Batches(Batches):
             own.disown()
         else:
             loader._latest, loader._is_mid_pass = own, True
-        lead = loader._runner.lead if loader._blueprint.needs_dali else 0
+        lead = loader._runner.lead if loader._config.needs_dali else 0
         super().__init__(loader._dispenser, own, epochs, lead)
 
     def __next__(self) -> Any:

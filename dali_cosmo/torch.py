@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Sequence
 
-from dali_cosmo._loader.blueprint import Framework
-from dali_cosmo._loader.devices import Gpus
-from dali_cosmo._loader.iterator import NewOutlet, Outlet
-from dali_cosmo._loader.runner import Runner
-from dali_cosmo._loader.through_dali import OutletOnGpu, OutletThroughDali
+from dali_cosmo._loader.api.config import Framework
+from dali_cosmo._loader.distributed.devices import Gpus
+from dali_cosmo._loader.lifecycle.runner import Runner
+from dali_cosmo._loader.prefetch.iterator import NewOutlet, Outlet
+from dali_cosmo._loader.prefetch.through_dali import OutletOnGpu, OutletThroughDali
 
 try:
     import torch
@@ -18,8 +18,8 @@ except ModuleNotFoundError as error:
     ) from error
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._loader.base import BaseLoader
-from dali_cosmo._loader.blueprint import in_a_dict
+from dali_cosmo._loader.api.base import BaseLoader
+from dali_cosmo._loader.api.config import in_a_dict
 from dali_cosmo._spec.spec import Spec
 from dali_cosmo._torch_streams import borrower
 
@@ -47,9 +47,9 @@ class Loader(BaseLoader):
         if (gpu := runner.graph.gpu) is not None:
             wrap = functools.partial(torch.as_tensor, device=torch.device("cuda", gpu))
             return lambda runner, start: OutletOnGpu(runner, start, borrower(gpu), wrap)
-        if runner.blueprint.needs_dali:
+        if runner.config.needs_dali:
             return functools.partial(OutletThroughDali, wrap=from_dlpack)
-        runner.feed.convert = functools.partial(_as_tensors, runner.graph.outputs)
+        runner.prefetcher.convert = functools.partial(_as_tensors, runner.graph.outputs)
         return Outlet
 
     @property

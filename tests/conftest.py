@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(items):
 def own_cache_folder(tmp_path_factory, monkeypatch):
     """Saved catalogues stay out of the user's cache. Kernels stay in it, to be compiled once."""
     from dali_cosmo import _sharing
-    from dali_cosmo._machine import private_folder, user_cache
+    from dali_cosmo._os.machine import private_folder, user_cache
 
     def folder_for(kind):
         own = tmp_path_factory.getbasetemp() / "caches" / kind

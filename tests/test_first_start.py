@@ -20,7 +20,7 @@ RANK = """
     import errno, fcntl, json, sys, time
     from dali_cosmo import Samples, _sharing
     from dali_cosmo._formats.hdf5 import format
-    from dali_cosmo._native.compiler import _Linker
+    from dali_cosmo._jit.compiler import _Linker
 
     def no_locks(*_):
         raise OSError(524, "Unknown error 524")
@@ -116,7 +116,7 @@ def test_check_leaves_a_job_nothing_to_compile_scan_or_list(tmp_path):
     spec.save(tmp_path / "spec.yaml")
     job = """
         import h5py
-        from dali_cosmo._native.compiler import _Linker
+        from dali_cosmo._jit.compiler import _Linker
         from dali_cosmo.torch import Loader
         _Linker._compiled = h5py.h5f.open = None
         for options in ({}, {"engine": "dali", "mmap": False}, {"cache": "ram"}):

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from dali_cosmo import Samples, _notice
-from dali_cosmo._catalog import saved_scans
-from dali_cosmo._native import compiler
+from dali_cosmo._catalog.scan import saved_scans
+from dali_cosmo._jit import compiler
 from dali_cosmo.torch import Loader
 
 LISTING = "dali_cosmo: Listing the samples. Later starts reuse the result.\n"

@@ -13,7 +13,7 @@ from support import ROOT, loader_class, python_command, run
 
 import dali_cosmo
 from dali_cosmo import Samples, Spec, SpecError
-from dali_cosmo._loader.options import Keywords, Options
+from dali_cosmo._loader.api.options import Keywords, Options
 from dali_cosmo._spec import keys, schema, steps
 
 

@@ -14,12 +14,12 @@ from dali_cosmo._engines.engine import Engine
 from dali_cosmo._formats import formats
 from dali_cosmo._formats.format import Format
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._loader.blueprint import draw_up
-from dali_cosmo._loader.runner import Runner
+from dali_cosmo._loader.api.config import make_config
+from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._read.cutouts import CutoutReader
-from dali_cosmo._storage import stores
 from dali_cosmo._storage.as_file import as_file
-from dali_cosmo._storage.store import Status
+from dali_cosmo._storage.stores import registry as stores
+from dali_cosmo._storage.stores.store import Status
 
 CUBES = noise((6, 4, 4, 4), "f4")
 
@@ -96,11 +96,13 @@ class Cubes(Format):
     suffixes = (".cubes",)
 
     def array(self, name, unpacking):
-        stamp = self.stamps[self.path]
+        file_version = self.file_versions[self.path]
         with as_file(self.path) as file:
             side = int.from_bytes(file.read(4), "big")
-        shape = ((stamp.size - 4) // (4 * side**3), side, side, side)
-        return StoredArray(self.path, "cubes", (stamp,), shape, ">f4", None, 4, True, "00" * 4)
+        shape = ((file_version.size - 4) // (4 * side**3), side, side, side)
+        return StoredArray(
+            self.path, "cubes", (file_version,), shape, ">f4", None, 4, True, "00" * 4
+        )
 
 
 def test_a_second_format_serves_loaders_and_commands(tmp_path, monkeypatch, engine, cli):
@@ -122,7 +124,12 @@ class InNumpy(Engine):
 
 class Turner:
     def __init__(self, field, cutouts):
-        self.field, self.cutouts, self.slots, self.working_bytes = field, cutouts, [field.slot], 0
+        self.field, self.cutouts, self.array_specs, self.working_bytes = (
+            field,
+            cutouts,
+            [field.array_spec],
+            0,
+        )
 
     def write(self, own, draws, arrays):
         read = np.empty((len(draws.index), *self.cutouts.cutout.shape), "f4")
@@ -150,10 +157,10 @@ def test_a_second_engine_serves_both_frameworks(turning, monkeypatch, framework)
 
 def test_a_blueprint_pickles_and_starts_nothing(turning, engine):
     threads = set(Path("/proc/self/task").iterdir())
-    blueprint = draw_up(turning, 3, engine)
+    config = make_config(turning, 3, engine)
     assert engine["device"] == "gpu" or set(Path("/proc/self/task").iterdir()) <= threads
-    first, second = (Runner(each) for each in (blueprint, pickle.loads(pickle.dumps(blueprint))))
+    first, second = (Runner(each) for each in (config, pickle.loads(pickle.dumps(config))))
     one, other = (runner.stream().next().arrays for runner in (first, second))
-    for slot in first.graph.slots:
-        np.testing.assert_equal(one[slot.name], other[slot.name])
+    for array_spec in first.graph.array_specs:
+        np.testing.assert_equal(one[array_spec.name], other[array_spec.name])
     first.close(), second.close()

@@ -8,33 +8,35 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from dali_cosmo._arrays import Array, integers
-from dali_cosmo._catalog import declarations, joins, subsets
-from dali_cosmo._catalog.alignment import members_of
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.fitting import fit_field
-from dali_cosmo._catalog.geometry import fit_geometry
-from dali_cosmo._catalog.grid_checks import require_fitting_grids
-from dali_cosmo._catalog.groups import Group, find_groups
-from dali_cosmo._catalog.label_tables import read_labels
-from dali_cosmo._catalog.shapes import fit_shapes, require_fitting_axes
-from dali_cosmo._catalog.timeline import fit_timeline, long_enough
-from dali_cosmo._catalog.units import units_of
+from dali_cosmo._catalog.checks import declarations
+from dali_cosmo._catalog.checks.alignment import members_of
+from dali_cosmo._catalog.checks.grids import require_fitting_grids
+from dali_cosmo._catalog.checks.shapes import fit_shapes, require_fitting_axes
+from dali_cosmo._catalog.fields.fitting import fit_field
+from dali_cosmo._catalog.fields.geometry import fit_geometry
+from dali_cosmo._catalog.fields.timeline import fit_timeline, long_enough
+from dali_cosmo._catalog.labels.tables import read_labels
+from dali_cosmo._catalog.scan import joins
+from dali_cosmo._catalog.scan.groups import Group, find_groups
+from dali_cosmo._catalog.splits import subsets
+from dali_cosmo._catalog.splits.units import units_of
 from dali_cosmo._errors import DataError, SpecError, in_units
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._machine import available_memory
+from dali_cosmo._os.machine import available_memory
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._storage.listing import Found, find_files
-from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.listing import FileMatch, find_files
+from dali_cosmo._storage.versions import FileVersion
 
 _BYTES_PER_SAMPLE = 40  # the peak memory, while the catalogue is built
 
 
 def build_catalog(
-    schema: Schema, split: str, files: Mapping[str, Found]
-) -> tuple[Catalog, list[Stamp]]:
+    schema: Schema, split: str, files: Mapping[str, FileMatch]
+) -> tuple[Catalog, list[FileVersion]]:
     """Also gives the stamps of all the files that it rests on."""
     stored = schema.for_split(split)
-    segments, stamps = find_groups(stored, split, files)
+    segments, file_versions = find_groups(stored, split, files)
     for first_whole in itertools.islice((each for each in segments if not each.absent), 1):
         require_fitting_axes(stored, first_whole)
     schema, groups = stored.as_joined(), joins.joined(stored, segments)
@@ -47,7 +49,9 @@ def build_catalog(
     if not any(shapes.rows):
         raise DataError(f"{first.path}: {first.name} has no samples, nor has any other file.")
     _require_room(schema, groups, shapes.rows)
-    senses = declarations.compare(stored, [*_model_for(stored, split, segments, stamps), *segments])
+    senses = declarations.compare(
+        stored, [*_model_for(stored, split, segments, file_versions), *segments]
+    )
     geometry = fit_geometry(schema, split, shapes, senses)
     is_declared = any(map(declarations.declares_anything, segments))
     datasets = list(members_of(schema, groups)) if is_declared else [[]] * len(groups)
@@ -89,10 +93,10 @@ def build_catalog(
     samples = in_group.astype(np.int32), row, file_of_group, arrays
     catalog = Catalog(schema, split, *samples, geometry, timeline, fields, tables, carving, broken)
     _require_room_for_crop(catalog)
-    return catalog, stamps
+    return catalog, file_versions
 
 
-def model_file(schema: Schema, split: str) -> tuple[str, dict[str, Found]]:
+def model_file(schema: Schema, split: str) -> tuple[str, dict[str, FileMatch]]:
     """The first split, and its first file if this split has others. All must declare the same."""
     first = "train" if "train" in schema.split_names else schema.split_names[0]
     if len({(str(own.files), own.match) for own in map(schema.split, (first, split))}) > 1:
@@ -101,12 +105,12 @@ def model_file(schema: Schema, split: str) -> tuple[str, dict[str, Found]]:
     return first, {}
 
 
-def files_of(schema: Schema, split: str) -> dict[str, Found]:
+def files_of(schema: Schema, split: str) -> dict[str, FileMatch]:
     return find_files(schema.split(split).files or schema.files or [], schema.joined_captures)
 
 
 def _model_for(
-    schema: Schema, split: str, groups: Sequence[Group], stamps: list[Stamp]
+    schema: Schema, split: str, groups: Sequence[Group], file_versions: list[FileVersion]
 ) -> list[Group]:
     first, file = (
         model_file(schema, split) if declarations.declares_anything(groups[0]) else ("", {})
@@ -114,7 +118,7 @@ def _model_for(
     with contextlib.suppress(DataError, SpecError):
         if file:
             [model, *_], own = find_groups(schema, first, file)
-            stamps += own
+            file_versions += own
             return [model]
     return []
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array, integers
-from dali_cosmo._catalog.cutout import Cutout
-from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.geometry import Geometry
-from dali_cosmo._catalog.label_tables import LabelTable
-from dali_cosmo._catalog.slab import Slab
-from dali_cosmo._catalog.stored import Stored
-from dali_cosmo._catalog.subsets import Carving
-from dali_cosmo._catalog.timeline import Timeline, Windows
+from dali_cosmo._catalog.fields.cutout import Cutout
+from dali_cosmo._catalog.fields.datasets import FieldDatasets
+from dali_cosmo._catalog.fields.field import Field
+from dali_cosmo._catalog.fields.geometry import Geometry
+from dali_cosmo._catalog.fields.slab import Slab
+from dali_cosmo._catalog.fields.timeline import Timeline, Windows
+from dali_cosmo._catalog.labels.tables import LabelTable
+from dali_cosmo._catalog.splits.subsets import Carving
 from dali_cosmo._errors import SpecError, shown
 from dali_cosmo._formats.stored_array import StoredArray, one_of_each_kind
 from dali_cosmo._spec.schema import Schema
@@ -115,11 +115,11 @@ class Catalog:
         return self.labels[name].at(self.windows_of(index))
 
     @functools.cached_property
-    def main_dataset(self) -> tuple[Stored, int]:
+    def main_dataset(self) -> tuple[FieldDatasets, int]:
         return main_dataset_of(self.fields.values())
 
     def locate(
-        self, index: int, dataset: tuple[Stored, int] | None = None, later: int = 0
+        self, index: int, dataset: tuple[FieldDatasets, int] | None = None, later: int = 0
     ) -> Location:
         """Where a sample, or a `later` frame of it, is in a dataset: by default, `main_dataset`."""
         stored, number = dataset or self.main_dataset
@@ -138,15 +138,15 @@ class Catalog:
         used = cutout.stored.arrays[:, cutout.datasets]
         return [self.arrays[number] for number in used.ravel().tolist()]
 
-    def holders_of(self, cutout: Cutout) -> list[StoredArray]:
+    def leaf_sources_of(self, cutout: Cutout) -> list[StoredArray]:
         """One of each kind among the arrays that hold the cutout's bytes."""
-        if (key := (cutout.stored, *cutout.datasets)) not in self._holders:
-            arrays = (each for array in self.arrays_of(cutout) for each in array.holders())
-            self._holders[key] = one_of_each_kind(arrays)
-        return self._holders[key]
+        if (key := (cutout.stored, *cutout.datasets)) not in self._leaf_sources:
+            arrays = (each for array in self.arrays_of(cutout) for each in array.leaf_sources())
+            self._leaf_sources[key] = one_of_each_kind(arrays)
+        return self._leaf_sources[key]
 
     @functools.cached_property
-    def _holders(self) -> dict[object, list[StoredArray]]:
+    def _leaf_sources(self) -> dict[object, list[StoredArray]]:
         return {}
 
     def in_slab(self, slab: Slab) -> "Catalog":
@@ -190,10 +190,10 @@ class Catalog:
         return np.bincount(self.file_of_group, self.samples_per_group()).astype(np.int64)
 
 
-def main_dataset_of(fields: Iterable[Field]) -> tuple[Stored, int]:
+def main_dataset_of(fields: Iterable[Field]) -> tuple[FieldDatasets, int]:
     """The dataset that best tells samples apart: it differs between groups, and has n and t."""
 
-    def merit(dataset: tuple[Stored, int]) -> tuple[bool, int]:
+    def merit(dataset: tuple[FieldDatasets, int]) -> tuple[bool, int]:
         stored, at = dataset
         differs = stored.arrays[0, at] != stored.arrays[-1, at]
         return differs, len(set(stored.forms[at].axes) & set("nt"))

@@ -8,15 +8,15 @@ from pathlib import Path
 from dali_cosmo import _sharing
 from dali_cosmo._catalog.build import build_catalog, files_of, model_file
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.saved_scans import surroundings
+from dali_cosmo._catalog.scan.saved_scans import surroundings
 from dali_cosmo._errors import noted_warnings, warn
-from dali_cosmo._machine import without_collecting
 from dali_cosmo._notice import slow_work
+from dali_cosmo._os.machine import without_collecting
 from dali_cosmo._spec.paths import expanded
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._storage.listing import Found, SideFile
-from dali_cosmo._storage.stores import ask_ahead, looking_for_files
-from dali_cosmo._storage.urls import located
+from dali_cosmo._storage.listing import FileMatch, SideFile
+from dali_cosmo._storage.stores.registry import ask_ahead, looking_for_files
+from dali_cosmo._storage.stores.urls import located
 
 _MANY_GROUPS = 512
 _MANY_WITH_COORDINATES = 64  # datasets, which take longer to check
@@ -37,26 +37,26 @@ def with_urls_located(schema: Schema) -> Schema:
 def _loaded_or_built(schema: Schema, split: str) -> Catalog:
     with slow_work("Listing the samples"):
         path = _saved_at(schema, split, files := files_of(schema, split))
-        catalog, stamps, warnings = _sharing.load(path) or (None, (), ())
-        ask_ahead(stamp.path for stamp in stamps if "://" in stamp.path)
-        is_current = all(stamp.is_current() for stamp in stamps)
+        catalog, file_versions, warnings = _sharing.load(path) or (None, (), ())
+        ask_ahead(file_version.path for file_version in file_versions if "://" in file_version.path)
+        is_current = all(file_version.is_current() for file_version in file_versions)
     if isinstance(catalog, Catalog) and is_current:
         for message in warnings:
             warn(message)
         return catalog
     with noted_warnings() as warnings:
-        catalog, stamps = build_catalog(schema, split, files)
+        catalog, file_versions = build_catalog(schema, split, files)
     segments = max(len(array.sources) * (array.joined_on is not None) for array in catalog.arrays)
     has_many_groups = len(catalog.file_of_group) * max(1, segments) >= _MANY_GROUPS
     declaring = sum(bool(array.declared) for array in catalog.arrays)
     if has_many_groups or declaring >= _MANY_WITH_COORDINATES:
         with _sharing.claim(path) as is_ours:
             if is_ours:
-                _sharing.save(path, (catalog, stamps, warnings))
+                _sharing.save(path, (catalog, file_versions, warnings))
     return catalog
 
 
-def _saved_at(schema: Schema, split: str, files: Mapping[str, Found]) -> Path | None:
+def _saved_at(schema: Schema, split: str, files: Mapping[str, FileMatch]) -> Path | None:
     """Named by all that decides a catalogue, beside what the files hold."""
     every_keys = (*schema.fields.values(), *schema.labels.values())
     side_files = [SideFile.of(entry.file) for keys in every_keys for entry in keys.entries]

@@ -54,8 +54,8 @@ def inspect(
     from dali_cosmo._cli.inspect.guess import comments, whole
     from dali_cosmo._spec.schema import StorageKeys
     from dali_cosmo._spec.validation import validate
-    from dali_cosmo._storage.stores import looking_for_files
-    from dali_cosmo._storage.urls import located
+    from dali_cosmo._storage.stores.registry import looking_for_files
+    from dali_cosmo._storage.stores.urls import located
 
     keys = {"endpoint": endpoint, "region": region, "anonymous": anonymous}
     storage = validate(StorageKeys, keys)

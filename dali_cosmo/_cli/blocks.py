@@ -10,13 +10,13 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, integers
 from dali_cosmo._catalog.catalog import Catalog, Location
-from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._errors import DataError
-from dali_cosmo._loader import node, ranks
-from dali_cosmo._plan.plan import Draws
-from dali_cosmo._read.blocks import Cells, Cutter
+from dali_cosmo._loader.distributed import node, ranks
 from dali_cosmo._read.cutouts import CutoutReader
+from dali_cosmo._read.planning.regions import Cells, RegionSplitter
 from dali_cosmo._read.reader import Reader
+from dali_cosmo._sampling.plan import Draws
 from dali_cosmo._spec.steps import apply_all
 
 Result = TypeVar("Result")
@@ -48,7 +48,7 @@ class Blocks:
 
     def __init__(self, catalog: Catalog, field: Field) -> None:
         self.field, self._whole = field, catalog
-        self._cutter = cutter = Cutter(
+        self._cutter = cutter = RegionSplitter(
             catalog, field, Reader(catalog.arrays, _threads()), _BLOCK_VALUES
         )
         self._catalog = cutter.catalog

@@ -11,7 +11,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._cli.terminal import say, track
 from dali_cosmo._errors import DataError, SpecError
-from dali_cosmo._loader.samples import Samples
+from dali_cosmo._loader.api.samples import Samples
 from dali_cosmo._pipeline import pipeline
 
 _SHARDS, _SIDE, _CROP, _BATCH_SIZE, _EPOCHS = (24, 16, 24), 48, 32, 8, 25

@@ -7,7 +7,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.components import Components
+from dali_cosmo._catalog.fields.components import Components
 from dali_cosmo._spec.steps import Affine
 from dali_cosmo._spec.yaml_file import to_yaml
 

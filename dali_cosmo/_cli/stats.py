@@ -9,9 +9,9 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.components import Components
-from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.label_tables import TimedTable
+from dali_cosmo._catalog.fields.components import Components
+from dali_cosmo._catalog.fields.field import Field
+from dali_cosmo._catalog.labels.tables import TimedTable
 from dali_cosmo._catalog.saved import catalog_of
 from dali_cosmo._cli.blocks import Blocks, measure
 from dali_cosmo._cli.moments import Moments

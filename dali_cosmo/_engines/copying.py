@@ -1,10 +1,10 @@
 """The simplest writer."""
 
-from dali_cosmo._arrays import Slot
+from dali_cosmo._arrays import ArraySpec
 from dali_cosmo._engines.engine import Arrays
-from dali_cosmo._plan.plan import Draws
-from dali_cosmo._read.cutouts import CutoutReader, Errors
-from dali_cosmo._read.slices import Slice
+from dali_cosmo._read.cutouts import CutoutReader, RowErrors
+from dali_cosmo._read.planning.tasks import ReadTask
+from dali_cosmo._sampling.plan import Draws
 
 
 class CopyingWriter:
@@ -12,8 +12,8 @@ class CopyingWriter:
 
     working_bytes = 0
 
-    def __init__(self, slot: Slot, cutouts: CutoutReader) -> None:
-        self.slots, self.cutouts = [slot], cutouts
+    def __init__(self, array_spec: ArraySpec, cutouts: CutoutReader) -> None:
+        self.array_specs, self.cutouts = [array_spec], cutouts
 
-    def write(self, own: Slice, draws: Draws, arrays: Arrays) -> Errors:
-        return self.cutouts.copy(own, draws, arrays[self.slots[0].name])
+    def write(self, own: ReadTask, draws: Draws, arrays: Arrays) -> RowErrors:
+        return self.cutouts.copy(own, draws, arrays[self.array_specs[0].name])

@@ -11,10 +11,10 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, integers
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.overflow import limits_as_stored
+from dali_cosmo._catalog.checks.overflow import limits_as_stored
+from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._formats.packing import Packing
-from dali_cosmo._plan.plan import Draws
+from dali_cosmo._sampling.plan import Draws
 
 # What each kind of number does, in this order. Those in `IS_VALID` test the stored value.
 SCALINGS = {"scale": operator.mul, "offset": operator.add}
@@ -37,7 +37,9 @@ class Packed:
         )
         self._table = np.moveaxis(table, 0, -1).copy()  # by group, dataset and kind
         datasets = integers([used.index(dataset) for dataset, _ in cutout.channels])
-        self._datasets = datasets[field.turned_channels[0]]  # by symmetry and delivered channel
+        self._datasets = datasets[
+            field.channels_by_symmetry[0]
+        ]  # by symmetry and delivered channel
 
     def as_stored(self, field: Field) -> Field:
         cutout = dataclasses.replace(field.cutout, dtype=self.dtype, unpacks_to=field.cutout.dtype)

@@ -27,8 +27,8 @@ def chunk_table(array: StoredArray) -> Array:
             with contextlib.closing(format_holding(array)(array.path)) as file:
                 return file.chunk_table(array)
         finally:  # a change to the file is the better explanation for any error
-            for stamp in array.stamps:
-                stamp.check()
+            for file_version in array.file_versions:
+                file_version.check()
 
     with slow_work("Listing the chunks of the files"):
         return _sharing.made_once(_sharing.cache_path("chunks", _VERSION, array.identity), listed)

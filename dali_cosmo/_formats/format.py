@@ -11,9 +11,9 @@ from dali_cosmo._formats.declaration import Clues
 from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table
+from dali_cosmo._formats.zarr.versions import Versions
 from dali_cosmo._storage.failures import Unreadable
-from dali_cosmo._storage.stamps import Stamp
-from dali_cosmo._storage.versions import Versions
+from dali_cosmo._storage.versions import FileVersion
 
 MOST_LABEL_BYTES = 2**30
 
@@ -24,7 +24,7 @@ _SIGNATURES = {
 }
 
 
-class Listed(NamedTuple):
+class DatasetInfo(NamedTuple):
     """A dataset, as `inspect` shows it."""
 
     path: str
@@ -49,7 +49,10 @@ class Format:
     lock: ClassVar[Any] = threading.RLock()  # held while a thread is inside that
 
     def __init__(self, path: str) -> None:
-        self.path, self.stamps = path, {path: Stamp.of(path)}  # of every file that is looked into
+        self.path, self.file_versions = (
+            path,
+            {path: FileVersion.of(path)},
+        )  # of every file that is looked into
 
     def close(self) -> None:
         """Let go of the file now. Dropping the last reference does that too."""
@@ -73,10 +76,10 @@ class Format:
         """For `inspect`: the attributes of a path that are single numbers."""
         return {}
 
-    def walk(self) -> Iterator[Listed]:
+    def walk(self) -> Iterator[DatasetInfo]:
         """For `inspect`: every dataset."""
         array = self.array("", Unpacking())
-        yield Listed(array.name, array, array.shape, str(array.dtype))
+        yield DatasetInfo(array.name, array, array.shape, str(array.dtype))
 
     def chunk_table(self, array: StoredArray) -> Array:
         """For a chunked array that came without one: see `chunk_table.py`."""
@@ -91,7 +94,7 @@ class Format:
         raise NotImplementedError
 
 
-def only_dataset(datasets: Iterable[Listed]) -> str:
+def only_dataset(datasets: Iterable[DatasetInfo]) -> str:
     """The path of the one that is no coordinate. Empty if there are several, or none."""
     paths = (each.path for each in datasets if not each.clues.is_coordinate)
     first, *others = list(itertools.islice(paths, 2)) or [""]

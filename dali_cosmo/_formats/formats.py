@@ -12,8 +12,8 @@ from dali_cosmo._formats.raw import Bare
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.text import Text
 from dali_cosmo._formats.zarr.format import Zarr
-from dali_cosmo._storage.failures import naming_the_file
 from dali_cosmo._storage.listing import is_zarr
+from dali_cosmo._storage.retry import reading_with_retries
 
 Result = TypeVar("Result")
 
@@ -60,7 +60,7 @@ def look_into(
         with contextlib.closing((kind or format_of(path, must_have_paths))(path)) as file:
             return use(file)
 
-    return naming_the_file(path, attempt)
+    return reading_with_retries(path, attempt)
 
 
 def is_any_library_busy() -> bool:

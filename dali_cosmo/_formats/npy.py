@@ -14,7 +14,7 @@ from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table, selected
 from dali_cosmo._storage.as_file import as_file
 from dali_cosmo._storage.failures import Unreadable
-from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.versions import FileVersion
 
 _NPZ = (
     "is an .npz archive, whose arrays cannot be read in place. Unzip it, and name the .npy files "
@@ -33,25 +33,25 @@ class Npy(Format):
     suffixes = (".npy", ".npz")  # the second, so that it gets its own error
 
     def array(self, name: str, unpacking: Unpacking) -> StoredArray:
-        return _describe(self.stamps[self.path])
+        return _describe(self.file_versions[self.path])
 
     def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
-        header = _header(stamp := self.stamps[self.path])
-        if stamp.size - header.offset > MOST_LABEL_BYTES:
+        header = _header(file_version := self.file_versions[self.path])
+        if file_version.size - header.offset > MOST_LABEL_BYTES:
             raise Unreadable(f"has shape {header.shape}, too much for a label. Make it a field.")
         with as_file(self.path) as file:
             return selected(npy_format.read_array(file), selection)
 
 
-def _describe(stamp: Stamp) -> StoredArray:
-    shape, is_fortran, dtype, offset = _header(stamp)
+def _describe(file_version: FileVersion) -> StoredArray:
+    shape, is_fortran, dtype, offset = _header(file_version)
     if dtype.kind not in "biufc":
         raise Unreadable(f"holds the type {dtype}, not numbers. Save a numeric array.")
-    return one_chunk(stamp, WHOLE_FILE, shape, dtype, offset, is_fortran)
+    return one_chunk(file_version, WHOLE_FILE, shape, dtype, offset, is_fortran)
 
 
-def _header(stamp: Stamp) -> _Header:
-    with as_file(stamp.path) as file:
+def _header(file_version: FileVersion) -> _Header:
+    with as_file(file_version.path) as file:
         if not (start := file.read(64)).startswith(npy_format.MAGIC_PREFIX):
             raise Unreadable(_what_instead(start))
         file.seek(0)
@@ -64,15 +64,15 @@ def _header(stamp: Stamp) -> _Header:
             raise Unreadable(f"{cause} ({error}). Copy it again.") from None
         header = _Header(shape, is_fortran, dtype, file.tell())
         needed = header.offset + math.prod(shape) * dtype.itemsize
-        file.seek(min(max(needed, 0), stamp.size))
+        file.seek(min(max(needed, 0), file_version.size))
         following = file.read(len(npy_format.MAGIC_PREFIX))
     if dtype.hasobject:
         raise Unreadable(
             "holds an object array, which would have to be unpickled. Save it with a numeric type."
         )
-    if needed > stamp.size or min(shape, default=0) < 0:
+    if needed > file_version.size or min(shape, default=0) < 0:
         raise Unreadable(
-            f"is cut short: its shape {shape} needs {needed:,} bytes, but it has {stamp.size:,}. "
+            f"is cut short: its shape {shape} needs {needed:,} bytes, but it has {file_version.size:,}. "  # noqa: E501
             "Copy it again."
         )
     if following == npy_format.MAGIC_PREFIX:
@@ -82,7 +82,7 @@ def _header(stamp: Stamp) -> _Header:
         )
     if following:
         raise Unreadable(
-            f"has {stamp.size - needed:,} bytes more than its shape {shape} needs, as when values "
+            f"has {file_version.size - needed:,} bytes more than its shape {shape} needs, as when values "  # noqa: E501
             "are appended but the header is not changed. Save it again with np.save."
         )
     return header

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._arrays import RANK
-from dali_cosmo._formats.format import Format, Listed
+from dali_cosmo._formats.format import DatasetInfo, Format
 from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
 from dali_cosmo._spec.raw import Raw
 from dali_cosmo._storage.failures import Unreadable
-from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.versions import FileVersion
 
 _RECORD_MARKERS = (4, 8)  # the bytes with which Fortran's compilers enclose a record
 
@@ -19,13 +19,13 @@ _RECORD_MARKERS = (4, 8)  # the bytes with which Fortran's compilers enclose a r
 class Bare(Format):
     suffixes = (".bin", ".raw")
 
-    def walk(self) -> Iterator[Listed]:
-        size = self.stamps[self.path].size
-        yield Listed(WHOLE_FILE, f"{size:,} bytes with no header, which `raw` can describe")
+    def walk(self) -> Iterator[DatasetInfo]:
+        size = self.file_versions[self.path].size
+        yield DatasetInfo(WHOLE_FILE, f"{size:,} bytes with no header, which `raw` can describe")
 
 
-def described(stamp: Stamp, raw: Raw) -> StoredArray:
-    dtype, room = np.dtype(raw.dtype), stamp.size - raw.offset - raw.trailer
+def described(file_version: FileVersion, raw: Raw) -> StoredArray:
+    dtype, room = np.dtype(raw.dtype), file_version.size - raw.offset - raw.trailer
     needed = abs(math.prod(raw.shape)) * dtype.itemsize
     count = max(1, room // needed) if -1 in raw.shape else 1
     if count * needed != room:
@@ -35,16 +35,16 @@ def described(stamp: Stamp, raw: Raw) -> StoredArray:
             hint = f"If it is a Fortran record, add offset: {over // 2} and trailer: {over // 2}."
         besides = f" and {raw.offset + raw.trailer:,} more" * bool(raw.offset or raw.trailer)
         raise Unreadable(
-            f"has {stamp.size:,} bytes, but `raw` describes {'a multiple of ' * (-1 in raw.shape)}"
+            f"has {file_version.size:,} bytes, but `raw` describes {'a multiple of ' * (-1 in raw.shape)}"  # noqa: E501
             f"{needed:,}{besides}. {hint}"
         )
     shape = tuple(count if size == -1 else size for size in raw.shape)
     name = f"{WHOLE_FILE} of {dtype.str} {shape} in {raw.order} order at byte {raw.offset}"
-    return one_chunk(stamp, name, shape, dtype, raw.offset, raw.order == "F")
+    return one_chunk(file_version, name, shape, dtype, raw.offset, raw.order == "F")
 
 
 def one_chunk(
-    stamp: Stamp,
+    file_version: FileVersion,
     name: str,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
@@ -56,9 +56,9 @@ def one_chunk(
     if len(shape) >= RANK:
         raise Unreadable(f"has {len(shape)} axes, but at most {RANK - 1} can be read.")
     array = StoredArray(
-        path=stamp.path,
+        path=file_version.path,
         name=name,
-        stamps=(stamp,),
+        file_versions=(file_version,),
         shape=shape,
         typestr=dtype.str,
         obstacle=None,

@@ -12,8 +12,8 @@ from dali_cosmo._arrays import RANK, Array, padded
 from dali_cosmo._formats.declaration import Declaration
 from dali_cosmo._formats.packing import Packing
 from dali_cosmo._formats.virtual import COUNT, FILLS, START, transposing
-from dali_cosmo._storage.stamps import Stamp
-from dali_cosmo._storage.versions import FolderId
+from dali_cosmo._formats.zarr.layout import ChunkFiles
+from dali_cosmo._storage.versions import FileVersion
 
 WHOLE_FILE = "the array"  # stands for the dataset's name where a file is one array
 
@@ -27,25 +27,15 @@ class Filter(NamedTuple):
     settings: tuple[int, ...] = ()
 
 
-class ChunkFiles(NamedTuple):
-    """Where a Zarr array's chunks are: each in a file of its own, or several in a *shard*."""
-
-    start: str  # of each file's path, which the file's place in the grid follows
-    separator: str
-    axes: tuple[int, ...]  # the array's axis for each number of that place
-    shard: tuple[int, ...] = ()  # the chunks in one, for each of those numbers
-    index_is_last: bool = True
-    index_has_checksum: bool = True
-    folder: FolderId | None = None  # the array's own, if it is local
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class StoredArray:
     """Where and how a dataset is stored. A virtual one is made of boxes of its `sources`."""
 
     path: str
     name: str
-    stamps: tuple[Stamp, ...]  # the file that holds the bytes, then those that link to it
+    file_versions: tuple[
+        FileVersion, ...
+    ]  # the file that holds the bytes, then those that link to it
     shape: tuple[int, ...]
     typestr: str
     obstacle: str | None  # why only its format's library can read it
@@ -54,7 +44,7 @@ class StoredArray:
     fill: str  # the fill value's stored bytes, in hexadecimal
     chunks: tuple[int, ...] = ()
     filters: tuple[Filter, ...] = ()
-    other_stamps: tuple[Stamp, ...] = ()  # virtual sources and external storage
+    other_file_versions: tuple[FileVersion, ...] = ()  # virtual sources and external storage
     chunk_table: Array | None = None
     sources: tuple["StoredArray", ...] = ()
     mappings: Array | None = None  # see `virtual.py`
@@ -80,7 +70,7 @@ class StoredArray:
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal only for the same dataset in unchanged files."""
-        return self.key, self.stamps, self.other_stamps
+        return self.key, self.file_versions, self.other_file_versions
 
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -136,13 +126,13 @@ class StoredArray:
             found += source.with_sources() if source.sources else (source,)
         return found
 
-    def holders(self) -> Sequence["StoredArray"]:
+    def leaf_sources(self) -> Sequence["StoredArray"]:
         """One of each kind among the arrays that hold its bytes."""
-        return self._holders if self.sources else (self,)
+        return self._leaf_sources if self.sources else (self,)
 
     @functools.cached_property
-    def _holders(self) -> list["StoredArray"]:
-        return one_of_each_kind(each for source in self.sources for each in source.holders())
+    def _leaf_sources(self) -> list["StoredArray"]:
+        return one_of_each_kind(each for source in self.sources for each in source.leaf_sources())
 
     def source_with(self, cell: int) -> tuple["StoredArray", int | None]:
         """Of a join: the source with this cell of its axis, and the cell there, if any."""

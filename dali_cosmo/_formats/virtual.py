@@ -14,26 +14,26 @@ from dali_cosmo._arrays import RANK, Array, padded
 # A mapping is these rows of `RANK` integers: the number of its source; its box in the virtual
 # dataset; and for each axis of the source the first cell, the step, and the axis that it fills.
 SOURCE, START, COUNT, SOURCE_START, SOURCE_STEP, FILLS = range(6)
-_MAX_MOSAIC = 2**22
+_MAX_GRID_PARTS = 2**22
 
 
-class Mosaic(NamedTuple):
+class SourceGrid(NamedTuple):
     """The virtual dataset, cut on each axis wherever a mapping begins or ends."""
 
     edges: list[Array]
     mapping: Array  # the mapping that fills each part between the edges, or -1 for none
 
 
-def mosaic_of(mappings: Array) -> Mosaic | None:
+def source_grid_of(mappings: Array) -> SourceGrid | None:
     """Find which mapping fills each part. None if mappings overlap, or make too many parts."""
     starts, stops = mappings[:, START], mappings[:, START] + mappings[:, COUNT]
     edges = [np.union1d(starts[:, axis], stops[:, axis]) for axis in range(RANK)]
     edges = [each[each > 0] for each in edges]
     edges[0] = edges[0][:0]
     shape = [len(each) + 1 for each in edges]
-    if math.prod(shape) > _MAX_MOSAIC:
+    if math.prod(shape) > _MAX_GRID_PARTS:
         return None
-    mosaic = Mosaic(edges, np.full(shape, -1, np.int32))
+    mosaic = SourceGrid(edges, np.full(shape, -1, np.int32))
     firsts, lasts = (
         np.transpose([each.searchsorted(cells[:, a], "right") for a, each in enumerate(edges)])
         for cells in (starts, stops - 1)
@@ -46,11 +46,11 @@ def mosaic_of(mappings: Array) -> Mosaic | None:
     return mosaic
 
 
-def mosaic_along(mappings: Array, axis: int) -> Mosaic:
+def source_grid_along(mappings: Array, axis: int) -> SourceGrid:
     """That of mappings which follow each other on one of the `RANK` axes, and fill all."""
     edges = [mappings[:0, START, 0]] * RANK
     edges[axis] = mappings[1:, START, axis]
-    return Mosaic(edges, np.arange(len(mappings)).reshape([len(each) + 1 for each in edges]))
+    return SourceGrid(edges, np.arange(len(mappings)).reshape([len(each) + 1 for each in edges]))
 
 
 def joining(shape: Sequence[int], axis: int, sizes: Array, is_new: bool) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from nvidia.dali import Pipeline, fn, types
 
-from dali_cosmo._arrays import Slot
+from dali_cosmo._arrays import ArraySpec
 from dali_cosmo._graph.lending import Lender, LendingPipeline, NextArrays
 from dali_cosmo._graph.noise import NOISE, random_operators, seed_from
 from dali_cosmo._graph.records import RECORDS, Records
@@ -32,8 +32,8 @@ def depth_on_a_gpu(sent_bytes: int) -> int:
 class _Inputs(Mapping[str, Any]):
     """Makes each node once, and only if the graph asks for it."""
 
-    def __init__(self, slots: Sequence[Slot], make: Callable[[Slot], Any]) -> None:
-        self._slots, self._make = {slot.name: slot for slot in slots}, make
+    def __init__(self, array_specs: Sequence[ArraySpec], make: Callable[[ArraySpec], Any]) -> None:
+        self._slots, self._make = {array_spec.name: array_spec for array_spec in array_specs}, make
         self._nodes: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
@@ -52,7 +52,7 @@ class _Inputs(Mapping[str, Any]):
 
 
 class Graph(NamedTuple):
-    slots: Sequence[Slot]
+    array_specs: Sequence[ArraySpec]
     records: Records  # of the slots that travel together, as one input
     finish: Callable[[Nodes, Nodes], dict[str, Any]]  # an engine's; other inputs pass through
     transform: UsersTransform | None
@@ -63,27 +63,31 @@ class Graph(NamedTuple):
     depth: int  # how many batches DALI prefetches
 
     @property
-    def inputs(self) -> list[Slot]:
+    def inputs(self) -> list[ArraySpec]:
         """The arrays that a batch's memory is made of."""
-        together = self.records.slots
-        alone = [slot for slot in self.slots if slot not in together]
-        return [*alone, self.records.slot] if together else alone
+        together = self.records.array_specs
+        alone = [array_spec for array_spec in self.array_specs if array_spec not in together]
+        return [*alone, self.records.array_spec] if together else alone
 
     def with_callback(self, next_arrays: NextArrays, kind: type[SomePipeline]) -> SomePipeline:
         """`next_arrays` gives the `inputs`, which DALI reads in place."""
-        names = [slot.name for slot in self.inputs]
+        names = [array_spec.name for array_spec in self.inputs]
         pipeline: SomePipeline = self._new(kind)
         pipeline.lender = lender = Lender(next_arrays, names, self.gpu)
         with pipeline:
             nodes = fn.external_source(lender, num_outputs=len(names), batch=True, no_copy=True)
             given = dict(zip(names, nodes, strict=True))
 
-            def on_host_node(slot: Slot) -> Any:
-                is_alone = slot.name in given
-                return given[slot.name] if is_alone else self.records.cut(given[RECORDS], slot)
+            def on_host_node(array_spec: ArraySpec) -> Any:
+                is_alone = array_spec.name in given
+                return (
+                    given[array_spec.name]
+                    if is_alone
+                    else self.records.cut(given[RECORDS], array_spec)
+                )
 
-            on_host = _Inputs(self.slots, on_host_node)
-            inputs = _Inputs(self.slots, lambda slot: on_host[slot.name].gpu())
+            on_host = _Inputs(self.array_specs, on_host_node)
+            inputs = _Inputs(self.array_specs, lambda array_spec: on_host[array_spec.name].gpu())
             pipeline.set_outputs(*self._outputs(on_host if self.gpu is None else inputs, on_host))
         return pipeline
 
@@ -92,8 +96,10 @@ class Graph(NamedTuple):
         with self._new(Pipeline) as pipeline:
             device = "cpu" if self.gpu is None else "gpu"
             node = fn.external_source(name=RECORDS_INPUT, device=device, dtype=types.INT64, ndim=1)
-            inputs = _Inputs(self.slots, lambda slot: self.records.cut(node, slot))
-            on_host = _Inputs(self.slots, lambda slot: inputs[slot.name].cpu())
+            inputs = _Inputs(
+                self.array_specs, lambda array_spec: self.records.cut(node, array_spec)
+            )
+            on_host = _Inputs(self.array_specs, lambda array_spec: inputs[array_spec.name].cpu())
             nodes = self._outputs(inputs, inputs if self.gpu is None else on_host)
             pipeline.set_outputs(
                 *(

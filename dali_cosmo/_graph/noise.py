@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 from nvidia.dali import types
 
-from dali_cosmo._arrays import Array, Slot
+from dali_cosmo._arrays import Array, ArraySpec
 from dali_cosmo._errors import SpecError
 
 # The NUL avoids clashes with the spec's names. DALI's Philox generator has seven words.
-NOISE = Slot("\0noise", (7,), np.dtype(np.uint32))
+NOISE = ArraySpec("\0noise", (7,), np.dtype(np.uint32))
 _CALLS_TO_CATCH_A_COIN = 16
 _MOST_SECONDS = 1
 _WRAPPERS_SEARCHED = 3

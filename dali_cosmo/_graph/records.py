@@ -12,35 +12,38 @@ from typing import Any
 import numpy as np
 from nvidia.dali import fn, types
 
-from dali_cosmo._arrays import CACHE_LINE, Array, Slot
+from dali_cosmo._arrays import CACHE_LINE, Array, ArraySpec
 
 RECORDS = "\0records"  # a key in a batch's arrays; the NUL avoids clashes with the spec's names
 
 
 class Records:
-    def __init__(self, slots: Sequence[Slot]) -> None:
+    def __init__(self, array_specs: Sequence[ArraySpec]) -> None:
         ends = np.cumsum(
-            [0, *((slot.nbytes // CACHE_LINE + 1) * CACHE_LINE for slot in slots)]
+            [0, *((array_spec.nbytes // CACHE_LINE + 1) * CACHE_LINE for array_spec in array_specs)]
         ).tolist()
-        self.slots, self._offsets = slots, dict(zip(slots, ends, strict=False))
-        self.slot = Slot(RECORDS, (ends[-1] // 8,), np.dtype(np.int64))
+        self.array_specs, self._offsets = array_specs, dict(zip(array_specs, ends, strict=False))
+        self.array_spec = ArraySpec(RECORDS, (ends[-1] // 8,), np.dtype(np.int64))
 
     def views(self, records: Array) -> dict[str, Array]:
         views, rows = {}, len(records)
-        for slot in self.slots:
-            shape, strides = (rows, math.prod(slot.shape)), (self.slot.nbytes, slot.dtype.itemsize)
-            flat = np.ndarray(shape, slot.dtype, records, self._offsets[slot], strides)
-            views[slot.name] = flat.reshape(rows, *slot.shape)
+        for array_spec in self.array_specs:
+            shape, strides = (
+                (rows, math.prod(array_spec.shape)),
+                (self.array_spec.nbytes, array_spec.dtype.itemsize),
+            )
+            flat = np.ndarray(shape, array_spec.dtype, records, self._offsets[array_spec], strides)
+            views[array_spec.name] = flat.reshape(rows, *array_spec.shape)
         return views
 
-    def cut(self, records: Any, slot: Slot) -> Any:
+    def cut(self, records: Any, array_spec: ArraySpec) -> Any:
         # DALI slices element by element, so slicing 8-byte words is fastest. The slice must also
         # come first, because the plugin gives garbage for a reinterpreted input.
-        start = self._offsets[slot] // 8
-        words = records[start : start - (-slot.nbytes // 8)]
-        node = fn.reinterpret(words, dtype=types.to_dali_type(slot.dtype))
-        if not slot.shape:
+        start = self._offsets[array_spec] // 8
+        words = records[start : start - (-array_spec.nbytes // 8)]
+        node = fn.reinterpret(words, dtype=types.to_dali_type(array_spec.dtype))
+        if not array_spec.shape:
             return node[0]
-        if slot.nbytes % 8:
-            node = node[: math.prod(slot.shape)]
-        return fn.reshape(node, shape=list(slot.shape))
+        if array_spec.nbytes % 8:
+            node = node[: math.prod(array_spec.shape)]
+        return fn.reshape(node, shape=list(array_spec.shape))

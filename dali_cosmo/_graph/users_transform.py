@@ -7,7 +7,7 @@ import numpy as np
 from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.data_node import DataNode
 
-from dali_cosmo._arrays import Array, Slot
+from dali_cosmo._arrays import Array, ArraySpec
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._errors import SpecError, brief
 from dali_cosmo._graph import noise
@@ -33,9 +33,13 @@ def _dali_layout(layout: str) -> str:
 
 class UsersTransform:
     def __init__(
-        self, function: Function, catalog: Catalog, slots: Mapping[str, Slot], gpu: int | None
+        self,
+        function: Function,
+        catalog: Catalog,
+        array_specs: Mapping[str, ArraySpec],
+        gpu: int | None,
     ) -> None:
-        self._function, self._catalog, self._slots, self._gpu = function, catalog, slots, gpu
+        self._function, self._catalog, self._slots, self._gpu = function, catalog, array_specs, gpu
         self._names = [*catalog.fields, *catalog.labels]
 
     def __call__(self, nodes: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,7 +85,7 @@ class UsersTransform:
         noise.require_made_in(pipeline, results.values())
         return sources, results, pipeline._sinks
 
-    def try_out(self, names: Sequence[str], rows: int, must_serialize: bool) -> list[Slot]:
+    def try_out(self, names: Sequence[str], rows: int, must_serialize: bool) -> list[ArraySpec]:
         """Run the transform on dummy fields, reading no file, to learn these outputs' shapes."""
         catalog = self._catalog
 
@@ -119,7 +123,7 @@ def _require_serializable(pipeline: Pipeline) -> None:
         ) from error
 
 
-def _slot(name: str, samples: Any) -> Slot:
+def _slot(name: str, samples: Any) -> ArraySpec:
     dtype, shapes = np.dtype(types.to_numpy_type(samples.dtype)), sorted(set(samples.shape()))
     if dtype.name not in _DELIVERABLE:
         raise SpecError(
@@ -131,4 +135,4 @@ def _slot(name: str, samples: Any) -> Slot:
             f"transform: {name!r} has samples of shape {shapes[0]} and {shapes[1]} in one batch. "
             "Crop or pad them to one shape."
         )
-    return Slot(name, tuple(shapes[0]), dtype)
+    return ArraySpec(name, tuple(shapes[0]), dtype)

@@ -7,12 +7,12 @@ import os
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.stored_array import StoredArray, grid_of
+from dali_cosmo._formats.zarr.versions import Versions, tell_of_absent_chunk
 from dali_cosmo._sharing import digest
 from dali_cosmo._storage.failures import RequestFailed
-from dali_cosmo._storage.stamps import Stamp
-from dali_cosmo._storage.store import Status
-from dali_cosmo._storage.stores import store_of
-from dali_cosmo._storage.versions import Versions, tell_of_absent_chunk
+from dali_cosmo._storage.stores.registry import store_of
+from dali_cosmo._storage.stores.store import Status
+from dali_cosmo._storage.versions import FileVersion
 
 
 class _FirstAbsence:
@@ -26,12 +26,12 @@ class _FirstAbsence:
             tell_of_absent_chunk(chunk, array)
 
 
-class Ledger:
+class ChunkVersions:
     """The versions of every array's chunks, for a reader of data that was listed at `since`."""
 
     def __init__(self, since: int) -> None:
         self._since = since
-        self._versions: dict[Stamp, Versions] = {}
+        self._versions: dict[FileVersion, Versions] = {}
         self._on_absent = _FirstAbsence()
 
     def table_of(self, array: StoredArray) -> Array:
@@ -45,7 +45,7 @@ class Ledger:
         self._on_absent(f"A chunk of {array.name} in {array.path}", f"{array.key}")
 
     def versions_of(self, array: StoredArray) -> Versions:
-        if (found := self._versions.get(metadata := array.stamps[0])) is None:
+        if (found := self._versions.get(metadata := array.file_versions[0])) is None:
             assert array.chunk_files
             folder = array.chunk_files.folder
             new = Versions(metadata, folder, count_files(array), self._since, self._on_absent)
@@ -63,7 +63,7 @@ def count_files(array: StoredArray) -> int:
 
 def written_files(array: StoredArray) -> dict[str, Status] | None:
     """Those of its chunks. None if they cannot be listed."""
-    folder = os.path.dirname(array.stamps[0].path)
+    folder = os.path.dirname(array.file_versions[0].path)
     with contextlib.suppress(RequestFailed):
         if (store := store_of(folder)).can_list(folder):
             found = store.below(folder).items()

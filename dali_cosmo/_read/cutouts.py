@@ -6,17 +6,17 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, address_of
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.cutout import Cutout
+from dali_cosmo._catalog.fields.cutout import Cutout
 from dali_cosmo._errors import DataError, shown
-from dali_cosmo._plan.plan import Draws
-from dali_cosmo._read.boxes import BoxMaker
 from dali_cosmo._read.faults import Faults
-from dali_cosmo._read.patches import PatchRule, strides_of
+from dali_cosmo._read.planning.hyperslabs import HyperslabMaker
+from dali_cosmo._read.planning.patches import PatchRule, strides_of
+from dali_cosmo._read.planning.tasks import ReadTask, TaskSplitter
 from dali_cosmo._read.reader import Destination, Reader
-from dali_cosmo._read.slices import Slice, Slicer
+from dali_cosmo._sampling.plan import Draws
 from dali_cosmo._storage.failures import explained
 
-Errors = dict[int, DataError]  # by the row of the batch
+RowErrors = dict[int, DataError]  # by the row of the batch
 
 _LARGER_THAN_CACHE = 2**21
 
@@ -31,36 +31,36 @@ class CutoutReader:
         rule: PatchRule | None = None,
     ) -> None:
         self.cutout, self._catalog, self._reader = cutout, catalog, reader
-        self._boxes = BoxMaker(cutout, catalog.timeline.steps != (1,))
-        self._slicer = Slicer(cutout, catalog, reader, batch_size, rule or PatchRule())
+        self._boxes = HyperslabMaker(cutout, catalog.timeline.steps != (1,))
+        self._slicer = TaskSplitter(cutout, catalog, reader, batch_size, rule or PatchRule())
         shapes = (cutout.sizes(cutout.order, each) for each in range(len(cutout.bands) or 1))
         self._strides = np.stack([strides_of(cutout, shape) for shape in shapes])
 
-    def slices(self, draws: Draws) -> list[Slice]:
-        return self.slices_of_each([draws])[0]
+    def tasks(self, draws: Draws) -> list[ReadTask]:
+        return self.tasks_of_each([draws])[0]
 
-    def slices_of_each(self, batches: Sequence[Draws]) -> list[list[Slice]]:
+    def tasks_of_each(self, batches: Sequence[Draws]) -> list[list[ReadTask]]:
         index, corner, symmetry = map(
             np.concatenate,
             zip(*((each.index, each.corner, each.symmetry) for each in batches), strict=True),
         )
         corners = self._catalog.corners_of(index, corner)
-        boxes = self._boxes.boxes(corners, symmetry)
-        return self._slicer.slices(boxes, corners.group, [len(each.index) for each in batches])
+        hyperslabs = self._boxes.hyperslabs(corners, symmetry)
+        return self._slicer.tasks(hyperslabs, corners.group, [len(each.index) for each in batches])
 
-    def read(self, own: Slice, draws: Draws, to: Destination) -> Errors:
+    def read(self, own: ReadTask, draws: Draws, to: Destination) -> RowErrors:
         """Read one slice, and give the error of each row that failed."""
         shared, dtype = own.last_check, self.cutout.read_as
-        attempt = self._reader.read(own.boxes, own.patches, dtype, to, checks=shared is None)
+        attempt = self._reader.read(own.hyperslabs, own.patches, dtype, to, checks=shared is None)
         errors = dict(self._errors(own, draws, attempt.faults)) if attempt.faults else {}
         if shared and shared[0].fails_after(attempt.files):
             for each in shared[1]:  # now each checks for itself, and retries or says what is wrong
                 errors |= self.read(each, draws, to)
         return errors
 
-    def copy(self, own: Slice, draws: Draws, out: Array) -> Errors:
+    def copy(self, own: ReadTask, draws: Draws, out: Array) -> RowErrors:
         """Read one slice into `out`, which has a cutout in each row."""
-        numbers = own.boxes["patch"]
+        numbers = own.hyperslabs["patch"]
         patches = own.patches[numbers[0] : numbers[-1] + 1]
         rows, corners, strides = patches["row"], patches["corner"], self._strides
         if len(strides) > 1:
@@ -74,16 +74,18 @@ class CutoutReader:
         """The cutout of a batch of one sample, read on the calling thread."""
         shape = self.cutout.sizes(self.cutout.order, draws.symmetry[0])
         out = np.empty((1, *shape), self.cutout.dtype)
-        for own in self.slices(draws):
+        for own in self.tasks(draws):
             for error in self.copy(own, draws, out).values():
                 raise error
         return np.asarray(out[0])
 
-    def _errors(self, own: Slice, draws: Draws, faults: Faults) -> Iterator[tuple[int, DataError]]:
+    def _errors(
+        self, own: ReadTask, draws: Draws, faults: Faults
+    ) -> Iterator[tuple[int, DataError]]:
         arrays = self._catalog.arrays
         for number in sorted(faults, reverse=True):  # backwards, so a row's first error wins
             row, dataset, holder = (
-                int(own.boxes[key][number]) for key in ("row", "dataset", "holder")
+                int(own.hyperslabs[key][number]) for key in ("row", "dataset", "holder")
             )
             found = self._catalog.locate(draws.index[row], (self.cutout.stored, dataset))
             where = str(found)

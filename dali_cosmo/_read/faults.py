@@ -5,10 +5,10 @@ import os
 import numpy as np
 
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._native.libc import CUT_SHORT
+from dali_cosmo._os.libc import CUT_SHORT
 from dali_cosmo._read.codecs.chain import BAD_SIZE, BAD_STREAM
 from dali_cosmo._read.codecs.table import CODECS
-from dali_cosmo._read.kernel import OUTSIDE
+from dali_cosmo._read.kernel.read import OUTSIDE
 from dali_cosmo._storage import failures
 from dali_cosmo._storage.failures import Unreadable
 
@@ -21,7 +21,7 @@ def of_kernel(status: int, chunk: int, array: StoredArray) -> BaseException:
     if status > 0:
         return OSError(status, os.strerror(status))
     try:
-        array.stamps[0].check()
+        array.file_versions[0].check()
     except (Unreadable, OSError) as error:
         return error.with_traceback(None)
     if status == CUT_SHORT:

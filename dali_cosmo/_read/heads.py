@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._storage.failures import Unreadable
-from dali_cosmo._storage.fetcher import Fetched, Fetcher, Range
-from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.fetch import Fetched, Fetcher, Range
+from dali_cosmo._storage.versions import FileVersion
 
 _HEAD_BYTES_KEPT = 2**26
 
 
-class Heads:
+class HeaderCache:
     """Keeps the latest."""
 
     def __init__(self, fetcher: Fetcher) -> None:
@@ -31,7 +31,7 @@ class Heads:
         for wanted, fetched in zip(missing, self._fetcher.fetch(list(missing)), strict=True):
             if not isinstance(fetched, BaseException):
                 if missing[wanted] and not _passes_checksum(fetched):
-                    fetched = damaged_index(wanted.stamp, "fails its CRC-32C checksum")
+                    fetched = damaged_index(wanted.file_version, "fails its CRC-32C checksum")
                 else:
                     self._keep(wanted, fetched := fetched.copy())
             found[wanted] = fetched
@@ -52,5 +52,5 @@ def _passes_checksum(fetched: Array) -> bool:
     return found == int.from_bytes(fetched[-4:].tobytes(), "little")
 
 
-def damaged_index(shard: Stamp, how: str) -> Unreadable:
+def damaged_index(shard: FileVersion, how: str) -> Unreadable:
     return Unreadable(f"the index of the shard {shard.path} {how}. It is damaged: copy it again.")

@@ -10,8 +10,8 @@ import numpy as np
 from dali_cosmo._arrays import RANK, Array, address_of, c_strides, integers, padded
 from dali_cosmo._formats.stored_array import Filter, StoredArray, grid_of
 from dali_cosmo._read.codecs.table import decoders_for, part_decoder
-from dali_cosmo._read.records import Holder
-from dali_cosmo._storage.local import LocalFile
+from dali_cosmo._read.kernel.records import ArrayDescriptor
+from dali_cosmo._storage.stores.local import LocalFile
 
 PIECES_BASE = 1  # since `memory` 0 would mean that there is none
 
@@ -25,7 +25,7 @@ class HeldArray(NamedTuple):
 
     @classmethod
     def of(cls, kept: object, **fields: object) -> "HeldArray":
-        return cls(record := Holder.holding(**fields), address_of(record), kept)
+        return cls(record := ArrayDescriptor.holding(**fields), address_of(record), kept)
 
     def in_memory(self, memory: Array) -> "HeldArray":
         return self._placed(memory, address_of(memory), -1, len(memory), False, 0)
@@ -37,7 +37,7 @@ class HeldArray(NamedTuple):
     def in_pieces(self, chunks: Array, table: Array, owner: object) -> "HeldArray":
         """With only these chunks, whose rows in the table give addresses less `PIECES_BASE`."""
         own = self._placed((owner, chunks, table), PIECES_BASE, -1, 2**62, False, 0)
-        record = own.record.view(Holder.dtype)
+        record = own.record.view(ArrayDescriptor.dtype)
         record["table"], record["table_width"] = address_of(table), table.shape[1]
         record["listed"], record["num_listed"] = address_of(chunks), len(chunks)
         return own
@@ -57,7 +57,7 @@ def unplaced(
 ) -> HeldArray:
     """The array in these chunks. It must then be put `in_file` or `in_memory`."""
     alike = _of_any_file(array.shape, tuple(chunks), array.chunks, array.dtype, array.fill, filters)
-    record = alike.record.view(np.int64).copy().view(Holder.dtype)
+    record = alike.record.view(np.int64).copy().view(ArrayDescriptor.dtype)
     record["number"], record["table"] = number, address_of(table)
     record["table_width"] = table.shape[1]
     return HeldArray(record, address_of(record), (table, alike))

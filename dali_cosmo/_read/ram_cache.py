@@ -14,22 +14,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dali_cosmo import _machine
 from dali_cosmo._arrays import RANK, Array, c_strides, integers
 from dali_cosmo._errors import in_units, log
 from dali_cosmo._formats.stored_array import StoredArray, grid_of
-from dali_cosmo._read.boxes import Boxes, cut, one_box
+from dali_cosmo._os import machine as _machine
+from dali_cosmo._os import shared_memory
 from dali_cosmo._read.chunk_versions import contents_of
 from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.holders import HeldArray, unplaced
+from dali_cosmo._read.planning.hyperslabs import Hyperslabs, cut, single_hyperslab
 from dali_cosmo._sharing import digest
-from dali_cosmo._storage import shared_memory
 
 _VERSION = 2
 _BLOCK_BYTES = 2**20
 _BYTES_PER_LOOK = 32 * 2**20
 
-ReadStored = Callable[[Boxes, Array], Faults]
+ReadStored = Callable[[Hyperslabs, Array], Faults]
 
 
 class _Region(NamedTuple):
@@ -93,17 +93,21 @@ class RamCache:
     def is_complete(self, number: int) -> bool:
         return number in self._complete
 
-    def take_in(self, number: int, boxes: Boxes, read: ReadStored) -> Array:
+    def take_in(self, number: int, hyperslabs: Hyperslabs, read: ReadStored) -> Array:
         """Fill the blocks that these boxes of one array need, and tell which boxes are held."""
-        is_held = np.ones(len(boxes), bool)
+        is_held = np.ones(len(hyperslabs), bool)
         if (region := self._regions.get(self._arrays[number].key)) is None:
             return ~is_held
         flags = self._memory[region.flags :][: math.prod(region.grid)]
-        boxes = boxes.copy()
-        boxes["patch"], first = np.arange(len(boxes)), RANK - len(region.block)
+        hyperslabs = hyperslabs.copy()
+        hyperslabs["patch"], first = np.arange(len(hyperslabs)), RANK - len(region.block)
         for axis, (cells, count) in enumerate(zip(region.block, region.grid, strict=True), first):
-            boxes = cut(boxes, axis, np.arange(1, count) * cells) if count > 1 else boxes
-        blocks = boxes["start"][:, first:] // region.block @ integers(c_strides(region.grid, 1))
+            hyperslabs = (
+                cut(hyperslabs, axis, np.arange(1, count) * cells) if count > 1 else hyperslabs
+            )
+        blocks = (
+            hyperslabs["start"][:, first:] // region.block @ integers(c_strides(region.grid, 1))
+        )
         for block in dict.fromkeys(blocks[flags[blocks] == 0].tolist()):
             # A block with a damaged chunk stays unfilled; its other samples come from the file.
             lock = self._filling[(number * 97 + block) % len(self._filling)]
@@ -112,7 +116,7 @@ class RamCache:
                     flags[block] = 1
         if flags.all():
             self._complete.add(number)
-        is_held[boxes["patch"][flags[blocks] == 0]] = False
+        is_held[hyperslabs["patch"][flags[blocks] == 0]] = False
         return is_held
 
     def _fill(self, number: int, region: _Region, block: int, read: ReadStored) -> bool:
@@ -132,7 +136,7 @@ class RamCache:
             np.dot(corner, strides) if region.is_in_c_order else block * block_bytes
         )
         out = np.ndarray(list(map(len, cells)), array.dtype, self._memory, start, strides)
-        return not read(*one_box(number, cells, out))
+        return not read(*single_hyperslab(number, cells, out))
 
     def _has_room_for(self, size: int) -> bool:
         with self._budgeting:

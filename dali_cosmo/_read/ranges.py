@@ -14,21 +14,21 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, address_of, c_strides, integers
 from dali_cosmo._formats.stored_array import StoredArray, grid_of
-from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers, on_stack
+from dali_cosmo._jit.compiler import Kernel
+from dali_cosmo._jit.memory import Numbers, on_stack
 from dali_cosmo._read import holders
 from dali_cosmo._read.attempt import Attempt
 from dali_cosmo._read.chunk_files import ChunkFinder, Place
-from dali_cosmo._read.chunk_versions import Ledger
+from dali_cosmo._read.chunk_versions import ChunkVersions
 from dali_cosmo._read.codecs import blosc
 from dali_cosmo._read.codecs.table import part_decoder
-from dali_cosmo._read.heads import Heads
+from dali_cosmo._read.heads import HeaderCache
 from dali_cosmo._read.holders import PIECES_BASE, HeldArray
-from dali_cosmo._read.pieces import begin, new_walk, next_piece
-from dali_cosmo._read.records import Box, Holder, Patch, Piece
+from dali_cosmo._read.kernel.records import ArrayDescriptor, ChunkSelection, Hyperslab, Patch
+from dali_cosmo._read.kernel.selections import begin, new_walk, next_piece
 from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
-from dali_cosmo._storage.fetcher import GAP, Fetcher, Range
+from dali_cosmo._storage.fetch import GAP, Fetcher, Range
 from dali_cosmo._storage.open_files import OpenFile, OpenFiles
 
 _LARGE_CHUNK = 2**21  # from here on, a second round trip may spare enough of a Blosc chunk
@@ -39,7 +39,7 @@ _ANY_CHUNK, _ANY_PATCH = integers([[1, 1]]), Patch.holding()
 def is_ranged(array: StoredArray, is_mapped: bool) -> bool:
     is_large = array.chunk_bytes >= _LARGE_CHUNK and part_decoder(array.filters, array.chunk_bytes)
     return bool(
-        array.chunk_files or scheme_of(array.stamps[0].path) or (is_large and not is_mapped)
+        array.chunk_files or scheme_of(array.file_versions[0].path) or (is_large and not is_mapped)
     )
 
 
@@ -83,11 +83,11 @@ class Ranges:
         arrays: Sequence[StoredArray],
         files: OpenFiles,
         fetcher: Fetcher,
-        ledger: Ledger,
+        ledger: ChunkVersions,
         may_map: bool,
     ) -> None:
         self._arrays, self._files, self._fetcher, self._may_map = arrays, files, fetcher, may_map
-        self._heads = Heads(fetcher)
+        self._heads = HeaderCache(fetcher)
         self._ledger = ledger
         self._finder = ChunkFinder(arrays, self._heads, fetcher.is_slow, ledger)
         self._layouts: dict[int, _Layout] = {}
@@ -98,7 +98,7 @@ class Ranges:
         needs = []
         for number, which in wanted:
             try:
-                needs.append(self._need(number, attempt.boxes[which], which))
+                needs.append(self._need(number, attempt.hyperslabs[which], which))
             except (Unreadable, *LIBRARY_ERRORS) as error:
                 attempt.fail(which, error)
         in_files = [need for need in needs if need.array.chunk_files]
@@ -110,12 +110,12 @@ class Ranges:
         for need in needs:
             self._hand_over(attempt, need)
 
-    def _need(self, number: int, boxes: Array, which: Array) -> _Need:
+    def _need(self, number: int, hyperslabs: Array, which: Array) -> _Need:
         array = self._arrays[number]
         layout = self._layouts.get(number) or self._layouts.setdefault(
             number, _layout(number, array, self._ledger)
         )
-        pieces = _pieces_of(boxes, layout.unplaced)
+        pieces = _pieces_of(hyperslabs, layout.unplaced)
         chunks, pieces[:, 1] = np.unique(pieces[:, 1], return_inverse=True)
         need = _Need(array, layout, which, pieces, chunks)
         if array.mappings is not None:  # a virtual dataset's cells that have no source
@@ -126,7 +126,7 @@ class Ranges:
             corners = np.transpose(np.unravel_index(chunks, grid_of(array.shape, layout.chunks)))
             strides = c_strides(array.shape, array.dtype.itemsize)
             starts = array.offset + corners * layout.chunks @ strides
-            need.places = [Range(array.stamps[0], start, start) for start in starts.tolist()]
+            need.places = [Range(array.file_versions[0], start, start) for start in starts.tolist()]
         elif layout.table is not None:
             rows = layout.table[chunks]
             sizes = (
@@ -134,7 +134,7 @@ class Ranges:
             )
             pairs = zip(rows[:, 0].tolist(), sizes.tolist(), strict=True)
             need.places = [
-                Range(array.stamps[0], at, at + size) if at else None for at, size in pairs
+                Range(array.file_versions[0], at, at + size) if at else None for at, size in pairs
             ]
             need.masks = rows[:, -1] & ~0xFFFFFFFF
         return need
@@ -149,13 +149,13 @@ class Ranges:
         for at, place in enumerate(need.places):
             if not isinstance(place, Range):
                 continue
-            stamp, start, stop = place
+            file_version, start, stop = place
             if array.chunks and not _is_plausible(array, stop - start):
                 need.places[at] = Unreadable(
-                    f"a chunk in {stamp.path} has the wrong size, {stop - start:,} bytes. It is "
+                    f"a chunk in {file_version.path} has the wrong size, {stop - start:,} bytes. It is "  # noqa: E501
                     "damaged: copy it again."
                 )
-            elif self._may_map and array.chunk_files and not scheme_of(stamp.path):
+            elif self._may_map and array.chunk_files and not scheme_of(file_version.path):
                 if not self._map(attempt, need, at, place):
                     yield _part(need, at, place, first, end)
             else:
@@ -163,7 +163,7 @@ class Ranges:
 
     def _map(self, attempt: Attempt, need: _Need, at: int, place: Range) -> bool:
         try:
-            file: OpenFile | None = self._files.resting(place.stamp)
+            file: OpenFile | None = self._files.resting(place.file_version)
         except (Unreadable, OSError) as error:
             need.places[at] = error.with_traceback(None)
             return True
@@ -175,10 +175,12 @@ class Ranges:
     def _only_needed_blocks(self, parts: Sequence[_Part]) -> list[tuple[_Part, list[Range]]]:
         """Each part, with the ranges to fetch for it."""
         large = [part for part in parts if _is_worth_sparing(part)]
-        heads = [Range(r.stamp, r.start, min(r.stop, r.start + _BLOSC_HEAD)) for *_, r in large]
+        heads = [
+            Range(r.file_version, r.start, min(r.stop, r.start + _BLOSC_HEAD)) for *_, r in large
+        ]
         spared: dict[int, list[Range]] = {}
         for part, head in zip(large, self._heads.of(heads, [False] * len(heads)), strict=True):
-            (need, at, (stamp, start, stop)), pieces = part, part.need.pieces
+            (need, at, (file_version, start, stop)), pieces = part, part.need.pieces
             if isinstance(head, BaseException):
                 need.places[at], spared[id(part)] = head, []
             elif (
@@ -186,7 +188,7 @@ class Ranges:
             ) is not None:
                 need.kept.append(whole := np.empty(stop - start, np.uint8))
                 whole[: len(head)], need.addresses[at] = head, address_of(whole)
-                spared[id(part)] = [Range(stamp, *pair) for pair in (found + start).tolist()]
+                spared[id(part)] = [Range(file_version, *pair) for pair in (found + start).tolist()]
         return [(part, spared.get(id(part), [part.range])) for part in parts]
 
     def _fetch(self, parts: Sequence[tuple[_Part, list[Range]]]) -> None:
@@ -220,7 +222,9 @@ def _part(need: _Need, at: int, place: Range, first: Array, end: Array) -> _Part
     if need.array.filters:
         return _Part(need, at, place)
     return _Part(
-        need, at, Range(place.stamp, place.start + int(first[at]), place.start + int(end[at]))
+        need,
+        at,
+        Range(place.file_version, place.start + int(first[at]), place.start + int(end[at])),
     )
 
 
@@ -237,7 +241,7 @@ def _is_worth_sparing(part: _Part) -> bool:
     return not is_skipped and 4 * int((pieces[:, 3] - pieces[:, 2]).sum()) < 3 * array.chunk_bytes
 
 
-def _layout(number: int, array: StoredArray, ledger: Ledger) -> _Layout:
+def _layout(number: int, array: StoredArray, ledger: ChunkVersions) -> _Layout:
     chunks = array.chunks or _slabs_of(array)
     table = ledger.table_of(array) if array.chunks and not array.chunk_files else None
     unplaced = holders.unplaced(number, array, chunks, _ANY_CHUNK, array.filters)
@@ -253,13 +257,13 @@ def _slabs_of(array: StoredArray) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _pieces_of(boxes: Array, unplaced: HeldArray) -> Array:
-    count = 4 * len(boxes)
+def _pieces_of(hyperslabs: Array, unplaced: HeldArray) -> Array:
+    count = 4 * len(hyperslabs)
     while True:
         pieces = np.empty((count, 4), np.int64)
         places = (
-            address_of(boxes),
-            len(boxes),
+            address_of(hyperslabs),
+            len(hyperslabs),
             unplaced.address,
             address_of(_ANY_PATCH),
             address_of(pieces),
@@ -270,14 +274,19 @@ def _pieces_of(boxes: Array, unplaced: HeldArray) -> Array:
 
 @Kernel
 def _list_pieces(
-    boxes: Box, count: int, holder: Holder, patch: Patch, found: Numbers, room: int
+    hyperslabs: Hyperslab,
+    count: int,
+    holder: ArrayDescriptor,
+    patch: Patch,
+    found: Numbers,
+    room: int,
 ) -> int:
     """Gives their number, also if that is more than there is room for."""
-    walk, piece, listed = new_walk(), Piece(on_stack(Piece.dtype.itemsize)), 0
+    walk, piece, listed = new_walk(), ChunkSelection(on_stack(ChunkSelection.dtype.itemsize)), 0
     for number in range(count):
-        has_more = begin(walk, boxes[number], holder, False)
+        has_more = begin(walk, hyperslabs[number], holder, False)
         while has_more:
-            has_more = next_piece(walk, piece, boxes[number], holder, patch)
+            has_more = next_piece(walk, piece, hyperslabs[number], holder, patch)
             if listed < room:
                 row = Numbers(found.at + 32 * listed)
                 row[0], row[1] = number, piece.chunk

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._arrays import Array, address_of
-from dali_cosmo._native import libc
-from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers, Record
+from dali_cosmo._jit.compiler import Kernel
+from dali_cosmo._jit.memory import Numbers, Record
+from dali_cosmo._os import libc
 from dali_cosmo._read.attempt import Attempt
 from dali_cosmo._read.holders import HeldArray
 from dali_cosmo._storage.open_files import OpenFile
@@ -40,7 +40,7 @@ class Shortcuts:
         kept = file, (held, conversion, path)
         if self._kept.setdefault(number, kept) is kept:
             how = 0 if conversion is None else address_of(conversion)
-            self._table[number] = 0, how, address_of(path), file.resting[1], *file.stamp[1:3]
+            self._table[number] = 0, how, address_of(path), file.resting[1], *file.file_version[1:3]
             self._table["holder"][number] = held.address
 
     @staticmethod
@@ -49,7 +49,7 @@ class Shortcuts:
 
     def supply(self, attempt: Attempt) -> Array:
         """Gives the boxes that have no shortcut."""
-        found = self._table[attempt.boxes["holder"]]
+        found = self._table[attempt.hyperslabs["holder"]]
         attempt.supplies["holder"] = found["holder"]
         attempt.supplies["conversion"] = found["conversion"]
         attempt.after_reading = functools.partial(self._check, found)
@@ -71,6 +71,6 @@ def _has_any_changed(shortcuts: _Shortcut, count: int) -> Any:
         own = shortcuts[i]
         if own.holder and own.holder != latest:
             latest = own.holder
-            if own.has_failed[0] or not libc.is_as_stamped(own.path, own.size, own.modified):
+            if own.has_failed[0] or not libc.has_size_and_time(own.path, own.size, own.modified):
                 return True
     return False

@@ -9,25 +9,28 @@ import numpy as np
 from dali_cosmo._arrays import RANK, Array, address_of
 from dali_cosmo._formats.formats import format_holding
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._read.boxes import Boxes
-from dali_cosmo._read.chunk_versions import Ledger
+from dali_cosmo._read.chunk_versions import ChunkVersions
 from dali_cosmo._read.faults import Faults
-from dali_cosmo._read.records import Patch
+from dali_cosmo._read.kernel.records import Patch
+from dali_cosmo._read.planning.hyperslabs import Hyperslabs
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.open_files import OpenFiles
-from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.versions import FileVersion
 
 
 class Gathered:
     """The values of some boxes of one array, end to end in memory."""
 
-    def __init__(self, boxes: Boxes, array: StoredArray) -> None:
-        self._boxes, self._array = boxes, array
-        sizes = boxes["count"][:, ::-1].cumprod(1)[:, ::-1]
-        self._starts, self._strides = sizes[:, 0].cumsum() - sizes[:, 0], sizes // boxes["count"]
+    def __init__(self, hyperslabs: Hyperslabs, array: StoredArray) -> None:
+        self._boxes, self._array = hyperslabs, array
+        sizes = hyperslabs["count"][:, ::-1].cumprod(1)[:, ::-1]
+        self._starts, self._strides = (
+            sizes[:, 0].cumsum() - sizes[:, 0],
+            sizes // hyperslabs["count"],
+        )
         self.values = np.empty(sizes[:, 0].sum(), array.dtype)
 
-    def fill_by_kernel(self, read: Callable[[Boxes, Array], Faults]) -> Faults:
+    def fill_by_kernel(self, read: Callable[[Hyperslabs, Array], Faults]) -> Faults:
         patches, apart = np.zeros(len(self._boxes), Patch.dtype), self._boxes.copy()
         patches["address"] = address_of(self.values) + self._starts * self.values.itemsize
         patches["strides"] = self._strides * self.values.itemsize
@@ -38,13 +41,15 @@ class Gathered:
     def fill_by_library(self, read: Callable[[Sequence[range], Array], None]) -> Faults:
         faults: Faults = {}
         own, outs = slice(RANK - len(self._array.shape), None), self._starts[1:]
-        for place, (box, out) in enumerate(
+        for place, (hyperslab, out) in enumerate(
             zip(self._boxes, np.split(self.values, outs), strict=True)
         ):
-            axes = zip(*(box[key][own].tolist() for key in ("start", "step", "count")), strict=True)
+            axes = zip(
+                *(hyperslab[key][own].tolist() for key in ("start", "step", "count")), strict=True
+            )
             cells = [range(at, at + (count - 1) * step + 1, step) for at, step, count in axes]
             try:
-                read(cells, out.reshape(box["count"][own]))
+                read(cells, out.reshape(hyperslab["count"][own]))
             except (Unreadable, *LIBRARY_ERRORS) as error:
                 faults[place] = error.with_traceback(None)
         return faults
@@ -59,27 +64,31 @@ class Gathered:
             return {}
         is_lost = np.isinf(cast) & np.isfinite(exact) if dtype.kind == "f" else cast != exact
         strays = np.flatnonzero(is_lost)
-        boxes, firsts = np.unique(self._starts.searchsorted(strays, "right") - 1, return_index=True)
+        hyperslabs, firsts = np.unique(
+            self._starts.searchsorted(strays, "right") - 1, return_index=True
+        )
         return {
-            box: Unreadable(f"holds {value}, which is no {dtype}. Choose another `dtype`.")
-            for box, value in zip(boxes.tolist(), exact[strays[firsts]], strict=True)
+            hyperslab: Unreadable(f"holds {value}, which is no {dtype}. Choose another `dtype`.")
+            for hyperslab, value in zip(hyperslabs.tolist(), exact[strays[firsts]], strict=True)
         }
 
-    def boxes(self) -> Boxes:
+    def hyperslabs(self) -> Hyperslabs:
         """The same boxes, in the array that `holders.flat` makes of the values."""
-        boxes = self._boxes.copy()
-        boxes["start"], boxes["step"] = 0, self._strides
-        boxes["start"][:, -1] = self._starts
-        return boxes
+        hyperslabs = self._boxes.copy()
+        hyperslabs["start"], hyperslabs["step"] = 0, self._strides
+        hyperslabs["start"][:, -1] = self._starts
+        return hyperslabs
 
 
 class Libraries:
     """Reads through the formats' libraries, until it is stopped."""
 
-    def __init__(self, files: OpenFiles, ledger: Ledger) -> None:
+    def __init__(self, files: OpenFiles, ledger: ChunkVersions) -> None:
         self._files, self._ledger, self.is_stopped = files, ledger, False
 
-    def read(self, array: StoredArray, home: Stamp, cells: Sequence[range], out: Array) -> None:
+    def read(
+        self, array: StoredArray, home: FileVersion, cells: Sequence[range], out: Array
+    ) -> None:
         """`home` is the file that holds the bytes, or its copy."""
         kind, kept = format_holding(array), None
         if array.obstacle == "never written":

@@ -12,24 +12,24 @@ from dali_cosmo._errors import log
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read import holders
 from dali_cosmo._read.attempt import Attempt
-from dali_cosmo._read.chunk_versions import Ledger
+from dali_cosmo._read.chunk_versions import ChunkVersions
+from dali_cosmo._read.concurrency import Concurrency
 from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.holders import HeldArray
-from dali_cosmo._read.pace import Pace
+from dali_cosmo._read.kernel.convert import conversion
 from dali_cosmo._read.ram_cache import RamCache
 from dali_cosmo._read.ranges import Ranges, is_ranged
 from dali_cosmo._read.routes import obstacle_of
 from dali_cosmo._read.shortcuts import Shortcuts
 from dali_cosmo._read.slow import Gathered, Libraries
-from dali_cosmo._read.unpack import conversion
 from dali_cosmo._spec.paths import scheme_of
-from dali_cosmo._storage.allowance import Allowance
-from dali_cosmo._storage.block_cache import BlockCache
-from dali_cosmo._storage.disk_cache import DiskCache
+from dali_cosmo._storage.cache.block_cache import BlockCache
+from dali_cosmo._storage.cache.disk_cache import DiskCache
+from dali_cosmo._storage.cache.quota import CacheQuota
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
-from dali_cosmo._storage.fetcher import Fetcher
+from dali_cosmo._storage.fetch import Fetcher
 from dali_cosmo._storage.open_files import OpenFile, OpenFiles
-from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.versions import FileVersion
 
 ReadAs = np.dtype[Any] | None  # None: the stored bits, not unpacked
 ReadStored = Callable[..., Faults]  # takes boxes, their patches, and perhaps `may_cache`
@@ -52,23 +52,23 @@ class Supplier:
         self,
         arrays: Sequence[StoredArray],
         files: OpenFiles,
-        pace: Pace,
+        concurrency: Concurrency,
         cache: str | None,
         cache_size: int | None,
-        ledger: Ledger,
+        ledger: ChunkVersions,
     ) -> None:
         self._arrays, self._files, self.libraries = arrays, files, Libraries(files, ledger)
         self._ledger = ledger
         self.ram = _ram_cache(arrays) if cache == "ram" else None
         folder = (
-            None if cache in (None, "ram") else Allowance(os.path.expanduser(cache), cache_size)
+            None if cache in (None, "ram") else CacheQuota(os.path.expanduser(cache), cache_size)
         )
-        self._disk, self._is_mapped = DiskCache(folder) if folder else None, pace.is_mapped
+        self._disk, self._is_mapped = DiskCache(folder) if folder else None, concurrency.is_mapped
         self._ranges: Ranges | None = None
-        if pace.has_ranges:
-            fetcher = Fetcher(pace.is_waiting, BlockCache(folder) if folder else None)
+        if concurrency.has_ranges:
+            fetcher = Fetcher(concurrency.is_waiting, BlockCache(folder) if folder else None)
             self._ranges = Ranges(
-                arrays, files, fetcher, ledger, may_map=not (pace.is_waiting or folder)
+                arrays, files, fetcher, ledger, may_map=not (concurrency.is_waiting or folder)
             )
         self._unplaced: dict[int, HeldArray] = {}
 
@@ -76,7 +76,7 @@ class Supplier:
         self, attempt: Attempt, dtype: ReadAs, may_cache: bool, most_files: float, read: ReadStored
     ) -> None:
         """One sample may lie in over `most_files`, if it is virtual. The others are gathered."""
-        numbers, files = attempt.boxes["holder"], set()
+        numbers, files = attempt.hyperslabs["holder"], set()
         shortcuts = self._files.notes.get(_key_of(dtype))
         if not len(left := numbers[shortcuts.supply(attempt)] if shortcuts else numbers):
             return
@@ -98,12 +98,12 @@ class Supplier:
                 if is_for_kernel and self._ranges and is_ranged(array, self._is_mapped):
                     ranged.append((number, which))
                     continue
-                files.add(array.stamps[0].path)
+                files.add(array.file_versions[0].path)
                 if is_for_kernel and len(files) <= most_files:
                     file = self._from_file(attempt, number, which)
                     if (
                         file.resting
-                        and array.stamps == (file.stamp,)
+                        and array.file_versions == (file.file_version,)
                         and not (self.ram or self._disk)
                     ):
                         self._shortcuts(dtype).add(number, file, file.notes[number], how)
@@ -117,7 +117,9 @@ class Supplier:
 
     def drop_failed_copies(self, attempt: Attempt) -> bool:
         """True if a fault lay in a local copy, so that its original is worth a try."""
-        failed = set(attempt.boxes["holder"][list(attempt.faults)].tolist()) & attempt.copied.keys()
+        failed = (
+            set(attempt.hyperslabs["holder"][list(attempt.faults)].tolist()) & attempt.copied.keys()
+        )
         for number in failed if self._disk else ():
             self._disk.forget(attempt.copied[number])  # type: ignore[union-attr]
         return bool(failed)
@@ -137,8 +139,10 @@ class Supplier:
             self._unplaced[number] = unplaced
         file = self._files.file(self._home(attempt, number))
         if number not in file.notes:
-            file.notes.setdefault(number, unplaced.in_file(file.handle, file.stamp.size, shift))
-        self._files.check_if_due(array.stamps)
+            file.notes.setdefault(
+                number, unplaced.in_file(file.handle, file.file_version.size, shift)
+            )
+        self._files.check_if_due(array.file_versions)
         attempt.files.setdefault(file, []).append(which)
         attempt.take_from(file.notes[number], which)
         return file
@@ -155,12 +159,12 @@ class Supplier:
         held, left = which, which[:0]
         if not ram.is_complete(number):
             uncached = functools.partial(read, may_cache=False)
-            is_held = ram.take_in(number, attempt.boxes[which], uncached)
+            is_held = ram.take_in(number, attempt.hyperslabs[which], uncached)
             held, left = which[is_held], which[~is_held]
             attempt.has_waited_elsewhere = True
         if len(held):
             array = self._arrays[number]
-            self._files.check_if_due(array.stamps + array.other_stamps)
+            self._files.check_if_due(array.file_versions + array.other_file_versions)
             attempt.take_from(ram.held(number), held)
         return left
 
@@ -168,22 +172,24 @@ class Supplier:
         self, attempt: Attempt, number: int, which: Array, dtype: ReadAs, read: ReadStored
     ) -> None:
         array = self._arrays[number]
-        gathered = Gathered(attempt.boxes[which], array)
+        gathered = Gathered(attempt.hyperslabs[which], array)
         if obstacle_of(array) and not is_converted(array, dtype):
-            self._files.check_if_due(array.stamps)
-            home = self._home(attempt, number) if array.is_self_contained else array.stamps[0]
+            self._files.check_if_due(array.file_versions)
+            home = (
+                self._home(attempt, number) if array.is_self_contained else array.file_versions[0]
+            )
             faults = gathered.fill_by_library(functools.partial(self.libraries.read, array, home))
             home.check()  # HDF5 reads zeros from a file that was cut short
         else:
             faults = gathered.fill_by_kernel(read)
             faults = faults if dtype is None else gathered.convert(dtype) | faults
         attempt.faults |= {int(which[place]): fault for place, fault in faults.items()}
-        attempt.replace(which, gathered.boxes())
+        attempt.replace(which, gathered.hyperslabs())
         attempt.take_from(holders.flat(gathered.values), which)
 
-    def _home(self, attempt: Attempt, number: int) -> Stamp:
+    def _home(self, attempt: Attempt, number: int) -> FileVersion:
         """The file that holds the bytes, or its local copy."""
-        home = self._arrays[number].stamps[0]
+        home = self._arrays[number].file_versions[0]
         if self._disk and not scheme_of(home.path) and (copy := self._disk.copy_of(home)):
             attempt.copied[number] = home
             return copy

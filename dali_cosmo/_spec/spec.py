@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dali_cosmo._arrays import as_numpy
 from dali_cosmo._errors import SpecError, brief, shown, suggest
-from dali_cosmo._machine import absolute
+from dali_cosmo._os.machine import absolute
 from dali_cosmo._spec.conflicts import between_keys
 from dali_cosmo._spec.keys import FieldKeys, LabelKeys
 from dali_cosmo._spec.paths import anchored

@@ -7,7 +7,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, as_numpy
 from dali_cosmo._errors import brief
-from dali_cosmo._machine import available_memory
+from dali_cosmo._os.machine import available_memory
 
 _BYTES_PER_WEIGHT = 24
 FIT_WEIGHTS = "Weights must be finite, and 0 or more."

@@ -19,20 +19,20 @@ from dali_cosmo._spec.paths import (
     with_holes,
 )
 from dali_cosmo._storage.failures import Denied, NoRanges
-from dali_cosmo._storage.stores import ask_ahead, store_of
+from dali_cosmo._storage.stores.registry import ask_ahead, store_of
 
 _GLOB_TOKEN = re.compile(CAPTURE_IN_PATH.pattern + r"|\*\*/|\[!?\]?[^]/]*\]|.", re.S)
 _ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _WILDCARDS = {"**/": "(?:.*/)?", "*": "[^/]*"}
 
 
-class Found(NamedTuple):
+class FileMatch(NamedTuple):
     name: str  # the path below the fixed part of its pattern
     captures: dict[str, str]
     folder: str | None = None  # that fixed part, if the name has holes
 
 
-def find_files(entries: list[str], joined: Collection[str] = ()) -> dict[str, Found]:
+def find_files(entries: list[str], joined: Collection[str] = ()) -> dict[str, FileMatch]:
     """In the files' names, the captures that are `joined` stay holes, as in snapshot_{step}.h5."""
     files, seen = {}, set()
     ask_ahead(entry for entry in entries if "://" in entry and not set("*{") & set(entry))
@@ -115,7 +115,7 @@ def _require_variables(key: str, entry: str, path: str) -> None:
         raise SpecError(f"{key}: {entry} needs the environment variable {variable[1]}. Set it.")
 
 
-def _matches(entry: str, joined: Collection[str]) -> dict[str, Found]:
+def _matches(entry: str, joined: Collection[str]) -> dict[str, FileMatch]:
     store = store_of(path := expanded(entry))
     if scheme_of(path):
         is_one = is_there(path)
@@ -123,7 +123,7 @@ def _matches(entry: str, joined: Collection[str]) -> dict[str, Found]:
         is_one = store.exists(path) and (not store.is_folder(path) or is_zarr(path))
     path = path.rstrip("/") or path
     if is_one:
-        return {_anywhere(path): Found(os.path.basename(path), {})}
+        return {_anywhere(path): FileMatch(os.path.basename(path), {})}
     if store.is_folder(path):
         raise DataError(f"{path} is a folder. Name the files in it, as in {path}/*.h5.")
     if not store.can_list(path):
@@ -144,11 +144,11 @@ def _matches(entry: str, joined: Collection[str]) -> dict[str, Found]:
     raise DataError(f"{path}: no such file. In {folder}: {nearest}")
 
 
-def _globbed(folder: str, pattern: str) -> dict[str, Found]:
-    return {name: Found(name, {}) for name in store_of(folder).glob(folder, pattern)}
+def _globbed(folder: str, pattern: str) -> dict[str, FileMatch]:
+    return {name: FileMatch(name, {}) for name in store_of(folder).glob(folder, pattern)}
 
 
-def _captured(folder: str, pattern: str, joined: Collection[str]) -> dict[str, Found]:
+def _captured(folder: str, pattern: str, joined: Collection[str]) -> dict[str, FileMatch]:
     """The files that match, with their captures. A repeated capture must match the same text."""
     names: list[str] = []  # of each group of the regular expression
 
@@ -158,12 +158,12 @@ def _captured(folder: str, pattern: str, joined: Collection[str]) -> dict[str, F
         names.append(token[1])
         return f"(\\{names.index(token[1]) + 1})" if token[1] in names[:-1] else "([^/]*)"
 
-    def found(hit: re.Match[str]) -> Found:
+    def found(hit: re.Match[str]) -> FileMatch:
         captures = dict(zip(names, hit.groups(), strict=True))
         if not holes:
-            return Found(hit[0], captures)
+            return FileMatch(hit[0], captures)
         spans = [(hit.span(number), name) for number, name in holes]
-        return Found(with_holes(hit[0], spans), captures, folder)
+        return FileMatch(with_holes(hit[0], spans), captures, folder)
 
     regex = re.compile(_GLOB_TOKEN.sub(as_regex, pattern))
     holes = [(number, name) for number, name in enumerate(names, 1) if name in joined]

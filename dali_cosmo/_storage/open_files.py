@@ -17,10 +17,10 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
-from dali_cosmo._native.mappings import catch_bus_errors, has_room_to_keep_one
+from dali_cosmo._os.mapped_files import catch_bus_errors, has_room_to_keep_one
 from dali_cosmo._spec.paths import scheme_of
-from dali_cosmo._storage.stamps import Stamp
-from dali_cosmo._storage.stores import LOCAL
+from dali_cosmo._storage.stores.registry import LOCAL
+from dali_cosmo._storage.versions import FileVersion
 
 Opened = TypeVar("Opened")
 
@@ -34,13 +34,13 @@ class OpenFile:
 
     resting: tuple[bytes, int] | None = None  # as `LocalFile.rest` gives it
 
-    def __init__(self, stamp: Stamp, use_mmap: bool | None) -> None:
+    def __init__(self, file_version: FileVersion, use_mmap: bool | None) -> None:
         try:
-            self.handle = LOCAL.open(stamp.path, stamp.size, use_mmap)
+            self.handle = LOCAL.open(file_version.path, file_version.size, use_mmap)
         except FileNotFoundError:
-            stamp.check()
+            file_version.check()
             raise
-        self.stamp = stamp
+        self.file_version = file_version
         self.notes: dict[Hashable, Any] = {}  # what readers keep for as long as it is open
 
     def check(self) -> None:
@@ -49,7 +49,7 @@ class OpenFile:
             found = self.handle.status()
         except FileNotFoundError:
             found = None
-        self.stamp.check(found)
+        self.file_version.check(found)
 
 
 class OpenFiles:
@@ -67,42 +67,49 @@ class OpenFiles:
         self.notes: dict[Hashable, Any] = {}  # what readers keep for as long as those rest
         self._lock = threading.Lock()
         self._file_locks: dict[str, threading.Lock] = {}
-        self._checked_at: dict[Stamp, float] = {}
+        self._checked_at: dict[FileVersion, float] = {}
         if use_mmap is not False:
             catch_bus_errors()
         _EVERY.add(weakref.ref(self, _EVERY.discard))
 
-    def file(self, stamp: Stamp) -> OpenFile:
+    def file(self, file_version: FileVersion) -> OpenFile:
         def open_it() -> OpenFile:
             is_full = len(self._open) >= self.capacity or _open_in_all() >= self._budget
             use_mmap = self._use_mmap
-            may_rest = is_full and self._has_room_for(stamp)
-            if is_full and not may_rest and stamp.size <= _FASTER_UNMAPPED_BYTES:
+            may_rest = is_full and self._has_room_for(file_version)
+            if is_full and not may_rest and file_version.size <= _FASTER_UNMAPPED_BYTES:
                 use_mmap = bool(use_mmap)
-            started, file = time.monotonic(), OpenFile(stamp, use_mmap)
-            self._checked_at[stamp] = started
+            started, file = time.monotonic(), OpenFile(file_version, use_mmap)
+            self._checked_at[file_version] = started
             if may_rest and file.handle.address:
                 file.resting = file.handle.rest()
             return file
 
-        return self.kept(stamp, None, open_it)
+        return self.kept(file_version, None, open_it)
 
-    def resting(self, stamp: Stamp) -> OpenFile | None:
+    def resting(self, file_version: FileVersion) -> OpenFile | None:
         """The file at rest, if it can be mapped and there is room."""
-        if (file := self._resting.get((stamp, None))) or not self._has_room_for(stamp):
+        if (file := self._resting.get((file_version, None))) or not self._has_room_for(
+            file_version
+        ):
             return file
-        if (file := OpenFile(stamp, self._use_mmap)).handle.address:
+        if (file := OpenFile(file_version, self._use_mmap)).handle.address:
             file.resting = file.handle.rest()
-            return self.kept(stamp, None, lambda: file)
+            return self.kept(file_version, None, lambda: file)
         return None
 
-    def _has_room_for(self, stamp: Stamp) -> bool:
-        return self._resting_bytes + stamp.size <= _MOST_RESTING_BYTES and has_room_to_keep_one()
+    def _has_room_for(self, file_version: FileVersion) -> bool:
+        return (
+            self._resting_bytes + file_version.size <= _MOST_RESTING_BYTES
+            and has_room_to_keep_one()
+        )
 
-    def kept(self, stamp: Stamp, dataset: str | None, open_it: Callable[[], Opened]) -> Opened:
+    def kept(
+        self, file_version: FileVersion, dataset: str | None, open_it: Callable[[], Opened]
+    ) -> Opened:
         """What `open_it` gives for this file, or for a dataset that a format's library reads."""
-        key = stamp, dataset
-        with self._file_locks.setdefault(stamp.path, threading.Lock()):
+        key = file_version, dataset
+        with self._file_locks.setdefault(file_version.path, threading.Lock()):
             with self._lock:
                 if key in self._open:
                     self._open.move_to_end(key)
@@ -113,7 +120,7 @@ class OpenFiles:
             with self._lock:
                 if isinstance(opened, OpenFile) and opened.resting:
                     self._resting[key] = opened
-                    self._resting_bytes += stamp.size
+                    self._resting_bytes += file_version.size
                     return opened
                 self._open[key] = opened
                 is_full = len(self._open) > self.capacity
@@ -128,14 +135,14 @@ class OpenFiles:
             oldest = self._open.popitem(last=False) if self._open else None
         del oldest
 
-    def check_if_due(self, stamps: Iterable[Stamp]) -> None:
-        for stamp in stamps:
-            if self._is_due(stamp):
-                with self._file_locks.setdefault(stamp.path, threading.Lock()):
-                    if self._is_due(stamp):
+    def check_if_due(self, file_versions: Iterable[FileVersion]) -> None:
+        for file_version in file_versions:
+            if self._is_due(file_version):
+                with self._file_locks.setdefault(file_version.path, threading.Lock()):
+                    if self._is_due(file_version):
                         started = time.monotonic()
-                        stamp.check()
-                        self._checked_at[stamp] = started
+                        file_version.check()
+                        self._checked_at[file_version] = started
 
     def make_checks_due(self) -> None:
         self._checked_at = {}
@@ -151,12 +158,17 @@ class OpenFiles:
         with self._lock:
             keys = list(self._open)
         if not all(
-            stamp.is_current() for stamp, name in keys if name and not scheme_of(stamp.path)
+            file_version.is_current()
+            for file_version, name in keys
+            if name and not scheme_of(file_version.path)
         ):
             self.clear()
 
-    def _is_due(self, stamp: Stamp) -> bool:
-        return time.monotonic() - self._checked_at.get(stamp, -math.inf) > SECONDS_BETWEEN_CHECKS
+    def _is_due(self, file_version: FileVersion) -> bool:
+        return (
+            time.monotonic() - self._checked_at.get(file_version, -math.inf)
+            > SECONDS_BETWEEN_CHECKS
+        )
 
 
 _EVERY: set[weakref.ref[OpenFiles]] = set()

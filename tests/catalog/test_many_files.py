@@ -10,7 +10,7 @@ import pytest
 from support import close, indices, noise, one_epoch, write
 
 from dali_cosmo import DataError, Samples, Spec, SpecError
-from dali_cosmo._catalog import saved_scans
+from dali_cosmo._catalog.scan import saved_scans
 from dali_cosmo.torch import Loader
 
 MAPS = {"x": {"axes": "nxy"}}

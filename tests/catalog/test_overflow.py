@@ -5,7 +5,7 @@ import pytest
 from support import ALL_48, close, loader_class, noise, one_epoch, write
 
 from dali_cosmo import DataError, Samples, Spec
-from dali_cosmo._catalog.overflow import safe_range
+from dali_cosmo._catalog.checks.overflow import safe_range
 from dali_cosmo._catalog.saved import catalog_of
 from dali_cosmo._spec.spec import schema_of
 

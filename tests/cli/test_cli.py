@@ -11,8 +11,8 @@ from support import ALL_48, damage_chunk, noise, numbered_shards, python_command
 from dali_cosmo import Samples
 from dali_cosmo._cli import blocks
 from dali_cosmo._engines.copying import CopyingWriter
-from dali_cosmo._engines.fused.writer import FinishingWriter
-from dali_cosmo._loader.feed import Feed
+from dali_cosmo._engines.fused.writer import TransformingWriter
+from dali_cosmo._loader.prefetch.prefetcher import Prefetcher
 
 
 def one_field(folder, stored, storage=None, **field):
@@ -318,14 +318,14 @@ def test_stats_cover_the_labels_of_the_training_split(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "slow, stage", [(CopyingWriter, "reading"), (FinishingWriter, "transforming")]
+    "slow, stage", [(CopyingWriter, "reading"), (TransformingWriter, "transforming")]
 )
 def test_bench_names_the_slowest_stage(cli, shards, tmp_path, monkeypatch, slow, stage):
     def delayed(kind, seconds):
         write = kind.write
         monkeypatch.setattr(kind, "write", lambda *a: time.sleep(seconds) or write(*a))
 
-    delayed(FinishingWriter, 0.1)  # it reads too
+    delayed(TransformingWriter, 0.1)  # it reads too
     delayed(CopyingWriter, 0.1 * (slow is CopyingWriter))
     shards["fields"]["x"]["normalize"] = "asinh"
     report = cli("bench", saved(tmp_path, **shards), "--seconds", 0.01, "--device", "cpu", "--json")
@@ -338,13 +338,13 @@ def test_bench_counts_the_cores_that_fill_a_link(cli, tmp_path, monkeypatch):
     path = write(tmp_path / "a.h5", {"v": np.ones((8, 500_000), "i2")})
     with h5py.File(path, "r+") as file:
         file["v"].attrs["scale_factor"] = 0.5
-    spent, complete = [], Feed.complete
+    spent, complete = [], Prefetcher.complete
 
-    def counted(feed, batch):
-        complete(feed, batch)
+    def counted(prefetcher, batch):
+        complete(prefetcher, batch)
         spent.append(len(batch.draws.index) * 1e-3)
 
-    monkeypatch.setattr(Feed, "complete", counted)
+    monkeypatch.setattr(Prefetcher, "complete", counted)
     monkeypatch.setattr("time.process_time", lambda: sum(spent))
     spec = saved(tmp_path, files=path, fields={"x": {"dataset": "v", "axes": "nx"}})
     options = "--seconds", 0.01, "--device", "cpu"

@@ -9,18 +9,18 @@ import reference
 from support import ALL_48, as_numpy, close, loader_class, noise, one_epoch, write
 
 from dali_cosmo import DataError, Spec
-from dali_cosmo._loader.blueprint import draw_up
-from dali_cosmo._loader.runner import Runner
+from dali_cosmo._loader.api.config import make_config
+from dali_cosmo._loader.lifecycle.runner import Runner
 
 SIDE = 12
 
 
 def sent(spec, batch_size=2):
     """The fields' arrays of the first batch, as the host has written them, and its draws."""
-    runner = Runner(draw_up(spec, batch_size, {"engine": "dali", "device": "cpu"}))
-    batch, writers = runner.stream().next(), runner.feed.contents.writers
+    runner = Runner(make_config(spec, batch_size, {"engine": "dali", "device": "cpu"}))
+    batch, writers = runner.stream().next(), runner.prefetcher.contents.writers
     runner.close()
-    return [batch.arrays[slot.name] for each in writers for slot in each.slots], batch.draws
+    return [batch.arrays[slot.name] for each in writers for slot in each.array_specs], batch.draws
 
 
 @pytest.fixture

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from support import ALL_48, close, noise, numbered_shards, one_epoch, write
 
 from dali_cosmo import DataError, Samples, Spec
-from dali_cosmo._read import patches as patches_module
-from dali_cosmo._read import ram_cache, slices
+from dali_cosmo._read import ram_cache
+from dali_cosmo._read.planning import patches as patches_module
+from dali_cosmo._read.planning import tasks as slices
 
 DTYPES = ["u1", "u2", "i2", "i4", "f2", "f4", "f8", ">u2", ">f4", ">f8"]
 STANDARDIZE = {"standardize": {"mean": [1.0, 2.0, 3.0], "std": [0.5, 2.0, 4.0]}}

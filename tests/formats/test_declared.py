@@ -6,7 +6,7 @@ import pytest
 from support import one_epoch, saved, with_dimensions
 
 from dali_cosmo import DataError, Samples, SpecError
-from dali_cosmo._catalog import saved_scans
+from dali_cosmo._catalog.scan import saved_scans
 from dali_cosmo.torch import Loader
 
 NORTHWARD, EASTWARD = np.linspace(-35, 35, 4), np.arange(4)

@@ -23,8 +23,8 @@ from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.hdf5.describe import describe
 from dali_cosmo._formats.hdf5.files import with_file
 from dali_cosmo._formats.stored_array import Filter
-from dali_cosmo._read import scratch
 from dali_cosmo._read.codecs import table as codecs
+from dali_cosmo._read.kernel import scratch
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._storage.failures import Unreadable
 
@@ -80,14 +80,14 @@ def falsified(array, content):
 
 
 def attempt(values, true_array, is_honest):
-    content = guarded(true_array.stamps[0].size)
+    content = guarded(true_array.file_versions[0].size)
     content[:] = np.fromfile(true_array.path, np.uint8)
     array = true_array if is_honest else falsified(true_array, content)
     reader = Reader([array], mmap=False)
     if dice.integers(3):  # as if the file were memory-mapped
         handle = mock.Mock(address=address_of(content), descriptor=-1)
-        reader.files.file = lambda stamp: mock.Mock(
-            handle=handle, stamp=stamp, notes={}, resting=None
+        reader.files.file = lambda file_version: mock.Mock(
+            handle=handle, file_version=file_version, notes={}, resting=None
         )
     window = [range(dice.integers(n), n, dice.integers(1, 4)) for n in values.shape]
     expected = values[np.ix_(*window)]

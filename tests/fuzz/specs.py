@@ -14,8 +14,8 @@ import numpy as np
 import zarr
 
 from dali_cosmo import DataError, Spec, SpecError
-from dali_cosmo._loader.blueprint import draw_up
-from dali_cosmo._loader.runner import Runner
+from dali_cosmo._loader.api.config import make_config
+from dali_cosmo._loader.lifecycle.runner import Runner
 
 IN_TIME = """
 files: run*.h5
@@ -144,7 +144,7 @@ def attempt(path, **options):
     spec = Spec.load(path)
     spec.save(path.with_name("saved.yaml"))
     assert Spec.load(path.with_name("saved.yaml")) == spec
-    runner = Runner(draw_up(spec, 2, {"device": "cpu", "threads": 1, **options}))
+    runner = Runner(make_config(spec, 2, {"device": "cpu", "threads": 1, **options}))
     try:
         runner.stream().next()
     finally:

@@ -64,7 +64,7 @@ def test_a_field_that_no_output_needs_is_not_read(shards, framework):
     for outputs, fields in ((["index"], 0), (["y", "other"], 1), (["x", "other"], 2)):
         with loader_class(framework)(spec, 13, outputs=outputs, device="cpu", **options) as loader:
             assert len(list(loader)) == 1
-            assert loader._runner.feed.contents.bytes_per_row == fields * 4**3 * 4
+            assert loader._runner.prefetcher.contents.bytes_per_row == fields * 4**3 * 4
 
 
 def test_it_may_have_a_source_of_its_own(shards):

@@ -11,7 +11,7 @@ from support import ALL_48, numbered_shards, python_command, run
 
 from dali_cosmo._arrays import address_of
 from dali_cosmo._graph import cuda, pinned
-from dali_cosmo._loader.blueprint import draw_up
+from dali_cosmo._loader.api.config import make_config
 from dali_cosmo.torch import Loader
 
 pytestmark = pytest.mark.gpu
@@ -120,4 +120,4 @@ def test_no_warning_of_libraries_that_no_operator_uses(cubes):
     ],
 )
 def test_many_threads_read_further_ahead_for_a_gpu(cubes, options, expected):
-    assert draw_up(cubes, 4, options).options.prefetch == expected
+    assert make_config(cubes, 4, options).options.prefetch == expected

@@ -12,8 +12,8 @@ from support import ALL_48, DRAWS, indices, numbered_shards, one_epoch, python_c
 from dali_cosmo import SpecError
 from dali_cosmo._arrays import address_of
 from dali_cosmo._graph.handover import Loan
-from dali_cosmo._loader.buffers import Buffers
-from dali_cosmo._loader.options import Options
+from dali_cosmo._loader.api.options import Options
+from dali_cosmo._loader.prefetch.buffers import Buffers
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def test_with_several_devices_and_at_exit(jax, shards):
     program = """
         import atexit, json, sys, tempfile, pytest
         folder = tempfile.TemporaryDirectory()  # has finalizers run after JAX's exit handler
-        import dali_cosmo._loader.lifetime, jax
+        import dali_cosmo._loader.lifecycle.lifetime, jax
         atexit.register(lambda: print(loader._runner.feed.is_closed))  # just before JAX's
         from dali_cosmo.jax import Loader, _tiny_computation
 

@@ -9,9 +9,9 @@ import pytest
 from support import numbered_shards, python_command, run
 
 from dali_cosmo import Mix, Spec, SpecError
-from dali_cosmo._plan import streams
-from dali_cosmo._plan.mixing import MixingPlan
-from dali_cosmo._plan.plan import Cursor
+from dali_cosmo._sampling import streams
+from dali_cosmo._sampling.mixing import MixingPlan
+from dali_cosmo._sampling.plan import Cursor
 from dali_cosmo.torch import Loader
 
 

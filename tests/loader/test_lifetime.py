@@ -23,7 +23,7 @@ from support import (
 )
 
 from dali_cosmo import Samples
-from dali_cosmo._machine import user_cache
+from dali_cosmo._os.machine import user_cache
 
 pytestmark = pytest.mark.slow
 

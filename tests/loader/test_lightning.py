@@ -166,13 +166,13 @@ def test_resuming_after_estimated_stepping_batches(shards, tmp_path, is_mixed):
 
 
 def test_save_hyperparameters_leaves_the_loader_alone(shards, tmp_path):
-    class Holder(Recorder):
+    class ArrayDescriptor(Recorder):
         def __init__(self, loader):
             super().__init__()
             self.save_hyperparameters()
 
     train = Loader(shards, 3)
-    trainer_with([ModelCheckpoint(tmp_path)]).fit(model := Holder(train), train)
+    trainer_with([ModelCheckpoint(tmp_path)]).fit(model := ArrayDescriptor(train), train)
     with Loader(shards, 3) as plain:
         assert model.seen == [indices([batch]) for _ in range(3) for batch in plain]
 

@@ -10,8 +10,8 @@ import warnings
 import pytest
 
 from dali_cosmo import SpecError
-from dali_cosmo._loader import node, ranks
-from dali_cosmo._loader.devices import choose_gpu
+from dali_cosmo._loader.distributed import node, ranks
+from dali_cosmo._loader.distributed.devices import choose_gpu
 from dali_cosmo.torch import Loader
 
 TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4"

@@ -76,7 +76,7 @@ class TestCosmoFlow:
 
     def test_the_host_hands_over_the_stored_type(self, config):
         with Loader(presets.cosmoflow(config), 4, engine="dali") as loader:
-            assert loader._runner.graph.slots[0] == ("x", (4, 4, 4, 12), np.uint16)
+            assert loader._runner.graph.array_specs[0] == ("x", (4, 4, 4, 12), np.uint16)
 
     def test_a_shard_in_two_splits_warns(self, config):
         config.write_text(config.read_text().replace("[10]", "[10, 3]"))

@@ -10,10 +10,10 @@ import pytest
 from support import noise, numbered_shards, wait_until, write
 
 from dali_cosmo import DataError
-from dali_cosmo._loader.blueprint import draw_up
-from dali_cosmo._loader.runner import Runner
-from dali_cosmo._plan.plan import Cursor
+from dali_cosmo._loader.api.config import make_config
+from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._read.reader import Reader
+from dali_cosmo._sampling.plan import Cursor
 from dali_cosmo._storage import open_files
 from dali_cosmo.torch import Loader
 
@@ -25,9 +25,9 @@ def spec_of(tmp_path, values, axes, storage=None, **keys):
 
 def first_batch(spec, batch_size, **options):
     """The batch, the calls to `pread` that it took, and the chunks that were decoded."""
-    runner = Runner(draw_up(spec, batch_size, {"device": "cpu", "threads": 3, **options}))
+    runner = Runner(make_config(spec, batch_size, {"device": "cpu", "threads": 3, **options}))
     batch = runner.stream(iter([Cursor(0, 0)])).next()
-    counts = np.concatenate([scratch.record for scratch in runner.feed.reader._scratches])
+    counts = np.concatenate([scratch.record for scratch in runner.prefetcher.reader._scratches])
     reads, decoded = counts["fetches"].sum(), counts["decodes"].sum()
     runner.close()
     return batch, reads, decoded
@@ -87,7 +87,9 @@ def test_frames_that_two_fields_share_are_read_once(tmp_path, engine, storage):
             assert np.array_equal(batch["x"][0], values[first : first + 8])
             assert np.array_equal(batch["y"][0], values[first + 1 : first + 9])
         assert bytes_fetched() - before < 1.2 * len(loader) * values[:9].nbytes
-        assert loader.stats()["bytes_read"] // loader._runner.feed.rows_read == values[:9].nbytes
+        assert (
+            loader.stats()["bytes_read"] // loader._runner.prefetcher.rows_read == values[:9].nbytes
+        )
 
 
 def test_a_chunk_with_frames_of_two_fields_is_decoded_once(tmp_path):

@@ -7,7 +7,7 @@ from storage import nginx as real
 from storage.web import Web
 
 from benchmarks import servers
-from dali_cosmo._storage import requests
+from dali_cosmo._storage.stores import requests
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -25,11 +25,12 @@ from support import (
     write,
 )
 
-from dali_cosmo import Samples, SpecError, _machine, _sharing
-from dali_cosmo._catalog import saved_scans
+from dali_cosmo import Samples, SpecError, _sharing
+from dali_cosmo._catalog.scan import saved_scans
 from dali_cosmo._formats.hdf5 import describe
 from dali_cosmo._formats.hdf5 import format as hdf5_format
-from dali_cosmo._storage import allowance
+from dali_cosmo._os import machine as _machine
+from dali_cosmo._storage.cache import quota as allowance
 from dali_cosmo._storage.failures import Unreadable
 
 VALUES = noise((6, 512, 512), "u2") % 50
@@ -137,7 +138,7 @@ def fill_disk_cache(path, folder):
     storage = storage_of(path)
     with contextlib.closing(reader_of(storage, cache=str(folder))) as reader:
         values = read_window(reader, storage)
-        wait_until(lambda: reader.supplier._disk.copy_of(storage.stamps[0]))
+        wait_until(lambda: reader.supplier._disk.copy_of(storage.file_versions[0]))
     return storage, values
 
 

@@ -20,7 +20,7 @@ from support import (
 )
 
 from dali_cosmo import DataError, Samples
-from dali_cosmo._read.pace import Pace
+from dali_cosmo._read.concurrency import Concurrency
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._storage import open_files
 
@@ -46,7 +46,7 @@ def test_a_file_is_rewritten_in_place(tmp_path, monkeypatch, framework, engine, 
 
 def test_on_slow_storage_a_file_is_checked_once_a_batch_after_all_its_reads(tmp_path, monkeypatch):
     spec, checks, check = numbered_shards(tmp_path, [4, 4], side=64), [], open_files.OpenFile.check
-    monkeypatch.setattr(Pace, "is_waiting", property(lambda _: True, lambda *_: None), False)
+    monkeypatch.setattr(Concurrency, "is_waiting", property(lambda _: True, lambda *_: None), False)
     monkeypatch.setattr(open_files.OpenFile, "check", lambda file: checks.append(1) or check(file))
     options = {"mmap": False, "prefetch": 0, "device": "cpu", "train": False, "skip_errors": 4}
     with loader_class("torch")(spec, 8, **options) as loader:

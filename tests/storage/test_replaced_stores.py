@@ -10,7 +10,8 @@ from storage.served import loader_of
 from support import numbered_shards, python_command, run
 
 from dali_cosmo import DataError, Samples
-from dali_cosmo._storage import local, versions
+from dali_cosmo._formats.zarr import versions
+from dali_cosmo._storage.stores import local
 from dali_cosmo.torch import Loader
 
 zarr = pytest.importorskip("zarr")

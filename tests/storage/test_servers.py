@@ -13,7 +13,7 @@ from storage.web import Web
 from support import one_epoch
 
 from dali_cosmo import DataError, Samples
-from dali_cosmo._storage import requests, s3_listing
+from dali_cosmo._storage.stores import requests, s3_listing
 
 pytest.importorskip("obstore")
 xr = pytest.importorskip("xarray")

@@ -8,7 +8,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._cli.blocks import Blocks, measure
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats.packing import Packing
@@ -26,7 +26,7 @@ def causes(catalog: Catalog, field: Field, most_blocks: int | None) -> Iterator[
     suspects = {
         dataset: packed
         for dataset in dict.fromkeys(dataset_of.tolist())
-        for packed in catalog.arrays[numbers[dataset]].holders()[:1]
+        for packed in catalog.arrays[numbers[dataset]].leaf_sources()[:1]
         if packed.packing and field.dtype.kind == "f"
     }
     if not suspects:

@@ -11,9 +11,9 @@ from dali_cosmo._cli.check.health import examine
 from dali_cosmo._cli.check.warm_up import warm_up
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table
 from dali_cosmo._errors import DataError, in_units
-from dali_cosmo._loader.blueprint import Blueprint, Framework, draw_up, in_a_dict
-from dali_cosmo._loader.footprint import gpu_bytes
-from dali_cosmo._loader.runner import Runner
+from dali_cosmo._loader.api.config import Framework, LoaderConfig, in_a_dict, make_config
+from dali_cosmo._loader.lifecycle.footprint import gpu_bytes
+from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._read.routes import route_of
 from dali_cosmo._spec.spec import Spec, schema_of
 
@@ -28,15 +28,15 @@ def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) 
         options = {"split": split, "shard_id": 0, "num_shards": shards}
         with python_warnings.catch_warnings(record=True) as raised:
             python_warnings.simplefilter("always", UserWarning)
-            runner = Runner(_blueprint(spec, batch_size, options))
+            runner = Runner(_config(spec, batch_size, options))
         warnings += [str(each.message) for each in raised if each.category is UserWarning]
         runner.close()
         summaries[split] = _summary(runner)
-        catalogs.append(catalog := runner.blueprint.catalog)
+        catalogs.append(catalog := runner.config.catalog)
         warm_up(catalog)
         health = examine(catalog, is_deep)
         warnings += [*hazards.in_storage(catalog), *health.warnings]
-        warnings += idle.keys(schema_of(spec), catalog, runner.blueprint.plan)
+        warnings += idle.keys(schema_of(spec), catalog, runner.config.plan)
         faults = health.unreadable
         if is_deep:
             faults = health.not_finite | unwritten.samples(catalog) | faults
@@ -62,19 +62,19 @@ def run(path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) 
     return not bad
 
 
-def _blueprint(spec: Spec, batch_size: int, options: dict[str, Any]) -> Blueprint:
+def _config(spec: Spec, batch_size: int, options: dict[str, Any]) -> LoaderConfig:
     framework = Framework(in_a_dict(spec))
     try:
-        return draw_up(spec, batch_size, options, framework)
+        return make_config(spec, batch_size, options, framework)
     except DataError:
         if not schema_of(spec).focus:
             raise
     # Its search has met an unreadable sample, which the report lists among the others.
-    return draw_up(spec, batch_size, {**options, "skip_errors": 1}, framework)
+    return make_config(spec, batch_size, {**options, "skip_errors": 1}, framework)
 
 
 def _summary(runner: Runner) -> dict[str, Any]:
-    catalog, plan = runner.blueprint.catalog, runner.blueprint.plan
+    catalog, plan = runner.config.catalog, runner.config.plan
     return {
         "samples": len(catalog),
         "runs": len(catalog.row) if catalog.schema.is_timed else None,
@@ -82,11 +82,14 @@ def _summary(runner: Runner) -> dict[str, Any]:
         "epoch_size": plan.size,
         "steps": plan.steps_from(0),
         "host_bytes": runner.host_bytes,
-        "gpu_bytes": gpu_bytes(catalog, runner.blueprint.outputs, plan.batch_size),
+        "gpu_bytes": gpu_bytes(catalog, runner.config.outputs, plan.batch_size),
         "read_paths": sorted({": ".join(route_of(array)) for array in catalog.arrays}),
         "batch": {
-            slot.name: {"shape": [plan.batch_size, *slot.shape], "dtype": slot.dtype.name}
-            for slot in runner.blueprint.outputs
+            array_spec.name: {
+                "shape": [plan.batch_size, *array_spec.shape],
+                "dtype": array_spec.dtype.name,
+            }
+            for array_spec in runner.config.outputs
         },
     }
 
@@ -123,10 +126,10 @@ def _show(summaries: dict[str, dict[str, Any]], batch_size: int, shards: int) ->
         ),
     )
     say()
-    holders: dict[tuple[str, tuple[int, ...], str], list[str]] = {}
+    leaf_sources: dict[tuple[str, tuple[int, ...], str], list[str]] = {}
     for split, found in summaries.items():
         for name, array in found["batch"].items():
-            holders.setdefault((name, tuple(array["shape"]), array["dtype"]), []).append(split)
-    rows = ([*array, ", ".join(names)] for array, names in holders.items())
+            leaf_sources.setdefault((name, tuple(array["shape"]), array["dtype"]), []).append(split)
+    rows = ([*array, ", ".join(names)] for array, names in leaf_sources.items())
     show_table(("Output", "Batch shape", "Type", "In"), rows)
     say()

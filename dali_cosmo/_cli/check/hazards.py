@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.overlap import overlapping
+from dali_cosmo._catalog.fields.field import Field
+from dali_cosmo._catalog.fields.overlap import overlapping
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read.routes import route_of
 from dali_cosmo._spec.values import SPACE

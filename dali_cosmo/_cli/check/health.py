@@ -9,7 +9,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog, Location
-from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._cli.blocks import Block, Blocks, measure
 from dali_cosmo._cli.check import all_missing
 from dali_cosmo._cli.moments import Moments

@@ -9,18 +9,18 @@ import numpy as np
 
 from dali_cosmo._catalog.build import files_of
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.groups import find_groups
-from dali_cosmo._catalog.joins import in_series
 from dali_cosmo._catalog.saved import with_urls_located
+from dali_cosmo._catalog.scan.groups import find_groups
+from dali_cosmo._catalog.scan.joins import in_series
 from dali_cosmo._cli.blocks import read_stored
 from dali_cosmo._errors import DataError
-from dali_cosmo._plan.plan import Cursor, Plan, TrainingPlan
 from dali_cosmo._read.cutouts import CutoutReader
+from dali_cosmo._read.focus.kernel import bound_for, is_above
 from dali_cosmo._read.reader import Reader
-from dali_cosmo._read.target_kernel import bound_for, is_above
+from dali_cosmo._sampling.plan import Cursor, Plan, TrainingPlan
 from dali_cosmo._spec.paths import filled
 from dali_cosmo._spec.schema import FocusKeys, Schema
-from dali_cosmo._storage.stores import looking_for_files
+from dali_cosmo._storage.stores.registry import looking_for_files
 
 _CROPS_TRIED = 32
 
@@ -45,7 +45,7 @@ def keys(schema: Schema, catalog: Catalog, plan: Plan) -> Iterator[str]:
 
 def _marks(catalog: Catalog) -> Iterator[str]:
     for field in catalog.fields.values():
-        picks, signs = field.turned_channels
+        picks, signs = field.channels_by_symmetry
         is_moved = ((picks != picks[0]) | (signs < 0)).any(0)
         marked = catalog.schema.fields[field.name].marked
         for key in dict.fromkeys(key for key, own in marked if not is_moved[own].any()):

@@ -6,7 +6,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._cli.blocks import Blocks
 
 _CELLS_IN_A_GLIMPSE = 2**16

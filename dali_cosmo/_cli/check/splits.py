@@ -9,8 +9,8 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.subsets import numbered_as_they_come
-from dali_cosmo._catalog.units import TABLE_ROW
+from dali_cosmo._catalog.splits.subsets import numbered_as_they_come
+from dali_cosmo._catalog.splits.units import TABLE_ROW
 from dali_cosmo._spec.keys import UNITS
 from dali_cosmo._spec.paths import scheme_of
 

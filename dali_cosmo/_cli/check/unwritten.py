@@ -12,7 +12,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, integers
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read.chunk_versions import count_files, written_files

@@ -3,9 +3,9 @@
 import contextlib
 
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.overflow import can_be_guarded
+from dali_cosmo._catalog.checks.overflow import can_be_guarded
 from dali_cosmo._cli.terminal import track
-from dali_cosmo._engines.engine import Task
+from dali_cosmo._engines.engine import EngineOptions
 from dali_cosmo._engines.engines import ENGINES
 from dali_cosmo._engines.fused.engine import FusedEngine
 from dali_cosmo._formats.chunk_table import chunk_table
@@ -18,8 +18,8 @@ def warm_up(catalog: Catalog) -> None:
     """Compile the engines' kernels and list long chunk tables. The catalogue is already saved."""
     reader, fields = Reader(catalog.arrays), list(catalog.fields.values())
     for engine in ENGINES:
-        engine(catalog, list(filter(can_be_guarded, fields)), Task(1)).writers(reader)
-    FusedEngine(catalog, fields, Task(1)).writers(reader)
+        engine(catalog, list(filter(can_be_guarded, fields)), EngineOptions(1)).writers(reader)
+    FusedEngine(catalog, fields, EngineOptions(1)).writers(reader)
     reader.close()
     unlisted = [
         a

@@ -14,13 +14,13 @@ from dali_cosmo._cli.terminal import track
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats.component_names import vectors_among
 from dali_cosmo._formats.declaration import Clues
-from dali_cosmo._formats.format import Format, Listed
+from dali_cosmo._formats.format import DatasetInfo, Format
 from dali_cosmo._formats.formats import holds_arrays, look_into
 from dali_cosmo._formats.stored_array import WHOLE_FILE
 from dali_cosmo._read.routes import route_of
 from dali_cosmo._spec.paths import natural_order
 from dali_cosmo._storage.listing import find_files, is_zarr
-from dali_cosmo._storage.stores import store_of
+from dali_cosmo._storage.stores.registry import store_of
 
 _FOLD_NAMES_FROM = 3
 _EXAMPLES = 20  # files or groups whose attributes are compared
@@ -166,7 +166,7 @@ def _datasets_in(path: str) -> list[Family]:
     return [_family(path, listed) for listed in look_into(path, lambda file: list(file.walk()))]
 
 
-def _family(file: str, listed: Listed) -> Family:
+def _family(file: str, listed: DatasetInfo) -> Family:
     path, array, shape, *_, clues, is_packed = listed
     route = ("none", array) if isinstance(array, str) else route_of(array)
     traits = Traits(

@@ -8,17 +8,17 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog, main_dataset_of
-from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._cli.blocks import in_usual_order, read_stored
 from dali_cosmo._cli.preview import planes
 from dali_cosmo._cli.terminal import printable, say
 from dali_cosmo._errors import SpecError
-from dali_cosmo._loader.blueprint import draw_up
-from dali_cosmo._loader.feed import Batch
-from dali_cosmo._loader.runner import Runner
-from dali_cosmo._plan.plan import Cursor
+from dali_cosmo._loader.api.config import make_config
+from dali_cosmo._loader.lifecycle.runner import Runner
+from dali_cosmo._loader.prefetch.prefetcher import Batch
 from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._read.reader import Reader
+from dali_cosmo._sampling.plan import Cursor
 
 try:
     import matplotlib
@@ -40,9 +40,9 @@ class _Panel(NamedTuple):
 def run(spec: Path, output: Path, samples: int, split: str, plane: str | None) -> None:
     output = output if output.suffix else output.with_suffix(".png")
     options = {"split": split, "train": True, "num_shards": 1, "device": "cpu"}
-    runner = Runner(blueprint := draw_up(spec, 1, options))
-    catalog, reader = blueprint.catalog, runner.feed.reader
-    stream = runner.stream(itertools.islice(blueprint.plan.cursors(Cursor(0, 0)), samples))
+    runner = Runner(config := make_config(spec, 1, options))
+    catalog, reader = config.catalog, runner.prefetcher.reader
+    stream = runner.stream(itertools.islice(config.plan.cursors(Cursor(0, 0)), samples))
     asked = planes.parse(plane, catalog.geometry)
     columns = [_column(catalog, reader, batch, asked) for batch in iter(stream.next, None)]
     runner.close()

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.geometry import Geometry
+from dali_cosmo._catalog.fields.field import Field
+from dali_cosmo._catalog.fields.geometry import Geometry
 from dali_cosmo._errors import SpecError
 
 _BLANK_BELOW = 0.05  # of the largest range of values in a parallel plane

@@ -3,8 +3,8 @@
 import dataclasses
 
 from dali_cosmo._arrays import integers
-from dali_cosmo._catalog.cutout import ChannelRun
-from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.fields.cutout import ChannelRun
+from dali_cosmo._catalog.fields.field import Field
 
 
 def with_channels_as_delivered(field: Field, is_planar: bool = False) -> Field:
@@ -20,8 +20,10 @@ def with_channels_as_delivered(field: Field, is_planar: bool = False) -> Field:
     order = cells + "c" if is_last else "c" + cells
     field = dataclasses.replace(field, picks=tuple(range(len(field.picks))))
     places = integers([run.place for run in runs])
-    turned = places.searchsorted(field.turned_channels[0][:, places]) if field.components else None
-    cutout = dataclasses.replace(cutout, order=order, runs=runs, turned_runs=turned)
+    turned = (
+        places.searchsorted(field.channels_by_symmetry[0][:, places]) if field.components else None
+    )
+    cutout = dataclasses.replace(cutout, order=order, runs=runs, runs_by_symmetry=turned)
     return dataclasses.replace(field, cutout=cutout)
 
 
@@ -35,7 +37,7 @@ def is_copied_in_runs(field: Field) -> bool:
 
 def _runs(field: Field) -> tuple[ChannelRun, ...]:
     """A channel that some symmetry moves is a run of its own."""
-    stored, moves = field.cutout.channels, (field.turned_channels[0] != field.picks).any(0)
+    stored, moves = field.cutout.channels, (field.channels_by_symmetry[0] != field.picks).any(0)
     runs: list[ChannelRun] = []
     for place, pick in enumerate(field.picks):
         dataset, channel = stored[pick]

@@ -3,32 +3,32 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dali_cosmo._arrays import Slot
+from dali_cosmo._arrays import ArraySpec
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.cutout import Cutout
-from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.overflow import limits_as_stored, safe_range
-from dali_cosmo._catalog.overlap import overlapping
+from dali_cosmo._catalog.checks.overflow import limits_as_stored, safe_range
+from dali_cosmo._catalog.fields.cutout import Cutout
+from dali_cosmo._catalog.fields.field import Field
+from dali_cosmo._catalog.fields.overlap import overlapping
 from dali_cosmo._engines.copying import CopyingWriter
 from dali_cosmo._engines.dali.channels import is_copied_in_runs
 from dali_cosmo._engines.dali.operators import OperatorField
-from dali_cosmo._engines.dali.parcels import Parcels
+from dali_cosmo._engines.dali.transfer_buffers import TransferBuffers
 from dali_cosmo._engines.dali.warp import launch_obstacle
-from dali_cosmo._engines.engine import Arrays, Engine, Task, Writer
+from dali_cosmo._engines.engine import Arrays, Engine, EngineOptions, Writer
 from dali_cosmo._engines.fused.cutting import cut_if_needed
 from dali_cosmo._engines.fused.recipes import Recipes, to_copy, to_finish
-from dali_cosmo._engines.fused.writer import FinishingWriter
+from dali_cosmo._engines.fused.writer import TransformingWriter
 from dali_cosmo._engines.packed import packed_of
 from dali_cosmo._errors import log
-from dali_cosmo._plan.plan import Draws
 from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._read.reader import Reader
+from dali_cosmo._sampling.plan import Draws
 
 
 class DaliEngine(Engine):
     name, needs_dali = "dali", True
 
-    def __init__(self, catalog: Catalog, fields: Sequence[Field], task: Task) -> None:
+    def __init__(self, catalog: Catalog, fields: Sequence[Field], task: EngineOptions) -> None:
         fields = [field if task.is_training else field.unturned() for field in fields]
         super().__init__(catalog, fields, task)
         every = {field.name: _operators_for(field, catalog) for field in fields}
@@ -36,14 +36,16 @@ class DaliEngine(Engine):
             name: why for name, each in every.items() if (why := each.obstacle(task))
         }
         own = self._operators = {name: every[name] for name in every if name not in self._obstacles}
-        self._parcels: list[Parcels] = []
+        self._parcels: list[TransferBuffers] = []
         self._arranged: list[list[Field]] = []  # by the host, from a cutout for each list
         read = [own[field.name].read if field.name in own else field for field in fields]
         for sharing in overlapping(read, catalog):
             if not self._put_in_parcels(sharing):
                 self._arranged.append(sharing)
-        self.slots = [slot for each in own.values() for slot in each.slots]
-        self.slots += (slot for each in self._parcels for slot in each.steering.slots)
+        self.array_specs = [array_spec for each in own.values() for array_spec in each.array_specs]
+        self.array_specs += (
+            array_spec for each in self._parcels for array_spec in each.steering.array_specs
+        )
 
     def writers(self, reader: Reader) -> list[Writer]:
         for name, obstacle in self._obstacles.items():
@@ -53,13 +55,15 @@ class DaliEngine(Engine):
             writers += (self._sending(each, parcels, reader) for each in parcels.parcels)
         return writers
 
-    def steer(self, arrays: Arrays, draws: Draws) -> None:
+    def write_arguments(self, arrays: Arrays, draws: Draws) -> None:
         for each in self._operators.values():
-            each.steer(arrays, draws)
+            each.write_arguments(arrays, draws)
         for parcels in self._parcels:
             parcels.steering.write(arrays, draws)
 
-    def finish(self, inputs: Mapping[str, Any], on_host: Mapping[str, Any]) -> dict[str, Any]:
+    def add_operators(
+        self, inputs: Mapping[str, Any], on_host: Mapping[str, Any]
+    ) -> dict[str, Any]:
         given: dict[str, Any] = {}
         for parcels in self._parcels:
             given |= parcels.unwrap(inputs, on_host)
@@ -73,7 +77,9 @@ class DaliEngine(Engine):
         """Of one sample's fields."""
         own = self._operators
         arranged = (field for fields in self._arranged for field in fields)
-        sizes = (own[f.name].given.nbytes if f.name in own else f.slot.nbytes for f in arranged)
+        sizes = (
+            own[f.name].given.nbytes if f.name in own else f.array_spec.nbytes for f in arranged
+        )
         return sum(sizes) + sum(parcels.nbytes for parcels in self._parcels)
 
     @property
@@ -89,7 +95,7 @@ class DaliEngine(Engine):
         is_alike = all(each.given.space == fields[0].cutout.space for each in own)
         if len(own) < len(fields) or not is_alike or not (is_sorted or fields[1:]):
             return False
-        parcels, arranged = Parcels(fields), sum(each.given.nbytes for each in own)
+        parcels, arranged = TransferBuffers(fields), sum(each.given.nbytes for each in own)
         if parcels.nbytes > arranged or (parcels.nbytes == arranged and not is_sorted):
             return False
         planar = [OperatorField(each.delivered, each.packed, is_planar=True) for each in own]
@@ -105,7 +111,7 @@ class DaliEngine(Engine):
         if own and not fields[1:] and is_copied_in_runs(first) and not safe_range(first):
             return self._copying(first.name, own.given, reader)
         recipes = list(map(self._recipes, fields))
-        writer = FinishingWriter(recipes, self.catalog, reader, self.task.batch_size)
+        writer = TransformingWriter(recipes, self.catalog, reader, self.task.batch_size)
         return cut_if_needed(writer, first)
 
     def _recipes(self, field: Field) -> Recipes:
@@ -113,16 +119,16 @@ class DaliEngine(Engine):
             return to_copy(field, own.given.order, limits_as_stored(field), [own.field])
         return to_finish(field.before_cut())
 
-    def _sending(self, parcel: Field, parcels: Parcels, reader: Reader) -> Writer:
+    def _sending(self, parcel: Field, parcels: TransferBuffers, reader: Reader) -> Writer:
         if not (limits := parcels.limits_of(parcel)):
             return self._copying(parcel.name, parcel.cutout, reader)
         watched = [self._operators[field.name].field for field in parcels.fields]
         recipes = [to_copy(parcel, parcel.layout, limits, watched)]
-        return FinishingWriter(recipes, self.catalog, reader, self.task.batch_size)
+        return TransformingWriter(recipes, self.catalog, reader, self.task.batch_size)
 
     def _copying(self, name: str, cutout: Cutout, reader: Reader) -> Writer:
         cutouts = CutoutReader(cutout, self.catalog, reader, self.task.batch_size)
-        return CopyingWriter(Slot(name, cutout.shape, cutout.dtype), cutouts)
+        return CopyingWriter(ArraySpec(name, cutout.shape, cutout.dtype), cutouts)
 
 
 def _operators_for(field: Field, catalog: Catalog) -> OperatorField:

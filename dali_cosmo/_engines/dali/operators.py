@@ -13,17 +13,17 @@ import numpy as np
 from nvidia.dali import fn, types
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.overflow import can_be_guarded
+from dali_cosmo._catalog.checks.overflow import can_be_guarded
+from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._engines.dali.channels import with_channels_as_delivered
-from dali_cosmo._engines.dali.steering import Steering
+from dali_cosmo._engines.dali.steering import SymmetryArguments
 from dali_cosmo._engines.dali.steps import Steps, cast
 from dali_cosmo._engines.dali.unpacking import Unpacker
 from dali_cosmo._engines.dali.warp import Transposition, Warp, launch_obstacle, matrix
-from dali_cosmo._engines.engine import Arrays, Task
+from dali_cosmo._engines.engine import Arrays, EngineOptions
 from dali_cosmo._engines.packed import Packed
-from dali_cosmo._plan.plan import Draws
-from dali_cosmo._plan.symmetry import Symmetry
+from dali_cosmo._sampling.plan import Draws
+from dali_cosmo._sampling.symmetry import Symmetry
 from dali_cosmo._spec.values import spatial
 
 _WHOLE_ROWS_FROM = 7 / 8
@@ -52,17 +52,19 @@ class OperatorField:
             read = dataclasses.replace(packed.as_stored(read), steps=(), dtype=np.dtype("f8"))
         self.read = read
         self.given = with_channels_as_delivered(self.read, is_planar).cutout
-        self._space, self.steering = spatial(field.layout), Steering(field.name)
+        self._space, self.steering = spatial(field.layout), SymmetryArguments(field.name)
         self._channels = _ChannelMove(field)
         self._steps = Steps(field, has_free_pass=self._channels.is_a_pass)
         is_turned = len(geometry.symmetries) > 1 or self._space != field.cutout.space
         self._turn = self._steered_warp() if self._is_widened or is_turned else None
         if field.components:
-            for key, table in self._steps.steering(field.turned_channels[1]).items():
+            for key, table in self._steps.steering(field.channels_by_symmetry[1]).items():
                 self.steering.add(key, table.astype(np.float32))
         per_channel = self._steps.along_channels(len(field.picks), 1)
         self._unpack = packed and Unpacker(packed, self.steering, per_channel)
-        self.slots = self.steering.slots + (self._unpack.slots if self._unpack else [])
+        self.array_specs = self.steering.array_specs + (
+            self._unpack.array_specs if self._unpack else []
+        )
 
     @property
     def working_bytes(self) -> int:
@@ -73,7 +75,7 @@ class OperatorField:
         values = math.prod(self.field.shape)
         return values * (self.given.dtype.itemsize + max(normalizing, unpacking) + uncut)
 
-    def obstacle(self, task: Task) -> str | None:
+    def obstacle(self, task: EngineOptions) -> str | None:
         """Why DALI cannot take this field, or None if it can."""
         if self._space not in self.field.layout.replace("c", ""):
             return "warp_affine cannot put time between two spatial axes"
@@ -83,10 +85,10 @@ class OperatorField:
         has_arithmetic = self._steps.has_arithmetic or self.packed is not None
         return launch_obstacle(list(warps), math.prod(self.field.shape) * has_arithmetic, task)
 
-    def steer(self, arrays: Arrays, draws: Draws) -> None:
+    def write_arguments(self, arrays: Arrays, draws: Draws) -> None:
         self.steering.write(arrays, draws)
         if self._unpack:
-            self._unpack.steer(arrays, draws)
+            self._unpack.write_arguments(arrays, draws)
         if self._is_widened:
             resolution = self.field.geometry.space[self._row_axis].resolution
             arrays[self.steering["matrix"]][:, 0, -1] += (

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from dali_cosmo._arrays import Array, Slot
-from dali_cosmo._plan.plan import Draws
+from dali_cosmo._arrays import Array, ArraySpec
+from dali_cosmo._sampling.plan import Draws
 
 
-class Steering:
+class SymmetryArguments:
     def __init__(self, owner: str) -> None:
         self._owner = owner
         self._tables: dict[str, Array] = {}
@@ -16,8 +16,10 @@ class Steering:
         self._tables[self[key]] = table
 
     @property
-    def slots(self) -> list[Slot]:
-        return [Slot(name, table.shape[1:], table.dtype) for name, table in self._tables.items()]
+    def array_specs(self) -> list[ArraySpec]:
+        return [
+            ArraySpec(name, table.shape[1:], table.dtype) for name, table in self._tables.items()
+        ]
 
     def __getitem__(self, key: str) -> str:
         """The name of its slot. The NUL keeps that apart from the names in the spec."""

@@ -7,7 +7,7 @@ import numpy as np
 from nvidia.dali import fn, math, types
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._spec.steps import (
     Affine,
     Asinh,

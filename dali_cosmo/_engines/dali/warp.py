@@ -12,7 +12,7 @@ import numpy as np
 from nvidia.dali import fn, types
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._engines.engine import Task
+from dali_cosmo._engines.engine import EngineOptions
 
 _WORDS = {4: types.INT32, 2: types.INT16, 1: types.UINT8}  # types that it copies exactly
 _DEPTH_PER_BLOCK = 4
@@ -84,7 +84,7 @@ class Transposition(NamedTuple):
         return self.warp(node, dtype, matrix(self.order, [1] * 3, [0] * 3).ravel().tolist())
 
 
-def launch_obstacle(warps: Sequence[Warp], values: int, task: Task) -> str | None:
+def launch_obstacle(warps: Sequence[Warp], values: int, task: EngineOptions) -> str | None:
     """Why DALI cannot run these warps, and arithmetic on so many values of a sample."""
     if not all(warp.is_exact for warp in warps):
         return "warp_affine cannot address all its cells"

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from dali_cosmo._engines.fused.prefetch import ask
 from dali_cosmo._engines.fused.records import SQUARE, Move
-from dali_cosmo._native.ahead import ask
-from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import load, memcpy, store
+from dali_cosmo._jit.compiler import Kernel
+from dali_cosmo._jit.memory import load, memcpy, store
 
 
 @Kernel

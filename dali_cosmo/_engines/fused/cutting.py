@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from dali_cosmo._catalog.field import Field
+from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._engines.engine import Arrays, Writer
-from dali_cosmo._plan.plan import Draws
-from dali_cosmo._read.cutouts import Errors
-from dali_cosmo._read.slices import Slice
+from dali_cosmo._read.cutouts import RowErrors
+from dali_cosmo._read.planning.tasks import ReadTask
+from dali_cosmo._sampling.plan import Draws
 
 
 def cut_if_needed(writer: Writer, field: Field) -> Writer:
@@ -19,14 +19,14 @@ class _CuttingWriter:
         assert field.band
         self._whole, (axis, cells) = whole, field.band
         self._part = (slice(None),) * field.layout.index(axis) + (slice(cells.start, cells.stop),)
-        self.cutouts, self.slots = whole.cutouts, [field.slot]
-        self.working_bytes = whole.working_bytes + whole.slots[0].nbytes
+        self.cutouts, self.array_specs = whole.cutouts, [field.array_spec]
+        self.working_bytes = whole.working_bytes + whole.array_specs[0].nbytes
 
-    def write(self, own: Slice, draws: Draws, arrays: Arrays) -> Errors:
-        [(name, shape, dtype)] = self._whole.slots
+    def write(self, own: ReadTask, draws: Draws, arrays: Arrays) -> RowErrors:
+        [(name, shape, dtype)] = self._whole.array_specs
         crops = np.empty((len(draws.index), *shape), dtype)  # rows never written take no memory
         # After a shared check of the files, one slice may read the rows of others again.
         errors = self._whole.write(own._replace(last_check=None), draws, {name: crops})
-        for row in set(own.boxes["row"].tolist()):
+        for row in set(own.hyperslabs["row"].tolist()):
             arrays[name][row] = crops[row][self._part]
         return errors

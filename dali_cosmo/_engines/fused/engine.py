@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.overlap import overlapping
+from dali_cosmo._catalog.fields.field import Field
+from dali_cosmo._catalog.fields.overlap import overlapping
 from dali_cosmo._engines.copying import CopyingWriter
-from dali_cosmo._engines.engine import Engine, Task, Writer
+from dali_cosmo._engines.engine import Engine, EngineOptions, Writer
 from dali_cosmo._engines.fused.cutting import cut_if_needed
 from dali_cosmo._engines.fused.recipes import to_finish
-from dali_cosmo._engines.fused.writer import FinishingWriter
+from dali_cosmo._engines.fused.writer import TransformingWriter
 from dali_cosmo._engines.packed import packed_of
 from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._read.reader import Reader
@@ -18,7 +18,7 @@ from dali_cosmo._read.reader import Reader
 class FusedEngine(Engine):
     name = "fused"
 
-    def __init__(self, catalog: Catalog, fields: Sequence[Field], task: Task) -> None:
+    def __init__(self, catalog: Catalog, fields: Sequence[Field], task: EngineOptions) -> None:
         super().__init__(catalog, fields, task)
         self._packed = {field.name: packed_of(field, catalog) for field in fields}
 
@@ -29,9 +29,9 @@ class FusedEngine(Engine):
     def _writer(self, fields: Sequence[Field], reader: Reader) -> Writer:
         (first, *others), place = fields, (self.catalog, reader, self.task.batch_size)
         if not others and _is_as_stored(first):
-            return CopyingWriter(first.slot, CutoutReader(first.cutout, *place))
+            return CopyingWriter(first.array_spec, CutoutReader(first.cutout, *place))
         recipes = [to_finish(field.before_cut(), self._packed[field.name]) for field in fields]
-        return cut_if_needed(FinishingWriter(recipes, *place), first)
+        return cut_if_needed(TransformingWriter(recipes, *place), first)
 
 
 def _is_as_stored(field: Field) -> bool:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._native.compiler import converts_float16
-from dali_cosmo._native.translate import helper
-from dali_cosmo._native.values import call_by_name, intrinsic, vector, where
+from dali_cosmo._jit.compiler import converts_float16
+from dali_cosmo._jit.translate import helper
+from dali_cosmo._jit.values import call_by_name, intrinsic, vector, where
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 _ROOT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view(np.int32))

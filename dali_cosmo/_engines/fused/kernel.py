@@ -9,6 +9,7 @@ from typing import Annotated
 import numpy as np
 
 from dali_cosmo._arrays import CACHE_LINE
+from dali_cosmo._engines.fused.prefetch import Ahead, list_runs
 from dali_cosmo._engines.fused.records import (
     LANES,
     OUTER,
@@ -17,20 +18,19 @@ from dali_cosmo._engines.fused.records import (
     C,
     Job,
     Output,
+    OutputView,
     P,
     Q,
     R,
     Recipe,
-    Sheet,
     Stage,
     offset_of,
 )
-from dali_cosmo._native.ahead import Ahead, list_runs
-from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers, Record, call, memcpy, on_stack
-from dali_cosmo._native.translate import helper
-from dali_cosmo._native.values import intrinsic
-from dali_cosmo._read.records import Layer, Patch
+from dali_cosmo._jit.compiler import Kernel
+from dali_cosmo._jit.memory import Numbers, Record, call, memcpy, on_stack
+from dali_cosmo._jit.translate import helper
+from dali_cosmo._jit.values import intrinsic
+from dali_cosmo._read.kernel.records import ChannelView, Patch
 
 _STAGE_BYTES = 2**14
 # A stage that must be transposed: its bytes along p and in all, for single values and for cells.
@@ -43,12 +43,12 @@ class _View(Record):
 
     to: int
     shape: Annotated[Numbers, 5]
-    sheets: Sheet
+    sheets: OutputView
     num_sheets: int
 
 
 @Kernel
-def finish_patch(job: Job, patch: Patch, layers_last: int) -> None:
+def transform_patch(job: Job, patch: Patch, layers_last: int) -> None:
     view = _View(on_stack(_View.dtype.itemsize))
     will_last = layers_last != 0
     for number in range(job.num_outputs if patch.at else 0):
@@ -82,11 +82,11 @@ def _find_sheets(view: _View, patch: Patch, recipe: Recipe, layers_last: int) ->
     """False if one is the patch's buffer, which the next bundle overwrites."""
     count, latest, are_layers = 0, -1, True
     for c in range(view.shape[C]):
-        pick, layer = recipe.picks[c], patch.layers.at
-        while layer and not 0 <= pick - Layer(layer).first < Layer(layer).channels:
-            layer = Layer(layer).following
+        pick, layer = recipe.picks[c], patch.channel_views.at
+        while layer and not 0 <= pick - ChannelView(layer).first < ChannelView(layer).channels:
+            layer = ChannelView(layer).following
         if layer != latest:
-            sheet, own = view.sheets[count], Layer(layer)
+            sheet, own = view.sheets[count], ChannelView(layer)
             sheet.first, sheet.channels, count, latest = c, 0, count + 1, layer
             are_layers, sheet.is_far = are_layers and layer != 0, layer and layers_last
             sheet.lowest = own.first if layer else 0
@@ -99,7 +99,9 @@ def _find_sheets(view: _View, patch: Patch, recipe: Recipe, layers_last: int) ->
 
 
 @helper
-def _place_sheet(sheet: Sheet, view: _View, recipe: Recipe, start: int, strides: Numbers) -> None:
+def _place_sheet(
+    sheet: OutputView, view: _View, recipe: Recipe, start: int, strides: Numbers
+) -> None:
     sheet.strides[C] = strides[recipe.along[C]]
     for a in range(OUTER, R + 1):
         stride = strides[recipe.along[a]] if view.shape[a] > 1 else 0
@@ -118,7 +120,7 @@ def _run_passes(job: Job, view: _View, recipe: Recipe, output: Output, row: int)
     stage.recipe, stage.suspect = recipe, Numbers(output.suspects.at + 8 * row)
     stage.packing = output.packings + row * output.packing_stride
     while True:
-        lines.total, lines.scale, stage.finish_lines = 0.0, scale, recipe.passes[number]
+        lines.total, lines.scale, stage.transform_lines = 0.0, scale, recipe.passes[number]
         _queue_channels(job, view, stage)
         if number == recipe.num_passes - 1:
             return
@@ -186,7 +188,7 @@ def _extents(view: _View, stage: Stage, cell: int) -> tuple[int, int]:
 
 
 @helper
-def _list_sheet(ahead: Ahead, stage: Stage, sheet: Sheet, itemsize: int) -> None:
+def _list_sheet(ahead: Ahead, stage: Stage, sheet: OutputView, itemsize: int) -> None:
     """Note where the stage's bytes are, for the stage before it to prefetch."""
     cells, by, count, across = stage.count_r, sheet.strides[R], stage.count_p, sheet.strides[P]
     if not sheet.is_along_r:
@@ -206,4 +208,4 @@ def _list_sheet(ahead: Ahead, stage: Stage, sheet: Sheet, itemsize: int) -> None
 
 def _flush(job: Job) -> None:
     call(job.run_stage, job)
-    job.stage.finish_lines = 0
+    job.stage.transform_lines = 0

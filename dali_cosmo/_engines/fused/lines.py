@@ -10,14 +10,14 @@ import numpy as np
 
 from dali_cosmo._arrays import CACHE_LINE
 from dali_cosmo._engines.fused import floats
+from dali_cosmo._engines.fused.prefetch import ask
 from dali_cosmo._engines.fused.records import LANES, Lines
 from dali_cosmo._engines.fused.steps import STEPS
 from dali_cosmo._engines.packed import IS_VALID, SCALINGS
-from dali_cosmo._native.ahead import ask
-from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers, load, memcpy, on_stack, store, stream
-from dali_cosmo._native.translate import helper
-from dali_cosmo._native.values import FLOAT, as_value, vector, where
+from dali_cosmo._jit.compiler import Kernel
+from dali_cosmo._jit.memory import Numbers, load, memcpy, on_stack, store, stream
+from dali_cosmo._jit.translate import helper
+from dali_cosmo._jit.values import FLOAT, as_value, vector, where
 from dali_cosmo._spec.steps import DivideByMean, Step
 
 _LANE_NUMBERS = range(LANES)
@@ -58,7 +58,7 @@ class _Context(NamedTuple):
 
 
 @Kernel
-def finish_lines(job: Lines, *, how: Variant) -> None:
+def transform_lines(job: Lines, *, how: Variant) -> None:
     own = _context(job, how)
     for direction in (1, -1):
         if own.is_backwards == (direction < 0):

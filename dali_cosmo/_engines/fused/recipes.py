@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array, address_of, c_strides, integers
-from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.overflow import Limits, safe_range
+from dali_cosmo._catalog.checks.overflow import Limits, safe_range
+from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._engines.fused.arrange import move_cells, transpose
-from dali_cosmo._engines.fused.lines import Variant, finish_lines
+from dali_cosmo._engines.fused.lines import Variant, transform_lines
 from dali_cosmo._engines.fused.records import LANES, MOST_AT_ONCE, Recipe
 from dali_cosmo._engines.packed import Packed
-from dali_cosmo._plan.symmetry import Symmetry
+from dali_cosmo._sampling.symmetry import Symmetry
 from dali_cosmo._spec.steps import Affine, DivideByMean
 
 
@@ -39,7 +39,7 @@ def to_finish(field: Field, packed: Packed | None = None) -> Recipes:
     rows: list[Sequence[Any]] = [step.numbers for step in steps]
     if is_guarded := bool(safe_range(field)):
         rows.append((-(most := np.finfo(field.dtype).max), most))
-    signs = field.turned_channels[1]
+    signs = field.channels_by_symmetry[1]
     numbers = np.zeros((len(signs) if field.components else 1, len(rows), 3, len(field.picks)))
     for place, row in enumerate(rows):
         for which, number in enumerate(row):
@@ -77,7 +77,7 @@ def _recipes(
     field: Field, moves: Sequence[_Move], how: Variant, numbers: Array, table: Array | None
 ) -> tuple[int, Array, list[Any]]:
     """`numbers[symmetry, step, :, channel]` may have one symmetry for all."""
-    picks, size, channels = field.turned_channels[0], how.stored.itemsize, len(field.picks)
+    picks, size, channels = field.channels_by_symmetry[0], how.stored.itemsize, len(field.picks)
     # r is the last axis with several cells. Any channels that come after it are interleaved.
     sizes = dict(zip(field.layout, np.max([move.shape for move in moves], 0), strict=True))
     r = max(reversed(field.layout.replace("c", "")), key=lambda axis: sizes[axis] > 1)
@@ -88,7 +88,7 @@ def _recipes(
     how = how._replace(is_planar=width == 1)
     means = [place for place, step in enumerate(how.steps) if step is DivideByMean]
     sums = [how._replace(steps=how.steps[:at], is_guarded=False, only_sums=True) for at in means]
-    passes = integers([finish_lines.address(how=each) for each in (*sums, how)])
+    passes = integers([transform_lines.address(how=each) for each in (*sums, how)])
     groups, places, counts = _groups(field), _places(field), range(MOST_AT_ONCE + 1)
     movers = {n: move_cells.address(size=size, channels=n, is_packed=width > 1) for n in groups}
     records = Recipe.holding(

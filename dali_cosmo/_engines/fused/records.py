@@ -8,8 +8,8 @@ the outer axis are the rest.
 from typing import Annotated, Any
 
 from dali_cosmo._arrays import CACHE_LINE
-from dali_cosmo._native.ahead import Ahead
-from dali_cosmo._native.memory import Numbers, Record
+from dali_cosmo._engines.fused.prefetch import Ahead
+from dali_cosmo._jit.memory import Numbers, Record
 
 C, OUTER, Q, P, R = range(5)
 PerRole = Annotated[Numbers, 5]
@@ -63,7 +63,7 @@ class Output(Record):
     packing_stride: int
 
 
-class Sheet(Record):
+class OutputView(Record):
     """Consecutive delivered channels that come from one layer of a patch, or from its buffer."""
 
     first: int
@@ -80,10 +80,10 @@ class Stage(Record):
     """A block of a patch that fits the CPU's cache."""
 
     recipe: Recipe
-    finish_lines: int  # one of its passes; 0 if there is no stage
+    transform_lines: int  # one of its passes; 0 if there is no stage
     suspect: Numbers
     packing: int
-    sheets: Sheet
+    sheets: OutputView
     num_sheets: int
     first_channel: int
     channels: int
@@ -151,5 +151,5 @@ class Job(Record):
     lines: Lines
     strip: int
     has_suspects: int
-    sheets: Sheet
-    other_sheets: Sheet
+    sheets: OutputView
+    other_sheets: OutputView

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dali_cosmo._engines.fused import floats
-from dali_cosmo._native.values import intrinsic, where
+from dali_cosmo._jit.values import intrinsic, where
 from dali_cosmo._spec.steps import (
     Affine,
     Asinh,

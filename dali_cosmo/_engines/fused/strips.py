@@ -6,6 +6,7 @@ That is done a *strip* of lines at a time, in a buffer that stays in the CPU's c
 from typing import Any
 
 from dali_cosmo._arrays import CACHE_LINE
+from dali_cosmo._engines.fused.prefetch import ask_for_the_rest
 from dali_cosmo._engines.fused.records import (
     MOST_AT_ONCE,
     MOST_STRIP_LINES,
@@ -14,16 +15,15 @@ from dali_cosmo._engines.fused.records import (
     C,
     Job,
     Move,
+    OutputView,
     P,
     Q,
     R,
-    Sheet,
     offset_of,
 )
-from dali_cosmo._native.ahead import ask_for_the_rest
-from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers, call, on_stack
-from dali_cosmo._native.translate import helper
+from dali_cosmo._jit.compiler import Kernel
+from dali_cosmo._jit.memory import Numbers, call, on_stack
+from dali_cosmo._jit.translate import helper
 
 _STRIP_BYTES = 2**14  # where lines are short, a strip has as many as fill this
 
@@ -31,7 +31,7 @@ _STRIP_BYTES = 2**14  # where lines are short, a strip has as many as fill this
 @Kernel
 def run_stage(job: Job) -> None:
     """Run the stage that waits, if there is one, and prefetch the next."""
-    if job.stage.finish_lines:
+    if job.stage.transform_lines:
         _run_strips(job)
     ask_for_the_rest(job.lines.ahead)
 
@@ -68,13 +68,13 @@ def _run_strips(job: Job) -> None:
             lines.to = stage.to + p * recipe.strides[P] + c * recipe.strides[C]
             lines.numbers = recipe.numbers + c * recipe.numbers_per_channel * recipe.number_size
             lines.packing = stage.packing + c * recipe.numbers_per_channel * 8
-            call(stage.finish_lines, lines)
+            call(stage.transform_lines, lines)
     if lines.has_strays:
         stage.suspect[0] = job.has_suspects = True
 
 
 @helper
-def _arrange(job: Job, sheet: Sheet, p: int, plane: int, has_whole_cells: Any) -> None:
+def _arrange(job: Job, sheet: OutputView, p: int, plane: int, has_whole_cells: Any) -> None:
     """Copy a sheet's share of a strip to the buffer: into its lines, or a plane of them each."""
     stage, recipe, size, lines = job.stage, job.stage.recipe, job.itemsize, job.lines
     move, cell = Move(on_stack(Move.dtype.itemsize)), recipe.width * size

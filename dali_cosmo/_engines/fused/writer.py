@@ -4,24 +4,24 @@ import collections
 from collections.abc import Sequence
 
 from dali_cosmo._catalog.catalog import Catalog, main_dataset_of
-from dali_cosmo._catalog.field import Field
-from dali_cosmo._catalog.overflow import overflow_in
+from dali_cosmo._catalog.checks.overflow import overflow_in
+from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._engines.engine import Arrays
-from dali_cosmo._engines.fused.bench import Bench
-from dali_cosmo._engines.fused.kernel import finish_patch
+from dali_cosmo._engines.fused.kernel import transform_patch
 from dali_cosmo._engines.fused.recipes import Recipes
 from dali_cosmo._engines.fused.strips import run_stage
+from dali_cosmo._engines.fused.workspace import Workspace
 from dali_cosmo._errors import DataError
-from dali_cosmo._plan.plan import Draws
-from dali_cosmo._read.cutouts import CutoutReader, Errors
-from dali_cosmo._read.patches import PatchRule
+from dali_cosmo._read.cutouts import CutoutReader, RowErrors
+from dali_cosmo._read.planning.patches import PatchRule
+from dali_cosmo._read.planning.tasks import ReadTask
 from dali_cosmo._read.reader import Destination, Reader
-from dali_cosmo._read.slices import Slice
+from dali_cosmo._sampling.plan import Draws
 
 _LEAST_OUTPUT_RUN = 512  # bytes
 
 
-class FinishingWriter:
+class TransformingWriter:
     def __init__(
         self, recipes: Sequence[Recipes], catalog: Catalog, reader: Reader, batch_size: int
     ) -> None:
@@ -30,20 +30,20 @@ class FinishingWriter:
         thinnest = {name: max(_thinnest(field, name) for field in fields) for name in cutout.axes}
         rule = PatchRule(True, thinnest, is_whole=fields[0].divides_by_mean)
         self.cutouts = CutoutReader(cutout, catalog, reader, batch_size, rule)
-        self.slots, self.working_bytes = [field.slot for field in fields], cutout.nbytes
-        self._finish, self._run = finish_patch.address(), run_stage.address()
+        self.array_specs, self.working_bytes = [field.array_spec for field in fields], cutout.nbytes
+        self._finish, self._run = transform_patch.address(), run_stage.address()
         self._batch_size = batch_size
         self._cell = cutout.dtype.itemsize, cutout.stored.table_axis["c"]
-        self._benches: collections.deque[Bench] = collections.deque()
+        self._benches: collections.deque[Workspace] = collections.deque()
 
-    def write(self, own: Slice, draws: Draws, arrays: Arrays) -> Errors:
+    def write(self, own: ReadTask, draws: Draws, arrays: Arrays) -> RowErrors:
         try:
             bench = self._benches.pop()
         except IndexError:
-            bench = Bench(self._recipes, self._run, self._batch_size)
-        bench.aim(draws, [arrays[slot.name] for slot in self.slots])
+            bench = Workspace(self._recipes, self._run, self._batch_size)
+        bench.aim(draws, [arrays[array_spec.name] for array_spec in self.array_specs])
         to = Destination(
-            False, self._finish, bench.job, bench.buffer(own.largest_bundle), *self._cell
+            False, self._finish, bench.job, bench.buffer(own.largest_group_bytes), *self._cell
         )
         errors = self.cutouts.read(own, draws, to)
         suspects = bench.take_suspects()

@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dali_cosmo._formats.coordinates import NAMING_OTHERS, cell_size, clues_of, rounded
+from dali_cosmo._formats.cf.coordinates import NAMING_OTHERS, cell_size, clues_of, rounded
 from dali_cosmo._formats.declaration import UNKNOWN, Clues, Dimension
 from dali_cosmo._formats.hdf5 import the_well
 from dali_cosmo._formats.hdf5.attributes import Attributes

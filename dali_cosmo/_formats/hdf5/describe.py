@@ -19,68 +19,68 @@ from dali_cosmo._formats.hdf5.files import file_name_of, find_dataset_id
 from dali_cosmo._formats.hdf5.filters import StoredFilter, filters_in, load_filters
 from dali_cosmo._formats.stored_array import StoredArray, grid_of
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
-from dali_cosmo._storage.stamps import Stamp
-from dali_cosmo._storage.stores import store_of
+from dali_cosmo._storage.stores.registry import store_of
+from dali_cosmo._storage.versions import FileVersion
 
 _MAX_CHUNKS = 2**28
 _MAX_CHUNK_BYTES = 2**30
 _FEW_CHUNKS = 1024
 _COMPLEX_PARTS = (("r", "i"), ("re", "im"), ("real", "imag"))
 
-StampOf = Callable[[str], Stamp]
+StampOf = Callable[[str], FileVersion]
 
 
 def describe(file: h5py.File, name: str, with_chunks: bool = False) -> StoredArray:
     """How a dataset is stored. `with_chunks` lists its chunks too, if few, to save a reopening."""
     return described(
-        file_name_of(file.id), name, find_dataset_id(file, name), with_chunks, Stamp.of
+        file_name_of(file.id), name, find_dataset_id(file, name), with_chunks, FileVersion.of
     )
 
 
 def described(
-    path: str, name: str, stored: h5py.h5d.DatasetID, with_chunks: bool, stamp_of: StampOf
+    path: str, name: str, stored: h5py.h5d.DatasetID, with_chunks: bool, version_of: StampOf
 ) -> StoredArray:
     try:
-        return _describe(path, name, stored, with_chunks, stamp_of)
+        return _describe(path, name, stored, with_chunks, version_of)
     except Unreadable as error:
         raise Unreadable(f"{name} {error}") from None
 
 
 def _describe(
-    path: str, name: str, stored: h5py.h5d.DatasetID, with_chunks: bool, stamp_of: StampOf
+    path: str, name: str, stored: h5py.h5d.DatasetID, with_chunks: bool, version_of: StampOf
 ) -> StoredArray:
     # Use few h5py calls, and only low-level ones: a file may have a hundred thousand datasets.
     if (shape := stored.shape) is None:
         raise Unreadable("is an empty placeholder, with no shape. Name another dataset.")
     dtype, obstacle = _number_type(stored.get_type().encode())
     shape, dtype = shape + dtype.shape, dtype.base  # an array type gives the last axes, as in h5py
-    stamps = tuple(map(stamp_of, dict.fromkeys([file_name_of(stored), path])))
+    file_versions = tuple(map(version_of, dict.fromkeys([file_name_of(stored), path])))
     if not all(shape) or len(shape) >= RANK:
         obstacle = obstacle or (f"over {RANK - 1} axes" if all(shape) else "no values")
     # Only contiguous storage in the file itself has an offset. In a file with a user block, a
     # dataset that was never written reports a false one, so check the stored size too.
     offset, nbytes = 0 if obstacle else stored.get_offset(), math.prod(shape) * dtype.itemsize
     offset = offset if offset and stored.get_storage_size() == nbytes else 0
-    if offset and offset + nbytes > stamps[0].size:
+    if offset and offset + nbytes > file_versions[0].size:
         raise Unreadable(f"ends at byte {offset + nbytes:,}, past the end of the file.")
     array = StoredArray(
         path=path,
         name=name,
-        stamps=stamps,
+        file_versions=file_versions,
         shape=shape,
         typestr=dtype.str,
         obstacle=obstacle,
         offset=offset,
-        is_self_contained=len(stamps) == 1,
+        is_self_contained=len(file_versions) == 1,
         fill="00" * dtype.itemsize,  # unused where every byte is written
     )
     if offset:
         return array
-    return _with_storage(array, h5py.Dataset(stored, readonly=True), with_chunks, stamp_of)
+    return _with_storage(array, h5py.Dataset(stored, readonly=True), with_chunks, version_of)
 
 
 def _with_storage(
-    array: StoredArray, dataset: h5py.Dataset, with_chunks: bool, stamp_of: StampOf
+    array: StoredArray, dataset: h5py.Dataset, with_chunks: bool, version_of: StampOf
 ) -> StoredArray:
     properties = dataset.id.get_create_plist()
     layout, is_external = properties.get_layout(), properties.get_external_count() > 0
@@ -108,10 +108,10 @@ def _with_storage(
         is_self_contained=array.is_self_contained and not (is_virtual or is_external),
     )
     if is_virtual and not obstacle:
-        array = _with_sources(array, dataset, with_chunks, stamp_of)
+        array = _with_sources(array, dataset, with_chunks, version_of)
     if array.obstacle and not array.is_self_contained:
-        others = tuple(map(stamp_of, dict.fromkeys(other_files(dataset))))
-        return array.but(other_stamps=others)
+        others = tuple(map(version_of, dict.fromkeys(other_files(dataset))))
+        return array.but(other_file_versions=others)
     if with_chunks and chunks and not obstacle and math.prod(array.grid) <= _FEW_CHUNKS:
         with contextlib.suppress(Unreadable, *LIBRARY_ERRORS):  # its first read will say why
             return array.but(chunk_table=list_chunks(array, dataset))
@@ -119,7 +119,7 @@ def _with_storage(
 
 
 def _with_sources(
-    array: StoredArray, dataset: h5py.Dataset, with_chunks: bool, stamp_of: StampOf
+    array: StoredArray, dataset: h5py.Dataset, with_chunks: bool, version_of: StampOf
 ) -> StoredArray:
     def through_h5py(what: str) -> StoredArray:
         return array.but(obstacle=f"virtual dataset {what}")
@@ -130,20 +130,24 @@ def _with_sources(
             if source.is_virtual or source.dtype != dataset.dtype or source.ndim >= RANK:
                 return through_h5py("over a virtual source, or one of another type")
             path = store_of(found_at := locate(dataset, file_name)).absolute(found_at)
-            found = _describe(path, name.strip("/"), source.id, with_chunks, stamp_of)
+            found = _describe(path, name.strip("/"), source.id, with_chunks, version_of)
             declared = Dimensions(source.file).declared(
                 found.name, source.id, Attributes(source.id)
             )
-        stamps = tuple(dict.fromkeys(found.stamps + array.stamps))
-        sources[file_name, name] = found.but(stamps=stamps, declared=declared)
+        file_versions = tuple(dict.fromkeys(found.file_versions + array.file_versions))
+        sources[file_name, name] = found.but(file_versions=file_versions, declared=declared)
     mappings = virtual.plain_mappings(dataset, {key: each.shape for key, each in sources.items()})
     if mappings is None:
         return through_h5py("with selections that interleave, overlap, reshape or are unlimited")
-    others = (stamp for each in sources.values() for stamp in each.stamps + each.other_stamps)
+    others = (
+        file_version
+        for each in sources.values()
+        for file_version in each.file_versions + each.other_file_versions
+    )
     return array.but(
         sources=tuple(sources.values()),
         mappings=mappings,
-        other_stamps=tuple(dict.fromkeys(others)),
+        other_file_versions=tuple(dict.fromkeys(others)),
     )
 
 

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._formats.coordinates import (
+from dali_cosmo._formats.cf.coordinates import (
     MOST_WORDS,
     Auxiliary,
     bare_dimension,
@@ -28,7 +28,8 @@ from dali_cosmo._formats.declaration import (
     letter_by_name,
 )
 from dali_cosmo._formats.hdf5.attributes import Attributes
-from dali_cosmo._storage.failures import LIBRARY_ERRORS, is_passing
+from dali_cosmo._storage.failures import LIBRARY_ERRORS
+from dali_cosmo._storage.retry import is_transient
 
 NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 _IN_MEMORY = {
@@ -98,7 +99,7 @@ class Dimensions:
         try:
             stored = h5py.h5d.open(self._file.id, path.encode())
         except LIBRARY_ERRORS as error:  # a variable is often copied without them
-            if is_passing(error):
+            if is_transient(error):
                 raise
             return None
         if (values := _coordinates(stored)) is None:
@@ -194,7 +195,7 @@ def _first_of(scales: Any, stored: h5py.h5d.DatasetID) -> h5py.h5d.DatasetID | N
     try:
         found = h5py.h5r.dereference(scales[0], stored)
     except LIBRARY_ERRORS as error:
-        if is_passing(error):
+        if is_transient(error):
             raise
         return None
     return found if isinstance(found, h5py.h5d.DatasetID) else None

@@ -8,9 +8,10 @@ import h5py
 
 from dali_cosmo._formats.hdf5.files import ONLY_LOCAL, file_name_of, find_dataset
 from dali_cosmo._formats.hdf5.filters import load_filters
-from dali_cosmo._machine import absolute
+from dali_cosmo._os.machine import absolute
 from dali_cosmo._spec.paths import scheme_of
-from dali_cosmo._storage.failures import Unreadable, is_passing
+from dali_cosmo._storage.failures import Unreadable
+from dali_cosmo._storage.retry import is_transient
 
 _MAX_NESTING = 8
 _HOW_TO_SET = "to its folder before Python starts. ${ORIGIN} may start a path, but not in a list."
@@ -112,7 +113,7 @@ def opened_source(
             source = find_dataset(file, name.strip("/"))
             load_filters(source)
         except (Unreadable, OSError) as error:
-            if is_passing(error):
+            if is_transient(error):
                 raise
             raise Unreadable(f"is virtual, and its source {file_name} fails: {error}") from None
         yield source

@@ -15,10 +15,11 @@ import h5py
 from dali_cosmo._errors import suggest
 from dali_cosmo._formats.format import known_by_its_start
 from dali_cosmo._spec.paths import scheme_of
-from dali_cosmo._storage.as_file import InBlocks, as_file
-from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, is_passing, naming_the_file
-from dali_cosmo._storage.local import require_regular_file
-from dali_cosmo._storage.stores import store_of
+from dali_cosmo._storage.as_file import RemoteFile, as_file
+from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
+from dali_cosmo._storage.retry import is_transient, reading_with_retries
+from dali_cosmo._storage.stores.local import require_regular_file
+from dali_cosmo._storage.stores.registry import store_of
 
 Result = TypeVar("Result")
 
@@ -31,11 +32,11 @@ ONLY_LOCAL = "Only a local file can refer to others. Name those in `files`, perh
 _STILL_WRITTEN = "is still open for writing"
 
 
-class InAStore(InBlocks):
+class InAStore(RemoteFile):
     """A file that HDF5 cannot open by its name. h5py names it by its `repr`."""
 
     def __repr__(self) -> str:
-        return urllib.parse.quote(self.stamp.path, ":/+")
+        return urllib.parse.quote(self.file_version.path, ":/+")
 
 
 def is_hdf5(path: str) -> bool:
@@ -51,7 +52,7 @@ def open_file(path: str, far: InAStore | None = None) -> h5py.File:
     except OSError as error:
         if far and far.failure:
             raise far.failure from None
-        if is_passing(error) or isinstance(error, FileNotFoundError):
+        if is_transient(error) or isinstance(error, FileNotFoundError):
             raise
         raise Unreadable(_why_not_open(path, error)) from None
     if file.mode != "r":  # HDF5 has shared the user's handle, whose writes may not be on disk
@@ -101,7 +102,7 @@ def with_file(path: str, use: Callable[[h5py.File], Result]) -> Result:
         with open_file(path) as file:
             return use(file)
 
-    return naming_the_file(path, attempt)
+    return reading_with_retries(path, attempt)
 
 
 def require_in_own_file(file: h5py.File, name: str, depth: int = 0) -> None:
@@ -183,7 +184,7 @@ def paths_in(file: h5py.File, most_slashes: float = math.inf) -> Iterator[str]:
                 )
                 inner = h5py.h5g.open(group, name) if is_group else None
             except LIBRARY_ERRORS as error:  # also a name that is not UTF-8
-                if is_passing(error):
+                if is_transient(error):
                     raise
                 continue
             if inner and inner not in above:

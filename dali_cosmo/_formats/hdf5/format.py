@@ -10,9 +10,10 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import suggest
-from dali_cosmo._formats.conventions import ATTRIBUTES
+from dali_cosmo._formats.cf.packing import ATTRIBUTES
+from dali_cosmo._formats.cf.units import are_same
 from dali_cosmo._formats.declaration import Declaration
-from dali_cosmo._formats.format import Format, Listed, only_dataset
+from dali_cosmo._formats.format import DatasetInfo, Format, only_dataset
 from dali_cosmo._formats.hdf5 import label_values, libhdf5, netcdf, through_h5py
 from dali_cosmo._formats.hdf5.attributes import Attributes
 from dali_cosmo._formats.hdf5.chunks import list_chunks
@@ -29,13 +30,12 @@ from dali_cosmo._formats.hdf5.files import (
     require_in_own_file,
 )
 from dali_cosmo._formats.hdf5.listing import listed_datasets
-from dali_cosmo._formats.measures import are_same
 from dali_cosmo._formats.packing import Packing, Unpacking
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table
 from dali_cosmo._spec.paths import natural_order, scheme_of
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
-from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.versions import FileVersion
 
 _STORAGE_ATTRIBUTES = (*map(bytes.decode, ATTRIBUTES), "_Netcdf4Dimid")
 
@@ -62,7 +62,7 @@ class Hdf5(Format):
     def array(self, name: str, unpacking: Unpacking) -> StoredArray:
         name = name or self._only_dataset()
         stored, declared, packing = self._dataset(name, unpacking)
-        array = described(self.path, name, stored, True, self._stamp_of)
+        array = described(self.path, name, stored, True, self._version_of)
         if unpacking.is_on and array.obstacle and _is_virtual(stored):
             declared = _with_sources_units(declared, stored)
         array = array.but(declared=declared) if declared else array
@@ -71,7 +71,7 @@ class Hdf5(Format):
     def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
         name = name or self._only_dataset()
         stored, declared, packing = self._dataset(name, unpacking)
-        table = label_values.dataset(self.path, name, stored, selection, self._stamp_of)
+        table = label_values.dataset(self.path, name, stored, selection, self._version_of)
         if _is_virtual(stored) and unpacking.is_on:
             packing = packing or netcdf.of_virtual_label(stored, unpacking)
             declared = _with_sources_units(declared, stored)
@@ -80,7 +80,7 @@ class Hdf5(Format):
     def attribute(self, path: str, selection: Selection) -> Table:
         if self._far:
             require_in_own_file(self._file, path.rpartition("/")[0])
-        return label_values.attribute(self._file, path, selection, self._stamp_of)
+        return label_values.attribute(self._file, path, selection, self._version_of)
 
     def numbers_at(self, path: str) -> dict[str, bytes]:
         try:
@@ -95,7 +95,7 @@ class Hdf5(Format):
                     found[name] = value.tobytes()
         return found
 
-    def walk(self) -> Iterator[Listed]:
+    def walk(self) -> Iterator[DatasetInfo]:
         return listed_datasets(self._file)
 
     def chunk_table(self, array: StoredArray) -> Array:
@@ -110,10 +110,10 @@ class Hdf5(Format):
     def _is_netcdf(self) -> bool:
         return netcdf.is_netcdf(self._file.id)
 
-    def _stamp_of(self, path: str) -> Stamp:
-        if path not in self.stamps:
-            self.stamps[path] = Stamp.of(path)
-        return self.stamps[path]
+    def _version_of(self, path: str) -> FileVersion:
+        if path not in self.file_versions:
+            self.file_versions[path] = FileVersion.of(path)
+        return self.file_versions[path]
 
     def _only_dataset(self) -> str:
         if name := only_dataset(self.walk()):

@@ -12,11 +12,12 @@ from dali_cosmo._formats.hdf5.elsewhere import other_files
 from dali_cosmo._formats.hdf5.files import file_name_of, find
 from dali_cosmo._formats.hdf5.filters import load_filters
 from dali_cosmo._formats.tables.table import Selection, Table, selected
-from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, is_passing
+from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
+from dali_cosmo._storage.retry import is_transient
 
 
 def dataset(
-    path: str, name: str, stored: h5py.h5d.DatasetID, selection: Selection, stamp_of: StampOf
+    path: str, name: str, stored: h5py.h5d.DatasetID, selection: Selection, version_of: StampOf
 ) -> Table:
     is_compound = stored.get_type().get_class() == h5py.h5t.COMPOUND and stored.dtype.names
     if is_compound or selection.as_words:
@@ -24,9 +25,9 @@ def dataset(
         _require_small(name, opened.nbytes)
         load_filters(opened)
         for file in (file_name_of(stored), *other_files(opened)):
-            stamp_of(file)
+            version_of(file)
         return _selected(name, np.asarray(opened[()]), selection)
-    array = described(path, name, stored, False, stamp_of)
+    array = described(path, name, stored, False, version_of)
     _require_small(name, array.nbytes)
     values = np.empty(array.shape, array.dtype)
     if array.offset:  # contiguous, so no value can be missing
@@ -36,18 +37,18 @@ def dataset(
     return _selected(name, values, selection)
 
 
-def attribute(file: h5py.File, path: str, selection: Selection, stamp_of: StampOf) -> Table:
+def attribute(file: h5py.File, path: str, selection: Selection, version_of: StampOf) -> Table:
     holder, _, name = path.rpartition("/")
     try:  # h5py's low-level calls are several times as fast as `attrs`
         owner = h5py.h5o.open(file.id, f"/{holder}".encode())
         found = h5py.h5a.open(owner, name.encode())
         shape, dtype = found.shape, found.dtype
-        stamp_of(file_name_of(owner))
+        version_of(file_name_of(owner))
         if shape is not None and dtype.base.kind in "biufc":
             found.read(values := np.empty(shape, dtype), h5py.h5t.py_create(dtype))
             return _selected(path, values, selection)
     except LIBRARY_ERRORS as error:
-        if is_passing(error):
+        if is_transient(error):
             raise
     attributes = find(file, holder or "/").attrs
     if name not in attributes:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import h5py
 
-from dali_cosmo._formats.format import Listed
+from dali_cosmo._formats.format import DatasetInfo
 from dali_cosmo._formats.hdf5.attributes import Attributes
 from dali_cosmo._formats.hdf5.clues import ClueFinder
 from dali_cosmo._formats.hdf5.describe import describe
@@ -17,7 +17,7 @@ from dali_cosmo._spec.paths import natural_order
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, explained
 
 
-def listed_datasets(file: h5py.File) -> Iterator[Listed]:
+def listed_datasets(file: h5py.File) -> Iterator[DatasetInfo]:
     finder, is_openpmd = ClueFinder(file), "openPMD" in file.attrs
     items = sorted(walk(file), key=lambda found: natural_order(found[0]))
     for path, item in items:
@@ -27,14 +27,16 @@ def listed_datasets(file: h5py.File) -> Iterator[Listed]:
         if item is None or isinstance(item, h5py.Dataset):
             yield _listed(file, path, item, finder)
         elif is_openpmd and {"value", "shape"} <= item.attrs.keys():
-            yield Listed(path, "a constant, stored without its cells")
+            yield DatasetInfo(path, "a constant, stored without its cells")
 
 
-def _listed(file: h5py.File, path: str, item: h5py.Dataset | None, finder: ClueFinder) -> Listed:
+def _listed(
+    file: h5py.File, path: str, item: h5py.Dataset | None, finder: ClueFinder
+) -> DatasetInfo:
     try:
-        listed = Listed(path, array := describe(file, path), array.shape)
+        listed = DatasetInfo(path, array := describe(file, path), array.shape)
     except (Unreadable, *LIBRARY_ERRORS) as error:
-        listed = Listed(path, explained(error).removeprefix(f"{path} ").split(". ")[0])
+        listed = DatasetInfo(path, explained(error).removeprefix(f"{path} ").split(". ")[0])
     if item is None:
         return listed
     with contextlib.suppress(Unreadable, *LIBRARY_ERRORS):

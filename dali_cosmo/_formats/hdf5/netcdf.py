@@ -6,7 +6,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dali_cosmo._formats import conventions
+from dali_cosmo._formats.cf import packing as conventions
 from dali_cosmo._formats.hdf5.attributes import Attributes
 from dali_cosmo._formats.hdf5.elsewhere import opened_source, source_names
 from dali_cosmo._formats.packing import Packing, Unpacking

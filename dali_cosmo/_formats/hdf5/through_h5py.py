@@ -27,11 +27,14 @@ def read(array: StoredArray, dataset: h5py.Dataset, cells: Sequence[range], out:
         return
     with files_held(dataset, cells[: dataset.ndim]) as others:
         _fill(array, dataset, cells, out)
-    stamps = {stamp.path: stamp for stamp in (*array.stamps, *array.other_stamps)}
+    file_versions = {
+        file_version.path: file_version
+        for file_version in (*array.file_versions, *array.other_file_versions)
+    }
     for other in others:
-        if other not in stamps:
+        if other not in file_versions:
             raise Unreadable(f"now takes its values from {other}. Build a new loader.")
-        stamps[other].check()
+        file_versions[other].check()
 
 
 def _fill(array: StoredArray, dataset: h5py.Dataset, cells: Sequence[range], out: Array) -> None:

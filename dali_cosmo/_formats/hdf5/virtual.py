@@ -14,7 +14,7 @@ from dali_cosmo._formats.virtual import (
     SOURCE_START,
     SOURCE_STEP,
     START,
-    mosaic_of,
+    source_grid_of,
 )
 
 
@@ -37,7 +37,7 @@ def plain_mappings(
         mapping[SOURCE], mapping[FILLS, source_axes] = numbers[names], axes
         mapping[[START, COUNT]] = np.transpose([(cells.start, len(cells)) for cells in box])
         mapping[[SOURCE_START, SOURCE_STEP]] = np.transpose([(c.start, c.step) for c in source])
-    return mappings if mosaic_of(mappings) else None
+    return mappings if source_grid_of(mappings) else None
 
 
 def _selected(space: h5py.h5s.SpaceID, shape: tuple[int, ...]) -> list[range] | None:

@@ -7,15 +7,15 @@ from typing import Any
 from zarr.abc import store as abstract
 
 from dali_cosmo._formats.zarr.decoding import with_element_sizes
-from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.versions import FileVersion
 
 
 class Bridge(abstract.Store):  # type: ignore[misc]
     supports_writes = supports_deletes = supports_listing = False
 
-    def __init__(self, root: str, stamp_of: Callable[[str], Stamp | None]) -> None:
+    def __init__(self, root: str, version_of: Callable[[str], FileVersion | None]) -> None:
         super().__init__(read_only=True)
-        self._root, self._stamp_of = root, stamp_of
+        self._root, self._version_of = root, version_of
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -31,16 +31,16 @@ class Bridge(abstract.Store):  # type: ignore[misc]
         return [await self.get(key, prototype, wanted) for key, wanted in key_ranges]
 
     async def exists(self, key: str) -> bool:
-        return await asyncio.to_thread(self._stamp_of, f"{self._root}/{key}") is not None
+        return await asyncio.to_thread(self._version_of, f"{self._root}/{key}") is not None
 
     def _bytes(self, key: str, wanted: Any) -> Any:
-        if (stamp := self._stamp_of(f"{self._root}/{key}")) is None:
+        if (file_version := self._version_of(f"{self._root}/{key}")) is None:
             return None
         if isinstance(wanted, abstract.SuffixByteRequest):
-            return stamp.fetch(max(0, stamp.size - wanted.suffix), stamp.size)
+            return file_version.fetch(max(0, file_version.size - wanted.suffix), file_version.size)
         if isinstance(wanted, abstract.RangeByteRequest):
-            return stamp.fetch(wanted.start, wanted.end)
-        found = stamp.fetch(wanted.offset if wanted else 0, stamp.size)
+            return file_version.fetch(wanted.start, wanted.end)
+        found = file_version.fetch(wanted.offset if wanted else 0, file_version.size)
         return with_element_sizes(found) if key.endswith(".zarray") else found
 
     def _refuse(self, *_: Any) -> Any:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._formats import conventions, coordinates
+from dali_cosmo._formats.cf import coordinates
+from dali_cosmo._formats.cf import packing as conventions
 from dali_cosmo._formats.declaration import (
     UNKNOWN,
     Clues,

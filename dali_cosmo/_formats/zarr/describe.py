@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._arrays import RANK
-from dali_cosmo._formats.stored_array import ChunkFiles, Filter, StoredArray
+from dali_cosmo._formats.stored_array import Filter, StoredArray
+from dali_cosmo._formats.zarr.layout import ChunkFiles
 from dali_cosmo._storage.failures import Unreadable
-from dali_cosmo._storage.stamps import Stamp
+from dali_cosmo._storage.versions import FileVersion
 
 _CODECS = {
     **{name: name for name in ("blosc", "zstd", "zlib", "crc32c", "shuffle")},
@@ -19,12 +20,14 @@ _MAX_CHUNK_BYTES = 2**30
 _Codec = tuple[str, dict[str, Any]]
 
 
-def described(root: str, name: str, own: Any, stamp: Stamp) -> tuple[StoredArray, list[int]]:
+def described(
+    root: str, name: str, own: Any, file_version: FileVersion
+) -> tuple[StoredArray, list[int]]:
     """The array as if its chunks were in C order; and the order of their axes, slowest first."""
     if (whole := np.dtype(own.dtype)).kind not in "biufc":
         raise Unreadable(f"{name} holds the type {whole}, not numbers. Name a numeric array.")
     metadata, rank = own.metadata.to_dict(), own.ndim
-    pair, folder = (2,) * (whole.kind == "c"), stamp.path.rpartition("/")[0]
+    pair, folder = (2,) * (whole.kind == "c"), file_version.path.rpartition("/")[0]
     layout = (_of_version_2 if metadata["zarr_format"] == 2 else _of_version_3)(metadata, folder)
     files, chunks, codecs = layout
     order, dtype, filters, obstacle = list(range(rank)), np.zeros(0, whole).real.dtype, [], None
@@ -52,7 +55,7 @@ def described(root: str, name: str, own: Any, stamp: Stamp) -> tuple[StoredArray
     array = StoredArray(
         path=root,
         name=name,
-        stamps=(stamp,),
+        file_versions=(file_version,),
         shape=shape,
         typestr=dtype.str,
         obstacle=obstacle,

@@ -14,20 +14,21 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import SpecError, in_units, needs_extra, suggest
-from dali_cosmo._formats.conventions import ATTRIBUTES
-from dali_cosmo._formats.coordinates import NAMING_OTHERS
-from dali_cosmo._formats.format import MOST_LABEL_BYTES, Format, Listed, only_dataset
+from dali_cosmo._formats.cf.coordinates import NAMING_OTHERS
+from dali_cosmo._formats.cf.packing import ATTRIBUTES
+from dali_cosmo._formats.format import MOST_LABEL_BYTES, DatasetInfo, Format, only_dataset
 from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table, selected
 from dali_cosmo._formats.zarr.declared import Attributes, Dimensions, packing_of
 from dali_cosmo._formats.zarr.decoding import decoded
 from dali_cosmo._formats.zarr.describe import described
+from dali_cosmo._formats.zarr.layout import FolderId
+from dali_cosmo._formats.zarr.versions import Versions
 from dali_cosmo._spec.paths import natural_order, scheme_of
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Denied, Unreadable, explained
-from dali_cosmo._storage.stamps import Stamp
-from dali_cosmo._storage.stores import store_of
-from dali_cosmo._storage.versions import FolderId, Versions
+from dali_cosmo._storage.stores.registry import store_of
+from dali_cosmo._storage.versions import FileVersion
 
 _ANY_NUMBER = 2**30
 _METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
@@ -44,12 +45,12 @@ class Zarr(Format):
             from dali_cosmo._formats.zarr.bridge import Bridge
         except ImportError as error:
             raise needs_extra(f"{path}: reading Zarr", "zarr", error) from None
-        self.path, self.stamps = store_of(path).absolute(path), {}
-        self._zarr, self._store = zarr, Bridge(self.path, self._stamp_of)
+        self.path, self.file_versions = store_of(path).absolute(path), {}
+        self._zarr, self._store = zarr, Bridge(self.path, self._version_of)
         self._versions: Versions | None = None  # of the array that is being read
         self._nodes: dict[str, Any] = {}
         self._denials: dict[str, Denied] = {}  # which were taken for absent files
-        self._version = 3 if self._stamp_of(f"{self.path}/zarr.json") else 2
+        self._version = 3 if self._version_of(f"{self.path}/zarr.json") else 2
         self._dimensions = Dimensions(self._array_at)
         if self._node("") is None:
             raise self._denials.get(self._metadata_of("")) or Unreadable(
@@ -74,11 +75,11 @@ class Zarr(Format):
     def array(self, name: str, unpacking: Unpacking) -> StoredArray:
         name = name or self._only_array()
         own, shown = self._dataset(name), name or WHOLE_FILE
-        array, order = described(self.path, shown, own, self.stamps[self._metadata_of(name)])
+        array, order = described(self.path, shown, own, self.file_versions[self._metadata_of(name)])
         if array.chunk_files and not scheme_of(self.path):
             # As a stamp, the folder also makes a saved scan of another one outdated.
             folder = posixpath.join(self.path, name, "")
-            self._stamp_of(folder)
+            self._version_of(folder)
             array = array.but(chunk_files=array.chunk_files._replace(folder=FolderId.of(folder)))
         packing, declared = packing_of(shown, own, unpacking), self._dimensions.declared(name, own)
         array = array.but(packing=packing, declared=declared)
@@ -113,7 +114,7 @@ class Zarr(Format):
             and name.encode() not in ATTRIBUTES
         }
 
-    def walk(self) -> Iterator[Listed]:
+    def walk(self) -> Iterator[DatasetInfo]:
         paths = sorted(self.paths(), key=natural_order) or [""]
         arrays = {path: own for path in paths if (own := self._array_at(path)) is not None}
         describing = {
@@ -123,11 +124,11 @@ class Zarr(Format):
         }
         for path in paths:
             if isinstance(node := self._node(path), Unreadable):
-                yield Listed(path, str(node).removeprefix(f"{path} ").split(". ")[0])
+                yield DatasetInfo(path, str(node).removeprefix(f"{path} ").split(". ")[0])
         for path, own in arrays.items():
             clues = self._dimensions.clues(path, own)
             clues = clues._replace(is_coordinate=True) if path in describing else clues
-            listed = Listed(
+            listed = DatasetInfo(
                 path or WHOLE_FILE, "", own.shape, str(own.dtype), own.chunks, (), clues
             )
             try:
@@ -137,7 +138,7 @@ class Zarr(Format):
                     array=explained(error).removeprefix(f"{path} ").split(". ")[0]
                 )
                 continue
-            filters = tuple(each.name for each in array.holders()[0].filters)
+            filters = tuple(each.name for each in array.leaf_sources()[0].filters)
             is_packed = bool(array.packing)
             yield listed._replace(
                 array=array, shape=array.shape, filters=filters, is_packed=is_packed
@@ -156,26 +157,26 @@ class Zarr(Format):
             values = np.stack([values.real, values.imag], -1)[..., selection[-1]]
         out[...] = values
 
-    def _stamp_of(self, path: str) -> Stamp | None:
+    def _version_of(self, path: str) -> FileVersion | None:
         if self._versions:
-            return self._versions.stamp(path)
-        if path not in self.stamps:
+            return self._versions.file_version(path)
+        if path not in self.file_versions:
             try:
-                self.stamps[path] = Stamp.of(path)
+                self.file_versions[path] = FileVersion.of(path)
             except (FileNotFoundError, NotADirectoryError):
-                self.stamps[path] = Stamp.of_absent(path)
+                self.file_versions[path] = FileVersion.of_absent(path)
             except Denied as denial:
                 if posixpath.basename(path) not in _METADATA_FILES or not self._denies_absent_files:
                     raise
-                self.stamps[path] = Stamp.of_absent(path)
+                self.file_versions[path] = FileVersion.of_absent(path)
                 self._denials[path] = denial
-        return self.stamps[path] if self.stamps[path].size >= 0 else None
+        return self.file_versions[path] if self.file_versions[path].size >= 0 else None
 
     @functools.cached_property
     def _denies_absent_files(self) -> bool:
         """A bucket that may not be listed does. On any other server a denial hides a file."""
         try:
-            Stamp.of(f"{self.path}/no-such-file")
+            FileVersion.of(f"{self.path}/no-such-file")
         except (Denied, FileNotFoundError) as error:
             return isinstance(error, Denied)
         return False
@@ -202,8 +203,8 @@ class Zarr(Format):
         return self._nodes[path]
 
     def _why_not_open(self, path: str, error: Exception) -> str:
-        stamp = self.stamps[self._metadata_of(path)]
-        metadata = json.loads(stamp.fetch(0, stamp.size).tobytes())
+        file_version = self.file_versions[self._metadata_of(path)]
+        metadata = json.loads(file_version.fetch(0, file_version.size).tobytes())
         codecs = [codec.get("name") for codec in metadata.get("codecs", ())]
         if codecs[:2] == ["transpose", "sharding_indexed"]:
             return (
@@ -229,7 +230,7 @@ class Zarr(Format):
     def _absent_chunk(self, name: str) -> str | None:
         """One of those that were asked for."""
         folder = posixpath.join(self.path, name, "")
-        paths = (path for path, stamp in self.stamps.items() if stamp.size < 0)
+        paths = (path for path, file_version in self.file_versions.items() if file_version.size < 0)
         return next((own for own in paths if own.startswith(folder) and own[-1].isdigit()), None)
 
     def _array_at(self, path: str) -> Any:
@@ -263,7 +264,7 @@ class Zarr(Format):
 
     def _listed(self, group: str, most_slashes: float) -> Iterator[str]:
         folder = posixpath.join(self.path, group, "")
-        self._stamp_of(folder)
+        self._version_of(folder)
         for name in store_of(folder).glob(folder, "*"):
             if name != "zarr.json" and self._node(path := posixpath.join(group, name)) is not None:
                 yield path

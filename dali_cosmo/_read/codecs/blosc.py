@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers, Record, as_c_int, call, on_stack
+from dali_cosmo._jit.compiler import Kernel
+from dali_cosmo._jit.memory import Numbers, Record, as_c_int, call, on_stack
 from dali_cosmo._read.codecs.chain import BAD_SIZE, BAD_STREAM, Decoder
 
 HEADER = 16

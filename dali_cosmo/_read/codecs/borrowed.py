@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers, as_c_int, call, memcpy
-from dali_cosmo._native.translate import helper
+from dali_cosmo._jit.compiler import Kernel
+from dali_cosmo._jit.memory import Numbers, as_c_int, call, memcpy
+from dali_cosmo._jit.translate import helper
 from dali_cosmo._read.codecs.chain import Decoder
 
 _UNPACKED, _BY_LZ4, _BY_ZSTD = 0, 2, 3  # bitshuffle's third setting

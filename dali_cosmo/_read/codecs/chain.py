@@ -6,8 +6,8 @@ it wrote at `to`, or -1. Both `to` and `spare` have `capacity` bytes.
 
 from typing import Annotated, Any
 
-from dali_cosmo._native.memory import Numbers, Record, call, memcpy
-from dali_cosmo._native.translate import helper
+from dali_cosmo._jit.memory import Numbers, Record, call, memcpy
+from dali_cosmo._jit.translate import helper
 
 BAD_SIZE, BAD_STREAM = -11, -20  # the second, less the place of the filter that failed
 

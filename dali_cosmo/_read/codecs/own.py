@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._native.compiler import Kernel
-from dali_cosmo._native.memory import Numbers, load, memcpy, store
-from dali_cosmo._native.translate import helper
-from dali_cosmo._native.values import where
+from dali_cosmo._jit.compiler import Kernel
+from dali_cosmo._jit.memory import Numbers, load, memcpy, store
+from dali_cosmo._jit.translate import helper
+from dali_cosmo._jit.values import where
 from dali_cosmo._read.codecs.chain import Decoder
 
 _LANES = 16

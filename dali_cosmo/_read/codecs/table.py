@@ -10,7 +10,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.stored_array import Filter
-from dali_cosmo._native.compiler import Kernel
+from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._read.codecs import blosc, borrowed, own
 from dali_cosmo._read.codecs.chain import Decoder
 

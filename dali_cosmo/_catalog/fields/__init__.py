@@ -1,0 +1,1 @@
+"""What is read for each field, and what is delivered."""

@@ -1,0 +1,1 @@
+"""From a label's stored values to those that are delivered."""

@@ -1,0 +1,1 @@
+"""Looks into the files, and finds their groups of samples."""

@@ -1,0 +1,1 @@
+"""Which samples belong to a split."""

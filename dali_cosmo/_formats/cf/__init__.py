@@ -1,0 +1,1 @@
+"""The CF conventions for packing, coordinates, units and calendars, for every format."""

@@ -1,0 +1,1 @@
+"""The public classes, and the configuration that their options give."""

@@ -1,0 +1,1 @@
+"""This process's rank, its place on its node, and its device."""

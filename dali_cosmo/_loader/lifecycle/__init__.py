@@ -1,0 +1,1 @@
+"""A loader's start, its saved state and its end."""

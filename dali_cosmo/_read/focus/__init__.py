@@ -1,0 +1,1 @@
+"""The search for the cells that `focus` aims crops at."""

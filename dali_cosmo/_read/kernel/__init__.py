@@ -1,0 +1,1 @@
+"""The read kernel: fetches, decodes and copies hyperslabs, without the GIL."""

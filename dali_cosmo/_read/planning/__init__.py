@@ -1,0 +1,1 @@
+"""From a batch's draws to its read tasks. Nothing here reads a file."""

@@ -1,0 +1,1 @@
+"""`cache=folder`: blocks of stored bytes, kept on a node's own disk."""

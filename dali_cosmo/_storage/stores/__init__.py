@@ -1,0 +1,1 @@
+"""The places that hold files: local file systems, buckets and web servers."""
