@@ -118,18 +118,29 @@ class Record:
 
     dtype: ClassVar[np.dtype[np.void]]
     _fields: ClassVar[dict[str, tuple[Any, int]]]
+    _zeros: ClassVar[dict[str, int]]
 
     def __init_subclass__(cls) -> None:
         hints = typing.get_type_hints(cls, include_extras=True)
         own = {name: kind for name, kind in hints.items() if name not in Record.__annotations__}
         counts = {name: getattr(kind, "__metadata__", ()) for name, kind in own.items()}
         cls.dtype = np.dtype([(n, FLOAT if own[n] is float else INT, counts[n]) for n in own])
+        cls._zeros = dict.fromkeys(own, 0)
         cls._fields, offset = {}, 0
         for name, kind in own.items():
             cls._fields[name], offset = (kind, offset), offset + 8 * math.prod(counts[name])
 
     def __init__(self, at: Any) -> None:
         vars(self)["at"] = at
+
+    @classmethod
+    def new(cls, **values: Any) -> Array:
+        """Make one record in Python, as an array of length 1. Fields that are not named are 0."""
+        fields = cls._zeros | values  # keeps the order of the record's fields
+        if len(fields) != len(cls._zeros):
+            unknown = ", ".join(name for name in values if name not in cls._zeros)
+            raise TypeError(f"{cls.__name__} has no field named {unknown}.")
+        return np.array([tuple(fields.values())], cls.dtype)
 
     @classmethod
     def holding(cls, **values: Any) -> Array:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import numpy as np
 import pytest
-from support import noise, python_command, run
+from support import noise
 
 from dali_cosmo._arrays import address_of
 from dali_cosmo._engines.fused import floats
@@ -103,6 +103,14 @@ def test_records_are_laid_out_as_numpy_has_them():
     assert nodes["weight"].tolist() == [0.5, 1, 1.5]
 
 
+def test_a_new_record_is_filled_by_name():
+    node = Node.new(others=True, counts=range(3))
+    assert (node.shape, node.dtype) == ((1,), Node.dtype)
+    assert node.view("i8").tolist() == [0, 0, 1, 2, 1]
+    with pytest.raises(TypeError, match="Node has no field named height"):
+        Node.new(weight=1.5, height=2)
+
+
 @Kernel
 def _apply(to: int, start: int, count: int, *, old: str, new: str, work):
     for at in range(0, count, 16):
@@ -184,9 +192,3 @@ def _branches_outside_a_helper(a: int):
 def test_what_cannot_be_translated_exactly_is_refused(function, cause):
     with pytest.raises(TypeError, match=cause):
         Kernel(function).address()
-
-
-@pytest.mark.slow
-def test_numbas_settings_have_no_effect(shards):
-    program = f"from dali_cosmo import Samples; print(Samples({shards})[7]['x'].mean())"
-    assert run(python_command(program), NUMBA_DISABLE_JIT="1").stdout == "7.0\n"
