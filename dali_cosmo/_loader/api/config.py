@@ -14,9 +14,9 @@ from dali_cosmo._engines.engines import engine_called
 from dali_cosmo._errors import SpecError, suggest, warn
 from dali_cosmo._graph.noise import NOISE, random_state
 from dali_cosmo._graph.users_transform import Chooser, UsersTransform
-from dali_cosmo._loader.api.drawing import plan_for
 from dali_cosmo._loader.api.narrow import narrowed, require_narrow
 from dali_cosmo._loader.api.options import Names, Options, flattened
+from dali_cosmo._loader.api.plan_inputs import plan_for
 from dali_cosmo._loader.distributed.devices import Gpus, Placement, placement_for
 from dali_cosmo._loader.lifecycle.footprint import batch_bytes, require_host_memory
 from dali_cosmo._loader.prefetch.contents import output_specs
