@@ -1,5 +1,10 @@
-"""*Kernels*: Python functions that LLVM compiles for this CPU, and that run without the GIL.
+"""A small compiler for kernels: Python functions that run as machine code, without the GIL.
 
-`values.py` and `memory.py` are what a kernel works with, `translate.py` turns its statements into
-LLVM's code, and `compiler.py` makes that callable. docs/architecture.md says why this is not Numba.
+docs/kernels.md describes the language. From the bottom up:
+
+    builder.py     the LLVM function under construction, and the checked mode's traps
+    values.py      numbers and vectors, whose operators add instructions to that function
+    memory.py      loads, stores, records and calls
+    translate.py   statements: names, branches and loops
+    compiler.py    `Kernel`, which compiles the function, saves its machine code and calls it
 """

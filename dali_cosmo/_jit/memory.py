@@ -1,137 +1,232 @@
-"""Memory, as a kernel sees it. Addresses and strides are plain integers, in bytes.
+"""Memory, as a kernel sees it: loads and stores, arrays of numbers, records, and calls.
 
-So one compiled kernel serves every shape and layout. Nothing checks bounds.
+Addresses and strides are plain integers, in bytes, so one compiled kernel serves every shape and
+layout. Nothing knows where the memory at an address ends.
 """
 
-import math
 import typing
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 from llvmlite import ir
 
 from dali_cosmo._arrays import CACHE_LINE, Array
-from dali_cosmo._jit.values import BUILDER, FLOAT, INT, Value, as_value, call_by_name, llvm_type
+from dali_cosmo._jit.builder import BIT, BYTE, C_INT, WORD, current_builder
+from dali_cosmo._jit.values import FLOAT, INT, Value, as_value, call_by_name, llvm_type, require
 
 SomeRecord = TypeVar("SomeRecord", bound="Record")
 
-_BYTE, _WORD, _C_INT = ir.IntType(8), ir.IntType(64), ir.IntType(32)
+_VOID = ir.VoidType()
+_NOT_VOLATILE = BIT(0)
+_GARBAGE_BYTE = 0xA5
 
 
-def _pointer(address: Any, kind: Any) -> Any:
-    return BUILDER.get().inttoptr(as_value(address, INT).raw, kind.as_pointer())
+def _llvm_pointer(address: Any, target_type: Any) -> Any:
+    return current_builder().inttoptr(as_value(address, INT).raw, target_type.as_pointer())
 
 
 def load(address: Any, dtype: Any, lanes: int = 1) -> Any:
-    raw = BUILDER.get().load(_pointer(address, llvm_type(np.dtype(dtype), lanes)), align=1)
-    return Value(raw, np.dtype(dtype), lanes)
+    """Read a scalar or a vector from an address of any alignment."""
+    dtype = np.dtype(dtype)
+    pointer = _llvm_pointer(address, llvm_type(dtype, lanes))
+    return Value(current_builder().load(pointer, align=1), dtype, lanes)
 
 
 def store(address: Any, value: Value) -> None:
-    BUILDER.get().store(value.raw, _pointer(address, value.raw.type), align=1)
+    """Write a scalar or a vector to an address of any alignment."""
+    current_builder().store(value.raw, _llvm_pointer(address, value.raw.type), align=1)
 
 
 def stream(address: Any, value: Value) -> None:
-    """Store an aligned vector around the CPU's caches, which saves reading what it overwrites."""
-    builder, size = BUILDER.get(), min(CACHE_LINE, value.lanes * value.dtype.itemsize)
-    written = builder.store(value.raw, _pointer(address, value.raw.type), align=size)
-    written.set_metadata("nontemporal", builder.module.add_metadata([_C_INT(1)]))
+    """Write a vector past the CPU's caches, which saves reading the memory that it overwrites.
+
+    The address must be a multiple of the vector's size, or of a cache line if that is less.
+    """
+    alignment = min(CACHE_LINE, value.lanes * value.dtype.itemsize)
+    require(lambda: address % alignment == 0, "a streamed store must be aligned", address)
+    builder = current_builder()
+    instruction = builder.store(value.raw, _llvm_pointer(address, value.raw.type), align=alignment)
+    instruction.set_metadata("nontemporal", builder.module.add_metadata([C_INT(1)]))
 
 
 def fence_streams() -> None:
     """Make streamed stores visible to other threads."""
-    BUILDER.get().fence("seq_cst")
+    current_builder().fence("seq_cst")
 
 
 def prefetch(address: Any) -> None:
     """Ask the CPU for this cache line. That never faults, so any address is safe."""
-    how = _C_INT(0), _C_INT(2), _C_INT(1)  # to be read, into the second level, as data
-    call_by_name("llvm.prefetch.p0", ir.VoidType(), _pointer(address, _BYTE), *how)
+    for_reading = C_INT(0)
+    into_second_level = C_INT(2)
+    as_data = C_INT(1)
+    pointer = _llvm_pointer(address, BYTE)
+    call_by_name("llvm.prefetch.p0", _VOID, pointer, for_reading, into_second_level, as_data)
 
 
-def memcpy(to: Any, start: Any, size: Any) -> None:
-    places = _pointer(to, _BYTE), _pointer(start, _BYTE), as_value(size, INT).raw
-    call_by_name("llvm.memcpy.p0.p0.i64", ir.VoidType(), *places, ir.IntType(1)(0))
-
-
-def stack_slot(kind: Any) -> Any:
-    with (builder := BUILDER.get()).goto_entry_block():
-        return builder.alloca(kind)
+def memcpy(target: Any, source: Any, size: Any) -> None:
+    """Copy bytes between ranges that do not overlap. A small constant size needs no call."""
+    require(lambda: size >= 0, "the size of a copy cannot be negative", size)
+    call_by_name(
+        "llvm.memcpy.p0.p0.i64",
+        _VOID,
+        _llvm_pointer(target, BYTE),
+        _llvm_pointer(source, BYTE),
+        as_value(size, INT).raw,
+        _NOT_VOLATILE,
+    )
 
 
 def on_stack(size: int) -> Any:
-    """The address of so many bytes, which last until the kernel returns."""
-    slot = stack_slot(ir.ArrayType(_BYTE, size))
+    """The address of `size` uninitialised bytes, which last until the kernel returns.
+
+    In a loop it gives the same address each time. The checked mode fills the bytes with garbage.
+    """
+    if isinstance(size, Value):
+        raise TypeError("The size of memory on the stack must be a constant.")
+    builder = current_builder()
+    slot = builder.stack_slot(ir.ArrayType(BYTE, size))
     slot.align = CACHE_LINE
-    return Value(BUILDER.get().ptrtoint(slot, _WORD), INT)
+    address = Value(builder.ptrtoint(slot, WORD), INT)
+    if builder.is_checked:
+        call("memset", address, _GARBAGE_BYTE, size)
+    return address
 
 
 def call(function: Any, *arguments: Any) -> Any:
-    """Call a kernel or a C function of integers, by address or by name, for a 64-bit result."""
-    raws = [as_value(getattr(each, "at", each), INT).raw for each in arguments]
+    """Call a kernel or a C function, by address or by name, for a 64-bit result.
+
+    The arguments are integers, `Numbers` or records. Nothing checks that they suit the function.
+    """
+    raws = [as_value(_as_number(argument), INT).raw for argument in arguments]
     if isinstance(function, str):
-        return Value(call_by_name(function, _WORD, *raws), INT)
-    kind = ir.FunctionType(_WORD, [_WORD] * len(raws))
-    return Value(BUILDER.get().call(_pointer(function, kind), raws), INT)
+        return Value(call_by_name(function, WORD, *raws), INT)
+    require(lambda: function != 0, "the address of a function cannot be 0", function)
+    function_type = ir.FunctionType(WORD, [WORD] * len(raws))
+    return Value(current_builder().call(_llvm_pointer(function, function_type), raws), INT)
 
 
 def as_c_int(result: Any) -> Any:
-    """The result of a C function that returns an `int`, and leaves the upper bits to chance."""
+    """The result of a C function that returns an `int`, which leaves the upper bits to chance."""
     return result.astype(np.int32).astype(INT)
 
 
 def address_called(name: str) -> Any:
-    """An address that the process gives by name. Compiled code goes to disk, so holds none."""
-    builder = BUILDER.get()
-    symbol = builder.module.globals.get(name) or ir.GlobalVariable(builder.module, _BYTE, name)
-    return Value(builder.ptrtoint(symbol, _WORD), INT)
+    """The address of a symbol of this process. Machine code is saved, so it cannot contain one."""
+    builder = current_builder()
+    symbol = builder.module.globals.get(name)
+    if symbol is None:
+        symbol = ir.GlobalVariable(builder.module, BYTE, name)
+    return Value(builder.ptrtoint(symbol, WORD), INT)
 
 
-class Numbers:
-    """The numbers from an address on. Integers of any size are read and written as int64."""
+class Pointer:
+    """An address, `at`, with the type of what lies there: the base of `Numbers` and `Record`.
 
-    def __init__(self, at: Any, dtype: Any = INT) -> None:
-        self.at, self.dtype = at, np.dtype(dtype)
-        self._wide = self.dtype if self.dtype.kind == "f" else INT
+    Python's defaults for truth, equality and iteration would ignore the address, so are refused.
+    """
 
-    def _place(self, index: Any) -> Any:
-        first = _pointer(self.at, llvm_type(self.dtype))
-        return BUILDER.get().gep(first, [as_value(index, INT).raw], inbounds=True)
+    __iter__ = None
+
+    if TYPE_CHECKING:
+        at: Any
+
+    def __init__(self, at: Any) -> None:
+        vars(self)["at"] = at  # a record's `__setattr__` would store to memory
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"A {type(self).__name__} has no truth value. Test its address, `.at`.")
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError(f"A {type(self).__name__} cannot be compared. Compare addresses, `.at`.")
+
+
+def _as_number(item: Any) -> Any:
+    """A pointer's address, or anything else as it is."""
+    return item.at if isinstance(item, Pointer) else item
+
+
+def _require_not_negative(index: Any) -> None:
+    require(lambda: index >= 0, "an index cannot be negative", index)
+
+
+class Numbers(Pointer):
+    """An array of numbers from an address on. Integers of any size are read and written as int64.
+
+    Only an array that is part of a record knows its `length`.
+    """
+
+    def __init__(self, at: Any, dtype: Any = INT, length: int | None = None) -> None:
+        super().__init__(at)
+        self.dtype = np.dtype(dtype)
+        self._length = length
+        self._value_dtype = self.dtype if self.dtype.kind == "f" else INT
+        if self.dtype == np.uint64:
+            raise TypeError("A uint64 does not fit in an int64. Use `load` and `store`.")
 
     def __getitem__(self, index: Any) -> Any:
-        return Value(BUILDER.get().load(self._place(index), align=1), self.dtype).astype(self._wide)
+        raw = current_builder().load(self._element_pointer(index), align=1)
+        return Value(raw, self.dtype).astype(self._value_dtype)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        narrow = as_value(value, self._wide).astype(self.dtype)
-        BUILDER.get().store(narrow.raw, self._place(index), align=1)
+    def __setitem__(self, index: Any, number: Any) -> None:
+        if isinstance(number, Value):
+            value = as_value(number, self._value_dtype).astype(self.dtype)
+        else:
+            value = as_value(number, self.dtype)
+        current_builder().store(value.raw, self._element_pointer(index), align=1)
+
+    def _element_pointer(self, index: Any) -> Any:
+        _require_not_negative(index)
+        if self._length is not None:
+            problem = f"this index must be less than {self._length}"
+            require(lambda: index < self._length, problem, index)
+        first = _llvm_pointer(self.at, llvm_type(self.dtype))
+        return current_builder().gep(first, [as_value(index, INT).raw], inbounds=True)
 
 
-class Record:
-    """A record `at` an address; `record[i]` is the i-th from there. A subclass lists its fields:
+class _Field(NamedTuple):
+    """One field of a record."""
 
-    int, float              a number
-    Annotated[Numbers, n]   n integers
-    Numbers, or a Record    the address of some
+    kind: Any  # int, float, Numbers or a subclass of Record
+    dtype: np.dtype[Any]
+    offset: int
+    length: int | None  # of an array that lies in the record itself
 
-    Python fills the same records as NumPy arrays of `dtype`.
+
+class Record(Pointer):
+    """A C struct at an address; `record[i]` is the i-th from there. A subclass lists its fields:
+
+        int, float              a number of 64 bits
+        Annotated[Numbers, n]   n integers, in the record itself
+        Numbers, or a Record    the address of some
+
+    Python sees the same bytes as a NumPy array of the structured type `dtype`, which `new` makes.
     """
 
     dtype: ClassVar[np.dtype[np.void]]
-    _fields: ClassVar[dict[str, tuple[Any, int]]]
+    _fields: ClassVar[dict[str, _Field]]
     _zeros: ClassVar[dict[str, int]]
 
     def __init_subclass__(cls) -> None:
-        hints = typing.get_type_hints(cls, include_extras=True)
-        own = {name: kind for name, kind in hints.items() if name not in Record.__annotations__}
-        counts = {name: getattr(kind, "__metadata__", ()) for name, kind in own.items()}
-        cls.dtype = np.dtype([(n, FLOAT if own[n] is float else INT, counts[n]) for n in own])
-        cls._zeros = dict.fromkeys(own, 0)
-        cls._fields, offset = {}, 0
-        for name, kind in own.items():
-            cls._fields[name], offset = (kind, offset), offset + 8 * math.prod(counts[name])
-
-    def __init__(self, at: Any) -> None:
-        vars(self)["at"] = at
+        cls._fields = {}
+        numpy_fields = []
+        offset = 0
+        for name, annotation in typing.get_type_hints(cls, include_extras=True).items():
+            if typing.get_origin(annotation) is ClassVar:
+                continue
+            if name in ("at", "dtype") or hasattr(cls, name):
+                raise TypeError(f"{cls.__name__}.{name} is taken, so it cannot be a field.")
+            dtype = FLOAT if annotation is float else INT
+            if typing.get_origin(annotation) is Annotated:
+                kind, length = typing.get_args(annotation)
+                cls._fields[name] = _Field(kind, dtype, offset, length)
+                field_dtype = np.dtype((dtype, (length,)))
+            else:
+                cls._fields[name] = _Field(annotation, dtype, offset, None)
+                field_dtype = dtype
+            numpy_fields.append((name, field_dtype))
+            offset += field_dtype.itemsize
+        cls.dtype = np.dtype(numpy_fields)
+        cls._zeros = dict.fromkeys(cls._fields, 0)
 
     @classmethod
     def new(cls, **values: Any) -> Array:
@@ -142,29 +237,46 @@ class Record:
             raise TypeError(f"{cls.__name__} has no field named {unknown}.")
         return np.array([tuple(fields.values())], cls.dtype)
 
-    @classmethod
-    def holding(cls, **values: Any) -> Array:
-        """For Python: one record with these values, and zeros elsewhere."""
-        record = np.zeros(1, cls.dtype)
-        for name, value in values.items():
-            record[name] = value
-        return record
+    holding = new
 
     def __getitem__(self: SomeRecord, index: Any) -> SomeRecord:
+        _require_not_negative(index)
         return type(self)(self.at + index * self.dtype.itemsize)
 
-    if TYPE_CHECKING:
-        at: Any
-    else:
+    def _field(self, name: str) -> _Field:
+        if name not in self._fields:
+            raise AttributeError(f"{type(self).__name__} has no field named {name}.")
+        return self._fields[name]
+
+    if not TYPE_CHECKING:  # so that mypy finds misspelt fields
 
         def __getattr__(self, name: str) -> Any:
-            kind, offset = self._fields[name]
-            if typing.get_origin(kind) is Annotated:
-                return Numbers(self.at + offset)
-            value = load(self.at + offset, FLOAT if kind is float else INT)
-            return value if kind in (int, float) else kind(value)
+            field = self._field(name)
+            if field.length is not None:
+                return Numbers(self.at + field.offset, length=field.length)
+            value = load(self.at + field.offset, field.dtype)
+            if field.kind in (int, float):
+                return value
+            return field.kind(value)
 
-        def __setattr__(self, name: str, value: Any) -> None:
-            kind, offset = self._fields[name]
-            number = getattr(value, "at", value)
-            store(self.at + offset, as_value(number, FLOAT if kind is float else INT))
+        def __setattr__(self, name: str, item: Any) -> None:
+            field = self._field(name)
+            if field.length is not None:
+                raise TypeError(f"{name} is an array in the record. Assign to its elements.")
+            store(self.at + field.offset, as_value(_as_number(item), field.dtype))
+
+
+def pointer_like(pointer: Pointer, address: Any) -> Pointer:
+    """A pointer of the same type, at another address."""
+    if isinstance(pointer, Numbers):
+        return Numbers(address, pointer.dtype)
+    return type(pointer)(address)
+
+
+def address_if_like(pointer: Pointer, item: Any) -> Any:
+    """The address of `item`, which must be a pointer of the same type as `pointer`."""
+    if type(item) is not type(pointer):
+        raise TypeError(f"Expected a {type(pointer).__name__}, but got a {type(item).__name__}.")
+    if isinstance(pointer, Numbers) and item.dtype != pointer.dtype:
+        raise TypeError(f"Expected Numbers of {pointer.dtype}, but got Numbers of {item.dtype}.")
+    return item.at
