@@ -1,10 +1,14 @@
-"""`bench`: the rate up to each stage of the loader, and so the stage that costs the most."""
+"""`dali-cosmo bench`: times the loader stage by stage, and names the stage that costs the most.
+
+A stage cannot run without those before it, so each rate is that of the loader up to and including
+the stage. A stage's own cost is the time that it adds to a sample.
+"""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 from dali_cosmo._cli.terminal import say, show_json, show_table, track
 from dali_cosmo._graph.lending import LendingPipeline
@@ -15,21 +19,95 @@ from dali_cosmo._read.routes import obstacle_of, route_of
 from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._spec.spec import Spec
 
-Step = Callable[[], object]
-
+_DEFAULT_BATCH_SIZE = 4
 _WARM_UP_BATCHES = 4
-_LEAST_BATCHES = 8  # well above what is read ahead
+_MIN_TIMED_BATCHES = 8  # well above what is read ahead
+_SMALL_BATCH_BYTES = 2**20
+_GB = 1e9
+_READING = "reading"
+
+
+class _Stage(NamedTuple):
+    """A stage of the loader, and how to run the loader no further than it."""
+
+    name: str
+    engine: str
+    runs_dali_graph: bool
+
+
+class _Rates(TypedDict):
+    """The speed of the loader up to and including one stage."""
+
+    samples_per_second: float
+    gb_per_second: float  # as stored
+    sent_gb_per_core_second: float  # as written into batches, for each second of CPU time
+
+
+def run(
+    spec_path: Path,
+    batch_size: int | None,
+    loader_options: dict[str, Any],
+    seconds: float,
+    link_gb_per_second: float,
+    as_json: bool,
+) -> None:
+    """Time each stage for about `seconds`, and print the report."""
+    spec = Spec.load(spec_path)
+    options = {**loader_options, "num_shards": 1}
+    if batch_size is None:
+        epoch_size = make_config(spec, 1, options).plan.size
+        batch_size = min(_DEFAULT_BATCH_SIZE, epoch_size)
+    config = make_config(spec, batch_size, options)
+
+    stages = _list_stages(config)
+    rates: dict[str, _Rates] = {}
+    # This runner stays open throughout, so that the stages share one RAM cache.
+    with contextlib.closing(Runner(config)):
+        # Each stage has its own seed, so that it does not find the last one's samples in a cache.
+        for seed, stage in enumerate(track(stages, "Timing", len(stages))):
+            stage_options = {**options, "engine": stage.engine, "seed": seed}
+            runner = Runner(make_config(spec, batch_size, stage_options))
+            with contextlib.closing(runner), _start_stage(runner, stage) as next_batch:
+                rates[stage.name] = _measure_rates(runner, next_batch, seconds)
+
+    costliest_stage = _find_costliest_stage(rates)
+    report = {
+        **rates[stages[-1].name],
+        "device": config.placement.device,
+        "threads": config.placement.threads,
+        "link_gb_per_second": link_gb_per_second,
+        "cores_to_fill_link": link_gb_per_second / rates[_READING]["sent_gb_per_core_second"],
+        "stages": rates,
+        "limited_by": costliest_stage,
+        "advice": _advise(costliest_stage, config),
+    }
+    if as_json:
+        show_json(report)
+    else:
+        _show_report(report)
+
+
+def _list_stages(config: LoaderConfig) -> list[_Stage]:
+    if config.placement.gpu is None:
+        return [
+            # Without its graph, the "dali" engine only reads.
+            _Stage(_READING, engine="dali", runs_dali_graph=False),
+            _Stage("transforming", engine="fused", runs_dali_graph=False),
+        ]
+    engine = config.engine.name
+    return [
+        _Stage(_READING, engine, runs_dali_graph=False),
+        _Stage("transfer and transforms on the GPU", engine, runs_dali_graph=True),
+    ]
 
 
 @contextlib.contextmanager
-def _feed_only(runner: Runner) -> Iterator[Step]:
+def _start_stage(runner: Runner, stage: _Stage) -> Iterator[Callable[[], object]]:
+    """Start the loader, and give a function that waits for the stage's next batch."""
     stream = runner.stream()
-    yield stream.next
-
-
-@contextlib.contextmanager
-def _through_dali(runner: Runner) -> Iterator[Step]:
-    stream = runner.stream()
+    if not stage.runs_dali_graph:
+        yield stream.next
+        return
     pipeline = runner.pipeline(stream.next_arrays, LendingPipeline)
     try:
         yield pipeline.run
@@ -37,76 +115,64 @@ def _through_dali(runner: Runner) -> Iterator[Step]:
         pipeline._shutdown()
 
 
-def run(
-    path: Path,
-    batch_size: int | None,
-    options: dict[str, Any],
-    seconds: float,
-    link: float,
-    as_json: bool,
-) -> None:
-    spec, options = Spec.load(path), {**options, "num_shards": 1}
-    if batch_size is None:
-        batch_size = min(4, make_config(spec, 1, options).plan.size)
-    # This loader stays open throughout, so that the stages share one RAM cache.
-    kept = Runner(whole := make_config(spec, batch_size, options))
-    stages = {"reading": (_feed_only, "dali" if whole.placement.gpu is None else whole.engine.name)}
-    if whole.placement.gpu is None:
-        stages["transforming"] = _feed_only, "fused"
-    else:
-        stages["transfer and transforms on the GPU"] = _through_dali, whole.engine.name
-    rates = {}
-    # Each stage has its own seed, so that it does not find the last stage's samples in a cache.
-    for seed, (name, (start, engine)) in enumerate(track(stages.items(), "Timing", len(stages))):
-        runner = Runner(make_config(spec, batch_size, {**options, "engine": engine, "seed": seed}))
-        with contextlib.closing(runner), start(runner) as step:
-            rates[name] = _rates(runner, step, seconds)
-    kept.close()
-    costs = [0.0, *(1 / rate["samples_per_second"] for rate in rates.values())]
-    limit = list(rates)[max(range(len(rates)), key=lambda at: costs[at + 1] - costs[at])]
-    report = {
-        **rates[list(rates)[-1]],
-        "device": whole.placement.device,
-        "threads": whole.placement.threads,
-        "link_gb_per_second": link,
-        "cores_to_fill_link": link / rates["reading"]["sent_gb_per_core_second"],
-        "stages": rates,
-        "limited_by": limit,
-        "advice": _advice(limit, whole),
-    }
-    (show_json if as_json else _show)(report)
-
-
-def _rates(runner: Runner, step: Step, seconds: float) -> dict[str, float]:
+def _measure_rates(runner: Runner, next_batch: Callable[[], object], seconds: float) -> _Rates:
+    """Take batches for at least `seconds`, after a warm-up."""
     for _ in range(_WARM_UP_BATCHES):
-        step()
-    prefetcher, batches = runner.prefetcher, 0
-    rows, read, started = prefetcher.rows_read, prefetcher.bytes_read, time.perf_counter()
-    cpu = time.process_time()
-    while batches < _LEAST_BATCHES or time.perf_counter() - started < seconds:
-        step()
-        batches += 1
-    elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu
-    sent = batch_bytes(prefetcher.contents.array_specs, prefetcher.rows_read - rows)
-    return {
-        "samples_per_second": (prefetcher.rows_read - rows) / elapsed,
-        "gb_per_second": (prefetcher.bytes_read - read) / elapsed / 1e9,
-        "sent_gb_per_core_second": sent / cpu / 1e9,
-    }
+        next_batch()
+
+    prefetcher = runner.prefetcher
+    samples_before = prefetcher.rows_read
+    bytes_before = prefetcher.bytes_read
+    start = time.perf_counter()
+    cpu_start = time.process_time()
+    batch_count = 0
+    while batch_count < _MIN_TIMED_BATCHES or time.perf_counter() - start < seconds:
+        next_batch()
+        batch_count += 1
+    elapsed = time.perf_counter() - start
+    cpu_seconds = time.process_time() - cpu_start
+    sample_count = prefetcher.rows_read - samples_before
+    stored_bytes = prefetcher.bytes_read - bytes_before
+
+    sent_bytes = batch_bytes(prefetcher.contents.array_specs, sample_count)
+    return _Rates(
+        samples_per_second=sample_count / elapsed,
+        gb_per_second=stored_bytes / elapsed / _GB,
+        sent_gb_per_core_second=sent_bytes / cpu_seconds / _GB,
+    )
 
 
-def _advice(limit: str, config: LoaderConfig) -> str:
-    arrays = config.catalog.arrays
-    if max(array_spec.nbytes for array_spec in config.outputs) * config.options.batch_size < 2**20:
+def _find_costliest_stage(rates: dict[str, _Rates]) -> str:
+    """The stage that adds the most time to a sample."""
+    added_seconds = {}
+    seconds_before = 0.0
+    for name, stage_rates in rates.items():
+        seconds_per_sample = 1 / stage_rates["samples_per_second"]
+        added_seconds[name] = seconds_per_sample - seconds_before
+        seconds_before = seconds_per_sample
+    return max(added_seconds, key=lambda name: added_seconds[name])
+
+
+def _advise(costliest_stage: str, config: LoaderConfig) -> str:
+    """Say what would most likely make the loader faster."""
+    largest_output_bytes = max(array_spec.nbytes for array_spec in config.outputs)
+    if largest_output_bytes * config.options.batch_size < _SMALL_BATCH_BYTES:
         return "Batches this small cost mostly overhead; a larger --batch-size is faster."
-    if limit != "reading":
-        if config.placement.gpu is None:
-            return "More cores or `dtype: float16` would help. On a GPU, this work leaves the CPU."
-        return "A smaller crop, fewer channels or fewer steps would help."
+    if costliest_stage == _READING:
+        return _advise_on_reading(config)
+    if config.placement.gpu is None:
+        return "More cores or `dtype: float16` would help. On a GPU, this work leaves the CPU."
+    return "A smaller crop, fewer channels or fewer steps would help."
+
+
+def _advise_on_reading(config: LoaderConfig) -> str:
+    arrays = config.catalog.arrays
     if config.options.cache == "ram":
         return "The first epoch fills the cache: time it for longer, with --seconds."
-    if slow := next((each for each in arrays if obstacle_of(each)), None):
-        return "{} goes through {} ({}). Try --cache ram.".format(slow.name, *route_of(slow))
+    for array in arrays:
+        if obstacle_of(array):
+            library, reason = route_of(array)
+            return f"{array.name} goes through {library} ({reason}). Try --cache ram."
     if any(scheme_of(array.path) for array in arrays) and not config.options.cache:
         return "The data is fetched anew in each epoch. Try --cache FOLDER."
     if any(array.filters for array in arrays):
@@ -114,23 +180,20 @@ def _advice(limit: str, config: LoaderConfig) -> str:
     return "On a shared file system, try --cache ram or --cache FOLDER."
 
 
-def _show(report: dict[str, Any]) -> None:
-    show_table(
-        ("Up to and including", "Samples/s", "Stored GB/s"),
-        (
-            (name, f"{rate['samples_per_second']:,.1f}", f"{rate['gb_per_second']:.2f}")
-            for name, rate in report["stages"].items()
-        ),
-    )
+def _show_report(report: dict[str, Any]) -> None:
+    rows = [
+        (name, f"{rates['samples_per_second']:,.1f}", f"{rates['gb_per_second']:.2f}")
+        for name, rates in report["stages"].items()
+    ]
+    show_table(("Up to and including", "Samples/s", "Stored GB/s"), rows)
     say()
     say(
-        "{samples_per_second:,.1f} samples/s and {gb_per_second:.2f} GB/s on {device}, with "
-        "{threads} threads. The largest cost is {limited_by}.".format(**report)
+        f"{report['samples_per_second']:,.1f} samples/s and {report['gb_per_second']:.2f} GB/s on "
+        f"{report['device']}, with {report['threads']} threads. The largest cost is "
+        f"{report['limited_by']}."
     )
     say(
-        "To fill a link of {link_gb_per_second:g} GB/s to a GPU, reading needs "
-        "{cores_to_fill_link:,.1f} cores like these, if storage and memory keep up.".format(
-            **report
-        )
+        f"To fill a link of {report['link_gb_per_second']:g} GB/s to a GPU, reading needs "
+        f"{report['cores_to_fill_link']:,.1f} cores like these, if storage and memory keep up."
     )
     say(report["advice"])

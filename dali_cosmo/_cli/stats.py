@@ -13,7 +13,7 @@ from dali_cosmo._catalog.fields.components import Components
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._catalog.labels.tables import TimedTable
 from dali_cosmo._catalog.saved import catalog_of
-from dali_cosmo._cli.blocks import Blocks, measure
+from dali_cosmo._cli.field_reader import FieldReader
 from dali_cosmo._cli.moments import Moments
 from dali_cosmo._cli.standardizing import shared
 from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table, track
@@ -143,10 +143,10 @@ def _label_values(catalog: Catalog, name: str) -> Array:
 
 
 def _measured(catalog: Catalog, field: Field) -> Moments:
-    blocks = Blocks(catalog, field)
+    blocks = FieldReader(catalog, field)
     total: Moments | None = None
-    results = measure(blocks, blocks.spread(len(blocks)), Moments.of)
-    for _, result in track(results, "Measuring", len(blocks)):
+    results = blocks.summarize(blocks.subvolumes(blocks.count_subvolumes()), Moments.of)
+    for _, result in track(results, "Measuring", blocks.count_subvolumes()):
         if isinstance(result, DataError):
             raise result
         total = result.merged(total)

@@ -9,7 +9,7 @@ import yaml
 from support import ALL_48, damage_chunk, noise, numbered_shards, python_command, run, saved, write
 
 from dali_cosmo import Samples
-from dali_cosmo._cli import blocks
+from dali_cosmo._cli import field_reader
 from dali_cosmo._engines.copying import CopyingWriter
 from dali_cosmo._engines.fused.writer import TransformingWriter
 from dali_cosmo._loader.prefetch.prefetcher import Prefetcher
@@ -114,7 +114,7 @@ def test_a_deep_check_lists_every_bad_sample(cli, tmp_path):
 
 
 def test_stats_equal_numpy_and_their_step_standardises(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "_BLOCK_VALUES", 50)
+    monkeypatch.setattr(field_reader, "_VALUES_PER_SUBVOLUME", 50)
     stored = noise((6, 7, 9, 3), "f8") + np.array([0, 1e9, 5])
     keys = one_field(
         tmp_path, stored, normalize=[{"scale": 2}, {"standardize": {"mean": 9, "std": 9}}]
@@ -215,7 +215,7 @@ def in_time(folder, stored, storage=None, **field):
 
 
 def test_stats_count_each_frame_once_and_keep_a_tensor_a_tensor(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "_BLOCK_VALUES", 200)
+    monkeypatch.setattr(field_reader, "_VALUES_PER_SUBVOLUME", 200)
     stored = noise((3, 9, 4, 4, 4), "f8") * np.arange(9).reshape(-1, 1, 1, 1)
     keys = in_time(tmp_path, stored, tensors=[0, 1, 2, 3])
     report = cli("stats", saved(tmp_path, **keys, region={"t": [1, 9]}), "--json")

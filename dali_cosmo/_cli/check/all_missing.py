@@ -9,7 +9,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._cli.blocks import Blocks, measure
+from dali_cosmo._cli.field_reader import FieldReader
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats.packing import Packing
 from dali_cosmo._formats.stored_array import StoredArray
@@ -31,10 +31,10 @@ def causes(catalog: Catalog, field: Field, most_blocks: int | None) -> Iterator[
     }
     if not suspects:
         return
-    blocks = Blocks(catalog, dataclasses.replace(field, steps=()))
+    blocks = FieldReader(catalog, dataclasses.replace(field, steps=()))
     has_read = False
-    for block in blocks.spread(min(len(blocks), most_blocks or len(blocks))):
-        [(_, has_values)] = measure(blocks, [block], _has_values)
+    for block in blocks.subvolumes(most_blocks):
+        [(_, has_values)] = blocks.summarize([block], _has_values)
         if not isinstance(has_values, DataError):
             has_read = True
             suspects = {at: own for at, own in suspects.items() if at not in dataset_of[has_values]}

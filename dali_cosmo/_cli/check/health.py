@@ -10,8 +10,8 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog, Location
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._cli.blocks import Block, Blocks, measure
 from dali_cosmo._cli.check import all_missing
+from dali_cosmo._cli.field_reader import FieldReader, Subvolume
 from dali_cosmo._cli.moments import Moments
 from dali_cosmo._cli.terminal import track
 from dali_cosmo._errors import DataError
@@ -60,20 +60,26 @@ def _summarise(field: Field, values: Array) -> _Summary:
 
 
 def _examine_field(catalog: Catalog, field: Field, is_deep: bool, health: Health) -> None:
-    blocks = Blocks(catalog, field)
-    count = len(blocks) if is_deep else min(len(blocks), _BLOCKS_IN_A_GLANCE)
+    blocks = FieldReader(catalog, field)
+    count = (
+        blocks.count_subvolumes()
+        if is_deep
+        else min(blocks.count_subvolumes(), _BLOCKS_IN_A_GLANCE)
+    )
     total: Moments | None = None
     summarise = functools.partial(_summarise, field)
-    suspects: list[Block] = []
-    for block, result in track(measure(blocks, blocks.spread(count), summarise), "Reading", count):
+    suspects: list[Subvolume] = []
+    for block, result in track(
+        blocks.summarize(blocks.subvolumes(count), summarise), "Reading", count
+    ):
         if not isinstance(result, DataError):
             total = result.moments.merged(total)
         if isinstance(result, DataError) or not result.is_finite:
             suspects += [block._replace(frames=range(at, at + 1)) for at in block.frames]
     # Read the suspect blocks again frame by frame, to tell which samples are affected.
     bad: dict[int, Location] = {}
-    for block, result in measure(blocks, suspects, summarise):
-        for index in blocks.samples_with(block):
+    for block, result in blocks.summarize(suspects, summarise):
+        for index in blocks.samples_overlapping(block):
             if isinstance(result, DataError):
                 health.unreadable.setdefault(index, str(result))
             elif not result.is_finite:

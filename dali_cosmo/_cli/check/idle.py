@@ -12,7 +12,7 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.saved import with_urls_located
 from dali_cosmo._catalog.scan.groups import find_groups
 from dali_cosmo._catalog.scan.joins import in_series
-from dali_cosmo._cli.blocks import read_stored
+from dali_cosmo._cli.field_reader import read_stored
 from dali_cosmo._errors import DataError
 from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._read.focus.kernel import bound_for, is_above

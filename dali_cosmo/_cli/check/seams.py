@@ -7,7 +7,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._cli.blocks import Blocks
+from dali_cosmo._cli.field_reader import FieldReader
 
 _CELLS_IN_A_GLIMPSE = 2**16
 _GLIMPSES = 8
@@ -44,7 +44,7 @@ def _steps_along(catalog: Catalog, field: Field, place: int) -> Array:
     across = (_CELLS_IN_A_GLIMPSE / extents[place]) ** (1 / max(1, len(extents) - 1))
     sizes = [extent if at == place else int(across) + 1 for at, extent in enumerate(extents)]
     steps = np.zeros((len(field.picks), fewest := field.geometry.space[place].fewest_cells))
-    for values in Blocks(catalog, field).glimpses(_GLIMPSES, sizes):
+    for values in FieldReader(catalog, field).read_excerpts(_GLIMPSES, sizes):
         for own, channel in zip(steps, values, strict=True):
             # Ranks, not values, so that one halo on the edge does not look like a seam.
             ranks = np.sort(channel, None).searchsorted(np.moveaxis(channel, place, 0))

@@ -15,7 +15,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._cli.blocks import Blocks
+from dali_cosmo._cli.field_reader import FieldReader
 from dali_cosmo._formats import component_names
 
 _CELLS_IN_A_GLIMPSE = 2**15
@@ -160,7 +160,7 @@ def _texture(catalog: Catalog, field: Field) -> _Texture | None:
     sizes = [
         min(round(_CELLS_IN_A_GLIMPSE ** (1 / rank)), a.fewest_cells) for a in field.geometry.space
     ]
-    glimpses = list(Blocks(catalog, field).glimpses(_GLIMPSES, sizes))
+    glimpses = list(FieldReader(catalog, field).read_excerpts(_GLIMPSES, sizes))
     if not glimpses or min(glimpses[0].shape[1:]) < 2:
         return None
     values = np.nan_to_num(np.stack(glimpses, 1).astype(np.float64), posinf=0, neginf=0)

@@ -1,1 +1,1 @@
-"""`preview`: pictures of a few samples."""
+"""`dali-cosmo preview`: draws pictures of a few samples, as stored and as augmented."""
