@@ -35,7 +35,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         self.branch(first_block)
         self.position_at_end(first_block)
 
-        self.is_checked = os.environ.get("DALI_COSMO_CHECK_KERNELS", "0") not in ("", "0")
+        self.is_checked = is_switched_on("DALI_COSMO_CHECK_KERNELS")
         self.location = ("", 0)  # the file and line of the statement that is being translated
 
     @contextlib.contextmanager
@@ -103,3 +103,7 @@ def current_builder() -> Builder:
 def is_translating() -> bool:
     """Whether this thread is translating a kernel."""
     return _current.get(None) is not None
+
+
+def is_switched_on(environment_variable: str) -> bool:
+    return os.environ.get(environment_variable, "") not in ("", "0")

@@ -15,7 +15,7 @@ import llvmlite
 from llvmlite import binding
 
 from dali_cosmo import _sharing
-from dali_cosmo._jit.builder import FUNCTION_NAME, Builder, is_translating
+from dali_cosmo._jit.builder import FUNCTION_NAME, Builder, is_switched_on, is_translating
 from dali_cosmo._jit.translate import KernelError, helper
 from dali_cosmo._jit.values import INT, Value, as_value
 from dali_cosmo._notice import slow_work
@@ -172,7 +172,18 @@ class _Linker:
         self._engine.add_object_file(binding.ObjectFileRef.from_data(object_code))
         self._engine.finalize_object()
         address: int = self._engine.get_function_address(symbol)
+        if is_switched_on("DALI_COSMO_PERF_MAP"):
+            _add_to_perf_map(symbol, address, object_code)
         return address
+
+
+def _add_to_perf_map(symbol: str, address: int, object_code: bytes) -> None:
+    """Name a kernel in the file where Linux's `perf` looks for code that is not in any library."""
+    object_file = binding.ObjectFileRef.from_data(object_code)
+    size = sum(section.size() for section in object_file.sections() if section.is_text())
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+    with open(os.open(f"/tmp/perf-{os.getpid()}.map", flags, 0o600), "w") as perf_map:
+        perf_map.write(f"{address:x} {size:x} {symbol}\n")
 
 
 _linker = functools.cache(_Linker)

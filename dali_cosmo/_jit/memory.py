@@ -208,7 +208,7 @@ class Record(Pointer):
 
     def __init_subclass__(cls) -> None:
         cls._fields = {}
-        numpy_fields = []
+        numpy_fields: list[Any] = []
         offset = 0
         for name, annotation in typing.get_type_hints(cls, include_extras=True).items():
             if typing.get_origin(annotation) is ClassVar:
@@ -219,12 +219,12 @@ class Record(Pointer):
             if typing.get_origin(annotation) is Annotated:
                 kind, length = typing.get_args(annotation)
                 cls._fields[name] = _Field(kind, dtype, offset, length)
-                field_dtype = np.dtype((dtype, (length,)))
+                numpy_fields.append((name, dtype, (length,)))
+                offset += length * dtype.itemsize
             else:
                 cls._fields[name] = _Field(annotation, dtype, offset, None)
-                field_dtype = dtype
-            numpy_fields.append((name, field_dtype))
-            offset += field_dtype.itemsize
+                numpy_fields.append((name, dtype))
+                offset += dtype.itemsize
         cls.dtype = np.dtype(numpy_fields)
         cls._zeros = dict.fromkeys(cls._fields, 0)
 
@@ -273,7 +273,7 @@ def pointer_like(pointer: Pointer, address: Any) -> Pointer:
     return type(pointer)(address)
 
 
-def address_if_like(pointer: Pointer, item: Any) -> Any:
+def address_if_like(pointer: Any, item: Any) -> Any:
     """The address of `item`, which must be a pointer of the same type as `pointer`."""
     if type(item) is not type(pointer):
         raise TypeError(f"Expected a {type(pointer).__name__}, but got a {type(item).__name__}.")

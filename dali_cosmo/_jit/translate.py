@@ -89,8 +89,8 @@ def _parse_functions(file_text: str) -> dict[int, ast.FunctionDef]:
     functions = {}
     for node in ast.parse(file_text).body:
         if isinstance(node, ast.FunctionDef):
-            first_line = min(part.lineno for part in [*node.decorator_list, node])
-            functions[first_line] = node
+            first_part = node.decorator_list[0] if node.decorator_list else node
+            functions[first_part.lineno] = node
     return functions
 
 

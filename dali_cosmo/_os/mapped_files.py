@@ -1,140 +1,214 @@
 """Maps files so that one which shrinks, or whose disk fails, cannot end the process.
 
-Touching such a page raises SIGBUS. Our handler then puts zeros in place of the whole mapping and
-marks it as failed, so that the copy runs to its end and its result can be thrown away. Any other
-SIGBUS goes to the handler that was there before.
+Touching such a page raises SIGBUS. Our handler looks the address up in a table of our mappings,
+puts zeros in place of the whole mapping and marks it as failed. The copy that was interrupted then
+runs to its end, and its caller throws the result away. Any other SIGBUS goes to the handler that
+was there before ours.
 """
 
 import collections
-import contextlib
 import ctypes
 import functools
 import mmap
 import resource
 import signal
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from llvmlite import binding
 
+from dali_cosmo._arrays import Array, address_of
 from dali_cosmo._jit.compiler import Kernel
-from dali_cosmo._jit.memory import Numbers, address_called, call, on_stack
+from dali_cosmo._jit.memory import Numbers, Record, address_called, call, load, memcpy, on_stack
 from dali_cosmo._jit.translate import helper
 
-_SYMBOL = "dali_cosmo_mappings"
-_ACTION_WORDS, _FLAGS = 19, 17  # of a `struct sigaction`, which begins with its handler
-_CODE, _ADDRESS = 2, 2  # in a `siginfo_t`, counted in ints and in words
-_WITH_INFO, _MAP_FIXED, _FAILED, _SIGBUS = 4, 0x10, -1, int(signal.SIGBUS)
-_ZEROS, _READ = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED, mmap.PROT_READ
-# The handler's table holds the earlier action, and then these three words for each mapping.
-_START, _SIZE, _HAS_FAILED = range(3)
-_FOR_OPEN_FILES = 1024  # entries that are never given to a file that rests
-_MOST_MAPPINGS = 49_152  # three quarters of what Linux allows a process by default
-_WORDS = _ACTION_WORDS + 3 * _MOST_MAPPINGS
-_OURS = _WORDS  # a last word has our handler's address, once any file may be mapped
+_MAX_MAPPINGS = 49_152  # three quarters of what Linux allows a process by default
+_RESERVED_FOR_OPEN_FILES = 1024  # entries that files which stay mapped once closed may not take
+
+# Linux's constants and layouts, which are the same on x86-64 and aarch64.
+_SIGBUS = int(signal.SIGBUS)
+_SIG_DFL = 0
+_SA_SIGINFO = 4
+_SI_CODE = 8  # the offsets of two fields in a `siginfo_t`
+_SI_ADDR = 16
+_MAP_FIXED = 0x10
+_MAP_FAILED = -1
+_NULL = 0
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.calloc.restype = ctypes.c_void_p
-_libc.mmap.argtypes, _libc.mmap.restype = [ctypes.c_int64] * 6, ctypes.c_int64
+_libc.mmap.argtypes = [ctypes.c_int64] * 6
+_libc.mmap.restype = ctypes.c_int64
 _libc.munmap.argtypes = [ctypes.c_int64] * 2
-_table = (ctypes.c_int64 * (_OURS + 1)).from_address(
-    _libc.calloc(_OURS + 1, 8)
-)  # it outlives Python
-binding.add_symbol(_SYMBOL, ctypes.addressof(_table))
-_free = collections.deque(reversed(range(_ACTION_WORDS, _WORDS, 3)))
+
+
+class _SignalAction(Record):
+    """C's `struct sigaction`."""
+
+    handler: int
+    mask: Annotated[Numbers, 16]
+    flags: int
+    restorer: int
+
+
+class _Entry(Record):
+    """One mapping, in the table that the handler searches."""
+
+    address: int
+    size: int  # 0 while the entry is free
+    has_failed: int
+
+
+def _share_with_kernels(symbol: str, dtype: np.dtype[Any], length: int) -> Array:
+    """An array of zeros that kernels find as `address_called(symbol)`.
+
+    It is never freed, since a signal may come even after Python has shut down.
+    """
+    address = _libc.calloc(length, dtype.itemsize)
+    binding.add_symbol(symbol, address)
+    memory = (ctypes.c_char * (length * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype)
+
+
+_TABLE_SYMBOL = "dali_cosmo_mapping_table"
+_OUR_ACTION_SYMBOL = "dali_cosmo_our_sigbus_action"  # has no handler until a file may be mapped
+_EARLIER_ACTION_SYMBOL = "dali_cosmo_earlier_sigbus_action"
+
+_table = _share_with_kernels(_TABLE_SYMBOL, _Entry.dtype, _MAX_MAPPINGS)
+_our_action = _share_with_kernels(_OUR_ACTION_SYMBOL, _SignalAction.dtype, 1)
+_share_with_kernels(_EARLIER_ACTION_SYMBOL, _SignalAction.dtype, 1)
+_our_action["flags"] = _SA_SIGINFO
+
+# Columns as memoryviews, which are indexed faster than NumPy's arrays.
+_our_handler = _our_action["handler"].data
+_addresses = _table["address"].data
+_sizes = _table["size"].data
+_failures = _table["has_failed"].data
+_FIRST_FAILURE_ADDRESS = address_of(_table["has_failed"])
+
+_free_entries = collections.deque(reversed(range(_MAX_MAPPINGS)))  # the lowest is taken first
 
 
 class Mapping:
-    """A whole file in memory, until the last reference to this is gone.
+    """A whole file, mapped read-only at `address` until the last reference to this is gone.
 
-    Unlike Python's `mmap`, it holds no descriptor.
+    Unlike Python's `mmap`, it holds no file descriptor. Call `catch_bus_errors` before reading it.
     """
 
+    # For `__del__`, which finds them even if `__init__` fails.
+    address = _MAP_FAILED
+    _entry: int | None = None
+
     def __init__(self, descriptor: int, size: int) -> None:
-        self._entry, self.size, self.address = 0, size, _FAILED
-        self.address = _libc.mmap(0, size, _READ, mmap.MAP_SHARED, descriptor, 0)
-        if self.address == _FAILED:
+        self.size = size
+        self.address = _libc.mmap(_NULL, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        if self.address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), "cannot be mapped")
         try:
-            self._entry = entry = _free.pop()
+            self._entry = _free_entries.pop()
         except IndexError:
             raise OSError("too many files are mapped") from None
-        _table[entry + _HAS_FAILED], _table[entry + _START] = 0, self.address
-        _table[entry + _SIZE] = size
+        _failures[self._entry] = False
+        _addresses[self._entry] = self.address
+        _sizes[self._entry] = size  # last, since this makes the handler heed the entry
 
     @property
     def has_failed(self) -> bool:
-        return bool(_table[self._entry + _HAS_FAILED])
+        """Whether a page could not be read, so that zeros may have been read instead."""
+        assert self._entry is not None
+        return bool(_failures[self._entry])
 
     @property
     def failure_address(self) -> int:
-        return ctypes.addressof(_table) + 8 * (self._entry + _HAS_FAILED)
+        """The address of `has_failed` as an int64, for kernels."""
+        assert self._entry is not None
+        return _FIRST_FAILURE_ADDRESS + self._entry * _Entry.dtype.itemsize
 
+    # The defaults keep what this needs, as the module's names may be gone when Python shuts down.
     def __del__(
-        self, table: Any = _table, free: Any = _free, size: int = _SIZE, unmap: Any = _libc.munmap
+        self, sizes: Any = _sizes, free_entries: Any = _free_entries, unmap: Any = _libc.munmap
     ) -> None:
-        if self._entry:
-            table[self._entry + size] = 0
-            free.append(self._entry)
+        if self._entry is not None:
+            sizes[self._entry] = 0
+            free_entries.append(self._entry)
         if self.address > 0:
             unmap(self.address, self.size)
 
 
 def has_room_to_keep_one() -> bool:
-    is_free = resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
-    return is_free and len(_free) > _FOR_OPEN_FILES + _unusable()
+    """Whether one more file may stay mapped after it is closed.
+
+    None may where the address space is limited (`ulimit -v`), since mappings count against that.
+    """
+    address_space_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_space_limit != resource.RLIM_INFINITY:
+        return False
+    return len(_free_entries) > _RESERVED_FOR_OPEN_FILES + _count_unusable_entries()
 
 
 @functools.cache
-def _unusable() -> int:
-    """How many entries the system's limit leaves no room for."""
-    with contextlib.suppress(OSError):
-        allowed = int(Path("/proc/sys/vm/max_map_count").read_text())
-        return max(0, _MOST_MAPPINGS - allowed * 3 // 4)
-    return _MOST_MAPPINGS
+def _count_unusable_entries() -> int:
+    """How many of the table's entries lie beyond three quarters of this system's limit."""
+    try:
+        system_limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+    except OSError:
+        return _MAX_MAPPINGS
+    return max(0, _MAX_MAPPINGS - system_limit * 3 // 4)
 
 
 def catch_bus_errors() -> None:
-    """Put our handler first. Each read does so again, since other libraries reset it."""
-    _table[_OURS] = _on_bus_error.address()
-    _install.briefly()
+    """Install our handler for SIGBUS, in front of whichever is there."""
+    _our_handler[0] = _on_bus_error.address()
+    _install_handler.briefly()
 
 
 @helper
 def keep_catching_bus_errors() -> None:
-    table = Numbers(address_called(_SYMBOL))
-    action = Numbers(on_stack(8 * _ACTION_WORDS))
-    earlier = Numbers(on_stack(8 * _ACTION_WORDS))
-    if table[_OURS]:
-        call("sigaction", _SIGBUS, 0, earlier)
-        if earlier[0] != table[_OURS]:
-            for word in range(_ACTION_WORDS):
-                action[word] = 0
-            action[0] = table[_OURS]
-            action[_FLAGS] = _WITH_INFO
-            call("sigaction", _SIGBUS, action, earlier)
-            if earlier[0] != table[_OURS]:  # or else another thread was quicker
-                for word in range(_ACTION_WORDS):
-                    table[word] = earlier[word]
+    """Install our handler again if another library has replaced it. Each read begins with this."""
+    ours = _SignalAction(address_called(_OUR_ACTION_SYMBOL))
+    if not ours.handler:
+        return
+    current = _SignalAction(on_stack(_SignalAction.dtype.itemsize))
+    call("sigaction", _SIGBUS, _NULL, current)
+    if current.handler == ours.handler:
+        return
+    call("sigaction", _SIGBUS, ours, current)
+    if current.handler != ours.handler:  # or else another thread was quicker
+        memcpy(address_called(_EARLIER_ACTION_SYMBOL), current.at, _SignalAction.dtype.itemsize)
 
 
 @Kernel
-def _install() -> None:
+def _install_handler() -> None:
     keep_catching_bus_errors()
 
 
 @Kernel
-def _on_bus_error(_signal: int, info: Numbers, _context: int) -> None:
-    table, address = Numbers(address_called(_SYMBOL)), info[_ADDRESS]
-    was_sent = Numbers(info.at, np.int32)[_CODE] <= 0
-    for entry in range(_ACTION_WORDS, 0 if was_sent else _WORDS, 3):
-        start, size = table[entry + _START], table[entry + _SIZE]
-        if start <= address < start + size:
-            table[entry + _HAS_FAILED] = 1
-            if call("mmap", start, size, _READ, _ZEROS, -1, 0) == start:
-                return
-    call("sigaction", _SIGBUS, table, 0)
-    table[0] = 0  # the default action, in case the earlier handler hands the signal back
-    if was_sent:  # a fault comes again by itself
+def _on_bus_error(_signal: int, info: int, _context: int) -> None:
+    """The signal handler. When it returns, the instruction that faulted runs again."""
+    was_sent_by_a_process = load(info + _SI_CODE, np.int32) <= 0  # as by `kill`, not by a fault
+    if not was_sent_by_a_process and _replace_with_zeros(load(info + _SI_ADDR, np.int64)):
+        return
+
+    earlier = _SignalAction(address_called(_EARLIER_ACTION_SYMBOL))
+    call("sigaction", _SIGBUS, earlier, _NULL)
+    earlier.handler = _SIG_DFL  # in case the earlier handler hands the signal back to us
+    if was_sent_by_a_process:  # a fault comes again by itself
         call("raise", _SIGBUS)
+
+
+@helper
+def _replace_with_zeros(faulty_address: int) -> bool:
+    """Mark the mapping around this address as failed, and map zeros over it. False if none is."""
+    table = _Entry(address_called(_TABLE_SYMBOL))
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    no_descriptor = -1
+    for index in range(_MAX_MAPPINGS):
+        entry = table[index]
+        start = entry.address
+        size = entry.size
+        if start <= faulty_address < start + size:
+            entry.has_failed = True
+            if call("mmap", start, size, mmap.PROT_READ, flags, no_descriptor, 0) == start:
+                return True
+    return False

@@ -1,7 +1,7 @@
 """Memory that a user's processes on one node find by name, and that ends with the last of them.
 
 It is an anonymous file (memfd), so even SIGKILL leaves nothing behind, and a small /dev/shm is no
-limit. A process finds it among the descriptors of the user's other processes, in /proc.
+limit. A process finds it among the file descriptors of the user's other processes, in /proc.
 """
 
 import contextlib
@@ -14,54 +14,73 @@ from pathlib import Path
 from dali_cosmo._os.machine import private_folder
 from dali_cosmo._sharing import digest, in_turn
 
-_CLOSE_ON_EXEC = 1
+_MFD_CLOEXEC = 1
 
 
 def attach(name: str, size: int) -> int:
-    """A descriptor for the memory called `name`, which starts as `size` zero bytes."""
-    with in_turn(_lock_for(name)):
-        for path in _descriptors():
-            with contextlib.suppress(OSError):  # processes come and go
-                if _is_called(path, name):
-                    descriptor = os.open(path, os.O_RDWR)
-                    if _is_ours(descriptor, name, size):
-                        return descriptor
-                    os.close(descriptor)
-        descriptor = _new_memory_file(name)
-        os.fchmod(descriptor, 0o600)
-        os.ftruncate(descriptor, size)
+    """Open the memory called `name`, or create it as `size` zero bytes. Returns a descriptor."""
+    with in_turn(_lock_path(name)):
+        descriptor = _open_existing(name, size)
+        if descriptor is None:
+            descriptor = _create(name, size)
         return descriptor
 
 
-def _new_memory_file(name: str) -> int:
-    """Calls the C library, since conda's Python is built without `os.memfd_create`."""
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
+def _lock_path(name: str) -> Path | None:
+    """The lock that lets only one process create the memory. Without it, two copies may exist.
 
-
-def _is_called(path: str, name: str) -> bool:
-    return os.readlink(path) == f"/memfd:{name} (deleted)"
-
-
-def _is_ours(descriptor: int, name: str, size: int) -> bool:
-    found = os.fstat(descriptor)
-    is_same = (found.st_uid, found.st_size) == (os.geteuid(), size)
-    return is_same and _is_called(f"/proc/self/fd/{descriptor}", name)
-
-
-def _descriptors() -> Iterator[str]:
-    for process in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            if os.stat(f"/proc/{process}").st_uid == os.geteuid():
-                folder = f"/proc/{process}/fd"
-                yield from (f"{folder}/{number}" for number in os.listdir(folder))
-
-
-def _lock_for(name: str) -> Path | None:
-    """Not in the cache folder, which a container may lack. With no lock, two copies may exist."""
-    with contextlib.suppress(OSError):
+    It is not in the cache folder, which a container may lack.
+    """
+    try:
         folder = private_folder(Path(tempfile.gettempdir(), f"dali_cosmo-{os.geteuid()}"))
-        return folder / digest(name, os.uname().nodename)
+    except OSError:
+        return None
+    return folder / digest(name, os.uname().nodename)
+
+
+def _open_existing(name: str, size: int) -> int | None:
+    for link in _descriptor_links():
+        with contextlib.suppress(OSError):  # processes come and go
+            if not _links_to_memory(link, name):
+                continue
+            descriptor = os.open(link, os.O_RDWR)
+            # The other process may have reused its descriptor's number meanwhile.
+            if _is_expected_memory(descriptor, name, size):
+                return descriptor
+            os.close(descriptor)
     return None
+
+
+def _descriptor_links() -> Iterator[str]:
+    """The path in /proc of every file descriptor of this user's processes."""
+    for process_id in os.listdir("/proc"):
+        if not process_id.isdigit():
+            continue
+        with contextlib.suppress(OSError):
+            if os.stat(f"/proc/{process_id}").st_uid != os.geteuid():
+                continue
+            for descriptor in os.listdir(f"/proc/{process_id}/fd"):
+                yield f"/proc/{process_id}/fd/{descriptor}"
+
+
+def _links_to_memory(link: str, name: str) -> bool:
+    return os.readlink(link) == f"/memfd:{name} (deleted)"
+
+
+def _is_expected_memory(descriptor: int, name: str, size: int) -> bool:
+    status = os.fstat(descriptor)
+    if status.st_uid != os.geteuid() or status.st_size != size:
+        return False
+    return _links_to_memory(f"/proc/self/fd/{descriptor}", name)
+
+
+def _create(name: str, size: int) -> int:
+    # Through the C library, since conda's Python is built without `os.memfd_create`.
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        error = ctypes.get_errno()
+        raise OSError(error, os.strerror(error))
+    os.fchmod(descriptor, 0o600)
+    os.ftruncate(descriptor, size)
+    return descriptor

@@ -1,7 +1,7 @@
 """Decodes a part of a Blosc chunk, which is made of *blocks* that were compressed one by one.
 
-A chunk begins with a header of 16 bytes, and then says where each block lies. The blocks are
-decoded into a *window*, which moves along the chunk, so a large chunk takes little memory.
+A chunk begins with a header of 16 bytes, and then gives the offset of each block as an int32. The
+blocks are decoded into a window that slides along the chunk, so a large chunk takes little memory.
 """
 
 from typing import Any
@@ -11,76 +11,142 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._jit.memory import Numbers, Record, as_c_int, call, on_stack
+from dali_cosmo._jit.translate import helper
 from dali_cosmo._read.codecs.chain import BAD_SIZE, BAD_STREAM, Decoder
 
-HEADER = 16
-_FLAGS, _ITEMSIZE = 2, 3  # its bytes
-_DECODED, _BLOCK = 1, 2  # its words of 32 bits
-_IS_ONLY_COPIED = 2
-_WINDOW_BYTES = 2**21  # unless one piece needs more
+HEADER = 16  # bytes
+# Indexes in the header, seen as bytes:
+_FLAGS = 2
+_ITEMSIZE = 3
+# and seen as int32 words:
+_DECODED_SIZE = 1
+_BLOCK_SIZE = 2
+
+_WORD_BYTES = 4
+_FLAG_UNCOMPRESSED = 0b10  # then the data follow the header, with no offsets
+_WINDOW_BYTES = 2**21  # unless one chunk selection needs more
 
 
 class Window(Record):
-    bytes: int  # with room for a whole chunk
-    array: int
+    """The decoded bytes from `start` to `stop` of one chunk. Each thread has one window."""
+
+    bytes: int  # the address of a buffer that begins with them, and has room for a whole chunk
+    array: int  # the caller notes here whose chunk it is, and empties the window for another
     chunk: int
-    start: int  # these two count the decoded chunk's bytes
+    start: int
     stop: int
 
 
 @Kernel
 def decode_part(
-    window: Window, decoder: Decoder, chunk: int, size: int, expected: int, first: int, end: int
+    window: Window,
+    decoder: Decoder,
+    source: int,
+    size: int,
+    chunk_bytes: int,
+    wanted_start: int,
+    wanted_stop: int,
 ) -> Any:
-    """Have the window hold the decoded bytes from `first` to `end`. Gives a status."""
-    if window.start <= first and end <= window.stop:
+    """Make the window hold the wanted range of the decoded chunk. Returns 0 or a status.
+
+    The stored chunk is the `size` bytes at `source`, and must decode to `chunk_bytes`.
+    """
+    if window.start <= wanted_start and wanted_stop <= window.stop:
         return 0
-    if as_c_int(call(decoder.functions[1], chunk, size, on_stack(8))):
+
+    validate = decoder.functions[1]
+    unused_result = on_stack(8)
+    if as_c_int(call(validate, source, size, unused_result)) != 0:
         return BAD_STREAM
-    words, itemsize = Numbers(chunk, np.int32), Numbers(chunk, np.uint8)[_ITEMSIZE]
-    block = words[_BLOCK]
-    if words[_DECODED] != expected or block <= 0 or not itemsize:
+    header_words = Numbers(source, np.int32)
+    block_size = header_words[_BLOCK_SIZE]
+    itemsize = Numbers(source, np.uint8)[_ITEMSIZE]
+    if header_words[_DECODED_SIZE] != chunk_bytes or block_size <= 0 or itemsize == 0:
         return BAD_SIZE
-    if expected % itemsize or block % itemsize:  # Blosc gives parts only as whole items
-        is_whole = (
-            as_c_int(call(decoder.functions[0], chunk, window.bytes, expected, 1)) == expected
-        )
-        window.start, window.stop = 0, expected * is_whole
-        return 0 if is_whole else BAD_STREAM
-    start, stop = first - first % block, min(end + -end % block, expected)
-    if not window.start <= start <= window.stop:
-        window.start = window.stop = start
-    elif stop - window.start > _WINDOW_BYTES:
-        call("memmove", window.bytes, window.bytes + start - window.start, window.stop - start)
-        window.start = start
-    to, missing = window.bytes + window.stop - window.start, stop - window.stop
-    items = window.stop // itemsize, missing // itemsize
-    if as_c_int(call(decoder.functions[2], chunk, *items, to)) != missing:
+    if chunk_bytes % itemsize or block_size % itemsize:  # Blosc gives parts only as whole items
+        return _decode_whole(window, decoder, source, chunk_bytes)
+
+    blocks_start = wanted_start - wanted_start % block_size
+    blocks_stop = min(wanted_stop + -wanted_stop % block_size, chunk_bytes)
+    _slide(window, blocks_start, blocks_stop)
+
+    decode_items = decoder.functions[2]
+    target = window.bytes + window.stop - window.start
+    missing_bytes = blocks_stop - window.stop
+    first_item = window.stop // itemsize
+    num_items = missing_bytes // itemsize
+    if as_c_int(call(decode_items, source, first_item, num_items, target)) != missing_bytes:
         return BAD_STREAM
-    window.stop = stop
+    window.stop = blocks_stop
     return 0
 
 
-def stored_ranges(head: Array, size: int, firsts: Array, ends: Array) -> Array | None:
-    """The ranges of a stored chunk that `decode_part` reads for those of the decoded one.
+@helper
+def _decode_whole(window: Window, decoder: Decoder, source: int, chunk_bytes: int) -> int:
+    decompress = decoder.functions[0]
+    num_threads = 1
+    window.start = 0
+    window.stop = 0
+    if as_c_int(call(decompress, source, window.bytes, chunk_bytes, num_threads)) != chunk_bytes:
+        return BAD_STREAM
+    window.stop = chunk_bytes
+    return 0
 
-    `head` is its first bytes. None if they do not tell.
+
+@helper
+def _slide(window: Window, start: int, stop: int) -> None:
+    """Move the window so that it can grow to cover this range, keeping what it has of that."""
+    if not window.start <= start <= window.stop:
+        window.start = start
+        window.stop = start
+    elif stop - window.start > _WINDOW_BYTES:
+        call("memmove", window.bytes, window.bytes + start - window.start, window.stop - start)
+        window.start = start
+
+
+def stored_ranges(
+    head: Array, stored_size: int, wanted_starts: Array, wanted_stops: Array
+) -> Array | None:
+    """The bytes of a stored chunk that `decode_part` reads for these ranges of the decoded chunk.
+
+    `head` is the stored chunk's first bytes. Returns a row of start and stop for each block that is
+    needed, or None if `head` is too short to tell, or the whole chunk is needed.
     """
     if len(head) < HEADER:
         return None
-    words, itemsize = head[: len(head) // 4 * 4].view("<i4").astype(np.int64), int(head[_ITEMSIZE])
-    decoded, block = int(words[_DECODED]), int(words[_BLOCK])
-    if block <= 0 or not itemsize or decoded % itemsize or block % itemsize or ends.max() > decoded:
+    num_words = len(head) // _WORD_BYTES
+    words = head[: num_words * _WORD_BYTES].view("<i4").astype(np.int64)
+    itemsize = int(head[_ITEMSIZE])
+    decoded_size = int(words[_DECODED_SIZE])
+    block_size = int(words[_BLOCK_SIZE])
+    if block_size <= 0 or itemsize == 0 or wanted_stops.max() > decoded_size:
         return None
-    if head[_FLAGS] & _IS_ONLY_COPIED:
-        starts = HEADER + np.arange(0, decoded, block)
-    elif len(starts := words[HEADER // 4 :][: -(-decoded // block)]) < -(-decoded // block):
+    if decoded_size % itemsize or block_size % itemsize:
         return None
-    in_order = np.append(np.sort(starts), size)  # threads may have written them in any
-    changes = np.zeros(len(starts) + 1, np.int64)
-    np.add.at(changes, firsts // block, 1)
-    np.add.at(changes, -(-ends // block), -1)
-    needed = starts[changes.cumsum()[:-1] > 0]
-    if needed.min() < HEADER or needed.max() >= size:
+
+    num_blocks = _divide_rounding_up(decoded_size, block_size)
+    if head[_FLAGS] & _FLAG_UNCOMPRESSED:
+        offsets = HEADER + np.arange(0, decoded_size, block_size)
+    else:
+        offsets = words[HEADER // _WORD_BYTES :][:num_blocks]
+        if len(offsets) < num_blocks:
+            return None
+
+    # Count the ranges that touch each block: one more where a range begins, one less after it.
+    changes = np.zeros(num_blocks + 1, np.int64)
+    np.add.at(changes, wanted_starts // block_size, 1)
+    np.add.at(changes, _divide_rounding_up(wanted_stops, block_size), -1)
+    is_needed = changes.cumsum()[:-1] > 0
+    starts = offsets[is_needed]
+    if starts.min() < HEADER or starts.max() >= stored_size:
         return None
-    return np.stack([needed, in_order[in_order[:-1].searchsorted(needed, "right")]], 1)
+
+    # A block ends where the next in the file begins. Threads may have written them in any order.
+    sorted_offsets = np.sort(offsets)
+    boundaries = np.append(sorted_offsets, stored_size)
+    stops = boundaries[sorted_offsets.searchsorted(starts, "right")]
+    return np.stack([starts, stops], axis=1)
+
+
+def _divide_rounding_up(number: Any, divisor: int) -> Any:
+    return -(-number // divisor)

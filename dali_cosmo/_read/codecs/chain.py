@@ -1,59 +1,91 @@
-"""Runs a chunk through its codecs, the last applied first.
+"""Runs a chunk through its codecs, beginning with the filter that was applied last.
 
-Each codec is a kernel of (step, start, size, to, capacity, spare). It gives the count of bytes that
-it wrote at `to`, or -1. Both `to` and `spare` have `capacity` bytes.
+Each codec is a kernel with these parameters:
+
+    decoder    its `Decoder` record
+    source     the address of the encoded bytes
+    size       their number
+    target     a buffer for the decoded bytes
+    capacity   the size of `target`, and of `spare`
+    spare      a buffer for the codec's own use
+
+It returns the number of decoded bytes, or `FAILED`.
 """
 
 from typing import Annotated, Any
 
+from dali_cosmo._arrays import CACHE_LINE
 from dali_cosmo._jit.memory import Numbers, Record, call, memcpy
 from dali_cosmo._jit.translate import helper
 
-BAD_SIZE, BAD_STREAM = -11, -20  # the second, less the place of the filter that failed
+FAILED = -1  # any negative result of a codec counts as this
+
+# The statuses of a chunk that could not be decoded.
+BAD_SIZE = -11
+BAD_STREAM = -20  # minus the index of the filter that failed
+
+MAX_SETTINGS = 3
+MAX_FUNCTIONS = 3
 
 
 class Decoder(Record):
-    """One of an array's filters."""
+    """How to undo one of an array's filters."""
 
-    decode: int
-    only_checks: int  # then it writes nothing, and gives the size without its checksum
-    settings: Annotated[Numbers, 3]
-    functions: Annotated[Numbers, 3]  # in C
+    kernel: int  # the address of its codec
+    is_checksum: int  # then the codec writes nothing, and returns the size without the checksum
+    settings: Annotated[Numbers, MAX_SETTINGS]  # those of the `Filter`
+    functions: Annotated[Numbers, MAX_FUNCTIONS]  # the addresses of those that the `Codec` names
 
 
 def capacity_for(chunk_bytes: int) -> int:
     """A chunk buffer's size, with room for a checksum and for data that grew when compressed."""
-    return -(-(chunk_bytes * 9 // 8 + 512) // 64) * 64
+    capacity = chunk_bytes + chunk_bytes // 8 + 512
+    return capacity + -capacity % CACHE_LINE
 
 
 @helper
 def decode_chunk(
     decoders: Decoder,
-    count: int,
-    skipped: int,
-    start: int,
+    num_decoders: int,
+    filter_mask: int,
+    source: int,
     size: int,
     result: int,
-    expected: int,
+    chunk_bytes: int,
     spares: int,
     capacity: int,
 ) -> Any:
-    """Decode into `result`, which has `capacity` bytes; `spares` has twice that. 0 if it worked."""
-    rewrites = 0
-    for place in range(count):
-        rewrites += not decoders[place].only_checks and not skipped >> place & 1
-    for place in range(count - 1, -1, -1):
-        decoder = decoders[place]
-        if skipped >> place & 1:
+    """Decode `size` bytes at `source` into `chunk_bytes` at `result`. Returns 0 or a status.
+
+    `result` has `capacity` bytes, and `spares` twice that. As in HDF5, bit i of `filter_mask` is
+    set if filter i was not applied to this chunk.
+    """
+    # The codecs write to `result` and to the first spare in turn, so that the last hits `result`.
+    writes_remaining = 0
+    for index in range(num_decoders):
+        if not decoders[index].is_checksum and _was_applied(index, filter_mask):
+            writes_remaining += 1
+
+    codec_spare = spares + capacity
+    for index in range(num_decoders - 1, -1, -1):
+        if not _was_applied(index, filter_mask):
             continue
-        rewrites -= not decoder.only_checks
-        to = spares if rewrites % 2 else result
-        size = call(decoder.decode, decoder, start, size, to, capacity, spares + capacity)
+        decoder = decoders[index]
+        if not decoder.is_checksum:
+            writes_remaining -= 1
+        target = spares if writes_remaining % 2 else result
+        size = call(decoder.kernel, decoder, source, size, target, capacity, codec_spare)
         if size < 0:
-            return BAD_STREAM - place
-        start = start if decoder.only_checks else to
-    if size != expected:
+            return BAD_STREAM - index
+        if not decoder.is_checksum:
+            source = target
+
+    if size != chunk_bytes:
         return BAD_SIZE
-    if start != result:
-        memcpy(result, start, size)
+    if source != result:  # no codec wrote anything
+        memcpy(result, source, size)
     return 0
+
+
+def _was_applied(index: Any, filter_mask: Any) -> Any:
+    return (filter_mask >> index) & 1 == 0

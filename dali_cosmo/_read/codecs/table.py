@@ -1,4 +1,4 @@
-"""The codecs that the read kernel undoes. A new one is a kernel, and an entry here."""
+"""The filters that the read kernel can undo. A new one needs a kernel, and an entry in `CODECS`."""
 
 import ctypes
 import functools
@@ -11,87 +11,106 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.stored_array import Filter
 from dali_cosmo._jit.compiler import Kernel
-from dali_cosmo._read.codecs import blosc, borrowed, own
-from dali_cosmo._read.codecs.chain import Decoder
+from dali_cosmo._read.codecs import blosc, builtin, libraries
+from dali_cosmo._read.codecs.chain import MAX_FUNCTIONS, MAX_SETTINGS, Decoder
 
-_SMALL_CHUNK = 2**18
+_SMALL_CHUNK = 2**18  # bytes; a chunk up to this size is always decoded whole
 
 
 class Codec(NamedTuple):
+    """The kernel that undoes a filter, and what it needs."""
+
     decode: Kernel
-    library: str = ""  # a module in C, or one of hdf5plugin's filters
-    functions: str = ""
-    only_checks: bool = False
-    damage: str = ""  # what is wrong with a chunk that it fails on
+    library: str = ""  # the name of an extension module, or the file name of an hdf5plugin filter
+    functions: tuple[str, ...] = ()  # in that library
+    is_checksum: bool = False
+    damage: str = ""  # for the error: what is wrong with a chunk on which it fails
     decode_part: Kernel | None = None
 
 
-def _inflating(kind: str) -> Codec:
-    functions = f"{kind}_decompress", "alloc_decompressor", "free_decompressor"
-    return Codec(borrowed.gzip, "deflate._deflate", " ".join(f"libdeflate_{f}" for f in functions))
+def _libdeflate_codec(decompress: str) -> Codec:
+    functions = (decompress, "libdeflate_alloc_decompressor", "libdeflate_free_decompressor")
+    return Codec(libraries.deflate, "deflate._deflate", functions)
 
 
 CODECS = {
-    "shuffle": Codec(own.shuffle, damage="has the wrong size"),
-    "fletcher32": Codec(own.fletcher32, only_checks=True, damage="fails its Fletcher-32 checksum"),
-    "lzf": Codec(own.lzf),
-    "gzip": _inflating("zlib"),  # as HDF5 calls it
-    "zlib": _inflating("zlib"),
-    "gzip stream": _inflating("gzip"),
-    "crc32c": Codec(
-        borrowed.crc32c, "google_crc32c._crc32c", "crc32c_value", True, "fails its CRC-32C checksum"
+    "shuffle": Codec(builtin.shuffle, damage="has the wrong size"),
+    "fletcher32": Codec(
+        builtin.fletcher32, is_checksum=True, damage="fails its Fletcher-32 checksum"
     ),
-    "zstd": Codec(borrowed.zstd, "libh5zstd.so", "ZSTD_decompress"),
-    "lz4": Codec(borrowed.lz4, "libh5lz4.so", "LZ4_decompress_safe"),
-    "lz4 block": Codec(borrowed.lz4_block, "libh5lz4.so", "LZ4_decompress_safe"),
+    "lzf": Codec(builtin.lzf),
+    "gzip": _libdeflate_codec("libdeflate_zlib_decompress"),  # HDF5's name for a zlib stream
+    "zlib": _libdeflate_codec("libdeflate_zlib_decompress"),
+    "gzip stream": _libdeflate_codec("libdeflate_gzip_decompress"),
+    "crc32c": Codec(
+        libraries.crc32c,
+        "google_crc32c._crc32c",
+        ("crc32c_value",),
+        is_checksum=True,
+        damage="fails its CRC-32C checksum",
+    ),
+    "zstd": Codec(libraries.zstd, "libh5zstd.so", ("ZSTD_decompress",)),
+    "lz4": Codec(libraries.lz4, "libh5lz4.so", ("LZ4_decompress_safe",)),
+    "lz4 block": Codec(libraries.lz4_block, "libh5lz4.so", ("LZ4_decompress_safe",)),
     "blosc": Codec(
-        borrowed.blosc,
+        libraries.blosc,
         "libh5blosc.so",
-        "blosc_decompress_ctx blosc_cbuffer_validate blosc_getitem",
+        ("blosc_decompress_ctx", "blosc_cbuffer_validate", "blosc_getitem"),
         decode_part=blosc.decode_part,
     ),
     "bitshuffle": Codec(
-        borrowed.bitshuffle,
+        libraries.bitshuffle,
         "libh5bshuf.so",
-        "bshuf_bitunshuffle LZ4_decompress_safe ZSTD_decompress",
+        ("bshuf_bitunshuffle", "LZ4_decompress_safe", "ZSTD_decompress"),
     ),
 }
 
 
 @functools.cache
 def c_functions(name: str) -> tuple[int, ...] | None:
-    """The addresses of a codec's functions, or None if an installed library lacks one."""
-    _, library, functions, *_ = CODECS[name]
-    if not library:
+    """The addresses of a codec's C functions, or None if its library is missing or lacks one."""
+    codec = CODECS[name]
+    if not codec.library:
         return ()
     try:
-        if library.endswith(".so"):
-            path = os.path.join(importlib.import_module("hdf5plugin").PLUGIN_PATH, library)
-        else:
-            path = str(importlib.import_module(library).__file__)
-        found = (getattr(ctypes.CDLL(path), each) for each in functions.split())
-        return tuple(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in found)
+        library = ctypes.CDLL(_library_path(codec.library))
+        functions = [getattr(library, function_name) for function_name in codec.functions]
     except (ImportError, OSError, AttributeError):
         return None
+    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
+
+
+def _library_path(library: str) -> str:
+    if library.endswith(".so"):
+        return os.path.join(importlib.import_module("hdf5plugin").PLUGIN_PATH, library)
+    return str(importlib.import_module(library).__file__)
 
 
 def part_decoder(filters: tuple[Filter, ...], chunk_bytes: int) -> int:
-    """The address of a kernel that decodes parts of such chunks, or 0, as for small ones."""
-    kernel = (
-        len(filters) == 1 and chunk_bytes > _SMALL_CHUNK and CODECS[filters[0].name].decode_part
-    )
-    return kernel.address() if kernel else 0
+    """The address of a kernel that decodes parts of such chunks, or 0 if they are decoded whole."""
+    if len(filters) != 1 or chunk_bytes <= _SMALL_CHUNK:
+        return 0
+    kernel = CODECS[filters[0].name].decode_part
+    if kernel is None:
+        return 0
+    return kernel.address()
 
 
 @functools.lru_cache(256)
 def decoders_for(filters: tuple[Filter, ...]) -> Array:
     """The `Decoder` records of an array's filters. This compiles their codecs."""
     decoders = np.zeros(len(filters), Decoder.dtype)
-    for decoder, (name, settings) in zip(decoders, filters, strict=True):
-        decoder["decode"], decoder["only_checks"] = (
-            CODECS[name].decode.address(),
-            CODECS[name].only_checks,
+    for index, (name, settings) in enumerate(filters):
+        codec = CODECS[name]
+        decoders[index : index + 1] = Decoder.new(
+            kernel=codec.decode.address(),
+            is_checksum=codec.is_checksum,
+            settings=_pad_with_zeros(settings, MAX_SETTINGS),
+            functions=_pad_with_zeros(c_functions(name) or (), MAX_FUNCTIONS),
         )
-        decoder["settings"] = (*settings, 0, 0, 0)[:3]
-        decoder["functions"] = (*(c_functions(name) or ()), 0, 0, 0)[:3]
     return decoders
+
+
+def _pad_with_zeros(numbers: tuple[int, ...], length: int) -> tuple[int, ...]:
+    """Exactly `length` numbers: further ones are dropped."""
+    return (numbers + (0,) * length)[:length]
