@@ -1,1 +1,10 @@
-"""The engines: what each reads for a field, and how it *finishes* that into a sample."""
+"""The engines, which turn what is read for a sample (its cutout) into what is delivered.
+
+That is to apply the sample's symmetry, unpack, normalise, and give it its layout and number type.
+There are two, which agree exactly on geometry, and on values to the rounding of the delivered type:
+
+    fused/      compiled kernels do it on the reading threads; the default on a CPU
+    dali/       the threads only copy, and DALI's operators do it; the default on a GPU
+
+`engine.py` is their interface, and `engines.py` lists them. Both use the other modules here.
+"""

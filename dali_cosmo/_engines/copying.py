@@ -1,4 +1,4 @@
-"""The simplest writer."""
+"""The writer for arrays that need no transforming on the host."""
 
 from dali_cosmo._arrays import ArraySpec
 from dali_cosmo._engines.engine import Arrays
@@ -8,12 +8,14 @@ from dali_cosmo._sampling.plan import Draws
 
 
 class CopyingWriter:
-    """Reads cutouts straight into a batch's array, whose samples have the same bytes."""
+    """Reads cutouts straight into one of a batch's arrays, whose rows have the same bytes."""
 
     working_bytes = 0
 
     def __init__(self, array_spec: ArraySpec, cutouts: CutoutReader) -> None:
-        self.array_specs, self.cutouts = [array_spec], cutouts
+        self.array_specs = [array_spec]
+        self.cutouts = cutouts
 
-    def write(self, own: ReadTask, draws: Draws, arrays: Arrays) -> RowErrors:
-        return self.cutouts.copy(own, draws, arrays[self.array_specs[0].name])
+    def write(self, task: ReadTask, draws: Draws, arrays: Arrays) -> RowErrors:
+        output = arrays[self.array_specs[0].name]
+        return self.cutouts.copy(task, draws, output)

@@ -1,4 +1,10 @@
-"""The seam for engines. A new engine is one subclass, and a line in `engines.py`."""
+"""The interface of an engine. A new engine is a subclass of `Engine`, and a line in `engines.py`.
+
+An engine divides the work on a batch between the host and DALI:
+
+    files --> its writers, on the reading threads --> the batch's arrays --> its DALI operators
+                              `write_arguments` --> small arrays ----------^
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -12,45 +18,53 @@ from dali_cosmo._read.planning.tasks import ReadTask
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.plan import Draws
 
-Arrays = Mapping[str, Array]  # a batch's, by the names of their slots
+Arrays = Mapping[str, Array]  # a batch's arrays on the host, by the names in their `ArraySpec`s
+Node = Any  # a `DataNode` in DALI's graph
+Nodes = Mapping[str, Node]  # a batch's arrays in the graph, by the same names
 
 
 class EngineOptions(NamedTuple):
+    """What an engine needs to know of the loader that it works for."""
+
     batch_size: int
     is_training: bool = True
     is_on_gpu: bool = False
 
 
 class Writer(Protocol):
-    """Fills some of a batch's arrays from one cutout. Any thread may use it."""
+    """Fills some of a batch's arrays from one cutout for each sample. Thread-safe."""
 
-    cutouts: CutoutReader
-    array_specs: list[ArraySpec]
-    working_bytes: int  # the most that it takes on one thread
+    cutouts: CutoutReader  # reads those cutouts, and splits a batch into read tasks
+    array_specs: list[ArraySpec]  # of the arrays that it fills
+    working_bytes: int  # the most memory that it takes on one thread
 
-    def write(self, own: ReadTask, draws: Draws, arrays: Arrays) -> RowErrors:
-        """Write the share of one of `cutouts.slices(draws)`."""
+    def write(self, task: ReadTask, draws: Draws, arrays: Arrays, /) -> RowErrors:
+        """Do one of `cutouts.tasks(draws)`, and return the errors of the rows that failed."""
 
 
 class Engine(ABC):
-    """A description, which holds no thread, file or device."""
+    """Describes how a batch's fields are made. It holds no thread, file or device, and pickles."""
 
-    name: ClassVar[str]
-    needs_dali: ClassVar[bool] = False
+    name: ClassVar[str]  # as the loader's option `engine` takes it
+    needs_dali: ClassVar[bool] = False  # whether it has operators, even on a CPU
 
-    def __init__(self, catalog: Catalog, fields: Sequence[Field], task: EngineOptions) -> None:
-        self.catalog, self.fields, self.task = catalog, fields, task
-        self.array_specs: list[ArraySpec] = []  # for `steer`
+    def __init__(self, catalog: Catalog, fields: Sequence[Field], options: EngineOptions) -> None:
+        self.catalog = catalog
+        self.fields = fields
+        self.options = options
+        self.array_specs: list[ArraySpec] = []  # of the arrays that `write_arguments` fills
 
     @abstractmethod
     def writers(self, reader: Reader) -> list[Writer]:
-        """The host's work. Between them they have a slot for each field."""
+        """Make the writers that do the host's share of the work on all fields."""
 
     def write_arguments(self, arrays: Arrays, draws: Draws) -> None:  # noqa: B027
-        """Write the small arrays that `finish` needs."""
+        """Fill the small arrays that tell the operators what was drawn for each sample."""
 
-    def add_operators(
-        self, inputs: Mapping[str, Any], on_host: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        """DALI's work: a node for each field that the writers leave unfinished."""
+    def add_operators(self, inputs: Nodes, on_host: Nodes) -> dict[str, Node]:
+        """Add DALI's share to its graph, and return a node for each field that it transforms.
+
+        `inputs` has the batch's arrays on the pipeline's device. `on_host` has the small ones on
+        the CPU, where DALI wants an operator's named arguments.
+        """
         return {}

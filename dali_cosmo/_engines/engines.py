@@ -1,4 +1,4 @@
-"""The engines, by the names that the option `engine` takes."""
+"""The engines, by the names that the loader's option `engine` takes."""
 
 from dali_cosmo._engines.dali.engine import DaliEngine
 from dali_cosmo._engines.engine import Engine
@@ -11,8 +11,9 @@ ENGINES: list[type[Engine]] = [
 
 
 def engine_called(name: str) -> type[Engine]:
-    for engine in (each for each in ENGINES if each.name == name):
-        return engine
-    raise ValueError(
-        f"should be {' or '.join(repr(e.name) for e in ENGINES)}, but is {name!r:.60}."
-    )
+    """Find the engine of this name. The text of the ValueError goes on from the option's name."""
+    for engine in ENGINES:
+        if engine.name == name:
+            return engine
+    choices = " or ".join(repr(engine.name) for engine in ENGINES)
+    raise ValueError(f"should be {choices}, but is {name!r:.60}.")

@@ -1,6 +1,8 @@
-"""Packed integers are read as they are stored, and unpacked last, with each file's own numbers.
+"""Lets the engines unpack packed integers (CF's `scale_factor`, `add_offset` and missing values).
 
-Both engines work in float64, as `Packing.unpacked` does, so all give the same values bit for bit.
+Such a field is read as it is stored, which is fewer bytes, and unpacked last, each sample with the
+numbers of its own file. Both engines do so in float64, as `Packing.unpacked` does, so that all
+three give the same values bit for bit.
 """
 
 import dataclasses
@@ -16,76 +18,121 @@ from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._formats.packing import Packing
 from dali_cosmo._sampling.plan import Draws
 
-# What each kind of number does, in this order. Those in `IS_VALID` test the stored value.
+# The operations that unpack a value, in their order. Each has one operand, from the value's file.
 SCALINGS = {"scale": operator.mul, "offset": operator.add}
-IS_VALID = {"low": operator.ge, "high": operator.le, "missing": operator.ne}
+# These compare the stored value with the operand. One that fails any of them becomes NaN.
+VALIDITY_TESTS = {"low": operator.ge, "high": operator.le, "missing": operator.ne}
 
-_READ_AS_STORED = tuple(map(np.dtype, ("i1", "u1", "i2", "u2")))
-_BEYOND_ALL = 2**17
+_SMALL_INTEGER_TYPES = [np.dtype(name) for name in ("i1", "u1", "i2", "u2")]
+_UNREACHABLE = 2**17  # no value of those types is as large
 
 
-class Packed:
+class PackingTable:
+    """The operations that unpack one field, and their operands for each file and dataset."""
+
     def __init__(
-        self, field: Field, catalog: Catalog, dtype: np.dtype[Any], packings: list[Packing]
+        self, field: Field, catalog: Catalog, stored_dtype: np.dtype[Any], packings: list[Packing]
     ) -> None:
-        """`packings` are those of `catalog.arrays_of(field.cutout)`."""
-        cutout, self._catalog, self.dtype = field.cutout, catalog, dtype
-        columns = _columns(packings)
-        used, self.kinds = cutout.datasets, tuple(kind for kind, _ in columns)
-        table = np.reshape(
-            [column for _, column in columns], (len(columns), len(cutout.stored.arrays), len(used))
-        )
-        self._table = np.moveaxis(table, 0, -1).copy()  # by group, dataset and kind
-        datasets = integers([used.index(dataset) for dataset, _ in cutout.channels])
-        self._datasets = datasets[
-            field.channels_by_symmetry[0]
-        ]  # by symmetry and delivered channel
+        """`packings` are those of `catalog.arrays_of(field.cutout)`: by group, then dataset."""
+        self._catalog = catalog
+        self.stored_dtype = stored_dtype
+        operations = _list_operations(packings)
+        self.operations = tuple(name for name, _ in operations)
 
-    def as_stored(self, field: Field) -> Field:
-        cutout = dataclasses.replace(field.cutout, dtype=self.dtype, unpacks_to=field.cutout.dtype)
+        cutout = field.cutout
+        datasets = cutout.datasets
+        num_groups = len(cutout.stored.arrays)
+        self._operands = np.empty((num_groups, len(datasets), len(operations)))
+        for number, (_, operands) in enumerate(operations):
+            self._operands[:, :, number] = operands.reshape(num_groups, len(datasets))
+
+        dataset_of_channel = integers([datasets.index(dataset) for dataset, _ in cutout.channels])
+        picks, _ = field.channels_by_symmetry
+        self._datasets = dataset_of_channel[picks]  # indexed [symmetry, delivered channel]
+
+    def read_as_stored(self, field: Field) -> Field:
+        """The same field, with a cutout that holds the packed integers and not their values."""
+        cutout = dataclasses.replace(
+            field.cutout, dtype=self.stored_dtype, unpacks_to=field.cutout.dtype
+        )
         return dataclasses.replace(field, cutout=cutout)
 
-    def numbers(self, draws: Draws) -> Array:
-        """By row, delivered channel and kind."""
+    def operands_for(self, draws: Draws) -> Array:
+        """A batch's operands, indexed [row, delivered channel, operation]."""
         groups = self._catalog.groups_of(draws.index)
-        return np.asarray(self._table[groups[:, None], self._datasets[draws.symmetry]])
+        datasets = self._datasets[draws.symmetry]
+        return np.asarray(self._operands[groups[:, None], datasets])
 
     def can_overflow(self, field: Field) -> bool:
-        if (limits := limits_as_stored(field)) is None:
+        """Whether some integer, in some file, would unpack to a value outside the safe range."""
+        limits = limits_as_stored(field)
+        if limits is None:
             return False
-        stored = np.iinfo(self.dtype)
-        ends = np.full((*self._table.shape[:2], 2), [stored.min, stored.max], np.float64)
-        for at, kind in enumerate(self.kinds):
-            ends = SCALINGS[kind](ends, self._table[..., at, None]) if kind in SCALINGS else ends
-        least, most = (each((0, 2))[self._datasets] for each in (ends.min, ends.max))
-        return not ((limits[0] < least) & (most < limits[1])).all()
+        safe_low, safe_high = limits
+        num_groups, num_datasets, _ = self._operands.shape
+        integer_range = np.iinfo(self.stored_dtype)
+        extremes = np.empty((num_groups, num_datasets, 2))
+        extremes[:, :] = [integer_range.min, integer_range.max]
+        for number, operation in enumerate(self.operations):
+            if operation in SCALINGS:
+                extremes = SCALINGS[operation](extremes, self._operands[:, :, number, None])
+        lowest = extremes.min(axis=(0, 2))[self._datasets]
+        highest = extremes.max(axis=(0, 2))[self._datasets]
+        is_safe = (safe_low < lowest) & (highest < safe_high)
+        return not is_safe.all()
 
 
-def packed_of(field: Field, catalog: Catalog) -> Packed | None:
-    """None unless all its datasets hold one small integer type, and some are packed."""
+def make_packing_table(field: Field, catalog: Catalog) -> PackingTable | None:
+    """Make a field's table, if the engine is to unpack it. Otherwise the reader does, if need be.
+
+    The engine does so if all datasets hold one type of 8- or 16-bit integer, and some are packed.
+    """
+    # Integers that are read as floats are packed ones.
     if field.dtype.kind != "f" or field.cutout.dtype.kind != "f":
         return None
-    packings, types = [], set()
+    packings = []
+    stored_dtypes = set()
     for array in catalog.arrays_of(field.cutout):
-        packings.append(packing := array.packing or Packing())
-        types.add(dtype := packing.type_of(array.dtype))
-        # The sources of a virtual dataset may each have numbers of their own.
-        if array.sources or dtype not in _READ_AS_STORED or len(types) > 1:
+        if array.sources:  # the sources of a virtual dataset may each have numbers of their own
             return None
-    return Packed(field, catalog, types.pop(), packings)
+        packing = array.packing or Packing()
+        stored_dtype = packing.type_of(array.dtype)
+        stored_dtypes.add(stored_dtype)
+        if stored_dtype not in _SMALL_INTEGER_TYPES or len(stored_dtypes) > 1:
+            return None
+        packings.append(packing)
+    return PackingTable(field, catalog, stored_dtypes.pop(), packings)
 
 
-def _columns(packings: list[Packing]) -> list[tuple[str, Array]]:
-    """Each number that does something in some file. Those that test a value are made whole."""
-    columns = []
-    for kind, inwards in (("scale", None), ("offset", None), ("low", np.ceil), ("high", np.floor)):
-        column = np.array([getattr(packing, kind) for packing in packings], np.float64)
-        if (column != getattr(Packing(), kind)).any():
-            columns.append(
-                (kind, inwards(column).clip(-_BEYOND_ALL, _BEYOND_ALL) if inwards else column)
-            )
-    for at in range(max(len(packing.missing) for packing in packings)):
-        column = np.array([(*each.missing[at:], np.nan)[0] for each in packings], np.float64)
-        is_possible = (column == np.rint(column)) & (abs(column) < _BEYOND_ALL)
-        columns.append(("missing", np.where(is_possible, column, _BEYOND_ALL)))
-    return columns
+def _list_operations(packings: list[Packing]) -> list[tuple[str, Array]]:
+    """Each operation that does something in some file, with its operand for each of `packings`.
+
+    The operands of the validity tests are made whole and finite, so that they fit an int32.
+    """
+    scales = np.array([packing.scale for packing in packings], np.float64)
+    offsets = np.array([packing.offset for packing in packings], np.float64)
+    lows = np.array([packing.low for packing in packings], np.float64)
+    highs = np.array([packing.high for packing in packings], np.float64)
+    operations = []
+    if (scales != 1).any():
+        operations.append(("scale", scales))
+    if (offsets != 0).any():
+        operations.append(("offset", offsets))
+    if (lows != -np.inf).any():
+        operations.append(("low", np.ceil(lows).clip(-_UNREACHABLE, _UNREACHABLE)))
+    if (highs != np.inf).any():
+        operations.append(("high", np.floor(highs).clip(-_UNREACHABLE, _UNREACHABLE)))
+
+    # A file may have several values that mean "missing". Each takes an operation.
+    for number in range(max(len(packing.missing) for packing in packings)):
+        missing = np.array([_missing_value(packing, number) for packing in packings], np.float64)
+        can_be_stored = (missing == np.rint(missing)) & (abs(missing) < _UNREACHABLE)
+        operations.append(("missing", np.where(can_be_stored, missing, _UNREACHABLE)))
+    return operations
+
+
+def _missing_value(packing: Packing, number: int) -> float:
+    """One of the values that mean "missing", or one that is never stored if there are too few."""
+    if number < len(packing.missing):
+        return packing.missing[number]
+    return _UNREACHABLE

@@ -1,4 +1,8 @@
-"""The cutout that DALI's operators take. The host puts its channels in order as it copies them."""
+"""Lays out the cutout that DALI's operators take: just the delivered channels, in their order.
+
+The host can put whole channels in any order at no cost while it copies them. That includes the
+exchange of a vector's components under a symmetry, so the operators never move a channel.
+"""
 
 import dataclasses
 
@@ -8,43 +12,84 @@ from dali_cosmo._catalog.fields.field import Field
 
 
 def with_channels_as_delivered(field: Field, is_planar: bool = False) -> Field:
-    """The same field, with a cutout of just the delivered channels, as its first or last axis.
+    """The same field, with a cutout that has just the delivered channels, in their order.
 
-    Any axis outside space goes before or after the spatial ones, as it does in the layout.
+    The cutout's channel axis is its first if `is_planar`, and otherwise stays last if it was.
     """
-    cutout, runs = field.cutout, _runs(field)
-    others = "".join(name for name in cutout.axes if name not in cutout.space)
-    is_space_last = field.layout.replace("c", "")[-1] in cutout.space
-    cells = others + cutout.space if is_space_last else cutout.space + others
-    is_last = (cutout.order.endswith("c") and not is_planar) or len(field.picks) == 1
-    order = cells + "c" if is_last else "c" + cells
-    field = dataclasses.replace(field, picks=tuple(range(len(field.picks))))
-    places = integers([run.place for run in runs])
-    turned = (
-        places.searchsorted(field.channels_by_symmetry[0][:, places]) if field.components else None
+    order = _choose_axis_order(field, is_planar)
+    runs = _find_channel_runs(field)
+    in_order = dataclasses.replace(field, picks=tuple(range(len(field.picks))))
+    runs_by_symmetry = None
+    if field.components:
+        # For each symmetry and run: the run whose first channel the symmetry puts there.
+        run_starts = integers([run.place for run in runs])
+        picks, _ = in_order.channels_by_symmetry
+        runs_by_symmetry = run_starts.searchsorted(picks[:, run_starts])
+    cutout = dataclasses.replace(
+        field.cutout, order=order, runs=runs, runs_by_symmetry=runs_by_symmetry
     )
-    cutout = dataclasses.replace(cutout, order=order, runs=runs, runs_by_symmetry=turned)
-    return dataclasses.replace(field, cutout=cutout)
+    return dataclasses.replace(in_order, cutout=cutout)
 
 
 def is_copied_in_runs(field: Field) -> bool:
-    """Whether the host can put the channels in order without taking stored cells apart."""
-    stored, copied = field.cutout, with_channels_as_delivered(field).cutout
-    is_sorted = len(copied.runs) > len(stored.runs) or len(copied.datasets) > 1
-    sorts_cells = stored.stored.axes.endswith("c") and is_sorted
-    return not sorts_cells and copied.fastest_axis == stored.fastest_axis
+    """Whether the host can lay the cutout out so by copying long runs of bytes.
+
+    It cannot if it must take interleaved channels apart, or change the fastest axis.
+    """
+    stored = field.cutout
+    copied = with_channels_as_delivered(field).cutout
+    is_interleaved = stored.stored.axes.endswith("c")
+    rearranges_channels = len(copied.runs) > len(stored.runs) or len(copied.datasets) > 1
+    if is_interleaved and rearranges_channels:
+        return False
+    return copied.fastest_axis == stored.fastest_axis
 
 
-def _runs(field: Field) -> tuple[ChannelRun, ...]:
-    """A channel that some symmetry moves is a run of its own."""
-    stored, moves = field.cutout.channels, (field.channels_by_symmetry[0] != field.picks).any(0)
+def _choose_axis_order(field: Field, is_planar: bool) -> str:
+    """The spatial axes side by side as stored, time on the side where the layout has it, and c."""
+    cutout = field.cutout
+    time = "".join(axis for axis in cutout.axes if axis not in cutout.space)
+    last_delivered_axis = field.layout.replace("c", "")[-1]
+    is_space_last = last_delivered_axis in cutout.space
+    cells = time + cutout.space if is_space_last else cutout.space + time
+    stays_interleaved = cutout.order.endswith("c") and not is_planar
+    if stays_interleaved or len(field.picks) == 1:
+        return cells + "c"
+    return "c" + cells
+
+
+def _find_channel_runs(field: Field) -> tuple[ChannelRun, ...]:
+    """Split the delivered channels into runs that one hyperslab can copy under every symmetry.
+
+    So a channel that some symmetry moves is a run of its own.
+    """
+    stored_channels = field.cutout.channels
+    picks_by_symmetry, _ = field.channels_by_symmetry
+    is_moved = (picks_by_symmetry != field.picks).any(axis=0)
     runs: list[ChannelRun] = []
     for place, pick in enumerate(field.picks):
-        dataset, channel = stored[pick]
-        follows = place and stored[field.picks[place - 1]] == (dataset, channel - 1)
-        is_same_row = channel % field.cutout.stored.forms[dataset].row_length
-        if follows and is_same_row and not moves[place - 1 : place + 1].any():
+        dataset, channel = stored_channels[pick]
+        # A dataset with two channel axes, such as a tensor, needs a hyperslab for each row.
+        begins_row = channel % field.cutout.stored.forms[dataset].row_length == 0
+        continues_run = (
+            place > 0
+            and stored_channels[field.picks[place - 1]] == (dataset, channel - 1)
+            and not begins_row
+            and not is_moved[place - 1]
+            and not is_moved[place]
+        )
+        if continues_run:
             runs[-1] = runs[-1]._replace(channels=range(runs[-1].channels.start, channel + 1))
         else:
             runs.append(ChannelRun(dataset, range(channel, channel + 1), place))
     return tuple(runs)
+
+
+def shape_by_channel(field: Field, cells: int) -> list[int]:
+    """The 2-D shape of so many cells of each channel, with the channels where the cutout has them.
+
+    With -1 it is that of a sample, and with 1 that of a number for each channel to broadcast to it.
+    """
+    if field.cutout.order.endswith("c"):
+        return [cells, len(field.picks)]
+    return [len(field.picks), cells]

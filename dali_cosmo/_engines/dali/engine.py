@@ -1,7 +1,16 @@
-"""The "dali" engine. A field that DALI's operators cannot take is left to the fused one."""
+"""The "dali" engine, which decides what the host sends to DALI for each field.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+A field goes one of three ways:
+
+- Its cutout is sent in an array of its own, with the delivered channels in order. This is usual.
+- It is sent in transfer buffers, as stored, if that is fewer bytes or less work for the host.
+- The fused engine's kernels transform it on the host, if DALI's operators cannot.
+
+The operators cannot report a value that overflows. So where one could, the host copies with the
+fused engine's kernels, which compare each stored value with a safe range on the way.
+"""
+
+from collections.abc import Sequence
 
 from dali_cosmo._arrays import ArraySpec
 from dali_cosmo._catalog.catalog import Catalog
@@ -11,14 +20,18 @@ from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._catalog.fields.overlap import overlapping
 from dali_cosmo._engines.copying import CopyingWriter
 from dali_cosmo._engines.dali.channels import is_copied_in_runs
-from dali_cosmo._engines.dali.operators import OperatorField
+from dali_cosmo._engines.dali.operators import FieldOperators
 from dali_cosmo._engines.dali.transfer_buffers import TransferBuffers
-from dali_cosmo._engines.dali.warp import launch_obstacle
-from dali_cosmo._engines.engine import Arrays, Engine, EngineOptions, Writer
-from dali_cosmo._engines.fused.cutting import cut_if_needed
-from dali_cosmo._engines.fused.recipes import Recipes, to_copy, to_finish
+from dali_cosmo._engines.dali.warp import find_size_obstacle
+from dali_cosmo._engines.engine import Arrays, Engine, EngineOptions, Node, Nodes, Writer
+from dali_cosmo._engines.fused.recipes import (
+    FieldRecipes,
+    make_copy_recipes,
+    make_transform_recipes,
+)
 from dali_cosmo._engines.fused.writer import TransformingWriter
-from dali_cosmo._engines.packed import packed_of
+from dali_cosmo._engines.packed import make_packing_table
+from dali_cosmo._engines.slabs import cut_slab_if_needed
 from dali_cosmo._errors import log
 from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._read.reader import Reader
@@ -26,114 +39,171 @@ from dali_cosmo._sampling.plan import Draws
 
 
 class DaliEngine(Engine):
-    name, needs_dali = "dali", True
+    """Has the host only copy, and DALI's operators do the rest. The default on a GPU."""
 
-    def __init__(self, catalog: Catalog, fields: Sequence[Field], task: EngineOptions) -> None:
-        fields = [field if task.is_training else field.unturned() for field in fields]
-        super().__init__(catalog, fields, task)
-        every = {field.name: _operators_for(field, catalog) for field in fields}
-        self._obstacles = {
-            name: why for name, each in every.items() if (why := each.obstacle(task))
-        }
-        own = self._operators = {name: every[name] for name in every if name not in self._obstacles}
-        self._parcels: list[TransferBuffers] = []
-        self._arranged: list[list[Field]] = []  # by the host, from a cutout for each list
-        read = [own[field.name].read if field.name in own else field for field in fields]
-        for sharing in overlapping(read, catalog):
-            if not self._put_in_parcels(sharing):
-                self._arranged.append(sharing)
-        self.array_specs = [array_spec for each in own.values() for array_spec in each.array_specs]
-        self.array_specs += (
-            array_spec for each in self._parcels for array_spec in each.steering.array_specs
-        )
+    name = "dali"
+    needs_dali = True
+
+    def __init__(self, catalog: Catalog, fields: Sequence[Field], options: EngineOptions) -> None:
+        if not options.is_training:  # evaluation draws no symmetry, so it needs no pass for one
+            fields = [field.unturned() for field in fields]
+        super().__init__(catalog, fields, options)
+
+        # By the field's name: its operators, or else why DALI cannot take it.
+        self._operators: dict[str, FieldOperators] = {}
+        self._obstacles: dict[str, str] = {}
+        fields_as_read = []
+        for field in fields:
+            operators = _plan_operators(field, catalog)
+            obstacle = operators.find_obstacle(options)
+            if obstacle:
+                self._obstacles[field.name] = obstacle
+                fields_as_read.append(field)
+            else:
+                self._operators[field.name] = operators
+                fields_as_read.append(operators.field_as_read)
+
+        # Fields that share a cutout all go in transfer buffers, or each in an array of its own.
+        self._transfers: list[TransferBuffers] = []
+        self._field_sets_with_own_arrays: list[list[Field]] = []
+        for field_set in overlapping(fields_as_read, catalog):
+            if not self._try_transfer_buffers(field_set):
+                self._field_sets_with_own_arrays.append(field_set)
+
+        for operators in self._operators.values():
+            self.array_specs += operators.array_specs
+        for transfer in self._transfers:
+            self.array_specs += transfer.arguments.array_specs
 
     def writers(self, reader: Reader) -> list[Writer]:
+        """Make a writer for each set of fields with arrays of their own, and for each buffer."""
         for name, obstacle in self._obstacles.items():
             log.warning("The fused engine takes %s, since DALI's %s.", name, obstacle)
-        writers = [self._arranging(fields, reader) for fields in self._arranged]
-        for parcels in self._parcels:
-            writers += (self._sending(each, parcels, reader) for each in parcels.parcels)
+        writers = []
+        for fields in self._field_sets_with_own_arrays:
+            writers.append(self._make_field_writer(fields, reader))
+        for transfer in self._transfers:
+            for buffer in transfer.buffers:
+                writers.append(self._make_buffer_writer(buffer, transfer, reader))
         return writers
 
     def write_arguments(self, arrays: Arrays, draws: Draws) -> None:
-        for each in self._operators.values():
-            each.write_arguments(arrays, draws)
-        for parcels in self._parcels:
-            parcels.steering.write(arrays, draws)
+        for operators in self._operators.values():
+            operators.write_arguments(arrays, draws)
+        for transfer in self._transfers:
+            transfer.arguments.write(arrays, draws)
 
-    def add_operators(
-        self, inputs: Mapping[str, Any], on_host: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        given: dict[str, Any] = {}
-        for parcels in self._parcels:
-            given |= parcels.unwrap(inputs, on_host)
-        return {
-            name: each.graph(given[name] if name in given else inputs[name], inputs, on_host)
-            for name, each in self._operators.items()
-        }
+    def add_operators(self, inputs: Nodes, on_host: Nodes) -> dict[str, Node]:
+        extracted: dict[str, Node] = {}
+        for transfer in self._transfers:
+            extracted |= transfer.extract_fields(inputs, on_host)
+        nodes = {}
+        for name, operators in self._operators.items():
+            cutout_node = extracted[name] if name in extracted else inputs[name]
+            nodes[name] = operators.apply(cutout_node, inputs, on_host)
+        return nodes
 
     @property
     def sent_bytes(self) -> int:
-        """Of one sample's fields."""
-        own = self._operators
-        arranged = (field for fields in self._arranged for field in fields)
-        sizes = (
-            own[f.name].given.nbytes if f.name in own else f.array_spec.nbytes for f in arranged
-        )
-        return sum(sizes) + sum(parcels.nbytes for parcels in self._parcels)
+        """The bytes that the host sends to DALI for one sample's fields."""
+        total = sum(transfer.nbytes for transfer in self._transfers)
+        for fields in self._field_sets_with_own_arrays:
+            for field in fields:
+                if field.name in self._operators:
+                    total += self._operators[field.name].input_cutout.nbytes
+                else:
+                    total += field.array_spec.nbytes
+        return total
 
     @property
     def working_bytes(self) -> int:
         """The most that one sample's intermediate arrays take on the device."""
-        planes = sum(2 * parcels.nbytes for parcels in self._parcels)
-        return planes + sum(each.working_bytes for each in self._operators.values())
+        # Transfer buffers become planes, and those become the fields' cutouts.
+        transfer_bytes = sum(2 * transfer.nbytes for transfer in self._transfers)
+        operator_bytes = sum(operators.working_bytes for operators in self._operators.values())
+        return transfer_bytes + operator_bytes
 
-    def _put_in_parcels(self, fields: Sequence[Field]) -> bool:
-        """Do so if that sends fewer bytes, or spares the host its sorting and sends no more."""
-        own = [self._operators[each.name] for each in fields if each.name in self._operators]
-        is_sorted = not all(is_copied_in_runs(each.read) for each in own)
-        is_alike = all(each.given.space == fields[0].cutout.space for each in own)
-        if len(own) < len(fields) or not is_alike or not (is_sorted or fields[1:]):
+    def _try_transfer_buffers(self, fields: Sequence[Field]) -> bool:
+        """Put fields that share a cutout in transfer buffers, if that pays. Returns whether it did.
+
+        It pays if it sends fewer bytes, or as many and spares the host a slow kind of copy.
+        """
+        if any(field.name in self._obstacles for field in fields):
             return False
-        parcels, arranged = TransferBuffers(fields), sum(each.given.nbytes for each in own)
-        if parcels.nbytes > arranged or (parcels.nbytes == arranged and not is_sorted):
+        usual_operators = [self._operators[field.name] for field in fields]
+        inputs = [operators.input_cutout for operators in usual_operators]
+        if any(cutout.space != fields[0].cutout.space for cutout in inputs):
             return False
-        planar = [OperatorField(each.delivered, each.packed, is_planar=True) for each in own]
-        obstacles = [each.obstacle(self.task) for each in planar]
-        if any(obstacles) or launch_obstacle(parcels.warps, 0, self.task):
+        is_copy_fast = all(
+            is_copied_in_runs(operators.field_as_read) for operators in usual_operators
+        )
+        if is_copy_fast and len(fields) == 1:
             return False
-        self._operators |= {each.field.name: each for each in planar}
-        self._parcels.append(parcels)
+
+        transfer = TransferBuffers(fields)
+        usual_bytes = sum(cutout.nbytes for cutout in inputs)
+        if transfer.nbytes > usual_bytes or (transfer.nbytes == usual_bytes and is_copy_fast):
+            return False
+
+        # Out of transfer buffers, fields come with their channels first, and need other operators.
+        planar_operators = {}
+        for usual in usual_operators:
+            planar = FieldOperators(usual.delivered_field, usual.packing, is_planar=True)
+            if planar.find_obstacle(self.options):
+                return False
+            planar_operators[planar.field.name] = planar
+        if find_size_obstacle(transfer.warps, arithmetic_values=0, options=self.options):
+            return False
+        self._operators |= planar_operators
+        self._transfers.append(transfer)
         return True
 
-    def _arranging(self, fields: Sequence[Field], reader: Reader) -> Writer:
-        first, own = fields[0], self._operators.get(fields[0].name)
-        if own and not fields[1:] and is_copied_in_runs(first) and not safe_range(first):
-            return self._copying(first.name, own.given, reader)
-        recipes = list(map(self._recipes, fields))
-        writer = TransformingWriter(recipes, self.catalog, reader, self.task.batch_size)
-        return cut_if_needed(writer, first)
+    def _make_field_writer(self, fields: Sequence[Field], reader: Reader) -> Writer:
+        """Make the writer that fills an array for each of these fields, which share a cutout."""
+        first = fields[0]
+        is_plain_copy = (
+            len(fields) == 1
+            and first.name in self._operators
+            and is_copied_in_runs(first)
+            and safe_range(first) is None
+        )
+        if is_plain_copy:
+            cutout = self._operators[first.name].input_cutout
+            return self._make_copying_writer(first.name, cutout, reader)
+        field_recipes = [self._make_recipes(field) for field in fields]
+        writer = TransformingWriter(field_recipes, self.catalog, reader, self.options.batch_size)
+        return cut_slab_if_needed(writer, first)
 
-    def _recipes(self, field: Field) -> Recipes:
-        if own := self._operators.get(field.name):
-            return to_copy(field, own.given.order, limits_as_stored(field), [own.field])
-        return to_finish(field.before_cut())
+    def _make_recipes(self, field: Field) -> FieldRecipes:
+        """Make recipes that copy a field for its operators, or that transform it if it has none."""
+        if field.name in self._obstacles:
+            return make_transform_recipes(field.before_cut())
+        operators = self._operators[field.name]
+        layout = operators.input_cutout.order
+        return make_copy_recipes(field, layout, limits_as_stored(field), [operators.field])
 
-    def _sending(self, parcel: Field, parcels: TransferBuffers, reader: Reader) -> Writer:
-        if not (limits := parcels.limits_of(parcel)):
-            return self._copying(parcel.name, parcel.cutout, reader)
-        watched = [self._operators[field.name].field for field in parcels.fields]
-        recipes = [to_copy(parcel, parcel.layout, limits, watched)]
-        return TransformingWriter(recipes, self.catalog, reader, self.task.batch_size)
+    def _make_buffer_writer(
+        self, buffer: Field, transfer: TransferBuffers, reader: Reader
+    ) -> Writer:
+        """Make the writer that fills one transfer buffer."""
+        limits = transfer.safe_limits(buffer)
+        if limits is None:
+            return self._make_copying_writer(buffer.name, buffer.cutout, reader)
+        checked_fields = [self._operators[field.name].field for field in transfer.fields]
+        recipes = make_copy_recipes(buffer, buffer.layout, limits, checked_fields)
+        return TransformingWriter([recipes], self.catalog, reader, self.options.batch_size)
 
-    def _copying(self, name: str, cutout: Cutout, reader: Reader) -> Writer:
-        cutouts = CutoutReader(cutout, self.catalog, reader, self.task.batch_size)
+    def _make_copying_writer(self, name: str, cutout: Cutout, reader: Reader) -> Writer:
+        cutouts = CutoutReader(cutout, self.catalog, reader, self.options.batch_size)
         return CopyingWriter(ArraySpec(name, cutout.shape, cutout.dtype), cutouts)
 
 
-def _operators_for(field: Field, catalog: Catalog) -> OperatorField:
-    """Values that could overflow are unpacked on the host, which watches them."""
-    packed = packed_of(field, catalog)
-    return OperatorField(
-        field, None if packed and packed.can_overflow(field.before_cut()) else packed
-    )
+def _plan_operators(field: Field, catalog: Catalog) -> FieldOperators:
+    """Plan a field's operators. They also unpack it, unless its values could then overflow.
+
+    In that case the host unpacks them, since only the host can check them.
+    """
+    packing = make_packing_table(field, catalog)
+    if packing and packing.can_overflow(field.before_cut()):
+        packing = None
+    return FieldOperators(field, packing)

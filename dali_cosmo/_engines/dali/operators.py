@@ -1,4 +1,4 @@
-"""One field's operators.
+"""Puts together the DALI operators that make one field of its cutout.
 
 Most fields take three passes at most: one for the geometry, one for a function such as the
 logarithm, and one for the last scaling, the number type and the place of the channel axis.
@@ -6,171 +6,198 @@ logarithm, and one for the last scaling, the number type and the place of the ch
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from nvidia.dali import fn, types
+from nvidia.dali import fn
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.checks.overflow import can_be_guarded
 from dali_cosmo._catalog.fields.field import Field
+from dali_cosmo._engines.dali.arguments import SymmetryArguments
 from dali_cosmo._engines.dali.channels import with_channels_as_delivered
-from dali_cosmo._engines.dali.steering import SymmetryArguments
-from dali_cosmo._engines.dali.steps import Steps, cast
+from dali_cosmo._engines.dali.last_pass import LastPass
+from dali_cosmo._engines.dali.steps import Scaling, StepOperators
 from dali_cosmo._engines.dali.unpacking import Unpacker
-from dali_cosmo._engines.dali.warp import Transposition, Warp, launch_obstacle, matrix
-from dali_cosmo._engines.engine import Arrays, EngineOptions
-from dali_cosmo._engines.packed import Packed
+from dali_cosmo._engines.dali.warp import Warp, find_size_obstacle, make_warp_matrix
+from dali_cosmo._engines.engine import Arrays, EngineOptions, Node, Nodes
+from dali_cosmo._engines.packed import PackingTable
 from dali_cosmo._sampling.plan import Draws
 from dali_cosmo._sampling.symmetry import Symmetry
 from dali_cosmo._spec.values import spatial
 
-_WHOLE_ROWS_FROM = 7 / 8
-_NORMALIZABLE = ("uint8", "int16", "uint16", "int32", "float16", "float32")
-_UNPACKING_BYTES = 16  # for each value: two arrays of float64
+_WHOLE_LINES_FROM = 7 / 8  # the share of the fastest axis that a crop holds
+_UNPACKING_BYTES_PER_VALUE = 16  # two arrays of float64
 
 
-class OperatorField:
-    """Each sample brings its cutout, with the channels in order, and arguments that steer them."""
+class FieldOperators:
+    """One field's operators, and the small arrays of arguments that each batch brings for them.
 
-    def __init__(self, delivered: Field, packed: Packed | None, is_planar: bool = False) -> None:
-        self.delivered, self.packed, stored = delivered, packed, delivered.before_cut()
-        self.field = field = with_channels_as_delivered(stored, is_planar)
-        geometry = field.geometry
-        self._row_axis = geometry.names.index(field.cutout.space[-1])
-        row = geometry.space[self._row_axis]
-        # Where the crop holds most of each stored row, whole rows are read: they copy in long runs.
-        is_most = _WHOLE_ROWS_FROM * len(row.cells) <= row.crop < len(row.cells)
-        is_plain = row.cells.step == 1 and not (
-            row.is_shifted or row.pad or row.unequal or field.band
-        )
-        self._is_widened = is_most and is_plain
-        read = stored.uncropped(row.name * self._is_widened)
-        # The field as our threads read it, and as these operators get it.
-        if packed:  # its values cannot overflow, so leave the host no steps to watch
-            read = dataclasses.replace(packed.as_stored(read), steps=(), dtype=np.dtype("f8"))
-        self.read = read
-        self.given = with_channels_as_delivered(self.read, is_planar).cutout
-        self._space, self.steering = spatial(field.layout), SymmetryArguments(field.name)
-        self._channels = _ChannelMove(field)
-        self._steps = Steps(field, has_free_pass=self._channels.is_a_pass)
-        is_turned = len(geometry.symmetries) > 1 or self._space != field.cutout.space
-        self._turn = self._steered_warp() if self._is_widened or is_turned else None
+    It sees the field at four points of its way:
+
+        field_as_read       what the host reads from the files
+        input_cutout        what the operators get: that, with the delivered channels in order
+        field               what the operators compute from it
+        delivered_field     what comes out: the same, unless a slab is cut from it last
+    """
+
+    def __init__(self, field: Field, packing: PackingTable | None, is_planar: bool = False) -> None:
+        """`is_planar` says that the input has its channels first, even if the files do not."""
+        self.delivered_field = field
+        self.packing = packing
+        uncut = field.before_cut()
+        self.field = with_channels_as_delivered(uncut, is_planar)
+
+        # Where the crop holds most of the fastest stored axis, all of that axis is read, since it
+        # then copies in long runs. The warp does the rest of the crop.
+        fastest_axis = self.field.cutout.space[-1]
+        self._fastest_axis_number = self.field.geometry.names.index(fastest_axis)
+        self._warp_crops = _should_read_whole_axis(self.field, self._fastest_axis_number)
+        self.field_as_read = uncut.uncropped(fastest_axis if self._warp_crops else "")
+        if packing:
+            # Its values cannot overflow, so leave the host no steps and no type to check them for.
+            as_stored = packing.read_as_stored(self.field_as_read)
+            self.field_as_read = dataclasses.replace(as_stored, steps=(), dtype=np.dtype("f8"))
+        self.input_cutout = with_channels_as_delivered(self.field_as_read, is_planar).cutout
+
+        self._arguments = SymmetryArguments(field.name)
+        self._delivered_space = spatial(field.layout)
+        self._warp = self._plan_warp()
+        self._unpacker = Unpacker(self.field, packing) if packing else None
+        self._last_pass = LastPass(self.field)
+        self._steps = StepOperators(self.field, self._last_pass.scales_for_free)
         if field.components:
-            for key, table in self._steps.steering(field.channels_by_symmetry[1]).items():
-                self.steering.add(key, table.astype(np.float32))
-        per_channel = self._steps.along_channels(len(field.picks), 1)
-        self._unpack = packed and Unpacker(packed, self.steering, per_channel)
-        self.array_specs = self.steering.array_specs + (
-            self._unpack.array_specs if self._unpack else []
-        )
+            _, signs = self.field.channels_by_symmetry
+            for key, table in self._steps.arguments_for_signs(signs).items():
+                self._arguments.add(key, table.astype(np.float32))
+
+        self.array_specs = self._arguments.array_specs  # of what `write_arguments` fills
+        if self._unpacker:
+            self.array_specs += self._unpacker.array_specs
 
     @property
     def working_bytes(self) -> int:
         """The peak bytes of one sample's intermediate arrays."""
-        normalizing = self._steps.arrays_alive * self.field.work_dtype.itemsize
-        unpacking = _UNPACKING_BYTES if self.packed else 0
-        uncut = self.field.dtype.itemsize * (self.field.band != self.delivered.band)
-        values = math.prod(self.field.shape)
-        return values * (self.given.dtype.itemsize + max(normalizing, unpacking) + uncut)
+        field = self.field
+        temporary_bytes = self._steps.num_temporary_arrays * field.work_dtype.itemsize
+        if self.packing:
+            temporary_bytes = max(temporary_bytes, _UNPACKING_BYTES_PER_VALUE)
+        bytes_per_value = self.input_cutout.dtype.itemsize + temporary_bytes
+        if self._cuts_slab:
+            bytes_per_value += field.dtype.itemsize
+        return math.prod(field.shape) * bytes_per_value
 
-    def obstacle(self, task: EngineOptions) -> str | None:
-        """Why DALI cannot take this field, or None if it can."""
-        if self._space not in self.field.layout.replace("c", ""):
+    def find_obstacle(self, options: EngineOptions) -> str | None:
+        """Why DALI cannot take this field, or None if it can. The text goes on from "DALI's"."""
+        if self._delivered_space not in self.field.layout.replace("c", ""):
             return "warp_affine cannot put time between two spatial axes"
         if not can_be_guarded(self.field):
             return "operators cannot tell whether it overflows"
-        warps = filter(None, [self._turn, self._channels.move and self._channels.move.warp])
-        has_arithmetic = self._steps.has_arithmetic or self.packed is not None
-        return launch_obstacle(list(warps), math.prod(self.field.shape) * has_arithmetic, task)
+        warps = []
+        if self._warp:
+            warps.append(self._warp)
+        if self._last_pass.transposition:
+            warps.append(self._last_pass.transposition.warp)
+        arithmetic_values = 0
+        if self._steps.has_arithmetic or self.packing:
+            arithmetic_values = math.prod(self.field.shape)
+        return find_size_obstacle(warps, arithmetic_values, options)
 
     def write_arguments(self, arrays: Arrays, draws: Draws) -> None:
-        self.steering.write(arrays, draws)
-        if self._unpack:
-            self._unpack.write_arguments(arrays, draws)
-        if self._is_widened:
-            resolution = self.field.geometry.space[self._row_axis].resolution
-            arrays[self.steering["matrix"]][:, 0, -1] += (
-                draws.corner[:, self._row_axis] * resolution
-            )
+        """Fill a batch's arrays of arguments."""
+        self._arguments.write(arrays, draws)
+        if self._unpacker:
+            self._unpacker.write_arguments(arrays, draws)
+        if self._warp_crops:
+            # A matrix's first row is for the input's fastest axis, and ends with the translation.
+            matrices = arrays[self._arguments.array_name("matrix")]
+            resolution = self.field.geometry.space[self._fastest_axis_number].resolution
+            matrices[:, 0, -1] += draws.corner[:, self._fastest_axis_number] * resolution
 
-    def graph(self, node: Any, inputs: Mapping[str, Any], on_host: Mapping[str, Any]) -> Any:
-        field, names, steps = self.field, self.steering, self._steps
-        if self._turn:
-            words = on_host[names["words"]] if "words" in names else None
-            node = self._turn(node, self.given.dtype, on_host[names["matrix"]], words)
-        if self._unpack:
-            node = fn.reshape(node, shape=steps.along_channels(len(field.picks), -1))
-            node = self._unpack(node, inputs, field.cutout.dtype)
-        node, dtype = steps.before_last(node, inputs[names["signs"]] if "signs" in names else None)
-        arguments = steps.last and steps.last | {
-            key: on_host[names[key]] for key in ("mean", "std") if key in names
-        }
-        node = steps.after_last(self._channels.finish(node, dtype, arguments))
-        return fn.reshape(self._cut(node), shape=self.delivered.shape)
+    def apply(self, node: Node, inputs: Nodes, on_host: Nodes) -> Node:
+        """Add the operators that turn `node`, which has the `input_cutout`, into the field."""
+        if self._warp:
+            shape_in_words = self._argument("shape in words", on_host)
+            matrix = self._argument("matrix", on_host)
+            node = self._warp.apply(node, self.input_cutout.dtype, matrix, shape_in_words)
+        if self._unpacker:
+            node = self._unpacker.apply(node, inputs)
+        node, dtype = self._steps.apply_before_last_pass(node, self._argument("signs", inputs))
+        node = self._last_pass.apply(node, dtype, self._last_scaling(on_host))
+        node = self._steps.apply_after_last_pass(node)
+        if self._cuts_slab:
+            node = self._cut_slab(node)
+        return fn.reshape(node, shape=self.delivered_field.shape)
 
-    def _cut(self, node: Any) -> Any:
-        """A slab of a field that needed its whole crop."""
-        if self.field.band or not (band := self.delivered.band):
-            return node
-        parts = self.field.layout.partition(band.axis)
-        node = fn.reshape(node, shape=[math.prod(self.field.sizes(axes)) for axes in parts])
-        return node[:, band.cells.start : band.cells.stop]
+    def _argument(self, key: str, nodes: Nodes) -> Node | None:
+        """The node of one of the symmetry's arguments, or None if this field has no such."""
+        if key not in self._arguments:
+            return None
+        return nodes[self._arguments.array_name(key)]
 
-    def _steered_warp(self) -> Warp:
-        given, symmetries = self.given, self.field.geometry.symmetries
-        # Channel and time axes before space are planes; those after it are a cell's values.
-        planes, cell = (math.prod(given.sizes(axes)) for axes in given.order.split(given.space))
-        warps = [
-            Warp((planes, *given.sizes(given.space, number), cell), self.field.sizes(self._space))
-            for number in range(len(symmetries))
-        ]
-        self.steering.add("matrix", np.array(list(map(self._matrix, symmetries))))
-        if any(warp != warps[0] for warp in warps):
-            words = [warp.words(given.dtype) for warp in warps]
-            self.steering.add("words", np.array(words, np.int32))
-        return warps[0]
+    def _last_scaling(self, on_host: Nodes) -> Scaling | None:
+        """The steps' last scaling, with each sample's own numbers if these carry its signs."""
+        scaling = self._steps.last_scaling
+        if scaling is None or "mean" not in self._arguments:
+            return scaling
+        mean = self._argument("mean", on_host)
+        std = self._argument("std", on_host)
+        return scaling._replace(mean=mean, std=std)
 
-    def _matrix(self, symmetry: Symmetry) -> Array:
-        field, names = self.field, self.field.geometry.names
-        delivered = [names.index(axis) for axis in self._space]
-        return matrix(
-            [field.cutout.space.index(names[symmetry.order[axis]]) for axis in delivered],
-            [symmetry.signs[axis] for axis in delivered],
-            field.sizes(self._space),
+    @property
+    def _cuts_slab(self) -> bool:
+        """Whether a slab is delivered of a field that needs its whole crop, for a mean."""
+        return self.field.band != self.delivered_field.band
+
+    def _cut_slab(self, node: Node) -> Node:
+        band = self.delivered_field.band
+        assert band
+        before_on_and_after = self.field.layout.partition(band.axis)
+        shape = [math.prod(self.field.sizes(axes)) for axes in before_on_and_after]
+        return fn.reshape(node, shape=shape)[:, band.cells.start : band.cells.stop]
+
+    def _plan_warp(self) -> Warp | None:
+        """Make the warp and add its arguments, unless the cells are already as delivered."""
+        cutout = self.input_cutout
+        symmetries = self.field.geometry.symmetries
+        reorders_axes = self._delivered_space != self.field.cutout.space
+        if len(symmetries) == 1 and not reorders_axes and not self._warp_crops:
+            return None
+        matrices = [self._make_matrix(symmetry) for symmetry in symmetries]
+        self._arguments.add("matrix", np.array(matrices))
+
+        # Channel and time axes before space make planes, and those after it a cell's values.
+        axes_before, axes_after = cutout.order.split(cutout.space)
+        warp = Warp(
+            num_planes=math.prod(cutout.sizes(axes_before)),
+            input_shape=cutout.sizes(cutout.space),
+            values_per_cell=math.prod(cutout.sizes(axes_after)),
+            output_shape=self.field.sizes(self._delivered_space),
         )
+        # Under each symmetry, a slab is read from other cells, which may have another shape.
+        input_shapes = [cutout.sizes(cutout.space, number) for number in range(len(symmetries))]
+        if len(set(input_shapes)) > 1:
+            warps = [warp._replace(input_shape=shape) for shape in input_shapes]
+            shapes = [symmetry_warp.shape_in_words(cutout.dtype) for symmetry_warp in warps]
+            self._arguments.add("shape in words", np.array(shapes, np.int32))
+        return warp
+
+    def _make_matrix(self, symmetry: Symmetry) -> Array:
+        """The matrix that applies a symmetry, and takes the stored axis order to the layout's."""
+        field = self.field
+        names = field.geometry.names  # the order in which a symmetry counts the axes
+        input_axes = []
+        signs = []
+        for axis in self._delivered_space:
+            number = names.index(axis)
+            stored_axis = names[symmetry.order[number]]
+            input_axes.append(field.cutout.space.index(stored_axis))
+            signs.append(symmetry.signs[number])
+        return make_warp_matrix(input_axes, signs, field.sizes(self._delivered_space))
 
 
-class _ChannelMove:
-    """The last pass. Space and time are flattened to H and W, split where the channel axis goes."""
-
-    def __init__(self, field: Field) -> None:
-        self._dtype = field.dtype
-        place, cells = max(0, field.layout.find("c")), field.sizes(field.layout.replace("c", ""))
-        cut = place if 0 < place < len(cells) else len(cells) - 1
-        sizes = {"C": len(field.picks), "H": math.prod(cells[:cut]), "W": math.prod(cells[cut:])}
-        self._given = "HWC" if field.cutout.order.endswith("c") else "CHW"
-        self._wanted = "CHW" if place == 0 else "HWC" if place == len(cells) else "HCW"
-        self._shape = [sizes[axis] for axis in self._given]
-        self._is_needed = self._given != self._wanted and sizes["C"] > 1
-        self.move = None  # for the types that `crop_mirror_normalize` cannot deliver
-        if self._is_needed and field.dtype not in (np.float32, np.float16):
-            self.move = Transposition(1, self._shape, list(map(self._given.index, self._wanted)))
-        self.is_a_pass = self._is_needed and not self.move
-
-    def finish(self, node: Any, dtype: np.dtype[Any], scaling: dict[str, Any]) -> Any:
-        if self.move:
-            node = self.move(node, dtype)
-        elif scaling or self._is_needed:
-            # For bytes in three channels that stay last, DALI would work in float16 on a GPU.
-            is_rgb = dtype == np.uint8 and self._wanted == "HWC" and self._shape[-1] == 3
-            if dtype.name not in _NORMALIZABLE or (is_rgb and self._dtype == np.float16):
-                node = cast(node, dtype, np.dtype("f4"))
-            return fn.crop_mirror_normalize(
-                fn.reshape(node, shape=self._shape, layout=self._given),
-                output_layout=self._wanted,
-                dtype=types.to_dali_type(self._dtype),
-                **scaling,
-            )
-        return cast(node, dtype, self._dtype)
+def _should_read_whole_axis(field: Field, axis_number: int) -> bool:
+    """Whether the crop is most of this spatial axis, and a plain range that a warp can cut out."""
+    axis = field.geometry.space[axis_number]
+    is_most = _WHOLE_LINES_FROM * len(axis.cells) <= axis.crop < len(axis.cells)
+    is_irregular = axis.is_shifted or axis.pad or axis.unequal or field.band
+    return is_most and axis.cells.step == 1 and not is_irregular

@@ -1,18 +1,18 @@
-"""Sends the bytes of some fields once, as they are stored, and lets DALI arrange them.
+"""Sends the stored bytes of some fields just once, as they are, and lets DALI arrange them.
 
-A *parcel* is one of a batch's arrays, with some channels and frames of the datasets. A *plane* is
-one frame of one channel. The Well's density, and its velocity with the components interleaved:
+That serves fields that share frames, and interleaved channels that the host would have to take
+apart. A *transfer buffer* is one of a batch's arrays, with some channels and frames of the
+datasets. A *plane* is one frame of one channel. For five frames of a density d, and of a velocity
+whose components u, v and w are interleaved:
 
-    parcels     d d d d d    uvw uvw uvw uvw uvw        two copies on the host
-    planes      d d d d d u v w u v w u v w ...         a transposition, then a join
+    buffers     d d d d d    uvw uvw uvw uvw uvw        two plain copies on the host
+    planes      d d d d d u v w u v w u v w ...         a transposition, then a concatenation
     a field     d d d d w w w w u u u u v v v v         its frames, in a symmetry's order
 """
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from nvidia.dali import fn
@@ -20,144 +20,239 @@ from nvidia.dali import fn
 from dali_cosmo._catalog.checks.overflow import Limits, limits_as_stored
 from dali_cosmo._catalog.fields.cutout import Channel, Cutout, Stretch, channel_runs
 from dali_cosmo._catalog.fields.field import Field
+from dali_cosmo._engines.dali.arguments import SymmetryArguments, internal_name
 from dali_cosmo._engines.dali.channels import with_channels_as_delivered
-from dali_cosmo._engines.dali.steering import SymmetryArguments
 from dali_cosmo._engines.dali.warp import Transposition, Warp
+from dali_cosmo._engines.engine import Node, Nodes
 
-Plane = tuple[Channel, int | None]  # with its frame, if it has time
+Plane = tuple[Channel, int | None]  # a channel, and a frame if there is time
 
 
 class TransferBuffers:
+    """The transfer buffers of fields that share a cutout, and the operators that split them up."""
+
     def __init__(self, fields: Sequence[Field]) -> None:
-        """The fields share one cutout."""
-        self.fields, self._whole = fields, fields[0].cutout
-        self.steering = SymmetryArguments(fields[0].name)
-        self.parcels = [
-            _as_field(self.steering[f"parcel {number}"], cutout, fields[0])
-            for number, cutout in enumerate(_cutouts(fields))
-        ]
-        self.nbytes = sum(parcel.cutout.nbytes for parcel in self.parcels)
-        self._splits = [_splitting(parcel.cutout) for parcel in self.parcels]
-        self._joins = [_joining(with_channels_as_delivered(each, True)) for each in fields]
-        planes = [plane for parcel in self.parcels for plane in _planes(parcel.cutout)]
-        numbers, channels = {plane: at for at, plane in enumerate(planes)}, self._whole.channels
-        for field in fields:
-            frames = field.geometry.time.taken if field.geometry.time else [None]
-            orders = [
-                [numbers[channels[pick], frame] for pick in picks for frame in frames]
-                for picks in field.channels_by_symmetry[0].tolist()
-            ]
-            if any(order != list(range(len(planes))) for order in orders):
-                self.steering.add(f"planes of {field.name}", np.array(orders, "i4"))
+        self.fields = fields
+        first = fields[0]
+        self._shared_cutout = first.cutout
+        # Each buffer is described as a field with no steps, so that any writer can fill it.
+        self.buffers: list[Field] = []
+        for number, cutout in enumerate(_split_into_buffers(fields)):
+            name = internal_name(first.name, f"transfer buffer {number}")
+            self.buffers.append(_make_plain_field(name, cutout, first))
+        self.nbytes = sum(buffer.cutout.nbytes for buffer in self.buffers)  # for one sample
+
+        self._deinterleavings = [_plan_deinterleaving(buffer.cutout) for buffer in self.buffers]
+        self._frame_interleavings = [_plan_frame_interleaving(field) for field in fields]
+        self.arguments = SymmetryArguments(first.name)
+        self._add_plane_orders()
 
     @property
     def warps(self) -> list[Warp]:
-        return [each.warp for each in (*self._splits, *self._joins) if each]
+        """Those that its operators run."""
+        transpositions = self._deinterleavings + self._frame_interleavings
+        return [transposition.warp for transposition in transpositions if transposition]
 
-    def limits_of(self, parcel: Field) -> Limits | None:
-        """The range of stored values in which no field overflows."""
-        whole, symmetries = self._whole.channels, len(parcel.geometry.symmetries)
-        high = np.full((symmetries, len(whole)), np.inf)
-        low = -high
+    def safe_limits(self, buffer: Field) -> Limits | None:
+        """The range of a buffer's values in which no field overflows. None if it is all values."""
+        shared_channels = self._shared_cutout.channels
+        num_symmetries = len(buffer.geometry.symmetries)
+        low = np.full((num_symmetries, len(shared_channels)), -np.inf)
+        high = np.full((num_symmetries, len(shared_channels)), np.inf)
+        symmetry_numbers = np.arange(num_symmetries)[:, None]
         for field in self.fields:
-            if limits := limits_as_stored(field):
-                taken = np.arange(symmetries)[:, None], field.channels_by_symmetry[0]
-                np.maximum.at(low, taken, limits[0])
-                np.minimum.at(high, taken, limits[1])
-        own = [whole.index(channel) for channel in parcel.cutout.channels]
-        low, high = low[:, own], high[:, own]
-        return None if np.isinf([low, high]).all() else (low, high)
+            limits = limits_as_stored(field)
+            if limits:
+                field_low, field_high = limits
+                picks, _ = field.channels_by_symmetry
+                np.maximum.at(low, (symmetry_numbers, picks), field_low)
+                np.minimum.at(high, (symmetry_numbers, picks), field_high)
+        columns = [shared_channels.index(channel) for channel in buffer.cutout.channels]
+        low = low[:, columns]
+        high = high[:, columns]
+        if np.isinf([low, high]).all():
+            return None
+        return low, high
 
-    def unwrap(self, inputs: Mapping[str, Any], on_host: Mapping[str, Any]) -> dict[str, Any]:
-        """Each field's cutout, with its channels first and in their delivered order."""
-        whole, parts, cutouts = self._whole, [], {}
-        for parcel, split in zip(self.parcels, self._splits, strict=True):
-            node = split(inputs[parcel.name], whole.dtype) if split else inputs[parcel.name]
-            parts.append(fn.reshape(node, shape=[-1, math.prod(whole.sizes(whole.space))]))
-        planes = fn.cat(*parts) if parts[1:] else parts[0]
-        for field, join in zip(self.fields, self._joins, strict=True):
-            node = planes
-            if (key := f"planes of {field.name}") in self.steering:
-                node = fn.sequence_rearrange(node, new_order=on_host[self.steering[key]])
-            cutouts[field.name] = join(node, whole.dtype) if join else node
-        return cutouts
+    def extract_fields(self, inputs: Nodes, on_host: Nodes) -> dict[str, Node]:
+        """Add the operators that give each field its cutout, with its channels first, in order."""
+        cutout = self._shared_cutout
+        cells_per_plane = math.prod(cutout.sizes(cutout.space))
+        planes_by_buffer = []
+        for buffer, deinterleaving in zip(self.buffers, self._deinterleavings, strict=True):
+            node = inputs[buffer.name]
+            if deinterleaving:
+                node = deinterleaving.apply(node, cutout.dtype)
+            planes_by_buffer.append(fn.reshape(node, shape=[-1, cells_per_plane]))
+        all_planes = planes_by_buffer[0]
+        if len(planes_by_buffer) > 1:
+            all_planes = fn.cat(*planes_by_buffer)
+
+        nodes = {}
+        for field, interleaving in zip(self.fields, self._frame_interleavings, strict=True):
+            node = all_planes
+            key = _plane_order_key(field)
+            if key in self.arguments:
+                plane_order = on_host[self.arguments.array_name(key)]
+                node = fn.sequence_rearrange(node, new_order=plane_order)
+            if interleaving:
+                node = interleaving.apply(node, cutout.dtype)
+            nodes[field.name] = node
+        return nodes
+
+    def _add_plane_orders(self) -> None:
+        """Note which planes each field takes under each symmetry, unless it is all, in order."""
+        planes: list[Plane] = []
+        for buffer in self.buffers:
+            planes += _list_planes(buffer.cutout)
+        number_of_plane = {plane: number for number, plane in enumerate(planes)}
+        all_in_order = list(range(len(planes)))
+        shared_channels = self._shared_cutout.channels
+        for field in self.fields:
+            frames = field.geometry.time.taken if field.geometry.time else [None]
+            picks_by_symmetry, _ = field.channels_by_symmetry
+            orders = []
+            for picks in picks_by_symmetry.tolist():
+                order = []
+                for pick in picks:
+                    order += [number_of_plane[shared_channels[pick], frame] for frame in frames]
+                orders.append(order)
+            if any(order != all_in_order for order in orders):
+                self.arguments.add(_plane_order_key(field), np.array(orders, np.int32))
 
 
-def _cutouts(fields: Sequence[Field]) -> Iterator[Cutout]:
-    """One for each interleaved dataset, and one for all other channels with the same frames."""
-    whole, forms = fields[0].cutout, fields[0].cutout.stored.forms
-    channels, is_last = whole.channels, whole.order.endswith("c")
-    interleaved = {at for at, form in enumerate(forms) if is_last and form.axes.endswith("c")}
-    groups: dict[int | tuple[Stretch, ...], list[Channel]] = {}
-    for place, channel in enumerate(channels):
-        if channel[0] in interleaved:
-            groups.setdefault(channel[0], []).append(channel)
-        elif stretches := _stretches_of(fields, {place}):
-            groups.setdefault(stretches, []).append(channel)
-    for key, own in groups.items():
-        order = _order(whole, is_planar=key not in interleaved)
-        cutout = dataclasses.replace(whole, order=order, runs=channel_runs(own, forms))
-        yield _with_only(cutout, _stretches_of(fields, set(map(channels.index, own))))
+def _plane_order_key(field: Field) -> str:
+    return f"planes of {field.name}"
 
 
-def _order(whole: Cutout, is_planar: bool) -> str:
-    """As stored, if no other axis lies among those in space."""
-    order = "c" + whole.order[:-1] if is_planar and whole.order.endswith("c") else whole.order
-    others = "".join(axis for axis in order if axis not in whole.space)
-    return order if whole.space in order else others + whole.space
+def _split_into_buffers(fields: Sequence[Field]) -> list[Cutout]:
+    """Split the fields' shared cutout into those of the buffers.
+
+    Each interleaved dataset has one. Other channels go together if the same frames are needed.
+    """
+    shared = fields[0].cutout
+    shared_channels = shared.channels
+    layouts = shared.stored.forms
+    interleaved_datasets = set()
+    if shared.order.endswith("c"):
+        interleaved_datasets = {n for n, layout in enumerate(layouts) if layout.axes.endswith("c")}
+
+    # The key is an interleaved dataset's number, or else the frames that are needed.
+    channels_by_buffer: dict[int | tuple[Stretch, ...], list[Channel]] = {}
+    for pick, channel in enumerate(shared_channels):
+        dataset, _ = channel
+        if dataset in interleaved_datasets:
+            channels_by_buffer.setdefault(dataset, []).append(channel)
+        else:
+            frame_ranges = _needed_frame_ranges(fields, {pick})
+            if frame_ranges:
+                channels_by_buffer.setdefault(frame_ranges, []).append(channel)
+
+    cutouts = []
+    for key, channels in channels_by_buffer.items():
+        order = _choose_axis_order(shared, is_planar=key not in interleaved_datasets)
+        cutout = dataclasses.replace(shared, order=order, runs=channel_runs(channels, layouts))
+        picks = {shared_channels.index(channel) for channel in channels}
+        cutouts.append(_with_only_frames(cutout, _needed_frame_ranges(fields, picks)))
+    return cutouts
 
 
-def _stretches_of(fields: Sequence[Field], places: set[int]) -> tuple[Stretch, ...]:
-    """Those in which some field needs any of these channels of the cutout."""
-    users = [field.geometry.time for field in fields if not places.isdisjoint(field.picks)]
-    return tuple(
-        stretch
-        for stretch in fields[0].cutout.stretches
-        if any(not (time and stretch.axis) or stretch.taken[0] in time.taken for time in users)
+def _choose_axis_order(shared: Cutout, is_planar: bool) -> str:
+    """A buffer's axis order: as stored, except that no other axis may lie among those of space."""
+    order = shared.order
+    if is_planar and order.endswith("c"):
+        order = "c" + order[:-1]
+    if shared.space in order:
+        return order
+    other_axes = "".join(axis for axis in order if axis not in shared.space)
+    return other_axes + shared.space
+
+
+def _needed_frame_ranges(fields: Sequence[Field], picks: set[int]) -> tuple[Stretch, ...]:
+    """The shared cutout's ranges of frames in which some field needs any of these channels."""
+    users = [field for field in fields if not picks.isdisjoint(field.picks)]
+    needed = []
+    for frame_range in fields[0].cutout.stretches:
+        if any(_needs_frames(field, frame_range) for field in users):
+            needed.append(frame_range)
+    return tuple(needed)
+
+
+def _needs_frames(field: Field, frame_range: Stretch) -> bool:
+    """A field needs all of such a range or none of it. One with no axis is the whole cutout."""
+    time = field.geometry.time
+    if not time or not frame_range.axis:
+        return True
+    return frame_range.taken[0] in time.taken
+
+
+def _with_only_frames(cutout: Cutout, frame_ranges: Sequence[Stretch]) -> Cutout:
+    """The same cutout, with just these of its ranges of frames, one after the other."""
+    axis = frame_ranges[0].axis
+    if not axis:
+        return cutout
+    frames: list[int] = []
+    moved_ranges = []
+    for frame_range in frame_ranges:
+        moved_ranges.append(Stretch(axis, frame_range.taken, place=len(frames)))
+        frames += frame_range.taken
+    axes = {**cutout.axes, axis: cutout.axes[axis]._replace(taken=tuple(frames))}
+    return dataclasses.replace(cutout, axes=axes, stretches=tuple(moved_ranges))
+
+
+def _make_plain_field(name: str, cutout: Cutout, like: Field) -> Field:
+    """Make a field that delivers a cutout as it is, with the symmetries and slab of another."""
+    return Field(
+        name=name,
+        cutout=cutout,
+        geometry=dataclasses.replace(like.geometry, axes=tuple(cutout.axes.values())),
+        picks=tuple(range(len(cutout.channels))),
+        components=(),
+        steps=(),
+        layout=cutout.order,
+        dtype=cutout.dtype,
+        band=like.band,
     )
 
 
-def _with_only(cutout: Cutout, stretches: Sequence[Stretch]) -> Cutout:
-    if not (name := stretches[0].axis):
-        return cutout
-    places = itertools.accumulate((len(stretch.taken) for stretch in stretches), initial=0)
-    own = tuple(Stretch(name, each.taken, at) for each, at in zip(stretches, places, strict=False))
-    taken = tuple(cell for stretch in stretches for cell in stretch.taken)
-    axes = {**cutout.axes, name: cutout.axes[name]._replace(taken=taken)}
-    return dataclasses.replace(cutout, axes=axes, stretches=own)
-
-
-def _as_field(name: str, cutout: Cutout, like: Field) -> Field:
-    """The field that delivers a cutout as it is."""
-    geometry = dataclasses.replace(like.geometry, axes=tuple(cutout.axes.values()))
-    picks = tuple(range(len(cutout.channels)))
-    return Field(name, cutout, geometry, picks, (), (), cutout.order, cutout.dtype, like.band)
-
-
-def _planes(cutout: Cutout) -> list[Plane]:
+def _list_planes(cutout: Cutout) -> list[Plane]:
+    """A buffer's planes, in the order that they have once it is deinterleaved."""
     frames = cutout.axes["t"].taken if "t" in cutout.axes else [None]
+    planes: list[Plane] = []
     if cutout.order.find("t") < cutout.order.find("c"):
-        return [(channel, frame) for frame in frames for channel in cutout.channels]
-    return [(channel, frame) for channel in cutout.channels for frame in frames]
+        for frame in frames:
+            planes += [(channel, frame) for channel in cutout.channels]
+    else:
+        for channel in cutout.channels:
+            planes += [(channel, frame) for frame in frames]
+    return planes
 
 
-def _around_space(
-    cutout: Cutout, sizes: Callable[[str], Sequence[int]]
-) -> tuple[int, int, int, int]:
-    """The cells before space, on its first axis, on its others, and after it."""
-    before, after = cutout.order.split(cutout.space)
-    parts = before, cutout.space[:1], cutout.space[1:], after
-    planes, first, others, values = (math.prod(sizes(axes)) for axes in parts)
-    return planes, first, others, values
+def _plan_deinterleaving(cutout: Cutout) -> Transposition | None:
+    """The transposition that makes planes of the values in a buffer's cells, if it has several."""
+    axes_before, axes_after = cutout.order.split(cutout.space)
+    values_per_cell = math.prod(cutout.sizes(axes_after))
+    if values_per_cell == 1:
+        return None
+    first_length, *other_lengths = cutout.sizes(cutout.space)
+    return Transposition(
+        num_planes=math.prod(cutout.sizes(axes_before)),
+        input_shape=(first_length, math.prod(other_lengths), values_per_cell),
+        order=(2, 0, 1),
+    )
 
 
-def _splitting(cutout: Cutout) -> Transposition | None:
-    """Makes planes of the values that a parcel has in each cell."""
-    planes, first, others, values = _around_space(cutout, cutout.sizes)
-    return Transposition(planes, (first, others, values), (2, 0, 1)) if values > 1 else None
-
-
-def _joining(field: Field) -> Transposition | None:
-    """Puts the frames back in each cell, for a layout with time after space."""
-    planes, first, others, frames = _around_space(field.cutout, field.sizes)
-    return Transposition(planes, (frames, first, others), (1, 2, 0)) if frames > 1 else None
+def _plan_frame_interleaving(field: Field) -> Transposition | None:
+    """The transposition that puts a field's frames in each cell, if its layout has time last."""
+    planar = with_channels_as_delivered(field, is_planar=True)
+    space = planar.cutout.space
+    axes_before, axes_after = planar.cutout.order.split(space)
+    num_frames = math.prod(planar.sizes(axes_after))
+    if num_frames == 1:
+        return None
+    first_length, *other_lengths = planar.sizes(space)
+    return Transposition(
+        num_planes=math.prod(planar.sizes(axes_before)),
+        input_shape=(num_frames, first_length, math.prod(other_lengths)),
+        order=(1, 2, 0),
+    )

@@ -1,41 +1,57 @@
-"""Unpacking as DALI's operators."""
+"""Unpacks a field's packed integers with DALI's operators, as `_engines/packed.py` describes."""
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from nvidia.dali import fn
 
-from dali_cosmo._arrays import Array, ArraySpec
-from dali_cosmo._engines.dali.steering import SymmetryArguments
-from dali_cosmo._engines.dali.steps import cast
-from dali_cosmo._engines.packed import IS_VALID, SCALINGS, Packed
+from dali_cosmo._arrays import ArraySpec
+from dali_cosmo._catalog.fields.field import Field
+from dali_cosmo._engines.dali.arguments import internal_name
+from dali_cosmo._engines.dali.arithmetic import cast
+from dali_cosmo._engines.dali.channels import shape_by_channel
+from dali_cosmo._engines.engine import Arrays, Node, Nodes
+from dali_cosmo._engines.packed import SCALINGS, VALIDITY_TESTS, PackingTable
 from dali_cosmo._sampling.plan import Draws
 
 
 class Unpacker:
-    def __init__(self, packed: Packed, steering: SymmetryArguments, shape: Sequence[int]) -> None:
-        """`shape` is that of one number for each channel."""
-        self._packed = packed
-        # DALI compares a negative integer with a float wrongly.
-        types = (np.dtype("f8" if kind in SCALINGS else "i4") for kind in packed.kinds)
-        self.array_specs = [
-            ArraySpec(steering[f"number {at}"], tuple(shape), own) for at, own in enumerate(types)
-        ]
+    """Sends each sample's operands with the batch, an array for each operation, and uses them."""
 
-    def write_arguments(self, arrays: Mapping[str, Array], draws: Draws) -> None:
-        numbers = self._packed.numbers(draws)
-        for at, array_spec in enumerate(self.array_specs):
-            arrays[array_spec.name][...] = numbers[..., at].reshape(-1, *array_spec.shape)
+    def __init__(self, field: Field, packing: PackingTable) -> None:
+        self._field = field
+        self._packing = packing
+        shape = tuple(shape_by_channel(field, cells=1))
+        self.array_specs: list[ArraySpec] = []
+        for number, operation in enumerate(packing.operations):
+            # The tests take integers, since DALI compares a negative integer with a float wrongly.
+            dtype = np.dtype("f8" if operation in SCALINGS else "i4")
+            name = internal_name(field.name, f"operand {number}")
+            self.array_specs.append(ArraySpec(name, shape, dtype))
 
-    def __call__(self, stored: Any, inputs: Mapping[str, Any], to: np.dtype[Any]) -> Any:
-        node, dtype, tests = stored, self._packed.dtype, []
-        for kind, array_spec in zip(self._packed.kinds, self.array_specs, strict=True):
-            if kind in SCALINGS:
-                node, dtype = SCALINGS[kind](node, inputs[array_spec.name]), np.dtype("f8")
+    def write_arguments(self, arrays: Arrays, draws: Draws) -> None:
+        """Give each row of a batch the operands of its file."""
+        operands = self._packing.operands_for(draws)
+        for number, array_spec in enumerate(self.array_specs):
+            arrays[array_spec.name][...] = operands[..., number].reshape(-1, *array_spec.shape)
+
+    def apply(self, node: Node, inputs: Nodes) -> Node:
+        """Turn stored integers into values of the cutout's type, with NaN for those not valid."""
+        stored = fn.reshape(node, shape=shape_by_channel(self._field, cells=-1))
+        values = stored
+        dtype = self._packing.stored_dtype
+        test_results = []
+        for operation, array_spec in zip(self._packing.operations, self.array_specs, strict=True):
+            operands = inputs[array_spec.name]
+            if operation in SCALINGS:
+                values = SCALINGS[operation](values, operands)
+                dtype = array_spec.dtype
             else:
-                tests.append(IS_VALID[kind](stored, inputs[array_spec.name]))
-        node = cast(node, dtype, to)
-        # DALI has no `where`, but 0 / False is NaN.
-        return node - 0.0 / functools.reduce(operator.and_, tests) if tests else node
+                test_results.append(VALIDITY_TESTS[operation](stored, operands))
+        values = cast(values, dtype, self._field.cutout.dtype)
+        if not test_results:
+            return values
+        is_valid = functools.reduce(operator.and_, test_results)
+        # DALI has no `where`, but 0 / True is 0, and 0 / False is NaN.
+        return values - 0.0 / is_valid

@@ -1,64 +1,126 @@
-"""Kernels that put a strip's cells in the output's order. They never read beyond a cell."""
+"""Kernels that copy a grid of cells to the strip buffer, and so put them in the output's order.
+
+They copy bytes, whatever their number type, and never read beyond a cell. `strips.py` calls them.
+"""
 
 from typing import Any
 
-from dali_cosmo._engines.fused.prefetch import ask
-from dali_cosmo._engines.fused.records import SQUARE, Move
+from dali_cosmo._engines.fused.prefetch import prefetch_next_span
+from dali_cosmo._engines.fused.records import SQUARE_SIDE, CopyJob
 from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._jit.memory import load, memcpy, store
 
+_HALF_SIDE = SQUARE_SIDE // 2
 
-@Kernel
-def move_cells(move: Move, *, size: int, channels: int, is_packed: bool) -> None:
-    """Move `size` bytes for each of the picked channels. If `is_packed`, they end side by side."""
-    offsets, start, to = _offsets(move, size, channels, is_packed), move.start, move.to
-    count, by, to_by, row_by, row_to_by = (
-        move.count,
-        move.by,
-        move.to_by,
-        move.row_by,
-        move.row_to_by,
-    )
-    for row in range(move.rows):
-        read_at, target = start + row * row_by, to + row * row_to_by
-        for cell in range(count):
-            for offset, to_offset in offsets:
-                memcpy(target + cell * to_by + to_offset, read_at + cell * by + offset, size)
-
-
-def _offsets(move: Move, size: int, channels: int, is_packed: bool) -> list[tuple[Any, Any]]:
-    to_by = size if is_packed else move.to_by_c
-    return [(move.picks[c] * move.by_c, c * to_by) for c in range(channels)]
+# Shuffles of two vectors of 8 lanes, in which lanes 8 to 15 are those of the second. Each treats
+# both halves of a vector alike: it interleaves their first two lanes, or their last two.
+_INTERLEAVE_SINGLES = ([0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15])
+_INTERLEAVE_PAIRS = ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15])
 
 
 @Kernel
-def transpose(move: Move, *, size: int) -> None:
-    """As `move_cells` for adjacent values, in squares. Both sides must have `SQUARE` or more."""
-    count, rows, row_by = move.count, move.rows, move.row_by
-    start, to, to_by = move.start + move.picks[0] * move.by_c, move.to, move.to_by
-    if move.by < 0:
-        start, to, to_by = start - (count - 1) * size, to + (count - 1) * to_by, -to_by
-    asked, listed = move.ahead.asked, move.ahead.listed
-    for first_row in range(0, rows, SQUARE):
-        for first_cell in range(0, count, SQUARE):
-            if first_cell & SQUARE == 0:  # the other half is asked for with the lines
-                asked = ask(asked, listed)
-            row, cell = min(first_row, rows - SQUARE), min(first_cell, count - SQUARE)
-            read_at = start + row * row_by + cell * size
-            _transpose_square(to + cell * to_by + row * size, to_by, read_at, row_by, size)
-    move.ahead.asked = asked
+def copy_cells(copy: CopyJob, *, size: int, channels: int, is_interleaved: bool) -> None:
+    """Copy `size` bytes for each of the first `channels` picks, in each cell of the grid.
+
+    If `is_interleaved`, a cell's channels end up side by side.
+    """
+    # Read the record once. For all the compiler knows, any store could change it.
+    channel_offsets = _channel_offsets(copy, size, channels, is_interleaved)
+    source = copy.source
+    target = copy.target
+    num_columns = copy.num_columns
+    source_column_stride = copy.source_column_stride
+    target_column_stride = copy.target_column_stride
+    source_row_stride = copy.source_row_stride
+    target_row_stride = copy.target_row_stride
+    for row in range(copy.num_rows):
+        source_row = source + row * source_row_stride
+        target_row = target + row * target_row_stride
+        for column in range(num_columns):
+            source_cell = source_row + column * source_column_stride
+            target_cell = target_row + column * target_column_stride
+            for source_offset, target_offset in channel_offsets:
+                memcpy(target_cell + target_offset, source_cell + source_offset, size)
 
 
-def _transpose_square(to: Any, to_stride: Any, start: Any, stride: Any, size: int) -> None:
-    """Shuffles are cheap only within each half of a vector, so the loads cross the halves."""
-    singles, pairs = [0, 8, 1, 9, 4, 12, 5, 13], [0, 1, 8, 9, 4, 5, 12, 13]
+def _channel_offsets(
+    copy: CopyJob, size: int, channels: int, is_interleaved: bool
+) -> list[tuple[Any, Any]]:
+    """For each channel to copy: its offset from a cell's address in the source and the target."""
+    target_stride = copy.target_channel_stride
+    if is_interleaved:
+        target_stride = size  # the same, but as a constant it lets the compiler join the stores
+    offsets = []
+    for channel in range(channels):
+        source_offset = copy.picks[channel] * copy.source_channel_stride
+        offsets.append((source_offset, channel * target_stride))
+    return offsets
 
-    def mixed(one: Any, other: Any, lanes: list[int]) -> list[Any]:
-        return [one.shuffled([lane + by for lane in lanes], other) for by in (0, 2)]
 
-    for first in (0, 4):
-        fours = [load(start + row * stride + first * size, f"u{size}", 4) for row in range(8)]
-        a, b, c, d = (fours[row].shuffled(range(8), fours[row + 4]) for row in range(4))
-        halves = zip(mixed(a, b, singles), mixed(c, d, singles), strict=True)
-        for place, column in enumerate(each for half in halves for each in mixed(*half, pairs)):
-            store(to + (first + place) * to_stride, column)
+@Kernel
+def transpose(copy: CopyJob, *, size: int) -> None:
+    """Copy one channel whose values adjoin along the source's rows and the target's columns.
+
+    It works in squares of `SQUARE_SIDE`, so the grid must have at least so many rows and columns.
+    """
+    num_columns = copy.num_columns
+    num_rows = copy.num_rows
+    source = copy.source + copy.picks[0] * copy.source_channel_stride
+    source_row_stride = copy.source_row_stride
+    target = copy.target
+    target_column_stride = copy.target_column_stride
+    if copy.source_column_stride < 0:  # begin with the last column, so that loads run forwards
+        source -= (num_columns - 1) * size
+        target += (num_columns - 1) * target_column_stride
+        target_column_stride = -target_column_stride
+
+    queue_head = copy.prefetch_queue.head
+    queue_tail = copy.prefetch_queue.tail
+    for next_row in range(0, num_rows, SQUARE_SIDE):
+        for next_column in range(0, num_columns, SQUARE_SIDE):
+            # With every other square. `transform_lines` prefetches the other half of the queue.
+            if (next_column & SQUARE_SIDE) == 0:
+                queue_head = prefetch_next_span(queue_head, queue_tail)
+            # The last square overlaps the one before, rather than reach beyond the grid.
+            row = min(next_row, num_rows - SQUARE_SIDE)
+            column = min(next_column, num_columns - SQUARE_SIDE)
+            source_square = source + row * source_row_stride + column * size
+            target_square = target + column * target_column_stride + row * size
+            _transpose_square(
+                source_square, source_row_stride, target_square, target_column_stride, size
+            )
+    copy.prefetch_queue.head = queue_head
+
+
+def _transpose_square(
+    source: Any, source_stride: Any, target: Any, target_stride: Any, size: int
+) -> None:
+    """Transpose 8 x 8 values in registers, four columns at a time.
+
+    Shuffles are cheap only within each half of a vector, so the loads cross the halves. For the
+    rows a to h, and the columns 0 to 3:
+
+        loaded                      singles interleaved         pairs interleaved
+        a0 a1 a2 a3 e0 e1 e2 e3     a0 b0 a1 b1 e0 f0 e1 f1     a0 b0 c0 d0 e0 f0 g0 h0
+        b0 b1 b2 b3 f0 f1 f2 f3     a2 b2 a3 b3 e2 f2 e3 f3     a1 b1 c1 d1 e1 f1 g1 h1
+        c0 c1 c2 c3 g0 g1 g2 g3     c0 d0 c1 d1 g0 h0 g1 h1     a2 b2 c2 d2 e2 f2 g2 h2
+        d0 d1 d2 d3 h0 h1 h2 h3     c2 d2 c3 d3 g2 h2 g3 h3     a3 b3 c3 d3 e3 f3 g3 h3
+    """
+    for first_column in (0, _HALF_SIDE):
+        half_rows = []
+        for row in range(SQUARE_SIDE):
+            address = source + row * source_stride + first_column * size
+            half_rows.append(load(address, f"u{size}", _HALF_SIDE))
+        loaded = []
+        for row in range(_HALF_SIDE):
+            loaded.append(half_rows[row].shuffled(range(SQUARE_SIDE), half_rows[row + _HALF_SIDE]))
+        upper = _interleave(loaded[0], loaded[1], _INTERLEAVE_SINGLES)
+        lower = _interleave(loaded[2], loaded[3], _INTERLEAVE_SINGLES)
+        columns = _interleave(upper[0], lower[0], _INTERLEAVE_PAIRS)
+        columns += _interleave(upper[1], lower[1], _INTERLEAVE_PAIRS)
+        for number, column in enumerate(columns, first_column):
+            store(target + number * target_stride, column)
+
+
+def _interleave(first: Any, second: Any, shuffles: tuple[list[int], list[int]]) -> list[Any]:
+    return [first.shuffled(lanes, second) for lanes in shuffles]

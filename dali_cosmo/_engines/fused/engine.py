@@ -1,4 +1,4 @@
-"""The "fused" engine."""
+"""The "fused" engine, which chooses a writer for each field."""
 
 from collections.abc import Sequence
 
@@ -7,41 +7,63 @@ from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._catalog.fields.overlap import overlapping
 from dali_cosmo._engines.copying import CopyingWriter
 from dali_cosmo._engines.engine import Engine, EngineOptions, Writer
-from dali_cosmo._engines.fused.cutting import cut_if_needed
-from dali_cosmo._engines.fused.recipes import to_finish
+from dali_cosmo._engines.fused.recipes import make_transform_recipes
 from dali_cosmo._engines.fused.writer import TransformingWriter
-from dali_cosmo._engines.packed import packed_of
+from dali_cosmo._engines.packed import make_packing_table
+from dali_cosmo._engines.slabs import cut_slab_if_needed
 from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._read.reader import Reader
 
 
 class FusedEngine(Engine):
+    """Does all the work on the reading threads, so that DALI has none. The default on a CPU."""
+
     name = "fused"
 
-    def __init__(self, catalog: Catalog, fields: Sequence[Field], task: EngineOptions) -> None:
-        super().__init__(catalog, fields, task)
-        self._packed = {field.name: packed_of(field, catalog) for field in fields}
+    def __init__(self, catalog: Catalog, fields: Sequence[Field], options: EngineOptions) -> None:
+        super().__init__(catalog, fields, options)
+        self._packings = {field.name: make_packing_table(field, catalog) for field in fields}
 
     def writers(self, reader: Reader) -> list[Writer]:
-        read = [own.as_stored(f) if (own := self._packed[f.name]) else f for f in self.fields]
-        return [self._writer(fields, reader) for fields in overlapping(read, self.catalog)]
+        """Make a writer for each set of fields that need the same stored cells."""
+        fields_as_read = []
+        for field in self.fields:
+            packing = self._packings[field.name]
+            if packing:
+                fields_as_read.append(packing.read_as_stored(field))
+            else:
+                fields_as_read.append(field)
+        field_sets = overlapping(fields_as_read, self.catalog)
+        return [self._make_writer(fields, reader) for fields in field_sets]
 
-    def _writer(self, fields: Sequence[Field], reader: Reader) -> Writer:
-        (first, *others), place = fields, (self.catalog, reader, self.task.batch_size)
-        if not others and _is_as_stored(first):
-            return CopyingWriter(first.array_spec, CutoutReader(first.cutout, *place))
-        recipes = [to_finish(field.before_cut(), self._packed[field.name]) for field in fields]
-        return cut_if_needed(TransformingWriter(recipes, *place), first)
+    def _make_writer(self, fields: Sequence[Field], reader: Reader) -> Writer:
+        """Make the writer for fields that share one cutout."""
+        first = fields[0]
+        batch_size = self.options.batch_size
+        if len(fields) == 1 and _is_delivered_as_read(first):
+            cutouts = CutoutReader(first.cutout, self.catalog, reader, batch_size)
+            return CopyingWriter(first.array_spec, cutouts)
+        field_recipes = []
+        for field in fields:
+            packing = self._packings[field.name]
+            field_recipes.append(make_transform_recipes(field.before_cut(), packing))
+        writer = TransformingWriter(field_recipes, self.catalog, reader, batch_size)
+        return cut_slab_if_needed(writer, first)
 
 
-def _is_as_stored(field: Field) -> bool:
-    def long_axes(axes: str) -> list[str]:
-        return [axis for axis, size in zip(axes, field.sizes(axes), strict=True) if size > 1]
-
+def _is_delivered_as_read(field: Field) -> bool:
+    """Whether each of a field's samples has the very bytes of its cutout."""
     cutout = field.cutout
     return (
-        not (field.steps or field.geometry.symmetries[1:])
+        not field.steps
+        and len(field.geometry.symmetries) == 1
         and field.dtype == cutout.dtype
         and field.picks == tuple(range(len(cutout.channels)))
-        and long_axes(field.layout) == long_axes(cutout.order)
+        and _squeeze(field.layout, field) == _squeeze(cutout.order, field)
     )
+
+
+def _squeeze(axes: str, field: Field) -> list[str]:
+    """These axes without those of length 1, whose position makes no difference to the bytes."""
+    lengths = field.sizes(axes)
+    return [axis for axis, length in zip(axes, lengths, strict=True) if length > 1]

@@ -1,4 +1,8 @@
-"""*Recipes* tell the fused engine's kernels how to finish a field: one record for each symmetry."""
+"""Describes a field to the fused engine's kernels: a `Recipe` record for each of its symmetries.
+
+This runs once, when a loader starts, and compiles the kernels that the recipes point to.
+`records.py` explains a recipe's fields and its five axes, and `lines.py` the rows of parameters.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,146 +13,284 @@ import numpy as np
 from dali_cosmo._arrays import Array, address_of, c_strides, integers
 from dali_cosmo._catalog.checks.overflow import Limits, safe_range
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._engines.fused.arrange import move_cells, transpose
-from dali_cosmo._engines.fused.lines import Variant, transform_lines
-from dali_cosmo._engines.fused.records import LANES, MOST_AT_ONCE, Recipe
-from dali_cosmo._engines.packed import Packed
+from dali_cosmo._engines.fused.arrange import copy_cells, transpose
+from dali_cosmo._engines.fused.lines import ROWS_PER_STEP, Variant, transform_lines
+from dali_cosmo._engines.fused.memory import KernelMemory
+from dali_cosmo._engines.fused.records import (
+    LANES,
+    MAX_CHANNELS_PER_COPY,
+    NULL,
+    NUM_AXES,
+    Recipe,
+)
+from dali_cosmo._engines.packed import PackingTable
 from dali_cosmo._sampling.symmetry import Symmetry
-from dali_cosmo._spec.steps import Affine, DivideByMean
+from dali_cosmo._spec.steps import Affine, DivideByMean, Step
+
+_NOT_DELIVERED = -1  # in an index map
 
 
-class Recipes(NamedTuple):
-    field: Field  # as it is written
-    watched: Sequence[Field]  # those to look at exactly if it meets a value outside its safe range
-    address: int
-    channel_of_lane: Array  # for each entry in a row of parameters
-    kept: list[Any]  # keeps alive the records, and the arrays that they point to
-    packed: Packed | None = None
+class FieldRecipes(NamedTuple):
+    """One field's `Recipe` records, and what Python needs to know to use them."""
+
+    field: Field  # as the kernels write it
+    address: int  # of an array of records, one for each symmetry
+    memory: KernelMemory  # keeps the records alive, and the arrays that they point to
+    channel_of_parameter: Array  # for each number in a row of parameters
+    # The fields to compute exactly for a sample in which the kernels meet a value out of range.
+    checked_fields: Sequence[Field]
+    packing: PackingTable | None = None
 
 
-class _Move(NamedTuple):
+class _Geometry(NamedTuple):
+    """What one recipe does to the cells: the symmetry that it applies, and the shape it writes."""
+
     symmetry: Symmetry
-    shape: tuple[int, ...]  # of what it writes
+    shape: tuple[int, ...]
 
 
-def to_finish(field: Field, packed: Packed | None = None) -> Recipes:
-    """Recipes that give finished samples."""
-    table, steps = field.tabulated()
-    if field.components and not (steps and isinstance(steps[0], Affine)):
-        steps = [Affine(), *steps]  # for the components' signs
-    rows: list[Sequence[Any]] = [step.numbers for step in steps]
-    if is_guarded := bool(safe_range(field)):
-        rows.append((-(most := np.finfo(field.dtype).max), most))
-    signs = field.channels_by_symmetry[1]
-    numbers = np.zeros((len(signs) if field.components else 1, len(rows), 3, len(field.picks)))
-    for place, row in enumerate(rows):
-        for which, number in enumerate(row):
-            numbers[:, place, which] = number
-    if field.components:  # (s x - centre) gain = (x - s centre) s gain
-        numbers[:, 0, :2] *= signs[:, None]
-    types = field.cutout.dtype, field.work_dtype, field.dtype
-    how = Variant(*types, table is not None, tuple(map(type, steps)), is_guarded)
-    if packed:
-        how = how._replace(unpacking=packed.kinds, unpacked=field.cutout.value_dtype)
-    moves = [_Move(symmetry, field.shape) for symmetry in field.geometry.symmetries]
-    return Recipes(field, [field], *_recipes(field, moves, how, numbers, table), packed)
+class _AxisEntry(NamedTuple):
+    """One axis's entry in each of these fields of a `Recipe`. An unused axis has the defaults."""
+
+    patch_axes: int = 0  # a patch's axis 0 always has length 1
+    output_shape: int = 1
+    output_strides: int = 0
+    is_mirrored: bool = False
+    index_maps: int = NULL
 
 
-def to_copy(field: Field, layout: str, limits: Limits | None, watched: Sequence[Field]) -> Recipes:
-    """Recipes that only copy the delivered channels, in the order that each symmetry gives them.
-
-    For interleaved channels, this is three times as fast as reading a box for each channel.
-    """
-    stored, symmetries = field.cutout.dtype, field.geometry.symmetries
-    bits, work = np.dtype(f"u{stored.itemsize}"), np.result_type(stored, np.float32)
-    how, numbers = Variant(bits, bits, None), np.zeros((len(symmetries), 1, 3, len(field.picks)))
-    if limits:
-        how = Variant(stored, work, None, is_guarded=True)
-        for which, (limit, inwards) in enumerate(zip(limits, (np.inf, -np.inf), strict=True)):
-            with np.errstate(over="ignore"):
-                numbers[:, 0, which] = np.nextafter(limit.astype(work), work.type(inwards))
-    copied = dataclasses.replace(field, steps=(), layout=layout, dtype=stored)
-    bands = field.cutout.bands or [None] * len(symmetries)
-    moves = [_Move(symmetries[0], dataclasses.replace(copied, band=band).shape) for band in bands]
-    return Recipes(copied, watched, *_recipes(copied, moves, how, numbers, None))
-
-
-def _recipes(
-    field: Field, moves: Sequence[_Move], how: Variant, numbers: Array, table: Array | None
-) -> tuple[int, Array, list[Any]]:
-    """`numbers[symmetry, step, :, channel]` may have one symmetry for all."""
-    picks, size, channels = field.channels_by_symmetry[0], how.stored.itemsize, len(field.picks)
-    # r is the last axis with several cells. Any channels that come after it are interleaved.
-    sizes = dict(zip(field.layout, np.max([move.shape for move in moves], 0), strict=True))
-    r = max(reversed(field.layout.replace("c", "")), key=lambda axis: sizes[axis] > 1)
-    width = channels if "c" in field.layout.partition(r)[2] else 1
-    cells = np.arange(width + LANES) % width if width > 1 else np.arange(channels).repeat(LANES)
-    with np.errstate(over="ignore"):
-        rows = np.ascontiguousarray(numbers[..., cells], how.work)
-    how = how._replace(is_planar=width == 1)
-    means = [place for place, step in enumerate(how.steps) if step is DivideByMean]
-    sums = [how._replace(steps=how.steps[:at], is_guarded=False, only_sums=True) for at in means]
-    passes = integers([transform_lines.address(how=each) for each in (*sums, how)])
-    groups, places, counts = _groups(field), _places(field), range(MOST_AT_ONCE + 1)
-    movers = {n: move_cells.address(size=size, channels=n, is_packed=width > 1) for n in groups}
-    records = Recipe.holding(
-        passes=address_of(passes),
-        num_passes=len(passes),
-        table=0 if table is None else address_of(table),
-        number_size=rows.itemsize,
-        numbers_per_channel=LANES * (width == 1),
-        numbers_per_row=len(cells),
-        width=width,
-        groups=[max(n for n in groups if n <= max(1, count)) for count in counts],
-        move_channels=[movers.get(count, 0) for count in counts],
-        move_cells=move_cells.address(size=size * width, channels=1, is_packed=width > 1),
-        transpose=transpose.address(size=size) if width == 1 else 0,
-    ).repeat(len(moves))
-    records["numbers"], records["picks"] = list(map(address_of, rows)), list(map(address_of, picks))
-    records["are_picks_in_order"] = (np.diff(picks) == 1).all(1)
-    by_move = {move: _roles(field, move, r, places) for move in set(moves)}
-    columns = integers([by_move[move] for move in moves]).transpose(2, 0, 1)
-    names = "along", "lengths", "strides", "is_mirrored", "places"
-    for name, column in zip(names, columns, strict=True):
-        records[name] = column
-    return address_of(records), cells, [records, passes, rows, picks, table, places]
-
-
-def _groups(field: Field) -> set[int]:
-    """How many channels are likely to be moved at once: all, or those of one run."""
-    counts = (len(field.picks), *(len(run.channels) for run in field.cutout.runs))
-    return {1, *(min(count, len(field.picks), MOST_AT_ONCE) for count in counts)}
-
-
-def _places(field: Field) -> dict[str, Array]:
-    """Where the cutout holds more of an axis than the field: each cell's place in the field."""
-    found = {}
-    for axis in field.geometry.axes:
-        if (read := field.cutout.axes[axis.name]) != axis:
-            own = {cell: place for place, cell in enumerate(axis.taken)}
-            found[axis.name] = integers([own.get(cell, -1) for cell in read.taken])
-    return found
-
-
-def _roles(field: Field, move: _Move, r: str, places: dict[str, Array]) -> list[list[int]]:
-    """A recipe's entries for c, outer, q, p and r. Missing ones use axis 0, of length 1."""
-    cutout, names = field.cutout, field.geometry.names
-    layout = "".join(axis for axis in cutout.order if axis not in field.layout) + field.layout
-    shape, symmetry = (1,) * (len(layout) - len(field.layout)) + move.shape, move.symmetry
-    strides, signs = (
-        c_strides(shape, field.dtype.itemsize),
-        dict(zip(names, symmetry.signs, strict=True)),
+def make_transform_recipes(field: Field, packing: PackingTable | None = None) -> FieldRecipes:
+    """Make recipes that do all the work: symmetry, unpacking, steps and the delivered type."""
+    lookup_table, steps = field.tabulated()
+    begins_with_affine = bool(steps) and isinstance(steps[0], Affine)
+    if field.components and not begins_with_affine:
+        steps = [Affine(), *steps]  # to carry the signs of a vector's components
+    checks_range = safe_range(field) is not None
+    variant = Variant(
+        stored_dtype=field.cutout.dtype,
+        work_dtype=field.work_dtype,
+        delivered_dtype=field.dtype,
+        has_lookup_table=lookup_table is not None,
+        steps=tuple(type(step) for step in steps),
+        checks_range=checks_range,
     )
-    stored = {axis: axis for axis in layout} | {
-        names[a]: names[s] for a, s in enumerate(symmetry.order)
-    }
-    slower = [axis for axis in layout if axis not in ("c", r)]
-    slower.sort(key=lambda axis: stored[axis] == cutout.fastest_axis)
+    if packing:
+        variant = variant._replace(
+            unpacking=packing.operations, unpacked_dtype=field.cutout.value_dtype
+        )
+    parameters = _step_parameters(field, steps, checks_range)
+    geometries = [_Geometry(symmetry, field.shape) for symmetry in field.geometry.symmetries]
+    recipes = _make_recipes(field, geometries, variant, parameters, lookup_table)
+    return recipes._replace(checked_fields=[field], packing=packing)
 
-    def entries(axis: str) -> list[int]:
-        at, place = layout.index(axis), address_of(places[axis]) if axis in places else 0
-        along = cutout.stored.table_axis[stored[axis]]
-        return [along, shape[at], strides[at], signs.get(axis) == -1, place]
 
-    missing = [[0, 1, 0, False, 0]] * (3 - len(slower))
-    return [entries("c"), *missing, *map(entries, slower), entries(r)]
+def make_copy_recipes(
+    field: Field, layout: str, limits: Limits | None, checked_fields: Sequence[Field]
+) -> FieldRecipes:
+    """Make recipes that only copy the delivered channels, in the order that each symmetry gives.
+
+    They are for the "dali" engine, whose operators do the rest. For interleaved channels, this is
+    three times as fast as reading a hyperslab for each channel. If there are `limits`, the stored
+    values are compared with them on the way.
+    """
+    stored_dtype = field.cutout.dtype
+    symmetries = field.geometry.symmetries
+    parameters = np.zeros((len(symmetries), 1, ROWS_PER_STEP, len(field.picks)))
+    if limits:
+        work_dtype = np.result_type(stored_dtype, np.float32)
+        variant = Variant(stored_dtype, work_dtype, delivered_dtype=None, checks_range=True)
+        low, high = limits
+        with np.errstate(over="ignore"):  # round inwards, so that no value outside is missed
+            parameters[:, 0, 0] = np.nextafter(low.astype(work_dtype), work_dtype.type(np.inf))
+            parameters[:, 0, 1] = np.nextafter(high.astype(work_dtype), work_dtype.type(-np.inf))
+    else:
+        bits = np.dtype(f"u{stored_dtype.itemsize}")  # so that types of one size share a kernel
+        variant = Variant(stored_dtype=bits, work_dtype=bits, delivered_dtype=None)
+
+    copied = dataclasses.replace(field, steps=(), layout=layout, dtype=stored_dtype)
+    identity = symmetries[0]
+    # Under each symmetry, a slab is read from other cells, which may have another shape.
+    bands = field.cutout.bands or [None] * len(symmetries)
+    shapes = [dataclasses.replace(copied, band=band).shape for band in bands]
+    geometries = [_Geometry(identity, shape) for shape in shapes]
+    recipes = _make_recipes(copied, geometries, variant, parameters, lookup_table=None)
+    return recipes._replace(checked_fields=checked_fields)
+
+
+def _step_parameters(field: Field, steps: Sequence[Step], checks_range: bool) -> Array:
+    """The steps' numbers, indexed [symmetry, step, row, channel]. The safe range is a last step.
+
+    Unless the field has components, whose signs depend on the symmetry, one symmetry serves all.
+    """
+    numbers_by_step: list[Sequence[Any]] = [step.numbers for step in steps]
+    if checks_range:
+        largest = np.finfo(field.dtype).max
+        numbers_by_step.append((-largest, largest))
+    parameters = np.zeros((1, len(numbers_by_step), ROWS_PER_STEP, len(field.picks)))
+    for step_number, numbers in enumerate(numbers_by_step):
+        for row, number in enumerate(numbers):
+            parameters[0, step_number, row] = number
+    if field.components:
+        # The first step is affine, and (sign x - centre) gain = (x - sign centre) (sign gain).
+        _, signs = field.channels_by_symmetry
+        parameters = parameters.repeat(len(signs), axis=0)
+        centres = parameters[:, 0, 0]
+        gains = parameters[:, 0, 1]
+        centres *= signs
+        gains *= signs
+    return parameters
+
+
+def _make_recipes(
+    field: Field,
+    geometries: Sequence[_Geometry],
+    variant: Variant,
+    parameters: Array,
+    lookup_table: Array | None,
+) -> FieldRecipes:
+    """Fill a record for each of the `geometries`. `parameters` are as from `_step_parameters`."""
+    memory = KernelMemory()
+    recipes = memory.copy(np.zeros(len(geometries), Recipe.dtype))
+    cell_axis = _find_cell_axis(field, geometries)
+    channels_per_cell = 1
+    if field.layout.find("c") > field.layout.find(cell_axis):
+        channels_per_cell = len(field.picks)
+    is_planar = channels_per_cell == 1
+    recipes["channels_per_cell"] = channels_per_cell
+
+    passes = _compile_passes(variant._replace(is_planar=is_planar))
+    recipes["passes"] = memory.address_of_copy(integers(passes))
+    recipes["num_passes"] = len(passes)
+    if lookup_table is not None:
+        recipes["lookup_table"] = memory.address_of_copy(lookup_table)
+
+    if is_planar:
+        channel_of_parameter = np.arange(len(field.picks)).repeat(LANES)
+        recipes["parameters_per_channel"] = LANES
+    else:
+        channel_of_parameter = np.arange(channels_per_cell + LANES) % channels_per_cell
+    with np.errstate(over="ignore"):
+        rows = memory.copy(parameters[..., channel_of_parameter].astype(variant.work_dtype))
+    recipes["parameters"] = [address_of(rows_of_symmetry) for rows_of_symmetry in rows]
+    recipes["parameter_itemsize"] = rows.itemsize
+    recipes["parameters_per_row"] = len(channel_of_parameter)
+
+    picks = memory.copy(field.channels_by_symmetry[0])
+    recipes["picks"] = [address_of(picks_of_symmetry) for picks_of_symmetry in picks]
+    recipes["are_picks_consecutive"] = (np.diff(picks) == 1).all(axis=1)
+
+    _fill_copy_kernels(recipes, field, variant.stored_dtype.itemsize, channels_per_cell)
+    _fill_axes(recipes, field, geometries, cell_axis, memory)
+    return FieldRecipes(field, address_of(recipes), memory, channel_of_parameter, checked_fields=())
+
+
+def _find_cell_axis(field: Field, geometries: Sequence[_Geometry]) -> str:
+    """The layout's last axis, other than the channels, that has several cells; else its last."""
+    lengths = np.max([geometry.shape for geometry in geometries], axis=0)
+    axes = field.layout.replace("c", "")
+    for axis in reversed(axes):
+        if lengths[field.layout.index(axis)] > 1:
+            return axis
+    return axes[-1]
+
+
+def _compile_passes(variant: Variant) -> list[int]:
+    """The addresses of a kernel that sums for each mean, and then of the one that writes."""
+    variants = []
+    for step_number, step in enumerate(variant.steps):
+        if step is DivideByMean:
+            earlier_steps = variant.steps[:step_number]
+            summing = variant._replace(steps=earlier_steps, checks_range=False, only_sums=True)
+            variants.append(summing)
+    variants.append(variant)
+    return [transform_lines.address(variant=pass_variant) for pass_variant in variants]
+
+
+def _fill_copy_kernels(recipes: Array, field: Field, itemsize: int, channels_per_cell: int) -> None:
+    """Compile the kernels of `arrange.py` that the field can need, and enter them in the recipes.
+
+    Channels are likely to be copied all at once, or one dataset's run of them at once. Other
+    numbers of channels are copied in several calls.
+    """
+    is_interleaved = channels_per_cell > 1
+    most = min(len(field.picks), MAX_CHANNELS_PER_COPY)
+    likely_counts = {1, most}
+    for run in field.cutout.runs:
+        likely_counts.add(min(len(run.channels), most))
+    for count in sorted(likely_counts):
+        kernel = copy_cells.address(size=itemsize, channels=count, is_interleaved=is_interleaved)
+        recipes["copy_channels"][:, count] = kernel
+        recipes["channels_per_copy"][:, count:] = count
+    recipes["copy_whole_cells"] = copy_cells.address(
+        size=itemsize * channels_per_cell, channels=1, is_interleaved=is_interleaved
+    )
+    if not is_interleaved:
+        recipes["transpose"] = transpose.address(size=itemsize)
+
+
+def _fill_axes(
+    recipes: Array,
+    field: Field,
+    geometries: Sequence[_Geometry],
+    cell_axis: str,
+    memory: KernelMemory,
+) -> None:
+    """Enter in each recipe how its geometry maps a patch's axes to the output's."""
+    index_maps = _make_index_maps(field, memory)
+    described = {}
+    for geometry in set(geometries):
+        described[geometry] = _describe_axes(field, geometry, cell_axis, index_maps)
+    entries = integers([described[geometry] for geometry in geometries])  # [recipe, axis, entry]
+    for column, name in enumerate(_AxisEntry._fields):
+        recipes[name] = entries[:, :, column]
+
+
+def _make_index_maps(field: Field, memory: KernelMemory) -> dict[str, int]:
+    """For each axis of which a shared cutout holds more than the field: the address of its map.
+
+    The map gives the field's index for each of the cutout's. If the cutout has the frames
+    0, 1, 2 and 3, and the field takes 1 and 3, it is [-1, 0, -1, 1].
+    """
+    addresses = {}
+    for axis in field.geometry.axes:
+        cutout_axis = field.cutout.axes[axis.name]
+        if cutout_axis != axis:
+            index_of_cell = {cell: index for index, cell in enumerate(axis.taken)}
+            index_map = [index_of_cell.get(cell, _NOT_DELIVERED) for cell in cutout_axis.taken]
+            addresses[axis.name] = memory.address_of_copy(integers(index_map))
+    return addresses
+
+
+def _describe_axes(
+    field: Field, geometry: _Geometry, cell_axis: str, index_maps: dict[str, int]
+) -> list[_AxisEntry]:
+    """One recipe's entries for CHANNEL, VOLUME, PLANE, LINE and CELL, in this order."""
+    cutout = field.cutout
+    # The cutout's axes that the layout leaves out (one channel, one frame) go in front.
+    omitted_axes = "".join(axis for axis in cutout.order if axis not in field.layout)
+    layout = omitted_axes + field.layout
+    shape = (1,) * len(omitted_axes) + geometry.shape
+    strides = c_strides(shape, field.dtype.itemsize)
+
+    space = field.geometry.names
+    source_of = {axis: axis for axis in layout}  # the cutout's axis that feeds each
+    for axis, source in zip(space, geometry.symmetry.order, strict=True):
+        source_of[axis] = space[source]
+    sign_of = dict(zip(space, geometry.symmetry.signs, strict=True))
+
+    def describe(axis: str) -> _AxisEntry:
+        position = layout.index(axis)
+        return _AxisEntry(
+            patch_axes=cutout.stored.table_axis[source_of[axis]],
+            output_shape=shape[position],
+            output_strides=strides[position],
+            is_mirrored=sign_of.get(axis) == -1,
+            index_maps=index_maps.get(axis, NULL),
+        )
+
+    # The other axes keep their order, but the one that the cutout's fastest feeds becomes LINE.
+    other_axes = [axis for axis in layout if axis not in ("c", cell_axis)]
+    other_axes.sort(key=lambda axis: source_of[axis] == cutout.fastest_axis)
+    entries = [describe(axis) for axis in [*other_axes, cell_axis]]
+    num_lacking = NUM_AXES - 1 - len(entries)
+    return [describe("c"), *[_AxisEntry()] * num_lacking, *entries]

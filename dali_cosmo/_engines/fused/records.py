@@ -1,155 +1,214 @@
-"""The records of the fused engine's kernels.
+"""The records (C structs) that the fused engine's kernels share, and the five axes that they use.
 
-Axes are named for their roles. c is the channels. r is the output's fastest other axis, and a
-*line* is the cells along it. p is the cutout's fastest, or the output's next if that is r. q and
-the outer axis are the rest.
+The kernels know nothing of t, x, y and z. They see every sample as five axes, each named for what
+one step along it reaches. So `strides[LINE]` is the distance from one line to the next.
+
+                    CELL ->
+                  +---+---+---+---+
+           LINE   | a | b | c | d |-+           a b c d is a line.
+             |    +---+---+---+---+ |-+         Lines make a plane,
+             v    | e | f | g | h | | |         and planes make a volume.
+                  +---+---+---+---+ | |
+                    +---------------+ |  PLANE
+                      +---------------+
+
+CELL is the output's fastest axis, not counting the channels. LINE is the fastest axis of the
+cutout (what is read), or the output's second fastest if CELL is that already. So a symmetry needs
+at most a transposition of LINE and CELL. PLANE and VOLUME are the remaining axes, or have length 1.
+
+Addresses and strides are in bytes. A field whose type is a record, or `Numbers`, is a pointer.
 """
 
 from typing import Annotated, Any
 
 from dali_cosmo._arrays import CACHE_LINE
-from dali_cosmo._engines.fused.prefetch import Ahead
+from dali_cosmo._engines.fused.prefetch import PrefetchQueue
 from dali_cosmo._jit.memory import Numbers, Record
 
-C, OUTER, Q, P, R = range(5)
-PerRole = Annotated[Numbers, 5]
+CHANNEL = 0
+VOLUME = 1
+PLANE = 2
+LINE = 3
+CELL = 4
+NUM_AXES = 5
+PerAxis = Annotated[Numbers, NUM_AXES]
 
-LANES = 16  # values in a vector
-SQUARE = 8  # values on each side of what is transposed at once
-MOST_AT_ONCE = 8  # channels that are moved together; more would compete for registers
-STRIP_LINES, MOST_STRIP_LINES = 16, 64
-STRIP_BYTES = 2**16
+NULL = 0
+WORD_BYTES = 8  # of an int64 or a float64
+
+LANES = 16  # the values in a vector
+SQUARE_SIDE = 8  # values are transposed in squares of this side
+MAX_CHANNELS_PER_COPY = 8  # more would compete for registers
+PerChannelCount = Annotated[Numbers, MAX_CHANNELS_PER_COPY + 1]
+
+# A strip has a multiple of `MIN_STRIP_LINES` lines, unless its subpatch has fewer left.
+MIN_STRIP_LINES = 16
+MAX_STRIP_LINES = 64
+MAX_STRIP_BYTES = 2**16  # exceeded only if lines of `LANES` cells are too much for it
 
 
-def strip_bytes(channels: int, itemsize: int) -> int:
-    """The room for any strip, with the padding of its lines and planes."""
-    return STRIP_BYTES + channels * (
-        STRIP_LINES * LANES * itemsize + MOST_STRIP_LINES * 2 * CACHE_LINE + CACHE_LINE
-    )
+def round_down(number: Any, power_of_two: int) -> Any:
+    """The largest multiple of `power_of_two` that is at most `number`, which may be negative."""
+    return number & -power_of_two
+
+
+def strip_buffer_bytes(channels: int, itemsize: int) -> int:
+    """The size of a buffer that holds any strip, with the padding of its lines and channels."""
+    shortest_lines = MIN_STRIP_LINES * LANES * itemsize
+    line_padding = MAX_STRIP_LINES * 2 * CACHE_LINE
+    channel_padding = CACHE_LINE
+    return MAX_STRIP_BYTES + channels * (shortest_lines + line_padding + channel_padding)
 
 
 class Recipe(Record):
-    """How one field is finished under one symmetry."""
+    """How to transform one field under one symmetry. `recipes.py` fills it, and it never changes.
 
-    passes: Numbers  # kernels of `lines.py`: one that sums for each mean, then one that writes
+    "The cutout's channels" are those that are read, and "delivered channels" those of the output.
+    """
+
+    # The values. `lines.py` describes the rows of parameters.
+    passes: Numbers  # `transform_lines` kernels: one that sums for each mean, then one that writes
     num_passes: int
-    table: int  # from stored bits to values
-    numbers: int  # the steps' parameters; see `lines.py`
-    number_size: int
-    numbers_per_channel: int  # where channels are not interleaved
-    numbers_per_row: int
-    picks: Numbers  # the cutout's channel for each delivered one
-    are_picks_in_order: int
-    width: int  # the channels that are interleaved in a line
-    groups: Annotated[Numbers, MOST_AT_ONCE + 1]  # of so many channels, how many to move at once
-    move_channels: Annotated[Numbers, MOST_AT_ONCE + 1]  # these are kernels of `arrange.py`
-    move_cells: int
-    transpose: int
-    along: PerRole  # the cutout's axis
-    lengths: PerRole  # in the output
-    strides: PerRole
-    is_mirrored: PerRole
-    places: PerRole  # 0, or the address of each cell's place in the output; -1 if it has none
+    lookup_table: int  # float32 values, indexed by the stored bits; or NULL
+    parameters: int  # the address of the first row
+    parameter_itemsize: int
+    parameters_per_channel: int  # in a row; 0 if the output's channels are interleaved
+    parameters_per_row: int
+
+    # The channels.
+    picks: Numbers  # for each delivered channel, the cutout's channel that it takes
+    are_picks_consecutive: int
+    channels_per_cell: int  # 1, unless the output's channels are interleaved
+
+    # The kernels of `arrange.py`. Only a few numbers of channels have a kernel compiled for them.
+    channels_per_copy: PerChannelCount  # [n]: the largest such number up to n
+    copy_channels: PerChannelCount  # [n]: the kernel that copies n channels, or NULL
+    copy_whole_cells: int
+    transpose: int  # NULL if the output's channels are interleaved
+
+    # The geometry.
+    patch_axes: PerAxis  # the axis of a `Patch` that feeds each axis
+    output_shape: PerAxis
+    output_strides: PerAxis
+    is_mirrored: PerAxis
+    # NULL, or where the cutout holds more of an axis than this field (frames of other fields):
+    # the address of each cutout index's output index, which is -1 if it is not delivered.
+    index_maps: PerAxis
 
 
 class Output(Record):
-    """One field of a batch."""
+    """One field's array in the batch that is being written."""
 
-    recipes: Recipe  # for each symmetry
+    recipes: Recipe  # one for each symmetry
     address: int
-    stride: int  # from one sample to the next
-    suspects: Numbers  # set for each sample in which a value may have overflowed
-    packings: int  # for each sample, rows of float64 like those of the steps' parameters
+    row_stride: int  # from one sample to the next
+    out_of_range: Numbers  # a flag for each row, set if one of its values may have overflowed
+    packings: int  # for each row, the float64 numbers that unpack it, laid out as parameters are
     packing_stride: int
 
 
 class OutputView(Record):
-    """Consecutive delivered channels that come from one layer of a patch, or from its buffer."""
+    """A strided view of some of a patch's values, with the output's axes and directions.
 
-    first: int
-    channels: int
-    start: int  # where the cutout's channel 0 would begin
-    strides: PerRole
-    is_along_r: int  # whether its bytes run along r, and not along p
-    is_far: int  # whether it lies in a file's mapping, and so in none of the CPU's caches
-    lowest: int  # the first of the cutout's channels that the layer has
-    held: int  # how many of them each cell holds
+    It has consecutive delivered channels that all lie in one `ChannelView`, or all in the patch's
+    own buffer. The symmetry is in its strides, which are permuted, and negative where mirrored.
+    """
+
+    first_channel: int  # counted in delivered channels
+    num_channels: int
+    start: int  # the address that the first cell of the cutout's channel 0 would have
+    strides: PerAxis  # `strides[CHANNEL]` steps through the cutout's channels
+    is_transposed: int  # whether it runs through memory from line to line, not from cell to cell
+    needs_prefetch: int  # whether it lies in a mapped file, and so in none of the CPU's caches
+    first_stored_channel: int  # the first of the cutout's channels that this memory has
+    stored_channels_per_cell: int  # 1, unless channels are interleaved in this memory
 
 
-class Stage(Record):
-    """A block of a patch that fits the CPU's cache."""
+class Subpatch(Record):
+    """A part of a patch that fits the CPU's cache, and all that is needed to transform it."""
 
     recipe: Recipe
-    transform_lines: int  # one of its passes; 0 if there is no stage
-    suspect: Numbers
-    packing: int
-    sheets: OutputView
-    num_sheets: int
+    transform_lines: int  # one of the recipe's passes; NULL means that there is no subpatch
+    out_of_range: Numbers  # its row's flag in the `Output`
+    packing: int  # its row's numbers in the `Output`
+    views: OutputView  # where its channels are read from
+    num_views: int
     first_channel: int
-    channels: int
-    at_outer: int
-    at_q: int
-    at_p: int
-    at_r: int
-    count_q: int  # over 1 only where its lines adjoin in the output, and so are run as one
-    count_p: int
-    count_r: int
-    to: int
+    num_channels: int
+    # Its corner in the patch, and its shape.
+    volume: int
+    first_plane: int
+    first_line: int
+    first_cell: int
+    num_planes: int  # over 1 only where the planes' lines adjoin in the output, and are run as one
+    num_lines: int
+    num_cells: int
+    target: int  # the address of its corner in the output, for channel 0
 
 
-def offset_of(stage: Stage, strides: Numbers) -> Any:
-    slower = stage.at_outer * strides[OUTER] + stage.at_q * strides[Q]
-    return slower + stage.at_p * strides[P] + stage.at_r * strides[R]
+def corner_offset(subpatch: Subpatch, strides: Numbers) -> Any:
+    """The bytes from a patch's corner to a subpatch's, in memory that has these strides."""
+    offset = subpatch.volume * strides[VOLUME]
+    offset += subpatch.first_plane * strides[PLANE]
+    offset += subpatch.first_line * strides[LINE]
+    offset += subpatch.first_cell * strides[CELL]
+    return offset
 
 
-class Move(Record):
-    """The cells that `arrange.py` moves: rows of `count`, `by` bytes apart, and so on."""
+class CopyJob(Record):
+    """The arguments of a kernel of `arrange.py`: a 2-D grid of cells to copy to the strip buffer.
 
-    start: int
-    by: int
-    row_by: int
-    to: int
-    to_by: int
-    row_to_by: int
-    count: int
-    rows: int
-    picks: Numbers
-    by_c: int
-    to_by_c: int
-    ahead: Ahead
+    Its rows run along whichever of LINE and CELL is nearer together in the source.
+    """
+
+    source: int  # of the cutout's channel 0
+    source_column_stride: int
+    source_row_stride: int
+    target: int
+    target_column_stride: int
+    target_row_stride: int
+    num_columns: int
+    num_rows: int
+    picks: Numbers  # the cutout's channels to copy
+    source_channel_stride: int
+    target_channel_stride: int
+    prefetch_queue: PrefetchQueue
 
 
-class Lines(Record):
-    """What a kernel of `lines.py` works on."""
+class LinesJob(Record):
+    """The arguments and results of `transform_lines`: equally long lines of adjacent values."""
 
-    start: int
-    pitch: int
-    is_backwards: int
-    to: int
-    to_pitch: int
-    lines: int
-    count: int  # the values in each
-    width: int
-    table: int
-    numbers: int
+    source: int
+    source_stride: int  # from one line to the next
+    is_backwards: int  # whether the source's lines run towards lower addresses
+    target: int
+    target_stride: int
+    num_lines: int
+    values_per_line: int
+    channels_per_cell: int
+    lookup_table: int
+    parameters: int
     packing: int
-    numbers_per_row: int
-    factors: int  # two float64 for each division by the mean
-    scale: float  # in a pass that sums, each value times this is added to the total
+    parameters_per_row: int
+    mean_factors: int  # for each `divide_by_mean`, two float64 whose product is 1 / mean
+    sum_scale: float  # a pass that sums adds each value, times this, to `total`
     total: float
-    has_strays: int
-    ahead: Ahead
+    is_out_of_range: int  # set if a result lay outside the safe range
+    prefetch_queue: PrefetchQueue
 
 
-class Job(Record):
-    outputs: Output
-    symmetries: Numbers  # for each sample
+class TransformJob(Record):
+    """One thread's state, which the read kernel passes to `transform_patch` with each patch."""
+
+    outputs: Output  # one for each field that is made from these patches
+    symmetries: Numbers  # for each row of the batch, the number of its symmetry
     num_outputs: int
-    itemsize: int
-    run_stage: int  # the kernel in `strips.py`
-    stage: Stage  # the one that waits to be run
-    lines: Lines
-    strip: int
-    has_suspects: int
-    sheets: OutputView
-    other_sheets: OutputView
+    itemsize: int  # of the stored values
+    run_waiting_subpatch: int  # the kernel of that name in `strips.py`
+    waiting: Subpatch  # the one whose turn comes once the next is known
+    lines: LinesJob
+    strip_buffer: int
+    is_any_out_of_range: int  # whether a flag is set in any of the outputs
+    # Two arrays that are used in turn, since the waiting subpatch still points into the last one.
+    free_views: OutputView
+    used_views: OutputView

@@ -1,4 +1,8 @@
-"""The normalisation steps, on a vector. Each takes its parameters as vectors too."""
+"""The normalisation steps on a vector of values, for use inside a kernel.
+
+`_spec/steps.py` defines what each step means. Here a step takes the values and then its
+parameters, which are vectors too. It may be given more than it has, and ignores those.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,18 +22,38 @@ from dali_cosmo._spec.steps import (
 )
 
 
-def _yeo_johnson(x: Any, upper: Any, lower: Any, _: Any) -> Any:
-    power = where(x >= 0, upper, lower)
-    return intrinsic("copysign", floats.expm1(power * floats.log1p(abs(x))) / power, x)
+def _affine(x: Any, centre: Any, gain: Any, offset: Any) -> Any:
+    return (x - centre) * gain + offset
 
 
-STEPS: dict[type[Step], Callable[..., Any]] = {
-    Affine: lambda x, centre, gain, offset: (x - centre) * gain + offset,
-    DivideByMean: lambda x, one_factor, other: x * one_factor * other,
+def _divide_by_mean(x: Any, first_factor: Any, second_factor: Any) -> Any:
+    """The product of the factors is 1 / mean, which as a single number could overflow."""
+    return x * first_factor * second_factor
+
+
+def _yeo_johnson(x: Any, power_if_positive: Any, power_if_negative: Any, *_: Any) -> Any:
+    power = where(x >= 0, power_if_positive, power_if_negative)
+    magnitude = floats.expm1(power * floats.log1p(abs(x))) / power
+    return intrinsic("copysign", magnitude, x)
+
+
+def _clip(x: Any, low: Any, high: Any, *_: Any) -> Any:
+    """NaN stays NaN, since it fails both comparisons."""
+    return where(x < low, low, where(x > high, high, x))
+
+
+def _fill_nan(x: Any, fill: Any, *_: Any) -> Any:
+    is_number = x == x
+    return where(is_number, x, fill)
+
+
+STEP_FUNCTIONS: dict[type[Step], Callable[..., Any]] = {
+    Affine: _affine,
+    DivideByMean: _divide_by_mean,
     Log: lambda x, *_: floats.log(x),
     Log1p: lambda x, *_: floats.log1p(x),
     Asinh: lambda x, *_: floats.asinh(x),
     YeoJohnson: _yeo_johnson,
-    Clip: lambda x, low, high, _: where(x < low, low, where(x > high, high, x)),
-    FillNan: lambda x, fill, *_: where(x == x, x, fill),
+    Clip: _clip,
+    FillNan: _fill_nan,
 }

@@ -1,74 +1,111 @@
-"""The working memory of the fused engine's kernels, for one thread."""
+"""The working memory of the fused engine's kernels, for one thread at a time."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, address_of, aligned_bytes
-from dali_cosmo._engines.fused.prefetch import MOST_BURSTS, Ahead, Burst
-from dali_cosmo._engines.fused.recipes import Recipes
-from dali_cosmo._engines.fused.records import Job, Lines, Output, OutputView, Stage, strip_bytes
+from dali_cosmo._arrays import Array, address_of
+from dali_cosmo._engines.fused.memory import KernelMemory, allocate
+from dali_cosmo._engines.fused.prefetch import MAX_SPANS, PrefetchQueue, Span
+from dali_cosmo._engines.fused.recipes import FieldRecipes
+from dali_cosmo._engines.fused.records import (
+    LinesJob,
+    Output,
+    OutputView,
+    Subpatch,
+    TransformJob,
+    strip_buffer_bytes,
+)
+from dali_cosmo._engines.fused.strips import run_waiting_subpatch
 from dali_cosmo._sampling.plan import Draws
 
 
 class Workspace:
-    def __init__(self, recipes: Sequence[Recipes], run_stage: int, batch_size: int) -> None:
-        self._kept: list[Array] = []
-        fields, itemsize = [each.field for each in recipes], recipes[0].field.cutout.dtype.itemsize
-        channels = max(len(field.picks) for field in fields)
-        strip = strip_bytes(channels, itemsize)
-        self._suspects = np.zeros((len(fields), batch_size), np.int64)
-        outputs = np.zeros(len(fields), Output.dtype)
-        outputs["recipes"] = [each.address for each in recipes]
-        outputs["suspects"] = list(map(address_of, self._suspects))
-        bursts = self._keep(np.empty(MOST_BURSTS, Burst.dtype))
-        ahead = Ahead.holding(bursts=bursts, asked=bursts, listed=bursts)
-        factors = np.zeros(2 * max(len(field.steps) for field in fields) + 1)
-        job = Job.holding(
-            outputs=self._keep(outputs),
-            num_outputs=len(fields),
-            itemsize=itemsize,
-            run_stage=run_stage,
-            stage=self._keep(Stage.holding()),
-            lines=self._keep(Lines.holding(factors=self._keep(factors), ahead=self._keep(ahead))),
-            strip=self._keep(aligned_bytes(strip)),
-            sheets=self._keep(np.empty(channels, OutputView.dtype)),
-            other_sheets=self._keep(np.empty(channels, OutputView.dtype)),
-        )
-        self.job, self._symmetries, self._has_suspects = (
-            self._keep(job),
-            job["symmetries"],
-            job["has_suspects"],
-        )
-        self._addresses, self._strides = outputs["address"], outputs["stride"]
-        self._packings = {}
-        for at, each in enumerate(recipes):
-            if each.packed:
-                rows = np.empty((batch_size, len(each.packed.kinds), len(each.channel_of_lane)))
-                outputs[["packings", "packing_stride"]][at] = address_of(rows), rows.strides[0]
-                self._packings[each.packed] = rows, each.channel_of_lane
-        self._buffer = np.empty(0, np.uint8)
+    """A `TransformJob` record and all that it points to. It is used again for batch after batch."""
 
-    def aim(self, draws: Draws, outs: Sequence[Array]) -> None:
-        self._symmetries[0] = address_of(draws.symmetry)
-        for at, out in enumerate(outs):
-            self._addresses[at], self._strides[at] = address_of(out), out.strides[0]
-        for packed, (rows, channels) in self._packings.items():
-            rows[: len(draws.index)] = packed.numbers(draws)[:, channels].swapaxes(1, 2)
+    def __init__(self, field_recipes: Sequence[FieldRecipes], batch_size: int) -> None:
+        """`field_recipes` are those of the fields that are made from one cutout."""
+        self._memory = KernelMemory()
+        self._patch_buffer = np.empty(0, np.uint8)
+        self._out_of_range = self._memory.copy(np.zeros((len(field_recipes), batch_size), np.int64))
+        # For each packed field: its recipes, and its numbers by [row, operation, parameter].
+        self._packings: list[tuple[FieldRecipes, Array]] = []
+        outputs = self._make_outputs(field_recipes, batch_size)
+        job = self._make_job(field_recipes, outputs)
+        self.job_address = address_of(job)
+        # Views of the records' fields that change with each batch. Finding them takes time.
+        self._output_addresses = outputs["address"]
+        self._output_row_strides = outputs["row_stride"]
+        self._symmetries_address = job["symmetries"]
+        self._is_any_out_of_range = job["is_any_out_of_range"]
 
-    def buffer(self, size: int) -> int:
-        if len(self._buffer) < size:
-            self._buffer = aligned_bytes(size)
-        return address_of(self._buffer)
+    def set_batch(self, draws: Draws, outputs: Sequence[Array]) -> None:
+        """Point the job at a batch's draws, and at its array for each field."""
+        self._symmetries_address[0] = address_of(draws.symmetry)
+        for field_number, output in enumerate(outputs):
+            self._output_addresses[field_number] = address_of(output)
+            self._output_row_strides[field_number] = output.strides[0]
+        for recipes, packings in self._packings:
+            assert recipes.packing
+            by_channel = recipes.packing.operands_for(draws)
+            by_parameter = by_channel[:, recipes.channel_of_parameter]
+            packings[: len(draws.index)] = by_parameter.swapaxes(1, 2)
 
-    def take_suspects(self) -> list[list[int]]:
-        """Each field and row in which a value lay outside its safe range."""
-        if not self._has_suspects[0]:
+    def reserve_patch_buffer(self, nbytes: int) -> int:
+        """The address of at least so many bytes, in which the read kernel can assemble patches."""
+        if len(self._patch_buffer) < nbytes:
+            self._patch_buffer = allocate((nbytes,), np.uint8)
+        return address_of(self._patch_buffer)
+
+    def take_out_of_range(self) -> list[list[int]]:
+        """Each [field's number, row] in which a value lay outside the safe range. Clears them."""
+        if not self._is_any_out_of_range[0]:
             return []
-        found: list[list[int]] = np.argwhere(self._suspects).tolist()
-        self._has_suspects[0] = self._suspects[:] = 0
-        return found
+        flagged: list[list[int]] = np.argwhere(self._out_of_range).tolist()
+        self._out_of_range[:] = False
+        self._is_any_out_of_range[0] = False
+        return flagged
 
-    def _keep(self, array: Array) -> int:
-        self._kept.append(array)
-        return address_of(array)
+    def _make_outputs(self, field_recipes: Sequence[FieldRecipes], batch_size: int) -> Array:
+        """An `Output` record for each field, which lacks only the batch's address."""
+        outputs = self._memory.copy(np.zeros(len(field_recipes), Output.dtype))
+        for field_number, recipes in enumerate(field_recipes):
+            output = outputs[field_number]
+            output["recipes"] = recipes.address
+            output["out_of_range"] = address_of(self._out_of_range[field_number])
+            if recipes.packing:
+                num_operations = len(recipes.packing.operations)
+                shape = (batch_size, num_operations, len(recipes.channel_of_parameter))
+                packings = self._memory.empty(shape, np.float64)
+                output["packings"] = address_of(packings)
+                output["packing_stride"] = packings.strides[0]
+                self._packings.append((recipes, packings))
+        return outputs
+
+    def _make_job(self, field_recipes: Sequence[FieldRecipes], outputs: Array) -> Array:
+        """The `TransformJob` record, with buffers that are large enough for any of the fields."""
+        memory = self._memory
+        fields = [recipes.field for recipes in field_recipes]
+        itemsize = fields[0].cutout.dtype.itemsize
+        most_channels = max(len(field.picks) for field in fields)
+        most_steps = max(len(field.steps) for field in fields)
+
+        spans = address_of(memory.empty((MAX_SPANS,), Span.dtype))
+        empty_queue = PrefetchQueue.new(spans=spans, head=spans, tail=spans)
+        lines = LinesJob.new(
+            mean_factors=memory.address_of_copy(np.zeros((most_steps, 2))),
+            prefetch_queue=memory.address_of_copy(empty_queue),
+        )
+        strip_buffer = memory.empty((strip_buffer_bytes(most_channels, itemsize),), np.uint8)
+        job = TransformJob.new(
+            outputs=address_of(outputs),
+            num_outputs=len(outputs),
+            itemsize=itemsize,
+            run_waiting_subpatch=run_waiting_subpatch.address(),
+            waiting=memory.address_of_copy(Subpatch.new()),
+            lines=memory.address_of_copy(lines),
+            strip_buffer=address_of(strip_buffer),
+            free_views=address_of(memory.empty((most_channels,), OutputView.dtype)),
+            used_views=address_of(memory.empty((most_channels,), OutputView.dtype)),
+        )
+        return memory.copy(job)

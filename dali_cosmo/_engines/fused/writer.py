@@ -1,6 +1,7 @@
-"""Has the read kernel finish each patch, for the fields that share one cutout."""
+"""The writer that has each patch transformed as it is read, and reports values that overflow."""
 
 import collections
+import math
 from collections.abc import Sequence
 
 from dali_cosmo._catalog.catalog import Catalog, main_dataset_of
@@ -8,8 +9,9 @@ from dali_cosmo._catalog.checks.overflow import overflow_in
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._engines.engine import Arrays
 from dali_cosmo._engines.fused.kernel import transform_patch
-from dali_cosmo._engines.fused.recipes import Recipes
-from dali_cosmo._engines.fused.strips import run_stage
+from dali_cosmo._engines.fused.recipes import FieldRecipes
+from dali_cosmo._engines.fused.records import LANES
+from dali_cosmo._engines.fused.strips import run_waiting_subpatch
 from dali_cosmo._engines.fused.workspace import Workspace
 from dali_cosmo._errors import DataError
 from dali_cosmo._read.cutouts import CutoutReader, RowErrors
@@ -18,63 +20,115 @@ from dali_cosmo._read.planning.tasks import ReadTask
 from dali_cosmo._read.reader import Destination, Reader
 from dali_cosmo._sampling.plan import Draws
 
-_LEAST_OUTPUT_RUN = 512  # bytes
+_MIN_OUTPUT_RUN_BYTES = 512  # scattered writes that are shorter than this are slow
 
 
 class TransformingWriter:
-    def __init__(
-        self, recipes: Sequence[Recipes], catalog: Catalog, reader: Reader, batch_size: int
-    ) -> None:
-        self._recipes, self._catalog, self._reader = recipes, catalog, reader
-        fields, cutout = [each.field for each in recipes], recipes[0].field.cutout
-        thinnest = {name: max(_thinnest(field, name) for field in fields) for name in cutout.axes}
-        rule = PatchRule(True, thinnest, is_whole=fields[0].divides_by_mean)
-        self.cutouts = CutoutReader(cutout, catalog, reader, batch_size, rule)
-        self.array_specs, self.working_bytes = [field.array_spec for field in fields], cutout.nbytes
-        self._finish, self._run = transform_patch.address(), run_stage.address()
-        self._batch_size = batch_size
-        self._cell = cutout.dtype.itemsize, cutout.stored.table_axis["c"]
-        self._benches: collections.deque[Workspace] = collections.deque()
+    """Writes the fields that share one cutout, by following their recipes. Thread-safe.
 
-    def write(self, own: ReadTask, draws: Draws, arrays: Arrays) -> RowErrors:
+    It gives the read kernel the address of `transform_patch`, to call with each patch that it has
+    read. So a task is read and transformed in one call, without the GIL.
+    """
+
+    def __init__(
+        self,
+        field_recipes: Sequence[FieldRecipes],
+        catalog: Catalog,
+        reader: Reader,
+        batch_size: int,
+    ) -> None:
+        self._field_recipes = field_recipes
+        self._catalog = catalog
+        self._reader = reader
+        self._batch_size = batch_size
+
+        fields = [recipes.field for recipes in field_recipes]
+        cutout = fields[0].cutout
+        self.cutouts = CutoutReader(cutout, catalog, reader, batch_size, _make_patch_rule(fields))
+        self.array_specs = [field.array_spec for field in fields]
+        self.working_bytes = cutout.nbytes
+        self._itemsize = cutout.dtype.itemsize
+        self._channel_axis = cutout.stored.table_axis["c"]
+
+        # Compile both kernels at the start, and not on the thread that reads the first batch.
+        self._transform_patch = transform_patch.address()
+        run_waiting_subpatch.address()
+        self._idle_workspaces: collections.deque[Workspace] = collections.deque()
+
+    def write(self, task: ReadTask, draws: Draws, arrays: Arrays) -> RowErrors:
+        """Read and transform one task's patches, and return the errors of the rows that failed."""
         try:
-            bench = self._benches.pop()
+            workspace = self._idle_workspaces.pop()
         except IndexError:
-            bench = Workspace(self._recipes, self._run, self._batch_size)
-        bench.aim(draws, [arrays[array_spec.name] for array_spec in self.array_specs])
-        to = Destination(
-            False, self._finish, bench.job, bench.buffer(own.largest_group_bytes), *self._cell
+            workspace = Workspace(self._field_recipes, self._batch_size)
+        workspace.set_batch(draws, [arrays[array_spec.name] for array_spec in self.array_specs])
+        destination = Destination(
+            should_stream=False,
+            finish=self._transform_patch,
+            job=workspace.job_address,
+            buffer=workspace.reserve_patch_buffer(task.largest_group_bytes),
+            itemsize=self._itemsize,
+            channel_axis=self._channel_axis,
         )
-        errors = self.cutouts.read(own, draws, to)
-        suspects = bench.take_suspects()
-        self._benches.append(bench)
-        for at, row in suspects:
-            for field in self._recipes[at].watched:
-                if row not in errors and (error := self._overflow(field, draws, row)):
+        errors = self.cutouts.read(task, draws, destination)
+        out_of_range = workspace.take_out_of_range()
+        self._idle_workspaces.append(workspace)
+
+        for field_number, row in out_of_range:
+            for field in self._field_recipes[field_number].checked_fields:
+                if row in errors:
+                    break
+                error = self._find_overflow(field, draws, row)
+                if error:
                     errors[row] = error
         return errors
 
-    def _overflow(self, watched: Field, draws: Draws, row: int) -> DataError | None:
-        """Look exactly at a sample in which the kernel met a value outside its safe range."""
+    def _find_overflow(self, checked: Field, draws: Draws, row: int) -> DataError | None:
+        """Read a sample again, and compute it exactly, after a value lay outside the safe range.
+
+        That need not be an overflow: the value may be infinite in the file, for example.
+        """
         catalog = self._catalog
-        field = catalog.fields[watched.name].with_axes(watched.geometry.axes)  # its own cutout
+        # `checked` may share its cutout with other fields, whereas the catalog's has its own.
+        field = catalog.fields[checked.name].with_axes(checked.geometry.axes)
         cutouts = CutoutReader(field.cutout, catalog, self._reader)
+        index = draws.index[row]
+        symmetry_number = draws.symmetry[row]
         try:
-            values = cutouts.one(
-                Draws.one(draws.index[row], draws.corner[row], draws.symmetry[row])
-            )
+            values = cutouts.one(Draws.one(index, draws.corner[row], symmetry_number))
         except DataError as error:
             return error
-        cause = overflow_in(values, field, field.geometry.symmetries[draws.symmetry[row]])
-        where = catalog.locate(draws.index[row], main_dataset_of([field]))
-        return DataError(f"{where}: {cause}") if cause else None
+        cause = overflow_in(values, field, field.geometry.symmetries[symmetry_number])
+        if not cause:
+            return None
+        location = catalog.locate(index, main_dataset_of([field]))
+        return DataError(f"{location}: {cause}")
 
 
-def _thinnest(field: Field, name: str) -> int:
-    """The fewest cells of a patch on this axis; a thinner one would scatter the output's writes."""
-    names, fastest = field.geometry.names, field.layout.replace("c", "")[-1]
-    feeding = {fastest}
-    if fastest in names:
-        feeding = {names[each.order[names.index(fastest)]] for each in field.geometry.symmetries}
-    cell = field.dtype.itemsize * (len(field.picks) if field.layout.endswith("c") else 1)
-    return 16 * -(-_LEAST_OUTPUT_RUN // (16 * cell)) if name in feeding else 1
+def _make_patch_rule(fields: Sequence[Field]) -> PatchRule:
+    """What the kernels need of the patches that these fields' cutout is cut into."""
+    min_lengths = {}
+    for axis in fields[0].cutout.axes:
+        min_lengths[axis] = max(_min_patch_length(field, axis) for field in fields)
+    # A mean is taken over one patch, so that must be the whole cutout.
+    return PatchRule(is_transformed=True, thinnest=min_lengths, is_whole=fields[0].divides_by_mean)
+
+
+def _min_patch_length(field: Field, cutout_axis: str) -> int:
+    """The fewest cells of a patch on this axis. A thinner one would scatter the output's writes."""
+    if cutout_axis not in _sources_of_fastest_axis(field):
+        return 1
+    cell_bytes = field.dtype.itemsize
+    if field.layout.endswith("c"):
+        cell_bytes *= len(field.picks)
+    return LANES * math.ceil(_MIN_OUTPUT_RUN_BYTES / (LANES * cell_bytes))
+
+
+def _sources_of_fastest_axis(field: Field) -> set[str]:
+    """The cutout's axes that become the output's fastest, under one symmetry or another."""
+    space = field.geometry.names
+    fastest_axis = field.layout.replace("c", "")[-1]
+    if fastest_axis not in space:
+        return {fastest_axis}
+    position = space.index(fastest_axis)
+    return {space[symmetry.order[position]] for symmetry in field.geometry.symmetries}

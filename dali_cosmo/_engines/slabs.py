@@ -1,0 +1,47 @@
+"""Cuts a slab (one rank's part of each sample) out of a field that had to be written whole.
+
+Usually only the slab's cells are read. But `divide_by_mean` needs the mean of the whole crop.
+"""
+
+import numpy as np
+
+from dali_cosmo._catalog.fields.field import Field
+from dali_cosmo._engines.engine import Arrays, Writer
+from dali_cosmo._read.cutouts import RowErrors
+from dali_cosmo._read.planning.tasks import ReadTask
+from dali_cosmo._sampling.plan import Draws
+
+
+def cut_slab_if_needed(writer: Writer, field: Field) -> Writer:
+    """Return a writer of `field`, given one of `field.before_cut()`, which is mostly the same."""
+    if field.before_cut() is field:
+        return writer
+    return _SlabWriter(writer, field)
+
+
+class _SlabWriter:
+    """Has another writer write whole crops to a temporary array, and copies the slab from there."""
+
+    def __init__(self, crop_writer: Writer, field: Field) -> None:
+        assert field.band
+        self._crop_writer = crop_writer
+        slab = [slice(None)] * len(field.layout)
+        cells = field.band.cells
+        slab[field.layout.index(field.band.axis)] = slice(cells.start, cells.stop)
+        self._slab = tuple(slab)
+
+        self.cutouts = crop_writer.cutouts
+        self.array_specs = [field.array_spec]
+        self.working_bytes = crop_writer.working_bytes + crop_writer.array_specs[0].nbytes
+
+    def write(self, task: ReadTask, draws: Draws, arrays: Arrays) -> RowErrors:
+        """Write the slabs of the task's rows. A task has whole rows, since a mean needs them."""
+        [crop_spec] = self._crop_writer.array_specs
+        # The rows that are never written take no memory.
+        crops = np.empty((len(draws.index), *crop_spec.shape), crop_spec.dtype)
+        # After a shared check of the files, a task may read the rows of others again, into `crops`.
+        unshared_task = task._replace(last_check=None)
+        errors = self._crop_writer.write(unshared_task, draws, {crop_spec.name: crops})
+        for row in set(task.hyperslabs["row"].tolist()):
+            arrays[crop_spec.name][row] = crops[row][self._slab]
+        return errors
