@@ -1,4 +1,4 @@
-"""Any store's file as one of Python's, for a format to read its metadata from."""
+"""Opens a file in any store as a Python file object, from which a format reads its metadata."""
 
 import functools
 import io
@@ -12,12 +12,14 @@ from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.stores.local import require_regular_file
 from dali_cosmo._storage.versions import FileVersion
 
-_BLOCK = 2**18
-_BLOCKS_KEPT = 64
-_first_blocks: dict[FileVersion, Array] = {}
+_PAGE_BYTES = 2**18
+_PAGES_KEPT_PER_FILE = 64
+# What `read_starts_ahead` has fetched. A file takes its page out of here when it first needs it.
+_first_pages: dict[FileVersion, Array] = {}
 
 
 def as_file(path: str) -> IO[bytes]:
+    """Open a local or remote file for reading bytes."""
     if scheme_of(path):
         return io.BufferedReader(RemoteFile(path))
     require_regular_file(path)
@@ -25,27 +27,37 @@ def as_file(path: str) -> IO[bytes]:
 
 
 def read_starts_ahead(paths: Sequence[str]) -> None:
-    """HDF5 opens one file at a time, so fetch the first blocks of the next ones at once."""
+    """Fetch the first page of each remote file among these, all at once.
 
-    def first_block(path: str) -> tuple[FileVersion, Array]:
-        return (file_version := FileVersion.of(path)), file_version.fetch(
-            0, min(_BLOCK, file_version.size)
-        )
-
-    found = map_concurrently(first_block, list(filter(scheme_of, paths)))
-    _first_blocks.clear()
-    _first_blocks.update(each for each in found if not isinstance(each, BaseException))
+    HDF5 opens one file at a time, so it would otherwise wait for each of these requests in turn.
+    A failure is ignored here: it comes up again when that file is opened.
+    """
+    remote_paths = [path for path in paths if scheme_of(path)]
+    results = map_concurrently(_fetch_first_page, remote_paths)
+    _first_pages.clear()
+    for result in results:
+        if not isinstance(result, BaseException):
+            file_version, page = result
+            _first_pages[file_version] = page
 
 
 class RemoteFile(io.RawIOBase):
-    """Small reads come from large blocks, since each request takes a round trip."""
+    """A read-only, seekable view of one version of a remote file.
+
+    Each request takes a round trip, so small reads are served from cached pages of 256 KiB.
+
+    Attributes:
+        failure: The error of the last read that failed. HDF5 may report a failed read as a
+            damaged file, so its callers look here for the real cause.
+    """
 
     def __init__(self, path: str) -> None:
-        self.file_version, self._at = FileVersion.of(path), 0
-        self._block = functools.lru_cache(_BLOCKS_KEPT)(
-            functools.partial(_block_of, self.file_version)
-        )
-        self.failure: BaseException | None = None  # HDF5 may take a failed read for damage
+        self.file_version = FileVersion.of(path)
+        self.failure: BaseException | None = None
+        self._position = 0
+        # The cache does not refer to `self`, so its pages are freed as soon as the file is dropped.
+        load_page = functools.partial(_load_page, self.file_version)
+        self._cached_page = functools.lru_cache(_PAGES_KEPT_PER_FILE)(load_page)
 
     def readable(self) -> bool:
         return True
@@ -54,30 +66,56 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self.file_version.size)[whence]
-        return self._at
+        if whence == io.SEEK_CUR:
+            offset += self._position
+        elif whence == io.SEEK_END:
+            offset += self.file_version.size
+        self._position = offset
+        return offset
 
     def readall(self) -> bytes:
-        return self.read(max(0, self.file_version.size - self._at)) or b""
+        remaining = max(0, self.file_version.size - self._position)
+        return self.read(remaining) or b""
 
     def readinto(self, buffer: Any) -> int:
-        to = memoryview(buffer).cast("B")
-        start, stop = self._at, min(self._at + len(to), self.file_version.size)
+        destination = memoryview(buffer).cast("B")
+        start = self._position
+        stop = min(start + len(destination), self.file_version.size)
         try:
-            while self._at < stop:
-                if stop - self._at > _BLOCK:
-                    found = self.file_version.fetch(self._at, stop)
-                else:
-                    found = self._block(self._at // _BLOCK)[self._at % _BLOCK :][: stop - self._at]
-                to[self._at - start : self._at - start + len(found)] = found.data
-                self._at += len(found)
+            while self._position < stop:
+                content = self._next_bytes(stop)
+                offset = self._position - start
+                destination[offset : offset + len(content)] = content.data
+                self._position += len(content)
         except (OSError, Unreadable) as error:
             self.failure = error
             raise
-        return self._at - start
+        return self._position - start
+
+    def _next_bytes(self, stop: int) -> Array:
+        """Return the bytes from the position up to `stop`, or up to the end of a cached page."""
+        count = stop - self._position
+        if count > _PAGE_BYTES:
+            return self.file_version.fetch(self._position, stop)
+        page_number, offset = divmod(self._position, _PAGE_BYTES)
+        return self._cached_page(page_number)[offset : offset + count]
 
 
-def _block_of(file_version: FileVersion, number: int) -> Array:
-    if not number and (ahead := _first_blocks.pop(file_version, None)) is not None:
-        return ahead
-    return file_version.fetch(number * _BLOCK, min(number * _BLOCK + _BLOCK, file_version.size))
+def _load_page(file_version: FileVersion, page_number: int) -> Array:
+    """Return the page that `read_starts_ahead` has fetched, or else fetch it."""
+    if page_number == 0:
+        page = _first_pages.pop(file_version, None)
+        if page is not None:
+            return page
+    return _fetch_page(file_version, page_number)
+
+
+def _fetch_first_page(path: str) -> tuple[FileVersion, Array]:
+    file_version = FileVersion.of(path)
+    return file_version, _fetch_page(file_version, 0)
+
+
+def _fetch_page(file_version: FileVersion, page_number: int) -> Array:
+    start = page_number * _PAGE_BYTES
+    stop = min(start + _PAGE_BYTES, file_version.size)
+    return file_version.fetch(start, stop)

@@ -1,4 +1,7 @@
-"""Why a file cannot be read: the exceptions, and their messages."""
+"""The exceptions that say why a file cannot be read, and their wording for users.
+
+Each message continues a sentence that begins with the file's path, as in "a.h5: is denied".
+"""
 
 import errno
 import os
@@ -9,11 +12,14 @@ LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, Overfl
 
 
 class Unreadable(Exception):
-    """Why something cannot be read. The catcher adds which file, dataset and row it was."""
+    """Something cannot be read. Whoever catches this adds which file, dataset and row it was."""
 
 
 class RequestFailed(OSError):
-    """A server has refused, or failed for long enough. That says nothing of what it holds."""
+    """A server has refused a request, or has kept failing for too long.
+
+    That says nothing about what the server holds, so it must never be taken for a missing file.
+    """
 
     def __init__(self, cause: str) -> None:
         super().__init__(errno.EREMOTEIO, cause)
@@ -23,14 +29,21 @@ class RequestFailed(OSError):
 
 
 class Denied(RequestFailed):
-    """A bucket that may not be listed also says this of a key that it lacks."""
+    """A server has denied access.
+
+    A bucket that may not be listed also gives this answer for a key that it does not have.
+    """
 
 
 class NoRanges(RequestFailed):
-    """A server's page for a folder also comes whole."""
+    """A server has not answered with the range of bytes that it was asked for.
+
+    A server that does support ranges also gives this answer with the index page of a folder.
+    """
 
 
 def explained(error: BaseException) -> str:
+    """Word an error as the rest of a message that begins with the file's path."""
     if isinstance(error, Unreadable | RequestFailed):
         return str(error)
     if isinstance(error, OSError) and error.errno:

@@ -7,7 +7,7 @@ from storage import nginx as real
 from storage.web import Web
 
 from benchmarks import servers
-from dali_cosmo._storage.stores import requests
+from dali_cosmo._storage.stores import backoff
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -22,7 +22,7 @@ def no_cloud_is_reached():
 
 @pytest.fixture
 def web(tmp_path, monkeypatch):
-    monkeypatch.setattr(requests, "_FIRST_PAUSE", 0.002)
+    monkeypatch.setattr(backoff, "_FIRST_PAUSE_SECONDS", 0.002)
     monkeypatch.setenv("DALI_COSMO_RETRY_SECONDS", "20")
     (tmp_path / "web").mkdir()
     yield (server := Web(tmp_path / "web"))

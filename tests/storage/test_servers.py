@@ -13,7 +13,7 @@ from storage.web import Web
 from support import one_epoch
 
 from dali_cosmo import DataError, Samples
-from dali_cosmo._storage.stores import requests, s3_listing
+from dali_cosmo._storage.stores import backoff, s3_listing
 
 pytest.importorskip("obstore")
 xr = pytest.importorskip("xarray")
@@ -101,7 +101,7 @@ def test_a_server_that_asks_for_a_pause_gets_it(web, monkeypatch, caplog):
 
 
 def test_a_server_that_asks_for_pauses_for_ever(web, monkeypatch):
-    monkeypatch.setattr(requests, "_LONGEST_WAIT_ASKED", 0)
+    monkeypatch.setattr(backoff, "_LONGEST_REQUESTED_WAIT_SECONDS", 0)
     monkeypatch.setenv("DALI_COSMO_RETRY_SECONDS", "1.5")
     spec = served(web, "a.npy")
     web.fault = lambda _: {"status": 503, "headers": {"Retry-After": 1}}
@@ -246,5 +246,5 @@ def test_a_listing_is_signed_as_botocore_signs_it(token):
     auth.S3SigV4Auth(Credentials("id", "secret", token), "s3", "eu-west-1").add_auth(request)
     now = datetime.datetime.strptime(request.headers["X-Amz-Date"], "%Y%m%dT%H%M%SZ")
     keys = {"access_key_id": "id", "secret_access_key": "secret", "session_token": token}
-    ours = s3_listing.signed(address, "eu-west-1", keys, now)
+    ours = s3_listing.sign_request(address, "eu-west-1", keys, now)
     assert ours["Authorization"] == request.headers["Authorization"]

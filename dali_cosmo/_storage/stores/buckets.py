@@ -1,9 +1,13 @@
-"""The store of objects in buckets."""
+"""The store of objects in a bucket of S3, Google Cloud Storage or Azure."""
 
+import base64
+import dataclasses
 import fnmatch
+import functools
 import glob
+import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,107 +15,162 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._os.threads import map_concurrently, or_raise
 from dali_cosmo._storage.stores import s3_listing
-from dali_cosmo._storage.stores.bucket_clients import forget_clients
+from dali_cosmo._storage.stores.bucket_credentials import Bucket
 from dali_cosmo._storage.stores.bucket_requests import StrayKey, request
-from dali_cosmo._storage.stores.remote import RemoteStore, number_for, status_from
+from dali_cosmo._storage.stores.path import StorePath
+from dali_cosmo._storage.stores.remote import (
+    ANSWER_CACHE,
+    FolderListing,
+    RemoteStore,
+    make_status,
+    stable_hash,
+)
 from dali_cosmo._storage.stores.store import Status
-from dali_cosmo._storage.stores.urls import Url
-
-_Children = dict[str, Status | None]  # None for a folder
 
 
+@dataclasses.dataclass(frozen=True)
 class BucketStore(RemoteStore):
-    def __init__(self) -> None:
-        super().__init__()
-        self._folders: dict[str, _Children] = {}
+    """One bucket. It has no real folders: a folder exists if some key begins with its name."""
 
-    def is_folder(self, path: str) -> bool:
-        if not Url.of(path).key:
+    bucket: Bucket
+
+    @property
+    def prefix(self) -> str:
+        return self.bucket.url
+
+    @property
+    def identity(self) -> str:
+        return _identify_bucket(self.bucket)
+
+    def is_folder(self, key: str) -> bool:
+        if key in ("", "/"):
             return True
-        return not isinstance(self._statuses.get(path), Status) and bool(self._children(path))
+        is_known_file = isinstance(ANSWER_CACHE.statuses.get(StorePath(self, key)), Status)
+        return not is_known_file and bool(self._list_folder(key))
 
-    def can_list(self, path: str) -> bool:
+    def can_list(self, key: str) -> bool:
         return True
 
     def glob(self, folder: str, pattern: str) -> list[str]:
-        found, parts = [""], pattern.rstrip("/").split("/")
-        for place, part in enumerate(parts, 1):
+        """Match the pattern one level at a time, listing all the folders of a level at once."""
+        matches = [""]  # of the parts so far, relative to `folder`
+        parts = pattern.rstrip("/").split("/")
+        for depth, part in enumerate(parts, 1):
+            is_last_part = depth == len(parts)
             if part == "**":
-                found = self._with_all_folders_below(folder, found)
-            elif glob.has_magic(part) or place == len(parts):
-                found = [
-                    os.path.join(inner, name)
-                    for inner, children in self._children_of_each(folder, found)
-                    for name in fnmatch.filter(children, part)
-                    if (part[0] == "." or name[0] != ".")
-                    and (place == len(parts) or children[name] is None)
-                ]
-            else:
-                found = [os.path.join(inner, part) for inner in found]
-        return found
+                matches = self._add_subfolders(folder, matches)
+            elif is_last_part or glob.has_magic(part):
+                matches = self._match_children(folder, matches, part, only_folders=not is_last_part)
+            else:  # a plain name needs no request: if it is absent, the next listing is empty
+                matches = [os.path.join(match, part) for match in matches]
+        return matches
 
     def below(self, folder: str) -> Mapping[str, Status]:
-        root = folder.removesuffix(Url.of(folder).key).rstrip("/")
-        listed = request(folder.rstrip("/"), lambda store, key: store.list(key or None).collect())
-        return {f"{root}/{meta['path']}": _status_of(meta) for meta in listed}
+        def list_recursively(store: Any, object_key: str) -> Any:
+            return store.list(object_key or None).collect()
 
-    def status(self, path: str) -> Status:
-        if path.endswith("/"):
-            return Status(0, number_for(sorted(self._children(path))), 0)
-        return super().status(path)
+        objects = request(self.bucket, folder.rstrip("/"), list_recursively)
+        return {f"/{metadata['path']}": _status_of(metadata) for metadata in objects}
 
-    def fetch(self, path: str, start: int, stop: int) -> tuple[Array, Status]:
-        def ask(store: Any, key: str) -> tuple[Array, Status]:
-            answer = store.get(key, options={"range": (start, stop)})
-            status = _status_of(answer.meta)
-            return np.frombuffer(answer.buffer(), np.uint8), status
+    def status(self, key: str) -> Status:
+        if key.endswith("/"):
+            names = sorted(self._list_folder(key))
+            return Status(size=0, modified=stable_hash(names), changed=0)
+        return super().status(key)
 
-        return request(path, ask)
+    def fetch(self, key: str, start: int, stop: int) -> tuple[Array, Status]:
+        def get_range(store: Any, object_key: str) -> tuple[Array, Status]:
+            response = store.get(object_key, options={"range": (start, stop)})
+            status = _status_of(response.meta)
+            return np.frombuffer(response.buffer(), np.uint8), status
 
-    def _asked_for(self, path: str) -> Status:
-        return request(path, lambda store, key: _status_of(store.head(key)))
+        return request(self.bucket, key, get_range)
 
-    def _start_afresh(self) -> None:
-        forget_clients()
+    def _request_status(self, key: str) -> Status:
+        def head(store: Any, object_key: str) -> Status:
+            return _status_of(store.head(object_key))
 
-    def _forget(self) -> None:
-        super()._forget()
-        self._folders = {}
+        return request(self.bucket, key, head)
 
-    def _children(self, folder: str) -> _Children:
-        folder = folder.rstrip("/")
-        if self._remembering and folder in self._folders:
-            return self._folders[folder]
-        try:
-            listed = request(folder, lambda store, key: store.list_with_delimiter(key or None))
-        except StrayKey:
-            if (listed := s3_listing.listed(folder)) is None:
-                raise
-        children: _Children = dict.fromkeys(map(os.path.basename, listed["common_prefixes"]))
-        for meta in listed["objects"]:
-            if meta["path"] != Url.of(folder).key:  # some tools mark a folder with an empty object
-                children.setdefault(os.path.basename(meta["path"]), _status_of(meta))
-        if self._remembering:
-            self._folders[folder] = children
-            self._statuses |= {f"{folder}/{name}": own for name, own in children.items()}
-        return children
+    def _match_children(
+        self, root: str, parents: list[str], pattern: str, only_folders: bool
+    ) -> list[str]:
+        """Return what matches a pattern for one name in each parent. All are relative to `root`."""
+        matches = []
+        for parent, listing in self._list_folders(root, parents):
+            for name in fnmatch.filter(listing, pattern):
+                if name.startswith(".") and not pattern.startswith("."):
+                    continue  # it is hidden, as for `glob`
+                is_folder = listing[name] is None
+                if is_folder or not only_folders:
+                    matches.append(os.path.join(parent, name))
+        return matches
 
-    def _children_of_each(self, folder: str, inner: list[str]) -> Iterator[tuple[str, _Children]]:
-        found = map_concurrently(self._children, [os.path.join(folder, each) for each in inner])
-        return zip(inner, map(or_raise, found), strict=True)
-
-    def _with_all_folders_below(self, folder: str, level: list[str]) -> list[str]:
-        found = []
+    def _add_subfolders(self, root: str, folders: list[str]) -> list[str]:
+        """Return these folders and all below them, except hidden ones and Zarr stores."""
+        all_folders = []
+        level = folders
         while level:
-            found += level
-            level = [
-                os.path.join(inner, name)
-                for inner, children in self._children_of_each(folder, level)
-                for name, status in children.items()
-                if status is None and name[0] != "." and not name.endswith(".zarr")
-            ]
-        return found
+            all_folders += level
+            next_level = []
+            for parent, listing in self._list_folders(root, level):
+                for name, status in listing.items():
+                    if status is None and not name.startswith(".") and not name.endswith(".zarr"):
+                        next_level.append(os.path.join(parent, name))
+            level = next_level
+        return all_folders
+
+    def _list_folders(self, root: str, folders: list[str]) -> list[tuple[str, FolderListing]]:
+        """List several folders below `root` at once, and pair each with its listing."""
+        keys = [f"{root.rstrip('/')}/{folder}" for folder in folders]
+        listings = [or_raise(result) for result in map_concurrently(self._list_folder, keys)]
+        return list(zip(folders, listings, strict=True))
+
+    def _list_folder(self, folder: str) -> FolderListing:
+        """List one folder. Its files' statuses are cached too, which saves a request for each."""
+        folder = folder.rstrip("/")
+        if not ANSWER_CACHE.is_active:
+            return self._request_listing(folder)
+        listing = ANSWER_CACHE.listings.get(StorePath(self, folder))
+        if listing is None:
+            listing = self._request_listing(folder)
+            ANSWER_CACHE.listings[StorePath(self, folder)] = listing
+            for name, status in listing.items():
+                ANSWER_CACHE.statuses[StorePath(self, f"{folder}/{name}")] = status
+        return listing
+
+    def _request_listing(self, folder: str) -> FolderListing:
+        def list_one_level(store: Any, object_key: str) -> Any:
+            return store.list_with_delimiter(object_key or None)
+
+        try:
+            response = request(self.bucket, folder, list_one_level)
+        except StrayKey:
+            response = s3_listing.list_folder(self.bucket, folder)
+            if response is None:
+                raise
+        listing: FolderListing = {}
+        for subfolder in response["common_prefixes"]:
+            listing[os.path.basename(subfolder)] = None
+        folder_marker = folder.removeprefix("/")  # some tools mark a folder with an empty object
+        for metadata in response["objects"]:
+            if metadata["path"] != folder_marker:
+                listing.setdefault(os.path.basename(metadata["path"]), _status_of(metadata))
+        return listing
 
 
-def _status_of(meta: Mapping[str, Any]) -> Status:
-    return status_from(meta["size"], meta["e_tag"], meta["last_modified"].timestamp())
+@functools.cache
+def _identify_bucket(bucket: Bucket) -> str:
+    """Return the bucket's URL, with any settings as JSON in base 32 after its scheme."""
+    settings = {"endpoint": bucket.endpoint, "region": bucket.region, "anonymous": bucket.anonymous}
+    given_settings = {name: value for name, value in settings.items() if value}
+    if not given_settings:
+        return bucket.url
+    encoded = base64.b32encode(json.dumps(given_settings).encode())
+    tag = encoded.decode().rstrip("=").lower()
+    return f"{bucket.scheme}+{tag}://{bucket.name}"
+
+
+def _status_of(metadata: Mapping[str, Any]) -> Status:
+    """Make a status of obstore's metadata for an object."""
+    return make_status(metadata["size"], metadata["e_tag"], metadata["last_modified"].timestamp())

@@ -13,91 +13,138 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._os.machine import absolute, is_remote
 from dali_cosmo._os.mapped_files import Mapping
 from dali_cosmo._storage.failures import Unreadable
-from dali_cosmo._storage.stores.store import Status
+from dali_cosmo._storage.stores.store import Status, Store
+
+_NO_DESCRIPTOR = -1
 
 
 class LocalFile:
-    """An open file, which closes with its last reference. Any thread may use it."""
+    """An open and perhaps memory-mapped file, which closes with its last reference. Thread-safe.
+
+    Attributes:
+        descriptor: The file descriptor, or -1 once only the mapping is kept.
+        address: Where the file is mapped, or 0 if it is not.
+    """
 
     def __init__(self, path: str) -> None:
-        self._path, self.descriptor, self.address = path, -1, 0
-        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self._path = path
         self._mapping: Mapping | None = None
+        self.address = 0
+        self.descriptor = _NO_DESCRIPTOR  # for `__del__`, in case the next line fails
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would block
 
     def map(self, size: int) -> None:
-        with contextlib.suppress(OSError):  # pread serves where mapping is refused
+        """Map the first `size` bytes. Where mapping is refused, readers fall back on `pread`."""
+        with contextlib.suppress(OSError):
             self._mapping = Mapping(self.descriptor, size)
             self.address = self._mapping.address
 
     def status(self) -> Status:
-        found = _status(self._path if self.descriptor < 0 else self.descriptor)
-        # A file that was cut short explains itself by its size.
-        if self._mapping and self._mapping.has_failed and found.size >= self._mapping.size:
+        """Return the file's current status. Raise EIO if a read from its mapping has failed."""
+        is_open = self.descriptor != _NO_DESCRIPTOR
+        status = _stat(self.descriptor if is_open else self._path)
+        # If the file was cut short, its new size explains the failed read better than EIO does.
+        if self._mapping and self._mapping.has_failed and status.size >= self._mapping.size:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return found
+        return status
 
     def rest(self) -> tuple[bytes, int]:
-        """Keep only the mapping, so that `status` is that of whatever lies at the path.
+        """Close the descriptor and keep only the mapping.
 
-        Gives the path, and the address of a word that is set once a read from the mapping fails.
+        From then on, `status` is that of whatever file lies at the path.
+
+        Returns:
+            What a kernel needs to check the file: its path, and the address of a word that is set
+            once a read from the mapping fails.
         """
         assert self._mapping
-        descriptor, self.descriptor = self.descriptor, -1
+        descriptor = self.descriptor
+        self.descriptor = _NO_DESCRIPTOR
         os.close(descriptor)
         return os.fsencode(self._path), self._mapping.failure_address
 
+    # `close` is bound here because the module's globals may be gone when Python exits.
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.descriptor >= 0:
             close(self.descriptor)
 
 
-class LocalStore:
+class LocalStore(Store):
+    """The local file system, whose keys are ordinary paths. `LOCAL` is its only instance."""
+
     def __init__(self) -> None:
-        self._remote_folders: set[str] = set()  # whose files need no `stat` to tell that
+        # The folders known to be on a network file system, which saves a `stat` for each file.
+        self._network_folders: set[str] = set()
 
-    def absolute(self, path: str) -> str:
-        return absolute(path)
+    def __reduce__(self) -> str:
+        return "LOCAL"  # it is unpickled as that instance, and so can be compared by identity
 
-    def exists(self, path: str) -> bool:
-        return os.path.lexists(path)
+    @property
+    def prefix(self) -> str:
+        return ""
 
-    def is_folder(self, path: str) -> bool:
-        return os.path.isdir(path)
+    def os_path(self, key: str) -> str:
+        return key
 
-    def can_list(self, path: str) -> bool:
+    def absolute(self, key: str) -> str:
+        return absolute(key)
+
+    def exists(self, key: str) -> bool:
+        return os.path.lexists(key)
+
+    def is_folder(self, key: str) -> bool:
+        return os.path.isdir(key)
+
+    def can_list(self, key: str) -> bool:
         return True
-
-    def below(self, folder: str) -> dict[str, Status]:
-        walk = os.walk(folder, followlinks=True)
-        paths = (os.path.join(inner, name) for inner, _, names in walk for name in names)
-        return {path: _status(path) for path in paths}
 
     def glob(self, folder: str, pattern: str) -> list[str]:
         return glob.glob(pattern, root_dir=folder or None, recursive=True)
 
-    def status(self, path: str) -> Status:
-        return _status(path)
+    def below(self, folder: str) -> dict[str, Status]:
+        statuses = {}
+        for subfolder, _, file_names in os.walk(folder, followlinks=True):
+            for file_name in file_names:
+                path = os.path.join(subfolder, file_name)
+                statuses[path] = _stat(path)
+        return statuses
 
-    def is_slow(self, path: str) -> bool:
-        return is_remote(os.stat(path).st_dev)
+    def status(self, key: str) -> Status:
+        return _stat(key)
+
+    def is_slow(self, key: str) -> bool:
+        return is_remote(os.stat(key).st_dev)
+
+    def fetch(self, key: str, start: int, stop: int) -> tuple[Array, Status]:
+        file = LocalFile(key)
+        content = np.empty(stop - start, np.uint8)
+        bytes_read = 0
+        while bytes_read < len(content):
+            count = os.preadv(file.descriptor, [content[bytes_read:].data], start + bytes_read)
+            if count == 0:  # the end of the file
+                break
+            bytes_read += count
+        return content[:bytes_read], file.status()
 
     def open(self, path: str, size: int, use_mmap: bool | None) -> LocalFile:
-        file, folder = LocalFile(path), os.path.dirname(path)
-        if use_mmap is None and folder not in self._remote_folders:
-            use_mmap = not is_remote(os.stat(file.descriptor).st_dev)
-            if not use_mmap:
-                self._remote_folders.add(folder)
+        """Open a file. With `use_mmap=None`, map it unless it is on a network file system."""
+        file = LocalFile(path)
+        if use_mmap is None:
+            use_mmap = not self._is_on_network(os.path.dirname(path), file.descriptor)
         if use_mmap:
             file.map(size)
         return file
 
-    def fetch(self, path: str, start: int, stop: int) -> tuple[Array, Status]:
-        file, found, done = LocalFile(path), np.empty(stop - start, np.uint8), 0
-        while done < len(found) and (
-            count := os.preadv(file.descriptor, [found[done:].data], start + done)
-        ):
-            done += count
-        return found[:done], file.status()
+    def _is_on_network(self, folder: str, descriptor: int) -> bool:
+        if folder in self._network_folders:
+            return True
+        is_on_network = is_remote(os.stat(descriptor).st_dev)
+        if is_on_network:
+            self._network_folders.add(folder)
+        return is_on_network
+
+
+LOCAL = LocalStore()
 
 
 def require_regular_file(path: str) -> None:
@@ -106,6 +153,6 @@ def require_regular_file(path: str) -> None:
         raise Unreadable("is not a regular file, so it cannot be read in place.")
 
 
-def _status(file: str | int) -> Status:
-    found = os.stat(file)
-    return Status(found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+def _stat(path_or_descriptor: str | int) -> Status:
+    result = os.stat(path_or_descriptor)
+    return Status(result.st_size, result.st_mtime_ns, result.st_ctime_ns)

@@ -1,89 +1,123 @@
-"""What the stores on servers share: each question is a round trip, so answers are remembered."""
+"""What buckets and web servers have in common: each question about a file is a round trip."""
 
 import contextlib
 import hashlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 
 from dali_cosmo._storage.failures import Denied, RequestFailed
-from dali_cosmo._storage.stores.requests import not_found
-from dali_cosmo._storage.stores.store import Status
-from dali_cosmo._storage.stores.urls import Url
+from dali_cosmo._storage.stores import request_errors
+from dali_cosmo._storage.stores.path import StorePath
+from dali_cosmo._storage.stores.store import Status, Store
+
+# A server's answer about a file. None means that there is no such file.
+StatusAnswer = Status | Denied | None
+# The status of each file in a folder, by its name. A subfolder has None.
+FolderListing = dict[str, Status | None]
+
+_NANOSECONDS_PER_SECOND = 10**9
+_HASH_BYTES = 7  # so that a hash fits an int64
 
 
-class RemoteStore(ABC):
+class AnswerCache:
+    """Servers' answers, kept while a catalog is built so that each question is asked only once.
+
+    At any other time nothing is kept, since a status is then asked for to notice a change.
+
+    Another thread may replace the two dicts at any moment. So look an answer up in one step, or
+    take the dict into a variable first.
+    """
+
     def __init__(self) -> None:
-        self._remembering: list[object] = []
-        self._statuses: dict[str, Status | Denied | None] = {}
+        self.statuses: dict[StorePath, StatusAnswer] = {}
+        self.listings: dict[StorePath, FolderListing] = {}
+        self._activations: list[None] = []  # a counter that needs no lock
 
-    @abstractmethod
-    def _asked_for(self, path: str) -> Status:
-        """The status of a file, from the server."""
-
-    @abstractmethod
-    def _start_afresh(self) -> None:
-        """Read the environment again at the next request."""
-
-    def _forget(self) -> None:
-        self._statuses = {}
+    @property
+    def is_active(self) -> bool:
+        return bool(self._activations)
 
     @contextlib.contextmanager
-    def remembering(self) -> Iterator[None]:
-        """While a catalogue is made, ask only once about each file and folder."""
-        self._forget()
-        self._start_afresh()
-        self._remembering.append(self)
+    def activated(self) -> Iterator[None]:
+        """Keep answers inside this context. It begins with none, even if it is nested."""
+        self._clear()
+        self._activations.append(None)
         try:
             yield
         finally:
-            self._remembering.pop()
-            self._forget()
+            self._activations.pop()
+            self._clear()
 
-    def absolute(self, path: str) -> str:
-        return path
+    def _clear(self) -> None:
+        self.statuses = {}
+        self.listings = {}
 
-    def is_slow(self, path: str) -> bool:
+
+ANSWER_CACHE = AnswerCache()
+
+
+class RemoteStore(Store):
+    """A store on a server, whose files' statuses go through `ANSWER_CACHE`."""
+
+    @abstractmethod
+    def _request_status(self, key: str) -> Status:
+        """Ask the server for the status of a file."""
+
+    def is_slow(self, key: str) -> bool:
         return True
 
-    def exists(self, path: str) -> bool:
-        if not Url.of(path).key or path.endswith("/"):
+    def exists(self, key: str) -> bool:
+        if not key or key.endswith("/"):  # a folder
             return False
-        with contextlib.suppress(FileNotFoundError):
-            return bool(self.status(path))
-        return False
+        try:
+            self.status(key)
+        except FileNotFoundError:
+            return False
+        return True
 
-    def status(self, path: str) -> Status:
+    def status(self, key: str) -> Status:
         # Servers answer for a folder with a redirect, a page or a denial, so never ask for one.
-        if path.lower().endswith(".zarr"):
-            raise not_found()
-        found: Status | Denied | None
-        statuses = self._statuses  # another thread may replace them
-        if self._remembering and path in statuses:
-            found = statuses[path]
-        else:
-            try:
-                found = self._asked_for(path)
-            except FileNotFoundError:
-                found = None
-            except Denied as denial:
-                found = denial
-            if self._remembering:
-                self._statuses[path] = found
-        if not isinstance(found, Status):
-            raise found or not_found()
-        return found
+        if (self.prefix + key).lower().endswith(".zarr"):
+            raise request_errors.not_found()
+        answer = self._cached_or_requested_status(key)
+        if answer is None:
+            raise request_errors.not_found()
+        if isinstance(answer, Denied):
+            raise answer
+        return answer
+
+    def _cached_or_requested_status(self, key: str) -> StatusAnswer:
+        path = StorePath(self, key)
+        cached_statuses = ANSWER_CACHE.statuses
+        if ANSWER_CACHE.is_active and path in cached_statuses:
+            return cached_statuses[path]
+        answer: StatusAnswer
+        try:
+            answer = self._request_status(key)
+        except FileNotFoundError:
+            answer = None
+        except Denied as denial:
+            answer = denial
+        if ANSWER_CACHE.is_active:
+            ANSWER_CACHE.statuses[path] = answer
+        return answer
 
 
-def status_from(size: int, etag: str | None, seconds: float) -> Status:
-    """`seconds` is the time of its last change, or 0. Servers quote an ETag in different ways."""
-    tag = (etag or "").removeprefix("W/").strip('"')
-    if not (version := tag or int(seconds)):
+def make_status(size: int, etag: str | None, last_modified: float) -> Status:
+    """Make a status of what a server says. `last_modified` is a Unix time, or 0 if unknown."""
+    # Servers quote the same ETag in different ways.
+    bare_etag = (etag or "").removeprefix("W/").strip('"')
+    seconds = int(last_modified)
+    version = bare_etag or seconds
+    if not version:
         raise RequestFailed(
             "is on a server that gives neither an ETag nor a time, so a change to it could not be "
             "seen. Download it."
         )
-    return Status(size, number_for(version), int(seconds) * 10**9)
+    return Status(size, stable_hash(version), seconds * _NANOSECONDS_PER_SECOND)
 
 
-def number_for(value: object) -> int:
-    return int.from_bytes(hashlib.sha256(ascii(value).encode()).digest()[:7], "big")
+def stable_hash(value: object) -> int:
+    """Hash a value to a number that, unlike that of `hash`, is the same in every process."""
+    digest = hashlib.sha256(ascii(value).encode()).digest()
+    return int.from_bytes(digest[:_HASH_BYTES], "big")
