@@ -1,4 +1,4 @@
-"""A store that is replaced during a run by older files, and other upsets in the middle of one."""
+"""A Zarr store that is replaced by older files during a run, and other upsets in mid-run."""
 
 import os
 import shutil
@@ -6,118 +6,137 @@ import time
 
 import numpy as np
 import pytest
-from storage.served import loader_of
+from storage.served import cpu_loader
 from support import numbered_shards, python_command, run
 
 from dali_cosmo import DataError, Samples
 from dali_cosmo._formats.zarr import versions
 from dali_cosmo._storage.stores import local
-from dali_cosmo.torch import Loader
 
 zarr = pytest.importorskip("zarr")
 
+FIELDS = {"x": {"dataset": "v", "axes": "nx"}}
 
-def store(path, first, version):
-    numbers = np.arange(first, first + 32, dtype="f4")
-    options = {"zarr_format": version, "compressors": None}
+
+def write_store(path, first_number, zarr_format):
+    """Write 32 consecutive numbers as the label y, and each as a chunk of 4 values in v."""
+    numbers = np.arange(first_number, first_number + 32, dtype="f4")
+    options = {"zarr_format": zarr_format, "compressors": None}
     zarr.create_array(path, name="y", data=numbers, **options)
     zarr.create_array(path, name="v", data=np.stack([numbers] * 4, 1), chunks=(1, 4), **options)
     for file in (path, *path.rglob("*")):
-        os.utime(file, (1e9, 1e9))  # so that sizes and times are the same in both stores
+        os.utime(file, (1e9, 1e9))  # so that sizes and times are the same in all stores
     return path
 
 
-def chunks_of(path):
-    return [each for each in (path / "v").rglob("*") if each.is_file() and each.name[-1].isdigit()]
+def chunk_files(store):
+    return [path for path in (store / "v").rglob("*") if path.is_file() and path.name[-1].isdigit()]
 
 
-def move(live, other):
+# Each of these puts the values of `replacement` in the place of those of `live`.
+
+
+def move_the_folder(live, replacement):
     live.rename(live.with_name("aside"))
-    other.rename(live)
+    replacement.rename(live)
 
 
-def move_the_array(live, other):
-    move(live / "v", other / "v")
+def move_the_array(live, replacement):
+    move_the_folder(live / "v", replacement / "v")
 
 
-def move_the_chunks(live, other):
-    if (live / "v/c").is_dir():
-        return move(live / "v/c", other / "v/c")
-    for chunk in chunks_of(other):
-        chunk.rename(live / chunk.relative_to(other))
+def move_the_chunks(live, replacement):
+    if (live / "v/c").is_dir():  # Zarr 3 has a folder for them
+        move_the_folder(live / "v/c", replacement / "v/c")
+        return
+    for chunk in chunk_files(replacement):
+        chunk.rename(live / chunk.relative_to(replacement))
 
 
-def copy_the_chunks(live, other):
-    for chunk in chunks_of(other):
-        shutil.copy2(chunk, live / chunk.relative_to(other))
+def copy_the_chunks(live, replacement):
+    for chunk in chunk_files(replacement):
+        shutil.copy2(chunk, live / chunk.relative_to(replacement))
 
 
-def link(live, other):
+def link_the_folder(live, replacement):
     live.rename(live.with_name("aside"))
-    live.symlink_to(other)
+    live.symlink_to(replacement)
 
 
-def link_the_chunks(live, other):
-    for chunk in chunks_of(other):
-        (own := live / chunk.relative_to(other)).unlink()
-        own.symlink_to(chunk)
+def link_the_chunks(live, replacement):
+    for chunk in chunk_files(replacement):
+        live_chunk = live / chunk.relative_to(replacement)
+        live_chunk.unlink()
+        live_chunk.symlink_to(chunk)
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize(
-    "replace", [move, move_the_array, move_the_chunks, copy_the_chunks, link, link_the_chunks]
+    "replace",
+    [
+        move_the_folder,
+        move_the_array,
+        move_the_chunks,
+        copy_the_chunks,
+        link_the_folder,
+        link_the_chunks,
+    ],
 )
 @pytest.mark.parametrize("is_networked", [False, True])
 def test_no_batch_holds_new_fields_with_old_labels(
-    tmp_path, monkeypatch, replace, version, is_networked
+    tmp_path, monkeypatch, replace, zarr_format, is_networked
 ):
-    monkeypatch.setattr(local, "is_remote", lambda _: is_networked)
+    monkeypatch.setattr(local, "is_remote", lambda device: is_networked)
     monkeypatch.setattr(versions, "_CLOCK_SKEW", 10**6)
-    other, live = (store(tmp_path / f"{n}.zarr", n, version) for n in (100, 1))
-    fields, labels = {"x": {"dataset": "v", "axes": "nx"}}, {"y": {"dataset": "y"}}
-    with Loader({"files": live, "fields": fields, "labels": labels}, 2, device="cpu") as loader:
+    replacement = write_store(tmp_path / "replacement.zarr", 100, zarr_format)
+    live = write_store(tmp_path / "live.zarr", 1, zarr_format)
+    spec = {"files": live, "fields": FIELDS, "labels": {"y": {"dataset": "y"}}}
+    with cpu_loader(spec, 2) as loader:
         batches = iter(loader)
         next(batches)
         time.sleep(0.02)  # a file's times are coarser than the clock
-        replace(live, other)
+        replace(live, replacement)
         with pytest.raises(DataError, match="has changed|was deleted"):
             for batch in batches:
                 assert batch["x"][:, 0].tolist() == batch["y"].tolist()
 
 
-@pytest.mark.parametrize("version", [2, 3])
-@pytest.mark.parametrize("replace", [move, link])
-def test_a_version_that_shares_its_metadata_through_hard_links(tmp_path, replace, version):
-    (tmp_path / "live").mkdir()
-    store(tmp_path / "live/a.zarr", 1, version)
-    shutil.copytree(tmp_path / "live", tmp_path / "other", copy_function=os.link)
-    zarr.open_array(tmp_path / "other/a.zarr/v")[...] = -1
-    spec = {"files": tmp_path / "live/a.zarr", "fields": {"x": {"dataset": "v", "axes": "nx"}}}
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("replace", [move_the_folder, link_the_folder])
+def test_a_version_that_shares_its_metadata_through_hard_links(tmp_path, replace, zarr_format):
+    live = tmp_path / "live"
+    replacement = tmp_path / "replacement"
+    live.mkdir()
+    write_store(live / "a.zarr", 1, zarr_format)
+    shutil.copytree(live, replacement, copy_function=os.link)
+    zarr.open_array(replacement / "a.zarr/v")[...] = -1
+    spec = {"files": live / "a.zarr", "fields": FIELDS}
     samples = Samples(spec)
-    (tmp_path / "live/a.zarr/v/.DS_Store").touch()  # which changes no chunk
+
+    (live / "a.zarr/v/.DS_Store").touch()  # which changes no chunk
     assert samples[0]["x"][0] == 1
-    replace(tmp_path / "live", tmp_path / "other")
+
+    replace(live, replacement)
     with pytest.raises(DataError, match="has changed"):
         samples[1]
     assert Samples(spec)[1]["x"][0] == -1
 
 
 def test_a_whole_store_that_is_swapped_on_the_web(nginx):
-    live, other = (store(nginx.folder / f"{n}.zarr", n, 3) for n in (1, 100))
-    os.utime(other / "v/zarr.json", (9e8, 9e8))
-    fields = {"x": {"dataset": "v", "axes": "nx"}}
-    samples = Samples({"files": f"{nginx.url}/1.zarr", "fields": fields})
+    live = write_store(nginx.folder / "live.zarr", 1, zarr_format=3)
+    replacement = write_store(nginx.folder / "replacement.zarr", 100, zarr_format=3)
+    os.utime(replacement / "v/zarr.json", (9e8, 9e8))
+    samples = Samples({"files": f"{nginx.url}/live.zarr", "fields": FIELDS})
     assert samples[0]["x"][0] == 1
-    move(live, other)
+    move_the_folder(live, replacement)
     with pytest.raises(DataError, match="has changed"):
         samples[1]
 
 
 def test_a_chunk_on_the_web_that_is_newer_than_the_loader(nginx, monkeypatch):
     monkeypatch.setattr(versions, "_CLOCK_SKEW", 0)
-    store(nginx.folder / "a.zarr", 1, 2)
-    fields = {"x": {"dataset": "v", "axes": "nx"}}
-    samples = Samples({"files": f"{nginx.url}/a.zarr", "fields": fields})
+    write_store(nginx.folder / "a.zarr", 1, zarr_format=2)
+    samples = Samples({"files": f"{nginx.url}/a.zarr", "fields": FIELDS})
     time.sleep(1.1)  # a server gives whole seconds
     os.utime(nginx.folder / "a.zarr/v/3.0")
     assert samples[2]["x"][0] == 3
@@ -126,19 +145,29 @@ def test_a_chunk_on_the_web_that_is_newer_than_the_loader(nginx, monkeypatch):
 
 
 def test_nothing_is_saved_from_a_search_for_focus_that_failed(web):
+    def refuse_data_of_second_file(request):
+        asks_for_data = request.headers["Range"] != "bytes=0-0"
+        return 400 if asks_for_data and "b.npy" in request.path else None
+
     values = np.zeros((8, 512, 512), "u1")
     values[:, 100, 200] = 1
     np.save(web.folder / "a.npy", values)
-    spec = {"files": f"{web.url}/a.npy", "fields": {"x": {"axes": "nxy"}}, "crop": 4}
-    spec |= {"focus": {"field": "x", "above": 0}, "epoch_size": 64}
     np.save(web.folder / "b.npy", values)
-    spec["files"] = [spec["files"], f"{web.url}/b.npy"]
-    Samples(spec)
-    web.fault = lambda r: 400 if "b.npy" in r.path and r.headers["Range"] != "bytes=0-0" else None
-    loader_of(spec, skip_errors=99).close()
-    web.fault = lambda _: None
-    with loader_of(spec, 64, skip_errors=99) as loader:
-        assert next(iter(loader))["x"].sum() == 64
+    spec = {
+        "files": [f"{web.url}/a.npy", f"{web.url}/b.npy"],
+        "fields": {"x": {"axes": "nxy"}},
+        "crop": 4,
+        "focus": {"field": "x", "above": 0},
+        "epoch_size": 64,
+    }
+    Samples(spec)  # which saves the files' headers, so that only the search fails
+    web.fault = refuse_data_of_second_file
+    cpu_loader(spec, skip_errors=99).close()
+
+    web.fault = lambda request: None
+    with cpu_loader(spec, 64, skip_errors=99) as loader:
+        batch = next(iter(loader))
+        assert batch["x"].sum() == 64  # every crop holds its sample's one bright cell
 
 
 @pytest.mark.slow
@@ -148,6 +177,7 @@ def test_a_mapped_file_that_shrinks_after_the_handler_for_sigbus_was_reset(tmp_p
         import os, signal, pytest
         from dali_cosmo import DataError
         from dali_cosmo.torch import Loader
+
         batches = iter(Loader({spec}, 2, prefetch=0, mmap=True, device="cpu"))
         next(batches)
         signal.signal(signal.SIGBUS, signal.SIG_DFL)  # as Lightning's teardown does

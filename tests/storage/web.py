@@ -1,6 +1,21 @@
-"""A web server for a folder, on 127.0.0.1, that can be made to misbehave."""
+"""A web server for a folder, on 127.0.0.1, that can be made to misbehave.
+
+A test sets `server.fault` to a function of the request, which returns one of these:
+
+    None             Serve the file properly.
+    an int           Answer with that status, and echo the request's secrets as real servers do.
+    Reply            Send that answer.
+    Delay            Wait, then serve the file.
+    a Path           Serve that file instead.
+    "reset"          Hang up without an answer.
+    "cut"            Hang up after half of the body.
+    "no ranges"      Send the whole file, whatever range was asked for.
+    "wrong status"   Send the range, but with the status 200.
+    "no versions"    Send neither an ETag nor a time.
+"""
 
 import contextlib
+import dataclasses
 import email.utils
 import http.server
 import re
@@ -10,76 +25,126 @@ import urllib.parse
 from pathlib import Path
 
 
-class Web(http.server.ThreadingHTTPServer):
+@dataclasses.dataclass
+class Reply:
+    status: int
+    body: bytes = b""
+    headers: dict = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class Delay:
+    seconds: float
+
+
+def redirect_to(url):
+    return Reply(302, headers={"Location": url})
+
+
+class WebServer(http.server.ThreadingHTTPServer):
+    """Serves a folder from a thread, and records what it is asked.
+
+    Attributes:
+        requests: The text of each request: its method and path, then its headers.
+        bytes_sent: The total size of all the bodies.
+        most_delayed_at_once: The most requests that were in a `Delay` at the same time.
+    """
+
     request_queue_size = 256
 
     def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.sent, self.waiting, self.most_waiting = [], 0, set(), 0
-        self.fault = lambda request: None  # a status, a number of seconds, a file, or a word below
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder = Path(folder)
+        self.host = f"127.0.0.1:{self.server_port}"
+        self.url = f"http://{self.host}"
+        self.fault = lambda request: None
+        self.requests = []
+        self.bytes_sent = 0
+        self.delayed_requests = set()
+        self.most_delayed_at_once = 0
+        options = {"poll_interval": 0.01}
+        threading.Thread(target=self.serve_forever, kwargs=options, daemon=True).start()
 
-    def handle_error(self, *_):
-        """Clients hang up."""
+    def handle_error(self, request, client_address):
+        """Stay quiet, since clients hang up."""
 
     def close(self):
-        self.shutdown(), self.server_close()
+        self.shutdown()
+        self.server_close()
 
-    def gets(self):
-        """Those for data. One for a first byte only asks for the file's size and version."""
-        return [each for each in self.requests if each.startswith("GET") and "=0-0" not in each]
+    def data_requests(self):
+        """Return the requests for data. One for byte 0 alone only asks for the file's version."""
+        return [text for text in self.requests if text.startswith("GET") and "=0-0" not in text]
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
-    def log_message(self, *_):
+    def log_message(self, *arguments):
         pass
 
     def do_GET(self):
-        web, fault = self.server, self.server.fault(self)
-        web.requests.append(f"{self.command} {self.path}\n{self.headers}")
-        if isinstance(fault, float):
-            web.waiting.add(self)
-            web.most_waiting = max(web.most_waiting, len(web.waiting))
-            time.sleep(fault), web.waiting.discard(self)
-        path = web.folder / urllib.parse.unquote(self.path.partition("?")[0]).lstrip("/")
-        path = fault if isinstance(fault, Path) else path
+        fault = self.server.fault(self)
+        self.server.requests.append(f"{self.command} {self.path}\n{self.headers}")
+        if isinstance(fault, Delay):
+            self._wait(fault.seconds)
+        file = fault if isinstance(fault, Path) else self._requested_file()
+        echo = f"{self.path} {self.headers['Authorization']}".encode()
         if fault == "reset":
             self.close_connection = True
-        elif isinstance(fault, dict):  # a whole answer
-            self.answer(fault["status"], fault.get("body", b""), **fault.get("headers", {}))
-        elif isinstance(fault, tuple):
-            self.answer(302, b"", Location=fault[0] + self.path.partition("?")[0])
-        elif isinstance(fault, int) or not path.is_file():
-            echo = f"{self.path} {self.headers['Authorization']}"
-            self.answer(fault if isinstance(fault, int) else 404, echo.encode())
+        elif isinstance(fault, Reply):
+            self._send(fault)
+        elif isinstance(fault, int):
+            self._send(Reply(fault, echo))
+        elif not file.is_file():
+            self._send(Reply(404, echo))
         else:
-            self.serve(path, fault)
+            self._send(self._reply_from_file(file, fault), is_cut=fault == "cut")
 
     do_HEAD = do_GET
 
-    def serve(self, path, fault):
-        content, changed = path.read_bytes(), path.stat().st_mtime_ns
-        headers = {"ETag": f'"{changed}"', "Last-Modified": email.utils.formatdate(0, usegmt=True)}
-        headers = {} if fault == "no versions" else headers
-        status, asked = 200, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
-        if asked and int(asked[1]) >= len(content):
-            return self.answer(416, b"")
-        if asked and fault != "no ranges":
-            start, last = int(asked[1]), min(int(asked[2]), len(content) - 1)
-            headers["Content-Range"] = f"bytes {start}-{last}/{len(content)}"
-            status, content = 200 if fault == "wrong status" else 206, content[start : last + 1]
-        self.close_connection = fault == "cut"
-        return self.answer(status, content, len(content) // (1 + self.close_connection), **headers)
+    def _requested_file(self):
+        path_without_query = self.path.partition("?")[0]
+        return self.server.folder / urllib.parse.unquote(path_without_query).lstrip("/")
 
-    def answer(self, status, content, count=None, **headers):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(content), **headers}.items():
+    def _wait(self, seconds):
+        server = self.server
+        server.delayed_requests.add(self)
+        server.most_delayed_at_once = max(server.most_delayed_at_once, len(server.delayed_requests))
+        time.sleep(seconds)
+        server.delayed_requests.discard(self)
+
+    def _reply_from_file(self, file, fault):
+        content = file.read_bytes()
+        headers = {}
+        if fault != "no versions":
+            headers["ETag"] = f'"{file.stat().st_mtime_ns}"'
+            headers["Last-Modified"] = email.utils.formatdate(0, usegmt=True)
+        byte_range = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        if byte_range is None:
+            return Reply(200, content, headers)
+        first = int(byte_range[1])
+        last = min(int(byte_range[2]), len(content) - 1)
+        if first >= len(content):
+            return Reply(416)
+        if fault == "no ranges":
+            return Reply(200, content, headers)
+        headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"
+        status = 200 if fault == "wrong status" else 206
+        return Reply(status, content[first : last + 1], headers)
+
+    def _send(self, reply, is_cut=False):
+        self.send_response(reply.status)
+        self.send_header("Content-Length", str(len(reply.body)))
+        for name, value in reply.headers.items():
             self.send_header(name, str(value))
         self.end_headers()
+        body = reply.body
+        if is_cut:
+            body = body[: len(body) // 2]
+            self.close_connection = True
         if self.command == "GET":
-            self.server.sent += len(content)
+            self.server.bytes_sent += len(reply.body)
             with contextlib.suppress(OSError):
-                self.wfile.write(content[:count])
+                self.wfile.write(body)
