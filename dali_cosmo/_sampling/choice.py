@@ -74,8 +74,8 @@ def _make_training_plan(schema: Schema, options: PlanOptions, samples: SplitSamp
         num_symmetries=samples.num_symmetries(),
         dropout={name: label.dropout for name, label in schema.labels.items() if label.dropout},
         shuffle=options.shuffle,
-        runs=samples.samples_per_file(),
-        by_file=samples_by_file,
+        samples_per_file=samples.samples_per_file(),
+        samples_by_file=samples_by_file,
         weights=samples.weights(),
     )
     if schema.focus and schema.focus.chance and plan.grids.can_move:

@@ -1,4 +1,7 @@
-"""Places a share of the crops so that each holds a *target*: a cell above the spec's number."""
+"""Aims a share of training's crops, so that each holds a cell above the spec's `focus.above`.
+
+Such a cell is a *target*. `_read/focus/` finds the targets.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -9,35 +12,53 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._sampling import streams
 from dali_cosmo._sampling.grids import Span
 
+_PICK_BOUND = 2**62  # of the random numbers that pick among a sample's targets
+
 
 class Targets(Protocol):
-    def pick(self, index: Array, chances: Array) -> tuple[Array, Array]:
-        """Whether each sample has a target, and the cell of one, picked by its random number."""
+    """The targets of a split's samples."""
+
+    def pick(self, index: Array, random_numbers: Array, /) -> tuple[Array, Array]:
+        """Pick a target in each of these samples, by that sample's random number.
+
+        Returns whether each sample has any, and the picked cells, with a column for each axis.
+        """
 
 
 class Focus(NamedTuple):
+    """The chance that a crop is aimed, and the targets that it can be aimed at."""
+
     chance: float
     targets: Targets
 
-    def moved(
+    def aim_crops(
         self,
         corner: Array,
         index: Array,
         spans: Sequence[Span],
         positions: Array,
-        when: tuple[int, int],
+        seed: int,
+        epoch: int,
     ) -> Array:
-        """The corners, with some moved to any of the crops that hold a target."""
-        chances = streams.below(streams.key("target", *when), positions, 2**62)
-        has_one, cells = self.targets.pick(index, chances)
-        aimed = np.empty_like(corner)
-        for axis, (span, cell) in enumerate(zip(spans, cells.T, strict=True)):
-            first, last = cell - span.crop + 1, cell
+        """Replace some of a batch's corners by those of crops that hold a target.
+
+        Every crop that holds the picked target is as likely. A sample without targets keeps its
+        corner.
+        """
+        random_numbers = streams.below(streams.key("target", seed, epoch), positions, _PICK_BOUND)
+        has_target, target_cells = self.targets.pick(index, random_numbers)
+
+        aimed_corner = np.empty_like(corner)
+        for axis, span in enumerate(spans):
+            last_corner = target_cells[:, axis]
+            first_corner = last_corner - span.crop + 1
             if not span.is_periodic:
-                first, last = first.clip(min=0), np.minimum(last, span.corners - 1)
-            key = streams.key("corner in focus", axis, *when)
-            aimed[:, axis] = (first + streams.below(key, positions, last - first + 1)) % span.extent
-        is_moved = has_one & streams.with_chance(
-            streams.key("focus", *when), positions, self.chance
-        )
-        return np.where(is_moved[:, None], aimed, corner)
+                first_corner = first_corner.clip(min=0)
+                last_corner = np.minimum(last_corner, span.corners - 1)
+            key = streams.key("corner in focus", axis, seed, epoch)
+            offset = streams.below(key, positions, last_corner - first_corner + 1)
+            aimed_corner[:, axis] = (first_corner + offset) % span.extent
+
+        is_chosen = streams.with_chance(streams.key("focus", seed, epoch), positions, self.chance)
+        is_aimed = has_target & is_chosen
+        return np.where(is_aimed[:, None], aimed_corner, corner)

@@ -1,4 +1,7 @@
-"""Where crops can lie in each sample. A sample's *tiles* are evaluation's side-by-side crops."""
+"""Says where crops can lie in each sample, and numbers the tiles.
+
+A sample's *tiles* are the side-by-side crops that evaluation takes from it.
+"""
 
 import dataclasses
 import functools
@@ -11,45 +14,64 @@ import numpy as np
 from dali_cosmo._arrays import Array, integers
 
 
-class Span(NamedTuple):
-    """Where a crop can lie on one axis."""
+def divide_rounding_up(dividend: Any, divisor: int) -> Any:
+    """Divide an integer, or an array of them, and round towards plus infinity."""
+    return -(-dividend // divisor)
 
-    extent: Any  # a number; or an array of them, and then so is all that follows from it
-    crop: int
-    is_periodic: bool
+
+class Span(NamedTuple):
+    """Where a crop can lie on one spatial axis.
+
+    If `extent` is an array, for samples of unequal size, then `corners` and `tiles` are arrays too.
+    """
+
+    extent: Any  # the number of cells on the axis
+    crop: int  # the number of cells in a crop
+    is_periodic: bool  # whether a crop may begin at any cell, and wrap around
     is_covered: bool = False  # whether the tiles cover every cell; the last is moved back to fit
 
     @property
     def corners(self) -> Any:
-        return self.extent if self.is_periodic else self.extent - self.crop + 1
+        """The number of cells at which a crop can begin."""
+        if self.is_periodic:
+            return self.extent
+        return self.extent - self.crop + 1
 
     @property
     def tiles(self) -> Any:
-        return -(-self.extent // self.crop) if self.is_covered else self.extent // self.crop
+        """The number of tiles along the axis."""
+        if self.is_covered:
+            return divide_rounding_up(self.extent, self.crop)
+        return self.extent // self.crop
 
-    def corners_of(self, tiles: Array) -> Array:
-        margin = 0 if self.is_covered else self.extent % self.crop // 2
-        return np.asarray(np.minimum(tiles * self.crop + margin, self.extent - self.crop))
+    def corners_of_tiles(self, tiles: Array) -> Array:
+        """Give the first cell of each of these tiles. Tiles that leave cells out are centred."""
+        corners = tiles * self.crop
+        if not self.is_covered:
+            cells_left_out = self.extent % self.crop
+            corners = corners + cells_left_out // 2
+        return np.asarray(np.minimum(corners, self.extent - self.crop))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grids:
-    """The samples, in runs that each have one grid."""
+    """The sizes of all samples, kept as *runs* of consecutive samples that have one size."""
 
-    counts: Array  # the samples in each run
-    spans: tuple[Span, ...]  # an extent that differs between the runs is an array
+    samples_per_run: Array
+    spans: tuple[Span, ...]  # one for each axis; an extent that differs between runs is an array
 
     @classmethod
-    def alike(cls, samples: int, spans: Sequence[Span]) -> "Grids":
-        return cls(integers([samples]), tuple(spans))
+    def alike(cls, num_samples: int, spans: Sequence[Span]) -> "Grids":
+        """Make the grids of samples that all have the same size."""
+        return cls(integers([num_samples]), tuple(spans))
 
     @functools.cached_property
     def num_samples(self) -> int:
-        return int(self.counts.sum())
+        return int(self.samples_per_run.sum())
 
     @functools.cached_property
     def num_tiles(self) -> int:
-        return int(self.counts @ self._tiles)
+        return int(self.samples_per_run @ self._tiles_per_sample)
 
     @property
     def can_move(self) -> bool:
@@ -57,34 +79,53 @@ class Grids:
         return any(np.any(span.corners > 1) for span in self.spans)
 
     def tiles_by_sample(self) -> Array | None:
-        """None if all have as many."""
-        return self._tiles.repeat(self.counts) if np.ptp(self._tiles) else None
+        """Give each sample's number of tiles, or None if all samples have equally many."""
+        if np.ptp(self._tiles_per_sample) == 0:
+            return None
+        return self._tiles_per_sample.repeat(self.samples_per_run)
 
     def spans_of(self, index: Array) -> Sequence[Span]:
-        """With the extents of these samples."""
-        if len(self.counts) == 1:
+        """Give the spans of these samples. Extents that differ have an entry for each sample."""
+        if len(self.samples_per_run) == 1:
             return self.spans
-        run = self._firsts[0].searchsorted(index, "right") - 1
-        return [s._replace(extent=s.extent[run]) if np.ndim(s.extent) else s for s in self.spans]
+        run = self._first_samples.searchsorted(index, "right") - 1
+        spans = []
+        for span in self.spans:
+            if np.ndim(span.extent):
+                span = span._replace(extent=span.extent[run])
+            spans.append(span)
+        return spans
 
-    def tiles_at(self, numbers: Array) -> tuple[Array, Array]:
-        """The sample and the corner of each of these tiles, which are numbered right through."""
-        first_samples, first_tiles = self._firsts
-        run = first_tiles.searchsorted(numbers, "right") - 1
-        index, tile = np.divmod(numbers - first_tiles[run], self._tiles[run])
-        index += first_samples[run]
-        corner = np.empty((len(index), len(self.spans)), np.int64)
-        for axis, span in reversed(list(enumerate(self.spans_of(index)))):
-            tile, place = np.divmod(tile, span.tiles)
-            corner[:, axis] = span.corners_of(place)
+    def tiles_at(self, tile_numbers: Array) -> tuple[Array, Array]:
+        """Give the sample and the corner of each of these tiles.
+
+        Tiles are numbered through one sample after another, and in C order within a sample.
+        """
+        run = self._first_tiles.searchsorted(tile_numbers, "right") - 1
+        tile_in_run = tile_numbers - self._first_tiles[run]
+        sample_in_run, tile_in_sample = np.divmod(tile_in_run, self._tiles_per_sample[run])
+        index = self._first_samples[run] + sample_in_run
+
+        spans = self.spans_of(index)
+        corner = np.empty((len(index), len(spans)), np.int64)
+        for axis in reversed(range(len(spans))):
+            tile_in_sample, tile_on_axis = np.divmod(tile_in_sample, spans[axis].tiles)
+            corner[:, axis] = spans[axis].corners_of_tiles(tile_on_axis)
         return index, corner
 
     @functools.cached_property
-    def _tiles(self) -> Array:
-        return np.broadcast_to(math.prod(span.tiles for span in self.spans), self.counts.shape)
+    def _tiles_per_sample(self) -> Array:
+        """For each run, the number of tiles in one of its samples."""
+        tiles = math.prod(span.tiles for span in self.spans)
+        return np.broadcast_to(tiles, self.samples_per_run.shape)
 
     @functools.cached_property
-    def _firsts(self) -> Array:
-        """Each run's first sample, and its first tile."""
-        sizes = np.stack([self.counts, self.counts * self._tiles])
-        return np.asarray(sizes.cumsum(1) - sizes)
+    def _first_samples(self) -> Array:
+        """For each run, the number of its first sample."""
+        return np.asarray(self.samples_per_run.cumsum() - self.samples_per_run)
+
+    @functools.cached_property
+    def _first_tiles(self) -> Array:
+        """For each run, the number of its first tile."""
+        tiles_per_run = self.samples_per_run * self._tiles_per_sample
+        return np.asarray(tiles_per_run.cumsum() - tiles_per_run)

@@ -1,7 +1,8 @@
-"""From a step of a mixture to the loader whose turn it is, and to that loader's batch.
+"""The plan of a `Mix`: which loader gives the batch at each step, and which of its batches that is.
 
-Shares of 2.5 and 1.5 batches give 3 and 1 in some epochs, and 2 and 2 in the others. These counts
-repeat after a fixed number of epochs, so any epoch knows at once how far each loader has come.
+The loaders share an epoch's steps by their weights. Shares of 2.5 and 1.5 batches give 3 and 1 in
+some epochs, and 2 and 2 in the others. These counts repeat after a fixed number of epochs, so any
+epoch knows at once how far each loader has come.
 """
 
 import itertools
@@ -15,30 +16,35 @@ from dali_cosmo._arrays import Array, integers
 from dali_cosmo._sampling import streams
 from dali_cosmo._sampling.plan import Cursor, Schedule
 
-_PERIOD = 1024
+_PERIOD = 1024  # epochs, after which the counts repeat
 _STRIDE = 633  # odd, and near the golden section of the period, so that rounding evens out soon
-_STEPS_AT_ONCE = 4096
+_STEPS_PER_PAGE = 4096
 
 
-class _Turns(NamedTuple):
-    """Some neighbouring steps of an epoch."""
+class _Page(NamedTuple):
+    """Consecutive steps of one epoch. They are drawn together, as an epoch may be immense."""
 
     epoch: int
-    start: int
-    loaders: Array  # whose turn each is
-    earlier: Array  # for each loader: the batches that it has given before these
+    start: int  # the first of the steps
+    loader_of_step: Array
+    batches_before: Array  # for each loader: how many it has given since the first epoch began
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.loader_of_step)
 
 
 class MixingPlan(Schedule):
+    """Interleaves the batches of several loaders, in a seeded order. A position is one batch."""
+
     is_training = True
 
     def __init__(self, lengths: Sequence[int], weights: Sequence[float] | None, seed: int) -> None:
-        self.lengths, self._seed = lengths, seed
-        sums = list(itertools.accumulate(map(Fraction, weights or lengths)))
-        ends = integers([0, *(each * self.size * _PERIOD // sums[-1] for each in sums)])
-        offsets = (np.arange(_PERIOD) * _STRIDE + streams.key("shares", seed) % _PERIOD) % _PERIOD
-        self._counts = np.diff((ends + offsets[:, None]) // _PERIOD)  # by epoch and loader
-        self._latest: _Turns | None = None
+        """`lengths` has the number of batches in each loader's epoch: the default weights."""
+        self.lengths = lengths
+        self._seed = seed
+        self._batch_counts = _share_steps(self.size, weights or lengths, seed)
+        self._latest_page: _Page | None = None
 
     @property
     def size(self) -> int:
@@ -52,24 +58,49 @@ class MixingPlan(Schedule):
         return max(0, self.size - position)
 
     def draw(self, cursor: Cursor) -> tuple[int, int]:
-        """The number of a loader, and how many batches it has given since the first epoch."""
-        epoch, position = cursor
-        turns = self._latest
-        if not turns or turns.epoch != epoch or turns.start > position:
-            periods, rest = divmod(epoch, _PERIOD)
-            earlier = periods * self._counts.sum(0) + self._counts[:rest].sum(0)
-            turns = self._turns(epoch, 0, earlier)
-        while position >= turns.start + len(turns.loaders):
-            counts = np.bincount(turns.loaders, minlength=len(self.lengths))
-            turns = self._turns(epoch, turns.start + len(turns.loaders), turns.earlier + counts)
-        self._latest = turns
-        step = position - turns.start
-        loader = int(turns.loaders[step])
-        given = turns.earlier[loader] + np.count_nonzero(turns.loaders[:step] == loader)
-        return loader, int(given)
+        """Give the number of this step's loader, and how many batches that has given before."""
+        page = self._find_page(cursor)
+        self._latest_page = page
+        step = cursor.position - page.start
+        loader = int(page.loader_of_step[step])
+        earlier_in_page = np.count_nonzero(page.loader_of_step[:step] == loader)
+        return loader, int(page.batches_before[loader] + earlier_in_page)
 
-    def _turns(self, epoch: int, start: int, earlier: Array) -> _Turns:
-        steps = np.arange(start, min(start + _STEPS_AT_ONCE, self.size))
-        order = streams.shuffled(streams.key("mixture", self._seed, epoch), steps, self.size)
-        ends = self._counts[epoch % _PERIOD].cumsum()
-        return _Turns(epoch, start, ends.searchsorted(order, "right"), earlier)
+    def _find_page(self, cursor: Cursor) -> _Page:
+        """Go forward to the cursor's page, from the latest one or else from the epoch's first."""
+        epoch, position = cursor
+        page = self._latest_page
+        if page is None or page.epoch != epoch or page.start > position:
+            page = self._draw_page(epoch, 0, self._batches_before_epoch(epoch))
+        while position >= page.stop:
+            batches_in_page = np.bincount(page.loader_of_step, minlength=len(self.lengths))
+            page = self._draw_page(epoch, page.stop, page.batches_before + batches_in_page)
+        return page
+
+    def _batches_before_epoch(self, epoch: int) -> Array:
+        periods, epoch_in_period = divmod(epoch, _PERIOD)
+        in_whole_periods = periods * self._batch_counts.sum(axis=0)
+        return np.asarray(in_whole_periods + self._batch_counts[:epoch_in_period].sum(axis=0))
+
+    def _draw_page(self, epoch: int, start: int, batches_before: Array) -> _Page:
+        """Shuffle the epoch's batches, which are numbered through one loader after another."""
+        steps = np.arange(start, min(start + _STEPS_PER_PAGE, self.size))
+        batches = streams.shuffled(streams.key("mixture", self._seed, epoch), steps, self.size)
+        loader_ends = self._batch_counts[epoch % _PERIOD].cumsum()
+        return _Page(epoch, start, loader_ends.searchsorted(batches, "right"), batches_before)
+
+
+def _share_steps(num_steps: int, weights: Sequence[float], seed: int) -> Array:
+    """Count each loader's batches (columns) in each epoch of the period (rows).
+
+    The loaders' exact shares are laid end to end. Each epoch adds its own offset, of less than one
+    step, to the edges between them, and rounds those down.
+    """
+    running_totals = list(itertools.accumulate(Fraction(weight) for weight in weights))
+    # Edges and offsets are counted in units of 1 / _PERIOD steps.
+    share_ends = [total * num_steps * _PERIOD // running_totals[-1] for total in running_totals]
+    edges = integers([0, *share_ends])
+    first_offset = streams.key("shares", seed) % _PERIOD
+    offsets = (first_offset + np.arange(_PERIOD) * _STRIDE) % _PERIOD
+    rounded_edges = (edges + offsets[:, None]) // _PERIOD
+    return np.diff(rounded_edges)

@@ -1,6 +1,7 @@
-"""From a position in an epoch to this shard's samples, crops, symmetries and dropout.
+"""Plans, which map a position in an epoch to one shard's samples, crops, symmetries and dropout.
 
-Positions count an epoch's samples over all shards. With two shards of batch size 2:
+A *shard* is one data-parallel rank's share of the batches. Positions count an epoch's samples over
+all shards, and in one *step* every shard takes a batch. With two shards of batch size 2:
 
     position   0  1 | 2  3 || 4  5 | 6  7 || 8
     shard      0  0 | 1  1 || 0  0 | 1  1 || 0  (1: padding)    <- in evaluation only
@@ -19,73 +20,88 @@ from dali_cosmo._arrays import Array, integers
 from dali_cosmo._errors import SpecError
 from dali_cosmo._sampling import streams
 from dali_cosmo._sampling.focus import Focus
-from dali_cosmo._sampling.grids import Grids, Span
+from dali_cosmo._sampling.grids import Grids, Span, divide_rounding_up
 from dali_cosmo._sampling.visits import Visits
 
 Shuffle = Literal["global", "shard", False]
 
 
 class Cursor(NamedTuple):
+    """The place of a batch: an epoch, and the first position of the batch's step in it."""
+
     epoch: int
     position: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Draws:
-    """What was chosen for one shard's batch, with a row for each sample."""
+    """What was chosen for one shard's batch. Each array has a row for each sample."""
 
-    index: Array
-    corner: Array  # in cells of the region, a column per axis
+    index: Array  # the sample's number in its split
+    corner: Array  # of the crop, in cells from the region's start; a column for each spatial axis
     symmetry: Array  # an index in `Geometry.symmetries`
-    dropped: dict[str, Array]
-    valid: Array
+    dropped: dict[str, Array]  # for each label with `dropout`: whether the row loses it
+    valid: Array  # False for a row that only pads evaluation's last step
 
     @classmethod
     def one(cls, index: int, corner: Sequence[int], symmetry: int = 0) -> "Draws":
+        """Make the draws of a batch that holds a single sample."""
         return cls(
-            integers([index]), integers([corner]), integers([symmetry]), {}, np.ones(1, bool)
+            index=integers([index]),
+            corner=integers([corner]),
+            symmetry=integers([symmetry]),
+            dropped={},
+            valid=np.ones(1, bool),
         )
 
 
 class Schedule(ABC):
-    """The cursors of one epoch after another."""
+    """Divides epochs into steps, and moves a cursor through them."""
 
     is_training: ClassVar[bool]
 
     @property
     @abstractmethod
     def size(self) -> int:
-        """The positions in an epoch."""
+        """The number of positions in an epoch."""
 
     @property
     @abstractmethod
     def global_batch(self) -> int:
-        """The positions in a step."""
+        """The number of positions in a step, over all shards."""
 
     @abstractmethod
     def steps_from(self, position: int) -> int:
-        """How many batches an epoch has from this position on."""
+        """Count the batches that this shard gets from `position` to the end of the epoch."""
 
     def after(self, cursor: Cursor, steps: int = 1) -> Cursor:
-        left = self.steps_from(cursor.position)
-        if steps < left or steps == 0:
+        """Advance a cursor by some steps, into later epochs if need be."""
+        steps_remaining = self.steps_from(cursor.position)
+        if steps < steps_remaining or steps == 0:
             return Cursor(cursor.epoch, cursor.position + steps * self.global_batch)
-        epochs, steps = divmod(steps - left, self.steps_from(0) or 1)
-        return Cursor(cursor.epoch + 1 + epochs, steps * self.global_batch)
+        steps_per_epoch = max(1, self.steps_from(0))
+        whole_epochs, step = divmod(steps - steps_remaining, steps_per_epoch)
+        return Cursor(cursor.epoch + 1 + whole_epochs, step * self.global_batch)
 
     def cursors(self, start: Cursor, epochs: int | None = None) -> Iterator[Cursor]:
-        """The cursor of each batch from `start` on, for `epochs` epochs or for ever."""
-        cursor = start if self.steps_from(start.position) else Cursor(start.epoch + 1, 0)
-        while self.steps_from(0) and (epochs is None or cursor.epoch < start.epoch + epochs):
+        """Yield the cursor of each batch from `start` on, for `epochs` epochs or for ever."""
+        if self.steps_from(0) == 0:
+            return
+        cursor = start
+        if self.steps_from(start.position) == 0:
+            cursor = Cursor(start.epoch + 1, 0)
+        while epochs is None or cursor.epoch < start.epoch + epochs:
             yield cursor
             cursor = self.after(cursor)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan(Schedule):
+    """A schedule that also says what one shard's batch holds at each cursor."""
+
     grids: Grids
-    epoch_size: int | None
-    batch_size: int
+    epoch_size: int | None  # None means a position for each tile
+    batch_size: int  # of one shard
     shard_id: int
     num_shards: int
 
@@ -98,42 +114,54 @@ class Plan(Schedule):
         return self.epoch_size or self.grids.num_tiles
 
     def idle_shards(self, position: int) -> int:
-        """How many shards get no row in the last step of a pass from this position."""
+        """Count the shards that get no row in the last step of a pass from this position."""
         return 0
 
     @abstractmethod
-    def draw(self, cursor: Cursor) -> Draws: ...
+    def draw(self, cursor: Cursor) -> Draws:
+        """Choose this shard's batch at a cursor. The same cursor always gives the same draws."""
 
     def stand_ins(self, unreadable: int, count: int) -> Array:
-        """Samples to try in the place of one."""
-        samples = self.grids.num_samples
-        tries = np.arange(min(count, samples))
-        return streams.shuffled(streams.key("stand-in", unreadable), tries, samples)
+        """Choose up to `count` samples to try in the place of one that cannot be read."""
+        num_samples = self.grids.num_samples
+        attempts = np.arange(min(count, num_samples))
+        return streams.shuffled(streams.key("stand-in", unreadable), attempts, num_samples)
 
-    def _own_positions(self, cursor: Cursor, count: int) -> Array:
-        return np.arange(count) + (cursor.position + self.shard_id * count)
+    def _consecutive_positions(self, cursor: Cursor, rows_per_shard: int) -> Array:
+        """Give this shard's positions in a step that is cut into one equal run for each shard."""
+        first = cursor.position + self.shard_id * rows_per_shard
+        return np.arange(rows_per_shard) + first
 
 
-def _random_corners(spans: Sequence[Span], positions: Array, *purpose: int | str) -> Array:
+def _draw_corners(spans: Sequence[Span], positions: Array, *key_parts: int | str) -> Array:
+    """Draw a crop's corner for each position, uniformly from those that the spans allow."""
     corners = np.zeros((len(positions), len(spans)), np.int64)
     for axis, span in enumerate(spans):
-        if isinstance(count := span.corners, np.ndarray) or count > 1:
-            corners[:, axis] = streams.below(
-                streams.key("corner", axis, *purpose), positions, count
-            )
+        num_corners = span.corners
+        if isinstance(num_corners, np.ndarray) or num_corners > 1:
+            key = streams.key("corner", axis, *key_parts)
+            corners[:, axis] = streams.below(key, positions, num_corners)
     return corners
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingPlan(Plan):
+    """Draws samples in a seeded order, each with a random crop, symmetry and dropout.
+
+    Every batch is full, so positions after an epoch's last whole step are left out.
+
+    With `shuffle="shard"`, the files are lined up in a seeded order that all epochs share. Each
+    shard keeps to one stretch of that line, and so to few files.
+    """
+
     is_training = True
 
     seed: int
     num_symmetries: int
-    dropout: dict[str, float]
+    dropout: dict[str, float]  # for each label that has one: the chance that a row loses it
     shuffle: Shuffle
-    runs: Array  # the number of samples in each file, which `shuffle="shard"` keeps together
-    by_file: Array | None = None  # the samples of those runs, if they are not numbered in turn
+    samples_per_file: Array
+    samples_by_file: Array | None = None  # one file's after another's; None if that is 0, 1, 2, ...
     weights: Array | None = None  # for each sample; by default, its number of tiles
     focus: Focus | None = None
 
@@ -144,127 +172,173 @@ class TrainingPlan(Plan):
                 f"batch of {self.global_batch} ({self.batch_size} on each of {self.num_shards} "
                 "shards). Lower `batch_size`, or raise `epoch_size`."
             )
-        if self.shuffle == "shard" and (samples := self.grids.num_samples) < self.num_shards:
+        if self.shuffle == "shard" and self.grids.num_samples < self.num_shards:
             raise SpecError(
-                f"shuffle: 'shard' cannot share {samples} samples among {self.num_shards} "
-                "shards. Use 'global'."
+                f"shuffle: 'shard' cannot share {self.grids.num_samples} samples among "
+                f"{self.num_shards} shards. Use 'global'."
             )
 
     def steps_from(self, position: int) -> int:
         return max(0, self.size - position) // self.global_batch
 
     def draw(self, cursor: Cursor) -> Draws:
-        positions = self._own_positions(cursor, self.batch_size)
-        if self.shuffle == "shard":  # shards take positions in turn, so batch_size changes no draw
-            positions = np.arange(0, self.global_batch, self.num_shards)
-            positions += cursor.position + self.shard_id
-        when = self.seed, cursor.epoch
-        index = self._samples(cursor.epoch, positions)
-        corner = _random_corners(spans := self.grids.spans_of(index), positions, *when)
-        return Draws(
-            index=index,
-            corner=self.focus.moved(corner, index, spans, positions, when)
-            if self.focus
-            else corner,
-            symmetry=streams.below(streams.key("symmetry", *when), positions, self.num_symmetries),
-            dropped={
-                name: streams.with_chance(streams.key("drop", name, *when), positions, chance)
-                for name, chance in self.dropout.items()
-            },
-            valid=np.ones(self.batch_size, bool),
-        )
+        epoch = cursor.epoch
+        positions = self._positions_at(cursor)
+        index = self._samples_at(epoch, positions)
+
+        spans = self.grids.spans_of(index)
+        corner = _draw_corners(spans, positions, self.seed, epoch)
+        if self.focus:
+            corner = self.focus.aim_crops(corner, index, spans, positions, self.seed, epoch)
+
+        symmetry_key = streams.key("symmetry", self.seed, epoch)
+        symmetry = streams.below(symmetry_key, positions, self.num_symmetries)
+
+        dropped = {}
+        for name, chance in self.dropout.items():
+            dropout_key = streams.key("drop", name, self.seed, epoch)
+            dropped[name] = streams.with_chance(dropout_key, positions, chance)
+        return Draws(index, corner, symmetry, dropped, valid=np.ones(self.batch_size, bool))
 
     def stand_ins(self, unreadable: int, count: int) -> Array:
-        if self.weights is None or not self._visits:
+        if self.weights is None or self._visits is None:
             return super().stand_ins(unreadable, count)
+        # Stand-ins follow the weights too, so a sample of weight 0 is never delivered.
         key = streams.key("stand-in", unreadable)
-        visits = streams.shuffled(key, np.arange(min(count, self.size)), self.size)
-        return self._as_stored(self._visits.samples(key, visits))
+        attempts = np.arange(min(count, self.size))
+        visits = streams.shuffled(key, attempts, self.size)
+        return self._samples_in_line(self._visits.samples(key, visits))
 
-    def _samples(self, epoch: int, positions: Array) -> Array:
-        """What is shuffled is the samples, again and again; or with weights, the epoch's visits."""
-        count = self.size if self._visits else self.grids.num_samples
-        if self.shuffle is False:
-            places = positions % count
-        elif self.shuffle == "global":
-            places = streams.shuffled(streams.key("order", self.seed, epoch), positions, count)
+    def _positions_at(self, cursor: Cursor) -> Array:
+        """Give this shard's positions in the step at a cursor."""
+        if self.shuffle != "shard":
+            return self._consecutive_positions(cursor, self.batch_size)
+        # The shards take the positions alternately, so that `batch_size` changes no draw.
+        first = cursor.position + self.shard_id
+        return np.arange(0, self.global_batch, self.num_shards) + first
+
+    def _samples_at(self, epoch: int, positions: Array) -> Array:
+        """Give the sample at each of these positions of an epoch."""
+        if self._visits is None:
+            # An epoch that is longer than the split goes through the samples again and again.
+            places = self._shuffle(epoch, positions, self.grids.num_samples)
         else:
-            start, stop = (count * (self.shard_id + i) // self.num_shards for i in (0, 1))
-            key = streams.key("shard order", self.seed, epoch, self.shard_id)
-            places = start + streams.shuffled(key, positions // self.num_shards, stop - start)
-        if self._visits:
-            places = self._visits.samples(streams.key("visits", self.seed, epoch), places)
-        return self._as_stored(places)
+            visits = self._shuffle(epoch, positions, self.size)
+            places = self._visits.samples(streams.key("visits", self.seed, epoch), visits)
+        return self._samples_in_line(places)
+
+    def _shuffle(self, epoch: int, positions: Array, count: int) -> Array:
+        """Give the item of `range(count)` that the epoch's order has at each position."""
+        if self.shuffle is False:
+            return positions % count
+        if self.shuffle == "global":
+            return streams.shuffled(streams.key("order", self.seed, epoch), positions, count)
+        start = count * self.shard_id // self.num_shards
+        stop = count * (self.shard_id + 1) // self.num_shards
+        key = streams.key("shard order", self.seed, epoch, self.shard_id)
+        positions_in_shard = positions // self.num_shards
+        return start + streams.shuffled(key, positions_in_shard, stop - start)
 
     @functools.cached_property
     def _visits(self) -> Visits | None:
-        weights = self.grids.tiles_by_sample() if self.weights is None else self.weights
-        if weights is not None and self.shuffle == "shard":
-            weights = weights[self._as_stored(np.arange(len(weights)))]
-        return None if weights is None else Visits(weights, self.size)
+        """The sharing of an epoch among the samples in line. None if all weigh the same."""
+        weights = self.weights
+        if weights is None:
+            weights = self.grids.tiles_by_sample()
+        if weights is None:
+            return None
+        if self.shuffle == "shard":
+            weights = weights[self._samples_in_line(np.arange(len(weights)))]
+        return Visits(weights, self.size)
 
-    def _as_stored(self, places: Array) -> Array:
+    def _samples_in_line(self, places: Array) -> Array:
+        """Give the samples at these places in the line. Only "shard" reorders that line."""
         if self.shuffle != "shard":
             return places
-        ends, shifts = self._reordered_runs
-        places = places + shifts[ends.searchsorted(places, "right")]
-        return np.asarray(places if self.by_file is None else self.by_file[places])
+        file_ends, shifts = self._line_of_files
+        file_in_line = file_ends.searchsorted(places, "right")
+        stored_places = places + shifts[file_in_line]
+        if self.samples_by_file is None:
+            return np.asarray(stored_places)
+        return np.asarray(self.samples_by_file[stored_places])
 
     @functools.cached_property
-    def _reordered_runs(self) -> tuple[Array, Array]:
-        """With the files in a seeded order: where each ends, and the shift to its stored place."""
-        count = len(self.runs)
-        order = streams.shuffled(streams.key("files", self.seed), np.arange(count), count)
-        ends = np.cumsum(self.runs[order])
-        return ends, np.cumsum(self.runs)[order] - ends
+    def _line_of_files(self) -> tuple[Array, Array]:
+        """For each file in line: where its samples end, and the shift to their stored places."""
+        num_files = len(self.samples_per_file)
+        order = streams.shuffled(streams.key("files", self.seed), np.arange(num_files), num_files)
+        ends_in_line = np.cumsum(self.samples_per_file[order])
+        stored_ends = np.cumsum(self.samples_per_file)[order]
+        return ends_in_line, stored_ends - ends_in_line
 
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationPlan(Plan):
-    """Without padding, the last step takes rows from the one before until each shard has one."""
+    """Goes through all tiles in order, with no symmetry or dropout. No seed changes it.
+
+    With an `epoch_size`, it takes that many evenly spaced samples, each with a fixed random crop.
+
+    The last step may be short. With padding, all shards get equally many rows in it, and surplus
+    rows are marked as not valid. Without padding, the step before it holds back enough positions
+    for each shard to have one. Where that cannot be done, the last shards get no batch: they are
+    *idle*.
+    """
 
     is_training = False
 
     is_padded: bool = True
 
     def idle_shards(self, position: int) -> int:
-        if self.is_padded or not (left := max(0, self.size - position)):
+        remaining = self.size - position
+        if self.is_padded or remaining <= 0 or self._can_hold_back(remaining):
             return 0
-        return 0 if self._borrows(left) else max(0, self.num_shards - self._in_last_step(left))
+        rows_in_last_step = (remaining - 1) % self.global_batch + 1
+        return max(0, self.num_shards - rows_in_last_step)
 
     def steps_from(self, position: int) -> int:
-        is_idle = self.shard_id >= self.num_shards - self.idle_shards(position)
-        return -(-max(0, self.size - position) // self.global_batch) - is_idle
+        steps = divide_rounding_up(max(0, self.size - position), self.global_batch)
+        first_idle_shard = self.num_shards - self.idle_shards(position)
+        if self.shard_id >= first_idle_shard:
+            return steps - 1
+        return steps
 
     def after(self, cursor: Cursor, steps: int = 1) -> Cursor:
         epoch, position = super().after(cursor, steps)
-        if steps and position and self._borrows(self.size - position + self.global_batch):
+        remaining_one_step_earlier = self.size - position + self.global_batch
+        if steps and position and self._can_hold_back(remaining_one_step_earlier):
             position = min(position, self.size - self.num_shards)
         return Cursor(epoch, position)
 
-    def _in_last_step(self, left: int) -> int:
-        return (left - 1) % self.global_batch + 1
-
-    def _borrows(self, left: int) -> bool:
-        return not self.is_padded and self.batch_size > 1 and left > self.global_batch
-
-    def _positions(self, cursor: Cursor) -> Array:
-        left = self.size - cursor.position
-        rows = min(self.global_batch, left - self.num_shards * self._borrows(left))
-        if self.is_padded:
-            return self._own_positions(cursor, -(-rows // self.num_shards))
-        each, longer = divmod(rows, self.num_shards)
-        first = cursor.position + self.shard_id * each + min(self.shard_id, longer)
-        return first + np.arange(max(1, each + (self.shard_id < longer)))
-
     def draw(self, cursor: Cursor) -> Draws:
-        positions = self._positions(cursor)
+        positions = self._positions_at(cursor)
         valid = positions < self.size
-        positions = positions.clip(max=self.size - 1)
+        positions = positions.clip(max=self.size - 1)  # padding repeats the last position
         if self.epoch_size:
-            tiles = integers([p * self.grids.num_tiles // self.size for p in positions.tolist()])
-            index, _ = self.grids.tiles_at(tiles)
-            corner = _random_corners(self.grids.spans_of(index), positions, "evaluation")
+            num_tiles = self.grids.num_tiles
+            # These are Python's integers, since the product may not fit into 64 bits.
+            tiles = [position * num_tiles // self.size for position in positions.tolist()]
+            index, _ = self.grids.tiles_at(integers(tiles))
+            corner = _draw_corners(self.grids.spans_of(index), positions, "evaluation")
         else:
             index, corner = self.grids.tiles_at(positions)
-        return Draws(index, corner, np.zeros_like(index), {}, valid)
+        return Draws(index, corner, symmetry=np.zeros_like(index), dropped={}, valid=valid)
+
+    def _can_hold_back(self, remaining: int) -> bool:
+        """Whether a step with so many positions to go leaves one for each shard in the next."""
+        is_last_step = remaining <= self.global_batch
+        return not self.is_padded and self.batch_size > 1 and not is_last_step
+
+    def _positions_at(self, cursor: Cursor) -> Array:
+        """Give this shard's positions in the step at a cursor. Padding lies past the end."""
+        available = self.size - cursor.position
+        if self._can_hold_back(available):
+            available -= self.num_shards
+        rows = min(self.global_batch, available)
+        if self.is_padded:
+            return self._consecutive_positions(cursor, divide_rounding_up(rows, self.num_shards))
+        rows_per_shard, shards_with_one_more = divmod(rows, self.num_shards)
+        earlier_rows = self.shard_id * rows_per_shard + min(self.shard_id, shards_with_one_more)
+        num_rows = rows_per_shard
+        if self.shard_id < shards_with_one_more:
+            num_rows += 1
+        return cursor.position + earlier_rows + np.arange(max(1, num_rows))

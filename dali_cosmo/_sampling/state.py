@@ -1,6 +1,7 @@
-"""The saved state: a cursor, and enough settings to refuse it for another stream of batches.
+"""Writes and reads a loader's saved state, the dict of `state_dict()`.
 
-Users store these. Version 1 must load in every later release.
+A state holds a cursor, and enough settings to refuse it for another stream of batches. Users store
+states, so version 1 must load in every later release.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,30 +12,49 @@ from dali_cosmo._sampling.plan import Cursor, Schedule
 
 VERSION = 1
 
-
+# The settings that decide a stream of batches, each as a text, by name.
 Facts = dict[str, str]
-Remedies = dict[tuple[str, str | None], str]  # the spec's key that gives a fact this value
+# For a fact's name and a value of it (None for "not set"): what to write in the spec to get that.
+Remedies = dict[tuple[str, str | None], str]
 
 
-def _as_it_is(saved: Facts) -> tuple[Facts, Remedies]:
-    return saved, {}
+def _migrate_nothing(saved_facts: Facts) -> tuple[Facts, Remedies]:
+    return saved_facts, {}
 
 
 class Identity(NamedTuple):
-    """What decides a loader's batches."""
+    """What decides a loader's batches. A state loads only if it was saved with the same facts."""
 
     facts: Facts
-    idle: set[str]  # keys that change nothing for these files, whatever a state says of them
+    idle: set[str]  # facts that change nothing for these files, whatever a state says of them
     remedies: Remedies
-    # Puts the facts of an earlier release's state as this one would, and gives further remedies.
-    migrated: Callable[[Facts], tuple[Facts, Remedies]] = _as_it_is
+    # Rewrites the facts of an earlier release's state as this one would, and adds remedies.
+    migrated: Callable[[Facts], tuple[Facts, Remedies]] = _migrate_nothing
 
 
 def dump(cursor: Cursor, identity: Identity) -> dict[str, Any]:
-    return {"version": VERSION, **cursor._asdict(), "stream": dict(identity.facts)}
+    """Make the state that resumes at a cursor. It holds only what JSON can."""
+    return {
+        "version": VERSION,
+        "epoch": cursor.epoch,
+        "position": cursor.position,
+        "stream": dict(identity.facts),
+    }
 
 
 def load(state: Mapping[str, Any], identity: Identity, plan: Schedule) -> Cursor:
+    """Give a state's cursor. Raise a `SpecError` if it is damaged, or belongs to other batches."""
+    _require_well_formed(state)
+    cursor = Cursor(state["epoch"], state["position"])
+    _require_same_stream(dict(state["stream"]), identity, cursor.epoch)
+    if cursor.position >= plan.size:
+        raise SpecError(
+            f"The state is damaged: position {cursor.position} is past the epoch's end."
+        )
+    return cursor
+
+
+def _require_well_formed(state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
         raise SpecError(f"{brief(state)} is not a loader's state. Pass what state_dict() gave.")
     if state["version"] != VERSION:
@@ -42,29 +62,40 @@ def load(state: Mapping[str, Any], identity: Identity, plan: Schedule) -> Cursor
             f"The state has format version {brief(state['version'])}, but this release reads only "
             f"{VERSION}. Upgrade dali_cosmo."
         )
-    epoch, position, saved = (state.get(key) for key in ("epoch", "position", "stream"))
-    are_counts = all(type(number) is int and number >= 0 for number in (epoch, position))
-    are_facts = isinstance(saved, Mapping) and all(type(fact) is str for fact in saved.values())
-    if not are_counts or not are_facts:
+    has_cursor = _is_count(state.get("epoch")) and _is_count(state.get("position"))
+    facts = state.get("stream")
+    has_facts = isinstance(facts, Mapping) and all(type(fact) is str for fact in facts.values())
+    if not (has_cursor and has_facts):
         raise SpecError(f"The state is damaged: {brief(state)}. Pass what state_dict() gave.")
-    stream, idle = identity.facts, identity.idle
-    saved, known = identity.migrated(dict(state["stream"]))
-    known = identity.remedies | known
-    keys = [key for key in {**stream, **saved} if saved.get(key) != stream.get(key)]
-    if keys := [key for key in keys if key not in idle]:
-        differences = "; ".join(
-            f"{key} was {saved.get(key, 'not set')} and is now {stream.get(key, 'not set')}"
-            for key in keys
-        )
-        remedies = [
-            text for (key, was), text in known.items() if key in keys and saved.get(key) == was
-        ]
-        undo = f"To resume it, write {', and '.join(remedies)}" if remedies else "Undo the change"
-        raise SpecError(
-            f"The state belongs to another stream of batches: {differences}. {undo}, or go on "
-            f"from the start of its epoch with set_epoch({epoch})."
-        )
-    cursor = Cursor(state["epoch"], state["position"])
-    if cursor.position >= plan.size:
-        raise SpecError(f"The state is damaged: position {position} is past the epoch's end.")
-    return cursor
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value >= 0  # `isinstance` would let True and False through
+
+
+def _require_same_stream(saved_facts: Facts, identity: Identity, epoch: int) -> None:
+    """Raise an error that lists the facts that have changed, and says how to change them back."""
+    saved_facts, further_remedies = identity.migrated(saved_facts)
+    changed = []
+    for name in identity.facts | saved_facts:
+        if saved_facts.get(name) != identity.facts.get(name) and name not in identity.idle:
+            changed.append(name)
+    if not changed:
+        return
+
+    differences = []
+    for name in changed:
+        old_value = saved_facts.get(name, "not set")
+        new_value = identity.facts.get(name, "not set")
+        differences.append(f"{name} was {old_value} and is now {new_value}")
+    remedies = []
+    for (name, value), remedy in (identity.remedies | further_remedies).items():
+        if name in changed and saved_facts.get(name) == value:
+            remedies.append(remedy)
+    advice = "Undo the change"
+    if remedies:
+        advice = f"To resume it, write {', and '.join(remedies)}"
+    raise SpecError(
+        f"The state belongs to another stream of batches: {'; '.join(differences)}. {advice}, or "
+        f"go on from the start of its epoch with set_epoch({epoch})."
+    )

@@ -1,7 +1,9 @@
-"""Random numbers as pure functions of a key and a position.
+"""Random numbers and permutations, as pure functions of a key and a position.
 
-The arithmetic is all here, so no library's upgrade can change the numbers that a seed gives.
-Do not change it: a seed must give the same batches in every release.
+A key names a stream of random numbers, and any position in it can be computed without the earlier
+ones. The arithmetic is all here, so no library's upgrade can change the numbers that a seed gives.
+Do not change it, nor the words that callers make keys from: a seed must give the same batches in
+every release.
 """
 
 import functools
@@ -15,95 +17,122 @@ from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._jit.memory import Numbers, on_stack
 from dali_cosmo._jit.values import as_value
 
-_ROUNDS = range(8)
+_KEY_BYTES = 8
+_FLOAT64_STEPS = 2**53  # the evenly spaced numbers in [0, 1) that a float64 holds exactly
+_FEISTEL_ROUNDS = range(8)  # a kernel unrolls its loops over this
+_FEWEST_HALF_BITS = 4
 
 
 @functools.lru_cache(256)
 def key(*parts: int | str) -> int:
-    """A key for one purpose, such as `key("order", seed, epoch)`."""
-    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    """Make the 64-bit key of the stream for one purpose, such as `key("order", seed, epoch)`."""
+    text = "/".join(map(str, parts))
+    digest = hashlib.blake2b(text.encode(), digest_size=_KEY_BYTES).digest()
     return int.from_bytes(digest, "little")
 
 
-def _hash(secret: Any, counter: Any) -> Any:
-    """The `counter`-th output of the SplitMix64 generator seeded with `secret`."""
-    z = secret + (counter + 1) * 0x9E3779B97F4A7C15
-    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
-    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
-    return z ^ (z >> 31)
+def hashed(keys: Array, counters: Array) -> Array:
+    """Give 64 random bits for each pair of a uint64 key and a counter."""
+    return np.asarray(_splitmix64(keys, counters.astype(np.uint64)))
 
 
-def _unsigned(number: Any) -> Any:
+def below(stream_key: int, positions: Array, bound: int | Array) -> Array:
+    """Give a uniform integer in [0, bound) for each position, which may have a bound of its own."""
+    if isinstance(bound, np.ndarray):
+        bits = hashed(np.array([stream_key], np.uint64), positions)
+        return np.asarray(bits % bound.astype(np.uint64), np.int64)
+    return _run_on_copy(_below_in_place, stream_key, positions, bound)
+
+
+def one_below(stream_key: Any, position: Any, bound: Any) -> Any:
+    """Inside a kernel, give the integer that `below` gives for one position."""
+    bits = _splitmix64(_as_uint64(stream_key), _as_uint64(position))
+    return (bits % _as_uint64(bound)).view(np.int64)
+
+
+def with_chance(stream_key: int, positions: Array, chance: float) -> Array:
+    """Give a boolean for each position, which is True with that probability."""
+    return below(stream_key, positions, _FLOAT64_STEPS) < chance * _FLOAT64_STEPS
+
+
+def shuffled(stream_key: int, positions: Array, count: int) -> Array:
+    """Give the items at `positions` of an endless sequence of fresh permutations of range(count).
+
+    No order is ever stored, and any position costs the same.
+    """
+    return _run_on_copy(_shuffle_in_place, stream_key, positions, count)
+
+
+def choose_subset(purpose: str, size: int, count: int) -> Array:
+    """Choose `size` distinct items of range(count), in rising order. No seed changes them."""
+    return np.sort(shuffled(key(purpose), np.arange(size), count))
+
+
+def _splitmix64(seed: Any, counter: Any) -> Any:
+    """Give output number `counter` of the SplitMix64 generator that starts from `seed`.
+
+    Both are uint64: NumPy arrays, or values in a kernel. The constants are the generator's own.
+    """
+    bits = seed + (counter + 1) * 0x9E3779B97F4A7C15
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    return bits ^ (bits >> 31)
+
+
+def _as_uint64(number: Any) -> Any:
+    """Inside a kernel, reinterpret an integer's bits as unsigned."""
     return as_value(number).view(np.uint64)
 
 
-def hashed(secrets: Array, counters: Array) -> Array:
-    """64 random bits for each pair of a key and a counter."""
-    return np.asarray(_hash(secrets, counters.astype(np.uint64)))
-
-
-def below(secret: int, positions: Array, bound: int | Array) -> Array:
-    """A uniform integer in [0, bound) for each position, which may have a bound of its own."""
-    if isinstance(bound, np.ndarray):
-        bits = hashed(np.array([secret], np.uint64), positions)
-        return np.asarray(bits % bound.astype(np.uint64), np.int64)
-    return _in_place(_below, secret, positions, bound)
-
-
-def one_below(secret: Any, position: Any, bound: Any) -> Any:
-    """As `below`, in a kernel."""
-    return (_hash(_unsigned(secret), _unsigned(position)) % _unsigned(bound)).view(np.int64)
-
-
-def with_chance(secret: int, positions: Array, chance: float) -> Array:
-    return below(secret, positions, 2**53) < chance * 2**53
-
-
-def shuffled(secret: int, positions: Array, count: int) -> Array:
-    """The items at `positions` of an endless sequence of fresh permutations of range(count).
-
-    Each permutation is a Feistel network over a power of four, reapplied until the result is
-    below `count`. So no order is ever stored, and any position costs the same.
-    """
-    return _in_place(_shuffled, secret, positions, count)
-
-
-def _in_place(kernel: Kernel, secret: int, positions: Array, bound: int) -> Array:
+def _run_on_copy(kernel: Kernel, stream_key: int, positions: Array, bound: int) -> Array:
+    """Run a kernel that overwrites positions with its results, and leave the caller's intact."""
     numbers = np.array(positions, np.int64)
-    kernel.briefly(secret, address_of(numbers), len(numbers), int(bound))
+    kernel.briefly(stream_key, address_of(numbers), len(numbers), int(bound))
     return numbers
 
 
 @Kernel
-def _below(secret: int, numbers: Numbers, length: int, bound: int) -> None:
+def _below_in_place(stream_key: int, numbers: Numbers, length: int, bound: int) -> None:
+    """Replace each position in `numbers` by its random integer below `bound`."""
     for i in range(length):
-        numbers[i] = one_below(secret, numbers[i], bound)
+        numbers[i] = one_below(stream_key, numbers[i], bound)
 
 
 @Kernel
-def _shuffled(secret: int, numbers: Numbers, length: int, count: int) -> None:
-    bits = 4
-    while 1 << 2 * bits < count:
-        bits += 1
-    half, mask = _unsigned(bits), _unsigned((1 << bits) - 1)
-    round_keys, latest_lap = Numbers(on_stack(8 * len(_ROUNDS))), -1
+def _shuffle_in_place(stream_key: int, numbers: Numbers, length: int, count: int) -> None:
+    """Replace each position in `numbers` by the item of range(count) that stands there.
+
+    Each *lap* of `count` positions has its own permutation. That is a Feistel network, which
+    permutes the integers below a power of four. It is applied again until the result is below
+    `count`, which is known as cycle walking.
+    """
+    half_bits = _FEWEST_HALF_BITS
+    while 1 << (2 * half_bits) < count:
+        half_bits += 1
+    half_shift = _as_uint64(half_bits)
+    half_mask = _as_uint64((1 << half_bits) - 1)
+
+    round_keys = Numbers(on_stack(_KEY_BYTES * len(_FEISTEL_ROUNDS)))
+    lap_of_round_keys = -1
     for i in range(length):
-        lap, place = divmod(numbers[i], count)
-        if lap != latest_lap:
-            latest_lap, lap_key = lap, _hash(_unsigned(secret), _unsigned(lap))
-            for turn in _ROUNDS:
-                round_keys[turn] = _hash(lap_key, _unsigned(turn)).view(np.int64)
-        item = _unsigned(place)
+        lap, position_in_lap = divmod(numbers[i], count)
+        if lap != lap_of_round_keys:
+            lap_of_round_keys = lap
+            lap_key = _splitmix64(_as_uint64(stream_key), _as_uint64(lap))
+            for round_number in _FEISTEL_ROUNDS:
+                round_key = _splitmix64(lap_key, _as_uint64(round_number))
+                round_keys[round_number] = round_key.view(np.int64)
+
+        item = _as_uint64(position_in_lap)
         while True:
-            left, right = item >> half, item & mask
-            for turn in _ROUNDS:
-                left, right = right, left ^ (_hash(_unsigned(round_keys[turn]), right) & mask)
-            item = left << half | right
-            if item < _unsigned(count):
+            high_half = item >> half_shift
+            low_half = item & half_mask
+            for round_number in _FEISTEL_ROUNDS:
+                noise = _splitmix64(_as_uint64(round_keys[round_number]), low_half)
+                new_low_half = high_half ^ (noise & half_mask)
+                high_half = low_half
+                low_half = new_low_half
+            item = (high_half << half_shift) | low_half
+            if item < _as_uint64(count):
                 break
         numbers[i] = item.view(np.int64)
-
-
-def chosen(purpose: str, size: int, count: int) -> Array:
-    """`size` distinct items of range(count), in order, the same for every seed."""
-    return np.sort(shuffled(key(purpose), np.arange(size), count))

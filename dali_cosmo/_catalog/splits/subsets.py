@@ -46,7 +46,7 @@ def selected(members: Array, select: Select | None, key: str, what: str) -> Arra
     if slicing:
         places = within(slicing, len(members))
         return members[places.start : places.stop : places.step]
-    return members[given if select.rows else streams.chosen("select", given, len(members))]
+    return members[given if select.rows else streams.choose_subset("select", given, len(members))]
 
 
 def carved(units: Units, fractions: Mapping[str, Fraction], split: str) -> tuple[Array, Carving]:
