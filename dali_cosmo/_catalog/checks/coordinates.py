@@ -1,4 +1,8 @@
-"""A *ruler* is a dataset's coordinates along one axis. Here two are held against each other."""
+"""Compares the coordinates that two datasets have along one axis.
+
+A coordinate is meant as in netCDF: the times, latitudes or names of the cells along an axis. A
+dataset that is joined from several files along that axis has a part of it in each file.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,149 +10,253 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array
+from dali_cosmo._errors import DataError
 from dali_cosmo._formats.cf.units import conversion
 from dali_cosmo._formats.declaration import Coordinates, Dimension
 
-_SAME_WITHIN = 0.01  # of the smallest step
-_FLOAT32_NOISE = 2.0**-22
+# Two values count as the same if they differ by no more than their rounding error. That tolerance
+# is kept between these two shares of the coordinate's smallest step.
+_LEAST_TOLERANCE = 0.01
+_MOST_TOLERANCE = 0.25
+# Rounding errors, relative to the value.
+_FLOAT32_ROUNDING = 2.0**-22
+_FLOAT64_ROUNDING = 1e-12
 
 
-class Stretch(NamedTuple):
-    """The part of a ruler that one file holds."""
+class CoordinatePart(NamedTuple):
+    """What one stored dataset declares along one axis."""
 
     dimension: Dimension
-    cells: int
+    cells: int  # the dataset's length on the axis
     path: str
     dataset: str
 
     @property
-    def coordinates(self) -> Coordinates | None:
-        own = self.dimension.coordinates
-        return own if own and own.cells == self.cells else None
+    def numbers(self) -> Coordinates | None:
+        """The dimension's numeric coordinates, if it has one for each cell."""
+        coordinates = self.dimension.coordinates
+        if coordinates and coordinates.cells == self.cells:
+            return coordinates
+        return None
 
 
-Ruler = Sequence[Stretch]  # of a join along its axis, several
+# A dataset's coordinate along one axis: one part, or one for each file of a join along that axis.
+AxisCoordinate = Sequence[CoordinatePart]
 
 
-def model_of(ruler: Ruler) -> Coordinates | None:
-    """The first coordinates that it has, in whose units all are counted."""
-    return next((stretch.coordinates for stretch in ruler if stretch.coordinates), None)
+def count_cells(coordinate: AxisCoordinate) -> int:
+    return sum(part.cells for part in coordinate)
 
 
-def is_index(ruler: Ruler) -> bool:
-    """Whether its numbers only count the cells of each file."""
-    return all(not own.coordinates or own.coordinates.is_index for own in ruler)
+def find_reference(coordinate: AxisCoordinate) -> Coordinates | None:
+    """Find the numbers of the first part that has any. All parts are brought to their units."""
+    for part in coordinate:
+        numbers = part.numbers
+        if numbers:
+            return numbers
+    return None
 
 
-def values_of(ruler: Ruler, model: Coordinates) -> Array:
-    """In the model's units. NaN where a file has none, or its dates cannot be related."""
-    parts = []
-    for stretch in ruler:
-        own = stretch.coordinates
-        how = own and conversion(own, model)
-        if own is None or how is None:
-            parts.append(np.full(stretch.cells, np.nan))
-        else:
-            parts.append(own.values if how == (1, 0) else own.values * how[0] + how[1])
-    return np.concatenate(parts)
+def is_index(coordinate: AxisCoordinate) -> bool:
+    """Whether its numbers, if it has any, only count the cells of each file."""
+    return all(not part.numbers or part.numbers.is_index for part in coordinate)
 
 
-def wrapped(differences: Array, model: Coordinates) -> Array:
-    """Between angles, the shorter way round."""
-    if not model.circle:
+def convert_values(coordinate: AxisCoordinate, reference: Coordinates) -> Array:
+    """Give each cell's value, in the reference's units.
+
+    It is NaN where a file has no numbers, or has dates that cannot be related to the reference's.
+    """
+    return np.concatenate([_convert_part(part, reference) for part in coordinate])
+
+
+def wrap_angles(differences: Array, reference: Coordinates) -> Array:
+    """Take differences between angles the shorter way round. Others are returned as they are."""
+    if not reference.circle:
         return differences
-    return np.asarray(differences - model.circle * np.round(differences / model.circle))
+    whole_circles = np.round(differences / reference.circle)
+    return np.asarray(differences - reference.circle * whole_circles)
 
 
-def are_alike(one: Ruler, other: Ruler) -> bool:
-    """Whether they declare the very same, as most do. That needs no arithmetic."""
-    return len(one) == len(other) and all(
-        own[:2] == theirs[:2] for own, theirs in zip(one, other, strict=True)
-    )
+def are_identical(first: AxisCoordinate, second: AxisCoordinate) -> bool:
+    """Whether two datasets declare the very same, as most do. That needs no arithmetic."""
+    if len(first) != len(second):
+        return False
+    for first_part, second_part in zip(first, second, strict=True):
+        if first_part.dimension != second_part.dimension or first_part.cells != second_part.cells:
+            return False
+    return True
 
 
-def first_difference(one: Ruler, other: Ruler, cells: slice = slice(None)) -> int | None:
-    """The first of these cells at which their coordinates or names differ."""
-    if are_alike(one, other):
+def find_first_difference(
+    first: AxisCoordinate, second: AxisCoordinate, cells: slice = slice(None)
+) -> int | None:
+    """Find the first of `cells` at which two coordinates have other names or other values.
+
+    Gives None if they agree there, or if they cannot be compared.
+    """
+    if are_identical(first, second):
         return None
-    count = min(sum(stretch.cells for stretch in ruler) for ruler in (one, other))
-    words, their_words = _words_of(one), _words_of(other)
-    if min(len(words), len(their_words)) >= count:
-        return next((at for at in range(count)[cells] if words[at] != their_words[at]), None)
-    if not (pair := _comparable(one, other)):
+    shared_length = min(count_cells(first), count_cells(second))
+    compared_cells = range(shared_length)[cells]
+
+    first_names = _list_names(first)
+    second_names = _list_names(second)
+    if len(first_names) >= shared_length and len(second_names) >= shared_length:
+        differing = (cell for cell in compared_cells if first_names[cell] != second_names[cell])
+        return next(differing, None)
+
+    references = _find_comparable_references(first, second)
+    if references is None:
         return None
-    model, theirs = pair
-    if conversion(theirs, model) is None:
-        return next(iter(range(count)[cells]), None)
-    values = values_of(one, model)[:count]
-    their_values = values_of(other, model)[:count]
-    steps = abs(wrapped(np.diff(values), model))
-    step = steps[steps > 0].min(initial=np.inf)
-    noise = np.maximum(_noise(values), _noise(their_values))
-    allowed = noise if step == np.inf else noise.clip(_SAME_WITHIN * step, step / 4)
-    differs = (abs(wrapped(their_values - values, model)) > allowed)[cells]
-    return range(count)[cells][differs.argmax()] if differs.any() else None
+    reference, second_reference = references
+    if conversion(second_reference, reference) is None:  # unrelated dates differ everywhere
+        return next(iter(compared_cells), None)
+
+    first_values = convert_values(first, reference)[:shared_length]
+    second_values = convert_values(second, reference)[:shared_length]
+    distances = abs(wrap_angles(second_values - first_values, reference))
+    tolerances = _compute_tolerances(first_values, second_values, reference)
+    differs = (distances > tolerances)[cells]
+    if not differs.any():
+        return None
+    return compared_cells[differs.argmax()]
 
 
-def offsets(one: Ruler, other: Ruler, resolutions: tuple[int, int]) -> Array | None:
-    """In space: by how many cells of the base grid the other's centres lie further along."""
-    if not (pair := _comparable(one, other)):
+def measure_offsets(
+    first: AxisCoordinate, second: AxisCoordinate, resolutions: tuple[int, int]
+) -> Array | None:
+    """Measure by how many cells the second dataset lies further along a spatial axis, cell by cell.
+
+    The cells are those of the base grid, each of which spans `resolution` cells of a dataset. Gives
+    None if the coordinates do not tell.
+    """
+    references = _find_comparable_references(first, second)
+    if references is None:
         return None
-    model, theirs = pair
-    if model.is_index and theirs.is_index:
+    reference, second_reference = references
+    if reference.is_index and second_reference.is_index:
         return None
-    centres, their_centres = (
-        _centres(values_of(ruler, model), resolution, model)
-        for ruler, resolution in zip((one, other), resolutions, strict=True)
-    )
-    if (count := min(len(centres), len(their_centres))) < 2:
+    first_centres = _compute_base_centres(first, resolutions[0], reference)
+    second_centres = _compute_base_centres(second, resolutions[1], reference)
+    shared_length = min(len(first_centres), len(second_centres))
+    if shared_length < 2:  # a single centre gives no width
         return None
-    steps = wrapped(np.diff(centres[:count]), model)
-    before, after = np.append(steps[0], steps), np.append(steps, steps[-1])
-    widths = np.where(abs(before) > abs(after), before, after)
-    apart = wrapped(their_centres[:count] - centres[:count], model)
-    apart[abs(apart) <= np.minimum(_noise(centres[:count]), abs(widths) / 4)] = 0
+    first_centres = first_centres[:shared_length]
+    second_centres = second_centres[:shared_length]
+
+    # A cell's width is the longer of the steps to its two neighbours, with its sign.
+    steps = wrap_angles(np.diff(first_centres), reference)
+    step_before = np.append(steps[0], steps)
+    step_after = np.append(steps, steps[-1])
+    widths = np.where(abs(step_before) > abs(step_after), step_before, step_after)
+
+    distances = wrap_angles(second_centres - first_centres, reference)
+    tolerances = np.minimum(_estimate_rounding(first_centres), abs(widths) * _MOST_TOLERANCE)
+    distances[abs(distances) <= tolerances] = 0
     with np.errstate(all="ignore"):
-        return np.asarray(apart / widths)
+        return np.asarray(distances / widths)
 
 
-def described(ruler: Ruler, cell: int) -> str:
-    """As in "lat is 40 degrees_north for v in b.h5"."""
-    for stretch in ruler:
-        if cell < stretch.cells:
+def describe_cell(coordinate: AxisCoordinate, cell: int) -> str:
+    """Word one cell's value for a message, as in "lat is 40 degrees_north for v in b.h5"."""
+    for part in coordinate:
+        if cell < part.cells:
             break
-        cell -= stretch.cells
-    if own := stretch.coordinates:
-        calendar = f" ({own.calendar})" * bool(own.calendar)
-        value = f"{own.values[cell]:.12g} {own.units}".strip() + calendar
+        cell -= part.cells
+    numbers = part.numbers
+    if numbers:
+        value = f"{numbers.values[cell]:.12g} {numbers.units}".strip()
+        if numbers.calendar:
+            value += f" ({numbers.calendar})"
+    elif cell < len(part.dimension.words):
+        value = repr(part.dimension.words[cell])
     else:
-        value = repr((*stretch.dimension.words[cell:], "unknown")[0])
-    name = stretch.dimension.name or "the coordinate"
-    return f"{name} is {value:.120} for {stretch.dataset} in {stretch.path}"
+        value = repr("unknown")
+    name = part.dimension.name or "the coordinate"
+    return f"{name} is {value:.120} for {part.dataset} in {part.path}"
 
 
-def _comparable(one: Ruler, other: Ruler) -> tuple[Coordinates, Coordinates] | None:
-    """The model of each. A count of cells says nothing beside coordinates that have units."""
-    model, theirs = model_of(one), model_of(other)
-    if not (model and theirs):
+def make_mismatch_error(key: str, axis: str, cell: int, found: str, expected: str) -> DataError:
+    """Make the error for two datasets of one sample that differ at a cell.
+
+    `found` and `expected` come from `describe_cell`, and `key` is where the spec names the former.
+    """
+    letter = axis[0]
+    place = ""
+    if letter != "c":
+        noun = {"n": "row", "t": "frame"}.get(letter, "cell")
+        place = f"at {noun} {cell} of {letter}, "
+    return DataError(
+        f"{key}: {place}{found}, but {expected}, so one sample would hold both. Name files that "
+        "belong together; or to pair them by position all the same, write `align: position` in "
+        f"{key}."
+    )
+
+
+def _convert_part(part: CoordinatePart, reference: Coordinates) -> Array:
+    numbers = part.numbers
+    if numbers is None:
+        return np.full(part.cells, np.nan)
+    factor_and_shift = conversion(numbers, reference)
+    if factor_and_shift is None:
+        return np.full(part.cells, np.nan)
+    factor, shift = factor_and_shift
+    if factor == 1 and shift == 0:
+        return numbers.values
+    return numbers.values * factor + shift
+
+
+def _find_comparable_references(
+    first: AxisCoordinate, second: AxisCoordinate
+) -> tuple[Coordinates, Coordinates] | None:
+    """Find the reference of each coordinate. Gives None if their numbers cannot be compared."""
+    first_reference = find_reference(first)
+    second_reference = find_reference(second)
+    if first_reference is None or second_reference is None:
         return None
-    for ruler, opposite in ((one, theirs), (other, model)):
-        if is_index(ruler) and (opposite.units or ruler[1:]):
-            return None
-    return model, theirs
+    # A mere count of cells says nothing beside numbers with units, nor if each file counts anew.
+    if is_index(first) and (second_reference.units or len(first) > 1):
+        return None
+    if is_index(second) and (first_reference.units or len(second) > 1):
+        return None
+    return first_reference, second_reference
 
 
-def _words_of(ruler: Ruler) -> list[str]:
-    return [word for stretch in ruler for word in stretch.dimension.words]
+def _list_names(coordinate: AxisCoordinate) -> list[str]:
+    """List the cells' names, of a coordinate that holds texts."""
+    names: list[str] = []
+    for part in coordinate:
+        names += part.dimension.words
+    return names
 
 
-def _centres(values: Array, resolution: int, model: Coordinates) -> Array:
-    blocks = values[: len(values) // resolution * resolution].reshape(-1, resolution)
-    return np.asarray(blocks[:, 0] + wrapped(blocks - blocks[:, :1], model).mean(1))
+def _compute_tolerances(first_values: Array, second_values: Array, reference: Coordinates) -> Array:
+    """For each cell, compute by how much the two values may differ and still count as the same."""
+    rounding = np.maximum(_estimate_rounding(first_values), _estimate_rounding(second_values))
+    steps = abs(wrap_angles(np.diff(first_values), reference))
+    smallest_step = steps[steps > 0].min(initial=np.inf)
+    if smallest_step < np.inf:
+        rounding = rounding.clip(_LEAST_TOLERANCE * smallest_step, _MOST_TOLERANCE * smallest_step)
+    return np.asarray(rounding)
 
 
-def _noise(values: Array) -> Array:
-    """By how much each may have been rounded. Only float32's own values can have been in one."""
+def _compute_base_centres(
+    coordinate: AxisCoordinate, resolution: int, reference: Coordinates
+) -> Array:
+    """Average each `resolution` neighbouring values, which lie in one cell of the base grid."""
+    values = convert_values(coordinate, reference)
+    num_base_cells = len(values) // resolution
+    by_base_cell = values[: num_base_cells * resolution].reshape(-1, resolution)
+    # Averaging the distances from the first value also works where angles wrap around.
+    distances = wrap_angles(by_base_cell - by_base_cell[:, :1], reference)
+    return np.asarray(by_base_cell[:, 0] + distances.mean(axis=1))
+
+
+def _estimate_rounding(values: Array) -> Array:
+    """Estimate each value's rounding error. Only values that float32 holds can have been in one."""
     with np.errstate(over="ignore"):
-        was_float32 = np.array_equal(values.astype(np.float32), values, equal_nan=True)
-    return np.asarray(abs(values) * (_FLOAT32_NOISE if was_float32 else 1e-12))
+        may_have_been_float32 = np.array_equal(values.astype(np.float32), values, equal_nan=True)
+    if may_have_been_float32:
+        return np.asarray(abs(values) * _FLOAT32_ROUNDING)
+    return np.asarray(abs(values) * _FLOAT64_ROUNDING)

@@ -1,7 +1,10 @@
-"""The one rule for gaps: a step in time that is not about the median step of its whole run.
+"""Finds the gaps in each run's time axis, so that no window of frames spans one.
 
-The times are a run's coordinates on t, in any unit. Where those do not tell how far two files of
-a join are apart, the numbers or dates in their names do.
+A *run* is a group's series of frames. A *gap* is a step in time that is not about the median step
+of its whole run: frames are missing or repeated there, or time goes back.
+
+The times are the run's coordinates on t, in any unit. Where those do not tell how far two files of
+a join are apart, the numbers or dates in the files' names do.
 """
 
 import functools
@@ -12,9 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.checks import coordinates as rulers
 from dali_cosmo._catalog.checks.alignment import Member
-from dali_cosmo._catalog.checks.coordinates import Ruler
+from dali_cosmo._catalog.checks.coordinates import (
+    AxisCoordinate,
+    are_identical,
+    convert_values,
+    find_reference,
+    is_index,
+)
 from dali_cosmo._catalog.scan.groups import Group
 from dali_cosmo._catalog.scan.joins import has_dates, numbers_of
 from dali_cosmo._errors import DataError
@@ -24,166 +32,232 @@ from dali_cosmo._formats.declaration import Coordinates, Declaration
 from dali_cosmo._spec.dates import SECONDS_UNITS
 from dali_cosmo._spec.schema import Schema
 
-_GAP_FROM = 1.5  # times longer or shorter than the median step
-_SAME_STEP_WITHIN = 1.2  # between runs; months differ by up to 1.11
+_GAP_RATIO = 1.5  # a step this many times longer or shorter than the median is a gap
+_SAME_STEP_RATIO = 1.2  # the most by which runs' steps may differ; months differ by up to 1.11
 _UNEVEN_BY_DESIGN = re.compile(r"redshifts?|z|a|(scale|expansion)_?factor", re.I)
-_NAMES = "the files' names"
+_FILE_NAMES = "the files' names"  # as a source of times
 
 
-class _Steps(NamedTuple):
-    """What one series of times says of a run."""
+class _Spacing(NamedTuple):
+    """How a series of times is spaced."""
 
-    gaps: list[int]  # the frames that follow one
-    median: float  # 0 if time stands still, and so tells nothing
-    model: Coordinates  # whose units that is in
+    gaps: list[int]  # the frames that follow a gap, counted from the start of the series
+    median_step: float  # 0 if time stands still, and so tells nothing
+    reference: Coordinates  # has the units of that step
+
+
+class _Series(NamedTuple):
+    """Consecutive frames of a run whose times can be related to each other."""
+
+    first_frame: int
+    num_frames: int
+    spacing: _Spacing
 
 
 class Gaps:
-    """Looks at one run after another, and requires them all to have one step."""
+    """Finds the gaps of one run after another, and requires all runs to have the same time step."""
 
     def __init__(self, schema: Schema) -> None:
-        self._captures = schema.joined_by.get("t", [])
-        self._firsts: dict[object, tuple[_Steps, Group]] = {}
+        self._time_captures = schema.joined_by.get("t", [])
+        # For each source of times, such as a dataset: the first run that had a step.
+        self._first_runs: dict[object, tuple[_Spacing, Group]] = {}
 
     def of(self, group: Group, members: Sequence[Member]) -> list[int]:
-        """The stored frames that follow a gap."""
-        found: list[int] = []
-        spans_files = False
-        latest: Ruler = ()
-        for member in members:
-            ruler = member.rulers.get("t", ())
-            is_index = rulers.is_index(ruler)  # then each file counts its frames anew
-            if not rulers.model_of(ruler) or (is_index and group.segments):
+        """Find the stored frames of a group that follow a gap. They may repeat, in any order."""
+        gaps: list[int] = []
+        is_whole_run_timed = False
+        for member, times, reference in _iterate_time_coordinates(group, members):
+            if _UNEVEN_BY_DESIGN.fullmatch(times[0].dimension.name):
+                gaps += _find_reversals(times, reference)
                 continue
-            if rulers.are_alike(ruler, latest):
-                continue
-            latest = ruler
-            if _UNEVEN_BY_DESIGN.fullmatch(ruler[0].dimension.name):
-                found += _reversals(ruler)
-                continue
-            for start, steps, frames in _series(ruler):
-                found += (start + gap for gap in steps.gaps)
-                spans_files |= bool(steps.median) and frames == sum(group.frames)
-                self._require_usual_step((*member[:2], bool(steps.model.units)), steps, group)
-        for name, steps in self._of_each_row(group):
-            found += steps.gaps
-            self._require_usual_step(name, steps, group)
-        if group.segments and not spans_files:
-            steps = self._by_names(group)
-            found += np.cumsum(group.frames)[np.array(steps.gaps, int) - 1].tolist()
-            if steps.model.units and max(group.frames) == 1:  # a mere number gives no lead time
-                self._require_usual_step(_NAMES, steps, group)
-        return found
+            for first_frame, num_frames, spacing in _split_into_series(times, reference):
+                gaps += [first_frame + gap for gap in spacing.gaps]
+                if spacing.median_step and num_frames == sum(group.frames):
+                    is_whole_run_timed = True
+                source = (member.key, member.number, bool(spacing.reference.units))
+                self._require_usual_step(source, spacing, group)
 
-    def _of_each_row(self, group: Group) -> Iterator[tuple[str, _Steps]]:
-        """For a label with each run's own times. A group's runs share their gaps."""
-        for name, parts in () if group.segments else group.labels.items():
-            for part in (part for part in parts if part.axes in ("nt", "tn")):
-                units, calendar = (part.table.declared or Declaration())[:2]
-                if part.values.ndim == 2 and is_time_series(part.name, units):
-                    times = part.values if part.axes == "nt" else part.values.T
-                    model = Coordinates(0, 0, 0, b"", units, calendar)
-                    for steps in np.unique(np.diff(times.astype(np.float64)), axis=0):
-                        yield name, _judged(steps, model)
+        if not group.segments:
+            for label_name, spacing in _measure_time_labels(group):
+                gaps += spacing.gaps
+                self._require_usual_step(label_name, spacing, group)
+        elif not is_whole_run_timed:
+            gaps += self._find_gaps_between_files(group)
+        return gaps
 
-    def _by_names(self, group: Group) -> _Steps:
-        """A name may count the files, or give the time of its file's first frame."""
-        numbers = np.array(numbers_of(group.segments, self._captures), np.longdouble)
+    def _find_gaps_between_files(self, group: Group) -> list[int]:
+        """Find the gaps of a join from the numbers or dates in its files' names."""
+        numbers = np.array(numbers_of(group.segments, self._time_captures), np.longdouble)
         steps = np.diff(numbers).astype(np.float64)
-        units = SECONDS_UNITS if has_dates(group.segments, self._captures) else ("", "")
-        model = Coordinates(0, 0, 0, b"", *units)
-        per_frame = steps / np.maximum(group.frames[:-1], 1)
-        return min(_judged(steps, model), _judged(per_frame, model), key=lambda own: len(own.gaps))
+        if has_dates(group.segments, self._time_captures):
+            reference = _make_reference(*SECONDS_UNITS)
+        else:
+            reference = _make_reference(units="", calendar="")
 
-    def _require_usual_step(self, source: object, steps: _Steps, group: Group) -> None:
-        if not steps.median:
+        # A name may count the files, or give the time of its file's first frame.
+        # We believe whichever reading leaves fewer gaps.
+        per_file = _measure_steps(steps, reference)
+        per_frame = _measure_steps(steps / np.maximum(group.frames[:-1], 1), reference)
+        spacing = min(per_file, per_frame, key=lambda reading: len(reading.gaps))
+
+        if reference.units and max(group.frames) == 1:  # a mere number gives no lead time
+            self._require_usual_step(_FILE_NAMES, spacing, group)
+        file_ends = np.cumsum(group.frames).tolist()
+        return [file_ends[file_after_gap - 1] for file_after_gap in spacing.gaps]
+
+    def _require_usual_step(self, source: object, spacing: _Spacing, group: Group) -> None:
+        """Compare a run's step with that of the first run whose times had the same source."""
+        if not spacing.median_step:
             return
-        first, first_group = self._firsts.setdefault(source, (steps, group))
-        ratio = steps.median / first.median
-        if steps.model.units != first.model.units:
-            ratio *= _ratio_of_units(steps.model, first.model)
-        if not _is_same_step(ratio):
+        first_spacing, first_group = self._first_runs.setdefault(source, (spacing, group))
+        if not _is_same_step(spacing.median_step, spacing.reference, first_spacing):
             raise DataError(
-                f"{group.path}: its frames are {_interval(steps)} apart, but those of "
-                f"{first_group.path} are {_interval(first)} apart, so windows would mix lead "
-                "times. Leave one out of `files`, or write `gaps: ignore` to allow that."
+                f"{group.path}: its frames are {_describe_step(spacing)} apart, but those of "
+                f"{first_group.path} are {_describe_step(first_spacing)} apart, so windows would "
+                "mix lead times. Leave one out of `files`, or write `gaps: ignore` to allow that."
             )
 
 
-def _series(ruler: Ruler) -> Iterator[tuple[int, _Steps, int]]:
-    """Its first frame, its steps and its frames: all in one, if the files' times can be related."""
-    model = rulers.model_of(ruler)
-    assert model
-    if not ruler[1:]:
-        yield 0, _of_one_file(model), model.cells
-        return
-    if all(own.coordinates and conversion(own.coordinates, model) for own in ruler if own.cells):
-        times = rulers.values_of(ruler, model)
-        steps = _judged(np.diff(times), model)
-        yield 0, steps._replace(gaps=[*steps.gaps, *_in_odd_files(ruler, steps)]), len(times)
-        return
-    start = 0
-    for stretch in ruler:
-        if stretch.coordinates:
-            yield start, _of_one_file(stretch.coordinates), stretch.cells
-        start += stretch.cells
+def _iterate_time_coordinates(
+    group: Group, members: Sequence[Member]
+) -> Iterator[tuple[Member, AxisCoordinate, Coordinates]]:
+    """Yield the datasets whose times can show a gap, each with its times and their reference."""
+    previous_times: AxisCoordinate = ()
+    for member in members:
+        times = member.coordinates.get("t", ())
+        reference = find_reference(times)
+        if reference is None:
+            continue
+        if group.segments and is_index(times):  # each file counts its frames anew
+            continue
+        if not are_identical(times, previous_times):
+            previous_times = times
+            yield member, times, reference
 
 
-def _in_odd_files(ruler: Ruler, steps: _Steps) -> Iterator[int]:
-    """The frames of files whose own regular step is another, as of 3 hours among 4."""
-    start = 0
-    for stretch in ruler:
-        if steps.median and stretch.cells > 2 and (own := stretch.coordinates) and not own.uneven:
-            ratio = abs(own.step) / steps.median
-            if own.units != steps.model.units:
-                ratio *= _ratio_of_units(own, steps.model)
-            if not _is_same_step(ratio):
-                yield from range(start + 1, start + stretch.cells)
-        start += stretch.cells
+def _measure_time_labels(group: Group) -> Iterator[tuple[str, _Spacing]]:
+    """Measure the labels that hold each trajectory's own times, and yield them with their names.
+
+    The trajectories of a group share their gaps, so a gap in one counts for all.
+    """
+    for name, parts in group.labels.items():
+        for part in parts:
+            if part.axes not in ("nt", "tn") or part.values.ndim != 2:
+                continue
+            declared = part.table.declared or Declaration()
+            if not is_time_series(part.name, declared.units):
+                continue
+            times = part.values if part.axes == "nt" else part.values.T
+            reference = _make_reference(declared.units, declared.calendar)
+            steps_by_trajectory = np.diff(times.astype(np.float64))
+            for steps in np.unique(steps_by_trajectory, axis=0):
+                yield name, _measure_steps(steps, reference)
 
 
-def _is_same_step(ratio: float) -> bool:
-    return 1 / _SAME_STEP_WITHIN <= ratio <= _SAME_STEP_WITHIN
+def _split_into_series(times: AxisCoordinate, reference: Coordinates) -> Iterator[_Series]:
+    """Yield the whole run as one series if its files' times can be related, or else each file."""
+    if len(times) == 1:
+        yield _Series(0, reference.cells, _measure_file(reference))
+    elif all(part.numbers and conversion(part.numbers, reference) for part in times if part.cells):
+        values = convert_values(times, reference)
+        spacing = _measure_steps(np.diff(values), reference)
+        gaps = spacing.gaps + _find_frames_at_another_step(times, spacing)
+        yield _Series(0, len(values), spacing._replace(gaps=gaps))
+    else:
+        first_frame = 0
+        for part in times:
+            if part.numbers:
+                yield _Series(first_frame, part.cells, _measure_file(part.numbers))
+            first_frame += part.cells
 
 
-def _reversals(ruler: Ruler) -> list[int]:
-    """Snapshots are seldom evenly spaced in redshift, so only a step that is not forward counts."""
-    model = rulers.model_of(ruler)
-    assert model
-    directions = np.sign(np.diff(rulers.values_of(ruler, model)))
-    return _judged(directions, model).gaps if np.isfinite(directions).all() else []
+def _find_frames_at_another_step(times: AxisCoordinate, run_spacing: _Spacing) -> list[int]:
+    """Find the frames inside files whose own regular step is not the run's.
+
+    A file at 3 hours among files at 4 is too near the median for `_GAP_RATIO` to catch it.
+    """
+    if not run_spacing.median_step:
+        return []
+    frames: list[int] = []
+    first_frame = 0
+    for part in times:
+        numbers = part.numbers
+        if (
+            numbers
+            and not numbers.uneven
+            and part.cells > 2  # a single step is not yet a regular one
+            and not _is_same_step(abs(numbers.step), numbers, run_spacing)
+        ):
+            frames += range(first_frame + 1, first_frame + part.cells)
+        first_frame += part.cells
+    return frames
 
 
-def _of_one_file(times: Coordinates) -> _Steps:
+def _find_reversals(times: AxisCoordinate, reference: Coordinates) -> list[int]:
+    """Find the frames that follow a step that is not forward.
+
+    Snapshots are seldom evenly spaced in redshift, so there only such a step counts as a gap.
+    """
+    directions = np.sign(np.diff(convert_values(times, reference)))
+    if not np.isfinite(directions).all():
+        return []
+    return _measure_steps(directions, reference).gaps
+
+
+def _measure_file(times: Coordinates) -> _Spacing:
+    """Measure the times of one file."""
     if times.uneven:
-        return _of_uneven(times)
-    stands_still = not times.step and times.first  # all 0 is a coordinate that was never written
-    return _Steps(list(range(1, times.cells)) if stands_still else [], abs(times.step), times)
+        return _measure_uneven_file(times)
+    # Times that are all 0 were never written, and tell nothing.
+    stands_still = times.step == 0 and times.first != 0
+    gaps = list(range(1, times.cells)) if stands_still else []
+    return _Spacing(gaps, abs(times.step), times)
 
 
 @functools.lru_cache(16)  # the runs of a suite often have the same times
-def _of_uneven(times: Coordinates) -> _Steps:
-    return _judged(np.diff(times.values), times)
+def _measure_uneven_file(times: Coordinates) -> _Spacing:
+    return _measure_steps(np.diff(times.values), times)
 
 
-def _judged(steps: Array, model: Coordinates) -> _Steps:
-    """Forward is the way that most steps go, since a redshift falls."""
+def _measure_steps(steps: Array, reference: Coordinates) -> _Spacing:
+    """Find the median of the steps between frames, and the steps that are far from it."""
+    # Forward is the way that most steps go, since a redshift falls.
     if np.count_nonzero(steps < 0) > np.count_nonzero(steps > 0):
         steps = -steps
-    forward = np.sort(steps[steps > 0])
-    if not len(forward):
-        return _Steps([], 0, model)
-    median = float(forward[(len(forward) - 1) // 2])  # the lower, so that 0, 1, 3 has a gap
-    is_usual = (steps < median * _GAP_FROM) & (steps * _GAP_FROM > median)
-    return _Steps((np.flatnonzero(~is_usual) + 1).tolist(), median, model)
+    forward_steps = np.sort(steps[steps > 0])
+    if len(forward_steps) == 0:
+        return _Spacing(gaps=[], median_step=0, reference=reference)
+    # Of two middle steps take the shorter, so that the times 0, 1, 3 have a gap.
+    median = float(forward_steps[(len(forward_steps) - 1) // 2])
+    is_usual = (steps < median * _GAP_RATIO) & (steps * _GAP_RATIO > median)
+    frames_after_gaps = np.flatnonzero(~is_usual) + 1
+    return _Spacing(frames_after_gaps.tolist(), median, reference)
 
 
-def _ratio_of_units(one: Coordinates, other: Coordinates) -> float:
-    seconds, their_seconds = seconds_in_unit(one), seconds_in_unit(other)
-    if seconds and their_seconds:
-        return seconds / their_seconds
-    return (conversion(one, other) or (1, 0))[0]
+def _is_same_step(step: float, reference: Coordinates, usual: _Spacing) -> bool:
+    """Whether a step, in the units of `reference`, is about the median step of `usual`."""
+    ratio = step / usual.median_step
+    if reference.units != usual.reference.units:
+        ratio *= _compute_unit_ratio(reference, usual.reference)
+    return 1 / _SAME_STEP_RATIO <= ratio <= _SAME_STEP_RATIO
 
 
-def _interval(steps: _Steps) -> str:
-    return f"{steps.median:g} {steps.model.units.partition(' since ')[0]:.40}".strip()
+def _compute_unit_ratio(given: Coordinates, wanted: Coordinates) -> float:
+    """Compute how many of the wanted units make one given unit. Gives 1 if that is not known."""
+    given_seconds = seconds_in_unit(given)
+    wanted_seconds = seconds_in_unit(wanted)
+    if given_seconds and wanted_seconds:
+        return given_seconds / wanted_seconds
+    factor, _ = conversion(given, wanted) or (1, 0)
+    return factor
+
+
+def _make_reference(units: str, calendar: str) -> Coordinates:
+    """Make coordinates without cells, which only carry units."""
+    return Coordinates(cells=0, first=0, step=0, uneven=b"", units=units, calendar=calendar)
+
+
+def _describe_step(spacing: _Spacing) -> str:
+    """Word the median step for a message, as in "6 hours"."""
+    unit, _, _ = spacing.reference.units.partition(" since ")
+    return f"{spacing.median_step:g} {unit:.40}".strip()

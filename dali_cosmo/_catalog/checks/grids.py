@@ -1,123 +1,187 @@
-"""Refuses a `symmetry` or a `periodic` that the files' coordinates contradict."""
+"""Refuses a `symmetry` or a `periodic` that the files' coordinates contradict.
+
+- A longitude whose last cell repeats its first cannot wrap around: a crop would hold it twice.
+- On a staggered grid, some datasets lie on the cells' faces and others on their centres. Mirroring
+  all their arrays alike would move the faces to the other side of the centres.
+"""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.checks import coordinates as rulers
 from dali_cosmo._catalog.checks.alignment import Member
+from dali_cosmo._catalog.checks.coordinates import (
+    AxisCoordinate,
+    convert_values,
+    describe_cell,
+    find_reference,
+    is_index,
+    measure_offsets,
+    wrap_angles,
+)
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._errors import SpecError
+from dali_cosmo._formats.declaration import Dimension
 from dali_cosmo._sampling.symmetry import Symmetry
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import SPACE
 
 _NEGLIGIBLE = 0.05  # of a cell
-Shifts = dict[tuple[str, int], Array]  # for each of the fields' datasets: a number for each axis
+_FIELD_PREFIX = "fields."
+
+# By a dataset's key and number: how many cells it lies further along each spatial axis.
+_ShiftsByDataset = dict[tuple[str, int], Array]
 
 
 def require_fitting_grids(
-    schema: Schema, fields: Mapping[str, Field], each_group: Sequence[Sequence[Member]]
+    schema: Schema, fields: Mapping[str, Field], members_by_group: Sequence[Sequence[Member]]
 ) -> None:
-    for members in _one_of_each_grid(each_group):
+    """Raise a `SpecError` if any group's coordinates forbid the spec's wrapping or symmetries."""
+    for members in _list_distinct_grids(members_by_group):
         for member in members:
-            _require_no_repeated_end(schema, fields[member.key.removeprefix("fields.")], member)
-        # Whether a finer grid's coordinates name its cells' centres or their edges cannot be told.
+            field = fields[member.key.removeprefix(_FIELD_PREFIX)]
+            _require_no_repeated_end(schema, field, member)
+        # Whether a finer grid's coordinates name its cells' centres or their edges cannot be told,
+        # so only datasets of one resolution are compared.
+        compared = [member for member in members if member.is_compared]
         for resolution in {member.resolution for member in members}:
-            alike = [own for own in members if own.is_compared and own.resolution == resolution]
-            _require_unstaggered(fields, alike)
+            same_resolution = [member for member in compared if member.resolution == resolution]
+            _require_unstaggered(fields, same_resolution)
 
 
-def _one_of_each_grid(each_group: Sequence[Sequence[Member]]) -> list[list[Member]]:
-    found: dict[object, list[Member]] = {}
-    for members in each_group:
-        of_fields = [member for member in members if member.key.startswith("fields.")]
-        grid = tuple(
-            stretch.dimension
-            for member in of_fields
-            for axis in SPACE
-            for stretch in member.rulers.get(axis, ())
-        )
-        found.setdefault(grid, of_fields)
-    return list(found.values())
+def _list_distinct_grids(members_by_group: Sequence[Sequence[Member]]) -> list[list[Member]]:
+    """List the fields' datasets of one group for each distinct set of spatial coordinates."""
+    members_by_grid: dict[object, list[Member]] = {}
+    for members in members_by_group:
+        field_members = [member for member in members if member.key.startswith(_FIELD_PREFIX)]
+        dimensions: list[Dimension] = []
+        for member in field_members:
+            for axis in SPACE:
+                for part in member.coordinates.get(axis, ()):
+                    dimensions.append(part.dimension)
+        members_by_grid.setdefault(tuple(dimensions), field_members)
+    return list(members_by_grid.values())
 
 
 def _require_no_repeated_end(schema: Schema, field: Field, member: Member) -> None:
+    """Refuse to wrap around an angle that has come full circle before its axis ends."""
     for axis in field.geometry.space:
-        ruler = member.rulers.get(axis.name, ())
-        model = rulers.model_of(ruler)
-        wraps = axis.is_periodic and (axis.is_shifted or axis.pad)
-        if not (wraps and model and model.circle) or axis.name in schema.periods:
+        wraps_around = axis.is_periodic and (axis.is_shifted or axis.pad)
+        if not wraps_around or axis.name in schema.periods:
             continue
-        values = rulers.values_of(ruler, model)
-        steps = abs(rulers.wrapped(np.diff(values), model))
-        comes_round = np.flatnonzero(steps.cumsum() > model.circle - _NEGLIGIBLE * steps)
-        if len(comes_round):
-            cells = int(comes_round[0]) + 1
-            lengths = {name: schema.periods.get(name, "null") for name in schema.periodic_axes}
-            lengths[axis.name] = cells // member.resolution
-            keys = ", ".join(f"{name}: {length}" for name, length in lengths.items())
-            raise SpecError(
-                f"periodic: at cell {cells} of {axis.name}, {rulers.described(ruler, cells)}. That "
-                "is a full turn from cell 0, so a crop that wraps around would hold it twice. "
-                f"Write `periodic: {{{keys}}}`."
-            )
+        coordinate = member.coordinates.get(axis.name, ())
+        period = _count_cells_in_circle(coordinate)
+        if period is None:
+            continue
+        periods = {name: schema.periods.get(name, "null") for name in schema.periodic_axes}
+        periods[axis.name] = period // member.resolution
+        suggestion = ", ".join(f"{name}: {length}" for name, length in periods.items())
+        raise SpecError(
+            f"periodic: at cell {period} of {axis.name}, {describe_cell(coordinate, period)}. That "
+            "is a full turn from cell 0, so a crop that wraps around would hold it twice. "
+            f"Write `periodic: {{{suggestion}}}`."
+        )
+
+
+def _count_cells_in_circle(coordinate: AxisCoordinate) -> int | None:
+    """Count the cells before an angle is back at its start. None if it never is, or is no angle."""
+    reference = find_reference(coordinate)
+    if reference is None or not reference.circle:
+        return None
+    steps = abs(wrap_angles(np.diff(convert_values(coordinate, reference)), reference))
+    has_come_round = steps.cumsum() > reference.circle - _NEGLIGIBLE * steps
+    if not has_come_round.any():
+        return None
+    return int(has_come_round.argmax()) + 1
 
 
 def _require_unstaggered(fields: Mapping[str, Field], members: Sequence[Member]) -> None:
-    """A symmetry must leave the datasets lying towards each other as they are stored."""
+    """Require each symmetry to leave the datasets lying towards each other as they are stored."""
     geometry = next(iter(fields.values())).geometry
-    if not (members[1:] and geometry.symmetries[1:]):
+    if len(members) < 2 or len(geometry.symmetries) < 2:
         return
-    by_axis = [_shifts_on(axis, members) for axis in geometry.names]
-    if not np.nan_to_num(by_axis).any():
+    shifts_by_axis = [_measure_shifts(axis, members) for axis in geometry.names]
+    if not np.nan_to_num(shifts_by_axis).any():
         return
-    shifts = dict(zip((member[:2] for member in members), np.transpose(by_axis), strict=True))
-    for symmetry in geometry.symmetries[1:]:
-        moves = _moves(fields, shifts, symmetry)
+    shifts_by_dataset: _ShiftsByDataset = {}
+    for member, shifts in zip(members, np.transpose(shifts_by_axis), strict=True):
+        shifts_by_dataset[member.key, member.number] = shifts
+
+    for symmetry in geometry.symmetries[1:]:  # the first is the identity
+        moves = _compute_moves(fields, shifts_by_dataset, symmetry)
+        # It does no harm if all channels move alike. `fmax` and `fmin` ignore NaN.
         spreads = np.fmax.reduce(moves) - np.fmin.reduce(moves)
-        for place in np.flatnonzero(spreads > _NEGLIGIBLE).tolist():
-            is_staggered = np.nan_to_num(by_axis[place]).any()
-            place = place if is_staggered else symmetry.order[place]
-            raise _staggered(geometry.names[place], members, by_axis[place])
+        bad_axes = np.flatnonzero(spreads > _NEGLIGIBLE)
+        if len(bad_axes):
+            axis = int(bad_axes[0])
+            if not np.nan_to_num(shifts_by_axis[axis]).any():
+                axis = symmetry.order[axis]  # the staggered one is the axis that took its place
+            raise _make_staggered_error(geometry.names[axis], members, shifts_by_axis[axis])
 
 
-def _shifts_on(axis: str, members: Sequence[Member]) -> list[float]:
-    """How many cells each lies further along than the first. NaN where nothing tells."""
-    each_ruler = [member.rulers.get(axis, ()) for member in members]
-    declared = [own for own in each_ruler if own and own[0].dimension.name and own[0].cells > 1]
-    model = min(declared, key=rulers.is_index, default=())
+def _measure_shifts(axis: str, members: Sequence[Member]) -> list[float]:
+    """Measure how many cells each dataset lies further along an axis than one of them.
+
+    The shift is NaN where nothing tells.
+    """
+    coordinates = [member.coordinates.get(axis, ()) for member in members]
+    # Measure from the first that has true positions, and is not a mere count of cells.
+    origin = min(filter(_can_show_shift, coordinates), key=is_index, default=())
     shifts = []
-    for ruler in each_ruler:
-        if not any(ruler is own for own in declared):
+    for coordinate in coordinates:
+        if not _can_show_shift(coordinate):
             shifts.append(np.nan)
-        elif (apart := rulers.offsets(model, ruler, (1, 1))) is not None:
-            shifts.append(float(np.sort(apart)[np.isfinite(apart).sum() // 2]))
+            continue
+        offsets = measure_offsets(origin, coordinate, resolutions=(1, 1))
+        if offsets is None:  # then only a convention, such as WRF's names, can tell
+            shifts.append(coordinate[0].dimension.shift - origin[0].dimension.shift)
         else:
-            shifts.append(ruler[0].dimension.shift - model[0].dimension.shift)
+            median = np.sort(offsets)[np.isfinite(offsets).sum() // 2]  # NaN is sorted last
+            shifts.append(float(median))
     return shifts
 
 
-def _moves(fields: Mapping[str, Field], shifts: Shifts, symmetry: Symmetry) -> Array:
-    """For each delivered channel: how far its values lie from where they do without a symmetry."""
-    moves = [np.full(len(symmetry.order), np.nan)]
+def _can_show_shift(coordinate: AxisCoordinate) -> bool:
+    """Whether the dataset has a named dimension on the axis, of more than one cell."""
+    return bool(coordinate and coordinate[0].dimension.name and coordinate[0].cells > 1)
+
+
+def _compute_moves(
+    fields: Mapping[str, Field], shifts: _ShiftsByDataset, symmetry: Symmetry
+) -> Array:
+    """Compute how far each delivered channel's values lie from where they do without a symmetry.
+
+    The result has a row for each channel, and a column for each spatial axis.
+    """
+    moves = [np.full(len(symmetry.order), np.nan)]  # so that there is always a row to reduce
     for name, field in fields.items():
-        datasets = [(f"fields.{name}", dataset) for dataset, _ in field.cutout.channels]
-        for own, taken in zip(field.picks, field.channels_under(symmetry)[0], strict=True):
-            if datasets[own] in shifts and datasets[taken] in shifts:
-                turned = shifts[datasets[taken]][list(symmetry.order)] * symmetry.signs
-                moves.append(turned - shifts[datasets[own]])
+        key = _FIELD_PREFIX + name
+        dataset_of_channel = [(key, dataset) for dataset, _ in field.cutout.channels]
+        # A symmetry that swaps axes also swaps a vector's components.
+        source_channels, _ = field.channels_under(symmetry)
+        for usual_channel, source_channel in zip(field.picks, source_channels, strict=True):
+            usual_shifts = shifts.get(dataset_of_channel[usual_channel])
+            source_shifts = shifts.get(dataset_of_channel[source_channel])
+            if usual_shifts is not None and source_shifts is not None:
+                delivered_shifts = source_shifts[list(symmetry.order)] * symmetry.signs
+                moves.append(delivered_shifts - usual_shifts)
     return np.array(moves)
 
 
-def _staggered(axis: str, members: Sequence[Member], shifts: Sequence[float]) -> SpecError:
-    first, last = members[int(np.nanargmin(shifts))], members[int(np.nanargmax(shifts))]
-    one, other = first.rulers[axis][0], last.rulers[axis][0]
+def _make_staggered_error(
+    axis: str, members: Sequence[Member], shifts: Sequence[float]
+) -> SpecError:
+    """Make the error that names the two datasets that lie furthest apart on an axis."""
+    lowest = members[int(np.nanargmin(shifts))]
+    highest = members[int(np.nanargmax(shifts))]
+    low_part = lowest.coordinates[axis][0]
+    high_part = highest.coordinates[axis][0]
+    distance = np.nanmax(shifts) - np.nanmin(shifts)
     return SpecError(
-        f"symmetry: on {axis}, {other.dataset} in {other.path} lies "
-        f"{np.nanmax(shifts) - np.nanmin(shifts):.2g} cells further along than {one.dataset} in "
-        f"{one.path}, as on a staggered grid. Turning {axis} would shift them against each other. "
-        f"Take {axis} out of `symmetry`, or store both on the cells' centres. If the shift does "
-        f"not matter, write `align: position` in {last.key}."
+        f"symmetry: on {axis}, {high_part.dataset} in {high_part.path} lies {distance:.2g} cells "
+        f"further along than {low_part.dataset} in {low_part.path}, as on a staggered grid. A "
+        f"symmetry of {axis} would shift them against each other. Take {axis} out of `symmetry`, "
+        "or store both on the cells' centres. If the shift does not matter, write "
+        f"`align: position` in {highest.key}."
     )

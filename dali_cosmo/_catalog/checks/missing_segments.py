@@ -1,4 +1,8 @@
-"""Checks that the slabs of a join adjoin: by their coordinates, or else by their numbers."""
+"""Checks that no file is missing from a simulation's box that is joined along a spatial axis.
+
+Each file holds a *segment* of the box, which the manual and the errors call a slab. Segments must
+adjoin: by their coordinates if they have any, and otherwise by the numbers in their files' names.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -6,79 +10,123 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dali_cosmo._catalog.checks.coordinates import wrapped
+from dali_cosmo._catalog.checks.coordinates import wrap_angles
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats.cf.units import conversion
 from dali_cosmo._formats.declaration import Coordinates
 from dali_cosmo._formats.stored_array import StoredArray
 
-Slabs = tuple[Sequence[StoredArray], int]  # of one dataset, and the axis along which they lie
-_MISSING_FROM = 1.5  # times the usual step
+# One dataset's array in each segment, and the number of the stored axis along which they lie.
+SegmentedDataset = tuple[Sequence[StoredArray], int]
+
+_LONGEST_STEP = 1.5  # times the usual one; a longer step means that a segment is missing
 
 
 class Box(NamedTuple):
-    """What a join in space has made of its slabs."""
+    """A simulation's box, as a join in space has put it together."""
 
-    path: str  # of the first
+    path: str  # of its first segment
     run: object  # the same for the snapshots of one trajectory, and for the rows of one box
-    numbers: Sequence[float]  # of its slabs
-    cells: int
+    numbers: Sequence[float]  # of its segments, from their names, in order
+    cells: int  # along the axis of the join
 
 
-def require_no_missing_slab(axis: str, numbers: Sequence[float], datasets: Sequence[Slabs]) -> None:
-    if [own for own in datasets if _coordinates_go_on(axis, *own)] or not datasets:
-        return
-    # The numbers count the slabs, are evenly spaced, or give the cell at which each begins.
-    steps = np.diff(numbers)
-    if any(np.array_equal(steps, [a.shape[at] for a in arrays[:-1]]) for arrays, at in datasets):
-        return
-    usual = steps.min() if len(steps) > 1 else 1
-    for at in np.flatnonzero(steps > _MISSING_FROM * usual).tolist():
-        before, after = datasets[0][0][at : at + 2]
-        raise DataError(
-            f"{after.path}: {after.name} follows {before.path}: {before.name}, so a slab on {axis} "
-            "seems to be missing between them. Add it; or if none is, write `gaps: ignore`."
-        )
+def require_no_missing_slab(
+    axis: str, numbers: Sequence[float], datasets: Sequence[SegmentedDataset]
+) -> None:
+    """Raise a `DataError` if a segment is missing between two others of one box."""
+    is_settled_by_coordinates = False
+    for arrays, axis_number in datasets:
+        coordinates = _collect_positions(arrays, axis_number)
+        if coordinates:
+            _require_adjoining(axis, arrays, coordinates)
+            is_settled_by_coordinates = True
+    if datasets and not is_settled_by_coordinates:
+        _require_no_missing_number(axis, numbers, datasets)
 
 
 def require_same_slabs(axis: str, boxes: Sequence[Box]) -> None:
-    """A box that lacks its first or last slab shows only beside the others."""
+    """Raise a `DataError` if a box lacks segments that another has.
+
+    A missing first or last segment shows only in this way. Each box is compared with the first.
+    """
     for box in boxes:
-        fullest = max(boxes[0], box, key=lambda each: (each.cells, -each.numbers[0]))
-        other = box if fullest is boxes[0] else boxes[0]
-        lacking = sorted(set(fullest.numbers) - set(other.numbers))
-        is_elsewhere = box.run != boxes[0].run and len(lacking) == len(fullest.numbers)
-        starts_alike = other.numbers[0] == fullest.numbers[0]
-        if lacking and not is_elsewhere and not (starts_alike and other.cells == fullest.cells):
+        first = boxes[0]
+        fuller = max(first, box, key=_rank_fullness)
+        lesser = box if fuller is first else first
+        missing_numbers = set(fuller.numbers) - set(lesser.numbers)
+        if not missing_numbers:
+            continue
+        # Another run may number its files on from this one's, or be cut into fewer, thicker ones.
+        is_numbered_apart = box.run != first.run and len(missing_numbers) == len(fuller.numbers)
+        is_cut_otherwise = lesser.numbers[0] == fuller.numbers[0] and lesser.cells == fuller.cells
+        if not (is_numbered_apart or is_cut_otherwise):
             raise DataError(
-                f"{other.path}: its box has no slab {lacking[0]:g} on {axis}, but that of "
-                f"{fullest.path} has, so one seems to be missing. Add it; or if none is, write "
+                f"{lesser.path}: its box has no slab {min(missing_numbers):g} on {axis}, but that "
+                f"of {fuller.path} has, so one seems to be missing. Add it; or if none is, write "
                 "`gaps: ignore`."
             )
 
 
-def _coordinates_go_on(axis: str, arrays: Sequence[StoredArray], at: int) -> bool:
-    """False if the files have none."""
-    found = [own for array in arrays if (own := _coordinates_of(array, at))]
-    if len(found) < len(arrays) or all(own.is_index for own in found):
-        return False
-    if not any(own.step for own in found):  # each slab is one cell thick
-        return False
-    usual = max((own.step for own in found), key=abs)
-    for array, (before, own) in zip(arrays[1:], itertools.pairwise(found), strict=True):
-        last = before.values[-1]
-        factor, shift = conversion(own, before) or (1, 0)
-        step = before.step or usual
-        apart = wrapped(np.array(own.first * factor + shift - last), before) / step
-        if not 0 < apart <= _MISSING_FROM * max(1, own.step * factor / step):
+def _rank_fullness(box: Box) -> tuple[int, float]:
+    """Rank a box higher if it has more cells, or else if its numbers begin earlier."""
+    return box.cells, -box.numbers[0]
+
+
+def _collect_positions(arrays: Sequence[StoredArray], axis_number: int) -> list[Coordinates]:
+    """Collect each segment's coordinates. Gives none if they cannot tell where segments lie."""
+    by_segment = []
+    for array in arrays:
+        if not array.declared or axis_number >= len(array.declared.dimensions):
+            return []
+        coordinates = array.declared.dimensions[axis_number].coordinates
+        if coordinates is None:
+            return []
+        by_segment.append(coordinates)
+    if all(coordinates.is_index for coordinates in by_segment):
+        return []
+    if not any(coordinates.step for coordinates in by_segment):  # each is one cell thick
+        return []
+    return by_segment
+
+
+def _require_adjoining(
+    axis: str, arrays: Sequence[StoredArray], by_segment: Sequence[Coordinates]
+) -> None:
+    """Require each segment to begin about one cell after the end of the one before it."""
+    longest_step = max((coordinates.step for coordinates in by_segment), key=abs)
+    for array, (previous, current) in zip(arrays[1:], itertools.pairwise(by_segment), strict=True):
+        # Distances are in the previous segment's units, and then in its steps.
+        factor, shift = conversion(current, previous) or (1, 0)
+        previous_end = previous.values[-1]
+        step = previous.step or longest_step
+        distance = wrap_angles(np.array(current.first * factor + shift - previous_end), previous)
+        current_step = current.step * factor / step
+        if not 0 < distance / step <= _LONGEST_STEP * max(1, current_step):
             raise DataError(
-                f"{array.path}: on {axis}, {array.name} begins at {own.first:g}, but the slab "
-                f"before it runs from {before.first:g} to {last:g}. Number the files in the "
-                "order of their cells, and leave none out; or write `gaps: ignore`."
+                f"{array.path}: on {axis}, {array.name} begins at {current.first:g}, but the slab "
+                f"before it runs from {previous.first:g} to {previous_end:g}. Number the files in "
+                "the order of their cells, and leave none out; or write `gaps: ignore`."
             )
-    return True
 
 
-def _coordinates_of(array: StoredArray, at: int) -> Coordinates | None:
-    dimensions = array.declared.dimensions[at:] if array.declared else ()
-    return dimensions[0].coordinates if dimensions else None
+def _require_no_missing_number(
+    axis: str, numbers: Sequence[float], datasets: Sequence[SegmentedDataset]
+) -> None:
+    """Require the numbers to give each segment's first cell, to be evenly spaced, or to count."""
+    steps = np.diff(numbers)
+    for arrays, axis_number in datasets:
+        thicknesses = [array.shape[axis_number] for array in arrays[:-1]]
+        if np.array_equal(steps, thicknesses):
+            return
+    usual_step = steps.min() if len(steps) > 1 else 1
+    is_too_long = steps > _LONGEST_STEP * usual_step
+    if is_too_long.any():
+        arrays, _ = datasets[0]
+        segment = int(is_too_long.argmax())
+        before = arrays[segment]
+        after = arrays[segment + 1]
+        raise DataError(
+            f"{after.path}: {after.name} follows {before.path}: {before.name}, so a slab on {axis} "
+            "seems to be missing between them. Add it; or if none is, write `gaps: ignore`."
+        )

@@ -1,7 +1,9 @@
-"""Which stored values of a field would arrive as infinity only because a number type is too small.
+"""Finds which stored values would arrive as infinity only because a number type is too small.
 
-Most fields have none, whatever their files hold. For the others the host compares each value with
-a range while it is in the CPU's cache, and a sample with one outside is then looked at exactly.
+Most fields have none, whatever their files hold. For the others, `safe_range` works back through
+the `normalize` steps, which are monotone, from the delivered type to the stored values that are
+safe. The host compares each value with that range while it is in the CPU's cache. Only a sample
+with a value outside is then computed exactly, by `overflow_in`.
 """
 
 import math
@@ -16,81 +18,118 @@ from dali_cosmo._spec.steps import DivideByMean
 
 _MOST_CANCELLATION = 2.0**60  # by how much a mean of either sign may be smaller than its terms
 
+# The least and the greatest safe value, each with a row per symmetry and a column per channel.
+Limits = tuple[Array, Array]
+
 
 class SafeRange(NamedTuple):
-    """For each delivered channel, before its steps. NaN where it depends on the sample's mean."""
+    """For each delivered channel, the values that can go into its steps without an overflow.
+
+    The bounds are NaN where they depend on the sample's mean.
+    """
 
     low: Array
     high: Array
 
 
 def safe_range(field: Field) -> SafeRange | None:
-    """None if every finite value of the stored type is safe."""
+    """Compute a field's safe values. Gives None if every finite value of the stored type is."""
     if field.dtype.kind != "f":
         return None
+    least_stored, greatest_stored = _find_stored_extremes(field)
+    greatest_in_steps = float(np.finfo(field.work_dtype).max)
     high = np.full(len(field.picks), float(np.finfo(field.dtype).max))
-    low, room = -high, float(np.finfo(field.work_dtype).max)
-    stored = field.cutout.value_dtype
-    limits = np.finfo(stored) if stored.kind == "f" else np.iinfo(stored)
-    least, most = (
-        -float(limits.max) - 1 if field.components else float(limits.min),
-        float(limits.max),
-    )
+    low = -high
     with np.errstate(all="ignore"):
         for step in reversed(field.steps):
-            low, high = low.clip(-room, room), high.clip(-room, room)
-            if not isinstance(step, DivideByMean):
+            # A step's result must also fit the type that the steps are computed in.
+            low = low.clip(-greatest_in_steps, greatest_in_steps)
+            high = high.clip(-greatest_in_steps, greatest_in_steps)
+            if isinstance(step, DivideByMean):
+                is_unsigned = step is field.steps[0] and least_stored == 0
+                low, high = _undo_division_by_mean(low, high, math.prod(field.shape), is_unsigned)
+            else:
                 low, high = step.inputs_for(low, high)
-                continue
-            is_positive = step is field.steps[0] and least == 0
-            largest = math.prod(field.shape) * (1 if is_positive else _MOST_CANCELLATION)
-            fits = (low <= -largest * (not is_positive)).all() and (high >= largest).all()
-            high = np.full_like(high, np.inf if fits else np.nan)
-            low = -high
-    return None if (low <= least).all() and (high >= most).all() else SafeRange(low, high)
-
-
-Limits = tuple[Array, Array]  # the least and the most, for each symmetry and channel
+    if (low <= least_stored).all() and (high >= greatest_stored).all():
+        return None
+    return SafeRange(low, high)
 
 
 def limits_as_stored(field: Field) -> Limits | None:
-    """The safe range of each delivered channel, before a symmetry gives it its sign."""
-    if (safe := safe_range(field)) is None:
+    """Give the safe range of each delivered channel, before a symmetry changes its sign."""
+    safe = safe_range(field)
+    if safe is None:
         return None
-    is_kept = field.channels_by_symmetry[1] > 0
-    return np.where(is_kept, safe.low, -safe.high), np.where(is_kept, safe.high, -safe.low)
+    signs = field.channels_by_symmetry[1]
+    keeps_sign = signs > 0
+    return np.where(keeps_sign, safe.low, -safe.high), np.where(keeps_sign, safe.high, -safe.low)
 
 
 def can_be_guarded(field: Field) -> bool:
-    """Whether the host can tell from the stored values alone, as it must for DALI's operators."""
-    if (safe := safe_range(field)) is None:
+    """Whether the stored values alone show an overflow, as they must for DALI's operators."""
+    safe = safe_range(field)
+    if safe is None:
         return True
-    return not np.isnan(safe).any() and field.cutout.dtype.str[1:] not in ("i8", "u8")
+    depends_on_mean = np.isnan(safe).any()
+    stored = field.cutout.dtype
+    has_64_bit_integers = stored.kind in "iu" and stored.itemsize == 8
+    return not depends_on_mean and not has_64_bit_integers
 
 
 def overflow_in(values: Array, field: Field, symmetry: Symmetry) -> str | None:
-    """Words for the first value of a cutout that does not fit; None if all do."""
-    picks, signs = field.channels_under(symmetry)
-    stored = np.moveaxis(values, field.cutout.order.index("c"), -1)[..., picks]
-    exact = rounded = stored.reshape(1, -1, len(picks)).astype(np.longdouble) * signs
+    """Word an error for the first value of a cutout that overflows. Gives None if all fit.
+
+    The steps are computed twice, exactly and as an engine rounds them. A value overflows if only
+    the rounded result is not finite.
+    """
+    channels, signs = field.channels_under(symmetry)
+    stored = np.moveaxis(values, field.cutout.order.index("c"), -1)[..., channels]
+    exact = stored.reshape(1, -1, len(channels)).astype(np.longdouble) * signs
+    rounded = exact
     with np.errstate(all="ignore"):
         for step in field.steps:
             exact = step.apply(exact)
             rounded = step.apply(rounded).astype(field.work_dtype).astype(np.longdouble)
         delivered = rounded.astype(field.work_dtype).astype(field.dtype)
-    if not (lost := np.flatnonzero(np.isfinite(exact) & ~np.isfinite(delivered))).size:
+    overflows = np.flatnonzero(np.isfinite(exact) & ~np.isfinite(delivered))
+    if len(overflows) == 0:
         return None
-    value, result = stored.flat[lost[0]], exact.flat[lost[0]]
-    fits = abs(result) <= np.finfo(field.dtype).max
-    becomes = f", which `normalize` makes {np.format_float_scientific(result, 2)}" * bool(
-        result != value
-    )
-    return (
-        f"{field.name} has the value {value:g}{becomes}. "
-        + (
-            f"A step on the way overflows {field.work_dtype}."
-            if fits
-            else f"{field.dtype} cannot hold that."
-        )
-        + " Choose a wider `dtype`, or `scale` or `clip` the field."
-    )
+
+    value = stored.flat[overflows[0]]
+    result = exact.flat[overflows[0]]
+    finding = f"{field.name} has the value {value:g}"
+    if result != value:
+        finding += f", which `normalize` makes {np.format_float_scientific(result, 2)}"
+    if abs(result) <= np.finfo(field.dtype).max:
+        cause = f"A step on the way overflows {field.work_dtype}."
+    else:
+        cause = f"{field.dtype} cannot hold that."
+    return f"{finding}. {cause} Choose a wider `dtype`, or `scale` or `clip` the field."
+
+
+def _find_stored_extremes(field: Field) -> tuple[float, float]:
+    """Find the least and the greatest value that can go into a field's first step."""
+    dtype = field.cutout.value_dtype
+    extremes = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    greatest = float(extremes.max)
+    if field.components:  # a symmetry can negate the components of a vector or tensor
+        return -greatest - 1, greatest
+    return float(extremes.min), greatest
+
+
+def _undo_division_by_mean(
+    low: Array, high: Array, num_values: int, is_unsigned: bool
+) -> tuple[Array, Array]:
+    """Give the safe inputs of `divide_by_mean`, whose results are safe from `low` to `high`.
+
+    If every possible result is safe, so is every input. Otherwise the bounds are NaN.
+    """
+    if is_unsigned:  # no value is greater than the sum of all
+        greatest_result = float(num_values)
+        least_result = 0.0
+    else:
+        greatest_result = num_values * _MOST_CANCELLATION
+        least_result = -greatest_result
+    always_fits = (low <= least_result).all() and (high >= greatest_result).all()
+    bound = np.full_like(high, np.inf if always_fits else np.nan)
+    return -bound, bound
