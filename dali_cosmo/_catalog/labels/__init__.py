@@ -1,1 +1,5 @@
-"""From a label's stored values to those that are delivered."""
+"""Makes the labels' delivered values from their stored ones. All are held in memory.
+
+`tables.py` leads the way: `pairing.py` finds each trajectory's stored values, `keep` drops some
+trajectories, and `values.py` converts the rest. `weights.py` can make a label the samples' weights.
+"""

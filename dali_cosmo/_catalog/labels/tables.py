@@ -1,42 +1,47 @@
-"""Each label's delivered values, for the trajectories that are kept."""
+"""Makes a table of each label's delivered values, for the trajectories that `keep` allows."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dali_cosmo._arrays import Array, ArraySpec, integers
 from dali_cosmo._catalog.fields.timeline import Timeline, Windows
-from dali_cosmo._catalog.labels import values as labels
-from dali_cosmo._catalog.labels.rows import raw_rows
-from dali_cosmo._catalog.labels.values import Parts
+from dali_cosmo._catalog.labels.exact import Parts, make_comparable
+from dali_cosmo._catalog.labels.pairing import pair_label
+from dali_cosmo._catalog.labels.values import convert_label
 from dali_cosmo._catalog.scan.groups import Group
 from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._formats.zarr.versions import tell_of_absent_chunk
-from dali_cosmo._spec.keys import FRAME_STEP
+from dali_cosmo._spec.keys import FRAME_STEP, LabelKeys
 from dali_cosmo._spec.schema import Schema
 
 
 @dataclasses.dataclass(frozen=True)
 class LabelTable:
-    values: Array  # a row per trajectory
-    num_classes: int | None
-    is_packed: bool  # whether `unpack` matters to it
+    """A label's delivered values, with a row for each trajectory."""
+
+    values: Array
+    num_classes: int | None  # None unless it holds integers from 0 up, before any `normalize`
+    is_packed: bool  # whether `unpack: false` would give other values
 
     def array_spec(self, name: str) -> ArraySpec:
+        """Describe the label of one sample."""
         return ArraySpec(name, self.values.shape[1:], self.values.dtype)
 
     def at(self, windows: Windows) -> Array:
+        """Look up the labels of some samples, which are given by their trajectories and frames."""
         return np.asarray(self.values[windows.trajectory])
 
     def of_some(self, trajectories: Array) -> "LabelTable":
+        """Make the table of only these trajectories, in this order."""
         return dataclasses.replace(self, values=self.values[trajectories])
 
 
 @dataclasses.dataclass(frozen=True)
 class TimedTable(LabelTable):
-    """A label that changes in time, so that `values` has a row per frame."""
+    """The table of a label that changes in time, whose `values` have a row for each frame."""
 
     starts: Array  # for each trajectory: the row of its first frame
     frames: Array  # offsets from a sample's first frame; a scalar if t is not delivered
@@ -45,6 +50,7 @@ class TimedTable(LabelTable):
         return ArraySpec(name, self.frames.shape + self.values.shape[1:], self.values.dtype)
 
     def at(self, windows: Windows) -> Array:
+        # With the samples last, their starts broadcast whether or not each has several frames.
         rows = windows.frames(self.frames).T + self.starts[windows.trajectory]
         return np.asarray(self.values[rows.T], order="C")
 
@@ -53,7 +59,7 @@ class TimedTable(LabelTable):
 
 
 class FrameStepTable(LabelTable):
-    """The frame step of each sample, which batches hold as they do a label."""
+    """Delivers each sample's frame step as if it were a label. `values` lists the spec's steps."""
 
     def at(self, windows: Windows) -> Array:
         return windows.step
@@ -63,86 +69,160 @@ class FrameStepTable(LabelTable):
 
 
 class Labels(NamedTuple):
-    kept: Array  # the stored rows that every `keep` allows, counted over all groups
+    """All labels, for the trajectories that every `keep` allows."""
+
+    kept: Array  # the numbers of those trajectories, counted through the stored rows of all groups
     tables: dict[str, LabelTable]
-    stored: dict[str, list[Parts]]  # for labels without time: each group's kept values
+    stored: dict[str, list[Parts]]  # for labels without time: each group's unconverted values
 
 
 def read_labels(
     schema: Schema, groups: Sequence[Group], rows: Sequence[int], timeline: Timeline
 ) -> Labels:
-    raw = {name: raw_rows(schema, name, groups, rows, timeline) for name in schema.labels}
-    _warn_of_an_absent_chunk(groups)
-    masks = [np.ones(count, bool) for count in rows]
+    """Make the tables of all labels. `rows` has each group's number of trajectories."""
+    paired = {name: pair_label(schema, name, groups, rows, timeline) for name in schema.labels}
+    _warn_of_absent_chunk(groups)
+    keep_masks = _make_keep_masks(schema, groups, rows, paired)
+    has_keep = any(label.keep is not None for label in schema.labels.values())
+
+    tables: dict[str, LabelTable] = {}
+    stored = {}
     for name, label in schema.labels.items():
-        if label.keep is not None:
-            for mask, parts in zip(masks, raw[name], strict=True):
-                mask &= labels.is_kept(label.keep, parts)
-            if not any(mask.any() for mask in masks):
-                found = np.concatenate([part.ravel() for parts in raw[name] for part in parts])
-                raise SpecError(
-                    f"labels.{name}.keep: {label.keep} keeps no sample; the values run from "
-                    f"{found.min()} to {found.max()}. Widen it."
-                    + " A trajectory is kept only if all its frames are inside; `region` takes "
-                    "some of them." * label.is_timed
-                )
-            if label.is_timed:
-                _warn_of_partly_kept(name, label.keep, groups, raw[name])
-    is_narrowed = any(label.keep is not None for label in schema.labels.values())
-    tables, stored = {}, {}
-    for name, label in schema.labels.items():
-        kept = raw[name]
         if label.is_timed:
-            tables[name] = _timed_table(schema, name, groups, kept, masks, timeline)
+            tables[name] = _make_timed_table(
+                schema, name, groups, paired[name], keep_masks, timeline
+            )
             continue
-        if is_narrowed:
-            kept = [[part[mask] for part in parts] for parts, mask in zip(kept, masks, strict=True)]
-        tables[name], stored[name] = LabelTable(*labels.finish(name, label, groups, kept)), kept
+        stored[name] = _take_rows(paired[name], keep_masks) if has_keep else paired[name]
+        converted = convert_label(name, label, groups, stored[name])
+        tables[name] = LabelTable(converted.values, converted.num_classes, converted.is_packed)
     if schema.frame_steps:
-        tables[FRAME_STEP] = FrameStepTable(integers(timeline.steps), None, False)
-    return Labels(np.flatnonzero(np.concatenate(masks)), tables, stored)
+        steps = integers(timeline.steps)
+        tables[FRAME_STEP] = FrameStepTable(steps, num_classes=None, is_packed=False)
+    return Labels(np.flatnonzero(np.concatenate(keep_masks)), tables, stored)
 
 
-def _warn_of_an_absent_chunk(groups: Sequence[Group]) -> None:
-    segments = (segment for group in groups for segment in group.segments or [group])
-    parts = (part for segment in segments for own in segment.labels.values() for part in own)
-    if path := next(filter(None, (part.table.absent_chunk for part in parts)), None):
-        tell_of_absent_chunk(path)
+def _warn_of_absent_chunk(groups: Sequence[Group]) -> None:
+    """Warn of the first label for which a Zarr store lacks a chunk, and gave its fill value."""
+    for group in groups:
+        for segment in group.segments or [group]:
+            for parts in segment.labels.values():
+                for part in parts:
+                    if part.table.absent_chunk:
+                        tell_of_absent_chunk(part.table.absent_chunk)
+                        return
+
+
+def _make_keep_masks(
+    schema: Schema,
+    groups: Sequence[Group],
+    rows: Sequence[int],
+    paired: Mapping[str, Sequence[Parts]],
+) -> list[Array]:
+    """For each group, mark the trajectories whose values lie inside every label's `keep`."""
+    masks = [np.ones(num_rows, bool) for num_rows in rows]
+    for name, label in schema.labels.items():
+        if label.keep is None:
+            continue
+        for mask, parts in zip(masks, paired[name], strict=True):
+            mask &= _lies_inside(label.keep, parts, leading_axes=1)
+        if not any(mask.any() for mask in masks):
+            raise _make_nothing_kept_error(name, label, paired[name])
+        if label.is_timed:
+            _warn_of_partly_kept(name, label.keep, groups, paired[name])
+    return masks
+
+
+def _lies_inside(bounds: Sequence[float], parts: Parts, leading_axes: int) -> Array:
+    """Whether all values lie within the bounds: for each trajectory, or with 2 axes, each frame."""
+    is_inside = np.ones(parts[0].shape[:leading_axes], bool)
+    for values in parts:
+        low, high = make_comparable(bounds, values)
+        other_axes = tuple(range(leading_axes, values.ndim))
+        is_inside &= ((low <= values) & (values <= high)).all(axis=other_axes)
+    return is_inside
+
+
+def _make_nothing_kept_error(
+    name: str, label: LabelKeys, parts_by_group: Sequence[Parts]
+) -> SpecError:
+    flat_parts = []
+    for parts in parts_by_group:
+        flat_parts += [part.ravel() for part in parts]
+    values = np.concatenate(flat_parts)
+    message = (
+        f"labels.{name}.keep: {label.keep} keeps no sample; the values run from {values.min()} to "
+        f"{values.max()}. Widen it."
+    )
+    if label.is_timed:
+        message += (
+            " A trajectory is kept only if all its frames are inside; `region` takes some of them."
+        )
+    return SpecError(message)
 
 
 def _warn_of_partly_kept(
-    name: str, keep: Sequence[float], groups: Sequence[Group], raw: Sequence[Parts]
+    name: str, keep: Sequence[float], groups: Sequence[Group], parts_by_group: Sequence[Parts]
 ) -> None:
+    """Warn of trajectories that are left out although some of their frames lie inside `keep`."""
     counts = []
-    for parts in raw:
-        inside = labels.is_kept(keep, parts, leading=2)
-        counts.append(np.count_nonzero(inside.any(1) & ~inside.all(1)))
+    for parts in parts_by_group:
+        is_frame_inside = _lies_inside(keep, parts, leading_axes=2)
+        is_partly_inside = is_frame_inside.any(axis=1) & ~is_frame_inside.all(axis=1)
+        counts.append(np.count_nonzero(is_partly_inside))
     if any(counts):
+        first_group = groups[np.flatnonzero(counts)[0]]
         warn(
             f"labels.{name}.keep: {sum(counts):,} trajectories lie only partly inside {keep}, and "
-            f"are left out; the first is in {groups[np.flatnonzero(counts)[0]].path}. To take "
-            "some of a trajectory's frames, give a `region` on t."
+            f"are left out; the first is in {first_group.path}. To take some of a trajectory's "
+            "frames, give a `region` on t."
         )
 
 
-def _timed_table(
+def _take_rows(parts_by_group: Sequence[Parts], masks: Sequence[Array]) -> list[Parts]:
+    taken = []
+    for parts, mask in zip(parts_by_group, masks, strict=True):
+        taken.append([part[mask] for part in parts])
+    return taken
+
+
+def _make_timed_table(
     schema: Schema,
     name: str,
     groups: Sequence[Group],
-    raw: Sequence[Parts],
-    masks: Sequence[Array],
+    parts_by_group: Sequence[Parts],
+    keep_masks: Sequence[Array],
     timeline: Timeline,
-) -> LabelTable:
-    label, by_frame, starts, total = schema.labels[name], [], [], 0
-    for parts, mask, length in zip(raw, masks, timeline.lengths.tolist(), strict=True):
-        kept = np.flatnonzero(mask)
+) -> TimedTable:
+    """Lay the frames of all kept trajectories end to end, and note where each trajectory starts."""
+    label = schema.labels[name]
+    frames_by_group: list[Parts] = []
+    starts_by_group = []
+    next_row = 0
+    lengths = timeline.lengths.tolist()
+    for parts, mask, num_frames in zip(parts_by_group, keep_masks, lengths, strict=True):
+        trajectories = np.flatnonzero(mask)
         # What all of a group's trajectories share, such as the times, is stored once.
-        is_shared = not any(part.strides[0] for part in parts)
-        starts.append(total + np.arange(len(kept)) * (0 if is_shared else length))
-        kept = kept[:1] if is_shared else kept
-        by_frame.append([p[kept].reshape(len(kept) * length, *p.shape[2:]) for p in parts])
-        total += len(kept) * length
+        is_shared = all(part.strides[0] == 0 for part in parts)
+        if is_shared:
+            starts_by_group.append(np.full(len(trajectories), next_row))
+            trajectories = trajectories[:1]
+        else:
+            starts_by_group.append(next_row + np.arange(len(trajectories)) * num_frames)
+        num_rows = len(trajectories) * num_frames
+        frames_by_group.append(
+            [part[trajectories].reshape(num_rows, *part.shape[2:]) for part in parts]
+        )
+        next_row += num_rows
+
     frames = integers(timeline.frames_of(label))
-    finished = labels.finish(name, label, groups, by_frame)
-    frames = frames if schema.delivers_time(label) else frames.reshape(())
-    return TimedTable(*finished, np.concatenate(starts), frames)
+    converted = convert_label(name, label, groups, frames_by_group)
+    if not schema.delivers_time(label):
+        frames = frames.reshape(())
+    return TimedTable(
+        values=converted.values,
+        num_classes=converted.num_classes,
+        is_packed=converted.is_packed,
+        starts=np.concatenate(starts_by_group),
+        frames=frames,
+    )

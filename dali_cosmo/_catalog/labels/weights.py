@@ -1,4 +1,7 @@
-"""Each sample's weight: how often training visits it, relative to the others."""
+"""Computes each sample's weight: how often training visits it, relative to the others.
+
+The spec's `weights` is an array, the name of a label, or `{balance: label}`.
+"""
 
 import math
 
@@ -9,39 +12,47 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._errors import SpecError
 from dali_cosmo._spec.weights import ALL_ZERO, FIT_WEIGHTS, Rates, first_unfit, label_in
 
-_AT_ONCE = 2**18
+_SAMPLES_AT_ONCE = 2**18  # bounds the memory that looking up their labels takes
 
 
 def weights_of(catalog: Catalog) -> Array | None:
-    key, given = catalog.schema.weights_of(catalog.split)
-    if isinstance(given, Rates):
-        if len(given.numbers) != len(catalog):
+    """Give a weight for each of the catalog's samples, or None if its split has no `weights`."""
+    key, setting = catalog.schema.weights_of(catalog.split)
+    if isinstance(setting, Rates):
+        if len(setting.numbers) != len(catalog):
             raise SpecError(
-                f"{key}: has {len(given.numbers):,} numbers, but {catalog.split} has "
+                f"{key}: has {len(setting.numbers):,} numbers, but {catalog.split} has "
                 f"{len(catalog):,} samples. Give one for each, in the order of `Samples`."
             )
-        return np.ascontiguousarray(given.numbers)
-    if (name := label_in(given)) is None:
+        return np.ascontiguousarray(setting.numbers)
+    name = label_in(setting)
+    if name is None:
         return None
-    values, is_balanced = _values_of(catalog, key, name), isinstance(given, dict)
-    if (
-        at := first_unfit(np.where(np.isnan(values), -1, 0) if is_balanced else values)
-    ) is not None:
+
+    values = _look_up_label(catalog, key, name)
+    is_balanced = isinstance(setting, dict)
+    if is_balanced:
+        missing = np.flatnonzero(np.isnan(values))
+        bad_sample = int(missing[0]) if len(missing) else None
+        requirement = "Each sample needs a class."
+    else:
+        bad_sample = first_unfit(values)
+        requirement = FIT_WEIGHTS
+    if bad_sample is not None:
         raise SpecError(
-            f"{key}: {name} is {values[at]} for sample {at}, in {catalog.locate(at)}. "
-            f"{'Each sample needs a class.' if is_balanced else FIT_WEIGHTS} Change it with "
-            "`normalize`, or leave such samples out with `keep`."
+            f"{key}: {name} is {values[bad_sample]} for sample {bad_sample}, in "
+            f"{catalog.locate(bad_sample)}. {requirement} Change it with `normalize`, or leave "
+            "such samples out with `keep`."
         )
     if is_balanced:
-        is_numbered = values.dtype.kind == "i" and 0 <= values.min() <= values.max() < len(values)
-        classes = values if is_numbered else np.unique(values).searchsorted(values)
-        return np.asarray((1 / np.bincount(classes).clip(min=1))[classes])
+        return _balance_classes(values)
     if not values.any():
         raise SpecError(f"{key}: of the values of {name} in {catalog.split}, {ALL_ZERO}")
     return values
 
 
-def _values_of(catalog: Catalog, key: str, name: str) -> Array:
+def _look_up_label(catalog: Catalog, key: str, name: str) -> Array:
+    """Give a label's value for every sample. It must be a single number."""
     array_spec = catalog.labels[name].array_spec(name)
     if math.prod(array_spec.shape) != 1:
         raise SpecError(
@@ -49,7 +60,18 @@ def _values_of(catalog: Catalog, key: str, name: str) -> Array:
             "sample. Add a label that takes one of its `columns`, or `frames`."
         )
     values = np.empty(len(catalog), array_spec.dtype)
-    for start in range(0, len(values), _AT_ONCE):
-        own = values[start : start + _AT_ONCE]
-        own[:] = catalog.label(name, np.arange(start, start + len(own))).ravel()
+    for start in range(0, len(values), _SAMPLES_AT_ONCE):
+        stop = min(start + _SAMPLES_AT_ONCE, len(values))
+        values[start:stop] = catalog.label(name, np.arange(start, stop)).ravel()
     return values
+
+
+def _balance_classes(values: Array) -> Array:
+    """Weigh each sample by 1 / the size of its class. Each distinct value is a class."""
+    # Small integers can be counted as they are, which saves sorting them.
+    are_small_integers = (
+        values.dtype.kind == "i" and values.min() >= 0 and values.max() < len(values)
+    )
+    classes = values if are_small_integers else np.unique(values).searchsorted(values)
+    weight_of_class = 1 / np.bincount(classes).clip(min=1)
+    return np.asarray(weight_of_class[classes])

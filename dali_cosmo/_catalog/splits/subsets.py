@@ -1,4 +1,9 @@
-"""`select`, and the share of each fraction. Membership depends on no seed and no rank."""
+"""Takes a split's trajectories from the candidates, by its `select` or by its `fraction`.
+
+For fractions, all candidates are gathered into *units* that stay together, such as files. The units
+have one fixed ranking, and each split takes a part of it (see `_spec/fractions.py`). `train` gets
+what the fractions leave.
+"""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -13,100 +18,151 @@ from dali_cosmo._spec.fractions import AT_THE_END, Fraction, ranks_of
 from dali_cosmo._spec.schema import Select
 from dali_cosmo._spec.values import Slicing, reach, within
 
+_DECIMALS_SHOWN = 12  # so that 0.1 + 0.2 shows as 0.3
+
 
 class Units(NamedTuple):
-    """What fractions share out. The arrays have an entry for each member."""
+    """How the candidates are gathered into units. Each array has an entry for each candidate."""
 
-    by: str
-    numbers: Array  # members with equal numbers stay together
-    names: Array | None  # hashes that rank them; None under `identity: order`
+    by: str  # what a unit is, such as "file" or a label's name
+    ids: Array  # candidates with equal ids are one unit
+    hashes: Array | None  # of their names, which rank them; None under `identity: order`
 
 
 class Carving(NamedTuple):
-    """What a fraction, or the `train` that fractions leave, has taken."""
+    """Which part of the ranking a split has taken. Saved states record this."""
 
-    by: str  # what stayed together
-    units: int  # how many of those there are
-    ranks: list[range]
+    by: str  # what a unit is
+    units: int  # the length of the whole ranking
+    ranks: list[range]  # the split's places in it
 
 
 def selected(members: Array, select: Select | None, key: str, what: str) -> Array:
-    """They keep their order, unless `rows` gives another."""
+    """Take the candidates that a `select` asks for. They keep their order, save under `rows`.
+
+    For errors, `key` is where the spec has the `select`, and `what` is a noun for the candidates.
+    """
     if select is None:
         return members
-    [(kind, given)] = select.model_dump(exclude_none=True).items()
-    slicings: dict[str, Slicing] = {"first": [0, select.first], "last": [-(select.last or 0), None]}
-    slicing = select.range or slicings.get(kind)
-    needed = reach(slicing) if slicing else max(given) + 1 if select.rows else given
-    if needed > len(members) or (slicing and not within(slicing, len(members))):
-        raise SpecError(
-            f"{key}.{kind}: asks for {f'row {max(given)}' if select.rows else given}, but there "
-            f"are {len(members)} {what}. Select within them."
+    [(kind, request)] = select.model_dump(exclude_none=True).items()
+    count = len(members)
+
+    def make_error(asked: object) -> SpecError:
+        return SpecError(
+            f"{key}.{kind}: asks for {asked}, but there are {count} {what}. Select within them."
         )
-    if slicing:
-        places = within(slicing, len(members))
-        return members[places.start : places.stop : places.step]
-    return members[given if select.rows else streams.choose_subset("select", given, len(members))]
+
+    if kind == "rows":
+        if max(request) >= count:
+            raise make_error(f"row {max(request)}")
+        return np.asarray(members[request])
+    if kind == "random":
+        if request > count:
+            raise make_error(request)
+        return np.asarray(members[streams.choose_subset("select", request, count)])
+
+    slicing: Slicing = request
+    if kind == "first":
+        slicing = [0, request]
+    elif kind == "last":
+        slicing = [-request, None]
+    places = within(slicing, count)
+    if reach(slicing) > count or not places:
+        raise make_error(request)
+    return members[places.start : places.stop : places.step]
 
 
 def carved(units: Units, fractions: Mapping[str, Fraction], split: str) -> tuple[Array, Carving]:
-    """Whether each member falls in this split."""
-    distinct, unit_of_member = np.unique(units.numbers, return_inverse=True)
-    count = len(distinct)
-    parts = _parts(fractions, count, units.by)
-    own = [parts[split]] if split in parts else ranks_left(parts.values(), count)
-    if not any(own):
-        smaller = ", split by something smaller, as in `by: sample`," * (units.by != "sample")
+    """Mark the candidates that fall in a split, and say which part of the ranking that is."""
+    distinct_ids, unit_of_candidate = np.unique(units.ids, return_inverse=True)
+    num_units = len(distinct_ids)
+    rank_ranges = _find_split_ranks(fractions, split, num_units, units.by)
+    ranks = np.concatenate([np.arange(part.start, part.stop) for part in rank_ranges])
+
+    if units.hashes is None:  # then the ranking is one fixed shuffle of the units' order
+        chosen_units = streams.shuffled(streams.key("splits"), ranks, num_units)
+    else:
+        # A unit ranks by the least hash among its candidates.
+        unit_hashes = np.full(num_units, np.iinfo(np.uint64).max, np.uint64)
+        np.minimum.at(unit_hashes, unit_of_candidate, units.hashes)
+        chosen_units = unit_hashes.argsort(kind="stable")[ranks]
+    is_unit_chosen = np.zeros(num_units, bool)
+    is_unit_chosen[chosen_units] = True
+    return is_unit_chosen[unit_of_candidate], Carving(units.by, num_units, rank_ranges)
+
+
+def ranks_left(parts: Iterable[range], count: int) -> list[range]:
+    """List the stretches of a ranking of `count` units that none of the parts takes."""
+    taken = sorted((part for part in parts if part), key=lambda part: part.start)
+    stretches = []
+    start = 0
+    for part in taken:
+        stretches.append(range(start, part.start))
+        start = part.stop
+    stretches.append(range(start, count))
+    return [stretch for stretch in stretches if stretch]
+
+
+def numbered_as_they_come(values: Array) -> Array:
+    """Give each row the index of the first row that equals it.
+
+    Unlike sorted numbers, these stay the same when a label is normalised, and so do the splits.
+    """
+    rows = values.reshape(len(values), -1)
+    if rows.dtype.kind == "f":
+        rows = rows + 0  # -0.0 becomes 0.0, since rows are compared by their bytes
+    rows = np.ascontiguousarray(rows)
+    row_bytes = rows.view(f"V{rows.itemsize * rows.shape[1]}")[:, 0]
+    _, first_indices, inverse = np.unique(row_bytes, return_index=True, return_inverse=True)
+    return np.asarray(first_indices[inverse])
+
+
+def _find_split_ranks(
+    fractions: Mapping[str, Fraction], split: str, num_units: int, by: str
+) -> list[range]:
+    """Find a split's places in the ranking. Raise a `SpecError` if it would get none."""
+    _require_one_split_at_start(fractions)
+    ranks_by_split = {name: ranks_of(name, share, num_units) for name, share in fractions.items()}
+    for first, second in itertools.combinations(ranks_by_split, 2):
+        if _overlap(ranks_by_split[first], ranks_by_split[second]):
+            raise SpecError(
+                f"splits: with only {num_units} to share out by {by}, the fractions {fractions} "
+                f"leave nothing for train between {first} and {second}, which would overlap. Lower "
+                "them."
+            )
+
+    if split in ranks_by_split:
+        rank_ranges = [ranks_by_split[split]]
+    else:
+        rank_ranges = ranks_left(ranks_by_split.values(), num_units)
+    if not any(rank_ranges):
+        remedy = "Change them"
+        if by != "sample":
+            remedy += ", split by something smaller, as in `by: sample`,"
         raise SpecError(
-            f"splits: the fractions {fractions} by {units.by} leave nothing for {split}, with only "
-            f"{count} to share out. Change them{smaller} or give each split a `region`, as in "
+            f"splits: the fractions {fractions} by {by} leave nothing for {split}, with only "
+            f"{num_units} to share out. {remedy} or give each split a `region`, as in "
             "{t: [0, 100]}. A run in time is never divided otherwise."
         )
-    ranks = np.concatenate([np.arange(part.start, part.stop) for part in own])
-    is_in = np.zeros(count, bool)
-    if units.names is None:
-        is_in[streams.shuffled(streams.key("splits"), ranks, count)] = True
-    else:
-        least = np.full(count, np.iinfo(np.uint64).max, np.uint64)
-        np.minimum.at(least, unit_of_member, units.names)
-        is_in[least.argsort(kind="stable")[ranks]] = True
-    return is_in[unit_of_member], Carving(units.by, count, own)
+    return rank_ranges
 
 
-def _parts(fractions: Mapping[str, Fraction], count: int, by: str) -> dict[str, range]:
-    shares = {name: own for name, own in fractions.items() if isinstance(own, float)}
-    at_start = [name for name in shares if name != AT_THE_END]
-    if at_start[1:]:
-        first, second, *_ = at_start
-        interval = [shares[first], round(shares[first] + shares[second], 12)]
+def _overlap(first: range, second: range) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
+def _require_one_split_at_start(fractions: Mapping[str, Fraction]) -> None:
+    """Refuse two fractions that both take the ranking's start, as a plain number does."""
+    shares_at_start = {}
+    for name, fraction in fractions.items():
+        if isinstance(fraction, float) and name != AT_THE_END:
+            shares_at_start[name] = fraction
+    if len(shares_at_start) > 1:
+        first, second, *_ = shares_at_start
+        start = shares_at_start[first]
+        interval = [start, round(start + shares_at_start[second], _DECIMALS_SHOWN)]
         raise SpecError(
             f"splits: {first} and {second} would both take the start of the ranking. Give all but "
             f"one an interval, as in `{second}: {{fraction: {interval}}}`. If a model was trained "
             "with this spec before 0.3.0, the changelog gives the intervals that keep its splits."
         )
-    parts = {name: ranks_of(name, own, count) for name, own in fractions.items()}
-    for (one, own), (other, theirs) in itertools.combinations(parts.items(), 2):
-        if max(own.start, theirs.start) < min(own.stop, theirs.stop):
-            raise SpecError(
-                f"splits: with only {count} to share out by {by}, the fractions {fractions} leave "
-                f"nothing for train between {one} and {other}, which would overlap. Lower them."
-            )
-    return parts
-
-
-def ranks_left(parts: Iterable[range], count: int) -> list[range]:
-    """Those that none of the parts takes."""
-    left, start = [], 0
-    for part in sorted(filter(None, parts), key=lambda part: part.start):
-        left.append(range(start, part.start))
-        start = part.stop
-    return list(filter(None, [*left, range(start, count)]))
-
-
-def numbered_as_they_come(values: Array) -> Array:
-    """Number each row by its first occurrence, so normalising a label cannot change the splits."""
-    rows = values.reshape(len(values), -1)
-    rows = np.ascontiguousarray(rows + 0 if rows.dtype.kind == "f" else rows)  # -0.0 becomes 0.0
-    as_bytes = rows.view(f"V{rows.itemsize * rows.shape[1]}")[:, 0]
-    _, firsts, which = np.unique(as_bytes, return_index=True, return_inverse=True)
-    return np.asarray(firsts[which])

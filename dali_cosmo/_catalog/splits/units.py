@@ -1,4 +1,8 @@
-"""What a fraction keeps together, and the names by whose hashes it ranks those units.
+"""Gathers trajectories into the units that a `fraction` keeps together, and hashes their names.
+
+The spec's `by` says what a unit is: a sample, a group, a file, the value of a capture in the files'
+names, or that of a label. Units are ranked by the hashes of their names, and not by their order, so
+that adding or moving files shifts few samples to another split.
 
 Users' splits rest on these hashes, so they must be the same in every release.
 """
@@ -9,72 +13,149 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.labels.rows import as_key
+from dali_cosmo._catalog.labels.classes import classify
+from dali_cosmo._catalog.labels.exact import join_groups
+from dali_cosmo._catalog.labels.pairing import normalize_key
 from dali_cosmo._catalog.labels.tables import Labels
-from dali_cosmo._catalog.labels.values import identifying
 from dali_cosmo._catalog.scan.groups import Group
 from dali_cosmo._catalog.splits.subsets import Units, numbered_as_they_come
 from dali_cosmo._sampling import streams
 from dali_cosmo._spec.paths import PLACEHOLDER, filled, told_apart
 from dali_cosmo._spec.schema import Schema
 
-TABLE_ROW = "table row"
+TABLE_ROW = "table row"  # the unit of samples that share a row of a label's table
 
 
 def units_of(
     schema: Schema, groups: Sequence[Group], labels: Labels, members: Array, places: Sequence[Array]
 ) -> Units:
-    """`members` count the stored rows of all groups; `places` has the group and row of each."""
-    in_group, row = places
+    """Gather the candidates for the splits into units.
+
+    `members` has the candidates' numbers, counted through the stored rows of all groups. `places`
+    has two arrays: each candidate's group, and its row in that group.
+    """
+    group_numbers, rows = places
     [by] = schema.of_fractions("by") or [None]
-    is_named = "order" not in schema.of_fractions("identity")
-    for names in () if by else _table_rows(schema, groups, in_group, row):
-        numbers = numbered_as_they_come(names)
-        if 1 < len(np.unique(numbers)) < len(numbers):
-            return Units(TABLE_ROW, numbers, names if is_named else None)
-    files = told_apart({group.family: group.name for group in groups})
-    if by in (None, "sample", "group"):
-        numbers = in_group if by == "group" else members
-        keys = _keys((files[group.family], group.match) for group in groups)[in_group]
-        names = keys if by == "group" or not is_named else streams.hashed(keys, row)
-    elif by in labels.tables and by != "file":
-        kept = labels.kept.searchsorted(members)
-        numbers = numbered_as_they_come(labels.tables[by].values[kept])
-        names = _of_values(identifying(by, schema.labels[by], groups, labels.stored[by])[kept])
+    if by is None:
+        # Samples that share a label's row are often one simulation, which must not be divided.
+        units = _gather_by_table_row(schema, groups, group_numbers, rows)
+        if units is None:
+            units = _gather_by_sample(groups, members, group_numbers, rows)
+    elif by == "sample":
+        units = _gather_by_sample(groups, members, group_numbers, rows)
+    elif by == "group":
+        units = Units(by, ids=group_numbers, hashes=_hash_groups(groups)[group_numbers])
+    elif by == "file":
+        units = _gather_by_text(by, _name_files(groups), group_numbers)
+    elif by in labels.tables:
+        units = _gather_by_label(schema, by, groups, labels, members)
     else:
-        words = (files[group.family] if by == "file" else group.captures[by] for group in groups)
-        keys = _keys((word,) for word in words)
-        numbers, names = numbered_as_they_come(keys)[in_group], keys[in_group]
-    return Units(by or "sample", numbers, names if is_named else None)
+        units = _gather_by_text(by, [group.captures[by] for group in groups], group_numbers)
+
+    if "order" in schema.of_fractions("identity"):
+        return units._replace(hashes=None)
+    return units
 
 
-def _table_rows(
-    schema: Schema, groups: Sequence[Group], in_group: Array, row: Array
+def _gather_by_sample(
+    groups: Sequence[Group], members: Array, group_numbers: Array, rows: Array
+) -> Units:
+    hashes = streams.hashed(_hash_groups(groups)[group_numbers], rows)
+    return Units("sample", ids=members, hashes=hashes)
+
+
+def _gather_by_text(by: str, text_of_group: Sequence[str], group_numbers: Array) -> Units:
+    """Make a unit of the groups that have the same text, such as their file's name."""
+    group_hashes = _hash_names([text] for text in text_of_group)
+    group_ids = numbered_as_they_come(group_hashes)
+    return Units(by, ids=group_ids[group_numbers], hashes=group_hashes[group_numbers])
+
+
+def _gather_by_label(
+    schema: Schema, name: str, groups: Sequence[Group], labels: Labels, members: Array
+) -> Units:
+    """Make a unit of the trajectories that have the same value of a label."""
+    table_rows = labels.kept.searchsorted(members)
+    ids = numbered_as_they_come(labels.tables[name].values[table_rows])
+    # The hash is of the stored values or their bins, which no `normalize` or order of `classes`
+    # changes.
+    label = schema.labels[name]
+    parts_by_group = labels.stored[name]
+    if label.bin:
+        parts_by_group = classify(name, label, groups, parts_by_group)
+    return Units(name, ids, hashes=_hash_rows(join_groups(parts_by_group)[table_rows]))
+
+
+def _gather_by_table_row(
+    schema: Schema, groups: Sequence[Group], group_numbers: Array, rows: Array
+) -> Units | None:
+    """Make a unit of the trajectories that share a row of a label's table.
+
+    Gives None if there is no label of which some share a row, but not all.
+    """
+    for hashes in _hash_table_rows(schema, groups, group_numbers, rows):
+        ids = numbered_as_they_come(hashes)
+        if 1 < len(np.unique(ids)) < len(ids):
+            return Units(TABLE_ROW, ids, hashes)
+    return None
+
+
+def _hash_table_rows(
+    schema: Schema, groups: Sequence[Group], group_numbers: Array, rows: Array
 ) -> Iterator[Array]:
-    """For each label whose rows samples may share: the name of each member's row."""
-    for name, label in sorted(schema.labels.items(), key=lambda each: -each[1].repeat):
-        is_by_segment = set(PLACEHOLDER.findall(str(label.row))) & set(schema.joined_captures)
-        if (label.repeat == 1 and label.row is None) or is_by_segment:
+    """For each label with `row` or `repeat`, yield the hash of each trajectory's row in its table.
+
+    The label with the greatest `repeat` comes first.
+    """
+    for name in sorted(schema.labels, key=lambda name: -schema.labels[name].repeat):
+        label = schema.labels[name]
+        if label.repeat == 1 and label.row is None:
             continue
+        row_pattern = str(label.row)
+        if set(PLACEHOLDER.findall(row_pattern)) & set(schema.joined_captures):
+            continue  # its rows belong to the files of a join, and not to whole trajectories
+
         parts = [group.labels[name][0] for group in groups]
-        files = told_apart({part.path: os.path.basename(part.path) for part in parts})
-        keys = _keys(
-            (files[part.path], part.name, str(as_key(filled(str(label.row), group.captures))))
-            for part, group in zip(parts, groups, strict=True)
-        )
-        yield streams.hashed(keys[in_group], row // label.repeat * (label.row is None))
+        table_names = told_apart({part.path: os.path.basename(part.path) for part in parts})
+        names = []
+        for part, group in zip(parts, groups, strict=True):
+            picked_row = normalize_key(filled(row_pattern, group.captures))
+            names.append((table_names[part.path], part.name, str(picked_row)))
+        # With `row`, the name says which row it is. With `repeat`, a counter does.
+        counters = rows // label.repeat if label.row is None else np.zeros_like(rows)
+        yield streams.hashed(_hash_names(names)[group_numbers], counters)
 
 
-def _keys(names: Iterable[Sequence[str]]) -> Array:
-    return np.fromiter((streams.key("name", *map(ascii, name)) for name in names), np.uint64)
+def _name_files(groups: Sequence[Group]) -> list[str]:
+    """Name each group's file, with only as many of its folders as set it apart from the others."""
+    name_by_path = told_apart({group.family: group.name for group in groups})
+    return [name_by_path[group.family] for group in groups]
 
 
-def _of_values(values: Array) -> Array:
+def _hash_groups(groups: Sequence[Group]) -> Array:
+    """Hash each group's name, which is its file's name and its match in that file."""
+    matches = [group.match for group in groups]
+    return _hash_names(zip(_name_files(groups), matches, strict=True))
+
+
+def _hash_names(names: Iterable[Sequence[str]]) -> Array:
+    """Give a uint64 for each name, which consists of one or more texts."""
+
+    def hash_name(texts: Sequence[str]) -> int:
+        quoted = [ascii(text) for text in texts]
+        return streams.key("name", *quoted)
+
+    return np.fromiter(map(hash_name, names), np.uint64)
+
+
+def _hash_rows(values: Array) -> Array:
+    """Give a uint64 for each row of a label's values, whatever number type they are stored in."""
     rows = values.reshape(len(values), -1)
     if rows.dtype.kind == "U":
-        distinct, which = np.unique(rows, return_inverse=True, axis=0)
-        return np.asarray(_keys(distinct.tolist())[which.ravel()])
-    names = np.zeros(len(rows), np.uint64)
+        distinct_rows, inverse = np.unique(rows, return_inverse=True, axis=0)
+        return np.asarray(_hash_names(distinct_rows.tolist())[inverse.ravel()])
+    hashes = np.zeros(len(rows), np.uint64)
     for column in rows.T:
-        names = streams.hashed(names, (column.astype(np.float64) + 0.0).view(np.int64))
-    return names
+        numbers = column.astype(np.float64) + 0.0  # -0.0 becomes 0.0
+        hashes = streams.hashed(hashes, numbers.view(np.int64))
+    return hashes
