@@ -296,7 +296,7 @@ class EvaluationPlan(Plan):
         return max(0, self.num_shards - rows_in_last_step)
 
     def steps_from(self, position: int) -> int:
-        steps = divide_rounding_up(max(0, self.size - position), self.global_batch)
+        steps: int = divide_rounding_up(max(0, self.size - position), self.global_batch)
         first_idle_shard = self.num_shards - self.idle_shards(position)
         if self.shard_id >= first_idle_shard:
             return steps - 1
