@@ -1,9 +1,10 @@
-"""Makes a catalogue: lists the samples, and fits the spec to what the files hold."""
+"""Builds a split's catalog: scans its files, checks them against the spec, and lists the samples.
 
-import contextlib
-import functools
-import itertools
+`build_catalog` has the steps in order. The folders beside this file do the work.
+"""
+
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,10 +16,10 @@ from dali_cosmo._catalog.checks.grids import require_fitting_grids
 from dali_cosmo._catalog.checks.shapes import fit_shapes, require_fitting_axes
 from dali_cosmo._catalog.fields.fitting import fit_field
 from dali_cosmo._catalog.fields.geometry import fit_geometry
-from dali_cosmo._catalog.fields.timeline import fit_timeline, long_enough
-from dali_cosmo._catalog.labels.tables import read_labels
-from dali_cosmo._catalog.scan import joins
+from dali_cosmo._catalog.fields.timeline import Timeline, check_windows, fit_timeline
+from dali_cosmo._catalog.labels.tables import Labels, LabelTable, read_labels
 from dali_cosmo._catalog.scan.groups import Group, find_groups
+from dali_cosmo._catalog.scan.joins import join_groups
 from dali_cosmo._catalog.splits import subsets
 from dali_cosmo._catalog.splits.units import units_of
 from dali_cosmo._errors import DataError, SpecError, in_units
@@ -28,126 +29,245 @@ from dali_cosmo._spec.schema import Schema
 from dali_cosmo._storage.listing import FileMatch, find_files
 from dali_cosmo._storage.versions import FileVersion
 
-_BYTES_PER_SAMPLE = 40  # the peak memory, while the catalogue is built
+_PEAK_BYTES_PER_SAMPLE = 40  # of memory, while a catalog is built
+
+
+def files_of(schema: Schema, split: str) -> dict[str, FileMatch]:
+    """List the files that a split's own `files` names, or else the top-level `files`."""
+    patterns = schema.split(split).files or schema.files or []
+    return find_files(patterns, schema.joined_captures)
 
 
 def build_catalog(
     schema: Schema, split: str, files: Mapping[str, FileMatch]
 ) -> tuple[Catalog, list[FileVersion]]:
-    """Also gives the stamps of all the files that it rests on."""
-    stored = schema.for_split(split)
-    segments, file_versions = find_groups(stored, split, files)
-    for first_whole in itertools.islice((each for each in segments if not each.absent), 1):
-        require_fitting_axes(stored, first_whole)
-    schema, groups = stored.as_joined(), joins.joined(stored, segments)
-    numbers_of_files: dict[str, int] = {}
-    file_of_group = integers(
-        [numbers_of_files.setdefault(group.family, len(numbers_of_files)) for group in groups]
-    )
+    """Build the catalog of a split. Also returns the versions of all files that it depends on."""
+    # Find the groups. A join may give datasets a time axis, so it changes the schema too.
+    unjoined_schema = schema.for_split(split)
+    unjoined_groups, file_versions = find_groups(unjoined_schema, split, files)
+    for group in unjoined_groups:
+        if not group.absent:  # the first that has all datasets; the rest are compared later
+            require_fitting_axes(unjoined_schema, group)
+            break
+    schema = unjoined_schema.as_joined()
+    groups = join_groups(unjoined_schema, unjoined_groups)
+
+    # Check that the files agree in their shapes, and in the units and coordinates they declare.
     shapes = fit_shapes(schema, groups)
-    first = next(iter(groups[0].fields.values()))[0]
-    if not any(shapes.rows):
-        raise DataError(f"{first.path}: {first.name} has no samples, nor has any other file.")
-    _require_room(schema, groups, shapes.rows)
-    senses = declarations.compare(
-        stored, [*_model_for(stored, split, segments, file_versions), *segments]
-    )
-    geometry = fit_geometry(schema, split, shapes, senses)
-    is_declared = any(map(declarations.declares_anything, segments))
-    datasets = list(members_of(schema, groups)) if is_declared else [[]] * len(groups)
-    timeline = fit_timeline(schema, split, groups, shapes.frames, datasets)
-    arrays: list[StoredArray] = []
-    fields, entered = {}, functools.cache(functools.partial(_enter, arrays))
-    for name in schema.fields:
-        numbers = [list(map(entered, group.fields[name])) for group in groups]
-        fields[name] = fit_field(schema, name, geometry, timeline, arrays, np.array(numbers))
-    require_fitting_grids(schema, fields, datasets if is_declared else [])
+    _require_listable_samples(groups, shapes.rows)
+    reference_groups: list[Group] = []
+    if declarations.declares_anything(unjoined_groups[0]):
+        reference_groups, reference_versions = _scan_reference_file(unjoined_schema, split)
+        file_versions += reference_versions
+    coordinate_signs = declarations.compare(unjoined_schema, reference_groups + unjoined_groups)
+
+    # Work out which cells and frames make a sample, and how each field is read.
+    geometry = fit_geometry(schema, split, shapes, coordinate_signs)
+    coordinates_by_group = []  # stays empty if no file declares any
+    if any(map(declarations.declares_anything, unjoined_groups)):
+        coordinates_by_group = list(members_of(schema, groups))
+    timeline = fit_timeline(schema, split, groups, shapes.frames, coordinates_by_group)
+    arrays, array_numbers = _number_arrays(schema, groups)
+    fields = {
+        name: fit_field(schema, name, geometry, timeline, arrays, array_numbers[name])
+        for name in schema.fields
+    }
+    require_fitting_grids(schema, fields, coordinates_by_group)
+
+    # Choose the split's trajectories, which may depend on their labels.
     labels = read_labels(schema, groups, shapes.rows, timeline)
-    group_starts = np.cumsum([0, *shapes.rows])
+    chosen = _choose_trajectories(schema, split, groups, shapes.rows, labels, timeline)
 
-    def places_of(members: Array) -> tuple[Array, Array]:
-        in_group = group_starts.searchsorted(members, "right") - 1
-        return in_group, members - group_starts[in_group]
-
-    members = labels.kept
-    tables = labels.tables
-    carving = None
-    broken = 0
-    own, what = schema.split(split), "trajectories" if schema.is_timed else "samples"
-    if schema.is_carved(split) or not own.select:
-        members = subsets.selected(members, schema.select, "select", what)
-    if schema.is_carved(split):
-        # The order of `rows` must not decide which split a sample is in.
-        as_stored = np.sort(members) if schema.select and schema.select.rows else members
-        units = units_of(schema, groups, labels, as_stored, places_of(as_stored))
-        is_in, carving = subsets.carved(units, schema.fractions, split)
-        members = members[is_in if as_stored is members else is_in[as_stored.searchsorted(members)]]
-    members = subsets.selected(members, own.select, f"splits.{split}.select", what)
-    if schema.has_windows:  # last, so that `frames` moves no trajectory to another split
-        fits, broken = long_enough(schema, split, timeline, groups, places_of(members)[0])
-        members = members if fits.all() else members[fits]
-    if members is not labels.kept:
-        places = labels.kept.searchsorted(members)
-        tables = {name: table.of_some(places) for name, table in tables.items()}
-    in_group, row = places_of(members)
-    samples = in_group.astype(np.int32), row, file_of_group, arrays
-    catalog = Catalog(schema, split, *samples, geometry, timeline, fields, tables, carving, broken)
-    _require_room_for_crop(catalog)
+    catalog = Catalog(
+        schema=schema,
+        split=split,
+        group=chosen.group.astype(np.int32),
+        row=chosen.row,
+        file_of_group=_number_files(groups),
+        arrays=arrays,
+        geometry=geometry,
+        timeline=timeline,
+        fields=fields,
+        labels=chosen.labels,
+        carving=chosen.fraction,
+        windows_across_gaps=chosen.windows_across_gaps,
+    )
+    _require_crop_fits_every_sample(catalog)
     return catalog, file_versions
 
 
-def model_file(schema: Schema, split: str) -> tuple[str, dict[str, FileMatch]]:
-    """The first split, and its first file if this split has others. All must declare the same."""
-    first = "train" if "train" in schema.split_names else schema.split_names[0]
-    if len({(str(own.files), own.match) for own in map(schema.split, (first, split))}) > 1:
-        with contextlib.suppress(DataError, SpecError):  # its files need not be on this machine
-            return first, dict([next(iter(files_of(schema, first).items()))])
-    return first, {}
+class ReferenceFile(NamedTuple):
+    """The first file of the main split, whose units and coordinates other splits must match."""
+
+    split: str  # `train`, or else the spec's first split
+    files: dict[str, FileMatch]  # just that file, in the form that `find_groups` takes
 
 
-def files_of(schema: Schema, split: str) -> dict[str, FileMatch]:
-    return find_files(schema.split(split).files or schema.files or [], schema.joined_captures)
+def find_reference_file(schema: Schema, split: str) -> ReferenceFile | None:
+    """Find the file to compare a split with. None if it shares the main split's files anyway."""
+    main_split = "train" if "train" in schema.split_names else schema.split_names[0]
+    main_keys = schema.split(main_split)
+    split_keys = schema.split(split)
+    if main_keys.files == split_keys.files and main_keys.match == split_keys.match:
+        return None
+    try:
+        main_files = files_of(schema, main_split)
+    except (DataError, SpecError):
+        return None  # the main split's files need not be on this machine
+    first_path = next(iter(main_files))
+    return ReferenceFile(main_split, {first_path: main_files[first_path]})
 
 
-def _model_for(
-    schema: Schema, split: str, groups: Sequence[Group], file_versions: list[FileVersion]
-) -> list[Group]:
-    first, file = (
-        model_file(schema, split) if declarations.declares_anything(groups[0]) else ("", {})
-    )
-    with contextlib.suppress(DataError, SpecError):
-        if file:
-            [model, *_], own = find_groups(schema, first, file)
-            file_versions += own
-            return [model]
-    return []
+def _scan_reference_file(schema: Schema, split: str) -> tuple[list[Group], list[FileVersion]]:
+    """Return the reference file's first group and its file versions, or two empty lists."""
+    reference = find_reference_file(schema, split)
+    if reference is None:
+        return [], []
+    try:
+        groups, file_versions = find_groups(schema, reference.split, reference.files)
+    except (DataError, SpecError):
+        return [], []  # a fault in another split's file must not stop this split
+    return groups[:1], file_versions
 
 
-def _require_room(schema: Schema, groups: Sequence[Group], rows: Sequence[int]) -> None:
-    needed = sum(rows) * _BYTES_PER_SAMPLE
-    if needed > (available := available_memory()):
-        largest = groups[rows.index(max(rows))].fields[next(iter(schema.fields))][0]
+def _number_files(groups: Sequence[Group]) -> Array:
+    """Return the number of each group's file. The files of one join count as one."""
+    numbers: dict[str, int] = {}
+    return integers([numbers.setdefault(group.family, len(numbers)) for group in groups])
+
+
+def _number_arrays(
+    schema: Schema, groups: Sequence[Group]
+) -> tuple[list[StoredArray], dict[str, Array]]:
+    """Put the datasets of all fields into one list, each virtual one followed by its sources.
+
+    Also returns a table of indices into that list for each field, with a row for each group and a
+    column for each of the field's datasets. A dataset that is used twice is listed once.
+    """
+    arrays: list[StoredArray] = []
+    index_of: dict[StoredArray, int] = {}
+    tables = {}
+    for name in schema.fields:
+        indices = []
+        for group in groups:
+            for array in group.fields[name]:
+                if array not in index_of:
+                    index_of[array] = len(arrays)
+                    arrays += array.with_sources()
+                indices.append(index_of[array])
+        tables[name] = integers(indices).reshape(len(groups), -1)
+    return arrays, tables
+
+
+class _ChosenTrajectories(NamedTuple):
+    """The trajectories that belong to a split. `Catalog` explains the attributes."""
+
+    group: Array
+    row: Array
+    labels: dict[str, LabelTable]
+    fraction: subsets.Carving | None
+    windows_across_gaps: int
+
+
+def _choose_trajectories(
+    schema: Schema,
+    split: str,
+    groups: Sequence[Group],
+    rows_per_group: Sequence[int],
+    labels: Labels,
+    timeline: Timeline,
+) -> _ChosenTrajectories:
+    """Narrow all the stored trajectories down to those of one split.
+
+    The filters apply in this order: the labels' `keep`, the top-level `select`, the fractions, the
+    split's own `select`, and whether a trajectory is long enough for a window of frames.
+    """
+    group_starts = np.cumsum([0, *rows_per_group])
+
+    def to_group_and_row(numbers: Array) -> tuple[Array, Array]:
+        group = group_starts.searchsorted(numbers, "right") - 1
+        return group, numbers - group_starts[group]
+
+    split_select = schema.split(split).select
+    is_fraction = schema.is_carved(split)  # or the `train` that the fractions leave
+    noun = "trajectories" if schema.is_timed else "samples"
+
+    # Trajectories are numbered through all groups. A filter that drops none returns the same
+    # array, which spares copies.
+    chosen = labels.kept
+    if is_fraction or not split_select:  # otherwise the split's `select` replaces this one
+        chosen = subsets.selected(chosen, schema.select, "select", noun)
+
+    fraction = None
+    if is_fraction:
+        # The order of `select.rows` must not decide which split a sample is in.
+        is_reordered = bool(schema.select and schema.select.rows)
+        in_stored_order = np.sort(chosen) if is_reordered else chosen
+        groups_and_rows = to_group_and_row(in_stored_order)
+        units = units_of(schema, groups, labels, in_stored_order, groups_and_rows)
+        is_in_split, fraction = subsets.carved(units, schema.fractions, split)
+        if is_reordered:
+            is_in_split = is_in_split[in_stored_order.searchsorted(chosen)]
+        chosen = chosen[is_in_split]
+
+    chosen = subsets.selected(chosen, split_select, f"splits.{split}.select", noun)
+
+    windows_across_gaps = 0
+    if schema.has_windows:  # last, so that changing `frames` moves no trajectory to another split
+        group, _ = to_group_and_row(chosen)
+        has_window, windows_across_gaps = check_windows(schema, split, timeline, groups, group)
+        if not has_window.all():
+            chosen = chosen[has_window]
+
+    tables = labels.tables  # they have a row for each of `labels.kept`
+    if chosen is not labels.kept:
+        table_rows = labels.kept.searchsorted(chosen)
+        tables = {name: table.of_some(table_rows) for name, table in tables.items()}
+    group, row = to_group_and_row(chosen)
+    return _ChosenTrajectories(group, row, tables, fraction, windows_across_gaps)
+
+
+def _require_listable_samples(groups: Sequence[Group], rows_per_group: Sequence[int]) -> None:
+    """Raise if the files hold no samples, or so many that their list would not fit in memory."""
+    sample_count = sum(rows_per_group)
+    if sample_count == 0:
+        array = _first_dataset(groups[0])
+        raise DataError(f"{array.path}: {array.name} has no samples, nor has any other file.")
+    needed = sample_count * _PEAK_BYTES_PER_SAMPLE
+    available = available_memory()
+    if needed > available:
+        largest_group = groups[rows_per_group.index(max(rows_per_group))]
+        array = _first_dataset(largest_group)
         raise DataError(
-            f"{largest.path}: {largest.name} has shape {largest.shape}. Listing all {sum(rows):,} "
+            f"{array.path}: {array.name} has shape {array.shape}. Listing all {sample_count:,} "
             f"samples would take {in_units(needed)}, but {in_units(available)} is available. Check "
             "that `axes` has n in the right place, or name fewer files."
         )
 
 
-def _require_room_for_crop(catalog: Catalog) -> None:
-    for axis in (axis for axis in catalog.geometry.space if axis.unequal):
-        lengths = axis.bounds(catalog.group)[1]
-        if len(small := np.flatnonzero(lengths < axis.crop)):
-            others = f", as do {len(small) - 1:,} more" * (len(small) > 1)
-            raise DataError(
-                f"{catalog.locate(catalog.samples_of(small[0])[0])} has {lengths[small[0]]} cells "
-                f"on {axis.name}{' in the region' * (axis.name in catalog.schema.region)}, fewer "
-                f"than the crop of {axis.crop}{others}. Crop to {lengths.min()} or fewer, or leave "
-                "such samples out."
-            )
+def _first_dataset(group: Group) -> StoredArray:
+    first_field_arrays = next(iter(group.fields.values()))
+    return first_field_arrays[0]
 
 
-def _enter(arrays: list[StoredArray], array: StoredArray) -> int:
-    number = len(arrays)
-    arrays += array.with_sources()
-    return number
+def _require_crop_fits_every_sample(catalog: Catalog) -> None:
+    """Where groups have grids of different sizes, raise if one is smaller than the crop.
+
+    This comes last, since a small sample that the split leaves out does no harm.
+    """
+    for axis in catalog.geometry.space:
+        if not axis.unequal:
+            continue
+        _, lengths = axis.bounds(catalog.group)
+        too_small = np.flatnonzero(lengths < axis.crop)
+        if len(too_small) == 0:
+            continue
+        trajectory = too_small[0]
+        location = catalog.locate(catalog.samples_of(trajectory)[0])
+        in_region = " in the region" if axis.name in catalog.schema.region else ""
+        others = f", as do {len(too_small) - 1:,} more" if len(too_small) > 1 else ""
+        raise DataError(
+            f"{location} has {lengths[trajectory]} cells on {axis.name}{in_region}, fewer than "
+            f"the crop of {axis.crop}{others}. Crop to {lengths.min()} or fewer, or leave such "
+            "samples out."
+        )

@@ -1,4 +1,4 @@
-"""The catalogue of a split: the list of its samples, with their places, shapes and labels."""
+"""The catalog of a split: where each sample is stored, how its fields are read, and its labels."""
 
 import dataclasses
 import functools
@@ -20,6 +20,8 @@ from dali_cosmo._errors import SpecError, shown
 from dali_cosmo._formats.stored_array import StoredArray, one_of_each_kind
 from dali_cosmo._spec.schema import Schema
 
+FieldDataset = tuple[FieldDatasets, int]  # a field's datasets, and the number of one among them
+
 
 @dataclasses.dataclass(frozen=True)
 class Location:
@@ -27,129 +29,222 @@ class Location:
 
     file: str
     dataset: str | None  # None where the file is one array
-    row: int | None  # None where the dataset has no n
-    frame: int | None  # the stored frame at which the sample begins; None where it has no t
+    row: int | None  # None where the dataset has no sample axis n
+    frame: int | None  # the stored frame at which the sample begins; None without a time axis
 
     @property
     def within(self) -> str:
-        places = {"row": self.row, "frame": self.frame}
-        return "".join(f", {name} {at}" for name, at in places.items() if at is not None)
+        """The row and frame as the end of a message, such as ", row 3, frame 0"."""
+        text = ""
+        if self.row is not None:
+            text += f", row {self.row}"
+        if self.frame is not None:
+            text += f", frame {self.frame}"
+        return text
 
     def __str__(self) -> str:
-        return ": ".join(filter(None, [self.file, self.dataset])) + self.within
+        if self.dataset:
+            return f"{self.file}: {self.dataset}{self.within}"
+        return f"{self.file}{self.within}"
 
 
 class Corners(NamedTuple):
-    """Where some samples begin."""
+    """Where some samples begin in their datasets. Each array has a value for each sample."""
 
     group: Array
-    cells: dict[str, Array]  # on n, t and each axis in space: the stored cell, at resolution 1
-    frame_step: Array
+    cells: dict[str, Array]  # the stored index on n, t and each spatial axis, at resolution 1
+    frame_step: Array  # the distance between the frames of the sample's window
 
 
 @dataclasses.dataclass(frozen=True)
 class Catalog:
-    """A *trajectory* is one stored row (a whole group if there is no n), with all its frames.
+    """A split's samples, as columns of numbers. It holds no field's values and no open file.
 
-    With `frames` in the spec, each window of a trajectory is a sample. Without it, the
-    trajectory itself is the sample.
+    It counts on three levels:
+
+    - A *group* is the samples of one file, of one `match` in a file, or of a `join` of those.
+    - A *trajectory* is one row of a group's sample axis n, with all its frames. A group without
+      that axis is one trajectory.
+    - A *sample* is what the loader numbers. If the spec has `frames`, each window of frames in a
+      trajectory is a sample. Otherwise the trajectory itself is.
+
+    An argument called `index` holds the numbers of samples.
     """
 
     schema: Schema
     split: str
-    group: Array  # for each trajectory: the number of its `Group`
+    group: Array  # for each trajectory: the number of its group
     row: Array  # for each trajectory: its row in that group
-    file_of_group: Array
-    arrays: list[StoredArray]  # a virtual dataset is followed by its sources
+    file_of_group: Array  # for each group: the number of its file, where a join counts as one
+    arrays: list[StoredArray]  # all fields' datasets; a virtual one is followed by its sources
     geometry: Geometry
     timeline: Timeline
     fields: dict[str, Field]
     labels: dict[str, LabelTable]
-    carving: Carving | None  # if the split is a fraction, or what those leave
-    windows_across_gaps: int  # which are left out
+    carving: Carving | None  # its share, if it is a `fraction` or the `train` that those leave
+    windows_across_gaps: int  # how many are left out, because time jumps within them
     since: int = 0  # the time, in nanoseconds, from which its files must not change
 
     def __len__(self) -> int:
-        return len(self.row) if self._firsts is None else int(self._firsts[-1])
+        """The number of samples."""
+        if self._first_samples is None:
+            return len(self.row)
+        return int(self._first_samples[-1])
+
+    # From samples to their trajectories, groups and stored cells.
 
     @functools.cached_property
-    def _firsts(self) -> Array | None:
-        """Each trajectory's first sample, then the total. None if each is one sample."""
-        windows = self.timeline.windows
-        return np.append(0, windows[self.group].cumsum()) if windows.max() > 1 else None
+    def _first_samples(self) -> Array | None:
+        """Each trajectory's first sample, and then the total. None if each is just one sample."""
+        windows_by_group = self.timeline.windows
+        if windows_by_group.max() <= 1:
+            return None
+        return np.append(0, windows_by_group[self.group].cumsum())
 
-    def windows_of(self, index: Array) -> Windows:
-        if self._firsts is None:
-            trajectory, number = index, np.zeros_like(index)
-        else:
-            trajectory = self._firsts.searchsorted(index, "right") - 1
-            number = index - self._firsts[trajectory]
-        return Windows(trajectory, *self.timeline.window(self.group[trajectory], number))
+    def _trajectories_of(self, index: Array) -> Array:
+        if self._first_samples is None:
+            return index
+        return self._first_samples.searchsorted(index, "right") - 1
 
     def groups_of(self, index: Array) -> Array:
-        firsts = self._firsts
-        return np.asarray(
-            self.group[index if firsts is None else firsts.searchsorted(index, "right") - 1]
-        )
+        """Return the group of each sample."""
+        return np.asarray(self.group[self._trajectories_of(index)])
+
+    def windows_of(self, index: Array) -> Windows:
+        """Return the trajectory, the first frame and the frame step of each sample."""
+        trajectory = self._trajectories_of(index)
+        if self._first_samples is None:
+            window_number = np.zeros_like(index)
+        else:
+            window_number = index - self._first_samples[trajectory]
+        first_frame, frame_step = self.timeline.window(self.group[trajectory], window_number)
+        return Windows(trajectory, first_frame, frame_step)
 
     def corners_of(self, index: Array, corner: Array) -> Corners:
-        trajectory, first_frame, step = self.windows_of(index)
+        """Return the stored cell at which each sample's crop begins.
+
+        `corner` has a row for each sample and a column for each spatial axis. It counts the cells
+        of the spec's `region`, which may start anywhere and have a step.
+        """
+        trajectory, first_frame, frame_step = self.windows_of(index)
         group = self.group[trajectory]
         cells = {"n": self.row[trajectory], "t": self.timeline.stored(group, first_frame)}
-        for axis, cell in zip(self.geometry.space, corner.T, strict=True):
-            cells[axis.name] = axis.bounds(group)[0] + cell * axis.cells.step
-        return Corners(group, cells, step)
-
-    def frame_by_frame(self, has_time: bool) -> "Catalog":
-        """With each frame of the region as a sample; or for what has no time, each trajectory."""
-        lengths = self.timeline.lengths if has_time else np.ones_like(self.timeline.lengths)
-        timeline = dataclasses.replace(self.timeline, lengths=lengths, span=1, gaps={}, steps=(1,))
-        return dataclasses.replace(self, timeline=timeline)
+        for axis, cell_in_region in zip(self.geometry.space, corner.T, strict=True):
+            region_start, _ = axis.bounds(group)
+            cells[axis.name] = region_start + cell_in_region * axis.cells.step
+        return Corners(group, cells, frame_step)
 
     def samples_of(self, trajectory: int) -> range:
-        if self._firsts is None:
+        """Return the numbers of a trajectory's samples."""
+        if self._first_samples is None:
             return range(trajectory, trajectory + 1)
-        return range(*self._firsts[trajectory : trajectory + 2].tolist())
+        start, stop = self._first_samples[trajectory : trajectory + 2].tolist()
+        return range(start, stop)
 
     def label(self, name: str, index: Array) -> Array:
+        """Return a label's values, with a row for each sample."""
         return self.labels[name].at(self.windows_of(index))
 
+    # The datasets.
+
     @functools.cached_property
-    def main_dataset(self) -> tuple[FieldDatasets, int]:
+    def main_dataset(self) -> FieldDataset:
+        """The dataset that messages name when they say where a sample is."""
         return main_dataset_of(self.fields.values())
 
-    def locate(
-        self, index: int, dataset: tuple[FieldDatasets, int] | None = None, later: int = 0
-    ) -> Location:
-        """Where a sample, or a `later` frame of it, is in a dataset: by default, `main_dataset`."""
-        stored, number = dataset or self.main_dataset
+    def locate(self, index: int, dataset: FieldDataset | None = None, later: int = 0) -> Location:
+        """Return where a sample is stored in a dataset, which by default is `main_dataset`.
+
+        With `later`, locate the frame that comes so many frames after the first of its window.
+        """
+        datasets, number = dataset or self.main_dataset
         origin = np.zeros((1, len(self.geometry.space)), int)
-        [group], cells, [step] = self.corners_of(integers([index]), origin)
-        array, axes = self.arrays[stored.arrays[group, number]], stored.forms[number].axes
-        row, frame = (int(cells[axis][0]) if axis in axes else None for axis in "nt")
-        if frame is not None:
-            frame += later * int(step) * self.timeline.cells.step
-            if array.joined_on == axes.index("t"):
+        corners = self.corners_of(integers([index]), origin)
+        array = self.arrays[datasets.arrays[corners.group[0], number]]
+        axes = datasets.forms[number].axes
+        row = None
+        if "n" in axes:
+            row = int(corners.cells["n"][0])
+        frame = None
+        if "t" in axes:
+            stored_step = int(corners.frame_step[0]) * self.timeline.cells.step
+            frame = int(corners.cells["t"][0]) + later * stored_step
+            if array.joined_on == axes.index("t"):  # name the file that holds this frame
                 array, frame = array.source_with(frame)
         return Location(shown(array.path), array.dataset, row, frame)
 
     def arrays_of(self, cutout: Cutout) -> list[StoredArray]:
-        """The arrays that are read, group by group, without the sources of virtual datasets."""
-        used = cutout.stored.arrays[:, cutout.datasets]
-        return [self.arrays[number] for number in used.ravel().tolist()]
+        """Return the datasets that a cutout reads, group by group, without virtual sources."""
+        numbers = cutout.stored.arrays[:, cutout.datasets]
+        return [self.arrays[number] for number in numbers.ravel().tolist()]
 
     def leaf_sources_of(self, cutout: Cutout) -> list[StoredArray]:
-        """One of each kind among the arrays that hold the cutout's bytes."""
-        if (key := (cutout.stored, *cutout.datasets)) not in self._leaf_sources:
-            arrays = (each for array in self.arrays_of(cutout) for each in array.leaf_sources())
-            self._leaf_sources[key] = one_of_each_kind(arrays)
-        return self._leaf_sources[key]
+        """Return one example of each way in which a cutout's bytes are stored.
+
+        The examples differ in type, chunks, filters or the like. For a virtual dataset, they come
+        from its sources.
+        """
+        key = (cutout.stored, *cutout.datasets)
+        if key not in self._leaf_source_cache:
+            sources: list[StoredArray] = []
+            for array in self.arrays_of(cutout):
+                sources += array.leaf_sources()
+            self._leaf_source_cache[key] = one_of_each_kind(sources)
+        return self._leaf_source_cache[key]
 
     @functools.cached_property
-    def _leaf_sources(self) -> dict[object, list[StoredArray]]:
+    def _leaf_source_cache(self) -> dict[object, list[StoredArray]]:
         return {}
 
+    # How the samples are spread over groups and files.
+
+    def trajectories_per_group(self) -> Array:
+        """Count each group's trajectories. A group that the split does not use has 0."""
+        return np.bincount(self.group, minlength=len(self.file_of_group))
+
+    def samples_per_group(self) -> Array:
+        return np.asarray(self.trajectories_per_group() * self.timeline.windows)
+
+    def samples_per_file(self) -> Array:
+        return np.bincount(self.file_of_group, weights=self.samples_per_group()).astype(np.int64)
+
+    def trajectories_by_group(self) -> list[Array]:
+        """Return the numbers of each group's trajectories."""
+        sorted_by_group = self.group.argsort(kind="stable")
+        group_ends = self.trajectories_per_group().cumsum()
+        return np.split(sorted_by_group, group_ends[:-1])
+
+    def runs_of_groups(self) -> tuple[Array, Array]:
+        """Run-length encode the samples' groups: return each run's group, and its sample count."""
+        changes = np.flatnonzero(self.group[1:] != self.group[:-1]) + 1
+        run_starts = np.append(0, changes)
+        groups = self.group[run_starts]
+        trajectory_counts = np.diff(run_starts, append=len(self.group))
+        return groups, trajectory_counts * self.timeline.windows[groups]
+
+    def samples_by_file(self) -> Array | None:
+        """Return the samples' numbers, sorted by file. None if they are in that order already."""
+        if (self.group[1:] >= self.group[:-1]).all():
+            return None
+        groups, sample_counts = self.runs_of_groups()
+        file_of_sample = self.file_of_group[groups].repeat(sample_counts)
+        return file_of_sample.argsort(kind="stable")
+
+    # Variants of the catalog.
+
+    def frame_by_frame(self, has_time: bool) -> "Catalog":
+        """Return a catalog for visiting each stored value once, rather than once for each window.
+
+        Each frame of the region is a sample in it. For a field without time, each trajectory is.
+        """
+        lengths = self.timeline.lengths
+        if not has_time:
+            lengths = np.ones_like(lengths)
+        timeline = dataclasses.replace(self.timeline, lengths=lengths, span=1, gaps={}, steps=(1,))
+        return dataclasses.replace(self, timeline=timeline)
+
     def in_slab(self, slab: Slab) -> "Catalog":
+        """Return a catalog whose fields deliver only one rank's part of each sample."""
         crops = {axis.name: axis.crop for axis in self.geometry.space}
         if slab.axis not in crops:
             raise SpecError(
@@ -163,40 +258,22 @@ class Catalog:
         fields = {name: field.in_slab(slab) for name, field in self.fields.items()}
         return dataclasses.replace(self, fields=fields)
 
-    def trajectories_per_group(self) -> Array:
-        return np.bincount(self.group, minlength=len(self.file_of_group))
 
-    def trajectories_by_group(self) -> list[Array]:
-        in_stored_order = self.group.argsort(kind="stable")
-        return np.split(in_stored_order, self.trajectories_per_group().cumsum()[:-1])
+def main_dataset_of(fields: Iterable[Field]) -> FieldDataset:
+    """Choose the fields' dataset that best tells samples apart.
 
-    def runs_of_groups(self) -> tuple[Array, Array]:
-        """For each run of neighbouring samples from one group: the group, and their number."""
-        starts = np.append(0, np.flatnonzero(self.group[1:] != self.group[:-1]) + 1)
-        groups = self.group[starts]
-        return groups, np.diff(starts, append=len(self.group)) * self.timeline.windows[groups]
+    It should differ between groups, unlike a side file that all share, and have the axes n and t.
+    """
 
-    def samples_by_file(self) -> Array | None:
-        """The samples, one file after another. None if they are numbered so."""
-        if (self.group[1:] >= self.group[:-1]).all():
-            return None
-        groups, counts = self.runs_of_groups()
-        return self.file_of_group[groups].repeat(counts).argsort(kind="stable")
+    def rank(candidate: FieldDataset) -> tuple[bool, int]:
+        datasets, number = candidate
+        differs_between_groups = datasets.arrays[0, number] != datasets.arrays[-1, number]
+        sample_axes = set(datasets.forms[number].axes) & {"n", "t"}
+        return differs_between_groups, len(sample_axes)
 
-    def samples_per_group(self) -> Array:
-        return np.asarray(self.trajectories_per_group() * self.timeline.windows)
-
-    def samples_per_file(self) -> Array:
-        return np.bincount(self.file_of_group, self.samples_per_group()).astype(np.int64)
-
-
-def main_dataset_of(fields: Iterable[Field]) -> tuple[FieldDatasets, int]:
-    """The dataset that best tells samples apart: it differs between groups, and has n and t."""
-
-    def merit(dataset: tuple[FieldDatasets, int]) -> tuple[bool, int]:
-        stored, at = dataset
-        differs = stored.arrays[0, at] != stored.arrays[-1, at]
-        return differs, len(set(stored.forms[at].axes) & set("nt"))
-
-    each_stored = (field.cutout.stored for field in fields)
-    return max(((own, at) for own in each_stored for at in range(len(own.forms))), key=merit)
+    candidates = []
+    for field in fields:
+        datasets = field.cutout.stored
+        for number in range(len(datasets.forms)):
+            candidates.append((datasets, number))
+    return max(candidates, key=rank)

@@ -1,14 +1,19 @@
-"""Gives a split's catalogue. One of many groups is saved whole, for as long as no file changes."""
+"""Gets a split's catalog: loads it from the user's cache folder, or else builds it.
+
+Only a catalog that is slow to build is saved. It is used until the spec, the list of files or any
+one of those files changes.
+"""
 
 import dataclasses
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from dali_cosmo import _sharing
-from dali_cosmo._catalog.build import build_catalog, files_of, model_file
+from dali_cosmo._catalog.build import build_catalog, files_of, find_reference_file
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.scan.saved_scans import surroundings
+from dali_cosmo._catalog.scan.saved_scans import environment_key
 from dali_cosmo._errors import noted_warnings, warn
 from dali_cosmo._notice import slow_work
 from dali_cosmo._os.machine import without_collecting
@@ -17,55 +22,100 @@ from dali_cosmo._spec.schema import Schema
 from dali_cosmo._storage.listing import FileMatch, SideFile
 from dali_cosmo._storage.stores.registry import ask_ahead, looking_for_files
 from dali_cosmo._storage.stores.urls import located
+from dali_cosmo._storage.versions import FileVersion
 
-_MANY_GROUPS = 512
-_MANY_WITH_COORDINATES = 64  # datasets, which take longer to check
+# A catalog is saved if it reaches either of these numbers.
+_MANY_GROUPS = 512  # counted before any join
+_MANY_DATASETS_WITH_COORDINATES = 64  # they take longer to check
+
+
+class _SavedCatalog(NamedTuple):
+    """What a cache file holds."""
+
+    catalog: Catalog
+    file_versions: list[FileVersion]  # of all the files that it was built from
+    warnings: list[str]  # those that building it gave, which each later start repeats
 
 
 @without_collecting()
 def catalog_of(schema: Schema, split: str) -> Catalog:
-    since = time.time_ns()
+    """Return the catalog of a split, as its files are at this moment."""
+    start_time = time.time_ns()
     with looking_for_files():
-        catalog = _loaded_or_built((schema := with_urls_located(schema)).without_drawing(), split)
-    return dataclasses.replace(catalog, schema=schema.for_split(split).as_joined(), since=since)
+        schema = with_urls_located(schema)
+        # `weights` and `focus` change no catalog, so specs that differ only in them share one.
+        catalog = _load_or_build(schema.without_drawing(), split)
+    full_schema = schema.for_split(split).as_joined()
+    return dataclasses.replace(catalog, schema=full_schema, since=start_time)
 
 
 def with_urls_located(schema: Schema) -> Schema:
+    """Return the schema with its `storage` settings, such as an endpoint, applied to each URL."""
     return schema.with_files(lambda entry: located(entry, schema.storage))
 
 
-def _loaded_or_built(schema: Schema, split: str) -> Catalog:
+def _load_or_build(schema: Schema, split: str) -> Catalog:
     with slow_work("Listing the samples"):
-        path = _saved_at(schema, split, files := files_of(schema, split))
-        catalog, file_versions, warnings = _sharing.load(path) or (None, (), ())
-        ask_ahead(file_version.path for file_version in file_versions if "://" in file_version.path)
-        is_current = all(file_version.is_current() for file_version in file_versions)
-    if isinstance(catalog, Catalog) and is_current:
-        for message in warnings:
+        files = files_of(schema, split)
+        cache_file = _cache_file_for(schema, split, files)
+        saved = _load_if_current(cache_file)
+    if saved is not None:
+        for message in saved.warnings:
             warn(message)
-        return catalog
+        return saved.catalog
+
     with noted_warnings() as warnings:
         catalog, file_versions = build_catalog(schema, split, files)
-    segments = max(len(array.sources) * (array.joined_on is not None) for array in catalog.arrays)
-    has_many_groups = len(catalog.file_of_group) * max(1, segments) >= _MANY_GROUPS
-    declaring = sum(bool(array.declared) for array in catalog.arrays)
-    if has_many_groups or declaring >= _MANY_WITH_COORDINATES:
-        with _sharing.claim(path) as is_ours:
-            if is_ours:
-                _sharing.save(path, (catalog, file_versions, warnings))
+    if _is_worth_saving(catalog):
+        with _sharing.claim(cache_file) as is_ours:
+            if is_ours:  # otherwise another rank is saving the same catalog
+                _sharing.save(cache_file, _SavedCatalog(catalog, file_versions, warnings))
     return catalog
 
 
-def _saved_at(schema: Schema, split: str, files: Mapping[str, FileMatch]) -> Path | None:
-    """Named by all that decides a catalogue, beside what the files hold."""
-    every_keys = (*schema.fields.values(), *schema.labels.values())
-    side_files = [SideFile.of(entry.file) for keys in every_keys for entry in keys.entries]
-    keys = schema.model_dump(exclude={"files"})
-    patterns = list(map(expanded, schema.split(split).files or schema.files or []))
-    found = (
+def _load_if_current(cache_file: Path | None) -> _SavedCatalog | None:
+    """Load a saved catalog. Returns None if there is none, or if one of its files has changed."""
+    saved = _sharing.load(cache_file)
+    if not isinstance(saved, _SavedCatalog):
+        return None
+    file_versions = saved.file_versions
+    ask_ahead(file_version.path for file_version in file_versions if "://" in file_version.path)
+    if all(file_version.is_current() for file_version in file_versions):
+        return saved
+    return None
+
+
+def _is_worth_saving(catalog: Catalog) -> bool:
+    """Whether the catalog has enough groups or coordinates to be slow to build."""
+    segments_per_group = max(
+        (len(array.sources) for array in catalog.arrays if array.joined_on is not None), default=1
+    )
+    if len(catalog.file_of_group) * segments_per_group >= _MANY_GROUPS:
+        return True
+    with_coordinates = [array for array in catalog.arrays if array.declared]
+    return len(with_coordinates) >= _MANY_DATASETS_WITH_COORDINATES
+
+
+def _cache_file_for(schema: Schema, split: str, files: Mapping[str, FileMatch]) -> Path | None:
+    """Name a cache file by a hash of all that decides a catalog, except the files' contents."""
+    # Paths may hold `~` and environment variables, so the key has what they stand for as well.
+    patterns = [expanded(entry) for entry in schema.split(split).files or schema.files or []]
+    side_file_patterns: list[tuple[str, str] | None] = []
+    for keys in (*schema.fields.values(), *schema.labels.values()):
+        for entry in keys.entries:
+            side_file = SideFile.of(entry.file)
+            if side_file is None:
+                side_file_patterns.append(None)
+            else:
+                side_file_patterns.append((side_file.folder, side_file.pattern))
+    return _sharing.cache_path(
+        "catalogues",
+        schema.model_dump(exclude={"files"}),
+        schema.files,
+        split,
         patterns,
         list(files),
-        model_file(schema, split),
-        [each and each[:2] for each in side_files],
+        find_reference_file(schema, split),
+        side_file_patterns,
+        environment_key(),
     )
-    return _sharing.cache_path("catalogues", keys, schema.files, split, found, surroundings())

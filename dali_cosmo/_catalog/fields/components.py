@@ -1,7 +1,10 @@
-"""How the components of a vector or tensor change under a symmetry."""
+"""Works out how the components of a vector or tensor change when a symmetry is applied.
+
+Mirroring x flips the sign of a vector's x component. Swapping x and y swaps those two components.
+A tensor does the same on each of its indices.
+"""
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -9,48 +12,57 @@ from dali_cosmo._sampling.symmetry import Symmetry
 
 
 class Components(NamedTuple):
-    """The channels that make up one vector, tensor, spin-2 pair or pseudoscalar."""
+    """The channels of a field that make up one vector, tensor, spin-2 pair or pseudoscalar."""
 
     channels: tuple[int, ...]  # numbered as delivered; a tensor's go row by row
-    directions: str  # may include axes that are not delivered, which never turn
-    rank: int
-    is_pseudo: bool
+    directions: str  # the axes it has components on; no symmetry acts on an undelivered one
+    rank: int  # the number of indices: 0 for a scalar, 1 for a vector, 2 for a tensor
+    is_pseudo: bool  # whether a reflection flips its sign once more, as for a magnetic field
 
     @property
     def is_spin2(self) -> bool:
-        """Whether its two channels (a, b) stand for the tensor [[a, b], [b, -a]]."""
+        """Whether it is two channels (a, b), like shear, that stand for [[a, b], [b, -a]]."""
         return self.rank == 2 and len(self.channels) == 2
 
     @property
     def diagonal(self) -> tuple[int, ...]:
-        """The channels that hold a tensor's trace."""
-        has_trace = self.rank == 2 and not self.is_spin2
-        return self.channels[:: len(self.directions) + 1] if has_trace else ()
+        """The channels whose sum is a tensor's trace. Empty for anything else."""
+        if self.rank != 2 or self.is_spin2:
+            return ()
+        return self.channels[:: len(self.directions) + 1]
 
-    def turned(
-        self, symmetry: Symmetry, axes: str, senses: Mapping[str, int]
+    def apply_symmetry(
+        self, symmetry: Symmetry, axes: str, coordinate_signs: Mapping[str, int]
     ) -> Iterator[tuple[int, int, int]]:
-        """Yield (channel, the channel it is taken from, sign). `symmetry` acts on `axes`.
+        """Yield (channel, the channel whose values it takes, their sign) for each channel.
 
-        A component is positive where its coordinate rises, which `senses` may say is backwards.
+        `axes` names the axes that the symmetry acts on. A component is positive in the direction
+        in which its coordinate rises. `coordinate_signs` is -1 for an axis that is stored the
+        other way round, such as latitudes from north to south.
         """
-        moves = {axis: (axis, 1) for axis in self.directions}
-        for axis, stored_axis, sign in zip(axes, *symmetry, strict=True):
-            moves[axis] = (
-                axes[stored_axis],
-                sign * senses.get(axis, 1) * senses.get(axes[stored_axis], 1),
-            )
-        entries = self._entries()
-        handedness = symmetry.determinant if self.is_pseudo else 1
-        for index, channel in zip(entries, self.channels, strict=False):
-            taken, sign = entries[tuple(moves[axis][0] for axis in index)]
-            yield channel, taken, sign * handedness * math.prod(moves[axis][1] for axis in index)
+        source_axis = {axis: axis for axis in self.directions}
+        axis_sign = dict.fromkeys(self.directions, 1)
+        for axis, source_number, sign in zip(axes, symmetry.order, symmetry.signs, strict=True):
+            source = axes[source_number]
+            source_axis[axis] = source
+            axis_sign[axis] = sign * coordinate_signs.get(axis, 1) * coordinate_signs.get(source, 1)
 
-    def _entries(self) -> dict[tuple[str, ...], tuple[int, int]]:
-        """For each index, such as ("x", "y"): the channel that holds it, and with which sign."""
-        held = [(channel, 1) for channel in self.channels]
+        elements = self._elements()
+        # A spin-2 pair has four elements, of which only the first two are channels.
+        for index, channel in zip(elements, self.channels, strict=False):
+            source_index = tuple(source_axis[axis] for axis in index)
+            source_channel, sign = elements[source_index]
+            for axis in index:
+                sign *= axis_sign[axis]
+            if self.is_pseudo:
+                sign *= symmetry.determinant
+            yield channel, source_channel, sign
+
+    def _elements(self) -> dict[tuple[str, ...], tuple[int, int]]:
+        """Map each index, such as ("x", "y"), to the channel that holds it and its sign there."""
+        signed_channels = [(channel, 1) for channel in self.channels]
         if self.is_spin2:
             plus, cross = self.channels
-            held += [(cross, 1), (plus, -1)]
+            signed_channels += [(cross, 1), (plus, -1)]  # the second row, [b, -a]
         indices = itertools.product(self.directions, repeat=self.rank)
-        return dict(zip(indices, held, strict=True))
+        return dict(zip(indices, signed_channels, strict=True))

@@ -1,12 +1,12 @@
-"""What is read: a field's *cutout*.
+"""Describes what is read for a field: its *cutout*.
 
-That is one sample's crop and frames of all the field's datasets, as one array in the stored axis
-order and number type. It always has a channel axis.
+A cutout is one sample's crop and frames from all the field's datasets, as one array. It has the
+stored order of axes and the stored number type, and always a channel axis. No symmetry or
+normalisation has been applied to it.
 """
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,77 +23,92 @@ Channel = tuple[int, int]  # (the number of a dataset in its field, a channel of
 
 
 class ChannelRun(NamedTuple):
-    """A *run*: consecutive channels of one dataset, which start at `place` in the cutout."""
+    """Consecutive channels of one dataset, which one hyperslab can read."""
 
-    dataset: int
-    channels: range
-    place: int
+    dataset: int  # its number in the field
+    channels: range  # in that dataset
+    place: int  # the cutout's channel at which they start
 
 
 class Stretch(NamedTuple):
-    """Evenly spaced cells of an axis, which start at `place` and skip the `unused` runs."""
+    """Evenly spaced cells on one axis of a cutout, which one hyperslab can read.
 
-    axis: str = ""  # without one, it is the whole cutout
-    taken: range = range(0)
-    place: int = 0
-    unused: frozenset[int] = frozenset()
+    Fields with different frames can share a cutout. Its frames may then be unevenly spaced, and
+    not every channel is needed in each, so it is read in several stretches. An ordinary cutout has
+    just `Stretch()`, which names no axis and stands for all of it.
+    """
+
+    axis: str = ""
+    taken: range = range(0)  # the cells, counted as in `Axis.taken`
+    place: int = 0  # the cutout's index on that axis at which they start
+    unused: frozenset[int] = frozenset()  # the numbers of the channel runs not needed here
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cutout:
+    """The shape and type of what is read for one sample, and where its cells come from."""
+
     stored: FieldDatasets
-    order: str  # of its axes and c, the slowest first
-    axes: Mapping[str, Axis]
-    dropped: Mapping[str, int]  # the one cell that is taken on each other stored axis
+    order: str  # the letters of its axes, including c, the slowest first
+    axes: Mapping[str, Axis]  # those in time and space, by letter
+    dropped: Mapping[str, int]  # the stored axes that `region` fixes at one cell, and that cell
     dtype: np.dtype[Any]
-    runs: tuple[ChannelRun, ...]
-    stretches: tuple[Stretch, ...] = (Stretch(),)  # several where fields are read together
-    runs_by_symmetry: Array | None = (
-        None  # for each symmetry: the run that is read in each one's place
-    )
-    bands: tuple[Band, ...] = ()  # of a slab, for each symmetry: the only cells that are read
-    unpacks_to: np.dtype[Any] | None = None  # given if packed values are read as they are stored
+    runs: tuple[ChannelRun, ...]  # its channels, in order
+    stretches: tuple[Stretch, ...] = (Stretch(),)
+    # Set if a vector's components are reordered while they are read. Entry [symmetry, run] is the
+    # run to read in that one's place.
+    runs_by_symmetry: Array | None = None
+    # Set if only a slab is read: for each symmetry, the stored cells that it needs.
+    bands: tuple[Band, ...] = ()
+    # Set if packed values are read as they are stored: the type that they are later unpacked to.
+    unpacks_to: np.dtype[Any] | None = None
 
     @property
     def channels(self) -> list[Channel]:
-        """Where each of its channels is read from."""
-        return [(run.dataset, channel) for run in self.runs for channel in run.channels]
+        """The dataset and stored channel that each of its channels is read from."""
+        return list_channels(self.runs)
 
     @property
     def datasets(self) -> list[int]:
-        """Those that are read."""
+        """The numbers of the field's datasets that it reads from."""
         return sorted({run.dataset for run in self.runs})
 
     @property
     def space(self) -> str:
+        """The letters of its spatial axes, the slowest first."""
         return spatial(self.order)
 
     @property
     def fastest_axis(self) -> str:
-        """The innermost that has several cells, not counting the channels."""
-        axes = self.order.replace("c", "")
-        return max(reversed(axes), key=lambda name: self.axes[name].crop > 1)
+        """The innermost axis other than c that has several cells, or else just the innermost."""
+        names = self.order.replace("c", "")
+        for name in reversed(names):
+            if self.axes[name].crop > 1:
+                return name
+        return names[-1]
 
     @property
     def read_as(self) -> np.dtype[Any] | None:
+        """The type that values are unpacked and converted to while read. None if they are not."""
         return self.dtype if self.unpacks_to is None else None
 
     @property
     def value_dtype(self) -> np.dtype[Any]:
-        """That of the values that it stands for."""
+        """The type of its values once they are unpacked."""
         return self.dtype if self.unpacks_to is None else self.unpacks_to
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
-        """Under the identity. A slab's differs under other symmetries, but has as many cells."""
+        """Its shape. A slab's may differ once a symmetry is applied, but has as many cells."""
         return self.sizes(self.order)
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
-        """That of the crop, of which a slab is a part."""
+        """The shape of the whole crop, even if only a slab of it is read."""
         return sizes_of(self.order, self.axes.values(), len(self.channels))
 
     def sizes(self, axes: str, symmetry: int = 0) -> tuple[int, ...]:
+        """Return its size on each of these axes, for a sample with the symmetry of this number."""
         band = self.bands[symmetry] if self.bands else None
         return sizes_of(axes, self.axes.values(), len(self.channels), band)
 
@@ -103,50 +118,83 @@ class Cutout:
 
     @functools.cached_property
     def needed(self) -> list[tuple[Stretch, int]]:
-        """The (stretch, number of a run) pairs that must be read."""
-        pairs = itertools.product(self.stretches, range(len(self.runs)))
-        return [(stretch, run) for stretch, run in pairs if run not in stretch.unused]
+        """The hyperslabs that fill it, each as a stretch and the number of a channel run."""
+        pairs = []
+        for stretch in self.stretches:
+            for run_number in range(len(self.runs)):
+                if run_number not in stretch.unused:
+                    pairs.append((stretch, run_number))
+        return pairs
 
     @property
     def bytes_read(self) -> int:
-        """For one sample. Cells that are broadcast count once."""
+        """The bytes that are read for one sample. A value that is broadcast counts once."""
+        value_count = 0
+        for stretch, run_number in self.needed:
+            value_count += self._count_stored_values(stretch, self.runs[run_number])
+        return value_count * self.dtype.itemsize
 
-        def cells(stretch: Stretch, run: ChannelRun) -> int:
-            sizes = dict(zip(self.order, self.shape, strict=True)) | {"c": 1}
+    def _count_stored_values(self, stretch: Stretch, run: ChannelRun) -> int:
+        sizes = dict(zip(self.order, self.shape, strict=True))
+        if stretch.axis:
             sizes[stretch.axis] = len(stretch.taken)
-            form = self.stored.forms[run.dataset]
-            own = (sizes.get(a, 1) for a in form.axes if a not in form.broadcast)
-            return len(run.channels) * math.prod(own)
-
-        total = sum(cells(stretch, self.runs[number]) for stretch, number in self.needed)
-        return total * self.dtype.itemsize
+        layout = self.stored.forms[run.dataset]
+        count = len(run.channels)
+        for name in layout.axes:
+            if name != "c" and name not in layout.broadcast:
+                count *= sizes.get(name, 1)  # one cell is read on n, and on a dropped axis
+        return count
 
 
 def sizes_of(
     order: str, axes: Iterable[Axis], channels: int = 1, band: Band | None = None
 ) -> tuple[int, ...]:
-    sizes = {"c": channels} | {axis.name: axis.crop for axis in axes}
-    sizes |= {band.axis: len(band.cells)} if band else {}
+    """Return a sample's size on each axis that `order` names. With `band`, that of its slab."""
+    sizes = {axis.name: axis.crop for axis in axes}
+    sizes["c"] = channels
+    if band:
+        sizes[band.axis] = len(band.cells)
     return tuple(sizes[name] for name in order)
 
 
 def order_of(stored_axes: str, kept: Iterable[str]) -> str:
-    order = "".join(axis for axis in stored_axes if axis in (*kept, "c"))
+    """Return a cutout's axes: the `kept` ones and c, as stored. If no c is stored, it is first."""
+    wanted = {*kept, "c"}
+    order = "".join(axis for axis in stored_axes if axis in wanted)
     return order if "c" in order else "c" + order
 
 
 def channel_runs(
-    wanted: Iterable[Channel], forms: Sequence[DatasetLayout]
+    wanted: Iterable[Channel], layouts: Sequence[DatasetLayout]
 ) -> tuple[ChannelRun, ...]:
-    spans: list[tuple[int, range]] = []
+    """Cover the wanted channels with runs, in stored order. These may hold other channels too."""
+    runs: list[ChannelRun] = []
     for dataset, channel in sorted(wanted):
-        form, (last_dataset, last) = forms[dataset], spans[-1] if spans else (-1, range(0))
-        is_same_row = last.start // form.row_length == channel // form.row_length
-        # Interleaved channels share cache lines, so skipping some would save nothing.
-        is_next = form.axes.endswith("c") or last.stop == channel
-        if dataset == last_dataset and is_same_row and is_next:
-            spans[-1] = dataset, range(last.start, channel + 1)
+        if not runs:
+            runs.append(ChannelRun(dataset, range(channel, channel + 1), 0))
+            continue
+        last = runs[-1]
+        if dataset == last.dataset and _can_extend(last.channels, channel, layouts[dataset]):
+            runs[-1] = last._replace(channels=range(last.channels.start, channel + 1))
         else:
-            spans.append((dataset, range(channel, channel + 1)))
-    places = itertools.accumulate((len(channels) for _, channels in spans), initial=0)
-    return tuple(ChannelRun(*span, place) for span, place in zip(spans, places, strict=False))
+            place = last.place + len(last.channels)
+            runs.append(ChannelRun(dataset, range(channel, channel + 1), place))
+    return tuple(runs)
+
+
+def _can_extend(channels: range, later_channel: int, layout: DatasetLayout) -> bool:
+    """Whether a run should grow to reach a later channel of its dataset."""
+    if channels.start // layout.row_length != later_channel // layout.row_length:
+        return False  # a hyperslab cannot go on into the next row of a tensor
+    # Interleaved channels share cache lines, so skipping those in between would save nothing.
+    is_interleaved = layout.axes.endswith("c")
+    return is_interleaved or later_channel == channels.stop
+
+
+def list_channels(runs: Iterable[ChannelRun]) -> list[Channel]:
+    """Return the dataset and the stored channel of each channel in these runs."""
+    channels = []
+    for run in runs:
+        for channel in run.channels:
+            channels.append((run.dataset, channel))
+    return channels

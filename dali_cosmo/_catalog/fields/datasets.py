@@ -1,4 +1,4 @@
-"""What is stored: the datasets that a field joins."""
+"""Describes what is stored for a field: one or more datasets, which become its channels."""
 
 import dataclasses
 import functools
@@ -10,31 +10,49 @@ from dali_cosmo._arrays import RANK, Array, integers, padded
 class DatasetLayout(NamedTuple):
     """The axes and channels of one of a field's datasets, which are the same in every file."""
 
-    identity: object  # equal where two fields name the same dataset, and read it alike
-    axes: str
-    channels: int
-    row_length: int  # the length of its last c axis: the most channels that one box can copy
-    broadcast: str  # the axes on which it has one cell or none, where others have more
+    identity: object  # equal where two fields name the same dataset, and unpack it alike
+    axes: str  # a letter for each; a tensor has two channel axes, cc
+    channels: int  # in all
+    row_length: int  # the length of its last c axis: the most channels that one hyperslab holds
+    broadcast: str  # the field's axes that it lacks or has one cell on, and is repeated along
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FieldDatasets:
-    arrays: Array  # indices into `Catalog.arrays`: a row per group, a column per dataset
-    forms: tuple[DatasetLayout, ...]
-    axes: str  # every axis that any of the datasets has
+    """The datasets that a field concatenates along its channel axis, in every group of samples."""
+
+    arrays: Array  # indices into `Catalog.arrays`: a row for each group, a column for each dataset
+    forms: tuple[DatasetLayout, ...]  # one for each dataset
+    axes: str  # every axis that any of the datasets has, the slowest first
 
     @functools.cached_property
     def has_mixed_forms(self) -> bool:
         """Whether some dataset has other axes than the field, or is broadcast."""
-        return any(form.axes != self.axes or form.broadcast for form in self.forms)
+        return any(layout.axes != self.axes or layout.broadcast for layout in self.forms)
 
     @functools.cached_property
     def table_axis(self) -> dict[str, int]:
-        """Each axis's place among the `RANK` axes of a box. An n that is not stored gets 0."""
-        axes = self.axes if "c" in self.axes else "c" + self.axes
-        return {"n": 0} | {axis: place for place, axis in enumerate(axes, RANK - len(axes))}
+        """Map each axis's letter to its dimension in the field's hyperslabs.
+
+        A hyperslab always has `RANK` dimensions, of which the field's axes are the last. There is
+        always a channel axis. If no sample axis n is stored, it maps to the unused dimension 0.
+        """
+        axes = self.axes
+        if "c" not in axes:
+            axes = "c" + axes
+        dimensions = {"n": 0}
+        for dimension, axis in enumerate(axes, start=RANK - len(axes)):
+            dimensions[axis] = dimension
+        return dimensions
 
     @functools.cached_property
     def fills(self) -> Array:
-        """For each dataset and each of its `RANK` axes: which `table_axis` it runs along."""
-        return integers([padded([self.table_axis[a] for a in f.axes], 0) for f in self.forms])
+        """For each dataset and each of its `RANK` dimensions: the field's dimension that it fills.
+
+        A dataset's own axes are its last dimensions. Those in front of them map to dimension 0.
+        """
+        rows = []
+        for layout in self.forms:
+            dimensions = [self.table_axis[axis] for axis in layout.axes]
+            rows.append(padded(dimensions, 0))
+        return integers(rows)

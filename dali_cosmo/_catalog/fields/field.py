@@ -1,4 +1,8 @@
-"""What is delivered: a field, which an engine makes of a cutout by turning and normalising it."""
+"""Describes what is delivered for a field: one array of each batch.
+
+An engine makes it from the field's cutout, which is the cells as they were read. It picks the
+channels, applies the sample's symmetry, normalises the values, and puts the axes in order.
+"""
 
 import dataclasses
 import functools
@@ -16,104 +20,148 @@ from dali_cosmo._catalog.fields.slab import Band, Slab
 from dali_cosmo._sampling.symmetry import Symmetry
 from dali_cosmo._spec.steps import Affine, DivideByMean, Step, apply_all
 
+_MAX_LOOKUP_ITEMSIZE = 2  # a table for 16-bit values has 65,536 entries
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Field:
+    """One of the spec's fields, with all that an engine needs to make it from its cutout."""
+
     name: str
-    cutout: Cutout  # where fields are read together, it holds more than this one needs
-    geometry: Geometry
-    picks: tuple[int, ...]  # the cutout's channel for each delivered one
-    components: tuple[Components, ...]
-    steps: tuple[Step, ...]
-    layout: str
-    dtype: np.dtype[Any]
-    band: Band | None = None  # of a slab: the only cells that are delivered
+    cutout: Cutout  # if several fields share it, it holds more than this one needs
+    geometry: Geometry  # in this field's own cells
+    picks: tuple[int, ...]  # for each delivered channel: the cutout's channel that it comes from
+    components: tuple[Components, ...]  # the vectors and tensors among the delivered channels
+    steps: tuple[Step, ...]  # of its `normalize`
+    layout: str  # the letters of the delivered axes, the slowest first
+    dtype: np.dtype[Any]  # as delivered
+    band: Band | None = None  # set if only a slab is delivered: its cells
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one sample."""
+        """The delivered shape of one sample."""
         return self.sizes(self.layout)
+
+    def sizes(self, axes: str) -> tuple[int, ...]:
+        """Return the delivered size on each of these axes."""
+        return sizes_of(axes, self.geometry.axes, len(self.picks), self.band)
 
     @property
     def array_spec(self) -> ArraySpec:
         return ArraySpec(self.name, self.shape, self.dtype)
 
+    # Normalising.
+
     @property
     def work_dtype(self) -> np.dtype[Any]:
-        """The type in which to normalise: one that holds the stored values exactly."""
+        """The type to compute in. If there are steps, it holds the stored values exactly."""
         if self.dtype.kind != "f" or self.dtype == np.float64:
             return self.dtype
-        return np.result_type(self.cutout.value_dtype, np.float32) if self.steps else np.dtype("f4")
+        if self.steps:
+            return np.result_type(self.cutout.value_dtype, np.float32)
+        return np.dtype(np.float32)
 
     @property
     def divides_by_mean(self) -> bool:
+        """Whether a step needs the sample's mean, and so all its cells at once."""
         return any(isinstance(step, DivideByMean) for step in self.steps)
+
+    def tabulated(self) -> tuple[Array | None, Sequence[Step]]:
+        """Replace the first steps by a lookup table, and return it with the steps that remain.
+
+        The table has the result for each bit pattern of an 8- or 16-bit stored value, in float32.
+        It is None where it would not help.
+        """
+
+        def depends_only_on_value(step: Step) -> bool:
+            return step.channels == 1 and not isinstance(step, DivideByMean)
+
+        itemsize = self.cutout.value_dtype.itemsize
+        # A symmetry may flip the sign of a component before the steps see it.
+        if itemsize > _MAX_LOOKUP_ITEMSIZE or self.dtype == np.float64 or self.components:
+            return None, self.steps
+        first_steps = list(itertools.takewhile(depends_only_on_value, self.steps))
+        if all(isinstance(step, Affine) for step in first_steps):
+            return None, self.steps  # scaling and shifting are faster than looking up
+        bit_patterns = np.arange(256**itemsize, dtype=f"u{itemsize}")
+        with np.errstate(all="ignore"):
+            table = apply_all(first_steps, bit_patterns.view(self.cutout.dtype)).astype(np.float32)
+        return table, self.steps[len(first_steps) :]
+
+    # What symmetries do to the channels.
+
+    def channels_under(self, symmetry: Symmetry) -> tuple[list[int], list[int]]:
+        """Return the cutout's channel and the sign for each delivered channel, under a symmetry."""
+        picks = list(self.picks)
+        signs = [1] * len(picks)
+        geometry = self.geometry
+        for components in self.components:
+            moves = components.apply_symmetry(symmetry, geometry.names, geometry.coordinate_signs)
+            for channel, source_channel, sign in moves:
+                picks[channel] = self.picks[source_channel]
+                signs[channel] = sign
+        return picks, signs
 
     @functools.cached_property
     def channels_by_symmetry(self) -> tuple[Array, Array]:
-        """`channels_under` each symmetry, as two tables."""
-        turned = integers(list(map(self.channels_under, self.geometry.symmetries)))
-        return turned[:, 0].copy(), turned[:, 1]
+        """The two results of `channels_under` as tables, with a row for each symmetry."""
+        picks_table = []
+        signs_table = []
+        for symmetry in self.geometry.symmetries:
+            picks, signs = self.channels_under(symmetry)
+            picks_table.append(picks)
+            signs_table.append(signs)
+        return integers(picks_table), integers(signs_table)
 
-    def channels_under(self, symmetry: Symmetry) -> tuple[list[int], list[int]]:
-        """For each delivered channel: the cutout's channel that it takes, and its sign."""
-        picks, signs = list(self.picks), [1] * len(self.picks)
-        names, senses = self.geometry.names, self.geometry.senses
-        for components in self.components:
-            for channel, taken, sign in components.turned(symmetry, names, senses):
-                picks[channel], signs[channel] = self.picks[taken], sign
-        return picks, signs
-
-    def sizes(self, axes: str) -> tuple[int, ...]:
-        return sizes_of(axes, self.geometry.axes, len(self.picks), self.band)
-
-    def tabulated(self) -> tuple[Array | None, Sequence[Step]]:
-        """A lookup table for the first steps (8- and 16-bit values only), and the other steps."""
-
-        def is_same_everywhere(step: Step) -> bool:
-            return step.channels == 1 and not isinstance(step, DivideByMean) and not self.components
-
-        size = self.cutout.value_dtype.itemsize
-        first = list(itertools.takewhile(is_same_everywhere, self.steps))
-        # Arithmetic is faster than looking up.
-        if size > 2 or self.dtype == np.float64 or all(isinstance(step, Affine) for step in first):
-            return None, self.steps
-        every_value = np.arange(256**size, dtype=f"u{size}").view(self.cutout.dtype)
-        with np.errstate(all="ignore"):
-            return apply_all(first, every_value).astype(np.float32), self.steps[len(first) :]
+    # Variants of the field.
 
     def with_axes(self, axes: Iterable[Axis]) -> "Field":
-        """The same field, read and delivered with these in place of its axes of their names."""
-        named = {axis.name: axis for axis in axes}
-        own = {axis.name: named.get(axis.name, axis) for axis in self.geometry.axes}
-        geometry = dataclasses.replace(self.geometry, axes=tuple(own.values()))
-        cutout = dataclasses.replace(self.cutout, axes=own)
+        """Return the field with these axes in place of those of the same names, also in reading."""
+        replacements = {axis.name: axis for axis in axes}
+        new_axes = {axis.name: replacements.get(axis.name, axis) for axis in self.geometry.axes}
+        geometry = dataclasses.replace(self.geometry, axes=tuple(new_axes.values()))
+        cutout = dataclasses.replace(self.cutout, axes=new_axes)
         return dataclasses.replace(self, geometry=geometry, cutout=cutout)
 
-    def in_slab(self, slab: Slab) -> "Field":
-        """The field's part of a slab, with its pad as a halo. A mean still needs all cells read."""
-        axis, geometry = self.cutout.axes[slab.axis], self.geometry
-        base = slab.cells((axis.crop - 2 * axis.pad) // axis.resolution)
-        cells = range(base.start * axis.resolution, base.stop * axis.resolution + 2 * axis.pad)
-        band = Band(slab.axis, cells)
-        bands = tuple(band.before(each, geometry.names, axis.crop) for each in geometry.symmetries)
-        cutout = dataclasses.replace(self.cutout, bands=() if self.divides_by_mean else bands)
-        return dataclasses.replace(self, cutout=cutout, band=band)
-
-    def before_cut(self) -> "Field":
-        """What an engine finishes. If all of a slab's crop is read, it is cut afterwards."""
-        is_cut_last = self.band and not self.cutout.bands
-        return dataclasses.replace(self, band=None) if is_cut_last else self
-
     def of_group(self, group: int) -> "Field":
-        """For the samples that have this group's grid."""
+        """Return the field on one group's grid, for a split whose grids differ in size."""
         return self.with_axes(axis.of_group(group) for axis in self.geometry.space if axis.unequal)
 
     def uncropped(self, names: str) -> "Field":
-        return self.with_axes(a.uncropped() for a in self.geometry.axes if a.name in names)
+        """Return the field with the whole region, rather than a crop, on the named axes."""
+        return self.with_axes(axis.uncropped() for axis in self.geometry.axes if axis.name in names)
 
     def unturned(self) -> "Field":
-        """The same field, with no symmetry but the identity."""
+        """Return the field with no symmetry but the identity, which is always the first."""
         geometry = dataclasses.replace(self.geometry, symmetries=self.geometry.symmetries[:1])
         cutout = dataclasses.replace(self.cutout, bands=self.cutout.bands[:1])
         return dataclasses.replace(self, geometry=geometry, cutout=cutout)
+
+    def in_slab(self, slab: Slab) -> "Field":
+        """Return the field cut down to one rank's part of a sample, with its pad as a halo."""
+        axis = self.cutout.axes[slab.axis]
+        # The base grid is what is divided, so fields of all resolutions cover the same place.
+        base_crop = (axis.crop - 2 * axis.pad) // axis.resolution
+        base_cells = slab.cells(base_crop)
+        start = base_cells.start * axis.resolution
+        stop = base_cells.stop * axis.resolution + 2 * axis.pad
+        band = Band(slab.axis, range(start, stop))
+        if self.divides_by_mean:
+            stored_bands: tuple[Band, ...] = ()  # the mean needs the whole crop to be read
+        else:
+            stored_bands = tuple(
+                band.before_symmetry(symmetry, self.geometry.names, axis.crop)
+                for symmetry in self.geometry.symmetries
+            )
+        cutout = dataclasses.replace(self.cutout, bands=stored_bands)
+        return dataclasses.replace(self, cutout=cutout, band=band)
+
+    def before_cut(self) -> "Field":
+        """Return the field that an engine transforms, which is usually this one.
+
+        If a slab is delivered but the whole crop is read, it is the field of the whole crop. The
+        engine then cuts the slab out of the result.
+        """
+        if self.band and not self.cutout.bands:
+            return dataclasses.replace(self, band=None)
+        return self

@@ -1,172 +1,253 @@
-"""Fits a field's keys to the datasets that the files hold."""
+"""Makes a `Field` from its keys in the spec and the datasets that the files hold.
+
+This is where the channels to read and the type to read them in are chosen, and where the keys are
+checked that need the stored shapes.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.fields.components import Components
-from dali_cosmo._catalog.fields.cutout import Cutout, channel_runs, order_of
+from dali_cosmo._catalog.fields.cutout import Channel, Cutout, channel_runs, list_channels, order_of
 from dali_cosmo._catalog.fields.datasets import DatasetLayout, FieldDatasets
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._catalog.fields.geometry import Geometry
 from dali_cosmo._catalog.fields.timeline import Timeline
-from dali_cosmo._catalog.scan.groups import unpacking_of
+from dali_cosmo._catalog.scan.entries import unpacking_of
 from dali_cosmo._errors import SpecError, brief, in_units
 from dali_cosmo._formats.packing import Packing, Unpacking
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._os.machine import available_memory
 from dali_cosmo._spec.entries import Entry
-from dali_cosmo._spec.keys import RANKS
+from dali_cosmo._spec.keys import RANKS, FieldKeys
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.steps import for_engines
 
-_MOST_LAPS = 2**16
+_MAX_BOX_COPIES = 2**16  # of a periodic box in one padded sample; each is a hyperslab to read
+_FLOAT32_SAFE_STEP = 2.0**-20  # relative to a value; float32 has 4 bits to spare for such a step
+_LARGEST_PACKED_INTEGER = 2.0**16  # that float32 is chosen for; wider types unpack to float64
+_MAX_ITEMSIZE = 8  # long doubles are read as float64
 
 
 def fit_field(
     schema: Schema,
     name: str,
-    geometry: Geometry,
+    base_geometry: Geometry,
     timeline: Timeline,
     arrays: Sequence[StoredArray],
-    numbers: Array,
+    array_numbers: Array,
 ) -> Field:
-    field = schema.fields[name]
-    geometry = geometry.refined(field.resolution, schema.pad_of(field), timeline.axes_of(field))
-    unpacking = unpacking_of(field)
-    forms = tuple(
-        _form(entry, unpacking, {arrays[number].shape for number in own}, geometry)
-        for entry, own in zip(field.entries, numbers.T.tolist(), strict=True)
+    """Describe how the field `name` is stored, read and delivered.
+
+    `array_numbers` holds indices into `arrays`: a row for each group of samples, and a column for
+    each of the field's datasets.
+    """
+    keys = schema.fields[name]
+    geometry = base_geometry.for_field(
+        keys.resolution, schema.pad_of(keys), timeline.time_axis_of(keys)
     )
-    # The cutout keeps the order of the bytes in the file, which makes the copy fast.
-    axes = field.joined_axes[:: -1 if arrays[numbers[0, 0]].is_fortran else 1]
-    if "t" in schema.join and "t" in axes and arrays[numbers[0, 0]].is_fortran:
-        axes = "t" + axes.replace("t", "")  # its files are still the slowest axis
-    stored = [(dataset, c) for dataset, form in enumerate(forms) for c in range(form.channels)]
-    if field.channels and max(field.channels) >= len(stored):
-        raise SpecError(
-            f"fields.{name}.channels: {field.channels} reaches past the {len(stored)} stored "
-            f"channels. Use 0 to {len(stored) - 1}."
-        )
-    wanted = [stored[channel] for channel in field.channels] if field.channels else stored
-    _check_channel_count(schema, name, len(wanted))
-    runs = channel_runs(wanted, forms)
-    in_cutout = [(run.dataset, channel) for run in runs for channel in run.channels]
-    places = {channel: place for place, channel in enumerate(in_cutout)}
-    used = (arrays[n] for run in runs for n in numbers[:, run.dataset].tolist())
-    kinds = {
-        (each.typestr, each.packing) for array in used for each in (array, *array.leaf_sources())
-    }
-    stored_types = {_read_as(*kind, field.dtype) for kind in kinds}
-    named = {axis.name: axis for axis in geometry.axes}
+
+    layouts = []
+    for entry, numbers in zip(keys.entries, array_numbers.T.tolist(), strict=True):
+        shapes = {arrays[number].shape for number in numbers}
+        layouts.append(_describe_dataset(entry, unpacking_of(keys), shapes, geometry))
+    stored_axes = _order_axes_as_stored(schema, keys, arrays[array_numbers[0, 0]])
+
+    delivered_channels = _choose_channels(name, keys, layouts)
+    _check_channel_count(schema, name, len(delivered_channels))
+    runs = channel_runs(delivered_channels, layouts)
+    index_in_cutout = {channel: index for index, channel in enumerate(list_channels(runs))}
+
+    datasets_read = sorted({run.dataset for run in runs})
+    arrays_read = [arrays[number] for number in array_numbers[:, datasets_read].ravel().tolist()]
+    axes = {axis.name: axis for axis in geometry.axes}
     cutout = Cutout(
-        stored=FieldDatasets(numbers, forms, axes),
-        order=order_of(axes, named),
-        axes=named,
+        stored=FieldDatasets(array_numbers, tuple(layouts), stored_axes),
+        order=order_of(stored_axes, axes),
+        axes=axes,
         dropped=geometry.dropped,
-        dtype=_cutout_dtype(stored_types, np.dtype(field.dtype)),
+        dtype=_choose_cutout_dtype(arrays_read, keys.dtype),
         runs=runs,
     )
-    fitted = Field(
+    field = Field(
         name=name,
         cutout=cutout,
         geometry=geometry,
-        picks=tuple(places[channel] for channel in wanted),
-        components=tuple(_components(schema, *marked) for marked in field.marked),
-        steps=tuple(for_engines(field.steps)),
-        layout=schema.layout(field),
-        dtype=np.dtype(field.dtype),
+        picks=tuple(index_in_cutout[channel] for channel in delivered_channels),
+        components=tuple(_make_components(schema, key, channels) for key, channels in keys.marked),
+        steps=tuple(for_engines(keys.steps)),
+        layout=schema.layout(keys),
+        dtype=np.dtype(keys.dtype),
     )
-    _require_room_for_pad(fitted, field.pad)
-    return fitted
+    _require_room_for_pad(field, keys)
+    return field
 
 
-def _require_room_for_pad(field: Field, pad: object) -> None:
-    axes = field.geometry.axes
-    if any(axis.pad > axis.fewest_cells for axis in axes):
-        laps = math.prod(2 * a.pad // a.fewest_cells + 2 for a in axes if a.is_periodic)
-        needed = field.cutout.nbytes + field.array_spec.nbytes
-        if needed > (available := available_memory()) or laps > _MOST_LAPS:
-            raise SpecError(
-                f"fields.{field.name}.pad: {pad} is far wider than the field. A sample would take "
-                f"{in_units(needed)} of the {in_units(available)} available"
-                f"{f', and hold the box {laps:,} times' * (laps > 1)}. Lower it."
-            )
+# Axes.
 
 
-def _read_as(typestr: str, packing: Packing | None, delivered: str) -> np.dtype[Any]:
-    dtype = np.dtype(typestr)
-    if not packing:
-        return dtype
-    if packing[:2] == (1, 0):
-        stored = packing.type_of(dtype)
-        return stored if "int" in delivered else np.result_type(stored, np.float32)
-    scale, offset = abs(packing.scale), abs(packing.offset)
-    # Beside a large offset, float32 could not tell neighbouring packed values apart.
-    is_too_fine = offset * 2.0**-20 > scale or delivered == "float64"
-    largest = float(np.finfo(dtype).max) if dtype.kind == "f" else 2.0**16
-    is_too_large = largest * scale + offset > float(np.finfo(np.float32).max)
-    return np.result_type(dtype, np.float64 if is_too_fine or is_too_large else np.float32)
-
-
-def _form(
+def _describe_dataset(
     entry: Entry, unpacking: Unpacking, shapes: set[tuple[int, ...]], geometry: Geometry
 ) -> DatasetLayout:
+    """Describe one of a field's datasets, given the shapes that it has in all the groups."""
     axes = entry.axes or ""
-    shape = list(map(max, zip(*shapes, strict=True)))
-    channels = [size for axis, size in zip(axes, shape, strict=True) if axis == "c"] or [1]
-    sizes = dict(zip(axes, shape, strict=True))
-    extents = {axis.name: 1 for axis in geometry.axes} | geometry.extents
-    extents |= {axis.name: axis.cells.stop for axis in geometry.space if axis.unequal}
-    thin = "".join(a for a in extents if a not in sizes or sizes[a] == 1 < extents[a])
+    largest_shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    channel_shape = [size for axis, size in zip(axes, largest_shape, strict=True) if axis == "c"]
+    dataset_sizes = dict(zip(axes, largest_shape, strict=True))
+
+    # Time counts as 1 here, so it is broadcast only if the dataset has no such axis at all.
+    field_sizes = {axis.name: 1 for axis in geometry.axes}
+    field_sizes.update(geometry.extents)
+    for axis in geometry.space:
+        if axis.unequal:
+            field_sizes[axis.name] = axis.cells.stop
+    broadcast = ""
+    for name, field_size in field_sizes.items():
+        if name not in dataset_sizes or (dataset_sizes[name] == 1 and field_size > 1):
+            broadcast += name
+
     return DatasetLayout(
-        (entry.file, entry.path, entry.raw, unpacking.is_on, unpacking.keeps_missing),
-        axes,
-        math.prod(channels),
-        channels[-1],
-        thin,
+        identity=(entry.file, entry.path, entry.raw, unpacking.is_on, unpacking.keeps_missing),
+        axes=axes,
+        channels=math.prod(channel_shape),
+        row_length=channel_shape[-1] if channel_shape else 1,
+        broadcast=broadcast,
     )
 
 
-def _components(schema: Schema, key: str, channels: list[int]) -> Components:
-    rank = RANKS[key]
-    if key == "spin2":
-        directions = schema.sky_plane
-    elif rank:
-        directions = schema.directions[round(len(channels) ** (1 / rank))]
-    else:
-        directions = ""
-    return Components(tuple(channels), directions, rank, key.startswith("pseudo"))
+def _order_axes_as_stored(schema: Schema, keys: FieldKeys, first_array: StoredArray) -> str:
+    """Return the field's axes in the order of the file's bytes, which makes copying fast."""
+    if not first_array.is_fortran:
+        return keys.joined_axes
+    axes = keys.joined_axes[::-1]
+    if "t" in schema.join and "t" in axes:
+        return "t" + axes.replace("t", "")  # time runs from file to file, so it stays the slowest
+    return axes
+
+
+def _require_room_for_pad(field: Field, keys: FieldKeys) -> None:
+    """Raise if a pad that is wider than the field itself would make a sample too large to read."""
+    axes = field.geometry.axes
+    if all(axis.pad <= axis.fewest_cells for axis in axes):
+        return
+    box_copies = 1
+    for axis in axes:
+        if axis.is_periodic:
+            box_copies *= 2 * axis.pad // axis.fewest_cells + 2
+    needed = field.cutout.nbytes + field.array_spec.nbytes
+    available = available_memory()
+    if needed > available or box_copies > _MAX_BOX_COPIES:
+        repeats = f", and hold the box {box_copies:,} times" if box_copies > 1 else ""
+        raise SpecError(
+            f"fields.{field.name}.pad: {keys.pad} is far wider than the field. A sample would take "
+            f"{in_units(needed)} of the {in_units(available)} available{repeats}. Lower it."
+        )
+
+
+# Channels.
+
+
+def _choose_channels(name: str, keys: FieldKeys, layouts: Sequence[DatasetLayout]) -> list[Channel]:
+    """Return the stored channels to deliver: those that `channels` lists, or else all."""
+    stored_channels = []
+    for dataset, layout in enumerate(layouts):
+        for channel in range(layout.channels):
+            stored_channels.append((dataset, channel))
+    if not keys.channels:
+        return stored_channels
+    count = len(stored_channels)
+    if max(keys.channels) >= count:
+        raise SpecError(
+            f"fields.{name}.channels: {keys.channels} reaches past the {count} stored channels. "
+            f"Use 0 to {count - 1}."
+        )
+    return [stored_channels[number] for number in keys.channels]
 
 
 def _check_channel_count(schema: Schema, name: str, count: int) -> None:
-    field = schema.fields[name]
-    if count > 1 and "c" not in schema.layout(field):
+    """Check a field's layout, vectors and steps against the number of channels it delivers."""
+    keys = schema.fields[name]
+    if count > 1 and "c" not in schema.layout(keys):
         raise SpecError(
-            f"fields.{name}.layout: {schema.layout(field)!r} has no c for the {count} "
+            f"fields.{name}.layout: {schema.layout(keys)!r} has no c for the {count} "
             "channels. Add it."
         )
-    for key, channels in field.marked:
+    for key, channels in keys.marked:
         if max(channels) >= count:
             raise SpecError(
                 f"fields.{name}.{key}: {channels} reaches past the {count} delivered channels. "
                 f"Use 0 to {count - 1}."
             )
-    for entry, step in zip(field.normalize, field.steps, strict=True):
+    for step_as_written, step in zip(keys.normalize, keys.steps, strict=True):
         if step.channels not in (1, count):
             raise SpecError(
-                f"fields.{name}.normalize: {brief(entry)} has numbers for {step.channels} "
-                f"channels, but {count} are delivered. Give one number, or {count}."
+                f"fields.{name}.normalize: {brief(step_as_written)} has numbers for "
+                f"{step.channels} channels, but {count} are delivered. Give one number, or {count}."
             )
 
 
-def _cutout_dtype(stored: set[np.dtype[Any]], delivered: np.dtype[Any]) -> np.dtype[Any]:
-    common = np.result_type(np.bool_, *stored).newbyteorder("=")
+def _make_components(schema: Schema, key: str, channels: list[int]) -> Components:
+    """Describe the channels that a field lists under `key`, such as `vectors` or `tensors`."""
+    rank = RANKS[key]
+    if key == "spin2":
+        directions = schema.sky_plane
+    elif rank == 0:
+        directions = ""
+    else:
+        dimensions = round(len(channels) ** (1 / rank))  # it has dimensions ** rank channels
+        directions = schema.directions[dimensions]
+    return Components(tuple(channels), directions, rank, is_pseudo=key.startswith("pseudo"))
+
+
+# Number types.
+
+
+def _choose_cutout_dtype(arrays: Iterable[StoredArray], delivered: str) -> np.dtype[Any]:
+    """Choose the type to read in: a native one that holds the unpacked values of all the arrays."""
+    encodings = set()
+    for array in arrays:
+        encodings.add((array.typestr, array.packing))
+        if array.sources:  # those of a virtual dataset may each have their own
+            for source in array.leaf_sources():
+                encodings.add((source.typestr, source.packing))
+    value_dtypes = {
+        _unpacked_dtype(np.dtype(typestr), packing, delivered) for typestr, packing in encodings
+    }
+    common = np.result_type(np.bool_, *value_dtypes).newbyteorder("=")
     if common.kind == "b":
         common = np.dtype(np.uint8)
-    if delivered.kind != "f" and not np.can_cast(common, delivered):
-        return delivered  # narrowed while reading, where each value can be checked
-    return np.dtype(common.str if common.itemsize <= 8 else np.float64)
+    delivered_dtype = np.dtype(delivered)
+    if delivered_dtype.kind != "f" and not np.can_cast(common, delivered_dtype):
+        return delivered_dtype  # narrow the values while reading, where each can be checked
+    if common.itemsize > _MAX_ITEMSIZE:
+        return np.dtype(np.float64)
+    return np.dtype(common.str)
+
+
+def _unpacked_dtype(
+    stored: np.dtype[Any], packing: Packing | None, delivered: str
+) -> np.dtype[Any]:
+    """Return the type that holds a dataset's values once its scale and offset are applied."""
+    if packing is None:
+        return stored
+    if packing.scale == 1 and packing.offset == 0:
+        unscaled = packing.type_of(stored)
+        if "int" in delivered:
+            return unscaled
+        return np.result_type(unscaled, np.float32)  # missing values become NaN
+
+    scale = abs(packing.scale)
+    offset = abs(packing.offset)
+    # Beside a large offset, float32 could not tell neighbouring packed values apart.
+    is_too_fine = offset * _FLOAT32_SAFE_STEP > scale
+    largest_stored = _LARGEST_PACKED_INTEGER
+    if stored.kind == "f":
+        largest_stored = float(np.finfo(stored).max)
+    may_overflow = largest_stored * scale + offset > float(np.finfo(np.float32).max)
+    if is_too_fine or may_overflow or delivered == "float64":
+        return np.result_type(stored, np.float64)
+    return np.result_type(stored, np.float32)

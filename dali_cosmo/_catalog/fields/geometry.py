@@ -1,8 +1,20 @@
-"""The region, the crop and the symmetries, fitted to the stored extents."""
+"""Says which stored cells make a sample: the region, the crop, the pad and the symmetries.
+
+On each axis, the spec's `region` selects some of the stored cells, as a slice would. A sample is a
+crop of those, which begins at a *corner*. A field may add a pad on both sides of the crop:
+
+    stored    . . . . . . . . . . . .
+    region        # # # # # # # # #
+    crop              c c c c
+    with pad        p c c c c p
+
+The region and the crop count the cells of the *base grid*. A field with `resolution: 2` has two
+cells for each of those, on each spatial axis.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,139 +28,201 @@ from dali_cosmo._spec.values import SPACE, within
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Extents:
-    """Each group's cells on an axis where grids are unequal, at resolution 1."""
+class GroupRegions:
+    """Each group's region on an axis where the groups' grids differ, on the base grid."""
 
     starts: Array
     lengths: Array
 
 
 class Axis(NamedTuple):
-    """An axis along which samples are cut out, in space or in time."""
+    """An axis in space or time, and the cells that a sample takes on it."""
 
-    name: str
-    cells: range  # the stored cells of the region; of unequal grids, those that span them all
-    taken: Sequence[int]  # those of a sample, counted from its corner; with the pad
-    is_periodic: bool = False
-    is_shifted: bool = False  # whether a crop may begin anywhere, and wrap around
+    name: str  # t, x, y or z
+    cells: range  # the stored cells of the region; if grids differ, a range that spans them all
+    taken: Sequence[int]  # the region's cells in a sample, from its corner; a pad starts below 0
+    is_periodic: bool = False  # whether a pad wraps around, rather than repeating the edge
+    is_shifted: bool = False  # whether a crop may begin at any cell, and wrap around
     resolution: int = 1
-    pad: int = 0
+    pad: int = 0  # on each side
     follows_corner: bool = True  # if not, `taken` counts from the start of the region
-    unequal: Extents | None = None
+    unequal: GroupRegions | None = None  # set if the region differs between groups
 
     @property
     def role(self) -> Literal["space", "time"]:
-        """Only axes in space are cropped at random, wrapped and turned."""
+        """Space or time. Only space is cropped at random, wraps around, or has symmetries."""
         return "space" if self.name in SPACE else "time"
 
     @property
     def crop(self) -> int:
+        """The number of cells in a sample, including the pad."""
         return len(self.taken)
 
     def bounds(self, groups: Any) -> tuple[Any, Any]:
-        """The region's first cell and its number of cells; for each group, if they differ."""
-        if (own := self.unequal) is None:
-            return self.cells.start, len(self.cells)
-        return own.starts[groups] * self.resolution, own.lengths[groups] * self.resolution
+        """Return the region's first stored cell, and its number of cells.
 
-    def of_group(self, group: int) -> "Axis":
-        (start, length), step = map(int, self.bounds(group)), self.cells.step
-        return self._replace(cells=range(start, start + length * step, step), unequal=None)
+        They are plain integers if all groups agree. Otherwise they are those of `groups`, which
+        may be any NumPy index.
+        """
+        regions = self.unequal
+        if regions is None:
+            return self.cells.start, len(self.cells)
+        return regions.starts[groups] * self.resolution, regions.lengths[groups] * self.resolution
 
     @property
     def fewest_cells(self) -> int:
-        return int(np.min(self.bounds(slice(None))[1]))
+        """The length of the region in the group where it is shortest."""
+        _, lengths = self.bounds(slice(None))
+        return int(np.min(lengths))
 
-    def refined(self, resolution: int, pad: int) -> "Axis":
+    def of_group(self, group: int) -> "Axis":
+        """Return the axis with the region of just one group."""
+        start, length = self.bounds(group)
+        step = self.cells.step
+        cells = range(int(start), int(start + length * step), step)
+        return self._replace(cells=cells, unequal=None)
+
+    def for_field(self, resolution: int, pad: int) -> "Axis":
+        """Convert an axis of the base grid to a field's own cells, and add the field's pad."""
         cells = range(self.cells.start * resolution, self.cells.stop * resolution, self.cells.step)
         taken = range(-pad, self.crop * resolution + pad)
         return self._replace(cells=cells, taken=taken, resolution=resolution, pad=pad)
 
     def uncropped(self) -> "Axis":
-        """With the whole region, and its pad."""
+        """Return the axis with the whole region, and its pad, in each sample."""
         taken = range(-self.pad, len(self.cells) + self.pad)
         return self._replace(taken=taken, follows_corner=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    """The catalogue's geometry counts cells at resolution 1; a field's counts its own cells."""
+    """The axes of a sample, and the symmetries that may be applied to it.
 
-    axes: tuple[Axis, ...]  # in t, x, y, z order
-    extents: dict[str, int]  # the least length of every stored spatial axis
-    dropped: dict[str, int]
-    symmetries: tuple[Symmetry, ...]
-    senses: Mapping[str, int]  # -1 for an axis along which the files' coordinates fall
+    The catalog's geometry has only the spatial axes, on the base grid. A field's geometry counts
+    that field's own cells, and has its pad and its time axis.
+    """
+
+    axes: tuple[Axis, ...]  # in the order t, x, y, z
+    extents: dict[str, int]  # for every stored spatial axis: its least length in any group
+    dropped: dict[str, int]  # the stored axes that `region` fixes at one cell, and that cell
+    symmetries: tuple[Symmetry, ...]  # the identity is the first
+    coordinate_signs: Mapping[str, int]  # -1 for an axis along which the files' coordinates fall
 
     @functools.cached_property
     def space(self) -> tuple[Axis, ...]:
-        """The axes that crops and symmetries count."""
+        """The spatial axes. Corners and symmetries have an entry for each, in this order."""
         return tuple(axis for axis in self.axes if axis.role == "space")
 
     @property
     def names(self) -> str:
+        """The letters of the spatial axes."""
         return "".join(axis.name for axis in self.space)
 
     @property
     def time(self) -> Axis | None:
-        return next((axis for axis in self.axes if axis.role == "time"), None)
+        """The time axis, if there is one."""
+        for axis in self.axes:
+            if axis.role == "time":
+                return axis
+        return None
 
-    def refined(
-        self, resolution: int, pads: Mapping[str, int], others: Iterable[Axis]
+    def for_field(
+        self, resolution: int, pads: Mapping[str, int], time_axis: Axis | None
     ) -> "Geometry":
-        """A field's geometry, in which `others` take the place of the axes outside space."""
-        return Geometry(
-            (*others, *(axis.refined(resolution, pads[axis.name]) for axis in self.space)),
-            {name: extent * resolution for name, extent in self.extents.items()},
-            {name: index * resolution for name, index in self.dropped.items()},
-            self.symmetries,
-            self.senses,
+        """Convert the catalog's geometry to that of a field."""
+        axes = [axis.for_field(resolution, pads[axis.name]) for axis in self.space]
+        if time_axis is not None:
+            axes.insert(0, time_axis)
+        return dataclasses.replace(
+            self,
+            axes=tuple(axes),
+            extents={name: extent * resolution for name, extent in self.extents.items()},
+            dropped={name: cell * resolution for name, cell in self.dropped.items()},
         )
 
 
-def fit_geometry(schema: Schema, split: str, shapes: Shapes, senses: Mapping[str, int]) -> Geometry:
-    regions = {name: region for name, region in schema.region.items() if name in SPACE}
-    own = schema.split(split).region
-    axes = tuple(_fit_axis(schema, name, shapes, name in own) for name in schema.space)
+def fit_geometry(
+    schema: Schema, split: str, shapes: Shapes, coordinate_signs: Mapping[str, int]
+) -> Geometry:
+    """Make the catalog's geometry from the spec and the stored shapes, or raise if they clash."""
+    axes = tuple(_fit_axis(schema, split, name, shapes) for name in schema.space)
     extents = {name: min(shapes.extents(name)) for name in schema.stored_space}
-    symmetry = schema.symmetry
-    swapped = {a.name: (a.crop, a.cells.step) for a in axes if a.name in symmetry.permute}
-    if len(set(swapped.values())) > 1:
-        sizes = ", ".join(f"{a} has {size} cells at step {by}" for a, (size, by) in swapped.items())
-        raise SpecError(
-            f"symmetry.permute: {symmetry.permute!r} needs axes of equal size and step, but "
-            f"{sizes}. Crop them alike, or permute fewer."
+    dropped = {}
+    for name, region in schema.region.items():
+        if name in SPACE and isinstance(region, int):
+            dropped[name] = region % extents[name]  # a negative index counts from the end
+    keys = schema.symmetry
+    _require_permutable(axes, keys.permute)
+    symmetries = generate_symmetries(schema.space, keys.flip, keys.permute, keys.proper)
+    return Geometry(axes, extents, dropped, symmetries, coordinate_signs)
+
+
+def _require_permutable(axes: Sequence[Axis], permute: str) -> None:
+    """Raise unless the axes that a symmetry may swap have the same crop and the same step."""
+    swapped = [axis for axis in axes if axis.name in permute]
+    if len({(axis.crop, axis.cells.step) for axis in swapped}) > 1:
+        sizes = ", ".join(
+            f"{axis.name} has {axis.crop} cells at step {axis.cells.step}" for axis in swapped
         )
-    return Geometry(
-        axes,
-        extents,
-        {a: at % extents[a] for a, at in regions.items() if isinstance(at, int)},
-        generate_symmetries(schema.space, symmetry.flip, symmetry.permute, symmetry.proper),
-        senses,
+        raise SpecError(
+            f"symmetry.permute: {permute!r} needs axes of equal size and step, but {sizes}. Crop "
+            "them alike, or permute fewer."
+        )
+
+
+def _fit_axis(schema: Schema, split: str, name: str, shapes: Shapes) -> Axis:
+    """Apply the region and the crop to one spatial axis of every distinct grid in the files."""
+    region = schema.region.get(name)
+    cells_by_grid = [within(region or [0, None], max(grid[name])) for grid in shapes.grids]
+    most_cells = max(len(cells) for cells in cells_by_grid)
+    given_crop = schema.crop_on(name)
+    crop = given_crop or most_cells
+    if crop > most_cells:
+        in_region = " in the region" if region else ""
+        raise SpecError(
+            f"crop: {crop} does not fit on {name}, which has {most_cells} cells{in_region}. Crop "
+            f"to {most_cells} or fewer."
+        )
+    is_periodic = _wraps_around(schema, split, name, shapes, cells_by_grid)
+
+    cells = cells_by_grid[0]
+    group_regions = None
+    if any(grid_cells != cells for grid_cells in cells_by_grid):
+        starts = integers([grid_cells.start for grid_cells in cells_by_grid])
+        lengths = integers([len(grid_cells) for grid_cells in cells_by_grid])
+        group_regions = GroupRegions(starts[shapes.grid_of_group], lengths[shapes.grid_of_group])
+        last_stop = max(grid_cells.stop for grid_cells in cells_by_grid)
+        cells = range(int(starts.min()), last_stop, cells.step)
+    return Axis(
+        name=name,
+        cells=cells,
+        taken=range(crop),
+        is_periodic=is_periodic,
+        is_shifted=is_periodic and bool(given_crop),  # without a crop, nothing shifts
+        unequal=group_regions,
     )
 
 
-def _fit_axis(schema: Schema, name: str, shapes: Shapes, is_of_split: bool) -> Axis:
-    region, extents = schema.region.get(name), [grid[name] for grid in shapes.grids]
-    by_grid = [within(region or [0, None], max(own)) for own in extents]
-    cells, most = by_grid[0], max(map(len, by_grid))
-    if (crop := schema.crop_on(name) or most) > most:
-        raise SpecError(
-            f"crop: {crop} does not fit on {name}, which has {most} cells"
-            f"{' in the region' if region else ''}. Crop to {most} or fewer."
-        )
-    pairs = zip(by_grid, extents, strict=True)
-    cut = [max(own) for each, own in pairs if not len(each) * each.step == max(own) == min(own)]
-    # A split that takes a part of a periodic box has edges.
-    if name in schema.periodic_axes and cut and not is_of_split:
-        raise SpecError(
-            f"periodic: {name} can wrap around only if the region holds all its {max(cut)} cells, "
-            f"at a step that divides them, but region.{name} is {region}. Drop one of the two."
-        )
-    is_periodic, unequal = name in schema.periodic_axes and not cut, None
-    if any(each != cells for each in by_grid):
-        starts, lengths = integers([(each.start, len(each)) for each in by_grid]).T
-        unequal = Extents(starts[shapes.grid_of_group], lengths[shapes.grid_of_group])
-        cells = range(int(starts.min()), max(each.stop for each in by_grid), cells.step)
-    is_shifted = is_periodic and bool(schema.crop_on(name))  # without a crop, nothing shifts
-    return Axis(name, cells, range(crop), is_periodic, is_shifted, unequal=unequal)
+def _wraps_around(
+    schema: Schema, split: str, name: str, shapes: Shapes, cells_by_grid: Sequence[range]
+) -> bool:
+    """Whether an axis is `periodic`, and its region spans the whole box in every dataset.
+
+    Raises if the top-level `region` contradicts `periodic`.
+    """
+    if name not in schema.periodic_axes:
+        return False
+    extents_not_spanned = []
+    for cells, grid in zip(cells_by_grid, shapes.grids, strict=True):
+        extents = grid[name]  # several, if the grid's datasets differ outside the region
+        if any(extent != len(cells) * cells.step for extent in extents):
+            extents_not_spanned.append(max(extents))
+    if not extents_not_spanned:
+        return True
+    if name in schema.split(split).region:
+        return False  # a split may take a part of a periodic box, and that part has edges
+    raise SpecError(
+        f"periodic: {name} can wrap around only if the region holds all its "
+        f"{max(extents_not_spanned)} cells, at a step that divides them, but region.{name} is "
+        f"{schema.region.get(name)}. Drop one of the two."
+    )

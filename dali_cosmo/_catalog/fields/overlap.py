@@ -1,11 +1,15 @@
-"""Fields that need the same stored cells, such as overlapping frames, are read as one."""
+"""Lets fields that need the same stored values share one cutout, so that these are read once.
+
+For example, an input with frames 0 to 3 and a target with frames 1 to 4 of one dataset get one
+cutout of frames 0 to 4. A cutout is the array that is read for one sample.
+"""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
+from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.cutout import Channel, Cutout, Stretch, channel_runs, order_of
 from dali_cosmo._catalog.fields.datasets import DatasetLayout, FieldDatasets
@@ -14,96 +18,160 @@ from dali_cosmo._spec.entries import joined_axes
 
 
 def overlapping(fields: Sequence[Field], catalog: Catalog) -> list[list[Field]]:
-    """The fields, in sets that each share one cutout."""
-    sets: list[list[Field]] = []
-    users: dict[DatasetLayout, set[Field]] = {}
+    """Sort the fields into sets that are read together. Those of one set have the same cutout."""
+    field_sets: list[list[Field]] = []
+    # Only fields with a dataset in common are compared, since a spec may have hundreds.
+    fields_by_dataset: dict[DatasetLayout, set[Field]] = {}
     for field in fields:
-        forms = field.cutout.stored.forms
-        others = {other for form in forms for other in users.get(form, ())}
-        near = {other for other in others if _overlap(field, other, catalog)}
-        met = [each for each in sets if not near.isdisjoint(each)] if near else []
-        sets = [each for each in sets if each not in met] if met else sets
-        sets.append([*itertools.chain(*met), field])
-        for form in forms:
-            users.setdefault(form, set()).add(field)
-    return [_sharing_a_cutout(each) if each[1:] else each for each in sets]
+        candidates: set[Field] = set()
+        for layout in field.cutout.stored.forms:
+            candidates.update(fields_by_dataset.setdefault(layout, set()))
+        partners = {other for other in candidates if _should_share_cutout(field, other, catalog)}
+
+        # The field unites all the sets that hold one of its partners.
+        united: list[Field] = []
+        if partners:
+            other_sets = []
+            for field_set in field_sets:
+                if partners.isdisjoint(field_set):
+                    other_sets.append(field_set)
+                else:
+                    united += field_set
+            field_sets = other_sets
+        field_sets.append([*united, field])
+        for layout in field.cutout.stored.forms:
+            fields_by_dataset[layout].add(field)
+    return [_share_cutout(field_set) for field_set in field_sets]
 
 
-def _overlap(one: Field, other: Field, catalog: Catalog) -> bool:
-    def kind(field: Field) -> object:
-        cutout = field.cutout
-        return (
-            cutout.dtype,
-            cutout.value_dtype,
-            cutout.bands,
-            field.geometry.space,
-            cutout.axes.keys(),
-        )
-
-    # `divide_by_mean` averages over the whole cutout, so that must hold one field alone.
-    if kind(one) != kind(other) or one.divides_by_mean or other.divides_by_mean:
+def _should_share_cutout(first: Field, second: Field, catalog: Catalog) -> bool:
+    """Whether two fields can be read together, and that would save reading or decoding."""
+    if _how_it_is_read(first) != _how_it_is_read(second):
         return False
-    if not _channels(one) & _channels(other):
+    # `divide_by_mean` averages over the whole cutout, so that must hold one field alone.
+    if first.divides_by_mean or second.divides_by_mean:
+        return False
+    first_channels = _stored_channels(first)
+    second_channels = _stored_channels(second)
+    if first_channels.isdisjoint(second_channels):
         return False
     # An integer field's values are range-checked as they are read, so read no extra channels.
-    if {one.dtype.kind, other.dtype.kind} != {"f"} and _channels(one) != _channels(other):
+    are_both_float = first.dtype.kind == "f" and second.dtype.kind == "f"
+    if not are_both_float and first_channels != second_channels:
         return False
-    pairs = zip(one.geometry.axes, other.geometry.axes, strict=True)
-    shares_cells = all(own == theirs or set(own.taken) & set(theirs.taken) for own, theirs in pairs)
+    if _have_cells_in_common(first, second):
+        return True
     # Different cells may still lie in one compressed chunk.
-    return shares_cells or any(each.filters for each in catalog.leaf_sources_of(one.cutout))
+    return any(array.filters for array in catalog.leaf_sources_of(first.cutout))
 
 
-def _channels(field: Field) -> set[tuple[DatasetLayout, int]]:
-    forms = field.cutout.stored.forms
-    return {(forms[dataset], channel) for dataset, channel in field.cutout.channels}
+def _how_it_is_read(field: Field) -> tuple[object, ...]:
+    """Return what must be equal between fields that share a cutout."""
+    cutout = field.cutout
+    return cutout.dtype, cutout.value_dtype, cutout.bands, field.geometry.space, cutout.axes.keys()
 
 
-def _sharing_a_cutout(fields: Sequence[Field]) -> list[Field]:
-    """The same fields, each picking from one cutout that holds what they all need."""
-    each_stored, first = [field.cutout.stored for field in fields], fields[0].cutout
-    arrays = {form: own.arrays[:, at] for own in each_stored for at, form in enumerate(own.forms)}
-    numbers = {form: number for number, form in enumerate(arrays)}
-    channels = [
-        [(numbers[own.forms[dataset]], channel) for dataset, channel in field.cutout.channels]
-        for field, own in zip(fields, each_stored, strict=True)
-    ]
-    axes = joined_axes([own.axes for own in each_stored])
-    stored = FieldDatasets(np.stack(list(arrays.values()), 1), tuple(arrays), axes)
-    runs = channel_runs(set(itertools.chain(*channels)), stored.forms)
-    whole = dataclasses.replace(first, stored=stored, order=order_of(axes, first.axes), runs=runs)
-    for name, axis in first.axes.items():  # at most one differs
+def _stored_channels(field: Field) -> set[tuple[DatasetLayout, int]]:
+    """Return the channels that are read for a field, named in a way that holds across fields."""
+    layouts = field.cutout.stored.forms
+    return {(layouts[dataset], channel) for dataset, channel in field.cutout.channels}
+
+
+def _have_cells_in_common(first: Field, second: Field) -> bool:
+    for first_axis, second_axis in zip(first.geometry.axes, second.geometry.axes, strict=True):
+        if first_axis != second_axis and set(first_axis.taken).isdisjoint(second_axis.taken):
+            return False
+    return True
+
+
+def _share_cutout(fields: list[Field]) -> list[Field]:
+    """Return the same fields, each picking its channels from one cutout that holds all of them."""
+    if len(fields) == 1:
+        return fields
+    datasets = _merge_datasets(fields)
+
+    # Name each field's channels by the numbers that their datasets have in the merged list.
+    dataset_numbers = {layout: number for number, layout in enumerate(datasets.forms)}
+    channels_by_field: list[list[Channel]] = []
+    all_channels: set[Channel] = set()
+    for field in fields:
+        new_numbers = [dataset_numbers[layout] for layout in field.cutout.stored.forms]
+        channels = [(new_numbers[dataset], channel) for dataset, channel in field.cutout.channels]
+        channels_by_field.append(channels)
+        all_channels.update(channels)
+
+    first_cutout = fields[0].cutout
+    shared = dataclasses.replace(
+        first_cutout,
+        stored=datasets,
+        order=order_of(datasets.axes, first_cutout.axes),
+        runs=channel_runs(all_channels, datasets.forms),
+    )
+    for name, axis in first_cutout.axes.items():  # only time can differ
         if any(field.cutout.axes[name] != axis for field in fields):
-            whole = _stretched(whole, name, fields, channels)
-    places = {channel: place for place, channel in enumerate(whole.channels)}
-    return [
-        dataclasses.replace(field, cutout=whole, picks=tuple(places[own[at]] for at in field.picks))
-        for field, own in zip(fields, channels, strict=True)
-    ]
+            shared = _merge_cells(shared, name, fields, channels_by_field)
+
+    index_in_shared = {channel: index for index, channel in enumerate(shared.channels)}
+    sharing_fields = []
+    for field, channels in zip(fields, channels_by_field, strict=True):
+        picks = tuple(index_in_shared[channels[pick]] for pick in field.picks)
+        sharing_fields.append(dataclasses.replace(field, cutout=shared, picks=picks))
+    return sharing_fields
 
 
-def _stretched(
-    whole: Cutout, name: str, fields: Sequence[Field], channels: Sequence[list[Channel]]
+def _merge_datasets(fields: Sequence[Field]) -> FieldDatasets:
+    """List the datasets of all the fields, each once."""
+    array_numbers: dict[DatasetLayout, Array] = {}
+    for field in fields:
+        datasets = field.cutout.stored
+        for number, layout in enumerate(datasets.forms):
+            array_numbers[layout] = datasets.arrays[:, number]
+    table = np.stack(list(array_numbers.values()), axis=1)
+    axes = joined_axes([field.cutout.stored.axes for field in fields])
+    return FieldDatasets(table, tuple(array_numbers), axes)
+
+
+def _merge_cells(
+    cutout: Cutout,
+    axis_name: str,
+    fields: Sequence[Field],
+    channels_by_field: Sequence[list[Channel]],
 ) -> Cutout:
-    """Cut an axis into stretches, so that a field needs all of a stretch or none of it."""
-    users: dict[int, list[int]] = {}
-    for number, field in enumerate(fields):
-        for cell in field.cutout.axes[name].taken:
-            users.setdefault(cell, []).append(number)
+    """Give the cutout every cell that some field takes on one axis.
+
+    The cells are divided into evenly spaced stretches, of which each field needs all or nothing.
+    In each stretch, only the channels of the fields that need it are read.
+    """
+    fields_by_cell: dict[int, list[int]] = {}
+    for field_number, field in enumerate(fields):
+        for cell in field.cutout.axes[axis_name].taken:
+            fields_by_cell.setdefault(cell, []).append(field_number)
+    cells = tuple(sorted(fields_by_cell))
+
     stretches: list[Stretch] = []
-    for place, cell in enumerate(taken := tuple(sorted(users))):
-        last = stretches[-1].taken if stretches else range(0)
-        is_in_step = len(last) == 1 or (last and cell == last[-1] + last.step)
-        if is_in_step and users[last[0]] == users[cell]:
-            longer = range(last.start, cell + 1, cell - last[-1])
-            stretches[-1] = stretches[-1]._replace(taken=longer)
-            continue
-        needed = {channel for number in users[cell] for channel in channels[number]}
-        unused = (
-            number
-            for number, run in enumerate(whole.runs)
-            if not any((run.dataset, channel) in needed for channel in run.channels)
-        )
-        stretches.append(Stretch(name, range(cell, cell + 1), place, frozenset(unused)))
-    axes = {**whole.axes, name: whole.axes[name]._replace(taken=taken)}
-    return dataclasses.replace(whole, axes=axes, stretches=tuple(stretches))
+    for index, cell in enumerate(cells):
+        if stretches:
+            previous = stretches[-1].taken
+            step = cell - previous[-1]
+            keeps_spacing = len(previous) == 1 or step == previous.step
+            if keeps_spacing and fields_by_cell[previous[0]] == fields_by_cell[cell]:
+                stretches[-1] = stretches[-1]._replace(taken=range(previous.start, cell + 1, step))
+                continue
+        needed_channels: set[Channel] = set()
+        for field_number in fields_by_cell[cell]:
+            needed_channels.update(channels_by_field[field_number])
+        unused_runs = _find_unused_runs(cutout, needed_channels)
+        stretches.append(Stretch(axis_name, range(cell, cell + 1), index, unused_runs))
+
+    axes = dict(cutout.axes)
+    axes[axis_name] = axes[axis_name]._replace(taken=cells)
+    return dataclasses.replace(cutout, axes=axes, stretches=tuple(stretches))
+
+
+def _find_unused_runs(cutout: Cutout, needed_channels: set[Channel]) -> frozenset[int]:
+    """Return the numbers of the cutout's channel runs that hold none of the needed channels."""
+    unused = set()
+    for number, run in enumerate(cutout.runs):
+        if not any((run.dataset, channel) in needed_channels for channel in run.channels):
+            unused.add(number)
+    return frozenset(unused)

@@ -1,6 +1,7 @@
-"""One part of each sample, for a model that is split in space.
+"""Describes a slab: one rank's part of each sample, for a model that is split in space.
 
-A slab is cut after the symmetry, so its stored cells differ between samples. Part 0 of 2 on x:
+A slab is cut after the symmetry is applied, so the stored cells that it needs depend on the
+symmetry. For part 0 of 2 on x, they are the cells marked #:
 
     symmetry        none        x mirrored   x and y swapped
     stored cells    # # . .     . . # #      # # # #
@@ -14,26 +15,32 @@ from dali_cosmo._sampling.symmetry import Symmetry
 
 
 class Slab(NamedTuple):
+    """Part `number` of a sample that is cut into `parts` along one delivered axis."""
+
     axis: str
     number: int
     parts: int
 
     def cells(self, crop: int) -> range:
-        """As `numpy.array_split` shares them out."""
-        size, longer = divmod(crop, self.parts)
-        start = self.number * size + min(self.number, longer)
-        return range(start, start + size + (self.number < longer))
+        """Return this part's share of `crop` cells, as `numpy.array_split` would divide them."""
+        size, longer_parts = divmod(crop, self.parts)
+        start = self.number * size + min(self.number, longer_parts)
+        if self.number < longer_parts:
+            size += 1
+        return range(start, start + size)
 
 
 class Band(NamedTuple):
-    """Some cells of a crop on one axis, counted from the first cell of its pad."""
+    """The cells that a slab covers on one axis, counted from the start of the padded crop."""
 
     axis: str
     cells: range
 
-    def before(self, symmetry: Symmetry, names: Sequence[str], crop: int) -> "Band":
-        """The stored cells that a symmetry turns into these."""
-        at, cells = names.index(self.axis), self.cells
-        is_mirrored = symmetry.signs[at] < 0
-        stored = range(crop - cells.stop, crop - cells.start) if is_mirrored else cells
-        return Band(names[symmetry.order[at]], stored)
+    def before_symmetry(self, symmetry: Symmetry, axis_names: Sequence[str], crop: int) -> "Band":
+        """Return the stored axis and cells that a symmetry moves to these delivered ones."""
+        axis_number = axis_names.index(self.axis)
+        stored_axis = axis_names[symmetry.order[axis_number]]
+        is_mirrored = symmetry.signs[axis_number] < 0
+        if is_mirrored:
+            return Band(stored_axis, range(crop - self.cells.stop, crop - self.cells.start))
+        return Band(stored_axis, self.cells)

@@ -1,19 +1,23 @@
-"""Which frames of a trajectory make a sample.
+"""Says which frames of a trajectory make a sample.
 
-With `frames: [0, 2]` on one field and `frames: 3` on another, a window is 4 frames long, and
-a trajectory of 6 frames gives 3 samples:
+A trajectory is one stored sample with all its frames. If the spec has `frames`, each *window* of
+consecutive frames in it is a sample of its own. With `frames: [0, 2]` on field a and `frames: 3` on
+field b, a window is 4 frames long, and a trajectory of 6 frames gives 3 samples:
 
     frame      0 1 2 3 4 5
     sample 0   a a . b
     sample 1     a a . b
     sample 2       a a . b
 
-With a frame step of 2 its frames would be 0, 2 and 6. No window spans a *gap*, where time jumps.
+At a frame step of 2, the first sample would take frames 0, 2 and 6. A trajectory's windows are
+numbered by their step, in the order of `frame_steps`, and then by their first frame.
+
+No window spans a *gap*, where time jumps, as it does at a missing snapshot.
 """
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,199 +33,299 @@ from dali_cosmo._spec.keys import CommonKeys
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import as_range, reach
 
+_LONGER_THAN_ANY_TRAJECTORY = 2**62  # frames; it still fits int64
+
 
 class Windows(NamedTuple):
-    """Those of some samples."""
+    """The windows of some samples. Each array has a value for each sample."""
 
     trajectory: Array
-    first_frame: Array  # counted from the region's start
-    step: Array
+    first_frame: Array  # counted from the start of the region
+    step: Array  # the frame step
 
     def frames(self, offsets: Any) -> Array:
-        """For each sample, the region's frame at one offset, or a row of those at several."""
+        """Return the frame at an offset into each window, or a row of frames for several."""
         return np.asarray((np.multiply.outer(offsets, self.step) + self.first_frame).T)
 
 
-class _Series(NamedTuple):
-    """Windows that follow each other frame by frame, in the order of the samples."""
+class _WindowRuns(NamedTuple):
+    """A table of runs: windows that have one step, and begin at consecutive frames.
+
+    It lists one trajectory of each group, in the order in which windows are numbered. There is a
+    run for each frame step and each part between two gaps, even if no window fits there.
+    """
 
     group: Array
-    first: Array
+    first_frame: Array  # of the run's first window
     step: Array
-    size: Array
-    before: Array  # the sizes of all earlier series
+    window_count: Array
+    windows_before: Array  # in all earlier runs, of all groups
 
 
 @dataclasses.dataclass(frozen=True)
 class Timeline:
-    """The split's time axis. Data without one counts as having a single frame."""
+    """The time axis of a split, and its windows. Data without time counts as one frame long.
+
+    All the trajectories of a group are equally long and have the same gaps, so this holds values
+    for each group, and none for each window. Frames count the spec's `region` on t, from 0, unless
+    they are called stored.
+    """
 
     cells: range  # the stored frames of the region, in the longest trajectory
-    starts: Array  # for each group, the stored frame at which the region begins
-    lengths: Array  # and how many frames it has there
+    starts: Array  # for each group: the stored frame at which the region begins
+    lengths: Array  # for each group: the number of frames in the region
     span: int  # the number of frames in a window, at step 1
-    gaps: Mapping[int, Array] = dataclasses.field(default_factory=dict)  # the frames after them
-    steps: tuple[int, ...] = (1,)
+    # For each group that has gaps: the frame that follows each of them.
+    gaps: Mapping[int, Array] = dataclasses.field(default_factory=dict)
+    steps: tuple[int, ...] = (1,)  # the spec's `frame_steps`
 
     @functools.cached_property
     def windows(self) -> Array:
-        """For each group, the number of windows in one of its trajectories."""
+        """For each group: the number of windows in one of its trajectories."""
         if not self.gaps:
             return self.windows_ignoring_gaps
-        return np.bincount(self._series.group, self._series.size).astype(np.int64)
+        runs = self._runs
+        return np.bincount(runs.group, weights=runs.window_count).astype(np.int64)
 
     @property
     def windows_ignoring_gaps(self) -> Array:
-        return np.asarray(self._fitting(self.lengths[:, None], integers(self.steps)).sum(1))
+        """For each group: the number of windows in a trajectory, if they could span gaps."""
+        by_group_and_step = self._count_windows(self.lengths[:, None], integers(self.steps))
+        return np.asarray(by_group_and_step.sum(axis=1))
 
     @property
     def fewest_frames(self) -> int:
-        """That hold a window."""
+        """The length of the shortest trajectory that holds a window."""
         return (self.span - 1) * min(self.steps) + 1
 
     def unused_steps(self, groups: Array) -> list[int]:
-        series = self._series
-        used = series.step[np.isin(series.group, groups) & (series.size > 0)]
-        return sorted(set(self.steps) - set(used.tolist()))
+        """Return the frame steps at which none of these groups has a window."""
+        runs = self._runs
+        is_used = np.isin(runs.group, groups) & (runs.window_count > 0)
+        return sorted(set(self.steps) - set(runs.step[is_used].tolist()))
 
     def window(self, group: Array, number: Array) -> tuple[Array, Array]:
-        """The first frame and the frame step of each of these windows of a trajectory."""
+        """Return the first frame and the frame step of each window.
+
+        A window is given by its group, and by its number within its trajectory.
+        """
         if not self.gaps and len(self.steps) == 1:
             return number, np.full(len(number), self.steps[0])
-        series = self._series
-        number = number + series.before[series.group.searchsorted(group)]
-        at = series.before.searchsorted(number, "right") - 1
-        return series.first[at] + number - series.before[at], series.step[at]
-
-    def _fitting(self, frames: Array, step: Array) -> Array:
-        reach = np.minimum((self.span - 1.0) * step, 2**62).astype(np.int64)
-        return np.asarray(np.maximum(frames - reach, 0))
-
-    @functools.cached_property
-    def _series(self) -> "_Series":
-        group, first = np.arange(len(self.lengths)), np.zeros_like(self.lengths)
-        group = np.concatenate([group, *(np.full(len(own), g) for g, own in self.gaps.items())])
-        first = np.concatenate([first, *self.gaps.values()])
-        order = np.lexsort([first, group])
-        group, first = group[order], first[order]
-        stop = np.where(np.diff(group, append=-1), self.lengths[group], np.roll(first, -1))
-        unbroken = np.tile(np.arange(len(group)), len(self.steps))
-        order = group[unbroken].argsort(kind="stable")
-        unbroken, step = unbroken[order], integers(self.steps).repeat(len(group))[order]
-        count = self._fitting((stop - first)[unbroken], step)
-        return _Series(group[unbroken], first[unbroken], step, count, count.cumsum() - count)
+        runs = self._runs
+        first_run_of_group = runs.group.searchsorted(group)
+        number_in_table = runs.windows_before[first_run_of_group] + number
+        run = runs.windows_before.searchsorted(number_in_table, "right") - 1
+        number_in_run = number_in_table - runs.windows_before[run]
+        return runs.first_frame[run] + number_in_run, runs.step[run]
 
     def stored(self, group: Any, frame: Any) -> Any:
-        """The number in the file of a group's frame, which counts from the region's start."""
+        """Convert a frame of a group's region to its index in the dataset. Takes arrays too."""
         return self.starts[group] + frame * self.cells.step
 
     def frames_of(self, keys: CommonKeys) -> range:
-        """The frames that a field or label takes, counted from the start of a window."""
-        return range(self.span) if keys.frames is None else as_range(keys.frames)
+        """Return the frames that a field or label takes, counted from the start of a window."""
+        if keys.frames is None:
+            return range(self.span)
+        return as_range(keys.frames)
 
-    def axes_of(self, keys: CommonKeys) -> list[Axis]:
-        """The time axis of a field, if it has one."""
-        return [Axis("t", self.cells, self.frames_of(keys))] * keys.is_timed
+    def time_axis_of(self, keys: CommonKeys) -> Axis | None:
+        """Return the time axis of a field, if it has one."""
+        if not keys.is_timed:
+            return None
+        return Axis("t", self.cells, self.frames_of(keys))
+
+    def _count_windows(self, frame_count: Array, step: Array) -> Array:
+        """Count the windows that fit into so many frames without a gap, at these steps."""
+        # In floats, since a huge step could overflow an integer.
+        last_offset = np.minimum((self.span - 1.0) * step, _LONGER_THAN_ANY_TRAJECTORY)
+        return np.asarray(np.maximum(frame_count - last_offset.astype(np.int64), 0))
+
+    @functools.cached_property
+    def _runs(self) -> _WindowRuns:
+        part_group, part_start, part_length = self._split_at_gaps()
+        # Pair each step with each part. A stable sort then gives the order (group, step, part).
+        part_count = len(part_group)
+        part = np.tile(np.arange(part_count), len(self.steps))
+        step = integers(self.steps).repeat(part_count)
+        order = part_group[part].argsort(kind="stable")
+        part = part[order]
+        step = step[order]
+        window_count = self._count_windows(part_length[part], step)
+        return _WindowRuns(
+            group=part_group[part],
+            first_frame=part_start[part],
+            step=step,
+            window_count=window_count,
+            windows_before=window_count.cumsum() - window_count,
+        )
+
+    def _split_at_gaps(self) -> tuple[Array, Array, Array]:
+        """Cut each group's frames at its gaps. Returns each part's group, start and length."""
+        # One part begins at frame 0 of each group, and one more after each gap.
+        groups = [np.arange(len(self.lengths))]
+        starts = [np.zeros_like(self.lengths)]
+        for group_number, frames_after_gaps in self.gaps.items():
+            groups.append(np.full(len(frames_after_gaps), group_number))
+            starts.append(frames_after_gaps)
+        group = np.concatenate(groups)
+        start = np.concatenate(starts)
+        order = np.lexsort([start, group])  # by group, then by start
+        group = group[order]
+        start = start[order]
+        is_last_of_group = np.diff(group, append=-1) != 0
+        next_start = np.roll(start, -1)
+        stop = np.where(is_last_of_group, self.lengths[group], next_start)
+        return group, start, stop - start
 
 
 def fit_timeline(
     schema: Schema,
     split: str,
     groups: Sequence[Group],
-    frames: Sequence[range],
-    members: Sequence[Sequence[Member]],
+    frames_by_group: Sequence[range],
+    coordinates_by_group: Sequence[Sequence[Member]],
 ) -> Timeline:
-    starts, lengths = integers([own.start for own in frames]), integers(list(map(len, frames)))
+    """Make a split's timeline, or raise if its trajectories are too short for the spec.
+
+    `frames_by_group` has each group's stored frames in the region. `coordinates_by_group` has the
+    coordinates of each group's datasets, which show gaps. It is empty if no file declares any.
+    """
+    starts = integers([frames.start for frames in frames_by_group])
+    lengths = integers([len(frames) for frames in frames_by_group])
     if not schema.is_timed:
-        return Timeline(range(1), starts, lengths, 1)
-    timed = [_shortest(datasets) for datasets in datasets_of(schema, groups)]
-    longest = max(timed, key=lambda dataset: dataset.size("t"))
-    cells = frames_in_region(schema, longest.size("t"))
-    # Without `frames`, every trajectory must hold the whole region.
-    least = longest if schema.has_windows else _shortest(timed)
-    if "t" in schema.region and (reach(schema.region["t"]) > least.size("t") or not cells):
-        raise SpecError(
-            f"region.t: {schema.region['t']} reaches past the {least.size('t')} frames of "
-            f"{least.array.name} in {least.array.path}. Keep the region within them."
-        )
+        return Timeline(range(1), starts, lengths, span=1)
+
+    # A group's trajectories are as long as its shortest dataset.
+    limiting_datasets = [_shortest_in_time(datasets) for datasets in datasets_of(schema, groups)]
+    longest = max(limiting_datasets, key=_frame_count)
+    cells = frames_in_region(schema, _frame_count(longest))
+
     if schema.has_windows:
-        span, steps = max(_ends(schema).values()), tuple(schema.frame_steps or [1])
-        avoids_gaps = span > 1 and schema.gaps != "ignore"
-        gaps = dict(_gaps(schema, groups, frames, members)) if avoids_gaps else {}
-        timeline = Timeline(cells, starts, lengths, span, gaps, steps)
+        _require_region_within(schema, longest, cells)  # shorter trajectories may end early
+        span = max(_window_lengths_needed(schema).values())
+        gaps = {}
+        if span > 1 and schema.gaps != "ignore":
+            gaps = _find_gaps(schema, groups, frames_by_group, coordinates_by_group)
+        timeline = Timeline(cells, starts, lengths, span, gaps, tuple(schema.frame_steps or [1]))
         if timeline.fewest_frames > lengths.max():
-            raise _too_short(schema, split, timeline, lengths.max())
+            raise _too_short_error(schema, split, timeline, lengths.max())
         return timeline
-    if np.ptp(lengths):
+
+    # Without `frames`, the whole region is the one window, so every trajectory must hold it.
+    shortest = _shortest_in_time(limiting_datasets)
+    _require_region_within(schema, shortest, cells)
+    if lengths.min() != lengths.max():
         raise DataError(
-            f"{least}, but {longest}. Without `frames` a trajectory is one sample, so all need one "
-            f"length. Add `frames`, or `region: {{t: [0, {least.size('t')}]}}`."
+            f"{shortest}, but {longest}. Without `frames` a trajectory is one sample, so all need "
+            f"one length. Add `frames`, or `region: {{t: [0, {_frame_count(shortest)}]}}`."
         )
     if not cells:
         raise DataError(f"{longest}, so its samples are empty. Name another dataset.")
-    return Timeline(cells, starts, lengths, len(cells))
+    return Timeline(cells, starts, lengths, span=len(cells))
 
 
-def _gaps(
+def _frame_count(dataset: Dataset) -> int:
+    return dataset.size("t")
+
+
+def _shortest_in_time(datasets: Sequence[Dataset]) -> Dataset:
+    """Return the dataset with the fewest frames, among those that have a time axis."""
+    return min((dataset for dataset in datasets if "t" in dataset.axes), key=_frame_count)
+
+
+def _require_region_within(schema: Schema, dataset: Dataset, cells: range) -> None:
+    """Raise if the spec's region on t reaches past a dataset's frames, or selects no `cells`."""
+    if "t" not in schema.region:
+        return
+    region = schema.region["t"]
+    if reach(region) > _frame_count(dataset) or not cells:
+        raise SpecError(
+            f"region.t: {region} reaches past the {_frame_count(dataset)} frames of "
+            f"{dataset.array.name} in {dataset.array.path}. Keep the region within them."
+        )
+
+
+def _window_lengths_needed(schema: Schema) -> dict[tuple[str, ...], int]:
+    """Return how long a window each field and label with time needs, by its key in the spec."""
+    lengths = {}
+    for key, output in schema.timed_outputs.items():
+        last_frame = as_range(output.frames or 0)[-1]
+        lengths[key] = last_frame + 1
+    return lengths
+
+
+def _find_gaps(
     schema: Schema,
     groups: Sequence[Group],
-    frames: Sequence[range],
-    members: Sequence[Sequence[Member]],
-) -> Iterator[tuple[int, Array]]:
-    gaps = Gaps(schema)
-    for number, (group, cells, own) in enumerate(zip(groups, frames, members, strict=True)):
-        if inside := [gap for gap in gaps.of(group, own) if cells and cells[0] < gap <= cells[-1]]:
-            yield number, np.unique(-((cells.start - integers(inside)) // cells.step))
+    frames_by_group: Sequence[range],
+    coordinates_by_group: Sequence[Sequence[Member]],
+) -> dict[int, Array]:
+    """Find the groups that have gaps in the region, and the region's first frame after each gap."""
+    gap_finder = Gaps(schema)
+    gaps = {}
+    for number, (group, frames) in enumerate(zip(groups, frames_by_group, strict=True)):
+        coordinates = coordinates_by_group[number] if coordinates_by_group else []
+        stored_after_gaps = gap_finder.of(group, coordinates)
+        if not frames:
+            continue
+        inside = [frame for frame in stored_after_gaps if frames[0] < frame <= frames[-1]]
+        if inside:
+            # Round up, since a region with a step may skip the stored frame that follows a gap.
+            offsets = integers(inside) - frames.start
+            gaps[number] = np.unique(-(-offsets // frames.step))
+    return gaps
 
 
-def long_enough(
-    schema: Schema, split: str, timeline: Timeline, groups: Sequence[Group], in_group: Array
+def check_windows(
+    schema: Schema,
+    split: str,
+    timeline: Timeline,
+    groups: Sequence[Group],
+    group_of_trajectory: Array,
 ) -> tuple[Array, int]:
-    """Which trajectories hold a window, and how many windows are lost to gaps.
+    """Return whether each trajectory holds a window, and how many windows are lost to gaps.
 
-    `in_group` has the group of each trajectory.
+    Warns of trajectories that are too short and of lost windows. Raises if no window remains.
     """
-    fits = (timeline.lengths >= timeline.fewest_frames)[in_group]
-    if not fits.any():
-        raise _too_short(schema, split, timeline, timeline.lengths[in_group].max())
-    if not fits.all():
-        first = in_group[fits.argmin()]
+    is_long_enough = (timeline.lengths >= timeline.fewest_frames)[group_of_trajectory]
+    if not is_long_enough.any():
+        longest = timeline.lengths[group_of_trajectory].max()
+        raise _too_short_error(schema, split, timeline, longest)
+    if not is_long_enough.all():
+        short_group = group_of_trajectory[is_long_enough.argmin()]
         warn(
-            f"{(~fits).sum():,} of the {len(fits):,} trajectories of {split} are left out, since a "
-            f"window needs {timeline.fewest_frames} frames. The first, in {groups[first].path}, "
-            f"has {timeline.lengths[first]}."
+            f"{(~is_long_enough).sum():,} of the {len(is_long_enough):,} trajectories of {split} "
+            f"are left out, since a window needs {timeline.fewest_frames} frames. The first, in "
+            f"{groups[short_group].path}, has {timeline.lengths[short_group]}."
         )
-    windows = timeline.windows[in_group]
-    broken = timeline.windows_ignoring_gaps[in_group] - windows
-    if broken.any():
-        first = int(in_group[broken.nonzero()[0][0]])
-        text = (
-            f"{broken.sum():,} of the {(broken + windows).sum():,} windows of {split} span a gap "
-            f"in time, and are left out. The first gap is before "
-            f"{groups[first].place_of(timeline.stored(first, timeline.gaps[first][0]))}. "
-            "`gaps: ignore` keeps them."
+
+    windows = timeline.windows[group_of_trajectory]
+    lost_windows = timeline.windows_ignoring_gaps[group_of_trajectory] - windows
+    lost_count = int(lost_windows.sum())
+    if lost_count:
+        group = int(group_of_trajectory[np.flatnonzero(lost_windows)[0]])
+        frame_after_gap = timeline.stored(group, timeline.gaps[group][0])
+        message = (
+            f"{lost_count:,} of the {lost_count + windows.sum():,} windows of {split} span a gap "
+            "in time, and are left out. The first gap is before "
+            f"{groups[group].describe_frame(frame_after_gap)}. `gaps: ignore` keeps them."
         )
         if not windows.any():
-            raise SpecError(text)
-        warn(text)
-    return windows > 0, int(broken.sum())
+            raise SpecError(message)
+        warn(message)
+    return windows > 0, lost_count
 
 
-def _too_short(schema: Schema, split: str, timeline: Timeline, longest: int) -> SpecError:
-    key = next(keys for keys, end in _ends(schema).items() if end == timeline.span)
-    span = f"{timeline.fewest_frames} frames"
-    span += f" at the least of the `frame_steps`, {min(timeline.steps)}" * (min(timeline.steps) > 1)
+def _too_short_error(schema: Schema, split: str, timeline: Timeline, longest: int) -> SpecError:
+    """Make the error for a window that fits no trajectory. It names the key that needs most."""
+    lengths_needed = _window_lengths_needed(schema)
+    key = max(lengths_needed, key=lambda key: lengths_needed[key])
+    needs = f"{timeline.fewest_frames} frames"
+    if min(timeline.steps) > 1:
+        needs += f" at the least of the `frame_steps`, {min(timeline.steps)}"
+    in_region = " in the region" if "t" in schema.region else ""
     return SpecError(
-        f"{'.'.join(key)}.frames: {schema.timed_outputs[key].frames} needs {span}, but the "
-        f"longest trajectory of {split} has {longest}{' in the region' * ('t' in schema.region)}. "
-        "Use earlier frames, or give the split longer trajectories."
+        f"{'.'.join(key)}.frames: {schema.timed_outputs[key].frames} needs {needs}, but the "
+        f"longest trajectory of {split} has {longest}{in_region}. Use earlier frames, or give the "
+        "split longer trajectories."
     )
-
-
-def _shortest(datasets: Sequence[Dataset]) -> Dataset:
-    return min((each for each in datasets if "t" in each.axes), key=lambda each: each.size("t"))
-
-
-def _ends(schema: Schema) -> dict[tuple[str, ...], int]:
-    parts = schema.timed_outputs.items()
-    return {keys: as_range(output.frames or 0)[-1] + 1 for keys, output in parts}

@@ -1,4 +1,7 @@
-"""Looks into one file, for the arrays and label values that are wanted from it."""
+"""Scans one file: describes the datasets of fields, and reads the values of labels.
+
+A field's values are never read here. The result is plain data, so it can be pickled.
+"""
 
 import functools
 import re
@@ -18,93 +21,114 @@ from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, explained
 from dali_cosmo._storage.versions import FileVersion
 
 
-class Wanted(NamedTuple):
+class Lookup(NamedTuple):
+    """One thing to find in a file: a field's dataset, or a label's table or attribute."""
+
     kind: Literal["field", "table", "attribute"]
-    name: str  # with {captures}; empty where the file is one array or table
+    name: str  # its path in the file, with {captures}; empty if the file is one array or table
     unpacking: Unpacking
-    selection: Selection = Selection()
-    may_be_absent: bool = False  # as what is static may, in the later files of a join
-    raw: Raw | None = None
+    selection: Selection = Selection()  # which of a label's values to read
+    may_be_absent: bool = False  # true for what only the first file of a join needs to hold
+    raw: Raw | None = None  # the shape and type that the spec gives for a file without a header
 
 
 class Absent(NamedTuple):
-    why: str
+    """The result of a lookup that found nothing, and was allowed to."""
+
+    reason: str  # the text of the error, should it turn out to be needed after all
 
 
-class Request(NamedTuple):
-    """What to look for in a file. With the file itself, this decides the result of a scan."""
+class ScanRequest(NamedTuple):
+    """What to look for in a file. This and the file's contents decide the result of a scan."""
 
-    match: str | None
-    wanted: tuple[Wanted, ...]
-    captures: dict[str, str]  # from the file's path
+    match: str | None  # the spec's `match`: a regular expression for paths inside the file
+    lookups: tuple[Lookup, ...]  # made once for each path that matches
+    captures: dict[str, str]  # what the pattern in `files` captured from the file's own path
 
 
 class Match(NamedTuple):
-    path: str  # what `match` matched
-    captures: dict[str, str]
-    found: list[Any]  # a `StoredArray`, a `Table` or `Absent` for each thing wanted
+    """One path inside a file that the spec's `match` matched, and what was looked up for it."""
+
+    path: str
+    captures: dict[str, str]  # from the file's path and from this one
+    results: list[Any]  # for each lookup: a `StoredArray`, a `Table` or `Absent`
 
 
-class Scan(NamedTuple):
-    file_versions: list[FileVersion]
-    matches: list[Match]  # without `match`, the whole file is one match
+class FileScan(NamedTuple):
+    """Everything that was found in one file."""
+
+    file_versions: list[FileVersion]  # of the file, and of the others that its links led to
+    matches: list[Match]  # without `match`, the whole file is one match, with an empty path
 
 
-def scan_file(path: str, request: Request) -> Scan:
-    must_have_paths = any(wanted.name for wanted in request.wanted)
-    is_bare = not request.match and all(wanted.raw for wanted in request.wanted)
-    scan = functools.partial(_scan, request)
-    return look_into(path, scan, must_have_paths, Bare if is_bare else None)
+def scan_file(path: str, request: ScanRequest) -> FileScan:
+    """Open a file and make the request's lookups. Any failure is a `DataError` that names it."""
+    names_datasets = any(lookup.name for lookup in request.lookups)
+    file_format = None  # it is detected from the file
+    if not request.match and all(lookup.raw for lookup in request.lookups):
+        file_format = Bare
+    scan = functools.partial(_scan_open_file, request)
+    return look_into(path, scan, names_datasets, file_format)
 
 
-def _scan(request: Request, file: Format) -> Scan:
-    matches = _matches(file, request, request.match) if request.match else None
-    matches = matches or [_match(file, request, "", {})]
-    for file_version in file.file_versions.values():
-        file_version.check()  # HDF5 reads zeros from a file that was cut short
-    return Scan(list(file.file_versions.values()), matches)
+def _scan_open_file(request: ScanRequest, file: Format) -> FileScan:
+    if request.match:
+        matches = _scan_matches(file, request, request.match)
+    else:
+        matches = [_scan_match(file, request, "", {})]
+    file_versions = list(file.file_versions.values())
+    for file_version in file_versions:
+        file_version.check()  # HDF5 reads zeros, with no error, from a file that was cut short
+    return FileScan(file_versions, matches)
 
 
-def _matches(file: Format, request: Request, pattern: str) -> list[Match]:
-    # Look into each match as it is found, while its metadata is still cached.
-    hits = filter(None, map(re.compile(pattern).fullmatch, file.paths(most_slashes(pattern))))
-    found = {hit[0]: _match(file, request, hit[0], hit.groupdict("")) for hit in hits}
-    if not found:
-        near = suggest(pattern, sorted(file.paths(), key=natural_order))
-        raise Unreadable(f"`match` {pattern!r} matches no whole path. {near}")
-    return [found[path] for path in sorted(found, key=natural_order)]
+def _scan_matches(file: Format, request: ScanRequest, pattern: str) -> list[Match]:
+    """Make the lookups for each path that matches `pattern`. The result is in natural order."""
+    regex = re.compile(pattern)
+    matches = {}
+    for path in file.paths(most_slashes(pattern)):
+        regex_match = regex.fullmatch(path)
+        if regex_match:
+            # Look into it at once, while its metadata is still in the library's cache.
+            matches[path] = _scan_match(file, request, path, regex_match.groupdict(""))
+    if not matches:
+        suggestion = suggest(pattern, sorted(file.paths(), key=natural_order))
+        raise Unreadable(f"`match` {pattern!r} matches no whole path. {suggestion}")
+    return [matches[path] for path in sorted(matches, key=natural_order)]
 
 
-def _match(file: Format, request: Request, path: str, own: Mapping[str, str]) -> Match:
-    captures = {**request.captures, **own}
-    found = [_if_there(file, filled(each.name, captures), each) for each in request.wanted]
-    return Match(path, captures, found)
+def _scan_match(
+    file: Format, request: ScanRequest, path: str, match_captures: Mapping[str, str]
+) -> Match:
+    """Make each lookup, with the captures of one match filled into its name."""
+    captures = {**request.captures, **match_captures}
+    results: list[StoredArray | Table | Absent] = []
+    for lookup in request.lookups:
+        try:
+            results.append(_look_up(file, filled(lookup.name, captures), lookup))
+        except Unreadable as error:
+            if not lookup.may_be_absent:
+                raise
+            results.append(Absent(explained(error)))
+    return Match(path, captures, results)
 
 
-def _if_there(file: Format, name: str, wanted: Wanted) -> StoredArray | Table | Absent:
+def _look_up(file: Format, name: str, lookup: Lookup) -> StoredArray | Table:
+    """Describe a field's dataset, or read a label's values. Raises `Unreadable` if it cannot."""
+    result: StoredArray | Table
     try:
-        return _look_up(file, name, wanted)
-    except Unreadable as error:
-        if wanted.may_be_absent:
-            return Absent(explained(error))
-        raise
-
-
-def _look_up(file: Format, name: str, wanted: Wanted) -> StoredArray | Table:
-    found: StoredArray | Table
-    try:
-        if wanted.raw:
-            return described(file.file_versions[file.path], wanted.raw)
-        if wanted.kind == "attribute":
-            return file.attribute(name, wanted.selection)
-        if wanted.kind == "table":
-            found = file.table(name, wanted.selection, wanted.unpacking)
+        if lookup.raw:
+            return described(file.file_versions[file.path], lookup.raw)
+        if lookup.kind == "attribute":
+            return file.attribute(name, lookup.selection)
+        if lookup.kind == "table":
+            result = file.table(name, lookup.selection, lookup.unpacking)
         else:
-            found = file.array(name, wanted.unpacking)
+            result = file.array(name, lookup.unpacking)
     except LIBRARY_ERRORS as error:
         if isinstance(error, OSError) and error.errno:
-            raise
+            raise  # the system's error may be transient, and then the scan is tried again
         raise Unreadable(f"{name} {explained(error)}".lstrip()) from None
     if name and not file.has_paths:
         raise Unreadable(f"is not HDF5, so it has no dataset {name!r}. Drop `dataset`.")
-    return found
+    return result

@@ -1,11 +1,14 @@
-"""Makes one group of those that differ only in a capture. Each is a *segment* of the join.
+"""Applies the spec's `join`: concatenates groups whose paths differ only in a capture.
 
-Its arrays are virtual ones, whose sources are the segments' arrays. With several axes, space is
-joined first, so that each snapshot may be cut into slabs in its own way.
+With `files: run*/snap_{step}.h5` and `join: {t: step}`, the snapshots of each run become one group,
+in the order of their steps. The groups that are concatenated are the *segments* of the join.
+
+No values are copied. Each joined dataset is a virtual one, as in HDF5, whose sources are the
+segments' datasets.
 """
 
 import itertools
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from dali_cosmo._arrays import integers
@@ -19,204 +22,230 @@ from dali_cosmo._errors import DataError
 from dali_cosmo._formats import virtual
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.dates import is_packed_date, seconds_at
-from dali_cosmo._spec.paths import filled
 from dali_cosmo._spec.schema import Schema
 
 
-def joined(schema: Schema, groups: Sequence[Group]) -> Sequence[Group]:
-    axes, by = sorted(schema.join, reverse=True), schema.joined_by
-    boxes: dict[str, list[Box]] = {}
-    for done, axis in enumerate(axes, 1):
-        series = in_series(groups, by[axis], [by[each] for each in axes[done:]])
-        groups = [_join(schema, axis, segments) for segments in series]
+def join_groups(schema: Schema, groups: Sequence[Group]) -> Sequence[Group]:
+    """Return one group for each join. Without `join` in the spec, the groups stay as they are."""
+    # The order is z, y, x, t. Space comes first, so each snapshot may be divided in its own way.
+    axes = sorted(schema.join, reverse=True)
+    captures_by_axis = schema.joined_by
+    boxes_by_axis: dict[str, list[Box]] = {}
+    for number, axis in enumerate(axes):
+        later_captures = [captures_by_axis[later_axis] for later_axis in axes[number + 1 :]]
+        joins = in_series(groups, captures_by_axis[axis], later_captures)
+        groups = [_join_segments(schema, axis, segments) for segments in joins]
         if axis != "t" and schema.gaps != "ignore":
-            boxes[axis] = list(_boxes(schema, axis, series, groups))
-    for why in (why for group in groups for why in group.absent.values()):
-        raise DataError(why)
-    for axis, own in boxes.items():
-        require_same_slabs(axis, own)
+            boxes_by_axis[axis] = _describe_boxes(schema, axis, joins, groups)
+    for group in groups:
+        if group.absent:  # a segment may lack a field or label, but a finished group may not
+            first_reason = next(iter(group.absent.values()))
+            raise DataError(first_reason)
+    for axis, boxes in boxes_by_axis.items():
+        require_same_slabs(axis, boxes)
     return groups
 
 
+# Which groups make up a join, and in which order.
+
+
+def in_series(
+    groups: Sequence[Group], captures: Sequence[str], later_captures: Sequence[Sequence[str]]
+) -> list[list[Group]]:
+    """Sort the groups into joins along one axis, and return the segments of each, in order.
+
+    `captures` give the order on this axis. `later_captures` are those of each axis that is still
+    to be joined, on which the segments of one join must lie at the same position.
+    """
+    later_positions = [numbers_of(groups, axis_captures) for axis_captures in later_captures]
+    segments_by_join: dict[object, list[Group]] = {}
+    for group, *positions in zip(groups, *later_positions, strict=True):
+        segments_by_join.setdefault((group.family, group.match, *positions), []).append(group)
+    return [_sort_segments(segments, captures) for segments in segments_by_join.values()]
+
+
+def _sort_segments(segments: Sequence[Group], captures: Sequence[str]) -> list[Group]:
+    """Sort the segments of one join by their positions, which must all differ."""
+    segment_at: dict[float, Group] = {}
+    for position, segment in zip(numbers_of(segments, captures), segments, strict=True):
+        if position in segment_at:
+            raise DataError(
+                f"{segment_at[position].describe()} and {segment.describe()} both have "
+                f"{'-'.join(captures)} = {_captured_text(segment, captures)}, so `join` cannot put "
+                "them in order. Leave one out."
+            )
+        segment_at[position] = segment
+    return [segment_at[position] for position in sorted(segment_at)]
+
+
 def numbers_of(segments: Sequence[Group], captures: Sequence[str]) -> list[float]:
-    """Their places in a join. All count as dates or none does, or 1980 would precede 1979-07."""
-    texts = [_text_of(segment, captures) for segment in segments]
-    numbers = list(map(as_number, texts))
-    if _are_dates(texts, numbers):
-        numbers = list(map(seconds_at, texts))
-    if odd := [at for at, number in enumerate(numbers) if number is None]:
-        at = min(odd, key=lambda at: as_number(texts[at]) is not None)
-        cause = "a number or a date" if as_number(texts[at]) is None else "a date like the others,"
-        raise DataError(
-            f"{_named(segments[at])}: capture {'-'.join(captures)} is {texts[at]!r:.60}, not "
-            f"{cause} such as 2019-10-01, so `join` cannot put it in order. Capture only that "
-            "part, or each part of a date, as in `join: {t: [year, month]}`."
-        )
-    return [number for number in numbers if number is not None]
+    """Return each segment's position in its join: its captured number, or its date in seconds.
+
+    Either all are read as dates or none is. Otherwise 1980 would come before 1979-07.
+    """
+    texts = [_captured_text(segment, captures) for segment in segments]
+    positions = [as_number(text) for text in texts]
+    if _are_dates(texts, positions):
+        positions = [seconds_at(text) for text in texts]
+    valid_positions = [position for position in positions if position is not None]
+    if len(valid_positions) == len(segments):
+        return valid_positions
+
+    # A plain number fails only because another text made all count as dates, so blame it last.
+    failed = [index for index, position in enumerate(positions) if position is None]
+    not_numbers = [index for index in failed if as_number(texts[index]) is None]
+    if not_numbers:
+        culprit = not_numbers[0]
+        expected = "a number or a date"
+    else:
+        culprit = failed[0]
+        expected = "a date like the others,"
+    raise DataError(
+        f"{segments[culprit].describe()}: capture {'-'.join(captures)} is {texts[culprit]!r:.60}, "
+        f"not {expected} such as 2019-10-01, so `join` cannot put it in order. Capture only that "
+        "part, or each part of a date, as in `join: {t: [year, month]}`."
+    )
 
 
 def has_dates(segments: Sequence[Group], captures: Sequence[str]) -> bool:
-    texts = [_text_of(segment, captures) for segment in segments]
+    """Whether the segments' positions are dates, rather than plain numbers."""
+    texts = [_captured_text(segment, captures) for segment in segments]
     return _are_dates(texts, map(as_number, texts))
 
 
 def _are_dates(texts: Sequence[str], numbers: Iterable[float | None]) -> bool:
+    """Whether some text is no number, or all are dates without separators, such as 20191231."""
     return None in numbers or all(map(is_packed_date, texts))
 
 
-def _boxes(
-    schema: Schema, axis: str, series: Sequence[Sequence[Group]], groups: Sequence[Group]
-) -> Iterator[Box]:
-    datasets = [
-        (name, number, axes.index(axis))
-        for name, field in schema.fields.items()
-        for number, axes in enumerate(field.dataset_axes)
-        if axis in axes
-    ]
-    for segments, group in zip(series, groups, strict=True):
-        for name, number, at in [own for own in datasets if group.has(own[0])][:1]:
-            cells = group.fields[name][number].shape[at] // schema.fields[name].resolution
-            numbers = numbers_of(segments, schema.joined_by[axis])
-            yield Box(group.path, (group.family, group.match), numbers, cells)
+def _captured_text(segment: Group, captures: Sequence[str]) -> str:
+    """Return what a segment captured. Several captures are the parts of a date: 2019-10."""
+    return "-".join([segment.captures[name] for name in captures])
 
 
-def _text_of(segment: Group, captures: Sequence[str]) -> str:
-    return "-".join(segment.captures[each] for each in captures)
+# Concatenating the segments of one join.
 
 
-def in_series(
-    groups: Sequence[Group], captures: Sequence[str], others: Sequence[Sequence[str]]
-) -> list[list[Group]]:
-    """The segments of each join, in order. They agree in the `others` of the joined captures."""
-    found: dict[object, list[Group]] = {}
-    for group, *numbers in zip(groups, *(numbers_of(groups, each) for each in others), strict=True):
-        found.setdefault((group.family, group.match, *numbers), []).append(group)
-    return [_in_order(segments, captures) for segments in found.values()]
-
-
-def _in_order(segments: Sequence[Group], captures: Sequence[str]) -> list[Group]:
-    found: dict[float, Group] = {}
-    for number, segment in zip(numbers_of(segments, captures), segments, strict=True):
-        if (twin := found.setdefault(number, segment)) is not segment:
-            raise DataError(
-                f"{_named(twin)} and {_named(segment)} both have {'-'.join(captures)} = "
-                f"{_text_of(segment, captures)}, so `join` cannot put them in order. Leave one out."
-            )
-    return [found[number] for number in sorted(found)]
-
-
-def _named(segment: Group) -> str:
-    return ": ".join(filter(None, [segment.path, filled(segment.match, segment.captures)]))
-
-
-class _Dataset(NamedTuple):
-    """One of a field's, in each segment."""
+class _SegmentedDataset(NamedTuple):
+    """One dataset of a field, as the segments of a join store it."""
 
     field: str
-    number: int
-    arrays: list[StoredArray]
+    number: int  # among the field's datasets
+    arrays: list[StoredArray]  # one for each segment
     axes: str  # once it is joined
-    is_new: bool  # whether the axis is one that only the join gives it
-    resolution: int
+    is_stacked: bool  # whether the segments lack the join's axis, as in `np.stack`
+    resolution: int  # its cells for each cell of the base grid, on the join's axis
 
 
-def _join(schema: Schema, axis: str, segments: Sequence[Group]) -> Group:
-    first, absent = segments[0], dict(segments[0].absent)
-    for name, why in (each for segment in segments for each in segment.absent.items()):
-        keys = schema.fields.get(name) or schema.labels[name]
-        if keys.is_timed if axis == "t" else name in schema.fields:
-            absent.setdefault(name, why)
-    fields = {name: list(own) for name, own in first.fields.items()}
-    datasets = list(_datasets(schema, axis, segments, absent))
-    made: dict[object, StoredArray] = {}  # fields that name one dataset share its join
-    sizes: list[float] | None = None
-    for own in sorted(datasets, key=lambda each: each.is_new):
-        if (key := (id(own.arrays[0]), id(own.arrays[-1]), own.axes, own.is_new)) not in made:
-            arrays = own.arrays
-            if own.is_new and sizes:  # it stands for each frame of its file
-                arrays = [
-                    a for a, size in zip(arrays, sizes, strict=True) for _ in range(int(size))
-                ]
-            made[key] = _joined_array(arrays or own.arrays, own.axes, axis, own.is_new)
-        fields[own.field][own.number] = array = made[key]
-        if not own.is_new and len(array.sources) == len(segments):
-            sizes = _same_sizes(own, axis, sizes)
-    sizes = sizes or [1] * len(segments)
-    _require_same_totals(axis, [(own, fields[own.field][own.number]) for own in datasets])
+def _join_segments(schema: Schema, axis: str, segments: Sequence[Group]) -> Group:
+    """Concatenate the segments' datasets along `axis`. All else comes from the first segment."""
+    first = segments[0]
+    absent = _find_absent(schema, axis, segments)
+    datasets = _list_datasets_to_join(schema, axis, segments, absent)
+    fields = {name: list(arrays) for name, arrays in first.fields.items()}
+    joined_arrays: dict[object, StoredArray] = {}
+    segment_lengths: list[float] | None = None
+    # Stacked datasets come last, since they need the segments' lengths from the others.
+    for dataset in sorted(datasets, key=lambda dataset: dataset.is_stacked):
+        # Fields that name the same dataset share one joined array.
+        key = (id(dataset.arrays[0]), id(dataset.arrays[-1]), dataset.axes, dataset.is_stacked)
+        if key not in joined_arrays:
+            sources = _list_sources(dataset, segment_lengths)
+            joined_arrays[key] = _concatenate(sources, dataset.axes, axis, dataset.is_stacked)
+        joined_array = joined_arrays[key]
+        fields[dataset.field][dataset.number] = joined_array
+        if not dataset.is_stacked and len(joined_array.sources) == len(segments):
+            segment_lengths = _measure_segments(dataset, axis, segment_lengths)
+    group = first._replace(fields=fields, absent=absent)
+    _require_same_total_length(group, axis, datasets)
+
     if axis == "t":
-        frames = list(map(int, sizes))
-        return first._replace(fields=fields, absent=absent, segments=segments, frames=frames)
+        frames = [1] * len(segments)
+        if segment_lengths:
+            frames = [int(length) for length in segment_lengths]
+        return group._replace(segments=segments, frames=frames)
     if schema.gaps != "ignore" and datasets:
-        numbers = numbers_of(segments, schema.joined_by[axis])
-        slabs = [(own.arrays, own.axes.index(axis)) for own in datasets]
-        require_no_missing_slab(
-            axis, numbers, [own for own in slabs if own[0][0] is not own[0][-1]]
-        )
-    return first._replace(fields=fields, absent=absent)
+        _require_no_missing_segment(schema, axis, segments, datasets)
+    return group
 
 
-def _datasets(
+def _find_absent(schema: Schema, axis: str, segments: Sequence[Group]) -> dict[str, str]:
+    """Return the fields and labels that the joined group lacks, each with the reason.
+
+    Those are all that the first segment lacks, and those that a later one lacks but is needed for.
+    """
+    absent = dict(segments[0].absent)
+    for segment in segments:
+        for name, reason in segment.absent.items():
+            if axis == "t":
+                keys = schema.fields.get(name) or schema.labels[name]
+                needs_every_segment = keys.is_timed
+            else:
+                needs_every_segment = name in schema.fields
+            if needs_every_segment:
+                absent.setdefault(name, reason)
+    return absent
+
+
+def _list_datasets_to_join(
     schema: Schema, axis: str, segments: Sequence[Group], absent: Container[str]
-) -> Iterator[_Dataset]:
-    """Those that are joined. The others come from the first segment."""
+) -> list[_SegmentedDataset]:
+    """Return the datasets that have the join's axis, or that gain it from the join."""
+    datasets = []
     for name, field in schema.fields.items():
-        for at, entry in enumerate(() if name in absent else field.entries):
-            is_new = axis == "t" and schema.gives_one_frame(field, entry)
-            axes = schema.joined_axes_of(field, entry) if is_new else entry.axes or ""
+        if name in absent:
+            continue
+        resolution = 1 if axis == "t" else field.resolution
+        for number, entry in enumerate(field.entries):
+            is_stacked = axis == "t" and schema.gives_one_frame(field, entry)
+            axes = entry.axes or ""
+            if is_stacked:
+                axes = schema.joined_axes_of(field, entry)
             if axis in axes:
-                arrays = [segment.fields[name][at] for segment in segments]
-                yield _Dataset(
-                    name, at, arrays, axes, is_new, 1 if axis == "t" else field.resolution
+                arrays = [segment.fields[name][number] for segment in segments]
+                datasets.append(
+                    _SegmentedDataset(name, number, arrays, axes, is_stacked, resolution)
                 )
+    return datasets
 
 
-def _same_sizes(own: _Dataset, axis: str, known: list[float] | None) -> list[float]:
-    """Its size in each segment. If another's differed, the two would drift apart."""
-    sizes = [array.shape[own.axes.index(axis)] / own.resolution for array in own.arrays]
-    for array, size, other in zip(own.arrays, sizes, known or sizes, strict=True):
-        if size != other:
-            raise DataError(
-                f"{array.path}: {array.name} has {size * own.resolution:g} {_cells(axis)}, but "
-                f"another field has {other * own.resolution:g} there. In a `join`, all need the "
-                "same number in each file."
-            )
-    return sizes
+def _list_sources(
+    dataset: _SegmentedDataset, segment_lengths: Sequence[float] | None
+) -> list[StoredArray]:
+    """Return the arrays that follow each other in the joined dataset."""
+    if not dataset.is_stacked:
+        # Neighbouring segments may share one side file, which holds the cells of them all.
+        repeats = itertools.groupby(dataset.arrays, lambda array: array.key)
+        return [next(same_arrays) for _, same_arrays in repeats]
+    if not segment_lengths or not any(segment_lengths):
+        return dataset.arrays
+    # Other datasets have several frames in a file, and this one stands for each of them.
+    sources = []
+    for array, length in zip(dataset.arrays, segment_lengths, strict=True):
+        sources += [array] * int(length)
+    return sources
 
 
-def _require_same_totals(axis: str, joined: Sequence[tuple[_Dataset, StoredArray]]) -> None:
-    totals = {array.shape[own.axes.index(axis)] / own.resolution: array for own, array in joined}
-    if len(totals) > 1:
-        (one, first), (other, second), *_ = totals.items()
-        raise DataError(
-            f"{second.path}: {second.name} has {other:g} {_cells(axis)} in all, but {first.name} "
-            f"has {one:g} in the join from {first.path} on. Is a file missing?"
-        )
-
-
-def _cells(axis: str) -> str:
-    return "frames" if axis == "t" else f"cells on {axis}"
-
-
-def _joined_array(arrays: Sequence[StoredArray], axes: str, axis: str, is_new: bool) -> StoredArray:
-    at, first = axes.index(axis), arrays[0]
-    if not is_new:  # a side file may hold the cells of several segments
-        arrays = [next(same) for _, same in itertools.groupby(arrays, lambda array: array.key)]
-
-    def others(shape: tuple[int, ...]) -> tuple[int, ...]:
-        return shape[:at] + shape[at + (not is_new) :]
-
-    for array in {each.shape: each for each in arrays[::-1]}.values():
-        if len(array.shape) != len(axes) - is_new or others(array.shape) != others(first.shape):
-            beside = f"{first.path}: {first.name} has {first.shape}"
-            raise DataError(
-                f"{array.path}: {array.name} has shape {array.shape}, but "
-                f"{beside if array is not first else f'`axes` names {len(axes) - is_new} axes'}. "
-                f"The files of one `join` must have one shape, apart from {axis}. Leave it out."
-            )
-    sizes = integers([1] * len(arrays) if is_new else [array.shape[at] for array in arrays])
-    shape = (*first.shape[:at], int(sizes.sum()), *first.shape[at + (not is_new) :])
+def _concatenate(
+    sources: Sequence[StoredArray], axes: str, axis: str, is_stacked: bool
+) -> StoredArray:
+    """Describe the virtual dataset, with these `axes`, that joins the sources along `axis`."""
+    _require_joinable_shapes(sources, axes, axis, is_stacked)
+    first = sources[0]
+    dimension = axes.index(axis)
+    shape = list(first.shape)
+    if is_stacked:
+        lengths = integers([1] * len(sources))
+        shape.insert(dimension, len(sources))
+    else:
+        lengths = integers([source.shape[dimension] for source in sources])
+        shape[dimension] = int(lengths.sum())
     return first.but(
-        shape=shape,
+        shape=tuple(shape),
+        sources=tuple(sources),
+        mappings=virtual.joining(shape, dimension, lengths, is_stacked),
+        joined_on=dimension,
+        # It has no storage of its own.
         obstacle=None,
         offset=0,
         chunks=(),
@@ -224,7 +253,115 @@ def _joined_array(arrays: Sequence[StoredArray], axes: str, axis: str, is_new: b
         other_file_versions=(),
         chunk_table=None,
         chunk_files=None,
-        sources=tuple(arrays),
-        mappings=virtual.joining(shape, at, sizes, is_new),
-        joined_on=at,
     )
+
+
+# Checking that the segments fit together.
+
+
+def _require_joinable_shapes(
+    sources: Sequence[StoredArray], axes: str, axis: str, is_stacked: bool
+) -> None:
+    """Raise unless the sources have the expected rank, and one shape apart from `axis`."""
+    first = sources[0]
+    dimension = axes.index(axis)
+    rank = len(axes) - 1 if is_stacked else len(axes)
+
+    def shape_without_axis(array: StoredArray) -> tuple[int, ...]:
+        if is_stacked:
+            return array.shape
+        return array.shape[:dimension] + array.shape[dimension + 1 :]
+
+    earliest_by_shape = {source.shape: source for source in reversed(sources)}
+    for source in earliest_by_shape.values():
+        if len(source.shape) == rank and shape_without_axis(source) == shape_without_axis(first):
+            continue
+        if source is first:
+            expected = f"`axes` names {rank} axes"
+        else:
+            expected = f"{first.path}: {first.name} has {first.shape}"
+        raise DataError(
+            f"{source.path}: {source.name} has shape {source.shape}, but {expected}. The files of "
+            f"one `join` must have one shape, apart from {axis}. Leave it out."
+        )
+
+
+def _measure_segments(
+    dataset: _SegmentedDataset, axis: str, expected_lengths: Sequence[float] | None
+) -> list[float]:
+    """Return the dataset's length in each segment, in frames or in cells of the base grid.
+
+    Raises if those differ from another dataset's lengths, since the two would drift apart.
+    """
+    dimension = dataset.axes.index(axis)
+    resolution = dataset.resolution
+    lengths = [array.shape[dimension] / resolution for array in dataset.arrays]
+    if expected_lengths is None:
+        return lengths
+    for array, length, expected in zip(dataset.arrays, lengths, expected_lengths, strict=True):
+        if length != expected:
+            raise DataError(
+                f"{array.path}: {array.name} has {length * resolution:g} {_unit_of(axis)}, but "
+                f"another field has {expected * resolution:g} there. In a `join`, all need the "
+                "same number in each file."
+            )
+    return lengths
+
+
+def _require_same_total_length(
+    group: Group, axis: str, datasets: Sequence[_SegmentedDataset]
+) -> None:
+    """Raise unless all the joined datasets of a group are equally long on `axis`."""
+    array_by_length = {}
+    for dataset in datasets:
+        array = group.fields[dataset.field][dataset.number]
+        length = array.shape[dataset.axes.index(axis)] / dataset.resolution
+        array_by_length[length] = array
+    if len(array_by_length) > 1:
+        (first_length, first), (second_length, second), *_ = array_by_length.items()
+        raise DataError(
+            f"{second.path}: {second.name} has {second_length:g} {_unit_of(axis)} in all, but "
+            f"{first.name} has {first_length:g} in the join from {first.path} on. Is a file "
+            "missing?"
+        )
+
+
+def _unit_of(axis: str) -> str:
+    return "frames" if axis == "t" else f"cells on {axis}"
+
+
+def _require_no_missing_segment(
+    schema: Schema, axis: str, segments: Sequence[Group], datasets: Sequence[_SegmentedDataset]
+) -> None:
+    """Raise if a file seems to be missing from the middle of a join in space."""
+    positions = numbers_of(segments, schema.joined_by[axis])
+    divided_datasets = [
+        (dataset.arrays, dataset.axes.index(axis))
+        for dataset in datasets
+        if dataset.arrays[0] is not dataset.arrays[-1]  # not one side file for all segments
+    ]
+    require_no_missing_slab(axis, positions, divided_datasets)
+
+
+def _describe_boxes(
+    schema: Schema, axis: str, joins: Sequence[Sequence[Group]], groups: Sequence[Group]
+) -> list[Box]:
+    """Describe the simulation box that each join along a spatial axis has put together.
+
+    A box that lacks its first or last file shows only in comparison with the others.
+    """
+    datasets_with_axis = []
+    for name, field in schema.fields.items():
+        for number, axes in enumerate(field.dataset_axes):
+            if axis in axes:
+                datasets_with_axis.append((name, number, axes.index(axis)))
+    boxes = []
+    for segments, group in zip(joins, groups, strict=True):
+        for name, number, dimension in datasets_with_axis:
+            if group.has(name):
+                array = group.fields[name][number]
+                cells = array.shape[dimension] // schema.fields[name].resolution
+                positions = numbers_of(segments, schema.joined_by[axis])
+                boxes.append(Box(group.path, (group.family, group.match), positions, cells))
+                break  # the group's other datasets are as long
+    return boxes

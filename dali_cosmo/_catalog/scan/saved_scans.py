@@ -1,99 +1,134 @@
-"""Scans many files, reusing what an earlier start or another rank found in unchanged ones.
+"""Scans many files, and saves the results in the user's cache folder.
 
-The files are divided into *lots*, each saved on its own, so that ranks can scan different lots.
+A file is scanned again only if it has changed, or if something else is asked of it. The files are
+divided into partitions by a hash of their paths. Each partition has a cache file and a lock of its
+own, so ranks that start together scan different partitions and then load each other's results.
 """
 
 import os
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dali_cosmo import _sharing
-from dali_cosmo._catalog.scan.file_scan import Request, Scan, scan_file
+from dali_cosmo._catalog.scan.file_scan import FileScan, ScanRequest, scan_file
 from dali_cosmo._notice import Tally, slow_work
 from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.as_file import read_starts_ahead
 from dali_cosmo._storage.stores.registry import ask_ahead
 
+_FILES_PER_PARTITION = 128  # at most, on average
+# Scans are worth saving if there are many files, if they are remote, or if a partition was slow.
 _MANY_FILES = 50
-_FILES_PER_LOT = 128
 _SLOW_SECONDS = 1
-_SEARCH_PATHS = ("HDF5_VDS_PREFIX", "HDF5_EXTFILE_PREFIX", "HDF5_EXT_PREFIX")
+# These tell HDF5 where to look for the files that virtual datasets and links refer to.
+_HDF5_SEARCH_PATH_VARIABLES = ("HDF5_VDS_PREFIX", "HDF5_EXTFILE_PREFIX", "HDF5_EXT_PREFIX")
+
+_SavedScans = dict[str, tuple[ScanRequest, FileScan]]  # a cache file's contents, by scanned path
 
 
-def surroundings() -> list[str | None]:
-    """What decides a scan, beside its request and its file."""
-    return [_sharing.code_version(), *map(os.environ.get, _SEARCH_PATHS)]
+def environment_key() -> list[str | None]:
+    """What decides a scan besides its request and its file: our code, and HDF5's search paths."""
+    search_paths = [os.environ.get(name) for name in _HDF5_SEARCH_PATH_VARIABLES]
+    return [_sharing.code_version(), *search_paths]
 
 
-def scan_files(requests: Mapping[str, Request]) -> dict[str, Scan]:
-    paths = list(requests)
-    # A file stays in its lot when others are added, until their number doubles.
-    count = 1 << ((len(paths) - 1) // _FILES_PER_LOT).bit_length()
-    members: dict[int, dict[str, Request]] = {}
-    for path in paths:
-        members.setdefault(zlib.crc32(os.fsencode(path)) % count, {})[path] = requests[path]
-    key = paths[0], requests[paths[0]], count, surroundings()
-    with slow_work("Listing the samples", len(paths) if paths[1:] else None) as tally:
-        lots = [
-            _Lot(_sharing.cache_path("scans", *key, number), own, tally)
-            for number, own in members.items()
+def scan_files(requests: Mapping[str, ScanRequest]) -> dict[str, FileScan]:
+    """Return the scan of each path in `requests`, in the same order. There must be at least one."""
+    first_path = next(iter(requests))
+    # With a power of two, a file stays in its partition until the number of files doubles.
+    partition_count = 1 << ((len(requests) - 1) // _FILES_PER_PARTITION).bit_length()
+    requests_by_partition: dict[int, dict[str, ScanRequest]] = {}
+    for path, request in requests.items():
+        number = zlib.crc32(os.fsencode(path)) % partition_count
+        requests_by_partition.setdefault(number, {})[path] = request
+
+    cache_key = (first_path, requests[first_path], partition_count, environment_key())
+    always_save = len(requests) >= _MANY_FILES or bool(scheme_of(first_path))
+    total_to_show = len(requests) if len(requests) > 1 else None
+    with slow_work("Listing the samples", total_to_show) as progress:
+        partitions = [
+            _Partition(_sharing.cache_path("scans", *cache_key, number), members, progress)
+            for number, members in requests_by_partition.items()
         ]
-        _complete(
-            [lot for lot in lots if lot.load()],
-            len(paths) >= _MANY_FILES or bool(scheme_of(paths[0])),
-        )
-    scans = {path: scan for lot in lots for path, scan in lot.scans.items()}
-    return {path: scans[path] for path in paths}
+        for partition in partitions:
+            partition.load_saved_scans()
+        incomplete = [partition for partition in partitions if partition.unscanned_paths()]
+        _complete_with_other_ranks(incomplete, always_save)
+
+    scans: dict[str, FileScan] = {}
+    for partition in partitions:
+        scans.update(partition.scans)
+    return {path: scans[path] for path in requests}
 
 
-class _Lot:
+class _Partition:
+    """Some files whose scans are saved together, in one cache file."""
+
     def __init__(
-        self, saved_at: Path | None, requests: Mapping[str, Request], tally: Tally
+        self, cache_file: Path | None, requests: Mapping[str, ScanRequest], progress: Tally
     ) -> None:
-        self.saved_at, self._requests, self._tally = saved_at, requests, tally
-        self.scans: dict[str, Scan] = {}
+        self.cache_file = cache_file  # None if the user has no cache folder
+        self.scans: dict[str, FileScan] = {}
+        self._requests = requests
+        self._progress = progress
 
-    def load(self) -> list[str]:
-        """Take the saved scans of unchanged files, and give the files still to be scanned."""
-        saved = _sharing.load(self.saved_at) or {}
-        far = (path for path in self._requests if scheme_of(path) and path in saved)
-        ask_ahead(
-            [file_version.path for path in far for file_version in saved[path][1].file_versions]
-        )
-        for path, (request, scan) in saved.items():
-            is_wanted = path not in self.scans and self._requests.get(path) == request
-            if is_wanted and all(file_version.is_current() for file_version in scan.file_versions):
-                self._add(path, scan)
+    def unscanned_paths(self) -> list[str]:
         return [path for path in self._requests if path not in self.scans]
 
-    def complete(self, is_always_saved: bool) -> None:
-        pending, started = self.load(), time.monotonic()
+    def load_saved_scans(self) -> None:
+        """Take each saved scan that answers the same request, and whose files have not changed."""
+        saved: _SavedScans = _sharing.load(self.cache_file) or {}
+        remote_paths = []
+        for path in self._requests:
+            if scheme_of(path) and path in saved:
+                _, scan = saved[path]
+                remote_paths += [file_version.path for file_version in scan.file_versions]
+        ask_ahead(remote_paths)  # all at once, rather than one by one in `is_current`
+        for path, (request, scan) in saved.items():
+            if path in self.scans or self._requests.get(path) != request:
+                continue
+            if all(file_version.is_current() for file_version in scan.file_versions):
+                self._add(path, scan)
+
+    def complete(self, always_save: bool) -> None:
+        """Scan the files that have no scan yet, and save the partition if that is worth it."""
+        self.load_saved_scans()  # another rank may have saved some in the meantime
+        pending = self.unscanned_paths()
+        started = time.monotonic()
         try:
-            read_starts_ahead(
-                [p for p in pending if not any(w.raw for w in self._requests[p].wanted)]
-            )
+            read_starts_ahead([path for path in pending if self._has_header(path)])
             for path in pending:
                 self._add(path, scan_file(path, self._requests[path]))
-        finally:  # so that mending one bad file among thousands does not mean starting over
-            if pending and (is_always_saved or time.monotonic() - started > _SLOW_SECONDS):
-                saved = {path: (self._requests[path], scan) for path, scan in self.scans.items()}
-                _sharing.save(self.saved_at, saved)
+        finally:
+            # Also after an error, so that mending one bad file among thousands does not mean
+            # starting over.
+            was_slow = time.monotonic() - started > _SLOW_SECONDS
+            if pending and (always_save or was_slow):
+                self._save()
 
-    def _add(self, path: str, scan: Scan) -> None:
+    def _has_header(self, path: str) -> bool:
+        return not any(lookup.raw for lookup in self._requests[path].lookups)
+
+    def _add(self, path: str, scan: FileScan) -> None:
         self.scans[path] = scan
-        self._tally.done += 1
+        self._progress.done += 1
+
+    def _save(self) -> None:
+        saved = {path: (self._requests[path], scan) for path, scan in self.scans.items()}
+        _sharing.save(self.cache_file, saved)
 
 
-def _complete(lots: list[_Lot], is_always_saved: bool) -> None:
-    taken = []
-    for lot in lots:
-        with _sharing.claim(lot.saved_at) as is_ours:
+def _complete_with_other_ranks(partitions: Sequence[_Partition], always_save: bool) -> None:
+    """Scan the partitions that no other rank has locked, then wait for the rest."""
+    locked_by_others = []
+    for partition in partitions:
+        with _sharing.claim(partition.cache_file) as is_ours:
             if is_ours:
-                lot.complete(is_always_saved)
+                partition.complete(always_save)
             else:
-                taken.append(lot)
-    for lot in taken:
-        _sharing.wait_for(lot.saved_at)
-        lot.complete(is_always_saved)
+                locked_by_others.append(partition)
+    for partition in locked_by_others:
+        _sharing.wait_for(partition.cache_file)
+        partition.complete(always_save)  # scans only what the other rank did not save
