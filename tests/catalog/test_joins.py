@@ -1,6 +1,6 @@
-"""`join`: many files or matches as one trajectory."""
+"""`join` in time: many files or matches as one trajectory."""
 
-from resource import RLIMIT_NOFILE
+from resource import RLIM_INFINITY, RLIMIT_NOFILE
 
 import h5py
 import numpy as np
@@ -11,11 +11,12 @@ from dali_cosmo import DataError, Samples, Spec, SpecError
 from dali_cosmo._catalog import saved
 
 
-def snapshots(folder, steps, run="a", **more):
-    """Every cell of a snapshot holds its step."""
+def write_snapshots(folder, steps, run="a", **other_datasets):
+    """Write a file for each step, whose cells all hold that step. Returns a spec for all runs."""
     (folder / run).mkdir(exist_ok=True)
     for step in steps:
-        write(folder / run / f"snap_{step}.h5", {"rho": np.full((3, 4), float(step)), **more})
+        datasets = {"rho": np.full((3, 4), float(step)), **other_datasets}
+        write(folder / run / f"snap_{step}.h5", datasets)
     return {
         "files": f"{folder}/*/snap_{{step}}.h5",
         "join": {"t": "step"},
@@ -24,15 +25,18 @@ def snapshots(folder, steps, run="a", **more):
 
 
 def windows(spec, split="train"):
+    """Return each sample as a list, with the value of each of its frames."""
     return [sample["x"][:, 0, 0].tolist() for sample in Samples(spec, split)]
 
 
 def test_files_follow_their_numbers_and_a_star_keeps_runs_apart(tmp_path):
-    snapshots(tmp_path, ["-0.5", "0", "0.5", "1e0"], "b")
-    spec = snapshots(tmp_path, ["8", "09", "10"])
+    write_snapshots(tmp_path, ["-0.5", "0", "0.5", "1e0"], "b")
+    spec = write_snapshots(tmp_path, ["8", "09", "10"])
     assert windows(spec) == [[8, 9], [9, 10], [-0.5, 0], [0, 0.5], [0.5, 1]]
-    where = Samples(spec).locate(1)
-    assert (where.file, where.dataset, where.frame) == (f"{tmp_path}/a/snap_09.h5", "rho", None)
+    location = Samples(spec).locate(1)
+    assert location.file == f"{tmp_path}/a/snap_09.h5"
+    assert location.dataset == "rho"
+    assert location.frame is None
 
 
 @pytest.mark.parametrize(
@@ -54,7 +58,7 @@ def test_files_follow_their_numbers_and_a_star_keeps_runs_apart(tmp_path):
     ],
 )
 def test_files_follow_their_dates_and_a_missing_one_is_a_gap(tmp_path, names):
-    spec = snapshots(tmp_path, range(4))
+    spec = write_snapshots(tmp_path, range(4))
     for step, name in enumerate(names.split()):
         (tmp_path / f"a/snap_{step}.h5").rename(tmp_path / f"a/snap_{name}.h5")
     with pytest.warns(UserWarning, match="gap"):
@@ -62,23 +66,26 @@ def test_files_follow_their_dates_and_a_missing_one_is_a_gap(tmp_path, names):
     assert windows({**spec, "gaps": "ignore"}) == [[0, 1], [1, 2], [2, 3]]
 
 
-def test_a_date_in_several_captures_with_a_partner(tmp_path):
+def test_a_date_may_be_in_several_captures_also_in_a_side_file(tmp_path):
     for step, (year, month) in enumerate([(2019, 11), (2019, 12), (2020, 1)]):
-        (tmp_path / str(year)).mkdir(exist_ok=True)
-        for name, sign in {"up": 1, "down": -1}.items():
-            write(tmp_path / f"{year}/{name}_{month}.h5", {"rho": np.full((3, 4), sign * step)})
+        folder = tmp_path / str(year)
+        folder.mkdir(exist_ok=True)
+        write(folder / f"up_{month}.h5", {"rho": np.full((3, 4), step)})
+        write(folder / f"down_{month}.h5", {"rho": np.full((3, 4), -step)})
     field = {"dataset": "rho", "axes": "xy", "frames": [0, 2]}
     spec = {"files": tmp_path / "{year}/up_{month}.h5", "join": {"t": ["year", "month"]}}
     Spec(**spec, fields={"x": field}).save(tmp_path / "spec.yaml")
     assert windows(tmp_path / "spec.yaml") == [[0, 1], [1, 2]]
+
     spec["fields"] = {"x": {**field, "file": tmp_path / "{year}/down_{month}.h5"}}
     assert windows(spec) == [[0, -1], [-1, -2]]
+
     with pytest.raises(DataError, match="month-year is '11-2019', not a number or a date"):
         windows({**spec, "join": {"t": ["month", "year"]}})
 
 
 def test_time_comes_first_unless_the_layout_says_otherwise(tmp_path):
-    spec = snapshots(tmp_path, [0, 1], v=noise((5, 3, 4), "f4"))
+    spec = write_snapshots(tmp_path, [0, 1], v=noise((5, 3, 4), "f4"))
     spec["fields"] = {
         "list": {"dataset": ["rho", "rho"], "axes": "xy", "frames": [0, 2]},
         "channels": {"dataset": "v", "axes": "cxy", "frames": [0, 2]},
@@ -89,37 +96,43 @@ def test_time_comes_first_unless_the_layout_says_otherwise(tmp_path):
     assert shapes == [(2, 2, 3, 4), (2, 5, 3, 4), (5, 3, 4, 2), (5, 3, 4)]
 
 
-def test_labels_from_each_file_and_static_ones_from_the_first_alone(tmp_path):
-    spec = snapshots(tmp_path, [1, 2, 3])
+def test_labels_come_from_each_file_and_static_ones_from_the_first_alone(tmp_path):
+    spec = write_snapshots(tmp_path, [1, 2, 3])
+    start = noise((3, 4), "f4")
     for step in (1, 2, 3):
         with h5py.File(tmp_path / f"a/snap_{step}.h5", "a") as file:
             file.attrs["z"] = 1 / step
             if step == 1:
-                file["start"], file["params"] = noise((3, 4), "f4"), [4.0, 5.0, 6.0]
+                file["start"] = start
+                file["params"] = [4.0, 5.0, 6.0]
     (tmp_path / "ages.csv").write_text("snap,age\n3,30\n1,10\n2,20\n")
     spec["fields"]["start"] = {"dataset": "start", "axes": "xy"}
-    table = {"file": tmp_path / "ages.csv", "row": "{step}", "key": "snap", "columns": "age"}
+    age = {"file": tmp_path / "ages.csv", "row": "{step}", "key": "snap", "columns": "age"}
     spec["labels"] = {
         "z": {"attribute": "z", "frames": 1},
         "step": {"capture": "step", "frames": [0, 2]},
-        "age": table | {"frames": [0, 2]},
+        "age": {**age, "frames": [0, 2]},
         "params": {"dataset": "params"},
     }
     last = Samples(spec)[1]
-    assert last["z"] == np.float32(1 / 3) and last["params"].tolist() == [4, 5, 6]
-    assert last["step"].tolist() == [2, 3] and last["age"].tolist() == [20, 30]
-    assert (last["start"] == noise((3, 4), "f4")).all()
+    assert last["z"] == np.float32(1 / 3)
+    assert last["step"].tolist() == [2, 3]
+    assert last["age"].tolist() == [20, 30]
+    assert last["params"].tolist() == [4, 5, 6]
+    assert np.array_equal(last["start"], start)
+
     (tmp_path / "a/snap_1.h5").unlink()
     with pytest.raises(DataError, match=r"snap_2.h5: has no 'start'"):
         Samples(spec)
 
 
-def yearly(folder, starts, lengths=(4, 4, 4), units="hours since 2000-01-01"):
-    for year, (start, length) in enumerate(zip(starts, lengths, strict=True), 2000):
-        with h5py.File(folder / f"{year}.h5", "w") as file:
-            times = start + 6 * np.arange(length)
-            file["v"] = np.broadcast_to(times[:, None, None], (length, 2, 2)).astype("f4")
-            with_dimensions(file["v"], time=(times, units), x=None, y=None)
+def write_years(folder, first_hours, frame_counts=(4, 4, 4)):
+    """Write 2000.h5, 2001.h5 and so on, with frames 6 hours apart. Each cell holds its time."""
+    for number, (first_hour, frame_count) in enumerate(zip(first_hours, frame_counts, strict=True)):
+        hours = first_hour + 6 * np.arange(frame_count)
+        with h5py.File(folder / f"{2000 + number}.h5", "w") as file:
+            file["v"] = np.broadcast_to(hours[:, None, None], (frame_count, 2, 2)).astype("f4")
+            with_dimensions(file["v"], time=(hours, "hours since 2000-01-01"), x=None, y=None)
     return {
         "files": f"{folder}/{{year}}.h5",
         "join": {"t": "year"},
@@ -127,47 +140,55 @@ def yearly(folder, starts, lengths=(4, 4, 4), units="hours since 2000-01-01"):
     }
 
 
-def test_a_files_value_and_side_files_beside_files_of_several_frames(tmp_path):
-    spec = yearly(tmp_path, [0, 12, 30], [2, 3, 1])
-    write(tmp_path / "all.hdf5", {"height": noise((2, 2), "f4"), "sun": np.arange(6.0)})
-    side = {"file": tmp_path / "all.hdf5"}
-    spec["fields"]["x"]["dataset"] = ["v", side | {"dataset": "height", "axes": "xy"}]
+def test_files_of_several_frames_with_a_capture_and_one_side_file_for_all(tmp_path):
+    spec = write_years(tmp_path, [0, 12, 30], [2, 3, 1])
+    height = noise((2, 2), "f4")
+    side_file = write(tmp_path / "all.hdf5", {"height": height, "sun": np.arange(6.0)})
+    spec["fields"]["x"]["dataset"] = ["v", {"file": side_file, "dataset": "height", "axes": "xy"}]
     spec["labels"] = {
         "year": {"capture": "year", "frames": [0, 2]},
-        "sun": side | {"dataset": "sun", "axes": "t", "frames": 1},
+        "sun": {"file": side_file, "dataset": "sun", "axes": "t", "frames": 1},
     }
     samples = Samples(spec)
-    assert [sample["x"][0, :, 0, 0].tolist() for sample in samples][1:3] == [[6, 12], [12, 18]]
-    assert all((sample["x"][1] == noise((2, 2), "f4")).all() for sample in samples)
-    assert [sample["year"].tolist() for sample in samples][1::3] == [[2000, 2001], [2001, 2002]]
-    assert [sample["sun"] for sample in samples] == [1, 2, 3, 4, 5]
-    assert (samples.locate(3).file, samples.locate(3).frame) == (f"{tmp_path}/2001.h5", 1)
+    assert len(samples) == 5
+    years = [2000, 2000, 2001, 2001, 2001, 2002]
+    for frame, sample in enumerate(samples):
+        assert sample["x"][0, :, 0, 0].tolist() == [6 * frame, 6 * frame + 6]
+        assert (sample["x"][1] == height).all()
+        assert sample["year"].tolist() == years[frame : frame + 2]
+        assert sample["sun"] == frame + 1
+    location = samples.locate(3)
+    assert (location.file, location.frame) == (f"{tmp_path}/2001.h5", 1)
 
 
 def test_a_missing_snapshot_is_a_gap(tmp_path):
-    spec = snapshots(tmp_path, [0, 10, 20, 40, 50])
-    with pytest.warns(UserWarning, match=r"1 of the 4 windows .* before .*snap_40.h5") as raised:
+    spec = write_snapshots(tmp_path, [0, 10, 20, 40, 50])
+    with pytest.warns(UserWarning, match=r"1 of the 4 windows .* before .*snap_40.h5") as caught:
         assert windows(spec) == [[0, 10], [10, 20], [40, 50]]
-    assert raised[0].filename == __file__
+    assert caught[0].filename == __file__  # the warning points at the user's code
     assert len(windows(spec | {"gaps": "ignore"})) == 4
-    (tmp_path / "a/snap_0.h5").unlink(), (tmp_path / "a/snap_50.h5").unlink()
+
+    # Three snapshots are enough to show it.
+    (tmp_path / "a/snap_0.h5").unlink()
+    (tmp_path / "a/snap_50.h5").unlink()
     with pytest.warns(UserWarning, match="span a gap"):
         assert windows(spec) == [[10, 20]]
 
 
-@pytest.mark.parametrize("last", [54, 42, 30], ids=["late", "repeated", "earlier"])
-def test_time_coordinates_show_a_gap_between_files(tmp_path, last):
+@pytest.mark.parametrize("first_hour", [54, 42, 30], ids=["late", "repeated", "earlier"])
+def test_time_coordinates_show_a_gap_between_files(tmp_path, first_hour):
+    spec = write_years(tmp_path, [0, 24, first_hour])  # the second file ends at hour 42
     with pytest.warns(UserWarning, match=r"1 of the 11 windows .* frame 0 of .*2002.h5"):
-        assert [42, last] not in windows(yearly(tmp_path, [0, 24, last]))
+        assert [42, first_hour] not in windows(spec)
 
 
 @pytest.mark.filterwarnings("error")
 def test_time_coordinates_overrule_dates_in_names_and_may_differ_in_units(tmp_path):
-    for day, name in enumerate(["0130", "0131", "0201", "0202"]):
-        with h5py.File(tmp_path / f"{name}.h5", "w") as file:
-            file["v"] = np.full((1, 2, 2), day, "f4")
-            since = f"days since 2000-{name[:2]}-{name[2:]}"
-            with_dimensions(file["v"], time=([0], since), x=None, y=None)
+    for number, (month, day) in enumerate([("01", "30"), ("01", "31"), ("02", "01"), ("02", "02")]):
+        with h5py.File(tmp_path / f"{month}{day}.h5", "w") as file:
+            file["v"] = np.full((1, 2, 2), number, "f4")
+            units = f"days since 2000-{month}-{day}"
+            with_dimensions(file["v"], time=([0], units), x=None, y=None)
     fields = {"x": {"dataset": "v", "axes": "txy", "frames": [0, 2]}}
     spec = {"files": f"{tmp_path}/{{day}}.h5", "join": {"t": "day"}, "fields": fields}
     assert windows(spec) == [[0, 1], [1, 2], [2, 3]]
@@ -175,23 +196,21 @@ def test_time_coordinates_overrule_dates_in_names_and_may_differ_in_units(tmp_pa
 
 def test_each_file_keeps_its_own_type_packing_and_order(tmp_path, engine):
     values = noise((4, 6, 6), "i2") % 1000
-    np.save(tmp_path / "0.npy", np.asfortranarray(values[0].astype(">f8")))
-    for step in (1, 2, 3):
-        np.save(
-            tmp_path / f"{step}.npy", np.asfortranarray(values[step]) if step < 3 else values[3]
-        )
-    for step in range(4):
+    types_and_orders = [(">f8", "F"), ("i2", "F"), ("i2", "F"), ("i2", "C")]
+    for step, (dtype, order) in enumerate(types_and_orders):
+        np.save(tmp_path / f"{step}.npy", values[step].astype(dtype, order=order))
         with h5py.File(tmp_path / f"{step}.h5", "w") as file:
             file["v"] = values[step]
             file["v"].attrs.update({"scale_factor": step + 1.0, "add_offset": 0.5})
     fields = {
         "packed": {"dataset": "v", "axes": "xy", "frames": [0, 4]},
-        "bare": {"file": f"{tmp_path}/{{step}}.npy", "axes": "xy", "frames": [0, 4]},
+        "npy": {"file": f"{tmp_path}/{{step}}.npy", "axes": "xy", "frames": [0, 4]},
     }
     spec = {"files": f"{tmp_path}/{{step}}.h5", "join": {"t": "step"}, "fields": fields}
     epoch = one_epoch("torch", spec, 1, fields, **engine)
-    assert (epoch["bare"][0] == values).all()
-    assert (epoch["packed"][0] == values * np.arange(1, 5)[:, None, None] + 0.5).all()
+    assert (epoch["npy"][0] == values).all()
+    scale_factors = np.arange(1, 5)[:, None, None]
+    assert (epoch["packed"][0] == values * scale_factors + 0.5).all()
 
 
 def test_virtual_datasets_can_be_joined(tmp_path):
@@ -210,84 +229,88 @@ def test_virtual_datasets_can_be_joined(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"),
+    ("section", "keys", "message"),
     [
-        (
-            {"labels": {"o": {"dataset": "edges", "axes": "t"}}},
-            "has 5 frames, but .* 4 in that file",
-        ),
-        (
-            {"labels": {"o": {"file": "all.npy", "axes": "t"}}},
-            "has 13 frames, but .* 12 in the join",
-        ),
-        ({"fields": {"o": {"dataset": "longer", "axes": "txy"}}}, "has 5 frames, but .* has 4"),
-        ({"fields": {"o": {"file": "whole.npy", "axes": "txy"}}}, "13 frames in all, but v has 12"),
+        ("labels", {"dataset": "edges", "axes": "t"}, "has 5 frames, but .* 4 in that file"),
+        ("labels", {"file": "all.npy", "axes": "t"}, "has 13 frames, but .* 12 in the join"),
+        ("fields", {"dataset": "longer", "axes": "txy"}, "has 5 frames, but .* has 4"),
+        ("fields", {"file": "whole.npy", "axes": "txy"}, "13 frames in all, but v has 12"),
     ],
 )
 def test_datasets_that_would_drift_apart_are_refused_whatever_the_region(
-    tmp_path, monkeypatch, keys, message
+    tmp_path, monkeypatch, section, keys, message
 ):
+    """Each has one frame more than `v`: in each of the three files, or in a side file for all."""
     monkeypatch.chdir(tmp_path)
-    spec = yearly(tmp_path, [0, 24, 48]) | {"region": {"t": [0, 12]}, "labels": {}}
-    np.save("all.npy", np.arange(13)), np.save("whole.npy", np.ones((13, 2, 2)))
+    spec = write_years(tmp_path, [0, 24, 48]) | {"region": {"t": [0, 12]}, "labels": {}}
+    np.save("all.npy", np.arange(13))
+    np.save("whole.npy", np.ones((13, 2, 2)))
     for year in range(2000, 2003):
         with h5py.File(f"{year}.h5", "a") as file:
-            file["edges"], file["longer"] = np.arange(5), np.ones((5, 2, 2))
-    [(section, own)] = keys.items()
-    spec[section]["o"] = own["o"] | {"frames": 0}
+            file["edges"] = np.arange(5)
+            file["longer"] = np.ones((5, 2, 2))
+    spec[section]["other"] = {**keys, "frames": 0}
     with pytest.raises(DataError, match=message):
         Samples(spec)
 
 
 def test_a_dataset_without_time_stands_for_each_frame_of_its_file(tmp_path):
-    spec = yearly(tmp_path, [0, 12, 30], [2, 3, 1])
+    spec = write_years(tmp_path, [0, 12, 30], [2, 3, 1])
     for year in range(2000, 2003):
         with h5py.File(tmp_path / f"{year}.h5", "a") as file:
             file["mask"] = np.full((2, 2), year)
     spec["fields"]["x"] |= {"dataset": [{"dataset": "mask", "axes": "xy"}, "v"], "frames": 0}
-    found = [sample["x"][:, 0, 0].tolist() for sample in Samples(spec)]
-    assert found == [[2000, 0], [2000, 6], [2001, 12], [2001, 18], [2001, 24], [2002, 30]]
+    channels = [sample["x"][:, 0, 0].tolist() for sample in Samples(spec)]
+    assert channels == [[2000, 0], [2000, 6], [2001, 12], [2001, 18], [2001, 24], [2002, 30]]
 
 
 def test_a_transform_takes_a_label_of_several_frames(tmp_path):
-    spec = snapshots(tmp_path, range(6)) | {"labels": {"k": {"capture": "step", "frames": [0, 2]}}}
-    epoch = one_epoch("torch", spec, 4, ["k"], transform=lambda sample: sample, device="cpu")
-    assert (epoch["k"] == epoch["index"][:, None] + [0, 1]).all()
+    spec = write_snapshots(tmp_path, range(6))
+    spec["labels"] = {"steps": {"capture": "step", "frames": [0, 2]}}
+    epoch = one_epoch("torch", spec, 4, ["steps"], transform=lambda sample: sample, device="cpu")
+    assert (epoch["steps"] == epoch["index"][:, None] + [0, 1]).all()
 
 
-def test_more_files_than_may_be_open_in_one_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "resource.getrlimit", lambda kind: (64 if kind == RLIMIT_NOFILE else -1,) * 2
-    )
-    spec = snapshots(tmp_path, range(30))
+def test_a_sample_may_span_more_files_than_are_kept_open(tmp_path, monkeypatch):
+    def low_file_limit(resource):
+        limit = 64 if resource == RLIMIT_NOFILE else RLIM_INFINITY
+        return limit, limit
+
+    monkeypatch.setattr("resource.getrlimit", low_file_limit)
+    spec = write_snapshots(tmp_path, range(30))
     spec["fields"]["x"]["frames"] = [0, 30]
     assert windows(spec) == [list(range(30))]
 
 
 def test_fractions_keep_runs_whole_and_stay_when_snapshots_are_added(tmp_path):
     for run in range(10):
-        spec = snapshots(tmp_path, range(100 * run + 1, 100 * run + 4), f"run{run}")
+        spec = write_snapshots(tmp_path, range(100 * run + 1, 100 * run + 4), f"run{run}")
     spec["splits"] = {"val": {"fraction": 0.3}}
-    held_out = {first // 100 for first, _ in windows(spec, "val")}
-    assert len(held_out) == 3 and not held_out & {first // 100 for first, _ in windows(spec)}
+
+    def runs_in(split):
+        return {first_step // 100 for first_step, _ in windows(spec, split)}
+
+    held_out = runs_in("val")
+    assert len(held_out) == 3
+    assert held_out.isdisjoint(runs_in("train"))
     for run in range(10):
-        snapshots(tmp_path, [100 * run], f"run{run}")
-    assert {first // 100 for first, _ in windows(spec, "val")} == held_out
+        write_snapshots(tmp_path, [100 * run], f"run{run}")
+    assert runs_in("val") == held_out
 
 
 def test_a_saved_join_is_used_until_a_file_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(saved, "_MANY_GROUPS", 4)
-    spec = snapshots(tmp_path, range(4))
+    spec = write_snapshots(tmp_path, range(4))
     before = windows(spec)
-    with monkeypatch.context() as patched:
-        patched.setattr(saved, "build_catalog", None)
+    with monkeypatch.context() as patch:
+        patch.setattr(saved, "build_catalog", None)  # building it again would fail
         assert windows(spec | {"weights": [1, 2, 3]}) == before
     write(tmp_path / "a/snap_3.h5", {"rho": np.full((3, 4), 9.0)})
     assert windows(spec)[-1] == [2, 9]
 
 
 def test_an_error_names_the_file_that_failed(tmp_path):
-    spec = snapshots(tmp_path, range(3))
+    spec = write_snapshots(tmp_path, range(3))
     path = write(tmp_path / "a/snap_2.h5", {"rho": noise((3, 4), "f8")}, fletcher32=True)
     damage_chunk(path, "rho", 0)
     with pytest.raises(DataError, match=r"snap_1.h5: rho, from .*snap_2.h5: rho"):
@@ -305,7 +328,7 @@ def test_an_error_names_the_file_that_failed(tmp_path):
     ],
 )
 def test_files_that_cannot_be_joined(tmp_path, name, values, message):
-    spec = snapshots(tmp_path, range(3))
+    spec = write_snapshots(tmp_path, range(3))
     write(tmp_path / "a" / name, {"rho": values})
     with pytest.raises(DataError, match=message):
         Samples(spec | {"crop": 2})
@@ -327,13 +350,14 @@ def test_files_that_cannot_be_joined(tmp_path, name, values, message):
     ],
 )
 def test_keys_that_cannot_work(tmp_path, keys, message):
+    spec = write_snapshots(tmp_path, [0]) | keys
     with pytest.raises(SpecError, match=message):
-        Spec(**snapshots(tmp_path, [0]) | keys)
+        Spec(**spec)
 
 
 def test_frame_steps_are_numbered_by_trajectory_then_step_then_frame(tmp_path):
-    snapshots(tmp_path, range(10, 12), "b")
-    spec = snapshots(tmp_path, range(4)) | {"frame_steps": [3, 1, 9]}
+    write_snapshots(tmp_path, range(10, 12), "b")
+    spec = write_snapshots(tmp_path, range(4)) | {"frame_steps": [3, 1, 9]}
     assert windows(spec) == [[0, 3], [0, 1], [1, 2], [2, 3], [10, 11]]
     assert [sample["frame_step"] for sample in Samples(spec)] == [3, 1, 1, 1, 1]
     with pytest.raises(SpecError, match="needs 10 frames at the least of the `frame_steps`"):

@@ -8,18 +8,23 @@ from dali_cosmo import Samples, Spec, SpecError
 
 
 @pytest.mark.parametrize(
-    "window", [[2, None], [None, -2], [-4, None], [-5, -1], [-5, 6], [1, None, 2], -1, -7], ids=str
+    "region", [[2, None], [None, -2], [-4, None], [-5, -1], [-5, 6], [1, None, 2], -1, -7], ids=str
 )
-def test_a_region_is_a_python_slice(tmp_path, engine, window):
-    values, field = noise((2, 3, 7), "f4"), {"dataset": "v", "axes": "nxy"}
-    spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields={"f": field})
-    spec.replace(region={"y": window}).save(tmp_path / "spec.yaml")
-    found = one_epoch("torch", tmp_path / "spec.yaml", 2, ["f"], train=False, **engine)["f"]
-    assert np.array_equal(found, values[..., window if type(window) is int else slice(*window)])
+def test_a_region_is_a_python_slice_or_index(tmp_path, engine, region):
+    values = noise((2, 3, 7), "f4")
+    spec = Spec(
+        files=write(tmp_path / "a.h5", {"v": values}),
+        fields={"f": {"dataset": "v", "axes": "nxy"}},
+        region={"y": region},
+    )
+    spec.save(tmp_path / "spec.yaml")
+    epoch = one_epoch("torch", tmp_path / "spec.yaml", 2, ["f"], train=False, **engine)
+    index = region if isinstance(region, int) else slice(*region)
+    assert np.array_equal(epoch["f"], values[..., index])
 
 
 @pytest.mark.parametrize(
-    "window, frames, expected",
+    "region, frames, expected",
     [
         (-1, None, [3, 15]),
         ([-2, None], None, [[2, 3], [14, 15]]),
@@ -27,23 +32,24 @@ def test_a_region_is_a_python_slice(tmp_path, engine, window):
         ([1, -2], 0, [1, 11, 12, 13]),
     ],
 )
-def test_in_time_it_counts_from_each_trajectorys_own_end(tmp_path, window, frames, expected):
+def test_a_region_in_time_counts_from_each_trajectorys_own_end(tmp_path, region, frames, expected):
     for name, times in (("a.h5", np.arange(4)), ("b.h5", np.arange(10, 16))):
         write(tmp_path / name, {"v": times[:, None], "time": times})
     spec = Spec(
         files=tmp_path / "*.h5",
         fields={"f": {"dataset": "v", "axes": "tx", "frames": frames}},
         labels={"t": {"dataset": "time", "axes": "t", "frames": frames}},
-        region={"t": window},
+        region={"t": region},
     )
     samples = Samples(spec)
-    assert [s["f"][..., 0].tolist() for s in samples] == [s["t"].tolist() for s in samples]
-    assert [s["t"].tolist() for s in samples] == expected
-    assert samples.locate(-1).frame == np.ravel(expected[-1])[0] - 10
+    assert [sample["f"][..., 0].tolist() for sample in samples] == expected
+    assert [sample["t"].tolist() for sample in samples] == expected
+    last_start_time = np.ravel(expected[-1])[0]
+    assert samples.locate(-1).frame == last_start_time - 10  # b.h5 begins at time 10
 
 
 @pytest.mark.parametrize(
-    "window, message",
+    "region, message",
     [
         ([-2, None], r"counts from the end, but .*b.h5: v has shape \(6,\), and .*a.h5"),
         ([-5, None], "reaches past the end"),
@@ -52,16 +58,14 @@ def test_in_time_it_counts_from_each_trajectorys_own_end(tmp_path, window, frame
         ([-2, -3], "is empty"),
     ],
 )
-def test_regions_that_cannot_work(tmp_path, window, message):
-    files = [write(tmp_path / name, {"v": np.ones(n)}) for name, n in (("a.h5", 4), ("b.h5", 6))]
+def test_regions_that_cannot_work(tmp_path, region, message):
+    files = [
+        write(tmp_path / "a.h5", {"v": np.ones(4)}),
+        write(tmp_path / "b.h5", {"v": np.ones(6)}),
+    ]
+    spec = {"files": files, "fields": {"f": {"dataset": "v", "axes": "x"}}, "region": {"x": region}}
     with pytest.raises(SpecError, match=f"region.x: .*{message}"):
-        Samples(
-            {
-                "files": files,
-                "fields": {"f": {"dataset": "v", "axes": "x"}},
-                "region": {"x": window},
-            }
-        )
+        Samples(spec)
 
 
 def test_a_layout_cannot_add_an_axis_that_nothing_stores():
