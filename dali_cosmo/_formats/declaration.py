@@ -1,4 +1,8 @@
-"""What a file declares about a dataset: its units, and what its axes are."""
+"""What a file declares about a dataset: its units, and what its axes are.
+
+An axis is known by the letter that a spec's `axes` has for it: x, y, z, t, n for samples, or c for
+channels.
+"""
 
 import functools
 import re
@@ -8,9 +12,12 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 
-UNKNOWN = "?"
-_LETTERS = {
-    "x": "x|lon|longitude|west_east(_stag)?|xi_(rho|u|v|psi)",  # the last are WRF's and ROMS's
+UNKNOWN = "?"  # the letter of an axis whose role the file does not tell
+DEGREES_IN_CIRCLE = 360
+
+# The names that dimensions commonly have. The last two of x and of y are WRF's and ROMS's.
+_NAMES_BY_LETTER = {
+    "x": "x|lon|longitude|west_east(_stag)?|xi_(rho|u|v|psi)",
     "y": "y|lat|latitude|south_north(_stag)?|eta_(rho|u|v|psi)",
     "z": "z",
     "t": "t|time|valid_time|times|sim_time",
@@ -24,76 +31,93 @@ class Coordinates(NamedTuple):
 
     cells: int
     first: float
-    step: float  # the median; 0 if there is one cell
-    uneven: bytes  # all of them in float64, unless `first` and `step` give them exactly
+    step: float  # the median step; 0 if there is one cell
+    uneven: bytes  # all the numbers in float64; empty if `first` and `step` give them exactly
     units: str = ""
     calendar: str = ""
-    is_index: bool = False  # whether they only count the cells of their file
-    circle: float = 0  # of an angle: the size of a full turn
+    is_index: bool = False  # whether they only count the cells of their file, from 0 or 1
+    circle: float = 0  # if they are angles: a full circle, in their units
 
     @property
     def values(self) -> Array:
+        """All the numbers, in float64."""
         if self.uneven:
             return np.frombuffer(self.uneven)
         return self.first + self.step * np.arange(self.cells)
 
 
 class Dimension(NamedTuple):
+    """What a file declares about one axis of a dataset."""
+
     name: str = ""
     letter: str = UNKNOWN  # what its name or its CF attributes say that it is
     coordinates: Coordinates | None = None
-    words: tuple[str, ...] = ()  # its coordinates, where they are names
-    shift: float = 0  # of its values from the cells' centres, where a convention tells; in cells
-    auxiliaries: tuple[Any, ...] = ()  # CF's further coordinates along it, each as a `Dimension`
+    words: tuple[str, ...] = ()  # its coordinates, where they are names and not numbers
+    shift: float = 0  # on a staggered grid: how far values lie from the cells' centres, in cells
+    auxiliaries: tuple[Any, ...] = ()  # CF's auxiliary coordinates along it, each a `Dimension`
 
     @property
     def sense(self) -> int:
-        """1 if its coordinates rise, and -1 if they fall."""
-        step = self.coordinates.step if self.coordinates else 0
-        return (step > 0) - (step < 0)
+        """1 if its coordinates rise, -1 if they fall, and 0 if that is not known."""
+        if self.coordinates is None:
+            return 0
+        if self.coordinates.step > 0:
+            return 1
+        if self.coordinates.step < 0:
+            return -1
+        return 0
 
     @property
     def seam(self) -> float | None:
-        """Where a whole circle of longitudes begins, in degrees."""
-        own = self.coordinates
-        if self.letter != "x" or not own or own.circle != 360 or not own.step:
+        """The longitude at which it begins, in degrees. None unless it goes around the globe."""
+        longitudes = self.coordinates
+        if self.letter != "x" or longitudes is None:
             return None
-        surplus = own.cells - 360 / abs(own.step)
-        return own.first % 360 if -0.5 < surplus < 1.5 else None  # an end may repeat
+        if longitudes.circle != DEGREES_IN_CIRCLE or not longitudes.step:
+            return None
+        # There is one cell too many where the last meridian repeats the first.
+        surplus_cells = longitudes.cells - DEGREES_IN_CIRCLE / abs(longitudes.step)
+        if -0.5 < surplus_cells < 1.5:
+            return longitudes.first % DEGREES_IN_CIRCLE
+        return None
 
 
 class Declaration(NamedTuple):
-    """What must hold for every sample."""
+    """A dataset's units and dimensions, which the catalog compares between samples and fields."""
 
     units: str = ""
     calendar: str = ""
-    dimensions: tuple[Dimension, ...] = ()  # one for each axis, or none
+    dimensions: tuple[Dimension, ...] = ()  # one for each axis, or none at all
     instant: Dimension | None = None  # a snapshot's one time, which has no axis
     levels: tuple[Dimension, ...] = ()  # likewise its one pressure level, height or depth
 
 
 class Clues(NamedTuple):
-    """What else `inspect --spec` can use."""
+    """What a file tells about a dataset that helps `inspect --spec` to guess a spec."""
 
-    origin: str = ""  # in words, for a comment
+    origin: str = ""  # where the clues come from, in words, for a comment in the spec
     axes: str = ""  # a letter for each stored axis, or UNKNOWN
     is_cartesian: bool = False
     cell_sizes: tuple[float | None, ...] = ()  # for each spatial axis; signed, or None if uneven
-    periodic: str = ""
+    periodic: str = ""  # the letters of the periodic axes
     has_components: bool = False  # whether its c axes are those of a vector or tensor
     is_staggered: bool = False  # whether its values lie off the cells' centres
-    has_direction: bool | None = None  # by its CF name or units, if those tell
-    is_coordinate: bool = False
+    has_direction: bool | None = None  # by its CF name or units; None if those do not tell
+    is_coordinate: bool = False  # whether it only describes the grid of other datasets
     dimensions: tuple[str, ...] = ()  # their names
     directions: tuple[str, ...] = ()  # for each axis: "xyz" or the like, if it names them; or ""
-    is_empty_dimension: bool = False  # netCDF stores one of these as a dataset of zeros
+    is_empty_dimension: bool = False  # netCDF stores a dimension without coordinates as zeros
 
 
 @functools.lru_cache(256)
 def letter_by_name(name: str) -> str:
-    fitting = (letter for letter, names in _LETTERS.items() if re.fullmatch(names, name, re.I))
-    return next(fitting, UNKNOWN)
+    """Give the axis letter that a dimension's name suggests, or UNKNOWN."""
+    for letter, names in _NAMES_BY_LETTER.items():
+        if re.fullmatch(names, name, re.IGNORECASE):
+            return letter
+    return UNKNOWN
 
 
 def is_time(units: str) -> bool:
+    """Whether these are CF's units for dates, such as "days since 2000-01-01"."""
     return " since " in units

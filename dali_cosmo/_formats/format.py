@@ -1,4 +1,4 @@
-"""The seam for kinds of file. A new format is one subclass, and a line in `formats.py`."""
+"""The base class of all file formats. A new format is one subclass, and a line in `formats.py`."""
 
 import itertools
 import math
@@ -7,17 +7,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from dali_cosmo._arrays import Array
+from dali_cosmo._errors import in_units
 from dali_cosmo._formats.declaration import Clues
 from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table
-from dali_cosmo._formats.zarr.versions import Versions
-from dali_cosmo._storage.failures import Unreadable
+from dali_cosmo._storage.failures import Unreadable, explained
 from dali_cosmo._storage.versions import FileVersion
 
-MOST_LABEL_BYTES = 2**30
+MAX_LABEL_BYTES = 2**30  # a label is read whole, and kept in memory
+SIGNATURE_BYTES = 64  # enough of a file's start for `diagnose_by_signature`
 
-_SIGNATURES = {
+# What is often found in place of a data file, by its first bytes.
+_DIAGNOSES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
     b"\x1f\x8b\x08": "is compressed with gzip, so it cannot be read in place. Run `gunzip` on it.",
     b"<!DOCTYPE": "is a web page, as a failed download leaves. Download it again.",
@@ -25,10 +27,10 @@ _SIGNATURES = {
 
 
 class DatasetInfo(NamedTuple):
-    """A dataset, as `inspect` shows it."""
+    """A dataset, as `dali-cosmo inspect` lists it."""
 
     path: str
-    array: StoredArray | str  # or why it cannot be read
+    array: StoredArray | str  # its description, or why it cannot be read
     shape: tuple[int, ...] = ()
     dtype: str = ""
     chunks: tuple[int, ...] = ()
@@ -38,70 +40,88 @@ class DatasetInfo(NamedTuple):
 
 
 class Format:
-    """An open file of one format. Its methods raise `Unreadable`.
+    """An open file of one format.
 
-    As they stand, they suit a file that is just one array or table, whose `name` is empty.
+    The methods raise `Unreadable`, whose text follows the file's path in the user's error. Their
+    defaults suit a file that is just one array or table, for which `name` is empty.
     """
 
     suffixes: ClassVar[tuple[str, ...]]
-    has_paths: ClassVar[bool] = False
-    library: ClassVar[str] = "its library"  # which does the slow `read`
-    lock: ClassVar[Any] = threading.RLock()  # held while a thread is inside that
+    has_paths: ClassVar[bool] = False  # whether a file holds datasets by name
+    library: ClassVar[str] = "its library"  # the name of what `read` reads through
+    lock: ClassVar[Any] = threading.RLock()  # held while a thread is inside that library
 
     def __init__(self, path: str) -> None:
-        self.path, self.file_versions = (
-            path,
-            {path: FileVersion.of(path)},
-        )  # of every file that is looked into
+        self.path = path
+        # Every file that has been looked into. If one changes, what was found here is outdated.
+        self.file_versions = {path: FileVersion.of(path)}
 
     def close(self) -> None:
-        """Let go of the file now. Dropping the last reference does that too."""
+        """Release the file. Dropping the last reference does that too."""
 
     def paths(self, most_slashes: float = math.inf) -> Iterator[str]:
-        """The paths inside the file. Those with more slashes may be left out."""
+        """List the paths inside the file. Those with over `most_slashes` may be left out."""
         raise Unreadable("is not HDF5, so it has no paths for `match`. Drop that key.")
 
     def array(self, name: str, unpacking: Unpacking) -> StoredArray:
-        """Where a field's bytes are. Give it an `obstacle` if only `read` can get its values."""
+        """Describe where a field's bytes are, with an `obstacle` if only `read` can decode them."""
         raise Unreadable("holds no array that a field could take. For bare numbers, add `raw`.")
 
     def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
-        """A label's values."""
+        """Read a label's values from a dataset or a table."""
         raise Unreadable("holds no table that a label could take.")
 
     def attribute(self, path: str, selection: Selection) -> Table:
+        """Read a label's values from an attribute, whose name is the last part of `path`."""
         raise Unreadable(f"is not HDF5, so it has no attribute {path!r}. Drop `attribute`.")
 
     def numbers_at(self, path: str) -> dict[str, bytes]:
-        """For `inspect`: the attributes of a path that are single numbers."""
+        """Give the attributes of a group or dataset that are single numbers, for `inspect`.
+
+        The bytes serve only to tell whether two files have the same value.
+        """
         return {}
 
     def walk(self) -> Iterator[DatasetInfo]:
-        """For `inspect`: every dataset."""
+        """List every dataset, for `inspect`."""
         array = self.array("", Unpacking())
         yield DatasetInfo(array.name, array, array.shape, str(array.dtype))
 
     def chunk_table(self, array: StoredArray) -> Array:
-        """For a chunked array that came without one: see `chunk_table.py`."""
-        raise NotImplementedError
-
-    def held(self, array: StoredArray, versions: Versions) -> "Format":
-        """Itself, ready to `read` an array whose chunks are files, in these versions."""
+        """List the chunks of an array that was described without them: see `chunk_table.py`."""
         raise NotImplementedError
 
     def read(self, array: StoredArray, cells: Sequence[range], out: Array) -> None:
-        """Fill `out` with cells that the read kernel cannot get."""
+        """Fill `out` with these cells of an array that the read kernel cannot decode."""
         raise NotImplementedError
 
 
-def only_dataset(datasets: Iterable[DatasetInfo]) -> str:
-    """The path of the one that is no coordinate. Empty if there are several, or none."""
-    paths = (each.path for each in datasets if not each.clues.is_coordinate)
-    first, *others = list(itertools.islice(paths, 2)) or [""]
-    return "" if others else first
+def find_only_dataset(datasets: Iterable[DatasetInfo]) -> str:
+    """Give the path of the one dataset that is no coordinate. Empty for several, or none."""
+    paths = (dataset.path for dataset in datasets if not dataset.clues.is_coordinate)
+    first_two = list(itertools.islice(paths, 2))
+    if len(first_two) != 1:
+        return ""
+    return first_two[0]
 
 
-def known_by_its_start(start: bytes) -> str | None:
-    """What is wrong with a file that is in none of our formats, if its first bytes tell."""
-    causes = (cause for signature, cause in _SIGNATURES.items() if start.startswith(signature))
-    return next(causes, None) if start else "is empty. Copy or write it again."
+def require_label_size(name: str, nbytes: int) -> None:
+    """Refuse a dataset that is too large to be a label."""
+    if nbytes > MAX_LABEL_BYTES:
+        raise Unreadable(f"{name} holds {in_units(nbytes)}, too much for a label. Make it a field.")
+
+
+def brief_reason(path: str, error: Exception) -> str:
+    """Say why the dataset at `path` cannot be read, without its name or the remedy."""
+    message = explained(error).removeprefix(f"{path} ")
+    return message.partition(". ")[0]
+
+
+def diagnose_by_signature(first_bytes: bytes) -> str | None:
+    """Say what is wrong with a file that is in none of our formats, if its first bytes tell."""
+    if not first_bytes:
+        return "is empty. Copy or write it again."
+    for signature, diagnosis in _DIAGNOSES.items():
+        if first_bytes.startswith(signature):
+            return diagnosis
+    return None

@@ -1,4 +1,4 @@
-"""The format of a file, by its name."""
+"""The list of formats: chooses the one for a file, and opens the file with it."""
 
 import contextlib
 from collections.abc import Callable
@@ -24,28 +24,50 @@ FORMATS: list[type[Format]] = [
     Zarr,
     Bare,
 ]
+# These have no library to read through, and no chunks to list.
+_WITHOUT_LIBRARY = (Npy, Text, Bare)
 
 
 def format_of(path: str, must_have_paths: bool = False) -> type[Format]:
-    """By its suffix; or else Zarr or HDF5. A file in which paths are sought may be HDF5 anyway."""
-    named = next((each for each in FORMATS if path.lower().endswith(each.suffixes)), None)
-    if named is None:
+    """Choose a file's format by its suffix. With an unknown suffix it is Zarr or HDF5.
+
+    `must_have_paths` says that the spec names a dataset in the file. It may then be HDF5 whatever
+    its suffix says.
+    """
+    by_suffix = _format_by_suffix(path)
+    if by_suffix is None:
         return Zarr if is_zarr(path) else Hdf5
-    return Hdf5 if must_have_paths and not named.has_paths and is_hdf5(path) else named
+    if must_have_paths and not by_suffix.has_paths and is_hdf5(path):
+        return Hdf5
+    return by_suffix
 
 
 def format_holding(array: StoredArray) -> type[Format]:
-    """Of an array that needs its format to read it, or to list its chunks."""
-    named = (each for each in FORMATS if array.path.lower().endswith(each.suffixes))
-    others = [each for each in named if each not in (Npy, Text, Bare)]  # those never need to
-    return Zarr if array.chunk_files else next(iter(others), Hdf5)
+    """Give the format of an array that needs its library, to be read or to list its chunks.
+
+    Unlike `format_of`, this does not look at the file.
+    """
+    if array.chunk_files:
+        return Zarr
+    by_suffix = _format_by_suffix(array.path)
+    if by_suffix is None or by_suffix in _WITHOUT_LIBRARY:
+        return Hdf5
+    return by_suffix
+
+
+def _format_by_suffix(path: str) -> type[Format] | None:
+    lowered = path.lower()
+    for file_format in FORMATS:
+        if lowered.endswith(file_format.suffixes):
+            return file_format
+    return None
 
 
 def holds_arrays(path: str) -> bool:
     """Whether `inspect` should look into this file of a folder."""
-    kind = format_of(path)
-    is_named = kind is not Text and path.lower().endswith(kind.suffixes)
-    return is_named or kind is Zarr or is_hdf5(path)
+    file_format = format_of(path)
+    has_array_suffix = file_format is not Text and path.lower().endswith(file_format.suffixes)
+    return has_array_suffix or file_format is Zarr or is_hdf5(path)
 
 
 def look_into(
@@ -54,10 +76,14 @@ def look_into(
     must_have_paths: bool = False,
     kind: type[Format] | None = None,
 ) -> Result:
-    """Open a file and use it, with retries. Any failure becomes a DataError that names it."""
+    """Open a file, call `use` on it and close it, with retries after transient errors.
+
+    Any failure becomes a DataError that names the file. `kind` overrides the choice of format.
+    """
 
     def attempt() -> Result:
-        with contextlib.closing((kind or format_of(path, must_have_paths))(path)) as file:
+        file_format = kind or format_of(path, must_have_paths)
+        with contextlib.closing(file_format(path)) as file:
             return use(file)
 
     return reading_with_retries(path, attempt)
@@ -65,8 +91,8 @@ def look_into(
 
 def is_any_library_busy() -> bool:
     """Whether another thread is inside a format's library."""
-    for each in FORMATS:
-        if not each.lock.acquire(blocking=False):
+    for file_format in FORMATS:
+        if not file_format.lock.acquire(blocking=False):
             return True
-        each.lock.release()
+        file_format.lock.release()
     return False

@@ -1,4 +1,4 @@
-"""From the numbers that a file stores to the values that they stand for."""
+"""Packing: how the numbers that a file stores stand for physical values, or for missing ones."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,51 +7,71 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 
-_OTHER_SIGN = str.maketrans("iu", "ui")
+_SWAP_SIGNED_AND_UNSIGNED = str.maketrans("iu", "ui")
 
 
 class Unpacking(NamedTuple):
-    """What a spec asks for."""
+    """What a spec asks to be done about a dataset's packing."""
 
-    is_on: bool = True
-    is_explicit: bool = False
-    keeps_missing: bool = False  # an integer cannot be NaN
+    is_on: bool = True  # False to get the stored numbers
+    is_explicit: bool = False  # whether the spec says `unpack: true`, rather than nothing
+    keeps_missing: bool = False  # True where integers are delivered, which cannot be NaN
 
 
 class Packing(NamedTuple):
+    """A dataset's packing: a stored number x stands for `x * scale + offset`, unless missing."""
+
     scale: float = 1.0
     offset: float = 0.0
-    missing: tuple[float, ...] = ()  # stored values that mean "missing"
-    low: float = -math.inf  # as do those outside this range
-    high: float = math.inf
+    missing: tuple[float, ...] = ()  # stored numbers that mean "missing"
+    low: float = -math.inf  # stored numbers below this are missing too
+    high: float = math.inf  # as are those above this
     swaps_sign: bool = False  # whether a signed type holds unsigned values, or the reverse
-    keeps_missing: bool = False  # whether missing values stay as stored, or become NaN
-    is_declared: bool = True  # False if it is only netCDF's default fill
+    keeps_missing: bool = False  # whether missing values stay as stored, rather than become NaN
+    is_declared: bool = True  # False if no attribute declares it: it is netCDF's default fill
     named_by: tuple[str, ...] = ()  # the attributes that say what is missing
 
+    @property
+    def is_scaled(self) -> bool:
+        """Whether unpacking changes the values that are not missing."""
+        return self.scale != 1 or self.offset != 0
+
     def type_of(self, stored: np.dtype[Any]) -> np.dtype[Any]:
-        return np.dtype(stored.str.translate(_OTHER_SIGN)) if self.swaps_sign else stored
+        """Give the type as which the bits of the stored type are to be read."""
+        if self.swaps_sign:
+            return np.dtype(stored.str.translate(_SWAP_SIGNED_AND_UNSIGNED))
+        return stored
 
     def missing_in(self, stored: np.dtype[Any]) -> list[float]:
-        """A float64 attribute may stand for its nearest float32."""
+        """List the missing values as they are in this type.
+
+        A float64 attribute of a float32 dataset stands for its nearest float32.
+        """
+        if stored.kind != "f":
+            return list(self.missing)
         with np.errstate(over="ignore"):
-            return [stored.type(each) if stored.kind == "f" else each for each in self.missing]
+            return [stored.type(value) for value in self.missing]
 
     def is_missing(self, values: Array) -> Array:
-        found = (values < self.low) | (values > self.high)
-        for value in self.missing_in(values.dtype):
-            found |= values == value
-        return np.asarray(found)
+        """Mark the missing ones among stored values, which must have the type from `type_of`."""
+        is_missing = (values < self.low) | (values > self.high)
+        for missing_value in self.missing_in(values.dtype):
+            is_missing |= values == missing_value
+        return np.asarray(is_missing)
 
     def unpacked(self, stored: Array, is_decimal: bool = False) -> Array:
-        """The physical values, in a float type that holds whole ones exactly.
+        """Compute the physical values, in a float type that holds every stored integer exactly.
 
         `is_decimal` spends time on more digits, so that 3 x 0.1 rounds to 0.3.
         """
         values = stored.view(self.type_of(stored.dtype))
-        exact = np.longdouble if is_decimal or values.dtype.str[1:] in ("i8", "u8") else np.float64
-        is_missing = self.is_missing(values)
-        scale, offset = (exact(repr(number)) for number in self[:2])
+        is_64_bit_integer = values.dtype.kind in "iu" and values.dtype.itemsize == 8
+        float_type = np.longdouble if is_decimal or is_64_bit_integer else np.float64
+        # By way of its text, 0.1 becomes the nearest long double, not a widened float64.
+        scale = float_type(repr(self.scale))
+        offset = float_type(repr(self.offset))
         with np.errstate(all="ignore"):
-            result = np.multiply(values, scale, dtype=exact) + offset
-        return np.where(is_missing, values if self.keeps_missing else np.nan, result)
+            physical = np.multiply(values, scale, dtype=float_type) + offset
+        if self.keeps_missing:
+            return np.where(self.is_missing(values), values, physical)
+        return np.where(self.is_missing(values), np.nan, physical)

@@ -1,4 +1,4 @@
-"""Files of bare numbers, whose type and shape the spec gives."""
+"""Files of bare numbers, without a header. The spec's `raw` gives their type and shape."""
 
 import math
 from collections.abc import Iterator
@@ -8,15 +8,19 @@ import numpy as np
 
 from dali_cosmo._arrays import RANK
 from dali_cosmo._formats.format import DatasetInfo, Format
-from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
+from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray, real_type
 from dali_cosmo._spec.raw import Raw
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.versions import FileVersion
 
-_RECORD_MARKERS = (4, 8)  # the bytes with which Fortran's compilers enclose a record
+_ANY_LENGTH = -1  # in the shape of `raw`: an axis as long as the file allows
+# Fortran writes a record's length before and after it, in this many bytes by its compiler.
+_FORTRAN_MARKER_BYTES = (4, 8)
 
 
 class Bare(Format):
+    """A file of bare numbers. It tells nothing about itself, so `described` needs the spec."""
+
     suffixes = (".bin", ".raw")
 
     def walk(self) -> Iterator[DatasetInfo]:
@@ -25,22 +29,35 @@ class Bare(Format):
 
 
 def described(file_version: FileVersion, raw: Raw) -> StoredArray:
-    dtype, room = np.dtype(raw.dtype), file_version.size - raw.offset - raw.trailer
-    needed = abs(math.prod(raw.shape)) * dtype.itemsize
-    count = max(1, room // needed) if -1 in raw.shape else 1
-    if count * needed != room:
-        over = room - count * needed
-        hint = "Check `dtype` and `shape`, and give any other bytes as `offset` and `trailer`."
-        if over / 2 in _RECORD_MARKERS and not raw.offset and not raw.trailer:
-            hint = f"If it is a Fortran record, add offset: {over // 2} and trailer: {over // 2}."
-        besides = f" and {raw.offset + raw.trailer:,} more" * bool(raw.offset or raw.trailer)
-        raise Unreadable(
-            f"has {file_version.size:,} bytes, but `raw` describes {'a multiple of ' * (-1 in raw.shape)}"  # noqa: E501
-            f"{needed:,}{besides}. {hint}"
-        )
-    shape = tuple(count if size == -1 else size for size in raw.shape)
+    """Describe the array that `raw` says is in the file. It must account for every byte."""
+    dtype = np.dtype(raw.dtype)
+    available_bytes = file_version.size - raw.offset - raw.trailer
+    # With an axis of any length, this is the size of one step along it.
+    shape_bytes = abs(math.prod(raw.shape)) * dtype.itemsize
+    free_length = 1
+    if _ANY_LENGTH in raw.shape:
+        free_length = max(1, available_bytes // shape_bytes)
+    surplus_bytes = available_bytes - free_length * shape_bytes
+    if surplus_bytes:
+        raise Unreadable(_explain_wrong_size(file_version.size, raw, shape_bytes, surplus_bytes))
+
+    shape = tuple(free_length if size == _ANY_LENGTH else size for size in raw.shape)
+    # One file may be described in several ways, which the name must tell apart.
     name = f"{WHOLE_FILE} of {dtype.str} {shape} in {raw.order} order at byte {raw.offset}"
-    return one_chunk(file_version, name, shape, dtype, raw.offset, raw.order == "F")
+    return one_chunk(file_version, name, shape, dtype, raw.offset, is_fortran=raw.order == "F")
+
+
+def _explain_wrong_size(file_bytes: int, raw: Raw, shape_bytes: int, surplus_bytes: int) -> str:
+    expected = f"{shape_bytes:,}"
+    if _ANY_LENGTH in raw.shape:
+        expected = f"a multiple of {expected}"
+    hint = "Check `dtype` and `shape`, and give any other bytes as `offset` and `trailer`."
+    if raw.offset or raw.trailer:
+        expected += f" and {raw.offset + raw.trailer:,} more"
+    elif surplus_bytes / 2 in _FORTRAN_MARKER_BYTES:
+        marker = surplus_bytes // 2
+        hint = f"If it is a Fortran record, add offset: {marker} and trailer: {marker}."
+    return f"has {file_bytes:,} bytes, but `raw` describes {expected}. {hint}"
 
 
 def one_chunk(
@@ -51,8 +68,15 @@ def one_chunk(
     offset: int,
     is_fortran: bool,
 ) -> StoredArray:
-    rank, pair = len(shape), (2,) * (dtype.kind == "c")
-    shape, dtype = shape + pair, np.zeros(0, dtype).real.dtype
+    """Describe an uncompressed array whose bytes lie together in a file, from `offset` on.
+
+    Complex numbers become a last axis of two floats.
+    """
+    fortran_order = list(reversed(range(len(shape))))
+    if dtype.kind == "c":
+        fortran_order.append(len(shape))  # a number's two parts stay side by side
+        shape = (*shape, 2)
+        dtype = real_type(dtype)
     if len(shape) >= RANK:
         raise Unreadable(f"has {len(shape)} axes, but at most {RANK - 1} can be read.")
     array = StoredArray(
@@ -66,5 +90,6 @@ def one_chunk(
         is_self_contained=True,
         fill="00" * dtype.itemsize,
     )
-    order = [*reversed(range(rank)), *range(rank, len(shape))]
-    return array.stored_in_order(order) if is_fortran else array
+    if is_fortran:
+        return array.stored_in_order(fortran_order)
+    return array

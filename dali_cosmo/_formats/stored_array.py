@@ -1,4 +1,4 @@
-"""One dataset, as plain data that can be saved and sent to other processes."""
+"""The description of one stored dataset, as plain data that can be saved and sent to processes."""
 
 import dataclasses
 import functools
@@ -9,67 +9,98 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import RANK, Array, padded
+from dali_cosmo._formats import virtual
 from dali_cosmo._formats.declaration import Declaration
 from dali_cosmo._formats.packing import Packing
-from dali_cosmo._formats.virtual import COUNT, FILLS, START, transposing
 from dali_cosmo._formats.zarr.layout import ChunkFiles
 from dali_cosmo._storage.versions import FileVersion
 
-WHOLE_FILE = "the array"  # stands for the dataset's name where a file is one array
+# Where a file is just one array, which has no name, this stands for the name in messages.
+WHOLE_FILE = "the array"
+# The read kernel takes no larger chunks. They are left to the format's library.
+MAX_CHUNK_BYTES = 2**30
 
 
 def grid_of(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
-    return tuple(-(-size // chunk) for size, chunk in zip(shape, chunks, strict=True))
+    """Count the chunks along each axis, including a partial one at the edge."""
+    return tuple((size + chunk - 1) // chunk for size, chunk in zip(shape, chunks, strict=True))
+
+
+def real_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Give the type of a complex type's two parts, in its byte order. Other types stay as they are.
+
+    Every format describes complex numbers as a last axis of two such parts.
+    """
+    return np.zeros(0, dtype).real.dtype
 
 
 class Filter(NamedTuple):
-    name: str  # of a codec in `_read/codecs/table.py`, whatever the format calls it
+    """One step of encoding that was applied to each chunk, such as shuffle or gzip."""
+
+    name: str  # as in the reader's table of codecs, whatever the format calls it
     settings: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StoredArray:
-    """Where and how a dataset is stored. A virtual one is made of boxes of its `sources`."""
+    """Where and how a dataset is stored.
+
+    A dataset is one of three kinds:
+
+    - Contiguous: its bytes begin at `offset` in the file.
+    - Chunked: it has `chunks`, which lie inside the file (HDF5) or in `chunk_files` (Zarr).
+    - Virtual: `mappings` fill hyperslabs of it from its `sources`. Besides HDF5's virtual
+      datasets, a `join` is described this way, and so is an array whose bytes are not in C order.
+    """
 
     path: str
     name: str
-    file_versions: tuple[
-        FileVersion, ...
-    ]  # the file that holds the bytes, then those that link to it
+    # The file that holds the bytes (for Zarr, the metadata), then the files that link to it.
+    file_versions: tuple[FileVersion, ...]
     shape: tuple[int, ...]
-    typestr: str
-    obstacle: str | None  # why only its format's library can read it
+    typestr: str  # the stored number type, as NumPy's `dtype.str`
+    obstacle: str | None  # why only its format's library can read it; None if the kernel can
     offset: int  # the first byte of a contiguous dataset; otherwise 0
-    is_self_contained: bool
+    is_self_contained: bool  # whether the file at `path` is all that is needed to read it
     fill: str  # the fill value's stored bytes, in hexadecimal
-    chunks: tuple[int, ...] = ()
-    filters: tuple[Filter, ...] = ()
-    other_file_versions: tuple[FileVersion, ...] = ()  # virtual sources and external storage
-    chunk_table: Array | None = None
+    chunks: tuple[int, ...] = ()  # the shape of one chunk
+    filters: tuple[Filter, ...] = ()  # in the order in which the writer applied them
+    other_file_versions: tuple[FileVersion, ...] = ()  # of virtual sources and external storage
+    chunk_table: Array | None = None  # the chunks' addresses, if they are few: see `chunk_table.py`
     sources: tuple["StoredArray", ...] = ()
     mappings: Array | None = None  # see `virtual.py`
     packing: Packing | None = None
     declared: Declaration | None = None
-    chunk_files: ChunkFiles | None = None  # then its first stamp is that of its metadata
+    chunk_files: ChunkFiles | None = None
     joined_on: int | None = None  # of a `join`: the axis along which its sources follow each other
 
     def but(self, **changes: Any) -> "StoredArray":
-        """A faster `dataclasses.replace`, as a first start needs it for each dataset."""
-        copy, own = object.__new__(StoredArray), vars(self)
-        vars(copy).update({name: own[name] for name in self.__dataclass_fields__}, **changes)
+        """Copy the description, with some fields changed.
+
+        This is a faster `dataclasses.replace`, since a first start calls it for each dataset.
+        Cached properties are left behind, as the changes may outdate them.
+        """
+        attributes = vars(self)
+        fields = {name: attributes[name] for name in self.__dataclass_fields__}
+        copy = object.__new__(StoredArray)
+        vars(copy).update(fields, **changes)
         return copy
 
     @property
     def key(self) -> tuple[str, str]:
+        """The file's path and the dataset's name, which tell it from other datasets."""
         return self.path, self.name
 
     @property
     def dataset(self) -> str | None:
-        return None if self.name.startswith(WHOLE_FILE) else self.name
+        """Its path inside the file, or None if the file is just this array."""
+        if self.name.startswith(WHOLE_FILE):
+            return None
+        return self.name
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Equal only for the same dataset in unchanged files."""
+        """A value that is equal only for the same dataset in unchanged files."""
         return self.key, self.file_versions, self.other_file_versions
 
     @functools.cached_property
@@ -77,110 +108,145 @@ class StoredArray:
         return np.dtype(self.typestr)
 
     @property
+    def nbytes(self) -> int:
+        """The size of all its values, uncompressed."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The size of one chunk, uncompressed."""
+        return math.prod(self.chunks) * self.dtype.itemsize
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The number of chunks along each axis."""
+        return grid_of(self.shape, self.chunks)
+
+    @property
+    def chunks_of_sources(self) -> tuple[int, ...]:
+        """Its chunk shape on `RANK` axes. A virtual array counts as chunked like its first source.
+
+        The shape is all ones if it is not chunked.
+        """
+        if self.mappings is None or not self.sources:
+            return padded(self.chunks, 1)
+        filled_axes = self.mappings[0, virtual.FILLS]
+        chunks = np.ones(RANK, np.int64)
+        chunks[filled_axes] = self.sources[0].chunks_of_sources
+        chunks[0] = 1  # the padding axis, to which a source's unused axes are mapped
+        return tuple(chunks.tolist())
+
+    @property
     def is_fortran(self) -> bool:
+        """Whether its bytes are in another order than C's, as `stored_in_order` describes it."""
         if self.joined_on is not None:
             return self.sources[0].is_fortran
+        # Only such an array is its own source.
         return bool(self.sources) and self.sources[0].key == self.key
 
     @property
     def concatenated_on(self) -> int | None:
         """The axis along which whole sources follow each other, if only they have coordinates.
 
-        That is so in a join, and in most virtual datasets.
+        That is so in a join, and in most virtual datasets. Otherwise it is None.
         """
         if self.joined_on is not None or self.mappings is None:
             return self.joined_on
-        has_own_grid = self.declared and self.declared.dimensions
-        rank = len(self.shape)
-        if has_own_grid or self.is_fortran or len(self.mappings) != len(self.sources):
+        if self.declared and self.declared.dimensions:
             return None
-        if any(len(source.shape) != rank for source in self.sources):
+        if self.is_fortran or len(self.mappings) != len(self.sources):
             return None
-        starts = self.mappings[:, START, -rank:]
-        counts = self.mappings[:, COUNT, -rank:]
-        is_whole = np.array_equal(counts, [source.shape for source in self.sources])
-        axis, *others = np.flatnonzero(starts.any(0)).tolist() or [0]
-        is_in_order = (starts[:, axis] == counts[:, axis].cumsum() - counts[:, axis]).all()
-        return int(axis) if is_whole and is_in_order and not others else None
+        source_shapes = [source.shape for source in self.sources]
+        return virtual.concatenation_axis(self.mappings, len(self.shape), source_shapes)
 
     def stored_in_order(self, order: Sequence[int]) -> "StoredArray":
-        """The same values, if its bytes run over its axes in this order, the slowest first."""
-        if list(order) == sorted(order) or not all(self.shape):
+        """Describe the same values, given that the bytes run over the axes in this order.
+
+        `order` lists the slowest axis first. Unless it is C's order, the result is a virtual
+        array whose one source is the transposed array that the bytes hold in C order.
+        """
+        is_c_order = list(order) == sorted(order)
+        if is_c_order or not all(self.shape):
             return self
-        shape, chunks = (
-            tuple(own[axis] for axis in order if own) for own in (self.shape, self.chunks)
+        source_shape = tuple(self.shape[axis] for axis in order)
+        source_chunks = self.chunks
+        if self.chunks:
+            source_chunks = tuple(self.chunks[axis] for axis in order)
+        chunk_files = self.chunk_files
+        if chunk_files:
+            source_axes = tuple(order.index(axis) for axis in chunk_files.axes)
+            chunk_files = chunk_files._replace(axes=source_axes)
+        source = self.but(
+            shape=source_shape, chunks=source_chunks, chunk_files=chunk_files, declared=None
         )
-        files = self.chunk_files and self.chunk_files._replace(
-            axes=tuple(map(order.index, self.chunk_files.axes))
-        )
-        source = self.but(shape=shape, chunks=chunks, chunk_files=files, declared=None)
-        mappings = transposing(self.shape, order)
         return self.but(
-            sources=(source,), mappings=mappings, chunks=(), filters=(), chunk_files=None
+            sources=(source,),
+            mappings=virtual.transpose_mapping(self.shape, order),
+            chunks=(),
+            filters=(),
+            chunk_files=None,
         )
 
     def with_sources(self) -> list["StoredArray"]:
-        """Itself, then each source with its own."""
-        found = [self]
+        """List the array and all the sources below it, depth first."""
+        arrays = [self]
         for source in self.sources:
-            found += source.with_sources() if source.sources else (source,)
-        return found
+            if source.sources:
+                arrays += source.with_sources()
+            else:  # saves a call for each of very many sources
+                arrays.append(source)
+        return arrays
 
     def leaf_sources(self) -> Sequence["StoredArray"]:
-        """One of each kind among the arrays that hold its bytes."""
-        return self._leaf_sources if self.sources else (self,)
+        """List one of each kind among the arrays that hold its bytes: itself, unless virtual."""
+        if not self.sources:
+            return (self,)
+        return self._leaf_sources
 
     @functools.cached_property
     def _leaf_sources(self) -> list["StoredArray"]:
-        return one_of_each_kind(each for source in self.sources for each in source.leaf_sources())
+        leaves: list[StoredArray] = []
+        for source in self.sources:
+            leaves += source.leaf_sources()
+        return one_of_each_kind(leaves)
 
     def source_with(self, cell: int) -> tuple["StoredArray", int | None]:
-        """Of a join: the source with this cell of its axis, and the cell there, if any."""
+        """Find the source of a join that holds this cell of the joined axis.
+
+        Returns the source and the cell's index in it. The index is None if the sources are
+        stacked along a new axis, which they lack themselves.
+        """
         assert self.mappings is not None and self.joined_on is not None
-        starts = self.mappings[:, START, self.joined_on - len(self.shape)]
-        source = self.sources[at := int(starts.searchsorted(cell, "right")) - 1]
-        return source, cell - int(starts[at]) if len(source.shape) == len(self.shape) else None
+        axis_from_end = self.joined_on - len(self.shape)
+        starts = self.mappings[:, virtual.START, axis_from_end]
+        number = int(starts.searchsorted(cell, "right")) - 1
+        source = self.sources[number]
+        if len(source.shape) != len(self.shape):
+            return source, None
+        return source, cell - int(starts[number])
 
     def segments(self) -> list["StoredArray"]:
-        """The datasets that it joins; or else itself."""
+        """List the datasets that a join is made of, in order. Any other array lists itself."""
         if self.joined_on is None:
             return [self]
-        return [each for source in self.sources for each in source.segments()]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    @property
-    def chunk_bytes(self) -> int:
-        return math.prod(self.chunks) * self.dtype.itemsize
-
-    @property
-    def chunks_of_sources(self) -> tuple[int, ...]:
-        """On `RANK` axes. A virtual array counts as chunked like its first source."""
-        if self.mappings is None or not self.sources:
-            return padded(self.chunks, 1)
-        chunks = np.ones(RANK, np.int64)
-        chunks[self.mappings[0, FILLS]] = self.sources[0].chunks_of_sources
-        return (1, *chunks[1:].tolist())
-
-    @property
-    def grid(self) -> tuple[int, ...]:
-        return grid_of(self.shape, self.chunks)
+        segments = []
+        for source in self.sources:
+            segments += source.segments()
+        return segments
 
 
 def one_of_each_kind(arrays: Iterable[StoredArray]) -> list[StoredArray]:
-    """Among thousands of arrays, few differ in how they must be read."""
-    kinds = {
-        (
-            a.typestr,
-            a.chunks,
-            a.filters,
-            a.obstacle,
-            a.packing,
-            a.is_self_contained,
-            not a.chunk_files,
-        ): a
-        for a in arrays
-    }
-    return list(kinds.values())
+    """Pick one array for each way in which these must be read. Among thousands, there are few."""
+    by_kind = {}
+    for array in arrays:
+        kind = (
+            array.typestr,
+            array.chunks,
+            array.filters,
+            array.obstacle,
+            array.packing,
+            array.is_self_contained,
+            array.chunk_files is None,
+        )
+        by_kind[kind] = array
+    return list(by_kind.values())

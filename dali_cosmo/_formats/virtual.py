@@ -1,6 +1,9 @@
-"""Virtual datasets, in which each mapping fills one box from evenly spaced cells of a source.
+"""The mappings of virtual arrays: each fills one hyperslab from evenly spaced cells of a source.
 
-HDF5 has its own. Arrays in Fortran order, and those that a `join` makes, are described likewise.
+HDF5's virtual datasets are described this way, and so are joins and arrays in Fortran order.
+
+An array's mappings are one int64 array of shape (mappings, 6, `RANK`). The constants below name
+its six rows. Like all shapes that the read kernel sees, a row is padded in front to `RANK` axes.
 """
 
 import math
@@ -11,65 +14,122 @@ import numpy as np
 
 from dali_cosmo._arrays import RANK, Array, padded
 
-# A mapping is these rows of `RANK` integers: the number of its source; its box in the virtual
-# dataset; and for each axis of the source the first cell, the step, and the axis that it fills.
-SOURCE, START, COUNT, SOURCE_START, SOURCE_STEP, FILLS = range(6)
+SOURCE = 0  # the number of the source, in the row's first entry
+START = 1  # for each axis of the virtual array: the hyperslab's first cell
+COUNT = 2  # and its number of cells
+SOURCE_START = 3  # for each axis of the source: the first cell that is taken
+SOURCE_STEP = 4  # the step between the cells
+FILLS = 5  # and the axis of the virtual array that they run along
+_ROWS = 6
+
+_NO_MAPPING = -1
 _MAX_GRID_PARTS = 2**22
 
 
-class SourceGrid(NamedTuple):
-    """The virtual dataset, cut on each axis wherever a mapping begins or ends."""
-
-    edges: list[Array]
-    mapping: Array  # the mapping that fills each part between the edges, or -1 for none
-
-
-def source_grid_of(mappings: Array) -> SourceGrid | None:
-    """Find which mapping fills each part. None if mappings overlap, or make too many parts."""
-    starts, stops = mappings[:, START], mappings[:, START] + mappings[:, COUNT]
-    edges = [np.union1d(starts[:, axis], stops[:, axis]) for axis in range(RANK)]
-    edges = [each[each > 0] for each in edges]
-    edges[0] = edges[0][:0]
-    shape = [len(each) + 1 for each in edges]
-    if math.prod(shape) > _MAX_GRID_PARTS:
-        return None
-    mosaic = SourceGrid(edges, np.full(shape, -1, np.int32))
-    firsts, lasts = (
-        np.transpose([each.searchsorted(cells[:, a], "right") for a, each in enumerate(edges)])
-        for cells in (starts, stops - 1)
-    )
-    for number, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
-        parts = mosaic.mapping[tuple(map(slice, first, last + 1))]
-        if parts.max() >= 0:
-            return None
-        parts[...] = number
-    return mosaic
-
-
-def source_grid_along(mappings: Array, axis: int) -> SourceGrid:
-    """That of mappings which follow each other on one of the `RANK` axes, and fill all."""
-    edges = [mappings[:0, START, 0]] * RANK
-    edges[axis] = mappings[1:, START, axis]
-    return SourceGrid(edges, np.arange(len(mappings)).reshape([len(each) + 1 for each in edges]))
+def empty_mappings(count: int) -> Array:
+    """Make room for this many mappings, filled with zeros."""
+    return np.zeros((count, _ROWS, RANK), np.int64)
 
 
 def joining(shape: Sequence[int], axis: int, sizes: Array, is_new: bool) -> Array:
-    """The mappings of sources that have these sizes on an axis. If it `is_new`, they lack it."""
-    mappings, first = np.zeros((len(sizes), 6, RANK), np.int64), RANK - len(shape)
-    kept = [first + each for each in range(len(shape)) if each != axis or not is_new]
+    """Make the mappings that join whole sources along an axis, into an array of this shape.
+
+    `sizes` are the sources' lengths on that axis. If it `is_new`, the sources lack it, and are
+    stacked.
+    """
+    padding = RANK - len(shape)
+    filled_axes = list(range(padding, RANK))
+    if is_new:
+        del filled_axes[axis]
+    mappings = empty_mappings(len(sizes))
     mappings[:, SOURCE, 0] = np.arange(len(sizes))
-    mappings[:, COUNT], mappings[:, SOURCE_STEP] = padded(shape, 1), 1
-    mappings[:, FILLS] = padded(kept, 0)
-    mappings[:, START, first + axis], mappings[:, COUNT, first + axis] = (
-        sizes.cumsum() - sizes,
-        sizes,
-    )
+    mappings[:, START, padding + axis] = sizes.cumsum() - sizes
+    mappings[:, COUNT] = padded(shape, 1)
+    mappings[:, COUNT, padding + axis] = sizes
+    mappings[:, SOURCE_STEP] = 1
+    mappings[:, FILLS] = padded(filled_axes, 0)
     return mappings
 
 
-def transposing(shape: tuple[int, ...], order: Sequence[int]) -> Array:
-    """The one mapping of an array whose source has the same axes in this order."""
-    mappings = np.zeros((1, 6, RANK), np.int64)
-    mappings[0, COUNT], mappings[0, SOURCE_STEP] = padded(shape, 1), 1
-    mappings[0, FILLS] = padded([RANK - len(shape) + axis for axis in order], 0)
+def transpose_mapping(shape: tuple[int, ...], order: Sequence[int]) -> Array:
+    """Make the one mapping of an array whose source has the same axes in this order."""
+    padding = RANK - len(shape)
+    mappings = empty_mappings(1)
+    mappings[0, COUNT] = padded(shape, 1)
+    mappings[0, SOURCE_STEP] = 1
+    mappings[0, FILLS] = padded([padding + axis for axis in order], 0)
     return mappings
+
+
+def concatenation_axis(
+    mappings: Array, ndim: int, source_shapes: Sequence[tuple[int, ...]]
+) -> int | None:
+    """Find the axis along which the mappings lay whole sources end to end, if they do.
+
+    There is one mapping for each source, and the virtual array has `ndim` axes.
+    """
+    if any(len(shape) != ndim for shape in source_shapes):
+        return None
+    starts = mappings[:, START, -ndim:]
+    counts = mappings[:, COUNT, -ndim:]
+    if not np.array_equal(counts, source_shapes):
+        return None
+    shifted_axes = np.flatnonzero(starts.any(axis=0)).tolist()
+    if len(shifted_axes) > 1:
+        return None
+    axis: int = shifted_axes[0] if shifted_axes else 0
+    lengths = counts[:, axis]
+    if not np.array_equal(starts[:, axis], lengths.cumsum() - lengths):
+        return None
+    return axis
+
+
+class SourceGrid(NamedTuple):
+    """A virtual array, cut into parts wherever a mapping begins or ends on an axis.
+
+    It tells which mapping fills a cell by one binary search on each axis.
+    """
+
+    edges: list[Array]  # for each of the `RANK` axes: the first cell of every part but the first
+    mapping: Array  # for each part: the number of the mapping that fills it, or -1 for none
+
+
+def source_grid_of(mappings: Array) -> SourceGrid | None:
+    """Make the grid of any mappings. None if they overlap, or make too many parts."""
+    starts = mappings[:, START]
+    stops = starts + mappings[:, COUNT]
+    edges = [np.empty(0, np.int64)]  # axis 0 is padding, and is never cut
+    for axis in range(1, RANK):
+        bounds = np.union1d(starts[:, axis], stops[:, axis])
+        edges.append(bounds[bounds > 0])
+    grid_shape = _count_parts(edges)
+    if math.prod(grid_shape) > _MAX_GRID_PARTS:
+        return None
+
+    mapping_of_part = np.full(grid_shape, _NO_MAPPING, np.int32)
+    first_parts = _find_parts(edges, starts)
+    end_parts = _find_parts(edges, stops - 1) + 1
+    for number, (first, end) in enumerate(zip(first_parts, end_parts, strict=True)):
+        covered = mapping_of_part[tuple(map(slice, first, end))]
+        if covered.max() != _NO_MAPPING:
+            return None
+        covered[...] = number
+    return SourceGrid(edges, mapping_of_part)
+
+
+def source_grid_along(mappings: Array, axis: int) -> SourceGrid:
+    """Make the grid of a join, whose mappings follow each other on one of the `RANK` axes."""
+    edges: list[Array] = [np.empty(0, np.int64)] * RANK
+    edges[axis] = mappings[1:, START, axis]
+    mapping_of_part = np.arange(len(mappings)).reshape(_count_parts(edges))
+    return SourceGrid(edges, mapping_of_part)
+
+
+def _count_parts(edges: Sequence[Array]) -> list[int]:
+    return [len(axis_edges) + 1 for axis_edges in edges]
+
+
+def _find_parts(edges: Sequence[Array], cells: Array) -> Array:
+    """For each row of `cells`, find the position in the grid of the part that holds that cell."""
+    by_axis = [edges[axis].searchsorted(cells[:, axis], "right") for axis in range(RANK)]
+    return np.transpose(by_axis)

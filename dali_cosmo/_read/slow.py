@@ -9,6 +9,7 @@ import numpy as np
 from dali_cosmo._arrays import RANK, Array, address_of
 from dali_cosmo._formats.formats import format_holding
 from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._formats.zarr.format import Zarr
 from dali_cosmo._read.chunk_versions import ChunkVersions
 from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.kernel.records import Patch
@@ -97,7 +98,7 @@ class Libraries:
         if array.chunk_files:
             versions = self._ledger.versions_of(array)
             kept = self._files.kept(
-                home, array.name, lambda: kind(array.path).held(array, versions)
+                home, array.name, lambda: Zarr(array.path).held(array, versions)
             )
         elif array.is_self_contained:
             kept = self._files.kept(home, array.name, lambda: kind(home.path))

@@ -1,230 +1,202 @@
-"""What a named dimension and its coordinates declare, in netCDF or in Zarr."""
+"""Makes a `Dimension` from its stored coordinates: numbers, dates or words."""
 
 import functools
 import math
 import re
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._formats.cf.packing import Attributes
-from dali_cosmo._formats.declaration import (
-    UNKNOWN,
-    Clues,
-    Coordinates,
-    Declaration,
-    Dimension,
-    is_time,
-)
+from dali_cosmo._formats.cf.attributes import Attributes, as_text
+from dali_cosmo._formats.declaration import DEGREES_IN_CIRCLE, Coordinates, Dimension, is_time
 from dali_cosmo._spec.dates import SECONDS_UNITS, is_packed_date, seconds_at
 
-Auxiliary = tuple[str | None, Dimension]  # with the name of the dimension that it lies along
-MOST_WORDS = 2**16
-NAMING_OTHERS = (b"coordinates", b"bounds", b"climatology")  # which only describe the grid
+TEXT_KINDS = "OSTU"  # NumPy's kinds of type that may hold words
+_MAX_WORDS = 2**16
 
-_DIRECTED = re.compile(r"velocity|wind|ward|momentum|flux|stress|vorticity|stream|[xyz]_|_[xyz]\b")
-_DEGREES = re.compile(r"deg(ree)?s?([_ ]?(e|w|n|s|east|west|north|south))?$", re.I)
-_TIME_NAME = re.compile(r"times?|valid_time|sim_time", re.I)  # T may be a temperature
-_LEVEL = re.compile(r"p?lev(els?)?|pressure(_level)?|isobaric\w*|depth|height|altitude", re.I)
-_NUMPY_UNITS = {"W": ("days", 7), "D": ("days", 1), "m": ("minutes", 1)}
-_EPOCH = re.compile(r"redshifts?|snapshots?", re.I)
-_SPEED = re.compile(r"/\s*s|s\W*-1|^1?$")  # units of a speed, or none
+_DEGREES = re.compile(r"deg(ree)?s?([_ ]?(e|w|n|s|east|west|north|south))?$", re.IGNORECASE)
+_TIME_NAME = re.compile(r"times?|valid_time|sim_time", re.IGNORECASE)  # T may be a temperature
+_LEVEL_NAME = re.compile(
+    r"p?lev(els?)?|pressure(_level)?|isobaric\w*|depth|height|altitude", re.IGNORECASE
+)
+_ROMS_FACE_DIMENSIONS = ("xi_u", "eta_v", "xi_psi", "eta_psi")
 
-
-def letter_by_attributes(own: Attributes) -> str:
-    """The conventions' Z is left out: models take levels as channels."""
-    if (axis := own.text(b"axis")) in ("X", "Y", "T"):
-        return axis.lower()
-    return "t" if is_time(own.text(b"units")) else UNKNOWN
-
-
-def bare_dimension(name: str, letter: str) -> Dimension:
-    """One without coordinates. WRF and ROMS tell by its name whether it counts the cells' faces."""
-    if name.endswith("_stag"):
-        return Dimension(name, letter, shift=-0.5)
-    if name in ("xi_u", "eta_v", "xi_psi", "eta_psi"):
-        return Dimension(name, letter, shift=0.5)
-    return Dimension(name, letter)
-
-
-def dimension_of(name: str, letter: str, stored: Array, own: Attributes) -> Dimension:
-    """From its coordinates as they are stored: numbers, NumPy's times, words or rows of letters."""
-    if stored.dtype.kind in "OSTU":
-        return _of_words(name, letter, _words(stored))
-    units = own.text(b"units").strip()
-    calendar = own.text(b"calendar") if is_time(units) else ""
-    values = stored.astype(np.float64)
-    if stored.dtype.kind in "mM":
-        values[np.isnat(stored)] = np.nan
-        values, units = _in_cf_units(values, stored.dtype)
-        calendar = "proleptic_gregorian" if is_time(units) else ""
-    for key, operation in ((b"scale_factor", np.multiply), (b"add_offset", np.add)):
-        if key in own.names and (given := own.values(key)).size and given.dtype.kind in "iuf":
-            values = operation(values, given[0])
-    if letter == "t" and (dates := _unpacked_dates(values, units)) is not None:
-        values, (units, calendar) = dates, SECONDS_UNITS
-    # A time or a latitude of 0.0, 1.0, 2.0 is a true one, but an x is as often a pixel's number.
-    may_count = stored.dtype.kind in "iu" or (letter in "xyz" and name[:3].lower() != "lat")
-    found = _of_numbers(name, letter, values.tobytes(), units, calendar, may_count)
-    if b"c_grid_axis_shift" in own.names and own.values(b"c_grid_axis_shift").dtype.kind == "f":
-        return found._replace(shift=float(own.values(b"c_grid_axis_shift")[0]))  # as in xgcm
-    return found
-
-
-def _unpacked_dates(values: Array, units: str) -> Array | None:
-    """The seconds of times such as 2019103118, or ICON's 20191031.75."""
-    if (units and "%Y" not in units) or not (values[0] > 1e7 and np.isfinite(values).all()):
-        return None
-    fractions, wholes = np.modf(values)
-    texts = [f"{whole:.0f}" for whole in wholes.tolist()]
-    if not all(map(is_packed_date, texts)):
-        return None
-    return np.asarray(np.array(list(map(seconds_at, texts))) + np.round(fractions * 86400))
-
-
-def declaration_of(
-    units: str, calendar: str, dimensions: Sequence[Dimension], auxiliaries: Sequence[Auxiliary]
-) -> Declaration | None:
-    """CF's attribute `coordinates` names auxiliary ones: along a dimension, or a single value."""
-    if not (units or dimensions):
-        return None
-    if not auxiliaries:
-        return Declaration(units, calendar, tuple(dimensions))
-    scalars = [each for along, each in auxiliaries if along is None]
-    dimensions = [
-        _with_auxiliaries(own, [each for along, each in auxiliaries if along == own.name])
-        for own in dimensions
-    ]
-    levels = tuple(each for each in scalars if is_level(each.name))
-    return Declaration(units, calendar, tuple(dimensions), _time_among(scalars), levels)
+# The units of NumPy's times that CF spells otherwise, each as a number of CF's units.
+_CF_UNITS_OF_NUMPY = {"W": ("days", 7), "D": ("days", 1), "m": ("minutes", 1)}
+_SINCE_NUMPY_EPOCH = " since 1970-01-01"
+_SMALLEST_DIGIT_DATE = 1e7  # YYYYMMDD has eight digits
+_SECONDS_PER_DAY = 86400
 
 
 def is_level(name: str) -> bool:
-    return bool(_LEVEL.fullmatch(name))
-
-
-def _time_among(candidates: Iterable[Dimension]) -> Dimension | None:
-    """A forecast has both its start and the time for which it is valid."""
-    times = [own for own in candidates if own.coordinates and (own.letter == "t" or _is_dated(own))]
-    return min(times, key=lambda own: (own.name != "valid_time", own.letter != "t"), default=None)
-
-
-def _is_dated(dimension: Dimension) -> bool:
-    return bool(dimension.coordinates and is_time(dimension.coordinates.units))
-
-
-def _with_auxiliaries(own: Dimension, auxiliaries: Sequence[Dimension]) -> Dimension:
-    """One stands in for its own coordinates if it gives the same more fully: a place, or a time."""
-    time = _time_among(auxiliaries)
-    if own.letter in "xyz":
-        places = (each for each in auxiliaries if each.letter == own.letter)
-        better = next(places, None) if says_nothing(own) else None
-    elif time and not _is_dated(own) and (says_nothing(own) or _is_dated(time)):
-        better = time
-    else:
-        better = None
-    coordinates = better.coordinates if better else own.coordinates
-    return own._replace(coordinates=coordinates, auxiliaries=tuple(auxiliaries))
+    """Whether a coordinate of this name is a pressure level, a height or a depth."""
+    return bool(_LEVEL_NAME.fullmatch(name))
 
 
 def is_time_series(path: str, units: str) -> bool:
     """Whether a dataset of one axis holds times, although no attribute makes it a coordinate."""
-    return is_time(units) or bool(_TIME_NAME.fullmatch(path.rpartition("/")[2]))
+    name = path.rpartition("/")[2]
+    return is_time(units) or bool(_TIME_NAME.fullmatch(name))
 
 
-def says_nothing(dimension: Dimension) -> bool:
-    """Whether it has no coordinates, or only a count of its cells."""
-    own = dimension.coordinates
-    return not dimension.words and (own is None or own.is_index)
+def can_be_words(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+    """Whether a dataset of text can name a dimension's cells. netCDF may store rows of letters."""
+    is_list_of_words = len(shape) == 1 or (len(shape) == 2 and dtype == "S1")
+    return is_list_of_words and shape[0] <= _MAX_WORDS
 
 
-def _words(stored: Array) -> tuple[str, ...]:
-    rows = stored.tolist() if stored.ndim == 1 else map(b"".join, stored.astype("S").tolist())
-    texts = (row.decode(errors="replace") if type(row) is bytes else str(row) for row in rows)
-    return tuple(text.strip() for text in texts)
+def bare_dimension(name: str, letter: str) -> Dimension:
+    """Make a dimension without coordinates.
+
+    WRF and ROMS tell by its name whether it counts the cells' faces, and not their centres.
+    """
+    if name.endswith("_stag"):
+        return Dimension(name, letter, shift=-0.5)
+    if name in _ROMS_FACE_DIMENSIONS:
+        return Dimension(name, letter, shift=0.5)
+    return Dimension(name, letter)
 
 
+def make_dimension(name: str, letter: str, stored: Array, attributes: Attributes) -> Dimension:
+    """Make a dimension from the stored values and the attributes of its coordinate variable."""
+    if stored.dtype.kind in TEXT_KINDS:
+        return _dimension_of_words(name, letter, _decode_words(stored))
+
+    if stored.dtype.kind in "mM":
+        values, units = _convert_numpy_times(stored)
+        calendar = "proleptic_gregorian" if is_time(units) else ""
+    else:
+        values = stored.astype(np.float64)
+        units, calendar = attributes.units_and_calendar()
+    values = _apply_scale_and_offset(values, attributes)
+    if letter == "t":
+        seconds = _parse_digit_dates(values, units)
+        if seconds is not None:
+            values = seconds
+            units, calendar = SECONDS_UNITS
+
+    # A time or a latitude of 0.0, 1.0, 2.0 is a true one, but an x is as often a pixel's number.
+    is_latitude = name.lower().startswith("lat")
+    may_be_index = stored.dtype.kind in "iu" or (letter in "xyz" and not is_latitude)
+    dimension = _dimension_of_numbers(name, letter, values.tobytes(), units, calendar, may_be_index)
+
+    if b"c_grid_axis_shift" in attributes.names:  # xgcm's mark of a staggered grid
+        shift = attributes.values(b"c_grid_axis_shift")
+        if shift.dtype.kind == "f":
+            return dimension._replace(shift=float(shift[0]))
+    return dimension
+
+
+def _decode_words(stored: Array) -> tuple[str, ...]:
+    if stored.ndim == 1:
+        words = stored.tolist()
+    else:
+        words = [b"".join(letters) for letters in stored.astype("S").tolist()]
+    return tuple(as_text(word).strip() for word in words)
+
+
+def _convert_numpy_times(stored: Array) -> tuple[Array, str]:
+    """Convert datetime64 or timedelta64 to float64 and CF's units. NaT becomes NaN."""
+    counts = stored.astype(np.float64)
+    counts[np.isnat(stored)] = np.nan
+    is_date = stored.dtype.kind == "M"
+    numpy_unit, multiple = np.datetime_data(stored.dtype)
+    if is_date and numpy_unit in ("Y", "M"):  # these differ in length, so they become days
+        days = counts.astype(stored.dtype).astype("M8[D]")
+        return days.astype(np.float64), "days" + _SINCE_NUMPY_EPOCH
+    units, factor = _CF_UNITS_OF_NUMPY.get(numpy_unit, (numpy_unit, 1))
+    if is_date:
+        units += _SINCE_NUMPY_EPOCH
+    return counts * multiple * factor, units
+
+
+def _apply_scale_and_offset(values: Array, attributes: Attributes) -> Array:
+    """Unpack coordinates. Unlike for a field, an attribute that is no number is passed over."""
+    for name, apply in ((b"scale_factor", np.multiply), (b"add_offset", np.add)):
+        if name in attributes.names:
+            numbers = attributes.values(name)
+            if numbers.size and numbers.dtype.kind in "iuf":
+                values = apply(values, numbers[0])
+    return values
+
+
+def _parse_digit_dates(values: Array, units: str) -> Array | None:
+    """Convert dates that are written as digits to seconds. None if these are no such dates.
+
+    They look like 2019103118, or like ICON's 20191031.75, whose fraction is that of a day.
+    """
+    if units and "%Y" not in units:
+        return None
+    if not (values[0] > _SMALLEST_DIGIT_DATE and np.isfinite(values).all()):
+        return None
+    day_fractions, whole_numbers = np.modf(values)
+    texts = [f"{number:.0f}" for number in whole_numbers.tolist()]
+    if not all(map(is_packed_date, texts)):
+        return None
+    seconds = np.array([seconds_at(text) for text in texts])
+    return np.asarray(seconds + np.round(day_fractions * _SECONDS_PER_DAY))
+
+
+# This and the next are cached so that thousands of files share one grid, also once they are saved.
 @functools.lru_cache(64)
-def _of_words(name: str, letter: str, words: tuple[str, ...]) -> Dimension:
-    if letter == "t" and None not in (seconds := list(map(seconds_at, words))):
-        return _of_numbers(name, letter, np.array(seconds).tobytes(), *SECONDS_UNITS, False)
+def _dimension_of_words(name: str, letter: str, words: tuple[str, ...]) -> Dimension:
+    """Make a dimension whose cells have names. Times that all parse as dates become numbers."""
+    if letter == "t":
+        seconds = [seconds_at(word) for word in words]
+        if None not in seconds:
+            units, calendar = SECONDS_UNITS
+            content = np.array(seconds).tobytes()
+            return _dimension_of_numbers(name, letter, content, units, calendar, False)
     return Dimension(name, letter, words=words)
 
 
-def _in_cf_units(counts: Array, dtype: np.dtype[Any]) -> tuple[Array, str]:
-    """For datetime64 and timedelta64. Months and years differ in length, so they become days."""
-    unit, multiple = np.datetime_data(dtype)
-    if dtype.kind == "M" and unit in ("Y", "M"):
-        return counts.astype(dtype).astype("M8[D]").astype(np.float64), "days since 1970-01-01"
-    name, length = _NUMPY_UNITS.get(unit, (unit, 1))
-    return counts * multiple * length, name + " since 1970-01-01" * (dtype.kind == "M")
-
-
-@functools.lru_cache(64)  # so that thousands of files share one grid, also once they are saved
-def _of_numbers(
-    name: str, letter: str, content: bytes, units: str, calendar: str, may_count: bool
+@functools.lru_cache(64)
+def _dimension_of_numbers(
+    name: str, letter: str, content: bytes, units: str, calendar: str, may_be_index: bool
 ) -> Dimension:
+    """Make a dimension from float64 coordinates, which come as bytes so that they can be hashed."""
     values = np.frombuffer(content)
     first = float(values[0])
-    step, is_even = 0.0, True
-    if len(values) > 1:
-        with np.errstate(invalid="ignore"):
-            steps = values[1:] - values[:-1]
-        steps.sort()  # any NaN goes last
-        step = float(steps[(len(steps) - 1) // 2])  # unlike the mean, right for 350, 355, 0, 5
-        is_even = bool(steps[0] == steps[-1])
-    circle = _full_turn(name, units)
-    counts_cells = may_count and is_even and first in (0, 1) and step == (len(values) > 1)
-    is_index = counts_cells and units in ("", "1") and not circle
-    uneven = b"" if is_even else content
-    coordinates = Coordinates(len(values), first, step, uneven, units, calendar, is_index, circle)
+    step, is_even = _measure_steps(values)
+    circle = _full_circle(name, units)
+
+    counts_cells = is_even and first in (0, 1) and (len(values) == 1 or step == 1)
+    is_index = may_be_index and counts_cells and units in ("", "1") and not circle
+    coordinates = Coordinates(
+        cells=len(values),
+        first=first,
+        step=step,
+        uneven=b"" if is_even else content,
+        units=units,
+        calendar=calendar,
+        is_index=is_index,
+        circle=circle,
+    )
     if is_index:
         return bare_dimension(name, letter)._replace(coordinates=coordinates)
     return Dimension(name, letter, coordinates)
 
 
-def _full_turn(name: str, units: str) -> float:
+def _measure_steps(values: Array) -> tuple[float, bool]:
+    """Give the median step between the values, and whether all steps are exactly equal.
+
+    Unlike the mean, the median is right for longitudes such as 350, 355, 0, 5.
+    """
+    if len(values) == 1:
+        return 0.0, True
+    with np.errstate(invalid="ignore"):
+        steps = values[1:] - values[:-1]
+    steps.sort()  # any NaN goes last
+    median = float(steps[(len(steps) - 1) // 2])
+    return median, bool(steps[0] == steps[-1])
+
+
+def _full_circle(name: str, units: str) -> float:
+    """Give the size of a full circle in a coordinate's units, or 0 if it is no angle."""
     if units.lower().startswith("rad"):
         return 2 * math.pi
-    return 360 if _DEGREES.match(units) or (name.lower().startswith("lon") and not units) else 0
-
-
-def cell_size(coordinates: Array) -> float | None:
-    """Signed, or None if the cells are uneven."""
-    steps = np.diff(coordinates.astype(np.float64))
-    return rounded(steps.mean()) if np.ptp(steps) <= 0.01 * abs(steps.mean()) else None
-
-
-def rounded(size: float) -> float:
-    return float(f"{size:.3g}")
-
-
-def _directions(dimension: Dimension) -> str:
-    words = [word.lower() for word in dimension.words]
-    return "".join(words) if sorted(words) in (["x", "y"], ["x", "y", "z"]) else ""
-
-
-def clues_of(
-    dimensions: Sequence[Dimension], sizes: Sequence[float | None], own: Attributes
-) -> Clues:
-    """For a dataset with these dimensions, and these sizes of their cells."""
-    names, letters = [each.name for each in dimensions], ""
-    for name, letter, *_ in dimensions:
-        if _EPOCH.fullmatch(name) and not set(letters) & set("xyz"):  # last, it is a line of sight
-            letter = "t"
-        letters += UNKNOWN if letter in letters.replace("c", "") else letter
-    spatial = [at for at, letter in enumerate(letters) if letter in "xyz"]
-    is_cartesian = bool(spatial) and all(names[at].lower() in ("x", "y", "z") for at in spatial)
-    is_directed = _DIRECTED.search(own.text(b"standard_name") + own.text(b"long_name"))
-    may_be_speed = _SPEED.search(own.text(b"units"))
-    return Clues(
-        f"the dimensions ({', '.join(names)})",
-        letters,
-        is_cartesian,
-        tuple(sizes[at] for at in spatial),
-        has_direction=True if is_directed else None if may_be_speed else False,
-        dimensions=tuple(names),
-        directions=tuple(map(_directions, dimensions)),
-    )
+    is_bare_longitude = name.lower().startswith("lon") and not units
+    if _DEGREES.match(units) or is_bare_longitude:
+        return DEGREES_IN_CIRCLE
+    return 0

@@ -1,152 +1,207 @@
-"""The CF conventions' attributes for packed and missing values."""
+"""Reads a dataset's `Packing` from CF's attributes for packed and missing values."""
 
-import contextlib
-import functools
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from dali_cosmo._arrays import Array
+from dali_cosmo._formats.cf.attributes import Attributes
 from dali_cosmo._formats.packing import Packing, Unpacking
 from dali_cosmo._storage.failures import Unreadable
 
-ATTRIBUTES = (
-    *(b"scale_factor", b"add_offset", b"_FillValue", b"missing_value"),
-    *(b"valid_range", b"valid_min", b"valid_max", b"_Unsigned"),
-)
-_OTHER_SIGN = (("i", "true"), ("u", "false"))  # a type's kind, and its `_Unsigned`
-_EVERYTHING = -math.inf, math.inf
+RANGE_ATTRIBUTES = (b"valid_range", b"valid_min", b"valid_max")
+_MISSING_ATTRIBUTES = (b"_FillValue", b"missing_value", *RANGE_ATTRIBUTES)
+PACKING_ATTRIBUTES = frozenset([b"scale_factor", b"add_offset", b"_Unsigned", *_MISSING_ATTRIBUTES])
+
+# The kinds of type, each with the `_Unsigned` which says that it holds the other kind.
+_CONTRADICTED_SIGNS = (("i", "true"), ("u", "false"))
+_NO_PACKING = Packing()
+_UNBOUNDED = (-math.inf, math.inf)
+_FLOAT32_LIMIT = 1e38  # a little below the largest float32
 _REMEDY = "Write `unpack: false` to get the stored numbers."
 
 
-class Attributes(Protocol):
-    names: set[bytes]
-
-    def values(self, name: bytes) -> Array:
-        """As a flat array, which is empty if there is no such attribute."""
-
-    def text(self, name: bytes) -> str: ...
-
-
-def packing_of(
-    name: Callable[[], str],
-    dtype: np.dtype[Any],
+def read_packing(
     attributes: Attributes,
+    dtype: np.dtype[Any],
     unpacking: Unpacking,
-    follows_them: bool,
-    default_fill: Callable[[], list[float]] = list,
+    *,
+    follows_cf: bool,
+    get_name: Callable[[], str],
+    get_default_fills: Callable[[], list[float]] = list,
 ) -> Packing | None:
-    """`follows_them` if the file is known to follow the conventions."""
-    scales, offsets = (_numbers(name, attributes, key) for key in ATTRIBUTES[:2])
-    if len(scales) > 1 or len(offsets) > 1 or not all(map(math.isfinite, scales + offsets)):
-        raise Unreadable(
-            f"{name()} has scale_factor {scales} and add_offset {offsets}, but each must be "
-            f"one finite number. {_REMEDY}"
-        )
-    swaps_sign = (dtype.kind, attributes.text(b"_Unsigned").lower()) in _OTHER_SIGN
-    scale, offset = _as_typed((*scales, 1)[0]), _as_typed((*offsets, 0)[0])
+    """Read the packing of a dataset of this type. None if its numbers are to be taken as they are.
+
+    `follows_cf` says that the file is known to follow the conventions. `get_name` gives the
+    dataset's name for an error, and `get_default_fills` what is missing if there is no
+    `_FillValue`. These are functions because they may be slow, and are seldom needed.
+    """
+    scale, offset = _read_scale_and_offset(attributes, get_name)
+    swaps_sign = (dtype.kind, attributes.text(b"_Unsigned").lower()) in _CONTRADICTED_SIGNS
     packing = Packing(scale, offset, swaps_sign=swaps_sign)
-    is_alone = not follows_them and attributes.names & set(ATTRIBUTES) == {b"scale_factor"}
-    if is_alone and dtype.kind == "f" and packing.scale != 1 and not unpacking.is_explicit:
+
+    # In cosmology, an attribute `scale_factor` more often gives the expansion of the universe.
+    has_only_scale = not follows_cf and attributes.names & PACKING_ATTRIBUTES == {b"scale_factor"}
+    if has_only_scale and dtype.kind == "f" and scale != 1 and not unpacking.is_explicit:
         raise Unreadable(
-            f"{name()} has scale_factor {scale:g}, which may be the universe's, since "
+            f"{get_name()} has scale_factor {scale:g}, which may be the universe's, since "
             "it holds floats and nothing else says that it is packed. Write `unpack: false` to "
             "get the stored numbers, or `unpack: true` to multiply them by it."
         )
-    if dtype.kind not in "biuf" or (unpacking.keeps_missing and packing[:2] == (1, 0)):
-        return None if packing == Packing() else packing
-    fills, others = (_missing(attributes, key) for key in ATTRIBUTES[2:4])
-    meant = functools.partial(_as_meant, packing.type_of(dtype) if swaps_sign else None)
-    low, high = _valid_range(attributes, dtype, packing, meant)
-    missing = [meant(value) for value in fills + others if not math.isnan(value)]
+    missing_values_stay = unpacking.keeps_missing and not packing.is_scaled
+    if dtype.kind not in "biuf" or missing_values_stay:
+        return None if packing == _NO_PACKING else packing
+
+    fills = _read_missing_values(attributes, b"_FillValue")
+    listed = fills + _read_missing_values(attributes, b"missing_value")
+    missing = [_with_true_sign(value, dtype, packing) for value in listed if not math.isnan(value)]
+    low, high = _read_valid_range(attributes, dtype, packing)
     packing = packing._replace(missing=tuple(missing), low=low, high=high)
-    is_declared = packing != Packing()
+    is_declared = packing != _NO_PACKING
     if not fills:
-        missing += map(meant, default_fill())
+        missing += [_with_true_sign(value, dtype, packing) for value in get_default_fills()]
     if not is_declared and not missing:
         return None
     return packing._replace(
         missing=tuple(dict.fromkeys(missing)),
         keeps_missing=unpacking.keeps_missing,
         is_declared=is_declared,
-        named_by=tuple(key.decode() for key in ATTRIBUTES[2:7] if key in attributes.names),
+        named_by=tuple(name.decode() for name in _MISSING_ATTRIBUTES if name in attributes.names),
     )
 
 
-def _as_typed(number: float) -> float:
-    """0.01 for the float32 that is nearest to it, so that 100 unpacks to 1."""
-    short = float(f"{number:.6g}")
-    return short if abs(short) < 1e38 and float(np.float32(short)) == number else float(number)
+def _read_scale_and_offset(
+    attributes: Attributes, get_name: Callable[[], str]
+) -> tuple[float, float]:
+    scales = _read_numbers(attributes, b"scale_factor", get_name)
+    offsets = _read_numbers(attributes, b"add_offset", get_name)
+    if len(scales) > 1 or len(offsets) > 1 or not all(map(math.isfinite, scales + offsets)):
+        raise Unreadable(
+            f"{get_name()} has scale_factor {scales} and add_offset {offsets}, but each must be "
+            f"one finite number. {_REMEDY}"
+        )
+    scale = _shorten_float32(scales[0]) if scales else 1.0
+    offset = _shorten_float32(offsets[0]) if offsets else 0.0
+    return scale, offset
 
 
-def _missing(attributes: Attributes, name: bytes) -> list[float]:
-    """Text such as "N/A" matches no stored number."""
+def _read_numbers(attributes: Attributes, name: bytes, get_name: Callable[[], str]) -> list[float]:
+    """Read an attribute that must hold numbers, if it is there."""
     if name not in attributes.names:
         return []
     values = attributes.values(name)
-    with contextlib.suppress(ValueError, TypeError):
-        return list((values if values.dtype.kind in "biuf" else values.astype(float)).tolist())
-    return []
-
-
-def _as_meant(swapped: np.dtype[Any] | None, value: float) -> float:
-    """An attribute has the stored type, so its bits are read with the other sign too."""
-    if swapped is None or math.isinf(value):
-        return value
-    limits = np.iinfo(swapped)
-    if value < limits.min:
-        return value + (1 << limits.bits)
-    return value - (1 << limits.bits) if value > limits.max else value
-
-
-def _valid_range(
-    attributes: Attributes, dtype: np.dtype[Any], packing: Packing, meant: Callable[[float], float]
-) -> tuple[float, float]:
-    """In stored numbers. A range that is in other units does not count."""
-
-    def given(name: bytes) -> Array:
-        values = attributes.values(name) if name in attributes.names else np.empty(0)
-        return values if values.dtype.kind in "iuf" else np.empty(0)
-
-    def held(bound: Array, default: float) -> float:
-        """A bound that the stored type cannot hold is in other units."""
-        with np.errstate(all="ignore"):
-            is_held = bound.size and (bound.astype(dtype) == bound).all()
-        return meant(bound.tolist()[0]) if is_held else default
-
-    both = given(b"valid_range")
-    ends = [both[:1], both[1:]] if len(both) == 2 else [given(b"valid_min"), given(b"valid_max")]
-    types = [end.dtype for end in ends if end.size]
-    is_scaled = packing[:2] != (1, 0)
-    # Tools that unpack a variable leave the range of its short integers behind.
-    is_left_over = any(own.kind in "iu" and own.itemsize <= 2 for own in types)
-    if not types or (dtype.kind == "f" and not is_scaled and is_left_over):
-        return _EVERYTHING
-    as_stored = held(ends[0], -math.inf), held(ends[1], math.inf)
-    if len(both) == 2 and math.inf in map(abs, as_stored):
-        as_stored = _EVERYTHING
-    is_physical = dtype.kind in "iu" and is_scaled and any(own.kind == "f" for own in types)
-    if not is_physical or not packing.scale:
-        return as_stored
-    # NCEP and ROMS give floats in physical units. Others merely type packed bounds as floats, so
-    # go by the reading that leaves more values valid.
-    typed = (*ends[0].tolist(), -math.inf)[0], (*ends[1].tolist(), math.inf)[0]
-    low, high = sorted((end - packing.offset) / packing.scale for end in typed)
-    limits = np.iinfo(packing.type_of(dtype))
-
-    def width(bounds: tuple[float, float]) -> float:
-        return min(bounds[1], limits.max) - max(bounds[0], limits.min)
-
-    return _EVERYTHING if width((low, high)) >= width(typed) else as_stored
-
-
-def _numbers(owner: Callable[[], str], attributes: Attributes, name: bytes) -> list[float]:
-    if name not in attributes.names:
-        return []
-    if (values := attributes.values(name)).dtype.kind not in "biuf":
+    if values.dtype.kind not in "biuf":
         raise Unreadable(
-            f"the {name.decode()} of {owner()} is {values.tolist()!r:.60}, not a number. " + _REMEDY
+            f"the {name.decode()} of {get_name()} is {values.tolist()!r:.60}, not a number. "
+            f"{_REMEDY}"
         )
     return list(values.tolist())
+
+
+def _shorten_float32(number: float) -> float:
+    """Give 0.01 for the float32 that is nearest to 0.01, so that 100 unpacks to exactly 1."""
+    short = float(f"{number:.6g}")
+    if abs(short) < _FLOAT32_LIMIT and float(np.float32(short)) == number:
+        return short
+    return float(number)
+
+
+def _read_missing_values(attributes: Attributes, name: bytes) -> list[float]:
+    """Read an attribute that lists missing values, as numbers or as their text."""
+    if name not in attributes.names:
+        return []
+    values = attributes.values(name)
+    if values.dtype.kind not in "biuf":
+        try:
+            values = values.astype(float)
+        except (ValueError, TypeError):  # text such as "N/A" matches no stored number
+            return []
+    return list(values.tolist())
+
+
+def _with_true_sign(value: float, dtype: np.dtype[Any], packing: Packing) -> float:
+    """Apply `_Unsigned` to an attribute's value, which has the same stored type as the dataset."""
+    if not packing.swaps_sign or math.isinf(value):
+        return value
+    limits = np.iinfo(packing.type_of(dtype))
+    modulus = 1 << limits.bits
+    if value < limits.min:
+        return value + modulus
+    if value > limits.max:
+        return value - modulus
+    return value
+
+
+def _read_valid_range(
+    attributes: Attributes, dtype: np.dtype[Any], packing: Packing
+) -> tuple[float, float]:
+    """Read the lowest and highest valid stored number. A range in other units does not count."""
+    if attributes.names.isdisjoint(RANGE_ATTRIBUTES):
+        return _UNBOUNDED
+    valid_range = _read_bounds(attributes, b"valid_range")
+    is_pair = len(valid_range) == 2
+    # Each bound stays an array, which keeps its type, and is empty if the bound is not given.
+    if is_pair:
+        lower = valid_range[:1]
+        upper = valid_range[1:]
+    else:
+        lower = _read_bounds(attributes, b"valid_min")
+        upper = _read_bounds(attributes, b"valid_max")
+    bound_types = [bound.dtype for bound in (lower, upper) if bound.size]
+    if not bound_types:
+        return _UNBOUNDED
+
+    # Tools that unpack a variable leave the range of its short integers behind.
+    has_short_bound = any(bound.kind in "iu" and bound.itemsize <= 2 for bound in bound_types)
+    if dtype.kind == "f" and not packing.is_scaled and has_short_bound:
+        return _UNBOUNDED
+
+    low = _as_stored_bound(lower, dtype, packing, default=-math.inf)
+    high = _as_stored_bound(upper, dtype, packing, default=math.inf)
+    if is_pair and (math.isinf(low) or math.isinf(high)):  # the two share their units
+        return _UNBOUNDED
+
+    has_float_bound = any(bound.kind == "f" for bound in bound_types)
+    is_scaled_integer = dtype.kind in "iu" and packing.is_scaled and packing.scale != 0
+    if is_scaled_integer and has_float_bound and _is_physical_range(lower, upper, dtype, packing):
+        return _UNBOUNDED
+    return low, high
+
+
+def _read_bounds(attributes: Attributes, name: bytes) -> Array:
+    """Read an attribute of the valid range. It is empty unless it holds numbers."""
+    values = attributes.values(name)
+    if values.dtype.kind not in "iuf":
+        return np.empty(0)
+    return values
+
+
+def _as_stored_bound(bound: Array, dtype: np.dtype[Any], packing: Packing, default: float) -> float:
+    """Take a bound as a stored number. One that the stored type cannot hold is in other units."""
+    if not bound.size:
+        return default
+    with np.errstate(all="ignore"):
+        fits_type = (bound.astype(dtype) == bound).all()
+    if not fits_type:
+        return default
+    return _with_true_sign(bound.tolist()[0], dtype, packing)
+
+
+def _is_physical_range(lower: Array, upper: Array, dtype: np.dtype[Any], packing: Packing) -> bool:
+    """Whether the float bounds of packed integers are in physical units, not in stored numbers.
+
+    NCEP and ROMS give them in physical units. Others merely type stored numbers as floats. So this
+    goes by the reading that leaves more values valid.
+    """
+    limits = np.iinfo(packing.type_of(dtype))
+
+    def width_within_type(low: float, high: float) -> float:
+        return min(high, limits.max) - max(low, limits.min)
+
+    low = lower.tolist()[0] if lower.size else -math.inf
+    high = upper.tolist()[0] if upper.size else math.inf
+    # A negative scale swaps the two.
+    packed_low, packed_high = sorted((end - packing.offset) / packing.scale for end in (low, high))
+    return width_within_type(packed_low, packed_high) >= width_within_type(low, high)

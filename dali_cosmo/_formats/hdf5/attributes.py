@@ -6,37 +6,44 @@ import h5py
 import numpy as np
 
 from dali_cosmo._arrays import Array
+from dali_cosmo._formats.cf.attributes import Attributes
 
-_REFERENCES = h5py.vlen_dtype(h5py.ref_dtype)
-_REFERENCES_IN_MEMORY = h5py.h5t.py_create(_REFERENCES)
+# The type of DIMENSION_LIST, which has a list of references to dimension scales for each axis.
+_REFERENCE_LISTS = h5py.vlen_dtype(h5py.ref_dtype)
+_REFERENCE_LISTS_IN_MEMORY = h5py.h5t.py_create(_REFERENCE_LISTS)
 
 
-class Attributes:
-    def __init__(self, holder: Any) -> None:
-        self._holder = holder
-        self.names: set[bytes] = set()
-        h5py.h5a.iterate(holder, self.names.add, order=h5py.h5.ITER_NATIVE)
+class Hdf5Attributes(Attributes):
+    """The attributes of a dataset or group, which is given by its low-level handle."""
+
+    def __init__(self, object_id: Any) -> None:
+        self._object_id = object_id
+        self.names = set()
+        h5py.h5a.iterate(object_id, self.names.add, order=h5py.h5.ITER_NATIVE)
 
     def values(self, name: bytes) -> Array:
-        """The attribute as a flat array, which is empty if there is none."""
         if name not in self.names:
             return np.empty(0)
-        found = h5py.h5a.open(self._holder, name)
-        stored = found.get_type()
-        kind, count = type(stored), found.get_space().get_simple_extent_npoints()
-        if kind is h5py.h5t.TypeStringID and not stored.is_variable_str():
-            values, in_memory = np.empty(count, f"S{stored.get_size()}"), stored
-        elif kind is h5py.h5t.TypeVlenID and name == b"DIMENSION_LIST":
-            values, in_memory = np.empty(count, _REFERENCES), _REFERENCES_IN_MEMORY
-        elif kind is h5py.h5t.TypeFloatID and stored.get_size() <= 8:
-            values, in_memory = np.empty(count), h5py.h5t.NATIVE_DOUBLE
+        attribute = h5py.h5a.open(self._object_id, name)
+        stored_type = attribute.get_type()
+        type_class = type(stored_type)
+        # Converting a type between HDF5 and NumPy is slow, so the common ones are spelled out.
+        dtype: Any
+        if type_class is h5py.h5t.TypeStringID and not stored_type.is_variable_str():
+            dtype = f"S{stored_type.get_size()}"
+            memory_type = stored_type
+        elif type_class is h5py.h5t.TypeVlenID and name == b"DIMENSION_LIST":
+            dtype = _REFERENCE_LISTS
+            memory_type = _REFERENCE_LISTS_IN_MEMORY
+        elif type_class is h5py.h5t.TypeFloatID and stored_type.get_size() <= 8:
+            dtype = np.float64
+            memory_type = h5py.h5t.NATIVE_DOUBLE
         else:
-            values = np.empty(count, stored.dtype)
-            in_memory = h5py.h5t.py_create(values.dtype)
-        if count:
-            found.read(values, in_memory)
+            dtype = stored_type.dtype
+            memory_type = None
+        values = np.empty(attribute.get_space().get_simple_extent_npoints(), dtype)
+        if memory_type is None:
+            memory_type = h5py.h5t.py_create(values.dtype)
+        if len(values):
+            attribute.read(values, memory_type)
         return values.ravel()
-
-    def text(self, name: bytes) -> str:
-        words = self.values(name).tolist() if name in self.names else ()
-        return "".join(w.decode(errors="replace") if type(w) is bytes else str(w) for w in words)

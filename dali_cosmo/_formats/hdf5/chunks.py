@@ -1,4 +1,4 @@
-"""Asks HDF5 for a dataset's chunk table."""
+"""Asks HDF5 where a dataset's chunks are, and makes its chunk table (see `chunk_table.py`)."""
 
 import math
 from typing import Any
@@ -10,38 +10,56 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._storage.failures import Unreadable
 
-_BLOCK = 2**16
+# HDF5 reports chunks one by one. They gather in a flat list, and go into the table in bulk.
+_MAX_PENDING_NUMBERS = 2**16
+_MAX_STORED_CHUNK_BYTES = 2**31 - 1
+# A chunk's filter mask has a bit for each filter that was skipped. It lies above the chunk's size.
+_FILTER_MASK_BITS = 0xFF
+_FILTER_MASK_SHIFT = 32
 
 
 def list_chunks(array: StoredArray, dataset: h5py.Dataset) -> Array:
-    table = np.zeros((math.prod(array.grid), 2 if array.filters else 1), np.int64)
+    """Make the chunk table of a dataset, which `array` describes."""
+    columns = 2 if array.filters else 1
+    table = np.zeros((math.prod(array.grid), columns), np.int64)
     pending: list[int] = []
-    in_each_cell = (0,) * (len(array.shape) - dataset.ndim)  # the axes of an array type
+    # An array type or a complex one adds axes that HDF5 does not count, and never cuts.
+    corner_in_cell = (0,) * (len(array.shape) - dataset.ndim)
 
-    def note(chunk: Any) -> None:  # returning anything but None would silently end the listing
-        corner, mask, address, size = chunk
-        pending.extend((address or 0, size, mask, *corner, *in_each_cell))
-        if len(pending) > _BLOCK:
-            _enter(array, table, pending)
+    def record(chunk: Any) -> None:  # returning anything but None would silently end the listing
+        corner, filter_mask, address, size = chunk
+        pending.extend((address or 0, size, filter_mask, *corner, *corner_in_cell))
+        if len(pending) > _MAX_PENDING_NUMBERS:
+            _enter_chunks(array, table, pending)
+            pending.clear()
 
-    dataset.id.chunk_iter(note)
-    _enter(array, table, pending)
+    dataset.id.chunk_iter(record)
+    _enter_chunks(array, table, pending)
     return table
 
 
-def _enter(array: StoredArray, table: Array, pending: list[int]) -> None:
-    rows = np.array(pending, np.uint64).reshape(-1, 3 + len(array.shape)).view(np.int64)
-    pending.clear()
-    places, misaligned = np.divmod(rows[:, 3:], array.chunks)
-    if misaligned.any() or rows[:, :2].min(initial=1) <= 0 or places.min(initial=0) < 0:
+def _enter_chunks(array: StoredArray, table: Array, numbers: list[int]) -> None:
+    """Check chunks and enter them in the table. Each is an address, size, mask and corner."""
+    # A damaged index may give any 64 bits. As signed numbers, the absurd ones are negative.
+    chunks = np.array(numbers, np.uint64).view(np.int64).reshape(-1, 3 + len(array.shape))
+    addresses_and_sizes = chunks[:, :2]
+    grid_positions, misalignment = np.divmod(chunks[:, 3:], array.chunks)
+    if misalignment.any() or (addresses_and_sizes <= 0).any() or (grid_positions < 0).any():
         raise Unreadable("its chunk index is damaged. Copy the file again.")
+
     grid = array.grid
-    if not (inside := places < grid).all():  # a dataset may have been shrunk
-        rows, places = rows[inside.all(1)], places[inside.all(1)]
-    addresses, sizes, masks = rows[:, :3].T
-    if sizes.max(initial=0) >= 2**31 or (not array.filters and (sizes != array.chunk_bytes).any()):
+    is_inside = grid_positions < grid
+    if not is_inside.all():  # a dataset that was shrunk may keep chunks beyond its end
+        is_kept = is_inside.all(axis=1)
+        chunks = chunks[is_kept]
+        grid_positions = grid_positions[is_kept]
+
+    addresses, sizes, filter_masks = chunks[:, :3].T
+    has_wrong_size = not array.filters and (sizes != array.chunk_bytes).any()
+    if has_wrong_size or (sizes > _MAX_STORED_CHUNK_BYTES).any():
         raise Unreadable("its chunk index gives impossible sizes. Copy the file again.")
-    numbers = np.ravel_multi_index(tuple(places.T), grid)
-    table[numbers, 0] = addresses
+
+    rows = np.ravel_multi_index(tuple(grid_positions.T), grid)
+    table[rows, 0] = addresses
     if array.filters:
-        table[numbers, 1] = sizes | (masks & 0xFF) << 32
+        table[rows, 1] = sizes | ((filter_masks & _FILTER_MASK_BITS) << _FILTER_MASK_SHIFT)

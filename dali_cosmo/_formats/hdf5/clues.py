@@ -1,114 +1,158 @@
-"""What a file declares about its datasets' axes: The Well, openPMD, netCDF and dimension scales."""
+"""Finds clues to a dataset's axes for `inspect --spec`: from The Well, openPMD or its scales."""
 
 import contextlib
-import posixpath
+from collections.abc import Mapping
 from typing import Any
 
 import h5py
 import numpy as np
 
-from dali_cosmo._formats.cf.coordinates import NAMING_OTHERS, cell_size, clues_of, rounded
+from dali_cosmo._formats.cf.clues import (
+    DEFAULT_CELL_SIZE,
+    clues_of_coordinate,
+    clues_of_variable,
+    measure_cell_size,
+    round_cell_size,
+)
+from dali_cosmo._formats.cf.variables import axis_letter
 from dali_cosmo._formats.declaration import UNKNOWN, Clues, Dimension
-from dali_cosmo._formats.hdf5 import the_well
-from dali_cosmo._formats.hdf5.attributes import Attributes
-from dali_cosmo._formats.hdf5.dimensions import NO_VARIABLE, letter_of, words_of
+from dali_cosmo._formats.hdf5.attributes import Hdf5Attributes
+from dali_cosmo._formats.hdf5.the_well import FIELD_GROUPS, read_words, well_file
+from dali_cosmo._formats.hdf5.variables import (
+    NO_COORDINATES,
+    OPENPMD_CELL_CENTRE,
+    Hdf5Variable,
+    resolve_beside,
+)
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 
 
 class ClueFinder:
-    """Looks up the datasets of one open file."""
+    """Finds the clues of the datasets in one open file. What cannot be read gives none."""
 
-    def __init__(self, file: h5py.File) -> None:
-        self._known: dict[str, Clues] = {}
-        if the_well.FIELD_GROUPS[0] in file:
+    def __init__(self, file: h5py.File, datasets: Mapping[str, h5py.Dataset]) -> None:
+        """`datasets` are all that the file has, by path."""
+        self._well_clues: dict[str, Clues] = {}
+        if FIELD_GROUPS[0] in file:
             with contextlib.suppress(Unreadable, *LIBRARY_ERRORS):
-                self._known = _of_the_well(file)
+                self._well_clues = _read_well_clues(file)
         self._is_openpmd = "openPMD" in file.attrs
-        self._describing: set[str] = set()
+        self._grid_paths = set()  # of the datasets that only describe the grid of others
+        for path, dataset in datasets.items():
+            with contextlib.suppress(*LIBRARY_ERRORS):
+                for name in Hdf5Attributes(dataset.id).grid_variables():
+                    self._grid_paths.add(resolve_beside(path, name))
 
-    def note(self, path: str, dataset: h5py.Dataset) -> None:
-        """Learn which others only describe this dataset's grid. Do so for all, before `of`."""
-        with contextlib.suppress(*LIBRARY_ERRORS):
-            own = Attributes(dataset.id)
-            for name in " ".join(map(own.text, NAMING_OTHERS)).split():
-                self._describing.add(posixpath.normpath(posixpath.join(f"/{path}", "..", name))[1:])
-
-    def of(self, path: str, dataset: h5py.Dataset) -> Clues:
-        if path in self._known:
-            return self._known[path]
-        with contextlib.suppress(*LIBRARY_ERRORS):  # what cannot be read declares nothing
-            for record in (dataset, dataset.parent) if self._is_openpmd else (dataset,):
-                if "axisLabels" in record.attrs:
-                    return _of_openpmd(record, dataset)
-            clues = _of_dimensions(path, dataset)
-            return clues._replace(is_coordinate=True) if path in self._describing else clues
-        return Clues()
-
-
-def _of_the_well(file: h5py.File) -> dict[str, Clues]:
-    well, origin = the_well.well_file(file), "The Well's attributes"
-    names = the_well.words(file["dimensions"], "spatial_dims")
-    is_cartesian = _text(file, "grid_type") in ("cartesian", "") and set(names) <= set("xyz")
-    periodic = "".join(sorted(well.periodic))
-    sizes = tuple(_cell_size(file["dimensions"].get(name)) for name in names)
-    known = {
-        each.path: Clues(origin, each.axes, is_cartesian, sizes, periodic, has_components=True)
-        for each in well.quantities
-    }
-    if "dimensions/time" in file:
-        known["dimensions/time"] = Clues(origin, "nt"[-file["dimensions/time"].ndim :])
-    return known
+    def find_clues(self, path: str, dataset: h5py.Dataset) -> Clues:
+        """Give the clues of the first convention that covers the dataset."""
+        if path in self._well_clues:
+            return self._well_clues[path]
+        try:
+            if "axisLabels" in dataset.attrs:
+                return _read_openpmd_clues(dataset, dataset)
+            if self._is_openpmd and "axisLabels" in dataset.parent.attrs:
+                return _read_openpmd_clues(dataset.parent, dataset)
+            clues = _read_scale_clues(path, dataset)
+        except LIBRARY_ERRORS:
+            return Clues()
+        if path in self._grid_paths:
+            return clues._replace(is_coordinate=True)
+        return clues
 
 
-def _of_openpmd(record: Any, dataset: h5py.Dataset) -> Clues:
-    labels = the_well.words(record, "axisLabels")
-    sizes = list(map(rounded, np.resize(record.attrs.get("gridSpacing", 1), len(labels))))
-    if _text(record, "dataOrder") == "F":  # Fortran lists the fastest axis first
-        labels, sizes = labels[::-1], sizes[::-1]
+def _read_well_clues(file: h5py.File) -> dict[str, Clues]:
+    """Give the clues of all the datasets in a file of The Well, by path."""
+    origin = "The Well's attributes"
+    well = well_file(file)
+    dimensions = file["dimensions"]
+    names = read_words(dimensions, "spatial_dims")
+    common = Clues(
+        origin,
+        is_cartesian=_is_cartesian(_read_text(file, "grid_type"), names),
+        cell_sizes=tuple(_cell_size(dimensions.get(name)) for name in names),
+        periodic="".join(sorted(well.periodic)),
+        has_components=True,
+    )
+    clues = {quantity.path: common._replace(axes=quantity.axes) for quantity in well.quantities}
+    if "time" in dimensions:
+        time_axes = "t" if dimensions["time"].ndim == 1 else "nt"
+        clues["dimensions/time"] = Clues(origin, time_axes)
+    return clues
+
+
+def _read_openpmd_clues(record: Any, dataset: h5py.Dataset) -> Clues:
+    """`record` has openPMD's attributes: it is the dataset, or for a component its group."""
+    labels = read_words(record, "axisLabels")
+    spacings = np.resize(record.attrs.get("gridSpacing", DEFAULT_CELL_SIZE), len(labels))
+    cell_sizes = [round_cell_size(spacing) for spacing in spacings]
+    if _read_text(record, "dataOrder") == "F":  # Fortran lists the fastest axis first
+        labels.reverse()
+        cell_sizes.reverse()
     if len(labels) != dataset.ndim:
         return Clues()
-    is_cartesian = _text(record, "geometry") in ("cartesian", "") and set(labels) <= set("xyz")
-    position = np.ravel(dataset.attrs.get("position", 0.5))
+    is_cartesian = _is_cartesian(_read_text(record, "geometry"), labels)
+    position_in_cell = np.ravel(dataset.attrs.get("position", OPENPMD_CELL_CENTRE)).tolist()
     return Clues(
-        f"openPMD's axisLabels ({', '.join(labels)})",
-        "".join(labels) if is_cartesian else UNKNOWN * len(labels),
-        is_cartesian,
-        tuple(sizes),
-        is_staggered=len(set(position.tolist())) > 1,
+        origin=f"openPMD's axisLabels ({', '.join(labels)})",
+        axes="".join(labels) if is_cartesian else UNKNOWN * len(labels),
+        is_cartesian=is_cartesian,
+        cell_sizes=tuple(cell_sizes),
+        is_staggered=len(set(position_in_cell)) > 1,
     )
 
 
-def _of_dimensions(path: str, dataset: h5py.Dataset) -> Clues:
-    if _text(dataset, "CLASS") == "DIMENSION_SCALE":
-        letter = _letter(path, dataset) if dataset.ndim == 1 else ""
-        is_empty = _text(dataset, "NAME").startswith(NO_VARIABLE)
-        return Clues(
-            "the dimension's name", letter, is_coordinate=True, is_empty_dimension=is_empty
-        )
-    if not {"DIMENSION_LIST", "DIMENSION_LABELS"} & dataset.attrs.keys():
+def _read_scale_clues(path: str, dataset: h5py.Dataset) -> Clues:
+    """Give the clues from dimension scales and labels, as netCDF-4 has them."""
+    if _read_text(dataset, "CLASS") == "DIMENSION_SCALE":
+        letter = ""
+        if dataset.ndim == 1:
+            letter = axis_letter(_base_name(path), Hdf5Variable(dataset.id))
+        return clues_of_coordinate(letter, is_empty=_lacks_coordinates(dataset))
+    if "DIMENSION_LIST" not in dataset.attrs and "DIMENSION_LABELS" not in dataset.attrs:
         return Clues()
-    dimensions, sizes = [], []
-    for dimension in dataset.dims:
-        scale = dimension[0] if len(dimension) else None
-        name = dimension.label or ("" if scale is None else scale.name.rpartition("/")[2])
-        letter, words = _letter(name, scale), () if scale is None else words_of(scale.id)
-        dimensions.append(Dimension(name, letter, words=words))
-        sizes.append(_cell_size(scale) if letter in "xyz" else None)
-    return clues_of(dimensions, sizes, Attributes(dataset.id))
+
+    dimensions = []
+    cell_sizes = []
+    for axis in dataset.dims:
+        scale = axis[0] if len(axis) else None
+        dimension = _read_dimension(axis.label, scale)
+        dimensions.append(dimension)
+        cell_sizes.append(_cell_size(scale) if dimension.letter in "xyz" else None)
+    return clues_of_variable(dimensions, cell_sizes, Hdf5Attributes(dataset.id))
+
+
+def _read_dimension(label: str, scale: h5py.Dataset | None) -> Dimension:
+    """Make the dimension of an axis, which may have a label and may have a scale."""
+    if scale is None:
+        return Dimension(label, axis_letter(_base_name(label), None))
+    name = label or _base_name(scale.name)
+    coordinate = Hdf5Variable(scale.id)
+    words = coordinate.as_dimension("", UNKNOWN).words
+    return Dimension(name, axis_letter(_base_name(name), coordinate), words=words)
 
 
 def _cell_size(coordinates: h5py.Dataset | None) -> float | None:
-    """1 if there are no coordinates to tell."""
-    if coordinates is None or _text(coordinates, "NAME").startswith(NO_VARIABLE):
-        return 1
+    if coordinates is None or _lacks_coordinates(coordinates):
+        return DEFAULT_CELL_SIZE
     if coordinates.ndim != 1 or len(coordinates) < 2:
-        return 1
-    return cell_size(coordinates[()])
+        return DEFAULT_CELL_SIZE
+    return measure_cell_size(coordinates[()])
 
 
-def _letter(name: str, scale: h5py.Dataset | None) -> str:
-    return letter_of(name.rpartition("/")[2], None if scale is None else scale.id)
+def _is_cartesian(geometry: str, axis_names: list[str]) -> bool:
+    return geometry in ("cartesian", "") and set(axis_names) <= {"x", "y", "z"}
 
 
-def _text(holder: Any, name: str) -> str:
-    return "".join(the_well.words(holder, name)) if name in holder.attrs else ""
+def _lacks_coordinates(scale: h5py.Dataset) -> bool:
+    """Whether a scale is only netCDF's stand-in for a dimension without coordinates."""
+    return _read_text(scale, "NAME").startswith(NO_COORDINATES)
+
+
+def _base_name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _read_text(owner: Any, name: str) -> str:
+    if name not in owner.attrs:
+        return ""
+    return "".join(read_words(owner, name))

@@ -1,4 +1,8 @@
-"""Asks h5py, once, how a dataset is stored, and decides whether we can read its bytes ourselves."""
+"""Asks h5py, once, how a dataset is stored, and decides whether the read kernel can decode it.
+
+A file may have a hundred thousand datasets. So a contiguous one is described with few calls, and
+only with h5py's low-level ones.
+"""
 
 import contextlib
 import functools
@@ -10,59 +14,74 @@ import h5py
 import numpy as np
 
 from dali_cosmo._arrays import RANK
-from dali_cosmo._formats.hdf5 import libhdf5, virtual
-from dali_cosmo._formats.hdf5.attributes import Attributes
+from dali_cosmo._formats.hdf5 import libhdf5
 from dali_cosmo._formats.hdf5.chunks import list_chunks
-from dali_cosmo._formats.hdf5.dimensions import Dimensions
-from dali_cosmo._formats.hdf5.elsewhere import locate, opened_source, other_files, source_names
-from dali_cosmo._formats.hdf5.files import file_name_of, find_dataset_id
-from dali_cosmo._formats.hdf5.filters import StoredFilter, filters_in, load_filters
-from dali_cosmo._formats.stored_array import StoredArray, grid_of
+from dali_cosmo._formats.hdf5.files import file_name_of
+from dali_cosmo._formats.hdf5.filters import StoredFilter, list_filters, load_filters
+from dali_cosmo._formats.hdf5.links import find_dataset_id
+from dali_cosmo._formats.hdf5.other_files import (
+    list_other_files,
+    list_sources,
+    locate_source_file,
+    open_source,
+)
+from dali_cosmo._formats.hdf5.variables import Hdf5Declarations, Hdf5Variable
+from dali_cosmo._formats.hdf5.virtual import read_mappings
+from dali_cosmo._formats.stored_array import MAX_CHUNK_BYTES, StoredArray, grid_of, real_type
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.stores.registry import store_of
 from dali_cosmo._storage.versions import FileVersion
 
 _MAX_CHUNKS = 2**28
-_MAX_CHUNK_BYTES = 2**30
-_FEW_CHUNKS = 1024
-_COMPLEX_PARTS = (("r", "i"), ("re", "im"), ("real", "imag"))
+_MAX_CHUNKS_LISTED_AT_ONCE = 1024
+# What h5py, MATLAB and others call the two fields of a complex number.
+_COMPLEX_FIELD_NAMES = (("r", "i"), ("re", "im"), ("real", "imag"))
 
-StampOf = Callable[[str], FileVersion]
+VersionOf = Callable[[str], FileVersion]  # gives a file's version by its path, and may record it
 
 
 def describe(file: h5py.File, name: str, with_chunks: bool = False) -> StoredArray:
-    """How a dataset is stored. `with_chunks` lists its chunks too, if few, to save a reopening."""
-    return described(
-        file_name_of(file.id), name, find_dataset_id(file, name), with_chunks, FileVersion.of
-    )
+    """Describe the dataset of this name, as `describe_dataset` does, given only its file."""
+    path = file_name_of(file.id)
+    return describe_dataset(path, name, find_dataset_id(file, name), FileVersion.of, with_chunks)
 
 
-def described(
-    path: str, name: str, stored: h5py.h5d.DatasetID, with_chunks: bool, version_of: StampOf
+def describe_dataset(
+    path: str, name: str, dataset_id: h5py.h5d.DatasetID, version_of: VersionOf, with_chunks: bool
 ) -> StoredArray:
+    """Describe how a dataset is stored, which was opened as `name` in the file at `path`.
+
+    `with_chunks` lists its chunks too if they are few, which saves opening the file again.
+    """
     try:
-        return _describe(path, name, stored, with_chunks, version_of)
+        return _describe(path, name, dataset_id, version_of, with_chunks)
     except Unreadable as error:
         raise Unreadable(f"{name} {error}") from None
 
 
 def _describe(
-    path: str, name: str, stored: h5py.h5d.DatasetID, with_chunks: bool, version_of: StampOf
+    path: str, name: str, dataset_id: h5py.h5d.DatasetID, version_of: VersionOf, with_chunks: bool
 ) -> StoredArray:
-    # Use few h5py calls, and only low-level ones: a file may have a hundred thousand datasets.
-    if (shape := stored.shape) is None:
+    shape = dataset_id.shape
+    if shape is None:
         raise Unreadable("is an empty placeholder, with no shape. Name another dataset.")
-    dtype, obstacle = _number_type(stored.get_type().encode())
-    shape, dtype = shape + dtype.shape, dtype.base  # an array type gives the last axes, as in h5py
-    file_versions = tuple(map(version_of, dict.fromkeys([file_name_of(stored), path])))
-    if not all(shape) or len(shape) >= RANK:
-        obstacle = obstacle or (f"over {RANK - 1} axes" if all(shape) else "no values")
-    # Only contiguous storage in the file itself has an offset. In a file with a user block, a
-    # dataset that was never written reports a false one, so check the stored size too.
-    offset, nbytes = 0 if obstacle else stored.get_offset(), math.prod(shape) * dtype.itemsize
-    offset = offset if offset and stored.get_storage_size() == nbytes else 0
-    if offset and offset + nbytes > file_versions[0].size:
-        raise Unreadable(f"ends at byte {offset + nbytes:,}, past the end of the file.")
+    cell_type, obstacle = _decode_number_type(dataset_id.get_type().encode())
+    shape += cell_type.shape  # an array type gives the last axes, as in h5py
+    dtype = cell_type.base
+    if obstacle is None and not all(shape):
+        obstacle = "no values"
+    elif obstacle is None and len(shape) >= RANK:
+        obstacle = f"over {RANK - 1} axes"
+
+    holding_path = file_name_of(dataset_id)  # another file, if `name` is an external link
+    file_versions: tuple[FileVersion, ...] = (version_of(holding_path),)
+    if holding_path != path:
+        file_versions += (version_of(path),)
+
+    offset = 0
+    if obstacle is None:
+        nbytes = math.prod(shape) * dtype.itemsize
+        offset = _find_contiguous_offset(dataset_id, nbytes, file_versions[0].size)
     array = StoredArray(
         path=path,
         name=name,
@@ -71,144 +90,200 @@ def _describe(
         typestr=dtype.str,
         obstacle=obstacle,
         offset=offset,
-        is_self_contained=len(file_versions) == 1,
+        is_self_contained=holding_path == path,
         fill="00" * dtype.itemsize,  # unused where every byte is written
     )
     if offset:
         return array
-    return _with_storage(array, h5py.Dataset(stored, readonly=True), with_chunks, version_of)
 
-
-def _with_storage(
-    array: StoredArray, dataset: h5py.Dataset, with_chunks: bool, version_of: StampOf
-) -> StoredArray:
-    properties = dataset.id.get_create_plist()
-    layout, is_external = properties.get_layout(), properties.get_external_count() > 0
-    is_virtual = layout == h5py.h5d.VIRTUAL
-    in_each_cell = array.shape[dataset.id.rank :]
-    chunks = properties.get_chunk() + in_each_cell if layout == h5py.h5d.CHUNKED else ()
-    has_own_fill = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
-    filters = tuple(filters_in(properties))
-    if not all(h5py.h5z.filter_avail(each.id) for each in filters):
-        load_filters(dataset)
-    obstacle = array.obstacle
-    if layout == h5py.h5d.COMPACT or is_external:
-        obstacle = "external storage" if is_external else "compact storage"
-    elif in_each_cell and (is_virtual or has_own_fill):
-        obstacle = "array type that is virtual, or has a fill value"
-    elif chunks:
-        obstacle = obstacle or _chunk_obstacle(dataset, array, chunks, filters)
-    elif not is_virtual:
-        obstacle = obstacle or "never written"
-    array = array.but(
-        obstacle=obstacle,
-        chunks=chunks,
-        filters=tuple(each.as_filter() for each in filters),
-        fill=_fill_value(properties, array) if has_own_fill and not in_each_cell else array.fill,
-        is_self_contained=array.is_self_contained and not (is_virtual or is_external),
-    )
-    if is_virtual and not obstacle:
-        array = _with_sources(array, dataset, with_chunks, version_of)
-    if array.obstacle and not array.is_self_contained:
-        others = tuple(map(version_of, dict.fromkeys(other_files(dataset))))
-        return array.but(other_file_versions=others)
-    if with_chunks and chunks and not obstacle and math.prod(array.grid) <= _FEW_CHUNKS:
+    dataset = h5py.Dataset(dataset_id, readonly=True)
+    array, is_virtual = _add_layout(array, dataset)
+    if is_virtual and not array.obstacle:
+        return _add_sources(array, dataset, version_of, with_chunks)
+    if array.obstacle:
+        return _add_other_files(array, dataset, version_of)
+    if with_chunks and math.prod(array.grid) <= _MAX_CHUNKS_LISTED_AT_ONCE:
         with contextlib.suppress(Unreadable, *LIBRARY_ERRORS):  # its first read will say why
             return array.but(chunk_table=list_chunks(array, dataset))
     return array
 
 
-def _with_sources(
-    array: StoredArray, dataset: h5py.Dataset, with_chunks: bool, version_of: StampOf
-) -> StoredArray:
-    def through_h5py(what: str) -> StoredArray:
-        return array.but(obstacle=f"virtual dataset {what}")
+def _find_contiguous_offset(dataset_id: h5py.h5d.DatasetID, nbytes: int, file_size: int) -> int:
+    """Find where a dataset's bytes begin, if they lie together in its file. Otherwise give 0."""
+    offset: int | None = dataset_id.get_offset()
+    # In a file with a user block, a dataset that was never written reports a false offset.
+    if not offset or dataset_id.get_storage_size() != nbytes:
+        return 0
+    if offset + nbytes > file_size:
+        raise Unreadable(f"ends at byte {offset + nbytes:,}, past the end of the file.")
+    return offset
 
-    sources = {}
-    for file_name, name in source_names(dataset, None):
-        with opened_source(dataset, file_name, name, 0) as source:
-            if source.is_virtual or source.dtype != dataset.dtype or source.ndim >= RANK:
-                return through_h5py("over a virtual source, or one of another type")
-            path = store_of(found_at := locate(dataset, file_name)).absolute(found_at)
-            found = _describe(path, name.strip("/"), source.id, with_chunks, version_of)
-            declared = Dimensions(source.file).declared(
-                found.name, source.id, Attributes(source.id)
-            )
-        file_versions = tuple(dict.fromkeys(found.file_versions + array.file_versions))
-        sources[file_name, name] = found.but(file_versions=file_versions, declared=declared)
-    mappings = virtual.plain_mappings(dataset, {key: each.shape for key, each in sources.items()})
-    if mappings is None:
-        return through_h5py("with selections that interleave, overlap, reshape or are unlimited")
-    others = (
-        file_version
-        for each in sources.values()
-        for file_version in each.file_versions + each.other_file_versions
+
+def _add_layout(array: StoredArray, dataset: h5py.Dataset) -> tuple[StoredArray, bool]:
+    """Add the chunks, filters and fill value of a dataset that is not plainly contiguous.
+
+    Also tells whether it is virtual. If it is neither that nor chunked, it gets an obstacle.
+    """
+    properties = dataset.id.get_create_plist()
+    layout = properties.get_layout()
+    is_virtual = layout == h5py.h5d.VIRTUAL
+    is_external = properties.get_external_count() > 0
+    has_fill = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    cell_shape = array.shape[dataset.id.rank :]  # of an array type or a complex one
+    chunks: tuple[int, ...] = ()
+    if layout == h5py.h5d.CHUNKED:
+        chunks = properties.get_chunk() + cell_shape
+    filters = list_filters(properties)
+    if not all(h5py.h5z.filter_avail(stored.id) for stored in filters):
+        load_filters(dataset)
+
+    obstacle: str | None
+    if is_external:
+        obstacle = "external storage"
+    elif layout == h5py.h5d.COMPACT:
+        obstacle = "compact storage"
+    elif cell_shape and (is_virtual or has_fill):
+        obstacle = "array type that is virtual, or has a fill value"
+    elif array.obstacle or is_virtual:
+        obstacle = array.obstacle
+    elif chunks:
+        obstacle = _find_chunk_obstacle(dataset, array, chunks, filters)
+    else:
+        obstacle = "never written"
+
+    fill = array.fill
+    if has_fill and not cell_shape:
+        fill_value = np.zeros(1, array.dtype)
+        properties.get_fill_value(fill_value)
+        fill = fill_value.tobytes().hex()
+    array = array.but(
+        obstacle=obstacle,
+        chunks=chunks,
+        filters=tuple(stored.as_filter() for stored in filters),
+        fill=fill,
+        is_self_contained=array.is_self_contained and not is_virtual and not is_external,
     )
-    return array.but(
-        sources=tuple(sources.values()),
-        mappings=mappings,
-        other_file_versions=tuple(dict.fromkeys(others)),
-    )
+    return array, is_virtual
 
 
-@functools.lru_cache(64)
-def _number_type(encoded: bytes) -> tuple[np.dtype[Any], str | None]:
-    """The NumPy type, and why h5py must read the data if its bits are not laid out as NumPy's."""
-    stored_type = h5py.h5t.decode(encoded)
-    try:
-        dtype: np.dtype[Any] = stored_type.dtype
-    except (TypeError, ValueError) as error:
-        raise Unreadable(f"has a type that NumPy lacks: {error}.") from None
-    numbers = _as_pairs(dtype.base) or dtype.base
-    if numbers.base.kind not in "biuf":
-        kinds = {"S": "strings", "O": "strings, references or ragged rows"}
-        kind = "compound records" if dtype.names else kinds.get(dtype.kind, f"the type {dtype}")
-        raise Unreadable(f"holds {kind}, not numbers. Name a numeric dataset.")
-    is_usual = stored_type.equal(h5py.h5t.py_create(dtype, logical=True))
-    obstacle = None if is_usual else f"unusual number type, which HDF5 converts to {dtype.base}"
-    return np.dtype((numbers.base, dtype.shape + numbers.shape)), obstacle
-
-
-def _as_pairs(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
-    """A complex type as an array type of two. MATLAB and others name the parts in their own way."""
-    if dtype.kind == "c":
-        return np.dtype((np.zeros(0, dtype).real.dtype, 2))
-    if tuple(name.lower() for name in dtype.names or ()) in _COMPLEX_PARTS and dtype.names:
-        is_packed = dtype == np.dtype([(name, dtype[0]) for name in dtype.names])
-        return np.dtype((dtype[0], 2)) if is_packed else None
-    return None
-
-
-def _fill_value(properties: h5py.h5p.PropDCID, array: StoredArray) -> str:
-    properties.get_fill_value(fill := np.zeros(1, array.dtype))
-    return fill.tobytes().hex()
-
-
-def _chunk_obstacle(
-    dataset: h5py.Dataset,
-    array: StoredArray,
-    chunks: tuple[int, ...],
-    filters: tuple[StoredFilter, ...],
+def _find_chunk_obstacle(
+    dataset: h5py.Dataset, array: StoredArray, chunks: tuple[int, ...], filters: list[StoredFilter]
 ) -> str | None:
+    """Say why the read kernel cannot find or decode a dataset's chunks, if it cannot."""
     itemsize = array.dtype.itemsize
-    cell = itemsize * math.prod(array.shape[dataset.id.rank :])
-    for each in filters:
-        if not each.is_plain(cell):
-            return f"{each.name} filter"
-    if len({each.id for each in filters}) < len(filters):
+    cell_bytes = itemsize * math.prod(array.shape[dataset.id.rank :])
+    for stored in filters:
+        if not stored.matches_codec(cell_bytes):
+            return f"{stored.name} filter"
+    if len({stored.id for stored in filters}) < len(filters):
         return "a filter applied twice"
+
     if not hasattr(dataset.id, "chunk_iter"):
         return "this HDF5 cannot list chunks"
     if h5py.version.hdf5_version_tuple < (1, 14, 4) and dataset.file.userblock_size:
         return "user block, which this HDF5 leaves out of chunk addresses"
-    unlimited = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
-    if len(unlimited) == 1 and unlimited[0] > 0 and libhdf5.may_have_extensible_index(dataset):
+    unlimited_axes = [axis for axis, size in enumerate(dataset.maxshape) if size is None]
+    grows_on_later_axis = len(unlimited_axes) == 1 and unlimited_axes[0] > 0
+    if grows_on_later_axis and libhdf5.may_have_extensible_index(dataset):
         return "one unlimited axis that is not the first, for which HDF5 lists chunks wrongly"
-    has_edges = any(size % chunk for size, chunk in zip(array.shape, chunks, strict=True))
-    if filters and has_edges and libhdf5.may_leave_edges_unfiltered(dataset):
+    has_partial_chunks = any(size % chunk for size, chunk in zip(array.shape, chunks, strict=True))
+    if filters and has_partial_chunks and libhdf5.may_leave_edges_unfiltered(dataset):
         return "edge chunks stored unfiltered"
+
     if math.prod(grid_of(array.shape, chunks)) > _MAX_CHUNKS:
         return f"over {_MAX_CHUNKS:,} chunks"
-    if math.prod(chunks) * itemsize > _MAX_CHUNK_BYTES:
+    if math.prod(chunks) * itemsize > MAX_CHUNK_BYTES:
         return "chunks of over 1 GiB"
     return None
+
+
+def _add_sources(
+    array: StoredArray, dataset: h5py.Dataset, version_of: VersionOf, with_chunks: bool
+) -> StoredArray:
+    """Add a virtual dataset's sources and mappings, or an obstacle if only HDF5 can follow them."""
+
+    def leave_to_h5py(reason: str) -> StoredArray:
+        return _add_other_files(
+            array.but(obstacle=f"virtual dataset {reason}"), dataset, version_of
+        )
+
+    sources = {}
+    for source_name in list_sources(dataset):
+        name = source_name.dataset.strip("/")
+        with open_source(dataset, source_name) as opened:
+            if opened.is_virtual or opened.dtype != dataset.dtype or opened.ndim >= RANK:
+                return leave_to_h5py("over a virtual source, or one of another type")
+            located = locate_source_file(dataset, source_name.file)
+            path = store_of(located).absolute(located)
+            source = _describe(path, name, opened.id, version_of, with_chunks)
+            declared = Hdf5Declarations(opened.file).read_declaration(name, Hdf5Variable(opened.id))
+        # The virtual dataset's files count among those that link to the source.
+        file_versions = tuple(dict.fromkeys(source.file_versions + array.file_versions))
+        sources[source_name] = source.but(file_versions=file_versions, declared=declared)
+
+    mappings = read_mappings(dataset, {name: source.shape for name, source in sources.items()})
+    if mappings is None:
+        return leave_to_h5py("with selections that interleave, overlap, reshape or are unlimited")
+    source_versions: list[FileVersion] = []
+    for source in sources.values():
+        source_versions += source.file_versions + source.other_file_versions
+    return array.but(
+        sources=tuple(sources.values()),
+        mappings=mappings,
+        other_file_versions=tuple(dict.fromkeys(source_versions)),
+    )
+
+
+def _add_other_files(
+    array: StoredArray, dataset: h5py.Dataset, version_of: VersionOf
+) -> StoredArray:
+    """For a dataset that h5py reads: add the versions of any other files that it will read."""
+    if array.is_self_contained:
+        return array
+    paths = dict.fromkeys(list_other_files(dataset))
+    return array.but(other_file_versions=tuple(version_of(path) for path in paths))
+
+
+@functools.lru_cache(64)
+def _decode_number_type(encoded_type: bytes) -> tuple[np.dtype[Any], str | None]:
+    """Give NumPy's type for one cell, and an obstacle if the stored bits are laid out otherwise.
+
+    A complex number is given as an array type of two floats. Converting a type is slow, so this
+    is cached by the type's encoding.
+    """
+    stored_type = h5py.h5t.decode(encoded_type)
+    try:
+        dtype: np.dtype[Any] = stored_type.dtype
+    except (TypeError, ValueError) as error:
+        raise Unreadable(f"has a type that NumPy lacks: {error}.") from None
+    number_type = _complex_as_pair(dtype.base)
+    if number_type.base.kind not in "biuf":
+        raise Unreadable(f"holds {_name_contents(dtype)}, not numbers. Name a numeric dataset.")
+    cell_type = np.dtype((number_type.base, dtype.shape + number_type.shape))
+    if not stored_type.equal(h5py.h5t.py_create(dtype, logical=True)):
+        return cell_type, f"unusual number type, which HDF5 converts to {dtype.base}"
+    return cell_type, None
+
+
+def _complex_as_pair(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Turn a complex type, or a record that is one, into an array type of two. Others stay."""
+    if dtype.kind == "c":
+        return np.dtype((real_type(dtype), 2))
+    names = dtype.names or ()
+    if tuple(name.lower() for name in names) in _COMPLEX_FIELD_NAMES:
+        part_type = dtype[0]
+        two_equal_parts_without_padding = np.dtype([(name, part_type) for name in names])
+        if dtype == two_equal_parts_without_padding:
+            return np.dtype((part_type, 2))
+    return dtype
+
+
+def _name_contents(dtype: np.dtype[Any]) -> str:
+    """Say in words what a type holds that is not a number."""
+    if dtype.names:
+        return "compound records"
+    if dtype.kind == "S":
+        return "strings"
+    if dtype.kind == "O":
+        return "strings, references or ragged rows"
+    return f"the type {dtype}"

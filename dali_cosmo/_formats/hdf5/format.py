@@ -1,4 +1,4 @@
-"""An open HDF5 file, behind the seam that all formats share."""
+"""The `Format` of HDF5 and netCDF-4 files."""
 
 import contextlib
 import functools
@@ -10,146 +10,181 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import suggest
-from dali_cosmo._formats.cf.packing import ATTRIBUTES
+from dali_cosmo._formats.cf.packing import PACKING_ATTRIBUTES
 from dali_cosmo._formats.cf.units import are_same
 from dali_cosmo._formats.declaration import Declaration
-from dali_cosmo._formats.format import DatasetInfo, Format, only_dataset
-from dali_cosmo._formats.hdf5 import label_values, libhdf5, netcdf, through_h5py
-from dali_cosmo._formats.hdf5.attributes import Attributes
+from dali_cosmo._formats.format import DatasetInfo, Format, find_only_dataset
+from dali_cosmo._formats.hdf5 import label_values, libhdf5, through_h5py
 from dali_cosmo._formats.hdf5.chunks import list_chunks
-from dali_cosmo._formats.hdf5.describe import described
-from dali_cosmo._formats.hdf5.dimensions import Dimensions
-from dali_cosmo._formats.hdf5.elsewhere import opened_source, source_names
-from dali_cosmo._formats.hdf5.files import (
-    InAStore,
-    file_name_of,
+from dali_cosmo._formats.hdf5.describe import describe_dataset
+from dali_cosmo._formats.hdf5.files import RemoteHdf5File, file_name_of, open_file
+from dali_cosmo._formats.hdf5.filters import load_filters
+from dali_cosmo._formats.hdf5.links import (
     find_dataset,
     find_dataset_id,
-    open_file,
-    paths_in,
-    require_in_own_file,
+    follow_link,
+    list_paths,
+    refuse_external_links,
 )
-from dali_cosmo._formats.hdf5.listing import listed_datasets
-from dali_cosmo._formats.packing import Packing, Unpacking
+from dali_cosmo._formats.hdf5.listing import list_datasets
+from dali_cosmo._formats.hdf5.other_files import list_sources, open_source
+from dali_cosmo._formats.hdf5.packing import (
+    attach_packing,
+    is_netcdf,
+    read_packing,
+    read_shared_source_packing,
+)
+from dali_cosmo._formats.hdf5.variables import Hdf5Declarations, Hdf5Variable
+from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table
 from dali_cosmo._spec.paths import natural_order, scheme_of
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.versions import FileVersion
 
-_STORAGE_ATTRIBUTES = (*map(bytes.decode, ATTRIBUTES), "_Netcdf4Dimid")
+# These only say how a dataset is stored, so `inspect` does not offer them as labels.
+_STORAGE_ATTRIBUTES = {name.decode() for name in PACKING_ATTRIBUTES} | {"_Netcdf4Dimid"}
 
 
 class Hdf5(Format):
+    """An open HDF5 file, which may be netCDF-4."""
+
     suffixes = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nc4")
-    has_paths, library, lock = True, "h5py", libhdf5.lock
+    has_paths = True
+    library = "h5py"
+    lock = libhdf5.lock
 
     def __init__(self, path: str) -> None:
-        self._far = InAStore(path) if scheme_of(path) else None
-        self._file = open_file(path, self._far)
+        self._remote = RemoteHdf5File(path) if scheme_of(path) else None
+        self._file = open_file(path, self._remote)
         super().__init__(file_name_of(self._file.id))
-        self._dimensions = Dimensions(self._file)
-        self._datasets: dict[str, h5py.Dataset] = {}  # each keeps its cache of chunks
+        self._declarations = Hdf5Declarations(self._file)
+        # Those that `read` has opened. They stay open, since each has its own cache of chunks.
+        self._datasets: dict[str, h5py.Dataset] = {}
 
     def close(self) -> None:
         self._file.close()
-        if self._far and self._far.failure:
-            raise self._far.failure
+        if self._remote and self._remote.failure:  # HDF5 may have carried on after a failed request
+            raise self._remote.failure
 
     def paths(self, most_slashes: float = math.inf) -> Iterator[str]:
-        return paths_in(self._file, most_slashes)
+        return list_paths(self._file, most_slashes)
 
     def array(self, name: str, unpacking: Unpacking) -> StoredArray:
-        name = name or self._only_dataset()
-        stored, declared, packing = self._dataset(name, unpacking)
-        array = described(self.path, name, stored, True, self._version_of)
-        if unpacking.is_on and array.obstacle and _is_virtual(stored):
-            declared = _with_sources_units(declared, stored)
-        array = array.but(declared=declared) if declared else array
-        return netcdf.with_packing(array, stored, packing, unpacking) if unpacking.is_on else array
+        name = name or self._require_only_dataset()
+        variable = self._open_variable(name)
+        declared = self._declarations.read_declaration(name, variable)
+        packing = read_packing(variable, self._is_netcdf, unpacking)
+        array = describe_dataset(self.path, name, variable.id, self._version_of, with_chunks=True)
+        if unpacking.is_on and array.obstacle and _is_virtual(variable.id):
+            declared = _inherit_source_units(declared, variable.id)
+        if declared:
+            array = array.but(declared=declared)
+        if unpacking.is_on:
+            array = attach_packing(array, variable.id, packing, unpacking)
+        return array
 
     def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
-        name = name or self._only_dataset()
-        stored, declared, packing = self._dataset(name, unpacking)
-        table = label_values.dataset(self.path, name, stored, selection, self._version_of)
-        if _is_virtual(stored) and unpacking.is_on:
-            packing = packing or netcdf.of_virtual_label(stored, unpacking)
-            declared = _with_sources_units(declared, stored)
-        return (table._replace(declared=declared) if declared else table).unpacked(packing)
+        name = name or self._require_only_dataset()
+        variable = self._open_variable(name)
+        declared = self._declarations.read_declaration(name, variable)
+        packing = read_packing(variable, self._is_netcdf, unpacking)
+        table = label_values.read_dataset(self.path, name, variable.id, selection, self._version_of)
+        if unpacking.is_on and _is_virtual(variable.id):
+            packing = packing or read_shared_source_packing(variable.id, unpacking)
+            declared = _inherit_source_units(declared, variable.id)
+        if declared:
+            table = table._replace(declared=declared)
+        return table.unpacked(packing)
 
     def attribute(self, path: str, selection: Selection) -> Table:
-        if self._far:
-            require_in_own_file(self._file, path.rpartition("/")[0])
-        return label_values.attribute(self._file, path, selection, self._version_of)
+        if self._remote:
+            owner_path = path.rpartition("/")[0]
+            refuse_external_links(self._file, owner_path)
+        return label_values.read_attribute(self._file, path, selection, self._version_of)
 
     def numbers_at(self, path: str) -> dict[str, bytes]:
-        try:
-            attributes, found = self._file[path or "/"].attrs, {}
-        except (KeyError, RuntimeError):  # a link that dangles
+        owner = follow_link(self._file, path or "/")
+        if owner is None:
             return {}
+        attributes = owner.attrs
+        numbers = {}
         for name in attributes:
             with contextlib.suppress(*LIBRARY_ERRORS):
                 value = np.asarray(attributes[name])
                 is_number = value.dtype.kind in "biuf" and value.size == 1
+                # A spec could not name an attribute with a slash.
                 if is_number and "/" not in name and name not in _STORAGE_ATTRIBUTES:
-                    found[name] = value.tobytes()
-        return found
+                    numbers[name] = value.tobytes()
+        return numbers
 
     def walk(self) -> Iterator[DatasetInfo]:
-        return listed_datasets(self._file)
+        return list_datasets(self._file)
 
     def chunk_table(self, array: StoredArray) -> Array:
         return list_chunks(array, find_dataset(self._file, array.name))
 
     def read(self, array: StoredArray, cells: Sequence[range], out: Array) -> None:
         if array.name not in self._datasets:
-            self._datasets[array.name] = through_h5py.open_dataset(self._file, array.name)
+            dataset = find_dataset(self._file, array.name)
+            load_filters(dataset)
+            self._datasets[array.name] = dataset
         through_h5py.read(array, self._datasets[array.name], cells, out)
 
     @functools.cached_property
     def _is_netcdf(self) -> bool:
-        return netcdf.is_netcdf(self._file.id)
+        return is_netcdf(self._file)
 
     def _version_of(self, path: str) -> FileVersion:
+        """Give the version that a file had when it was first looked into, and record it."""
         if path not in self.file_versions:
             self.file_versions[path] = FileVersion.of(path)
         return self.file_versions[path]
 
-    def _only_dataset(self) -> str:
-        if name := only_dataset(self.walk()):
+    def _require_only_dataset(self) -> str:
+        """Give the path of the dataset that is meant where the spec names none."""
+        name = find_only_dataset(self.walk())
+        if name:
             return name
         choices = suggest("", sorted(self.paths(), key=natural_order))
         raise Unreadable(f"has not just one dataset, so the spec must name a `dataset`. {choices}")
 
-    def _dataset(
-        self, name: str, unpacking: Unpacking
-    ) -> tuple[h5py.h5d.DatasetID, Declaration | None, Packing | None]:
-        if self._far:
-            require_in_own_file(self._file, name)
-        stored = find_dataset_id(self._file, name)
-        attributes = Attributes(stored)
-        declared = self._dimensions.declared(name, stored, attributes)
-        return stored, declared, netcdf.packing_of(stored, attributes, self._is_netcdf, unpacking)
+    def _open_variable(self, name: str) -> Hdf5Variable:
+        if self._remote:
+            refuse_external_links(self._file, name)
+        return Hdf5Variable(find_dataset_id(self._file, name))
 
 
-def _with_sources_units(own: Declaration | None, stored: h5py.h5d.DatasetID) -> Declaration | None:
-    """For a virtual dataset whose sources HDF5 joins, so that none can be converted."""
-    dataset, first = h5py.Dataset(stored), None
-    for file_name, name in source_names(dataset, None):
-        with opened_source(dataset, file_name, name, 0) as source:
-            found = Dimensions(source.file).declared(name, source.id, Attributes(source.id))
-        if not found or not found.units:
+def _is_virtual(dataset_id: h5py.h5d.DatasetID) -> bool:
+    if dataset_id.get_offset():  # it is contiguous, which is much quicker to ask
+        return False
+    return bool(dataset_id.get_create_plist().get_layout() == h5py.h5d.VIRTUAL)
+
+
+def _inherit_source_units(
+    declared: Declaration | None, dataset_id: h5py.h5d.DatasetID
+) -> Declaration | None:
+    """Give a virtual dataset the units of its sources, unless it has its own.
+
+    This is for one that h5py reads. HDF5 then joins the sources' numbers as they are, so they must
+    all have the same units.
+    """
+    dataset = h5py.Dataset(dataset_id)
+    first: Declaration | None = None
+    for source_name in list_sources(dataset):
+        with open_source(dataset, source_name) as source:
+            declarations = Hdf5Declarations(source.file)
+            current = declarations.read_declaration(source_name.dataset, Hdf5Variable(source.id))
+        if current is None or not current.units:
             continue
-        first = first or found
-        if not are_same(first, found):
+        if first is None:
+            first = current
+        if not are_same(first, current):
             raise Unreadable(
                 f"{dataset.name} is virtual, and joins sources in {first.units!r:.80} and "
-                f"{found.units!r:.80}. Name their files in `files`."
+                f"{current.units!r:.80}. Name their files in `files`."
             )
-    if first is None or (own and own.units):
-        return own
-    return Declaration(first.units, first.calendar, own.dimensions if own else ())
-
-
-def _is_virtual(stored: h5py.h5d.DatasetID) -> bool:
-    return not stored.get_offset() and stored.get_create_plist().get_layout() == h5py.h5d.VIRTUAL
+    if first is None or (declared and declared.units):
+        return declared
+    dimensions = declared.dimensions if declared else ()
+    return Declaration(first.units, first.calendar, dimensions)

@@ -1,52 +1,62 @@
-"""Every dataset of a file, for `inspect`. One that cannot be read is listed with the reason."""
+"""Lists every dataset of a file, for `inspect`. One that cannot be read comes with the reason."""
 
 import contextlib
 from collections.abc import Iterator
 
 import h5py
 
-from dali_cosmo._formats.format import DatasetInfo
-from dali_cosmo._formats.hdf5.attributes import Attributes
+from dali_cosmo._formats.format import DatasetInfo, brief_reason
 from dali_cosmo._formats.hdf5.clues import ClueFinder
 from dali_cosmo._formats.hdf5.describe import describe
-from dali_cosmo._formats.hdf5.files import walk
-from dali_cosmo._formats.hdf5.filters import filters_in
-from dali_cosmo._formats.hdf5.netcdf import packing_of
+from dali_cosmo._formats.hdf5.filters import list_filters
+from dali_cosmo._formats.hdf5.links import follow_link, list_paths
+from dali_cosmo._formats.hdf5.packing import read_packing
+from dali_cosmo._formats.hdf5.variables import Hdf5Variable
 from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._spec.paths import natural_order
-from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, explained
+from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 
 
-def listed_datasets(file: h5py.File) -> Iterator[DatasetInfo]:
-    finder, is_openpmd = ClueFinder(file), "openPMD" in file.attrs
-    items = sorted(walk(file), key=lambda found: natural_order(found[0]))
-    for path, item in items:
-        if isinstance(item, h5py.Dataset):
-            finder.note(path, item)
-    for path, item in items:
-        if item is None or isinstance(item, h5py.Dataset):
-            yield _listed(file, path, item, finder)
-        elif is_openpmd and {"value", "shape"} <= item.attrs.keys():
+def list_datasets(file: h5py.File) -> Iterator[DatasetInfo]:
+    """List the datasets and the dangling links, in the natural order of their paths."""
+    targets = {
+        path: follow_link(file, path) for path in sorted(list_paths(file), key=natural_order)
+    }
+    datasets = {
+        path: target for path, target in targets.items() if isinstance(target, h5py.Dataset)
+    }
+    clue_finder = ClueFinder(file, datasets)
+    is_openpmd = "openPMD" in file.attrs
+    for path, target in targets.items():
+        if target is None:
+            yield _describe_or_explain(file, path)
+        elif path in datasets:
+            yield _add_details(_describe_or_explain(file, path), target, clue_finder)
+        elif is_openpmd and "value" in target.attrs and "shape" in target.attrs:
             yield DatasetInfo(path, "a constant, stored without its cells")
 
 
-def _listed(
-    file: h5py.File, path: str, item: h5py.Dataset | None, finder: ClueFinder
-) -> DatasetInfo:
+def _describe_or_explain(file: h5py.File, path: str) -> DatasetInfo:
     try:
-        listed = DatasetInfo(path, array := describe(file, path), array.shape)
+        array = describe(file, path)
     except (Unreadable, *LIBRARY_ERRORS) as error:
-        listed = DatasetInfo(path, explained(error).removeprefix(f"{path} ").split(". ")[0])
-    if item is None:
-        return listed
+        return DatasetInfo(path, brief_reason(path, error))
+    return DatasetInfo(path, array, array.shape)
+
+
+def _add_details(info: DatasetInfo, dataset: h5py.Dataset, clue_finder: ClueFinder) -> DatasetInfo:
+    """Add as much as h5py can tell, also of a dataset that no field could take."""
     with contextlib.suppress(Unreadable, *LIBRARY_ERRORS):
-        listed = listed._replace(
-            shape=listed.shape or (item.shape or ()) + item.dtype.shape,
-            dtype="compound" if item.dtype.names else str(item.dtype.base),
-            chunks=item.chunks or (),
-            filters=tuple(each.name for each in filters_in(item.id.get_create_plist())),
-            clues=finder.of(path, item),
+        dtype = dataset.dtype
+        filters = list_filters(dataset.id.get_create_plist())
+        info = info._replace(
+            shape=info.shape or (dataset.shape or ()) + dtype.shape,
+            dtype="compound" if dtype.names else str(dtype.base),
+            chunks=dataset.chunks or (),
+            filters=tuple(stored.name for stored in filters),
+            clues=clue_finder.find_clues(info.path, dataset),
         )
-        packing = packing_of(item.id, Attributes(item.id), False, Unpacking())
-        listed = listed._replace(is_packed=bool(packing))
-    return listed
+        # netCDF's default fill alone does not make a dataset count as packed.
+        packing = read_packing(Hdf5Variable(dataset.id), in_netcdf=False, unpacking=Unpacking())
+        info = info._replace(is_packed=packing is not None)
+    return info

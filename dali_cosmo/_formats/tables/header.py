@@ -1,158 +1,243 @@
-"""Tells a table's titles and header from its rows, by where its last row has numbers.
+"""Tells a table's titles and header from its rows.
 
-Rows pair with samples by position, so a line that may be a faulty row counts as one, and fails.
+A table may begin with titles, then a header that names the columns, then lines of units or rules.
+Each line is compared with a *model row*: the last one that has a number, which is surely data.
+A cell is a number, a word, or a mark for a missing value.
+
+Rows pair with samples by position, so to drop one would shift all labels. A line that may be a
+faulty row therefore counts as a row, and fails when it is parsed.
 """
 
-import itertools
+import enum
 import re
 from collections.abc import Sequence
-from typing import Literal
 
-from dali_cosmo._formats.tables.lines import TextLines, cells_of
-from dali_cosmo._formats.tables.numbers import is_number
-from dali_cosmo._formats.tables.table import places_named
+from dali_cosmo._formats.tables.lines import TextLines, count_filled, split_cells, width_of
+from dali_cosmo._formats.tables.numbers import count_numbers, has_number, is_number
+from dali_cosmo._formats.tables.table import find_columns_named
 from dali_cosmo._storage.failures import Unreadable
 
-_MISSING = re.compile(r"#.*|n/?a|null|none|--?|\?", re.I)
-_UNIT_OR_RULE = re.compile(r"[\[(].*[])]|[-=+| ]+")
+_MISSING_MARK = re.compile(r"#.*|n/?a|null|none|--?|\?", re.IGNORECASE)
+_UNIT_OR_RULE = re.compile(r"[\[(].*[])]|[-=+| ]+")  # [Mpc], (K) or -----
+_MAX_LINES_TO_HEADER = 20
 
 
-def first_row(lines: TextLines, wanted: Sequence[str]) -> int:
-    """How many lines stand above the rows. `wanted` are the names that the spec asks for."""
+class _Kind(enum.Enum):
+    """What a line looks like, beside the model row."""
+
+    ROW = enum.auto()
+    FAULTY_ROW = enum.auto()  # unless a header follows it, which makes it a title
+    HEADER = enum.auto()
+    TITLE = enum.auto()
+
+
+def find_first_row(lines: TextLines, wanted_names: Sequence[str]) -> int:
+    """Find the index in `lines.rows` at which the data begin.
+
+    `wanted_names` are the names of columns that the spec asks for.
+    """
     rows = lines.rows
-    model = next((row.cells for row in rows[::-1] if any(map(is_number, row.cells))), None)
+    model = next((row.cells for row in reversed(rows) if has_number(row.cells)), None)
     if model is None:
-        return _first_row_of_words(lines, wanted)
-    has_header = False
-    is_named = any(_has(row.cells, wanted) for row in rows[:20])
-    first = _around_a_commented_header(lines, model)
-    for at, row in enumerate(rows[first:-1], first):
-        kind = _kind_of(row.cells, model, wanted)
-        if kind == "row" or (has_header and not _is_under_a_header(row.cells, model)):
+        return _find_first_row_of_words(lines, wanted_names)
+
+    header_has_wanted_name = any(
+        _has_wanted_name(row.cells, wanted_names) for row in rows[:_MAX_LINES_TO_HEADER]
+    )
+    is_past_header = False
+    first_row = _count_lines_around_commented_header(lines, model)
+    for index in range(first_row, len(rows) - 1):  # the last line is always a row
+        cells = rows[index].cells
+        kind = _classify_line(cells, model, wanted_names)
+        if kind is _Kind.ROW:
             break
-        if has_header or kind == "header" or (kind == "title" and first == at):
-            first = at + 1  # whatever is above a header is a title
-        # Between spaces, a title may have as many words as a header.
-        is_full = sum(map(bool, row.cells)) >= sum(map(bool, model))
-        is_sure = _has(row.cells, wanted) if is_named else lines.separator and is_full
-        has_header |= kind == "header" and bool(is_sure)
-    if lines.is_csv and not first and not header(lines, first, len(model), wanted):
-        filled = [cell for cell in rows[0].cells if cell]
-        is_mixed = any(map(_is_word, _above_numbers(rows[0].cells, model)))
-        if is_mixed or filled == _counting(0, len(filled)):  # as pandas names columns
-            raise Unreadable(f"{rows[0]}, could be a header or a row. Give each column a name.")
-    return first
+        if is_past_header:
+            if not _is_units_or_rule(cells, model):
+                break
+            first_row = index + 1
+        elif kind is _Kind.HEADER:
+            first_row = index + 1  # whatever is above a header is a title
+            if header_has_wanted_name:
+                is_past_header = _has_wanted_name(cells, wanted_names)
+            elif lines.separator:  # between spaces, a title may have as many words as a header
+                is_past_header = count_filled(cells) >= count_filled(model)
+        elif kind is _Kind.TITLE and index == first_row:
+            first_row = index + 1
+
+    if (
+        lines.is_csv
+        and first_row == 0
+        and not find_column_names(lines, 0, len(model), wanted_names)
+    ):
+        _refuse_possible_header(lines, model)
+    return first_row
 
 
-def _around_a_commented_header(lines: TextLines, model: Sequence[str]) -> int:
-    """The titles above and the units under a header that begins with #, and so is a comment."""
-    width = width_of(model)
-    titles = list(itertools.takewhile(lambda row: not any(map(is_number, row.cells)), lines.rows))
-    numbers = [
-        line.number
-        for line in lines.comments
-        if width_of(line.cells) == width > 1 and all(map(_is_word, line.cells[:width]))
+def find_column_names(
+    lines: TextLines, first_row: int, width: int, wanted_names: Sequence[str]
+) -> list[str]:
+    """Find the names of the `width` columns in a line or a comment above the rows, if any fits.
+
+    The best has a wanted name; failing that the fewest empty cells; failing that it is the last.
+    """
+    row = lines.rows[first_row]
+    comments_above = [
+        line for line in lines.comments if line.number < row.number and not has_number(line.cells)
     ]
-    last = max((n for n in numbers if n < lines.rows[len(titles)].number), default=0)
-    count = sum(title.number < last for title in titles)
-    while last and titles[count:] and _is_under_a_header(titles[count].cells, model):
+    candidates = []
+    for line in comments_above + lines.rows[:first_row]:
+        words = split_cells(line.text, None)  # a header may use spaces where the rows do not
+        if len(words) == width:
+            candidates.append(words)
+        if width <= width_of(line.cells) <= len(row.cells):
+            candidates.append(line.cells[:width])
+
+    def merit(names: list[str]) -> tuple[bool, int]:
+        return _has_wanted_name(names, wanted_names), -names.count("")
+
+    return max(reversed(candidates), key=merit, default=[])
+
+
+def find_commented_rows(lines: TextLines, first_row: int) -> list[int]:
+    """Give the numbers of the lines under any header that would be rows but for their #."""
+    row = lines.rows[first_row]
+    width = width_of(row.cells)
+    numbers_in_row = count_numbers(row.cells)
+    header_number = lines.number_above(first_row)
+    line_numbers = []
+    for comment in lines.comments:
+        cells = comment.cells
+        if not lines.is_csv:  # a second # begins a remark
+            cells = split_cells(comment.text.partition("#")[0], lines.separator)
+        values = [cell for cell in cells if not _is_word(cell)]
+        has_width = width_of(cells) == width
+        has_enough_numbers = len(values) >= numbers_in_row and has_number(values)
+
+        if comment.number > row.number:
+            # It may carry a remark after its numbers. Of a row of words, only the width tells.
+            is_row = has_enough_numbers if numbers_in_row else has_width
+        elif comment.number > header_number and numbers_in_row:
+            # Titles and headers stand above the first row too, so it must fit more closely.
+            counts_columns = width > 1 and cells in (_count_from(0, width), _count_from(1, width))
+            has_same_numbers = numbers_in_row > 1 and len(values) == numbers_in_row
+            is_row = has_enough_numbers and not counts_columns and (has_width or has_same_numbers)
+        else:
+            is_row = False
+        if is_row:
+            line_numbers.append(comment.number)
+    return line_numbers
+
+
+def _find_first_row_of_words(lines: TextLines, wanted_names: Sequence[str]) -> int:
+    """Find where the data begin in a table without numbers, whose header looks like its rows."""
+    rows = lines.rows
+    for index, row in enumerate(rows):
+        if _has_wanted_name(row.cells, wanted_names):
+            if row is rows[-1]:
+                raise Unreadable("has no rows under its header. Name another table.")
+            return index + 1
+    if not lines.is_csv or len(rows) == 1:
+        return 0
+    if find_column_names(lines, 0, len(rows[-1].cells), wanted_names):  # in a comment
+        return 0
+    if not wanted_names:
+        raise Unreadable(
+            f"holds only words, so {rows[0]}, could be a header or a row. Give it a header, "
+            "and choose the `columns` by name."
+        )
+    return 1  # so that the error lists the names that it has
+
+
+def _count_lines_around_commented_header(lines: TextLines, model: Sequence[str]) -> int:
+    """Count the titles above, and the units under, a header that begins with #.
+
+    Such a header is among the comments, and not in `lines.rows`. Without one, the count is 0.
+    """
+    rows = lines.rows
+    first_numeric = next(index for index, row in enumerate(rows) if has_number(row.cells))
+    width = width_of(model)
+    header_number = None
+    for comment in lines.comments:
+        is_above_numbers = comment.number < rows[first_numeric].number
+        has_width = width > 1 and width_of(comment.cells) == width
+        if is_above_numbers and has_width and all(map(_is_word, comment.cells[:width])):
+            header_number = comment.number
+    if header_number is None:
+        return 0
+
+    count = 0
+    while count < first_numeric:
+        row = rows[count]
+        if row.number > header_number and not _is_units_or_rule(row.cells, model):
+            break
         count += 1
     return count
 
 
-def commented_rows(lines: TextLines, first: int) -> list[int]:
-    """The lines under any header that would be rows but for their #."""
-    model = lines.rows[first]
-    width = width_of(model.cells)
-    numbers = sum(map(is_number, model.cells))
-    start = lines.rows[first - 1].number if first else 0
-    found = []
-    for number, text, cells in lines.comments:
-        cells = cells if lines.is_csv else cells_of(text.partition("#")[0], lines.separator)
-        values = [cell for cell in cells if not _is_word(cell)]
-        is_row = len(values) >= numbers and (any(map(is_number, values)) or not numbers)
-        if number > model.number:  # it may carry a remark
-            is_row &= bool(numbers) or width_of(cells) == width
-        else:  # titles and headers stand there too
-            counts_columns = width > 1 and cells in (_counting(0, width), _counting(1, width))
-            is_row &= number > start and bool(numbers) and not counts_columns
-            is_row &= width_of(cells) == width or (numbers > 1 and len(values) == numbers)
-        if is_row:
-            found.append(number)
-    return found
+def _refuse_possible_header(lines: TextLines, model: Sequence[str]) -> None:
+    """In a CSV file that seems to have no header, refuse a first row that may be one."""
+    first = lines.rows[0]
+    has_word_for_number = any(map(_is_word, _cells_above_numbers(first.cells, model)))
+    filled = [cell for cell in first.cells if cell]
+    counts_columns = filled == _count_from(0, len(filled))  # as pandas names them
+    if has_word_for_number or counts_columns:
+        raise Unreadable(f"{first}, could be a header or a row. Give each column a name.")
 
 
-def _counting(start: int, count: int) -> list[str]:
-    return list(map(str, range(start, start + count)))
+def _classify_line(
+    cells: Sequence[str], model: Sequence[str], wanted_names: Sequence[str]
+) -> _Kind:
+    """Tell what a line is, mainly by what it has where the model row has numbers."""
+    is_wide_enough = len(cells) >= width_of(model)
+    above_numbers = _cells_above_numbers(cells, model) if is_wide_enough else []
+    has_number_in_place = has_number(above_numbers)
+    has_word_for_number = any(map(_is_word, above_numbers))
+    if has_number_in_place and not has_word_for_number:
+        return _Kind.ROW
+
+    words = _count_words(cells)
+    values = count_filled(cells) - words
+    surplus_words = words - _count_words(model)
+    is_mostly_values = values > 0 and values >= surplus_words
+    if (has_number_in_place or is_mostly_values) and not _has_wanted_name(cells, wanted_names):
+        return _Kind.FAULTY_ROW
+    if has_word_for_number:
+        return _Kind.HEADER
+    if is_wide_enough and words > 0 and surplus_words == 0:  # a row that lacks all its numbers
+        return _Kind.FAULTY_ROW
+    return _Kind.TITLE
 
 
-def header(lines: TextLines, first: int, width: int, wanted: Sequence[str]) -> list[str]:
-    """The names: the fullest line above the rows that fits them, and has what is wanted."""
-    row, found = lines.rows[first], []
-    comments = (line for line in lines.comments if line.number < row.number)
-    for line in (*(c for c in comments if not any(map(is_number, c.cells))), *lines.rows[:first]):
-        if len(words := cells_of(line.text, None)) == width:
-            found.append(words)
-        if width <= width_of(line.cells) <= len(row.cells):
-            found.append(line.cells[:width])
-    return max(found[::-1], key=lambda names: (_has(names, wanted), -names.count("")), default=[])
-
-
-def width_of(cells: Sequence[str]) -> int:
-    """Without empty cells at the end."""
-    return max((at + 1 for at, cell in enumerate(cells) if cell), default=0)
-
-
-def _kind_of(
-    cells: Sequence[str], model: Sequence[str], wanted: Sequence[str]
-) -> Literal["row", "faulty row", "header", "title"]:
-    is_aligned = len(cells) >= width_of(model)
-    in_place = _above_numbers(cells, model) if is_aligned else []
-    has_words = any(map(_is_word, in_place))
-    if any(map(is_number, in_place)) and not has_words:
-        return "row"
-    words = sum(map(_is_word, cells))
-    values, stray_words = sum(map(bool, cells)) - words, words - sum(map(_is_word, model))
-    has_numbers = any(map(is_number, in_place)) or (values and values >= stray_words)
-    if has_numbers and not _has(cells, wanted):
-        return "faulty row"
-    if has_words:
-        return "header"
-    return "faulty row" if is_aligned and words and not stray_words else "title"
-
-
-def _is_under_a_header(cells: Sequence[str], model: Sequence[str]) -> bool:
-    """Whether a line gives the columns' units, or underlines their names."""
-    filled = [(cell, below) for cell, below in zip(cells, model, strict=False) if cell]
-    if any(is_number(cell) for cell, _ in filled) or all(_MISSING.fullmatch(c) for c, _ in filled):
+def _is_units_or_rule(cells: Sequence[str], model: Sequence[str]) -> bool:
+    """Whether a line under the header gives the columns' units, or underlines their names."""
+    columns = [column for column, cell in enumerate(cells[: len(model)]) if cell]
+    filled = [cells[column] for column in columns]
+    if has_number(filled) or all(map(_MISSING_MARK.fullmatch, filled)):
         return False
-    has_no_name = any(map(_is_word, model)) and not any(_is_word(below) for _, below in filled)
-    return has_no_name or all(_UNIT_OR_RULE.fullmatch(cell) for cell, _ in filled)
+    if all(map(_UNIT_OR_RULE.fullmatch, filled)):
+        return True
+    # Bare units look like any words. But they leave the columns empty in which a row has words.
+    fills_word_column = any(_is_word(model[column]) for column in columns)
+    return _count_words(model) > 0 and not fills_word_column
 
 
-def _first_row_of_words(lines: TextLines, wanted: Sequence[str]) -> int:
-    for at, row in enumerate(lines.rows):
-        if _has(row.cells, wanted):
-            if row is lines.rows[-1]:
-                raise Unreadable("has no rows under its header. Name another table.")
-            return at + 1
-    if not lines.is_csv or not lines.rows[1:] or header(lines, 0, len(row.cells), wanted):
-        return 0
-    if not wanted:
-        raise Unreadable(
-            f"holds only words, so {lines.rows[0]}, could be a header or a row. Give it a header, "
-            "and choose the `columns` by name."
-        )
-    return 1
-
-
-def _above_numbers(cells: Sequence[str], model: Sequence[str]) -> list[str]:
+def _cells_above_numbers(cells: Sequence[str], model: Sequence[str]) -> list[str]:
+    """Pick the cells of the columns in which the model row has numbers."""
     return [cell for cell, below in zip(cells, model, strict=False) if is_number(below)]
 
 
 def _is_word(cell: str) -> bool:
-    return bool(cell) and not is_number(cell) and not _MISSING.fullmatch(cell)
+    return bool(cell) and not is_number(cell) and not _MISSING_MARK.fullmatch(cell)
 
 
-def _has(cells: Sequence[str], wanted: Sequence[str]) -> bool:
-    return any(places_named(name, cells) for name in wanted)
+def _count_words(cells: Sequence[str]) -> int:
+    return sum(map(_is_word, cells))
+
+
+def _has_wanted_name(cells: Sequence[str], wanted_names: Sequence[str]) -> bool:
+    return any(find_columns_named(name, cells) for name in wanted_names)
+
+
+def _count_from(start: int, count: int) -> list[str]:
+    """Give the cells of a line that numbers the columns."""
+    return [str(number) for number in range(start, start + count)]

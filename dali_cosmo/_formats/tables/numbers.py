@@ -1,4 +1,8 @@
-"""Numbers as tables spell them."""
+"""Parses numbers as tables spell them: with a decimal point or comma, or Fortran's exponent.
+
+A number such as 1,234 or 1.234 is *ambiguous*: its mark may come before decimals, or group
+thousands. It is accepted only where the rest of the table shows that the mark is a decimal one.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,61 +12,87 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._storage.failures import Unreadable
 
+# \u2212 is the typographic minus sign.
 _NUMBER = re.compile(
-    r"[-+\u2212]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)([ed][-+\u2212]?[0-9]+)?|nan|inf(inity)?)", re.I
+    r"[-+\u2212]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)([ed][-+\u2212]?[0-9]+)?|nan|inf(inity)?)",
+    re.IGNORECASE,
 )
-_WHOLE = re.compile(r"[-+]?[0-9]{1,20}")
-_THOUSANDS = re.compile(r"[-+\u2212]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
-_PLAIN = str.maketrans(",\u2212dD", ".-ee")  # Fortran writes 1.0D+03
+_INTEGER = re.compile(r"[-+]?[0-9]{1,20}")
+_AMBIGUOUS = re.compile(r"[-+\u2212]?[1-9][0-9]{0,2}(?P<mark>[.,])[0-9]{3}")
+_TO_PYTHON_SPELLING = str.maketrans(",\u2212dD", ".-ee")  # Fortran writes 1.0D+03
+_BOTH_MARKS = ".,"
 
 
 def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell))
 
 
-def decimal_marks(columns: Sequence[Sequence[str]], separator: str | None) -> str:
-    """The marks that surely come before decimals in this table. The other may group thousands."""
-    numbers = list(filter(is_number, set().union(*columns)))
-    if marks := _sure_marks(numbers):
+def count_numbers(cells: Iterable[str]) -> int:
+    return sum(map(is_number, cells))
+
+
+def has_number(cells: Iterable[str]) -> bool:
+    return any(map(is_number, cells))
+
+
+def with_decimal_point(cell: str) -> str:
+    """Write a number's decimal comma as a point. Any other text stays as it is."""
+    if is_number(cell):
+        return cell.replace(",", ".")
+    return cell
+
+
+def find_decimal_marks(columns: Sequence[Sequence[str]], separator: str | None) -> str:
+    """Give the marks that surely come before decimals in this table: ".", ",", both or neither."""
+    distinct_cells: set[str] = set().union(*columns)
+    numbers = [cell for cell in distinct_cells if is_number(cell)]
+    marks = _marks_in_unambiguous(numbers)
+    if marks:
         return marks
-    has_points, has_commas = (any(mark in cell for cell in numbers) for mark in ".,")
+
+    # Every number that has a mark is ambiguous.
+    has_points = any("." in number for number in numbers)
+    has_commas = any("," in number for number in numbers)
     if separator != ";":
         return "" if has_commas else "."
-    # A spreadsheet that groups thousands writes smaller numbers with no mark.
-    is_mixed = any(
-        any(map(_WHOLE.fullmatch, column)) and any(map(_THOUSANDS.fullmatch, column))
-        for column in columns
-    )
-    return "" if is_mixed or has_points == has_commas else "," if has_commas else "."
+    # Semicolons come from a spreadsheet in a language that may use either mark for either purpose.
+    if has_points == has_commas or any(map(_may_group_thousands, columns)):
+        return ""
+    return "," if has_commas else "."
 
 
-def _sure_marks(numbers: Iterable[str]) -> str:
-    sure = " ".join(cell for cell in numbers if not _THOUSANDS.fullmatch(cell))
-    return "".join(mark for mark in ".," if mark in sure)
+def _marks_in_unambiguous(numbers: Iterable[str]) -> str:
+    text = " ".join(number for number in numbers if not _AMBIGUOUS.fullmatch(number))
+    return "".join(mark for mark in _BOTH_MARKS if mark in text)
 
 
-def with_point(cell: str) -> str:
-    return cell.replace(",", ".") if is_number(cell) else cell
+def _may_group_thousands(column: Sequence[str]) -> bool:
+    """A spreadsheet that groups thousands writes the smaller numbers of a column with no mark."""
+    return any(map(_INTEGER.fullmatch, column)) and any(map(_AMBIGUOUS.fullmatch, column))
 
 
-def as_numbers(cells: Sequence[str], lines: Sequence[int], marks: str) -> Array:
-    if marks == ".,":  # the table has both, so only this column can tell
-        marks = _sure_marks(cells)
-    for cell, line in zip(cells, lines, strict=True):
+def parse_numbers(cells: Sequence[str], line_numbers: Sequence[int], decimal_marks: str) -> Array:
+    """Parse a column: as 64-bit integers if all its cells are such, and otherwise as float64."""
+    if decimal_marks == _BOTH_MARKS:  # the table has both, so only this column can tell
+        decimal_marks = _marks_in_unambiguous(cells)
+    for cell, line_number in zip(cells, line_numbers, strict=True):
         if not is_number(cell):
             raise Unreadable(
-                f"line {line}: {cell!r:.60} is not a number. Correct it, write nan for a missing "
-                "value, choose other `columns`, or list the words in `classes`."
+                f"line {line_number}: {cell!r:.60} is not a number. Correct it, write nan for a "
+                "missing value, choose other `columns`, or list the words in `classes`."
             )
-        if (found := _THOUSANDS.fullmatch(cell)) and found[1] not in marks:
+        ambiguous = _AMBIGUOUS.fullmatch(cell)
+        if ambiguous and ambiguous["mark"] not in decimal_marks:
             raise Unreadable(
-                f"line {line}: in {cell!r}, the {found[1]!r} could group thousands or come before "
-                "decimals. Save the table with decimal points, and without grouping."
+                f"line {line_number}: in {cell!r}, the {ambiguous['mark']!r} could group thousands "
+                "or come before decimals. Save the table with decimal points, and without grouping."
             )
-    words = [cell.translate(_PLAIN) for cell in cells]
-    if all(map(_WHOLE.fullmatch, words)):
-        whole = list(map(int, words))
-        for dtype, least in ((np.int64, -(2**63)), (np.uint64, 0)):
-            if all(least <= each < least + 2**64 for each in whole):
-                return np.array(whole, dtype)
-    return np.array(words, np.float64)
+
+    texts = [cell.translate(_TO_PYTHON_SPELLING) for cell in cells]
+    if all(map(_INTEGER.fullmatch, texts)):
+        integers = [int(text) for text in texts]
+        for dtype in (np.int64, np.uint64):
+            limits = np.iinfo(dtype)
+            if limits.min <= min(integers) and max(integers) <= limits.max:
+                return np.array(integers, dtype)
+    return np.array(texts, np.float64)

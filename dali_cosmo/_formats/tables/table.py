@@ -1,4 +1,4 @@
-"""A label's values as columns, whether they come from text, `.npy` or HDF5."""
+"""A label's values as columns, whether they come from text, `.npy`, HDF5 or Zarr."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,40 +11,52 @@ from dali_cosmo._formats.declaration import Declaration
 from dali_cosmo._formats.packing import Packing
 from dali_cosmo._storage.failures import Unreadable
 
-Column = int | str
+Column = int | str  # a column's position, from 0, or its name
 
 
 class Selection(NamedTuple):
     """What a label takes from a table."""
 
-    axes: str | None = None
-    columns: tuple[Column, ...] | None = None
-    as_words: bool = False
+    axes: str | None = None  # the letters of the table's axes, if the spec gives them
+    columns: tuple[Column, ...] | None = None  # None for all but the key
+    as_words: bool = False  # whether the cells are taken as text, to be looked up in `classes`
     key: Column | None = None  # the column in which rows are looked up
+
+    @property
+    def is_by_name(self) -> bool:
+        """Whether it names each of its columns, so that their order in a file does not matter."""
+        if not self.columns:
+            return False
+        return all(isinstance(column, str) for column in self.columns)
 
 
 class Omitted(NamedTuple):
     """A line of a text table that stands where a row could, but gives none."""
 
-    row: int  # the one that follows it
-    line: int
+    row: int  # the index of the row that follows it
+    line: int  # its number in the file
     is_comment: bool  # or else it is empty
 
 
 class ColumnNames(NamedTuple):
+    """The names of columns that are taken by position, to check that all files agree on them."""
+
     all: tuple[str, ...]
     taken: tuple[str, ...]
 
     @classmethod
     def of(cls, selection: Selection, names: Sequence[str]) -> "ColumnNames | None":
-        """None unless the table has names, and some columns are taken by their places."""
-        if not names or all(isinstance(each, str) for each in selection.columns or [0]):
+        """Record a table's names. None if it has none, or if all columns are taken by name."""
+        if not names or selection.is_by_name:
             return None
-        plain = tuple(map(_plain, names))
-        return cls(plain, tuple(taken(selection, names, plain)[0]))
+        normalized = tuple(_normalize_name(name) for name in names)
+        positions, _ = locate_columns(selection, names, len(names))
+        return cls(normalized, tuple(normalized[position] for position in positions))
 
 
 class Table(NamedTuple):
+    """The values that a label takes from one file."""
+
     parts: list[Array]  # to be joined as columns; each keeps its own type
     axes: str | None  # the axes of each part, if they are known
     keys: Array | None = None  # the key column, as words
@@ -53,69 +65,105 @@ class Table(NamedTuple):
     is_whole: bool = False  # whether it holds integers, even where it is float to hold a NaN
     column_names: ColumnNames | None = None
     omitted: tuple[Omitted, ...] = ()
-    absent_chunk: str | None = None  # a file that Zarr lacks, and has given its fill value for
+    absent_chunk: str | None = None  # a chunk file that Zarr lacks, and gave its fill value for
 
     def unpacked(self, packing: Packing | None) -> "Table":
+        """Give the table with physical values in place of the stored numbers."""
         if packing is None:
             return self
-        parts, is_scaled = [], packing[:2] != (1, 0)
-        for part in self.parts:
-            values = part.view(packing.type_of(part.dtype))
-            if is_scaled or (packing.is_missing(values).any() and not packing.keeps_missing):
-                values = packing.unpacked(part, is_decimal=True)
-                # `keep` and `classes` are rounded to this type before they are compared.
-                if is_scaled or part.dtype.kind == "f":
-                    values = values.astype(np.float64 if is_scaled else part.dtype)
-            parts.append(values)
-        is_whole = not is_scaled and all(part.dtype.kind in "biu" for part in self.parts)
-        return self._replace(parts=parts, is_packed=packing.is_declared, is_whole=is_whole)
+        stores_integers = all(part.dtype.kind in "biu" for part in self.parts)
+        return self._replace(
+            parts=[_unpack_part(part, packing) for part in self.parts],
+            is_packed=packing.is_declared,
+            is_whole=stores_integers and not packing.is_scaled,
+        )
 
 
-def selected(values: Array, selection: Selection) -> Table:
-    axes, columns, as_words, key = selection
+def _unpack_part(stored: Array, packing: Packing) -> Array:
+    """Unpack one part. Its type matters: `keep` and `classes` are rounded to it, to be compared."""
+    if packing.is_scaled:
+        return packing.unpacked(stored, is_decimal=True).astype(np.float64)
+    values = stored.view(packing.type_of(stored.dtype))
+    needs_nan = packing.is_missing(values).any() and not packing.keeps_missing
+    if not needs_nan:
+        return values
+    with_nan = packing.unpacked(stored, is_decimal=True)
+    if stored.dtype.kind == "f":
+        return with_nan.astype(stored.dtype)
+    return with_nan  # a long double, which holds every integer
+
+
+def select_columns(values: Array, selection: Selection) -> Table:
+    """Take a label's columns from an array: a record's fields, or positions along its c axis."""
     if values.dtype.kind == "c":
         values = np.stack([values.real, values.imag], -1)
-    if names := values.dtype.names:
-        parts, keys = taken(selection, names, [values[name] for name in names])
-        axes = "n" if axes is None and values.ndim == 1 and parts[0].ndim == 1 else axes
-    elif columns is None and key is None:
-        parts, keys = [values], None
+    names = values.dtype.names or ()
+    axes = selection.axes
+    if names:
+        parts, keys = _take_columns([values[name] for name in names], names, selection)
+        if axes is None and values.ndim == 1 and parts[0].ndim == 1:
+            axes = "n"
+    elif selection.columns is None and selection.key is None:
+        parts = [values]
+        keys = None
     else:
-        has_columns = "c" in axes and len(axes) == values.ndim if axes is not None else values.ndim
-        if not has_columns:
-            raise Unreadable(
-                f"has shape {values.shape}, with no columns. Check `axes` and `columns`."
-            )
-        by_column = np.moveaxis(values, axes.rindex("c") if axes else -1, 0)
-        parts, keys = taken(selection, (), by_column)
-        axes = axes and axes.replace("c", "", 1)
-    parts = [(_words if as_words else _numbers)(np.asarray(part)) for part in parts]
-    keys = None if keys is None else _words(np.asarray(keys))
-    return Table(parts, axes, keys, column_names=ColumnNames.of(selection, names or ()))
+        columns = np.moveaxis(values, _find_column_axis(values, axes), 0)
+        parts, keys = _take_columns(columns, names, selection)
+        if axes:
+            axes = axes.replace("c", "", 1)
+
+    convert = _as_words if selection.as_words else _as_native_numbers
+    parts = [convert(np.asarray(part)) for part in parts]
+    if keys is not None:
+        keys = _as_words(np.asarray(keys))
+    return Table(parts, axes, keys, column_names=ColumnNames.of(selection, names))
 
 
-def taken(selection: Selection, names: Sequence[str], columns: Any) -> tuple[list[Any], Any]:
-    """The columns that are wanted, by default all but the key; and the key's column, or None."""
-    count = len(columns)
-    key = None if selection.key is None else _place_of(selection.key, names, count)
-    wanted = selection.columns or [place for place in range(count) if place != key]
-    if not wanted:
+def select_from_dataset(name: str, values: Array, selection: Selection) -> Table:
+    """Call `select_columns`, and put the name of the dataset or attribute before any error."""
+    try:
+        return select_columns(values, selection)
+    except Unreadable as error:
+        raise Unreadable(f"{name} {error}".lstrip()) from None
+
+
+def _find_column_axis(values: Array, axes: str | None) -> int:
+    """Find the axis along which the columns lie: the last c, or without `axes` the last of all."""
+    if axes is None and values.ndim:
+        return -1
+    if axes is not None and "c" in axes and len(axes) == values.ndim:
+        return axes.rindex("c")
+    raise Unreadable(f"has shape {values.shape}, with no columns. Check `axes` and `columns`.")
+
+
+def _take_columns(
+    columns: Sequence[Array] | Array, names: Sequence[str], selection: Selection
+) -> tuple[list[Any], Any]:
+    """Give the selected columns, and the key's column or None."""
+    positions, key_position = locate_columns(selection, names, len(columns))
+    parts = [columns[position] for position in positions]
+    if key_position is None:
+        return parts, None
+    return parts, columns[key_position]
+
+
+def locate_columns(
+    selection: Selection, names: Sequence[str], count: int
+) -> tuple[list[int], int | None]:
+    """Find the positions of the selected columns among `count`, and that of the key or None."""
+    key_position = None
+    if selection.key is not None:
+        key_position = _locate_column(selection.key, names, count)
+    if selection.columns:
+        positions = [_locate_column(column, names, count) for column in selection.columns]
+    else:
+        positions = [position for position in range(count) if position != key_position]
+    if not positions:
         raise Unreadable("has no other column than its `key`. Name another table.")
-    parts = [columns[_place_of(column, names, count)] for column in wanted]
-    return parts, None if key is None else columns[key]
+    return positions, key_position
 
 
-def places_named(column: str, names: Sequence[str]) -> list[int]:
-    """The columns of exactly this name, or else those that differ in letter case or a #."""
-    exact = [place for place, name in enumerate(names) if name == column]
-    return exact or [at for at, name in enumerate(names) if _plain(name) == _plain(column)]
-
-
-def _plain(name: str) -> str:
-    return name.lstrip("# ").casefold()
-
-
-def _place_of(column: Column, names: Sequence[str], count: int) -> int:
+def _locate_column(column: Column, names: Sequence[str], count: int) -> int:
     if isinstance(column, int):
         if column >= count:
             raise Unreadable(f"has {count} columns, so no column {column}. They count from 0.")
@@ -125,14 +173,29 @@ def _place_of(column: Column, names: Sequence[str], count: int) -> int:
             f"names no columns, so has no {column!r}. Give `columns` as numbers, or a header with "
             f"one name for each of its {count} columns."
         )
-    if not (places := places_named(column, names)):
+    positions = find_columns_named(column, names)
+    if not positions:
         raise Unreadable(f"has no column {column!r}. {suggest(column, names)}")
-    if places[1:]:
+    if len(positions) > 1:
         raise Unreadable(f"has several columns called {column!r}. Give it as a number.")
-    return places[0]
+    return positions[0]
 
 
-def _numbers(values: Array) -> Array:
+def find_columns_named(wanted: str, names: Sequence[str]) -> list[int]:
+    """Find the columns of exactly this name, or else those that differ in letter case or a #."""
+    exact = [position for position, name in enumerate(names) if name == wanted]
+    if exact:
+        return exact
+    wanted = _normalize_name(wanted)
+    return [position for position, name in enumerate(names) if _normalize_name(name) == wanted]
+
+
+def _normalize_name(name: str) -> str:
+    return name.lstrip("# ").casefold()
+
+
+def _as_native_numbers(values: Array) -> Array:
+    """Give the values in this machine's byte order, or raise if they are not numbers."""
     if values.dtype.kind in "mM":
         raise Unreadable(f"holds {values.dtype}, not numbers. Store it with CF's `units` instead.")
     if values.dtype.kind not in "biuf":
@@ -143,8 +206,12 @@ def _numbers(values: Array) -> Array:
     return values.astype(values.dtype.newbyteorder("=").str, copy=False)
 
 
-def _words(values: Array) -> Array:
-    """The values as text, without the spaces that pad a Fortran string."""
-    cells = (values.astype(str) if values.dtype.kind == "f" else values).ravel().tolist()
-    words = [(cell.decode() if isinstance(cell, bytes) else str(cell)).strip() for cell in cells]
+def _as_words(values: Array) -> Array:
+    """Give the values as text, without the spaces that pad a Fortran string."""
+    if values.dtype.kind == "f":
+        values = values.astype(str)  # as a Python float, a float32 of 0.1 would gain digits
+    words = []
+    for cell in values.ravel().tolist():
+        text = cell.decode() if isinstance(cell, bytes) else str(cell)
+        words.append(text.strip())
     return np.array(words, str).reshape(values.shape)

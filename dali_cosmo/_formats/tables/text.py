@@ -1,4 +1,4 @@
-"""Tables in text files."""
+"""The `Format` of tables in text files, such as CSV."""
 
 import bisect
 import re
@@ -9,94 +9,141 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.format import Format
 from dali_cosmo._formats.packing import Unpacking
-from dali_cosmo._formats.tables.header import commented_rows, first_row, header, width_of
-from dali_cosmo._formats.tables.lines import Line, TextLines, read_lines
-from dali_cosmo._formats.tables.numbers import as_numbers, decimal_marks, with_point
-from dali_cosmo._formats.tables.table import ColumnNames, Omitted, Selection, Table, taken
+from dali_cosmo._formats.tables.header import (
+    find_column_names,
+    find_commented_rows,
+    find_first_row,
+)
+from dali_cosmo._formats.tables.lines import Line, TextLines, read_lines, width_of
+from dali_cosmo._formats.tables.numbers import find_decimal_marks, parse_numbers, with_decimal_point
+from dali_cosmo._formats.tables.table import ColumnNames, Omitted, Selection, Table, locate_columns
 from dali_cosmo._storage.failures import Unreadable
+
+_NUMBER_WITH_DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
 
 
 class Text(Format):
+    """A text file, which is one table. By default each row is a sample, and each column a value."""
+
     suffixes = (".txt", ".dat", ".csv", ".tsv")
 
     def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
-        return _read(self.path, selection)
+        lines = read_lines(self.path)
+        spec_columns = [*(selection.columns or ()), selection.key]
+        wanted_names = [column for column in spec_columns if isinstance(column, str)]
+        first_row = find_first_row(lines, wanted_names)
+        names, cells = _read_cells(lines, first_row, wanted_names)
+        row_numbers = [[row.number] for row in lines.rows[first_row:]]
+        line_numbers = np.broadcast_to(row_numbers, cells.shape)  # of each cell, for errors
+
+        axes = "nc" if selection.axes is None else selection.axes
+        # With c first, the label's columns are the file's rows. A lone row needs no transposing.
+        is_lone_row = axes == "c" and len(cells) == 1
+        if axes.startswith("c") and not is_lone_row:
+            names = []
+            cells = cells.T
+            line_numbers = line_numbers.T
+        if "" in names and not selection.is_by_name and selection.key != names.index(""):
+            header_line = lines.rows[max(0, first_row - 1)]
+            raise Unreadable(
+                f"{header_line}, gives column {names.index('')} no name. If that is "
+                "pandas' index, choose the `columns` by the other names."
+            )
+        if axes == "c" and len(cells) > 1:
+            raise Unreadable(
+                f"has {cells.shape[::-1]} cells, but `axes: c` needs one row or one column."
+            )
+
+        positions, key_position = locate_columns(selection, names, cells.shape[1])
+        keys = None
+        if key_position is not None:
+            keys = np.array([with_decimal_point(key) for key in cells[:, key_position].tolist()])
+        if selection.as_words:
+            parts = [cells[:, position] for position in positions]
+        else:
+            parts = _parse_columns(cells, line_numbers, positions, lines.separator)
+        omitted = _list_omitted_lines(lines, first_row) if axes.startswith("n") else ()
+
+        if axes in ("nt", "tn"):  # the columns are an axis of one value, not separate values
+            parts = [np.stack(parts, 1)]
+        else:
+            axes = axes.replace("c", "")
+            if not axes:
+                parts = [part.squeeze() for part in parts]
+        column_names = ColumnNames.of(selection, names)
+        return Table(parts, axes, keys, column_names=column_names, omitted=omitted)
 
 
-def _read(path: str, selection: Selection) -> Table:
-    lines = read_lines(path)
-    wanted = [each for each in (*(selection.columns or ()), selection.key) if isinstance(each, str)]
-    first = first_row(lines, wanted)
-    names, text = _cells(lines, first, wanted)
-    numbers = np.broadcast_to([[line.number] for line in lines.rows[first:]], text.shape)
-    axes = "nc" if selection.axes is None else selection.axes
-    if axes.startswith("c") and (axes != "c" or len(text) > 1):
-        names, text, numbers = [], text.T, numbers.T
-    is_by_name = all(isinstance(each, str) for each in selection.columns or [0])
-    if "" in names and not is_by_name and selection.key != names.index(""):
-        raise Unreadable(
-            f"{lines.rows[max(0, first - 1)]}, gives column {names.index('')} no name. If that is "
-            "pandas' index, choose the `columns` by the other names."
-        )
-    if axes == "c" and len(text) > 1:
-        raise Unreadable(
-            f"has {text.shape[::-1]} cells, but `axes: c` needs one row or one column."
-        )
-    places, key = taken(selection, names, range(text.shape[1]))
-    keys = None if key is None else np.array(list(map(with_point, text[:, key].tolist())))
-    marks = decimal_marks(text.T.tolist(), lines.separator)
-    parts = [
-        text[:, at]
-        if selection.as_words
-        else as_numbers(text[:, at].tolist(), numbers[:, at].tolist(), marks)
-        for at in places
-    ]
-    omitted = _omitted(lines, first) if axes.startswith("n") else ()
-    if axes in ("nt", "tn"):
-        parts = [np.stack(parts, 1)]
-    elif not (axes := axes.replace("c", "")):
-        parts = [part.squeeze() for part in parts]
-    return Table(parts, axes, keys, column_names=ColumnNames.of(selection, names), omitted=omitted)
-
-
-def _omitted(lines: TextLines, first: int) -> tuple[Omitted, ...]:
-    numbers = [row.number for row in lines.rows[first:]]
-    header_line = lines.rows[first - 1].number if first else 0
-    kinds = {number: False for number in lines.empty_rows if header_line < number < numbers[-1]}
-    kinds |= dict.fromkeys(commented_rows(lines, first), True)
-    return tuple(Omitted(bisect.bisect(numbers, line), line, kinds[line]) for line in sorted(kinds))
-
-
-def _cells(lines: TextLines, first: int, wanted: Sequence[str]) -> tuple[list[str], Array]:
-    """The columns' names, if it has any, and the cells under them."""
-    rows = lines.rows[first:]
+def _read_cells(
+    lines: TextLines, first_row: int, wanted_names: Sequence[str]
+) -> tuple[list[str], Array]:
+    """Give the columns' names, if the table has any, and the cells under them as a 2-D array."""
+    rows = lines.rows[first_row:]
     widest = max(rows, key=lambda row: width_of(row.cells))
     width = width_of(widest.cells)
-    for row in (row for row in rows if len(row.cells) < width):
-        one, other = sorted([row, widest])
-        raise Unreadable(f"{other}, has another number of columns than {one}.")
-    names = header(lines, first, width, wanted)
-    text = np.array([row.cells[:width] for row in rows], str)
+    for row in rows:
+        if len(row.cells) < width:
+            earlier, later = sorted([row, widest])
+            raise Unreadable(f"{later}, has another number of columns than {earlier}.")
+    names = find_column_names(lines, first_row, width, wanted_names)
+    cells = np.array([row.cells[:width] for row in rows], str)
     if not names and lines.separator == ",":
-        _require_true_commas(lines.rows[:first], rows)
-    is_used = (text != "").any(0) | (np.array(names) != "" if names else False)
-    if lines.is_csv or lines.separator != "\t":  # only empty columns at the edge do not count
-        is_used = is_used.cumsum() > 0
+        _refuse_possible_decimal_commas(lines.rows[:first_row], rows)
+
+    is_used = (cells != "").any(axis=0)
+    if names:
+        is_used |= np.array(names) != ""
+    # Tabs outside a CSV file may only line the columns up, so any empty column is dropped there.
+    # Otherwise only those at the left edge are.
+    if lines.is_csv or lines.separator != "\t":
+        is_used = np.logical_or.accumulate(is_used)
     if is_used.sum() == 1:
-        for number in (n for n in lines.blanks if rows[0].number < n < rows[-1].number):
-            raise Unreadable(
-                f"line {number} is empty, and may be a missing value. Fill or delete it."
-            )
-    return [name for name, used in zip(names, is_used, strict=False) if used], text[:, is_used]
+        _refuse_blank_lines(lines, rows)
+    used_names = [name for name, used in zip(names, is_used, strict=False) if used]
+    return used_names, cells[:, is_used]
 
 
-def _require_true_commas(above: Sequence[Line], rows: Sequence[Line]) -> None:
-    """For a table with no name for each of its columns."""
-    is_pairs = all(
-        re.fullmatch(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?", r.text.strip()) for r in rows
+def _refuse_possible_decimal_commas(above: Sequence[Line], rows: Sequence[Line]) -> None:
+    """In a table whose commas divide it into unnamed columns, refuse any that may be decimal."""
+    each_row_is_one_number = all(
+        _NUMBER_WITH_DECIMAL_COMMA.fullmatch(row.text.strip()) for row in rows
     )
-    if is_pairs or (above and width_of(above[-1].cells) > 1):
+    has_header_of_other_width = bool(above) and width_of(above[-1].cells) > 1
+    if each_row_is_one_number or has_header_of_other_width:
         raise Unreadable(
             f"{rows[0]}, may hold decimal commas, since no header names {len(rows[0].cells)} "
             "columns. Give each column a name, or write decimal points."
         )
+
+
+def _refuse_blank_lines(lines: TextLines, rows: Sequence[Line]) -> None:
+    """In a table of one column, refuse a blank line among the rows: it looks like an empty cell."""
+    for number in lines.blanks:
+        if rows[0].number < number < rows[-1].number:
+            raise Unreadable(
+                f"line {number} is empty, and may be a missing value. Fill or delete it."
+            )
+
+
+def _parse_columns(
+    cells: Array, line_numbers: Array, positions: Sequence[int], separator: str | None
+) -> list[Array]:
+    """Parse the columns at these positions. The other columns help to tell the decimal mark."""
+    columns = cells.T.tolist()
+    decimal_marks = find_decimal_marks(columns, separator)
+    return [
+        parse_numbers(columns[position], line_numbers[:, position].tolist(), decimal_marks)
+        for position in positions
+    ]
+
+
+def _list_omitted_lines(lines: TextLines, first_row: int) -> tuple[Omitted, ...]:
+    """List the empty and the commented rows, which may shift the others against their samples."""
+    row_numbers = [row.number for row in lines.rows[first_row:]]
+    header_number = lines.number_above(first_row)
+    empty = {number for number in lines.empty_rows if header_number < number < row_numbers[-1]}
+    commented = set(find_commented_rows(lines, first_row))
+    return tuple(
+        Omitted(row=bisect.bisect(row_numbers, number), line=number, is_comment=number in commented)
+        for number in sorted(empty | commented)
+    )

@@ -1,110 +1,193 @@
-"""From a Zarr array's metadata to where its bytes are, and whether our codecs undo them."""
+"""Describes a Zarr array from its metadata: where its chunks are, and how they are encoded."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dali_cosmo._arrays import RANK
-from dali_cosmo._formats.stored_array import Filter, StoredArray
+from dali_cosmo._formats.stored_array import MAX_CHUNK_BYTES, Filter, StoredArray, real_type
+from dali_cosmo._formats.zarr.decoding import DEFAULT_SHUFFLE_BYTES, list_version_2_codecs
 from dali_cosmo._formats.zarr.layout import ChunkFiles
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.versions import FileVersion
 
-_CODECS = {
-    **{name: name for name in ("blosc", "zstd", "zlib", "crc32c", "shuffle")},
-    **{"gzip": "gzip stream", "lz4": "lz4 block"},
+# The read kernel's name for each codec that it can undo, by Zarr's name. Its plain "gzip" and "lz4"
+# are HDF5's filters, which frame their bytes in other ways.
+_KERNEL_CODECS = {
+    "blosc": "blosc",
+    "crc32c": "crc32c",
+    "gzip": "gzip stream",
+    "lz4": "lz4 block",
+    "shuffle": "shuffle",
+    "zlib": "zlib",
+    "zstd": "zstd",
 }
-_MAX_CHUNK_BYTES = 2**30
-
-_Codec = tuple[str, dict[str, Any]]
 
 
-def described(
-    root: str, name: str, own: Any, file_version: FileVersion
+class _Extension(NamedTuple):
+    """A codec, a chunk grid or a chunk key encoding, as Zarr 3's metadata gives each."""
+
+    name: str
+    settings: dict[str, Any]
+
+
+# The encodings of a shard's index that the read kernel can follow.
+_LITTLE_ENDIAN = _Extension("bytes", {"endian": "little"})
+_PLAIN_INDEX = [_LITTLE_ENDIAN]
+_INDEX_WITH_CHECKSUM = [_LITTLE_ENDIAN, _Extension("crc32c", {})]
+
+
+class _Chunking(NamedTuple):
+    """How an array is cut up and encoded, in the same terms for both versions of Zarr."""
+
+    files: ChunkFiles
+    chunks: tuple[int, ...]  # the shape of one; in a sharded array, of one inside a shard
+    codecs: list[_Extension]  # those of one chunk, in the order in which the writer applied them
+    obstacle: str | None = None
+
+
+class _Encoding(NamedTuple):
+    """What a chunk's codecs amount to."""
+
+    axis_order: list[int]  # of the values in a chunk, the slowest axis first
+    dtype: np.dtype[Any]  # in the stored byte order
+    filters: tuple[Filter, ...]
+    obstacle: str | None
+
+
+def describe_array(
+    root: str, name: str, array: Any, metadata_version: FileVersion
 ) -> tuple[StoredArray, list[int]]:
-    """The array as if its chunks were in C order; and the order of their axes, slowest first."""
-    if (whole := np.dtype(own.dtype)).kind not in "biufc":
-        raise Unreadable(f"{name} holds the type {whole}, not numbers. Name a numeric array.")
-    metadata, rank = own.metadata.to_dict(), own.ndim
-    pair, folder = (2,) * (whole.kind == "c"), file_version.path.rpartition("/")[0]
-    layout = (_of_version_2 if metadata["zarr_format"] == 2 else _of_version_3)(metadata, folder)
-    files, chunks, codecs = layout
-    order, dtype, filters, obstacle = list(range(rank)), np.zeros(0, whole).real.dtype, [], None
-    for codec, settings in codecs:
-        if codec == "transpose":
-            order = [order[axis] for axis in settings["order"]]
-        elif codec == "bytes":
-            dtype = dtype.newbyteorder(">" if settings.get("endian") == "big" else "<")
-        elif codec in _CODECS:
-            filters.append(
-                Filter(_CODECS[codec], (settings.get("elementsize", 4),) * (codec == "shuffle"))
-            )
-        else:
-            obstacle = obstacle or f"{codec} codec"
-    fills = np.array([0 if own.fill_value is None else own.fill_value], whole).view(
-        np.zeros(0, whole).real.dtype
-    )
-    shape, chunks = (*own.shape, *pair), (*chunks, *pair)
-    if not shape or not all(shape) or len(shape) >= RANK:
-        obstacle = "no axes or no values" if len(shape) < RANK else f"over {RANK - 1} axes"
-    elif fills[:1].tobytes() != fills[-1:].tobytes():
+    """Describe one of zarr-python's arrays, in the store at `root`.
+
+    Returns the description as if its chunks were in C order, and the true order of their axes for
+    `StoredArray.stored_in_order`.
+    """
+    value_type = np.dtype(array.dtype)
+    if value_type.kind not in "biufc":
+        raise Unreadable(f"{name} holds the type {value_type}, not numbers. Name a numeric array.")
+    metadata = array.metadata.to_dict()
+    folder = metadata_version.path.rpartition("/")[0]
+    if metadata["zarr_format"] == 2:
+        chunking = _read_version_2_chunking(metadata, folder)
+    else:
+        chunking = _read_version_3_chunking(metadata, folder)
+    encoding = _interpret_codecs(chunking.codecs, array.ndim, real_type(value_type))
+
+    shape = tuple(array.shape)
+    chunks = chunking.chunks
+    axis_order = encoding.axis_order
+    if value_type.kind == "c":  # a last axis holds the real and the imaginary part
+        axis_order = [*axis_order, len(shape)]
+        shape = (*shape, 2)
+        chunks = (*chunks, 2)
+
+    fill_value = 0 if array.fill_value is None else array.fill_value
+    fill_parts = np.array([fill_value], value_type).view(real_type(value_type))
+    if len(shape) >= RANK:
+        obstacle: str | None = f"over {RANK - 1} axes"
+    elif not shape or not all(shape):
+        obstacle = "no axes or no values"
+    elif fill_parts[:1].tobytes() != fill_parts[-1:].tobytes():
         obstacle = "a complex fill value whose parts differ"
-    elif math.prod(chunks) * dtype.itemsize > _MAX_CHUNK_BYTES:
+    elif math.prod(chunks) * encoding.dtype.itemsize > MAX_CHUNK_BYTES:
         obstacle = "chunks of over 1 GiB"
-    array = StoredArray(
+    else:
+        obstacle = chunking.obstacle or encoding.obstacle
+
+    description = StoredArray(
         path=root,
         name=name,
-        file_versions=(file_version,),
+        file_versions=(metadata_version,),
         shape=shape,
-        typestr=dtype.str,
+        typestr=encoding.dtype.str,
         obstacle=obstacle,
         offset=0,
         is_self_contained=False,
-        fill=fills[:1].astype(dtype).tobytes().hex(),
+        fill=fill_parts[:1].astype(encoding.dtype).tobytes().hex(),
         chunks=chunks,
-        filters=tuple(filters),
-        chunk_files=files,
+        filters=encoding.filters,
+        chunk_files=chunking.files,
     )
-    return array, [*order, *range(rank, len(shape))]
+    return description, axis_order
 
 
-def _of_version_2(metadata: dict[str, Any], folder: str) -> tuple[ChunkFiles, Any, list[_Codec]]:
+def _interpret_codecs(codecs: list[_Extension], ndim: int, dtype: np.dtype[Any]) -> _Encoding:
+    """Sort codecs into an order of axes, a byte order, and the filters that the kernel undoes."""
+    axis_order = list(range(ndim))
+    filters = []
+    obstacle = None
+    for name, settings in codecs:
+        if name == "transpose":
+            axis_order = [axis_order[axis] for axis in settings["order"]]
+        elif name == "bytes":
+            dtype = dtype.newbyteorder(">" if settings.get("endian") == "big" else "<")
+        elif name == "shuffle":
+            element_bytes = settings.get("elementsize", DEFAULT_SHUFFLE_BYTES)
+            filters.append(Filter(_KERNEL_CODECS[name], (element_bytes,)))
+        elif name in _KERNEL_CODECS:
+            filters.append(Filter(_KERNEL_CODECS[name]))
+        elif obstacle is None:
+            obstacle = f"{name} codec"
+    return _Encoding(axis_order, dtype, tuple(filters), obstacle)
+
+
+def _read_version_2_chunking(metadata: dict[str, Any], folder: str) -> _Chunking:
     axes = tuple(range(len(metadata["shape"])))
-    given = [*(metadata.get("filters") or ()), *filter(None, [metadata.get("compressor")])]
-    codecs: list[_Codec] = [("transpose", {"order": axes[::-1]})] * (metadata["order"] == "F")
-    codecs += [_named({"name": f"numcodecs.{each['id']}", "configuration": each}) for each in given]
-    files = ChunkFiles(f"{folder}/", metadata.get("dimension_separator") or ".", axes)
-    return files, metadata["chunks"], codecs
+    codecs = []
+    if metadata["order"] == "F":
+        codecs.append(_Extension("transpose", {"order": axes[::-1]}))
+    for codec in list_version_2_codecs(metadata):
+        codecs.append(
+            _parse_extension({"name": f"numcodecs.{codec['id']}", "configuration": codec})
+        )
+    separator = metadata.get("dimension_separator") or "."
+    files = ChunkFiles(f"{folder}/", separator, axes)
+    return _Chunking(files, tuple(metadata["chunks"]), codecs)
 
 
-def _of_version_3(metadata: dict[str, Any], folder: str) -> tuple[ChunkFiles, Any, list[_Codec]]:
-    (keys, naming), (grid, cells) = map(
-        _named, (metadata["chunk_key_encoding"], metadata["chunk_grid"])
-    )
-    axes, separator = tuple(range(len(metadata["shape"]))), naming.get("separator", "/")
-    files = ChunkFiles(f"{folder}/" + f"c{separator}" * (keys == "default"), separator, axes)
-    chunks, codecs = cells.get("chunk_shape", ()), list(map(_named, metadata["codecs"]))
-    if grid != "regular" or keys not in ("default", "v2"):
-        return files, metadata["shape"], [("unusual grid, or its", {})]
-    (first, settings), *others = codecs
-    index = [_named(each) for each in settings.get("index_codecs", ())]
-    is_usual = index[:1] == [("bytes", {"endian": "little"})] and index[1:] in (
-        [],
-        [("crc32c", {})],
-    )
-    if first != "sharding_indexed" or others or not is_usual:
-        return files, chunks, codecs
-    inner = settings["chunk_shape"]
-    files = files._replace(
-        shard=tuple(whole // part for whole, part in zip(chunks, inner, strict=True)),
+def _read_version_3_chunking(metadata: dict[str, Any], folder: str) -> _Chunking:
+    key_encoding = _parse_extension(metadata["chunk_key_encoding"])
+    separator = key_encoding.settings.get("separator", "/")
+    path_prefix = f"{folder}/"
+    if key_encoding.name == "default":
+        path_prefix += f"c{separator}"
+    axes = tuple(range(len(metadata["shape"])))
+    files = ChunkFiles(path_prefix, separator, axes)
+
+    grid = _parse_extension(metadata["chunk_grid"])
+    if grid.name != "regular" or key_encoding.name not in ("default", "v2"):
+        return _Chunking(files, tuple(metadata["shape"]), [], "unusual grid, or its codec")
+    chunks = tuple(grid.settings.get("chunk_shape", ()))
+    codecs = [_parse_extension(codec) for codec in metadata["codecs"]]
+    return _look_inside_shards(_Chunking(files, chunks, codecs))
+
+
+def _look_inside_shards(outer: _Chunking) -> _Chunking:
+    """If each file is a shard that the kernel can follow, give the chunking inside the shards.
+
+    Any other sharding stays among the codecs, where it becomes an obstacle.
+    """
+    if [codec.name for codec in outer.codecs] != ["sharding_indexed"]:
+        return outer
+    settings = outer.codecs[0].settings
+    index_codecs = [_parse_extension(codec) for codec in settings.get("index_codecs", ())]
+    if index_codecs not in (_PLAIN_INDEX, _INDEX_WITH_CHECKSUM):
+        return outer
+    chunks = tuple(settings["chunk_shape"])
+    files = outer.files._replace(
+        shard=tuple(shard // chunk for shard, chunk in zip(outer.chunks, chunks, strict=True)),
         index_is_last=settings.get("index_location", "end") == "end",
-        index_has_checksum=len(index) > 1,
+        index_has_checksum=index_codecs == _INDEX_WITH_CHECKSUM,
     )
-    return files, inner, list(map(_named, settings["codecs"]))
+    return _Chunking(files, chunks, [_parse_extension(codec) for codec in settings["codecs"]])
 
 
-def _named(given: dict[str, Any]) -> _Codec:
-    """numcodecs' own checksum is another than Zarr's: it may stand before the data."""
-    name, settings = given["name"], dict(given.get("configuration") or {})
-    return (name if name == "numcodecs.crc32c" else name.removeprefix("numcodecs.")), settings
+def _parse_extension(entry: dict[str, Any]) -> _Extension:
+    """Read an entry of the metadata. A codec from numcodecs gets its plain name."""
+    name = entry["name"]
+    # numcodecs' own checksum is another than Zarr's: it may stand before the data.
+    if name != "numcodecs.crc32c":
+        name = name.removeprefix("numcodecs.")
+    return _Extension(name, dict(entry.get("configuration") or {}))

@@ -18,7 +18,7 @@ from support import (
 )
 
 from dali_cosmo import DataError
-from dali_cosmo._formats.hdf5.files import walk
+from dali_cosmo._formats.hdf5.links import follow_link, list_paths
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 
 VALUES = noise((7, 10, 9), "i4") % 1000
@@ -205,7 +205,8 @@ def test_other_projects_files(real_data, monkeypatch):
         monkeypatch.chdir(path.parent)  # external storage is found from here
         try:
             with h5py.File(path) as file:
-                datasets = {n: d for n, d in walk(file) if isinstance(d, h5py.Dataset)}
+                targets = {name: follow_link(file, name) for name in list_paths(file)}
+                datasets = {n: d for n, d in targets.items() if isinstance(d, h5py.Dataset)}
                 expected = {n: by_h5py(d) for n, d in datasets.items() if (d.size or 0) < 2**24}
                 virtual = {name for name, dataset in datasets.items() if dataset.is_virtual}
         except LIBRARY_ERRORS:
