@@ -12,12 +12,13 @@ from dali_cosmo._errors import DataError, SpecError
 __version__ = "0.3.0"
 __all__ = ["DataError", "Mix", "Samples", "Spec", "SpecError", "pipeline", "presets"]
 
-# Loaded on first use, so that `dali-cosmo --help` does not wait for DALI and LLVM.
-_HOMES = {
-    "Mix": "_loader.api.mix",
-    "Samples": "_loader.api.samples",
-    "Spec": "_spec.spec",
-    "pipeline": "_pipeline",
+# The module that defines each public name. It is imported when the name is first used, so that
+# `dali-cosmo --help` does not wait for DALI and LLVM.
+_DEFINING_MODULES = {
+    "Mix": "dali_cosmo._loader.api.mix",
+    "Samples": "dali_cosmo._loader.api.samples",
+    "Spec": "dali_cosmo._spec.spec",
+    "pipeline": "dali_cosmo._pipeline",
 }
 
 if TYPE_CHECKING:
@@ -31,8 +32,9 @@ else:
     def __getattr__(name: str) -> object:
         if name == "presets":
             return _import_module("dali_cosmo.presets")
-        if name in _HOMES:
-            return getattr(_import_module(f"dali_cosmo.{_HOMES[name]}"), name)
+        if name in _DEFINING_MODULES:
+            module = _import_module(_DEFINING_MODULES[name])
+            return getattr(module, name)
         raise AttributeError(f"module 'dali_cosmo' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""NumPy arrays, and where their bytes are."""
+"""Helpers for NumPy arrays: their addresses, strides and lifetimes, and conversion to them."""
 
 import collections
 import ctypes
@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-CACHE_LINE = 64  # bytes in a cache line
-# Shapes and boxes are padded in front to this many axes, so that one kernel serves all arrays.
+CACHE_LINE = 64  # bytes in a line of the CPU's cache
+# Shapes and hyperslabs are padded in front to this many axes, so that one kernel serves all arrays.
 # An array may have at most RANK - 1 of its own, so axis 0 always has length 1.
 RANK = 8
 
-_WORD_AT = ctypes.c_size_t.from_address
+_pointer_at = ctypes.c_size_t.from_address
 
 
 class ArraySpec(NamedTuple):
@@ -29,33 +29,42 @@ class ArraySpec(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        """The bytes of one sample."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Ticket(weakref.ref[Any]):
-    """Its owner keeps it. When the owner is gone, it is appended to a queue, with what it holds.
+    """A weak reference that carries a payload, and joins a queue when its owner is destroyed.
 
-    Unlike `__del__`, that runs no Python code, which would swallow a Ctrl-C.
+    That is how memory comes back to us once the user has dropped the last tensor on it. The owner
+    must keep the ticket as an attribute. Unlike `__del__`, the return runs no Python code, which
+    would swallow a Ctrl-C.
     """
 
-    held: Any
+    held: Any  # the payload
 
     @classmethod
     def holding(cls, held: object, owner: object, queue: "collections.deque[Ticket]") -> "Ticket":
+        """Make a ticket that brings `held` to `queue` when `owner` is destroyed."""
         ticket = cls(owner, queue.append)
         ticket.held = held
         return ticket
 
 
 def address_of(array: Array) -> int:
-    """As `PyArray_DATA` in NumPy's C interface. `array.ctypes.data` takes ten times as long."""
-    return _WORD_AT(id(array) + object.__basicsize__).value
+    """The address of the array's first value.
+
+    Like `PyArray_DATA` in NumPy's C interface, it reads the pointer that follows the object's
+    header. `array.ctypes.data` takes ten times as long.
+    """
+    return _pointer_at(id(array) + object.__basicsize__).value
 
 
 def aligned_bytes(size: int) -> Array:
-    raw = np.empty(size + CACHE_LINE, np.uint8)
-    start = -address_of(raw) % CACHE_LINE
-    return raw[start : start + size]
+    """Allocate uninitialised bytes that begin at the start of a cache line."""
+    oversized = np.empty(size + CACHE_LINE, np.uint8)
+    start = -address_of(oversized) % CACHE_LINE
+    return oversized[start : start + size]
 
 
 def padded(values: Sequence[int], filler: int) -> tuple[int, ...]:
@@ -64,28 +73,43 @@ def padded(values: Sequence[int], filler: int) -> tuple[int, ...]:
 
 
 def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """The strides, in bytes, of a C-contiguous array."""
     return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 
 
 def runs_of(array: Array) -> tuple[Array, int]:
-    """The offsets of its contiguous parts from its first value, in C order, and their bytes."""
-    axes, size = list(zip(array.shape, array.strides, strict=True)), array.itemsize
-    while axes and (axes[-1][0] == 1 or axes[-1][1] == size):
-        size *= axes.pop()[0]
+    """Split a strided array into contiguous runs of equal length.
+
+    Returns each run's offset in bytes from the first value, in C order, and the bytes in a run.
+    """
+    outer_axes = list(zip(array.shape, array.strides, strict=True))
+    run_bytes = array.itemsize
+    while outer_axes:
+        length, stride = outer_axes[-1]
+        if length != 1 and stride != run_bytes:
+            break
+        run_bytes *= length
+        outer_axes.pop()
+
     offsets = np.zeros(1, np.int64)
-    for count, stride in axes:
-        offsets = np.add.outer(offsets, np.arange(count) * stride).ravel()
-    return offsets, size
+    for length, stride in outer_axes:
+        offsets = np.add.outer(offsets, np.arange(length) * stride).ravel()
+    return offsets, run_bytes
 
 
 def integers(values: Any) -> Array:
+    """Copy the values into an int64 array, which is the type of the kernels' tables."""
     return np.array(values, np.int64)
 
 
 def as_numpy(values: Any) -> Array:
-    """Convert any framework's tensor, on any device, to NumPy, which has no bfloat16."""
+    """Convert any framework's tensor, on any device, to NumPy. bfloat16 becomes float32."""
     is_bfloat16 = "bfloat16" in str(getattr(values, "dtype", ""))
-    if hasattr(values, "detach"):
+    if hasattr(values, "detach"):  # PyTorch's
         values = values.detach().cpu()
-        values = values.float() if is_bfloat16 else values
-    return np.asarray(values).astype(np.float32, copy=False) if is_bfloat16 else np.asarray(values)
+        if is_bfloat16:
+            values = values.float()
+    array = np.asarray(values)
+    if is_bfloat16:
+        return array.astype(np.float32, copy=False)
+    return array

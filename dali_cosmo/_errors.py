@@ -1,4 +1,7 @@
-"""The two public errors, and help with wording them."""
+"""The two public errors, the package's warnings and log, and helpers for wording messages.
+
+Every message passes through `shown`, so that no URL's password or signature is ever printed.
+"""
 
 import contextlib
 import contextvars
@@ -14,29 +17,51 @@ from types import FrameType
 log = logging.getLogger("dali_cosmo")
 
 _LONGEST_MESSAGE = 2000
-_NOT_USERS = ("dali_cosmo", "contextlib")  # whose decorators stand between our calls
-_NOTED: contextvars.ContextVar[list[str]] = contextvars.ContextVar("noted")
+_LONGEST_QUOTED_TEXT = 100
+_MOST_CHOICES_LISTED = 12
+# A warning points past the frames of these packages. contextlib's stand between our own.
+_INTERNAL_PACKAGES = ("dali_cosmo", "contextlib")
+_noted_messages: contextvars.ContextVar[list[str]] = contextvars.ContextVar("noted_messages")
+
 _SETTINGS_IN_URL = re.compile(r"(?<=[a-z0-9])\+[a-z2-7]+(?=://)")  # see `_storage/urls.py`
-# As people mistype them too: in capitals, taken for a path, or with a slash in the password.
+# These also match URLs as people mistype them: in capitals, taken for a path, or with a slash in
+# the password. Group 1 is the part that is kept.
 _PASSWORD = re.compile(
-    r"(://|\b(?:https?|s3|gs|az):/(?!/))(?:[^/\s:\[]*:(?!\d*[/\s])\S*|[^/\s]*)@", re.I
+    r"""
+    ( :// | \b(?:https?|s3|gs|az):/(?!/) )  # the scheme's end, which in a path has one slash
+    (?: [^/\s:\[]* : (?!\d*[/\s]) \S*       # user:password, but not host:port/
+      | [^/\s]*                             # or anything else before the first slash
+    ) @
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
-_QUERY = re.compile(r"(https?:/[^\s?]*)\?\S*?(?=['\"]?[,:.)\]}]*(?:\s|$))", re.I)
+_QUERY = re.compile(
+    r"""
+    ( https?:/[^\s?]* )
+    \? \S*?
+    (?= ['"]? [,:.)\]}]* (?:\s|$) )  # up to the punctuation of the sentence around the URL
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def shown(text: str) -> str:
     """The text with its URLs as the user knows them, less any password or query."""
     if ":/" not in text:
         return text
-    return _QUERY.sub(r"\1", _PASSWORD.sub(r"\1", _SETTINGS_IN_URL.sub("", text)))
+    text = _SETTINGS_IN_URL.sub("", text)
+    text = _PASSWORD.sub(r"\1", text)
+    return _QUERY.sub(r"\1", text)
 
 
-def _show_urls(record: logging.LogRecord) -> bool:
-    record.msg, record.args = shown(record.getMessage()), ()
+def _redact_log_record(record: logging.LogRecord) -> bool:
+    """A logging filter that lets every record through, with its URLs redacted."""
+    record.msg = shown(record.getMessage())
+    record.args = ()
     return True
 
 
-log.addFilter(_show_urls)
+log.addFilter(_redact_log_record)
 
 
 class SpecError(ValueError):
@@ -45,10 +70,12 @@ class SpecError(ValueError):
     __module__ = "dali_cosmo"
 
     def __init__(self, message: str = "") -> None:
+        message = shown(message)
         # A message may quote what the user wrote, however long. Its end has the remedy.
-        message, half = shown(message), _LONGEST_MESSAGE // 2
-        is_long = len(message) > _LONGEST_MESSAGE
-        super().__init__(f"{message[:half]} ... {message[-half:]}" if is_long else message)
+        if len(message) > _LONGEST_MESSAGE:
+            half = _LONGEST_MESSAGE // 2
+            message = f"{message[:half]} ... {message[-half:]}"
+        super().__init__(message)
 
 
 class DataError(RuntimeError):
@@ -60,57 +87,82 @@ class DataError(RuntimeError):
         super().__init__(shown(message))
 
 
+def needs_extra(what: str, extra: str, error: ImportError) -> SpecError:
+    """Make the error for an optional dependency that is not installed."""
+    missing_module = error.name or extra
+    package = missing_module.partition(".")[0]
+    return SpecError(
+        f"{what} needs the package {package}. "
+        f"Install the extra `{extra}`: pip install 'dali-cosmo[{extra}]'"
+    )
+
+
 def suggest(name: object, choices: Iterable[str]) -> str:
-    """A sentence that names the choice nearest to `name`, or else lists a few."""
-    known = list(choices)
-    folded = {choice.lower(): choice for choice in known}
-    if nearest := difflib.get_close_matches(str(name)[:_LONGEST_MESSAGE].lower(), folded, n=1):
-        return f"Did you mean {folded[nearest[0]]!r}?"
-    if not known:
+    """A sentence that names the choice nearest to a misspelt `name`, or else lists a few."""
+    choices = list(choices)
+    if not choices:
         return "There are none to choose from."
-    return f"Choose from: {', '.join(known[:12])}{', ...' if len(known) > 12 else '.'}"
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    misspelt = str(name)[:_LONGEST_MESSAGE].lower()
+    nearest = difflib.get_close_matches(misspelt, by_lowercase, n=1)
+    if nearest:
+        return f"Did you mean {by_lowercase[nearest[0]]!r}?"
+    listing = ", ".join(choices[:_MOST_CHOICES_LISTED])
+    if len(choices) > _MOST_CHOICES_LISTED:
+        return f"Choose from: {listing}, ..."
+    return f"Choose from: {listing}."
 
 
-class _Shortener(reprlib.Repr):
+class _RedactingRepr(reprlib.Repr):
+    """Redacts URLs before it shortens them, since a shortened one would not be recognised."""
+
     def repr_str(self, text: str, level: int) -> str:
-        return super().repr_str(shown(text), level)  # once shortened, a URL would not be known
+        return super().repr_str(shown(text), level)
 
 
 def brief(value: object) -> str:
-    shortener = _Shortener()
-    shortener.maxstring = 100
+    """The value's `repr`, cut short enough to quote in a message."""
+    shortener = _RedactingRepr()
+    shortener.maxstring = _LONGEST_QUOTED_TEXT
     return shortener.repr(value)
 
 
 def in_units(nbytes: float) -> str:
+    """A number of bytes as text, such as "1.5 GiB"."""
+    amount = nbytes
     for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024:
-            return f"{nbytes:.4g} {unit}"
-        nbytes /= 1024
-    return f"{nbytes:,.1f} TiB"
-
-
-@contextlib.contextmanager
-def noted_warnings() -> Iterator[list[str]]:
-    """The messages that `warn` gives meanwhile on this thread, whatever the user's filters do."""
-    noted: list[str] = []
-    outer = _NOTED.set(noted)
-    try:
-        yield noted
-    finally:
-        _NOTED.reset(outer)
+        if amount < 1024:
+            return f"{amount:.4g} {unit}"
+        amount /= 1024
+    return f"{amount:,.1f} TiB"
 
 
 def warn(message: str) -> None:
     """Warn at the line of the user's code that called into the package."""
-    _NOTED.get([]).append(message := shown(message))
+    message = shown(message)
+    noted = _noted_messages.get(None)
+    if noted is not None:
+        noted.append(message)
+
     frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_USERS:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    stacklevel = 1
+    while frame and _package_of(frame) in _INTERNAL_PACKAGES:
+        frame = frame.f_back
+        stacklevel += 1
+    warnings.warn(message, stacklevel=stacklevel)
 
 
-def needs_extra(what: str, extra: str, error: ImportError) -> SpecError:
-    cause = f"{what} needs the package {(error.name or extra).partition('.')[0]}"
-    return SpecError(f"{cause}. Install the extra `{extra}`: pip install 'dali-cosmo[{extra}]'")
+def _package_of(frame: FrameType) -> str:
+    module: str = frame.f_globals.get("__name__", "")
+    return module.partition(".")[0]
+
+
+@contextlib.contextmanager
+def noted_warnings() -> Iterator[list[str]]:
+    """Collect the messages that `warn` gives on this thread, whatever the user's filters do."""
+    messages: list[str] = []
+    token = _noted_messages.set(messages)
+    try:
+        yield messages
+    finally:
+        _noted_messages.reset(token)

@@ -1,12 +1,17 @@
-"""What is saved in the user's cache folder, and the one lock between processes.
+"""Shares results of slow work among ranks and later runs, through the user's cache folder.
 
-The first to create a *claim* file holds the lock, and keeps touching it to show that it is alive.
-This needs no file locks, which many cluster file systems lack. At worst, work is done twice.
+A result is saved as a pickle behind a checksum. Pickles are safe here, since only this user can
+enter the folder.
 
-Things are saved as pickles, since only this user can enter the folder. Each has a checksum.
+So that only one rank does the work, there is a lock between processes. The first to create a
+*claim* file holds it, and keeps touching the file to show that it is alive. This needs no `flock`,
+which many cluster file systems lack. At worst, work is done twice.
+
+A path of None means that the user has no cache folder. Nothing is then saved or locked.
 """
 
 import contextlib
+import enum
 import functools
 import hashlib
 import json
@@ -25,77 +30,124 @@ from dali_cosmo._os.machine import user_cache
 
 Result = TypeVar("Result")
 
-_SECONDS_UNTIL_DEAD = 10
+_DIGEST_CHARACTERS = 32
+_CHECKSUM_BYTES = 4
+_SECONDS_PER_DAY = 86_400
+_DAYS_KEPT_UNUSED = 30
+
+_SECONDS_UNTIL_DEAD = 10  # a claim that has not been touched for so long is abandoned
 _SECONDS_BETWEEN_TOUCHES = 1
-_LONGEST_PAUSE = 0.5
-_DAY, _DAYS_KEPT = 86_400, 30
+_FIRST_POLL_SECONDS = 0.005
+_LONGEST_POLL_SECONDS = 0.5
+_ONLY_FOR_THE_OWNER = 0o600
+
+
+# Naming what is saved
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    """A hash of any values that JSON can hold, fit for a file's name."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:_DIGEST_CHARACTERS]
 
 
 def cache_path(kind: str, *key: object) -> Path | None:
-    """Where to save something. None if the user has no cache folder."""
+    """The file for the result that `key` identifies, in the cache's subfolder `kind`."""
     folder = user_cache(kind)
-    return folder and folder / digest(*key)
+    if folder is None:
+        return None
+    return folder / digest(*key)
 
 
 @functools.cache
 def code_version() -> str:
-    """A part of the key for whatever holds our own classes, which any change may outdate."""
-    code = hashlib.sha256()
+    """A hash of the package's source.
+
+    It belongs in the key of any result that holds our own classes, which any change may outdate.
+    """
+    source_hash = hashlib.sha256()
     for source in sorted(Path(__file__).parent.rglob("*.py")):
-        code.update(source.read_bytes())
-    return code.hexdigest()
+        source_hash.update(source.read_bytes())
+    return source_hash.hexdigest()
+
+
+# Saving and loading
 
 
 def load(path: Path | None) -> Any:
-    """What was saved, or None if that is missing or damaged."""
+    """Read what was saved at `path`. None if that is missing or damaged."""
     if path is None:
         return None
     try:
-        content, age = memoryview(path.read_bytes()), time.time() - path.stat().st_mtime
-        if age > _DAY:
-            with contextlib.suppress(OSError):
-                os.utime(path)  # it is still in use, so keep it
-        return pickle.loads(content[4:]) if content[:4] == _checksum(content[4:]) else None
+        content = memoryview(path.read_bytes())
+        if _seconds_since_touched(path) > _SECONDS_PER_DAY:
+            _touch(path)  # it is still in use, so `_remove_unused` must keep it
+        pickled = content[_CHECKSUM_BYTES:]
+        if content[:_CHECKSUM_BYTES] != _checksum(pickled):
+            return None
+        return pickle.loads(pickled)
     except Exception:  # another version of NumPy, say, may have written it
         return None
 
 
 def save(path: Path | None, value: object) -> None:
+    """Write `value` to `path`, so that a reader sees all of it or none."""
     if path is None:
         return
     with contextlib.suppress(OSError):  # a full disk, or a quota: losing the file only costs time
-        descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".part")
+        descriptor, partial_path = tempfile.mkstemp(dir=path.parent, suffix=".part")
         try:
             with open(descriptor, "wb") as file:
-                content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-                file.writelines([_checksum(content), content])
-            os.replace(partial, path)
+                pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+                file.write(_checksum(pickled))
+                file.write(pickled)
+            os.replace(partial_path, path)
         finally:
-            Path(partial).unlink(missing_ok=True)
+            Path(partial_path).unlink(missing_ok=True)
         _remove_unused(path.parent)
 
 
-def _always(_: object) -> bool:
-    return True
+def _checksum(content: bytes | memoryview) -> bytes:
+    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+@functools.cache
+def _remove_unused(folder: Path) -> None:
+    """Delete the files that nobody has loaded for a month. Each process does this once."""
+    for path in folder.iterdir():
+        with contextlib.suppress(OSError):  # another rank is removing them too
+            if _seconds_since_touched(path) > _DAYS_KEPT_UNUSED * _SECONDS_PER_DAY:
+                path.unlink()
+
+
+def _seconds_since_touched(path: Path) -> float:
+    return time.time() - path.stat().st_mtime
+
+
+def _touch(path: Path) -> None:
+    """Set the file's time to now, if it still exists and that is allowed."""
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+# Doing work once for all ranks
 
 
 def made_once(
-    path: Path | None, make: Callable[[], Result], is_lasting: Callable[[Result], bool] = _always
+    path: Path | None,
+    make: Callable[[], Result],
+    is_lasting: Callable[[Result], bool] = lambda _: True,
 ) -> Result:
-    """What is saved at `path`. One rank makes it if need be, and the others wait."""
-    if (found := load(path)) is None:
-        with claim(path) as is_ours:
-            if not is_ours:
-                wait_for(path)
-            if (found := load(path)) is None:
-                found = make()
-                save(path if is_lasting(found) else None, found)
-    result: Result = found
-    return result
+    """Load the result at `path`. If there is none, one rank makes it while the others wait.
+
+    A result is saved only if `is_lasting` accepts it. A rank that has waited in vain makes its own.
+    """
+    saved: Result | None = load(path)
+    if saved is not None:
+        return saved
+    with claim(path) as is_ours:
+        if not is_ours:
+            wait_for(path)
+        return _load_or_make(path, make, is_lasting)
 
 
 def made_in_lots(
@@ -104,62 +156,84 @@ def made_in_lots(
     is_lasting: Callable[[Result], bool],
     pool: Executor,
 ) -> Iterator[tuple[int, Result]]:
-    """What is saved at each path, with its number. Ranks make different ones, and then all wait."""
+    """Load or make many results, and yield each with its index in `paths`.
 
-    def unless_claimed(number: int) -> Result | None:
-        if (found := load(path := paths[number])) is None:
-            with claim(path) as is_ours:
-                if is_ours and (found := load(path)) is None:
-                    found = make(number)
-                    save(path if is_lasting(found) else None, found)
-        result: Result | None = found
-        return result
+    `make(index)` makes one. The ranks share the work: each first skips the results that another
+    has claimed, and waits for those only at the end.
+    """
 
-    def in_any_case(number: int) -> Result:
-        return made_once(paths[number], functools.partial(make, number), is_lasting)
+    def get_unless_claimed(index: int) -> Result | None:
+        path = paths[index]
+        saved: Result | None = load(path)
+        if saved is not None:
+            return saved
+        with claim(path) as is_ours:
+            if not is_ours:
+                return None
+            return _load_or_make(path, functools.partial(make, index), is_lasting)
 
-    left = []
-    for number, found in enumerate(pool.map(unless_claimed, range(len(paths)))):
-        if found is None:
-            left.append(number)
+    def get_or_wait(index: int) -> Result:
+        return made_once(paths[index], functools.partial(make, index), is_lasting)
+
+    skipped = []
+    for index, result in enumerate(pool.map(get_unless_claimed, range(len(paths)))):
+        if result is None:
+            skipped.append(index)
         else:
-            yield number, found
-    yield from zip(left, pool.map(in_any_case, left), strict=True)
+            yield index, result
+    yield from zip(skipped, pool.map(get_or_wait, skipped), strict=True)
 
 
-def _checksum(content: bytes | memoryview) -> bytes:
-    return zlib.crc32(content).to_bytes(4, "little")
+def _load_or_make(
+    path: Path | None, make: Callable[[], Result], is_lasting: Callable[[Result], bool]
+) -> Result:
+    """Make and save a result, unless another rank has saved it since the caller last looked."""
+    saved: Result | None = load(path)
+    if saved is not None:
+        return saved
+    result = make()
+    if is_lasting(result):
+        save(path, result)
+    return result
 
 
-@functools.cache
-def _remove_unused(folder: Path) -> None:
-    for path in folder.iterdir():
-        with contextlib.suppress(OSError):  # another rank is removing them too
-            if time.time() - path.stat().st_mtime > _DAYS_KEPT * _DAY:
-                path.unlink()
+# The lock
+
+
+class _ClaimState(enum.Enum):
+    """What a claim file says about its owner."""
+
+    UNCLAIMED = enum.auto()
+    ALIVE = enum.auto()
+    ABANDONED = enum.auto()
 
 
 @contextlib.contextmanager
 def claim(path: Path | None) -> Iterator[bool]:
-    """Yield True if the caller has `path` to itself; False while another process or thread has."""
-    mark = path and path.with_suffix(".claim")
-    try:
-        if mark and _is_held(mark) is False:
-            mark.unlink(missing_ok=True)
-        if mark:
-            mark.touch(0o600, exist_ok=False)
-    except FileExistsError:
-        yield False
-        return
-    except OSError:
-        mark = None
-    with _kept_fresh(mark) if mark else contextlib.nullcontext():
+    """Try to lock `path`, without waiting. Yields False if another process or thread has it.
+
+    Where no claim file can be made, it yields True, so that the work is done anyway.
+    """
+    if path is None:
         yield True
+        return
+    claim_file = _claim_file_for(path)
+    try:
+        is_ours = _create_claim_file(claim_file)
+        has_claim_file = is_ours
+    except OSError:
+        is_ours = True
+        has_claim_file = False
+    if has_claim_file:
+        with _keep_alive(claim_file):
+            yield True
+    else:
+        yield is_ours
 
 
 @contextlib.contextmanager
 def in_turn(path: Path | None) -> Iterator[None]:
-    """Claim `path`, once whoever has it has finished, failed or died."""
+    """Lock `path`, after waiting until whoever has it has finished, failed or died."""
     while True:
         with claim(path) as is_ours:
             if is_ours:
@@ -169,36 +243,57 @@ def in_turn(path: Path | None) -> Iterator[None]:
 
 
 def wait_for(path: Path | None) -> None:
-    pause = 0.005
-    while path and _is_held(path.with_suffix(".claim")):
-        time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
+    """Wait until no living process has a claim on `path`."""
+    if path is None:
+        return
+    claim_file = _claim_file_for(path)
+    seconds = _FIRST_POLL_SECONDS
+    while _state_of(claim_file) is _ClaimState.ALIVE:
+        time.sleep(seconds)
+        seconds = min(2 * seconds, _LONGEST_POLL_SECONDS)
 
 
-def _is_held(mark: Path) -> bool | None:
-    """True for a live claim, False for an abandoned one, and None if there is no claim."""
+def _claim_file_for(path: Path) -> Path:
+    return path.with_suffix(".claim")
+
+
+def _create_claim_file(claim_file: Path) -> bool:
+    """Create the file, in place of an abandoned one if need be. False if another has it."""
+    if _state_of(claim_file) is _ClaimState.ABANDONED:
+        claim_file.unlink(missing_ok=True)
     try:
-        return abs(time.time() - mark.stat().st_mtime) < _SECONDS_UNTIL_DEAD
+        claim_file.touch(_ONLY_FOR_THE_OWNER, exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _state_of(claim_file: Path) -> _ClaimState:
+    try:
+        age = _seconds_since_touched(claim_file)
     except OSError:
-        return None
+        return _ClaimState.UNCLAIMED
+    if abs(age) < _SECONDS_UNTIL_DEAD:  # another node's clock may be ahead of ours
+        return _ClaimState.ALIVE
+    return _ClaimState.ABANDONED
 
 
 @contextlib.contextmanager
-def _kept_fresh(mark: Path) -> Iterator[None]:
+def _keep_alive(claim_file: Path) -> Iterator[None]:
+    """Touch the claim file from a thread while the `with` lasts, and then delete it."""
     is_done = threading.Event()
 
-    def touch() -> None:
+    def keep_touching() -> None:
         while not is_done.wait(_SECONDS_BETWEEN_TOUCHES):
-            with contextlib.suppress(OSError):
-                os.utime(mark)
+            _touch(claim_file)
 
-    toucher = threading.Thread(target=touch, name="dali_cosmo-claim", daemon=True)
+    toucher = threading.Thread(target=keep_touching, name="dali_cosmo-claim", daemon=True)
     try:
         toucher.start()
         yield
     finally:
         is_done.set()
         with contextlib.suppress(OSError):
-            mark.unlink()
+            claim_file.unlink()
         if toucher.is_alive():
             toucher.join()

@@ -1,8 +1,9 @@
 """Keeps our CUDA calls out of the way while the program captures a CUDA graph.
 
 A capture in the default mode fails if any thread waits for the GPU or frees memory meanwhile. So
-our threads use CUDA only inside `calling_cuda`, which `paused` shuts. A finalizer may run on any
-thread at any time, and cannot wait: `outside_captures` postpones its work instead.
+our threads use CUDA only inside `calling_cuda`, which blocks while the program is inside `paused`.
+A finalizer may run on any thread at any time, and cannot block: it goes through
+`outside_captures`, which postpones its work instead.
 """
 
 import collections
@@ -13,18 +14,18 @@ from collections.abc import Callable, Iterator
 
 
 class _Gate:
-    """Lets in any number of threads that call CUDA, or one that pauses them all.
+    """Lets in either any number of threads that call CUDA, or one thread that pauses them all.
 
-    A pause shuts it only once it is empty, since a thread inside may wait for one that has yet to
-    enter: DALI's callback waits for a reading thread, which may have to pin memory.
+    A pause shuts the gate only once it is empty, since a thread inside may wait for one that has
+    yet to enter: DALI's callback waits for a reading thread, which may have to pin memory.
     """
 
     def __init__(self) -> None:
-        self.changed = threading.Condition()
+        self.changed = threading.Condition()  # guards the next two
         self.callers: list[int] = []  # the threads inside, once for each time that they entered
-        self.pauser: int | None = None
-        self.postponed: collections.deque[Callable[[], None]] = collections.deque()
-        self.capture_tests: list[Callable[[], bool]] = []
+        self.pauser: int | None = None  # the thread that is inside `paused`
+        self.postponed_clean_ups: collections.deque[Callable[[], None]] = collections.deque()
+        self.capture_detectors: list[Callable[[], bool]] = []
 
     def leave(self) -> None:
         with self.changed:
@@ -33,31 +34,33 @@ class _Gate:
 
 
 _gate = _Gate()
-_of_the_parent: list[_Gate] = []  # never released, since the work in them is another process's
+# The gates from before a fork. They are never released, since their clean-ups are the parent's.
+_inherited_gates: list[_Gate] = []
 
 
-def _open_a_new_gate() -> None:
+def _replace_gate_after_fork() -> None:
     global _gate
-    _of_the_parent.append(_gate)
+    _inherited_gates.append(_gate)
     _gate = _Gate()
 
 
-os.register_at_fork(after_in_child=_open_a_new_gate)
+os.register_at_fork(after_in_child=_replace_gate_after_fork)
 
 
 def look_out_for(is_capturing: Callable[[], bool]) -> None:
-    """Take a framework's way to tell of a capture, for those that begin without `paused`."""
-    _gate.capture_tests.append(is_capturing)
+    """Register a framework's way to detect a capture, for those that begin without `paused`."""
+    _gate.capture_detectors.append(is_capturing)
 
 
 def require_unpaused() -> None:
+    """Raise if this thread is inside `paused`, where it would wait for itself forever."""
     if _gate.pauser == threading.get_ident():
         raise RuntimeError("No batch can be taken inside `paused()`. Take it before, or after.")
 
 
 @contextlib.contextmanager
 def calling_cuda() -> Iterator[None]:
-    """Wait for the end of any pause, and hold off the next."""
+    """Wait for the end of any pause, and hold off the next while the `with` lasts."""
     require_unpaused()
     with _gate.changed:
         _gate.changed.wait_for(lambda: _gate.pauser is None)
@@ -82,46 +85,50 @@ def paused() -> Iterator[None]:
         yield
     finally:
         with _gate.changed:
-            if _gate.pauser == thread:  # Ctrl-C may have ended the wait
+            if _gate.pauser == thread:  # it is not if Ctrl-C has ended the wait
                 _gate.pauser = None
                 _gate.changed.notify_all()
         catch_up()
 
 
 def outside_captures(clean_up: Callable[[], None]) -> None:
-    """Run it now if that is safe, and otherwise after the pause or with a later batch."""
-    with _entered_if_safe() as is_safe:
+    """Run `clean_up` now if that is safe, and otherwise after the pause or with a later batch."""
+    with _try_to_enter() as is_safe:
         if not is_safe:
-            _gate.postponed.append(clean_up)
+            _gate.postponed_clean_ups.append(clean_up)
             return
         clean_up()
     catch_up()
 
 
 def catch_up() -> None:
-    """Run what was postponed, if that is safe now."""
-    while _gate.postponed:
-        with _entered_if_safe() as is_safe:
+    """Run the postponed clean-ups, for as long as that is safe."""
+    while _gate.postponed_clean_ups:
+        with _try_to_enter() as is_safe:
             if not is_safe:
                 return
             try:
-                clean_up = _gate.postponed.popleft()
+                clean_up = _gate.postponed_clean_ups.popleft()
             except IndexError:  # another thread took it
                 return
             clean_up()
 
 
 @contextlib.contextmanager
-def _entered_if_safe() -> Iterator[bool]:
+def _try_to_enter() -> Iterator[bool]:
+    """Enter the gate without waiting for a pause to end. Yields whether a clean-up may run."""
     thread = threading.get_ident()
-    # If so, a finalizer has interrupted our own code, whose locks the clean-up may need.
-    is_reentering = thread in _gate.callers or _gate.changed._is_owned()  # type: ignore[attr-defined]
+    # If either is true, a finalizer has interrupted our code, whose locks the clean-up may need.
+    is_inside = thread in _gate.callers
+    holds_the_lock = _gate.changed._is_owned()  # type: ignore[attr-defined]
     with _gate.changed:
-        may_enter = _gate.pauser is None and not is_reentering
-        if may_enter:
+        has_entered = _gate.pauser is None and not is_inside and not holds_the_lock
+        if has_entered:
             _gate.callers.append(thread)
+    if not has_entered:
+        yield False
+        return
     try:
-        yield may_enter and not any(is_capturing() for is_capturing in _gate.capture_tests)
+        yield not any(is_capturing() for is_capturing in _gate.capture_detectors)
     finally:
-        if may_enter:
-            _gate.leave()
+        _gate.leave()

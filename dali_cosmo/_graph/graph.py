@@ -1,4 +1,7 @@
-"""Builds the DALI pipeline, for a callback or for TensorFlow's records."""
+"""Builds the DALI pipeline: its inputs, the engine's operators, and the user's `transform`.
+
+A *node* is DALI's stand-in for a batch of arrays while a pipeline is being defined.
+"""
 
 import os
 from collections import ChainMap
@@ -9,108 +12,131 @@ from nvidia.dali import Pipeline, fn, types
 
 from dali_cosmo._arrays import ArraySpec
 from dali_cosmo._graph.lending import Lender, LendingPipeline, NextArrays
-from dali_cosmo._graph.noise import NOISE, random_operators, seed_from
+from dali_cosmo._graph.noise import NOISE, find_random_operators, seed_operators
 from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._graph.users_transform import UsersTransform
 
-Nodes = Mapping[str, Any]
+Nodes = Mapping[str, Any]  # by the name of the array
 SomePipeline = TypeVar("SomePipeline", bound=LendingPipeline)
 
-RECORDS_INPUT = "records"
+RECORDS_INPUT = "records"  # the name of the external source that TensorFlow's plugin feeds
 GPU_DEPTH = 2  # a GPU can copy one batch while it transforms another
-_SOON_SENT_BYTES = 2**27
+_QUICKLY_SENT_BYTES = 128 * 2**20
 
 # DALI reuses host memory only from 32 MiB up. Smaller batches would get fresh pages every time.
 os.environ.setdefault("DALI_MALLOC_POOL_THRESHOLD", "1M")
 
 
 def depth_on_a_gpu(sent_bytes: int) -> int:
-    """DALI's threads take a millisecond to pass a batch on. A third hides that if it matters."""
-    return GPU_DEPTH + 1 if sent_bytes <= _SOON_SENT_BYTES else GPU_DEPTH
+    """How many batches of this size DALI should prefetch on a GPU.
+
+    DALI's threads take a millisecond to pass a batch on. That matters for a batch that is quickly
+    sent, and one more in the queue hides it.
+    """
+    if sent_bytes <= _QUICKLY_SENT_BYTES:
+        return GPU_DEPTH + 1
+    return GPU_DEPTH
 
 
-class _Inputs(Mapping[str, Any]):
-    """Makes each node once, and only if the graph asks for it."""
+class _LazyNodes(Mapping[str, Any]):
+    """A node for each of a batch's arrays, which is made once, and only if it is asked for."""
 
-    def __init__(self, array_specs: Sequence[ArraySpec], make: Callable[[ArraySpec], Any]) -> None:
-        self._slots, self._make = {array_spec.name: array_spec for array_spec in array_specs}, make
+    def __init__(
+        self, array_specs: Sequence[ArraySpec], make_node: Callable[[ArraySpec], Any]
+    ) -> None:
+        self._array_specs = {spec.name: spec for spec in array_specs}
+        self._make_node = make_node
         self._nodes: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._nodes:
-            self._nodes[name] = self._make(self._slots[name])
+            self._nodes[name] = self._make_node(self._array_specs[name])
         return self._nodes[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._slots
+        return name in self._array_specs  # Mapping's own would make the node
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._slots)
+        return iter(self._array_specs)
 
     def __len__(self) -> int:
-        return len(self._slots)
+        return len(self._array_specs)
 
 
 class Graph(NamedTuple):
-    array_specs: Sequence[ArraySpec]
-    records: Records  # of the slots that travel together, as one input
-    finish: Callable[[Nodes, Nodes], dict[str, Any]]  # an engine's; other inputs pass through
+    """The description of a loader's DALI pipeline, from which any number can be built."""
+
+    array_specs: Sequence[ArraySpec]  # all the arrays that the host writes for a batch
+    records: Records  # those of them that are packed into one input
+    # Takes the arrays' nodes on the pipeline's device, and the same on the host. Returns the nodes
+    # that the engine computes; any other array passes through as it is.
+    finish: Callable[[Nodes, Nodes], dict[str, Any]]
     transform: UsersTransform | None
     outputs: Sequence[str]
     batch_size: int
-    gpu: int | None
+    gpu: int | None  # None for the CPU
     threads: int
     depth: int  # how many batches DALI prefetches
 
     @property
     def inputs(self) -> list[ArraySpec]:
-        """The arrays that a batch's memory is made of."""
-        together = self.records.array_specs
-        alone = [array_spec for array_spec in self.array_specs if array_spec not in together]
-        return [*alone, self.records.array_spec] if together else alone
+        """The arrays that are allocated for a batch: the separate ones, and then the records."""
+        packed = self.records.array_specs
+        inputs = [spec for spec in self.array_specs if spec not in packed]
+        if packed:
+            inputs.append(self.records.array_spec)
+        return inputs
 
     def with_callback(self, next_arrays: NextArrays, kind: type[SomePipeline]) -> SomePipeline:
-        """`next_arrays` gives the `inputs`, which DALI reads in place."""
-        names = [array_spec.name for array_spec in self.inputs]
-        pipeline: SomePipeline = self._new(kind)
-        pipeline.lender = lender = Lender(next_arrays, names, self.gpu)
+        """Define a pipeline that calls `next_arrays` for its `inputs`, and reads them in place."""
+        names = [spec.name for spec in self.inputs]
+        lender = Lender(next_arrays, names, self.gpu)
+        pipeline: SomePipeline = self._new_pipeline(kind)
+        pipeline.lender = lender
         with pipeline:
             nodes = fn.external_source(lender, num_outputs=len(names), batch=True, no_copy=True)
-            given = dict(zip(names, nodes, strict=True))
+            sources = dict(zip(names, nodes, strict=True))
 
-            def on_host_node(array_spec: ArraySpec) -> Any:
-                is_alone = array_spec.name in given
-                return (
-                    given[array_spec.name]
-                    if is_alone
-                    else self.records.cut(given[RECORDS], array_spec)
-                )
+            def make_host_node(spec: ArraySpec) -> Any:
+                if spec.name in sources:
+                    return sources[spec.name]
+                return self.records.unpack_node(sources[RECORDS], spec)
 
-            on_host = _Inputs(self.array_specs, on_host_node)
-            inputs = _Inputs(self.array_specs, lambda array_spec: on_host[array_spec.name].gpu())
-            pipeline.set_outputs(*self._outputs(on_host if self.gpu is None else inputs, on_host))
+            on_host = _LazyNodes(self.array_specs, make_host_node)
+            if self.gpu is None:
+                on_device = on_host
+            else:
+                on_device = _LazyNodes(self.array_specs, lambda spec: on_host[spec.name].gpu())
+            pipeline.set_outputs(*self._add_operators(on_device, on_host))
         return pipeline
 
     def with_records(self, as_bits: Container[str]) -> Pipeline:
-        """The outputs in `as_bits` leave as int64, since the plugin refuses float64."""
-        with self._new(Pipeline) as pipeline:
-            device = "cpu" if self.gpu is None else "gpu"
-            node = fn.external_source(name=RECORDS_INPUT, device=device, dtype=types.INT64, ndim=1)
-            inputs = _Inputs(
-                self.array_specs, lambda array_spec: self.records.cut(node, array_spec)
+        """Define a pipeline for TensorFlow's plugin, which feeds it all the arrays as records.
+
+        The plugin refuses float64, so the outputs named in `as_bits` are reinterpreted as int64.
+        """
+        device = "cpu" if self.gpu is None else "gpu"
+        with self._new_pipeline(Pipeline) as pipeline:
+            source = fn.external_source(
+                name=RECORDS_INPUT, device=device, dtype=types.INT64, ndim=1
             )
-            on_host = _Inputs(self.array_specs, lambda array_spec: inputs[array_spec.name].cpu())
-            nodes = self._outputs(inputs, inputs if self.gpu is None else on_host)
-            pipeline.set_outputs(
-                *(
-                    fn.reinterpret(node, dtype=types.INT64) if name in as_bits else node
-                    for name, node in zip(self.outputs, nodes, strict=True)
-                )
+            on_device = _LazyNodes(
+                self.array_specs, lambda spec: self.records.unpack_node(source, spec)
             )
+            if self.gpu is None:
+                on_host = on_device
+            else:
+                on_host = _LazyNodes(self.array_specs, lambda spec: on_device[spec.name].cpu())
+
+            nodes = self._add_operators(on_device, on_host)
+            for position, name in enumerate(self.outputs):
+                if name in as_bits:
+                    nodes[position] = fn.reinterpret(nodes[position], dtype=types.INT64)
+            pipeline.set_outputs(*nodes)
         return pipeline
 
-    def _new(self, kind: type[Pipeline]) -> Pipeline:
-        return kind(
+    def _new_pipeline(self, pipeline_class: type[Pipeline]) -> Pipeline:
+        return pipeline_class(
             batch_size=self.batch_size,
             num_threads=self.threads,
             device_id=self.gpu,
@@ -118,10 +144,17 @@ class Graph(NamedTuple):
             exec_dynamic=True,
         )
 
-    def _outputs(self, inputs: Nodes, on_host: Nodes) -> list[Any]:
-        nodes = self.finish(inputs, on_host)
+    def _add_operators(self, on_device: Nodes, on_host: Nodes) -> list[Any]:
+        """Add the engine's operators and then the user's, and return the nodes of `outputs`."""
+        computed = self.finish(on_device, on_host)
         if self.transform:
-            nodes = self.transform(ChainMap(nodes, inputs))  # type: ignore[arg-type]
+            computed = self.transform(_overlay(computed, on_device))
             if NOISE.name in on_host:
-                seed_from(on_host[NOISE.name], random_operators(nodes.values()))
-        return [nodes[name] if name in nodes else inputs[name] for name in self.outputs]
+                seed_operators(on_host[NOISE.name], find_random_operators(computed.values()))
+        available = _overlay(computed, on_device)
+        return [available[name] for name in self.outputs]
+
+
+def _overlay(computed: dict[str, Any], inputs: Nodes) -> Nodes:
+    """The computed nodes, and the inputs for any other names, which stay lazy."""
+    return ChainMap(computed, inputs)  # type: ignore[arg-type]  # it is never written to

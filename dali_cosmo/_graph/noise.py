@@ -1,7 +1,11 @@
-"""Randomness in a user's `transform`: DALI's operators get ours, and any other is refused.
+"""Makes the randomness in a user's `transform` reproducible, and refuses any that cannot be.
 
-Each batch carries a random state that depends only on its position. So the noise is new in each
-training step, the same in each pass of an evaluation, and goes on exactly after a resume.
+Each batch carries a random state that depends only on its position, and DALI's random operators
+are seeded from that. So the noise is new in each training step, the same in each pass of an
+evaluation, and goes on exactly after a resume.
+
+A number that the function draws in Python, as from `np.random`, would be a constant of the graph.
+That mistake is caught by calling the function several times, and comparing the graphs.
 """
 
 import hashlib
@@ -18,58 +22,90 @@ from nvidia.dali import types
 from dali_cosmo._arrays import Array, ArraySpec
 from dali_cosmo._errors import SpecError
 
-# The NUL avoids clashes with the spec's names. DALI's Philox generator has seven words.
+# The array that holds a batch's random state: the seven words of DALI's Philox generator. The NUL
+# avoids clashes with the spec's names.
 NOISE = ArraySpec("\0noise", (7,), np.dtype(np.uint32))
-_CALLS_TO_CATCH_A_COIN = 16
-_MOST_SECONDS = 1
-_WRAPPERS_SEARCHED = 3
-_ARGUMENTS_THAT_ONLY_NAME = ("function_id", "run_fn", "setup_fn", "name", "preserve_name")
+
+_NO_SEED = (None, -1)  # what an operator has if the user gave it no `seed`
+_CALLS_TO_CATCH_A_COIN_TOSS = 16
+_MOST_SECONDS_COMPARING = 1
+_CLOSURE_DEPTH_SEARCHED = 3
+# These arguments of an operator only name it, and so may differ between two equal graphs.
+_NAMING_ARGUMENTS = ("function_id", "run_fn", "setup_fn", "name", "preserve_name")
+
+
+# Walking the graph
+
+
+def find_operators(nodes: Iterable[Any]) -> list[Any]:
+    """All the operators that these nodes depend on, in an order that depends only on the graph."""
+    operators_by_id = {}
+    unvisited_nodes = list(nodes)
+    while unvisited_nodes:
+        operator = unvisited_nodes.pop().source
+        if id(operator) not in operators_by_id:
+            operators_by_id[id(operator)] = operator
+            unvisited_nodes += operator.inputs
+    return list(operators_by_id.values())
+
+
+def find_random_operators(nodes: Iterable[Any]) -> list[Any]:
+    """The operators that these nodes depend on, and that draw random numbers."""
+    operators = find_operators(nodes)
+    return [operator for operator in operators if operator._op.schema.HasRandomStateArg()]
+
+
+# Seeding DALI's operators
 
 
 def random_state(*purpose: int | str) -> Array:
+    """Derive a state for DALI's generator by hashing the arguments."""
     digest = hashlib.blake2b(ascii(purpose).encode(), digest_size=NOISE.nbytes).digest()
     return np.frombuffer(digest, NOISE.dtype)
 
 
-def operators_behind(nodes: Iterable[Any]) -> list[Any]:
-    """In an order that depends only on the graph."""
-    found, pending = {}, list(nodes)
-    while pending:
-        if id(operator := pending.pop().source) not in found:
-            found[id(operator)] = operator
-            pending += operator.inputs
-    return list(found.values())
+def seed_operators(batch_state: Any, operators: Sequence[Any]) -> None:
+    """Make random operators draw from the node `batch_state`, by changing them in place.
 
-
-def random_operators(nodes: Iterable[Any]) -> list[Any]:
-    return [each for each in operators_behind(nodes) if each._op.schema.HasRandomStateArg()]
-
-
-def seed_from(state: Any, operators: Sequence[Any]) -> None:
-    """Each gets a stream of its own, unless the user has given several one `seed`."""
+    Each gets numbers of its own, unless the user has given several the same `seed`.
+    """
     for number, operator in enumerate(operators):
-        seed = operator._op._init_args.get("seed", -1)
-        purpose = ("operator", number) if seed in (None, -1) else ("seed", int(seed))
-        own = state ^ types.Constant(random_state(*purpose), device="cpu")
-        operator.spec.AddArgumentInput("_random_state", own.name, None, None, None)
-        operator.inputs.append(own)
+        seed = operator._op._init_args.get("seed")
+        if seed in _NO_SEED:
+            salt = random_state("operator", number)
+        else:
+            salt = random_state("seed", int(seed))
+        state = batch_state ^ types.Constant(salt, device="cpu")
+        operator.spec.AddArgumentInput("_random_state", state.name, None, None, None)
+        operator.inputs.append(state)
 
 
 def require_made_in(pipeline: Any, nodes: Iterable[Any]) -> None:
-    """`seed_from` changes the operators, so no two pipelines can share one."""
-    if any(operator.pipeline is not pipeline for operator in random_operators(nodes)):
-        raise SpecError("transform: uses a random node that was made outside it. Make it inside.")
+    """Refuse a random operator from outside `pipeline`. Seeding changes it, so it is unsharable."""
+    for operator in find_random_operators(nodes):
+        if operator.pipeline is not pipeline:
+            raise SpecError(
+                "transform: uses a random node that was made outside it. Make it inside."
+            )
+
+
+# Catching numbers that were drawn in Python
 
 
 def require_same_graph(trace: Callable[[], Sequence[Any]]) -> None:
-    """`trace` calls the user's function, and gives the nodes that it returns."""
-    deadline = time.monotonic() + _MOST_SECONDS
-    states = _global_states()
-    first = _described(trace())
-    # A drawn number may only choose between two graphs, and one of them seldom.
-    has_drawn = _global_states() != states
-    for _ in itertools.count() if has_drawn else range(_CALLS_TO_CATCH_A_COIN):
-        if _described(trace()) != first:
+    """Refuse a function whose graph differs from call to call.
+
+    `trace` calls the user's function, and gives the nodes that it returns.
+    """
+    deadline = time.monotonic() + _MOST_SECONDS_COMPARING
+    states_before = _read_global_random_states()
+    first_graph = _describe_graph(trace())
+    has_drawn = _read_global_random_states() != states_before
+
+    # A drawn number may only choose between two graphs, and one of them seldom. So if we know that
+    # the function draws, we keep calling it until the deadline.
+    for calls in itertools.count(1):
+        if _describe_graph(trace()) != first_graph:
             raise SpecError(
                 "transform: two calls gave different constants or operators, as np.random's "
                 "numbers would. The function only builds DALI's graph, so one draw would serve "
@@ -78,43 +114,59 @@ def require_same_graph(trace: Callable[[], Sequence[Any]]) -> None:
             )
         if time.monotonic() > deadline:
             return
+        if not has_drawn and calls == _CALLS_TO_CATCH_A_COIN_TOSS:
+            return
 
 
-def _global_states() -> tuple[object, ...]:
-    _, words, *others = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), others
+def _read_global_random_states() -> tuple[object, ...]:
+    """The states of `random` and `np.random`, in a form that `==` can compare."""
+    _, numpy_words, *numpy_counters = np.random.get_state()
+    return random.getstate(), np.asarray(numpy_words).tobytes(), numpy_counters
 
 
-def _described(nodes: Sequence[Any]) -> list[object]:
-    operators = operators_behind(nodes)
-    numbers = {id(operator): number for number, operator in enumerate(operators)}
+def _describe_graph(outputs: Sequence[Any]) -> list[object]:
+    """Describe a graph's operators, constants and edges, so that equal graphs compare equal."""
+    operators = find_operators(outputs)
+    operator_numbers = {id(operator): number for number, operator in enumerate(operators)}
 
-    def place_of(node: Any) -> tuple[int, int]:
-        outputs = [output.name for output in node.source.outputs]
-        return numbers[id(node.source)], outputs.index(node.name) if node.name in outputs else 0
+    def describe_node(node: Any) -> tuple[int, int]:
+        """Which operator gives the node, and as which of its outputs."""
+        names = [output.name for output in node.source.outputs]
+        output_number = names.index(node.name) if node.name in names else 0
+        return operator_numbers[id(node.source)], output_number
 
-    each_operator = (
-        (type(each._op).__name__, _arguments(each), list(map(place_of, each.inputs)))
-        for each in operators
-    )
-    return [*each_operator, *map(place_of, nodes)]
-
-
-def _arguments(operator: Any) -> dict[str, str]:
-    given = dict(getattr(operator._op, "_init_args", {}))
-    given["arrays of a Python operator"] = list(_arrays_in(getattr(operator._op, "function", None)))
-    return {
-        name: repr(value.tolist() if isinstance(value, np.ndarray) else value)
-        for name, value in given.items()
-        if not name.startswith("_") and name not in _ARGUMENTS_THAT_ONLY_NAME
-        if not callable(value)
-    }
+    description: list[object] = []
+    for operator in operators:
+        kind = type(operator._op).__name__
+        inputs = [describe_node(node) for node in operator.inputs]
+        description.append((kind, _describe_arguments(operator), inputs))
+    description += [describe_node(node) for node in outputs]
+    return description
 
 
-def _arrays_in(held: object, depth: int = 0) -> Iterator[bytes]:
-    """A hash of each that a function has closed over. DALI wraps the user's in one of its own."""
-    if isinstance(held, np.ndarray):
-        yield hashlib.sha256(held.tobytes()).digest()
-    elif inspect.isfunction(held) and depth < _WRAPPERS_SEARCHED:
-        for inner in (*inspect.getclosurevars(held).nonlocals.values(), *(held.__defaults__ or ())):
-            yield from _arrays_in(inner, depth + 1)
+def _describe_arguments(operator: Any) -> dict[str, str]:
+    """The operator's constant arguments, as text."""
+    arguments = {}
+    for name, value in getattr(operator._op, "_init_args", {}).items():
+        if name.startswith("_") or name in _NAMING_ARGUMENTS or callable(value):
+            continue
+        if isinstance(value, np.ndarray):
+            value = value.tolist()  # an array's repr leaves values out
+        arguments[name] = repr(value)
+    python_function = getattr(operator._op, "function", None)
+    arguments["arrays of a Python operator"] = repr(list(_hash_closed_arrays(python_function)))
+    return arguments
+
+
+def _hash_closed_arrays(value: object, depth: int = 0) -> Iterator[bytes]:
+    """Yield a hash of each array in a function's closure or defaults.
+
+    It looks into the functions that it finds there, since DALI wraps the user's in one of its own.
+    """
+    if isinstance(value, np.ndarray):
+        yield hashlib.sha256(value.tobytes()).digest()
+    elif inspect.isfunction(value) and depth < _CLOSURE_DEPTH_SEARCHED:
+        closure = inspect.getclosurevars(value).nonlocals.values()
+        defaults = value.__defaults__ or ()
+        for inner_value in (*closure, *defaults):
+            yield from _hash_closed_arrays(inner_value, depth + 1)

@@ -1,4 +1,9 @@
-"""Several of a batch's arrays as one, with a *record* for each sample, which the graph cuts apart.
+"""Packs several of a batch's arrays into one, which the DALI graph then cuts apart.
+
+The packed array has a row, or *record*, for each sample:
+
+    sample 0   | label ... | symmetry ... | origin ... |
+    sample 1   | label ... | symmetry ... | origin ... |
 
 Feeding each input takes Python some time, so the small arrays travel together. For TensorFlow all
 do: its plugin pulls each input from a dataset of its own, and with only one, a field can never
@@ -16,34 +21,50 @@ from dali_cosmo._arrays import CACHE_LINE, Array, ArraySpec
 
 RECORDS = "\0records"  # a key in a batch's arrays; the NUL avoids clashes with the spec's names
 
+# A record is made of these. DALI slices element by element, so the widest type is the fastest.
+_WORD = np.dtype(np.int64)
+
 
 class Records:
+    """The layout of a record. Each array's part begins at a multiple of a cache line."""
+
     def __init__(self, array_specs: Sequence[ArraySpec]) -> None:
-        ends = np.cumsum(
-            [0, *((array_spec.nbytes // CACHE_LINE + 1) * CACHE_LINE for array_spec in array_specs)]
-        ).tolist()
-        self.array_specs, self._offsets = array_specs, dict(zip(array_specs, ends, strict=False))
-        self.array_spec = ArraySpec(RECORDS, (ends[-1] // 8,), np.dtype(np.int64))
+        self.array_specs = array_specs  # the arrays that are packed
+        self._byte_offsets: dict[ArraySpec, int] = {}
+        record_bytes = 0
+        for spec in array_specs:
+            self._byte_offsets[spec] = record_bytes
+            cache_lines = spec.nbytes // CACHE_LINE + 1
+            record_bytes += cache_lines * CACHE_LINE
+        # The one array that holds them.
+        self.array_spec = ArraySpec(RECORDS, (record_bytes // _WORD.itemsize,), _WORD)
 
     def views(self, records: Array) -> dict[str, Array]:
-        views, rows = {}, len(records)
-        for array_spec in self.array_specs:
-            shape, strides = (
-                (rows, math.prod(array_spec.shape)),
-                (self.array_spec.nbytes, array_spec.dtype.itemsize),
+        """View each packed array inside a batch's records, so that the host can write it."""
+        rows = len(records)
+        record_bytes = self.array_spec.nbytes
+        views = {}
+        for spec in self.array_specs:
+            flat = np.ndarray(
+                shape=(rows, math.prod(spec.shape)),
+                dtype=spec.dtype,
+                buffer=records,
+                offset=self._byte_offsets[spec],
+                strides=(record_bytes, spec.dtype.itemsize),
             )
-            flat = np.ndarray(shape, array_spec.dtype, records, self._offsets[array_spec], strides)
-            views[array_spec.name] = flat.reshape(rows, *array_spec.shape)
+            views[spec.name] = flat.reshape(rows, *spec.shape)
         return views
 
-    def cut(self, records: Any, array_spec: ArraySpec) -> Any:
-        # DALI slices element by element, so slicing 8-byte words is fastest. The slice must also
-        # come first, because the plugin gives garbage for a reinterpreted input.
-        start = self._offsets[array_spec] // 8
-        words = records[start : start - (-array_spec.nbytes // 8)]
-        node = fn.reinterpret(words, dtype=types.to_dali_type(array_spec.dtype))
-        if not array_spec.shape:
-            return node[0]
-        if array_spec.nbytes % 8:
-            node = node[: math.prod(array_spec.shape)]
-        return fn.reshape(node, shape=list(array_spec.shape))
+    def unpack_node(self, records: Any, spec: ArraySpec) -> Any:
+        """Add the DALI operators that cut one array out of the node `records`."""
+        first_word = self._byte_offsets[spec] // _WORD.itemsize
+        word_count = math.ceil(spec.nbytes / _WORD.itemsize)
+        # The slice must come first, because TensorFlow's plugin gives garbage for an input that is
+        # reinterpreted as it is.
+        words = records[first_word : first_word + word_count]
+        values = fn.reinterpret(words, dtype=types.to_dali_type(spec.dtype))
+        if not spec.shape:
+            return values[0]
+        if spec.nbytes % _WORD.itemsize:  # the last word is only partly filled
+            values = values[: math.prod(spec.shape)]
+        return fn.reshape(values, shape=list(spec.shape))

@@ -1,4 +1,4 @@
-"""`transform=`: the user's own operators, run after normalising and before delivery."""
+"""Checks and calls the option `transform`: the user's own DALI operators, after normalising."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, get_args
@@ -14,24 +14,35 @@ from dali_cosmo._graph import noise
 from dali_cosmo._spec.keys import RESERVED, Dtype
 from dali_cosmo._spec.values import spatial
 
-Function = Callable[[dict[str, Any]], Mapping[str, Any]]
-Chooser = Callable[[list[str]], list[str]]  # picks the outputs from the names available
+Function = Callable[[dict[str, Any]], Mapping[str, Any]]  # the user's: from nodes to nodes, by name
+Chooser = Callable[[list[str]], list[str]]  # picks the loader's outputs from the names on offer
 
-_DELIVERABLE = (*get_args(Dtype), "bool")
+_DELIVERABLE_DTYPES = (*get_args(Dtype), "bool")
 
 
 class Wiring(NamedTuple):
-    needed: list[str]  # the fields and labels that the chosen outputs depend on
-    outputs: list[str]  # those of the chosen that the transform gives
+    """What a transform needs and gives, for the outputs that were chosen."""
+
+    needed: list[str]  # the fields and labels that those outputs depend on
+    outputs: list[str]  # those of them that the transform returns
     is_random: bool
 
 
-def _dali_layout(layout: str) -> str:
-    space = spatial(layout)
-    return layout.translate(str.maketrans(space + "ct", "DHW"[-len(space) :] + "CF"))
+class _Trace(NamedTuple):
+    """The nodes of one call of the user's function."""
+
+    inputs: dict[str, Any]
+    results: dict[str, Any]
+    sinks: list[Any]  # the nodes that DALI keeps for their side effects
 
 
 class UsersTransform:
+    """The user's function, with the checks of what it returns.
+
+    The function only adds operators to a graph, so we may call it freely: to learn what it needs
+    (`wiring`) and what it gives (`try_out`), and for each pipeline that is built (`__call__`).
+    """
+
     def __init__(
         self,
         function: Function,
@@ -39,78 +50,114 @@ class UsersTransform:
         array_specs: Mapping[str, ArraySpec],
         gpu: int | None,
     ) -> None:
-        self._function, self._catalog, self._slots, self._gpu = function, catalog, array_specs, gpu
-        self._names = [*catalog.fields, *catalog.labels]
+        self._function = function
+        self._catalog = catalog
+        self._array_specs = array_specs
+        self._gpu = gpu
+        self._input_names = [*catalog.fields, *catalog.labels]
 
     def __call__(self, nodes: Mapping[str, Any]) -> dict[str, Any]:
-        given = {  # unused inputs are not read; DALI prunes their placeholders
-            name: nodes[name] if name in nodes else self._on_device(fn.external_source(name=name))
-            for name in self._names
-        }
+        """Add the user's operators to the current pipeline, and return their results."""
+        sample = {}
+        for name in self._input_names:
+            if name in nodes:
+                sample[name] = nodes[name]
+            else:  # no output needs it, so it is not read, and DALI prunes this placeholder
+                sample[name] = self._to_device(fn.external_source(name=name))
         for name, field in self._catalog.fields.items():
-            given[name] = fn.reshape(given[name], layout=_dali_layout(field.layout))
-        results = self._function(given)
-        if not isinstance(results, Mapping) or not results:
-            raise SpecError(f"transform: returned {brief(results)}. Return a dict of DALI nodes.")
-        for name, node in results.items():
-            if not isinstance(name, str) or name in RESERVED:
-                raise SpecError(
-                    f"transform: returned the key {name!r}. Use names other than "
-                    f"{', '.join(RESERVED)}."
-                )
-            if not isinstance(node, DataNode):
-                raise SpecError(
-                    f"transform: {name!r} is {brief(node)}, not a DALI node. Make it with the "
-                    "operators in nvidia.dali.fn."
-                )
-        return {name: self._on_device(node) for name, node in results.items()}
+            sample[name] = fn.reshape(sample[name], layout=_to_dali_layout(field.layout))
+        results = self._function(sample)
+        _require_named_nodes(results)
+        return {name: self._to_device(node) for name, node in results.items()}
 
     def wiring(self, choose: Chooser) -> Wiring:
-        """This only calls the function. Building any pipeline would start CUDA."""
-        noise.require_same_graph(lambda: list(self._traced()[1].values()))
-        sources, results, sinks = self._traced()
-        wanted = [name for name in choose(list(results)) if name in results]
-        ends = [*(results[name] for name in wanted), *sinks]
-        reached = set(map(id, noise.operators_behind(ends)))
-        needed = [name for name, node in sources.items() if wanted and id(node.source) in reached]
-        if wanted and not needed:
-            raise SpecError("transform: its outputs use no field or label. Return one of them too.")
-        return Wiring(needed, wanted, bool(noise.random_operators(ends)))
+        """Find the fields and labels that must be read for the chosen outputs.
 
-    def _traced(self) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
-        """The function's inputs, its results, and the nodes that it keeps for their effects."""
-        with Pipeline(1, 1, self._gpu) as pipeline:
-            sources = {name: fn.external_source(name=name) for name in self._names}
-            results = self({name: self._on_device(node) for name, node in sources.items()})
-        noise.require_made_in(pipeline, results.values())
-        return sources, results, pipeline._sinks
+        This builds no pipeline, since that would start CUDA.
+        """
+        noise.require_same_graph(lambda: list(self._trace().results.values()))
+        trace = self._trace()
+        outputs = [name for name in choose(list(trace.results)) if name in trace.results]
+        final_nodes = [trace.results[name] for name in outputs] + trace.sinks
+
+        inputs = []
+        if outputs:
+            used_operators = {id(operator) for operator in noise.find_operators(final_nodes)}
+            for name, node in trace.inputs.items():
+                if id(node.source) in used_operators:
+                    inputs.append(name)
+            if not inputs:
+                raise SpecError(
+                    "transform: its outputs use no field or label. Return one of them too."
+                )
+        is_random = bool(noise.find_random_operators(final_nodes))
+        return Wiring(inputs, outputs, is_random)
 
     def try_out(self, names: Sequence[str], rows: int, must_serialize: bool) -> list[ArraySpec]:
-        """Run the transform on dummy fields, reading no file, to learn these outputs' shapes."""
-        catalog = self._catalog
-
-        def example(name: str) -> Array:
-            _, shape, dtype = self._slots[name]
-            if name in catalog.fields:
-                return np.ones((rows, *shape), dtype)
-            return catalog.label(name, np.arange(rows) % len(catalog)).astype(dtype)
-
-        def source(name: str) -> Any:
-            return self._on_device(fn.external_source(lambda: example(name)))
-
-        with Pipeline(rows, 1, self._gpu, prefetch_queue_depth=1) as pipeline:
-            results = self({name: source(name) for name in self._names})
-            pipeline.set_outputs(*(results[name] for name in names))
+        """Run the transform on a made-up batch, to learn the shapes and types of these outputs."""
+        with Pipeline(rows, num_threads=1, device_id=self._gpu, prefetch_queue_depth=1) as pipeline:
+            inputs = {name: self._add_example_source(name, rows) for name in self._input_names}
+            results = self(inputs)
+            pipeline.set_outputs(*[results[name] for name in names])
         try:
             pipeline.build()
             if must_serialize:
                 _require_serializable(pipeline)
-            return list(map(_slot, names, pipeline.run()))
+            outputs = zip(names, pipeline.run(), strict=True)
+            return [_describe_output(name, samples) for name, samples in outputs]
         finally:
             pipeline._shutdown()
 
-    def _on_device(self, node: Any) -> Any:
-        return node if self._gpu is None else node.gpu()
+    def _trace(self) -> _Trace:
+        """Call the function on placeholders, in a pipeline that is never built."""
+        with Pipeline(batch_size=1, num_threads=1, device_id=self._gpu) as pipeline:
+            inputs = {name: fn.external_source(name=name) for name in self._input_names}
+            results = self({name: self._to_device(node) for name, node in inputs.items()})
+        noise.require_made_in(pipeline, results.values())
+        return _Trace(inputs, results, list(pipeline._sinks))
+
+    def _add_example_source(self, name: str, rows: int) -> Any:
+        """Add a node that gives ones for a field, or a label's real values. It reads no file."""
+
+        def make_example() -> Array:
+            spec = self._array_specs[name]
+            if name in self._catalog.fields:
+                return np.ones((rows, *spec.shape), spec.dtype)
+            samples = np.arange(rows) % len(self._catalog)
+            return self._catalog.label(name, samples).astype(spec.dtype)
+
+        return self._to_device(fn.external_source(make_example))
+
+    def _to_device(self, node: Any) -> Any:
+        if self._gpu is None:
+            return node
+        return node.gpu()
+
+
+def _to_dali_layout(layout: str) -> str:
+    """Write a field's layout in DALI's letters: "tczyx" is "FCDHW", and "xyc" is "HWC"."""
+    spatial_axes = spatial(layout)
+    spatial_letters = "DHW"[-len(spatial_axes) :]
+    letters = dict(zip(spatial_axes, spatial_letters, strict=True))
+    letters["c"] = "C"
+    letters["t"] = "F"
+    return "".join(letters[axis] for axis in layout)
+
+
+def _require_named_nodes(results: object) -> None:
+    """Refuse what the function returned, unless it is DALI nodes under names that are free."""
+    if not isinstance(results, Mapping) or not results:
+        raise SpecError(f"transform: returned {brief(results)}. Return a dict of DALI nodes.")
+    for name, node in results.items():
+        if not isinstance(name, str) or name in RESERVED:
+            raise SpecError(
+                f"transform: returned the key {name!r}. Use names other than {', '.join(RESERVED)}."
+            )
+        if not isinstance(node, DataNode):
+            raise SpecError(
+                f"transform: {name!r} is {brief(node)}, not a DALI node. Make it with the "
+                "operators in nvidia.dali.fn."
+            )
 
 
 def _require_serializable(pipeline: Pipeline) -> None:
@@ -123,14 +170,16 @@ def _require_serializable(pipeline: Pipeline) -> None:
         ) from error
 
 
-def _slot(name: str, samples: Any) -> ArraySpec:
-    dtype, shapes = np.dtype(types.to_numpy_type(samples.dtype)), sorted(set(samples.shape()))
-    if dtype.name not in _DELIVERABLE:
+def _describe_output(name: str, samples: Any) -> ArraySpec:
+    """The shape and type of an output's samples. Refuses those that cannot form one tensor."""
+    dtype = np.dtype(types.to_numpy_type(samples.dtype))
+    if dtype.name not in _DELIVERABLE_DTYPES:
         raise SpecError(
             f"transform: {name!r} is {dtype}, which cannot be delivered. Use fn.cast to make it "
-            f"one of {', '.join(_DELIVERABLE)}."
+            f"one of {', '.join(_DELIVERABLE_DTYPES)}."
         )
-    if shapes[1:]:
+    shapes = sorted(set(samples.shape()))
+    if len(shapes) > 1:
         raise SpecError(
             f"transform: {name!r} has samples of shape {shapes[0]} and {shapes[1]} in one batch. "
             "Crop or pad them to one shape."
