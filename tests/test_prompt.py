@@ -14,7 +14,7 @@ from support import ROOT, loader_class, python_command, run
 import dali_cosmo
 from dali_cosmo import Samples, Spec, SpecError
 from dali_cosmo._loader.api.options import Keywords, Options
-from dali_cosmo._spec import keys, schema, steps
+from dali_cosmo._spec import keys, schema, step_parsing
 
 
 def test_a_spec_as_a_dict_is_a_plain_copy_that_gives_the_same_spec(shards):
@@ -65,7 +65,7 @@ def test_the_version_is_the_same_everywhere():
 def test_help_lists_every_key_and_step():
     models = schema.Schema, schema.Split, schema.Select, schema.SymmetryKeys
     models += keys.FieldKeys, keys.LabelKeys, keys.Bin
-    names = {*steps._PLAIN, *steps._WITH_NUMBERS}.union(*(each.model_fields for each in models))
+    names = set(step_parsing.STEP_NAMES).union(*(each.model_fields for each in models))
     assert names <= set(re.findall(r"\w+", pydoc.render_doc(Spec)))
 
 

@@ -1,33 +1,60 @@
-"""Dates as they stand in the names of files: 2019_10, 2019-10-01T06, 185001-189912."""
+"""Parses dates as they stand in the names of files: 2019_10, 2019-10-01T06, 185001-189912."""
 
 import datetime
 import re
 
-SECONDS_UNITS = "seconds since 0001-01-01", "proleptic_gregorian"  # those of `seconds_at`
-_SEPARATED = re.compile(r"([0-9]{4})" + r"(?:[-_./T: ]([0-9]{1,2}))?" * 5 + "Z?")
-_PACKED = re.compile(r"([0-9]{4})([0-9]{2})" + r"(?:[-_T]?([0-9]{2}))?" * 4 + "Z?")
+# What `seconds_at` returns, as CF's attributes `units` and `calendar` would say it.
+SECONDS_UNITS = "seconds since 0001-01-01", "proleptic_gregorian"
+
+# Both have six groups, for the year, month, day, hour, minute and second. Later ones may be absent.
+_SEPARATED_DATE = re.compile(r"([0-9]{4})" + r"(?:[-_./T: ]([0-9]{1,2}))?" * 5 + "Z?")
+_PACKED_DATE = re.compile(r"([0-9]{4})([0-9]{2})" + r"(?:[-_T]?([0-9]{2}))?" * 4 + "Z?")
+
+_DIGITS_IN_A_YEAR = 4
+# Digits that would be a date outside the years 1800 to 2299 are taken for a step's number.
+_FIRST_CENTURY = "18"
+_LAST_CENTURY = "22"
 
 
 def seconds_at(text: str) -> float | None:
-    """The time at which a date, or a span of two, begins. The year must come first."""
-    half = len(text) // 2
-    first, last = text[:half], text[half + 1 :]
-    is_span = text[half : half + 1] in ("-", "_") and len(first) == len(last) and first <= last
-    start = (_date(first) if is_span else None) or _date(text)
-    return (start - datetime.datetime.min).total_seconds() if start else None
+    """The time at which a date, or a span of two dates, begins. None if the text is neither.
+
+    The year must come first.
+    """
+    start = _parse_start_of_span(text)
+    if start is None:
+        start = _parse_date(text)
+    if start is None:
+        return None
+    return (start - datetime.datetime.min).total_seconds()
 
 
 def is_packed_date(text: str) -> bool:
-    """Whether digits such as 20191031 are a date. Far from our time they are a step's number."""
-    return text.isdigit() and "18" <= text[:2] <= "22" and len(text) > 4 and bool(_date(text))
+    """Whether digits such as 20191031 are a date, rather than a year or a step's number."""
+    if not text.isdigit() or len(text) <= _DIGITS_IN_A_YEAR:
+        return False
+    century = text[:2]
+    return _FIRST_CENTURY <= century <= _LAST_CENTURY and _parse_date(text) is not None
 
 
-def _date(text: str) -> datetime.datetime | None:
-    if not (found := _SEPARATED.fullmatch(text) or _PACKED.fullmatch(text)):
+def _parse_start_of_span(text: str) -> datetime.datetime | None:
+    """Parse the first of two dates of equal length, with a - or _ between them."""
+    middle = len(text) // 2
+    first = text[:middle]
+    separator = text[middle : middle + 1]
+    last = text[middle + 1 :]
+    if separator in ("-", "_") and len(first) == len(last) and first <= last:
+        return _parse_date(first)
+    return None
+
+
+def _parse_date(text: str) -> datetime.datetime | None:
+    match = _SEPARATED_DATE.fullmatch(text) or _PACKED_DATE.fullmatch(text)
+    if match is None:
         return None
-    year, month, day = (int(each or 1) for each in found.groups()[:3])
-    hour, minute, second = (int(each or 0) for each in found.groups()[3:])
+    year, month, day = (int(digits) for digits in match.groups(default="1")[:3])
+    hour, minute, second = (int(digits) for digits in match.groups(default="0")[3:])
     try:
         return datetime.datetime(year, month, day, hour, minute, second)
-    except ValueError:
+    except ValueError:  # such as for month 13
         return None

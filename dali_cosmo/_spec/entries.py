@@ -1,4 +1,4 @@
-"""The datasets that a field or label joins, each with its own axes and file."""
+"""The entries of a `dataset` key, which are joined as channels, and the axes of the result."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,50 +9,82 @@ from dali_cosmo._spec.values import SPACE, listed, spatial
 
 
 class Entry(NamedTuple):
+    """One dataset of a field or label, with every key that applies to it."""
+
     path: str  # inside the file; empty where the file is just one array or table
     axes: str | None
     file: str | None  # None means the sample's own file
     raw: Raw | None = None
     align: str | None = None  # "position" if its coordinates need not agree with others
 
+    @property
+    def stores_time(self) -> bool:
+        return self.axes is not None and "t" in self.axes
+
     def varies_with(self, capture: str) -> bool:
-        """False for a side file that is the same whatever the capture, such as an orography."""
-        used = PLACEHOLDER.findall(f"{self.file} {self.path}")
-        return self.file is None or capture in used or "dir" in used
+        """Whether other values of the capture give other data.
+
+        That is false for a side file that is always the same, such as an orography.
+        """
+        if self.file is None:
+            return True
+        captures_used = PLACEHOLDER.findall(f"{self.file} {self.path}")
+        return capture in captures_used or "dir" in captures_used
 
 
-def entries_of(
-    named: Any, axes: str | None, file: str | None, align: str | None, raw: Any = None
+def list_entries(
+    datasets: Any, axes: str | None, file: str | None, align: str | None, raw: Any = None
 ) -> list[Entry]:
-    """The entries of a `dataset` key. The other arguments are the defaults for each entry."""
-    mappings = (e if isinstance(e, dict) else {"dataset": e} for e in listed(named or {}))
-    return [
-        Entry(
-            e.get("dataset", ""),
-            e.get("axes", axes),
-            e.get("file", file),
-            Raw.of(e.get("raw", raw)),
-            e.get("align", align),
-        )
-        for e in mappings
-    ]
+    """Expand the value of a `dataset` key. The other arguments are the defaults for each entry.
 
-
-def joined_axes(each_entry: Sequence[str], space: str = "") -> str:
-    """Every axis that some entry or `space` has, in the order of the entry that has the most.
-
-    `ntxy`, `ntxyc` and `xycc` join as `ntxyc`.
+    Without a dataset there is one entry, for the file's only array.
     """
-    single = [axes.replace("cc", "c") for axes in each_entry]
-    axes = max(single, key=lambda axes: ("c" in axes, len(axes)))
-    for axis in sorted(set(spatial("".join(single) + space)) - set(axes)):
-        later = next((at for at, own in enumerate(axes) if own in SPACE and own > axis), None)
-        place = len(axes.removesuffix("c")) if later is None else later
-        axes = axes[:place] + axis + axes[place:]
-    if "t" not in axes and "t" in "".join(single):
-        axes = with_time(axes)
-    return "n" + axes if "n" not in axes and "n" in "".join(single) else axes
+    entries = []
+    for dataset in listed(datasets or ""):
+        keys = dataset if isinstance(dataset, dict) else {"dataset": dataset}
+        raw_keys = keys.get("raw", raw)
+        entry = Entry(
+            path=keys.get("dataset", ""),
+            axes=keys.get("axes", axes),
+            file=keys.get("file", file),
+            raw=Raw.from_keys(raw_keys) if raw_keys else None,
+            align=keys.get("align", align),
+        )
+        entries.append(entry)
+    return entries
 
 
-def with_time(axes: str) -> str:
-    return "nt" + axes[1:] if axes.startswith("n") else "t" + axes
+def joined_axes(axes_of_entries: Sequence[str], layout: str = "") -> str:
+    """The axes of the array that joining these entries gives.
+
+    It has every axis that some entry has, and the spatial ones of `layout`. They are in the order
+    of the entry that has channels and the most axes: `ntxy`, `ntxyc` and `xycc` join as `ntxyc`.
+    """
+    flattened = [axes.replace("cc", "c") for axes in axes_of_entries]  # a tensor becomes channels
+    all_axes = "".join(flattened)
+    joined = max(flattened, key=lambda axes: ("c" in axes, len(axes)))
+    missing_space = set(spatial(all_axes + layout)) - set(joined)
+    for axis in sorted(missing_space):
+        joined = _insert_spatial_axis(joined, axis)
+    if "t" in all_axes and "t" not in joined:
+        joined = insert_time_axis(joined)
+    if "n" in all_axes and "n" not in joined:
+        joined = "n" + joined
+    return joined
+
+
+def insert_time_axis(axes: str) -> str:
+    """Put t in front, but after a leading n."""
+    if axes.startswith("n"):
+        return "nt" + axes[1:]
+    return "t" + axes
+
+
+def _insert_spatial_axis(axes: str, new_axis: str) -> str:
+    """Insert an axis so as to keep x, y, z order. At the end, it goes before a final c."""
+    position = len(axes.removesuffix("c"))
+    for index, axis in enumerate(axes):
+        if axis in SPACE and axis > new_axis:
+            position = index
+            break
+    return axes[:position] + new_axis + axes[position:]

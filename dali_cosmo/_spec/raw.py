@@ -1,62 +1,91 @@
-"""The key `raw`, which says what a file of bare numbers holds."""
+"""The key `raw`, which describes a file of bare numbers."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from pydantic import BeforeValidator
 
-from dali_cosmo._errors import brief, suggest
+from dali_cosmo._errors import brief
+from dali_cosmo._spec.validation import require_known_keys
+from dali_cosmo._spec.values import is_index, listed
 
 _MOST_AXES = 6
-_LARGEST = 2**62
+_NUMERIC_KINDS = "biufc"  # NumPy's letters for bool, signed, unsigned, float and complex
 
 
 class Raw(NamedTuple):
+    """The layout of the one array in a file that has no header to describe it."""
+
     dtype: str
-    shape: tuple[int, ...]  # the slowest axis may be -1
+    shape: tuple[int, ...]  # the slowest axis may be -1, for as many as the file holds
     order: str = "C"
-    offset: int = 0
-    trailer: int = 0
+    offset: int = 0  # bytes before the array
+    trailer: int = 0  # bytes after it
 
     @classmethod
-    def of(cls, keys: dict[str, Any] | None) -> "Raw | None":
-        return cls(**{**keys, "shape": tuple(keys["shape"])}) if keys else None
+    def from_keys(cls, keys: dict[str, Any]) -> "Raw":
+        """Make one from the mapping that `parse_raw` returns."""
+        return cls(**keys)._replace(shape=tuple(keys["shape"]))
 
 
-def checked(value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict) or not value.keys() >= {"dtype", "shape"}:
+def parse_raw(value: Any) -> dict[str, Any]:
+    """Check the key's mapping, and return it without the entries that are at their defaults."""
+    if not isinstance(value, dict) or "dtype" not in value or "shape" not in value:
         raise ValueError(
             f"{brief(value)} needs a dtype and a shape, as in {{dtype: float32, shape: [64, 64]}}."
         )
-    for key in value.keys() - Raw._fields:
-        raise ValueError(f"{brief(value)} has the unknown key {key!r}. {suggest(key, Raw._fields)}")
-    keys = Raw._field_defaults | {key: item for key, item in value.items() if item is not None}
+    require_known_keys(value, Raw._fields)
+    defaults = Raw._field_defaults
+    keys = defaults | {key: item for key, item in value.items() if item is not None}
+
     if keys["order"] not in ("C", "F"):
         raise ValueError(f"{brief(keys['order'])} is no order. Write C, or F for Fortran's.")
     for key in ("offset", "trailer"):
-        if type(keys[key]) is not int or not 0 <= keys[key] < _LARGEST:
+        if not is_index(keys[key]):
             raise ValueError(f"the {key} {brief(keys[key])} is no number of bytes. Give one.")
-    keys |= {"dtype": _dtype(value["dtype"]), "shape": _shape(value["shape"], keys["order"])}
-    return {key: keys[key] for key in Raw._fields if keys[key] != Raw._field_defaults.get(key)}
+    keys["dtype"] = _parse_dtype(value["dtype"])
+    keys["shape"] = _parse_shape(value["shape"], keys["order"])
+    return {key: keys[key] for key in Raw._fields if keys[key] != defaults.get(key)}
 
 
-def _dtype(given: Any) -> str:
+def _parse_dtype(value: Any) -> str:
+    """Bring a number type to NumPy's spelling with a byte order, such as "<f4"."""
+    refusal = f'{brief(value)} is no number type. Write one as NumPy does: float32, ">f8".'
+    if value is None:  # which NumPy would take for float64
+        raise ValueError(refusal)
     try:
-        if given is not None and (dtype := np.dtype(given)).kind in "biufc":
-            return str(dtype.str)
+        dtype = np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
-        pass
-    raise ValueError(f'{brief(given)} is no number type. Write one as NumPy does: float32, ">f8".')
+        raise ValueError(refusal) from None
+    if dtype.kind not in _NUMERIC_KINDS:
+        raise ValueError(refusal)
+    return str(dtype.str)
 
 
-def _shape(given: Any, order: str) -> list[int]:
-    shape = given if isinstance(given, list) else [given]
-    slowest, *others = (shape if order == "C" else shape[::-1]) or [0]
-    are_sizes = all(type(size) is int and 0 < size < _LARGEST for size in others)
-    if not are_sizes or type(slowest) is not int or slowest < -1 or not slowest:
+def _parse_shape(value: Any, order: str) -> list[int]:
+    shape: list[Any] = listed(value)
+    if order == "C":
+        slowest_first = shape
+        slowest_axis = "first"
+    else:
+        slowest_first = shape[::-1]
+        slowest_axis = "last"
+    if not _is_shape(slowest_first):
         raise ValueError(
-            f"{brief(given)} is no shape. List whole numbers, of which only the slowest axis, the "
-            f"{'first' if order == 'C' else 'last'}, may be -1."
+            f"{brief(value)} is no shape. List whole numbers, of which only the slowest axis, the "
+            f"{slowest_axis}, may be -1."
         )
     if len(shape) > _MOST_AXES:
-        raise ValueError(f"{brief(given)} has over {_MOST_AXES} axes.")
+        raise ValueError(f"{brief(value)} has over {_MOST_AXES} axes.")
     return shape
+
+
+def _is_shape(slowest_first: list[Any]) -> bool:
+    if not slowest_first:
+        return False
+    slowest, *others = slowest_first
+    is_slowest_valid = type(slowest) is int and (slowest > 0 or slowest == -1)
+    return is_slowest_valid and all(is_index(length) and length > 0 for length in others)
+
+
+RawKeys = Annotated[Any, BeforeValidator(parse_raw)]

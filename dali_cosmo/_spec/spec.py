@@ -1,4 +1,4 @@
-"""The public `Spec`."""
+"""The public `Spec`: an immutable wrapper around a checked `Schema`."""
 
 import os
 from collections.abc import Mapping
@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 from dali_cosmo._arrays import as_numpy
 from dali_cosmo._errors import SpecError, brief, shown, suggest
 from dali_cosmo._os.machine import absolute
-from dali_cosmo._spec.conflicts import between_keys
-from dali_cosmo._spec.keys import FieldKeys, LabelKeys
+from dali_cosmo._spec.conflicts import find_conflicts
+from dali_cosmo._spec.keys import CommonKeys, FieldKeys
 from dali_cosmo._spec.paths import anchored
-from dali_cosmo._spec.schema import Schema, with_files
+from dali_cosmo._spec.schema import Schema, change_paths, top_level_and_splits
 from dali_cosmo._spec.validation import Locator, validate
 from dali_cosmo._spec.weights import Rates
 from dali_cosmo._spec.yaml_file import YamlFile, to_yaml
 
-_FILES_IN_A_REPR = 8
+_MOST_FILES_IN_A_REPR = 8
 
 
 class Spec:
@@ -34,7 +34,7 @@ class Spec:
         match       A regular expression for paths inside a file. Each match holds samples.
         join        {"t": "step"}: files or matches that differ only in this capture are one
                     trajectory. It is a number or a date; ["year", "month"] makes one of
-                    several. With {"x": "part"} they are the slabs of one box.
+                    several. With {"x": "part"} they are the parts of one box.
         fields      The large arrays, as {name: {key: value}}. They share one crop and symmetry.
         labels      The small values, as {name: {key: value}}.
         region      A fixed part of some axes, as {"z": [0, 128]}. A bound may be None, or
@@ -65,7 +65,7 @@ class Spec:
         layout      The delivered axes, after the batch axis, as "cxyz".
         channels    A list of the stored channels to deliver.
         vectors, pseudovectors, tensors
-                    Lists of delivered channels that turn with the cube, as [[1, 2, 3]].
+                    Lists of delivered channels that rotate with the cube, as [[1, 2, 3]].
         spin2       Pairs of channels on a 2-D grid, such as a shear's, as [[0, 1]].
         pseudoscalars
                     Delivered channels that change sign in a mirror image, as [2].
@@ -110,72 +110,93 @@ class Spec:
     _schema: Schema
 
     def __init__(self, /, **keys: Any) -> None:
-        self._adopt(keys, os.getcwd())
+        self._set_keys(keys, folder=os.getcwd())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Spec":
         """Read a YAML file. Its `files` are relative to the folder that holds it."""
         file = YamlFile(os.path.expanduser(path))
+        folder = os.path.dirname(absolute(file.path))
         spec = cls.__new__(cls)
-        spec._adopt(file.content, os.path.dirname(absolute(file.path)), file.place)
+        spec._set_keys(file.content, folder, locate=file.place)
         return spec
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a YAML file. Files beside or below it are named relative to it."""
         target = Path(absolute(os.path.expanduser(path)))
+        folder = str(target.parent)
 
-        def shortened(entry: str) -> str:
-            short = entry.removeprefix(f"{target.parent}/")
-            return short if anchored(short, str(target.parent)) == entry else entry
+        def make_relative(full_path: str) -> str:
+            relative_path = full_path.removeprefix(f"{folder}/")
+            if anchored(relative_path, folder) == full_path:
+                return relative_path
+            return full_path  # the short one would load as something else, as "~/a.h5" would
 
-        target.write_text(to_yaml(with_files(self.to_dict(), shortened)), encoding="utf-8")
+        keys = self.to_dict()
+        change_paths(keys, make_relative)
+        target.write_text(to_yaml(keys), encoding="utf-8")
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that differ from their defaults, as a copy in plain lists and dicts.
 
         `Spec(**spec.to_dict())` equals `spec`. Paths are absolute, or begin with ~, $ or {dir}.
         """
-        keys = self._keys()
-        for part in (keys, *keys.get("splits", {}).values()):
-            if isinstance(part.get("weights"), Rates):
-                part["weights"] = part["weights"].numbers.tolist()
+        keys = self._dump_keys()
+        for section in top_level_and_splits(keys):
+            weights = section.get("weights")
+            if isinstance(weights, Rates):
+                section["weights"] = weights.numbers.tolist()
         return keys
-
-    def _keys(self) -> dict[str, Any]:
-        return self._schema.model_dump(exclude_defaults=True)
 
     def replace(self, /, **keys: Any) -> "Spec":
         """A copy with these top-level keys replaced. None removes a key."""
-        return Spec(**{**self._keys(), **keys})
+        return Spec(**(self._dump_keys() | keys))
 
     def invert(self, name: str, array: Any) -> NDArray[np.float64]:
         """Undo the normalisation of a field or label, for one sample or a batch."""
-        parts: dict[str, FieldKeys | LabelKeys] = {**self._schema.fields, **self._schema.labels}
-        if name not in parts:
-            raise SpecError(f"invert: {name!r} is no field or label. {suggest(name, parts)}")
-        part = parts[name]
+        outputs: dict[str, CommonKeys] = {**self._schema.fields, **self._schema.labels}
+        if name not in outputs:
+            raise SpecError(f"invert: {name!r} is no field or label. {suggest(name, outputs)}")
+        steps = outputs[name].steps
         values = as_numpy(array).astype(np.float64)
-        layout = self._schema.layout(part) if isinstance(part, FieldKeys) else "c"
-        axis = layout.index("c") - len(layout) if "c" in layout else -1
-        channels = max((step.channels for step in part.steps), default=1)
+
+        # Steps that have a number for each channel need the channels last.
+        channels = max((step.channels for step in steps), default=1)
+        channel_axis = self._channel_axis(outputs[name])
         if channels > 1:
-            if values.ndim < -axis or values.shape[axis] != channels:
+            if values.ndim < -channel_axis or values.shape[channel_axis] != channels:
                 raise SpecError(
-                    f"invert: {name!r} has {channels} channels on axis {axis}, but the array has "
-                    f"shape {values.shape}. Pass it in the layout in which it was delivered."
+                    f"invert: {name!r} has {channels} channels on axis {channel_axis}, but the "
+                    f"array has shape {values.shape}. Pass it in the layout in which it was "
+                    "delivered."
                 )
-            values = np.moveaxis(values, axis, -1)
-        for step in reversed(part.steps):
+            values = np.moveaxis(values, channel_axis, -1)
+        for step in reversed(steps):
             try:
                 values = np.asarray(step.invert(values))
             except ValueError as error:
                 raise SpecError(f"invert: {name!r}: {error}. Use `standardize`.") from None
-        return np.moveaxis(values, -1, axis) if channels > 1 else values
+        if channels > 1:
+            values = np.moveaxis(values, -1, channel_axis)
+        return values
 
-    def _adopt(self, keys: Any, folder: str, locate: Locator | None = None) -> None:
-        checked = validate(Schema, keys, locate, folder, between_keys)
-        schema = checked.with_files(lambda entry: anchored(entry, folder))
+    def _channel_axis(self, output: CommonKeys) -> int:
+        """The delivered channel axis, counted from the end so that it suits a batch too."""
+        if isinstance(output, FieldKeys):
+            layout = self._schema.layout(output)
+            if "c" in layout:
+                return layout.index("c") - len(layout)
+        return -1
+
+    def _set_keys(self, keys: Any, folder: str, locate: Locator | None = None) -> None:
+        """Check the keys and keep them, with relative paths taken to begin in `folder`."""
+        checked = validate(Schema, keys, locate=locate, folder=folder, conflicts=find_conflicts)
+        schema = checked.with_files(lambda path: anchored(path, folder))
         object.__setattr__(self, "_schema", schema)
+
+    def _dump_keys(self) -> dict[str, Any]:
+        """Like `to_dict`, but an array of weights stays an array."""
+        return self._schema.model_dump(exclude_defaults=True)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"A Spec is immutable. Use spec.replace({name}=...).")
@@ -187,17 +208,21 @@ class Spec:
         return hash(frozenset(self._schema.fields))
 
     def __repr__(self) -> str:
-        keys = self._keys()
-        for part in (keys, *keys.get("splits", {}).values()):
-            if len(files := part.get("files", ())) > _FILES_IN_A_REPR:
-                part["files"] = [files[0], f"... {len(files) - 2:,} more ...", files[-1]]
-        return shown(f"Spec({', '.join(f'{key}={value!r}' for key, value in keys.items())})")
+        keys = self._dump_keys()
+        for section in top_level_and_splits(keys):
+            files = section.get("files", ())
+            if len(files) > _MOST_FILES_IN_A_REPR:
+                first, *middle, last = files
+                section["files"] = [first, f"... {len(middle):,} more ...", last]
+        arguments = ", ".join(f"{key}={value!r}" for key, value in keys.items())
+        return shown(f"Spec({arguments})")
 
 
 SpecLike: TypeAlias = Spec | str | os.PathLike[str] | Mapping[str, Any]
 
 
 def as_spec(spec: SpecLike) -> Spec:
+    """Make a Spec of anything that a loader takes as one."""
     if isinstance(spec, str | os.PathLike):
         return Spec.load(spec)
     if isinstance(spec, Mapping):
@@ -208,4 +233,5 @@ def as_spec(spec: SpecLike) -> Spec:
 
 
 def schema_of(spec: SpecLike) -> Schema:
+    """The checked keys of anything that a loader takes as a spec."""
     return as_spec(spec)._schema

@@ -1,9 +1,13 @@
-"""Runs a pydantic model over what a user wrote, and words its complaints."""
+"""Checks what a user wrote against a pydantic model, and words the first fault as a SpecError.
+
+A spec and a loader's options both go through `validate`. It first checks each key by itself, with
+the key's type, and only then looks for conflicts between keys.
+"""
 
 import itertools
 import os
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -12,57 +16,43 @@ import pydantic
 from dali_cosmo._errors import SpecError, brief, suggest
 from dali_cosmo._spec.yaml_file import MAX_DEPTH
 
-Keys = tuple[Any, ...]
-_MOST_LISTED = 2**25
-Locator = Callable[[Sequence[Any]], str]
+Keys = tuple[Any, ...]  # the way to a value, such as ("fields", "x", "axes")
+Problem = tuple[Keys, str]  # the value at fault, and what is wrong with it
+Problems = Iterator[Problem]
+Locator = Callable[[Sequence[Any]], str]  # gives the file and line of some keys
+
+_MOST_VALUES_IN_A_LIST = 2**25
+_UNKNOWN_KEY = "extra_forbidden"  # pydantic's name for that error
 
 
 class Model(pydantic.BaseModel):
+    """An immutable set of keys. An unknown key is an error, and a value of None is the default."""
+
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
     misplaced: ClassVar[Mapping[str, str]] = {}  # keys that users may try, and what to do instead
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _none_means_default(cls, given: Any) -> Any:
+    def _drop_none_values(cls, given: Any) -> Any:
+        if given is None:
+            return {}
         if not isinstance(given, dict):
-            return {} if given is None else given
-        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+            return given
+        return {
+            key: value
+            for key, value in given.items()
+            if value is not None or key not in cls.model_fields  # an unknown key is still refused
+        }
 
-    def problems(self) -> Iterator[tuple[Keys, str]]:
-        """Yield conflicts between well-formed keys. A check may assume that earlier ones passed."""
+    def problems(self) -> Problems:
+        """Yield conflicts between well-formed keys.
+
+        Only the first is ever taken, so a check may assume that the earlier ones passed.
+        """
         return iter(())
 
 
 SomeModel = TypeVar("SomeModel", bound=Model)
-
-
-def _is_immense(value: Any) -> bool:
-    if isinstance(value, range):
-        return bool(value[_MOST_LISTED:])
-    return isinstance(value, np.ndarray) and value.size > _MOST_LISTED
-
-
-def plain(value: Any, depth: int = 0) -> Any:
-    """`value` in the types that YAML has: paths as text, tuples and arrays as lists.
-
-    An array of weights is left alone, since it may hold millions of numbers.
-    """
-    if depth > MAX_DEPTH:
-        raise SpecError(f"The spec is nested beyond the limit of {MAX_DEPTH} levels.")
-    if _is_immense(value):  # a range or a broadcast array costs nothing until it is a list
-        raise SpecError(f"{brief(value)} has over {_MOST_LISTED:,} values, too many for a spec.")
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return {
-            key: item if key == "weights" and hasattr(item, "shape") else plain(item, depth + 1)
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple | range):
-        return [plain(item, depth + 1) for item in value]
-    return value
 
 
 def validate(
@@ -70,47 +60,112 @@ def validate(
     given: Any,
     locate: Locator | None = None,
     folder: str = "",
-    conflicts: Callable[[SomeModel], Iterable[tuple[Keys, str]]] = lambda _: (),
+    conflicts: Callable[[SomeModel], Iterable[Problem]] = lambda _: (),
 ) -> SomeModel:
-    """Files that hold a step's numbers are looked for in `folder`."""
+    """Make a `model` of what the user has given, or raise a SpecError for its first problem.
+
+    `conflicts` finds further problems, after the model's own. Files that hold a step's numbers are
+    looked for in `folder`.
+    """
     try:
-        result = model.model_validate(plain(given), context={"folder": folder})
+        checked = model.model_validate(plain(given), context={"folder": folder})
     except pydantic.ValidationError as failure:
-        errors = sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        # A misspelt key also shows as a missing one; the misspelling comes first, and is enough.
-        problems = [_describe(model, errors[0])]
+        problem = _describe_error(model, _pick_error(failure))
     else:
-        problems = list(itertools.islice(itertools.chain(result.problems(), conflicts(result)), 1))
-    if problems:
-        keys, cause = problems[0]
-        place = [locate(keys)] if locate else []
-        raise SpecError(": ".join(filter(None, [*place, ".".join(map(str, keys)), cause])))
-    return result
+        conflict = next(itertools.chain(checked.problems(), conflicts(checked)), None)
+        if conflict is None:
+            return checked
+        problem = conflict
+
+    keys, cause = problem
+    place = locate(keys) if locate else ""
+    dotted_keys = ".".join(str(key) for key in keys)
+    raise SpecError(": ".join(part for part in (place, dotted_keys, cause) if part))
 
 
-def _describe(model: type[Model], error: Any) -> tuple[Keys, str]:
-    keys = tuple(key for key in error["loc"] if key != "[key]")
-    if error["type"] == "extra_forbidden" and len(keys) == 1 and keys[0] in model.misplaced:
-        return keys, model.misplaced[keys[0]]
-    if error["type"] == "extra_forbidden":
-        return keys, f"unknown key. {suggest(keys[-1], _keys_beside(model, keys))}"
-    if error["type"] == "missing":
+def require_known_keys(mapping: Mapping[Any, Any], known_keys: Collection[str]) -> None:
+    """Refuse an unknown key, in a validator for a mapping that has no model of its own."""
+    for key in mapping:
+        if key not in known_keys:
+            raise ValueError(
+                f"{brief(mapping)} has the unknown key {key!r}. {suggest(key, known_keys)}"
+            )
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """Copy `value` into the types that YAML has: paths become text, and tuples and arrays lists.
+
+    An array of weights is left alone, since it may hold millions of numbers.
+    """
+    if depth > MAX_DEPTH:
+        raise SpecError(f"The spec is nested beyond the limit of {MAX_DEPTH} levels.")
+    if _is_too_long_for_a_list(value):
+        raise SpecError(
+            f"{brief(value)} has over {_MOST_VALUES_IN_A_LIST:,} values, too many for a spec."
+        )
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple | range):
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, Mapping):
+        mapping = {}
+        for key, item in value.items():
+            if key == "weights" and hasattr(item, "shape"):
+                mapping[key] = item
+            else:
+                mapping[key] = plain(item, depth + 1)
+        return mapping
+    return value
+
+
+def _is_too_long_for_a_list(value: Any) -> bool:
+    """Whether it is a huge range or array, which may cost no memory until it is made a list."""
+    if isinstance(value, range):
+        return bool(value[_MOST_VALUES_IN_A_LIST:])  # `len` overflows for the longest
+    return isinstance(value, np.ndarray) and value.size > _MOST_VALUES_IN_A_LIST
+
+
+def _pick_error(failure: pydantic.ValidationError) -> Any:
+    """Choose the error to report: an unknown key first, since a misspelt one is missing too."""
+    errors = failure.errors()
+    for error in errors:
+        if error["type"] == _UNKNOWN_KEY:
+            return error
+    return errors[0]
+
+
+def _describe_error(model: type[Model], error: Any) -> Problem:
+    """Put one of pydantic's errors in our words."""
+    keys = tuple(key for key in error["loc"] if key != "[key]")  # which marks a faulty dict key
+    kind = error["type"]
+    if kind == _UNKNOWN_KEY:
+        if len(keys) == 1 and keys[0] in model.misplaced:
+            return keys, model.misplaced[keys[0]]
+        return keys, f"unknown key. {suggest(keys[-1], _list_keys_at(model, keys[:-1]))}"
+    if kind == "missing":
         return keys, "this key is required. Add it."
-    if error["type"] == "value_error":
+    if kind == "value_error":  # from one of our validators
         return keys, str(error["ctx"]["error"])
-    expected = error["msg"].removeprefix("Input ")
-    if error["type"] in ("model_type", "dict_type"):
-        expected = "should be a mapping, {key: value}"
-    return keys, f"{expected[0].lower()}{expected[1:]}, but is {brief(error['input'])}."
+
+    if kind in ("model_type", "dict_type"):
+        expectation = "should be a mapping, {key: value}"
+    else:
+        expectation = error["msg"].removeprefix("Input ")
+        expectation = expectation[0].lower() + expectation[1:]
+    return keys, f"{expectation}, but is {brief(error['input'])}."
 
 
-def _keys_beside(model: type[Model], keys: Keys) -> list[str]:
+def _list_keys_at(model: type[Model], keys: Keys) -> list[str]:
+    """The keys that are allowed in the nested model that `keys` lead to."""
     annotation: Any = model
-    for key in keys[:-1]:
-        if typing.get_origin(annotation) is dict:
-            annotation = typing.get_args(annotation)[1]
+    for key in keys:
+        if typing.get_origin(annotation) is dict:  # then `key` is a name that the user chose
+            _, annotation = typing.get_args(annotation)
             continue
         annotation = annotation.model_fields[key].annotation
-        if type(None) in typing.get_args(annotation):
-            annotation = typing.get_args(annotation)[0]
+        alternatives = typing.get_args(annotation)
+        if type(None) in alternatives:  # it is `SomeModel | None`
+            annotation = alternatives[0]
     return list(annotation.model_fields)
