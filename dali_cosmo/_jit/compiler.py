@@ -16,6 +16,7 @@ from llvmlite import binding
 
 from dali_cosmo import _sharing
 from dali_cosmo._jit.builder import FUNCTION_NAME, Builder, is_switched_on, is_translating
+from dali_cosmo._jit.memory import Pointer
 from dali_cosmo._jit.translate import KernelError, helper
 from dali_cosmo._jit.values import INT, Value, as_value
 from dali_cosmo._notice import slow_work
@@ -76,19 +77,27 @@ class Kernel:
         with builder.as_current():
             arguments = []
             for kind, raw in zip(self._parameter_types, builder.function.args, strict=True):
-                value = Value(raw, INT)
-                arguments.append(value if kind is int else kind(value))
+                arguments.append(self._as_argument(kind, Value(raw, INT)))
             result = self._translate_body(*arguments, **constants)
             builder.ret(self._as_result(result).raw)
         return str(builder.module)
+
+    def _as_argument(self, kind: Any, value: Value) -> Value | Pointer:
+        if kind is int:
+            return value
+        if isinstance(kind, type) and issubclass(kind, Pointer):
+            return kind(value)
+        raise self._refusal(f"A kernel's parameter is an int, Numbers or a Record, not {kind}.")
 
     def _as_result(self, result: Any) -> Any:
         try:
             return as_value(0 if result is None else result, INT)
         except TypeError as error:
-            code = self.function.__code__
-            location = f"{code.co_filename}:{code.co_firstlineno}"
-            raise KernelError(f"{location}: A kernel returns an integer: {error}") from None
+            raise self._refusal(f"A kernel returns an integer: {error}") from None
+
+    def _refusal(self, problem: str) -> KernelError:
+        code = self.function.__code__
+        return KernelError(f"{code.co_filename}:{code.co_firstlineno}: {problem}")
 
     def assembly(self, **constants: Hashable) -> str:
         """A variant's optimised machine code for this CPU, as text to read."""

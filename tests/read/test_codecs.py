@@ -19,8 +19,8 @@ from support import (
 from dali_cosmo._read.codecs import table
 from dali_cosmo._storage.failures import Unreadable
 
-CODECS = {
-    "lzf": None,
+# For each case, the class in hdf5plugin and its settings. LZF comes with h5py.
+PLUGINS = {
     "zstd": ("Zstd", {}),
     "lz4": ("LZ4", {}),
     "lz4 in blocks": ("LZ4", {"nbytes": 1000}),
@@ -30,87 +30,105 @@ CODECS = {
     "bitshuffle with lz4": ("Bitshuffle", {}),
     "bitshuffle with zstd in blocks": ("Bitshuffle", {"cname": "zstd", "nelems": 64}),
 }
+CODECS = ["lzf", *PLUGINS]
 
 
-def codec(name):
+def compression(name):
+    """The keywords for h5py's `create_dataset`."""
     if name == "lzf":
         return {"compression": "lzf"}
-    kind, settings = CODECS[name]
-    return dict(getattr(pytest.importorskip("hdf5plugin"), kind)(**settings))
+    class_name, settings = PLUGINS[name]
+    plugin = getattr(pytest.importorskip("hdf5plugin"), class_name)
+    return dict(plugin(**settings))
 
 
-def mixed(dtype):
-    """A row each of noise, of zeros, of long runs and of a short pattern."""
+def varied_rows(dtype):
+    """Rows that compress differently: noise, zeros, long runs and a short pattern."""
     cells = np.arange(3 * 3001)
-    rows = [noise(len(cells), dtype), 0 * cells, cells // 300, cells % 5]
-    return np.stack([row.astype(dtype) for row in rows]).astype(dtype)
+    rows = [noise(len(cells), dtype), np.zeros_like(cells), cells // 300, cells % 5]
+    stacked = np.stack([row.astype(dtype) for row in rows])
+    return stacked.astype(dtype)  # stacking drops the byte order
 
 
 @pytest.mark.parametrize("name", CODECS)
 @pytest.mark.parametrize("dtype", ["u1", ">i2", "f4", "f8"])
-@pytest.mark.parametrize("others", [{}, {"shuffle": True, "fletcher32": True}], ids=str)
-def test_each_codec(tmp_path, name, dtype, others):
-    values = mixed(dtype)
-    path = write(tmp_path / "a.h5", {"v": values}, chunks=(1, 4003), **codec(name), **others)
+@pytest.mark.parametrize("other_filters", [{}, {"shuffle": True, "fletcher32": True}], ids=str)
+def test_each_codec(tmp_path, name, dtype, other_filters):
+    values = varied_rows(dtype)
+    path = write(
+        tmp_path / "a.h5", {"v": values}, chunks=(1, 4003), **compression(name), **other_filters
+    )
     assert_reads(path, values, "chunked")
 
 
 @pytest.mark.parametrize("name", CODECS)
 @pytest.mark.parametrize("damage", ["cut", "from a longer chunk", "from a shorter chunk"])
 def test_a_stream_of_the_wrong_length_is_refused(tmp_path, name, damage):
-    length = {"cut": 4096, "from a longer chunk": 9000, "from a shorter chunk": 2048}[damage]
+    """The stream of the dataset "donor" is put in place of that of "v"."""
+    donor_size = {"cut": 4096, "from a longer chunk": 9000, "from a shorter chunk": 2048}[damage]
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        for key, size in (("v", 4096), ("other", length)):
+        for dataset, size in (("v", 4096), ("donor", donor_size)):
             values = np.arange(size, dtype="i4") // 64
-            file.create_dataset(key, data=values, chunks=(size,), **codec(name))
-        mask, stream = file["other"].id.read_direct_chunk((0,))
-        file["v"].id.write_direct_chunk((0,), stream[:-5] if damage == "cut" else stream, mask)
-    storage = storage_of(tmp_path / "a.h5")
+            file.create_dataset(dataset, data=values, chunks=(size,), **compression(name))
+        filter_mask, stream = file["donor"].id.read_direct_chunk((0,))
+        if damage == "cut":
+            stream = stream[:-5]
+        file["v"].id.write_direct_chunk((0,), stream, filter_mask)
+    array = storage_of(tmp_path / "a.h5")
     with pytest.raises(Unreadable, match=r"the chunk at \(0,\)"):
-        read_window(reader_of(storage), storage)
+        read_window(reader_of(array), array)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["zstd", "blosc"])
 def test_plugin_filters_load_their_plugin_or_name_it(tmp_path, name):
     values = np.arange(4096, dtype="i4") // 64
-    path = write(tmp_path / "a.h5", {"v": values}, **codec(name))
+    path = write(tmp_path / "a.h5", {"v": values}, **compression(name))
     program = """
         import sys
         if sys.argv[2] == "without":
             sys.modules["hdf5plugin"] = None
         from support import read_window, reader_of, storage_of
-        print(read_window(reader_of(found := storage_of(sys.argv[1])), found).sum())
+        array = storage_of(sys.argv[1])
+        print(read_window(reader_of(array), array).sum())
     """
     assert int(run(python_command(program, path, "with")).stdout) == values.sum()
     complaint = run(python_command(program, path, "without"), check=False).stderr
-    assert f"filter {name}" in complaint and "pip install hdf5plugin" in complaint
+    assert f"filter {name}" in complaint
+    assert "pip install hdf5plugin" in complaint
 
 
 @pytest.mark.parametrize(
-    "entry", [("deflate._deflate", "renamed_function"), ("renamed.so", "function")]
+    "change", [{"functions": ("renamed_function",)}, {"library": "renamed.so"}], ids=str
 )
-def test_a_library_without_our_functions_means_h5py(tmp_path, monkeypatch, request, entry):
-    monkeypatch.setitem(table.CODECS, "gzip", table.Codec(table.CODECS["gzip"].decode, *entry))
+def test_a_library_without_our_functions_means_h5py(tmp_path, monkeypatch, request, change):
+    monkeypatch.setitem(table.CODECS, "gzip", table.CODECS["gzip"]._replace(**change))
     table.c_functions.cache_clear()
     request.addfinalizer(table.c_functions.cache_clear)
-    values = mixed("f4")
+    values = varied_rows("f4")
     assert_reads(write(tmp_path / "a.h5", {"v": values}, compression="gzip"), values, "h5py")
 
 
 def write_chunks(path, chunks, **filters):
+    """Write a row of 64 uint16 for each pair of stored bytes and filter mask."""
     with h5py.File(path, "w") as file:
         dataset = file.create_dataset("v", (len(chunks), 64), "u2", chunks=(1, 64), **filters)
-        for row, (data, mask) in enumerate(chunks):
-            dataset.id.write_direct_chunk((row, 0), data, mask)
+        for row, (stored, filter_mask) in enumerate(chunks):
+            dataset.id.write_direct_chunk((row, 0), stored, filter_mask)
     return path
 
 
 def test_filter_masks_are_per_chunk(tmp_path):
     row = noise(64, "u2")
     shuffled = row.view("u1").reshape(-1, 2).T.tobytes()
-    stored = [zlib.compress(shuffled), zlib.compress(row.tobytes()), shuffled, row.tobytes()]
-    chunks = list(zip(stored, range(4), strict=True))
+    without_shuffle = 0b01
+    without_gzip = 0b10
+    chunks = [
+        (zlib.compress(shuffled), 0),
+        (zlib.compress(row.tobytes()), without_shuffle),
+        (shuffled, without_gzip),
+        (row.tobytes(), without_shuffle | without_gzip),
+    ]
     path = write_chunks(tmp_path / "a.h5", chunks, shuffle=True, compression="gzip")
     assert_reads(path, np.tile(row, (4, 1)), "chunked")
 
@@ -129,11 +147,11 @@ def test_filter_masks_are_per_chunk(tmp_path):
 @pytest.mark.parametrize("mmap", [True, False])
 def test_a_gzip_stream_of_the_wrong_length_is_refused(tmp_path, stream, mmap):
     chunks = [(zlib.compress(bytes(128)), 0), (stream, 0)]
-    storage = storage_of(write_chunks(tmp_path / "a.h5", chunks, compression="gzip"))
-    reader = reader_of(storage, mmap=mmap)
-    assert not read_window(reader, storage, (range(1), range(64))).any()  # chunk 0 is sound
+    array = storage_of(write_chunks(tmp_path / "a.h5", chunks, compression="gzip"))
+    reader = reader_of(array, mmap=mmap)
+    assert not read_window(reader, array, (range(1), range(64))).any()  # chunk 0 is sound
     with pytest.raises(Unreadable, match=r"the chunk at \(1, 0\)"):
-        read_window(reader, storage)
+        read_window(reader, array)
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 720, 8193, 100_001])
