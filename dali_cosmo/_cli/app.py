@@ -1,4 +1,8 @@
-"""The commands and their flags. Each imports its work only when run, so that --help is quick."""
+"""Declares the subcommands of `dali-cosmo` and their flags.
+
+A subcommand's docstring is its help text. Each imports its implementation only when it runs, so
+that `--help` is quick.
+"""
 
 import sys
 import warnings
@@ -22,9 +26,11 @@ SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A spec's YAML fi
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SplitName = Annotated[str, typer.Option(help="Which split.")]
 
+_DEFAULT_PICTURE = Path("preview.png")
 
-def _show_version(is_asked: bool) -> None:
-    if is_asked:
+
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"dali-cosmo {__version__}")
         raise typer.Exit
 
@@ -35,6 +41,7 @@ def _common_flags(
         bool, typer.Option("--version", help="Print the version.", callback=_show_version)
     ] = False,
 ) -> None:
+    # Typer takes the flags that precede a subcommand from this function's signature.
     pass
 
 
@@ -50,24 +57,11 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """List the datasets in HDF5, Zarr and .npy files, and how each would be read."""
-    from dali_cosmo._cli.inspect import listing, survey
-    from dali_cosmo._cli.inspect.guess import comments, whole
-    from dali_cosmo._spec.schema import StorageKeys
-    from dali_cosmo._spec.validation import validate
-    from dali_cosmo._storage.stores.registry import looking_for_files
-    from dali_cosmo._storage.stores.urls import located
+    from dali_cosmo._cli.inspect import command
 
-    keys = {"endpoint": endpoint, "region": region, "anonymous": anonymous}
-    storage = validate(StorageKeys, keys)
-    with looking_for_files():
-        found = survey.survey([located(each, storage) for each in files], by_storage=not spec)
-        for failure in found.failures:
-            terminal.complain("Error", failure)
-        if spec and found.kinds:
-            comments.show(whole.guess(found), storage, as_json)
-        elif found.kinds:
-            listing.show(found.kinds, as_json)
-    raise typer.Exit(bool(found.failures))
+    storage_options = {"endpoint": endpoint, "region": region, "anonymous": anonymous}
+    if not command.run(files, storage_options, print_spec=spec, as_json=as_json):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -81,8 +75,8 @@ def check(
     """Count samples, steps and memory, and warn of likely mistakes."""
     from dali_cosmo._cli.check import command
 
-    is_sound = command.run(spec, batch_size, shards, deep, as_json)
-    raise typer.Exit(not is_sound)
+    if not command.run(spec, batch_size, shards, deep, as_json):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -96,9 +90,7 @@ def stats(spec: SpecFile, as_json: AsJson = False) -> None:
 @app.command()
 def preview(
     spec: SpecFile,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The picture.")] = Path(
-        "preview.png"
-    ),
+    output: Annotated[Path, typer.Option("--output", "-o", help="The picture.")] = _DEFAULT_PICTURE,
     samples: Annotated[int, typer.Option(min=1, max=16, help="How many to draw.")] = 3,
     split: SplitName = "train",
     plane: Annotated[
@@ -142,10 +134,16 @@ def demo(
     demo.run(folder)
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """Print a Python warning without the line of source that raised it."""
+    terminal.show_warning(message)
+
+
 def main() -> None:
-    warnings.showwarning = lambda message, *_, **__: terminal.complain("Warning", message)
+    """Run the command. An error that the user can mend is printed without a traceback."""
+    warnings.showwarning = _show_warning
     try:
         app(prog_name="dali-cosmo")
     except (SpecError, DataError, OSError, ImportError, MemoryError) as error:
-        terminal.complain("Error", error)
+        terminal.show_error(error)
         sys.exit(1)

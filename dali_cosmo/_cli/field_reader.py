@@ -41,6 +41,12 @@ def to_ctxyz(values: Array, axes: str, field: Field) -> Array:
     return expanded.transpose([expanded_axes.index(axis) for axis in "ct" + field.geometry.names])
 
 
+def dataset_by_channel(field: Field) -> list[int]:
+    """For each delivered channel: the number, among the field's datasets, of the one it is in."""
+    cutout_datasets = [dataset for dataset, _ in field.cutout.channels]
+    return [cutout_datasets[pick] for pick in field.picks]
+
+
 class Subvolume(NamedTuple):
     """Some frames of a rectangular part of one trajectory, small enough to hold in memory.
 
@@ -135,7 +141,7 @@ class FieldReader:
 
         def read_and_summarize(subvolume: Subvolume) -> Outcome[Summary]:
             try:
-                return subvolume, summarize_values(self._read_normalized(subvolume))
+                return subvolume, summarize_values(self.read_normalized(subvolume))
             except DataError as error:
                 return subvolume, error
 
@@ -172,8 +178,8 @@ class FieldReader:
             shape=tuple(shape.tolist()),
         )
 
-    def _read_normalized(self, subvolume: Subvolume) -> Array:
-        """The values after the field's `normalize` steps, with a row per channel."""
+    def read_normalized(self, subvolume: Subvolume) -> Array:
+        """Read the values and apply the field's `normalize` steps. Each row is a channel."""
         stored = self._read_stored(subvolume)
         by_channel = np.ascontiguousarray(stored).reshape(len(stored), -1)
         # The steps take the axes (sample, cell, channel).

@@ -1,4 +1,4 @@
-"""Per-channel statistics that can be merged, block by block, without losing digits."""
+"""Per-channel statistics that are measured part by part, and merged without losing digits."""
 
 from typing import NamedTuple
 
@@ -8,43 +8,60 @@ from dali_cosmo._arrays import Array
 
 
 class Moments(NamedTuple):
-    """Each channel's statistics over its finite values. `others` counts NaN and infinity."""
+    """The count, mean, spread and range of finite values. Each array has an entry per channel."""
 
-    finite: Array
-    others: Array
+    finite_count: Array
+    non_finite_count: Array  # NaN and infinity, which the other statistics leave out
     mean: Array
-    squares: Array  # the sum of squared deviations from the mean
-    low: Array
-    high: Array
+    squared_deviations: Array  # their sum, about the mean
+    minimum: Array
+    maximum: Array
 
     @classmethod
-    def of(cls, values: Array) -> "Moments":
+    def measure(cls, values: Array) -> "Moments":
         """Measure an array that has a row per channel."""
         is_finite = np.isfinite(values)
-        finite = is_finite.sum(1)
-        where = True if is_finite.all() else is_finite
-        mean = values.sum(1, where=where) / finite.clip(min=1)
+        finite_count = is_finite.sum(axis=1)
+        mask = True if is_finite.all() else is_finite  # NumPy reduces faster without a mask
+        mean = values.sum(axis=1, where=mask) / finite_count.clip(min=1)
         with np.errstate(all="ignore"):
-            squares = np.square(values - mean[:, None]).sum(1, where=where)
-        low = values.min(1, where=where, initial=np.inf)
-        high = values.max(1, where=where, initial=-np.inf)
-        return cls(finite, values.shape[1] - finite, mean, squares, low, high)
+            squared_deviations = np.square(values - mean[:, None]).sum(axis=1, where=mask)
+        return cls(
+            finite_count=finite_count,
+            non_finite_count=values.shape[1] - finite_count,
+            mean=mean,
+            squared_deviations=squared_deviations,
+            minimum=values.min(axis=1, where=mask, initial=np.inf),
+            maximum=values.max(axis=1, where=mask, initial=-np.inf),
+        )
 
-    def merged(self, other: "Moments | None") -> "Moments":
+    def merged_with(self, other: "Moments | None") -> "Moments":
+        """The statistics of both sets of values together, by the pairwise update of Chan et al."""
         if other is None:
             return self
-        finite, shift = self.finite + other.finite, other.mean - self.mean
-        share = other.finite / finite.clip(min=1)
+        finite_count = self.finite_count + other.finite_count
+        other_share = other.finite_count / finite_count.clip(min=1)
+        mean_difference = other.mean - self.mean
+        between_sets = mean_difference**2 * self.finite_count * other_share
         return Moments(
-            finite,
-            self.others + other.others,
-            self.mean + shift * share,
-            self.squares + other.squares + shift**2 * self.finite * share,
-            np.minimum(self.low, other.low),
-            np.maximum(self.high, other.high),
+            finite_count=finite_count,
+            non_finite_count=self.non_finite_count + other.non_finite_count,
+            mean=self.mean + mean_difference * other_share,
+            squared_deviations=self.squared_deviations + other.squared_deviations + between_sets,
+            minimum=np.minimum(self.minimum, other.minimum),
+            maximum=np.maximum(self.maximum, other.maximum),
         )
 
     @property
     def std(self) -> Array:
-        """Exactly 0 for a constant, whose squares hold only the mean's rounding error."""
-        return np.where(self.low == self.high, 0, np.sqrt(self.squares / self.finite.clip(min=1)))
+        """The standard deviation.
+
+        It is exactly 0 for a constant, whose deviations are only the mean's rounding error.
+        """
+        variance = self.squared_deviations / self.finite_count.clip(min=1)
+        return np.where(self.minimum == self.maximum, 0, np.sqrt(variance))
+
+    @property
+    def largest_magnitude(self) -> Array:
+        """The largest absolute value."""
+        return np.asarray(np.maximum(self.maximum, -self.minimum))

@@ -1,4 +1,8 @@
-"""The numbers of a `standardize` step that suit a field whose channels turn."""
+"""Chooses, and checks, the numbers of a `standardize` step for a field with vectors or tensors.
+
+A symmetry negates components and moves them between channels. Standardised values stay
+standardised only if the channels that trade places have the same statistics.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,53 +12,89 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.components import Components
+from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._spec.steps import Affine
 from dali_cosmo._spec.yaml_file import to_yaml
 
-_CLEAR_SHIFT, _CLEAR_RATIO = 0.25, 1.25  # of a channel's spread
+_DIGITS_OF_STD = 6
+_MAX_MEAN_SHIFT = 0.25  # in standard deviations
+_MAX_STD_RATIO = 1.25
 
 
-def shared(turning: Sequence[Components], means: Array, stds: Array) -> dict[str, Any]:
-    """From each channel's own mean and std: numbers that every symmetry leaves as they are."""
-    mean, std = means.copy(), stds.copy()
-    for components in turning:
-        channels, diagonal = list(components.channels), list(components.diagonal)
-        mean[channels] = 0
-        mean[diagonal] = means[diagonal].sum() / max(1, len(diagonal))
-        std[channels] = np.sqrt(np.mean(std[channels] ** 2 + (means - mean)[channels] ** 2))
-    std[std == 0] = 1
+def make_standardize_step(
+    all_components: Sequence[Components], channel_means: Array, channel_stds: Array
+) -> dict[str, Any]:
+    """Make a `standardize` step, as a spec writes it, whose numbers no symmetry would change.
+
+    A scalar channel keeps its own mean and std. The channels of one vector or tensor share one std
+    and get the mean 0, save that a tensor's diagonal shares one mean.
+    """
+    means = channel_means.copy()
+    stds = channel_stds.copy()
+    for components in all_components:
+        channels = list(components.channels)
+        diagonal = list(components.diagonal)
+        means[channels] = 0
+        if diagonal:
+            means[diagonal] = channel_means[diagonal].mean()
+        # The spread about the new means is wider than that about each channel's own.
+        variances = stds[channels] ** 2 + (channel_means - means)[channels] ** 2
+        stds[channels] = np.sqrt(variances.mean())
+    stds[stds == 0] = 1
+
     # Enough digits to place the mean within a millionth of the spread.
-    digits = 6 + np.log10(np.maximum(abs(mean) / std, 1)).astype(int)
-    rounded = {
-        key: [float(f"{value:.{count}g}") for value, count in zip(values, digits, strict=True)]
-        for key, values in (("mean", mean), ("std", std))
-    }
-    return {key: values if values[1:] else values[0] for key, values in rounded.items()}
+    digits = _DIGITS_OF_STD + np.log10(np.maximum(abs(means) / stds, 1)).astype(int)
+    return {"standardize": {"mean": _round(means, digits), "std": _round(stds, digits)}}
 
 
-def that_breaks_symmetry(catalog: Catalog) -> Iterator[str]:
-    """A symmetry moves values between channels, which must then have the same statistics."""
-    for field in (each for each in catalog.fields.values() if each.components):
-        keys, count = catalog.schema.fields[field.name], len(field.picks)
-        for entry, step in zip(keys.normalize, keys.steps, strict=True):
-            if not (isinstance(step, Affine) and "standardize" in entry):
-                continue
-            mean, gain, _ = (np.broadcast_to(numbers, count) for numbers in step.numbers)
-            is_off = np.zeros(count, bool)
-            for symmetry in field.geometry.symmetries:
-                picks, signs = field.channels_under(symmetry)
-                partners = np.argsort(field.picks)[np.searchsorted(sorted(field.picks), picks)]
-                is_off |= abs(mean[partners] * signs - mean) * gain > _CLEAR_SHIFT
-                is_off |= abs(np.log(gain[partners] / gain)) > np.log(_CLEAR_RATIO)
-            if is_off.any():
-                channels = np.flatnonzero(is_off)
-                means, stds = (
-                    ", ".join(f"{n:.3g}" for n in each[channels]) for each in (mean, 1 / gain)
-                )
-                better = {"standardize": shared(field.components, mean, 1 / gain)}
-                yield (
-                    f"{field.name}: by its `standardize` step, the data lacks this `symmetry`. "
-                    f"Channels {channels.tolist()} have the means {means} and spreads {stds}, but "
-                    "are negated or change places, so they would not arrive standardised. Drop the "
-                    f"symmetry, or share the numbers: {to_yaml(better, on_one_line=True).strip()}"
-                )
+def _round(values: Array, digits: Array) -> float | list[float]:
+    """Round each value to its number of significant digits. A lone value loses its list."""
+    rounded = [float(f"{value:.{count}g}") for value, count in zip(values, digits, strict=True)]
+    if len(rounded) == 1:
+        return rounded[0]
+    return rounded
+
+
+def check_standardize_steps(catalog: Catalog) -> Iterator[str]:
+    """Warn of each `standardize` step whose numbers show that the data lacks the symmetry."""
+    for field in catalog.fields.values():
+        if not field.components:
+            continue
+        field_keys = catalog.schema.fields[field.name]
+        for written_step, step in zip(field_keys.normalize, field_keys.steps, strict=True):
+            if isinstance(step, Affine) and "standardize" in written_step:
+                yield from _check_step(field, step)
+
+
+def _check_step(field: Field, step: Affine) -> Iterator[str]:
+    # The step computes (value - mean) * gain, so the gain is 1 / std.
+    mean, gain, _ = step.numbers
+    means = np.broadcast_to(mean, len(field.picks))
+    gains = np.broadcast_to(gain, len(field.picks))
+    channels = _find_mismatched_channels(field, means, gains)
+    if not channels:
+        return
+    stds = 1 / gains
+    better_step = make_standardize_step(field.components, means, stds)
+    yield (
+        f"{field.name}: by its `standardize` step, the data lacks this `symmetry`. "
+        f"Channels {channels} have the means {_format_numbers(means[channels])} and spreads "
+        f"{_format_numbers(stds[channels])}, but are negated or change places, so they would not "
+        "arrive standardised. Drop the symmetry, or share the numbers: "
+        f"{to_yaml(better_step, on_one_line=True).strip()}"
+    )
+
+
+def _find_mismatched_channels(field: Field, means: Array, gains: Array) -> list[int]:
+    """The channels that some symmetry fills with values of a clearly different mean or spread."""
+    is_mismatched = np.zeros(len(field.picks), bool)
+    for symmetry in field.geometry.symmetries:
+        cutout_channels, signs = field.channels_under(symmetry)
+        sources = [field.picks.index(channel) for channel in cutout_channels]
+        is_mismatched |= abs(means[sources] * signs - means) * gains > _MAX_MEAN_SHIFT
+        is_mismatched |= abs(np.log(gains[sources] / gains)) > np.log(_MAX_STD_RATIO)
+    return list(np.flatnonzero(is_mismatched).tolist())
+
+
+def _format_numbers(values: Array) -> str:
+    return ", ".join(f"{value:.3g}" for value in values)

@@ -1,9 +1,9 @@
-"""`stats`: what each channel and label holds, and the step that would standardise it."""
+"""`dali-cosmo stats`: measures each field and label, and prints the step that standardises it."""
 
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,163 +15,222 @@ from dali_cosmo._catalog.labels.tables import TimedTable
 from dali_cosmo._catalog.saved import catalog_of
 from dali_cosmo._cli.field_reader import FieldReader
 from dali_cosmo._cli.moments import Moments
-from dali_cosmo._cli.standardizing import shared
-from dali_cosmo._cli.terminal import complain, counted, say, show_json, show_table, track
+from dali_cosmo._cli.standardizing import make_standardize_step
+from dali_cosmo._cli.terminal import format_count, say, show_json, show_table, show_warning, track
 from dali_cosmo._errors import DataError
 from dali_cosmo._spec.keys import CommonKeys
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.spec import schema_of
 from dali_cosmo._spec.yaml_file import to_yaml
 
-_COLUMNS = ("mean", "std", "min", "max")
-_MOST_CLASSES = 256  # to count; beyond it, whole numbers are more likely identifiers
-_WHY_ALIKE = {
+_STATISTICS = ("mean", "std", "min", "max")
+_MAX_COUNTED_CLASSES = 256  # beyond it, whole numbers are more likely identifiers
+_COMMENT_BY_RANK = {
     0: "# A pseudoscalar gets mean 0, since a mirror image negates it.",
     1: "# A vector's components get mean 0 and one std, so that it stays a vector.",
     2: "# A tensor gets one std, one mean on its diagonal and 0 beside it, to stay a tensor.",
 }
+_SPIN2_COMMENT = "# A spin-2 pair gets mean 0 and one std, so that it stays one."
 
 
-def run(spec: Path, as_json: bool) -> None:
-    schema = schema_of(spec)
+class _KeptSteps(NamedTuple):
+    """The `normalize` steps, as the spec writes them, that stay around the new `standardize`."""
+
+    before: list[Any]
+    after: list[Any]
+
+
+def run(spec_path: Path, as_json: bool) -> None:
+    """Measure the training split, and print a report for each field and label."""
+    schema = schema_of(spec_path)
     outputs: dict[str, CommonKeys] = {**schema.fields, **schema.labels}
-    steps = {name: _around_standardize(keys.normalize) for name, keys in outputs.items()}
-    catalog = _with_steps(schema, {name: before for name, (before, _) in steps.items()})
-    report = {}
+    kept_steps = {name: _split_steps(keys.normalize) for name, keys in outputs.items()}
+    catalog = _build_catalog_to_measure(schema, kept_steps)
+
+    reports = {}
     for name, field in catalog.fields.items():
-        own = catalog if schema.fields[name].is_unpacked else _only_missing(catalog)
-        report[name] = _report(name, _measured(own, field), field.components, *steps[name])
-    for name in schema.labels:
+        if schema.fields[name].is_unpacked:
+            moments = _measure_field(catalog, field)
+        else:
+            moments = _measure_field(_without_scale_and_offset(catalog), field)
+        reports[name] = _make_report(name, moments, field.components, kept_steps[name])
+    for name, label_keys in schema.labels.items():
         values = _label_values(catalog, name)
-        report[name] = _report(name, Moments.of(values.T.astype(np.float64)), (), *steps[name])
-        if (count := catalog.labels[name].num_classes) and count <= _MOST_CLASSES:
-            report[name]["class_counts"] = np.bincount(values.ravel(), minlength=count).tolist()
-        if values.dtype.kind != "f" and not outputs[name].normalize:
-            del report[name]["normalize"]
+        moments = Moments.measure(values.T.astype(np.float64))
+        report = _make_report(name, moments, (), kept_steps[name])
+        class_count = catalog.labels[name].num_classes
+        if class_count and class_count <= _MAX_COUNTED_CLASSES:
+            report["class_counts"] = np.bincount(values.ravel(), minlength=class_count).tolist()
+        if values.dtype.kind != "f" and not label_keys.normalize:
+            del report["normalize"]
+        reports[name] = report
+
     if as_json:
-        show_json(report)
+        show_json(reports)
         return
-    for name, found in report.items():
-        _show(catalog, name, found, steps[name][0])
+    for name, report in reports.items():
+        _show_report(catalog, name, report, kept_steps[name].before)
 
 
-def _show(catalog: Catalog, name: str, found: dict[str, Any], before: list[Any]) -> None:
-    field, after = catalog.fields.get(name), f", after {_flow(before)}" if before else ""
-    say(f"{name}, over {_extent(catalog, name)}{after}:")
-    columns = ([f"{value:.6g}" for value in found[key]] for key in _COLUMNS)
-    rows = zip(range(len(found["mean"])), *columns, strict=True)
-    show_table(("Channel" if field else "Column", *_COLUMNS), rows)
-    for why in dict.fromkeys(map(_why_alike, field.components if field else ())):
-        say(why)
-    if max(found.get("class_counts", [0])) > 1:  # otherwise they are times or serial numbers
-        say(f"In each class: {found['class_counts']}")
-    if "normalize" in found and not (field and field.dtype.kind != "f"):
-        say(f"normalize: {_flow(found['normalize'])}")
-    say()
+def _split_steps(steps: list[Any]) -> _KeptSteps:
+    """Find the new `standardize` its place among the steps.
 
-
-def _why_alike(components: Components) -> str:
-    if components.is_spin2:
-        return "# A spin-2 pair gets mean 0 and one std, so that it stays one."
-    return _WHY_ALIKE[components.rank]
-
-
-def _is_step(entry: Any, name: str) -> bool:
-    return isinstance(entry, dict) and name in entry
-
-
-def _around_standardize(steps: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The steps before and after the new `standardize`, which replaces one that ends the list.
-
-    It goes before a last `fill_nan`, or a fill of 0 would arrive as an outlier.
+    It replaces an old one that only `fill_nan` and `clip` follow. Otherwise it comes last, but
+    before a final `fill_nan`, since a fill of 0 would else arrive as an outlier.
     """
-    for at in reversed(range(len(steps))):
-        if _is_step(steps[at], "standardize"):
-            return steps[:at], steps[at + 1 :]
-        if not (_is_step(steps[at], "fill_nan") or _is_step(steps[at], "clip")):
+    for position in reversed(range(len(steps))):
+        step = steps[position]
+        if _is_step(step, "standardize"):
+            return _KeptSteps(before=steps[:position], after=steps[position + 1 :])
+        if not (_is_step(step, "fill_nan") or _is_step(step, "clip")):
             break
-    at = len(steps) - (bool(steps) and _is_step(steps[-1], "fill_nan"))
-    return steps[:at], steps[at:]
+    if steps and _is_step(steps[-1], "fill_nan"):
+        return _KeptSteps(before=steps[:-1], after=steps[-1:])
+    return _KeptSteps(before=list(steps), after=[])
 
 
-def _with_steps(schema: Schema, steps: dict[str, list[Any]]) -> Catalog:
-    """The training split with these steps, and NaN for what is missing even without `unpack`."""
-    keys = schema.without_drawing().model_dump(exclude_defaults=True)
-    for name, own in (keys["fields"] | keys.get("labels", {})).items():
-        own["normalize"] = [step for step in steps[name] if not _is_step(step, "fill_nan")]
-    for name, own in keys["fields"].items():
+def _is_step(step: Any, name: str) -> bool:
+    return isinstance(step, dict) and name in step
+
+
+def _build_catalog_to_measure(schema: Schema, kept_steps: dict[str, _KeptSteps]) -> Catalog:
+    """Build the training split as the new `standardize` would see it, but with gaps left as NaN.
+
+    Every float field is unpacked, since that is what makes NaN of its fill values.
+    """
+    spec = schema.without_drawing().model_dump(exclude_defaults=True)
+    fields = spec["fields"]
+    labels = spec.get("labels", {})
+    for name, keys in (fields | labels).items():
+        earlier_steps = kept_steps[name].before
+        keys["normalize"] = [step for step in earlier_steps if not _is_step(step, "fill_nan")]
+    for name, keys in fields.items():
         if not schema.fields[name].is_unpacked and "float" in schema.fields[name].dtype:
-            own["unpack"] = True
-    for name, own in keys.get("labels", {}).items():
+            keys["unpack"] = True
+    for name, keys in labels.items():
         if schema.labels[name].normalize:  # its stored values may need more than float32
-            own["dtype"] = "float64"
-    return catalog_of(schema_of(keys), "train")
+            keys["dtype"] = "float64"
+    return catalog_of(schema_of(spec), "train")
 
 
-def _only_missing(catalog: Catalog) -> Catalog:
-    """The catalogue for a field with `unpack: false`, whose fill values are still left out."""
-    arrays = [
-        array.but(packing=array.packing._replace(scale=1, offset=0)) if array.packing else array
-        for array in catalog.arrays
-    ]
+def _without_scale_and_offset(catalog: Catalog) -> Catalog:
+    """The catalog for a field with `unpack: false`, in which unpacking only finds fill values."""
+    arrays = []
+    for array in catalog.arrays:
+        if array.packing:
+            array = array.but(packing=array.packing._replace(scale=1, offset=0))
+        arrays.append(array)
     return dataclasses.replace(catalog, arrays=arrays)
 
 
-def _extent(catalog: Catalog, name: str) -> str:
-    field = catalog.fields.get(name)
-    is_timed = bool(field.geometry.time) if field else catalog.schema.labels[name].is_timed
-    if is_timed and not (field and field.divides_by_mean):
-        return counted(int(catalog.timeline.lengths[catalog.group].sum()), "training frame")
-    if catalog.schema.is_timed and not is_timed:
-        return counted(len(catalog.row), "training run")
-    return counted(len(catalog), "training sample")
-
-
-def _flow(steps: list[Any]) -> str:
-    return to_yaml(steps, on_one_line=True).strip()
-
-
-def _label_values(catalog: Catalog, name: str) -> Array:
-    """A row for each training trajectory or, for a label in time, for each of their frames."""
-    table = catalog.labels[name]
-    values = table.values
-    if isinstance(table, TimedTable):
-        lengths = catalog.timeline.lengths[catalog.group]
-        shifts = np.repeat(table.starts - (lengths.cumsum() - lengths), lengths)
-        values = values[np.arange(len(shifts)) + shifts]
-    return values.reshape(len(values), -1)
-
-
-def _measured(catalog: Catalog, field: Field) -> Moments:
-    blocks = FieldReader(catalog, field)
+def _measure_field(catalog: Catalog, field: Field) -> Moments:
+    """Read every cell of the field once."""
+    reader = FieldReader(catalog, field)
+    outcomes = reader.summarize(reader.subvolumes(), Moments.measure)
     total: Moments | None = None
-    results = blocks.summarize(blocks.subvolumes(blocks.count_subvolumes()), Moments.of)
-    for _, result in track(results, "Measuring", blocks.count_subvolumes()):
-        if isinstance(result, DataError):
-            raise result
-        total = result.merged(total)
+    for _, outcome in track(outcomes, "Measuring", reader.count_subvolumes()):
+        if isinstance(outcome, DataError):
+            raise outcome
+        total = outcome.merged_with(total)
     assert total is not None
     return total
 
 
-def _report(
-    name: str, total: Moments, turning: Sequence[Components], before: list[Any], after: list[Any]
+def _label_values(catalog: Catalog, name: str) -> Array:
+    """A label's values, with a row for each trajectory or, for one in time, for each frame."""
+    table = catalog.labels[name]
+    values = table.values
+    if isinstance(table, TimedTable):
+        # Take `frame_counts[i]` rows from `table.starts[i]` on, for every trajectory i at once.
+        frame_counts = catalog.timeline.lengths[catalog.group]
+        starts_in_result = frame_counts.cumsum() - frame_counts
+        offsets = np.repeat(table.starts - starts_in_result, frame_counts)
+        values = values[np.arange(len(offsets)) + offsets]
+    return values.reshape(len(values), -1)
+
+
+def _make_report(
+    name: str, moments: Moments, all_components: Sequence[Components], kept_steps: _KeptSteps
 ) -> dict[str, Any]:
-    if total.others.any():
-        complain(
-            "Warning",
-            f"{name}: {total.others.sum():,} NaN, infinite or fill values left out.",
-        )
-    steps = [{"standardize": shared(turning, total.mean, total.std)}]
-    flat = np.flatnonzero((total.std == 0) & (total.finite > 0)).tolist()
-    if len(flat) == len(total.mean) and not turning:  # a mask would become 0 everywhere
-        complain("Warning", f"{name} does not vary, so it gets no `standardize`.")
-        steps = []
-    elif flat:
-        complain("Warning", f"{name}: channels {flat} do not vary, so the step has std 1.")
-    found = np.where(total.finite, [total.mean, total.std, total.low, total.high], np.nan)
+    """Make one output's entry in the JSON report, and warn of missing or constant values."""
+    if moments.non_finite_count.any():
+        left_out = moments.non_finite_count.sum()
+        show_warning(f"{name}: {left_out:,} NaN, infinite or fill values left out.")
+
+    has_values = moments.finite_count > 0
+    is_constant = has_values & (moments.std == 0)
+    new_steps = [make_standardize_step(all_components, moments.mean, moments.std)]
+    if is_constant.all() and not all_components:  # a mask would become 0 everywhere
+        show_warning(f"{name} does not vary, so it gets no `standardize`.")
+        new_steps = []
+    elif is_constant.any():
+        channels = np.flatnonzero(is_constant).tolist()
+        show_warning(f"{name}: channels {channels} do not vary, so the step has std 1.")
+
+    def nan_if_empty(statistic: Array) -> Any:
+        return np.where(has_values, statistic, np.nan).tolist()
+
     return {
-        **{key: values.tolist() for key, values in zip(_COLUMNS, found, strict=True)},
-        "not_finite": total.others.tolist(),
-        "normalize": [*before, *steps, *after],
+        "mean": nan_if_empty(moments.mean),
+        "std": nan_if_empty(moments.std),
+        "min": nan_if_empty(moments.minimum),
+        "max": nan_if_empty(moments.maximum),
+        "not_finite": moments.non_finite_count.tolist(),
+        "normalize": [*kept_steps.before, *new_steps, *kept_steps.after],
     }
+
+
+def _show_report(
+    catalog: Catalog, name: str, report: dict[str, Any], earlier_steps: list[Any]
+) -> None:
+    """Print one output's table, and its `normalize` line to paste into the spec."""
+    field = catalog.fields.get(name)  # None for a label
+    heading = f"{name}, over {_describe_extent(catalog, name)}"
+    if earlier_steps:
+        heading += f", after {_format_steps(earlier_steps)}"
+    say(f"{heading}:")
+
+    rows = []
+    for channel in range(len(report["mean"])):
+        numbers = [f"{report[statistic][channel]:.6g}" for statistic in _STATISTICS]
+        rows.append([channel, *numbers])
+    show_table(("Channel" if field else "Column", *_STATISTICS), rows)
+
+    if field:
+        comments = [_explain_shared_numbers(components) for components in field.components]
+        for comment in dict.fromkeys(comments):
+            say(comment)
+    # Labels that never repeat are times or serial numbers, not classes.
+    if "class_counts" in report and max(report["class_counts"]) > 1:
+        say(f"In each class: {report['class_counts']}")
+    is_integer_field = field is not None and field.dtype.kind != "f"
+    if "normalize" in report and not is_integer_field:
+        say(f"normalize: {_format_steps(report['normalize'])}")
+    say()
+
+
+def _describe_extent(catalog: Catalog, name: str) -> str:
+    """Say how many frames, runs or samples an output's statistics cover."""
+    field = catalog.fields.get(name)
+    if field:
+        is_timed = bool(field.geometry.time)
+        is_read_by_frame = is_timed and not field.divides_by_mean
+    else:
+        is_timed = catalog.schema.labels[name].is_timed
+        is_read_by_frame = is_timed
+    if is_read_by_frame:
+        frame_count = int(catalog.timeline.lengths[catalog.group].sum())
+        return format_count(frame_count, "training frame")
+    if catalog.schema.is_timed and not is_timed:
+        return format_count(len(catalog.row), "training run")
+    return format_count(len(catalog), "training sample")
+
+
+def _explain_shared_numbers(components: Components) -> str:
+    if components.is_spin2:
+        return _SPIN2_COMMENT
+    return _COMMENT_BY_RANK[components.rank]
+
+
+def _format_steps(steps: list[Any]) -> str:
+    return to_yaml(steps, on_one_line=True).strip()

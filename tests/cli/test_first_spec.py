@@ -9,8 +9,8 @@ import yaml
 from support import noise, one_epoch, saved, write
 
 from dali_cosmo import DataError, Samples
-from dali_cosmo._cli.inspect import survey
-from dali_cosmo._cli.inspect.guess import whole
+from dali_cosmo._cli.inspect.guess.assemble import guess_spec
+from dali_cosmo._cli.inspect.survey import survey_files
 from pipelines.well.make_data import write_data_set
 
 
@@ -339,9 +339,9 @@ def test_npy_files_pair_by_name_in_each_split(guess, tmp_path):
 def test_other_projects_files_give_a_spec_that_loads_or_a_plain_error(real_data):
     guessed = 0
     for path in sorted(real_data.glob("hdf5-samples/*/*")):
-        found = survey.survey([str(path)])
+        found = survey_files([str(path)])
         try:
-            spec = found.kinds and whole.guess(found).keys
+            spec = found.kinds and guess_spec(found).spec
         except DataError as error:
             assert "no grid of numbers" in str(error)
         else:

@@ -1,7 +1,6 @@
-"""What would make an evaluation misleading: leaks between splits, and cells that it never sees."""
+"""Warns of what makes an evaluation misleading: leaks between splits, and cells it never sees."""
 
 import itertools
-import math
 import os
 from collections.abc import Iterator, Sequence
 
@@ -14,88 +13,140 @@ from dali_cosmo._catalog.splits.units import TABLE_ROW
 from dali_cosmo._spec.keys import UNITS
 from dali_cosmo._spec.paths import scheme_of
 
-_CONTINUOUS_FROM = 4  # distinct values; fewer are a setting that all splits are meant to have
+RowsByDataset = dict[tuple[str, str], Array]  # by the file's path and the dataset's name
+
+_MIN_CONTINUOUS_VALUES = 4  # fewer distinct values are a setting that all splits are meant to have
+_SUGGESTED_FRACTION = 0.2
 
 
-def hazards(catalogs: Sequence[Catalog]) -> Iterator[str]:
-    yield from _overlaps(catalogs)
-    by_name = {catalog.split: catalog for catalog in catalogs}
-    train = by_name.pop("train", None)
-    for catalog in by_name.values():
-        yield from _repeated_labels(train, catalog) if train else ()
-        yield from _untiled_cells(catalog)
-
-
-def _overlaps(catalogs: Sequence[Catalog]) -> Iterator[str]:
+def check_splits(catalogs: Sequence[Catalog]) -> Iterator[str]:
+    """Warn of overlaps between any two splits, and of flaws in each split but `train`."""
     rows = {catalog.split: _rows_by_dataset(catalog) for catalog in catalogs}
-    cells = {catalog.split: _cells(catalog) for catalog in catalogs}
-    what = "trajectories" if catalogs[0].schema.is_timed else "samples"
-    for (one, own), (other, theirs) in itertools.combinations(rows.items(), 2):
-        shared = {
-            key: count
-            for key in own
-            if key in theirs and (count := len(np.intersect1d(own[key], theirs[key])))
-        }
-        if shared and all(np.isin(cells[one][a], cells[other][a]).any() for a in cells[one]):
-            some = f"{sum(shared.values()):,} {what}"
-            yield (
-                f"{one} and {other} share {'files' if catalogs[0].schema.join else some}, the "
-                "first in "
-                f"{next(iter(shared))[0]}. Results on one then say little about the other."
-            )
+    for first, second in itertools.combinations(catalogs, 2):
+        yield from _check_overlap(first, second, rows)
+
+    held_out = {catalog.split: catalog for catalog in catalogs}
+    train = held_out.pop("train", None)
+    for catalog in held_out.values():
+        # Where rows are shared, labels are bound to repeat.
+        if train and not _count_shared_rows(rows["train"], rows[catalog.split]):
+            yield from _check_repeated_labels(train, catalog)
+        yield from _check_tiles(catalog)
 
 
-def _cells(catalog: Catalog) -> dict[str, Array]:
-    """The region's cells on each axis."""
-    geometry = catalog.geometry
-    cells = {"t": catalog.timeline.cells, **{axis.name: axis.cells for axis in geometry.space}}
-    return {name: np.array(own) for name, own in {**cells, **geometry.dropped}.items()}
+def _rows_by_dataset(catalog: Catalog) -> RowsByDataset:
+    """The stored rows that a split takes from each file's main dataset."""
+    datasets, dataset = catalog.main_dataset
+    array_numbers = datasets.arrays[:, dataset]
+    rows_by_dataset = {}
+    for number, trajectories in zip(array_numbers, catalog.trajectories_by_group(), strict=True):
+        rows = catalog.row[trajectories]
+        for segment in catalog.arrays[number].segments():
+            path = segment.path if scheme_of(segment.path) else os.path.realpath(segment.path)
+            rows_by_dataset[path, segment.name] = rows
+    return rows_by_dataset
 
 
-def _rows_by_dataset(catalog: Catalog) -> dict[tuple[str, str], Array]:
-    stored, dataset = catalog.main_dataset
-    arrays = (catalog.arrays[number] for number in stored.arrays[:, dataset])
-    rows = [catalog.row[own] for own in catalog.trajectories_by_group()]
-    return {
-        (each.path if scheme_of(each.path) else os.path.realpath(each.path), each.name): own
-        for array, own in zip(arrays, rows, strict=True)
-        for each in array.segments()
-    }
+def _count_shared_rows(first: RowsByDataset, second: RowsByDataset) -> dict[tuple[str, str], int]:
+    """For each dataset in which two splits have rows in common, the number of those."""
+    counts = {}
+    for dataset, rows in first.items():
+        if dataset in second:
+            count = len(np.intersect1d(rows, second[dataset]))
+            if count:
+                counts[dataset] = count
+    return counts
 
 
-def _repeated_labels(train: Catalog, other: Catalog) -> Iterator[str]:
-    schema, (own, theirs) = other.schema, map(_rows_by_dataset, (train, other))
-    shares_rows = any(np.isin(own[key], theirs[key]).any() for key in own.keys() & theirs.keys())
-    if shares_rows or (other.carving and other.carving.by not in (*UNITS, TABLE_ROW)):
+def _check_overlap(
+    first: Catalog, second: Catalog, rows: dict[str, RowsByDataset]
+) -> Iterator[str]:
+    """Warn if two splits take some of the same cells from the same rows."""
+    shared_counts = _count_shared_rows(rows[first.split], rows[second.split])
+    if not shared_counts or not _regions_overlap(first, second):
         return
+    if first.schema.join:
+        shared = "files"
+    else:
+        shared = f"{sum(shared_counts.values()):,} {_noun_for_rows(first)}"
+    first_path, _ = next(iter(shared_counts))
+    yield (
+        f"{first.split} and {second.split} share {shared}, the first in {first_path}. Results on "
+        "one then say little about the other."
+    )
+
+
+def _regions_overlap(first: Catalog, second: Catalog) -> bool:
+    first_cells = _region_cells(first)
+    second_cells = _region_cells(second)
+    return all(np.isin(first_cells[axis], second_cells[axis]).any() for axis in first_cells)
+
+
+def _region_cells(catalog: Catalog) -> dict[str, Array]:
+    """The stored cells of the split's region, on each axis."""
+    cells = {"t": np.array(catalog.timeline.cells)}
+    for axis in catalog.geometry.space:
+        cells[axis.name] = np.array(axis.cells)
+    for name, cell in catalog.geometry.dropped.items():
+        cells[name] = np.array(cell)
+    return cells
+
+
+def _noun_for_rows(catalog: Catalog) -> str:
+    return "trajectories" if catalog.schema.is_timed else "samples"
+
+
+def _check_repeated_labels(train: Catalog, held_out: Catalog) -> Iterator[str]:
+    """Warn of continuous parameters that occur in both splits, as those of one simulation do."""
+    if held_out.carving and held_out.carving.by not in (*UNITS, TABLE_ROW):
+        return  # the spec already keeps samples together by a label or capture of its choice
+    schema = held_out.schema
     for name, label in schema.labels.items():
-        seen, held_out = train.labels[name].values, other.labels[name].values
-        if label.is_timed or seen.dtype.kind != "f" or seen.shape[1:] != held_out.shape[1:]:
+        if label.is_timed or label.bin or label.classes:
             continue
-        both = np.concatenate([seen, held_out])
-        numbers = numbered_as_they_come(both)
-        is_continuous = len(np.unique(numbers)) >= _CONTINUOUS_FROM and (both != both.round()).any()
-        # Equal rows get the number of the first of them.
-        count = np.count_nonzero(numbers[len(seen) :] < len(seen))
-        if is_continuous and count and not (label.bin or label.classes):
-            what = "trajectories" if schema.is_timed else "samples"
+        held_out_values = held_out.labels[name].values
+        count = _count_repeated_parameters(train.labels[name].values, held_out_values)
+        if count:
+            split = held_out.split
+            fraction = schema.fractions.get(split, _SUGGESTED_FRACTION)
             yield (
-                f"{count:,} of the {len(held_out):,} {what} of {other.split} have the same {name} "
-                "as some in train. If they come from one simulation, the results will look better "
-                f"than they are. Keep such samples together with `{other.split}: {{fraction: "
-                f"{schema.fractions.get(other.split, 0.2)}, by: {name}}}`."
+                f"{count:,} of the {len(held_out_values):,} {_noun_for_rows(held_out)} of {split} "
+                f"have the same {name} as some in train. If they come from one simulation, the "
+                "results will look better than they are. Keep such samples together with "
+                f"`{split}: {{fraction: {fraction}, by: {name}}}`."
             )
 
 
-def _untiled_cells(catalog: Catalog) -> Iterator[str]:
+def _count_repeated_parameters(train_values: Array, held_out_values: Array) -> int:
+    """Count the held-out rows that equal a training row. A label that is not continuous gets 0."""
+    if train_values.dtype.kind != "f" or train_values.shape[1:] != held_out_values.shape[1:]:
+        return 0
+    values = np.concatenate([train_values, held_out_values])
+    # Equal rows get the number of the first of them.
+    first_occurrences = numbered_as_they_come(values)
+    has_many_values = len(np.unique(first_occurrences)) >= _MIN_CONTINUOUS_VALUES
+    has_fractions = (values != values.round()).any()
+    if not (has_many_values and has_fractions):
+        return 0
+    train_count = len(train_values)
+    return int(np.count_nonzero(first_occurrences[train_count:] < train_count))
+
+
+def _check_tiles(catalog: Catalog) -> Iterator[str]:
+    """Warn if evaluation's tiles leave out cells at the edges of the region."""
     if catalog.schema.tiles == "cover" or catalog.schema.split(catalog.split).epoch_size:
         return
-    counts = catalog.samples_per_group()
-    spans = [(axis.bounds(slice(None))[1], axis.crop) for axis in catalog.geometry.space]
-    tiled = math.prod((extent - extent % crop for extent, crop in spans), start=1.0 * counts)
-    share = tiled.sum() / math.prod((extent for extent, _ in spans), start=1.0 * counts).sum()
-    if share < 1:
+    # These two count the cells of each group.
+    all_cells = catalog.samples_per_group().astype(np.float64)
+    tiled_cells = all_cells.copy()
+    every_group = slice(None)
+    for axis in catalog.geometry.space:
+        _, extents = axis.bounds(every_group)
+        all_cells *= extents
+        tiled_cells *= extents - extents % axis.crop
+    tiled_share = tiled_cells.sum() / all_cells.sum()
+    if tiled_share < 1:
         yield (
-            f"The tiles of {catalog.split} leave out {100 * (1 - share):.2g}% of the cells, since "
-            "the crop does not divide the box. `tiles: cover` evaluates on all of them."
+            f"The tiles of {catalog.split} leave out {100 * (1 - tiled_share):.2g}% of the cells, "
+            "since the crop does not divide the box. `tiles: cover` evaluates on all of them."
         )

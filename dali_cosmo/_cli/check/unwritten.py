@@ -1,11 +1,10 @@
 """Finds samples that were never written, as when the program that wrote a file was stopped.
 
-HDF5 gives the dataset's fill value for them, usually 0, which looks like data. Masks are
-passed over, since an empty one is often left unwritten on purpose.
+HDF5 gives the dataset's fill value for them, usually 0, which looks like data. Integer fields are
+passed over, since an empty mask is often left unwritten on purpose.
 """
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -20,115 +19,165 @@ from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.routes import route_of
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 
-
-def samples(catalog: Catalog) -> dict[int, str]:
-    found: dict[int, str] = {}
-    reader = Reader(catalog.arrays)
-    by_group = [own.tolist() for own in catalog.trajectories_by_group()]
-    for field in (each for each in catalog.fields.values() if each.dtype.kind == "f"):
-        datasets = field.cutout.datasets
-        for (group, trajectories), dataset in itertools.product(enumerate(by_group), datasets):
-            with contextlib.suppress(Unreadable, *LIBRARY_ERRORS):  # such samples are listed anyway
-                for index, cause in _in_dataset(
-                    catalog, reader, field, dataset, group, trajectories
-                ):
-                    found.setdefault(
-                        index, f"{catalog.locate(index, (field.cutout.stored, dataset))}: {cause}."
-                    )
-    reader.close()
-    return found
+_UNWRITTEN_CHUNK = "some of it was never written"
+_ONLY_FILL_VALUES = "holds only the dataset's fill value, so it may never have been written"
 
 
-def chunk_files(catalog: Catalog) -> Iterator[str]:
-    """Zarr leaves out a chunk that holds only the fill value, so its absence need be no fault."""
-    for field in (each for each in catalog.fields.values() if each.dtype.kind == "f"):
-        arrays = {
-            a.key: a
-            for own in catalog.arrays_of(field.cutout)
-            for a in own.with_sources()
-            if a.chunk_files
-        }
-        for array in arrays.values():
-            if (found := written_files(array)) is not None and len(found) < count_files(array):
+def check_chunk_files(catalog: Catalog) -> Iterator[str]:
+    """For each field, warn of the first Zarr array that lacks some of its chunks' files.
+
+    That is no bad sample, since Zarr also leaves out a chunk that holds only the fill value.
+    """
+    for field in _float_fields(catalog):
+        for array in _arrays_with_chunk_files(catalog, field):
+            written = written_files(array)
+            file_count = count_files(array)
+            if written is not None and len(written) < file_count:
                 yield (
-                    f"{array.path}: {array.name} lacks {count_files(array) - len(found):,} of the "
-                    f"{count_files(array):,} files for its chunks, which read as its fill value. "
-                    "If its writer was stopped, write it again."
+                    f"{array.path}: {array.name} lacks {file_count - len(written):,} of the "
+                    f"{file_count:,} files for its chunks, which read as its fill value. If its "
+                    "writer was stopped, write it again."
                 )
                 break
 
 
-def _in_dataset(
-    catalog: Catalog,
-    reader: Reader,
-    field: Field,
-    dataset: int,
-    group: int,
-    trajectories: list[int],
+def _float_fields(catalog: Catalog) -> list[Field]:
+    return [field for field in catalog.fields.values() if field.dtype.kind == "f"]
+
+
+def _arrays_with_chunk_files(catalog: Catalog, field: Field) -> list[StoredArray]:
+    """The distinct arrays that keep each chunk in a file, among a field's and their sources."""
+    arrays = {}
+    for field_array in catalog.arrays_of(field.cutout):
+        for array in field_array.with_sources():
+            if array.chunk_files:
+                arrays[array.key] = array
+    return list(arrays.values())
+
+
+def find_unwritten_samples(catalog: Catalog) -> dict[int, str]:
+    """Find the samples that look unwritten, and give the place and cause of each, by its index."""
+    causes: dict[int, str] = {}
+    trajectories_by_group = catalog.trajectories_by_group()
+    with contextlib.closing(Reader(catalog.arrays)) as reader:
+        for field in _float_fields(catalog):
+            for group, trajectories in enumerate(trajectories_by_group):
+                for dataset in field.cutout.datasets:
+                    samples = _find_in_dataset(catalog, reader, field, dataset, group, trajectories)
+                    # The samples of an unreadable dataset are listed anyway.
+                    with contextlib.suppress(Unreadable, *LIBRARY_ERRORS):
+                        for index, cause in samples:
+                            location = catalog.locate(index, (field.cutout.stored, dataset))
+                            causes.setdefault(index, f"{location}: {cause}.")
+    return causes
+
+
+def _find_in_dataset(
+    catalog: Catalog, reader: Reader, field: Field, dataset: int, group: int, trajectories: Array
 ) -> Iterator[tuple[int, str]]:
-    number, axes = (
-        int(field.cutout.stored.arrays[group, dataset]),
-        field.cutout.stored.forms[dataset].axes,
-    )
-    array = catalog.arrays[number]
-    cells = {axis.name: integers(axis.of_group(group).cells) for axis in field.geometry.space}
-    cells |= {name: integers([at]) for name, at in field.geometry.dropped.items()}
-    absent = _absent(array, axes, cells)
+    """Yield the index and cause of each sample that is unwritten in one dataset of one group."""
+    array_number = int(field.cutout.stored.arrays[group, dataset])
+    array = catalog.arrays[array_number]
+    axes = field.cutout.stored.forms[dataset].axes
+    is_unwritten = _find_unwritten_frames(array, axes, _region_cells(field, group))
     # A row that shares its chunks with a written one leaves no hole in the chunk table.
-    shares_chunks = "n" in axes and array.chunks and array.chunks[axes.index("n")] > 1
-    for trajectory in trajectories if absent.any() or shares_chunks else ():
-        row, own = int(catalog.row[trajectory]), integers(catalog.samples_of(trajectory))
-        taken = integers(time.taken if (time := field.geometry.time) else [0])
-        frames = catalog.timeline.stored(group, catalog.windows_of(own).frames(taken))
-        lacking = absent[row * ("n" in axes), frames * ("t" in axes)].any(1)
-        yield from ((index, "some of it was never written") for index in own[lacking].tolist())
-        if shares_chunks and not lacking.all() and _is_all_fill(reader, number, axes, row):
-            cause = "holds only the dataset's fill value, so it may never have been written"
-            yield from ((index, cause) for index in own.tolist())
+    rows_share_chunks = "n" in axes and bool(array.chunks) and array.chunks[axes.index("n")] > 1
+    if not is_unwritten.any() and not rows_share_chunks:
+        return
+
+    time_axis = field.geometry.time
+    frame_offsets = integers(time_axis.taken if time_axis else [0])
+    for trajectory in trajectories.tolist():
+        samples = integers(catalog.samples_of(trajectory))
+        row = int(catalog.row[trajectory]) if "n" in axes else 0
+        # The stored frames that are read, with a row per sample.
+        frames = catalog.timeline.stored(group, catalog.windows_of(samples).frames(frame_offsets))
+        if "t" not in axes:
+            frames = np.zeros_like(frames)
+        lacks_chunk = is_unwritten[row, frames].any(axis=1)
+        for index in samples[lacks_chunk].tolist():
+            yield index, _UNWRITTEN_CHUNK
+
+        needs_reading = rows_share_chunks and not lacks_chunk.all()
+        if needs_reading and _row_is_all_fill(reader, array_number, axes, row):
+            for index in samples.tolist():
+                yield index, _ONLY_FILL_VALUES
 
 
-def _absent(array: StoredArray, axes: str, cells: Mapping[str, Array]) -> Array:
-    """For each row and frame: whether a chunk that holds some of these cells is missing."""
+def _region_cells(field: Field, group: int) -> dict[str, Array]:
+    """The stored cells that the field may read from a group, on each axis in space."""
+    cells = {axis.name: integers(axis.of_group(group).cells) for axis in field.geometry.space}
+    for name, cell in field.geometry.dropped.items():
+        cells[name] = integers([cell])
+    return cells
+
+
+def _find_unwritten_frames(array: StoredArray, axes: str, cells: Mapping[str, Array]) -> Array:
+    """For each row and frame: whether a chunk that holds some of these cells was never written.
+
+    The result has the axes (n, t), of length 1 where the array lacks one.
+    """
     if array.joined_on is not None:
-        return _absent_in_join(array, axes, axes[array.joined_on], cells)
-    sizes = dict(zip(axes, array.shape, strict=True))
-    rows, frames = (np.arange(sizes.get(name, 1)) for name in "nt")
+        return _find_unwritten_frames_in_join(array, axes, axes[array.joined_on], cells)
+    lengths = dict(zip(axes, array.shape, strict=True))
+    row_count = lengths.get("n", 1)
+    frame_count = lengths.get("t", 1)
     if array.chunk_files or route_of(array).name != "chunked":
-        return np.full((len(rows), len(frames)), array.obstacle == "never written")
-    absent, chunk = (
-        (chunk_table(array)[:, 0] == 0).reshape(array.grid),
-        dict(zip(axes, array.chunks, strict=True)),
-    )
-    for place, name in enumerate(axes):
-        if name in cells and sizes[name] > 1:
-            absent = absent.take(np.unique(cells[name] // chunk[name]), place)
-    absent = absent.any(tuple(place for place, name in enumerate(axes) if name not in "nt"))
-    kept = "".join(name for name in axes if name in "nt")
-    absent = absent.T if kept == "tn" else absent
-    absent = absent.reshape(len(absent) if "n" in kept else 1, -1)
-    return np.asarray(absent[np.ix_(rows // chunk.get("n", 1), frames // chunk.get("t", 1))])
+        return np.full((row_count, frame_count), array.obstacle == "never written")
+
+    chunk_lengths = dict(zip(axes, array.chunks, strict=True))
+    chunk_offsets = chunk_table(array)[:, 0]
+    is_absent = (chunk_offsets == 0).reshape(array.grid)
+    for position, name in enumerate(axes):
+        if name in cells and lengths[name] > 1:
+            is_absent = is_absent.take(np.unique(cells[name] // chunk_lengths[name]), position)
+
+    # Reduce the grid of chunks to the axes (n, t), and then expand it from chunks to cells.
+    other_positions = tuple(position for position, name in enumerate(axes) if name not in "nt")
+    is_absent = is_absent.any(axis=other_positions)
+    if "n" not in axes:
+        is_absent = is_absent.reshape(1, -1)
+    elif "t" not in axes:
+        is_absent = is_absent.reshape(-1, 1)
+    elif axes.index("t") < axes.index("n"):
+        is_absent = is_absent.T
+    chunk_of_row = np.arange(row_count) // chunk_lengths.get("n", 1)
+    chunk_of_frame = np.arange(frame_count) // chunk_lengths.get("t", 1)
+    return np.asarray(is_absent[np.ix_(chunk_of_row, chunk_of_frame)])
 
 
-def _absent_in_join(array: StoredArray, axes: str, axis: str, cells: Mapping[str, Array]) -> Array:
-    if axis == "t":
-        axes = axes if len(array.sources[0].shape) == len(axes) else axes.replace("t", "")
-        return np.hstack([_absent(source, axes, cells) for source in array.sources])
-    found, own = [], cells[axis]
+def _find_unwritten_frames_in_join(
+    array: StoredArray, axes: str, joined_axis: str, cells: Mapping[str, Array]
+) -> Array:
+    """Combine `_find_unwritten_frames` of the sources that lie end to end on `joined_axis`."""
+    if joined_axis == "t":
+        if len(array.sources[0].shape) != len(axes):  # snapshots, which have no t of their own
+            axes = axes.replace("t", "")
+        return np.hstack([_find_unwritten_frames(source, axes, cells) for source in array.sources])
+
+    by_source = []
+    source_start = 0
     for source in array.sources:
-        size = source.shape[axes.index(axis)]
-        if len(inside := own[(own >= 0) & (own < size)]):
-            found.append(_absent(source, axes, {**cells, axis: inside}))
-        own = own - size
-    return np.asarray(np.any(found, 0))
+        source_length = source.shape[axes.index(joined_axis)]
+        shifted = cells[joined_axis] - source_start
+        inside = shifted[(shifted >= 0) & (shifted < source_length)]
+        if len(inside):
+            by_source.append(_find_unwritten_frames(source, axes, {**cells, joined_axis: inside}))
+        source_start += source_length
+    return np.asarray(np.any(by_source, axis=0))
 
 
-def _is_all_fill(reader: Reader, number: int, axes: str, row: int) -> bool:
-    array = reader.arrays[number]
-    fill = np.frombuffer(bytes.fromhex(array.fill), array.dtype)
-    for sizes in (array.chunks, array.shape):  # most rows differ in their first chunk
-        cells = [range(min(pair)) for pair in zip(sizes, array.shape, strict=True)]
-        cells[axes.index("n")] = range(row, row + 1)
-        reader.read_cells(number, cells, values := np.empty(list(map(len, cells)), array.dtype))
-        if (values != fill).any():
+def _row_is_all_fill(reader: Reader, array_number: int, axes: str, row: int) -> bool:
+    """Whether a row holds nothing but the dataset's fill value."""
+    array = reader.arrays[array_number]
+    fill_value = np.frombuffer(bytes.fromhex(array.fill), array.dtype)
+    first_chunk_shape = np.minimum(array.chunks, array.shape).tolist()
+    # Most rows show another value in their first chunk, which saves reading the rest.
+    for shape in (first_chunk_shape, array.shape):
+        selection = [range(length) for length in shape]
+        selection[axes.index("n")] = range(row, row + 1)
+        values = np.empty([len(cells) for cells in selection], array.dtype)
+        reader.read_cells(array_number, selection, values)
+        if (values != fill_value).any():
             return False
     return True

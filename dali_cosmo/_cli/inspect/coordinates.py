@@ -1,9 +1,9 @@
-"""What tells a scientist which index is which: the coordinates' values, and the datasets' units."""
+"""Describes a file's coordinates and units, which tell a scientist which index is which."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
 
-from dali_cosmo._cli.inspect.survey import Kind
+from dali_cosmo._cli.inspect.families import FileKind, base_name
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats.format import Format
 from dali_cosmo._formats.formats import look_into
@@ -11,37 +11,53 @@ from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.tables.table import Selection
 from dali_cosmo._storage.failures import Unreadable
 
-_MOST_SHOWN = 16
+_MAX_LISTED_VALUES = 16
 
 
-def described(kind: Kind) -> list[str]:
-    """Lines about the first file, if it names its dimensions."""
-    dimensions = {name for family in kind.families for name in family.traits.clues.dimensions}
+def describe_coordinates(kind: FileKind) -> list[str]:
+    """Make a line for each coordinate of a kind's first file, and one for the datasets' units.
 
-    def lines(file: Format) -> Iterator[str]:
-        units = []
-        for family in kind.families:
-            path, is_named = family.paths[0], bool(family.traits.clues.dimensions)
-            is_coordinate = family.traits.rank == 1 and path.rpartition("/")[2] in dimensions
-            with contextlib.suppress(Unreadable):  # the table says what cannot be read
-                if is_coordinate and not family.traits.clues.is_empty_dimension:
-                    yield f"{path}: {_values(file, path)}"
-                elif is_named and (own := file.array(path, Unpacking()).declared) and own.units:
-                    units.append(f"{path} in {own.units}")
-        yield from [f"Units: {', '.join(units)}"] if units else []
-
-    with contextlib.suppress(DataError):
-        return look_into(kind.files[0], lambda file: list(lines(file))) if dimensions else []
-    return []
+    A file that does not name its dimensions gets none.
+    """
+    dimensions: set[str] = set()
+    for family in kind.families:
+        dimensions.update(family.traits.clues.dimensions)
+    if not dimensions:
+        return []
+    try:
+        return look_into(kind.files[0], functools.partial(_describe_file, kind, dimensions))
+    except DataError:
+        return []
 
 
-def _values(file: Format, path: str) -> str:
+def _describe_file(kind: FileKind, dimensions: set[str], file: Format) -> list[str]:
+    lines = []
+    units = []
+    for family in kind.families:
+        path = family.paths[0]
+        clues = family.traits.clues
+        is_coordinate = family.traits.rank == 1 and base_name(path) in dimensions
+        with contextlib.suppress(Unreadable):  # the table of datasets says what cannot be read
+            if is_coordinate and not clues.is_empty_dimension:
+                lines.append(f"{path}: {_format_coordinate(file, path)}")
+            elif clues.dimensions:
+                declaration = file.array(path, Unpacking()).declared
+                if declaration and declaration.units:
+                    units.append(f"{path} in {declaration.units}")
+    if units:
+        lines.append(f"Units: {', '.join(units)}")
+    return lines
+
+
+def _format_coordinate(file: Format, path: str) -> str:
+    """List a coordinate's numbers or names, with its units. Of a long one, list only the ends."""
     try:
         table = file.table(path, Selection(), Unpacking())
     except Unreadable:
-        table = file.table(path, Selection(as_words=True), Unpacking(False))
-    values = [
-        f"{each:g}" if isinstance(each, float) else str(each) for each in table.parts[0].tolist()
-    ]
-    values = values if len(values) <= _MOST_SHOWN else [*values[:2], "...", values[-1]]
-    return f"{', '.join(values)} {table.declared.units if table.declared else ''}".strip()
+        table = file.table(path, Selection(as_words=True), Unpacking(is_on=False))
+    values = table.parts[0].tolist()
+    if len(values) > _MAX_LISTED_VALUES:
+        values = [*values[:2], "...", values[-1]]
+    texts = [f"{value:g}" if isinstance(value, float) else str(value) for value in values]
+    units = table.declared.units if table.declared else ""
+    return f"{', '.join(texts)} {units}".strip()

@@ -1,59 +1,102 @@
-"""Paths that differ only in their numbers, such as `w_-1.5/map` and `w_1e-3/map`."""
+"""Finds the pattern in paths that differ only in their numbers, such as `w_-1.5` and `w_1e-3`."""
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-NUMBER = re.compile(r"(-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)")
+Column = tuple[str, ...]  # the number that each path has in one place
+
+# Splitting by it gives texts and numbers in turn, with a text at both ends.
+_NUMBER = re.compile(r"(-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)")
+_LAST_WORD = re.compile(r"([A-Za-z]+)[^A-Za-z/]*$")
 
 
 def without_numbers(path: str) -> tuple[str, ...]:
-    return tuple(NUMBER.split(path)[::2])
+    """The texts between a path's numbers, which are equal for paths that differ only in those."""
+    return tuple(_NUMBER.split(path)[::2])
 
 
-class Numbered:
-    """The paths as fixed `texts`, and between each two a column of the numbers that vary."""
+def as_placeholders(names: Iterable[str]) -> list[str]:
+    """Put each capture's name in braces, as a spec's paths have it."""
+    return [f"{{{name}}}" for name in names]
+
+
+class NumberedPaths:
+    """Paths that differ only in their numbers, as fixed texts with varying numbers between them.
+
+    For `run1/z0.5/v2` and `run2/z1.0/v2`:
+
+        texts    ["run", "/z", "/v2"]
+        columns  [("1", "2"), ("0.5", "1.0")]
+        rows     {("1", "0.5"), ("2", "1.0")}
+    """
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.texts = [""]
-        self.columns: list[tuple[str, ...]] = []
-        for column in zip(*map(NUMBER.split, paths), strict=True):
-            if len(set(column)) == 1:
-                self.texts[-1] += column[0]
-                continue
-            # In run-1 and run-2 the dash is no minus.
-            if all(each[0] == "-" for each in column) and not self.texts[-1].endswith(("_", "=")):
-                self.texts[-1], column = self.texts[-1] + "-", tuple(each[1:] for each in column)
-            self.columns.append(column)
-            self.texts.append("")
-        self.rows = frozenset(zip(*self.columns, strict=True)) if self.columns else frozenset([()])
+        self.columns: list[Column] = []
+        split_paths = [_NUMBER.split(path) for path in paths]
+        for parts in zip(*split_paths, strict=True):
+            if len(set(parts)) == 1:
+                self.texts[-1] += parts[0]
+            else:
+                self._add_column(parts)
+        self.rows: frozenset[tuple[str, ...]] = frozenset([()])
+        if self.columns:
+            self.rows = frozenset(zip(*self.columns, strict=True))
 
-    def __str__(self) -> str:
+    def _add_column(self, numbers: Column) -> None:
+        # In `run-1` and `run-2` the dash is no minus sign, but in `w_-1` and `w_-2` it is.
+        all_have_dash = all(number.startswith("-") for number in numbers)
+        if all_have_dash and not self.texts[-1].endswith(("_", "=")):
+            self.texts[-1] += "-"
+            numbers = tuple(number.removeprefix("-") for number in numbers)
+        self.columns.append(numbers)
+        self.texts.append("")
+
+    @property
+    def glob(self) -> str:
+        """The path with a * for each varying number."""
         return "*".join(self.texts)
 
-    def captures(self, taken: Iterable[str] = ()) -> list[str]:
-        """A name for each column, from the word before it. Equal columns get the same name."""
-        names: dict[tuple[str, ...], str] = {}
+    def name_captures(self, reserved: Collection[str]) -> list[str]:
+        """Name each column after the word before it. Equal columns get the same name."""
+        names: dict[Column, str] = {}
         for text, column in zip(self.texts, self.columns, strict=False):
-            word = re.search(r"([A-Za-z]+)[^A-Za-z/]*$", text)
+            if column in names:
+                continue
+            word = _LAST_WORD.search(text)
             name = word[1] if word else "number"
-            while name in (*names.values(), *taken):
+            while name in names.values() or name in reserved:
                 name += "_"
-            names.setdefault(column, name)
+            names[column] = name
         return [names[column] for column in self.columns]
 
-    def joined(self, holes: Sequence[str], quote: Callable[[str], str] = str) -> str:
-        """The path, with these texts in place of the numbers."""
-        pairs = zip(self.texts, [*holes, ""], strict=True)
-        return "".join(quote(text) + hole for text, hole in pairs)
+    def fill(self, replacements: Sequence[str], escape: Callable[[str], str] = str) -> str:
+        """Write the path with a replacement for each column, and `escape` applied to its texts."""
+        path = escape(self.texts[0])
+        for replacement, text in zip(replacements, self.texts[1:], strict=True):
+            path += replacement + escape(text)
+        return path
 
-    def template(self, leader: "Numbered", captures: Sequence[str]) -> str | None:
-        """The path with the leader's `{captures}`, if those give every one of these paths."""
-        alike = (
-            [at for at, theirs in enumerate(leader.columns) if set(theirs) == set(own)]
-            for own in self.columns
-        )
-        for places in itertools.product(*alike):
-            if {tuple(row[at] for at in places) for row in leader.rows} == self.rows:
-                return self.joined([f"{{{captures[at]}}}" for at in places])
+    def template_from(self, leader: "NumberedPaths", captures: Sequence[str]) -> str | None:
+        """Write the path with the captures of other paths, such as `run{run}/labels`.
+
+        `captures` names the leader's columns. The result is None unless filling in the leader's
+        numbers gives exactly these paths.
+        """
+        choices_by_column = [leader._columns_with(set(column)) for column in self.columns]
+        for chosen in itertools.product(*choices_by_column):
+            if leader._rows_of(chosen) == self.rows:
+                return self.fill(as_placeholders(captures[position] for position in chosen))
         return None
+
+    def _columns_with(self, numbers: set[str]) -> list[int]:
+        """The positions of the columns that hold just these numbers."""
+        return [position for position, column in enumerate(self.columns) if set(column) == numbers]
+
+    def _rows_of(self, positions: Sequence[int]) -> set[tuple[str, ...]]:
+        """The distinct rows, if only the columns at these positions are kept."""
+        rows = set()
+        for row in self.rows:
+            rows.add(tuple(row[position] for position in positions))
+        return rows

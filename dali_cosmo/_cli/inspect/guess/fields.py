@@ -1,84 +1,112 @@
-"""Fields from the datasets that lie on the main one's grid."""
+"""Proposes a field for each candidate that lies on the main dataset's grid."""
 
-import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._cli.inspect.guess.axes import Grid, declared_axes, is_coordinate, on_grid
+from dali_cosmo._cli.inspect.guess.axes import (
+    Grid,
+    GridFit,
+    channel_shape,
+    count_channels,
+    declared_axes,
+    fit_to_grid,
+    is_coordinate,
+)
 from dali_cosmo._cli.inspect.guess.draft import Candidate, Proposal
 from dali_cosmo._formats import component_names
+from dali_cosmo._formats.component_names import NamedVector
 from dali_cosmo._formats.declaration import UNKNOWN
 from dali_cosmo._spec.values import SPACE, spatial
 
 
-def find_fields(
+class _GriddedDataset(NamedTuple):
+    """A candidate that lies on the grid, with the `axes` and `resolution` that put it there."""
+
+    candidate: Candidate
+    axes: str
+    resolution: int
+
+
+class _Meaning(NamedTuple):
+    """What a field's channels are taken to be."""
+
+    keys: dict[str, Any]  # that say so in the spec, such as `vectors`
+    comment: str
+    is_certain: bool  # enough to suggest a symmetry
+
+
+def propose_fields(
     candidates: Sequence[Candidate], grid: Grid
 ) -> tuple[list[Proposal], list[Candidate]]:
-    """The fields, that of the main dataset first, and the candidates that are left."""
-    fitted = {
-        candidate.shown: fit
-        for candidate in candidates
-        if (
-            fit := (grid.axes, Fraction(1))
-            if candidate.family is grid.family
-            else _fit(candidate, grid)
-        )
+    """Return the fields, that of the main dataset first, and the candidates that are no field."""
+    datasets, remaining = _place_on_grid(candidates, grid)
+    possible_components = {
+        dataset.candidate.name: dataset for dataset in datasets if _may_be_component(dataset)
     }
-    coarsest = min(finer for _, finer in fitted.values())
-    resolutions = {name: finer / coarsest for name, (_, finer) in fitted.items()}
-    on_it = [s for s in candidates if s.shown in fitted and resolutions[s.shown].denominator == 1]
-    fields = list(_fields(on_it, {name: axes for name, (axes, _) in fitted.items()}, resolutions))
-    return fields, [candidate for candidate in candidates if candidate not in on_it]
+    vector_by_component: dict[str, NamedVector] = {}
+    for named_vector in component_names.vectors_among(possible_components):
+        vector_by_component |= dict.fromkeys(named_vector.paths.values(), named_vector)
 
-
-def _fit(candidate: Candidate, grid: Grid) -> tuple[str, Fraction] | None:
-    return None if is_coordinate(candidate) else on_grid(candidate.family, grid)
-
-
-def _fields(
-    candidates: Sequence[Candidate], axes: Mapping[str, str], resolutions: Mapping[str, Fraction]
-) -> Iterator[Proposal]:
-    scalars = {
-        candidate.name: candidate
-        for candidate in candidates
-        if ("c" not in axes[candidate.shown] or _has_levels(candidate))
-        # In a reaction, u and v are concentrations.
-        and not (candidate.family.traits.clues.has_direction is False and len(candidate.name) == 1)
-    }
-    vector_of = {
-        name: vector
-        for vector in component_names.vectors_among(scalars)
-        for name in vector.paths.values()
-    }
-    done: set[str] = set()
-    keys: dict[str, Any]
-    for candidate in (each for each in candidates if each.shown not in done):
-        own, members, vector = axes[candidate.shown], [candidate], vector_of.get(candidate.name)
-        parts = [scalars[name] for name in vector.paths.values()] if vector else []
-        levels = {_channel_count(each, axes[each.shown]) for each in parts}
-        directions = "".join(sorted(spatial(own))), SPACE
-        if vector and vector.is_spin2:
-            is_whole = len(spatial(own)) > 1
+    fields = []
+    used: set[str] = set()
+    for dataset in datasets:
+        candidate = dataset.candidate
+        if candidate.description in used:
+            continue
+        vector = vector_by_component.get(candidate.name)
+        members = [possible_components[name] for name in vector.paths.values()] if vector else []
+        if vector and _can_join(vector, members, dataset.axes):
+            name = vector.name
+            source_keys: dict[str, Any] = {"dataset": [_as_entry(member) for member in members]}
+            meaning = _meaning_of_joined_components(vector, members)
         else:
-            is_whole = bool(vector and "".join(vector.paths) in directions)
-        if vector and is_whole and len(levels) == 1:
-            members, [count] = parts, levels
-            keys = {"dataset": list(map(_as_entry, members)), "axes": own}
-            keys[vector.key] = [list(range(at, count * len(members), count)) for at in range(count)]
-            name, meaning, is_known = vector.name, f"a {vector.noun}, by the names", True
+            members = [dataset]
+            name = candidate.name
+            source_keys = candidate.source_keys
+            meaning = _guess_meaning(candidate, dataset.axes, is_component=vector is not None)
+        used.update(member.candidate.description for member in members)
+        fields.append(_make_proposal(name, source_keys, meaning, dataset, members))
+    return fields, remaining
+
+
+def _place_on_grid(
+    candidates: Sequence[Candidate], grid: Grid
+) -> tuple[list[_GriddedDataset], list[Candidate]]:
+    """Separate the candidates that lie on the grid from the others.
+
+    Resolutions count from the coarsest dataset, and must be whole numbers.
+    """
+    fits = [_fit(candidate, grid) for candidate in candidates]
+    coarsest = min(fit.refinement for fit in fits if fit)
+    datasets = []
+    remaining = []
+    for candidate, fit in zip(candidates, fits, strict=True):
+        if fit and fit.refinement % coarsest == 0:
+            datasets.append(_GriddedDataset(candidate, fit.axes, fit.refinement // coarsest))
         else:
-            marks, meaning, is_known = _meaning(candidate, own, is_component=vector is not None)
-            name, keys = candidate.name, {**candidate.place, "axes": own, **marks}
-        done |= {each.shown for each in members}
-        keys |= {"frames": 0} if "t" in own else {}
-        keys |= {"resolution": int(finer)} if (finer := resolutions[candidate.shown]) > 1 else {}
-        yield _with_comment(
-            Proposal("fields", name, keys, meaning, candidate.shown, is_known), members
-        )
+            remaining.append(candidate)
+    return datasets, remaining
+
+
+def _fit(candidate: Candidate, grid: Grid) -> GridFit | None:
+    if candidate.family is grid.family:
+        return GridFit(grid.axes, Fraction(1))
+    if is_coordinate(candidate):
+        return None
+    return fit_to_grid(candidate.family, grid)
+
+
+def _may_be_component(dataset: _GriddedDataset) -> bool:
+    """Whether the dataset could be one component of a vector, if others are named to match."""
+    candidate = dataset.candidate
+    # In a reaction, u and v are concentrations, which their units show.
+    if candidate.family.traits.clues.has_direction is False and len(candidate.name) == 1:
+        return False
+    return "c" not in dataset.axes or _has_levels(candidate)
 
 
 def _has_levels(candidate: Candidate) -> bool:
@@ -87,99 +115,164 @@ def _has_levels(candidate: Candidate) -> bool:
     return bool(clues.origin) and not clues.has_components
 
 
-def _channel_count(candidate: Candidate, axes: str) -> int:
-    return math.prod(n for axis, n in zip(axes, candidate.family.shape, strict=True) if axis == "c")
+def _can_join(vector: NamedVector, members: Sequence[_GriddedDataset], axes: str) -> bool:
+    """Whether the datasets are all of a vector's components, with equally many levels."""
+    level_counts = {count_channels(member.candidate.family, member.axes) for member in members}
+    if len(level_counts) != 1:
+        return False
+    if vector.is_spin2:
+        return len(spatial(axes)) > 1
+    return list(vector.paths) in (sorted(spatial(axes)), list(SPACE))
 
 
-def _as_entry(candidate: Candidate) -> str | dict[str, str]:
-    return candidate.place["dataset"] if list(candidate.place) == ["dataset"] else candidate.place
+def _as_entry(dataset: _GriddedDataset) -> str | dict[str, str]:
+    """The dataset as an entry of a field's `dataset` list: just its path, if that is enough."""
+    source_keys = dataset.candidate.source_keys
+    if list(source_keys) == ["dataset"]:
+        return source_keys["dataset"]
+    return source_keys
 
 
-def _meaning(
-    candidate: Candidate, axes: str, is_component: bool
-) -> tuple[dict[str, Any], str, bool]:
-    """The keys that say what its channels are, the same in words, and whether that is known."""
-    family, clues = candidate.family, candidate.family.traits.clues
-    sizes = [size for axis, size in zip(axes, family.shape, strict=True) if axis == "c"]
-    channels = [list(range(_channel_count(candidate, axes)))]
-    has_directions = len(set(sizes)) == 1 and sizes[0] in (len(spatial(axes)), len(SPACE))
-    if is_component or component_names.is_tensor_component(candidate.name):
-        return {}, "by its name a component, which a symmetry would not turn", False
-    directions = [own for axis, own in zip(axes, clues.directions, strict=False) if axis == "c"]
-    if len(named := list(filter(None, directions))) == 1 and len(named[0]) >= len(spatial(axes)):
-        numbers = np.moveaxis(np.reshape(channels, sizes), directions.index(named[0]), -1)
-        vectors = numbers.reshape(-1, len(named[0]))[:, np.argsort(list(named[0]))].tolist()
-        key = component_names.marking_key(candidate.name)
-        return {key: vectors}, f"a {key[:-1]}, by its components' names", True
-    if sizes == [2] and component_names.is_spin2(candidate.name) and len(spatial(axes)) > 1:
-        return {"spin2": channels}, "a spin-2 pair, by its name", True
-    if has_directions and clues.has_components and sizes[1:]:
-        return {"tensors": channels}, "a tensor", True
-    if has_directions and not sizes[1:] and not _has_levels(candidate):
-        key = component_names.marking_key(candidate.name)
-        if clues.has_components and key == "vectors":
-            return {key: channels}, "a vector", True
-        if component_names.is_vector(candidate.name):
-            return {key: channels}, f"a {key[:-1]}, by its name", True
-    if channels[0][1:]:
-        return {}, "unknown whether any channels form a vector", False
-    if component_names.is_pseudoscalar(candidate.name):
-        return {"pseudoscalars": [0]}, "by its name it changes sign in a mirror", False
-    if clues.has_direction or (
-        clues.has_direction is None
-        and not clues.has_components
-        and component_names.is_vector(candidate.name)
-    ):
-        return {}, "unknown whether it is a vector's component", False
-    if family.is_integer and re.search("mask|label", candidate.name, re.I):
-        return {"dtype": "int64"}, "a mask, by its name", True
-    return {}, "", True
+def _meaning_of_joined_components(
+    vector: NamedVector, members: Sequence[_GriddedDataset]
+) -> _Meaning:
+    """Mark one vector on each level. All levels of one component come before the next one's."""
+    level_count = count_channels(members[0].candidate.family, members[0].axes)
+    channel_count = level_count * len(members)
+    vectors = [list(range(level, channel_count, level_count)) for level in range(level_count)]
+    return _Meaning({vector.key: vectors}, f"a {vector.noun}, by the names", is_certain=True)
 
 
-def _with_comment(field: Proposal, members: Sequence[Candidate]) -> Proposal:
-    family = members[0].family
-    clues, stated = family.traits.clues, declared_axes(family)
-    if UNKNOWN not in stated:
-        notes = [f"axes from {clues.origin}"]
-    elif stated.strip(UNKNOWN):
-        names = dict(enumerate(clues.dimensions))
-        guessed = [
-            f"{names.get(at) or f'axis {at}'} is {field.keys['axes'][at]}"
-            for at, own in enumerate(stated)
-            if own == UNKNOWN
-        ]
-        notes = [f"guess: {', '.join(guessed)}; other axes from {clues.origin}"]
-    else:
-        notes = [f"guess: axes unknown, taken from the shape {family.shape}"]
-    notes.append(field.comment)
-    if "file" in members[0].place:
+def _guess_meaning(candidate: Candidate, axes: str, is_component: bool) -> _Meaning:
+    """Guess what the channels of one dataset are."""
+    name = candidate.name
+    clues = candidate.family.traits.clues
+    if is_component or component_names.is_tensor_component(name):
+        comment = "by its name a component, which a symmetry would not turn"
+        return _Meaning({}, comment, is_certain=False)
+    meaning = _guess_declared_vectors(candidate, axes) or _guess_vector_or_tensor(candidate, axes)
+    if meaning:
+        return meaning
+    if count_channels(candidate.family, axes) > 1:
+        return _Meaning({}, "unknown whether any channels form a vector", is_certain=False)
+
+    if component_names.is_pseudoscalar(name):
+        comment = "by its name it changes sign in a mirror"
+        return _Meaning({"pseudoscalars": [0]}, comment, is_certain=False)
+    may_have_direction = clues.has_direction
+    if may_have_direction is None:  # the file does not tell
+        may_have_direction = not clues.has_components and component_names.is_vector(name)
+    if may_have_direction:
+        return _Meaning({}, "unknown whether it is a vector's component", is_certain=False)
+    if candidate.family.is_integer and re.search("mask|label", name, re.I):
+        return _Meaning({"dtype": "int64"}, "a mask, by its name", is_certain=True)
+    return _Meaning({}, "", is_certain=True)
+
+
+def _guess_declared_vectors(candidate: Candidate, axes: str) -> _Meaning | None:
+    """Mark vectors along the one c axis whose coordinates name directions, such as "zyx"."""
+    family = candidate.family
+    directions_by_c_axis = [
+        directions
+        for axis, directions in zip(axes, family.traits.clues.directions, strict=False)
+        if axis == "c"
+    ]
+    named = [directions for directions in directions_by_c_axis if directions]
+    if len(named) != 1 or len(named[0]) < len(spatial(axes)):
+        return None
+    directions = named[0]
+    channels = np.arange(count_channels(family, axes)).reshape(channel_shape(family, axes))
+    by_vector = np.moveaxis(channels, directions_by_c_axis.index(directions), -1)
+    xyz_order = np.argsort(list(directions))
+    vectors = by_vector.reshape(-1, len(directions))[:, xyz_order].tolist()
+    key = component_names.marking_key(candidate.name)
+    comment = f"a {key.removesuffix('s')}, by its components' names"
+    return _Meaning({key: vectors}, comment, is_certain=True)
+
+
+def _guess_vector_or_tensor(candidate: Candidate, axes: str) -> _Meaning | None:
+    """Mark all of a dataset's channels as one spin-2 pair, tensor or vector, if they look so."""
+    name = candidate.name
+    clues = candidate.family.traits.clues
+    space_rank = len(spatial(axes))
+    shape = channel_shape(candidate.family, axes)
+    all_channels = [list(range(count_channels(candidate.family, axes)))]
+    if shape == [2] and space_rank > 1 and component_names.is_spin2(name):
+        return _Meaning({"spin2": all_channels}, "a spin-2 pair, by its name", is_certain=True)
+
+    has_channel_per_direction = len(set(shape)) == 1 and shape[0] in (space_rank, len(SPACE))
+    if not has_channel_per_direction:
+        return None
+    if len(shape) > 1:
+        if clues.has_components:
+            return _Meaning({"tensors": all_channels}, "a tensor", is_certain=True)
+        return None
+    if _has_levels(candidate):
+        return None
+    key = component_names.marking_key(name)
+    if clues.has_components and key == "vectors":
+        return _Meaning({key: all_channels}, "a vector", is_certain=True)
+    if component_names.is_vector(name):
+        comment = f"a {key.removesuffix('s')}, by its name"
+        return _Meaning({key: all_channels}, comment, is_certain=True)
+    return None
+
+
+def _make_proposal(
+    name: str,
+    source_keys: dict[str, Any],
+    meaning: _Meaning,
+    dataset: _GriddedDataset,
+    members: Sequence[_GriddedDataset],
+) -> Proposal:
+    """Make a field of `members`, with the axes and resolution of `dataset`, which is among them."""
+    axes = dataset.axes
+    keys = {**source_keys, "axes": axes, **meaning.keys}
+    if "t" in axes:
+        keys["frames"] = 0
+    if dataset.resolution > 1:
+        keys["resolution"] = dataset.resolution
+
+    first = members[0].candidate
+    families = [member.candidate.family for member in members]
+    notes = [_explain_axes(first, axes)]
+    if meaning.comment:
+        notes.append(meaning.comment)
+    if "file" in first.source_keys:
         notes.append("guess: the same samples as the first field's, as the files' names pair")
-    if not spatial(stated) and field.keys.keys() & {"vectors", "pseudovectors"}:
-        axes = field.keys["axes"]
+    has_vectors = "vectors" in keys or "pseudovectors" in keys
+    if has_vectors and not spatial(declared_axes(first.family)):
         reversed_axes = axes.replace(spatial(axes), spatial(axes)[::-1])
         notes.append(f"if x is stored last, as by Fortran codes, every field needs {reversed_axes}")
-    if is_staggered := any(each.family.traits.clues.is_staggered for each in members):
+    is_staggered = any(family.traits.clues.is_staggered for family in families)
+    if is_staggered:
         notes.append("staggered, so a mirror would shift it")
-    if any(each.family.is_packed for each in members) and "dtype" not in field.keys:
+    if any(family.is_packed for family in families) and "dtype" not in keys:
         notes.append("packed, and fill values become NaN")
-    is_known = field.is_known and clues.is_cartesian and not is_staggered
-    return field._replace(comment="; ".join(filter(None, notes)), is_known=is_known)
 
-
-def suggested_symmetry(fields: Sequence[Proposal], grid: Grid) -> dict[str, str] | None:
-    """Where the files declare periodic axes, only those: walls often come with gravity."""
-    if not all(field.is_known for field in fields):
-        return None
-    clues = grid.family.traits.clues
-    cell = dict(zip(grid.extents, clues.cell_sizes, strict=False))
-    free = "".join(a for a in clues.periodic or sorted(grid.extents) if cell.get(a) is not None)
-    if any("spin2" in field.keys for field in fields):  # a third axis is the line of sight
-        free = "".join(axis for axis in free if axis in sorted(grid.extents)[:2])
-    # A swap of a rising with a falling coordinate would give vectors the wrong sign.
-    alike = (
-        "".join(b for b in free if (grid.size(b), cell[b]) == (grid.size(a), cell[a])) for a in free
+    is_cartesian = first.family.traits.clues.is_cartesian
+    return Proposal(
+        section="fields",
+        name=name,
+        keys=keys,
+        comment="; ".join(notes),
+        description=dataset.candidate.description,
+        is_understood=meaning.is_certain and is_cartesian and not is_staggered,
     )
-    swapped = max(alike, key=len, default="")
-    if not free:
-        return None
-    return {"flip": free, "permute": swapped} if swapped[1:] else {"flip": free}
+
+
+def _explain_axes(candidate: Candidate, axes: str) -> str:
+    """Say which of the letters the file declares, and which are guessed."""
+    clues = candidate.family.traits.clues
+    declared = declared_axes(candidate.family)
+    if UNKNOWN not in declared:
+        return f"axes from {clues.origin}"
+    if set(declared) == {UNKNOWN}:
+        return f"guess: axes unknown, taken from the shape {candidate.family.shape}"
+    dimension_names = dict(enumerate(clues.dimensions))
+    guesses = []
+    for position, letter in enumerate(declared):
+        if letter == UNKNOWN:
+            dimension = dimension_names.get(position) or f"axis {position}"
+            guesses.append(f"{dimension} is {axes[position]}")
+    return f"guess: {', '.join(guesses)}; other axes from {clues.origin}"

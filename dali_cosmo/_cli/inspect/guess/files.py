@@ -1,131 +1,193 @@
-"""Names a spec's files: as splits, in the shortest form, and paired with others by their names."""
+"""Reads the files' names: which split each is in, which pair up, and how a spec can name them."""
 
 import contextlib
 import dataclasses
-import itertools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dali_cosmo._cli.inspect.numbered import Numbered, without_numbers
-from dali_cosmo._cli.inspect.survey import Kind
+from dali_cosmo._cli.inspect.families import FileKind
+from dali_cosmo._cli.inspect.guess.draft import RESERVED_CAPTURES
+from dali_cosmo._cli.inspect.numbered import NumberedPaths, as_placeholders, without_numbers
 from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._formats.component_names import vectors_among
 from dali_cosmo._formats.npy import Npy
-from dali_cosmo._spec.keys import UNITS
 from dali_cosmo._spec.paths import natural_order
 from dali_cosmo._storage.listing import find_files
 
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])", re.I)
-_ANY_SPLIT = "\0"
-_MOST_QUANTITIES = 16
+_ANY_SPLIT = "\0"  # stands in for a split's word, since no path holds it
+_MAX_QUANTITIES = 16  # more names than this are those of samples
 
 
-class Folder:
-    """The folder that holds all the files. Only what is below it can name a split."""
+class DataFolder:
+    """The folder that holds all the files. Only the part of a path below it can name a split.
+
+    A *series* is files whose paths differ only in their numbers and in the word for their split.
+    """
 
     def __init__(self, files: Sequence[str]) -> None:
-        vectors = vectors_among(
-            {Path(path).stem for path in files if path.lower().endswith(Npy.suffixes)}
-        )
-        self._components = {name for vector in vectors for name in vector.paths.values()}
         self.root = _common_folder(files)
+        npy_stems = {Path(path).stem for path in files if path.lower().endswith(Npy.suffixes)}
+        self._component_stems: set[str] = set()
+        for vector in vectors_among(npy_stems):
+            self._component_stems.update(vector.paths.values())
 
-    def below(self, path: str) -> str:
+    def relative(self, path: str) -> str:
         return path.removeprefix(self.root)
 
-    def splits(self, files: Sequence[str]) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
+    def mask_split(self, path: str) -> str:
+        """The path below the folder, with a stand-in for each word that names a split."""
+        return _SPLIT_WORD.sub(_ANY_SPLIT, self.relative(path))
+
+    def group_by_split(self, files: Sequence[str]) -> dict[str, list[str]]:
+        """Sort files into the splits that their paths name, with `train` first.
+
+        A file that names none is for training. If no file is, all are.
+        """
+        files_by_split: dict[str, list[str]] = {"train": []}
         for path in files:
-            word = _SPLIT_WORD.search(self.below(path))
-            found.setdefault(word[1].lower() if word else "train", []).append(path)
-        return {"train": found.pop("train"), **found} if "train" in found else {"train": [*files]}
+            word = _SPLIT_WORD.search(self.relative(path))
+            split = word[1].lower() if word else "train"
+            files_by_split.setdefault(split, []).append(path)
+        if not files_by_split["train"]:
+            return {"train": list(files)}
+        return files_by_split
 
-    def pattern(self, path: str) -> str:
-        """The path below the folder, with a stand-in for the word that names its split."""
-        return _SPLIT_WORD.sub(_ANY_SPLIT, self.below(path))
-
-    def series(self, files: Iterable[str]) -> list[list[str]]:
-        """The files, grouped where their paths differ only in numbers and in the split."""
-        found: dict[object, list[str]] = {}
+    def group_by_series(self, files: Iterable[str]) -> list[list[str]]:
+        """Sort files into series. `vx1.npy` and `vx2.npy` are components, and so two series."""
+        series: dict[Hashable, list[str]] = {}
         for path in files:
-            component = (stem := Path(path).stem) in self._components and stem  # vx1 is not vx2
-            found.setdefault((without_numbers(self.pattern(path)), component), []).append(path)
-        return list(found.values())
+            stem = Path(path).stem
+            component = stem if stem in self._component_stems else None
+            key = (without_numbers(self.mask_split(path)), component)
+            series.setdefault(key, []).append(path)
+        return list(series.values())
 
-    def shown(self, files: Iterable[str]) -> list[str]:
-        """Short names that cover the files."""
-        names = (str(Numbered(map(self.pattern, some))) for some in self.series(files))
-        return [name.replace(_ANY_SPLIT, "*") for name in names]
+    def is_one_series(self, files: Iterable[str]) -> bool:
+        return len(self.group_by_series(files)) == 1
+
+    def number_series(self, series: Iterable[str]) -> NumberedPaths:
+        """Find the numbers that vary in one series, whatever its files' splits."""
+        return NumberedPaths(self.mask_split(path) for path in series)
+
+    def short_names(self, files: Iterable[str]) -> list[str]:
+        """A glob for each series among the files, to call them by in comments."""
+        globs = [self.number_series(series).glob for series in self.group_by_series(files)]
+        return [glob.replace(_ANY_SPLIT, "*") for glob in globs]
 
 
 def _common_folder(files: Sequence[str]) -> str:
-    """With its last slash. `os.path.commonpath` would spoil a URL."""
-    columns = zip(*(path.split("/")[:-1] for path in files), strict=False)
-    shared = itertools.takewhile(lambda names: len(set(names)) == 1, columns)
-    return "".join(f"{names[0]}/" for names in shared)
+    """The deepest folder above all files, with its last slash. `commonpath` would spoil a URL."""
+    folders_by_file = [path.split("/")[:-1] for path in files]
+    common = ""
+    for names in zip(*folders_by_file, strict=False):
+        if len(set(names)) > 1:
+            break
+        common += f"{names[0]}/"
+    return common
 
 
-def by_quantity(kind: Kind, folder: Folder) -> list[Kind]:
-    """A .npy file has no dataset's name to say what it holds, so `gas.npy` is not like `T.npy`."""
-    series = folder.series(kind.files)
-    if not kind.is_bare or not 1 < len(series) <= _MOST_QUANTITIES:
+def split_kind_by_quantity(kind: FileKind, folder: DataFolder) -> list[FileKind]:
+    """Make a kind of each series of .npy files.
+
+    Such a file has no dataset's name to say what it holds, so `gas.npy` is not like `T.npy`.
+    """
+    if not kind.is_single_array:
+        return [kind]
+    all_series = folder.group_by_series(kind.files)
+    if not 1 < len(all_series) <= _MAX_QUANTITIES:
         return [kind]
     [family] = kind.families
-    return [Kind(own, [dataclasses.replace(family, files_of={family.name: own})]) for own in series]
+    kinds = []
+    for series in all_series:
+        series_family = dataclasses.replace(family, files_by_path={family.name: series})
+        kinds.append(FileKind(series, [series_family]))
+    return kinds
 
 
-class Pairing:
-    """Finds the `file` that gives each of the main files its partner among some others."""
+class FilePairing:
+    """Pairs each file of samples with a partner that has the same numbers in its name.
 
-    def __init__(self, files: Sequence[str], folder: Folder) -> None:
-        self._files, self._folder = files, folder
-        is_one_series = len(folder.series(files)) == 1
-        self._own = Numbered(map(folder.pattern, files)) if is_one_series else None
-        self.captures = self._own.captures(taken=[*UNITS, "dir"]) if self._own else []
+    Beside `in_1.h5` and `in_2.h5`, the files `out_1.h5` and `out_2.h5` are `out_{in}.h5`. Nothing
+    pairs unless the samples' files are one series.
+    """
 
-    def template(self, others: Sequence[str]) -> str | None:
-        folder = self._folder
-        if not self._own or len(others) != len(self._files) or len(folder.series(others)) > 1:
+    def __init__(self, sample_files: Sequence[str], folder: DataFolder) -> None:
+        self._folder = folder
+        self._file_count = len(sample_files)
+        self._numbered: NumberedPaths | None = None
+        self.captures: list[str] = []
+        self._sample_template = ""  # below the folder, and for any split
+        if folder.is_one_series(sample_files):
+            self._numbered = folder.number_series(sample_files)
+            self.captures = self._numbered.name_captures(RESERVED_CAPTURES)
+            self._sample_template = self._numbered.fill(as_placeholders(self.captures))
+
+    def template_for_partners(self, partners: Sequence[str]) -> str | None:
+        """The `file` key that gives each file of samples its own one of `partners`, if any does."""
+        if self._numbered is None or len(partners) != self._file_count:
             return None
-        theirs = Numbered(map(folder.pattern, others)).template(self._own, self.captures)
-        if theirs is None or _ANY_SPLIT not in theirs:
-            return theirs and folder.root + theirs
-        relative = os.path.relpath(theirs, os.path.dirname(self._with_captures()) or ".")
-        return None if _ANY_SPLIT in relative else f"{{dir}}/{relative}"
+        if not self._folder.is_one_series(partners):
+            return None
+        template = self._folder.number_series(partners).template_from(self._numbered, self.captures)
+        if not template:
+            return None
+        if _ANY_SPLIT not in template:
+            return self._folder.root + template
+        # No capture holds the split's name, but it may be in the folder of the samples' file.
+        relative = os.path.relpath(template, os.path.dirname(self._sample_template) or ".")
+        if _ANY_SPLIT in relative:
+            return None
+        return f"{{dir}}/{relative}"
 
-    def named_with_captures(self, files: Sequence[str]) -> str:
-        words = (word[0] for word in _SPLIT_WORD.finditer(self._folder.below(files[0])))
-        return self._folder.root + re.sub(_ANY_SPLIT, lambda _: next(words), self._with_captures())
+    def template_for_split(self, split_files: Sequence[str]) -> str:
+        """The `files` key for one split, with the captures that the partners' paths use."""
+        template = self._sample_template
+        for word in _SPLIT_WORD.finditer(self._folder.relative(split_files[0])):
+            template = template.replace(_ANY_SPLIT, word[0], 1)
+        return self._folder.root + template
 
-    def _with_captures(self) -> str:
-        assert self._own
-        return self._own.joined([f"{{{name}}}" for name in self.captures])
 
-
-def file_keys(files: Sequence[str], folder: Folder, pairing: Pairing | None) -> dict[str, Any]:
-    """`files`, or `splits`. With a `pairing`, they have its captures."""
-    name = pairing.named_with_captures if pairing else _shortest_form
-    splits = folder.splits(sorted(files, key=natural_order))
+def make_file_keys(
+    files: Sequence[str], folder: DataFolder, pairing: FilePairing | None
+) -> dict[str, Any]:
+    """Make the spec's `files`, or its `splits`. With a `pairing`, the paths have its captures."""
+    splits = {}
+    for split, split_files in folder.group_by_split(sorted(files, key=natural_order)).items():
+        if pairing:
+            splits[split] = {"files": pairing.template_for_split(split_files)}
+        else:
+            splits[split] = {"files": _shortest_form(split_files)}
     if len(splits) == 1:
-        return {"files": name(splits["train"])}
-    return {"splits": {split: {"files": name(own)} for split, own in splits.items()}}
+        return splits["train"]
+    return {"splits": splits}
 
 
-def _shortest_form(files: Sequence[str]) -> str | list[str]:
+def _shortest_form(files: list[str]) -> Any:
+    """One path, or a glob that finds exactly these files in this order, or else their list."""
     if len(files) == 1:
         return files[0]
-    for pattern in _patterns(files):
+    for glob in _possible_globs(files):
         with contextlib.suppress(DataError, SpecError):
-            if list(find_files([pattern])) == files:
-                return pattern
-    return list(files)
+            if list(find_files([glob])) == files:
+                return glob
+    return files
 
 
-def _patterns(files: Sequence[str]) -> Iterable[str]:
-    if len(set(map(without_numbers, files))) == 1:
-        yield str(Numbered(files))
-    for below in ("", "**"):
-        yield os.path.join(_common_folder(files), below, f"*{os.path.splitext(files[0])[1]}")
+def _possible_globs(files: Sequence[str]) -> list[str]:
+    """Globs that may find the files, the narrowest first."""
+    globs = []
+    if differ_only_in_numbers(files):
+        globs.append(NumberedPaths(files).glob)
+    folder = _common_folder(files)
+    _, suffix = os.path.splitext(files[0])
+    globs.append(os.path.join(folder, f"*{suffix}"))
+    globs.append(os.path.join(folder, "**", f"*{suffix}"))
+    return globs
+
+
+def differ_only_in_numbers(paths: Iterable[str]) -> bool:
+    return len({without_numbers(path) for path in paths}) <= 1

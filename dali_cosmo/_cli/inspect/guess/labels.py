@@ -1,15 +1,18 @@
-"""Labels from small datasets, attributes that vary, numbers in paths, and text tables."""
+"""Proposes labels: small datasets, attributes that vary, numbers in paths, and text tables."""
 
-import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dali_cosmo._cli.inspect import survey
+from dali_cosmo._cli.inspect.attributes import (
+    attributes_varying_by_dataset,
+    attributes_varying_by_file,
+)
+from dali_cosmo._cli.inspect.families import DatasetFamily, FileKind
 from dali_cosmo._cli.inspect.guess.axes import (
-    MOST_CHANNELS,
-    MOST_LABEL_COLUMNS,
+    MAX_CHANNELS,
+    MAX_LABEL_COLUMNS,
     Grid,
     declared_axes,
     is_coordinate,
@@ -17,93 +20,136 @@ from dali_cosmo._cli.inspect.guess.axes import (
 from dali_cosmo._cli.inspect.guess.draft import Candidate, LeftOut, Proposal
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats.declaration import UNKNOWN
-from dali_cosmo._formats.format import Format
 from dali_cosmo._formats.formats import look_into
 from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.tables.table import Selection
 from dali_cosmo._spec.values import spatial
 
 
-def from_dataset(candidate: Candidate, main: Candidate, grid: Grid) -> Proposal | None:
-    family, stated = candidate.family, declared_axes(candidate.family)
-    if family.traits.clues.is_empty_dimension or (is_coordinate(candidate) and stated not in "nt"):
+def label_from_dataset(candidate: Candidate, main: Candidate, grid: Grid) -> Proposal | None:
+    """Propose a dataset as a label, if it has a few values for each sample or frame."""
+    family = candidate.family
+    clues = family.traits.clues
+    declared = declared_axes(family)
+    if clues.is_empty_dimension:
         return None
-    if family.traits.clues.origin and UNKNOWN not in stated:
-        choices, comment = [stated], f"axes from {family.traits.clues.origin}"
+    if is_coordinate(candidate) and declared not in ("", "n", "t", "nt"):
+        return None
+
+    if clues.origin and UNKNOWN not in declared:
+        possible_axes = [declared]
+        comment = f"axes from {clues.origin}"
+    elif grid.leading_axes:
+        # It begins with both of n and t, or else with either.
+        prefixes = [grid.leading_axes, *grid.leading_axes]
+        possible_axes = [prefix.ljust(family.traits.rank, "c") for prefix in prefixes]
+        comment = "guess: one row per sample"
+    elif _holds_parameters(candidate, main):
+        possible_axes = ["c" * family.traits.rank]
+        comment = "guess: a few values per sample"
     else:
-        leading = "".join(axis for axis in grid.axes if axis in "nt")
-        starts = dict.fromkeys([leading, *leading])
-        choices = [start + "c" * (family.traits.rank - len(start)) for start in starts]
-        comment = "guess: " + ("one row per sample" if leading else "a few values per sample")
-        is_near = (
-            main.name.startswith(candidate.name.rpartition("/")[0]) or "file" in candidate.place
-        )
-        is_few = math.prod(family.shape) <= MOST_CHANNELS and len(family.lengths) == 1
-        if not leading and not (is_near and is_few and family.traits.rank <= 1):
-            return None
-    for axes in choices:
-        if len(axes) != family.traits.rank or spatial(axes) or axes.count("c") > 1:
-            continue
-        if grid.agrees(family, axes) and (
-            "c" not in axes or family.shape[-1] <= MOST_LABEL_COLUMNS
-        ):
-            keys: dict[str, Any] = dict(candidate.place)
-            is_default = "t" not in grid.axes and ("n" in axes or "n" not in grid.axes)
-            keys |= {} if is_default and "file" not in keys else {"axes": axes}
-            keys |= {"frames": 0} if "t" in axes else {}
-            return Proposal("labels", candidate.name, keys, comment, candidate.shown)
+        return None
+
+    for axes in possible_axes:
+        if _can_be_label(family, axes, grid):
+            keys = _make_dataset_keys(candidate, axes, grid)
+            return Proposal("labels", candidate.name, keys, comment, candidate.description)
     return None
 
 
-def from_attributes(main: Candidate, kind: survey.Kind, left_out: LeftOut) -> Iterator[Proposal]:
-    """Those that differ between files, or between the numbered groups that hold the samples."""
-    if kind.is_bare or main.family.traits.clues.has_components:  # The Well lists its parameters
-        return
-    steps = main.place["dataset"].split("/")
+def _holds_parameters(candidate: Candidate, main: Candidate) -> bool:
+    """Whether it is a number or a short list, beside or above a main dataset that is one sample."""
+    family = candidate.family
+    parent_group = candidate.name.rpartition("/")[0]
+    is_near = main.name.startswith(parent_group) or "file" in candidate.source_keys
+    is_short = family.traits.rank <= 1 and math.prod(family.shape) <= MAX_CHANNELS
+    return is_near and is_short and len(family.lengths) == 1
 
-    def on_the_way(path: str, file: Format) -> dict[str, bytes]:
-        found: dict[str, bytes] = {}
-        for depth in range(1, len(steps) + 1):
-            holder = "/".join(path.split("/")[:depth])
-            found |= survey.numeric_attributes(file, holder, "/".join(steps[:depth]))
-        return found
 
-    examples = [look_into(f, functools.partial(on_the_way, p)) for f, p in main.family.examples]
-    for path in dict.fromkeys([*kind.varying_attributes(), *survey.varying(examples)]):
+def _can_be_label(family: DatasetFamily, axes: str, grid: Grid) -> bool:
+    if len(axes) != family.traits.rank or spatial(axes) or axes.count("c") > 1:
+        return False
+    if "c" in axes and family.shape[-1] > MAX_LABEL_COLUMNS:
+        return False
+    return grid.has_same_samples(family, axes)
+
+
+def _make_dataset_keys(candidate: Candidate, axes: str, grid: Grid) -> dict[str, Any]:
+    """The label's keys in the spec, with `axes` only where the default would not do."""
+    keys: dict[str, Any] = dict(candidate.source_keys)
+    lacks_the_sample_axis = "n" in grid.axes and "n" not in axes
+    if "t" in grid.axes or lacks_the_sample_axis or "file" in keys:
+        keys["axes"] = axes
+    if "t" in axes:
+        keys["frames"] = 0
+    return keys
+
+
+def labels_from_attributes(main: Candidate, kind: FileKind, left_out: LeftOut) -> list[Proposal]:
+    """Propose the attributes that differ between the files or HDF5 groups that hold the samples."""
+    # Only The Well's files declare components, and those list their parameters as datasets too.
+    if kind.is_single_array or main.family.traits.clues.has_components:
+        return []
+    by_dataset = attributes_varying_by_dataset(main.family, main.source_keys["dataset"])
+    by_file = attributes_varying_by_file(kind)
+    labels = []
+    for path in dict.fromkeys(by_file + by_dataset):
         if "seed" in path.lower():
-            left_out.add(path, "an attribute that names a random seed", is_weighty=False)
+            left_out.add(path, "an attribute that names a random seed", warn=False)
         else:
-            yield Proposal("labels", path, {"attribute": path}, "guess: it varies", path)
+            labels.append(Proposal("labels", path, {"attribute": path}, "guess: it varies", path))
+    return labels
 
 
-def from_captures(captures: Sequence[str]) -> Iterator[Proposal]:
-    for name in dict.fromkeys(captures):
-        yield Proposal("labels", name, {"capture": name}, "guess: a number in the path", name)
+def labels_from_captures(captures: Sequence[str]) -> list[Proposal]:
+    """Propose each number in the main dataset's path."""
+    return [
+        Proposal("labels", name, {"capture": name}, "guess: a number in the path", name)
+        for name in dict.fromkeys(captures)
+    ]
 
 
-def from_tables(
-    paths: Sequence[str], file: str, samples: int | None, left_out: LeftOut
-) -> Iterator[Proposal]:
-    """A table is used if it alone fits the only file, by its name and by its number of rows."""
-    # params_LH.txt may describe Maps_LH.npy, but params_CV.txt does not.
-    named = [path for path in paths if samples and set(_words(path)[1:]) <= set(_words(file))]
-    rows = {path: _rows_of(path) for path in named}
-    fitting = [path for path in named if samples and rows[path] > 1 and not samples % rows[path]]
-    for path in paths:
-        if samples and fitting == [path]:
-            repeat = samples // rows[path]
-            keys = {"file": path, **({"repeat": repeat} if repeat > 1 else {})}
-            comment = f"guess: {rows[path]:,} rows for {samples:,} samples"
-            yield Proposal("labels", "params", keys, comment, path)
-        else:
-            left_out.add(path, "text; a label can take a table from its `file`", is_weighty=False)
+def labels_from_tables(
+    table_paths: Sequence[str], sample_files: Sequence[str], grid: Grid, left_out: LeftOut
+) -> list[Proposal]:
+    """Propose a text table if it alone fits the samples, by its name and by its number of rows."""
+    row_counts = _find_fitting_tables(table_paths, sample_files, grid)
+    labels = []
+    for path in table_paths:
+        if list(row_counts) != [path]:
+            left_out.add(path, "text; a label can take a table from its `file`", warn=False)
+            continue
+        row_count = row_counts[path]
+        sample_count = grid.size("n")
+        keys: dict[str, Any] = {"file": path}
+        if sample_count > row_count:
+            keys["repeat"] = sample_count // row_count
+        comment = f"guess: {row_count:,} rows for {sample_count:,} samples"
+        labels.append(Proposal("labels", "params", keys, comment, path))
+    return labels
 
 
-def _words(path: str) -> list[str]:
-    return Path(path).stem.split("_")
+def _find_fitting_tables(
+    table_paths: Sequence[str], sample_files: Sequence[str], grid: Grid
+) -> dict[str, int]:
+    """Count the rows of each table that fits. None does unless one dataset has all the samples."""
+    if "n" not in grid.axes or len(sample_files) > 1 or len(grid.family.paths) > 1:
+        return {}
+    data_words = set(Path(sample_files[0]).stem.split("_"))
+    row_counts = {}
+    for path in table_paths:
+        # params_LH.txt may describe Maps_LH.npy, but params_CV.txt does not.
+        _, *qualifiers = Path(path).stem.split("_")
+        if not data_words.issuperset(qualifiers):
+            continue
+        row_count = _count_rows(path)
+        if row_count > 1 and grid.size("n") % row_count == 0:
+            row_counts[path] = row_count
+    return row_counts
 
 
-def _rows_of(path: str) -> int:
+def _count_rows(path: str) -> int:
+    """The number of rows in a text file, or 0 if it is no table."""
     try:
         table = look_into(path, lambda file: file.table("", Selection(as_words=True), Unpacking()))
     except DataError:
