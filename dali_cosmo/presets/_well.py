@@ -1,5 +1,11 @@
-"""Makes the spec for a data set of The Well, from its files' own attributes."""
+"""Makes the spec for a data set of The Well, from its files' own attributes.
 
+A file lists its *quantities*: fields on the grid, and scalars. The Well's loader joins all the
+fields into one array of channels, and all the scalars into another.
+"""
+
+import contextlib
+import itertools
 import math
 import numbers
 import os
@@ -9,6 +15,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from dali_cosmo._arrays import Array
 from dali_cosmo._errors import DataError, SpecError, brief
 from dali_cosmo._formats.component_names import marking_key
 from dali_cosmo._formats.hdf5.files import with_file
@@ -18,7 +25,8 @@ from dali_cosmo._spec.spec import Spec
 from dali_cosmo._spec.yaml_file import YamlFile
 
 _SPLITS = ("train", "valid", "test")
-_LEAST_DIVISOR = 1e-4
+_FILE_PATTERNS = ("[!.]*.h5", "[!.]*.hdf5")
+_MIN_DIVISOR = 1e-4  # so that a constant channel is not divided by 0
 
 
 def the_well(
@@ -28,116 +36,155 @@ def the_well(
     dt_stride: int = 1,
     normalization: Literal["zscore", "rms"] | None = None,
 ) -> Spec:
-    """The fields and scalars of The Well's loader, under its names, and its splits.
+    """Make a spec with the fields, scalars and splits of The Well's loader, under its names.
 
     `path` is the folder of one data set, such as `MHD_64`, which holds `data` and `stats.yaml`.
     """
-    counts = {
-        "n_steps_input": n_steps_input,
-        "n_steps_output": n_steps_output,
-        "dt_stride": dt_stride,
-    }
-    for key, count in counts.items():
-        if not isinstance(count, numbers.Integral) or count < 1:
-            raise SpecError(f"{key}: {brief(count)} is not a whole number from 1 up.")
+    _check_count("n_steps_input", n_steps_input)
+    _check_count("n_steps_output", n_steps_output)
+    _check_count("dt_stride", dt_stride)
     if normalization not in ("zscore", "rms", None):
         raise SpecError(f"normalization: {brief(normalization)} is not 'zscore', 'rms' or None.")
     folder = Path(expanded(anchored(os.fspath(path), os.getcwd())))
-    splits = _files_by_split(folder)
-    well = _common_file([file for files in splits.values() for file in files])
+    files_by_split = _find_files_by_split(folder)
+    contents = _read_common_contents(list(itertools.chain(*files_by_split.values())))
     stats = YamlFile(folder / "stats.yaml") if normalization else None
-    middle, end = n_steps_input * dt_stride, (n_steps_input + n_steps_output) * dt_stride
-    windows = {
-        "input": [0, middle, dt_stride],
-        "output": [middle, end, dt_stride],
-        "constant": None,
-    }
-    fields, labels = {}, {}
-    for role, frames in windows.items():
-        own = [each for each in well.quantities if ("t" in each.axes) == bool(frames)]
-        if in_space := [each for each in own if each.group in FIELD_GROUPS]:
+
+    timed = [quantity for quantity in contents.quantities if "t" in quantity.axes]
+    constant = [quantity for quantity in contents.quantities if "t" not in quantity.axes]
+    input_stop = n_steps_input * dt_stride
+    output_stop = input_stop + n_steps_output * dt_stride
+    roles = [
+        ("input", timed, [0, input_stop, dt_stride]),
+        ("output", timed, [input_stop, output_stop, dt_stride]),
+        ("constant", constant, None),
+    ]
+    fields = {}
+    labels = {}
+    for role, quantities, frames in roles:
+        gridded = [quantity for quantity in quantities if quantity.group in FIELD_GROUPS]
+        if gridded:
+            time_axis = "t" if frames else ""
             fields[f"{role}_fields"] = {
-                **_joined(in_space),
+                "dataset": _dataset_entries(gridded),
+                **_mark_components(gridded),
                 "frames": frames,
-                "layout": "t" * bool(frames) + well.space + "c",
-                "normalize": stats and _normalizing(stats, in_space, normalization == "zscore"),
+                "layout": f"{time_axis}{contents.space}c",
+                "normalize": _standardize_step(stats, normalization, gridded) if stats else None,
             }
-        if scalars := [_entry(each) for each in own if each.group == "scalars"]:
-            labels[f"{role}_scalars"] = {"dataset": scalars, "frames": frames, "dtype": "float32"}
+        scalars = [quantity for quantity in quantities if quantity.group == "scalars"]
+        if scalars:
+            labels[f"{role}_scalars"] = {
+                "dataset": _dataset_entries(scalars),
+                "frames": frames,
+                "dtype": "float32",
+            }
     return Spec(
-        splits={name: {"files": files} for name, files in splits.items()},
+        splits={split: {"files": files} for split, files in files_by_split.items()},
         fields=fields,
         labels=labels,
-        periodic=sorted(well.periodic),
+        periodic=sorted(contents.periodic),
     )
 
 
-def _files_by_split(folder: Path) -> dict[str, list[str]]:
-    """Each split's files, in The Well's order, in which `10.hdf5` comes before `2.hdf5`."""
-    found = {
-        split: sorted(
-            str(file)
-            for pattern in ("[!.]*.h5", "[!.]*.hdf5")
-            for file in (folder / "data" / split).glob(pattern)
-        )
-        for split in _SPLITS
-    }
-    if not any(found.values()):
+def _check_count(name: str, count: int) -> None:
+    if not isinstance(count, numbers.Integral) or count < 1:
+        raise SpecError(f"{name}: {brief(count)} is not a whole number from 1 up.")
+
+
+def _find_files_by_split(folder: Path) -> dict[str, list[str]]:
+    """List each split's files in The Well's order, in which `10.hdf5` comes before `2.hdf5`."""
+    files_by_split = {}
+    for split in _SPLITS:
+        files = []
+        for pattern in _FILE_PATTERNS:
+            files += [str(file) for file in (folder / "data" / split).glob(pattern)]
+        if files:
+            files_by_split[split] = sorted(files)
+    if not files_by_split:
         raise DataError(
             f"{folder} has no .h5 or .hdf5 file in data/train, data/valid or data/test. Name the "
             "folder of one data set, such as datasets/MHD_64."
         )
-    return {split: files for split, files in found.items() if files}
+    return files_by_split
 
 
-def _common_file(files: Sequence[str]) -> WellFile:
-    first, *others = (with_file(file, well_file) for file in files)
-    for file, other in zip(files[1:], others, strict=True):
-        for quantity in sorted(set(first.quantities) ^ set(other.quantities)):
-            has, lacks = (file, files[0]) if quantity in other.quantities else (files[0], file)
-            raise DataError(
-                f"{has} lists {quantity.path} with the axes {quantity.axes!r}, "
-                f"but {lacks} does not. Keep only one data set's files in the folder."
-            )
-    stored = "".join(quantity.axes for quantity in first.quantities)
-    space = "".join(axis for axis in first.space if axis in stored)
-    periodic = first.periodic.intersection(space, *(other.periodic for other in others))
+def _read_common_contents(paths: Sequence[str]) -> WellFile:
+    """Read what the files hold, and check that all list the same quantities.
+
+    The result has only the axes that some quantity stores, and calls one periodic only if all
+    the files do.
+    """
+    first, *others = [with_file(path, well_file) for path in paths]
+    for path, other in zip(paths[1:], others, strict=True):
+        _check_same_quantities(paths[0], first, path, other)
+
+    stored_axes = "".join(quantity.axes for quantity in first.quantities)
+    space = "".join(axis for axis in first.space if axis in stored_axes)
+    periodic = first.periodic & set(space)
+    for other in others:
+        periodic &= other.periodic
     return first._replace(space=space, periodic=periodic)
 
 
-def _entry(quantity: Quantity) -> dict[str, str]:
-    return {"dataset": quantity.path, "axes": quantity.axes}
+def _check_same_quantities(
+    first_path: str, first: WellFile, other_path: str, other: WellFile
+) -> None:
+    unshared = set(first.quantities) ^ set(other.quantities)
+    if not unshared:
+        return
+    quantity = min(unshared)
+    path_with = other_path if quantity in other.quantities else first_path
+    path_without = first_path if quantity in other.quantities else other_path
+    raise DataError(
+        f"{path_with} lists {quantity.path} with the axes {quantity.axes!r}, "
+        f"but {path_without} does not. Keep only one data set's files in the folder."
+    )
 
 
-def _joined(quantities: Sequence[Quantity]) -> dict[str, Any]:
-    marked: dict[str, list[range]] = {}
-    first = 0
+def _dataset_entries(quantities: Sequence[Quantity]) -> list[dict[str, str]]:
+    return [{"dataset": quantity.path, "axes": quantity.axes} for quantity in quantities]
+
+
+def _mark_components(quantities: Sequence[Quantity]) -> dict[str, list[range]]:
+    """Make the `vectors`, `pseudovectors` and `tensors` of a field that joins these quantities."""
+    channels_by_key: dict[str, list[range]] = {}
+    first_channel = 0
     for quantity in quantities:
-        count = math.prod(quantity.components)
-        if quantity.components:
-            key = "tensors" if quantity.components[1:] else marking_key(quantity.name)
-            marked.setdefault(key, []).append(range(first, first + count))
-        first += count
-    return {"dataset": list(map(_entry, quantities)), **marked}
+        channels = range(first_channel, first_channel + math.prod(quantity.components))
+        first_channel = channels.stop
+        rank = len(quantity.components)
+        if rank == 1:
+            channels_by_key.setdefault(marking_key(quantity.name), []).append(channels)
+        elif rank > 1:
+            channels_by_key.setdefault("tensors", []).append(channels)
+    return channels_by_key
 
 
-def _normalizing(stats: YamlFile, quantities: Sequence[Quantity], is_zscore: bool) -> Any:
-    def per_channel(key: str) -> Any:
-        return np.concatenate([_statistic(stats, key, each) for each in quantities])
+def _standardize_step(
+    stats: YamlFile, normalization: str | None, quantities: Sequence[Quantity]
+) -> dict[str, Any]:
+    """Make the step for "zscore", which is (x - mean) / std, or for "rms", which is x / rms."""
 
-    divisor = per_channel("std" if is_zscore else "rms").clip(min=_LEAST_DIVISOR)
-    return {"standardize": {"mean": per_channel("mean") if is_zscore else 0, "std": divisor}}
+    def by_channel(statistic: str) -> Array:
+        parts = [_read_statistic(stats, statistic, quantity) for quantity in quantities]
+        return np.concatenate(parts)
+
+    if normalization == "rms":
+        return {"standardize": {"mean": 0, "std": by_channel("rms").clip(min=_MIN_DIVISOR)}}
+    std = by_channel("std").clip(min=_MIN_DIVISOR)
+    return {"standardize": {"mean": by_channel("mean"), "std": std}}
 
 
-def _statistic(stats: YamlFile, key: str, quantity: Quantity) -> Any:
-    given = stats.entry(key, quantity.name)
-    try:
-        values = np.broadcast_to(np.array(given, float), quantity.components).ravel()
+def _read_statistic(stats: YamlFile, statistic: str, quantity: Quantity) -> Array:
+    """Read a number for each of a quantity's components. One number may serve them all."""
+    entry = stats.entry(statistic, quantity.name)
+    with contextlib.suppress(TypeError, ValueError):
+        values = np.broadcast_to(np.array(entry, float), quantity.components).ravel()
         if np.isfinite(values).all():
             return values
-    except (TypeError, ValueError):
-        pass
     raise SpecError(
-        f"{stats.place([key, quantity.name])}: {key}.{quantity.name} is {brief(given)}. Give a "
-        f"finite number for each of its {math.prod(quantity.components)} components."
+        f"{stats.place([statistic, quantity.name])}: {statistic}.{quantity.name} is "
+        f"{brief(entry)}. Give a finite number for each of its {math.prod(quantity.components)} "
+        "components."
     )
