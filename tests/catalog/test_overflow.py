@@ -1,5 +1,7 @@
 """No value arrives as infinity because a number type is too small for it."""
 
+import re
+
 import numpy as np
 import pytest
 from support import ALL_48, close, loader_class, noise, one_epoch, write
@@ -13,16 +15,20 @@ HALF = {"dtype": "float16"}
 BY_CHANNEL = {"standardize": {"mean": [1e6, 0], "std": [1e2, 1e-2]}}
 
 
-def with_one_value(folder, dtype, value, field, usual=1, **keys):
-    """Four samples of two channels. The value is in the second channel of the third."""
-    values = np.broadcast_to(np.reshape(usual, (-1, 1, 1)), (4, 2, 300, 300)).astype(dtype)
-    values[2, 1, 7, 291] = value
+def write_with_outlier(folder, dtype, outlier, field, usual=1, **keys):
+    """Write four samples of two channels. The outlier is in the second channel of the third.
+
+    `usual` is the value of all other cells, or a list with that of each channel.
+    """
+    usual_by_channel = np.reshape(usual, (-1, 1, 1))
+    values = np.broadcast_to(usual_by_channel, (4, 2, 300, 300)).astype(dtype)
+    values[2, 1, 7, 291] = outlier
     fields = {"f": {"dataset": "v", "axes": "ncxy", **field}}
     return Spec(files=write(folder / "a.h5", {"v": values}), fields=fields, **keys)
 
 
 @pytest.mark.parametrize(
-    "dtype, value, field, usual",
+    ("dtype", "outlier", "field", "usual"),
     [
         ("f4", 70_000, HALF, 1),
         ("f4", -65_520, {**HALF, "layout": "xyc"}, 1),
@@ -39,25 +45,32 @@ def with_one_value(folder, dtype, value, field, usual=1, **keys):
         ("u2", 400, {**HALF, "normalize": "divide_by_mean"}, 0),
     ],
 )
-def test_the_error_names_the_sample_before_its_batch(tmp_path, engine, dtype, value, field, usual):
-    spec = with_one_value(tmp_path, dtype, value, field, usual)
-    message, seen = f"a.h5: v, row 2: f has the value {value:g}".replace("+", "."), []
-    with loader_class("torch")(spec, 1, train=False, **engine) as loader:  # noqa: SIM117
-        with pytest.raises(DataError, match=message):
-            seen.extend(int(batch["index"].cpu()) for batch in loader)
-    assert seen == [0, 1]
+def test_the_error_names_the_sample_before_its_batch(
+    tmp_path, engine, dtype, outlier, field, usual
+):
+    spec = write_with_outlier(tmp_path, dtype, outlier, field, usual)
+    message = re.escape(f"a.h5: v, row 2: f has the value {outlier:g}")
+    delivered = []
+    with (
+        loader_class("torch")(spec, 1, train=False, **engine) as loader,
+        pytest.raises(DataError, match=message),
+    ):
+        for batch in loader:
+            delivered.append(int(batch["index"].cpu()))
+    assert delivered == [0, 1]
     with pytest.raises(DataError, match=message):
         Samples(spec)[2]
 
 
 def test_tensorflow_stops_too(tmp_path, engine):
     errors = pytest.importorskip("tensorflow").errors
+    spec = write_with_outlier(tmp_path, "f4", 70_000, HALF)
     with pytest.raises(errors.OpError, match="row 2: f has the value 70000"):
-        one_epoch("tensorflow", with_one_value(tmp_path, "f4", 70_000, HALF), 2, ["f"], **engine)
+        one_epoch("tensorflow", spec, 2, ["f"], **engine)
 
 
 @pytest.mark.parametrize(
-    "value, field, keys, expected",
+    ("outlier", "field", "keys", "expected_maximum"),
     [
         (65_519, HALF, {}, 65_504),
         (np.inf, HALF, {}, np.inf),
@@ -66,31 +79,38 @@ def test_tensorflow_stops_too(tmp_path, engine):
         (70_000, HALF, {"crop": {"y": 280}}, 1),  # DALI is sent whole rows
     ],
 )
-def test_what_fits_is_delivered(tmp_path, engine, value, field, keys, expected):
-    spec = with_one_value(tmp_path, "f4", value, field, **keys)
-    assert one_epoch("torch", spec, 2, ["f"], train=False, **engine)["f"].max() == expected
+def test_what_fits_is_delivered(tmp_path, engine, outlier, field, keys, expected_maximum):
+    spec = write_with_outlier(tmp_path, "f4", outlier, field, **keys)
+    epoch = one_epoch("torch", spec, 2, ["f"], train=False, **engine)
+    assert epoch["f"].max() == expected_maximum
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f2", "i2", "i4"])
 def test_a_component_may_overflow_under_some_symmetries_only(tmp_path, engine, dtype):
     values = np.zeros((2, 3, 2, 2, 2), dtype)
     values[1, 0] = 40
-    steps = {"standardize": {"mean": [0, 30, 0], "std": 1e-3}}
+    means = [0, 30, 0]
+    steps = {"standardize": {"mean": means, "std": 1e-3}}
     field = {"dataset": "v", "axes": "ncxyz", "vectors": [0, 1, 2], "normalize": steps, **HALF}
-    spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields={"f": field}, symmetry=ALL_48)
-    out = one_epoch(
-        "torch", spec.replace(epoch_size=128), 16, ["f"], skip_errors=1, shuffle=False, **engine
-    )
-    is_lost = (np.arange(128) % 2 == 1) & (
-        out["symmetry"][:, 1, 0] == -1
-    )  # -40 lies 70,000 stds out
-    assert is_lost.any() and np.array_equal(~out["valid"], is_lost)
-    turned = np.einsum("nij,nj...->ni...", out["symmetry"], values[out["index"]].astype("f8"))
-    close(out["f"], (turned - np.reshape([0, 30, 0], (3, 1, 1, 1))) * 1000, 1e-3, 0.01)
+    path = write(tmp_path / "a.h5", {"v": values})
+    spec = Spec(files=path, fields={"f": field}, symmetry=ALL_48, epoch_size=128)
+    epoch = one_epoch("torch", spec, 16, ["f"], skip_errors=1, shuffle=False, **engine)
+
+    # As the second component, -40 lies 70,000 standard deviations from the mean.
+    is_second_sample = np.arange(128) % 2 == 1
+    makes_x_minus_y = epoch["symmetry"][:, 1, 0] == -1
+    overflows = is_second_sample & makes_x_minus_y
+    assert overflows.any()
+    assert np.array_equal(~epoch["valid"], overflows)
+
+    stored = values[epoch["index"]].astype("f8")
+    vectors = np.einsum("nij,nj...->ni...", epoch["symmetry"], stored)
+    expected = (vectors - np.reshape(means, (3, 1, 1, 1))) * 1000
+    close(epoch["f"], expected, rtol=1e-3, atol=0.01)
 
 
 @pytest.mark.parametrize(
-    "dtype, field",
+    ("dtype", "field"),
     [
         ("f4", {}),
         ("f4", {"normalize": ["log10", {"standardize": {"mean": 10, "std": 0.5}}], **HALF}),
