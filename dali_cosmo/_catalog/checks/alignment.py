@@ -140,7 +140,7 @@ def _is_one_cell(coordinate: AxisCoordinate) -> bool:
 def _require_same_places(schema: Schema, axis: str, first: Member, other: Member) -> None:
     """Compare two datasets' coordinates on an axis, at the cells that samples can hold."""
     expected = first.coordinates[axis]
-    found = other.coordinates[axis]
+    actual = other.coordinates[axis]
     resolutions = (1, 1)
     if axis in SPACE:
         resolutions = (first.resolution, other.resolution)
@@ -152,9 +152,9 @@ def _require_same_places(schema: Schema, axis: str, first: Member, other: Member
 
     cell = None
     if axis not in SPACE or _is_one_cell(expected):
-        cell = find_first_difference(expected, found, region_slice)
+        cell = find_first_difference(expected, actual, region_slice)
     else:
-        offsets = measure_offsets(expected, found, resolutions)
+        offsets = measure_offsets(expected, actual, resolutions)
         if offsets is not None:
             is_elsewhere = abs(offsets[region_slice]) > _SAME_PLACE_WITHIN
             if is_elsewhere.any():
@@ -164,6 +164,6 @@ def _require_same_places(schema: Schema, axis: str, first: Member, other: Member
             other.key,
             axis,
             cell,
-            found=describe_cell(found, cell * resolutions[1]),
+            actual=describe_cell(actual, cell * resolutions[1]),
             expected=describe_cell(expected, cell * resolutions[0]),
         )

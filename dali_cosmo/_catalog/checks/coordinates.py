@@ -177,10 +177,10 @@ def describe_cell(coordinate: AxisCoordinate, cell: int) -> str:
     return f"{name} is {value:.120} for {part.dataset} in {part.path}"
 
 
-def make_mismatch_error(key: str, axis: str, cell: int, found: str, expected: str) -> DataError:
+def make_mismatch_error(key: str, axis: str, cell: int, actual: str, expected: str) -> DataError:
     """Make the error for two datasets of one sample that differ at a cell.
 
-    `found` and `expected` come from `describe_cell`, and `key` is where the spec names the former.
+    `actual` and `expected` come from `describe_cell`, and `key` is where the spec names the former.
     """
     letter = axis[0]
     place = ""
@@ -188,7 +188,7 @@ def make_mismatch_error(key: str, axis: str, cell: int, found: str, expected: st
         noun = {"n": "row", "t": "frame"}.get(letter, "cell")
         place = f"at {noun} {cell} of {letter}, "
     return DataError(
-        f"{key}: {place}{found}, but {expected}, so one sample would hold both. Name files that "
+        f"{key}: {place}{actual}, but {expected}, so one sample would hold both. Name files that "
         "belong together; or to pair them by position all the same, write `align: position` in "
         f"{key}."
     )
