@@ -1,4 +1,7 @@
-"""Mutates specs for some seconds. Each must work, or fail with one of our two errors."""
+"""Mutates valid specs at random. Each must give a batch, or fail with one of our two errors.
+
+Usage: python tests/fuzz/specs.py [SECONDS]
+"""
 
 import itertools
 import random
@@ -86,64 +89,82 @@ crop: 3
 splits:
   val: {fraction: 0.5}
 """
-STORED = (Path(__file__).parents[1] / "stored/spec-1.yaml").read_text()
-SEEDS = [STORED, IN_TIME, IN_MANY_FILES, IN_SNAPSHOTS, IN_OTHER_FORMATS]
-WORDS = [
-    *re.findall(r"[\w.*]+", "".join(SEEDS)),
+FIRST_RELEASE = (Path(__file__).parents[1] / "stored/spec-1.yaml").read_text()
+VALID_SPECS = [FIRST_RELEASE, IN_TIME, IN_MANY_FILES, IN_SNAPSHOTS, IN_OTHER_FORMATS]
+
+WORD = r"[\w.*]+"
+# What a mutation may put into a spec.
+INSERTIONS = [
+    *re.findall(WORD, "".join(VALID_SPECS)),
     *"[]{}:,-#&*!|>'\"%@`?\t\n\0\ufeff",
     *["null", "~", "true", ".inf", "-.inf", ".nan", "-1", "0", "1e400", "9" * 30, "9" * 5000, "1_"],
-    *[
-        "&a ",
-        "*a",
-        "<<: ",
-        "!!binary ",
-        "!!set ",
-        "!!timestamp ",
-        "[]",
-        "{}",
-        "''",
-        "{a}",
-        "é",
-        "/",
-    ],
+    *["&a ", "*a", "<<: ", "!!binary ", "!!set ", "!!timestamp "],
+    *["[]", "{}", "''", "{a}", "é", "/"],
     *["match", "capture", "attribute", "classes", "rows", "first", "by", "file", "int64", "xyzc"],
 ]
+CHANCE_TO_AIM_AT_A_WORD = 0.8
+CHANCE_TO_DROP_A_LINE = 0.04
+DEFAULT_SECONDS = 60
 
 
-def mutated(text, dice):
-    parts = re.split(r"([\w.*]+)", text)
-    for _ in range(dice.randint(1, 3)):
-        at = dice.randrange(len(parts)) | (dice.random() < 0.8)
-        parts[at : at + dice.choice([0, 1, 1, 1, 1, 3])] = [dice.choice(WORDS)]
-    lines = "".join(parts).split("\n")
-    return "\n".join(line for line in lines if dice.random() > 0.04)
+def mutate(text, rng):
+    """Insert or replace up to three words, and drop a few lines."""
+    pieces = re.split(f"({WORD})", text)  # the words are at the odd positions
+    for _ in range(rng.randint(1, 3)):
+        position = rng.randrange(len(pieces))
+        if position % 2 == 0 and rng.random() < CHANCE_TO_AIM_AT_A_WORD:
+            position += 1
+        pieces_replaced = rng.choice([0, 1, 1, 1, 1, 3])
+        pieces[position : position + pieces_replaced] = [rng.choice(INSERTIONS)]
+    lines = "".join(pieces).split("\n")
+    return "\n".join(line for line in lines if rng.random() > CHANCE_TO_DROP_A_LINE)
 
 
 def write_data(folder):
+    """Write the files that the valid specs name."""
+    # FIRST_RELEASE
     with h5py.File(folder / "rec0.h5", "w") as file:
-        file["cube"], file["number"] = np.ones((13, 4, 4, 4)), np.arange(13.0)
+        file["cube"] = np.ones((13, 4, 4, 4))
+        file["number"] = np.arange(13.0)
+
+    # IN_TIME
     with h5py.File(folder / "run0.h5", "w") as file:
-        file["velocity"], file["stress"] = np.ones((4, 8, 4, 4, 3)), np.ones((4, 8, 4, 4, 2, 2))
-        file["mask"], file["time"] = np.ones((4, 4), "u1"), np.arange(8.0)
+        file["velocity"] = np.ones((4, 8, 4, 4, 3))
+        file["stress"] = np.ones((4, 8, 4, 4, 2, 2))
+        file["mask"] = np.ones((4, 4), "u1")
+        file["time"] = np.arange(8.0)
         file["packed"] = np.ones((4, 8, 4, 4), "i2")
         file["packed"].attrs["scale_factor"] = 0.5
+
+    # IN_MANY_FILES
     for sim in range(4):
         np.save(folder / f"low_{sim}.npy", np.ones((4, 3, 4, 4)))
         np.save(folder / f"high_{sim}.npy", np.ones((4, 8, 8)))
-    for run, step, part in itertools.product(range(2), range(4), range(2)):
-        with h5py.File(folder / f"snap_{run}_{step}_{part}.h5", "w") as file:
-            file["rho"] = np.eye(3 + run, 4 + 3 * run)
-    stored = {"chunks": (1, 2, 4), "shards": (2, 4, 4), "attributes": {"mass": 2}}
-    zarr.create_array(folder / "boxes.zarr", name="rho", data=np.ones((4, 4, 4)), **stored)
-    np.ones(66, "f4").tofile(folder / "bare.bin")
     np.savetxt(folder / "params.txt", np.arange(12).reshape(4, 3) / 7)
     (folder / "kinds.csv").write_text("name,mass\ncold,1\nwarm,2\n")
 
+    # IN_SNAPSHOTS
+    for run, step, part in itertools.product(range(2), range(4), range(2)):
+        with h5py.File(folder / f"snap_{run}_{step}_{part}.h5", "w") as file:
+            file["rho"] = np.eye(3 + run, 4 + 3 * run)
 
-def attempt(path, **options):
+    # IN_OTHER_FORMATS
+    zarr.create_array(
+        folder / "boxes.zarr",
+        name="rho",
+        data=np.ones((4, 4, 4)),
+        chunks=(1, 2, 4),
+        shards=(2, 4, 4),
+        attributes={"mass": 2},
+    )
+    np.ones(66, "f4").tofile(folder / "bare.bin")
+
+
+def load_save_and_read_a_batch(path, **options):
     spec = Spec.load(path)
-    spec.save(path.with_name("saved.yaml"))
-    assert Spec.load(path.with_name("saved.yaml")) == spec
+    saved_path = path.with_name("saved.yaml")
+    spec.save(saved_path)
+    assert Spec.load(saved_path) == spec
     runner = Runner(make_config(spec, 2, {"device": "cpu", "threads": 1, **options}))
     try:
         runner.stream().next()
@@ -153,18 +174,23 @@ def attempt(path, **options):
 
 def main(seconds):
     warnings.simplefilter("ignore")
-    dice, counts, end = random.Random(), {"worked": 0, "refused": 0}, time.monotonic() + seconds
+    rng = random.Random()
+    counts = {"worked": 0, "refused": 0}
+    deadline = time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as folder:
         write_data(Path(folder))
         path = Path(folder, "spec.yaml")
-        for seed in SEEDS:  # if a seed were refused, its mutations would test little
-            path.write_text(seed)
-            attempt(path)
-        while time.monotonic() < end:
-            path.write_text(text := mutated(dice.choice(SEEDS), dice))
+        for text in VALID_SPECS:  # if one were refused, its mutations would test little
+            path.write_text(text)
+            load_save_and_read_a_batch(path)
+
+        while time.monotonic() < deadline:
+            text = mutate(rng.choice(VALID_SPECS), rng)
+            path.write_text(text)
+            engine = rng.choice(["dali", "fused"])
+            split = rng.choice(["train", "val"])
             try:
-                engine, split = dice.choice(["dali", "fused"]), dice.choice(["train", "val"])
-                attempt(path, engine=engine, split=split)
+                load_save_and_read_a_batch(path, engine=engine, split=split)
                 counts["worked"] += 1
             except (SpecError, DataError):
                 counts["refused"] += 1
@@ -175,4 +201,4 @@ def main(seconds):
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]) if sys.argv[1:] else 60)
+    main(float(sys.argv[1]) if len(sys.argv) > 1 else DEFAULT_SECONDS)
