@@ -1,7 +1,8 @@
 """Reads YAML safely and within limits, finds the line of a key, and writes YAML.
 
-PyYAML parses and libyaml makes that fast. We add what PyYAML lacks: YAML 1.2's numbers and
-booleans, a check for repeated keys, and limits on size.
+PyYAML parses, through libyaml. We add YAML 1.2's numbers and booleans, a check for repeated keys,
+and limits on size. ruamel.yaml has the first two, but its Python parser is ten times as slow and
+refuses a tab between words, and its C parser refuses `[s3://bucket/a.h5]`.
 """
 
 import codecs
@@ -44,9 +45,45 @@ _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml may 
 
 
 class _Loader(_SafeLoader):  # type: ignore[misc]
-    """A safe loader that knows only `_SCALAR_PATTERNS`."""
+    """A safe loader that knows only `_SCALAR_PATTERNS`, and merges alike in every release."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
+
+    def flatten_mapping(self, node: Any) -> None:
+        """Replace each `<<: *anchor` in a mapping by that anchor's keys.
+
+        PyYAML's own method differs between releases: 6.0.5 silently drops all but the last `<<`.
+        Of equal keys the last one wins, so the mapping's own come last.
+        """
+        merged_items = []
+        explicit_items = []
+        for key_node, value_node in node.value:
+            if key_node.tag != _TAG_PREFIX + "merge":
+                explicit_items.append((key_node, value_node))
+                continue
+            for source in reversed(_list_merge_sources(node, value_node)):  # the first one wins
+                self.flatten_mapping(source)
+                merged_items += source.value
+        node.value = merged_items + explicit_items
+
+
+def _list_merge_sources(mapping_node: Any, value_node: Any) -> list[Any]:
+    """The mappings that one `<<` names: either one, or a list of them."""
+    if isinstance(value_node, yaml.SequenceNode):
+        sources = list(value_node.value)
+        expected = "a mapping"
+    else:
+        sources = [value_node]
+        expected = "a mapping or list of mappings"
+    for source in sources:
+        if not isinstance(source, yaml.MappingNode):
+            raise yaml.constructor.ConstructorError(
+                context="while constructing a mapping",
+                context_mark=mapping_node.start_mark,
+                problem=f"expected {expected} for merging, but found {source.id}",
+                problem_mark=source.start_mark,
+            )
+    return sources
 
 
 class _Dumper(yaml.SafeDumper):

@@ -76,6 +76,32 @@ def test_urls_and_globs_need_no_quotes_inside_brackets(tmp_path):
     assert keys["storage"] == {"endpoint": "http://localhost:9000"}
 
 
+ANCHORED_FIELDS = """\
+files: a.h5
+fields:
+  plain: &plain {dataset: v, axes: nxy, pad: 1}
+  scaled: &scaled {dataset: v, axes: nxy, normalize: [log]}
+  same: &same {<<: *plain}
+  wider: &wider {<<: *plain, pad: 2}
+"""
+
+
+@pytest.mark.parametrize(
+    ("field", "expected"),
+    [
+        ("{pad: 3, <<: *plain}", {"pad": 3}),
+        ("{<<: *scaled, <<: *plain}", {"pad": 1, "normalize": ["log"]}),
+        ("{<<: *plain, <<: *wider}", {"pad": 2}),
+        ("{<<: [*scaled, *plain]}", {"pad": 1, "normalize": ["log"]}),
+        ("{<<: [*wider, *same]}", {"pad": 2}),
+        ("{<<: [*same, *wider]}", {"pad": 1}),
+    ],
+)
+def test_no_merged_key_is_lost_and_the_right_one_wins(tmp_path, field, expected):
+    spec = load(tmp_path, f"{ANCHORED_FIELDS}  merged: {field}\n")
+    assert spec.to_dict()["fields"]["merged"] == {"dataset": "v", "axes": "nxy", **expected}
+
+
 @pytest.mark.parametrize("files", ["Tvir[4, 6] é.h5", "Tvir[4, 6]*.h5", "$HERE/T*", "~/T*.h5"])
 def test_awkward_paths(tmp_path, monkeypatch, files):
     folder = tmp_path / "run [1] ü"
@@ -93,6 +119,11 @@ def test_awkward_paths(tmp_path, monkeypatch, files):
     [
         ("crop:", "files: b.h5\ncrop:", "line 8: duplicate key 'files', first given on line 1"),
         ("    axes", "    <<: {pad: 1}\n    dataset: w\n    axes", "line 6: duplicate key 'data"),
+        (
+            "    axes",
+            "    <<: base\n    axes",
+            "line 5: expected a mapping or list of mappings for",
+        ),
         ("    axes", "\taxes", "line 5: the line is indented with a tab"),
         ("files: ", "files:\xa0", "line 1: the line holds a no-break space"),
         ("files: ", "```yaml\nfiles: ", "line 1: ``` belongs to Markdown"),
