@@ -136,7 +136,7 @@ class ZarrDeclarations(DeclarationReader[ZarrVariable]):
         return self.find_variable(sibling_path(path, variable.dimension_names[0]))
 
     def read_dimensions(self, path: str, variable: ZarrVariable) -> tuple[Dimension, ...]:
-        group = posixpath.dirname(path)
+        group = posixpath.dirname(path).lstrip("/")  # `coordinates` may give a path from the root
         return tuple(self._find_dimension(group, name) for name in variable.dimension_names)
 
     def resolve_auxiliary(self, path: str, name: str) -> str | None:
@@ -167,7 +167,7 @@ class ZarrDeclarations(DeclarationReader[ZarrVariable]):
         coordinate = self.find_variable(path) if name else None
         if coordinate is not None and coordinate.ndim > 0:
             dimension = coordinate.as_dimension(name, axis_letter(name, coordinate))
-        elif group.strip("/"):
+        elif group:
             dimension = self._find_dimension(posixpath.dirname(group), name)
         else:
             dimension = bare_dimension(name, letter_by_name(name))
