@@ -1,4 +1,4 @@
-"""What files declare about their axes and units guards every run."""
+"""The dimensions, units and times that files declare are checked against each other."""
 
 import h5py
 import numpy as np
@@ -9,20 +9,24 @@ from dali_cosmo import DataError, Samples, SpecError
 from dali_cosmo._catalog.scan import saved_scans
 from dali_cosmo.torch import Loader
 
-NORTHWARD, EASTWARD = np.linspace(-35, 35, 4), np.arange(4)
+NORTHWARD = np.linspace(-35, 35, 4)
+EASTWARD = np.arange(4)
 MAPS = {"f": {"dataset": "v", "axes": "nyx"}}
 
 
 def write_maps(path, units=None, **coordinates):
-    coordinates = coordinates or {"time": None, "lat": NORTHWARD, "lon": EASTWARD}
+    """Write the dataset `v`, with four cells on each of these dimensions, or on those of `grid`."""
+    coordinates = coordinates or grid()
     with h5py.File(path, "w") as file:
         file["v"] = np.ones((4,) * len(coordinates), "f4")
-        file["v"].attrs.update({"units": units} if units else {})
+        if units:
+            file["v"].attrs["units"] = units
         with_dimensions(file["v"], **coordinates)
     return path
 
 
 def grid(**changes):
+    """Give the usual keywords for `write_maps`, with some changed."""
     return {"time": None, "lat": NORTHWARD, "lon": EASTWARD, **changes}
 
 
@@ -44,18 +48,21 @@ def grid(**changes):
     ],
 )
 @pytest.mark.parametrize("place", ["files", "splits", "sources"])
-def test_files_that_disagree(tmp_path, monkeypatch, first, other, message, place):
+def test_files_that_disagree_are_refused(tmp_path, monkeypatch, first, other, message, place):
     monkeypatch.setattr(saved_scans, "_MANY_FILES", 1)
-    a, b = write_maps(tmp_path / "a.h5", **first), write_maps(tmp_path / "b.h5", **other)
-    spec = {"files": [a, b], "fields": MAPS, "splits": {"val": {}}}
+    first_path = write_maps(tmp_path / "a.h5", **first)
+    other_path = write_maps(tmp_path / "b.h5", **other)
+    spec = {"files": [first_path, other_path], "fields": MAPS, "splits": {"val": {}}}
     if place == "splits":
-        spec["splits"] = {"train": {"files": a}, "val": {"files": b}}
+        spec["splits"] = {"train": {"files": first_path}, "val": {"files": other_path}}
     if place == "sources":
-        layout, spec["files"] = h5py.VirtualLayout((8, 4, 4), "f4"), tmp_path / "all.h5"
-        layout[:4], layout[4:] = (h5py.VirtualSource(str(each), "v", (4, 4, 4)) for each in (a, b))
+        layout = h5py.VirtualLayout((8, 4, 4), "f4")
+        layout[:4] = h5py.VirtualSource(str(first_path), "v", (4, 4, 4))
+        layout[4:] = h5py.VirtualSource(str(other_path), "v", (4, 4, 4))
+        spec["files"] = tmp_path / "all.h5"
         with h5py.File(spec["files"], "w") as file:
             file.create_virtual_dataset("v", layout)
-    for _ in range(2):  # the second time from the saved catalogue
+    for _ in range(2):  # the second time from the saved catalog
         with pytest.raises(DataError, match=message):
             Samples(spec, "val")
 
@@ -130,22 +137,26 @@ def test_channels_that_are_named_in_another_order(tmp_path):
 def test_openpmd_labels(tmp_path):
     for name, labels in (("a.h5", "zyx"), ("b.h5", "xyz")):
         with h5py.File(tmp_path / name, "w") as file:
-            file["E/x"], file.attrs["openPMD"] = np.ones((2, 2, 2)), "1.1.0"
+            file.attrs["openPMD"] = "1.1.0"
+            file["E/x"] = np.ones((2, 2, 2))
             file["E"].attrs["axisLabels"] = np.array(list(labels), "S1")
             file["E/x"].attrs["position"] = [0.5] * 3
     with pytest.raises(DataError, match=r"\(x, y, z\), but .*\(z, y, x\)"):
         Samples({"files": tmp_path / "*.h5", "fields": {"f": {"dataset": "E/x", "axes": "zyx"}}})
 
 
-def runs(folder, *clocks, frames=0):
-    """A file for each (times, units, calendar). A frame's values are its number in its file."""
-    for number, (times, units, *calendar) in enumerate(clocks):
+def write_runs(folder, *time_axes, frames=0):
+    """Write a file of two runs for each (times, units) or (times, units, calendar).
+
+    A frame's values are its number in its file.
+    """
+    for number, (times, units, *calendar) in enumerate(time_axes):
+        frame_numbers = np.arange(len(times), dtype="f4")
         with h5py.File(folder / f"{number}.h5", "w") as file:
-            file["v"] = np.broadcast_to(
-                np.arange(len(times), dtype="f4")[:, None], (2, len(times), 3)
-            )
+            file["v"] = np.broadcast_to(frame_numbers[:, None], (2, len(times), 3))
             with_dimensions(file["v"], run=None, time=(times, units), x=None)
-            file["time"].attrs.update({"calendar": calendar[0]} if calendar else {})
+            if calendar:
+                file["time"].attrs["calendar"] = calendar[0]
     return {
         "files": folder / "*.h5",
         "fields": {"f": {"dataset": "v", "axes": "ntx", "frames": frames}},
@@ -163,14 +174,17 @@ def runs(folder, *clocks, frames=0):
     ],
 )
 def test_times_are_counted_as_in_the_first_file(tmp_path, calendar, units, expected):
-    spec = runs(tmp_path, ([0, 6], "hours since 2000-01-01", calendar), ([0, 6], units, calendar))
+    spec = write_runs(
+        tmp_path, ([0, 6], "hours since 2000-01-01", calendar), ([0, 6], units, calendar)
+    )
     assert [sample["t"] for sample in Samples(spec)][-2:] == pytest.approx(expected)
-    state = Loader(
-        {**spec, "labels": {"t": {**spec["labels"]["t"], "unpack": False}}}, 1
-    ).state_dict()
+
+    stored_times = {**spec["labels"]["t"], "unpack": False}
+    state = Loader({**spec, "labels": {"t": stored_times}}, 1).state_dict()
     with pytest.raises(SpecError, match="write `unpack: false` in labels.t"):
         Loader(spec, 1).load_state_dict(state)
-    splits = {name: {"files": tmp_path / f"{n}.h5"} for n, name in enumerate(["train", "val"])}
+
+    splits = {"train": {"files": tmp_path / "0.h5"}, "val": {"files": tmp_path / "1.h5"}}
     assert Samples({**spec, "splits": splits}, "val")[0]["t"] == pytest.approx(expected[0])
 
 
@@ -179,12 +193,14 @@ def test_times_are_counted_as_in_the_first_file(tmp_path, calendar, units, expec
 )
 def test_times_that_cannot_be_related(tmp_path, other):
     with pytest.raises(DataError, match=f"labels.t: time in .*1.h5 is in '{other[0]}.*0.h5"):
-        Samples(runs(tmp_path, ([0, 6], "days since 2000-01-01"), ([0, 6], *other)))
+        Samples(write_runs(tmp_path, ([0, 6], "days since 2000-01-01"), ([0, 6], *other)))
 
 
 @pytest.mark.parametrize("key", ["vectors", "pseudovectors"])
 def test_vectors_follow_an_axis_that_falls(tmp_path, framework, engine, key):
-    x, y = np.arange(5.0) - 2, 2 - np.arange(5.0)
+    """The field (u, v) = (x, y) has a divergence of 2, which no symmetry of a vector changes."""
+    x = np.arange(5.0) - 2
+    y = 2 - np.arange(5.0)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for name, values in zip("uv", np.meshgrid(x, y), strict=True):
             file[name] = values.astype("f4")
@@ -202,10 +218,9 @@ def test_vectors_follow_an_axis_that_falls(tmp_path, framework, engine, key):
         assert (np.gradient(u, x, axis=1) + np.gradient(v, y, axis=0) == 2 * sign).all()
 
 
-GAPPY, EVEN = (
-    ([0, 6, 12, 48, 54, 60], "hours since 2000-01-01"),
-    ([0, 6, 12], "hours since 2000-01-01"),
-)
+HOURS = "hours since 2000-01-01"
+GAPPY = ([0, 6, 12, 48, 54, 60], HOURS)
+EVEN = ([0, 6, 12], HOURS)
 
 
 @pytest.mark.parametrize(
@@ -218,7 +233,7 @@ GAPPY, EVEN = (
     ],
 )
 def test_no_window_spans_a_gap(tmp_path, engine, frames, region, expected):
-    spec = {**runs(tmp_path, GAPPY, frames=frames), "region": region and {"t": region}}
+    spec = {**write_runs(tmp_path, GAPPY, frames=frames), "region": region and {"t": region}}
     with pytest.warns(UserWarning, match="windows of train span a gap.* before frame 3 of .*0.h5"):
         out = one_epoch("torch", spec, 3, ["f", "t"], train=False, **engine)
     assert out["t"].tolist() == expected * 2
@@ -226,35 +241,37 @@ def test_no_window_spans_a_gap(tmp_path, engine, frames, region, expected):
 
 
 def test_gaps_among_files_and_in_the_commands(cli, tmp_path):
-    spec = runs(tmp_path, EVEN, GAPPY, EVEN, frames=[0, 2])
+    spec = write_runs(tmp_path, EVEN, GAPPY, EVEN, frames=[0, 2])
     with h5py.File(tmp_path / "1.h5", "r+") as file:
         file["v"][1, 3] = np.nan
     with pytest.warns(UserWarning, match="2 of the 18 windows") as caught:
         samples = Samples({**spec, "labels": None})
-    assert len(caught) == 1 and len(Samples({**spec, "gaps": "ignore"})) == 18
-    assert [samples.locate(i).frame for i in range(16)] == [0, 1] * 2 + [0, 1, 3, 4] * 2 + [
-        0,
-        1,
-    ] * 2
+    assert len(caught) == 1
+    assert len(Samples({**spec, "gaps": "ignore"})) == 18
+    even_starts = [0, 1] * 2  # of the windows in a file's two runs
+    gappy_starts = [0, 1, 3, 4] * 2
+    starts = [samples.locate(index).frame for index in range(16)]
+    assert starts == even_starts + gappy_starts + even_starts
     report = cli("check", saved(tmp_path, **spec), "--deep", "--json", code=1)
     assert [bad["index"] for bad in report["bad_samples"]] == [10]
     with pytest.raises(SpecError, match="6 of the 6 windows"):
-        Samples(runs(tmp_path, GAPPY, frames=[0, 4]) | {"files": tmp_path / "0.h5"})
+        Samples(write_runs(tmp_path, GAPPY, frames=[0, 4]) | {"files": tmp_path / "0.h5"})
 
 
 def test_a_step_backwards_is_a_gap(tmp_path):
     with pytest.warns(UserWarning, match="span a gap"):
-        samples = Samples(runs(tmp_path, ([0, 6, 12, 6, 12], EVEN[1]), frames=[0, 2]))
+        samples = Samples(write_runs(tmp_path, ([0, 6, 12, 6, 12], HOURS), frames=[0, 2]))
     assert [sample["t"].tolist() for sample in samples] == [[0, 6], [6, 12], [6, 12]] * 2
 
 
 def test_times_behind_bounds_and_virtual_datasets(tmp_path):
-    spec = runs(tmp_path, *(([0, 1], f"days since 2001-{month}-1") for month in (1, 2)))
+    spec = write_runs(tmp_path, *(([0, 1], f"days since 2001-{month}-1") for month in (1, 2)))
     layout = h5py.VirtualLayout((2,), "i8")
     for number in range(2):
         layout[number] = h5py.VirtualSource(str(tmp_path / f"{number}.h5"), "time", (2,))[0]
         with h5py.File(tmp_path / f"{number}.h5", "r+") as file:
-            file["edges"], file["time"].attrs["bounds"] = [[0, 1], [1, 2]], "edges"
+            file["edges"] = [[0, 1], [1, 2]]
+            file["time"].attrs["bounds"] = "edges"
             with_dimensions(file["edges"], time=[], ends=None)
     spec["labels"]["edges"] = {"dataset": "edges", "axes": "tc", "frames": 0}
     assert Samples(spec)[-1]["edges"].tolist() == [32, 33]
@@ -266,7 +283,7 @@ def test_times_behind_bounds_and_virtual_datasets(tmp_path):
 
 
 def test_a_label_may_be_the_time_coordinate(tmp_path):
-    spec = runs(tmp_path, GAPPY, frames=[0, 2])
+    spec = write_runs(tmp_path, GAPPY, frames=[0, 2])
     with h5py.File(tmp_path / "0.h5", "r+") as file:
         file["v"].dims[1].detach_scale(file["time"])
     with pytest.warns(UserWarning, match="span a gap"):
@@ -274,7 +291,7 @@ def test_a_label_may_be_the_time_coordinate(tmp_path):
 
 
 def test_keep_counts_the_trajectories_that_it_cuts_through(tmp_path):
-    spec = runs(tmp_path, EVEN, GAPPY, ([90, 96], EVEN[1]))
+    spec = write_runs(tmp_path, EVEN, GAPPY, ([90, 96], HOURS))
     spec["labels"]["t"]["keep"] = [0, 50]
     with pytest.warns(UserWarning, match="2 trajectories lie only partly inside .*1.h5.*`region`"):
         assert len(Samples(spec)) == 6

@@ -22,6 +22,7 @@ ROWS = {"x": {"dataset": "v", "axes": "nx"}}
 
 
 def with_attributes(folder, stored, **attributes):
+    """Write one dataset, and give a spec that reads it both as the field x and as the label y."""
     with h5py.File(folder / "a.h5", "w") as file:
         file["v"] = stored
         file["v"].attrs.update(attributes)
@@ -60,9 +61,11 @@ def test_an_unpacked_copy_that_keeps_the_packed_range(tmp_path, engine, copy):
     packed = xr.Dataset({"v": (("n", "x"), np.int16([[-100, 0], [50, 200]]), attributes)})
     data = xr.decode_cf(packed).drop_encoding()
     if copy == "netcdf":
-        data.to_netcdf(path := tmp_path / "a.nc")
+        path = tmp_path / "a.nc"
+        data.to_netcdf(path)
     else:
-        data.to_zarr(path := tmp_path / "a.zarr", zarr_format=int(copy[-1]))
+        path = tmp_path / "a.zarr"
+        data.to_zarr(path, zarr_format=int(copy[-1]))
     spec = {"files": path, "fields": ROWS, "labels": {"y": {"dataset": "v"}}}
     assert_gives(spec, [[279, 280], [280.5, 282]], **engine)
 
@@ -88,14 +91,23 @@ def test_the_default_fill_value_of_zarr_2(tmp_path, engine, attributes, expected
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
 def test_zarr_as_netcdf_c_shuffles_it(tmp_path, engine, dtype):
     values = (np.arange(8).reshape(4, 2) * 100.1).astype(dtype)
-    (folder := tmp_path / "a.zarr/v").mkdir(parents=True)
-    (folder.parent / ".zgroup").write_text('{"zarr_format": 2}')
-    metadata = {"zarr_format": 2, "shape": [4, 2], "chunks": [4, 2], "dtype": values.dtype.str}
-    metadata |= {"fill_value": None, "order": "C", "compressor": {"id": "zlib", "level": 4}}
-    metadata["filters"] = [{"id": "shuffle", "elementsize": 0}]
-    (folder / ".zarray").write_text(json.dumps(metadata))
-    (folder / "0.0").write_bytes(zlib.compress(values.view("u1").reshape(8, -1).T.tobytes()))
-    spec = {"files": folder.parent, "fields": ROWS, "labels": {"y": {"dataset": "v"}}}
+    store = tmp_path / "a.zarr"
+    (store / "v").mkdir(parents=True)
+    (store / ".zgroup").write_text('{"zarr_format": 2}')
+    metadata = {
+        "zarr_format": 2,
+        "shape": [4, 2],
+        "chunks": [4, 2],
+        "dtype": values.dtype.str,
+        "fill_value": None,
+        "order": "C",
+        "compressor": {"id": "zlib", "level": 4},
+        "filters": [{"id": "shuffle", "elementsize": 0}],
+    }
+    (store / "v/.zarray").write_text(json.dumps(metadata))
+    shuffled = values.view("u1").reshape(values.size, values.itemsize).T.tobytes()
+    (store / "v/0.0").write_bytes(zlib.compress(shuffled))
+    spec = {"files": store, "fields": ROWS, "labels": {"y": {"dataset": "v"}}}
     assert_gives(spec, values, **engine)
 
 
@@ -120,7 +132,9 @@ def test_check_names_what_makes_a_whole_dataset_missing(tmp_path, cli, attribute
         file["good"] = np.ones((3, 4))
     fields = {"x": {"dataset": ["good", "v"], "axes": "nx", "normalize": steps}}
     [warning] = cli("check", saved(tmp_path, files=path, fields=fields), "--json")["warnings"]
-    assert cause in warning and "every value of v" in warning and "fill_nan" not in warning
+    assert cause in warning
+    assert "every value of v" in warning
+    assert "fill_nan" not in warning
 
 
 @pytest.mark.parametrize("codec", ["Zlib", "LZMA", "BZ2", "GZip", "Zstd"])
@@ -137,28 +151,25 @@ def test_a_cut_chunk_that_zarr_python_decodes(tmp_path, codec):
     assert out["valid"].tolist() == [True, True, False, True]
 
 
-@pytest.mark.parametrize("name", ["v", "y"])
-def test_absent_chunks_are_told_once(tmp_path, caplog, name):
-    for own, shape in (("v", (6, 2)), ("y", (6,))):
-        zarr.create_array(
-            tmp_path / "a.zarr",
-            name=own,
-            data=np.ones(shape),
-            chunks=(1, *shape[1:]),
-            zarr_format=2,
-        )
-    for chunk in (tmp_path / "a.zarr" / name).glob("[24]*"):
+@pytest.mark.parametrize("dataset, output", [("v", "x"), ("y", "y")], ids=["field", "label"])
+def test_absent_zarr_chunks_are_reported_once(tmp_path, caplog, dataset, output):
+    store = tmp_path / "a.zarr"
+    zarr.create_array(store, name="v", data=np.ones((6, 2)), chunks=(1, 2), zarr_format=2)
+    zarr.create_array(store, name="y", data=np.ones(6), chunks=(1,), zarr_format=2)
+    for chunk in (store / dataset).glob("[24]*"):
         chunk.unlink()
-    spec = {"files": tmp_path / "a.zarr", "fields": ROWS, "labels": {"y": {"dataset": "y"}}}
+    spec = {"files": store, "fields": ROWS, "labels": {"y": {"dataset": "y"}}}
     with caplog.at_level(logging.WARNING), Loader(spec, 6, train=False, device="cpu") as loader:
-        [batch], _ = list(loader), list(loader)
-    assert batch[name.replace("v", "x")].reshape(6, -1)[:, 0].tolist() == [1, 1, 0, 1, 0, 1]
+        [batch] = list(loader)
+        list(loader)  # a second epoch must not warn again
+    assert batch[output].reshape(6, -1)[:, 0].tolist() == [1, 1, 0, 1, 0, 1]
     [record] = caplog.records
-    assert f"a.zarr/{name}/" in record.message and "incomplete copy" in record.message
+    assert f"a.zarr/{dataset}/" in record.message
+    assert "incomplete copy" in record.message
 
 
 @pytest.mark.parametrize("chunks, mmap", [((1, 2), True), ((1, 2), False), (None, True)])
-def test_so_is_what_hdf5_never_wrote(tmp_path, caplog, chunks, mmap):
+def test_what_hdf5_never_wrote_is_reported_once(tmp_path, caplog, chunks, mmap):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("v", (4, 2), "f4", chunks=chunks)
         if chunks:
@@ -188,11 +199,11 @@ def test_a_transpose_before_sharding_is_read_or_named(tmp_path):
     tensorstore = pytest.importorskip("tensorstore")
     values = np.arange(4 * 6 * 8, dtype="f4").reshape(4, 6, 8)
 
-    def written(shard, inner):
+    def write_store(shard, transposed_chunk):
         shutil.rmtree(tmp_path / "a.zarr", ignore_errors=True)
         codecs = [
             {"name": "transpose", "configuration": {"order": [2, 1, 0]}},
-            {"name": "sharding_indexed", "configuration": {"chunk_shape": inner}},
+            {"name": "sharding_indexed", "configuration": {"chunk_shape": transposed_chunk}},
         ]
         grid = {"name": "regular", "configuration": {"chunk_shape": shard}}
         metadata = {"shape": values.shape, "data_type": "float32", "chunk_grid": grid}
@@ -202,19 +213,23 @@ def test_a_transpose_before_sharding_is_read_or_named(tmp_path):
         return {"files": tmp_path / "a.zarr", "fields": {"x": {"axes": "nxy"}}}
 
     for shapes in ([[4, 4, 4], [4, 2, 1]], [[2, 6, 8], [2, 3, 2]], [[4, 6, 8], [4, 2, 2]]):
-        assert np.array_equal([each["x"] for each in Samples(written(*shapes))], values)
+        samples = Samples(write_store(*shapes))
+        assert np.array_equal([sample["x"] for sample in samples], values)
     with pytest.raises(DataError, match="has a transpose codec before its sharding"):
-        Samples(written([2, 6, 8], [4, 3, 1]))
+        Samples(write_store([2, 6, 8], [4, 3, 1]))
 
 
 @pytest.mark.parametrize("name", ["a.h5", "a.nc", "a.zarr"])
 def test_a_file_of_one_dataset_needs_no_name(tmp_path, name):
-    values, path = np.arange(6, dtype="f4").reshape(3, 2), tmp_path / name
+    values = np.arange(6, dtype="f4").reshape(3, 2)
+    path = tmp_path / name
     data = xr.Dataset({"v": (("n", "x"), values)}, {"x": [0.5, 1.5]})
     if name == "a.h5":
         write(path, {"deep/down/v": values})
+    elif name == "a.nc":
+        data.to_netcdf(path)
     else:
-        (data.to_netcdf if name == "a.nc" else data.to_zarr)(path)
+        data.to_zarr(path)
     spec = {"files": path, "fields": {"x": {"axes": "nx"}}, "labels": {"y": {"file": path}}}
     assert_gives(spec, values)
     with pytest.raises(DataError, match="must name a `dataset`. Choose from: u, v"):

@@ -13,7 +13,9 @@ from dali_cosmo import DataError, Samples
 with mock.patch.dict(os.environ):  # it sets HDF5_PLUGIN_PATH, which other tests need unset
     netCDF4 = pytest.importorskip("netCDF4")
 
-i2, f4 = np.int16, np.float32
+i2 = np.int16
+f4 = np.float32
+# For each variable: its type, the options of `createVariable`, and its attributes.
 CASES = {
     "packed": ("i2", {}, {"scale_factor": 0.01, "add_offset": 280}),
     "packed in float32": ("i2", {"fill_value": 9}, {"scale_factor": f4(0.5), "add_offset": f4(3)}),
@@ -30,14 +32,19 @@ CASES = {
     "unsigned default": ("i2", {}, {"_Unsigned": "true"}),
     "byte without filling": ("u1", {"fill_value": False}, {}),
     "short without filling": ("u2", {"fill_value": False}, {}),
-    **{f"default {t}": (t, {}, {}) for t in ("i1", "u1", "u2", "i4", "u4", "i8", "u8", "f4", "f8")},
 }
+for dtype in ("i1", "u1", "u2", "i4", "u4", "i8", "u8", "f4", "f8"):
+    CASES[f"default {dtype}"] = (dtype, {}, {})
 
 
 def write_cases(path):
-    """Row 2 is left unwritten wherever netCDF fills it. Gives what netCDF4-python reads."""
+    """Write all the cases, and give what netCDF4-python reads for each.
+
+    Row 2 is left unwritten wherever netCDF fills it.
+    """
     with netCDF4.Dataset(path, "w") as file:
-        file.createDimension("sample", 3), file.createDimension("x", 8)
+        file.createDimension("sample", 3)
+        file.createDimension("x", 8)
         for name, (dtype, options, attributes) in CASES.items():
             variable = file.createVariable(name, dtype, ("sample", "x"), **options)
             variable.setncatts(attributes)
@@ -60,32 +67,35 @@ def test_fields_and_labels_equal_netcdf4s(tmp_path, engine, options):
     names = [*spec["fields"], *spec["labels"]]
     out = one_epoch("torch", spec, 3, names, train=False, **engine, **options)
     for name in names:
-        np.testing.assert_allclose(out[name], expected[name.removesuffix(" label")], 2e-7, 0, name)
-    assert np.isnan(out["packed"][2]).all() and out["packed"][0, 3] == 281
+        case = name.removesuffix(" label")
+        np.testing.assert_allclose(out[name], expected[case], rtol=2e-7, err_msg=name)
+    assert np.isnan(out["packed"][2]).all()
+    assert out["packed"][0, 3] == 281
 
 
 def test_unwritten_cells_are_left_out_of_stats_and_listed_by_check(cli, tmp_path):
     expected = write_cases(tmp_path / "a.nc")["packed"]
-    spec = saved(
-        tmp_path, files=tmp_path / "a.nc", fields={"f": {"dataset": "packed", "axes": "nx"}}
-    )
-    found = cli("stats", spec, "--json")["f"]
-    assert found["mean"] == pytest.approx([np.nanmean(expected)]) and found["not_finite"] == [8]
-    assert [
-        bad["index"] for bad in cli("check", spec, "--deep", "--json", code=1)["bad_samples"]
-    ] == [2]
+    fields = {"f": {"dataset": "packed", "axes": "nx"}}
+    spec = saved(tmp_path, files=tmp_path / "a.nc", fields=fields)
+    stats = cli("stats", spec, "--json")["f"]
+    assert stats["mean"] == pytest.approx([np.nanmean(expected)])
+    assert stats["not_finite"] == [8]
+    report = cli("check", spec, "--deep", "--json", code=1)
+    assert [bad["index"] for bad in report["bad_samples"]] == [2]
 
 
 def test_integers_stay_integers_where_they_can(tmp_path):
     write_cases(tmp_path / "a.nc")
 
     def last(kind, name, **keys):
+        """Give the unwritten row of a variable, read as one of the "fields" or the "labels"."""
         spec = {
             "files": tmp_path / "a.nc",
             "fields": {"x": {"dataset": "default f4", "axes": "nx"}},
         }
-        own = {"y": {"dataset": name, "axes": "nx" if kind == "fields" else "nc", **keys}}
-        return Samples({**spec, kind: own})[-1]["y"]
+        axes = "nx" if kind == "fields" else "nc"
+        spec[kind] = {"y": {"dataset": name, "axes": axes, **keys}}
+        return Samples(spec)[-1]["y"]
 
     for kind in ("fields", "labels"):
         assert last(kind, "several missing", dtype="int16").tolist() == [1] * 8
@@ -111,30 +121,28 @@ def write_map(path, dimensions=("time", "lat", "lon"), **coordinates):
     return path
 
 
-def test_dimensions_are_known_with_or_without_coordinates(tmp_path):
-    fields, rising = {"f": {"dataset": "v", "axes": "tyx"}}, {"lat": range(4)}
-    for first, other, message in [
+@pytest.mark.parametrize(
+    "first, other, message",
+    [
         (
             {},
             {"dimensions": ("time", "lon", "lat")},
             r"\(time, lon, lat\), but .*\(time, lat, lon\)",
         ),
-        (rising, {"lat": range(4, 0, -1)}, "lat falls for v in .*b.nc, but lat rises"),
-    ]:
-        files = [write_map(tmp_path / "a.nc", **first), write_map(tmp_path / "b.nc", **other)]
-        with pytest.raises(DataError, match=message):
-            Samples({"files": files, "fields": fields})
+        ({"lat": range(4)}, {"lat": range(4, 0, -1)}, "lat falls for v in .*b.nc, but lat rises"),
+    ],
+    ids=["without", "with"],
+)
+def test_dimensions_are_known_with_or_without_coordinates(tmp_path, first, other, message):
+    files = [write_map(tmp_path / "a.nc", **first), write_map(tmp_path / "b.nc", **other)]
+    with pytest.raises(DataError, match=message):
+        Samples({"files": files, "fields": {"f": {"dataset": "v", "axes": "tyx"}}})
 
 
 def test_inspect_finds_the_data_among_nemos_coordinates(cli, tmp_path):
+    sizes = {"time_counter": 2, "y": 20, "x": 24, "nvertex": 4, "axis_nbounds": 2}
     with netCDF4.Dataset(tmp_path / "nemo.nc", "w") as file:
-        for name, size in {
-            "time_counter": 2,
-            "y": 20,
-            "x": 24,
-            "nvertex": 4,
-            "axis_nbounds": 2,
-        }.items():
+        for name, size in sizes.items():
             file.createDimension(name, size)
         for name in ("lat", "lon"):
             file.createVariable(f"nav_{name}", "f4", ("y", "x")).bounds = f"bounds_{name}"
@@ -146,7 +154,10 @@ def test_inspect_finds_the_data_among_nemos_coordinates(cli, tmp_path):
             file.createVariable(f"{name}_bounds", "f8", ("time_counter", "axis_nbounds"))[:] = 0
         for name in ("tos", "sos"):
             data = file.createVariable(name, "f4", ("time_counter", "y", "x"))
-            data.coordinates, data[:] = "time_centered nav_lat nav_lon", 1
+            data.coordinates = "time_centered nav_lat nav_lon"
+            data[:] = 1
     keys = cli("inspect", tmp_path, "--spec", "--json")
-    assert keys["fields"] == {n: {"dataset": n, "axes": "tyx", "frames": 0} for n in ("sos", "tos")}
+    assert keys["fields"] == {
+        name: {"dataset": name, "axes": "tyx", "frames": 0} for name in ("sos", "tos")
+    }
     assert Samples(keys)[1]["time_counter"] == 3_700_000_061

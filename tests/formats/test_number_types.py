@@ -12,7 +12,8 @@ from dali_cosmo._read.routes import route_of
 
 @pytest.mark.parametrize("stored", ["f8", "f4", "u2"])
 def test_float64_keeps_every_digit(tmp_path, framework, engine, stored):
-    cubes, times = noise((3, 3, 3, 3, 4), stored), 1.7e9 + np.arange(3) / 3
+    cubes = noise((3, 3, 3, 3, 4), stored)
+    times = 1.7e9 + np.arange(3) / 3
     steps = ["log1p", {"standardize": {"mean": 0.1, "std": [3, 7, 7, 7]}}]
     field = {"dataset": "v", "axes": "nxyzc", "layout": "cxyz", "dtype": "float64"}
     spec = Spec(
@@ -76,16 +77,19 @@ COMPLEX = WAVES.view("c16")[..., 0]
 def test_complex_numbers_are_a_last_axis_of_two(tmp_path, engine, values, storage, route):
     keys = {"axes": "nxyc", "layout": "cxy"}
     if storage is None:
-        np.save(path := tmp_path / "a.npy", values)
+        path = tmp_path / "a.npy"
+        np.save(path, values)
     else:
-        path, keys["dataset"] = write(tmp_path / "a.h5", {"v": values}, **storage), "v"
+        path = write(tmp_path / "a.h5", {"v": values}, **storage)
+        keys["dataset"] = "v"
         assert route_of(storage_of(path)).name == route
     spec = Spec(
         files=path, fields={"z": keys, "im": {**keys, "channels": [1]}}, region={"y": [1, 5]}
     )
     out = one_epoch("torch", spec, 3, ["z", "im"], train=False, **engine)
     expected = np.moveaxis(WAVES[:, :, 1:5], -1, 1).astype("f4")
-    assert np.array_equal(out["z"], expected) and np.array_equal(out["im"], expected[:, 1:])
+    assert np.array_equal(out["z"], expected)
+    assert np.array_equal(out["im"], expected[:, 1:])
 
 
 def test_complex_labels_and_inspect(cli, tmp_path):
@@ -93,19 +97,21 @@ def test_complex_labels_and_inspect(cli, tmp_path):
     with h5py.File(path, "r+") as file:
         file.attrs["a"] = 1 - 2j
     labels = {"y": {"dataset": "y"}, "a": {"attribute": "a"}}
-    sample = Samples(
-        {"files": path, "fields": {"z": {"dataset": "v", "axes": "nxyc"}}, "labels": labels}
-    )[1]
-    assert sample["a"].tolist() == [1, -2] and np.array_equal(
-        sample["y"], WAVES[1, 0, 0].astype("f4")
-    )
+    fields = {"z": {"dataset": "v", "axes": "nxyc"}}
+    sample = Samples({"files": path, "fields": fields, "labels": labels})[1]
+    assert sample["a"].tolist() == [1, -2]
+    assert np.array_equal(sample["y"], WAVES[1, 0, 0].astype("f4"))
     assert cli("inspect", path, "--spec", "--json")["fields"]["v"]["axes"] == "nxyc"
 
 
 def label_of(folder, values, **keys):
-    path = write(folder / "a.h5", {"v": np.ones((len(values), 2)), "y": values})
-    fields, labels = {"x": {"dataset": "v", "axes": "nx"}}, {"y": {"dataset": "y", **keys}}
-    return [s["y"].tolist() for s in Samples({"files": path, "fields": fields, "labels": labels})]
+    """Store the values as a label with these keys, and give what the samples deliver for it."""
+    spec = {
+        "files": write(folder / "a.h5", {"v": np.ones((len(values), 2)), "y": values}),
+        "fields": {"x": {"dataset": "v", "axes": "nx"}},
+        "labels": {"y": {"dataset": "y", **keys}},
+    }
+    return [sample["y"].tolist() for sample in Samples(spec)]
 
 
 @pytest.mark.parametrize(
@@ -134,18 +140,22 @@ def test_ordinary_rounding_of_a_label_is_no_error(tmp_path, values):
 
 @pytest.mark.parametrize("dtype", ["f8", "f4"])
 def test_bins_from_the_least_have_exact_edges(tmp_path, dtype):
-    times, keys = np.arange(10) / 10, {"width": 0.1, "origin": "group_min"}
+    times = np.arange(10) / 10
+    keys = {"width": 0.1, "origin": "group_min"}
     assert label_of(tmp_path, times.astype(dtype), bin=keys) == list(range(10))
     assert label_of(tmp_path, -times.astype(dtype), bin=keys) == list(range(10))[::-1]
 
 
 def test_a_steps_numbers_come_from_files_beside_the_spec(tmp_path, monkeypatch):
-    (folder := tmp_path / "run").mkdir()
-    write(folder / "a.h5", {"v": (values := noise((2, 3), "f4"))})
+    folder = tmp_path / "run"
+    folder.mkdir()
+    values = noise((2, 3), "f4")
+    write(folder / "a.h5", {"v": values})
     np.save(folder / "mean.npy", np.reshape([1, 2], (1, 2, 1, 1)))
     np.save(folder / "std.npy", np.float32(4))
     text = "{files: a.h5, fields: {x: {dataset: v, axes: cx, normalize: [{standardize: %s}]}}}"
-    (path := folder / "spec.yaml").write_text(text % "{mean: mean.npy, std: std.npy}")
+    path = folder / "spec.yaml"
+    path.write_text(text % "{mean: mean.npy, std: std.npy}")
     monkeypatch.chdir(tmp_path)
     spec = Spec.load(path)
     close(Samples(spec)[0]["x"], (values - [[1], [2]]) / 4)

@@ -12,20 +12,21 @@ from dali_cosmo import DataError, Samples, Spec, SpecError
 def test_values_equal_numpys(tmp_path, dtype, order, engine):
     values = noise((5, 6, 7), dtype)
     (tmp_path / "a.dat").write_bytes(values.tobytes(order))
-    raw = {"dtype": dtype, "shape": [-1, 6, 7] if order == "C" else [5, 6, -1], "order": order}
+    slowest_axis_free = {"C": [-1, 6, 7], "F": [5, 6, -1]}
+    raw = {"dtype": dtype, "shape": slowest_axis_free[order], "order": order}
     spec = {"files": tmp_path / "a.dat", "fields": {"x": {"raw": raw, "axes": "nxy"}}, "crop": 4}
     epoch = one_epoch("torch", spec, 5, ["x"], **engine)
-    for x, index, (a, b) in zip(epoch["x"], epoch["index"], epoch["origin"], strict=True):
-        assert (x == values[index, a : a + 4, b : b + 4].astype("f4")).all()
+    for crop, index, (x, y) in zip(epoch["x"], epoch["index"], epoch["origin"], strict=True):
+        assert (crop == values[index, x : x + 4, y : y + 4].astype("f4")).all()
 
 
 @pytest.mark.parametrize("cache", [None, "ram"])
 def test_records_of_one_file_as_entries_and_snapshots(tmp_path, cache):
-    values, marker = noise((3, 2, 4, 4), "f4"), np.int32(64).tobytes()
+    values = noise((3, 2, 4, 4), "f4")
+    marker = np.int32(64).tobytes()  # Fortran encloses each record in its length
     for step, records in enumerate(values):
-        (tmp_path / f"{step}.bin").write_bytes(
-            b"".join(marker + r.tobytes() + marker for r in records)
-        )
+        content = b"".join(marker + record.tobytes() + marker for record in records)
+        (tmp_path / f"{step}.bin").write_bytes(content)
     raw = {"dtype": "float32", "shape": [4, 4]}
     entries = [
         {"raw": raw | {"offset": 4, "trailer": 76}},
@@ -40,7 +41,8 @@ def test_records_of_one_file_as_entries_and_snapshots(tmp_path, cache):
 
 def test_complex_numbers_in_a_side_file(tmp_path):
     np.save(tmp_path / "a.npy", noise((2, 3), "f4"))
-    (values := np.arange(6).reshape(2, 3) * (1 + 2j)).tofile(tmp_path / "a")
+    values = np.arange(6).reshape(2, 3) * (1 + 2j)
+    values.tofile(tmp_path / "a")
     side = {"file": tmp_path / "a", "raw": {"dtype": "complex128", "shape": [2, 3]}, "axes": "xyc"}
     sample = Samples({"files": tmp_path / "a.npy", "fields": {"x": {"axes": "xy"}, "k": side}})[0]
     assert (sample["k"] @ [1, 1j] == values).all()
@@ -81,8 +83,9 @@ def test_keys_that_cannot_work(keys, message):
         Spec(files="a", fields={"x": {"raw": {"dtype": "f4", "shape": [4]} | keys, "axes": "x"}})
 
 
-def test_the_commands_take_it(tmp_path, cli):
-    (values := noise((4, 8, 8), "f4")).tofile(tmp_path / "a.bin")
+def test_the_commands_take_a_raw_file(tmp_path, cli):
+    values = noise((4, 8, 8), "f4")
+    values.tofile(tmp_path / "a.bin")
     field = {"raw": {"dtype": "f4", "shape": [-1, 8, 8]}, "axes": "nxy"}
     spec = saved(tmp_path, files=tmp_path / "a.bin", fields={"x": field})
     assert "1,024 bytes with no header" in cli("inspect", tmp_path / "a.bin").out

@@ -10,9 +10,12 @@ CLEAN = [[0.25, 7], [0.5, 8], [0.75, 9]]
 
 
 def labels_from(folder, name, content=None, **label):
+    """Give the labels of three samples from the table `name`, first writing any `content` to it."""
     np.save(folder / "maps.npy", np.ones((3, 2, 2)))
+    if isinstance(content, str):
+        content = content.encode()
     if content is not None:
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        (folder / name).write_bytes(content)
     label = {"file": folder / name, **label}
     spec = {"files": folder / "maps.npy", "fields": {"x": {"axes": "nxy"}}, "labels": {"y": label}}
     return [sample["y"].tolist() for sample in Samples(spec)]
@@ -134,13 +137,14 @@ def test_a_table_that_could_mislead(tmp_path, name, content, message):
     ],
 )
 def test_a_name_that_begins_with_a_hash(tmp_path, name, header, row, key):
-    rows = (row.format(f"LH_{at}", *values) for at, values in enumerate(CLEAN))
+    rows = [row.format(f"LH_{number}", *values) for number, values in enumerate(CLEAN)]
     content = "\n".join([header, *rows])
     assert labels_from(tmp_path, name, content, columns=["Om", "n"]) == CLEAN
     assert labels_from(tmp_path, name, key=key, row="LH_1") == [CLEAN[1]] * 3
 
 
 def labels_by_number(folder, content, sims, name="a.csv", **label):
+    """Give the labels of these simulations, each of which takes the row of its number."""
     for sim in sims:
         np.save(folder / f"sim{sim}.npy", np.ones(2))
     (folder / name).write_text(content)
@@ -184,17 +188,18 @@ def test_a_count_above_one_column_is_no_row(tmp_path):
 
 @pytest.mark.parametrize("suffix", ["csv", "npy"])
 def test_columns_that_change_places_between_tables(tmp_path, suffix):
-    for sim, row in enumerate([{"om": 0.25, "s8": 0.75}, {"s8": 0.75, "om": 0.25}]):
+    tables = [(("om", "s8"), (0.25, 0.75)), (("s8", "om"), (0.75, 0.25))]
+    for sim, (names, row) in enumerate(tables):
         np.save(tmp_path / f"sim{sim}.npy", np.ones((1, 2)))
-        np.save(tmp_path / f"p{sim}.npy", np.array([(*row.values(),)], [(k, "f4") for k in row]))
-        (tmp_path / f"p{sim}.csv").write_text(f"{','.join(row)}\n{str(list(row.values()))[1:-1]}")
+        np.save(tmp_path / f"p{sim}.npy", np.array([row], [(name, "f4") for name in names]))
+        (tmp_path / f"p{sim}.csv").write_text(f"{names[0]},{names[1]}\n{row[0]}, {row[1]}")
     label = {"file": tmp_path / f"p{{sim}}.{suffix}"}
     spec = {"files": tmp_path / "sim{sim}.npy", "fields": {"x": {"axes": "nx"}}}
     for columns in (None, 0):
         with pytest.raises(DataError, match="has the column 's8' where .* has 'om'"):
             Samples(spec | {"labels": {"y": label | {"columns": columns}}})
     samples = Samples(spec | {"labels": {"y": label | {"columns": ["om", "s8"]}}})
-    assert [each["y"].tolist() for each in samples] == [[0.25, 0.75]] * 2
+    assert [sample["y"].tolist() for sample in samples] == [[0.25, 0.75]] * 2
 
 
 def test_one_column_words_and_large_whole_numbers(tmp_path):
@@ -220,7 +225,8 @@ def test_arrays_and_records(tmp_path):
     np.save(tmp_path / "plain.npy", np.fliplr(CLEAN))
     np.save(tmp_path / "records.npy", records)
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file["table"], file["kinds"] = records, ["disc", "ring", "disc"]
+        file["table"] = records
+        file["kinds"] = ["disc", "ring", "disc"]
     assert labels_from(tmp_path, "plain.npy", columns=[1, 0]) == CLEAN
     assert labels_from(tmp_path, "records.npy", columns=["Om", "n"]) == CLEAN
     assert labels_from(tmp_path, "a.h5", dataset="table", columns=["Om", 2]) == CLEAN
@@ -263,29 +269,24 @@ def test_a_shared_table_needs_a_row_for_files_of_one_sample(tmp_path):
         spec = {"files": tmp_path / "box{sim}.npy", "fields": {"x": {"axes": "xy"}}}
         return [sample["y"].tolist() for sample in Samples({**spec, "labels": {"y": label}})]
 
-    assert (
-        values(file=tmp_path / "all.npy", row="{sim}")
-        == values(file=tmp_path / "own{sim}.npy")
-        == CLEAN
-    )
+    assert values(file=tmp_path / "all.npy", row="{sim}") == CLEAN
+    assert values(file=tmp_path / "own{sim}.npy") == CLEAN
     with pytest.raises(
         SpecError, match=r"all.npy: .*\(3, 2\), but .* 1 samples in .*box0.npy.*`row"
     ):
         values(file=tmp_path / "all.npy")
 
 
-def test_words_under_a_commented_header_keep_their_first_row(tmp_path):
-    content, classes = "# name,kind\nA,cdm\nB,wdm\nC,fdm", ["cdm", "wdm", "fdm"]
-    for columns in (1, "kind"):
-        assert labels_from(tmp_path, "a.csv", content, columns=columns, classes=classes) == [
-            0,
-            1,
-            2,
-        ]
+@pytest.mark.parametrize("column", [1, "kind"])
+def test_words_under_a_commented_header_keep_their_first_row(tmp_path, column):
+    content = "# name,kind\nA,cdm\nB,wdm\nC,fdm"
+    classes = ["cdm", "wdm", "fdm"]
+    assert labels_from(tmp_path, "a.csv", content, columns=column, classes=classes) == [0, 1, 2]
 
 
 def test_whole_numbers_in_text_are_exact_to_64_bits(tmp_path):
-    content, classes = f"{2**64 - 1}\n{2**64 - 2}\n1", [2**64 - 2, 2**64 - 1, 1]
+    content = f"{2**64 - 1}\n{2**64 - 2}\n1"
+    classes = [2**64 - 2, 2**64 - 1, 1]
     assert labels_from(tmp_path, "a.txt", content, columns=0, classes=classes) == [1, 0, 2]
 
 
@@ -306,7 +307,7 @@ def test_a_key_finds_the_row(tmp_path, kind):
     table = np.array(
         [(12, 0.75), (7, 0.25), (9, 0.5), (3, 1), (3, 2)], [("sim", "f4"), ("Om", "f8")]
     )
-    (tmp_path / "a.csv").write_text("Sim,Om\n" + "".join(f"{s:g},{om}\n" for s, om in table))
+    (tmp_path / "a.csv").write_text("Sim,Om\n" + "".join(f"{sim:g},{om}\n" for sim, om in table))
     np.save(tmp_path / "a.npy", table)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["table"] = table

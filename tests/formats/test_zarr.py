@@ -1,5 +1,6 @@
 """Zarr stores, against the libraries that wrote them."""
 
+import math
 import os
 import shutil
 import sys
@@ -26,15 +27,20 @@ from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._read.routes import route_of
 from dali_cosmo.torch import Loader
 
-zarr, numcodecs = pytest.importorskip("zarr"), pytest.importorskip("numcodecs")
+zarr = pytest.importorskip("zarr")
+numcodecs = pytest.importorskip("numcodecs")
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 
+FILE_CLOCK_TICK = 0.02  # seconds after which a change gives a file a later time
 CRC = {"name": "crc32c"}
 BLOSC = {"cname": "lz4", "clevel": 5, "shuffle": 1, "blocksize": 0}
-OF_VERSION_2 = [
+VERSION_2_COMPRESSORS = [
     None,
-    *({"id": name, "level": 1} for name in ("gzip", "zlib", "zstd")),
-    *({"id": "blosc", **BLOSC, "cname": c, "shuffle": s} for c, s in [("lz4", 1), ("zstd", 2)]),
+    {"id": "gzip", "level": 1},
+    {"id": "zlib", "level": 1},
+    {"id": "zstd", "level": 1},
+    {"id": "blosc", **BLOSC},
+    {"id": "blosc", **BLOSC, "cname": "zstd", "shuffle": 2},
 ]
 
 
@@ -42,67 +48,104 @@ def pick(random, choices):
     return choices[random.integers(len(choices))]
 
 
+def extension(name, **settings):
+    """Give a codec, a grid or a key encoding as Zarr 3's metadata has it."""
+    return {"name": name, "configuration": settings}
+
+
 def random_metadata(random):
-    rank = int(random.integers(1, 5))
-    shape, chunks = (random.integers(1, most, rank).tolist() for most in (14, 6))
-    dtype, is_big = (
-        np.dtype(pick(random, ["f4", "f8", "f2", "u1", "i2", "i8"])),
-        random.random() < 0.2,
-    )
+    """Draw the metadata of a small array, in either version of Zarr."""
+    ndim = int(random.integers(1, 5))
+    shape = random.integers(1, 14, ndim).tolist()
+    chunks = random.integers(1, 6, ndim).tolist()
+    dtype = np.dtype(pick(random, ["f4", "f8", "f2", "u1", "i2", "i8"]))
+    endian = "big" if random.random() < 0.2 else "little"
     fill = pick(random, [0, 7, "NaN" if dtype.kind == "f" else 1])
     if random.random() < 0.4:
-        order = pick(random, "CF") if sum(n > 1 for n in chunks) > 1 else "C"  # tensorstore insists
-        return {
-            **{"zarr_format": 2, "shape": shape, "chunks": chunks, "fill_value": fill},
-            **{"dtype": dtype.newbyteorder(">" if is_big else "<").str, "filters": None},
-            **{"compressor": pick(random, OF_VERSION_2), "order": order},
-            "dimension_separator": pick(random, "./"),
-        }
+        metadata = random_version_2_encoding(random, chunks, dtype, endian)
+    else:
+        metadata = random_version_3_encoding(random, chunks, dtype, endian)
+    return {"shape": shape, "fill_value": fill, **metadata}
 
-    def named(name, **settings):
-        return {"name": name, "configuration": settings}
 
-    blosc = named("blosc", **BLOSC | {"shuffle": "shuffle", "typesize": dtype.itemsize})
-    packing = [[], [named("gzip", level=1)], [named("zstd", level=1, checksum=True)], [blosc]]
-    codecs = [named("transpose", order=random.permutation(rank).tolist())] * (random.random() < 0.4)
-    codecs += [named("bytes", endian="big" if is_big else "little"), *pick(random, packing)]
-    codecs += pick(random, [[], [CRC]])
-    if random.random() < 0.5:
-        index = {"index_codecs": [named("bytes", endian="little"), *pick(random, [[], [CRC]])]}
-        index["index_location"] = pick(random, ["start", "end"])
-        codecs = [named("sharding_indexed", chunk_shape=chunks, codecs=codecs, **index)]
-        chunks = (chunks * random.integers(1, 4, rank)).tolist()
-    keys = named(pick(random, ["default", "v2"]), separator=pick(random, "./"))
+def random_version_2_encoding(random, chunks, dtype, endian):
+    long_axes = [size for size in chunks if size > 1]
+    order = pick(random, "CF") if len(long_axes) > 1 else "C"  # tensorstore insists
     return {
-        **{"zarr_format": 3, "node_type": "array", "shape": shape, "data_type": dtype.name},
-        **{"chunk_grid": named("regular", chunk_shape=chunks), "chunk_key_encoding": keys},
-        **{"fill_value": fill, "codecs": codecs},
+        "zarr_format": 2,
+        "chunks": chunks,
+        "dtype": dtype.newbyteorder(endian).str,
+        "filters": None,
+        "compressor": pick(random, VERSION_2_COMPRESSORS),
+        "order": order,
+        "dimension_separator": pick(random, "./"),
     }
 
 
-def written_by(library, path, metadata):
+def random_version_3_encoding(random, chunks, dtype, endian):
+    ndim = len(chunks)
+    axis_order = random.permutation(ndim).tolist()
+    codecs = []
+    if random.random() < 0.4:
+        codecs.append(extension("transpose", order=axis_order))
+    codecs.append(extension("bytes", endian=endian))
+    compressions = [
+        [],
+        [extension("gzip", level=1)],
+        [extension("zstd", level=1, checksum=True)],
+        [extension("blosc", **BLOSC | {"shuffle": "shuffle", "typesize": dtype.itemsize})],
+    ]
+    codecs += pick(random, compressions)
+    codecs += pick(random, [[], [CRC]])
+
+    file_shape = chunks
+    if random.random() < 0.5:
+        sharding = extension(
+            "sharding_indexed",
+            chunk_shape=chunks,
+            codecs=codecs,
+            index_codecs=[extension("bytes", endian="little"), *pick(random, [[], [CRC]])],
+            index_location=pick(random, ["start", "end"]),
+        )
+        codecs = [sharding]
+        file_shape = (chunks * random.integers(1, 4, ndim)).tolist()
+    key_encoding = extension(pick(random, ["default", "v2"]), separator=pick(random, "./"))
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "data_type": dtype.name,
+        "chunk_grid": extension("regular", chunk_shape=file_shape),
+        "chunk_key_encoding": key_encoding,
+        "codecs": codecs,
+    }
+
+
+def write_with(library, path, metadata):
+    """Write the first two thirds of an array. Give its values, as both libraries read them."""
     tensorstore = pytest.importorskip("tensorstore")
     driver = "zarr3" if metadata["zarr_format"] == 3 else "zarr"
-    place = {"driver": driver, "kvstore": {"driver": "file", "path": str(path)}}
-    theirs = tensorstore.open(place | {"metadata": metadata}, create=True).result()
-    own, part = zarr.open_array(path), np.s_[: -(-metadata["shape"][0] * 2 // 3)]
-    values = noise(own.shape, own.dtype.newbyteorder("="))[part]
+    location = {"driver": driver, "kvstore": {"driver": "file", "path": str(path)}}
+    tensorstore_array = tensorstore.open(location | {"metadata": metadata}, create=True).result()
+    zarr_array = zarr.open_array(path)
+    rows = math.ceil(metadata["shape"][0] * 2 / 3)
+    values = noise(zarr_array.shape, zarr_array.dtype.newbyteorder("="))[:rows]
     if library == "zarr":
-        own[part] = values
+        zarr_array[:rows] = values
     else:
-        theirs[part].write(values).result()
-    np.testing.assert_array_equal(own[...], theirs.read().result())
-    return own[...]
+        tensorstore_array[:rows].write(values).result()
+    np.testing.assert_array_equal(zarr_array[...], tensorstore_array.read().result())
+    return zarr_array[...]
 
 
 def assert_reads(path, expected, name="", routes=("chunked", "virtual"), options=None):
-    array, random = (
-        look_into(str(path), lambda f: f.array(name, Unpacking())),
-        np.random.default_rng(0),
-    )
+    """Read an array whole and in random parts, once with each set of the reader's `options`."""
+    array = look_into(str(path), lambda file: file.array(name, Unpacking()))
+    random = np.random.default_rng(0)
     assert route_of(array).name in routes, route_of(array)
-    for own in options or ({}, {"mmap": False}, {"cache": "ram"}, {"cache": f"{path}.cache"}):
-        reader = reader_of(array, **own)
+    if options is None:
+        options = [{}, {"mmap": False}, {"cache": "ram"}, {"cache": f"{path}.cache"}]
+    for reader_options in options:
+        reader = reader_of(array, **reader_options)
         for window in [None, *(random_window(expected.shape, random) for _ in range(3))]:
             wanted = expected[as_slices(window)] if window else expected
             np.testing.assert_array_equal(read_window(reader, array, window), wanted)
@@ -115,7 +158,8 @@ def test_random_arrays_go_through_our_kernel(tmp_path, library, seeds):
     for seed in seeds:
         metadata = random_metadata(np.random.default_rng([seed, len(library)]))
         print(seed, metadata)
-        assert_reads(path := tmp_path / f"{seed}.zarr", written_by(library, path, metadata))
+        path = tmp_path / f"{seed}.zarr"
+        assert_reads(path, write_with(library, path, metadata))
 
 
 @pytest.mark.parametrize(
@@ -141,9 +185,8 @@ def test_complex_numbers(tmp_path, fill, route):
     keys = {"dtype": "c8", "fill_value": fill, "zarr_format": 2, "order": "F"}
     array = zarr.create_array(tmp_path / "a.zarr", shape=(5, 4), chunks=(2, 3), **keys)
     array[:2] = noise((2, 4), "f4") * (1 - 3j)
-    assert_reads(
-        tmp_path / "a.zarr", np.stack([array[...].real, array[...].imag], -1), routes=[route]
-    )
+    expected = np.stack([array[...].real, array[...].imag], -1)
+    assert_reads(tmp_path / "a.zarr", expected, routes=[route])
 
 
 @pytest.mark.parametrize(
@@ -151,7 +194,8 @@ def test_complex_numbers(tmp_path, fill, route):
     [{}, {"clevel": 0}, {"cname": "zstd", "shuffle": 2}, {"cname": "zlib", "blocksize": 5000}],
 )
 def test_parts_of_large_blosc_chunks_in_zarr_and_hdf5(tmp_path, keys):
-    hdf5plugin, values = pytest.importorskip("hdf5plugin"), noise((7, 301, 1203), "f4").round()
+    hdf5plugin = pytest.importorskip("hdf5plugin")
+    values = noise((7, 301, 1203), "f4").round()
     stored = {"chunks": (5, 300, 1001), "compressors": numcodecs.Blosc(**BLOSC | keys)}
     zarr.create_array(tmp_path / "a.zarr", data=values, zarr_format=2, **stored)
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -165,9 +209,11 @@ def test_only_the_blocks_that_are_needed_are_decoded(tmp_path, mmap):
     values = noise((8, 512, 512), "f4").round()
     stored = {"chunks": values.shape, "compressors": numcodecs.Blosc(**BLOSC), "zarr_format": 2}
     zarr.create_array(tmp_path / "a.zarr", data=values, **stored)
-    last = np.fromfile(chunk := tmp_path / "a.zarr/0.0.0", "<i4", 5)[2]
-    starts = np.fromfile(chunk, "<i4", values.nbytes // last, offset=16)
-    overwrite(chunk, starts[-1], b"\xff" * 64)
+    # Damage the last block. Blosc's header is four words, and each block's offset follows it.
+    chunk = tmp_path / "a.zarr/0.0.0"
+    block_bytes = np.fromfile(chunk, "<i4", 4)[2]
+    block_offsets = np.fromfile(chunk, "<i4", values.nbytes // block_bytes, offset=16)
+    overwrite(chunk, block_offsets[-1], b"\xff" * 64)
     spec = {"files": tmp_path / "a.zarr", "fields": {"x": {"axes": "nxy"}}}
     batches = iter(Loader(spec, 1, train=False, mmap=mmap, device="cpu"))
     assert all((next(batches)["x"].numpy() == frame).all() for frame in values[:7])
@@ -215,12 +261,14 @@ def runs(tmp_path):
 def test_matches_with_crops_symmetries_and_focus(runs, framework, engine):
     spec = runs | {"crop": 5, "periodic": "xy", "focus": {"field": "x", "above": 95}}
     epoch = one_epoch(framework, spec, 4, ["x", "y", "mass"], **engine)
-    assert (epoch["y"] == epoch["index"]).all() and (epoch["mass"] == epoch["y"] // 4 / 2).all()
-    for x, index, origin in zip(epoch["x"], epoch["index"], epoch["origin"], strict=True):
-        whole = noise((4, 8, 8), "f4", index // 4)[index % 4]
-        assert (x == np.roll(whole, -origin, (0, 1))[:5, :5]).all() and (x.max() > 95) == (
-            whole.max() > 95
-        )
+    assert (epoch["y"] == epoch["index"]).all()
+    assert (epoch["mass"] == epoch["y"] // 4 / 2).all()
+    for crop, index, origin in zip(epoch["x"], epoch["index"], epoch["origin"], strict=True):
+        run_number, row = divmod(index, 4)
+        whole = noise((4, 8, 8), "f4", run_number)[row]
+        assert (crop == np.roll(whole, -origin, (0, 1))[:5, :5]).all()
+        if whole.max() > 95:
+            assert crop.max() > 95
 
 
 def test_what_was_saved_or_cached_is_not_used_after_a_change(runs, tmp_path, monkeypatch):
@@ -228,9 +276,11 @@ def test_what_was_saved_or_cached_is_not_used_after_a_change(runs, tmp_path, mon
     with Loader(runs, 12, cache="ram", train=False, device="cpu") as first:
         list(first)
         root = zarr.open_group(tmp_path / "runs")
-        root["run0/rho"][0], root["run1/y"][0] = 5, 99
+        root["run0/rho"][0] = 5
+        root["run1/y"][0] = 99
         epoch = one_epoch("torch", runs, 12, ["x", "y"], cache="ram", train=False)
-    assert (epoch["x"][0] == 5).all() and epoch["y"][4] == 99
+    assert (epoch["x"][0] == 5).all()
+    assert epoch["y"][4] == 99
     shutil.copytree(tmp_path / "runs/run0", tmp_path / "runs/run3")
     assert len(Samples(runs)) == 16
 
@@ -239,7 +289,9 @@ def test_what_was_saved_or_cached_is_not_used_after_a_change(runs, tmp_path, mon
 @pytest.mark.parametrize("change", ["rewritten", "deleted", "all deleted"])
 def test_a_chunk_that_changes_during_a_run_is_an_error(runs, tmp_path, was_read, change):
     with Loader(runs, 12, prefetch=0, device="cpu") as loader:
-        list(loader if was_read else ()), time.sleep(0.02)
+        if was_read:
+            list(loader)
+        time.sleep(FILE_CLOCK_TICK)
         if change == "rewritten":
             zarr.open_array(tmp_path / "runs/run1/rho")[0] = 5
         elif change == "deleted":
@@ -256,33 +308,40 @@ def test_a_chunk_that_is_deleted_before_the_first_read(tmp_path, codec, build):
     stored = {"chunks": (1, 4), "compressors": codec, "zarr_format": 2}
     zarr.create_array(tmp_path / "a.zarr", data=noise((4, 4), "f4"), **stored)
     built = build({"files": tmp_path / "a.zarr", "fields": {"x": {"axes": "nx"}}})
-    time.sleep(0.02), os.unlink(tmp_path / "a.zarr/2.0"), time.sleep(0.02)
+    time.sleep(FILE_CLOCK_TICK)
+    os.unlink(tmp_path / "a.zarr/2.0")
+    time.sleep(FILE_CLOCK_TICK)
     with pytest.raises(DataError, match="has changed"):
         list(built)
 
 
 @pytest.mark.parametrize("mmap", [None, False])
 @pytest.mark.parametrize(
-    ("place", "message"),
+    ("damaged_byte", "message", "spares_next_chunk"),
     [
-        (-10, "index of the shard .* fails its CRC-32C"),
-        (5, "chunk at .* fails its CRC-32C"),
-        (None, "index|ends"),
+        (-10, "index of the shard .* fails its CRC-32C", False),
+        (5, "chunk at .* fails its CRC-32C", True),
+        (None, "index|ends", False),
     ],
+    ids=["index", "chunk", "cut short"],
 )
-def test_damage_is_an_error_for_the_samples_that_it_touches(tmp_path, place, message, mmap):
-    values, path = noise((4, 4, 4), "f4"), tmp_path / "a.zarr/c/1/0/0"
+def test_damage_is_an_error_for_the_samples_that_it_touches(
+    tmp_path, damaged_byte, message, spares_next_chunk, mmap
+):
+    values = noise((4, 4, 4), "f4")
     stored = {"chunks": (1, 4, 4), "shards": (2, 4, 4), "compressors": zarr.codecs.Crc32cCodec()}
     zarr.create_array(tmp_path / "a.zarr", data=values, **stored)
-    if place:
-        overwrite(path, place % path.stat().st_size, b"\x5a")
+    shard = tmp_path / "a.zarr/c/1/0/0"  # of rows 2 and 3
+    if damaged_byte is None:
+        os.truncate(shard, 20)
     else:
-        os.truncate(path, 20)
+        overwrite(shard, damaged_byte % shard.stat().st_size, b"\x5a")
+
     spec = {"files": tmp_path / "a.zarr", "fields": {"x": {"axes": "nxy"}}}
     with pytest.raises(DataError, match=f"row 2: .*({message})"):
         one_epoch("torch", spec, 4, ["x"], train=False, mmap=mmap)
     epoch = one_epoch("torch", spec, 4, ["x"], train=False, mmap=mmap, skip_errors=2)
-    assert epoch["valid"].tolist() == [True, True, False, place == 5]
+    assert epoch["valid"].tolist() == [True, True, False, spares_next_chunk]
     assert (epoch["x"] == values[epoch["index"]]).all()
 
 

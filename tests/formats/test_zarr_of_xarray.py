@@ -1,15 +1,9 @@
 """Stores that xarray wrote: their values, what they declare, and the commands."""
 
-import math
-
 import numpy as np
 import pytest
 import yaml
-from support import (
-    noise,
-    one_epoch,
-    saved,
-)
+from support import noise, one_epoch, saved
 
 from dali_cosmo import DataError, Samples
 
@@ -17,35 +11,48 @@ zarr = pytest.importorskip("zarr")
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 
 
-def weather(path, version, hours=(0, 6, 12, 18, 24, 30), latitudes=(60, 30, 0, -30), **keys):
+def write_weather(
+    path,
+    version,
+    hours=(0, 6, 12, 18, 24, 30),
+    latitudes=(60, 30, 0, -30),
+    units="K",
+    order=("time", "lat", "lon"),
+):
+    """Write the same maps, with one missing cell, packed as `t2m` and as floats in `plain`."""
     xarray = pytest.importorskip("xarray")
     values = noise((len(hours), 4, 8), "f4", seed=hours[0]) + 200
     values[1, 2, 3] = np.nan
-    times = np.datetime64("2020-01-01", "ns") + np.array(hours, "m8[h]")
-    places = {"time": times, "lat": list(latitudes), "lon": 45.0 * np.arange(8)}
-    variable = tuple(places), values, {"units": keys.get("units", "K")}
-    data = xarray.Dataset({"t2m": variable, "plain": variable}, places, {"co2": 400 + hours[0]})
+    coordinates = {
+        "time": np.datetime64("2020-01-01", "ns") + np.array(hours, "m8[h]"),
+        "lat": list(latitudes),
+        "lon": 45.0 * np.arange(8),
+    }
+    variable = (tuple(coordinates), values, {"units": units})
+    data = xarray.Dataset(
+        {"t2m": variable, "plain": variable}, coordinates, {"co2": 400 + hours[0]}
+    )
     packing = {"dtype": "i2", "scale_factor": 0.01, "add_offset": 250.0, "_FillValue": -32768}
     encoding = {"t2m": packing | {"chunks": (2, 4, 8)}, "plain": {"_FillValue": -999.0}}
-    data.transpose(*keys.get("order", places)).to_zarr(path, zarr_format=version, encoding=encoding)
+    data.transpose(*order).to_zarr(path, zarr_format=version, encoding=encoding)
     field = {"axes": "tyx", "frames": [0, 2]}
     return {"files": path, "fields": {name: field | {"dataset": name} for name in data}}
 
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_values_and_labels_equal_xarrays(tmp_path, version, engine):
-    spec = weather(tmp_path / "a.zarr", version)
-    theirs = pytest.importorskip("xarray").open_zarr(tmp_path / "a.zarr", decode_times=False)
+    spec = write_weather(tmp_path / "a.zarr", version)
+    by_xarray = pytest.importorskip("xarray").open_zarr(tmp_path / "a.zarr", decode_times=False)
     spec["labels"] = {
         "time": {"dataset": "time", "axes": "t", "frames": 1},
         "co2": {"attribute": "co2"},
     }
     epoch = one_epoch("torch", spec, 5, [*spec["fields"], "time", "co2"], **engine)
     for name in spec["fields"]:
-        wanted = theirs[name].values[epoch["index"][:, None] + [0, 1]]
+        wanted = by_xarray[name].values[epoch["index"][:, None] + [0, 1]]
         assert np.isnan(wanted).sum() == 2
         np.testing.assert_allclose(epoch[name], wanted, rtol=1e-7)
-    assert (epoch["time"] == theirs["time"].values[epoch["index"] + 1]).all()
+    assert (epoch["time"] == by_xarray["time"].values[epoch["index"] + 1]).all()
     assert (epoch["co2"] == 400).all()
 
 
@@ -64,14 +71,15 @@ def test_a_fill_value_is_missing_only_where_xarray_would_say_so(tmp_path):
     ],
 )
 def test_stores_that_declare_other_things_are_refused(tmp_path, version, other, message):
-    spec, _ = weather(tmp_path / "a.zarr", version), weather(tmp_path / "b.zarr", version, **other)
+    spec = write_weather(tmp_path / "a.zarr", version)
+    write_weather(tmp_path / "b.zarr", version, **other)
     with pytest.raises(DataError, match=message):
         Samples(spec | {"files": tmp_path / "*.zarr", "crop": 2})
 
 
 def test_gaps_within_and_between_joined_stores(tmp_path):
-    weather(tmp_path / "1.zarr", 2, hours=(0, 6, 12, 30, 36))
-    spec = weather(tmp_path / "2.zarr", 3, hours=(42, 48))
+    write_weather(tmp_path / "1.zarr", 2, hours=(0, 6, 12, 30, 36))
+    spec = write_weather(tmp_path / "2.zarr", 3, hours=(42, 48))
     spec |= {"files": tmp_path / "{n}.zarr", "join": {"t": "n"}}
     spec["labels"] = {"time": {"dataset": "time", "axes": "t", "frames": 0}}
     with pytest.warns(UserWarning, match="1 of the 6 windows"):
@@ -81,12 +89,12 @@ def test_gaps_within_and_between_joined_stores(tmp_path):
 @pytest.mark.parametrize("version", [2, 3])
 def test_from_a_folder_of_stores_through_every_command(tmp_path, cli, version):
     for year in range(2):
-        weather(tmp_path / "data" / f"{year}.zarr", version, hours=[h + year for h in (0, 6, 12)])
+        hours = [hour + year for hour in (0, 6, 12)]
+        write_weather(tmp_path / "data" / f"{year}.zarr", version, hours)
     assert "(3, 4, 8)" in cli("inspect", tmp_path / "data").out
     keys = yaml.safe_load(cli("inspect", tmp_path / "data", "--spec").out)
-    assert {field["axes"] for field in keys["fields"].values()} == {"tyx"} and "co2" in keys[
-        "labels"
-    ]
+    assert {field["axes"] for field in keys["fields"].values()} == {"tyx"}
+    assert "co2" in keys["labels"]
     spec = saved(tmp_path, **keys)
     assert cli("check", spec, "--json")["splits"]["train"]["samples"] == 6
     assert 200 < cli("stats", spec, "--json")["t2m"]["mean"][0] < 300
@@ -100,4 +108,5 @@ def test_inspect_takes_one_array_and_check_counts_absent_chunks(tmp_path, cli):
     guessed = yaml.safe_load(cli("inspect", tmp_path / "maps.zarr", "--spec").out)
     assert list(guessed["fields"].values()) == [{"axes": "nyx"}]
     [warning] = cli("check", saved(tmp_path, **guessed), "--deep", "--json")["warnings"]
-    assert "2 of the 6 files" in warning and math.isclose(Samples(guessed)[5]["x"].sum(), 0)
+    assert "2 of the 6 files" in warning
+    assert Samples(guessed)[5]["x"].sum() == 0

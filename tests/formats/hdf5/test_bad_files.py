@@ -73,8 +73,8 @@ def test_still_open_for_writing(shards, tmp_path):
 def test_the_user_may_hold_the_file_open(tmp_path, storage, locking):
     spec = numbered_shards(tmp_path, [3], **storage)
     with h5py.File(tmp_path / "rec0.h5", locking=locking) as file:
-        held = file["cube"]
-        assert np.array_equal(Samples(spec)[2]["x"], held[2])
+        dataset = file["cube"]
+        assert np.array_equal(Samples(spec)[2]["x"], dataset[2])
 
 
 @pytest.mark.parametrize("number", [errno.ENOLCK, 524])
@@ -154,14 +154,17 @@ def test_a_file_changes_after_it_was_catalogued(tmp_path, storage, was_read, cha
 
 @pytest.mark.parametrize("number", [errno.EIO, errno.ESTALE])
 @pytest.mark.parametrize("failures", [3, 4])
-def test_passing_errors_are_retried_three_times(shards, monkeypatch, number, failures):
+def test_transient_errors_are_retried_three_times(shards, monkeypatch, number, failures):
     from dali_cosmo._read import reader
 
-    samples, real_open, left = Samples(shards), os.open, [None] * failures
+    samples = Samples(shards)
+    real_open = os.open
+    failures_to_come = failures
 
     def flaky_open(path, *others, **keywords):
-        if str(path).endswith(".h5") and left:
-            left.pop()
+        nonlocal failures_to_come
+        if str(path).endswith(".h5") and failures_to_come:
+            failures_to_come -= 1
             raise OSError(number, os.strerror(number))
         return real_open(path, *others, **keywords)
 
@@ -178,6 +181,10 @@ def test_passing_errors_are_retried_three_times(shards, monkeypatch, number, fai
 def test_files_are_never_changed(tmp_path, storage):
     spec = numbered_shards(tmp_path, [3], **storage)
     path = tmp_path / "rec0.h5"
-    before = path.read_bytes(), path.stat().st_mtime_ns, os.listdir(tmp_path)
+
+    def snapshot():
+        return path.read_bytes(), path.stat().st_mtime_ns, os.listdir(tmp_path)
+
+    before = snapshot()
     assert len(list(Samples(spec))) == 3
-    assert (path.read_bytes(), path.stat().st_mtime_ns, os.listdir(tmp_path)) == before
+    assert snapshot() == before

@@ -24,11 +24,13 @@ from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 VALUES = noise((7, 10, 9), "i4") % 1000
 
 
-def create(path, properties, file_options=None, stored_type=None, values=VALUES):
-    with h5py.File(path, "w", **(file_options or {})) as file:
+def create(path, properties, stored_type=None, values=VALUES):
+    """Write the dataset `v` with h5py's low-level calls, which allow any properties and type."""
+    with h5py.File(path, "w") as file:
         stored_type = stored_type or h5py.h5t.py_create(values.dtype)
         space = h5py.h5s.create_simple(values.shape)
-        h5py.Dataset(h5py.h5d.create(file.id, b"v", stored_type, space, properties))[...] = values
+        dataset_id = h5py.h5d.create(file.id, b"v", stored_type, space, properties)
+        h5py.Dataset(dataset_id)[...] = values
     return path
 
 
@@ -72,9 +74,11 @@ def test_common_storage(tmp_path, storage, route, libver):
 )
 def test_any_shape_chunks_filters_and_window(tmp_path_factory, axes, dtype, filters, count):
     shape, chunks = zip(*axes, strict=True)
-    properties = new_properties(filters and tuple(map(min, shape, chunks)))
-    for name in (filters or [])[:count]:
-        getattr(properties, f"set_{name}")()
+    properties = new_properties()
+    if filters:  # otherwise it is contiguous
+        properties.set_chunk(tuple(map(min, shape, chunks)))
+        for name in filters[:count]:
+            getattr(properties, f"set_{name}")()
     values = noise(shape, dtype)
     path = create(tmp_path_factory.mktemp("case") / "a.h5", properties, values=values)
     assert_reads(path, values, "chunked" if filters else "contiguous")
@@ -166,9 +170,9 @@ def test_more_chunks_than_the_kernel_takes_at_once(tmp_path, compression):
 
 def test_a_column_that_spans_more_than_one_system_call_takes(tmp_path):
     values = noise((3000, 2, 3000), "u1")
-    found = storage_of(write(tmp_path / "a.h5", {"v": values}))
+    array = storage_of(write(tmp_path / "a.h5", {"v": values}))
     window = (range(3000), range(1), range(5, 9))
-    column = read_window(reader_of(found, mmap=False), found, window)
+    column = read_window(reader_of(array, mmap=False), array, window)
     assert np.array_equal(column, values[:, :1, 5:9])
 
 
@@ -176,13 +180,14 @@ def test_large_strided_windows_at_any_alignment(tmp_path):
     values = noise((3, 100, 100, 160), "f4")
     storage = storage_of(write(tmp_path / "a.h5", {"v": values}))
     window = (range(3), range(3, 99), range(1, 97), range(7, 71))
-    for shift in range(17):
-        out = np.zeros(3 * 96 * 96 * 64 + 17, "f4")[shift:][: 3 * 96 * 96 * 64]
+    size = 3 * 96 * 96 * 64
+    for shift in range(17):  # through a whole cache line
+        out = np.zeros(size + 17, "f4")[shift : shift + size]
         reader_of(storage).read_cells(0, window, out.reshape(3, 96, 96, 64))
         assert np.array_equal(out, values[as_slices(window)].ravel())
 
 
-def by_h5py(dataset):
+def read_with_h5py(dataset):
     """The dataset's values as h5py reads them, or None where it gives no real numbers."""
     try:
         if dataset.dtype.kind not in "biuf" or dataset.shape is None:
@@ -197,30 +202,46 @@ def by_h5py(dataset):
     return values
 
 
+def read_all_with_h5py(path):
+    """Give `read_with_h5py` of each small dataset by name, and the names of the virtual ones."""
+    values = {}
+    virtual_names = set()
+    try:
+        with h5py.File(path) as file:
+            for name in list_paths(file):
+                dataset = follow_link(file, name)
+                if not isinstance(dataset, h5py.Dataset):
+                    continue
+                if (dataset.size or 0) < 2**24:
+                    values[name] = read_with_h5py(dataset)
+                if dataset.is_virtual:
+                    virtual_names.add(name)
+    except LIBRARY_ERRORS:  # then any name must be refused
+        return {"v": None}, set()
+    return values, virtual_names
+
+
 @pytest.mark.slow
 def test_other_projects_files(real_data, monkeypatch):
     pytest.importorskip("hdf5plugin")
-    compared, refused = 0, 0
+    compared = 0
+    refused = 0
     for path in sorted((real_data / "hdf5-samples").glob("*/*")):
         monkeypatch.chdir(path.parent)  # external storage is found from here
-        try:
-            with h5py.File(path) as file:
-                targets = {name: follow_link(file, name) for name in list_paths(file)}
-                datasets = {n: d for n, d in targets.items() if isinstance(d, h5py.Dataset)}
-                expected = {n: by_h5py(d) for n, d in datasets.items() if (d.size or 0) < 2**24}
-                virtual = {name for name, dataset in datasets.items() if dataset.is_virtual}
-        except LIBRARY_ERRORS:
-            expected, virtual = {"v": None}, set()
+        expected, virtual_names = read_all_with_h5py(path)
         for name, values in expected.items():
             print(path, name, file=sys.stderr)
             if values is None:
                 with pytest.raises((DataError, Unreadable)):
-                    read_window(reader_of(found := storage_of(path, name)), found)
+                    array = storage_of(path, name)
+                    read_window(reader_of(array), array)
                 refused += 1
             elif values.size:
                 try:
                     assert_reads(path, values, name=name)
                     compared += 1
                 except DataError as error:  # a source is missing, so h5py gave fill values
-                    assert name in virtual and "its source" in str(error)
-    assert compared > 200 and refused > 10
+                    assert name in virtual_names
+                    assert "its source" in str(error)
+    assert compared > 200
+    assert refused > 10

@@ -27,8 +27,8 @@ S = np.s_
 # Each case: its read path, then its mappings as (place in the virtual dataset, source's cells).
 LAYOUTS = {
     "a source for each row": ("virtual", [(row, row) for row in range(8)]),
-    "slabs, with a gap": ("virtual", [(S[:3], S[5:]), (S[5:], S[:3])]),
-    "blocks": ("virtual", [(S[:, :4, :5], S[:, 6:, 4:]), (S[1:, 4:, 2:], S[:7, :6, :7])]),
+    "rows, with a gap": ("virtual", [(S[:3], S[5:]), (S[5:], S[:3])]),
+    "hyperslabs": ("virtual", [(S[:, :4, :5], S[:, 6:, 4:]), (S[1:, 4:, 2:], S[:7, :6, :7])]),
     "from every other cell": ("virtual", [(S[:4, :5], S[::2, 1::2])]),
     "onto another axis": ("virtual", [(S[:, 2, 3], S[1, :8, 4]), (S[0, 3], S[2, 1:, 0])]),
     "interleaved": ("h5py", [(S[::2], S[:4]), (S[1::2], S[4:])]),
@@ -39,6 +39,7 @@ STORAGES = [{}, {"chunks": (2, 3, 4), "compression": "gzip"}, {"scaleoffset": 0}
 
 
 def write_virtual(folder, mappings, dtype="i4"):
+    """Write a virtual dataset with a source file for each mapping. Give its path and values."""
     layout = h5py.VirtualLayout(VALUES.shape, dtype)
     for number, (place, cells) in enumerate(mappings):
         write(folder / f"part{number}.h5", {"p": VALUES + number}, **STORAGES[number % 3])
@@ -65,18 +66,18 @@ def test_a_source_of_another_type_is_converted_by_hdf5(tmp_path):
     assert_reads(*write_virtual(tmp_path, [(S[:], S[:])], "f8"), "h5py")
 
 
-@pytest.mark.parametrize("name", ["a source for each row", "blocks", "onto another axis"])
+@pytest.mark.parametrize("name", ["a source for each row", "hyperslabs", "onto another axis"])
 @pytest.mark.parametrize("options", [{}, {"mmap": False}, {"cache": "ram"}], ids=str)
 def test_crops_across_sources_equal_those_of_a_plain_copy(tmp_path, engine, name, options):
     path, values = write_virtual(tmp_path, LAYOUTS[name][1])
     spec = {"fields": {"x": {"dataset": "v", "axes": "xyz"}}, "symmetry": ALL_48}
     spec |= {"crop": 6, "periodic": "xz", "epoch_size": 32}
-    found = one_epoch("torch", {**spec, "files": path}, 8, ["x"], **engine, **options)
+    epoch = one_epoch("torch", {**spec, "files": path}, 8, ["x"], **engine, **options)
     plain = write(tmp_path / "plain.h5", {"v": values})
-    np.testing.assert_equal(found, one_epoch("torch", {**spec, "files": plain}, 8, ["x"]))
+    np.testing.assert_equal(epoch, one_epoch("torch", {**spec, "files": plain}, 8, ["x"]))
 
 
-@pytest.mark.parametrize("name", ["slabs, with a gap", "interleaved"])
+@pytest.mark.parametrize("name", ["rows, with a gap", "interleaved"])
 def test_a_lost_source_is_never_read_as_fill(tmp_path, name):
     path, _ = write_virtual(tmp_path, LAYOUTS[name][1])
     storage = storage_of(path)
@@ -91,7 +92,8 @@ def test_a_lost_source_is_never_read_as_fill(tmp_path, name):
 def test_a_source_behind_links_is_not_taken_for_its_namesake(tmp_path, storage):
     write(tmp_path / "home.h5", {"real": VALUES, "k": -VALUES}, **storage)
     with h5py.File(tmp_path / "links.h5", "w") as file:
-        file["outside"], file["k"] = h5py.ExternalLink("home.h5", "real"), h5py.SoftLink("/outside")
+        file["outside"] = h5py.ExternalLink("home.h5", "real")
+        file["k"] = h5py.SoftLink("/outside")
     layout = h5py.VirtualLayout(VALUES.shape, VALUES.dtype)
     layout[:] = h5py.VirtualSource("links.h5", "k", VALUES.shape)
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -113,7 +115,8 @@ def test_scalar_sources_in_the_same_file(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("mmap", [True, False])
 def test_a_sample_in_more_files_than_may_be_open(tmp_path, mmap):
-    planes, layout = noise((300, 4, 4), "f4"), h5py.VirtualLayout((300, 4, 4), "f4")
+    planes = noise((300, 4, 4), "f4")
+    layout = h5py.VirtualLayout(planes.shape, planes.dtype)
     for number, plane in enumerate(planes):
         path = write(tmp_path / f"{number}.h5", {"p": plane})
         layout[number] = h5py.VirtualSource(path, "p", plane.shape)
@@ -133,7 +136,7 @@ def test_a_sample_in_more_files_than_may_be_open(tmp_path, mmap):
 
 
 def test_an_error_names_the_source(tmp_path):
-    path, expected = write_virtual(tmp_path, LAYOUTS["slabs, with a gap"][1])
+    path, expected = write_virtual(tmp_path, LAYOUTS["rows, with a gap"][1])
     damage_chunk(tmp_path / "part1.h5", "p", 0)
     samples = Samples(spec_of(path))
     with pytest.raises(DataError, match=r"a.h5: v, row 5, from .*part1.h5: p: the chunk at"):
@@ -147,21 +150,19 @@ def test_it_is_not_read_as_fill_for_lack_of_descriptors(tmp_path, name):
         import os, resource, sys
         from dali_cosmo._storage.failures import Unreadable
         from support import read_window, reader_of, storage_of
-        found = storage_of(sys.argv[1])
-        read_window(reader_of(found), found)  # loads the kernels
+        array = storage_of(sys.argv[1])
+        read_window(reader_of(array), array)  # loads the kernels
         used = len(os.listdir("/proc/self/fd"))
         for limit in range(used + 20, used - 1, -1):
             resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
             try:
-                print(read_window(reader_of(found), found).sum())
+                print(read_window(reader_of(array), array).sum())
             except Unreadable:
                 print("refused")
     """
     path, expected = write_virtual(tmp_path, LAYOUTS[name][1])
-    assert set(run(python_command(program, path)).stdout.split()) == {
-        str(expected.sum()),
-        "refused",
-    }
+    outcomes = run(python_command(program, path)).stdout.split()
+    assert set(outcomes) == {str(expected.sum()), "refused"}
 
 
 @pytest.fixture
@@ -206,13 +207,17 @@ def test_a_prefix_gives_the_data_where_hdf5_finds_it_and_else_an_error(
                 print("error")
     """
     value = prefix.replace("HERE", str(in_a_subfolder))
-    variables = dict.fromkeys(
-        ["HDF5_VDS_PREFIX", "HDF5_EXTFILE_PREFIX"] * (when == "before"), value
-    )
-    found = run(python_command(program, in_a_subfolder / "a.h5", value), **variables).stdout.split()
-    is_single = when == "before" and ":" not in prefix
-    virtual = "data" if is_single or "HERE" in prefix else "error"
-    assert found == [virtual, virtual, "data" if is_single else "error"]
+    variables = {}
+    if when == "before":
+        variables = {"HDF5_VDS_PREFIX": value, "HDF5_EXTFILE_PREFIX": value}
+    command = python_command(program, in_a_subfolder / "a.h5", value)
+    outcomes = run(command, **variables).stdout.split()
+
+    # At its start, HDF5 takes one prefix. For virtual sources it later takes a list, unexpanded.
+    works_from_start = when == "before" and ":" not in prefix
+    virtual = "data" if works_from_start or "HERE" in prefix else "error"
+    external = "data" if works_from_start else "error"
+    assert outcomes == [virtual, virtual, external]
 
 
 @pytest.mark.parametrize(
