@@ -39,6 +39,7 @@ test-oldest: .venv/has-everything
 fuzz: .venv/has-everything
 	$(BIN)/python tests/fuzz/specs.py
 	$(BIN)/python tests/fuzz/chunks.py
+	$(BIN)/python tests/fuzz/fused.py
 
 bench: .venv/has-everything
 	$(BIN)/python -m benchmarks $(ARGS)

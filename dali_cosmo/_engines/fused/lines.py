@@ -84,10 +84,10 @@ class _Settings(NamedTuple):
 def transform_lines(job: LinesJob, *, variant: Variant) -> None:
     """Transform the job's lines into its target, or add their results to its total."""
     settings = _read_settings(job, variant)
-    if settings.is_backwards:
-        _transform_aligned_vectors(job, _BACKWARDS, settings, variant)
-    else:
+    if not settings.is_backwards:
         _transform_aligned_vectors(job, _FORWARDS, settings, variant)
+    else:
+        _transform_aligned_vectors(job, _BACKWARDS, settings, variant)
     misalignment = (job.target | job.target_stride) & (variant.alignment - 1)
     if misalignment != 0 or job.values_per_line % LANES != 0:
         _transform_line_ends(job, settings, variant)
