@@ -11,35 +11,59 @@ from dali_cosmo import Spec
 
 
 def derivative(field, axis):
+    """Twice the central difference, on a periodic grid."""
     return np.roll(field, -1, axis) - np.roll(field, 1, axis)
 
 
 def correlation(density, velocity):
+    """How well the density follows the inflow, as the continuity equation says it should."""
     divergence = sum(derivative(velocity[axis].astype("f8"), axis) for axis in range(3))
     return np.corrcoef(density.ravel(), -divergence.ravel())[0, 1]
 
 
 def curl(v):
-    pairs = (1, 2), (2, 0), (0, 1)
-    return np.stack([derivative(v[b], a) - derivative(v[a], b) for a, b in pairs])
+    return np.stack(
+        [
+            derivative(v[2], 1) - derivative(v[1], 2),
+            derivative(v[0], 2) - derivative(v[2], 0),
+            derivative(v[1], 0) - derivative(v[0], 1),
+        ]
+    )
+
+
+def gradient(v):
+    """The nine components of the tensor dv_i / dx_j, row by row."""
+    pairs = itertools.product(range(3), repeat=2)
+    return np.stack([derivative(v[i], j) for i, j in pairs])
+
+
+def all_48_matrices():
+    matrices = []
+    for order in itertools.permutations(range(3)):
+        for signs in itertools.product((1, -1), repeat=3):
+            matrices.append(np.eye(3, dtype=int)[list(order)] * signs)
+    return matrices
 
 
 def test_matter_flows_into_dense_regions_under_every_symmetry(real_data, framework, engine):
-    path, folder = real_data / "21cmfast/perturbed_field.h5", "PerturbedField/OutputFields"
+    path = real_data / "21cmfast/perturbed_field.h5"
+    folder = "PerturbedField/OutputFields"
     components = [f"{folder}/velocity_{axis}" for axis in "xyz"]
     with h5py.File(path) as file:
-        stored = correlation(file[f"{folder}/density"][()], [file[c][()] for c in components])
+        velocity = [file[component][()] for component in components]
+        stored = correlation(file[f"{folder}/density"][()], velocity)
     assert stored == pytest.approx(0.983, abs=5e-4)
     fields = {
         "density": {"dataset": f"{folder}/density", "axes": "xyz"},
         "velocity": {"dataset": components, "axes": "xyz", "vectors": [[0, 1, 2]]},
-        "unturned": {"dataset": components, "axes": "xyz"},
+        "as_scalars": {"dataset": components, "axes": "xyz"},
     }
     spec = Spec(files=path, fields=fields, crop=24, periodic="xyz", symmetry=ALL_48, epoch_size=320)
     out = one_epoch(framework, spec, 32, fields, **engine)
-    assert len(np.unique(out["symmetry"], axis=0)) == 48 and len(np.unique(out["origin"])) == 24
+    assert len(np.unique(out["symmetry"], axis=0)) == 48
+    assert len(np.unique(out["origin"])) == 24
     assert list(map(correlation, out["density"], out["velocity"])) == pytest.approx([stored] * 320)
-    assert np.median(list(map(correlation, out["density"], out["unturned"]))) < 0.6
+    assert np.median(list(map(correlation, out["density"], out["as_scalars"]))) < 0.6
 
 
 def test_a_curl_commutes_with_every_symmetry(tmp_path, framework, engine):
@@ -57,10 +81,6 @@ def test_a_curl_commutes_with_every_symmetry(tmp_path, framework, engine):
     assert len(np.unique(out["symmetry"], axis=0)) == 48
     for sample in out["f"]:
         assert np.array_equal(curl(sample[:3]), sample[3:])
-
-
-def gradient(v):
-    return np.stack([derivative(component, axis) for component in v for axis in range(3)])
 
 
 def test_a_gradient_commutes_with_every_symmetry(tmp_path, framework, engine):
@@ -102,7 +122,8 @@ def test_three_components_on_a_plane(tmp_path, engine, space, missing):
         epoch_size=64,
     )
     out = one_epoch("torch", spec, 64, ["f"], **engine)
-    assert len(np.unique(out["symmetry"], axis=0)) == 8 and (out["f"][:, missing] > 0).all()
+    assert len(np.unique(out["symmetry"], axis=0)) == 8
+    assert (out["f"][:, missing] > 0).all()
     for sample in out["f"]:
         assert np.array_equal(curl_in_space(sample[:3]), sample[3:])
 
@@ -120,13 +141,9 @@ def test_three_components_on_a_plane(tmp_path, engine, space, missing):
     ],
 )
 def test_draws_are_uniform_over_the_group(tmp_path, symmetry, size, allows):
-    every = [
-        np.eye(3, dtype=int)[list(order)] * signs
-        for order in itertools.permutations(range(3))
-        for signs in itertools.product((1, -1), repeat=3)
-    ]
-    is_proper = symmetry and symmetry.get("proper")
-    expected = [m for m in every if allows(m) and (np.linalg.det(m) > 0 or not is_proper)]
+    expected = [matrix for matrix in all_48_matrices() if allows(matrix)]
+    if symmetry and symmetry.get("proper"):
+        expected = [matrix for matrix in expected if np.linalg.det(matrix) > 0]
     spec = Spec(
         files=write(tmp_path / "a.h5", {"v": np.ones((2, 2, 2))}),
         fields={"f": {"dataset": "v", "axes": "xyz"}},
@@ -135,5 +152,7 @@ def test_draws_are_uniform_over_the_group(tmp_path, symmetry, size, allows):
     )
     drawn = one_epoch("torch", spec, 400, [])["symmetry"]
     matrices, counts = np.unique(drawn, axis=0, return_counts=True)
-    assert np.array_equal(matrices, np.unique(expected, axis=0)) and len(matrices) == size
-    assert counts.min() > 320 and counts.max() < 480
+    assert np.array_equal(matrices, np.unique(expected, axis=0))
+    assert len(matrices) == size
+    assert counts.min() > 320
+    assert counts.max() < 480

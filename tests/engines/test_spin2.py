@@ -1,4 +1,4 @@
-"""Shear under the symmetries of the square, against the shear of the turned potential."""
+"""Shear under the symmetries of the square, against that of the potential under the same."""
 
 import h5py
 import numpy as np
@@ -24,22 +24,25 @@ def shear_of(potential):
 
 @pytest.mark.parametrize("stored", ["cxy", "yxc", "two datasets"])
 @pytest.mark.parametrize("steps", [[], ["asinh", {"scale": [2, 3]}]], ids=["plain", "steps"])
-def test_it_is_the_shear_of_the_turned_potential(tmp_path, framework, engine, stored, steps):
+def test_shear_commutes_with_every_symmetry(tmp_path, framework, engine, stored, steps):
     shear = shear_of(POTENTIAL).astype("f4")
     datasets = {"cxy": shear, "yxc": shear.T, "g1": shear[0], "g2": shear[1]}
-    where = {"dataset": stored, "axes": stored}
-    where = {"dataset": ["g1", "g2"], "axes": "xy"} if " " in stored else where
+    if stored == "two datasets":
+        source = {"dataset": ["g1", "g2"], "axes": "xy"}
+    else:
+        source = {"dataset": stored, "axes": stored}
     spec = {
         "files": write(tmp_path / "a.h5", datasets),
-        "fields": {"g": {**where, "layout": "cxy", "spin2": [[0, 1]], "normalize": steps}},
+        "fields": {"g": {**source, "layout": "cxy", "spin2": [[0, 1]], "normalize": steps}},
         "symmetry": ALL_8,
         "epoch_size": 48,
     }
     out = one_epoch(framework, spec, 16, ["g"], **engine)
     assert len(np.unique(out["symmetry"], axis=0)) == 8
-    for found, matrix in zip(out["g"], out["symmetry"], strict=True):
-        expected = reference.normalize(shear_of(reference.turn(POTENTIAL[None], matrix)[0]), steps)
-        np.testing.assert_allclose(found, expected, atol=1e-5)
+    for sample, matrix in zip(out["g"], out["symmetry"], strict=True):
+        [potential] = reference.turn(POTENTIAL[None], matrix)
+        expected = reference.normalize(shear_of(potential), steps)
+        np.testing.assert_allclose(sample, expected, atol=1e-5)
 
 
 def test_on_a_y_that_falls_and_along_a_line_of_sight(tmp_path, engine):
@@ -49,9 +52,9 @@ def test_on_a_y_that_falls_and_along_a_line_of_sight(tmp_path, engine):
     field = {"dataset": "g", "axes": "cxyz", "spin2": [0, 1]}
     spec = {"files": tmp_path / "a.h5", "fields": {"g": field}, "symmetry": ALL_8, "epoch_size": 48}
     out = one_epoch("torch", spec, 16, ["g"], **engine)
-    for found, matrix in zip(out["g"], out["symmetry"], strict=True):
-        turned = reference.turn(POTENTIAL[None, :, ::-1], matrix[:2, :2])[0, :, ::-1]
-        np.testing.assert_allclose(found[:, :, ::-1, 2], shear_of(turned), atol=1e-5)
+    for sample, matrix in zip(out["g"], out["symmetry"], strict=True):
+        potential = reference.turn(POTENTIAL[None, :, ::-1], matrix[:2, :2])[0, :, ::-1]
+        np.testing.assert_allclose(sample[:, :, ::-1, 2], shear_of(potential), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -83,22 +86,26 @@ def test_the_commands_know_its_names(tmp_path, cli, names):
     maps = np.stack([shear_of(POTENTIAL)] * 20, 1).astype("f4")
     path = write(tmp_path / "a.h5", dict(zip(names, maps, strict=True)))
     [guessed] = cli("inspect", path, "--spec", "--json")["fields"].values()
-    assert guessed["dataset"] == list(names) and guessed["spin2"] == [[0, 1]]
+    assert guessed["dataset"] == list(names)
+    assert guessed["spin2"] == [[0, 1]]
 
     def warnings(**marks):
         fields = {"g": {"dataset": list(names), "axes": "nxy", **marks}}
         spec = saved(tmp_path, files=path, fields=fields, symmetry=ALL_8)
         return " ".join(cli("check", spec, "--json")["warnings"])
 
-    assert "add `spin2: [[0, 1]]`" in warnings() and "vectors" not in warnings()
+    assert "add `spin2: [[0, 1]]`" in warnings()
+    assert "vectors" not in warnings()
     assert "write `spin2: [[0, 1]]`" in warnings(vectors=[[0, 1]])
     assert not warnings(spin2=[[0, 1]])
     stats = cli("stats", tmp_path / "spec.yaml", "--json")["g"]["normalize"][0]["standardize"]
-    assert stats["mean"] == [0, 0] and stats["std"][0] == stats["std"][1]
+    assert stats["mean"] == [0, 0]
+    assert stats["std"][0] == stats["std"][1]
 
 
 def test_names_that_only_look_like_a_pair(tmp_path, cli):
-    for names, key in ((["q", "u", "v"], "vectors"), (["E1", "E2", "E3"], "vectors")):
+    for names in (["q", "u", "v"], ["E1", "E2", "E3"]):
         path = write(tmp_path / "a.h5", dict.fromkeys(names, np.ones((20, 8, 8), "f4")))
         fields = cli("inspect", path, "--spec", "--json")["fields"].values()
-        assert any(key in each for each in fields) and not any("spin2" in each for each in fields)
+        assert any("vectors" in field for field in fields)
+        assert not any("spin2" in field for field in fields)

@@ -52,7 +52,7 @@ def test_steps_are_accurate_over_the_whole_float_range(tmp_path, engine, step):
 def test_yeo_johnson_with_any_power(tmp_path, engine, power, dtype):
     sizes = np.concatenate([np.logspace(-24, 4, 500), [0]])
     # Huge values, of the sign whose power is negative or small, so the result fits in float32.
-    far = np.array([1e20, 3e38]) * (1 if power <= 1 else -1) * (power != 1)
+    far = np.array([1e20, 3e38]) * np.sign(1 - power)
     values = np.concatenate([sizes, -sizes, far, [np.nan]]).astype(dtype)
     field = {"dataset": "v", "axes": "x", "normalize": [{"yeo_johnson": power}]}
     spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields={"f": field})
@@ -67,7 +67,10 @@ def test_yeo_johnson_with_any_power(tmp_path, engine, power, dtype):
 )
 def test_divide_by_mean_at_any_magnitude(tmp_path, engine, dtype, sizes):
     pattern = np.random.default_rng(0).integers(1, 5, (64, 64, 64)) / 4
-    cubes = np.array([size * each for size in sizes for each in (pattern**0, pattern)], dtype)
+    cubes = []
+    for size in sizes:
+        cubes += [np.full_like(pattern, size), size * pattern]
+    cubes = np.array(cubes, dtype)
     field = {"dataset": "v", "axes": "nxyz", "normalize": ["divide_by_mean"]}
     spec = Spec(files=write(tmp_path / "a.h5", {"v": cubes}), fields={"f": field})
     out = one_epoch("torch", spec, 8, ["f"], train=False, **engine)["f"]
@@ -93,7 +96,8 @@ def test_the_mean_of_float64_keeps_small_fluctuations(tmp_path, engine):
 
 
 def test_float64_is_normalised_before_it_is_rounded(tmp_path, framework, engine):
-    masses, offsets = np.logspace(40, 50, 8), 1e9 + np.arange(8.0)
+    masses = np.logspace(40, 50, 8)
+    offsets = 1e9 + np.arange(8.0)
     fields = {
         "m": {"dataset": "m", "axes": "x", "normalize": [{"scale": 1e-60}, "log"]},
         "o": {
@@ -114,10 +118,9 @@ def test_float16_is_rounded_last(tmp_path, framework, engine):
     spec = Spec(files=write(tmp_path / "a.h5", {"v": counts}), fields={"f": field})
     [delivered] = one_epoch(framework, spec, 1, ["f"], **engine)["f"]
     assert delivered.dtype == np.float16
-    # DALI's CPU cast breaks ties away from zero.
-    assert (
-        abs(delivered - counts * 0.75) <= abs((counts * 0.75).astype("f2") - counts * 0.75)
-    ).all()
+    # DALI's CPU cast breaks ties away from zero, so compare the errors and not the values.
+    exact = counts * 0.75
+    assert (abs(delivered - exact) <= abs(exact.astype("f2") - exact)).all()
 
 
 @pytest.mark.parametrize("layout", ["xyc", "cxy"])
@@ -133,8 +136,8 @@ def test_rgb_bytes_are_normalised_before_they_become_float16(tmp_path, engine, l
         "normalize": steps,
     }
     spec = Spec(files=write(tmp_path / "a.h5", {"v": image}), fields={"f": field})
-    [found] = one_epoch("torch", spec, 1, ["f"], **engine)["f"]
-    close(found, reference.arrange((image - float(mean)) / std, "xyc", layout), 5e-4, 1e-5 / std)
+    [sample] = one_epoch("torch", spec, 1, ["f"], **engine)["f"]
+    close(sample, reference.arrange((image - float(mean)) / std, "xyc", layout), 5e-4, 1e-5 / std)
 
 
 def test_a_mean_of_zero_gives_infinities(tmp_path, engine):
@@ -144,8 +147,9 @@ def test_a_mean_of_zero_gives_infinities(tmp_path, engine):
 
 
 def test_the_fused_engine_rounds_to_float16_as_numpy_does(tmp_path):
-    values = np.arange(0, 2**32, 4093, dtype=np.uint64).astype("u4").view("f4")
-    values = np.concatenate([values, (np.arange(2**19, dtype="u4") << 13 | 0x1000).view("f4")])
+    spread = np.arange(0, 2**32, 4093, dtype=np.uint64).astype("u4")
+    ties = np.arange(2**19, dtype="u4") << 13 | 0x1000  # halfway between two float16
+    values = np.concatenate([spread, ties]).view("f4")
     values = values[~(np.isfinite(values) & (abs(values) >= 65520))]  # those are an error
     field = {"dataset": "v", "axes": "x", "dtype": "float16"}
     spec = Spec(files=write(tmp_path / "a.h5", {"v": values}), fields={"f": field})

@@ -1,6 +1,7 @@
 """Crops, symmetries, channels and layouts: both engines and frameworks, against the reference."""
 
 import contextlib
+import dataclasses
 import re
 from unittest import mock
 
@@ -13,8 +14,7 @@ from support import ALL_48, close, noise, numbered_shards, one_epoch, write
 
 from dali_cosmo import DataError, Samples, Spec
 from dali_cosmo._read import ram_cache
-from dali_cosmo._read.planning import patches as patches_module
-from dali_cosmo._read.planning import tasks as slices
+from dali_cosmo._read.planning import patches, tasks
 
 DTYPES = ["u1", "u2", "i2", "i4", "f2", "f4", "f8", ">u2", ">f4", ">f8"]
 STANDARDIZE = {"standardize": {"mean": [1.0, 2.0, 3.0], "std": [0.5, 2.0, 4.0]}}
@@ -35,12 +35,9 @@ def test_every_symmetry_layout_and_type(tmp_path, framework, engine, dtype):
     spec = Spec(files=path, fields=fields, crop=5, symmetry=ALL_48, epoch_size=320)
     out = one_epoch(framework, spec, 64, fields, **engine)
     assert len(np.unique(out["symmetry"], axis=0)) == 48
-    for row, (index, origin, matrix) in enumerate(
-        zip(out["index"], out["origin"], out["symmetry"], strict=True)
-    ):
-        raw = reference.turn(
-            reference.cut(cubes[index].transpose(3, 0, 1, 2), origin, [5] * 3), matrix
-        )
+    for row, index in enumerate(out["index"]):
+        crop = reference.cut(cubes[index].transpose(3, 0, 1, 2), out["origin"][row], [5] * 3)
+        raw = reference.turn(crop, out["symmetry"][row])
         expected = reference.normalize(raw, normalized["normalize"])
         assert np.array_equal(out["raw_first"][row], raw.astype("f4"))
         assert np.array_equal(out["raw_last"][row], raw.astype("f4").transpose(1, 2, 3, 0))
@@ -48,91 +45,161 @@ def test_every_symmetry_layout_and_type(tmp_path, framework, engine, dtype):
         close(out["last"][row], expected.transpose(1, 2, 3, 0), atol=3e-6)
 
 
+@dataclasses.dataclass
+class Grid:
+    """A stored grid, and the spec's keys that say which of its cells a sample has."""
+
+    space: str
+    kept: str  # the axes of which the region has a range, and not a single cell
+    permute: str
+    lengths: dict = dataclasses.field(default_factory=dict)
+    region: dict = dataclasses.field(default_factory=dict)
+    crop: dict = dataclasses.field(default_factory=dict)
+    periodic: str = ""
+
+
+@dataclasses.dataclass
+class Case:
+    """Some datasets on a grid, a field that joins them, and how a loader reads it."""
+
+    grid: Grid
+    shape: list
+    dtype: str
+    num_datasets: int
+    storage: dict  # keywords of `create_dataset`
+    field: dict
+    flip: str
+    part_bytes: int  # of patches, read tasks and the cache's entries
+    options: dict
+
+
 @st.composite
-def cases(draw):
+def grids(draw):
     space = draw(st.sampled_from(["x", "xy", "yz", "xyz", "xyz", "xyz"]))
     dropped = draw(st.sampled_from(["", "", *space])) if len(space) > 1 else ""
     kept = space.replace(dropped, "")
     permute = draw(st.sampled_from(["", kept, kept[1:]]))
-    permute = permute if len(permute) > 1 else ""
-    shared = draw(st.integers(1, 5)), draw(st.integers(1, 2))
-    case = {"kept": kept, "permute": permute, "sizes": {}, "crop": {}, "region": {}}
-    case["periodic"], case["steps"] = "", []
+    grid = Grid(space, kept, permute if len(permute) > 1 else "")
+    permuted_crop = draw(st.integers(1, 5))
+    permuted_step = draw(st.integers(1, 2))
     for axis in kept:
-        crop, step = (
-            shared if axis in permute else (draw(st.integers(1, 9)), draw(st.integers(1, 3)))
-        )
-        cells = crop + draw(st.integers(0, 3))
-        start, spare = draw(st.integers(0, 2)), draw(st.integers(0, 1))
+        if axis in grid.permute:
+            crop = permuted_crop
+            step = permuted_step
+        else:
+            crop = draw(st.integers(1, 9))
+            step = draw(st.integers(1, 3))
+        num_cells = crop + draw(st.integers(0, 3))
+        cells_before = draw(st.integers(0, 2))
+        cells_after = draw(st.integers(0, 1))
         if draw(st.booleans()):
-            start = spare = 0
-            case["periodic"] += axis
-        case["sizes"][axis], case["crop"][axis] = start + cells * step + spare, crop
-        case["region"][axis] = [start, start + cells * step, step]
-        case["steps"].append(step)
+            grid.periodic += axis
+            cells_before = 0
+            cells_after = 0
+        stop = cells_before + num_cells * step
+        grid.lengths[axis] = stop + cells_after
+        grid.region[axis] = [cells_before, stop, step]
+        grid.crop[axis] = crop
     if dropped:
-        case["sizes"][dropped], case["region"][dropped] = 3, draw(st.integers(0, 2))
-    has_channels, case["datasets"] = draw(st.booleans()), draw(st.integers(1, 3))
-    case["sizes"] |= {"n": 2, "c": draw(st.integers(1, 4)) if has_channels else 1}
-    case["axes"] = "".join(draw(st.permutations("n" + space + "c" * has_channels)))
-    case["layout"] = "".join(draw(st.permutations("c" + kept)))
-    total = case["sizes"]["c"] * case["datasets"]
-    case["channels"] = draw(st.permutations(range(total)))[: draw(st.integers(1, total))]
-    order = draw(st.permutations(range(len(case["channels"]))))
-    case["vectors"] = (
-        [order[: len(kept)]] if len(order) >= len(kept) and draw(st.booleans()) else []
-    )
-    case["kind"] = draw(st.sampled_from(["vectors", "pseudovectors"]))
-    case["dtype"] = draw(st.sampled_from(["u2", "f4", "f4", ">f4", "f8"]))
-    case["normalize"] = draw(st.sampled_from([[], ["asinh", {"scale": [i + 1 for i in order]}]]))
-    case["flip"] = "".join(draw(st.sets(st.sampled_from(kept))))
-    case["storage"] = draw(
-        st.sampled_from([{}, {}, {"compression": "gzip"}, {"fletcher32": False}])
-    )
-    if case["storage"]:
-        chunks = tuple(draw(st.integers(1, case["sizes"][axis])) for axis in case["axes"])
-        case["storage"] = {**case["storage"], "chunks": chunks}
-    case["tile_bytes"] = draw(st.sampled_from([16, 64, 256, 2**19]))
-    case["options"] = {"mmap": draw(st.booleans()), "threads": draw(st.integers(1, 3))}
-    case["options"]["cache"] = draw(st.sampled_from([None, None, "ram"]))
-    return case
+        grid.lengths[dropped] = 3
+        grid.region[dropped] = draw(st.integers(0, 2))
+    return grid
 
 
-def with_sizes_of(nbytes):
-    """Shrink patches, slices and cache blocks, so that small samples are cut up like large ones."""
-    patches = contextlib.ExitStack()
-    for module in (patches_module, slices, ram_cache):
-        sizes = {name: nbytes for name in vars(module) if re.search("(PATCH|SLICE|BLOCK)_B", name)}
-        patches.enter_context(mock.patch.multiple(module, **sizes))
-    return patches
+@st.composite
+def cases(draw):
+    grid = draw(grids())
+    has_channel_axis = draw(st.booleans())
+    num_datasets = draw(st.integers(1, 3))
+    lengths = {"n": 2, **grid.lengths}
+    if has_channel_axis:
+        lengths["c"] = draw(st.integers(1, 4))
+    axes = "".join(draw(st.permutations(list(lengths))))
+    shape = [lengths[axis] for axis in axes]
+
+    num_stored = lengths.get("c", 1) * num_datasets
+    channels = draw(st.permutations(range(num_stored)))[: draw(st.integers(1, num_stored))]
+    shuffled = draw(st.permutations(range(len(channels))))
+    scale = {"scale": [channel + 1 for channel in shuffled]}
+    field = {
+        "axes": axes,
+        "layout": "".join(draw(st.permutations("c" + grid.kept))),
+        "channels": channels,
+        "normalize": draw(st.sampled_from([[], ["asinh", scale]])),
+    }
+    if len(channels) >= len(grid.kept) and draw(st.booleans()):
+        field[draw(st.sampled_from(["vectors", "pseudovectors"]))] = [shuffled[: len(grid.kept)]]
+
+    storage = draw(st.sampled_from([{}, {}, {"compression": "gzip"}, {"fletcher32": False}]))
+    if storage:
+        storage = storage | {"chunks": tuple(draw(st.integers(1, length)) for length in shape)}
+    return Case(
+        grid=grid,
+        shape=shape,
+        dtype=draw(st.sampled_from(["u2", "f4", "f4", ">f4", "f8"])),
+        num_datasets=num_datasets,
+        storage=storage,
+        field=field,
+        flip="".join(draw(st.sets(st.sampled_from(grid.kept)))),
+        part_bytes=draw(st.sampled_from([16, 64, 256, 2**19])),
+        options={
+            "mmap": draw(st.booleans()),
+            "threads": draw(st.integers(1, 3)),
+            "cache": draw(st.sampled_from([None, None, "ram"])),
+        },
+    )
+
+
+def expect_sample(case, arrays, index, origin, matrix):
+    grid = case.grid
+    field = case.field
+    single_cells = {"n": index}
+    for axis in grid.space:
+        if axis not in grid.kept:
+            single_cells[axis] = grid.region[axis]
+    selection = tuple(single_cells.get(axis, slice(None)) for axis in field["axes"])
+    axes = "".join(axis for axis in field["axes"] if axis not in single_cells)
+    parts = [reference.arrange(array[selection], axes, "c" + grid.kept) for array in arrays]
+    volume = np.concatenate(parts)[field["channels"]].astype("f8")
+    steps = [grid.region[axis][2] for axis in grid.kept]
+    volume = reference.cut(volume, origin, grid.crop.values(), steps)
+    volume = reference.turn(
+        volume, matrix, field.get("vectors", ()), field.get("pseudovectors", ())
+    )
+    volume = reference.normalize(volume, field["normalize"])
+    return reference.arrange(volume, "c" + grid.kept, field["layout"])
+
+
+@contextlib.contextmanager
+def small_parts(nbytes):
+    """Shrink patches, read tasks and the cache's entries, to cut small samples like large ones."""
+    with contextlib.ExitStack() as stack:
+        for module in (patches, tasks, ram_cache):
+            names = [name for name in vars(module) if re.search("(PATCH|SLICE|BLOCK)_B", name)]
+            stack.enter_context(mock.patch.multiple(module, **dict.fromkeys(names, nbytes)))
+        yield
 
 
 @pytest.mark.slow
 @settings(max_examples=120)
 @given(case=cases())
 def test_any_shape_region_crop_and_channels(tmp_path_factory, engine, case):
-    shape = [case["sizes"][axis] for axis in case["axes"]]
-    arrays = {f"d{i}": noise(shape, case["dtype"], i) for i in range(case["datasets"])}
-    field = {key: case[key] for key in ("axes", "layout", "channels", "normalize")}
+    arrays = {f"d{seed}": noise(case.shape, case.dtype, seed) for seed in range(case.num_datasets)}
     spec = Spec(
-        files=write(tmp_path_factory.mktemp("case") / "a.h5", arrays, **case["storage"]),
-        fields={"f": {**field, "dataset": list(arrays), case["kind"]: case["vectors"]}},
-        symmetry={"flip": case["flip"], "permute": case["permute"]},
+        files=write(tmp_path_factory.mktemp("case") / "a.h5", arrays, **case.storage),
+        fields={"f": {**case.field, "dataset": list(arrays)}},
+        region=case.grid.region,
+        crop=case.grid.crop,
+        periodic=case.grid.periodic,
+        symmetry={"flip": case.flip, "permute": case.grid.permute},
         epoch_size=12,
-        **{key: case[key] for key in ("region", "crop", "periodic")},
     )
-    with with_sizes_of(case["tile_bytes"]):
-        out = one_epoch("torch", spec, 4, ["f"], **engine, **case["options"])
+    with small_parts(case.part_bytes):
+        out = one_epoch("torch", spec, 4, ["f"], **engine, **case.options)
     for row, index in enumerate(out["index"]):
-        fixed = {"n": index} | {a: at for a, at in case["region"].items() if isinstance(at, int)}
-        where = tuple(fixed.get(axis, slice(None)) for axis in case["axes"])
-        axes = "".join(axis for axis in case["axes"] if axis not in fixed)
-        parts = [reference.arrange(a[where], axes, "c" + case["kept"]) for a in arrays.values()]
-        volume = np.concatenate(parts)[case["channels"]].astype("f8")
-        volume = reference.cut(volume, out["origin"][row], case["crop"].values(), case["steps"])
-        volume = reference.turn(volume, out["symmetry"][row], **{case["kind"]: case["vectors"]})
-        volume = reference.normalize(volume, case["normalize"])
-        close(out["f"][row], reference.arrange(volume, "c" + case["kept"], case["layout"]))
+        origin = out["origin"][row]
+        matrix = out["symmetry"][row]
+        close(out["f"][row], expect_sample(case, arrays.values(), index, origin, matrix))
 
 
 @pytest.mark.parametrize("axes, layout", [("xyzc", "xyzc"), ("xyzc", "cxyz"), ("cxyz", "xyzc")])
@@ -140,7 +207,8 @@ def test_any_shape_region_crop_and_channels(tmp_path_factory, engine, case):
 def test_one_large_sample_shared_by_threads(tmp_path, engine, axes, layout, storage):
     volume = noise((3, 101, 96, 104), "f4")
     stored = reference.arrange(volume, "cxyz", axes)
-    storage = {key: tuple(np.minimum(value, stored.shape)) for key, value in storage.items()}
+    if storage:
+        storage = {"chunks": tuple(np.minimum(storage["chunks"], stored.shape))}
     spec = Spec(
         files=write(tmp_path / "a.h5", {"v": stored}, **storage),
         fields={"f": {"dataset": "v", "axes": axes, "layout": layout}},
@@ -155,7 +223,7 @@ def test_one_large_sample_shared_by_threads(tmp_path, engine, axes, layout, stor
 
 
 @pytest.mark.parametrize("storage", [{}, {"chunks": (7, 50, 50, 2)}], ids=["contiguous", "chunked"])
-def test_large_wrapping_windows_are_turned_band_by_band(tmp_path, engine, storage):
+def test_large_crops_that_wrap_around_under_every_symmetry(tmp_path, engine, storage):
     volume = noise((2, 100, 100, 100), "f4")
     spec = Spec(
         files=write(tmp_path / "a.h5", {"v": volume.transpose(1, 2, 3, 0)}, **storage),
@@ -170,7 +238,7 @@ def test_large_wrapping_windows_are_turned_band_by_band(tmp_path, engine, storag
         assert np.array_equal(cube, reference.turn(reference.cut(volume, origin, [90] * 3), matrix))
 
 
-def test_long_rows_and_large_planes_span_several_tiles(tmp_path, engine):
+def test_long_rows_and_large_planes_span_several_subpatches(tmp_path, engine):
     image = noise((2, 2100, 2100), "u2")
     spec = Spec(
         files=write(tmp_path / "a.h5", {"v": image}),
@@ -179,10 +247,11 @@ def test_long_rows_and_large_planes_span_several_tiles(tmp_path, engine):
         epoch_size=5,
     )
     out = one_epoch("torch", spec, 1, ["f"], **engine)
-    assert set(out["symmetry"][:, 0, 0]) >= {0}
+    assert 0 in out["symmetry"][:, 0, 0]  # some are transposed
     for plane, matrix in zip(out["f"], out["symmetry"], strict=True):
         expected = image if matrix[0, 0] else image.transpose(0, 2, 1)
-        assert np.array_equal(plane, expected[:, :: matrix[0].sum(), :: matrix[1].sum()])
+        x_sign, y_sign = matrix.sum(axis=1)
+        assert np.array_equal(plane, expected[:, ::x_sign, ::y_sign])
 
 
 @pytest.mark.parametrize("dtype, channels", [("f4", 33), ("f4", 128), ("u1", 129), ("f8", 70)])
@@ -195,13 +264,16 @@ def test_flips_of_many_interleaved_channels(tmp_path, engine, dtype, channels):
         epoch_size=8,
     )
     out = one_epoch("torch", spec, 8, ["f"], **engine)
-    for found, matrix in zip(out["f"], out["symmetry"], strict=True):
-        assert np.array_equal(found, reference.turn(image, matrix).transpose(1, 2, 0).astype("f4"))
+    for sample, matrix in zip(out["f"], out["symmetry"], strict=True):
+        expected = reference.turn(image, matrix).transpose(1, 2, 0)
+        assert np.array_equal(sample, expected.astype("f4"))
 
 
 @pytest.mark.parametrize("stored, delivered", [("u1", "int64"), ("i8", "int64"), ("i8", "uint8")])
 def test_masks_follow_the_geometry_untouched(tmp_path, framework, engine, stored, delivered):
-    mask = noise((7, 7), "u1").astype(stored) + (2**60 if stored + delivered == "i8int64" else 0)
+    mask = noise((7, 7), "u1").astype(stored)
+    if stored == "i8" and delivered == "int64":
+        mask += 2**60  # which no float holds exactly
     spec = Spec(
         files=write(tmp_path / "a.h5", {"m": mask}),
         fields={"m": {"dataset": "m", "axes": "xy", "dtype": delivered}},
@@ -212,9 +284,8 @@ def test_masks_follow_the_geometry_untouched(tmp_path, framework, engine, stored
     out = one_epoch(framework, spec, 8, ["m"], **engine)
     assert out["m"].dtype == delivered
     for crop, origin, matrix in zip(out["m"], out["origin"], out["symmetry"], strict=True):
-        assert np.array_equal(
-            crop, reference.turn(reference.cut(mask[None], origin, [5, 5]), matrix)[0]
-        )
+        expected = reference.turn(reference.cut(mask[None], origin, [5, 5]), matrix)
+        assert np.array_equal(crop, expected[0])
 
 
 @pytest.mark.parametrize("value", [300, -1, 0.5])
@@ -225,7 +296,7 @@ def test_a_mask_value_that_does_not_fit_is_an_error(tmp_path, value):
         Samples(spec)[0]
 
 
-def test_the_component_across_a_slice_turns_only_as_a_pseudovector(tmp_path, engine):
+def test_the_component_across_a_slice_changes_only_in_a_pseudovector(tmp_path, engine):
     volume = noise((3, 2, 4, 4), "f4")
     field = {"dataset": "v", "axes": "cxyz"}
     spec = Spec(
@@ -237,10 +308,10 @@ def test_the_component_across_a_slice_turns_only_as_a_pseudovector(tmp_path, eng
     )
     out = one_epoch("torch", spec, 32, ["v", "b"], **engine)
     for v, b, matrix in zip(out["v"], out["b"], out["symmetry"], strict=True):
-        whole = np.eye(3)
-        whole[1:, 1:] = matrix
-        close(v, reference.turn(volume[:, 1:], whole, vectors=[[0, 1, 2]])[:, 0])
-        close(b, reference.turn(volume[:, 1:], whole, pseudovectors=[[0, 1, 2]])[:, 0])
+        matrix_3d = np.eye(3)
+        matrix_3d[1:, 1:] = matrix
+        close(v, reference.turn(volume[:, 1:], matrix_3d, vectors=[[0, 1, 2]])[:, 0])
+        close(b, reference.turn(volume[:, 1:], matrix_3d, pseudovectors=[[0, 1, 2]])[:, 0])
 
 
 def test_a_large_batch_of_small_images(tmp_path, engine, caplog):
@@ -259,4 +330,5 @@ def test_a_large_batch_of_small_images(tmp_path, engine, caplog):
 def test_labels_stay_with_large_fields_while_buffers_are_reused(tmp_path, framework, engine):
     spec = {**numbered_shards(tmp_path, [6], side=128), "epoch_size": 24}
     out = one_epoch(framework, spec, 2, ["x", "y"], prefetch=1, **engine)
-    assert (out["y"] == out["x"].T).all() and (out["y"] == out["index"]).all()
+    assert (out["y"] == out["x"].T).all()
+    assert (out["y"] == out["index"]).all()
