@@ -26,7 +26,7 @@ lint: .venv/has-everything
 # TensorFlow holds h5py back in .venv, so the newest release goes beside it.
 test-newest-h5py: .venv/has-everything
 	$(BIN)/pip install --upgrade --no-deps --target .venv/newest-h5py $(H5PY)
-	PYTHONPATH=$(CURDIR)/.venv/newest-h5py $(BIN)/pytest tests/formats/hdf5 tests/storage/test_caches.py tests/read/test_codecs.py
+	PYTHONPATH=$(CURDIR)/.venv/newest-h5py $(BIN)/pytest tests/formats/hdf5 tests/storage/test_disk_cache.py tests/catalog/test_saved_scans.py tests/read/test_codecs.py
 
 # Each core dependency at the lowest version that pyproject.toml allows.
 test-oldest: .venv/has-everything
@@ -38,7 +38,7 @@ test-oldest: .venv/has-everything
 		tests/read/test_codecs.py tests/jit
 
 fuzz: .venv/has-everything
-	$(BIN)/python tests/fuzz/specs.py
+	DALI_COSMO_CHECK_KERNELS=1 $(BIN)/python tests/fuzz/specs.py
 	$(BIN)/python tests/fuzz/chunks.py
 	$(BIN)/python tests/fuzz/fused.py
 

@@ -88,9 +88,8 @@ def host_feed(setup: Setup, _: None) -> Batches:
     """Only the host's part of the "dali" engine: reading cutouts into batch buffers."""
     given = options(setup, engine="dali")
     runner = Runner(make_config(given.pop("spec"), given.pop("batch_size"), given))
-    stream = runner.stream()
     try:
-        while stream.next():
+        for _batch in runner.batches():
             yield Delivery([], None)
     finally:
         runner.close()

@@ -45,9 +45,7 @@ def pipeline(
     if not plan.steps_from(start.position):  # DALI's iterators refuse an empty first pass
         start = Cursor(start.epoch + 1, 0)
     runner = Runner(config)
-    stream = runner.stream(plan.cursors(start))
-    runner.on_close(stream.close)
-    pipe = runner.pipeline(stream.next_arrays, EpochPipeline)
+    pipe = runner.pipeline(start, EpochPipeline)
     pipe._begin(runner, start)
     return pipe
 

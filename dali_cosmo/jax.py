@@ -15,8 +15,8 @@ from dali_cosmo._loader.api.config import Framework, in_a_dict
 from dali_cosmo._loader.distributed.devices import Gpus
 from dali_cosmo._loader.lifecycle.lifetime import end_all
 from dali_cosmo._loader.lifecycle.runner import Runner
-from dali_cosmo._loader.prefetch.iterator import NewOutlet, Outlet
-from dali_cosmo._loader.prefetch.through_dali import OutletOnGpu, OutletThroughDali
+from dali_cosmo._loader.prefetch.iterator import BatchAt
+from dali_cosmo._loader.prefetch.through_dali import ThroughDali
 from dali_cosmo._spec.spec import Spec
 
 try:
@@ -82,16 +82,16 @@ class Loader(BaseLoader):
         seen = Gpus(cuda.gpu_count() if gpus else 0, usable)
         return Framework(in_a_dict(spec), seen, has_64_bits=jax.config.jax_enable_x64)
 
-    def _connect(self, runner: Runner) -> NewOutlet:
+    def _connect(self, runner: Runner) -> BatchAt:
         has_64_bits, gpu = runner.config.has_64_bits, runner.graph.gpu
         wrap = functools.partial(_as_array, has_64_bits)
         if gpu is None and runner.config.needs_dali:
-            return functools.partial(OutletThroughDali, wrap=wrap)
+            return ThroughDali(runner, wrap).batch_at
         if gpu is None:
-            runner.prefetcher.convert = functools.partial(
+            runner.prefetcher.tools.convert = functools.partial(
                 _as_arrays, has_64_bits, runner.graph.outputs
             )
-            return Outlet
+            return runner.prefetcher.converted_at
         if gpu not in _own_gpus():
             raise SpecError(
                 f"device: in this process JAX uses the GPUs {list(_own_gpus())}, not GPU {gpu}. "
@@ -101,4 +101,5 @@ class Loader(BaseLoader):
         def on_gpu(loan: Loan) -> Any:
             return wrap(AsDlpack(loan, gpu))
 
-        return functools.partial(OutletOnGpu, borrower=_borrower(gpu), wrap=on_gpu)
+        borrower = _borrower(gpu)
+        return ThroughDali(runner, on_gpu, lambda: borrower).batch_at

@@ -17,7 +17,7 @@ from dali_cosmo._loader.api.options import nested
 from dali_cosmo._loader.distributed.devices import Gpus
 from dali_cosmo._loader.lifecycle import interrupts
 from dali_cosmo._loader.lifecycle.runner import Runner
-from dali_cosmo._loader.prefetch.iterator import Batches, Outlet
+from dali_cosmo._loader.prefetch.iterator import BatchAt, BatchIterator
 from dali_cosmo._sampling.plan import Cursor
 from dali_cosmo._sampling.progress import Pass
 from dali_cosmo._spec.spec import Spec
@@ -67,24 +67,24 @@ class Loader(BaseLoader):
         seen = Gpus(len(gpus), [gpus.index(gpu) for gpu in in_use])
         return Framework(_at_most_two, seen, takes_records=True, allows_unequal_steps=True)
 
-    def _connect(self, runner: Runner) -> type[Outlet]:
+    def _connect(self, runner: Runner) -> BatchAt:
         self._latest: Pass | None = None  # that of the latest iterator
         self._is_mid_pass = False
         runner.on_close(interrupts.listen())
         runner.prefetcher.while_waiting = interrupts.raise_if_interrupted
         names = runner.graph.outputs
         if runner.config.needs_dali:
-            runner.prefetcher.convert = operator.itemgetter(RECORDS)
+            runner.prefetcher.tools.convert = operator.itemgetter(RECORDS)
         else:
-            runner.prefetcher.convert = lambda arrays: tuple(arrays[name] for name in names)
-        return Outlet
+            runner.prefetcher.tools.convert = lambda arrays: tuple(arrays[name] for name in names)
+        return runner.prefetcher.converted_at
 
     def dataset(self, epochs: int | None = None) -> "tf.data.Dataset":
         """Batches for so many epochs: by default, endless for training and one pass otherwise."""
         return self._dataset(epochs, lambda count: _Batches(self, count))
 
     def _dataset(
-        self, epochs: int | None, begin: Callable[[int | None], Batches]
+        self, epochs: int | None, begin: Callable[[int | None], BatchIterator]
     ) -> "tf.data.Dataset":
         config = self._config
         self._runner.prefetcher.require_open()
@@ -108,7 +108,7 @@ class Loader(BaseLoader):
             return _RestructuredDataset(flat, nested(config.nesting, specs))
 
     def _from_plugin(
-        self, source: Callable[[], Batches], types: Any, shapes: Any, device: str
+        self, source: Callable[[], BatchIterator], types: Any, shapes: Any, device: str
     ) -> "tf.data.Dataset":
         graph, records = self._runner.graph, _pulled(source, tf.int64, (None, None))
         if graph.gpu is not None:
@@ -201,7 +201,7 @@ def _owned_by_its_iterator() -> "tf.data.Options":
     return options
 
 
-def _pulled(source: Callable[[], Batches], types: Any, shapes: Any) -> "tf.data.Dataset":
+def _pulled(source: Callable[[], BatchIterator], types: Any, shapes: Any) -> "tf.data.Dataset":
     """A dataset of the feed's arrays, used in place. `output_signature` would copy them."""
     options = tf.data.Options()  # the loader reads ahead itself, by a counted amount
     options.experimental_optimization.inject_prefetch = False
@@ -213,9 +213,9 @@ class _CountingIterator(OwnedIterator):  # type: ignore[misc]
     """Counts what the loop takes. On a GPU, what TensorFlow has pulled by then varies by one."""
 
     def __init__(self, loader: Loader) -> None:
-        begun: list[Batches] = []
+        begun: list[BatchIterator] = []
 
-        def begin(epochs: int | None) -> Batches:
+        def begin(epochs: int | None) -> BatchIterator:
             begun.append(_Batches(loader, epochs))
             return begun[-1]
 
@@ -226,7 +226,7 @@ class _CountingIterator(OwnedIterator):  # type: ignore[misc]
         batch = super().__next__()
         if tf.executing_eagerly():
             self._taken += 1
-            self._begun[-1].count(self._taken)
+            self._begun[-1].count_delivered(self._taken)
         return batch
 
 
@@ -257,7 +257,7 @@ def _note_keras_builds() -> list[object]:
 _built_by_keras = _note_keras_builds()
 
 
-class _Batches(Batches):
+class _Batches(BatchIterator):
     """Those of one iterator of a dataset."""
 
     def __init__(self, loader: Loader, epochs: int | None) -> None:
@@ -267,7 +267,7 @@ class _Batches(Batches):
         else:
             loader._latest, loader._is_mid_pass = own, True
         lead = loader._runner.lead if loader._config.needs_dali else 0
-        super().__init__(loader._dispenser, own, epochs, lead)
+        super().__init__(loader._runner, loader._batch_at, loader._counts, own, epochs, lead)
 
     def __next__(self) -> Any:
         interrupts.was_interrupted()  # forget any Ctrl-C from before this batch

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dali_cosmo._loader.api.config import Framework
 from dali_cosmo._loader.distributed.devices import Gpus
 from dali_cosmo._loader.lifecycle.runner import Runner
-from dali_cosmo._loader.prefetch.iterator import NewOutlet, Outlet
-from dali_cosmo._loader.prefetch.through_dali import OutletOnGpu, OutletThroughDali
+from dali_cosmo._loader.prefetch.iterator import BatchAt
+from dali_cosmo._loader.prefetch.through_dali import ThroughDali
 
 try:
     import torch
@@ -43,14 +43,14 @@ class Loader(BaseLoader):
         gpus = torch.cuda.device_count() if torch.version.cuda else 0
         return Framework(in_a_dict(spec), Gpus(gpus))
 
-    def _connect(self, runner: Runner) -> NewOutlet:
+    def _connect(self, runner: Runner) -> BatchAt:
         if (gpu := runner.graph.gpu) is not None:
             wrap = functools.partial(torch.as_tensor, device=torch.device("cuda", gpu))
-            return lambda runner, start: OutletOnGpu(runner, start, borrower(gpu), wrap)
+            return ThroughDali(runner, wrap, functools.partial(borrower, gpu)).batch_at
         if runner.config.needs_dali:
-            return functools.partial(OutletThroughDali, wrap=from_dlpack)
-        runner.prefetcher.convert = functools.partial(_as_tensors, runner.graph.outputs)
-        return Outlet
+            return ThroughDali(runner, from_dlpack).batch_at
+        runner.prefetcher.tools.convert = functools.partial(_as_tensors, runner.graph.outputs)
+        return runner.prefetcher.converted_at
 
     @property
     def sampler(self) -> "Loader":

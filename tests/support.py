@@ -170,6 +170,13 @@ def overwrite(path, offset, data):
         file.write(data)
 
 
+def rewrite_unnoticed(path):
+    """Zero a file but keep its size and time, so that the old values can come only from a cache."""
+    before = os.stat(path)
+    overwrite(path, 0, bytes(before.st_size))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 def damage_chunk(path, name, number):
     with h5py.File(path) as file:
         chunk = file[name].id.get_chunk_info(number)

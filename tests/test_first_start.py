@@ -44,7 +44,7 @@ RANK = """
     print("ready", flush=True)
     sys.stdin.readline()
     samples = Samples(json.loads(sys.argv[1]))
-    kernels = [each for each in compiled if each[1].startswith("_shuffled")]
+    kernels = [each for each in compiled if each[1].startswith("_shuffle_in_place")]
     print(json.dumps([len(opened), len(kernels), samples._catalog.group.tolist()]))
 """
 

@@ -134,7 +134,7 @@ class Turner:
     def write(self, own, draws, arrays):
         read = np.empty((len(draws.index), *self.cutouts.cutout.shape), "f4")
         errors = self.cutouts.copy(own, draws, read)
-        for row in set(own.boxes["row"].tolist()):
+        for row in set(own.hyperslabs["row"].tolist()):
             turn = self.field.geometry.symmetries[draws.symmetry[row]]
             turned = read[row].squeeze().transpose(turn.order)
             arrays[self.field.name][row] = turned[tuple(np.s_[::sign] for sign in turn.signs)]
@@ -160,7 +160,7 @@ def test_a_blueprint_pickles_and_starts_nothing(turning, engine):
     config = make_config(turning, 3, engine)
     assert engine["device"] == "gpu" or set(Path("/proc/self/task").iterdir()) <= threads
     first, second = (Runner(each) for each in (config, pickle.loads(pickle.dumps(config))))
-    one, other = (runner.stream().next().arrays for runner in (first, second))
+    one, other = (next(runner.batches()).arrays for runner in (first, second))
     for array_spec in first.graph.array_specs:
         np.testing.assert_equal(one[array_spec.name], other[array_spec.name])
     first.close(), second.close()

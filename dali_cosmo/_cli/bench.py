@@ -5,6 +5,7 @@ the stage. A stage's own cost is the time that it adds to a sample.
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from dali_cosmo._loader.api.config import LoaderConfig, make_config
 from dali_cosmo._loader.lifecycle.footprint import batch_bytes
 from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._read.routes import obstacle_of, route_of
+from dali_cosmo._sampling.plan import Cursor
 from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._spec.spec import Spec
 
@@ -104,11 +106,10 @@ def _list_stages(config: LoaderConfig) -> list[_Stage]:
 @contextlib.contextmanager
 def _start_stage(runner: Runner, stage: _Stage) -> Iterator[Callable[[], object]]:
     """Start the loader, and give a function that waits for the stage's next batch."""
-    stream = runner.stream()
     if not stage.runs_dali_graph:
-        yield stream.next
+        yield functools.partial(next, runner.batches())
         return
-    pipeline = runner.pipeline(stream.next_arrays, LendingPipeline)
+    pipeline = runner.pipeline(Cursor(0, 0), LendingPipeline)
     try:
         yield pipeline.run
     finally:
@@ -134,7 +135,7 @@ def _measure_rates(runner: Runner, next_batch: Callable[[], object], seconds: fl
     sample_count = prefetcher.rows_read - samples_before
     stored_bytes = prefetcher.bytes_read - bytes_before
 
-    sent_bytes = batch_bytes(prefetcher.contents.array_specs, sample_count)
+    sent_bytes = batch_bytes(runner.contents.array_specs, sample_count)
     return _Rates(
         samples_per_second=sample_count / elapsed,
         gb_per_second=stored_bytes / elapsed / _GB,

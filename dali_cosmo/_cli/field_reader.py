@@ -83,10 +83,12 @@ class FieldReader:
         self._first_numbers = np.append(0, np.cumsum(self._count_subvolumes_by_trajectory()))
 
     def _count_subvolumes_by_trajectory(self) -> Array:
-        grid_splits = self._splitter.cuttings
-        grid_of_trajectory = self._splitter.grid_of
+        grid_splits = self._splitter.splits
+        grid_of_trajectory = self._splitter.grid_of_trajectory
         frames_per_read = integers([split.frames for split in grid_splits])[grid_of_trajectory]
-        parts_in_space = integers([len(split.blocks) for split in grid_splits])[grid_of_trajectory]
+        parts_in_space = integers([len(split.subvolumes) for split in grid_splits])[
+            grid_of_trajectory
+        ]
         parts_in_time = -(-self._frame_counts // frames_per_read)  # rounded up
         return np.asarray(parts_in_time * parts_in_space)
 
@@ -106,12 +108,12 @@ class FieldReader:
 
     def _subvolume(self, number: int) -> Subvolume:
         trajectory = int(self._first_numbers.searchsorted(number, "right")) - 1
-        split = self._splitter.cuttings[self._splitter.grid_of[trajectory]]
+        split = self._splitter.splits[self._splitter.grid_of_trajectory[trajectory]]
         number_in_trajectory = number - self._first_numbers[trajectory]
-        part_in_time, part_in_space = divmod(number_in_trajectory, len(split.blocks))
+        part_in_time, part_in_space = divmod(number_in_trajectory, len(split.subvolumes))
         first_frame = part_in_time * split.frames
         stop_frame = min(first_frame + split.frames, self._frame_counts[trajectory])
-        corner, shape = split.blocks[part_in_space]
+        corner, shape = split.subvolumes[part_in_space]
         return Subvolume(trajectory, range(first_frame, stop_frame), corner, shape)
 
     def samples_overlapping(self, subvolume: Subvolume) -> list[int]:
@@ -167,7 +169,7 @@ class FieldReader:
 
     def _place_excerpt(self, subvolume: Subvolume, max_shape: Sequence[int]) -> Subvolume:
         """One frame of at most `max_shape` cells, as near the subvolume's corner as it fits."""
-        grid_shape = self._splitter.grids[self._splitter.grid_of[subvolume.trajectory]]
+        grid_shape = self._splitter.grids[self._splitter.grid_of_trajectory[subvolume.trajectory]]
         shape = np.minimum(max_shape, grid_shape)
         corner = np.minimum(subvolume.corner, grid_shape - shape)
         middle_frame = subvolume.frames[len(subvolume.frames) // 2]  # the first is often blank
@@ -187,7 +189,7 @@ class FieldReader:
         return np.asarray(normalized[0].T)
 
     def _read_stored(self, subvolume: Subvolume) -> Array:
-        cutout_reader = self._splitter.cutouts(len(subvolume.frames), subvolume.shape)
+        cutout_reader = self._splitter.cutout_reader(len(subvolume.frames), subvolume.shape)
         index = self._index_of_frame(subvolume.trajectory, subvolume.frames.start)
         return read_stored(self._field, cutout_reader, Draws.one(index, subvolume.corner))
 

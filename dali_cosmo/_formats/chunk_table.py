@@ -1,13 +1,17 @@
-"""Where each chunk of an array lies.
+"""Where each chunk of an array lies, within its one file.
 
-The table is one int64 array with a row per chunk, in C order: the address, 0 for a chunk that was
-never written; and, if the array has filters, the stored size plus the filter mask times 2**32.
+The table is an int64 array with a row for each chunk, in C order. Its columns are:
+
+0. the chunk's offset, or 0 if it was never written;
+1. only if the array has filters: the stored size, plus the filter mask times 2**32.
 """
 
 import contextlib
+import functools
 
 from dali_cosmo import _sharing
 from dali_cosmo._arrays import Array, integers
+from dali_cosmo._formats.absent_chunks import AbsentChunkWarning
 from dali_cosmo._formats.formats import format_holding
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._notice import slow_work
@@ -15,20 +19,25 @@ from dali_cosmo._notice import slow_work
 _VERSION = 3
 
 
-def chunk_table(array: StoredArray) -> Array:
-    """The catalogue holds short tables. Long ones are listed when first needed, and saved."""
+def chunk_table(array: StoredArray, warning: AbsentChunkWarning | None = None) -> Array:
+    """The catalog holds short tables. Long ones are listed when first needed, and saved."""
     if not array.chunks:
         return integers([[array.offset]])
-    if array.chunk_table is not None:
-        return array.chunk_table
+    table = array.chunk_table
+    if table is None:
+        path = _sharing.cache_path("chunks", _VERSION, array.identity)
+        with slow_work("Listing the chunks of the files"):
+            table = _sharing.made_once(path, functools.partial(_list_chunks, array))
+    if warning and not warning.is_given and not table[:, 0].all():
+        warning.note_unwritten(array)
+    return table
 
-    def listed() -> Array:
-        try:
-            with contextlib.closing(format_holding(array)(array.path)) as file:
-                return file.chunk_table(array)
-        finally:  # a change to the file is the better explanation for any error
-            for file_version in array.file_versions:
-                file_version.check()
 
-    with slow_work("Listing the chunks of the files"):
-        return _sharing.made_once(_sharing.cache_path("chunks", _VERSION, array.identity), listed)
+def _list_chunks(array: StoredArray) -> Array:
+    format_class = format_holding(array)
+    try:
+        with contextlib.closing(format_class(array.path)) as file:
+            return file.chunk_table(array)
+    finally:  # a change to the file is the better explanation for any error
+        for version in array.file_versions:
+            version.check()

@@ -1,63 +1,143 @@
-"""One try at reading a slice: where each box comes from, and what went wrong."""
+"""The state of one try at reading some hyperslabs, and the seam for chunk sources."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, address_of
+from dali_cosmo._arrays import Array
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._read import faults
-from dali_cosmo._read.faults import Faults
-from dali_cosmo._read.holders import HeldArray
+from dali_cosmo._os import libc
+from dali_cosmo._read.codecs.chain import BAD_SIZE, BAD_STREAM
+from dali_cosmo._read.codecs.table import CODECS
+from dali_cosmo._read.kernel.queue import OUTSIDE
 from dali_cosmo._read.kernel.records import Supply
-from dali_cosmo._read.planning.hyperslabs import Hyperslabs
+from dali_cosmo._storage import failures
 from dali_cosmo._storage.failures import Unreadable
-from dali_cosmo._storage.open_files import OpenFile
-from dali_cosmo._storage.versions import FileVersion
+from dali_cosmo._storage.versions import Checkable, FileVersion
+
+Errors = dict[int, BaseException]  # by the index of the hyperslab that could not be read
 
 
-class Attempt:
-    """Its methods take `which` boxes as an array of their indices."""
+class ChunkSource(Protocol):
+    """Brings the stored bytes of hyperslabs within the read kernel's reach. Thread-safe."""
 
-    def __init__(self, hyperslabs: Hyperslabs) -> None:
-        self.hyperslabs = self.given = hyperslabs
+    def fetch(self, attempt: "ReadAttempt", indices: Array) -> None:
+        """For each of these hyperslabs of the attempt, call its `supply` or its `fail`.
+
+        It never retries, and it leaves the checks of files to `attempt.depend_on`.
+        """
+
+
+class Descriptor(NamedTuple):
+    """An `ArrayDescriptor` record, and what keeps alive the memory that it points to."""
+
+    record: Array
+    address: int
+    referents: object
+
+
+class Dependency(NamedTuple):
+    """What must be unchanged after the read, for some hyperslabs to be right."""
+
+    indices: Array
+    files: Sequence[Checkable]  # checked after every read
+    paths: Sequence[FileVersion]  # checked from time to time
+
+
+class ReadAttempt:
+    """What chunk sources say of each hyperslab, for the kernel and for the check that follows.
+
+    Its methods take hyperslabs as `indices` into its table.
+    """
+
+    def __init__(self, hyperslabs: Array) -> None:
+        self.hyperslabs = hyperslabs
         self.supplies = np.zeros(len(hyperslabs), Supply.dtype)
-        self.has_waited_elsewhere = False  # as in filling a cache, so not in the kernel
-        self.faults: Faults = {}
-        self.copied: dict[
-            int, FileVersion
-        ] = {}  # by array: the original file, if a local copy was read
-        self.files: dict[OpenFile, list[Array]] = {}  # with the boxes that are read from each
-        self.after_reading: Callable[[Attempt], None] | None = None  # may add to `files`
-        self._kept: list[object] = []
+        self.errors: Errors = {}
+        self.dependencies: list[Dependency] = []
+        # For sources with too many files to list: called after the read, for the doubtful ones.
+        self.dependency_finders: list[Callable[[], Iterable[Dependency]]] = []
+        # Called if any of their hyperslabs fails. Each returns the error to report instead.
+        self.failure_handlers: list[tuple[Array, Callable[[], BaseException]]] = []
+        self.has_waited_in_source = False  # as for a request, which the kernel does not see
+        self._referents: list[object] = []
+        self._owns_hyperslabs = False
 
-    def take_from(self, held: HeldArray, which: Array) -> None:
-        self.supplies["holder"][which] = held.address
-        self._kept.append(held)
+    def by_array(self, indices: Array) -> Iterator[tuple[int, Array]]:
+        """The number of each array that these hyperslabs lie in, with those that do."""
+        numbers = self.hyperslabs["array"][indices]
+        if len(numbers) == 0:
+            return
+        if not np.count_nonzero(numbers != numbers[0]):
+            yield int(numbers[0]), indices
+            return
+        order = numbers.argsort(kind="stable")
+        numbers = numbers[order]
+        indices = indices[order]
+        starts = (numbers[1:] != numbers[:-1]).nonzero()[0] + 1
+        for start, stop in itertools.pairwise([0, *starts.tolist(), len(numbers)]):
+            yield int(numbers[start]), indices[start:stop]
 
-    def convert(self, conversion: Array, which: Array) -> None:
-        self.supplies["conversion"][which] = address_of(conversion)
-        self._kept.append(conversion)
+    def supply(self, indices: Array, descriptor: Descriptor) -> None:
+        """Have the kernel read these hyperslabs from the array that `descriptor` describes."""
+        self.supplies["descriptor"][indices] = descriptor.address
+        self._referents.append(descriptor)
 
-    def replace(self, which: Array, hyperslabs: Hyperslabs) -> None:
-        if self.hyperslabs is self.given:  # the next attempt needs them as they are
+    def keep_alive(self, memory: object) -> None:
+        """Hold memory that the kernel is going to read."""
+        self._referents.append(memory)
+
+    def release_memory(self) -> None:
+        """Let go of that memory, once the kernel has run."""
+        self._referents.clear()
+
+    def depend_on(
+        self, indices: Array, files: Sequence[Checkable] = (), paths: Sequence[FileVersion] = ()
+    ) -> None:
+        """Have these hyperslabs fail if a file or a path turns out to have changed."""
+        self.dependencies.append(Dependency(indices, files, paths))
+
+    def replace_hyperslabs(self, indices: Array, hyperslabs: Array) -> None:
+        if not self._owns_hyperslabs:  # the next attempt needs them as they were
             self.hyperslabs = self.hyperslabs.copy()
-        self.hyperslabs[which], self.supplies["conversion"][which] = hyperslabs, 0
+            self._owns_hyperslabs = True
+        self.hyperslabs[indices] = hyperslabs
 
-    def fail(self, which: Array, error: BaseException) -> None:
-        self.faults |= dict.fromkeys(which.tolist(), error.with_traceback(None))
+    def fail(self, indices: Array, error: BaseException) -> None:
+        # A traceback would keep files and buffers alive.
+        self.errors |= dict.fromkeys(indices.tolist(), error.with_traceback(None))
 
-    def note_statuses(self, arrays: Sequence[StoredArray]) -> None:
-        for hyperslab in self.supplies["status"].nonzero()[0].tolist():
-            _, _, status, chunk = self.supplies[hyperslab].tolist()
-            self.faults[hyperslab] = faults.of_kernel(
-                status, chunk, arrays[self.hyperslabs["holder"][hyperslab]]
-            )
+    def call_failure_handlers(self) -> None:
+        for indices, handle in self.failure_handlers:
+            failed = indices[np.isin(indices, list(self.errors))]
+            if len(failed):
+                self.fail(failed, handle())
 
-    def check_files(self) -> None:
-        """Fail every box whose file has changed, whatever the kernel made of it."""
-        for file, which in self.files.items():
-            try:
-                file.check()
-            except (Unreadable, OSError) as error:
-                self.fail(np.concatenate(which), error)
+    def note_kernel_errors(self, arrays: Sequence[StoredArray]) -> None:
+        """Turn the statuses that the kernel has left in the supplies into errors."""
+        for index in self.supplies["status"].nonzero()[0].tolist():
+            supply = self.supplies[index]
+            array = arrays[self.hyperslabs["array"][index]]
+            self.errors[index] = _error_of(int(supply["status"]), supply["failed_chunk"], array)
+
+
+def _error_of(status: int, chunk: int, array: StoredArray) -> BaseException:
+    if status == OUTSIDE:  # our own mistake, which `skip_errors` must not hide
+        raise IndexError(f"A hyperslab lies outside {array.name}, of shape {array.shape}.")
+    if status > 0:
+        return OSError(status, os.strerror(status))
+    if status == libc.CUT_SHORT:
+        return Unreadable(failures.CUT_SHORT)
+
+    if status == BAD_SIZE:
+        damage = "has the wrong size"
+    else:
+        codec_name = array.filters[BAD_STREAM - status].name
+        damage = CODECS[codec_name].damage or f"is not a whole {codec_name} stream"
+    corner = np.multiply(np.unravel_index(chunk, array.grid), array.chunks)
+    return Unreadable(
+        f"the chunk at {tuple(corner.tolist())} {damage}. The file is damaged: copy it again."
+    )

@@ -1,61 +1,84 @@
 """How many reads are in flight, which depends on whether they wait for storage."""
 
 import contextlib
+import math
 import os
 from collections.abc import Sequence
 
 from dali_cosmo._arrays import integers
-from dali_cosmo._formats.stored_array import StoredArray, one_of_each_kind
-from dali_cosmo._read.ranges import is_ranged
-from dali_cosmo._read.routes import obstacle_of
+from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._storage.stores.registry import store_of
 
 READS_IN_FLIGHT = 64
 _DECODING_BYTES_IN_FLIGHT = 2**29
-_FOLDERS_ASKED = 32
+_CHUNK_BUFFERS_PER_READ = 4
+_MAX_FOLDERS_ASKED = 32
 
 
 class Concurrency:
-    """At most `threads` workers decode or finish at once. The others wait on storage."""
+    """The numbers of threads and tasks that suit some arrays, on the storage where they lie.
+
+    threads            How many may decode or transform at once.
+    workers            How many threads read. On slow storage most of them only wait.
+    is_waiting         Whether reads wait for storage. Each task updates it. While they do, batches
+                       are cut into more tasks, so that the waits overlap.
+    is_mapped          Whether bytes mostly come from memory: a mapped file, or a cache.
+    has_remote_files   Whether any array lies in a bucket or on a web server.
+    fetches_ahead      Whether a task makes all its requests at once, so that a few tasks suffice.
+    threads_per_batch  How many threads one batch has, while others are read ahead.
+    max_tasks          The most tasks that are of use for one cutout of a batch.
+    files_per_task     How many files a task may open. None if all can be open at once.
+    file_of_array      A number for each array's file.
+    """
 
     def __init__(
         self,
         arrays: Sequence[StoredArray],
+        *,
         threads: int,
+        prefetch: int,
         use_mmap: bool | None,
         is_cached: bool,
-        most_open: int,
-        chunk_bytes: int,
-        prefetch: int,
+        has_chunk_files: bool,
+        max_open_files: int,
+        chunk_buffer_size: int,
     ) -> None:
-        paths: dict[str, int] = {}
-        self.file_of = integers(
-            [paths.setdefault(a.file_versions[0].path, len(paths)) for a in arrays]
+        file_numbers: dict[str, int] = {}
+        self.file_of_array = integers(
+            [file_numbers.setdefault(a.file_versions[0].path, len(file_numbers)) for a in arrays]
         )
-        # While reads wait for storage, batches are cut into more slices, to overlap the waits.
-        self.is_waiting = _is_any_slow(list(paths)) if use_mmap is None else not use_mmap
-        self.is_mapped = not self.is_waiting or is_cached  # a cache soon acts as if mapped
-        kinds = one_of_each_kind(arrays)
-        is_far = any("://" in path for path in paths)
-        self.is_waiting |= is_far
-        self.has_ranges = is_far or any(
-            is_ranged(each, self.is_mapped) for each in kinds if not obstacle_of(each)
-        )
-        # Then a slice makes its own requests all at once, so a batch needs only a few slices.
-        self.fetches_ahead = self.is_waiting and (is_far or any(a.chunk_files for a in kinds))
-        self.is_cold = True  # whether the page cache lacked some of the latest slice
-        room = min(READS_IN_FLIGHT, most_open, _DECODING_BYTES_IN_FLIGHT // (4 * chunk_bytes))
-        self.threads, self.workers = threads, max(threads, room * self.is_waiting)
-        self.threads_per_batch = -(-threads // max(1, prefetch))
-        self.most_slices = threads if self.fetches_ahead else max(threads, self.workers // 2)
-        are_many = len(paths) > most_open and not self.fetches_ahead
-        self.files_per_slice = max(1, most_open // self.workers) if are_many else None
+        paths = list(file_numbers)
+
+        if use_mmap is None:
+            is_slow = _is_any_slow(paths)
+        else:
+            is_slow = not use_mmap
+        self.is_mapped = is_cached or not is_slow
+        self.has_remote_files = any("://" in path for path in paths)
+        self.is_waiting = is_slow or self.has_remote_files
+        self.fetches_ahead = self.has_remote_files or (is_slow and has_chunk_files)
+
+        self.threads = threads
+        self.workers = threads
+        if self.is_waiting:
+            bytes_per_read = _CHUNK_BUFFERS_PER_READ * chunk_buffer_size
+            reads_with_memory = _DECODING_BYTES_IN_FLIGHT // bytes_per_read
+            self.workers = max(threads, min(READS_IN_FLIGHT, max_open_files, reads_with_memory))
+        self.threads_per_batch = math.ceil(threads / max(1, prefetch))
+
+        self.max_tasks = threads
+        self.files_per_task: int | None = None
+        if not self.fetches_ahead:
+            self.max_tasks = max(threads, self.workers // 2)
+            if len(paths) > max_open_files:
+                self.files_per_task = max(1, max_open_files // self.workers)
 
 
 def _is_any_slow(paths: Sequence[str]) -> bool:
-    """Asks of one file in each folder; of very many folders, in some that are evenly spaced."""
-    examples = list({path.rpartition(os.sep)[0]: path for path in paths}.values())
-    for path in [*examples[:: -(-len(examples) // _FOLDERS_ASKED)], examples[-1]]:
+    """Ask about one file in each folder; of very many folders, in some that are evenly spaced."""
+    one_per_folder = list({path.rpartition(os.sep)[0]: path for path in paths}.values())
+    spacing = math.ceil(len(one_per_folder) / _MAX_FOLDERS_ASKED)
+    for path in [*one_per_folder[::spacing], one_per_folder[-1]]:
         with contextlib.suppress(OSError):  # the first read will report it
             if store_of(path).is_slow(path):
                 return True

@@ -1,6 +1,6 @@
-"""Reads one kind of cutout for a batch, and words the errors by sample."""
+"""`CutoutReader`: what an engine uses to read one cutout of each sample in a batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,20 +8,21 @@ from dali_cosmo._arrays import Array, address_of
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.cutout import Cutout
 from dali_cosmo._errors import DataError, shown
-from dali_cosmo._read.faults import Faults
 from dali_cosmo._read.planning.hyperslabs import HyperslabMaker
 from dali_cosmo._read.planning.patches import PatchRule, strides_of
-from dali_cosmo._read.planning.tasks import ReadTask, TaskSplitter
-from dali_cosmo._read.reader import Destination, Reader
+from dali_cosmo._read.planning.tasks import TaskSplitter
+from dali_cosmo._read.reader import Destination, Fault, Reader, ReadTask
 from dali_cosmo._sampling.plan import Draws
 from dali_cosmo._storage.failures import explained
 
 RowErrors = dict[int, DataError]  # by the row of the batch
 
-_LARGER_THAN_CACHE = 2**21
+_LARGER_THAN_CPU_CACHE = 2**21  # bytes
 
 
 class CutoutReader:
+    """Turns a batch's draws into read tasks, reads them, and words the errors by sample."""
+
     def __init__(
         self,
         cutout: Cutout,
@@ -30,65 +31,80 @@ class CutoutReader:
         batch_size: int = 1,
         rule: PatchRule | None = None,
     ) -> None:
-        self.cutout, self._catalog, self._reader = cutout, catalog, reader
-        self._boxes = HyperslabMaker(cutout, catalog.timeline.steps != (1,))
-        self._slicer = TaskSplitter(cutout, catalog, reader, batch_size, rule or PatchRule())
-        shapes = (cutout.sizes(cutout.order, each) for each in range(len(cutout.bands) or 1))
+        self.cutout = cutout
+        self._catalog = catalog
+        self._reader = reader
+        has_frame_steps = catalog.timeline.steps != (1,)
+        self._hyperslab_maker = HyperslabMaker(cutout, has_frame_steps)
+        self._splitter = TaskSplitter(cutout, catalog, reader, batch_size, rule or PatchRule())
+        # A slab's cutout has a shape for each symmetry. Any other has just one.
+        num_shapes = max(1, len(cutout.bands))
+        shapes = [cutout.sizes(cutout.order, symmetry) for symmetry in range(num_shapes)]
         self._strides = np.stack([strides_of(cutout, shape) for shape in shapes])
 
     def tasks(self, draws: Draws) -> list[ReadTask]:
+        """The tasks that together read one batch."""
         return self.tasks_of_each([draws])[0]
 
     def tasks_of_each(self, batches: Sequence[Draws]) -> list[list[ReadTask]]:
-        index, corner, symmetry = map(
-            np.concatenate,
-            zip(*((each.index, each.corner, each.symmetry) for each in batches), strict=True),
-        )
+        """The tasks of several batches, which takes little longer than for one."""
+        index = np.concatenate([draws.index for draws in batches])
+        corner = np.concatenate([draws.corner for draws in batches])
+        symmetry = np.concatenate([draws.symmetry for draws in batches])
         corners = self._catalog.corners_of(index, corner)
-        hyperslabs = self._boxes.hyperslabs(corners, symmetry)
-        return self._slicer.tasks(hyperslabs, corners.group, [len(each.index) for each in batches])
+        hyperslabs = self._hyperslab_maker.hyperslabs(corners, symmetry)
+        batch_sizes = [len(draws.index) for draws in batches]
+        return self._splitter.tasks(hyperslabs, corners.group, batch_sizes)
 
-    def read(self, own: ReadTask, draws: Draws, to: Destination) -> RowErrors:
-        """Read one slice, and give the error of each row that failed."""
-        shared, dtype = own.last_check, self.cutout.read_as
-        attempt = self._reader.read(own.hyperslabs, own.patches, dtype, to, checks=shared is None)
-        errors = dict(self._errors(own, draws, attempt.faults)) if attempt.faults else {}
-        if shared and shared[0].fails_after(attempt.files):
-            for each in shared[1]:  # now each checks for itself, and retries or says what is wrong
-                errors |= self.read(each, draws, to)
+    def read(self, task: ReadTask, draws: Draws, destination: Destination) -> RowErrors:
+        """Read one task. Returns the error of each row that failed."""
+        return self.read_all([task], draws, destination)
+
+    def read_all(
+        self,
+        tasks: Sequence[ReadTask],
+        draws: Draws,
+        destination: Destination,
+        before_retry: Callable[[], None] | None = None,
+    ) -> RowErrors:
+        """Read several tasks on the calling thread, as `Reader.read` does."""
+        errors: RowErrors = {}
+        for fault in self._reader.read(tasks, self.cutout.read_as, destination, before_retry):
+            if fault.row not in errors:
+                errors[fault.row] = self._error_of(fault, draws)
         return errors
 
-    def copy(self, own: ReadTask, draws: Draws, out: Array) -> RowErrors:
-        """Read one slice into `out`, which has a cutout in each row."""
-        numbers = own.hyperslabs["patch"]
-        patches = own.patches[numbers[0] : numbers[-1] + 1]
-        rows, corners, strides = patches["row"], patches["corner"], self._strides
-        if len(strides) > 1:
-            strides = strides[draws.symmetry[rows]]
-        inside = corners @ strides[0] if len(strides) == 1 else (corners * strides).sum(1)
-        starts = rows * out.strides[0] + inside
-        patches["address"], patches["strides"] = address_of(out) + starts, strides
-        return self.read(own, draws, Destination(out.nbytes >= _LARGER_THAN_CACHE))
+    def copy(self, task: ReadTask, draws: Draws, out: Array) -> RowErrors:
+        """Read one task into `out`, which has a cutout in each row."""
+        patch_numbers = task.hyperslabs["patch"]
+        patches = task.patches[patch_numbers[0] : patch_numbers[-1] + 1]
+        rows = patches["row"]
+        if len(self._strides) == 1:
+            strides = self._strides[0]
+            offsets = patches["corner"] @ strides
+        else:
+            strides = self._strides[draws.symmetry[rows]]
+            offsets = (patches["corner"] * strides).sum(axis=1)
+        patches["address"] = address_of(out) + rows * out.strides[0] + offsets
+        patches["strides"] = strides
+        destination = Destination(should_stream=out.nbytes >= _LARGER_THAN_CPU_CACHE)
+        return self.read(task, draws, destination)
 
     def one(self, draws: Draws) -> Array:
         """The cutout of a batch of one sample, read on the calling thread."""
         shape = self.cutout.sizes(self.cutout.order, draws.symmetry[0])
         out = np.empty((1, *shape), self.cutout.dtype)
-        for own in self.tasks(draws):
-            for error in self.copy(own, draws, out).values():
-                raise error
+        for task in self.tasks(draws):
+            errors = self.copy(task, draws, out)
+            if errors:
+                raise errors[0]
         return np.asarray(out[0])
 
-    def _errors(
-        self, own: ReadTask, draws: Draws, faults: Faults
-    ) -> Iterator[tuple[int, DataError]]:
-        arrays = self._catalog.arrays
-        for number in sorted(faults, reverse=True):  # backwards, so a row's first error wins
-            row, dataset, holder = (
-                int(own.hyperslabs[key][number]) for key in ("row", "dataset", "holder")
-            )
-            found = self._catalog.locate(draws.index[row], (self.cutout.stored, dataset))
-            where = str(found)
-            if (shown(arrays[holder].path), arrays[holder].dataset) != (found.file, found.dataset):
-                where += ", from {}: {}".format(*arrays[holder].key)
-            yield row, DataError(f"{where}: {explained(faults[number])}")
+    def _error_of(self, fault: Fault, draws: Draws) -> DataError:
+        """Name the sample; and the array too, if that is only a source of the sample's dataset."""
+        sample = self._catalog.locate(draws.index[fault.row], (self.cutout.stored, fault.dataset))
+        array = self._catalog.arrays[fault.array]
+        place = str(sample)
+        if (shown(array.path), array.dataset) != (sample.file, sample.dataset):
+            place += f", from {array.path}: {array.name}"
+        return DataError(f"{place}: {explained(fault.error)}")

@@ -1,52 +1,77 @@
-"""Reads a table of boxes: supplies them, runs the kernel, checks the files, and tries again."""
+"""`Reader`: the one way into reading, and the one place where a read is tried again."""
 
-import collections
-import contextlib
-import math
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from dali_cosmo._arrays import Array, address_of, integers
+from dali_cosmo._arrays import Array
 from dali_cosmo._formats.stored_array import StoredArray, one_of_each_kind
-from dali_cosmo._os.libc import holding, new_semaphore
-from dali_cosmo._read.attempt import Attempt
-from dali_cosmo._read.chunk_versions import ChunkVersions
+from dali_cosmo._read.attempt import ReadAttempt
 from dali_cosmo._read.codecs.chain import capacity_for
 from dali_cosmo._read.codecs.table import decoders_for, part_decoder
 from dali_cosmo._read.concurrency import Concurrency
-from dali_cosmo._read.faults import Faults
-from dali_cosmo._read.kernel.copy import copy_strided
-from dali_cosmo._read.kernel.read import read_slice
-from dali_cosmo._read.kernel.scratch import ScratchMemory
+from dali_cosmo._read.kernel.launch import Destination, KernelLauncher
 from dali_cosmo._read.planning.hyperslabs import Hyperslabs, single_hyperslab
 from dali_cosmo._read.planning.virtual import VirtualSourceMap
 from dali_cosmo._read.routes import obstacle_of
-from dali_cosmo._read.shortcuts import Shortcuts
-from dali_cosmo._read.supplier import ReadAs, Supplier
+from dali_cosmo._read.single_pass import SinglePass
+from dali_cosmo._read.sources.choice import ChunkSources
+from dali_cosmo._read.sources.converted import ReadAs
 from dali_cosmo._storage.failures import Unreadable, explained
 from dali_cosmo._storage.open_files import OpenFiles
 from dali_cosmo._storage.retry import RETRY_PAUSES, is_transient
+from dali_cosmo._storage.versions import PathChecks
+
+__all__ = ["Destination", "Fault", "ReadTask", "Reader", "SharedCheck"]
 
 
-class Destination(NamedTuple):
-    """What becomes of the patches. By default they lie at their addresses, and that is all."""
+class ReadTask(NamedTuple):
+    """One thread's share of reading a cutout for a batch."""
 
-    should_stream: bool = False  # around the CPU's caches, if this core will not use them again
-    # A kernel of (job, patch, whether its layers last to the end). There it gets no patch.
-    finish: int = 0
-    job: int = 0
-    buffer: int = 0  # with room for any bundle, for patches that cannot be finished where they lie
-    itemsize: int = 0
-    channel_axis: int = 0
+    hyperslabs: Hyperslabs
+    patches: Array  # those of other tasks too; `hyperslabs["patch"]` indexes them
+    largest_group_bytes: int = 0  # the room that any of its chunk groups needs
+    last_check: "SharedCheck | None" = None  # without one, the task checks its own files
 
 
-_AT_THEIR_ADDRESSES = Destination()
-_AT_ONCE = contextlib.nullcontext()
+class Fault(NamedTuple):
+    """A hyperslab that could not be read, and why."""
+
+    row: int
+    dataset: int
+    array: int
+    error: BaseException
+
+
+_Outcome = tuple[ReadTask, ReadAttempt]
+
+
+class SharedCheck:
+    """Lets the last of several tasks to end verify them all, and retry and report for them all.
+
+    On slow storage a file's check is a round trip. So tasks that read the same few files share it.
+    """
+
+    def __init__(self, num_tasks: int) -> None:
+        self._num_tasks = num_tasks
+        self._ended: list[_Outcome] = []
+        self._lock = threading.Lock()
+
+    def hand_in(self, task: ReadTask, attempt: ReadAttempt) -> list[_Outcome]:
+        """The last task gets back what all have handed in. The others get nothing."""
+        with self._lock:
+            # The task is kept without this check, which would make a cycle that holds files open.
+            self._ended.append((task._replace(last_check=None), attempt))
+            if len(self._ended) < self._num_tasks:
+                return []
+            ended = self._ended
+            self._ended = []
+        return ended
 
 
 class Reader:
-    """Any thread may use it."""
+    """Reads hyperslabs of stored arrays into patches, with retries. Thread-safe."""
 
     def __init__(
         self,
@@ -58,105 +83,125 @@ class Reader:
         cache_size: int | None = None,
         since: int | None = None,
     ) -> None:
-        """Files must not have changed `since` that time, in nanoseconds; by default, now."""
-        ledger = ChunkVersions(since or time.time_ns())
-        decoded = [a for a in one_of_each_kind(arrays) if a.filters and not obstacle_of(a)]
-        # Compile now, rather than on a reading thread.
-        read_slice.address(), copy_strided.address()
-        for each in decoded:
-            decoders_for(each.filters), part_decoder(each.filters, each.chunk_bytes)
-        self._capacity = capacity_for(max((each.chunk_bytes for each in decoded), default=0))
-        self.arrays, self.files = arrays, OpenFiles(mmap)
-        self.concurrency = Concurrency(
-            arrays, threads, mmap, bool(cache), self.files.capacity, self._capacity, prefetch
-        )
-        if self.concurrency.files_per_slice:
-            Shortcuts.compile()
+        """The options are a loader's. Files must not have changed `since` that time, in ns."""
+        self.arrays = arrays
         self.virtual_sources = VirtualSourceMap(arrays)
-        self._permits, self._shares_cores = new_semaphore(threads), False
-        self._scratches: collections.deque[ScratchMemory] = collections.deque()
-        self.supplier = Supplier(arrays, self.files, self.concurrency, cache, cache_size, ledger)
+        self._path_checks = PathChecks()
+        self._files = OpenFiles(mmap, self._path_checks)
+
+        kinds = one_of_each_kind(arrays)
+        chunk_buffer_size = _prepare_codecs(kinds)
+        self.concurrency = Concurrency(
+            arrays,
+            threads=threads,
+            prefetch=prefetch,
+            use_mmap=mmap,
+            is_cached=bool(cache),
+            has_chunk_files=any(kind.chunk_files for kind in kinds),
+            max_open_files=self._files.capacity,
+            chunk_buffer_size=chunk_buffer_size,
+        )
+        self.kernel = KernelLauncher(self.concurrency, chunk_buffer_size)
+        self._single_pass = SinglePass(arrays, self.kernel, self.concurrency, self._path_checks)
+        self.sources = ChunkSources(
+            arrays,
+            kinds,
+            files=self._files,
+            concurrency=self.concurrency,
+            single_pass=self._single_pass,
+            cache=cache,
+            cache_size=cache_size,
+            since=since or time.time_ns(),
+        )
 
     def read(
         self,
-        hyperslabs: Hyperslabs,
-        patches: Array,
+        tasks: Sequence[ReadTask],
         dtype: ReadAs,
-        to: Destination = _AT_THEIR_ADDRESSES,
-        may_cache: bool = True,
-        checks: bool = True,
-    ) -> Attempt:
-        """Gives the last attempt. Without `checks`, the caller must check its `files`."""
-        most_files = (self.concurrency.files_per_slice or math.inf) + 1
-        for pause in (*RETRY_PAUSES, None):
-            attempt = Attempt(hyperslabs)
-            self.supplier.supply(attempt, dtype, may_cache, most_files, self._read_stored)
-            self._run_kernel(attempt, patches, to)
-            if attempt.after_reading:
-                attempt.after_reading(attempt)
-            if checks or attempt.faults:
-                attempt.check_files()
-            if not attempt.faults or pause is None:
-                break
-            if not self.supplier.drop_failed_copies(attempt):
-                if not any(map(is_transient, attempt.faults.values())):
-                    break
-                self.files.clear()
-                time.sleep(pause)
-        return attempt
+        destination: Destination,
+        before_retry: Callable[[], None] | None = None,
+    ) -> list[Fault]:
+        """Read the tasks one after another, and all of them again after a transient error.
+
+        An engine's kernel may have seen wrong bytes in a failed attempt. If writing again does not
+        undo that, `before_retry` must.
+        """
+        source = self.sources.giving(dtype)
+        pauses = iter(RETRY_PAUSES)
+        while True:
+            verified: list[ReadTask] = []
+            faults: list[Fault] = []
+            for task in tasks:
+                attempt = self._single_pass.run(source, task.hyperslabs, task.patches, destination)
+                outcomes = [(task, attempt)]
+                if task.last_check:
+                    outcomes = task.last_check.hand_in(task, attempt)
+                self._single_pass.verify([attempt for _, attempt in outcomes])
+                for ended_task, ended_attempt in outcomes:
+                    verified.append(ended_task)
+                    faults += _faults_of(ended_attempt)
+
+            if not any(is_transient(fault.error) for fault in faults):
+                return faults
+            pause = next(pauses, None)
+            if pause is None:
+                return faults
+            self._files.clear()  # a stale handle or a failed mapping does not recover
+            time.sleep(pause)
+            if before_retry:
+                before_retry()
+            tasks = verified
 
     def read_cells(self, number: int, cells: Sequence[range], out: Array) -> None:
         """Fill `out` from one array, or raise `Unreadable`."""
-        hyperslabs, patch = single_hyperslab(number, cells, out)
-        dtype = None if out.dtype == self.arrays[number].dtype else out.dtype
-        for fault in self.read(
-            self.virtual_sources.in_sources(hyperslabs), patch, dtype
-        ).faults.values():
-            raise Unreadable(explained(fault))
+        hyperslabs, patches = single_hyperslab(number, cells, out)
+        task = ReadTask(self.virtual_sources.in_sources(hyperslabs), patches)
+        dtype = None
+        if out.dtype != self.arrays[number].dtype:
+            dtype = out.dtype
+        faults = self.read([task], dtype, Destination())
+        if faults:
+            raise Unreadable(explained(faults[0].error))
+
+    def make_checks_due(self) -> None:
+        """Have each path checked at its next read, as at the start of an epoch."""
+        self._path_checks.make_all_due()
 
     def share_cores_with(self, other: "Reader") -> None:
         """From now on, all that do so keep only as many cores busy as the other alone would."""
-        self._permits, self._shares_cores = other._permits, True
+        self.kernel.share_cores_with(other.kernel)
 
     def stop(self) -> None:
-        """Begin no more slow reads."""
-        self.supplier.libraries.is_stopped = True
+        """Begin no more reads through a format's library, which cannot be interrupted."""
+        self.sources.stop()
 
     def close(self) -> None:
-        self.supplier.close()
-        self._scratches = collections.deque(maxlen=0)
-        self.files.clear()
+        self.sources.close()
+        self.kernel.close()
+        self._files.clear()
 
-    def _read_stored(
-        self, hyperslabs: Hyperslabs, patches: Array, may_cache: bool = True
-    ) -> Faults:
-        return self.read(hyperslabs, patches, None, may_cache=may_cache).faults
 
-    def _run_kernel(self, attempt: Attempt, patches: Array, to: Destination) -> None:
-        try:
-            scratch = self._scratches.pop()
-        except IndexError:
-            scratch = ScratchMemory(self._capacity)
-        hyperslabs, concurrency, waits, permits = (
-            attempt.hyperslabs,
-            self.concurrency,
-            scratch.waits[0],
-            self._permits,
+def _prepare_codecs(kinds: Sequence[StoredArray]) -> int:
+    """Compile the arrays' codecs before any thread needs them. Returns a chunk buffer's size."""
+    largest_chunk = 0
+    for array in kinds:
+        if array.filters and not obstacle_of(array):
+            decoders_for(array.filters)
+            part_decoder(array.filters, array.chunk_bytes)
+            largest_chunk = max(largest_chunk, array.chunk_bytes)
+    return capacity_for(largest_chunk)
+
+
+def _faults_of(attempt: ReadAttempt) -> list[Fault]:
+    """In the order of the hyperslabs."""
+    faults = []
+    for index in sorted(attempt.errors):
+        hyperslab = attempt.hyperslabs[index]
+        fault = Fault(
+            row=int(hyperslab["row"]),
+            dataset=int(hyperslab["dataset"]),
+            array=int(hyperslab["array"]),
+            error=attempt.errors[index],
         )
-        is_crowded = (
-            concurrency.workers > concurrency.threads
-        )  # then the kernel takes a core only to compute
-        scratch.permits[0] = address_of(permits) * is_crowded
-        tables = (
-            address_of(hyperslabs),
-            address_of(attempt.supplies),
-            len(hyperslabs),
-            address_of(patches),
-        )
-        work = integers([*tables, scratch.address, concurrency.is_cold, *to])  # as in `Work`
-        with holding(permits) if self._shares_cores and not is_crowded else _AT_ONCE:
-            concurrency.is_cold = bool(read_slice(address_of(work)))
-        if not attempt.has_waited_elsewhere:
-            concurrency.is_waiting = bool(scratch.waits[0] > waits)
-        self._scratches.append(scratch)
-        attempt.note_statuses(self.arrays)
+        faults.append(fault)
+    return faults

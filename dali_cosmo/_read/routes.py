@@ -8,30 +8,45 @@ from dali_cosmo._read.codecs.table import CODECS, c_functions
 
 
 class Route(NamedTuple):
+    """A read path, in words for the user."""
+
     name: str  # "contiguous", "chunked", "virtual", or the library of its format
     reason: str
 
 
 def obstacle_of(array: StoredArray) -> str | None:
-    """Why only its format's library can read the array."""
-    for name, _ in () if array.obstacle else array.filters:
-        if name not in CODECS:
-            return f"{name} filter"
-        if c_functions(name) is None:
-            return f"{name} filter, whose decoder was not found"
-    return array.obstacle
+    """Why only its format's library can read the array. None if the read kernel can."""
+    if array.obstacle:
+        return array.obstacle
+    for codec_name, _ in array.filters:
+        if codec_name not in CODECS:
+            return f"{codec_name} filter"
+        if c_functions(codec_name) is None:
+            return f"{codec_name} filter, whose decoder was not found"
+    return None
 
 
 def route_of(array: StoredArray) -> Route:
-    if obstacle := obstacle_of(array):
+    obstacle = obstacle_of(array)
+    if obstacle:
         return Route(format_holding(array).library, obstacle)
     if array.joined_on is not None:
         return route_of(array.sources[0])
     if array.mappings is not None:
-        order = (
-            "transposed chunks" if array.sources and array.sources[0].chunks else "Fortran order"
-        )
-        return Route("virtual", order if array.is_fortran else "read from its sources")
-    undone = " + ".join(each.name for each in array.filters)
-    reason = f"{undone} decoded by the loader" if undone else "read in place"
-    return Route("chunked" if array.chunks else "contiguous", reason)
+        return Route("virtual", _why_virtual(array))
+
+    reason = "read in place"
+    if array.filters:
+        reason = " + ".join(codec.name for codec in array.filters) + " decoded by the loader"
+    if array.chunks:
+        return Route("chunked", reason)
+    return Route("contiguous", reason)
+
+
+def _why_virtual(array: StoredArray) -> str:
+    """An array that is stored in another order of axes is read as a virtual one too."""
+    if not array.is_fortran:
+        return "read from its sources"
+    if array.sources[0].chunks:
+        return "transposed chunks"
+    return "Fortran order"

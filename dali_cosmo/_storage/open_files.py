@@ -1,190 +1,191 @@
-"""Keeps a limited number of files open, and checks that they have not changed.
+"""Keeps a limited number of local files open.
 
-An open file is checked after each read, since one that was rewritten would give new values for old
-labels. One that was replaced or deleted still gives its old values, so paths are checked rarely.
-
-Mapping a file anew takes longer than reading a megabyte of it. So those beyond the limit *rest*:
-each keeps its mapping but no descriptor, and is checked by its path.
+Mapping a file anew takes longer than reading a megabyte of it. So files beyond the limit *rest*:
+each keeps its mapping but gives up its descriptor, and is checked by its path.
 """
 
 import collections
-import math
 import os
 import resource
 import threading
-import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from dali_cosmo._os.mapped_files import catch_bus_errors, has_room_to_keep_one
 from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.stores.registry import LOCAL
-from dali_cosmo._storage.versions import FileVersion
+from dali_cosmo._storage.versions import FileVersion, PathChecks
 
-Opened = TypeVar("Opened")
+Handle = TypeVar("Handle")
+_Key = tuple[FileVersion, str | None]  # with the dataset's name, for a library's handle
 
-SECONDS_BETWEEN_CHECKS = 5
-_MOST_RESTING_BYTES = 2**36  # their page tables take a 512th of this
+_MAX_OPEN_FILES = 128
+# Other loaders and the user need descriptors too, so these divide the process's limit.
+_LOADER_SHARE = 16
+_ALL_LOADERS_SHARE = 4
+_MAX_RESTING_BYTES = 2**36  # their page tables take a 512th of this
 _FASTER_UNMAPPED_BYTES = 2**22  # for a file that is read once, and closed
 
 
 class OpenFile:
-    """A handle on a catalogued local file."""
+    """A catalogued local file, which stays open until the last reference to this is gone."""
 
-    resting: tuple[bytes, int] | None = None  # as `LocalFile.rest` gives it
-
-    def __init__(self, file_version: FileVersion, use_mmap: bool | None) -> None:
+    def __init__(self, version: FileVersion, use_mmap: bool | None) -> None:
         try:
-            self.handle = LOCAL.open(file_version.path, file_version.size, use_mmap)
+            self.handle = LOCAL.open(version.path, version.size, use_mmap)
         except FileNotFoundError:
-            file_version.check()
+            version.check()  # which has the better message
             raise
-        self.file_version = file_version
-        self.notes: dict[Hashable, Any] = {}  # what readers keep for as long as it is open
+        self.version = version
+        self.resting: tuple[bytes, int] | None = None  # as `LocalFile.rest` gives it
+        self.derived: dict[Hashable, Any] = {}  # what its users keep for as long as it is open
+
+    def rest(self) -> None:
+        """Give up the descriptor, if the file is mapped."""
+        if self.handle.address:
+            self.resting = self.handle.rest()
 
     def check(self) -> None:
-        """Raise unless all that was read so far is what the file held when it was catalogued."""
+        """Raise unless all that was read so far is what the file held when it was catalogued.
+
+        This must follow each read, since a rewritten file would give new values for old labels.
+        """
         try:
-            found = self.handle.status()
+            status = self.handle.status()
         except FileNotFoundError:
-            found = None
-        self.file_version.check(found)
+            status = None
+        self.version.check(status)
 
 
 class OpenFiles:
     """Keeps the most recently used files open. Threads wait only for others on the same file."""
 
-    def __init__(self, use_mmap: bool | None) -> None:
-        # Other loaders and the user need descriptors too.
-        allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self.capacity = max(2, min(128, allowed // 16))
-        self._budget = max(2, allowed // 4)  # for all of the process's loaders together
+    def __init__(self, use_mmap: bool | None, path_checks: PathChecks) -> None:
+        process_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self.capacity = max(2, min(_MAX_OPEN_FILES, process_limit // _LOADER_SHARE))
+        self._capacity_of_all = max(2, process_limit // _ALL_LOADERS_SHARE)
         self._use_mmap = use_mmap
-        self._open: collections.OrderedDict[Any, Any] = collections.OrderedDict()
-        self._resting: dict[Any, Any] = {}
+        self._path_checks = path_checks
+        self._open: collections.OrderedDict[_Key, Any] = collections.OrderedDict()  # oldest first
+        self._resting: dict[_Key, OpenFile] = {}
         self._resting_bytes = 0
-        self.notes: dict[Hashable, Any] = {}  # what readers keep for as long as those rest
+        self.derived: dict[Hashable, Any] = {}  # what users keep until the next `clear`
         self._lock = threading.Lock()
-        self._file_locks: dict[str, threading.Lock] = {}
-        self._checked_at: dict[FileVersion, float] = {}
+        self._path_locks: dict[str, threading.Lock] = {}
         if use_mmap is not False:
             catch_bus_errors()
-        _EVERY.add(weakref.ref(self, _EVERY.discard))
+        _INSTANCES.add(weakref.ref(self, _INSTANCES.discard))
 
-    def file(self, file_version: FileVersion) -> OpenFile:
-        def open_it() -> OpenFile:
-            is_full = len(self._open) >= self.capacity or _open_in_all() >= self._budget
-            use_mmap = self._use_mmap
-            may_rest = is_full and self._has_room_for(file_version)
-            if is_full and not may_rest and file_version.size <= _FASTER_UNMAPPED_BYTES:
-                use_mmap = bool(use_mmap)
-            started, file = time.monotonic(), OpenFile(file_version, use_mmap)
-            self._checked_at[file_version] = started
-            if may_rest and file.handle.address:
-                file.resting = file.handle.rest()
+    def open(self, version: FileVersion) -> OpenFile:
+        """The file: open, or at rest if too many are."""
+        return self.keep(version, None, lambda: self._open_anew(version))
+
+    def open_resting(self, version: FileVersion) -> OpenFile | None:
+        """The file at rest. None if it cannot be mapped, or there is no room."""
+        file = self._resting.get((version, None))
+        if file is not None or not self._has_room_to_rest(version):
             return file
+        new_file = OpenFile(version, self._use_mmap)
+        new_file.rest()
+        if not new_file.resting:
+            return None
+        return self.keep(version, None, lambda: new_file)
 
-        return self.kept(file_version, None, open_it)
-
-    def resting(self, file_version: FileVersion) -> OpenFile | None:
-        """The file at rest, if it can be mapped and there is room."""
-        if (file := self._resting.get((file_version, None))) or not self._has_room_for(
-            file_version
-        ):
-            return file
-        if (file := OpenFile(file_version, self._use_mmap)).handle.address:
-            file.resting = file.handle.rest()
-            return self.kept(file_version, None, lambda: file)
-        return None
-
-    def _has_room_for(self, file_version: FileVersion) -> bool:
-        return (
-            self._resting_bytes + file_version.size <= _MOST_RESTING_BYTES
-            and has_room_to_keep_one()
-        )
-
-    def kept(
-        self, file_version: FileVersion, dataset: str | None, open_it: Callable[[], Opened]
-    ) -> Opened:
+    def keep(
+        self, version: FileVersion, dataset: str | None, open_it: Callable[[], Handle]
+    ) -> Handle:
         """What `open_it` gives for this file, or for a dataset that a format's library reads."""
-        key = file_version, dataset
-        with self._file_locks.setdefault(file_version.path, threading.Lock()):
-            with self._lock:
-                if key in self._open:
-                    self._open.move_to_end(key)
-                kept: Opened | None = self._open.get(key, self._resting.get(key))
+        key = (version, dataset)
+        with self._path_locks.setdefault(version.path, threading.Lock()):
+            kept: Handle | None = self._look_up(key)
             if kept is not None:
                 return kept
-            opened = open_it()
-            with self._lock:
-                if isinstance(opened, OpenFile) and opened.resting:
-                    self._resting[key] = opened
-                    self._resting_bytes += file_version.size
-                    return opened
-                self._open[key] = opened
-                is_full = len(self._open) > self.capacity
-                oldest = self._open.popitem(last=False) if is_full else None
-        del oldest  # unmapping takes time, so outside the locks
-        if _open_in_all() > self._budget:
-            max(_every(), key=lambda files: len(files._open))._close_oldest()
-        return opened
+            handle = open_it()
+            dropped = self._add(key, handle)
+        del dropped  # unmapping takes time, so it is done outside the locks
+        if _count_all_open() > self._capacity_of_all:
+            fullest = max(_instances(), key=lambda files: len(files._open))
+            fullest._close_oldest()
+        return handle
+
+    def clear(self) -> None:
+        """Let go of all files. Each closes once no read uses it."""
+        with self._lock:
+            dropped = (self._open, self._resting, self.derived)
+            self._open = collections.OrderedDict()
+            self._resting = {}
+            self._resting_bytes = 0
+            self.derived = {}
+        del dropped
+
+    def clear_if_a_library_has_a_changed_file(self) -> None:
+        with self._lock:
+            keys = list(self._open)
+        for version, dataset in keys:
+            if dataset and not scheme_of(version.path) and not version.is_current():
+                self.clear()
+                return
+
+    def _open_anew(self, version: FileVersion) -> OpenFile:
+        is_full = len(self._open) >= self.capacity or _count_all_open() >= self._capacity_of_all
+        should_rest = is_full and self._has_room_to_rest(version)
+        will_soon_close = is_full and not should_rest
+        use_mmap = self._use_mmap
+        if use_mmap is None and will_soon_close and version.size <= _FASTER_UNMAPPED_BYTES:
+            use_mmap = False
+        file = OpenFile(version, use_mmap)
+        self._path_checks.note_opening(version)
+        if should_rest:
+            file.rest()
+        return file
+
+    def _has_room_to_rest(self, version: FileVersion) -> bool:
+        fits = self._resting_bytes + version.size <= _MAX_RESTING_BYTES
+        return fits and has_room_to_keep_one()
+
+    def _look_up(self, key: _Key) -> Any:
+        with self._lock:
+            if key in self._open:
+                self._open.move_to_end(key)
+                return self._open[key]
+            return self._resting.get(key)
+
+    def _add(self, key: _Key, handle: object) -> object:
+        """Returns what had to make way, if anything."""
+        with self._lock:
+            if isinstance(handle, OpenFile) and handle.resting:
+                self._resting[key] = handle
+                self._resting_bytes += handle.version.size
+                return None
+            self._open[key] = handle
+            if len(self._open) > self.capacity:
+                return self._open.popitem(last=False)
+            return None
 
     def _close_oldest(self) -> None:
         with self._lock:
-            oldest = self._open.popitem(last=False) if self._open else None
+            if not self._open:
+                return
+            oldest = self._open.popitem(last=False)
         del oldest
 
-    def check_if_due(self, file_versions: Iterable[FileVersion]) -> None:
-        for file_version in file_versions:
-            if self._is_due(file_version):
-                with self._file_locks.setdefault(file_version.path, threading.Lock()):
-                    if self._is_due(file_version):
-                        started = time.monotonic()
-                        file_version.check()
-                        self._checked_at[file_version] = started
 
-    def make_checks_due(self) -> None:
-        self._checked_at = {}
-
-    def clear(self) -> None:
-        with self._lock:
-            dropped = self._open, self._resting, self.notes
-            self._open, self._resting, self._resting_bytes = collections.OrderedDict(), {}, 0
-            self.notes = {}
-        del dropped
-
-    def forget_changed_files(self) -> None:
-        with self._lock:
-            keys = list(self._open)
-        if not all(
-            file_version.is_current()
-            for file_version, name in keys
-            if name and not scheme_of(file_version.path)
-        ):
-            self.clear()
-
-    def _is_due(self, file_version: FileVersion) -> bool:
-        return (
-            time.monotonic() - self._checked_at.get(file_version, -math.inf)
-            > SECONDS_BETWEEN_CHECKS
-        )
+_INSTANCES: set[weakref.ref[OpenFiles]] = set()
+os.register_at_fork(after_in_child=_INSTANCES.clear)  # their locks may be held
 
 
-_EVERY: set[weakref.ref[OpenFiles]] = set()
-os.register_at_fork(after_in_child=_EVERY.clear)  # their locks may be held
-
-
-def _every() -> list[OpenFiles]:
+def _instances() -> list[OpenFiles]:
     """Unlike a loop over a WeakSet, this is safe while another thread builds a loader."""
-    return [files for each in _EVERY.copy() if (files := each()) is not None]
+    instances = [reference() for reference in _INSTANCES.copy()]
+    return [files for files in instances if files is not None]
 
 
-def _open_in_all() -> int:
-    return sum(len(files._open) for files in _every())
+def _count_all_open() -> int:
+    return sum(len(files._open) for files in _instances())
 
 
 def forget_changed_files() -> None:
     """Close handles on changed files: while one is open, HDF5 serves the file's old contents."""
-    for files in _every():
-        files.forget_changed_files()
+    for files in _instances():
+        files.clear_if_a_library_has_a_changed_file()

@@ -1,4 +1,4 @@
-"""Which failures are worth another try, and how often."""
+"""Which errors are transient, and so worth another try, and how often to try."""
 
 import errno
 import time
@@ -10,31 +10,28 @@ from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, explained
 
 Result = TypeVar("Result")
 
-RETRY_PAUSES = (0.1, 0.3, 0.9)
+RETRY_PAUSES = (0.1, 0.3, 0.9)  # seconds
 _TRANSIENT_ERRNOS = (errno.EIO, errno.ESTALE)
 
 
 def is_transient(error: BaseException) -> bool:
+    """Whether it is one of the errors that network file systems recover from."""
     return isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS
 
 
-def with_retries(attempt: Callable[[], Result]) -> Result:
-    """Try again, a few times, after the errors that network file systems recover from."""
-    for pause in RETRY_PAUSES:
+def reading_with_retries(path: str, read: Callable[[], Result]) -> Result:
+    """Read a file's metadata, with retries. Any failure becomes a DataError that names the file.
+
+    Samples are retried by `Reader.read` instead.
+    """
+    pauses = iter(RETRY_PAUSES)
+    while True:
         try:
-            return attempt()
-        except OSError as error:
-            if not is_transient(error):
-                raise
+            return read()
+        except (DataError, SpecError):
+            raise
+        except (Unreadable, *LIBRARY_ERRORS) as error:
+            pause = next(pauses, None)
+            if pause is None or not is_transient(error):
+                raise DataError(f"{path}: {explained(error)}") from None
         time.sleep(pause)
-    return attempt()
-
-
-def reading_with_retries(path: str, attempt: Callable[[], Result]) -> Result:
-    """Call `attempt` with retries, and turn any failure into a DataError that names the file."""
-    try:
-        return with_retries(attempt)
-    except (DataError, SpecError):
-        raise
-    except (Unreadable, *LIBRARY_ERRORS) as error:
-        raise DataError(f"{path}: {explained(error)}") from None

@@ -46,13 +46,14 @@ def test_it_counts_the_cores_that_fill_a_link(cli, tmp_path, monkeypatch):
         file["v"].attrs["scale_factor"] = 0.5
     spec_path = saved(tmp_path, files=path, fields={"x": {"dataset": "v", "axes": "nx"}})
     seconds_by_batch = []
-    complete = Prefetcher.complete
+    batch_at = Prefetcher.batch_at
 
-    def complete_and_charge(prefetcher, batch):
-        complete(prefetcher, batch)
+    def take_and_charge(prefetcher, cursor):
+        batch = batch_at(prefetcher, cursor)
         seconds_by_batch.append(len(batch.draws.index) * 1e-3)
+        return batch
 
-    monkeypatch.setattr(Prefetcher, "complete", complete_and_charge)
+    monkeypatch.setattr(Prefetcher, "batch_at", take_and_charge)
     monkeypatch.setattr("time.process_time", lambda: sum(seconds_by_batch))
 
     report = cli("bench", spec_path, *BRIEFLY_ON_THE_CPU, "--json")

@@ -175,7 +175,7 @@ def small_parts(nbytes):
     """Shrink patches, read tasks and the cache's entries, to cut small samples like large ones."""
     with contextlib.ExitStack() as stack:
         for module in (patches, tasks, ram_cache):
-            names = [name for name in vars(module) if re.search("(PATCH|SLICE|BLOCK)_B", name)]
+            names = [name for name in vars(module) if re.search("(PATCH|TASK|ENTRY)_B", name)]
             stack.enter_context(mock.patch.multiple(module, **dict.fromkeys(names, nbytes)))
         yield
 

@@ -167,7 +167,7 @@ def load_save_and_read_a_batch(path, **options):
     assert Spec.load(saved_path) == spec
     runner = Runner(make_config(spec, 2, {"device": "cpu", "threads": 1, **options}))
     try:
-        runner.stream().next()
+        next(runner.batches())
     finally:
         runner.close()
 

@@ -12,7 +12,7 @@ import pytest
 from support import TORCHRUN, as_numpy, loader_class, numbered_shards, run
 
 from dali_cosmo import Mix, Spec, SpecError
-from dali_cosmo._read import reader
+from dali_cosmo._read.kernel import launch
 from dali_cosmo.torch import Loader
 
 
@@ -120,14 +120,14 @@ def test_bad_arguments(specs):
 
 
 def test_its_loaders_keep_no_more_cores_busy_than_one_would(specs, monkeypatch):
-    mix, kernel, busy, counts = Mix(loaders_of(specs, threads=1)), reader.read_slice, set(), []
+    mix, kernel, busy, counts = Mix(loaders_of(specs, threads=1)), launch.read_hyperslabs, set(), []
 
     def slowly(work):
         busy.add(threading.get_ident()), time.sleep(0.005)
         counts.append(len(busy)), busy.remove(threading.get_ident())
         return kernel(work)
 
-    monkeypatch.setattr(reader, "read_slice", slowly)
+    monkeypatch.setattr(launch, "read_hyperslabs", slowly)
     assert len(list(mix)) == 10 and max(counts) == 1
 
 

@@ -13,8 +13,7 @@ from dali_cosmo import DataError
 from dali_cosmo._loader.api.config import make_config
 from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._read.reader import Reader
-from dali_cosmo._sampling.plan import Cursor
-from dali_cosmo._storage import open_files
+from dali_cosmo._storage import open_files, versions
 from dali_cosmo.torch import Loader
 
 
@@ -25,12 +24,12 @@ def spec_of(tmp_path, values, axes, storage=None, **keys):
 
 def first_batch(spec, batch_size, **options):
     """The batch, the calls to `pread` that it took, and the chunks that were decoded."""
-    runner = Runner(make_config(spec, batch_size, {"device": "cpu", "threads": 3, **options}))
-    batch = runner.stream(iter([Cursor(0, 0)])).next()
-    counts = np.concatenate([scratch.record for scratch in runner.prefetcher.reader._scratches])
-    reads, decoded = counts["fetches"].sum(), counts["decodes"].sum()
+    options = {"device": "cpu", "threads": 3, "prefetch": 0, **options}
+    runner = Runner(make_config(spec, batch_size, options))
+    batch = next(runner.batches())
+    counts = runner.reader.kernel.counts()
     runner.close()
-    return batch, reads, decoded
+    return batch, counts.preads, counts.decoded_chunks
 
 
 @pytest.mark.parametrize("engine", ["fused", "dali"])
@@ -87,9 +86,9 @@ def test_frames_that_two_fields_share_are_read_once(tmp_path, engine, storage):
             assert np.array_equal(batch["x"][0], values[first : first + 8])
             assert np.array_equal(batch["y"][0], values[first + 1 : first + 9])
         assert bytes_fetched() - before < 1.2 * len(loader) * values[:9].nbytes
-        assert (
-            loader.stats()["bytes_read"] // loader._runner.prefetcher.rows_read == values[:9].nbytes
-        )
+        stats = loader.stats()
+    batches_read = stats["bytes_read"] / values[:9].nbytes
+    assert batches_read in (stats["batches"], stats["batches"] + 1)  # DALI works one ahead
 
 
 def test_a_chunk_with_frames_of_two_fields_is_decoded_once(tmp_path):
@@ -125,7 +124,7 @@ def test_reads_in_flight_have_their_own_bound(tmp_path, monkeypatch):
 def test_paths_are_checked_once_an_epoch_and_open_files_once_a_batch(
     tmp_path, monkeypatch, options
 ):
-    monkeypatch.setattr(open_files, "SECONDS_BETWEEN_CHECKS", 10**6)
+    monkeypatch.setattr(versions, "SECONDS_BETWEEN_CHECKS", 10**6)
     spec, stats, stat = numbered_shards(tmp_path, [200, 200]), [], os.stat
     with Loader(spec, 10, prefetch=0, device="cpu", **options) as loader:
         list(loader)
@@ -142,7 +141,7 @@ def test_a_file_replaced_in_the_middle_of_an_epoch_is_noticed(tmp_path, monkeypa
         batches = iter(loader)
         next(batches)
         os.replace(write(tmp_path / "new", {"cube": np.ones((50, 4, 4, 4))}), tmp_path / "rec0.h5")
-        monkeypatch.setattr(open_files, "SECONDS_BETWEEN_CHECKS", 0)
+        monkeypatch.setattr(versions, "SECONDS_BETWEEN_CHECKS", 0)
         with pytest.raises(DataError, match="rec0.h5 has changed"):
             next(batches)
 
@@ -154,7 +153,7 @@ def test_a_file_replaced_in_the_middle_of_an_epoch_is_noticed(tmp_path, monkeypa
 def test_a_file_cut_between_checks_never_gives_zeros(
     tmp_path, monkeypatch, engine, storage, mmap, lost
 ):
-    monkeypatch.setattr(open_files, "SECONDS_BETWEEN_CHECKS", 10**6)
+    monkeypatch.setattr(versions, "SECONDS_BETWEEN_CHECKS", 10**6)
     values = noise((40, 32, 32), "u2") % 1000
     spec = spec_of(tmp_path, values, "nxy", storage)
     options = {"mmap": mmap, "engine": engine, "prefetch": 0, "device": "cpu", "train": False}

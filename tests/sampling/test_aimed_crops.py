@@ -104,7 +104,7 @@ def test_exactly_the_cells_above_are_found_in_any_type(tmp_path, dtype, axes, st
 def test_the_kept_targets_are_bounded_even_and_the_same_however_they_are_read(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(search, "_MOST_KEPT", 512)
+    monkeypatch.setattr(search, "_MAX_SLOTS", 512)
     many_targets = list(itertools.product(range(60), range(50), [0]))
     kept = find_targets(write_halos(tmp_path, many_targets, side=100))
     x, y = np.divmod(kept, 100)
@@ -114,8 +114,8 @@ def test_the_kept_targets_are_bounded_even_and_the_same_however_they_are_read(
     counts_by_quarter, _, _ = np.histogram2d(x, y, bins=2)
     assert counts_by_quarter.min() > 40
 
-    monkeypatch.setattr(search, "_BLOCK_VALUES", 200)
-    monkeypatch.setattr(search, "_LEAST_LOT_VALUES", 1000)
+    monkeypatch.setattr(search, "_VALUES_PER_STEP", 200)
+    monkeypatch.setattr(search, "_MIN_VALUES_PER_LOT", 1000)
     chunked = write_halos(tmp_path, many_targets, side=100, chunks=(1, 7, 9, 3), compression="gzip")
     assert np.array_equal(find_targets(chunked), kept)
 
@@ -124,7 +124,7 @@ def test_targets_are_found_once_and_again_when_the_file_changes(tmp_path, monkey
     spec = write_halos(tmp_path, [(5, 5, 0)])
     corners = draw_epoch(spec)["origin"]
     with monkeypatch.context() as patch:
-        patch.setattr(search._Scan, "_of_lot", None)  # so that a second search would fail
+        patch.setattr(search.TargetSearch, "_search_lot", None)  # a second search would fail
         assert np.array_equal(draw_epoch(spec)["origin"], corners)
     write_halos(tmp_path, [(30, 30, 0)])
     assert draw_epoch(spec)["x"].any(axis=(1, 2, 3)).mean() > 0.1
@@ -153,9 +153,9 @@ def test_ranks_share_the_search(tmp_path):
         from dali_cosmo._read.focus import search
         from dali_cosmo.torch import Loader
 
-        search._BLOCK_VALUES = 480
-        search._LEAST_LOT_VALUES = 480
-        search_quickly = search._Scan._of_lot
+        search._VALUES_PER_STEP = 480
+        search._MIN_VALUES_PER_LOT = 480
+        search_quickly = search.TargetSearch._search_lot
         searched = []
 
         def search_slowly(self, tasks, tally):
@@ -163,7 +163,7 @@ def test_ranks_share_the_search(tmp_path):
             time.sleep(0.3)
             return search_quickly(self, tasks, tally)
 
-        search._Scan._of_lot = search_slowly
+        search.TargetSearch._search_lot = search_slowly
         print("ready", flush=True)
         input()  # so that both ranks begin together
         Loader(sys.argv[1], 1, threads=1, device="cpu")

@@ -21,8 +21,8 @@ from support import (
 
 from dali_cosmo import DataError, Samples
 from dali_cosmo._read.concurrency import Concurrency
-from dali_cosmo._read.reader import Reader
-from dali_cosmo._storage import open_files
+from dali_cosmo._read.kernel.launch import KernelLauncher
+from dali_cosmo._storage import open_files, versions
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"mmap": False}, {"cache": "ram"}], ids=str)
 @pytest.mark.parametrize("storage", [{}, {"chunks": (1, 32, 32, 32)}], ids=str)
 def test_a_file_is_rewritten_in_place(tmp_path, monkeypatch, framework, engine, options, storage):
-    monkeypatch.setattr(open_files, "SECONDS_BETWEEN_CHECKS", 10**6)
+    monkeypatch.setattr(versions, "SECONDS_BETWEEN_CHECKS", 10**6)
     spec = numbered_shards(tmp_path, [64], side=32, **storage)
     os.utime(tmp_path / "rec0.h5", (1, 1))
     error = error_of(framework)
@@ -51,14 +51,19 @@ def test_on_slow_storage_a_file_is_checked_once_a_batch_after_all_its_reads(tmp_
     options = {"mmap": False, "prefetch": 0, "device": "cpu", "train": False, "skip_errors": 4}
     with loader_class("torch")(spec, 8, **options) as loader:
         assert next(iter(loader))["valid"].all() and len(checks) == 2
-        monkeypatch.setattr(open_files.OpenFiles, "check_if_due", lambda *_: None)
+        monkeypatch.setattr(versions.PathChecks, "check_if_due", lambda *_: None)
         os.utime(tmp_path / "rec1.h5", (1, 1))
         assert next(iter(loader))["valid"].tolist() == [True] * 4 + [False] * 4
 
 
 def before_each_kernel(monkeypatch, action):
-    run = Reader._run_kernel
-    monkeypatch.setattr(Reader, "_run_kernel", lambda *arguments: (action(), run(*arguments)))
+    run_kernel = KernelLauncher.run
+
+    def act_and_run(*arguments):
+        action()
+        return run_kernel(*arguments)
+
+    monkeypatch.setattr(KernelLauncher, "run", act_and_run)
 
 
 @pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}], ids=str)
@@ -73,7 +78,7 @@ def test_a_mapped_file_is_cut_short_during_the_copy(tmp_path, monkeypatch, engin
 @pytest.fixture
 def resting(tmp_path, monkeypatch):
     """A loader of 20 files that may keep 4 open, after it has read them all twice."""
-    monkeypatch.setattr(open_files, "SECONDS_BETWEEN_CHECKS", 10**6)
+    monkeypatch.setattr(versions, "SECONDS_BETWEEN_CHECKS", 10**6)
     spec = numbered_shards(tmp_path, [1] * 20, side=16)
     with monkeypatch.context() as patched:
         patched.setattr(
@@ -112,7 +117,7 @@ def test_a_resting_file_changes_during_the_read(resting, tmp_path, monkeypatch, 
 
 
 def test_without_room_to_rest_files_take_turns(tmp_path, monkeypatch):
-    monkeypatch.setattr(open_files, "_MOST_RESTING_BYTES", 60_000)
+    monkeypatch.setattr(open_files, "_MAX_RESTING_BYTES", 60_000)
     monkeypatch.setattr(
         "resource.getrlimit", lambda kind: (64 if kind == RLIMIT_NOFILE else -1,) * 2
     )
@@ -121,10 +126,17 @@ def test_without_room_to_rest_files_take_turns(tmp_path, monkeypatch):
     assert Path("/proc/self/maps").read_text().count(f"{tmp_path}/rec") <= 4 + 3
 
 
-def test_a_page_that_fails_once_is_read_again(tmp_path, monkeypatch):
-    """As after a passing disk error: the size and the time are as they were."""
-    samples, path = Samples(numbered_shards(tmp_path, [8], side=16)), tmp_path / "rec0.h5"
-    content, times, check = path.read_bytes(), path.stat(), open_files.OpenFile.check
+@pytest.mark.parametrize("storage", [{}, {"shuffle": True, "chunks": (8, 16, 16, 16)}], ids=str)
+def test_a_page_that_fails_once_is_read_again(tmp_path, monkeypatch, storage):
+    """As after a transient disk error: the size and the time are as they were.
+
+    The zeros of the failed page unshuffle without an error, and must not be kept as the chunk.
+    """
+    samples = Samples(numbered_shards(tmp_path, [8], side=16, **storage))
+    path = tmp_path / "rec0.h5"
+    content = path.read_bytes()
+    times = path.stat()
+    check = open_files.OpenFile.check
     faults = [lambda: os.truncate(path, 100)]
 
     def restored_first(file):

@@ -99,11 +99,11 @@ def test_a_second_epoch_asks_for_no_data(web, tmp_path, name, cache_kind):
 
 
 def test_the_cache_keeps_its_size_drops_what_is_old_and_survives_damage(web, tmp_path, caplog):
-    def cached_blocks():
-        return sorted((tmp_path / "cache").rglob("*.block"))
+    def cached_copies():
+        return sorted((tmp_path / "cache").rglob("*.copy"))
 
     def cached_bytes():
-        return sum(path.stat().st_size for path in cached_blocks())
+        return sum(path.stat().st_blocks * 512 for path in cached_copies())
 
     values = noise((40, 64, 512), "f4")  # 5.2 MB
     options = {"cache": tmp_path / "cache", "cache_size": "3.2 MB"}
@@ -120,7 +120,7 @@ def test_the_cache_keeps_its_size_drops_what_is_old_and_survives_damage(web, tmp
     assert not web.data_requests()
     assert cached_bytes() <= 3.2e6
 
-    for path in cached_blocks():
+    for path in cached_copies():
         overwrite(path, 0, b"damage")
     assert_batches_hold(cpu_loader(smaller_spec, **options), values)
 

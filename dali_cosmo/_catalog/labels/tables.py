@@ -13,7 +13,7 @@ from dali_cosmo._catalog.labels.pairing import pair_label
 from dali_cosmo._catalog.labels.values import convert_label
 from dali_cosmo._catalog.scan.groups import Group
 from dali_cosmo._errors import SpecError, warn
-from dali_cosmo._formats.zarr.versions import tell_of_absent_chunk
+from dali_cosmo._formats.absent_chunks import tell_of_absent_chunk
 from dali_cosmo._spec.keys import FRAME_STEP, LabelKeys
 from dali_cosmo._spec.schema import Schema
 

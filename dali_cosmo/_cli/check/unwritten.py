@@ -14,7 +14,8 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._read.chunk_versions import count_files, written_files
+from dali_cosmo._formats.zarr.chunks import written_files
+from dali_cosmo._formats.zarr.versions import count_files
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.routes import route_of
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable

@@ -17,10 +17,10 @@ from dali_cosmo._cli.preview.planes import Plane, PlaneRequest, choose_plane, pa
 from dali_cosmo._cli.terminal import printable, say
 from dali_cosmo._loader.api.config import make_config
 from dali_cosmo._loader.lifecycle.runner import Runner
-from dali_cosmo._loader.prefetch.prefetcher import Batch
+from dali_cosmo._loader.prefetch.batch import Batch
 from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._read.reader import Reader
-from dali_cosmo._sampling.plan import Cursor, Draws
+from dali_cosmo._sampling.plan import Draws
 
 _MAX_FILE_NAME_LENGTH = 36  # in a panel's title
 
@@ -34,9 +34,8 @@ def run(spec_path: Path, output: Path, sample_count: int, split: str, plane: str
     catalog = config.catalog
     with contextlib.closing(Runner(config)) as runner:
         request = parse_plane(plane, catalog.geometry)
-        reader = runner.prefetcher.reader
-        cursors = itertools.islice(config.plan.cursors(Cursor(0, 0)), sample_count)
-        batches = iter(runner.stream(cursors).next, None)
+        reader = runner.reader
+        batches = itertools.islice(runner.batches(), sample_count)
         columns = [_make_column(catalog, reader, batch, request) for batch in batches]
     save_figure(columns, catalog.geometry, output)
     say(f"Wrote {output}")

@@ -24,7 +24,7 @@ from dali_cosmo._formats.zarr.describe import describe_array
 from dali_cosmo._formats.zarr.hierarchy import Hierarchy
 from dali_cosmo._formats.zarr.layout import FolderId
 from dali_cosmo._formats.zarr.variables import ZarrDeclarations, ZarrVariable, sibling_path
-from dali_cosmo._formats.zarr.versions import Versions
+from dali_cosmo._formats.zarr.versions import ArrayVersions
 from dali_cosmo._spec.paths import natural_order, scheme_of
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 
@@ -112,7 +112,7 @@ class Zarr(Format):
         for path, variable in variables.items():
             yield self._inspect_array(path, variable, describes_grid=path in grid_paths)
 
-    def held(self, array: StoredArray, versions: Versions) -> "Zarr":
+    def held(self, array: StoredArray, versions: ArrayVersions) -> "Zarr":
         """Prepare to `read` an array, with its chunk files pinned to these versions."""
         self._hierarchy.require_array(array.dataset or "")  # its metadata is not among them
         self._hierarchy.pinned_version_of = versions.file_version

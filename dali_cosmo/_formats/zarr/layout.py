@@ -1,4 +1,4 @@
-"""Where a Zarr array's chunks are."""
+"""How a Zarr array's chunks are laid out in files."""
 
 import os
 from typing import NamedTuple
@@ -16,17 +16,20 @@ class FolderId(NamedTuple):
         return cls(status.st_ino, status.st_ctime_ns)
 
     def is_same(self, other: "FolderId") -> bool:
-        """A new entry changes its time, and some file systems renumber their inodes."""
+        """Either suffices: a new entry changes the time, and some file systems renumber inodes."""
         return self.inode == other.inode or self.changed == other.changed
 
 
 class ChunkFiles(NamedTuple):
-    """Where a Zarr array's chunks are: each in a file of its own, or several in a *shard*."""
+    """Where a Zarr array's chunks are: each in a file of its own, or several in a *shard*.
 
-    start: str  # of each file's path, which the file's place in the grid follows
-    separator: str
-    axes: tuple[int, ...]  # the array's axis for each number of that place
-    shard: tuple[int, ...] = ()  # the chunks in one, for each of those numbers
-    index_is_last: bool = True
+    A file's path is `start`, then its place in the grid of files, as in "a.zarr/c/" + "3/0/1".
+    """
+
+    start: str
+    separator: str  # between the numbers of that place
+    axes: tuple[int, ...]  # the array's axis for each of those numbers
+    shard: tuple[int, ...] = ()  # how many chunks a file has, for each of those numbers
+    index_is_last: bool = True  # or else a shard's index comes first
     index_has_checksum: bool = True
     folder: FolderId | None = None  # the array's own, if it is local

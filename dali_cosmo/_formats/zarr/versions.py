@@ -1,17 +1,19 @@
-"""Holds each chunk of a Zarr array to the version that it had when reading began.
+"""Gives each chunk file of a Zarr array its `FileVersion`: the one from when reading began.
 
-An array may have millions, so they are not in the catalogue. A bucket lists those of a smaller
-array at once. Any other is stamped at its first read, and must then prove by its times that it is
-the file that was there at the start.
+An array may have millions, so they are not in the catalog. A bucket lists those of a smaller array
+at once. Any other gets its version at its first read, and must then prove by its times that it is
+the file that was there at the start. From then on it is checked like any file.
 """
 
 import contextlib
+import math
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from dali_cosmo._errors import log
+from dali_cosmo._formats.absent_chunks import AbsentChunkWarning
+from dali_cosmo._formats.stored_array import StoredArray, grid_of
 from dali_cosmo._formats.zarr.layout import FolderId
 from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.failures import RequestFailed, Unreadable
@@ -19,86 +21,97 @@ from dali_cosmo._storage.stores.registry import store_of
 from dali_cosmo._storage.stores.store import Status
 from dali_cosmo._storage.versions import FileVersion
 
-MOST_LISTED = 2**15
+MOST_LISTED = 2**15  # chunk files of one array
 _CLOCK_SKEW = 2 * 10**9  # nanoseconds by which a server's clock may be ahead of ours
-
-
 _SECONDS_BEFORE_LAST_TRY = 0.2
-_told_of: set[str] = set()
+
+Statuses = Mapping[str, Status | None]  # by path; None for a file that is not there
 
 
-def tell_of_absent_chunk(chunk: str, array: str | None = None) -> None:
-    """Once for each array, however many loaders read it."""
-    if (array or chunk) not in _told_of:
-        _told_of.add(array or chunk)
-        log.warning(
-            "%s is not there, so the fill value stands for its cells. That is right if they hold "
-            "nothing else, but not for an incomplete copy, or if its writer was stopped. Others "
-            "are not reported; `dali-cosmo check --deep` looks for them.",
-            chunk,
-        )
+def count_files(array: StoredArray) -> int:
+    """The number of chunk or shard files in a fully written array."""
+    layout = array.chunk_files
+    assert layout
+    grid = tuple(array.grid[axis] for axis in layout.axes)
+    if layout.shard:
+        grid = grid_of(grid, layout.shard)
+    return math.prod(grid)
 
 
-class Versions:
-    """Of the files below one folder. Any thread may use it."""
+class ChunkVersions:
+    """The chunk versions of all of one reader's arrays. Thread-safe."""
 
-    def __init__(
-        self,
-        metadata: FileVersion,
-        folder: FolderId | None,
-        files: int,
-        since: int,
-        on_absent: Callable[[str, str], None],
-    ) -> None:
-        self._metadata = metadata
-        self._folder = os.path.dirname(metadata.path)
-        self._store = store_of(metadata.path)
-        self._folder_id = folder
+    def __init__(self, since: int, warning: AbsentChunkWarning) -> None:
+        """No file may have changed `since` that time, in nanoseconds."""
         self._since = since
-        self._on_absent = on_absent
-        self.is_listed = bool(scheme_of(self._folder)) and files <= MOST_LISTED
-        self._listing: Mapping[str, Status] | None = None
-        self._lock = threading.Lock()
-        self.known: dict[str, FileVersion | None] = {}
+        self._warning = warning
+        self._by_metadata: dict[FileVersion, ArrayVersions] = {}
 
-    def list(self) -> None:
-        with self._lock:
-            if self.is_listed and self._listing is None:
-                with contextlib.suppress(RequestFailed):  # reading may be allowed nonetheless
-                    self._listing = self._listed()
-                self.is_listed = self._listing is not None
+    def of_array(self, array: StoredArray) -> "ArrayVersions":
+        metadata = array.file_versions[0]
+        if metadata not in self._by_metadata:
+            self._by_metadata.setdefault(metadata, ArrayVersions(array, self._since, self._warning))
+        return self._by_metadata[metadata]
+
+
+class ArrayVersions:
+    """The versions of the files below one array's folder. Thread-safe."""
+
+    def __init__(self, array: StoredArray, since: int, warning: AbsentChunkWarning) -> None:
+        assert array.chunk_files
+        self._metadata = array.file_versions[0]
+        self._folder = os.path.dirname(self._metadata.path)
+        self._folder_id = array.chunk_files.folder
+        self._store = store_of(self._metadata.path)
+        self._since = since
+        self._warning = warning
+        self.is_listed = bool(scheme_of(self._folder)) and count_files(array) <= MOST_LISTED
+        self._listing: Mapping[str, Status] | None = None
+        self._listing_lock = threading.Lock()
+        self.known: dict[str, FileVersion | None] = {}  # None for a file that is not there
 
     def file_version(self, path: str) -> FileVersion | None:
         """None if there surely is no such file, so that its cells have the fill value."""
         if path not in self.known:
-            self.note({path: self.look_up(path)})
+            self.accept({path: self.look_up(path)})
         return self.known[path]
 
+    def list_files(self) -> None:
+        """Get all the statuses in one listing, the first time, if the array is one to be listed."""
+        with self._listing_lock:
+            if self.is_listed and self._listing is None:
+                with contextlib.suppress(RequestFailed):  # reading may be allowed nonetheless
+                    self._listing = self._request_listing()
+                self.is_listed = self._listing is not None
+
     def look_up(self, path: str) -> Status | None:
-        self.list()
+        """A file's status, for `accept`."""
+        self.list_files()
         if self._listing is not None:
             return self._listing.get(path)
         status = self._status_of(path)
-        if status is None and scheme_of(path):  # the answer holds for the whole run
+        if status is None and scheme_of(path):  # ask twice, since the answer holds for the run
             time.sleep(_SECONDS_BEFORE_LAST_TRY)
-            return self._status_of(path)
+            status = self._status_of(path)
         return status
 
-    def note(self, found: Mapping[str, Status | None]) -> None:
-        """Make these the files' versions, or raise if any is not the one from the start.
+    def accept(self, statuses: Statuses) -> None:
+        """Make these the files' versions, or raise if any is not the file from the start.
 
-        It checks the way to them after they were looked up, and so vouches for that too.
+        The array's folder is checked here, after the files were looked up, to vouch for that too.
         """
         if self._folder_id:
-            self._require_same_on_disk(self._folder_id, found)
+            self._require_same_on_disk(self._folder_id, statuses)
         elif self._listing is None:
-            self._require_same_on_server(found)
+            self._require_same_on_server(statuses)
         else:
-            self._require_old(found)
-        for path, status in found.items():
-            self.known.setdefault(path, status and FileVersion(path, *status))
+            self._require_old(statuses)
+        for path, status in statuses.items():
             if status is None:
-                self._on_absent(path, self._folder)
+                self.known.setdefault(path, None)
+                self._warning.note_absent(path, self._folder)
+            else:
+                self.known.setdefault(path, FileVersion(path, *status))
 
     def _status_of(self, path: str) -> Status | None:
         try:
@@ -106,56 +119,68 @@ class Versions:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def _listed(self) -> Mapping[str, Status] | None:
+    def _request_listing(self) -> Mapping[str, Status] | None:
         if not self._store.can_list(self._folder):
             return None
-        found = self._store.below(self._folder)
-        # A server that has just started may list nothing.
-        if self._metadata.path not in found:
+        listing = self._store.below(self._folder)
+        if self._metadata.path not in listing:  # a server that has just started may list nothing
             return None
-        self._metadata.check(found[self._metadata.path])
-        return found
+        self._metadata.check(listing[self._metadata.path])
+        return listing
 
-    def _require_same_on_server(self, found: Mapping[str, Status | None]) -> None:
-        metadata = self._status_of(self._metadata.path)
-        self._metadata.check(metadata)
+    def _require_same_on_server(self, statuses: Statuses) -> None:
+        metadata_now = self._status_of(self._metadata.path)
+        self._metadata.check(metadata_now)
         # Some servers give the time of their answer as that of the last change.
-        if metadata and metadata.changed == self._metadata.changed:
-            self._require_old(found)
+        has_true_times = metadata_now and metadata_now.changed == self._metadata.changed
+        if has_true_times:
+            self._require_old(statuses)
 
-    def _require_same_on_disk(self, before: FolderId, found: Mapping[str, Status | None]) -> None:
-        """Old files keep their times if a folder or a link is swapped, but those do not."""
+    def _require_same_on_disk(self, folder_at_start: FolderId, statuses: Statuses) -> None:
+        """Old files keep their times if a folder or a link above them is swapped; it does not."""
         self._metadata.check()
-        now = FolderId.of(self._folder)
-        if not before.is_same(now):
-            raise _changed(self._folder)
-        inner: set[str] = set()
-        for path, status in found.items():
+        folder_now = FolderId.of(self._folder)
+        if not folder_at_start.is_same(folder_now):
+            raise _changed_error(self._folder)
+        for path, status in statuses.items():
             if status is None and os.path.islink(path):
                 raise Unreadable(f"{path} is a link to a file that is gone. Restore it.")
-            while (path := path.rpartition("/")[0]) != self._folder and path not in inner:
-                inner.add(path)
-        self._require_old({**found, **{path: self._status_of(path) for path in inner}})
-        if self._is_new(now.changed):  # an entry came or went: a chunk, a link, or something else
-            for path in (*found, *inner):
-                if not os.path.lexists(path) or self._is_new(os.lstat(path).st_ctime_ns):
-                    raise _changed(path)
 
-    def _require_old(self, found: Mapping[str, Status | None]) -> None:
-        for path, status in found.items():
+        subfolders = self._subfolders_above(statuses)
+        self._require_old(statuses)
+        self._require_old({path: self._status_of(path) for path in subfolders})
+        if self._is_new(folder_now.changed):  # an entry came or went: a chunk, a link, or another
+            for path in (*statuses, *subfolders):
+                if not os.path.lexists(path) or self._is_new(os.lstat(path).st_ctime_ns):
+                    raise _changed_error(path)
+
+    def _subfolders_above(self, statuses: Statuses) -> set[str]:
+        """The folders between the array's own and these files."""
+        subfolders: set[str] = set()
+        for path in statuses:
+            parent = path.rpartition("/")[0]
+            while parent != self._folder and parent not in subfolders:
+                subfolders.add(parent)
+                parent = parent.rpartition("/")[0]
+        return subfolders
+
+    def _require_old(self, statuses: Statuses) -> None:
+        for path, status in statuses.items():
             if status and self._is_new(status.changed):
-                raise _changed(path)
+                raise _changed_error(path)
 
     def _is_new(self, changed: int) -> bool:
-        """For the time of the last change of any kind, which no copy can set back."""
+        """Whether a ctime, which no copy can set back, lies after the start."""
         if changed <= self._since:
             return False
-        skew = _CLOCK_SKEW if self._store.is_slow(self._metadata.path) else 0
+        skew = 0
+        if self._store.is_slow(self._metadata.path):
+            skew = _CLOCK_SKEW
         # A time that has yet to come only shows that a clock is wrong.
         return self._since + skew < changed <= time.time_ns() + skew
 
 
-def _changed(path: str) -> Unreadable:
+def _changed_error(path: str) -> Unreadable:
     return Unreadable(
         f"{path} has changed since the loader was built. Leave files alone while they are read, "
         "or build a new loader."

@@ -20,7 +20,7 @@ from dali_cosmo._loader.distributed import ranks
 from dali_cosmo._loader.lifecycle import lightning
 from dali_cosmo._loader.lifecycle.identity import identity
 from dali_cosmo._loader.lifecycle.runner import Runner
-from dali_cosmo._loader.prefetch.iterator import Batches, Dispenser, NewOutlet
+from dali_cosmo._loader.prefetch.iterator import BatchAt, BatchIterator, LoopCounts
 from dali_cosmo._sampling import state as states
 from dali_cosmo._sampling.plan import Cursor
 from dali_cosmo._sampling.progress import Pass, Progress
@@ -83,14 +83,15 @@ class BaseLoader(ABC):
     def _framework(self, spec: Spec) -> Framework: ...
 
     @abstractmethod
-    def _connect(self, runner: Runner) -> NewOutlet:
+    def _connect(self, runner: Runner) -> BatchAt:
         """Set the runner and this loader up for the framework, and say how batches reach it."""
 
     def _build(self) -> None:
         before, (spec, batch_size, options) = set(vars(self)), self._arguments
         self._config = make_config(spec, batch_size, options, self._framework(spec))
         self._runner = Runner(self._config)
-        self._dispenser = Dispenser(self._runner, self._connect(self._runner))
+        self._batch_at = self._connect(self._runner)
+        self._counts = LoopCounts()
         self._progress = Progress(self._config.plan)
         self._started: float | None = None
         self._has_warned_of_repeats = False
@@ -157,7 +158,9 @@ class BaseLoader(ABC):
     def __iter__(self) -> Iterator[Any]:
         """One epoch."""
         # A generator, so the epoch is settled at the first batch: Lightning sets it after iter().
-        batches = Batches(self._dispenser, self._begin_pass(), epochs=1)
+        batches = BatchIterator(
+            self._runner, self._batch_at, self._counts, self._begin_pass(), epochs=1
+        )
         outputs = self._config.options.outputs
         yield from map(functools.partial(nested, outputs), batches) if outputs else batches
 
@@ -203,10 +206,10 @@ class BaseLoader(ABC):
         """Counts and times since the first batch was asked for."""
         prefetcher = self._runner.prefetcher
         return {
-            "batches": self._dispenser.batches,
+            "batches": self._counts.batches,
             "bytes_read": prefetcher.bytes_read,
             "read_seconds": prefetcher.read_seconds,
-            "wait_seconds": self._dispenser.wait_seconds,
+            "wait_seconds": self._counts.wait_seconds,
             "elapsed_seconds": time.perf_counter() - self._started if self._started else 0.0,
             "skipped": len(prefetcher.skipped),
         }
@@ -238,7 +241,7 @@ class BaseLoader(ABC):
 
     def _begin_pass(self) -> Pass:
         self._runner.prefetcher.require_open()
-        self._runner.prefetcher.reader.files.make_checks_due()
+        self._runner.reader.make_checks_due()
         self._started = self._started or time.perf_counter()
         rank, group = self._config.placement.rank, ranks.running_group()
         if group and rank.told_by != ranks.GIVEN and group.num_shards != rank.num_shards:

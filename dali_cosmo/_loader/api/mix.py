@@ -115,7 +115,7 @@ class Mix:
         return self._latest_progress
 
     def _share_cores(self) -> None:
-        readers = [loader._runner.prefetcher.reader for loader in self.loaders.values()]
+        readers = [loader._runner.reader for loader in self.loaders.values()]
         widest = max(readers, key=lambda reader: reader.concurrency.threads)
         for reader in readers:
             reader.share_cores_with(widest)

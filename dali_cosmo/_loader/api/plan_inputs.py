@@ -13,7 +13,7 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.labels.weights import weights_of
 from dali_cosmo._loader.api.options import Options
 from dali_cosmo._loader.distributed.devices import Placement
-from dali_cosmo._read.focus.search import find_targets
+from dali_cosmo._read.focus.targets import find_targets
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.choice import PlanOptions, choose_plan
 from dali_cosmo._sampling.focus import Targets

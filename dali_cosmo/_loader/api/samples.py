@@ -62,7 +62,7 @@ class Samples:
             self._process = os.getpid()
             self.__dict__.pop("_reader", None)
             self._writers.clear()
-        self._reader.files.make_checks_due()  # loaders do so each epoch, but there are none here
+        self._reader.make_checks_due()  # loaders do so each epoch, but there are none here
         draws = Draws.one(number, [0] * len(self._catalog.geometry.space))
         writers = self._writers_of(int(self._catalog.groups_of(draws.index)[0]))
         read = {

@@ -9,11 +9,12 @@ import sys
 import time
 import weakref
 
+from dali_cosmo._errors import SpecError
 from dali_cosmo._formats.formats import is_any_library_busy
 from dali_cosmo._graph import captures
 from dali_cosmo._graph.handover import give_memory_back
 from dali_cosmo._loader.prefetch.prefetcher import Prefetcher
-from dali_cosmo._loader.prefetch.workers import Workers
+from dali_cosmo._os.threads import ThreadPool
 from dali_cosmo._read.reader import Reader
 
 _unfinished: set["Lifetime"] = set()
@@ -27,13 +28,21 @@ class Lifetime:
         self.prefetcher: Prefetcher | None = None
         self.gpu: int | None = None  # once the loader has used one
         self.close = weakref.finalize(owner, self._end)
-        self._workers: Workers | None = None
+        self._workers: ThreadPool | None = None
         self._has_stopped = True
         _unfinished.add(self)
 
-    def start_workers(self, reader: Reader) -> Workers:
+    def start_workers(self, reader: Reader) -> ThreadPool:
         self.on_close(self._stop, reader)
-        self._workers = Workers(reader.concurrency.workers)
+        count = reader.concurrency.workers
+        self._workers = ThreadPool("worker", count)
+        try:
+            self._workers.start_all()
+        except (RuntimeError, MemoryError):
+            raise SpecError(
+                f"threads: only {self._workers.num_threads} of {count} could be started. Lower "
+                "`threads`, or raise the limits on memory and processes (ulimit -v and -u)."
+            ) from None
         return self._workers
 
     def is_in_a_library(self) -> bool:

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import log
 from dali_cosmo._graph.graph import GPU_DEPTH, Graph, SomePipeline, depth_on_a_gpu
-from dali_cosmo._graph.lending import NextArrays
 from dali_cosmo._graph.pinned import pinned_bytes
 from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._loader.api.config import LoaderConfig
 from dali_cosmo._loader.lifecycle.footprint import batch_bytes, require_host_memory
 from dali_cosmo._loader.lifecycle.lifetime import Lifetime
+from dali_cosmo._loader.prefetch.batch import Batch, BatchTools
 from dali_cosmo._loader.prefetch.buffers import Buffers
 from dali_cosmo._loader.prefetch.contents import BatchContents
-from dali_cosmo._loader.prefetch.prefetcher import Prefetcher, Stream, batches_ahead
+from dali_cosmo._loader.prefetch.planner import BatchPlanner
+from dali_cosmo._loader.prefetch.prefetcher import Prefetcher, batches_ahead
 from dali_cosmo._os.machine import without_collecting
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.plan import Cursor
@@ -40,19 +41,23 @@ class Runner:
             *(placement.device, config.engine.name, placement.threads),
         )
 
-    def stream(self, cursors: Iterator[Cursor] | None = None) -> Stream:
-        """The batches at these cursors; by default, all from the start."""
-        cursors = cursors or self.config.plan.cursors(Cursor(0, 0))
+    def take_gpu(self) -> None:
+        """Pin all the memory before the first batch. Later, that would break a graph's capture."""
         gpu = self.config.placement.gpu
         if gpu is not None:
-            self._buffers.reserve(self._in_use)  # pinning later would break a CUDA graph's capture
+            self._buffers.reserve(self._in_use)
             self._lifetime.gpu = gpu
-        return Stream(self.prefetcher, cursors, self.config.options.prefetch)
 
-    def pipeline(self, next_arrays: NextArrays, kind: type[SomePipeline]) -> SomePipeline:
-        """A DALI pipeline fed by `next_arrays`."""
+    def batches(self) -> Iterator[Batch]:
+        """All batches from the start, as the host has written them."""
+        self.take_gpu()
+        return map(self.prefetcher.batch_at, self.config.plan.cursors(Cursor(0, 0)))
+
+    def pipeline(self, start: Cursor, kind: type[SomePipeline]) -> SomePipeline:
+        """A DALI pipeline that is fed the batches from `start` on."""
+        self.take_gpu()
         self.config = self.config.tried_out()
-        return self.graph.with_callback(next_arrays, kind)
+        return self.graph.with_callback(self.prefetcher.arrays_from(start), kind)
 
     @without_collecting()
     def _start(self) -> None:
@@ -97,7 +102,18 @@ class Runner:
             if records.array_specs
             else buffers.take
         )
-        self.prefetcher = Prefetcher(own.plan, contents, take, reader, workers, options.skip_errors)
+        tools = BatchTools(
+            plan=own.plan,
+            planner=BatchPlanner(own.plan, contents.writers),
+            contents=contents,
+            reader=reader,
+            workers=workers,
+            new_arrays=take,
+            skip_errors=options.skip_errors,
+        )
+        self.reader = reader
+        self.contents = contents
+        self.prefetcher = Prefetcher(tools, options.prefetch)
         self._lifetime.prefetcher = self.prefetcher
         self.on_close(self.prefetcher.close)
         own.plan.draw(Cursor(0, 0))  # compile the plan's kernels here, where Ctrl-C can reach

@@ -1,4 +1,4 @@
-"""Draws batches and cuts them into slices, several at once.
+"""Draws batches and cuts them into read tasks, several batches at once.
 
 NumPy's cost is in the number of its calls, not of their rows, and the kernels push that code out
 of the CPU's caches. So a few batches take little longer than one.
@@ -13,51 +13,63 @@ from dali_cosmo._engines.engine import Writer
 from dali_cosmo._read.planning.tasks import ReadTask
 from dali_cosmo._sampling.plan import Cursor, Draws, Plan
 
-_MOST_BATCHES = 16
-_MOST_BOXES = 2048
+_MAX_BATCHES_AT_ONCE = 16
+_MAX_HYPERSLABS_AT_ONCE = 2048
 
 
-class Item(NamedTuple):
+class PlannedBatch(NamedTuple):
+    """All that is decided about a batch before any file is read."""
+
     draws: Draws
     tasks: list[tuple[Writer, ReadTask]]
-    prepares: Cursor | None = None  # the first of the next few batches
+    # Set on one batch of each round: whoever takes it should call `plan_ahead` with this cursor.
+    next_round: Cursor | None = None
 
 
 class BatchPlanner:
-    """Any thread may use it. It reads no file."""
+    """Plans a *round* of consecutive batches at a time, and keeps them until taken. Thread-safe."""
 
     def __init__(self, plan: Plan, writers: Sequence[Writer]) -> None:
-        self._plan, self._writers, self._preparing = plan, writers, threading.Lock()
-        self._items: dict[Cursor, Item] = {}
-        self._unprepared: Cursor | None = None  # the first after the latest few
-        self._at_once = 1  # until it is known how many boxes a batch has
+        self._plan = plan
+        self._writers = writers
+        self._planned: dict[Cursor, PlannedBatch] = {}
+        self._next_round: Cursor | None = None
+        self._batches_per_round = 1  # until it is known how many hyperslabs a batch has
+        self._lock = threading.Lock()
 
-    def take(self, cursor: Cursor) -> Item:
-        if item := self._items.pop(cursor, None):
-            return item
-        with self._preparing:
-            return self._items.pop(cursor, None) or self._prepare_from(cursor)
+    def take(self, cursor: Cursor) -> PlannedBatch:
+        """The batch at this cursor. If it is not planned yet, a round begins with it."""
+        batch = self._planned.pop(cursor, None)
+        if batch:
+            return batch
+        with self._lock:
+            return self._planned.pop(cursor, None) or self._plan_round(cursor)
 
-    def prepare(self, cursor: Cursor) -> None:
-        """For an item that `prepares`, so that no thread need wait for the batches after it."""
-        with self._preparing:
-            if cursor == self._unprepared:
-                self._items[cursor] = self._prepare_from(cursor)
+    def plan_ahead(self, cursor: Cursor) -> None:
+        """Plan the next round before it is needed, so that no thread has to wait for it."""
+        with self._lock:
+            if cursor == self._next_round:  # or else the loop has jumped meanwhile
+                self._planned[cursor] = self._plan_round(cursor)
 
-    def _prepare_from(self, first: Cursor) -> Item:
-        """Give the first batch, and keep those after it."""
-        cursors = list(itertools.islice(self._plan.cursors(self._plan.after(first)), self._at_once))
-        batches = list(map(self._plan.draw, [first, *cursors[:-1]]))
-        items, hyperslabs = [Item(draws, []) for draws in batches], 1
+    def _plan_round(self, first: Cursor) -> PlannedBatch:
+        """Returns the round's first batch, and keeps the others."""
+        later_cursors = self._plan.cursors(self._plan.after(first))
+        *cursors, next_round = [first, *itertools.islice(later_cursors, self._batches_per_round)]
+        all_draws = [self._plan.draw(cursor) for cursor in cursors]
+        batches = [PlannedBatch(draws, []) for draws in all_draws]
+        num_hyperslabs = 0
         for writer in self._writers:
-            for item, tasks in zip(items, writer.cutouts.tasks_of_each(batches), strict=True):
-                item.tasks.extend((writer, own) for own in tasks)
-                hyperslabs += sum(len(own.hyperslabs) for own in tasks)
-        if items[1:]:
-            items[1] = items[1]._replace(prepares=cursors[-1])
-        for stale in list(self._items)[:-_MOST_BATCHES]:  # left behind by a jump
-            self._items.pop(stale, None)
-        self._items.update(zip(cursors, items[1:], strict=False))
-        self._unprepared = cursors[-1]
-        self._at_once = max(1, min(_MOST_BATCHES, _MOST_BOXES * len(items) // hyperslabs))
-        return items[0]
+            for batch, tasks in zip(batches, writer.cutouts.tasks_of_each(all_draws), strict=True):
+                for task in tasks:
+                    batch.tasks.append((writer, task))
+                    num_hyperslabs += len(task.hyperslabs)
+        if len(batches) > 1:
+            batches[1] = batches[1]._replace(next_round=next_round)
+
+        for cursor in list(self._planned)[:-_MAX_BATCHES_AT_ONCE]:  # left behind by a jump
+            self._planned.pop(cursor, None)
+        self._planned.update(zip(cursors[1:], batches[1:], strict=True))
+        self._next_round = next_round
+        batches_that_fit = _MAX_HYPERSLABS_AT_ONCE * len(batches) // (num_hyperslabs + 1)
+        self._batches_per_round = max(1, min(_MAX_BATCHES_AT_ONCE, batches_that_fit))
+        return batches[0]

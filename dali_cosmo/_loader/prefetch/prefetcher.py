@@ -1,104 +1,100 @@
-"""Reads batches ahead of their use, and hands them over in order.
-
-Worker threads do all the work on a batch. One picks its samples, crops and symmetries, and divides
-the reading into *slices*. Any thread may write a slice, and the last to finish adds the labels.
-"""
+"""`Prefetcher`: gives the batch at a cursor, and meanwhile has those after it read."""
 
 import collections
-import contextlib
-import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from dali_cosmo._arrays import Array, integers
-from dali_cosmo._engines.engine import Writer
+from dali_cosmo._arrays import Array
 from dali_cosmo._errors import DataError, SpecError, log
 from dali_cosmo._loader.lifecycle.footprint import batch_bytes
-from dali_cosmo._loader.prefetch.contents import BatchContents
-from dali_cosmo._loader.prefetch.planner import BatchPlanner
-from dali_cosmo._loader.prefetch.workers import Workers
-from dali_cosmo._read.planning.tasks import ReadTask
-from dali_cosmo._read.reader import Reader
-from dali_cosmo._sampling.plan import Cursor, Draws, Plan
+from dali_cosmo._loader.prefetch.batch import Batch, BatchTools
+from dali_cosmo._sampling.plan import Cursor
 
 _TIMEOUT_VARIABLE = "DALI_COSMO_READ_TIMEOUT"
-_STAND_INS_TO_TRY = 64
+_DEFAULT_TIMEOUT = "600"
+_SECONDS_BETWEEN_LOOKS = 0.25  # at whether the loader was closed, or the read is stuck
 _SMALL_BATCH_BYTES = 2**24
-
-
-def _read_timeout() -> float:
-    text = os.environ.get(_TIMEOUT_VARIABLE, "600")
-    try:
-        if 0 < float(text) < threading.TIMEOUT_MAX:
-            return float(text)
-    except ValueError:
-        pass
-    raise SpecError(f"{_TIMEOUT_VARIABLE} is {text!r}. Set it to a positive number of seconds.")
 
 
 def closed_error() -> RuntimeError:
     return RuntimeError("This loader is closed. Build a new one.")
 
 
-def batches_ahead(prefetch: int, size: int, is_waiting: bool) -> int:
-    """Small batches are soon read, and the threads would idle until the loop has asked for more."""
-    if prefetch and size <= _SMALL_BATCH_BYTES:
+def batches_ahead(prefetch: int, nbytes: int, is_waiting: bool) -> int:
+    """How many batches of this size are read beyond the one that the loop has asked for."""
+    if not prefetch:
+        return 0
+    # Small batches are soon read, and the threads would idle until the loop has asked for more.
+    if nbytes <= _SMALL_BATCH_BYTES:
         return prefetch + 2
     # A batch that waits for its files' check reads nothing, so one more keeps storage busy.
-    return prefetch + bool(prefetch and is_waiting)
-
-
-class Batch:
-    draws: Draws
-    arrays: dict[str, Array]
-    converted: Any
-
-    def __init__(self, cursor: Cursor) -> None:
-        self.cursor = cursor
-        self.unreadable: dict[int, DataError] = {}  # the error of each row that failed
-        self.replaced: dict[int, int] = {}  # the sample that each of those rows was to hold
-        self.error: BaseException | None = None  # an error that belongs to no single row
-        self.tasks: dict[int, tuple[Writer, ReadTask]] = {}  # the slices not yet written
-        self.seconds: list[float] = []
-        self.is_abandoned = self.is_done = False
-        self.lock, self.busy = threading.Lock(), threading.Lock()
-        self.busy.acquire()
+    if is_waiting:
+        return prefetch + 1
+    return prefetch
 
 
 class Prefetcher:
-    def __init__(
-        self,
-        plan: Plan,
-        contents: BatchContents,
-        new_arrays: Callable[[int], dict[str, Array]],
-        reader: Reader,
-        workers: Workers,
-        skip_errors: int,
-    ) -> None:
-        self.plan, self.contents, self.reader = plan, contents, reader
-        self._new_arrays, self._workers, self._skip_errors = new_arrays, workers, skip_errors
-        self._agenda = BatchPlanner(plan, contents.writers)
+    """A queue of consecutive batches, which starts afresh when another cursor is asked for.
+
+    It lasts as long as its loader, so reading ahead goes on from one epoch's loop into the next.
+    """
+
+    def __init__(self, tools: BatchTools, prefetch: int) -> None:
+        self.tools = tools
         self.timeout = _read_timeout()
-        self._process = os.getpid()
-        self.is_closed = self.has_given_up = False
-        self.while_waiting: Callable[[], None] = lambda: None
-        # Makes the framework's tensors, on the threads, so that the training loop need not.
-        self.convert: Callable[[dict[str, Array]], Any] = lambda _: None
-        self.skipped: set[int] = set()
+        self.while_waiting: Callable[[], None] | None = None  # it may raise, to end the wait
+        self.is_closed = False
+        self.has_given_up = False  # whether the latest wait timed out or was interrupted
+        self.skipped: set[int] = set()  # the samples that were replaced
         self.rows_read = 0
         self.read_seconds = 0.0
+        self._prefetch = prefetch
+        self._batch_bytes = batch_bytes(tools.contents.array_specs, tools.plan.batch_size)
+        self._queue: collections.deque[Batch] = collections.deque()
+        self._after_queue: Cursor | None = None
+        self._lock = threading.Lock()
+        self._process = os.getpid()
 
     @property
     def bytes_read(self) -> int:
-        return self.rows_read * self.contents.bytes_per_row
+        return self.rows_read * self.tools.contents.bytes_per_row
 
-    def close(self) -> None:
-        self.is_closed = True
+    def batch_at(self, cursor: Cursor) -> Batch:
+        """Wait for a batch, and raise here what went wrong on the workers."""
+        self.require_open()
+        with self._lock:
+            try:
+                batch = self._take(cursor)
+                self._wait_for(batch)
+                self._raise_errors(batch)
+            except BaseException:
+                self._empty_queue()  # so that the next call tries again
+                raise
+            self.rows_read += len(batch.draws.index)
+            self.read_seconds += sum(batch.step_seconds)
+        return batch
+
+    def converted_at(self, cursor: Cursor) -> Any:
+        """The batch as the framework's tensors."""
+        return self.batch_at(cursor).converted
+
+    def arrays_from(self, start: Cursor) -> Callable[[], dict[str, Array]]:
+        """A callback for DALI, which gives each batch's arrays in turn, across epochs."""
+        plan = self.tools.plan
+        cursor = next(plan.cursors(start), None)
+
+        def next_arrays() -> dict[str, Array]:
+            nonlocal cursor
+            if cursor is None:  # this shard has no batch at all
+                raise closed_error()
+            batch = self.batch_at(cursor)  # if this raises, the next call asks for the same
+            cursor = plan.after(cursor)
+            return batch.arrays
+
+        return next_arrays
 
     def require_open(self) -> None:
         if self.is_closed:
@@ -108,146 +104,97 @@ class Prefetcher:
                 "This loop began before a fork, which its threads do not survive. Begin a new one."
             )
 
-    def start(self, cursor: Cursor) -> Batch:
-        batch = Batch(cursor)
-        self._workers.submit(functools.partial(self._run, batch, self._begin))
+    def close(self) -> None:
+        """Stop reading ahead. Any thread may call it, and one that waits for a batch raises."""
+        self.is_closed = True
+        self._empty_queue()
+
+    def _take(self, cursor: Cursor) -> Batch:
+        """Take the batch at this cursor from the queue, or begin it. Then top the queue up."""
+        try:
+            batch = self._queue.popleft()
+        except IndexError:
+            batch = None
+        plan = self.tools.plan
+        if batch is None or batch.cursor != cursor:
+            if batch:
+                batch.abandon()
+            self._empty_queue()
+            batch = Batch(cursor, self.tools)
+            self._after_queue = plan.after(cursor)
+
+        assert self._after_queue is not None
+        is_waiting = self.tools.reader.concurrency.is_waiting
+        wanted = batches_ahead(self._prefetch, self._batch_bytes, is_waiting)
+        for _ in range(wanted - len(self._queue)):
+            self._queue.append(Batch(self._after_queue, self.tools))
+            self._after_queue = plan.after(self._after_queue)
         return batch
 
-    def complete(self, batch: Batch) -> None:
-        """Wait for the batch, and raise here what went wrong in the threads."""
-        if not batch.is_done:
-            try:
-                self._wait_for(batch)
-            except (KeyboardInterrupt, InterruptedError, DataError):
-                self.has_given_up = True
-                raise
-            self.has_given_up = False
-            self.require_open()
-        if batch.error:
-            raise batch.error
-        # In row order, so that which sample raises does not depend on the threads' timing.
-        for row, error in sorted(batch.unreadable.items()):
-            if row not in batch.replaced:
-                tried = " No sample tried in its place could be read." * bool(self._skip_errors)
-                raise DataError(f"{error}{tried}")
-            self._count_skipped(batch.replaced[row], error)
-        self.rows_read += len(batch.draws.index)
-        self.read_seconds += sum(batch.seconds)
+    def _empty_queue(self) -> None:
+        dropped = self._queue
+        self._queue = collections.deque()
+        for batch in dropped.copy():  # another thread may still add to it
+            batch.abandon()
 
     def _wait_for(self, batch: Batch) -> None:
-        done, since = 0, time.monotonic()
-        while not batch.busy.acquire(timeout=min(0.25, self.timeout)):
-            self.require_open()
-            self.while_waiting()
-            if len(batch.seconds) > done:
-                done, since = len(batch.seconds), time.monotonic()
-            elif time.monotonic() - since > self.timeout:
-                rows = [own.hyperslabs["row"].min() for _, own in batch.tasks.copy().values()]
-                index = self.plan.draw(batch.cursor).index[min(rows, default=0)]
-                raise DataError(
-                    f"{self.contents.catalog.locate(index)}: the read has not returned in "
-                    f"{self.timeout:g} s. Check the file system, or raise {_TIMEOUT_VARIABLE}."
-                )
-
-    def _run(self, batch: Batch, work: Callable[..., bool], *arguments: int) -> None:
-        """Run one task of a batch on a worker thread. `work` returns whether the batch is done."""
-        if batch.is_abandoned or self.is_closed:
+        """The timeout counts from the end of the batch's latest step."""
+        if batch.is_done:
             return
-        started = time.perf_counter()
+        steps_ended = 0
+        last_progress = time.monotonic()
         try:
-            is_done = work(batch, *arguments)
-        except BaseException as error:
-            batch.error, is_done = error, True
-        batch.seconds.append(time.perf_counter() - started)
-        with batch.lock:
-            if is_done and not batch.is_done:
-                batch.is_done = True
-                batch.busy.release()
+            while not batch.wait(min(_SECONDS_BETWEEN_LOOKS, self.timeout)):
+                self.require_open()
+                if self.while_waiting:
+                    self.while_waiting()
+                if len(batch.step_seconds) > steps_ended:
+                    steps_ended = len(batch.step_seconds)
+                    last_progress = time.monotonic()
+                elif time.monotonic() - last_progress > self.timeout:
+                    raise self._timeout_error(batch)
+        except (KeyboardInterrupt, InterruptedError, DataError):
+            self.has_given_up = True
+            batch.abandon()
+            raise
+        self.has_given_up = False
+        self.require_open()
 
-    def _begin(self, batch: Batch) -> bool:
-        if batch.cursor.position == 0:
-            self.reader.files.make_checks_due()
-        batch.draws, tasks, prepares = self._agenda.take(batch.cursor)
-        batch.arrays = self._new_arrays(len(batch.draws.index))
-        batch.tasks = dict(enumerate(tasks))
-        for number in range(1, len(tasks)):
-            self._workers.submit(functools.partial(self._run, batch, self._write, number))
-        if prepares:
-            self._workers.submit(functools.partial(self._look_ahead, prepares))
-        return self._write(batch, 0) if tasks else self._wrap_up(batch)
+    def _timeout_error(self, batch: Batch) -> DataError:
+        index = self.tools.plan.draw(batch.cursor).index[batch.first_unwritten_row()]
+        return DataError(
+            f"{self.tools.contents.catalog.locate(index)}: the read has not returned in "
+            f"{self.timeout:g} s. Check the file system, or raise {_TIMEOUT_VARIABLE}."
+        )
 
-    def _look_ahead(self, cursor: Cursor) -> None:
-        with contextlib.suppress(Exception):  # the batch itself will meet it again
-            if not self.is_closed:
-                self._agenda.prepare(cursor)
-
-    def _write(self, batch: Batch, number: int) -> bool:
-        writer, own = batch.tasks[number]
-        unreadable = writer.write(own, batch.draws, batch.arrays)
-        with batch.lock:
-            batch.unreadable = unreadable | batch.unreadable
-            del batch.tasks[number]
-            is_last = not batch.tasks
-        return is_last and self._wrap_up(batch)
-
-    def _wrap_up(self, batch: Batch) -> bool:
-        for row in batch.unreadable if self._skip_errors else ():
-            self._find_stand_in(batch, row)
-        self.contents.write_small(batch.arrays, batch.draws, batch.cursor)
-        batch.converted = self.convert(batch.arrays)
-        return True
-
-    def _find_stand_in(self, batch: Batch, row: int) -> None:
-        """Put a readable sample in the place of one that is not, and note that in the draws."""
-        draws, unreadable = batch.draws, int(batch.draws.index[row])
-        from_row = {name: array[row:] for name, array in batch.arrays.items()}
-        for index in self.plan.stand_ins(unreadable, _STAND_INS_TO_TRY):
-            spans = self.plan.grids.spans_of(integers([index]))  # its grid may be smaller
-            corner = np.minimum(draws.corner[row], np.hstack([span.corners for span in spans]) - 1)
-            other = Draws.one(index, corner, draws.symmetry[row])
-            if index != unreadable and not any(
-                writer.write(own, other, from_row)
-                for writer in self.contents.writers
-                for own in writer.cutouts.tasks(other)
-            ):
-                draws.index[row], draws.valid[row], batch.replaced[row] = index, False, unreadable
-                draws.corner[row] = corner
-                return
+    def _raise_errors(self, batch: Batch) -> None:
+        """Raise the batch's error, unless it is about a sample that was replaced, and may be."""
+        if batch.error:
+            batch.abandon()
+            raise batch.error
+        # In row order, so that which sample raises does not depend on the threads' timing.
+        for row, error in sorted(batch.row_errors.items()):
+            if row in batch.replaced:
+                self._count_skipped(batch.replaced[row], error)
+            elif self.tools.skip_errors:
+                raise DataError(f"{error} No sample tried in its place could be read.")
+            else:
+                raise DataError(str(error))
 
     def _count_skipped(self, index: int, error: DataError) -> None:
-        if index not in self.skipped:
-            if len(self.skipped) == self._skip_errors:
-                raise DataError(f"{error} skip_errors={self._skip_errors} is used up.")
-            self.skipped.add(index)
-            log.warning("Skipping sample %d: %s", index, error)
+        if index in self.skipped:
+            return
+        if len(self.skipped) == self.tools.skip_errors:
+            raise DataError(f"{error} skip_errors={self.tools.skip_errors} is used up.")
+        self.skipped.add(index)
+        log.warning("Skipping sample %d: %s", index, error)
 
 
-class Stream:
-    """Gives the batches at the given cursors in order, with `prefetch` more being read ahead."""
-
-    def __init__(self, prefetcher: Prefetcher, cursors: Iterator[Cursor], prefetch: int) -> None:
-        self._prefetcher, self._cursors, self._prefetch = prefetcher, cursors, prefetch
-        self._bytes = batch_bytes(prefetcher.contents.array_specs, prefetcher.plan.batch_size)
-        self._ahead: collections.deque[Batch] = collections.deque()
-
-    def next(self) -> Batch | None:
-        self._prefetcher.require_open()
-        most = batches_ahead(
-            self._prefetch, self._bytes, self._prefetcher.reader.concurrency.is_waiting
-        )
-        while len(self._ahead) <= most and (cursor := next(self._cursors, None)):
-            self._ahead.append(self._prefetcher.start(cursor))
-        if not self._ahead:
-            return None
-        self._prefetcher.complete(self._ahead[0])  # if this raises, so will the next call
-        return self._ahead.popleft()
-
-    def next_arrays(self) -> dict[str, Array]:
-        if batch := self.next():
-            return batch.arrays
-        raise closed_error()
-
-    def close(self) -> None:
-        self._cursors = iter(())
-        while self._ahead:
-            self._ahead.popleft().is_abandoned = True
+def _read_timeout() -> float:
+    text = os.environ.get(_TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT)
+    try:
+        if 0 < float(text) < threading.TIMEOUT_MAX:
+            return float(text)
+    except ValueError:
+        pass
+    raise SpecError(f"{_TIMEOUT_VARIABLE} is {text!r}. Set it to a positive number of seconds.")

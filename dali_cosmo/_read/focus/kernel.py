@@ -1,7 +1,8 @@
-"""Enters the cells of a patch that are above a number in their frame's table, where they lie.
+"""Finds the cells of a patch that are above a threshold, and enters them in their frame's table.
 
-A cell's number decides its place in the table, and of the cells that meet at one place, the one
-with the least hash stays. So it does not matter how the frames were cut, or in which order.
+A frame's table has a fixed number of slots. A cell's number decides its slot, and of the cells that
+meet in one slot, the one with the least hash stays. So the result is a fair sample, and does not
+depend on how the frames were cut, or in which order they were read.
 """
 
 import math
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import RANK, Array
+from dali_cosmo._arrays import CACHE_LINE, RANK, Array
 from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._jit.memory import Numbers, Record, load, on_stack, prefetch
 from dali_cosmo._jit.translate import helper
@@ -17,109 +18,153 @@ from dali_cosmo._read.kernel.copy import offset_of
 from dali_cosmo._read.kernel.records import ChannelView, Patch, PerAxis
 from dali_cosmo._sampling.streams import one_below
 
-EMPTY = 2**62  # an entry is less: a hash, with the cell's number as its lowest bits
+EMPTY = 2**62  # a slot's entry is less: a hash, with the cell's number as its lowest bits
+
+_GOLDEN_BITS = 61
 _GOLDEN = 0x1E3779B97F4A7C15  # the golden section of 2**61: its multiples spread evenly
-_LANES, _BYTES_AHEAD = 32, 2048
+_LANES = 32
+_BYTES_AHEAD = 2048
 _INFINITE_FLOAT16 = 0x7C00
 
 
 class Search(Record):
+    """The kernel's job: one subvolume of several frames, each of which is a row."""
+
     bound: int  # the address of what `bound_for` gives
     channel_axis: int
-    is_picked: Numbers  # for each channel
-    first_frame: int  # that of the first row
-    first_cell: int
-    cell_strides: PerAxis
-    cell_bits: int
-    table: Numbers  # for each row
-    place_bits: int
-    patches_seen: int
+    is_picked: Numbers  # for each channel: whether it is searched
+    first_frame: int  # that of row 0, numbered right through the split
+    first_cell: int  # the number of the subvolume's corner
+    cell_strides: PerAxis  # the steps in a cell's number
+    cell_bits: int  # that any cell's number needs
+    table: Numbers  # the slots of each row
+    slot_bits: int  # a row has 2 to this power
 
 
 def bound_for(above: float, dtype: np.dtype[Any]) -> Array | None:
-    """A float in the values' type, so that a stored float32 0.1 is not above the spec's 0.1.
+    """The threshold in the values' type, so that a stored float32 0.1 is not above the spec's 0.1.
 
-    For integers it is the least that is above, or None if there is none.
+    For integers it is the least one that is above, or None if there is none.
     """
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
-            return np.asarray(np.array([above], np.float64).astype(dtype) + 0)  # not -0
+            bound = np.array([above], np.float64).astype(dtype)
+        return np.asarray(bound + 0)  # which turns -0 into 0
     limits = np.iinfo(dtype)
     least = math.floor(max(limits.min - 1, min(above, limits.max))) + 1
-    return np.array([least], dtype) if least <= limits.max else None
+    if least > limits.max:
+        return None
+    return np.array([least], dtype)
 
 
 def is_above(values: Any, bound: Any) -> Any:
-    """For arrays, and in a kernel."""
-    return values > bound if values.dtype.kind == "f" else values >= bound
-
-
-def _is_above(address: Any, search: Search, dtype: np.dtype[Any], lanes: int) -> Any:
-    if dtype != np.float16:
-        return is_above(load(address, dtype, lanes), load(search.bound, dtype))
-    # Not every CPU computes with float16, but its bits can be put in the same order.
-    bits = load(address, np.int16, lanes), load(search.bound, np.int16)
-    values, bound = (each ^ ((each >> 15) & 0x7FFF) for each in bits)
-    return (values > bound) & (values <= _INFINITE_FLOAT16)
+    """Compare with what `bound_for` gave. This works on arrays, and in a kernel."""
+    if values.dtype.kind == "f":
+        return values > bound
+    return values >= bound
 
 
 @Kernel
-def search_patch(search: Search, patch: Patch, _layers_last: int, *, dtype: np.dtype[Any]) -> None:
-    c = search.channel_axis
-    for channel in range(patch.shape[c] if patch.at else 0):
-        layer = patch.channel_views.at
-        while layer and not 0 <= channel - ChannelView(layer).first < ChannelView(layer).channels:
-            layer = ChannelView(layer).following
-        strides = Numbers(ChannelView(layer).strides.at if layer else patch.strides.at)
-        start = (
-            ChannelView(layer).address - ChannelView(layer).first * strides[c]
-            if layer
-            else patch.address
-        )
+def search_patch(
+    search: Search, patch: Patch, _views_will_last: int, *, dtype: np.dtype[Any]
+) -> None:
+    """The read kernel calls this on each patch, and at the end on none."""
+    if not patch.at:
+        return
+    for channel in range(patch.shape[search.channel_axis]):
         if search.is_picked[channel]:
-            _search_channel(search, patch, start + channel * strides[c], strides, dtype)
-    search.patches_seen += patch.at != 0
+            address, strides_address = _find_channel(patch, channel, search.channel_axis)
+            _search_channel(search, patch, address, Numbers(strides_address), dtype)
+
+
+@helper
+def _find_channel(patch: Patch, channel: int, channel_axis: int) -> tuple[int, int]:
+    """The addresses of a channel's values and of their strides: in a view, or else in the patch."""
+    view_address = patch.channel_views.at
+    while view_address:
+        view = ChannelView(view_address)
+        channel_in_view = channel - view.first
+        if 0 <= channel_in_view < view.channels:
+            return view.address + channel_in_view * view.strides[channel_axis], view.strides.at
+        view_address = view.following
+    return patch.address + channel * patch.strides[channel_axis], patch.strides.at
 
 
 @helper
 def _search_channel(
     search: Search, patch: Patch, start: int, strides: Numbers, dtype: np.dtype[Any]
 ) -> None:
-    shape, first, along, cells = Numbers(on_stack(8 * RANK)), search.first_cell, 0, 1
-    for a in range(RANK):
-        shape[a] = 1 if a == search.channel_axis else patch.shape[a]
-        first += patch.corner[a] * search.cell_strides[a]
-        if shape[a] > 1:
-            along, cells = a, cells * shape[a]
-    length, stride, cell_stride = shape[along], strides[along], search.cell_strides[along]
-    for a in range(along - 1, 0, -1):  # join the axes that go on where the line ends
-        goes_on = strides[a] == length * stride and search.cell_strides[a] == length * cell_stride
-        if a == along - 1 and (goes_on or shape[a] == 1):
-            along, length = a, length * shape[a]
-    in_vectors = length - length % _LANES if stride == dtype.itemsize else 0
-    for line in range(cells // length):
-        address = start + offset_of(line, shape, strides, along)
-        cell = first + offset_of(line, shape, search.cell_strides, along)
-        for i in range(0, in_vectors, _LANES):
-            for ahead in _lines_ahead(dtype):
+    """Go through one channel by *lines*: along its fastest axis, and on over those that adjoin."""
+    shape = Numbers(on_stack(8 * RANK))
+    first_cell = search.first_cell
+    num_cells = 1
+    line_axis = 0
+    for axis in range(RANK):
+        shape[axis] = patch.shape[axis]
+        if axis == search.channel_axis:
+            shape[axis] = 1
+        first_cell += patch.corner[axis] * search.cell_strides[axis]
+        num_cells *= shape[axis]
+        if shape[axis] > 1:
+            line_axis = axis
+
+    length = shape[line_axis]
+    stride = strides[line_axis]
+    cell_stride = search.cell_strides[line_axis]
+    while line_axis > 1:
+        outer = line_axis - 1
+        adjoins_in_memory = strides[outer] == length * stride
+        adjoins_in_number = search.cell_strides[outer] == length * cell_stride
+        if shape[outer] != 1 and not (adjoins_in_memory and adjoins_in_number):
+            break
+        line_axis = outer
+        length *= shape[outer]
+
+    length_in_vectors = 0
+    if stride == dtype.itemsize:
+        length_in_vectors = length - length % _LANES
+    for line in range(num_cells // length):
+        address = start + offset_of(line, shape, strides, line_axis)
+        cell = first_cell + offset_of(line, shape, search.cell_strides, line_axis)
+        for i in range(0, length_in_vectors, _LANES):
+            for ahead in _prefetch_offsets(dtype):
                 prefetch(address + i * stride + ahead)
-            hits = _is_above(address + i * stride, search, dtype, _LANES).as_bits()
+            hits = _are_above(address + i * stride, search, dtype, _LANES).as_bits()
             while hits:
                 _enter(search, patch.row, cell + (i + hits.lowest_bit()) * cell_stride)
-                hits &= hits - 1
-        for i in range(in_vectors, length):
-            if _is_above(address + i * stride, search, dtype, 1):
+                hits &= hits - 1  # which clears that bit
+        for i in range(length_in_vectors, length):
+            if _are_above(address + i * stride, search, dtype, 1):
                 _enter(search, patch.row, cell + i * cell_stride)
 
 
-def _lines_ahead(dtype: np.dtype[Any]) -> tuple[int, ...]:
-    return tuple(range(_BYTES_AHEAD, _BYTES_AHEAD + _LANES * dtype.itemsize, 64))
+def _prefetch_offsets(dtype: np.dtype[Any]) -> tuple[int, ...]:
+    """One for each cache line of a vector."""
+    return tuple(range(_BYTES_AHEAD, _BYTES_AHEAD + _LANES * dtype.itemsize, CACHE_LINE))
+
+
+def _are_above(address: Any, search: Search, dtype: np.dtype[Any], lanes: int) -> Any:
+    if dtype != np.float16:
+        return is_above(load(address, dtype, lanes), load(search.bound, dtype))
+    # Not every CPU computes with float16, but its bits can be compared.
+    values = _in_order_of_value(load(address, np.int16, lanes))
+    bound = _in_order_of_value(load(search.bound, np.int16))
+    is_no_nan = values <= _INFINITE_FLOAT16
+    return (values > bound) & is_no_nan
+
+
+def _in_order_of_value(float16_bits: Any) -> Any:
+    """Invert the magnitude of negative numbers, so that the bits sort as the numbers do."""
+    return float16_bits ^ ((float16_bits >> 15) & 0x7FFF)
 
 
 @helper
 def _enter(search: Search, row: int, cell: int) -> None:
-    bits, cells = search.cell_bits, (1 << search.cell_bits) - 1
-    spread = (cell * (_GOLDEN >> (61 - bits) | 1)) & cells  # an odd factor merges no two cells
-    place = (row << search.place_bits) + (spread >> (bits - search.place_bits))
-    entry = one_below((search.first_frame + row) << 32, cell, EMPTY) & ~cells | cell
-    search.table[place] = min(search.table[place], entry)
+    """Put a cell in its slot, unless one with a lesser hash is there."""
+    cell_mask = (1 << search.cell_bits) - 1
+    factor = (_GOLDEN >> (_GOLDEN_BITS - search.cell_bits)) | 1  # odd, so it merges no two cells
+    scrambled = (cell * factor) & cell_mask
+    slot = (row << search.slot_bits) + (scrambled >> (search.cell_bits - search.slot_bits))
+    cell_hash = one_below((search.first_frame + row) << 32, cell, EMPTY)
+    entry = (cell_hash & ~cell_mask) | cell
+    search.table[slot] = min(search.table[slot], entry)

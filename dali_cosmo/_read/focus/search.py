@@ -1,15 +1,14 @@
-"""Finds the *targets* of `focus`: a field's cells above a number. It keeps a fair few of them.
+"""Reads every cell of a field, to fill a table of targets for each frame (see `kernel.py`).
 
-Each frame has a table of a fixed size, so that they take little memory however many there are.
+A *step* is one subvolume of several frames, and is read in one go. A *lot* is some steps that one
+thread of one rank takes. Each lot is saved by itself, so ranks share the work, and a search that
+was interrupted goes on where it was.
 """
 
-import dataclasses
-import hashlib
 import itertools
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -18,243 +17,186 @@ from dali_cosmo import _sharing
 from dali_cosmo._arrays import RANK, Array, address_of, aligned_bytes, c_strides, integers
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._errors import SpecError
 from dali_cosmo._notice import Tally, slow_work
-from dali_cosmo._read.chunk_versions import contents_of
+from dali_cosmo._os.threads import ThreadPool
 from dali_cosmo._read.cutouts import RowErrors
 from dali_cosmo._read.focus.kernel import EMPTY, Search, bound_for, search_patch
 from dali_cosmo._read.planning.patches import PatchRule
 from dali_cosmo._read.planning.regions import Cells, RegionSplitter
 from dali_cosmo._read.reader import Destination, Reader
 from dali_cosmo._sampling.plan import Draws
-from dali_cosmo._spec.schema import FocusKeys
 
 # These three decide which cells are kept, and so the batches that a seed gives.
-_MOST_KEPT, _MOST_IN_A_FRAME, _FEWEST_IN_A_FRAME = 2**22, 2**14, 4
-_BLOCK_VALUES = 2**23
-_LEAST_LOT_VALUES, _MOST_LOTS = 2**24, 256
-_TRIES = 4
-_MOST_SEARCHED = 2**44
-_READ_BY = {"dataset", "axes", "channels", "unpack", "dtype", "resolution", "raw"}
+_MAX_SLOTS = 2**22
+_MAX_SLOTS_PER_FRAME = 2**14
+_MIN_SLOTS_PER_FRAME = 4
+
+_VALUES_PER_STEP = 2**23
+_MIN_VALUES_PER_LOT = 2**24
+_MAX_LOTS = 256
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class FoundTargets:
-    catalog: Catalog
-    field: Field
-    first_frames: Array  # of each trajectory, numbered right through
-    firsts: Array  # each of those frames' first place in `cells`, then the total
-    cells: Array  # numbered in C order, in the field's own cells
-
-    def counts(self, index: Array) -> tuple[Array, Array]:
-        """The field's frames in each sample, and how many targets each has."""
-        windows, time = self.catalog.windows_of(index), self.field.geometry.time
-        frames = self.first_frames[windows.trajectory, None]
-        frames = frames + windows.frames(integers(time.taken)) if time else frames
-        return frames, self.firsts[frames + 1] - self.firsts[frames]
-
-    def pick(self, index: Array, chances: Array) -> tuple[Array, Array]:
-        frames, counts = self.counts(index)
-        ends, rows = counts.cumsum(1), np.arange(len(index))
-        number = chances % ends[:, -1].clip(min=1)
-        at = (ends > number[:, None]).argmax(1)
-        places = self.firsts[frames[rows, at] + 1] - ends[rows, at] + number
-        has_one = ends[:, -1] > 0
-        cells = np.where(has_one, self.cells.take(places, mode="clip"), 0)
-        resolution = self.field.geometry.space[0].resolution
-        return has_one, np.transpose(np.unravel_index(cells, _hull_of(self.field))) // resolution
-
-    def samples_with_one(self) -> Iterator[int]:
-        """Counted in portions, since there may be millions."""
-        for start in range(0, len(self.catalog), 2**16):
-            index = np.arange(start, min(start + 2**16, len(self.catalog)))
-            yield int(self.counts(index)[1].any(1).sum())
-
-
-def find_targets(catalog: Catalog, keys: FocusKeys, reader: Reader, skips: bool) -> FoundTargets:
-    """With `skips`, what cannot be read has no target."""
-    field = dataclasses.replace(catalog.fields[keys.field], steps=())
-    _require_searchable(catalog, field)
-    scan = _Scan(
-        RegionSplitter(catalog, field, reader, _BLOCK_VALUES, PatchRule(is_transformed=True)),
-        keys.above,
-        skips,
-    )
-    table = scan.table(_sharing.digest(_identity(catalog, field), keys.above), reader)
-    is_kept = table != EMPTY
-    firsts = np.append(0, np.count_nonzero(is_kept, 1).cumsum())
-    cells = table[is_kept] & (1 << scan.cell_bits) - 1
-    found = FoundTargets(catalog, field, scan.first_frames, firsts, cells)
-    if not any(found.samples_with_one()):
-        raise SpecError(
-            f"focus.above: no sample of {catalog.split} has a cell of {keys.field} above "
-            f"{keys.above:g}. Lower it. It counts in stored values, before `normalize`."
-        )
-    return found
-
-
-def _require_searchable(catalog: Catalog, field: Field) -> None:
-    """A small file may declare an immense dataset that was never written."""
-    frames = catalog.timeline.lengths if field.geometry.time else 1
-    extents = (axis.bounds(slice(None))[1] for axis in field.geometry.space)
-    cells = math.prod(extents, start=1.0 * catalog.trajectories_per_group() * frames).sum()
-    if cells > _MOST_SEARCHED:
-        raise SpecError(
-            f"focus: {field.name} has {cells:.3g} cells in {catalog.split}, but at most "
-            f"{_MOST_SEARCHED:.3g} can be searched. Give a `region`, or drop `focus`."
-        )
-
-
-def _hull_of(field: Field) -> list[int]:
-    return [len(axis.cells) for axis in field.geometry.space]
-
-
-def _identity(catalog: Catalog, field: Field) -> list[object]:
-    schema, arrays = catalog.schema, catalog.arrays_of(field.cutout)
-    bounds = (each for axis in field.geometry.space for each in axis.bounds(slice(None)))
-    columns = [
-        catalog.group,
-        catalog.row,
-        catalog.timeline.starts,
-        catalog.timeline.lengths,
-        *bounds,
-    ]
-    return [
-        _sharing.code_version(),
-        [contents_of(each) for array in arrays for each in array.with_sources()],
-        schema.fields[field.name].model_dump(include=_READ_BY),
-        [schema.region, schema.join, [axis.name for axis in field.geometry.axes]],
-        [hashlib.sha256(np.asarray(each).tobytes()).hexdigest() for each in columns],
-    ]
-
-
-class _Task(NamedTuple):
-    """One block of several frames."""
-
+class _Step(NamedTuple):
     frames: range
     corner: Cells
-    sizes: Cells
+    shape: Cells
 
 
-class _Found(NamedTuple):
+class _LotResult(NamedTuple):
     """What a lot adds to the whole table."""
 
-    places: Array
+    slots: Array  # as flat indices
     entries: Array
     is_complete: bool  # if not, a read has failed, and may succeed in the next run
 
 
-class _Scan:
-    def __init__(self, cutter: RegionSplitter, above: float, skips: bool) -> None:
-        self._cutter, self._skips, self._stop = cutter, skips, threading.Event()
-        catalog, field = cutter.catalog, cutter.field
-        self._bound = bound_for(above, field.cutout.dtype)
-        self._is_picked = integers([c in field.picks for c in range(len(field.cutout.channels))])
-        self._kernel = search_patch.address(dtype=field.cutout.dtype)
-        self.first_frames = np.append(0, catalog.timeline.windows[catalog.group].cumsum())
-        self.cell_bits = (math.prod(hull := _hull_of(field)) - 1).bit_length()
-        self._places = [field.cutout.stored.table_axis[name] for name in field.geometry.names]
-        self._strides = np.zeros(RANK, np.int64)
-        self._strides[self._places] = c_strides(hull, 1)
-        most = min(max(_MOST_KEPT // len(catalog), _FEWEST_IN_A_FRAME), _MOST_IN_A_FRAME)
-        self._place_bits = min(most.bit_length() - 1, self.cell_bits)
+def largest_grid_of(field: Field) -> list[int]:
+    """The shape in which cells are numbered. It holds the region of every file."""
+    return [len(axis.cells) for axis in field.geometry.space]
 
-    def table(self, key: str, reader: Reader) -> Array:
-        """A row for each frame. Threads and ranks share the work by *lots*, each saved alone."""
-        lots, table = self._lots(), self._empty(len(self._cutter.catalog))
-        paths = [_sharing.cache_path("targets", key, number) for number in range(len(lots))]
-        self._cutter.cutouts(1, lots[0][0].sizes)  # compile on this thread
-        with (
-            slow_work("Finding the cells for `focus`", sum(map(len, lots))) as tally,
-            ThreadPoolExecutor(reader.concurrency.workers, "dali_cosmo-focus") as pool,
-        ):
-            tallies = [Tally() for _ in lots]
+
+class TargetSearch:
+    """One search of one field, for the cells that are `above` a number."""
+
+    def __init__(
+        self, catalog: Catalog, field: Field, reader: Reader, above: float, skips_errors: bool
+    ) -> None:
+        rule = PatchRule(is_transformed=True)
+        self._splitter = RegionSplitter(catalog, field, reader, _VALUES_PER_STEP, rule)
+        self._workers = reader.concurrency.workers
+        self._skips_errors = skips_errors
+        self._should_stop = threading.Event()
+
+        cutout = field.cutout
+        self._num_channels = len(cutout.channels)
+        self._is_picked = integers([c in field.picks for c in range(self._num_channels)])
+        self._bound = bound_for(above, cutout.dtype)
+        self._kernel = search_patch.address(dtype=cutout.dtype)
+
+        by_frame = self._splitter.catalog
+        self.first_frames = np.append(0, by_frame.timeline.windows[by_frame.group].cumsum())
+        grid = largest_grid_of(field)
+        self.cell_bits = (math.prod(grid) - 1).bit_length()
+        self._spatial_axes = [cutout.stored.table_axis[name] for name in field.geometry.names]
+        self._cell_strides = np.zeros(RANK, np.int64)
+        self._cell_strides[self._spatial_axes] = c_strides(grid, 1)
+        slots = min(max(_MAX_SLOTS // len(by_frame), _MIN_SLOTS_PER_FRAME), _MAX_SLOTS_PER_FRAME)
+        self._slot_bits = min(slots.bit_length() - 1, self.cell_bits)
+
+    def run(self, cache_key: str) -> Array:
+        """The table, with a row of slots for each frame."""
+        lots = self._lots()
+        paths = [_sharing.cache_path("targets", cache_key, number) for number in range(len(lots))]
+        tallies = [Tally() for _ in lots]
+        table = self._empty_table(len(self._splitter.catalog))
+        all_slots = table.ravel()
+        self._splitter.cutout_reader(1, lots[0][0].shape)  # compile on this thread
+
+        def search_lot(number: int) -> _LotResult:
+            return self._search_lot(lots[number], tallies[number])
+
+        pool = ThreadPool("focus", self._workers)
+        with slow_work("Finding the cells for `focus`", sum(map(len, lots))) as tally:
             tally.parts = tallies
-
-            def make(number: int) -> _Found:
-                return self._of_lot(lots[number], tallies[number])
-
             try:
-                made = _sharing.made_in_lots(paths, make, lambda own: own.is_complete, pool)
-                for number, (places, found, _) in made:
-                    table.ravel()[places] = np.minimum(table.ravel()[places], found)
+                results = _sharing.made_in_lots(paths, search_lot, _is_complete, pool)
+                for number, result in results:
+                    all_slots[result.slots] = np.minimum(all_slots[result.slots], result.entries)
                     tallies[number].done = len(lots[number])
             finally:
-                self._stop.set()
-                pool.shutdown(cancel_futures=True)
+                self._should_stop.set()
+                pool.close()
         return table
 
-    def _empty(self, frames: int) -> Array:
-        return np.full((frames, 1 << self._place_bits), EMPTY)
+    def _empty_table(self, num_frames: int) -> Array:
+        return np.full((num_frames, 1 << self._slot_bits), EMPTY)
 
-    def _tasks(self) -> Iterator[_Task]:
-        cutter = self._cutter
-        bounds = [0, *np.flatnonzero(np.diff(cutter.grid_of)) + 1, len(cutter.grid_of)]
-        for start, stop in itertools.pairwise(bounds):
+    def _steps(self) -> Iterator[_Step]:
+        """Neighbouring trajectories whose grids have one shape are read together."""
+        grid_of_trajectory = self._splitter.grid_of_trajectory
+        for start, stop in _runs_of_equal(grid_of_trajectory):
             frames = range(self.first_frames[start], self.first_frames[stop])
-            at_once, blocks = cutter.cuttings[cutter.grid_of[start]]
-            values = len(cutter.field.cutout.channels) * math.prod(blocks[0][1])
-            at_once = max(at_once, _BLOCK_VALUES // values)
-            for first, block in itertools.product(range(0, len(frames), at_once), blocks):
-                yield _Task(frames[first : first + at_once], *block)
+            split = self._splitter.splits[grid_of_trajectory[start]]
+            _, largest_shape = split.subvolumes[0]
+            values_per_frame = self._num_channels * math.prod(largest_shape)
+            frames_per_step = max(split.frames, _VALUES_PER_STEP // values_per_frame)
+            for first in range(0, len(frames), frames_per_step):
+                for corner, shape in split.subvolumes:
+                    yield _Step(frames[first : first + frames_per_step], corner, shape)
 
-    def _lots(self) -> list[Sequence[_Task]]:
-        tasks = list(self._tasks())
-        sizes = integers([len(task.frames) * math.prod(task.sizes) for task in tasks])
-        sizes *= len(self._cutter.field.cutout.channels)
-        numbers = (sizes.cumsum() - sizes) // max(_LEAST_LOT_VALUES, sizes.sum() // _MOST_LOTS + 1)
-        bounds = [0, *np.flatnonzero(np.diff(numbers)) + 1, len(tasks)]
-        return [tasks[start:stop] for start, stop in itertools.pairwise(bounds)]
+    def _lots(self) -> list[Sequence[_Step]]:
+        steps = list(self._steps())
+        cells = integers([len(step.frames) * math.prod(step.shape) for step in steps])
+        values = cells * self._num_channels
+        values_per_lot = max(_MIN_VALUES_PER_LOT, values.sum() // _MAX_LOTS + 1)
+        lot_of_step = (values.cumsum() - values) // values_per_lot
+        return [steps[start:stop] for start, stop in _runs_of_equal(lot_of_step)]
 
-    def _of_lot(self, tasks: Sequence[_Task], tally: Tally) -> _Found:
+    def _search_lot(self, steps: Sequence[_Step], tally: Tally) -> _LotResult:
+        if self._bound is None:  # no value of this type is above
+            return _LotResult(integers([]), integers([]), is_complete=True)
+        first_frame = steps[0].frames.start
+        table = self._empty_table(steps[-1].frames.stop - first_frame)
         is_complete = True
-        first = tasks[0].frames.start
-        table = self._empty(tasks[-1].frames.stop - first)
-        for task in tasks if self._bound is not None else ():
-            if self._stop.is_set():
+        for step in steps:
+            if self._should_stop.is_set():
                 raise InterruptedError
-            own = table[task.frames.start - first : task.frames.stop - first]
-            found, errors = self._of_task(task)
-            np.minimum(own, found, out=own)
-            is_complete &= not errors
-            tally.done += 1
-        places = np.flatnonzero(table != EMPTY)
-        return _Found(places + first * table.shape[1], table.ravel()[places], is_complete)
-
-    def _of_task(self, task: _Task) -> tuple[Array, RowErrors]:
-        cutouts, rows = self._cutter.cutouts(1, task.sizes), len(task.frames)
-        index, corner = np.arange(rows) + task.frames.start, integers([task.corner]).repeat(rows, 0)
-        draws = Draws(index, corner, np.zeros_like(index), {}, np.ones(rows, bool))
-        tasks, cutout = cutouts.tasks(draws), cutouts.cutout
-        buffer, channel_axis = (
-            aligned_bytes(tasks[0].largest_group_bytes),
-            cutout.stored.table_axis["c"],
-        )
-        for _ in range(_TRIES):
-            table, errors = self._empty(rows), RowErrors()
-            search = self._search(task, table, channel_axis)
-            job = self._kernel, address_of(search), address_of(buffer)
-            for own in tasks:
-                to = Destination(False, *job, cutout.dtype.itemsize, channel_axis)
-                errors |= cutouts.read(own, draws, to)
-            if errors and not self._skips:
+            step_table, errors = self._search_step(step, self._bound)
+            if errors and not self._skips_errors:
                 raise errors[min(errors)]
-            table[list(errors)] = EMPTY
-            # A read that had to be tried again may first have entered cells from wrong bytes.
-            if errors or search["patches_seen"][0] == len(tasks[0].patches):
-                break
-        return table, errors
+            if errors:
+                step_table[list(errors)] = EMPTY
+                is_complete = False
+            rows = table[step.frames.start - first_frame : step.frames.stop - first_frame]
+            np.minimum(rows, step_table, out=rows)
+            tally.done += 1
+        slots = np.flatnonzero(table != EMPTY)
+        return _LotResult(slots + first_frame * table.shape[1], table.ravel()[slots], is_complete)
 
-    def _search(self, task: _Task, table: Array, channel_axis: int) -> Array:
-        assert self._bound is not None
-        return Search.holding(
-            bound=address_of(self._bound),
+    def _search_step(self, step: _Step, bound: Array) -> tuple[Array, RowErrors]:
+        """Read the step as a batch of its frames. Returns their tables, and their errors."""
+        num_rows = len(step.frames)
+        draws = Draws(
+            index=np.arange(num_rows) + step.frames.start,
+            corner=integers([step.corner]).repeat(num_rows, axis=0),
+            symmetry=np.zeros(num_rows, np.int64),
+            dropped={},
+            valid=np.ones(num_rows, bool),
+        )
+        cutouts = self._splitter.cutout_reader(1, step.shape)
+        tasks = cutouts.tasks(draws)
+        channel_axis = cutouts.cutout.stored.table_axis["c"]
+
+        table = self._empty_table(num_rows)
+        search = Search.new(
+            bound=address_of(bound),
             channel_axis=channel_axis,
             is_picked=address_of(self._is_picked),
-            first_frame=task.frames.start,
-            first_cell=self._strides[self._places] @ task.corner,
-            cell_strides=self._strides,
+            first_frame=step.frames.start,
+            first_cell=self._cell_strides[self._spatial_axes] @ step.corner,
+            cell_strides=self._cell_strides,
             cell_bits=self.cell_bits,
             table=address_of(table),
-            place_bits=self._place_bits,
+            slot_bits=self._slot_bits,
         )
+        buffer = aligned_bytes(tasks[0].largest_group_bytes)
+        destination = Destination(
+            finish=self._kernel,
+            job=address_of(search),
+            buffer=address_of(buffer),
+            itemsize=cutouts.cutout.dtype.itemsize,
+            channel_axis=channel_axis,
+        )
+        # A failed attempt may have entered cells from wrong bytes.
+        errors = cutouts.read_all(tasks, draws, destination, before_retry=lambda: table.fill(EMPTY))
+        return table, errors
+
+
+def _is_complete(result: _LotResult) -> bool:
+    return result.is_complete
+
+
+def _runs_of_equal(values: Array) -> Iterator[tuple[int, int]]:
+    """The start and the end of each run of equal values."""
+    changes = np.flatnonzero(np.diff(values)) + 1
+    return itertools.pairwise([0, *changes.tolist(), len(values)])

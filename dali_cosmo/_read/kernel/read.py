@@ -1,288 +1,257 @@
-"""The read kernel: copies a slice's boxes into their patches, and has each patch finished.
+"""The read kernel: reads a task's hyperslabs into their patches.
 
-The pieces of a bundle are sorted by file and offset, so that neighbours are fetched in one call and
-each chunk is decoded once.
+It takes one chunk group at a time, through these steps:
+
+    queue.py      split the hyperslabs into chunk selections, and sort those by file and offset
+    this file     fetch neighbouring selections with one `pread`, unless they are in memory
+    decode.py     decode each chunk, once
+    this file     copy each selection to its patch, and repeat cells to broadcast or pad
+    transform.py  call the engine's kernel on each patch
 """
 
 from typing import Any
 
-from dali_cosmo._arrays import CACHE_LINE, RANK
+from dali_cosmo._arrays import RANK
 from dali_cosmo._jit.compiler import Kernel
-from dali_cosmo._jit.memory import Numbers, call, fence_streams, on_stack, prefetch
+from dali_cosmo._jit.memory import Numbers, call, fence_streams, on_stack
 from dali_cosmo._jit.translate import helper
 from dali_cosmo._os import libc
 from dali_cosmo._os.mapped_files import keep_catching_bus_errors
-from dali_cosmo._read.codecs.chain import decode_chunk
-from dali_cosmo._read.kernel.records import (
-    MAX_PIECES,
-    ArrayDescriptor,
-    ChunkSelection,
-    Hyperslab,
-    Patch,
-    Scratch,
-    Work,
-)
+from dali_cosmo._read.kernel.decode import decode
+from dali_cosmo._read.kernel.queue import check_bounds, fill_queue, new_progress, queued
+from dali_cosmo._read.kernel.records import ArrayDescriptor, ChunkSelection, Patch, Scratch, Work
 from dali_cosmo._read.kernel.selections import (
-    begin,
-    fault_in,
+    locate,
+    max_span_in,
     new_walk,
-    next_piece,
-    sort_pieces,
-    sorted_piece,
+    next_selection,
+    start_walk,
 )
-from dali_cosmo._read.kernel.transform import finish, finish_bundle, leave_as_layer, place_bundle
+from dali_cosmo._read.kernel.transform import (
+    call_engine,
+    place_chunk_group,
+    transform_chunk_group,
+    use_in_place,
+)
 from dali_cosmo._storage.fetch import GAP
 
-OUTSIDE = -2
-_SHORT_PIECE = 2**14  # bytes; in a longer one, the CPU's own prefetcher does better than ours
+_SHORT_SELECTION = 2**14  # bytes; in a longer one, the CPU's own prefetcher does better than ours
 
 
 @Kernel
-def read_slice(work: Work) -> Any:
-    """True if the page cache lacked some of the bytes."""
+def read_hyperslabs(work: Work) -> Any:
+    """Returns whether the page cache lacked some of the bytes. Failures go to the supplies."""
     keep_catching_bus_errors()
-    use_before, first = libc.storage_use(), 0
-    if work.asks_ahead:
-        _ask_ahead(work)
+    storage_use_before = libc.storage_use()
+    if work.should_read_ahead:
+        _ask_to_read_ahead(work)
+
+    first = 0
     while first < work.count:
-        stop = place_bundle(work, first) if work.finish else work.count
-        _read_boxes(work, first, stop)
-        if work.finish:
-            finish_bundle(work, first, stop)
+        stop = work.count
+        if work.transform:
+            stop = place_chunk_group(work, first)
+        progress = new_progress(first)
+        while progress.hyperslab < stop:
+            _read_queue(work, fill_queue(work, progress, stop))
+        for index in range(first, stop):
+            _repeat_cells(work, index)
+        if work.transform:
+            transform_chunk_group(work, first, stop)
         first = stop
-    if work.finish:
-        finish(work, Patch(0), False)
+
+    if work.transform:
+        call_engine(work, Patch(0), False)
     fence_streams()
-    return libc.storage_use() > use_before
+    return libc.storage_use() > storage_use_before
 
 
 @helper
-def _ask_ahead(work: Work) -> None:
-    """Page faults fetch little at a time, so tell the system of all that the slice will need."""
-    walk, piece = new_walk(), work.scratch.pieces
-    start = end = 0
-    for number in range(work.count):
-        hyperslab, holder = work.hyperslabs[number], work.supplies[number].holder
-        is_mapped = holder.at and holder.is_mapped
-        has_more = begin(walk, hyperslab, holder, True) if is_mapped else False
+def _ask_to_read_ahead(work: Work) -> None:
+    """Tell the system of all the mapped bytes that are needed, since a page fault fetches few."""
+    walk = new_walk()
+    selection = work.scratch.selections[0]
+    start = 0
+    end = 0
+    for index in range(work.count):
+        hyperslab = work.hyperslabs[index]
+        array = work.supplies[index].descriptor
+        has_more = False
+        if array.at and array.is_mapped:
+            has_more = start_walk(walk, hyperslab, array, max_span_in(array, True))
         while has_more:
-            has_more = next_piece(walk, piece, hyperslab, holder, work.patches[hyperslab.patch])
-            if not piece.offset or fault_in(piece, holder, work.scratch):
+            has_more = next_selection(walk, selection, hyperslab, array)
+            locate(selection, array)
+            if not selection.is_written or check_bounds(selection, array, work.scratch):
                 continue
-            address = holder.memory + piece.offset
+            address = array.base_address + selection.offset
             if not start <= address <= end + GAP:
                 libc.ask_to_read_ahead(start, end - start)
-                start = end = address
-            end = max(end, address + piece.size)
+                start = address
+                end = address
+            end = max(end, address + selection.size)
     libc.ask_to_read_ahead(start, end - start)
 
 
 @helper
-def _read_boxes(work: Work, first: int, stop: int) -> None:
-    scratch, walk, count, number, has_more = work.scratch, new_walk(), 0, first - 1, False
-    while number < stop:
-        number += not has_more
-        hyperslab, supply = work.hyperslabs[number], work.supplies[number]
-        if not has_more and number < stop and supply.holder.at:
-            has_more = begin(walk, hyperslab, supply.holder, not supply.holder.memory)
-            supply.status = 0 if has_more else OUTSIDE
-        if has_more:
-            piece, holder = scratch.pieces[count], supply.holder
-            has_more = next_piece(walk, piece, hyperslab, holder, work.patches[hyperslab.patch])
-            piece.hyperslab, fault = number, fault_in(piece, holder, scratch)
-            if fault:
-                supply.status, supply.chunk = fault, piece.chunk
-            else:
-                _prefetch_ends(piece, holder)
-                file = holder.descriptor if holder.descriptor >= 0 else holder.number
-                # Within a chunk that is decoded in blocks, go from its start to its end.
-                inside = (
-                    piece.size * piece.first // holder.chunk_bytes if holder.is_in_blocks else 0
-                )
-                scratch.order[2 * count] = ((file & 0x7FFF) << 48) + piece.offset + inside
-                scratch.order[2 * count + 1] = count
-                count += 1
-        if count == MAX_PIECES or number == stop:
-            sort_pieces(scratch.order, count)
-            _deliver(work, count)
-            count = 0
-    for number in range(first, stop):
-        _repeat(work, work.hyperslabs[number], number)
+def _read_queue(work: Work, count: int) -> None:
+    """Fetch the queued selections, and bring each to its patch."""
+    scratch = work.scratch
+    place = 0
+    while place < count:
+        leader = queued(scratch, place)
+        array = work.supplies[leader.hyperslab].descriptor
+        stop = place + 1
+        base_address = array.base_address
+        fetch_status = 0
+        if leader.is_written and not array.is_in_memory:
+            stop, end_offset = _find_neighbours(work, place, count)
+            goes_straight_to_patch = stop == place + 1 and _is_one_run(work, leader, array)
+            buffer = scratch.fetch_buffer
+            if goes_straight_to_patch:
+                buffer = leader.target
+            fetch_status = _pread(scratch, array, buffer, leader.offset, end_offset)
+            base_address = buffer - leader.offset
+            if goes_straight_to_patch and not fetch_status:
+                place = stop
 
-
-@helper
-def _prefetch_ends(piece: ChunkSelection, holder: ArrayDescriptor) -> None:
-    """So that its pages are looked up while the other pieces are listed."""
-    if holder.memory:
-        for at in (0, CACHE_LINE, 2 * CACHE_LINE, 3 * CACHE_LINE, piece.size - 1):
-            prefetch(holder.memory + piece.offset + at)
-
-
-@helper
-def _deliver(work: Work, count: int) -> None:
-    scratch, at = work.scratch, 0
-    while at < count:
-        first = sorted_piece(scratch, at)
-        holder = work.supplies[first.hyperslab].holder
-        stop, file_start, fault = at + 1, holder.memory, 0
-        if first.offset and not holder.memory:
-            stop, end = _neighbours(work, at, count)
-            is_direct = stop == at + 1 and _is_one_run(work, first, holder)
-            to = first.target if is_direct else scratch.fetched
-            fault = _fetch(scratch, holder, to, end - first.offset, first.offset)
-            file_start, at = to - first.offset, stop if is_direct and not fault else at
-        for place in range(at, stop):
-            piece = sorted_piece(scratch, place)
-            status = fault or _put(
-                work, piece, sorted_piece(scratch, min(place + 1, count - 1)), file_start
-            )
+        while place < stop:
+            selection = queued(scratch, place)
+            following = queued(scratch, min(place + 1, count - 1))
+            status = fetch_status
+            if not status:
+                status = _deliver(work, selection, following, base_address)
             if status:
-                work.supplies[piece.hyperslab].status = status
-                work.supplies[piece.hyperslab].chunk = piece.chunk
-        at = stop
+                work.supplies[selection.hyperslab].status = status
+                work.supplies[selection.hyperslab].failed_chunk = selection.chunk
+            place += 1
 
 
 @helper
-def _neighbours(work: Work, at: int, count: int) -> tuple[int, int]:
-    """Where the pieces end that one call can fetch with this one: in the order, and in the file."""
-    scratch, first = work.scratch, sorted_piece(work.scratch, at)
-    holder, stop, end = work.supplies[first.hyperslab].holder, at + 1, first.offset + first.size
+def _find_neighbours(work: Work, place: int, count: int) -> tuple[int, int]:
+    """Find the selections that one call can fetch together with the one at `place`.
+
+    Returns where they end: in the queue, and in the file.
+    """
+    scratch = work.scratch
+    leader = queued(scratch, place)
+    file_descriptor = work.supplies[leader.hyperslab].descriptor.file_descriptor
+    stop = place + 1
+    end_offset = leader.offset + leader.size
     while stop < count:
-        piece = sorted_piece(scratch, stop)
-        other = work.supplies[piece.hyperslab].holder
-        is_same_file = other.descriptor == holder.descriptor and other.shift == holder.shift
-        is_near = first.offset <= piece.offset <= end + GAP
-        has_room = piece.offset + piece.size - first.offset <= scratch.fetched_bytes
-        if not (is_same_file and is_near and has_room):
+        other = queued(scratch, stop)
+        other_end = other.offset + other.size
+        is_same_file = work.supplies[other.hyperslab].descriptor.file_descriptor == file_descriptor
+        is_near = leader.offset <= other.offset <= end_offset + GAP
+        fits_buffer = other_end - leader.offset <= scratch.fetch_buffer_size
+        if not (is_same_file and is_near and fits_buffer):
             break
-        stop, end = stop + 1, max(end, piece.offset + piece.size)
-    return stop, end
+        stop += 1
+        end_offset = max(end_offset, other_end)
+    return stop, end_offset
 
 
 @helper
-def _is_one_run(work: Work, piece: ChunkSelection, holder: ArrayDescriptor) -> Any:
-    """Whether the piece is contiguous both in its file and in its patch."""
-    hyperslab = work.hyperslabs[piece.hyperslab]
-    run, is_one = (
-        holder.itemsize,
-        not (holder.num_decoders or work.supplies[piece.hyperslab].conversion.at),
-    )
-    for a in range(RANK - 1, -1, -1):
-        to_stride = work.patches[hyperslab.patch].strides[hyperslab.fills[a]]
-        is_one &= piece.count[a] == 1 or holder.strides[a] * hyperslab.step[a] == to_stride == run
-        run *= piece.count[a]
-    return is_one
+def _is_one_run(work: Work, selection: ChunkSelection, array: ArrayDescriptor) -> Any:
+    """Whether the selection is the same contiguous bytes in its file as in its patch."""
+    hyperslab = work.hyperslabs[selection.hyperslab]
+    patch = work.patches[hyperslab.patch]
+    is_one_run = not (array.num_decoders or work.supplies[selection.hyperslab].conversion.at)
+    run_bytes = array.itemsize
+    for axis in range(RANK - 1, -1, -1):
+        file_stride = array.strides[axis] * hyperslab.step[axis]
+        patch_stride = patch.strides[hyperslab.cutout_axis[axis]]
+        is_one_run &= selection.count[axis] == 1 or file_stride == patch_stride == run_bytes
+        run_bytes *= selection.count[axis]
+    return is_one_run
 
 
 @helper
-def _fetch(scratch: Scratch, holder: ArrayDescriptor, to: int, size: int, offset: int) -> Any:
-    slept = libc.times_slept()
-    fault = libc.read_fully(holder.descriptor, to, size, offset - holder.shift)
-    scratch.waits += libc.times_slept() > slept
+def _pread(scratch: Scratch, array: ArrayDescriptor, buffer: int, start: int, end: int) -> Any:
+    """Read a range of the array's file, and count the call. Returns a status."""
+    sleeps_before = libc.times_slept()
+    status = libc.read_fully(array.file_descriptor, buffer, end - start, start)
+    if libc.times_slept() > sleeps_before:
+        scratch.waits += 1
     scratch.fetches += 1
-    return fault
+    return status
 
 
 @helper
-def _put(work: Work, piece: ChunkSelection, following: ChunkSelection, file_start: int) -> int:
-    """Decode the piece if need be, and copy it to its patch or finish it. Gives a status."""
-    hyperslab, supply = work.hyperslabs[piece.hyperslab], work.supplies[piece.hyperslab]
-    holder, patch, conversion = supply.holder, work.patches[hyperslab.patch], supply.conversion
-    start = file_start + piece.offset if piece.offset else holder.fill
-    if piece.offset and holder.num_decoders:
-        if holder.is_in_blocks and not piece.skipped and piece.bytes < holder.chunk_bytes:
-            status, chunk = _decoded_in_part(piece, holder, start, work.scratch)
-        else:
-            status, chunk = _decoded(piece, holder, start, work.scratch)
+def _deliver(
+    work: Work, selection: ChunkSelection, following: ChunkSelection, base_address: int
+) -> int:
+    """Decode a selection if need be, and copy or convert it into its patch. Returns a status."""
+    hyperslab = work.hyperslabs[selection.hyperslab]
+    supply = work.supplies[selection.hyperslab]
+    array = supply.descriptor
+    patch = work.patches[hyperslab.patch]
+
+    source = array.fill_value
+    if selection.is_written:
+        source = base_address + selection.offset
+    if selection.is_written and array.num_decoders:
+        status, chunk_address = decode(selection, array, source, work.scratch)
         if status:
             return status
-        start = chunk + piece.first
-    strides, to_strides = Numbers(on_stack(8 * RANK)), Numbers(on_stack(8 * RANK))
-    for a in range(RANK):
-        strides[a] = holder.strides[a] * hyperslab.step[a] if piece.offset else 0
-        to_strides[a] = patch.strides[hyperslab.fills[a]]
-    copied = piece.target, to_strides, start, strides, piece.count
-    if conversion.at:
-        call(conversion.function, *copied, conversion)
-    elif not (work.finish and piece.offset and leave_as_layer(work, piece, start, strides)):
-        is_short = holder.memory and not holder.num_decoders and piece.size <= _SHORT_PIECE
-        ahead = following.offset - piece.offset if is_short else 0
-        call(work.scratch.copy_strided, *copied, holder.itemsize, work.should_stream, ahead)
+        source = chunk_address + selection.first_byte
+
+    source_strides = Numbers(on_stack(8 * RANK))
+    target_strides = Numbers(on_stack(8 * RANK))
+    for axis in range(RANK):
+        source_strides[axis] = 0  # which repeats the fill value
+        if selection.is_written:
+            source_strides[axis] = array.strides[axis] * hyperslab.step[axis]
+        target_strides[axis] = patch.strides[hyperslab.cutout_axis[axis]]
+    geometry = (selection.target, target_strides, source, source_strides, selection.count)
+
+    if supply.conversion.at:
+        call(supply.conversion.function, *geometry, supply.conversion)
+        return 0
+    may_skip_copy = work.transform and selection.is_written
+    if may_skip_copy and use_in_place(work, selection, source, source_strides):
+        return 0
+    bytes_to_following = 0  # where the copy should prefetch
+    if array.is_in_memory and not array.num_decoders and selection.size <= _SHORT_SELECTION:
+        bytes_to_following = following.offset - selection.offset
+    call(
+        work.scratch.copy_strided, *geometry, array.itemsize, work.should_stream, bytes_to_following
+    )
     return 0
 
 
 @helper
-def _decoded(
-    piece: ChunkSelection, holder: ArrayDescriptor, start: int, scratch: Scratch
-) -> tuple[int, int]:
-    """Decode the piece's chunk unless it is still kept. Gives a status and the chunk's address."""
-    kept, spares, capacity = scratch.kept, scratch.decoded, scratch.capacity
-    slot = 1 + (piece.chunk + holder.number * 331) % (scratch.num_kept - 1)
-    for each in (0, slot):
-        if kept[2 * each] == holder.number and kept[2 * each + 1] == piece.chunk + 1:
-            return 0, spares + (2 + each) * capacity
-    slot = 0 if piece.bytes == holder.chunk_bytes else slot
-    result, decoders = (
-        spares + (2 + slot) * capacity,
-        (holder.decoders, holder.num_decoders, piece.skipped),
-    )
-    libc.acquire(scratch.permits)
-    status = decode_chunk(
-        *decoders, start, piece.size, result, holder.chunk_bytes, spares, capacity
-    )
-    libc.release(scratch.permits)
-    scratch.decodes += 1
-    kept[2 * slot], kept[2 * slot + 1] = holder.number, 0 if status else piece.chunk + 1
-    return status, result
-
-
-@helper
-def _decoded_in_part(
-    piece: ChunkSelection, holder: ArrayDescriptor, start: int, scratch: Scratch
-) -> tuple[int, int]:
-    """Gives a status, and where the chunk would begin if all of it were decoded."""
-    window = scratch.window
-    if window.array != holder.number or window.chunk != piece.chunk:
-        window.array, window.chunk, window.start, window.stop = holder.number, piece.chunk, 0, 0
-    libc.acquire(scratch.permits)
-    chunk = holder.decoders, start, piece.size, holder.chunk_bytes
-    status = call(holder.is_in_blocks, window, *chunk, piece.first, piece.first + piece.span)
-    libc.release(scratch.permits)
-    return status, window.bytes - window.start
-
-
-@helper
-def _repeat(work: Work, hyperslab: Hyperslab, number: int) -> None:
-    """Replicate a box that is in its patch, along the axes on which it is broadcast or pads."""
-    supply, patch, is_repeated = work.supplies[number], work.patches[hyperslab.patch], False
-    for a in range(RANK):
-        is_repeated |= hyperslab.repeats[a] > 1
-    if not is_repeated or not supply.holder.at or supply.status:
+def _repeat_cells(work: Work, index: int) -> None:
+    """Replicate a hyperslab within its patch, along the axes on which it is broadcast or pads."""
+    hyperslab = work.hyperslabs[index]
+    supply = work.supplies[index]
+    patch = work.patches[hyperslab.patch]
+    is_repeated = False
+    for axis in range(RANK):
+        is_repeated |= hyperslab.repeats[axis] > 1
+    if not is_repeated or not supply.descriptor.at or supply.status:
         return
-    itemsize = supply.conversion.itemsize if supply.conversion.at else supply.holder.itemsize
-    start, shape, strides = patch.address, Numbers(on_stack(8 * RANK)), Numbers(on_stack(8 * RANK))
-    for a in range(RANK):
-        start += (hyperslab.corner[a] - patch.corner[a]) * patch.strides[a]
-        shape[a], strides[a] = (
-            hyperslab.repeats[a],
-            patch.strides[a] if hyperslab.repeats[a] == 1 else 0,
-        )
-    for a in range(RANK):
-        shape[hyperslab.fills[a]] *= hyperslab.count[a]
-    for a in range(RANK):
-        if hyperslab.repeats[a] > 1:
-            # Copy the first layer to the others. Later axes then fill only that first layer.
-            shape[a] -= 1
-            to = start + patch.strides[a]
-            call(
-                work.scratch.copy_strided,
-                to,
-                patch.strides,
-                start,
-                strides,
-                shape,
-                itemsize,
-                False,
-                0,
-            )
-            shape[a] = 1
+
+    itemsize = supply.descriptor.itemsize
+    if supply.conversion.at:
+        itemsize = supply.conversion.itemsize
+    source = patch.address
+    source_strides = Numbers(on_stack(8 * RANK))
+    shape = Numbers(on_stack(8 * RANK))  # with the repeats, on the cutout's axes
+    for axis in range(RANK):
+        source += (hyperslab.corner[axis] - patch.corner[axis]) * patch.strides[axis]
+        shape[axis] = hyperslab.repeats[axis]
+        source_strides[axis] = patch.strides[axis]
+        if hyperslab.repeats[axis] > 1:
+            source_strides[axis] = 0
+    for axis in range(RANK):
+        shape[hyperslab.cutout_axis[axis]] *= hyperslab.count[axis]
+
+    for axis in range(RANK):
+        if hyperslab.repeats[axis] > 1:
+            # Fill all planes of this axis but the first, which is left to the later axes.
+            shape[axis] -= 1
+            target = source + patch.strides[axis]
+            geometry = (target, patch.strides, source, source_strides, shape)
+            call(work.scratch.copy_strided, *geometry, itemsize, False, 0)
+            shape[axis] = 1

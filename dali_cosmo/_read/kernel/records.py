@@ -1,4 +1,4 @@
-"""The records that Python fills in for the read kernel."""
+"""The records that Python fills in for the read kernel, and those that the kernel works with."""
 
 from typing import Annotated
 
@@ -10,7 +10,7 @@ from dali_cosmo._read.codecs.chain import Decoder
 PerAxis = Annotated[Numbers, RANK]
 
 MAX_FETCH = 2**22  # bytes in one system call, unless one chunk is larger
-MAX_PIECES = 4096
+MAX_SELECTIONS = 4096  # that are sorted and read at a time
 
 
 class Hyperslab(Record):
@@ -18,137 +18,153 @@ class Hyperslab(Record):
 
     row: int  # which sample of the batch
     dataset: int  # which of the field's datasets
-    array: int  # that dataset in this sample's group: an index in `Catalog.arrays`
-    holder: int  # the array with the bytes: `array`, or its source if it is virtual
-    patch: int
-    start: PerAxis  # on each axis of the holder
+    array: int  # the array that has the bytes, as an index in `Catalog.arrays`
+    patch: int  # an index in the table of patches
+    start: PerAxis  # these three are on the array's axes
     step: PerAxis
     count: PerAxis
-    fills: PerAxis  # the cutout's axis for each axis of the holder
-    corner: PerAxis  # where the box starts in the cutout
+    cutout_axis: PerAxis  # for each of the array's axes
+    corner: PerAxis  # where the hyperslab starts in the cutout
     repeats: PerAxis  # copies along each of the cutout's axes, to broadcast or pad
 
 
 class ChannelView(Record):
-    """Some of a patch's channels, which are finished where they lie. A patch has a chain."""
+    """Some of a patch's channels, which were not copied and are transformed where they lie."""
 
-    first: int
+    first: int  # channel
     channels: int
     address: int
-    following: int
+    following: int  # the address of the patch's next view, or 0
     strides: PerAxis
 
 
 class Patch(Record):
-    """A part of one sample's cutout (see `patches.py`), and its place in memory."""
+    """A part of one sample's cutout (see `planning/patches.py`), and its place in memory."""
 
     row: int
     begins_chunk_group: int
     bytes: int
     address: int
-    channel_views: ChannelView
-    is_transformed: int
+    channel_views: ChannelView  # the first of a linked list; other channels lie at `address`
+    is_transformed: int  # whether the engine has had it yet
     corner: PerAxis
     shape: PerAxis
     strides: PerAxis
 
 
 class ArrayDescriptor(Record):
-    """A stored array, in an open file or in memory."""
+    """How a stored array is chunked and encoded, and where the kernel finds its bytes."""
 
-    number: int
-    memory: int  # where the whole file lies, or 0
-    descriptor: int  # or -1
-    size: int  # of the file
-    is_mapped: int  # whether `memory` is a file's, and so may have to be read in
-    shift: int  # that its offsets have, since 0 would mean unwritten
+    number: int  # its index in `Catalog.arrays`
+    identity: int  # new whenever its file is opened, so that nothing decoded before is trusted
     itemsize: int
-    first_axis: int
-    fill: int
-    table: Numbers  # see `_formats/chunk_table.py`
+    first_axis: int  # the axes before this one only pad the shape to RANK
+    fill_value: int  # its address
+    shape: PerAxis
+    chunk_shape: PerAxis  # a contiguous array is one chunk
+    strides: PerAxis  # within a decoded chunk
+    grid_strides: PerAxis  # the steps in a chunk's number
+
+    chunk_table: Numbers  # see `_formats/chunk_table.py`
     table_width: int
-    listed: Numbers  # if not 0, the table has rows only for these chunks, in rising order
-    num_listed: int
-    chunk_bytes: int
+    zero_is_unwritten: int  # whether an offset of 0 in that table means that there are no bytes
+
+    chunk_bytes: int  # when decoded
     decoders: Decoder
     num_decoders: int
-    is_in_blocks: int  # if parts of a chunk are decoded alone: the kernel that does so
-    shape: PerAxis
-    chunk: PerAxis
-    strides: PerAxis  # within a chunk
-    grid: PerAxis  # the strides of the chunk table
+    decode_part: int  # the kernel that decodes a part of a chunk alone, or 0
+
+    is_in_memory: int  # if so, offsets count from `base_address`; if not, `pread` fetches them
+    is_mapped: int  # whether that memory is a file's, and so may have to be paged in
+    base_address: int
+    file_descriptor: int  # or -1
+    file_size: int  # no offset may reach past this
 
 
 class Conversion(Record):
-    """How a box's values are unpacked or cast while they are copied."""
+    """How values are unpacked or cast while they are copied."""
 
-    function: int
-    itemsize: int
+    function: int  # the kernel that does it
+    itemsize: int  # of the result
     scale: float
     offset: float
-    low: float
+    low: float  # these two bound the valid range
     high: float
-    fill: float
+    fill: float  # these two mark missing values; NaN if unused
     missing: float
 
 
-class Supply(Record):
-    """Where one box comes from, and what became of it."""
-
-    holder: ArrayDescriptor  # the box is skipped if this is 0
-    conversion: Conversion  # or 0, to copy its bytes
-    status: int  # stays 0, or becomes an errno or one of our negative codes
-    chunk: int  # the one at fault
-
-
 class ChunkSelection(Record):
-    """The cells of one box that lie in one chunk, and are near enough to be fetched at once."""
+    """The cells of one hyperslab that lie in one chunk, near enough to be fetched at once."""
 
+    # Which cells they are
     hyperslab: int
     chunk: int
-    offset: int  # the file's `size` bytes from here hold them
-    size: int
-    skipped: int  # the filters that were not applied to the chunk
-    first: int  # where they begin in the decoded chunk
-    span: int  # and how many of its bytes they reach over
-    bytes: int
-    target: int
+    position: PerAxis  # of the first one, in the hyperslab
     count: PerAxis
+    bytes: int  # of the cells themselves
+    first_byte: int  # where they begin in the decoded chunk
+    span: int  # and how many of its bytes they reach over
+
+    # Which stored bytes hold them: all of an encoded chunk, and otherwise just that span
+    is_written: int  # if not, the cells have the fill value
+    offset: int
+    size: int
+    skipped_filters: int  # a bit for each filter that was not applied to this chunk
+
+    target: int  # the address of the first cell in its patch
+
+
+class Supply(Record):
+    """What a chunk source says of one hyperslab, and the kernel's answer."""
+
+    descriptor: ArrayDescriptor  # the hyperslab is skipped if this is 0
+    conversion: Conversion  # or 0, to copy its bytes
+    selections: ChunkSelection  # if its source has listed and located them; otherwise 0
+    num_selections: int
+    status: int  # stays 0, or becomes an errno or one of our negative codes
+    failed_chunk: int
 
 
 class Scratch(Record):
     """One thread's working memory."""
 
-    pieces: ChunkSelection
-    order: Numbers  # for each piece: its sort key (file and offset), and its index
+    selections: ChunkSelection  # room for MAX_SELECTIONS
+    order: Numbers  # a pair for each selection: its sort key, and its index
     channel_views: ChannelView
-    num_layers: int
-    fetched: int
-    fetched_bytes: int
-    decoded: int  # chunk buffers: two spares, one for chunks used whole, the rest kept for reuse
-    capacity: int  # of each
-    kept: Numbers  # what each buffer after the spares holds: an array's number, and a chunk's + 1
-    num_kept: int
-    window: Window
-    permits: int  # the semaphore that limits how many threads decode or finish at once, or 0
-    copy_strided: int  # the kernel in `_native/copies.py`
-    fetches: int  # these three count up
+    num_channel_views: int
+
+    fetch_buffer: int  # for `pread`
+    fetch_buffer_size: int
+
+    spare_buffers: int  # two chunk buffers, for the steps between codecs
+    decode_buffers: int  # chunk buffers, for the results
+    num_decode_buffers: int
+    chunk_buffer_size: int
+    decoded_chunks: Numbers  # a pair for each decode buffer: a descriptor's identity, and a chunk
+    window: Window  # for chunks that are decoded in parts
+
+    core_permits: int  # the semaphore that limits how many threads compute at once, or 0
+    copy_strided: int  # the address of that kernel
+
+    fetches: int  # these three only count up
     waits: int  # fetches that waited for storage
     decodes: int
 
 
 class Work(Record):
-    """A slice, for one run of the read kernel."""
+    """The argument of one run of the read kernel."""
 
     hyperslabs: Hyperslab
-    supplies: Supply
+    supplies: Supply  # one for each hyperslab
     count: int
     patches: Patch
     scratch: Scratch
-    asks_ahead: int
-    # The fields of a `Destination`:
+    should_read_ahead: int
+
+    # These are described in `Destination`.
     should_stream: int
-    finish: int
+    transform: int
     job: int
     buffer: int
     itemsize: int

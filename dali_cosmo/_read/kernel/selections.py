@@ -1,29 +1,39 @@
-"""For the read kernel: splits a box into *pieces*, each of which lies in one chunk."""
+"""Splits a hyperslab into chunk selections, and finds each one's stored bytes.
+
+A hyperslab of 2 x 3 cells, in an array with chunks of 2 x 2, has four selections:
+
+    . . | . .
+    . a | b b
+    ----+----
+    . c | d d
+    . . | . .
+"""
 
 from typing import Any
 
-from dali_cosmo._arrays import RANK
-from dali_cosmo._jit.memory import Numbers, Record, on_stack
+import numpy as np
+
+from dali_cosmo._arrays import RANK, Array, address_of
+from dali_cosmo._jit.compiler import Kernel
+from dali_cosmo._jit.memory import Record, on_stack
 from dali_cosmo._jit.translate import helper
-from dali_cosmo._os import libc
-from dali_cosmo._read.codecs.chain import BAD_SIZE
 from dali_cosmo._read.kernel.records import (
     MAX_FETCH,
     ArrayDescriptor,
     ChunkSelection,
     Hyperslab,
-    Patch,
     PerAxis,
-    Scratch,
 )
 from dali_cosmo._storage.fetch import GAP
 
+_USUAL_SELECTIONS = 4  # for each hyperslab
+
 
 class Walk(Record):
-    """How far a box has been split."""
+    """The state of a walk through one hyperslab's selections, in C order."""
 
-    done: PerAxis
-    most: PerAxis  # the size of the largest piece
+    position: PerAxis  # of the next selection, in the hyperslab
+    max_count: PerAxis  # the largest selection that is allowed
 
 
 def new_walk() -> Walk:
@@ -31,99 +41,143 @@ def new_walk() -> Walk:
 
 
 @helper
-def begin(walk: Walk, hyperslab: Hyperslab, holder: ArrayDescriptor, is_fetched: Any) -> bool:
-    """False if the box is outside its array. Pieces fetched or decoded alone hold no wide gap."""
-    span, may_grow = holder.itemsize, True
-    for a in range(RANK - 1, -1, -1):
-        most, last = (
-            hyperslab.count[a],
-            hyperslab.start[a] + (hyperslab.count[a] - 1) * hyperslab.step[a],
-        )
-        if hyperslab.start[a] < 0 or most < 1 or hyperslab.step[a] < 1 or last >= holder.shape[a]:
+def max_span_in(array: ArrayDescriptor, is_fetched: Any) -> int:
+    """The usual argument for `start_walk`. A chunk that is decoded whole needs no limit."""
+    if array.decode_part or (is_fetched and not array.num_decoders):
+        return MAX_FETCH
+    return 0
+
+
+@helper
+def start_walk(walk: Walk, hyperslab: Hyperslab, array: ArrayDescriptor, max_span: Any) -> bool:
+    """Go to the hyperslab's first cell. False if the hyperslab does not lie inside its array.
+
+    Give a `max_span` other than 0 if each selection's span is fetched or decoded by itself. Spans
+    then have at most so many bytes, and no wide gap.
+    """
+    span = array.itemsize
+    inner_axes_are_whole = True
+    for axis in range(RANK - 1, -1, -1):
+        start = hyperslab.start[axis]
+        step = hyperslab.step[axis]
+        count = hyperslab.count[axis]
+        if start < 0 or count < 1 or step < 1 or start + (count - 1) * step >= array.shape[axis]:
             return False
-        if (holder.is_in_blocks or (is_fetched and not holder.num_decoders)) and most > 1:
-            stride = holder.strides[a] * hyperslab.step[a]
-            in_chunk = min(most, (holder.chunk[a] - 1) // hyperslab.step[a] + 1)
-            is_near = may_grow and stride - span <= GAP
-            most = min(in_chunk, (MAX_FETCH - span) // stride + 1) if is_near else 1
-            span, may_grow = span + (most - 1) * stride, may_grow and most == in_chunk
-        walk.done[a], walk.most[a] = 0, most
+
+        max_count = count
+        if max_span and count > 1:
+            stride = array.strides[axis] * step
+            count_in_chunk = min(count, (array.chunk_shape[axis] - 1) // step + 1)
+            max_count = 1
+            if inner_axes_are_whole and stride - span <= GAP:
+                max_count = min(count_in_chunk, (max_span - span) // stride + 1)
+            span += (max_count - 1) * stride
+            inner_axes_are_whole &= max_count == count_in_chunk
+        walk.position[axis] = 0
+        walk.max_count[axis] = max_count
     return True
 
 
 @helper
-def next_piece(
-    walk: Walk, piece: ChunkSelection, hyperslab: Hyperslab, holder: ArrayDescriptor, patch: Patch
+def next_selection(
+    walk: Walk, selection: ChunkSelection, hyperslab: Hyperslab, array: ArrayDescriptor
 ) -> bool:
-    """Fill in `piece`. True if more follow."""
-    chunk, first, span, size, target = 0, 0, holder.itemsize, holder.itemsize, patch.address
-    for a in range(RANK):
-        target += (hyperslab.corner[a] - patch.corner[a]) * patch.strides[a]
-        piece.count[a] = 1
-    for a in range(holder.first_axis, RANK):
-        step, cells, done = hyperslab.step[a], holder.chunk[a], walk.done[a]
-        cell, count = hyperslab.start[a] + done * step, min(hyperslab.count[a] - done, walk.most[a])
-        if cell + (count - 1) * step >= cells:  # dividing is slow, and one chunk needs none
-            number, cell = divmod(cell, cells)
-            count = min(count, cells - cell if step == 1 else (cells - 1 - cell) // step + 1)
-            chunk += number * holder.grid[a]
-        first += cell * holder.strides[a]
-        span += (count - 1) * step * holder.strides[a]
-        size *= count
-        target += done * patch.strides[hyperslab.fills[a]]
-        piece.count[a] = count
-    row = (_place_of(chunk, holder) if holder.listed.at else chunk) * holder.table_width
-    offset = holder.table[row]
-    piece.chunk, piece.target, piece.bytes = chunk, target, size
-    piece.first, piece.span = first, span
-    if not offset:
-        piece.offset = piece.size = 0
-    elif holder.num_decoders:
-        size_and_mask = holder.table[row + 1]
-        piece.offset, piece.size = offset, size_and_mask & 0xFFFFFFFF
-        piece.skipped = size_and_mask >> 32
-    else:
-        piece.offset, piece.size = offset + first if offset > 0 else -1, span
-    for a in range(RANK - 1, -1, -1):
-        walk.done[a] += piece.count[a]
-        if walk.done[a] < hyperslab.count[a]:
+    """Fill in which cells `selection` has, and step past them. True if more follow."""
+    chunk = 0
+    first_byte = 0
+    span = array.itemsize
+    nbytes = array.itemsize
+    for axis in range(RANK):
+        selection.count[axis] = 1
+    for axis in range(array.first_axis, RANK):
+        step = hyperslab.step[axis]
+        position = walk.position[axis]
+        chunk_length = array.chunk_shape[axis]
+        cell = hyperslab.start[axis] + position * step
+        count = min(hyperslab.count[axis] - position, walk.max_count[axis])
+        # Dividing is slow, so it is left out in the first chunk, and for a step of 1.
+        if cell + (count - 1) * step >= chunk_length:
+            chunks_before, cell = divmod(cell, chunk_length)
+            chunk += chunks_before * array.grid_strides[axis]
+            if step == 1:
+                count = min(count, chunk_length - cell)
+            else:
+                count = min(count, (chunk_length - 1 - cell) // step + 1)
+        first_byte += cell * array.strides[axis]
+        span += (count - 1) * step * array.strides[axis]
+        nbytes *= count
+        selection.position[axis] = position
+        selection.count[axis] = count
+    selection.chunk = chunk
+    selection.first_byte = first_byte
+    selection.span = span
+    selection.bytes = nbytes
+
+    for axis in range(RANK - 1, -1, -1):
+        walk.position[axis] += selection.count[axis]
+        if walk.position[axis] < hyperslab.count[axis]:
             return True
-        walk.done[a] = 0
+        walk.position[axis] = 0
     return False
 
 
 @helper
-def _place_of(chunk: int, holder: ArrayDescriptor) -> int:
-    start, stop = 0, holder.num_listed
-    while stop - start > 1:
-        middle = (start + stop) >> 1
-        if holder.listed[middle] <= chunk:
-            start = middle
-        else:
-            stop = middle
-    return start
+def locate(selection: ChunkSelection, array: ArrayDescriptor) -> None:
+    """Fill in which stored bytes hold the selection, from the array's chunk table."""
+    row = selection.chunk * array.table_width
+    chunk_offset = array.chunk_table[row]
+    selection.is_written = chunk_offset != 0 or not array.zero_is_unwritten
+    if not selection.is_written:
+        selection.offset = 0
+        selection.size = 0
+    elif array.num_decoders:
+        size_and_mask = array.chunk_table[row + 1]
+        selection.offset = chunk_offset
+        selection.size = size_and_mask & 0xFFFFFFFF
+        selection.skipped_filters = size_and_mask >> 32
+    elif chunk_offset < 0:  # a damaged table; adding to it could make it look right
+        selection.offset = chunk_offset
+        selection.size = selection.span
+    else:
+        selection.offset = chunk_offset + selection.first_byte
+        selection.size = selection.span
 
 
-@helper
-def fault_in(piece: ChunkSelection, holder: ArrayDescriptor, scratch: Scratch) -> int:
-    if piece.offset < 0 or piece.size > holder.size or piece.offset > holder.size - piece.size:
-        return libc.CUT_SHORT
-    return BAD_SIZE if holder.num_decoders and piece.size > scratch.fetched_bytes else 0
+def list_selections(hyperslabs: Array, descriptor_address: int, max_span: int) -> Array:
+    """The selections of some hyperslabs of one array, for a source that locates them itself."""
+    room = _USUAL_SELECTIONS * len(hyperslabs)
+    while True:
+        selections = np.zeros(room, ChunkSelection.dtype)
+        count = write_selections.briefly(
+            address_of(hyperslabs),
+            len(hyperslabs),
+            descriptor_address,
+            max_span,
+            address_of(selections),
+            room,
+        )
+        if count <= room:
+            return selections[:count]
+        room = count
 
 
-@helper
-def sort_pieces(order: Numbers, count: int) -> None:
-    """Shell sort, of pairs: it allocates nothing, and is fast on input that is nearly sorted."""
-    gap = count // 3 + 1
-    while gap:
-        for end in range(gap, count):
-            key, number, at = order[2 * end], order[2 * end + 1], end
-            while at >= gap and order[2 * (at - gap)] > key:
-                order[2 * at], order[2 * at + 1] = order[2 * (at - gap)], order[2 * (at - gap) + 1]
-                at -= gap
-            order[2 * at], order[2 * at + 1] = key, number
-        gap = 0 if gap == 1 else (gap + 1) // 3 or 1
-
-
-def sorted_piece(scratch: Scratch, place: Any) -> ChunkSelection:
-    return scratch.pieces[scratch.order[2 * place + 1]]
+@Kernel
+def write_selections(
+    hyperslabs: Hyperslab,
+    num_hyperslabs: int,
+    array: ArrayDescriptor,
+    max_span: int,
+    selections: ChunkSelection,
+    room: int,
+) -> int:
+    """Returns their number. If that is more than `room`, what was written is of no use."""
+    walk = new_walk()
+    count = 0
+    for index in range(num_hyperslabs):
+        has_more = start_walk(walk, hyperslabs[index], array, max_span)
+        while has_more:
+            selection = selections[min(count, room - 1)]
+            has_more = next_selection(walk, selection, hyperslabs[index], array)
+            selection.hyperslab = index
+            count += 1
+    return count

@@ -1,8 +1,8 @@
-"""A batch as a table of boxes to copy. Everything here is pure, and works on whole columns.
+"""A batch as a table of hyperslabs to copy. Everything here works on whole columns.
 
-A *box* is a hyperslab of one stored array, with its place in one sample's cutout. A *row* is one
-sample of the batch. A crop of 4 cells from cell 6 of a periodic axis of 8, for a field that joins
-two datasets, is four boxes:
+A hyperslab is a rectangular part of one stored array, with its place (`corner`) in one sample's
+cutout. A *row* is one sample of the batch. A crop of 4 cells from cell 6 of a periodic axis of 8,
+for a field that joins two datasets, is four hyperslabs:
 
     row  array  start (c, x)  count (c, x)  corner (c, x)
     0    0      0, 6          1, 2          0, 0
@@ -10,8 +10,7 @@ two datasets, is four boxes:
     0    1      0, 6          3, 2          1, 0
     0    1      0, 0          3, 2          1, 2
 
-Boxes are made and cut on the axes of the field. They are then mapped to each dataset's own axes,
-and from a virtual dataset to its sources.
+They are made and cut on the field's axes. `in_datasets` then maps them to each dataset's own axes.
 """
 
 from collections.abc import Sequence
@@ -25,164 +24,215 @@ from dali_cosmo._catalog.fields.cutout import Cutout, Stretch
 from dali_cosmo._catalog.fields.geometry import Axis
 from dali_cosmo._read.kernel.records import Hyperslab, Patch
 
-Hyperslabs = Array  # a table of `Box` records
+Hyperslabs = Array  # a table of `Hyperslab` records
 
-_ONE_CELL = Hyperslab.holding(step=1, count=1, fills=range(RANK), repeats=1)
-_FAR = 2**61
+_ONE_CELL = Hyperslab.new(step=1, count=1, cutout_axis=tuple(range(RANK)), repeats=1)
+_FAR = 2**61  # beyond any cell
 
 
 class HyperslabMaker:
-    """All samples have the same boxes, but for their arrays and their corners."""
+    """Makes the hyperslabs of a cutout, from a template that is moved to each sample's corner."""
 
     def __init__(self, cutout: Cutout, has_frame_steps: bool) -> None:
-        self._cutout, self._place = cutout, cutout.stored.table_axis
-        self._is_stretched = has_frame_steps and "t" in cutout.axes
-        self._laps = {  # the multiples of its extent at which a periodic axis may wrap
-            name: np.arange(-(laps := axis.pad // axis.fewest_cells + 1), laps + 2)
-            for name, axis in cutout.axes.items()
-            if axis.is_periodic and (axis.is_shifted or axis.pad)
-        }
-        self._runs = integers([run for _, run in cutout.needed])
-        self._origins = integers([(run.dataset, run.channels.start) for run in cutout.runs])
-        self._template = np.concatenate([self._box(*each) for each in cutout.needed])
-        moving = {name: a.resolution for name, a in cutout.axes.items() if a.follows_corner}
-        self._scales = moving | ({"n": 1} if "n" in cutout.stored.axes else {})
-        # For each symmetry, what turns a box of the whole crop into one of the slab.
-        self._skipped, self._left_out = np.zeros((2, len(cutout.bands), 1, RANK), np.int64)
-        for number, (name, cells) in enumerate(cutout.bands):
-            axis, at = cutout.axes[name], (number, 0, self._place[name])
-            self._skipped[at] = cells.start * axis.cells.step
-            self._left_out[at] = axis.crop - len(cells)
+        """With `has_frame_steps`, samples may take every n-th frame."""
+        self._cutout = cutout
+        self._axis_index = cutout.stored.table_axis  # by the axis's name
+        self._has_frame_steps = has_frame_steps and "t" in cutout.axes
 
-    def _box(self, stretch: Stretch, number: int) -> Hyperslabs:
-        hyperslabs, run, place = _ONE_CELL.copy(), self._cutout.runs[number], self._place
-        [hyperslab] = hyperslabs
-        hyperslab["dataset"] = run.dataset
-        for name, cell in self._cutout.dropped.items():
-            hyperslab["start"][place[name]] = cell
-        _set(hyperslab, place["c"], run.channels.start, 1, len(run.channels), run.place)
-        for name, axis in self._cutout.axes.items():
-            taken, corner = stretch[1:3] if name == stretch.axis else (axis.taken, 0)
-            start = taken[0] * axis.cells.step + (0 if axis.follows_corner else axis.cells.start)
-            step = (taken[1] - taken[0] if taken[1:] else 1) * axis.cells.step
-            _set(hyperslab, place[name], start, step, len(taken), corner)
-        return hyperslabs
+        # The template has a hyperslab for each run of channels, in each stretch of frames.
+        self._template = np.concatenate(
+            [self._template_row(stretch, run) for stretch, run in cutout.needed]
+        )
+        self._run_of_template = integers([run for _, run in cutout.needed])
+        self._dataset_of_run = integers([run.dataset for run in cutout.runs])
+        self._first_channel_of_run = integers([run.channels.start for run in cutout.runs])
+
+        self._cells_per_corner_step: dict[str, int] = {}
+        self._laps: dict[str, Array] = {}  # the multiples of its period at which an axis may wrap
+        for name, axis in cutout.axes.items():
+            if axis.follows_corner:
+                self._cells_per_corner_step[name] = axis.resolution
+            if axis.is_periodic and (axis.is_shifted or axis.pad):
+                laps = axis.pad // axis.fewest_cells + 1
+                self._laps[name] = np.arange(-laps, laps + 2)
+        if "n" in cutout.stored.axes:
+            self._cells_per_corner_step["n"] = 1
+
+        # For each symmetry: what turns a hyperslab of the whole crop into one of this rank's slab.
+        self._slab_shift = np.zeros((len(cutout.bands), 1, RANK), np.int64)
+        self._slab_shrink = np.zeros_like(self._slab_shift)
+        for symmetry, (name, cells) in enumerate(cutout.bands):
+            axis = cutout.axes[name]
+            self._slab_shift[symmetry, 0, self._axis_index[name]] = cells.start * axis.cells.step
+            self._slab_shrink[symmetry, 0, self._axis_index[name]] = axis.crop - len(cells)
 
     def hyperslabs(self, corners: Corners, symmetries: Array) -> Hyperslabs:
-        """The arguments have a value for each row."""
-        cutout, place, groups = self._cutout, self._place, corners.group
-        by_row = self._template[None].repeat(len(groups), 0)
-        by_row["row"], starts = np.arange(len(groups))[:, None], by_row["start"]
-        if cutout.runs_by_symmetry is not None:
-            origins = self._origins[cutout.runs_by_symmetry[symmetries][:, self._runs]]
-            by_row["dataset"], starts[..., place["c"]] = origins[..., 0], origins[..., 1]
-        arrays = cutout.stored.arrays[groups[:, None], by_row["dataset"]]
-        by_row["array"] = by_row["holder"] = arrays
-        for column in ("start", "step") if self._is_stretched else ():
-            by_row[column][..., place["t"]] *= corners.frame_step[:, None]
-        for name, scale in self._scales.items():
-            starts[..., place[name]] += corners.cells[name][:, None] * scale
+        """The hyperslabs of a batch. The arguments have a value for each of its rows."""
+        cutout = self._cutout
+        groups = corners.group
+        by_row = self._template[None].repeat(len(groups), axis=0)
+        by_row["row"] = np.arange(len(groups))[:, None]
+        starts = by_row["start"]
+
+        if cutout.runs_by_symmetry is not None:  # a vector's components change places
+            runs = cutout.runs_by_symmetry[symmetries][:, self._run_of_template]
+            by_row["dataset"] = self._dataset_of_run[runs]
+            starts[..., self._axis_index["c"]] = self._first_channel_of_run[runs]
+        by_row["array"] = cutout.stored.arrays[groups[:, None], by_row["dataset"]]
+        if self._has_frame_steps:
+            starts[..., self._axis_index["t"]] *= corners.frame_step[:, None]
+            by_row["step"][..., self._axis_index["t"]] *= corners.frame_step[:, None]
+        for name, scale in self._cells_per_corner_step.items():
+            starts[..., self._axis_index[name]] += corners.cells[name][:, None] * scale
         if cutout.bands:
-            starts += self._skipped[symmetries]
-            by_row["count"] -= self._left_out[symmetries]
-        hyperslabs = by_row.reshape(-1)
-        for name, axis in cutout.axes.items():
-            if (laps := self._laps.get(name)) is not None:
-                hyperslabs = cut(
-                    hyperslabs, place[name], laps, unit=_period(axis, groups, hyperslabs)
-                )
-                hyperslabs["start"][:, place[name]] %= _period(axis, groups, hyperslabs)
+            starts += self._slab_shift[symmetries]
+            by_row["count"] -= self._slab_shrink[symmetries]
+        return self._cut_at_region_edges(by_row.reshape(-1), groups)
+
+    def _template_row(self, stretch: Stretch, run_number: int) -> Hyperslabs:
+        """The hyperslab of one run of channels, for a sample whose corner is at 0."""
+        run = self._cutout.runs[run_number]
+        table = _ONE_CELL.copy()
+        hyperslab = table[0]
+        hyperslab["dataset"] = run.dataset
+        for name, cell in self._cutout.dropped.items():
+            hyperslab["start"][self._axis_index[name]] = cell
+
+        channel_axis = self._axis_index["c"]
+        hyperslab["start"][channel_axis] = run.channels.start
+        hyperslab["count"][channel_axis] = len(run.channels)
+        hyperslab["corner"][channel_axis] = run.place
+
+        for name, axis in self._cutout.axes.items():
+            index = self._axis_index[name]
+            taken = axis.taken  # counted in the region's cells, which may themselves have a step
+            if name == stretch.axis:
+                taken = stretch.taken
+                hyperslab["corner"][index] = stretch.place
+            hyperslab["start"][index] = taken[0] * axis.cells.step
+            if not axis.follows_corner:
+                hyperslab["start"][index] += axis.cells.start
+            hyperslab["step"][index] = axis.cells.step
+            if len(taken) > 1:
+                hyperslab["step"][index] *= taken[1] - taken[0]
+            hyperslab["count"][index] = len(taken)
+        return table
+
+    def _cut_at_region_edges(self, hyperslabs: Hyperslabs, groups: Array) -> Hyperslabs:
+        """Wrap around periodic axes. On others, split off the padding for `in_datasets`."""
+        for name, axis in self._cutout.axes.items():
+            index = self._axis_index[name]
+            if name in self._laps:
+                period = _period(axis, groups, hyperslabs)
+                hyperslabs = cut(hyperslabs, index, self._laps[name], unit=period)
+                hyperslabs["start"][:, index] %= _period(axis, groups, hyperslabs)
             elif axis.pad:
-                first, last = _bounds(axis, groups, hyperslabs)
-                hyperslabs = cut(hyperslabs, place[name], np.arange(2), first, last + 1 - first)
+                first, last = _region_bounds(axis, groups, hyperslabs)
+                both_ends = np.arange(2)
+                hyperslabs = cut(hyperslabs, index, both_ends, origin=first, unit=last + 1 - first)
         return hyperslabs
-
-
-def _bounds(axis: Axis, groups: Array, hyperslabs: Hyperslabs) -> tuple[Any, Any]:
-    """The first and last cell of the region; for each box, if they differ."""
-    start, length = axis.bounds(groups[hyperslabs["row"]] if axis.unequal else None)
-    return start, start + (length - 1) * axis.cells.step
-
-
-def _period(axis: Axis, groups: Array, hyperslabs: Hyperslabs) -> Any:
-    first, last = _bounds(axis, groups, hyperslabs)
-    return last - first + axis.cells.step
-
-
-def _set(hyperslab: Hyperslabs, axis: int, start: int, step: int, count: int, corner: int) -> None:
-    hyperslab["start"][axis], hyperslab["step"][axis] = start, step
-    hyperslab["count"][axis], hyperslab["corner"][axis] = count, corner
 
 
 def in_datasets(hyperslabs: Hyperslabs, cutout: Cutout, groups: Array) -> Hyperslabs:
-    """Map each box to its dataset's axes. A box beyond the region repeats the cell at the edge."""
+    """Map each hyperslab to its dataset's axes, in place. Padding repeats the cell at the edge."""
     stored = cutout.stored
-    for own in (own for own in cutout.axes.values() if own.pad):
-        axis = stored.table_axis[own.name]
-        inside = hyperslabs["start"][:, axis].clip(*_bounds(own, groups, hyperslabs))
-        _repeat_one_cell(hyperslabs, inside != hyperslabs["start"][:, axis], axis)
-        hyperslabs["start"][:, axis] = inside
+    for axis in cutout.axes.values():
+        if axis.pad:
+            index = stored.table_axis[axis.name]
+            starts = hyperslabs["start"][:, index]
+            nearest_inside = starts.clip(*_region_bounds(axis, groups, hyperslabs))
+            _repeat_one_cell(hyperslabs, nearest_inside != starts, index)
+            starts[:] = nearest_inside
     if not stored.has_mixed_forms:
         return hyperslabs
-    for number in set(hyperslabs["dataset"].tolist()):
-        form, fills = stored.forms[number], stored.fills[number]
-        own = hyperslabs[is_own := hyperslabs["dataset"] == number]
-        for name in form.broadcast:
-            _repeat_one_cell(own, slice(None), stored.table_axis[name])
-            own["start"][:, stored.table_axis[name]] = 0
-        for column in ("start", "step", "count", "fills"):
-            own[column] = own[column][:, fills]
-        if "cc" in form.axes:  # a box lies within one row of the tensor
-            rows = form.axes.index("c") - len(form.axes)
-            row_and_column = np.divmod(own["start"][:, rows], form.row_length)
-            own["start"][:, rows], own["start"][:, rows + 1] = row_and_column
-            own["count"][:, rows], own["fills"][:, rows] = 1, 0
-        hyperslabs[is_own] = own
+
+    for dataset in set(hyperslabs["dataset"].tolist()):
+        layout = stored.forms[dataset]
+        is_in_dataset = hyperslabs["dataset"] == dataset
+        mapped = hyperslabs[is_in_dataset]
+        for name in layout.broadcast:
+            _repeat_one_cell(mapped, slice(None), stored.table_axis[name])
+            mapped["start"][:, stored.table_axis[name]] = 0
+        for column in ("start", "step", "count", "cutout_axis"):
+            mapped[column] = mapped[column][:, stored.fills[dataset]]
+        if "cc" in layout.axes:  # a tensor; each hyperslab lies within one of its rows
+            row_axis = layout.axes.index("c") - len(layout.axes)
+            tensor_row, tensor_column = np.divmod(mapped["start"][:, row_axis], layout.row_length)
+            mapped["start"][:, row_axis] = tensor_row
+            mapped["start"][:, row_axis + 1] = tensor_column
+            mapped["count"][:, row_axis] = 1
+            mapped["cutout_axis"][:, row_axis] = 0
+        hyperslabs[is_in_dataset] = mapped
     return hyperslabs
 
 
-def _repeat_one_cell(hyperslabs: Hyperslabs, which: Array | slice, axis: int) -> None:
-    hyperslabs["repeats"][which, axis] *= hyperslabs["count"][which, axis]
-    hyperslabs["count"][which, axis] = 1
-
-
 def single_hyperslab(array: int, cells: Sequence[range], out: Array) -> tuple[Hyperslabs, Array]:
-    """The box of these cells, and the patch that puts them in `out`."""
-    hyperslabs, own = _ONE_CELL.copy(), slice(RANK - len(cells), None)
-    hyperslabs["array"] = hyperslabs["holder"] = array
-    for column, values in zip(
-        ("start", "step", "count"),
-        np.reshape([(c.start, c.step, len(c)) for c in cells], (-1, 3)).T,
-        strict=True,
-    ):
-        hyperslabs[column][0, own] = values
-    return hyperslabs, Patch.holding(address=address_of(out), strides=padded(out.strides, 0))
+    """Tables of one hyperslab, which has these cells, and of one patch, which is `out`."""
+    hyperslabs = Hyperslab.new(
+        array=array,
+        start=padded([axis_cells.start for axis_cells in cells], 0),
+        step=padded([axis_cells.step for axis_cells in cells], 1),
+        count=padded([len(axis_cells) for axis_cells in cells], 1),
+        cutout_axis=tuple(range(RANK)),
+        repeats=1,
+    )
+    return hyperslabs, Patch.new(address=address_of(out), strides=padded(out.strides, 0))
 
 
 def cut(
     hyperslabs: Hyperslabs, axis: int, edges: Array, origin: Any = 0, unit: Any = 1
 ) -> Hyperslabs:
-    """Cut the boxes so that none crosses an edge.
+    """Cut hyperslabs along an axis, so that none crosses an edge. The parts keep their order.
 
-    Edges count `unit` stored cells each, from `origin`. Both may differ from box to box.
+    The edges lie at the cells `origin + edges * unit`. Both are one number, or one per hyperslab.
+    An *interval* is the space before an edge, and has its number; the last lies after them all.
     """
     start = hyperslabs["start"][:, axis] - origin
-    step, count = hyperslabs["step"][:, axis], hyperslabs["count"][:, axis]
-    first = edges.searchsorted(start // unit, "right")
-    parts = edges.searchsorted((start + (count - 1) * step) // unit, "right") - first + 1
-    whose = np.arange(len(hyperslabs)).repeat(parts)
-    if len(whose) == len(hyperslabs):
+    step = hyperslabs["step"][:, axis]
+    count = hyperslabs["count"][:, axis]
+    first_interval = edges.searchsorted(start // unit, "right")
+    last_interval = edges.searchsorted((start + (count - 1) * step) // unit, "right")
+    num_parts = last_interval - first_interval + 1
+    parent = np.arange(len(hyperslabs)).repeat(num_parts)
+    if len(parent) == len(hyperslabs):
         return hyperslabs
-    between = np.arange(len(whose)) + (first + parts - parts.cumsum())[whose]
-    unit = unit[whose] if isinstance(unit, np.ndarray) else unit
-    lower = np.where(between > 0, edges[between - 1] * unit, -_FAR)
-    upper = np.where(between < len(edges), edges.take(between, mode="clip") * unit, _FAR)
-    hyperslabs, start, step = hyperslabs.take(whose), start[whose], step[whose]
-    before = np.maximum(-((start - lower) // step), 0)
-    within = np.minimum(-((start - upper) // step), count[whose]) - before
-    hyperslabs["start"][:, axis] += before * step
-    hyperslabs["corner"][np.arange(len(hyperslabs)), hyperslabs["fills"][:, axis]] += before
-    hyperslabs["count"][:, axis] = within
-    return (
-        hyperslabs if within.all() else hyperslabs[within > 0]
-    )  # a long step may skip a whole part
+
+    # From here on, each array has a value for each part.
+    parts = hyperslabs.take(parent)
+    part_numbers = np.arange(len(parts))
+    interval = part_numbers + (first_interval + num_parts - num_parts.cumsum())[parent]
+    start = start[parent]
+    step = step[parent]
+    if isinstance(unit, np.ndarray):
+        unit = unit[parent]
+    lower = np.where(interval > 0, edges[interval - 1] * unit, -_FAR)
+    upper = np.where(interval < len(edges), edges.take(interval, mode="clip") * unit, _FAR)
+    cells_before = np.maximum(-((start - lower) // step), 0)  # a division that rounds up
+    cells_within = np.minimum(-((start - upper) // step), count[parent]) - cells_before
+
+    parts["start"][:, axis] += cells_before * step
+    parts["corner"][part_numbers, parts["cutout_axis"][:, axis]] += cells_before
+    parts["count"][:, axis] = cells_within
+    if cells_within.all():
+        return parts
+    return np.asarray(parts[cells_within > 0])  # a long step may skip a whole interval
+
+
+def _region_bounds(axis: Axis, groups: Array, hyperslabs: Hyperslabs) -> tuple[Any, Any]:
+    """The region's first and last cell: for each hyperslab, if the groups differ in size."""
+    group_of_hyperslab = None
+    if axis.unequal:
+        group_of_hyperslab = groups[hyperslabs["row"]]
+    first, length = axis.bounds(group_of_hyperslab)
+    return first, first + (length - 1) * axis.cells.step
+
+
+def _period(axis: Axis, groups: Array, hyperslabs: Hyperslabs) -> Any:
+    first, last = _region_bounds(axis, groups, hyperslabs)
+    return last - first + axis.cells.step
+
+
+def _repeat_one_cell(hyperslabs: Hyperslabs, chosen: Array | slice, axis: int) -> None:
+    """Have the chosen hyperslabs read one cell of this axis, and fill their length with it."""
+    hyperslabs["repeats"][chosen, axis] *= hyperslabs["count"][chosen, axis]
+    hyperslabs["count"][chosen, axis] = 1

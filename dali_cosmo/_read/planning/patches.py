@@ -1,11 +1,12 @@
-"""Cuts cutouts into patches, and sorts their boxes into the order of the files.
+"""Cuts cutouts into patches, and sorts their hyperslabs into the order of the files.
 
-patch   A part of one sample's cutout, with all its channels, usually sized for the CPU's cache.
-bundle  Patches that one thread reads together, as they share compressed chunks or adjoin in a file.
+patch        A part of one sample's cutout, with all channels, usually sized for the CPU's cache.
+chunk group  Patches that one thread reads together, since they share compressed chunks or adjoin in
+             their file. So such a chunk is decoded once, and such rows are fetched in one call.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from dali_cosmo._read.concurrency import Concurrency
 from dali_cosmo._read.kernel.records import Hyperslab, Patch, PerAxis
 from dali_cosmo._read.planning.hyperslabs import Hyperslabs, cut
 from dali_cosmo._read.routes import obstacle_of
-from dali_cosmo._read.supplier import is_converted
+from dali_cosmo._read.sources.converted import is_converted
 
 _MAPPED_PATCH_BYTES = 2**18
 _UNMAPPED_PATCH_BYTES = 2**21  # larger, since each patch takes at least one system call
@@ -32,181 +33,268 @@ class PatchRule(NamedTuple):
     """What an engine asks of the patches. By default they are only copied to their places."""
 
     is_transformed: bool = False  # if so, those that need copying should fit the CPU's cache
-    thinnest: Mapping[str, int] = {}  # the fewest cells on some axes
+    thinnest: Mapping[str, int] = {}  # the fewest cells on some axes, by name
     is_whole: bool = False  # whether each must be a whole cutout
 
 
+class _SortKey(Record):
+    """A hyperslab's place in the order of reading. The first field counts most."""
+
+    group: int  # of the catalog, numbered anew for each batch
+    chunk_row: int  # on the sample axis
+    chunk_column: int  # between which of the cuts it lies, on all other axes
+    patch: int  # the same for the hyperslabs of one patch, and for no others
+
+
 class _Settings(Record):
+    """What the kernel `_make_patches` knows of the cutout."""
+
     itemsize: int
-    row_axis: int
-    channel_axis: int
-    is_whole: int
-    is_filtered: int
-    rows_at_once: int  # neighbouring rows of a file that are fetched in one call
-    rows_per_chunk: Numbers  # for each group
-    groups: int
     shape: PerAxis
+    sample_axis: int
+    channel_axis: int
+    patches_are_whole: int
+    is_compressed: int
+    rows_per_fetch: int  # neighbouring samples of a file that are fetched in one call
+    rows_per_chunk: Numbers  # for each group of the catalog
+    num_groups: int
 
 
 class Patcher:
+    """Decides once where a cutout is cut, and then makes each batch's patches."""
+
     def __init__(
         self,
         cutout: Cutout,
         catalog: Catalog,
-        holders: Sequence[StoredArray],
+        arrays: Sequence[StoredArray],
         concurrency: Concurrency,
         batch_size: int,
         rule: PatchRule,
     ) -> None:
-        self._cutout, self._rule, self._place = cutout, rule, cutout.stored.table_axis
-        self._is_filtered = any(holder.filters for holder in holders)
-        self._is_chunked = any(holder.chunks for holder in holders)
+        """`arrays` has one of each kind among those that hold the cutout's bytes."""
+        self._cutout = cutout
+        self._rule = rule
+        self._axis_index = cutout.stored.table_axis
+        self._is_compressed = any(array.filters for array in arrays)
+        self._is_chunked = any(array.chunks for array in arrays)
+
         shape = np.ones(RANK, np.int64)
-        shape[[self._place[axis] for axis in cutout.order]] = cutout.whole_shape
-        self._whole_bytes = int(shape.prod()) * cutout.dtype.itemsize
-        self._cell_strides = strides_of(cutout, cutout.whole_shape)
-        self._cell_strides[self._place["c"]] = 0
-        chunks = self._chunks(catalog)
-        self._rows_per_chunk = chunks[..., self._place["n"]].max(1)
-        patch_bytes = _MAPPED_PATCH_BYTES if concurrency.is_mapped else _UNMAPPED_PATCH_BYTES
-        is_plain = not any(is_converted(holder, cutout.read_as) for holder in holders)
-        is_spread = self._is_chunked or any(form.broadcast for form in cutout.stored.forms)
-        lies_ready = is_plain and concurrency.is_mapped and not is_spread
-        is_bounded = not lies_ready and (rule.is_transformed or self._is_filtered)
-        threads_per_row = -(-concurrency.most_slices // batch_size)
-        share = max(cutout.nbytes // threads_per_row // min(2, threads_per_row), LEAST_PATCH_BYTES)
-        target = min(share, patch_bytes) if is_bounded else share
-        cuts = self._cuts(chunks, share, target, max(catalog.timeline.steps))
-        # Such data is not cut: h5py would reopen its source files and decode them for every patch.
-        is_opaque = any(obstacle_of(each) and not each.is_self_contained for each in holders)
-        self._edges = {} if rule.is_whole or is_opaque else dict(cuts)
-        self._settings = _Settings.holding(
+        shape[[self._axis_index[name] for name in cutout.order]] = cutout.whole_shape
+        self._cutout_bytes = int(shape.prod()) * cutout.dtype.itemsize
+        self._strides_without_channels = strides_of(cutout, cutout.whole_shape)
+        self._strides_without_channels[self._axis_index["c"]] = 0
+        chunk_shapes = self._chunk_shapes(catalog)
+        self._rows_per_chunk = chunk_shapes[..., self._axis_index["n"]].max(axis=1)
+
+        cached_bytes = _UNMAPPED_PATCH_BYTES
+        if concurrency.is_mapped:
+            cached_bytes = _MAPPED_PATCH_BYTES
+        thread_bytes = _bytes_per_thread(cutout, concurrency, batch_size)
+        patch_bytes = thread_bytes
+        if self._must_fit_cpu_cache(arrays, concurrency):
+            patch_bytes = min(thread_bytes, cached_bytes)
+
+        self._edges: dict[int, Array] = {}  # the cells at which each axis is cut
+        # h5py would reopen a virtual dataset's sources, and decode them, for every patch.
+        is_costly_to_cut = any(obstacle_of(a) and not a.is_self_contained for a in arrays)
+        if not rule.is_whole and not is_costly_to_cut:
+            frame_step = max(catalog.timeline.steps)
+            self._edges = self._choose_edges(chunk_shapes, patch_bytes, thread_bytes, frame_step)
+
+        rows_per_fetch = 1
+        if not concurrency.is_mapped and not self._edges:
+            rows_per_fetch = max(1, cached_bytes // cutout.nbytes)
+        self._settings = _Settings.new(
             itemsize=cutout.dtype.itemsize,
-            row_axis=self._place["n"],
-            channel_axis=self._place["c"],
-            is_whole=rule.is_whole,
-            is_filtered=self._is_filtered,
-            rows_at_once=1
-            if concurrency.is_mapped or self._edges
-            else max(1, patch_bytes // cutout.nbytes),
-            rows_per_chunk=address_of(self._rows_per_chunk),
-            groups=len(chunks),
             shape=shape,
+            sample_axis=self._axis_index["n"],
+            channel_axis=self._axis_index["c"],
+            patches_are_whole=rule.is_whole,
+            is_compressed=self._is_compressed,
+            rows_per_fetch=rows_per_fetch,
+            rows_per_chunk=address_of(self._rows_per_chunk),
+            num_groups=len(chunk_shapes),
         )
-        _gather.address()
-
-    def _chunks(self, catalog: Catalog) -> Array:
-        """For each group and dataset: the chunk's size on each of the cutout's axes."""
-        cutout = self._cutout
-        chunks = np.ones((len(cutout.stored.arrays), len(cutout.datasets), RANK), np.int64)
-        if self._is_chunked:
-            stored = integers([array.chunks_of_sources for array in catalog.arrays_of(cutout)])
-            for at, dataset in enumerate(cutout.datasets):
-                chunks[:, at, cutout.stored.fills[dataset]] = stored[at :: len(cutout.datasets)]
-        return chunks
-
-    def _cuts(
-        self, chunks: Array, share: int, target: int, frame_step: int
-    ) -> Iterator[tuple[int, Array]]:
-        """Between chunks, and on the slowest axes first. `share` is the most for one thread."""
-        cutout, size = self._cutout, self._whole_bytes
-        for axis in (cutout.axes[name] for name in cutout.order.replace("c", "")):
-            place, step, cells = self._place[axis.name], axis.cells.step, axis.crop
-            span = (axis.taken[-1] - axis.taken[0]) * step
-            span = min(span * frame_step, axis.cells[-1]) if axis.role == "time" else span
-            extent = (axis.cells[-1] if self._is_chunked else span) + 1
-            if size >= 2 * target:
-                least = self._rule.thinnest.get(axis.name, 1)
-                cells = max(1, axis.crop * target // size, min(least, axis.crop * share // size))
-            # Cut even small crops of compressed data, so that parts in one chunk can be bundled.
-            if cells < axis.crop or (self._is_filtered and axis.crop < len(axis.cells)):
-                grain = math.lcm(*set(chunks[..., place].ravel().tolist()))
-                thickness = min(max(1, cells * step // grain) * grain, extent)
-                size = size * min(axis.crop, -(-thickness // step)) // axis.crop
-                yield place, np.arange(thickness, extent, thickness)
+        _make_patches.address()  # compile here, rather than on a reading thread
 
     def patches(
-        self, hyperslabs: Hyperslabs, groups: Array, batches: Array
+        self, hyperslabs: Hyperslabs, group_of_row: Array, batch_of_row: Array
     ) -> tuple[Hyperslabs, Array]:
-        """The boxes, cut and sorted, and their patches. The other arguments go by the row."""
+        """The hyperslabs, cut and sorted, and the table of their patches."""
         for axis, edges in self._edges.items():
-            # With no chunks to respect, cut from the crop's corner, which keeps patches alike.
-            corner = (
-                hyperslabs["start"][:, axis]
-                - hyperslabs["corner"][:, axis] * hyperslabs["step"][:, axis]
-            )
-            hyperslabs = cut(hyperslabs, axis, edges, 0 if self._is_chunked else corner)
-        row = hyperslabs["row"].copy()
-        keys = offset, block, chunk_row, group = np.zeros((4, len(hyperslabs)), np.int64)
-        offset += row * self._whole_bytes  # the same for all the boxes of a patch
-        if not self._rule.is_whole:
-            offset += hyperslabs["corner"] @ self._cell_strides
-        for axis, edges in self._edges.items() if self._is_chunked else ():
-            block[:] = block * (len(edges) + 1) + edges.searchsorted(
-                hyperslabs["start"][:, axis], "right"
-            )
-        chunk_row += hyperslabs["start"][:, self._place["n"]] // self._rows_per_chunk[groups[row]]
-        group += (batches * len(self._rows_per_chunk) + groups)[row]
-        order, in_order = np.lexsort(keys), np.empty_like(hyperslabs)
+            origin: Any = 0
+            if not self._is_chunked:  # then cut from the crop's corner, which keeps patches alike
+                cells_before = hyperslabs["corner"][:, axis] * hyperslabs["step"][:, axis]
+                origin = hyperslabs["start"][:, axis] - cells_before
+            hyperslabs = cut(hyperslabs, axis, edges, origin)
+
+        keys = self._sort_keys(hyperslabs, group_of_row, batch_of_row)
+        order = np.lexsort((keys["patch"], keys["chunk_column"], keys["chunk_row"], keys["group"]))
+        in_order = np.empty_like(hyperslabs)
         patches = np.empty(len(hyperslabs), Patch.dtype)
-        tables = map(address_of, (self._settings, hyperslabs, keys, order, in_order, patches))
-        return in_order, patches[: _gather(*tables, len(hyperslabs))]
+        num_patches = _make_patches(
+            address_of(self._settings),
+            address_of(hyperslabs),
+            address_of(keys),
+            address_of(order),
+            len(hyperslabs),
+            address_of(in_order),
+            address_of(patches),
+        )
+        return in_order, patches[:num_patches]
+
+    def _sort_keys(self, hyperslabs: Hyperslabs, group_of_row: Array, batch_of_row: Array) -> Array:
+        keys = np.zeros(len(hyperslabs), _SortKey.dtype)
+        rows = hyperslabs["row"].copy()
+        starts = hyperslabs["start"]
+        num_groups = len(self._rows_per_chunk)
+        keys["group"] = (batch_of_row * num_groups + group_of_row)[rows]
+        rows_per_chunk = self._rows_per_chunk[group_of_row[rows]]
+        keys["chunk_row"] = starts[:, self._axis_index["n"]] // rows_per_chunk
+        if self._is_chunked:
+            column: Any = 0
+            for axis, edges in self._edges.items():
+                column = column * (len(edges) + 1) + edges.searchsorted(starts[:, axis], "right")
+            keys["chunk_column"] = column
+        # The patch's first byte in a batch of cutouts
+        offsets = rows * self._cutout_bytes
+        if not self._rule.is_whole:
+            offsets += hyperslabs["corner"] @ self._strides_without_channels
+        keys["patch"] = offsets
+        return keys
+
+    def _chunk_shapes(self, catalog: Catalog) -> Array:
+        """For each group and dataset: the chunk's length on each of the field's axes."""
+        cutout = self._cutout
+        num_datasets = len(cutout.datasets)
+        shapes = np.ones((len(cutout.stored.arrays), num_datasets, RANK), np.int64)
+        if self._is_chunked:
+            stored = integers([array.chunks_of_sources for array in catalog.arrays_of(cutout)])
+            for place, dataset in enumerate(cutout.datasets):
+                shapes[:, place, cutout.stored.fills[dataset]] = stored[place::num_datasets]
+        return shapes
+
+    def _must_fit_cpu_cache(self, arrays: Sequence[StoredArray], concurrency: Concurrency) -> bool:
+        """Whether patches are written and then read again, and not just used where they lie."""
+        cutout = self._cutout
+        is_any_converted = any(is_converted(array, cutout.read_as) for array in arrays)
+        is_spread = self._is_chunked or any(layout.broadcast for layout in cutout.stored.forms)
+        if concurrency.is_mapped and not is_any_converted and not is_spread:
+            return False
+        return self._rule.is_transformed or self._is_compressed
+
+    def _choose_edges(
+        self, chunk_shapes: Array, patch_bytes: int, thread_bytes: int, frame_step: int
+    ) -> dict[int, Array]:
+        """Cut between chunks, on the slowest axes first, until parts have about `patch_bytes`."""
+        edges = {}
+        part_bytes = self._cutout_bytes
+        for name in self._cutout.order.replace("c", ""):
+            axis = self._cutout.axes[name]
+            index = self._axis_index[name]
+            step = axis.cells.step
+
+            wanted_cells = axis.crop
+            if part_bytes >= 2 * patch_bytes:
+                # The engine's least thickness holds, unless it would leave threads idle.
+                cells_per_thread = axis.crop * thread_bytes // part_bytes
+                fewest_cells = min(self._rule.thinnest.get(name, 1), cells_per_thread)
+                wanted_cells = max(1, axis.crop * patch_bytes // part_bytes, fewest_cells)
+            # Cut even small crops of compressed data, so that parts in one chunk can be grouped.
+            may_share_chunks = self._is_compressed and axis.crop < len(axis.cells)
+            if wanted_cells >= axis.crop and not may_share_chunks:
+                continue
+
+            # Edges count stored cells: from the array's start if it is chunked, else the crop's.
+            last_cell = (axis.taken[-1] - axis.taken[0]) * step
+            if self._is_chunked:
+                last_cell = axis.cells[-1]
+            elif axis.role == "time":
+                last_cell = min(last_cell * frame_step, axis.cells[-1])
+            chunk_length = math.lcm(*set(chunk_shapes[..., index].ravel().tolist()))
+            chunks_per_part = max(1, wanted_cells * step // chunk_length)
+            thickness = min(chunks_per_part * chunk_length, last_cell + 1)
+            edges[index] = np.arange(thickness, last_cell + 1, thickness)
+            part_bytes = part_bytes * min(axis.crop, math.ceil(thickness / step)) // axis.crop
+        return edges
 
 
 def strides_of(cutout: Cutout, shape: Sequence[int]) -> Array:
-    """Those of a cutout of this shape, on the axes of a box."""
-    strides, places = np.zeros(RANK, np.int64), cutout.stored.table_axis
-    strides[[places[axis] for axis in cutout.order]] = c_strides(shape, cutout.dtype.itemsize)
+    """The strides of a cutout of this shape, on a hyperslab's `RANK` axes."""
+    strides = np.zeros(RANK, np.int64)
+    axes = [cutout.stored.table_axis[name] for name in cutout.order]
+    strides[axes] = c_strides(shape, cutout.dtype.itemsize)
     return strides
 
 
+def _bytes_per_thread(cutout: Cutout, concurrency: Concurrency, batch_size: int) -> int:
+    """The largest patch that lets all threads work on one batch."""
+    threads_per_row = math.ceil(concurrency.max_tasks / batch_size)
+    patches_per_row = 1
+    if threads_per_row > 1:
+        patches_per_row = 2 * threads_per_row  # so that uneven ones can be balanced
+    return max(cutout.nbytes // patches_per_row, LEAST_PATCH_BYTES)
+
+
 @Kernel
-def _gather(
-    own: _Settings,
+def _make_patches(
+    settings: _Settings,
     hyperslabs: Hyperslab,
-    keys: Numbers,
+    keys: _SortKey,
     order: Numbers,
-    to: Hyperslab,
-    patches: Patch,
     count: int,
+    in_order: Hyperslab,
+    patches: Patch,
 ) -> int:
-    """Copy the boxes in this order, and give the number of patches that they begin."""
-    made = first = 0  # the first box of the latest patch
+    """Copy the hyperslabs in this order, and begin a patch at each new key. Counts the patches."""
+    num_patches = 0
+    previous = 0  # the first hyperslab of the latest patch
     for place in range(count):
-        number = order[place]
-        if not made or keys[number] != keys[first]:
-            _begin(patches[made], hyperslabs[number], own)
-            is_bundled = made and _is_bundled(own, hyperslabs, keys, count, first, number)
-            patches[made].begins_chunk_group = not is_bundled
-            made, first = made + 1, number
-        memcpy(to[place].at, hyperslabs[number].at, Hyperslab.dtype.itemsize)
-        to[place].patch = made - 1
-    return made
+        index = order[place]
+        if num_patches == 0 or keys[index].patch != keys[previous].patch:
+            patch = patches[num_patches]
+            _begin_patch(patch, hyperslabs[index], settings)
+            patch.begins_chunk_group = num_patches == 0 or not _belong_together(
+                settings, hyperslabs[previous], keys[previous], hyperslabs[index], keys[index]
+            )
+            num_patches += 1
+            previous = index
+        memcpy(in_order[place].at, hyperslabs[index].at, Hyperslab.dtype.itemsize)
+        in_order[place].patch = num_patches - 1
+    return num_patches
 
 
 @helper
-def _begin(patch: Patch, hyperslab: Hyperslab, own: _Settings) -> None:
-    size, patch.row = own.itemsize, hyperslab.row
-    for a in range(RANK):
-        is_whole = own.is_whole or a == own.channel_axis
-        patch.corner[a] = 0 if is_whole else hyperslab.corner[a]
-        patch.shape[a] = own.shape[a] if is_whole else hyperslab.count[a]
-        size *= patch.shape[a]
-    patch.bytes = size
+def _begin_patch(patch: Patch, hyperslab: Hyperslab, settings: _Settings) -> None:
+    """Give a patch the cells of its first hyperslab, with all channels."""
+    patch.row = hyperslab.row
+    nbytes = settings.itemsize
+    for axis in range(RANK):
+        if settings.patches_are_whole or axis == settings.channel_axis:
+            patch.corner[axis] = 0
+            patch.shape[axis] = settings.shape[axis]
+        else:
+            patch.corner[axis] = hyperslab.corner[axis]
+            patch.shape[axis] = hyperslab.count[axis]
+        nbytes *= patch.shape[axis]
+    patch.bytes = nbytes
 
 
 @helper
-def _is_bundled(
-    own: _Settings, hyperslabs: Hyperslab, keys: Numbers, count: int, one: int, other: int
+def _belong_together(
+    settings: _Settings, first: Hyperslab, first_key: _SortKey, second: Hyperslab, key: _SortKey
 ) -> Any:
-    """Whether the patch that the other box begins is read together with that of the first."""
-    blocks, chunk_rows = Numbers(keys.at + 8 * count), Numbers(keys.at + 16 * count)
-    groups = Numbers(keys.at + 24 * count)
-    if blocks[one] != blocks[other] or groups[one] != groups[other]:
+    """Whether the patches that two hyperslabs begin are in one chunk group."""
+    if first_key.group != key.group or first_key.chunk_column != key.chunk_column:
         return False
-    # Uncut crops may lie in any chunks, so of those bundle only chunks that hold several samples.
-    may_share = not own.is_whole or own.rows_per_chunk[groups[other] % own.groups] > 1
-    if own.is_filtered and may_share and chunk_rows[one] == chunk_rows[other]:
+    # Uncut crops may lie in any chunks, so of those group only chunks that hold several samples.
+    rows_per_chunk = settings.rows_per_chunk[key.group % settings.num_groups]
+    may_share_chunks = settings.is_compressed and (
+        not settings.patches_are_whole or rows_per_chunk > 1
+    )
+    if may_share_chunks and first_key.chunk_row == key.chunk_row:
         return True
-    row = hyperslabs[other].start[own.row_axis]
-    return row == hyperslabs[one].start[own.row_axis] + 1 and row % own.rows_at_once > 0
+    sample = second.start[settings.sample_axis]
+    is_next_sample = sample == first.start[settings.sample_axis] + 1
+    return is_next_sample and sample % settings.rows_per_fetch > 0

@@ -1,4 +1,4 @@
-"""Cuts the whole region of a field into *blocks* of a bounded size, for work on every cell."""
+"""Cuts the whole region of a field into subvolumes of a bounded size, for work on every cell."""
 
 import dataclasses
 import functools
@@ -16,21 +16,29 @@ from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._read.planning.patches import PatchRule
 from dali_cosmo._read.reader import Reader
 
-Cells = tuple[int, ...]  # on each axis in space
+Cells = tuple[int, ...]  # a number for each axis in space
+
+_CUTOUT_READERS_KEPT = 256
 
 
 class RegionSplit(NamedTuple):
-    """How one grid is cut."""
+    """How a grid of one shape is cut."""
 
     frames: int  # that are best read at once
-    blocks: list[tuple[Cells, Cells]]  # the corner and the sizes of each
+    subvolumes: list[tuple[Cells, Cells]]  # the corner and the shape of each
 
 
 class RegionSplitter:
-    """The blocks hold each frame once, however many windows it is in.
+    """Covers a field with subvolumes that hold each frame once, however many windows it is in.
 
-    A field that is divided by its mean has other values in each crop and window, so its blocks are
-    those.
+    A field that is divided by its mean has other values in each crop and window, so its subvolumes
+    are those crops and windows.
+
+    catalog             Its samples are the frames or windows, and its corners count the field's
+                        own cells.
+    grids               The shapes that the region has, which may differ between files.
+    grid_of_trajectory  An index into `grids`, and into `splits`.
+    cutout_reader       For a number of frames and a subvolume's shape: what reads those.
     """
 
     def __init__(
@@ -38,53 +46,76 @@ class RegionSplitter:
         catalog: Catalog,
         field: Field,
         reader: Reader,
-        most_values: int,
+        max_values: int,
         rule: PatchRule | None = None,
     ) -> None:
+        self.field = field
+        self._reader = reader
+        self._max_values = max_values
         self._rule = rule
-        self.field, self._reader, self._most_values = field, reader, most_values
-        self.goes_by_windows = bool(field.geometry.time) and field.divides_by_mean
+        has_time = bool(field.geometry.time)
+        self.goes_by_windows = has_time and field.divides_by_mean
         if not self.goes_by_windows:
-            catalog = catalog.frame_by_frame(has_time=bool(field.geometry.time))
-        # Its samples are those frames or windows, and its corners count the field's own cells.
+            catalog = catalog.frame_by_frame(has_time=has_time)
         self.catalog = dataclasses.replace(catalog, geometry=field.geometry)
+
         groups = np.arange(len(catalog.file_of_group))
-        extents = [np.broadcast_to(a.bounds(groups)[1], len(groups)) for a in field.geometry.space]
-        grids, numbers = np.unique(np.transpose(extents), return_inverse=True, axis=0)
-        self.grids: list[Cells] = list(map(tuple, grids.tolist()))
-        self.grid_of: Array = numbers.ravel()[catalog.group]  # each trajectory
-        self.cuttings = list(map(self._cutting, self.grids))
-        self.cutouts = functools.lru_cache(256)(self._new_cutouts)
+        lengths = []
+        for axis in field.geometry.space:
+            _, length = axis.bounds(groups)
+            lengths.append(np.broadcast_to(length, len(groups)))
+        grids, grid_of_group = np.unique(np.transpose(lengths), return_inverse=True, axis=0)
+        self.grids: list[Cells] = [tuple(grid) for grid in grids.tolist()]
+        self.grid_of_trajectory: Array = grid_of_group.ravel()[catalog.group]
+        self.splits = [self._split(grid) for grid in self.grids]
+        self.cutout_reader = functools.lru_cache(_CUTOUT_READERS_KEPT)(self._new_cutout_reader)
 
-    def _new_cutouts(self, frames: int, sizes: Cells) -> CutoutReader:
+    def _new_cutout_reader(self, frames: int, shape: Cells) -> CutoutReader:
         geometry = self.field.geometry
-        counts = {"t": frames} | dict(zip(geometry.names, sizes, strict=True))
-        axes = geometry.space if self.goes_by_windows else geometry.axes
-        field = self.field.with_axes(Axis(a.name, a.cells, range(counts[a.name])) for a in axes)
-        return CutoutReader(
-            field.cutout, self.catalog, self._reader, self._reader.concurrency.workers, self._rule
+        lengths = dict(zip(geometry.names, shape, strict=True))
+        lengths["t"] = frames
+        resized_axes = geometry.axes
+        if self.goes_by_windows:
+            resized_axes = geometry.space
+        field = self.field.with_axes(
+            Axis(axis.name, axis.cells, range(lengths[axis.name])) for axis in resized_axes
         )
+        # Each worker reads subvolumes of its own, as if they were the rows of one batch.
+        batch_size = self._reader.concurrency.workers
+        return CutoutReader(field.cutout, self.catalog, self._reader, batch_size, self._rule)
 
-    def _cutting(self, grid: Cells) -> RegionSplit:
-        sizes = self._sizes(grid)
-        spans = (
-            [(at, min(sizes[name], extent - at)) for at in range(0, extent, sizes[name])]
-            for name, extent in zip(self.field.geometry.names, grid, strict=True)
-        )
-        blocks = (zip(*each, strict=True) for each in itertools.product(*spans))
-        return RegionSplit(sizes["t"], [(corner, own) for corner, own in blocks])
+    def _split(self, grid: Cells) -> RegionSplit:
+        lengths = self._subvolume_lengths(grid)
+        full_shape = [lengths[name] for name in self.field.geometry.names]
+        starts = [range(0, size, length) for size, length in zip(grid, full_shape, strict=True)]
+        subvolumes = []
+        for corner in itertools.product(*starts):
+            axes = zip(corner, full_shape, grid, strict=True)
+            shape = tuple(min(length, size - start) for start, length, size in axes)
+            subvolumes.append((corner, shape))
+        return RegionSplit(lengths["t"], subvolumes)
 
-    def _sizes(self, grid: Cells) -> dict[str, int]:
-        """Whole chunks, with the slowest axes cut first."""
-        geometry, cutout = self.field.geometry, self.field.cutout
+    def _subvolume_lengths(self, grid: Cells) -> dict[str, int]:
+        """By the axis's name. They are whole chunks, and the slowest axes are cut first."""
+        geometry = self.field.geometry
+        cutout = self.field.cutout
+        lengths = {"t": 1}
         if self.field.divides_by_mean:
-            return {"t": 1} | {axis.name: axis.crop - 2 * axis.pad for axis in geometry.space}
-        sizes = {"t": len(geometry.time.cells) if geometry.time else 1}
-        sizes |= {name: max(1, extent) for name, extent in zip(geometry.names, grid, strict=True)}
-        stored = self.catalog.arrays[cutout.stored.arrays[0, 0]].chunks_of_sources
-        chunks = dict(zip(cutout.stored.forms[0].axes[::-1], stored[::-1], strict=False))
+            return lengths | {axis.name: axis.crop - 2 * axis.pad for axis in geometry.space}
+
+        if geometry.time:
+            lengths["t"] = len(geometry.time.cells)
+        for name, size in zip(geometry.names, grid, strict=True):
+            lengths[name] = max(1, size)
+        first_array = self.catalog.arrays[cutout.stored.arrays[0, 0]]
+        stored_axes = cutout.stored.forms[0].axes
+        # From the end, since the chunk's shape is padded in front.
+        chunk_lengths = dict(
+            zip(stored_axes[::-1], first_array.chunks_of_sources[::-1], strict=False)
+        )
         for name in cutout.order.replace("c", ""):
-            layer = len(cutout.channels) * math.prod(sizes.values()) // sizes[name]
-            chunk = chunks.get(name, 1)
-            sizes[name] = min(sizes[name], max(1, self._most_values // (layer * chunk)) * chunk)
-        return sizes
+            values_per_plane = len(cutout.channels) * math.prod(lengths.values()) // lengths[name]
+            chunk_length = chunk_lengths.get(name, 1)
+            num_chunks = max(1, self._max_values // (values_per_plane * chunk_length))
+            lengths[name] = min(lengths[name], num_chunks * chunk_length)
+        return lengths

@@ -1,8 +1,8 @@
-"""Shares a batch among threads. A *slice* is one thread's task, of whole bundles."""
+"""Shares a batch among threads. A read task is one thread's share, made of whole chunk groups."""
 
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,103 +11,127 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.cutout import Cutout
 from dali_cosmo._read.planning.hyperslabs import Hyperslabs, in_datasets
 from dali_cosmo._read.planning.patches import LEAST_PATCH_BYTES, Patcher, PatchRule
-from dali_cosmo._read.reader import Reader
-from dali_cosmo._read.supplier import needs_python
-from dali_cosmo._storage.last_check import LastCheck
+from dali_cosmo._read.reader import Reader, ReadTask, SharedCheck
+from dali_cosmo._read.routes import obstacle_of
+from dali_cosmo._read.sources.converted import is_converted_in_numpy
 
-_LEAST_SLICE_BYTES = 2**20  # below this, Python's overhead outweighs the kernel's work
-_LARGE_SLICE_BYTES = 2**26
-_WAITS_PER_SLICE = 6  # small bundles per slice on slow storage; fewer would contend for the GIL
-_SLICES_PER_CHECK = 3  # with fewer to each file, they do better to check their own at once
-_MOST_SLICE_BYTES_IN_PYTHON = 2**22
+__all__ = ["ReadTask", "TaskSplitter"]
+
+_LEAST_TASK_BYTES = 2**20  # below this, Python's overhead outweighs the kernel's work
+_LARGE_TASK_BYTES = 2**26
+_MOST_TASK_BYTES_IN_PYTHON = 2**22
 _MOST_FETCHED_BYTES = 2**25
-
-
-class ReadTask(NamedTuple):
-    hyperslabs: Hyperslabs
-    patches: Array  # those of other slices too; `boxes["patch"]` indexes them
-    largest_group_bytes: int  # in bytes
-    # With the slices that share it. Without it, the slice checks its own files.
-    last_check: tuple[LastCheck, list[Any]] | None = None
+_COST_OF_DECODING = 4  # as a multiple of copying
+_WAITS_PER_TASK = 6  # small chunk groups on slow storage; fewer would contend for the GIL
+_TASKS_PER_SHARED_CHECK = 3  # with fewer to each file, they do better to check their own at once
 
 
 class TaskSplitter:
+    """Turns a cutout's hyperslabs into read tasks."""
+
     def __init__(
         self, cutout: Cutout, catalog: Catalog, reader: Reader, batch_size: int, rule: PatchRule
     ) -> None:
-        self._cutout, self._reader, self._pace = cutout, reader, reader.concurrency
-        holders = catalog.leaf_sources_of(cutout)
-        self._is_filtered = any(holder.filters for holder in holders)
-        self._chunk_bytes = max(holder.chunk_bytes if holder.filters else 0 for holder in holders)
-        self._needs_python = True in [needs_python(holder, cutout.read_as) for holder in holders]
-        self._patcher = Patcher(cutout, catalog, holders, reader.concurrency, batch_size, rule)
+        self._cutout = cutout
+        self._virtual_sources = reader.virtual_sources
+        self._concurrency = reader.concurrency
+        arrays = catalog.leaf_sources_of(cutout)
+        self._compressed_chunk_bytes = 0
+        self._is_read_in_python = False
+        for array in arrays:
+            if array.filters:
+                self._compressed_chunk_bytes = max(self._compressed_chunk_bytes, array.chunk_bytes)
+            if is_converted_in_numpy(array, cutout.read_as) or obstacle_of(array):
+                self._is_read_in_python = True
+        self._patcher = Patcher(cutout, catalog, arrays, reader.concurrency, batch_size, rule)
 
     def tasks(
-        self, hyperslabs: Hyperslabs, groups: Array, sizes: Sequence[int]
+        self, hyperslabs: Hyperslabs, group_of_row: Array, batch_sizes: Sequence[int]
     ) -> list[list[ReadTask]]:
-        """The slices of several batches, of these `sizes`, whose rows are numbered right through.
+        """The tasks of each of several batches, whose rows come numbered right through.
 
-        `groups` gives the catalogue's group (file or match) for each row.
+        `group_of_row` has each row's group in the catalog.
         """
-        first_rows = np.cumsum([0, *sizes])
-        batch_of = np.arange(len(sizes)).repeat(sizes)
-        hyperslabs, patches = self._patcher.patches(hyperslabs, groups, batch_of)
-        hyperslabs = self._reader.virtual_sources.in_sources(
-            in_datasets(hyperslabs, self._cutout, groups)
-        )
-        bundles = np.flatnonzero(patches["begins_chunk_group"])
-        bounds = batch_of[patches["row"][bundles]].searchsorted(np.arange(len(sizes) + 1))
-        for table in (hyperslabs, patches):
-            table["row"] -= first_rows[batch_of[table["row"]]]
-        nbytes = np.add.reduceat(patches["bytes"], bundles)
-        firsts = np.append(hyperslabs["patch"].searchsorted(bundles), len(hyperslabs))
-        whole, before = (
-            ReadTask(hyperslabs, patches, int(nbytes.max())),
-            np.append(0, nbytes.cumsum()),
-        )
+        batch_of_row = np.arange(len(batch_sizes)).repeat(batch_sizes)
+        hyperslabs, patches = self._patcher.patches(hyperslabs, group_of_row, batch_of_row)
+        hyperslabs = in_datasets(hyperslabs, self._cutout, group_of_row)
+        hyperslabs = self._virtual_sources.in_sources(hyperslabs)
+
+        # These have a value for each chunk group, and the last two one more for the end.
+        first_patches = np.flatnonzero(patches["begins_chunk_group"])
+        batch_of_chunk_group = batch_of_row[patches["row"][first_patches]]
+        nbytes = np.add.reduceat(patches["bytes"], first_patches)
+        bytes_before = np.append(0, nbytes.cumsum())
+        starts = np.append(hyperslabs["patch"].searchsorted(first_patches), len(hyperslabs))
+
+        # From here on, rows count from the start of their own batch.
+        first_rows = np.cumsum([0, *batch_sizes])
+        hyperslabs["row"] -= first_rows[batch_of_row[hyperslabs["row"]]]
+        patches["row"] -= first_rows[batch_of_row[patches["row"]]]
+
+        everything = ReadTask(hyperslabs, patches, largest_group_bytes=int(nbytes.max()))
+        bounds = batch_of_chunk_group.searchsorted(np.arange(len(batch_sizes) + 1))
         return [
-            self._shared_out(whole, firsts[a : b + 1], before[a : b + 1])
-            for a, b in itertools.pairwise(bounds.tolist())
+            self._split_batch(everything, starts[first : end + 1], bytes_before[first : end + 1])
+            for first, end in itertools.pairwise(bounds.tolist())
         ]
 
-    def _shared_out(self, whole: ReadTask, firsts: Array, before: Array) -> list[ReadTask]:
-        """Cut one batch. For each bundle and the end: its first box, and the bytes before it."""
-        (hyperslabs, patches, largest, _), concurrency = whole, self._pace
-        start, stop, total = int(firsts[0]), int(firsts[-1]), int(before[-1] - before[0])
-        count = self._count(total, len(firsts) - 1)
-        if count == 1 and not concurrency.files_per_slice:
-            return [ReadTask(hyperslabs[start:stop], patches, largest)]
-        numbers = (before[:-1] - before[0]) * count // total
-        files = concurrency.file_of[hyperslabs["holder"][start:stop]]
-        if limit := concurrency.files_per_slice:
-            numbers += (np.diff(files, prepend=files[0]) != 0).cumsum()[
-                firsts[:-1] - start
-            ] // limit
-        cuts = [start, *firsts[1:-1][numbers[1:] != numbers[:-1]].tolist(), stop]
-        tasks = [ReadTask(hyperslabs[a:b], patches, largest) for a, b in itertools.pairwise(cuts)]
-        if (
-            concurrency.fetches_ahead
-            or not concurrency.is_waiting
-            or len(set(files.tolist())) * _SLICES_PER_CHECK > len(tasks)
-        ):
-            return tasks
-        shared = LastCheck(len(tasks)), tasks
-        return [ReadTask(own.hyperslabs, patches, largest, shared) for own in tasks]
+    def _split_batch(
+        self, everything: ReadTask, starts: Array, bytes_before: Array
+    ) -> list[ReadTask]:
+        """Cut one batch's part of `everything` into tasks of about equal bytes.
 
-    def _count(self, total_bytes: int, bundles: int) -> int:
-        if self._pace.fetches_ahead:  # a slice holds all that it fetches
-            fetched = max(total_bytes, bundles * self._chunk_bytes)
-            count = max(
-                min(self._pace.threads, fetched // _LEAST_SLICE_BYTES),
-                fetched // _MOST_FETCHED_BYTES,
-                1,
-            )
-        elif self._pace.is_waiting:
-            count = max(total_bytes // LEAST_PATCH_BYTES, -(-bundles // _WAITS_PER_SLICE))
-            count = min(self._pace.most_slices, count)
+        The arrays have, for each of its chunk groups and for its end, the index of the first
+        hyperslab and the bytes that come before.
+        """
+        hyperslabs, patches, largest_group_bytes, _ = everything
+        files_per_task = self._concurrency.files_per_task
+        start = int(starts[0])
+        stop = int(starts[-1])
+        total_bytes = int(bytes_before[-1] - bytes_before[0])
+        num_tasks = self._count_tasks(total_bytes, num_chunk_groups=len(starts) - 1)
+        if num_tasks == 1 and not files_per_task:
+            return [ReadTask(hyperslabs[start:stop], patches, largest_group_bytes)]
+
+        task_of_group = (bytes_before[:-1] - bytes_before[0]) * num_tasks // total_bytes
+        files = self._concurrency.file_of_array[hyperslabs["array"][start:stop]]
+        if files_per_task:
+            files_passed = (np.diff(files, prepend=files[0]) != 0).cumsum()
+            task_of_group += files_passed[starts[:-1] - start] // files_per_task
+        begins_task = task_of_group[1:] != task_of_group[:-1]
+        bounds = [start, *starts[1:-1][begins_task].tolist(), stop]
+
+        shared_check = None
+        if self._should_share_check(files, len(bounds) - 1):
+            shared_check = SharedCheck(len(bounds) - 1)
+        return [
+            ReadTask(hyperslabs[first:end], patches, largest_group_bytes, shared_check)
+            for first, end in itertools.pairwise(bounds)
+        ]
+
+    def _should_share_check(self, files: Array, num_tasks: int) -> bool:
+        if self._concurrency.fetches_ahead or not self._concurrency.is_waiting:
+            return False
+        return len(set(files.tolist())) * _TASKS_PER_SHARED_CHECK <= num_tasks
+
+    def _count_tasks(self, total_bytes: int, num_chunk_groups: int) -> int:
+        concurrency = self._concurrency
+        if concurrency.fetches_ahead:
+            # A task holds all that it fetches, so large batches need more than the threads do.
+            fetched_bytes = max(total_bytes, num_chunk_groups * self._compressed_chunk_bytes)
+            for_threads = min(concurrency.threads, fetched_bytes // _LEAST_TASK_BYTES)
+            count = max(1, for_threads, fetched_bytes // _MOST_FETCHED_BYTES)
+        elif concurrency.is_waiting:
+            for_bytes = total_bytes // LEAST_PATCH_BYTES
+            for_waits = math.ceil(num_chunk_groups / _WAITS_PER_TASK)
+            count = min(concurrency.max_tasks, max(for_bytes, for_waits))
         else:
-            work = total_bytes * (4 if self._is_filtered else 1)
+            work = total_bytes
+            if self._compressed_chunk_bytes:
+                work *= _COST_OF_DECODING
             # While other batches keep the other threads busy, only large ones are worth sharing.
-            wanted = max(self._pace.threads_per_batch, work // _LARGE_SLICE_BYTES)
-            count = min(self._pace.threads, wanted, max(1, work // _LEAST_SLICE_BYTES))
-        return max(count, total_bytes // _MOST_SLICE_BYTES_IN_PYTHON * self._needs_python)
+            wanted = max(concurrency.threads_per_batch, work // _LARGE_TASK_BYTES)
+            count = min(concurrency.threads, wanted, max(1, work // _LEAST_TASK_BYTES))
+        if self._is_read_in_python:  # which holds a task's values in memory, perhaps as float64
+            count = max(count, total_bytes // _MOST_TASK_BYTES_IN_PYTHON)
+        return count

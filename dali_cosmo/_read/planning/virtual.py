@@ -1,6 +1,12 @@
-"""Points the boxes of virtual arrays at their sources, for all such arrays at once.
+"""Points the hyperslabs of virtual arrays at their sources, for all such arrays at once.
 
-On each axis the arrays are laid end to end, so that one sorted list holds the edges of them all.
+Each virtual array has a `SourceGrid`: edges that cut it into parts, each from one mapping. To look
+up thousands of arrays in a few NumPy calls, they are laid end to end on every axis, so that one
+sorted list holds the edges of them all:
+
+    array 0     array 1        all other arrays
+    |--+--+--| |---+-----|    |
+    origin 0   origin 1       the last origin
 """
 
 from collections.abc import Sequence
@@ -12,93 +18,127 @@ from dali_cosmo._formats import virtual
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read.planning.hyperslabs import Hyperslabs, cut
 
-# For all arrays that are not virtual. It comes last, so their cells lie beyond every edge.
-_PLAIN = virtual.SourceGrid([integers([])] * RANK, np.full([1] * RANK, -1))
+_NO_MAPPING = -1
+# The grid for all arrays that are not virtual. It comes last, so their cells lie beyond every edge.
+_PLAIN_GRID = virtual.SourceGrid([integers([])] * RANK, np.full([1] * RANK, _NO_MAPPING))
 
 
 class VirtualSourceMap:
-    """In `arrays`, each virtual one is followed by its sources, and each of those by its own."""
+    """Maps cells of virtual arrays to the arrays that store them."""
 
     def __init__(self, arrays: Sequence[StoredArray]) -> None:
-        found = {
-            n: own
-            for n, a in enumerate(arrays)
-            if a.mappings is not None and (own := _mosaic_of(a))
-        }
-        depths, sizes = np.zeros(len(arrays), np.int64), np.ones(len(arrays), np.int64)
-        sources: dict[int, Array] = {}
-        for number in sorted(found, reverse=True):  # so that its sources come before each
-            below = sources[number] = _sources_of(number, len(arrays[number].sources), sizes)
-            sizes[number] += sizes[below].sum()
-            depths[number] = 1 + depths[below].max(initial=0)
-        self._depth = int(depths.max(initial=0))
-        if not found:
+        """In `arrays`, each virtual one is followed by its sources, each with its own."""
+        grids = _source_grids(arrays)
+        sources, self._depth = _find_sources(arrays, list(grids))
+        if not grids:
             return
-        virtual_sources, tables = (
-            [*found.values(), _PLAIN],
-            [_mappings_of(arrays[n]) for n in found],
-        )
-        self._place = np.full(len(arrays), len(found))
-        self._place[list(found)] = np.arange(len(found))
-        shapes = integers([padded(arrays[number].shape, 1) for number in found])
-        self._origins = np.vstack([np.zeros(RANK, np.int64), (shapes + 1).cumsum(0)])
-        counts = integers([own.mapping.shape for own in virtual_sources])
-        self._edges = {
-            axis: np.concatenate([own.edges[axis] for own in virtual_sources])
-            + self._origins[:, axis].repeat(counts[:, axis] - 1)
-            for axis in np.flatnonzero(counts.max(0) > 1).tolist()
-        }
-        self._strides = counts.prod(1)[:, None] // counts.cumprod(1)
-        # Where each one's parts begin, less what the edges of earlier ones add to the count.
-        self._bases = _before(counts.prod(1)) - (_before(counts - 1) * self._strides).sum(1)
-        self._parts = np.concatenate([own.mapping.ravel() for own in virtual_sources])
-        self._first_mapping = _before(integers([*map(len, tables), 0]))
-        self._mappings = np.concatenate(tables) if tables[1:] else tables[0]
-        self._holders = np.concatenate(
-            [
-                sources[number][table[:, virtual.SOURCE, 0]]
-                for number, table in zip(found, tables, strict=True)
-            ]
-        )
+
+        numbers = list(grids)
+        all_grids = [*grids.values(), _PLAIN_GRID]
+        self._grid_of_array = np.full(len(arrays), len(grids))
+        self._grid_of_array[numbers] = np.arange(len(grids))
+
+        shapes = integers([padded(arrays[number].shape, 1) for number in numbers])
+        self._origins = np.vstack([np.zeros(RANK, np.int64), (shapes + 1).cumsum(axis=0)])
+        grid_shapes = integers([grid.mapping.shape for grid in all_grids])
+        edge_counts = grid_shapes - 1
+        self._edges: dict[int, Array] = {}  # only of the axes that have any
+        for axis in np.flatnonzero(edge_counts.any(axis=0)).tolist():
+            edges = np.concatenate([grid.edges[axis] for grid in all_grids])
+            self._edges[axis] = edges + self._origins[:, axis].repeat(edge_counts[:, axis])
+
+        # A cell's part is its grid's base, plus on each axis the edges below it times a stride.
+        # Those include the edges of all earlier grids, which the base therefore takes off.
+        part_counts = grid_shapes.prod(axis=1)
+        self._strides = part_counts[:, None] // grid_shapes.cumprod(axis=1)
+        earlier_edges = (_sums_before(edge_counts) * self._strides).sum(axis=1)
+        self._bases = _sums_before(part_counts) - earlier_edges
+        self._mapping_of_part = np.concatenate([grid.mapping.ravel() for grid in all_grids])
+
+        # All mappings in one table. A grid counts its own from `_first_mapping`.
+        tables = [_mappings_of(arrays[number]) for number in numbers]
+        self._first_mapping = _sums_before(integers([*map(len, tables), 0]))
+        self._mappings = tables[0]
+        if len(tables) > 1:
+            self._mappings = np.concatenate(tables)
+        source_arrays = [
+            sources[number][table[:, virtual.SOURCE, 0]]
+            for number, table in zip(numbers, tables, strict=True)
+        ]
+        self._array_of_mapping = np.concatenate(source_arrays)
 
     def in_sources(self, hyperslabs: Hyperslabs) -> Hyperslabs:
-        """They stay in their order. Parts with no source stay as they are."""
+        """The same cells in the same order. Those with no source stay in their virtual array."""
         for _ in range(self._depth):
-            hyperslabs = self._in_sources(hyperslabs)
+            hyperslabs = self._one_level_down(hyperslabs)
         return hyperslabs
 
-    def _in_sources(self, hyperslabs: Hyperslabs) -> Hyperslabs:
+    def _one_level_down(self, hyperslabs: Hyperslabs) -> Hyperslabs:
         for axis, edges in self._edges.items():
-            hyperslabs = cut(
-                hyperslabs, axis, edges, -self._origins[self._place[hyperslabs["holder"]], axis]
-            )
-        place = self._place[hyperslabs["holder"]]
-        part = self._bases[place]
+            origins = self._origins[self._grid_of_array[hyperslabs["array"]], axis]
+            hyperslabs = cut(hyperslabs, axis, edges, origin=-origins)
+
+        grid = self._grid_of_array[hyperslabs["array"]]
+        part = self._bases[grid]
         for axis, edges in self._edges.items():
-            passed = edges.searchsorted(
-                hyperslabs["start"][:, axis] + self._origins[place, axis], "right"
-            )
-            part += passed * self._strides[place, axis]
-        has_source = self._parts[part] >= 0
-        numbers = (self._parts[part] + self._first_mapping[place])[has_source]
-        moved, mapping = hyperslabs[has_source], self._mappings[numbers].swapaxes(0, 1)
-        fills = mapping[virtual.FILLS] + RANK * np.arange(len(moved))[:, None]
-        step = mapping[virtual.SOURCE_STEP]
-        moved["holder"] = self._holders[numbers]
-        inside = (moved["start"] - mapping[virtual.START]).take(fills)
-        moved["start"] = mapping[virtual.SOURCE_START] + inside * step
-        moved["step"] = moved["step"].take(fills) * step
-        moved["count"], moved["fills"] = moved["count"].take(fills), moved["fills"].take(fills)
+            first_cells = hyperslabs["start"][:, axis] + self._origins[grid, axis]
+            part += edges.searchsorted(first_cells, "right") * self._strides[grid, axis]
+        mapping_in_grid = self._mapping_of_part[part]
+        has_source = mapping_in_grid != _NO_MAPPING
+        mapping_numbers = (mapping_in_grid + self._first_mapping[grid])[has_source]
+
+        moved = self._through_mappings(hyperslabs[has_source], mapping_numbers)
         if len(moved) == len(hyperslabs):
-            return np.asarray(moved)
+            return moved
         hyperslabs[has_source] = moved
         return hyperslabs
 
+    def _through_mappings(self, hyperslabs: Hyperslabs, mapping_numbers: Array) -> Hyperslabs:
+        """Move each hyperslab, in place, to the source of the mapping that it lies in."""
+        mapping = self._mappings[mapping_numbers].swapaxes(0, 1)
+        # For `take`: the flat index of the virtual axis that each of the source's axes fills
+        virtual_axes = mapping[virtual.FILLS] + RANK * np.arange(len(hyperslabs))[:, None]
+        source_step = mapping[virtual.SOURCE_STEP]
+        start_in_mapping = (hyperslabs["start"] - mapping[virtual.START]).take(virtual_axes)
+        hyperslabs["array"] = self._array_of_mapping[mapping_numbers]
+        hyperslabs["start"] = mapping[virtual.SOURCE_START] + start_in_mapping * source_step
+        hyperslabs["step"] = hyperslabs["step"].take(virtual_axes) * source_step
+        hyperslabs["count"] = hyperslabs["count"].take(virtual_axes)
+        hyperslabs["cutout_axis"] = hyperslabs["cutout_axis"].take(virtual_axes)
+        return hyperslabs
 
-def _mosaic_of(array: StoredArray) -> virtual.SourceGrid | None:
-    if array.joined_on is None:
-        return virtual.source_grid_of(_mappings_of(array))
-    return virtual.source_grid_along(_mappings_of(array), array.joined_on - len(array.shape))
+
+def _source_grids(arrays: Sequence[StoredArray]) -> dict[int, virtual.SourceGrid]:
+    """The grid of each virtual array, by its number. One with no grid is left to h5py."""
+    grids = {}
+    for number, array in enumerate(arrays):
+        if array.mappings is None:
+            continue
+        if array.joined_on is None:
+            grid = virtual.source_grid_of(array.mappings)
+        else:
+            grid = virtual.source_grid_along(array.mappings, array.joined_on - len(array.shape))
+        if grid:
+            grids[number] = grid
+    return grids
+
+
+def _find_sources(
+    arrays: Sequence[StoredArray], virtual_numbers: Sequence[int]
+) -> tuple[dict[int, Array], int]:
+    """The numbers of each virtual array's sources, and how deep virtual arrays are nested."""
+    sources = {}
+    depths = np.zeros(len(arrays), np.int64)
+    tree_sizes = np.ones(len(arrays), np.int64)  # each array with all the sources below it
+    for number in reversed(virtual_numbers):  # so that its sources are done before each
+        children = number + 1 + np.arange(len(arrays[number].sources))
+        if (tree_sizes[children] > 1).any():  # then they do not follow each other directly
+            for place in range(1, len(children)):
+                children[place] = children[place - 1] + tree_sizes[children[place - 1]]
+        sources[number] = children
+        tree_sizes[number] += tree_sizes[children].sum()
+        depths[number] = 1 + depths[children].max(initial=0)
+    return sources, int(depths.max(initial=0))
 
 
 def _mappings_of(array: StoredArray) -> Array:
@@ -106,14 +146,6 @@ def _mappings_of(array: StoredArray) -> Array:
     return array.mappings
 
 
-def _sources_of(number: int, count: int, sizes: Array) -> Array:
-    """`sizes` has the count of each later array together with its sources."""
-    found = np.arange(count) + number + 1
-    if (sizes[found] > 1).any():
-        for at in range(1, count):
-            found[at] = found[at - 1] + sizes[found[at - 1]]
-    return found
-
-
-def _before(counts: Array) -> Array:
-    return np.asarray(counts.cumsum(0) - counts)
+def _sums_before(counts: Array) -> Array:
+    """For each row: the sum of the rows before it."""
+    return np.asarray(counts.cumsum(axis=0) - counts)

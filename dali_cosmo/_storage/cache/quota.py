@@ -8,53 +8,79 @@ import contextlib
 import fcntl
 import os
 import shutil
-import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dali_cosmo._errors import SpecError, log
 from dali_cosmo._os.machine import is_in_memory, memory_for_caches, private_folder
 
-_RESERVE = 256 * 2**20  # left free for the job itself
-_TOTAL = "total"
+_FREE_BYTES_LEFT = 256 * 2**20  # for the job itself
+_TOTAL_FILE = "total"
+_TOTAL_BYTES = 8
+_STAT_BLOCK_BYTES = 512
+
+
+class _Total:
+    """The bytes that the folder takes on its disk."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
 
 
 class CacheQuota:
-    def __init__(self, directory: str, most_bytes: int | None) -> None:
-        self._most, self._began, self._has_warned = most_bytes, time.time(), False
-        self._unused: list[str] | None = None  # the oldest last
+    """Grants room in the cache folder. Thread-safe."""
+
+    def __init__(self, directory: str, max_bytes: int | None) -> None:
+        self._max_bytes = max_bytes
+        self._began = time.time()
+        self._has_warned = False
+        self._candidates: list[str] | None = None  # for removal, the longest unused last
         try:
             self.folder = private_folder(Path(directory, f"dali_cosmo-{os.geteuid()}"))
-            self.is_in_memory = is_in_memory(self.folder.stat().st_dev)
-            if most_bytes is not None:
-                with self._total() as total:
-                    total[0] = sum(status.st_size for _, status in self._files())
-                    self._make_room(total, 0)
+            self._is_in_memory = is_in_memory(self.folder.stat().st_dev)
+            if max_bytes is not None:
+                with self._locked_total() as total:
+                    total.nbytes = sum(_bytes_on_disk(status) for _, status in self._files())
+                    self._make_room(total, max_bytes)
         except OSError as error:
             raise SpecError(
                 f"cache: cannot use {directory}: {error}. Name a folder you can write to, or 'ram'."
             ) from None
 
-    @contextlib.contextmanager
-    def new_file(self, target: Path, size: int) -> Iterator[tuple[int, str]]:
-        """A descriptor and a path, of a file that is removed unless it has been renamed."""
-        if shutil.disk_usage(self.folder).free < size + _RESERVE:
+    def reserve(self, file_descriptor: int, extents: Sequence[range]) -> None:
+        """Take the room for these bytes of a sparse file, or raise an OSError that says why not."""
+        status = os.fstat(file_descriptor)
+        # Each extent may take a little more, to begin and end with the file system's blocks.
+        wanted = sum(len(extent) + 2 * status.st_blksize for extent in extents)
+        whole_file = max(status.st_size, extents[-1].stop) + status.st_blksize
+        needed = max(0, min(wanted, whole_file - _bytes_on_disk(status)))
+        self.require_memory(needed)
+        if shutil.disk_usage(self.folder).free < needed + _FREE_BYTES_LEFT:
             raise OSError("too little room")
-        with contextlib.nullcontext([0]) if self._most is None else self._total() as total:
-            if not self._make_room(total, size):
-                raise OSError("it has reached its `cache_size`")
-            # A name of its own, since a claim that seemed abandoned may still have its holder.
-            descriptor, partial = tempfile.mkstemp(".part", f"{target.stem}.", self.folder)
-            os.ftruncate(descriptor, size)
-            total[0] += size
-        try:
-            yield descriptor, partial
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        if self._max_bytes is None:
+            return
 
-    def require_memory(self, size: int) -> None:
-        if self.is_in_memory and memory_for_caches() < size:
+        with self._locked_total() as total:
+            if needed > self._max_bytes or not self._make_room(total, self._max_bytes - needed):
+                raise OSError("it has reached its `cache_size`")
+            # Allocated at once, so that the other ranks count it.
+            bytes_before = _bytes_on_disk(os.fstat(file_descriptor))
+            for extent in extents:
+                os.posix_fallocate(file_descriptor, extent.start, len(extent))
+            total.nbytes += _bytes_on_disk(os.fstat(file_descriptor)) - bytes_before
+
+    def remove(self, path: Path) -> None:
+        """Delete a file of the cache, and count its room as free."""
+        nbytes = _bytes_on_disk(path.stat())
+        path.unlink()
+        if self._max_bytes is not None:
+            with self._locked_total() as total:
+                total.nbytes -= nbytes
+
+    def require_memory(self, nbytes: int) -> None:
+        """A folder such as /dev/shm counts against the job's memory."""
+        if self._is_in_memory and memory_for_caches() < nbytes:
             raise OSError("it is held in memory, of which the job has too little")
 
     def warn_once(self, path: str, error: OSError) -> None:
@@ -62,42 +88,51 @@ class CacheQuota:
             self._has_warned = True
             log.warning(
                 "The cache in %s cannot take %s: %s. The rest is read from the originals.",
-                *(self.folder, path, error),
+                self.folder,
+                path,
+                error,
             )
 
     @contextlib.contextmanager
-    def _total(self) -> Iterator[list[int]]:
-        """The folder's bytes, to read and change. It lies on a local disk, so locks work."""
-        with open(os.open(self.folder / _TOTAL, os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as file:
+    def _locked_total(self) -> Iterator[_Total]:
+        """The total, to read and change. The folder lies on a local disk, so `flock` works."""
+        file_descriptor = os.open(self.folder / _TOTAL_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+        with open(file_descriptor, "r+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            total = [int.from_bytes(file.read(8), "little", signed=True)]
+            total = _Total(int.from_bytes(file.read(_TOTAL_BYTES), "little", signed=True))
             try:
                 yield total
             finally:
-                os.pwrite(file.fileno(), total[0].to_bytes(8, "little", signed=True), 0)
-                fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may have a copy
+                encoded = total.nbytes.to_bytes(_TOTAL_BYTES, "little", signed=True)
+                os.pwrite(file_descriptor, encoded, 0)
+                fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may have a copy of the descriptor
 
     def _files(self) -> Iterator[tuple[str, os.stat_result]]:
         for entry in os.scandir(self.folder):
-            with contextlib.suppress(FileNotFoundError):
-                if entry.name != _TOTAL:
-                    yield entry.path, entry.stat()
+            with contextlib.suppress(FileNotFoundError):  # another rank has removed it
+                if entry.name != _TOTAL_FILE:
+                    yield entry.path, entry.stat(follow_symlinks=False)
 
-    def _make_room(self, total: list[int], size: int) -> bool:
-        if self._most is None or size > self._most:
-            return self._most is None
-        if total[0] + size > self._most and self._unused is None:
-            files = sorted(self._files(), key=lambda each: -each[1].st_ctime)
-            self._unused = [path for path, _ in files]
-        while total[0] + size > self._most and self._unused:
+    def _make_room(self, total: _Total, allowed_bytes: int) -> bool:
+        """Remove unused files until the folder has no more than that. False if too few are."""
+        if total.nbytes > allowed_bytes and self._candidates is None:  # listed only once
+            files = sorted(self._files(), key=lambda file: file[1].st_ctime, reverse=True)
+            self._candidates = [path for path, _ in files]
+        while total.nbytes > allowed_bytes and self._candidates:
+            path = self._candidates.pop()
             with contextlib.suppress(FileNotFoundError):
-                if (status := os.stat(path := self._unused.pop())).st_ctime < self._began:
+                status = os.lstat(path)
+                if status.st_ctime < self._began:
                     os.unlink(path)
-                    total[0] -= status.st_size
-        return total[0] + size <= self._most
+                    total.nbytes -= _bytes_on_disk(status)
+        return total.nbytes <= allowed_bytes
 
 
-def note_use(path: str | Path) -> None:
-    """This changes only its ctime."""
+def note_use(file: Path | int) -> None:
+    """Protect a file of the cache from removal. This changes only its ctime."""
     with contextlib.suppress(OSError):
-        os.chmod(path, 0o600)
+        os.chmod(file, 0o600)
+
+
+def _bytes_on_disk(status: os.stat_result) -> int:
+    return status.st_blocks * _STAT_BLOCK_BYTES

@@ -1,0 +1,128 @@
+"""The targets of `focus`: a fair few of the cells of a field that are above a threshold."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from dali_cosmo import _sharing
+from dali_cosmo._arrays import Array, integers
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.fields.field import Field
+from dali_cosmo._errors import SpecError
+from dali_cosmo._formats.zarr.chunks import contents_of
+from dali_cosmo._read.focus.kernel import EMPTY
+from dali_cosmo._read.focus.search import TargetSearch, largest_grid_of
+from dali_cosmo._read.reader import Reader
+from dali_cosmo._spec.schema import FocusKeys
+
+_MAX_CELLS_SEARCHED = 2**44
+_SAMPLES_COUNTED_AT_ONCE = 2**16
+_KEYS_THAT_DECIDE_VALUES = {"dataset", "axes", "channels", "unpack", "dtype", "resolution", "raw"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FoundTargets:
+    """Each frame's targets. A field without time has one frame in each trajectory."""
+
+    catalog: Catalog
+    field: Field
+    first_frames: Array  # of each trajectory; frames are numbered right through
+    first_targets: Array  # where each frame's targets begin in `cells`, and then their end
+    cells: Array  # numbered in C order, in the field's own grid
+
+    def counts(self, index: Array) -> tuple[Array, Array]:
+        """The field's frames in each of these samples, and how many targets each frame has."""
+        windows = self.catalog.windows_of(index)
+        time_axis = self.field.geometry.time
+        frames = self.first_frames[windows.trajectory, None]
+        if time_axis:
+            frames = frames + windows.frames(integers(time_axis.taken))
+        return frames, self.first_targets[frames + 1] - self.first_targets[frames]
+
+    def pick(self, index: Array, chances: Array) -> tuple[Array, Array]:
+        """Choose a target in each sample, by its random integer in `chances`.
+
+        Returns whether the sample has any, and the target's cell in the crop's units.
+        """
+        frames, counts = self.counts(index)
+        counts_so_far = counts.cumsum(axis=1)
+        totals = counts_so_far[:, -1]
+        has_target = totals > 0
+        chosen = chances % totals.clip(min=1)  # among all of the sample's targets
+
+        rows = np.arange(len(index))
+        column = (counts_so_far > chosen[:, None]).argmax(axis=1)  # of the frame that has it
+        end_of_frame = self.first_targets[frames[rows, column] + 1]
+        places = end_of_frame - (counts_so_far[rows, column] - chosen)
+        cell_numbers = np.where(has_target, self.cells.take(places, mode="clip"), 0)
+        cells = np.transpose(np.unravel_index(cell_numbers, largest_grid_of(self.field)))
+        return has_target, cells // self.field.geometry.space[0].resolution
+
+    def samples_with_one(self) -> Iterator[int]:
+        """How many samples have a target: a count for each portion, since there may be millions."""
+        num_samples = len(self.catalog)
+        for start in range(0, num_samples, _SAMPLES_COUNTED_AT_ONCE):
+            index = np.arange(start, min(start + _SAMPLES_COUNTED_AT_ONCE, num_samples))
+            _, counts = self.counts(index)
+            yield int(counts.any(axis=1).sum())
+
+
+def find_targets(catalog: Catalog, keys: FocusKeys, reader: Reader, skips: bool) -> FoundTargets:
+    """Search the field, or load what an earlier search saved.
+
+    With `skips`, a frame that cannot be read has no target. Without, it raises.
+    """
+    field = dataclasses.replace(catalog.fields[keys.field], steps=())
+    _require_searchable(catalog, field)
+    search = TargetSearch(catalog, field, reader, keys.above, skips)
+    table = search.run(cache_key=_sharing.digest(_identity(catalog, field), keys.above))
+
+    is_taken = table != EMPTY
+    targets = FoundTargets(
+        catalog=catalog,
+        field=field,
+        first_frames=search.first_frames,
+        first_targets=np.append(0, np.count_nonzero(is_taken, axis=1).cumsum()),
+        cells=table[is_taken] & ((1 << search.cell_bits) - 1),
+    )
+    if not any(targets.samples_with_one()):
+        raise SpecError(
+            f"focus.above: no sample of {catalog.split} has a cell of {keys.field} above "
+            f"{keys.above:g}. Lower it. It counts in stored values, before `normalize`."
+        )
+    return targets
+
+
+def _require_searchable(catalog: Catalog, field: Field) -> None:
+    """A small file may declare an immense dataset that was never written."""
+    frames_per_group = catalog.trajectories_per_group().astype(float)  # which cannot overflow
+    if field.geometry.time:
+        frames_per_group = frames_per_group * catalog.timeline.lengths
+    lengths = [axis.bounds(slice(None))[1] for axis in field.geometry.space]
+    cells = math.prod(lengths, start=frames_per_group).sum()
+    if cells > _MAX_CELLS_SEARCHED:
+        raise SpecError(
+            f"focus: {field.name} has {cells:.3g} cells in {catalog.split}, but at most "
+            f"{_MAX_CELLS_SEARCHED:.3g} can be searched. Give a `region`, or drop `focus`."
+        )
+
+
+def _identity(catalog: Catalog, field: Field) -> list[object]:
+    """Everything but the threshold that the search's result depends on."""
+    contents = []
+    for array in catalog.arrays_of(field.cutout):
+        contents += [contents_of(source) for source in array.with_sources()]
+    columns = [catalog.group, catalog.row, catalog.timeline.starts, catalog.timeline.lengths]
+    for axis in field.geometry.space:
+        columns += axis.bounds(slice(None))
+    schema = catalog.schema
+    return [
+        _sharing.code_version(),
+        contents,
+        schema.fields[field.name].model_dump(include=_KEYS_THAT_DECIDE_VALUES),
+        [schema.region, schema.join, [axis.name for axis in field.geometry.axes]],
+        [hashlib.sha256(np.asarray(column).tobytes()).hexdigest() for column in columns],
+    ]

@@ -1,0 +1,1 @@
+"""Chunk sources: where the read kernel gets each array's bytes. `choice.py` shows them all."""

@@ -1,0 +1,136 @@
+"""Makes the `ArrayDescriptor` records by which the read kernel finds an array's bytes."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dali_cosmo._arrays import RANK, Array, address_of, c_strides, integers, padded
+from dali_cosmo._formats.stored_array import Filter, StoredArray, grid_of
+from dali_cosmo._read.attempt import Descriptor
+from dali_cosmo._read.codecs.table import decoders_for, part_decoder
+from dali_cosmo._read.kernel.records import ArrayDescriptor
+from dali_cosmo._storage.open_files import OpenFile
+
+_NO_FILE = -1
+_ALL_MEMORY = 2**62  # as a size
+_ONE_CHUNK_AT_ZERO = integers([[0]])
+# A batch may need a descriptor for each sample, and NumPy sets a word sooner than a field.
+_WORD_OF = {name: field[1] // 8 for name, field in (ArrayDescriptor.dtype.fields or {}).items()}
+_identities = itertools.count()
+
+
+def describe_in_file(
+    number: int, array: StoredArray, chunk_table: Array, file: OpenFile
+) -> Descriptor:
+    """The array as it is stored in an open file, which may be mapped."""
+    handle = file.handle
+    is_mapped = handle.address != 0
+    # Bare numbers may begin at byte 0. A virtual array's own cells are those with no source.
+    zero_is_unwritten = bool(array.chunks) or array.mappings is not None
+    return _place(
+        _layout_of(array, array.chunks, array.filters),
+        referents=(chunk_table, handle),
+        number=number,
+        chunk_table=address_of(chunk_table),
+        table_width=chunk_table.shape[1],
+        zero_is_unwritten=zero_is_unwritten,
+        is_in_memory=is_mapped,
+        is_mapped=is_mapped,
+        base_address=handle.address,
+        file_descriptor=handle.descriptor,
+        file_size=file.version.size,
+    )
+
+
+def describe_for_selections(number: int, array: StoredArray) -> Descriptor:
+    """The array as it is stored, for a source that gives each selection's address itself."""
+    return _place(
+        _layout_of(array, array.chunks, array.filters),
+        referents=None,
+        number=number,
+        is_in_memory=True,
+        file_size=_ALL_MEMORY,
+    )
+
+
+def describe_decoded(
+    number: int, array: StoredArray, chunks: Sequence[int], offsets: Array, memory: Array
+) -> Descriptor:
+    """The array's decoded values, in chunks of another shape at these offsets in `memory`."""
+    return _place(
+        _layout_of(array, chunks, filters=()),
+        referents=(offsets, memory),
+        number=number,
+        chunk_table=address_of(offsets),
+        table_width=1,
+        is_in_memory=True,
+        base_address=address_of(memory),
+        file_size=len(memory),
+    )
+
+
+def describe_flat(values: Array) -> Descriptor:
+    """An array in which a step on any axis is one element of `values`."""
+    record = ArrayDescriptor.new(
+        itemsize=values.itemsize,
+        shape=len(values),
+        chunk_shape=len(values),
+        strides=values.itemsize,
+        chunk_table=address_of(_ONE_CHUNK_AT_ZERO),
+        table_width=1,
+        is_in_memory=True,
+        base_address=address_of(values),
+        file_descriptor=_NO_FILE,
+        file_size=values.nbytes,
+    )
+    return Descriptor(record, address_of(record), values)
+
+
+def _place(layout: Descriptor, referents: object, **fields: int) -> Descriptor:
+    """A copy of a layout, with the fields that say where its bytes are."""
+    words = layout.record.copy()
+    words[_WORD_OF["identity"]] = next(_identities)
+    for name, value in fields.items():
+        words[_WORD_OF[name]] = value
+    return Descriptor(words, address_of(words), (layout, referents))
+
+
+def _layout_of(
+    array: StoredArray, chunks: Sequence[int], filters: tuple[Filter, ...]
+) -> Descriptor:
+    return _layout(array.shape, tuple(chunks) or array.shape, array.dtype, array.fill, filters)
+
+
+@functools.lru_cache(256)
+def _layout(
+    shape: tuple[int, ...],
+    chunks: tuple[int, ...],
+    dtype: np.dtype[Any],
+    fill_in_hex: str,
+    filters: tuple[Filter, ...],
+) -> Descriptor:
+    """The fields that are the same in thousands of files. Its record is viewed as words."""
+    padded_shape = padded(shape, 1)
+    chunk_shape = padded(chunks, 1)
+    chunk_bytes = math.prod(chunks) * dtype.itemsize
+    fill_value = np.frombuffer(bytes.fromhex(fill_in_hex), np.uint8)
+    decoders = decoders_for(filters)
+    record = ArrayDescriptor.new(
+        itemsize=dtype.itemsize,
+        first_axis=RANK - len(shape),
+        fill_value=address_of(fill_value),
+        shape=padded_shape,
+        chunk_shape=chunk_shape,
+        strides=c_strides(chunk_shape, dtype.itemsize),
+        grid_strides=c_strides(grid_of(padded_shape, chunk_shape), 1),
+        chunk_bytes=chunk_bytes,
+        decoders=address_of(decoders),
+        num_decoders=len(decoders),
+        decode_part=part_decoder(filters, chunk_bytes),
+        file_descriptor=_NO_FILE,
+    )
+    return Descriptor(record.view(np.int64), address_of(record), (fill_value, decoders))

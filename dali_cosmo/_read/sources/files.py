@@ -1,0 +1,117 @@
+"""The chunk source for arrays that lie in one local file. The kernel does the reading."""
+
+from collections.abc import Sequence
+
+from dali_cosmo._arrays import Array
+from dali_cosmo._formats.absent_chunks import AbsentChunkWarning
+from dali_cosmo._formats.chunk_table import chunk_table
+from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._read.attempt import Descriptor, ReadAttempt
+from dali_cosmo._read.single_pass import SinglePass
+from dali_cosmo._read.sources.descriptors import describe_in_file
+from dali_cosmo._read.sources.gathered import GatheredValues
+from dali_cosmo._read.sources.resting import RestingArrays
+from dali_cosmo._read.sources.staged import file_to_read
+from dali_cosmo._storage.cache.stager import Stager
+from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
+from dali_cosmo._storage.open_files import OpenFiles
+
+
+class FileSource:
+    """Gives the kernel open files, but never more at once than one task may have.
+
+    Tasks are cut to stay within that limit, but one sample of a virtual dataset may lie in more
+    files. Those beyond the limit are opened in turn, and their part is copied to memory.
+    """
+
+    def __init__(
+        self,
+        arrays: Sequence[StoredArray],
+        files: OpenFiles,
+        stager: Stager | None,
+        warning: AbsentChunkWarning,
+        single_pass: SinglePass,
+        files_per_task: int | None,
+    ) -> None:
+        self._arrays = arrays
+        self._files = files
+        self._single_pass = single_pass
+        self._opener = _FileOpener(arrays, files, stager, warning)
+        self._max_files = len(arrays)
+        if files_per_task:
+            self._max_files = files_per_task + 1  # a task may begin in the file of the one before
+            RestingArrays.compile()
+
+    def fetch(self, attempt: ReadAttempt, indices: Array) -> None:
+        resting: RestingArrays | None = self._files.derived.get(RestingArrays)
+        if resting:
+            indices = resting.supply(attempt, indices)
+
+        paths = set()
+        for number, array_indices in attempt.by_array(indices):
+            array = self._arrays[number]
+            paths.add(array.file_versions[0].path)
+            if len(paths) <= self._max_files:
+                self._opener.fetch_array(attempt, number, array_indices)
+            else:
+                gathered = GatheredValues(attempt, array_indices, array)
+                gathered.fill_from(self._opener, self._single_pass)
+                gathered.supply()
+
+
+class _FileOpener:
+    """Opens the file of each array that it is asked for, and describes the array in it."""
+
+    def __init__(
+        self,
+        arrays: Sequence[StoredArray],
+        files: OpenFiles,
+        stager: Stager | None,
+        warning: AbsentChunkWarning,
+    ) -> None:
+        self._arrays = arrays
+        self._files = files
+        self._stager = stager
+        self._warning = warning
+        self._chunk_tables: dict[int, Array] = {}
+
+    def fetch(self, attempt: ReadAttempt, indices: Array) -> None:
+        for number, array_indices in attempt.by_array(indices):
+            self.fetch_array(attempt, number, array_indices)
+
+    def fetch_array(self, attempt: ReadAttempt, number: int, indices: Array) -> None:
+        array = self._arrays[number]
+        try:
+            table = self._chunk_table(number)
+            version = array.file_versions[0]
+            if self._stager:
+                version = file_to_read(self._stager, version, attempt, indices)
+            file = self._files.open(version)
+        except (Unreadable, *LIBRARY_ERRORS) as error:
+            attempt.fail(indices, error)
+            return
+
+        descriptor: Descriptor | None = file.derived.get(number)
+        if descriptor is None:
+            descriptor = describe_in_file(number, array, table, file)
+            file.derived[number] = descriptor
+        attempt.supply(indices, descriptor)
+        attempt.depend_on(indices, files=(file,), paths=array.file_versions)
+
+        # A shortcut would skip the checks of files that link here, and the switch to a copy.
+        if file.resting and len(array.file_versions) == 1 and not self._stager:
+            self._resting_arrays().add(number, file, descriptor)
+
+    def _chunk_table(self, number: int) -> Array:
+        table = self._chunk_tables.get(number)
+        if table is None:
+            table = chunk_table(self._arrays[number], self._warning)
+            self._chunk_tables[number] = table
+        return table
+
+    def _resting_arrays(self) -> RestingArrays:
+        derived = self._files.derived
+        if RestingArrays not in derived:
+            derived.setdefault(RestingArrays, RestingArrays(len(self._arrays)))
+        resting: RestingArrays = derived[RestingArrays]
+        return resting

@@ -1,0 +1,212 @@
+"""`cache=folder`, for local files. `test_web.py` has it for files on a server."""
+
+import contextlib
+import errno
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import (
+    noise,
+    overwrite,
+    read_window,
+    reader_of,
+    rewrite_unnoticed,
+    storage_of,
+    wait_until,
+    write,
+)
+
+from dali_cosmo import SpecError
+from dali_cosmo._os import machine
+from dali_cosmo._storage.cache import quota
+from dali_cosmo._storage.versions import FileVersion
+
+VALUES = noise((6, 512, 512), "u2") % 50
+
+
+def copies_in(folder):
+    return list(Path(folder).glob("*/*.copy"))
+
+
+def bytes_on_disk(folder):
+    return sum(copy.stat().st_blocks * 512 for copy in copies_in(folder))
+
+
+def is_copy_of(copy, original):
+    return copy.read_bytes().startswith(Path(original).read_bytes())
+
+
+def wait_for_copy(reader, array):
+    stager = reader.sources.stager
+    wait_until(lambda: stager.complete_copy(array.file_versions[0]))
+
+
+def fill_cache(path, folder, **options):
+    """Read the file as one run would, until its copy is complete. Returns the values."""
+    array = storage_of(path)
+    with contextlib.closing(reader_of(array, cache=str(folder), **options)) as reader:
+        values = read_window(reader, array)
+        wait_for_copy(reader, array)
+    return values
+
+
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}, {"scaleoffset": 0}], ids=str)
+def test_a_later_run_reads_the_private_copy(tmp_path, storage):
+    path = write(tmp_path / "a.h5", {"v": VALUES[0]}, **storage)
+    folder = tmp_path / "new" / "cache"
+    fill_cache(path, folder)
+    [copy] = copies_in(folder)
+    assert is_copy_of(copy, path)
+    assert copy.stat().st_mode & 0o077 == 0
+    assert copy.parent.stat().st_mode & 0o077 == 0
+
+    array = storage_of(path)
+    with contextlib.closing(reader_of(array, cache=str(folder))) as reader:
+        read_window(reader, array, (range(1), range(1)))  # chunks are listed from the original
+        rewrite_unnoticed(path)
+        assert np.array_equal(read_window(reader, array), VALUES[0])
+
+
+def test_a_stale_copy_is_replaced(tmp_path):
+    fill_cache(write(tmp_path / "a.h5", {"v": VALUES}), tmp_path)
+    path = write(tmp_path / "a.h5", {"v": VALUES + 1})
+    assert np.array_equal(fill_cache(path, tmp_path), VALUES + 1)
+    [copy] = copies_in(tmp_path)
+    assert is_copy_of(copy, path)
+
+
+@pytest.mark.parametrize("fault", ["cut short", "zeroed", "one block damaged"])
+def test_an_unfinished_or_touched_copy_is_never_read_and_is_mended(tmp_path, fault):
+    path = write(tmp_path / "a.h5", {"v": VALUES})
+    fill_cache(path, tmp_path)
+    [copy] = copies_in(tmp_path)
+    if fault == "cut short":
+        os.truncate(copy, 100_000)
+    elif fault == "zeroed":
+        copy.write_bytes(bytes(copy.stat().st_size))
+    else:
+        overwrite(copy, 1_500_000, b"damage")
+    assert np.array_equal(fill_cache(path, tmp_path), VALUES)
+    assert is_copy_of(copy, path)
+
+
+def test_only_the_blocks_that_a_copy_lacks_are_fetched_again(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.h5", {"v": VALUES})
+    fill_cache(path, tmp_path)
+    [copy] = copies_in(tmp_path)
+    overwrite(copy, 1_500_000, b"damage")
+    fetched = []
+    fetch = FileVersion.fetch
+
+    def noted_fetch(version, start, stop):
+        fetched.append((start, stop))
+        return fetch(version, start, stop)
+
+    monkeypatch.setattr(FileVersion, "fetch", noted_fetch)
+    fill_cache(path, tmp_path)
+    assert fetched == [(2**20, 2**21)]
+
+
+@pytest.mark.parametrize("change", ["wiped", "damaged"])
+@pytest.mark.parametrize("storage", [{}, {"scaleoffset": 0}], ids=str)
+def test_the_cache_changes_while_in_use(tmp_path, change, storage):
+    path = write(tmp_path / "a.h5", {"v": VALUES}, **storage)
+    folder = tmp_path / "cache"
+    fill_cache(path, folder)
+    array = storage_of(path)
+    with contextlib.closing(reader_of(array, cache=str(folder))) as reader:
+        read_window(reader, array)
+        if change == "wiped":
+            shutil.rmtree(folder)
+        else:
+            overwrite(copies_in(folder)[0], 500_000, b"damage" * 100)
+        assert np.array_equal(read_window(reader, array), VALUES)
+
+
+def test_with_a_size_whole_files_are_kept_and_unused_ones_make_way(tmp_path, caplog):
+    paths = [write(tmp_path / f"{number}.h5", {"v": VALUES + number}) for number in range(4)]
+    folder = tmp_path / "cache"
+    size = int(2.5 * VALUES.nbytes)
+    arrays = [storage_of(path) for path in paths[:3]]
+    with contextlib.closing(reader_of(*arrays, cache=str(folder), cache_size=size)) as reader:
+        for number, array in enumerate(arrays):
+            assert np.array_equal(read_window(reader, array), VALUES + number)
+        wait_until(lambda: "cache_size" in caplog.text)
+    assert len(copies_in(folder)) == 2
+    assert 2 * VALUES.nbytes < bytes_on_disk(folder) <= size
+
+    fill_cache(paths[3], folder, cache_size=size)
+    assert any(is_copy_of(copy, paths[3]) for copy in copies_in(folder))
+    assert bytes_on_disk(folder) <= size
+
+
+@pytest.mark.parametrize("cache_size", [None, 10**9])
+def test_filling_lists_the_folder_no_more_often_for_more_files(tmp_path, cache_size):
+    """A listing for each file would make the time grow with the square of their number."""
+    folder = tmp_path / "cache"
+    listings = []
+
+    def note_listing(event, arguments):
+        if event in ("os.scandir", "os.listdir") and str(folder) in str(arguments[0]):
+            listings.append(arguments[0])
+
+    sys.addaudithook(note_listing)
+    arrays = [storage_of(write(tmp_path / f"{n}.h5", {"v": VALUES[0, 0]})) for n in range(40)]
+    with contextlib.closing(reader_of(*arrays, cache=str(folder), cache_size=cache_size)) as reader:
+        for array in arrays:
+            read_window(reader, array)
+        for array in arrays:
+            wait_for_copy(reader, array)
+    assert len(listings) <= 1
+    assert len(copies_in(folder)) == 40
+
+
+@pytest.mark.parametrize("is_foreseen", [True, False])
+def test_a_full_disk_loses_nothing_and_is_reported_once(tmp_path, monkeypatch, caplog, is_foreseen):
+    tries = []
+
+    def no_room_left(_):
+        tries.append(None)
+        return shutil._ntuple_diskusage(total=1, used=1, free=0)
+
+    def failing_fsync(_):
+        tries.append(None)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    if is_foreseen:
+        monkeypatch.setattr(shutil, "disk_usage", no_room_left)
+    else:
+        monkeypatch.setattr(os, "fsync", failing_fsync)
+    arrays = [storage_of(write(tmp_path / f"{n}.h5", {"v": VALUES + n})) for n in range(3)]
+    with contextlib.closing(reader_of(*arrays, cache=str(tmp_path / "cache"))) as reader:
+        for _ in range(2):
+            for number, array in enumerate(arrays):
+                assert np.array_equal(read_window(reader, array), VALUES + number)
+            wait_until(lambda: len(tries) == 3)
+    assert caplog.text.count("read from the originals") == 1
+    assert not copies_in(tmp_path / "cache")
+
+
+def test_a_folder_in_memory_counts_against_the_job(tmp_path, monkeypatch, caplog):
+    if not machine.is_in_memory(os.stat("/dev/shm").st_dev):
+        pytest.skip("/dev/shm is no tmpfs")
+    monkeypatch.setattr(machine, "available_memory", lambda: 2**30)
+    monkeypatch.setattr(quota, "_FREE_BYTES_LEFT", 0)
+    array = storage_of(write(tmp_path / "a.h5", {"v": VALUES}))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        with contextlib.closing(reader_of(array, cache=folder)) as reader:
+            assert np.array_equal(read_window(reader, array), VALUES)
+            wait_until(lambda: "held in memory" in caplog.text)
+        assert not copies_in(folder)
+
+
+def test_a_folder_that_cannot_be_used(tmp_path):
+    array = storage_of(write(tmp_path / "a.h5", {"v": VALUES[0]}))
+    (tmp_path / f"dali_cosmo-{os.geteuid()}").symlink_to(tmp_path)
+    with pytest.raises(SpecError, match="cache: cannot use"):
+        reader_of(array, cache=str(tmp_path))
