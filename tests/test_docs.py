@@ -1,11 +1,16 @@
-"""The examples in the README and the docs run, and their links lead somewhere."""
+"""The examples in the README and the docs run, and their links lead somewhere.
+
+Each example is a test. One that cannot run is reported as skipped, with the reason. A page gives
+its own reason on the line before the example: `<!-- not run: it needs a real bucket -->`.
+"""
 
 import importlib
-import importlib.util
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -17,23 +22,59 @@ from dali_cosmo._formats import formats
 from dali_cosmo._spec.spec import schema_of
 from dali_cosmo.torch import Loader
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
 CONTRIBUTING = ROOT / "CONTRIBUTING.md"
+CODE_BLOCK = re.compile(r"(?:<!-- not run: ([^\n]+) -->\n)?```(\w+)\n(.*?)```", re.S)
 
 
-def examples(page, language):
-    return re.findall(rf"(?<!<!-- not run -->\n)```{language}\n(.*?)```", page.read_text(), re.S)
+class Example(NamedTuple):
+    """A block of code in a page."""
+
+    name: str  # the page and the line, as in "api.md:12"
+    language: str
+    code: str
+    skip_reason: str | None
 
 
-def pages_with(language):
-    pages = [page for page in PAGES if examples(page, language) and page != TUTORIAL]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+def read_examples(page):
+    text = page.read_text()
+    examples = []
+    for match in CODE_BLOCK.finditer(text):
+        skip_reason, language, code = match.groups()
+        if language == "sh" and not skip_reason:
+            skip_reason = "shell commands install packages or launch jobs"
+        line = text.count("\n", 0, match.start(3))
+        examples.append(Example(f"{page.name}:{line}", language, code, skip_reason))
+    return examples
+
+
+def code_in(page, language):
+    return [example.code for example in read_examples(page) if example.language == language]
+
+
+def for_each_example(language):
+    """Parametrize a test by the examples in a language. The tutorial has a test of its own."""
+    parameters = []
+    for page in PAGES:
+        for example in read_examples(page):
+            if page == TUTORIAL and not example.skip_reason:
+                continue
+            if example.language != language:
+                continue
+            marks = []
+            if example.skip_reason:
+                marks.append(pytest.mark.skip(reason=f"{example.name}: {example.skip_reason}"))
+            parameters.append(pytest.param(example.code, id=example.name, marks=marks))
+    return pytest.mark.parametrize("code", parameters)
 
 
 def programs_for_ranks(heading):
-    text = (ROOT / "docs/distributed.md").read_text().partition(f"## {heading}\n")[2]
-    return re.findall("```python\n(.*?)```", text.partition("\n## ")[0], re.S)
+    """The Python examples of one section of the page on distributed training."""
+    from_heading = (ROOT / "docs/distributed.md").read_text().partition(f"## {heading}\n")[2]
+    section = from_heading.partition("\n## ")[0]
+    return re.findall("```python\n(.*?)```", section, re.S)
 
 
 def maker(name):
@@ -56,7 +97,7 @@ def files_that_the_pages_name(tmp_path, monkeypatch):
         Path("npy", name).mkdir(parents=True)
         for row, sample in enumerate(training_rows(dataset)):
             np.save(f"npy/{name}/{row:02}.npy", sample)
-    Path("spec.yaml").write_text(examples(PAGES[0], "yaml")[0])
+    Path("spec.yaml").write_text(code_in(README, "yaml")[0])
     Path("cosmoflow_old.yaml").write_text(
         "{sourceDir: {prj: .}, subDir: train, fnameTmpl: rec*.h5, splitIdx: {train: [0], val: [1]}}"
     )
@@ -79,65 +120,90 @@ def files_that_the_pages_name(tmp_path, monkeypatch):
     maker("snapshots").write_runs(Path("snapshots"), 1, 4, 5)
     np.savetxt("params.txt", noise((4, 6), "f8"))
     np.ones(16**3 + 2, "f4").tofile("delta_0.bin")
-    Path("pairs.yaml").write_text(examples(ROOT / "docs/boxes.md", "yaml")[0])
+    Path("pairs.yaml").write_text(code_in(ROOT / "docs/boxes.md", "yaml")[0])
     Path("runs").mkdir()
     shapes = {"velocity": (4, 6, 4, 4, 4, 3), "D": (4, 6, 4, 4, 4, 3, 3), "mask": (4, 4, 4)}
-    write("runs/a.h5", {"time": np.arange(6), **{k: np.ones(s) for k, s in shapes.items()}})
-    parts = {"images": noise((3, 8, 8, 3), "u1"), "masks": noise((3, 8, 8), "u1")}
-    write("runs.h5", {f"mass_{m}/{k}": v for m in (0.5, 1, 1.5) for k, v in parts.items()})
+    fields = {name: np.ones(shape) for name, shape in shapes.items()}
+    write("runs/a.h5", {"time": np.arange(6), **fields})
+    datasets = {}
+    for mass in (0.5, 1, 1.5):
+        datasets[f"mass_{mass}/images"] = noise((3, 8, 8, 3), "u1")
+        datasets[f"mass_{mass}/masks"] = noise((3, 8, 8), "u1")
+    write("runs.h5", datasets)
 
 
-@pages_with("python")
-def test_python(page):
-    for number, example in enumerate(examples(page, "python")):
-        if "tensorflow" in example:
-            pytest.importorskip("tensorflow")
-        if "import jax" in example and not importlib.util.find_spec("jax"):
-            continue
-        exec(compile(example, f"{page.name}, example {number}", "exec"), {})
+def test_no_example_is_passed_over():
+    for page in PAGES:
+        examples = read_examples(page)
+        text = page.read_text()
+        assert len(examples) == len(re.findall(r"``` *\w", text)), page.name
+        for example in examples:
+            assert example.language in ("python", "yaml", "console", "sh"), example.name
+        assert not re.search(r"<!-- not run(?!: \w)", text), f"{page.name} must say why"
+
+
+@for_each_example("sh")
+def test_shell_commands(code):
+    pytest.fail("Shell commands are only listed, as skipped.")
+
+
+@for_each_example("python")
+def test_python(code):
+    if "tensorflow" in code:
+        pytest.importorskip("tensorflow")
+    if "import jax" in code:
+        pytest.importorskip("jax")
+    # From a file, since a kernel is compiled from its source.
+    script = Path("example.py").resolve()
+    script.write_text(code)
+    runpy.run_path(str(script))
 
 
 def test_a_script_gives_the_same_samples_before_and_after_leaving_dalis_numpy_reader():
-    labels = map(bytes, training_rows("unitPar"))
-    cubes = dict(zip(labels, map(np.log1p, training_rows("3Dmap")), strict=True))
-    for script in examples(ROOT / "docs/migrating.md", "python")[:2]:
-        exec(script, names := {})
-        seen = []
-        for [batch] in names["iterator"]:
+    cube_of_label = {}
+    for label, cube in zip(training_rows("unitPar"), training_rows("3Dmap"), strict=True):
+        cube_of_label[bytes(label)] = np.log1p(cube)
+    for script in code_in(ROOT / "docs/migrating.md", "python")[:2]:
+        variables = {}
+        exec(script, variables)
+        num_samples = 0
+        for [batch] in variables["iterator"]:
             for x, y in zip(batch["x"].cpu().numpy(), batch["y"].cpu().numpy(), strict=True):
-                cube = cubes[bytes(y)]
+                cube = cube_of_label[bytes(y)]
                 assert np.allclose(x, cube, atol=1e-5) or np.allclose(x, cube[::-1], atol=1e-5)
-                seen.append(bytes(y))
-        assert len(seen) == len(cubes)
+                num_samples += 1
+        assert num_samples == len(cube_of_label)
 
 
 @pytest.mark.slow
 def test_keras_learns_from_a_target_with_missing_values():
-    keras, names = pytest.importorskip("keras"), {}
-    exec(examples(ROOT / "docs/data.md", "python")[0], names)
+    keras = pytest.importorskip("keras")
+    variables = {}
+    exec(code_in(ROOT / "docs/data.md", "python")[0], variables)
     x = np.linspace(-1, 1, 64, dtype="f4").reshape(4, 16, 1)
     model = keras.Sequential([keras.layers.Dense(1)])
-    model.compile(keras.optimizers.SGD(0.5), names["loss"])
+    model.compile(keras.optimizers.SGD(0.5), variables["loss"])
     model.fit(x, np.where(abs(x) < 0.2, np.nan, 3 * x + 1), epochs=40, verbose=0)
-    assert [each.item() for each in model.get_weights()] == pytest.approx([3, 1], 1e-3)
+    assert [weight.item() for weight in model.get_weights()] == pytest.approx([3, 1], 1e-3)
 
 
-@pages_with("yaml")
-def test_specs(page):
-    for example in examples(page, "yaml"):
-        if "era5.zarr" in example:
-            for name, shape in {"temperature": (12, 6, 16, 32), "t2m": (12, 16, 32)}.items():
-                data = noise(shape, "f4")
-                pytest.importorskip("zarr").open_group("era5.zarr")[name] = data
-        if "suite.zarr" in example:
-            store, grid = pytest.importorskip("zarr").open_group("suite.zarr"), (4, 3, 4, 4, 4)
-            for name in ["rho", "vel_x", "vel_y", "vel_z", "Omega_m", "sigma_8"]:
-                store[name] = noise(grid if name[0] in "rv" else (4,), "f4")
-        Path("example.yaml").write_text(example)
-        schema = schema_of(Spec.load("example.yaml"))
-        for split in schema.split_names:
-            with Loader("example.yaml", 1, split=split) as loader:
-                assert next(iter(loader)).keys() >= {*schema.fields, *schema.labels}
+@for_each_example("yaml")
+def test_specs(code):
+    if "era5.zarr" in code:
+        store = pytest.importorskip("zarr").open_group("era5.zarr")
+        store["temperature"] = noise((12, 6, 16, 32), "f4")
+        store["t2m"] = noise((12, 16, 32), "f4")
+    if "suite.zarr" in code:
+        store = pytest.importorskip("zarr").open_group("suite.zarr")
+        for name in ["rho", "vel_x", "vel_y", "vel_z"]:
+            store[name] = noise((4, 3, 4, 4, 4), "f4")
+        for name in ["Omega_m", "sigma_8"]:
+            store[name] = noise((4,), "f4")
+    Path("example.yaml").write_text(code)
+    schema = schema_of(Spec.load("example.yaml"))
+    for split in schema.split_names:
+        with Loader("example.yaml", 1, split=split) as loader:
+            assert next(iter(loader)).keys() >= {*schema.fields, *schema.labels}
 
 
 AFTER_THE_SLABS = """
@@ -167,13 +233,19 @@ def test_four_ranks_convolve_slabs_as_one_does_the_whole_samples():
     assert [Path(f"rank{rank}").read_text() for rank in range(4)] == ["...."] * 4
 
 
-def descended(batch_size, weights, bias=None):
+def descend_one_epoch(batch_size, weights, bias=None):
     """The weights after an epoch of the recipes' gradient descent, on one rank and in NumPy."""
+    learning_rate = 0.01
     for batch in Loader("spec.yaml", batch_size, device="cpu"):
-        means, y = batch["x"].numpy().mean((2, 3, 4), "f8"), batch["y"].numpy()
-        slopes = 2 * (means @ weights + (0 if bias is None else bias) - y) / y.size
-        weights = weights - 0.01 * means.T @ slopes
-        bias = None if bias is None else bias - 0.01 * slopes.sum(0)
+        means = batch["x"].numpy().mean((2, 3, 4), "f8")
+        y = batch["y"].numpy()
+        predicted = means @ weights
+        if bias is not None:
+            predicted += bias
+        slopes = 2 * (predicted - y) / y.size
+        weights = weights - learning_rate * means.T @ slopes
+        if bias is not None:
+            bias = bias - learning_rate * slopes.sum(0)
     return weights
 
 
@@ -191,14 +263,17 @@ def test_jaxs_global_arrays_of_shards_and_then_slabs_are_the_batches_of_one_proc
     maker("cosmoflow").write_shard(Path("val/rec2.h5"), 9, 12, 2)  # so that some rows are filler
     Path("joining.py").write_text("".join(programs_for_ranks("JAX")) + AFTER_THE_GLOBAL_ARRAYS)
     run_jax_processes([sys.executable, "joining.py"], count)
-    weights, val = descended(2 * count, np.zeros((12, 4))), Samples("spec.yaml", "val")
-    loss = np.mean([(each["x"].mean((1, 2, 3), "f8") @ weights - each["y"]) ** 2 for each in val])
+    weights = descend_one_epoch(2 * count, np.zeros((12, 4)))
+    val = Samples("spec.yaml", "val")
+    errors = [sample["x"].mean((1, 2, 3), "f8") @ weights - sample["y"] for sample in val]
+    loss = np.mean(np.square(errors))
+    final_weights = descend_one_epoch(count, weights)
     *_, last = Loader("spec.yaml", count, device="cpu")
     for rank in range(count):
         with np.load(f"rank{rank}.npz") as saved:
             assert len(val) == 9 and saved["loss"] == pytest.approx(loss, 1e-5)
             np.testing.assert_array_equal(saved["whole"], last["x"])
-            np.testing.assert_allclose(saved["weights"], descended(count, weights), atol=1e-6)
+            np.testing.assert_allclose(saved["weights"], final_weights, atol=1e-6)
 
 
 @pytest.mark.slow
@@ -213,32 +288,38 @@ def test_two_horovod_ranks_train_as_one_with_twice_the_batch():
     for rank in range(2):
         with np.load(f"rank{rank}.npz") as saved:
             first, bias, last = saved.values()
-        np.testing.assert_allclose(last.T, descended(4, first.T, bias), atol=1e-6)
+        np.testing.assert_allclose(last.T, descend_one_epoch(4, first.T, bias), atol=1e-6)
 
 
-def type_in(cli, lines):
-    for command, target in re.findall(r"^\$ dali-cosmo (.*?)(?: > (.*))?$", lines, re.M):
-        printed = cli(*shlex.split(command))
+def type_in(cli, session):
+    """Run the commands of a console example."""
+    for line in re.findall(r"^\$ (.*)", session, re.M):
+        command, _, output_path = line.partition(" > ")
+        program, *arguments = shlex.split(command)
+        assert program == "dali-cosmo", f"cannot run {line}"
+        printed = cli(*arguments)
         assert not printed.err
-        if target:
-            Path(target).write_text(printed.out)
+        if output_path:
+            Path(output_path).write_text(printed.out)
 
 
-@pages_with("console")
-def test_commands(cli, page):
-    type_in(cli, "".join(examples(page, "console")))
+@for_each_example("console")
+def test_commands(cli, code):
+    type_in(cli, code)
 
 
 @pytest.mark.slow
 def test_the_tutorial_in_order(cli, capsys):
     names = {}
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", TUTORIAL.read_text(), re.S):
-        if language == "console":
-            type_in(cli, block)
-        elif language == "yaml":
-            Path("spec.yaml").write_text(block)
+    for example in read_examples(TUTORIAL):
+        if example.skip_reason:  # the test for its language reports it
+            continue
+        if example.language == "console":
+            type_in(cli, example.code)
+        elif example.language == "yaml":
+            Path("spec.yaml").write_text(example.code)
         else:
-            exec(block, names)
+            exec(example.code, names)
     assert names["error"] < 0.6 * names["truth"].std()
     assert capsys.readouterr().out.startswith("The slope is off by 0.")
     keys = names["val"].spec.to_dict()
@@ -256,7 +337,8 @@ def test_the_format_that_contributors_are_shown(monkeypatch):
         Path(name).write_bytes(header.encode() + maps.tobytes().ljust(2880, b"\0"))
         return {"files": name, "fields": {"x": {"axes": "nyx"}}}
 
-    exec(examples(CONTRIBUTING, "python")[0], names := {})
+    names = {}
+    exec(code_in(CONTRIBUTING, "python")[0], names)
     monkeypatch.setattr(formats, "FORMATS", [*formats.FORMATS, names["Fits"]])
     maps = noise((2, 4, 5), "f4").astype(">f4")
     [batch] = Loader(fits("plain.fits"), 2, train=False, device="cpu")
