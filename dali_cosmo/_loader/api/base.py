@@ -1,4 +1,9 @@
-"""What the loaders of all frameworks share."""
+"""`BaseLoader`: the part of a loader that is the same for PyTorch, JAX and TensorFlow.
+
+A loader is *built* from its arguments: it finds its rank, lists the samples and starts threads.
+None of that would suit another process. So pickling or forking leaves an *unbuilt copy*, which has
+only the arguments and the position. It builds itself when a missing attribute is first read.
+"""
 
 import contextlib
 import functools
@@ -9,11 +14,11 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._graph import lending
-from dali_cosmo._loader.api.config import UNTRIED, Framework, make_config
+from dali_cosmo._loader.api.config import UNKNOWN_DTYPE, Framework, make_config
 from dali_cosmo._loader.api.options import Keywords, nested
 from dali_cosmo._loader.api.stitch import stitch
 from dali_cosmo._loader.distributed import ranks
@@ -21,6 +26,7 @@ from dali_cosmo._loader.lifecycle import lightning
 from dali_cosmo._loader.lifecycle.identity import identity
 from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._loader.prefetch.iterator import BatchAt, BatchIterator, LoopCounts
+from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling import state as states
 from dali_cosmo._sampling.plan import Cursor
 from dali_cosmo._sampling.progress import Pass, Progress
@@ -31,19 +37,38 @@ if TYPE_CHECKING:
 
 SomeLoader = TypeVar("SomeLoader", bound="BaseLoader")
 
-_BUILDING = threading.RLock()
+_copy_build_lock = threading.RLock()
+# By their `id`. After a fork, the child makes each of them an unbuilt copy.
 _built_loaders: "weakref.WeakValueDictionary[int, BaseLoader]" = weakref.WeakValueDictionary()
-# Never released, since their threads and GPU are not this process's.
-_of_the_parent: list[object] = []
+# The attributes that they had before the fork. They are never released, since their threads and
+# GPU belong to the parent process.
+_attributes_from_parent: list[object] = []
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
-    try:
-        if operator.index(value) >= least:
-            return operator.index(value)
-    except TypeError:
-        pass
+    """Return the argument called `name` as an int. Raise a SpecError if it is none, or too low."""
+    with contextlib.suppress(TypeError):
+        number = operator.index(value)
+        if number >= least:
+            return number
     raise SpecError(f"{name}: {value!r} is not a whole number from {least} up.")
+
+
+class _Arguments(NamedTuple):
+    """What a loader was called with, which is all that is needed to build it again."""
+
+    spec: Spec
+    batch_size: int
+    options: Keywords
+
+
+class _SavedPosition(NamedTuple):
+    """Where an unbuilt copy is to go on. Only such a copy has a `_saved_position`."""
+
+    # Of the next pass: a state. Or just the number of an epoch that is to be read from its start,
+    # which unlike a state suits any files and any number of shards.
+    next_start: dict[str, Any] | int
+    checkpoint: Cursor
 
 
 class BaseLoader(ABC):
@@ -75,94 +100,75 @@ class BaseLoader(ABC):
             mmap=None         Whether to map files. By default, only those on local disks.
             skip_errors=0     How many unreadable samples may be replaced by others.
         """
-        self._arguments = as_spec(spec), batch_size, options
+        self._arguments = _Arguments(as_spec(spec), batch_size, options)
         self._build()
-        options["device"] = self._config.options.device  # its name, as JAX's own does not pickle
+        # Keep only the device's name in the arguments, as JAX's own object does not pickle.
+        options["device"] = self._config.options.device
 
     @abstractmethod
-    def _framework(self, spec: Spec) -> Framework: ...
+    def _framework(self, spec: Spec) -> Framework:
+        """Describe the framework: the GPUs that it sees, and what its batches may hold."""
 
     @abstractmethod
     def _connect(self, runner: Runner) -> BatchAt:
-        """Set the runner and this loader up for the framework, and say how batches reach it."""
+        """Set the runner up for the framework. Return the function that fetches a batch for it."""
 
     def _build(self) -> None:
-        before, (spec, batch_size, options) = set(vars(self)), self._arguments
+        """Make the configuration from the arguments, and start the threads."""
+        names_before = set(vars(self))
+        spec, batch_size, options = self._arguments
         self._config = make_config(spec, batch_size, options, self._framework(spec))
         self._runner = Runner(self._config)
         self._batch_at = self._connect(self._runner)
         self._counts = LoopCounts()
         self._progress = Progress(self._config.plan)
-        self._started: float | None = None
+        self._first_pass_time: float | None = None
         self._has_warned_of_repeats = False
-        self._built = set(vars(self)) - before | {"_identity"}
+        # The attributes that a copy must make for itself, including any that `_connect` has set.
+        self._built_attributes = set(vars(self)) - names_before
+        self._built_attributes.add("_identity")  # cached later
         _built_loaders[id(self)] = self
 
-    def __getstate__(self) -> dict[str, Any]:
-        if "_saved_place" in vars(self):
-            return vars(self).copy()
-        start, checkpoint = self._progress.next_start, self._progress.checkpoint
-        kept = {name: value for name, value in vars(self).items() if name not in self._built}
-        # At an epoch's start keep just its number, which suits any files and number of shards.
-        place = self._state_at(start) if start.position else start.epoch
-        return {**kept, "_saved_place": (place, tuple(checkpoint))}
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            with _BUILDING:
-                if "_saved_place" in vars(self) and name in self._built:
-                    self._build_copy()
-            return object.__getattribute__(self, name)
-
-    def _build_copy(self) -> None:
-        copy = object.__new__(type(self))  # so that a failure leaves this one as it was
-        copy._arguments, (place, checkpoint) = self._arguments, vars(self)["_saved_place"]
-        copy._build()
-        if isinstance(place, int):
-            copy._progress.load(Cursor(place, 0))
-        else:
-            BaseLoader.load_state_dict(copy, place)
-        copy._progress.checkpoint = Cursor(*checkpoint)
-        vars(self).update(vars(copy))
-        del vars(self)["_saved_place"]
-        _built_loaders[id(self)] = self
-
-    # Not properties, which would break subclasses that set attributes of these names.
+    # These two are not properties, which would break subclasses that set attributes of these names.
     @functools.cached_property
     def spec(self) -> Spec:
         """The spec that this loader reads."""
-        return self._arguments[0]
+        return self._arguments.spec
 
     @functools.cached_property
     def batch_size(self) -> int:
         """The samples in a batch on this rank. To change it, build a new loader."""
-        return int(self._arguments[1])
+        return int(self._arguments.batch_size)
 
     def __repr__(self) -> str:
-        name = f"{type(self).__module__}.{type(self).__qualname__}"
+        class_name = f"{type(self).__module__}.{type(self).__qualname__}"
         if "_runner" not in vars(self):
-            return f"<{name}, built at its first use>"
-        own, rank = self._config, self._config.placement.rank
-        outputs = (
-            array_spec.name
-            + f" {array_spec.dtype}{list(array_spec.shape)}" * (array_spec.dtype != UNTRIED)
-            for array_spec in own.outputs
-        )
+            return f"<{class_name}, built at its first use>"
+        config = self._config
+        rank = config.placement.rank
+        outputs = []
+        for name, shape, dtype in config.outputs:
+            if dtype == UNKNOWN_DTYPE:
+                outputs.append(name)
+            else:
+                outputs.append(f"{name} {dtype}{list(shape)}")
         return (
-            f"<{name} of {own.options.split!r}: {len(own.catalog):,} samples, "
-            f"{len(self):,} batches of {own.options.batch_size}, shard {rank.shard_id} of "
-            f"{rank.num_shards}, on {own.placement.device}; {', '.join(outputs)}>"
+            f"<{class_name} of {config.options.split!r}: {len(config.catalog):,} samples, "
+            f"{len(self):,} batches of {config.options.batch_size}, shard {rank.shard_id} of "
+            f"{rank.num_shards}, on {config.placement.device}; {', '.join(outputs)}>"
         )
 
     def __iter__(self) -> Iterator[Any]:
-        """One epoch."""
+        """Iterate over one epoch."""
         # A generator, so the epoch is settled at the first batch: Lightning sets it after iter().
-        batches = BatchIterator(
-            self._runner, self._batch_at, self._counts, self._begin_pass(), epochs=1
-        )
-        outputs = self._config.options.outputs
-        yield from map(functools.partial(nested, outputs), batches) if outputs else batches
+        this_pass = self._begin_pass()
+        batches = BatchIterator(self._runner, self._batch_at, self._counts, this_pass, epochs=1)
+        output_names = self._config.options.outputs
+        if output_names:
+            as_tuple = functools.partial(nested, output_names)
+            yield from map(as_tuple, batches)  # a loop's variable would keep each batch alive
+        else:
+            yield from batches
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
@@ -172,7 +178,7 @@ class BaseLoader(ABC):
         """Make the next pass this epoch. A loaded position inside it is kept."""
         epoch = whole_number("epoch", epoch)
         lightning.load_pending_states()
-        is_repeat = self._config.options.is_training and self._progress.would_repeat(epoch)
+        is_repeat = self._trains() and self._progress.would_repeat(epoch)
         if is_repeat and not self._has_warned_of_repeats:
             self._has_warned_of_repeats = True
             warn(
@@ -205,12 +211,15 @@ class BaseLoader(ABC):
     def stats(self) -> dict[str, float]:
         """Counts and times since the first batch was asked for."""
         prefetcher = self._runner.prefetcher
+        elapsed_seconds = 0.0
+        if self._first_pass_time is not None:
+            elapsed_seconds = time.perf_counter() - self._first_pass_time
         return {
             "batches": self._counts.batches,
             "bytes_read": prefetcher.bytes_read,
             "read_seconds": prefetcher.read_seconds,
             "wait_seconds": self._counts.wait_seconds,
-            "elapsed_seconds": time.perf_counter() - self._started if self._started else 0.0,
+            "elapsed_seconds": elapsed_seconds,
             "skipped": len(prefetcher.skipped),
         }
 
@@ -220,7 +229,7 @@ class BaseLoader(ABC):
 
     def close(self) -> None:
         """Stop the threads, and release the files and memory. Delivered batches stay valid."""
-        if "_saved_place" not in vars(self):  # an unused copy holds nothing
+        if not self._is_unbuilt_copy():  # which has nothing to release
             self._runner.close()
 
     def __enter__(self: SomeLoader) -> SomeLoader:
@@ -229,43 +238,96 @@ class BaseLoader(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    # For the frameworks' subclasses and for `Mix`
+
     @functools.cached_property
     def _identity(self) -> states.Identity:
+        """The settings that a saved state must share with this loader."""
         return identity(self._config)
 
+    def _trains(self) -> bool:
+        return self._config.options.is_training
+
+    def _global_batch_size(self) -> int:
+        """The samples in a batch over all ranks."""
+        return self._config.plan.global_batch
+
+    def _get_reader(self) -> Reader:
+        return self._runner.reader
+
     def _go_to(self, cursor: Cursor) -> None:
+        """Make the next pass start at a cursor."""
         self._progress.load(cursor)
 
     def _state_at(self, cursor: Cursor) -> dict[str, Any]:
+        """Make the state that resumes at a cursor."""
         return states.dump(cursor, self._identity)
 
     def _begin_pass(self) -> Pass:
+        """Begin one loop over the loader, after the checks that are made once for each."""
         self._runner.prefetcher.require_open()
         self._runner.reader.make_checks_due()
-        self._started = self._started or time.perf_counter()
-        rank, group = self._config.placement.rank, ranks.running_group()
-        if group and rank.told_by != ranks.GIVEN and group.num_shards != rank.num_shards:
-            effect = (
-                "all read the same samples" if rank.num_shards == 1 else "repeat or miss samples"
-            )
-            raise SpecError(
-                f"This loader was built before {group.told_by} started, and is shard "
-                f"{rank.shard_id} of {rank.num_shards}, from {rank.told_by}. But there are "
-                f"{group.num_shards} ranks, which would {effect}. Build it afterwards, or pass "
-                "shard_id and num_shards."
-            )
+        if self._first_pass_time is None:
+            self._first_pass_time = time.perf_counter()
+        ranks.require_size_of_running_group(self._config.placement.rank)
         return Pass(self._progress)
 
+    # Copies
 
-def _become_copies() -> None:
-    """In a forked child, which has no loader's threads and may be another rank."""
-    global _BUILDING
-    _BUILDING = threading.RLock()
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the attributes of an unbuilt copy, with any that the user has added."""
+        attributes = vars(self).copy()
+        if self._is_unbuilt_copy():
+            return attributes
+        for name in self._built_attributes:
+            attributes.pop(name, None)
+        start = self._progress.next_start
+        checkpoint = self._progress.checkpoint
+        if start.position == 0:
+            attributes["_saved_position"] = _SavedPosition(start.epoch, checkpoint)
+        else:
+            attributes["_saved_position"] = _SavedPosition(self._state_at(start), checkpoint)
+        return attributes
+
+    if not TYPE_CHECKING:  # or else type checkers would accept any attribute's name
+
+        def __getattr__(self, name: str) -> Any:
+            """Build an unbuilt copy, if that would give it the missing attribute."""
+            with _copy_build_lock:
+                if self._is_unbuilt_copy() and name in self._built_attributes:
+                    self._build_copy()
+            return object.__getattribute__(self, name)
+
+    def _is_unbuilt_copy(self) -> bool:
+        return "_saved_position" in vars(self)
+
+    def _build_copy(self) -> None:
+        """Build this unbuilt copy, and take it to its saved position."""
+        saved: _SavedPosition = vars(self)["_saved_position"]
+        # Work on a new object, so that a failure leaves this one as it was.
+        built = object.__new__(type(self))
+        built._arguments = self._arguments
+        built._build()
+        if isinstance(saved.next_start, int):
+            built._progress.load(Cursor(saved.next_start, 0))
+        else:
+            BaseLoader.load_state_dict(built, saved.next_start)
+        built._progress.checkpoint = saved.checkpoint
+
+        vars(self).update(vars(built))
+        del vars(self)["_saved_position"]
+        _built_loaders[id(self)] = self
+
+
+def _unbuild_loaders_after_fork() -> None:
+    """Make every open loader an unbuilt copy: a child has no threads, and may be another rank."""
+    global _copy_build_lock
+    _copy_build_lock = threading.RLock()  # another of the parent's threads may have held it
     for loader in list(_built_loaders.values()):
         if not loader._runner.prefetcher.is_closed:
-            _of_the_parent.append(vars(loader))
+            _attributes_from_parent.append(vars(loader))
             loader.__dict__ = BaseLoader.__getstate__(loader)
     _built_loaders.clear()
 
 
-os.register_at_fork(after_in_child=_become_copies)
+os.register_at_fork(after_in_child=_unbuild_loaders_after_fork)

@@ -1,4 +1,8 @@
-"""A loader as a description: all that decides its batches, and nothing that runs."""
+"""Makes a `LoaderConfig`: all that decides a loader's batches, and nothing that runs.
+
+`make_config` checks the options, finds the rank and the device, lists the samples, and chooses the
+outputs, the plan and the engine. A `Runner` then starts the threads that make the batches.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -14,9 +18,9 @@ from dali_cosmo._engines.engines import engine_called
 from dali_cosmo._errors import SpecError, suggest, warn
 from dali_cosmo._graph.noise import NOISE, random_state
 from dali_cosmo._graph.users_transform import Chooser, UsersTransform
-from dali_cosmo._loader.api.narrow import narrowed, require_narrow
-from dali_cosmo._loader.api.options import Names, Options, flattened
+from dali_cosmo._loader.api.options import Names, Options, flatten_names
 from dali_cosmo._loader.api.plan_inputs import plan_for
+from dali_cosmo._loader.api.without_64_bits import require_no_64_bits, use_int32_where_it_fits
 from dali_cosmo._loader.distributed.devices import Gpus, Placement, placement_for
 from dali_cosmo._loader.lifecycle.footprint import batch_bytes, require_host_memory
 from dali_cosmo._loader.prefetch.contents import output_specs
@@ -27,118 +31,165 @@ from dali_cosmo._spec.spec import SpecLike, schema_of
 from dali_cosmo._spec.validation import validate
 from dali_cosmo._storage.open_files import forget_changed_files
 
-UNTRIED = np.dtype("V0")  # stands for the type of an output of `transform`, until that has run
+# Stands for the type of an output of the user's `transform`, until that has run once.
+UNKNOWN_DTYPE = np.dtype("V0")
+
 # For a GPU, threads only copy. With few batches to share, many threads get such short tasks that
-# they mostly wait for the GIL.
+# they mostly wait for the GIL. So they read further ahead by default.
 _MANY_THREADS = 8
 _PREFETCH_FOR_MANY_THREADS = 4
 
 
 class Framework(NamedTuple):
-    """What a blueprint must know of whoever takes the batches."""
+    """What the configuration depends on in the framework that takes the batches."""
 
+    # Picks from the names of the fields and labels, if the user gives no `outputs`.
     default_outputs: Chooser = list
     gpus: Gpus = Gpus()
-    takes_records: bool = False  # a batch as one array; see `_graph/records.py`
-    allows_unequal_steps: bool = False  # among the ranks
-    has_64_bits: bool = True
+    # Whether a batch goes to DALI packed in one array, as for TensorFlow. See `_graph/records.py`.
+    takes_records: bool = False
+    allows_unequal_steps: bool = False  # whether a rank may take fewer batches than the others
+    has_64_bits: bool = True  # whether its tensors can hold int64 and float64
 
 
 @dataclasses.dataclass(frozen=True)
 class LoaderConfig:
-    """It pickles if the user's `transform` does, and holds nothing of a GPU but its number."""
+    """A complete description of one rank's loader.
+
+    It pickles if the user's `transform` does, and holds nothing of a GPU but its number.
+    """
 
     options: Options
-    placement: Placement
-    catalog: Catalog
-    plan: Plan
-    engine: Engine
+    placement: Placement  # the rank, the device and the number of threads
+    catalog: Catalog  # the samples; with the option `slab`, this rank's part of each
+    plan: Plan  # which samples, crops and symmetries each batch has
+    engine: Engine  # makes the fields of the cells that are read
     transform: UsersTransform | None
-    inputs: Sequence[ArraySpec]  # the fields, labels and draws that the threads must write
-    nesting: Names  # of the outputs
-    outputs: Sequence[ArraySpec]
+    # What the threads must write: the fields, labels and draws that the outputs are made of.
+    inputs: Sequence[ArraySpec]
+    nesting: Names  # the outputs' names, nested as the user asked
+    outputs: Sequence[ArraySpec]  # what is delivered, in the same order but flat
+    # These are the `Framework`'s.
     takes_records: bool
     allows_unequal_steps: bool
     has_64_bits: bool
 
     def __post_init__(self) -> None:
         if not self.has_64_bits:
-            require_narrow(self.outputs)
+            require_no_64_bits(self.outputs)
 
     @property
     def needs_dali(self) -> bool:
+        """Whether batches go through a DALI pipeline, and not straight from the threads."""
         return self.engine.needs_dali or self.placement.gpu is not None or bool(self.transform)
 
     def tried_out(self) -> "LoaderConfig":
-        """Run the user's `transform` once, for its errors and the shapes of its outputs."""
-        names = [array_spec.name for array_spec in self.outputs if array_spec.dtype == UNTRIED]
-        if not (self.transform and names):
+        """Return the config with the shapes and types of the `transform`'s outputs filled in.
+
+        If those are not yet known, it is run on one made-up batch, which also shows its errors.
+        """
+        unknown_names = [output.name for output in self.outputs if output.dtype == UNKNOWN_DTYPE]
+        if not self.transform or not unknown_names:
             return self
-        given = list(output_specs(self.catalog).values())
+        transform_inputs = list(output_specs(self.catalog).values())
         rows = min(self.options.batch_size, self.plan.size)
-        require_host_memory(2 * batch_bytes(given, rows), given, self.options)
-        found = {
-            each.name: each for each in self.transform.try_out(names, rows, self.takes_records)
-        }
-        return dataclasses.replace(self, outputs=[found.get(s.name, s) for s in self.outputs])
+        trial_bytes = 2 * batch_bytes(transform_inputs, rows)  # going in, and coming out
+        require_host_memory(trial_bytes, transform_inputs, self.options)
+        results = self.transform.try_out(unknown_names, rows, self.takes_records)
+        results_by_name = {result.name: result for result in results}
+        outputs = [results_by_name.get(output.name, output) for output in self.outputs]
+        return dataclasses.replace(self, outputs=outputs)
 
     def noise_at(self, cursor: Cursor) -> Array:
-        """The random state of the `transform`'s operators, for this shard's batch."""
+        """Return the random state of the `transform`'s operators, for this shard's batch."""
         options = self.options
-        when = f"training epoch {cursor.epoch}" if options.is_training else "evaluation"
-        return random_state(options.seed, options.split, self.plan.shard_id, when, cursor.position)
+        stage = "evaluation"  # the same in every pass
+        if options.is_training:
+            stage = f"training epoch {cursor.epoch}"
+        return random_state(options.seed, options.split, self.plan.shard_id, stage, cursor.position)
 
     def require_equal_steps(self, position: int) -> None:
-        if (idle := self.plan.idle_shards(position)) and not self.allows_unequal_steps:
+        """Refuse a pass from this position if some ranks would take one batch less than others."""
+        num_idle_shards = self.plan.idle_shards(position)
+        if num_idle_shards and not self.allows_unequal_steps:
             raise SpecError(
-                f"outputs: {idle} of the {self.plan.num_shards} shards have no sample left for the "
-                "last step, so they need padding. Add 'valid' to `outputs`, and mask with it."
+                f"outputs: {num_idle_shards} of the {self.plan.num_shards} shards have no sample "
+                "left for the last step, so they need padding. Add 'valid' to `outputs`, and mask "
+                "with it."
             )
+
+
+class _OutputChoice(NamedTuple):
+    """The fields of `LoaderConfig` that follow from the option `outputs`."""
+
+    inputs: list[ArraySpec]
+    nesting: Names
+    outputs: list[ArraySpec]
 
 
 def make_config(
     spec: SpecLike, batch_size: int, keywords: Mapping[str, Any], framework: Framework | None = None
 ) -> LoaderConfig:
+    """Check a loader's arguments, and work out all that follows from them. This scans the files."""
     options = validate(Options, {"batch_size": batch_size, **keywords})
     framework = framework or Framework()
     placement = placement_for(options, framework.gpus)
-    if (
-        "prefetch" not in keywords
-        and placement.gpu is not None
-        and placement.threads >= _MANY_THREADS
-    ):
+    is_on_gpu = placement.gpu is not None
+    if "prefetch" not in keywords and is_on_gpu and placement.threads >= _MANY_THREADS:
         options = options.model_copy(update={"prefetch": _PREFETCH_FOR_MANY_THREADS})
-    begin_start(speaks=placement.rank.shard_id == 0 and not (options.slab and options.slab.number))
+
+    # Only one rank tells the user why the start takes long.
+    has_first_slab = options.slab is None or options.slab.number == 0
+    begin_start(speaks=placement.rank.shard_id == 0 and has_first_slab)
     forget_changed_files()
-    whole = catalog_of(schema_of(spec), options.split)
-    catalog = whole.in_slab(options.slab) if options.slab else whole
+    whole_catalog = catalog_of(schema_of(spec), options.split)
+    catalog = whole_catalog
+    if options.slab:
+        catalog = whole_catalog.in_slab(options.slab)
+
     array_specs = output_specs(catalog)
-    array_specs = array_specs if framework.has_64_bits else narrowed(array_specs, catalog)
-    transform = options.transform and UsersTransform(
-        options.transform, catalog, array_specs, placement.gpu
-    )
-    inputs, nesting, outputs = _choose_outputs(array_specs, options, transform, framework)
-    plan = plan_for(whole, options, placement)
-    if "valid" not in flattened(nesting):
-        plan = _without_valid(plan, options)
-    fields = [catalog.fields[name] for name, *_ in inputs if name in catalog.fields]
-    task = EngineOptions(options.batch_size, options.is_training, placement.gpu is not None)
-    engine = engine_called(options.engine or ("fused" if placement.gpu is None else "dali"))(
-        catalog, fields, task
-    )
+    if not framework.has_64_bits:
+        array_specs = use_int32_where_it_fits(array_specs, catalog)
+    transform = None
+    if options.transform:
+        transform = UsersTransform(options.transform, catalog, array_specs, placement.gpu)
+    choice = _choose_outputs(array_specs, options, transform, framework)
+
+    plan = plan_for(whole_catalog, options, placement)  # the same for all slabs of a shard
+    if "valid" not in flatten_names(choice.nesting):
+        plan = _adapt_to_missing_valid(plan, options)
+
     config = LoaderConfig(
-        *(options, placement, catalog, plan, engine, transform, inputs, nesting, outputs),
-        *(framework.takes_records, framework.allows_unequal_steps, framework.has_64_bits),
+        options=options,
+        placement=placement,
+        catalog=catalog,
+        plan=plan,
+        engine=_make_engine(catalog, choice.inputs, options, is_on_gpu),
+        transform=transform,
+        inputs=choice.inputs,
+        nesting=choice.nesting,
+        outputs=choice.outputs,
+        takes_records=framework.takes_records,
+        allows_unequal_steps=framework.allows_unequal_steps,
+        has_64_bits=framework.has_64_bits,
     )
     config.require_equal_steps(position=0)
-    # On a GPU that would start CUDA, so there it waits for the first pipeline, if it can.
-    return config.tried_out() if placement.gpu is None or framework.takes_records else config
+    if is_on_gpu and not framework.takes_records:
+        # Trying the transform would start CUDA, so that waits for the first pipeline. Only
+        # TensorFlow, which takes records, must know the outputs' shapes before then.
+        return config
+    return config.tried_out()
 
 
 def in_a_dict(spec: SpecLike) -> Chooser:
-    """The default outputs of a dict batch: all names, `index`, `valid` and perhaps `origin`."""
-    draws = ["index", "valid", *["origin"] * (schema_of(spec).tiles == "cover")]
-    return lambda names: [*names, *draws]
+    """Make the `default_outputs` of a framework whose batches are dicts.
+
+    It picks every field and label, then `index` and `valid`; and `origin`, for stitching tiles.
+    """
+    draw_names = ["index", "valid"]
+    if schema_of(spec).tiles == "cover":
+        draw_names.append("origin")
+    return lambda names: [*names, *draw_names]
 
 
 def _choose_outputs(
@@ -146,34 +197,64 @@ def _choose_outputs(
     options: Options,
     transform: UsersTransform | None,
     framework: Framework,
-) -> tuple[list[ArraySpec], Names, list[ArraySpec]]:
+) -> _OutputChoice:
+    """Settle which arrays are delivered, and which must be written for those.
+
+    `array_specs` has the fields, the labels and the draws, whose names are `RESERVED`. The outputs
+    are chosen among all of these; or, with a `transform`, among its results and the draws.
+    """
     nesting: Names = []
 
-    def choose(offered: list[str]) -> list[str]:
+    def choose_among(offered_names: list[str]) -> list[str]:
         nonlocal nesting
-        nesting = options.outputs or framework.default_outputs(offered)
-        for name in (names := flattened(nesting)):
-            if name not in (known := [*offered, *RESERVED]):
-                raise SpecError(f"outputs: there is no {name!r}. {suggest(name, known)}")
-        return names
+        nesting = options.outputs or framework.default_outputs(offered_names)
+        chosen_names = flatten_names(nesting)
+        known_names = [*offered_names, *RESERVED]
+        for name in chosen_names:
+            if name not in known_names:
+                raise SpecError(f"outputs: there is no {name!r}. {suggest(name, known_names)}")
+        return chosen_names
 
-    results: list[str] = []
-    steering: list[ArraySpec] = []
-    if transform:
-        inputs, results, is_random = transform.wiring(choose)
-        steering = [NOISE] if is_random else []
-        inputs += [name for name in flattened(nesting) if name in RESERVED]
-    else:
-        inputs = choose([name for name in array_specs if name not in RESERVED])
-    delivered = {**array_specs, **{name: ArraySpec(name, (), UNTRIED) for name in results}}
-    written = [*(array_specs[name] for name in inputs), *steering]
-    return written, nesting, [delivered[name] for name in flattened(nesting)]
+    if not transform:
+        names = choose_among([name for name in array_specs if name not in RESERVED])
+        outputs = [array_specs[name] for name in names]
+        return _OutputChoice(list(outputs), nesting, outputs)
+
+    # This calls `choose_among` with the names of the transform's results.
+    input_names, result_names, is_random = transform.wiring(choose_among)
+    output_names = flatten_names(nesting)
+    draw_names = [name for name in output_names if name in RESERVED]
+    inputs = [array_specs[name] for name in input_names + draw_names]
+    if is_random:
+        inputs.append(NOISE)
+    outputs = []
+    for name in output_names:
+        if name in result_names:
+            outputs.append(ArraySpec(name, (), UNKNOWN_DTYPE))
+        else:
+            outputs.append(array_specs[name])
+    return _OutputChoice(inputs, nesting, outputs)
 
 
-def _without_valid(plan: Plan, options: Options) -> Plan:
+def _adapt_to_missing_valid(plan: Plan, options: Options) -> Plan:
+    """Add no padding and warn of replaced samples, as a loop cannot mask those without `valid`."""
     if options.skip_errors:
         warn(
             "skip_errors may replace samples, but 'valid' is not among the outputs. Add it to "
             "`outputs`, and mask with it."
         )
-    return dataclasses.replace(plan, is_padded=False) if isinstance(plan, EvaluationPlan) else plan
+    if isinstance(plan, EvaluationPlan):
+        return dataclasses.replace(plan, is_padded=False)
+    return plan
+
+
+def _make_engine(
+    catalog: Catalog, inputs: Sequence[ArraySpec], options: Options, is_on_gpu: bool
+) -> Engine:
+    """Make the chosen or the device's default engine, for the fields that are among the inputs."""
+    default_name = "dali" if is_on_gpu else "fused"
+    engine_class = engine_called(options.engine or default_name)
+    fields = [catalog.fields[array.name] for array in inputs if array.name in catalog.fields]
+    return engine_class(
+        catalog, fields, EngineOptions(options.batch_size, options.is_training, is_on_gpu)
+    )

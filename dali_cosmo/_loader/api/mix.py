@@ -1,4 +1,8 @@
-"""`Mix`: several training loaders as one."""
+"""`Mix`: several training loaders as one.
+
+A `MixingPlan` says which loader gives the batch at each step, and which of its batches that is.
+`Mix` moves the loader there if need be, and takes the batch. So its state is only its own cursor.
+"""
 
 import numbers
 import sys
@@ -14,6 +18,8 @@ from dali_cosmo._sampling.plan import Cursor
 from dali_cosmo._sampling.progress import Pass, Progress
 
 Weights = Mapping[str, float] | Sequence[float]
+
+_LOWEST_SEED = -(2**63)
 
 
 class Mix:
@@ -36,50 +42,61 @@ class Mix:
         """
         _require_training_loaders(loaders)
         self.loaders = dict(loaders)
-        self._weights = None if weights is None else _in_order(weights, list(loaders))
-        self._seed = whole_number("seed", seed, least=-(2**63))
-        self._plan = self._new_plan()
-        self._latest_progress = Progress(self._plan)
+        self._weights: list[float] | None = None
+        if weights is not None:
+            self._weights = _parse_weights(weights, list(loaders))
+        self._seed = whole_number("seed", seed, least=_LOWEST_SEED)
+        self._make_plan()
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
-        return sum(map(len, self.loaders.values()))
+        return sum(self._loader_lengths())
 
     def __repr__(self) -> str:
-        return f"<dali_cosmo.Mix of {', '.join(map(repr, self.loaders))}>"
+        names = ", ".join(repr(name) for name in self.loaders)
+        return f"<dali_cosmo.Mix of {names}>"
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
+        """Iterate over one epoch."""
         # A generator, so the epoch is settled at the first batch: Lightning sets it after iter().
-        own, named = Pass(self._progress), list(self.loaders.items())
+        self._update_plan()
+        this_pass = Pass(self._progress)
         self._share_cores()
-        loops: dict[int, tuple[int, Iterator[Any]]] = {}  # each with the batch that it gives next
-        for cursor in own.cursors(epochs=1):
-            number, given = self._plan.draw(cursor)
-            name, loader = named[number]
-            epoch, step = divmod(given, self._plan.lengths[number])
-            expected, batches = loops.pop(number, (None, iter(())))
-            if expected != given or not step:
-                loader._go_to(Cursor(epoch, step * loader._config.plan.global_batch))
-                batches = iter(loader)
-            batch = next(batches)
-            loops[number] = given + 1, batches
-            own.delivered()
+        named_loaders = list(self.loaders.items())
+        iterators: dict[str, Iterator[Any]] = {}
+        next_batch_numbers: dict[str, int] = {}  # of the batch that each iterator would give
+
+        for cursor in this_pass.cursors(epochs=1):
+            # A loader's batches are numbered through all of its epochs.
+            loader_number, batch_number = self._plan.draw(cursor)
+            name, loader = named_loaders[loader_number]
+            epoch, step = divmod(batch_number, self._plan.lengths[loader_number])
+            # An iterator ends with its loader's epoch, and cannot jump.
+            if step == 0 or batch_number != next_batch_numbers.get(name):
+                loader._go_to(Cursor(epoch, step * loader._global_batch_size()))
+                iterators[name] = iter(loader)
+            batch = next(iterators[name])
+            next_batch_numbers[name] = batch_number + 1
+            this_pass.delivered()
             yield name, batch
-        own.use_up()
+        this_pass.use_up()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A loaded position inside it is kept."""
         lightning.load_pending_states()
+        self._update_plan()
         self._progress.set_epoch(whole_number("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position just after the last delivered batch, for `load_state_dict`."""
-        return states.dump(self._progress.checkpoint, self._identity())
+        self._update_plan()
+        return states.dump(self._progress.checkpoint, self._make_identity())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state."""
-        progress = self._progress
-        progress.load(states.load(state, self._identity(), self._plan))
+        self._update_plan()
+        cursor = states.load(state, self._make_identity(), self._plan)
+        self._progress.load(cursor)
 
     def close(self) -> None:
         """Close all its loaders."""
@@ -97,90 +114,130 @@ class Mix:
         """For trainers that call `loader.sampler.set_epoch`, as Lightning does."""
         return self
 
-    def _new_plan(self) -> MixingPlan:
-        return MixingPlan(list(map(len, self.loaders.values())), self._weights, self._seed)
+    def _loader_lengths(self) -> list[int]:
+        return [len(loader) for loader in self.loaders.values()]
 
-    @property
-    def _progress(self) -> Progress:
-        """In another process the loaders may find more ranks, and so have other lengths."""
-        if list(map(len, self.loaders.values())) != self._plan.lengths:
-            if (start := self._latest_progress.next_start).position:
-                raise SpecError(
-                    "This Mix was given a state, and then copied to a process in which its loaders "
-                    "have other lengths. Call load_state_dict in that process."
-                )
-            self._plan = self._new_plan()
-            self._latest_progress = Progress(self._plan)
-            self._latest_progress.load(start)
-        return self._latest_progress
+    def _make_plan(self) -> None:
+        """Plan for the loaders' present lengths, and go to the start of the first epoch."""
+        self._plan = MixingPlan(self._loader_lengths(), self._weights, self._seed)
+        self._progress = Progress(self._plan)
+
+    def _update_plan(self) -> None:
+        """Plan again if the loaders' lengths have changed. Call this before using the progress.
+
+        They change when the mixture is copied to a process in which the loaders find more ranks.
+        """
+        if self._loader_lengths() == self._plan.lengths:
+            return
+        start = self._progress.next_start
+        if start.position != 0:
+            raise SpecError(
+                "This Mix was given a state, and then copied to a process in which its loaders "
+                "have other lengths. Call load_state_dict in that process."
+            )
+        self._make_plan()
+        self._progress.load(start)
 
     def _share_cores(self) -> None:
-        readers = [loader._runner.reader for loader in self.loaders.values()]
-        widest = max(readers, key=lambda reader: reader.concurrency.threads)
+        """Let the loaders together keep only as many cores busy as the one with most threads."""
+        readers = [loader._get_reader() for loader in self.loaders.values()]
+        reader_with_most_threads = max(readers, key=lambda reader: reader.concurrency.threads)
         for reader in readers:
-            reader.share_cores_with(widest)
+            reader.share_cores_with(reader_with_most_threads)
 
-    def _identity(self) -> states.Identity:
-        own = {"loaders": list(self.loaders), "weights": self._weights, "seed": self._seed}
-        facts = {key: repr(value) for key, value in own.items()}
-        whole = states.Identity(facts, set(), {}, self._migrated)
+    def _make_identity(self) -> states.Identity:
+        """Gather the settings that a saved state must share: the mixture's, and each loader's."""
+        facts = {
+            "loaders": repr(list(self.loaders)),
+            "weights": repr(self._weights),
+            "seed": repr(self._seed),
+        }
+        irrelevant_keys = set()
         for name, loader in self.loaders.items():
-            facts, idle, _, _ = loader._identity
-            facts = {**facts, "batch size over all ranks": str(loader._config.plan.global_batch)}
-            whole.facts.update({f"{name}: {key}": value for key, value in facts.items()})
-            whole.idle.update(f"{name}: {key}" for key in idle)
-        return whole
+            prefix = _key_prefix(name)
+            identity = loader._identity
+            for key, fact in identity.facts.items():
+                facts[prefix + key] = fact
+            # A loader alone can resume with another batch size, but a mixture counts in batches.
+            facts[prefix + "batch size over all ranks"] = str(loader._global_batch_size())
+            for key in identity.idle:
+                irrelevant_keys.add(prefix + key)
+        return states.Identity(facts, irrelevant_keys, {}, self._migrate_facts)
 
-    def _migrated(self, saved: states.Facts) -> tuple[states.Facts, states.Remedies]:
-        """Each loader converts its own facts, and gives the remedies for its own spec."""
+    def _migrate_facts(self, saved_facts: states.Facts) -> tuple[states.Facts, states.Remedies]:
+        """Have each loader update its part of an earlier release's state.
+
+        Also returns the loaders' remedies: what to write in whose spec, to match a saved fact.
+        """
         remedies: states.Remedies = {}
         for name, loader in self.loaders.items():
-            prefix = f"{name}: "
-            keys = [key for key in saved if key.startswith(prefix)]
-            facts = {key.removeprefix(prefix): saved.pop(key) for key in keys}
-            facts, further = loader._identity.migrated(facts)
-            saved |= {prefix + key: fact for key, fact in facts.items()}
-            for (key, was), text in (loader._identity.remedies | further).items():
-                remedies[prefix + key, was] = f"{text} of {name!r}"
-        return saved, remedies
+            prefix = _key_prefix(name)
+            identity = loader._identity
+            loader_facts = {}
+            for key in list(saved_facts):
+                if key.startswith(prefix):
+                    loader_facts[key.removeprefix(prefix)] = saved_facts.pop(key)
+            loader_facts, migration_remedies = identity.migrated(loader_facts)
+            for key, fact in loader_facts.items():
+                saved_facts[prefix + key] = fact
+            loader_remedies = identity.remedies | migration_remedies
+            for (key, saved_fact), remedy in loader_remedies.items():
+                remedies[prefix + key, saved_fact] = f"{remedy} of {name!r}"
+        return saved_facts, remedies
+
+
+def _key_prefix(loader_name: str) -> str:
+    """How the keys of one loader's facts begin, in the mixture's state."""
+    return f"{loader_name}: "
 
 
 def _require_training_loaders(loaders: Any) -> None:
+    """Refuse anything but a mapping from names to distinct loaders that train."""
     if not isinstance(loaders, Mapping) or not loaders:
         raise SpecError(f"loaders: {brief(loaders)} does not name any. Pass {{name: loader, ...}}.")
-    names: dict[int, str] = {}
+    names_by_id: dict[int, str] = {}
     for name, loader in loaders.items():
         if not isinstance(loader, BaseLoader):
             raise SpecError(f"loaders: {name!r} is {brief(loader)}. Pass a dali_cosmo Loader.")
-        if not loader._config.options.is_training:
+        if not loader._trains():
             raise SpecError(
                 f"loaders: {name!r} evaluates, and a mixture could repeat or miss its samples. "
                 "Loop over it alone, or build it with train=True."
             )
-        if (other := names.setdefault(id(loader), name)) != name:
-            raise SpecError(f"loaders: {other!r} and {name!r} are one loader. Raise its weight.")
+        if id(loader) in names_by_id:
+            earlier_name = names_by_id[id(loader)]
+            raise SpecError(
+                f"loaders: {earlier_name!r} and {name!r} are one loader. Raise its weight."
+            )
+        names_by_id[id(loader)] = name
 
 
-def _is_weight(value: Any) -> bool:
-    is_number = isinstance(value, numbers.Real)
-    return bool(is_number and 0 <= value <= sys.float_info.max)
-
-
-def _in_order(weights: Any, names: Sequence[str]) -> list[float]:
+def _parse_weights(weights: Any, names: Sequence[str]) -> list[float]:
+    """Check the argument `weights`, and return it as a list in the order of the loaders' names."""
     if isinstance(weights, Mapping):
-        for name in (name for name in weights if name not in names):
-            raise SpecError(f"weights: {name!r} is no loader. {suggest(name, map(str, names))}")
-        for name in (name for name in names if name not in weights):
-            raise SpecError(f"weights: {name!r} has none. Give each loader one.")
+        for name in weights:
+            if name not in names:
+                raise SpecError(f"weights: {name!r} is no loader. {suggest(name, map(str, names))}")
+        for name in names:
+            if name not in weights:
+                raise SpecError(f"weights: {name!r} has none. Give each loader one.")
         weights = [weights[name] for name in names]
-    weights = weights.tolist() if hasattr(weights, "tolist") else weights
+    elif hasattr(weights, "tolist"):  # an array or a tensor
+        weights = weights.tolist()
+
     if not isinstance(weights, Sequence) or len(weights) != len(names):
         raise SpecError(f"weights: {brief(weights)} is not one for each of {len(names)} loaders.")
     for name, weight in zip(names, weights, strict=True):
-        if not _is_weight(weight):
+        if not _is_valid_weight(weight):
             raise SpecError(
                 f"weights: {name!r} has {brief(weight)}. Give a finite number from 0 up."
             )
     if not any(weights):
         raise SpecError("weights: all are 0, so no batch could be drawn. Raise some.")
-    return list(map(float, weights))
+    return [float(weight) for weight in weights]
+
+
+def _is_valid_weight(value: Any) -> bool:
+    """Whether it is a number from 0 up that a float can hold. NaN is not."""
+    is_number = isinstance(value, numbers.Real)
+    return bool(is_number and 0 <= value <= sys.float_info.max)

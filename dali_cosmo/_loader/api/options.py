@@ -1,4 +1,8 @@
-"""The options that every loader takes."""
+"""Declares and checks the options that every loader takes.
+
+`BaseLoader.__init__` tells users what each one means. Here pydantic runs the `_parse_*` functions,
+and the message of a ValueError from one is shown after the option's name.
+"""
 
 import operator
 import os
@@ -16,35 +20,56 @@ from dali_cosmo._sampling.plan import Shuffle
 from dali_cosmo._spec import values
 from dali_cosmo._spec.validation import Keys, Model
 
+# The option `outputs`: names in lists that may nest, such as [["x", "mask"], "y"].
 Names: TypeAlias = Sequence["str | Names"]
 
-_OF_A_DATALOADER = {
+_MAX_THREADS = 1024
+
+_SIZE_PATTERN = (
+    r"(?P<number>[0-9]+\.?[0-9]*(?:e\+?[0-9]{1,2})?) *"
+    r"(?:(?P<prefix>[KMGT])(?P<binary>i?))?B?"
+)
+_POWER_OF_PREFIX = {"K": 1, "M": 2, "G": 3, "T": 4}
+
+_ADVICE_ON_SAMPLERS = (
+    "Leave it out: each rank finds its own shard. See `shuffle`, `shard_id`, and the spec's "
+    "`select` and `weights`."
+)
+_ADVICE_ON_DATALOADER_OPTIONS = {
     "num_workers": "It reads with threads: leave it out to use every core, or pass `threads`.",
-    "pin_memory": "Leave it out: batches arrive on the GPU, through pinned memory. `device` "
-    "chooses where.",
-    "drop_last": "Leave it out: training always drops the last partial batch, and evaluation "
-    "never does. `train` chooses between the two.",
+    "pin_memory": (
+        "Leave it out: batches arrive on the GPU, through pinned memory. `device` chooses where."
+    ),
+    "drop_last": (
+        "Leave it out: training always drops the last partial batch, and evaluation never does. "
+        "`train` chooses between the two."
+    ),
     "persistent_workers": "Leave it out: the threads live as long as the loader.",
     "prefetch_factor": "Pass `prefetch`, the number of batches to read ahead.",
-    "sampler batch_sampler": "Leave it out: each rank finds its own shard. See `shuffle`, "
-    "`shard_id`, and the spec's `select` and `weights`.",
+    "sampler": _ADVICE_ON_SAMPLERS,
+    "batch_sampler": _ADVICE_ON_SAMPLERS,
     "collate_fn": "Use `outputs` to get tuples, or `transform` to change values.",
-    "generator worker_init_fn": "Pass `seed`.",
+    "generator": "Pass `seed`.",
+    "worker_init_fn": "Pass `seed`.",
 }
 
 
 class _TorchDevice(Protocol):
+    """A `torch.device`, described without importing PyTorch."""
+
     @property
     def type(self) -> str: ...
 
 
 class _JaxDevice(Protocol):
+    """A `jax.Device`, described without importing JAX."""
+
     @property
     def platform(self) -> str: ...
 
 
 class Keywords(TypedDict, total=False):
-    """`Options`, for type checkers."""
+    """The options as a user may write them, for type checkers. `Options` has the same names."""
 
     split: str
     train: bool | None
@@ -65,31 +90,49 @@ class Keywords(TypedDict, total=False):
     skip_errors: int
 
 
-def flattened(names: Names) -> list[str]:
-    return [
-        each for name in names for each in ([name] if isinstance(name, str) else flattened(name))
-    ]
+def flatten_names(names: Names) -> list[str]:
+    """List all the names in order, however deeply they are nested."""
+    flat_names = []
+    for item in names:
+        if isinstance(item, str):
+            flat_names.append(item)
+        else:
+            flat_names += flatten_names(item)
+    return flat_names
 
 
-def nested(names: Names, values: Mapping[str, Any]) -> tuple[Any, ...]:
-    """The values, in tuples that nest as the names do."""
-    return tuple(values[name] if isinstance(name, str) else nested(name, values) for name in names)
+def nested(names: Names, values_by_name: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Arrange the values in tuples that nest as the names do."""
+    items = []
+    for item in names:
+        if isinstance(item, str):
+            items.append(values_by_name[item])
+        else:
+            items.append(nested(item, values_by_name))
+    return tuple(items)
 
 
-def _outputs(value: object) -> Names:
-    def check(part: object) -> None:
-        if not part or not isinstance(part, str | list):
-            raise ValueError(f"{brief(part)} is neither a name nor a list of names. Give one.")
-        for inner in part if isinstance(part, list) else ():
-            check(inner)
-
-    check(names := values.listed(value))
-    if len(set(flat := flattened(names))) < len(flat):
-        raise ValueError(f"{max(flat, key=flat.count)!r} stands twice. Keep one.")
+def _parse_outputs(value: object) -> Names:
+    """Accept one name, or nested lists of names in which none is repeated."""
+    names = values.listed(value)
+    _require_name_or_list(names)
+    flat_names = flatten_names(names)
+    if len(set(flat_names)) < len(flat_names):
+        repeated_name = max(flat_names, key=flat_names.count)
+        raise ValueError(f"{repeated_name!r} stands twice. Keep one.")
     return list(names)
 
 
-def _device(value: Any) -> str:
+def _require_name_or_list(item: object) -> None:
+    if not item or not isinstance(item, str | list):
+        raise ValueError(f"{brief(item)} is neither a name nor a list of names. Give one.")
+    if isinstance(item, list):
+        for inner_item in item:
+            _require_name_or_list(inner_item)
+
+
+def _parse_device(value: Any) -> str:
+    """Give "cpu", "gpu" or "gpu:N" for a text, or for PyTorch's or JAX's device."""
     if hasattr(value, "local_hardware_id"):  # JAX prints a number that counts all nodes' GPUs
         value = f"{value.platform}:{value.local_hardware_id}".replace("cpu:0", "cpu")
     name = str(value).lower().replace("cuda", "gpu")  # so a torch.device will do
@@ -98,7 +141,7 @@ def _device(value: Any) -> str:
     return name
 
 
-def _slab(value: Any) -> Slab:
+def _parse_slab(value: Any) -> Slab:
     try:
         axis, number, parts = value
         slab = Slab(str(axis), operator.index(number), operator.index(parts))
@@ -111,51 +154,65 @@ def _slab(value: Any) -> Slab:
     return slab
 
 
-def _cache(name: str) -> str:
-    if name.lower() == "ram" != name:
+def _parse_engine(name: str) -> str:
+    return engine_called(name).name  # which refuses an unknown one
+
+
+def _parse_shuffle(value: object) -> object:
+    if value is True:
+        return "global"
+    return value
+
+
+def _parse_cache(name: str) -> str:
+    """Accept "ram" or a folder's path. A name such as "RAM" is more likely a slip than a folder."""
+    if name != "ram" and name.lower() == "ram":
         raise ValueError(f"{name!r} would be a folder. Write 'ram', or './{name}' for the folder.")
     return values.possible_path(name)
 
 
-def _size(value: Any) -> int:
-    found = re.fullmatch(
-        r"([0-9]+\.?[0-9]*(?:e\+?[0-9]{1,2})?) *(?:([KMGT])(i?))?B?", str(value), re.I
-    )
-    if not found:
+def _parse_size(value: Any) -> int:
+    """Give the bytes for a number, or for a text such as "50 GB" or "1.5GiB"."""
+    match = re.fullmatch(_SIZE_PATTERN, str(value), re.IGNORECASE)
+    if not match:
         raise ValueError(f"{brief(value)} is not a size. Give bytes, or a text such as '50 GB'.")
-    power = " KMGT".index((found[2] or " ").upper())
-    return int(float(found[1]) * int((1024 if found[3] else 1000) ** power))
+    unit_bytes = 1
+    if match["prefix"]:
+        base = 1024 if match["binary"] else 1000
+        unit_bytes = base ** _POWER_OF_PREFIX[match["prefix"].upper()]
+    return int(float(match["number"]) * unit_bytes)
 
 
 class Options(Model):
+    """A loader's batch size and options, checked, and each in one standard form."""
+
+    # The messages for keywords that users are likely to try, but that do not exist here.
     misplaced: ClassVar = {
-        name: f"is an option of PyTorch's DataLoader, not of this loader. {instead}"
-        for names, instead in _OF_A_DATALOADER.items()
-        for name in names.split()
+        name: f"is an option of PyTorch's DataLoader, not of this loader. {advice}"
+        for name, advice in _ADVICE_ON_DATALOADER_OPTIONS.items()
     }
 
     batch_size: values.Count
     split: str = "train"
     train: pydantic.StrictBool | None = None
     seed: pydantic.StrictInt = 0
-    outputs: Annotated[list[Any], pydantic.BeforeValidator(_outputs)] | None = None
+    outputs: Annotated[list[Any], pydantic.BeforeValidator(_parse_outputs)] | None = None
     transform: Function | None = None
     shard_id: values.Index | None = None
     num_shards: values.Count | None = None
-    slab: Annotated[Slab, pydantic.BeforeValidator(_slab)] | None = None
-    device: Annotated[str, pydantic.BeforeValidator(_device)] | None = None
-    engine: Annotated[str, pydantic.AfterValidator(lambda n: engine_called(n).name)] | None = None
-    threads: Annotated[values.Count, pydantic.Field(le=1024)] | None = None
+    slab: Annotated[Slab, pydantic.BeforeValidator(_parse_slab)] | None = None
+    device: Annotated[str, pydantic.BeforeValidator(_parse_device)] | None = None
+    engine: Annotated[str, pydantic.AfterValidator(_parse_engine)] | None = None
+    threads: Annotated[values.Count, pydantic.Field(le=_MAX_THREADS)] | None = None
     prefetch: values.Index = 2
-    shuffle: Annotated[
-        Shuffle, pydantic.BeforeValidator(lambda value: "global" if value is True else value)
-    ] = "global"
-    cache: Annotated[str, values.NotEmpty, pydantic.AfterValidator(_cache)] | None = None
-    cache_size: Annotated[int, pydantic.BeforeValidator(_size)] | None = None
+    shuffle: Annotated[Shuffle, pydantic.BeforeValidator(_parse_shuffle)] = "global"
+    cache: Annotated[str, values.NotEmpty, pydantic.AfterValidator(_parse_cache)] | None = None
+    cache_size: Annotated[int, pydantic.BeforeValidator(_parse_size)] | None = None
     mmap: pydantic.StrictBool | None = None
     skip_errors: values.Index = 0
 
     def problems(self) -> Iterator[tuple[Keys, str]]:
+        """Yield each option that conflicts with another, with the message for it."""
         if self.cache_size is not None and self.cache in (None, "ram"):
             yield ("cache_size",), "bounds a cache folder. Name one as `cache`."
         if self.slab and self.num_shards is None:
@@ -173,4 +230,7 @@ class Options(Model):
 
     @property
     def is_training(self) -> bool:
-        return self.split == "train" if self.train is None else self.train
+        """Whether the loader shuffles and augments. By default, only the split "train" does."""
+        if self.train is None:
+            return self.split == "train"
+        return self.train

@@ -1,4 +1,7 @@
-"""`Samples`: the NumPy view of a split."""
+"""`Samples`: reads a split's samples one at a time, as NumPy arrays.
+
+It uses a loader's reader and fused engine, but on the caller's thread, and needs no DALI.
+"""
 
 import functools
 import operator
@@ -8,6 +11,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Location
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._catalog.saved import catalog_of, with_urls_located
@@ -22,7 +26,9 @@ from dali_cosmo._spec.spec import SpecLike, schema_of
 from dali_cosmo._spec.values import SPACE
 from dali_cosmo._storage.open_files import forget_changed_files
 
-_GRIDS_KEPT = 16
+# The cells of a sample on each axis in space. Samples from different files may differ in these.
+_Region = tuple[range, ...]
+_MAX_REGIONS_WITH_WRITERS = 16
 
 
 class Samples:
@@ -36,48 +42,39 @@ class Samples:
 
     def __init__(self, spec: SpecLike, split: str = "train") -> None:
         forget_changed_files()
-        launcher = next(ranks.found(strict=False), None)
-        begin_start(speaks=not (launcher and launcher.shard_id))
+        # Only one rank tells the user why the start takes long.
+        rank = next(ranks.ask_launchers(strict=False), None)
+        begin_start(speaks=rank is None or rank.shard_id == 0)
         self._schema = schema_of(spec)
         self._catalog = catalog_of(self._schema, split)
-        self._process = os.getpid()
+        self._process_id = os.getpid()
 
     def __len__(self) -> int:
         return len(self._catalog)
 
     def __repr__(self) -> str:
         catalog = self._catalog
-        array_specs = [each.array_spec for each in self._fields(catalog.group[0])]
-        array_specs += (table.array_spec(name) for name, table in catalog.labels.items())
-        held = ", ".join(
-            f"{array_spec.name} {array_spec.dtype}{list(array_spec.shape)}"
-            for array_spec in array_specs
-        )
-        held += " in the first" * any(axis.unequal for axis in catalog.geometry.space)
-        return f"<dali_cosmo.Samples of {catalog.split!r}: {len(self):,} samples; {held}>"
+        first_group = catalog.group[0]
+        array_specs = [field.array_spec for field in self._whole_fields(first_group)]
+        array_specs += [table.array_spec(name) for name, table in catalog.labels.items()]
+        contents = ", ".join(f"{name} {dtype}{list(shape)}" for name, shape, dtype in array_specs)
+        if any(axis.unequal for axis in catalog.geometry.space):
+            contents += " in the first"  # other samples have other shapes
+        return f"<dali_cosmo.Samples of {catalog.split!r}: {len(self):,} samples; {contents}>"
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
-        number = self._inside(index)
-        if self._process != os.getpid():  # a fork may have caught the reader's locks held
-            self._process = os.getpid()
-            self.__dict__.pop("_reader", None)
-            self._writers.clear()
-        self._reader.make_checks_due()  # loaders do so each epoch, but there are none here
-        draws = Draws.one(number, [0] * len(self._catalog.geometry.space))
-        writers = self._writers_of(int(self._catalog.groups_of(draws.index)[0]))
-        read = {
-            s.name: np.empty((1, *s.shape), s.dtype) for each in writers for s in each.array_specs
-        }
-        for writer in writers:
-            for own in writer.cutouts.tasks(draws):
-                for error in writer.write(own, draws, read).values():
-                    raise error
-        sample = {name: read[name][0] for name in self._catalog.fields}
-        for name in self._catalog.labels:
-            sample[name] = self._catalog.label(name, draws.index)[0]
+        catalog = self._catalog
+        # The sample is read as a batch of one, whose crop is the whole region.
+        first_corner = [0] * len(catalog.geometry.space)
+        draws = Draws.one(self._resolve_index(index), first_corner)
+        batch = self._read_fields(draws)
+        sample = {name: batch[name][0] for name in catalog.fields}
+        for name in catalog.labels:
+            sample[name] = catalog.label(name, draws.index)[0]
         return sample
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        # Not a generator, so that a loop can go on after a sample that cannot be read.
         return map(self.__getitem__, range(len(self)))
 
     def locate(self, index: SupportsIndex) -> Location:
@@ -85,45 +82,78 @@ class Samples:
 
         Of several datasets, this names the first that best tells the samples apart.
         """
-        return self._catalog.locate(self._inside(index))
+        return self._catalog.locate(self._resolve_index(index))
 
     def num_classes(self, label: str) -> int:
         """How many classes a label has, counted before `select` and fractions narrow the split."""
         labels = self._catalog.labels
         if label not in labels:
             raise SpecError(f"num_classes: there is no label {label!r}. {suggest(label, labels)}")
-        if (count := labels[label].num_classes) is None:
+        num_classes = labels[label].num_classes
+        if num_classes is None:
             raise SpecError(
                 f"num_classes: {label!r} does not hold class numbers. Give it `bin` or `classes`."
             )
-        return count
+        return num_classes
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: vars(self)[name] for name in ("_schema", "_catalog", "_process")}
+        """Leave out the reader and the writers. A copy makes its own when it first reads."""
+        return {name: vars(self)[name] for name in ("_schema", "_catalog", "_process_id")}
 
-    def _inside(self, index: SupportsIndex) -> int:
+    def _resolve_index(self, index: SupportsIndex) -> int:
+        """Check an index, and count it from the start if it is negative."""
         number = operator.index(index)
         if not -len(self) <= number < len(self):
             raise IndexError(f"There is no sample {number}: the split has {len(self)}.")
         return number % len(self)
 
-    def _fields(self, group: int) -> list[Field]:
+    def _read_fields(self, draws: Draws) -> dict[str, Array]:
+        """Read and transform the fields of one sample, each into a new array with one row."""
+        self._drop_reader_after_fork()
+        # Notice files that have changed. Loaders do so each epoch, but there are no epochs here.
+        self._reader.make_checks_due()
+        group = int(self._catalog.groups_of(draws.index)[0])
+        writers = self._get_writers(group)
+
+        batch = {}
+        for writer in writers:
+            for name, shape, dtype in writer.array_specs:
+                batch[name] = np.empty((1, *shape), dtype)
+        for writer in writers:
+            for task in writer.cutouts.tasks(draws):
+                row_errors = writer.write(task, draws, batch)
+                if row_errors:
+                    raise next(iter(row_errors.values()))
+        return batch
+
+    def _drop_reader_after_fork(self) -> None:
+        """Have a new process make its own reader, as another thread may have held its locks."""
+        if self._process_id != os.getpid():
+            self._process_id = os.getpid()
+            vars(self).pop("_reader", None)
+            self._writers_by_region.clear()
+
+    def _whole_fields(self, group: int) -> list[Field]:
+        """The fields of this group's samples, without a crop in space and without symmetries."""
         fields = self._catalog.fields.values()
         return [field.of_group(group).uncropped(SPACE).unturned() for field in fields]
 
-    def _writers_of(self, group: int) -> list[Writer]:
-        grid = tuple(axis.of_group(group).cells for axis in self._catalog.geometry.space)
-        if (writers := self._writers.get(grid)) is None:
-            engine = FusedEngine(
-                self._catalog, self._fields(group), EngineOptions(self._reader.concurrency.workers)
-            )
-            if len(self._writers) >= _GRIDS_KEPT:
-                self._writers.clear()
-            writers = self._writers[grid] = engine.writers(self._reader)
+    def _get_writers(self, group: int) -> list[Writer]:
+        """Return the engine's writers for a group. Groups with the same region share them."""
+        region = tuple(axis.of_group(group).cells for axis in self._catalog.geometry.space)
+        writers = self._writers_by_region.get(region)
+        if writers is None:
+            # One thread reads the sample. With a row for each worker, rows are not cut up for them.
+            options = EngineOptions(batch_size=self._reader.concurrency.workers)
+            engine = FusedEngine(self._catalog, self._whole_fields(group), options)
+            if len(self._writers_by_region) >= _MAX_REGIONS_WITH_WRITERS:
+                self._writers_by_region.clear()
+            writers = engine.writers(self._reader)
+            self._writers_by_region[region] = writers
         return writers
 
     @functools.cached_property
-    def _writers(self) -> dict[tuple[range, ...], list[Writer]]:
+    def _writers_by_region(self) -> dict[_Region, list[Writer]]:
         return {}
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Puts evaluation's tiles back into whole boxes.
+"""`loader.stitch`: puts evaluation's tiles, or a model's results for them, back into whole samples.
 
 Tiles of 4 cover 10 cells by moving the last one back. Shared cells come from the earlier tile:
 
@@ -9,7 +9,7 @@ Tiles of 4 cover 10 cells by moving the last one back. Shared cells come from th
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,113 +17,190 @@ from dali_cosmo._arrays import Array, as_numpy
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._errors import SpecError, brief, suggest
 from dali_cosmo._loader.api.config import LoaderConfig
+from dali_cosmo._loader.api.memmap_writes import assign
 from dali_cosmo._loader.api.options import Names
-from dali_cosmo._loader.api.own_bytes import assign
+
+
+class _TileSelections(NamedTuple):
+    """The cells that one tile contributes, each as a slice for every axis of the field's layout."""
+
+    in_tile: tuple[slice, ...]
+    in_sample: tuple[slice, ...]
 
 
 def stitch(config: LoaderConfig, out: Any, values: Any, batch: Any, like: str) -> None:
-    catalog, axes = config.catalog, config.catalog.geometry.space
+    """Write each valid row of `values` to its place in `out`. See `BaseLoader.stitch`."""
+    catalog = config.catalog
     if like not in catalog.fields:
         raise SpecError(
             f"stitch: `like` is {like!r}, which is no field. {suggest(like, catalog.fields)}"
         )
+    field = catalog.fields[like]
     _require_covering_tiles(config)
-    named = batch if isinstance(batch, Mapping) else _by_name(config.nesting, batch)
-    needed = ["index", "valid", *["origin"] * (config.plan.size > len(catalog))]
-    if missing := [name for name in needed if name not in named]:
-        raise SpecError(
-            f"stitch: the batch has no {' or '.join(missing)}. Add them to `outputs`; a dict has "
-            "them with `tiles: cover`."
-        )
-    field, tiles = catalog.fields[like], as_numpy(values)
-    index, valid, *origin = (as_numpy(named[name]) for name in needed)
-    _check_tiles(field, tiles.shape, len(index))
-    is_list = isinstance(out, list | tuple)
-    if is_list or any(np.ptp(span.extent) for span in config.plan.grids.spans):
-        _check_list(out, len(catalog))
+    draws = _get_draws(config, batch)
+    tiles = as_numpy(values)
+    _require_tile_shape(field, tiles.shape, batch_size=len(draws["index"]))
+
+    out_is_list = isinstance(out, list | tuple)
+    samples_differ_in_size = any(np.ptp(span.extent) for span in config.plan.grids.spans)
+    if out_is_list or samples_differ_in_size:
+        _require_array_for_each_sample(out, len(catalog))
     else:
-        whole = _whole_shape(field.of_group(catalog.group[0]), tiles.shape)
-        _check_out("`out`", out, (len(catalog), *whole), tiles)
-    groups = catalog.groups_of(index)
-    for row in np.flatnonzero(valid):
-        sample, group = int(index[row]), int(groups[row])
-        if is_list:
-            whole = _whole_shape(field.of_group(group), tiles.shape)
-            _check_out(f"`out[{sample}]`", out[sample], whole, tiles)
-        taken, place = {}, {}
-        for number, (axis, own) in enumerate(zip(axes, field.geometry.space, strict=True)):
-            corner = axis.of_group(group).cells.index(origin[0][row, number]) if origin else 0
-            slab = config.options.slab
-            held = slab.cells(axis.crop) if slab and slab.axis == axis.name else range(axis.crop)
-            first, finer = min(max(held.start, -corner % axis.crop), held.stop), own.resolution
-            taken[axis.name] = slice((first - held.start) * finer, None)
-            place[axis.name] = slice((corner + first) * finer, (corner + held.stop) * finer)
-        to, part = (tuple(s.get(a, slice(None)) for a in field.layout) for s in (place, taken))
-        if tiles[row][part].size:  # a slab may lie wholly among the shared cells
-            assign(*((out[sample], to) if is_list else (out, (sample, *to))), tiles[row][part])
+        sample_shape = _whole_sample_shape(field, catalog.group[0], tiles)
+        _require_suitable_array("`out`", out, (len(catalog), *sample_shape), tiles)
+
+    groups = catalog.groups_of(draws["index"])
+    for row in np.flatnonzero(draws["valid"]):
+        sample = int(draws["index"][row])
+        group = int(groups[row])
+        if out_is_list:
+            sample_shape = _whole_sample_shape(field, group, tiles)
+            _require_suitable_array(f"`out[{sample}]`", out[sample], sample_shape, tiles)
+        origin = draws["origin"][row] if "origin" in draws else None
+        selections = _locate_tile(config, field, group, origin)
+        cells = tiles[row][selections.in_tile]
+        if cells.size == 0:  # a slab may lie wholly among the shared cells
+            continue
+        if out_is_list:
+            assign(out[sample], selections.in_sample, cells)
+        else:
+            assign(out, (sample, *selections.in_sample), cells)
+
+
+def _locate_tile(
+    config: LoaderConfig, field: Field, group: int, origin: Array | None
+) -> _TileSelections:
+    """Find which cells of a tile are to be written, and where in their sample.
+
+    `origin` is the tile's first cell as the file counts them, or None if each sample is one tile.
+    """
+    slab = config.options.slab
+    in_tile = dict.fromkeys(field.layout, slice(None))
+    in_sample = dict.fromkeys(field.layout, slice(None))
+    for number, axis in enumerate(config.catalog.geometry.space):
+        tile_start = 0  # counted in the sample's region
+        if origin is not None:
+            tile_start = axis.of_group(group).cells.index(int(origin[number]))
+
+        # These are counted from the tile's start.
+        delivered = range(axis.crop)
+        if slab and slab.axis == axis.name:
+            delivered = slab.cells(axis.crop)
+        num_shared = -tile_start % axis.crop  # 0, unless the tile was moved back
+        start = min(max(delivered.start, num_shared), delivered.stop)
+        stop = delivered.stop
+
+        # A field on a finer grid has several cells for each of the above.
+        resolution = field.geometry.space[number].resolution
+        in_tile[axis.name] = slice((start - delivered.start) * resolution, None)
+        in_sample[axis.name] = slice(
+            (tile_start + start) * resolution, (tile_start + stop) * resolution
+        )
+    return _TileSelections(
+        in_tile=tuple(in_tile[name] for name in field.layout),
+        in_sample=tuple(in_sample[name] for name in field.layout),
+    )
+
+
+def _get_draws(config: LoaderConfig, batch: Any) -> dict[str, Array]:
+    """Take `index` and `valid` from a batch; and `origin`, if samples have several tiles."""
+    if not isinstance(batch, Mapping):
+        batch = _tuple_batch_as_dict(config.nesting, batch)
+    names = ["index", "valid"]
+    if config.plan.size > len(config.catalog):
+        names.append("origin")
+    missing_names = [name for name in names if name not in batch]
+    if missing_names:
+        raise SpecError(
+            f"stitch: the batch has no {' or '.join(missing_names)}. Add them to `outputs`; a dict "
+            "has them with `tiles: cover`."
+        )
+    return {name: as_numpy(batch[name]) for name in names}
+
+
+def _tuple_batch_as_dict(names: Names, batch: Any) -> dict[str, Any]:
+    """Name the tensors of a batch whose tuples nest as the names do."""
+    if not isinstance(batch, tuple | list) or len(batch) != len(names):
+        raise SpecError(f"stitch: {brief(batch)} is not a batch of {names}. Pass it as it came.")
+    tensors = {}
+    for name, item in zip(names, batch, strict=True):
+        if isinstance(name, str):
+            tensors[name] = item
+        else:
+            tensors.update(_tuple_batch_as_dict(name, item))
+    return tensors
+
+
+def _whole_sample_shape(field: Field, group: int, tiles: Array) -> tuple[int, ...]:
+    """The shape of a stitched sample: the group's region, with the tiles' channels and frames."""
+    extents = {axis.name: len(axis.cells) for axis in field.of_group(group).geometry.space}
+    tile_sizes = zip(field.layout, tiles.shape[1:], strict=True)
+    return tuple(extents.get(name, size) for name, size in tile_sizes)
 
 
 def _require_covering_tiles(config: LoaderConfig) -> None:
+    """Refuse a loader whose batches do not hold every cell of every sample."""
     if config.options.is_training or config.plan.epoch_size:
         raise SpecError(
             "stitch: this loader draws random crops, not tiles. Build it with train=False, on a "
             "split that has no `epoch_size` of its own."
         )
     for axis, span in zip(config.catalog.geometry.space, config.plan.grids.spans, strict=True):
-        for extent in np.extract(span.tiles * span.crop < span.extent, span.extent):
+        # A span has one extent, or an array of them if samples differ in size.
+        uncovered_extents = np.extract(span.tiles * span.crop < span.extent, span.extent)
+        if uncovered_extents.size:
+            extent = uncovered_extents[0]
             raise SpecError(
                 f"stitch: tiles of {span.crop} leave out {extent % span.crop} of the "
                 f"{extent} cells on {axis.name}. Add `tiles: cover` to the spec."
             )
 
 
-def _by_name(names: Names, batch: Any) -> dict[str, Any]:
-    if not isinstance(batch, tuple | list) or len(batch) != len(names):
-        raise SpecError(f"stitch: {brief(batch)} is not a batch of {names}. Pass it as it came.")
-    named: dict[str, Any] = {}
-    for name, item in zip(names, batch, strict=True):
-        named |= {name: item} if isinstance(name, str) else _by_name(name, item)
-    return named
-
-
-def _check_tiles(field: Field, given: tuple[int, ...], rows: int) -> None:
-    """They may have any channels and frames."""
+def _require_tile_shape(field: Field, values_shape: tuple[int, ...], batch_size: int) -> None:
+    """Refuse `values` unlike a batch of the field without its pad. Channels and frames are free."""
     pads = {axis.name: axis.pad for axis in field.geometry.space}
-    is_same_rank = len(given) == 1 + len(field.layout)
-    sizes = zip(field.layout, given[1:] if is_same_rank else field.shape, strict=True)
-    tile = rows, *(field.sizes(a)[0] - 2 * pads[a] if a in pads else size for a, size in sizes)
-    if given != tile:
+    sizes = values_shape[1:]
+    if len(sizes) != len(field.layout):
+        sizes = field.shape  # only for the message
+    expected_sizes = []
+    for name, size in zip(field.layout, sizes, strict=True):
+        if name in pads:
+            expected_sizes.append(field.sizes(name)[0] - 2 * pads[name])
+        else:
+            expected_sizes.append(size)
+    expected_shape = (batch_size, *expected_sizes)
+    if values_shape != expected_shape:
         raise SpecError(
-            f"stitch: `values` has shape {given}, but tiles like {field.name!r}, without its pad, "
-            f"have {tile}: the batch, then {field.layout}."
+            f"stitch: `values` has shape {values_shape}, but tiles like {field.name!r}, without "
+            f"its pad, have {expected_shape}: the batch, then {field.layout}."
         )
 
 
-def _whole_shape(field: Field, tiles: tuple[int, ...]) -> tuple[int, ...]:
-    extents = {axis.name: len(axis.cells) for axis in field.geometry.space}
-    return tuple(extents.get(a, size) for a, size in zip(field.layout, tiles[1:], strict=True))
-
-
-def _check_list(out: Any, samples: int) -> None:
+def _require_array_for_each_sample(out: Any, num_samples: int) -> None:
     if not isinstance(out, list | tuple):
         raise SpecError(
             "stitch: the samples differ in size, so `out` must be a list, with an array for each."
         )
-    if len(out) != samples:
+    if len(out) != num_samples:
         raise SpecError(
-            f"stitch: `out` has {len(out):,} arrays, but needs {samples:,}: one for each sample."
+            f"stitch: `out` has {len(out):,} arrays, but needs {num_samples:,}: one for each "
+            "sample."
         )
 
 
-def _check_out(name: str, out: Any, whole: tuple[int, ...], tiles: Array) -> None:
-    if (shape := getattr(out, "shape", None)) is None or tuple(shape) != whole:
-        raise SpecError(
-            f"stitch: {name} has shape {shape}, but needs {whole}: "
-            f"{'the samples of the split, then ' * (len(whole) == tiles.ndim)}the axes of a tile, "
-            "over the whole region."
-        )
-    if not isinstance(dtype := getattr(out, "dtype", tiles.dtype), np.dtype):
-        raise SpecError(f"stitch: {name} is a {type(out).__name__}. Pass a NumPy array instead.")
+def _require_suitable_array(
+    name: str, array: Any, expected_shape: tuple[int, ...], tiles: Array
+) -> None:
+    """Refuse an array to write to, if its shape is wrong or its type cannot hold the tiles."""
+    shape = getattr(array, "shape", None)
+    if shape is None or tuple(shape) != expected_shape:
+        meaning = "the axes of a tile, over the whole region"
+        if len(expected_shape) == tiles.ndim:
+            meaning = f"the samples of the split, then {meaning}"
+        raise SpecError(f"stitch: {name} has shape {shape}, but needs {expected_shape}: {meaning}.")
+    dtype = getattr(array, "dtype", tiles.dtype)
+    if not isinstance(dtype, np.dtype):  # a framework's tensor
+        raise SpecError(f"stitch: {name} is a {type(array).__name__}. Pass a NumPy array instead.")
     if tiles.dtype.kind == "f" and dtype.kind != "f":
         raise SpecError(
             f"stitch: {name} holds {dtype}, which would cut off the fractions of `values`. Make "

@@ -1,1 +1,6 @@
-"""This process's rank, its place on its node, and its device."""
+"""Finds where this process stands in a distributed job.
+
+ranks.py    which shard it reads, of how many
+node.py     which of its node's ranks it is, and its share of the node's cores
+devices.py  chooses its GPU, and gathers all of this in a `Placement`
+"""

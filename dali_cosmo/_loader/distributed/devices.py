@@ -1,4 +1,4 @@
-"""Where a loader sits: its rank, its GPU and its share of the cores."""
+"""Chooses where a loader runs: its rank, its GPU and its number of threads."""
 
 import sys
 from collections.abc import Sequence
@@ -12,66 +12,91 @@ from dali_cosmo._loader.distributed.ranks import Rank
 
 
 class Gpus(NamedTuple):
-    """As a framework sees them. What it does not say is asked of the driver and of PyTorch."""
+    """The GPUs as a framework sees them. For None, the CUDA driver or PyTorch is asked."""
 
-    visible: int | None = None
-    usable: Sequence[int] | None = None
+    visible: int | None = None  # how many this process can see
+    usable: Sequence[int] | None = None  # the numbers of those that the framework is set to use
 
 
 class Placement(NamedTuple):
+    """Which shard a loader reads, for which device, and with how many threads."""
+
     rank: Rank
-    gpu: int | None
+    gpu: int | None  # None for the CPU
     threads: int
 
     @property
     def device(self) -> str:
-        return "cpu" if self.gpu is None else f"gpu:{self.gpu}"
+        """The device's name, as the option `device` takes it."""
+        if self.gpu is None:
+            return "cpu"
+        return f"gpu:{self.gpu}"
 
 
 def placement_for(options: Options, gpus: Gpus) -> Placement:
-    rank, (visible, usable) = ranks.detect(options.shard_id, options.num_shards), gpus
-    if options.device == "cpu" or visible is None:
-        visible = 0 if options.device == "cpu" else cuda.gpu_count()
-    place = node.place_of(rank, visible)
-    usable = _left_by_torch(place.local_id, visible) if usable is None else usable
-    gpu = choose_gpu(options.device, place.local_id, visible, usable)
-    return Placement(rank, gpu, options.threads or node.default_threads(place))
+    """Take the shard, the device and the threads from the options, and detect any not given."""
+    rank = ranks.detect(options.shard_id, options.num_shards)
+    if options.device == "cpu":
+        num_visible = 0
+    elif gpus.visible is None:
+        num_visible = cuda.gpu_count()
+    else:
+        num_visible = gpus.visible
+    place = node.place_of(rank, num_visible)
+
+    usable = gpus.usable
+    if usable is None:
+        usable = _gpus_usable_by_torch(place.local_id, num_visible)
+    gpu = choose_gpu(options.device, place.local_id, num_visible, usable)
+    threads = options.threads or node.default_threads(place)
+    return Placement(rank, gpu, threads)
 
 
 def choose_gpu(
     device: str | None, local_id: int, visible: int, usable: Sequence[int]
 ) -> int | None:
-    """The GPU's number, or None for the CPU. `usable` are the GPUs that the framework allows."""
-    if device == "cpu" or (device is None and not usable):
+    """Return the number of the GPU for the option `device`, or None for the CPU.
+
+    `visible` and `usable` are as in `Gpus`. Unless `device` has a number, the ranks of a node take
+    the usable GPUs in the order of their `local_id`.
+    """
+    if device == "cpu":
         return None
-    if number := (device or "").partition(":")[2]:
-        if int(number) < visible:
-            return int(number)
-        asked = f"{device!r} asks for GPU {number}"
-    elif len(usable) == 1:
+    if device is not None and device.startswith("gpu:"):
+        number = device.removeprefix("gpu:")
+        if int(number) >= visible:
+            raise _missing_gpu_error(f"{device!r} asks for GPU {number}", visible)
+        return int(number)
+
+    if not usable:
+        if device is None:
+            return None
+        raise _missing_gpu_error(f"{device!r} asks for GPU 0", 0)
+    if len(usable) == 1:  # the launcher or the program has already chosen for this rank
         return usable[0]
-    elif local_id < len(usable):
-        return usable[local_id]
-    else:
-        asked = (
-            f"local rank {local_id} needs GPU {local_id}"
-            if usable
-            else f"{device!r} asks for GPU 0"
-        )
-        visible = len(usable)
-    raise SpecError(
-        f"device: {asked}, but {visible} are visible. Check the driver and CUDA_VISIBLE_DEVICES, "
-        "or pass device='cpu'."
+    if local_id >= len(usable):
+        raise _missing_gpu_error(f"local rank {local_id} needs GPU {local_id}", len(usable))
+    return usable[local_id]
+
+
+def _missing_gpu_error(request: str, num_gpus: int) -> SpecError:
+    return SpecError(
+        f"device: {request}, but {num_gpus} are visible. Check the driver and "
+        "CUDA_VISIBLE_DEVICES, or pass device='cpu'."
     )
 
 
-def _left_by_torch(local_id: int, visible: int) -> Sequence[int]:
-    """The GPU that `torch.cuda.set_device` chose, or else all."""
+def _gpus_usable_by_torch(local_id: int, num_visible: int) -> Sequence[int]:
+    """Return only the GPU that `torch.cuda.set_device` has chosen, or else all of them."""
+    all_gpus = range(num_visible)
     torch = sys.modules.get("torch")
-    if visible > 1 and torch and torch.cuda.is_initialized():
-        current = int(torch.cuda.current_device())
-        # GPU 0 is current by default too, so trust it only if it is in use and the rank's is not.
-        is_own_used = local_id < visible and cuda.has_context(local_id)
-        if current or (cuda.has_context(0) and not is_own_used):
-            return [current]
-    return range(visible)
+    if num_visible <= 1 or not torch or not torch.cuda.is_initialized():
+        return all_gpus
+    current_gpu = int(torch.cuda.current_device())
+    if current_gpu != 0:
+        return [current_gpu]
+    # GPU 0 is current by default too, so trust it only if it is in use and the rank's is not.
+    is_gpu_of_rank_in_use = local_id < num_visible and cuda.has_context(local_id)
+    if cuda.has_context(0) and not is_gpu_of_rank_in_use:
+        return [0]
+    return all_gpus
