@@ -14,7 +14,8 @@ import itertools, json, statistics, sys, time
 from dali_cosmo.torch import Loader
 
 with Loader(*json.load(sys.stdin), engine="dali") as loader:
-    batches, spent = endless(loader), []
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    spent = []
     for _ in range(16):
         started = time.thread_time()
         batch = next(batches)
