@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.util
 import os
 import re
 import statistics
@@ -12,94 +11,29 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import grain_peers, limits, measure, ours, peers, report, stock_dali, well
+from benchmarks import limits, measure, report, stock_dali
 from benchmarks.cases import CASES, GPU_CASES, SLOW_STORAGE_CASES, prepared
 from benchmarks.child import Child
-from benchmarks.contender import Setup, has_jax_for_gpus
+from benchmarks.contender import Setup
+from benchmarks.entries import BASELINES, Entry, list_entries, list_entries_on_slow_storage
 from dali_cosmo._graph.cuda import gpu_count
 from dali_cosmo._loader.distributed import node, ranks
 from dali_cosmo._loader.distributed.devices import choose_gpu
 
-BASELINES = (
-    "DataLoader",
-    "DataLoader, torch in workers",
-    "DataLoader, torch in the loop",
-    "the-well",
-)
 NOT_IN_TORCH = "JAX|Grain|TensorFlow|tf.data"
-WORKERS_ON_SLOW_STORAGE = 8
+DRAWS_BETWEEN_RANKS = 10**6 + 1
 
 
-class Entry(NamedTuple):
-    contender: measure.Contender
-    settings: list[Any]
-    checkout: Path | None = None
+class Measured(NamedTuple):
+    """What is known of one contender so far."""
+
+    best_setting: Any
+    rate_of_setting: dict[Any, float]  # empty if it has only one setting
+    peak_memory_bytes: float
+    rounds: list[measure.Timing]
 
 
-def entries(setup: Setup) -> dict[str, Entry]:
-    cores, name = setup.cores, setup.case.name
-    workers = [0, cores, 2 * cores] if cores <= 2 else [cores // 2, cores]
-    routes = ["warp_affine", "transposes"] if setup.case.symmetric_axes else ["plain"]
-    found = {
-        "dali_cosmo": Entry(ours.in_torch, [None]),
-        "dali_cosmo, mmap=False": Entry(ours.unmapped, [None]),
-        "dali_cosmo, DALI's iterator": Entry(ours.through_dalis_iterator, [None]),
-        **hardware_limits(setup),
-        "DataLoader": Entry(peers.dataloader, workers),
-    }
-    if setup.case.is_plain:
-        found |= {
-            "DataLoader, torch in workers": Entry(peers.dataloader_with_torch_in_workers, workers),
-            "DataLoader, torch in the loop": Entry(peers.dataloader_with_torch_in_loop, workers),
-            "DALI, external source": Entry(
-                stock_dali.external_source, [(cores, r) for r in routes]
-            ),
-            "DALI, .npy": Entry(stock_dali.npy_reader, routes),
-        }
-    if name == "well" and importlib.util.find_spec("the_well"):
-        found["the-well"] = Entry(well.own_loader, sorted({1, *workers}))
-    if name == "nyx":
-        found["DataLoader, from RAM"] = Entry(peers.dataloader_from_ram, workers)
-    if importlib.util.find_spec("tensorflow"):
-        found["dali_cosmo, TensorFlow"] = Entry(ours.in_tensorflow, [None])
-        found["tf.data"] = Entry(peers.tf_data, workers)
-    has_grain = name == "cosmoflow" and importlib.util.find_spec("grain")
-    runs_jax = has_grain if setup.gpu is None else has_jax_for_gpus()
-    if runs_jax:
-        found["dali_cosmo, JAX"] = Entry(ours.in_jax, [None])
-    if runs_jax and has_grain:
-        found["Grain"] = Entry(grain_peers.with_numpy, grain_peers.settings(cores))
-        found["Grain, JAX in the loop"] = Entry(
-            grain_peers.with_jax_in_loop, grain_peers.settings(cores)
-        )
-    found["dali_cosmo, host feed"] = Entry(ours.host_feed, [None])
-    return found
-
-
-def hardware_limits(setup: Setup) -> dict[str, Entry]:
-    found = {
-        "limit: copy of the samples": Entry(limits.sample_copy, ["NumPy", "streaming"]),
-        "limit: memory copy": Entry(limits.memory_copy, [None]),
-    }
-    if setup.gpu is None:
-        found["limit: least memory traffic"] = Entry(limits.least_traffic, [None])
-    else:
-        found["limit: host to device"] = Entry(limits.host_to_device, [None])
-        found["limit: copy and send"] = Entry(limits.copy_and_send, [None])
-    if setup.case.fresh().compressed_chunks():
-        found["limit: decoding alone"] = Entry(limits.decoding, [None])
-    return found
-
-
-def entries_on_slow_storage(setup: Setup) -> dict[str, Entry]:
-    loaders = {name: entry for name, entry in entries(setup).items() if name in BASELINES}
-    return {
-        "dali_cosmo, mmap=False": Entry(ours.unmapped, [None]),
-        **{name: e._replace(settings=[WORKERS_ON_SLOW_STORAGE]) for name, e in loaders.items()},
-    }
-
-
-def from_all_ranks(value: Any) -> list[Any]:
+def gather_from_ranks(value: Any) -> list[Any]:
     """Gather a value from every rank. It is also a barrier, so the ranks are timed together."""
     dist = sys.modules.get("torch.distributed")
     if not (dist and dist.is_initialized()):
@@ -109,96 +43,113 @@ def from_all_ranks(value: Any) -> list[Any]:
     return values
 
 
-class Measured(NamedTuple):
-    """What is known of one contender so far."""
-
-    setting: Any  # its best
-    tried: dict[Any, float]  # the rate of each setting, if it has several
-    memory: float
-    rounds: list[measure.Timing]
-
-
-def run_case(setup: Setup, args: argparse.Namespace) -> Iterator[list[dict[str, Any]]]:
-    """Gives all the case's rows so far, after each timing."""
-    offered = entries_on_slow_storage(setup) if args.slow_storage else entries(setup)
+def choose_entries(setup: Setup, args: argparse.Namespace) -> dict[str, Entry]:
+    """The contenders that the command line asks for."""
+    if args.slow_storage:
+        entries = list_entries_on_slow_storage(setup)
+    else:
+        entries = list_entries(setup)
     if args.cold:
-        offered["limit: sequential read"] = Entry(limits.sequential_read, [None])
+        entries["limit: sequential read"] = Entry(limits.sequential_read, [None])
     if args.against:
-        name, own = next(iter(offered.items()))
-        offered[f"{name}, {args.against.name}"] = own._replace(checkout=args.against.resolve())
-    chosen = {name: e for name, e in offered.items() if re.search(args.contenders, name)}
+        our_name, our_entry = next(iter(entries.items()))
+        other_entry = our_entry._replace(checkout=args.against.resolve())
+        entries[f"{our_name}, {args.against.name}"] = other_entry
+    return {name: entry for name, entry in entries.items() if re.search(args.contenders, name)}
+
+
+def import_torch_in_children(entries: dict[str, Entry], children: dict[str, Child]) -> None:
+    """Import in all at once: it takes seconds in each child, and time on a GPU is scarce."""
+    in_torch = []
+    for name, entry in entries.items():
+        if not entry.checkout and not re.search(NOT_IN_TORCH, name):
+            in_torch.append(children[name])
+    with ThreadPoolExecutor(len(entries)) as pool:
+        list(pool.map(lambda child: child.call(measure.import_torch), in_torch))
+
+
+def time_on_all_ranks(
+    child: Child, entry: Entry, setup: Setup, setting: Any, seconds: float | None
+) -> measure.Timing:
+    """Time a contender on every rank at once: the sum of the rates, and the mean CPU time."""
+    gather_from_ranks(None)
+    timing = child.call(measure.clock, entry.contender, setup, setting, seconds)
+    rates, cpu_times = zip(*gather_from_ranks(timing), strict=True)
+    return measure.Timing(sum(rates), statistics.mean(cpu_times))
+
+
+def tune_and_check(child: Child, entry: Entry, setup: Setup, seconds: float) -> Measured:
+    """Find a contender's best setting, and with it check its values and measure its memory."""
+    rate_of_setting = {}
+    if len(entry.settings) > 1:
+        for setting in entry.settings:
+            timing = time_on_all_ranks(child, entry, setup, setting, seconds)
+            rate_of_setting[setting] = timing.samples_per_second
+    best_setting = max(entry.settings, key=lambda setting: rate_of_setting.get(setting, 0))
+    peak_memory = child.call(measure.check, entry.contender, setup, best_setting)
+    return Measured(best_setting, rate_of_setting, peak_memory, rounds=[])
+
+
+def run_case(setup: Setup, args: argparse.Namespace) -> Iterator[list[report.Row]]:
+    """Time the contenders in turn. After each timing, yield all the case's rows so far."""
+    entries = choose_entries(setup, args)
+    seconds = None if args.cold else args.seconds
     measured: dict[str, Measured] = {}
     with contextlib.ExitStack() as stack:
-        children = {
-            name: stack.enter_context(contextlib.closing(Child(entry.checkout)))
-            for name, entry in chosen.items()
-        }
-        if setup.gpu is not None:  # time there is scarce, and this takes seconds in each child
-            in_torch = [
-                children[name]
-                for name, entry in chosen.items()
-                if not (entry.checkout or re.search(NOT_IN_TORCH, name))
-            ]
-            with ThreadPoolExecutor(len(chosen)) as pool:
-                list(pool.map(lambda child: child.call(measure.import_torch), in_torch))
-
-        def clock(name: str, setting: Any, seconds: float | None) -> measure.Timing:
-            from_all_ranks(None)
-            own = children[name].call(
-                measure.clock, chosen[name].contender, setup, setting, seconds
-            )
-            rates, cpu = zip(*from_all_ranks(own), strict=True)
-            return measure.Timing(sum(rates), statistics.mean(cpu))
-
-        def prepare(name: str) -> Measured:
-            print(f"{setup.case.name}: preparing {name}", file=sys.stderr)
-            contender, settings, _ = chosen[name]
-            tried = {s: clock(name, s, args.seconds / 2)[0] for s in settings if len(settings) > 1}
-            best = max(settings, key=lambda setting: tried.get(setting, 0))
-            memory = children[name].call(measure.check, contender, setup, best)
-            return Measured(best, tried, memory, rounds=[])
-
+        children = {}
+        for name, entry in entries.items():
+            children[name] = stack.enter_context(contextlib.closing(Child(entry.checkout)))
+        if setup.gpu is not None:
+            import_torch_in_children(entries, children)
         for _ in range(args.rounds):
-            for name in chosen:
+            for name, entry in entries.items():
+                child = children[name]
                 if name not in measured:
-                    measured[name] = prepare(name)
-                timing = clock(name, measured[name].setting, None if args.cold else args.seconds)
+                    print(f"{setup.case.name}: preparing {name}", file=sys.stderr)
+                    measured[name] = tune_and_check(child, entry, setup, args.seconds / 2)
+                setting = measured[name].best_setting
+                timing = time_on_all_ranks(child, entry, setup, setting, seconds)
                 measured[name].rounds.append(timing)
-                yield rows_of(setup, measured)
+                yield make_rows(setup, measured)
 
 
-def rows_of(setup: Setup, measured: dict[str, Measured]) -> list[dict[str, Any]]:
-    rates = {
-        name: [timing.samples_per_second for timing in found.rounds]
-        for name, found in measured.items()
-    }
+def make_rows(setup: Setup, measured: dict[str, Measured]) -> list[report.Row]:
+    """One row of results for each contender."""
+    rates = {}
+    for name, result in measured.items():
+        rates[name] = [timing.samples_per_second for timing in result.rounds]
     medians = {name: statistics.median(rates[name]) for name in rates}
     baseline = max(medians.get(name, 0) for name in BASELINES)
     stored_bytes = limits.stored_bytes(setup)
-    return [
-        {
+    rows = []
+    for name, result in measured.items():
+        tried = {describe_setting(key): rate for key, rate in result.rate_of_setting.items()}
+        cpu_times = [timing.cpu_ms_per_sample for timing in result.rounds]
+        row = {
             "case": setup.case.name,
             "contender": name,
-            "setting": _describe(found.setting),
-            "tried": {_describe(setting): rate for setting, rate in found.tried.items()},
+            "setting": describe_setting(result.best_setting),
+            "tried": tried,
             "rounds": rates[name],
             "samples_per_second": medians[name],
             "ratio": medians[name] / baseline if baseline else None,
             "stored_gb_per_second": medians[name] * stored_bytes / 1e9,
-            "cpu_ms_per_sample": statistics.median(t.cpu_ms_per_sample for t in found.rounds),
-            "peak_memory_gb": found.memory / 1e9,
+            "cpu_ms_per_sample": statistics.median(cpu_times),
+            "peak_memory_gb": result.peak_memory_bytes / 1e9,
         }
-        for name, found in measured.items()
-    ]
+        rows.append(row)
+    return rows
 
 
-def _describe(setting: Any) -> str:
+def describe_setting(setting: Any) -> str:
     if isinstance(setting, tuple):
-        return ", ".join(map(_describe, setting))
-    return f"{setting} workers" if isinstance(setting, int) else setting or ""
+        return ", ".join(map(describe_setting, setting))
+    if isinstance(setting, int):
+        return f"{setting} workers"
+    return setting or ""
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument(
         "cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES | GPU_CASES)}"
@@ -220,14 +171,29 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results"))
     args = parser.parse_args()
     cases = SLOW_STORAGE_CASES if args.slow_storage else CASES
-    if unknown := set(args.cases) - set(cases) - set(GPU_CASES):
+    unknown = set(args.cases) - set(cases) - set(GPU_CASES)
+    if unknown:
         parser.error(f"no such case: {', '.join(unknown)}")
+    args.cases = args.cases or list(cases)
+    return args
 
+
+def write_files(name: str, args: argparse.Namespace) -> None:
+    """Write a case's files, and the copies for DALI's own reader if that is timed."""
+    case = prepared(name, args.data.resolve(), args.small)
+    if re.search(args.contenders, "DALI, .npy") and case.is_plain and not args.slow_storage:
+        stock_dali.convert_to_npy(case)
+    os.sync()
+
+
+def main() -> None:
+    args = parse_arguments()
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     rank = ranks.detect(None, None)
-    place = node.place_of(rank, gpus := gpu_count())
+    gpus = gpu_count()
+    place = node.place_of(rank, gpus)
     gpu = choose_gpu(args.device, place.local_id, gpus, range(gpus))
     cores = node.default_threads(place)
     if rank.num_shards > 1:
@@ -236,30 +202,28 @@ def main() -> None:
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")  # srun, on one node, sets none
         os.environ.setdefault("MASTER_PORT", "29517")
         torch.distributed.init_process_group("gloo", rank=rank.shard_id, world_size=rank.num_shards)
-    about = report.machine() | {
+    about = report.describe_machine() | {
         "device": "cpu" if gpu is None else "gpu",
         "ranks": rank.num_shards,
         "page cache": "dropped" if args.cold else "warm",
     }
-    rows: list[dict[str, Any]] = []
-    for name in args.cases or cases:
-        if rank.shard_id == 0:
-            case = prepared(name, args.data.resolve(), args.small)
-            if re.search(args.contenders, "DALI, .npy") and case.is_plain and not args.slow_storage:
-                stock_dali.convert_to_npy(case)
-            os.sync()
-        from_all_ranks(None)
+    is_first_rank = rank.shard_id == 0
+    rows: list[report.Row] = []
+    for name in args.cases:
+        if is_first_rank:
+            write_files(name, args)
+        gather_from_ranks(None)
         case = prepared(name, args.data.resolve(), args.small)
-        setup = Setup(case, gpu, cores, rank.shard_id * 10**6 + rank.shard_id)
-        of_earlier_cases = rows
-        for so_far in run_case(setup, args):
-            rows = of_earlier_cases + so_far
-            if rank.shard_id == 0:
+        setup = Setup(case, gpu, cores, first=rank.shard_id * DRAWS_BETWEEN_RANKS)
+        earlier_rows = rows
+        for case_rows in run_case(setup, args):
+            rows = earlier_rows + case_rows
+            if is_first_rank:
                 report.write(args.out, about, rows)
-    if rank.shard_id == 0:
-        print(f"{report.table(rows)}\n\n{report.described(about)}")
-    if rank.shard_id == 0 and not args.no_charts:
-        report.draw_charts(args.out, rows)
+    if is_first_rank:
+        print(f"{report.format_table(rows)}\n\n{report.format_facts(about)}")
+        if not args.no_charts:
+            report.draw_charts(args.out, rows)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,12 @@ import statistics
 from pathlib import Path
 
 from benchmarks.cases import CASES, prepared
-from benchmarks.child import figure_from
+from benchmarks.child import list_checkouts, run_for_number
+from benchmarks.timing import print_row
 
 _ROUNDS = 3
 # Each step lasts until the loader is idle, so that the next batch is there already.
+# It runs in older checkouts too, so it imports nothing from the benchmarks.
 _PROGRAM = """
 import itertools, json, statistics, sys, time
 from dali_cosmo.torch import Loader
@@ -34,16 +36,17 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("data"))
     parser.add_argument("--against", type=Path, help="another checkout, which is timed too")
     args = parser.parse_args()
-    checkouts = [Path(__file__).parents[1], *filter(None, [args.against])]
-    print(f"| ms | {' | '.join(each.name for each in checkouts)} |\n|---|{'--:|' * len(checkouts)}")
+    checkouts = list_checkouts(args.against)
+    print_row("ms", *(checkout.name for checkout in checkouts))
+    print("|---|" + "--:|" * len(checkouts))
     for name in args.cases:
-        case = prepared(name, args.data.resolve(), False)
-        given = case.spec(), case.batch_size
-        rounds = [
-            [figure_from(_PROGRAM, each, given) for each in checkouts] for _ in range(_ROUNDS)
-        ]
-        medians = (f"{statistics.median(own):.2f}" for own in zip(*rounds, strict=True))
-        print(f"| {name} | {' | '.join(medians)} |", flush=True)
+        case = prepared(name, args.data.resolve(), is_small=False)
+        arguments = [case.spec(), case.batch_size]
+        rounds = []
+        for _ in range(_ROUNDS):
+            rounds.append([run_for_number(_PROGRAM, checkout, arguments) for checkout in checkouts])
+        medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+        print_row(name, *(f"{median:.2f}" for median in medians))
 
 
 if __name__ == "__main__":

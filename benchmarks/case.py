@@ -9,11 +9,16 @@ from typing import Any, ClassVar, NamedTuple
 import h5py
 import numpy as np
 
+# Both are primes, so that samples and symmetries do not repeat together.
 _DISTINCT_DRAWS = 4099
+_INDEX_STRIDE = 7919
 
 
 class Draw(NamedTuple):
-    """Delivered axis `a` is stored axis `order[a]`, mirrored if `flips[a]`."""
+    """The random choices for one sample: its number, its crop's corner, and its symmetry.
+
+    Delivered axis `a` is stored axis `order[a]`, mirrored if `flips[a]`.
+    """
 
     index: int
     origin: tuple[int, ...]
@@ -23,6 +28,8 @@ class Draw(NamedTuple):
 
 @dataclasses.dataclass
 class Case:
+    """The base of the workloads. Peers read and transform through it, and it checks the values."""
+
     folder: Path
     is_small: bool  # only to check that the benchmarks run
     is_in_ram: bool = False  # if so, `read` gives views
@@ -36,6 +43,7 @@ class Case:
     files_of: ClassVar[str | None] = None  # another case, whose files it reads
 
     def write(self) -> None:
+        """Write the files into `folder`."""
         raise NotImplementedError
 
     def spec(self) -> dict[str, Any]:
@@ -58,6 +66,7 @@ class Case:
         return []
 
     def origin(self, random: np.random.Generator) -> tuple[int, ...]:
+        """Draw a crop's corner."""
         return 0, 0, 0
 
     def path(self, part: object = "") -> Path:
@@ -67,17 +76,22 @@ class Case:
         return [path for path in self.folder.rglob("*") if path.is_file()]
 
     def data_files(self) -> list[Path]:
-        """Without the copies that were made for a peer."""
+        """The files that the spec names, without the copies that were made for a peer."""
         spec = self.spec()
         files = spec.get("files") or spec["splits"]["train"]["files"]
-        patterns = [Path(each) for each in (files if isinstance(files, list) else [files])]
-        return sorted(path for each in patterns for path in each.parent.glob(each.name))
+        if not isinstance(files, list):
+            files = [files]
+        paths = []
+        for pattern in map(Path, files):
+            paths += pattern.parent.glob(pattern.name)
+        return sorted(paths)
 
     @functools.cached_property
     def datasets(self) -> dict[tuple[Path, str], Any]:
         return {}
 
     def dataset(self, path: Path, name: str) -> Any:
+        """An HDF5 dataset, which is opened once. If `is_in_ram`, its values."""
         if (path, name) not in self.datasets:
             dataset = h5py.File(path)[name]
             self.datasets[path, name] = dataset[()] if self.is_in_ram else dataset
@@ -88,47 +102,58 @@ class Case:
         return dataclasses.replace(self)
 
     def in_ram(self) -> "Case":
+        """A copy of this case that holds whole datasets in RAM, loaded for a first sample."""
         case = dataclasses.replace(self, is_in_ram=True)
         case.read(case.draw(0))
         return case
 
     def draw(self, position: int) -> Draw:
-        return Draw(position * 7919 % self.count(), *self._turns[position % _DISTINCT_DRAWS])
+        """The draw at a position of an endless, scattered order."""
+        index = position * _INDEX_STRIDE % self.count()
+        return Draw(index, *self._crops_and_symmetries[position % _DISTINCT_DRAWS])
 
     @functools.cached_property
-    def _turns(self) -> list[Any]:
-        """Crops and symmetries, drawn beforehand so that peers are not timed on random numbers."""
-        random, count = np.random.default_rng(0), self.symmetric_axes
-        return [
-            (
-                self.origin(random),
-                (*random.permutation(count).tolist(), *range(count, 3)),
-                (*(random.random(count) < 0.5).tolist(), *[False] * (3 - count)),
-            )
-            for _ in range(_DISTINCT_DRAWS)
-        ]
+    def _crops_and_symmetries(self) -> list[Any]:
+        """Origins, orders and flips, drawn first so that peers are not timed on random numbers."""
+        random = np.random.default_rng(0)
+        count = self.symmetric_axes
+        choices = []
+        for _ in range(_DISTINCT_DRAWS):
+            origin = self.origin(random)
+            order = (*random.permutation(count).tolist(), *range(count, 3))
+            flips = (random.random(count) < 0.5).tolist() + [False] * (3 - count)
+            choices.append((origin, order, tuple(flips)))
+        return choices
 
     def orders(self) -> list[tuple[int, ...]]:
+        """Every order of the spatial axes that can be drawn. The first changes nothing."""
         count = self.symmetric_axes
         return [(*order, *range(count, 3)) for order in itertools.permutations(range(count))]
 
     def transposition(self, order: tuple[int, ...]) -> list[int]:
-        return [*order, 3] if self.is_channels_last else [0, *(axis + 1 for axis in order)]
+        """The argument of `transpose` for an order of the spatial axes."""
+        if self.is_channels_last:
+            return [*order, 3]
+        return [0, *(axis + 1 for axis in order)]
 
     def mirrored_axes(self, draw: Draw) -> list[int]:
-        return [axis + (not self.is_channels_last) for axis in range(3) if draw.flips[axis]]
+        """The argument of `flip`, after the transposition."""
+        first_spatial_axis = 0 if self.is_channels_last else 1
+        return [first_spatial_axis + axis for axis in range(3) if draw.flips[axis]]
 
     def sample(self, draw: Draw) -> list[np.ndarray]:
+        """Each field as it is delivered: read, with its symmetry applied, and normalised."""
         fields = []
-        for window in self.read(draw):
-            turned = np.flip(
-                window.transpose(self.transposition(draw.order)), self.mirrored_axes(draw)
-            )
-            fields.append(self.normalize(np.ascontiguousarray(turned, np.float32), InPlace))
+        for cutout in self.read(draw):
+            transposed = cutout.transpose(self.transposition(draw.order))
+            mirrored = np.flip(transposed, self.mirrored_axes(draw))
+            fields.append(self.normalize(np.ascontiguousarray(mirrored, np.float32), InPlace))
         return fields
 
 
 class InPlace:
+    """NumPy as the `math` of `Case.normalize`. It overwrites its argument, to spare a copy."""
+
     @staticmethod
     def log1p(x: np.ndarray) -> np.ndarray:
         return np.log1p(x, out=x)

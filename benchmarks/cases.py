@@ -17,7 +17,12 @@ from pipelines.nyx.make_data import write_box
 
 
 class CosmoFlow(Case):
-    name, batch_size, is_channels_last, symmetric_axes = "cosmoflow", 4, True, 3
+    """Whole cubes of particle counts, 128³ by 12 channels, in two files."""
+
+    name = "cosmoflow"
+    batch_size = 4
+    is_channels_last = True
+    symmetric_axes = 3
     ROWS = 8
 
     def write(self) -> None:
@@ -46,7 +51,8 @@ class CosmoFlow(Case):
 class MlPerf(CosmoFlow):
     """MLPerf's CosmoFlow has 4 redshifts in int16, so each of our universes makes three samples."""
 
-    name, ROWS = "mlperf", 12
+    name = "mlperf"
+    ROWS = 12
 
     def write(self) -> None:
         side = 16 if self.is_small else 128
@@ -54,44 +60,61 @@ class MlPerf(CosmoFlow):
             random = np.random.default_rng(shard)
             parameters = random.uniform(-1, 1, (self.ROWS // 3, 4)).astype(np.float32)
             counts = [universe(side, row, random).clip(max=2**15 - 1) for row in parameters]
-            samples = [cube[..., first::3] for cube in counts for first in range(3)]
+            samples = []
+            for cube in counts:
+                samples += [cube[..., first::3] for first in range(3)]
             with h5py.File(self.path(shard), "w") as file:
                 file["3Dmap"] = np.array(samples, np.int16)
                 file["unitPar"] = parameters.repeat(3, axis=0)
 
 
 class Nyx(Case):
-    name, batch_size, is_channels_last, symmetric_axes = "nyx", 16, False, 3
+    """Random crops of two fields from one large simulation box."""
+
+    name = "nyx"
+    batch_size = 16
+    is_channels_last = False
+    symmetric_axes = 3
     FIELDS = ("Nbody", "Hydro")
 
     @property
-    def sizes(self) -> tuple[int, int]:
-        return (24, 8) if self.is_small else (384, 64)
+    def box_side(self) -> int:
+        return 24 if self.is_small else 384
+
+    @property
+    def crop_side(self) -> int:
+        return 8 if self.is_small else 64
 
     def write(self) -> None:
-        write_box(self.path(), self.sizes[0], seed=0)
+        write_box(self.path(), self.box_side, seed=0)
 
     def spec(self) -> dict[str, Any]:
         return {
             "files": self.path(),
             "fields": {name: {"dataset": name, "axes": "cxyz"} for name in self.FIELDS},
-            "crop": self.sizes[1],
+            "crop": self.crop_side,
             "symmetry": {"flip": "xyz", "permute": "xyz"},
         }
 
     def count(self) -> int:
-        return (self.sizes[0] // self.sizes[1]) ** 3
+        return (self.box_side // self.crop_side) ** 3
 
     def origin(self, random: np.random.Generator) -> tuple[int, ...]:
-        return tuple(random.integers(0, self.sizes[0] - self.sizes[1] + 1, 3).tolist())
+        return tuple(random.integers(0, self.box_side - self.crop_side + 1, 3).tolist())
 
     def read(self, draw: Draw) -> list[np.ndarray]:
-        box = (slice(None), *(slice(at, at + self.sizes[1]) for at in draw.origin))
-        return [self.dataset(self.path(), name)[box] for name in self.FIELDS]
+        side = self.crop_side
+        hyperslab = (slice(None), *(slice(start, start + side) for start in draw.origin))
+        return [self.dataset(self.path(), name)[hyperslab] for name in self.FIELDS]
 
 
 class Lightcones(Case):
-    name, batch_size, is_channels_last, symmetric_axes = "lightcones", 4, False, 2
+    """Long 21 cm lightcones, whose two axes across the line of sight are symmetric."""
+
+    name = "lightcones"
+    batch_size = 4
+    is_channels_last = False
+    symmetric_axes = 2
 
     @property
     def depth(self) -> int:
@@ -123,7 +146,12 @@ class Lightcones(Case):
 
 
 class Slices(Lightcones):
-    name, batch_size, symmetric_axes, files_of = "slices", 64, 1, "lightcones"
+    """One plane of each lightcone."""
+
+    name = "slices"
+    batch_size = 64
+    symmetric_axes = 1
+    files_of = "lightcones"
 
     def spec(self) -> dict[str, Any]:
         spec = super().spec()
@@ -136,8 +164,14 @@ class Slices(Lightcones):
 
 
 class DeepGalaxy(Case):
-    name, batch_size, is_channels_last, symmetric_axes = "deepgalaxy", 32, True, 0
-    CAMERAS, FRAMES = 10, 71
+    """Compressed images, in a dataset for each camera."""
+
+    name = "deepgalaxy"
+    batch_size = 32
+    is_channels_last = True
+    symmetric_axes = 0
+    CAMERAS = 10
+    FRAMES = 71
 
     def write(self) -> None:
         write_films(self.path(), [1], self.CAMERAS, self.FRAMES, 16 if self.is_small else 512)
@@ -158,11 +192,14 @@ class DeepGalaxy(Case):
         return [self.dataset(self.path(), f"s_1_m_1/images_camera_{camera:02d}")[row][None]]
 
     def compressed_chunks(self) -> list[bytes]:
-        names = (f"s_1_m_1/images_camera_{camera:02d}" for camera in range(self.CAMERAS))
-        return [chunk for name in names for chunk in _chunks(self.dataset(self.path(), name))]
+        chunks = []
+        for camera in range(self.CAMERAS):
+            chunks += _chunks(self.dataset(self.path(), f"s_1_m_1/images_camera_{camera:02d}"))
+        return chunks
 
 
 def _chunks(dataset: h5py.Dataset) -> list[bytes]:
+    """The stored bytes of a dataset that has one chunk for each row."""
     corners = ((row, *[0] * (dataset.ndim - 1)) for row in range(len(dataset)))
     return [dataset.id.read_direct_chunk(corner)[1] for corner in corners]
 
@@ -176,8 +213,14 @@ def _density_map(side: int, seed: int) -> np.ndarray:
 
 
 class Maps(Case):
-    name, batch_size, is_channels_last, symmetric_axes = "maps", 64, False, 2
-    SIDE, COUNT = 256, 4096
+    """Density maps, as the rows of one dataset."""
+
+    name = "maps"
+    batch_size = 64
+    is_channels_last = False
+    symmetric_axes = 2
+    SIDE = 256
+    COUNT = 4096
 
     @property
     def side(self) -> int:
@@ -209,9 +252,11 @@ class Maps(Case):
 
 
 class Camels(Maps):
-    """The peers read from a NumPy memmap."""
+    """CAMELS's maps in a .npy file, with a table of labels. The peers read a NumPy memmap."""
 
-    name, COUNT, rounding = "camels", 15_000, 1e-5
+    name = "camels"
+    COUNT = 15_000
+    rounding = 1e-5
 
     def count(self) -> int:
         return 5 * camels.MAPS_PER_SIMULATION if self.is_small else self.COUNT
@@ -230,9 +275,8 @@ class Camels(Maps):
 
     @functools.cached_property
     def maps(self) -> np.ndarray:
-        return np.asarray(
-            np.load(self.folder / camels.MAPS, mmap_mode=None if self.is_in_ram else "r")
-        )
+        mmap_mode = None if self.is_in_ram else "r"
+        return np.asarray(np.load(self.folder / camels.MAPS, mmap_mode=mmap_mode))
 
     def read(self, draw: Draw) -> list[np.ndarray]:
         view = self.maps[draw.index][None, :, :, None]
@@ -246,12 +290,19 @@ class Camels(Maps):
 
 
 class Tiny(Maps):
-    name, batch_size = "tiny", 256
-    SIDE, COUNT = 32, 32768
+    """Maps so small that the cost of each sample outweighs that of its bytes."""
+
+    name = "tiny"
+    batch_size = 256
+    SIDE = 32
+    COUNT = 32768
 
 
 class Zstd(Maps):
-    name, COUNT = "zstd", 2048
+    """Maps that are each one chunk, shuffled and compressed with Zstandard."""
+
+    name = "zstd"
+    COUNT = 2048
 
     def storage(self) -> dict[str, Any]:
         import hdf5plugin
@@ -268,10 +319,15 @@ class Zstd(Maps):
 
 
 class Rows(Maps):
-    """This case and those below only read, so that transforms do not slow the peers."""
+    """Small rows of one dataset.
 
-    name, symmetric_axes = "rows", 0
-    SIDE, COUNT = 64, 16384
+    This case and those below only read, so that transforms do not slow the peers.
+    """
+
+    name = "rows"
+    symmetric_axes = 0
+    SIDE = 64
+    COUNT = 16384
 
     def spec(self) -> dict[str, Any]:
         return {"files": self.path(), "fields": {"x": {"dataset": "maps", "axes": "nxy"}}}
@@ -281,12 +337,20 @@ class Rows(Maps):
 
 
 class Whole(Rows):
-    name, batch_size = "whole", 4
-    SIDE, COUNT = 1254, 128  # 6 MiB
+    """Large samples, each read whole."""
+
+    name = "whole"
+    batch_size = 4
+    SIDE = 1254  # 6 MiB
+    COUNT = 128
 
 
 class Files(Rows):
-    name, batch_size, COUNT = "files", 32, 2000
+    """One small compressed file for each sample."""
+
+    name = "files"
+    batch_size = 32
+    COUNT = 2000
 
     def write(self) -> None:
         for row in range(self.count()):
@@ -302,28 +366,34 @@ class Files(Rows):
 
 
 class Crops(Nyx):
-    name, symmetric_axes, files_of, FIELDS = "crops", 0, "nyx", ("Nbody",)
+    """Crops of one of Nyx's fields, with no symmetry."""
+
+    name = "crops"
+    symmetric_axes = 0
+    files_of = "nyx"
+    FIELDS = ("Nbody",)
 
     def spec(self) -> dict[str, Any]:
         return {key: value for key, value in super().spec().items() if key != "symmetry"}
 
 
 CASES = {
-    c.name: c
-    for c in (CosmoFlow, Nyx, Lightcones, DeepGalaxy, Slices, Maps, Tiny, Zstd, Well, Camels)
+    case.name: case
+    for case in (CosmoFlow, Nyx, Lightcones, DeepGalaxy, Slices, Maps, Tiny, Zstd, Well, Camels)
 }
 SLOW_STORAGE_CASES = {case.name: case for case in (Whole, Crops, Lightcones, Rows, Files)}
 GPU_CASES = {case.name: case for case in (CosmoFlow, Nyx, MlPerf)}
 
 
 def prepared(name: str, folder: Path, is_small: bool) -> Case:
-    kind = {**CASES, **SLOW_STORAGE_CASES, **GPU_CASES}[name]
-    case = kind(folder / (kind.files_of or name), is_small)
-    finished = case.folder / ("small" if is_small else "full-size")
-    if not finished.exists():
+    """The case of that name. Its files are written, unless an earlier run has finished them."""
+    case_class = {**CASES, **SLOW_STORAGE_CASES, **GPU_CASES}[name]
+    case = case_class(folder / (case_class.files_of or name), is_small)
+    marker = case.folder / ("small" if is_small else "full-size")
+    if not marker.exists():
         case.folder.mkdir(parents=True, exist_ok=True)
-        for old in case.files():
-            old.unlink()
+        for stale_file in case.files():
+            stale_file.unlink()
         case.write()
-        finished.touch()
+        marker.touch()
     return case

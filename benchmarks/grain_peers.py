@@ -7,23 +7,27 @@ from typing import Any
 
 from benchmarks.case import Case, Draw
 from benchmarks.contender import Batches, Delivery, Setup
-from benchmarks.peers import Stored, Transformed
+from benchmarks.peers import ENDLESS, Stored, Transformed
 
 Setting = str  # such as "2 threads"
 
 
-def settings(cores: int) -> list[Setting]:
-    return [f"{count} {kind}" for kind in ("threads", "processes") for count in (cores, 2 * cores)]
+def list_settings(cores: int) -> list[Setting]:
+    settings = []
+    for kind in ("threads", "processes"):
+        settings += [f"{cores} {kind}", f"{2 * cores} {kind}"]
+    return settings
 
 
-def _loaded(setup: Setup, dataset: Transformed, setting: Setting) -> Batches:
+def _run_grain(setup: Setup, dataset: Transformed, setting: Setting) -> Batches:
     import grain
     import jax
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()  # its processes read flags, which only absl's own `main` parses
-    count, in_processes = int(setting.split()[0]), setting.endswith("processes")
-    positions = grain.MapDataset.range(setup.first, setup.first + 10**9)
+    count = int(setting.split()[0])
+    in_processes = setting.endswith("processes")
+    positions = grain.MapDataset.range(setup.first, setup.first + ENDLESS)
     batches = positions.map(dataset.__getitem__).batch(setup.case.batch_size)
     threads = 1 if in_processes else count
     batches = batches.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=threads))
@@ -41,33 +45,44 @@ def _loaded(setup: Setup, dataset: Transformed, setting: Setting) -> Batches:
 
 
 def with_numpy(setup: Setup, setting: Setting) -> Batches:
-    return _loaded(setup, Transformed(setup), setting)
+    return _run_grain(setup, Transformed(setup), setting)
 
 
 def with_jax_in_loop(setup: Setup, setting: Setting) -> Batches:
-    """Grain only reads. One compiled function turns and normalises each batch."""
+    """Grain only reads. One compiled function applies each batch's symmetries and normalises."""
     import jax
 
-    turns, finish = _compiled(type(setup.case), setup.case.folder, setup.case.is_small)
-    for fields, draws in _loaded(setup, Stored(setup), setting):
-        chosen = [turns.index((each.order, each.flips)) for each in draws()]
-        yield Delivery(jax.block_until_ready([finish(field, chosen) for field in fields]), draws)
+    case = setup.case
+    symmetries, transform = _compile_transform(type(case), case.folder, case.is_small)
+    for fields, draws in _run_grain(setup, Stored(setup), setting):
+        numbers = [symmetries.index((draw.order, draw.flips)) for draw in draws()]
+        transformed = [transform(field, numbers) for field in fields]
+        yield Delivery(jax.block_until_ready(transformed), draws)
+        del transformed
 
 
 @functools.cache
-def _compiled(kind: type[Case], *arguments: Any) -> tuple[list[Any], Callable[..., Any]]:
+def _compile_transform(
+    case_class: type[Case], *arguments: Any
+) -> tuple[list[Any], Callable[..., Any]]:
+    """All (order, flips), and a function of a field and of each row's number among them."""
     import jax
     import jax.numpy as jnp
 
-    case = kind(*arguments)
-    turns = list(itertools.product(case.orders(), itertools.product((False, True), repeat=3)))
+    case = case_class(*arguments)
+    all_flips = itertools.product((False, True), repeat=3)
+    symmetries = list(itertools.product(case.orders(), all_flips))
 
-    def turned(draw: Draw, sample: Any) -> Any:
+    def apply_symmetry(draw: Draw, sample: Any) -> Any:
         return jnp.flip(sample.transpose(case.transposition(draw.order)), case.mirrored_axes(draw))
 
-    def finish(field: Any, chosen: list[int]) -> Any:
-        each = [functools.partial(turned, Draw(0, (), *turn)) for turn in turns]
-        rows = [jax.lax.switch(own, each, row) for own, row in zip(chosen, field, strict=True)]
+    def transform(field: Any, numbers: list[int]) -> Any:
+        branches = []
+        for order, flips in symmetries:
+            branches.append(functools.partial(apply_symmetry, Draw(0, (), order, flips)))
+        rows = []
+        for number, row in zip(numbers, field, strict=True):
+            rows.append(jax.lax.switch(number, branches, row))
         return case.normalize(jnp.stack(rows).astype("float32"), jnp)
 
-    return turns, jax.jit(finish)
+    return symmetries, jax.jit(transform)

@@ -3,7 +3,8 @@
 import contextlib
 import ctypes
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,22 +19,29 @@ from dali_cosmo._read.kernel.copy import stream_bytes
 
 _LARGER_THAN_CACHES = 2**30
 _RING = 3  # batch buffers in rotation, as many as a loader has under way
-_LEAST_DRAWS, _MOST_DRAWS = 4096, 2**15
-_BLOCK, _SEQUENTIAL_BLOCK = 1024, 2**22
+_LEAST_DRAWS = 4096
+_MOST_DRAWS = 2**15
+_PIECE_BYTES = 1024  # small enough to stay in the CPU's cache while it is written several times
+_SEQUENTIAL_READ_BYTES = 2**22
 
 
 def stored_bytes(setup: Setup) -> int:
-    return sum(window.nbytes for window in setup.case.fresh().read(setup.case.draw(0)))
+    """The size of one sample, in its stored type."""
+    return sum(cutout.nbytes for cutout in setup.case.fresh().read(setup.case.draw(0)))
 
 
 def _in_threads(setup: Setup, work: Callable[[range], object]) -> Batches:
-    """Each thread does `work` on its share of a batch's positions."""
-    size = setup.case.batch_size
-    shares = list(itertools.pairwise(np.linspace(0, size, min(setup.cores, size) + 1, dtype=int)))
+    """Yield an empty batch each time that the threads have done `work` on all its positions."""
+    batch_size = setup.case.batch_size
+    num_shares = min(setup.cores, batch_size)
+    shares = list(itertools.pairwise(np.linspace(0, batch_size, num_shares + 1, dtype=int)))
     with ThreadPoolExecutor(setup.cores) as pool:
         pending: list[Any] = []
-        for first in itertools.count(0, size):
-            pending.append([pool.submit(work, range(first + a, first + b)) for a, b in shares])
+        for first in itertools.count(0, batch_size):
+            futures = [
+                pool.submit(work, range(first + start, first + end)) for start, end in shares
+            ]
+            pending.append(futures)
             if len(pending) == _RING:
                 for future in pending.pop(0):
                     future.result()
@@ -41,112 +49,156 @@ def _in_threads(setup: Setup, work: Callable[[range], object]) -> Batches:
 
 
 @Kernel
-def _read_once(to: int, start: int, size: int, times: int) -> None:
-    for at in range(0, size, _BLOCK):
-        for time in range(times):
-            stream_bytes(to + at * times + time * _BLOCK, start + at, _BLOCK, 0)
+def _read_once(target: int, source: int, size: int, times: int) -> None:
+    """Read `size` bytes, and write each piece of them `times` over."""
+    for offset in range(0, size, _PIECE_BYTES):
+        for copy in range(times):
+            piece_target = target + offset * times + copy * _PIECE_BYTES
+            stream_bytes(piece_target, source + offset, _PIECE_BYTES, 0)
     fence_streams()
 
 
 def _traffic(setup: Setup, times: int) -> Batches:
     """Read as many bytes as the samples store, in one run, and write them `times` over."""
-    size, rows = stored_bytes(setup), _RING * setup.case.batch_size
-    samples = rows * max(1, 0 if setup.case.is_small else _LARGER_THAN_CACHES // (rows * size))
-    source, ring = (aligned_bytes(n * size + 2 * _BLOCK) for n in (samples, rows * times))
-    source[:] = ring[:] = 1
-    start, to = address_of(source), address_of(ring)
+    size = stored_bytes(setup)
+    ring_rows = _RING * setup.case.batch_size
+    source_rows = ring_rows
+    if not setup.case.is_small:
+        source_rows *= max(1, _LARGER_THAN_CACHES // (ring_rows * size))
+    source = aligned_bytes(source_rows * size + 2 * _PIECE_BYTES)
+    ring = aligned_bytes(ring_rows * times * size + 2 * _PIECE_BYTES)
+    source[:] = 1
+    ring[:] = 1
+    source_address = address_of(source)
+    ring_address = address_of(ring)
 
     def work(positions: range) -> None:
-        at, row = positions[0] % samples, positions[0] % rows
-        _read_once(to + row * size * times, start + at * size, len(positions) * size, times)
+        start = source_address + positions[0] % source_rows * size
+        target = ring_address + positions[0] % ring_rows * size * times
+        _read_once(target, start, len(positions) * size, times)
 
     yield from _in_threads(setup, work)
 
 
 def memory_copy(setup: Setup, _: None) -> Batches:
+    """A plain copy of as many bytes as the samples store."""
     return _traffic(setup, 1)
 
 
 def least_traffic(setup: Setup, _: None) -> Batches:
     """The least memory traffic of any loader: read the stored bytes, and write float32."""
-    return _traffic(setup, 4 // setup.case.fresh().read(setup.case.draw(0))[0].itemsize)
+    cutout = setup.case.fresh().read(setup.case.draw(0))[0]
+    return _traffic(setup, np.dtype(np.float32).itemsize // cutout.itemsize)
 
 
 @Kernel
-def _copy_rows(
-    to: int, starts: Numbers, samples: int, rows: Numbers, count: int, size: int
+def _copy_runs(
+    target: int, starts: Numbers, num_samples: int, offsets: Numbers, num_runs: int, run_bytes: int
 ) -> None:
-    for sample in range(samples):
-        for row in range(count):
-            stream_bytes(to + (sample * count + row) * size, starts[sample] + rows[row], size, 0)
+    """Pack the samples at `starts`. Each is contiguous runs of bytes, at the same `offsets`."""
+    for sample in range(num_samples):
+        for run in range(num_runs):
+            run_target = target + (sample * num_runs + run) * run_bytes
+            stream_bytes(run_target, starts[sample] + offsets[run], run_bytes, 0)
     fence_streams()
 
 
-def sample_copy(setup: Setup, how: str) -> Batches:
+class _FieldCopier:
+    """Copies one field's cutouts, which are views of an array in RAM, into a ring of batches."""
+
+    def __init__(self, cutouts: Sequence[np.ndarray], ring_rows: int) -> None:
+        first = cutouts[0]
+        self._cutouts = cutouts
+        self._addresses = np.array([address_of(cutout) for cutout in cutouts])
+        self._run_offsets, self._run_bytes = runs_of(first)
+        ring_bytes = aligned_bytes(ring_rows * first.nbytes)
+        self._ring = ring_bytes.view(first.dtype).reshape(-1, *first.shape)
+
+    def copy_with_numpy(self, first: int, row: int, count: int) -> None:
+        cutouts = self._cutouts[first : first + count]
+        for target, cutout in zip(self._ring[row:], cutouts, strict=False):
+            np.copyto(target, cutout)
+
+    def copy_with_streaming_stores(self, first: int, row: int, count: int) -> None:
+        _copy_runs(
+            address_of(self._ring[row]),
+            address_of(self._addresses) + first * self._addresses.itemsize,
+            count,
+            address_of(self._run_offsets),
+            len(self._run_offsets),
+            self._run_bytes,
+        )
+
+
+def sample_copy(setup: Setup, method: str) -> Batches:
     """Copy the case's own samples or crops, in random order, out of arrays in RAM."""
-    case, size = setup.case.in_ram(), setup.case.batch_size
-    draws = size * -(-min(max(case.count(), _LEAST_DRAWS), _MOST_DRAWS) // size)
-    each_dataset = list(zip(*(case.read(case.draw(at)) for at in range(draws)), strict=True))
-    starts = [np.array(list(map(address_of, windows))) for windows in each_dataset]
-    rows = [runs_of(first) for first, *_ in each_dataset]
-    rings = [
-        aligned_bytes(_RING * size * first.nbytes).view(first.dtype).reshape(-1, *first.shape)
-        for first, *_ in each_dataset
-    ]
+    case = setup.case.in_ram()
+    ring_rows = _RING * case.batch_size
+    wanted_draws = min(max(case.count(), _LEAST_DRAWS), _MOST_DRAWS)
+    num_draws = case.batch_size * math.ceil(wanted_draws / case.batch_size)
+    samples = [case.read(case.draw(position)) for position in range(num_draws)]
+    copiers = [_FieldCopier(cutouts, ring_rows) for cutouts in zip(*samples, strict=True)]
 
     def work(positions: range) -> None:
-        at, place, count = positions[0] % draws, positions[0] % (_RING * size), len(positions)
-        for windows, own, (offsets, run), ring in zip(
-            each_dataset, starts, rows, rings, strict=True
-        ):
-            if how == "NumPy":
-                for target, window in zip(ring[place:], windows[at : at + count], strict=False):
-                    np.copyto(target, window)
+        first = positions[0] % num_draws
+        row = positions[0] % ring_rows
+        for copier in copiers:
+            if method == "NumPy":
+                copier.copy_with_numpy(first, row, len(positions))
             else:
-                given = address_of(own) + 8 * at, count, address_of(offsets), len(offsets), run
-                _copy_rows(address_of(ring[place]), *given)
+                copier.copy_with_streaming_stores(first, row, len(positions))
 
     yield from _in_threads(setup, work)
 
 
 def decoding(setup: Setup, _: None) -> Batches:
     """Run only the codec's C function, on chunks in RAM, with its output left in the CPU cache."""
-    chunks, size = setup.case.fresh().compressed_chunks(), stored_bytes(setup)
-    is_zstd, word = setup.case.name == "zstd", ctypes.c_void_p
-    addresses = c_functions("zstd" if is_zstd else "gzip") or ()
-    decode, *inflaters = (ctypes.CFUNCTYPE(word, *[word] * 6)(each) for each in addresses)
+    chunks = setup.case.fresh().compressed_chunks()
+    size = stored_bytes(setup)
+    is_zstd = setup.case.name == "zstd"
+    # One signature serves all the functions, since C ignores arguments that are left over.
+    signature = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 6)
+    functions = [signature(address) for address in c_functions("zstd" if is_zstd else "gzip") or ()]
 
-    def work(positions: range) -> None:
+    def decode_zstd(positions: range) -> None:
+        decompress = functions[0]
         out = ctypes.create_string_buffer(size)
-        inflater = None if is_zstd else inflaters[0](*[0] * 6)
-        for chunk in (chunks[position % len(chunks)] for position in positions):
-            if is_zstd:
-                is_whole = decode(out, size, chunk, len(chunk), 0, 0) == size
-            else:
-                is_whole = not decode(inflater, chunk, len(chunk), out, size, 0)
-            if not is_whole:
+        for position in positions:
+            chunk = chunks[position % len(chunks)]
+            if decompress(out, size, chunk, len(chunk), 0, 0) != size:
                 raise AssertionError("A chunk did not decode.")
-        if inflater:
-            inflaters[1](inflater, *[0] * 5)
 
-    yield from _in_threads(setup, work)
+    def decode_gzip(positions: range) -> None:
+        decompress, allocate, free = functions
+        out = ctypes.create_string_buffer(size)
+        decompressor = allocate(0, 0, 0, 0, 0, 0)
+        for position in positions:
+            chunk = chunks[position % len(chunks)]
+            if decompress(decompressor, chunk, len(chunk), out, size, 0):
+                raise AssertionError("A chunk did not decode.")
+        free(decompressor, 0, 0, 0, 0, 0)
+
+    yield from _in_threads(setup, decode_zstd if is_zstd else decode_gzip)
 
 
 def sequential_read(setup: Setup, _: None) -> Batches:
     """Read the files from end to end on one thread, a batch's share of them at a time."""
-    paths, case = setup.case.data_files(), setup.case
-    share = sum(path.stat().st_size for path in paths) * case.batch_size // case.count()
-    block, due = bytearray(_SEQUENTIAL_BLOCK), share
+    case = setup.case
+    paths = case.data_files()
+    batch_bytes = sum(path.stat().st_size for path in paths) * case.batch_size // case.count()
+    buffer = bytearray(_SEQUENTIAL_READ_BYTES)
+    bytes_due = batch_bytes
     for path in itertools.cycle(paths):
         with open(path, "rb", buffering=0) as file:
-            while count := file.readinto(block):
-                due -= count
-                while due <= 0:
-                    due += share
+            while count := file.readinto(buffer):
+                bytes_due -= count
+                while bytes_due <= 0:
+                    bytes_due += batch_bytes
                     yield Delivery([], None)
 
 
 def host_to_device(setup: Setup, _: None) -> Batches:
+    """Copy a batch's stored bytes from pinned memory to the GPU."""
     import torch
 
     size = setup.case.batch_size * stored_bytes(setup)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import math
 import multiprocessing
 import os
 import sys
@@ -17,19 +18,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.case import Case
-from benchmarks.contender import Batches, Setup
-
-Contender = Callable[[Setup, Any], Batches]
+from benchmarks.contender import Contender, Delivery, Setup, to_numpy
 
 _LEAST_BATCHES = 4
 
 
 class Timing(NamedTuple):
+    """The result of timing a contender once."""
+
     samples_per_second: float
     cpu_ms_per_sample: float
 
 
 def process_tree(process: int | str = "self") -> Iterator[Path]:
+    """The folders in /proc of a process and of all its descendants."""
     yield Path(f"/proc/{process}")
     for children in Path(f"/proc/{process}/task").glob("*/children"):
         with contextlib.suppress(OSError):
@@ -46,8 +48,14 @@ def _sum_over_tree(file: str, count: Callable[[str], float]) -> float:
 
 
 def cpu_seconds() -> float:
-    ticks = _sum_over_tree("stat", lambda text: sum(map(int, text.split(")")[-1].split()[11:13])))
-    return ticks / os.sysconf("SC_CLK_TCK")
+    """The user and system time of this process and its children."""
+
+    def count_ticks(stat: str) -> int:
+        after_name = stat.split(")")[-1].split()
+        user_ticks, system_ticks = after_name[11:13]
+        return int(user_ticks) + int(system_ticks)
+
+    return _sum_over_tree("stat", count_ticks) / os.sysconf("SC_CLK_TCK")
 
 
 def memory_bytes() -> float:
@@ -62,8 +70,9 @@ def memory_bytes() -> float:
 
 @contextlib.contextmanager
 def peak_memory() -> Iterator[list[float]]:
-    """Track the peak memory. Sampling it slows the process, so time nothing meanwhile."""
-    peak, done = [memory_bytes()], threading.Event()
+    """Keep the peak memory in a list of one item. It slows the process: time nothing meanwhile."""
+    peak = [memory_bytes()]
+    done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.03):
@@ -82,7 +91,7 @@ def import_torch() -> None:
     importlib.import_module("nvidia.dali.plugin.pytorch")
 
 
-def _finish(setup: Setup) -> None:
+def _wait_for_gpu(setup: Setup) -> None:
     if setup.gpu is not None and "torch" in sys.modules:
         sys.modules["torch"].cuda.synchronize(setup.device)
 
@@ -103,20 +112,21 @@ def fill_page_cache(case: Case) -> None:
                 pass
 
 
+def _compare_with_reference(contender: Contender, setup: Setup, delivery: Delivery) -> None:
+    if not delivery.draws:
+        return
+    reference = setup.case.fresh()
+    for row, draw in enumerate(delivery.draws()):
+        for field, expected in zip(delivery.fields, reference.sample(draw), strict=True):
+            actual = to_numpy(field[row]).reshape(expected.shape)
+            if not np.allclose(actual, expected, rtol=1e-5, atol=setup.case.rounding):
+                raise AssertionError(f"{contender.__name__} is wrong for {draw}")
+
+
 def check(contender: Contender, setup: Setup, setting: Any) -> float:
     """Check the first batch against h5py and NumPy, and give the peak memory of the next few."""
     with contextlib.closing(contender(setup._replace(is_checked=True), setting)) as batches:
-        fields, draws = next(batches)
-        reference = setup.case.fresh()
-        for row, draw in enumerate(draws() if draws else ()):
-            for field, expected in zip(fields, reference.sample(draw), strict=True):
-                actual = np.asarray(field[row].cpu() if hasattr(field, "detach") else field[row])
-                if not np.allclose(
-                    actual.reshape(expected.shape), expected, 1e-5, setup.case.rounding
-                ):
-                    raise AssertionError(f"{contender.__name__} is wrong for {draw}")
-                del actual, expected, field
-        del fields, draws, reference
+        _compare_with_reference(contender, setup, next(batches))
         with peak_memory() as peak:
             for _ in range(2 * _LEAST_BATCHES):
                 next(batches)
@@ -125,26 +135,43 @@ def check(contender: Contender, setup: Setup, setting: Any) -> float:
 
 def clock(contender: Contender, setup: Setup, setting: Any, seconds: float | None) -> Timing:
     """Time the steady state; or, if `seconds` is None, one pass from a dropped page cache."""
+    case = setup.case
     # Workers deliver in bursts, so count a multiple of their number of batches.
-    turn = max(1, setting) if isinstance(setting, int) else 1
-    (_drop_page_cache if seconds is None else fill_page_cache)(setup.case)
+    burst = max(1, setting) if isinstance(setting, int) else 1
+    if seconds is None:
+        _drop_page_cache(case)
+        warm_up_batches = 0
+        least_batches = case.count() // case.batch_size
+    else:
+        fill_page_cache(case)
+        warm_up_batches = burst * math.ceil(_LEAST_BATCHES / burst)
+        least_batches = _LEAST_BATCHES
+
+    def is_done(count: int) -> bool:
+        if count < least_batches:
+            return False
+        if not seconds:
+            return True
+        return count % burst == 0 and time.perf_counter() - started >= seconds
+
     with contextlib.closing(contender(setup, setting)) as batches:
-        for _ in range(0 if seconds is None else turn * -(-_LEAST_BATCHES // turn)):
+        for _ in range(warm_up_batches):
             next(batches)
-        _finish(setup)
-        count, started, cpu = 0, time.perf_counter(), cpu_seconds()
-        least = setup.case.count() // setup.case.batch_size if seconds is None else _LEAST_BATCHES
-        while count < least or (
-            seconds and (count % turn or time.perf_counter() - started < seconds)
-        ):
+        _wait_for_gpu(setup)
+        count = 0
+        started = time.perf_counter()
+        cpu_before = cpu_seconds()
+        while not is_done(count):
             next(batches)
             count += 1
-        _finish(setup)
-        elapsed, samples = time.perf_counter() - started, count * setup.case.batch_size
-        return Timing(samples / elapsed, 1000 * (cpu_seconds() - cpu) / samples)
+        _wait_for_gpu(setup)
+        elapsed = time.perf_counter() - started
+        samples = count * case.batch_size
+        return Timing(samples / elapsed, 1000 * (cpu_seconds() - cpu_before) / samples)
 
 
 def serve(connection: Connection) -> None:
+    """The loop of a `Child`: call each function that arrives, until None does."""
     warnings.filterwarnings("ignore", "This DataLoader will create|The external source node")
     multiprocessing.set_start_method("fork", force=True)  # DataLoader's usual way
     while request := connection.recv():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.case import Draw
-from benchmarks.contender import Batches, Delivery, Setup
+from benchmarks.contender import Batches, Delivery, Setup, to_numpy
 from benchmarks.timing import endless
 from dali_cosmo._loader.api.config import make_config
 from dali_cosmo._loader.lifecycle.runner import Runner
@@ -15,12 +15,15 @@ from dali_cosmo._loader.lifecycle.runner import Runner
 _DRAWS = ["index", "origin", "symmetry"]
 
 
-def options(setup: Setup, **others: Any) -> dict[str, Any]:
+def _loader_options(setup: Setup, **others: Any) -> dict[str, Any]:
     spec = setup.case.spec()
+    outputs = [*spec["fields"], *spec.get("labels", ())]
+    if setup.is_checked:
+        outputs += _DRAWS
     return {
         "spec": spec,
         "batch_size": setup.case.batch_size,
-        "outputs": [*spec["fields"], *spec.get("labels", ()), *_DRAWS * setup.is_checked],
+        "outputs": outputs,
         "device": setup.device,
         "threads": setup.cores,
         "seed": setup.first,
@@ -30,27 +33,29 @@ def options(setup: Setup, **others: Any) -> dict[str, Any]:
 
 
 def _as_draws(tensors: Any) -> list[Draw]:
+    """Convert a batch's indices, origins and symmetry matrices to the benchmarks' draws."""
     draws = []
-    on_host = (np.asarray(each.cpu() if hasattr(each, "detach") else each) for each in tensors)
-    for index, origin, turn in zip(*on_host, strict=True):
+    indices, origins, symmetries = map(to_numpy, tensors)
+    for index, origin, symmetry in zip(indices, origins, symmetries, strict=True):
         matrix = np.eye(3)
-        matrix[: len(turn), : len(turn)] = turn
-        order, flips = abs(matrix).argmax(1), matrix.sum(1) < 0
-        draws.append(Draw(int(index), *(tuple(each.tolist()) for each in (origin, order, flips))))
+        matrix[: len(symmetry), : len(symmetry)] = symmetry
+        order = tuple(abs(matrix).argmax(1).tolist())
+        flips = tuple((matrix.sum(1) < 0).tolist())
+        draws.append(Draw(int(index), tuple(origin.tolist()), order, flips))
     return draws
 
 
 def _deliveries(setup: Setup, batches: Any) -> Batches:
-    count = len(setup.case.spec()["fields"])
+    num_fields = len(setup.case.spec()["fields"])
     for batch in batches:
-        yield Delivery(batch[:count], functools.partial(_as_draws, batch[-len(_DRAWS) :]))
-        del batch
+        yield Delivery(batch[:num_fields], functools.partial(_as_draws, batch[-len(_DRAWS) :]))
+        del batch  # so that its memory can be used for the next
 
 
 def in_torch(setup: Setup, _: None, **others: Any) -> Batches:
     from dali_cosmo.torch import Loader
 
-    with Loader(**options(setup, **others)) as loader:
+    with Loader(**_loader_options(setup, **others)) as loader:
         yield from _deliveries(setup, endless(loader))
 
 
@@ -59,9 +64,9 @@ def through_dalis_iterator(setup: Setup, _: None) -> Batches:
 
     from dali_cosmo import pipeline
 
-    given = options(setup)
-    with contextlib.closing(pipeline(**given)) as pipe:
-        iterator = DALIGenericIterator(pipe, given["outputs"], auto_reset=True)
+    options = _loader_options(setup)
+    with contextlib.closing(pipeline(**options)) as pipe:
+        iterator = DALIGenericIterator(pipe, options["outputs"], auto_reset=True)
         batches = (list(batch.values()) for [batch] in endless(iterator))
         yield from _deliveries(setup, batches)
 
@@ -69,7 +74,7 @@ def through_dalis_iterator(setup: Setup, _: None) -> Batches:
 def in_jax(setup: Setup, _: None) -> Batches:
     from dali_cosmo.jax import Loader
 
-    with Loader(**options(setup)) as loader:
+    with Loader(**_loader_options(setup)) as loader:
         yield from _deliveries(setup, endless(loader))
 
 
@@ -80,14 +85,16 @@ def unmapped(setup: Setup, _: None) -> Batches:
 def in_tensorflow(setup: Setup, _: None) -> Batches:
     from dali_cosmo.tensorflow import Loader
 
-    with Loader(**options(setup)) as loader:
+    with Loader(**_loader_options(setup)) as loader:
         yield from _deliveries(setup, loader.dataset())
 
 
 def host_feed(setup: Setup, _: None) -> Batches:
     """Only the host's part of the "dali" engine: reading cutouts into batch buffers."""
-    given = options(setup, engine="dali")
-    runner = Runner(make_config(given.pop("spec"), given.pop("batch_size"), given))
+    options = _loader_options(setup, engine="dali")
+    spec = options.pop("spec")
+    batch_size = options.pop("batch_size")
+    runner = Runner(make_config(spec, batch_size, options))
     try:
         for _batch in runner.batches():
             yield Delivery([], None)

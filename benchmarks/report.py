@@ -11,6 +11,10 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+Row = dict[str, Any]  # the results of one contender in one case
+
+_OUR_COLOUR = "#2a6fbb"
+_PEER_COLOUR = "#b0b0b0"
 _PACKAGES = (
     "nvidia-dali-cuda120",
     "nvidia-dali-cuda130",
@@ -24,9 +28,10 @@ _PACKAGES = (
 )
 
 
-def machine() -> dict[str, Any]:
+def describe_machine() -> dict[str, Any]:
+    """The hardware, and the versions of the packages that bear on speed."""
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    found = {
+    facts = {
         "cpu": model[1] if model else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
         "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
@@ -34,14 +39,14 @@ def machine() -> dict[str, Any]:
     }
     with contextlib.suppress(OSError, subprocess.CalledProcessError):
         query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-        found["gpus"] = subprocess.check_output(query, text=True).splitlines()
+        facts["gpus"] = subprocess.check_output(query, text=True).splitlines()
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[package] = importlib.metadata.version(package)
-    return found
+            facts[package] = importlib.metadata.version(package)
+    return facts
 
 
-def table(rows: list[dict[str, Any]]) -> str:
+def format_table(rows: list[Row]) -> str:
     lines = [
         "| Case | Contender | Best setting | Samples/s | Range | Ratio | Stored GB/s "
         "| CPU ms/sample | Peak GB |",
@@ -49,7 +54,9 @@ def table(rows: list[dict[str, Any]]) -> str:
     ]
     for row in rows:
         cells = [
-            *(row[key] for key in ("case", "contender", "setting")),
+            row["case"],
+            row["contender"],
+            row["setting"],
             f"{row['samples_per_second']:,.1f}",
             f"{min(row['rounds']):,.1f} to {max(row['rounds']):,.1f}",
             f"{row['ratio']:.1f}" if row["ratio"] else "",
@@ -61,11 +68,11 @@ def table(rows: list[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
-def write(folder: Path, about: dict[str, Any], rows: list[dict[str, Any]]) -> None:
-    """Each file is replaced at once, so that a run which is killed leaves its last whole one."""
+def write(folder: Path, about: dict[str, Any], rows: list[Row]) -> None:
+    """Write the results. Each file is replaced at once, so a killed run leaves a whole one."""
     folder.mkdir(parents=True, exist_ok=True)
     texts = {
-        "results.md": f"{table(rows)}\n\n{described(about)}\n",
+        "results.md": f"{format_table(rows)}\n\n{format_facts(about)}\n",
         "results.json": json.dumps({"run": about, "results": rows}, indent=1),
     }
     for name, text in texts.items():
@@ -73,39 +80,38 @@ def write(folder: Path, about: dict[str, Any], rows: list[dict[str, Any]]) -> No
         (folder / "partial").replace(folder / name)
 
 
-def described(about: dict[str, Any]) -> str:
+def format_facts(about: dict[str, Any]) -> str:
     return ", ".join(f"{key} {value}" for key, value in about.items())
 
 
-def draw_charts(folder: Path, rows: list[dict[str, Any]]) -> None:
+def draw_charts(folder: Path, rows: list[Row]) -> None:
     if importlib.util.find_spec("matplotlib"):
-        chart(folder / "results.png", rows)
-        summary_chart(folder / "speed.png", rows)
+        _draw_rates(folder / "results.png", rows)
+        _draw_ratios(folder / "speed.png", rows)
 
 
-def chart(path: Path, rows: list[dict[str, Any]]) -> None:
+def _draw_rates(path: Path, rows: list[Row]) -> None:
+    """A panel for each case, with a bar for each loader and the range of its rounds."""
     from matplotlib.figure import Figure
 
     cases = list(dict.fromkeys(row["case"] for row in rows))
     shown = [row for row in rows if not re.search("limit|host feed", row["contender"])]
     figure = Figure(figsize=(8, 0.3 * len(shown) + 0.8 * len(cases)), layout="constrained")
     for case, [axes] in zip(cases, figure.subplots(len(cases), squeeze=False), strict=True):
-        own = [row for row in reversed(shown) if row["case"] == case]
-        names, rates = ([row[key] for row in own] for key in ("contender", "samples_per_second"))
-        spread = [
-            [abs(end(row["rounds"]) - row["samples_per_second"]) for row in own]
-            for end in (min, max)
-        ]
-        colours = ["#2a6fbb" if name.startswith("dali_cosmo") else "#b0b0b0" for name in names]
-        axes.bar_label(
-            axes.barh(names, rates, xerr=spread, color=colours), fmt="{:,.0f}", padding=3
-        )
+        case_rows = [row for row in reversed(shown) if row["case"] == case]
+        names = [row["contender"] for row in case_rows]
+        rates = [row["samples_per_second"] for row in case_rows]
+        below = [row["samples_per_second"] - min(row["rounds"]) for row in case_rows]
+        above = [max(row["rounds"]) - row["samples_per_second"] for row in case_rows]
+        colours = [_OUR_COLOUR if name.startswith("dali_cosmo") else _PEER_COLOUR for name in names]
+        bars = axes.barh(names, rates, xerr=[below, above], color=colours)
+        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
         axes.set_title(f"{case}, samples/s", loc="left")
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
 
-def summary_chart(path: Path, rows: list[dict[str, Any]]) -> None:
+def _draw_ratios(path: Path, rows: list[Row]) -> None:
     """One bar for each case, as the README shows it: our speed over that of the fastest peer."""
     from matplotlib.figure import Figure
 
@@ -114,7 +120,9 @@ def summary_chart(path: Path, rows: list[dict[str, Any]]) -> None:
         return
     figure = Figure(figsize=(7, 0.9 + 0.28 * len(ours)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([row["case"] for row in ours], [row["ratio"] for row in ours], color="#2a6fbb")
+    bars = axes.barh(
+        [row["case"] for row in ours], [row["ratio"] for row in ours], color=_OUR_COLOUR
+    )
     axes.bar_label(bars, fmt="{:.1f}\u00d7", padding=3)
     axes.axvline(1, color="#404040", linestyle="--", linewidth=1)
     axes.set_xlabel("Times as fast as the best PyTorch DataLoader (dashed)")

@@ -12,16 +12,19 @@ from typing import Any
 import h5py
 import numpy as np
 
-from benchmarks.timing import data_folder, seconds
+from benchmarks.timing import parse_data_folder, time_call
 from dali_cosmo import Samples
 
 
 def spec_of_many_files(folder: Path) -> dict[str, Any]:
+    """Write 20,000 files of one sample, unless they are there."""
     folder.mkdir(parents=True, exist_ok=True)
-    for path in (folder / f"{number}.h5" for number in range(20_000)):
+    for number in range(20_000):
+        path = folder / f"{number}.h5"
         if not path.exists():
             with h5py.File(path, "w") as file:
-                file["x"], file["y"] = np.ones((4, 4), np.float32), np.ones(4, np.float32)
+                file["x"] = np.ones((4, 4), np.float32)
+                file["y"] = np.ones(4, np.float32)
     return {
         "files": folder / "*.h5",
         "fields": {"x": {"dataset": "x", "axes": "xy"}},
@@ -29,11 +32,11 @@ def spec_of_many_files(folder: Path) -> dict[str, Any]:
     }
 
 
-def many_with_coordinates(folder: Path) -> None:
-    """Packed frames on named dimensions, as netCDF has them: all of which a start compares."""
+def time_many_coordinates(folder: Path) -> None:
+    """Time starts on packed frames with netCDF's named dimensions, all of which are compared."""
     folder.mkdir(exist_ok=True)
-    for path in (folder / f"{number}.h5" for number in range(2000)):
-        with h5py.File(path, "w") as file:
+    for number in range(2000):
+        with h5py.File(folder / f"{number}.h5", "w") as file:
             frames = file.create_dataset("x", data=np.ones((4, 8, 8), np.int16), compression="gzip")
             frames.attrs.update(scale_factor=0.1, add_offset=280.0, units="K")
             for axis, name in zip(frames.dims, ("time", "lat", "lon"), strict=True):
@@ -42,42 +45,56 @@ def many_with_coordinates(folder: Path) -> None:
                 axis.attach_scale(file[name])
     field = {"dataset": "x", "axes": "tyx", "frames": [0, 2], "unpack": True}
     spec = {"files": folder / "*.h5", "fields": {"x": field}}
-    first, second = (seconds(lambda: Samples(spec)) for _ in range(2))
+    first = time_call(lambda: Samples(spec))
+    second = time_call(lambda: Samples(spec))
     print(f"2,000 files with coordinates: {first:.1f} s; on a second start, {second:.2f} s")
 
 
-def opens_at_start(spec: dict[str, Any], barrier: Any) -> int:
+def count_opens_at_start(spec: dict[str, Any], barrier: Any) -> int:
     """Count the files opened at start-up: HDF5 files, and files in the cache folder."""
     from dali_cosmo._formats.hdf5 import format as hdf5
 
-    opens, cache = [], os.environ["XDG_CACHE_HOME"]
+    cache = os.environ["XDG_CACHE_HOME"]
+    opened = []
     open_file = hdf5.open_file
-    hdf5.open_file = lambda path, far: opens.append(path) or open_file(path, far)
-    sys.addaudithook(
-        lambda event, about: event == "open" and str(about[0]).startswith(cache) and opens.append(1)
-    )
+
+    def note_hdf5_open(path: str, *arguments: Any) -> Any:
+        opened.append(path)
+        return open_file(path, *arguments)
+
+    def note_cache_open(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and str(arguments[0]).startswith(cache):
+            opened.append(arguments[0])
+
+    hdf5.open_file = note_hdf5_open
+    sys.addaudithook(note_cache_open)
     barrier.wait()
     Samples(spec)
-    return len(opens)
+    return len(opened)
 
 
-def many_ranks(folder: Path) -> None:
-    spec = {**spec_of_many_files(folder), "files": [folder / f"{n}.h5" for n in range(2000)]}
-    context, opens = multiprocessing.get_context("spawn"), {}
+def count_opens_of_many_ranks(folder: Path) -> None:
+    """Compare the files that one process opens at a first start with those that eight open."""
+    spec = spec_of_many_files(folder)
+    spec["files"] = [folder / f"{number}.h5" for number in range(2000)]
+    context = multiprocessing.get_context("spawn")
+    opens = {}
     for ranks in (1, 8):
         shutil.rmtree(Path(os.environ["XDG_CACHE_HOME"], "dali_cosmo"), ignore_errors=True)
         with context.Manager() as manager, ProcessPoolExecutor(ranks, context) as pool:
             barrier = manager.Barrier(ranks)
-            opens[ranks] = sum(pool.map(opens_at_start, [spec] * ranks, [barrier] * ranks))
+            opens[ranks] = sum(pool.map(count_opens_at_start, [spec] * ranks, [barrier] * ranks))
     print(f"2,000 files: one process makes {opens[1]:,} opens, and 8 at once make {opens[8]:,}")
 
 
 def spec_of_many_groups(path: Path) -> dict[str, Any]:
+    """Write a file with 50,000 HDF5 groups of one sample, unless it is there."""
     if not path.exists():
         with h5py.File(path, "w") as file:
             for number in range(50_000):
                 group = file.create_group(f"run{number}")
-                group["x"], group["y"] = np.ones((4, 4), np.float32), np.ones(4, np.float32)
+                group["x"] = np.ones((4, 4), np.float32)
+                group["y"] = np.ones(4, np.float32)
                 group.attrs["mass"] = 1.0
     return {
         "files": path,
@@ -87,7 +104,7 @@ def spec_of_many_groups(path: Path) -> dict[str, Any]:
     }
 
 
-def many_chunks(path: Path) -> None:
+def time_many_chunks(path: Path) -> None:
     """Time start-up on a real lightcone file's grid of 25,600 x 512 chunks, of one value each."""
     if not path.exists():
         early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
@@ -95,17 +112,18 @@ def many_chunks(path: Path) -> None:
         with h5py.File(path, "w") as file:
             file.create_dataset("x", (25_600, 8, 8, 8), np.uint8, chunks=(1, 1, 1, 1), dcpl=early)
     spec = {"files": path, "fields": {"x": {"dataset": "x", "axes": "nxyz"}}}
-    first, second = (seconds(lambda: Samples(spec)[25_599]) for _ in range(2))
+    first = time_call(lambda: Samples(spec)[25_599])
+    second = time_call(lambda: Samples(spec)[25_599])
     print(f"13 million chunks: first sample after {first:.1f} s; on a second start, {second:.1f} s")
 
 
 def main() -> None:
-    folder = data_folder(__doc__)
+    folder = parse_data_folder(__doc__)
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["XDG_CACHE_HOME"] = empty_cache
-        many_ranks(folder / "many")
-        many_with_coordinates(folder / "coordinates")
-        many_chunks(folder / "chunks.h5")
+        count_opens_of_many_ranks(folder / "many")
+        time_many_coordinates(folder / "coordinates")
+        time_many_chunks(folder / "chunks.h5")
 
 
 if __name__ == "__main__":

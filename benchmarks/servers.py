@@ -13,48 +13,69 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-HOST, BUCKET = "127.0.0.1", "data"
-KEY, SECRET = "local-key", "local-secret-7f3a"
+HOST = "127.0.0.1"
+BUCKET = "data"
+KEY = "local-key"
+SECRET = "local-secret-7f3a"
 NOT_INSTALLED = "needs SeaweedFS: micromamba create -p .venv/seaweedfs -c conda-forge seaweedfs"
 _SERVICES = "master", "volume", "filer", "s3"
+_FILES_PER_UPLOAD = 32
 
 
 def weed() -> str | None:
-    return shutil.which(
-        "weed", path=str(Path(__file__).parents[1] / ".venv/seaweedfs/bin")
-    ) or shutil.which("weed")
+    """The path of SeaweedFS's program, if it is installed."""
+    in_project = Path(__file__).parents[1] / ".venv/seaweedfs/bin"
+    return shutil.which("weed", path=str(in_project)) or shutil.which("weed")
 
 
 def without_clouds() -> dict[str, str]:
     """Variables under which no client looks for the user's credentials, or a metadata service."""
     return {
-        **dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull),
-        **{"AWS_METADATA_ENDPOINT": f"http://{HOST}:9", "AWS_EC2_METADATA_DISABLED": "true"},
-        **dict.fromkeys(["NO_PROXY", "no_proxy"], HOST),
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_METADATA_ENDPOINT": f"http://{HOST}:9",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": HOST,
+        "no_proxy": HOST,
     }
+
+
+def find_free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in sockets]
 
 
 class Seaweed:
     """An S3 server with one bucket. Only those with the key may read it."""
 
     def __init__(self, folder: Path) -> None:
-        with contextlib.ExitStack() as held:
-            sockets = [held.enter_context(socket.create_server((HOST, 0))) for _ in range(8)]
-            ports = [each.getsockname()[1] for each in sockets]
-        self.port, self.endpoint = ports[3], f"http://{HOST}:{ports[3]}"
+        ports = find_free_ports(2 * len(_SERVICES))
+        http_ports = dict(zip(_SERVICES, ports[::2], strict=True))
+        grpc_ports = dict(zip(_SERVICES, ports[1::2], strict=True))
+        self.port = http_ports["s3"]
+        self.endpoint = f"http://{HOST}:{self.port}"
         credentials = [{"accessKey": KEY, "secretKey": SECRET}]
         user = {"name": "user", "credentials": credentials, "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
-        self._folder, self._command = folder, [str(weed()), "server", "-s3", f"-dir={folder}"]
-        self._command += [f"-ip={HOST}", "-master.telemetry=false", "-s3.port.iceberg=0"]
-        self._command += [
+        self._folder = folder
+        self._command = [
+            str(weed()),
+            "server",
+            "-s3",
+            f"-dir={folder}",
+            f"-ip={HOST}",
+            "-master.telemetry=false",
+            "-s3.port.iceberg=0",
             f"-s3.config={folder}/s3.json",
             "-volume.max=64",
             "-volume.preStopSeconds=0",
+            "-master.volumeSizeLimitMB=1024",
+            "-master.electionTimeout=1s",
         ]
-        self._command += ["-master.volumeSizeLimitMB=1024", "-master.electionTimeout=1s"]
-        for name, port, other in zip(_SERVICES, ports, ports[4:], strict=False):
-            self._command += [f"-{name}.port={port}", f"-{name}.port.grpc={other}"]
+        for service in _SERVICES:
+            self._command.append(f"-{service}.port={http_ports[service]}")
+            self._command.append(f"-{service}.port.grpc={grpc_ports[service]}")
         self.start()
 
     def start(self) -> None:
@@ -77,16 +98,18 @@ class Seaweed:
         self._process.wait()
 
     def upload(self, path: Path, key: str) -> str:
-        """A file or a folder. Gives its URL."""
-        files = [each for each in (path, *path.rglob("*")) if each.is_file()]
-        keys = [os.path.normpath(f"{BUCKET}/{key}/{each.relative_to(path)}") for each in files]
-        for start in range(0, len(files), 32):
-            self.files.pipe(
-                {keys[n]: files[n].read_bytes() for n in range(len(files))[start:][:32]}
-            )
+        """Copy a file or a folder into the bucket, and give its URL."""
+        files = [entry for entry in (path, *path.rglob("*")) if entry.is_file()]
+        for start in range(0, len(files), _FILES_PER_UPLOAD):
+            contents = {}
+            for file in files[start : start + _FILES_PER_UPLOAD]:
+                name = os.path.normpath(f"{BUCKET}/{key}/{file.relative_to(path)}")
+                contents[name] = file.read_bytes()
+            self.files.pipe(contents)
         return f"s3://{BUCKET}/{key}"
 
     def _serves(self) -> bool:
+        """Whether an object can be written and read back. Makes the bucket if need be."""
         with contextlib.suppress(Exception):
             socket.create_connection((HOST, self.port)).close()
             self.files.invalidate_cache()
@@ -98,10 +121,12 @@ class Seaweed:
 
 
 class Relay:
-    """Passes connections on to a port, after a delay for each request. It keeps their heads."""
+    """Passes connections on to a port, after a delay for each request. It records the requests."""
 
     def __init__(self, port: int, seconds: float = 0) -> None:
-        self._port, self._seconds, self.requests = port, seconds, list[str]()
+        self._port = port
+        self._seconds = seconds
+        self.requests: list[str] = []
         self._server = socket.create_server((HOST, 0), backlog=512)
         self.endpoint = f"http://{HOST}:{self._server.getsockname()[1]}"
         _in_a_thread(self._accept)
@@ -113,13 +138,13 @@ class Relay:
     def _accept(self) -> None:
         while True:
             client, _ = self._server.accept()
-            _in_a_thread(self._ask, client)
+            _in_a_thread(self._forward_requests, client)
 
-    def _ask(self, client: socket.socket) -> None:
+    def _forward_requests(self, client: socket.socket) -> None:
         with client, socket.create_connection((HOST, self._port)) as server:
-            for each in (client, server):
-                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            answering = _in_a_thread(self._answer, server, client)
+            for connection in (client, server):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            answering = _in_a_thread(self._forward_answers, server, client)
             with contextlib.suppress(OSError):
                 while request := client.recv(2**16):
                     self.requests.append(request.decode("latin-1"))
@@ -129,16 +154,17 @@ class Relay:
                 server.shutdown(socket.SHUT_RDWR)
             answering.join()
 
-    def _answer(self, server: socket.socket, client: socket.socket) -> None:
-        """Through a pipe, which copies nothing, since the cores are those that are timed."""
-        out, into = os.pipe()
+    def _forward_answers(self, server: socket.socket, client: socket.socket) -> None:
+        """Splice through a pipe, which copies nothing, since these cores are being timed."""
+        read_end, write_end = os.pipe()
         try:
-            fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, 2**18)
-            while size := os.splice(server.fileno(), into, 2**18):
+            fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, 2**18)
+            while size := os.splice(server.fileno(), write_end, 2**18):
                 while size:
-                    size -= os.splice(out, client.fileno(), size)
+                    size -= os.splice(read_end, client.fileno(), size)
         finally:
-            os.close(out), os.close(into)
+            os.close(read_end)
+            os.close(write_end)
             client.shutdown(socket.SHUT_RDWR)
 
 
@@ -147,5 +173,6 @@ def _in_a_thread(function: Callable[..., None], *arguments: object) -> threading
         with contextlib.suppress(OSError):  # the other end has hung up
             function(*arguments)
 
-    (thread := threading.Thread(target=run, daemon=True)).start()
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
     return thread

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 
-def data_folder(description: str | None) -> Path:
+def parse_data_folder(description: str | None) -> Path:
+    """Parse a command line that has only `--data`, and make that folder."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, default=Path("data"))
     folder: Path = parser.parse_args().data.resolve()
@@ -18,17 +19,25 @@ def data_folder(description: str | None) -> Path:
 
 
 def endless(loader: Iterable[Any]) -> Iterator[Any]:
-    """Its batches, epoch after epoch."""
+    """A loader's batches, epoch after epoch."""
     return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
-def seconds(work: Callable[[], object]) -> float:
+def time_call(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
 
 
-def medians(works: dict[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+def median_seconds(works: dict[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
     """The median seconds of each function. They run in turn, after one round of warming up."""
-    turns = [{name: seconds(work) for name, work in works.items()} for _ in range(rounds + 1)]
-    return {name: statistics.median(turn[name] for turn in turns[1:]) for name in works}
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(1 + rounds):
+        for name, work in works.items():
+            times[name].append(time_call(work))
+    return {name: statistics.median(times[name][1:]) for name in works}
+
+
+def print_row(*cells: str) -> None:
+    """Print a row of a Markdown table."""
+    print(f"| {' | '.join(cells)} |", flush=True)

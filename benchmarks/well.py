@@ -14,7 +14,12 @@ from pipelines.well.make_data import FIELDS, write_data_set
 
 
 class Well(Case):
-    name, batch_size, is_channels_last, symmetric_axes = "well", 4, True, 3
+    """Four frames of an MHD simulation as the input, and the next one as the target."""
+
+    name = "well"
+    batch_size = 4
+    is_channels_last = True
+    symmetric_axes = 3
     is_plain = False
     PAST = 4
 
@@ -35,18 +40,22 @@ class Well(Case):
     def read(self, draw: Draw) -> list[np.ndarray]:
         """The five frames of each dataset."""
         file, first = divmod(draw.index, self.frames - self.PAST)
-        path, frames = self._files[file], slice(first, first + self.PAST + 1)
+        path = self._files[file]
+        frames = slice(first, first + self.PAST + 1)
         return [self.dataset(path, f"{group}/{name}")[0, frames] for name, group in FIELDS.items()]
 
     def sample(self, draw: Draw) -> list[np.ndarray]:
         density, *vectors = self.read(draw)
-        channels = [density, *(vector[..., axis] for vector in vectors for axis in draw.order)]
+        channels = [density]
+        for vector in vectors:
+            channels += [vector[..., axis] for axis in draw.order]
         flips = [-1 if is_mirrored else 1 for is_mirrored in draw.flips]
         handedness = round(np.linalg.det(np.eye(3)[list(draw.order)] * flips))
         signs = [1, *(handedness * sign for sign in flips), *flips]  # B is a pseudovector
         order = [0, *(axis + 1 for axis in draw.order)]
         mirrored = [axis + 1 for axis in range(3) if draw.flips[axis]]
-        frames = np.stack([np.flip(each.transpose(order), mirrored) for each in channels], -1)
+        views = [np.flip(channel.transpose(order), mirrored) for channel in channels]
+        frames = np.stack(views, -1)
         rows = frames.reshape(-1, frames.shape[-2] * len(signs))  # NumPy is faster on long rows
         rows *= np.tile(signs / self._stats["std"], frames.shape[-2]).astype(np.float32)
         rows -= np.tile(self._stats["mean"] / self._stats["std"], frames.shape[-2]).astype("f4")
@@ -63,7 +72,7 @@ class Well(Case):
         return {key: np.hstack([stats[key][name] for name in FIELDS]) for key in ("mean", "std")}
 
 
-def own_loader(setup: Setup, workers: int) -> Batches:
+def the_wells_loader(setup: Setup, workers: int) -> Batches:
     """The Well's loader, without the grids and boundary codes that dali_cosmo does not deliver."""
     from the_well.data import WellDataset, augmentation, normalization
     from torch.utils.data import DataLoader
@@ -83,7 +92,7 @@ def own_loader(setup: Setup, workers: int) -> Batches:
     loader = DataLoader(
         dataset,
         setup.case.batch_size,
-        sampler=(setup.case.draw(at).index for at in itertools.count(setup.first)),
+        sampler=(setup.case.draw(position).index for position in itertools.count(setup.first)),
         num_workers=workers,
         pin_memory=setup.gpu is not None,
     )

@@ -22,15 +22,17 @@ SLOWER_IN_SIMULATION = 20
 
 
 def tests(name: str, seconds: float, *selection: str) -> Step:
+    """A step that runs GPU tests in parallel."""
     in_parallel = ["--numprocesses=auto", "--maxprocesses=12", "--dist=worksteal"]
     logged = ["-p", "benchmarks.gpu.pytest_log", "--tb=short", "--durations=5"]
     return Step(name, seconds, ["-m", "pytest", "-m", "gpu", *in_parallel, *logged, *selection])
 
 
 def steps(data: Path, is_simulated: bool) -> list[Step]:
-    """Each limit is about 1.5 times what the step takes with an H100 and 16 cores."""
-    files = ["--data", str(data), *["--small"] * is_simulated]
+    """All steps, in order. Each limit is about 1.5 times the time with an H100 and 16 cores."""
+    files = ["--data", str(data)]
     if is_simulated:  # where neither PyTorch's kernels nor its profiler run
+        files.append("--small")
         timing = ["--contenders", f"{CONTENDERS}|DataLoader$", "--rounds=1", "--seconds=0.01"]
         training = ["--device=cpu", "--seconds=0.01"]
     else:
@@ -50,18 +52,18 @@ def steps(data: Path, is_simulated: bool) -> list[Step]:
         command = ["-m", f"benchmarks.gpu.{module}", *arguments, *files]
         return Step(name, seconds, command, is_timed=True)
 
-    found = [
-        *map(writing, GPU_CASES),
+    all_steps = [
+        *(writing(case) for case in GPU_CASES),
         tests("values", 70, *VALUE_TESTS),
         tests("hand-over", 60, *HANDOVER_TESTS),
-        *map(speed, GPU_CASES),
+        *(speed(case) for case in GPU_CASES),
         timed("training", 110, "training", "torch", *training),
         timed("device", 30, "device"),
     ]
     if has_jax_for_gpus() or is_simulated:
-        found.append(timed("training-jax", 30, "training", "jax", *training))
+        all_steps.append(timed("training-jax", 30, "training", "jax", *training))
     ignored = (f"--ignore={path}" for path in VALUE_TESTS + HANDOVER_TESTS)
-    return [*found, tests("other-tests", 130, *ignored)]
+    return [*all_steps, tests("other-tests", 130, *ignored)]
 
 
 def main() -> None:
@@ -78,11 +80,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         data = Path(temporary) if args.simulated else args.data.resolve()
         patience = SLOWER_IN_SIMULATION if args.simulated else 1
-        chosen = [
-            step._replace(seconds=step.seconds * patience)
-            for step in steps(data, args.simulated)
-            if step.name.startswith(tuple(args.steps) or "")
-        ]
+        chosen = []
+        for step in steps(data, args.simulated):
+            if not args.steps or step.name.startswith(tuple(args.steps)):
+                chosen.append(step._replace(seconds=step.seconds * patience))
         if not chosen:
             parser.error(f"no step's name begins with {' or '.join(args.steps)}")
         has_passed = Run(chosen, args.out, SECONDS * patience, args.simulated).run()

@@ -13,10 +13,11 @@ from benchmarks.case import Case
 from benchmarks.cases import GPU_CASES
 from benchmarks.gpu.data import case_called, parser_with_files
 from benchmarks.gpu.findings import record
-from benchmarks.timing import endless, seconds
+from benchmarks.timing import endless, time_call
 from dali_cosmo.torch import Loader
 
-WARM_BATCHES, PROFILED_BATCHES = 10, 40
+WARM_BATCHES = 10
+PROFILED_BATCHES = 40
 
 
 def skip(batches: Iterator[Any], count: int) -> None:
@@ -24,7 +25,7 @@ def skip(batches: Iterator[Any], count: int) -> None:
 
 
 def time_kernels(case: Case) -> None:
-    """PyTorch's profiler sees all the process's work on the GPU, also DALI's."""
+    """Time DALI's kernels with PyTorch's profiler, which sees all the process's GPU work."""
     with Loader(case.spec(), case.batch_size, device="gpu:0") as loader:
         batches = endless(loader)
         skip(batches, WARM_BATCHES)
@@ -54,7 +55,7 @@ def measure_memory(case: Case) -> None:
         skip(batches, WARM_BATCHES)
         running = used_gb() - before
         del batches
-        restart = min(seconds(lambda: next(iter(loader))) for _ in range(3))
+        restart = min(time_call(lambda: next(iter(loader))) for _ in range(3))
     row = {
         "Case": case.name,
         "GB while it runs": round(running, 2),

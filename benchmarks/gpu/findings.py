@@ -10,7 +10,7 @@ FILE = "findings.jsonl"
 
 
 def record(table: str, row: dict[str, Any]) -> None:
-    """Outside `make gpu`, this prints it."""
+    """Add a row to a table of the summary. Outside `make gpu`, print it."""
     line = json.dumps({"table": table, "row": row})
     if path := os.environ.get(VARIABLE):
         with open(path, "a") as file:

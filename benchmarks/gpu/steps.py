@@ -19,11 +19,14 @@ from benchmarks.gpu import findings, summary
 from benchmarks.gpu.summary import PASSED, Outcome
 from benchmarks.measure import process_tree
 
-SUMMARY, ARCHIVE = "gpu.md", "gpu.tar.gz"
+SUMMARY = "gpu.md"
+ARCHIVE = "gpu.tar.gz"
 _SECONDS_FOR_A_TRACEBACK = 0.1
 
 
 class Step(NamedTuple):
+    """One Python process of a run."""
+
     name: str
     seconds: float  # its limit
     arguments: Sequence[str]  # of Python; "{folder}" stands for the step's own
@@ -32,7 +35,7 @@ class Step(NamedTuple):
 
 
 class Run:
-    """The summary and the archive are written again after each step."""
+    """Runs steps in order, and writes the summary and the archive again after each."""
 
     def __init__(
         self, steps: Sequence[Step], out: Path, seconds: float, is_simulated: bool = False
@@ -42,16 +45,16 @@ class Run:
         self._deadline = time.monotonic() + seconds
         self._out = out
         self._is_simulated = is_simulated
-        self._machine = report.machine()
+        self._machine = report.describe_machine()
         self._outcomes = {step.name: Outcome("not run", 0) for step in steps}
         self._running: set[subprocess.Popen[bytes]] = set()
 
     def run(self) -> bool:
-        """Whether every step passed."""
+        """Run the steps, and tell whether every one passed."""
         self._out.mkdir(parents=True, exist_ok=True)
         # A step that is out of time is aborted, which must not write a core of some gigabytes.
-        _, most = resource.getrlimit(resource.RLIMIT_CORE)
-        resource.setrlimit(resource.RLIMIT_CORE, (0, most))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_CORE)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, hard_limit))
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             try:

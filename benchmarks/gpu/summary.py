@@ -20,6 +20,8 @@ Row = dict[str, Any]
 
 
 class Outcome(NamedTuple):
+    """How a step ended."""
+
     status: str
     seconds: float
 
@@ -27,8 +29,9 @@ class Outcome(NamedTuple):
 def text(
     folder: Path, outcomes: Mapping[str, Outcome], machine: dict[str, Any], is_simulated: bool
 ) -> str:
-    """`folder` has a folder for each step that has begun."""
-    steps, problems = [], []
+    """The summary, in Markdown. `folder` has a folder for each step that has begun."""
+    steps = []
+    problems = []
     figures: dict[str, list[Row]] = {}
     for name, (status, seconds) in outcomes.items():
         tables = findings.read(folder / name)
@@ -42,7 +45,7 @@ def text(
         for title, rows in {"Speed": _speeds(folder / name), **tables}.items():
             figures.setdefault(title, []).extend(rows)
 
-    parts = ["# A run on a GPU", report.described(machine)]
+    parts = ["# A run on a GPU", report.format_facts(machine)]
     if is_simulated:
         parts.append("**This was a simulation, so its speeds mean nothing.**")
     parts += [_table(steps), *problems]
@@ -58,7 +61,7 @@ def _bad_tests(tests: Mapping[str, Row]) -> Iterator[str]:
 
 
 def _last_lines(log: Path) -> list[str]:
-    """Or the start of a crash's traceback, which has the latest call first."""
+    """The end of a log; or the start of a crash's traceback, which has the latest call first."""
     whole = log.read_text(errors="replace")
     _, _, crash = whole.partition("(most recent call first):")
     if crash:

@@ -19,7 +19,8 @@ from benchmarks.gpu.findings import record
 from benchmarks.timing import endless
 from dali_cosmo import pipeline
 
-ROUNDS, WARM_STEPS = 3, 8
+ROUNDS = 3
+WARM_STEPS = 8
 LAST_SIDE = 4
 DENSE = [128, 64, 4]
 LEARNING_RATE = 1e-4
@@ -28,6 +29,8 @@ Batch = dict[str, Any]
 
 
 class Trainer(NamedTuple):
+    """A network and its optimiser, in one framework."""
+
     name: str
     step: Callable[[Batch], None]
     finish: Callable[[], object]  # waits for the steps that are queued
@@ -46,11 +49,11 @@ def torch_trainer(case: Case, device: str, is_compiled: bool) -> Trainer:
 
     convolutions, dense = widths(case)
     layers: list[nn.Module] = []
-    for given, made in itertools.pairwise(convolutions):
-        layers += [nn.Conv3d(given, made, 3, padding=1), nn.LeakyReLU(), nn.MaxPool3d(2)]
+    for inputs, outputs in itertools.pairwise(convolutions):
+        layers += [nn.Conv3d(inputs, outputs, 3, padding=1), nn.LeakyReLU(), nn.MaxPool3d(2)]
     layers.append(nn.Flatten())
-    for given, made in itertools.pairwise(dense):
-        layers += [nn.Linear(given, made), nn.LeakyReLU()]
+    for inputs, outputs in itertools.pairwise(dense):
+        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU()]
     network = nn.Sequential(*layers[:-1]).to(device, memory_format=torch.channels_last_3d)
     optimizer = torch.optim.SGD(network.parameters(), LEARNING_RATE)
 
@@ -119,9 +122,11 @@ def ms_per_step(trainer: Trainer, batches: Iterator[Batch], steps: int) -> float
 def compare(
     case: Case, trainer: Trainer, interface: str, batches: Iterator[Batch], seconds: float
 ) -> None:
+    """Time steps on a loader's batches and on one resident batch, and record the difference."""
     resident = itertools.repeat(next(batches))
     steps = math.ceil(1e3 * seconds / ms_per_step(trainer, resident, 2))
-    alone, loaded = [], []
+    alone = []
+    loaded = []
     for _ in range(ROUNDS):
         alone.append(ms_per_step(trainer, resident, steps))
         loaded.append(ms_per_step(trainer, batches, steps))
@@ -168,11 +173,15 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--seconds", type=float, default=0.3, help="of each timing")
     args = parser.parse_args()
-    mlperf, cosmoflow = (case_called(name, args) for name in ("mlperf", "cosmoflow"))
+    mlperf = case_called("mlperf", args)
+    cosmoflow = case_called("cosmoflow", args)
     if args.framework == "jax":
         train_in_jax(mlperf, args.device, args.seconds)
         return
-    for is_compiled in [False, True] if args.device == "cuda" else [False]:
+    compile_choices = [False]
+    if args.device == "cuda":
+        compile_choices.append(True)
+    for is_compiled in compile_choices:
         for case in (mlperf, cosmoflow):
             train_in_torch(case, args.device, is_compiled, args.seconds)
 

@@ -2,58 +2,68 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import re
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from benchmarks import servers
-from benchmarks.child import Child
+from benchmarks.child import call_in_new_process
 from benchmarks.in_place import contenders, works
 from benchmarks.in_place.works import Work
 
+Contender = tuple[contenders.Library | None, int]  # a library, and its DataLoader's workers
+
 LATENCY = 0.02
-_OURS = None, 0
-_ON_A_DISK = [
-    (library, workers)
-    for library in (contenders.tensorstore, contenders.zarrs, contenders.xarray)
-    for workers in (0, len(os.sched_getaffinity(0)))
-]
+_OURS: Contender = (None, 0)
+_DISK_LIBRARIES = [contenders.tensorstore, contenders.zarrs, contenders.xarray]
+_DISK_PEERS = list(itertools.product(_DISK_LIBRARIES, [0, len(os.sched_getaffinity(0))]))
 
 
-def _in_a_child(function: Callable[..., float], *arguments: Any) -> float:
-    with contextlib.closing(Child()) as child:
-        return child.call(function, *arguments)
-
-
-def compare(name: str, work: Work, local: Sequence[str], peers: Sequence[Any], given: Any) -> None:
-    """Every peer runs once. The best two then take turns with us."""
-
-    def speed(contender: Any) -> float:
-        for path in (own for file in local for own in (Path(file), *Path(file).rglob("*"))):
+def _fill_page_cache(files: Sequence[str]) -> None:
+    for root in map(Path, files):
+        for path in (root, *root.rglob("*")):
             if path.is_file():
-                path.read_bytes()  # into the page cache
-        return _in_a_child(contenders.samples_per_second, work, local, *contender, given.seconds)
+                path.read_bytes()
 
-    speeds = {each: [speed(each)] for each in (_OURS, *peers)}
-    best = sorted(peers, key=speeds.__getitem__)[-2:]
-    for each in (_OURS, *best) * (given.rounds - 1):
-        speeds[each].append(speed(each))
-    ours = statistics.median(speeds.pop(_OURS))
+
+def compare(
+    name: str,
+    work: Work,
+    local_files: Sequence[str],
+    peers: Sequence[Contender],
+    args: argparse.Namespace,
+) -> None:
+    """Time a work and print the results. Every peer runs once; the best two alternate with us."""
+
+    def measure_rate(contender: Contender) -> float:
+        _fill_page_cache(local_files)
+        library, workers = contender
+        return call_in_new_process(
+            contenders.samples_per_second, work, local_files, library, workers, args.seconds
+        )
+
+    rates = {contender: [measure_rate(contender)] for contender in (_OURS, *peers)}
+    best_peers = sorted(peers, key=lambda peer: rates[peer])[-2:]
+    for _ in range(args.rounds - 1):
+        for contender in (_OURS, *best_peers):
+            rates[contender].append(measure_rate(contender))
+    ours = statistics.median(rates.pop(_OURS))
     print(f"{name}: {ours:,.0f} samples/s, {ours * work.sample_bytes / 1e6:,.0f} MB/s delivered")
-    for (library, workers), found in speeds.items():
-        theirs = statistics.median(found)
+    for (library, workers), peer_rates in rates.items():
+        theirs = statistics.median(peer_rates)
         print(f"  {ours / theirs:5.2f} times {library.__name__}, {workers} workers: {theirs:,.0f}")
     if work.endpoint:
-        limit = _in_a_child(contenders.bare_requests, work, given.seconds)
+        limit = call_in_new_process(contenders.bare_requests, work, args.seconds)
         print(f"  the server gives {limit / 1e6:,.0f} MB/s to bare requests")
 
 
 def on_a_disk(folder: Path) -> Iterator[tuple[str, Work]]:
-    weather, boxes = works.weatherbench(folder), works.sharded_zstd(folder)
+    weather = works.weatherbench(folder)
+    boxes = works.sharded_zstd(folder)
     yield "weatherbench, windows", weather
     yield "weatherbench, 4 of 13 levels", weather._replace(levels=(2, 5, 7, 10))
     yield "weatherbench, crops", weather._replace(crop=64)
@@ -61,11 +71,9 @@ def on_a_disk(folder: Path) -> Iterator[tuple[str, Work]]:
     yield "sharded zstd, crops", boxes._replace(crop=32)
 
 
-def in_a_bucket(folder: Path) -> Iterator[tuple[str, Work, list[Any]]]:
-    h5py, tensorstore = (
-        [(contenders.h5py_and_s3fs, 8)],
-        [(contenders.tensorstore, n) for n in (0, 2, 8)],
-    )
+def in_a_bucket(folder: Path) -> Iterator[tuple[str, Work, list[Contender]]]:
+    h5py = [(contenders.h5py_and_s3fs, 8)]
+    tensorstore = [(contenders.tensorstore, workers) for workers in (0, 2, 8)]
     yield "bucket, HDF5 maps", works.maps_in_hdf5(folder), h5py
     yield "bucket, HDF5 crops", works.boxes_in_hdf5(folder)._replace(crop=32), h5py
     yield "bucket, Zarr maps", works.maps_in_zarr(folder), tensorstore
@@ -75,8 +83,10 @@ def in_a_bucket(folder: Path) -> Iterator[tuple[str, Work, list[Any]]]:
 
 @contextlib.contextmanager
 def _slow_server(folder: Path) -> Iterator[tuple[servers.Seaweed, str]]:
-    with tempfile.TemporaryDirectory(dir=folder) as own, contextlib.ExitStack() as stack:
-        stack.callback((server := servers.Seaweed(Path(own))).stop)
+    """A local S3 server, and the endpoint of a relay that delays each request to it."""
+    with tempfile.TemporaryDirectory(dir=folder) as server_folder, contextlib.ExitStack() as stack:
+        server = servers.Seaweed(Path(server_folder))
+        stack.callback(server.stop)
         relay = stack.enter_context(contextlib.closing(servers.Relay(server.port, LATENCY)))
         os.environ["AWS_ENDPOINT_URL"] = relay.endpoint
         yield server, relay.endpoint
@@ -88,22 +98,26 @@ def main() -> None:
     parser.add_argument("--cases", type=re.compile, default="", help="a regular expression")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3)
-    given = parser.parse_args()
-    (folder := given.data.resolve() / "in_place").mkdir(parents=True, exist_ok=True)
+    args = parser.parse_args()
+    folder = args.data.resolve() / "in_place"
+    folder.mkdir(parents=True, exist_ok=True)
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     os.environ |= servers.without_clouds()
     os.environ |= {"AWS_ACCESS_KEY_ID": servers.KEY, "AWS_SECRET_ACCESS_KEY": servers.SECRET}
     for name, work in on_a_disk(folder):
-        if given.cases.search(name):
-            compare(name, work, work.files, _ON_A_DISK, given)
-    if remote := [case for case in in_a_bucket(folder) if given.cases.search(case[0])]:
-        with _slow_server(folder) as (server, endpoint):
-            for name, work, peers in remote:
-                urls = tuple(server.upload(Path(file), Path(file).name) for file in work.files)
-                compare(
-                    name, work._replace(files=urls, endpoint=endpoint), work.files, peers, given
-                )
+        if args.cases.search(name):
+            compare(name, work, work.files, _DISK_PEERS, args)
+    bucket_cases = []
+    for name, work, peers in in_a_bucket(folder):
+        if args.cases.search(name):
+            bucket_cases.append((name, work, peers))
+    if not bucket_cases:
+        return
+    with _slow_server(folder) as (server, endpoint):
+        for name, work, peers in bucket_cases:
+            urls = tuple(server.upload(Path(file), Path(file).name) for file in work.files)
+            compare(name, work._replace(files=urls, endpoint=endpoint), work.files, peers, args)
 
 
 if __name__ == "__main__":

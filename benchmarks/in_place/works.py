@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-Window = tuple[Any, ...]
+Selection = tuple[Any, ...]  # an index into an array
 
 
 class Work(NamedTuple):
-    """Arrays of float32 and of one shape, whose first axis counts samples or frames."""
+    """A workload: float32 arrays of one shape, whose first axis counts samples or frames."""
 
     files: tuple[str, ...]
     arrays: tuple[str, ...]
@@ -29,8 +29,8 @@ class Work(NamedTuple):
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
-        window = self.drawn(0, np.random.default_rng())[1]
-        return np.broadcast_to(0, self.shape)[window].shape
+        _, selection = self.draw(0, np.random.default_rng())
+        return np.broadcast_to(0, self.shape)[selection].shape
 
     @property
     def sample_bytes(self) -> int:
@@ -40,45 +40,58 @@ class Work(NamedTuple):
     def samples(self) -> int:
         return len(self.files) * (self.shape[0] - self.frames + 1)
 
-    def placed(self, index: int, origin: Sequence[int]) -> tuple[int, Window]:
-        """The file's number, and the window."""
+    def locate(self, index: int, origin: Sequence[int]) -> tuple[int, Selection]:
+        """The number of a sample's file, and its selection there. `origin` is its crop's."""
         file, first = divmod(index, self.samples // len(self.files))
-        levels = [list(self.levels) if self.levels else slice(None)] * ("c" in self.axes)
-        places = (slice(at, at + (self.crop or 0)) for at in origin)
-        return file, (slice(first, first + self.frames), *levels, *places)
+        selection: list[Any] = [slice(first, first + self.frames)]
+        if "c" in self.axes:
+            selection.append(list(self.levels) if self.levels else slice(None))
+        if self.crop:
+            selection += [slice(start, start + self.crop) for start in origin]
+        return file, tuple(selection)
 
-    def drawn(self, index: int, random: np.random.Generator) -> tuple[int, Window]:
-        sizes = self.shape[1 + ("c" in self.axes) :]
-        return self.placed(index, [random.integers(n - self.crop + 1) for n in sizes if self.crop])
+    def draw(self, index: int, random: np.random.Generator) -> tuple[int, Selection]:
+        """Locate a sample, with a random crop if the work has crops."""
+        origin = []
+        if self.crop:
+            first_spatial_axis = 2 if "c" in self.axes else 1
+            sizes = self.shape[first_spatial_axis:]
+            origin = [random.integers(size - self.crop + 1) for size in sizes]
+        return self.locate(index, origin)
 
     def spec(self) -> dict[str, Any]:
         field: dict[str, Any] = {"axes": self.axes, "channels": self.levels}
-        field |= {"frames": [0, 2]} if self.axes[0] == "t" else {}
+        if self.axes[0] == "t":
+            field["frames"] = [0, 2]
         return {
             "files": list(self.files),
-            "storage": self.endpoint and {"endpoint": self.endpoint},
+            "storage": {"endpoint": self.endpoint} if self.endpoint else None,
             "fields": {name: field | {"dataset": name} for name in self.arrays},
             "crop": self.crop,
         }
 
 
 def _smooth(shape: tuple[int, ...], seed: int) -> np.ndarray:
-    """Like a temperature: its high bytes compress, and its low ones do not."""
+    """A field like a temperature: its high bytes compress, and its low ones do not."""
     steps = np.random.default_rng(seed).standard_normal(shape, np.float32)
     return 250 + steps.cumsum(-1).cumsum(-2) / 8
 
 
 def _zarr(path: Path, work: Work, version: int, **stored: Any) -> Work:
+    """Write a work's arrays as a Zarr store, unless it is there, and give the work that file."""
     import zarr
 
     if not path.exists():
-        group = zarr.open_group(partial := path.with_suffix(".part"), mode="w", zarr_format=version)
-        names = [*work.axes]
-        stored |= {"dimension_names": names} if version == 3 else {}
-        stored |= {"attributes": {"_ARRAY_DIMENSIONS": names}} if version == 2 else {}
+        partial = path.with_suffix(".part")
+        group = zarr.open_group(partial, mode="w", zarr_format=version)
+        if version == 3:
+            stored["dimension_names"] = list(work.axes)
+        else:
+            stored["attributes"] = {"_ARRAY_DIMENSIONS": list(work.axes)}
         for number, name in enumerate(work.arrays):
             array = group.create_array(name, shape=work.shape, dtype="f4", **stored)
-            for start in range(0, work.shape[0], step := (array.shards or array.chunks)[0]):
+            step = (array.shards or array.chunks)[0]
+            for start in range(0, work.shape[0], step):
                 array[start : start + step] = _smooth((step, *work.shape[1:]), 2 * start + number)
         partial.rename(path)
     return work._replace(files=(str(path),))
@@ -115,7 +128,8 @@ def maps_in_hdf5(folder: Path) -> Work:
 
 
 def boxes_in_hdf5(folder: Path) -> Work:
-    work = Work((str(path := folder / "boxes.h5"),), ("density",), (64, 128, 128, 128), "nxyz", 8)
+    path = folder / "boxes.h5"
+    work = Work((str(path),), ("density",), (64, 128, 128, 128), "nxyz", 8)
     if not path.exists():
         with h5py.File(path, "w") as file:
             file.create_dataset("density", data=_smooth(work.shape, 0), chunks=(1, 32, 32, 32))
