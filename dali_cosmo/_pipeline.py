@@ -1,4 +1,4 @@
-"""`pipeline()`: a DALI pipeline for DALI's own iterators, or for `run`."""
+"""`pipeline()`: a loader's batches as a DALI pipeline, for DALI's own iterators or for `run`."""
 
 import contextlib
 import functools
@@ -42,7 +42,7 @@ def pipeline(
     if state is not None:
         start = states.load(state, identity(config), plan)
         config.require_equal_steps(start.position)
-    if not plan.steps_from(start.position):  # DALI's iterators refuse an empty first pass
+    if plan.steps_from(start.position) == 0:  # DALI's iterators refuse an empty first pass
         start = Cursor(start.epoch + 1, 0)
     runner = Runner(config)
     pipe = runner.pipeline(start, EpochPipeline)
@@ -57,14 +57,17 @@ class EpochPipeline(lending.LendingPipeline):
     """
 
     def _begin(self, runner: Runner, start: Cursor) -> None:
+        """Complete the object, which `Graph` has made with DALI's arguments alone."""
+        plan = runner.config.plan
+        self.steps_per_epoch = plan.steps_from(0)
         self._runner = runner
         self._start = start
-        self.steps_per_epoch = runner.config.plan.steps_from(0)
-        self._steps_left = runner.config.plan.steps_from(start.position)
-        self._handover: Handover | None = None
+        self._steps_left = plan.steps_from(start.position)  # in the current epoch
+        self._handover: Handover | None = None  # made with the first batch that is lent to PyTorch
         torch = sys.modules.get("torch")
         if self.device_id is not None and torch and torch.version.cuda:
-            _torch_borrower(self.device_id)  # which also tells us of PyTorch's captures
+            # Making it also lets us notice when PyTorch captures a CUDA graph.
+            _get_torch_borrower(self.device_id)
 
     def state_dict(self, steps: int) -> dict[str, Any]:
         """The position so many batches after this pipeline's start, counted over all epochs.
@@ -80,42 +83,40 @@ class EpochPipeline(lending.LendingPipeline):
 
     def close(self) -> None:
         """Stop the threads, and release the files and memory. Delivered batches stay valid."""
-        self._runner.prefetcher.close()
+        self._runner.prefetcher.close()  # first, to wake any thread that waits for a batch
         self._shutdown()
         self._runner.close()
 
     def schedule_run(self) -> None:
-        self._runner.prefetcher.require_open()
-        captures.require_unpaused()
+        self._require_usable()
         super().schedule_run()
 
     def share_outputs(self, cuda_stream: object = None) -> Any:
-        self._runner.prefetcher.require_open()
-        captures.require_unpaused()
-        if not self._steps_left:
+        """Return the next batch, or raise StopIteration at the end of an epoch."""
+        self._require_usable()
+        if self._steps_left == 0:
             raise StopIteration
-        iterator = _torch_iterator(sys._getframe(1).f_back)
-        if iterator is not None and iterator.size > 0 and self._start.position:
-            raise SpecError(
-                "size: DALI's iterator cannot count a resumed epoch, which is shorter than the "
-                "others. Leave `size` out, and give each pipeline an iterator of its own."
-            )
-        is_lent = iterator is not None and self.device_id is not None
-        if is_lent:
-            self._handover = self._handover or Handover(_torch_borrower(self.device_id))
-            self._handover.take_back()
-        outputs = super().share_outputs(cuda_stream)
-        self._steps_left -= 1
-        if is_lent:
-            return [_LentOutput(output, _torch_borrower(self.device_id)) for output in outputs]
-        return outputs
+        # The `__next__` of DALI's iterators calls this through one method of theirs.
+        callers_caller = sys._getframe(1).f_back
+        torch_iterator = _find_torch_iterator(callers_caller)
+        if torch_iterator is not None:
+            self._require_countable(torch_iterator)
+        if torch_iterator is None or self.device_id is None:
+            return self._take_batch(cuda_stream)
+
+        borrower = _get_torch_borrower(self.device_id)
+        if self._handover is None:
+            self._handover = Handover(borrower)
+        self._handover.take_back()  # the memory of earlier batches that PyTorch is done with
+        return [_LentOutput(output, borrower) for output in self._take_batch(cuda_stream)]
 
     def reset(self) -> None:
         """Go on to the next epoch. As in DALI, this does nothing before the end of one."""
-        if not self._steps_left:
+        if self._steps_left == 0:
             self._steps_left = self.steps_per_epoch
 
     def reader_meta(self, name: str | None = None) -> Any:
+        """Describe DALI's readers, of which there are none. Its iterators ask for `reader_name`."""
         if name is not None:
             raise SpecError(
                 f"reader_name: this pipeline has no reader {name!r}, and ends each epoch itself. "
@@ -127,30 +128,51 @@ class EpochPipeline(lending.LendingPipeline):
     def _identity(self) -> states.Identity:
         return identity(self._runner.config)
 
+    def _require_usable(self) -> None:
+        self._runner.prefetcher.require_open()
+        captures.require_unpaused()
+
+    def _require_countable(self, torch_iterator: Any) -> None:
+        """Refuse an iterator that ends its epochs by `size`, if the first epoch is only a part."""
+        has_size = torch_iterator.size > 0
+        if has_size and self._start.position > 0:
+            raise SpecError(
+                "size: DALI's iterator cannot count a resumed epoch, which is shorter than the "
+                "others. Leave `size` out, and give each pipeline an iterator of its own."
+            )
+
+    def _take_batch(self, cuda_stream: object) -> Any:
+        outputs = super().share_outputs(cuda_stream)
+        self._steps_left -= 1
+        return outputs
+
     def _stop(self) -> None:
-        was_on_gpu = bool(self._pipe) and self.device_id is not None
+        """End DALI's threads, and give back the GPU memory that the pipeline held."""
+        was_running_on_gpu = bool(self._pipe) and self.device_id is not None
         super()._stop()
-        if was_on_gpu:  # the garbage collector may have closed the runner before this
+        # The runner does this too, but the garbage collector may have closed that before this.
+        if was_running_on_gpu:
             give_memory_back(self.device_id)
 
 
 class _LentOutput:
-    """All that `DALIGenericIterator` uses of an output and of its tensor, with our own DLPack.
+    """Stands in for a GPU output and for its tensor, as far as `DALIGenericIterator` uses them.
 
-    To free a tensor that came through DALI's DLPack, DALI waits for the whole device.
+    It gives PyTorch the memory through our own DLPack. To free a tensor that came through DALI's
+    DLPack, DALI waits for the whole device.
     """
 
     def __init__(self, output: Any, borrower: Borrower) -> None:
         tensor = output.as_tensor()
-        self._samples = len(output)
-        self._shape = tensor.shape()
         self.dtype = tensor.dtype
-        loan = AsDlpack(Loan(tensor, borrower), borrower.gpu)
-        self.__dlpack__ = loan.__dlpack__
-        self.__dlpack_device__ = loan.__dlpack_device__
+        self._num_samples = len(output)
+        self._shape = tensor.shape()
+        exporter = AsDlpack(Loan(tensor, borrower), borrower.gpu)
+        self.__dlpack__ = exporter.__dlpack__
+        self.__dlpack_device__ = exporter.__dlpack_device__
 
     def __len__(self) -> int:
-        return self._samples
+        return self._num_samples
 
     def as_tensor(self) -> "_LentOutput":
         return self
@@ -159,18 +181,21 @@ class _LentOutput:
         return self._shape
 
 
-def _torch_iterator(frame: FrameType | None) -> Any:
-    """PyTorch's `DALIGenericIterator`, if this frame is its `__next__`.
+def _find_torch_iterator(frame: FrameType | None) -> Any:
+    """Return PyTorch's `DALIGenericIterator` if this frame is its `__next__`, and otherwise None.
 
-    A subclass with a `__next__` of its own may need more than a `_LentOutput`.
+    A subclass's own `__next__` does not count, since it may need more than a `_LentOutput` has.
     """
     plugin = sys.modules.get("nvidia.dali.plugin.pytorch")
-    if plugin and frame and frame.f_code is plugin.DALIGenericIterator.__next__.__code__:
-        return frame.f_locals["self"]
-    return None
+    if plugin is None or frame is None:
+        return None
+    if frame.f_code is not plugin.DALIGenericIterator.__next__.__code__:
+        return None
+    return frame.f_locals["self"]
 
 
-def _torch_borrower(gpu: int) -> Borrower:
+def _get_torch_borrower(gpu: int) -> Borrower:
+    """The one `Borrower` for a GPU, which keeps dropped batches until PyTorch is done with them."""
     from dali_cosmo._torch_streams import borrower  # only for programs that use PyTorch
 
     return borrower(gpu)

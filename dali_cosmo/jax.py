@@ -2,7 +2,7 @@
 
 import atexit
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from dali_cosmo._arrays import Array
@@ -28,44 +28,9 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Loader"]
 
-atexit.register(end_all)  # again, so that our threads stop before JAX ends its backends
-
-
-class _Mark:
-    """JAX hides its stream, but runs a GPU's computations in order. So a tiny one is a mark."""
-
-    def __init__(self, result: jax.Array) -> None:
-        self.has_passed, self.wait = result.is_ready, result.block_until_ready
-
-    def destroy(self) -> None:
-        pass
-
-
-def _own_gpus() -> dict[int, Any]:
-    """JAX's devices in this process, by CUDA's numbers."""
-    return {each.local_hardware_id: each for each in jax.local_devices() if each.platform == "gpu"}
-
-
-def _tiny_computation(device: Any) -> Callable[[], jax.Array]:
-    """Compiled ahead, so that neither the loop's mesh nor a trace around it has a say."""
-    with jax.set_mesh(jax.sharding.Mesh([device], "own")):
-        anything = jax.device_put(False, device)
-        return functools.partial(jax.jit(jax.numpy.copy).lower(anything).compile(), anything)
-
-
-@functools.cache
-def _borrower(gpu: int) -> Borrower:
-    compute = _tiny_computation(_own_gpus()[gpu])
-    return Borrower(gpu, lambda _stalled: Marks([_Mark(compute())], selected={}, others={}))
-
-
-def _as_array(has_64_bits: bool, source: Any) -> Any:
-    with jax.enable_x64(has_64_bits):  # our threads do not inherit the loop's setting
-        return jax.dlpack.from_dlpack(source)
-
-
-def _as_arrays(has_64_bits: bool, names: Sequence[str], arrays: dict[str, Array]) -> dict[str, Any]:
-    return {name: _as_array(has_64_bits, arrays[name]) for name in names}
+# Exit handlers run last in, first out. So this one is registered again, after JAX's, and our
+# threads stop before JAX ends its backends.
+atexit.register(end_all)
 
 
 class Loader(BaseLoader):
@@ -75,31 +40,110 @@ class Loader(BaseLoader):
     """
 
     def _framework(self, spec: Spec) -> Framework:
-        gpus, chosen = _own_gpus(), jax.config.jax_default_device
-        usable = [number for number, own in gpus.items() if chosen in (None, "gpu", own)]
-        # Then the process's GPUs are its own, and its place on the node says nothing of them.
-        usable = usable[:1] if jax.distributed.is_initialized() else usable
-        seen = Gpus(cuda.gpu_count() if gpus else 0, usable)
-        return Framework(in_a_dict(spec), seen, has_64_bits=jax.config.jax_enable_x64)
+        return Framework(
+            default_outputs=in_a_dict(spec),
+            gpus=_describe_gpus(),
+            has_64_bits=jax.config.jax_enable_x64,
+        )
 
     def _connect(self, runner: Runner) -> BatchAt:
-        has_64_bits, gpu = runner.config.has_64_bits, runner.graph.gpu
-        wrap = functools.partial(_as_array, has_64_bits)
-        if gpu is None and runner.config.needs_dali:
-            return ThroughDali(runner, wrap).batch_at
-        if gpu is None:
-            runner.prefetcher.tools.convert = functools.partial(
-                _as_arrays, has_64_bits, runner.graph.outputs
-            )
-            return runner.prefetcher.converted_at
-        if gpu not in _own_gpus():
-            raise SpecError(
-                f"device: in this process JAX uses the GPUs {list(_own_gpus())}, not GPU {gpu}. "
-                "Pass one of jax.local_devices()."
-            )
+        """Choose how batches become JAX's arrays. None of the three ways copies them."""
+        has_64_bits = runner.config.has_64_bits
+        gpu = runner.graph.gpu
+        if gpu is not None:
+            _require_local_gpu(gpu)
+            to_array = functools.partial(_loan_to_array, has_64_bits, gpu)
+            borrower = _get_borrower(gpu)
+            return ThroughDali(runner, to_array, lambda: borrower).batch_at
+        if runner.config.needs_dali:
+            return ThroughDali(runner, functools.partial(_to_array, has_64_bits)).batch_at
+        names = runner.graph.outputs
+        runner.prefetcher.tools.convert = functools.partial(_to_arrays, has_64_bits, names)
+        return runner.prefetcher.converted_at
 
-        def on_gpu(loan: Loan) -> Any:
-            return wrap(AsDlpack(loan, gpu))
 
-        borrower = _borrower(gpu)
-        return ThroughDali(runner, on_gpu, lambda: borrower).batch_at
+def _to_array(has_64_bits: bool, source: Any) -> Any:
+    """Wrap anything that speaks DLPack in a `jax.Array`."""
+    with jax.enable_x64(has_64_bits):  # our threads do not inherit the loop's setting
+        return jax.dlpack.from_dlpack(source)
+
+
+def _to_arrays(has_64_bits: bool, names: Sequence[str], arrays: dict[str, Array]) -> dict[str, Any]:
+    return {name: _to_array(has_64_bits, arrays[name]) for name in names}
+
+
+def _loan_to_array(has_64_bits: bool, gpu: int, loan: Loan) -> Any:
+    return _to_array(has_64_bits, AsDlpack(loan, gpu))
+
+
+def _list_local_gpus() -> dict[int, Any]:
+    """List JAX's GPU devices in this process, by CUDA's numbers."""
+    gpus = [device for device in jax.local_devices() if device.platform == "gpu"]
+    return {device.local_hardware_id: device for device in gpus}
+
+
+def _describe_gpus() -> Gpus:
+    """Say how many GPUs CUDA sees, and among which of them this process may choose."""
+    local_gpus = _list_local_gpus()
+    if not local_gpus:
+        return Gpus(visible=0, usable=[])
+    default_device = jax.config.jax_default_device
+    if default_device in (None, "gpu"):
+        usable = list(local_gpus)
+    else:
+        usable = [number for number, device in local_gpus.items() if device == default_device]
+    if jax.distributed.is_initialized():
+        # Then the process's GPUs are its own, and its place on the node says nothing of them.
+        usable = usable[:1]
+    return Gpus(visible=cuda.gpu_count(), usable=usable)
+
+
+def _require_local_gpu(gpu: int) -> None:
+    local_gpus = list(_list_local_gpus())
+    if gpu not in local_gpus:
+        raise SpecError(
+            f"device: in this process JAX uses the GPUs {local_gpus}, not GPU {gpu}. "
+            "Pass one of jax.local_devices()."
+        )
+
+
+class _ComputationMark:
+    """Tells when the work that JAX had queued on a GPU has run, as a CUDA event would.
+
+    JAX hides its stream, but runs a GPU's computations in order. So the result of a tiny one is
+    ready only after all the work before it.
+    """
+
+    def __init__(self, result: jax.Array) -> None:
+        self._result = result
+
+    def has_passed(self) -> bool:
+        return bool(self._result.is_ready())
+
+    def wait(self) -> None:
+        self._result.block_until_ready()
+
+    def destroy(self) -> None:
+        """Do nothing, since JAX frees the result itself."""
+
+
+@functools.cache
+def _get_borrower(gpu: int) -> Borrower:
+    """The one `Borrower` for a GPU, which keeps dropped batches until JAX is done with them."""
+    compute = _compile_tiny_computation(_list_local_gpus()[gpu])
+
+    def mark_work(_stalled_streams: Container[int]) -> Marks:
+        return Marks(models=[_ComputationMark(compute())], selected={}, others={})
+
+    return Borrower(gpu, mark_work)
+
+
+def _compile_tiny_computation(device: Any) -> Callable[[], jax.Array]:
+    """Make a function that queues a copy of one value on this device.
+
+    It is compiled ahead, so that neither the loop's mesh nor a trace around it has a say.
+    """
+    with jax.set_mesh(jax.sharding.Mesh([device], "device")):
+        value = jax.device_put(False, device)
+        compiled_copy = jax.jit(jax.numpy.copy).lower(value).compile()
+        return functools.partial(compiled_copy, value)

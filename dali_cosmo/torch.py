@@ -26,10 +26,6 @@ from dali_cosmo._torch_streams import borrower
 __all__ = ["Loader"]
 
 
-def _as_tensors(names: Sequence[str], arrays: dict[str, Array]) -> dict[str, torch.Tensor]:
-    return {name: torch.from_numpy(arrays[name]) for name in names}
-
-
 class Loader(BaseLoader):
     """Yields this rank's batches as dicts of tensors, or as tuples if `outputs` is given.
 
@@ -38,21 +34,30 @@ class Loader(BaseLoader):
 
     batch_sampler = None  # Lightning reads this from any loader that has a `sampler`
 
-    def _framework(self, spec: Spec) -> Framework:
-        # PyTorch counts GPUs through NVML, which leaves CUDA unstarted, so the program may fork.
-        gpus = torch.cuda.device_count() if torch.version.cuda else 0
-        return Framework(in_a_dict(spec), Gpus(gpus))
-
-    def _connect(self, runner: Runner) -> BatchAt:
-        if (gpu := runner.graph.gpu) is not None:
-            wrap = functools.partial(torch.as_tensor, device=torch.device("cuda", gpu))
-            return ThroughDali(runner, wrap, functools.partial(borrower, gpu)).batch_at
-        if runner.config.needs_dali:
-            return ThroughDali(runner, from_dlpack).batch_at
-        runner.prefetcher.tools.convert = functools.partial(_as_tensors, runner.graph.outputs)
-        return runner.prefetcher.converted_at
-
     @property
     def sampler(self) -> "Loader":
         """For trainers that call `loader.sampler.set_epoch`, as Lightning does."""
         return self
+
+    def _framework(self, spec: Spec) -> Framework:
+        num_gpus = 0
+        if torch.version.cuda:
+            # PyTorch counts through NVML, which leaves CUDA unstarted, so the program may fork.
+            num_gpus = torch.cuda.device_count()
+        return Framework(default_outputs=in_a_dict(spec), gpus=Gpus(visible=num_gpus))
+
+    def _connect(self, runner: Runner) -> BatchAt:
+        """Choose how batches become tensors. None of the three ways copies them."""
+        gpu = runner.graph.gpu
+        if gpu is not None:
+            to_tensor = functools.partial(torch.as_tensor, device=torch.device("cuda", gpu))
+            get_borrower = functools.partial(borrower, gpu)  # not called yet, as it starts CUDA
+            return ThroughDali(runner, to_tensor, get_borrower).batch_at
+        if runner.config.needs_dali:
+            return ThroughDali(runner, from_dlpack).batch_at
+        runner.prefetcher.tools.convert = functools.partial(_to_tensors, runner.graph.outputs)
+        return runner.prefetcher.converted_at
+
+
+def _to_tensors(names: Sequence[str], arrays: dict[str, Array]) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(arrays[name]) for name in names}

@@ -136,13 +136,13 @@ def test_with_several_devices_and_at_exit(jax, shards):
         import atexit, json, sys, tempfile, pytest
         folder = tempfile.TemporaryDirectory()  # has finalizers run after JAX's exit handler
         import dali_cosmo._loader.lifecycle.lifetime, jax
-        atexit.register(lambda: print(loader._runner.feed.is_closed))  # just before JAX's
-        from dali_cosmo.jax import Loader, _tiny_computation
+        atexit.register(lambda: print(loader._runner.prefetcher.is_closed))  # just before JAX's
+        from dali_cosmo.jax import Loader, _compile_tiny_computation
 
         spec, devices = json.loads(sys.argv[1]), jax.devices()
         pytest.raises(ValueError, Loader, spec, 2, device=devices[1]).match("'cpu:1' is not a")
         with jax.set_mesh(jax.make_mesh((2,), ("shard",))):
-            compute, loader = _tiny_computation(devices[1]), Loader(spec, 2)
+            compute, loader = _compile_tiny_computation(devices[1]), Loader(spec, 2)
             jax.eval_shape(lambda: compute().block_until_ready())
             print(compute().devices() == {devices[1]}, len(list(loader)))
     """

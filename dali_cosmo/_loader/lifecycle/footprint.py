@@ -1,6 +1,7 @@
-"""How much memory a loader takes, on the host and on its GPU."""
+"""Estimates how much memory a loader's batches take, on the host and on its GPU."""
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from dali_cosmo._arrays import ArraySpec
 from dali_cosmo._catalog.catalog import Catalog
@@ -9,30 +10,60 @@ from dali_cosmo._engines.engine import EngineOptions
 from dali_cosmo._errors import SpecError, in_units
 from dali_cosmo._graph.graph import depth_on_a_gpu
 from dali_cosmo._loader.api.options import Options
-from dali_cosmo._os import machine as _machine
+from dali_cosmo._loader.prefetch.contents import BatchContents
+from dali_cosmo._os import machine
 
+if TYPE_CHECKING:  # that module imports this one
+    from dali_cosmo._loader.api.config import LoaderConfig
 
-def require_host_memory(needed: int, outputs: Sequence[ArraySpec], options: Options) -> None:
-    if needed > (available := _machine.available_memory()):
-        delivered = in_units(batch_bytes(outputs, options.batch_size))
-        raise SpecError(
-            f"batch_size: {options.batch_size} samples take {delivered}, and with "
-            f"prefetch={options.prefetch} the loader needs {in_units(needed)} of memory, but "
-            f"{in_units(available)} is available. Lower `batch_size` or `prefetch`, or `crop`."
-        )
+# Output batches on the CPU: one that DALI writes, one that is handed over, one that the user holds.
+_CPU_OUTPUT_BATCHES_WITH_DALI = 3
+# Output batches on a GPU, beyond those in DALI's queue: the one that the loop gets, its previous
+# one, and two that are held for work that may still read them.
+_GPU_OUTPUT_BATCHES_OUTSIDE_DALI = 4
 
 
 def batch_bytes(array_specs: Iterable[ArraySpec], batch_size: int) -> int:
+    """The size of a whole batch of these arrays."""
     return batch_size * sum(array_spec.nbytes for array_spec in array_specs)
+
+
+def host_bytes(config: "LoaderConfig", contents: BatchContents, batches_in_use: int) -> int:
+    """The host memory for the batches being made, those delivered, and the threads' workspaces."""
+    batch_size = config.options.batch_size
+    input_bytes = batches_in_use * batch_bytes(contents.array_specs, batch_size)
+
+    if config.placement.gpu is not None:
+        output_batches = 0  # they lie on the GPU
+    elif config.needs_dali:
+        output_batches = _CPU_OUTPUT_BATCHES_WITH_DALI
+    else:
+        output_batches = 1  # which the user holds
+    output_bytes = output_batches * batch_bytes(config.outputs, batch_size)
+
+    busy_threads = min(config.placement.threads, batches_in_use * batch_size)
+    bytes_per_thread = sum(writer.working_bytes for writer in contents.writers)
+    return input_bytes + output_bytes + busy_threads * bytes_per_thread
 
 
 def gpu_bytes(catalog: Catalog, outputs: Sequence[ArraySpec], batch_size: int) -> int:
     """The most GPU memory that the PyTorch loader needs, worked out without a GPU."""
-    engine = DaliEngine(
-        catalog, list(catalog.fields.values()), EngineOptions(batch_size, is_on_gpu=True)
-    )
-    depth = depth_on_a_gpu(batch_size * engine.sent_bytes)
-    working = depth * engine.sent_bytes + engine.working_bytes
-    # Beyond the pipeline's: the batch that the loop gets, its previous one, and two that are held
-    # for work that may still read them.
-    return batch_size * working + (depth + 4) * batch_bytes(outputs, batch_size)
+    fields = list(catalog.fields.values())
+    engine = DaliEngine(catalog, fields, EngineOptions(batch_size, is_on_gpu=True))
+    sent_bytes = batch_size * engine.sent_bytes  # what is copied to the GPU for one batch
+    working_bytes = batch_size * engine.working_bytes
+    depth = depth_on_a_gpu(sent_bytes)
+    output_batches = depth + _GPU_OUTPUT_BATCHES_OUTSIDE_DALI
+    return depth * sent_bytes + working_bytes + output_batches * batch_bytes(outputs, batch_size)
+
+
+def require_host_memory(needed: int, outputs: Sequence[ArraySpec], options: Options) -> None:
+    """Raise a `SpecError` unless so many bytes are available. The rest is for its message."""
+    available = machine.available_memory()
+    if needed > available:
+        output_bytes = batch_bytes(outputs, options.batch_size)
+        raise SpecError(
+            f"batch_size: {options.batch_size} samples take {in_units(output_bytes)}, and with "
+            f"prefetch={options.prefetch} the loader needs {in_units(needed)} of memory, but "
+            f"{in_units(available)} is available. Lower `batch_size` or `prefetch`, or `crop`."
+        )

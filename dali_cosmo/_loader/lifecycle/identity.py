@@ -1,13 +1,17 @@
-"""What a saved state must agree on with the loader that takes it.
+"""Lists what a saved state must agree on with the loader that takes it.
 
-This identity is stored in users' checkpoints, so a spec must give the same one in every later
-release, or `migration.py` must convert it. Keys at their defaults are left out, so that new keys
-can be added. A key that is absent therefore keeps its first meaning: `unpack: false`,
-`gaps: ignore` and `identity: order`.
+A state's cursor means nothing to a loader with other batches. So a state also holds *facts*: the
+settings that decide the batches, by name. They are most of the spec's keys, a few of the loader's
+options, and the counts and shapes of the data. If one differs the state is refused, and the error
+may give a *remedy*: what to write in the spec to get the old value back.
+
+The facts are stored in users' checkpoints, so a spec must give the same ones in every later
+release, or `migration.py` must convert them. Keys at their defaults are left out, so that new keys
+can be added. A key that is absent therefore keeps its first meaning, even where the default is
+another: `unpack: false`, `gaps: ignore` and `identity: order`.
 """
 
 import functools
-import hashlib
 from typing import Any
 
 from dali_cosmo._catalog.catalog import Catalog
@@ -18,126 +22,206 @@ from dali_cosmo._loader.lifecycle.facts import (
     SPLIT_BY,
     as_bounds,
     as_fact,
-    order_of_rows,
+    row_order_name,
+    short_hash,
 )
-from dali_cosmo._loader.lifecycle.migration import migrated
+from dali_cosmo._loader.lifecycle.migration import migrate_facts
 from dali_cosmo._sampling.state import Identity, Remedies
 from dali_cosmo._spec.keys import RANKS
 from dali_cosmo._spec.weights import Rates
 
-_TOLD_OTHERWISE = {"files", "storage", "splits", "epoch_size", "gaps", "weights", "focus"}
+# Keys of the spec that are not copied as they are. The first two only say where the data lie, and
+# `_FactList` records the effect of the others.
+_KEYS_NOT_COPIED = {"files", "storage", "splits", "epoch_size", "gaps", "weights", "focus"}
+# Keys of a field, a label or an entry of a `dataset` list that change no batch.
+_KEYS_WITHOUT_EFFECT = ("file", "align")
 
 
 def identity(config: LoaderConfig) -> Identity:
-    """Everything that decides the batches, except the batch size, the shards and file paths."""
+    """List everything that decides the batches, except the batch size, shards and file paths."""
     catalog = config.catalog
-    plan = config.plan
-    options = config.options
-    schema = catalog.schema
-    keys = schema.model_dump(exclude_defaults=True, exclude=_TOLD_OTHERWISE)
-    own = schema.split(catalog.split).model_dump(include={"match", "select"}, exclude_defaults=True)
-    facts: dict[str, Any] = {
-        "train": options.is_training,
-        "seed": options.seed,
-        "split": catalog.split,
-        "samples": len(catalog),
-        "samples per file or match": catalog.samples_per_group().tolist(),
-        "epoch_size": plan.epoch_size,
-        **{f"splits.{catalog.split}.{key}": value for key, value in own.items()},
-    }
-    if options.is_training:
-        keys.pop("tiles", None)
-        facts["shuffle"] = options.shuffle
-        if (weights := schema.weights_of(catalog.split)[1]) is not None:
-            facts["weights"] = weights.digest if isinstance(weights, Rates) else weights
-        if schema.focus:
-            facts["focus"] = schema.focus.model_dump()
-        if options.shuffle == "shard":
-            facts["num_shards, under shuffle='shard'"] = plan.num_shards
-    for axis in (axis for axis in catalog.geometry.space if axis.unequal):
-        facts[f"extents on {axis.name}"] = axis.bounds(slice(None))[1].tolist()
-    idle: set[str] = set()
-    remedies: Remedies = {}
-    if schema.periods:
-        keys["periodic"] = _periodic(catalog)
-    rows = _rows_of_each_select(catalog)
-    for key in rows:
-        facts[order_of_rows(key)] = "as given"
-    if catalog.carving:
-        facts[SPLIT_BY] = catalog.carving.by
-        facts[RANKS_TAKEN] = as_bounds(catalog.carving.ranks)
-        fraction = f"splits.{next(iter(schema.fractions))}"
-        remedies[SPLIT_BY, as_fact("sample")] = f"`by: sample` in {fraction}"
-        if "order" not in schema.of_fractions("identity"):
-            chosen = b"".join(each.astype("<i8").tobytes() for each in (catalog.group, catalog.row))
-            facts[CHOSEN_BY_NAME] = hashlib.sha256(chosen).hexdigest()[:16]
-            remedies[CHOSEN_BY_NAME, None] = f"`identity: order` in {fraction}"
-    if catalog.windows_across_gaps:
-        facts["gaps"], remedies["gaps", None] = "avoid", "`gaps: ignore`"
+    spec_keys = catalog.schema.model_dump(exclude_defaults=True, exclude=_KEYS_NOT_COPIED)
+    if config.options.is_training:
+        spec_keys.pop("tiles", None)  # only evaluation is tiled
+    if catalog.schema.periods:
+        spec_keys["periodic"] = _describe_periodic(catalog)
+    selected_rows = _list_selected_rows(catalog)
+
+    fact_list = _FactList(config)
+    fact_list.add_samples()
+    if config.options.is_training:
+        fact_list.add_training()
+    fact_list.add_unequal_extents()
+    for select_key in selected_rows:
+        fact_list.values[row_order_name(select_key)] = "as given"
+    fact_list.add_fraction()
+    fact_list.add_gaps()
     for section in ("fields", "labels"):
-        for name, own_keys in keys.pop(section, {}).items():
-            if own_keys.pop("unpack", True):
-                key = f"{section}.{name}.unpack"
-                if _is_packed(catalog, name):
-                    facts[key], remedies[key, None] = True, f"`unpack: false` in {section}.{name}"
-                else:
-                    idle.add(key)
-            if len(catalog.geometry.symmetries) == 1 or not options.is_training:
-                idle |= {f"{section}.{name}.{marks}" for marks in RANKS}
-            if isinstance(entries := own_keys.get("dataset"), list):
-                own_keys["dataset"] = list(map(_as_entry, entries))
-            own_keys.pop("file", None)
-            own_keys.pop("align", None)
-            facts.update({f"{section}.{name}.{key}": value for key, value in own_keys.items()})
-    for name, field in catalog.fields.items():
-        facts[f"stored shape of {name}"] = [
-            [size for axis, size in zip(form.axes, each.shape, strict=True) if axis != "n"]
-            for form, number in zip(
-                field.cutout.stored.forms, field.cutout.stored.arrays[0], strict=True
-            )
-            for each in [catalog.arrays[number]]
-        ]
-    for name, table in catalog.labels.items():
-        facts[f"shape of {name}"] = table.array_spec(name).shape
-    today = {key: as_fact(each) for key, each in (facts | keys).items()}
-    return Identity(today, idle, remedies, functools.partial(migrated, catalog, rows, today))
+        for name, keys in spec_keys.pop(section, {}).items():
+            fact_list.add_field_or_label(section, name, keys)
+    fact_list.add_shapes()
+    fact_list.values.update(spec_keys)
+
+    facts = {name: as_fact(value) for name, value in fact_list.values.items()}
+    migrate = functools.partial(migrate_facts, catalog, selected_rows, facts)
+    return Identity(facts, fact_list.irrelevant, fact_list.remedies, migrate)
 
 
-def _as_entry(entry: str | dict[str, Any]) -> object:
-    """An entry of a `dataset` list, without the keys that change no batch."""
+class _FactList:
+    """Collects a loader's facts, subject by subject."""
+
+    def __init__(self, config: LoaderConfig) -> None:
+        self.values: dict[str, Any] = {}  # by the fact's name, and not yet spelled as text
+        self.irrelevant: set[str] = set()  # names that may differ, as they change nothing here
+        self.remedies: Remedies = {}  # by a fact's name and its saved text, or None if not saved
+        self._catalog = config.catalog
+        self._options = config.options
+        self._plan = config.plan
+
+    def add_samples(self) -> None:
+        """Add the split, how many samples it has, and the options that every loader's order has."""
+        catalog = self._catalog
+        self.values["train"] = self._options.is_training
+        self.values["seed"] = self._options.seed
+        self.values["split"] = catalog.split
+        self.values["samples"] = len(catalog)
+        self.values["samples per file or match"] = catalog.samples_per_group().tolist()
+        self.values["epoch_size"] = self._plan.epoch_size
+        split = catalog.schema.split(catalog.split)
+        split_keys = split.model_dump(include={"match", "select"}, exclude_defaults=True)
+        for key, value in split_keys.items():
+            self.values[f"splits.{catalog.split}.{key}"] = value
+
+    def add_training(self) -> None:
+        """Add what steers the random draws of training."""
+        schema = self._catalog.schema
+        self.values["shuffle"] = self._options.shuffle
+        _, weights = schema.weights_of(self._catalog.split)
+        if isinstance(weights, Rates):
+            self.values["weights"] = weights.digest
+        elif weights is not None:
+            self.values["weights"] = weights
+        if schema.focus:
+            self.values["focus"] = schema.focus.model_dump()
+        if self._options.shuffle == "shard":  # the only order that depends on the number of ranks
+            self.values["num_shards, under shuffle='shard'"] = self._plan.num_shards
+
+    def add_unequal_extents(self) -> None:
+        """Add every group's number of cells, on the axes where the groups differ."""
+        all_groups = slice(None)
+        for axis in self._catalog.geometry.space:
+            if axis.unequal:
+                _, extents = axis.bounds(all_groups)
+                self.values[f"extents on {axis.name}"] = extents.tolist()
+
+    def add_fraction(self) -> None:
+        """Add which samples the split has, if the spec's fractions have chosen them."""
+        catalog = self._catalog
+        if not catalog.carving:
+            return
+        self.values[SPLIT_BY] = catalog.carving.by
+        self.values[RANKS_TAKEN] = as_bounds(catalog.carving.ranks)
+        # `by` and `identity` hold for all fractions, whichever split gives them.
+        first_split = next(iter(catalog.schema.fractions))
+        self.remedies[SPLIT_BY, as_fact("sample")] = f"`by: sample` in splits.{first_split}"
+        if "order" not in catalog.schema.of_fractions("identity"):
+            # The ranking goes by the files' names, so renaming them may choose other samples.
+            groups = catalog.group.astype("<i8").tobytes()
+            rows = catalog.row.astype("<i8").tobytes()
+            self.values[CHOSEN_BY_NAME] = short_hash(groups + rows)
+            self.remedies[CHOSEN_BY_NAME, None] = f"`identity: order` in splits.{first_split}"
+
+    def add_gaps(self) -> None:
+        """Add that gaps in time are avoided, if that has left any window out."""
+        if self._catalog.windows_across_gaps:
+            self.values["gaps"] = "avoid"
+            self.remedies["gaps", None] = "`gaps: ignore`"
+
+    def add_field_or_label(self, section: str, name: str, keys: dict[str, Any]) -> None:
+        """Add the keys that the spec gives one entry of its section "fields" or "labels"."""
+        prefix = f"{section}.{name}"
+        if keys.get("unpack", True):
+            unpack_name = f"{prefix}.unpack"
+            if _is_packed(self._catalog, name):
+                self.values[unpack_name] = True
+                self.remedies[unpack_name, None] = f"`unpack: false` in {prefix}"
+            else:
+                self.irrelevant.add(unpack_name)
+
+        has_symmetries = len(self._catalog.geometry.symmetries) > 1
+        if not (has_symmetries and self._options.is_training):
+            # `vectors`, `tensors` and the like only say how a symmetry is applied.
+            self.irrelevant.update(f"{prefix}.{key}" for key in RANKS)
+
+        for key, value in keys.items():
+            if key == "unpack" or key in _KEYS_WITHOUT_EFFECT:
+                continue
+            if key == "dataset" and isinstance(value, list):
+                self.values[f"{prefix}.{key}"] = [_describe_dataset_entry(item) for item in value]
+            else:
+                self.values[f"{prefix}.{key}"] = value
+
+    def add_shapes(self) -> None:
+        """Add the shape of one sample of each field's datasets, and of each label."""
+        catalog = self._catalog
+        for name in catalog.fields:
+            self.values[f"stored shape of {name}"] = _list_stored_shapes(catalog, name)
+        for name, table in catalog.labels.items():
+            self.values[f"shape of {name}"] = table.array_spec(name).shape
+
+
+def _describe_dataset_entry(entry: str | dict[str, Any]) -> object:
+    """Give an entry of a `dataset` list without the keys that change no batch."""
     if isinstance(entry, str):
         return entry
     if entry.keys() == {"dataset", "align"}:  # without `align` it would be just its name
         return entry["dataset"]
-    return {key: value for key, value in entry.items() if key not in ("file", "align")}
+    return {key: value for key, value in entry.items() if key not in _KEYS_WITHOUT_EFFECT}
+
+
+def _list_stored_shapes(catalog: Catalog, field_name: str) -> list[list[int]]:
+    """List the shapes of a field's datasets in the first group, without the sample axis n."""
+    datasets = catalog.fields[field_name].cutout.stored
+    shapes = []
+    for layout, array_number in zip(datasets.forms, datasets.arrays[0], strict=True):
+        sizes = zip(layout.axes, catalog.arrays[array_number].shape, strict=True)
+        shapes.append([size for axis, size in sizes if axis != "n"])
+    return shapes
 
 
 def _is_packed(catalog: Catalog, name: str) -> bool:
+    """Whether a field's or label's datasets declare a packing, such as CF's `scale_factor`."""
     if name in catalog.labels:
         return catalog.labels[name].is_packed
-    arrays = (
-        each
-        for a in catalog.arrays_of(catalog.fields[name].cutout)
-        for each in (a, *a.leaf_sources())
-    )
-    return any(array.packing and array.packing.is_declared for array in arrays)
+    for dataset in catalog.arrays_of(catalog.fields[name].cutout):
+        for array in (dataset, *dataset.leaf_sources()):
+            if array.packing and array.packing.is_declared:
+                return True
+    return False
 
 
-def _rows_of_each_select(catalog: Catalog) -> dict[str, list[int]]:
-    own = catalog.schema.split(catalog.split).select
-    selects = {f"splits.{catalog.split}.select": own, "select": catalog.schema.select}
+def _list_selected_rows(catalog: Catalog) -> dict[str, list[int]]:
+    """List the `rows` of the split's `select` and of the top-level one, by their key."""
+    selects = {
+        f"splits.{catalog.split}.select": catalog.schema.split(catalog.split).select,
+        "select": catalog.schema.select,
+    }
     return {key: select.rows for key, select in selects.items() if select and select.rows}
 
 
-def _periodic(catalog: Catalog) -> object:
-    """A length counts only if it leaves cells out."""
+def _describe_periodic(catalog: Catalog) -> object:
+    """Give `periodic` with its periods if one leaves stored cells out, and else just its axes.
+
+    A period that spans the whole axis gives the same batches as none, and so the same fact.
+    """
     schema = catalog.schema
     for field in catalog.fields.values():
         resolution = schema.fields[field.name].resolution
-        stored = field.cutout.stored
-        for form, numbers in zip(stored.forms, stored.arrays.T.tolist(), strict=True):
-            for axis in schema.periods.keys() & form.axes:
-                longest = max(catalog.arrays[n].shape[form.axes.index(axis)] for n in numbers)
+        datasets = field.cutout.stored
+        for layout, array_numbers in zip(datasets.forms, datasets.arrays.T.tolist(), strict=True):
+            for axis in schema.periods.keys() & layout.axes:
+                dimension = layout.axes.index(axis)
+                longest = max(catalog.arrays[number].shape[dimension] for number in array_numbers)
                 if longest > schema.periods[axis] * resolution:
                     return schema.periodic
     return schema.periodic_axes

@@ -1,8 +1,9 @@
-"""Lets a thread notice Ctrl-C while the main thread is in C++ code that waits for it.
+"""Lets another thread notice Ctrl-C while the main thread is in C++ code that waits for it.
 
-Python raises KeyboardInterrupt only when the main thread comes back, but it notes each signal at
-once in its wake-up descriptor. We take that descriptor only if nobody else has, and give it back
-with the last loader.
+That is how TensorFlow waits for a batch. Python raises KeyboardInterrupt only when the main thread
+comes back, but it at once writes each signal's number to its *wake-up descriptor*, if one is set
+(see `signal.set_wakeup_fd`). We set a pipe as that descriptor, and the other thread polls it. We do
+so only if nobody else has set one, and unset it with the last loader.
 """
 
 import contextlib
@@ -10,55 +11,72 @@ import functools
 import os
 import signal
 from collections.abc import Callable
+from typing import NamedTuple
 
-_listeners: set[object] = set()
+_NO_DESCRIPTOR = -1
+_MOST_SIGNALS_READ = 4096  # each is one byte
+
+_listeners: set[object] = set()  # a token for each call of `listen` that has not been stopped
 
 
-@functools.cache
-def _pipe() -> tuple[int, int]:
-    return os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+class _Pipe(NamedTuple):
+    """The descriptors of the pipe to which Python writes signals."""
 
-
-def _swap(expected: int, new: int) -> None:
-    with contextlib.suppress(ValueError):  # only the main thread may
-        found = signal.set_wakeup_fd(new, warn_on_full_buffer=False)
-        if found not in (expected, new):
-            signal.set_wakeup_fd(found)
+    read_end: int
+    write_end: int
 
 
 def listen() -> Callable[[], None]:
     """Start listening for Ctrl-C, and return the function that stops it."""
-    _listeners.add(listener := object())
-    _swap(-1, _pipe()[1])
+    token = object()
+    _listeners.add(token)
+    _replace_wakeup_descriptor(_NO_DESCRIPTOR, _get_pipe().write_end)
 
-    def stop() -> None:
-        _listeners.discard(listener)
+    def stop_listening() -> None:
+        _listeners.discard(token)
         if not _listeners:
-            _swap(_pipe()[1], -1)
+            _replace_wakeup_descriptor(_get_pipe().write_end, _NO_DESCRIPTOR)
 
-    return stop
-
-
-def _stop_in_child() -> None:
-    if _listeners:  # or the child's signals would reach its parent's pipe
-        _swap(_pipe()[1], -1)
-    _listeners.clear()
-    _pipe.cache_clear()
-
-
-os.register_at_fork(after_in_child=_stop_in_child)
+    return stop_listening
 
 
 def was_interrupted() -> bool:
-    """Whether Ctrl-C was pressed since the last call."""
+    """Whether Ctrl-C was pressed since the last call, unless the program handles that itself."""
     try:
-        signals = os.read(_pipe()[0], 4096)
-    except BlockingIOError:
+        signal_numbers = os.read(_get_pipe().read_end, _MOST_SIGNALS_READ)
+    except BlockingIOError:  # the pipe is empty
         return False
-    will_raise = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    return signal.SIGINT in signals and will_raise
+    will_python_raise = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return signal.SIGINT in signal_numbers and will_python_raise
 
 
 def raise_if_interrupted() -> None:
     if was_interrupted():
         raise InterruptedError("Interrupted while waiting for a read.")
+
+
+@functools.cache
+def _get_pipe() -> _Pipe:
+    """The process's one pipe, which is made at its first use."""
+    read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    return _Pipe(read_end, write_end)
+
+
+def _replace_wakeup_descriptor(old: int, new: int) -> None:
+    """Change the wake-up descriptor from `old` to `new`. If it is someone else's, it stays."""
+    with contextlib.suppress(ValueError):  # only the main thread may set it
+        # Setting it is the only way to learn what it was.
+        previous = signal.set_wakeup_fd(new, warn_on_full_buffer=False)
+        if previous not in (old, new):
+            signal.set_wakeup_fd(previous)
+
+
+def _stop_listening_in_child() -> None:
+    """After a fork, let go of the parent's pipe, or the child's signals would reach it."""
+    if _listeners:
+        _replace_wakeup_descriptor(_get_pipe().write_end, _NO_DESCRIPTOR)
+    _listeners.clear()
+    _get_pipe.cache_clear()
+
+
+os.register_at_fork(after_in_child=_stop_listening_in_child)

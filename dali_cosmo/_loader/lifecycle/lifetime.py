@@ -1,4 +1,8 @@
-"""Ends a loader's threads and files: when it is closed or collected, or at exit."""
+"""Ends a loader's threads and files: when it is closed or collected, or at exit.
+
+The hard case is a worker that is stuck in a read through h5py. It holds h5py's global lock, which
+both closing a dataset and Python's own exit wait for.
+"""
 
 import atexit
 import contextlib
@@ -17,23 +21,32 @@ from dali_cosmo._loader.prefetch.prefetcher import Prefetcher
 from dali_cosmo._os.threads import ThreadPool
 from dali_cosmo._read.reader import Reader
 
+_WRITABLE_FILE_TYPES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
+# Those that are still open, or were closed while a worker was stuck. The exit must see to them.
 _unfinished: set["Lifetime"] = set()
 os.register_at_fork(after_in_child=_unfinished.clear)  # a child has none of their threads
 
 
 class Lifetime:
+    """Runs a loader's clean-ups once: at `close()`, when `owner` is collected, or at exit.
+
+    It holds its owner only weakly. No clean-up may refer to the owner, or that would live for ever.
+    """
+
     def __init__(self, owner: object) -> None:
-        self._cleanup = contextlib.ExitStack()
-        self.on_close = self._cleanup.callback
-        self.prefetcher: Prefetcher | None = None
-        self.gpu: int | None = None  # once the loader has used one
-        self.close = weakref.finalize(owner, self._end)
+        self._clean_ups = contextlib.ExitStack()
+        self.on_close = self._clean_ups.callback  # adds a clean-up; the latest is run first
+        self.prefetcher: Prefetcher | None = None  # set by the owner, once it has one
+        self.gpu: int | None = None  # set by the owner, once it has called CUDA
         self._workers: ThreadPool | None = None
-        self._has_stopped = True
+        self._has_stuck_worker = False
+        self.close = weakref.finalize(owner, self._end)  # only its first call does anything
         _unfinished.add(self)
 
     def start_workers(self, reader: Reader) -> ThreadPool:
-        self.on_close(self._stop, reader)
+        """Start the threads that use this reader. At the end they are stopped, and it is closed."""
+        self.on_close(self._stop_reading, reader)
         count = reader.concurrency.workers
         self._workers = ThreadPool("worker", count)
         try:
@@ -45,18 +58,25 @@ class Lifetime:
             ) from None
         return self._workers
 
-    def is_in_a_library(self) -> bool:
-        """Stop the workers, and tell whether one is still inside h5py, say, after a short wait."""
-        return bool(self._workers and not self._workers.close() and is_any_library_busy())
+    def try_to_stop_workers(self) -> bool:
+        """Stop the workers. False if, after a short wait, one may still be inside h5py, say.
 
-    def _stop(self, reader: Reader) -> None:
+        One that is stuck anywhere else does no harm, since it is a daemon and holds no such lock.
+        """
+        if self._workers is None:
+            return True
+        have_all_ended = self._workers.close()
+        return have_all_ended or not is_any_library_busy()
+
+    def _stop_reading(self, reader: Reader) -> None:
         reader.stop()
-        self._has_stopped = not self.is_in_a_library()
-        if self._has_stopped:  # otherwise closing its datasets would wait for h5py's lock
+        self._has_stuck_worker = not self.try_to_stop_workers()
+        if not self._has_stuck_worker:  # otherwise closing its datasets would wait for h5py's lock
             reader.close()
 
     def _end(self) -> None:
-        if self not in _unfinished:
+        """Clean up now, or as soon as freeing memory cannot break the capture of a CUDA graph."""
+        if self not in _unfinished:  # this is a forked child
             return
         if self.gpu is None:
             self._clean_up()
@@ -66,40 +86,59 @@ class Lifetime:
         captures.outside_captures(self._clean_up)
 
     def _clean_up(self) -> None:
-        self._cleanup.close()
+        self._clean_ups.close()
         if self.gpu is not None:
             give_memory_back(self.gpu)
-        if self._has_stopped:
+        if not self._has_stuck_worker:
             _unfinished.discard(self)
 
 
 @atexit.register
 def end_all() -> None:
-    """Python's own exit waits for h5py's lock, so a read through h5py must return first."""
+    """Close all loaders at exit. If a read through h5py never returns, end the process by force."""
     for lifetime in list(_unfinished):
         lifetime.close()
-    feeds = [lifetime.prefetcher for lifetime in _unfinished if lifetime.prefetcher]
-    # The read may only be slow, so wait, unless the loop has already timed out or been interrupted.
-    patience = max(
-        (0 if prefetcher.has_given_up else prefetcher.timeout for prefetcher in feeds), default=0
-    )
-    deadline, has_told = time.monotonic() + patience, False
-    with contextlib.suppress(KeyboardInterrupt):
-        while True:
-            if not any(lifetime.is_in_a_library() for lifetime in list(_unfinished)):
-                return
-            if time.monotonic() > deadline:
-                break
-            if not has_told:
-                print("dali_cosmo: waiting for a read through h5py to return.", file=sys.stderr)
-                has_told = True
+    if _wait_for_stuck_workers(_seconds_to_wait()):
+        return
     print("dali_cosmo: a read through h5py has not returned; exiting now.", file=sys.stderr)
-    _flush_files()
+    _flush_open_files()
     os._exit(1)
 
 
-def _flush_files() -> None:
-    for each in gc.get_objects():
-        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+def _seconds_to_wait() -> float:
+    """How long the exit should wait for a read.
+
+    The read may only be slow, so it gets its loader's read timeout. But it gets no time if the loop
+    has already timed out or been interrupted.
+    """
+    seconds = 0.0
+    for lifetime in list(_unfinished):
+        prefetcher = lifetime.prefetcher
+        if prefetcher and not prefetcher.has_given_up:
+            seconds = max(seconds, prefetcher.timeout)
+    return seconds
+
+
+def _wait_for_stuck_workers(seconds: float) -> bool:
+    """Wait until no worker is inside h5py. False if the time runs out, or Ctrl-C is pressed."""
+    deadline = time.monotonic() + seconds
+    has_told_user = False
+    try:
+        # Each try waits for a moment.
+        while not all(lifetime.try_to_stop_workers() for lifetime in list(_unfinished)):
+            if time.monotonic() > deadline:
+                return False
+            if not has_told_user:
+                print("dali_cosmo: waiting for a read through h5py to return.", file=sys.stderr)
+                has_told_user = True
+    except KeyboardInterrupt:
+        return False
+    return True
+
+
+def _flush_open_files() -> None:
+    """Flush every file that the program has open, which `os._exit` would not do."""
+    for candidate in gc.get_objects():
+        if type(candidate) in _WRITABLE_FILE_TYPES:
             with contextlib.suppress(OSError, ValueError):
-                each.flush()
+                candidate.flush()

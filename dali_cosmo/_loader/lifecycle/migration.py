@@ -1,11 +1,20 @@
-"""Reads the states of 0.2.0 and before, when `fraction` and `rows` chose in other ways.
+"""Converts the facts in a state from release 0.2.0 or before (see `identity.py` for facts).
 
-Fractions then took the ranking in the order of their names, and `rows` were sorted.
+Two keys of the spec chose samples in other ways then:
+
+    fraction   was always a plain number, or *share*. The splits took their parts of the samples'
+               ranking one after another, in the order of their names.
+    rows       of a `select` were sorted.
+
+If an old state's samples are the loader's, its facts become the loader's, and it resumes. If not,
+they become what this release would have saved for those samples. The state is then refused, with a
+remedy: what to write in the spec to get the old samples back.
 """
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.splits.subsets import Carving, ranks_left
@@ -16,108 +25,158 @@ from dali_cosmo._loader.lifecycle.facts import (
     SPLIT_BY,
     as_bounds,
     as_fact,
-    order_of_rows,
+    row_order_name,
 )
 from dali_cosmo._sampling.state import Facts, Remedies
 from dali_cosmo._spec.fractions import Fraction, edge_at, size_of
 
-_SHARES = "splits"  # the old fact: each fraction's share and `by`
+_OLD_FRACTIONS = "splits"  # the name of the old fact, which was {split: [share, by]}
 _MOST_GUESSES = 20_000
+_DECIMALS_TO_GUESS = (12, 4, 3, 2, 1)
+_DIGITS_OF_A_FLOAT = 17
 
 
-def migrated(
-    catalog: Catalog, rows: Mapping[str, list[int]], today: Facts, saved: Facts
+class _OldFractions(NamedTuple):
+    """The fractions of the spec with which an old state was saved."""
+
+    shares: dict[str, float]  # by the split's name
+    by: str  # what they kept together, such as "file"
+
+
+def migrate_facts(
+    catalog: Catalog, selected_rows: Mapping[str, list[int]], current: Facts, saved: Facts
 ) -> tuple[Facts, Remedies]:
-    """`rows` are those of each `select` that the split uses, by its key."""
+    """Convert a state's `saved` facts in place. Return them, and remedies for what still differs.
+
+    `current` are the loader's facts. `selected_rows` has the `rows` of each `select` that its split
+    uses, by that `select`'s key. The facts of a newer state stay as they are.
+    """
     remedies: Remedies = {}
-    if catalog.carving and _SHARES in saved:
-        remedies |= _migrate_fractions(catalog, catalog.carving, today, saved)
-    for key, own in rows.items():
-        if key in saved and order_of_rows(key) not in saved:
-            remedies |= _migrate_rows(key, own, today, saved)
+    if catalog.carving and _OLD_FRACTIONS in saved:
+        remedies |= _migrate_fractions(catalog, catalog.carving, current, saved)
+    for select_key, rows in selected_rows.items():
+        if select_key in saved and row_order_name(select_key) not in saved:
+            remedies |= _migrate_rows(select_key, rows, current, saved)
     return saved, remedies
 
 
-def _migrate_fractions(catalog: Catalog, carving: Carving, today: Facts, saved: Facts) -> Remedies:
-    is_named = CHOSEN_BY_NAME in saved
-    has_same_samples = is_named and saved[CHOSEN_BY_NAME] == today.get(CHOSEN_BY_NAME)
-    found = _old_shares(catalog.schema.fractions, carving, saved[_SHARES])
-    if not (has_same_samples or found):
+def _migrate_fractions(
+    catalog: Catalog, split_ranks: Carving, current: Facts, saved: Facts
+) -> Remedies:
+    """Replace the old fact about all fractions by `SPLIT_BY` and `RANKS_TAKEN` of this split."""
+    was_ranked_by_name = CHOSEN_BY_NAME in saved
+    if was_ranked_by_name and saved[CHOSEN_BY_NAME] == current.get(CHOSEN_BY_NAME):
+        # That fact is a hash of the chosen samples, so they are the same.
+        _replace_old_fractions(saved, current[SPLIT_BY], current[RANKS_TAKEN])
         return {}
-    del saved[_SHARES]
-    saved[SPLIT_BY] = today[SPLIT_BY]
-    saved[RANKS_TAKEN] = today[RANKS_TAKEN]
-    if has_same_samples or not found:
+
+    old = _guess_old_fractions(catalog.schema.fractions, split_ranks, saved[_OLD_FRACTIONS])
+    if old is None:
+        return {}  # the old fact stays, so the state is refused
+    if old.by != split_ranks.by:
+        # Until that is mended, the length of the old ranking is not known. So report only `by`.
+        _replace_old_fractions(saved, as_fact(old.by), current[RANKS_TAKEN])
         return {}
-    shares, by = found
-    if by != carving.by:  # until that is mended, the length of the old ranking is not known
-        saved[SPLIT_BY] = as_fact(by)
-        return {}
-    parts = _old_parts(shares, carving.units, is_named)
-    if catalog.split in parts:
-        own = [parts[catalog.split]]
-    else:
-        own = ranks_left(parts.values(), carving.units)
-    saved[RANKS_TAKEN] = as_fact(as_bounds(own))
-    keys = [
-        f"`fraction: {[_share_at(edge, carving.units) for edge in (part.start, part.stop)]}` "
-        f"in splits.{name}"
-        for name, part in parts.items()
-    ]
-    return {(RANKS_TAKEN, saved[RANKS_TAKEN]): " and ".join(keys)}
+
+    num_units = split_ranks.units
+    old_parts = _lay_out_old_parts(old.shares, num_units, was_ranked_by_name)
+    if catalog.split in old_parts:
+        old_ranks = [old_parts[catalog.split]]
+    else:  # train gets what the fractions leave
+        old_ranks = ranks_left(old_parts.values(), num_units)
+    _replace_old_fractions(saved, current[SPLIT_BY], as_fact(as_bounds(old_ranks)))
+
+    spec_changes = []
+    for split, part in old_parts.items():
+        interval = [_share_at(part.start, num_units), _share_at(part.stop, num_units)]
+        spec_changes.append(f"`fraction: {interval}` in splits.{split}")
+    return {(RANKS_TAKEN, saved[RANKS_TAKEN]): " and ".join(spec_changes)}
 
 
-def _old_shares(
-    fractions: Mapping[str, Fraction], carving: Carving, fact: str
-) -> tuple[dict[str, float], str] | None:
-    """The shares and the `by` that give this fact. A long fact is a hash, so they are tried out."""
-    choices = [list(_shares_like(own, carving.units)) for own in fractions.values()]
-    for guess in itertools.islice(itertools.product(*choices), _MOST_GUESSES):
+def _replace_old_fractions(saved: Facts, split_by: str, ranks_taken: str) -> None:
+    del saved[_OLD_FRACTIONS]
+    saved[SPLIT_BY] = split_by
+    saved[RANKS_TAKEN] = ranks_taken
+
+
+def _guess_old_fractions(
+    fractions: Mapping[str, Fraction], split_ranks: Carving, old_fact: str
+) -> _OldFractions | None:
+    """Find old fractions, of the same sizes as the spec's, that give this fact. None if none do.
+
+    A long fact is only a hash and cannot be parsed, so likely values are tried out.
+    """
+    candidates = [_guess_shares(fraction, split_ranks.units) for fraction in fractions.values()]
+    for guess in itertools.islice(itertools.product(*candidates), _MOST_GUESSES):
         shares = dict(zip(fractions, guess, strict=True))
-        for by in (carving.by, "sample"):
-            if as_fact({name: [share, by] for name, share in shares.items()}) == fact:
-                return shares, by
+        for by in (split_ranks.by, "sample"):
+            fact = as_fact({split: [share, by] for split, share in shares.items()})
+            if fact == old_fact:
+                return _OldFractions(shares, by)
     return None
 
 
-def _shares_like(fraction: Fraction, count: int) -> Iterator[float]:
+def _guess_shares(fraction: Fraction, num_units: int) -> list[float]:
+    """List the shares that a user may have replaced by this fraction, the likeliest first."""
     if not isinstance(fraction, list):
-        yield fraction
-        return
-    width = fraction[1] - fraction[0]
-    size = edge_at(fraction[1], count) - edge_at(fraction[0], count)
-    rounded = (round(width, digits) for digits in (12, 4, 3, 2, 1))
-    percents = (percent / 100 for percent in range(1, 100))
-    yield from dict.fromkeys([*rounded, *(p for p in percents if size_of(p, count) == size)])
+        return [fraction]
+    start, stop = fraction
+    shares = [round(stop - start, decimals) for decimals in _DECIMALS_TO_GUESS]
+    size = edge_at(stop, num_units) - edge_at(start, num_units)
+    for percent in range(1, 100):
+        share = percent / 100
+        if size_of(share, num_units) == size:
+            shares.append(share)
+    return list(dict.fromkeys(shares))  # without repeats
 
 
-def _old_parts(shares: Mapping[str, float], count: int, is_named: bool) -> dict[str, range]:
-    """Train lay after the first; with `identity: order`, after all."""
-    sizes = {name: size_of(share, count) for name, share in sorted(shares.items())}
-    parts, start = {}, 0
-    for name, size in sizes.items():
-        parts[name] = range(start, start + size)
+def _lay_out_old_parts(
+    shares: Mapping[str, float], num_units: int, was_ranked_by_name: bool
+) -> dict[str, range]:
+    """Give the part of the ranking that each share took. For splits named a, b and c:
+
+    ranked by the files' names    | a |    train    | b | c |
+    under `identity: order`       | a | b | c |    train    |
+    """
+    sizes = {split: size_of(share, num_units) for split, share in sorted(shares.items())}
+    train_size = num_units - sum(sizes.values())
+    parts = {}
+    start = 0
+    for split, size in sizes.items():
+        parts[split] = range(start, start + size)
         start += size
-        if is_named and len(parts) == 1:
-            start += count - sum(sizes.values())
+        if was_ranked_by_name and len(parts) == 1:
+            start += train_size
     return parts
 
 
-def _share_at(edge: int, count: int) -> float:
-    """The shortest number that cuts the ranking there."""
-    shares = (round(edge / count, digits) for digits in range(17))
-    return next((share for share in shares if edge_at(share, count) == edge), edge / count)
+def _share_at(edge: int, num_units: int) -> float:
+    """The number with the fewest decimals at which an interval cuts the ranking at this place."""
+    exact = edge / num_units
+    for decimals in range(_DIGITS_OF_A_FLOAT):
+        rounded = round(exact, decimals)
+        if edge_at(rounded, num_units) == edge:
+            return rounded
+    return exact
 
 
-def _migrate_rows(key: str, rows: list[int], today: Facts, saved: Facts) -> Remedies:
+def _migrate_rows(select_key: str, rows: list[int], current: Facts, saved: Facts) -> Remedies:
+    """Accept an old state's `select` if the spec has the same rows in sorted order."""
+    order_name = row_order_name(select_key)
     if rows != sorted(rows):
-        remedy = f"`rows: {brief(sorted(rows))}` in {key}, which is the same list sorted"
-        return {(order_of_rows(key), None): remedy}
-    saved[order_of_rows(key)] = today[order_of_rows(key)]
-    # Of a long list only the first rows and a hash were saved, and sorting changes the hash.
-    # Other facts still compare how many rows each file gives.
-    shown, is_cut, _ = saved[key].partition("...")
-    old_rows = list(map(int, re.findall(r"([0-9]+)[,\]]", shown)))
-    if old_rows and (set(old_rows) <= set(rows) if is_cut else sorted(old_rows) == rows):
-        saved[key] = today[key]
+        remedy = f"`rows: {brief(sorted(rows))}` in {select_key}, which is the same list sorted"
+        return {(order_name, None): remedy}
+    saved[order_name] = current[order_name]
+
+    # The user may have followed that remedy, and the old fact then has the rows in another order.
+    kept_text, ellipsis, _ = saved[select_key].partition("...")
+    old_rows = [int(digits) for digits in re.findall(r"([0-9]+)[,\]]", kept_text)]
+    if ellipsis:
+        # Of a long list only the first rows and a hash were saved, and sorting changes the hash.
+        # Other facts still compare how many rows each file gives.
+        has_same_rows = set(old_rows) <= set(rows)
+    else:
+        has_same_rows = sorted(old_rows) == rows
+    if old_rows and has_same_rows:
+        saved[select_key] = current[select_key]
     return {}

@@ -1,7 +1,7 @@
-"""Runs a blueprint. It owns the threads, files and buffers, until it is closed or collected."""
+"""`Runner`: starts and connects the parts that make a loader's batches."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import log
@@ -9,7 +9,7 @@ from dali_cosmo._graph.graph import GPU_DEPTH, Graph, SomePipeline, depth_on_a_g
 from dali_cosmo._graph.pinned import pinned_bytes
 from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._loader.api.config import LoaderConfig
-from dali_cosmo._loader.lifecycle.footprint import batch_bytes, require_host_memory
+from dali_cosmo._loader.lifecycle.footprint import batch_bytes, host_bytes, require_host_memory
 from dali_cosmo._loader.lifecycle.lifetime import Lifetime
 from dali_cosmo._loader.prefetch.batch import Batch, BatchTools
 from dali_cosmo._loader.prefetch.buffers import Buffers
@@ -20,115 +20,182 @@ from dali_cosmo._os.machine import without_collecting
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.plan import Cursor
 
+_CPU_DEPTH = 1  # how many batches DALI prefetches on the CPU
 _DALI_THREADS_ON_GPU = 2  # on a GPU, DALI's threads only prepare operators' arguments
-_DELIVERED_BATCHES = 3  # one that DALI writes, one that is handed over, one that the user holds
 _SPARE_BATCHES = 8  # beyond `prefetch`: two more read ahead, and what DALI and a framework hold
 
 
 class Runner:
+    """The running half of a loader, which its `LoaderConfig` only describes.
+
+    It owns the threads, files and buffers until it is closed or collected. Nothing that it starts
+    may refer back to it, or it would never be collected. Building one does not call CUDA, so the
+    program may still fork until the first batch.
+    """
+
+    reader: Reader
+    contents: BatchContents  # which arrays the host writes for a batch
+    graph: Graph  # describes the DALI pipeline, whether or not this loader needs one
+    prefetcher: Prefetcher
+    lead: int  # how many batches DALI has taken beyond the one that the loop has got
+    host_bytes: int  # an estimate of the most host memory that the batches take
+
     def __init__(self, config: LoaderConfig) -> None:
-        self.config, self._lifetime = config, Lifetime(self)
-        self.close, self.on_close = self._lifetime.close, self._lifetime.on_close
+        self.config = config
+        self._lifetime = Lifetime(self)
         try:
             self._start()
         except BaseException:
             self.close()
             raise
-        placement, rank = config.placement, config.placement.rank
+        placement = config.placement
         log.info(
             "%s: shard %d of %d, from %s; device %s, engine %s, %d threads",
-            *(config.options.split, rank.shard_id, rank.num_shards, rank.told_by),
-            *(placement.device, config.engine.name, placement.threads),
+            config.options.split,
+            placement.rank.shard_id,
+            placement.rank.num_shards,
+            placement.rank.told_by,
+            placement.device,
+            config.engine.name,
+            placement.threads,
         )
 
     def take_gpu(self) -> None:
-        """Pin all the memory before the first batch. Later, that would break a graph's capture."""
+        """Begin to use the GPU, if there is one. Call it before asking for a batch.
+
+        The first call pins all the buffers. Pinning one later could break a CUDA graph's capture.
+        """
         gpu = self.config.placement.gpu
         if gpu is not None:
-            self._buffers.reserve(self._in_use)
+            self._buffers.reserve(self._batches_in_use)
             self._lifetime.gpu = gpu
 
     def batches(self) -> Iterator[Batch]:
-        """All batches from the start, as the host has written them."""
+        """Iterate over all batches from the start, as the host has written them: without DALI."""
         self.take_gpu()
-        return map(self.prefetcher.batch_at, self.config.plan.cursors(Cursor(0, 0)))
+        cursors = self.config.plan.cursors(Cursor(0, 0))
+        return map(self.prefetcher.batch_at, cursors)
 
-    def pipeline(self, start: Cursor, kind: type[SomePipeline]) -> SomePipeline:
-        """A DALI pipeline that is fed the batches from `start` on."""
+    def pipeline(self, start: Cursor, pipeline_class: type[SomePipeline]) -> SomePipeline:
+        """Make a DALI pipeline that is fed the batches from `start` on."""
         self.take_gpu()
-        self.config = self.config.tried_out()
-        return self.graph.with_callback(self.prefetcher.arrays_from(start), kind)
+        self.config = self.config.tried_out()  # on a GPU, the user's `transform` has not run yet
+        return self.graph.with_callback(self.prefetcher.arrays_from(start), pipeline_class)
+
+    def on_close(self, clean_up: Callable[..., object], *arguments: object) -> None:
+        """Have a function called at the end, the latest first. It must not refer to the runner."""
+        self._lifetime.on_close(clean_up, *arguments)
+
+    def close(self) -> None:
+        """Stop the threads, and release the files and memory. A second call does nothing."""
+        self._lifetime.close()
 
     @without_collecting()
     def _start(self) -> None:
-        own = self.config
-        options, (_, gpu, threads) = own.options, own.placement
-        how = options.cache, options.mmap, options.prefetch, options.cache_size
-        reader = Reader(own.catalog.arrays, threads, *how, since=own.catalog.since)
-        workers = self._lifetime.start_workers(reader)
-        contents = BatchContents(own.catalog, own.inputs, own.engine, reader, own.noise_at)
-        as_records = own.takes_records and own.needs_dali
-        records = Records(
-            contents.array_specs if as_records else contents.small_specs * own.needs_dali
+        config = self.config
+        options = config.options
+        self.reader = _make_reader(config)
+        workers = self._lifetime.start_workers(self.reader)
+        self.contents = BatchContents(
+            config.catalog, config.inputs, config.engine, self.reader, config.noise_at
         )
-        size = batch_bytes(contents.array_specs, options.batch_size)
-        if gpu is None:
-            depth = 1
-        elif own.takes_records:  # TensorFlow has a queue of its own
-            depth = GPU_DEPTH
-        else:
-            depth = depth_on_a_gpu(size)
-        self.graph = Graph(
-            *(contents.array_specs, records, own.engine.add_operators, own.transform),
-            *([array_spec.name for array_spec in own.outputs], options.batch_size, gpu),
-            threads if gpu is None else _DALI_THREADS_ON_GPU,
-            depth,
-        )
-        # Batches that DALI holds beyond the delivered one. TensorFlow has one more in transfer.
-        self.lead = self.graph.depth + (as_records and gpu is not None)
-        # On a GPU one more, which a thread may still hold for a moment after it has been sent.
-        self._in_use = (
-            batches_ahead(options.prefetch, size, reader.concurrency.is_waiting) + self.lead
-        )
-        self._in_use += gpu is not None
-        self.host_bytes = self._host_bytes(contents)
-        require_host_memory(self.host_bytes, own.outputs, options)
-        pin = None if gpu is None else functools.partial(pinned_bytes, gpu)
-        spare = options.prefetch + _SPARE_BATCHES
-        self._buffers = buffers = Buffers(self.graph.inputs, options.batch_size, spare, pin)
-        self.on_close(buffers.close)
-        take = (
-            functools.partial(_in_records, buffers, records)
-            if records.array_specs
-            else buffers.take
-        )
+        self.graph = _make_graph(config, self.contents)
+
+        self.lead = self.graph.depth
+        if config.takes_records and config.placement.gpu is not None:
+            self.lead += 1  # TensorFlow has one more on its way to the GPU
+        self._batches_in_use = self._count_batches_in_use()
+        self.host_bytes = host_bytes(config, self.contents, self._batches_in_use)
+        require_host_memory(self.host_bytes, config.outputs, options)
+
+        self._buffers = _make_buffers(config, self.graph)
+        self.on_close(self._buffers.close)
         tools = BatchTools(
-            plan=own.plan,
-            planner=BatchPlanner(own.plan, contents.writers),
-            contents=contents,
-            reader=reader,
+            plan=config.plan,
+            planner=BatchPlanner(config.plan, self.contents.writers),
+            contents=self.contents,
+            reader=self.reader,
             workers=workers,
-            new_arrays=take,
+            new_arrays=functools.partial(_take_arrays, self._buffers, self.graph.records),
             skip_errors=options.skip_errors,
         )
-        self.reader = reader
-        self.contents = contents
         self.prefetcher = Prefetcher(tools, options.prefetch)
         self._lifetime.prefetcher = self.prefetcher
         self.on_close(self.prefetcher.close)
-        own.plan.draw(Cursor(0, 0))  # compile the plan's kernels here, where Ctrl-C can reach
 
-    def _host_bytes(self, contents: BatchContents) -> int:
-        own = self.config
-        batch_size = own.options.batch_size
-        needed = self._in_use * batch_bytes(contents.array_specs, batch_size)
-        if own.placement.gpu is None:
-            delivered = _DELIVERED_BATCHES if own.needs_dali else 1
-            needed += delivered * batch_bytes(own.outputs, batch_size)
-        threads = min(own.placement.threads, self._in_use * batch_size)
-        return needed + threads * sum(writer.working_bytes for writer in contents.writers)
+        config.plan.draw(Cursor(0, 0))  # compile the plan's kernels here, where Ctrl-C can reach
+
+    def _count_batches_in_use(self) -> int:
+        """Count the batches whose host memory is in use at once: read ahead, or inside DALI."""
+        options = self.config.options
+        nbytes = batch_bytes(self.contents.array_specs, options.batch_size)
+        read_ahead = batches_ahead(options.prefetch, nbytes, self.reader.concurrency.is_waiting)
+        count = read_ahead + self.lead
+        if self.config.placement.gpu is not None:
+            count += 1  # a thread may still hold one for a moment after it has been sent
+        return count
 
 
-def _in_records(buffers: Buffers, records: Records, rows: int) -> dict[str, Array]:
+def _make_reader(config: LoaderConfig) -> Reader:
+    options = config.options
+    return Reader(
+        config.catalog.arrays,
+        threads=config.placement.threads,
+        cache=options.cache,
+        mmap=options.mmap,
+        prefetch=options.prefetch,
+        cache_size=options.cache_size,
+        since=config.catalog.since,
+    )
+
+
+def _make_graph(config: LoaderConfig, contents: BatchContents) -> Graph:
+    """Describe the DALI pipeline. None is built yet."""
+    gpu = config.placement.gpu
+    batch_size = config.options.batch_size
+    if gpu is None:
+        threads = config.placement.threads
+        depth = _CPU_DEPTH
+    elif config.takes_records:  # TensorFlow has a queue of its own
+        threads = _DALI_THREADS_ON_GPU
+        depth = GPU_DEPTH
+    else:
+        threads = _DALI_THREADS_ON_GPU
+        depth = depth_on_a_gpu(batch_bytes(contents.array_specs, batch_size))
+    return Graph(
+        array_specs=contents.array_specs,
+        records=_choose_records(config, contents),
+        finish=config.engine.add_operators,
+        transform=config.transform,
+        outputs=[array_spec.name for array_spec in config.outputs],
+        batch_size=batch_size,
+        gpu=gpu,
+        threads=threads,
+        depth=depth,
+    )
+
+
+def _choose_records(config: LoaderConfig, contents: BatchContents) -> Records:
+    """Choose which of a batch's arrays are packed together, to enter DALI as a single input."""
+    if not config.needs_dali:
+        return Records([])
+    if config.takes_records:  # as TensorFlow's plugin does
+        return Records(contents.array_specs)
+    return Records(contents.small_specs)
+
+
+def _make_buffers(config: LoaderConfig, graph: Graph) -> Buffers:
+    """Make the pool of batch memory. For a GPU it allocates pinned memory, once it is used."""
+    allocate = None
+    if graph.gpu is not None:
+        allocate = functools.partial(pinned_bytes, graph.gpu)
+    max_spare = config.options.prefetch + _SPARE_BATCHES
+    return Buffers(graph.inputs, graph.batch_size, max_spare, allocate)
+
+
+def _take_arrays(buffers: Buffers, records: Records, rows: int) -> dict[str, Array]:
+    """Take a batch's empty arrays from the pool. Those that are packed are views of the records."""
     arrays = buffers.take(rows)
-    return arrays | records.views(arrays[RECORDS])
+    if records.array_specs:
+        arrays.update(records.views(arrays[RECORDS]))
+    return arrays

@@ -1,4 +1,9 @@
-"""What a batch holds: each field as its engine writes it, then the labels and the draws."""
+"""Says which arrays a batch has on the host, and fills the small ones.
+
+The large arrays hold the fields, and the engine's writers fill them. The *small* ones are the
+labels, the draws that a user can ask for (`index`, `valid`, `origin` and `symmetry`), the random
+state of a user's `transform`, and the arguments of the engine's DALI operators.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,24 +17,27 @@ from dali_cosmo._graph.noise import NOISE
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.plan import Cursor, Draws
 
-Column = Callable[[Draws], Array]
+_GetValues = Callable[[Draws], Array]  # gives one small array's values for a batch
 
 
 def output_specs(catalog: Catalog) -> dict[str, ArraySpec]:
-    """Everything that a batch can hold, as it is delivered."""
-    rank, whole = len(catalog.geometry.space), np.dtype(np.int64)
-    array_specs = [
-        *(field.array_spec for field in catalog.fields.values()),
-        *(table.array_spec(name) for name, table in catalog.labels.items()),
-        ArraySpec("index", (), whole),
+    """Describe everything that a batch can hold, by name, as it is delivered."""
+    num_axes = len(catalog.geometry.space)
+    int64 = np.dtype(np.int64)
+    fields = [field.array_spec for field in catalog.fields.values()]
+    labels = [table.array_spec(name) for name, table in catalog.labels.items()]
+    draws = [
+        ArraySpec("index", (), int64),
         ArraySpec("valid", (), np.dtype(bool)),
-        ArraySpec("origin", (rank,), whole),
-        ArraySpec("symmetry", (rank, rank), whole),
+        ArraySpec("origin", (num_axes,), int64),
+        ArraySpec("symmetry", (num_axes, num_axes), int64),
     ]
-    return {array_spec.name: array_spec for array_spec in array_specs}
+    return {array_spec.name: array_spec for array_spec in fields + labels + draws}
 
 
 class BatchContents:
+    """The arrays that the host writes for each of a loader's batches, and what writes them."""
+
     def __init__(
         self,
         catalog: Catalog,
@@ -38,42 +46,62 @@ class BatchContents:
         reader: Reader,
         noise_at: Callable[[Cursor], Array],
     ) -> None:
-        self._noise_at = noise_at if NOISE in inputs else None
-        self.catalog, self.writers, self._engine = catalog, engine.writers(reader), engine
-        self.bytes_per_row = sum(each.cutouts.cutout.bytes_read for each in self.writers)
-        small = [array_spec for array_spec in inputs if array_spec.name not in catalog.fields]
-        self.small_specs = [*small, *engine.array_specs]
-        self.array_specs = [
-            *(array_spec for each in self.writers for array_spec in each.array_specs),
-            *self.small_specs,
-        ]
-        matrices = integers([symmetry.matrix for symmetry in catalog.geometry.symmetries])
-        columns: dict[str, Column] = {
-            "index": lambda draws: draws.index,
-            "valid": lambda draws: draws.valid,
-            "origin": functools.partial(_origin, catalog),
-            "symmetry": lambda draws: matrices[draws.symmetry],
-            **{name: functools.partial(_label, catalog, name) for name in catalog.labels},
-        }
-        self._columns = {
-            array_spec.name: columns[array_spec.name] for array_spec in small if array_spec != NOISE
-        }
+        """`inputs` are the fields, labels and draws that the loader's outputs need.
+
+        If `NOISE` is among them, `noise_at` gives it: the random state of the user's `transform`.
+        """
+        self.catalog = catalog
+        self.writers = engine.writers(reader)
+        self.bytes_per_row = sum(writer.cutouts.cutout.bytes_read for writer in self.writers)
+        self._engine = engine
+
+        small_inputs = [spec for spec in inputs if spec.name not in catalog.fields]
+        self.small_specs = [*small_inputs, *engine.array_specs]
+        self.array_specs: list[ArraySpec] = []  # the large arrays, and then the small ones
+        for writer in self.writers:
+            self.array_specs += writer.array_specs
+        self.array_specs += self.small_specs
+
+        all_getters = _make_getters(catalog)
+        self._getters: dict[str, _GetValues] = {}
+        self._noise_at = None
+        for array_spec in small_inputs:
+            if array_spec == NOISE:
+                self._noise_at = noise_at
+            else:
+                self._getters[array_spec.name] = all_getters[array_spec.name]
 
     def write_small(self, arrays: Mapping[str, Array], draws: Draws, cursor: Cursor) -> None:
-        """Write all but the fields: the labels, the draws and what steers the engine."""
-        for name, column in self._columns.items():
-            arrays[name][...] = column(draws)
+        """Fill all of a batch's arrays but the fields."""
+        for name, get_values in self._getters.items():
+            arrays[name][...] = get_values(draws)
         if self._noise_at:
             arrays[NOISE.name][...] = self._noise_at(cursor)
         self._engine.write_arguments(arrays, draws)
 
 
-def _origin(catalog: Catalog, draws: Draws) -> Array:
-    cells = catalog.corners_of(draws.index, draws.corner).cells
-    return np.transpose([cells[name] for name in catalog.geometry.names])
+def _make_getters(catalog: Catalog) -> dict[str, _GetValues]:
+    """Make the function that gives each draw and each label, by its name in a batch."""
+    matrices = integers([symmetry.matrix for symmetry in catalog.geometry.symmetries])
+    getters: dict[str, _GetValues] = {
+        "index": lambda draws: draws.index,
+        "valid": lambda draws: draws.valid,
+        "origin": functools.partial(_get_origins, catalog),
+        "symmetry": lambda draws: matrices[draws.symmetry],
+    }
+    for name in catalog.labels:
+        getters[name] = functools.partial(_get_label, catalog, name)
+    return getters
 
 
-def _label(catalog: Catalog, name: str, draws: Draws) -> Array:
+def _get_origins(catalog: Catalog, draws: Draws) -> Array:
+    """The stored cell at which each crop begins: a row for each sample, a column for each axis."""
+    cells_by_axis = catalog.corners_of(draws.index, draws.corner).cells
+    return np.transpose([cells_by_axis[axis] for axis in catalog.geometry.names])
+
+
+def _get_label(catalog: Catalog, name: str, draws: Draws) -> Array:
+    """A label's value for each sample, with zeros where the draws have dropped it."""
     values = catalog.label(name, draws.index)
     if name in draws.dropped:
         values[draws.dropped[name]] = 0
