@@ -18,6 +18,7 @@ on_hardware = pytest.mark.skipif(IS_SIMULATED, reason="the simulator runs no mod
 
 @pytest.fixture
 def cubes(tmp_path):
+    """80 samples. Every value of a sample, and its label, is its index."""
     return {**numbered_shards(tmp_path, [40, 40], side=16), "symmetry": ALL_48}
 
 
@@ -28,59 +29,64 @@ def interface(request):
 
 def test_nothing_is_sent_or_freed_during_a_pause(simulator, cubes, interface):
     loader, batches = endless(interface, cubes, 4)
-    closed, of_closed = endless(interface, cubes, 4)
-    collected, of_collected = endless(interface, cubes, 4)
-    for each in (of_closed, of_collected, batches):
-        next(each)
+    loader_to_close, batches_to_close = endless(interface, cubes, 4)
+    loader_to_collect, batches_to_collect = endless(interface, cubes, 4)
+    next(batches_to_close)
+    next(batches_to_collect)
+    next(batches)
     with loader.paused():
         before = simulator.counts()
-        other = threading.Thread(target=next, args=[batches])
-        other.start()
-        closed.close()
-        del collected, of_collected
+        asking_thread = threading.Thread(target=next, args=[batches])
+        asking_thread.start()
+        loader_to_close.close()
+        del loader_to_collect, batches_to_collect
         gc.collect()
-        other.join(0.5)
+        asking_thread.join(0.5)
         assert simulator.counts() == before
-    other.join()
+    asking_thread.join()
+    # Two of the three have graph_input their memory back.
     assert simulator.counts()["pinned_memory"] < before["pinned_memory"] / 2 + 2**24
 
 
 def test_no_finalizer_unpins_during_a_capture_without_a_pause(simulator, cubes, monkeypatch):
     """The simulator captures nothing, so the driver's answer is faked."""
-    running, collected = iter(Loader(cubes, 4)), Loader(cubes, 4)
-    next(running), next(iter(collected))
+    running_batches = iter(Loader(cubes, 4))
+    loader_to_collect = Loader(cubes, 4)
+    next(running_batches)
+    next(iter(loader_to_collect))
     gc.collect()
-    before = simulator.counts()["pinned_memory"]
-    with monkeypatch.context() as during:
-        during.setattr("dali_cosmo._graph.cuda.is_capturing", lambda _: True)
-        del collected
+    pinned_before = simulator.counts()["pinned_memory"]
+    with monkeypatch.context() as patch:
+        patch.setattr("dali_cosmo._graph.cuda.is_capturing", lambda _: True)
+        del loader_to_collect
         gc.collect()
-        assert simulator.counts()["pinned_memory"] >= before
-    next(running)
-    assert simulator.counts()["pinned_memory"] < before
+        assert simulator.counts()["pinned_memory"] >= pinned_before
+    next(running_batches)  # any loader's next batch catches up with the clean-up
+    assert simulator.counts()["pinned_memory"] < pinned_before
 
 
 def test_a_finalizer_that_interrupts_the_gate_is_put_off():
-    ran = []
+    """The garbage collector may run on a thread while that holds the lock of the pauses' gate."""
+    has_cleaned_up = threading.Event()
     with captures._gate.changed:
-        captures.outside_captures(lambda: ran.append(True))
-        assert not ran
+        captures.outside_captures(has_cleaned_up.set)
+        assert not has_cleaned_up.is_set()
     captures.catch_up()
-    assert ran
+    assert has_cleaned_up.is_set()
 
 
 @on_hardware
 def test_a_graph_is_captured_in_the_default_mode_after_every_batch(cubes, interface):
     loader, batches = endless(interface, cubes, 4)
-    _, others = endless("Loader", cubes, 4, seed=1)
-    given = torch.zeros(4, 16, 16, 16, device="cuda")
-    for _, batch, _ in zip(range(45), batches, others, strict=False):
+    _, other_batches = endless("Loader", cubes, 4, seed=1)
+    graph_input = torch.zeros(4, 16, 16, 16, device="cuda")
+    for _, batch, _ in zip(range(45), batches, other_batches, strict=False):
         graph = torch.cuda.CUDAGraph()
-        given.copy_(batch["x"])
+        graph_input.copy_(batch["x"])
         # Unlike `torch.cuda.graph`, this waits for nothing, which leaves our threads no time.
         with loader.paused(), torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin()
-            doubled = 2 * given
+            doubled = 2 * graph_input
             del batch["x"]
             threading.Event().wait(0.005)
             graph.capture_end()
@@ -109,31 +115,34 @@ def test_a_loader_is_collected_during_a_capture(cubes, interface, mode):
         import gc, json, sys, time, torch
         from on_gpu import endless
 
-        garbage = endless({interface!r}, json.loads(sys.argv[1]), 4)
-        given, graph = next(garbage[1])["x"].clone(), torch.cuda.CUDAGraph()
+        loader, batches = endless({interface!r}, json.loads(sys.argv[1]), 4)
+        graph_input = next(batches)["x"].clone()
+        graph = torch.cuda.CUDAGraph()
         time.sleep(1)  # until it has read ahead
         with torch.cuda.graph(graph, capture_error_mode={mode!r}):
-            doubled = 2 * given
-            del garbage
+            doubled = 2 * graph_input
+            del loader, batches
             gc.collect()
             time.sleep(0.2)
         graph.replay()
-        print(torch.equal(doubled, given + given))
+        print(torch.equal(doubled, graph_input + graph_input))
     """
     assert run(python_command(program, json.dumps(cubes))).stdout == "True\n"
 
 
 @on_hardware
 def test_a_thread_local_capture_needs_no_pause(cubes, interface):
-    given, graph = torch.zeros(4, 16, 16, 16, device="cuda"), torch.cuda.CUDAGraph()
+    capture_step = 6
+    graph_input = torch.zeros(4, 16, 16, 16, device="cuda")
+    graph = torch.cuda.CUDAGraph()
     _, batches = endless(interface, cubes, 4)
     for step, batch in zip(range(20), batches, strict=False):
-        given.copy_(batch.pop("x"))
-        if step == 6:
+        graph_input.copy_(batch.pop("x"))
+        if step == capture_step:
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                doubled = 2 * given
+                doubled = 2 * graph_input
                 del batch["index"]  # so a tensor is freed during the capture
-        if step > 6:
+        if step > capture_step:
             graph.replay()
             assert (doubled[:, 0, 0, 0] == 2 * batch["y"]).all()
 

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import json
+import math
 import sys
 import time
 
@@ -26,6 +27,9 @@ from dali_cosmo.torch import Loader
 
 pytestmark = pytest.mark.gpu
 SIDE = 64
+FLOAT32_BYTES = 4
+POOL_STEP_BYTES = 2**26  # DALI's pool of GPU memory grows by so much at a time
+SETTLING_STEPS = 11  # after these, the batches that earlier tests have left are gone
 
 
 @pytest.fixture
@@ -47,13 +51,16 @@ def interface(request):
 
 @pytest.fixture(params=["default", "low", "high", "external"])
 def stream(request):
+    """The default stream, one of each priority, and one that PyTorch has not made."""
     if request.param == "external":
         with external_stream() as stream:
             yield stream
     elif request.param == "default":
         yield torch.cuda.default_stream()
+    elif request.param == "low":
+        yield torch.cuda.Stream(priority=0)
     else:
-        yield torch.cuda.Stream(priority={"low": 0, "high": -1}[request.param])
+        yield torch.cuda.Stream(priority=-1)
 
 
 def let_dali_catch_up(loader):
@@ -64,15 +71,35 @@ def let_dali_catch_up(loader):
             pass
 
 
-def pinned_batches(count):
-    """Not PyTorch's own, since to free those it records events on streams that may be gone."""
-    values = pinned_bytes(0, count * 4 * SIDE**3 * 4).view("f4")
-    return list(torch.from_numpy(values.reshape(count, 4, SIDE, SIDE, SIDE)))
+def make_pinned_batches(count):
+    """Make host tensors to copy batches of 4 into.
+
+    They are not PyTorch's own, since to free those it records events on streams that may be gone.
+    """
+    shape = (count, 4, SIDE, SIDE, SIDE)
+    memory = pinned_bytes(0, math.prod(shape) * FLOAT32_BYTES)
+    return list(torch.from_numpy(memory.view("f4").reshape(shape)))
+
+
+def assert_copies_hold_their_samples(copies, indices_of_batches):
+    """Every value of a sample is its index."""
+    for copy, indices in zip(copies, indices_of_batches, strict=True):
+        assert (indices == copy.numpy().T).all()
+
+
+def reuse_free_memory(spec):
+    """Run another loader, which overwrites any GPU memory that was freed too early."""
+    list(Loader(spec, 4, seed=1))
+
+
+def count_held_batches(batch):
+    """How many batches like this one PyTorch has dropped, and DALI has not got back yet."""
+    return len(borrower(0).held) // len(batch)
 
 
 @pytest.mark.parametrize("is_closed_early", [False, True])
 def test_queued_work_reads_a_dropped_batch_on_any_stream(cubes, interface, stream, is_closed_early):
-    copies = pinned_batches(20)
+    copies = make_pinned_batches(20)
     expected = [as_numpy(index) for [index] in Loader(cubes, 4, outputs=["index"], device="cpu")]
     loader, batches = endless(interface, cubes, 4)
     for copy, batch in zip(copies, batches, strict=False):
@@ -84,10 +111,9 @@ def test_queued_work_reads_a_dropped_batch_on_any_stream(cubes, interface, strea
         loader.close()
     del batch
     gc.collect()
-    list(Loader(cubes, 4, seed=1))
+    reuse_free_memory(cubes)
     stream.synchronize()
-    for copy, index in zip(copies, expected, strict=True):
-        assert (index == copy.numpy().T).all()
+    assert_copies_hold_their_samples(copies, expected)
 
 
 def test_a_dropped_batch_is_held_for_the_work_behind_it(cubes, interface):
@@ -99,67 +125,73 @@ def test_a_dropped_batch_is_held_for_the_work_behind_it(cubes, interface):
 
 
 def test_a_stream_may_be_destroyed_before_its_work_has_run(cubes):
-    copies, expected = pinned_batches(20), []
+    copies = make_pinned_batches(20)
+    expected = []
     for copy, batch in zip(copies, Loader(cubes, 4), strict=True):
         expected.append(as_numpy(batch["index"]))
         with external_stream() as stream, torch.cuda.stream(stream):
             delay()
             copy.copy_(batch["x"], non_blocking=True)
     torch.cuda.synchronize()
-    for copy, index in zip(copies, expected, strict=True):
-        assert (index == copy.numpy().T).all()
+    assert_copies_hold_their_samples(copies, expected)
 
 
-def beside_a_stalled_stream(spec, interface, way, reading_steps, seconds=30):
+def run_beside_a_stalled_stream(spec, interface, way, reading_steps, seconds=30):
+    """Loop while a stream stalls, and return the program's report.
+
+    At each of `reading_steps` it selects that stream in this `way`, and queues a read of the batch.
+    """
     program = [sys.executable, ROOT / "tests/programs/stalled_stream.py"]
     arguments = [json.dumps(spec), interface, way, seconds, *reading_steps]
-    return json.loads(run([*program, *arguments], **NEVER_BY_ITSELF).stdout)
+    result = run([*program, *arguments], **NEVER_BY_ITSELF)
+    return json.loads(result.stdout)
 
 
 def test_a_stalled_stream_neither_stops_the_loop_nor_holds_its_batches(cubes, interface):
-    seen = beside_a_stalled_stream(cubes, interface, "context", [])
-    assert seen["stalled"]
-    assert seen["held"] <= 8
+    report = run_beside_a_stalled_stream(cubes, interface, "context", [])
+    assert report["stalled"]
+    assert report["held"] <= 8
 
 
 @pytest.mark.parametrize("way", ["context", "with", "accelerator", "thread", "external"])
 def test_a_batch_that_is_queued_on_a_long_stalled_stream_is_kept(cubes, way):
-    seen = beside_a_stalled_stream(cubes, "Loader", way, [20, 35])
-    assert seen["stalled"]
-    assert seen["freed"] == []
-    assert seen["wrong"] == []
-    assert seen["held"] <= 14
+    report = run_beside_a_stalled_stream(cubes, "Loader", way, [20, 35])
+    assert report["stalled"]
+    assert report["freed"] == []
+    assert report["wrong"] == []
+    assert report["held"] <= 14
 
 
 @pytest.mark.parametrize("way", ["context", "external", "worker"])
 def test_the_loop_waits_for_a_stalled_stream_that_is_given_every_batch(cubes, way):
-    seen = beside_a_stalled_stream(cubes, "Loader", way, range(50), seconds=1)
-    assert seen["wrong"] == []
-    assert seen["held"] <= 8
+    report = run_beside_a_stalled_stream(cubes, "Loader", way, range(50), seconds=1)
+    assert report["wrong"] == []
+    assert report["held"] <= 8
 
 
 def test_a_new_lagging_stream_at_each_step_holds_few_batches(cubes):
-    [host], most = pinned_batches(1), 0
+    [host] = make_pinned_batches(1)
+    held_counts = []
     _, batches = endless("Loader", cubes, 4)
-    for step, batch in zip(range(60), batches, strict=False):
+    for batch in itertools.islice(batches, 60):
         with torch.cuda.stream(torch.cuda.Stream()):
             delay(10)
             host.copy_(batch["x"], non_blocking=True)
-        if step > 10:
-            most = max(most, len(borrower(0).held) // len(batch))
-    assert 1 <= most <= 32  # the batches that were alive at any of 8 steps
+        held_counts.append(count_held_batches(batch))
+    assert 1 <= max(held_counts[SETTLING_STEPS:]) <= 32  # those that were alive at any of 8 steps
 
 
 def test_a_model_on_another_stream_holds_few_batches(cubes, interface):
-    [host], stream, most = pinned_batches(1), torch.cuda.Stream(), 0
+    [host] = make_pinned_batches(1)
+    stream = torch.cuda.Stream()
+    held_counts = []
     _, batches = endless(interface, cubes, 4)
-    for step, batch in zip(range(30), batches, strict=False):
+    for batch in itertools.islice(batches, 30):
         with torch.cuda.stream(stream):
             delay()
             host.copy_(batch["x"], non_blocking=True)
-        if step > 10:  # by now, what earlier tests have left is gone
-            most = max(most, len(borrower(0).held) // len(batch))
-    assert 1 <= most <= 5
+        held_counts.append(count_held_batches(batch))
+    assert 1 <= max(held_counts[SETTLING_STEPS:]) <= 5
 
 
 @pytest.mark.parametrize(
@@ -178,20 +210,25 @@ def test_no_wait_for_the_device_and_no_new_memory(simulator, large_cubes, interf
         import json, sys, time, gpu_sim, torch
         from on_gpu import endless
 
-        host, counts = torch.empty(32, 64, 64, 64).pin_memory(), []
+        host = torch.empty(32, 64, 64, 64).pin_memory()
         loader, batches = endless({interface!r}, json.loads(sys.argv[1]), 32, {options})
         for step, batch in zip(range(60), batches):
             host.copy_(batch["x"], non_blocking=True)
-            time.sleep(0.4 * (step % 13 == 4))  # a slow step, in which the queues fill
-            if step in (5, 59):
-                counts.append(gpu_sim.counts())
-        keys = "pinned_memory", "device_memory", "bytes_pageable_to_device"
-        print(counts[1]["device_waits"], *(counts[1][key] - counts[0][key] for key in keys))
+            if step % 13 == 4:
+                time.sleep(0.4)  # a slow step, in which the queues fill
+            if step == 5:
+                early = gpu_sim.counts()
+        late = gpu_sim.counts()
+        print(late["device_waits"])
+        for key in ("pinned_memory", "device_memory", "bytes_pageable_to_device"):
+            print(late[key] - early[key])
     """
     printed = run(python_command(program, json.dumps(large_cubes))).stdout
-    device_waits, pinned, on_device, from_pageable = map(int, printed.split())
-    assert (device_waits, pinned, from_pageable) == (0, 0, 0)
-    assert on_device <= 2**26  # one block of the pool, if DALI once has all its inputs at a time
+    device_waits, new_pinned, new_on_device, sent_from_pageable = map(int, printed.split())
+    assert device_waits == 0
+    assert new_pinned == 0
+    assert sent_from_pageable == 0
+    assert new_on_device <= POOL_STEP_BYTES  # if DALI once has all its inputs at a time
 
 
 def test_run_on_a_stream_waits_for_no_other(cubes):
@@ -200,26 +237,29 @@ def test_run_on_a_stream_waits_for_no_other(cubes):
         from on_gpu import Stall
         from dali_cosmo import pipeline
 
-        pipe, stall = pipeline(json.loads(sys.argv[1]), 4), Stall()
-        own, other = torch.cuda.Stream(), torch.cuda.Stream()
+        pipe = pipeline(json.loads(sys.argv[1]), 4)
+        stall = Stall()
+        loop_stream = torch.cuda.Stream()
+        stalled_stream = torch.cuda.Stream()
         for step in range(18):
             if step == 6:
-                stall.begin(other)
-            pipe.run(own)
-        print(not stall.has_ended and not other.query())
+                stall.begin(stalled_stream)
+            pipe.run(loop_stream)
+        print(not stall.has_ended and not stalled_stream.query())
         stall.end()
     """
     assert run(python_command(program, json.dumps(cubes)), **NEVER_BY_ITSELF).stdout == "True\n"
 
 
 @pytest.mark.parametrize("pauses", [False, True])
-@pytest.mark.parametrize("changes_at", [None, 8])
-def test_run_on_a_stream_gives_the_right_values_there(cubes, pauses, changes_at):
+@pytest.mark.parametrize("new_stream_at", [None, 8])
+def test_run_on_a_stream_gives_the_right_values_there(cubes, pauses, new_stream_at):
     expected = [as_numpy(batch["index"]) for batch in Loader(cubes, 4, device="cpu")]
-    pipe, stream = pipeline(cubes, 4, prefetch=0), torch.cuda.Stream()
-    copies = pinned_batches(20)
+    pipe = pipeline(cubes, 4, prefetch=0)
+    stream = torch.cuda.Stream()
+    copies = make_pinned_batches(20)
     for step, copy in enumerate(copies):
-        if step == changes_at:
+        if step == new_stream_at:
             stream = torch.cuda.Stream()
         if pauses:
             with pipe.paused():
@@ -230,22 +270,22 @@ def test_run_on_a_stream_gives_the_right_values_there(cubes, pauses, changes_at)
             copy.copy_(torch.as_tensor(x.as_tensor(), device="cuda"), non_blocking=True)
         del x
     torch.cuda.synchronize()
-    for copy, index in zip(copies, expected, strict=True):
-        assert (index == copy.numpy().T).all()
+    assert_copies_hold_their_samples(copies, expected)
 
 
 @pytest.mark.parametrize("ending", ["close", "collect"])
 def test_the_gpus_memory_is_given_back(large_cubes, interface, ending):
     gc.collect()
-    loader, batches = endless(interface, large_cubes, 128)  # a batch fills whole blocks of the pool
-    middles = {batch["x"].data_ptr() + 2**26 for batch in itertools.islice(batches, 6)}
-    assert all(map(is_on_the_device, middles))
+    # A batch is two of the pool's steps, so its middle shares an allocation with nothing else.
+    loader, batches = endless(interface, large_cubes, 128)
+    middles = {batch["x"].data_ptr() + POOL_STEP_BYTES for batch in itertools.islice(batches, 6)}
+    assert all(is_on_the_device(address) for address in middles)
     if ending == "close":
         loader.close()
     else:
         del loader, batches
         gc.collect()
-    assert not any(map(is_on_the_device, middles))
+    assert not any(is_on_the_device(address) for address in middles)
 
 
 def test_closing_leaves_no_memory_at_all(simulator, large_cubes, interface):
@@ -262,13 +302,14 @@ def test_closing_leaves_no_memory_at_all(simulator, large_cubes, interface):
 
 
 def test_short_loops_leave_nothing_behind(simulator, large_cubes):
-    taken = []
+    device_bytes = []
     with Loader(large_cubes, 32) as loader:
         for epoch in range(20):
             loader.set_epoch(epoch)
             next(iter(loader))
-            taken.append(simulator.counts()["device_memory"])
-    assert taken[-1] - taken[2] <= 2**27  # a batch left by each would be over 2**29
+            device_bytes.append(simulator.counts()["device_memory"])
+    growth = device_bytes[-1] - device_bytes[2]
+    assert growth <= 2 * POOL_STEP_BYTES  # a batch left by each loop would make over 8 steps
 
 
 def test_kept_batches_and_their_views_outlive_the_loader(cubes, interface):
@@ -276,5 +317,6 @@ def test_kept_batches_and_their_views_outlive_the_loader(cubes, interface):
     kept = [(batch["x"][1], batch["index"]) for batch in itertools.islice(batches, 20)]
     loader.close()
     gc.collect()
-    list(Loader(cubes, 4, seed=1))
-    assert all((as_numpy(x) == as_numpy(index)[1]).all() for x, index in kept)
+    reuse_free_memory(cubes)
+    for second_sample, indices in kept:
+        assert (as_numpy(second_sample) == as_numpy(indices)[1]).all()

@@ -1,5 +1,6 @@
-"""A loader on a GPU as a neighbour: its inputs, its pinned memory, forks and warnings."""
+"""A loader on a GPU in a larger program: its inputs, its pinned memory, forks and warnings."""
 
+import contextlib
 import json
 import os
 import re
@@ -12,9 +13,10 @@ from support import ALL_48, numbered_shards, python_command, run
 from dali_cosmo._arrays import address_of
 from dali_cosmo._graph import cuda, pinned
 from dali_cosmo._loader.api.config import make_config
-from dali_cosmo.torch import Loader
+from dali_cosmo._loader.lifecycle.runner import Runner
 
 pytestmark = pytest.mark.gpu
+HUGE_PAGE_BYTES = 2**21
 
 
 @pytest.fixture
@@ -24,8 +26,9 @@ def cubes(tmp_path):
 
 def test_labels_draws_and_matrices_are_one_input(cubes):
     outputs = ["x", "y", "index", "valid", "origin", "symmetry"]
-    with Loader(cubes, 4, outputs=outputs) as loader:
-        assert len(loader._runner.graph.inputs) == 2
+    config = make_config(cubes, 4, {"outputs": outputs})
+    with contextlib.closing(Runner(config)) as runner:
+        assert len(runner.graph.inputs) == 2  # the field is the other
 
 
 @pytest.mark.parametrize("options", ["", "transform=lambda s: {**s, 'x': s['x'].gpu()}"])
@@ -37,16 +40,22 @@ def test_a_program_may_fork_after_building_a_loader(cubes, options):
 
         def train(rank):
             os.environ.update(RANK=str(rank), WORLD_SIZE="2")
-            batches = [(batch["x"], batch["y"]) for batch in loader]
-            for x, y in batches:
-                assert x.is_cuda and (x.cpu().numpy().T == y.cpu().numpy()).all()
-            return [each for _, y in batches for each in y.cpu().tolist()]
+            labels = []
+            for batch in list(loader):
+                assert batch["x"].is_cuda
+                assert (batch["x"].cpu().numpy().T == batch["y"].cpu().numpy()).all()
+                labels += batch["y"].cpu().tolist()
+            return labels
 
         loader = Loader(json.loads(sys.argv[1]), 4, device="gpu:0", {options})
-        repr(loader), len(loader), loader.state_dict()
-        assert not (torch.cuda.is_initialized() or cuda._driver.cache_info().currsize)
+        repr(loader)
+        len(loader)
+        loader.state_dict()
+        assert not torch.cuda.is_initialized()
+        assert cuda._driver.cache_info().currsize == 0  # we have not even loaded the driver
         with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
-            print(sorted(sum(pool.map(train, [0, 1], 1), [])) == list(range(80)))
+            first_labels, second_labels = pool.map(train, [0, 1], chunksize=1)
+        print(sorted(first_labels + second_labels) == list(range(80)))
     """
     assert run(python_command(program, json.dumps(cubes))).stdout == "True\n"
 
@@ -56,41 +65,52 @@ def test_a_fork_after_the_first_batch_is_named_as_the_cause(cubes):
         import json, multiprocessing, sys
         from dali_cosmo.torch import Loader
 
-        next(iter(loader := Loader(json.loads(sys.argv[1]), 4)))
+        loader = Loader(json.loads(sys.argv[1]), 4)
+        next(iter(loader))
         child = multiprocessing.get_context("fork").Process(target=list, args=[loader])
-        child.start(), child.join()
+        child.start()
+        child.join()
     """
-    assert "fork" in run(python_command(program, json.dumps(cubes))).stderr.splitlines()[-1]
+    result = run(python_command(program, json.dumps(cubes)))
+    assert "fork" in result.stderr.splitlines()[-1]
 
 
-def mapping_of(array, table):
-    """The text that a table in /proc/self has for the mapping in which an array lies."""
-    entries = re.split(r"^(?=[0-9a-f]{8,}[- ])", Path("/proc/self", table).read_text(), flags=re.M)
-    starts = {int(re.match(r"\w+", entry)[0], 16): entry for entry in entries if entry}
-    return starts[max(start for start in starts if start <= address_of(array))]
+def describe_mapping(array, table):
+    """The text that a table in /proc/self has for the memory mapping in which an array lies."""
+    text = Path("/proc/self", table).read_text()
+    entries_by_start = {}
+    for entry in re.split(r"^(?=[0-9a-f]{8,}[- ])", text, flags=re.M):  # each begins at an address
+        if entry:
+            start = int(re.match(r"\w+", entry)[0], 16)
+            entries_by_start[start] = entry
+    nearest_start = max(start for start in entries_by_start if start <= address_of(array))
+    return entries_by_start[nearest_start]
 
 
 def test_pinned_pages_are_huge_and_stay_out_of_a_fork():
     memory = pinned.pinned_bytes(0, 3 * 2**20)
-    flags = mapping_of(memory, "smaps").partition("VmFlags:")[2].split()
-    assert "dc" in flags and address_of(memory) % 2**21 == 0
-    assert "hg" in flags or not os.path.exists("/sys/kernel/mm/transparent_hugepage")
+    assert address_of(memory) % HUGE_PAGE_BYTES == 0
+    flags = describe_mapping(memory, "smaps").partition("VmFlags:")[2].split()
+    assert "dc" in flags  # do not copy on fork
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        assert "hg" in flags  # huge pages were asked for
 
 
 @pytest.mark.parametrize(
-    "told, policy", [("0\n", "prefer:0"), ("-1\n", "default"), ("", "default")]
+    "numa_node, policy", [("0\n", "prefer:0"), ("-1\n", "default"), ("", "default")]
 )
-def test_pinned_pages_lie_on_the_gpus_numa_node(tmp_path, monkeypatch, told, policy):
+def test_pinned_pages_lie_on_the_gpus_numa_node(tmp_path, monkeypatch, numa_node, policy):
     if not os.path.exists("/proc/self/numa_maps"):
         pytest.skip("this kernel has no NUMA")
     monkeypatch.setattr(pinned, "_PCI_DEVICES", tmp_path)
     assert re.fullmatch(r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.\d", cuda.bus_id(0))
-    if told:
-        (tmp_path / cuda.bus_id(0)).mkdir()
-        (tmp_path / cuda.bus_id(0) / "numa_node").write_text(told)
+    if numa_node:
+        device_folder = tmp_path / cuda.bus_id(0)
+        device_folder.mkdir()
+        (device_folder / "numa_node").write_text(numa_node)
     memory = pinned.pinned_bytes(0, 2**22)
     memory[:] = np.uint8(1)
-    assert mapping_of(memory, "numa_maps").split()[1] == policy
+    assert describe_mapping(memory, "numa_maps").split()[1] == policy
 
 
 def test_no_warning_of_libraries_that_no_operator_uses(cubes):
@@ -120,4 +140,5 @@ def test_no_warning_of_libraries_that_no_operator_uses(cubes):
     ],
 )
 def test_many_threads_read_further_ahead_for_a_gpu(cubes, options, expected):
-    assert make_config(cubes, 4, options).options.prefetch == expected
+    config = make_config(cubes, 4, options)
+    assert config.options.prefetch == expected
