@@ -1,4 +1,5 @@
-import contextlib
+"""The environment and the fixtures that all tests share."""
+
 import importlib.util
 import json
 import os
@@ -15,14 +16,16 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or torch spins while other tests run
 # The tests may themselves run inside a batch job.
+LAUNCHER_VARIABLE = re.compile(
+    r"(SLURM|OMPI|PMIX?|PALS|JSM|MV2|FLUX)_|TF_CONFIG$|(HOROVOD_)?(LOCAL_)?(RANK|(WORLD_)?SIZE)$"
+)
 for name in list(os.environ):
-    if re.match(
-        r"(SLURM|OMPI|PMIX?|PALS|JSM|MV2|FLUX)_|TF_CONFIG$|(HOROVOD_)?(LOCAL_)?(RANK|(WORLD_)?SIZE)$",
-        name,
-    ):
+    if LAUNCHER_VARIABLE.match(name):
         del os.environ[name]
 
-gpu_sim = importlib.util.find_spec("gpu_sim") and importlib.import_module("gpu_sim")
+gpu_sim = None
+if importlib.util.find_spec("gpu_sim"):
+    gpu_sim = importlib.import_module("gpu_sim")
 
 settings.register_profile(
     "seeded",
@@ -45,41 +48,47 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def own_cache_folder(tmp_path_factory, monkeypatch):
-    """Saved catalogues stay out of the user's cache. Kernels stay in it, to be compiled once."""
+    """Keep saved catalogs out of the user's cache. Kernels stay in it, to be compiled once."""
     from dali_cosmo import _sharing
     from dali_cosmo._os.machine import private_folder, user_cache
 
     def folder_for(kind):
-        own = tmp_path_factory.getbasetemp() / "caches" / kind
-        return user_cache(kind) if kind == "kernels" else private_folder(own)
+        if kind == "kernels":
+            return user_cache(kind)
+        return private_folder(tmp_path_factory.getbasetemp() / "caches" / kind)
 
     monkeypatch.setattr(_sharing, "user_cache", folder_for)
 
 
 @pytest.fixture(autouse=True)
 def no_notices(monkeypatch):
-    """Whether a start is slow enough for one depends on the machine."""
+    """Silence the notices of a slow start, since whether it is slow depends on the machine."""
     monkeypatch.setattr("dali_cosmo._notice._PATIENCE_SECONDS", 3600)
 
 
 @pytest.fixture(autouse=True, scope="session")
 def simulator_keeps_subnormals():
-    """The first copy starts a thread that runs kernels. From TensorFlow, it would flush to zero."""
+    """Start the simulator's thread from PyTorch. From TensorFlow, it would flush to zero."""
     if gpu_sim:
         importlib.import_module("torch").ones(1).cuda()
 
 
 @pytest.fixture(autouse=True)
 def no_refused_launch():
-    """DALI does not check every launch, but the simulator counts those that CUDA would refuse."""
-    before = gpu_sim and gpu_sim.counts()
+    """Fail if the simulator saw a launch that CUDA would refuse. DALI does not check them all."""
+    if not gpu_sim:
+        yield
+        return
+    before = gpu_sim.counts()
     yield
-    assert not (gpu_sim and (gpu_sim.counts() - before)["refused_launches"])
+    assert not (gpu_sim.counts() - before)["refused_launches"]
 
 
 @pytest.fixture
 def simulator():
-    return gpu_sim or pytest.skip("needs the simulated GPU's counts")
+    if not gpu_sim:
+        pytest.skip("needs the simulated GPU's counts")
+    return gpu_sim
 
 
 @pytest.fixture
@@ -100,7 +109,8 @@ def real_data():
 )
 def engine(request):
     """Loader options for each engine on each device."""
-    return dict(zip(("engine", "device"), request.param, strict=True))
+    engine, device = request.param
+    return {"engine": engine, "device": device}
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -119,13 +129,19 @@ def jax(request):
 @pytest.fixture(
     params=[
         "torch",
-        *(pytest.param(each, marks=pytest.mark.slow) for each in ("tensorflow", "jax")),
+        pytest.param("tensorflow", marks=pytest.mark.slow),
+        pytest.param("jax", marks=pytest.mark.slow),
     ]
 )
 def framework(request):
-    """The quick tests of TensorFlow and JAX are in their own files. JAX has 64 bits here."""
-    is_jax = request.param == "jax"
-    with request.getfixturevalue("jax").enable_x64(True) if is_jax else contextlib.nullcontext():
+    """The name of each framework. JAX has 64-bit types here.
+
+    The quick tests of TensorFlow and JAX are in their own files.
+    """
+    if request.param == "jax":
+        with request.getfixturevalue("jax").enable_x64(True):
+            yield request.param
+    else:
         yield request.param
 
 
@@ -139,7 +155,7 @@ def shards(tmp_path):
 
 @pytest.fixture
 def cli(monkeypatch, capsys):
-    """Runs the `dali-cosmo` command in this process."""
+    """A function that runs `dali-cosmo` in this process, and gives what it printed, or its JSON."""
     from dali_cosmo._cli import app
 
     monkeypatch.setattr("warnings.showwarning", warnings.showwarning)

@@ -18,6 +18,9 @@ INTERFACES = ["Loader", "DALIGenericIterator"]
 # The simulator runs a stream's work when something waits for it, or after this many milliseconds.
 NEVER_BY_ITSELF = {"GPU_SIM_DELAY_MS": "1000000"}
 
+_CU_STREAM_NON_BLOCKING = 1
+_CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2
+_CU_MEMORYTYPE_DEVICE = 2
 _SPIN_UNTIL_SET = b"""
 .version 6.0
 .target sm_60
@@ -37,7 +40,7 @@ again:
 
 
 def endless(interface, spec, batch_size, **options):
-    """What is to be paused or closed, and its batches of x, y and index, epoch after epoch."""
+    """Make a loader or a pipeline. Give it, and its batches of x, y and index, without end."""
     names = ["x", "y", "index"]
     if interface == "Loader":
         loader = Loader(spec, batch_size, **options)
@@ -50,9 +53,9 @@ def endless(interface, spec, batch_size, **options):
 @contextlib.contextmanager
 def external_stream():
     """A stream that another library makes, and destroys."""
-    handle, non_blocking = ctypes.c_void_p(), 1
+    handle = ctypes.c_void_p()
     with cuda.current(0):
-        cuda.call("cuStreamCreate", ctypes.byref(handle), non_blocking)
+        cuda.call("cuStreamCreate", ctypes.byref(handle), _CU_STREAM_NON_BLOCKING)
     yield torch.cuda.ExternalStream(handle.value)
     with cuda.current(0):
         cuda.call("cuStreamDestroy_v2", handle)
@@ -65,15 +68,18 @@ def delay(times=1):
 
 
 def is_on_the_device(address):
-    kind, memory_type = ctypes.c_uint(), 2
+    memory_type = ctypes.c_uint()
     with cuda.current(0):
         try:
             cuda.call(
-                "cuPointerGetAttribute", ctypes.byref(kind), memory_type, ctypes.c_void_p(address)
+                "cuPointerGetAttribute",
+                ctypes.byref(memory_type),
+                _CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                ctypes.c_void_p(address),
             )
         except RuntimeError:
             return False
-    return kind.value == 2
+    return memory_type.value == _CU_MEMORYTYPE_DEVICE
 
 
 class Stall:
@@ -93,14 +99,16 @@ class Stall:
                 cuda.call("cuModuleGetFunction", ctypes.byref(self._kernel), module, b"spin")
 
     def begin(self, stream, seconds=30):
-        """It ends by itself after so many seconds, so that a loop which waits for it goes on."""
-        handle, flag = ctypes.c_void_p(stream.cuda_stream), ctypes.c_void_p(self._flag.data_ptr())
+        """Stall a stream. It ends by itself after `seconds`, so a loop that waits goes on."""
+        handle = ctypes.c_void_p(stream.cuda_stream)
+        flag = ctypes.c_void_p(self._flag.data_ptr())
         with cuda.current(0):
             if IS_SIMULATED:
                 cuda.call("cuMemsetD32Async", flag, 1, ctypes.c_size_t(1), handle)
             else:
                 arguments = ctypes.byref(ctypes.pointer(flag))
-                cuda.call("cuLaunchKernel", self._kernel, *[1] * 6, 0, handle, arguments, None)
+                sizes = [1] * 6  # of the grid and of its block: one thread
+                cuda.call("cuLaunchKernel", self._kernel, *sizes, 0, handle, arguments, None)
         timer = threading.Timer(seconds, self.end)
         timer.daemon = True
         timer.start()

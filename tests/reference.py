@@ -12,7 +12,7 @@ def cut(volume, origin, size, steps=None):
 
 
 def turn(volume, matrix, vectors=(), pseudovectors=()):
-    """Move the cell at position v, from the centre, to `matrix @ v`, and turn vectors likewise."""
+    """Apply a symmetry: the cell at v, from the centre, moves to `matrix @ v`. So do vectors."""
     shape = np.array(volume.shape[1:])
     centre = (shape - 1) / 2
     stored = np.indices(shape).reshape(len(shape), -1)
@@ -23,32 +23,40 @@ def turn(volume, matrix, vectors=(), pseudovectors=()):
 
 
 def turn_components(volume, matrix, vectors=(), pseudovectors=(), tensors=()):
+    """Apply a symmetry to the components of vectors and tensors, each a list of channels."""
     result = volume.copy()
-    for lists, factor in ((vectors, 1), (pseudovectors, round(np.linalg.det(matrix)))):
-        for channels in lists:
-            result[channels] = factor * np.tensordot(matrix, volume[channels], 1)
+    for channels in vectors:
+        result[channels] = np.tensordot(matrix, volume[channels], 1)
+    handedness = round(np.linalg.det(matrix))
+    for channels in pseudovectors:
+        result[channels] = handedness * np.tensordot(matrix, volume[channels], 1)
     for channels in tensors:
         tensor = volume[channels].reshape(len(matrix), len(matrix), -1)
-        turned = np.einsum("ij,jkc,lk->ilc", matrix, tensor, matrix)
-        result[channels] = turned.reshape(len(channels), *volume.shape[1:])
+        rotated = np.einsum("ij,jkc,lk->ilc", matrix, tensor, matrix)
+        result[channels] = rotated.reshape(len(channels), *volume.shape[1:])
     return result
 
 
 def yeo_johnson(x, power):
-    above = np.log1p(abs(x)) if power == 0 else np.expm1(power * np.log1p(abs(x))) / power
-    other = 2 - power
-    below = np.log1p(abs(x)) if other == 0 else np.expm1(other * np.log1p(abs(x))) / other
-    return np.where(x >= 0, above, -below)
+    def branch(exponent):
+        if exponent == 0:
+            return np.log1p(abs(x))
+        return np.expm1(exponent * np.log1p(abs(x))) / exponent
+
+    return np.where(x >= 0, branch(power), -branch(2 - power))
 
 
 def normalize(volume, steps):
+    """Apply a spec's `normalize` steps to an array whose first axis is its channels."""
     x = volume.astype(np.float64)
 
     def per_channel(numbers):
         return np.reshape(numbers, (-1,) + (1,) * (x.ndim - 1))
 
     for step in steps:
-        name, given = (step, None) if isinstance(step, str) else next(iter(step.items()))
+        if isinstance(step, str):
+            step = {step: None}
+        [(name, given)] = step.items()
         if name == "divide_by_mean":
             x = x / x.mean()
         elif name == "scale":
@@ -56,8 +64,9 @@ def normalize(volume, steps):
         elif name == "standardize":
             x = (x - per_channel(given["mean"])) / per_channel(given["std"])
         elif name == "rescale":
-            a, b, c, d = map(per_channel, given["src"] + given["dst"])
-            x = c + (d - c) * (x - a) / (b - a)
+            src_low, src_high = map(per_channel, given["src"])
+            dst_low, dst_high = map(per_channel, given["dst"])
+            x = dst_low + (dst_high - dst_low) * (x - src_low) / (src_high - src_low)
         elif name == "clip":
             x = np.minimum(np.maximum(x, per_channel(given[0])), per_channel(given[1]))
         elif name == "fill_nan":
@@ -73,5 +82,6 @@ def normalize(volume, steps):
 def arrange(array, axes, layout):
     """Reorder named axes, adding or removing a channel axis of one."""
     if "c" not in axes:
-        array, axes = array[None], "c" + axes
+        array = array[None]
+        axes = "c" + axes
     return np.einsum(f"{axes}->{layout}", array)

@@ -25,11 +25,18 @@ from dali_cosmo._read.routes import route_of
 ROOT = Path(__file__).parents[1]
 DRAWS = ["index", "valid", "origin", "symmetry"]
 ALL_48 = {"flip": "xyz", "permute": "xyz"}
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-TORCHRUN += ["--local-addr=127.0.0.1"]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--nproc-per-node=2",
+    "--local-addr=127.0.0.1",
+]
 
 
 def write(path, datasets, **storage):
+    """Write an HDF5 file, and give its path. `storage` is for h5py's `create_dataset`."""
     with h5py.File(path, "w") as file:
         for name, values in datasets.items():
             file.create_dataset(name, data=values, **storage)
@@ -37,13 +44,15 @@ def write(path, datasets, **storage):
 
 
 def saved(folder, **keys):
+    """Save a spec, and give its path."""
     Spec(**keys).save(folder / "spec.yaml")
     return folder / "spec.yaml"
 
 
 def noise(shape, dtype, seed=0):
     """Positive values, which differ in every byte that the type has."""
-    dtype, random = np.dtype(dtype), np.random.default_rng(seed)
+    dtype = np.dtype(dtype)
+    random = np.random.default_rng(seed)
     if dtype.kind == "f":
         return random.uniform(0.01, 100, shape).astype(dtype)
     return random.integers(1, min(np.iinfo(dtype).max, 2**40), shape).astype(dtype)
@@ -55,6 +64,7 @@ def close(actual, expected, rtol=3e-6, atol=0.0):
 
 
 def numbered_shards(folder, lengths, side=4, **storage):
+    """Write a file for each length, and give the spec. Sample i, and its label, hold only i."""
     first = 0
     for number, length in enumerate(lengths):
         numbers = np.arange(first, first + length, dtype="f4")
@@ -77,7 +87,9 @@ def loader_class(framework):
 
 def error_of(framework, own=DataError):
     """What an error in the reading threads arrives as."""
-    return pytest.importorskip(framework).errors.OpError if framework == "tensorflow" else own
+    if framework == "tensorflow":
+        return pytest.importorskip(framework).errors.OpError
+    return own
 
 
 def as_numpy(tensor):
@@ -90,13 +102,16 @@ def one_epoch(framework, spec, batch_size, names, **options):
     with loader_class(framework)(spec, batch_size, outputs=names, **options) as loader:
         batches = [list(map(as_numpy, batch)) for batch in loader]
         assert len(batches) == len(loader)
-    return dict(zip(names, map(np.concatenate, zip(*batches, strict=True)), strict=True))
+    outputs = zip(*batches, strict=True)
+    return {name: np.concatenate(arrays) for name, arrays in zip(names, outputs, strict=True)}
 
 
 def environment(**extra):
-    folders = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
-    path = os.pathsep.join(filter(None, folders))
-    return {**os.environ, "PYTHONPATH": path, **extra}
+    """The variables for a process that imports this checkout and these tests' modules."""
+    folders = [str(ROOT), str(ROOT / "tests")]
+    if os.environ.get("PYTHONPATH"):
+        folders.append(os.environ["PYTHONPATH"])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(folders), **extra}
 
 
 def python_command(code, *arguments):
@@ -104,6 +119,7 @@ def python_command(code, *arguments):
 
 
 def run(command, cwd=None, check=True, **variables):
+    """Run a command to its end, with some more environment variables."""
     result = subprocess.run(
         list(map(str, command)),
         cwd=cwd,
@@ -112,12 +128,14 @@ def run(command, cwd=None, check=True, **variables):
         text=True,
         timeout=240,
     )
-    assert result.returncode == 0 or not check, result.stdout[-3000:] + result.stderr[-5000:]
+    if check:
+        assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-5000:]
     assert "gpu-sim: refused" not in result.stderr
     return result
 
 
 def start(command, **variables):
+    """Start a command, with pipes to talk to it."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen(command, env=environment(**variables), text=True, **pipes)
 
@@ -130,14 +148,20 @@ def wait_until(condition):
 
 
 def storage_of(path, name="v"):
+    """The `StoredArray` of an HDF5 dataset."""
     return with_file(str(path), lambda file: describe(file, name))
 
 
 def reader_of(*arrays, **options):
-    return Reader([each for array in arrays for each in array.with_sources()], **options)
+    """A reader of some arrays, and of the sources of those that are virtual."""
+    all_arrays = []
+    for array in arrays:
+        all_arrays += array.with_sources()
+    return Reader(all_arrays, **options)
 
 
 def read_window(reader, storage, window=None):
+    """Read a hyperslab, which is a range for each axis; by default, the whole array."""
     window = window or tuple(map(range, storage.shape))
     out = np.full([len(cells) for cells in window], 99, storage.dtype.newbyteorder("="))
     reader.read_cells(reader.arrays.index(storage), window, out)
@@ -145,6 +169,7 @@ def read_window(reader, storage, window=None):
 
 
 def random_window(shape, random):
+    """A random hyperslab, which may be strided."""
     bounds = [sorted(random.choice(size + 1, 2, replace=False).tolist()) for size in shape]
     return tuple(range(*pair, int(random.choice([1, 1, 2, 3]))) for pair in bounds)
 
@@ -154,7 +179,9 @@ def as_slices(window):
 
 
 def assert_reads(path, expected, route=None, name="v"):
-    storage, random = storage_of(path, name), np.random.default_rng(0)
+    """Check a dataset, whole and in random hyperslabs, through mmap, pread and the RAM cache."""
+    storage = storage_of(path, name)
+    random = np.random.default_rng(0)
     assert route in (None, route_of(storage).name), route_of(storage)
     for options in ({"mmap": True}, {"mmap": False}, {"cache": "ram"}):
         reader = reader_of(storage, **options)
@@ -184,34 +211,48 @@ def damage_chunk(path, name, number):
 
 
 def indices(batches):
-    return [index for batch in batches for index in batch["index"].tolist()]
+    """The numbers of all the samples in some batches, in order."""
+    numbers = []
+    for batch in batches:
+        numbers += batch["index"].tolist()
+    return numbers
 
 
 def free_addresses(count):
     with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{each.getsockname()[1]}" for each in held]
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [f"127.0.0.1:{server.getsockname()[1]}" for server in sockets]
 
 
 def run_together(command, variables_of_each, **shared):
     """Run a process for each set of variables, and return the first one's output."""
     with ThreadPoolExecutor(len(variables_of_each)) as pool:
-        first, *_ = pool.map(lambda own: run(command, **own, **shared), variables_of_each)
-    return first
+        runs = [pool.submit(run, command, **variables, **shared) for variables in variables_of_each]
+    results = [future.result() for future in runs]
+    return results[0]
 
 
 def run_jax_processes(command, count=2, **shared):
-    """With the variables of `srun`, from which jax.distributed.initialize() takes its arguments."""
+    """Run JAX processes as `srun` would, whose variables `jax.distributed.initialize` reads."""
     pytest.importorskip("jax")
-    job = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": str(count)}
-    job |= {"SLURM_STEP_NUM_NODES": "1", "JAX_COORDINATOR_ADDRESS": free_addresses(1)[0]}
-    job["SLURM_STEP_NUM_TASKS"] = str(count)
+    job = {
+        "SLURM_JOB_ID": "1",
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_NODELIST": "localhost",
+        "SLURM_STEP_NUM_NODES": "1",
+        "SLURM_NTASKS": str(count),
+        "SLURM_STEP_NUM_TASKS": str(count),
+        "JAX_COORDINATOR_ADDRESS": free_addresses(1)[0],
+        "JAX_PLATFORMS": "cpu",
+    }
     tasks = [{"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)} for rank in range(count)]
-    return run_together(command, tasks, SLURM_STEP_ID="0", JAX_PLATFORMS="cpu", **job, **shared)
+    return run_together(command, tasks, **job, **shared)
 
 
 def horovodrun(*script):
-    """Horovod needs an environment of its own: see docs/distributed.md."""
+    """Run a script on two ranks. Horovod needs its own environment: see docs/distributed.md."""
     pytest.importorskip("horovod")
     launcher = Path(sys.executable).with_name("horovodrun")
     return run([launcher, "-np", 2, "-H", "127.0.0.1:2", sys.executable, *script])
@@ -234,7 +275,8 @@ def with_dimensions(dataset, **coordinates):
         values, units = given if isinstance(given, tuple) else (given, None)
         if name not in dataset.parent:
             dataset.parent.create_dataset(name, data=values).make_scale(name)
-            dataset.parent[name].attrs.update({"units": units} if units else {})
+            if units:
+                dataset.parent[name].attrs["units"] = units
         dataset.dims[axis].attach_scale(dataset.parent[name])
 
 

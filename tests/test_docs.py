@@ -271,7 +271,8 @@ def test_jaxs_global_arrays_of_shards_and_then_slabs_are_the_batches_of_one_proc
     *_, last = Loader("spec.yaml", count, device="cpu")
     for rank in range(count):
         with np.load(f"rank{rank}.npz") as saved:
-            assert len(val) == 9 and saved["loss"] == pytest.approx(loss, 1e-5)
+            assert len(val) == 9
+            assert saved["loss"] == pytest.approx(loss, 1e-5)
             np.testing.assert_array_equal(saved["whole"], last["x"])
             np.testing.assert_allclose(saved["weights"], final_weights, atol=1e-6)
 

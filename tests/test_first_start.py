@@ -15,7 +15,8 @@ from dali_cosmo import Spec
 
 pytestmark = pytest.mark.slow
 
-# Prints how many files it opened and how many kernels it compiled. Its kernels are small ones.
+# A rank prints how many files it opened, how many kernels it compiled, and its samples' files.
+# It hangs in the function that its second argument names. Its kernels are small ones.
 RANK = """
     import errno, fcntl, json, sys, time
     from dali_cosmo import Samples, _sharing
@@ -37,20 +38,25 @@ RANK = """
 
         setattr(module, name, call)
 
-    fcntl.flock, opened, compiled = no_locks, [], []
+    fcntl.flock = no_locks
+    opened = []
+    compiled = []
     _sharing._SECONDS_UNTIL_DEAD = 5
     counted(format, "open_file", opened)
     counted(_Linker, "_compiled", compiled)
     print("ready", flush=True)
     sys.stdin.readline()
     samples = Samples(json.loads(sys.argv[1]))
-    kernels = [each for each in compiled if each[1].startswith("_shuffle_in_place")]
-    print(json.dumps([len(opened), len(kernels), samples._catalog.group.tolist()]))
+    kernels = [call for call in compiled if call[1].startswith("_shuffle_in_place")]
+    num_opened = len(opened)
+    files = [str(samples.locate(index).file) for index in range(len(samples))]
+    print(json.dumps([num_opened, len(kernels), files]))
 """
 
 
 @pytest.fixture
 def rank(tmp_path):
+    """A function that starts a rank, which then waits for a line on its stdin."""
     spec = json.dumps({**numbered_shards(tmp_path, [1] * 300, side=1), "select": {"random": 5}})
 
     def started(stuck_in=""):
@@ -62,6 +68,7 @@ def rank(tmp_path):
 
 
 def results_of(processes):
+    """Let ranks go. Give their total opens and compilations, and the samples they agree on."""
     for process in processes:
         process.stdin.write("go\n")
         process.stdin.flush()
@@ -73,29 +80,30 @@ def results_of(processes):
 
 
 def test_ranks_open_each_file_and_compile_each_kernel_once_without_locks(rank):
-    *first, samples = results_of([rank() for _ in range(4)])
-    assert first == [300, 1]
+    opens, kernels, samples = results_of([rank() for _ in range(4)])
+    assert (opens, kernels) == (300, 1)
     assert results_of([rank()]) == (0, 0, samples)
 
 
-@pytest.mark.parametrize("work", ["open_file", "_compiled"])
-def test_a_killed_rank_holds_nobody_up_for_good(rank, work):
+@pytest.mark.parametrize(("work", "opens_left"), [("open_file", 300), ("_compiled", 0)])
+def test_a_killed_rank_holds_nobody_up_for_good(rank, work, opens_left):
     with rank(work) as doomed:
         doomed.stdin.write("go\n")
         doomed.stdin.flush()
         assert doomed.stdout.readline() == "busy\n"
         survivor = rank()
         doomed.send_signal(signal.SIGKILL)
-    assert results_of([survivor])[:2] == (300 if work == "open_file" else 0, 1)
+    assert results_of([survivor])[:2] == (opens_left, 1)
 
 
 def test_damaged_kernels_are_rebuilt_and_unused_ones_removed(rank, tmp_path):
-    (home := tmp_path / "home/dali_cosmo/kernels").mkdir(parents=True)
+    home = tmp_path / "home/dali_cosmo/kernels"
+    home.mkdir(parents=True)
     for days in (31, 29):
         (home / f"old{days}").touch()
         os.utime(home / f"old{days}", (time.time() - days * 86_400,) * 2)
     samples = results_of([rank()])[2]
-    assert [each.name for each in home.glob("old*")] == ["old29"]
+    assert [path.name for path in home.glob("old*")] == ["old29"]
     for damage in (
         lambda whole: b"",
         lambda whole: whole[: len(whole) // 2],
@@ -109,7 +117,8 @@ def test_damaged_kernels_are_rebuilt_and_unused_ones_removed(rank, tmp_path):
 
 def test_check_leaves_a_job_nothing_to_compile_scan_or_list(tmp_path):
     for number in range(50):
-        shape = (1 + 1100 * (number == 37), 2, 2, 2)
+        rows = 1101 if number == 37 else 1  # one chunk table is too long to be saved with a scan
+        shape = (rows, 2, 2, 2)
         write(tmp_path / f"{number}.h5", {"v": noise(shape, "f4")}, chunks=(1, 2, 2, 2))
     field = {"dataset": "v", "axes": "nxyc", "vectors": [0, 1]}
     spec = Spec(files=tmp_path / "*.h5", fields={"x": field}, symmetry={"permute": "xy"})
@@ -131,16 +140,14 @@ def test_check_leaves_a_job_nothing_to_compile_scan_or_list(tmp_path):
 
 def test_all_that_the_package_imports_is_declared():
     sources = "".join(path.read_text() for path in ROOT.glob("dali_cosmo/**/*.py"))
-    imported = set(
-        re.findall(
-            r"^ *(?:import (\w+)[\w.]*(?: as \w+)?$|from (\w+)[\w.]* import )", sources, re.M
-        )
-    )
-    others = {a or b for a, b in imported} - sys.stdlib_module_names
-    required = {
-        re.match(r"[\w-]+", each)[0].lower() for each in importlib.metadata.requires("dali-cosmo")
-    }
+    imported = set(re.findall(r"^ *import (\w+)[\w.]*(?: as \w+)?$", sources, re.M))
+    imported |= set(re.findall(r"^ *from (\w+)[\w.]* import ", sources, re.M))
+    third_party = imported - sys.stdlib_module_names
+    third_party -= {"dali_cosmo", "typing_extensions"}  # the second only for type checkers
+    assert "llvmlite" in third_party
+
+    requirements = importlib.metadata.requires("dali-cosmo")
+    required = {re.match(r"[\w-]+", requirement)[0].lower() for requirement in requirements}
     providers = importlib.metadata.packages_distributions()
-    for module in others - {"dali_cosmo", "typing_extensions"}:  # the second only for type checkers
-        assert module in required or required & {each.lower() for each in providers[module]}, module
-    assert "llvmlite" in others
+    for module in third_party - required:
+        assert required & {name.lower() for name in providers[module]}, module

@@ -43,8 +43,9 @@ def out(tmp_path, request, monkeypatch):
 
 
 def test_the_important_steps_come_first(tmp_path):
-    in_turn = [each for each in steps(tmp_path, is_simulated=False) if not each.runs_beside_tests]
-    assert [each.name for each in in_turn[:3]] == ["values", "hand-over", "speed-cosmoflow"]
+    all_steps = steps(tmp_path, is_simulated=False)
+    names = [step.name for step in all_steps if not step.runs_beside_tests]
+    assert names[:3] == ["values", "hand-over", "speed-cosmoflow"]
 
 
 def test_no_step_outlasts_the_whole_runs_limit(out):
@@ -62,7 +63,7 @@ def test_a_step_that_fails_crashes_or_hangs_loses_only_itself(out, tmp_path, on_
         pytest.skip("a real GPU's time is better spent")
     (tmp_path / "test_some.py").write_text(textwrap.dedent(TESTS))
     logged = ["-m", "pytest", "-n1", "-p", "benchmarks.gpu.pytest_log", str(tmp_path)]
-    uses_gpu = "from dali_cosmo._graph import cuda; cuda.synchronize(0)\n" * on_gpu
+    uses_gpu = "from dali_cosmo._graph import cuda; cuda.synchronize(0)\n" if on_gpu else ""
     chosen = [
         step("fails", uses_gpu + "raise ValueError('no such thing')"),
         step("crashes", uses_gpu + "import ctypes; ctypes.string_at(0)"),

@@ -36,15 +36,17 @@ def install_and_try(requirement, folder):
     [site] = folder.glob("venv/lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     outside("venv/bin/python", "-m", "pip", "install", *OFFLINE, requirement)
-    found = outside("venv/bin/python", "-c", "import dali_cosmo; print(dali_cosmo.__file__)")
-    assert found == f"{site}/dali_cosmo/__init__.py\n"
+    imported_from = outside(
+        "venv/bin/python", "-c", "import dali_cosmo; print(dali_cosmo.__file__)"
+    )
+    assert imported_from == f"{site}/dali_cosmo/__init__.py\n"
     assert sources_in(site) == sources_in(ROOT)
     assert "equal to h5py and NumPy's result" in outside("venv/bin/dali-cosmo", "demo")
 
 
 def sources_in(folder):
-    found = (path for path in folder.glob("dali_cosmo/**/*") if path.suffix in (".py", ".typed"))
-    return {path.relative_to(folder) for path in found}
+    sources = (path for path in folder.glob("dali_cosmo/**/*") if path.suffix in (".py", ".typed"))
+    return {path.relative_to(folder) for path in sources}
 
 
 def test_from_a_wheel(repository, tmp_path):

@@ -16,14 +16,16 @@ from dali_cosmo import Samples
 
 
 def prepared(name, folder, *sizes):
+    """Write an example's data and spec into a folder, and give its scripts' arguments."""
     source = ROOT / "pipelines" / name
     run([sys.executable, source / "make_data.py", folder / "data", *sizes])
     return ["--spec", shutil.copy(source / "spec.yaml", folder)]
 
 
 def losses(result):
-    found = re.findall(r"Epoch (\d+): (?:validation )?loss ([0-9.]+)", result.stdout)
-    return {int(epoch): float(loss) for epoch, loss in found}
+    """The loss that a script printed for each epoch."""
+    matches = re.findall(r"Epoch (\d+): (?:validation )?loss ([0-9.]+)", result.stdout)
+    return {int(epoch): float(loss) for epoch, loss in matches}
 
 
 @pytest.fixture(scope="module")
@@ -118,20 +120,21 @@ def test_a_network_learns_the_real_lightcones_alike_through_every_path(real_data
         torch.manual_seed(0)
         layers = torch.nn.AvgPool3d((8, 8, 4)), torch.nn.Flatten(), torch.nn.Linear(27, 2)
         model = torch.nn.Sequential(*layers).to(place)
-        optimizer, found = torch.optim.Adam(model.parameters(), 0.02), []
+        optimizer = torch.optim.Adam(model.parameters(), 0.02)
+        history = []
         _, batches = endless(interface, spec, 8, device=device, engine=engine)
         for batch in itertools.islice(batches, 100):
             optimizer.zero_grad()
             loss = torch.nn.functional.mse_loss(model(batch["x"].to(place)), batch["y"].to(place))
             loss.backward()
             optimizer.step()
-            found.append(loss.item())
-        return found
+            history.append(loss.item())
+        return history
 
-    first, *others = [learn(way, engine) for way in INTERFACES for engine in ("fused", "dali")]
+    first, *others = itertools.starmap(learn, itertools.product(INTERFACES, ["fused", "dali"]))
     assert np.mean(first[-20:]) < 0.5 * np.mean(first[:5])
-    for found in others:
-        np.testing.assert_allclose(found, first, rtol=1e-3)
+    for history in others:
+        np.testing.assert_allclose(history, first, rtol=1e-3)
 
 
 @pytest.mark.slow
@@ -140,7 +143,8 @@ def test_cosmoflow_learns_on_two_keras_workers_and_resumes_in_fit(cosmoflow, tmp
     script += ["--checkpoint", tmp_path / "c.npz"]
     first = losses(run_tensorflow_workers([*script, "--epochs=2", "--batch-size=4"]))
     second = losses(run([*script, "--epochs=8"]))
-    assert [*first, *second] == list(range(8)) and second[7] < 0.8 * first[0]
+    assert [*first, *second] == list(range(8))
+    assert second[7] < 0.8 * first[0]
 
 
 @pytest.mark.slow
@@ -150,14 +154,17 @@ def test_cosmoflow_on_two_jax_processes_and_resumed_alone_equals_one_run(cosmofl
     first = losses(run_jax_processes([*script, *saving, "--epochs=2", "--batch-size=4"]))
     second = losses(run([*script, *saving, "--epochs=8"]))
     alone = losses(run([*script, "--epochs=8"]))
-    assert first | second == pytest.approx(alone, abs=1e-3) and alone[7] < 0.8 * alone[0]
+    assert first | second == pytest.approx(alone, abs=1e-3)
+    assert alone[7] < 0.8 * alone[0]
 
 
 @pytest.mark.slow
 def test_cosmoflow_on_two_horovod_ranks_equals_one_with_twice_the_batch(cosmoflow):
     script = [ROOT / "pipelines/cosmoflow/train_horovod.py", *cosmoflow, "--epochs=6"]
-    two, alone = horovodrun(*script, "--batch-size=4"), losses(run([sys.executable, *script]))
-    assert losses(two) == pytest.approx(alone, abs=1e-3) and alone[5] < 0.8 * alone[0]
+    two = horovodrun(*script, "--batch-size=4")
+    alone = losses(run([sys.executable, *script]))
+    assert losses(two) == pytest.approx(alone, abs=1e-3)
+    assert alone[5] < 0.8 * alone[0]
     assert two.stdout.count(f"of {len(Samples(cosmoflow[1], 'val'))} samples") == 6
 
 
@@ -169,8 +176,8 @@ def test_the_torch_examples_learn(tmp_path, name, sizes):
     arguments = prepared(name, tmp_path, *sizes)
     spec = tmp_path / "spec.yaml"
     spec.write_text(spec.read_text().replace("crop: 32", "crop: 8"))
-    found = losses(run([sys.executable, ROOT / f"pipelines/{name}/train.py", *arguments]))
-    assert found[max(found)] < found[0]
+    history = losses(run([sys.executable, ROOT / f"pipelines/{name}/train.py", *arguments]))
+    assert history[max(history)] < history[0]
 
 
 @pytest.mark.slow
@@ -181,17 +188,19 @@ def test_the_emulator_beats_repeating_the_last_frame(tmp_path):
     steps = re.findall(
         r"Rollout step \d: test loss (\S+); the last frame gives (\S+)\.", report.stdout
     )
-    assert len(steps) == 4 and all(float(loss) < 0.5 * float(last) for loss, last in steps)
+    assert len(steps) == 4
+    assert all(float(loss) < 0.5 * float(last) for loss, last in steps)
 
 
 @pytest.mark.slow
 def test_the_emulator_of_snapshot_files_learns_each_lead_time(tmp_path):
-    arguments, spec = prepared("snapshots", tmp_path, "--side=16"), tmp_path / "spec.yaml"
+    arguments = prepared("snapshots", tmp_path, "--side=16")
+    spec = tmp_path / "spec.yaml"
     spec.write_text(spec.read_text().replace("crop: 16", "crop: 6"))
     report = run([sys.executable, ROOT / "pipelines/snapshots/train.py", *arguments]).stdout
-    found = re.findall(r"Lead time (\d): validation loss (\S+); no change gives (\S+)\.", report)
-    assert [lead for lead, *_ in found] == ["1", "2", "4"]
-    assert all(float(loss) < 0.25 * float(unchanged) for _, loss, unchanged in found)
+    rows = re.findall(r"Lead time (\d): validation loss (\S+); no change gives (\S+)\.", report)
+    assert [lead for lead, *_ in rows] == ["1", "2", "4"]
+    assert all(float(loss) < 0.25 * float(unchanged) for _, loss, unchanged in rows)
 
 
 @pytest.mark.slow
@@ -199,7 +208,8 @@ def test_the_camels_regressor_beats_guessing(tmp_path):
     arguments = prepared("camels", tmp_path, "--simulations=100", "--side=16")
     report = run([sys.executable, ROOT / "pipelines/camels/train.py", *arguments]).stdout
     errors = re.findall(r"error (\S+); guessing the mean gives (\S+)\.", report)
-    assert len(errors) == 2 and all(float(own) < 0.85 * float(guess) for own, guess in errors)
+    assert len(errors) == 2
+    assert all(float(error) < 0.85 * float(guess) for error, guess in errors)
 
 
 @pytest.mark.slow
@@ -207,14 +217,16 @@ def test_superresolution_beats_interpolating_and_stitches_under_torchrun(tmp_pat
     torch = pytest.importorskip("torch")
     from pipelines.superresolution.train import Network
 
-    source, spec = ROOT / "pipelines/superresolution", tmp_path / "spec.yaml"
+    source = ROOT / "pipelines/superresolution"
+    spec = tmp_path / "spec.yaml"
     arguments = [*prepared("superresolution", tmp_path, "--side=13"), "--model", tmp_path / "m"]
     spec.write_text(spec.read_text().replace("crop: 12", "crop: 5"))
     report = run([sys.executable, source / "train.py", *arguments]).stdout
     loss, plain = re.findall(r"loss (\S+); interpolating gives (\S+)\.", report)[-1]
     assert float(loss) < 0.7 * float(plain)
     run([*TORCHRUN, source / "whole_box.py", *arguments, "--out", tmp_path / "out.npy"])
-    model, samples = Network(), Samples(spec, "val")
+    model = Network()
+    samples = Samples(spec, "val")
     model.load_state_dict(torch.load(tmp_path / "m"))
     low = np.stack([np.load(samples.locate(index).file) for index in range(2)])
     whole = model(torch.from_numpy(np.pad(low, [(0, 0)] * 2 + [(2, 2)] * 3, "wrap"))).detach()
@@ -226,8 +238,9 @@ def test_deepgalaxy_learns(tmp_path):
     pytest.importorskip("tensorflow")
     arguments = prepared("deepgalaxy", tmp_path, "--cameras=2", "--frames=4", "--side=32")
     result = run([sys.executable, ROOT / "pipelines/deepgalaxy/train.py", *arguments])
-    found = list(map(float, re.findall(r"val_loss: ([0-9.]+)", result.stdout)))
-    assert len(found) == 5 and found[-1] < found[0]
+    history = list(map(float, re.findall(r"val_loss: ([0-9.]+)", result.stdout)))
+    assert len(history) == 5
+    assert history[-1] < history[0]
 
 
 @pytest.mark.slow
@@ -237,7 +250,5 @@ def test_the_benchmark_checks_its_contenders_and_reports(tmp_path):
     run([sys.executable, "-m", "benchmarks", "lightcones", *places, *quick], cwd=ROOT)
     rows = json.loads((tmp_path / "results.json").read_text())["results"]
     assert [row["contender"] for row in rows] == ["dali_cosmo", "DataLoader", "DALI, .npy"]
-    assert (
-        rows[1]["ratio"] == 1
-        and "| lightcones | dali_cosmo" in (tmp_path / "results.md").read_text()
-    )
+    assert rows[1]["ratio"] == 1
+    assert "| lightcones | dali_cosmo" in (tmp_path / "results.md").read_text()

@@ -21,7 +21,8 @@ def test_a_spec_as_a_dict_is_a_plain_copy_that_gives_the_same_spec(shards):
     shards["fields"]["x"] |= {"dataset": [{"dataset": "cube"}], "normalize": {"scale": [2]}}
     spec = Spec(**shards, crop=2, splits={"val": {"fraction": 0.5}})
     keys = spec.to_dict()
-    assert Spec(**json.loads(json.dumps(keys))) == spec and keys["crop"] == 2
+    assert Spec(**json.loads(json.dumps(keys))) == spec
+    assert keys["crop"] == 2
     keys["fields"]["x"]["normalize"][0]["scale"][0] = 3
     keys["fields"]["x"]["dataset"][0]["dataset"] = "other"
     assert spec == Spec(**shards, crop=2, splits={"val": {"fraction": 0.5}}) != Spec(**keys)
@@ -30,8 +31,10 @@ def test_a_spec_as_a_dict_is_a_plain_copy_that_gives_the_same_spec(shards):
 def test_a_loader_and_its_copy_tell_what_they_hold(shards, framework):
     loader = loader_class(framework)(shards, 2, outputs=["x", "y"], device="cpu")
     twin = copy.copy(loader)
-    assert (twin.spec, twin.batch_size) == (loader.spec, loader.batch_size) == (Spec(**shards), 2)
-    assert "first use" in repr(twin) and len(twin) == 6
+    assert twin.spec == loader.spec == Spec(**shards)
+    assert twin.batch_size == loader.batch_size == 2
+    assert "first use" in repr(twin)
+    assert len(twin) == 6
     loader.close()
     assert {repr(loader), repr(twin)} == {
         f"<dali_cosmo.{framework}.Loader of 'train': 13 samples, 6 batches of 2, shard 0 of 1, on "
@@ -40,12 +43,15 @@ def test_a_loader_and_its_copy_tell_what_they_hold(shards, framework):
 
 
 def test_a_subclass_may_set_spec_and_batch_size(shards):
-    class Own(loader_class("torch")):
+    class Subclass(loader_class("torch")):
         def __init__(self, spec):
-            self.spec, self.batch_size = "mine", 2
+            self.spec = "mine"
+            self.batch_size = 2
             super().__init__(spec, self.batch_size)
 
-    assert (Own(shards).spec, len(Own(shards))) == ("mine", 6)
+    loader = Subclass(shards)
+    assert loader.spec == "mine"
+    assert len(loader) == 6
 
 
 def test_the_reprs_of_samples_and_specs(shards):
@@ -65,7 +71,7 @@ def test_the_version_is_the_same_everywhere():
 def test_help_lists_every_key_and_step():
     models = schema.Schema, schema.Split, schema.Select, schema.SymmetryKeys
     models += keys.FieldKeys, keys.LabelKeys, keys.Bin
-    names = set(step_parsing.STEP_NAMES).union(*(each.model_fields for each in models))
+    names = set(step_parsing.STEP_NAMES).union(*(model.model_fields for model in models))
     assert names <= set(re.findall(r"\w+", pydoc.render_doc(Spec)))
 
 

@@ -91,7 +91,7 @@ def test_a_second_store_gets_the_guard_against_changes(store):
 
 
 class Cubes(Format):
-    """Four bytes that give the side, then big-endian cubes."""
+    """A format of four bytes that give the side, and then big-endian cubes."""
 
     suffixes = (".cubes",)
 
@@ -107,60 +107,69 @@ class Cubes(Format):
 
 def test_a_second_format_serves_loaders_and_commands(tmp_path, monkeypatch, engine, cli):
     monkeypatch.setattr(formats, "FORMATS", [*formats.FORMATS, Cubes])
-    (path := tmp_path / "six.cubes").write_bytes(b"\0\0\0\4" + CUBES.astype(">f4").tobytes())
+    path = tmp_path / "six.cubes"
+    path.write_bytes(b"\0\0\0\4" + CUBES.astype(">f4").tobytes())
     got = one_epoch("torch", {"files": path, "fields": {"x": {"axes": "nxyz"}}}, 3, ["x"], **engine)
     np.testing.assert_array_equal(got["x"], CUBES[got["index"]])
     assert "(6, 4, 4, 4)" in cli("inspect", tmp_path).out
 
 
 class InNumpy(Engine):
-    """It knows only symmetries."""
+    """An engine that only applies symmetries."""
 
     name = "numpy"
 
     def writers(self, reader):
-        return [Turner(f, CutoutReader(f.cutout, self.catalog, reader)) for f in self.fields]
+        return [
+            NumpyWriter(field, CutoutReader(field.cutout, self.catalog, reader))
+            for field in self.fields
+        ]
 
 
-class Turner:
+class NumpyWriter:
+    """Reads one field's cutouts, and writes them into a batch."""
+
     def __init__(self, field, cutouts):
-        self.field, self.cutouts, self.array_specs, self.working_bytes = (
-            field,
-            cutouts,
-            [field.array_spec],
-            0,
-        )
+        self.field = field
+        self.cutouts = cutouts
+        self.array_specs = [field.array_spec]
+        self.working_bytes = 0
 
-    def write(self, own, draws, arrays):
-        read = np.empty((len(draws.index), *self.cutouts.cutout.shape), "f4")
-        errors = self.cutouts.copy(own, draws, read)
-        for row in set(own.hyperslabs["row"].tolist()):
-            turn = self.field.geometry.symmetries[draws.symmetry[row]]
-            turned = read[row].squeeze().transpose(turn.order)
-            arrays[self.field.name][row] = turned[tuple(np.s_[::sign] for sign in turn.signs)]
+    def write(self, task, draws, arrays):
+        stored = np.empty((len(draws.index), *self.cutouts.cutout.shape), "f4")
+        errors = self.cutouts.copy(task, draws, stored)
+        for row in set(task.hyperslabs["row"].tolist()):
+            symmetry = self.field.geometry.symmetries[draws.symmetry[row]]
+            transposed = stored[row].squeeze().transpose(symmetry.order)
+            flips = tuple(np.s_[::sign] for sign in symmetry.signs)
+            arrays[self.field.name][row] = transposed[flips]
         return errors
 
 
 @pytest.fixture
-def turning(tmp_path):
+def symmetric_spec(tmp_path):
     files = write(tmp_path / "cubes.h5", {"v": CUBES})
     return {"files": files, "fields": {"x": {"dataset": "v", "axes": "nxyz"}}, "symmetry": ALL_48}
 
 
-def test_a_second_engine_serves_both_frameworks(turning, monkeypatch, framework):
+def test_a_second_engine_serves_both_frameworks(symmetric_spec, monkeypatch, framework):
     monkeypatch.setattr(engines, "ENGINES", [*engines.ENGINES, InNumpy])
-    got = one_epoch(framework, turning, 3, ["x"], engine="numpy", device="cpu")
-    usual = one_epoch(framework, turning, 3, ["x"], device="cpu")
+    got = one_epoch(framework, symmetric_spec, 3, ["x"], engine="numpy", device="cpu")
+    usual = one_epoch(framework, symmetric_spec, 3, ["x"], device="cpu")
     np.testing.assert_array_equal(got["x"], usual["x"])
     assert not np.array_equal(got["x"], CUBES[got["index"]])
 
 
-def test_a_blueprint_pickles_and_starts_nothing(turning, engine):
+def test_a_loader_config_pickles_and_starts_nothing(symmetric_spec, engine):
     threads = set(Path("/proc/self/task").iterdir())
-    config = make_config(turning, 3, engine)
-    assert engine["device"] == "gpu" or set(Path("/proc/self/task").iterdir()) <= threads
-    first, second = (Runner(each) for each in (config, pickle.loads(pickle.dumps(config))))
-    one, other = (next(runner.batches()).arrays for runner in (first, second))
-    for array_spec in first.graph.array_specs:
-        np.testing.assert_equal(one[array_spec.name], other[array_spec.name])
-    first.close(), second.close()
+    config = make_config(symmetric_spec, 3, engine)
+    if engine["device"] == "cpu":
+        assert set(Path("/proc/self/task").iterdir()) <= threads
+    original = Runner(config)
+    unpickled = Runner(pickle.loads(pickle.dumps(config)))
+    expected = next(original.batches()).arrays
+    actual = next(unpickled.batches()).arrays
+    for array_spec in original.graph.array_specs:
+        np.testing.assert_equal(actual[array_spec.name], expected[array_spec.name])
+    original.close()
+    unpickled.close()

@@ -6,11 +6,7 @@ import shutil
 import h5py
 import numpy as np
 import pytest
-from support import (
-    noise,
-    numbered_shards,
-    write,
-)
+from support import noise, numbered_shards, write
 
 from dali_cosmo import Samples, _sharing
 from dali_cosmo._catalog.scan import saved_scans
@@ -20,9 +16,21 @@ from dali_cosmo._formats.hdf5 import format as hdf5_format
 VALUES = noise((6, 512, 512), "u2") % 50
 
 
+def record_calls(monkeypatch, module, name, first_arguments):
+    """Make a module's function add its first argument to a list."""
+    function = getattr(module, name)
+
+    def recording(first, *others):
+        first_arguments.append(first)
+        return function(first, *others)
+
+    monkeypatch.setattr(module, name, recording)
+
+
 def test_a_second_start_opens_only_the_files_that_changed(tmp_path, monkeypatch):
-    spec, opened, scan = numbered_shards(tmp_path, [1] * 60), [], saved_scans.scan_file
-    monkeypatch.setattr(saved_scans, "scan_file", lambda *a: opened.append(a[0]) or scan(*a))
+    spec = numbered_shards(tmp_path, [1] * 60)
+    opened = []
+    record_calls(monkeypatch, saved_scans, "scan_file", opened)
     Samples(spec)
     assert len(opened) == len(os.listdir(tmp_path)) == 60  # nothing is written beside the data
     opened.clear()
@@ -34,19 +42,20 @@ def test_a_second_start_opens_only_the_files_that_changed(tmp_path, monkeypatch)
 
     for store in _sharing.user_cache("scans").iterdir():
         store.write_bytes(store.read_bytes()[:-20])
-    assert len(Samples(spec)) == 61 and len(opened) == 61
+    assert len(Samples(spec)) == 61
+    assert len(opened) == 61
 
 
 @pytest.fixture
 def listings(monkeypatch):
     """The datasets whose chunks have been listed."""
-    seen, list_chunks = [], describe.list_chunks
+    datasets = []
     for module in (hdf5_format, describe):
-        monkeypatch.setattr(module, "list_chunks", lambda *a: seen.append(a[0]) or list_chunks(*a))
-    return seen
+        record_calls(monkeypatch, module, "list_chunks", datasets)
+    return datasets
 
 
-def test_short_chunk_tables_are_saved_with_the_catalogue(tmp_path, listings):
+def test_short_chunk_tables_are_saved_with_the_catalog(tmp_path, listings):
     spec = numbered_shards(tmp_path, [2] * 60, chunks=(1, 2, 4, 4), compression="gzip")
     for _ in range(2):
         assert [sample["x"].mean() for sample in Samples(spec)] == list(range(120))
@@ -66,7 +75,7 @@ def test_a_long_chunk_table_is_listed_at_the_first_read_and_saved(tmp_path, list
     assert (Samples(spec)[0]["x"] == 7).all()
 
 
-def test_a_saved_catalogue_notices_a_swap_that_keeps_size_and_time(tmp_path):
+def test_a_saved_catalog_notices_a_swap_that_keeps_size_and_time(tmp_path):
     spec = numbered_shards(tmp_path, [1] * 60)
     Samples(spec)
     times = (tmp_path / "rec3.h5").stat()
@@ -76,7 +85,7 @@ def test_a_saved_catalogue_notices_a_swap_that_keeps_size_and_time(tmp_path):
 
 
 @pytest.mark.parametrize("label", [{"attribute": "p/omega"}, {"dataset": "p/omega"}], ids=str)
-def test_a_saved_catalogue_notices_a_change_behind_an_external_link(tmp_path, label):
+def test_a_saved_catalog_notices_a_change_behind_an_external_link(tmp_path, label):
     spec = {**numbered_shards(tmp_path, [1] * 50), "labels": {"y": label}}
     for path in tmp_path.glob("rec*.h5"):
         with h5py.File(path, "r+") as file:

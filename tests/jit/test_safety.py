@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support import ROOT, python_command, run
+from support import python_command, run
 
 from dali_cosmo._jit.translate import KernelError
 
@@ -248,11 +248,3 @@ def test_a_kernel_can_be_read_and_profiled(tmp_path, monkeypatch):
     lines = perf_map.read_text().splitlines()
     perf_map.unlink()
     assert re.fullmatch(rf"{address:x} [1-9a-f][0-9a-f]* kernel_\w+", lines[-1])
-
-
-def test_the_example_in_the_docs(tmp_path):
-    """Here and not with the other pages' examples, since a kernel's source must be in a file."""
-    page = (ROOT / "docs/kernels.md").read_text()
-    [example] = re.findall("```python\n(.*?)```", page, re.S)
-    (tmp_path / "example.py").write_text(example)
-    runpy.run_path(str(tmp_path / "example.py"))

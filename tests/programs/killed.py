@@ -1,4 +1,7 @@
-"""Trains under DDP or alone, with a checkpoint at every step, and may be killed after one."""
+"""Trains under DDP or alone, with a checkpoint at every step, and may be killed after one.
+
+usage: killed.py SPEC FOLDER BATCH_SIZE LAST_STEP
+"""
 
 import json
 import os
@@ -11,13 +14,18 @@ import torch.distributed as dist
 
 from dali_cosmo.torch import Loader
 
-spec, folder, batch_size, last_step = sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:])
+spec = sys.argv[1]
+folder = Path(sys.argv[2])
+batch_size = int(sys.argv[3])
+last_step = int(sys.argv[4])
+
 model = torch.nn.Linear(1, 1)
 if "RANK" in os.environ:
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(model)
 loader = Loader(spec, batch_size, outputs=["x", "index", "origin", "symmetry"], device="cpu")
-checkpoint, log = folder / "state.json", folder / f"rank{os.environ.get('RANK', '')}.log"
+checkpoint = folder / "state.json"
+log = folder / f"rank{os.environ.get('RANK', '')}.log"
 if checkpoint.exists():
     loader.load_state_dict(json.loads(checkpoint.read_text()))
 steps = 0
@@ -29,6 +37,7 @@ for epoch in range(loader.state_dict()["epoch"], 3):
             print(json.dumps([tensor.tolist() for tensor in draws]), file=file)
         if os.environ.get("RANK") == "0":
             checkpoint.write_text(json.dumps(loader.state_dict()))
-        if (steps := steps + 1) == last_step:
+        steps += 1
+        if steps == last_step:
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)

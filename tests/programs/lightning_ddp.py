@@ -1,4 +1,7 @@
-"""Fits on two ranks under Lightning, perhaps from a checkpoint, and notes what each saw."""
+"""Fits on two ranks under Lightning, perhaps from a checkpoint, and notes what each saw.
+
+usage: lightning_ddp.py SPEC STRATEGY [CHECKPOINT]
+"""
 
 import json
 import sys
@@ -9,7 +12,9 @@ from loader.test_lightning import Recorder, trainer_with
 
 from dali_cosmo.torch import Loader
 
-spec, strategy, checkpoint = json.loads(sys.argv[1]), sys.argv[2], [*sys.argv, None][3]
+spec = json.loads(sys.argv[1])
+strategy = sys.argv[2]
+checkpoint = sys.argv[3] if len(sys.argv) > 3 else None
 
 
 class Model(Recorder):

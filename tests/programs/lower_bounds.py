@@ -4,7 +4,8 @@ import importlib.metadata
 import re
 
 for requirement in importlib.metadata.requires("dali-cosmo"):
-    name, lowest = re.match(r"[\w-]+", requirement)[0], re.search(r">=([\d.]+)", requirement)
+    name = re.match(r"[\w-]+", requirement)[0]
+    lowest = re.search(r">=([\d.]+)", requirement)
     # DALI is 400 MB, and constraints.txt holds it at its lower bound already.
     if "extra" not in requirement and not name.startswith("nvidia-dali"):
         print(f"{name}=={lowest[1]}")

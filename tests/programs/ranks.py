@@ -1,11 +1,16 @@
-"""Takes an epoch and a validation pass as one rank, and notes what it saw."""
+"""Takes an epoch and a validation pass as one rank, and notes what it saw.
+
+usage: ranks.py SPEC OUT_FOLDER LAUNCHER
+"""
 
 import json
 import os
 import sys
 from pathlib import Path
 
-spec, out, launcher = sys.argv[1], Path(sys.argv[2]), sys.argv[3]
+spec = sys.argv[1]
+out = Path(sys.argv[2])
+launcher = sys.argv[3]
 OUTPUTS = {"outputs": ["x", "index", "valid"], "device": "cpu"}
 
 
@@ -36,7 +41,8 @@ def with_tensorflow():
         weights = tf.cast(valid, tf.float32)
         return tf.reduce_sum([tf.reduce_mean(x, (1, 2, 3)) * weights, weights], 1)
 
-    train, val = Loader(spec, 2, **OUTPUTS), Loader(spec, 2, train=False, **OUTPUTS)
+    train = Loader(spec, 2, **OUTPUTS)
+    val = Loader(spec, 2, train=False, **OUTPUTS)
     batches = iter(strategy.distribute_datasets_from_function(lambda _: train.dataset()))
     steps = [
         strategy.experimental_local_results(next(batches)[1])[0].numpy().tolist()
@@ -64,5 +70,10 @@ def with_jax():
     return steps, process_allgather(sums).sum(0).tolist()
 
 
-result = {"tensorflow": with_tensorflow, "jax": with_jax}.get(launcher, with_torch)()
+if launcher == "tensorflow":
+    result = with_tensorflow()
+elif launcher == "jax":
+    result = with_jax()
+else:
+    result = with_torch()
 (out / f"{os.getpid()}.json").write_text(json.dumps(result))

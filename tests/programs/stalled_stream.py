@@ -14,11 +14,15 @@ from on_gpu import Stall, endless, external_stream
 
 from dali_cosmo._torch_streams import borrower
 
-STEPS, FIRST_STALLED = 50, 6
+STEPS = 50
+FIRST_STALLED = 6
 
 spec, interface, way, seconds, *reading_steps = sys.argv[1:]
 stack = contextlib.ExitStack()
-stream = stack.enter_context(external_stream()) if way == "external" else torch.cuda.Stream()
+if way == "external":
+    stream = stack.enter_context(external_stream())
+else:
+    stream = torch.cuda.Stream()
 copies = {int(step): torch.empty(4, 64, 64, 64).pin_memory() for step in reading_steps}
 
 
@@ -45,7 +49,9 @@ if way == "worker":  # which enters the stream before there is a loader, and sta
     worker.submit(torch.cuda.set_stream, stream).result()
 stall = Stall()
 _, batches = endless(interface, json.loads(spec), 4)
-indices, addresses, most_held = {}, {}, 0
+indices = {}
+addresses = {}
+most_held = 0
 for step, batch in zip(range(STEPS), batches, strict=False):
     if step == FIRST_STALLED:
         stall.begin(stream, float(seconds))
@@ -61,7 +67,7 @@ for step, batch in zip(range(STEPS), batches, strict=False):
     most_held = max(most_held, len(borrower(0).held) // len(batch))
 
 was_stalled_to_the_end = not stall.has_ended and not stream.query()
-held = {each.tensor.data_ptr() for each in borrower(0).held}
+held = {loan.tensor.data_ptr() for loan in borrower(0).held}
 stall.end()
 stream.synchronize()
 seen = {

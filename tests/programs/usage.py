@@ -1,4 +1,7 @@
-"""Prints what a fresh process holds after warming up, and after much more of the same work."""
+"""Prints what a fresh process holds after warming up, and after much more of the same work.
+
+usage: usage.py SPEC FRAMEWORK loaders|batches CACHE_FOLDER
+"""
 
 import gc
 import importlib
@@ -8,7 +11,8 @@ import sys
 import time
 from pathlib import Path
 
-spec, framework, work, folder = json.loads(sys.argv[1]), *sys.argv[2:]
+spec = json.loads(sys.argv[1])
+framework, work, folder = sys.argv[2:]
 Loader = importlib.import_module(f"dali_cosmo.{framework}").Loader
 
 
@@ -26,7 +30,8 @@ def usage():
 
 def loaders(count):
     for number in range(count):
-        cache, engine = (None, "ram", folder)[number % 3], ("fused", "dali")[number % 2]
+        cache = (None, "ram", folder)[number % 3]
+        engine = ("fused", "dali")[number % 2]
         with Loader(spec, 2, cache=cache, engine=engine) as loader:
             next(iter(loader))
     del loader
@@ -34,7 +39,8 @@ def loaders(count):
 
 
 def batches(loader, epochs):
-    assert sum(1 for _ in range(epochs) for _ in loader) == epochs * len(loader)
+    for _ in range(epochs):
+        assert sum(1 for _ in loader) == len(loader)
     return usage()
 
 

@@ -44,7 +44,8 @@ def test_neighbouring_chunks_are_fetched_together(tmp_path, engine):
 def test_neighbouring_rows_are_fetched_together(tmp_path):
     values = noise((256, 32, 32), "f4")
     batch, reads, _ = first_batch(spec_of(tmp_path, values, "nxy"), 256, mmap=False, train=False)
-    assert np.array_equal(batch.arrays["x"], values) and reads == 1
+    assert np.array_equal(batch.arrays["x"], values)
+    assert reads == 1
 
 
 @pytest.mark.parametrize("engine", ["fused", "dali"])
@@ -61,11 +62,10 @@ class TestAChunkIsDecodedOnce:
         storage = {"chunks": (32, 32, 32), "compression": "gzip"}
         spec = spec_of(tmp_path, noise((96,) * 3, "f4"), "xyz", storage, crop=48, epoch_size=16)
         batch, _, decoded = first_batch(spec, 16, mmap=mmap, engine=engine)
-        touched = {
-            chunk
-            for corner in batch.draws.corner
-            for chunk in itertools.product(*(range(c // 32, (c + 47) // 32 + 1) for c in corner))
-        }
+        touched = set()
+        for corner in batch.draws.corner:
+            chunk_ranges = [range(start // 32, (start + 47) // 32 + 1) for start in corner]
+            touched.update(itertools.product(*chunk_ranges))
         assert decoded == len(touched)
 
 
@@ -75,7 +75,8 @@ def test_frames_that_two_fields_share_are_read_once(tmp_path, engine, storage):
     def bytes_fetched():
         return int(Path("/proc/self/io").read_text().split()[1])
 
-    values, field = noise((40, 128, 128), "f4"), {"dataset": "v", "axes": "txy"}
+    values = noise((40, 128, 128), "f4")
+    field = {"dataset": "v", "axes": "txy"}
     spec = spec_of(tmp_path, values, "txy", storage)
     spec["fields"] = {"x": {**field, "frames": [0, 8]}, "y": {**field, "frames": [1, 9]}}
     options = {"device": "cpu", "engine": engine, "mmap": False, "train": False}
@@ -92,14 +93,18 @@ def test_frames_that_two_fields_share_are_read_once(tmp_path, engine, storage):
 
 
 def test_a_chunk_with_frames_of_two_fields_is_decoded_once(tmp_path):
-    field, storage = {"dataset": "v", "axes": "txy"}, {"chunks": (8, 32, 32), "compression": "lzf"}
+    field = {"dataset": "v", "axes": "txy"}
+    storage = {"chunks": (8, 32, 32), "compression": "lzf"}
     spec = spec_of(tmp_path, noise((8, 1024, 1024), "f4"), "txy", storage)
     spec["fields"] = {"x": {**field, "frames": [0, 4]}, "y": {**field, "frames": 4}}
-    assert first_batch(spec, 1)[2] == 32 * 32
+    _, _, decoded = first_batch(spec, 1)
+    assert decoded == 32 * 32
 
 
 def test_reads_in_flight_have_their_own_bound(tmp_path, monkeypatch):
-    waiting, released, read = [], threading.Event(), Reader.read
+    waiting = []
+    released = threading.Event()
+    read = Reader.read
 
     def slow(*arguments, **keywords):
         waiting.append(None)
@@ -125,14 +130,21 @@ def test_paths_are_checked_once_an_epoch_and_open_files_once_a_batch(
     tmp_path, monkeypatch, options
 ):
     monkeypatch.setattr(versions, "SECONDS_BETWEEN_CHECKS", 10**6)
-    spec, stats, stat = numbered_shards(tmp_path, [200, 200]), [], os.stat
+    spec = numbered_shards(tmp_path, [200, 200])
+    checked = []  # paths and descriptors
+    stat = os.stat
+
+    def recording_stat(path, **keywords):
+        checked.append(path)
+        return stat(path, **keywords)
+
     with Loader(spec, 10, prefetch=0, device="cpu", **options) as loader:
         list(loader)
-        monkeypatch.setattr(os, "stat", lambda path, **k: stats.append(path) or stat(path, **k))
+        monkeypatch.setattr(os, "stat", recording_stat)
         list(loader)
-    paths = [each for each in stats if isinstance(each, str)]
+    paths = [path for path in checked if isinstance(path, str)]
     assert sorted(map(os.path.basename, paths)) == ["rec0.h5", "rec1.h5"]
-    assert len(stats) - len(paths) <= 2 * 2 * len(loader)
+    assert len(checked) - len(paths) <= 2 * 2 * len(loader)
 
 
 @pytest.mark.parametrize("options", [{}, {"mmap": False}, {"cache": "ram"}], ids=str)

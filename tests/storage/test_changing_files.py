@@ -45,12 +45,21 @@ def test_a_file_is_rewritten_in_place(tmp_path, monkeypatch, framework, engine, 
 
 
 def test_on_slow_storage_a_file_is_checked_once_a_batch_after_all_its_reads(tmp_path, monkeypatch):
-    spec, checks, check = numbered_shards(tmp_path, [4, 4], side=64), [], open_files.OpenFile.check
-    monkeypatch.setattr(Concurrency, "is_waiting", property(lambda _: True, lambda *_: None), False)
-    monkeypatch.setattr(open_files.OpenFile, "check", lambda file: checks.append(1) or check(file))
+    spec = numbered_shards(tmp_path, [4, 4], side=64)
+    checks = []
+    check = open_files.OpenFile.check
+
+    def recording_check(file):
+        checks.append(file)
+        return check(file)
+
+    always_true = property(lambda _: True, lambda *_: None)
+    monkeypatch.setattr(Concurrency, "is_waiting", always_true, raising=False)
+    monkeypatch.setattr(open_files.OpenFile, "check", recording_check)
     options = {"mmap": False, "prefetch": 0, "device": "cpu", "train": False, "skip_errors": 4}
     with loader_class("torch")(spec, 8, **options) as loader:
-        assert next(iter(loader))["valid"].all() and len(checks) == 2
+        assert next(iter(loader))["valid"].all()
+        assert len(checks) == 2
         monkeypatch.setattr(versions.PathChecks, "check_if_due", lambda *_: None)
         os.utime(tmp_path / "rec1.h5", (1, 1))
         assert next(iter(loader))["valid"].tolist() == [True] * 4 + [False] * 4
@@ -75,15 +84,22 @@ def test_a_mapped_file_is_cut_short_during_the_copy(tmp_path, monkeypatch, engin
             next(iter(loader))
 
 
+def allow_four_open_files(monkeypatch):
+    """The package keeps a sixteenth of the process's limit open."""
+
+    def getrlimit(kind):
+        return (64, 64) if kind == RLIMIT_NOFILE else (-1, -1)
+
+    monkeypatch.setattr("resource.getrlimit", getrlimit)
+
+
 @pytest.fixture
-def resting(tmp_path, monkeypatch):
+def loader_over_the_limit(tmp_path, monkeypatch):
     """A loader of 20 files that may keep 4 open, after it has read them all twice."""
     monkeypatch.setattr(versions, "SECONDS_BETWEEN_CHECKS", 10**6)
     spec = numbered_shards(tmp_path, [1] * 20, side=16)
     with monkeypatch.context() as patched:
-        patched.setattr(
-            "resource.getrlimit", lambda kind: (64 if kind == RLIMIT_NOFILE else -1,) * 2
-        )
+        allow_four_open_files(patched)
         loader = loader_class("torch")(spec, 20, prefetch=0, threads=1, train=False, device="cpu")
     with loader:
         for _ in range(2):
@@ -91,20 +107,25 @@ def resting(tmp_path, monkeypatch):
         yield loader
 
 
-def test_files_beyond_the_limit_keep_a_mapping_and_no_descriptor(resting, tmp_path, monkeypatch):
+def test_files_beyond_the_limit_keep_a_mapping_and_no_descriptor(
+    loader_over_the_limit, tmp_path, monkeypatch
+):
     def mapped():
         return Path("/proc/self/maps").read_text().count(f"{tmp_path}/rec")
 
-    links = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
-    assert mapped() == 20 and sum(str(tmp_path) in each for each in links) == 4
+    links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    assert mapped() == 20
+    assert sum(str(tmp_path) in link for link in links) == 4
     monkeypatch.setattr(open_files.OpenFile, "__init__", None)  # so none is opened again
-    assert len(list(resting)) == 1
-    resting.close()
+    assert len(list(loader_over_the_limit)) == 1
+    loader_over_the_limit.close()
     assert mapped() == 0
 
 
 @pytest.mark.parametrize("change", ["rewritten", "cut short", "deleted"])
-def test_a_resting_file_changes_during_the_read(resting, tmp_path, monkeypatch, change):
+def test_a_file_that_keeps_only_its_mapping_changes_during_the_read(
+    loader_over_the_limit, tmp_path, monkeypatch, change
+):
     path = tmp_path / "rec15.h5"
     actions = {
         "rewritten": lambda: overwrite(path, path.stat().st_size - 99, b"new"),
@@ -113,16 +134,15 @@ def test_a_resting_file_changes_during_the_read(resting, tmp_path, monkeypatch, 
     }
     before_each_kernel(monkeypatch, actions[change])
     with pytest.raises(DataError, match="rec15.h5 (has changed|was deleted)"):
-        list(resting)
+        list(loader_over_the_limit)
 
 
-def test_without_room_to_rest_files_take_turns(tmp_path, monkeypatch):
+def test_without_room_for_mappings_files_take_turns(tmp_path, monkeypatch):
     monkeypatch.setattr(open_files, "_MAX_RESTING_BYTES", 60_000)
-    monkeypatch.setattr(
-        "resource.getrlimit", lambda kind: (64 if kind == RLIMIT_NOFILE else -1,) * 2
-    )
+    allow_four_open_files(monkeypatch)
     samples = Samples(numbered_shards(tmp_path, [1] * 20, side=16))
-    assert [each["x"][9, 9, 9] for _ in range(2) for each in samples] == [*range(20)] * 2
+    for _ in range(2):
+        assert [sample["x"][9, 9, 9] for sample in samples] == list(range(20))
     assert Path("/proc/self/maps").read_text().count(f"{tmp_path}/rec") <= 4 + 3
 
 
@@ -137,16 +157,23 @@ def test_a_page_that_fails_once_is_read_again(tmp_path, monkeypatch, storage):
     content = path.read_bytes()
     times = path.stat()
     check = open_files.OpenFile.check
-    faults = [lambda: os.truncate(path, 100)]
+    has_failed = False
+
+    def fail_once():
+        nonlocal has_failed
+        if not has_failed:
+            has_failed = True
+            os.truncate(path, 100)
 
     def restored_first(file):
         path.write_bytes(content)
         os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
         check(file)
 
-    before_each_kernel(monkeypatch, lambda: faults and faults.pop()())
+    before_each_kernel(monkeypatch, fail_once)
     monkeypatch.setattr(open_files.OpenFile, "check", restored_first)
     assert np.array_equal(samples[7]["x"], np.full((16,) * 3, 7))
+    assert has_failed
 
 
 @pytest.mark.parametrize("fault", ["mapping[8192]", "os.kill(os.getpid(), signal.SIGBUS)"])
@@ -155,7 +182,9 @@ def test_other_bus_errors_go_to_the_handler_that_was_there(shards, tmp_path, fau
         import faulthandler, json, mmap, os, signal, sys
         from dali_cosmo import Samples
         samples = Samples(json.loads(sys.argv[1]))
-        samples[0], faulthandler.enable(), samples[1]
+        samples[0]
+        faulthandler.enable()
+        samples[1]
         with open(sys.argv[2], "w+b") as file:
             file.truncate(2**16)
             mapping = mmap.mmap(file.fileno(), 0)
@@ -163,4 +192,5 @@ def test_other_bus_errors_go_to_the_handler_that_was_there(shards, tmp_path, fau
         {fault}
     """
     result = run(python_command(program, json.dumps(shards), tmp_path / "own"), check=False)
-    assert result.returncode == -signal.SIGBUS and "Fatal Python error: Bus error" in result.stderr
+    assert result.returncode == -signal.SIGBUS
+    assert "Fatal Python error: Bus error" in result.stderr
