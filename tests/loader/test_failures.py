@@ -14,24 +14,31 @@ from dali_cosmo.torch import Loader
 
 @pytest.fixture
 def damaged(tmp_path):
-    """Samples 7 and 9 of 12 cannot be read."""
+    """A spec of 12 samples, of which 7 and 9 cannot be read: rows 1 and 3 of the second file."""
     spec = numbered_shards(tmp_path, [6, 6], fletcher32=True, chunks=(1, 4, 4, 4))
     for row in (1, 3):
         damage_chunk(tmp_path / "rec1.h5", "cube", row)
     return spec
 
 
+def batches_lost_to_an_error(framework, engine):
+    """TensorFlow's plugin reports an error as soon as it pulls it, and drops the batches it has."""
+    if framework != "tensorflow":
+        return 0
+    if engine["device"] == "gpu":
+        return 2
+    return {"dali": 1, "fused": 0}[engine["engine"]]
+
+
 def test_the_error_arrives_at_its_batch_and_again_in_the_next_epoch(damaged, framework, engine):
-    # TensorFlow's plugin reports an error as soon as it pulls it, and drops the batches it holds.
-    held = {("dali", "cpu"): 1, ("fused", "cpu"): 0}.get(tuple(engine.values()), 2)
-    lost = held if framework == "tensorflow" else 0
+    good_batches = 3 - batches_lost_to_an_error(framework, engine)
     with loader_class(framework)(damaged, 2, outputs=["y", "x"], shuffle=False, **engine) as loader:
         for _ in range(2):
             seen = []
             with pytest.raises(error_of(framework), match="rec1.h5: cube, row 1: .*checksum"):
                 for y, _ in loader:
                     seen += as_numpy(y).tolist()
-            assert seen == list(range(2 * (3 - lost)))
+            assert seen == list(range(2 * good_batches))
 
 
 def test_a_plain_pipeline_raises_too(damaged):
@@ -42,42 +49,56 @@ def test_a_plain_pipeline_raises_too(damaged):
 
 
 def test_any_exception_in_a_thread_reaches_the_loop(shards, framework, monkeypatch):
-    kind = error_of(framework, ZeroDivisionError)
-    with loader_class(framework)(shards, 2) as loader, pytest.raises(kind, match="division by"):
+    error_class = error_of(framework, ZeroDivisionError)
+    with loader_class(framework)(shards, 2) as loader:
         monkeypatch.setattr(Reader, "read", lambda *_, **__: 1 / 0)
-        list(loader)
+        with pytest.raises(error_class, match="division by"):
+            list(loader)
 
 
 @pytest.mark.parametrize("options", [{}, {"mmap": False}, {"cache": "ram"}], ids=str)
 def test_a_file_is_cut_short_between_epochs(shards, tmp_path, framework, options):
     with loader_class(framework)(shards, 1, **options) as loader:
         assert len(list(loader)) == 13
-        loader.set_epoch(5)
-        (tmp_path / "new").write_bytes((tmp_path / "rec2.h5").read_bytes()[:2500])
-        (tmp_path / "new").replace(tmp_path / "rec2.h5")
+        loader.set_epoch(5)  # past what has been read ahead
+        original = tmp_path / "rec2.h5"
+        shorter = tmp_path / "new"
+        shorter.write_bytes(original.read_bytes()[:2500])
+        shorter.replace(original)
         with pytest.raises(error_of(framework), match=r"rec2.h5: cube, row \d: .*now 2,500"):
             list(loader)
 
 
 def test_skipped_samples_are_replaced_marked_and_keep_shards_in_step(damaged, framework, engine):
     options = {"skip_errors": 2, "num_shards": 2, "shuffle": False, **engine}
-    ranks = [one_epoch(framework, damaged, 1, ["x", "y"], shard_id=r, **options) for r in range(2)]
-    assert ranks[0]["valid"].all() and ranks[1]["valid"].tolist() == [1, 1, 1, 0, 0, 1]
-    assert not {7, 9} & set(ranks[1]["index"])
-    assert (ranks[1]["y"] == ranks[1]["x"].T).all() and (ranks[1]["y"] == ranks[1]["index"]).all()
+    even = one_epoch(framework, damaged, 1, ["x", "y"], shard_id=0, **options)
+    odd = one_epoch(framework, damaged, 1, ["x", "y"], shard_id=1, **options)
+    assert even["valid"].all()
+    assert odd["valid"].tolist() == [True, True, True, False, False, True]
+    assert set(odd["index"]).isdisjoint({7, 9})
+    # The label, the cells and the index are all those of the replacement.
+    assert (odd["y"] == odd["x"].T).all()
+    assert (odd["y"] == odd["index"]).all()
 
 
-def test_each_skipped_sample_is_logged_once_and_the_next_raises(damaged, caplog):
+def test_each_skipped_sample_is_counted_and_logged_once(damaged, caplog):
     with Loader(damaged, 3, skip_errors=2) as loader:
         for _ in range(3):
             assert sum(batch["valid"].sum() for batch in loader) == 10
         assert loader.stats()["skipped"] == 2
-    assert sorted(line[:18] for line in caplog.messages) == [
-        f"Skipping sample {n}:" for n in (7, 9)
-    ]
-    with Loader(damaged, 3, skip_errors=1, shuffle=False) as loader:  # noqa: SIM117
-        with pytest.raises(DataError, match="row 3: .*skip_errors=1 is used up"):
-            list(loader)
+    message_starts = sorted(message.partition(":")[0] for message in caplog.messages)
+    assert message_starts == ["Skipping sample 7", "Skipping sample 9"]
+
+
+def test_one_more_unreadable_sample_than_skip_errors_raises(damaged):
+    with (
+        Loader(damaged, 3, skip_errors=1, shuffle=False) as loader,
+        pytest.raises(DataError, match="row 3: .*skip_errors=1 is used up"),
+    ):
+        list(loader)
+
+
+def test_skip_errors_warns_if_valid_is_not_delivered(damaged):
     with pytest.warns(UserWarning, match="'valid' is not among the outputs"):
         Loader(damaged, 3, skip_errors=1, outputs=["x"]).close()
 
@@ -103,12 +124,14 @@ def test_a_closed_loader_says_so(shards, framework):
 def test_a_failed_loader_keeps_its_place_and_is_collected(shards, tmp_path):
     loader = Loader(shards, 2)
     next(iter(loader))
-    state, alive = loader.state_dict(), weakref.ref(loader)
+    state = loader.state_dict()
     for path in tmp_path.glob("*.h5"):
         path.unlink()
     with pytest.raises(DataError):
         list(loader)
     assert loader.state_dict() == state
+
+    reference_to_loader = weakref.ref(loader)
     del loader
     gc.collect()
-    assert alive() is None
+    assert reference_to_loader() is None

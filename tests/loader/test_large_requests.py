@@ -17,11 +17,12 @@ from dali_cosmo.torch import Loader
 
 @pytest.fixture
 def little_memory():
+    """Fails the test if Python and NumPy hold 64 MiB at any time during it."""
     tracemalloc.start()
     yield
-    peak = tracemalloc.get_traced_memory()[1]
+    _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 2**26
+    assert peak_bytes < 64 * 2**20
 
 
 @pytest.mark.slow
@@ -41,15 +42,19 @@ def test_the_loaders_of_a_mixture_share_one_budget_of_open_files(tmp_path, mmap)
     run(python_command(code))
 
 
-def test_the_turns_of_a_mixture_are_those_of_one_whole_permutation():
-    plan = MixingPlan([6000, 3000, 1000], None, seed=3)
+def test_a_mixture_draws_in_pages_what_one_whole_permutation_would_give():
+    lengths = [6000, 3000, 1000]
+    plan = MixingPlan(lengths, None, seed=3)
+    positions_backwards = range(9999, 0, -997)
+    positions_across_two_pages = range(4090, 4100)
     for epoch in (2, 0):
         order = streams.shuffled(streams.key("mixture", 3, epoch), np.arange(10000), 10000)
-        loaders = np.digitize(order, [6000, 9000])
-        for position in itertools.chain(range(9999, 0, -997), range(4090, 4100)):
-            loader = loaders[position]
-            given = epoch * plan.lengths[loader] + (loaders[:position] == loader).sum()
-            assert plan.draw(Cursor(epoch, position)) == (loader, given)
+        loader_of_step = np.digitize(order, [6000, 9000])
+        for position in [*positions_backwards, *positions_across_two_pages]:
+            loader = loader_of_step[position]
+            earlier_in_epoch = np.count_nonzero(loader_of_step[:position] == loader)
+            batch_number = epoch * lengths[loader] + earlier_in_epoch
+            assert plan.draw(Cursor(epoch, position)) == (loader, batch_number)
 
 
 def test_a_mixture_with_an_immense_epoch(shards, little_memory):
@@ -71,12 +76,12 @@ def test_a_mixture_with_an_immense_epoch(shards, little_memory):
         ({"files": "a\0.h5"}, "NUL"),
     ],
 )
-def test_absurd_keys(shards, keys, message, little_memory):
+def test_absurd_keys_are_refused(shards, keys, message, little_memory):
     with pytest.raises(SpecError, match=message):
         Loader(shards | keys, 2)
 
 
-def test_absurd_options(shards):
+def test_absurd_options_are_refused(shards):
     with pytest.raises(SpecError, match="cache: .* holds a NUL"):
         Loader(shards, 2, cache="a\0b")
     with pytest.raises(SpecError, match="Give a finite number"):
@@ -86,7 +91,12 @@ def test_absurd_options(shards):
 def test_focus_on_an_immense_dataset_that_was_never_written(tmp_path, little_memory):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("v", (2**20,) * 3, "u1", chunks=(64,) * 3)
-    keys = {"crop": 8, "epoch_size": 8, "focus": {"field": "x", "above": 0}}
-    spec = Spec(files=tmp_path / "a.h5", fields={"x": {"dataset": "v", "axes": "xyz"}}, **keys)
+    spec = Spec(
+        files=tmp_path / "a.h5",
+        fields={"x": {"dataset": "v", "axes": "xyz"}},
+        crop=8,
+        epoch_size=8,
+        focus={"field": "x", "above": 0},
+    )
     with pytest.raises(SpecError, match="focus: x has 1.15e.18 cells"):
         Loader(spec, 2)

@@ -1,4 +1,7 @@
-"""The loaders' contract: options, epochs, and a stream that never changes."""
+"""What every loader promises: its options, its epochs, and batches that never change.
+
+In `shards` and `numbered_shards`, every cell of `x` and the label `y` hold the sample's index.
+"""
 
 import gc
 import itertools
@@ -20,7 +23,7 @@ from support import (
 from dali_cosmo import Spec, SpecError, pipeline
 from dali_cosmo.torch import Loader
 
-# Index, origin, symmetry and dropout, over two epochs.
+# For each `shuffle`, the samples of two epochs as `summarize_samples` gives them.
 GOLDEN = {
     "global": [
         (5, 1, 0, 5, -3, -2, 1, 0), (7, 0, 0, 0, -3, 2, -1, 1), (1, 2, 0, 5, 1, -3, -2, 1),
@@ -36,18 +39,20 @@ GOLDEN = {
     ],
 }  # fmt: skip
 
-ON_EACH_ROUTE = [
-    {},
-    {"compression": "gzip"},
-    {"compression": "szip", "compression_opts": ("nn", 2)},
+# The samples and the storage of each file. Each is read in another way.
+FILES = [
+    (5, {}),
+    (2, {"compression": "gzip"}),
+    (6, {"compression": "szip", "compression_opts": ("nn", 2)}),
 ]
 
 
 @pytest.fixture
 def augmented(tmp_path):
-    for number, length in enumerate([5, 2, 6]):
+    """A spec with every random choice: crops that may wrap, symmetries, and a label's dropout."""
+    for number, (length, storage) in enumerate(FILES):
         datasets = {"v": noise((length, 6, 6, 6), "u2", number), "y": np.ones(length)}
-        write(tmp_path / f"{number}.h5", datasets, **ON_EACH_ROUTE[number])
+        write(tmp_path / f"{number}.h5", datasets, **storage)
     return Spec(
         files=tmp_path / "*.h5",
         fields={"x": {"dataset": "v", "axes": "nxyz"}},
@@ -58,12 +63,24 @@ def augmented(tmp_path):
     )
 
 
-def summary(loader):
-    return [
-        (int(index), *origin.tolist(), *(matrix @ [1, 2, 3]).tolist(), int(y))
-        for batch in loader
-        for index, _, origin, matrix, y in zip(*map(as_numpy, batch), strict=True)
-    ]
+def spec_with_pooled_buffers(folder, epoch_size):
+    """A spec whose samples are so large that the loader reuses its batches' memory."""
+    return {**numbered_shards(folder, [13], side=24), "epoch_size": epoch_size}
+
+
+def summarize_samples(loader):
+    """List each sample's index, origin, symmetry (as a signed permutation) and label."""
+    summaries = []
+    for batch in loader:
+        arrays = [as_numpy(tensor) for tensor in batch]
+        for index, _, origin, matrix, label in zip(*arrays, strict=True):
+            signed_axes = matrix @ [1, 2, 3]
+            summaries.append((int(index), *origin.tolist(), *signed_axes.tolist(), int(label)))
+    return summaries
+
+
+def assert_cells_hold_index(x, index):
+    assert (as_numpy(index) == as_numpy(x).T).all()
 
 
 @pytest.mark.parametrize("shuffle", ["global", "shard"])
@@ -71,7 +88,8 @@ def test_the_stream_for_a_seed_never_changes(augmented, shuffle):
     """Released streams are a promise. If this fails, mend the code, not the numbers."""
     options = {"seed": 2026, "shuffle": shuffle, "shard_id": 1, "num_shards": 2}
     with Loader(augmented, 3, outputs=[*DRAWS, "y"], **options) as loader:
-        assert summary(loader) + summary(loader) == GOLDEN[shuffle]
+        two_epochs = summarize_samples(loader) + summarize_samples(loader)
+    assert two_epochs == GOLDEN[shuffle]
 
 
 def test_batches_depend_on_no_option_that_is_about_speed(augmented, framework, engine, tmp_path):
@@ -81,87 +99,100 @@ def test_batches_depend_on_no_option_that_is_about_speed(augmented, framework, e
         {"threads": 7, "prefetch": 5, "cache": "ram"},
         {"cache": tmp_path / "cache"},
     ):
-        found = one_epoch(framework, augmented, 4, ["x", "y"], **engine, **options)
-        np.testing.assert_equal(found, expected)
-    assert not np.array_equal(one_epoch("torch", augmented, 4, [], seed=1)["index"], found["index"])
+        actual = one_epoch(framework, augmented, 4, ["x", "y"], **engine, **options)
+        np.testing.assert_equal(actual, expected)
+
+    with_other_seed = one_epoch("torch", augmented, 4, [], seed=1)
+    assert not np.array_equal(with_other_seed["index"], expected["index"])
 
 
-def test_a_default_batch(shards, engine):
+def test_a_default_batch_is_a_dict_of_fields_labels_index_and_valid(shards, engine):
     with Loader(shards, 4, **engine) as loader:
         batch = next(iter(loader))
-    assert {name: (str(t.dtype), *t.shape) for name, t in batch.items()} == {
+    assert {name: (str(tensor.dtype), *tensor.shape) for name, tensor in batch.items()} == {
         "x": ("torch.float32", 4, 4, 4, 4),
         "y": ("torch.float32", 4),
         "index": ("torch.int64", 4),
         "valid": ("torch.bool", 4),
     }
-    assert {t.device.type for t in batch.values()} == {engine["device"].replace("gpu", "cuda")}
+    device_type = engine["device"].replace("gpu", "cuda")
+    assert {tensor.device.type for tensor in batch.values()} == {device_type}
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_kept_batches_are_never_overwritten(tmp_path, framework, engine, prefetch):
-    spec = {**numbered_shards(tmp_path, [13], side=24), "epoch_size": 60}  # so buffers are pooled
-    with loader_class(framework)(
-        spec, 2, outputs=["x", "index"], prefetch=prefetch, **engine
-    ) as loader:
+    spec = spec_with_pooled_buffers(tmp_path, epoch_size=60)
+    options = {"outputs": ["x", "index"], "prefetch": prefetch, **engine}
+    with loader_class(framework)(spec, 2, **options) as loader:
         kept = [*loader, *itertools.islice(loader, 3), *loader]
     del loader
     gc.collect()
-    assert len(kept) == 63
+    assert len(kept) == 30 + 3 + 30
     for x, index in kept:
-        assert (as_numpy(index) == as_numpy(x).T).all()
+        assert_cells_hold_index(x, index)
 
 
 def test_a_view_keeps_its_batch_while_the_others_memory_is_reused(tmp_path):
-    spec = {**numbered_shards(tmp_path, [13], side=24), "epoch_size": 400}
-    addresses, kept = set(), []
+    spec = spec_with_pooled_buffers(tmp_path, epoch_size=400)
+    addresses = set()
+    kept = []
     with Loader(spec, 2, outputs=["x", "index"], device="cpu") as loader:
         for step, (x, index) in enumerate(loader):
             addresses.add(x.data_ptr())
             if step % 50 == 0:
                 kept.append((x[1, 3:5].numpy(), int(index[1])))
-    assert all((view == index).all() for view, index in kept) and len(addresses) <= len(kept) + 12
+    for view, index in kept:
+        assert (view == index).all()
+    assert len(addresses) <= len(kept) + 12
 
 
 @pytest.mark.parametrize("call", ["run", "share_outputs"])
 def test_dali_never_reads_a_buffer_that_was_reused(tmp_path, engine, call):
-    spec = {**numbered_shards(tmp_path, [13], side=24), "epoch_size": 80}
+    spec = spec_with_pooled_buffers(tmp_path, epoch_size=80)
     pipe = pipeline(spec, 2, outputs=["x", "index"], prefetch=0, **engine)
     for _ in range(30):
-        if call != "run":
+        if call == "run":
+            outputs = pipe.run()
+        else:
             pipe.schedule_run()
-        x, index = (np.array(each.as_cpu().as_array()) for each in getattr(pipe, call)())
-        assert (index == x.T).all()
+            outputs = pipe.share_outputs()
+        x, index = (np.array(output.as_cpu().as_array()) for output in outputs)
+        del outputs  # so that DALI may let go of the buffer
+        assert_cells_hold_index(x, index)
         if call == "share_outputs":
             pipe.release_outputs()
 
 
 def test_each_iter_starts_the_epoch_after_the_last_that_delivered(shards, framework):
-    def order(batches):
-        return [int(index) for [batch] in batches for index in batch]
+    def sample_order(batches):
+        order = []
+        for [index] in batches:
+            order += as_numpy(index).tolist()
+        return order
 
     with loader_class(framework)(shards, 3, outputs=["index"]) as loader:
-        epochs = [order(loader) for _ in range(4)]
-        assert len(set(map(tuple, epochs))) == 4
+        epochs = [sample_order(loader) for _ in range(4)]
+        assert len({tuple(epoch) for epoch in epochs}) == 4
+
         loader.set_epoch(1)
-        assert order(itertools.islice(loader, 2)) == epochs[1][:6]
+        assert sample_order(itertools.islice(loader, 2)) == epochs[1][:6]
         if framework != "tensorflow":
-            iter(loader)
-        assert order(loader) == epochs[2]
+            iter(loader)  # it delivers nothing, so it uses up no epoch
+        assert sample_order(loader) == epochs[2]
+
         with pytest.warns(UserWarning, match=r"set_epoch\(2\) repeats batches"):
             loader.set_epoch(2)
-        assert order(loader) == epochs[2]
+        assert sample_order(loader) == epochs[2]
 
 
 def test_evaluation_pads_only_to_keep_shards_equal(shards, framework, engine):
     options = {"train": False, "num_shards": 3, **engine}
-    ranks = [one_epoch(framework, shards, 3, ["x"], shard_id=r, **options) for r in range(3)]
-    assert [rank["index"][rank["valid"]].tolist() for rank in ranks] == [
-        [0, 1, 2, 9, 10],
-        [3, 4, 5, 11, 12],
-        [6, 7, 8],
-    ]
-    assert all(len(rank["x"]) == 5 and (rank["index"] == rank["x"].T).all() for rank in ranks)
+    valid_samples_of_shards = [[0, 1, 2, 9, 10], [3, 4, 5, 11, 12], [6, 7, 8]]
+    for shard_id, valid_samples in enumerate(valid_samples_of_shards):
+        epoch = one_epoch(framework, shards, 3, ["x"], shard_id=shard_id, **options)
+        assert epoch["index"][epoch["valid"]].tolist() == valid_samples
+        assert len(epoch["x"]) == 5
+        assert_cells_hold_index(epoch["x"], epoch["index"])
 
 
 def test_training_and_validation_interleave(shards, engine):
@@ -175,14 +206,18 @@ def test_training_and_validation_interleave(shards, engine):
         assert seen == expected
 
 
-def test_stats(shards, framework):
+def test_stats_count_from_the_first_batch(shards, framework):
     with loader_class(framework)(shards, 4, train=False) as loader:
         assert set(loader.stats().values()) == {0}
         assert len(list(loader)) == 4
         stats = loader.stats()
-    assert (stats["batches"], stats["skipped"]) == (4, 0)
-    assert 13 * 256 <= stats["bytes_read"] <= 21 * 256  # with what DALI has taken ahead
-    assert 0 < stats["wait_seconds"] <= stats["elapsed_seconds"] and stats["read_seconds"] > 0
+    assert stats["batches"] == 4
+    assert stats["skipped"] == 0
+    sample_bytes = 256
+    # DALI may have taken two batches ahead.
+    assert 13 * sample_bytes <= stats["bytes_read"] <= (13 + 8) * sample_bytes
+    assert 0 < stats["wait_seconds"] <= stats["elapsed_seconds"]
+    assert stats["read_seconds"] > 0
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,11 @@ from dali_cosmo._loader.distributed import node, ranks
 from dali_cosmo._loader.distributed.devices import choose_gpu
 from dali_cosmo.torch import Loader
 
+# Environment variables, as each launcher sets them.
 TORCHRUN = "RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=4"
-OPEN_MPI = " ".join(
-    f"OMPI_COMM_WORLD_{pair}" for pair in ("RANK=6", "SIZE=8", "LOCAL_RANK=2", "LOCAL_SIZE=4")
+OPEN_MPI = (
+    "OMPI_COMM_WORLD_RANK=6 OMPI_COMM_WORLD_SIZE=8 "
+    "OMPI_COMM_WORLD_LOCAL_RANK=2 OMPI_COMM_WORLD_LOCAL_SIZE=4"
 )
 SRUN = (
     "SLURM_PROCID=9 SLURM_NTASKS=64 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 "
@@ -26,22 +28,29 @@ DEEPSPEED = (  # started by srun, once on each node
     "RANK=6 WORLD_SIZE=8 LOCAL_RANK=2 LOCAL_SIZE=3 SLURM_PROCID=1 SLURM_STEP_ID=0 "
     "SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=1(x2) SLURM_CPUS_ON_NODE=48"
 )
-CLUSTER = {"chief": ["a:1"], "worker": ["a:2", "b:1", "b:2"]}
+TF_CLUSTER = {"chief": ["a:1"], "worker": ["a:2", "b:1", "b:2"]}
 
 
-def tf_config(kind, index):
-    config = {"cluster": CLUSTER, "task": {"type": kind, "index": index}}
+def tf_config(task_type, index):
+    config = {"cluster": TF_CLUSTER, "task": {"type": task_type, "index": index}}
     return "TF_CONFIG=" + json.dumps(config, separators=(",", ":"))
 
 
 @pytest.fixture
 def detect(monkeypatch):
-    def under(variables, shard_id=None, num_shards=None):
-        for pair in variables.split():
-            monkeypatch.setenv(*pair.split("=", 1))
+    """A function that sets variables, given as "A=1 B=2", and detects the rank under them."""
+
+    def detect_under(variables, shard_id=None, num_shards=None):
+        for assignment in variables.split():
+            name, value = assignment.split("=", 1)
+            monkeypatch.setenv(name, value)
         return ranks.detect(shard_id, num_shards)
 
-    return under
+    return detect_under
+
+
+def pretend_to_be_rank_2_of_a_group_of_4(monkeypatch):
+    monkeypatch.setattr(ranks, "running_group", lambda: ranks.Rank(2, 4, "torch.distributed"))
 
 
 @pytest.mark.parametrize(
@@ -80,22 +89,29 @@ def detect(monkeypatch):
         ("SLURM_PROCID=0 SLURM_NTASKS=16 SLURM_STEP_ID=4294967290", (0, 1, 0, 1)),  # a shell
     ],
 )
-def test_launchers(detect, variables, expected):
+def test_the_shard_and_the_place_on_the_node_under_each_launcher(detect, variables, expected):
     rank = detect(variables)
-    assert (*rank[:2], *node.place_of(rank, gpus=4)[:2]) == expected
+    place = node.place_of(rank, gpus=4)
+    assert (rank.shard_id, rank.num_shards, place.local_id, place.local_size) == expected
 
 
 def test_an_old_jax_is_no_obstacle(detect, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.distributed", types.SimpleNamespace())
-    assert detect("")[:2] == (0, 1)
+    rank = detect("")
+    assert (rank.shard_id, rank.num_shards) == (0, 1)
 
 
 def test_a_running_horovod_wins_and_arguments_win_over_that(detect, monkeypatch):
-    answers = {"is_initialized": True, "rank": 2, "size": 3, "local_rank": 0, "local_size": 1}
-    horovod = types.SimpleNamespace(**{name: lambda v=v: v for name, v in answers.items()})
+    horovod = types.SimpleNamespace(
+        is_initialized=lambda: True,
+        rank=lambda: 2,
+        size=lambda: 3,
+        local_rank=lambda: 0,
+        local_size=lambda: 1,
+    )
     monkeypatch.setitem(sys.modules, "horovod.tensorflow", horovod)
-    assert detect(TORCHRUN)[:3] == (2, 3, "Horovod")
-    assert detect(TORCHRUN, 0, 2)[:2] == (0, 2)
+    assert detect(TORCHRUN) == ranks.Rank(2, 3, "Horovod", local_id=0, local_size=1)
+    assert detect(TORCHRUN, shard_id=0, num_shards=2) == ranks.Rank(0, 2, "the arguments")
 
 
 @pytest.mark.parametrize(
@@ -117,13 +133,13 @@ def test_a_running_horovod_wins_and_arguments_win_over_that(detect, monkeypatch)
         ("", (None, 2), "Give both"),
     ],
 )
-def test_half_given_or_contradictory_settings(detect, variables, arguments, message):
+def test_half_given_or_contradictory_settings_are_refused(detect, variables, arguments, message):
     with pytest.raises(SpecError, match=message):
         detect(variables, *arguments)
 
 
 @pytest.mark.parametrize(
-    "variables, bound_to, expected",
+    "variables, allowed_cores, expected",
     [
         ("", 64, 32),
         ("", 6, 6),
@@ -135,47 +151,62 @@ def test_half_given_or_contradictory_settings(detect, variables, arguments, mess
     ],
 )
 def test_threads_follow_the_affinity_and_the_ranks(
-    detect, monkeypatch, variables, bound_to, expected
+    detect, monkeypatch, variables, allowed_cores, expected
 ):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(bound_to)))
-    assert node.default_threads(node.place_of(detect(variables), gpus=0)) == expected
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed_cores)))
+    place = node.place_of(detect(variables), gpus=0)
+    assert node.default_threads(place) == expected
 
 
 @pytest.mark.parametrize("address, gpus", [("127.0.0.1", 0), ("node17", 4)])
 def test_lightning_names_no_rank_and_no_size_of_the_node(detect, monkeypatch, address, gpus):
-    monkeypatch.setattr(ranks, "running_group", lambda: ranks.Rank(2, 4, "torch.distributed"))
+    pretend_to_be_rank_2_of_a_group_of_4(monkeypatch)
     rank = detect(f"LOCAL_RANK=2 WORLD_SIZE=4 NODE_RANK=0 MASTER_ADDR={address}")
-    assert node.place_of(rank, gpus)[:2] == (2, 4)
+    place = node.place_of(rank, gpus)
+    assert (place.local_id, place.local_size) == (2, 4)
 
 
 @pytest.mark.parametrize(
     "variables, message",
     [("", "shard 0 of 1, .* all read the same"), (TORCHRUN, "shard 5 of 8, .* are 4 ranks")],
 )
-def test_a_count_that_differs_from_the_running_group(
+def test_a_detected_count_must_be_that_of_a_group_that_starts_later(
     detect, shards, monkeypatch, variables, message
 ):
     detect(variables)
-    detected, given = Loader(shards, 1, device="cpu"), Loader(shards, 1, device="cpu", num_shards=1)
-    monkeypatch.setattr(ranks, "running_group", lambda: ranks.Rank(2, 4, "torch.distributed"))
+    with_detected_count = Loader(shards, 1, device="cpu")
+    with_given_count = Loader(shards, 1, device="cpu", num_shards=1)
+    pretend_to_be_rank_2_of_a_group_of_4(monkeypatch)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        next(iter(given))
+        next(iter(with_given_count))
     with pytest.raises(SpecError, match=message):
-        next(iter(detected))
+        next(iter(with_detected_count))
 
 
-def test_the_device():
-    def chosen(device, visible, usable=None):
-        return choose_gpu(device, 2, visible, range(visible) if usable is None else usable)
+@pytest.mark.parametrize(
+    "device, visible, usable, expected",
+    [
+        (None, 0, [], None),
+        (None, 1, [0], 0),
+        (None, 4, range(4), 2),
+        ("cpu", 4, range(4), None),
+        ("gpu", 4, range(4), 2),
+        ("gpu:3", 4, range(4), 3),
+        (None, 8, [], None),
+        (None, 8, [1], 1),
+        (None, 8, [4, 5, 6], 6),
+    ],
+)
+def test_the_gpu_of_local_rank_2(device, visible, usable, expected):
+    assert choose_gpu(device, 2, visible, usable) == expected
 
-    assert [chosen(None, visible) for visible in (0, 1, 4)] == [None, 0, 2]
-    assert [chosen(device, 4) for device in ("cpu", "gpu", "gpu:3")] == [None, 2, 3]
-    assert [chosen(None, 8, usable) for usable in ([], [1], [4, 5, 6])] == [None, 1, 6]
-    for device, visible in (("gpu", 0), ("gpu:4", 4), (None, 2)):
-        with pytest.raises(SpecError, match=f"but {visible} are visible"):
-            chosen(device, visible)
+
+@pytest.mark.parametrize("device, visible", [("gpu", 0), ("gpu:4", 4), (None, 2)])
+def test_too_few_gpus_for_local_rank_2(device, visible):
+    with pytest.raises(SpecError, match=f"but {visible} are visible"):
+        choose_gpu(device, 2, visible, range(visible))
 
 
 def test_one_line_says_what_was_chosen(detect, shards, caplog):
