@@ -34,7 +34,7 @@ test-oldest: .venv/has-everything
 	$(BIN)/pip install --quiet --upgrade --no-warn-conflicts --target .venv/oldest -r .venv/oldest.txt
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest $(IN_PARALLEL) -m 'not gpu' -k 'not tensorflow and not jax' \
 		tests/cli/test_cli.py tests/cli/test_*_command.py \
-		tests/spec/test_spec.py tests/catalog/test_catalog.py tests/loader/test_loaders.py \
+		tests/spec/test_spec.py tests/spec/test_yaml.py tests/catalog/test_catalog.py tests/loader/test_loaders.py \
 		tests/read/test_codecs.py tests/jit
 
 fuzz: .venv/has-everything

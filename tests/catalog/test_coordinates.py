@@ -648,7 +648,7 @@ def test_a_box_that_lacks_its_last_segment_is_refused(tmp_path):
     whole = {0: 2, 1: 2, 2: 2}
     spec = write_segments(tmp_path, whole, {0: 2, 1: 2}, whole)
     spec["fields"] = {"a": {"axes": "xy"}}
-    with pytest.raises(DataError, match=r"1.0.npy: its box has no slab 2 on x.*`gaps: ignore`"):
+    with pytest.raises(DataError, match=r"1.0.npy: its box has no segment 2 on x.*`gaps: ignore`"):
         Samples(spec)
     assert len(Samples(spec | {"gaps": "ignore"})) == 3
     np.save(tmp_path / "1.1.npy", np.ones((4, 4)))  # that box is whole, but cut in its own way
@@ -659,7 +659,7 @@ def test_snapshots_that_are_a_segment_apart_are_refused(tmp_path):
     spec = write_segments(tmp_path, {0: 2, 1: 2}, {1: 2, 2: 2})
     spec["join"] = {"x": "i", "t": "box"}
     spec["fields"] = {"a": {"axes": "xy", "frames": TWO_FRAMES}}
-    with pytest.raises(DataError, match="its box has no slab 0 on x"):
+    with pytest.raises(DataError, match="its box has no segment 0 on x"):
         Samples(spec)
     assert len(Samples(spec | {"gaps": "ignore"})) == 1
 

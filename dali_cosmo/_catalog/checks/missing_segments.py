@@ -1,7 +1,7 @@
 """Checks that no file is missing from a simulation's box that is joined along a spatial axis.
 
-Each file holds a *segment* of the box, which the manual and the errors call a slab. Segments must
-adjoin: by their coordinates if they have any, and otherwise by the numbers in their files' names.
+Each file holds a *segment* of the box. Segments must adjoin: by their coordinates if they have any,
+and otherwise by the numbers in their files' names.
 """
 
 import itertools
@@ -62,9 +62,9 @@ def require_same_slabs(axis: str, boxes: Sequence[Box]) -> None:
         is_cut_otherwise = lesser.numbers[0] == fuller.numbers[0] and lesser.cells == fuller.cells
         if not (is_numbered_apart or is_cut_otherwise):
             raise DataError(
-                f"{lesser.path}: its box has no slab {min(missing_numbers):g} on {axis}, but that "
-                f"of {fuller.path} has, so one seems to be missing. Add it; or if none is, write "
-                "`gaps: ignore`."
+                f"{lesser.path}: its box has no segment {min(missing_numbers):g} on {axis}, but "
+                f"that of {fuller.path} has, so one seems to be missing. Add it; or if none is, "
+                "write `gaps: ignore`."
             )
 
 
@@ -104,9 +104,9 @@ def _require_adjoining(
         current_step = current.step * factor / step
         if not 0 < distance / step <= _LONGEST_STEP * max(1, current_step):
             raise DataError(
-                f"{array.path}: on {axis}, {array.name} begins at {current.first:g}, but the slab "
-                f"before it runs from {previous.first:g} to {previous_end:g}. Number the files in "
-                "the order of their cells, and leave none out; or write `gaps: ignore`."
+                f"{array.path}: on {axis}, {array.name} begins at {current.first:g}, but the "
+                f"segment before it runs from {previous.first:g} to {previous_end:g}. Number the "
+                "files in the order of their cells, and leave none out; or write `gaps: ignore`."
             )
 
 
@@ -127,6 +127,6 @@ def _require_no_missing_number(
         before = arrays[segment]
         after = arrays[segment + 1]
         raise DataError(
-            f"{after.path}: {after.name} follows {before.path}: {before.name}, so a slab on {axis} "
-            "seems to be missing between them. Add it; or if none is, write `gaps: ignore`."
+            f"{after.path}: {after.name} follows {before.path}: {before.name}, so a segment on "
+            f"{axis} seems to be missing between them. Add it; or if none is, write `gaps: ignore`."
         )

@@ -110,7 +110,7 @@ def _join_lines(guess: Guess) -> Iterator[str]:
     yield f"# {advice}:"
     yield "# " + _yaml_line("files", join.files)
     time_captures = join.time_captures if len(join.time_captures) > 1 else join.time_captures[0]
-    yield "# " + _yaml_line("join", {"t": time_captures}, "for the slabs of one box, write x for t")
+    yield "# " + _yaml_line("join", {"t": time_captures}, "for segments of one box, write x for t")
     if join.run_captures:
         yield f"# Each {' and '.join(as_placeholders(join.run_captures))} is then a run of its own."
     else:
