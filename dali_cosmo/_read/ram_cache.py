@@ -14,7 +14,6 @@ A reader holds a `Lease`, which tells it afterwards whether an eviction overlapp
 """
 
 import contextlib
-import errno
 import fcntl
 import math
 import mmap
@@ -32,6 +31,7 @@ from dali_cosmo._formats.stored_array import StoredArray, grid_of
 from dali_cosmo._formats.zarr.chunks import contents_of
 from dali_cosmo._os import machine, shared_memory
 from dali_cosmo._sharing import digest
+from dali_cosmo._storage.retry import CopyLost
 
 _VERSION = 3
 _ENTRY_BYTES = 2**20
@@ -72,9 +72,9 @@ class Lease:
         return self._counters[self._indices].tobytes() == self._values
 
     def check(self) -> None:
-        """Raise a transient error if the bytes may have been evicted."""
+        """Raise if the bytes may have been evicted."""
         if not self.is_valid():
-            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+            raise CopyLost
 
 
 class RamCache:
@@ -136,7 +136,11 @@ class RamCache:
                 return
             cells, offset, strides = _locate_entry(cached, entry)
             shape = [len(axis_cells) for axis_cells in cells]
-            if read(cells, np.ndarray(shape, cached.array.dtype, self.memory, offset, strides)):
+            # Not read in place: a read that fails writes wrong bytes, and by then another rank may
+            # have filled and stamped the entry.
+            values = np.empty(shape, cached.array.dtype)
+            if read(cells, values):
+                np.ndarray(shape, values.dtype, self.memory, offset, strides)[...] = values
                 self._stamps[entry] = evictions + 1
 
     def evict(self, cached: CachedArray, entries: Sequence[int]) -> None:
@@ -168,7 +172,8 @@ class RamCache:
             filled = cached.first_entry + np.flatnonzero(self.are_filled(cached.entries))
             victims = filled[::-1][: math.ceil(shortfall / cached.entry_bytes)].tolist()
             if victims:
-                self.evict(cached, victims)
+                with contextlib.suppress(OSError):  # a sandbox may refuse; reading still works
+                    self.evict(cached, victims)
             shortfall -= len(victims) * cached.entry_bytes
             if shortfall <= 0:
                 break

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.stored_array import StoredArray, one_of_each_kind
-from dali_cosmo._read.attempt import ReadAttempt
+from dali_cosmo._read.attempt import ChunkSource, ReadAttempt
 from dali_cosmo._read.codecs.chain import capacity_for
 from dali_cosmo._read.codecs.table import decoders_for, part_decoder
 from dali_cosmo._read.concurrency import Concurrency
@@ -20,7 +20,7 @@ from dali_cosmo._read.sources.choice import ChunkSources
 from dali_cosmo._read.sources.converted import ReadAs
 from dali_cosmo._storage.failures import Unreadable, explained
 from dali_cosmo._storage.open_files import OpenFiles
-from dali_cosmo._storage.retry import RETRY_PAUSES, is_transient
+from dali_cosmo._storage.retry import RETRY_PAUSES, CopyLost, is_transient
 from dali_cosmo._storage.versions import PathChecks
 
 __all__ = ["Destination", "Fault", "ReadTask", "Reader", "SharedCheck"]
@@ -121,36 +121,39 @@ class Reader:
         destination: Destination,
         before_retry: Callable[[], None] | None = None,
     ) -> list[Fault]:
-        """Read the tasks one after another, and all of them again after a transient error.
+        """Read the tasks one after another, and again those that meet a transient error.
 
-        An engine's kernel may have seen wrong bytes in a failed attempt. If writing again does not
-        undo that, `before_retry` must.
+        An engine's kernel may have seen wrong bytes in a failed attempt. If writing them again does
+        not undo that, give a `before_retry` that resets the engine. All tasks are then read again.
         """
         source = self.sources.giving(dtype)
-        pauses = iter(RETRY_PAUSES)
-        while True:
-            verified: list[ReadTask] = []
-            faults: list[Fault] = []
-            for task in tasks:
-                attempt = self._single_pass.run(source, task.hyperslabs, task.patches, destination)
-                outcomes = [(task, attempt)]
-                if task.last_check:
-                    outcomes = task.last_check.hand_in(task, attempt)
-                self._single_pass.verify([attempt for _, attempt in outcomes])
-                for ended_task, ended_attempt in outcomes:
-                    verified.append(ended_task)
-                    faults += _faults_of(ended_attempt)
+        lasting_faults: list[Fault] = []
+        for pause in RETRY_PAUSES:
+            results = self._read_once(source, tasks, destination)
+            transient_errors = []
+            tasks_to_retry = []
+            for task, faults in results:
+                errors = [fault.error for fault in faults if is_transient(fault.error)]
+                transient_errors += errors
+                if errors:
+                    tasks_to_retry.append(task)
+                else:
+                    lasting_faults += faults
+            if not tasks_to_retry:
+                return lasting_faults
 
-            if not any(is_transient(fault.error) for fault in faults):
-                return faults
-            pause = next(pauses, None)
-            if pause is None:
-                return faults
-            self._files.clear()  # a stale handle or a failed mapping does not recover
-            time.sleep(pause)
+            if not all(isinstance(error, CopyLost) for error in transient_errors):
+                self._files.clear()  # a stale handle or a failed mapping does not recover
+                time.sleep(pause)
+            tasks = tasks_to_retry
             if before_retry:
                 before_retry()
-            tasks = verified
+                tasks = [task for task, _ in results]
+                lasting_faults = []
+
+        for _, faults in self._read_once(source, tasks, destination):
+            lasting_faults += faults
+        return lasting_faults
 
     def read_cells(self, number: int, cells: Sequence[range], out: Array) -> None:
         """Fill `out` from one array, or raise `Unreadable`."""
@@ -179,6 +182,24 @@ class Reader:
         self.sources.close()
         self.kernel.close()
         self._files.clear()
+
+    def _read_once(
+        self, source: ChunkSource, tasks: Sequence[ReadTask], destination: Destination
+    ) -> list[tuple[ReadTask, list[Fault]]]:
+        """Returns each task that this call has verified, with its faults.
+
+        Those are the given ones, unless they share a check.
+        """
+        results = []
+        for task in tasks:
+            attempt = self._single_pass.run(source, task.hyperslabs, task.patches, destination)
+            ended = [(task, attempt)]
+            if task.last_check:
+                ended = task.last_check.hand_in(task, attempt)
+            self._single_pass.verify([ended_attempt for _, ended_attempt in ended])
+            for ended_task, ended_attempt in ended:
+                results.append((ended_task, _faults_of(ended_attempt)))
+        return results
 
 
 def _prepare_codecs(kinds: Sequence[StoredArray]) -> int:

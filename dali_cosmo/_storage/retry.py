@@ -1,6 +1,7 @@
 """Which errors are transient, and so worth another try, and how often to try."""
 
 import errno
+import os
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,6 +13,13 @@ Result = TypeVar("Result")
 
 RETRY_PAUSES = (0.1, 0.3, 0.9)  # seconds
 _TRANSIENT_ERRNOS = (errno.EIO, errno.ESTALE)
+
+
+class CopyLost(OSError):
+    """A cache's copy was evicted or damaged during a read, which can be tried again at once."""
+
+    def __init__(self) -> None:
+        super().__init__(errno.ESTALE, os.strerror(errno.ESTALE))
 
 
 def is_transient(error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """`cache="ram"`: what it holds, how ranks share it, and how it gives memory back."""
 
 import contextlib
+import errno
 import gc
 import os
 import tracemalloc
@@ -25,6 +26,8 @@ from dali_cosmo._os import machine
 from dali_cosmo._read import ram_cache
 from dali_cosmo._read.kernel.launch import KernelLauncher
 from dali_cosmo._storage.failures import Unreadable
+from dali_cosmo._storage.versions import FileVersion
+from dali_cosmo.torch import Loader
 
 VALUES = noise((6, 512, 512), "u2") % 50
 
@@ -189,3 +192,22 @@ def test_another_rank_evicts_at_any_moment(compressed, monkeypatch, reads_before
     assert len(runs) > kernel_run
     reader.close()
     other_rank.close()
+
+
+def test_a_fill_that_fails_does_not_spoil_what_another_rank_has_filled(tmp_path, monkeypatch):
+    zarr = pytest.importorskip("zarr")
+    values = noise((2, 64, 64), "f4")
+    zarr.create_array(tmp_path / "a.zarr", data=values, chunks=values.shape)
+    spec = {"files": str(tmp_path / "a.zarr"), "fields": {"x": {"axes": "nxy"}}}
+    options = {"cache": "ram", "mmap": False, "prefetch": 0, "train": False, "device": "cpu"}
+    fetch = FileVersion.fetch
+    with Loader(spec, 2, **options) as loader, Loader(spec, 2, **options) as other_rank:
+
+        def fail_once_the_other_has_filled(*_):
+            monkeypatch.setattr(FileVersion, "fetch", fetch)
+            assert np.array_equal(next(iter(other_rank))["x"], values)
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+        monkeypatch.setattr(FileVersion, "fetch", fail_once_the_other_has_filled)
+        assert np.array_equal(next(iter(loader))["x"], values)
+        assert np.array_equal(next(iter(other_rank))["x"], values)

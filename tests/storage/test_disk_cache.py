@@ -23,6 +23,7 @@ from support import (
 
 from dali_cosmo import SpecError
 from dali_cosmo._os import machine
+from dali_cosmo._read.kernel.launch import KernelLauncher
 from dali_cosmo._storage.cache import quota
 from dali_cosmo._storage.versions import FileVersion
 
@@ -210,3 +211,34 @@ def test_a_folder_that_cannot_be_used(tmp_path):
     (tmp_path / f"dali_cosmo-{os.geteuid()}").symlink_to(tmp_path)
     with pytest.raises(SpecError, match="cache: cannot use"):
         reader_of(array, cache=str(tmp_path))
+
+
+def test_a_copy_that_is_made_again_during_a_read_is_not_trusted(tmp_path, monkeypatch):
+    """The read finds holes, and the new copy is complete by the time that it is checked."""
+    path = write(tmp_path / "a.h5", {"v": VALUES})
+    fill_cache(path, tmp_path)
+    [copy] = copies_in(tmp_path)
+    array = storage_of(path)
+    run_kernel = KernelLauncher.run
+
+    def run_between_eviction_and_staging(*arguments):
+        monkeypatch.setattr(KernelLauncher, "run", run_kernel)
+        copy.write_bytes(bytes(copy.stat().st_size))
+        has_waited = run_kernel(*arguments)
+        fill_cache(path, tmp_path)
+        return has_waited
+
+    monkeypatch.setattr(KernelLauncher, "run", run_between_eviction_and_staging)
+    with contextlib.closing(reader_of(array, cache=str(tmp_path))) as reader:
+        assert np.array_equal(read_window(reader, array), VALUES)
+
+
+def test_a_lost_copy_costs_no_pause(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.h5", {"v": VALUES})
+    fill_cache(path, tmp_path)
+    array = storage_of(path)
+    with contextlib.closing(reader_of(array, cache=str(tmp_path))) as reader:
+        wait_for_copy(reader, array)
+        copies_in(tmp_path)[0].unlink()
+        monkeypatch.setattr("dali_cosmo._read.reader.RETRY_PAUSES", ("not a number",))
+        assert np.array_equal(read_window(reader, array), VALUES)

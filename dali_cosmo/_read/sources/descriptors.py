@@ -42,7 +42,7 @@ def describe_in_file(
         is_mapped=is_mapped,
         base_address=handle.address,
         file_descriptor=handle.descriptor,
-        file_size=file.version.size,
+        file_size=array.file_versions[0].size,  # a copy in the disk cache is longer
     )
 
 

@@ -1,11 +1,9 @@
 """Sends the reads of a local file to its copy in the disk cache, once that is complete."""
 
-import errno
-import os
-
 from dali_cosmo._arrays import Array
 from dali_cosmo._read.attempt import ReadAttempt
 from dali_cosmo._storage.cache.stager import Stager
+from dali_cosmo._storage.retry import CopyLost
 from dali_cosmo._storage.versions import FileVersion
 
 
@@ -17,9 +15,9 @@ def file_to_read(
     if copy is None:
         return original
 
-    def give_up_copy() -> OSError:
+    def give_up_copy() -> CopyLost:
         stager.distrust(original)
-        return OSError(errno.ESTALE, os.strerror(errno.ESTALE))  # transient, so it is retried
+        return CopyLost()
 
     attempt.failure_handlers.append((indices, give_up_copy))
     return copy

@@ -12,6 +12,7 @@ A copy is named by its original's version, so that of another version is never f
 import contextlib
 import math
 import os
+import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,8 +31,9 @@ BLOCK_BYTES = 2**20
 _VERSION = 2
 _CHECKSUM_BYTES = 8
 _IS_WRITTEN = 1 << 32  # in each checksum, so that none looks like a hole in the file
-# The modification time of a complete copy, in nanoseconds. Any later write replaces it.
-_SEAL = 10**18
+# A complete copy is *sealed*: its modification time is set to a random second before this one, in
+# 2001. Any later write ends that, and a copy that is made again is another version.
+_LAST_SEAL_SECOND = 10**9
 
 
 def count_blocks(original: FileVersion) -> int:
@@ -83,7 +85,8 @@ class SparseCopy:
     def seal(self) -> None:
         """Mark the copy as complete, so that it is trusted without a look at its checksums."""
         os.fsync(self._file_descriptor)
-        os.utime(self._file_descriptor, ns=(time.time_ns(), _SEAL))
+        seal = secrets.randbelow(_LAST_SEAL_SECOND)
+        os.utime(self._file_descriptor, (time.time(), seal))
 
     def _checksum_offset(self, block: int) -> int:
         return self._original.size + block * _CHECKSUM_BYTES
@@ -129,7 +132,8 @@ class DiskCache:
         except OSError:
             return None
         complete_size = original.size + count_blocks(original) * _CHECKSUM_BYTES
-        if copy.modified == _SEAL and copy.size == complete_size:
+        is_sealed = copy.modified < _LAST_SEAL_SECOND * 10**9
+        if is_sealed and copy.size == complete_size:
             return copy
         return None
 
