@@ -1,5 +1,7 @@
 """Files on a web server: what is fetched, what is cached, and what happens when requests fail."""
 
+import base64
+import hashlib
 import itertools
 import sys
 
@@ -279,3 +281,32 @@ def test_threads_share_an_array_that_zarr_python_reads_also_after_a_denial(web):
         samples[0]
     web.fault = lambda request: None
     np.testing.assert_array_equal(samples[0]["x"], VALUES[0])
+
+
+def test_a_fraction_ranks_urls_that_differ_only_in_their_query_by_lasting_names(web, tmp_path):
+    """A split by a label ranks words as a split by file ranks names, so it gives the answer."""
+    queries = [f"id={number}" for number in range(16)]
+    names = []
+    for query in queries:
+        query_hash = hashlib.sha256(ascii(["/a.npy", query]).encode()).digest()[:10]
+        names.append(f"http+{base64.b32encode(query_hash).decode().lower()}://{web.host}/a.npy")
+    (tmp_path / "names.csv").write_text("\n".join(["name", *names]))
+    np.save(tmp_path / "rows.npy", np.arange(16, dtype="f4").reshape(16, 1, 1))
+    by_label = {
+        "files": tmp_path / "rows.npy",
+        "fields": {"x": {"axes": "nxy"}},
+        "labels": {"name": {"file": tmp_path / "names.csv", "columns": "name", "classes": names}},
+        "splits": {"val": {"fraction": 0.5, "by": "name"}},
+    }
+    expected = [sample["x"].item() for sample in Samples(by_label, split="val")]
+
+    for number in range(16):
+        np.save(web.folder / f"{number}.npy", np.full((1, 1, 1), number, "f4"))
+    web.fault = lambda request: web.folder / f"{request.path.partition('id=')[2]}.npy"
+    by_file = {
+        "files": [f"{web.url}/a.npy?{query}" for query in queries],
+        "fields": {"x": {"axes": "nxy"}},
+        "splits": {"val": {"fraction": 0.5, "by": "file"}},
+    }
+    assert len(expected) == 8
+    assert [sample["x"].item() for sample in Samples(by_file, split="val")] == expected
