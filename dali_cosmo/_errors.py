@@ -23,7 +23,6 @@ _MOST_CHOICES_LISTED = 12
 _INTERNAL_PACKAGES = ("dali_cosmo", "contextlib")
 _noted_messages: contextvars.ContextVar[list[str]] = contextvars.ContextVar("noted_messages")
 
-_SETTINGS_IN_URL = re.compile(r"(?<=[a-z0-9])\+[a-z2-7]+(?=://)")  # see `_storage/urls.py`
 # These also match URLs as people mistype them: in capitals, taken for a path, or with a slash in
 # the password. Group 1 is the part that is kept.
 _PASSWORD = re.compile(
@@ -46,10 +45,9 @@ _QUERY = re.compile(
 
 
 def shown(text: str) -> str:
-    """The text with its URLs as the user knows them, less any password or query."""
+    """The text without any password or query in its URLs, which are as a user typed them."""
     if ":/" not in text:
         return text
-    text = _SETTINGS_IN_URL.sub("", text)
     text = _PASSWORD.sub(r"\1", text)
     return _QUERY.sub(r"\1", text)
 

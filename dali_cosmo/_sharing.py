@@ -15,6 +15,7 @@ import enum
 import functools
 import hashlib
 import json
+import operator
 import os
 import pickle
 import tempfile
@@ -46,8 +47,10 @@ _ONLY_FOR_THE_OWNER = 0o600
 
 
 def digest(*parts: object) -> str:
-    """A hash of any values that JSON can hold, fit for a file's name."""
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:_DIGEST_CHARACTERS]
+    """A hash of any values that JSON can hold, and of `StorePath`s, fit for a file's name."""
+    # A path is a tuple, so JSON takes it apart, and asks here what stands for its store.
+    text = json.dumps(parts, default=operator.attrgetter("identity"))
+    return hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_CHARACTERS]
 
 
 def cache_path(kind: str, *key: object) -> Path | None:

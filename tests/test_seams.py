@@ -19,42 +19,48 @@ from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._storage.as_file import as_file
 from dali_cosmo._storage.stores import registry as stores
-from dali_cosmo._storage.stores.store import Status
+from dali_cosmo._storage.stores.path import StorePath
+from dali_cosmo._storage.stores.store import Status, Store
 
 CUBES = noise((6, 4, 4, 4), "f4")
 
 
-class Dictionary:
+class Dictionary(Store):
     """A store in memory."""
+
+    prefix = "memory://set"
 
     def __init__(self, files):
         self.files = files
 
-    def absolute(self, path):
-        return path
+    def parse(self, url, storage):
+        return StorePath(self, url.removeprefix(self.prefix))
 
-    def exists(self, path):
-        return path in self.files
+    def below(self, folder):
+        return {key: self.status(key) for key in self.files if key.startswith(f"{folder}/")}
 
-    def is_folder(self, path):
-        return any(each.startswith(path.rstrip("/") + "/") for each in self.files)
+    def exists(self, key):
+        return key in self.files
+
+    def is_folder(self, key):
+        return any(file.startswith(key.rstrip("/") + "/") for file in self.files)
 
     def glob(self, folder, pattern):
-        return fnmatch.filter([path.removeprefix(folder + "/") for path in self.files], pattern)
+        return fnmatch.filter([key.removeprefix(folder + "/") for key in self.files], pattern)
 
-    def status(self, path):
-        if path not in self.files:
-            raise FileNotFoundError(2, "No such file", path)
-        return Status(len(self.files[path]), hash(self.files[path]), 0)
+    def status(self, key):
+        if key not in self.files:
+            raise FileNotFoundError(2, "No such file", key)
+        return Status(len(self.files[key]), hash(self.files[key]), 0)
 
-    def is_slow(self, path):
+    def is_slow(self, key):
         return True
 
-    def can_list(self, path):
+    def can_list(self, key):
         return True
 
-    def fetch(self, path, start, stop):
-        return np.frombuffer(self.files[path][start:stop], "u1"), self.status(path)
+    def fetch(self, key, start, stop):
+        return np.frombuffer(self.files[key][start:stop], "u1"), self.status(key)
 
 
 @pytest.fixture
@@ -65,8 +71,9 @@ def store(tmp_path, monkeypatch):
     np.save(tmp_path / "cubes.npy", CUBES)
     for name, rows in {"a": [0, 1], "b": [2, 3], "c": [4, 5], "cubes": range(6)}.items():
         np.savetxt(tmp_path / f"{name}.txt", np.array(rows) / 2)
-    files = {f"memory://set/{path.name}": path.read_bytes() for path in tmp_path.iterdir()}
-    monkeypatch.setitem(stores.STORES, "memory", store := Dictionary(files))
+    files = {f"/{path.name}": path.read_bytes() for path in tmp_path.iterdir()}
+    store = Dictionary(files)
+    monkeypatch.setitem(stores.STORES, "memory", store.parse)
     return store
 
 
@@ -85,7 +92,7 @@ def test_a_second_store_serves_every_format(store, files, keys, cache, tmp_path)
 def test_a_second_store_gets_the_guard_against_changes(store):
     samples = Samples({"files": "memory://set/cubes.npy", "fields": {"x": {"axes": "nxyz"}}})
     np.testing.assert_array_equal(samples[5]["x"], CUBES[5])
-    store.files["memory://set/cubes.npy"] = store.files["memory://set/cubes.npy"][:-4] + bytes(4)
+    store.files["/cubes.npy"] = store.files["/cubes.npy"][:-4] + bytes(4)
     with pytest.raises(DataError, match="has changed since it was catalogued"):
         samples[5]
 

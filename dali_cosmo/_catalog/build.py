@@ -27,19 +27,20 @@ from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._os.machine import available_memory
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._storage.listing import FileMatch, find_files
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
 _PEAK_BYTES_PER_SAMPLE = 40  # of memory, while a catalog is built
 
 
-def files_of(schema: Schema, split: str) -> dict[str, FileMatch]:
+def files_of(schema: Schema, split: str) -> dict[StorePath, FileMatch]:
     """List the files that a split's own `files` names, or else the top-level `files`."""
     patterns = schema.split(split).files or schema.files or []
-    return find_files(patterns, schema.joined_captures)
+    return find_files(patterns, schema.storage, schema.joined_captures)
 
 
 def build_catalog(
-    schema: Schema, split: str, files: Mapping[str, FileMatch]
+    schema: Schema, split: str, files: Mapping[StorePath, FileMatch]
 ) -> tuple[Catalog, list[FileVersion]]:
     """Build the catalog of a split. Also returns the versions of all files that it depends on."""
     # Find the groups. A join may give datasets a time axis, so it changes the schema too.
@@ -100,7 +101,8 @@ class ReferenceFile(NamedTuple):
     """The first file of the main split, whose units and coordinates other splits must match."""
 
     split: str  # `train`, or else the spec's first split
-    files: dict[str, FileMatch]  # just that file, in the form that `find_groups` takes
+    path: StorePath
+    file_match: FileMatch
 
 
 def find_reference_file(schema: Schema, split: str) -> ReferenceFile | None:
@@ -115,7 +117,7 @@ def find_reference_file(schema: Schema, split: str) -> ReferenceFile | None:
     except (DataError, SpecError):
         return None  # the main split's files need not be on this machine
     first_path = next(iter(main_files))
-    return ReferenceFile(main_split, {first_path: main_files[first_path]})
+    return ReferenceFile(main_split, first_path, main_files[first_path])
 
 
 def _scan_reference_file(schema: Schema, split: str) -> tuple[list[Group], list[FileVersion]]:
@@ -123,8 +125,9 @@ def _scan_reference_file(schema: Schema, split: str) -> tuple[list[Group], list[
     reference = find_reference_file(schema, split)
     if reference is None:
         return [], []
+    files = {reference.path: reference.file_match}
     try:
-        groups, file_versions = find_groups(schema, reference.split, reference.files)
+        groups, file_versions = find_groups(schema, reference.split, files)
     except (DataError, SpecError):
         return [], []  # a fault in another split's file must not stop this split
     return groups[:1], file_versions
@@ -132,7 +135,7 @@ def _scan_reference_file(schema: Schema, split: str) -> tuple[list[Group], list[
 
 def _number_files(groups: Sequence[Group]) -> Array:
     """Return the number of each group's file. The files of one join count as one."""
-    numbers: dict[str, int] = {}
+    numbers: dict[StorePath, int] = {}
     return integers([numbers.setdefault(group.family, len(numbers)) for group in groups])
 
 

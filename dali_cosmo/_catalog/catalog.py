@@ -16,7 +16,7 @@ from dali_cosmo._catalog.fields.slab import Slab
 from dali_cosmo._catalog.fields.timeline import Timeline, Windows
 from dali_cosmo._catalog.labels.tables import LabelTable
 from dali_cosmo._catalog.splits.subsets import Carving
-from dali_cosmo._errors import SpecError, shown
+from dali_cosmo._errors import SpecError
 from dali_cosmo._formats.stored_array import StoredArray, one_of_each_kind
 from dali_cosmo._spec.schema import Schema
 
@@ -171,7 +171,7 @@ class Catalog:
             frame = int(corners.cells["t"][0]) + later * stored_step
             if array.joined_on == axes.index("t"):  # name the file that holds this frame
                 array, frame = array.source_with(frame)
-        return Location(shown(array.path), array.dataset, row, frame)
+        return Location(str(array.path), array.dataset, row, frame)
 
     def arrays_of(self, cutout: Cutout) -> list[StoredArray]:
         """Return the datasets that a cutout reads, group by group, without virtual sources."""

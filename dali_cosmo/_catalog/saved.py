@@ -5,6 +5,8 @@ one of those files changes.
 """
 
 import dataclasses
+import itertools
+import operator
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,8 +22,12 @@ from dali_cosmo._os.machine import without_collecting
 from dali_cosmo._spec.paths import expanded
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._storage.listing import FileMatch, SideFile
-from dali_cosmo._storage.stores.registry import ask_ahead, looking_for_files
-from dali_cosmo._storage.stores.urls import located
+from dali_cosmo._storage.stores.path import StorePath
+from dali_cosmo._storage.stores.registry import (
+    ask_ahead,
+    looking_for_files,
+    with_entries_identified,
+)
 from dali_cosmo._storage.versions import FileVersion
 
 # A catalog is saved if it reaches either of these numbers.
@@ -42,22 +48,18 @@ def catalog_of(schema: Schema, split: str) -> Catalog:
     """Return the catalog of a split, as its files are at this moment."""
     start_time = time.time_ns()
     with looking_for_files():
-        schema = with_urls_located(schema)
         # `weights` and `focus` change no catalog, so specs that differ only in them share one.
         catalog = _load_or_build(schema.without_drawing(), split)
     full_schema = schema.for_split(split).as_joined()
     return dataclasses.replace(catalog, schema=full_schema, since=start_time)
 
 
-def with_urls_located(schema: Schema) -> Schema:
-    """Return the schema with its `storage` settings, such as an endpoint, applied to each URL."""
-    return schema.with_files(lambda entry: located(entry, schema.storage))
-
-
 def _load_or_build(schema: Schema, split: str) -> Catalog:
+    """Return a catalog, whose `schema` the caller must replace."""
+    saved_schema = with_entries_identified(schema)  # the URLs in `schema` may hold secrets
     with slow_work("Listing the samples"):
         files = files_of(schema, split)
-        cache_file = _cache_file_for(schema, split, files)
+        cache_file = _cache_file_for(schema, saved_schema, split, files)
         saved = _load_if_current(cache_file)
     if saved is not None:
         for message in saved.warnings:
@@ -67,6 +69,7 @@ def _load_or_build(schema: Schema, split: str) -> Catalog:
     with noted_warnings() as warnings:
         catalog, file_versions = build_catalog(schema, split, files)
     if _is_worth_saving(catalog):
+        catalog = dataclasses.replace(catalog, schema=saved_schema)
         with _sharing.claim(cache_file) as is_ours:
             if is_ours:  # otherwise another rank is saving the same catalog
                 _sharing.save(cache_file, _SavedCatalog(catalog, file_versions, warnings))
@@ -79,7 +82,7 @@ def _load_if_current(cache_file: Path | None) -> _SavedCatalog | None:
     if not isinstance(saved, _SavedCatalog):
         return None
     file_versions = saved.file_versions
-    ask_ahead(file_version.path for file_version in file_versions if "://" in file_version.path)
+    ask_ahead(file_version.path for file_version in file_versions)
     if all(file_version.is_current() for file_version in file_versions):
         return saved
     return None
@@ -96,25 +99,35 @@ def _is_worth_saving(catalog: Catalog) -> bool:
     return len(with_coordinates) >= _MANY_DATASETS_WITH_COORDINATES
 
 
-def _cache_file_for(schema: Schema, split: str, files: Mapping[str, FileMatch]) -> Path | None:
-    """Name a cache file by a hash of all that decides a catalog, except the files' contents."""
+def _cache_file_for(
+    schema: Schema, saved_schema: Schema, split: str, files: Mapping[StorePath, FileMatch]
+) -> Path | None:
+    """Name a cache file by a hash of all that decides a catalog, except the files' contents.
+
+    Entries are taken from `saved_schema`, so that a renewed signature leads to the same file.
+    """
     # Paths may hold `~` and environment variables, so the key has what they stand for as well.
-    patterns = [expanded(entry) for entry in schema.split(split).files or schema.files or []]
-    side_file_patterns: list[tuple[str, str] | None] = []
+    entries = saved_schema.split(split).files or saved_schema.files or []
+    patterns = [expanded(entry) for entry in entries]
+    side_file_patterns: list[tuple[StorePath, str] | None] = []
     for keys in (*schema.fields.values(), *schema.labels.values()):
         for entry in keys.entries:
-            side_file = SideFile.of(entry.file)
+            side_file = SideFile.of(entry.file, schema.storage)
             if side_file is None:
                 side_file_patterns.append(None)
             else:
                 side_file_patterns.append((side_file.folder, side_file.pattern))
+
+    keys_by_store = []  # which is much quicker to hash than each path with its own store
+    for store, paths in itertools.groupby(files, operator.attrgetter("store")):
+        keys_by_store.append((store, [path.key for path in paths]))
     return _sharing.cache_path(
         "catalogues",
-        schema.model_dump(exclude={"files"}),
-        schema.files,
+        saved_schema.model_dump(exclude={"files"}),
+        saved_schema.files,
         split,
         patterns,
-        list(files),
+        keys_by_store,
         find_reference_file(schema, split),
         side_file_patterns,
         environment_key(),

@@ -18,7 +18,6 @@ from dali_cosmo._loader.lifecycle.footprint import batch_bytes
 from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._read.routes import obstacle_of, route_of
 from dali_cosmo._sampling.plan import Cursor
-from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._spec.spec import Spec
 
 _DEFAULT_BATCH_SIZE = 4
@@ -174,7 +173,7 @@ def _advise_on_reading(config: LoaderConfig) -> str:
         if obstacle_of(array):
             library, reason = route_of(array)
             return f"{array.name} goes through {library} ({reason}). Try --cache ram."
-    if any(scheme_of(array.path) for array in arrays) and not config.options.cache:
+    if any(array.path.store.is_on_server for array in arrays) and not config.options.cache:
         return "The data is fetched anew in each epoch. Try --cache FOLDER."
     if any(array.filters for array in arrays):
         return "The data is compressed. Try --cache ram, or more cores."

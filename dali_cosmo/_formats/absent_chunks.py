@@ -1,12 +1,15 @@
 """Warns of chunks that were never written: their fill value may be meant, or may hide a loss."""
 
+from collections.abc import Hashable
+
 from dali_cosmo._errors import log
 from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._storage.stores.path import StorePath
 
-_reported_arrays: set[str] = set()
+_reported_arrays: set[Hashable] = set()
 
 
-def tell_of_absent_chunk(chunk: str, array: str | None = None) -> None:
+def tell_of_absent_chunk(chunk: StorePath | str, array: Hashable = None) -> None:
     """Warn once for each array, however many loaders read it."""
     key = array or chunk
     if key not in _reported_arrays:
@@ -25,11 +28,11 @@ class AbsentChunkWarning:
     def __init__(self) -> None:
         self.is_given = False
 
-    def note_absent(self, chunk: str, array: str) -> None:
+    def note_absent(self, chunk: StorePath | str, array: Hashable) -> None:
         if not self.is_given:
             self.is_given = True
             tell_of_absent_chunk(chunk, array)
 
     def note_unwritten(self, array: StoredArray) -> None:
         """For an array in one file, whose chunks have no paths to name."""
-        self.note_absent(f"A chunk of {array.name} in {array.path}", str(array.key))
+        self.note_absent(f"A chunk of {array.name} in {array.path}", array.key)

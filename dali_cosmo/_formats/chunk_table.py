@@ -16,7 +16,7 @@ from dali_cosmo._formats.formats import format_holding
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._notice import slow_work
 
-_VERSION = 3
+_VERSION = 4
 
 
 def chunk_table(array: StoredArray, warning: AbsentChunkWarning | None = None) -> Array:

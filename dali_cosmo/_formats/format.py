@@ -13,6 +13,7 @@ from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table
 from dali_cosmo._storage.failures import Unreadable, explained
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
 MAX_LABEL_BYTES = 2**30  # a label is read whole, and kept in memory
@@ -51,7 +52,7 @@ class Format:
     library: ClassVar[str] = "its library"  # the name of what `read` reads through
     lock: ClassVar[Any] = threading.RLock()  # held while a thread is inside that library
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: StorePath) -> None:
         self.path = path
         # Every file that has been looked into. If one changes, what was found here is outdated.
         self.file_versions = {path: FileVersion.of(path)}

@@ -14,6 +14,7 @@ from dali_cosmo._formats.tables.text import Text
 from dali_cosmo._formats.zarr.format import Zarr
 from dali_cosmo._storage.listing import is_zarr
 from dali_cosmo._storage.retry import reading_with_retries
+from dali_cosmo._storage.stores.path import StorePath
 
 Result = TypeVar("Result")
 
@@ -28,7 +29,7 @@ FORMATS: list[type[Format]] = [
 _WITHOUT_LIBRARY = (Npy, Text, Bare)
 
 
-def format_of(path: str, must_have_paths: bool = False) -> type[Format]:
+def format_of(path: StorePath, must_have_paths: bool = False) -> type[Format]:
     """Choose a file's format by its suffix. With an unknown suffix it is Zarr or HDF5.
 
     `must_have_paths` says that the spec names a dataset in the file. It may then be HDF5 whatever
@@ -55,23 +56,23 @@ def format_holding(array: StoredArray) -> type[Format]:
     return by_suffix
 
 
-def _format_by_suffix(path: str) -> type[Format] | None:
-    lowered = path.lower()
+def _format_by_suffix(path: StorePath) -> type[Format] | None:
+    lowered = path.key.lower()
     for file_format in FORMATS:
         if lowered.endswith(file_format.suffixes):
             return file_format
     return None
 
 
-def holds_arrays(path: str) -> bool:
+def holds_arrays(path: StorePath) -> bool:
     """Whether `inspect` should look into this file of a folder."""
     file_format = format_of(path)
-    has_array_suffix = file_format is not Text and path.lower().endswith(file_format.suffixes)
+    has_array_suffix = file_format is not Text and path.key.lower().endswith(file_format.suffixes)
     return has_array_suffix or file_format is Zarr or is_hdf5(path)
 
 
 def look_into(
-    path: str,
+    path: StorePath,
     use: Callable[[Format], Result],
     must_have_paths: bool = False,
     kind: type[Format] | None = None,

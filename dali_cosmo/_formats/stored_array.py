@@ -13,6 +13,7 @@ from dali_cosmo._formats import virtual
 from dali_cosmo._formats.declaration import Declaration
 from dali_cosmo._formats.packing import Packing
 from dali_cosmo._formats.zarr.layout import ChunkFiles
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
 # Where a file is just one array, which has no name, this stands for the name in messages.
@@ -53,7 +54,7 @@ class StoredArray:
       datasets, a `join` is described this way, and so is an array whose bytes are not in C order.
     """
 
-    path: str
+    path: StorePath
     name: str
     # The file that holds the bytes (for Zarr, the metadata), then the files that link to it.
     file_versions: tuple[FileVersion, ...]
@@ -87,7 +88,7 @@ class StoredArray:
         return copy
 
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> tuple[StorePath, str]:
         """The file's path and the dataset's name, which tell it from other datasets."""
         return self.path, self.name
 

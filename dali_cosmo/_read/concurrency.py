@@ -2,12 +2,11 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Sequence
 
 from dali_cosmo._arrays import integers
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._storage.stores.registry import store_of
+from dali_cosmo._storage.stores.path import StorePath
 
 READS_IN_FLIGHT = 64
 _DECODING_BYTES_IN_FLIGHT = 2**29
@@ -43,7 +42,7 @@ class Concurrency:
         max_open_files: int,
         chunk_buffer_size: int,
     ) -> None:
-        file_numbers: dict[str, int] = {}
+        file_numbers: dict[StorePath, int] = {}
         self.file_of_array = integers(
             [file_numbers.setdefault(a.file_versions[0].path, len(file_numbers)) for a in arrays]
         )
@@ -54,7 +53,7 @@ class Concurrency:
         else:
             is_slow = not use_mmap
         self.is_mapped = is_cached or not is_slow
-        self.has_remote_files = any("://" in path for path in paths)
+        self.has_remote_files = any(path.store.is_on_server for path in paths)
         self.is_waiting = is_slow or self.has_remote_files
         self.fetches_ahead = self.has_remote_files or (is_slow and has_chunk_files)
 
@@ -74,12 +73,13 @@ class Concurrency:
                 self.files_per_task = max(1, max_open_files // self.workers)
 
 
-def _is_any_slow(paths: Sequence[str]) -> bool:
+def _is_any_slow(paths: Sequence[StorePath]) -> bool:
     """Ask about one file in each folder; of very many folders, in some that are evenly spaced."""
-    one_per_folder = list({path.rpartition(os.sep)[0]: path for path in paths}.values())
+    by_folder = {(path.store, path.key.rpartition("/")[0]): path for path in paths}
+    one_per_folder = list(by_folder.values())
     spacing = math.ceil(len(one_per_folder) / _MAX_FOLDERS_ASKED)
     for path in [*one_per_folder[::spacing], one_per_folder[-1]]:
         with contextlib.suppress(OSError):  # the first read will report it
-            if store_of(path).is_slow(path):
+            if path.is_slow():
                 return True
     return False

@@ -7,7 +7,7 @@ import numpy as np
 from dali_cosmo._arrays import Array, address_of
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.cutout import Cutout
-from dali_cosmo._errors import DataError, shown
+from dali_cosmo._errors import DataError
 from dali_cosmo._read.planning.hyperslabs import HyperslabMaker
 from dali_cosmo._read.planning.patches import PatchRule, strides_of
 from dali_cosmo._read.planning.tasks import TaskSplitter
@@ -105,6 +105,6 @@ class CutoutReader:
         sample = self._catalog.locate(draws.index[fault.row], (self.cutout.stored, fault.dataset))
         array = self._catalog.arrays[fault.array]
         place = str(sample)
-        if (shown(array.path), array.dataset) != (sample.file, sample.dataset):
+        if (str(array.path), array.dataset) != (sample.file, sample.dataset):
             place += f", from {array.path}: {array.name}"
         return DataError(f"{place}: {explained(fault.error)}")

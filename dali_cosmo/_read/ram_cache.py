@@ -32,8 +32,9 @@ from dali_cosmo._formats.zarr.chunks import contents_of
 from dali_cosmo._os import machine, shared_memory
 from dali_cosmo._sharing import digest
 from dali_cosmo._storage.retry import CopyLost
+from dali_cosmo._storage.stores.path import StorePath
 
-_VERSION = 3
+_VERSION = 4
 _ENTRY_BYTES = 2**20
 _COUNTER = np.dtype(np.uint32)
 _FILL_LOCKS = 1021
@@ -216,7 +217,9 @@ def _has_own_values(array: StoredArray) -> bool:
     return bool(array.shape) and array.nbytes > 0 and array.mappings is None
 
 
-def _lay_out(arrays: Sequence[StoredArray]) -> tuple[dict[tuple[str, str], CachedArray], int, int]:
+def _lay_out(
+    arrays: Sequence[StoredArray],
+) -> tuple[dict[tuple[StorePath, str], CachedArray], int, int]:
     """Put the arrays end to end. Returns their places, the number of entries, and the bytes."""
     places = {}
     num_entries = 0

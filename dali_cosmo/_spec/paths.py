@@ -10,8 +10,7 @@ from pathlib import PurePath
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 CAPTURE_IN_PATH = re.compile(r"(?<!\$)\{(\w+)\}")  # ${NAME} is an environment variable
 
-# The part after a plus holds a store's settings: see `_storage/stores/urls.py`.
-_SCHEME = re.compile(r"([a-z][a-z0-9]*)(\+[a-z2-7]+)?://")
+_SCHEME = re.compile(r"([a-z][a-z0-9+]*)://")
 # An absolute path with no repeated or trailing slash, and no part that begins with a dot.
 _NORMALIZED_PATH = re.compile(r"(/[^/.][^/]*)+")
 _DIGITS = re.compile(r"([0-9]+)")

@@ -7,9 +7,9 @@ from typing import IO, Any
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._os.threads import map_concurrently
-from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.stores.local import require_regular_file
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
 _PAGE_BYTES = 2**18
@@ -18,21 +18,22 @@ _PAGES_KEPT_PER_FILE = 64
 _first_pages: dict[FileVersion, Array] = {}
 
 
-def as_file(path: str) -> IO[bytes]:
+def as_file(path: StorePath) -> IO[bytes]:
     """Open a local or remote file for reading bytes."""
-    if scheme_of(path):
+    os_path = path.os_path
+    if os_path is None:
         return io.BufferedReader(RemoteFile(path))
-    require_regular_file(path)
-    return open(path, "rb")
+    require_regular_file(os_path)
+    return open(os_path, "rb")
 
 
-def read_starts_ahead(paths: Sequence[str]) -> None:
+def read_starts_ahead(paths: Sequence[StorePath]) -> None:
     """Fetch the first page of each remote file among these, all at once.
 
     HDF5 opens one file at a time, so it would otherwise wait for each of these requests in turn.
     A failure is ignored here: it comes up again when that file is opened.
     """
-    remote_paths = [path for path in paths if scheme_of(path)]
+    remote_paths = [path for path in paths if path.store.is_on_server]
     results = map_concurrently(_fetch_first_page, remote_paths)
     _first_pages.clear()
     for result in results:
@@ -51,7 +52,7 @@ class RemoteFile(io.RawIOBase):
             damaged file, so its callers look here for the real cause.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: StorePath) -> None:
         self.file_version = FileVersion.of(path)
         self.failure: BaseException | None = None
         self._position = 0
@@ -110,7 +111,7 @@ def _load_page(file_version: FileVersion, page_number: int) -> Array:
     return _fetch_page(file_version, page_number)
 
 
-def _fetch_first_page(path: str) -> tuple[FileVersion, Array]:
+def _fetch_first_page(path: StorePath) -> tuple[FileVersion, Array]:
     file_version = FileVersion.of(path)
     return file_version, _fetch_page(file_version, 0)
 

@@ -8,29 +8,31 @@ import contextlib
 import fnmatch
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from dali_cosmo._errors import DataError, SpecError, suggest
 from dali_cosmo._spec.paths import (
     CAPTURE_IN_PATH,
     PLACEHOLDER,
-    expanded,
     filled,
     natural_order,
-    scheme_of,
     with_holes,
 )
+from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._storage.failures import Denied, NoRanges, RequestFailed
-from dali_cosmo._storage.stores.registry import ask_ahead, store_of
+from dali_cosmo._storage.stores.local import LOCAL
+from dali_cosmo._storage.stores.path import StorePath
+from dali_cosmo._storage.stores.registry import ask_ahead, parse_path
 from dali_cosmo._storage.stores.store import looks_like_pattern
 
 # A capture, "**/", a set of characters such as [!a-z], or any one character.
 _PATTERN_TOKEN = re.compile(CAPTURE_IN_PATH.pattern + r"|\*\*/|\[!?\]?[^]/]*\]|.", re.S)
 _REGEX_OF_WILDCARD = {"**/": "(?:.*/)?", "*": "[^/]*"}
-_REPEATED_SLASHES = re.compile(r"(?<!:)/+")  # but not those of "://"
+_REPEATED_SLASHES = re.compile(r"(?<!:)/+")  # after a colon, two may be a part of the name
 _VARIABLE = re.compile(r"\$\{?(\w+)")
 _ZARR_METADATA_FILES = ("zarr.json", ".zgroup", ".zarray")
+_NO_FOLDER = StorePath(LOCAL, "")  # where a relative pattern starts
 
 
 class FileMatch(NamedTuple):
@@ -46,53 +48,62 @@ class FileMatch(NamedTuple):
 
     name: str
     captures: dict[str, str]
-    folder: str | None = None
+    folder: StorePath | None = None
 
 
 class SideFile(NamedTuple):
     """The `file` of a field or label, which is read along with a sample's main file.
 
     Attributes:
-        folder: The start of its path, which is taken literally.
+        folder: The start of its path, which is taken literally. Without `pattern`, all of it.
         pattern: The rest, in which the captures of the main file are filled in.
         captures: The names of those captures. "dir" stands for the main file's folder.
     """
 
-    folder: str
+    folder: StorePath
     pattern: str
     captures: set[str]
 
     @classmethod
-    def of(cls, entry: str | None) -> "SideFile | None":
+    def of(cls, entry: str | None, storage: StorageKeys) -> "SideFile | None":
         """Parse a `file` entry. If a file has that very name, its braces are not captures."""
         if entry is None:
             return None
-        path = _without_trailing_slashes(expanded(entry))
+        path = parse_path(entry, storage).without_trailing_slashes()
         if is_there(path):
-            return cls("", _from_working_directory(path), set())
+            return cls(_from_working_directory(path), "", set())
         _require_variables_set("file", entry, path)
         folder, pattern = _split_at_existing_folder(path)
         return cls(folder, pattern, set(PLACEHOLDER.findall(pattern)))
 
-    def beside(self, main_file: str, captures: Mapping[str, str]) -> str:
+    def beside(self, main_file: StorePath, captures: Mapping[str, str]) -> StorePath:
         """Return the path of the side file that pairs with this main file."""
+        if not self.pattern:
+            return self.folder
         if not self.captures:
-            return os.path.join(self.folder, self.pattern)
-        values = {**captures, "dir": os.path.dirname(main_file)}
-        return os.path.join(self.folder, filled(self.pattern, values))
+            return self.folder / self.pattern
+        if "dir" not in self.captures:
+            return self.folder / filled(self.pattern, captures)
+        rest = filled(self.pattern, {**captures, "dir": main_file.parent.key})
+        if self.folder == _NO_FOLDER and self.pattern.startswith("{dir}"):
+            return StorePath(main_file.store, rest)  # though the entry looked like a local path
+        return self.folder / rest
 
 
-def find_files(entries: list[str], joined: Collection[str] = ()) -> dict[str, FileMatch]:
+def find_files(
+    entries: Sequence[str], storage: StorageKeys, joined: Collection[str] = ()
+) -> dict[StorePath, FileMatch]:
     """Find the files of each entry in turn, and return how each one matched, by its path.
 
     `joined` names the captures that the spec joins along. A Zarr store counts as one file.
     """
-    ask_ahead(entry for entry in entries if "://" in entry and not looks_like_pattern(entry))
+    entry_paths = [parse_path(entry, storage) for entry in entries]
+    ask_ahead(path for path in entry_paths if not looks_like_pattern(path.key))
     files = {}
     absolute_paths = set()
-    for entry in entries:
-        for path, file_match in _find_files_of_entry(entry, joined).items():
-            absolute_path = store_of(path).absolute(path)
+    for entry, entry_path in zip(entries, entry_paths, strict=True):
+        for path, file_match in _find_files_of_entry(entry, entry_path, joined):
+            absolute_path = path.absolute()
             if absolute_path in absolute_paths:
                 raise SpecError(
                     f"files: {absolute_path} is named twice, so its samples would be. List it once."
@@ -102,40 +113,40 @@ def find_files(entries: list[str], joined: Collection[str] = ()) -> dict[str, Fi
     return files
 
 
-def is_zarr(path: str) -> bool:
+def is_zarr(path: StorePath) -> bool:
     """Whether the path is a folder that holds Zarr's metadata."""
-    if scheme_of(path):
+    if path.os_path is None:
         return _probe_server(path) == "zarr"
-    if not os.path.isdir(path):
+    if not path.is_folder():
         return False
-    return any(os.path.lexists(f"{path}/{name}") for name in _ZARR_METADATA_FILES)
+    return any((path / name).exists() for name in _ZARR_METADATA_FILES)
 
 
-def is_there(path: str) -> bool:
+def is_there(path: StorePath) -> bool:
     """Whether anything is at a local path, or a file or a Zarr store at a URL."""
-    if scheme_of(path):
+    if path.os_path is None:
         return _probe_server(path) is not None
-    return store_of(path).exists(path)
+    return path.exists()
 
 
-def _probe_server(url: str) -> Literal["file", "zarr"] | None:
-    """Ask a server whether a URL is a file, a Zarr store or neither.
+def _probe_server(path: StorePath) -> Literal["file", "zarr"] | None:
+    """Ask a server whether a path is a file, a Zarr store or neither.
 
     Servers may refuse a request for a folder, or for a file that they lack. So a refusal is raised
     only if nothing is found.
     """
-    store = store_of(url)
-    if looks_like_pattern(url) and store.can_list(url):
+    if looks_like_pattern(path.key) and path.can_list():
         with contextlib.suppress(Denied):
-            if not store.is_folder(url):  # which saves the requests for Zarr's metadata
-                return "file" if store.exists(url) else None
+            if not path.is_folder():  # which saves the requests for Zarr's metadata
+                return "file" if path.exists() else None
 
-    metadata_urls = [f"{url.rstrip('/')}/{name}" for name in _ZARR_METADATA_FILES]
+    folder = path.without_trailing_slashes()
+    metadata_paths = [folder / name for name in _ZARR_METADATA_FILES]
     refusals: list[RequestFailed] = []
-    for candidate in [url, *metadata_urls]:
+    for candidate in [path, *metadata_paths]:
         try:
-            if store.exists(candidate):
-                return "file" if candidate == url else "zarr"
+            if candidate.exists():
+                return "file" if candidate == path else "zarr"
         except (Denied, NoRanges) as refusal:
             refusals.append(refusal)
     if refusals:
@@ -143,23 +154,25 @@ def _probe_server(url: str) -> Literal["file", "zarr"] | None:
     return None
 
 
-def _find_files_of_entry(entry: str, joined: Collection[str]) -> dict[str, FileMatch]:
-    """Return the one file with this very name, or else the matches of the entry as a pattern."""
-    path = expanded(entry)
-    store = store_of(path)
-    if scheme_of(path):
+def _find_files_of_entry(
+    entry: str, path: StorePath, joined: Collection[str]
+) -> Iterator[tuple[StorePath, FileMatch]]:
+    """Yield the one file with this very name, or else the matches of the entry as a pattern."""
+    if path.os_path is None:
         is_one_file = is_there(path)
     else:
-        is_one_file = store.exists(path) and (not store.is_folder(path) or is_zarr(path))
-    path = _without_trailing_slashes(path)
+        is_one_file = path.exists() and (not path.is_folder() or is_zarr(path))
+    path = path.without_trailing_slashes()
     if is_one_file:
-        return {_from_working_directory(path): FileMatch(os.path.basename(path), {})}
+        name = str(path).rpartition("/")[2]  # a Zarr store that fills a bucket has the bucket's
+        yield _from_working_directory(path), FileMatch(name, {})
+        return
 
-    if store.is_folder(path):
+    if path.is_folder():
         raise DataError(f"{path} is a folder. Name the files in it, as in {path}/*.h5.")
-    if not store.can_list(path):
+    if not path.can_list():
         _require_variables_set("files", entry, path)
-        if looks_like_pattern(path):
+        if looks_like_pattern(str(path)):
             raise DataError(f"{path}: a web server cannot list its files. Name each.")
         raise DataError(f"{path}: no such file.")
 
@@ -167,14 +180,17 @@ def _find_files_of_entry(entry: str, joined: Collection[str]) -> dict[str, FileM
     matches = _match_pattern(folder, pattern, joined)
     if not matches:
         _require_variables_set("files", entry, path)
-        names_in_folder = sorted(store.glob(folder, "*"), key=natural_order)
+        names_in_folder = sorted(folder.glob("*"), key=natural_order)
         suggestion = suggest(pattern.partition("/")[0], names_in_folder)
         raise DataError(f"{path}: no such file. In {folder}: {suggestion}")
-    names = sorted(matches, key=natural_order)
-    return {os.path.join(folder, name): matches[name] for name in names}
+    store, key_prefix = folder / ""  # to join each of 100,000 names with `/` would be slower
+    for name in sorted(matches, key=natural_order):
+        yield StorePath(store, key_prefix + name), matches[name]
 
 
-def _match_pattern(folder: str, pattern: str, joined: Collection[str]) -> dict[str, FileMatch]:
+def _match_pattern(
+    folder: StorePath, pattern: str, joined: Collection[str]
+) -> dict[str, FileMatch]:
     """Return the matches of a pattern, by their paths below the folder.
 
     Brackets and braces may be part of a name, as in "Tvir[4, 6]-*.h5". So the pattern is read in
@@ -189,12 +205,12 @@ def _match_pattern(folder: str, pattern: str, joined: Collection[str]) -> dict[s
     )
 
 
-def _match_with_literal_braces(folder: str, pattern: str) -> dict[str, FileMatch]:
-    return {name: FileMatch(name, {}) for name in store_of(folder).glob(folder, pattern)}
+def _match_with_literal_braces(folder: StorePath, pattern: str) -> dict[str, FileMatch]:
+    return {name: FileMatch(name, {}) for name in folder.glob(pattern)}
 
 
 def _match_with_captures(
-    folder: str, pattern: str, joined: Collection[str]
+    folder: StorePath, pattern: str, joined: Collection[str]
 ) -> dict[str, FileMatch]:
     """List the files with `*` for each capture, then read the captures off their names."""
     regex, capture_names = _compile_pattern(pattern)
@@ -204,7 +220,7 @@ def _match_with_captures(
         (number, capture) for number, capture in enumerate(capture_names, 1) if capture in joined
     ]
     matches = {}
-    for name in store_of(folder).glob(folder, CAPTURE_IN_PATH.sub("*", pattern)):
+    for name in folder.glob(CAPTURE_IN_PATH.sub("*", pattern)):
         regex_match = regex.fullmatch(name)
         if regex_match is None:
             continue
@@ -238,20 +254,19 @@ def _compile_pattern(pattern: str) -> tuple[re.Pattern[str], list[str]]:
     return re.compile("".join(regex_parts)), capture_names
 
 
-def _split_at_existing_folder(path: str) -> tuple[str, str]:
+def _split_at_existing_folder(path: StorePath) -> tuple[StorePath, str]:
     """Split a pattern into its deepest folder that exists, and the rest.
 
     Brackets and braces in that folder's name are thus taken literally.
     """
-    store = store_of(path)
-    path = _REPEATED_SLASHES.sub("/", path)
-    folder = os.path.dirname(path)
-    while folder != os.path.dirname(folder) and not store.is_folder(folder):
-        folder = os.path.dirname(folder)
-    return folder, path[len(folder) :].lstrip("/")
+    key = _REPEATED_SLASHES.sub("/", path.key)
+    folder = StorePath(path.store, key).parent
+    while folder != folder.parent and not folder.is_folder():
+        folder = folder.parent
+    return folder, key[len(folder.key) :].lstrip("/")
 
 
-def _require_variables_set(spec_key: str, entry: str, path: str) -> None:
+def _require_variables_set(spec_key: str, entry: str, path: StorePath) -> None:
     """Raise if an environment variable is left in a path that was expanded but not found."""
     _, pattern = _split_at_existing_folder(path)
     variable = _VARIABLE.search(pattern)
@@ -261,12 +276,8 @@ def _require_variables_set(spec_key: str, entry: str, path: str) -> None:
         )
 
 
-def _from_working_directory(path: str) -> str:
+def _from_working_directory(path: StorePath) -> StorePath:
     """Return a path that no later change of the working directory affects."""
-    if path.startswith("/") or scheme_of(path):
+    if path.key.startswith("/") or path.store is not LOCAL:
         return path
-    return os.path.join(os.getcwd(), path)
-
-
-def _without_trailing_slashes(path: str) -> str:
-    return path.rstrip("/") or path  # the root keeps its slash
+    return StorePath(LOCAL, os.getcwd()) / path.key

@@ -13,8 +13,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from dali_cosmo._os.mapped_files import catch_bus_errors, has_room_to_keep_one
-from dali_cosmo._spec.paths import scheme_of
-from dali_cosmo._storage.stores.registry import LOCAL
+from dali_cosmo._storage.stores.local import LOCAL
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion, PathChecks
 
 Handle = TypeVar("Handle")
@@ -32,8 +32,10 @@ class OpenFile:
     """A catalogued local file, which stays open until the last reference to this is gone."""
 
     def __init__(self, version: FileVersion, use_mmap: bool | None) -> None:
+        os_path = version.path.os_path
+        assert os_path is not None
         try:
-            self.handle = LOCAL.open(version.path, version.size, use_mmap)
+            self.handle = LOCAL.open(os_path, version.size, use_mmap)
         except FileNotFoundError:
             version.check()  # which has the better message
             raise
@@ -72,7 +74,7 @@ class OpenFiles:
         self._resting_bytes = 0
         self.derived: dict[Hashable, Any] = {}  # what users keep until the next `clear`
         self._lock = threading.Lock()
-        self._path_locks: dict[str, threading.Lock] = {}
+        self._path_locks: dict[StorePath, threading.Lock] = {}
         if use_mmap is not False:
             catch_bus_errors()
         _INSTANCES.add(weakref.ref(self, _INSTANCES.discard))
@@ -123,7 +125,7 @@ class OpenFiles:
         with self._lock:
             keys = list(self._open)
         for version, dataset in keys:
-            if dataset and not scheme_of(version.path) and not version.is_current():
+            if dataset and version.path.os_path is not None and not version.is_current():
                 self.clear()
                 return
 

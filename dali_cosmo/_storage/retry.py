@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, explained
+from dali_cosmo._storage.stores.path import StorePath
 
 Result = TypeVar("Result")
 
@@ -27,7 +28,7 @@ def is_transient(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS
 
 
-def reading_with_retries(path: str, read: Callable[[], Result]) -> Result:
+def reading_with_retries(path: StorePath, read: Callable[[], Result]) -> Result:
     """Read a file's metadata, with retries. Any failure becomes a DataError that names the file.
 
     Samples are retried by `Reader.read` instead.

@@ -9,7 +9,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._storage.failures import CUT_SHORT, Denied, RequestFailed, Unreadable
-from dali_cosmo._storage.stores.registry import store_of
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.stores.store import Status
 
 SECONDS_BETWEEN_CHECKS = 5  # of one path
@@ -27,18 +27,18 @@ class Checkable(Protocol):
 class FileVersion(NamedTuple):
     """A file's path, with its size and times when it was catalogued."""
 
-    path: str
+    path: StorePath
     size: int
     modified: int
     changed: int
 
     @classmethod
-    def of(cls, path: str) -> "FileVersion":
+    def of(cls, path: StorePath) -> "FileVersion":
         """The version that is there now."""
-        return cls(path, *store_of(path).status(path))
+        return cls(path, *path.status())
 
     @classmethod
-    def of_absent(cls, path: str) -> "FileVersion":
+    def of_absent(cls, path: StorePath) -> "FileVersion":
         """For a file whose absence counts, as that of a Zarr store's metadata may."""
         return cls(path, _ABSENT, 0, 0)
 
@@ -48,7 +48,7 @@ class FileVersion(NamedTuple):
         `status` is that of an open file or of a server's answer. By default the path is asked.
         """
         try:
-            status = status or store_of(self.path).status(self.path)
+            status = status or self.path.status()
         except Denied:
             if self.size == _ABSENT:  # a bucket that may not be listed says this of absent keys
                 return
@@ -73,7 +73,7 @@ class FileVersion(NamedTuple):
         Unlike `check`, this is also false after a swap that kept the size and time, or a chmod.
         """
         try:
-            status = store_of(self.path).status(self.path)
+            status = self.path.status()
         except Denied:
             if self.size == _ABSENT:
                 return True
@@ -91,7 +91,7 @@ class FileVersion(NamedTuple):
         if start == stop:
             return np.empty(0, np.uint8)
         try:
-            data, status = store_of(self.path).fetch(self.path, start, stop)
+            data, status = self.path.fetch(start, stop)
         except OSError as error:
             # HTTP's 416 refuses a range that lies beyond the end.
             may_be_gone_or_shorter = not isinstance(error, RequestFailed) or "416" in str(error)

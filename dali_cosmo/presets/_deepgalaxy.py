@@ -18,6 +18,7 @@ from dali_cosmo._formats.format import Format
 from dali_cosmo._formats.formats import look_into
 from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._spec.paths import anchored, natural_order
+from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._spec.spec import Spec
 from dali_cosmo._spec.validation import plain
 from dali_cosmo._spec.values import listed
@@ -45,7 +46,8 @@ def deepgalaxy(
         groups = _find_groups(file, dset_name_pattern)
         return groups, _are_images_uint8(file, groups, cameras, dset_name_pattern)
 
-    path = next(iter(find_files([anchored(os.fspath(h5fn), os.getcwd())])))
+    entry = anchored(os.fspath(h5fn), os.getcwd())
+    path = next(iter(find_files([entry], StorageKeys())))
     groups, is_uint8 = look_into(path, read_contents, must_have_paths=True)
     # The lookahead keeps to the chosen groups, and the rest captures the numbers in the path.
     match = (

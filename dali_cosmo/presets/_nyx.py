@@ -10,6 +10,8 @@ from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._spec.spec import Spec
 from dali_cosmo._spec.values import listed
 from dali_cosmo._spec.yaml_file import YamlFile
+from dali_cosmo._storage.stores.local import LOCAL
+from dali_cosmo._storage.stores.path import StorePath
 
 _AXIS_BY_NAME = {"x": 0, "y": 1, "z": 2, "0": 0, "1": 1, "2": 2}
 _FIRST_VELOCITY_CHANNEL = 1
@@ -75,7 +77,7 @@ def _region_from_box_size(
     for path, size in zip(paths, sizes, strict=False):
         if not os.path.exists(path):
             continue
-        shape = look_into(path, _nbody_shape, must_have_paths=True)
+        shape = look_into(StorePath(LOCAL, path), _nbody_shape, must_have_paths=True)
         if set(shape[1:]) != {size}:
             raise SpecError(
                 f"{file.place([config, 'box_size'])}: box_size is {sizes}, but Nbody in {path} "

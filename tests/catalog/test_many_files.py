@@ -12,6 +12,8 @@ from support import close, indices, noise, one_epoch, write
 
 from dali_cosmo import DataError, Samples, Spec, SpecError
 from dali_cosmo._catalog.scan import saved_scans
+from dali_cosmo._storage.stores.local import LOCAL
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo.torch import Loader
 
 MAPS = {"x": {"axes": "nxy"}}
@@ -161,7 +163,7 @@ def test_specs_and_states_outlive_a_move_and_only_changed_files_are_scanned(tmp_
         sample = Samples(tmp_path / "b/saved.yaml")[1]
     assert sample["params"].tolist() == [7, 7.25]
     assert sample["dark"][0, 0] == -2
-    scan_file.assert_called_once_with(str(changed_file), mock.ANY)
+    scan_file.assert_called_once_with(StorePath(LOCAL, str(changed_file)), mock.ANY)
 
 
 def test_braces_in_real_names_are_not_captures(tmp_path):

@@ -36,7 +36,7 @@ def test_a_second_start_opens_only_the_files_that_changed(tmp_path, monkeypatch)
     opened.clear()
     changed = write(tmp_path / "rec7.h5", {"cube": np.ones((2, 4, 4, 4)), "number": [-1.0, -2.0]})
     samples = Samples(spec)
-    assert opened == [changed]
+    assert [str(path) for path in opened] == [changed]
     assert [sample["y"] for sample in samples] == [*range(7), -1, -2, *range(8, 60)]
     assert samples[60]["x"].mean() == 59
 

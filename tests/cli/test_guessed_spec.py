@@ -11,6 +11,7 @@ from support import noise, one_epoch, saved, write
 from dali_cosmo import DataError, Samples
 from dali_cosmo._cli.inspect.guess.assemble import guess_spec
 from dali_cosmo._cli.inspect.survey import survey_files
+from dali_cosmo._spec.schema import StorageKeys
 from pipelines.well.make_data import write_data_set
 
 
@@ -429,7 +430,7 @@ def test_npy_files_pair_by_name_in_each_split(guess, tmp_path):
 def test_other_projects_files_give_a_spec_that_loads_or_a_plain_error(real_data):
     loadable_count = 0
     for path in sorted(real_data.glob("hdf5-samples/*/*")):
-        survey = survey_files([str(path)])
+        survey = survey_files([str(path)], StorageKeys())
         if not survey.kinds:
             continue
         try:

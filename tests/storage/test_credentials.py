@@ -193,3 +193,41 @@ def test_any_worker_reads_from_the_web(web, tmp_path, start_method):
         assert (next(iter(loader))["x"] == read_by_parent).all()
     """
     run(python_command(code), cwd=tmp_path)
+
+
+def test_a_saved_catalog_holds_no_secret_and_outlasts_a_signature(web, tmp_path, monkeypatch):
+    monkeypatch.setattr("dali_cosmo._catalog.saved._MANY_GROUPS", 1)  # so that it is saved
+    serve_file(web, "plain.h5")
+    np.save(web.folder / "labels.npy", np.arange(len(VALUES)))
+    field = serve_file(web, "gzip.h5")["fields"]["x"]
+
+    def spec_signed_with(signature):
+        def url_of(name):
+            return f"http://{LOGIN}@{web.host}/{name}?sig={signature}"
+
+        entry = {"dataset": field["dataset"], "file": url_of("plain.h5")}
+        return {
+            "splits": {"train": {"files": url_of("gzip.h5")}, "val": {"files": url_of("plain.h5")}},
+            "fields": {"x": field, "side": field | {"dataset": [entry]}},
+            "labels": {"y": {"file": url_of("labels.npy")}},
+        }
+
+    def saved_catalogs():
+        return set((tmp_path.parent / "caches").rglob("catalogues/*"))
+
+    earlier_catalogs = saved_catalogs()
+    for signature in ("0PENSESAME", "SESAME2"):
+        assert Samples(spec_signed_with(signature), split="val")[3]["y"] == 3
+    [catalog_file] = saved_catalogs() - earlier_catalogs
+    assert_no_secret_in(catalog_file.read_bytes().decode("latin-1"))
+
+
+def test_inspect_tries_its_spec_with_each_files_query_and_prints_none(web, cli):
+    urls = []
+    for number in (1, 2):
+        np.save(web.folder / f"{number}.npy", VALUES)
+        urls.append(f"http://{LOGIN}@{web.host}/get.npy?sig=0PENSESAME&id={number}")
+    web.fault = lambda request: web.folder / f"{request.path.partition('id=')[2]}.npy"
+    spec = cli("inspect", *urls, "--spec", "--json")
+    assert spec["files"] == [f"{web.url}/get.npy"] * 2
+    assert_no_secret_in(str(cli("inspect", *urls, "--spec")))

@@ -261,7 +261,7 @@ def test_mistakes_name_their_cause(web, monkeypatch):
             Samples(spec | {"files": f"{web.url}/{name}"})
     with pytest.raises(SpecError, match="ftp:// cannot be read in place"):
         Samples(spec | {"files": f"ftp://{web.host}/a.npy"})
-    with pytest.raises(DataError, match="its scheme has a plus"):
+    with pytest.raises(SpecError, match=r"s3\+http:// cannot be read in place"):
         Samples(spec | {"files": f"s3+http://{web.host}/a.npy"})
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(SpecError, match=r"pip install 'dali-cosmo\[obstore\]'"):
@@ -310,3 +310,14 @@ def test_a_fraction_ranks_urls_that_differ_only_in_their_query_by_lasting_names(
     }
     assert len(expected) == 8
     assert [sample["x"].item() for sample in Samples(by_file, split="val")] == expected
+
+
+@pytest.mark.parametrize("shards", [None, (2, 64, 512)])
+def test_zarr_arrays_with_the_same_keys_on_two_servers_stay_apart(web, other_web, shards):
+    other_web.folder = web.folder.parent / "other web"
+    for server, values in ((web, VALUES), (other_web, -VALUES)):
+        zarr.create_array(server.folder / "a.zarr", data=values, chunks=(1, 64, 512), shards=shards)
+    urls = [f"{web.url}/a.zarr", f"{other_web.url}/a.zarr"]
+    spec = {"files": urls, "fields": {"x": {"axes": "nxy"}}}
+    with cpu_loader(spec, 2 * len(VALUES), threads=1) as loader:
+        assert_batches_hold(loader, np.concatenate([VALUES, -VALUES]))

@@ -13,6 +13,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats.cf.units import conversion
 from dali_cosmo._formats.declaration import Coordinates, Dimension
+from dali_cosmo._storage.stores.path import StorePath
 
 # Two values count as the same if they differ by no more than their rounding error. That tolerance
 # is kept between these two shares of the coordinate's smallest step.
@@ -28,7 +29,7 @@ class CoordinatePart(NamedTuple):
 
     dimension: Dimension
     cells: int  # the dataset's length on the axis
-    path: str
+    path: StorePath
     dataset: str
 
     @property

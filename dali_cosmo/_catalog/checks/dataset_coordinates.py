@@ -23,6 +23,7 @@ from dali_cosmo._catalog.scan.groups import Group, LabelPart
 from dali_cosmo._formats.declaration import Declaration, Dimension
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.keys import LabelKeys
+from dali_cosmo._storage.stores.path import StorePath
 
 CoordinatesByAxis = dict[str, AxisCoordinate]
 
@@ -103,7 +104,7 @@ def collect_label_coordinates(
 
 
 def _collect_declared(
-    declared: Declaration | None, axes: str, shape: Sequence[int], path: str, dataset: str
+    declared: Declaration | None, axes: str, shape: Sequence[int], path: StorePath, dataset: str
 ) -> CoordinatesByAxis:
     """Collect the coordinates of a dataset in one file."""
     declared = declared or _NO_DECLARATION

@@ -19,6 +19,7 @@ from dali_cosmo._formats.declaration import UNKNOWN, Declaration, Dimension
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import SPACE
+from dali_cosmo._storage.stores.path import StorePath
 
 _DIRECTION_WORDS = {1: "rises", -1: "falls"}
 _UNNAMED = re.compile(r".*dim_?[0-9]+")  # xarray and netCDF number each dataset's own from 0
@@ -30,7 +31,7 @@ _MOST_CHANNELS_SHOWN = 40
 class _DeclaredDataset(NamedTuple):
     """A stored dataset with its declaration."""
 
-    path: str
+    path: StorePath
     name: str
     axes: str  # as the spec names them; empty if they are not this dataset's own
     shape: Sequence[int]

@@ -15,6 +15,7 @@ from dali_cosmo._errors import DataError
 from dali_cosmo._formats.cf.units import conversion
 from dali_cosmo._formats.declaration import Coordinates
 from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._storage.stores.path import StorePath
 
 # One dataset's array in each segment, and the number of the stored axis along which they lie.
 SegmentedDataset = tuple[Sequence[StoredArray], int]
@@ -25,7 +26,7 @@ _LONGEST_STEP = 1.5  # times the usual one; a longer step means that a segment i
 class Box(NamedTuple):
     """A simulation's box, as a join in space has put it together."""
 
-    path: str  # of its first segment
+    path: StorePath  # of its first segment
     run: object  # the same for the snapshots of one trajectory, and for the rows of one box
     numbers: Sequence[float]  # of its segments, from their names, in order
     cells: int  # along the axis of the join

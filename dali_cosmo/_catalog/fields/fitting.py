@@ -26,6 +26,7 @@ from dali_cosmo._spec.entries import Entry
 from dali_cosmo._spec.keys import RANKS, FieldKeys
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.steps import for_engines
+from dali_cosmo._storage.stores.registry import identify_entry
 
 _MAX_BOX_COPIES = 2**16  # of a periodic box in one padded sample; each is a hyperslab to read
 _FLOAT32_SAFE_STEP = 2.0**-20  # relative to a value; float32 has 4 bits to spare for such a step
@@ -54,7 +55,7 @@ def fit_field(
     layouts = []
     for entry, numbers in zip(keys.entries, array_numbers.T.tolist(), strict=True):
         shapes = {arrays[number].shape for number in numbers}
-        layouts.append(_describe_dataset(entry, unpacking_of(keys), shapes, geometry))
+        layouts.append(_describe_dataset(entry, schema, unpacking_of(keys), shapes, geometry))
     stored_axes = _order_axes_as_stored(schema, keys, arrays[array_numbers[0, 0]])
 
     delivered_channels = _choose_channels(name, keys, layouts)
@@ -91,7 +92,11 @@ def fit_field(
 
 
 def _describe_dataset(
-    entry: Entry, unpacking: Unpacking, shapes: set[tuple[int, ...]], geometry: Geometry
+    entry: Entry,
+    schema: Schema,
+    unpacking: Unpacking,
+    shapes: set[tuple[int, ...]],
+    geometry: Geometry,
 ) -> DatasetLayout:
     """Describe one of a field's datasets, given the shapes that it has in all the groups."""
     axes = entry.axes or ""
@@ -110,8 +115,11 @@ def _describe_dataset(
         if name not in dataset_sizes or (dataset_sizes[name] == 1 and field_size > 1):
             broadcast += name
 
+    file = None
+    if entry.file:  # a catalog may be saved, so it must not hold a URL's secrets
+        file = identify_entry(entry.file, schema.storage)
     return DatasetLayout(
-        identity=(entry.file, entry.path, entry.raw, unpacking.is_on, unpacking.keeps_missing),
+        identity=(file, entry.path, entry.raw, unpacking.is_on, unpacking.keeps_missing),
         axes=axes,
         channels=math.prod(channel_shape),
         row_length=channel_shape[-1] if channel_shape else 1,

@@ -11,6 +11,7 @@ from dali_cosmo._errors import SpecError
 from dali_cosmo._spec.keys import LabelKeys
 from dali_cosmo._spec.paths import filled
 from dali_cosmo._spec.schema import Schema
+from dali_cosmo._storage.stores.path import StorePath
 
 
 def require_clear_axes(schema: Schema, name: str, groups: Sequence[Group]) -> None:
@@ -92,7 +93,7 @@ def _find_last_rows_asked(
     name: str, label: LabelKeys, groups: Sequence[Group]
 ) -> list[tuple[int, LabelPart]]:
     """For each table that has lines without a row, find the highest row that a file asks for."""
-    last_by_path: dict[str, tuple[int, LabelPart]] = {}
+    last_by_path: dict[StorePath, tuple[int, LabelPart]] = {}
     for group in groups:
         for segment in group.segments or [group]:
             for part in segment.labels.get(name, ()):

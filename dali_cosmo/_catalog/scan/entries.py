@@ -12,6 +12,7 @@ from dali_cosmo._spec.keys import UNITS, FieldKeys, LabelKeys
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.values import listed
 from dali_cosmo._storage.listing import FileMatch, SideFile
+from dali_cosmo._storage.stores.path import StorePath
 
 _FOLDER_CAPTURE = "dir"  # in a side file's path, {dir} is the folder of the sample's own file
 
@@ -37,7 +38,8 @@ def list_entries(schema: Schema) -> list[SpecEntry]:
                 may_be_absent=_may_be_absent(schema, field),
                 raw=entry.raw,
             )
-            entries.append(SpecEntry("fields", name, SideFile.of(entry.file), lookup))
+            side_file = SideFile.of(entry.file, schema.storage)
+            entries.append(SpecEntry("fields", name, side_file, lookup))
     for name, label in schema.labels.items():
         if label.capture:
             continue  # its value is a part of a path, so there is nothing to look up
@@ -52,7 +54,8 @@ def list_entries(schema: Schema) -> list[SpecEntry]:
                 selection=Selection(entry.axes, columns, label.has_words, label.key),
                 may_be_absent=_may_be_absent(schema, label),
             )
-            entries.append(SpecEntry("labels", name, SideFile.of(entry.file), lookup))
+            side_file = SideFile.of(entry.file, schema.storage)
+            entries.append(SpecEntry("labels", name, side_file, lookup))
     return entries
 
 
@@ -74,7 +77,10 @@ def _may_be_absent(schema: Schema, keys: FieldKeys | LabelKeys) -> bool:
 
 
 def check_captures(
-    schema: Schema, entries: Sequence[SpecEntry], files: Mapping[str, FileMatch], match: str | None
+    schema: Schema,
+    entries: Sequence[SpecEntry],
+    files: Mapping[StorePath, FileMatch],
+    match: str | None,
 ) -> None:
     """Check that `files` or `match` gives each capture that the spec uses, and that none clash.
 

@@ -18,6 +18,7 @@ from dali_cosmo._formats.tables.table import Selection, Table
 from dali_cosmo._spec.paths import filled, most_slashes, natural_order
 from dali_cosmo._spec.raw import Raw
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, explained
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
 
@@ -61,7 +62,7 @@ class FileScan(NamedTuple):
     matches: list[Match]  # without `match`, the whole file is one match, with an empty path
 
 
-def scan_file(path: str, request: ScanRequest) -> FileScan:
+def scan_file(path: StorePath, request: ScanRequest) -> FileScan:
     """Open a file and make the request's lookups. Any failure is a `DataError` that names it."""
     names_datasets = any(lookup.name for lookup in request.lookups)
     file_format = None  # it is detected from the file

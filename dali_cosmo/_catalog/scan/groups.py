@@ -5,7 +5,6 @@ a file, such as the HDF5 group `run7`. A *capture* is a named part of either pat
 `files: LH_{sim}.h5`.
 """
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -23,6 +22,7 @@ from dali_cosmo._formats.tables.table import Table
 from dali_cosmo._spec.paths import filled, with_holes
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._storage.listing import FileMatch
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
 _INTEGER = re.compile(r"[-+]?[0-9]{1,20}")
@@ -34,7 +34,7 @@ _UINT64_MAX = 2**64 - 1
 class LabelPart(NamedTuple):
     """Some of a label's columns, as one group stores them. A label joins its parts side by side."""
 
-    path: str  # of the file
+    path: StorePath  # of the file
     name: str  # what messages call its dataset, attribute or capture
     values: Array
     axes: str | None  # None means that the sample axis n is first, if the fields have one
@@ -52,13 +52,13 @@ class Group(NamedTuple):
     stay placeholders, as in `snap_{step}.h5`, so all the segments of one join agree in these three.
     """
 
-    path: str  # of the file
+    path: StorePath  # of the file
     name: str  # the file's path below the fixed folder of its pattern in `files`
     match: str  # the path inside the file that `match` matched; empty without `match`
     captures: dict[str, str]
     fields: dict[str, list[StoredArray]]  # the datasets of each field
     labels: dict[str, list[LabelPart]]
-    family: str = ""  # the file's full path, with those placeholders
+    family: StorePath  # the file's full path, with those placeholders
     absent: Mapping[str, str] = {}  # the fields and labels that it lacks, each with the reason
     segments: Sequence["Group"] = ()  # only for a join in time
     frames: Sequence[int] = ()  # the number of frames in each segment
@@ -71,7 +71,7 @@ class Group(NamedTuple):
         """Name its file and its match, for a message."""
         if self.match:
             return f"{self.path}: {filled(self.match, self.captures)}"
-        return self.path
+        return str(self.path)
 
     def describe_frame(self, frame: int) -> str:
         """Say in which file one of its frames is stored, for a message."""
@@ -87,7 +87,7 @@ class Group(NamedTuple):
 
 
 def find_groups(
-    schema: Schema, split: str, files: Mapping[str, FileMatch]
+    schema: Schema, split: str, files: Mapping[StorePath, FileMatch]
 ) -> tuple[list[Group], list[FileVersion]]:
     """Scan the files, and return their groups and the versions of all files that were opened.
 
@@ -148,7 +148,7 @@ class _GroupBuilder:
             else:
                 self._entries.append((entry, result_indices[entry.lookup]))
 
-    def build(self, path: str, file: FileMatch, match: Match) -> Group:
+    def build(self, path: StorePath, file: FileMatch, match: Match) -> Group:
         """Make the group of one match in the file at `path`."""
         fields: dict[str, list[StoredArray]] = {name: [] for name in self._field_names}
         labels: dict[str, list[LabelPart]] = {}
@@ -173,7 +173,7 @@ class _GroupBuilder:
 
         family = path
         if file.folder is not None:  # then the name has placeholders
-            family = os.path.join(file.folder, file.name)
+            family = file.folder / file.name
         inner_path = match.path
         if self._joined_captures:
             inner_path = self._with_placeholders(inner_path)
@@ -188,7 +188,9 @@ class _GroupBuilder:
         return with_holes(inner_path, spans)
 
 
-def _parts_of_table(entry: SpecEntry, path: str, match: Match, table: Table) -> list[LabelPart]:
+def _parts_of_table(
+    entry: SpecEntry, path: StorePath, match: Match, table: Table
+) -> list[LabelPart]:
     """Return the parts that a dataset, attribute or table file gives to a label."""
     lookup = entry.lookup
     side_file = entry.side_file
@@ -206,7 +208,7 @@ def _parts_of_table(entry: SpecEntry, path: str, match: Match, table: Table) -> 
     return parts
 
 
-def _part_from_capture(path: str, match: Match, capture: str, is_word: bool) -> LabelPart:
+def _part_from_capture(path: StorePath, match: Match, capture: str, is_word: bool) -> LabelPart:
     """Return a capture's text, or the number that it spells, as a label's single value."""
     text = match.captures[capture]
     value = text if is_word else as_number(text)
@@ -243,7 +245,7 @@ def as_number(text: str) -> float | None:
 
 def _require_distinct_datasets(groups: Sequence[Group]) -> None:
     """Raise if two groups have all their datasets in common, since their samples would repeat."""
-    group_by_datasets: dict[tuple[tuple[str, str], ...], Group] = {}
+    group_by_datasets: dict[tuple[tuple[StorePath, str], ...], Group] = {}
     for group in groups:
         arrays = []
         for field_arrays in group.fields.values():

@@ -14,8 +14,8 @@ from pathlib import Path
 from dali_cosmo import _sharing
 from dali_cosmo._catalog.scan.file_scan import FileScan, ScanRequest, scan_file
 from dali_cosmo._notice import Tally, slow_work
-from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.as_file import read_starts_ahead
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.stores.registry import ask_ahead
 
 _FILES_PER_PARTITION = 128  # at most, on average
@@ -25,7 +25,7 @@ _SLOW_SECONDS = 1
 # These tell HDF5 where to look for the files that virtual datasets and links refer to.
 _HDF5_SEARCH_PATH_VARIABLES = ("HDF5_VDS_PREFIX", "HDF5_EXTFILE_PREFIX", "HDF5_EXT_PREFIX")
 
-_SavedScans = dict[str, tuple[ScanRequest, FileScan]]  # a cache file's contents, by scanned path
+_SavedScans = dict[StorePath, tuple[ScanRequest, FileScan]]  # a cache file's contents
 
 
 def environment_key() -> list[str | None]:
@@ -34,18 +34,18 @@ def environment_key() -> list[str | None]:
     return [_sharing.code_version(), *search_paths]
 
 
-def scan_files(requests: Mapping[str, ScanRequest]) -> dict[str, FileScan]:
+def scan_files(requests: Mapping[StorePath, ScanRequest]) -> dict[StorePath, FileScan]:
     """Return the scan of each path in `requests`, in the same order. There must be at least one."""
     first_path = next(iter(requests))
     # With a power of two, a file stays in its partition until the number of files doubles.
     partition_count = 1 << ((len(requests) - 1) // _FILES_PER_PARTITION).bit_length()
-    requests_by_partition: dict[int, dict[str, ScanRequest]] = {}
+    requests_by_partition: dict[int, dict[StorePath, ScanRequest]] = {}
     for path, request in requests.items():
-        number = zlib.crc32(os.fsencode(path)) % partition_count
+        number = zlib.crc32(os.fsencode(path.key)) % partition_count
         requests_by_partition.setdefault(number, {})[path] = request
 
     cache_key = (first_path, requests[first_path], partition_count, environment_key())
-    always_save = len(requests) >= _MANY_FILES or bool(scheme_of(first_path))
+    always_save = len(requests) >= _MANY_FILES or first_path.store.is_on_server
     total_to_show = len(requests) if len(requests) > 1 else None
     with slow_work("Listing the samples", total_to_show) as progress:
         partitions = [
@@ -57,7 +57,7 @@ def scan_files(requests: Mapping[str, ScanRequest]) -> dict[str, FileScan]:
         incomplete = [partition for partition in partitions if partition.unscanned_paths()]
         _complete_with_other_ranks(incomplete, always_save)
 
-    scans: dict[str, FileScan] = {}
+    scans: dict[StorePath, FileScan] = {}
     for partition in partitions:
         scans.update(partition.scans)
     return {path: scans[path] for path in requests}
@@ -67,14 +67,14 @@ class _Partition:
     """Some files whose scans are saved together, in one cache file."""
 
     def __init__(
-        self, cache_file: Path | None, requests: Mapping[str, ScanRequest], progress: Tally
+        self, cache_file: Path | None, requests: Mapping[StorePath, ScanRequest], progress: Tally
     ) -> None:
         self.cache_file = cache_file  # None if the user has no cache folder
-        self.scans: dict[str, FileScan] = {}
+        self.scans: dict[StorePath, FileScan] = {}
         self._requests = requests
         self._progress = progress
 
-    def unscanned_paths(self) -> list[str]:
+    def unscanned_paths(self) -> list[StorePath]:
         return [path for path in self._requests if path not in self.scans]
 
     def load_saved_scans(self) -> None:
@@ -82,7 +82,7 @@ class _Partition:
         saved: _SavedScans = _sharing.load(self.cache_file) or {}
         remote_paths = []
         for path in self._requests:
-            if scheme_of(path) and path in saved:
+            if path.store.is_on_server and path in saved:
                 _, scan = saved[path]
                 remote_paths += [file_version.path for file_version in scan.file_versions]
         ask_ahead(remote_paths)  # all at once, rather than one by one in `is_current`
@@ -108,10 +108,10 @@ class _Partition:
             if pending and (always_save or was_slow):
                 self._save()
 
-    def _has_header(self, path: str) -> bool:
+    def _has_header(self, path: StorePath) -> bool:
         return not any(lookup.raw for lookup in self._requests[path].lookups)
 
-    def _add(self, path: str, scan: FileScan) -> None:
+    def _add(self, path: StorePath, scan: FileScan) -> None:
         self.scans[path] = scan
         self._progress.done += 1
 

@@ -11,20 +11,23 @@ from dali_cosmo._catalog.scan.entries import SpecEntry
 from dali_cosmo._catalog.scan.file_scan import Absent, FileScan, Lookup, Match, ScanRequest
 from dali_cosmo._catalog.scan.saved_scans import scan_files
 from dali_cosmo._errors import DataError
-from dali_cosmo._spec.paths import filled, scheme_of
+from dali_cosmo._spec.paths import filled
 from dali_cosmo._storage.listing import is_there
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.stores.registry import ask_ahead
 
 
 class SideFileScans:
     """The scans of all side files. Each is opened once, however many groups need it."""
 
-    def __init__(self, entries: Sequence[SpecEntry], main_scans: Mapping[str, FileScan]) -> None:
+    def __init__(
+        self, entries: Sequence[SpecEntry], main_scans: Mapping[StorePath, FileScan]
+    ) -> None:
         """Find and scan the side files that pair with the samples' own files, in `main_scans`."""
-        self.scans: dict[str, FileScan] = {}
+        self.scans: dict[StorePath, FileScan] = {}
         # For each side file: the lookups to make in it, each with the index of its result.
-        self._result_indices: dict[str, dict[Lookup, int]] = {}
-        self._missing_files: set[str] = set()
+        self._result_indices: dict[StorePath, dict[Lookup, int]] = {}
+        self._missing_files: set[StorePath] = set()
         side_entries = [entry for entry in entries if entry.side_file]
         if not side_entries:
             return
@@ -40,7 +43,9 @@ class SideFileScans:
         if requests:
             self.scans = scan_files(requests)
 
-    def result_for(self, entry: SpecEntry, main_path: str, match: Match) -> tuple[str, Any]:
+    def result_for(
+        self, entry: SpecEntry, main_path: StorePath, match: Match
+    ) -> tuple[StorePath, Any]:
         """Return the side file that pairs with a match, and the result of the entry's lookup."""
         path, lookup = _fill_in_captures(entry, main_path, match)
         if path in self._missing_files:
@@ -49,7 +54,7 @@ class SideFileScans:
         return path, whole_file.results[self._result_indices[path][lookup]]
 
     def _add_lookup(
-        self, entry: SpecEntry, main_path: str, match: Match, main_file_count: int
+        self, entry: SpecEntry, main_path: StorePath, match: Match, main_file_count: int
     ) -> None:
         """Note what an entry needs for one match. Raises if its side file is needed but missing."""
         path, lookup = _fill_in_captures(entry, main_path, match)
@@ -65,7 +70,7 @@ class SideFileScans:
             raise DataError(f"{path}: {_no_such_file(entry, main_path)} {remedy}.")
 
 
-def _all_matches(scans: Mapping[str, FileScan]) -> Iterator[tuple[str, Match]]:
+def _all_matches(scans: Mapping[StorePath, FileScan]) -> Iterator[tuple[StorePath, Match]]:
     """Yield each match of each file, with the file's path."""
     for path, scan in scans.items():
         for match in scan.matches:
@@ -73,21 +78,23 @@ def _all_matches(scans: Mapping[str, FileScan]) -> Iterator[tuple[str, Match]]:
 
 
 def _ask_ahead_for_remote_files(
-    entries: Sequence[SpecEntry], main_scans: Mapping[str, FileScan]
+    entries: Sequence[SpecEntry], main_scans: Mapping[StorePath, FileScan]
 ) -> None:
     """Ask the servers about all remote side files at once, so that `is_there` need not wait."""
     first_path, first_match = next(_all_matches(main_scans))
     remote_paths = set()
     for entry in entries:
         example_path, _ = _fill_in_captures(entry, first_path, first_match)
-        if scheme_of(example_path):
+        if example_path.store.is_on_server:
             for main_path, match in _all_matches(main_scans):
                 path, _ = _fill_in_captures(entry, main_path, match)
                 remote_paths.add(path)
     ask_ahead(remote_paths)
 
 
-def _fill_in_captures(entry: SpecEntry, main_path: str, match: Match) -> tuple[str, Lookup]:
+def _fill_in_captures(
+    entry: SpecEntry, main_path: StorePath, match: Match
+) -> tuple[StorePath, Lookup]:
     """Return the path of an entry's side file for one match, and what to look up in it."""
     assert entry.side_file
     path = entry.side_file.beside(main_path, match.captures)
@@ -95,5 +102,5 @@ def _fill_in_captures(entry: SpecEntry, main_path: str, match: Match) -> tuple[s
     return path, entry.lookup._replace(name=name)
 
 
-def _no_such_file(entry: SpecEntry, main_path: str) -> str:
+def _no_such_file(entry: SpecEntry, main_path: StorePath) -> str:
     return f"no such file, but {entry.section}.{entry.name}.file pairs it with {main_path}."

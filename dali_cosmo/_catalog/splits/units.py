@@ -116,11 +116,12 @@ def _hash_table_rows(
             continue  # its rows belong to the files of a join, and not to whole trajectories
 
         parts = [group.labels[name][0] for group in groups]
-        table_names = told_apart({part.path: os.path.basename(part.path) for part in parts})
+        tables = {part.path: part.path.identity for part in parts}
+        table_names = told_apart({table: os.path.basename(table) for table in tables.values()})
         names = []
         for part, group in zip(parts, groups, strict=True):
             picked_row = normalize_key(filled(row_pattern, group.captures))
-            names.append((table_names[part.path], part.name, str(picked_row)))
+            names.append((table_names[tables[part.path]], part.name, str(picked_row)))
         # With `row`, the name says which row it is. With `repeat`, a counter does.
         counters = rows // label.repeat if label.row is None else np.zeros_like(rows)
         yield streams.hashed(_hash_names(names)[group_numbers], counters)
@@ -128,8 +129,11 @@ def _hash_table_rows(
 
 def _name_files(groups: Sequence[Group]) -> list[str]:
     """Name each group's file, with only as many of its folders as set it apart from the others."""
-    name_by_path = told_apart({group.family: group.name for group in groups})
-    return [name_by_path[group.family] for group in groups]
+    # URLs that differ only in their query print alike, so it is their identities that are used.
+    identities = [group.family.identity for group in groups]
+    names = [group.name for group in groups]
+    name_by_identity = told_apart(dict(zip(identities, names, strict=True)))
+    return [name_by_identity[identity] for identity in identities]
 
 
 def _hash_groups(groups: Sequence[Group]) -> Array:

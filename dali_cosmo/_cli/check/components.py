@@ -24,6 +24,7 @@ from dali_cosmo._cli.check.texture import (
 from dali_cosmo._cli.field_reader import dataset_by_channel
 from dali_cosmo._formats import component_names
 from dali_cosmo._formats.component_names import NamedVector
+from dali_cosmo._storage.stores.registry import parse_path
 
 _Z_Y_X = [2, 1, 0]
 
@@ -73,7 +74,10 @@ def _dataset_names(catalog: Catalog, field: Field) -> list[str]:
     names = []
     for entry in catalog.schema.fields[field.name].entries:
         path = re.sub("/(data|values?)$", "", entry.path)
-        stem, _ = os.path.splitext(os.path.basename(entry.file or field.name))
+        file_name = field.name
+        if entry.file:
+            file_name = parse_path(entry.file, catalog.schema.storage).name  # without any query
+        stem, _ = os.path.splitext(file_name)
         names.append(path or stem)
     return names
 

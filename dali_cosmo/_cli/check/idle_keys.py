@@ -9,7 +9,6 @@ import numpy as np
 
 from dali_cosmo._catalog.build import files_of
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.saved import with_urls_located
 from dali_cosmo._catalog.scan.groups import Group, find_groups
 from dali_cosmo._catalog.scan.joins import in_series
 from dali_cosmo._cli.field_reader import read_stored
@@ -40,7 +39,7 @@ def check_idle_keys(schema: Schema, catalog: Catalog, plan: Plan) -> Iterator[st
             split = catalog.split
             yield f"frame_steps: no trajectory of {split} has a window at the steps {unused}."
     if "t" in schema.join:
-        yield from _check_static_labels(with_urls_located(schema), catalog.split)
+        yield from _check_static_labels(schema, catalog.split)
 
 
 def _check_training_only_keys(schema: Schema, split: str) -> Iterator[str]:

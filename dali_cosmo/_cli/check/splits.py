@@ -11,9 +11,10 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.splits.subsets import numbered_as_they_come
 from dali_cosmo._catalog.splits.units import TABLE_ROW
 from dali_cosmo._spec.keys import UNITS
-from dali_cosmo._spec.paths import scheme_of
+from dali_cosmo._storage.stores.local import LOCAL
+from dali_cosmo._storage.stores.path import StorePath
 
-RowsByDataset = dict[tuple[str, str], Array]  # by the file's path and the dataset's name
+RowsByDataset = dict[tuple[StorePath, str], Array]  # by the file's path and the dataset's name
 
 _MIN_CONTINUOUS_VALUES = 4  # fewer distinct values are a setting that all splits are meant to have
 _SUGGESTED_FRACTION = 0.2
@@ -42,12 +43,16 @@ def _rows_by_dataset(catalog: Catalog) -> RowsByDataset:
     for number, trajectories in zip(array_numbers, catalog.trajectories_by_group(), strict=True):
         rows = catalog.row[trajectories]
         for segment in catalog.arrays[number].segments():
-            path = segment.path if scheme_of(segment.path) else os.path.realpath(segment.path)
+            path = segment.path
+            if path.os_path is not None:
+                path = StorePath(LOCAL, os.path.realpath(path.os_path))
             rows_by_dataset[path, segment.name] = rows
     return rows_by_dataset
 
 
-def _count_shared_rows(first: RowsByDataset, second: RowsByDataset) -> dict[tuple[str, str], int]:
+def _count_shared_rows(
+    first: RowsByDataset, second: RowsByDataset
+) -> dict[tuple[StorePath, str], int]:
     """For each dataset in which two splits have rows in common, the number of those."""
     counts = {}
     for dataset, rows in first.items():

@@ -10,6 +10,7 @@ from dali_cosmo._errors import in_units
 from dali_cosmo._loader.lifecycle.footprint import gpu_bytes
 from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._read.routes import route_of
+from dali_cosmo._storage.stores.path import StorePath
 
 Summary = dict[str, Any]  # a split's entry in the JSON report
 
@@ -50,7 +51,7 @@ def _count_files(catalog: Catalog) -> int:
         return int(np.count_nonzero(catalog.samples_per_file()))
     datasets, dataset = catalog.main_dataset
     has_samples = catalog.samples_per_group() > 0
-    paths: set[str] = set()
+    paths: set[StorePath] = set()
     for array_number in datasets.arrays[has_samples, dataset]:
         paths.update(segment.path for segment in catalog.arrays[array_number].segments())
     return len(paths)

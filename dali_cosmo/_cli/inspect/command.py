@@ -10,7 +10,6 @@ from dali_cosmo._cli.terminal import show_error
 from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._spec.validation import validate
 from dali_cosmo._storage.stores.registry import looking_for_files
-from dali_cosmo._storage.stores.urls import located
 
 
 def run(
@@ -19,8 +18,7 @@ def run(
     """Print the listing or the spec, and return whether every file could be opened."""
     storage = validate(StorageKeys, storage_options)
     with looking_for_files():
-        locations = [located(argument, storage) for argument in arguments]
-        survey = survey_files(locations, by_storage=not print_spec)
+        survey = survey_files(arguments, storage, by_storage=not print_spec)
         for failure in survey.failures:
             show_error(failure)
         if survey.kinds and print_spec:

@@ -15,6 +15,8 @@ from dali_cosmo._cli.inspect.numbered import NumberedPaths, without_numbers
 from dali_cosmo._formats.component_names import vectors_among
 from dali_cosmo._formats.declaration import Clues
 from dali_cosmo._formats.stored_array import WHOLE_FILE
+from dali_cosmo._spec.paths import natural_order
+from dali_cosmo._storage.stores.path import StorePath
 
 NO_READ_PATH = "none"
 MAX_EXAMPLES = 20  # files or HDF5 groups whose attributes are compared
@@ -40,7 +42,7 @@ class Traits(NamedTuple):
 class DatasetFamily:
     """One dataset, or several whose paths differ only in their numbers, in one or more files."""
 
-    files_by_path: dict[str, list[str]]
+    files_by_path: dict[str, list[StorePath]]
     traits: Traits
     lengths: set[int]  # of the first axis
     is_packed: bool  # in any file
@@ -87,18 +89,18 @@ class DatasetFamily:
         return without_numbers(path), variable, self.traits
 
     @property
-    def examples(self) -> list[tuple[str, str]]:
+    def examples(self) -> list[tuple[StorePath, str]]:
         """The file and the path of each of its first few datasets."""
         return list(itertools.islice(self._datasets(), MAX_EXAMPLES))
 
-    def _datasets(self) -> Iterator[tuple[str, str]]:
+    def _datasets(self) -> Iterator[tuple[StorePath, str]]:
         for path, files in self.files_by_path.items():
             for file in files:
                 yield file, path
 
     def split_by_base_name(self) -> list["DatasetFamily"]:
         """Make a family for each base name, so that `tracer1` and `tracer2` are two."""
-        by_base_name: dict[str, dict[str, list[str]]] = {}
+        by_base_name: dict[str, dict[str, list[StorePath]]] = {}
         for path, files in self.files_by_path.items():
             by_base_name.setdefault(base_name(path), {})[path] = files
         return [dataclasses.replace(self, files_by_path=part) for part in by_base_name.values()]
@@ -108,7 +110,7 @@ class DatasetFamily:
 class FileKind:
     """Files with the same datasets, but for the numbers in their paths."""
 
-    files: list[str]
+    files: list[StorePath]
     families: list[DatasetFamily]
 
     @property
@@ -117,12 +119,17 @@ class FileKind:
         return len(self.families) == 1 and self.families[0].paths == [WHOLE_FILE]
 
 
-def list_files(kinds: Iterable[FileKind]) -> list[str]:
+def list_files(kinds: Iterable[FileKind]) -> list[StorePath]:
     """The files of all the kinds, one kind after another."""
     files = []
     for kind in kinds:
         files += kind.files
     return files
+
+
+def in_natural_order(files: Iterable[StorePath]) -> list[StorePath]:
+    """Sort files by their printed paths, so that rec2 comes before rec10."""
+    return sorted(files, key=lambda path: natural_order(str(path)))
 
 
 def base_name(path: str) -> str:
@@ -154,7 +161,7 @@ def fold_datasets(datasets: Iterable[DatasetFamily]) -> list[DatasetFamily]:
 
 def merge_families(families: Sequence[DatasetFamily]) -> DatasetFamily:
     """Make one family of several that have the same traits."""
-    files_by_path: dict[str, list[str]] = {}
+    files_by_path: dict[str, list[StorePath]] = {}
     lengths: set[int] = set()
     for family in families:
         lengths |= family.lengths

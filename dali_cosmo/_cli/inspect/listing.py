@@ -17,7 +17,7 @@ def show_listing(kinds: list[FileKind], as_json: bool) -> None:
 
 
 def _show_kind(kind: FileKind) -> None:
-    heading = kind.files[0]
+    heading = str(kind.files[0])
     if len(kind.files) > 1:
         heading += f" and {format_count(len(kind.files) - 1, 'file')} like it"
     say(heading)
@@ -68,7 +68,7 @@ def _format_shape(family: DatasetFamily) -> str:
 
 def _kind_as_json(kind: FileKind) -> dict[str, Any]:
     return {
-        "files": kind.files,
+        "files": [str(path) for path in kind.files],
         "datasets": [_family_as_json(family) for family in kind.families],
         "varying_attributes": attributes_varying_by_file(kind),
     }

@@ -10,6 +10,7 @@ from dali_cosmo._cli.inspect.families import (
     FileKind,
     Traits,
     fold_datasets,
+    in_natural_order,
     merge_families,
 )
 from dali_cosmo._cli.terminal import track
@@ -17,9 +18,10 @@ from dali_cosmo._errors import DataError
 from dali_cosmo._formats.format import DatasetInfo
 from dali_cosmo._formats.formats import holds_arrays, look_into
 from dali_cosmo._read.routes import route_of
-from dali_cosmo._spec.paths import natural_order
+from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._storage.listing import find_files, is_zarr
-from dali_cosmo._storage.stores.registry import store_of
+from dali_cosmo._storage.stores.path import StorePath
+from dali_cosmo._storage.stores.registry import parse_path
 
 
 class Survey(NamedTuple):
@@ -27,32 +29,38 @@ class Survey(NamedTuple):
 
     kinds: list[FileKind]
     failures: list[DataError]  # one for each file that could not be opened
-    other_files: list[str]  # those in the folders that are hidden, or in no format for fields
+    other_files: list[StorePath]  # those in the folders that are hidden, or in no format for fields
+    storage: StorageKeys
+    typed_urls: dict[StorePath, str]  # the arguments that are URLs, with their secrets: never print
 
 
 class _FoundFiles(NamedTuple):
     """The files that one argument stands for."""
 
-    data_files: list[str]
-    other_files: list[str]
+    data_files: list[StorePath]
+    other_files: list[StorePath]
 
 
-def survey_files(arguments: list[str], by_storage: bool = False) -> Survey:
+def survey_files(arguments: list[str], storage: StorageKeys, by_storage: bool = False) -> Survey:
     """Open all that the arguments name: files, globs, folders or URLs.
 
     With `by_storage`, datasets that differ in number type, chunks or filters are kept apart.
     """
-    data_files: list[str] = []
-    other_files: set[str] = set()
+    data_files: list[StorePath] = []
+    other_files: set[StorePath] = set()
+    typed_urls = {}
     for argument in arguments:
-        found_files = _expand_argument(argument)
+        path = parse_path(argument, storage)
+        if path.store.is_on_server:
+            typed_urls[path] = argument
+        found_files = _expand_argument(argument, path, storage)
         data_files += found_files.data_files
         other_files.update(found_files.other_files)
     data_files = list(dict.fromkeys(data_files))
     other_files.difference_update(data_files)
 
     failures = []
-    files_by_contents: dict[Hashable, dict[str, list[DatasetFamily]]] = {}
+    files_by_contents: dict[Hashable, dict[StorePath, list[DatasetFamily]]] = {}
     for path in track(data_files, "Opening files", len(data_files)):
         try:
             datasets = look_into(path, lambda file: list(file.walk()))
@@ -64,33 +72,31 @@ def survey_files(arguments: list[str], by_storage: bool = False) -> Survey:
         files_by_contents.setdefault(contents, {})[path] = families
 
     kinds = [_make_kind(families_by_file) for families_by_file in files_by_contents.values()]
-    return Survey(kinds, failures, sorted(other_files, key=natural_order))
+    return Survey(kinds, failures, in_natural_order(other_files), storage, typed_urls)
 
 
-def _expand_argument(argument: str) -> _FoundFiles:
-    store = store_of(argument)
-    if not store.is_folder(argument) or is_zarr(argument.rstrip("/")):
-        paths = [store_of(path).absolute(path) for path in find_files([argument])]
-        return _FoundFiles(data_files=paths, other_files=[])
+def _expand_argument(argument: str, path: StorePath, storage: StorageKeys) -> _FoundFiles:
+    if not path.is_folder() or is_zarr(path.without_trailing_slashes()):
+        files = [file.absolute() for file in find_files([argument], storage)]
+        return _FoundFiles(data_files=files, other_files=[])
     found_files = _FoundFiles(data_files=[], other_files=[])
-    _walk_folder(store.absolute(argument).rstrip("/"), found_files)
+    _walk_folder(path.absolute().without_trailing_slashes(), found_files)
     if not found_files.data_files:
-        raise DataError(f"{argument} holds no HDF5, Zarr or .npy file.")
-    found_files.data_files.sort(key=natural_order)
-    return found_files
+        raise DataError(f"{path} holds no HDF5, Zarr or .npy file.")
+    return found_files._replace(data_files=in_natural_order(found_files.data_files))
 
 
-def _walk_folder(folder: str, found_files: _FoundFiles) -> None:
+def _walk_folder(folder: StorePath, found_files: _FoundFiles) -> None:
     """Add all that is below a folder to `found_files`. A Zarr store counts as one file."""
-    store = store_of(folder)
-    if not store.can_list(folder):
+    if not folder.can_list():
         raise DataError(f"{folder}: a web server cannot list its files. Name each.")
-    for hidden_name in store.glob(f"{folder}/", ".*"):
-        found_files.other_files.append(f"{folder}/{hidden_name}")
-    for name in store.glob(f"{folder}/", "*"):
-        path = f"{folder}/{name}"
-        is_folder = store.is_folder(path) and not is_zarr(path)
-        if is_folder and not os.path.islink(path):
+    for hidden_name in folder.glob(".*"):
+        found_files.other_files.append(folder / hidden_name)
+    for name in folder.glob("*"):
+        path = folder / name
+        is_folder = path.is_folder() and not is_zarr(path)
+        is_link = path.os_path is not None and os.path.islink(path.os_path)
+        if is_folder and not is_link:
             _walk_folder(path, found_files)
         elif not is_folder and holds_arrays(path):
             found_files.data_files.append(path)
@@ -98,7 +104,7 @@ def _walk_folder(folder: str, found_files: _FoundFiles) -> None:
             found_files.other_files.append(path)
 
 
-def _as_family(file_path: str, dataset: DatasetInfo, by_storage: bool) -> DatasetFamily:
+def _as_family(file_path: StorePath, dataset: DatasetInfo, by_storage: bool) -> DatasetFamily:
     """Describe a dataset as a family of one. Without `by_storage`, how it is stored is blank."""
     if isinstance(dataset.array, str):  # why it cannot be read
         read_path = NO_READ_PATH
@@ -129,7 +135,7 @@ def _as_family(file_path: str, dataset: DatasetInfo, by_storage: bool) -> Datase
     )
 
 
-def _make_kind(families_by_file: dict[str, list[DatasetFamily]]) -> FileKind:
+def _make_kind(families_by_file: dict[StorePath, list[DatasetFamily]]) -> FileKind:
     """Merge files that have the same families, in the same order."""
     counterparts = zip(*families_by_file.values(), strict=True)
     return FileKind(list(families_by_file), [merge_families(alike) for alike in counterparts])

@@ -29,7 +29,7 @@ from dali_cosmo._formats.hdf5.variables import Hdf5Declarations, Hdf5Variable
 from dali_cosmo._formats.hdf5.virtual import read_mappings
 from dali_cosmo._formats.stored_array import MAX_CHUNK_BYTES, StoredArray, grid_of, real_type
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
-from dali_cosmo._storage.stores.registry import store_of
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
 _MAX_CHUNKS = 2**28
@@ -37,7 +37,7 @@ _MAX_CHUNKS_LISTED_AT_ONCE = 1024
 # What h5py, MATLAB and others call the two fields of a complex number.
 _COMPLEX_FIELD_NAMES = (("r", "i"), ("re", "im"), ("real", "imag"))
 
-VersionOf = Callable[[str], FileVersion]  # gives a file's version by its path, and may record it
+VersionOf = Callable[[StorePath], FileVersion]  # gives a file's version, and may record it
 
 
 def describe(file: h5py.File, name: str, with_chunks: bool = False) -> StoredArray:
@@ -47,7 +47,11 @@ def describe(file: h5py.File, name: str, with_chunks: bool = False) -> StoredArr
 
 
 def describe_dataset(
-    path: str, name: str, dataset_id: h5py.h5d.DatasetID, version_of: VersionOf, with_chunks: bool
+    path: StorePath,
+    name: str,
+    dataset_id: h5py.h5d.DatasetID,
+    version_of: VersionOf,
+    with_chunks: bool,
 ) -> StoredArray:
     """Describe how a dataset is stored, which was opened as `name` in the file at `path`.
 
@@ -60,7 +64,11 @@ def describe_dataset(
 
 
 def _describe(
-    path: str, name: str, dataset_id: h5py.h5d.DatasetID, version_of: VersionOf, with_chunks: bool
+    path: StorePath,
+    name: str,
+    dataset_id: h5py.h5d.DatasetID,
+    version_of: VersionOf,
+    with_chunks: bool,
 ) -> StoredArray:
     shape = dataset_id.shape
     if shape is None:
@@ -213,8 +221,7 @@ def _add_sources(
         with open_source(dataset, source_name) as opened:
             if opened.is_virtual or opened.dtype != dataset.dtype or opened.ndim >= RANK:
                 return leave_to_h5py("over a virtual source, or one of another type")
-            located = locate_source_file(dataset, source_name.file)
-            path = store_of(located).absolute(located)
+            path = locate_source_file(dataset, source_name.file).absolute()
             source = _describe(path, name, opened.id, version_of, with_chunks)
             declared = Hdf5Declarations(opened.file).read_declaration(name, Hdf5Variable(opened.id))
         # The virtual dataset's files count among those that link to the source.

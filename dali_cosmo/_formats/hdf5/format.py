@@ -17,7 +17,7 @@ from dali_cosmo._formats.format import DatasetInfo, Format, find_only_dataset
 from dali_cosmo._formats.hdf5 import label_values, libhdf5, through_h5py
 from dali_cosmo._formats.hdf5.chunks import list_chunks
 from dali_cosmo._formats.hdf5.describe import describe_dataset
-from dali_cosmo._formats.hdf5.files import RemoteHdf5File, file_name_of, open_file
+from dali_cosmo._formats.hdf5.files import RemoteHdf5File, open_file
 from dali_cosmo._formats.hdf5.filters import load_filters
 from dali_cosmo._formats.hdf5.links import (
     find_dataset,
@@ -38,8 +38,9 @@ from dali_cosmo._formats.hdf5.variables import Hdf5Declarations, Hdf5Variable
 from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.table import Selection, Table
-from dali_cosmo._spec.paths import natural_order, scheme_of
+from dali_cosmo._spec.paths import natural_order
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
 # These only say how a dataset is stored, so `inspect` does not offer them as labels.
@@ -54,10 +55,10 @@ class Hdf5(Format):
     library = "h5py"
     lock = libhdf5.lock
 
-    def __init__(self, path: str) -> None:
-        self._remote = RemoteHdf5File(path) if scheme_of(path) else None
+    def __init__(self, path: StorePath) -> None:
+        self._remote = RemoteHdf5File(path) if path.os_path is None else None
         self._file = open_file(path, self._remote)
-        super().__init__(file_name_of(self._file.id))
+        super().__init__(path.absolute())
         self._declarations = Hdf5Declarations(self._file)
         # Those that `read` has opened. They stay open, since each has its own cache of chunks.
         self._datasets: dict[str, h5py.Dataset] = {}
@@ -135,7 +136,7 @@ class Hdf5(Format):
     def _is_netcdf(self) -> bool:
         return is_netcdf(self._file)
 
-    def _version_of(self, path: str) -> FileVersion:
+    def _version_of(self, path: StorePath) -> FileVersion:
         """Give the version that a file had when it was first looked into, and record it."""
         if path not in self.file_versions:
             self.file_versions[path] = FileVersion.of(path)

@@ -15,10 +15,11 @@ from dali_cosmo._formats.hdf5.other_files import list_other_files
 from dali_cosmo._formats.tables.table import Selection, Table, select_from_dataset
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.retry import is_transient
+from dali_cosmo._storage.stores.path import StorePath
 
 
 def read_dataset(
-    path: str,
+    path: StorePath,
     name: str,
     dataset_id: h5py.h5d.DatasetID,
     selection: Selection,
@@ -43,7 +44,7 @@ def _read_any_type(name: str, dataset: h5py.Dataset, version_of: VersionOf) -> A
 
 
 def _read_numbers(
-    path: str, name: str, dataset_id: h5py.h5d.DatasetID, version_of: VersionOf
+    path: StorePath, name: str, dataset_id: h5py.h5d.DatasetID, version_of: VersionOf
 ) -> Array:
     array = describe_dataset(path, name, dataset_id, version_of, with_chunks=False)
     require_label_size(name, array.nbytes)

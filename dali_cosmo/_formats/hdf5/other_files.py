@@ -15,9 +15,10 @@ from dali_cosmo._formats.hdf5.files import file_name_of
 from dali_cosmo._formats.hdf5.filters import load_filters
 from dali_cosmo._formats.hdf5.links import ONLY_LOCAL, find_dataset
 from dali_cosmo._os.machine import absolute
-from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.retry import is_transient
+from dali_cosmo._storage.stores.local import LOCAL
+from dali_cosmo._storage.stores.path import StorePath
 
 _MAX_NESTING = 8
 _SAME_FILE = "."  # as the file name of a source
@@ -31,7 +32,7 @@ class SourceName(NamedTuple):
     dataset: str
 
 
-def list_other_files(dataset: h5py.Dataset, depth: int = 0) -> Iterator[str]:
+def list_other_files(dataset: h5py.Dataset, depth: int = 0) -> Iterator[StorePath]:
     """Check and name the files, beside its own, that hold the dataset's values."""
     yield from _list_external_files(dataset)
     for source_name in list_sources(dataset):
@@ -43,7 +44,7 @@ def list_other_files(dataset: h5py.Dataset, depth: int = 0) -> Iterator[str]:
 @contextlib.contextmanager
 def keep_other_files_open(
     dataset: h5py.Dataset, cells: Sequence[range] | None, depth: int = 0
-) -> Iterator[list[str]]:
+) -> Iterator[list[StorePath]]:
     """Name the other files that these cells need, and keep them open so that HDF5 finds them.
 
     `cells` of None stands for the whole dataset.
@@ -59,11 +60,11 @@ def keep_other_files_open(
         yield paths
 
 
-def _list_external_files(dataset: h5py.Dataset) -> Iterator[str]:
+def _list_external_files(dataset: h5py.Dataset) -> Iterator[StorePath]:
     """Check and name the raw files in which a dataset with external storage keeps its bytes."""
     if not dataset.external:
         return
-    if scheme_of(file_name_of(dataset.id)):
+    if file_name_of(dataset.id).os_path is None:
         raise Unreadable(f"keeps its values in other files. {ONLY_LOCAL}")
     # The prefix as HDF5 took it from the environment at its start, with ${ORIGIN} expanded.
     prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
@@ -79,7 +80,7 @@ def _list_external_files(dataset: h5py.Dataset) -> Iterator[str]:
                 f"keeps {used_bytes:,} bytes at offset {offset:,} of {path}, which is missing or "
                 f"shorter. Restore it, or set HDF5_EXTFILE_PREFIX {_HOW_TO_SET}"
             )
-        yield path
+        yield StorePath(LOCAL, path)
 
 
 def list_sources(dataset: h5py.Dataset, cells: Sequence[range] | None = None) -> list[SourceName]:
@@ -126,16 +127,17 @@ def open_source(dataset: h5py.Dataset, name: SourceName, depth: int = 0) -> Iter
     """Open one source of a virtual dataset, which is itself `depth` levels below another."""
     if depth > _MAX_NESTING:
         raise Unreadable(f"is a virtual dataset nested over {_MAX_NESTING} deep, or in a loop.")
-    if name.file != _SAME_FILE and scheme_of(file_name_of(dataset.id)):
+    if name.file != _SAME_FILE and file_name_of(dataset.id).os_path is None:
         raise Unreadable(f"is virtual, with the source {name.file}. {ONLY_LOCAL}")
     with contextlib.ExitStack() as stack:
         try:
             file = dataset.file
             if name.file != _SAME_FILE:
-                path = locate_source_file(dataset, name.file)
+                os_path = locate_source_file(dataset, name.file).os_path
+                assert os_path is not None
                 # Use HDF5's own access settings, so that this fails whenever its read would.
                 settings = file.id.get_access_plist()
-                file_id = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, settings)
+                file_id = h5py.h5f.open(os.fsencode(os_path), h5py.h5f.ACC_RDONLY, settings)
                 file = stack.enter_context(h5py.File(file_id))
             source = find_dataset(file, name.dataset.strip("/"))
             load_filters(source)
@@ -146,13 +148,13 @@ def open_source(dataset: h5py.Dataset, name: SourceName, depth: int = 0) -> Iter
         yield source
 
 
-def locate_source_file(dataset: h5py.Dataset, file_name: str) -> str:
+def locate_source_file(dataset: h5py.Dataset, file_name: str) -> StorePath:
     """Search for the file of a virtual dataset's source, in the same order as HDF5 does."""
     if file_name == _SAME_FILE:
         return file_name_of(dataset.id)
     if os.path.isabs(file_name):
         if os.path.isfile(file_name):
-            return file_name
+            return StorePath(LOCAL, file_name)
         file_name = os.path.basename(file_name)
 
     # HDF5 reads the variable twice: now, as a list and unexpanded; and at its start, as one
@@ -167,5 +169,5 @@ def locate_source_file(dataset: h5py.Dataset, file_name: str) -> str:
     for folder in folders:
         path = os.path.join(folder, file_name)
         if os.path.isfile(path):
-            return path
+            return StorePath(LOCAL, path)
     raise Unreadable(f"no such file. Restore it, or set HDF5_VDS_PREFIX {_HOW_TO_SET}")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dali_cosmo._formats.tables.numbers import count_numbers, has_number
 from dali_cosmo._storage.as_file import as_file
 from dali_cosmo._storage.failures import Unreadable
+from dali_cosmo._storage.stores.path import StorePath
 
 # A spreadsheet's error values, such as #N/A, begin with # too, but are not comments.
 _COMMENT = re.compile(r"#(?!N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!).*")
@@ -54,9 +55,9 @@ class TextLines(NamedTuple):
         return self.rows[row - 1].number
 
 
-def read_lines(path: str) -> TextLines:
+def read_lines(path: StorePath) -> TextLines:
     """Read a table's lines and cut them into cells. It must have at least one row."""
-    is_csv = path.lower().endswith((".csv", ".tsv"))
+    is_csv = path.key.lower().endswith((".csv", ".tsv"))
     row_texts = {}  # by line number, like the comments
     comment_texts = {}
     blanks = []
@@ -106,7 +107,7 @@ def count_filled(cells: Sequence[str]) -> int:
     return len(cells) - cells.count("")
 
 
-def _read_text(path: str) -> str:
+def _read_text(path: StorePath) -> str:
     try:
         with io.TextIOWrapper(as_file(path), "utf-8-sig") as file:
             return file.read()

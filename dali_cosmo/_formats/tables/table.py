@@ -10,6 +10,7 @@ from dali_cosmo._errors import suggest
 from dali_cosmo._formats.declaration import Declaration
 from dali_cosmo._formats.packing import Packing
 from dali_cosmo._storage.failures import Unreadable
+from dali_cosmo._storage.stores.path import StorePath
 
 Column = int | str  # a column's position, from 0, or its name
 
@@ -65,7 +66,9 @@ class Table(NamedTuple):
     is_whole: bool = False  # whether it holds integers, even where it is float to hold a NaN
     column_names: ColumnNames | None = None
     omitted: tuple[Omitted, ...] = ()
-    absent_chunk: str | None = None  # a chunk file that Zarr lacks, and gave its fill value for
+    absent_chunk: StorePath | None = (
+        None  # a chunk file that Zarr lacks, and gave its fill value for
+    )
 
     def unpacked(self, packing: Packing | None) -> "Table":
         """Give the table with physical values in place of the stored numbers."""

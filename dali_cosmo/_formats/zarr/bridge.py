@@ -8,6 +8,7 @@ from zarr.abc import store as zarr_store
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.zarr.decoding import correct_shuffle_size
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
 
@@ -18,7 +19,9 @@ class Bridge(zarr_store.Store):  # type: ignore[misc]
     supports_deletes = False
     supports_listing = False
 
-    def __init__(self, root: str, version_of: Callable[[str], FileVersion | None]) -> None:
+    def __init__(
+        self, root: StorePath, version_of: Callable[[StorePath], FileVersion | None]
+    ) -> None:
         """`version_of` gives the version in which a file is to be read, or None if it is absent."""
         super().__init__(read_only=True)
         self._root = root
@@ -28,7 +31,7 @@ class Bridge(zarr_store.Store):  # type: ignore[misc]
         return self is other
 
     def __repr__(self) -> str:
-        return self._root  # for zarr-python's error messages
+        return str(self._root)  # for zarr-python's error messages
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         content = await asyncio.to_thread(self._fetch, key, byte_range)
@@ -40,12 +43,12 @@ class Bridge(zarr_store.Store):  # type: ignore[misc]
         return [await self.get(key, prototype, byte_range) for key, byte_range in key_ranges]
 
     async def exists(self, key: str) -> bool:
-        file_version = await asyncio.to_thread(self._version_of, f"{self._root}/{key}")
+        file_version = await asyncio.to_thread(self._version_of, self._root / key.lstrip("/"))
         return file_version is not None
 
     def _fetch(self, key: str, byte_range: Any) -> Array | None:
         """Fetch a file, or the range of it that zarr-python asks for. None if it is absent."""
-        file_version = self._version_of(f"{self._root}/{key}")
+        file_version = self._version_of(self._root / key.lstrip("/"))
         if file_version is None:
             return None
         size = file_version.size

@@ -16,13 +16,15 @@ from dali_cosmo._os.threads import map_concurrently
 from dali_cosmo._sharing import digest
 from dali_cosmo._storage.failures import RequestFailed, Unreadable
 from dali_cosmo._storage.fetch import Fetched, HeaderCache, Range
-from dali_cosmo._storage.stores.registry import store_of
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.stores.store import Status
 from dali_cosmo._storage.versions import FileVersion
 
 # In both of these, None stands for what was never written.
 Location = Range | BaseException | None  # of a chunk's stored bytes
-_Versions = dict[str, FileVersion | BaseException | None]  # by path
+# By the array and then by the file's key, since arrays in different stores may have the same keys.
+_Versions = dict[ArrayVersions, dict[str, FileVersion | BaseException | None]]
+_ChunkFile = tuple[ArrayVersions, str]  # with the file's key
 
 _ARRAYS_LISTED_AT_START = 256
 _INDEX_ENTRY_BYTES = 16  # an offset and a size
@@ -35,7 +37,7 @@ class _ChunkKeys(NamedTuple):
 
     layout: ChunkFiles
     versions: ArrayVersions
-    paths: list[str]
+    file_keys: list[str]
     places_in_shard: list[int]
 
 
@@ -73,55 +75,53 @@ class ChunkLocator:
         if layout.shard:
             coordinates, in_shard = np.divmod(coordinates, np.array(layout.shard)[:, None])
             places_in_shard = np.ravel_multi_index(tuple(in_shard), layout.shard)
-        paths = [
+        file_keys = [
             layout.start + layout.separator.join(map(str, numbers))
             for numbers in coordinates.T.tolist()
         ]
-        return _ChunkKeys(layout, self._versions.of_array(array), paths, places_in_shard.tolist())
+        array_versions = self._versions.of_array(array)
+        return _ChunkKeys(layout, array_versions, file_keys, places_in_shard.tolist())
 
     def _file_versions(self, all_keys: Sequence[_ChunkKeys]) -> _Versions:
         versions: _Versions = {}
-        unknown: dict[str, ArrayVersions] = {}
+        unknown: dict[_ChunkFile, None] = {}  # an ordered set
         for keys in all_keys:
             known = keys.versions.known
-            for path in keys.paths:
-                if path in known:
-                    versions[path] = known[path]
+            by_key = versions.setdefault(keys.versions, {})
+            for key in keys.file_keys:
+                if key in known:
+                    by_key[key] = known[key]
                 else:
-                    unknown[path] = keys.versions
+                    unknown[keys.versions, key] = None
         if unknown:
-            versions |= self._first_versions(unknown)
+            self._add_first_versions(list(unknown), versions)
         return versions
 
-    def _first_versions(self, files: dict[str, ArrayVersions]) -> _Versions:
+    def _add_first_versions(self, files: list[_ChunkFile], versions: _Versions) -> None:
         """Look up files that have not been read before, and then have each array accept its own."""
-        versions: _Versions = {}
         by_array: dict[ArrayVersions, dict[str, Status | None]] = {}
-        paths = list(files)
-        statuses = map_concurrently(lambda path: files[path].look_up(path), paths, self._is_slow)
-        for path, status in zip(paths, statuses, strict=True):
+        statuses = map_concurrently(lambda file: ArrayVersions.look_up(*file), files, self._is_slow)
+        for (array_versions, key), status in zip(files, statuses, strict=True):
             if isinstance(status, BaseException):
-                versions[path] = status
+                versions[array_versions][key] = status
             else:
-                by_array.setdefault(files[path], {})[path] = status
+                by_array.setdefault(array_versions, {})[key] = status
 
         arrays = list(by_array)
         errors = map_concurrently(lambda each: each.accept(by_array[each]), arrays, self._is_slow)
         for array_versions, error in zip(arrays, errors, strict=True):
-            for path in by_array[array_versions]:
-                versions[path] = error or array_versions.known[path]
-        return versions
+            for key in by_array[array_versions]:
+                versions[array_versions][key] = error or array_versions.known[key]
 
     def _shard_indexes(
         self, all_keys: Sequence[_ChunkKeys], versions: _Versions
-    ) -> dict[str, Fetched]:
+    ) -> dict[StorePath, Fetched]:
         """The index of each shard that is there, by its path."""
         has_checksum: dict[Range, bool] = {}
         for keys in all_keys:
             if not keys.layout.shard:
                 continue
-            for path in set(keys.paths):
-                shard = versions[path]
+            for shard in versions[keys.versions].values():
                 if isinstance(shard, FileVersion):
                     has_checksum[_index_range(keys.layout, shard)] = keys.layout.index_has_checksum
 
@@ -136,13 +136,12 @@ class ChunkLocator:
 
 
 def written_files(array: StoredArray) -> dict[str, Status] | None:
-    """The status of each of the array's chunk files. None if they cannot be listed."""
-    folder = os.path.dirname(array.file_versions[0].path)
-    store = store_of(folder)
+    """The status of each of the array's chunk files, by its key. None if they cannot be listed."""
+    store, folder = array.file_versions[0].path.parent
     with contextlib.suppress(RequestFailed):
         if store.can_list(folder):
             files = store.below(folder)
-            return {path: status for path, status in files.items() if path[-1].isdigit()}
+            return {key: status for key, status in files.items() if key[-1].isdigit()}
     return None
 
 
@@ -169,15 +168,16 @@ def _index_range(layout: ChunkFiles, shard: FileVersion) -> Range:
 
 
 def _locations(
-    keys: _ChunkKeys, versions: _Versions, indexes: dict[str, Fetched]
+    keys: _ChunkKeys, versions: _Versions, indexes: dict[StorePath, Fetched]
 ) -> list[Location]:
     locations: list[Location] = []
-    for path, place in zip(keys.paths, keys.places_in_shard, strict=True):
-        version = versions[path]
+    by_key = versions[keys.versions]
+    for key, place in zip(keys.file_keys, keys.places_in_shard, strict=True):
+        version = by_key[key]
         if not isinstance(version, FileVersion):
             locations.append(version)
         elif keys.layout.shard:
-            locations.append(_location_in_shard(version, indexes[path], place))
+            locations.append(_location_in_shard(version, indexes[version.path], place))
         else:
             locations.append(Range(version, 0, version.size))
     return locations

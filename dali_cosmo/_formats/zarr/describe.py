@@ -10,6 +10,7 @@ from dali_cosmo._formats.stored_array import MAX_CHUNK_BYTES, Filter, StoredArra
 from dali_cosmo._formats.zarr.decoding import DEFAULT_SHUFFLE_BYTES, list_version_2_codecs
 from dali_cosmo._formats.zarr.layout import ChunkFiles
 from dali_cosmo._storage.failures import Unreadable
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
 # The read kernel's name for each codec that it can undo, by Zarr's name. Its plain "gzip" and "lz4"
@@ -57,7 +58,7 @@ class _Encoding(NamedTuple):
 
 
 def describe_array(
-    root: str, name: str, array: Any, metadata_version: FileVersion
+    root: StorePath, name: str, array: Any, metadata_version: FileVersion
 ) -> tuple[StoredArray, list[int]]:
     """Describe one of zarr-python's arrays, in the store at `root`.
 
@@ -68,7 +69,7 @@ def describe_array(
     if value_type.kind not in "biufc":
         raise Unreadable(f"{name} holds the type {value_type}, not numbers. Name a numeric array.")
     metadata = array.metadata.to_dict()
-    folder = metadata_version.path.rpartition("/")[0]
+    folder = metadata_version.path.key.rpartition("/")[0]
     if metadata["zarr_format"] == 2:
         chunking = _read_version_2_chunking(metadata, folder)
     else:
@@ -150,11 +151,11 @@ def _read_version_2_chunking(metadata: dict[str, Any], folder: str) -> _Chunking
 def _read_version_3_chunking(metadata: dict[str, Any], folder: str) -> _Chunking:
     key_encoding = _parse_extension(metadata["chunk_key_encoding"])
     separator = key_encoding.settings.get("separator", "/")
-    path_prefix = f"{folder}/"
+    key_prefix = f"{folder}/"
     if key_encoding.name == "default":
-        path_prefix += f"c{separator}"
+        key_prefix += f"c{separator}"
     axes = tuple(range(len(metadata["shape"])))
-    files = ChunkFiles(path_prefix, separator, axes)
+    files = ChunkFiles(key_prefix, separator, axes)
 
     grid = _parse_extension(metadata["chunk_grid"])
     if grid.name != "regular" or key_encoding.name not in ("default", "v2"):

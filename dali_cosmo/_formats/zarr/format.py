@@ -25,8 +25,9 @@ from dali_cosmo._formats.zarr.hierarchy import Hierarchy
 from dali_cosmo._formats.zarr.layout import FolderId
 from dali_cosmo._formats.zarr.variables import ZarrDeclarations, ZarrVariable, sibling_path
 from dali_cosmo._formats.zarr.versions import ArrayVersions
-from dali_cosmo._spec.paths import natural_order, scheme_of
+from dali_cosmo._spec.paths import natural_order
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
+from dali_cosmo._storage.stores.path import StorePath
 
 _ANY_NUMBER_OF_THREADS = 2**30
 
@@ -39,7 +40,7 @@ class Zarr(Format):
     library = "zarr-python"
     lock = threading.Semaphore(_ANY_NUMBER_OF_THREADS)  # zarr-python needs no lock
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: StorePath) -> None:
         # A store is a folder, so there is no one file for `Format.__init__` to take the version of.
         self._hierarchy = Hierarchy(path)
         self._declarations = ZarrDeclarations(self._hierarchy.find_array)
@@ -55,10 +56,11 @@ class Zarr(Format):
         zarr_array = self._hierarchy.require_array(path)
         metadata_version = self._hierarchy.metadata_version(path)
         array, axis_order = describe_array(self.path, shown_name, zarr_array, metadata_version)
-        if array.chunk_files and not scheme_of(self.path):
-            folder = self._hierarchy.folder_of(path)
+        folder = self._hierarchy.folder_of(path)
+        if array.chunk_files and folder.os_path is not None:
             self._hierarchy.version_of(folder)  # so that another folder outdates a saved scan
-            array = array.but(chunk_files=array.chunk_files._replace(folder=FolderId.of(folder)))
+            folder_id = FolderId.of(folder.os_path)
+            array = array.but(chunk_files=array.chunk_files._replace(folder=folder_id))
         variable = ZarrVariable(zarr_array)
         array = array.but(
             packing=variable.read_packing(shown_name, unpacking),

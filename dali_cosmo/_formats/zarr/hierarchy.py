@@ -12,7 +12,7 @@ from typing import Any
 from dali_cosmo._errors import SpecError, needs_extra, suggest
 from dali_cosmo._spec.paths import natural_order
 from dali_cosmo._storage.failures import Denied, Unreadable
-from dali_cosmo._storage.stores.registry import store_of
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
 _METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
@@ -24,28 +24,28 @@ class Hierarchy:
     A node's path is relative to the store's root, whose own path is empty.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: StorePath) -> None:
         try:
             import zarr
 
             from dali_cosmo._formats.zarr.bridge import Bridge
         except ImportError as error:
             raise needs_extra(f"{path}: reading Zarr", "zarr", error) from None
-        self.root = store_of(path).absolute(path)
+        self.root = path.absolute()
         # Every file that was asked for. An absent one counts too, as it may be written later.
-        self.file_versions: dict[str, FileVersion] = {}
+        self.file_versions: dict[StorePath, FileVersion] = {}
         # Once set, this is asked for each file's version instead, and nothing more is recorded.
-        self.pinned_version_of: Callable[[str], FileVersion | None] | None = None
+        self.pinned_version_of: Callable[[StorePath], FileVersion | None] | None = None
         self._zarr = zarr
         self._store = Bridge(self.root, self.version_of)
         self._nodes: dict[str, Any] = {}
-        self._denials: dict[str, Denied] = {}  # by path: those that were taken for absent files
-        self._zarr_format = 3 if self.version_of(f"{self.root}/zarr.json") else 2
+        self._denials: dict[StorePath, Denied] = {}  # those that were taken for absent files
+        self._zarr_format = 3 if self.version_of(self.root / "zarr.json") else 2
         if self.find_node("") is None:
             self._raise_if_denied("")
             raise Unreadable("is no Zarr store: it has no zarr.json, .zgroup or .zarray.")
 
-    def version_of(self, path: str) -> FileVersion | None:
+    def version_of(self, path: StorePath) -> FileVersion | None:
         """Give the version that a file had when it was first asked for. None if it was absent."""
         if self.pinned_version_of is not None:
             return self.pinned_version_of(path)
@@ -60,15 +60,15 @@ class Hierarchy:
         """Give the version of the metadata file of an array that has been opened."""
         return self.file_versions[self._metadata_path(path)]
 
-    def folder_of(self, path: str) -> str:
+    def folder_of(self, path: str) -> StorePath:
         """Give the folder of a node, with a slash at its end."""
-        return posixpath.join(self.root, path, "")
+        return self.root / posixpath.join(path.lstrip("/"), "")
 
-    def find_absent_chunk(self, path: str) -> str | None:
+    def find_absent_chunk(self, path: str) -> StorePath | None:
         """Name a chunk file of an array that was asked for but is absent, if there is one."""
         folder = self.folder_of(path)
         for file_path, file_version in self.file_versions.items():
-            is_chunk = file_path.startswith(folder) and file_path[-1].isdigit()
+            is_chunk = file_path.key.startswith(folder.key) and file_path.key[-1].isdigit()
             if is_chunk and _is_absent(file_version):
                 return file_path
         return None
@@ -118,7 +118,7 @@ class Hierarchy:
         """List the nodes below the root: from its folders, or else from consolidated metadata."""
         if self.find_array("") is not None:
             return []
-        if store_of(self.root).can_list(self.root):
+        if self.root.can_list():
             with contextlib.suppress(Denied):  # reading may be allowed nonetheless
                 return list(self._list_group("", most_slashes))
         try:
@@ -135,7 +135,7 @@ class Hierarchy:
     def _list_group(self, group: str, most_slashes: float) -> Iterator[str]:
         folder = self.folder_of(group)
         self.version_of(folder)  # so that a new member outdates a saved scan
-        for name in store_of(folder).glob(folder, "*"):
+        for name in folder.glob("*"):
             if name == "zarr.json":
                 continue
             path = posixpath.join(group, name)
@@ -152,14 +152,14 @@ class Hierarchy:
         except Unreadable:
             return []
 
-    def _look_up_version(self, path: str) -> FileVersion:
+    def _look_up_version(self, path: StorePath) -> FileVersion:
         try:
             return FileVersion.of(path)
         except (FileNotFoundError, NotADirectoryError):
             return FileVersion.of_absent(path)
         except Denied as denial:
             # zarr-python asks for several metadata files, most of which do not exist.
-            is_metadata = posixpath.basename(path) in _METADATA_FILES
+            is_metadata = path.name in _METADATA_FILES
             if not (is_metadata and self._denies_absent_files):
                 raise
             self._denials[path] = denial
@@ -172,7 +172,7 @@ class Hierarchy:
         A bucket that may not be listed does. On any other server, a denial hides a real file.
         """
         try:
-            FileVersion.of(f"{self.root}/no-such-file")
+            FileVersion.of(self.root / "no-such-file")
         except Denied:
             return True
         except FileNotFoundError:
@@ -185,9 +185,9 @@ class Hierarchy:
         if denial is not None:
             raise denial
 
-    def _metadata_path(self, path: str) -> str:
+    def _metadata_path(self, path: str) -> StorePath:
         file_name = "zarr.json" if self._zarr_format == 3 else ".zarray"
-        return posixpath.join(self.root, path, file_name)
+        return self.folder_of(path) / file_name
 
     def _open_node(self, path: str) -> Any:
         """Open an array or a group, or give an `Unreadable` for metadata that cannot be used."""

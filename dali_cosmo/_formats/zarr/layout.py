@@ -23,7 +23,8 @@ class FolderId(NamedTuple):
 class ChunkFiles(NamedTuple):
     """Where a Zarr array's chunks are: each in a file of its own, or several in a *shard*.
 
-    A file's path is `start`, then its place in the grid of files, as in "a.zarr/c/" + "3/0/1".
+    A file's key is `start`, then its place in the grid of files, as in "/a.zarr/c/" + "3/0/1".
+    The files are in the same store as the array's metadata.
     """
 
     start: str

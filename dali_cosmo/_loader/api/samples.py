@@ -14,7 +14,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Location
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._catalog.saved import catalog_of, with_urls_located
+from dali_cosmo._catalog.saved import catalog_of
 from dali_cosmo._engines.engine import EngineOptions, Writer
 from dali_cosmo._engines.fused.engine import FusedEngine
 from dali_cosmo._errors import SpecError, suggest
@@ -25,6 +25,7 @@ from dali_cosmo._sampling.plan import Draws
 from dali_cosmo._spec.spec import SpecLike, schema_of
 from dali_cosmo._spec.values import SPACE
 from dali_cosmo._storage.open_files import forget_changed_files
+from dali_cosmo._storage.stores.registry import remember_secrets
 
 # The cells of a sample on each axis in space. Samples from different files may differ in these.
 _Region = tuple[range, ...]
@@ -158,5 +159,5 @@ class Samples:
 
     @functools.cached_property
     def _reader(self) -> Reader:
-        with_urls_located(self._schema)  # a new process must learn their passwords
+        remember_secrets(self._schema)  # this may be a new process
         return Reader(self._catalog.arrays, os.cpu_count() or 1, since=self._catalog.since)

@@ -17,6 +17,8 @@ from dali_cosmo._read.focus.kernel import EMPTY
 from dali_cosmo._read.focus.search import TargetSearch, largest_grid_of
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._spec.schema import FocusKeys
+from dali_cosmo._spec.values import listed
+from dali_cosmo._storage.stores.registry import identify_entry
 
 _MAX_CELLS_SEARCHED = 2**44
 _SAMPLES_COUNTED_AT_ONCE = 2**16
@@ -119,10 +121,14 @@ def _identity(catalog: Catalog, field: Field) -> list[object]:
     for axis in field.geometry.space:
         columns += axis.bounds(slice(None))
     schema = catalog.schema
+    field_keys = schema.fields[field.name].model_dump(include=_KEYS_THAT_DECIDE_VALUES)
+    for entry in listed(field_keys["dataset"]):
+        if isinstance(entry, dict) and entry.get("file"):  # its signature may be renewed
+            entry["file"] = identify_entry(entry["file"], schema.storage)
     return [
         _sharing.code_version(),
         contents,
-        schema.fields[field.name].model_dump(include=_KEYS_THAT_DECIDE_VALUES),
+        field_keys,
         [schema.region, schema.join, [axis.name for axis in field.geometry.axes]],
         [hashlib.sha256(np.asarray(column).tobytes()).hexdigest() for column in columns],
     ]

@@ -29,7 +29,6 @@ from dali_cosmo._read.sources.files import FileSource
 from dali_cosmo._read.sources.library import LibrarySource
 from dali_cosmo._read.sources.ram import RamCacheSource
 from dali_cosmo._read.sources.ranges import RangeSource, is_fetched_in_blosc_blocks
-from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.cache.disk_cache import DiskCache
 from dali_cosmo._storage.cache.fetcher import CachingFetcher
 from dali_cosmo._storage.cache.stager import Stager
@@ -150,7 +149,7 @@ def _choose_source(array: StoredArray, concurrency: Concurrency) -> int:
         return _LIBRARY
     if array.chunk_files:
         return _RANGES
-    if concurrency.has_remote_files and scheme_of(array.file_versions[0].path):
+    if concurrency.has_remote_files and array.file_versions[0].path.store.is_on_server:
         return _RANGES
     if not concurrency.is_mapped and is_fetched_in_blosc_blocks(array):
         return _RANGES

@@ -14,7 +14,6 @@ from dali_cosmo._formats.zarr.versions import ChunkVersions
 from dali_cosmo._read.attempt import ReadAttempt
 from dali_cosmo._read.sources.gathered import GatheredValues
 from dali_cosmo._read.sources.staged import file_to_read
-from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.cache.stager import Stager
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.open_files import OpenFiles
@@ -43,7 +42,7 @@ class LibrarySource:
         for number, array_indices in attempt.by_array(indices):
             array = self._arrays[number]
             version = array.file_versions[0]
-            is_one_local_file = not (array.chunk_files or scheme_of(version.path))
+            is_one_local_file = not array.chunk_files and version.path.os_path is not None
             if self._stager and is_one_local_file and array.is_self_contained:
                 version = file_to_read(self._stager, version, attempt, array_indices)
             if array.obstacle == "never written":

@@ -25,7 +25,6 @@ from dali_cosmo._read.codecs.table import part_decoder
 from dali_cosmo._read.kernel.records import MAX_FETCH, ChunkSelection
 from dali_cosmo._read.kernel.selections import list_selections, write_selections
 from dali_cosmo._read.sources.descriptors import describe_for_selections
-from dali_cosmo._spec.paths import scheme_of
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.fetch import GAP, Fetcher, HeaderCache, Range
 from dali_cosmo._storage.open_files import OpenFiles
@@ -187,7 +186,7 @@ class RangeSource:
     def _map_or_request(self, attempt: ReadAttempt, read: _ArrayRead) -> list[_Request]:
         """Map the chunks that can be, and give a request for each of the others."""
         array = read.array
-        may_map = self._may_map and array.chunk_files and not scheme_of(array.path)
+        may_map = self._may_map and array.chunk_files and array.path.os_path is not None
         needed_bytes = None
         requests = []
         for place, chunk in enumerate(read.locations):

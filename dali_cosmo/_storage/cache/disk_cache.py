@@ -24,11 +24,13 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._sharing import digest
 from dali_cosmo._storage.cache.quota import CacheQuota, note_use
 from dali_cosmo._storage.fetch import Range
+from dali_cosmo._storage.stores.local import LOCAL
+from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
 BLOCK_BYTES = 2**20
 
-_VERSION = 2
+_VERSION = 3
 _CHECKSUM_BYTES = 8
 _IS_WRITTEN = 1 << 32  # in each checksum, so that none looks like a hole in the file
 # A complete copy is *sealed*: its modification time is set to a random second before this one, in
@@ -128,7 +130,7 @@ class DiskCache:
         path = self.path_of(original)
         try:
             note_use(path)
-            copy = FileVersion.of(str(path))
+            copy = FileVersion.of(StorePath(LOCAL, str(path)))
         except OSError:
             return None
         complete_size = original.size + count_blocks(original) * _CHECKSUM_BYTES

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from dali_cosmo._errors import SpecError, log
 from dali_cosmo._os.machine import is_in_memory, memory_for_caches, private_folder
+from dali_cosmo._storage.stores.path import StorePath
 
 _FREE_BYTES_LEFT = 256 * 2**20  # for the job itself
 _TOTAL_FILE = "total"
@@ -83,7 +84,7 @@ class CacheQuota:
         if self._is_in_memory and memory_for_caches() < nbytes:
             raise OSError("it is held in memory, of which the job has too little")
 
-    def warn_once(self, path: str, error: OSError) -> None:
+    def warn_once(self, path: StorePath, error: OSError) -> None:
         if not self._has_warned:
             self._has_warned = True
             log.warning(

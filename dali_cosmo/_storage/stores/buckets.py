@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._arrays import Array
+from dali_cosmo._errors import SpecError
 from dali_cosmo._os.threads import map_concurrently, or_raise
+from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._storage.stores import s3_listing
 from dali_cosmo._storage.stores.bucket_credentials import Bucket
 from dali_cosmo._storage.stores.bucket_requests import StrayKey, request
@@ -157,6 +159,34 @@ class BucketStore(RemoteStore):
             if metadata["path"] != folder_marker:
                 listing.setdefault(os.path.basename(metadata["path"]), _status_of(metadata))
         return listing
+
+
+def parse_bucket_url(url: str, storage: StorageKeys) -> StorePath:
+    """Split a user's URL into a key and a store, which has the settings in `storage`."""
+    refuse_login(url)
+    scheme, name, key = _split_url(url)
+    bucket = Bucket(scheme, name, storage.endpoint, storage.region, storage.anonymous)
+    return StorePath(_shared_store(bucket), key)
+
+
+def refuse_login(url: str) -> None:
+    """Raise if a URL holds a user's name or password, as only a web server's may."""
+    _, host, _ = _split_url(url)
+    if "@" in host:
+        raise SpecError(f"files: {url} has a login. Put credentials in the provider's variables.")
+
+
+def _split_url(url: str) -> tuple[str, str, str]:
+    """Return a URL's scheme, its host, and the rest with its leading slash."""
+    scheme, _, address = url.partition("://")
+    host, slash, rest = address.partition("/")
+    return scheme, host, slash + rest
+
+
+@functools.cache
+def _shared_store(bucket: Bucket) -> BucketStore:
+    """Return one store for each bucket, since a spec may list 100,000 URLs in it."""
+    return BucketStore(bucket)
 
 
 @functools.cache

@@ -72,6 +72,8 @@ class LocalFile:
 class LocalStore(Store):
     """The local file system, whose keys are ordinary paths. `LOCAL` is its only instance."""
 
+    is_on_server = False
+
     def __init__(self) -> None:
         # The folders known to be on a network file system, which saves a `stat` for each file.
         self._network_folders: set[str] = set()
@@ -87,6 +89,9 @@ class LocalStore(Store):
         return key
 
     def absolute(self, key: str) -> str:
+        has_odd_parts = "/." in key or "//" in key or key.endswith("/")
+        if key.startswith("/") and not has_odd_parts:
+            return key  # which is much quicker, for each of 100,000 files
         return absolute(key)
 
     def exists(self, key: str) -> bool:

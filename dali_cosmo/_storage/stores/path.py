@@ -14,7 +14,8 @@ class StorePath(NamedTuple):
     paths in stores with different settings print alike, so caches are named by `identity`.
 
     It is a tuple because a catalog may hold 100,000 of them as keys of dicts, and a tuple is
-    hashed and compared without running any Python.
+    hashed and compared without running any Python. It has no `__fspath__`, with which
+    `os.path.dirname(path)` would silently drop the store: see `os_path`.
     """
 
     store: Store
@@ -55,6 +56,37 @@ class StorePath(NamedTuple):
         if not folder and self.store.prefix:
             folder = "/"
         return StorePath(self.store, os.path.join(folder, relative_path))
+
+    def absolute(self) -> "StorePath":
+        """Return the canonical spelling. That is this very object if it can be, to save memory."""
+        key = self.store.absolute(self.key)
+        if key == self.key:
+            return self
+        return StorePath(self.store, key)
+
+    def without_trailing_slashes(self) -> "StorePath":
+        key = self.key.rstrip("/")
+        is_local_root = not key and not self.store.prefix  # which is nothing but its slash
+        if key == self.key or is_local_root:
+            return self
+        return StorePath(self.store, key)
+
+    # `Store` explains the rest.
+
+    def exists(self) -> bool:
+        return self.store.exists(self.key)
+
+    def is_folder(self) -> bool:
+        return self.store.is_folder(self.key)
+
+    def can_list(self) -> bool:
+        return self.store.can_list(self.key)
+
+    def glob(self, pattern: str) -> list[str]:
+        return self.store.glob(self.key, pattern)
+
+    def is_slow(self) -> bool:
+        return self.store.is_slow(self.key)
 
     def status(self) -> Status:
         return self.store.status(self.key)

@@ -1,37 +1,70 @@
-"""Finds the store that holds a path, and batches the questions asked while files are found."""
+"""Turns what users write into paths, and batches the questions asked while files are found."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._os.threads import map_concurrently
-from dali_cosmo._spec.paths import scheme_of
+from dali_cosmo._spec.paths import expanded, scheme_of
+from dali_cosmo._spec.schema import Schema, StorageKeys
 from dali_cosmo._storage.failures import Denied, NoRanges, RequestFailed
 from dali_cosmo._storage.stores.bucket_requests import forget_clients
+from dali_cosmo._storage.stores.buckets import parse_bucket_url, refuse_login
 from dali_cosmo._storage.stores.http import forget_connections
-from dali_cosmo._storage.stores.local import LOCAL as LOCAL
-from dali_cosmo._storage.stores.remote import ANSWER_CACHE
-from dali_cosmo._storage.stores.store import Store
-from dali_cosmo._storage.stores.urls import BUCKET_SCHEMES, WEB_SCHEMES, TaggedUrlStore
+from dali_cosmo._storage.stores.local import LOCAL
+from dali_cosmo._storage.stores.path import StorePath
+from dali_cosmo._storage.stores.remote import ANSWER_CACHE, RemoteStore
+from dali_cosmo._storage.stores.web import parse_web_url
 
-_SERVERS = TaggedUrlStore()
-
-# The store for each scheme. Each of these takes whole paths as its keys.
-STORES: dict[str, Store] = {
-    "": LOCAL,
-    **dict.fromkeys(BUCKET_SCHEMES + WEB_SCHEMES, _SERVERS),
+# For each scheme, the function that splits its URLs into a store and a key.
+STORES: dict[str, Callable[[str, StorageKeys], StorePath]] = {
+    "s3": parse_bucket_url,
+    "gs": parse_bucket_url,
+    "az": parse_bucket_url,
+    "http": parse_web_url,
+    "https": parse_web_url,
 }
 
 
-def store_of(path: str) -> Store:
-    """Return the store for a path's scheme. The path itself is its key in that store."""
-    scheme = scheme_of(path)
+def parse_path(entry: str, storage: StorageKeys) -> StorePath:
+    """Turn an entry of `files` or a `file` into a path, whose key may still be a pattern.
+
+    A URL's login and query stay out of the path. This process remembers them for its requests.
+    """
+    text = expanded(entry)
+    scheme = scheme_of(text)
+    if not scheme:
+        return StorePath(LOCAL, text)
     if scheme not in STORES:
-        choices = ", ".join(f"{known}://" for known in STORES if known)
+        refuse_login(text)
+        choices = ", ".join(f"{known}://" for known in STORES)
         raise SpecError(
             f"{scheme}:// cannot be read in place. Use {choices}, or download the files."
         )
-    return STORES[scheme]
+    return STORES[scheme](text, storage)
+
+
+def identify_entry(entry: str, storage: StorageKeys) -> str:
+    """Return a text that stands for an entry in a cache. A local entry stands for itself.
+
+    It holds no secret, and stays the same when a signature is renewed. It cannot be parsed again.
+    """
+    scheme = scheme_of(expanded(entry))
+    if not scheme:
+        return entry
+    if scheme not in STORES:
+        return scheme  # it is an error only in a split that is read
+    return parse_path(entry, storage).identity
+
+
+def with_entries_identified(schema: Schema) -> Schema:
+    """Return a schema that may be hashed and saved: see `identify_entry`. It finds no files."""
+    return schema.with_files(lambda entry: identify_entry(entry, schema.storage))
+
+
+def remember_secrets(schema: Schema) -> None:
+    """Tell a new process the logins and queries of a schema's URLs, which paths do not carry."""
+    with_entries_identified(schema)  # which parses each URL
 
 
 @contextlib.contextmanager
@@ -49,12 +82,13 @@ def looking_for_files() -> Iterator[None]:
         raise DataError(f"{error.filename}: {error}") from None
 
 
-def ask_ahead(paths: Iterable[str]) -> None:
+def ask_ahead(paths: Iterable[StorePath]) -> None:
     """Inside `looking_for_files`, request the statuses of the remote paths among these at once.
 
     A missing file or a refusal is left to whoever needs that status, who knows what it means.
     """
-    urls = [path for path in paths if STORES.get(scheme_of(path)) is _SERVERS]
-    for result in map_concurrently(_SERVERS.status, urls):
+    on_servers = [path for path in paths if path.store.is_on_server]  # quicker than `isinstance`
+    remote_paths = [path for path in on_servers if isinstance(path.store, RemoteStore)]
+    for result in map_concurrently(StorePath.status, remote_paths):
         if isinstance(result, RequestFailed) and not isinstance(result, Denied | NoRanges):
             raise result

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from dali_cosmo._arrays import Array
 
@@ -30,6 +30,9 @@ class Store(ABC):
     holds no secret. Its failures are OSErrors. It raises FileNotFoundError only if there surely is
     no such file. Callers try again after EIO or ESTALE.
     """
+
+    # Whether each question is a round trip. Unlike `is_slow`, this is known without any I/O.
+    is_on_server: ClassVar[bool] = True
 
     @property
     @abstractmethod

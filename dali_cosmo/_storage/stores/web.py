@@ -17,6 +17,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import SpecError
+from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._storage.failures import RequestFailed
 from dali_cosmo._storage.stores import http, request_errors
 from dali_cosmo._storage.stores.backoff import request_with_backoff
@@ -146,8 +147,11 @@ class WebStore(RemoteStore):
         return f"{self.prefix}{escaped_key}"
 
 
-def parse_web_url(url: str) -> StorePath:
-    """Split a user's URL into a store and a key, and remember its login and query for requests."""
+def parse_web_url(url: str, storage: StorageKeys) -> StorePath:
+    """Split a user's URL into a store and a key, and remember its login and query for requests.
+
+    No key of `storage` applies to a web server.
+    """
     parts = _URL.fullmatch(url)
     assert parts
     scheme, login, host, key, query = parts.groups("")

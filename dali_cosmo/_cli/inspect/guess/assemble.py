@@ -8,6 +8,7 @@ from dali_cosmo._cli.inspect.families import (
     DatasetFamily,
     FileKind,
     base_name,
+    in_natural_order,
     list_files,
     merge_families,
 )
@@ -34,6 +35,7 @@ from dali_cosmo._cli.inspect.survey import Survey
 from dali_cosmo._cli.terminal import format_count
 from dali_cosmo._formats.formats import format_of
 from dali_cosmo._formats.tables.text import Text
+from dali_cosmo._storage.stores.path import StorePath
 
 _MIN_CELLS_TO_CROP = 2**26
 _SUGGESTED_CROP = 128  # in the main dataset's cells
@@ -46,6 +48,7 @@ class Guess(NamedTuple):
     proposals: list[Proposal]  # its fields and labels, of which the first is the main field
     grid: Grid
     left_out: LeftOut
+    training_files: list[StorePath]
 
     @property
     def main_resolution(self) -> int:
@@ -96,9 +99,10 @@ def guess_spec(survey: Survey) -> Guess:
 
     # How much of that loads?
     match = matcher.make_match(main_kind) if matcher.captures else None
-    trial = SpecTrial(folder, pairing, match, left_out)
+    trial = SpecTrial(folder, pairing, match, left_out, survey.storage, survey.typed_urls)
     proposals, files = trial.keep_what_loads(shorten_names(proposals), main_kind, similar_kinds)
-    guess = Guess(trial.make_spec(proposals, files), proposals, grid, left_out)
+    training_files = folder.group_by_split(in_natural_order(files))["train"]
+    guess = Guess(trial.make_spec(proposals, files), proposals, grid, left_out, training_files)
     guess.spec.update(_make_grid_keys(grid, guess.main_resolution))
     return guess
 

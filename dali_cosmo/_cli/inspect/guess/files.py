@@ -4,18 +4,19 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dali_cosmo._cli.inspect.families import FileKind
+from dali_cosmo._cli.inspect.families import FileKind, in_natural_order
 from dali_cosmo._cli.inspect.guess.draft import RESERVED_CAPTURES
 from dali_cosmo._cli.inspect.numbered import NumberedPaths, as_placeholders, without_numbers
 from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._formats.component_names import vectors_among
 from dali_cosmo._formats.npy import Npy
-from dali_cosmo._spec.paths import natural_order
+from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._storage.listing import find_files
+from dali_cosmo._storage.stores.path import StorePath
 
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])", re.I)
 _ANY_SPLIT = "\0"  # stands in for a split's word, since no path holds it
@@ -28,26 +29,27 @@ class DataFolder:
     A *series* is files whose paths differ only in their numbers and in the word for their split.
     """
 
-    def __init__(self, files: Sequence[str]) -> None:
-        self.root = _common_folder(files)
-        npy_stems = {Path(path).stem for path in files if path.lower().endswith(Npy.suffixes)}
+    def __init__(self, files: Sequence[StorePath]) -> None:
+        self.root = _common_folder([str(path) for path in files])
+        npy_files = [path for path in files if path.key.lower().endswith(Npy.suffixes)]
+        npy_stems = {Path(path.name).stem for path in npy_files}
         self._component_stems: set[str] = set()
         for vector in vectors_among(npy_stems):
             self._component_stems.update(vector.paths.values())
 
-    def relative(self, path: str) -> str:
-        return path.removeprefix(self.root)
+    def relative(self, path: StorePath) -> str:
+        return str(path).removeprefix(self.root)
 
-    def mask_split(self, path: str) -> str:
+    def mask_split(self, path: StorePath) -> str:
         """The path below the folder, with a stand-in for each word that names a split."""
         return _SPLIT_WORD.sub(_ANY_SPLIT, self.relative(path))
 
-    def group_by_split(self, files: Sequence[str]) -> dict[str, list[str]]:
+    def group_by_split(self, files: Sequence[StorePath]) -> dict[str, list[StorePath]]:
         """Sort files into the splits that their paths name, with `train` first.
 
         A file that names none is for training. If no file is, all are.
         """
-        files_by_split: dict[str, list[str]] = {"train": []}
+        files_by_split: dict[str, list[StorePath]] = {"train": []}
         for path in files:
             word = _SPLIT_WORD.search(self.relative(path))
             split = word[1].lower() if word else "train"
@@ -56,24 +58,24 @@ class DataFolder:
             return {"train": list(files)}
         return files_by_split
 
-    def group_by_series(self, files: Iterable[str]) -> list[list[str]]:
+    def group_by_series(self, files: Iterable[StorePath]) -> list[list[StorePath]]:
         """Sort files into series. `vx1.npy` and `vx2.npy` are components, and so two series."""
-        series: dict[Hashable, list[str]] = {}
+        series: dict[Hashable, list[StorePath]] = {}
         for path in files:
-            stem = Path(path).stem
+            stem = Path(path.name).stem
             component = stem if stem in self._component_stems else None
             key = (without_numbers(self.mask_split(path)), component)
             series.setdefault(key, []).append(path)
         return list(series.values())
 
-    def is_one_series(self, files: Iterable[str]) -> bool:
+    def is_one_series(self, files: Iterable[StorePath]) -> bool:
         return len(self.group_by_series(files)) == 1
 
-    def number_series(self, series: Iterable[str]) -> NumberedPaths:
+    def number_series(self, series: Iterable[StorePath]) -> NumberedPaths:
         """Find the numbers that vary in one series, whatever its files' splits."""
         return NumberedPaths(self.mask_split(path) for path in series)
 
-    def short_names(self, files: Iterable[str]) -> list[str]:
+    def short_names(self, files: Iterable[StorePath]) -> list[str]:
         """A glob for each series among the files, to call them by in comments."""
         globs = [self.number_series(series).glob for series in self.group_by_series(files)]
         return [glob.replace(_ANY_SPLIT, "*") for glob in globs]
@@ -115,7 +117,7 @@ class FilePairing:
     pairs unless the samples' files are one series.
     """
 
-    def __init__(self, sample_files: Sequence[str], folder: DataFolder) -> None:
+    def __init__(self, sample_files: Sequence[StorePath], folder: DataFolder) -> None:
         self._folder = folder
         self._file_count = len(sample_files)
         self._numbered: NumberedPaths | None = None
@@ -126,7 +128,7 @@ class FilePairing:
             self.captures = self._numbered.name_captures(RESERVED_CAPTURES)
             self._sample_template = self._numbered.fill(as_placeholders(self.captures))
 
-    def template_for_partners(self, partners: Sequence[str]) -> str | None:
+    def template_for_partners(self, partners: Sequence[StorePath]) -> str | None:
         """The `file` key that gives each file of samples its own one of `partners`, if any does."""
         if self._numbered is None or len(partners) != self._file_count:
             return None
@@ -143,7 +145,7 @@ class FilePairing:
             return None
         return f"{{dir}}/{relative}"
 
-    def template_for_split(self, split_files: Sequence[str]) -> str:
+    def template_for_split(self, split_files: Sequence[StorePath]) -> str:
         """The `files` key for one split, with the captures that the partners' paths use."""
         template = self._sample_template
         for word in _SPLIT_WORD.finditer(self._folder.relative(split_files[0])):
@@ -152,29 +154,39 @@ class FilePairing:
 
 
 def make_file_keys(
-    files: Sequence[str], folder: DataFolder, pairing: FilePairing | None
+    files: Sequence[StorePath],
+    folder: DataFolder,
+    pairing: FilePairing | None,
+    storage: StorageKeys,
+    write_path: Callable[[StorePath], str],
 ) -> dict[str, Any]:
-    """Make the spec's `files`, or its `splits`. With a `pairing`, the paths have its captures."""
-    splits = {}
-    for split, split_files in folder.group_by_split(sorted(files, key=natural_order)).items():
+    """Make the spec's `files`, or its `splits`. With a `pairing`, the paths have its captures.
+
+    `write_path` gives the entry for a file that no pattern stands for.
+    """
+    splits: dict[str, dict[str, Any]] = {}
+    for split, split_files in folder.group_by_split(in_natural_order(files)).items():
         if pairing:
             splits[split] = {"files": pairing.template_for_split(split_files)}
+        elif len(split_files) == 1:
+            splits[split] = {"files": write_path(split_files[0])}
         else:
-            splits[split] = {"files": _shortest_form(split_files)}
+            glob = _find_exact_glob(split_files, storage)
+            splits[split] = {"files": glob or [write_path(path) for path in split_files]}
     if len(splits) == 1:
         return splits["train"]
     return {"splits": splits}
 
 
-def _shortest_form(files: list[str]) -> Any:
-    """One path, or a glob that finds exactly these files in this order, or else their list."""
-    if len(files) == 1:
-        return files[0]
-    for glob in _possible_globs(files):
+def _find_exact_glob(files: list[StorePath], storage: StorageKeys) -> str | None:
+    """A glob that finds exactly these files in this order, if there is one."""
+    if not files[0].can_list():
+        return None
+    for glob in _possible_globs([str(path) for path in files]):
         with contextlib.suppress(DataError, SpecError):
-            if list(find_files([glob])) == files:
+            if list(find_files([glob], storage)) == files:
                 return glob
-    return files
+    return None
 
 
 def _possible_globs(files: Sequence[str]) -> list[str]:

@@ -24,6 +24,7 @@ from dali_cosmo._formats.formats import look_into
 from dali_cosmo._formats.packing import Unpacking
 from dali_cosmo._formats.tables.table import Selection
 from dali_cosmo._spec.values import spatial
+from dali_cosmo._storage.stores.path import StorePath
 
 
 def label_from_dataset(candidate: Candidate, main: Candidate, grid: Grid) -> Proposal | None:
@@ -110,36 +111,39 @@ def labels_from_captures(captures: Sequence[str]) -> list[Proposal]:
 
 
 def labels_from_tables(
-    table_paths: Sequence[str], sample_files: Sequence[str], grid: Grid, left_out: LeftOut
+    table_paths: Sequence[StorePath],
+    sample_files: Sequence[StorePath],
+    grid: Grid,
+    left_out: LeftOut,
 ) -> list[Proposal]:
     """Propose a text table if it alone fits the samples, by its name and by its number of rows."""
     row_counts = _find_fitting_tables(table_paths, sample_files, grid)
     labels = []
     for path in table_paths:
         if list(row_counts) != [path]:
-            left_out.add(path, "text; a label can take a table from its `file`", warn=False)
+            left_out.add(str(path), "text; a label can take a table from its `file`", warn=False)
             continue
         row_count = row_counts[path]
         sample_count = grid.size("n")
-        keys: dict[str, Any] = {"file": path}
+        keys: dict[str, Any] = {"file": str(path)}
         if sample_count > row_count:
             keys["repeat"] = sample_count // row_count
         comment = f"guess: {row_count:,} rows for {sample_count:,} samples"
-        labels.append(Proposal("labels", "params", keys, comment, path))
+        labels.append(Proposal("labels", "params", keys, comment, str(path)))
     return labels
 
 
 def _find_fitting_tables(
-    table_paths: Sequence[str], sample_files: Sequence[str], grid: Grid
-) -> dict[str, int]:
+    table_paths: Sequence[StorePath], sample_files: Sequence[StorePath], grid: Grid
+) -> dict[StorePath, int]:
     """Count the rows of each table that fits. None does unless one dataset has all the samples."""
     if "n" not in grid.axes or len(sample_files) > 1 or len(grid.family.paths) > 1:
         return {}
-    data_words = set(Path(sample_files[0]).stem.split("_"))
+    data_words = set(Path(sample_files[0].name).stem.split("_"))
     row_counts = {}
     for path in table_paths:
         # params_LH.txt may describe Maps_LH.npy, but params_CV.txt does not.
-        _, *qualifiers = Path(path).stem.split("_")
+        _, *qualifiers = Path(path.name).stem.split("_")
         if not data_words.issuperset(qualifiers):
             continue
         row_count = _count_rows(path)
@@ -148,7 +152,7 @@ def _find_fitting_tables(
     return row_counts
 
 
-def _count_rows(path: str) -> int:
+def _count_rows(path: StorePath) -> int:
     """The number of rows in a text file, or 0 if it is no table."""
     try:
         table = look_into(path, lambda file: file.table("", Selection(as_words=True), Unpacking()))

@@ -8,8 +8,6 @@ from dali_cosmo._cli.inspect.guess.draft import RESERVED_CAPTURES
 from dali_cosmo._cli.inspect.guess.files import differ_only_in_numbers
 from dali_cosmo._cli.inspect.numbered import Column, NumberedPaths, as_placeholders
 from dali_cosmo._spec.dates import seconds_at
-from dali_cosmo._spec.values import listed
-from dali_cosmo._storage.listing import find_files
 
 _YEAR_AND_MONTH = re.compile(r"(18|19|20|21)[0-9]{2}-[0-9]{1,2}\b")
 _DATE_PARTS = ("year", "month", "day", "hour", "minute", "second")
@@ -94,9 +92,9 @@ def suggest_join(guess: Guess) -> JoinSuggestion | None:
 
     Only the user knows whether such a number counts runs, times or the parts of a box.
     """
-    training_keys = guess.spec["splits"]["train"] if "splits" in guess.spec else guess.spec
-    files = list(find_files(listed(training_keys["files"])))
-    if len(files) == 1 or not differ_only_in_numbers(files):
+    files = [str(path) for path in guess.training_files]
+    stores = {path.store for path in guess.training_files}  # a pattern finds files in only one
+    if len(files) == 1 or len(stores) > 1 or not differ_only_in_numbers(files):
         return None
 
     numbered = NumberedPaths(files)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dali_cosmo._catalog.saved import catalog_of
@@ -10,7 +10,9 @@ from dali_cosmo._cli.inspect.families import FileKind, list_files
 from dali_cosmo._cli.inspect.guess.draft import LeftOut, Proposal
 from dali_cosmo._cli.inspect.guess.files import DataFolder, FilePairing, make_file_keys
 from dali_cosmo._errors import DataError, SpecError
+from dali_cosmo._spec.schema import Schema, StorageKeys
 from dali_cosmo._spec.spec import schema_of
+from dali_cosmo._storage.stores.path import StorePath
 
 _CAPTURE = re.compile(r"\{(\w+)\}")
 # Parts of the catalog's errors, each of which one more key would mend.
@@ -26,12 +28,20 @@ class SpecTrial:
     pairing: FilePairing
     match: str | None  # the spec's `match`, if the main dataset's paths are numbered
     left_out: LeftOut
+    storage: StorageKeys
+    typed_urls: Mapping[StorePath, str]  # as in `Survey`
 
-    def make_spec(self, proposals: Sequence[Proposal], files: Sequence[str]) -> dict[str, Any]:
+    def make_spec(
+        self,
+        proposals: Sequence[Proposal],
+        files: Sequence[StorePath],
+        write_path: Callable[[StorePath], str] = str,
+    ) -> dict[str, Any]:
         """Make the keys of a spec that reads these fields and labels from these files."""
         used_captures = _CAPTURE.findall(str([proposal.keys for proposal in proposals]))
         needs_file_captures = any(name in self.pairing.captures for name in used_captures)
-        spec = make_file_keys(files, self.folder, self.pairing if needs_file_captures else None)
+        pairing = self.pairing if needs_file_captures else None
+        spec = make_file_keys(files, self.folder, pairing, self.storage, write_path)
         if self.match:
             spec["match"] = self.match
         for proposal in proposals:
@@ -40,7 +50,7 @@ class SpecTrial:
 
     def keep_what_loads(
         self, proposals: list[Proposal], main_kind: FileKind, similar_kinds: Sequence[FileKind]
-    ) -> tuple[list[Proposal], list[str]]:
+    ) -> tuple[list[Proposal], list[StorePath]]:
         """Return the proposals and files that load together, and add the rest to `left_out`.
 
         If not all do, it keeps the files with which the first proposal, the main field, loads. Then
@@ -68,7 +78,7 @@ class SpecTrial:
 
     def _files_that_load(
         self, main_field: Proposal, main_kind: FileKind, similar_kinds: Sequence[FileKind]
-    ) -> list[str]:
+    ) -> list[StorePath]:
         """The main kind's files, and those of each other kind whose first file loads with them."""
         files = list(main_kind.files)
         for kind in similar_kinds:
@@ -81,7 +91,9 @@ class SpecTrial:
                 files += kind.files
         return files
 
-    def _mend(self, proposal: Proposal, main_field: Proposal, files: Sequence[str]) -> Proposal:
+    def _mend(
+        self, proposal: Proposal, main_field: Proposal, files: Sequence[StorePath]
+    ) -> Proposal:
         """Add a key that the proposal's error asks for, where the choice is safe."""
         if proposal is main_field:
             error = self._find_error([proposal], files)
@@ -97,12 +109,27 @@ class SpecTrial:
             return proposal._replace(keys=proposal.keys | {"dtype": "float64"})
         return proposal
 
-    def _find_error(self, proposals: Sequence[Proposal], files: Sequence[str]) -> Exception | None:
+    def _find_error(
+        self, proposals: Sequence[Proposal], files: Sequence[StorePath]
+    ) -> Exception | None:
         """The error, if any, that building every split's catalog raises."""
         try:
-            schema = schema_of(self.make_spec(proposals, files))
+            schema = self._make_schema(proposals, files)
             for split in schema.split_names:
                 catalog_of(schema, split)
         except (DataError, SpecError) as error:
             return error
         return None
+
+    def _make_schema(self, proposals: Sequence[Proposal], files: Sequence[StorePath]) -> Schema:
+        """Make the spec, with what it takes to reach the files: `storage` and any queries."""
+        spec = self.make_spec(proposals, files, lambda path: self.typed_urls.get(path, str(path)))
+        schema = schema_of({"storage": self.storage.model_dump(exclude_defaults=True), **spec})
+        # A proposal names its `file` as that is printed.
+        sample_files = set(files)
+        side_urls = {
+            str(path): url for path, url in self.typed_urls.items() if path not in sample_files
+        }
+        if not side_urls:
+            return schema
+        return schema.with_files(lambda entry: side_urls.get(entry, entry))
