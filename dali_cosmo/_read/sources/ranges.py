@@ -32,7 +32,6 @@ from dali_cosmo._storage.open_files import OpenFiles
 _LARGE_CHUNK = 2**21  # from here on, a second round trip may spare enough of a Blosc chunk
 _BLOSC_HEADER_BYTES = 2**14  # enough for the offsets of its blocks
 _MAX_SHARE_IN_BLOCKS = 0.75  # if more of a Blosc chunk is needed, it is fetched whole
-_CONTIGUOUS_SPAN = 2**18  # small, so that samples that overlap share most of their bytes
 _MAX_STORED_CHUNK = 2**31
 
 
@@ -123,7 +122,7 @@ class RangeSource:
         array = self._arrays[number]
         descriptor = self._descriptor(number)
         if not array.chunks:
-            max_span = _CONTIGUOUS_SPAN
+            max_span = GAP  # short, so that samples that overlap share most of their bytes
         elif part_decoder(array.filters, array.chunk_bytes):
             max_span = MAX_FETCH
         else:
