@@ -193,7 +193,7 @@ def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     rank = ranks.detect(None, None)
     gpus = gpu_count()
-    place = node.place_of(rank, gpus)
+    place = node.find_place(rank, gpus)
     gpu = choose_gpu(args.device, place.local_id, gpus, range(gpus))
     cores = node.default_threads(place)
     if rank.num_shards > 1:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.contender import Batches, Delivery, Setup
-from dali_cosmo._arrays import address_of, aligned_bytes, runs_of
+from dali_cosmo._arrays import address_of, aligned_bytes, contiguous_runs
 from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._jit.memory import Numbers, fence_streams
-from dali_cosmo._read.codecs.table import c_functions
+from dali_cosmo._read.codecs.registry import find_c_functions
 from dali_cosmo._read.kernel.copy import stream_bytes
 
 _LARGER_THAN_CACHES = 2**30
@@ -110,7 +110,7 @@ class _FieldCopier:
         first = cutouts[0]
         self._cutouts = cutouts
         self._addresses = np.array([address_of(cutout) for cutout in cutouts])
-        self._run_offsets, self._run_bytes = runs_of(first)
+        self._run_offsets, self._run_bytes = contiguous_runs(first)
         ring_bytes = aligned_bytes(ring_rows * first.nbytes)
         self._ring = ring_bytes.view(first.dtype).reshape(-1, *first.shape)
 
@@ -158,7 +158,9 @@ def decoding(setup: Setup, _: None) -> Batches:
     is_zstd = setup.case.name == "zstd"
     # One signature serves all the functions, since C ignores arguments that are left over.
     signature = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 6)
-    functions = [signature(address) for address in c_functions("zstd" if is_zstd else "gzip") or ()]
+    functions = [
+        signature(address) for address in find_c_functions("zstd" if is_zstd else "gzip") or ()
+    ]
 
     def decode_zstd(positions: range) -> None:
         decompress = functions[0]

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.cases import prepared
 from benchmarks.timing import median_seconds, parse_data_folder
 from dali_cosmo._arrays import aligned_bytes
-from dali_cosmo._formats.hdf5.describe import describe
+from dali_cosmo._formats.hdf5.describe import describe_by_name
 from dali_cosmo._formats.hdf5.files import with_file
 from dali_cosmo._read.reader import Reader
 
@@ -36,7 +36,7 @@ def by_h5py(path: Path, name: str) -> Read:
 
 
 def by_reader(path: Path, name: str, **options: Any) -> Read:
-    array = with_file(str(path), lambda file: describe(file, name))
+    array = with_file(str(path), lambda file: describe_by_name(file, name))
     reader = Reader([array], threads=2, **options)
     return lambda hyperslab, out: reader.read_cells(0, hyperslab, out)
 

@@ -15,7 +15,7 @@ Array = NDArray[Any]
 CACHE_LINE = 64  # bytes in a line of the CPU's cache
 # Shapes and hyperslabs are padded in front to this many axes, so that one kernel serves all arrays.
 # An array may have at most RANK - 1 of its own, so axis 0 always has length 1.
-RANK = 8
+MAX_NDIM = 8
 
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -33,7 +33,7 @@ class ArraySpec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Ticket(weakref.ref[Any]):
+class ReturnTicket(weakref.ref[Any]):
     """A weak reference that carries a payload, and joins a queue when its owner is destroyed.
 
     That is how memory comes back to us once the user has dropped the last tensor on it. The owner
@@ -41,13 +41,15 @@ class Ticket(weakref.ref[Any]):
     would swallow a Ctrl-C.
     """
 
-    held: Any  # the payload
+    payload: Any  # the payload
 
     @classmethod
-    def holding(cls, held: object, owner: object, queue: "collections.deque[Ticket]") -> "Ticket":
+    def attach(
+        cls, held: object, owner: object, queue: "collections.deque[ReturnTicket]"
+    ) -> "ReturnTicket":
         """Make a ticket that brings `held` to `queue` when `owner` is destroyed."""
         ticket = cls(owner, queue.append)
-        ticket.held = held
+        ticket.payload = held
         return ticket
 
 
@@ -67,9 +69,9 @@ def aligned_bytes(size: int) -> Array:
     return oversized[start : start + size]
 
 
-def padded(values: Sequence[int], filler: int) -> tuple[int, ...]:
-    """The values, with `filler` in front to make one for each of the `RANK` axes."""
-    return (filler,) * (RANK - len(values)) + tuple(values)
+def pad_to_rank(values: Sequence[int], filler: int) -> tuple[int, ...]:
+    """The values, with `filler` in front to make one for each of the `MAX_NDIM` axes."""
+    return (filler,) * (MAX_NDIM - len(values)) + tuple(values)
 
 
 def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -77,7 +79,7 @@ def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 
 
-def runs_of(array: Array) -> tuple[Array, int]:
+def contiguous_runs(array: Array) -> tuple[Array, int]:
     """Split a strided array into contiguous runs of equal length.
 
     Returns each run's offset in bytes from the first value, in C order, and the bytes in a run.
@@ -97,7 +99,7 @@ def runs_of(array: Array) -> tuple[Array, int]:
     return offsets, run_bytes
 
 
-def integers(values: Any) -> Array:
+def int64_array(values: Any) -> Array:
     """Copy the values into an int64 array, which is the type of the kernels' tables."""
     return np.array(values, np.int64)
 

@@ -44,7 +44,7 @@ _QUERY = re.compile(
 )
 
 
-def shown(text: str) -> str:
+def without_secrets(text: str) -> str:
     """The text without any password or query in its URLs, which are as a user typed them."""
     if ":/" not in text:
         return text
@@ -54,7 +54,7 @@ def shown(text: str) -> str:
 
 def _redact_log_record(record: logging.LogRecord) -> bool:
     """A logging filter that lets every record through, with its URLs redacted."""
-    record.msg = shown(record.getMessage())
+    record.msg = without_secrets(record.getMessage())
     record.args = ()
     return True
 
@@ -68,7 +68,7 @@ class SpecError(ValueError):
     __module__ = "dali_cosmo"
 
     def __init__(self, message: str = "") -> None:
-        message = shown(message)
+        message = without_secrets(message)
         # A message may quote what the user wrote, however long. Its end has the remedy.
         if len(message) > _LONGEST_MESSAGE:
             half = _LONGEST_MESSAGE // 2
@@ -82,10 +82,10 @@ class DataError(RuntimeError):
     __module__ = "dali_cosmo"
 
     def __init__(self, message: str = "") -> None:
-        super().__init__(shown(message))
+        super().__init__(without_secrets(message))
 
 
-def needs_extra(what: str, extra: str, error: ImportError) -> SpecError:
+def missing_extra_error(what: str, extra: str, error: ImportError) -> SpecError:
     """Make the error for an optional dependency that is not installed."""
     missing_module = error.name or extra
     package = missing_module.partition(".")[0]
@@ -115,17 +115,17 @@ class _RedactingRepr(reprlib.Repr):
     """Redacts URLs before it shortens them, since a shortened one would not be recognised."""
 
     def repr_str(self, text: str, level: int) -> str:
-        return super().repr_str(shown(text), level)
+        return super().repr_str(without_secrets(text), level)
 
 
-def brief(value: object) -> str:
+def short_repr(value: object) -> str:
     """The value's `repr`, cut short enough to quote in a message."""
     shortener = _RedactingRepr()
     shortener.maxstring = _LONGEST_QUOTED_TEXT
     return shortener.repr(value)
 
 
-def in_units(nbytes: float) -> str:
+def format_bytes(nbytes: float) -> str:
     """A number of bytes as text, such as "1.5 GiB"."""
     amount = nbytes
     for unit in ("B", "KiB", "MiB", "GiB"):
@@ -137,7 +137,7 @@ def in_units(nbytes: float) -> str:
 
 def warn(message: str) -> None:
     """Warn at the line of the user's code that called into the package."""
-    message = shown(message)
+    message = without_secrets(message)
     noted = _noted_messages.get(None)
     if noted is not None:
         noted.append(message)
@@ -156,7 +156,7 @@ def _package_of(frame: FrameType) -> str:
 
 
 @contextlib.contextmanager
-def noted_warnings() -> Iterator[list[str]]:
+def record_warnings() -> Iterator[list[str]]:
     """Collect the messages that `warn` gives on this thread, whatever the user's filters do."""
     messages: list[str] = []
     token = _noted_messages.set(messages)

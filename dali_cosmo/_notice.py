@@ -27,20 +27,20 @@ class _Start:
 _current_start = _Start(speaks=False)
 
 
-def begin_start(speaks: bool) -> None:
+def reset_notices(speaks: bool) -> None:
     """Reset the clocks, as a loader begins to be built. Only one rank should pass True."""
     global _current_start
     _current_start = _Start(speaks)
 
 
-class Tally:
+class ProgressCounter:
     """A count of finished items, which the work raises and the progress bar reads.
 
     Work that is spread over threads gives each of its pieces a tally, and lists those in `parts`.
     """
 
     done = 0
-    parts: Sequence["Tally"] = ()
+    parts: Sequence["ProgressCounter"] = ()
 
     @property
     def total_done(self) -> int:
@@ -48,14 +48,14 @@ class Tally:
 
 
 @contextlib.contextmanager
-def slow_work(description: str, total: int | None = None) -> Iterator[Tally]:
+def slow_work(description: str, total: int | None = None) -> Iterator[ProgressCounter]:
     """Tell the user about the work inside the `with`, if it turns out to be slow.
 
     A start may do one kind of work several times, such as compiling. Its seconds then add up. If
     the work knows its `total` of items, it counts them in the tally that this yields.
     """
     start = _current_start
-    tally = Tally()
+    tally = ProgressCounter()
     has_ended = threading.Event()
     began_at = time.monotonic()
 
@@ -81,7 +81,7 @@ def slow_work(description: str, total: int | None = None) -> Iterator[Tally]:
 
 
 def _show_progress_bar(
-    description: str, total: int | None, tally: Tally, has_ended: threading.Event
+    description: str, total: int | None, tally: ProgressCounter, has_ended: threading.Event
 ) -> None:
     """Draw a bar until the work has ended, and then erase it."""
     import rich.console  # only here, so that a quick start does not pay for it

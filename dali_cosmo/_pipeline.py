@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from dali_cosmo._errors import SpecError
 from dali_cosmo._graph import captures, lending
 from dali_cosmo._graph.dlpack import AsDlpack
-from dali_cosmo._graph.handover import Borrower, Handover, Loan, give_memory_back
-from dali_cosmo._loader.api.base import whole_number
+from dali_cosmo._graph.handover import Borrower, Handover, Loan, release_gpu_memory
+from dali_cosmo._loader.api.base_loader import require_whole_number
 from dali_cosmo._loader.api.config import make_config
 from dali_cosmo._loader.api.options import Keywords
-from dali_cosmo._loader.lifecycle.identity import identity
+from dali_cosmo._loader.lifecycle.identity import make_identity
 from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._sampling import state as states
 from dali_cosmo._sampling.plan import Cursor
@@ -40,7 +40,7 @@ def pipeline(
     plan = config.plan
     start = Cursor(0, 0)
     if state is not None:
-        start = states.load(state, identity(config), plan)
+        start = states.load_state(state, make_identity(config), plan)
         config.require_equal_steps(start.position)
     if plan.steps_from(start.position) == 0:  # DALI's iterators refuse an empty first pass
         start = Cursor(start.epoch + 1, 0)
@@ -74,8 +74,8 @@ class EpochPipeline(lending.LendingPipeline):
 
         DALI's iterators read ahead, so you must say how many batches were used.
         """
-        cursor = self._runner.config.plan.after(self._start, whole_number("steps", steps))
-        return states.dump(cursor, self._identity)
+        cursor = self._runner.config.plan.advance(self._start, require_whole_number("steps", steps))
+        return states.dump_state(cursor, self._identity)
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         """Inside `with pipe.paused():` no loader calls CUDA, so that a graph can be captured."""
@@ -126,7 +126,7 @@ class EpochPipeline(lending.LendingPipeline):
 
     @functools.cached_property
     def _identity(self) -> states.Identity:
-        return identity(self._runner.config)
+        return make_identity(self._runner.config)
 
     def _require_usable(self) -> None:
         self._runner.prefetcher.require_open()
@@ -152,7 +152,7 @@ class EpochPipeline(lending.LendingPipeline):
         super()._stop()
         # The runner does this too, but the garbage collector may have closed that before this.
         if was_running_on_gpu:
-            give_memory_back(self.device_id)
+            release_gpu_memory(self.device_id)
 
 
 class _LentOutput:
@@ -196,6 +196,6 @@ def _find_torch_iterator(frame: FrameType | None) -> Any:
 
 def _get_torch_borrower(gpu: int) -> Borrower:
     """The one `Borrower` for a GPU, which keeps dropped batches until PyTorch is done with them."""
-    from dali_cosmo._torch_streams import borrower  # only for programs that use PyTorch
+    from dali_cosmo._torch_streams import get_borrower  # only for programs that use PyTorch
 
-    return borrower(gpu)
+    return get_borrower(gpu)

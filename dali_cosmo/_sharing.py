@@ -135,7 +135,7 @@ def _touch(path: Path) -> None:
 # Doing work once for all ranks
 
 
-def made_once(
+def load_or_make(
     path: Path | None,
     make: Callable[[], Result],
     is_lasting: Callable[[Result], bool] = lambda _: True,
@@ -149,11 +149,11 @@ def made_once(
         return saved
     with claim(path) as is_ours:
         if not is_ours:
-            wait_for(path)
+            wait_until_unclaimed(path)
         return _load_or_make(path, make, is_lasting)
 
 
-def made_in_lots(
+def load_or_make_many(
     paths: Sequence[Path | None],
     make: Callable[[int], Result],
     is_lasting: Callable[[Result], bool],
@@ -176,7 +176,7 @@ def made_in_lots(
             return _load_or_make(path, functools.partial(make, index), is_lasting)
 
     def get_or_wait(index: int) -> Result:
-        return made_once(paths[index], functools.partial(make, index), is_lasting)
+        return load_or_make(paths[index], functools.partial(make, index), is_lasting)
 
     skipped = []
     for index, result in enumerate(pool.map(get_unless_claimed, range(len(paths)))):
@@ -235,17 +235,17 @@ def claim(path: Path | None) -> Iterator[bool]:
 
 
 @contextlib.contextmanager
-def in_turn(path: Path | None) -> Iterator[None]:
+def wait_and_claim(path: Path | None) -> Iterator[None]:
     """Lock `path`, after waiting until whoever has it has finished, failed or died."""
     while True:
         with claim(path) as is_ours:
             if is_ours:
                 yield
                 return
-        wait_for(path)
+        wait_until_unclaimed(path)
 
 
-def wait_for(path: Path | None) -> None:
+def wait_until_unclaimed(path: Path | None) -> None:
     """Wait until no living process has a claim on `path`."""
     if path is None:
         return

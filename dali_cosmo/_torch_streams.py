@@ -71,7 +71,7 @@ class _StreamTracker:
             if thread.is_alive():
                 streams.add(stream)
         streams.discard(_DEFAULT_STREAM)
-        with cuda.current(self.gpu):
+        with cuda.make_current(self.gpu):
             return any(cuda.is_capturing(stream) for stream in streams)
 
     def _take_selected_streams(self) -> set[int]:
@@ -102,7 +102,7 @@ class _StreamTracker:
 
     def _mark_external(self, stream: int) -> None:
         """Mark a stream as it is exited, since its owner may destroy it before the next batch."""
-        with cuda.current(self.gpu):
+        with cuda.make_current(self.gpu):
             if cuda.is_capturing(stream):
                 return
             stream_id = cuda.stream_id(stream)
@@ -116,16 +116,16 @@ _trackers: list[_StreamTracker] = []  # one for each GPU that a loader has deliv
 
 
 @functools.cache
-def borrower(gpu: int) -> Borrower:
+def get_borrower(gpu: int) -> Borrower:
     """PyTorch's one `Borrower` on this GPU. The first call begins to track the GPU's streams."""
     tracker = _StreamTracker(gpu)
     _trackers.append(tracker)
-    captures.look_out_for(tracker.is_capturing)
+    captures.add_capture_detector(tracker.is_capturing)
     return Borrower(gpu, tracker.mark_work)
 
 
 def _mark_if_busy(streams: Iterable[int]) -> dict[int, Mark]:
-    return {stream: cuda.Event(stream) for stream in cuda.busy(streams)}
+    return {stream: cuda.Event(stream) for stream in cuda.busy_streams(streams)}
 
 
 def _list_pool_streams(gpu: int) -> set[int]:

@@ -10,10 +10,10 @@ from dali_cosmo._errors import SpecError
 from dali_cosmo._graph import cuda
 from dali_cosmo._graph.dlpack import AsDlpack
 from dali_cosmo._graph.handover import Borrower, Loan, Marks
-from dali_cosmo._loader.api.base import BaseLoader
-from dali_cosmo._loader.api.config import Framework, in_a_dict
+from dali_cosmo._loader.api.base_loader import BaseLoader
+from dali_cosmo._loader.api.config import Framework, default_outputs_of_dict
 from dali_cosmo._loader.distributed.devices import Gpus
-from dali_cosmo._loader.lifecycle.lifetime import end_all
+from dali_cosmo._loader.lifecycle.lifetime import close_all_at_exit
 from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._loader.prefetch.iterator import BatchAt
 from dali_cosmo._loader.prefetch.through_dali import ThroughDali
@@ -30,7 +30,7 @@ __all__ = ["Loader"]
 
 # Exit handlers run last in, first out. So this one is registered again, after JAX's, and our
 # threads stop before JAX ends its backends.
-atexit.register(end_all)
+atexit.register(close_all_at_exit)
 
 
 class Loader(BaseLoader):
@@ -39,9 +39,9 @@ class Loader(BaseLoader):
     Each `for` loop over it is the next epoch. Build it after `jax.distributed.initialize`.
     """
 
-    def _framework(self, spec: Spec) -> Framework:
+    def _describe_framework(self, spec: Spec) -> Framework:
         return Framework(
-            default_outputs=in_a_dict(spec),
+            default_outputs=default_outputs_of_dict(spec),
             gpus=_describe_gpus(),
             has_64_bits=jax.config.jax_enable_x64,
         )
@@ -133,7 +133,7 @@ def _get_borrower(gpu: int) -> Borrower:
     compute = _compile_tiny_computation(_list_local_gpus()[gpu])
 
     def mark_work(_stalled_streams: Container[int]) -> Marks:
-        return Marks(models=[_ComputationMark(compute())], selected={}, others={})
+        return Marks(on_model=[_ComputationMark(compute())], selected={}, others={})
 
     return Borrower(gpu, mark_work)
 

@@ -21,9 +21,9 @@ import nvidia.dali
 from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._graph.graph import RECORDS_INPUT, Graph
 from dali_cosmo._graph.records import RECORDS
-from dali_cosmo._loader.api.base import BaseLoader, whole_number
+from dali_cosmo._loader.api.base_loader import BaseLoader, require_whole_number
 from dali_cosmo._loader.api.config import Framework
-from dali_cosmo._loader.api.options import nested
+from dali_cosmo._loader.api.options import nest_values
 from dali_cosmo._loader.distributed.devices import Gpus
 from dali_cosmo._loader.lifecycle import interrupts
 from dali_cosmo._loader.lifecycle.runner import Runner
@@ -71,7 +71,7 @@ class Loader(BaseLoader):
         """Batches for so many epochs: by default, endless for training and one pass otherwise."""
         self._runner.prefetcher.require_open()
         if epochs is not None:
-            epochs = whole_number("epochs", epochs, least=1)
+            epochs = require_whole_number("epochs", epochs, least=1)
         elif not self._config.options.is_training:
             epochs = 1
         return self._make_dataset(functools.partial(_PulledBatches, self, epochs))
@@ -94,7 +94,7 @@ class Loader(BaseLoader):
             start = self._progress.next_start
             if self._latest_pass:
                 start = self._latest_pass.start
-            cursor = self._config.plan.after(start, whole_number("steps", steps))
+            cursor = self._config.plan.advance(start, require_whole_number("steps", steps))
             return self._state_at(cursor)
         if self._is_mid_pass:
             raise SpecError(
@@ -103,7 +103,7 @@ class Loader(BaseLoader):
             )
         return super().state_dict()
 
-    def _framework(self, spec: Spec) -> Framework:
+    def _describe_framework(self, spec: Spec) -> Framework:
         all_gpus = tf.config.list_physical_devices("GPU")
         usable = [all_gpus.index(gpu) for gpu in tf.config.get_visible_devices("GPU")]
         return Framework(
@@ -160,7 +160,9 @@ class Loader(BaseLoader):
             else:
                 batches = _pull(start_batches, dtypes, shapes)
             # Unlike `map`, this runs on any device.
-            return _RestructuredDataset(batches, nested(config.nesting, tensor_specs))
+            return _RestructuredDataset(
+                batches, nest_values(config.nested_output_names, tensor_specs)
+            )
 
 
 def _choose_first_two(names: list[str]) -> list[str]:
@@ -234,14 +236,14 @@ def _pull_through_dali(
             plugin_dtypes.append(dtype)
 
     batches = plugin.experimental.DALIDatasetWithInputs(
-        graph.with_records(float64_names),
+        graph.define_for_tensorflow(float64_names),
         input_datasets={RECORDS_INPUT: plugin.experimental.Input(records, batch=True)},
         output_dtypes=tuple(plugin_dtypes),
         output_shapes=shapes,
         batch_size=graph.batch_size,
         num_threads=graph.threads,
         device_id=graph.gpu,
-        prefetch_queue_depth=graph.depth,
+        prefetch_queue_depth=graph.prefetch_depth,
     )
     if graph.gpu is None:
         batches = _make_safe_to_drop(batches)
@@ -284,7 +286,7 @@ class _PulledBatches(BatchIterator):
             loader._is_mid_pass = True
         in_transit = 0
         if loader._config.needs_dali:
-            in_transit = loader._runner.lead
+            in_transit = loader._runner.batches_in_transit
         super().__init__(
             loader._runner, loader._batch_at, loader._counts, this_pass, epochs, in_transit
         )

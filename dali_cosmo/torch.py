@@ -18,10 +18,10 @@ except ModuleNotFoundError as error:
     ) from error
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._loader.api.base import BaseLoader
-from dali_cosmo._loader.api.config import in_a_dict
+from dali_cosmo._loader.api.base_loader import BaseLoader
+from dali_cosmo._loader.api.config import default_outputs_of_dict
 from dali_cosmo._spec.spec import Spec
-from dali_cosmo._torch_streams import borrower
+from dali_cosmo._torch_streams import get_borrower
 
 __all__ = ["Loader"]
 
@@ -39,20 +39,20 @@ class Loader(BaseLoader):
         """For trainers that call `loader.sampler.set_epoch`, as Lightning does."""
         return self
 
-    def _framework(self, spec: Spec) -> Framework:
+    def _describe_framework(self, spec: Spec) -> Framework:
         num_gpus = 0
         if torch.version.cuda:
             # PyTorch counts through NVML, which leaves CUDA unstarted, so the program may fork.
             num_gpus = torch.cuda.device_count()
-        return Framework(default_outputs=in_a_dict(spec), gpus=Gpus(visible=num_gpus))
+        return Framework(default_outputs=default_outputs_of_dict(spec), gpus=Gpus(visible=num_gpus))
 
     def _connect(self, runner: Runner) -> BatchAt:
         """Choose how batches become tensors. None of the three ways copies them."""
         gpu = runner.graph.gpu
         if gpu is not None:
             to_tensor = functools.partial(torch.as_tensor, device=torch.device("cuda", gpu))
-            get_borrower = functools.partial(borrower, gpu)  # not called yet, as it starts CUDA
-            return ThroughDali(runner, to_tensor, get_borrower).batch_at
+            borrower_later = functools.partial(get_borrower, gpu)  # since it starts CUDA
+            return ThroughDali(runner, to_tensor, borrower_later).batch_at
         if runner.config.needs_dali:
             return ThroughDali(runner, from_dlpack).batch_at
         runner.prefetcher.tools.convert = functools.partial(_to_tensors, runner.graph.outputs)

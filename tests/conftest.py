@@ -50,12 +50,12 @@ def pytest_collection_modifyitems(items):
 def own_cache_folder(tmp_path_factory, monkeypatch):
     """Keep saved catalogs out of the user's cache. Kernels stay in it, to be compiled once."""
     from dali_cosmo import _sharing
-    from dali_cosmo._os.machine import private_folder, user_cache
+    from dali_cosmo._os.machine import make_private_folder, user_cache
 
     def folder_for(kind):
         if kind == "kernels":
             return user_cache(kind)
-        return private_folder(tmp_path_factory.getbasetemp() / "caches" / kind)
+        return make_private_folder(tmp_path_factory.getbasetemp() / "caches" / kind)
 
     monkeypatch.setattr(_sharing, "user_cache", folder_for)
 

@@ -54,10 +54,10 @@ def endless(interface, spec, batch_size, **options):
 def external_stream():
     """A stream that another library makes, and destroys."""
     handle = ctypes.c_void_p()
-    with cuda.current(0):
+    with cuda.make_current(0):
         cuda.call("cuStreamCreate", ctypes.byref(handle), _CU_STREAM_NON_BLOCKING)
     yield torch.cuda.ExternalStream(handle.value)
-    with cuda.current(0):
+    with cuda.make_current(0):
         cuda.call("cuStreamDestroy_v2", handle)
 
 
@@ -69,7 +69,7 @@ def delay(times=1):
 
 def is_on_the_device(address):
     memory_type = ctypes.c_uint()
-    with cuda.current(0):
+    with cuda.make_current(0):
         try:
             cuda.call(
                 "cuPointerGetAttribute",
@@ -94,7 +94,7 @@ class Stall:
         self.has_ended = False
         if not IS_SIMULATED:
             module = ctypes.c_void_p()
-            with cuda.current(0):
+            with cuda.make_current(0):
                 cuda.call("cuModuleLoadData", ctypes.byref(module), _SPIN_UNTIL_SET)
                 cuda.call("cuModuleGetFunction", ctypes.byref(self._kernel), module, b"spin")
 
@@ -102,7 +102,7 @@ class Stall:
         """Stall a stream. It ends by itself after `seconds`, so a loop that waits goes on."""
         handle = ctypes.c_void_p(stream.cuda_stream)
         flag = ctypes.c_void_p(self._flag.data_ptr())
-        with cuda.current(0):
+        with cuda.make_current(0):
             if IS_SIMULATED:
                 cuda.call("cuMemsetD32Async", flag, 1, ctypes.c_size_t(1), handle)
             else:

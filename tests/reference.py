@@ -11,7 +11,7 @@ def cut(volume, origin, size, steps=None):
     return volume
 
 
-def turn(volume, matrix, vectors=(), pseudovectors=()):
+def apply_symmetry(volume, matrix, vectors=(), pseudovectors=()):
     """Apply a symmetry: the cell at v, from the centre, moves to `matrix @ v`. So do vectors."""
     shape = np.array(volume.shape[1:])
     centre = (shape - 1) / 2
@@ -19,10 +19,10 @@ def turn(volume, matrix, vectors=(), pseudovectors=()):
     delivered = (matrix @ (stored - centre[:, None]) + centre[:, None]).astype(int)
     result = np.zeros_like(volume)
     result[(slice(None), *delivered)] = volume[(slice(None), *stored)]
-    return turn_components(result, matrix, vectors, pseudovectors)
+    return apply_symmetry_to_components(result, matrix, vectors, pseudovectors)
 
 
-def turn_components(volume, matrix, vectors=(), pseudovectors=(), tensors=()):
+def apply_symmetry_to_components(volume, matrix, vectors=(), pseudovectors=(), tensors=()):
     """Apply a symmetry to the components of vectors and tensors, each a list of channels."""
     result = volume.copy()
     for channels in vectors:

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from dali_cosmo import DataError, Spec
-from dali_cosmo._formats.hdf5.describe import describe
+from dali_cosmo._formats.hdf5.describe import describe_by_name
 from dali_cosmo._formats.hdf5.files import with_file
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.routes import route_of
@@ -149,14 +149,14 @@ def wait_until(condition):
 
 def storage_of(path, name="v"):
     """The `StoredArray` of an HDF5 dataset."""
-    return with_file(str(path), lambda file: describe(file, name))
+    return with_file(str(path), lambda file: describe_by_name(file, name))
 
 
 def reader_of(*arrays, **options):
     """A reader of some arrays, and of the sources of those that are virtual."""
     all_arrays = []
     for array in arrays:
-        all_arrays += array.with_sources()
+        all_arrays += array.list_with_sources()
     return Reader(all_arrays, **options)
 
 

@@ -18,7 +18,7 @@ import pytest
 from support import ROOT, TORCHRUN, horovodrun, noise, run, run_jax_processes, write
 
 from dali_cosmo import DataError, Samples, Spec
-from dali_cosmo._formats import formats
+from dali_cosmo._formats import registry as formats
 from dali_cosmo._spec.spec import schema_of
 from dali_cosmo.torch import Loader
 

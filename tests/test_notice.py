@@ -63,7 +63,7 @@ def test_the_seconds_of_all_kernels_add_up(monkeypatch, capsys):
     """No kernel is slow enough for a notice by itself."""
     monkeypatch.setattr(_notice, "_PATIENCE_SECONDS", 0.5)
     monkeypatch.setattr(compiler._Linker, "address_of", lambda *_: time.sleep(0.2))
-    _notice.begin_start(speaks=True)
+    _notice.reset_notices(speaks=True)
     kernel = compiler.Kernel(trivial_kernel)
     for variant in range(6):
         kernel.address(variant=variant)

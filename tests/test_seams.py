@@ -9,15 +9,15 @@ import pytest
 from support import ALL_48, noise, one_epoch, write
 
 from dali_cosmo import DataError, Samples
-from dali_cosmo._engines import engines
+from dali_cosmo._engines import registry as engines
 from dali_cosmo._engines.engine import Engine
-from dali_cosmo._formats import formats
+from dali_cosmo._formats import registry as formats
 from dali_cosmo._formats.format import Format
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._loader.api.config import make_config
 from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._read.cutouts import CutoutReader
-from dali_cosmo._storage.as_file import as_file
+from dali_cosmo._storage.file_objects import open_binary
 from dali_cosmo._storage.stores import registry as stores
 from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.stores.store import Status, Store
@@ -36,7 +36,7 @@ class Dictionary(Store):
     def parse(self, url, storage):
         return StorePath(self, url.removeprefix(self.prefix))
 
-    def below(self, folder):
+    def list_recursively(self, folder):
         return {key: self.status(key) for key in self.files if key.startswith(f"{folder}/")}
 
     def exists(self, key):
@@ -104,7 +104,7 @@ class Cubes(Format):
 
     def array(self, name, unpacking):
         file_version = self.file_versions[self.path]
-        with as_file(self.path) as file:
+        with open_binary(self.path) as file:
             side = int.from_bytes(file.read(4), "big")
         shape = ((file_version.size - 4) // (4 * side**3), side, side, side)
         return StoredArray(
@@ -126,7 +126,7 @@ class InNumpy(Engine):
 
     name = "numpy"
 
-    def writers(self, reader):
+    def make_writers(self, reader):
         return [
             NumpyWriter(field, CutoutReader(field.cutout, self.catalog, reader))
             for field in self.fields
@@ -138,13 +138,13 @@ class NumpyWriter:
 
     def __init__(self, field, cutouts):
         self.field = field
-        self.cutouts = cutouts
+        self.cutout_reader = cutouts
         self.array_specs = [field.array_spec]
         self.working_bytes = 0
 
     def write(self, task, draws, arrays):
-        stored = np.empty((len(draws.index), *self.cutouts.cutout.shape), "f4")
-        errors = self.cutouts.copy(task, draws, stored)
+        stored = np.empty((len(draws.index), *self.cutout_reader.cutout.shape), "f4")
+        errors = self.cutout_reader.copy(task, draws, stored)
         for row in set(task.hyperslabs["row"].tolist()):
             symmetry = self.field.geometry.symmetries[draws.symmetry[row]]
             transposed = stored[row].squeeze().transpose(symmetry.order)

@@ -8,21 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, integers
+from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.checks import declarations
-from dali_cosmo._catalog.checks.alignment import members_of
+from dali_cosmo._catalog.checks.alignment import iterate_aligned_datasets
 from dali_cosmo._catalog.checks.grids import require_fitting_grids
 from dali_cosmo._catalog.checks.shapes import fit_shapes, require_fitting_axes
 from dali_cosmo._catalog.fields.fitting import fit_field
 from dali_cosmo._catalog.fields.geometry import fit_geometry
 from dali_cosmo._catalog.fields.timeline import Timeline, check_windows, fit_timeline
-from dali_cosmo._catalog.labels.tables import Labels, LabelTable, read_labels
+from dali_cosmo._catalog.labels.tables import Labels, LabelTable, make_label_tables
 from dali_cosmo._catalog.scan.groups import Group, find_groups
 from dali_cosmo._catalog.scan.joins import join_groups
 from dali_cosmo._catalog.splits import subsets
-from dali_cosmo._catalog.splits.units import units_of
-from dali_cosmo._errors import DataError, SpecError, in_units
+from dali_cosmo._catalog.splits.units import gather_units
+from dali_cosmo._errors import DataError, SpecError, format_bytes
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._os.machine import available_memory
 from dali_cosmo._spec.schema import Schema
@@ -33,7 +33,7 @@ from dali_cosmo._storage.versions import FileVersion
 _PEAK_BYTES_PER_SAMPLE = 40  # of memory, while a catalog is built
 
 
-def files_of(schema: Schema, split: str) -> dict[StorePath, FileMatch]:
+def list_split_files(schema: Schema, split: str) -> dict[StorePath, FileMatch]:
     """List the files that a split's own `files` names, or else the top-level `files`."""
     patterns = schema.split(split).files or schema.files or []
     return find_files(patterns, schema.storage, schema.joined_captures)
@@ -60,13 +60,15 @@ def build_catalog(
     if declarations.declares_anything(unjoined_groups[0]):
         reference_groups, reference_versions = _scan_reference_file(unjoined_schema, split)
         file_versions += reference_versions
-    coordinate_signs = declarations.compare(unjoined_schema, reference_groups + unjoined_groups)
+    coordinate_signs = declarations.compare_declarations(
+        unjoined_schema, reference_groups + unjoined_groups
+    )
 
     # Work out which cells and frames make a sample, and how each field is read.
     geometry = fit_geometry(schema, split, shapes, coordinate_signs)
     coordinates_by_group = []  # stays empty if no file declares any
     if any(map(declarations.declares_anything, unjoined_groups)):
-        coordinates_by_group = list(members_of(schema, groups))
+        coordinates_by_group = list(iterate_aligned_datasets(schema, groups))
     timeline = fit_timeline(schema, split, groups, shapes.frames, coordinates_by_group)
     arrays, array_numbers = _number_arrays(schema, groups)
     fields = {
@@ -76,21 +78,21 @@ def build_catalog(
     require_fitting_grids(schema, fields, coordinates_by_group)
 
     # Choose the split's trajectories, which may depend on their labels.
-    labels = read_labels(schema, groups, shapes.rows, timeline)
+    labels = make_label_tables(schema, groups, shapes.rows, timeline)
     chosen = _choose_trajectories(schema, split, groups, shapes.rows, labels, timeline)
 
     catalog = Catalog(
         schema=schema,
         split=split,
-        group=chosen.group.astype(np.int32),
-        row=chosen.row,
+        trajectory_group=chosen.group.astype(np.int32),
+        trajectory_row=chosen.row,
         file_of_group=_number_files(groups),
         arrays=arrays,
         geometry=geometry,
         timeline=timeline,
         fields=fields,
         labels=chosen.labels,
-        carving=chosen.fraction,
+        split_ranks=chosen.fraction,
         windows_across_gaps=chosen.windows_across_gaps,
     )
     _require_crop_fits_every_sample(catalog)
@@ -113,7 +115,7 @@ def find_reference_file(schema: Schema, split: str) -> ReferenceFile | None:
     if main_keys.files == split_keys.files and main_keys.match == split_keys.match:
         return None
     try:
-        main_files = files_of(schema, main_split)
+        main_files = list_split_files(schema, main_split)
     except (DataError, SpecError):
         return None  # the main split's files need not be on this machine
     first_path = next(iter(main_files))
@@ -136,7 +138,7 @@ def _scan_reference_file(schema: Schema, split: str) -> tuple[list[Group], list[
 def _number_files(groups: Sequence[Group]) -> Array:
     """Return the number of each group's file. The files of one join count as one."""
     numbers: dict[StorePath, int] = {}
-    return integers([numbers.setdefault(group.family, len(numbers)) for group in groups])
+    return int64_array([numbers.setdefault(group.path_template, len(numbers)) for group in groups])
 
 
 def _number_arrays(
@@ -156,9 +158,9 @@ def _number_arrays(
             for array in group.fields[name]:
                 if array not in index_of:
                     index_of[array] = len(arrays)
-                    arrays += array.with_sources()
+                    arrays += array.list_with_sources()
                 indices.append(index_of[array])
-        tables[name] = integers(indices).reshape(len(groups), -1)
+        tables[name] = int64_array(indices).reshape(len(groups), -1)
     return arrays, tables
 
 
@@ -168,7 +170,7 @@ class _ChosenTrajectories(NamedTuple):
     group: Array
     row: Array
     labels: dict[str, LabelTable]
-    fraction: subsets.Carving | None
+    fraction: subsets.SplitRanks | None
     windows_across_gaps: int
 
 
@@ -192,14 +194,14 @@ def _choose_trajectories(
         return group, numbers - group_starts[group]
 
     split_select = schema.split(split).select
-    is_fraction = schema.is_carved(split)  # or the `train` that the fractions leave
+    is_fraction = schema.is_from_fractions(split)  # or the `train` that the fractions leave
     noun = "trajectories" if schema.is_timed else "samples"
 
     # Trajectories are numbered through all groups. A filter that drops none returns the same
     # array, which spares copies.
     chosen = labels.kept
     if is_fraction or not split_select:  # otherwise the split's `select` replaces this one
-        chosen = subsets.selected(chosen, schema.select, "select", noun)
+        chosen = subsets.apply_select(chosen, schema.select, "select", noun)
 
     fraction = None
     if is_fraction:
@@ -207,13 +209,13 @@ def _choose_trajectories(
         is_reordered = bool(schema.select and schema.select.rows)
         in_stored_order = np.sort(chosen) if is_reordered else chosen
         groups_and_rows = to_group_and_row(in_stored_order)
-        units = units_of(schema, groups, labels, in_stored_order, groups_and_rows)
-        is_in_split, fraction = subsets.carved(units, schema.fractions, split)
+        units = gather_units(schema, groups, labels, in_stored_order, groups_and_rows)
+        is_in_split, fraction = subsets.take_fraction(units, schema.fractions, split)
         if is_reordered:
             is_in_split = is_in_split[in_stored_order.searchsorted(chosen)]
         chosen = chosen[is_in_split]
 
-    chosen = subsets.selected(chosen, split_select, f"splits.{split}.select", noun)
+    chosen = subsets.apply_select(chosen, split_select, f"splits.{split}.select", noun)
 
     windows_across_gaps = 0
     if schema.has_windows:  # last, so that changing `frames` moves no trajectory to another split
@@ -225,7 +227,7 @@ def _choose_trajectories(
     tables = labels.tables  # they have a row for each of `labels.kept`
     if chosen is not labels.kept:
         table_rows = labels.kept.searchsorted(chosen)
-        tables = {name: table.of_some(table_rows) for name, table in tables.items()}
+        tables = {name: table.take(table_rows) for name, table in tables.items()}
     group, row = to_group_and_row(chosen)
     return _ChosenTrajectories(group, row, tables, fraction, windows_across_gaps)
 
@@ -243,8 +245,8 @@ def _require_listable_samples(groups: Sequence[Group], rows_per_group: Sequence[
         array = _first_dataset(largest_group)
         raise DataError(
             f"{array.path}: {array.name} has shape {array.shape}. Listing all {sample_count:,} "
-            f"samples would take {in_units(needed)}, but {in_units(available)} is available. Check "
-            "that `axes` has n in the right place, or name fewer files."
+            f"samples would take {format_bytes(needed)}, but {format_bytes(available)} is "
+            "available. Check that `axes` has n in the right place, or name fewer files."
         )
 
 
@@ -259,10 +261,10 @@ def _require_crop_fits_every_sample(catalog: Catalog) -> None:
     This comes last, since a small sample that the split leaves out does no harm.
     """
     for axis in catalog.geometry.space:
-        if not axis.unequal:
+        if not axis.group_regions:
             continue
-        _, lengths = axis.bounds(catalog.group)
-        too_small = np.flatnonzero(lengths < axis.crop)
+        _, lengths = axis.region_start_and_length(catalog.trajectory_group)
+        too_small = np.flatnonzero(lengths < axis.sample_length)
         if len(too_small) == 0:
             continue
         trajectory = too_small[0]
@@ -271,6 +273,6 @@ def _require_crop_fits_every_sample(catalog: Catalog) -> None:
         others = f", as do {len(too_small) - 1:,} more" if len(too_small) > 1 else ""
         raise DataError(
             f"{location} has {lengths[trajectory]} cells on {axis.name}{in_region}, fewer than "
-            f"the crop of {axis.crop}{others}. Crop to {lengths.min()} or fewer, or leave such "
-            "samples out."
+            f"the crop of {axis.sample_length}{others}. Crop to {lengths.min()} or fewer, or leave "
+            "such samples out."
         )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, integers
+from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._catalog.fields.cutout import Cutout
 from dali_cosmo._catalog.fields.datasets import FieldDatasets
 from dali_cosmo._catalog.fields.field import Field
@@ -15,7 +15,7 @@ from dali_cosmo._catalog.fields.geometry import Geometry
 from dali_cosmo._catalog.fields.slab import Slab
 from dali_cosmo._catalog.fields.timeline import Timeline, Windows
 from dali_cosmo._catalog.labels.tables import LabelTable
-from dali_cosmo._catalog.splits.subsets import Carving
+from dali_cosmo._catalog.splits.subsets import SplitRanks
 from dali_cosmo._errors import SpecError
 from dali_cosmo._formats.stored_array import StoredArray, one_of_each_kind
 from dali_cosmo._spec.schema import Schema
@@ -48,7 +48,7 @@ class Location:
         return f"{self.file}{self.within}"
 
 
-class Corners(NamedTuple):
+class StoredCorners(NamedTuple):
     """Where some samples begin in their datasets. Each array has a value for each sample."""
 
     group: Array
@@ -73,22 +73,24 @@ class Catalog:
 
     schema: Schema
     split: str
-    group: Array  # for each trajectory: the number of its group
-    row: Array  # for each trajectory: its row in that group
+    trajectory_group: Array  # for each trajectory: the number of its group
+    trajectory_row: Array  # for each trajectory: its row in that group
     file_of_group: Array  # for each group: the number of its file, where a join counts as one
     arrays: list[StoredArray]  # all fields' datasets; a virtual one is followed by its sources
     geometry: Geometry
     timeline: Timeline
     fields: dict[str, Field]
     labels: dict[str, LabelTable]
-    carving: Carving | None  # its share, if it is a `fraction` or the `train` that those leave
+    split_ranks: (
+        SplitRanks | None
+    )  # its share, if it is a `fraction` or the `train` that those leave
     windows_across_gaps: int  # how many are left out, because time jumps within them
-    since: int = 0  # the time, in nanoseconds, from which its files must not change
+    start_time_ns: int = 0  # the time, in nanoseconds, from which its files must not change
 
     def __len__(self) -> int:
         """The number of samples."""
         if self._first_samples is None:
-            return len(self.row)
+            return len(self.trajectory_row)
         return int(self._first_samples[-1])
 
     # From samples to their trajectories, groups and stored cells.
@@ -96,10 +98,10 @@ class Catalog:
     @functools.cached_property
     def _first_samples(self) -> Array | None:
         """Each trajectory's first sample, and then the total. None if each is just one sample."""
-        windows_by_group = self.timeline.windows
+        windows_by_group = self.timeline.window_counts
         if windows_by_group.max() <= 1:
             return None
-        return np.append(0, windows_by_group[self.group].cumsum())
+        return np.append(0, windows_by_group[self.trajectory_group].cumsum())
 
     def _trajectories_of(self, index: Array) -> Array:
         if self._first_samples is None:
@@ -108,7 +110,7 @@ class Catalog:
 
     def groups_of(self, index: Array) -> Array:
         """Return the group of each sample."""
-        return np.asarray(self.group[self._trajectories_of(index)])
+        return np.asarray(self.trajectory_group[self._trajectories_of(index)])
 
     def windows_of(self, index: Array) -> Windows:
         """Return the trajectory, the first frame and the frame step of each sample."""
@@ -117,22 +119,27 @@ class Catalog:
             window_number = np.zeros_like(index)
         else:
             window_number = index - self._first_samples[trajectory]
-        first_frame, frame_step = self.timeline.window(self.group[trajectory], window_number)
+        first_frame, frame_step = self.timeline.locate_windows(
+            self.trajectory_group[trajectory], window_number
+        )
         return Windows(trajectory, first_frame, frame_step)
 
-    def corners_of(self, index: Array, corner: Array) -> Corners:
+    def stored_corners_of(self, index: Array, corner: Array) -> StoredCorners:
         """Return the stored cell at which each sample's crop begins.
 
         `corner` has a row for each sample and a column for each spatial axis. It counts the cells
         of the spec's `region`, which may start anywhere and have a step.
         """
         trajectory, first_frame, frame_step = self.windows_of(index)
-        group = self.group[trajectory]
-        cells = {"n": self.row[trajectory], "t": self.timeline.stored(group, first_frame)}
+        group = self.trajectory_group[trajectory]
+        cells = {
+            "n": self.trajectory_row[trajectory],
+            "t": self.timeline.stored_frame(group, first_frame),
+        }
         for axis, cell_in_region in zip(self.geometry.space, corner.T, strict=True):
-            region_start, _ = axis.bounds(group)
-            cells[axis.name] = region_start + cell_in_region * axis.cells.step
-        return Corners(group, cells, frame_step)
+            region_start, _ = axis.region_start_and_length(group)
+            cells[axis.name] = region_start + cell_in_region * axis.region.step
+        return StoredCorners(group, cells, frame_step)
 
     def samples_of(self, trajectory: int) -> range:
         """Return the numbers of a trajectory's samples."""
@@ -143,14 +150,14 @@ class Catalog:
 
     def label(self, name: str, index: Array) -> Array:
         """Return a label's values, with a row for each sample."""
-        return self.labels[name].at(self.windows_of(index))
+        return self.labels[name].look_up(self.windows_of(index))
 
     # The datasets.
 
     @functools.cached_property
     def main_dataset(self) -> FieldDataset:
         """The dataset that messages name when they say where a sample is."""
-        return main_dataset_of(self.fields.values())
+        return choose_main_dataset(self.fields.values())
 
     def locate(self, index: int, dataset: FieldDataset | None = None, later: int = 0) -> Location:
         """Return where a sample is stored in a dataset, which by default is `main_dataset`.
@@ -159,35 +166,35 @@ class Catalog:
         """
         datasets, number = dataset or self.main_dataset
         origin = np.zeros((1, len(self.geometry.space)), int)
-        corners = self.corners_of(integers([index]), origin)
-        array = self.arrays[datasets.arrays[corners.group[0], number]]
-        axes = datasets.forms[number].axes
+        corners = self.stored_corners_of(int64_array([index]), origin)
+        array = self.arrays[datasets.array_numbers[corners.group[0], number]]
+        axes = datasets.layouts[number].axes
         row = None
         if "n" in axes:
             row = int(corners.cells["n"][0])
         frame = None
         if "t" in axes:
-            stored_step = int(corners.frame_step[0]) * self.timeline.cells.step
+            stored_step = int(corners.frame_step[0]) * self.timeline.region.step
             frame = int(corners.cells["t"][0]) + later * stored_step
-            if array.joined_on == axes.index("t"):  # name the file that holds this frame
-                array, frame = array.source_with(frame)
+            if array.join_axis == axes.index("t"):  # name the file that holds this frame
+                array, frame = array.find_source(frame)
         return Location(str(array.path), array.dataset, row, frame)
 
-    def arrays_of(self, cutout: Cutout) -> list[StoredArray]:
+    def datasets_read_by(self, cutout: Cutout) -> list[StoredArray]:
         """Return the datasets that a cutout reads, group by group, without virtual sources."""
-        numbers = cutout.stored.arrays[:, cutout.datasets]
+        numbers = cutout.field_datasets.array_numbers[:, cutout.dataset_numbers]
         return [self.arrays[number] for number in numbers.ravel().tolist()]
 
-    def leaf_sources_of(self, cutout: Cutout) -> list[StoredArray]:
+    def storage_examples_of(self, cutout: Cutout) -> list[StoredArray]:
         """Return one example of each way in which a cutout's bytes are stored.
 
         The examples differ in type, chunks, filters or the like. For a virtual dataset, they come
         from its sources.
         """
-        key = (cutout.stored, *cutout.datasets)
+        key = (cutout.field_datasets, *cutout.dataset_numbers)
         if key not in self._leaf_source_cache:
             sources: list[StoredArray] = []
-            for array in self.arrays_of(cutout):
+            for array in self.datasets_read_by(cutout):
                 sources += array.leaf_sources()
             self._leaf_source_cache[key] = one_of_each_kind(sources)
         return self._leaf_source_cache[key]
@@ -200,31 +207,31 @@ class Catalog:
 
     def trajectories_per_group(self) -> Array:
         """Count each group's trajectories. A group that the split does not use has 0."""
-        return np.bincount(self.group, minlength=len(self.file_of_group))
+        return np.bincount(self.trajectory_group, minlength=len(self.file_of_group))
 
     def samples_per_group(self) -> Array:
-        return np.asarray(self.trajectories_per_group() * self.timeline.windows)
+        return np.asarray(self.trajectories_per_group() * self.timeline.window_counts)
 
     def samples_per_file(self) -> Array:
         return np.bincount(self.file_of_group, weights=self.samples_per_group()).astype(np.int64)
 
     def trajectories_by_group(self) -> list[Array]:
         """Return the numbers of each group's trajectories."""
-        sorted_by_group = self.group.argsort(kind="stable")
+        sorted_by_group = self.trajectory_group.argsort(kind="stable")
         group_ends = self.trajectories_per_group().cumsum()
         return np.split(sorted_by_group, group_ends[:-1])
 
     def runs_of_groups(self) -> tuple[Array, Array]:
         """Run-length encode the samples' groups: return each run's group, and its sample count."""
-        changes = np.flatnonzero(self.group[1:] != self.group[:-1]) + 1
+        changes = np.flatnonzero(self.trajectory_group[1:] != self.trajectory_group[:-1]) + 1
         run_starts = np.append(0, changes)
-        groups = self.group[run_starts]
-        trajectory_counts = np.diff(run_starts, append=len(self.group))
-        return groups, trajectory_counts * self.timeline.windows[groups]
+        groups = self.trajectory_group[run_starts]
+        trajectory_counts = np.diff(run_starts, append=len(self.trajectory_group))
+        return groups, trajectory_counts * self.timeline.window_counts[groups]
 
     def samples_by_file(self) -> Array | None:
         """Return the samples' numbers, sorted by file. None if they are in that order already."""
-        if (self.group[1:] >= self.group[:-1]).all():
+        if (self.trajectory_group[1:] >= self.trajectory_group[:-1]).all():
             return None
         groups, sample_counts = self.runs_of_groups()
         file_of_sample = self.file_of_group[groups].repeat(sample_counts)
@@ -240,12 +247,14 @@ class Catalog:
         lengths = self.timeline.lengths
         if not has_time:
             lengths = np.ones_like(lengths)
-        timeline = dataclasses.replace(self.timeline, lengths=lengths, span=1, gaps={}, steps=(1,))
+        timeline = dataclasses.replace(
+            self.timeline, lengths=lengths, window_length=1, gaps={}, steps=(1,)
+        )
         return dataclasses.replace(self, timeline=timeline)
 
     def in_slab(self, slab: Slab) -> "Catalog":
         """Return a catalog whose fields deliver only one rank's part of each sample."""
-        crops = {axis.name: axis.crop for axis in self.geometry.space}
+        crops = {axis.name: axis.sample_length for axis in self.geometry.space}
         if slab.axis not in crops:
             raise SpecError(
                 f"slab: {slab.axis!r} is not a delivered axis in space. Use {' or '.join(crops)}."
@@ -259,7 +268,7 @@ class Catalog:
         return dataclasses.replace(self, fields=fields)
 
 
-def main_dataset_of(fields: Iterable[Field]) -> FieldDataset:
+def choose_main_dataset(fields: Iterable[Field]) -> FieldDataset:
     """Choose the fields' dataset that best tells samples apart.
 
     It should differ between groups, unlike a side file that all share, and have the axes n and t.
@@ -267,13 +276,15 @@ def main_dataset_of(fields: Iterable[Field]) -> FieldDataset:
 
     def rank(candidate: FieldDataset) -> tuple[bool, int]:
         datasets, number = candidate
-        differs_between_groups = datasets.arrays[0, number] != datasets.arrays[-1, number]
-        sample_axes = set(datasets.forms[number].axes) & {"n", "t"}
+        differs_between_groups = (
+            datasets.array_numbers[0, number] != datasets.array_numbers[-1, number]
+        )
+        sample_axes = set(datasets.layouts[number].axes) & {"n", "t"}
         return differs_between_groups, len(sample_axes)
 
     candidates = []
     for field in fields:
-        datasets = field.cutout.stored
-        for number in range(len(datasets.forms)):
+        datasets = field.cutout.field_datasets
+        for number in range(len(datasets.layouts)):
             candidates.append((datasets, number))
     return max(candidates, key=rank)

@@ -13,19 +13,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dali_cosmo import _sharing
-from dali_cosmo._catalog.build import build_catalog, files_of, find_reference_file
+from dali_cosmo._catalog.build import build_catalog, find_reference_file, list_split_files
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.scan.saved_scans import environment_key
-from dali_cosmo._errors import noted_warnings, warn
+from dali_cosmo._errors import record_warnings, warn
 from dali_cosmo._notice import slow_work
-from dali_cosmo._os.machine import without_collecting
-from dali_cosmo._spec.paths import expanded
+from dali_cosmo._os.machine import pause_garbage_collector
+from dali_cosmo._spec.paths import expand_path
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._storage.listing import FileMatch, SideFile
 from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.stores.registry import (
-    ask_ahead,
-    looking_for_files,
+    finding_files,
+    prefetch_statuses,
     with_entries_identified,
 )
 from dali_cosmo._storage.versions import FileVersion
@@ -43,22 +43,22 @@ class _SavedCatalog(NamedTuple):
     warnings: list[str]  # those that building it gave, which each later start repeats
 
 
-@without_collecting()
-def catalog_of(schema: Schema, split: str) -> Catalog:
+@pause_garbage_collector()
+def get_catalog(schema: Schema, split: str) -> Catalog:
     """Return the catalog of a split, as its files are at this moment."""
     start_time = time.time_ns()
-    with looking_for_files():
+    with finding_files():
         # `weights` and `focus` change no catalog, so specs that differ only in them share one.
-        catalog = _load_or_build(schema.without_drawing(), split)
+        catalog = _load_or_build(schema.without_sampling_keys(), split)
     full_schema = schema.for_split(split).as_joined()
-    return dataclasses.replace(catalog, schema=full_schema, since=start_time)
+    return dataclasses.replace(catalog, schema=full_schema, start_time_ns=start_time)
 
 
 def _load_or_build(schema: Schema, split: str) -> Catalog:
     """Return a catalog, whose `schema` the caller must replace."""
     saved_schema = with_entries_identified(schema)  # the URLs in `schema` may hold secrets
     with slow_work("Listing the samples"):
-        files = files_of(schema, split)
+        files = list_split_files(schema, split)
         cache_file = _cache_file_for(schema, saved_schema, split, files)
         saved = _load_if_current(cache_file)
     if saved is not None:
@@ -66,7 +66,7 @@ def _load_or_build(schema: Schema, split: str) -> Catalog:
             warn(message)
         return saved.catalog
 
-    with noted_warnings() as warnings:
+    with record_warnings() as warnings:
         catalog, file_versions = build_catalog(schema, split, files)
     if _is_worth_saving(catalog):
         catalog = dataclasses.replace(catalog, schema=saved_schema)
@@ -82,7 +82,7 @@ def _load_if_current(cache_file: Path | None) -> _SavedCatalog | None:
     if not isinstance(saved, _SavedCatalog):
         return None
     file_versions = saved.file_versions
-    ask_ahead(file_version.path for file_version in file_versions)
+    prefetch_statuses(file_version.path for file_version in file_versions)
     if all(file_version.is_current() for file_version in file_versions):
         return saved
     return None
@@ -91,11 +91,11 @@ def _load_if_current(cache_file: Path | None) -> _SavedCatalog | None:
 def _is_worth_saving(catalog: Catalog) -> bool:
     """Whether the catalog has enough groups or coordinates to be slow to build."""
     segments_per_group = max(
-        (len(array.sources) for array in catalog.arrays if array.joined_on is not None), default=1
+        (len(array.sources) for array in catalog.arrays if array.join_axis is not None), default=1
     )
     if len(catalog.file_of_group) * segments_per_group >= _MANY_GROUPS:
         return True
-    with_coordinates = [array for array in catalog.arrays if array.declared]
+    with_coordinates = [array for array in catalog.arrays if array.declaration]
     return len(with_coordinates) >= _MANY_DATASETS_WITH_COORDINATES
 
 
@@ -108,11 +108,11 @@ def _cache_file_for(
     """
     # Paths may hold `~` and environment variables, so the key has what they stand for as well.
     entries = saved_schema.split(split).files or saved_schema.files or []
-    patterns = [expanded(entry) for entry in entries]
+    patterns = [expand_path(entry) for entry in entries]
     side_file_patterns: list[tuple[StorePath, str] | None] = []
     for keys in (*schema.fields.values(), *schema.labels.values()):
         for entry in keys.entries:
-            side_file = SideFile.of(entry.file, schema.storage)
+            side_file = SideFile.parse(entry.file, schema.storage)
             if side_file is None:
                 side_file_patterns.append(None)
             else:

@@ -56,7 +56,7 @@ def run(
     spec = Spec.load(spec_path)
     options = {**loader_options, "num_shards": 1}
     if batch_size is None:
-        epoch_size = make_config(spec, 1, options).plan.size
+        epoch_size = make_config(spec, 1, options).plan.num_positions
         batch_size = min(_DEFAULT_BATCH_SIZE, epoch_size)
     config = make_config(spec, batch_size, options)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, integers
+from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._catalog.catalog import Catalog, Location
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._errors import DataError
@@ -29,8 +29,8 @@ def read_stored(field: Field, cutout_reader: CutoutReader, draws: Draws) -> Arra
 
     The result has the field's delivered channels, and the axes (c, t, x, y, z).
     """
-    cutout = to_ctxyz(cutout_reader.one(draws), field.cutout.order, field)
-    return cutout[list(field.picks)]
+    cutout = to_ctxyz(cutout_reader.read_sample(draws), field.cutout.axis_order, field)
+    return cutout[list(field.cutout_channels)]
 
 
 def to_ctxyz(values: Array, axes: str, field: Field) -> Array:
@@ -38,13 +38,15 @@ def to_ctxyz(values: Array, axes: str, field: Field) -> Array:
     added_axes = "".join(axis for axis in "ct" if axis not in axes)
     expanded = values.reshape((1,) * len(added_axes) + values.shape)
     expanded_axes = added_axes + axes
-    return expanded.transpose([expanded_axes.index(axis) for axis in "ct" + field.geometry.names])
+    return expanded.transpose(
+        [expanded_axes.index(axis) for axis in "ct" + field.geometry.space_names]
+    )
 
 
 def dataset_by_channel(field: Field) -> list[int]:
     """For each delivered channel: the number, among the field's datasets, of the one it is in."""
     cutout_datasets = [dataset for dataset, _ in field.cutout.channels]
-    return [cutout_datasets[pick] for pick in field.picks]
+    return [cutout_datasets[pick] for pick in field.cutout_channels]
 
 
 class Subvolume(NamedTuple):
@@ -78,15 +80,17 @@ class FieldReader:
         self._splitter = RegionSplitter(catalog, field, reader, _VALUES_PER_SUBVOLUME)
         # In this catalog, each frame is a sample.
         self._frame_catalog = self._splitter.catalog
-        self._frame_counts = self._frame_catalog.timeline.windows[catalog.group]
+        self._frame_counts = self._frame_catalog.timeline.window_counts[catalog.trajectory_group]
         # The number of each trajectory's first subvolume, and then the total.
         self._first_numbers = np.append(0, np.cumsum(self._count_subvolumes_by_trajectory()))
 
     def _count_subvolumes_by_trajectory(self) -> Array:
         grid_splits = self._splitter.splits
         grid_of_trajectory = self._splitter.grid_of_trajectory
-        frames_per_read = integers([split.frames for split in grid_splits])[grid_of_trajectory]
-        parts_in_space = integers([len(split.subvolumes) for split in grid_splits])[
+        frames_per_read = int64_array([split.frames_per_read for split in grid_splits])[
+            grid_of_trajectory
+        ]
+        parts_in_space = int64_array([len(split.subvolumes) for split in grid_splits])[
             grid_of_trajectory
         ]
         parts_in_time = -(-self._frame_counts // frames_per_read)  # rounded up
@@ -111,19 +115,21 @@ class FieldReader:
         split = self._splitter.splits[self._splitter.grid_of_trajectory[trajectory]]
         number_in_trajectory = number - self._first_numbers[trajectory]
         part_in_time, part_in_space = divmod(number_in_trajectory, len(split.subvolumes))
-        first_frame = part_in_time * split.frames
-        stop_frame = min(first_frame + split.frames, self._frame_counts[trajectory])
+        first_frame = part_in_time * split.frames_per_read
+        stop_frame = min(first_frame + split.frames_per_read, self._frame_counts[trajectory])
         corner, shape = split.subvolumes[part_in_space]
         return Subvolume(trajectory, range(first_frame, stop_frame), corner, shape)
 
     def samples_overlapping(self, subvolume: Subvolume) -> list[int]:
         """The indices of the split's samples that hold some of the subvolume's frames."""
-        samples = integers(self._catalog.samples_of(subvolume.trajectory))
+        samples = int64_array(self._catalog.samples_of(subvolume.trajectory))
         time_axis = self._field.geometry.time
-        if self._splitter.goes_by_windows:
+        if self._splitter.reads_whole_windows:
             samples = samples[subvolume.frames]
         elif time_axis:
-            frames_by_sample = self._catalog.windows_of(samples).frames(integers(time_axis.taken))
+            frames_by_sample = self._catalog.windows_of(samples).frames(
+                int64_array(time_axis.offsets)
+            )
             samples = samples[np.isin(frames_by_sample, subvolume.frames).any(axis=1)]
         return list(samples.tolist())
 
@@ -169,7 +175,9 @@ class FieldReader:
 
     def _place_excerpt(self, subvolume: Subvolume, max_shape: Sequence[int]) -> Subvolume:
         """One frame of at most `max_shape` cells, as near the subvolume's corner as it fits."""
-        grid_shape = self._splitter.grids[self._splitter.grid_of_trajectory[subvolume.trajectory]]
+        grid_shape = self._splitter.grid_shapes[
+            self._splitter.grid_of_trajectory[subvolume.trajectory]
+        ]
         shape = np.minimum(max_shape, grid_shape)
         corner = np.minimum(subvolume.corner, grid_shape - shape)
         middle_frame = subvolume.frames[len(subvolume.frames) // 2]  # the first is often blank
@@ -191,7 +199,7 @@ class FieldReader:
     def _read_stored(self, subvolume: Subvolume) -> Array:
         cutout_reader = self._splitter.cutout_reader(len(subvolume.frames), subvolume.shape)
         index = self._index_of_frame(subvolume.trajectory, subvolume.frames.start)
-        return read_stored(self._field, cutout_reader, Draws.one(index, subvolume.corner))
+        return read_stored(self._field, cutout_reader, Draws.single(index, subvolume.corner))
 
     def _index_of_frame(self, trajectory: int, frame: int) -> int:
         return self._frame_catalog.samples_of(trajectory)[frame]
@@ -199,5 +207,5 @@ class FieldReader:
 
 def _default_threads() -> int:
     """As many threads as a loader would use if it were alone on this machine."""
-    only_rank = ranks.Rank(0, 1, ranks.ALONE)
-    return node.default_threads(node.place_of(only_rank, gpus=0))
+    only_rank = ranks.Rank(0, 1, ranks.NO_LAUNCHER)
+    return node.default_threads(node.find_place(only_rank, gpus=0))

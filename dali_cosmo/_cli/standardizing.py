@@ -68,9 +68,9 @@ def check_standardize_steps(catalog: Catalog) -> Iterator[str]:
 
 def _check_step(field: Field, step: Affine) -> Iterator[str]:
     # The step computes (value - mean) * gain, so the gain is 1 / std.
-    mean, gain, _ = step.numbers
-    means = np.broadcast_to(mean, len(field.picks))
-    gains = np.broadcast_to(gain, len(field.picks))
+    mean, gain, _ = step.parameters
+    means = np.broadcast_to(mean, len(field.cutout_channels))
+    gains = np.broadcast_to(gain, len(field.cutout_channels))
     channels = _find_mismatched_channels(field, means, gains)
     if not channels:
         return
@@ -87,10 +87,10 @@ def _check_step(field: Field, step: Affine) -> Iterator[str]:
 
 def _find_mismatched_channels(field: Field, means: Array, gains: Array) -> list[int]:
     """The channels that some symmetry fills with values of a clearly different mean or spread."""
-    is_mismatched = np.zeros(len(field.picks), bool)
+    is_mismatched = np.zeros(len(field.cutout_channels), bool)
     for symmetry in field.geometry.symmetries:
         cutout_channels, signs = field.channels_under(symmetry)
-        sources = [field.picks.index(channel) for channel in cutout_channels]
+        sources = [field.cutout_channels.index(channel) for channel in cutout_channels]
         is_mismatched |= abs(means[sources] * signs - means) * gains > _MAX_MEAN_SHIFT
         is_mismatched |= abs(np.log(gains[sources] / gains)) > np.log(_MAX_STD_RATIO)
     return list(np.flatnonzero(is_mismatched).tolist())

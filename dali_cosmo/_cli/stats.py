@@ -12,13 +12,13 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.components import Components
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._catalog.labels.tables import TimedTable
-from dali_cosmo._catalog.saved import catalog_of
+from dali_cosmo._catalog.saved import get_catalog
 from dali_cosmo._cli.field_reader import FieldReader
 from dali_cosmo._cli.moments import Moments
 from dali_cosmo._cli.standardizing import make_standardize_step
 from dali_cosmo._cli.terminal import format_count, say, show_json, show_table, show_warning, track
 from dali_cosmo._errors import DataError
-from dali_cosmo._spec.keys import CommonKeys
+from dali_cosmo._spec.keys import OutputKeys
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.spec import schema_of
 from dali_cosmo._spec.yaml_file import to_yaml
@@ -43,7 +43,7 @@ class _KeptSteps(NamedTuple):
 def run(spec_path: Path, as_json: bool) -> None:
     """Measure the training split, and print a report for each field and label."""
     schema = schema_of(spec_path)
-    outputs: dict[str, CommonKeys] = {**schema.fields, **schema.labels}
+    outputs: dict[str, OutputKeys] = {**schema.fields, **schema.labels}
     kept_steps = {name: _split_steps(keys.normalize) for name, keys in outputs.items()}
     catalog = _build_catalog_to_measure(schema, kept_steps)
 
@@ -98,7 +98,7 @@ def _build_catalog_to_measure(schema: Schema, kept_steps: dict[str, _KeptSteps])
 
     Every float field is unpacked, since that is what makes NaN of its fill values.
     """
-    spec = schema.without_drawing().model_dump(exclude_defaults=True)
+    spec = schema.without_sampling_keys().model_dump(exclude_defaults=True)
     fields = spec["fields"]
     labels = spec.get("labels", {})
     for name, keys in (fields | labels).items():
@@ -110,7 +110,7 @@ def _build_catalog_to_measure(schema: Schema, kept_steps: dict[str, _KeptSteps])
     for name, keys in labels.items():
         if schema.labels[name].normalize:  # its stored values may need more than float32
             keys["dtype"] = "float64"
-    return catalog_of(schema_of(spec), "train")
+    return get_catalog(schema_of(spec), "train")
 
 
 def _without_scale_and_offset(catalog: Catalog) -> Catalog:
@@ -118,7 +118,7 @@ def _without_scale_and_offset(catalog: Catalog) -> Catalog:
     arrays = []
     for array in catalog.arrays:
         if array.packing:
-            array = array.but(packing=array.packing._replace(scale=1, offset=0))
+            array = array.replace(packing=array.packing._replace(scale=1, offset=0))
         arrays.append(array)
     return dataclasses.replace(catalog, arrays=arrays)
 
@@ -142,7 +142,7 @@ def _label_values(catalog: Catalog, name: str) -> Array:
     values = table.values
     if isinstance(table, TimedTable):
         # Take `frame_counts[i]` rows from `table.starts[i]` on, for every trajectory i at once.
-        frame_counts = catalog.timeline.lengths[catalog.group]
+        frame_counts = catalog.timeline.lengths[catalog.trajectory_group]
         starts_in_result = frame_counts.cumsum() - frame_counts
         offsets = np.repeat(table.starts - starts_in_result, frame_counts)
         values = values[np.arange(len(offsets)) + offsets]
@@ -216,13 +216,13 @@ def _describe_extent(catalog: Catalog, name: str) -> str:
         is_timed = bool(field.geometry.time)
         is_read_by_frame = is_timed and not field.divides_by_mean
     else:
-        is_timed = catalog.schema.labels[name].is_timed
+        is_timed = catalog.schema.labels[name].has_time
         is_read_by_frame = is_timed
     if is_read_by_frame:
-        frame_count = int(catalog.timeline.lengths[catalog.group].sum())
+        frame_count = int(catalog.timeline.lengths[catalog.trajectory_group].sum())
         return format_count(frame_count, "training frame")
     if catalog.schema.is_timed and not is_timed:
-        return format_count(len(catalog.row), "training run")
+        return format_count(len(catalog.trajectory_row), "training run")
     return format_count(len(catalog), "training sample")
 
 

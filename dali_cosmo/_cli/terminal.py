@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dali_cosmo._errors import shown
+from dali_cosmo._errors import without_secrets
 
 Item = TypeVar("Item")
 
@@ -24,7 +24,7 @@ _WIDTH_IN_A_PIPE = 1000  # wide enough that no row of a table is wrapped
 
 def printable(value: object) -> str:
     """The value as text, with each control character written as its Python escape."""
-    return "".join(_escape(character) for character in shown(str(value)))
+    return "".join(_escape(character) for character in without_secrets(str(value)))
 
 
 def _escape(character: str) -> str:
@@ -65,7 +65,7 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 def show_json(content: Any) -> None:
     """Print strict JSON, in which NaN and infinity become null."""
-    print(shown(json.dumps(_replace_non_finite(content), indent=2)))
+    print(without_secrets(json.dumps(_replace_non_finite(content), indent=2)))
 
 
 def _replace_non_finite(value: Any) -> Any:

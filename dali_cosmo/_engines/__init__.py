@@ -6,5 +6,5 @@ There are two, which agree exactly on geometry, and on values to the rounding of
     fused/      compiled kernels do it on the reading threads; the default on a CPU
     dali/       the threads only copy, and DALI's operators do it; the default on a GPU
 
-`engine.py` is their interface, and `engines.py` lists them. Both use the other modules here.
+`engine.py` is their interface, and `registry.py` lists them. Both use the other modules here.
 """

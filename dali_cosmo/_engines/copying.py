@@ -14,8 +14,8 @@ class CopyingWriter:
 
     def __init__(self, array_spec: ArraySpec, cutouts: CutoutReader) -> None:
         self.array_specs = [array_spec]
-        self.cutouts = cutouts
+        self.cutout_reader = cutouts
 
     def write(self, task: ReadTask, draws: Draws, arrays: Arrays) -> RowErrors:
         output = arrays[self.array_specs[0].name]
-        return self.cutouts.copy(task, draws, output)
+        return self.cutout_reader.copy(task, draws, output)

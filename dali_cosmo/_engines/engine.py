@@ -1,4 +1,4 @@
-"""The interface of an engine. A new engine is a subclass of `Engine`, and a line in `engines.py`.
+"""The interface of an engine. A new engine is a subclass of `Engine`, and a line in `registry.py`.
 
 An engine divides the work on a batch between the host and DALI:
 
@@ -34,7 +34,7 @@ class EngineOptions(NamedTuple):
 class Writer(Protocol):
     """Fills some of a batch's arrays from one cutout for each sample. Thread-safe."""
 
-    cutouts: CutoutReader  # reads those cutouts, and splits a batch into read tasks
+    cutout_reader: CutoutReader  # reads those cutouts, and splits a batch into read tasks
     array_specs: list[ArraySpec]  # of the arrays that it fills
     working_bytes: int  # the most memory that it takes on one thread
 
@@ -52,10 +52,10 @@ class Engine(ABC):
         self.catalog = catalog
         self.fields = fields
         self.options = options
-        self.array_specs: list[ArraySpec] = []  # of the arrays that `write_arguments` fills
+        self.argument_specs: list[ArraySpec] = []  # of the arrays that `write_arguments` fills
 
     @abstractmethod
-    def writers(self, reader: Reader) -> list[Writer]:
+    def make_writers(self, reader: Reader) -> list[Writer]:
         """Make the writers that do the host's share of the work on all fields."""
 
     def write_arguments(self, arrays: Arrays, draws: Draws) -> None:  # noqa: B027

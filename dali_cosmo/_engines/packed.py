@@ -1,7 +1,7 @@
 """Lets the engines unpack packed integers (CF's `scale_factor`, `add_offset` and missing values).
 
 Such a field is read as it is stored, which is fewer bytes, and unpacked last, each sample with the
-numbers of its own file. Both engines do so in float64, as `Packing.unpacked` does, so that all
+numbers of its own file. Both engines do so in float64, as `Packing.unpack` does, so that all
 three give the same values bit for bit.
 """
 
@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, integers
+from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.checks.overflow import limits_as_stored
+from dali_cosmo._catalog.checks.overflow import compute_stored_limits
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._formats.packing import Packing
 from dali_cosmo._sampling.plan import Draws
@@ -33,20 +33,22 @@ class PackingTable:
     def __init__(
         self, field: Field, catalog: Catalog, stored_dtype: np.dtype[Any], packings: list[Packing]
     ) -> None:
-        """`packings` are those of `catalog.arrays_of(field.cutout)`: by group, then dataset."""
+        """`packings` are those of the datasets that the field reads: by group, then dataset."""
         self._catalog = catalog
         self.stored_dtype = stored_dtype
         operations = _list_operations(packings)
         self.operations = tuple(name for name, _ in operations)
 
         cutout = field.cutout
-        datasets = cutout.datasets
-        num_groups = len(cutout.stored.arrays)
+        datasets = cutout.dataset_numbers
+        num_groups = len(cutout.field_datasets.array_numbers)
         self._operands = np.empty((num_groups, len(datasets), len(operations)))
         for number, (_, operands) in enumerate(operations):
             self._operands[:, :, number] = operands.reshape(num_groups, len(datasets))
 
-        dataset_of_channel = integers([datasets.index(dataset) for dataset, _ in cutout.channels])
+        dataset_of_channel = int64_array(
+            [datasets.index(dataset) for dataset, _ in cutout.channels]
+        )
         picks, _ = field.channels_by_symmetry
         self._datasets = dataset_of_channel[picks]  # indexed [symmetry, delivered channel]
 
@@ -65,7 +67,7 @@ class PackingTable:
 
     def can_overflow(self, field: Field) -> bool:
         """Whether some integer, in some file, would unpack to a value outside the safe range."""
-        limits = limits_as_stored(field)
+        limits = compute_stored_limits(field)
         if limits is None:
             return False
         safe_low, safe_high = limits
@@ -92,11 +94,11 @@ def make_packing_table(field: Field, catalog: Catalog) -> PackingTable | None:
         return None
     packings = []
     stored_dtypes = set()
-    for array in catalog.arrays_of(field.cutout):
+    for array in catalog.datasets_read_by(field.cutout):
         if array.sources:  # the sources of a virtual dataset may each have numbers of their own
             return None
         packing = array.packing or Packing()
-        stored_dtype = packing.type_of(array.dtype)
+        stored_dtype = packing.value_type(array.dtype)
         stored_dtypes.add(stored_dtype)
         if stored_dtype not in _SMALL_INTEGER_TYPES or len(stored_dtypes) > 1:
             return None

@@ -13,8 +13,8 @@ from dali_cosmo._sampling.plan import Draws
 
 
 def cut_slab_if_needed(writer: Writer, field: Field) -> Writer:
-    """Return a writer of `field`, given one of `field.before_cut()`, which is mostly the same."""
-    if field.before_cut() is field:
+    """Return a writer of `field`, given one of `field.before_slab_cut()`: usually that one."""
+    if field.before_slab_cut() is field:
         return writer
     return _SlabWriter(writer, field)
 
@@ -23,14 +23,14 @@ class _SlabWriter:
     """Has another writer write whole crops to a temporary array, and copies the slab from there."""
 
     def __init__(self, crop_writer: Writer, field: Field) -> None:
-        assert field.band
+        assert field.slab_cells
         self._crop_writer = crop_writer
         slab = [slice(None)] * len(field.layout)
-        cells = field.band.cells
-        slab[field.layout.index(field.band.axis)] = slice(cells.start, cells.stop)
+        cells = field.slab_cells.cells
+        slab[field.layout.index(field.slab_cells.axis)] = slice(cells.start, cells.stop)
         self._slab = tuple(slab)
 
-        self.cutouts = crop_writer.cutouts
+        self.cutout_reader = crop_writer.cutout_reader
         self.array_specs = [field.array_spec]
         self.working_bytes = crop_writer.working_bytes + crop_writer.array_specs[0].nbytes
 
@@ -40,7 +40,7 @@ class _SlabWriter:
         # The rows that are never written take no memory.
         crops = np.empty((len(draws.index), *crop_spec.shape), crop_spec.dtype)
         # After a shared check of the files, a task may read the rows of others again, into `crops`.
-        unshared_task = task._replace(last_check=None)
+        unshared_task = task._replace(shared_check=None)
         errors = self._crop_writer.write(unshared_task, draws, {crop_spec.name: crops})
         for row in set(task.hyperslabs["row"].tolist()):
             arrays[crop_spec.name][row] = crops[row][self._slab]

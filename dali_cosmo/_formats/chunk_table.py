@@ -10,9 +10,9 @@ import contextlib
 import functools
 
 from dali_cosmo import _sharing
-from dali_cosmo._arrays import Array, integers
+from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._formats.absent_chunks import AbsentChunkWarning
-from dali_cosmo._formats.formats import format_holding
+from dali_cosmo._formats.registry import format_of_array
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._notice import slow_work
 
@@ -22,19 +22,19 @@ _VERSION = 4
 def chunk_table(array: StoredArray, warning: AbsentChunkWarning | None = None) -> Array:
     """The catalog holds short tables. Long ones are listed when first needed, and saved."""
     if not array.chunks:
-        return integers([[array.offset]])
+        return int64_array([[array.offset]])
     table = array.chunk_table
     if table is None:
         path = _sharing.cache_path("chunks", _VERSION, array.identity)
         with slow_work("Listing the chunks of the files"):
-            table = _sharing.made_once(path, functools.partial(_list_chunks, array))
+            table = _sharing.load_or_make(path, functools.partial(_list_chunks, array))
     if warning and not warning.is_given and not table[:, 0].all():
         warning.note_unwritten(array)
     return table
 
 
 def _list_chunks(array: StoredArray) -> Array:
-    format_class = format_holding(array)
+    format_class = format_of_array(array)
     try:
         with contextlib.closing(format_class(array.path)) as file:
             return file.chunk_table(array)

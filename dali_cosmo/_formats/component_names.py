@@ -116,7 +116,7 @@ def is_tensor_component(path: str) -> bool:
     return bool(_TENSOR_COMPONENT.search(path))
 
 
-def vectors_among(paths: Iterable[str]) -> list[NamedVector]:
+def find_vectors(paths: Iterable[str]) -> list[NamedVector]:
     """Find the spin-2 pairs, and then the vectors, whose components are among these datasets."""
     candidates = [path for path in paths if not is_tensor_component(path)]
     vectors = _find_spin2_pairs(candidates)

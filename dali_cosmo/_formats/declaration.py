@@ -36,7 +36,7 @@ class Coordinates(NamedTuple):
     units: str = ""
     calendar: str = ""
     is_index: bool = False  # whether they only count the cells of their file, from 0 or 1
-    circle: float = 0  # if they are angles: a full circle, in their units
+    full_circle: float = 0  # if they are angles: a full circle, in their units
 
     @property
     def values(self) -> Array:
@@ -52,12 +52,12 @@ class Dimension(NamedTuple):
     name: str = ""
     letter: str = UNKNOWN  # what its name or its CF attributes say that it is
     coordinates: Coordinates | None = None
-    words: tuple[str, ...] = ()  # its coordinates, where they are names and not numbers
+    names: tuple[str, ...] = ()  # its coordinates, where they are names and not numbers
     shift: float = 0  # on a staggered grid: how far values lie from the cells' centres, in cells
     auxiliaries: tuple[Any, ...] = ()  # CF's auxiliary coordinates along it, each a `Dimension`
 
     @property
-    def sense(self) -> int:
+    def direction(self) -> int:
         """1 if its coordinates rise, -1 if they fall, and 0 if that is not known."""
         if self.coordinates is None:
             return 0
@@ -68,12 +68,12 @@ class Dimension(NamedTuple):
         return 0
 
     @property
-    def seam(self) -> float | None:
+    def first_longitude(self) -> float | None:
         """The longitude at which it begins, in degrees. None unless it goes around the globe."""
         longitudes = self.coordinates
         if self.letter != "x" or longitudes is None:
             return None
-        if longitudes.circle != DEGREES_IN_CIRCLE or not longitudes.step:
+        if longitudes.full_circle != DEGREES_IN_CIRCLE or not longitudes.step:
             return None
         # There is one cell too many where the last meridian repeats the first.
         surplus_cells = longitudes.cells - DEGREES_IN_CIRCLE / abs(longitudes.step)
@@ -118,6 +118,6 @@ def letter_by_name(name: str) -> str:
     return UNKNOWN
 
 
-def is_time(units: str) -> bool:
+def is_date_units(units: str) -> bool:
     """Whether these are CF's units for dates, such as "days since 2000-01-01"."""
     return " since " in units

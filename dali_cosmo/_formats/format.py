@@ -1,4 +1,4 @@
-"""The base class of all file formats. A new format is one subclass, and a line in `formats.py`."""
+"""The base class of all file formats. A new format is one subclass, and a line in `registry.py`."""
 
 import itertools
 import math
@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._errors import in_units
+from dali_cosmo._errors import format_bytes
 from dali_cosmo._formats.declaration import Clues
-from dali_cosmo._formats.packing import Unpacking
+from dali_cosmo._formats.packing import UnpackOptions
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._formats.tables.table import Selection, Table
-from dali_cosmo._storage.failures import Unreadable, explained
+from dali_cosmo._formats.tables.table import ColumnSelection, Table
+from dali_cosmo._storage.failures import Unreadable, explain_error
 from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
@@ -60,32 +60,32 @@ class Format:
     def close(self) -> None:
         """Release the file. Dropping the last reference does that too."""
 
-    def paths(self, most_slashes: float = math.inf) -> Iterator[str]:
+    def list_paths(self, most_slashes: float = math.inf) -> Iterator[str]:
         """List the paths inside the file. Those with over `most_slashes` may be left out."""
         raise Unreadable("is not HDF5, so it has no paths for `match`. Drop that key.")
 
-    def array(self, name: str, unpacking: Unpacking) -> StoredArray:
+    def array(self, name: str, unpacking: UnpackOptions) -> StoredArray:
         """Describe where a field's bytes are, with an `obstacle` if only `read` can decode them."""
         raise Unreadable("holds no array that a field could take. For bare numbers, add `raw`.")
 
-    def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
+    def table(self, name: str, selection: ColumnSelection, unpacking: UnpackOptions) -> Table:
         """Read a label's values from a dataset or a table."""
         raise Unreadable("holds no table that a label could take.")
 
-    def attribute(self, path: str, selection: Selection) -> Table:
+    def attribute(self, path: str, selection: ColumnSelection) -> Table:
         """Read a label's values from an attribute, whose name is the last part of `path`."""
         raise Unreadable(f"is not HDF5, so it has no attribute {path!r}. Drop `attribute`.")
 
-    def numbers_at(self, path: str) -> dict[str, bytes]:
+    def numeric_attributes(self, path: str) -> dict[str, bytes]:
         """Give the attributes of a group or dataset that are single numbers, for `inspect`.
 
         The bytes serve only to tell whether two files have the same value.
         """
         return {}
 
-    def walk(self) -> Iterator[DatasetInfo]:
+    def list_datasets(self) -> Iterator[DatasetInfo]:
         """List every dataset, for `inspect`."""
-        array = self.array("", Unpacking())
+        array = self.array("", UnpackOptions())
         yield DatasetInfo(array.name, array, array.shape, str(array.dtype))
 
     def chunk_table(self, array: StoredArray) -> Array:
@@ -109,12 +109,14 @@ def find_only_dataset(datasets: Iterable[DatasetInfo]) -> str:
 def require_label_size(name: str, nbytes: int) -> None:
     """Refuse a dataset that is too large to be a label."""
     if nbytes > MAX_LABEL_BYTES:
-        raise Unreadable(f"{name} holds {in_units(nbytes)}, too much for a label. Make it a field.")
+        raise Unreadable(
+            f"{name} holds {format_bytes(nbytes)}, too much for a label. Make it a field."
+        )
 
 
 def brief_reason(path: str, error: Exception) -> str:
     """Say why the dataset at `path` cannot be read, without its name or the remedy."""
-    message = explained(error).removeprefix(f"{path} ")
+    message = explain_error(error).removeprefix(f"{path} ")
     return message.partition(". ")[0]
 
 

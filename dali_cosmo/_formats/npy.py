@@ -13,12 +13,12 @@ from dali_cosmo._formats.format import (
     Format,
     diagnose_by_signature,
 )
-from dali_cosmo._formats.packing import Unpacking
-from dali_cosmo._formats.raw import one_chunk
+from dali_cosmo._formats.packing import UnpackOptions
+from dali_cosmo._formats.raw import describe_contiguous
 from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
-from dali_cosmo._formats.tables.table import Selection, Table, select_columns
-from dali_cosmo._storage.as_file import as_file
+from dali_cosmo._formats.tables.table import ColumnSelection, Table, select_columns
 from dali_cosmo._storage.failures import Unreadable
+from dali_cosmo._storage.file_objects import open_binary
 from dali_cosmo._storage.versions import FileVersion
 
 _ZIP_SIGNATURE = b"PK\x03\x04"
@@ -39,27 +39,27 @@ class Npy(Format):
 
     suffixes = (".npy", ".npz")  # the second only so that it gets an error of its own
 
-    def array(self, name: str, unpacking: Unpacking) -> StoredArray:
+    def array(self, name: str, unpacking: UnpackOptions) -> StoredArray:
         file_version = self.file_versions[self.path]
         header = _read_checked_header(file_version)
         if header.dtype.kind not in "biufc":
             raise Unreadable(f"holds the type {header.dtype}, not numbers. Save a numeric array.")
-        return one_chunk(
+        return describe_contiguous(
             file_version, WHOLE_FILE, header.shape, header.dtype, header.offset, header.is_fortran
         )
 
-    def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
+    def table(self, name: str, selection: ColumnSelection, unpacking: UnpackOptions) -> Table:
         file_version = self.file_versions[self.path]
         header = _read_checked_header(file_version)
         if file_version.size - header.offset > MAX_LABEL_BYTES:
             raise Unreadable(f"has shape {header.shape}, too much for a label. Make it a field.")
-        with as_file(self.path) as file:
+        with open_binary(self.path) as file:
             return select_columns(npy_format.read_array(file), selection)
 
 
 def _read_checked_header(file_version: FileVersion) -> _Header:
     """Read the header, and require that the file holds exactly the values that it announces."""
-    with as_file(file_version.path) as file:
+    with open_binary(file_version.path) as file:
         header = _parse_header(file)
         end = header.offset + math.prod(header.shape) * header.dtype.itemsize
         file.seek(min(max(end, 0), file_version.size))  # a damaged shape may give any end

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import RANK
+from dali_cosmo._arrays import MAX_NDIM
 from dali_cosmo._formats.format import DatasetInfo, Format
 from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray, real_type
 from dali_cosmo._spec.raw import Raw
@@ -18,17 +18,17 @@ _ANY_LENGTH = -1  # in the shape of `raw`: an axis as long as the file allows
 _FORTRAN_MARKER_BYTES = (4, 8)
 
 
-class Bare(Format):
+class RawFormat(Format):
     """A file of bare numbers. It tells nothing about itself, so `described` needs the spec."""
 
     suffixes = (".bin", ".raw")
 
-    def walk(self) -> Iterator[DatasetInfo]:
+    def list_datasets(self) -> Iterator[DatasetInfo]:
         size = self.file_versions[self.path].size
         yield DatasetInfo(WHOLE_FILE, f"{size:,} bytes with no header, which `raw` can describe")
 
 
-def described(file_version: FileVersion, raw: Raw) -> StoredArray:
+def describe_raw(file_version: FileVersion, raw: Raw) -> StoredArray:
     """Describe the array that `raw` says is in the file. It must account for every byte."""
     dtype = np.dtype(raw.dtype)
     available_bytes = file_version.size - raw.offset - raw.trailer
@@ -44,7 +44,9 @@ def described(file_version: FileVersion, raw: Raw) -> StoredArray:
     shape = tuple(free_length if size == _ANY_LENGTH else size for size in raw.shape)
     # One file may be described in several ways, which the name must tell apart.
     name = f"{WHOLE_FILE} of {dtype.str} {shape} in {raw.order} order at byte {raw.offset}"
-    return one_chunk(file_version, name, shape, dtype, raw.offset, is_fortran=raw.order == "F")
+    return describe_contiguous(
+        file_version, name, shape, dtype, raw.offset, is_fortran=raw.order == "F"
+    )
 
 
 def _explain_wrong_size(file_bytes: int, raw: Raw, shape_bytes: int, surplus_bytes: int) -> str:
@@ -60,7 +62,7 @@ def _explain_wrong_size(file_bytes: int, raw: Raw, shape_bytes: int, surplus_byt
     return f"has {file_bytes:,} bytes, but `raw` describes {expected}. {hint}"
 
 
-def one_chunk(
+def describe_contiguous(
     file_version: FileVersion,
     name: str,
     shape: tuple[int, ...],
@@ -77,19 +79,19 @@ def one_chunk(
         fortran_order.append(len(shape))  # a number's two parts stay side by side
         shape = (*shape, 2)
         dtype = real_type(dtype)
-    if len(shape) >= RANK:
-        raise Unreadable(f"has {len(shape)} axes, but at most {RANK - 1} can be read.")
+    if len(shape) >= MAX_NDIM:
+        raise Unreadable(f"has {len(shape)} axes, but at most {MAX_NDIM - 1} can be read.")
     array = StoredArray(
         path=file_version.path,
         name=name,
         file_versions=(file_version,),
         shape=shape,
         typestr=dtype.str,
-        obstacle=None,
+        needs_library_because=None,
         offset=offset,
         is_self_contained=True,
-        fill="00" * dtype.itemsize,
+        fill_hex="00" * dtype.itemsize,
     )
     if is_fortran:
-        return array.stored_in_order(fortran_order)
+        return array.with_axis_order(fortran_order)
     return array

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import RANK, Array, padded
+from dali_cosmo._arrays import MAX_NDIM, Array, pad_to_rank
 from dali_cosmo._formats import virtual
 from dali_cosmo._formats.declaration import Declaration
 from dali_cosmo._formats.packing import Packing
@@ -22,7 +22,7 @@ WHOLE_FILE = "the array"
 MAX_CHUNK_BYTES = 2**30
 
 
-def grid_of(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
+def chunk_grid_of(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
     """Count the chunks along each axis, including a partial one at the edge."""
     return tuple((size + chunk - 1) // chunk for size, chunk in zip(shape, chunks, strict=True))
 
@@ -60,10 +60,12 @@ class StoredArray:
     file_versions: tuple[FileVersion, ...]
     shape: tuple[int, ...]
     typestr: str  # the stored number type, as NumPy's `dtype.str`
-    obstacle: str | None  # why only its format's library can read it; None if the kernel can
+    needs_library_because: (
+        str | None
+    )  # why only its format's library can read it; None if the kernel can
     offset: int  # the first byte of a contiguous dataset; otherwise 0
     is_self_contained: bool  # whether the file at `path` is all that is needed to read it
-    fill: str  # the fill value's stored bytes, in hexadecimal
+    fill_hex: str  # the fill value's stored bytes, in hexadecimal
     chunks: tuple[int, ...] = ()  # the shape of one chunk
     filters: tuple[Filter, ...] = ()  # in the order in which the writer applied them
     other_file_versions: tuple[FileVersion, ...] = ()  # of virtual sources and external storage
@@ -71,11 +73,11 @@ class StoredArray:
     sources: tuple["StoredArray", ...] = ()
     mappings: Array | None = None  # see `virtual.py`
     packing: Packing | None = None
-    declared: Declaration | None = None
+    declaration: Declaration | None = None
     chunk_files: ChunkFiles | None = None
-    joined_on: int | None = None  # of a `join`: the axis along which its sources follow each other
+    join_axis: int | None = None  # of a `join`: the axis along which its sources follow each other
 
-    def but(self, **changes: Any) -> "StoredArray":
+    def replace(self, **changes: Any) -> "StoredArray":
         """Copy the description, with some fields changed.
 
         This is a faster `dataclasses.replace`, since a first start calls it for each dataset.
@@ -119,48 +121,48 @@ class StoredArray:
         return math.prod(self.chunks) * self.dtype.itemsize
 
     @property
-    def grid(self) -> tuple[int, ...]:
+    def chunk_grid(self) -> tuple[int, ...]:
         """The number of chunks along each axis."""
-        return grid_of(self.shape, self.chunks)
+        return chunk_grid_of(self.shape, self.chunks)
 
     @property
-    def chunks_of_sources(self) -> tuple[int, ...]:
-        """Its chunk shape on `RANK` axes. A virtual array counts as chunked like its first source.
+    def padded_chunks(self) -> tuple[int, ...]:
+        """Its chunk shape on `MAX_NDIM` axes. A virtual array has that of its first source.
 
         The shape is all ones if it is not chunked.
         """
         if self.mappings is None or not self.sources:
-            return padded(self.chunks, 1)
-        filled_axes = self.mappings[0, virtual.FILLS]
-        chunks = np.ones(RANK, np.int64)
-        chunks[filled_axes] = self.sources[0].chunks_of_sources
+            return pad_to_rank(self.chunks, 1)
+        filled_axes = self.mappings[0, virtual.TARGET_AXIS]
+        chunks = np.ones(MAX_NDIM, np.int64)
+        chunks[filled_axes] = self.sources[0].padded_chunks
         chunks[0] = 1  # the padding axis, to which a source's unused axes are mapped
         return tuple(chunks.tolist())
 
     @property
-    def is_fortran(self) -> bool:
-        """Whether its bytes are in another order than C's, as `stored_in_order` describes it."""
-        if self.joined_on is not None:
-            return self.sources[0].is_fortran
+    def is_transposed(self) -> bool:
+        """Whether its bytes are in another order than C's, as `with_axis_order` describes it."""
+        if self.join_axis is not None:
+            return self.sources[0].is_transposed
         # Only such an array is its own source.
         return bool(self.sources) and self.sources[0].key == self.key
 
     @property
-    def concatenated_on(self) -> int | None:
+    def concatenation_axis(self) -> int | None:
         """The axis along which whole sources follow each other, if only they have coordinates.
 
         That is so in a join, and in most virtual datasets. Otherwise it is None.
         """
-        if self.joined_on is not None or self.mappings is None:
-            return self.joined_on
-        if self.declared and self.declared.dimensions:
+        if self.join_axis is not None or self.mappings is None:
+            return self.join_axis
+        if self.declaration and self.declaration.dimensions:
             return None
-        if self.is_fortran or len(self.mappings) != len(self.sources):
+        if self.is_transposed or len(self.mappings) != len(self.sources):
             return None
         source_shapes = [source.shape for source in self.sources]
         return virtual.concatenation_axis(self.mappings, len(self.shape), source_shapes)
 
-    def stored_in_order(self, order: Sequence[int]) -> "StoredArray":
+    def with_axis_order(self, order: Sequence[int]) -> "StoredArray":
         """Describe the same values, given that the bytes run over the axes in this order.
 
         `order` lists the slowest axis first. Unless it is C's order, the result is a virtual
@@ -177,10 +179,10 @@ class StoredArray:
         if chunk_files:
             source_axes = tuple(order.index(axis) for axis in chunk_files.axes)
             chunk_files = chunk_files._replace(axes=source_axes)
-        source = self.but(
-            shape=source_shape, chunks=source_chunks, chunk_files=chunk_files, declared=None
+        source = self.replace(
+            shape=source_shape, chunks=source_chunks, chunk_files=chunk_files, declaration=None
         )
-        return self.but(
+        return self.replace(
             sources=(source,),
             mappings=virtual.transpose_mapping(self.shape, order),
             chunks=(),
@@ -188,12 +190,12 @@ class StoredArray:
             chunk_files=None,
         )
 
-    def with_sources(self) -> list["StoredArray"]:
+    def list_with_sources(self) -> list["StoredArray"]:
         """List the array and all the sources below it, depth first."""
         arrays = [self]
         for source in self.sources:
             if source.sources:
-                arrays += source.with_sources()
+                arrays += source.list_with_sources()
             else:  # saves a call for each of very many sources
                 arrays.append(source)
         return arrays
@@ -211,14 +213,14 @@ class StoredArray:
             leaves += source.leaf_sources()
         return one_of_each_kind(leaves)
 
-    def source_with(self, cell: int) -> tuple["StoredArray", int | None]:
+    def find_source(self, cell: int) -> tuple["StoredArray", int | None]:
         """Find the source of a join that holds this cell of the joined axis.
 
         Returns the source and the cell's index in it. The index is None if the sources are
         stacked along a new axis, which they lack themselves.
         """
-        assert self.mappings is not None and self.joined_on is not None
-        axis_from_end = self.joined_on - len(self.shape)
+        assert self.mappings is not None and self.join_axis is not None
+        axis_from_end = self.join_axis - len(self.shape)
         starts = self.mappings[:, virtual.START, axis_from_end]
         number = int(starts.searchsorted(cell, "right")) - 1
         source = self.sources[number]
@@ -228,7 +230,7 @@ class StoredArray:
 
     def segments(self) -> list["StoredArray"]:
         """List the datasets that a join is made of, in order. Any other array lists itself."""
-        if self.joined_on is None:
+        if self.join_axis is None:
             return [self]
         segments = []
         for source in self.sources:
@@ -244,7 +246,7 @@ def one_of_each_kind(arrays: Iterable[StoredArray]) -> list[StoredArray]:
             array.typestr,
             array.chunks,
             array.filters,
-            array.obstacle,
+            array.needs_library_because,
             array.packing,
             array.is_self_contained,
             array.chunk_files is None,

@@ -2,8 +2,9 @@
 
 HDF5's virtual datasets are described this way, and so are joins and arrays in Fortran order.
 
-An array's mappings are one int64 array of shape (mappings, 6, `RANK`). The constants below name
-its six rows. Like all shapes that the read kernel sees, a row is padded in front to `RANK` axes.
+An array's mappings are one int64 array of shape (mappings, 6, `MAX_NDIM`). The constants below name
+its six rows. Like all shapes that the read kernel sees, a row is padded in front to `MAX_NDIM`
+axes.
 """
 
 import math
@@ -12,14 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import RANK, Array, padded
+from dali_cosmo._arrays import MAX_NDIM, Array, pad_to_rank
 
 SOURCE = 0  # the number of the source, in the row's first entry
 START = 1  # for each axis of the virtual array: the hyperslab's first cell
 COUNT = 2  # and its number of cells
 SOURCE_START = 3  # for each axis of the source: the first cell that is taken
 SOURCE_STEP = 4  # the step between the cells
-FILLS = 5  # and the axis of the virtual array that they run along
+TARGET_AXIS = 5  # and the axis of the virtual array that they run along
 _ROWS = 6
 
 _NO_MAPPING = -1
@@ -28,36 +29,36 @@ _MAX_GRID_PARTS = 2**22
 
 def empty_mappings(count: int) -> Array:
     """Make room for this many mappings, filled with zeros."""
-    return np.zeros((count, _ROWS, RANK), np.int64)
+    return np.zeros((count, _ROWS, MAX_NDIM), np.int64)
 
 
-def joining(shape: Sequence[int], axis: int, sizes: Array, is_new: bool) -> Array:
+def join_mappings(shape: Sequence[int], axis: int, sizes: Array, is_new: bool) -> Array:
     """Make the mappings that join whole sources along an axis, into an array of this shape.
 
     `sizes` are the sources' lengths on that axis. If it `is_new`, the sources lack it, and are
     stacked.
     """
-    padding = RANK - len(shape)
-    filled_axes = list(range(padding, RANK))
+    padding = MAX_NDIM - len(shape)
+    filled_axes = list(range(padding, MAX_NDIM))
     if is_new:
         del filled_axes[axis]
     mappings = empty_mappings(len(sizes))
     mappings[:, SOURCE, 0] = np.arange(len(sizes))
     mappings[:, START, padding + axis] = sizes.cumsum() - sizes
-    mappings[:, COUNT] = padded(shape, 1)
+    mappings[:, COUNT] = pad_to_rank(shape, 1)
     mappings[:, COUNT, padding + axis] = sizes
     mappings[:, SOURCE_STEP] = 1
-    mappings[:, FILLS] = padded(filled_axes, 0)
+    mappings[:, TARGET_AXIS] = pad_to_rank(filled_axes, 0)
     return mappings
 
 
 def transpose_mapping(shape: tuple[int, ...], order: Sequence[int]) -> Array:
     """Make the one mapping of an array whose source has the same axes in this order."""
-    padding = RANK - len(shape)
+    padding = MAX_NDIM - len(shape)
     mappings = empty_mappings(1)
-    mappings[0, COUNT] = padded(shape, 1)
+    mappings[0, COUNT] = pad_to_rank(shape, 1)
     mappings[0, SOURCE_STEP] = 1
-    mappings[0, FILLS] = padded([padding + axis for axis in order], 0)
+    mappings[0, TARGET_AXIS] = pad_to_rank([padding + axis for axis in order], 0)
     return mappings
 
 
@@ -90,16 +91,18 @@ class SourceGrid(NamedTuple):
     It tells which mapping fills a cell by one binary search on each axis.
     """
 
-    edges: list[Array]  # for each of the `RANK` axes: the first cell of every part but the first
+    edges: list[
+        Array
+    ]  # for each of the `MAX_NDIM` axes: the first cell of every part but the first
     mapping: Array  # for each part: the number of the mapping that fills it, or -1 for none
 
 
-def source_grid_of(mappings: Array) -> SourceGrid | None:
+def make_source_grid(mappings: Array) -> SourceGrid | None:
     """Make the grid of any mappings. None if they overlap, or make too many parts."""
     starts = mappings[:, START]
     stops = starts + mappings[:, COUNT]
     edges = [np.empty(0, np.int64)]  # axis 0 is padding, and is never cut
-    for axis in range(1, RANK):
+    for axis in range(1, MAX_NDIM):
         bounds = np.union1d(starts[:, axis], stops[:, axis])
         edges.append(bounds[bounds > 0])
     grid_shape = _count_parts(edges)
@@ -117,9 +120,9 @@ def source_grid_of(mappings: Array) -> SourceGrid | None:
     return SourceGrid(edges, mapping_of_part)
 
 
-def source_grid_along(mappings: Array, axis: int) -> SourceGrid:
-    """Make the grid of a join, whose mappings follow each other on one of the `RANK` axes."""
-    edges: list[Array] = [np.empty(0, np.int64)] * RANK
+def make_join_grid(mappings: Array, axis: int) -> SourceGrid:
+    """Make the grid of a join, whose mappings follow each other on one of the `MAX_NDIM` axes."""
+    edges: list[Array] = [np.empty(0, np.int64)] * MAX_NDIM
     edges[axis] = mappings[1:, START, axis]
     mapping_of_part = np.arange(len(mappings)).reshape(_count_parts(edges))
     return SourceGrid(edges, mapping_of_part)
@@ -131,5 +134,5 @@ def _count_parts(edges: Sequence[Array]) -> list[int]:
 
 def _find_parts(edges: Sequence[Array], cells: Array) -> Array:
     """For each row of `cells`, find the position in the grid of the part that holds that cell."""
-    by_axis = [edges[axis].searchsorted(cells[:, axis], "right") for axis in range(RANK)]
+    by_axis = [edges[axis].searchsorted(cells[:, axis], "right") for axis in range(MAX_NDIM)]
     return np.transpose(by_axis)

@@ -3,7 +3,7 @@
 A capture in the default mode fails if any thread waits for the GPU or frees memory meanwhile. So
 our threads use CUDA only inside `calling_cuda`, which blocks while the program is inside `paused`.
 A finalizer may run on any thread at any time, and cannot block: it goes through
-`outside_captures`, which postpones its work instead.
+`run_outside_captures`, which postpones its work instead.
 """
 
 import collections
@@ -47,7 +47,7 @@ def _replace_gate_after_fork() -> None:
 os.register_at_fork(after_in_child=_replace_gate_after_fork)
 
 
-def look_out_for(is_capturing: Callable[[], bool]) -> None:
+def add_capture_detector(is_capturing: Callable[[], bool]) -> None:
     """Register a framework's way to detect a capture, for those that begin without `paused`."""
     _gate.capture_detectors.append(is_capturing)
 
@@ -88,20 +88,20 @@ def paused() -> Iterator[None]:
             if _gate.pauser == thread:  # it is not if Ctrl-C has ended the wait
                 _gate.pauser = None
                 _gate.changed.notify_all()
-        catch_up()
+        run_postponed()
 
 
-def outside_captures(clean_up: Callable[[], None]) -> None:
+def run_outside_captures(clean_up: Callable[[], None]) -> None:
     """Run `clean_up` now if that is safe, and otherwise after the pause or with a later batch."""
     with _try_to_enter() as is_safe:
         if not is_safe:
             _gate.postponed_clean_ups.append(clean_up)
             return
         clean_up()
-    catch_up()
+    run_postponed()
 
 
-def catch_up() -> None:
+def run_postponed() -> None:
     """Run the postponed clean-ups, for as long as that is safe."""
     while _gate.postponed_clean_ups:
         with _try_to_enter() as is_safe:

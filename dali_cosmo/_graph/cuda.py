@@ -116,7 +116,7 @@ def has_context(gpu: int) -> bool:
 
 
 @contextlib.contextmanager
-def current(gpu: int) -> Iterator[None]:
+def make_current(gpu: int) -> Iterator[None]:
     """Make this GPU the thread's current one, so that no context is made on GPU 0 by accident."""
     context = _retain_primary_context(gpu)
     if context.process_id != os.getpid():
@@ -134,14 +134,14 @@ def current(gpu: int) -> Iterator[None]:
 
 def synchronize(gpu: int) -> None:
     """Wait for all the work that this process has queued on the GPU."""
-    with current(gpu):
+    with make_current(gpu):
         call("cuCtxSynchronize", may_wait=True)
 
 
 # Streams and events
 
 
-def busy(streams: Iterable[int]) -> list[int]:
+def busy_streams(streams: Iterable[int]) -> list[int]:
     """The streams, among these, that have unfinished work.
 
     It asks about all of PyTorch's streams for every batch, and so bypasses `call`.

@@ -14,7 +14,7 @@ from dali_cosmo._arrays import ArraySpec
 from dali_cosmo._graph.lending import Lender, LendingPipeline, NextArrays
 from dali_cosmo._graph.noise import NOISE, find_random_operators, seed_operators
 from dali_cosmo._graph.records import RECORDS, Records
-from dali_cosmo._graph.users_transform import UsersTransform
+from dali_cosmo._graph.user_transform import UserTransform
 
 Nodes = Mapping[str, Any]  # by the name of the array
 SomePipeline = TypeVar("SomePipeline", bound=LendingPipeline)
@@ -27,7 +27,7 @@ _QUICKLY_SENT_BYTES = 128 * 2**20
 os.environ.setdefault("DALI_MALLOC_POOL_THRESHOLD", "1M")
 
 
-def depth_on_a_gpu(sent_bytes: int) -> int:
+def gpu_prefetch_depth(sent_bytes: int) -> int:
     """How many batches of this size DALI should prefetch on a GPU.
 
     DALI's threads take a millisecond to pass a batch on. That matters for a batch that is quickly
@@ -70,13 +70,13 @@ class Graph(NamedTuple):
     records: Records  # those of them that are packed into one input
     # Takes the arrays' nodes on the pipeline's device, and the same on the host. Returns the nodes
     # that the engine computes; any other array passes through as it is.
-    finish: Callable[[Nodes, Nodes], dict[str, Any]]
-    transform: UsersTransform | None
+    add_engine_operators: Callable[[Nodes, Nodes], dict[str, Any]]
+    transform: UserTransform | None
     outputs: Sequence[str]
     batch_size: int
     gpu: int | None  # None for the CPU
     threads: int
-    depth: int  # how many batches DALI prefetches
+    prefetch_depth: int  # how many batches DALI prefetches
 
     @property
     def inputs(self) -> list[ArraySpec]:
@@ -87,7 +87,9 @@ class Graph(NamedTuple):
             inputs.append(self.records.array_spec)
         return inputs
 
-    def with_callback(self, next_arrays: NextArrays, kind: type[SomePipeline]) -> SomePipeline:
+    def define_with_callback(
+        self, next_arrays: NextArrays, kind: type[SomePipeline]
+    ) -> SomePipeline:
         """Define a pipeline that calls `next_arrays` for its `inputs`, and reads them in place."""
         names = [spec.name for spec in self.inputs]
         lender = Lender(next_arrays, names, self.gpu)
@@ -110,7 +112,7 @@ class Graph(NamedTuple):
             pipeline.set_outputs(*self._add_operators(on_device, on_host))
         return pipeline
 
-    def with_records(self, as_bits: Container[str]) -> Pipeline:
+    def define_for_tensorflow(self, as_bits: Container[str]) -> Pipeline:
         """Define a pipeline for TensorFlow's plugin, which feeds it all the arrays as records.
 
         The plugin refuses float64, so the outputs named in `as_bits` are reinterpreted as int64.
@@ -140,13 +142,13 @@ class Graph(NamedTuple):
             batch_size=self.batch_size,
             num_threads=self.threads,
             device_id=self.gpu,
-            prefetch_queue_depth=self.depth,
+            prefetch_queue_depth=self.prefetch_depth,
             exec_dynamic=True,
         )
 
     def _add_operators(self, on_device: Nodes, on_host: Nodes) -> list[Any]:
         """Add the engine's operators and then the user's, and return the nodes of `outputs`."""
-        computed = self.finish(on_device, on_host)
+        computed = self.add_engine_operators(on_device, on_host)
         if self.transform:
             computed = self.transform(_overlay(computed, on_device))
             if NOISE.name in on_host:

@@ -32,7 +32,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from nvidia.dali import backend, types
 
-from dali_cosmo._arrays import Ticket
+from dali_cosmo._arrays import ReturnTicket
 from dali_cosmo._errors import warn
 from dali_cosmo._graph import captures, cuda
 
@@ -57,7 +57,7 @@ class Mark(Protocol):
 class Marks(NamedTuple):
     """One step's marks. Those on side streams are keyed by the stream; idle streams need none."""
 
-    models: list[Mark]  # on the model's streams
+    on_model: list[Mark]  # on the model's streams
     selected: dict[int, Mark]
     others: dict[int, Mark]
 
@@ -92,7 +92,7 @@ class Borrower:
     def __init__(self, gpu: int, mark_work: MarkWork) -> None:
         self.gpu = gpu
         self.step = 0  # the latest step that has been marked
-        self.dropped: collections.deque[Ticket] = collections.deque()  # filled by `Loan`s
+        self.dropped: collections.deque[ReturnTicket] = collections.deque()  # filled by `Loan`s
         self.held: list[_HeldTensor] = []
         self._mark_work = mark_work
         # The pending marks, with the oldest first.
@@ -106,7 +106,7 @@ class Borrower:
 
         Returns the new step's number.
         """
-        with self._lock, cuda.current(self.gpu):
+        with self._lock, cuda.make_current(self.gpu):
             self._wait_for_model(wait_for_step)
             self._wait_for_lagging_streams()
             self._free_unused()
@@ -115,7 +115,7 @@ class Borrower:
 
     def free_dropped(self) -> None:
         """Wait for the whole device, and free all that has been dropped."""
-        with self._lock, cuda.current(self.gpu):
+        with self._lock, cuda.make_current(self.gpu):
             self._mark_next_step()
             self._wait_for_model(self.step)  # JAX may not have queued its work yet
             cuda.synchronize(self.gpu)
@@ -178,7 +178,7 @@ class Borrower:
         """Hold the tensors that have been dropped, and then mark the work that may read them."""
         step = self.step + 1
         while self.dropped:
-            tensor, lent_after_step = self.dropped[0].held
+            tensor, lent_after_step = self.dropped[0].payload
             self.held.append(_HeldTensor(tensor, range(lent_after_step + 1, step + 1)))
             self.dropped.popleft()  # only now, so that a Ctrl-C cannot free the tensor
 
@@ -188,7 +188,7 @@ class Borrower:
                 stalled_streams.add(stream)
         marks = self._mark_work(stalled_streams)
 
-        self._model_marks.extend(_PendingMark(mark, step) for mark in marks.models)
+        self._model_marks.extend(_PendingMark(mark, step) for mark in marks.on_model)
         for stream, mark in (marks.selected | marks.others).items():
             queue = self._side_stream_marks.setdefault(stream, collections.deque())
             queue.append(_PendingMark(mark, step, is_selected=stream in marks.selected))
@@ -207,7 +207,7 @@ class Loan:
     """
 
     def __init__(self, tensor: Any, borrower: Borrower) -> None:
-        self._ticket = Ticket.holding((tensor, borrower.step), self, borrower.dropped)
+        self._ticket = ReturnTicket.attach((tensor, borrower.step), self, borrower.dropped)
         is_read_only = False
         self.__cuda_array_interface__ = {
             "version": 2,  # which names no stream; the values are there already
@@ -234,7 +234,7 @@ class Handover:
 
     def take_back(self) -> None:
         """Free the batches that are no longer read. Call it for each batch, but in no capture."""
-        captures.catch_up()
+        captures.run_postponed()
         self._batches_taken += 1
         if self._batches_taken > _BATCHES_BEFORE_FIRST_STEP:
             self._take_step()
@@ -244,16 +244,16 @@ class Handover:
             self._previous_step = self._borrower.take_step(wait_for_step=self._previous_step)
 
 
-def give_memory_back(gpu: int) -> None:
+def release_gpu_memory(gpu: int) -> None:
     """Return what DALI's pool does not use to the driver. CUDA waits for the device to do so."""
     is_exiting = not threading.main_thread().is_alive()
     if not is_exiting:
-        captures.outside_captures(functools.partial(_release_unused_memory, gpu))
+        captures.run_outside_captures(functools.partial(_release_unused_memory, gpu))
 
 
 def _release_unused_memory(gpu: int) -> None:
     for borrower in _borrowers:
         if borrower.gpu == gpu:
             borrower.free_dropped()
-    with cuda.current(gpu):
+    with cuda.make_current(gpu):
         backend.ReleaseUnusedMemory()

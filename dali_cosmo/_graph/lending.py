@@ -74,7 +74,7 @@ class _StreamKeepAlive:
         """Release everything, after waiting for the GPU if any batch was taken with a stream."""
         if self._latest is None:
             return
-        with cuda.current(gpu):
+        with cuda.make_current(gpu):
             cuda.synchronize(gpu)  # the stream itself may be gone by now
             self._wait_and_release()
         self._latest = None
@@ -148,7 +148,7 @@ class LendingPipeline(Pipeline):  # type: ignore[misc]
         """Take out all the batches that DALI has begun on a GPU, which leaves its threads idle."""
         if self.device_id is None or not self._pipe or self._failure:
             return
-        with cuda.current(self.device_id), self._make_failure_permanent():
+        with cuda.make_current(self.device_id), self._make_failure_permanent():
             while self.lender.lent:
                 self._drained.append(self._take_outputs_or_error(stream_handle=None))
                 self.lender.lent.popleft()
@@ -156,7 +156,7 @@ class LendingPipeline(Pipeline):  # type: ignore[misc]
     def _shutdown(self) -> None:
         """Stop, but outside any capture. DALI calls this from its finalizer, and at exit."""
         if self._pipe and self.device_id is not None:
-            captures.outside_captures(self._stop)
+            captures.run_outside_captures(self._stop)
         else:
             self._stop()
 
@@ -208,7 +208,7 @@ class LendingPipeline(Pipeline):  # type: ignore[misc]
         if self.device_id is None:
             yield
         else:
-            with captures.calling_cuda(), cuda.current(self.device_id):
+            with captures.calling_cuda(), cuda.make_current(self.device_id):
                 yield
 
 

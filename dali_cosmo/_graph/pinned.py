@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from dali_cosmo._arrays import Array, address_of
-from dali_cosmo._errors import in_units
+from dali_cosmo._errors import format_bytes
 from dali_cosmo._graph import captures, cuda
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -27,7 +27,7 @@ _MPOL_PREFERRED = 1  # unlike binding, this takes other nodes' memory when the n
 _BITS_PER_WORD = 64
 
 
-def pinned_bytes(gpu: int, size: int) -> Array:
+def allocate_pinned(gpu: int, size: int) -> Array:
     """Allocate at least `size` pinned bytes, on the GPU's NUMA node where that is known.
 
     They are unpinned when the last view of the array is gone.
@@ -35,14 +35,14 @@ def pinned_bytes(gpu: int, size: int) -> Array:
     mapping, buffer = _map_whole_pages(size)
     address = ctypes.c_void_p(address_of(buffer))
     length = ctypes.c_size_t(buffer.nbytes)
-    with captures.calling_cuda(), cuda.current(gpu):
+    with captures.calling_cuda(), cuda.make_current(gpu):
         node = _find_numa_node(gpu)
         if node is not None:
             _prefer_numa_node(node, address, length)
         try:
             cuda.call("cuMemHostRegister_v2", address, length, _REGISTER_PORTABLE, may_wait=True)
         except RuntimeError as error:
-            message = f"Cannot pin {in_units(buffer.nbytes)}: {error}. Lower `prefetch`."
+            message = f"Cannot pin {format_bytes(buffer.nbytes)}: {error}. Lower `prefetch`."
             raise MemoryError(message) from None
     finalizer = weakref.finalize(buffer, _unpin_when_safe, gpu, address, mapping, os.getpid())
     finalizer.atexit = False
@@ -99,10 +99,10 @@ def _unpin_when_safe(
         # which would unmap those.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(mapping))
         return
-    captures.outside_captures(functools.partial(_unpin, gpu, address, mapping))
+    captures.run_outside_captures(functools.partial(_unpin, gpu, address, mapping))
 
 
 def _unpin(gpu: int, address: ctypes.c_void_p, _mapping: mmap.mmap) -> None:
     """Unpin memory, which waits for the whole device. `_mapping` keeps it mapped until then."""
-    with contextlib.suppress(RuntimeError), cuda.current(gpu):
+    with contextlib.suppress(RuntimeError), cuda.make_current(gpu):
         cuda.call("cuMemHostUnregister", address, may_wait=True)

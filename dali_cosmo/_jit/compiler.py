@@ -53,7 +53,7 @@ class Kernel:
         return self._call_without_gil(*arguments)
 
     @functools.cached_property
-    def briefly(self) -> Callable[..., int]:
+    def call_keeping_gil(self) -> Callable[..., int]:
         """Run the kernel and keep the GIL, since regaining it can take longer than the work."""
         return self._as_c_function(ctypes.PYFUNCTYPE)
 
@@ -170,11 +170,11 @@ class _Linker:
         with self._lock:
             if symbol not in self._addresses:
                 path = _sharing.cache_path("kernels", symbol)
-                object_code = _sharing.made_once(path, lambda: self._compiled(symbol, llvm_code))
+                object_code = _sharing.load_or_make(path, lambda: self._compile(symbol, llvm_code))
                 self._addresses[symbol] = self._load(symbol, object_code)
             return self._addresses[symbol]
 
-    def _compiled(self, symbol: str, llvm_code: str) -> bytes:
+    def _compile(self, symbol: str, llvm_code: str) -> bytes:
         return self._target.object_code(symbol, llvm_code)
 
     def _load(self, symbol: str, object_code: bytes) -> int:

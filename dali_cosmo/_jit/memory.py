@@ -37,7 +37,7 @@ def store(address: Any, value: Value) -> None:
     current_builder().store(value.raw, _llvm_pointer(address, value.raw.type), align=1)
 
 
-def stream(address: Any, value: Value) -> None:
+def stream_store(address: Any, value: Value) -> None:
     """Write a vector past the CPU's caches, which saves reading the memory that it overwrites.
 
     The address must be a multiple of the vector's size, or of a cache line if that is less.
@@ -110,7 +110,7 @@ def as_c_int(result: Any) -> Any:
     return result.astype(np.int32).astype(INT)
 
 
-def address_called(name: str) -> Any:
+def address_of_symbol(name: str) -> Any:
     """The address of a symbol of this process. Machine code is saved, so it cannot contain one."""
     builder = current_builder()
     symbol = builder.module.globals.get(name)

@@ -271,7 +271,7 @@ class _Variable:
         current_builder().store(value.raw, self._slot)
 
     def read(self) -> Any:
-        value = self._prototype.like(current_builder().load(self._slot))
+        value = self._prototype.with_raw(current_builder().load(self._slot))
         if self._pointer is not None:
             return pointer_like(self._pointer, value)
         return value

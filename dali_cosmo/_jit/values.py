@@ -62,7 +62,7 @@ def _arithmetic(symbol: str, first: Any, second: Any) -> "Value":
     if left.dtype.kind not in instructions:
         raise TypeError(f"`{symbol}` is not supported for {left.dtype}. Convert with `astype`.")
     add_instruction = getattr(current_builder(), instructions[left.dtype.kind])
-    return left.like(add_instruction(left.raw, right.raw))
+    return left.with_raw(add_instruction(left.raw, right.raw))
 
 
 def _shift(symbol: str, number: Any, count: Any) -> "Value":
@@ -106,11 +106,11 @@ def _divide(number: Any, divisor: Any) -> tuple[Any, Any]:
     number, divisor = _with_common_type(number, divisor)
     builder = current_builder()
     if dtype.kind == "u":
-        quotient = number.like(builder.udiv(number.raw, divisor.raw))
+        quotient = number.with_raw(builder.udiv(number.raw, divisor.raw))
         return quotient, number - quotient * divisor
 
     # The CPU rounds towards zero, and Python down.
-    quotient = number.like(builder.sdiv(number.raw, divisor.raw))
+    quotient = number.with_raw(builder.sdiv(number.raw, divisor.raw))
     remainder = number - quotient * divisor
     was_rounded_up = remainder < 0
     return quotient - was_rounded_up, where(was_rounded_up, remainder + divisor, remainder)
@@ -193,7 +193,7 @@ class Value:
     def __invert__(self) -> "Value":
         if self.dtype == BOOL and self.lanes == 1:
             raise TypeError("`~True` is -2 in Python, but False in NumPy. Use `not`.")
-        return self.like(current_builder().not_(self.raw))
+        return self.with_raw(current_builder().not_(self.raw))
 
     def __abs__(self) -> Any:
         if self.dtype.kind == "f":
@@ -212,7 +212,7 @@ class Value:
         raw = current_builder().extract_element(self.raw, C_INT(lane % self.lanes))
         return Value(raw, self.dtype)
 
-    def like(self, raw: Any) -> "Value":
+    def with_raw(self, raw: Any) -> "Value":
         """Wrap an LLVM value that has the same type and lanes as this one."""
         return Value(raw, self.dtype, self.lanes)
 
@@ -234,7 +234,7 @@ class Value:
             raise TypeError(f"{self.lanes} x {self.dtype} cannot be viewed as {dtype}.")
         return Value(current_builder().bitcast(self.raw, llvm_type(dtype, lanes)), dtype, lanes)
 
-    def shuffled(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
+    def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """A vector of the listed lanes. Those of `other` are numbered after this vector's."""
         if other is None:
             other = self
@@ -257,7 +257,7 @@ class Value:
         """The position of the lowest bit that is set, in an int64 that is not 0."""
         require(lambda: self != 0, "0 has no lowest bit", self)
         zero_is_undefined = BIT(1)
-        return self.like(call_by_name("llvm.cttz.i64", WORD, self.raw, zero_is_undefined))
+        return self.with_raw(call_by_name("llvm.cttz.i64", WORD, self.raw, zero_is_undefined))
 
     def _lane_mask(self) -> Any:
         """An LLVM integer with one bit for each lane."""
@@ -390,4 +390,4 @@ def intrinsic(name: str, *numbers: Any) -> Any:
     if first.lanes > 1:
         type_name = f"v{first.lanes}{type_name}"
     raws = [argument.raw for argument in arguments]
-    return first.like(call_by_name(f"llvm.{name}.{type_name}", first.raw.type, *raws))
+    return first.with_raw(call_by_name(f"llvm.{name}.{type_name}", first.raw.type, *raws))

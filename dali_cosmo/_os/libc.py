@@ -65,7 +65,7 @@ def new_semaphore(permits: int) -> Array:
 
 
 @contextlib.contextmanager
-def holding(semaphore: Array) -> Iterator[None]:
+def holding_permit(semaphore: Array) -> Iterator[None]:
     """Hold one of the semaphore's permits, from Python."""
     address = ctypes.c_void_p(address_of(semaphore))
     while _libc.sem_wait(address) != 0:
@@ -119,7 +119,7 @@ def ask_to_read_ahead(address: int, size: int) -> None:
 
 
 @helper
-def has_size_and_time(path: int, size: int, modified_ns: int) -> Any:
+def file_has_size_and_time(path: int, size: int, modified_ns: int) -> Any:
     """Whether the file's size and modification time still match. False if `statx` fails.
 
     `path` is the address of a C string.
@@ -135,12 +135,12 @@ def has_size_and_time(path: int, size: int, modified_ns: int) -> Any:
     return has_same_size and has_same_time
 
 
-def times_slept() -> Any:
+def count_sleeps() -> Any:
     """How often this thread has given up its core to wait."""
     return _thread_usage().ru_nvcsw
 
 
-def storage_use() -> Any:
+def count_storage_reads() -> Any:
     """A count that grows whenever this thread needs bytes that the page cache lacks."""
     usage = _thread_usage()
     return usage.ru_majflt + usage.ru_inblock

@@ -20,7 +20,7 @@ _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
 _RESERVED_BYTES = 2 * 2**30  # of memory, which caches leave free for the job itself
 
 
-def absolute(path: str | os.PathLike[str]) -> str:
+def absolute_path(path: str | os.PathLike[str]) -> str:
     """Make a path absolute, keeping its symbolic links where that does not change its meaning.
 
     For the system, "link/.." is the parent of the link's target, while `os.path.abspath` would drop
@@ -36,7 +36,7 @@ def absolute(path: str | os.PathLike[str]) -> str:
     return os.path.normpath(path)
 
 
-def private_folder(path: Path) -> Path:
+def make_private_folder(path: Path) -> Path:
     """Make `path` a folder that only this user can enter. Raises OSError if it is another's."""
     path.mkdir(mode=stat.S_IRWXU, parents=True, exist_ok=True)
     status = path.lstat()
@@ -51,8 +51,8 @@ def user_cache(name: str) -> Path | None:
     """The user's cache folder for one kind of thing, or None where it cannot be made."""
     try:
         all_caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        our_caches = private_folder(all_caches / "dali_cosmo")
-        return private_folder(our_caches / name)
+        our_caches = make_private_folder(all_caches / "dali_cosmo")
+        return make_private_folder(our_caches / name)
     except (OSError, RuntimeError):  # the latter if the user has no home folder
         return None
 
@@ -130,12 +130,12 @@ def _read_counters(path: Path) -> dict[str, int]:
     return counters
 
 
-def is_remote(device: int) -> bool:
+def is_network_file_system(device: int) -> bool:
     """Whether this `st_dev` is a network or FUSE file system, on which page faults are slow."""
     return _file_system_type(device).startswith(_REMOTE_FILE_SYSTEMS)
 
 
-def is_in_memory(device: int) -> bool:
+def is_memory_file_system(device: int) -> bool:
     """Whether this `st_dev` keeps its files in RAM, where they count against the job's memory."""
     return _file_system_type(device) in _MEMORY_FILE_SYSTEMS
 
@@ -153,7 +153,7 @@ def _file_system_type(device: int) -> str:
 
 
 @contextlib.contextmanager
-def without_collecting() -> Iterator[None]:
+def pause_garbage_collector() -> Iterator[None]:
     """Pause Python's garbage collector.
 
     A loader's start makes many objects, which would set it walking all the others in vain.

@@ -20,7 +20,7 @@ from llvmlite import binding
 
 from dali_cosmo._arrays import Array, address_of
 from dali_cosmo._jit.compiler import Kernel
-from dali_cosmo._jit.memory import Numbers, Record, address_called, call, load, memcpy, on_stack
+from dali_cosmo._jit.memory import Numbers, Record, address_of_symbol, call, load, memcpy, on_stack
 from dali_cosmo._jit.translate import helper
 
 _MAX_MAPPINGS = 49_152  # three quarters of what Linux allows a process by default
@@ -61,7 +61,7 @@ class _Entry(Record):
 
 
 def _share_with_kernels(symbol: str, dtype: np.dtype[Any], length: int) -> Array:
-    """An array of zeros that kernels find as `address_called(symbol)`.
+    """An array of zeros that kernels find as `address_of_symbol(symbol)`.
 
     It is never freed, since a signal may come even after Python has shut down.
     """
@@ -90,7 +90,7 @@ _FIRST_FAILURE_ADDRESS = address_of(_table["has_failed"])
 _free_entries = collections.deque(reversed(range(_MAX_MAPPINGS)))  # the lowest is taken first
 
 
-class Mapping:
+class FileMapping:
     """A whole file, mapped read-only at `address` until the last reference to this is gone.
 
     Unlike Python's `mmap`, it holds no file descriptor. Call `catch_bus_errors` before reading it.
@@ -136,7 +136,7 @@ class Mapping:
             unmap(self.address, self.size)
 
 
-def has_room_to_keep_one() -> bool:
+def can_keep_closed_file_mapped() -> bool:
     """Whether one more file may stay mapped after it is closed.
 
     None may where the address space is limited (`ulimit -v`), since mappings count against that.
@@ -160,13 +160,13 @@ def _count_unusable_entries() -> int:
 def catch_bus_errors() -> None:
     """Install our handler for SIGBUS, in front of whichever is there."""
     _our_handler[0] = _on_bus_error.address()
-    _install_handler.briefly()
+    _install_handler.call_keeping_gil()
 
 
 @helper
 def keep_catching_bus_errors() -> None:
     """Install our handler again if another library has replaced it. Each read begins with this."""
-    ours = _SignalAction(address_called(_OUR_ACTION_SYMBOL))
+    ours = _SignalAction(address_of_symbol(_OUR_ACTION_SYMBOL))
     if not ours.handler:
         return
     current = _SignalAction(on_stack(_SignalAction.dtype.itemsize))
@@ -175,7 +175,7 @@ def keep_catching_bus_errors() -> None:
         return
     call("sigaction", _SIGBUS, ours, current)
     if current.handler != ours.handler:  # or else another thread was quicker
-        memcpy(address_called(_EARLIER_ACTION_SYMBOL), current.at, _SignalAction.dtype.itemsize)
+        memcpy(address_of_symbol(_EARLIER_ACTION_SYMBOL), current.at, _SignalAction.dtype.itemsize)
 
 
 @Kernel
@@ -190,7 +190,7 @@ def _on_bus_error(_signal: int, info: int, _context: int) -> None:
     if not was_sent_by_a_process and _replace_with_zeros(load(info + _SI_ADDR, np.int64)):
         return
 
-    earlier = _SignalAction(address_called(_EARLIER_ACTION_SYMBOL))
+    earlier = _SignalAction(address_of_symbol(_EARLIER_ACTION_SYMBOL))
     call("sigaction", _SIGBUS, earlier, _NULL)
     earlier.handler = _SIG_DFL  # in case the earlier handler hands the signal back to us
     if was_sent_by_a_process:  # a fault comes again by itself
@@ -200,7 +200,7 @@ def _on_bus_error(_signal: int, info: int, _context: int) -> None:
 @helper
 def _replace_with_zeros(faulty_address: int) -> bool:
     """Mark the mapping around this address as failed, and map zeros over it. False if none is."""
-    table = _Entry(address_called(_TABLE_SYMBOL))
+    table = _Entry(address_of_symbol(_TABLE_SYMBOL))
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
     no_descriptor = -1
     for index in range(_MAX_MAPPINGS):

@@ -11,15 +11,15 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from dali_cosmo._os.machine import private_folder
-from dali_cosmo._sharing import digest, in_turn
+from dali_cosmo._os.machine import make_private_folder
+from dali_cosmo._sharing import digest, wait_and_claim
 
 _MFD_CLOEXEC = 1
 
 
 def attach(name: str, size: int) -> int:
     """Open the memory called `name`, or create it as `size` zero bytes. Returns a descriptor."""
-    with in_turn(_lock_path(name)):
+    with wait_and_claim(_lock_path(name)):
         descriptor = _open_existing(name, size)
         if descriptor is None:
             descriptor = _create(name, size)
@@ -32,7 +32,7 @@ def _lock_path(name: str) -> Path | None:
     It is not in the cache folder, which a container may lack.
     """
     try:
-        folder = private_folder(Path(tempfile.gettempdir(), f"dali_cosmo-{os.geteuid()}"))
+        folder = make_private_folder(Path(tempfile.gettempdir(), f"dali_cosmo-{os.geteuid()}"))
     except OSError:
         return None
     return folder / digest(name, os.uname().nodename)

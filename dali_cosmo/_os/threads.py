@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-MOST_REQUESTS = 128
+MAX_REQUESTS = 128
 SECONDS_TO_STOP = 2
 _IDLE_SECONDS_AFTER_REQUESTS = 1
 
@@ -126,7 +126,7 @@ _request_pool: ThreadPool
 
 def _make_request_pool() -> None:
     global _request_pool
-    _request_pool = ThreadPool("request", MOST_REQUESTS, _IDLE_SECONDS_AFTER_REQUESTS)
+    _request_pool = ThreadPool("request", MAX_REQUESTS, _IDLE_SECONDS_AFTER_REQUESTS)
 
 
 _make_request_pool()

@@ -11,7 +11,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._os import libc
 from dali_cosmo._read.codecs.chain import BAD_SIZE, BAD_STREAM
-from dali_cosmo._read.codecs.table import CODECS
+from dali_cosmo._read.codecs.registry import CODECS
 from dali_cosmo._read.kernel.queue import OUTSIDE
 from dali_cosmo._read.kernel.records import Supply
 from dali_cosmo._storage import failures
@@ -137,7 +137,7 @@ def _error_of(status: int, chunk: int, array: StoredArray) -> BaseException:
     else:
         codec_name = array.filters[BAD_STREAM - status].name
         damage = CODECS[codec_name].damage or f"is not a whole {codec_name} stream"
-    corner = np.multiply(np.unravel_index(chunk, array.grid), array.chunks)
+    corner = np.multiply(np.unravel_index(chunk, array.chunk_grid), array.chunks)
     return Unreadable(
         f"the chunk at {tuple(corner.tolist())} {damage}. The file is damaged: copy it again."
     )

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 
-from dali_cosmo._arrays import integers
+from dali_cosmo._arrays import int64_array
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._storage.stores.path import StorePath
 
@@ -43,7 +43,7 @@ class Concurrency:
         chunk_buffer_size: int,
     ) -> None:
         file_numbers: dict[StorePath, int] = {}
-        self.file_of_array = integers(
+        self.file_of_array = int64_array(
             [file_numbers.setdefault(a.file_versions[0].path, len(file_numbers)) for a in arrays]
         )
         paths = list(file_numbers)

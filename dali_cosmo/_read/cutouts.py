@@ -13,7 +13,7 @@ from dali_cosmo._read.planning.patches import PatchRule, strides_of
 from dali_cosmo._read.planning.tasks import TaskSplitter
 from dali_cosmo._read.reader import Destination, Fault, Reader, ReadTask
 from dali_cosmo._sampling.plan import Draws
-from dali_cosmo._storage.failures import explained
+from dali_cosmo._storage.failures import explain_error
 
 RowErrors = dict[int, DataError]  # by the row of the batch
 
@@ -38,20 +38,20 @@ class CutoutReader:
         self._hyperslab_maker = HyperslabMaker(cutout, has_frame_steps)
         self._splitter = TaskSplitter(cutout, catalog, reader, batch_size, rule or PatchRule())
         # A slab's cutout has a shape for each symmetry. Any other has just one.
-        num_shapes = max(1, len(cutout.bands))
-        shapes = [cutout.sizes(cutout.order, symmetry) for symmetry in range(num_shapes)]
+        num_shapes = max(1, len(cutout.slab_cells))
+        shapes = [cutout.sizes(cutout.axis_order, symmetry) for symmetry in range(num_shapes)]
         self._strides = np.stack([strides_of(cutout, shape) for shape in shapes])
 
-    def tasks(self, draws: Draws) -> list[ReadTask]:
+    def make_tasks(self, draws: Draws) -> list[ReadTask]:
         """The tasks that together read one batch."""
-        return self.tasks_of_each([draws])[0]
+        return self.make_tasks_for_batches([draws])[0]
 
-    def tasks_of_each(self, batches: Sequence[Draws]) -> list[list[ReadTask]]:
+    def make_tasks_for_batches(self, batches: Sequence[Draws]) -> list[list[ReadTask]]:
         """The tasks of several batches, which takes little longer than for one."""
         index = np.concatenate([draws.index for draws in batches])
         corner = np.concatenate([draws.corner for draws in batches])
         symmetry = np.concatenate([draws.symmetry for draws in batches])
-        corners = self._catalog.corners_of(index, corner)
+        corners = self._catalog.stored_corners_of(index, corner)
         hyperslabs = self._hyperslab_maker.hyperslabs(corners, symmetry)
         batch_sizes = [len(draws.index) for draws in batches]
         return self._splitter.tasks(hyperslabs, corners.group, batch_sizes)
@@ -69,7 +69,7 @@ class CutoutReader:
     ) -> RowErrors:
         """Read several tasks on the calling thread, as `Reader.read` does."""
         errors: RowErrors = {}
-        for fault in self._reader.read(tasks, self.cutout.read_as, destination, before_retry):
+        for fault in self._reader.read(tasks, self.cutout.convert_to, destination, before_retry):
             if fault.row not in errors:
                 errors[fault.row] = self._error_of(fault, draws)
         return errors
@@ -90,11 +90,11 @@ class CutoutReader:
         destination = Destination(should_stream=out.nbytes >= _LARGER_THAN_CPU_CACHE)
         return self.read(task, draws, destination)
 
-    def one(self, draws: Draws) -> Array:
+    def read_sample(self, draws: Draws) -> Array:
         """The cutout of a batch of one sample, read on the calling thread."""
-        shape = self.cutout.sizes(self.cutout.order, draws.symmetry[0])
+        shape = self.cutout.sizes(self.cutout.axis_order, draws.symmetry[0])
         out = np.empty((1, *shape), self.cutout.dtype)
-        for task in self.tasks(draws):
+        for task in self.make_tasks(draws):
             errors = self.copy(task, draws, out)
             if errors:
                 raise errors[0]
@@ -102,9 +102,11 @@ class CutoutReader:
 
     def _error_of(self, fault: Fault, draws: Draws) -> DataError:
         """Name the sample; and the array too, if that is only a source of the sample's dataset."""
-        sample = self._catalog.locate(draws.index[fault.row], (self.cutout.stored, fault.dataset))
+        sample = self._catalog.locate(
+            draws.index[fault.row], (self.cutout.field_datasets, fault.dataset)
+        )
         array = self._catalog.arrays[fault.array]
         place = str(sample)
         if (str(array.path), array.dataset) != (sample.file, sample.dataset):
             place += f", from {array.path}: {array.name}"
-        return DataError(f"{place}: {explained(fault.error)}")
+        return DataError(f"{place}: {explain_error(fault.error)}")

@@ -26,8 +26,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import CACHE_LINE, Array, c_strides
-from dali_cosmo._errors import in_units, log
-from dali_cosmo._formats.stored_array import StoredArray, grid_of
+from dali_cosmo._errors import format_bytes, log
+from dali_cosmo._formats.stored_array import StoredArray, chunk_grid_of
 from dali_cosmo._formats.zarr.chunks import contents_of
 from dali_cosmo._os import machine, shared_memory
 from dali_cosmo._sharing import digest
@@ -205,7 +205,7 @@ class RamCache:
             self._is_full = True
             log.warning(
                 "cache='ram' has no room for all %s. The rest is read from the files.",
-                in_units(len(self.memory)),
+                format_bytes(len(self.memory)),
             )
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
@@ -226,7 +226,7 @@ def _lay_out(
     size = 0
     for array in arrays:
         entry_shape = _entry_shape(array)
-        grid = grid_of(array.shape, entry_shape)
+        grid = chunk_grid_of(array.shape, entry_shape)
         thick_axes = [axis for axis, length in enumerate(entry_shape) if length > 1]
         is_in_c_order = not thick_axes or math.prod(grid[thick_axes[0] + 1 :]) == 1
         cached = CachedArray(

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.stored_array import StoredArray, one_of_each_kind
 from dali_cosmo._read.attempt import ChunkSource, ReadAttempt
-from dali_cosmo._read.codecs.chain import capacity_for
-from dali_cosmo._read.codecs.table import decoders_for, part_decoder
+from dali_cosmo._read.codecs.chain import buffer_size_for_chunk
+from dali_cosmo._read.codecs.registry import decoders_for, part_decoder
 from dali_cosmo._read.concurrency import Concurrency
 from dali_cosmo._read.kernel.launch import Destination, KernelLauncher
 from dali_cosmo._read.planning.hyperslabs import Hyperslabs, single_hyperslab
@@ -18,7 +18,7 @@ from dali_cosmo._read.routes import obstacle_of
 from dali_cosmo._read.single_pass import SinglePass
 from dali_cosmo._read.sources.choice import ChunkSources
 from dali_cosmo._read.sources.converted import ReadAs
-from dali_cosmo._storage.failures import Unreadable, explained
+from dali_cosmo._storage.failures import Unreadable, explain_error
 from dali_cosmo._storage.open_files import OpenFiles
 from dali_cosmo._storage.retry import RETRY_PAUSES, CopyLost, is_transient
 from dali_cosmo._storage.versions import PathChecks
@@ -32,7 +32,7 @@ class ReadTask(NamedTuple):
     hyperslabs: Hyperslabs
     patches: Array  # those of other tasks too; `hyperslabs["patch"]` indexes them
     largest_group_bytes: int = 0  # the room that any of its chunk groups needs
-    last_check: "SharedCheck | None" = None  # without one, the task checks its own files
+    shared_check: "SharedCheck | None" = None  # without one, the task checks its own files
 
 
 class Fault(NamedTuple):
@@ -62,7 +62,7 @@ class SharedCheck:
         """The last task gets back what all have handed in. The others get nothing."""
         with self._lock:
             # The task is kept without this check, which would make a cycle that holds files open.
-            self._ended.append((task._replace(last_check=None), attempt))
+            self._ended.append((task._replace(shared_check=None), attempt))
             if len(self._ended) < self._num_tasks:
                 return []
             ended = self._ended
@@ -126,7 +126,7 @@ class Reader:
         An engine's kernel may have seen wrong bytes in a failed attempt. If writing them again does
         not undo that, give a `before_retry` that resets the engine. All tasks are then read again.
         """
-        source = self.sources.giving(dtype)
+        source = self.sources.for_dtype(dtype)
         lasting_faults: list[Fault] = []
         for pause in RETRY_PAUSES:
             results = self._read_once(source, tasks, destination)
@@ -158,13 +158,13 @@ class Reader:
     def read_cells(self, number: int, cells: Sequence[range], out: Array) -> None:
         """Fill `out` from one array, or raise `Unreadable`."""
         hyperslabs, patches = single_hyperslab(number, cells, out)
-        task = ReadTask(self.virtual_sources.in_sources(hyperslabs), patches)
+        task = ReadTask(self.virtual_sources.map_to_sources(hyperslabs), patches)
         dtype = None
         if out.dtype != self.arrays[number].dtype:
             dtype = out.dtype
         faults = self.read([task], dtype, Destination())
         if faults:
-            raise Unreadable(explained(faults[0].error))
+            raise Unreadable(explain_error(faults[0].error))
 
     def make_checks_due(self) -> None:
         """Have each path checked at its next read, as at the start of an epoch."""
@@ -194,8 +194,8 @@ class Reader:
         for task in tasks:
             attempt = self._single_pass.run(source, task.hyperslabs, task.patches, destination)
             ended = [(task, attempt)]
-            if task.last_check:
-                ended = task.last_check.hand_in(task, attempt)
+            if task.shared_check:
+                ended = task.shared_check.hand_in(task, attempt)
             self._single_pass.verify([ended_attempt for _, ended_attempt in ended])
             for ended_task, ended_attempt in ended:
                 results.append((ended_task, _faults_of(ended_attempt)))
@@ -210,7 +210,7 @@ def _prepare_codecs(kinds: Sequence[StoredArray]) -> int:
             decoders_for(array.filters)
             part_decoder(array.filters, array.chunk_bytes)
             largest_chunk = max(largest_chunk, array.chunk_bytes)
-    return capacity_for(largest_chunk)
+    return buffer_size_for_chunk(largest_chunk)
 
 
 def _faults_of(attempt: ReadAttempt) -> list[Fault]:

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from dali_cosmo._formats.formats import format_holding
+from dali_cosmo._formats.registry import format_of_array
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._read.codecs.table import CODECS, c_functions
+from dali_cosmo._read.codecs.registry import CODECS, find_c_functions
 
 
 class Route(NamedTuple):
@@ -16,12 +16,12 @@ class Route(NamedTuple):
 
 def obstacle_of(array: StoredArray) -> str | None:
     """Why only its format's library can read the array. None if the read kernel can."""
-    if array.obstacle:
-        return array.obstacle
+    if array.needs_library_because:
+        return array.needs_library_because
     for codec_name, _ in array.filters:
         if codec_name not in CODECS:
             return f"{codec_name} filter"
-        if c_functions(codec_name) is None:
+        if find_c_functions(codec_name) is None:
             return f"{codec_name} filter, whose decoder was not found"
     return None
 
@@ -29,8 +29,8 @@ def obstacle_of(array: StoredArray) -> str | None:
 def route_of(array: StoredArray) -> Route:
     obstacle = obstacle_of(array)
     if obstacle:
-        return Route(format_holding(array).library, obstacle)
-    if array.joined_on is not None:
+        return Route(format_of_array(array).library, obstacle)
+    if array.join_axis is not None:
         return route_of(array.sources[0])
     if array.mappings is not None:
         return Route("virtual", _why_virtual(array))
@@ -45,7 +45,7 @@ def route_of(array: StoredArray) -> Route:
 
 def _why_virtual(array: StoredArray) -> str:
     """An array that is stored in another order of axes is read as a virtual one too."""
-    if not array.is_fortran:
+    if not array.is_transposed:
         return "read from its sources"
     if array.sources[0].chunks:
         return "transposed chunks"

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._sampling import streams
+from dali_cosmo._sampling import randomness
 from dali_cosmo._sampling.grids import Span
 
 _PICK_BOUND = 2**62  # of the random numbers that pick among a sample's targets
@@ -45,7 +45,9 @@ class Focus(NamedTuple):
         Every crop that holds the picked target is as likely. A sample without targets keeps its
         corner.
         """
-        random_numbers = streams.below(streams.key("target", seed, epoch), positions, _PICK_BOUND)
+        random_numbers = randomness.integers_below(
+            randomness.make_key("target", seed, epoch), positions, _PICK_BOUND
+        )
         has_target, target_cells = self.targets.pick(index, random_numbers)
 
         aimed_corner = np.empty_like(corner)
@@ -54,11 +56,13 @@ class Focus(NamedTuple):
             first_corner = last_corner - span.crop + 1
             if not span.is_periodic:
                 first_corner = first_corner.clip(min=0)
-                last_corner = np.minimum(last_corner, span.corners - 1)
-            key = streams.key("corner in focus", axis, seed, epoch)
-            offset = streams.below(key, positions, last_corner - first_corner + 1)
+                last_corner = np.minimum(last_corner, span.num_corners - 1)
+            key = randomness.make_key("corner in focus", axis, seed, epoch)
+            offset = randomness.integers_below(key, positions, last_corner - first_corner + 1)
             aimed_corner[:, axis] = (first_corner + offset) % span.extent
 
-        is_chosen = streams.with_chance(streams.key("focus", seed, epoch), positions, self.chance)
+        is_chosen = randomness.with_chance(
+            randomness.make_key("focus", seed, epoch), positions, self.chance
+        )
         is_aimed = has_target & is_chosen
         return np.where(is_aimed[:, None], aimed_corner, corner)

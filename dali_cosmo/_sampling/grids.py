@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, integers
+from dali_cosmo._arrays import Array, int64_array
 
 
 def divide_rounding_up(dividend: Any, divisor: int) -> Any:
@@ -31,14 +31,14 @@ class Span(NamedTuple):
     is_covered: bool = False  # whether the tiles cover every cell; the last is moved back to fit
 
     @property
-    def corners(self) -> Any:
+    def num_corners(self) -> Any:
         """The number of cells at which a crop can begin."""
         if self.is_periodic:
             return self.extent
         return self.extent - self.crop + 1
 
     @property
-    def tiles(self) -> Any:
+    def num_tiles(self) -> Any:
         """The number of tiles along the axis."""
         if self.is_covered:
             return divide_rounding_up(self.extent, self.crop)
@@ -63,7 +63,7 @@ class Grids:
     @classmethod
     def alike(cls, num_samples: int, spans: Sequence[Span]) -> "Grids":
         """Make the grids of samples that all have the same size."""
-        return cls(integers([num_samples]), tuple(spans))
+        return cls(int64_array([num_samples]), tuple(spans))
 
     @functools.cached_property
     def num_samples(self) -> int:
@@ -76,7 +76,7 @@ class Grids:
     @property
     def can_move(self) -> bool:
         """Whether a crop has more than one place in some sample."""
-        return any(np.any(span.corners > 1) for span in self.spans)
+        return any(np.any(span.num_corners > 1) for span in self.spans)
 
     def tiles_by_sample(self) -> Array | None:
         """Give each sample's number of tiles, or None if all samples have equally many."""
@@ -109,14 +109,14 @@ class Grids:
         spans = self.spans_of(index)
         corner = np.empty((len(index), len(spans)), np.int64)
         for axis in reversed(range(len(spans))):
-            tile_in_sample, tile_on_axis = np.divmod(tile_in_sample, spans[axis].tiles)
+            tile_in_sample, tile_on_axis = np.divmod(tile_in_sample, spans[axis].num_tiles)
             corner[:, axis] = spans[axis].corners_of_tiles(tile_on_axis)
         return index, corner
 
     @functools.cached_property
     def _tiles_per_sample(self) -> Array:
         """For each run, the number of tiles in one of its samples."""
-        tiles = math.prod(span.tiles for span in self.spans)
+        tiles = math.prod(span.num_tiles for span in self.spans)
         return np.broadcast_to(tiles, self.samples_per_run.shape)
 
     @functools.cached_property

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, integers
-from dali_cosmo._sampling import streams
+from dali_cosmo._arrays import Array, int64_array
+from dali_cosmo._sampling import randomness
 from dali_cosmo._sampling.plan import Cursor, Schedule
 
 _PERIOD = 1024  # epochs, after which the counts repeat
@@ -43,11 +43,11 @@ class MixingPlan(Schedule):
         """`lengths` has the number of batches in each loader's epoch: the default weights."""
         self.lengths = lengths
         self._seed = seed
-        self._batch_counts = _share_steps(self.size, weights or lengths, seed)
+        self._batch_counts = _share_steps(self.num_positions, weights or lengths, seed)
         self._latest_page: _Page | None = None
 
     @property
-    def size(self) -> int:
+    def num_positions(self) -> int:
         return sum(self.lengths)
 
     @property
@@ -55,7 +55,7 @@ class MixingPlan(Schedule):
         return 1
 
     def steps_from(self, position: int) -> int:
-        return max(0, self.size - position)
+        return max(0, self.num_positions - position)
 
     def draw(self, cursor: Cursor) -> tuple[int, int]:
         """Give the number of this step's loader, and how many batches that has given before."""
@@ -84,8 +84,10 @@ class MixingPlan(Schedule):
 
     def _draw_page(self, epoch: int, start: int, batches_before: Array) -> _Page:
         """Shuffle the epoch's batches, which are numbered through one loader after another."""
-        steps = np.arange(start, min(start + _STEPS_PER_PAGE, self.size))
-        batches = streams.shuffled(streams.key("mixture", self._seed, epoch), steps, self.size)
+        steps = np.arange(start, min(start + _STEPS_PER_PAGE, self.num_positions))
+        batches = randomness.shuffled_items(
+            randomness.make_key("mixture", self._seed, epoch), steps, self.num_positions
+        )
         loader_ends = self._batch_counts[epoch % _PERIOD].cumsum()
         return _Page(epoch, start, loader_ends.searchsorted(batches, "right"), batches_before)
 
@@ -99,8 +101,8 @@ def _share_steps(num_steps: int, weights: Sequence[float], seed: int) -> Array:
     running_totals = list(itertools.accumulate(Fraction(weight) for weight in weights))
     # Edges and offsets are counted in units of 1 / _PERIOD steps.
     share_ends = [total * num_steps * _PERIOD // running_totals[-1] for total in running_totals]
-    edges = integers([0, *share_ends])
-    first_offset = streams.key("shares", seed) % _PERIOD
+    edges = int64_array([0, *share_ends])
+    first_offset = randomness.make_key("shares", seed) % _PERIOD
     offsets = (first_offset + np.arange(_PERIOD) * _STRIDE) % _PERIOD
     rounded_edges = (edges + offsets[:, None]) // _PERIOD
     return np.diff(rounded_edges)

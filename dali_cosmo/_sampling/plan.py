@@ -16,9 +16,9 @@ from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, integers
+from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._errors import SpecError
-from dali_cosmo._sampling import streams
+from dali_cosmo._sampling import randomness
 from dali_cosmo._sampling.focus import Focus
 from dali_cosmo._sampling.grids import Grids, Span, divide_rounding_up
 from dali_cosmo._sampling.visits import Visits
@@ -44,12 +44,12 @@ class Draws:
     valid: Array  # False for a row that only pads evaluation's last step
 
     @classmethod
-    def one(cls, index: int, corner: Sequence[int], symmetry: int = 0) -> "Draws":
+    def single(cls, index: int, corner: Sequence[int], symmetry: int = 0) -> "Draws":
         """Make the draws of a batch that holds a single sample."""
         return cls(
-            index=integers([index]),
-            corner=integers([corner]),
-            symmetry=integers([symmetry]),
+            index=int64_array([index]),
+            corner=int64_array([corner]),
+            symmetry=int64_array([symmetry]),
             dropped={},
             valid=np.ones(1, bool),
         )
@@ -62,7 +62,7 @@ class Schedule(ABC):
 
     @property
     @abstractmethod
-    def size(self) -> int:
+    def num_positions(self) -> int:
         """The number of positions in an epoch."""
 
     @property
@@ -74,7 +74,7 @@ class Schedule(ABC):
     def steps_from(self, position: int) -> int:
         """Count the batches that this shard gets from `position` to the end of the epoch."""
 
-    def after(self, cursor: Cursor, steps: int = 1) -> Cursor:
+    def advance(self, cursor: Cursor, steps: int = 1) -> Cursor:
         """Advance a cursor by some steps, into later epochs if need be."""
         steps_remaining = self.steps_from(cursor.position)
         if steps < steps_remaining or steps == 0:
@@ -92,7 +92,7 @@ class Schedule(ABC):
             cursor = Cursor(start.epoch + 1, 0)
         while epochs is None or cursor.epoch < start.epoch + epochs:
             yield cursor
-            cursor = self.after(cursor)
+            cursor = self.advance(cursor)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,10 +110,10 @@ class Plan(Schedule):
         return self.batch_size * self.num_shards
 
     @functools.cached_property
-    def size(self) -> int:
+    def num_positions(self) -> int:
         return self.epoch_size or self.grids.num_tiles
 
-    def idle_shards(self, position: int) -> int:
+    def count_idle_shards(self, position: int) -> int:
         """Count the shards that get no row in the last step of a pass from this position."""
         return 0
 
@@ -121,11 +121,13 @@ class Plan(Schedule):
     def draw(self, cursor: Cursor) -> Draws:
         """Choose this shard's batch at a cursor. The same cursor always gives the same draws."""
 
-    def stand_ins(self, unreadable: int, count: int) -> Array:
+    def choose_replacements(self, unreadable: int, count: int) -> Array:
         """Choose up to `count` samples to try in the place of one that cannot be read."""
         num_samples = self.grids.num_samples
         attempts = np.arange(min(count, num_samples))
-        return streams.shuffled(streams.key("stand-in", unreadable), attempts, num_samples)
+        return randomness.shuffled_items(
+            randomness.make_key("stand-in", unreadable), attempts, num_samples
+        )
 
     def _consecutive_positions(self, cursor: Cursor, rows_per_shard: int) -> Array:
         """Give this shard's positions in a step that is cut into one equal run for each shard."""
@@ -137,10 +139,10 @@ def _draw_corners(spans: Sequence[Span], positions: Array, *key_parts: int | str
     """Draw a crop's corner for each position, uniformly from those that the spans allow."""
     corners = np.zeros((len(positions), len(spans)), np.int64)
     for axis, span in enumerate(spans):
-        num_corners = span.corners
+        num_corners = span.num_corners
         if isinstance(num_corners, np.ndarray) or num_corners > 1:
-            key = streams.key("corner", axis, *key_parts)
-            corners[:, axis] = streams.below(key, positions, num_corners)
+            key = randomness.make_key("corner", axis, *key_parts)
+            corners[:, axis] = randomness.integers_below(key, positions, num_corners)
     return corners
 
 
@@ -166,11 +168,11 @@ class TrainingPlan(Plan):
     focus: Focus | None = None
 
     def __post_init__(self) -> None:
-        if self.size < self.global_batch:
+        if self.num_positions < self.global_batch:
             raise SpecError(
-                f"batch_size: a training epoch has {self.size} samples, fewer than one global "
-                f"batch of {self.global_batch} ({self.batch_size} on each of {self.num_shards} "
-                "shards). Lower `batch_size`, or raise `epoch_size`."
+                f"batch_size: a training epoch has {self.num_positions} samples, fewer than one "
+                f"global batch of {self.global_batch} ({self.batch_size} on each of "
+                f"{self.num_shards} shards). Lower `batch_size`, or raise `epoch_size`."
             )
         if self.shuffle == "shard" and self.grids.num_samples < self.num_shards:
             raise SpecError(
@@ -179,7 +181,7 @@ class TrainingPlan(Plan):
             )
 
     def steps_from(self, position: int) -> int:
-        return max(0, self.size - position) // self.global_batch
+        return max(0, self.num_positions - position) // self.global_batch
 
     def draw(self, cursor: Cursor) -> Draws:
         epoch = cursor.epoch
@@ -191,22 +193,22 @@ class TrainingPlan(Plan):
         if self.focus:
             corner = self.focus.aim_crops(corner, index, spans, positions, self.seed, epoch)
 
-        symmetry_key = streams.key("symmetry", self.seed, epoch)
-        symmetry = streams.below(symmetry_key, positions, self.num_symmetries)
+        symmetry_key = randomness.make_key("symmetry", self.seed, epoch)
+        symmetry = randomness.integers_below(symmetry_key, positions, self.num_symmetries)
 
         dropped = {}
         for name, chance in self.dropout.items():
-            dropout_key = streams.key("drop", name, self.seed, epoch)
-            dropped[name] = streams.with_chance(dropout_key, positions, chance)
+            dropout_key = randomness.make_key("drop", name, self.seed, epoch)
+            dropped[name] = randomness.with_chance(dropout_key, positions, chance)
         return Draws(index, corner, symmetry, dropped, valid=np.ones(self.batch_size, bool))
 
-    def stand_ins(self, unreadable: int, count: int) -> Array:
+    def choose_replacements(self, unreadable: int, count: int) -> Array:
         if self.weights is None or self._visits is None:
-            return super().stand_ins(unreadable, count)
+            return super().choose_replacements(unreadable, count)
         # Stand-ins follow the weights too, so a sample of weight 0 is never delivered.
-        key = streams.key("stand-in", unreadable)
-        attempts = np.arange(min(count, self.size))
-        visits = streams.shuffled(key, attempts, self.size)
+        key = randomness.make_key("stand-in", unreadable)
+        attempts = np.arange(min(count, self.num_positions))
+        visits = randomness.shuffled_items(key, attempts, self.num_positions)
         return self._samples_in_line(self._visits.samples(key, visits))
 
     def _positions_at(self, cursor: Cursor) -> Array:
@@ -223,8 +225,8 @@ class TrainingPlan(Plan):
             # An epoch that is longer than the split goes through the samples again and again.
             places = self._shuffle(epoch, positions, self.grids.num_samples)
         else:
-            visits = self._shuffle(epoch, positions, self.size)
-            places = self._visits.samples(streams.key("visits", self.seed, epoch), visits)
+            visits = self._shuffle(epoch, positions, self.num_positions)
+            places = self._visits.samples(randomness.make_key("visits", self.seed, epoch), visits)
         return self._samples_in_line(places)
 
     def _shuffle(self, epoch: int, positions: Array, count: int) -> Array:
@@ -232,12 +234,14 @@ class TrainingPlan(Plan):
         if self.shuffle is False:
             return positions % count
         if self.shuffle == "global":
-            return streams.shuffled(streams.key("order", self.seed, epoch), positions, count)
+            return randomness.shuffled_items(
+                randomness.make_key("order", self.seed, epoch), positions, count
+            )
         start = count * self.shard_id // self.num_shards
         stop = count * (self.shard_id + 1) // self.num_shards
-        key = streams.key("shard order", self.seed, epoch, self.shard_id)
+        key = randomness.make_key("shard order", self.seed, epoch, self.shard_id)
         positions_in_shard = positions // self.num_shards
-        return start + streams.shuffled(key, positions_in_shard, stop - start)
+        return start + randomness.shuffled_items(key, positions_in_shard, stop - start)
 
     @functools.cached_property
     def _visits(self) -> Visits | None:
@@ -249,7 +253,7 @@ class TrainingPlan(Plan):
             return None
         if self.shuffle == "shard":
             weights = weights[self._samples_in_line(np.arange(len(weights)))]
-        return Visits(weights, self.size)
+        return Visits(weights, self.num_positions)
 
     def _samples_in_line(self, places: Array) -> Array:
         """Give the samples at these places in the line. Only "shard" reorders that line."""
@@ -266,7 +270,9 @@ class TrainingPlan(Plan):
     def _line_of_files(self) -> tuple[Array, Array]:
         """For each file in line: where its samples end, and the shift to their stored places."""
         num_files = len(self.samples_per_file)
-        order = streams.shuffled(streams.key("files", self.seed), np.arange(num_files), num_files)
+        order = randomness.shuffled_items(
+            randomness.make_key("files", self.seed), np.arange(num_files), num_files
+        )
         ends_in_line = np.cumsum(self.samples_per_file[order])
         stored_ends = np.cumsum(self.samples_per_file)[order]
         return ends_in_line, stored_ends - ends_in_line
@@ -288,36 +294,36 @@ class EvaluationPlan(Plan):
 
     is_padded: bool = True
 
-    def idle_shards(self, position: int) -> int:
-        remaining = self.size - position
+    def count_idle_shards(self, position: int) -> int:
+        remaining = self.num_positions - position
         if self.is_padded or remaining <= 0 or self._can_hold_back(remaining):
             return 0
         rows_in_last_step = (remaining - 1) % self.global_batch + 1
         return max(0, self.num_shards - rows_in_last_step)
 
     def steps_from(self, position: int) -> int:
-        steps: int = divide_rounding_up(max(0, self.size - position), self.global_batch)
-        first_idle_shard = self.num_shards - self.idle_shards(position)
+        steps: int = divide_rounding_up(max(0, self.num_positions - position), self.global_batch)
+        first_idle_shard = self.num_shards - self.count_idle_shards(position)
         if self.shard_id >= first_idle_shard:
             return steps - 1
         return steps
 
-    def after(self, cursor: Cursor, steps: int = 1) -> Cursor:
-        epoch, position = super().after(cursor, steps)
-        remaining_one_step_earlier = self.size - position + self.global_batch
+    def advance(self, cursor: Cursor, steps: int = 1) -> Cursor:
+        epoch, position = super().advance(cursor, steps)
+        remaining_one_step_earlier = self.num_positions - position + self.global_batch
         if steps and position and self._can_hold_back(remaining_one_step_earlier):
-            position = min(position, self.size - self.num_shards)
+            position = min(position, self.num_positions - self.num_shards)
         return Cursor(epoch, position)
 
     def draw(self, cursor: Cursor) -> Draws:
         positions = self._positions_at(cursor)
-        valid = positions < self.size
-        positions = positions.clip(max=self.size - 1)  # padding repeats the last position
+        valid = positions < self.num_positions
+        positions = positions.clip(max=self.num_positions - 1)  # padding repeats the last position
         if self.epoch_size:
             num_tiles = self.grids.num_tiles
             # These are Python's integers, since the product may not fit into 64 bits.
-            tiles = [position * num_tiles // self.size for position in positions.tolist()]
-            index, _ = self.grids.tiles_at(integers(tiles))
+            tiles = [position * num_tiles // self.num_positions for position in positions.tolist()]
+            index, _ = self.grids.tiles_at(int64_array(tiles))
             corner = _draw_corners(self.grids.spans_of(index), positions, "evaluation")
         else:
             index, corner = self.grids.tiles_at(positions)
@@ -330,7 +336,7 @@ class EvaluationPlan(Plan):
 
     def _positions_at(self, cursor: Cursor) -> Array:
         """Give this shard's positions in the step at a cursor. Padding lies past the end."""
-        available = self.size - cursor.position
+        available = self.num_positions - cursor.position
         if self._can_hold_back(available):
             available -= self.num_shards
         rows = min(self.global_batch, available)

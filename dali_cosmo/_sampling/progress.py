@@ -84,28 +84,28 @@ class Pass:
             if self._step_given_first == 0:
                 yield cursor
             elif step == 0:
-                yield self._plan.after(self.start, self._step_given_first)
+                yield self._plan.advance(self.start, self._step_given_first)
             elif step == self._step_given_first:
                 yield self.start
             else:
                 yield cursor
 
-    def delivered(self) -> None:
+    def record_delivery(self) -> None:
         """Record that one more batch has reached the user."""
         self.steps += 1
         if self._is_current and self.steps == 1:
             # It counts as a peek until a second batch follows, or the pass runs to its end.
-            self._progress.checkpoint = self._plan.after(self.start, self._step_given_first + 1)
+            self._progress.checkpoint = self._plan.advance(self.start, self._step_given_first + 1)
             self._progress.peeks += 1
         else:
-            self.use_up()
+            self.use_up_epochs()
 
-    def use_up(self) -> None:
+    def use_up_epochs(self) -> None:
         """Count the epochs of the batches so far as used, so the next pass starts after them."""
         if not self._is_current or self.steps == 0:
             return
         progress = self._progress
-        last_delivered = self._plan.after(self.start, self.steps - 1)
+        last_delivered = self._plan.advance(self.start, self.steps - 1)
         progress.peeks = 0
-        progress.checkpoint = self._plan.after(self.start, self.steps)
+        progress.checkpoint = self._plan.advance(self.start, self.steps)
         progress.next_start = max(progress.next_start, Cursor(last_delivered.epoch + 1, 0))

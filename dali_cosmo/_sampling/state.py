@@ -7,7 +7,7 @@ states, so version 1 must load in every later release.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from dali_cosmo._errors import SpecError, brief
+from dali_cosmo._errors import SpecError, short_repr
 from dali_cosmo._sampling.plan import Cursor, Schedule
 
 VERSION = 1
@@ -26,13 +26,15 @@ class Identity(NamedTuple):
     """What decides a loader's batches. A state loads only if it was saved with the same facts."""
 
     facts: Facts
-    idle: set[str]  # facts that change nothing for these files, whatever a state says of them
+    irrelevant_facts: set[
+        str
+    ]  # facts that change nothing for these files, whatever a state says of them
     remedies: Remedies
     # Rewrites the facts of an earlier release's state as this one would, and adds remedies.
-    migrated: Callable[[Facts], tuple[Facts, Remedies]] = _migrate_nothing
+    migrate: Callable[[Facts], tuple[Facts, Remedies]] = _migrate_nothing
 
 
-def dump(cursor: Cursor, identity: Identity) -> dict[str, Any]:
+def dump_state(cursor: Cursor, identity: Identity) -> dict[str, Any]:
     """Make the state that resumes at a cursor. It holds only what JSON can."""
     return {
         "version": VERSION,
@@ -42,12 +44,12 @@ def dump(cursor: Cursor, identity: Identity) -> dict[str, Any]:
     }
 
 
-def load(state: Mapping[str, Any], identity: Identity, plan: Schedule) -> Cursor:
+def load_state(state: Mapping[str, Any], identity: Identity, plan: Schedule) -> Cursor:
     """Give a state's cursor. Raise a `SpecError` if it is damaged, or belongs to other batches."""
     _require_well_formed(state)
     cursor = Cursor(state["epoch"], state["position"])
     _require_same_stream(dict(state["stream"]), identity, cursor.epoch)
-    if cursor.position >= plan.size:
+    if cursor.position >= plan.num_positions:
         raise SpecError(
             f"The state is damaged: position {cursor.position} is past the epoch's end."
         )
@@ -56,17 +58,19 @@ def load(state: Mapping[str, Any], identity: Identity, plan: Schedule) -> Cursor
 
 def _require_well_formed(state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
-        raise SpecError(f"{brief(state)} is not a loader's state. Pass what state_dict() gave.")
+        raise SpecError(
+            f"{short_repr(state)} is not a loader's state. Pass what state_dict() gave."
+        )
     if state["version"] != VERSION:
         raise SpecError(
-            f"The state has format version {brief(state['version'])}, but this release reads only "
-            f"{VERSION}. Upgrade dali_cosmo."
+            f"The state has format version {short_repr(state['version'])}, but this release reads "
+            f"only {VERSION}. Upgrade dali_cosmo."
         )
     has_cursor = _is_count(state.get("epoch")) and _is_count(state.get("position"))
     facts = state.get("stream")
     has_facts = isinstance(facts, Mapping) and all(type(fact) is str for fact in facts.values())
     if not (has_cursor and has_facts):
-        raise SpecError(f"The state is damaged: {brief(state)}. Pass what state_dict() gave.")
+        raise SpecError(f"The state is damaged: {short_repr(state)}. Pass what state_dict() gave.")
 
 
 def _is_count(value: object) -> bool:
@@ -75,10 +79,13 @@ def _is_count(value: object) -> bool:
 
 def _require_same_stream(saved_facts: Facts, identity: Identity, epoch: int) -> None:
     """Raise an error that lists the facts that have changed, and says how to change them back."""
-    saved_facts, further_remedies = identity.migrated(saved_facts)
+    saved_facts, further_remedies = identity.migrate(saved_facts)
     changed = []
     for name in identity.facts | saved_facts:
-        if saved_facts.get(name) != identity.facts.get(name) and name not in identity.idle:
+        if (
+            saved_facts.get(name) != identity.facts.get(name)
+            and name not in identity.irrelevant_facts
+        ):
             changed.append(name)
     if not changed:
         return

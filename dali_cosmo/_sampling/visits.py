@@ -18,7 +18,7 @@ import numpy as np
 from dali_cosmo._arrays import Array, address_of
 from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._jit.memory import Numbers
-from dali_cosmo._sampling.streams import one_below
+from dali_cosmo._sampling.randomness import integer_below
 
 # Shares are fixed-point numbers in an int64.
 _TOTAL_BITS = 62
@@ -39,7 +39,7 @@ class Visits:
         """
         numbers = np.array(visits, np.int64)
         num_samples = len(self._edges) - 1
-        _find_samples_in_place.briefly(
+        _find_samples_in_place.call_keeping_gil(
             stream_key,
             address_of(numbers),
             len(numbers),
@@ -100,7 +100,7 @@ def _find_samples_in_place(
                     # Other epochs have two to spare, so the draw is for the half that goes without.
                     lower_odds = whole_visit - upper_fraction
                     upper_odds = whole_visit - lower_fraction
-                if one_below(stream_key, middle, lower_odds + upper_odds) < lower_odds:
+                if integer_below(stream_key, middle, lower_odds + upper_odds) < lower_odds:
                     lower_visits += 1
             if visit < lower_visits:
                 stop = middle

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from dali_cosmo._errors import brief
-from dali_cosmo._spec.values import INTEGER_LIMIT, SPACE, Slicing, int_if_whole, is_index, listed
+from dali_cosmo._errors import short_repr
+from dali_cosmo._spec.values import INTEGER_LIMIT, SPACE, Slicing, as_list, int_if_whole, is_index
 
 FIELD_AXES = "ntcc" + SPACE  # those that a field's dataset may store
 LABEL_AXES = "ntcc"
@@ -39,7 +39,7 @@ def parse_axes(value: Any, allowed: str) -> str:
     unknown = set(axes) - set(allowed)
     if unknown and unknown <= _WHY_NOT_ALLOWED.keys():
         axis = min(unknown)
-        raise ValueError(f"{brief(value)} has {axis}, but {_WHY_NOT_ALLOWED[axis]}")
+        raise ValueError(f"{short_repr(value)} has {axis}, but {_WHY_NOT_ALLOWED[axis]}")
 
     if "cc" in allowed:
         once_each = axes.replace("cc", "c", 1)
@@ -50,7 +50,8 @@ def parse_axes(value: Any, allowed: str) -> str:
     if unknown or len(set(once_each)) < len(once_each):
         letters = ", ".join(dict.fromkeys(allowed))
         raise ValueError(
-            f"{brief(value)} is not a row of axes. Use each of {letters} at most once{exception}."
+            f"{short_repr(value)} is not a row of axes. Use each of {letters} at most "
+            f"once{exception}."
         )
     return axes
 
@@ -66,7 +67,7 @@ def _parse_one_axis(value: Any, allowed: str) -> str:
         raise ValueError(f"has t, but {_WHY_NOT_ALLOWED['t']}")
     if len(axis) != 1 or axis not in allowed:
         choices = f"{', '.join(allowed[:-1])} or {allowed[-1]}"
-        raise ValueError(f"{brief(value)} is not a spatial axis. Use {choices}.")
+        raise ValueError(f"{short_repr(value)} is not a spatial axis. Use {choices}.")
     return axis
 
 
@@ -81,7 +82,7 @@ def _require_one_key_per_axis(value: Any) -> Any:
     if isinstance(value, dict):
         axes = {str(key).lower() for key in value}
         if len(axes) < len(value):
-            raise ValueError(f"an axis is given twice in {brief(list(value))}. Keep one.")
+            raise ValueError(f"an axis is given twice in {short_repr(list(value))}. Keep one.")
     return value
 
 
@@ -98,14 +99,14 @@ _OneKeyPerAxis = BeforeValidator(_require_one_key_per_axis)
 
 def _parse_slicing(value: Any) -> Any:
     """Bring a slicing to an index, [start, stop] or [start, stop, step]. Only stop stays None."""
-    items = [int_if_whole(item) for item in listed(value)]
+    items = [int_if_whole(item) for item in as_list(value)]
     if len(items) == 1 and _is_bound(items[0]):
         return items[0]
     are_bounds = all(item is None or _is_bound(item) for item in items)
     if len(items) not in (2, 3) or not are_bounds:
         raise ValueError(
-            f"{brief(value)} is no part of an axis. Write [start, stop], [start, stop, step] or an "
-            "index, in whole numbers that count cells or frames from 0."
+            f"{short_repr(value)} is no part of an axis. Write [start, stop], [start, stop, step] "
+            "or an index, in whole numbers that count cells or frames from 0."
         )
 
     bounds = slice(*items)
@@ -136,14 +137,14 @@ def _is_always_empty(start: int, stop: int | None) -> bool:
 def _parse_range(value: Any) -> Any:
     slicing = _parse_slicing(value)
     if not isinstance(slicing, list):
-        raise ValueError(f"{brief(value)} is not a range. Write [start, stop].")
+        raise ValueError(f"{short_repr(value)} is not a range. Write [start, stop].")
     return slicing
 
 
 def _parse_frames(value: Any) -> Any:
     """Parse a slicing of a window. A window has no end to count from, so no bound is negative."""
     slicing = _parse_slicing(value)
-    if not all(is_index(bound) for bound in listed(slicing)):
+    if not all(is_index(bound) for bound in as_list(slicing)):
         raise ValueError(f"{value} must count from a window's first frame, which is 0.")
     if isinstance(slicing, list) and len(slicing) == 3:
         start, stop, step = slicing
@@ -170,7 +171,7 @@ def _parse_size(value: Any, example: str, least: int, most: int) -> int:
         value = value[0]
     size = int_if_whole(value)
     if not is_index(size) or size < least:
-        raise ValueError(f"{brief(size)} is not a size. Write {example}.")
+        raise ValueError(f"{short_repr(size)} is not a size. Write {example}.")
     if size > most:
         raise ValueError(f"{size:,} is over the limit of {most:,} cells. Lower it.")
     return int(size)
@@ -239,7 +240,7 @@ def _parse_captures(value: Any) -> str | list[str]:
 def _parse_capture(value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"\w+|\{\w+\}", value):
         raise ValueError(
-            f"{brief(value)} is not the name of a capture. Write it as in {{t: step}}."
+            f"{short_repr(value)} is not the name of a capture. Write it as in {{t: step}}."
         )
     return value.strip("{}")
 

@@ -7,13 +7,13 @@ the checks before it have passed.
 import itertools
 import re
 
-from dali_cosmo._errors import shown, suggest
+from dali_cosmo._errors import suggest, without_secrets
 from dali_cosmo._spec.fractions import interval_of
-from dali_cosmo._spec.keys import FRAME_STEP, RANKS, RESERVED, UNITS, FieldKeys
+from dali_cosmo._spec.keys import FRAME_STEP, RESERVED_NAMES, SPLIT_UNITS, TENSOR_RANKS, FieldKeys
 from dali_cosmo._spec.paths import CAPTURE_IN_PATH, PLACEHOLDER
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._spec.validation import Keys, Problems
-from dali_cosmo._spec.weights import label_in
+from dali_cosmo._spec.validation import KeyPath, Problems
+from dali_cosmo._spec.weights import weighting_label
 
 _ROUNDING_ERROR = 1e-9
 _LONGEST_QUOTED_FILES = 200  # characters
@@ -40,8 +40,11 @@ def _name_problems(schema: Schema) -> Problems:
     """Each output needs a name of its own."""
     for section in ("fields", "labels"):
         for name in getattr(schema, section):
-            if name in RESERVED:
-                yield (section, name), f"the names {', '.join(RESERVED)} are reserved. Rename it."
+            if name in RESERVED_NAMES:
+                yield (
+                    (section, name),
+                    f"the names {', '.join(RESERVED_NAMES)} are reserved. Rename it.",
+                )
             if name == FRAME_STEP and schema.frame_steps:
                 yield (section, name), "`frame_steps` gives an output of this name. Rename it."
     for name in schema.labels:
@@ -81,7 +84,7 @@ def _unknown_axis_problems(schema: Schema) -> Problems:
         yield ("region",), "drops every spatial axis. Give one a [start, stop]."
 
     cropped_axes = "".join(schema.crop) if isinstance(schema.crop, dict) else ""
-    axes_named_by: dict[Keys, str] = {
+    axes_named_by: dict[KeyPath, str] = {
         ("crop",): cropped_axes,
         ("periodic",): schema.periodic_axes,
         ("symmetry", "flip"): schema.symmetry.flip,
@@ -146,7 +149,7 @@ def _field_problems(schema: Schema) -> Problems:
             )
             yield ("fields", name, "axes"), cause
         yield from _layout_problems(schema, name, field, delivered_space)
-        for key, channels in field.marked:
+        for key, channels in field.directed_channels:
             if key == "spin2":
                 yield from _spin2_problems(schema, name, channels)
             else:
@@ -169,7 +172,7 @@ def _layout_problems(schema: Schema, name: str, field: FieldKeys, delivered_spac
 def _component_problems(schema: Schema, name: str, key: str, channels: list[int]) -> Problems:
     """In D dimensions, a quantity of rank r has D ** r channels."""
     directions = schema.directions
-    allowed_counts = sorted(dimensions ** RANKS[key] for dimensions in directions)
+    allowed_counts = sorted(dimensions ** TENSOR_RANKS[key] for dimensions in directions)
     if len(channels) in allowed_counts:
         return
     axes = " or ".join(directions.values())
@@ -243,27 +246,27 @@ def _fraction_problems(schema: Schema) -> Problems:
             yield ("splits", name, "fraction"), f"{cause}, so they share samples. Move one."
 
     for key in ("by", "identity"):
-        if len(schema.of_fractions(key)) > 1:
+        if len(schema.fraction_settings(key)) > 1:
             yield ("splits",), f"fractions differ in `{key}`, so they could overlap. Use one kind."
 
 
 def _split_problems(schema: Schema, name: str) -> Problems:
     """A split needs files, which have the captures that are used, and a `by` that is constant."""
     split = schema.split(name)
-    if schema.is_carved(name) and (split.files or split.match):
+    if schema.is_from_fractions(name) and (split.files or split.match):
         yield ("splits", name), "is what the fractions leave. Move its files to the top."
 
     files = split.files or schema.files or []
     if not files:
-        keys: Keys = ("files",)
-        if schema.splits and not schema.is_carved(name):
+        keys: KeyPath = ("files",)
+        if schema.splits and not schema.is_from_fractions(name):
             keys = ("splits", name, "files")
         yield keys, "this key is required. Name the files."
     yield from _capture_problems(schema, files, split.match or schema.match)
 
-    if split.by and split.by not in UNITS:
+    if split.by and split.by not in SPLIT_UNITS:
         label = schema.labels.get(split.by)
-        if label and label.is_timed:
+        if label and label.has_time:
             yield ("splits", name, "by"), f"{split.by!r} changes in time. Name a label with no t."
     yield from _split_region_problems(schema, name)
 
@@ -286,10 +289,10 @@ def _capture_problems(schema: Schema, files: list[str], match: str | None) -> Pr
     for keys, captures in schema.captures_used.items():
         for capture in sorted(set(captures) - set(defined)):
             if keys[0] == "splits":  # its `by`, which need not have meant a capture
-                cause = f"{capture!r} is no label or capture, nor {', '.join(UNITS)}"
-                choices = [*UNITS, *schema.labels, *defined]
+                cause = f"{capture!r} is no label or capture, nor {', '.join(SPLIT_UNITS)}"
+                choices = [*SPLIT_UNITS, *schema.labels, *defined]
             else:
-                quoted_files = shown(", ".join(files))[:_LONGEST_QUOTED_FILES]
+                quoted_files = without_secrets(", ".join(files))[:_LONGEST_QUOTED_FILES]
                 cause = f"`files` has no capture {{{capture}}} in {quoted_files}"
                 if match:
                     cause += f", nor has `match` a (?P<{capture}>...)"
@@ -337,6 +340,6 @@ def _drawing_problems(schema: Schema) -> Problems:
         labels.append(FRAME_STEP)
     for split in schema.split_names:
         dotted_keys, weights = schema.weights_of(split)
-        label = label_in(weights)
+        label = weighting_label(weights)
         if label is not None and label not in labels:
             yield tuple(dotted_keys.split(".")), f"{label!r} is no label. {suggest(label, labels)}"

@@ -3,8 +3,8 @@
 import datetime
 import re
 
-# What `seconds_at` returns, as CF's attributes `units` and `calendar` would say it.
-SECONDS_UNITS = "seconds since 0001-01-01", "proleptic_gregorian"
+# What `parse_date_as_seconds` returns, as CF's attributes `units` and `calendar` would say it.
+UNITS_AND_CALENDAR = "seconds since 0001-01-01", "proleptic_gregorian"
 
 # Both have six groups, for the year, month, day, hour, minute and second. Later ones may be absent.
 _SEPARATED_DATE = re.compile(r"([0-9]{4})" + r"(?:[-_./T: ]([0-9]{1,2}))?" * 5 + "Z?")
@@ -16,7 +16,7 @@ _FIRST_CENTURY = "18"
 _LAST_CENTURY = "22"
 
 
-def seconds_at(text: str) -> float | None:
+def parse_date_as_seconds(text: str) -> float | None:
     """The time at which a date, or a span of two dates, begins. None if the text is neither.
 
     The year must come first.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from dali_cosmo._spec.paths import PLACEHOLDER
 from dali_cosmo._spec.raw import Raw
-from dali_cosmo._spec.values import SPACE, listed, spatial
+from dali_cosmo._spec.values import SPACE, as_list, keep_spatial_axes
 
 
 class Entry(NamedTuple):
@@ -40,7 +40,7 @@ def list_entries(
     Without a dataset there is one entry, for the file's only array.
     """
     entries = []
-    for dataset in listed(datasets or ""):
+    for dataset in as_list(datasets or ""):
         keys = dataset if isinstance(dataset, dict) else {"dataset": dataset}
         raw_keys = keys.get("raw", raw)
         entry = Entry(
@@ -63,7 +63,7 @@ def joined_axes(axes_of_entries: Sequence[str], layout: str = "") -> str:
     flattened = [axes.replace("cc", "c") for axes in axes_of_entries]  # a tensor becomes channels
     all_axes = "".join(flattened)
     joined = max(flattened, key=lambda axes: ("c" in axes, len(axes)))
-    missing_space = set(spatial(all_axes + layout)) - set(joined)
+    missing_space = set(keep_spatial_axes(all_axes + layout)) - set(joined)
     for axis in sorted(missing_space):
         joined = _insert_spatial_axis(joined, axis)
     if "t" in all_axes and "t" not in joined:

@@ -14,39 +14,39 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import BeforeValidator
 
-from dali_cosmo._errors import brief
+from dali_cosmo._errors import short_repr
 from dali_cosmo._spec.values import is_number
 
 Fraction: TypeAlias = float | list[float]  # a share, or an interval
-AT_THE_END = "test"  # the one split whose share is taken from the ranking's end
+SPLIT_AT_THE_END = "test"  # the one split whose share is taken from the ranking's end
 
 
 def interval_of(split: str, fraction: Fraction) -> list[float]:
     """The part of the ranking that a split takes, as [start, stop] between 0 and 1."""
     if isinstance(fraction, list):
         return fraction
-    if split == AT_THE_END:
+    if split == SPLIT_AT_THE_END:
         return [_complement(fraction), 1.0]
     return [0.0, fraction]
 
 
-def ranks_of(split: str, fraction: Fraction, count: int) -> range:
+def places_in_ranking(split: str, fraction: Fraction, count: int) -> range:
     """The places that a split takes in a ranking of `count` items."""
     if isinstance(fraction, list):
         start, stop = fraction
-        return range(edge_at(start, count), edge_at(stop, count))
-    size = size_of(fraction, count)
-    if split == AT_THE_END:
+        return range(interval_edge(start, count), interval_edge(stop, count))
+    size = size_of_share(fraction, count)
+    if split == SPLIT_AT_THE_END:
         return range(count - size, count)
     return range(size)
 
 
-def size_of(share: float, count: int) -> int:
+def size_of_share(share: float, count: int) -> int:
     """How many of `count` items a share is: at least one, with halves rounded up."""
     return max(1, int(share * count + 0.5))
 
 
-def edge_at(share: float, count: int) -> int:
+def interval_edge(share: float, count: int) -> int:
     """The place in a ranking of `count` items at which an interval starts or stops.
 
     It is counted from the nearer end, so that [0.9, 1] is exactly as large as [0, 0.1].
@@ -56,9 +56,9 @@ def edge_at(share: float, count: int) -> int:
     if share == 1:
         return count
     if share <= 0.5:
-        return size_of(share, count)
-    from_the_end = count - size_of(_complement(share), count)
-    middle = size_of(0.5, count)
+        return size_of_share(share, count)
+    from_the_end = count - size_of_share(_complement(share), count)
+    middle = size_of_share(0.5, count)
     return max(from_the_end, middle)  # or rounding could put it before a smaller share's edge
 
 
@@ -75,8 +75,8 @@ def _parse_fraction(value: Any) -> Fraction:
         if is_number(start) and is_number(stop) and 0 <= start < stop <= 1:
             return [float(start), float(stop)]
     raise ValueError(
-        f"{brief(value)} is no share of the samples. Write a number between 0 and 1, as 0.1, or "
-        "an interval, as [0.2, 0.4], without quotes."
+        f"{short_repr(value)} is no share of the samples. Write a number between 0 and 1, as 0.1, "
+        "or an interval, as [0.2, 0.4], without quotes."
     )
 
 

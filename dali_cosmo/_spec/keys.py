@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from dali_cosmo._errors import brief
+from dali_cosmo._errors import short_repr
 from dali_cosmo._spec import axis_types, source_types, values
 from dali_cosmo._spec.entries import Entry, joined_axes, list_entries
 from dali_cosmo._spec.raw import RawKeys
@@ -15,12 +15,12 @@ from dali_cosmo._spec.validation import Model, Problems
 
 Dtype = Literal["float32", "float16", "float64", "uint8", "int8", "int16", "int32", "int64"]
 
-RESERVED = ("index", "valid", "origin", "symmetry")  # the outputs that every loader can add
+RESERVED_NAMES = ("index", "valid", "origin", "symmetry")  # the outputs that every loader can add
 FRAME_STEP = "frame_step"  # one more, which is reserved only in a spec that has `frame_steps`
-UNITS = ("sample", "group", "file")  # what a split's `by` may be, beside a label or a capture
+SPLIT_UNITS = ("sample", "group", "file")  # what a split's `by` may be, beside a label or a capture
 # The keys that list channels whose values a symmetry changes, each with its tensor rank.
 # A `spin2` pair is the first row of a symmetric tensor that has no trace.
-RANKS = {"vectors": 1, "pseudovectors": 1, "tensors": 2, "pseudoscalars": 0, "spin2": 2}
+TENSOR_RANKS = {"vectors": 1, "pseudovectors": 1, "tensors": 2, "pseudoscalars": 0, "spin2": 2}
 
 _LABEL_SOURCES = ("dataset", "attribute", "capture")
 _MEANINGLESS_FOR_A_CAPTURE = ("file", "axes", "columns", "row", "key", "repeat")
@@ -28,7 +28,7 @@ _MEANINGLESS_FOR_A_CAPTURE = ("file", "axes", "columns", "row", "key", "repeat")
 
 def _to_list_of_lists(value: Any) -> Any:
     """Accept one vector's channels, [0, 1, 2], in place of [[0, 1, 2]]."""
-    items = values.listed(value)
+    items = values.as_list(value)
     if all(isinstance(item, list) for item in items):
         return items
     return [items]
@@ -36,12 +36,14 @@ def _to_list_of_lists(value: Any) -> Any:
 
 def _parse_classes(value: Any, parse_as_numbers: Callable[[Any], Any]) -> Any:
     """Parse a list of words, or else leave it to the validator for numbers."""
-    items = values.listed(value)
+    items = values.as_list(value)
     words = [item for item in items if isinstance(item, str)]
     if not words:
         return parse_as_numbers(value)
     if len(words) < len(items):
-        raise ValueError(f"{brief(value)} mixes words with other values. Put each word in quotes.")
+        raise ValueError(
+            f"{short_repr(value)} mixes words with other values. Put each word in quotes."
+        )
     return values.require_distinct(words)
 
 
@@ -50,7 +52,7 @@ def _parse_bin_origin(value: Any) -> float | str:
         return "group_min"
     if values.is_number(value) and abs(value) < values.INTEGER_LIMIT:
         return values.float_if_exact(value, float)
-    raise ValueError(f"{brief(value)} is not an origin. Write a number, or group_min.")
+    raise ValueError(f"{short_repr(value)} is not an origin. Write a number, or group_min.")
 
 
 _Channels = Annotated[list[values.Index], values.Listed]
@@ -65,7 +67,7 @@ _Classes = Annotated[
 ]
 
 
-class CommonKeys(Model):
+class OutputKeys(Model):
     """The keys that fields and labels have in common. Either is called an *output*."""
 
     normalize: Steps = pydantic.Field(default_factory=list)
@@ -97,7 +99,7 @@ class CommonKeys(Model):
         return any(entry.stores_time for entry in self.entries)
 
     @property
-    def is_timed(self) -> bool:
+    def has_time(self) -> bool:
         """Whether it has a time axis: a stored one, or one that `frames` takes from a join."""
         return self.stores_time or self.frames is not None
 
@@ -106,7 +108,7 @@ class CommonKeys(Model):
             yield ("dtype",), f"{dtype} cannot hold normalised values. Drop `normalize` or `dtype`."
 
 
-class FieldKeys(CommonKeys):
+class FieldKeys(OutputKeys):
     """The keys of a field: a large array that is cropped, and to which symmetries apply."""
 
     dataset: source_types.FieldDatasets | None = None
@@ -140,15 +142,15 @@ class FieldKeys(CommonKeys):
     @property
     def space(self) -> str:
         """Its spatial axes, in x, y, z order."""
-        return "".join(sorted(values.spatial(self.joined_axes)))
+        return "".join(sorted(values.keep_spatial_axes(self.joined_axes)))
 
     @property
-    def marked(self) -> list[tuple[str, list[int]]]:
+    def directed_channels(self) -> list[tuple[str, list[int]]]:
         """Each vector, tensor, spin-2 pair and pseudoscalar, as its key and its channels."""
         quantities = []
-        for key in RANKS:
+        for key in TENSOR_RANKS:
             for channels in getattr(self, key):
-                quantities.append((key, values.listed(channels)))
+                quantities.append((key, values.as_list(channels)))
         return quantities
 
     def problems(self) -> Problems:
@@ -165,7 +167,7 @@ class FieldKeys(CommonKeys):
             yield ("axes",), f"{cause} Small values belong under `labels`."
 
         channels_seen: set[int] = set()
-        for key, channels in self.marked:
+        for key, channels in self.directed_channels:
             new_channels = set(channels) - channels_seen
             if len(new_channels) < len(channels):
                 yield (key,), f"a channel stands twice, as in {channels}. Each has one direction."
@@ -181,7 +183,7 @@ class Bin(Model):
     origin: Annotated[Any, pydantic.BeforeValidator(_parse_bin_origin)] = 0.0
 
 
-class LabelKeys(CommonKeys):
+class LabelKeys(OutputKeys):
     """The keys of a label: a few values for each sample, which are all read at the start."""
 
     dataset: source_types.LabelDatasets | None = None
@@ -203,7 +205,7 @@ class LabelKeys(CommonKeys):
         return list_entries(self._source, self.axes, self.file, self.align)
 
     @property
-    def kinds(self) -> list[str]:
+    def source_keys(self) -> list[str]:
         """The keys that say where its values are. A valid label has exactly one.
 
         `file` counts only if it stands alone, as it does for a table.
@@ -214,7 +216,7 @@ class LabelKeys(CommonKeys):
         return keys
 
     @property
-    def has_words(self) -> bool:
+    def has_word_classes(self) -> bool:
         """Whether its `classes` are words, rather than numbers."""
         return any(isinstance(name, str) for name in self.classes or ())
 
@@ -228,8 +230,8 @@ class LabelKeys(CommonKeys):
         return self.dataset or self.attribute or self.capture
 
     def problems(self) -> Problems:
-        if len(self.kinds) != 1:
-            given = " and ".join(self.kinds) or "none"
+        if len(self.source_keys) != 1:
+            given = " and ".join(self.source_keys) or "none"
             cause = "needs one of `dataset`, `attribute` and `capture`, or a `file`"
             yield (), f"{cause}, but has {given}."
         yield from self._dtype_problems(self.dtype)
@@ -245,9 +247,9 @@ class LabelKeys(CommonKeys):
             yield ("repeat",), "with `row`, all of a file's samples share that row. Keep one key."
         if self.key is not None and self.row is None:
             yield ("key",), 'needs a value to look up. Add one, as in `row: "{sim}"`.'
-        if self.keep and self.has_words:
+        if self.keep and self.has_word_classes:
             yield ("keep",), "needs numbers, but the `classes` are words. Narrow `files` instead."
-        if self.is_timed and any(isinstance(step, DivideByMean) for step in self.steps):
+        if self.has_time and any(isinstance(step, DivideByMean) for step in self.steps):
             yield ("normalize",), "divide_by_mean cannot take a label in time. Use `standardize`."
 
 

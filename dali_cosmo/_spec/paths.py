@@ -30,7 +30,7 @@ def scheme_of(path: str) -> str:
     return match[1] if match else ""
 
 
-def expanded(entry: str) -> str:
+def expand_path(entry: str) -> str:
     """Expand `~` and `$VARIABLES` in a path, unless a file has that very name."""
     may_expand = entry.startswith("~") or "$" in entry
     if not may_expand or os.path.lexists(entry):
@@ -38,7 +38,7 @@ def expanded(entry: str) -> str:
     return os.path.expanduser(os.path.expandvars(entry))
 
 
-def anchored(entry: str, folder: str) -> str:
+def anchor_path(entry: str, folder: str) -> str:
     """Put a relative path under `folder`, so that it does not depend on the working directory.
 
     `~` and `$VARIABLES` stay as they are written, to be expanded wherever the spec is used.
@@ -52,19 +52,19 @@ def anchored(entry: str, folder: str) -> str:
     under_folder = str(PurePath(folder, entry))
     if os.path.lexists(under_folder):
         return under_folder
-    expansion = expanded(entry)
+    expansion = expand_path(entry)
     begins_with_unset_variable = expansion.startswith("$")
     if os.path.isabs(expansion) or scheme_of(expansion) or begins_with_unset_variable:
         return entry
     return under_folder
 
 
-def filled(template: str, captures: Mapping[str, str]) -> str:
+def fill_placeholders(template: str, captures: Mapping[str, str]) -> str:
     """Replace each `{name}` by that capture's text. Other placeholders stay as they are."""
     return PLACEHOLDER.sub(lambda match: captures.get(match[1], match[0]), template)
 
 
-def with_holes(text: str, spans: Sequence[tuple[tuple[int, int], str]]) -> str:
+def insert_placeholders(text: str, spans: Sequence[tuple[tuple[int, int], str]]) -> str:
     """Replace each span of the text by the placeholder `{name}`: the inverse of `filled`.
 
     Each item of `spans` is ((start, stop), name). A negative start is skipped: `re` gives that
@@ -77,7 +77,7 @@ def with_holes(text: str, spans: Sequence[tuple[tuple[int, int], str]]) -> str:
     return text
 
 
-def natural_order(text: str) -> tuple[list[str | int], str]:
+def natural_sort_key(text: str) -> tuple[list[str | int], str]:
     """Return a sort key under which rec2 comes before rec10.
 
     The text itself breaks ties, such as that between rec2 and rec02.
@@ -88,7 +88,7 @@ def natural_order(text: str) -> tuple[list[str | int], str]:
     return parts, text
 
 
-def told_apart(names: Mapping[str, str]) -> dict[str, str]:
+def disambiguate_names(names: Mapping[str, str]) -> dict[str, str]:
     """Lengthen names by their parent folders until no two paths have the same name.
 
     `names` maps each path to its last parts. If /x/a/1.h5 and /x/b/1.h5 are both named 1.h5, they
@@ -106,7 +106,7 @@ def told_apart(names: Mapping[str, str]) -> dict[str, str]:
             names[path] = "/".join(longer_tail)
 
 
-def most_slashes(pattern: str) -> float:
+def max_slashes_in_match(pattern: str) -> float:
     """Return an upper bound on the slashes in any match of a regular expression.
 
     That is how deep a search of an HDF5 file's groups must go. It is infinite for any pattern in

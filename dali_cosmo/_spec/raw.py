@@ -5,9 +5,9 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import BeforeValidator
 
-from dali_cosmo._errors import brief
+from dali_cosmo._errors import short_repr
 from dali_cosmo._spec.validation import require_known_keys
-from dali_cosmo._spec.values import is_index, listed
+from dali_cosmo._spec.values import as_list, is_index
 
 _MOST_AXES = 6
 _NUMERIC_KINDS = "biufc"  # NumPy's letters for bool, signed, unsigned, float and complex
@@ -32,17 +32,18 @@ def parse_raw(value: Any) -> dict[str, Any]:
     """Check the key's mapping, and return it without the entries that are at their defaults."""
     if not isinstance(value, dict) or "dtype" not in value or "shape" not in value:
         raise ValueError(
-            f"{brief(value)} needs a dtype and a shape, as in {{dtype: float32, shape: [64, 64]}}."
+            f"{short_repr(value)} needs a dtype and a shape, as in "
+            f"{{dtype: float32, shape: [64, 64]}}."
         )
     require_known_keys(value, Raw._fields)
     defaults = Raw._field_defaults
     keys = defaults | {key: item for key, item in value.items() if item is not None}
 
     if keys["order"] not in ("C", "F"):
-        raise ValueError(f"{brief(keys['order'])} is no order. Write C, or F for Fortran's.")
+        raise ValueError(f"{short_repr(keys['order'])} is no order. Write C, or F for Fortran's.")
     for key in ("offset", "trailer"):
         if not is_index(keys[key]):
-            raise ValueError(f"the {key} {brief(keys[key])} is no number of bytes. Give one.")
+            raise ValueError(f"the {key} {short_repr(keys[key])} is no number of bytes. Give one.")
     keys["dtype"] = _parse_dtype(value["dtype"])
     keys["shape"] = _parse_shape(value["shape"], keys["order"])
     return {key: keys[key] for key in Raw._fields if keys[key] != defaults.get(key)}
@@ -50,7 +51,7 @@ def parse_raw(value: Any) -> dict[str, Any]:
 
 def _parse_dtype(value: Any) -> str:
     """Bring a number type to NumPy's spelling with a byte order, such as "<f4"."""
-    refusal = f'{brief(value)} is no number type. Write one as NumPy does: float32, ">f8".'
+    refusal = f'{short_repr(value)} is no number type. Write one as NumPy does: float32, ">f8".'
     if value is None:  # which NumPy would take for float64
         raise ValueError(refusal)
     try:
@@ -63,7 +64,7 @@ def _parse_dtype(value: Any) -> str:
 
 
 def _parse_shape(value: Any, order: str) -> list[int]:
-    shape: list[Any] = listed(value)
+    shape: list[Any] = as_list(value)
     if order == "C":
         slowest_first = shape
         slowest_axis = "first"
@@ -72,11 +73,11 @@ def _parse_shape(value: Any, order: str) -> list[int]:
         slowest_axis = "last"
     if not _is_shape(slowest_first):
         raise ValueError(
-            f"{brief(value)} is no shape. List whole numbers, of which only the slowest axis, the "
-            f"{slowest_axis}, may be -1."
+            f"{short_repr(value)} is no shape. List whole numbers, of which only the slowest axis, "
+            f"the {slowest_axis}, may be -1."
         )
     if len(shape) > _MOST_AXES:
-        raise ValueError(f"{brief(value)} has over {_MOST_AXES} axes.")
+        raise ValueError(f"{short_repr(value)} has over {_MOST_AXES} axes.")
     return shape
 
 

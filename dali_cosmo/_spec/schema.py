@@ -12,9 +12,9 @@ from dali_cosmo._errors import SpecError, suggest
 from dali_cosmo._spec import axis_types, source_types, values
 from dali_cosmo._spec.entries import Entry, insert_time_axis
 from dali_cosmo._spec.fractions import Fraction, ShareOrInterval
-from dali_cosmo._spec.keys import UNITS, CommonKeys, FieldKeys, LabelKeys
+from dali_cosmo._spec.keys import SPLIT_UNITS, FieldKeys, LabelKeys, OutputKeys
 from dali_cosmo._spec.paths import PLACEHOLDER
-from dali_cosmo._spec.validation import Keys, Model, Problems
+from dali_cosmo._spec.validation import KeyPath, Model, Problems
 from dali_cosmo._spec.values import SPACE
 from dali_cosmo._spec.weights import Weights
 
@@ -201,7 +201,7 @@ class Schema(Model):
     @property
     def is_timed(self) -> bool:
         """Whether any field has a time axis."""
-        return any(field.is_timed for field in self.fields.values())
+        return any(field.has_time for field in self.fields.values())
 
     @property
     def has_windows(self) -> bool:
@@ -209,19 +209,19 @@ class Schema(Model):
         return any(field.frames is not None for field in self.fields.values())
 
     @property
-    def timed_outputs(self) -> dict[Keys, CommonKeys]:
+    def timed_outputs(self) -> dict[KeyPath, OutputKeys]:
         """The fields and labels that have a time axis, by keys such as ("fields", name)."""
         outputs = {}
         for section in ("fields", "labels"):
             for name, output in getattr(self, section).items():
-                if output.is_timed:
-                    keys: Keys = (section, name)
+                if output.has_time:
+                    keys: KeyPath = (section, name)
                     outputs[keys] = output
         return outputs
 
-    def delivers_time(self, output: CommonKeys) -> bool:
+    def delivers_time(self, output: OutputKeys) -> bool:
         """Whether it keeps its time axis. An index as `frames` or `region.t` drops it."""
-        if not output.is_timed:
+        if not output.has_time:
             return False
         if output.frames is None:
             return not self.drops_axis("t")
@@ -232,7 +232,7 @@ class Schema(Model):
     @property
     def joined_by(self) -> dict[str, list[str]]:
         """The captures of each axis in `join`. Several are the parts of a date."""
-        return {axis: list(values.listed(captures)) for axis, captures in self.join.items()}
+        return {axis: list(values.as_list(captures)) for axis, captures in self.join.items()}
 
     @property
     def joined_captures(self) -> list[str]:
@@ -242,7 +242,7 @@ class Schema(Model):
             all_captures += captures
         return all_captures
 
-    def gives_one_frame(self, output: CommonKeys, entry: Entry) -> bool:
+    def gives_one_frame(self, output: OutputKeys, entry: Entry) -> bool:
         """Whether a join in time takes a frame from each file, of a dataset that has no t."""
         if "t" not in self.join or output.frames is None or entry.stores_time:
             return False
@@ -250,7 +250,7 @@ class Schema(Model):
             return True
         return any(entry.varies_with(capture) for capture in self.joined_by["t"])
 
-    def joined_axes_of(self, output: CommonKeys, entry: Entry) -> str:
+    def joined_axes_of(self, output: OutputKeys, entry: Entry) -> str:
         """The entry's axes once the files are joined, which may give it a time axis."""
         axes = entry.axes or ""
         if self.gives_one_frame(output, entry):
@@ -300,12 +300,12 @@ class Schema(Model):
         """The `fraction` of each split that has one."""
         return {name: split.fraction for name, split in self.splits.items() if split.fraction}
 
-    def of_fractions(self, key: Literal["by", "identity"]) -> set[str]:
+    def fraction_settings(self, key: Literal["by", "identity"]) -> set[str]:
         """The values that the splits with a `fraction` give this key. One's holds for all."""
         given = {getattr(self.splits[name], key) for name in self.fractions}
         return given - {None}
 
-    def is_carved(self, name: str) -> bool:
+    def is_from_fractions(self, name: str) -> bool:
         """Whether this split is a fraction of the top-level files, or what fractions leave."""
         return name in self.fractions or (name == "train" and bool(self.fractions))
 
@@ -320,7 +320,7 @@ class Schema(Model):
         """A copy with the split's own `region` in place, on the axes that this names."""
         return self.model_copy(update={"region": self.region | self.split(name).region})
 
-    def without_drawing(self) -> "Schema":
+    def without_sampling_keys(self) -> "Schema":
         """A copy without the keys that only steer training's draws, and so change no catalog."""
         splits = {}
         for name, split in self.splits.items():
@@ -329,22 +329,22 @@ class Schema(Model):
 
     # Paths and their captures
 
-    def with_files(self, change: Callable[[str], str]) -> "Schema":
+    def with_paths_changed(self, change: Callable[[str], str]) -> "Schema":
         """A copy with `change` applied to each entry of `files`, and to each `file`."""
         keys = self.model_dump(exclude_defaults=True)
         change_paths(keys, change)
         return Schema.model_validate(keys)
 
     @property
-    def captures_used(self) -> dict[Keys, list[str]]:
+    def captures_used(self) -> dict[KeyPath, list[str]]:
         """The captures that each key uses. `file` is left out, as its braces may be literal."""
-        used: dict[Keys, list[str]] = {}
+        used: dict[KeyPath, list[str]] = {}
         for name, field in self.fields.items():
             used["fields", name, "dataset"] = PLACEHOLDER.findall(" ".join(field.paths))
         for axis, captures in self.joined_by.items():
             used["join", axis] = captures
         for name, label in self.labels.items():
-            source_keys = ("labels", name, *label.kinds)
+            source_keys = ("labels", name, *label.source_keys)
             if label.capture:
                 used[source_keys] = label.paths  # which are the captures' names
             else:
@@ -357,10 +357,10 @@ class Schema(Model):
 
     def is_capture(self, by: str) -> bool:
         """Whether a split's `by` must name a capture, since it names nothing else."""
-        return by not in UNITS and by not in self.labels
+        return by not in SPLIT_UNITS and by not in self.labels
 
 
-def _nested_problems(keys: Keys, model: Model) -> Problems:
+def _nested_problems(keys: KeyPath, model: Model) -> Problems:
     """Yield the problems of the model at `keys`, with those keys in front of its own."""
     for inner_keys, cause in model.problems():
         yield (*keys, *inner_keys), cause
@@ -378,7 +378,7 @@ def change_paths(keys: dict[str, Any], change: Callable[[str], str]) -> None:
             section["files"] = [change(path) for path in section["files"]]
     outputs = [*keys["fields"].values(), *keys.get("labels", {}).values()]
     for output in outputs:
-        entries = values.listed(output.get("dataset"))
+        entries = values.as_list(output.get("dataset"))
         for section in (output, *entries):
             if isinstance(section, dict) and "file" in section:
                 section["file"] = change(section["file"])

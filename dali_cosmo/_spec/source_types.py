@@ -6,11 +6,18 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-from dali_cosmo._errors import brief
+from dali_cosmo._errors import short_repr
 from dali_cosmo._spec.axis_types import FIELD_AXES, LABEL_AXES, parse_axes
 from dali_cosmo._spec.raw import parse_raw
 from dali_cosmo._spec.validation import require_known_keys
-from dali_cosmo._spec.values import Listed, NotEmpty, int_if_whole, is_index, listed, possible_path
+from dali_cosmo._spec.values import (
+    Listed,
+    NotEmpty,
+    as_list,
+    int_if_whole,
+    is_index,
+    require_possible_path,
+)
 
 _Parsers = Mapping[str, Callable[[Any], Any]]  # for each key of a mapping
 
@@ -21,8 +28,8 @@ _Parsers = Mapping[str, Callable[[Any], Any]]  # for each key of a mapping
 def _parse_endpoint(value: str) -> str:
     if not re.fullmatch(r"https?://[^/@?#\s]+(/[^@?#\s]*)?", value):
         raise ValueError(
-            f"{brief(value)} is not a server's address, with no password or query. Write it as "
-            "https://host or http://host:port."
+            f"{short_repr(value)} is not a server's address, with no password or query. Write it "
+            "as https://host or http://host:port."
         )
     return value.rstrip("/")
 
@@ -30,15 +37,15 @@ def _parse_endpoint(value: str) -> str:
 def _parse_file(value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise ValueError(
-            f"{brief(value)} is not one path. Put one with braces in quotes; to join several "
+            f"{short_repr(value)} is not one path. Put one with braces in quotes; to join several "
             "files, write `dataset: [{file: a.npy}, {file: b.npy}]`."
         )
-    return possible_path(value)
+    return require_possible_path(value)
 
 
 Endpoint = Annotated[str, AfterValidator(_parse_endpoint)]
 File = Annotated[str, BeforeValidator(_parse_file)]
-_PathOrGlob = Annotated[str, NotEmpty, AfterValidator(possible_path)]
+_PathOrGlob = Annotated[str, NotEmpty, AfterValidator(require_possible_path)]
 Files = Annotated[list[_PathOrGlob], NotEmpty, Listed]
 
 
@@ -51,15 +58,17 @@ def _parse_match(value: str) -> str:
     try:
         re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"{brief(pattern)} is not a regular expression: {error}.") from None
+        raise ValueError(f"{short_repr(pattern)} is not a regular expression: {error}.") from None
     return pattern
 
 
 def _parse_inner_paths(value: Any) -> str | list[str]:
     """Parse one path inside a file, or a list of them."""
-    paths = listed(value)
+    paths = as_list(value)
     if not paths or not all(isinstance(path, str) and path.strip("/") for path in paths):
-        raise ValueError(f"{brief(value)} is not a path or a list of paths. Put numbers in quotes.")
+        raise ValueError(
+            f"{short_repr(value)} is not a path or a list of paths. Put numbers in quotes."
+        )
     if isinstance(value, list):
         return [_tidy_slashes(path) for path in paths]
     return _tidy_slashes(value)
@@ -67,20 +76,22 @@ def _parse_inner_paths(value: Any) -> str | list[str]:
 
 def _tidy_slashes(path: str) -> str:
     """Drop leading, trailing and doubled slashes."""
-    names = possible_path(path).split("/")
+    names = require_possible_path(path).split("/")
     return "/".join(name for name in names if name)
 
 
 def _parse_alignment(value: Any) -> str:
     if value != "position":
-        raise ValueError(f"{brief(value)} is no way to align. Write `align: position`, or drop it.")
+        raise ValueError(
+            f"{short_repr(value)} is no way to align. Write `align: position`, or drop it."
+        )
     return "position"
 
 
 def _parse_datasets(value: Any, entry_parsers: _Parsers) -> Any:
     """Parse the key `dataset`: a path, or a list whose entries are paths or mappings."""
     if isinstance(value, dict):
-        raise ValueError(f"{brief(value)} is not a path. Put a mapping in a list: [{{...}}].")
+        raise ValueError(f"{short_repr(value)} is not a path. Put a mapping in a list: [{{...}}].")
     if isinstance(value, list) and value:
         return [_parse_entry(entry, entry_parsers) for entry in value]
     return _parse_inner_paths(value)
@@ -92,7 +103,9 @@ def _parse_entry(entry: Any, parsers: _Parsers) -> Any:
         return _parse_inner_paths([entry])[0]  # in a list, so that a nested list is refused
     require_known_keys(entry, parsers)
     if isinstance(entry.get("dataset"), list):
-        raise ValueError(f"{brief(entry)} needs one path as its `dataset`. Give each an entry.")
+        raise ValueError(
+            f"{short_repr(entry)} needs one path as its `dataset`. Give each an entry."
+        )
     return {key: parsers[key](value) for key, value in entry.items() if value is not None}
 
 
@@ -120,9 +133,11 @@ LabelDatasets = Annotated[Any, BeforeValidator(lambda value: _parse_datasets(val
 
 def _parse_columns(value: Any) -> Any:
     """Parse a column's name or number, or a list of them."""
-    columns = [int_if_whole(column) for column in listed(value)]
+    columns = [int_if_whole(column) for column in as_list(value)]
     if not columns or not all(_is_column(column) for column in columns):
-        raise ValueError(f"{brief(value)} is not a list of columns. Give names, or numbers from 0.")
+        raise ValueError(
+            f"{short_repr(value)} is not a list of columns. Give names, or numbers from 0."
+        )
     if isinstance(value, list):
         return columns
     return columns[0]
@@ -135,13 +150,15 @@ def _is_column(value: Any) -> bool:
 
 def _parse_one_column(value: Any) -> Any:
     if isinstance(value, list):
-        raise ValueError(f"{brief(value)} is not one column. Give a name, or a number from 0.")
+        raise ValueError(f"{short_repr(value)} is not one column. Give a name, or a number from 0.")
     return _parse_columns(value)
 
 
 def _parse_row(value: Any) -> Any:
     if not is_index(value) and not isinstance(value, str):
-        raise ValueError(f'{brief(value)} is not a row. Write a capture in quotes, as "{{sim}}".')
+        raise ValueError(
+            f'{short_repr(value)} is not a row. Write a capture in quotes, as "{{sim}}".'
+        )
     return value
 
 

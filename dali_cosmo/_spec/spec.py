@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dali_cosmo._arrays import as_numpy
-from dali_cosmo._errors import SpecError, brief, shown, suggest
-from dali_cosmo._os.machine import absolute
+from dali_cosmo._errors import SpecError, short_repr, suggest, without_secrets
+from dali_cosmo._os.machine import absolute_path
 from dali_cosmo._spec.conflicts import find_conflicts
-from dali_cosmo._spec.keys import CommonKeys, FieldKeys
-from dali_cosmo._spec.paths import anchored
+from dali_cosmo._spec.keys import FieldKeys, OutputKeys
+from dali_cosmo._spec.paths import anchor_path
 from dali_cosmo._spec.schema import Schema, change_paths, top_level_and_splits
 from dali_cosmo._spec.validation import Locator, validate
 from dali_cosmo._spec.weights import Rates
@@ -116,19 +116,19 @@ class Spec:
     def load(cls, path: str | os.PathLike[str]) -> "Spec":
         """Read a YAML file. Its `files` are relative to the folder that holds it."""
         file = YamlFile(os.path.expanduser(path))
-        folder = os.path.dirname(absolute(file.path))
+        folder = os.path.dirname(absolute_path(file.path))
         spec = cls.__new__(cls)
-        spec._set_keys(file.content, folder, locate=file.place)
+        spec._set_keys(file.content, folder, locate=file.locate)
         return spec
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a YAML file. Files beside or below it are named relative to it."""
-        target = Path(absolute(os.path.expanduser(path)))
+        target = Path(absolute_path(os.path.expanduser(path)))
         folder = str(target.parent)
 
         def make_relative(full_path: str) -> str:
             relative_path = full_path.removeprefix(f"{folder}/")
-            if anchored(relative_path, folder) == full_path:
+            if anchor_path(relative_path, folder) == full_path:
                 return relative_path
             return full_path  # the short one would load as something else, as "~/a.h5" would
 
@@ -154,7 +154,7 @@ class Spec:
 
     def invert(self, name: str, array: Any) -> NDArray[np.float64]:
         """Undo the normalisation of a field or label, for one sample or a batch."""
-        outputs: dict[str, CommonKeys] = {**self._schema.fields, **self._schema.labels}
+        outputs: dict[str, OutputKeys] = {**self._schema.fields, **self._schema.labels}
         if name not in outputs:
             raise SpecError(f"invert: {name!r} is no field or label. {suggest(name, outputs)}")
         steps = outputs[name].steps
@@ -180,7 +180,7 @@ class Spec:
             values = np.moveaxis(values, -1, channel_axis)
         return values
 
-    def _channel_axis(self, output: CommonKeys) -> int:
+    def _channel_axis(self, output: OutputKeys) -> int:
         """The delivered channel axis, counted from the end so that it suits a batch too."""
         if isinstance(output, FieldKeys):
             layout = self._schema.layout(output)
@@ -191,7 +191,7 @@ class Spec:
     def _set_keys(self, keys: Any, folder: str, locate: Locator | None = None) -> None:
         """Check the keys and keep them, with relative paths taken to begin in `folder`."""
         checked = validate(Schema, keys, locate=locate, folder=folder, conflicts=find_conflicts)
-        schema = checked.with_files(lambda path: anchored(path, folder))
+        schema = checked.with_paths_changed(lambda path: anchor_path(path, folder))
         object.__setattr__(self, "_schema", schema)
 
     def _dump_keys(self) -> dict[str, Any]:
@@ -215,7 +215,7 @@ class Spec:
                 first, *middle, last = files
                 section["files"] = [first, f"... {len(middle):,} more ...", last]
         arguments = ", ".join(f"{key}={value!r}" for key, value in keys.items())
-        return shown(f"Spec({arguments})")
+        return without_secrets(f"Spec({arguments})")
 
 
 SpecLike: TypeAlias = Spec | str | os.PathLike[str] | Mapping[str, Any]
@@ -228,7 +228,9 @@ def as_spec(spec: SpecLike) -> Spec:
     if isinstance(spec, Mapping):
         return Spec(**{str(key): value for key, value in spec.items()})
     if not isinstance(spec, Spec):
-        raise SpecError(f"Expected a Spec, a YAML file's path or a mapping, not {brief(spec)}.")
+        raise SpecError(
+            f"Expected a Spec, a YAML file's path or a mapping, not {short_repr(spec)}."
+        )
     return spec
 
 

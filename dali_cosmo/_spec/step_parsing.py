@@ -13,9 +13,9 @@ import numpy as np
 from pydantic import AfterValidator, ValidationInfo
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._errors import brief, suggest
+from dali_cosmo._errors import short_repr, suggest
 from dali_cosmo._spec import steps
-from dali_cosmo._spec.paths import anchored, expanded
+from dali_cosmo._spec.paths import anchor_path, expand_path
 from dali_cosmo._spec.steps import Step
 from dali_cosmo._spec.values import Listed, is_number
 
@@ -29,11 +29,13 @@ def parse_step(entry: object) -> Step:
     if isinstance(entry, dict) and len(entry) == 1:
         [(name, argument)] = entry.items()
     if not isinstance(name, str):
-        raise ValueError(f"{brief(entry)} is not one step. Give each step its own list entry.")
+        raise ValueError(f"{short_repr(entry)} is not one step. Give each step its own list entry.")
 
     if name in _STEPS_WITHOUT_NUMBERS:
         if argument is not None:
-            raise ValueError(f"{name} takes no numbers, but has {brief(argument)}. Write {name}.")
+            raise ValueError(
+                f"{name} takes no numbers, but has {short_repr(argument)}. Write {name}."
+            )
         return _STEPS_WITHOUT_NUMBERS[name]()
     if name not in _STEPS_WITH_NUMBERS:
         raise ValueError(f"{name!r} is not a step. {suggest(name, STEP_NAMES)}")
@@ -58,26 +60,26 @@ def _parse_standardize(argument: Any) -> Step:
     _require_keys(argument, "mean", "std")
     mean, std = _parse_numbers(argument["mean"], argument["std"])
     if (std <= 0).any():
-        raise ValueError(f"needs a positive std, but has {brief(std.tolist())}")
+        raise ValueError(f"needs a positive std, but has {short_repr(std.tolist())}")
     return steps.Affine(centre=mean, gain=1 / std)
 
 
 def _parse_rescale(argument: Any) -> Step:
     _require_keys(argument, "src", "dst")
     if not _is_pair(argument["src"]) or not _is_pair(argument["dst"]):
-        raise ValueError(f"needs two ends in each range, but has {brief(argument)}")
+        raise ValueError(f"needs two ends in each range, but has {short_repr(argument)}")
     low, high, new_low, new_high = _parse_numbers(*argument["src"], *argument["dst"])
     if (low >= high).any() or (new_low == new_high).any():
-        raise ValueError(f"has an empty range in {brief(argument)}")
+        raise ValueError(f"has an empty range in {short_repr(argument)}")
     return steps.Affine(centre=low, gain=(new_high - new_low) / (high - low), offset=new_low)
 
 
 def _parse_clip(argument: Any) -> Step:
     if not _is_pair(argument):
-        raise ValueError(f"needs two ends, but has {brief(argument)}")
+        raise ValueError(f"needs two ends, but has {short_repr(argument)}")
     low, high = _parse_numbers(*argument, is_allowed=lambda number: not math.isnan(number))
     if (low > high).any():
-        raise ValueError(f"has an empty range in {brief(argument)}")
+        raise ValueError(f"has an empty range in {short_repr(argument)}")
     return steps.Clip(low, high)
 
 
@@ -99,7 +101,7 @@ def _parse_numbers(
     for parameter in parameters:
         numbers = _flatten(parameter)
         if not all(is_number(number) and is_allowed(number) for number in numbers):
-            raise ValueError(f"needs finite numbers, but has {brief(parameter)}")
+            raise ValueError(f"needs finite numbers, but has {short_repr(parameter)}")
         if len(numbers) == 1:
             arrays.append(np.array(numbers[0], np.float64))
         else:
@@ -125,7 +127,7 @@ def _flatten(value: Any) -> list[Any]:
 
 def _require_keys(argument: Any, *keys: str) -> None:
     if not isinstance(argument, dict) or set(argument) != set(keys):
-        raise ValueError(f"needs the keys {' and '.join(keys)}, but has {brief(argument)}")
+        raise ValueError(f"needs the keys {' and '.join(keys)}, but has {short_repr(argument)}")
 
 
 def _is_pair(value: Any) -> bool:
@@ -169,7 +171,7 @@ def _inline_npy_files(value: Any, folder: str) -> Any:
     if isinstance(value, list):
         return [_inline_npy_files(item, folder) for item in value]
     if isinstance(value, str) and value.lower().endswith(".npy"):
-        return _read_npy(expanded(anchored(value, folder)))
+        return _read_npy(expand_path(anchor_path(value, folder)))
     return value
 
 
@@ -200,7 +202,7 @@ def _check_entry(entry: Any, info: ValidationInfo) -> Any:
     try:
         parse_step(entry)
     except OverflowError:
-        raise ValueError(f"{brief(entry)} holds a number too large for a float.") from None
+        raise ValueError(f"{short_repr(entry)} holds a number too large for a float.") from None
     return entry
 
 

@@ -20,7 +20,9 @@ _NEARLY_ZERO = 1e-12
 class Step(ABC):
     """One function in a `normalize` list."""
 
-    numbers: tuple[Array, ...] = ()  # its parameters: each is one number, or one for each channel
+    parameters: tuple[
+        Array, ...
+    ] = ()  # its parameters: each is one number, or one for each channel
 
     @abstractmethod
     def apply(self, values: Array) -> Any: ...
@@ -29,7 +31,7 @@ class Step(ABC):
     def invert(self, values: Array) -> Any:
         """Undo the step, as far as that is possible. Raises ValueError if it is not at all."""
 
-    def inputs_for(self, low: Array, high: Array) -> tuple[Array, Array]:
+    def input_range(self, low: Array, high: Array) -> tuple[Array, Array]:
         """The range of inputs whose results lie between `low` and `high`.
 
         This finds the stored values that cannot overflow the delivered type. Steps are monotone,
@@ -42,21 +44,21 @@ class Step(ABC):
     @property
     def channels(self) -> int:
         """How many channels the numbers are given for; 1 means all alike."""
-        return max((number.size for number in self.numbers), default=1)
+        return max((number.size for number in self.parameters), default=1)
 
 
 class Affine(Step):
     """`(x - centre) * gain + offset`, which serves `scale`, `standardize` and `rescale`."""
 
     def __init__(self, centre: Any = 0.0, gain: Any = 1.0, offset: Any = 0.0) -> None:
-        self.numbers = tuple(np.asarray(number, np.float64) for number in (centre, gain, offset))
+        self.parameters = tuple(np.asarray(number, np.float64) for number in (centre, gain, offset))
 
     def apply(self, values: Array) -> Any:
-        centre, gain, offset = self.numbers
+        centre, gain, offset = self.parameters
         return (values - centre) * gain + offset
 
     def invert(self, values: Array) -> Any:
-        centre, gain, offset = self.numbers
+        centre, gain, offset = self.parameters
         return (values - offset) / gain + centre
 
 
@@ -81,7 +83,7 @@ class Log(Step):
     def invert(self, values: Array) -> Any:
         return np.exp(values)
 
-    def inputs_for(self, low: Array, high: Array) -> tuple[Array, Array]:
+    def input_range(self, low: Array, high: Array) -> tuple[Array, Array]:
         # If the lowest input rounds to 0, every positive one is in range, and there is no bound.
         lowest = np.exp(low)
         return np.where(lowest > 0, lowest, -np.inf), np.exp(high)
@@ -106,7 +108,7 @@ class Log1p(Step):
     def invert(self, values: Array) -> Any:
         return np.expm1(values)
 
-    def inputs_for(self, low: Array, high: Array) -> tuple[Array, Array]:
+    def input_range(self, low: Array, high: Array) -> tuple[Array, Array]:
         # If the lowest input rounds to -1, every one above is in range, and there is no bound.
         lowest = np.expm1(low)
         return np.where(lowest > -1, lowest, -np.inf), np.expm1(high)
@@ -127,7 +129,7 @@ class YeoJohnson(Step):
 
     def __init__(self, power: Array) -> None:
         # At p = 0 the formula is 0 / 0. A tiny p gives its limit without a special case.
-        self.numbers = tuple(np.where(p == 0, _NEARLY_ZERO, p) for p in (power, 2 - power))
+        self.parameters = tuple(np.where(p == 0, _NEARLY_ZERO, p) for p in (power, 2 - power))
 
     def apply(self, values: Array) -> Any:
         power = self._power_for(values)
@@ -137,12 +139,12 @@ class YeoJohnson(Step):
         power = self._power_for(values)
         return np.sign(values) * np.expm1(np.log1p(power * np.abs(values)) / power)
 
-    def inputs_for(self, low: Array, high: Array) -> tuple[Array, Array]:
+    def input_range(self, low: Array, high: Array) -> tuple[Array, Array]:
         return self._invert_bound(low), self._invert_bound(high)
 
     def _power_for(self, values: Array) -> Array:
         """The p for each value. The step keeps signs, so this serves inputs and results alike."""
-        for_positive, for_negative = self.numbers
+        for_positive, for_negative = self.parameters
         return np.where(values >= 0, for_positive, for_negative)
 
     def _invert_bound(self, bound: Array) -> Array:
@@ -155,18 +157,18 @@ class Clip(Step):
     """Limits values to a range. Inverting it leaves them as they are."""
 
     def __init__(self, low: Array, high: Array) -> None:
-        self.numbers = (low, high)
+        self.parameters = (low, high)
 
     def apply(self, values: Array) -> Any:
-        floor, ceiling = self.numbers
+        floor, ceiling = self.parameters
         return np.clip(values, floor, ceiling)
 
     def invert(self, values: Array) -> Any:
         return values
 
-    def inputs_for(self, low: Array, high: Array) -> tuple[Array, Array]:
+    def input_range(self, low: Array, high: Array) -> tuple[Array, Array]:
         # If an end of the clip is in range, so is every input beyond that end.
-        floor, ceiling = self.numbers
+        floor, ceiling = self.parameters
         is_floor_in_range = (low <= floor) & (floor <= high)
         is_ceiling_in_range = (low <= ceiling) & (ceiling <= high)
         lowest = np.where(is_floor_in_range, -np.inf, low)
@@ -178,10 +180,10 @@ class FillNan(Step):
     """Replaces NaN by a number. Inverting it leaves values as they are."""
 
     def __init__(self, value: Array) -> None:
-        self.numbers = (value,)
+        self.parameters = (value,)
 
     def apply(self, values: Array) -> Any:
-        [fill_value] = self.numbers
+        [fill_value] = self.parameters
         return np.where(np.isnan(values), fill_value, values)
 
     def invert(self, values: Array) -> Any:
@@ -197,7 +199,7 @@ def apply_all(steps: Sequence[Step], values: Array) -> Array:
     return values
 
 
-def for_engines(steps: Sequence[Step]) -> list[Step]:
+def rewrite_for_engines(steps: Sequence[Step]) -> list[Step]:
     """Rewrite each log10, which the engines lack, as log and a factor.
 
     If a scaling comes next, it absorbs that factor.
@@ -209,7 +211,7 @@ def for_engines(steps: Sequence[Step]) -> list[Step]:
             rewritten.append(Log())
             rewritten.append(Affine(gain=1 / _LOG_OF_10))
         elif isinstance(step, Affine) and isinstance(previous, Log10):
-            centre, gain, offset = step.numbers
+            centre, gain, offset = step.parameters
             rewritten[-1] = Affine(centre * _LOG_OF_10, gain / _LOG_OF_10, offset)
         else:
             rewritten.append(step)

@@ -13,11 +13,11 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import pydantic
 
-from dali_cosmo._errors import SpecError, brief, suggest
+from dali_cosmo._errors import SpecError, short_repr, suggest
 from dali_cosmo._spec.yaml_file import MAX_DEPTH
 
-Keys = tuple[Any, ...]  # the way to a value, such as ("fields", "x", "axes")
-Problem = tuple[Keys, str]  # the value at fault, and what is wrong with it
+KeyPath = tuple[Any, ...]  # the way to a value, such as ("fields", "x", "axes")
+Problem = tuple[KeyPath, str]  # the value at fault, and what is wrong with it
 Problems = Iterator[Problem]
 Locator = Callable[[Sequence[Any]], str]  # gives the file and line of some keys
 
@@ -68,7 +68,7 @@ def validate(
     looked for in `folder`.
     """
     try:
-        checked = model.model_validate(plain(given), context={"folder": folder})
+        checked = model.model_validate(to_plain_types(given), context={"folder": folder})
     except pydantic.ValidationError as failure:
         problem = _describe_error(model, _pick_error(failure))
     else:
@@ -88,11 +88,11 @@ def require_known_keys(mapping: Mapping[Any, Any], known_keys: Collection[str]) 
     for key in mapping:
         if key not in known_keys:
             raise ValueError(
-                f"{brief(mapping)} has the unknown key {key!r}. {suggest(key, known_keys)}"
+                f"{short_repr(mapping)} has the unknown key {key!r}. {suggest(key, known_keys)}"
             )
 
 
-def plain(value: Any, depth: int = 0) -> Any:
+def to_plain_types(value: Any, depth: int = 0) -> Any:
     """Copy `value` into the types that YAML has: paths become text, and tuples and arrays lists.
 
     An array of weights is left alone, since it may hold millions of numbers.
@@ -101,21 +101,21 @@ def plain(value: Any, depth: int = 0) -> Any:
         raise SpecError(f"The spec is nested beyond the limit of {MAX_DEPTH} levels.")
     if _is_too_long_for_a_list(value):
         raise SpecError(
-            f"{brief(value)} has over {_MOST_VALUES_IN_A_LIST:,} values, too many for a spec."
+            f"{short_repr(value)} has over {_MOST_VALUES_IN_A_LIST:,} values, too many for a spec."
         )
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple | range):
-        return [plain(item, depth + 1) for item in value]
+        return [to_plain_types(item, depth + 1) for item in value]
     if isinstance(value, Mapping):
         mapping = {}
         for key, item in value.items():
             if key == "weights" and hasattr(item, "shape"):
                 mapping[key] = item
             else:
-                mapping[key] = plain(item, depth + 1)
+                mapping[key] = to_plain_types(item, depth + 1)
         return mapping
     return value
 
@@ -154,10 +154,10 @@ def _describe_error(model: type[Model], error: Any) -> Problem:
     else:
         expectation = error["msg"].removeprefix("Input ")
         expectation = expectation[0].lower() + expectation[1:]
-    return keys, f"{expectation}, but is {brief(error['input'])}."
+    return keys, f"{expectation}, but is {short_repr(error['input'])}."
 
 
-def _list_keys_at(model: type[Model], keys: Keys) -> list[str]:
+def _list_keys_at(model: type[Model], keys: KeyPath) -> list[str]:
     """The keys that are allowed in the nested model that `keys` lead to."""
     annotation: Any = model
     for key in keys:

@@ -18,7 +18,7 @@ from pydantic import (
     WrapValidator,
 )
 
-from dali_cosmo._errors import brief
+from dali_cosmo._errors import short_repr
 
 SPACE = "xyz"  # the letters of the spatial axes
 INTEGER_LIMIT = 2**62  # every size and index is below this, so that sums of two fit an int64
@@ -33,24 +33,24 @@ Slicing = int | list[int | None]  # an index, or a slice's [start, stop] or [sta
 # Axes and slicings
 
 
-def spatial(axes: str) -> str:
+def keep_spatial_axes(axes: str) -> str:
     """The spatial axes among these, in the same order."""
     return "".join(axis for axis in axes if axis in SPACE)
 
 
-def as_range(frames: int | list[int]) -> range:
+def frames_as_range(frames: int | list[int]) -> range:
     """The frames of a window that the key `frames` selects."""
     if isinstance(frames, list):
         return range(*frames)
     return range(frames, frames + 1)
 
 
-def within(slicing: Slicing, extent: int) -> range:
+def select_cells(slicing: Slicing, extent: int) -> range:
     """The cells that a slicing selects on an axis of this length, as a Python slice would."""
     return range(extent)[_to_slice(slicing)]
 
 
-def reach(slicing: Slicing) -> int:
+def least_extent(slicing: Slicing) -> int:
     """The length of the shortest axis that holds the slicing's bounds, and a cell between them."""
     bounds = _to_slice(slicing)
     start: int = bounds.start or 0
@@ -71,7 +71,7 @@ def _to_slice(slicing: Slicing) -> slice:
 # Lists
 
 
-def listed(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     """The value if it is a list, and otherwise a list of just that value."""
     if isinstance(value, list):
         return value
@@ -80,11 +80,11 @@ def listed(value: Any) -> Any:
 
 def require_distinct(items: list[Any]) -> list[Any]:
     if len(set(items)) < len(items):
-        raise ValueError(f"{brief(items)} holds a value twice. Give each once.")
+        raise ValueError(f"{short_repr(items)} holds a value twice. Give each once.")
     return items
 
 
-Listed = BeforeValidator(listed)
+Listed = BeforeValidator(as_list)
 NotEmpty = Field(min_length=1)
 Distinct = AfterValidator(require_distinct)
 
@@ -137,10 +137,12 @@ Number = Annotated[
 # Paths
 
 
-def possible_path(path: str) -> str:
+def require_possible_path(path: str) -> str:
     """Return the path, or refuse it if no file system could have it."""
     if "\0" in path:
-        raise ValueError(f"{brief(path)} holds a NUL character, which no path can. Remove it.")
+        raise ValueError(f"{short_repr(path)} holds a NUL character, which no path can. Remove it.")
     if len(path) > _LONGEST_PATH:
-        raise ValueError(f"{brief(path)} has {len(path):,} characters, which no path can have.")
+        raise ValueError(
+            f"{short_repr(path)} has {len(path):,} characters, which no path can have."
+        )
     return path

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BeforeValidator
 
 from dali_cosmo._arrays import Array, as_numpy
-from dali_cosmo._errors import brief
+from dali_cosmo._errors import short_repr
 from dali_cosmo._os.machine import available_memory
 
 _MEMORY_PER_WEIGHT = 24  # bytes
@@ -15,8 +15,8 @@ _REAL_KINDS = "biuf"  # NumPy's letters for bool, signed, unsigned and float
 _DIGEST_CHARACTERS = 16
 
 # The ends of two messages, which are also given for weights that come from a label.
-FIT_WEIGHTS = "Weights must be finite, and 0 or more."
-ALL_ZERO = "all are 0, so no sample could be drawn. Raise some."
+VALID_WEIGHTS_HINT = "Weights must be finite, and 0 or more."
+ALL_ZERO_MESSAGE = "all are 0, so no sample could be drawn. Raise some."
 
 
 class Rates:
@@ -41,7 +41,7 @@ class Rates:
         return hashlib.sha256(little_endian.data).hexdigest()[:_DIGEST_CHARACTERS]
 
 
-def label_in(weights: object) -> str | None:
+def weighting_label(weights: object) -> str | None:
     """The label that a value of `weights` names, or None if it names none."""
     if isinstance(weights, dict):
         weights = weights.get("balance")
@@ -50,7 +50,7 @@ def label_in(weights: object) -> str | None:
     return None
 
 
-def first_unfit(numbers: Array) -> int | None:
+def first_invalid_weight(numbers: Array) -> int | None:
     """The index of the first weight that is negative, infinite or NaN, if there is one."""
     is_valid = (numbers >= 0) & (numbers < np.inf)
     if is_valid.all():
@@ -67,19 +67,19 @@ def _parse_weights(value: Any) -> str | dict[str, str] | Rates:
     numbers = _to_vector(value)
     if numbers is None:
         raise ValueError(
-            f"{brief(value)} is not a label's name, {{balance: label}}, or one number for each "
-            "sample. Give one of those."
+            f"{short_repr(value)} is not a label's name, {{balance: label}}, or one number for "
+            "each sample. Give one of those."
         )
     stored_numbers = _unbroadcast(numbers)
     if len(stored_numbers) * _MEMORY_PER_WEIGHT > available_memory():
         raise ValueError(
             f"has {len(numbers):,} numbers, too many to hold. Give one for each sample."
         )
-    sample = first_unfit(stored_numbers)
+    sample = first_invalid_weight(stored_numbers)
     if sample is not None:
-        raise ValueError(f"sample {sample} has the weight {numbers[sample]}. {FIT_WEIGHTS}")
+        raise ValueError(f"sample {sample} has the weight {numbers[sample]}. {VALID_WEIGHTS_HINT}")
     if not stored_numbers.any():
-        raise ValueError(ALL_ZERO)
+        raise ValueError(ALL_ZERO_MESSAGE)
     return Rates(numbers)
 
 

@@ -142,7 +142,7 @@ class YamlFile:
             raise SpecError(f"{self.path}: expected lines of the form `key: value`.")
         self.content: dict[Any, Any] = content
 
-    def entry(self, *keys: str) -> Any:
+    def require(self, *keys: str) -> Any:
         """The value under these nested keys. Raises a SpecError if it is missing or empty."""
         value: Any = self.content
         for depth, key in enumerate(keys, start=1):
@@ -150,13 +150,13 @@ class YamlFile:
             mapping = value if isinstance(value, dict) else {}
             if key not in mapping:
                 suggestion = suggest(key, [str(other_key) for other_key in mapping])
-                raise SpecError(f"{self.place(keys)}: {dotted_keys} is missing. {suggestion}")
+                raise SpecError(f"{self.locate(keys)}: {dotted_keys} is missing. {suggestion}")
             value = mapping[key]
             if value is None:
-                raise SpecError(f"{self.place(keys)}: {dotted_keys} is empty. Give it a value.")
+                raise SpecError(f"{self.locate(keys)}: {dotted_keys} is empty. Give it a value.")
         return value
 
-    def place(self, keys: Sequence[Any]) -> str:
+    def locate(self, keys: Sequence[Any]) -> str:
         """The file and line of a nested key, or of the nearest key above it that the file has."""
         place = self.path
         node = self._root

@@ -42,7 +42,7 @@ class NoRanges(RequestFailed):
     """
 
 
-def explained(error: BaseException) -> str:
+def explain_error(error: BaseException) -> str:
     """Word an error as the rest of a message that begins with the file's path."""
     if isinstance(error, Unreadable | RequestFailed):
         return str(error)

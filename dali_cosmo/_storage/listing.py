@@ -15,15 +15,15 @@ from dali_cosmo._errors import DataError, SpecError, suggest
 from dali_cosmo._spec.paths import (
     CAPTURE_IN_PATH,
     PLACEHOLDER,
-    filled,
-    natural_order,
-    with_holes,
+    fill_placeholders,
+    insert_placeholders,
+    natural_sort_key,
 )
 from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._storage.failures import Denied, NoRanges, RequestFailed
 from dali_cosmo._storage.stores.local import LOCAL
 from dali_cosmo._storage.stores.path import StorePath
-from dali_cosmo._storage.stores.registry import ask_ahead, parse_path
+from dali_cosmo._storage.stores.registry import parse_path, prefetch_statuses
 from dali_cosmo._storage.stores.store import looks_like_pattern
 
 # A capture, "**/", a set of characters such as [!a-z], or any one character.
@@ -65,26 +65,26 @@ class SideFile(NamedTuple):
     captures: set[str]
 
     @classmethod
-    def of(cls, entry: str | None, storage: StorageKeys) -> "SideFile | None":
+    def parse(cls, entry: str | None, storage: StorageKeys) -> "SideFile | None":
         """Parse a `file` entry. If a file has that very name, its braces are not captures."""
         if entry is None:
             return None
         path = parse_path(entry, storage).without_trailing_slashes()
-        if is_there(path):
+        if path_exists(path):
             return cls(_from_working_directory(path), "", set())
         _require_variables_set("file", entry, path)
         folder, pattern = _split_at_existing_folder(path)
         return cls(folder, pattern, set(PLACEHOLDER.findall(pattern)))
 
-    def beside(self, main_file: StorePath, captures: Mapping[str, str]) -> StorePath:
+    def path_for(self, main_file: StorePath, captures: Mapping[str, str]) -> StorePath:
         """Return the path of the side file that pairs with this main file."""
         if not self.pattern:
             return self.folder
         if not self.captures:
             return self.folder / self.pattern
         if "dir" not in self.captures:
-            return self.folder / filled(self.pattern, captures)
-        rest = filled(self.pattern, {**captures, "dir": main_file.parent.key})
+            return self.folder / fill_placeholders(self.pattern, captures)
+        rest = fill_placeholders(self.pattern, {**captures, "dir": main_file.parent.key})
         if self.folder == _NO_FOLDER and self.pattern.startswith("{dir}"):
             return StorePath(main_file.store, rest)  # though the entry looked like a local path
         return self.folder / rest
@@ -98,7 +98,7 @@ def find_files(
     `joined` names the captures that the spec joins along. A Zarr store counts as one file.
     """
     entry_paths = [parse_path(entry, storage) for entry in entries]
-    ask_ahead(path for path in entry_paths if not looks_like_pattern(path.key))
+    prefetch_statuses(path for path in entry_paths if not looks_like_pattern(path.key))
     files = {}
     absolute_paths = set()
     for entry, entry_path in zip(entries, entry_paths, strict=True):
@@ -122,7 +122,7 @@ def is_zarr(path: StorePath) -> bool:
     return any((path / name).exists() for name in _ZARR_METADATA_FILES)
 
 
-def is_there(path: StorePath) -> bool:
+def path_exists(path: StorePath) -> bool:
     """Whether anything is at a local path, or a file or a Zarr store at a URL."""
     if path.os_path is None:
         return _probe_server(path) is not None
@@ -159,7 +159,7 @@ def _find_files_of_entry(
 ) -> Iterator[tuple[StorePath, FileMatch]]:
     """Yield the one file with this very name, or else the matches of the entry as a pattern."""
     if path.os_path is None:
-        is_one_file = is_there(path)
+        is_one_file = path_exists(path)
     else:
         is_one_file = path.exists() and (not path.is_folder() or is_zarr(path))
     path = path.without_trailing_slashes()
@@ -180,11 +180,11 @@ def _find_files_of_entry(
     matches = _match_pattern(folder, pattern, joined)
     if not matches:
         _require_variables_set("files", entry, path)
-        names_in_folder = sorted(folder.glob("*"), key=natural_order)
+        names_in_folder = sorted(folder.glob("*"), key=natural_sort_key)
         suggestion = suggest(pattern.partition("/")[0], names_in_folder)
         raise DataError(f"{path}: no such file. In {folder}: {suggestion}")
     store, key_prefix = folder / ""  # to join each of 100,000 names with `/` would be slower
-    for name in sorted(matches, key=natural_order):
+    for name in sorted(matches, key=natural_sort_key):
         yield StorePath(store, key_prefix + name), matches[name]
 
 
@@ -227,7 +227,7 @@ def _match_with_captures(
         captures = dict(zip(capture_names, regex_match.groups(), strict=True))
         if joined_captures:
             spans = [(regex_match.span(number), capture) for number, capture in joined_captures]
-            matches[name] = FileMatch(with_holes(name, spans), captures, folder)
+            matches[name] = FileMatch(insert_placeholders(name, spans), captures, folder)
         else:
             matches[name] = FileMatch(name, captures)
     return matches

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from dali_cosmo._os.mapped_files import catch_bus_errors, has_room_to_keep_one
+from dali_cosmo._os.mapped_files import can_keep_closed_file_mapped, catch_bus_errors
 from dali_cosmo._storage.stores.local import LOCAL
 from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion, PathChecks
@@ -40,13 +40,13 @@ class OpenFile:
             version.check()  # which has the better message
             raise
         self.version = version
-        self.resting: tuple[bytes, int] | None = None  # as `LocalFile.rest` gives it
+        self.resting: tuple[bytes, int] | None = None  # as `LocalFile.keep_only_mapping` gives it
         self.derived: dict[Hashable, Any] = {}  # what its users keep for as long as it is open
 
     def rest(self) -> None:
         """Give up the descriptor, if the file is mapped."""
         if self.handle.address:
-            self.resting = self.handle.rest()
+            self.resting = self.handle.keep_only_mapping()
 
     def check(self) -> None:
         """Raise unless all that was read so far is what the file held when it was catalogued.
@@ -144,7 +144,7 @@ class OpenFiles:
 
     def _has_room_to_rest(self, version: FileVersion) -> bool:
         fits = self._resting_bytes + version.size <= _MAX_RESTING_BYTES
-        return fits and has_room_to_keep_one()
+        return fits and can_keep_closed_file_mapped()
 
     def _look_up(self, key: _Key) -> Any:
         with self._lock:

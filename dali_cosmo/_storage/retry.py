@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from dali_cosmo._errors import DataError, SpecError
-from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, explained
+from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, explain_error
 from dali_cosmo._storage.stores.path import StorePath
 
 Result = TypeVar("Result")
@@ -42,5 +42,5 @@ def reading_with_retries(path: StorePath, read: Callable[[], Result]) -> Result:
         except (Unreadable, *LIBRARY_ERRORS) as error:
             pause = next(pauses, None)
             if pause is None or not is_transient(error):
-                raise DataError(f"{path}: {explained(error)}") from None
+                raise DataError(f"{path}: {explain_error(error)}") from None
         time.sleep(pause)

@@ -2,9 +2,9 @@
 
 import os
 
-from dali_cosmo._errors import SpecError, brief, warn
+from dali_cosmo._errors import SpecError, short_repr, warn
 from dali_cosmo._spec.spec import Spec
-from dali_cosmo._spec.values import listed
+from dali_cosmo._spec.values import as_list
 from dali_cosmo._spec.yaml_file import YamlFile
 
 _DEFAULT_FILE_NAME = "PeterA_2019_05_4parE-rec*.h5"  # a shard's number takes the place of the *
@@ -32,24 +32,24 @@ def cosmoflow(yaml_file: str | os.PathLike[str]) -> Spec:
 
 def _data_folder(config: YamlFile) -> str:
     """Join `sourceDir.prj` and `subDir`, which must be there but may be empty."""
-    root = str(config.entry("sourceDir", "prj"))
+    root = str(config.require("sourceDir", "prj"))
     if "subDir" in config.content and config.content["subDir"] is None:
         subfolder = ""
     else:
-        subfolder = str(config.entry("subDir"))
+        subfolder = str(config.require("subDir"))
     return os.path.join(root, subfolder.lstrip("/"))
 
 
 def _shards_by_split(config: YamlFile) -> dict[str, list[int]]:
     """Read the shards' numbers from `splitIdx`, and warn of those that are in two splits."""
-    config.entry("splitIdx", "train")  # raises if it is missing
+    config.require("splitIdx", "train")  # raises if it is missing
     shards_by_split: dict[str, list[int]] = {}
-    for split, entry in config.entry("splitIdx").items():
-        shards = [] if entry is None else listed(entry)
+    for split, entry in config.require("splitIdx").items():
+        shards = [] if entry is None else as_list(entry)
         if not all(type(shard) is int for shard in shards):
             raise SpecError(
-                f"{config.place(['splitIdx', split])}: splitIdx.{split} is {brief(entry)}. List "
-                "each file's number."
+                f"{config.locate(['splitIdx', split])}: splitIdx.{split} is {short_repr(entry)}. "
+                "List each file's number."
             )
         for earlier_split, earlier_shards in shards_by_split.items():
             shared = sorted(set(shards) & set(earlier_shards))

@@ -13,15 +13,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dali_cosmo._errors import SpecError, brief, suggest
+from dali_cosmo._errors import SpecError, short_repr, suggest
 from dali_cosmo._formats.format import Format
-from dali_cosmo._formats.formats import look_into
-from dali_cosmo._formats.packing import Unpacking
-from dali_cosmo._spec.paths import anchored, natural_order
+from dali_cosmo._formats.packing import UnpackOptions
+from dali_cosmo._formats.registry import use_file
+from dali_cosmo._spec.paths import anchor_path, natural_sort_key
 from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._spec.spec import Spec
-from dali_cosmo._spec.validation import plain
-from dali_cosmo._spec.values import listed
+from dali_cosmo._spec.validation import to_plain_types
+from dali_cosmo._spec.values import as_list
 from dali_cosmo._storage.listing import find_files
 
 _RATIO_CLASSES = [0.25, 0.5, 0.75, 1, 1.25, 1.5]
@@ -46,9 +46,9 @@ def deepgalaxy(
         groups = _find_groups(file, dset_name_pattern)
         return groups, _are_images_uint8(file, groups, cameras, dset_name_pattern)
 
-    entry = anchored(os.fspath(h5fn), os.getcwd())
+    entry = anchor_path(os.fspath(h5fn), os.getcwd())
     path = next(iter(find_files([entry], StorageKeys())))
-    groups, is_uint8 = look_into(path, read_contents, must_have_paths=True)
+    groups, is_uint8 = use_file(path, read_contents, must_have_paths=True)
     # The lookahead keeps to the chosen groups, and the rest captures the numbers in the path.
     match = (
         rf"(?=(?:{_any_of(groups)})/)"
@@ -79,11 +79,13 @@ def deepgalaxy(
 
 def _parse_cameras(camera_pos: int | str | Sequence[int]) -> list[str] | None:
     """The cameras' numbers as the file writes them, such as "03". None stands for all."""
-    cameras = listed(plain(camera_pos))
+    cameras = as_list(to_plain_types(camera_pos))
     if cameras == ["*"]:
         return None
     if not cameras or not all(str(camera).isdecimal() for camera in cameras):
-        raise SpecError(f"camera_pos: {brief(camera_pos)} is not a number, a list of them or '*'.")
+        raise SpecError(
+            f"camera_pos: {short_repr(camera_pos)} is not a number, a list of them or '*'."
+        )
     return [f"{int(camera):02d}" for camera in cameras]
 
 
@@ -98,7 +100,7 @@ def _any_of(texts: list[str]) -> str:
 
 def _find_groups(file: Format, pattern: str) -> list[str]:
     """The mergers' groups whose names begin with a match of `pattern`."""
-    names = [name for name in file.paths(0) if _MERGER_NAME.fullmatch(name)]
+    names = [name for name in file.list_paths(0) if _MERGER_NAME.fullmatch(name)]
     try:
         regex = re.compile(pattern)
     except re.error as error:
@@ -110,7 +112,7 @@ def _find_groups(file: Format, pattern: str) -> list[str]:
         raise SpecError(
             f"dset_name_pattern: {pattern!r} matches no group. {suggest(pattern, names)}"
         )
-    return sorted(groups, key=natural_order)
+    return sorted(groups, key=natural_sort_key)
 
 
 def _are_images_uint8(
@@ -122,11 +124,13 @@ def _are_images_uint8(
     )
     cameras_with_images = set()
     is_uint8_by_dataset = []
-    for path in file.paths(1):
+    for path in file.list_paths(1):
         match = image_path.fullmatch(path)
         if match:
             cameras_with_images.add(match["camera"])
-            is_uint8_by_dataset.append(file.array(path, Unpacking(is_on=False)).dtype == np.uint8)
+            is_uint8_by_dataset.append(
+                file.array(path, UnpackOptions(is_on=False)).dtype == np.uint8
+            )
 
     missing_cameras = sorted(set(cameras or ()) - cameras_with_images)
     if missing_cameras or not cameras_with_images:

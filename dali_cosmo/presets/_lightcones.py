@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dali_cosmo._errors import SpecError, brief, suggest
+from dali_cosmo._errors import SpecError, short_repr, suggest
 from dali_cosmo._spec.spec import Spec
-from dali_cosmo._spec.validation import plain
+from dali_cosmo._spec.validation import to_plain_types
 
 _RANGE_KEYS = ["images", "params"]
 
@@ -33,7 +33,7 @@ def lightcones(
     if dim not in (2, 3):
         raise SpecError(f"dim: {dim!r} is not a number of dimensions. Use 2 or 3.")
     select = _select_rows(idx, num_image)
-    ranges = plain(ranges_dict) if rescale and ranges_dict else {}
+    ranges = to_plain_types(ranges_dict) if rescale and ranges_dict else {}
     for key in ranges:
         if key not in _RANGE_KEYS:
             raise SpecError(f"ranges_dict: unknown key {key!r}. {suggest(key, _RANGE_KEYS)}")
@@ -92,7 +92,7 @@ def _rescale_steps(ranges: dict[str, Any], key: str, target_range: list[int]) ->
         lows, highs = zip(*in_column_order, strict=True)
     except (LookupError, TypeError, ValueError):
         raise SpecError(
-            f"ranges_dict: {key} is {brief(range_by_column)}. Write "
+            f"ranges_dict: {key} is {short_repr(range_by_column)}. Write "
             "{0: [lo, hi], 1: [lo, hi], ...}."
         ) from None
     return [{"rescale": {"src": [lows, highs], "dst": target_range}}]

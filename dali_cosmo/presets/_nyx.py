@@ -3,12 +3,12 @@
 import os
 from collections.abc import Sequence
 
-from dali_cosmo._errors import SpecError, brief
+from dali_cosmo._errors import SpecError, short_repr
 from dali_cosmo._formats.format import Format
-from dali_cosmo._formats.formats import look_into
-from dali_cosmo._formats.packing import Unpacking
+from dali_cosmo._formats.packing import UnpackOptions
+from dali_cosmo._formats.registry import use_file
 from dali_cosmo._spec.spec import Spec
-from dali_cosmo._spec.values import listed
+from dali_cosmo._spec.values import as_list
 from dali_cosmo._spec.yaml_file import YamlFile
 from dali_cosmo._storage.stores.local import LOCAL
 from dali_cosmo._storage.stores.path import StorePath
@@ -34,19 +34,19 @@ def nyx(
     """
     file = YamlFile(yaml_file, last_key_wins=True)
     vectors = [] if velocity_axes is None else [_velocity_channels(velocity_axes)]
-    train_path = file.entry(config, "train_path")
-    val_path = file.entry(config, "val_path")
+    train_path = file.require(config, "train_path")
+    val_path = file.require(config, "val_path")
     return Spec(
         splits={
-            "train": {"files": train_path, "epoch_size": file.entry(config, "Nsamples")},
-            "val": {"files": val_path, "epoch_size": file.entry(config, "Nsamples_val")},
+            "train": {"files": train_path, "epoch_size": file.require(config, "Nsamples")},
+            "val": {"files": val_path, "epoch_size": file.require(config, "Nsamples_val")},
         },
         fields={
             "inp": {"dataset": "Nbody", "axes": "cxyz", "vectors": vectors},
             "tar": {"dataset": "Hydro", "axes": "cxyz", "vectors": vectors},
         },
         region=_region_from_box_size(file, config, [train_path, val_path]),
-        crop=file.entry(config, "data_size"),
+        crop=file.require(config, "data_size"),
         symmetry={"flip": "xyz", "permute": "xyz"},
     )
 
@@ -56,7 +56,8 @@ def _velocity_channels(velocity_axes: str | Sequence[int]) -> list[int]:
     axes = [_AXIS_BY_NAME.get(str(name).lower()) for name in velocity_axes]
     if len(axes) != 3 or set(axes) != {0, 1, 2}:
         raise SpecError(
-            f"velocity_axes: {brief(velocity_axes)} does not name three axes. Write 'xyz' or 'zyx'."
+            f"velocity_axes: {short_repr(velocity_axes)} does not name three axes. Write 'xyz' or "
+            "'zyx'."
         )
     return [_FIRST_VELOCITY_CHANNEL + axes.index(axis) for axis in range(3)]
 
@@ -69,7 +70,7 @@ def _region_from_box_size(
     `box_size` may give a size for each of the two files. Splits share one region, so sizes that
     differ are accepted only as those of the whole cubes, which need no region.
     """
-    sizes = listed(file.content[config].get("box_size"))
+    sizes = as_list(file.content[config].get("box_size"))
     if sizes[0] == sizes[-1]:
         if not sizes[0]:
             return None
@@ -77,14 +78,14 @@ def _region_from_box_size(
     for path, size in zip(paths, sizes, strict=False):
         if not os.path.exists(path):
             continue
-        shape = look_into(StorePath(LOCAL, path), _nbody_shape, must_have_paths=True)
+        shape = use_file(StorePath(LOCAL, path), _nbody_shape, must_have_paths=True)
         if set(shape[1:]) != {size}:
             raise SpecError(
-                f"{file.place([config, 'box_size'])}: box_size is {sizes}, but Nbody in {path} "
+                f"{file.locate([config, 'box_size'])}: box_size is {sizes}, but Nbody in {path} "
                 f"has shape {shape}. Splits share one region: give each file's size, or one."
             )
     return None
 
 
 def _nbody_shape(file: Format) -> tuple[int, ...]:
-    return file.array("Nbody", Unpacking(is_on=False)).shape
+    return file.array("Nbody", UnpackOptions(is_on=False)).shape

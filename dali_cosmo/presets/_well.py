@@ -16,11 +16,11 @@ from typing import Any, Literal
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._errors import DataError, SpecError, brief
+from dali_cosmo._errors import DataError, SpecError, short_repr
 from dali_cosmo._formats.component_names import marking_key
 from dali_cosmo._formats.hdf5.files import with_file
-from dali_cosmo._formats.hdf5.the_well import FIELD_GROUPS, Quantity, WellFile, well_file
-from dali_cosmo._spec.paths import anchored, expanded
+from dali_cosmo._formats.hdf5.the_well import FIELD_GROUPS, Quantity, WellFile, read_well_file
+from dali_cosmo._spec.paths import anchor_path, expand_path
 from dali_cosmo._spec.spec import Spec
 from dali_cosmo._spec.yaml_file import YamlFile
 
@@ -44,8 +44,10 @@ def the_well(
     _check_count("n_steps_output", n_steps_output)
     _check_count("dt_stride", dt_stride)
     if normalization not in ("zscore", "rms", None):
-        raise SpecError(f"normalization: {brief(normalization)} is not 'zscore', 'rms' or None.")
-    folder = Path(expanded(anchored(os.fspath(path), os.getcwd())))
+        raise SpecError(
+            f"normalization: {short_repr(normalization)} is not 'zscore', 'rms' or None."
+        )
+    folder = Path(expand_path(anchor_path(os.fspath(path), os.getcwd())))
     files_by_split = _find_files_by_split(folder)
     contents = _read_common_contents(list(itertools.chain(*files_by_split.values())))
     stats = YamlFile(folder / "stats.yaml") if normalization else None
@@ -89,7 +91,7 @@ def the_well(
 
 def _check_count(name: str, count: int) -> None:
     if not isinstance(count, numbers.Integral) or count < 1:
-        raise SpecError(f"{name}: {brief(count)} is not a whole number from 1 up.")
+        raise SpecError(f"{name}: {short_repr(count)} is not a whole number from 1 up.")
 
 
 def _find_files_by_split(folder: Path) -> dict[str, list[str]]:
@@ -115,7 +117,7 @@ def _read_common_contents(paths: Sequence[str]) -> WellFile:
     The result has only the axes that some quantity stores, and calls one periodic only if all
     the files do.
     """
-    first, *others = [with_file(path, well_file) for path in paths]
+    first, *others = [with_file(path, read_well_file) for path in paths]
     for path, other in zip(paths[1:], others, strict=True):
         _check_same_quantities(paths[0], first, path, other)
 
@@ -178,13 +180,13 @@ def _standardize_step(
 
 def _read_statistic(stats: YamlFile, statistic: str, quantity: Quantity) -> Array:
     """Read a number for each of a quantity's components. One number may serve them all."""
-    entry = stats.entry(statistic, quantity.name)
+    entry = stats.require(statistic, quantity.name)
     with contextlib.suppress(TypeError, ValueError):
         values = np.broadcast_to(np.array(entry, float), quantity.components).ravel()
         if np.isfinite(values).all():
             return values
     raise SpecError(
-        f"{stats.place([statistic, quantity.name])}: {statistic}.{quantity.name} is "
-        f"{brief(entry)}. Give a finite number for each of its {math.prod(quantity.components)} "
-        "components."
+        f"{stats.locate([statistic, quantity.name])}: {statistic}.{quantity.name} is "
+        f"{short_repr(entry)}. Give a finite number for each of its "
+        f"{math.prod(quantity.components)} components."
     )

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import numbered_shards, one_epoch, write
 
 from dali_cosmo import DataError, Samples, Spec, SpecError
-from dali_cosmo._spec.paths import most_slashes
+from dali_cosmo._spec.paths import max_slashes_in_match
 
 
 def sample_numbers(spec, split="train"):
@@ -236,13 +236,13 @@ def short_paths():
 @given(tokens=st.lists(st.sampled_from(REGEX_TOKENS.split()), max_size=6))
 @pytest.mark.filterwarnings("ignore:Possible")  # `re` warns of sets that may change their meaning
 def test_match_never_skips_a_depth_that_it_could_reach(tokens):
-    """A scan walks a file only as deep as `most_slashes` says that a match can lie."""
+    """A scan walks a file only as deep as `max_slashes_in_match` says that a match can lie."""
     try:
         regex = re.compile("".join(tokens))
     except re.error:
         return
     depths = [path.count("/") for path in short_paths() if regex.fullmatch(path)]
-    assert max(depths, default=0) <= most_slashes(regex.pattern)
+    assert max(depths, default=0) <= max_slashes_in_match(regex.pattern)
 
 
 @pytest.mark.parametrize("module, name", [(h5py.h5g, "get_objinfo"), (h5py.h5a, "open")])

@@ -45,7 +45,7 @@ def test_21cmfast_with_attributes_and_a_vector_in_three_datasets(tmp_path, frame
     epoch = one_epoch(framework, spec, 8, ["v", "y"], **engine)
     assert np.array_equal(epoch["y"], 4.5 + epoch["index"])
     for delivered, index, matrix in zip(epoch["v"], epoch["index"], epoch["symmetry"], strict=True):
-        expected = reference.turn(velocity[index], matrix, [[0, 1, 2]])
+        expected = reference.apply_symmetry(velocity[index], matrix, [[0, 1, 2]])
         assert np.array_equal(delivered, expected.astype("f4"))
 
 

@@ -7,8 +7,8 @@ import pytest
 from support import ALL_48, close, loader_class, noise, one_epoch, write
 
 from dali_cosmo import DataError, Samples, Spec
-from dali_cosmo._catalog.checks.overflow import safe_range
-from dali_cosmo._catalog.saved import catalog_of
+from dali_cosmo._catalog.checks.overflow import compute_safe_range
+from dali_cosmo._catalog.saved import get_catalog
 from dali_cosmo._spec.spec import schema_of
 
 HALF = {"dtype": "float16"}
@@ -124,4 +124,4 @@ def test_a_component_may_overflow_under_some_symmetries_only(tmp_path, engine, d
 def test_fields_that_always_fit_are_not_watched(tmp_path, dtype, field):
     path = write(tmp_path / "a.h5", {"v": noise((2, 4), dtype)})
     schema = schema_of({"files": path, "fields": {"f": {"dataset": "v", "axes": "nx", **field}}})
-    assert safe_range(catalog_of(schema, "train").fields["f"]) is None
+    assert compute_safe_range(get_catalog(schema, "train").fields["f"]) is None

@@ -90,7 +90,9 @@ def check_low_and_high_resolution(
         for row, delivered in enumerate(epoch[name]):
             corner = (epoch["origin"][row] - margins) * scale
             cells = padded_crop(region, corner, crop * scale, pad, is_periodic)
-            assert np.array_equal(delivered, reference.turn(cells, epoch["symmetry"][row], vectors))
+            assert np.array_equal(
+                delivered, reference.apply_symmetry(cells, epoch["symmetry"][row], vectors)
+            )
 
 
 @settings(max_examples=25)

@@ -252,7 +252,9 @@ class Runs:
         keys = spec["fields"][name]
         if matrix is not None:
             vectors = keys.get("vectors", ())
-            frames = [reference.turn(frame, matrix, vectors) for frame in stored.swapaxes(0, 1)]
+            frames = [
+                reference.apply_symmetry(frame, matrix, vectors) for frame in stored.swapaxes(0, 1)
+            ]
             stored = np.stack(frames, 1)
         values = reference.normalize(stored, keys.get("normalize", []))
         return np.einsum(f"ct{self.space}->{keys['layout']}", values)

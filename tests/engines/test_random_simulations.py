@@ -179,8 +179,12 @@ class Simulation:
         frames = []
         for frame in frames_of(keys):
             volume = joined[keys["channels"], window.frames[frame]]
-            volume = reference.turn(reference.cut(volume, origin, [crop] * len(space)), matrix)
-            frames.append(reference.turn_components(volume, component_matrix, **components))
+            volume = reference.apply_symmetry(
+                reference.cut(volume, origin, [crop] * len(space)), matrix
+            )
+            frames.append(
+                reference.apply_symmetry_to_components(volume, component_matrix, **components)
+            )
         normalized = reference.normalize(np.stack(frames, 1), keys["normalize"])
         return np.einsum(f"ct{space}->{keys['layout']}", normalized)
 

@@ -10,7 +10,7 @@ import reference
 from support import ALL_48, as_numpy, close, loader_class, noise, one_epoch, write
 
 from dali_cosmo import DataError, Spec
-from dali_cosmo._catalog.saved import catalog_of
+from dali_cosmo._catalog.saved import get_catalog
 from dali_cosmo._engines.dali.engine import DaliEngine
 from dali_cosmo._engines.engine import EngineOptions
 from dali_cosmo._read.reader import Reader
@@ -22,16 +22,16 @@ SIDE = 12
 
 def arrays_sent(spec, index=1):
     """What the host writes for one sample's fields, under the last of the spec's symmetries."""
-    catalog = catalog_of(schema_of(spec), "train")
+    catalog = get_catalog(schema_of(spec), "train")
     geometry = catalog.geometry
-    draws = Draws.one(index, [0] * len(geometry.space), len(geometry.symmetries) - 1)
+    draws = Draws.single(index, [0] * len(geometry.space), len(geometry.symmetries) - 1)
     engine = DaliEngine(catalog, list(catalog.fields.values()), EngineOptions(batch_size=1))
     arrays = {}
     with contextlib.closing(Reader(catalog.arrays)) as reader:
-        for writer in engine.writers(reader):
+        for writer in engine.make_writers(reader):
             for name, shape, dtype in writer.array_specs:
                 arrays[name] = np.empty((1, *shape), dtype)
-            for task in writer.cutouts.tasks(draws):
+            for task in writer.cutout_reader.make_tasks(draws):
                 assert not writer.write(task, draws, arrays)
     return [array[0] for array in arrays.values()]
 
@@ -76,7 +76,7 @@ def test_the_device_arranges_them(well, framework, device, layout):
     joined = np.concatenate([stored["rho"][..., None], stored["b"], stored["v"]], -1)
     for row, (index, matrix) in enumerate(zip(out["index"], out["symmetry"], strict=True)):
         frames = [
-            reference.turn(np.moveaxis(frame, -1, 0), matrix, [[4, 5, 6]], [[1, 2, 3]])
+            reference.apply_symmetry(np.moveaxis(frame, -1, 0), matrix, [[4, 5, 6]], [[1, 2, 3]])
             for frame in joined[index : index + 4]
         ]
         expected = np.einsum(f"tcxyz->{layout}", 2 * np.array(frames))
@@ -159,7 +159,9 @@ def test_each_is_unpacked_with_its_files_numbers(packed, framework, engine, dtyp
         # A product with the matrix would spread NaN from one component to the other.
         components = abs(matrix).argmax(axis=1)
         signs = matrix.sum(axis=1)
-        expected = reference.turn(values[index], matrix)[components] * signs[:, None, None]
+        expected = (
+            reference.apply_symmetry(values[index], matrix)[components] * signs[:, None, None]
+        )
         np.testing.assert_array_equal(sample, np.einsum(f"cxy->{layout}", expected).astype(dtype))
 
 

@@ -40,7 +40,7 @@ def test_shear_commutes_with_every_symmetry(tmp_path, framework, engine, stored,
     out = one_epoch(framework, spec, 16, ["g"], **engine)
     assert len(np.unique(out["symmetry"], axis=0)) == 8
     for sample, matrix in zip(out["g"], out["symmetry"], strict=True):
-        [potential] = reference.turn(POTENTIAL[None], matrix)
+        [potential] = reference.apply_symmetry(POTENTIAL[None], matrix)
         expected = reference.normalize(shear_of(potential), steps)
         np.testing.assert_allclose(sample, expected, atol=1e-5)
 
@@ -53,7 +53,7 @@ def test_on_a_y_that_falls_and_along_a_line_of_sight(tmp_path, engine):
     spec = {"files": tmp_path / "a.h5", "fields": {"g": field}, "symmetry": ALL_8, "epoch_size": 48}
     out = one_epoch("torch", spec, 16, ["g"], **engine)
     for sample, matrix in zip(out["g"], out["symmetry"], strict=True):
-        potential = reference.turn(POTENTIAL[None, :, ::-1], matrix[:2, :2])[0, :, ::-1]
+        potential = reference.apply_symmetry(POTENTIAL[None, :, ::-1], matrix[:2, :2])[0, :, ::-1]
         np.testing.assert_allclose(sample[:, :, ::-1, 2], shear_of(potential), atol=1e-5)
 
 

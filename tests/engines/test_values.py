@@ -37,7 +37,7 @@ def test_every_symmetry_layout_and_type(tmp_path, framework, engine, dtype):
     assert len(np.unique(out["symmetry"], axis=0)) == 48
     for row, index in enumerate(out["index"]):
         crop = reference.cut(cubes[index].transpose(3, 0, 1, 2), out["origin"][row], [5] * 3)
-        raw = reference.turn(crop, out["symmetry"][row])
+        raw = reference.apply_symmetry(crop, out["symmetry"][row])
         expected = reference.normalize(raw, normalized["normalize"])
         assert np.array_equal(out["raw_first"][row], raw.astype("f4"))
         assert np.array_equal(out["raw_last"][row], raw.astype("f4").transpose(1, 2, 3, 0))
@@ -163,7 +163,7 @@ def expect_sample(case, arrays, index, origin, matrix):
     volume = np.concatenate(parts)[field["channels"]].astype("f8")
     steps = [grid.region[axis][2] for axis in grid.kept]
     volume = reference.cut(volume, origin, grid.crop.values(), steps)
-    volume = reference.turn(
+    volume = reference.apply_symmetry(
         volume, matrix, field.get("vectors", ()), field.get("pseudovectors", ())
     )
     volume = reference.normalize(volume, field["normalize"])
@@ -218,7 +218,7 @@ def test_one_large_sample_shared_by_threads(tmp_path, engine, axes, layout, stor
     )
     out = one_epoch("torch", spec, 1, ["f"], threads=5, **engine)
     for cube, origin, matrix in zip(out["f"], out["origin"], out["symmetry"], strict=True):
-        expected = reference.turn(reference.cut(volume, origin, [93] * 3), matrix)
+        expected = reference.apply_symmetry(reference.cut(volume, origin, [93] * 3), matrix)
         assert np.array_equal(cube, reference.arrange(expected, "cxyz", layout))
 
 
@@ -235,7 +235,9 @@ def test_large_crops_that_wrap_around_under_every_symmetry(tmp_path, engine, sto
     )
     out = one_epoch("torch", spec, 2, ["f"], threads=2, **engine)
     for cube, origin, matrix in zip(out["f"], out["origin"], out["symmetry"], strict=True):
-        assert np.array_equal(cube, reference.turn(reference.cut(volume, origin, [90] * 3), matrix))
+        assert np.array_equal(
+            cube, reference.apply_symmetry(reference.cut(volume, origin, [90] * 3), matrix)
+        )
 
 
 def test_long_rows_and_large_planes_span_several_subpatches(tmp_path, engine):
@@ -265,7 +267,7 @@ def test_flips_of_many_interleaved_channels(tmp_path, engine, dtype, channels):
     )
     out = one_epoch("torch", spec, 8, ["f"], **engine)
     for sample, matrix in zip(out["f"], out["symmetry"], strict=True):
-        expected = reference.turn(image, matrix).transpose(1, 2, 0)
+        expected = reference.apply_symmetry(image, matrix).transpose(1, 2, 0)
         assert np.array_equal(sample, expected.astype("f4"))
 
 
@@ -284,7 +286,7 @@ def test_masks_follow_the_geometry_untouched(tmp_path, framework, engine, stored
     out = one_epoch(framework, spec, 8, ["m"], **engine)
     assert out["m"].dtype == delivered
     for crop, origin, matrix in zip(out["m"], out["origin"], out["symmetry"], strict=True):
-        expected = reference.turn(reference.cut(mask[None], origin, [5, 5]), matrix)
+        expected = reference.apply_symmetry(reference.cut(mask[None], origin, [5, 5]), matrix)
         assert np.array_equal(crop, expected[0])
 
 
@@ -310,8 +312,10 @@ def test_the_component_across_a_slice_changes_only_in_a_pseudovector(tmp_path, e
     for v, b, matrix in zip(out["v"], out["b"], out["symmetry"], strict=True):
         matrix_3d = np.eye(3)
         matrix_3d[1:, 1:] = matrix
-        close(v, reference.turn(volume[:, 1:], matrix_3d, vectors=[[0, 1, 2]])[:, 0])
-        close(b, reference.turn(volume[:, 1:], matrix_3d, pseudovectors=[[0, 1, 2]])[:, 0])
+        close(v, reference.apply_symmetry(volume[:, 1:], matrix_3d, vectors=[[0, 1, 2]])[:, 0])
+        close(
+            b, reference.apply_symmetry(volume[:, 1:], matrix_3d, pseudovectors=[[0, 1, 2]])[:, 0]
+        )
 
 
 def test_a_large_batch_of_small_images(tmp_path, engine, caplog):
@@ -324,7 +328,7 @@ def test_a_large_batch_of_small_images(tmp_path, engine, caplog):
     out = one_epoch("torch", spec, 256, ["f"], **engine)
     assert not caplog.messages  # no warning, such as that the fused engine takes over
     for image, index, matrix in zip(out["f"], out["index"], out["symmetry"], strict=True):
-        assert np.array_equal(image, reference.turn(images[index][None], matrix))
+        assert np.array_equal(image, reference.apply_symmetry(images[index][None], matrix))
 
 
 def test_labels_stay_with_large_fields_while_buffers_are_reused(tmp_path, framework, engine):

@@ -28,8 +28,14 @@ def test_float64_keeps_every_digit(tmp_path, framework, engine, stored):
     assert np.array_equal(out["t"], times[out["index"]])
     for row, (index, matrix) in enumerate(zip(out["index"], out["symmetry"], strict=True)):
         cube = np.moveaxis(cubes[index], -1, 0).astype("f8")
-        assert np.array_equal(out["plain"][row], reference.turn(cube, matrix, [[1, 2, 3]]))
-        close(out["log"][row], reference.normalize(reference.turn(cube, matrix), steps), 1e-13)
+        assert np.array_equal(
+            out["plain"][row], reference.apply_symmetry(cube, matrix, [[1, 2, 3]])
+        )
+        close(
+            out["log"][row],
+            reference.normalize(reference.apply_symmetry(cube, matrix), steps),
+            1e-13,
+        )
 
 
 @pytest.mark.parametrize("stored", ["f4", "i2"])

@@ -22,8 +22,8 @@ from support import (
 )
 
 from dali_cosmo import DataError, Samples, SpecError
-from dali_cosmo._formats.formats import look_into
-from dali_cosmo._formats.packing import Unpacking
+from dali_cosmo._formats.packing import UnpackOptions
+from dali_cosmo._formats.registry import use_file
 from dali_cosmo._read.routes import route_of
 from dali_cosmo._storage.stores.local import LOCAL
 from dali_cosmo._storage.stores.path import StorePath
@@ -141,7 +141,7 @@ def write_with(library, path, metadata):
 
 def assert_reads(path, expected, name="", routes=("chunked", "virtual"), options=None):
     """Read an array whole and in random parts, once with each set of the reader's `options`."""
-    array = look_into(StorePath(LOCAL, str(path)), lambda file: file.array(name, Unpacking()))
+    array = use_file(StorePath(LOCAL, str(path)), lambda file: file.array(name, UnpackOptions()))
     random = np.random.default_rng(0)
     assert route_of(array).name in routes, route_of(array)
     if options is None:

@@ -29,13 +29,13 @@ from support import reader_of
 
 from dali_cosmo._arrays import address_of, aligned_bytes
 from dali_cosmo._formats.chunk_table import chunk_table
-from dali_cosmo._formats.hdf5.describe import describe
+from dali_cosmo._formats.hdf5.describe import describe_by_name
 from dali_cosmo._formats.hdf5.files import with_file
 from dali_cosmo._formats.stored_array import Filter
 from dali_cosmo._jit.compiler import Kernel
-from dali_cosmo._os.mapped_files import Mapping
-from dali_cosmo._read.codecs import table as codec_table
-from dali_cosmo._read.codecs.chain import Decoder, capacity_for, decode_chunk
+from dali_cosmo._os.mapped_files import FileMapping
+from dali_cosmo._read.codecs import registry as codec_table
+from dali_cosmo._read.codecs.chain import Decoder, buffer_size_for_chunk, decode_chunk
 from dali_cosmo._storage.failures import Unreadable
 
 HONEST_READS_PER_FILE = 3
@@ -91,7 +91,7 @@ def guarded_copy(content):
 
 
 class GuardedMapping:
-    """Stands in for a `Mapping`, with a copy of the file between guard pages."""
+    """Stands in for a `FileMapping`, with a copy of the file between guard pages."""
 
     has_failed = False
 
@@ -210,7 +210,7 @@ def decode_random_chunk(array, true_table, content):
     size = pick([size, size, random.integers(size)])
     source = guarded_copy(content[address : address + size])
     chunk_bytes = int(np.prod(array.chunks)) * array.dtype.itemsize
-    capacity = capacity_for(chunk_bytes)
+    capacity = buffer_size_for_chunk(chunk_bytes)
     result = guarded_bytes(capacity)
     spares = guarded_bytes(2 * capacity)
     decoders = codec_table.decoders_for(array.filters)
@@ -228,7 +228,7 @@ def decode_random_chunk(array, true_table, content):
 
 def fuzz_file(path, outcomes):
     values = write_random_file(path)
-    true_array = with_file(str(path), lambda file: describe(file, "v", with_chunks=True))
+    true_array = with_file(str(path), lambda file: describe_by_name(file, "v", with_chunks=True))
     true_array = dataclasses.replace(true_array, chunk_table=chunk_table(true_array))
     true_table = true_array.chunk_table
     true_content = np.fromfile(path, np.uint8)
@@ -250,7 +250,7 @@ def main(seconds):
     logging.disable(logging.WARNING)  # of the chunks whose false address is 0, for unwritten
     os.environ["DALI_COSMO_CHECK_KERNELS"] = "1"
     replace_in_package(aligned_bytes, guarded_bytes)
-    replace_in_package(Mapping, GuardedMapping)
+    replace_in_package(FileMapping, GuardedMapping)
     codec_table._SMALL_CHUNK = 64  # so that Blosc's chunks are decoded in parts
 
     outcomes = collections.Counter()

@@ -31,8 +31,8 @@ import h5py
 import numpy as np
 import reference
 
-from dali_cosmo._arrays import RANK, address_of
-from dali_cosmo._catalog.saved import catalog_of
+from dali_cosmo._arrays import MAX_NDIM, address_of
+from dali_cosmo._catalog.saved import get_catalog
 from dali_cosmo._engines.engine import EngineOptions
 from dali_cosmo._engines.fused import memory
 from dali_cosmo._engines.fused.engine import FusedEngine
@@ -263,9 +263,9 @@ class Case:
         for frame in range(*keys.get("frames", [0, 1])):
             crop = reference.cut(self.values[index, keys["channels"], frame], corner, self.crop)
             if only_copies:
-                frames.append(reference.turn_components(crop, abs(matrix), vectors))
+                frames.append(reference.apply_symmetry_to_components(crop, abs(matrix), vectors))
             else:
-                frames.append(reference.turn(crop, matrix, vectors))
+                frames.append(reference.apply_symmetry(crop, matrix, vectors))
         sample = np.stack(frames, axis=1)
         if not only_copies:
             sample = reference.normalize(sample, keys["normalize"])
@@ -285,11 +285,11 @@ class GuardedReads:
         self.are_patches_whole = are_patches_whole
         self.rows = []
         for index, corner, symmetry in zip(draws.index, draws.corner, draws.symmetry, strict=True):
-            self.rows.append(cutouts.one(Draws.one(index, corner, symmetry)))
+            self.rows.append(cutouts.read_sample(Draws.single(index, corner, symmetry)))
 
     def read(self, task, draws, destination):
         """As `CutoutReader.read`, but it reads all rows, whatever the task."""
-        transform_patch = TransformPatch(destination.finish)
+        transform_patch = TransformPatch(destination.transform)
         lasting_memory = []
         for row, values in enumerate(self.rows):
             for slices in self.dice.shuffle(self.cut(values.shape)):
@@ -308,10 +308,10 @@ class GuardedReads:
     def cut(self, shape):
         """Each patch's slices. A patch has all channels, and a field needs all of it or none."""
         slices_by_axis = []
-        for axis, length in zip(self.cutout.order, shape, strict=True):
+        for axis, length in zip(self.cutout.axis_order, shape, strict=True):
             if axis == "c" or self.are_patches_whole:
                 slices_by_axis.append([slice(0, length)])
-            elif axis == "t" and len(self.cutout.stretches) > 1:
+            elif axis == "t" and len(self.cutout.cell_runs) > 1:
                 slices_by_axis.append([slice(frame, frame + 1) for frame in range(length)])
             else:
                 slices_by_axis.append(self.dice.split(length, self.dice.choose([1, 1, 3])))
@@ -321,7 +321,7 @@ class GuardedReads:
         """A `Patch` record, its buffer, and the arrays that its channel views are made of."""
         values = cutout_values[slices]
         buffer = self.dice.guarded_array(values.shape, values.dtype)
-        channel_axis = self.cutout.order.index("c")
+        channel_axis = self.cutout.axis_order.index("c")
         view_memory = []
         first_view = 0
         for channels in self.dice.split(values.shape[channel_axis], 3):
@@ -366,9 +366,9 @@ class GuardedReads:
 
     def on_patch_axes(self, numbers, filler):
         """Spread a number for each of the cutout's axes over the axes of a `Patch`."""
-        spread = [filler] * RANK
-        for axis, number in zip(self.cutout.order, numbers, strict=True):
-            spread[self.cutout.stored.table_axis[axis]] = number
+        spread = [filler] * MAX_NDIM
+        for axis, number in zip(self.cutout.axis_order, numbers, strict=True):
+            spread[self.cutout.field_datasets.hyperslab_dimension[axis]] = number
         return spread
 
 
@@ -381,10 +381,10 @@ def write_batch(dice, writer, draws, spec, has_guarded_source):
     arrays = {}
     for name, shape, dtype in writer.array_specs:
         arrays[name] = dice.guarded_array((BATCH_SIZE, *shape), dtype)
-    tasks = writer.cutouts.tasks(draws)
+    tasks = writer.cutout_reader.make_tasks(draws)
     if has_guarded_source:
         steps = spec["fields"][writer.array_specs[0].name]["normalize"]
-        reads = GuardedReads(dice, writer.cutouts, draws, "divide_by_mean" in steps)
+        reads = GuardedReads(dice, writer.cutout_reader, draws, "divide_by_mean" in steps)
         with mock.patch.object(CutoutReader, "read", reads.read):
             assert not writer.write(tasks[0], draws, arrays)
     else:
@@ -412,14 +412,14 @@ def check_writer(case, writer, symmetries, only_copies=False):
 def run_case(seed, folder):
     numerics = Numerics.draw(Dice([seed // CASES_PER_VARIANT, 0]))
     case = Case(Dice([seed, 1]), numerics, Path(folder, f"{seed}.h5"))
-    catalog = catalog_of(schema_of(case.spec), "train")
+    catalog = get_catalog(schema_of(case.spec), "train")
     fields = list(catalog.fields.values())
     symmetries = catalog.geometry.symmetries
     with (
         contextlib.closing(Reader(catalog.arrays, mmap=case.dice.chance(0.5))) as reader,
         mock.patch.object(memory, "aligned_bytes", case.dice.guarded_bytes),
     ):
-        for writer in FusedEngine(catalog, fields, EngineOptions(BATCH_SIZE)).writers(reader):
+        for writer in FusedEngine(catalog, fields, EngineOptions(BATCH_SIZE)).make_writers(reader):
             check_writer(case, writer, symmetries)
         if not numerics.is_packed:  # the kernels also copy channels for the "dali" engine
             recipes = make_copy_recipes(fields[0], fields[0].layout, None, [])

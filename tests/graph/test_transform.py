@@ -73,7 +73,7 @@ def test_it_may_add_drop_and_reshape(tmp_path, framework, engine, recwarn):
         out = one_epoch(framework, spec, 2, names, transform=transform, train=train, **engine)
         assert len(out["index"]) == sample_count
         for row, (index, matrix) in enumerate(zip(out["index"], out["symmetry"], strict=True)):
-            cube = np.log(reference.turn(cubes[index], matrix).astype("f8"))
+            cube = np.log(reference.apply_symmetry(cubes[index], matrix).astype("f8"))
             np.testing.assert_allclose(out["flat"][row], cube.ravel(), 1e-6)
             np.testing.assert_allclose(out["projected"][row], cube.sum(-1) + masses[index], 1e-6)
         assert out["is_heavy"].tolist() == (out["index"] > 2).tolist()

@@ -309,5 +309,5 @@ def test_float16_both_ways_on_any_cpu(has_instructions, monkeypatch):
         above_ties = np.nextafter(ties, np.float32(np.inf))
         around_overflow = np.linspace(65000, 66000, 64, dtype="f4")
         singles = np.concatenate([exact, ties, below_ties, above_ties, around_overflow])
-        rounded = map_in_a_kernel(singles, "u2", floats.float16_bits).view("f2")
+        rounded = map_in_a_kernel(singles, "u2", floats.to_float16_bits).view("f2")
         np.testing.assert_array_equal(rounded, singles.astype("f2"))

@@ -14,7 +14,7 @@ from support import wait_until
 from dali_cosmo._arrays import address_of
 from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._os import libc
-from dali_cosmo._os.mapped_files import Mapping
+from dali_cosmo._os.mapped_files import FileMapping
 
 
 @Kernel
@@ -29,12 +29,12 @@ def read_fully(descriptor: int, target: int, size: int, offset: int):
 
 @Kernel
 def has_size_and_time(path: int, size: int, modified_ns: int):
-    return libc.has_size_and_time(path, size, modified_ns)
+    return libc.file_has_size_and_time(path, size, modified_ns)
 
 
 @Kernel
 def times_slept():
-    return libc.times_slept()
+    return libc.count_sleeps()
 
 
 def cached_pages(file, size):
@@ -58,7 +58,7 @@ def test_all_that_is_asked_for_is_read_ahead(tmp_path):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         if cached_pages(file, size).any():
             pytest.skip("this file system keeps its files in memory")
-        mapping = Mapping(file.fileno(), size)
+        mapping = FileMapping(file.fileno(), size)
         ask_to_read_ahead(mapping.address + 5, size - 5)
         wait_until(lambda: cached_pages(file, size).all())
 

@@ -69,9 +69,9 @@ def test_a_finalizer_that_interrupts_the_gate_is_put_off():
     """The garbage collector may run on a thread while that holds the lock of the pauses' gate."""
     has_cleaned_up = threading.Event()
     with captures._gate.changed:
-        captures.outside_captures(has_cleaned_up.set)
+        captures.run_outside_captures(has_cleaned_up.set)
         assert not has_cleaned_up.is_set()
-    captures.catch_up()
+    captures.run_postponed()
     assert has_cleaned_up.is_set()
 
 

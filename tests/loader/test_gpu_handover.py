@@ -21,8 +21,8 @@ from on_gpu import (
 from support import ROOT, as_numpy, numbered_shards, python_command, run
 
 from dali_cosmo import pipeline
-from dali_cosmo._graph.pinned import pinned_bytes
-from dali_cosmo._torch_streams import borrower
+from dali_cosmo._graph.pinned import allocate_pinned
+from dali_cosmo._torch_streams import get_borrower
 from dali_cosmo.torch import Loader
 
 pytestmark = pytest.mark.gpu
@@ -77,7 +77,7 @@ def make_pinned_batches(count):
     They are not PyTorch's own, since to free those it records events on streams that may be gone.
     """
     shape = (count, 4, SIDE, SIDE, SIDE)
-    memory = pinned_bytes(0, math.prod(shape) * FLOAT32_BYTES)
+    memory = allocate_pinned(0, math.prod(shape) * FLOAT32_BYTES)
     return list(torch.from_numpy(memory.view("f4").reshape(shape)))
 
 
@@ -94,7 +94,7 @@ def reuse_free_memory(spec):
 
 def count_held_batches(batch):
     """How many batches like this one PyTorch has dropped, and DALI has not got back yet."""
-    return len(borrower(0).held) // len(batch)
+    return len(get_borrower(0).held) // len(batch)
 
 
 @pytest.mark.parametrize("is_closed_early", [False, True])
@@ -121,7 +121,7 @@ def test_a_dropped_batch_is_held_for_the_work_behind_it(cubes, interface):
     for _ in range(10):
         address = next(batches)["x"].data_ptr()
     next(batches)
-    assert address in [held.tensor.data_ptr() for held in borrower(0).held]
+    assert address in [held.tensor.data_ptr() for held in get_borrower(0).held]
 
 
 def test_a_stream_may_be_destroyed_before_its_work_has_run(cubes):

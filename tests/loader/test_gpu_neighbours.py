@@ -88,7 +88,7 @@ def describe_mapping(array, table):
 
 
 def test_pinned_pages_are_huge_and_stay_out_of_a_fork():
-    memory = pinned.pinned_bytes(0, 3 * 2**20)
+    memory = pinned.allocate_pinned(0, 3 * 2**20)
     assert address_of(memory) % HUGE_PAGE_BYTES == 0
     flags = describe_mapping(memory, "smaps").partition("VmFlags:")[2].split()
     assert "dc" in flags  # do not copy on fork
@@ -108,7 +108,7 @@ def test_pinned_pages_lie_on_the_gpus_numa_node(tmp_path, monkeypatch, numa_node
         device_folder = tmp_path / cuda.bus_id(0)
         device_folder.mkdir()
         (device_folder / "numa_node").write_text(numa_node)
-    memory = pinned.pinned_bytes(0, 2**22)
+    memory = pinned.allocate_pinned(0, 2**22)
     memory[:] = np.uint8(1)
     assert describe_mapping(memory, "numa_maps").split()[1] == policy
 

@@ -9,7 +9,7 @@ import pytest
 from support import numbered_shards, python_command, run
 
 from dali_cosmo import Mix, Spec, SpecError
-from dali_cosmo._sampling import streams
+from dali_cosmo._sampling import randomness
 from dali_cosmo._sampling.mixing import MixingPlan
 from dali_cosmo._sampling.plan import Cursor
 from dali_cosmo.torch import Loader
@@ -48,7 +48,9 @@ def test_a_mixture_draws_in_pages_what_one_whole_permutation_would_give():
     positions_backwards = range(9999, 0, -997)
     positions_across_two_pages = range(4090, 4100)
     for epoch in (2, 0):
-        order = streams.shuffled(streams.key("mixture", 3, epoch), np.arange(10000), 10000)
+        order = randomness.shuffled_items(
+            randomness.make_key("mixture", 3, epoch), np.arange(10000), 10000
+        )
         loader_of_step = np.digitize(order, [6000, 9000])
         for position in [*positions_backwards, *positions_across_two_pages]:
             loader = loader_of_step[position]

@@ -91,7 +91,7 @@ def pretend_to_be_rank_2_of_a_group_of_4(monkeypatch):
 )
 def test_the_shard_and_the_place_on_the_node_under_each_launcher(detect, variables, expected):
     rank = detect(variables)
-    place = node.place_of(rank, gpus=4)
+    place = node.find_place(rank, gpus=4)
     assert (rank.shard_id, rank.num_shards, place.local_id, place.local_size) == expected
 
 
@@ -155,7 +155,7 @@ def test_threads_follow_the_affinity_and_the_ranks(
 ):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed_cores)))
-    place = node.place_of(detect(variables), gpus=0)
+    place = node.find_place(detect(variables), gpus=0)
     assert node.default_threads(place) == expected
 
 
@@ -163,7 +163,7 @@ def test_threads_follow_the_affinity_and_the_ranks(
 def test_lightning_names_no_rank_and_no_size_of_the_node(detect, monkeypatch, address, gpus):
     pretend_to_be_rank_2_of_a_group_of_4(monkeypatch)
     rank = detect(f"LOCAL_RANK=2 WORLD_SIZE=4 NODE_RANK=0 MASTER_ADDR={address}")
-    place = node.place_of(rank, gpus)
+    place = node.find_place(rank, gpus)
     assert (place.local_id, place.local_size) == (2, 4)
 
 

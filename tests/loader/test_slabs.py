@@ -75,7 +75,7 @@ def test_under_all_48_symmetries(tmp_path, framework, engine, axis, parts):
     for row, index in enumerate(whole["index"]):
         trajectory, frame = divmod(index, windows_per_trajectory)
         cells = reference.cut(low[trajectory, frame], whole["origin"][row] - 2, [9] * 3)
-        expected = reference.turn(cells, whole["symmetry"][row], vectors=[[1, 2, 3]])
+        expected = reference.apply_symmetry(cells, whole["symmetry"][row], vectors=[[1, 2, 3]])
         np.testing.assert_array_equal(whole["past"][row, 0], expected)
 
 

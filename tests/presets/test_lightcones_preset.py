@@ -35,7 +35,7 @@ def test_values(path, framework, engine, dim, stored, symmetry_count):
     assert len(np.unique(epoch["symmetry"], axis=0)) == symmetry_count
     assert (epoch["symmetry"][:, -1, -1] == 1).all()  # the redshift stays as it is
     for image, index, matrix in zip(epoch["image"], epoch["index"], epoch["symmetry"], strict=True):
-        expected_image = reference.turn(stored[index][None], matrix) / 80 * 2 - 1
+        expected_image = reference.apply_symmetry(stored[index][None], matrix) / 80 * 2 - 1
         np.testing.assert_allclose(image, expected_image, atol=1e-6)
     expected_params = (PARAMS[epoch["index"]] - [4, 10]) / [2, 240]
     np.testing.assert_allclose(epoch["params"], expected_params, atol=1e-6)

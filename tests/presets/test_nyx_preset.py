@@ -47,7 +47,9 @@ def test_values_and_velocities(config, framework, engine, velocity_axes, vectors
         for row, delivered in enumerate(epoch[name]):
             x, y, z = epoch["origin"][row]
             crop = BOXES[dataset][:, x : x + 4, y : y + 4, z : z + 4].astype("f4")
-            assert np.array_equal(delivered, reference.turn(crop, epoch["symmetry"][row], vectors))
+            assert np.array_equal(
+                delivered, reference.apply_symmetry(crop, epoch["symmetry"][row], vectors)
+            )
 
 
 def test_all_48_symmetries_and_the_last_origin_are_drawn(config):

@@ -43,7 +43,9 @@ def test_pdebench_with_a_dataset_for_each_quantity(tmp_path, framework, engine):
     for row, index in enumerate(epoch["index"]):
         run, first_frame = divmod(index, windows_per_run)
         window = stored[run, first_frame : first_frame + 11]
-        expected = [reference.turn(frame, epoch["symmetry"][row], [[2, 3]]) for frame in window]
+        expected = [
+            reference.apply_symmetry(frame, epoch["symmetry"][row], [[2, 3]]) for frame in window
+        ]
         delivered = np.concatenate([epoch["past"][row], epoch["next"][row]], axis=2)
         assert np.array_equal(delivered, np.einsum("tcxy->xytc", expected))
 
@@ -104,7 +106,7 @@ def test_pdebench_with_a_static_force(tmp_path, framework, engine):
     def augment(vectors, row):
         """Crop an (x, y, c) array, and apply the symmetry, as was drawn for a row."""
         crop = reference.cut(vectors.transpose(2, 0, 1), epoch["origin"][row], (12, 12))
-        return reference.turn(crop, epoch["symmetry"][row], [[0, 1]]).transpose(1, 2, 0)
+        return reference.apply_symmetry(crop, epoch["symmetry"][row], [[0, 1]]).transpose(1, 2, 0)
 
     for row, index in enumerate(epoch["index"]):
         run, window = divmod(index, windows_per_run)

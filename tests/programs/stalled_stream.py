@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from on_gpu import Stall, endless, external_stream
 
-from dali_cosmo._torch_streams import borrower
+from dali_cosmo._torch_streams import get_borrower
 
 STEPS = 50
 FIRST_STALLED = 6
@@ -64,10 +64,10 @@ for step, batch in zip(range(STEPS), batches, strict=False):
             thread.join()
         else:
             copy_on_the_stream(copies[step], batch["x"])
-    most_held = max(most_held, len(borrower(0).held) // len(batch))
+    most_held = max(most_held, len(get_borrower(0).held) // len(batch))
 
 was_stalled_to_the_end = not stall.has_ended and not stream.query()
-held = {loan.tensor.data_ptr() for loan in borrower(0).held}
+held = {loan.tensor.data_ptr() for loan in get_borrower(0).held}
 stall.end()
 stream.synchronize()
 seen = {

@@ -16,7 +16,7 @@ from support import (
     write,
 )
 
-from dali_cosmo._read.codecs import table
+from dali_cosmo._read.codecs import registry
 from dali_cosmo._storage.failures import Unreadable
 
 # For each case, the class in hdf5plugin and its settings. LZF comes with h5py.
@@ -102,9 +102,9 @@ def test_plugin_filters_load_their_plugin_or_name_it(tmp_path, name):
     "change", [{"functions": ("renamed_function",)}, {"library": "renamed.so"}], ids=str
 )
 def test_a_library_without_our_functions_means_h5py(tmp_path, monkeypatch, request, change):
-    monkeypatch.setitem(table.CODECS, "gzip", table.CODECS["gzip"]._replace(**change))
-    table.c_functions.cache_clear()
-    request.addfinalizer(table.c_functions.cache_clear)
+    monkeypatch.setitem(registry.CODECS, "gzip", registry.CODECS["gzip"]._replace(**change))
+    registry.find_c_functions.cache_clear()
+    request.addfinalizer(registry.find_c_functions.cache_clear)
     values = varied_rows("f4")
     assert_reads(write(tmp_path / "a.h5", {"v": values}, compression="gzip"), values, "h5py")
 

@@ -122,9 +122,9 @@ def test_training_resumes_from_any_step_under_any_new_sizes(
     for steps in range(steps_per_epoch):
         done = steps * plan.global_batch
         remaining = (num_samples - done) // new_global_batch * new_global_batch
-        resumed = draw_rows(resumed_plans, plan.after(START, steps))
+        resumed = draw_rows(resumed_plans, plan.advance(START, steps))
         assert resumed == whole_epoch[done : done + remaining]
-    assert plan.after(START, 2 * steps_per_epoch) == Cursor(2, 0)
+    assert plan.advance(START, 2 * steps_per_epoch) == Cursor(2, 0)
 
 
 @given(st.lists(st.integers(0, 9), min_size=4, max_size=12), st.integers(1, 2), st.integers(1, 4))
@@ -187,7 +187,7 @@ def test_evaluation_is_every_tile_once_in_order(num_samples, batch_size, num_sha
     assert len(rows) - len(expected) < num_shards
     assert draw_rows(plans, Cursor(5, 0)) == rows
     for steps in range(plans[0].steps_from(0)):
-        resumed = draw_rows(plans, plans[0].after(START, steps))
+        resumed = draw_rows(plans, plans[0].advance(START, steps))
         assert resumed == rows[steps * batch_size * num_shards :]
 
 
@@ -226,6 +226,6 @@ def test_evaluation_without_padding_gives_equal_steps_wherever_it_can(batch_size
             can_be_equal = remaining >= num_shards and (batch_size > 1 or divides_evenly)
             has_equal_steps = len(set(map(len, cursors_by_shard))) == 1
             assert has_equal_steps == can_be_equal
-            assert (plans[0].idle_shards(position) == 0) == can_be_equal
+            assert (plans[0].count_idle_shards(position) == 0) == can_be_equal
             for steps, cursor in enumerate(cursors_by_shard[0]):
-                assert plans[0].after(start, steps) == cursor
+                assert plans[0].advance(start, steps) == cursor

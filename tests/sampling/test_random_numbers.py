@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dali_cosmo._sampling import streams
+from dali_cosmo._sampling import randomness
 
 
 def splitmix64(seed, counter):
@@ -34,13 +34,13 @@ def shuffle_one(key, position, count):
 @pytest.mark.parametrize("bound", [2**62, np.full(3, 2**62)], ids=["one bound", "a bound each"])
 def test_the_generator_is_splitmix64(bound):
     published = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]  # for the seed 0
-    numbers = streams.below(np.uint64(0), np.arange(3), bound)
+    numbers = randomness.integers_below(np.uint64(0), np.arange(3), bound)
     assert numbers.tolist() == [number % 2**62 for number in published]
 
 
 @pytest.mark.parametrize("count", [1, 7, 256, 257, 10**12])
 def test_the_shuffle_is_the_same_feistel_network_in_every_release(count):
-    key = streams.key("order", 3, 0)
+    key = randomness.make_key("order", 3, 0)
     positions = [0, 1, count - 1, count, 5 * count + 2]
     expected = [shuffle_one(key, position, count) for position in positions]
-    assert streams.shuffled(key, np.array(positions), count).tolist() == expected
+    assert randomness.shuffled_items(key, np.array(positions), count).tolist() == expected

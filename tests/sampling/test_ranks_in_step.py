@@ -50,7 +50,9 @@ def test_tensorflow_counts_a_short_loop_whatever_it_has_pulled(
     epochs = list_epochs(shards, 1, num_epochs=2)
     with loader_class("tensorflow")(shards, 1, outputs=["index"], **engine) as loader:
         with monkeypatch.context() as patch:
-            patch.setattr(loader._runner, "lead", 100)  # as if nothing more were pulled in time
+            patch.setattr(
+                loader._runner, "batches_in_transit", 100
+            )  # as if nothing more were pulled in time
             batches = iter(loader)
             for _ in range(taken):
                 next(batches)

@@ -194,7 +194,7 @@ def test_a_full_disk_loses_nothing_and_is_reported_once(tmp_path, monkeypatch, c
 
 
 def test_a_folder_in_memory_counts_against_the_job(tmp_path, monkeypatch, caplog):
-    if not machine.is_in_memory(os.stat("/dev/shm").st_dev):
+    if not machine.is_memory_file_system(os.stat("/dev/shm").st_dev):
         pytest.skip("/dev/shm is no tmpfs")
     monkeypatch.setattr(machine, "available_memory", lambda: 2**30)
     monkeypatch.setattr(quota, "_FREE_BYTES_LEFT", 0)

@@ -86,7 +86,7 @@ def link_the_chunks(live, replacement):
 def test_no_batch_holds_new_fields_with_old_labels(
     tmp_path, monkeypatch, replace, zarr_format, is_networked
 ):
-    monkeypatch.setattr(local, "is_remote", lambda device: is_networked)
+    monkeypatch.setattr(local, "is_network_file_system", lambda device: is_networked)
     monkeypatch.setattr(versions, "_CLOCK_SKEW", 10**6)
     replacement = write_store(tmp_path / "replacement.zarr", 100, zarr_format)
     live = write_store(tmp_path / "live.zarr", 1, zarr_format)

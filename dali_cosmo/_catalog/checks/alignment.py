@@ -24,15 +24,15 @@ from dali_cosmo._catalog.checks.dataset_coordinates import (
     has_values,
 )
 from dali_cosmo._catalog.scan.groups import Group
-from dali_cosmo._formats.declaration import is_time
+from dali_cosmo._formats.declaration import is_date_units
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._spec.values import SPACE, within
+from dali_cosmo._spec.values import SPACE, select_cells
 
 _SAME_PLACE_WITHIN = 0.6  # cells; the faces of a staggered grid lie half a cell from its centres
 _ALL_AXES = "ntc" + SPACE
 
 
-class Member(NamedTuple):
+class SampleDataset(NamedTuple):
     """One of the datasets that make up a group's samples, with its coordinates."""
 
     key: str  # of its field or label in the spec, such as "fields.density"
@@ -53,7 +53,9 @@ class _FieldEntry(NamedTuple):
     unchecked_axes: str  # on which the files of a join may differ
 
 
-def members_of(schema: Schema, groups: Sequence[Group]) -> Iterator[list[Member]]:
+def iterate_aligned_datasets(
+    schema: Schema, groups: Sequence[Group]
+) -> Iterator[list[SampleDataset]]:
     """Yield each group's datasets with their coordinates. Raise a `DataError` if those differ."""
     field_entries = _list_field_entries(schema)
     is_label_compared = {}
@@ -66,7 +68,9 @@ def members_of(schema: Schema, groups: Sequence[Group]) -> Iterator[list[Member]
             key = f"labels.{name}"
             is_compared = is_label_compared[name]
             for number, coordinates in enumerate(collect_label_coordinates(name, label, group)):
-                member = Member(key, number, coordinates, resolution=1, is_compared=is_compared)
+                member = SampleDataset(
+                    key, number, coordinates, resolution=1, is_compared=is_compared
+                )
                 members.append(member)
         if len(members) > 1:
             _require_agreement(schema, [member for member in members if member.is_compared])
@@ -93,19 +97,19 @@ def _list_field_entries(schema: Schema) -> list[_FieldEntry]:
     return entries
 
 
-def _make_field_member(entry: _FieldEntry, group: Group) -> Member:
+def _make_field_member(entry: _FieldEntry, group: Group) -> SampleDataset:
     key = f"fields.{entry.field}"
     array = group.fields[entry.field][entry.number]
     collected = collect_array_coordinates(key, array, entry.axes, entry.unchecked_axes)
     # A single level, or the time of a dataset without t, need only agree among a join's files.
     shared_axes = entry.axes.replace("c", "")
     coordinates = {axis: collected[axis] for axis in collected if axis[0] in shared_axes}
-    return Member(key, entry.number, coordinates, entry.resolution, entry.is_compared)
+    return SampleDataset(key, entry.number, coordinates, entry.resolution, entry.is_compared)
 
 
-def _require_agreement(schema: Schema, members: Sequence[Member]) -> None:
+def _require_agreement(schema: Schema, members: Sequence[SampleDataset]) -> None:
     """Compare each coordinate with the first one that means the same."""
-    first_by_meaning: dict[object, Member] = {}
+    first_by_meaning: dict[object, SampleDataset] = {}
     for member in members:
         for axis, coordinate in member.coordinates.items():
             if not has_values(coordinate):
@@ -126,7 +130,7 @@ def _classify(axis: str, coordinate: AxisCoordinate) -> object:
         return axis, dimension.name
     if axis == "n":
         # Rows may be numbered by unlike things, such as times in one file and runs in another.
-        has_dates = dimension.coordinates and is_time(dimension.coordinates.units)
+        has_dates = dimension.coordinates and is_date_units(dimension.coordinates.units)
         if has_dates or dimension.letter == "t":
             return axis, "t"
         return axis, dimension.name.lower()
@@ -137,7 +141,9 @@ def _is_one_cell(coordinate: AxisCoordinate) -> bool:
     return len(coordinate) == 1 and coordinate[0].cells == 1
 
 
-def _require_same_places(schema: Schema, axis: str, first: Member, other: Member) -> None:
+def _require_same_places(
+    schema: Schema, axis: str, first: SampleDataset, other: SampleDataset
+) -> None:
     """Compare two datasets' coordinates on an axis, at the cells that samples can hold."""
     expected = first.coordinates[axis]
     actual = other.coordinates[axis]
@@ -147,7 +153,7 @@ def _require_same_places(schema: Schema, axis: str, first: Member, other: Member
 
     length = count_cells(expected) // resolutions[0]
     length = min(length, schema.periods.get(axis, length))
-    region = within(schema.region.get(axis, [0, None]), length)
+    region = select_cells(schema.region.get(axis, [0, None]), length)
     region_slice = slice(region.start, region.stop, region.step)
 
     cell = None

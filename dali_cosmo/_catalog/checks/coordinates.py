@@ -11,7 +11,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import DataError
-from dali_cosmo._formats.cf.units import conversion
+from dali_cosmo._formats.cf.units import find_conversion
 from dali_cosmo._formats.declaration import Coordinates, Dimension
 from dali_cosmo._storage.stores.path import StorePath
 
@@ -73,10 +73,10 @@ def convert_values(coordinate: AxisCoordinate, reference: Coordinates) -> Array:
 
 def wrap_angles(differences: Array, reference: Coordinates) -> Array:
     """Take differences between angles the shorter way round. Others are returned as they are."""
-    if not reference.circle:
+    if not reference.full_circle:
         return differences
-    whole_circles = np.round(differences / reference.circle)
-    return np.asarray(differences - reference.circle * whole_circles)
+    whole_circles = np.round(differences / reference.full_circle)
+    return np.asarray(differences - reference.full_circle * whole_circles)
 
 
 def are_identical(first: AxisCoordinate, second: AxisCoordinate) -> bool:
@@ -111,7 +111,7 @@ def find_first_difference(
     if references is None:
         return None
     reference, second_reference = references
-    if conversion(second_reference, reference) is None:  # unrelated dates differ everywhere
+    if find_conversion(second_reference, reference) is None:  # unrelated dates differ everywhere
         return next(iter(compared_cells), None)
 
     first_values = convert_values(first, reference)[:shared_length]
@@ -170,8 +170,8 @@ def describe_cell(coordinate: AxisCoordinate, cell: int) -> str:
         value = f"{numbers.values[cell]:.12g} {numbers.units}".strip()
         if numbers.calendar:
             value += f" ({numbers.calendar})"
-    elif cell < len(part.dimension.words):
-        value = repr(part.dimension.words[cell])
+    elif cell < len(part.dimension.names):
+        value = repr(part.dimension.names[cell])
     else:
         value = repr("unknown")
     name = part.dimension.name or "the coordinate"
@@ -199,7 +199,7 @@ def _convert_part(part: CoordinatePart, reference: Coordinates) -> Array:
     numbers = part.numbers
     if numbers is None:
         return np.full(part.cells, np.nan)
-    factor_and_shift = conversion(numbers, reference)
+    factor_and_shift = find_conversion(numbers, reference)
     if factor_and_shift is None:
         return np.full(part.cells, np.nan)
     factor, shift = factor_and_shift
@@ -228,7 +228,7 @@ def _list_names(coordinate: AxisCoordinate) -> list[str]:
     """List the cells' names, of a coordinate that holds texts."""
     names: list[str] = []
     for part in coordinate:
-        names += part.dimension.words
+        names += part.dimension.names
     return names
 
 

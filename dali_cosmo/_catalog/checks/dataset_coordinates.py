@@ -33,7 +33,7 @@ _UNDECLARED_DIMENSION = Dimension()
 
 def has_values(coordinate: AxisCoordinate) -> bool:
     """Whether any file gives numbers or names for it."""
-    return any(part.dimension.coordinates or part.dimension.words for part in coordinate)
+    return any(part.dimension.coordinates or part.dimension.names for part in coordinate)
 
 
 def collect_array_coordinates(
@@ -46,10 +46,10 @@ def collect_array_coordinates(
     """
     if len(array.shape) < len(axes):  # a snapshot, which gets its t only from a join
         axes = axes.replace("t", "")
-    if array.concatenated_on is None or axes[array.concatenated_on] == "c":
-        return _collect_declared(array.declared, axes, array.shape, array.path, array.name)
+    if array.concatenation_axis is None or axes[array.concatenation_axis] == "c":
+        return _collect_declared(array.declaration, axes, array.shape, array.path, array.name)
 
-    joined_axis = axes[array.concatenated_on]
+    joined_axis = axes[array.concatenation_axis]
     by_source = [
         collect_array_coordinates(key, source, axes, unchecked_axes) for source in array.sources
     ]
@@ -83,12 +83,12 @@ def collect_label_coordinates(
     has_row_per_sample = label.row is None and label.repeat == 1
     is_looked_up_by_segment = label.row is not None and bool(group.segments)
     segments: Sequence[Group] = [group]
-    if label.is_timed and group.segments:
+    if label.has_time and group.segments:
         segments = group.segments
 
     parts_by_segment = [segment.labels[name] for segment in segments]
     for parts in zip(*parts_by_segment, strict=False):  # one dataset's part in each segment
-        if not parts[0].table.declared:
+        if not parts[0].table.declaration:
             continue
         # A side file may hold the frames of several segments, and then counts once.
         runs = itertools.groupby(parts, key=lambda part: (part.path, part.name))
@@ -133,7 +133,7 @@ def _collect_from_label_part(part: LabelPart) -> CoordinatesByAxis:
     axes = part.axes
     if axes is None:  # rows come first, and all else is columns
         axes = "".join("n" if axis == 0 else "c" for axis in range(len(shape)))
-    declared = part.table.declared
+    declared = part.table.declaration
     if declared and len(declared.dimensions) != len(axes):  # `columns` has taken an axis away
         dimensions = tuple(_find_dimension_by_length(declared, cells) for cells in shape)
         declared = declared._replace(dimensions=dimensions)

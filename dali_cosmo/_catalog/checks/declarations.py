@@ -54,16 +54,16 @@ def declares_anything(group: Group) -> bool:
     """Whether any of a group's datasets has a declaration, or any of its tables column names."""
     for arrays in group.fields.values():
         for array in arrays:
-            if array.declared or any(source.declared for source in array.sources):
+            if array.declaration or any(source.declaration for source in array.sources):
                 return True
     for parts in group.labels.values():
         for part in parts:
-            if part.table.declared or part.table.column_names:
+            if part.table.declaration or part.table.column_names:
                 return True
     return False
 
 
-def compare(schema: Schema, groups: Sequence[Group]) -> dict[str, int]:
+def compare_declarations(schema: Schema, groups: Sequence[Group]) -> dict[str, int]:
     """Raise a `DataError` where files disagree, and give the direction of each spatial axis.
 
     A direction is 1 if the coordinates rise, and -1 if they fall. Axes without any are left out.
@@ -89,7 +89,7 @@ def compare(schema: Schema, groups: Sequence[Group]) -> dict[str, int]:
             if label.is_unpacked:
                 _convert_times_in_place(key, parts_by_group, number)
             parts = [group_parts[number] for group_parts in parts_by_group]
-            declaring_parts = (part for part in parts if part.table.declared)
+            declaring_parts = (part for part in parts if part.table.declaration)
             datasets = _drop_duplicates(map(_make_label_dataset, declaring_parts))
             _compare_across_files(key, datasets, label.is_unpacked, is_by_position)
             _require_same_columns(key, parts)
@@ -118,13 +118,13 @@ def _compare_across_files(
 def _iterate_field_datasets(arrays: Iterable[StoredArray], axes: str) -> Iterator[_DeclaredDataset]:
     """Yield the arrays that declare something, and likewise the sources of virtual ones."""
     for array in arrays:
-        if array.declared:
-            yield _DeclaredDataset(array.path, array.name, axes, array.shape, array.declared)
+        if array.declaration:
+            yield _DeclaredDataset(array.path, array.name, axes, array.shape, array.declaration)
         for source in array.sources:
-            if source.declared:
+            if source.declaration:
                 source_axes = axes if _has_same_axes(source, array, axes) else ""
                 yield _DeclaredDataset(
-                    source.path, source.name, source_axes, source.shape, source.declared
+                    source.path, source.name, source_axes, source.shape, source.declaration
                 )
 
 
@@ -137,7 +137,7 @@ def _has_same_axes(source: StoredArray, array: StoredArray, axes: str) -> bool:
 
 
 def _make_label_dataset(part: LabelPart) -> _DeclaredDataset:
-    declared = part.table.declared
+    declared = part.table.declaration
     assert declared
     rank = len(declared.dimensions)
     axes = part.axes
@@ -157,7 +157,14 @@ def _drop_duplicates(datasets: Iterable[_DeclaredDataset]) -> list[_DeclaredData
             if axis == "c":
                 summary.append(dimension)
             else:
-                summary.append((dimension.name, dimension.letter, dimension.sense, dimension.seam))
+                summary.append(
+                    (
+                        dimension.name,
+                        dimension.letter,
+                        dimension.direction,
+                        dimension.first_longitude,
+                    )
+                )
         first_by_summary.setdefault(tuple(summary), dataset)
     return list(first_by_summary.values())
 
@@ -168,7 +175,7 @@ def _drop_duplicates(datasets: Iterable[_DeclaredDataset]) -> list[_DeclaredData
 def _require_same_units(key: str, datasets: Sequence[_DeclaredDataset]) -> None:
     with_units = [dataset for dataset in datasets if dataset.declared.units]
     for dataset in with_units[1:]:
-        if not cf_units.are_same(with_units[0].declared, dataset.declared):
+        if not cf_units.have_same_units(with_units[0].declared, dataset.declared):
             raise _make_units_error(key, with_units[0], dataset)
 
 
@@ -179,22 +186,24 @@ def _convert_times_in_place(
     first: _DeclaredDataset | None = None
     for parts in parts_by_group:
         part = parts[number]
-        declared = part.table.declared
+        declared = part.table.declaration
         if not declared or not declared.units:
             continue
         if first is None:
             first = _make_label_dataset(part)
         wanted = first.declared
         is_spelled_alike = declared.units == wanted.units and declared.calendar == wanted.calendar
-        if is_spelled_alike or cf_units.are_same(declared, wanted):
+        if is_spelled_alike or cf_units.have_same_units(declared, wanted):
             continue
-        times = cf_units.times_in(wanted, part.values, declared)
+        times = cf_units.convert_times(wanted, part.values, declared)
         if times is None:
             raise _make_units_error(key, first, _make_label_dataset(part))
         declared = declared._replace(units=wanted.units, calendar=wanted.calendar)
         # It counts as packed, since `unpack: false` would give other numbers.
-        table = part.table._replace(declared=declared, is_packed=True)
-        parts[number] = part._replace(values=times, is_whole=times.dtype.kind == "i", table=table)
+        table = part.table._replace(declaration=declared, is_packed=True)
+        parts[number] = part._replace(
+            values=times, holds_integers=times.dtype.kind == "i", table=table
+        )
 
 
 def _make_units_error(key: str, first: _DeclaredDataset, other: _DeclaredDataset) -> DataError:
@@ -275,17 +284,17 @@ def _require_same_directions(datasets: Sequence[_DeclaredDataset], letters: str)
     first_seen: dict[str, tuple[Dimension, _DeclaredDataset]] = {}
     for dataset in datasets:
         for axis, dimension in dataset.dimensions_on(letters).items():
-            if not dimension.sense:
+            if not dimension.direction:
                 continue
             first_dimension, first = first_seen.setdefault(axis, (dimension, dataset))
-            if dimension.sense != first_dimension.sense:
+            if dimension.direction != first_dimension.direction:
                 raise DataError(
-                    f"{dimension.name} {_DIRECTION_WORDS[dimension.sense]} for {dataset}, but "
-                    f"{first_dimension.name} {_DIRECTION_WORDS[first_dimension.sense]} for "
+                    f"{dimension.name} {_DIRECTION_WORDS[dimension.direction]} for {dataset}, but "
+                    f"{first_dimension.name} {_DIRECTION_WORDS[first_dimension.direction]} for "
                     f"{first}, so one would arrive reversed on {axis}. Rewrite it in the other's "
                     "order, or leave it out."
                 )
-    return {axis: dimension.sense for axis, (dimension, _) in first_seen.items()}
+    return {axis: dimension.direction for axis, (dimension, _) in first_seen.items()}
 
 
 def _require_same_first_longitude(datasets: Sequence[_DeclaredDataset]) -> None:
@@ -293,7 +302,7 @@ def _require_same_first_longitude(datasets: Sequence[_DeclaredDataset]) -> None:
     first_seen: dict[str, tuple[float, int, _DeclaredDataset]] = {}
     for dataset in datasets:
         for axis, dimension in dataset.dimensions_on(SPACE).items():
-            start = dimension.seam
+            start = dimension.first_longitude
             if start is None:
                 continue
             cells = dataset.shape[dataset.axes.index(axis)]
@@ -320,7 +329,7 @@ def _require_same_channels(
     first_seen: dict[object, CoordinatePart] = {}
     for dataset in datasets:
         for axis_number, auxiliary_name, channels in _iterate_channel_coordinates(dataset):
-            has_names = bool(channels.dimension.words)
+            has_names = bool(channels.dimension.names)
             first = first_seen.setdefault((axis_number, auxiliary_name, has_names), channels)
             if find_first_difference([first], [channels]) is None:
                 continue
@@ -347,7 +356,7 @@ def _iterate_channel_coordinates(
         if axis != "c":
             continue
         for dimension in (main, *main.auxiliaries):
-            cells = dimension.coordinates.cells if dimension.coordinates else len(dimension.words)
+            cells = dimension.coordinates.cells if dimension.coordinates else len(dimension.names)
             if cells:
                 auxiliary_name = "" if dimension is main else dimension.name
                 channels = CoordinatePart(dimension, cells, dataset.path, dataset.name)
@@ -375,7 +384,7 @@ def _list_channels(channels: CoordinatePart) -> str:
     """Word the channels' names or levels for a message."""
     numbers = channels.numbers
     if numbers is None:
-        return ", ".join(channels.dimension.words)
+        return ", ".join(channels.dimension.names)
     values = ", ".join(f"{value:g}" for value in numbers.values[:_MOST_CHANNELS_SHOWN])
     return f"{values} {numbers.units}".strip()
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.checks.alignment import Member
+from dali_cosmo._catalog.checks.alignment import SampleDataset
 from dali_cosmo._catalog.checks.coordinates import (
     AxisCoordinate,
     are_identical,
@@ -24,12 +24,12 @@ from dali_cosmo._catalog.checks.coordinates import (
     is_index,
 )
 from dali_cosmo._catalog.scan.groups import Group
-from dali_cosmo._catalog.scan.joins import has_dates, numbers_of
+from dali_cosmo._catalog.scan.joins import has_dates, positions_in_join
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats.cf.coordinates import is_time_series
-from dali_cosmo._formats.cf.units import conversion, seconds_in_unit
+from dali_cosmo._formats.cf.units import find_conversion, seconds_in_unit
 from dali_cosmo._formats.declaration import Coordinates, Declaration
-from dali_cosmo._spec.dates import SECONDS_UNITS
+from dali_cosmo._spec.dates import UNITS_AND_CALENDAR
 from dali_cosmo._spec.schema import Schema
 
 _GAP_RATIO = 1.5  # a step this many times longer or shorter than the median is a gap
@@ -54,7 +54,7 @@ class _Series(NamedTuple):
     spacing: _Spacing
 
 
-class Gaps:
+class GapFinder:
     """Finds the gaps of one run after another, and requires all runs to have the same time step."""
 
     def __init__(self, schema: Schema) -> None:
@@ -62,7 +62,7 @@ class Gaps:
         # For each source of times, such as a dataset: the first run that had a step.
         self._first_runs: dict[object, tuple[_Spacing, Group]] = {}
 
-    def of(self, group: Group, members: Sequence[Member]) -> list[int]:
+    def find(self, group: Group, members: Sequence[SampleDataset]) -> list[int]:
         """Find the stored frames of a group that follow a gap. They may repeat, in any order."""
         gaps: list[int] = []
         is_whole_run_timed = False
@@ -72,7 +72,7 @@ class Gaps:
                 continue
             for first_frame, num_frames, spacing in _split_into_series(times, reference):
                 gaps += [first_frame + gap for gap in spacing.gaps]
-                if spacing.median_step and num_frames == sum(group.frames):
+                if spacing.median_step and num_frames == sum(group.segment_lengths):
                     is_whole_run_timed = True
                 source = (member.key, member.number, bool(spacing.reference.units))
                 self._require_usual_step(source, spacing, group)
@@ -87,22 +87,22 @@ class Gaps:
 
     def _find_gaps_between_files(self, group: Group) -> list[int]:
         """Find the gaps of a join from the numbers or dates in its files' names."""
-        numbers = np.array(numbers_of(group.segments, self._time_captures), np.longdouble)
+        numbers = np.array(positions_in_join(group.segments, self._time_captures), np.longdouble)
         steps = np.diff(numbers).astype(np.float64)
         if has_dates(group.segments, self._time_captures):
-            reference = _make_reference(*SECONDS_UNITS)
+            reference = _make_reference(*UNITS_AND_CALENDAR)
         else:
             reference = _make_reference(units="", calendar="")
 
         # A name may count the files, or give the time of its file's first frame.
         # We believe whichever reading leaves fewer gaps.
         per_file = _measure_steps(steps, reference)
-        per_frame = _measure_steps(steps / np.maximum(group.frames[:-1], 1), reference)
+        per_frame = _measure_steps(steps / np.maximum(group.segment_lengths[:-1], 1), reference)
         spacing = min(per_file, per_frame, key=lambda reading: len(reading.gaps))
 
-        if reference.units and max(group.frames) == 1:  # a mere number gives no lead time
+        if reference.units and max(group.segment_lengths) == 1:  # a mere number gives no lead time
             self._require_usual_step(_FILE_NAMES, spacing, group)
-        file_ends = np.cumsum(group.frames).tolist()
+        file_ends = np.cumsum(group.segment_lengths).tolist()
         return [file_ends[file_after_gap - 1] for file_after_gap in spacing.gaps]
 
     def _require_usual_step(self, source: object, spacing: _Spacing, group: Group) -> None:
@@ -119,8 +119,8 @@ class Gaps:
 
 
 def _iterate_time_coordinates(
-    group: Group, members: Sequence[Member]
-) -> Iterator[tuple[Member, AxisCoordinate, Coordinates]]:
+    group: Group, members: Sequence[SampleDataset]
+) -> Iterator[tuple[SampleDataset, AxisCoordinate, Coordinates]]:
     """Yield the datasets whose times can show a gap, each with its times and their reference."""
     previous_times: AxisCoordinate = ()
     for member in members:
@@ -144,7 +144,7 @@ def _measure_time_labels(group: Group) -> Iterator[tuple[str, _Spacing]]:
         for part in parts:
             if part.axes not in ("nt", "tn") or part.values.ndim != 2:
                 continue
-            declared = part.table.declared or Declaration()
+            declared = part.table.declaration or Declaration()
             if not is_time_series(part.name, declared.units):
                 continue
             times = part.values if part.axes == "nt" else part.values.T
@@ -158,7 +158,9 @@ def _split_into_series(times: AxisCoordinate, reference: Coordinates) -> Iterato
     """Yield the whole run as one series if its files' times can be related, or else each file."""
     if len(times) == 1:
         yield _Series(0, reference.cells, _measure_file(reference))
-    elif all(part.numbers and conversion(part.numbers, reference) for part in times if part.cells):
+    elif all(
+        part.numbers and find_conversion(part.numbers, reference) for part in times if part.cells
+    ):
         values = convert_values(times, reference)
         spacing = _measure_steps(np.diff(values), reference)
         gaps = spacing.gaps + _find_frames_at_another_step(times, spacing)
@@ -248,7 +250,7 @@ def _compute_unit_ratio(given: Coordinates, wanted: Coordinates) -> float:
     wanted_seconds = seconds_in_unit(wanted)
     if given_seconds and wanted_seconds:
         return given_seconds / wanted_seconds
-    factor, _ = conversion(given, wanted) or (1, 0)
+    factor, _ = find_conversion(given, wanted) or (1, 0)
     return factor
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.checks.alignment import Member
+from dali_cosmo._catalog.checks.alignment import SampleDataset
 from dali_cosmo._catalog.checks.coordinates import (
     AxisCoordinate,
     convert_values,
@@ -35,7 +35,7 @@ _ShiftsByDataset = dict[tuple[str, int], Array]
 
 
 def require_fitting_grids(
-    schema: Schema, fields: Mapping[str, Field], members_by_group: Sequence[Sequence[Member]]
+    schema: Schema, fields: Mapping[str, Field], members_by_group: Sequence[Sequence[SampleDataset]]
 ) -> None:
     """Raise a `SpecError` if any group's coordinates forbid the spec's wrapping or symmetries."""
     for members in _list_distinct_grids(members_by_group):
@@ -50,9 +50,11 @@ def require_fitting_grids(
             _require_unstaggered(fields, same_resolution)
 
 
-def _list_distinct_grids(members_by_group: Sequence[Sequence[Member]]) -> list[list[Member]]:
+def _list_distinct_grids(
+    members_by_group: Sequence[Sequence[SampleDataset]],
+) -> list[list[SampleDataset]]:
     """List the fields' datasets of one group for each distinct set of spatial coordinates."""
-    members_by_grid: dict[object, list[Member]] = {}
+    members_by_grid: dict[object, list[SampleDataset]] = {}
     for members in members_by_group:
         field_members = [member for member in members if member.key.startswith(_FIELD_PREFIX)]
         dimensions: list[Dimension] = []
@@ -64,10 +66,10 @@ def _list_distinct_grids(members_by_group: Sequence[Sequence[Member]]) -> list[l
     return list(members_by_grid.values())
 
 
-def _require_no_repeated_end(schema: Schema, field: Field, member: Member) -> None:
+def _require_no_repeated_end(schema: Schema, field: Field, member: SampleDataset) -> None:
     """Refuse to wrap around an angle that has come full circle before its axis ends."""
     for axis in field.geometry.space:
-        wraps_around = axis.is_periodic and (axis.is_shifted or axis.pad)
+        wraps_around = axis.is_periodic and (axis.crop_may_wrap or axis.pad)
         if not wraps_around or axis.name in schema.periods:
             continue
         coordinate = member.coordinates.get(axis.name, ())
@@ -87,21 +89,21 @@ def _require_no_repeated_end(schema: Schema, field: Field, member: Member) -> No
 def _count_cells_in_circle(coordinate: AxisCoordinate) -> int | None:
     """Count the cells before an angle is back at its start. None if it never is, or is no angle."""
     reference = find_reference(coordinate)
-    if reference is None or not reference.circle:
+    if reference is None or not reference.full_circle:
         return None
     steps = abs(wrap_angles(np.diff(convert_values(coordinate, reference)), reference))
-    has_come_round = steps.cumsum() > reference.circle - _NEGLIGIBLE * steps
+    has_come_round = steps.cumsum() > reference.full_circle - _NEGLIGIBLE * steps
     if not has_come_round.any():
         return None
     return int(has_come_round.argmax()) + 1
 
 
-def _require_unstaggered(fields: Mapping[str, Field], members: Sequence[Member]) -> None:
+def _require_unstaggered(fields: Mapping[str, Field], members: Sequence[SampleDataset]) -> None:
     """Require each symmetry to leave the datasets lying towards each other as they are stored."""
     geometry = next(iter(fields.values())).geometry
     if len(members) < 2 or len(geometry.symmetries) < 2:
         return
-    shifts_by_axis = [_measure_shifts(axis, members) for axis in geometry.names]
+    shifts_by_axis = [_measure_shifts(axis, members) for axis in geometry.space_names]
     if not np.nan_to_num(shifts_by_axis).any():
         return
     shifts_by_dataset: _ShiftsByDataset = {}
@@ -117,10 +119,10 @@ def _require_unstaggered(fields: Mapping[str, Field], members: Sequence[Member])
             axis = int(bad_axes[0])
             if not np.nan_to_num(shifts_by_axis[axis]).any():
                 axis = symmetry.order[axis]  # the staggered one is the axis that took its place
-            raise _make_staggered_error(geometry.names[axis], members, shifts_by_axis[axis])
+            raise _make_staggered_error(geometry.space_names[axis], members, shifts_by_axis[axis])
 
 
-def _measure_shifts(axis: str, members: Sequence[Member]) -> list[float]:
+def _measure_shifts(axis: str, members: Sequence[SampleDataset]) -> list[float]:
     """Measure how many cells each dataset lies further along an axis than one of them.
 
     The shift is NaN where nothing tells.
@@ -160,7 +162,9 @@ def _compute_moves(
         dataset_of_channel = [(key, dataset) for dataset, _ in field.cutout.channels]
         # A symmetry that swaps axes also swaps a vector's components.
         source_channels, _ = field.channels_under(symmetry)
-        for usual_channel, source_channel in zip(field.picks, source_channels, strict=True):
+        for usual_channel, source_channel in zip(
+            field.cutout_channels, source_channels, strict=True
+        ):
             usual_shifts = shifts.get(dataset_of_channel[usual_channel])
             source_shifts = shifts.get(dataset_of_channel[source_channel])
             if usual_shifts is not None and source_shifts is not None:
@@ -170,7 +174,7 @@ def _compute_moves(
 
 
 def _make_staggered_error(
-    axis: str, members: Sequence[Member], shifts: Sequence[float]
+    axis: str, members: Sequence[SampleDataset], shifts: Sequence[float]
 ) -> SpecError:
     """Make the error that names the two datasets that lie furthest apart on an axis."""
     lowest = members[int(np.nanargmin(shifts))]

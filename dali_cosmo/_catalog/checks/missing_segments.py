@@ -12,7 +12,7 @@ import numpy as np
 
 from dali_cosmo._catalog.checks.coordinates import wrap_angles
 from dali_cosmo._errors import DataError
-from dali_cosmo._formats.cf.units import conversion
+from dali_cosmo._formats.cf.units import find_conversion
 from dali_cosmo._formats.declaration import Coordinates
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._storage.stores.path import StorePath
@@ -23,7 +23,7 @@ SegmentedDataset = tuple[Sequence[StoredArray], int]
 _LONGEST_STEP = 1.5  # times the usual one; a longer step means that a segment is missing
 
 
-class Box(NamedTuple):
+class JoinedBox(NamedTuple):
     """A simulation's box, as a join in space has put it together."""
 
     path: StorePath  # of its first segment
@@ -32,7 +32,7 @@ class Box(NamedTuple):
     cells: int  # along the axis of the join
 
 
-def require_no_missing_slab(
+def require_no_missing_segment(
     axis: str, numbers: Sequence[float], datasets: Sequence[SegmentedDataset]
 ) -> None:
     """Raise a `DataError` if a segment is missing between two others of one box."""
@@ -46,7 +46,7 @@ def require_no_missing_slab(
         _require_no_missing_number(axis, numbers, datasets)
 
 
-def require_same_slabs(axis: str, boxes: Sequence[Box]) -> None:
+def require_same_segments(axis: str, boxes: Sequence[JoinedBox]) -> None:
     """Raise a `DataError` if a box lacks segments that another has.
 
     A missing first or last segment shows only in this way. Each box is compared with the first.
@@ -69,7 +69,7 @@ def require_same_slabs(axis: str, boxes: Sequence[Box]) -> None:
             )
 
 
-def _rank_fullness(box: Box) -> tuple[int, float]:
+def _rank_fullness(box: JoinedBox) -> tuple[int, float]:
     """Rank a box higher if it has more cells, or else if its numbers begin earlier."""
     return box.cells, -box.numbers[0]
 
@@ -78,9 +78,9 @@ def _collect_positions(arrays: Sequence[StoredArray], axis_number: int) -> list[
     """Collect each segment's coordinates. Gives none if they cannot tell where segments lie."""
     by_segment = []
     for array in arrays:
-        if not array.declared or axis_number >= len(array.declared.dimensions):
+        if not array.declaration or axis_number >= len(array.declaration.dimensions):
             return []
-        coordinates = array.declared.dimensions[axis_number].coordinates
+        coordinates = array.declaration.dimensions[axis_number].coordinates
         if coordinates is None:
             return []
         by_segment.append(coordinates)
@@ -98,7 +98,7 @@ def _require_adjoining(
     longest_step = max((coordinates.step for coordinates in by_segment), key=abs)
     for array, (previous, current) in zip(arrays[1:], itertools.pairwise(by_segment), strict=True):
         # Distances are in the previous segment's units, and then in its steps.
-        factor, shift = conversion(current, previous) or (1, 0)
+        factor, shift = find_conversion(current, previous) or (1, 0)
         previous_end = previous.values[-1]
         step = previous.step or longest_step
         distance = wrap_angles(np.array(current.first * factor + shift - previous_end), previous)

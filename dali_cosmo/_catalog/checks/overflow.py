@@ -1,9 +1,9 @@
 """Finds which stored values would arrive as infinity only because a number type is too small.
 
-Most fields have none, whatever their files hold. For the others, `safe_range` works back through
-the `normalize` steps, which are monotone, from the delivered type to the stored values that are
-safe. The host compares each value with that range while it is in the CPU's cache. Only a sample
-with a value outside is then computed exactly, by `overflow_in`.
+Most fields have none, whatever their files hold. For the others, `compute_safe_range` works back
+through the `normalize` steps, which are monotone, from the delivered type to the stored values that
+are safe. The host compares each value with that range while it is in the CPU's cache. Only a sample
+with a value outside is then computed exactly, by `describe_overflow`.
 """
 
 import math
@@ -32,13 +32,13 @@ class SafeRange(NamedTuple):
     high: Array
 
 
-def safe_range(field: Field) -> SafeRange | None:
+def compute_safe_range(field: Field) -> SafeRange | None:
     """Compute a field's safe values. Gives None if every finite value of the stored type is."""
     if field.dtype.kind != "f":
         return None
     least_stored, greatest_stored = _find_stored_extremes(field)
     greatest_in_steps = float(np.finfo(field.work_dtype).max)
-    high = np.full(len(field.picks), float(np.finfo(field.dtype).max))
+    high = np.full(len(field.cutout_channels), float(np.finfo(field.dtype).max))
     low = -high
     with np.errstate(all="ignore"):
         for step in reversed(field.steps):
@@ -49,15 +49,15 @@ def safe_range(field: Field) -> SafeRange | None:
                 is_unsigned = step is field.steps[0] and least_stored == 0
                 low, high = _undo_division_by_mean(low, high, math.prod(field.shape), is_unsigned)
             else:
-                low, high = step.inputs_for(low, high)
+                low, high = step.input_range(low, high)
     if (low <= least_stored).all() and (high >= greatest_stored).all():
         return None
     return SafeRange(low, high)
 
 
-def limits_as_stored(field: Field) -> Limits | None:
+def compute_stored_limits(field: Field) -> Limits | None:
     """Give the safe range of each delivered channel, before a symmetry changes its sign."""
-    safe = safe_range(field)
+    safe = compute_safe_range(field)
     if safe is None:
         return None
     signs = field.channels_by_symmetry[1]
@@ -65,9 +65,9 @@ def limits_as_stored(field: Field) -> Limits | None:
     return np.where(keeps_sign, safe.low, -safe.high), np.where(keeps_sign, safe.high, -safe.low)
 
 
-def can_be_guarded(field: Field) -> bool:
+def shows_overflow_as_stored(field: Field) -> bool:
     """Whether the stored values alone show an overflow, as they must for DALI's operators."""
-    safe = safe_range(field)
+    safe = compute_safe_range(field)
     if safe is None:
         return True
     depends_on_mean = np.isnan(safe).any()
@@ -76,14 +76,14 @@ def can_be_guarded(field: Field) -> bool:
     return not depends_on_mean and not has_64_bit_integers
 
 
-def overflow_in(values: Array, field: Field, symmetry: Symmetry) -> str | None:
+def describe_overflow(values: Array, field: Field, symmetry: Symmetry) -> str | None:
     """Word an error for the first value of a cutout that overflows. Gives None if all fit.
 
     The steps are computed twice, exactly and as an engine rounds them. A value overflows if only
     the rounded result is not finite.
     """
     channels, signs = field.channels_under(symmetry)
-    stored = np.moveaxis(values, field.cutout.order.index("c"), -1)[..., channels]
+    stored = np.moveaxis(values, field.cutout.axis_order.index("c"), -1)[..., channels]
     exact = stored.reshape(1, -1, len(channels)).astype(np.longdouble) * signs
     rounded = exact
     with np.errstate(all="ignore"):

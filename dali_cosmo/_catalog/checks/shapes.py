@@ -7,16 +7,16 @@ cells of the *base grid*: a field with `resolution: 2` has two cells for each of
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from dali_cosmo._catalog.scan.groups import Group, how_to_leave_out
+from dali_cosmo._catalog.scan.groups import Group, remedy_for_misfit
 from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._spec.values import reach, within
+from dali_cosmo._spec.values import least_extent, select_cells
 
 _RowsOrFrames = TypeVar("_RowsOrFrames", int, range)
 
 
-class Dataset(NamedTuple):
+class FieldDataset(NamedTuple):
     """One of a field's stored arrays in one group, with what the spec says of its axes."""
 
     field: str
@@ -39,14 +39,14 @@ class Dataset(NamedTuple):
 
     def __str__(self) -> str:
         name = self.array.name
-        if self.array.joined_on is not None:
+        if self.array.join_axis is not None:
             name += ", joined,"
         return f"{self.array.path}: {name} has shape {self.array.shape}"
 
 
 # The extents that datasets have on one axis, each with a dataset to name in errors. A group has
 # just one, unless a `region` takes the same cells from datasets of several sizes.
-DatasetByExtent = dict[int, Dataset]
+DatasetByExtent = dict[int, FieldDataset]
 # A group's extents on each stored spatial axis.
 Grid = dict[str, DatasetByExtent]
 
@@ -68,7 +68,7 @@ class Shapes(NamedTuple):
         return extents
 
 
-def datasets_of(schema: Schema, groups: Sequence[Group]) -> Iterator[list[Dataset]]:
+def iterate_field_datasets(schema: Schema, groups: Sequence[Group]) -> Iterator[list[FieldDataset]]:
     """Yield, for each group, the datasets of all its fields."""
     fields = [(name, field.dataset_axes, field.resolution) for name, field in schema.fields.items()]
     periods = schema.periods
@@ -76,18 +76,18 @@ def datasets_of(schema: Schema, groups: Sequence[Group]) -> Iterator[list[Datase
         datasets = []
         for name, axes_by_dataset, resolution in fields:
             for axes, array in zip(axes_by_dataset, group.fields[name], strict=True):
-                datasets.append(Dataset(name, axes, array, resolution, periods))
+                datasets.append(FieldDataset(name, axes, array, resolution, periods))
         yield datasets
 
 
 def frames_in_region(schema: Schema, stored: int) -> range:
     """Give the region's frames in a trajectory of `stored` frames, which may end before it does."""
-    return within(schema.region.get("t", [0, None]), stored)
+    return select_cells(schema.region.get("t", [0, None]), stored)
 
 
 def require_fitting_axes(schema: Schema, first: Group) -> None:
     """Require `axes` to have a letter for each axis of a group's datasets, and no empty sample."""
-    for dataset in next(datasets_of(schema, [first])):
+    for dataset in next(iterate_field_datasets(schema, [first])):
         axes = dataset.axes
         shape = dataset.array.shape
         if len(axes) != len(shape):
@@ -103,15 +103,15 @@ def require_fitting_axes(schema: Schema, first: Group) -> None:
 def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
     """Find the sizes of all groups. Raise if their samples would not all have one shape."""
     cut_axes = _list_cut_axes(schema)
-    first_datasets = next(datasets_of(schema, groups))
+    first_datasets = next(iterate_field_datasets(schema, groups))
     shapes = Shapes(grids=[], grid_of_group=[], rows=[], frames=[])
     grid_numbers: dict[object, int] = {}  # by the shapes of a group's datasets
-    datasets_by_grid: list[list[Dataset]] = []
+    datasets_by_grid: list[list[FieldDataset]] = []
 
-    for group, datasets in zip(groups, datasets_of(schema, groups), strict=True):
+    for group, datasets in zip(groups, iterate_field_datasets(schema, groups), strict=True):
         # If the first group's fields disagree, the spec is more likely at fault than the file.
         is_first = group is groups[0]
-        remedy = "check `axes`" if is_first else how_to_leave_out(group, groups)
+        remedy = "check `axes`" if is_first else remedy_for_misfit(group, groups)
         stored_shapes = tuple(dataset.array.shape for dataset in datasets)
         if stored_shapes not in grid_numbers:
             _require_same_sample_shapes(datasets, first_datasets, cut_axes, remedy)
@@ -140,8 +140,8 @@ def _list_cut_axes(schema: Schema) -> list[str]:
 
 
 def _require_same_sample_shapes(
-    datasets: Sequence[Dataset],
-    first_datasets: Sequence[Dataset],
+    datasets: Sequence[FieldDataset],
+    first_datasets: Sequence[FieldDataset],
     cut_axes: Container[str],
     remedy: str,
 ) -> None:
@@ -153,7 +153,7 @@ def _require_same_sample_shapes(
             )
 
 
-def _list_fixed_sizes(dataset: Dataset, cut_axes: Container[str]) -> list[int] | None:
+def _list_fixed_sizes(dataset: FieldDataset, cut_axes: Container[str]) -> list[int] | None:
     """List the sizes that all files must share. Gives None if the dataset has the wrong rank.
 
     Those of n and t are left out. On an axis that is cut, it only matters whether it is empty.
@@ -168,7 +168,7 @@ def _list_fixed_sizes(dataset: Dataset, cut_axes: Container[str]) -> list[int] |
     return sizes
 
 
-def _count_rows(datasets: Sequence[Dataset], remedy: str) -> int:
+def _count_rows(datasets: Sequence[FieldDataset], remedy: str) -> int:
     """Count a group's trajectories. A group without n is a single one."""
     by_rows = {dataset.size("n"): dataset for dataset in datasets if "n" in dataset.axes}
     if not by_rows:
@@ -176,7 +176,7 @@ def _count_rows(datasets: Sequence[Dataset], remedy: str) -> int:
     return _require_single(by_rows, "samples", remedy)
 
 
-def _find_frames(schema: Schema, datasets: Sequence[Dataset], remedy: str) -> range:
+def _find_frames(schema: Schema, datasets: Sequence[FieldDataset], remedy: str) -> range:
     """Find a group's stored frames in the region. A group without t has a single one."""
     by_frames = {}
     for dataset in datasets:
@@ -188,7 +188,7 @@ def _find_frames(schema: Schema, datasets: Sequence[Dataset], remedy: str) -> ra
 
 
 def _require_single(
-    dataset_by_size: dict[_RowsOrFrames, Dataset], noun: str, remedy: str
+    dataset_by_size: dict[_RowsOrFrames, FieldDataset], noun: str, remedy: str
 ) -> _RowsOrFrames:
     """Give the one size that a group's datasets have, or raise if they have several."""
     if len(dataset_by_size) > 1:
@@ -200,7 +200,9 @@ def _require_single(
     return size
 
 
-def _fit_grid(schema: Schema, datasets: Sequence[Dataset], error_type: type[Exception]) -> Grid:
+def _fit_grid(
+    schema: Schema, datasets: Sequence[FieldDataset], error_type: type[Exception]
+) -> Grid:
     """Find one group's extents, and require its datasets to fit together on each spatial axis."""
     grid: Grid = {}
     for axis in schema.stored_space:
@@ -225,7 +227,7 @@ def _fit_grid(schema: Schema, datasets: Sequence[Dataset], error_type: type[Exce
     return grid
 
 
-def _require_whole_period(dataset: Dataset, axis: str, error_type: type[Exception]) -> None:
+def _require_whole_period(dataset: FieldDataset, axis: str, error_type: type[Exception]) -> None:
     needed = dataset.periods[axis] * dataset.resolution
     if dataset.size(axis) < needed:
         raise error_type(
@@ -235,10 +237,10 @@ def _require_whole_period(dataset: Dataset, axis: str, error_type: type[Exceptio
 
 
 def _require_region_inside(
-    schema: Schema, dataset: Dataset, axis: str, extent: int, error_type: type[Exception]
+    schema: Schema, dataset: FieldDataset, axis: str, extent: int, error_type: type[Exception]
 ) -> None:
     region = schema.region[axis]
-    if reach(region) <= extent and within(region, extent):
+    if least_extent(region) <= extent and select_cells(region, extent):
         return
     cells = f"{dataset.size(axis)} cells on {axis}"
     if dataset.resolution > 1:
@@ -249,10 +251,10 @@ def _require_region_inside(
     )
 
 
-def _describe_unequal_extents(coarsest: Dataset, other: Dataset, axis: str) -> str:
+def _describe_unequal_extents(coarsest: FieldDataset, other: FieldDataset, axis: str) -> str:
     """Word the error for a dataset that does not fit the extent that the coarsest one gives."""
 
-    def describe(dataset: Dataset) -> str:
+    def describe(dataset: FieldDataset) -> str:
         return f"{dataset.array.name} in {dataset.array.path} has {dataset.size(axis)} cells"
 
     if other is coarsest:
@@ -274,7 +276,7 @@ def _describe_unequal_extents(coarsest: Dataset, other: Dataset, axis: str) -> s
     )
 
 
-def _require_broadcast_alike(datasets_by_grid: Sequence[Sequence[Dataset]], axis: str) -> None:
+def _require_broadcast_alike(datasets_by_grid: Sequence[Sequence[FieldDataset]], axis: str) -> None:
     """Require a dataset whose one cell stands for a whole axis to have just one in all files."""
     for versions in zip(*datasets_by_grid, strict=True):  # one dataset, as each grid has it
         widest = max(versions, key=lambda dataset: dataset.size(axis))
@@ -294,7 +296,9 @@ def _require_broadcast_alike(datasets_by_grid: Sequence[Sequence[Dataset]], axis
 def _require_same_region_cells(schema: Schema, axis: str, extents: DatasetByExtent) -> None:
     """Refuse a region with negative bounds if it would take other cells from each extent."""
     region = schema.region[axis]
-    dataset_by_cells = {within(region, extent): dataset for extent, dataset in extents.items()}
+    dataset_by_cells = {
+        select_cells(region, extent): dataset for extent, dataset in extents.items()
+    }
     if len(dataset_by_cells) > 1:
         first, second, *_ = dataset_by_cells.values()
         raise SpecError(

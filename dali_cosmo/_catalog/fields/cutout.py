@@ -16,8 +16,8 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.fields.datasets import DatasetLayout, FieldDatasets
 from dali_cosmo._catalog.fields.geometry import Axis
-from dali_cosmo._catalog.fields.slab import Band
-from dali_cosmo._spec.values import spatial
+from dali_cosmo._catalog.fields.slab import SlabCells
+from dali_cosmo._spec.values import keep_spatial_axes
 
 Channel = tuple[int, int]  # (the number of a dataset in its field, a channel of that dataset)
 
@@ -27,68 +27,70 @@ class ChannelRun(NamedTuple):
 
     dataset: int  # its number in the field
     channels: range  # in that dataset
-    place: int  # the cutout's channel at which they start
+    cutout_index: int  # the cutout's channel at which they start
 
 
-class Stretch(NamedTuple):
+class CellRun(NamedTuple):
     """Evenly spaced cells on one axis of a cutout, which one hyperslab can read.
 
     Fields with different frames can share a cutout. Its frames may then be unevenly spaced, and
     not every channel is needed in each, so it is read in several stretches. An ordinary cutout has
-    just `Stretch()`, which names no axis and stands for all of it.
+    just `CellRun()`, which names no axis and stands for all of it.
     """
 
     axis: str = ""
-    taken: range = range(0)  # the cells, counted as in `Axis.taken`
-    place: int = 0  # the cutout's index on that axis at which they start
-    unused: frozenset[int] = frozenset()  # the numbers of the channel runs not needed here
+    offsets: range = range(0)  # the cells, counted as in `Axis.offsets`
+    cutout_index: int = 0  # the cutout's index on that axis at which they start
+    unused_channel_runs: frozenset[int] = (
+        frozenset()
+    )  # the numbers of the channel runs not needed here
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cutout:
     """The shape and type of what is read for one sample, and where its cells come from."""
 
-    stored: FieldDatasets
-    order: str  # the letters of its axes, including c, the slowest first
+    field_datasets: FieldDatasets
+    axis_order: str  # the letters of its axes, including c, the slowest first
     axes: Mapping[str, Axis]  # those in time and space, by letter
-    dropped: Mapping[str, int]  # the stored axes that `region` fixes at one cell, and that cell
+    fixed_cells: Mapping[str, int]  # the stored axes that `region` fixes at one cell, and that cell
     dtype: np.dtype[Any]
-    runs: tuple[ChannelRun, ...]  # its channels, in order
-    stretches: tuple[Stretch, ...] = (Stretch(),)
+    channel_runs: tuple[ChannelRun, ...]  # its channels, in order
+    cell_runs: tuple[CellRun, ...] = (CellRun(),)
     # Set if a vector's components are reordered while they are read. Entry [symmetry, run] is the
     # run to read in that one's place.
     runs_by_symmetry: Array | None = None
     # Set if only a slab is read: for each symmetry, the stored cells that it needs.
-    bands: tuple[Band, ...] = ()
+    slab_cells: tuple[SlabCells, ...] = ()
     # Set if packed values are read as they are stored: the type that they are later unpacked to.
     unpacks_to: np.dtype[Any] | None = None
 
     @property
     def channels(self) -> list[Channel]:
         """The dataset and stored channel that each of its channels is read from."""
-        return list_channels(self.runs)
+        return list_channels(self.channel_runs)
 
     @property
-    def datasets(self) -> list[int]:
+    def dataset_numbers(self) -> list[int]:
         """The numbers of the field's datasets that it reads from."""
-        return sorted({run.dataset for run in self.runs})
+        return sorted({run.dataset for run in self.channel_runs})
 
     @property
     def space(self) -> str:
         """The letters of its spatial axes, the slowest first."""
-        return spatial(self.order)
+        return keep_spatial_axes(self.axis_order)
 
     @property
     def fastest_axis(self) -> str:
         """The innermost axis other than c that has several cells, or else just the innermost."""
-        names = self.order.replace("c", "")
+        names = self.axis_order.replace("c", "")
         for name in reversed(names):
-            if self.axes[name].crop > 1:
+            if self.axes[name].sample_length > 1:
                 return name
         return names[-1]
 
     @property
-    def read_as(self) -> np.dtype[Any] | None:
+    def convert_to(self) -> np.dtype[Any] | None:
         """The type that values are unpacked and converted to while read. None if they are not."""
         return self.dtype if self.unpacks_to is None else None
 
@@ -100,29 +102,29 @@ class Cutout:
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         """Its shape. A slab's may differ once a symmetry is applied, but has as many cells."""
-        return self.sizes(self.order)
+        return self.sizes(self.axis_order)
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
         """The shape of the whole crop, even if only a slab of it is read."""
-        return sizes_of(self.order, self.axes.values(), len(self.channels))
+        return sample_sizes(self.axis_order, self.axes.values(), len(self.channels))
 
     def sizes(self, axes: str, symmetry: int = 0) -> tuple[int, ...]:
         """Return its size on each of these axes, for a sample with the symmetry of this number."""
-        band = self.bands[symmetry] if self.bands else None
-        return sizes_of(axes, self.axes.values(), len(self.channels), band)
+        band = self.slab_cells[symmetry] if self.slab_cells else None
+        return sample_sizes(axes, self.axes.values(), len(self.channels), band)
 
     @functools.cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @functools.cached_property
-    def needed(self) -> list[tuple[Stretch, int]]:
+    def hyperslabs_needed(self) -> list[tuple[CellRun, int]]:
         """The hyperslabs that fill it, each as a stretch and the number of a channel run."""
         pairs = []
-        for stretch in self.stretches:
-            for run_number in range(len(self.runs)):
-                if run_number not in stretch.unused:
+        for stretch in self.cell_runs:
+            for run_number in range(len(self.channel_runs)):
+                if run_number not in stretch.unused_channel_runs:
                     pairs.append((stretch, run_number))
         return pairs
 
@@ -130,15 +132,15 @@ class Cutout:
     def bytes_read(self) -> int:
         """The bytes that are read for one sample. A value that is broadcast counts once."""
         value_count = 0
-        for stretch, run_number in self.needed:
-            value_count += self._count_stored_values(stretch, self.runs[run_number])
+        for stretch, run_number in self.hyperslabs_needed:
+            value_count += self._count_stored_values(stretch, self.channel_runs[run_number])
         return value_count * self.dtype.itemsize
 
-    def _count_stored_values(self, stretch: Stretch, run: ChannelRun) -> int:
-        sizes = dict(zip(self.order, self.shape, strict=True))
+    def _count_stored_values(self, stretch: CellRun, run: ChannelRun) -> int:
+        sizes = dict(zip(self.axis_order, self.shape, strict=True))
         if stretch.axis:
-            sizes[stretch.axis] = len(stretch.taken)
-        layout = self.stored.forms[run.dataset]
+            sizes[stretch.axis] = len(stretch.offsets)
+        layout = self.field_datasets.layouts[run.dataset]
         count = len(run.channels)
         for name in layout.axes:
             if name != "c" and name not in layout.broadcast:
@@ -146,25 +148,25 @@ class Cutout:
         return count
 
 
-def sizes_of(
-    order: str, axes: Iterable[Axis], channels: int = 1, band: Band | None = None
+def sample_sizes(
+    order: str, axes: Iterable[Axis], channels: int = 1, band: SlabCells | None = None
 ) -> tuple[int, ...]:
     """Return a sample's size on each axis that `order` names. With `band`, that of its slab."""
-    sizes = {axis.name: axis.crop for axis in axes}
+    sizes = {axis.name: axis.sample_length for axis in axes}
     sizes["c"] = channels
     if band:
         sizes[band.axis] = len(band.cells)
     return tuple(sizes[name] for name in order)
 
 
-def order_of(stored_axes: str, kept: Iterable[str]) -> str:
+def cutout_axis_order(stored_axes: str, kept: Iterable[str]) -> str:
     """Return a cutout's axes: the `kept` ones and c, as stored. If no c is stored, it is first."""
     wanted = {*kept, "c"}
     order = "".join(axis for axis in stored_axes if axis in wanted)
     return order if "c" in order else "c" + order
 
 
-def channel_runs(
+def make_channel_runs(
     wanted: Iterable[Channel], layouts: Sequence[DatasetLayout]
 ) -> tuple[ChannelRun, ...]:
     """Cover the wanted channels with runs, in stored order. These may hold other channels too."""
@@ -177,7 +179,7 @@ def channel_runs(
         if dataset == last.dataset and _can_extend(last.channels, channel, layouts[dataset]):
             runs[-1] = last._replace(channels=range(last.channels.start, channel + 1))
         else:
-            place = last.place + len(last.channels)
+            place = last.cutout_index + len(last.channels)
             runs.append(ChannelRun(dataset, range(channel, channel + 1), place))
     return tuple(runs)
 

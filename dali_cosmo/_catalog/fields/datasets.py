@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from dali_cosmo._arrays import RANK, Array, integers, padded
+from dali_cosmo._arrays import MAX_NDIM, Array, int64_array, pad_to_rank
 
 
 class DatasetLayout(NamedTuple):
@@ -21,38 +21,40 @@ class DatasetLayout(NamedTuple):
 class FieldDatasets:
     """The datasets that a field concatenates along its channel axis, in every group of samples."""
 
-    arrays: Array  # indices into `Catalog.arrays`: a row for each group, a column for each dataset
-    forms: tuple[DatasetLayout, ...]  # one for each dataset
+    array_numbers: (
+        Array  # indices into `Catalog.arrays`: a row for each group, a column for each dataset
+    )
+    layouts: tuple[DatasetLayout, ...]  # one for each dataset
     axes: str  # every axis that any of the datasets has, the slowest first
 
     @functools.cached_property
-    def has_mixed_forms(self) -> bool:
+    def has_mixed_layouts(self) -> bool:
         """Whether some dataset has other axes than the field, or is broadcast."""
-        return any(layout.axes != self.axes or layout.broadcast for layout in self.forms)
+        return any(layout.axes != self.axes or layout.broadcast for layout in self.layouts)
 
     @functools.cached_property
-    def table_axis(self) -> dict[str, int]:
+    def hyperslab_dimension(self) -> dict[str, int]:
         """Map each axis's letter to its dimension in the field's hyperslabs.
 
-        A hyperslab always has `RANK` dimensions, of which the field's axes are the last. There is
-        always a channel axis. If no sample axis n is stored, it maps to the unused dimension 0.
+        A hyperslab always has `MAX_NDIM` dimensions, of which the field's axes are the last. There
+        is always a channel axis. If no sample axis n is stored, it maps to the unused dimension 0.
         """
         axes = self.axes
         if "c" not in axes:
             axes = "c" + axes
         dimensions = {"n": 0}
-        for dimension, axis in enumerate(axes, start=RANK - len(axes)):
+        for dimension, axis in enumerate(axes, start=MAX_NDIM - len(axes)):
             dimensions[axis] = dimension
         return dimensions
 
     @functools.cached_property
-    def fills(self) -> Array:
-        """For each dataset and each of its `RANK` dimensions: the field's dimension that it fills.
+    def field_dimensions(self) -> Array:
+        """For each of each dataset's `MAX_NDIM` dimensions: the field's dimension that it fills.
 
         A dataset's own axes are its last dimensions. Those in front of them map to dimension 0.
         """
         rows = []
-        for layout in self.forms:
-            dimensions = [self.table_axis[axis] for axis in layout.axes]
-            rows.append(padded(dimensions, 0))
-        return integers(rows)
+        for layout in self.layouts:
+            dimensions = [self.hyperslab_dimension[axis] for axis in layout.axes]
+            rows.append(pad_to_rank(dimensions, 0))
+        return int64_array(rows)

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, ArraySpec, integers
+from dali_cosmo._arrays import Array, ArraySpec, int64_array
 from dali_cosmo._catalog.fields.components import Components
-from dali_cosmo._catalog.fields.cutout import Cutout, sizes_of
+from dali_cosmo._catalog.fields.cutout import Cutout, sample_sizes
 from dali_cosmo._catalog.fields.geometry import Axis, Geometry
-from dali_cosmo._catalog.fields.slab import Band, Slab
+from dali_cosmo._catalog.fields.slab import Slab, SlabCells
 from dali_cosmo._sampling.symmetry import Symmetry
 from dali_cosmo._spec.steps import Affine, DivideByMean, Step, apply_all
 
@@ -30,12 +30,14 @@ class Field:
     name: str
     cutout: Cutout  # if several fields share it, it holds more than this one needs
     geometry: Geometry  # in this field's own cells
-    picks: tuple[int, ...]  # for each delivered channel: the cutout's channel that it comes from
+    cutout_channels: tuple[
+        int, ...
+    ]  # for each delivered channel: the cutout's channel that it comes from
     components: tuple[Components, ...]  # the vectors and tensors among the delivered channels
     steps: tuple[Step, ...]  # of its `normalize`
     layout: str  # the letters of the delivered axes, the slowest first
     dtype: np.dtype[Any]  # as delivered
-    band: Band | None = None  # set if only a slab is delivered: its cells
+    slab_cells: SlabCells | None = None  # set if only a slab is delivered: its cells
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,7 +46,7 @@ class Field:
 
     def sizes(self, axes: str) -> tuple[int, ...]:
         """Return the delivered size on each of these axes."""
-        return sizes_of(axes, self.geometry.axes, len(self.picks), self.band)
+        return sample_sizes(axes, self.geometry.axes, len(self.cutout_channels), self.slab_cells)
 
     @property
     def array_spec(self) -> ArraySpec:
@@ -66,7 +68,7 @@ class Field:
         """Whether a step needs the sample's mean, and so all its cells at once."""
         return any(isinstance(step, DivideByMean) for step in self.steps)
 
-    def tabulated(self) -> tuple[Array | None, Sequence[Step]]:
+    def make_lookup_table(self) -> tuple[Array | None, Sequence[Step]]:
         """Replace the first steps by a lookup table, and return it with the steps that remain.
 
         The table has the result for each bit pattern of an 8- or 16-bit stored value, in float32.
@@ -92,13 +94,15 @@ class Field:
 
     def channels_under(self, symmetry: Symmetry) -> tuple[list[int], list[int]]:
         """Return the cutout's channel and the sign for each delivered channel, under a symmetry."""
-        picks = list(self.picks)
+        picks = list(self.cutout_channels)
         signs = [1] * len(picks)
         geometry = self.geometry
         for components in self.components:
-            moves = components.apply_symmetry(symmetry, geometry.names, geometry.coordinate_signs)
+            moves = components.apply_symmetry(
+                symmetry, geometry.space_names, geometry.coordinate_signs
+            )
             for channel, source_channel, sign in moves:
-                picks[channel] = self.picks[source_channel]
+                picks[channel] = self.cutout_channels[source_channel]
                 signs[channel] = sign
         return picks, signs
 
@@ -111,7 +115,7 @@ class Field:
             picks, signs = self.channels_under(symmetry)
             picks_table.append(picks)
             signs_table.append(signs)
-        return integers(picks_table), integers(signs_table)
+        return int64_array(picks_table), int64_array(signs_table)
 
     # Variants of the field.
 
@@ -125,43 +129,45 @@ class Field:
 
     def of_group(self, group: int) -> "Field":
         """Return the field on one group's grid, for a split whose grids differ in size."""
-        return self.with_axes(axis.of_group(group) for axis in self.geometry.space if axis.unequal)
+        return self.with_axes(
+            axis.of_group(group) for axis in self.geometry.space if axis.group_regions
+        )
 
     def uncropped(self, names: str) -> "Field":
         """Return the field with the whole region, rather than a crop, on the named axes."""
         return self.with_axes(axis.uncropped() for axis in self.geometry.axes if axis.name in names)
 
-    def unturned(self) -> "Field":
+    def without_symmetries(self) -> "Field":
         """Return the field with no symmetry but the identity, which is always the first."""
         geometry = dataclasses.replace(self.geometry, symmetries=self.geometry.symmetries[:1])
-        cutout = dataclasses.replace(self.cutout, bands=self.cutout.bands[:1])
+        cutout = dataclasses.replace(self.cutout, slab_cells=self.cutout.slab_cells[:1])
         return dataclasses.replace(self, geometry=geometry, cutout=cutout)
 
     def in_slab(self, slab: Slab) -> "Field":
         """Return the field cut down to one rank's part of a sample, with its pad as a halo."""
         axis = self.cutout.axes[slab.axis]
         # The base grid is what is divided, so fields of all resolutions cover the same place.
-        base_crop = (axis.crop - 2 * axis.pad) // axis.resolution
+        base_crop = (axis.sample_length - 2 * axis.pad) // axis.resolution
         base_cells = slab.cells(base_crop)
         start = base_cells.start * axis.resolution
         stop = base_cells.stop * axis.resolution + 2 * axis.pad
-        band = Band(slab.axis, range(start, stop))
+        band = SlabCells(slab.axis, range(start, stop))
         if self.divides_by_mean:
-            stored_bands: tuple[Band, ...] = ()  # the mean needs the whole crop to be read
+            stored_bands: tuple[SlabCells, ...] = ()  # the mean needs the whole crop to be read
         else:
             stored_bands = tuple(
-                band.before_symmetry(symmetry, self.geometry.names, axis.crop)
+                band.before_symmetry(symmetry, self.geometry.space_names, axis.sample_length)
                 for symmetry in self.geometry.symmetries
             )
-        cutout = dataclasses.replace(self.cutout, bands=stored_bands)
-        return dataclasses.replace(self, cutout=cutout, band=band)
+        cutout = dataclasses.replace(self.cutout, slab_cells=stored_bands)
+        return dataclasses.replace(self, cutout=cutout, slab_cells=band)
 
-    def before_cut(self) -> "Field":
+    def before_slab_cut(self) -> "Field":
         """Return the field that an engine transforms, which is usually this one.
 
         If a slab is delivered but the whole crop is read, it is the field of the whole crop. The
         engine then cuts the slab out of the result.
         """
-        if self.band and not self.cutout.bands:
-            return dataclasses.replace(self, band=None)
+        if self.slab_cells and not self.cutout.slab_cells:
+            return dataclasses.replace(self, slab_cells=None)
         return self

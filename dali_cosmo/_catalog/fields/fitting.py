@@ -12,20 +12,26 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.fields.components import Components
-from dali_cosmo._catalog.fields.cutout import Channel, Cutout, channel_runs, list_channels, order_of
+from dali_cosmo._catalog.fields.cutout import (
+    Channel,
+    Cutout,
+    cutout_axis_order,
+    list_channels,
+    make_channel_runs,
+)
 from dali_cosmo._catalog.fields.datasets import DatasetLayout, FieldDatasets
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._catalog.fields.geometry import Geometry
 from dali_cosmo._catalog.fields.timeline import Timeline
 from dali_cosmo._catalog.scan.entries import unpacking_of
-from dali_cosmo._errors import SpecError, brief, in_units
-from dali_cosmo._formats.packing import Packing, Unpacking
+from dali_cosmo._errors import SpecError, format_bytes, short_repr
+from dali_cosmo._formats.packing import Packing, UnpackOptions
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._os.machine import available_memory
 from dali_cosmo._spec.entries import Entry
-from dali_cosmo._spec.keys import RANKS, FieldKeys
+from dali_cosmo._spec.keys import TENSOR_RANKS, FieldKeys
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._spec.steps import for_engines
+from dali_cosmo._spec.steps import rewrite_for_engines
 from dali_cosmo._storage.stores.registry import identify_entry
 
 _MAX_BOX_COPIES = 2**16  # of a periodic box in one padded sample; each is a hyperslab to read
@@ -60,27 +66,29 @@ def fit_field(
 
     delivered_channels = _choose_channels(name, keys, layouts)
     _check_channel_count(schema, name, len(delivered_channels))
-    runs = channel_runs(delivered_channels, layouts)
+    runs = make_channel_runs(delivered_channels, layouts)
     index_in_cutout = {channel: index for index, channel in enumerate(list_channels(runs))}
 
     datasets_read = sorted({run.dataset for run in runs})
     arrays_read = [arrays[number] for number in array_numbers[:, datasets_read].ravel().tolist()]
     axes = {axis.name: axis for axis in geometry.axes}
     cutout = Cutout(
-        stored=FieldDatasets(array_numbers, tuple(layouts), stored_axes),
-        order=order_of(stored_axes, axes),
+        field_datasets=FieldDatasets(array_numbers, tuple(layouts), stored_axes),
+        axis_order=cutout_axis_order(stored_axes, axes),
         axes=axes,
-        dropped=geometry.dropped,
+        fixed_cells=geometry.fixed_cells,
         dtype=_choose_cutout_dtype(arrays_read, keys.dtype),
-        runs=runs,
+        channel_runs=runs,
     )
     field = Field(
         name=name,
         cutout=cutout,
         geometry=geometry,
-        picks=tuple(index_in_cutout[channel] for channel in delivered_channels),
-        components=tuple(_make_components(schema, key, channels) for key, channels in keys.marked),
-        steps=tuple(for_engines(keys.steps)),
+        cutout_channels=tuple(index_in_cutout[channel] for channel in delivered_channels),
+        components=tuple(
+            _make_components(schema, key, channels) for key, channels in keys.directed_channels
+        ),
+        steps=tuple(rewrite_for_engines(keys.steps)),
         layout=schema.layout(keys),
         dtype=np.dtype(keys.dtype),
     )
@@ -94,7 +102,7 @@ def fit_field(
 def _describe_dataset(
     entry: Entry,
     schema: Schema,
-    unpacking: Unpacking,
+    unpacking: UnpackOptions,
     shapes: set[tuple[int, ...]],
     geometry: Geometry,
 ) -> DatasetLayout:
@@ -108,8 +116,8 @@ def _describe_dataset(
     field_sizes = {axis.name: 1 for axis in geometry.axes}
     field_sizes.update(geometry.extents)
     for axis in geometry.space:
-        if axis.unequal:
-            field_sizes[axis.name] = axis.cells.stop
+        if axis.group_regions:
+            field_sizes[axis.name] = axis.region.stop
     broadcast = ""
     for name, field_size in field_sizes.items():
         if name not in dataset_sizes or (dataset_sizes[name] == 1 and field_size > 1):
@@ -129,7 +137,7 @@ def _describe_dataset(
 
 def _order_axes_as_stored(schema: Schema, keys: FieldKeys, first_array: StoredArray) -> str:
     """Return the field's axes in the order of the file's bytes, which makes copying fast."""
-    if not first_array.is_fortran:
+    if not first_array.is_transposed:
         return keys.joined_axes
     axes = keys.joined_axes[::-1]
     if "t" in schema.join and "t" in axes:
@@ -152,7 +160,7 @@ def _require_room_for_pad(field: Field, keys: FieldKeys) -> None:
         repeats = f", and hold the box {box_copies:,} times" if box_copies > 1 else ""
         raise SpecError(
             f"fields.{field.name}.pad: {keys.pad} is far wider than the field. A sample would take "
-            f"{in_units(needed)} of the {in_units(available)} available{repeats}. Lower it."
+            f"{format_bytes(needed)} of the {format_bytes(available)} available{repeats}. Lower it."
         )
 
 
@@ -184,7 +192,7 @@ def _check_channel_count(schema: Schema, name: str, count: int) -> None:
             f"fields.{name}.layout: {schema.layout(keys)!r} has no c for the {count} "
             "channels. Add it."
         )
-    for key, channels in keys.marked:
+    for key, channels in keys.directed_channels:
         if max(channels) >= count:
             raise SpecError(
                 f"fields.{name}.{key}: {channels} reaches past the {count} delivered channels. "
@@ -193,14 +201,14 @@ def _check_channel_count(schema: Schema, name: str, count: int) -> None:
     for step_as_written, step in zip(keys.normalize, keys.steps, strict=True):
         if step.channels not in (1, count):
             raise SpecError(
-                f"fields.{name}.normalize: {brief(step_as_written)} has numbers for "
+                f"fields.{name}.normalize: {short_repr(step_as_written)} has numbers for "
                 f"{step.channels} channels, but {count} are delivered. Give one number, or {count}."
             )
 
 
 def _make_components(schema: Schema, key: str, channels: list[int]) -> Components:
     """Describe the channels that a field lists under `key`, such as `vectors` or `tensors`."""
-    rank = RANKS[key]
+    rank = TENSOR_RANKS[key]
     if key == "spin2":
         directions = schema.sky_plane
     elif rank == 0:
@@ -243,7 +251,7 @@ def _unpacked_dtype(
     if packing is None:
         return stored
     if packing.scale == 1 and packing.offset == 0:
-        unscaled = packing.type_of(stored)
+        unscaled = packing.value_type(stored)
         if "int" in delivered:
             return unscaled
         return np.result_type(unscaled, np.float32)  # missing values become NaN

@@ -19,12 +19,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, integers
+from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._catalog.checks.shapes import Shapes
 from dali_cosmo._errors import SpecError
 from dali_cosmo._sampling.symmetry import Symmetry, generate_symmetries
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._spec.values import SPACE, within
+from dali_cosmo._spec.values import SPACE, select_cells
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,14 +39,14 @@ class Axis(NamedTuple):
     """An axis in space or time, and the cells that a sample takes on it."""
 
     name: str  # t, x, y or z
-    cells: range  # the stored cells of the region; if grids differ, a range that spans them all
-    taken: Sequence[int]  # the region's cells in a sample, from its corner; a pad starts below 0
+    region: range  # the stored cells of the region; if grids differ, a range that spans them all
+    offsets: Sequence[int]  # the region's cells in a sample, from its corner; a pad starts below 0
     is_periodic: bool = False  # whether a pad wraps around, rather than repeating the edge
-    is_shifted: bool = False  # whether a crop may begin at any cell, and wrap around
+    crop_may_wrap: bool = False  # whether a crop may begin at any cell, and wrap around
     resolution: int = 1
     pad: int = 0  # on each side
     follows_corner: bool = True  # if not, `taken` counts from the start of the region
-    unequal: GroupRegions | None = None  # set if the region differs between groups
+    group_regions: GroupRegions | None = None  # set if the region differs between groups
 
     @property
     def role(self) -> Literal["space", "time"]:
@@ -54,44 +54,46 @@ class Axis(NamedTuple):
         return "space" if self.name in SPACE else "time"
 
     @property
-    def crop(self) -> int:
+    def sample_length(self) -> int:
         """The number of cells in a sample, including the pad."""
-        return len(self.taken)
+        return len(self.offsets)
 
-    def bounds(self, groups: Any) -> tuple[Any, Any]:
+    def region_start_and_length(self, groups: Any) -> tuple[Any, Any]:
         """Return the region's first stored cell, and its number of cells.
 
         They are plain integers if all groups agree. Otherwise they are those of `groups`, which
         may be any NumPy index.
         """
-        regions = self.unequal
+        regions = self.group_regions
         if regions is None:
-            return self.cells.start, len(self.cells)
+            return self.region.start, len(self.region)
         return regions.starts[groups] * self.resolution, regions.lengths[groups] * self.resolution
 
     @property
     def fewest_cells(self) -> int:
         """The length of the region in the group where it is shortest."""
-        _, lengths = self.bounds(slice(None))
+        _, lengths = self.region_start_and_length(slice(None))
         return int(np.min(lengths))
 
     def of_group(self, group: int) -> "Axis":
         """Return the axis with the region of just one group."""
-        start, length = self.bounds(group)
-        step = self.cells.step
+        start, length = self.region_start_and_length(group)
+        step = self.region.step
         cells = range(int(start), int(start + length * step), step)
-        return self._replace(cells=cells, unequal=None)
+        return self._replace(region=cells, group_regions=None)
 
     def for_field(self, resolution: int, pad: int) -> "Axis":
         """Convert an axis of the base grid to a field's own cells, and add the field's pad."""
-        cells = range(self.cells.start * resolution, self.cells.stop * resolution, self.cells.step)
-        taken = range(-pad, self.crop * resolution + pad)
-        return self._replace(cells=cells, taken=taken, resolution=resolution, pad=pad)
+        cells = range(
+            self.region.start * resolution, self.region.stop * resolution, self.region.step
+        )
+        taken = range(-pad, self.sample_length * resolution + pad)
+        return self._replace(region=cells, offsets=taken, resolution=resolution, pad=pad)
 
     def uncropped(self) -> "Axis":
         """Return the axis with the whole region, and its pad, in each sample."""
-        taken = range(-self.pad, len(self.cells) + self.pad)
-        return self._replace(taken=taken, follows_corner=False)
+        taken = range(-self.pad, len(self.region) + self.pad)
+        return self._replace(offsets=taken, follows_corner=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +106,7 @@ class Geometry:
 
     axes: tuple[Axis, ...]  # in the order t, x, y, z
     extents: dict[str, int]  # for every stored spatial axis: its least length in any group
-    dropped: dict[str, int]  # the stored axes that `region` fixes at one cell, and that cell
+    fixed_cells: dict[str, int]  # the stored axes that `region` fixes at one cell, and that cell
     symmetries: tuple[Symmetry, ...]  # the identity is the first
     coordinate_signs: Mapping[str, int]  # -1 for an axis along which the files' coordinates fall
 
@@ -114,7 +116,7 @@ class Geometry:
         return tuple(axis for axis in self.axes if axis.role == "space")
 
     @property
-    def names(self) -> str:
+    def space_names(self) -> str:
         """The letters of the spatial axes."""
         return "".join(axis.name for axis in self.space)
 
@@ -137,7 +139,7 @@ class Geometry:
             self,
             axes=tuple(axes),
             extents={name: extent * resolution for name, extent in self.extents.items()},
-            dropped={name: cell * resolution for name, cell in self.dropped.items()},
+            fixed_cells={name: cell * resolution for name, cell in self.fixed_cells.items()},
         )
 
 
@@ -160,9 +162,10 @@ def fit_geometry(
 def _require_permutable(axes: Sequence[Axis], permute: str) -> None:
     """Raise unless the axes that a symmetry may swap have the same crop and the same step."""
     swapped = [axis for axis in axes if axis.name in permute]
-    if len({(axis.crop, axis.cells.step) for axis in swapped}) > 1:
+    if len({(axis.sample_length, axis.region.step) for axis in swapped}) > 1:
         sizes = ", ".join(
-            f"{axis.name} has {axis.crop} cells at step {axis.cells.step}" for axis in swapped
+            f"{axis.name} has {axis.sample_length} cells at step {axis.region.step}"
+            for axis in swapped
         )
         raise SpecError(
             f"symmetry.permute: {permute!r} needs axes of equal size and step, but {sizes}. Crop "
@@ -173,7 +176,7 @@ def _require_permutable(axes: Sequence[Axis], permute: str) -> None:
 def _fit_axis(schema: Schema, split: str, name: str, shapes: Shapes) -> Axis:
     """Apply the region and the crop to one spatial axis of every distinct grid in the files."""
     region = schema.region.get(name)
-    cells_by_grid = [within(region or [0, None], max(grid[name])) for grid in shapes.grids]
+    cells_by_grid = [select_cells(region or [0, None], max(grid[name])) for grid in shapes.grids]
     most_cells = max(len(cells) for cells in cells_by_grid)
     given_crop = schema.crop_on(name)
     crop = given_crop or most_cells
@@ -188,18 +191,18 @@ def _fit_axis(schema: Schema, split: str, name: str, shapes: Shapes) -> Axis:
     cells = cells_by_grid[0]
     group_regions = None
     if any(grid_cells != cells for grid_cells in cells_by_grid):
-        starts = integers([grid_cells.start for grid_cells in cells_by_grid])
-        lengths = integers([len(grid_cells) for grid_cells in cells_by_grid])
+        starts = int64_array([grid_cells.start for grid_cells in cells_by_grid])
+        lengths = int64_array([len(grid_cells) for grid_cells in cells_by_grid])
         group_regions = GroupRegions(starts[shapes.grid_of_group], lengths[shapes.grid_of_group])
         last_stop = max(grid_cells.stop for grid_cells in cells_by_grid)
         cells = range(int(starts.min()), last_stop, cells.step)
     return Axis(
         name=name,
-        cells=cells,
-        taken=range(crop),
+        region=cells,
+        offsets=range(crop),
         is_periodic=is_periodic,
-        is_shifted=is_periodic and bool(given_crop),  # without a crop, nothing shifts
-        unequal=group_regions,
+        crop_may_wrap=is_periodic and bool(given_crop),  # without a crop, nothing shifts
+        group_regions=group_regions,
     )
 
 

@@ -11,20 +11,26 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.fields.cutout import Channel, Cutout, Stretch, channel_runs, order_of
+from dali_cosmo._catalog.fields.cutout import (
+    CellRun,
+    Channel,
+    Cutout,
+    cutout_axis_order,
+    make_channel_runs,
+)
 from dali_cosmo._catalog.fields.datasets import DatasetLayout, FieldDatasets
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._spec.entries import joined_axes
 
 
-def overlapping(fields: Sequence[Field], catalog: Catalog) -> list[list[Field]]:
+def share_cutouts(fields: Sequence[Field], catalog: Catalog) -> list[list[Field]]:
     """Sort the fields into sets that are read together. Those of one set have the same cutout."""
     field_sets: list[list[Field]] = []
     # Only fields with a dataset in common are compared, since a spec may have hundreds.
     fields_by_dataset: dict[DatasetLayout, set[Field]] = {}
     for field in fields:
         candidates: set[Field] = set()
-        for layout in field.cutout.stored.forms:
+        for layout in field.cutout.field_datasets.layouts:
             candidates.update(fields_by_dataset.setdefault(layout, set()))
         partners = {other for other in candidates if _should_share_cutout(field, other, catalog)}
 
@@ -39,7 +45,7 @@ def overlapping(fields: Sequence[Field], catalog: Catalog) -> list[list[Field]]:
                     united += field_set
             field_sets = other_sets
         field_sets.append([*united, field])
-        for layout in field.cutout.stored.forms:
+        for layout in field.cutout.field_datasets.layouts:
             fields_by_dataset[layout].add(field)
     return [_share_cutout(field_set) for field_set in field_sets]
 
@@ -62,24 +68,30 @@ def _should_share_cutout(first: Field, second: Field, catalog: Catalog) -> bool:
     if _have_cells_in_common(first, second):
         return True
     # Different cells may still lie in one compressed chunk.
-    return any(array.filters for array in catalog.leaf_sources_of(first.cutout))
+    return any(array.filters for array in catalog.storage_examples_of(first.cutout))
 
 
 def _how_it_is_read(field: Field) -> tuple[object, ...]:
     """Return what must be equal between fields that share a cutout."""
     cutout = field.cutout
-    return cutout.dtype, cutout.value_dtype, cutout.bands, field.geometry.space, cutout.axes.keys()
+    return (
+        cutout.dtype,
+        cutout.value_dtype,
+        cutout.slab_cells,
+        field.geometry.space,
+        cutout.axes.keys(),
+    )
 
 
 def _stored_channels(field: Field) -> set[tuple[DatasetLayout, int]]:
     """Return the channels that are read for a field, named in a way that holds across fields."""
-    layouts = field.cutout.stored.forms
+    layouts = field.cutout.field_datasets.layouts
     return {(layouts[dataset], channel) for dataset, channel in field.cutout.channels}
 
 
 def _have_cells_in_common(first: Field, second: Field) -> bool:
     for first_axis, second_axis in zip(first.geometry.axes, second.geometry.axes, strict=True):
-        if first_axis != second_axis and set(first_axis.taken).isdisjoint(second_axis.taken):
+        if first_axis != second_axis and set(first_axis.offsets).isdisjoint(second_axis.offsets):
             return False
     return True
 
@@ -91,11 +103,11 @@ def _share_cutout(fields: list[Field]) -> list[Field]:
     datasets = _merge_datasets(fields)
 
     # Name each field's channels by the numbers that their datasets have in the merged list.
-    dataset_numbers = {layout: number for number, layout in enumerate(datasets.forms)}
+    dataset_numbers = {layout: number for number, layout in enumerate(datasets.layouts)}
     channels_by_field: list[list[Channel]] = []
     all_channels: set[Channel] = set()
     for field in fields:
-        new_numbers = [dataset_numbers[layout] for layout in field.cutout.stored.forms]
+        new_numbers = [dataset_numbers[layout] for layout in field.cutout.field_datasets.layouts]
         channels = [(new_numbers[dataset], channel) for dataset, channel in field.cutout.channels]
         channels_by_field.append(channels)
         all_channels.update(channels)
@@ -103,9 +115,9 @@ def _share_cutout(fields: list[Field]) -> list[Field]:
     first_cutout = fields[0].cutout
     shared = dataclasses.replace(
         first_cutout,
-        stored=datasets,
-        order=order_of(datasets.axes, first_cutout.axes),
-        runs=channel_runs(all_channels, datasets.forms),
+        field_datasets=datasets,
+        axis_order=cutout_axis_order(datasets.axes, first_cutout.axes),
+        channel_runs=make_channel_runs(all_channels, datasets.layouts),
     )
     for name, axis in first_cutout.axes.items():  # only time can differ
         if any(field.cutout.axes[name] != axis for field in fields):
@@ -114,8 +126,8 @@ def _share_cutout(fields: list[Field]) -> list[Field]:
     index_in_shared = {channel: index for index, channel in enumerate(shared.channels)}
     sharing_fields = []
     for field, channels in zip(fields, channels_by_field, strict=True):
-        picks = tuple(index_in_shared[channels[pick]] for pick in field.picks)
-        sharing_fields.append(dataclasses.replace(field, cutout=shared, picks=picks))
+        picks = tuple(index_in_shared[channels[pick]] for pick in field.cutout_channels)
+        sharing_fields.append(dataclasses.replace(field, cutout=shared, cutout_channels=picks))
     return sharing_fields
 
 
@@ -123,11 +135,11 @@ def _merge_datasets(fields: Sequence[Field]) -> FieldDatasets:
     """List the datasets of all the fields, each once."""
     array_numbers: dict[DatasetLayout, Array] = {}
     for field in fields:
-        datasets = field.cutout.stored
-        for number, layout in enumerate(datasets.forms):
-            array_numbers[layout] = datasets.arrays[:, number]
+        datasets = field.cutout.field_datasets
+        for number, layout in enumerate(datasets.layouts):
+            array_numbers[layout] = datasets.array_numbers[:, number]
     table = np.stack(list(array_numbers.values()), axis=1)
-    axes = joined_axes([field.cutout.stored.axes for field in fields])
+    axes = joined_axes([field.cutout.field_datasets.axes for field in fields])
     return FieldDatasets(table, tuple(array_numbers), axes)
 
 
@@ -144,34 +156,36 @@ def _merge_cells(
     """
     fields_by_cell: dict[int, list[int]] = {}
     for field_number, field in enumerate(fields):
-        for cell in field.cutout.axes[axis_name].taken:
+        for cell in field.cutout.axes[axis_name].offsets:
             fields_by_cell.setdefault(cell, []).append(field_number)
     cells = tuple(sorted(fields_by_cell))
 
-    stretches: list[Stretch] = []
+    stretches: list[CellRun] = []
     for index, cell in enumerate(cells):
         if stretches:
-            previous = stretches[-1].taken
+            previous = stretches[-1].offsets
             step = cell - previous[-1]
             keeps_spacing = len(previous) == 1 or step == previous.step
             if keeps_spacing and fields_by_cell[previous[0]] == fields_by_cell[cell]:
-                stretches[-1] = stretches[-1]._replace(taken=range(previous.start, cell + 1, step))
+                stretches[-1] = stretches[-1]._replace(
+                    offsets=range(previous.start, cell + 1, step)
+                )
                 continue
         needed_channels: set[Channel] = set()
         for field_number in fields_by_cell[cell]:
             needed_channels.update(channels_by_field[field_number])
         unused_runs = _find_unused_runs(cutout, needed_channels)
-        stretches.append(Stretch(axis_name, range(cell, cell + 1), index, unused_runs))
+        stretches.append(CellRun(axis_name, range(cell, cell + 1), index, unused_runs))
 
     axes = dict(cutout.axes)
-    axes[axis_name] = axes[axis_name]._replace(taken=cells)
-    return dataclasses.replace(cutout, axes=axes, stretches=tuple(stretches))
+    axes[axis_name] = axes[axis_name]._replace(offsets=cells)
+    return dataclasses.replace(cutout, axes=axes, cell_runs=tuple(stretches))
 
 
 def _find_unused_runs(cutout: Cutout, needed_channels: set[Channel]) -> frozenset[int]:
     """Return the numbers of the cutout's channel runs that hold none of the needed channels."""
     unused = set()
-    for number, run in enumerate(cutout.runs):
+    for number, run in enumerate(cutout.channel_runs):
         if not any((run.dataset, channel) in needed_channels for channel in run.channels):
             unused.add(number)
     return frozenset(unused)

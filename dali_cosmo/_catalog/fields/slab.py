@@ -30,17 +30,19 @@ class Slab(NamedTuple):
         return range(start, start + size)
 
 
-class Band(NamedTuple):
+class SlabCells(NamedTuple):
     """The cells that a slab covers on one axis, counted from the start of the padded crop."""
 
     axis: str
     cells: range
 
-    def before_symmetry(self, symmetry: Symmetry, axis_names: Sequence[str], crop: int) -> "Band":
+    def before_symmetry(
+        self, symmetry: Symmetry, axis_names: Sequence[str], crop: int
+    ) -> "SlabCells":
         """Return the stored axis and cells that a symmetry moves to these delivered ones."""
         axis_number = axis_names.index(self.axis)
         stored_axis = axis_names[symmetry.order[axis_number]]
         is_mirrored = symmetry.signs[axis_number] < 0
         if is_mirrored:
-            return Band(stored_axis, range(crop - self.cells.stop, crop - self.cells.start))
-        return Band(stored_axis, self.cells)
+            return SlabCells(stored_axis, range(crop - self.cells.stop, crop - self.cells.start))
+        return SlabCells(stored_axis, self.cells)

@@ -22,16 +22,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, integers
-from dali_cosmo._catalog.checks.alignment import Member
-from dali_cosmo._catalog.checks.gaps import Gaps
-from dali_cosmo._catalog.checks.shapes import Dataset, datasets_of, frames_in_region
+from dali_cosmo._arrays import Array, int64_array
+from dali_cosmo._catalog.checks.alignment import SampleDataset
+from dali_cosmo._catalog.checks.gaps import GapFinder
+from dali_cosmo._catalog.checks.shapes import FieldDataset, frames_in_region, iterate_field_datasets
 from dali_cosmo._catalog.fields.geometry import Axis
 from dali_cosmo._catalog.scan.groups import Group
 from dali_cosmo._errors import DataError, SpecError, warn
-from dali_cosmo._spec.keys import CommonKeys
+from dali_cosmo._spec.keys import OutputKeys
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._spec.values import as_range, reach
+from dali_cosmo._spec.values import frames_as_range, least_extent
 
 _LONGER_THAN_ANY_TRAJECTORY = 2**62  # frames; it still fits int64
 
@@ -71,32 +71,32 @@ class Timeline:
     they are called stored.
     """
 
-    cells: range  # the stored frames of the region, in the longest trajectory
+    region: range  # the stored frames of the region, in the longest trajectory
     starts: Array  # for each group: the stored frame at which the region begins
     lengths: Array  # for each group: the number of frames in the region
-    span: int  # the number of frames in a window, at step 1
+    window_length: int  # the number of frames in a window, at step 1
     # For each group that has gaps: the frame that follows each of them.
     gaps: Mapping[int, Array] = dataclasses.field(default_factory=dict)
     steps: tuple[int, ...] = (1,)  # the spec's `frame_steps`
 
     @functools.cached_property
-    def windows(self) -> Array:
+    def window_counts(self) -> Array:
         """For each group: the number of windows in one of its trajectories."""
         if not self.gaps:
-            return self.windows_ignoring_gaps
+            return self.window_counts_ignoring_gaps
         runs = self._runs
         return np.bincount(runs.group, weights=runs.window_count).astype(np.int64)
 
     @property
-    def windows_ignoring_gaps(self) -> Array:
+    def window_counts_ignoring_gaps(self) -> Array:
         """For each group: the number of windows in a trajectory, if they could span gaps."""
-        by_group_and_step = self._count_windows(self.lengths[:, None], integers(self.steps))
+        by_group_and_step = self._count_windows(self.lengths[:, None], int64_array(self.steps))
         return np.asarray(by_group_and_step.sum(axis=1))
 
     @property
     def fewest_frames(self) -> int:
         """The length of the shortest trajectory that holds a window."""
-        return (self.span - 1) * min(self.steps) + 1
+        return (self.window_length - 1) * min(self.steps) + 1
 
     def unused_steps(self, groups: Array) -> list[int]:
         """Return the frame steps at which none of these groups has a window."""
@@ -104,7 +104,7 @@ class Timeline:
         is_used = np.isin(runs.group, groups) & (runs.window_count > 0)
         return sorted(set(self.steps) - set(runs.step[is_used].tolist()))
 
-    def window(self, group: Array, number: Array) -> tuple[Array, Array]:
+    def locate_windows(self, group: Array, number: Array) -> tuple[Array, Array]:
         """Return the first frame and the frame step of each window.
 
         A window is given by its group, and by its number within its trajectory.
@@ -118,26 +118,26 @@ class Timeline:
         number_in_run = number_in_table - runs.windows_before[run]
         return runs.first_frame[run] + number_in_run, runs.step[run]
 
-    def stored(self, group: Any, frame: Any) -> Any:
+    def stored_frame(self, group: Any, frame: Any) -> Any:
         """Convert a frame of a group's region to its index in the dataset. Takes arrays too."""
-        return self.starts[group] + frame * self.cells.step
+        return self.starts[group] + frame * self.region.step
 
-    def frames_of(self, keys: CommonKeys) -> range:
+    def frames_of(self, keys: OutputKeys) -> range:
         """Return the frames that a field or label takes, counted from the start of a window."""
         if keys.frames is None:
-            return range(self.span)
-        return as_range(keys.frames)
+            return range(self.window_length)
+        return frames_as_range(keys.frames)
 
-    def time_axis_of(self, keys: CommonKeys) -> Axis | None:
+    def time_axis_of(self, keys: OutputKeys) -> Axis | None:
         """Return the time axis of a field, if it has one."""
-        if not keys.is_timed:
+        if not keys.has_time:
             return None
-        return Axis("t", self.cells, self.frames_of(keys))
+        return Axis("t", self.region, self.frames_of(keys))
 
     def _count_windows(self, frame_count: Array, step: Array) -> Array:
         """Count the windows that fit into so many frames without a gap, at these steps."""
         # In floats, since a huge step could overflow an integer.
-        last_offset = np.minimum((self.span - 1.0) * step, _LONGER_THAN_ANY_TRAJECTORY)
+        last_offset = np.minimum((self.window_length - 1.0) * step, _LONGER_THAN_ANY_TRAJECTORY)
         return np.asarray(np.maximum(frame_count - last_offset.astype(np.int64), 0))
 
     @functools.cached_property
@@ -146,7 +146,7 @@ class Timeline:
         # Pair each step with each part. A stable sort then gives the order (group, step, part).
         part_count = len(part_group)
         part = np.tile(np.arange(part_count), len(self.steps))
-        step = integers(self.steps).repeat(part_count)
+        step = int64_array(self.steps).repeat(part_count)
         order = part_group[part].argsort(kind="stable")
         part = part[order]
         step = step[order]
@@ -183,20 +183,22 @@ def fit_timeline(
     split: str,
     groups: Sequence[Group],
     frames_by_group: Sequence[range],
-    coordinates_by_group: Sequence[Sequence[Member]],
+    coordinates_by_group: Sequence[Sequence[SampleDataset]],
 ) -> Timeline:
     """Make a split's timeline, or raise if its trajectories are too short for the spec.
 
     `frames_by_group` has each group's stored frames in the region. `coordinates_by_group` has the
     coordinates of each group's datasets, which show gaps. It is empty if no file declares any.
     """
-    starts = integers([frames.start for frames in frames_by_group])
-    lengths = integers([len(frames) for frames in frames_by_group])
+    starts = int64_array([frames.start for frames in frames_by_group])
+    lengths = int64_array([len(frames) for frames in frames_by_group])
     if not schema.is_timed:
-        return Timeline(range(1), starts, lengths, span=1)
+        return Timeline(range(1), starts, lengths, window_length=1)
 
     # A group's trajectories are as long as its shortest dataset.
-    limiting_datasets = [_shortest_in_time(datasets) for datasets in datasets_of(schema, groups)]
+    limiting_datasets = [
+        _shortest_in_time(datasets) for datasets in iterate_field_datasets(schema, groups)
+    ]
     longest = max(limiting_datasets, key=_frame_count)
     cells = frames_in_region(schema, _frame_count(longest))
 
@@ -221,24 +223,24 @@ def fit_timeline(
         )
     if not cells:
         raise DataError(f"{longest}, so its samples are empty. Name another dataset.")
-    return Timeline(cells, starts, lengths, span=len(cells))
+    return Timeline(cells, starts, lengths, window_length=len(cells))
 
 
-def _frame_count(dataset: Dataset) -> int:
+def _frame_count(dataset: FieldDataset) -> int:
     return dataset.size("t")
 
 
-def _shortest_in_time(datasets: Sequence[Dataset]) -> Dataset:
+def _shortest_in_time(datasets: Sequence[FieldDataset]) -> FieldDataset:
     """Return the dataset with the fewest frames, among those that have a time axis."""
     return min((dataset for dataset in datasets if "t" in dataset.axes), key=_frame_count)
 
 
-def _require_region_within(schema: Schema, dataset: Dataset, cells: range) -> None:
+def _require_region_within(schema: Schema, dataset: FieldDataset, cells: range) -> None:
     """Raise if the spec's region on t reaches past a dataset's frames, or selects no `cells`."""
     if "t" not in schema.region:
         return
     region = schema.region["t"]
-    if reach(region) > _frame_count(dataset) or not cells:
+    if least_extent(region) > _frame_count(dataset) or not cells:
         raise SpecError(
             f"region.t: {region} reaches past the {_frame_count(dataset)} frames of "
             f"{dataset.array.name} in {dataset.array.path}. Keep the region within them."
@@ -249,7 +251,7 @@ def _window_lengths_needed(schema: Schema) -> dict[tuple[str, ...], int]:
     """Return how long a window each field and label with time needs, by its key in the spec."""
     lengths = {}
     for key, output in schema.timed_outputs.items():
-        last_frame = as_range(output.frames or 0)[-1]
+        last_frame = frames_as_range(output.frames or 0)[-1]
         lengths[key] = last_frame + 1
     return lengths
 
@@ -258,20 +260,20 @@ def _find_gaps(
     schema: Schema,
     groups: Sequence[Group],
     frames_by_group: Sequence[range],
-    coordinates_by_group: Sequence[Sequence[Member]],
+    coordinates_by_group: Sequence[Sequence[SampleDataset]],
 ) -> dict[int, Array]:
     """Find the groups that have gaps in the region, and the region's first frame after each gap."""
-    gap_finder = Gaps(schema)
+    gap_finder = GapFinder(schema)
     gaps = {}
     for number, (group, frames) in enumerate(zip(groups, frames_by_group, strict=True)):
         coordinates = coordinates_by_group[number] if coordinates_by_group else []
-        stored_after_gaps = gap_finder.of(group, coordinates)
+        stored_after_gaps = gap_finder.find(group, coordinates)
         if not frames:
             continue
         inside = [frame for frame in stored_after_gaps if frames[0] < frame <= frames[-1]]
         if inside:
             # Round up, since a region with a step may skip the stored frame that follows a gap.
-            offsets = integers(inside) - frames.start
+            offsets = int64_array(inside) - frames.start
             gaps[number] = np.unique(-(-offsets // frames.step))
     return gaps
 
@@ -299,12 +301,12 @@ def check_windows(
             f"{groups[short_group].path}, has {timeline.lengths[short_group]}."
         )
 
-    windows = timeline.windows[group_of_trajectory]
-    lost_windows = timeline.windows_ignoring_gaps[group_of_trajectory] - windows
+    windows = timeline.window_counts[group_of_trajectory]
+    lost_windows = timeline.window_counts_ignoring_gaps[group_of_trajectory] - windows
     lost_count = int(lost_windows.sum())
     if lost_count:
         group = int(group_of_trajectory[np.flatnonzero(lost_windows)[0]])
-        frame_after_gap = timeline.stored(group, timeline.gaps[group][0])
+        frame_after_gap = timeline.stored_frame(group, timeline.gaps[group][0])
         message = (
             f"{lost_count:,} of the {lost_count + windows.sum():,} windows of {split} span a gap "
             "in time, and are left out. The first gap is before "

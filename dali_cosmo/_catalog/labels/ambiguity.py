@@ -5,11 +5,11 @@ In each of these cases the shapes fit either way, so a wrong guess would give wr
 
 from collections.abc import Sequence
 
-from dali_cosmo._catalog.checks.shapes import Dataset, datasets_of
+from dali_cosmo._catalog.checks.shapes import FieldDataset, iterate_field_datasets
 from dali_cosmo._catalog.scan.groups import Group, LabelPart
 from dali_cosmo._errors import SpecError
 from dali_cosmo._spec.keys import LabelKeys
-from dali_cosmo._spec.paths import filled
+from dali_cosmo._spec.paths import fill_placeholders
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._storage.stores.path import StorePath
 
@@ -22,7 +22,9 @@ def require_clear_axes(schema: Schema, name: str, groups: Sequence[Group]) -> No
     if has_given_axes or not (samples_may_be_last or schema.is_timed):
         return
 
-    frame_counts_by_group = [_count_frames(datasets) for datasets in datasets_of(schema, groups)]
+    frame_counts_by_group = [
+        _count_frames(datasets) for datasets in iterate_field_datasets(schema, groups)
+    ]
     parts_by_group = [group.labels[name] for group in groups]
     for parts in zip(*parts_by_group, strict=False):  # one dataset's part in each group
         first = parts[0]
@@ -78,7 +80,7 @@ def _may_run_along_time(shape: tuple[int, ...], frame_counts: set[int]) -> bool:
     return any(size != 1 and size in frame_counts for size in shape)
 
 
-def _count_frames(datasets: Sequence[Dataset]) -> set[int]:
+def _count_frames(datasets: Sequence[FieldDataset]) -> set[int]:
     """Collect the numbers of frames that these datasets have. Of a join, its first file counts."""
     counts = set()
     for dataset in datasets:
@@ -99,7 +101,7 @@ def _find_last_rows_asked(
             for part in segment.labels.get(name, ()):
                 if not part.table.omitted:
                     continue
-                row = filled(str(label.row), segment.captures)
+                row = fill_placeholders(str(label.row), segment.captures)
                 if row.isdecimal():
                     last_row, _ = last_by_path.get(part.path, (-1, part))
                     last_by_path[part.path] = (max(last_row, int(row)), part)

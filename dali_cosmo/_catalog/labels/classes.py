@@ -7,7 +7,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.labels.exact import EXACT, Parts, make_comparable
 from dali_cosmo._catalog.scan.groups import Group, LabelPart
-from dali_cosmo._errors import SpecError, brief
+from dali_cosmo._errors import SpecError, short_repr
 from dali_cosmo._spec.keys import Bin, LabelKeys
 
 _NO_CLASS = -1
@@ -40,10 +40,10 @@ def _make_no_class_error(name: str, label: LabelKeys, part: LabelPart, value: ob
             f"labels.{name}.bin: {finding}, which falls in no bin from origin {label.bin.origin}. "
             "Lower the origin, or leave such samples out with `keep`."
         )
-    remedy = "select" if label.has_words else "keep"
+    remedy = "select" if label.has_word_classes else "keep"
     return SpecError(
-        f"labels.{name}.classes: {finding}, which is not in {brief(label.classes)}. Add it, or "
-        f"leave such samples out with `{remedy}`."
+        f"labels.{name}.classes: {finding}, which is not in {short_repr(label.classes)}. Add it, "
+        f"or leave such samples out with `{remedy}`."
     )
 
 

@@ -19,9 +19,9 @@ from dali_cosmo._catalog.checks.shapes import frames_in_region
 from dali_cosmo._catalog.fields.timeline import Timeline
 from dali_cosmo._catalog.labels.ambiguity import require_clear_axes, require_clear_row_numbers
 from dali_cosmo._catalog.labels.exact import Parts, concatenate_exactly
-from dali_cosmo._catalog.scan.groups import Group, LabelPart, as_number, how_to_leave_out
-from dali_cosmo._errors import DataError, SpecError, brief
-from dali_cosmo._spec.paths import filled
+from dali_cosmo._catalog.scan.groups import Group, LabelPart, parse_number, remedy_for_misfit
+from dali_cosmo._errors import DataError, SpecError, short_repr
+from dali_cosmo._spec.paths import fill_placeholders
 from dali_cosmo._spec.schema import Schema
 
 _RowsByKey = dict[object, list[int]]  # the rows that hold each value of a table's `key` column
@@ -40,7 +40,7 @@ def pair_label(
         require_clear_row_numbers(name, label, groups)
 
     pairer = _Pairer(schema, name, groups[0])
-    is_timed = label.is_timed
+    is_timed = label.has_time
     is_joined = label.is_joined
     parts_by_group = []
     first_shape = None
@@ -61,7 +61,7 @@ def pair_label(
         if shape != first_shape:
             raise DataError(
                 f"{group.path}: {name} gives labels of shape {shape}, but {groups[0].path} gives "
-                f"{first_shape}. Labels must have one shape; {how_to_leave_out(group, groups)}."
+                f"{first_shape}. Labels must have one shape; {remedy_for_misfit(group, groups)}."
             )
         parts_by_group.append(parts)
     return parts_by_group
@@ -69,7 +69,7 @@ def pair_label(
 
 def normalize_key(text: str) -> object:
     """Give a value that is the same for the keys 7, 007 and 7.0. Other texts stay as they are."""
-    number = as_number(text)
+    number = parse_number(text)
     if number is None:
         return text
     if number % 1 == 0:
@@ -156,7 +156,7 @@ class _Pairer:
         """Transpose a part's values to the order n, t, c. Also gives the axes that it has."""
         axes = part.axes
         if axes is None:
-            has_rows = self._has_rows_by_default or part.is_table
+            has_rows = self._has_rows_by_default or part.is_shared_table
             return part.values, "n" if has_rows else ""
         if len(axes) != part.values.ndim:
             raise ValueError(f"{axes!r} names {len(axes)} axes. Give one letter for each.")
@@ -165,11 +165,11 @@ class _Pairer:
 
     def _find_row(self, group: Group, part: LabelPart, values: Array) -> int:
         """Find the row that the label's `row` picks, once the group's captures are filled in."""
-        wanted = filled(str(self._label.row), group.captures)
+        wanted = fill_placeholders(str(self._label.row), group.captures)
         if part.table.keys is not None:
             rows = self._index_keys(part.table.keys).get(normalize_key(wanted), [])
             if len(rows) != 1:
-                where = f"in the rows {brief(rows)}" if rows else "nowhere"
+                where = f"in the rows {short_repr(rows)}" if rows else "nowhere"
                 raise ValueError(
                     f"{group.path} asks for {wanted!r:.60}, which the column {self._label.key!r} "
                     f"holds {where}. It must stand once."
@@ -254,20 +254,24 @@ class _Pairer:
                 raise self._make_segment_shape_error(group, segment)
 
         if not has_frames:  # a file's values stand for each of its frames
-            return concatenate_exactly(by_segment, axis=1).repeat(group.frames, axis=1)
+            return concatenate_exactly(by_segment, axis=1).repeat(group.segment_lengths, axis=1)
         frame_counts = [values.shape[1] for values in by_segment]
-        if len(segments) == len(group.frames):
-            for segment, count, needed in zip(segments, frame_counts, group.frames, strict=True):
+        if len(segments) == len(group.segment_lengths):
+            for segment, count, needed in zip(
+                segments, frame_counts, group.segment_lengths, strict=True
+            ):
                 self._require_frames(segment, number, count, needed, "in that file")
         else:
             total = sum(frame_counts)
-            self._require_frames(segments[0], number, total, sum(group.frames), "in the join")
+            self._require_frames(
+                segments[0], number, total, sum(group.segment_lengths), "in the join"
+            )
         return concatenate_exactly(by_segment, axis=1)
 
     def _identify_source(self, segment: Group) -> object:
         """Give a key that is equal for segments that take the same rows of the same datasets."""
         datasets = [(part.path, part.name) for part in segment.labels[self._name]]
-        return datasets, filled(str(self._label.row), segment.captures)
+        return datasets, fill_placeholders(str(self._label.row), segment.captures)
 
     def _require_frames(
         self, segment: Group, number: int, count: int, needed: int, where: str
@@ -291,7 +295,7 @@ class _Pairer:
     def _make_error(self, group: Group, part: LabelPart, cause: ValueError) -> Exception:
         """Complete a step's message: "<key>: <file>: <dataset> has <size>, but <cause>"."""
         label = self._label
-        key = "axes" if label.axes is not None else label.kinds[0]
+        key = "axes" if label.axes is not None else label.source_keys[0]
         size = f"shape {part.values.shape}"
         is_table = label.columns is not None or not label.paths[0]
         if is_table and part.values.ndim == 1:

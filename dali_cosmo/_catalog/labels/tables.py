@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, ArraySpec, integers
+from dali_cosmo._arrays import Array, ArraySpec, int64_array
 from dali_cosmo._catalog.fields.timeline import Timeline, Windows
 from dali_cosmo._catalog.labels.exact import Parts, make_comparable
 from dali_cosmo._catalog.labels.pairing import pair_label
@@ -30,11 +30,11 @@ class LabelTable:
         """Describe the label of one sample."""
         return ArraySpec(name, self.values.shape[1:], self.values.dtype)
 
-    def at(self, windows: Windows) -> Array:
+    def look_up(self, windows: Windows) -> Array:
         """Look up the labels of some samples, which are given by their trajectories and frames."""
         return np.asarray(self.values[windows.trajectory])
 
-    def of_some(self, trajectories: Array) -> "LabelTable":
+    def take(self, trajectories: Array) -> "LabelTable":
         """Make the table of only these trajectories, in this order."""
         return dataclasses.replace(self, values=self.values[trajectories])
 
@@ -49,22 +49,22 @@ class TimedTable(LabelTable):
     def array_spec(self, name: str) -> ArraySpec:
         return ArraySpec(name, self.frames.shape + self.values.shape[1:], self.values.dtype)
 
-    def at(self, windows: Windows) -> Array:
+    def look_up(self, windows: Windows) -> Array:
         # With the samples last, their starts broadcast whether or not each has several frames.
         rows = windows.frames(self.frames).T + self.starts[windows.trajectory]
         return np.asarray(self.values[rows.T], order="C")
 
-    def of_some(self, trajectories: Array) -> "TimedTable":
+    def take(self, trajectories: Array) -> "TimedTable":
         return dataclasses.replace(self, starts=self.starts[trajectories])
 
 
 class FrameStepTable(LabelTable):
     """Delivers each sample's frame step as if it were a label. `values` lists the spec's steps."""
 
-    def at(self, windows: Windows) -> Array:
+    def look_up(self, windows: Windows) -> Array:
         return windows.step
 
-    def of_some(self, trajectories: Array) -> "FrameStepTable":
+    def take(self, trajectories: Array) -> "FrameStepTable":
         return self
 
 
@@ -76,7 +76,7 @@ class Labels(NamedTuple):
     stored: dict[str, list[Parts]]  # for labels without time: each group's unconverted values
 
 
-def read_labels(
+def make_label_tables(
     schema: Schema, groups: Sequence[Group], rows: Sequence[int], timeline: Timeline
 ) -> Labels:
     """Make the tables of all labels. `rows` has each group's number of trajectories."""
@@ -88,7 +88,7 @@ def read_labels(
     tables: dict[str, LabelTable] = {}
     stored = {}
     for name, label in schema.labels.items():
-        if label.is_timed:
+        if label.has_time:
             tables[name] = _make_timed_table(
                 schema, name, groups, paired[name], keep_masks, timeline
             )
@@ -97,7 +97,7 @@ def read_labels(
         converted = convert_label(name, label, groups, stored[name])
         tables[name] = LabelTable(converted.values, converted.num_classes, converted.is_packed)
     if schema.frame_steps:
-        steps = integers(timeline.steps)
+        steps = int64_array(timeline.steps)
         tables[FRAME_STEP] = FrameStepTable(steps, num_classes=None, is_packed=False)
     return Labels(np.flatnonzero(np.concatenate(keep_masks)), tables, stored)
 
@@ -128,7 +128,7 @@ def _make_keep_masks(
             mask &= _lies_inside(label.keep, parts, leading_axes=1)
         if not any(mask.any() for mask in masks):
             raise _make_nothing_kept_error(name, label, paired[name])
-        if label.is_timed:
+        if label.has_time:
             _warn_of_partly_kept(name, label.keep, groups, paired[name])
     return masks
 
@@ -154,7 +154,7 @@ def _make_nothing_kept_error(
         f"labels.{name}.keep: {label.keep} keeps no sample; the values run from {values.min()} to "
         f"{values.max()}. Widen it."
     )
-    if label.is_timed:
+    if label.has_time:
         message += (
             " A trajectory is kept only if all its frames are inside; `region` takes some of them."
         )
@@ -215,7 +215,7 @@ def _make_timed_table(
         )
         next_row += num_rows
 
-    frames = integers(timeline.frames_of(label))
+    frames = int64_array(timeline.frames_of(label))
     converted = convert_label(name, label, groups, frames_by_group)
     if not schema.delivers_time(label):
         frames = frames.reshape(())

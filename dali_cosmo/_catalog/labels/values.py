@@ -10,7 +10,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.labels.classes import classify
 from dali_cosmo._catalog.labels.exact import EXACT, Parts, join_groups
 from dali_cosmo._catalog.scan.groups import Group, LabelPart
-from dali_cosmo._errors import SpecError, brief
+from dali_cosmo._errors import SpecError, short_repr
 from dali_cosmo._spec.keys import LabelKeys
 from dali_cosmo._spec.steps import Clip, FillNan, apply_all
 
@@ -37,7 +37,7 @@ def convert_label(
         parts_by_group = classify(name, label, groups, parts_by_group)
     values = join_groups(parts_by_group)
 
-    holds_integers = is_classified or all(part.is_whole for part in stored_parts)
+    holds_integers = is_classified or all(part.holds_integers for part in stored_parts)
     if holds_integers and values.dtype.kind == "f" and np.isnan(values).any():
         holds_integers = False  # missing ones have become NaN
     num_classes = None
@@ -57,7 +57,7 @@ def convert_label(
 
 def _list_stored_parts(name: str, label: LabelKeys, groups: Sequence[Group]) -> list[LabelPart]:
     """List all that a label is read from. Without time, it comes from a join's first file alone."""
-    is_timed = label.is_timed
+    is_timed = label.has_time
     parts = []
     for group in groups:
         if is_timed and group.segments:
@@ -74,7 +74,7 @@ def _require_fitting_steps(name: str, label: LabelKeys, values: Array) -> None:
     for entry, step in zip(label.normalize, label.steps, strict=True):
         if step.channels not in (1, num_columns):
             raise SpecError(
-                f"labels.{name}.normalize: {brief(entry)} has numbers for {step.channels} "
+                f"labels.{name}.normalize: {short_repr(entry)} has numbers for {step.channels} "
                 f"columns, but the label has {num_columns}. Give one number, or {num_columns}."
             )
 

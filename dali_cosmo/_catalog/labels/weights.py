@@ -10,12 +10,18 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._errors import SpecError
-from dali_cosmo._spec.weights import ALL_ZERO, FIT_WEIGHTS, Rates, first_unfit, label_in
+from dali_cosmo._spec.weights import (
+    ALL_ZERO_MESSAGE,
+    VALID_WEIGHTS_HINT,
+    Rates,
+    first_invalid_weight,
+    weighting_label,
+)
 
 _SAMPLES_AT_ONCE = 2**18  # bounds the memory that looking up their labels takes
 
 
-def weights_of(catalog: Catalog) -> Array | None:
+def compute_weights(catalog: Catalog) -> Array | None:
     """Give a weight for each of the catalog's samples, or None if its split has no `weights`."""
     key, setting = catalog.schema.weights_of(catalog.split)
     if isinstance(setting, Rates):
@@ -25,7 +31,7 @@ def weights_of(catalog: Catalog) -> Array | None:
                 f"{len(catalog):,} samples. Give one for each, in the order of `Samples`."
             )
         return np.ascontiguousarray(setting.numbers)
-    name = label_in(setting)
+    name = weighting_label(setting)
     if name is None:
         return None
 
@@ -36,8 +42,8 @@ def weights_of(catalog: Catalog) -> Array | None:
         bad_sample = int(missing[0]) if len(missing) else None
         requirement = "Each sample needs a class."
     else:
-        bad_sample = first_unfit(values)
-        requirement = FIT_WEIGHTS
+        bad_sample = first_invalid_weight(values)
+        requirement = VALID_WEIGHTS_HINT
     if bad_sample is not None:
         raise SpecError(
             f"{key}: {name} is {values[bad_sample]} for sample {bad_sample}, in "
@@ -47,7 +53,7 @@ def weights_of(catalog: Catalog) -> Array | None:
     if is_balanced:
         return _balance_classes(values)
     if not values.any():
-        raise SpecError(f"{key}: of the values of {name} in {catalog.split}, {ALL_ZERO}")
+        raise SpecError(f"{key}: of the values of {name} in {catalog.split}, {ALL_ZERO_MESSAGE}")
     return values
 
 

@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple
 
 from dali_cosmo._catalog.scan.file_scan import Lookup
 from dali_cosmo._errors import SpecError, suggest
-from dali_cosmo._formats.packing import Unpacking
-from dali_cosmo._formats.tables.table import Selection
-from dali_cosmo._spec.keys import UNITS, FieldKeys, LabelKeys
+from dali_cosmo._formats.packing import UnpackOptions
+from dali_cosmo._formats.tables.table import ColumnSelection
+from dali_cosmo._spec.keys import SPLIT_UNITS, FieldKeys, LabelKeys
 from dali_cosmo._spec.schema import Schema
-from dali_cosmo._spec.values import listed
+from dali_cosmo._spec.values import as_list
 from dali_cosmo._storage.listing import FileMatch, SideFile
 from dali_cosmo._storage.stores.path import StorePath
 
@@ -38,34 +38,34 @@ def list_entries(schema: Schema) -> list[SpecEntry]:
                 may_be_absent=_may_be_absent(schema, field),
                 raw=entry.raw,
             )
-            side_file = SideFile.of(entry.file, schema.storage)
+            side_file = SideFile.parse(entry.file, schema.storage)
             entries.append(SpecEntry("fields", name, side_file, lookup))
     for name, label in schema.labels.items():
         if label.capture:
             continue  # its value is a part of a path, so there is nothing to look up
         columns = None
         if label.columns is not None:
-            columns = tuple(listed(label.columns))
+            columns = tuple(as_list(label.columns))
         for entry in label.entries:
             lookup = Lookup(
                 kind="attribute" if label.attribute else "table",
                 name=entry.path,
                 unpacking=unpacking_of(label),
-                selection=Selection(entry.axes, columns, label.has_words, label.key),
+                selection=ColumnSelection(entry.axes, columns, label.has_word_classes, label.key),
                 may_be_absent=_may_be_absent(schema, label),
             )
-            side_file = SideFile.of(entry.file, schema.storage)
+            side_file = SideFile.parse(entry.file, schema.storage)
             entries.append(SpecEntry("labels", name, side_file, lookup))
     return entries
 
 
-def unpacking_of(keys: FieldKeys | LabelKeys) -> Unpacking:
+def unpacking_of(keys: FieldKeys | LabelKeys) -> UnpackOptions:
     """Return whether and how a field or label applies its file's scale, offset and fill value."""
-    holds_words = isinstance(keys, LabelKeys) and keys.has_words
+    holds_words = isinstance(keys, LabelKeys) and keys.has_word_classes
     if holds_words or not keys.is_unpacked:
-        return Unpacking(is_on=False)
+        return UnpackOptions(is_on=False)
     is_integer = "int" in (keys.dtype or "")
-    return Unpacking(is_on=True, is_explicit=keys.unpack is True, keeps_missing=is_integer)
+    return UnpackOptions(is_on=True, is_explicit=keys.unpack is True, keeps_missing=is_integer)
 
 
 def _may_be_absent(schema: Schema, keys: FieldKeys | LabelKeys) -> bool:
@@ -73,7 +73,7 @@ def _may_be_absent(schema: Schema, keys: FieldKeys | LabelKeys) -> bool:
     is_joined_in_space = any(axis != "t" for axis in schema.join)
     if is_joined_in_space and isinstance(keys, LabelKeys):
         return True
-    return "t" in schema.join and not keys.is_timed
+    return "t" in schema.join and not keys.has_time
 
 
 def check_captures(
@@ -119,5 +119,5 @@ def _refuse_reserved_names(
                 f"files: {{{name}}} already stands for a capture of `match`. Rename it."
             )
     for name in file_captures:
-        if name in UNITS and name in schema.of_fractions("by"):
+        if name in SPLIT_UNITS and name in schema.fraction_settings("by"):
             raise SpecError(f"files: `by: {name}` has a meaning of its own. Rename {{{name}}}.")

@@ -10,14 +10,14 @@ from typing import Any, Literal, NamedTuple
 
 from dali_cosmo._errors import suggest
 from dali_cosmo._formats.format import Format
-from dali_cosmo._formats.formats import look_into
-from dali_cosmo._formats.packing import Unpacking
-from dali_cosmo._formats.raw import Bare, described
+from dali_cosmo._formats.packing import UnpackOptions
+from dali_cosmo._formats.raw import RawFormat, describe_raw
+from dali_cosmo._formats.registry import use_file
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._formats.tables.table import Selection, Table
-from dali_cosmo._spec.paths import filled, most_slashes, natural_order
+from dali_cosmo._formats.tables.table import ColumnSelection, Table
+from dali_cosmo._spec.paths import fill_placeholders, max_slashes_in_match, natural_sort_key
 from dali_cosmo._spec.raw import Raw
-from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, explained
+from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable, explain_error
 from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
@@ -27,8 +27,8 @@ class Lookup(NamedTuple):
 
     kind: Literal["field", "table", "attribute"]
     name: str  # its path in the file, with {captures}; empty if the file is one array or table
-    unpacking: Unpacking
-    selection: Selection = Selection()  # which of a label's values to read
+    unpacking: UnpackOptions
+    selection: ColumnSelection = ColumnSelection()  # which of a label's values to read
     may_be_absent: bool = False  # true for what only the first file of a join needs to hold
     raw: Raw | None = None  # the shape and type that the spec gives for a file without a header
 
@@ -67,9 +67,9 @@ def scan_file(path: StorePath, request: ScanRequest) -> FileScan:
     names_datasets = any(lookup.name for lookup in request.lookups)
     file_format = None  # it is detected from the file
     if not request.match and all(lookup.raw for lookup in request.lookups):
-        file_format = Bare
+        file_format = RawFormat
     scan = functools.partial(_scan_open_file, request)
-    return look_into(path, scan, names_datasets, file_format)
+    return use_file(path, scan, names_datasets, file_format)
 
 
 def _scan_open_file(request: ScanRequest, file: Format) -> FileScan:
@@ -87,15 +87,15 @@ def _scan_matches(file: Format, request: ScanRequest, pattern: str) -> list[Matc
     """Make the lookups for each path that matches `pattern`. The result is in natural order."""
     regex = re.compile(pattern)
     matches = {}
-    for path in file.paths(most_slashes(pattern)):
+    for path in file.list_paths(max_slashes_in_match(pattern)):
         regex_match = regex.fullmatch(path)
         if regex_match:
             # Look into it at once, while its metadata is still in the library's cache.
             matches[path] = _scan_match(file, request, path, regex_match.groupdict(""))
     if not matches:
-        suggestion = suggest(pattern, sorted(file.paths(), key=natural_order))
+        suggestion = suggest(pattern, sorted(file.list_paths(), key=natural_sort_key))
         raise Unreadable(f"`match` {pattern!r} matches no whole path. {suggestion}")
-    return [matches[path] for path in sorted(matches, key=natural_order)]
+    return [matches[path] for path in sorted(matches, key=natural_sort_key)]
 
 
 def _scan_match(
@@ -106,11 +106,11 @@ def _scan_match(
     results: list[StoredArray | Table | Absent] = []
     for lookup in request.lookups:
         try:
-            results.append(_look_up(file, filled(lookup.name, captures), lookup))
+            results.append(_look_up(file, fill_placeholders(lookup.name, captures), lookup))
         except Unreadable as error:
             if not lookup.may_be_absent:
                 raise
-            results.append(Absent(explained(error)))
+            results.append(Absent(explain_error(error)))
     return Match(path, captures, results)
 
 
@@ -119,7 +119,7 @@ def _look_up(file: Format, name: str, lookup: Lookup) -> StoredArray | Table:
     result: StoredArray | Table
     try:
         if lookup.raw:
-            return described(file.file_versions[file.path], lookup.raw)
+            return describe_raw(file.file_versions[file.path], lookup.raw)
         if lookup.kind == "attribute":
             return file.attribute(name, lookup.selection)
         if lookup.kind == "table":
@@ -129,7 +129,7 @@ def _look_up(file: Format, name: str, lookup: Lookup) -> StoredArray | Table:
     except LIBRARY_ERRORS as error:
         if isinstance(error, OSError) and error.errno:
             raise  # the system's error may be transient, and then the scan is tried again
-        raise Unreadable(f"{name} {explained(error)}".lstrip()) from None
+        raise Unreadable(f"{name} {explain_error(error)}".lstrip()) from None
     if name and not file.has_paths:
         raise Unreadable(f"is not HDF5, so it has no dataset {name!r}. Drop `dataset`.")
     return result

@@ -19,7 +19,7 @@ from dali_cosmo._catalog.scan.side_files import SideFileScans
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.table import Table
-from dali_cosmo._spec.paths import filled, with_holes
+from dali_cosmo._spec.paths import fill_placeholders, insert_placeholders
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._storage.listing import FileMatch
 from dali_cosmo._storage.stores.path import StorePath
@@ -38,9 +38,11 @@ class LabelPart(NamedTuple):
     name: str  # what messages call its dataset, attribute or capture
     values: Array
     axes: str | None  # None means that the sample axis n is first, if the fields have one
-    is_table: bool  # whether all groups share the file, so n is first even if no field has one
+    is_shared_table: (
+        bool  # whether all groups share the file, so n is first even if no field has one
+    )
     has_given_axes: bool  # whether the spec settles its axes, rather than the file or a default
-    is_whole: bool  # whether it holds integers, even if its type is float so as to hold a NaN
+    holds_integers: bool  # whether it holds integers, even if its type is float so as to hold a NaN
     table: Table  # what it was taken from, with all its columns
 
 
@@ -58,10 +60,10 @@ class Group(NamedTuple):
     captures: dict[str, str]
     fields: dict[str, list[StoredArray]]  # the datasets of each field
     labels: dict[str, list[LabelPart]]
-    family: StorePath  # the file's full path, with those placeholders
+    path_template: StorePath  # the file's full path, with those placeholders
     absent: Mapping[str, str] = {}  # the fields and labels that it lacks, each with the reason
     segments: Sequence["Group"] = ()  # only for a join in time
-    frames: Sequence[int] = ()  # the number of frames in each segment
+    segment_lengths: Sequence[int] = ()  # the number of frames in each segment
 
     def has(self, name: str) -> bool:
         """Whether it holds a field or label. A join's later segments need not hold all."""
@@ -70,19 +72,19 @@ class Group(NamedTuple):
     def describe(self) -> str:
         """Name its file and its match, for a message."""
         if self.match:
-            return f"{self.path}: {filled(self.match, self.captures)}"
+            return f"{self.path}: {fill_placeholders(self.match, self.captures)}"
         return str(self.path)
 
     def describe_frame(self, frame: int) -> str:
         """Say in which file one of its frames is stored, for a message."""
         if not self.segments:
             return f"frame {frame} of {self.path}"
-        segment_ends = np.cumsum(self.frames)
+        segment_ends = np.cumsum(self.segment_lengths)
         number = int(segment_ends.searchsorted(frame, "right"))
         segment = self.segments[number]
-        if self.frames[number] == 1:
+        if self.segment_lengths[number] == 1:
             return segment.describe()
-        segment_start = segment_ends[number] - self.frames[number]
+        segment_start = segment_ends[number] - self.segment_lengths[number]
         return f"frame {frame - segment_start} of {segment.describe()}"
 
 
@@ -168,7 +170,8 @@ class _GroupBuilder:
                 labels.setdefault(entry.name, []).extend(parts)
         for name, label in self._captured_labels:
             labels[name] = [
-                _part_from_capture(path, match, capture, label.has_words) for capture in label.paths
+                _part_from_capture(path, match, capture, label.has_word_classes)
+                for capture in label.paths
             ]
 
         family = path
@@ -185,7 +188,7 @@ class _GroupBuilder:
         if not regex_match:
             return inner_path
         spans = [(regex_match.span(name), name) for name in self._joined_captures]
-        return with_holes(inner_path, spans)
+        return insert_placeholders(inner_path, spans)
 
 
 def _parts_of_table(
@@ -194,12 +197,12 @@ def _parts_of_table(
     """Return the parts that a dataset, attribute or table file gives to a label."""
     lookup = entry.lookup
     side_file = entry.side_file
-    name = filled(lookup.name, match.captures) or "the table"
+    name = fill_placeholders(lookup.name, match.captures) or "the table"
     is_shared_table = side_file is not None and not side_file.captures and not lookup.name
     has_given_axes = lookup.selection.axes is not None
     parts = []
     for values in table.parts:
-        is_whole = table.is_whole or _has_integer_type(values)
+        is_whole = table.holds_integers or _has_integer_type(values)
         parts.append(
             LabelPart(
                 path, name, values, table.axes, is_shared_table, has_given_axes, is_whole, table
@@ -211,7 +214,7 @@ def _parts_of_table(
 def _part_from_capture(path: StorePath, match: Match, capture: str, is_word: bool) -> LabelPart:
     """Return a capture's text, or the number that it spells, as a label's single value."""
     text = match.captures[capture]
-    value = text if is_word else as_number(text)
+    value = text if is_word else parse_number(text)
     if value is None:
         raise DataError(
             f"{path}: capture {capture} is {text!r:.60}, not a number. Capture only the digits, "
@@ -223,9 +226,9 @@ def _part_from_capture(path: StorePath, match: Match, capture: str, is_word: boo
         name=f"capture {capture}",
         values=values,
         axes="",
-        is_table=False,
+        is_shared_table=False,
         has_given_axes=True,
-        is_whole=_has_integer_type(values),
+        holds_integers=_has_integer_type(values),
         table=Table([], ""),
     )
 
@@ -234,7 +237,7 @@ def _has_integer_type(values: Array) -> bool:
     return values.dtype.kind in "biu"
 
 
-def as_number(text: str) -> float | None:
+def parse_number(text: str) -> float | None:
     """Parse a decimal number, or return None. An integer that fits 64 bits stays exact."""
     if _INTEGER.fullmatch(text) and _INT64_MIN <= int(text) <= _UINT64_MAX:
         return int(text)
@@ -265,7 +268,7 @@ def _require_distinct_datasets(groups: Sequence[Group]) -> None:
         )
 
 
-def how_to_leave_out(group: Group, groups: Sequence[Group]) -> str:
+def remedy_for_misfit(group: Group, groups: Sequence[Group]) -> str:
     """Return the remedy that an error suggests for a group that does not fit the first one."""
     if group.path == groups[0].path:
         return "narrow `match`"

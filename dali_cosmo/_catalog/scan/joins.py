@@ -11,17 +11,17 @@ import itertools
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-from dali_cosmo._arrays import integers
+from dali_cosmo._arrays import int64_array
 from dali_cosmo._catalog.checks.missing_segments import (
-    Box,
-    require_no_missing_slab,
-    require_same_slabs,
+    JoinedBox,
+    require_no_missing_segment,
+    require_same_segments,
 )
-from dali_cosmo._catalog.scan.groups import Group, as_number
+from dali_cosmo._catalog.scan.groups import Group, parse_number
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats import virtual
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._spec.dates import is_packed_date, seconds_at
+from dali_cosmo._spec.dates import is_packed_date, parse_date_as_seconds
 from dali_cosmo._spec.schema import Schema
 
 
@@ -30,10 +30,10 @@ def join_groups(schema: Schema, groups: Sequence[Group]) -> Sequence[Group]:
     # The order is z, y, x, t. Space comes first, so each snapshot may be divided in its own way.
     axes = sorted(schema.join, reverse=True)
     captures_by_axis = schema.joined_by
-    boxes_by_axis: dict[str, list[Box]] = {}
+    boxes_by_axis: dict[str, list[JoinedBox]] = {}
     for number, axis in enumerate(axes):
         later_captures = [captures_by_axis[later_axis] for later_axis in axes[number + 1 :]]
-        joins = in_series(groups, captures_by_axis[axis], later_captures)
+        joins = sort_into_joins(groups, captures_by_axis[axis], later_captures)
         groups = [_join_segments(schema, axis, segments) for segments in joins]
         if axis != "t" and schema.gaps != "ignore":
             boxes_by_axis[axis] = _describe_boxes(schema, axis, joins, groups)
@@ -42,14 +42,14 @@ def join_groups(schema: Schema, groups: Sequence[Group]) -> Sequence[Group]:
             first_reason = next(iter(group.absent.values()))
             raise DataError(first_reason)
     for axis, boxes in boxes_by_axis.items():
-        require_same_slabs(axis, boxes)
+        require_same_segments(axis, boxes)
     return groups
 
 
 # Which groups make up a join, and in which order.
 
 
-def in_series(
+def sort_into_joins(
     groups: Sequence[Group], captures: Sequence[str], later_captures: Sequence[Sequence[str]]
 ) -> list[list[Group]]:
     """Sort the groups into joins along one axis, and return the segments of each, in order.
@@ -57,17 +57,19 @@ def in_series(
     `captures` give the order on this axis. `later_captures` are those of each axis that is still
     to be joined, on which the segments of one join must lie at the same position.
     """
-    later_positions = [numbers_of(groups, axis_captures) for axis_captures in later_captures]
+    later_positions = [positions_in_join(groups, axis_captures) for axis_captures in later_captures]
     segments_by_join: dict[object, list[Group]] = {}
     for group, *positions in zip(groups, *later_positions, strict=True):
-        segments_by_join.setdefault((group.family, group.match, *positions), []).append(group)
+        segments_by_join.setdefault((group.path_template, group.match, *positions), []).append(
+            group
+        )
     return [_sort_segments(segments, captures) for segments in segments_by_join.values()]
 
 
 def _sort_segments(segments: Sequence[Group], captures: Sequence[str]) -> list[Group]:
     """Sort the segments of one join by their positions, which must all differ."""
     segment_at: dict[float, Group] = {}
-    for position, segment in zip(numbers_of(segments, captures), segments, strict=True):
+    for position, segment in zip(positions_in_join(segments, captures), segments, strict=True):
         if position in segment_at:
             raise DataError(
                 f"{segment_at[position].describe()} and {segment.describe()} both have "
@@ -78,22 +80,22 @@ def _sort_segments(segments: Sequence[Group], captures: Sequence[str]) -> list[G
     return [segment_at[position] for position in sorted(segment_at)]
 
 
-def numbers_of(segments: Sequence[Group], captures: Sequence[str]) -> list[float]:
+def positions_in_join(segments: Sequence[Group], captures: Sequence[str]) -> list[float]:
     """Return each segment's position in its join: its captured number, or its date in seconds.
 
     Either all are read as dates or none is. Otherwise 1980 would come before 1979-07.
     """
     texts = [_captured_text(segment, captures) for segment in segments]
-    positions = [as_number(text) for text in texts]
+    positions = [parse_number(text) for text in texts]
     if _are_dates(texts, positions):
-        positions = [seconds_at(text) for text in texts]
+        positions = [parse_date_as_seconds(text) for text in texts]
     valid_positions = [position for position in positions if position is not None]
     if len(valid_positions) == len(segments):
         return valid_positions
 
     # A plain number fails only because another text made all count as dates, so blame it last.
     failed = [index for index, position in enumerate(positions) if position is None]
-    not_numbers = [index for index in failed if as_number(texts[index]) is None]
+    not_numbers = [index for index in failed if parse_number(texts[index]) is None]
     if not_numbers:
         culprit = not_numbers[0]
         expected = "a number or a date"
@@ -110,7 +112,7 @@ def numbers_of(segments: Sequence[Group], captures: Sequence[str]) -> list[float
 def has_dates(segments: Sequence[Group], captures: Sequence[str]) -> bool:
     """Whether the segments' positions are dates, rather than plain numbers."""
     texts = [_captured_text(segment, captures) for segment in segments]
-    return _are_dates(texts, map(as_number, texts))
+    return _are_dates(texts, map(parse_number, texts))
 
 
 def _are_dates(texts: Sequence[str], numbers: Iterable[float | None]) -> bool:
@@ -163,7 +165,7 @@ def _join_segments(schema: Schema, axis: str, segments: Sequence[Group]) -> Grou
         frames = [1] * len(segments)
         if segment_lengths:
             frames = [int(length) for length in segment_lengths]
-        return group._replace(segments=segments, frames=frames)
+        return group._replace(segments=segments, segment_lengths=frames)
     if schema.gaps != "ignore" and datasets:
         _require_no_missing_segment(schema, axis, segments, datasets)
     return group
@@ -179,7 +181,7 @@ def _find_absent(schema: Schema, axis: str, segments: Sequence[Group]) -> dict[s
         for name, reason in segment.absent.items():
             if axis == "t":
                 keys = schema.fields.get(name) or schema.labels[name]
-                needs_every_segment = keys.is_timed
+                needs_every_segment = keys.has_time
             else:
                 needs_every_segment = name in schema.fields
             if needs_every_segment:
@@ -235,18 +237,18 @@ def _concatenate(
     dimension = axes.index(axis)
     shape = list(first.shape)
     if is_stacked:
-        lengths = integers([1] * len(sources))
+        lengths = int64_array([1] * len(sources))
         shape.insert(dimension, len(sources))
     else:
-        lengths = integers([source.shape[dimension] for source in sources])
+        lengths = int64_array([source.shape[dimension] for source in sources])
         shape[dimension] = int(lengths.sum())
-    return first.but(
+    return first.replace(
         shape=tuple(shape),
         sources=tuple(sources),
-        mappings=virtual.joining(shape, dimension, lengths, is_stacked),
-        joined_on=dimension,
+        mappings=virtual.join_mappings(shape, dimension, lengths, is_stacked),
+        join_axis=dimension,
         # It has no storage of its own.
-        obstacle=None,
+        needs_library_because=None,
         offset=0,
         chunks=(),
         filters=(),
@@ -334,18 +336,18 @@ def _require_no_missing_segment(
     schema: Schema, axis: str, segments: Sequence[Group], datasets: Sequence[_SegmentedDataset]
 ) -> None:
     """Raise if a file seems to be missing from the middle of a join in space."""
-    positions = numbers_of(segments, schema.joined_by[axis])
+    positions = positions_in_join(segments, schema.joined_by[axis])
     divided_datasets = [
         (dataset.arrays, dataset.axes.index(axis))
         for dataset in datasets
         if dataset.arrays[0] is not dataset.arrays[-1]  # not one side file for all segments
     ]
-    require_no_missing_slab(axis, positions, divided_datasets)
+    require_no_missing_segment(axis, positions, divided_datasets)
 
 
 def _describe_boxes(
     schema: Schema, axis: str, joins: Sequence[Sequence[Group]], groups: Sequence[Group]
-) -> list[Box]:
+) -> list[JoinedBox]:
     """Describe the simulation box that each join along a spatial axis has put together.
 
     A box that lacks its first or last file shows only in comparison with the others.
@@ -361,7 +363,9 @@ def _describe_boxes(
             if group.has(name):
                 array = group.fields[name][number]
                 cells = array.shape[dimension] // schema.fields[name].resolution
-                positions = numbers_of(segments, schema.joined_by[axis])
-                boxes.append(Box(group.path, (group.family, group.match), positions, cells))
+                positions = positions_in_join(segments, schema.joined_by[axis])
+                boxes.append(
+                    JoinedBox(group.path, (group.path_template, group.match), positions, cells)
+                )
                 break  # the group's other datasets are as long
     return boxes

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from dali_cosmo import _sharing
 from dali_cosmo._catalog.scan.file_scan import FileScan, ScanRequest, scan_file
-from dali_cosmo._notice import Tally, slow_work
-from dali_cosmo._storage.as_file import read_starts_ahead
+from dali_cosmo._notice import ProgressCounter, slow_work
+from dali_cosmo._storage.file_objects import prefetch_first_pages
 from dali_cosmo._storage.stores.path import StorePath
-from dali_cosmo._storage.stores.registry import ask_ahead
+from dali_cosmo._storage.stores.registry import prefetch_statuses
 
 _FILES_PER_PARTITION = 128  # at most, on average
 # Scans are worth saving if there are many files, if they are remote, or if a partition was slow.
@@ -67,7 +67,10 @@ class _Partition:
     """Some files whose scans are saved together, in one cache file."""
 
     def __init__(
-        self, cache_file: Path | None, requests: Mapping[StorePath, ScanRequest], progress: Tally
+        self,
+        cache_file: Path | None,
+        requests: Mapping[StorePath, ScanRequest],
+        progress: ProgressCounter,
     ) -> None:
         self.cache_file = cache_file  # None if the user has no cache folder
         self.scans: dict[StorePath, FileScan] = {}
@@ -85,7 +88,7 @@ class _Partition:
             if path.store.is_on_server and path in saved:
                 _, scan = saved[path]
                 remote_paths += [file_version.path for file_version in scan.file_versions]
-        ask_ahead(remote_paths)  # all at once, rather than one by one in `is_current`
+        prefetch_statuses(remote_paths)  # all at once, rather than one by one in `is_current`
         for path, (request, scan) in saved.items():
             if path in self.scans or self._requests.get(path) != request:
                 continue
@@ -98,7 +101,7 @@ class _Partition:
         pending = self.unscanned_paths()
         started = time.monotonic()
         try:
-            read_starts_ahead([path for path in pending if self._has_header(path)])
+            prefetch_first_pages([path for path in pending if self._has_header(path)])
             for path in pending:
                 self._add(path, scan_file(path, self._requests[path]))
         finally:
@@ -130,5 +133,5 @@ def _complete_with_other_ranks(partitions: Sequence[_Partition], always_save: bo
             else:
                 locked_by_others.append(partition)
     for partition in locked_by_others:
-        _sharing.wait_for(partition.cache_file)
+        _sharing.wait_until_unclaimed(partition.cache_file)
         partition.complete(always_save)  # scans only what the other rank did not save

@@ -11,10 +11,10 @@ from dali_cosmo._catalog.scan.entries import SpecEntry
 from dali_cosmo._catalog.scan.file_scan import Absent, FileScan, Lookup, Match, ScanRequest
 from dali_cosmo._catalog.scan.saved_scans import scan_files
 from dali_cosmo._errors import DataError
-from dali_cosmo._spec.paths import filled
-from dali_cosmo._storage.listing import is_there
+from dali_cosmo._spec.paths import fill_placeholders
+from dali_cosmo._storage.listing import path_exists
 from dali_cosmo._storage.stores.path import StorePath
-from dali_cosmo._storage.stores.registry import ask_ahead
+from dali_cosmo._storage.stores.registry import prefetch_statuses
 
 
 class SideFileScans:
@@ -58,7 +58,7 @@ class SideFileScans:
     ) -> None:
         """Note what an entry needs for one match. Raises if its side file is needed but missing."""
         path, lookup = _fill_in_captures(entry, main_path, match)
-        if path in self._result_indices or is_there(path):
+        if path in self._result_indices or path_exists(path):
             indices = self._result_indices.setdefault(path, {})
             indices.setdefault(lookup, len(indices))
         elif lookup.may_be_absent:
@@ -80,7 +80,7 @@ def _all_matches(scans: Mapping[StorePath, FileScan]) -> Iterator[tuple[StorePat
 def _ask_ahead_for_remote_files(
     entries: Sequence[SpecEntry], main_scans: Mapping[StorePath, FileScan]
 ) -> None:
-    """Ask the servers about all remote side files at once, so that `is_there` need not wait."""
+    """Ask the servers about all remote side files at once, so that `path_exists` need not wait."""
     first_path, first_match = next(_all_matches(main_scans))
     remote_paths = set()
     for entry in entries:
@@ -89,7 +89,7 @@ def _ask_ahead_for_remote_files(
             for main_path, match in _all_matches(main_scans):
                 path, _ = _fill_in_captures(entry, main_path, match)
                 remote_paths.add(path)
-    ask_ahead(remote_paths)
+    prefetch_statuses(remote_paths)
 
 
 def _fill_in_captures(
@@ -97,8 +97,8 @@ def _fill_in_captures(
 ) -> tuple[StorePath, Lookup]:
     """Return the path of an entry's side file for one match, and what to look up in it."""
     assert entry.side_file
-    path = entry.side_file.beside(main_path, match.captures)
-    name = filled(entry.lookup.name, match.captures)
+    path = entry.side_file.path_for(main_path, match.captures)
+    name = fill_placeholders(entry.lookup.name, match.captures)
     return path, entry.lookup._replace(name=name)
 
 

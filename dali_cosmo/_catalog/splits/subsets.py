@@ -13,10 +13,10 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import SpecError
-from dali_cosmo._sampling import streams
-from dali_cosmo._spec.fractions import AT_THE_END, Fraction, ranks_of
+from dali_cosmo._sampling import randomness
+from dali_cosmo._spec.fractions import SPLIT_AT_THE_END, Fraction, places_in_ranking
 from dali_cosmo._spec.schema import Select
-from dali_cosmo._spec.values import Slicing, reach, within
+from dali_cosmo._spec.values import Slicing, least_extent, select_cells
 
 _DECIMALS_SHOWN = 12  # so that 0.1 + 0.2 shows as 0.3
 
@@ -29,15 +29,15 @@ class Units(NamedTuple):
     hashes: Array | None  # of their names, which rank them; None under `identity: order`
 
 
-class Carving(NamedTuple):
+class SplitRanks(NamedTuple):
     """Which part of the ranking a split has taken. Saved states record this."""
 
     by: str  # what a unit is
-    units: int  # the length of the whole ranking
+    num_units: int  # the length of the whole ranking
     ranks: list[range]  # the split's places in it
 
 
-def selected(members: Array, select: Select | None, key: str, what: str) -> Array:
+def apply_select(members: Array, select: Select | None, key: str, what: str) -> Array:
     """Take the candidates that a `select` asks for. They keep their order, save under `rows`.
 
     For errors, `key` is where the spec has the `select`, and `what` is a noun for the candidates.
@@ -59,20 +59,22 @@ def selected(members: Array, select: Select | None, key: str, what: str) -> Arra
     if kind == "random":
         if request > count:
             raise make_error(request)
-        return np.asarray(members[streams.choose_subset("select", request, count)])
+        return np.asarray(members[randomness.choose_subset("select", request, count)])
 
     slicing: Slicing = request
     if kind == "first":
         slicing = [0, request]
     elif kind == "last":
         slicing = [-request, None]
-    places = within(slicing, count)
-    if reach(slicing) > count or not places:
+    places = select_cells(slicing, count)
+    if least_extent(slicing) > count or not places:
         raise make_error(request)
     return members[places.start : places.stop : places.step]
 
 
-def carved(units: Units, fractions: Mapping[str, Fraction], split: str) -> tuple[Array, Carving]:
+def take_fraction(
+    units: Units, fractions: Mapping[str, Fraction], split: str
+) -> tuple[Array, SplitRanks]:
     """Mark the candidates that fall in a split, and say which part of the ranking that is."""
     distinct_ids, unit_of_candidate = np.unique(units.ids, return_inverse=True)
     num_units = len(distinct_ids)
@@ -80,7 +82,7 @@ def carved(units: Units, fractions: Mapping[str, Fraction], split: str) -> tuple
     ranks = np.concatenate([np.arange(part.start, part.stop) for part in rank_ranges])
 
     if units.hashes is None:  # then the ranking is one fixed shuffle of the units' order
-        chosen_units = streams.shuffled(streams.key("splits"), ranks, num_units)
+        chosen_units = randomness.shuffled_items(randomness.make_key("splits"), ranks, num_units)
     else:
         # A unit ranks by the least hash among its candidates.
         unit_hashes = np.full(num_units, np.iinfo(np.uint64).max, np.uint64)
@@ -88,10 +90,10 @@ def carved(units: Units, fractions: Mapping[str, Fraction], split: str) -> tuple
         chosen_units = unit_hashes.argsort(kind="stable")[ranks]
     is_unit_chosen = np.zeros(num_units, bool)
     is_unit_chosen[chosen_units] = True
-    return is_unit_chosen[unit_of_candidate], Carving(units.by, num_units, rank_ranges)
+    return is_unit_chosen[unit_of_candidate], SplitRanks(units.by, num_units, rank_ranges)
 
 
-def ranks_left(parts: Iterable[range], count: int) -> list[range]:
+def list_untaken_ranks(parts: Iterable[range], count: int) -> list[range]:
     """List the stretches of a ranking of `count` units that none of the parts takes."""
     taken = sorted((part for part in parts if part), key=lambda part: part.start)
     stretches = []
@@ -103,7 +105,7 @@ def ranks_left(parts: Iterable[range], count: int) -> list[range]:
     return [stretch for stretch in stretches if stretch]
 
 
-def numbered_as_they_come(values: Array) -> Array:
+def number_by_first_occurrence(values: Array) -> Array:
     """Give each row the index of the first row that equals it.
 
     Unlike sorted numbers, these stay the same when a label is normalised, and so do the splits.
@@ -122,7 +124,9 @@ def _find_split_ranks(
 ) -> list[range]:
     """Find a split's places in the ranking. Raise a `SpecError` if it would get none."""
     _require_one_split_at_start(fractions)
-    ranks_by_split = {name: ranks_of(name, share, num_units) for name, share in fractions.items()}
+    ranks_by_split = {
+        name: places_in_ranking(name, share, num_units) for name, share in fractions.items()
+    }
     for first, second in itertools.combinations(ranks_by_split, 2):
         if _overlap(ranks_by_split[first], ranks_by_split[second]):
             raise SpecError(
@@ -134,7 +138,7 @@ def _find_split_ranks(
     if split in ranks_by_split:
         rank_ranges = [ranks_by_split[split]]
     else:
-        rank_ranges = ranks_left(ranks_by_split.values(), num_units)
+        rank_ranges = list_untaken_ranks(ranks_by_split.values(), num_units)
     if not any(rank_ranges):
         remedy = "Change them"
         if by != "sample":
@@ -155,7 +159,7 @@ def _require_one_split_at_start(fractions: Mapping[str, Fraction]) -> None:
     """Refuse two fractions that both take the ranking's start, as a plain number does."""
     shares_at_start = {}
     for name, fraction in fractions.items():
-        if isinstance(fraction, float) and name != AT_THE_END:
+        if isinstance(fraction, float) and name != SPLIT_AT_THE_END:
             shares_at_start[name] = fraction
     if len(shares_at_start) > 1:
         first, second, *_ = shares_at_start

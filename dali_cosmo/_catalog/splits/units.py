@@ -18,15 +18,15 @@ from dali_cosmo._catalog.labels.exact import join_groups
 from dali_cosmo._catalog.labels.pairing import normalize_key
 from dali_cosmo._catalog.labels.tables import Labels
 from dali_cosmo._catalog.scan.groups import Group
-from dali_cosmo._catalog.splits.subsets import Units, numbered_as_they_come
-from dali_cosmo._sampling import streams
-from dali_cosmo._spec.paths import PLACEHOLDER, filled, told_apart
+from dali_cosmo._catalog.splits.subsets import Units, number_by_first_occurrence
+from dali_cosmo._sampling import randomness
+from dali_cosmo._spec.paths import PLACEHOLDER, disambiguate_names, fill_placeholders
 from dali_cosmo._spec.schema import Schema
 
 TABLE_ROW = "table row"  # the unit of samples that share a row of a label's table
 
 
-def units_of(
+def gather_units(
     schema: Schema, groups: Sequence[Group], labels: Labels, members: Array, places: Sequence[Array]
 ) -> Units:
     """Gather the candidates for the splits into units.
@@ -35,7 +35,7 @@ def units_of(
     has two arrays: each candidate's group, and its row in that group.
     """
     group_numbers, rows = places
-    [by] = schema.of_fractions("by") or [None]
+    [by] = schema.fraction_settings("by") or [None]
     if by is None:
         # Samples that share a label's row are often one simulation, which must not be divided.
         units = _gather_by_table_row(schema, groups, group_numbers, rows)
@@ -52,7 +52,7 @@ def units_of(
     else:
         units = _gather_by_text(by, [group.captures[by] for group in groups], group_numbers)
 
-    if "order" in schema.of_fractions("identity"):
+    if "order" in schema.fraction_settings("identity"):
         return units._replace(hashes=None)
     return units
 
@@ -60,14 +60,14 @@ def units_of(
 def _gather_by_sample(
     groups: Sequence[Group], members: Array, group_numbers: Array, rows: Array
 ) -> Units:
-    hashes = streams.hashed(_hash_groups(groups)[group_numbers], rows)
+    hashes = randomness.hash_counters(_hash_groups(groups)[group_numbers], rows)
     return Units("sample", ids=members, hashes=hashes)
 
 
 def _gather_by_text(by: str, text_of_group: Sequence[str], group_numbers: Array) -> Units:
     """Make a unit of the groups that have the same text, such as their file's name."""
     group_hashes = _hash_names([text] for text in text_of_group)
-    group_ids = numbered_as_they_come(group_hashes)
+    group_ids = number_by_first_occurrence(group_hashes)
     return Units(by, ids=group_ids[group_numbers], hashes=group_hashes[group_numbers])
 
 
@@ -76,7 +76,7 @@ def _gather_by_label(
 ) -> Units:
     """Make a unit of the trajectories that have the same value of a label."""
     table_rows = labels.kept.searchsorted(members)
-    ids = numbered_as_they_come(labels.tables[name].values[table_rows])
+    ids = number_by_first_occurrence(labels.tables[name].values[table_rows])
     # The hash is of the stored values or their bins, which no `normalize` or order of `classes`
     # changes.
     label = schema.labels[name]
@@ -94,7 +94,7 @@ def _gather_by_table_row(
     Gives None if there is no label of which some share a row, but not all.
     """
     for hashes in _hash_table_rows(schema, groups, group_numbers, rows):
-        ids = numbered_as_they_come(hashes)
+        ids = number_by_first_occurrence(hashes)
         if 1 < len(np.unique(ids)) < len(ids):
             return Units(TABLE_ROW, ids, hashes)
     return None
@@ -117,22 +117,24 @@ def _hash_table_rows(
 
         parts = [group.labels[name][0] for group in groups]
         tables = {part.path: part.path.identity for part in parts}
-        table_names = told_apart({table: os.path.basename(table) for table in tables.values()})
+        table_names = disambiguate_names(
+            {table: os.path.basename(table) for table in tables.values()}
+        )
         names = []
         for part, group in zip(parts, groups, strict=True):
-            picked_row = normalize_key(filled(row_pattern, group.captures))
+            picked_row = normalize_key(fill_placeholders(row_pattern, group.captures))
             names.append((table_names[tables[part.path]], part.name, str(picked_row)))
         # With `row`, the name says which row it is. With `repeat`, a counter does.
         counters = rows // label.repeat if label.row is None else np.zeros_like(rows)
-        yield streams.hashed(_hash_names(names)[group_numbers], counters)
+        yield randomness.hash_counters(_hash_names(names)[group_numbers], counters)
 
 
 def _name_files(groups: Sequence[Group]) -> list[str]:
     """Name each group's file, with only as many of its folders as set it apart from the others."""
     # URLs that differ only in their query print alike, so it is their identities that are used.
-    identities = [group.family.identity for group in groups]
+    identities = [group.path_template.identity for group in groups]
     names = [group.name for group in groups]
-    name_by_identity = told_apart(dict(zip(identities, names, strict=True)))
+    name_by_identity = disambiguate_names(dict(zip(identities, names, strict=True)))
     return [name_by_identity[identity] for identity in identities]
 
 
@@ -147,7 +149,7 @@ def _hash_names(names: Iterable[Sequence[str]]) -> Array:
 
     def hash_name(texts: Sequence[str]) -> int:
         quoted = [ascii(text) for text in texts]
-        return streams.key("name", *quoted)
+        return randomness.make_key("name", *quoted)
 
     return np.fromiter(map(hash_name, names), np.uint64)
 
@@ -161,5 +163,5 @@ def _hash_rows(values: Array) -> Array:
     hashes = np.zeros(len(rows), np.uint64)
     for column in rows.T:
         numbers = column.astype(np.float64) + 0.0  # -0.0 becomes 0.0
-        hashes = streams.hashed(hashes, numbers.view(np.int64))
+        hashes = randomness.hash_counters(hashes, numbers.view(np.int64))
     return hashes

@@ -57,7 +57,7 @@ def _packed_arrays(catalog: Catalog, field: Field) -> dict[int, StoredArray]:
     """The first sample's arrays in which a value can become NaN, by the number of their dataset."""
     if field.dtype.kind != "f":
         return {}
-    array_numbers = field.cutout.stored.arrays[catalog.group[0]]
+    array_numbers = field.cutout.field_datasets.array_numbers[catalog.trajectory_group[0]]
     packed_arrays = {}
     for dataset in dict.fromkeys(dataset_by_channel(field)):
         sources = catalog.arrays[array_numbers[dataset]].leaf_sources()
@@ -77,14 +77,14 @@ def _explain_missing_value(array: StoredArray) -> str | None:
     assert packing
     corner = [range(min(length, _CORNER_SIDE)) for length in array.shape]
     stored = np.zeros([len(cells) for cells in corner], array.dtype)
-    with contextlib.closing(Reader(array.with_sources())) as reader:
+    with contextlib.closing(Reader(array.list_with_sources())) as reader:
         try:
             reader.read_cells(0, corner, stored)
         except Unreadable:
             return None
 
-    value = stored.view(packing.type_of(array.dtype)).flat[0]
-    if value in packing.missing_in(value.dtype):
+    value = stored.view(packing.value_type(array.dtype)).flat[0]
+    if value in packing.missing_values_as(value.dtype):
         attributes = _list_attributes(packing, "_FillValue", "missing_value")
         attributes = attributes or "netCDF's default `_FillValue`"
         return f"the stored {value:g} is what {attributes} calls missing"
@@ -99,4 +99,4 @@ def _explain_missing_value(array: StoredArray) -> str | None:
 
 def _list_attributes(packing: Packing, *names: str) -> str:
     """Quote those of the attributes that the dataset has."""
-    return " or ".join(f"`{name}`" for name in names if name in packing.named_by)
+    return " or ".join(f"`{name}`" for name in names if name in packing.missing_attributes)

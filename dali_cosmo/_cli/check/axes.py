@@ -39,8 +39,8 @@ def _fields_by_extent(catalog: Catalog, axis: str) -> dict[float, tuple[str, int
     fields_by_extent = {}
     for field in catalog.fields.values():
         resolution = catalog.schema.fields[field.name].resolution
-        datasets = field.cutout.stored
-        for layout, array_number in zip(datasets.forms, datasets.arrays[0], strict=True):
+        datasets = field.cutout.field_datasets
+        for layout, array_number in zip(datasets.layouts, datasets.array_numbers[0], strict=True):
             if axis not in layout.axes:
                 continue
             cell_count = catalog.arrays[array_number].shape[layout.axes.index(axis)]
@@ -53,7 +53,9 @@ def check_axis_letters(catalog: Catalog) -> Iterator[str]:
     """Warn of the first letter that a file gives to one dimension, and the spec to another."""
     for field in catalog.fields.values():
         axes_by_dataset = catalog.schema.fields[field.name].dataset_axes
-        for axes, array_number in zip(axes_by_dataset, field.cutout.stored.arrays[0], strict=True):
+        for axes, array_number in zip(
+            axes_by_dataset, field.cutout.field_datasets.array_numbers[0], strict=True
+        ):
             array = catalog.arrays[array_number].segments()[0]
             mistake = _describe_misplaced_letter(array, axes)
             if mistake:
@@ -62,10 +64,10 @@ def check_axis_letters(catalog: Catalog) -> Iterator[str]:
 
 
 def _describe_misplaced_letter(array: StoredArray, spec_axes: str) -> str | None:
-    if not array.declared:
+    if not array.declaration:
         return None
-    names = [dimension.name for dimension in array.declared.dimensions]
-    file_axes = "".join(dimension.letter for dimension in array.declared.dimensions)
+    names = [dimension.name for dimension in array.declaration.dimensions]
+    file_axes = "".join(dimension.letter for dimension in array.declaration.dimensions)
     for file_letter, spec_letter in zip(file_axes, spec_axes, strict=False):
         # Any dimension may be n: a forecast's start is `time` but n, and its lead time is t.
         if spec_letter in (file_letter, "n"):

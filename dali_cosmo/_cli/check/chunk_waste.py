@@ -8,7 +8,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.cutout import Cutout
 from dali_cosmo._catalog.fields.geometry import Axis
-from dali_cosmo._catalog.fields.overlap import overlapping
+from dali_cosmo._catalog.fields.overlap import share_cutouts
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read.routes import route_of
 
@@ -19,7 +19,7 @@ _MAX_CORNERS_TRIED = 256  # on each axis
 def check_chunk_waste(catalog: Catalog) -> Iterator[str]:
     """Warn of the dataset with the most wasteful chunks, if any are wasteful."""
     ratios: dict[str, float] = {}  # by a description of the dataset
-    for fields in overlapping(list(catalog.fields.values()), catalog):
+    for fields in share_cutouts(list(catalog.fields.values()), catalog):
         # These fields are read together, as one cutout.
         cutout = fields[0].cutout
         field_names = " and ".join(field.name for field in fields)
@@ -39,10 +39,10 @@ def check_chunk_waste(catalog: Catalog) -> Iterator[str]:
 
 def _distinct_arrays(catalog: Catalog, cutout: Cutout) -> list[tuple[int, StoredArray]]:
     """For each way in which a dataset of the cutout is stored: its number, and the first array."""
-    datasets = cutout.datasets
+    datasets = cutout.dataset_numbers
     arrays = {}
     # Going backwards, the first file's array is the one that stays.
-    for array_numbers in cutout.stored.arrays[::-1]:
+    for array_numbers in cutout.field_datasets.array_numbers[::-1]:
         for dataset in datasets:
             for array in reversed(catalog.arrays[array_numbers[dataset]].segments()):
                 storage = (dataset, array.chunks, array.filters, route_of(array))
@@ -54,7 +54,7 @@ def _estimate_read_amplification(cutout: Cutout, dataset: int, array: StoredArra
     """The bytes read for a sample over the bytes that it needs, averaged over the crops."""
     if not array.chunks:
         return 1
-    axes = cutout.stored.forms[dataset].axes
+    axes = cutout.field_datasets.layouts[dataset].axes
     if len(axes) != len(array.shape):  # a snapshot, which gets its t from a `join`
         axes = axes.replace("t", "")
     needed_by_axis = _needed_cells(cutout, dataset, axes)
@@ -76,7 +76,7 @@ def _estimate_read_amplification(cutout: Cutout, dataset: int, array: StoredArra
 
 def _needed_cells(cutout: Cutout, dataset: int, axes: str) -> list[Array]:
     """For each of `axes`: the stored cells that a sample needs, with a row per possible corner."""
-    layout = cutout.stored.forms[dataset]
+    layout = cutout.field_datasets.layouts[dataset]
     channels = [channel for source, channel in cutout.channels if source == dataset]
     # A dataset has up to two channel axes, and its channels are numbered row by row.
     rows_and_columns = np.divmod(channels, layout.row_length)
@@ -91,15 +91,15 @@ def _needed_cells(cutout: Cutout, dataset: int, axes: str) -> list[Array]:
         elif name in cutout.axes:
             needed = _cells_by_corner(cutout.axes[name])
         else:
-            needed = np.array([[cutout.dropped[name]]])
+            needed = np.array([[cutout.fixed_cells[name]]])
         needed_by_axis.append(needed)
     return needed_by_axis
 
 
 def _cells_by_corner(axis: Axis) -> Array:
     """The stored cells of a crop or window on this axis, with a row for each place it may begin."""
-    offsets = np.array(axis.taken[: len(axis.cells)])
+    offsets = np.array(axis.offsets[: len(axis.region)])
     if axis.pad:
-        offsets -= axis.taken[0]
-    corners = np.arange(0, len(axis.cells) - offsets[-1], axis.resolution)[:_MAX_CORNERS_TRIED]
-    return np.asarray(axis.cells.start + (corners[:, None] + offsets) * axis.cells.step)
+        offsets -= axis.offsets[0]
+    corners = np.arange(0, len(axis.region) - offsets[-1], axis.resolution)[:_MAX_CORNERS_TRIED]
+    return np.asarray(axis.region.start + (corners[:, None] + offsets) * axis.region.step)

@@ -18,7 +18,12 @@ from dali_cosmo._cli.check.warm_up import warm_up
 from dali_cosmo._cli.standardizing import check_standardize_steps
 from dali_cosmo._cli.terminal import format_count, say, show_error, show_json, show_warning
 from dali_cosmo._errors import DataError
-from dali_cosmo._loader.api.config import Framework, LoaderConfig, in_a_dict, make_config
+from dali_cosmo._loader.api.config import (
+    Framework,
+    LoaderConfig,
+    default_outputs_of_dict,
+    make_config,
+)
 from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._spec.schema import Schema
 from dali_cosmo._spec.spec import Spec, schema_of
@@ -73,7 +78,7 @@ def _try_loader(spec: Spec, split: str, batch_size: int, shards: int) -> tuple[R
 
 
 def _make_config(spec: Spec, batch_size: int, options: dict[str, Any]) -> LoaderConfig:
-    framework = Framework(in_a_dict(spec))
+    framework = Framework(default_outputs_of_dict(spec))
     try:
         return make_config(spec, batch_size, options, framework)
     except DataError:

@@ -42,7 +42,7 @@ def check_components(catalog: Catalog) -> Iterator[str]:
         return
     fields = [field for field in catalog.fields.values() if field.dtype.kind == "f"]
     names_by_field = {field.name: _dataset_names(catalog, field) for field in fields}
-    named_vectors = component_names.vectors_among(itertools.chain(*names_by_field.values()))
+    named_vectors = component_names.find_vectors(itertools.chain(*names_by_field.values()))
     component_datasets: set[str] = set()
     for vector in named_vectors:
         component_datasets.update(vector.paths.values())
@@ -55,12 +55,15 @@ def check_components(catalog: Catalog) -> Iterator[str]:
         yield from _check_levels_as_vector(field, name_by_channel, component_datasets)
         yield from _check_spin2_as_vector(field, name_by_channel, named_vectors)
 
-        texture = measure_texture(catalog, field) if len(field.picks) > 1 else None
+        texture = measure_texture(catalog, field) if len(field.cutout_channels) > 1 else None
         for dataset, name in enumerate(names):
             channels = _unmarked_channels(field, dataset)
             if not channels:
                 continue
-            if field.cutout.stored.forms[dataset].channels == 1 or name in component_datasets:
+            if (
+                field.cutout.field_datasets.layouts[dataset].channels == 1
+                or name in component_datasets
+            ):
                 unmarked_scalars[name] = _FieldChannel(field.name, channels[0])
             elif texture:
                 yield from _check_unmarked_channels(catalog, field, dataset, name, texture)
@@ -166,7 +169,7 @@ def _check_unmarked_channels(
         return
 
     vector_lengths = catalog.schema.directions.keys()
-    has_two_channel_axes = "cc" in field.cutout.stored.forms[dataset].axes
+    has_two_channel_axes = "cc" in field.cutout.field_datasets.layouts[dataset].axes
     is_square = has_two_channel_axes and math.sqrt(len(channels)) in vector_lengths
     has_vector_name = component_names.is_vector(name)
     key = component_names.marking_key(name)
@@ -194,7 +197,7 @@ def _check_unmarked_channels(
 def _check_unmarked_scalars(catalog: Catalog, scalars: dict[str, _FieldChannel]) -> Iterator[str]:
     """Warn of datasets that are named like components or pseudoscalars, but are not marked."""
     changed_axes = set(catalog.schema.symmetry.flip + catalog.schema.symmetry.permute)
-    for vector in component_names.vectors_among(scalars):
+    for vector in component_names.find_vectors(scalars):
         # A true vector's component changes only if its own axis is flipped or swapped.
         if vector.key != "vectors" or changed_axes & vector.paths.keys():
             yield _unmarked_vector_warning(catalog, vector, scalars)

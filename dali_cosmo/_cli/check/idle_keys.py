@@ -7,19 +7,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dali_cosmo._catalog.build import files_of
+from dali_cosmo._catalog.build import list_split_files
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.scan.groups import Group, find_groups
-from dali_cosmo._catalog.scan.joins import in_series
+from dali_cosmo._catalog.scan.joins import sort_into_joins
 from dali_cosmo._cli.field_reader import read_stored
 from dali_cosmo._errors import DataError
 from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._read.focus.kernel import bound_for, is_above
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.plan import Cursor, Plan, TrainingPlan
-from dali_cosmo._spec.paths import filled
+from dali_cosmo._spec.paths import fill_placeholders
 from dali_cosmo._spec.schema import FocusKeys, Schema
-from dali_cosmo._storage.stores.registry import looking_for_files
+from dali_cosmo._storage.stores.registry import finding_files
 
 _CROPS_TRIED = 32
 
@@ -34,7 +34,7 @@ def check_idle_keys(schema: Schema, catalog: Catalog, plan: Plan) -> Iterator[st
     else:
         yield from _check_training_only_keys(schema, catalog.split)
     if schema.frame_steps:
-        unused = catalog.timeline.unused_steps(catalog.group)
+        unused = catalog.timeline.unused_steps(catalog.trajectory_group)
         if unused:
             split = catalog.split
             yield f"frame_steps: no trajectory of {split} has a window at the steps {unused}."
@@ -63,7 +63,7 @@ def _check_component_keys(catalog: Catalog) -> Iterator[str]:
         # Each has a row per symmetry, of which the first is the identity.
         sources, signs = field.channels_by_symmetry
         is_changed = ((sources != sources[0]) | (signs < 0)).any(axis=0)
-        marked = catalog.schema.fields[field.name].marked
+        marked = catalog.schema.fields[field.name].directed_channels
         idle_keys = [key for key, channels in marked if not is_changed[channels].any()]
         for key in dict.fromkeys(idle_keys):
             yield f"fields.{field.name}.{key} does nothing, since {cause}."
@@ -96,7 +96,8 @@ def _plain_crops_all_pass(catalog: Catalog, plan: TrainingPlan, focus: FocusKeys
     """Whether each of a few crops, drawn without `focus`, has a cell above its threshold."""
     field = catalog.fields[focus.field]
     unpadded_axes = [
-        axis._replace(taken=range(axis.crop - 2 * axis.pad), pad=0) for axis in field.geometry.space
+        axis._replace(offsets=range(axis.sample_length - 2 * axis.pad), pad=0)
+        for axis in field.geometry.space
     ]
     field = field.with_axes(unpadded_axes)
     threshold = bound_for(focus.above, field.cutout.dtype)
@@ -119,13 +120,13 @@ def _check_static_labels(schema: Schema, split: str) -> Iterator[str]:
 
     Such a label comes from the join's first file, as if the others agreed.
     """
-    static_labels = [name for name, label in schema.labels.items() if not label.is_timed]
+    static_labels = [name for name, label in schema.labels.items() if not label.has_time]
     if not static_labels:
         return
-    with looking_for_files():
-        groups, _ = find_groups(schema.for_split(split), split, files_of(schema, split))
+    with finding_files():
+        groups, _ = find_groups(schema.for_split(split), split, list_split_files(schema, split))
     space_captures = [captures for axis, captures in schema.joined_by.items() if axis != "t"]
-    time_series = in_series(groups, schema.joined_by["t"], space_captures)
+    time_series = sort_into_joins(groups, schema.joined_by["t"], space_captures)
     for name in static_labels:
         disagreement = _find_disagreement(time_series, name, str(schema.labels[name].row))
         if disagreement:
@@ -151,7 +152,9 @@ def _label_differs(first: Group, later: Group, label: str, row_template: str) ->
     """Whether two groups have different tables for a label, or take different rows of them."""
     table_pairs = zip(first.labels.get(label, []), later.labels.get(label, []), strict=False)
     for first_table, later_table in table_pairs:
-        if filled(row_template, first.captures) != filled(row_template, later.captures):
+        if fill_placeholders(row_template, first.captures) != fill_placeholders(
+            row_template, later.captures
+        ):
             return True
         is_float = first_table.values.dtype.kind == "f"
         if not np.array_equal(first_table.values, later_table.values, equal_nan=is_float):

@@ -49,7 +49,7 @@ def _measure_steps(catalog: Catalog, field: Field, axis_number: int) -> Array:
     are unequal, it has as many of the last cells as all of them have.
     """
     length = field.geometry.space[axis_number].fewest_cells
-    steps = np.zeros((len(field.picks), length))
+    steps = np.zeros((len(field.cutout_channels), length))
     excerpt_shape = _excerpt_shape(field, axis_number)
     for excerpt in FieldReader(catalog, field).read_excerpts(_EXCERPTS, excerpt_shape):
         for channel, values in enumerate(excerpt):
@@ -64,7 +64,7 @@ def _measure_steps(catalog: Catalog, field: Field, axis_number: int) -> Array:
 def _excerpt_shape(field: Field, axis_number: int) -> list[int]:
     """The shape of a rod that runs along the whole axis."""
     space = field.geometry.space
-    length = len(space[axis_number].cells)
+    length = len(space[axis_number].region)
     other_axis_count = max(1, len(space) - 1)
     width = int((_CELLS_PER_EXCERPT / length) ** (1 / other_axis_count)) + 1
     shape = [width] * len(space)

@@ -8,9 +8,9 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.splits.subsets import numbered_as_they_come
+from dali_cosmo._catalog.splits.subsets import number_by_first_occurrence
 from dali_cosmo._catalog.splits.units import TABLE_ROW
-from dali_cosmo._spec.keys import UNITS
+from dali_cosmo._spec.keys import SPLIT_UNITS
 from dali_cosmo._storage.stores.local import LOCAL
 from dali_cosmo._storage.stores.path import StorePath
 
@@ -38,10 +38,10 @@ def check_splits(catalogs: Sequence[Catalog]) -> Iterator[str]:
 def _rows_by_dataset(catalog: Catalog) -> RowsByDataset:
     """The stored rows that a split takes from each file's main dataset."""
     datasets, dataset = catalog.main_dataset
-    array_numbers = datasets.arrays[:, dataset]
+    array_numbers = datasets.array_numbers[:, dataset]
     rows_by_dataset = {}
     for number, trajectories in zip(array_numbers, catalog.trajectories_by_group(), strict=True):
-        rows = catalog.row[trajectories]
+        rows = catalog.trajectory_row[trajectories]
         for segment in catalog.arrays[number].segments():
             path = segment.path
             if path.os_path is not None:
@@ -89,10 +89,10 @@ def _regions_overlap(first: Catalog, second: Catalog) -> bool:
 
 def _region_cells(catalog: Catalog) -> dict[str, Array]:
     """The stored cells of the split's region, on each axis."""
-    cells = {"t": np.array(catalog.timeline.cells)}
+    cells = {"t": np.array(catalog.timeline.region)}
     for axis in catalog.geometry.space:
-        cells[axis.name] = np.array(axis.cells)
-    for name, cell in catalog.geometry.dropped.items():
+        cells[axis.name] = np.array(axis.region)
+    for name, cell in catalog.geometry.fixed_cells.items():
         cells[name] = np.array(cell)
     return cells
 
@@ -103,11 +103,11 @@ def _noun_for_rows(catalog: Catalog) -> str:
 
 def _check_repeated_labels(train: Catalog, held_out: Catalog) -> Iterator[str]:
     """Warn of continuous parameters that occur in both splits, as those of one simulation do."""
-    if held_out.carving and held_out.carving.by not in (*UNITS, TABLE_ROW):
+    if held_out.split_ranks and held_out.split_ranks.by not in (*SPLIT_UNITS, TABLE_ROW):
         return  # the spec already keeps samples together by a label or capture of its choice
     schema = held_out.schema
     for name, label in schema.labels.items():
-        if label.is_timed or label.bin or label.classes:
+        if label.has_time or label.bin or label.classes:
             continue
         held_out_values = held_out.labels[name].values
         count = _count_repeated_parameters(train.labels[name].values, held_out_values)
@@ -128,7 +128,7 @@ def _count_repeated_parameters(train_values: Array, held_out_values: Array) -> i
         return 0
     values = np.concatenate([train_values, held_out_values])
     # Equal rows get the number of the first of them.
-    first_occurrences = numbered_as_they_come(values)
+    first_occurrences = number_by_first_occurrence(values)
     has_many_values = len(np.unique(first_occurrences)) >= _MIN_CONTINUOUS_VALUES
     has_fractions = (values != values.round()).any()
     if not (has_many_values and has_fractions):
@@ -146,9 +146,9 @@ def _check_tiles(catalog: Catalog) -> Iterator[str]:
     tiled_cells = all_cells.copy()
     every_group = slice(None)
     for axis in catalog.geometry.space:
-        _, extents = axis.bounds(every_group)
+        _, extents = axis.region_start_and_length(every_group)
         all_cells *= extents
-        tiled_cells *= extents - extents % axis.crop
+        tiled_cells *= extents - extents % axis.sample_length
     tiled_share = tiled_cells.sum() / all_cells.sum()
     if tiled_share < 1:
         yield (

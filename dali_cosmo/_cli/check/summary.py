@@ -6,8 +6,8 @@ import numpy as np
 
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._cli.terminal import format_count, say, show_table
-from dali_cosmo._errors import in_units
-from dali_cosmo._loader.lifecycle.footprint import gpu_bytes
+from dali_cosmo._errors import format_bytes
+from dali_cosmo._loader.lifecycle.footprint import estimate_gpu_bytes
 from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._read.routes import route_of
 from dali_cosmo._storage.stores.path import StorePath
@@ -34,12 +34,12 @@ def summarize_split(runner: Runner) -> Summary:
         batch[array_spec.name] = {"shape": shape, "dtype": array_spec.dtype.name}
     return {
         "samples": len(catalog),
-        "runs": len(catalog.row) if catalog.schema.is_timed else None,
+        "runs": len(catalog.trajectory_row) if catalog.schema.is_timed else None,
         "files": _count_files(catalog),
-        "epoch_size": plan.size,
+        "epoch_size": plan.num_positions,
         "steps": plan.steps_from(0),
         "host_bytes": runner.host_bytes,
-        "gpu_bytes": gpu_bytes(catalog, config.outputs, plan.batch_size),
+        "gpu_bytes": estimate_gpu_bytes(catalog, config.outputs, plan.batch_size),
         "read_paths": sorted({": ".join(route_of(array)) for array in catalog.arrays}),
         "batch": batch,
     }
@@ -52,7 +52,7 @@ def _count_files(catalog: Catalog) -> int:
     datasets, dataset = catalog.main_dataset
     has_samples = catalog.samples_per_group() > 0
     paths: set[StorePath] = set()
-    for array_number in datasets.arrays[has_samples, dataset]:
+    for array_number in datasets.array_numbers[has_samples, dataset]:
         paths.update(segment.path for segment in catalog.arrays[array_number].segments())
     return len(paths)
 
@@ -73,8 +73,8 @@ def _show_splits(summaries: dict[str, Summary]) -> None:
     rows = []
     for split, summary in summaries.items():
         counts = [f"{summary[key]:,}" for key in count_headers]
-        host_memory = in_units(summary["host_bytes"])
-        gpu_memory = in_units(summary["gpu_bytes"])
+        host_memory = format_bytes(summary["host_bytes"])
+        gpu_memory = format_bytes(summary["gpu_bytes"])
         rows.append([split, *counts, host_memory, gpu_memory, "; ".join(summary["read_paths"])])
     show_table(("Split", *count_headers.values(), "Host memory", "GPU memory", "Read path"), rows)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, integers
+from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._formats.chunk_table import chunk_table
@@ -49,8 +49,8 @@ def _float_fields(catalog: Catalog) -> list[Field]:
 def _arrays_with_chunk_files(catalog: Catalog, field: Field) -> list[StoredArray]:
     """The distinct arrays that keep each chunk in a file, among a field's and their sources."""
     arrays = {}
-    for field_array in catalog.arrays_of(field.cutout):
-        for array in field_array.with_sources():
+    for field_array in catalog.datasets_read_by(field.cutout):
+        for array in field_array.list_with_sources():
             if array.chunk_files:
                 arrays[array.key] = array
     return list(arrays.values())
@@ -63,12 +63,12 @@ def find_unwritten_samples(catalog: Catalog) -> dict[int, str]:
     with contextlib.closing(Reader(catalog.arrays)) as reader:
         for field in _float_fields(catalog):
             for group, trajectories in enumerate(trajectories_by_group):
-                for dataset in field.cutout.datasets:
+                for dataset in field.cutout.dataset_numbers:
                     samples = _find_in_dataset(catalog, reader, field, dataset, group, trajectories)
                     # The samples of an unreadable dataset are listed anyway.
                     with contextlib.suppress(Unreadable, *LIBRARY_ERRORS):
                         for index, cause in samples:
-                            location = catalog.locate(index, (field.cutout.stored, dataset))
+                            location = catalog.locate(index, (field.cutout.field_datasets, dataset))
                             causes.setdefault(index, f"{location}: {cause}.")
     return causes
 
@@ -77,9 +77,9 @@ def _find_in_dataset(
     catalog: Catalog, reader: Reader, field: Field, dataset: int, group: int, trajectories: Array
 ) -> Iterator[tuple[int, str]]:
     """Yield the index and cause of each sample that is unwritten in one dataset of one group."""
-    array_number = int(field.cutout.stored.arrays[group, dataset])
+    array_number = int(field.cutout.field_datasets.array_numbers[group, dataset])
     array = catalog.arrays[array_number]
-    axes = field.cutout.stored.forms[dataset].axes
+    axes = field.cutout.field_datasets.layouts[dataset].axes
     is_unwritten = _find_unwritten_frames(array, axes, _region_cells(field, group))
     # A row that shares its chunks with a written one leaves no hole in the chunk table.
     rows_share_chunks = "n" in axes and bool(array.chunks) and array.chunks[axes.index("n")] > 1
@@ -87,12 +87,14 @@ def _find_in_dataset(
         return
 
     time_axis = field.geometry.time
-    frame_offsets = integers(time_axis.taken if time_axis else [0])
+    frame_offsets = int64_array(time_axis.offsets if time_axis else [0])
     for trajectory in trajectories.tolist():
-        samples = integers(catalog.samples_of(trajectory))
-        row = int(catalog.row[trajectory]) if "n" in axes else 0
+        samples = int64_array(catalog.samples_of(trajectory))
+        row = int(catalog.trajectory_row[trajectory]) if "n" in axes else 0
         # The stored frames that are read, with a row per sample.
-        frames = catalog.timeline.stored(group, catalog.windows_of(samples).frames(frame_offsets))
+        frames = catalog.timeline.stored_frame(
+            group, catalog.windows_of(samples).frames(frame_offsets)
+        )
         if "t" not in axes:
             frames = np.zeros_like(frames)
         lacks_chunk = is_unwritten[row, frames].any(axis=1)
@@ -107,9 +109,9 @@ def _find_in_dataset(
 
 def _region_cells(field: Field, group: int) -> dict[str, Array]:
     """The stored cells that the field may read from a group, on each axis in space."""
-    cells = {axis.name: integers(axis.of_group(group).cells) for axis in field.geometry.space}
-    for name, cell in field.geometry.dropped.items():
-        cells[name] = integers([cell])
+    cells = {axis.name: int64_array(axis.of_group(group).region) for axis in field.geometry.space}
+    for name, cell in field.geometry.fixed_cells.items():
+        cells[name] = int64_array([cell])
     return cells
 
 
@@ -118,17 +120,17 @@ def _find_unwritten_frames(array: StoredArray, axes: str, cells: Mapping[str, Ar
 
     The result has the axes (n, t), of length 1 where the array lacks one.
     """
-    if array.joined_on is not None:
-        return _find_unwritten_frames_in_join(array, axes, axes[array.joined_on], cells)
+    if array.join_axis is not None:
+        return _find_unwritten_frames_in_join(array, axes, axes[array.join_axis], cells)
     lengths = dict(zip(axes, array.shape, strict=True))
     row_count = lengths.get("n", 1)
     frame_count = lengths.get("t", 1)
     if array.chunk_files or route_of(array).name != "chunked":
-        return np.full((row_count, frame_count), array.obstacle == "never written")
+        return np.full((row_count, frame_count), array.needs_library_because == "never written")
 
     chunk_lengths = dict(zip(axes, array.chunks, strict=True))
     chunk_offsets = chunk_table(array)[:, 0]
-    is_absent = (chunk_offsets == 0).reshape(array.grid)
+    is_absent = (chunk_offsets == 0).reshape(array.chunk_grid)
     for position, name in enumerate(axes):
         if name in cells and lengths[name] > 1:
             is_absent = is_absent.take(np.unique(cells[name] // chunk_lengths[name]), position)
@@ -171,7 +173,7 @@ def _find_unwritten_frames_in_join(
 def _row_is_all_fill(reader: Reader, array_number: int, axes: str, row: int) -> bool:
     """Whether a row holds nothing but the dataset's fill value."""
     array = reader.arrays[array_number]
-    fill_value = np.frombuffer(bytes.fromhex(array.fill), array.dtype)
+    fill_value = np.frombuffer(bytes.fromhex(array.fill_hex), array.dtype)
     first_chunk_shape = np.minimum(array.chunks, array.shape).tolist()
     # Most rows show another value in their first chunk, which saves reading the rest.
     for shape in (first_chunk_shape, array.shape):

@@ -3,11 +3,11 @@
 import contextlib
 
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.checks.overflow import can_be_guarded
+from dali_cosmo._catalog.checks.overflow import shows_overflow_as_stored
 from dali_cosmo._cli.terminal import track
 from dali_cosmo._engines.engine import EngineOptions
-from dali_cosmo._engines.engines import ENGINES
 from dali_cosmo._engines.fused.engine import FusedEngine
+from dali_cosmo._engines.registry import ENGINES
 from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read.reader import Reader
@@ -31,12 +31,12 @@ def _compile_kernels(catalog: Catalog) -> None:
     """
     fields = list(catalog.fields.values())
     # Only the fused engine takes a field that cannot be guarded against overflow.
-    fields_for_any_engine = [field for field in fields if can_be_guarded(field)]
+    fields_for_any_engine = [field for field in fields if shows_overflow_as_stored(field)]
     options = EngineOptions(1)
     with contextlib.closing(Reader(catalog.arrays)) as reader:
         for engine_class in ENGINES:
-            engine_class(catalog, fields_for_any_engine, options).writers(reader)
-        FusedEngine(catalog, fields, options).writers(reader)
+            engine_class(catalog, fields_for_any_engine, options).make_writers(reader)
+        FusedEngine(catalog, fields, options).make_writers(reader)
 
 
 def _lacks_chunk_table(array: StoredArray) -> bool:

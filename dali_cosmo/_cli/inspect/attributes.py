@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dali_cosmo._cli.inspect.families import MAX_EXAMPLES, DatasetFamily, FileKind
 from dali_cosmo._formats.format import Format
-from dali_cosmo._formats.formats import look_into
+from dali_cosmo._formats.registry import use_file
 
 Attributes = dict[str, bytes]  # each value's bytes, by a path such as `header/omega_m`
 
@@ -14,7 +14,7 @@ def attributes_varying_by_file(kind: FileKind) -> list[str]:
     """The paths of the attributes that differ between the first few files of a kind."""
     if len(kind.files) == 1 or kind.is_single_array:
         return []
-    return _find_varying([look_into(path, _read_all) for path in kind.files[:MAX_EXAMPLES]])
+    return _find_varying([use_file(path, _read_all) for path in kind.files[:MAX_EXAMPLES]])
 
 
 def attributes_varying_by_dataset(family: DatasetFamily, template: str) -> list[str]:
@@ -25,13 +25,13 @@ def attributes_varying_by_dataset(family: DatasetFamily, template: str) -> list[
     examples = []
     for file_path, dataset_path in family.examples:
         read = functools.partial(_read_along_path, dataset_path, template)
-        examples.append(look_into(file_path, read))
+        examples.append(use_file(file_path, read))
     return _find_varying(examples)
 
 
 def _read_all(file: Format) -> Attributes:
     attributes: Attributes = {}
-    for path in ("", *file.paths()):
+    for path in ("", *file.list_paths()):
         attributes |= _read_numbers(file, path, listed_as=path)
     return attributes
 
@@ -49,7 +49,7 @@ def _read_along_path(dataset_path: str, template: str, file: Format) -> Attribut
 
 def _read_numbers(file: Format, path: str, listed_as: str) -> Attributes:
     """Read those attributes of a group or dataset that are single numbers."""
-    numbers = file.numbers_at(path)
+    numbers = file.numeric_attributes(path)
     return {f"{listed_as}/{name}".lstrip("/"): value for name, value in numbers.items()}
 
 

@@ -9,7 +9,7 @@ from dali_cosmo._cli.inspect.survey import survey_files
 from dali_cosmo._cli.terminal import show_error
 from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._spec.validation import validate
-from dali_cosmo._storage.stores.registry import looking_for_files
+from dali_cosmo._storage.stores.registry import finding_files
 
 
 def run(
@@ -17,7 +17,7 @@ def run(
 ) -> bool:
     """Print the listing or the spec, and return whether every file could be opened."""
     storage = validate(StorageKeys, storage_options)
-    with looking_for_files():
+    with finding_files():
         survey = survey_files(arguments, storage, by_storage=not print_spec)
         for failure in survey.failures:
             show_error(failure)

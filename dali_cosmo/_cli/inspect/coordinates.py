@@ -6,9 +6,9 @@ import functools
 from dali_cosmo._cli.inspect.families import FileKind, base_name
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats.format import Format
-from dali_cosmo._formats.formats import look_into
-from dali_cosmo._formats.packing import Unpacking
-from dali_cosmo._formats.tables.table import Selection
+from dali_cosmo._formats.packing import UnpackOptions
+from dali_cosmo._formats.registry import use_file
+from dali_cosmo._formats.tables.table import ColumnSelection
 from dali_cosmo._storage.failures import Unreadable
 
 _MAX_LISTED_VALUES = 16
@@ -25,7 +25,7 @@ def describe_coordinates(kind: FileKind) -> list[str]:
     if not dimensions:
         return []
     try:
-        return look_into(kind.files[0], functools.partial(_describe_file, kind, dimensions))
+        return use_file(kind.files[0], functools.partial(_describe_file, kind, dimensions))
     except DataError:
         return []
 
@@ -41,7 +41,7 @@ def _describe_file(kind: FileKind, dimensions: set[str], file: Format) -> list[s
             if is_coordinate and not clues.is_empty_dimension:
                 lines.append(f"{path}: {_format_coordinate(file, path)}")
             elif clues.dimensions:
-                declaration = file.array(path, Unpacking()).declared
+                declaration = file.array(path, UnpackOptions()).declaration
                 if declaration and declaration.units:
                     units.append(f"{path} in {declaration.units}")
     if units:
@@ -52,12 +52,12 @@ def _describe_file(kind: FileKind, dimensions: set[str], file: Format) -> list[s
 def _format_coordinate(file: Format, path: str) -> str:
     """List a coordinate's numbers or names, with its units. Of a long one, list only the ends."""
     try:
-        table = file.table(path, Selection(), Unpacking())
+        table = file.table(path, ColumnSelection(), UnpackOptions())
     except Unreadable:
-        table = file.table(path, Selection(as_words=True), Unpacking(is_on=False))
+        table = file.table(path, ColumnSelection(as_words=True), UnpackOptions(is_on=False))
     values = table.parts[0].tolist()
     if len(values) > _MAX_LISTED_VALUES:
         values = [*values[:2], "...", values[-1]]
     texts = [f"{value:g}" if isinstance(value, float) else str(value) for value in values]
-    units = table.declared.units if table.declared else ""
+    units = table.declaration.units if table.declaration else ""
     return f"{', '.join(texts)} {units}".strip()

@@ -12,10 +12,10 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dali_cosmo._cli.inspect.numbered import NumberedPaths, without_numbers
-from dali_cosmo._formats.component_names import vectors_among
+from dali_cosmo._formats.component_names import find_vectors
 from dali_cosmo._formats.declaration import Clues
 from dali_cosmo._formats.stored_array import WHOLE_FILE
-from dali_cosmo._spec.paths import natural_order
+from dali_cosmo._spec.paths import natural_sort_key
 from dali_cosmo._storage.stores.path import StorePath
 
 NO_READ_PATH = "none"
@@ -129,7 +129,7 @@ def list_files(kinds: Iterable[FileKind]) -> list[StorePath]:
 
 def in_natural_order(files: Iterable[StorePath]) -> list[StorePath]:
     """Sort files by their printed paths, so that rec2 comes before rec10."""
-    return sorted(files, key=lambda path: natural_order(str(path)))
+    return sorted(files, key=lambda path: natural_sort_key(str(path)))
 
 
 def base_name(path: str) -> str:
@@ -151,7 +151,7 @@ def fold_datasets(datasets: Iterable[DatasetFamily]) -> list[DatasetFamily]:
     for alike in by_key.values():
         merged = merge_families(alike)
         parts = merged.split_by_base_name()
-        is_vector = len(parts) == _VECTOR_LENGTH and vectors_among(part.name for part in parts)
+        is_vector = len(parts) == _VECTOR_LENGTH and find_vectors(part.name for part in parts)
         if len(parts) >= _MIN_NAMES_TO_FOLD and not is_vector:
             families.append(merged)
         else:

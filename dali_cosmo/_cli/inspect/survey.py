@@ -16,7 +16,7 @@ from dali_cosmo._cli.inspect.families import (
 from dali_cosmo._cli.terminal import track
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats.format import DatasetInfo
-from dali_cosmo._formats.formats import holds_arrays, look_into
+from dali_cosmo._formats.registry import holds_arrays, use_file
 from dali_cosmo._read.routes import route_of
 from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._storage.listing import find_files, is_zarr
@@ -63,7 +63,7 @@ def survey_files(arguments: list[str], storage: StorageKeys, by_storage: bool = 
     files_by_contents: dict[Hashable, dict[StorePath, list[DatasetFamily]]] = {}
     for path in track(data_files, "Opening files", len(data_files)):
         try:
-            datasets = look_into(path, lambda file: list(file.walk()))
+            datasets = use_file(path, lambda file: list(file.list_datasets()))
         except DataError as error:
             failures.append(error)
             continue

@@ -9,7 +9,7 @@ import itertools
 from pathlib import Path
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.catalog import Catalog, main_dataset_of
+from dali_cosmo._catalog.catalog import Catalog, choose_main_dataset
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._cli.field_reader import read_stored, to_ctxyz
 from dali_cosmo._cli.preview.drawing import Panel, save_figure, values_to_plot
@@ -69,11 +69,11 @@ def _make_column(
 def _describe_source(catalog: Catalog, field: Field, draws: Draws) -> str:
     """Say which sample was drawn, where its crop begins, and where its first frame is stored."""
     index = int(draws.index[0])
-    corners = catalog.corners_of(draws.index, draws.corner)
-    origin = tuple(int(corners.cells[axis][0]) for axis in catalog.geometry.names)
+    corners = catalog.stored_corners_of(draws.index, draws.corner)
+    origin = tuple(int(corners.cells[axis][0]) for axis in catalog.geometry.space_names)
     time_axis = field.geometry.time
-    first_frame = time_axis.taken[0] if time_axis else 0
-    location = catalog.locate(index, main_dataset_of([field]), first_frame)
+    first_frame = time_axis.offsets[0] if time_axis else 0
+    location = catalog.locate(index, choose_main_dataset([field]), first_frame)
     file_name = _short_name(location.file)
     title = f"sample {index} as stored, from {origin}\n{file_name}{location.within}"
     if catalog.schema.frame_steps:
@@ -93,7 +93,7 @@ def _make_augmented_panel(
     catalog: Catalog, field: Field, batch: Batch, stored_plane: Plane | None
 ) -> Panel:
     """The field as delivered, cut where the symmetry has moved the stored plane."""
-    names = catalog.geometry.names
+    names = catalog.geometry.space_names
     symmetry = catalog.geometry.symmetries[batch.draws.symmetry[0]]
     volume = to_ctxyz(batch.arrays[field.name][0], field.layout, field)[:, 0]
 

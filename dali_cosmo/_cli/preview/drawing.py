@@ -83,7 +83,7 @@ def save_figure(columns: Sequence[Sequence[Panel]], geometry: Geometry, output: 
         grid = figure.subplots(row_count, len(columns), squeeze=False)
         for plots, panels in zip(grid.T, columns, strict=True):
             for plot, panel in zip(plots, panels, strict=True):
-                _draw_panel(plot, panel, geometry.names)
+                _draw_panel(plot, panel, geometry.space_names)
         try:
             figure.savefig(output, dpi=_DOTS_PER_INCH)
         except ValueError as error:
@@ -92,7 +92,7 @@ def save_figure(columns: Sequence[Sequence[Panel]], geometry: Geometry, output: 
 
 def _row_inches(geometry: Geometry) -> float:
     """The height of a row of panels, which suits the crop's two longest axes."""
-    lengths = sorted(axis.crop for axis in geometry.space)
+    lengths = sorted(axis.sample_length for axis in geometry.space)
     height_over_width = _MIN_HEIGHT_OVER_WIDTH
     if len(lengths) > 1:
         height_over_width = max(height_over_width, lengths[-2] / lengths[-1])

@@ -39,7 +39,9 @@ def parse_plane(text: str | None, geometry: Geometry) -> PlaneRequest:
     if text is None:
         return PlaneRequest()
     if len(geometry.space) < len(_AXES):
-        raise SpecError(f"--plane: samples have only the axes {geometry.names}. Leave it out.")
+        raise SpecError(
+            f"--plane: samples have only the axes {geometry.space_names}. Leave it out."
+        )
 
     compact = text.lower().replace(" ", "")
     if re.fullmatch("[xyz]{2}", compact) and compact[0] != compact[1]:
@@ -53,7 +55,7 @@ def parse_plane(text: str | None, geometry: Geometry) -> PlaneRequest:
     if match["cell"] is None:
         return PlaneRequest(axis)
     cell = int(match["cell"])
-    crop = geometry.space[axis].crop
+    crop = geometry.space[axis].sample_length
     if cell >= crop:
         raise SpecError(f"--plane: {text} lies outside the crop. Use 0 to {crop - 1}.")
     return PlaneRequest(axis, cell)
@@ -80,12 +82,12 @@ def choose_plane(
             for field in plotted_values
             if is_blank[field, plane.axis][plane.in_cells_of(field).cell]
         ]
-        axis_length = geometry.space[plane.axis].crop
+        axis_length = geometry.space[plane.axis].sample_length
         return len(blank_fields), axis_length, abs(plane.cell - axis_length // 2)
 
     allowed_planes = []
     for axis in range(len(_AXES)):
-        for cell in range(geometry.space[axis].crop):
+        for cell in range(geometry.space[axis].sample_length):
             if request.axis in (None, axis) and request.cell in (None, cell):
                 allowed_planes.append(Plane(axis, cell))
     return min(allowed_planes, key=drawbacks)

@@ -61,13 +61,13 @@ class Arithmetic:
         """Add one step's operators to the graph."""
         match step:
             case Affine():
-                return self._affine(node, *step.numbers)
+                return self._affine(node, *step.parameters)
             case DivideByMean():
                 return self._divide_by_mean(node)
             case Clip():
-                return self._clip(node, *step.numbers)
+                return self._clip(node, *step.parameters)
             case FillNan():
-                return self._fill_nan(node, *step.numbers)
+                return self._fill_nan(node, *step.parameters)
             case Log():
                 return dali_math.log(node)
             case Log1p():
@@ -75,7 +75,7 @@ class Arithmetic:
             case Asinh():
                 return dali_math.asinh(node)
             case YeoJohnson():
-                return self._yeo_johnson(node, *step.numbers)
+                return self._yeo_johnson(node, *step.parameters)
         raise TypeError(f"The dali engine has no operators for {type(step).__name__}.")
 
     def _constant(self, numbers: Any, node: Node) -> Node:

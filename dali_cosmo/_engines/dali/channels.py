@@ -6,7 +6,7 @@ exchange of a vector's components under a symmetry, so the operators never move 
 
 import dataclasses
 
-from dali_cosmo._arrays import integers
+from dali_cosmo._arrays import int64_array
 from dali_cosmo._catalog.fields.cutout import ChannelRun
 from dali_cosmo._catalog.fields.field import Field
 
@@ -18,15 +18,15 @@ def with_channels_as_delivered(field: Field, is_planar: bool = False) -> Field:
     """
     order = _choose_axis_order(field, is_planar)
     runs = _find_channel_runs(field)
-    in_order = dataclasses.replace(field, picks=tuple(range(len(field.picks))))
+    in_order = dataclasses.replace(field, cutout_channels=tuple(range(len(field.cutout_channels))))
     runs_by_symmetry = None
     if field.components:
         # For each symmetry and run: the run whose first channel the symmetry puts there.
-        run_starts = integers([run.place for run in runs])
+        run_starts = int64_array([run.cutout_index for run in runs])
         picks, _ = in_order.channels_by_symmetry
         runs_by_symmetry = run_starts.searchsorted(picks[:, run_starts])
     cutout = dataclasses.replace(
-        field.cutout, order=order, runs=runs, runs_by_symmetry=runs_by_symmetry
+        field.cutout, axis_order=order, channel_runs=runs, runs_by_symmetry=runs_by_symmetry
     )
     return dataclasses.replace(in_order, cutout=cutout)
 
@@ -38,8 +38,10 @@ def is_copied_in_runs(field: Field) -> bool:
     """
     stored = field.cutout
     copied = with_channels_as_delivered(field).cutout
-    is_interleaved = stored.stored.axes.endswith("c")
-    rearranges_channels = len(copied.runs) > len(stored.runs) or len(copied.datasets) > 1
+    is_interleaved = stored.field_datasets.axes.endswith("c")
+    rearranges_channels = (
+        len(copied.channel_runs) > len(stored.channel_runs) or len(copied.dataset_numbers) > 1
+    )
     if is_interleaved and rearranges_channels:
         return False
     return copied.fastest_axis == stored.fastest_axis
@@ -52,8 +54,8 @@ def _choose_axis_order(field: Field, is_planar: bool) -> str:
     last_delivered_axis = field.layout.replace("c", "")[-1]
     is_space_last = last_delivered_axis in cutout.space
     cells = time + cutout.space if is_space_last else cutout.space + time
-    stays_interleaved = cutout.order.endswith("c") and not is_planar
-    if stays_interleaved or len(field.picks) == 1:
+    stays_interleaved = cutout.axis_order.endswith("c") and not is_planar
+    if stays_interleaved or len(field.cutout_channels) == 1:
         return cells + "c"
     return "c" + cells
 
@@ -65,15 +67,15 @@ def _find_channel_runs(field: Field) -> tuple[ChannelRun, ...]:
     """
     stored_channels = field.cutout.channels
     picks_by_symmetry, _ = field.channels_by_symmetry
-    is_moved = (picks_by_symmetry != field.picks).any(axis=0)
+    is_moved = (picks_by_symmetry != field.cutout_channels).any(axis=0)
     runs: list[ChannelRun] = []
-    for place, pick in enumerate(field.picks):
+    for place, pick in enumerate(field.cutout_channels):
         dataset, channel = stored_channels[pick]
         # A dataset with two channel axes, such as a tensor, needs a hyperslab for each row.
-        begins_row = channel % field.cutout.stored.forms[dataset].row_length == 0
+        begins_row = channel % field.cutout.field_datasets.layouts[dataset].row_length == 0
         continues_run = (
             place > 0
-            and stored_channels[field.picks[place - 1]] == (dataset, channel - 1)
+            and stored_channels[field.cutout_channels[place - 1]] == (dataset, channel - 1)
             and not begins_row
             and not is_moved[place - 1]
             and not is_moved[place]
@@ -90,6 +92,6 @@ def shape_by_channel(field: Field, cells: int) -> list[int]:
 
     With -1 it is that of a sample, and with 1 that of a number for each channel to broadcast to it.
     """
-    if field.cutout.order.endswith("c"):
-        return [cells, len(field.picks)]
-    return [len(field.picks), cells]
+    if field.cutout.axis_order.endswith("c"):
+        return [cells, len(field.cutout_channels)]
+    return [len(field.cutout_channels), cells]

@@ -14,10 +14,10 @@ from collections.abc import Sequence
 
 from dali_cosmo._arrays import ArraySpec
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.checks.overflow import limits_as_stored, safe_range
+from dali_cosmo._catalog.checks.overflow import compute_safe_range, compute_stored_limits
 from dali_cosmo._catalog.fields.cutout import Cutout
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._catalog.fields.overlap import overlapping
+from dali_cosmo._catalog.fields.overlap import share_cutouts
 from dali_cosmo._engines.copying import CopyingWriter
 from dali_cosmo._engines.dali.channels import is_copied_in_runs
 from dali_cosmo._engines.dali.operators import FieldOperators
@@ -46,7 +46,7 @@ class DaliEngine(Engine):
 
     def __init__(self, catalog: Catalog, fields: Sequence[Field], options: EngineOptions) -> None:
         if not options.is_training:  # evaluation draws no symmetry, so it needs no pass for one
-            fields = [field.unturned() for field in fields]
+            fields = [field.without_symmetries() for field in fields]
         super().__init__(catalog, fields, options)
 
         # By the field's name: its operators, or else why DALI cannot take it.
@@ -66,16 +66,16 @@ class DaliEngine(Engine):
         # Fields that share a cutout all go in transfer buffers, or each in an array of its own.
         self._transfers: list[TransferBuffers] = []
         self._field_sets_with_own_arrays: list[list[Field]] = []
-        for field_set in overlapping(fields_as_read, catalog):
+        for field_set in share_cutouts(fields_as_read, catalog):
             if not self._try_transfer_buffers(field_set):
                 self._field_sets_with_own_arrays.append(field_set)
 
         for operators in self._operators.values():
-            self.array_specs += operators.array_specs
+            self.argument_specs += operators.array_specs
         for transfer in self._transfers:
-            self.array_specs += transfer.arguments.array_specs
+            self.argument_specs += transfer.arguments.array_specs
 
-    def writers(self, reader: Reader) -> list[Writer]:
+    def make_writers(self, reader: Reader) -> list[Writer]:
         """Make a writer for each set of fields with arrays of their own, and for each buffer."""
         for name, obstacle in self._obstacles.items():
             log.warning("The fused engine takes %s, since DALI's %s.", name, obstacle)
@@ -165,7 +165,7 @@ class DaliEngine(Engine):
             len(fields) == 1
             and first.name in self._operators
             and is_copied_in_runs(first)
-            and safe_range(first) is None
+            and compute_safe_range(first) is None
         )
         if is_plain_copy:
             cutout = self._operators[first.name].input_cutout
@@ -177,10 +177,10 @@ class DaliEngine(Engine):
     def _make_recipes(self, field: Field) -> FieldRecipes:
         """Make recipes that copy a field for its operators, or that transform it if it has none."""
         if field.name in self._obstacles:
-            return make_transform_recipes(field.before_cut())
+            return make_transform_recipes(field.before_slab_cut())
         operators = self._operators[field.name]
-        layout = operators.input_cutout.order
-        return make_copy_recipes(field, layout, limits_as_stored(field), [operators.field])
+        layout = operators.input_cutout.axis_order
+        return make_copy_recipes(field, layout, compute_stored_limits(field), [operators.field])
 
     def _make_buffer_writer(
         self, buffer: Field, transfer: TransferBuffers, reader: Reader
@@ -204,6 +204,6 @@ def _plan_operators(field: Field, catalog: Catalog) -> FieldOperators:
     In that case the host unpacks them, since only the host can check them.
     """
     packing = make_packing_table(field, catalog)
-    if packing and packing.can_overflow(field.before_cut()):
+    if packing and packing.can_overflow(field.before_slab_cut()):
         packing = None
     return FieldOperators(field, packing)

@@ -41,11 +41,11 @@ class LastPass:
             self._output_layout = "HCW"
             num_height_axes = channel_position
         lengths = {
-            "C": len(field.picks),
+            "C": len(field.cutout_channels),
             "H": math.prod(cells[:num_height_axes]),
             "W": math.prod(cells[num_height_axes:]),
         }
-        self._input_layout = "HWC" if field.cutout.order.endswith("c") else "CHW"
+        self._input_layout = "HWC" if field.cutout.axis_order.endswith("c") else "CHW"
         self._input_shape = [lengths[axis] for axis in self._input_layout]
 
         self._moves_channels = self._input_layout != self._output_layout and lengths["C"] > 1

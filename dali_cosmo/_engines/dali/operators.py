@@ -11,7 +11,7 @@ import numpy as np
 from nvidia.dali import fn
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._catalog.checks.overflow import can_be_guarded
+from dali_cosmo._catalog.checks.overflow import shows_overflow_as_stored
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._engines.dali.arguments import SymmetryArguments
 from dali_cosmo._engines.dali.channels import with_channels_as_delivered
@@ -23,7 +23,7 @@ from dali_cosmo._engines.engine import Arrays, EngineOptions, Node, Nodes
 from dali_cosmo._engines.packed import PackingTable
 from dali_cosmo._sampling.plan import Draws
 from dali_cosmo._sampling.symmetry import Symmetry
-from dali_cosmo._spec.values import spatial
+from dali_cosmo._spec.values import keep_spatial_axes
 
 _WHOLE_LINES_FROM = 7 / 8  # the share of the fastest axis that a crop holds
 _UNPACKING_BYTES_PER_VALUE = 16  # two arrays of float64
@@ -44,13 +44,13 @@ class FieldOperators:
         """`is_planar` says that the input has its channels first, even if the files do not."""
         self.delivered_field = field
         self.packing = packing
-        uncut = field.before_cut()
+        uncut = field.before_slab_cut()
         self.field = with_channels_as_delivered(uncut, is_planar)
 
         # Where the crop holds most of the fastest stored axis, all of that axis is read, since it
         # then copies in long runs. The warp does the rest of the crop.
         fastest_axis = self.field.cutout.space[-1]
-        self._fastest_axis_number = self.field.geometry.names.index(fastest_axis)
+        self._fastest_axis_number = self.field.geometry.space_names.index(fastest_axis)
         self._warp_crops = _should_read_whole_axis(self.field, self._fastest_axis_number)
         self.field_as_read = uncut.uncropped(fastest_axis if self._warp_crops else "")
         if packing:
@@ -60,7 +60,7 @@ class FieldOperators:
         self.input_cutout = with_channels_as_delivered(self.field_as_read, is_planar).cutout
 
         self._arguments = SymmetryArguments(field.name)
-        self._delivered_space = spatial(field.layout)
+        self._delivered_space = keep_spatial_axes(field.layout)
         self._warp = self._plan_warp()
         self._unpacker = Unpacker(self.field, packing) if packing else None
         self._last_pass = LastPass(self.field)
@@ -90,7 +90,7 @@ class FieldOperators:
         """Why DALI cannot take this field, or None if it can. The text goes on from "DALI's"."""
         if self._delivered_space not in self.field.layout.replace("c", ""):
             return "warp_affine cannot put time between two spatial axes"
-        if not can_be_guarded(self.field):
+        if not shows_overflow_as_stored(self.field):
             return "operators cannot tell whether it overflows"
         warps = []
         if self._warp:
@@ -146,10 +146,10 @@ class FieldOperators:
     @property
     def _cuts_slab(self) -> bool:
         """Whether a slab is delivered of a field that needs its whole crop, for a mean."""
-        return self.field.band != self.delivered_field.band
+        return self.field.slab_cells != self.delivered_field.slab_cells
 
     def _cut_slab(self, node: Node) -> Node:
-        band = self.delivered_field.band
+        band = self.delivered_field.slab_cells
         assert band
         before_on_and_after = self.field.layout.partition(band.axis)
         shape = [math.prod(self.field.sizes(axes)) for axes in before_on_and_after]
@@ -166,7 +166,7 @@ class FieldOperators:
         self._arguments.add("matrix", np.array(matrices))
 
         # Channel and time axes before space make planes, and those after it a cell's values.
-        axes_before, axes_after = cutout.order.split(cutout.space)
+        axes_before, axes_after = cutout.axis_order.split(cutout.space)
         warp = Warp(
             num_planes=math.prod(cutout.sizes(axes_before)),
             input_shape=cutout.sizes(cutout.space),
@@ -184,7 +184,7 @@ class FieldOperators:
     def _make_matrix(self, symmetry: Symmetry) -> Array:
         """The matrix that applies a symmetry, and takes the stored axis order to the layout's."""
         field = self.field
-        names = field.geometry.names  # the order in which a symmetry counts the axes
+        names = field.geometry.space_names  # the order in which a symmetry counts the axes
         input_axes = []
         signs = []
         for axis in self._delivered_space:
@@ -198,6 +198,6 @@ class FieldOperators:
 def _should_read_whole_axis(field: Field, axis_number: int) -> bool:
     """Whether the crop is most of this spatial axis, and a plain range that a warp can cut out."""
     axis = field.geometry.space[axis_number]
-    is_most = _WHOLE_LINES_FROM * len(axis.cells) <= axis.crop < len(axis.cells)
-    is_irregular = axis.is_shifted or axis.pad or axis.unequal or field.band
-    return is_most and axis.cells.step == 1 and not is_irregular
+    is_most = _WHOLE_LINES_FROM * len(axis.region) <= axis.sample_length < len(axis.region)
+    is_irregular = axis.crop_may_wrap or axis.pad or axis.group_regions or field.slab_cells
+    return is_most and axis.region.step == 1 and not is_irregular

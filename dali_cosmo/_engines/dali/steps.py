@@ -39,7 +39,7 @@ class StepOperators:
         """`is_last_pass_free` says that `crop_mirror_normalize` runs anyway, to move channels."""
         self._field = field
         self._arithmetic = Arithmetic(field)
-        self._lookup_table, steps = field.tabulated()
+        self._lookup_table, steps = field.make_lookup_table()
         self._has_final_log = False
 
         has_integers = field.cutout.dtype.kind in "iu"
@@ -144,11 +144,11 @@ def _split_off_last_scaling(
     """
     earlier_steps = list(steps)
     # The steps that have been taken off make x * gain + offset.
-    gain = np.ones(len(field.picks))
-    offset = np.zeros(len(field.picks))
+    gain = np.ones(len(field.cutout_channels))
+    offset = np.zeros(len(field.cutout_channels))
     with np.errstate(all="ignore"):
         while earlier_steps and isinstance(earlier_steps[-1], Affine):
-            step_centre, step_gain, step_offset = earlier_steps.pop().numbers
+            step_centre, step_gain, step_offset = earlier_steps.pop().parameters
             offset = offset + gain * (step_offset - step_centre * step_gain)
             gain = gain * step_gain
         mean = -offset / gain

@@ -17,8 +17,8 @@ from collections.abc import Sequence
 import numpy as np
 from nvidia.dali import fn
 
-from dali_cosmo._catalog.checks.overflow import Limits, limits_as_stored
-from dali_cosmo._catalog.fields.cutout import Channel, Cutout, Stretch, channel_runs
+from dali_cosmo._catalog.checks.overflow import Limits, compute_stored_limits
+from dali_cosmo._catalog.fields.cutout import CellRun, Channel, Cutout, make_channel_runs
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._engines.dali.arguments import SymmetryArguments, internal_name
 from dali_cosmo._engines.dali.channels import with_channels_as_delivered
@@ -61,7 +61,7 @@ class TransferBuffers:
         high = np.full((num_symmetries, len(shared_channels)), np.inf)
         symmetry_numbers = np.arange(num_symmetries)[:, None]
         for field in self.fields:
-            limits = limits_as_stored(field)
+            limits = compute_stored_limits(field)
             if limits:
                 field_low, field_high = limits
                 picks, _ = field.channels_by_symmetry
@@ -109,7 +109,7 @@ class TransferBuffers:
         all_in_order = list(range(len(planes)))
         shared_channels = self._shared_cutout.channels
         for field in self.fields:
-            frames = field.geometry.time.taken if field.geometry.time else [None]
+            frames = field.geometry.time.offsets if field.geometry.time else [None]
             picks_by_symmetry, _ = field.channels_by_symmetry
             orders = []
             for picks in picks_by_symmetry.tolist():
@@ -132,13 +132,13 @@ def _split_into_buffers(fields: Sequence[Field]) -> list[Cutout]:
     """
     shared = fields[0].cutout
     shared_channels = shared.channels
-    layouts = shared.stored.forms
+    layouts = shared.field_datasets.layouts
     interleaved_datasets = set()
-    if shared.order.endswith("c"):
+    if shared.axis_order.endswith("c"):
         interleaved_datasets = {n for n, layout in enumerate(layouts) if layout.axes.endswith("c")}
 
     # The key is an interleaved dataset's number, or else the frames that are needed.
-    channels_by_buffer: dict[int | tuple[Stretch, ...], list[Channel]] = {}
+    channels_by_buffer: dict[int | tuple[CellRun, ...], list[Channel]] = {}
     for pick, channel in enumerate(shared_channels):
         dataset, _ = channel
         if dataset in interleaved_datasets:
@@ -151,7 +151,9 @@ def _split_into_buffers(fields: Sequence[Field]) -> list[Cutout]:
     cutouts = []
     for key, channels in channels_by_buffer.items():
         order = _choose_axis_order(shared, is_planar=key not in interleaved_datasets)
-        cutout = dataclasses.replace(shared, order=order, runs=channel_runs(channels, layouts))
+        cutout = dataclasses.replace(
+            shared, axis_order=order, channel_runs=make_channel_runs(channels, layouts)
+        )
         picks = {shared_channels.index(channel) for channel in channels}
         cutouts.append(_with_only_frames(cutout, _needed_frame_ranges(fields, picks)))
     return cutouts
@@ -159,7 +161,7 @@ def _split_into_buffers(fields: Sequence[Field]) -> list[Cutout]:
 
 def _choose_axis_order(shared: Cutout, is_planar: bool) -> str:
     """A buffer's axis order: as stored, except that no other axis may lie among those of space."""
-    order = shared.order
+    order = shared.axis_order
     if is_planar and order.endswith("c"):
         order = "c" + order[:-1]
     if shared.space in order:
@@ -168,25 +170,25 @@ def _choose_axis_order(shared: Cutout, is_planar: bool) -> str:
     return other_axes + shared.space
 
 
-def _needed_frame_ranges(fields: Sequence[Field], picks: set[int]) -> tuple[Stretch, ...]:
+def _needed_frame_ranges(fields: Sequence[Field], picks: set[int]) -> tuple[CellRun, ...]:
     """The shared cutout's ranges of frames in which some field needs any of these channels."""
-    users = [field for field in fields if not picks.isdisjoint(field.picks)]
+    users = [field for field in fields if not picks.isdisjoint(field.cutout_channels)]
     needed = []
-    for frame_range in fields[0].cutout.stretches:
+    for frame_range in fields[0].cutout.cell_runs:
         if any(_needs_frames(field, frame_range) for field in users):
             needed.append(frame_range)
     return tuple(needed)
 
 
-def _needs_frames(field: Field, frame_range: Stretch) -> bool:
+def _needs_frames(field: Field, frame_range: CellRun) -> bool:
     """A field needs all of such a range or none of it. One with no axis is the whole cutout."""
     time = field.geometry.time
     if not time or not frame_range.axis:
         return True
-    return frame_range.taken[0] in time.taken
+    return frame_range.offsets[0] in time.offsets
 
 
-def _with_only_frames(cutout: Cutout, frame_ranges: Sequence[Stretch]) -> Cutout:
+def _with_only_frames(cutout: Cutout, frame_ranges: Sequence[CellRun]) -> Cutout:
     """The same cutout, with just these of its ranges of frames, one after the other."""
     axis = frame_ranges[0].axis
     if not axis:
@@ -194,10 +196,10 @@ def _with_only_frames(cutout: Cutout, frame_ranges: Sequence[Stretch]) -> Cutout
     frames: list[int] = []
     moved_ranges = []
     for frame_range in frame_ranges:
-        moved_ranges.append(Stretch(axis, frame_range.taken, place=len(frames)))
-        frames += frame_range.taken
-    axes = {**cutout.axes, axis: cutout.axes[axis]._replace(taken=tuple(frames))}
-    return dataclasses.replace(cutout, axes=axes, stretches=tuple(moved_ranges))
+        moved_ranges.append(CellRun(axis, frame_range.offsets, cutout_index=len(frames)))
+        frames += frame_range.offsets
+    axes = {**cutout.axes, axis: cutout.axes[axis]._replace(offsets=tuple(frames))}
+    return dataclasses.replace(cutout, axes=axes, cell_runs=tuple(moved_ranges))
 
 
 def _make_plain_field(name: str, cutout: Cutout, like: Field) -> Field:
@@ -206,20 +208,20 @@ def _make_plain_field(name: str, cutout: Cutout, like: Field) -> Field:
         name=name,
         cutout=cutout,
         geometry=dataclasses.replace(like.geometry, axes=tuple(cutout.axes.values())),
-        picks=tuple(range(len(cutout.channels))),
+        cutout_channels=tuple(range(len(cutout.channels))),
         components=(),
         steps=(),
-        layout=cutout.order,
+        layout=cutout.axis_order,
         dtype=cutout.dtype,
-        band=like.band,
+        slab_cells=like.slab_cells,
     )
 
 
 def _list_planes(cutout: Cutout) -> list[Plane]:
     """A buffer's planes, in the order that they have once it is deinterleaved."""
-    frames = cutout.axes["t"].taken if "t" in cutout.axes else [None]
+    frames = cutout.axes["t"].offsets if "t" in cutout.axes else [None]
     planes: list[Plane] = []
-    if cutout.order.find("t") < cutout.order.find("c"):
+    if cutout.axis_order.find("t") < cutout.axis_order.find("c"):
         for frame in frames:
             planes += [(channel, frame) for channel in cutout.channels]
     else:
@@ -230,7 +232,7 @@ def _list_planes(cutout: Cutout) -> list[Plane]:
 
 def _plan_deinterleaving(cutout: Cutout) -> Transposition | None:
     """The transposition that makes planes of the values in a buffer's cells, if it has several."""
-    axes_before, axes_after = cutout.order.split(cutout.space)
+    axes_before, axes_after = cutout.axis_order.split(cutout.space)
     values_per_cell = math.prod(cutout.sizes(axes_after))
     if values_per_cell == 1:
         return None
@@ -246,7 +248,7 @@ def _plan_frame_interleaving(field: Field) -> Transposition | None:
     """The transposition that puts a field's frames in each cell, if its layout has time last."""
     planar = with_channels_as_delivered(field, is_planar=True)
     space = planar.cutout.space
-    axes_before, axes_after = planar.cutout.order.split(space)
+    axes_before, axes_after = planar.cutout.axis_order.split(space)
     num_frames = math.prod(planar.sizes(axes_after))
     if num_frames == 1:
         return None

@@ -113,7 +113,7 @@ def _transpose_square(
             half_rows.append(load(address, f"u{size}", _HALF_SIDE))
         loaded = []
         for row in range(_HALF_SIDE):
-            loaded.append(half_rows[row].shuffled(range(SQUARE_SIDE), half_rows[row + _HALF_SIDE]))
+            loaded.append(half_rows[row].shuffle(range(SQUARE_SIDE), half_rows[row + _HALF_SIDE]))
         upper = _interleave(loaded[0], loaded[1], _INTERLEAVE_SINGLES)
         lower = _interleave(loaded[2], loaded[3], _INTERLEAVE_SINGLES)
         columns = _interleave(upper[0], lower[0], _INTERLEAVE_PAIRS)
@@ -123,4 +123,4 @@ def _transpose_square(
 
 
 def _interleave(first: Any, second: Any, shuffles: tuple[list[int], list[int]]) -> list[Any]:
-    return [first.shuffled(lanes, second) for lanes in shuffles]
+    return [first.shuffle(lanes, second) for lanes in shuffles]

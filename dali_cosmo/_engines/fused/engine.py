@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._catalog.fields.overlap import overlapping
+from dali_cosmo._catalog.fields.overlap import share_cutouts
 from dali_cosmo._engines.copying import CopyingWriter
 from dali_cosmo._engines.engine import Engine, EngineOptions, Writer
 from dali_cosmo._engines.fused.recipes import make_transform_recipes
@@ -24,7 +24,7 @@ class FusedEngine(Engine):
         super().__init__(catalog, fields, options)
         self._packings = {field.name: make_packing_table(field, catalog) for field in fields}
 
-    def writers(self, reader: Reader) -> list[Writer]:
+    def make_writers(self, reader: Reader) -> list[Writer]:
         """Make a writer for each set of fields that need the same stored cells."""
         fields_as_read = []
         for field in self.fields:
@@ -33,7 +33,7 @@ class FusedEngine(Engine):
                 fields_as_read.append(packing.read_as_stored(field))
             else:
                 fields_as_read.append(field)
-        field_sets = overlapping(fields_as_read, self.catalog)
+        field_sets = share_cutouts(fields_as_read, self.catalog)
         return [self._make_writer(fields, reader) for fields in field_sets]
 
     def _make_writer(self, fields: Sequence[Field], reader: Reader) -> Writer:
@@ -46,7 +46,7 @@ class FusedEngine(Engine):
         field_recipes = []
         for field in fields:
             packing = self._packings[field.name]
-            field_recipes.append(make_transform_recipes(field.before_cut(), packing))
+            field_recipes.append(make_transform_recipes(field.before_slab_cut(), packing))
         writer = TransformingWriter(field_recipes, self.catalog, reader, batch_size)
         return cut_slab_if_needed(writer, first)
 
@@ -58,8 +58,8 @@ def _is_delivered_as_read(field: Field) -> bool:
         not field.steps
         and len(field.geometry.symmetries) == 1
         and field.dtype == cutout.dtype
-        and field.picks == tuple(range(len(cutout.channels)))
-        and _squeeze(field.layout, field) == _squeeze(cutout.order, field)
+        and field.cutout_channels == tuple(range(len(cutout.channels)))
+        and _squeeze(field.layout, field) == _squeeze(cutout.axis_order, field)
     )
 
 

@@ -129,7 +129,7 @@ def asinh(x: Any) -> Any:
     return intrinsic("copysign", result, x)
 
 
-def float16_bits(value: Any) -> Any:
+def to_float16_bits(value: Any) -> Any:
     """The bits of the nearest float16, as uint16. Ties go to the even one."""
     x = value.astype(np.float32)
     if converts_float16():
@@ -182,5 +182,5 @@ def _call_libm(name: str, x: Any) -> Any:
     results = []
     for lane in range(x.lanes):
         value = x[lane]
-        results.append(value.like(call_by_name(name, value.raw.type, value.raw)))
+        results.append(value.with_raw(call_by_name(name, value.raw.type, value.raw)))
     return vector(results)

@@ -26,7 +26,7 @@ from dali_cosmo._engines.fused.records import LANES, WORD_BYTES, LinesJob, round
 from dali_cosmo._engines.fused.steps import STEP_FUNCTIONS
 from dali_cosmo._engines.packed import SCALINGS, VALIDITY_TESTS
 from dali_cosmo._jit.compiler import Kernel
-from dali_cosmo._jit.memory import Numbers, load, memcpy, on_stack, store, stream
+from dali_cosmo._jit.memory import Numbers, load, memcpy, on_stack, store, stream_store
 from dali_cosmo._jit.translate import helper
 from dali_cosmo._jit.values import FLOAT, as_value, vector, where
 from dali_cosmo._spec.steps import DivideByMean, Step
@@ -169,7 +169,7 @@ def _transform_aligned_vectors(
             if variant.only_sums:
                 totals += result.astype(FLOAT) * settings.sum_scale
             else:
-                stream(target + index * variant.output_itemsize, delivered)
+                stream_store(target + index * variant.output_itemsize, delivered)
         source += source_stride
         target += target_stride
     job.prefetch_queue.head = queue_head
@@ -250,7 +250,7 @@ def _load_vector(address: Any, direction: int, settings: _Settings, variant: Var
     else:
         loaded = load(lowest_address, variant.stored_dtype, LANES)
     if direction == _BACKWARDS:
-        return loaded.shuffled(_LANE_NUMBERS[::-1])
+        return loaded.shuffle(_LANE_NUMBERS[::-1])
     return loaded
 
 
@@ -347,5 +347,5 @@ def _convert(loaded: Any, result: Any, variant: Variant) -> Any:
     if variant.delivered_dtype is None:
         return loaded
     if variant.delivered_dtype == np.float16:
-        return floats.float16_bits(result)
+        return floats.to_float16_bits(result)
     return result.astype(variant.delivered_dtype)

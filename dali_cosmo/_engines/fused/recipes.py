@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, address_of, c_strides, integers
-from dali_cosmo._catalog.checks.overflow import Limits, safe_range
+from dali_cosmo._arrays import Array, address_of, c_strides, int64_array
+from dali_cosmo._catalog.checks.overflow import Limits, compute_safe_range
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._engines.fused.arrange import copy_cells, transpose
 from dali_cosmo._engines.fused.lines import ROWS_PER_STEP, Variant, transform_lines
@@ -61,11 +61,11 @@ class _AxisEntry(NamedTuple):
 
 def make_transform_recipes(field: Field, packing: PackingTable | None = None) -> FieldRecipes:
     """Make recipes that do all the work: symmetry, unpacking, steps and the delivered type."""
-    lookup_table, steps = field.tabulated()
+    lookup_table, steps = field.make_lookup_table()
     begins_with_affine = bool(steps) and isinstance(steps[0], Affine)
     if field.components and not begins_with_affine:
         steps = [Affine(), *steps]  # to carry the signs of a vector's components
-    checks_range = safe_range(field) is not None
+    checks_range = compute_safe_range(field) is not None
     variant = Variant(
         stored_dtype=field.cutout.dtype,
         work_dtype=field.work_dtype,
@@ -95,7 +95,7 @@ def make_copy_recipes(
     """
     stored_dtype = field.cutout.dtype
     symmetries = field.geometry.symmetries
-    parameters = np.zeros((len(symmetries), 1, ROWS_PER_STEP, len(field.picks)))
+    parameters = np.zeros((len(symmetries), 1, ROWS_PER_STEP, len(field.cutout_channels)))
     if limits:
         work_dtype = np.result_type(stored_dtype, np.float32)
         variant = Variant(stored_dtype, work_dtype, delivered_dtype=None, checks_range=True)
@@ -110,8 +110,8 @@ def make_copy_recipes(
     copied = dataclasses.replace(field, steps=(), layout=layout, dtype=stored_dtype)
     identity = symmetries[0]
     # Under each symmetry, a slab is read from other cells, which may have another shape.
-    bands = field.cutout.bands or [None] * len(symmetries)
-    shapes = [dataclasses.replace(copied, band=band).shape for band in bands]
+    bands = field.cutout.slab_cells or [None] * len(symmetries)
+    shapes = [dataclasses.replace(copied, slab_cells=band).shape for band in bands]
     geometries = [_Geometry(identity, shape) for shape in shapes]
     recipes = _make_recipes(copied, geometries, variant, parameters, lookup_table=None)
     return recipes._replace(checked_fields=checked_fields)
@@ -122,11 +122,11 @@ def _step_parameters(field: Field, steps: Sequence[Step], checks_range: bool) ->
 
     Unless the field has components, whose signs depend on the symmetry, one symmetry serves all.
     """
-    numbers_by_step: list[Sequence[Any]] = [step.numbers for step in steps]
+    numbers_by_step: list[Sequence[Any]] = [step.parameters for step in steps]
     if checks_range:
         largest = np.finfo(field.dtype).max
         numbers_by_step.append((-largest, largest))
-    parameters = np.zeros((1, len(numbers_by_step), ROWS_PER_STEP, len(field.picks)))
+    parameters = np.zeros((1, len(numbers_by_step), ROWS_PER_STEP, len(field.cutout_channels)))
     for step_number, numbers in enumerate(numbers_by_step):
         for row, number in enumerate(numbers):
             parameters[0, step_number, row] = number
@@ -154,18 +154,18 @@ def _make_recipes(
     cell_axis = _find_cell_axis(field, geometries)
     channels_per_cell = 1
     if field.layout.find("c") > field.layout.find(cell_axis):
-        channels_per_cell = len(field.picks)
+        channels_per_cell = len(field.cutout_channels)
     is_planar = channels_per_cell == 1
     recipes["channels_per_cell"] = channels_per_cell
 
     passes = _compile_passes(variant._replace(is_planar=is_planar))
-    recipes["passes"] = memory.address_of_copy(integers(passes))
+    recipes["passes"] = memory.address_of_copy(int64_array(passes))
     recipes["num_passes"] = len(passes)
     if lookup_table is not None:
         recipes["lookup_table"] = memory.address_of_copy(lookup_table)
 
     if is_planar:
-        channel_of_parameter = np.arange(len(field.picks)).repeat(LANES)
+        channel_of_parameter = np.arange(len(field.cutout_channels)).repeat(LANES)
         recipes["parameters_per_channel"] = LANES
     else:
         channel_of_parameter = np.arange(channels_per_cell + LANES) % channels_per_cell
@@ -213,9 +213,9 @@ def _fill_copy_kernels(recipes: Array, field: Field, itemsize: int, channels_per
     numbers of channels are copied in several calls.
     """
     is_interleaved = channels_per_cell > 1
-    most = min(len(field.picks), MAX_CHANNELS_PER_COPY)
+    most = min(len(field.cutout_channels), MAX_CHANNELS_PER_COPY)
     likely_counts = {1, most}
-    for run in field.cutout.runs:
+    for run in field.cutout.channel_runs:
         likely_counts.add(min(len(run.channels), most))
     for count in sorted(likely_counts):
         kernel = copy_cells.address(size=itemsize, channels=count, is_interleaved=is_interleaved)
@@ -240,7 +240,7 @@ def _fill_axes(
     described = {}
     for geometry in set(geometries):
         described[geometry] = _describe_axes(field, geometry, cell_axis, index_maps)
-    entries = integers([described[geometry] for geometry in geometries])  # [recipe, axis, entry]
+    entries = int64_array([described[geometry] for geometry in geometries])  # [recipe, axis, entry]
     for column, name in enumerate(_AxisEntry._fields):
         recipes[name] = entries[:, :, column]
 
@@ -255,9 +255,9 @@ def _make_index_maps(field: Field, memory: KernelMemory) -> dict[str, int]:
     for axis in field.geometry.axes:
         cutout_axis = field.cutout.axes[axis.name]
         if cutout_axis != axis:
-            index_of_cell = {cell: index for index, cell in enumerate(axis.taken)}
-            index_map = [index_of_cell.get(cell, _NOT_DELIVERED) for cell in cutout_axis.taken]
-            addresses[axis.name] = memory.address_of_copy(integers(index_map))
+            index_of_cell = {cell: index for index, cell in enumerate(axis.offsets)}
+            index_map = [index_of_cell.get(cell, _NOT_DELIVERED) for cell in cutout_axis.offsets]
+            addresses[axis.name] = memory.address_of_copy(int64_array(index_map))
     return addresses
 
 
@@ -267,12 +267,12 @@ def _describe_axes(
     """One recipe's entries for CHANNEL, VOLUME, PLANE, LINE and CELL, in this order."""
     cutout = field.cutout
     # The cutout's axes that the layout leaves out (one channel, one frame) go in front.
-    omitted_axes = "".join(axis for axis in cutout.order if axis not in field.layout)
+    omitted_axes = "".join(axis for axis in cutout.axis_order if axis not in field.layout)
     layout = omitted_axes + field.layout
     shape = (1,) * len(omitted_axes) + geometry.shape
     strides = c_strides(shape, field.dtype.itemsize)
 
-    space = field.geometry.names
+    space = field.geometry.space_names
     source_of = {axis: axis for axis in layout}  # the cutout's axis that feeds each
     for axis, source in zip(space, geometry.symmetry.order, strict=True):
         source_of[axis] = space[source]
@@ -281,7 +281,7 @@ def _describe_axes(
     def describe(axis: str) -> _AxisEntry:
         position = layout.index(axis)
         return _AxisEntry(
-            patch_axes=cutout.stored.table_axis[source_of[axis]],
+            patch_axes=cutout.field_datasets.hyperslab_dimension[source_of[axis]],
             output_shape=shape[position],
             output_strides=strides[position],
             is_mirrored=sign_of.get(axis) == -1,

@@ -87,7 +87,7 @@ class Workspace:
         memory = self._memory
         fields = [recipes.field for recipes in field_recipes]
         itemsize = fields[0].cutout.dtype.itemsize
-        most_channels = max(len(field.picks) for field in fields)
+        most_channels = max(len(field.cutout_channels) for field in fields)
         most_steps = max(len(field.steps) for field in fields)
 
         spans = address_of(memory.empty((MAX_SPANS,), Span.dtype))

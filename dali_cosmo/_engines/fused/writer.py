@@ -4,8 +4,8 @@ import collections
 import math
 from collections.abc import Sequence
 
-from dali_cosmo._catalog.catalog import Catalog, main_dataset_of
-from dali_cosmo._catalog.checks.overflow import overflow_in
+from dali_cosmo._catalog.catalog import Catalog, choose_main_dataset
+from dali_cosmo._catalog.checks.overflow import describe_overflow
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._engines.engine import Arrays
 from dali_cosmo._engines.fused.kernel import transform_patch
@@ -44,11 +44,13 @@ class TransformingWriter:
 
         fields = [recipes.field for recipes in field_recipes]
         cutout = fields[0].cutout
-        self.cutouts = CutoutReader(cutout, catalog, reader, batch_size, _make_patch_rule(fields))
+        self.cutout_reader = CutoutReader(
+            cutout, catalog, reader, batch_size, _make_patch_rule(fields)
+        )
         self.array_specs = [field.array_spec for field in fields]
         self.working_bytes = cutout.nbytes
         self._itemsize = cutout.dtype.itemsize
-        self._channel_axis = cutout.stored.table_axis["c"]
+        self._channel_axis = cutout.field_datasets.hyperslab_dimension["c"]
 
         # Compile both kernels at the start, and not on the thread that reads the first batch.
         self._transform_patch = transform_patch.address()
@@ -64,13 +66,13 @@ class TransformingWriter:
         workspace.set_batch(draws, [arrays[array_spec.name] for array_spec in self.array_specs])
         destination = Destination(
             should_stream=False,
-            finish=self._transform_patch,
+            transform=self._transform_patch,
             job=workspace.job_address,
             buffer=workspace.reserve_patch_buffer(task.largest_group_bytes),
             itemsize=self._itemsize,
             channel_axis=self._channel_axis,
         )
-        errors = self.cutouts.read(task, draws, destination)
+        errors = self.cutout_reader.read(task, draws, destination)
         out_of_range = workspace.take_out_of_range()
         self._idle_workspaces.append(workspace)
 
@@ -95,13 +97,13 @@ class TransformingWriter:
         index = draws.index[row]
         symmetry_number = draws.symmetry[row]
         try:
-            values = cutouts.one(Draws.one(index, draws.corner[row], symmetry_number))
+            values = cutouts.read_sample(Draws.single(index, draws.corner[row], symmetry_number))
         except DataError as error:
             return error
-        cause = overflow_in(values, field, field.geometry.symmetries[symmetry_number])
+        cause = describe_overflow(values, field, field.geometry.symmetries[symmetry_number])
         if not cause:
             return None
-        location = catalog.locate(index, main_dataset_of([field]))
+        location = catalog.locate(index, choose_main_dataset([field]))
         return DataError(f"{location}: {cause}")
 
 
@@ -120,13 +122,13 @@ def _min_patch_length(field: Field, cutout_axis: str) -> int:
         return 1
     cell_bytes = field.dtype.itemsize
     if field.layout.endswith("c"):
-        cell_bytes *= len(field.picks)
+        cell_bytes *= len(field.cutout_channels)
     return LANES * math.ceil(_MIN_OUTPUT_RUN_BYTES / (LANES * cell_bytes))
 
 
 def _sources_of_fastest_axis(field: Field) -> set[str]:
     """The cutout's axes that become the output's fastest, under one symmetry or another."""
-    space = field.geometry.names
+    space = field.geometry.space_names
     fastest_axis = field.layout.replace("c", "")[-1]
     if fastest_axis not in space:
         return {fastest_axis}

@@ -3,7 +3,7 @@
 import abc
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._formats.declaration import is_time
+from dali_cosmo._formats.declaration import is_date_units
 
 # Each of these lists other datasets, which only describe this one's grid.
 _NAMING_GRID_VARIABLES = (b"coordinates", b"bounds", b"climatology")
@@ -31,7 +31,7 @@ class Attributes(abc.ABC):
     def units_and_calendar(self) -> tuple[str, str]:
         """Read the `units`, and the `calendar` if they are units of dates."""
         units = self.text(b"units").strip()
-        if is_time(units):
+        if is_date_units(units):
             return units, self.text(b"calendar")
         return units, ""
 

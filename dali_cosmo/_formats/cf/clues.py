@@ -82,7 +82,7 @@ def _has_direction(attributes: Attributes) -> bool | None:
 
 def _named_directions(dimension: Dimension) -> str:
     """Give "xyz" or the like if the dimension's cells are named after directions, or else ""."""
-    words = [word.lower() for word in dimension.words]
+    words = [word.lower() for word in dimension.names]
     if sorted(words) in (["x", "y"], ["x", "y", "z"]):
         return "".join(words)
     return ""

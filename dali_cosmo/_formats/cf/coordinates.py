@@ -9,8 +9,8 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.cf.attributes import Attributes, as_text
-from dali_cosmo._formats.declaration import DEGREES_IN_CIRCLE, Coordinates, Dimension, is_time
-from dali_cosmo._spec.dates import SECONDS_UNITS, is_packed_date, seconds_at
+from dali_cosmo._formats.declaration import DEGREES_IN_CIRCLE, Coordinates, Dimension, is_date_units
+from dali_cosmo._spec.dates import UNITS_AND_CALENDAR, is_packed_date, parse_date_as_seconds
 
 TEXT_KINDS = "OSTU"  # NumPy's kinds of type that may hold words
 _MAX_WORDS = 2**16
@@ -37,7 +37,7 @@ def is_level(name: str) -> bool:
 def is_time_series(path: str, units: str) -> bool:
     """Whether a dataset of one axis holds times, although no attribute makes it a coordinate."""
     name = path.rpartition("/")[2]
-    return is_time(units) or bool(_TIME_NAME.fullmatch(name))
+    return is_date_units(units) or bool(_TIME_NAME.fullmatch(name))
 
 
 def can_be_words(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
@@ -65,7 +65,7 @@ def make_dimension(name: str, letter: str, stored: Array, attributes: Attributes
 
     if stored.dtype.kind in "mM":
         values, units = _convert_numpy_times(stored)
-        calendar = "proleptic_gregorian" if is_time(units) else ""
+        calendar = "proleptic_gregorian" if is_date_units(units) else ""
     else:
         values = stored.astype(np.float64)
         units, calendar = attributes.units_and_calendar()
@@ -74,7 +74,7 @@ def make_dimension(name: str, letter: str, stored: Array, attributes: Attributes
         seconds = _parse_digit_dates(values, units)
         if seconds is not None:
             values = seconds
-            units, calendar = SECONDS_UNITS
+            units, calendar = UNITS_AND_CALENDAR
 
     # A time or a latitude of 0.0, 1.0, 2.0 is a true one, but an x is as often a pixel's number.
     is_latitude = name.lower().startswith("lat")
@@ -134,7 +134,7 @@ def _parse_digit_dates(values: Array, units: str) -> Array | None:
     texts = [f"{number:.0f}" for number in whole_numbers.tolist()]
     if not all(map(is_packed_date, texts)):
         return None
-    seconds = np.array([seconds_at(text) for text in texts])
+    seconds = np.array([parse_date_as_seconds(text) for text in texts])
     return np.asarray(seconds + np.round(day_fractions * _SECONDS_PER_DAY))
 
 
@@ -143,12 +143,12 @@ def _parse_digit_dates(values: Array, units: str) -> Array | None:
 def _dimension_of_words(name: str, letter: str, words: tuple[str, ...]) -> Dimension:
     """Make a dimension whose cells have names. Times that all parse as dates become numbers."""
     if letter == "t":
-        seconds = [seconds_at(word) for word in words]
+        seconds = [parse_date_as_seconds(word) for word in words]
         if None not in seconds:
-            units, calendar = SECONDS_UNITS
+            units, calendar = UNITS_AND_CALENDAR
             content = np.array(seconds).tobytes()
             return _dimension_of_numbers(name, letter, content, units, calendar, False)
-    return Dimension(name, letter, words=words)
+    return Dimension(name, letter, names=words)
 
 
 @functools.lru_cache(64)
@@ -171,7 +171,7 @@ def _dimension_of_numbers(
         units=units,
         calendar=calendar,
         is_index=is_index,
-        circle=circle,
+        full_circle=circle,
     )
     if is_index:
         return bare_dimension(name, letter)._replace(coordinates=coordinates)

@@ -8,7 +8,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.cf.attributes import Attributes
-from dali_cosmo._formats.packing import Packing, Unpacking
+from dali_cosmo._formats.packing import Packing, UnpackOptions
 from dali_cosmo._storage.failures import Unreadable
 
 RANGE_ATTRIBUTES = (b"valid_range", b"valid_min", b"valid_max")
@@ -26,7 +26,7 @@ _REMEDY = "Write `unpack: false` to get the stored numbers."
 def read_packing(
     attributes: Attributes,
     dtype: np.dtype[Any],
-    unpacking: Unpacking,
+    unpacking: UnpackOptions,
     *,
     follows_cf: bool,
     get_name: Callable[[], str],
@@ -68,7 +68,9 @@ def read_packing(
         missing=tuple(dict.fromkeys(missing)),
         keeps_missing=unpacking.keeps_missing,
         is_declared=is_declared,
-        named_by=tuple(name.decode() for name in _MISSING_ATTRIBUTES if name in attributes.names),
+        missing_attributes=tuple(
+            name.decode() for name in _MISSING_ATTRIBUTES if name in attributes.names
+        ),
     )
 
 
@@ -125,7 +127,7 @@ def _with_true_sign(value: float, dtype: np.dtype[Any], packing: Packing) -> flo
     """Apply `_Unsigned` to an attribute's value, which has the same stored type as the dataset."""
     if not packing.swaps_sign or math.isinf(value):
         return value
-    limits = np.iinfo(packing.type_of(dtype))
+    limits = np.iinfo(packing.value_type(dtype))
     modulus = 1 << limits.bits
     if value < limits.min:
         return value + modulus
@@ -195,7 +197,7 @@ def _is_physical_range(lower: Array, upper: Array, dtype: np.dtype[Any], packing
     NCEP and ROMS give them in physical units. Others merely type stored numbers as floats. So this
     goes by the reading that leaves more values valid.
     """
-    limits = np.iinfo(packing.type_of(dtype))
+    limits = np.iinfo(packing.value_type(dtype))
 
     def width_within_type(low: float, high: float) -> float:
         return min(high, limits.max) - max(low, limits.min)

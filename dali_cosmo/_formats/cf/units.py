@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._formats.declaration import Coordinates, Declaration, is_time
+from dali_cosmo._formats.declaration import Coordinates, Declaration, is_date_units
 
 # For each unit's symbol, the other ways in which files spell it.
 _SPELLINGS = {
@@ -73,7 +73,7 @@ class _Unit(NamedTuple):
         return self.size / other.size, (self.origin - other.origin) / other.size
 
 
-def are_same(one: Declaration, other: Declaration) -> bool:
+def have_same_units(one: Declaration, other: Declaration) -> bool:
     """Whether two datasets have the same units, however those are spelled."""
     date_unit = _parse_date_unit(one.units, one.calendar)
     if date_unit is not None:
@@ -81,7 +81,7 @@ def are_same(one: Declaration, other: Declaration) -> bool:
     return _normalize(one.units) == _normalize(other.units) and one.calendar == other.calendar
 
 
-def times_in(wanted: Declaration, times: Array, given: Declaration) -> Array | None:
+def convert_times(wanted: Declaration, times: Array, given: Declaration) -> Array | None:
     """Convert dates from the `given` units to the `wanted` ones. Integers stay so if they can.
 
     None unless both are units of dates, in calendars that can be related.
@@ -100,7 +100,7 @@ def times_in(wanted: Declaration, times: Array, given: Declaration) -> Array | N
     return np.asarray(converted.astype(np.int64 if stays_whole else np.float64))
 
 
-def conversion(given: Coordinates, wanted: Coordinates) -> tuple[float, float] | None:
+def find_conversion(given: Coordinates, wanted: Coordinates) -> tuple[float, float] | None:
     """Give the factor, and the shift after it, that bring coordinates to the units of others.
 
     None for dates that cannot be related. Other units that we do not know count as the same.
@@ -112,7 +112,7 @@ def conversion(given: Coordinates, wanted: Coordinates) -> tuple[float, float] |
     if source is not None and target is not None and source.quantity == target.quantity:
         factor, shift = source.conversion_to(target)
         return float(factor), float(shift)
-    if given.units and wanted.units and (is_time(given.units) or is_time(wanted.units)):
+    if given.units and wanted.units and (is_date_units(given.units) or is_date_units(wanted.units)):
         return None
     return _NO_CONVERSION
 
@@ -131,7 +131,7 @@ def _parse_unit(units: str, calendar: str) -> _Unit | None:
     """Parse the units of a coordinate: dates, a duration, or one of `_UNIT_SIZES`."""
     if not units:
         return None
-    if is_time(units):
+    if is_date_units(units):
         return _parse_date_unit(units, calendar) or _parse_uneven_date_unit(units, calendar)
 
     numerator, slash, denominator = units.partition("/")  # as in Mpc/h
@@ -160,7 +160,7 @@ def _parse_uneven_date_unit(units: str, calendar: str) -> _Unit | None:
 @functools.lru_cache(256)
 def _parse_date_unit(units: str, calendar: str) -> _Unit | None:
     """Parse units such as "days since 2000-01-01", if cftime can. The base unit is the second."""
-    if not is_time(units):
+    if not is_date_units(units):
         return None
     import cftime  # only here, since most data sets have one unit of time, or none
 

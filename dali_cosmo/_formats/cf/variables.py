@@ -24,7 +24,7 @@ from dali_cosmo._formats.declaration import (
     UNKNOWN,
     Declaration,
     Dimension,
-    is_time,
+    is_date_units,
     letter_by_name,
 )
 
@@ -71,7 +71,7 @@ def axis_letter(name: str, coordinate: Variable | None) -> str:
     axis = coordinate.attributes.text(b"axis")
     if axis in ("X", "Y", "T"):
         return axis.lower()
-    if is_time(coordinate.attributes.text(b"units")):
+    if is_date_units(coordinate.attributes.text(b"units")):
         return "t"
     return UNKNOWN
 
@@ -224,11 +224,11 @@ def _pick_time(candidates: Iterable[Dimension]) -> Dimension | None:
 
 
 def _has_dates(dimension: Dimension) -> bool:
-    return dimension.coordinates is not None and is_time(dimension.coordinates.units)
+    return dimension.coordinates is not None and is_date_units(dimension.coordinates.units)
 
 
 def _lacks_coordinates(dimension: Dimension) -> bool:
     """Whether it has no coordinates, or only a count of its cells."""
-    if dimension.words:
+    if dimension.names:
         return False
     return dimension.coordinates is None or dimension.coordinates.is_index

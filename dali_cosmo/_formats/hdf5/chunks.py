@@ -21,7 +21,7 @@ _FILTER_MASK_SHIFT = 32
 def list_chunks(array: StoredArray, dataset: h5py.Dataset) -> Array:
     """Make the chunk table of a dataset, which `array` describes."""
     columns = 2 if array.filters else 1
-    table = np.zeros((math.prod(array.grid), columns), np.int64)
+    table = np.zeros((math.prod(array.chunk_grid), columns), np.int64)
     pending: list[int] = []
     # An array type or a complex one adds axes that HDF5 does not count, and never cuts.
     corner_in_cell = (0,) * (len(array.shape) - dataset.ndim)
@@ -47,7 +47,7 @@ def _enter_chunks(array: StoredArray, table: Array, numbers: list[int]) -> None:
     if misalignment.any() or (addresses_and_sizes <= 0).any() or (grid_positions < 0).any():
         raise Unreadable("its chunk index is damaged. Copy the file again.")
 
-    grid = array.grid
+    grid = array.chunk_grid
     is_inside = grid_positions < grid
     if not is_inside.all():  # a dataset that was shrunk may keep chunks beyond its end
         is_kept = is_inside.all(axis=1)

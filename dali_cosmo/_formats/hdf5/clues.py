@@ -17,7 +17,7 @@ from dali_cosmo._formats.cf.clues import (
 from dali_cosmo._formats.cf.variables import axis_letter
 from dali_cosmo._formats.declaration import UNKNOWN, Clues, Dimension
 from dali_cosmo._formats.hdf5.attributes import Hdf5Attributes
-from dali_cosmo._formats.hdf5.the_well import FIELD_GROUPS, read_words, well_file
+from dali_cosmo._formats.hdf5.the_well import FIELD_GROUPS, read_well_file, read_words
 from dali_cosmo._formats.hdf5.variables import (
     NO_COORDINATES,
     OPENPMD_CELL_CENTRE,
@@ -63,7 +63,7 @@ class ClueFinder:
 def _read_well_clues(file: h5py.File) -> dict[str, Clues]:
     """Give the clues of all the datasets in a file of The Well, by path."""
     origin = "The Well's attributes"
-    well = well_file(file)
+    well = read_well_file(file)
     dimensions = file["dimensions"]
     names = read_words(dimensions, "spatial_dims")
     common = Clues(
@@ -127,8 +127,8 @@ def _read_dimension(label: str, scale: h5py.Dataset | None) -> Dimension:
         return Dimension(label, axis_letter(_base_name(label), None))
     name = label or _base_name(scale.name)
     coordinate = Hdf5Variable(scale.id)
-    words = coordinate.as_dimension("", UNKNOWN).words
-    return Dimension(name, axis_letter(_base_name(name), coordinate), words=words)
+    words = coordinate.as_dimension("", UNKNOWN).names
+    return Dimension(name, axis_letter(_base_name(name), coordinate), names=words)
 
 
 def _cell_size(coordinates: h5py.Dataset | None) -> float | None:

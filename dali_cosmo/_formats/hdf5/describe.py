@@ -13,10 +13,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dali_cosmo._arrays import RANK
+from dali_cosmo._arrays import MAX_NDIM
 from dali_cosmo._formats.hdf5 import libhdf5
 from dali_cosmo._formats.hdf5.chunks import list_chunks
-from dali_cosmo._formats.hdf5.files import file_name_of
+from dali_cosmo._formats.hdf5.files import path_of
 from dali_cosmo._formats.hdf5.filters import StoredFilter, list_filters, load_filters
 from dali_cosmo._formats.hdf5.links import find_dataset_id
 from dali_cosmo._formats.hdf5.other_files import (
@@ -27,7 +27,7 @@ from dali_cosmo._formats.hdf5.other_files import (
 )
 from dali_cosmo._formats.hdf5.variables import Hdf5Declarations, Hdf5Variable
 from dali_cosmo._formats.hdf5.virtual import read_mappings
-from dali_cosmo._formats.stored_array import MAX_CHUNK_BYTES, StoredArray, grid_of, real_type
+from dali_cosmo._formats.stored_array import MAX_CHUNK_BYTES, StoredArray, chunk_grid_of, real_type
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
@@ -40,9 +40,9 @@ _COMPLEX_FIELD_NAMES = (("r", "i"), ("re", "im"), ("real", "imag"))
 VersionOf = Callable[[StorePath], FileVersion]  # gives a file's version, and may record it
 
 
-def describe(file: h5py.File, name: str, with_chunks: bool = False) -> StoredArray:
+def describe_by_name(file: h5py.File, name: str, with_chunks: bool = False) -> StoredArray:
     """Describe the dataset of this name, as `describe_dataset` does, given only its file."""
-    path = file_name_of(file.id)
+    path = path_of(file.id)
     return describe_dataset(path, name, find_dataset_id(file, name), FileVersion.of, with_chunks)
 
 
@@ -78,10 +78,10 @@ def _describe(
     dtype = cell_type.base
     if obstacle is None and not all(shape):
         obstacle = "no values"
-    elif obstacle is None and len(shape) >= RANK:
-        obstacle = f"over {RANK - 1} axes"
+    elif obstacle is None and len(shape) >= MAX_NDIM:
+        obstacle = f"over {MAX_NDIM - 1} axes"
 
-    holding_path = file_name_of(dataset_id)  # another file, if `name` is an external link
+    holding_path = path_of(dataset_id)  # another file, if `name` is an external link
     file_versions: tuple[FileVersion, ...] = (version_of(holding_path),)
     if holding_path != path:
         file_versions += (version_of(path),)
@@ -96,23 +96,23 @@ def _describe(
         file_versions=file_versions,
         shape=shape,
         typestr=dtype.str,
-        obstacle=obstacle,
+        needs_library_because=obstacle,
         offset=offset,
         is_self_contained=holding_path == path,
-        fill="00" * dtype.itemsize,  # unused where every byte is written
+        fill_hex="00" * dtype.itemsize,  # unused where every byte is written
     )
     if offset:
         return array
 
     dataset = h5py.Dataset(dataset_id, readonly=True)
     array, is_virtual = _add_layout(array, dataset)
-    if is_virtual and not array.obstacle:
+    if is_virtual and not array.needs_library_because:
         return _add_sources(array, dataset, version_of, with_chunks)
-    if array.obstacle:
+    if array.needs_library_because:
         return _add_other_files(array, dataset, version_of)
-    if with_chunks and math.prod(array.grid) <= _MAX_CHUNKS_LISTED_AT_ONCE:
+    if with_chunks and math.prod(array.chunk_grid) <= _MAX_CHUNKS_LISTED_AT_ONCE:
         with contextlib.suppress(Unreadable, *LIBRARY_ERRORS):  # its first read will say why
-            return array.but(chunk_table=list_chunks(array, dataset))
+            return array.replace(chunk_table=list_chunks(array, dataset))
     return array
 
 
@@ -152,23 +152,23 @@ def _add_layout(array: StoredArray, dataset: h5py.Dataset) -> tuple[StoredArray,
         obstacle = "compact storage"
     elif cell_shape and (is_virtual or has_fill):
         obstacle = "array type that is virtual, or has a fill value"
-    elif array.obstacle or is_virtual:
-        obstacle = array.obstacle
+    elif array.needs_library_because or is_virtual:
+        obstacle = array.needs_library_because
     elif chunks:
         obstacle = _find_chunk_obstacle(dataset, array, chunks, filters)
     else:
         obstacle = "never written"
 
-    fill = array.fill
+    fill = array.fill_hex
     if has_fill and not cell_shape:
         fill_value = np.zeros(1, array.dtype)
         properties.get_fill_value(fill_value)
         fill = fill_value.tobytes().hex()
-    array = array.but(
-        obstacle=obstacle,
+    array = array.replace(
+        needs_library_because=obstacle,
         chunks=chunks,
         filters=tuple(stored.as_filter() for stored in filters),
-        fill=fill,
+        fill_hex=fill,
         is_self_contained=array.is_self_contained and not is_virtual and not is_external,
     )
     return array, is_virtual
@@ -198,7 +198,7 @@ def _find_chunk_obstacle(
     if filters and has_partial_chunks and libhdf5.may_leave_edges_unfiltered(dataset):
         return "edge chunks stored unfiltered"
 
-    if math.prod(grid_of(array.shape, chunks)) > _MAX_CHUNKS:
+    if math.prod(chunk_grid_of(array.shape, chunks)) > _MAX_CHUNKS:
         return f"over {_MAX_CHUNKS:,} chunks"
     if math.prod(chunks) * itemsize > MAX_CHUNK_BYTES:
         return "chunks of over 1 GiB"
@@ -212,21 +212,21 @@ def _add_sources(
 
     def leave_to_h5py(reason: str) -> StoredArray:
         return _add_other_files(
-            array.but(obstacle=f"virtual dataset {reason}"), dataset, version_of
+            array.replace(needs_library_because=f"virtual dataset {reason}"), dataset, version_of
         )
 
     sources = {}
     for source_name in list_sources(dataset):
         name = source_name.dataset.strip("/")
         with open_source(dataset, source_name) as opened:
-            if opened.is_virtual or opened.dtype != dataset.dtype or opened.ndim >= RANK:
+            if opened.is_virtual or opened.dtype != dataset.dtype or opened.ndim >= MAX_NDIM:
                 return leave_to_h5py("over a virtual source, or one of another type")
             path = locate_source_file(dataset, source_name.file).absolute()
             source = _describe(path, name, opened.id, version_of, with_chunks)
             declared = Hdf5Declarations(opened.file).read_declaration(name, Hdf5Variable(opened.id))
         # The virtual dataset's files count among those that link to the source.
         file_versions = tuple(dict.fromkeys(source.file_versions + array.file_versions))
-        sources[source_name] = source.but(file_versions=file_versions, declared=declared)
+        sources[source_name] = source.replace(file_versions=file_versions, declaration=declared)
 
     mappings = read_mappings(dataset, {name: source.shape for name, source in sources.items()})
     if mappings is None:
@@ -234,7 +234,7 @@ def _add_sources(
     source_versions: list[FileVersion] = []
     for source in sources.values():
         source_versions += source.file_versions + source.other_file_versions
-    return array.but(
+    return array.replace(
         sources=tuple(sources.values()),
         mappings=mappings,
         other_file_versions=tuple(dict.fromkeys(source_versions)),
@@ -248,7 +248,7 @@ def _add_other_files(
     if array.is_self_contained:
         return array
     paths = dict.fromkeys(list_other_files(dataset))
-    return array.but(other_file_versions=tuple(version_of(path) for path in paths))
+    return array.replace(other_file_versions=tuple(version_of(path) for path in paths))
 
 
 @functools.lru_cache(64)

@@ -13,8 +13,8 @@ from typing import TypeVar
 import h5py
 
 from dali_cosmo._formats.format import SIGNATURE_BYTES, diagnose_by_signature
-from dali_cosmo._storage.as_file import RemoteFile, as_file
 from dali_cosmo._storage.failures import Unreadable
+from dali_cosmo._storage.file_objects import RemoteFile, open_binary
 from dali_cosmo._storage.retry import is_transient, reading_with_retries
 from dali_cosmo._storage.stores.local import LOCAL, require_regular_file
 from dali_cosmo._storage.stores.path import StorePath
@@ -49,19 +49,19 @@ _remote_files: weakref.WeakValueDictionary[str, RemoteHdf5File] = weakref.WeakVa
 _serial_numbers = itertools.count()
 
 
-def file_name_of(object_id: h5py.h5f.FileID | h5py.h5d.DatasetID | h5py.h5g.GroupID) -> StorePath:
+def path_of(object_id: h5py.h5f.FileID | h5py.h5d.DatasetID | h5py.h5g.GroupID) -> StorePath:
     """Give the absolute path of the file in which an open object lies."""
     name = os.fsdecode(h5py.h5f.get_name(object_id))
     if name in _remote_files:
         return _remote_files[name].file_version.path
-    return StorePath(LOCAL, LOCAL.absolute(name))
+    return StorePath(LOCAL, LOCAL.canonical_key(name))
 
 
 def is_hdf5(path: StorePath) -> bool:
     """Whether the file has HDF5's signature."""
     if path.os_path is not None:
         return bool(h5py.is_hdf5(path.os_path))
-    with as_file(path) as file:
+    with open_binary(path) as file:
         return file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
 
 
@@ -124,7 +124,7 @@ def _explain_open_failure(path: StorePath, error: OSError) -> str:
 
 def _explain_not_hdf5(path: StorePath) -> str:
     """Say what a file is that lacks HDF5's signature."""
-    with as_file(path) as file:
+    with open_binary(path) as file:
         first_bytes = file.read(SIGNATURE_BYTES)
     if first_bytes.startswith(_NETCDF_3_SIGNATURES):
         return (

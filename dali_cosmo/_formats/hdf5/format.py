@@ -11,7 +11,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import suggest
 from dali_cosmo._formats.cf.packing import PACKING_ATTRIBUTES
-from dali_cosmo._formats.cf.units import are_same
+from dali_cosmo._formats.cf.units import have_same_units
 from dali_cosmo._formats.declaration import Declaration
 from dali_cosmo._formats.format import DatasetInfo, Format, find_only_dataset
 from dali_cosmo._formats.hdf5 import label_values, libhdf5, through_h5py
@@ -35,10 +35,10 @@ from dali_cosmo._formats.hdf5.packing import (
     read_shared_source_packing,
 )
 from dali_cosmo._formats.hdf5.variables import Hdf5Declarations, Hdf5Variable
-from dali_cosmo._formats.packing import Unpacking
+from dali_cosmo._formats.packing import UnpackOptions
 from dali_cosmo._formats.stored_array import StoredArray
-from dali_cosmo._formats.tables.table import Selection, Table
-from dali_cosmo._spec.paths import natural_order
+from dali_cosmo._formats.tables.table import ColumnSelection, Table
+from dali_cosmo._spec.paths import natural_sort_key
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
@@ -68,24 +68,24 @@ class Hdf5(Format):
         if self._remote and self._remote.failure:  # HDF5 may have carried on after a failed request
             raise self._remote.failure
 
-    def paths(self, most_slashes: float = math.inf) -> Iterator[str]:
+    def list_paths(self, most_slashes: float = math.inf) -> Iterator[str]:
         return list_paths(self._file, most_slashes)
 
-    def array(self, name: str, unpacking: Unpacking) -> StoredArray:
+    def array(self, name: str, unpacking: UnpackOptions) -> StoredArray:
         name = name or self._require_only_dataset()
         variable = self._open_variable(name)
         declared = self._declarations.read_declaration(name, variable)
         packing = read_packing(variable, self._is_netcdf, unpacking)
         array = describe_dataset(self.path, name, variable.id, self._version_of, with_chunks=True)
-        if unpacking.is_on and array.obstacle and _is_virtual(variable.id):
+        if unpacking.is_on and array.needs_library_because and _is_virtual(variable.id):
             declared = _inherit_source_units(declared, variable.id)
         if declared:
-            array = array.but(declared=declared)
+            array = array.replace(declaration=declared)
         if unpacking.is_on:
             array = attach_packing(array, variable.id, packing, unpacking)
         return array
 
-    def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
+    def table(self, name: str, selection: ColumnSelection, unpacking: UnpackOptions) -> Table:
         name = name or self._require_only_dataset()
         variable = self._open_variable(name)
         declared = self._declarations.read_declaration(name, variable)
@@ -95,16 +95,16 @@ class Hdf5(Format):
             packing = packing or read_shared_source_packing(variable.id, unpacking)
             declared = _inherit_source_units(declared, variable.id)
         if declared:
-            table = table._replace(declared=declared)
-        return table.unpacked(packing)
+            table = table._replace(declaration=declared)
+        return table.unpack(packing)
 
-    def attribute(self, path: str, selection: Selection) -> Table:
+    def attribute(self, path: str, selection: ColumnSelection) -> Table:
         if self._remote:
             owner_path = path.rpartition("/")[0]
             refuse_external_links(self._file, owner_path)
         return label_values.read_attribute(self._file, path, selection, self._version_of)
 
-    def numbers_at(self, path: str) -> dict[str, bytes]:
+    def numeric_attributes(self, path: str) -> dict[str, bytes]:
         owner = follow_link(self._file, path or "/")
         if owner is None:
             return {}
@@ -119,7 +119,7 @@ class Hdf5(Format):
                     numbers[name] = value.tobytes()
         return numbers
 
-    def walk(self) -> Iterator[DatasetInfo]:
+    def list_datasets(self) -> Iterator[DatasetInfo]:
         return list_datasets(self._file)
 
     def chunk_table(self, array: StoredArray) -> Array:
@@ -144,10 +144,10 @@ class Hdf5(Format):
 
     def _require_only_dataset(self) -> str:
         """Give the path of the dataset that is meant where the spec names none."""
-        name = find_only_dataset(self.walk())
+        name = find_only_dataset(self.list_datasets())
         if name:
             return name
-        choices = suggest("", sorted(self.paths(), key=natural_order))
+        choices = suggest("", sorted(self.list_paths(), key=natural_sort_key))
         raise Unreadable(f"has not just one dataset, so the spec must name a `dataset`. {choices}")
 
     def _open_variable(self, name: str) -> Hdf5Variable:
@@ -180,7 +180,7 @@ def _inherit_source_units(
             continue
         if first is None:
             first = current
-        if not are_same(first, current):
+        if not have_same_units(first, current):
             raise Unreadable(
                 f"{dataset.name} is virtual, and joins sources in {first.units!r:.80} and "
                 f"{current.units!r:.80}. Name their files in `files`."

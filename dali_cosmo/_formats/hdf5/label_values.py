@@ -8,11 +8,11 @@ from dali_cosmo._errors import suggest
 from dali_cosmo._formats.format import require_label_size
 from dali_cosmo._formats.hdf5 import through_h5py
 from dali_cosmo._formats.hdf5.describe import VersionOf, describe_dataset
-from dali_cosmo._formats.hdf5.files import file_name_of
+from dali_cosmo._formats.hdf5.files import path_of
 from dali_cosmo._formats.hdf5.filters import load_filters
 from dali_cosmo._formats.hdf5.links import find_object
 from dali_cosmo._formats.hdf5.other_files import list_other_files
-from dali_cosmo._formats.tables.table import Selection, Table, select_from_dataset
+from dali_cosmo._formats.tables.table import ColumnSelection, Table, select_from_dataset
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.retry import is_transient
 from dali_cosmo._storage.stores.path import StorePath
@@ -22,7 +22,7 @@ def read_dataset(
     path: StorePath,
     name: str,
     dataset_id: h5py.h5d.DatasetID,
-    selection: Selection,
+    selection: ColumnSelection,
     version_of: VersionOf,
 ) -> Table:
     """Read a whole dataset, which was opened as `name` in the file at `path`."""
@@ -38,7 +38,7 @@ def _read_any_type(name: str, dataset: h5py.Dataset, version_of: VersionOf) -> A
     """Read records or words, which `describe_dataset` would refuse."""
     require_label_size(name, dataset.nbytes)
     load_filters(dataset)
-    for path in (file_name_of(dataset.id), *list_other_files(dataset)):
+    for path in (path_of(dataset.id), *list_other_files(dataset)):
         version_of(path)  # records it, so that a change to it is noticed
     return np.asarray(dataset[()])
 
@@ -58,7 +58,7 @@ def _read_numbers(
 
 
 def read_attribute(
-    file: h5py.File, path: str, selection: Selection, version_of: VersionOf
+    file: h5py.File, path: str, selection: ColumnSelection, version_of: VersionOf
 ) -> Table:
     """Read an attribute, whose `path` is that of its group or dataset and then its name."""
     owner_path, _, name = path.rpartition("/")
@@ -90,7 +90,7 @@ def _read_numeric_attribute(
     attribute = h5py.h5a.open(owner, name.encode())
     shape = attribute.shape
     dtype = attribute.dtype
-    version_of(file_name_of(owner))  # records the file, which a link may have made another
+    version_of(path_of(owner))  # records the file, which a link may have made another
     if shape is None or dtype.base.kind not in "biufc":
         return None
     values = np.empty(shape, dtype)

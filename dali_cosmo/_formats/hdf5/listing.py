@@ -7,20 +7,20 @@ import h5py
 
 from dali_cosmo._formats.format import DatasetInfo, brief_reason
 from dali_cosmo._formats.hdf5.clues import ClueFinder
-from dali_cosmo._formats.hdf5.describe import describe
+from dali_cosmo._formats.hdf5.describe import describe_by_name
 from dali_cosmo._formats.hdf5.filters import list_filters
 from dali_cosmo._formats.hdf5.links import follow_link, list_paths
 from dali_cosmo._formats.hdf5.packing import read_packing
 from dali_cosmo._formats.hdf5.variables import Hdf5Variable
-from dali_cosmo._formats.packing import Unpacking
-from dali_cosmo._spec.paths import natural_order
+from dali_cosmo._formats.packing import UnpackOptions
+from dali_cosmo._spec.paths import natural_sort_key
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 
 
 def list_datasets(file: h5py.File) -> Iterator[DatasetInfo]:
     """List the datasets and the dangling links, in the natural order of their paths."""
     targets = {
-        path: follow_link(file, path) for path in sorted(list_paths(file), key=natural_order)
+        path: follow_link(file, path) for path in sorted(list_paths(file), key=natural_sort_key)
     }
     datasets = {
         path: target for path, target in targets.items() if isinstance(target, h5py.Dataset)
@@ -38,7 +38,7 @@ def list_datasets(file: h5py.File) -> Iterator[DatasetInfo]:
 
 def _describe_or_explain(file: h5py.File, path: str) -> DatasetInfo:
     try:
-        array = describe(file, path)
+        array = describe_by_name(file, path)
     except (Unreadable, *LIBRARY_ERRORS) as error:
         return DatasetInfo(path, brief_reason(path, error))
     return DatasetInfo(path, array, array.shape)
@@ -57,6 +57,6 @@ def _add_details(info: DatasetInfo, dataset: h5py.Dataset, clue_finder: ClueFind
             clues=clue_finder.find_clues(info.path, dataset),
         )
         # netCDF's default fill alone does not make a dataset count as packed.
-        packing = read_packing(Hdf5Variable(dataset.id), in_netcdf=False, unpacking=Unpacking())
+        packing = read_packing(Hdf5Variable(dataset.id), in_netcdf=False, unpacking=UnpackOptions())
         info = info._replace(is_packed=packing is not None)
     return info

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import h5py
 
-from dali_cosmo._formats.hdf5.files import file_name_of
+from dali_cosmo._formats.hdf5.files import path_of
 from dali_cosmo._formats.hdf5.filters import load_filters
 from dali_cosmo._formats.hdf5.links import ONLY_LOCAL, find_dataset
-from dali_cosmo._os.machine import absolute
+from dali_cosmo._os.machine import absolute_path
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.retry import is_transient
 from dali_cosmo._storage.stores.local import LOCAL
@@ -37,7 +37,7 @@ def list_other_files(dataset: h5py.Dataset, depth: int = 0) -> Iterator[StorePat
     yield from _list_external_files(dataset)
     for source_name in list_sources(dataset):
         with open_source(dataset, source_name, depth) as source:
-            yield file_name_of(source.id)
+            yield path_of(source.id)
             yield from list_other_files(source, depth + 1)
 
 
@@ -53,7 +53,7 @@ def keep_other_files_open(
     with contextlib.ExitStack() as stack:
         for source_name in list_sources(dataset, cells):
             source = stack.enter_context(open_source(dataset, source_name, depth))
-            paths.append(file_name_of(source.id))
+            paths.append(path_of(source.id))
             paths += stack.enter_context(keep_other_files_open(source, None, depth + 1))
         # HDF5 briefly needs a spare descriptor even for an open file, so fail here if none is left.
         os.close(os.open(os.devnull, os.O_RDONLY))
@@ -64,7 +64,7 @@ def _list_external_files(dataset: h5py.Dataset) -> Iterator[StorePath]:
     """Check and name the raw files in which a dataset with external storage keeps its bytes."""
     if not dataset.external:
         return
-    if file_name_of(dataset.id).os_path is None:
+    if path_of(dataset.id).os_path is None:
         raise Unreadable(f"keeps its values in other files. {ONLY_LOCAL}")
     # The prefix as HDF5 took it from the environment at its start, with ${ORIGIN} expanded.
     prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
@@ -74,7 +74,7 @@ def _list_external_files(dataset: h5py.Dataset) -> Iterator[StorePath]:
         if not used_bytes:
             continue
         remaining_bytes -= used_bytes
-        path = absolute(os.path.join(prefix, name))
+        path = absolute_path(os.path.join(prefix, name))
         if not os.path.isfile(path) or os.path.getsize(path) < offset + used_bytes:
             raise Unreadable(
                 f"keeps {used_bytes:,} bytes at offset {offset:,} of {path}, which is missing or "
@@ -127,7 +127,7 @@ def open_source(dataset: h5py.Dataset, name: SourceName, depth: int = 0) -> Iter
     """Open one source of a virtual dataset, which is itself `depth` levels below another."""
     if depth > _MAX_NESTING:
         raise Unreadable(f"is a virtual dataset nested over {_MAX_NESTING} deep, or in a loop.")
-    if name.file != _SAME_FILE and file_name_of(dataset.id).os_path is None:
+    if name.file != _SAME_FILE and path_of(dataset.id).os_path is None:
         raise Unreadable(f"is virtual, with the source {name.file}. {ONLY_LOCAL}")
     with contextlib.ExitStack() as stack:
         try:
@@ -151,7 +151,7 @@ def open_source(dataset: h5py.Dataset, name: SourceName, depth: int = 0) -> Iter
 def locate_source_file(dataset: h5py.Dataset, file_name: str) -> StorePath:
     """Search for the file of a virtual dataset's source, in the same order as HDF5 does."""
     if file_name == _SAME_FILE:
-        return file_name_of(dataset.id)
+        return path_of(dataset.id)
     if os.path.isabs(file_name):
         if os.path.isfile(file_name):
             return StorePath(LOCAL, file_name)
@@ -161,7 +161,7 @@ def locate_source_file(dataset: h5py.Dataset, file_name: str) -> StorePath:
     # prefix in which ${ORIGIN} is expanded.
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").split(":")
     prefixes.append(os.fsdecode(dataset.id.get_access_plist().get_virtual_prefix()))
-    virtual_file = absolute(dataset.file.filename)
+    virtual_file = absolute_path(dataset.file.filename)
     folders = [prefix for prefix in prefixes if prefix]
     folders.append(os.path.dirname(virtual_file))
     folders.append("")  # the working directory

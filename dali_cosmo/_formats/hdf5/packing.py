@@ -9,7 +9,7 @@ import numpy as np
 from dali_cosmo._formats.cf import packing as cf_packing
 from dali_cosmo._formats.hdf5.other_files import list_sources, open_source
 from dali_cosmo._formats.hdf5.variables import Hdf5Variable
-from dali_cosmo._formats.packing import Packing, Unpacking
+from dali_cosmo._formats.packing import Packing, UnpackOptions
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._storage.failures import Unreadable
 
@@ -32,7 +32,9 @@ def is_netcdf(file: h5py.File) -> bool:
     return bool(h5py.h5a.exists(file.id, b"_NCProperties"))
 
 
-def read_packing(variable: Hdf5Variable, in_netcdf: bool, unpacking: Unpacking) -> Packing | None:
+def read_packing(
+    variable: Hdf5Variable, in_netcdf: bool, unpacking: UnpackOptions
+) -> Packing | None:
     """Read a dataset's own packing. `in_netcdf` is the answer of `is_netcdf` for its file."""
     attributes = variable.attributes
     if not unpacking.is_on or not (in_netcdf or attributes.names):
@@ -53,27 +55,27 @@ def attach_packing(
     array: StoredArray,
     dataset_id: h5py.h5d.DatasetID,
     packing: Packing | None,
-    unpacking: Unpacking,
+    unpacking: UnpackOptions,
 ) -> StoredArray:
     """Add a dataset's `packing` to its description, and to its sources the packing of each."""
     if array.is_self_contained:
-        return array.but(packing=packing) if packing else array
+        return array.replace(packing=packing) if packing else array
     source_packings = _read_source_packings(dataset_id, packing, unpacking)
-    if array.obstacle:
+    if array.needs_library_because:
         _require_same_packing(dataset_id, source_packings)
     if array.sources:
         sources = tuple(
-            source.but(packing=source_packing)
+            source.replace(packing=source_packing)
             for source, source_packing in zip(array.sources, source_packings, strict=True)
         )
-        return array.but(packing=packing, sources=sources)
+        return array.replace(packing=packing, sources=sources)
     if source_packings:  # h5py reads it as one array, so it takes the packing that they share
         packing = source_packings[0]
-    return array.but(packing=packing)
+    return array.replace(packing=packing)
 
 
 def read_shared_source_packing(
-    dataset_id: h5py.h5d.DatasetID, unpacking: Unpacking
+    dataset_id: h5py.h5d.DatasetID, unpacking: UnpackOptions
 ) -> Packing | None:
     """Read the packing of a virtual dataset's sources, which must all have the same."""
     source_packings = _read_source_packings(dataset_id, None, unpacking)
@@ -82,7 +84,7 @@ def read_shared_source_packing(
 
 
 def _read_source_packings(
-    dataset_id: h5py.h5d.DatasetID, inherited: Packing | None, unpacking: Unpacking
+    dataset_id: h5py.h5d.DatasetID, inherited: Packing | None, unpacking: UnpackOptions
 ) -> list[Packing | None]:
     """Read each source's packing. One that declares none takes the virtual dataset's, if any."""
     packings: list[Packing | None] = []
@@ -99,7 +101,9 @@ def _read_source_packings(
 
 def _require_same_packing(dataset_id: h5py.h5d.DatasetID, packings: list[Packing | None]) -> None:
     """Refuse sources that differ in packing. Which attributes declare it does not matter."""
-    distinct = {packing._replace(named_by=()) if packing else None for packing in packings}
+    distinct = {
+        packing._replace(missing_attributes=()) if packing else None for packing in packings
+    }
     if len(distinct) > 1:
         raise Unreadable(
             f"{_full_name(dataset_id)} is a virtual dataset that only h5py can read, and its "

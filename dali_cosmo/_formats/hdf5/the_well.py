@@ -34,7 +34,7 @@ class WellFile(NamedTuple):
     quantities: list[Quantity]
 
 
-def well_file(file: h5py.File) -> WellFile:
+def read_well_file(file: h5py.File) -> WellFile:
     """Read a file's spatial axes, its boundaries and its list of quantities."""
     dimension_names = read_words(find_object(file, "dimensions"), "spatial_dims")
     letters = dict(zip(dimension_names, "xyz", strict=False))

@@ -41,5 +41,5 @@ def _read_unchecked(
         out[...] = whole_cells[(..., *selection[ndim:])]
         return
     # With fill time "never", HDF5 leaves unwritten parts of the buffer as they are.
-    out[...] = np.frombuffer(bytes.fromhex(array.fill), array.dtype)[0]
+    out[...] = np.frombuffer(bytes.fromhex(array.fill_hex), array.dtype)[0]
     dataset.read_direct(out, selection or None)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import h5py
 
-from dali_cosmo._arrays import RANK, Array, padded
+from dali_cosmo._arrays import MAX_NDIM, Array, pad_to_rank
 from dali_cosmo._formats import virtual
 from dali_cosmo._formats.hdf5.other_files import SourceName, source_of_mapping
 
@@ -44,8 +44,8 @@ def read_mappings(
         mapping[virtual.COUNT] = [len(run) for run in target]
         mapping[virtual.SOURCE_START] = [run.start for run in source]
         mapping[virtual.SOURCE_STEP] = [run.step for run in source]
-        mapping[virtual.FILLS, source_axes] = target_axes
-    if virtual.source_grid_of(mappings) is None:
+        mapping[virtual.TARGET_AXIS, source_axes] = target_axes
+    if virtual.make_source_grid(mappings) is None:
         return None
     return mappings
 
@@ -56,7 +56,7 @@ def _long_axes(cells: list[range]) -> list[int]:
 
 
 def _selected_cells(space: h5py.h5s.SpaceID, shape: tuple[int, ...]) -> list[range] | None:
-    """Give a selection as a range on each of the `RANK` axes.
+    """Give a selection as a range on each of the `MAX_NDIM` axes.
 
     None unless its cells are evenly spaced and inside the shape.
     """
@@ -64,14 +64,14 @@ def _selected_cells(space: h5py.h5s.SpaceID, shape: tuple[int, ...]) -> list[ran
     if select_type == h5py.h5s.SEL_ALL:
         if not all(shape):
             return None
-        return [range(size) for size in padded(shape, 1)]
+        return [range(size) for size in pad_to_rank(shape, 1)]
     if select_type != h5py.h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
         return None
     # On each axis, HDF5 selects `count` blocks of `block` cells, which begin `stride` apart.
     starts, strides, counts, blocks = space.get_regular_hyperslab()
     if len(starts) != len(shape):
         return None
-    cells = [range(1)] * (RANK - len(shape))
+    cells = [range(1)] * (MAX_NDIM - len(shape))
     for start, stride, count, block, size in zip(
         starts, strides, counts, blocks, shape, strict=True
     ):

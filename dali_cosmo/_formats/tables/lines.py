@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dali_cosmo._formats.tables.numbers import count_numbers, has_number
-from dali_cosmo._storage.as_file import as_file
 from dali_cosmo._storage.failures import Unreadable
+from dali_cosmo._storage.file_objects import open_binary
 from dali_cosmo._storage.stores.path import StorePath
 
 # A spreadsheet's error values, such as #N/A, begin with # too, but are not comments.
@@ -109,7 +109,7 @@ def count_filled(cells: Sequence[str]) -> int:
 
 def _read_text(path: StorePath) -> str:
     try:
-        with io.TextIOWrapper(as_file(path), "utf-8-sig") as file:
+        with io.TextIOWrapper(open_binary(path), "utf-8-sig") as file:
             return file.read()
     except UnicodeDecodeError as error:
         number = error.object[: error.start].count(b"\n") + 1

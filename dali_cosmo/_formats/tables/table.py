@@ -15,7 +15,7 @@ from dali_cosmo._storage.stores.path import StorePath
 Column = int | str  # a column's position, from 0, or its name
 
 
-class Selection(NamedTuple):
+class ColumnSelection(NamedTuple):
     """What a label takes from a table."""
 
     axes: str | None = None  # the letters of the table's axes, if the spec gives them
@@ -31,7 +31,7 @@ class Selection(NamedTuple):
         return all(isinstance(column, str) for column in self.columns)
 
 
-class Omitted(NamedTuple):
+class OmittedLine(NamedTuple):
     """A line of a text table that stands where a row could, but gives none."""
 
     row: int  # the index of the row that follows it
@@ -46,7 +46,7 @@ class ColumnNames(NamedTuple):
     taken: tuple[str, ...]
 
     @classmethod
-    def of(cls, selection: Selection, names: Sequence[str]) -> "ColumnNames | None":
+    def of(cls, selection: ColumnSelection, names: Sequence[str]) -> "ColumnNames | None":
         """Record a table's names. None if it has none, or if all columns are taken by name."""
         if not names or selection.is_by_name:
             return None
@@ -61,16 +61,16 @@ class Table(NamedTuple):
     parts: list[Array]  # to be joined as columns; each keeps its own type
     axes: str | None  # the axes of each part, if they are known
     keys: Array | None = None  # the key column, as words
-    declared: Declaration | None = None
+    declaration: Declaration | None = None
     is_packed: bool = False  # whether its attributes make it differ from the stored numbers
-    is_whole: bool = False  # whether it holds integers, even where it is float to hold a NaN
+    holds_integers: bool = False  # whether it holds integers, even where it is float to hold a NaN
     column_names: ColumnNames | None = None
-    omitted: tuple[Omitted, ...] = ()
+    omitted: tuple[OmittedLine, ...] = ()
     absent_chunk: StorePath | None = (
         None  # a chunk file that Zarr lacks, and gave its fill value for
     )
 
-    def unpacked(self, packing: Packing | None) -> "Table":
+    def unpack(self, packing: Packing | None) -> "Table":
         """Give the table with physical values in place of the stored numbers."""
         if packing is None:
             return self
@@ -78,25 +78,25 @@ class Table(NamedTuple):
         return self._replace(
             parts=[_unpack_part(part, packing) for part in self.parts],
             is_packed=packing.is_declared,
-            is_whole=stores_integers and not packing.is_scaled,
+            holds_integers=stores_integers and not packing.is_scaled,
         )
 
 
 def _unpack_part(stored: Array, packing: Packing) -> Array:
     """Unpack one part. Its type matters: `keep` and `classes` are rounded to it, to be compared."""
     if packing.is_scaled:
-        return packing.unpacked(stored, is_decimal=True).astype(np.float64)
-    values = stored.view(packing.type_of(stored.dtype))
+        return packing.unpack(stored, is_decimal=True).astype(np.float64)
+    values = stored.view(packing.value_type(stored.dtype))
     needs_nan = packing.is_missing(values).any() and not packing.keeps_missing
     if not needs_nan:
         return values
-    with_nan = packing.unpacked(stored, is_decimal=True)
+    with_nan = packing.unpack(stored, is_decimal=True)
     if stored.dtype.kind == "f":
         return with_nan.astype(stored.dtype)
     return with_nan  # a long double, which holds every integer
 
 
-def select_columns(values: Array, selection: Selection) -> Table:
+def select_columns(values: Array, selection: ColumnSelection) -> Table:
     """Take a label's columns from an array: a record's fields, or positions along its c axis."""
     if values.dtype.kind == "c":
         values = np.stack([values.real, values.imag], -1)
@@ -122,7 +122,7 @@ def select_columns(values: Array, selection: Selection) -> Table:
     return Table(parts, axes, keys, column_names=ColumnNames.of(selection, names))
 
 
-def select_from_dataset(name: str, values: Array, selection: Selection) -> Table:
+def select_from_dataset(name: str, values: Array, selection: ColumnSelection) -> Table:
     """Call `select_columns`, and put the name of the dataset or attribute before any error."""
     try:
         return select_columns(values, selection)
@@ -140,7 +140,7 @@ def _find_column_axis(values: Array, axes: str | None) -> int:
 
 
 def _take_columns(
-    columns: Sequence[Array] | Array, names: Sequence[str], selection: Selection
+    columns: Sequence[Array] | Array, names: Sequence[str], selection: ColumnSelection
 ) -> tuple[list[Any], Any]:
     """Give the selected columns, and the key's column or None."""
     positions, key_position = locate_columns(selection, names, len(columns))
@@ -151,7 +151,7 @@ def _take_columns(
 
 
 def locate_columns(
-    selection: Selection, names: Sequence[str], count: int
+    selection: ColumnSelection, names: Sequence[str], count: int
 ) -> tuple[list[int], int | None]:
     """Find the positions of the selected columns among `count`, and that of the key or None."""
     key_position = None

@@ -8,7 +8,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.format import Format
-from dali_cosmo._formats.packing import Unpacking
+from dali_cosmo._formats.packing import UnpackOptions
 from dali_cosmo._formats.tables.header import (
     find_column_names,
     find_commented_rows,
@@ -16,7 +16,13 @@ from dali_cosmo._formats.tables.header import (
 )
 from dali_cosmo._formats.tables.lines import Line, TextLines, read_lines, width_of
 from dali_cosmo._formats.tables.numbers import find_decimal_marks, parse_numbers, with_decimal_point
-from dali_cosmo._formats.tables.table import ColumnNames, Omitted, Selection, Table, locate_columns
+from dali_cosmo._formats.tables.table import (
+    ColumnNames,
+    ColumnSelection,
+    OmittedLine,
+    Table,
+    locate_columns,
+)
 from dali_cosmo._storage.failures import Unreadable
 
 _NUMBER_WITH_DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
@@ -27,7 +33,7 @@ class Text(Format):
 
     suffixes = (".txt", ".dat", ".csv", ".tsv")
 
-    def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
+    def table(self, name: str, selection: ColumnSelection, unpacking: UnpackOptions) -> Table:
         lines = read_lines(self.path)
         spec_columns = [*(selection.columns or ()), selection.key]
         wanted_names = [column for column in spec_columns if isinstance(column, str)]
@@ -137,13 +143,15 @@ def _parse_columns(
     ]
 
 
-def _list_omitted_lines(lines: TextLines, first_row: int) -> tuple[Omitted, ...]:
+def _list_omitted_lines(lines: TextLines, first_row: int) -> tuple[OmittedLine, ...]:
     """List the empty and the commented rows, which may shift the others against their samples."""
     row_numbers = [row.number for row in lines.rows[first_row:]]
     header_number = lines.number_above(first_row)
     empty = {number for number in lines.empty_rows if header_number < number < row_numbers[-1]}
     commented = set(find_commented_rows(lines, first_row))
     return tuple(
-        Omitted(row=bisect.bisect(row_numbers, number), line=number, is_comment=number in commented)
+        OmittedLine(
+            row=bisect.bisect(row_numbers, number), line=number, is_comment=number in commented
+        )
         for number in sorted(empty | commented)
     )

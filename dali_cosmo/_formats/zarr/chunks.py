@@ -70,7 +70,7 @@ class ChunkLocator:
         layout = array.chunk_files
         assert layout
         # A row for each number in a file's name, and a column for each chunk
-        coordinates = np.array(np.unravel_index(chunks, array.grid))[list(layout.axes)]
+        coordinates = np.array(np.unravel_index(chunks, array.chunk_grid))[list(layout.axes)]
         places_in_shard = np.zeros_like(chunks)
         if layout.shard:
             coordinates, in_shard = np.divmod(coordinates, np.array(layout.shard)[:, None])
@@ -140,7 +140,7 @@ def written_files(array: StoredArray) -> dict[str, Status] | None:
     store, folder = array.file_versions[0].path.parent
     with contextlib.suppress(RequestFailed):
         if store.can_list(folder):
-            files = store.below(folder)
+            files = store.list_recursively(folder)
             return {key: status for key, status in files.items() if key[-1].isdigit()}
     return None
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import RANK
+from dali_cosmo._arrays import MAX_NDIM
 from dali_cosmo._formats.stored_array import MAX_CHUNK_BYTES, Filter, StoredArray, real_type
 from dali_cosmo._formats.zarr.decoding import DEFAULT_SHUFFLE_BYTES, list_version_2_codecs
 from dali_cosmo._formats.zarr.layout import ChunkFiles
@@ -63,7 +63,7 @@ def describe_array(
     """Describe one of zarr-python's arrays, in the store at `root`.
 
     Returns the description as if its chunks were in C order, and the true order of their axes for
-    `StoredArray.stored_in_order`.
+    `StoredArray.with_axis_order`.
     """
     value_type = np.dtype(array.dtype)
     if value_type.kind not in "biufc":
@@ -86,8 +86,8 @@ def describe_array(
 
     fill_value = 0 if array.fill_value is None else array.fill_value
     fill_parts = np.array([fill_value], value_type).view(real_type(value_type))
-    if len(shape) >= RANK:
-        obstacle: str | None = f"over {RANK - 1} axes"
+    if len(shape) >= MAX_NDIM:
+        obstacle: str | None = f"over {MAX_NDIM - 1} axes"
     elif not shape or not all(shape):
         obstacle = "no axes or no values"
     elif fill_parts[:1].tobytes() != fill_parts[-1:].tobytes():
@@ -103,10 +103,10 @@ def describe_array(
         file_versions=(metadata_version,),
         shape=shape,
         typestr=encoding.dtype.str,
-        obstacle=obstacle,
+        needs_library_because=obstacle,
         offset=0,
         is_self_contained=False,
-        fill=fill_parts[:1].astype(encoding.dtype).tobytes().hex(),
+        fill_hex=fill_parts[:1].astype(encoding.dtype).tobytes().hex(),
         chunks=chunks,
         filters=encoding.filters,
         chunk_files=chunking.files,

@@ -16,16 +16,16 @@ from dali_cosmo._formats.format import (
     find_only_dataset,
     require_label_size,
 )
-from dali_cosmo._formats.packing import Unpacking
+from dali_cosmo._formats.packing import UnpackOptions
 from dali_cosmo._formats.stored_array import WHOLE_FILE, StoredArray
-from dali_cosmo._formats.tables.table import Selection, Table, select_from_dataset
+from dali_cosmo._formats.tables.table import ColumnSelection, Table, select_from_dataset
 from dali_cosmo._formats.zarr.decoding import read_values
 from dali_cosmo._formats.zarr.describe import describe_array
 from dali_cosmo._formats.zarr.hierarchy import Hierarchy
 from dali_cosmo._formats.zarr.layout import FolderId
 from dali_cosmo._formats.zarr.variables import ZarrDeclarations, ZarrVariable, sibling_path
 from dali_cosmo._formats.zarr.versions import ArrayVersions
-from dali_cosmo._spec.paths import natural_order
+from dali_cosmo._spec.paths import natural_sort_key
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.stores.path import StorePath
 
@@ -47,10 +47,10 @@ class Zarr(Format):
         self.path = self._hierarchy.root
         self.file_versions = self._hierarchy.file_versions
 
-    def paths(self, most_slashes: float = math.inf) -> Iterator[str]:
+    def list_paths(self, most_slashes: float = math.inf) -> Iterator[str]:
         return iter(self._hierarchy.list_paths(most_slashes))
 
-    def array(self, name: str, unpacking: Unpacking) -> StoredArray:
+    def array(self, name: str, unpacking: UnpackOptions) -> StoredArray:
         path = name or self._find_only_array()
         shown_name = path or WHOLE_FILE
         zarr_array = self._hierarchy.require_array(path)
@@ -60,35 +60,35 @@ class Zarr(Format):
         if array.chunk_files and folder.os_path is not None:
             self._hierarchy.version_of(folder)  # so that another folder outdates a saved scan
             folder_id = FolderId.of(folder.os_path)
-            array = array.but(chunk_files=array.chunk_files._replace(folder=folder_id))
+            array = array.replace(chunk_files=array.chunk_files._replace(folder=folder_id))
         variable = ZarrVariable(zarr_array)
-        array = array.but(
+        array = array.replace(
             packing=variable.read_packing(shown_name, unpacking),
-            declared=self._declarations.read_declaration(path, variable),
+            declaration=self._declarations.read_declaration(path, variable),
         )
-        if array.obstacle:  # zarr-python undoes any transposition itself
+        if array.needs_library_because:  # zarr-python undoes any transposition itself
             return array
-        return array.stored_in_order(axis_order)
+        return array.with_axis_order(axis_order)
 
-    def table(self, name: str, selection: Selection, unpacking: Unpacking) -> Table:
+    def table(self, name: str, selection: ColumnSelection, unpacking: UnpackOptions) -> Table:
         path = name or self._find_only_array()
         variable = ZarrVariable(self._hierarchy.require_array(path))
         require_label_size(path, variable.array.size * variable.dtype.itemsize)
         table = select_from_dataset(path, read_values(variable.array), selection)
         table = table._replace(
-            declared=self._declarations.read_declaration(path, variable),
+            declaration=self._declarations.read_declaration(path, variable),
             absent_chunk=self._hierarchy.find_absent_chunk(path),
         )
-        return table.unpacked(variable.read_packing(path, unpacking))
+        return table.unpack(variable.read_packing(path, unpacking))
 
-    def attribute(self, path: str, selection: Selection) -> Table:
+    def attribute(self, path: str, selection: ColumnSelection) -> Table:
         node_path, _, name = path.rpartition("/")
         attributes = self._hierarchy.require_node(node_path).attrs
         if name not in attributes:
             raise Unreadable(f"/{node_path} has no attribute {name!r}. {suggest(name, attributes)}")
         return select_from_dataset(f"the attribute {path}", np.asarray(attributes[name]), selection)
 
-    def numbers_at(self, path: str) -> dict[str, bytes]:
+    def numeric_attributes(self, path: str) -> dict[str, bytes]:
         numbers = {}
         for name, value in self._hierarchy.require_node(path).attrs.asdict().items():
             # A spec could not name an attribute with a slash.
@@ -97,8 +97,8 @@ class Zarr(Format):
                 numbers[name] = repr(value).encode()
         return numbers
 
-    def walk(self) -> Iterator[DatasetInfo]:
-        paths = sorted(self.paths(), key=natural_order) or [""]
+    def list_datasets(self) -> Iterator[DatasetInfo]:
+        paths = sorted(self.list_paths(), key=natural_sort_key) or [""]
         variables = {}
         grid_paths = set()  # of the arrays that only describe the grid of others
         for path in paths:
@@ -114,7 +114,7 @@ class Zarr(Format):
         for path, variable in variables.items():
             yield self._inspect_array(path, variable, describes_grid=path in grid_paths)
 
-    def held(self, array: StoredArray, versions: ArrayVersions) -> "Zarr":
+    def pin_chunk_versions(self, array: StoredArray, versions: ArrayVersions) -> "Zarr":
         """Prepare to `read` an array, with its chunk files pinned to these versions."""
         self._hierarchy.require_array(array.dataset or "")  # its metadata is not among them
         self._hierarchy.pinned_version_of = versions.file_version
@@ -145,7 +145,7 @@ class Zarr(Format):
             clues=clues,
         )
         try:
-            array = self.array(path, Unpacking(is_explicit=True))
+            array = self.array(path, UnpackOptions(is_explicit=True))
         except (Unreadable, *LIBRARY_ERRORS) as error:
             return info._replace(array=brief_reason(path, error))
         return info._replace(
@@ -161,6 +161,6 @@ class Zarr(Format):
             return ""
         self._hierarchy.require_node("")
         try:
-            return find_only_dataset(self.walk())
+            return find_only_dataset(self.list_datasets())
         except Unreadable:  # the store cannot be listed
             return ""

@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dali_cosmo._errors import SpecError, needs_extra, suggest
-from dali_cosmo._spec.paths import natural_order
+from dali_cosmo._errors import SpecError, missing_extra_error, suggest
+from dali_cosmo._spec.paths import natural_sort_key
 from dali_cosmo._storage.failures import Denied, Unreadable
 from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
@@ -30,7 +30,7 @@ class Hierarchy:
 
             from dali_cosmo._formats.zarr.bridge import Bridge
         except ImportError as error:
-            raise needs_extra(f"{path}: reading Zarr", "zarr", error) from None
+            raise missing_extra_error(f"{path}: reading Zarr", "zarr", error) from None
         self.root = path.absolute()
         # Every file that was asked for. An absent one counts too, as it may be written later.
         self.file_versions: dict[StorePath, FileVersion] = {}
@@ -148,7 +148,7 @@ class Hierarchy:
 
     def _paths_to_suggest(self) -> list[str]:
         try:
-            return sorted(self.list_paths(), key=natural_order)
+            return sorted(self.list_paths(), key=natural_sort_key)
         except Unreadable:
             return []
 

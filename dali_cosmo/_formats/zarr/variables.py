@@ -24,7 +24,7 @@ from dali_cosmo._formats.cf.coordinates import TEXT_KINDS, bare_dimension, can_b
 from dali_cosmo._formats.cf.packing import RANGE_ATTRIBUTES, read_packing
 from dali_cosmo._formats.cf.variables import DeclarationReader, Variable, axis_letter
 from dali_cosmo._formats.declaration import Clues, Dimension, letter_by_name
-from dali_cosmo._formats.packing import Packing, Unpacking
+from dali_cosmo._formats.packing import Packing, UnpackOptions
 from dali_cosmo._formats.zarr.decoding import read_values
 
 _DIMENSION_NAMES = "_ARRAY_DIMENSIONS"  # xarray's attribute, since Zarr 2 has no place for them
@@ -94,7 +94,7 @@ class ZarrVariable(Variable):
             return None
         return np.atleast_1d(read_values(self.array))
 
-    def read_packing(self, name: str, unpacking: Unpacking) -> Packing | None:
+    def read_packing(self, name: str, unpacking: UnpackOptions) -> Packing | None:
         """Read its packing, unless the spec asks for the stored numbers. `name` is for errors."""
         if not unpacking.is_on:
             return None

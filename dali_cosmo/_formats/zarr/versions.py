@@ -13,14 +13,14 @@ import time
 from collections.abc import Mapping
 
 from dali_cosmo._formats.absent_chunks import AbsentChunkWarning
-from dali_cosmo._formats.stored_array import StoredArray, grid_of
+from dali_cosmo._formats.stored_array import StoredArray, chunk_grid_of
 from dali_cosmo._formats.zarr.layout import FolderId
 from dali_cosmo._storage.failures import RequestFailed, Unreadable
 from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.stores.store import Status
 from dali_cosmo._storage.versions import FileVersion
 
-MOST_LISTED = 2**15  # chunk files of one array
+MAX_LISTED_FILES = 2**15  # chunk files of one array
 _CLOCK_SKEW = 2 * 10**9  # nanoseconds by which a server's clock may be ahead of ours
 _SECONDS_BEFORE_LAST_TRY = 0.2
 
@@ -31,9 +31,9 @@ def count_files(array: StoredArray) -> int:
     """The number of chunk or shard files in a fully written array."""
     layout = array.chunk_files
     assert layout
-    grid = tuple(array.grid[axis] for axis in layout.axes)
+    grid = tuple(array.chunk_grid[axis] for axis in layout.axes)
     if layout.shard:
-        grid = grid_of(grid, layout.shard)
+        grid = chunk_grid_of(grid, layout.shard)
     return math.prod(grid)
 
 
@@ -70,7 +70,7 @@ class ArrayVersions:
         self._store = self._folder.store
         self._since = since
         self._warning = warning
-        self.is_listed = self._store.is_on_server and count_files(array) <= MOST_LISTED
+        self.is_listed = self._store.is_on_server and count_files(array) <= MAX_LISTED_FILES
         self._listing: Mapping[str, Status] | None = None
         self._listing_lock = threading.Lock()
         self.known: dict[str, FileVersion | None] = {}  # None for a file that is not there
@@ -134,7 +134,7 @@ class ArrayVersions:
     def _request_listing(self) -> Mapping[str, Status] | None:
         if not self._folder.can_list():
             return None
-        listing = self._store.below(self._folder.key)
+        listing = self._store.list_recursively(self._folder.key)
         metadata_status = listing.get(self._metadata.path.key)
         if metadata_status is None:  # a server that has just started may list nothing
             return None

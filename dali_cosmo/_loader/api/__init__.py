@@ -1,6 +1,6 @@
 """The public classes, and the configuration that their options give.
 
-base.py             `BaseLoader`, the part of a loader that is the same for every framework
+base_loader.py             `BaseLoader`, the part of a loader that is the same for every framework
 mix.py              `Mix`, which interleaves several loaders
 samples.py          `Samples`, which reads single samples as NumPy arrays
 

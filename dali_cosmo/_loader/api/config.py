@@ -12,21 +12,21 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, ArraySpec
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.saved import catalog_of
+from dali_cosmo._catalog.saved import get_catalog
 from dali_cosmo._engines.engine import Engine, EngineOptions
-from dali_cosmo._engines.engines import engine_called
+from dali_cosmo._engines.registry import find_engine
 from dali_cosmo._errors import SpecError, suggest, warn
 from dali_cosmo._graph.noise import NOISE, random_state
-from dali_cosmo._graph.users_transform import Chooser, UsersTransform
-from dali_cosmo._loader.api.options import Names, Options, flatten_names
-from dali_cosmo._loader.api.plan_inputs import plan_for
+from dali_cosmo._graph.user_transform import ChooseOutputs, UserTransform
+from dali_cosmo._loader.api.options import NestedNames, Options, flatten_names
+from dali_cosmo._loader.api.plan_inputs import make_plan
 from dali_cosmo._loader.api.without_64_bits import require_no_64_bits, use_int32_where_it_fits
-from dali_cosmo._loader.distributed.devices import Gpus, Placement, placement_for
+from dali_cosmo._loader.distributed.devices import Gpus, Placement, choose_placement
 from dali_cosmo._loader.lifecycle.footprint import batch_bytes, require_host_memory
-from dali_cosmo._loader.prefetch.contents import output_specs
-from dali_cosmo._notice import begin_start
+from dali_cosmo._loader.prefetch.contents import describe_outputs
+from dali_cosmo._notice import reset_notices
 from dali_cosmo._sampling.plan import Cursor, EvaluationPlan, Plan
-from dali_cosmo._spec.keys import RESERVED
+from dali_cosmo._spec.keys import RESERVED_NAMES
 from dali_cosmo._spec.spec import SpecLike, schema_of
 from dali_cosmo._spec.validation import validate
 from dali_cosmo._storage.open_files import forget_changed_files
@@ -44,7 +44,7 @@ class Framework(NamedTuple):
     """What the configuration depends on in the framework that takes the batches."""
 
     # Picks from the names of the fields and labels, if the user gives no `outputs`.
-    default_outputs: Chooser = list
+    default_outputs: ChooseOutputs = list
     gpus: Gpus = Gpus()
     # Whether a batch goes to DALI packed in one array, as for TensorFlow. See `_graph/records.py`.
     takes_records: bool = False
@@ -64,10 +64,10 @@ class LoaderConfig:
     catalog: Catalog  # the samples; with the option `slab`, this rank's part of each
     plan: Plan  # which samples, crops and symmetries each batch has
     engine: Engine  # makes the fields of the cells that are read
-    transform: UsersTransform | None
+    transform: UserTransform | None
     # What the threads must write: the fields, labels and draws that the outputs are made of.
     inputs: Sequence[ArraySpec]
-    nesting: Names  # the outputs' names, nested as the user asked
+    nested_output_names: NestedNames  # the outputs' names, nested as the user asked
     outputs: Sequence[ArraySpec]  # what is delivered, in the same order but flat
     # These are the `Framework`'s.
     takes_records: bool
@@ -83,7 +83,7 @@ class LoaderConfig:
         """Whether batches go through a DALI pipeline, and not straight from the threads."""
         return self.engine.needs_dali or self.placement.gpu is not None or bool(self.transform)
 
-    def tried_out(self) -> "LoaderConfig":
+    def with_transform_outputs(self) -> "LoaderConfig":
         """Return the config with the shapes and types of the `transform`'s outputs filled in.
 
         If those are not yet known, it is run on one made-up batch, which also shows its errors.
@@ -91,8 +91,8 @@ class LoaderConfig:
         unknown_names = [output.name for output in self.outputs if output.dtype == UNKNOWN_DTYPE]
         if not self.transform or not unknown_names:
             return self
-        transform_inputs = list(output_specs(self.catalog).values())
-        rows = min(self.options.batch_size, self.plan.size)
+        transform_inputs = list(describe_outputs(self.catalog).values())
+        rows = min(self.options.batch_size, self.plan.num_positions)
         trial_bytes = 2 * batch_bytes(transform_inputs, rows)  # going in, and coming out
         require_host_memory(trial_bytes, transform_inputs, self.options)
         results = self.transform.try_out(unknown_names, rows, self.takes_records)
@@ -100,7 +100,7 @@ class LoaderConfig:
         outputs = [results_by_name.get(output.name, output) for output in self.outputs]
         return dataclasses.replace(self, outputs=outputs)
 
-    def noise_at(self, cursor: Cursor) -> Array:
+    def random_state_at(self, cursor: Cursor) -> Array:
         """Return the random state of the `transform`'s operators, for this shard's batch."""
         options = self.options
         stage = "evaluation"  # the same in every pass
@@ -110,7 +110,7 @@ class LoaderConfig:
 
     def require_equal_steps(self, position: int) -> None:
         """Refuse a pass from this position if some ranks would take one batch less than others."""
-        num_idle_shards = self.plan.idle_shards(position)
+        num_idle_shards = self.plan.count_idle_shards(position)
         if num_idle_shards and not self.allows_unequal_steps:
             raise SpecError(
                 f"outputs: {num_idle_shards} of the {self.plan.num_shards} shards have no sample "
@@ -123,7 +123,7 @@ class _OutputChoice(NamedTuple):
     """The fields of `LoaderConfig` that follow from the option `outputs`."""
 
     inputs: list[ArraySpec]
-    nesting: Names
+    nesting: NestedNames
     outputs: list[ArraySpec]
 
 
@@ -133,29 +133,29 @@ def make_config(
     """Check a loader's arguments, and work out all that follows from them. This scans the files."""
     options = validate(Options, {"batch_size": batch_size, **keywords})
     framework = framework or Framework()
-    placement = placement_for(options, framework.gpus)
+    placement = choose_placement(options, framework.gpus)
     is_on_gpu = placement.gpu is not None
     if "prefetch" not in keywords and is_on_gpu and placement.threads >= _MANY_THREADS:
         options = options.model_copy(update={"prefetch": _PREFETCH_FOR_MANY_THREADS})
 
     # Only one rank tells the user why the start takes long.
     has_first_slab = options.slab is None or options.slab.number == 0
-    begin_start(speaks=placement.rank.shard_id == 0 and has_first_slab)
+    reset_notices(speaks=placement.rank.shard_id == 0 and has_first_slab)
     forget_changed_files()
-    whole_catalog = catalog_of(schema_of(spec), options.split)
+    whole_catalog = get_catalog(schema_of(spec), options.split)
     catalog = whole_catalog
     if options.slab:
         catalog = whole_catalog.in_slab(options.slab)
 
-    array_specs = output_specs(catalog)
+    array_specs = describe_outputs(catalog)
     if not framework.has_64_bits:
         array_specs = use_int32_where_it_fits(array_specs, catalog)
     transform = None
     if options.transform:
-        transform = UsersTransform(options.transform, catalog, array_specs, placement.gpu)
+        transform = UserTransform(options.transform, catalog, array_specs, placement.gpu)
     choice = _choose_outputs(array_specs, options, transform, framework)
 
-    plan = plan_for(whole_catalog, options, placement)  # the same for all slabs of a shard
+    plan = make_plan(whole_catalog, options, placement)  # the same for all slabs of a shard
     if "valid" not in flatten_names(choice.nesting):
         plan = _adapt_to_missing_valid(plan, options)
 
@@ -167,7 +167,7 @@ def make_config(
         engine=_make_engine(catalog, choice.inputs, options, is_on_gpu),
         transform=transform,
         inputs=choice.inputs,
-        nesting=choice.nesting,
+        nested_output_names=choice.nesting,
         outputs=choice.outputs,
         takes_records=framework.takes_records,
         allows_unequal_steps=framework.allows_unequal_steps,
@@ -178,10 +178,10 @@ def make_config(
         # Trying the transform would start CUDA, so that waits for the first pipeline. Only
         # TensorFlow, which takes records, must know the outputs' shapes before then.
         return config
-    return config.tried_out()
+    return config.with_transform_outputs()
 
 
-def in_a_dict(spec: SpecLike) -> Chooser:
+def default_outputs_of_dict(spec: SpecLike) -> ChooseOutputs:
     """Make the `default_outputs` of a framework whose batches are dicts.
 
     It picks every field and label, then `index` and `valid`; and `origin`, for stitching tiles.
@@ -195,35 +195,35 @@ def in_a_dict(spec: SpecLike) -> Chooser:
 def _choose_outputs(
     array_specs: Mapping[str, ArraySpec],
     options: Options,
-    transform: UsersTransform | None,
+    transform: UserTransform | None,
     framework: Framework,
 ) -> _OutputChoice:
     """Settle which arrays are delivered, and which must be written for those.
 
-    `array_specs` has the fields, the labels and the draws, whose names are `RESERVED`. The outputs
-    are chosen among all of these; or, with a `transform`, among its results and the draws.
+    `array_specs` has the fields, the labels and the draws, whose names are `RESERVED_NAMES`. The
+    outputs are chosen among all of these; or, with a `transform`, among its results and the draws.
     """
-    nesting: Names = []
+    nesting: NestedNames = []
 
     def choose_among(offered_names: list[str]) -> list[str]:
         nonlocal nesting
         nesting = options.outputs or framework.default_outputs(offered_names)
         chosen_names = flatten_names(nesting)
-        known_names = [*offered_names, *RESERVED]
+        known_names = [*offered_names, *RESERVED_NAMES]
         for name in chosen_names:
             if name not in known_names:
                 raise SpecError(f"outputs: there is no {name!r}. {suggest(name, known_names)}")
         return chosen_names
 
     if not transform:
-        names = choose_among([name for name in array_specs if name not in RESERVED])
+        names = choose_among([name for name in array_specs if name not in RESERVED_NAMES])
         outputs = [array_specs[name] for name in names]
         return _OutputChoice(list(outputs), nesting, outputs)
 
     # This calls `choose_among` with the names of the transform's results.
-    input_names, result_names, is_random = transform.wiring(choose_among)
+    input_names, result_names, is_random = transform.trace_wiring(choose_among)
     output_names = flatten_names(nesting)
-    draw_names = [name for name in output_names if name in RESERVED]
+    draw_names = [name for name in output_names if name in RESERVED_NAMES]
     inputs = [array_specs[name] for name in input_names + draw_names]
     if is_random:
         inputs.append(NOISE)
@@ -253,7 +253,7 @@ def _make_engine(
 ) -> Engine:
     """Make the chosen or the device's default engine, for the fields that are among the inputs."""
     default_name = "dali" if is_on_gpu else "fused"
-    engine_class = engine_called(options.engine or default_name)
+    engine_class = find_engine(options.engine or default_name)
     fields = [catalog.fields[array.name] for array in inputs if array.name in catalog.fields]
     return engine_class(
         catalog, fields, EngineOptions(options.batch_size, options.is_training, is_on_gpu)

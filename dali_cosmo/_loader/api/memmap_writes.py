@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, address_of, runs_of
+from dali_cosmo._arrays import Array, address_of, contiguous_runs
 
 _MODES_THAT_WRITE_TO_FILE = ("r+", "w+")
 
@@ -62,7 +62,7 @@ def _write_to_file(path: str, memmap: "np.memmap[Any, Any]", target: Array, valu
     values = np.ascontiguousarray(values.transpose(axis_order), target.dtype)
     value_bytes = values.reshape(-1).view(np.uint8).data
 
-    run_offsets, run_bytes = runs_of(target)
+    run_offsets, run_bytes = contiguous_runs(target)
     target_offset = memmap.offset + address_of(target) - address_of(memmap)
     file_offsets = (target_offset + run_offsets).tolist()
     with open(path, "r+b", buffering=0) as file:

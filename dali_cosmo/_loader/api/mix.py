@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dali_cosmo._errors import SpecError, brief, suggest
-from dali_cosmo._loader.api.base import BaseLoader, whole_number
+from dali_cosmo._errors import SpecError, short_repr, suggest
+from dali_cosmo._loader.api.base_loader import BaseLoader, require_whole_number
 from dali_cosmo._loader.lifecycle import lightning
 from dali_cosmo._sampling import state as states
 from dali_cosmo._sampling.mixing import MixingPlan
@@ -45,7 +45,7 @@ class Mix:
         self._weights: list[float] | None = None
         if weights is not None:
             self._weights = _parse_weights(weights, list(loaders))
-        self._seed = whole_number("seed", seed, least=_LOWEST_SEED)
+        self._seed = require_whole_number("seed", seed, least=_LOWEST_SEED)
         self._make_plan()
 
     def __len__(self) -> int:
@@ -77,25 +77,25 @@ class Mix:
                 iterators[name] = iter(loader)
             batch = next(iterators[name])
             next_batch_numbers[name] = batch_number + 1
-            this_pass.delivered()
+            this_pass.record_delivery()
             yield name, batch
-        this_pass.use_up()
+        this_pass.use_up_epochs()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A loaded position inside it is kept."""
         lightning.load_pending_states()
         self._update_plan()
-        self._progress.set_epoch(whole_number("epoch", epoch))
+        self._progress.set_epoch(require_whole_number("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position just after the last delivered batch, for `load_state_dict`."""
         self._update_plan()
-        return states.dump(self._progress.checkpoint, self._make_identity())
+        return states.dump_state(self._progress.checkpoint, self._make_identity())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state."""
         self._update_plan()
-        cursor = states.load(state, self._make_identity(), self._plan)
+        cursor = states.load_state(state, self._make_identity(), self._plan)
         self._progress.load(cursor)
 
     def close(self) -> None:
@@ -160,7 +160,7 @@ class Mix:
                 facts[prefix + key] = fact
             # A loader alone can resume with another batch size, but a mixture counts in batches.
             facts[prefix + "batch size over all ranks"] = str(loader._global_batch_size())
-            for key in identity.idle:
+            for key in identity.irrelevant_facts:
                 irrelevant_keys.add(prefix + key)
         return states.Identity(facts, irrelevant_keys, {}, self._migrate_facts)
 
@@ -177,7 +177,7 @@ class Mix:
             for key in list(saved_facts):
                 if key.startswith(prefix):
                     loader_facts[key.removeprefix(prefix)] = saved_facts.pop(key)
-            loader_facts, migration_remedies = identity.migrated(loader_facts)
+            loader_facts, migration_remedies = identity.migrate(loader_facts)
             for key, fact in loader_facts.items():
                 saved_facts[prefix + key] = fact
             loader_remedies = identity.remedies | migration_remedies
@@ -194,11 +194,13 @@ def _key_prefix(loader_name: str) -> str:
 def _require_training_loaders(loaders: Any) -> None:
     """Refuse anything but a mapping from names to distinct loaders that train."""
     if not isinstance(loaders, Mapping) or not loaders:
-        raise SpecError(f"loaders: {brief(loaders)} does not name any. Pass {{name: loader, ...}}.")
+        raise SpecError(
+            f"loaders: {short_repr(loaders)} does not name any. Pass {{name: loader, ...}}."
+        )
     names_by_id: dict[int, str] = {}
     for name, loader in loaders.items():
         if not isinstance(loader, BaseLoader):
-            raise SpecError(f"loaders: {name!r} is {brief(loader)}. Pass a dali_cosmo Loader.")
+            raise SpecError(f"loaders: {name!r} is {short_repr(loader)}. Pass a dali_cosmo Loader.")
         if not loader._trains():
             raise SpecError(
                 f"loaders: {name!r} evaluates, and a mixture could repeat or miss its samples. "
@@ -226,11 +228,13 @@ def _parse_weights(weights: Any, names: Sequence[str]) -> list[float]:
         weights = weights.tolist()
 
     if not isinstance(weights, Sequence) or len(weights) != len(names):
-        raise SpecError(f"weights: {brief(weights)} is not one for each of {len(names)} loaders.")
+        raise SpecError(
+            f"weights: {short_repr(weights)} is not one for each of {len(names)} loaders."
+        )
     for name, weight in zip(names, weights, strict=True):
         if not _is_valid_weight(weight):
             raise SpecError(
-                f"weights: {name!r} has {brief(weight)}. Give a finite number from 0 up."
+                f"weights: {name!r} has {short_repr(weight)}. Give a finite number from 0 up."
             )
     if not any(weights):
         raise SpecError("weights: all are 0, so no batch could be drawn. Raise some.")

@@ -13,15 +13,15 @@ from typing import Annotated, Any, ClassVar, Protocol, SupportsIndex, TypeAlias,
 import pydantic
 
 from dali_cosmo._catalog.fields.slab import Slab
-from dali_cosmo._engines.engines import engine_called
-from dali_cosmo._errors import brief
-from dali_cosmo._graph.users_transform import Function
+from dali_cosmo._engines.registry import find_engine
+from dali_cosmo._errors import short_repr
+from dali_cosmo._graph.user_transform import TransformFunction
 from dali_cosmo._sampling.plan import Shuffle
 from dali_cosmo._spec import values
-from dali_cosmo._spec.validation import Keys, Model
+from dali_cosmo._spec.validation import KeyPath, Model
 
 # The option `outputs`: names in lists that may nest, such as [["x", "mask"], "y"].
-Names: TypeAlias = Sequence["str | Names"]
+NestedNames: TypeAlias = Sequence["str | NestedNames"]
 
 _MAX_THREADS = 1024
 
@@ -74,8 +74,8 @@ class Keywords(TypedDict, total=False):
     split: str
     train: bool | None
     seed: SupportsIndex
-    outputs: Names | None
-    transform: Function | None
+    outputs: NestedNames | None
+    transform: TransformFunction | None
     shard_id: int | None
     num_shards: int | None
     slab: tuple[str, int, int] | None
@@ -90,7 +90,7 @@ class Keywords(TypedDict, total=False):
     skip_errors: int
 
 
-def flatten_names(names: Names) -> list[str]:
+def flatten_names(names: NestedNames) -> list[str]:
     """List all the names in order, however deeply they are nested."""
     flat_names = []
     for item in names:
@@ -101,20 +101,20 @@ def flatten_names(names: Names) -> list[str]:
     return flat_names
 
 
-def nested(names: Names, values_by_name: Mapping[str, Any]) -> tuple[Any, ...]:
+def nest_values(names: NestedNames, values_by_name: Mapping[str, Any]) -> tuple[Any, ...]:
     """Arrange the values in tuples that nest as the names do."""
     items = []
     for item in names:
         if isinstance(item, str):
             items.append(values_by_name[item])
         else:
-            items.append(nested(item, values_by_name))
+            items.append(nest_values(item, values_by_name))
     return tuple(items)
 
 
-def _parse_outputs(value: object) -> Names:
+def _parse_outputs(value: object) -> NestedNames:
     """Accept one name, or nested lists of names in which none is repeated."""
-    names = values.listed(value)
+    names = values.as_list(value)
     _require_name_or_list(names)
     flat_names = flatten_names(names)
     if len(set(flat_names)) < len(flat_names):
@@ -125,7 +125,7 @@ def _parse_outputs(value: object) -> Names:
 
 def _require_name_or_list(item: object) -> None:
     if not item or not isinstance(item, str | list):
-        raise ValueError(f"{brief(item)} is neither a name nor a list of names. Give one.")
+        raise ValueError(f"{short_repr(item)} is neither a name nor a list of names. Give one.")
     if isinstance(item, list):
         for inner_item in item:
             _require_name_or_list(inner_item)
@@ -147,7 +147,8 @@ def _parse_slab(value: Any) -> Slab:
         slab = Slab(str(axis), operator.index(number), operator.index(parts))
     except (TypeError, ValueError):
         raise ValueError(
-            f"{brief(value)} is not an axis, a part and the number of parts, such as ('x', 0, 2)."
+            f"{short_repr(value)} is not an axis, a part and the number of parts, such as ('x', 0, "
+            "2)."
         ) from None
     if not 0 <= number < parts:
         raise ValueError(f"there is no part {number} of {parts}. They are counted from 0.")
@@ -155,7 +156,7 @@ def _parse_slab(value: Any) -> Slab:
 
 
 def _parse_engine(name: str) -> str:
-    return engine_called(name).name  # which refuses an unknown one
+    return find_engine(name).name  # which refuses an unknown one
 
 
 def _parse_shuffle(value: object) -> object:
@@ -168,14 +169,16 @@ def _parse_cache(name: str) -> str:
     """Accept "ram" or a folder's path. A name such as "RAM" is more likely a slip than a folder."""
     if name != "ram" and name.lower() == "ram":
         raise ValueError(f"{name!r} would be a folder. Write 'ram', or './{name}' for the folder.")
-    return values.possible_path(name)
+    return values.require_possible_path(name)
 
 
 def _parse_size(value: Any) -> int:
     """Give the bytes for a number, or for a text such as "50 GB" or "1.5GiB"."""
     match = re.fullmatch(_SIZE_PATTERN, str(value), re.IGNORECASE)
     if not match:
-        raise ValueError(f"{brief(value)} is not a size. Give bytes, or a text such as '50 GB'.")
+        raise ValueError(
+            f"{short_repr(value)} is not a size. Give bytes, or a text such as '50 GB'."
+        )
     unit_bytes = 1
     if match["prefix"]:
         base = 1024 if match["binary"] else 1000
@@ -197,7 +200,7 @@ class Options(Model):
     train: pydantic.StrictBool | None = None
     seed: pydantic.StrictInt = 0
     outputs: Annotated[list[Any], pydantic.BeforeValidator(_parse_outputs)] | None = None
-    transform: Function | None = None
+    transform: TransformFunction | None = None
     shard_id: values.Index | None = None
     num_shards: values.Count | None = None
     slab: Annotated[Slab, pydantic.BeforeValidator(_parse_slab)] | None = None
@@ -211,7 +214,7 @@ class Options(Model):
     mmap: pydantic.StrictBool | None = None
     skip_errors: values.Index = 0
 
-    def problems(self) -> Iterator[tuple[Keys, str]]:
+    def problems(self) -> Iterator[tuple[KeyPath, str]]:
         """Yield each option that conflicts with another, with the message for it."""
         if self.cache_size is not None and self.cache in (None, "ram"):
             yield ("cache_size",), "bounds a cache folder. Name one as `cache`."

@@ -10,7 +10,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.labels.weights import weights_of
+from dali_cosmo._catalog.labels.weights import compute_weights
 from dali_cosmo._loader.api.options import Options
 from dali_cosmo._loader.distributed.devices import Placement
 from dali_cosmo._read.focus.targets import find_targets
@@ -21,7 +21,7 @@ from dali_cosmo._sampling.grids import Grids, Span
 from dali_cosmo._sampling.plan import Plan
 
 
-def plan_for(catalog: Catalog, options: Options, placement: Placement) -> Plan:
+def make_plan(catalog: Catalog, options: Options, placement: Placement) -> Plan:
     """Make the plan by which this rank draws from the catalog's samples."""
     plan_options = PlanOptions(
         split=catalog.split,
@@ -47,13 +47,13 @@ class _CatalogSamples:
     def grids(self, is_covered: bool) -> Grids:
         axes = self.catalog.geometry.space
         group_of_run, samples_per_run = self.catalog.runs_of_groups()
-        extents_differ = len(group_of_run) > 1 and any(axis.unequal for axis in axes)
+        extents_differ = len(group_of_run) > 1 and any(axis.group_regions for axis in axes)
         spans = []
         for axis in axes:
-            _, extent = axis.bounds(group_of_run)
+            _, extent = axis.region_start_and_length(group_of_run)
             if not extents_differ:
                 extent = int(np.max(extent))
-            spans.append(Span(extent, axis.crop, axis.is_shifted, is_covered))
+            spans.append(Span(extent, axis.sample_length, axis.crop_may_wrap, is_covered))
         if extents_differ:
             return Grids(samples_per_run, tuple(spans))
         return Grids.alike(len(self.catalog), spans)
@@ -68,12 +68,14 @@ class _CatalogSamples:
         return self.catalog.samples_by_file()
 
     def weights(self) -> Array | None:
-        return weights_of(self.catalog)
+        return compute_weights(self.catalog)
 
     def find_targets(self) -> Targets:
         catalog = self.catalog
         assert catalog.schema.focus
         skips_errors = bool(self.options.skip_errors)
-        reader = Reader(catalog.arrays, self.threads, mmap=self.options.mmap, since=catalog.since)
+        reader = Reader(
+            catalog.arrays, self.threads, mmap=self.options.mmap, since=catalog.start_time_ns
+        )
         with contextlib.closing(reader):
             return find_targets(catalog, catalog.schema.focus, reader, skips_errors)

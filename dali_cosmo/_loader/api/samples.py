@@ -14,12 +14,12 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Location
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._catalog.saved import catalog_of
+from dali_cosmo._catalog.saved import get_catalog
 from dali_cosmo._engines.engine import EngineOptions, Writer
 from dali_cosmo._engines.fused.engine import FusedEngine
 from dali_cosmo._errors import SpecError, suggest
 from dali_cosmo._loader.distributed import ranks
-from dali_cosmo._notice import begin_start
+from dali_cosmo._notice import reset_notices
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.plan import Draws
 from dali_cosmo._spec.spec import SpecLike, schema_of
@@ -45,9 +45,9 @@ class Samples:
         forget_changed_files()
         # Only one rank tells the user why the start takes long.
         rank = next(ranks.ask_launchers(strict=False), None)
-        begin_start(speaks=rank is None or rank.shard_id == 0)
+        reset_notices(speaks=rank is None or rank.shard_id == 0)
         self._schema = schema_of(spec)
-        self._catalog = catalog_of(self._schema, split)
+        self._catalog = get_catalog(self._schema, split)
         self._process_id = os.getpid()
 
     def __len__(self) -> int:
@@ -55,11 +55,11 @@ class Samples:
 
     def __repr__(self) -> str:
         catalog = self._catalog
-        first_group = catalog.group[0]
+        first_group = catalog.trajectory_group[0]
         array_specs = [field.array_spec for field in self._whole_fields(first_group)]
         array_specs += [table.array_spec(name) for name, table in catalog.labels.items()]
         contents = ", ".join(f"{name} {dtype}{list(shape)}" for name, shape, dtype in array_specs)
-        if any(axis.unequal for axis in catalog.geometry.space):
+        if any(axis.group_regions for axis in catalog.geometry.space):
             contents += " in the first"  # other samples have other shapes
         return f"<dali_cosmo.Samples of {catalog.split!r}: {len(self):,} samples; {contents}>"
 
@@ -67,7 +67,7 @@ class Samples:
         catalog = self._catalog
         # The sample is read as a batch of one, whose crop is the whole region.
         first_corner = [0] * len(catalog.geometry.space)
-        draws = Draws.one(self._resolve_index(index), first_corner)
+        draws = Draws.single(self._resolve_index(index), first_corner)
         batch = self._read_fields(draws)
         sample = {name: batch[name][0] for name in catalog.fields}
         for name in catalog.labels:
@@ -121,7 +121,7 @@ class Samples:
             for name, shape, dtype in writer.array_specs:
                 batch[name] = np.empty((1, *shape), dtype)
         for writer in writers:
-            for task in writer.cutouts.tasks(draws):
+            for task in writer.cutout_reader.make_tasks(draws):
                 row_errors = writer.write(task, draws, batch)
                 if row_errors:
                     raise next(iter(row_errors.values()))
@@ -137,11 +137,11 @@ class Samples:
     def _whole_fields(self, group: int) -> list[Field]:
         """The fields of this group's samples, without a crop in space and without symmetries."""
         fields = self._catalog.fields.values()
-        return [field.of_group(group).uncropped(SPACE).unturned() for field in fields]
+        return [field.of_group(group).uncropped(SPACE).without_symmetries() for field in fields]
 
     def _get_writers(self, group: int) -> list[Writer]:
         """Return the engine's writers for a group. Groups with the same region share them."""
-        region = tuple(axis.of_group(group).cells for axis in self._catalog.geometry.space)
+        region = tuple(axis.of_group(group).region for axis in self._catalog.geometry.space)
         writers = self._writers_by_region.get(region)
         if writers is None:
             # One thread reads the sample. With a row for each worker, rows are not cut up for them.
@@ -149,7 +149,7 @@ class Samples:
             engine = FusedEngine(self._catalog, self._whole_fields(group), options)
             if len(self._writers_by_region) >= _MAX_REGIONS_WITH_WRITERS:
                 self._writers_by_region.clear()
-            writers = engine.writers(self._reader)
+            writers = engine.make_writers(self._reader)
             self._writers_by_region[region] = writers
         return writers
 
@@ -160,4 +160,4 @@ class Samples:
     @functools.cached_property
     def _reader(self) -> Reader:
         remember_secrets(self._schema)  # this may be a new process
-        return Reader(self._catalog.arrays, os.cpu_count() or 1, since=self._catalog.since)
+        return Reader(self._catalog.arrays, os.cpu_count() or 1, since=self._catalog.start_time_ns)

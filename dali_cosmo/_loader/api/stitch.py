@@ -15,10 +15,10 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, as_numpy
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._errors import SpecError, brief, suggest
+from dali_cosmo._errors import SpecError, short_repr, suggest
 from dali_cosmo._loader.api.config import LoaderConfig
 from dali_cosmo._loader.api.memmap_writes import assign
-from dali_cosmo._loader.api.options import Names
+from dali_cosmo._loader.api.options import NestedNames
 
 
 class _TileSelections(NamedTuple):
@@ -46,7 +46,7 @@ def stitch(config: LoaderConfig, out: Any, values: Any, batch: Any, like: str) -
     if out_is_list or samples_differ_in_size:
         _require_array_for_each_sample(out, len(catalog))
     else:
-        sample_shape = _whole_sample_shape(field, catalog.group[0], tiles)
+        sample_shape = _whole_sample_shape(field, catalog.trajectory_group[0], tiles)
         _require_suitable_array("`out`", out, (len(catalog), *sample_shape), tiles)
 
     groups = catalog.groups_of(draws["index"])
@@ -80,13 +80,13 @@ def _locate_tile(
     for number, axis in enumerate(config.catalog.geometry.space):
         tile_start = 0  # counted in the sample's region
         if origin is not None:
-            tile_start = axis.of_group(group).cells.index(int(origin[number]))
+            tile_start = axis.of_group(group).region.index(int(origin[number]))
 
         # These are counted from the tile's start.
-        delivered = range(axis.crop)
+        delivered = range(axis.sample_length)
         if slab and slab.axis == axis.name:
-            delivered = slab.cells(axis.crop)
-        num_shared = -tile_start % axis.crop  # 0, unless the tile was moved back
+            delivered = slab.cells(axis.sample_length)
+        num_shared = -tile_start % axis.sample_length  # 0, unless the tile was moved back
         start = min(max(delivered.start, num_shared), delivered.stop)
         stop = delivered.stop
 
@@ -105,9 +105,9 @@ def _locate_tile(
 def _get_draws(config: LoaderConfig, batch: Any) -> dict[str, Array]:
     """Take `index` and `valid` from a batch; and `origin`, if samples have several tiles."""
     if not isinstance(batch, Mapping):
-        batch = _tuple_batch_as_dict(config.nesting, batch)
+        batch = _tuple_batch_as_dict(config.nested_output_names, batch)
     names = ["index", "valid"]
-    if config.plan.size > len(config.catalog):
+    if config.plan.num_positions > len(config.catalog):
         names.append("origin")
     missing_names = [name for name in names if name not in batch]
     if missing_names:
@@ -118,10 +118,12 @@ def _get_draws(config: LoaderConfig, batch: Any) -> dict[str, Array]:
     return {name: as_numpy(batch[name]) for name in names}
 
 
-def _tuple_batch_as_dict(names: Names, batch: Any) -> dict[str, Any]:
+def _tuple_batch_as_dict(names: NestedNames, batch: Any) -> dict[str, Any]:
     """Name the tensors of a batch whose tuples nest as the names do."""
     if not isinstance(batch, tuple | list) or len(batch) != len(names):
-        raise SpecError(f"stitch: {brief(batch)} is not a batch of {names}. Pass it as it came.")
+        raise SpecError(
+            f"stitch: {short_repr(batch)} is not a batch of {names}. Pass it as it came."
+        )
     tensors = {}
     for name, item in zip(names, batch, strict=True):
         if isinstance(name, str):
@@ -133,7 +135,7 @@ def _tuple_batch_as_dict(names: Names, batch: Any) -> dict[str, Any]:
 
 def _whole_sample_shape(field: Field, group: int, tiles: Array) -> tuple[int, ...]:
     """The shape of a stitched sample: the group's region, with the tiles' channels and frames."""
-    extents = {axis.name: len(axis.cells) for axis in field.of_group(group).geometry.space}
+    extents = {axis.name: len(axis.region) for axis in field.of_group(group).geometry.space}
     tile_sizes = zip(field.layout, tiles.shape[1:], strict=True)
     return tuple(extents.get(name, size) for name, size in tile_sizes)
 
@@ -147,7 +149,7 @@ def _require_covering_tiles(config: LoaderConfig) -> None:
         )
     for axis, span in zip(config.catalog.geometry.space, config.plan.grids.spans, strict=True):
         # A span has one extent, or an array of them if samples differ in size.
-        uncovered_extents = np.extract(span.tiles * span.crop < span.extent, span.extent)
+        uncovered_extents = np.extract(span.num_tiles * span.crop < span.extent, span.extent)
         if uncovered_extents.size:
             extent = uncovered_extents[0]
             raise SpecError(

@@ -23,7 +23,7 @@ def use_int32_where_it_fits(
     # For each array: all of its values, or at least their bounds.
     values_by_name: dict[str, ArrayLike] = {
         "index": [len(catalog)],
-        "origin": [axis.cells.stop for axis in catalog.geometry.space],
+        "origin": [axis.region.stop for axis in catalog.geometry.space],
         "symmetry": [-1, 1],
     }
     for name, table in catalog.labels.items():

@@ -33,7 +33,7 @@ class Placement(NamedTuple):
         return f"gpu:{self.gpu}"
 
 
-def placement_for(options: Options, gpus: Gpus) -> Placement:
+def choose_placement(options: Options, gpus: Gpus) -> Placement:
     """Take the shard, the device and the threads from the options, and detect any not given."""
     rank = ranks.detect(options.shard_id, options.num_shards)
     if options.device == "cpu":
@@ -42,7 +42,7 @@ def placement_for(options: Options, gpus: Gpus) -> Placement:
         num_visible = cuda.gpu_count()
     else:
         num_visible = gpus.visible
-    place = node.place_of(rank, num_visible)
+    place = node.find_place(rank, num_visible)
 
     usable = gpus.usable
     if usable is None:

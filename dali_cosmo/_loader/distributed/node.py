@@ -21,7 +21,7 @@ _PMI_LOCAL_VARIABLES = (
 )
 
 
-class Place(NamedTuple):
+class NodePlace(NamedTuple):
     """This process is number `local_id` of the `local_size` ranks on its node."""
 
     local_id: int
@@ -37,7 +37,7 @@ class _Report(NamedTuple):
     local_size: int | None
 
 
-def place_of(rank: Rank, gpus: int) -> Place:
+def find_place(rank: Rank, gpus: int) -> NodePlace:
     """Find the place on a node with so many GPUs: from the launchers, or else by a guess."""
     launcher_ranks = list(ranks.ask_launchers(strict=False))
     innermost = launcher_ranks[0] if launcher_ranks else rank
@@ -65,10 +65,10 @@ def place_of(rank: Rank, gpus: int) -> Place:
 
     # A launcher that gives no size, such as Lightning, is taken to fork.
     is_forked = bool(parent_report.local_size) or not reported_sizes
-    return Place(local_id, max(local_size, local_id + 1), is_forked)
+    return NodePlace(local_id, max(local_size, local_id + 1), is_forked)
 
 
-def default_threads(place: Place) -> int:
+def default_threads(place: NodePlace) -> int:
     """Count this rank's cores: those that it is bound to, or its part of those that it shares."""
     allowed_cores = len(os.sched_getaffinity(0))
     # The cores of all the node's ranks together.

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from dali_cosmo._errors import SpecError
 
-# The values of `Rank.told_by` that name no launcher.
-ALONE = "no launcher"
+# The values of `Rank.source` that name no launcher.
+NO_LAUNCHER = "no launcher"
 _FROM_ARGUMENTS = "the arguments"
 
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # from here up: the batch script, or an interactive shell
@@ -28,7 +28,7 @@ class Rank(NamedTuple):
 
     shard_id: int
     num_shards: int
-    told_by: str  # where the numbers come from, for messages
+    source: str  # where the numbers come from, for messages
     local_id: int | None = None
     local_size: int | None = None
 
@@ -45,7 +45,7 @@ def detect(shard_id: int | None, num_shards: int | None) -> Rank:
             f"shard_id is {shard_id} and num_shards is {num_shards}. Give both, or neither."
         )
     if num_shards is None:
-        return next(ask_launchers(strict=True), Rank(0, 1, ALONE))
+        return next(ask_launchers(strict=True), Rank(0, 1, NO_LAUNCHER))
     rank = Rank(shard_id or 0, num_shards, _FROM_ARGUMENTS)
     _require_consistent(rank)
     return rank
@@ -73,14 +73,14 @@ def running_group() -> Rank | None:
 def require_size_of_running_group(rank: Rank) -> None:
     """Refuse a loader's detected rank, if a process group of another size has started since."""
     group = running_group()
-    if group is None or rank.told_by == _FROM_ARGUMENTS or group.num_shards == rank.num_shards:
+    if group is None or rank.source == _FROM_ARGUMENTS or group.num_shards == rank.num_shards:
         return
     effect = "repeat or miss samples"
     if rank.num_shards == 1:
         effect = "all read the same samples"
     raise SpecError(
-        f"This loader was built before {group.told_by} started, and is shard "
-        f"{rank.shard_id} of {rank.num_shards}, from {rank.told_by}. But there are "
+        f"This loader was built before {group.source} started, and is shard "
+        f"{rank.shard_id} of {rank.num_shards}, from {rank.source}. But there are "
         f"{group.num_shards} ranks, which would {effect}. Build it afterwards, or pass "
         "shard_id and num_shards."
     )
@@ -125,14 +125,14 @@ def _require_consistent(rank: Rank) -> None:
     if not 0 <= rank.shard_id < rank.num_shards:
         raise SpecError(
             f"shard_id is {rank.shard_id} but num_shards is {rank.num_shards}, from "
-            f"{rank.told_by}. Shards count from 0 to num_shards - 1."
+            f"{rank.source}. Shards count from 0 to num_shards - 1."
         )
     if rank.local_size is None:
         return
     local_id = rank.local_id or 0
     if not local_id < rank.local_size <= rank.num_shards:
         raise SpecError(
-            f"{rank.told_by} makes this rank {rank.local_id} of {rank.local_size} on its node, but "
+            f"{rank.source} makes this rank {rank.local_id} of {rank.local_size} on its node, but "
             f"{rank.shard_id} of {rank.num_shards} in all. Mend the variables, or pass shard_id "
             "and num_shards."
         )

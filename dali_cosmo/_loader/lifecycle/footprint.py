@@ -7,8 +7,8 @@ from dali_cosmo._arrays import ArraySpec
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._engines.dali.engine import DaliEngine
 from dali_cosmo._engines.engine import EngineOptions
-from dali_cosmo._errors import SpecError, in_units
-from dali_cosmo._graph.graph import depth_on_a_gpu
+from dali_cosmo._errors import SpecError, format_bytes
+from dali_cosmo._graph.graph import gpu_prefetch_depth
 from dali_cosmo._loader.api.options import Options
 from dali_cosmo._loader.prefetch.contents import BatchContents
 from dali_cosmo._os import machine
@@ -46,13 +46,13 @@ def host_bytes(config: "LoaderConfig", contents: BatchContents, batches_in_use: 
     return input_bytes + output_bytes + busy_threads * bytes_per_thread
 
 
-def gpu_bytes(catalog: Catalog, outputs: Sequence[ArraySpec], batch_size: int) -> int:
+def estimate_gpu_bytes(catalog: Catalog, outputs: Sequence[ArraySpec], batch_size: int) -> int:
     """The most GPU memory that the PyTorch loader needs, worked out without a GPU."""
     fields = list(catalog.fields.values())
     engine = DaliEngine(catalog, fields, EngineOptions(batch_size, is_on_gpu=True))
     sent_bytes = batch_size * engine.sent_bytes  # what is copied to the GPU for one batch
     working_bytes = batch_size * engine.working_bytes
-    depth = depth_on_a_gpu(sent_bytes)
+    depth = gpu_prefetch_depth(sent_bytes)
     output_batches = depth + _GPU_OUTPUT_BATCHES_OUTSIDE_DALI
     return depth * sent_bytes + working_bytes + output_batches * batch_bytes(outputs, batch_size)
 
@@ -63,7 +63,7 @@ def require_host_memory(needed: int, outputs: Sequence[ArraySpec], options: Opti
     if needed > available:
         output_bytes = batch_bytes(outputs, options.batch_size)
         raise SpecError(
-            f"batch_size: {options.batch_size} samples take {in_units(output_bytes)}, and with "
-            f"prefetch={options.prefetch} the loader needs {in_units(needed)} of memory, but "
-            f"{in_units(available)} is available. Lower `batch_size` or `prefetch`, or `crop`."
+            f"batch_size: {options.batch_size} samples take {format_bytes(output_bytes)}, and with "
+            f"prefetch={options.prefetch} the loader needs {format_bytes(needed)} of memory, but "
+            f"{format_bytes(available)} is available. Lower `batch_size` or `prefetch`, or `crop`."
         )

@@ -27,7 +27,7 @@ from dali_cosmo._loader.lifecycle.facts import (
 )
 from dali_cosmo._loader.lifecycle.migration import migrate_facts
 from dali_cosmo._sampling.state import Identity, Remedies
-from dali_cosmo._spec.keys import RANKS
+from dali_cosmo._spec.keys import TENSOR_RANKS
 from dali_cosmo._spec.weights import Rates
 
 # Keys of the spec that are not copied as they are. The first two only say where the data lie, and
@@ -37,7 +37,7 @@ _KEYS_NOT_COPIED = {"files", "storage", "splits", "epoch_size", "gaps", "weights
 _KEYS_WITHOUT_EFFECT = ("file", "align")
 
 
-def identity(config: LoaderConfig) -> Identity:
+def make_identity(config: LoaderConfig) -> Identity:
     """List everything that decides the batches, except the batch size, shards and file paths."""
     catalog = config.catalog
     spec_keys = catalog.schema.model_dump(exclude_defaults=True, exclude=_KEYS_NOT_COPIED)
@@ -110,24 +110,24 @@ class _FactList:
         """Add every group's number of cells, on the axes where the groups differ."""
         all_groups = slice(None)
         for axis in self._catalog.geometry.space:
-            if axis.unequal:
-                _, extents = axis.bounds(all_groups)
+            if axis.group_regions:
+                _, extents = axis.region_start_and_length(all_groups)
                 self.values[f"extents on {axis.name}"] = extents.tolist()
 
     def add_fraction(self) -> None:
         """Add which samples the split has, if the spec's fractions have chosen them."""
         catalog = self._catalog
-        if not catalog.carving:
+        if not catalog.split_ranks:
             return
-        self.values[SPLIT_BY] = catalog.carving.by
-        self.values[RANKS_TAKEN] = as_bounds(catalog.carving.ranks)
+        self.values[SPLIT_BY] = catalog.split_ranks.by
+        self.values[RANKS_TAKEN] = as_bounds(catalog.split_ranks.ranks)
         # `by` and `identity` hold for all fractions, whichever split gives them.
         first_split = next(iter(catalog.schema.fractions))
         self.remedies[SPLIT_BY, as_fact("sample")] = f"`by: sample` in splits.{first_split}"
-        if "order" not in catalog.schema.of_fractions("identity"):
+        if "order" not in catalog.schema.fraction_settings("identity"):
             # The ranking goes by the files' names, so renaming them may choose other samples.
-            groups = catalog.group.astype("<i8").tobytes()
-            rows = catalog.row.astype("<i8").tobytes()
+            groups = catalog.trajectory_group.astype("<i8").tobytes()
+            rows = catalog.trajectory_row.astype("<i8").tobytes()
             self.values[CHOSEN_BY_NAME] = short_hash(groups + rows)
             self.remedies[CHOSEN_BY_NAME, None] = f"`identity: order` in splits.{first_split}"
 
@@ -151,7 +151,7 @@ class _FactList:
         has_symmetries = len(self._catalog.geometry.symmetries) > 1
         if not (has_symmetries and self._options.is_training):
             # `vectors`, `tensors` and the like only say how a symmetry is applied.
-            self.irrelevant.update(f"{prefix}.{key}" for key in RANKS)
+            self.irrelevant.update(f"{prefix}.{key}" for key in TENSOR_RANKS)
 
         for key, value in keys.items():
             if key == "unpack" or key in _KEYS_WITHOUT_EFFECT:
@@ -181,9 +181,9 @@ def _describe_dataset_entry(entry: str | dict[str, Any]) -> object:
 
 def _list_stored_shapes(catalog: Catalog, field_name: str) -> list[list[int]]:
     """List the shapes of a field's datasets in the first group, without the sample axis n."""
-    datasets = catalog.fields[field_name].cutout.stored
+    datasets = catalog.fields[field_name].cutout.field_datasets
     shapes = []
-    for layout, array_number in zip(datasets.forms, datasets.arrays[0], strict=True):
+    for layout, array_number in zip(datasets.layouts, datasets.array_numbers[0], strict=True):
         sizes = zip(layout.axes, catalog.arrays[array_number].shape, strict=True)
         shapes.append([size for axis, size in sizes if axis != "n"])
     return shapes
@@ -193,7 +193,7 @@ def _is_packed(catalog: Catalog, name: str) -> bool:
     """Whether a field's or label's datasets declare a packing, such as CF's `scale_factor`."""
     if name in catalog.labels:
         return catalog.labels[name].is_packed
-    for dataset in catalog.arrays_of(catalog.fields[name].cutout):
+    for dataset in catalog.datasets_read_by(catalog.fields[name].cutout):
         for array in (dataset, *dataset.leaf_sources()):
             if array.packing and array.packing.is_declared:
                 return True
@@ -217,8 +217,10 @@ def _describe_periodic(catalog: Catalog) -> object:
     schema = catalog.schema
     for field in catalog.fields.values():
         resolution = schema.fields[field.name].resolution
-        datasets = field.cutout.stored
-        for layout, array_numbers in zip(datasets.forms, datasets.arrays.T.tolist(), strict=True):
+        datasets = field.cutout.field_datasets
+        for layout, array_numbers in zip(
+            datasets.layouts, datasets.array_numbers.T.tolist(), strict=True
+        ):
             for axis in schema.periods.keys() & layout.axes:
                 dimension = layout.axes.index(axis)
                 longest = max(catalog.arrays[number].shape[dimension] for number in array_numbers)

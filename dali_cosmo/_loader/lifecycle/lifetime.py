@@ -14,9 +14,9 @@ import time
 import weakref
 
 from dali_cosmo._errors import SpecError
-from dali_cosmo._formats.formats import is_any_library_busy
+from dali_cosmo._formats.registry import is_any_library_busy
 from dali_cosmo._graph import captures
-from dali_cosmo._graph.handover import give_memory_back
+from dali_cosmo._graph.handover import release_gpu_memory
 from dali_cosmo._loader.prefetch.prefetcher import Prefetcher
 from dali_cosmo._os.threads import ThreadPool
 from dali_cosmo._read.reader import Reader
@@ -83,18 +83,18 @@ class Lifetime:
             return
         if self.prefetcher:
             self.prefetcher.close()  # at once, even if the rest must wait for the end of a capture
-        captures.outside_captures(self._clean_up)
+        captures.run_outside_captures(self._clean_up)
 
     def _clean_up(self) -> None:
         self._clean_ups.close()
         if self.gpu is not None:
-            give_memory_back(self.gpu)
+            release_gpu_memory(self.gpu)
         if not self._has_stuck_worker:
             _unfinished.discard(self)
 
 
 @atexit.register
-def end_all() -> None:
+def close_all_at_exit() -> None:
     """Close all loaders at exit. If a read through h5py never returns, end the process by force."""
     for lifetime in list(_unfinished):
         lifetime.close()

@@ -17,8 +17,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._catalog.splits.subsets import Carving, ranks_left
-from dali_cosmo._errors import brief
+from dali_cosmo._catalog.splits.subsets import SplitRanks, list_untaken_ranks
+from dali_cosmo._errors import short_repr
 from dali_cosmo._loader.lifecycle.facts import (
     CHOSEN_BY_NAME,
     RANKS_TAKEN,
@@ -28,7 +28,7 @@ from dali_cosmo._loader.lifecycle.facts import (
     row_order_name,
 )
 from dali_cosmo._sampling.state import Facts, Remedies
-from dali_cosmo._spec.fractions import Fraction, edge_at, size_of
+from dali_cosmo._spec.fractions import Fraction, interval_edge, size_of_share
 
 _OLD_FRACTIONS = "splits"  # the name of the old fact, which was {split: [share, by]}
 _MOST_GUESSES = 20_000
@@ -52,8 +52,8 @@ def migrate_facts(
     uses, by that `select`'s key. The facts of a newer state stay as they are.
     """
     remedies: Remedies = {}
-    if catalog.carving and _OLD_FRACTIONS in saved:
-        remedies |= _migrate_fractions(catalog, catalog.carving, current, saved)
+    if catalog.split_ranks and _OLD_FRACTIONS in saved:
+        remedies |= _migrate_fractions(catalog, catalog.split_ranks, current, saved)
     for select_key, rows in selected_rows.items():
         if select_key in saved and row_order_name(select_key) not in saved:
             remedies |= _migrate_rows(select_key, rows, current, saved)
@@ -61,7 +61,7 @@ def migrate_facts(
 
 
 def _migrate_fractions(
-    catalog: Catalog, split_ranks: Carving, current: Facts, saved: Facts
+    catalog: Catalog, split_ranks: SplitRanks, current: Facts, saved: Facts
 ) -> Remedies:
     """Replace the old fact about all fractions by `SPLIT_BY` and `RANKS_TAKEN` of this split."""
     was_ranked_by_name = CHOSEN_BY_NAME in saved
@@ -78,12 +78,12 @@ def _migrate_fractions(
         _replace_old_fractions(saved, as_fact(old.by), current[RANKS_TAKEN])
         return {}
 
-    num_units = split_ranks.units
+    num_units = split_ranks.num_units
     old_parts = _lay_out_old_parts(old.shares, num_units, was_ranked_by_name)
     if catalog.split in old_parts:
         old_ranks = [old_parts[catalog.split]]
     else:  # train gets what the fractions leave
-        old_ranks = ranks_left(old_parts.values(), num_units)
+        old_ranks = list_untaken_ranks(old_parts.values(), num_units)
     _replace_old_fractions(saved, current[SPLIT_BY], as_fact(as_bounds(old_ranks)))
 
     spec_changes = []
@@ -100,13 +100,13 @@ def _replace_old_fractions(saved: Facts, split_by: str, ranks_taken: str) -> Non
 
 
 def _guess_old_fractions(
-    fractions: Mapping[str, Fraction], split_ranks: Carving, old_fact: str
+    fractions: Mapping[str, Fraction], split_ranks: SplitRanks, old_fact: str
 ) -> _OldFractions | None:
     """Find old fractions, of the same sizes as the spec's, that give this fact. None if none do.
 
     A long fact is only a hash and cannot be parsed, so likely values are tried out.
     """
-    candidates = [_guess_shares(fraction, split_ranks.units) for fraction in fractions.values()]
+    candidates = [_guess_shares(fraction, split_ranks.num_units) for fraction in fractions.values()]
     for guess in itertools.islice(itertools.product(*candidates), _MOST_GUESSES):
         shares = dict(zip(fractions, guess, strict=True))
         for by in (split_ranks.by, "sample"):
@@ -122,10 +122,10 @@ def _guess_shares(fraction: Fraction, num_units: int) -> list[float]:
         return [fraction]
     start, stop = fraction
     shares = [round(stop - start, decimals) for decimals in _DECIMALS_TO_GUESS]
-    size = edge_at(stop, num_units) - edge_at(start, num_units)
+    size = interval_edge(stop, num_units) - interval_edge(start, num_units)
     for percent in range(1, 100):
         share = percent / 100
-        if size_of(share, num_units) == size:
+        if size_of_share(share, num_units) == size:
             shares.append(share)
     return list(dict.fromkeys(shares))  # without repeats
 
@@ -138,7 +138,7 @@ def _lay_out_old_parts(
     ranked by the files' names    | a |    train    | b | c |
     under `identity: order`       | a | b | c |    train    |
     """
-    sizes = {split: size_of(share, num_units) for split, share in sorted(shares.items())}
+    sizes = {split: size_of_share(share, num_units) for split, share in sorted(shares.items())}
     train_size = num_units - sum(sizes.values())
     parts = {}
     start = 0
@@ -155,7 +155,7 @@ def _share_at(edge: int, num_units: int) -> float:
     exact = edge / num_units
     for decimals in range(_DIGITS_OF_A_FLOAT):
         rounded = round(exact, decimals)
-        if edge_at(rounded, num_units) == edge:
+        if interval_edge(rounded, num_units) == edge:
             return rounded
     return exact
 
@@ -164,7 +164,9 @@ def _migrate_rows(select_key: str, rows: list[int], current: Facts, saved: Facts
     """Accept an old state's `select` if the spec has the same rows in sorted order."""
     order_name = row_order_name(select_key)
     if rows != sorted(rows):
-        remedy = f"`rows: {brief(sorted(rows))}` in {select_key}, which is the same list sorted"
+        remedy = (
+            f"`rows: {short_repr(sorted(rows))}` in {select_key}, which is the same list sorted"
+        )
         return {(order_name, None): remedy}
     saved[order_name] = current[order_name]
 

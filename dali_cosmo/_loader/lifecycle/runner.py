@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import log
-from dali_cosmo._graph.graph import GPU_DEPTH, Graph, SomePipeline, depth_on_a_gpu
-from dali_cosmo._graph.pinned import pinned_bytes
+from dali_cosmo._graph.graph import GPU_DEPTH, Graph, SomePipeline, gpu_prefetch_depth
+from dali_cosmo._graph.pinned import allocate_pinned
 from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._loader.api.config import LoaderConfig
 from dali_cosmo._loader.lifecycle.footprint import batch_bytes, host_bytes, require_host_memory
@@ -16,7 +16,7 @@ from dali_cosmo._loader.prefetch.buffers import Buffers
 from dali_cosmo._loader.prefetch.contents import BatchContents
 from dali_cosmo._loader.prefetch.planner import BatchPlanner
 from dali_cosmo._loader.prefetch.prefetcher import Prefetcher, batches_ahead
-from dali_cosmo._os.machine import without_collecting
+from dali_cosmo._os.machine import pause_garbage_collector
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.plan import Cursor
 
@@ -37,7 +37,7 @@ class Runner:
     contents: BatchContents  # which arrays the host writes for a batch
     graph: Graph  # describes the DALI pipeline, whether or not this loader needs one
     prefetcher: Prefetcher
-    lead: int  # how many batches DALI has taken beyond the one that the loop has got
+    batches_in_transit: int  # how many batches DALI has taken beyond the one that the loop has got
     host_bytes: int  # an estimate of the most host memory that the batches take
 
     def __init__(self, config: LoaderConfig) -> None:
@@ -54,13 +54,13 @@ class Runner:
             config.options.split,
             placement.rank.shard_id,
             placement.rank.num_shards,
-            placement.rank.told_by,
+            placement.rank.source,
             placement.device,
             config.engine.name,
             placement.threads,
         )
 
-    def take_gpu(self) -> None:
+    def begin_using_gpu(self) -> None:
         """Begin to use the GPU, if there is one. Call it before asking for a batch.
 
         The first call pins all the buffers. Pinning one later could break a CUDA graph's capture.
@@ -72,15 +72,17 @@ class Runner:
 
     def batches(self) -> Iterator[Batch]:
         """Iterate over all batches from the start, as the host has written them: without DALI."""
-        self.take_gpu()
+        self.begin_using_gpu()
         cursors = self.config.plan.cursors(Cursor(0, 0))
         return map(self.prefetcher.batch_at, cursors)
 
     def pipeline(self, start: Cursor, pipeline_class: type[SomePipeline]) -> SomePipeline:
         """Make a DALI pipeline that is fed the batches from `start` on."""
-        self.take_gpu()
-        self.config = self.config.tried_out()  # on a GPU, the user's `transform` has not run yet
-        return self.graph.with_callback(self.prefetcher.arrays_from(start), pipeline_class)
+        self.begin_using_gpu()
+        self.config = (
+            self.config.with_transform_outputs()
+        )  # on a GPU, the user's `transform` has not run yet
+        return self.graph.define_with_callback(self.prefetcher.arrays_from(start), pipeline_class)
 
     def on_close(self, clean_up: Callable[..., object], *arguments: object) -> None:
         """Have a function called at the end, the latest first. It must not refer to the runner."""
@@ -90,20 +92,20 @@ class Runner:
         """Stop the threads, and release the files and memory. A second call does nothing."""
         self._lifetime.close()
 
-    @without_collecting()
+    @pause_garbage_collector()
     def _start(self) -> None:
         config = self.config
         options = config.options
         self.reader = _make_reader(config)
         workers = self._lifetime.start_workers(self.reader)
         self.contents = BatchContents(
-            config.catalog, config.inputs, config.engine, self.reader, config.noise_at
+            config.catalog, config.inputs, config.engine, self.reader, config.random_state_at
         )
         self.graph = _make_graph(config, self.contents)
 
-        self.lead = self.graph.depth
+        self.batches_in_transit = self.graph.prefetch_depth
         if config.takes_records and config.placement.gpu is not None:
-            self.lead += 1  # TensorFlow has one more on its way to the GPU
+            self.batches_in_transit += 1  # TensorFlow has one more on its way to the GPU
         self._batches_in_use = self._count_batches_in_use()
         self.host_bytes = host_bytes(config, self.contents, self._batches_in_use)
         require_host_memory(self.host_bytes, config.outputs, options)
@@ -130,7 +132,7 @@ class Runner:
         options = self.config.options
         nbytes = batch_bytes(self.contents.array_specs, options.batch_size)
         read_ahead = batches_ahead(options.prefetch, nbytes, self.reader.concurrency.is_waiting)
-        count = read_ahead + self.lead
+        count = read_ahead + self.batches_in_transit
         if self.config.placement.gpu is not None:
             count += 1  # a thread may still hold one for a moment after it has been sent
         return count
@@ -145,7 +147,7 @@ def _make_reader(config: LoaderConfig) -> Reader:
         mmap=options.mmap,
         prefetch=options.prefetch,
         cache_size=options.cache_size,
-        since=config.catalog.since,
+        since=config.catalog.start_time_ns,
     )
 
 
@@ -161,17 +163,17 @@ def _make_graph(config: LoaderConfig, contents: BatchContents) -> Graph:
         depth = GPU_DEPTH
     else:
         threads = _DALI_THREADS_ON_GPU
-        depth = depth_on_a_gpu(batch_bytes(contents.array_specs, batch_size))
+        depth = gpu_prefetch_depth(batch_bytes(contents.array_specs, batch_size))
     return Graph(
         array_specs=contents.array_specs,
         records=_choose_records(config, contents),
-        finish=config.engine.add_operators,
+        add_engine_operators=config.engine.add_operators,
         transform=config.transform,
         outputs=[array_spec.name for array_spec in config.outputs],
         batch_size=batch_size,
         gpu=gpu,
         threads=threads,
-        depth=depth,
+        prefetch_depth=depth,
     )
 
 
@@ -188,7 +190,7 @@ def _make_buffers(config: LoaderConfig, graph: Graph) -> Buffers:
     """Make the pool of batch memory. For a GPU it allocates pinned memory, once it is used."""
     allocate = None
     if graph.gpu is not None:
-        allocate = functools.partial(pinned_bytes, graph.gpu)
+        allocate = functools.partial(allocate_pinned, graph.gpu)
     max_spare = config.options.prefetch + _SPARE_BATCHES
     return Buffers(graph.inputs, graph.batch_size, max_spare, allocate)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, integers
+from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._engines.engine import Writer
 from dali_cosmo._errors import DataError
 from dali_cosmo._loader.prefetch.contents import BatchContents
@@ -127,7 +127,7 @@ class Batch:
         if tools.skip_errors:
             for row in self.row_errors:
                 self._replace_sample(row)
-        tools.contents.write_small(self.arrays, self.draws, self.cursor)
+        tools.contents.write_small_arrays(self.arrays, self.draws, self.cursor)
         if tools.convert:
             self.converted = tools.convert(self.arrays)
 
@@ -136,13 +136,13 @@ class Batch:
         plan = self._tools.plan
         draws = self.draws
         unreadable = int(draws.index[row])
-        for index in plan.stand_ins(unreadable, _STAND_INS_TO_TRY):
+        for index in plan.choose_replacements(unreadable, _STAND_INS_TO_TRY):
             if index == unreadable:
                 continue
-            spans = plan.grids.spans_of(integers([index]))  # its grid may be smaller
-            last_corner = np.hstack([span.corners for span in spans]) - 1
+            spans = plan.grids.spans_of(int64_array([index]))  # its grid may be smaller
+            last_corner = np.hstack([span.num_corners for span in spans]) - 1
             corner = np.minimum(draws.corner[row], last_corner)
-            if self._try_to_write(row, Draws.one(index, corner, draws.symmetry[row])):
+            if self._try_to_write(row, Draws.single(index, corner, draws.symmetry[row])):
                 draws.index[row] = index
                 draws.corner[row] = corner
                 draws.valid[row] = False
@@ -153,7 +153,7 @@ class Batch:
         """Write one sample into a row. False if it cannot be read."""
         arrays_from_row = {name: array[row:] for name, array in self.arrays.items()}
         for writer in self._tools.contents.writers:
-            for task in writer.cutouts.tasks(sample):
+            for task in writer.cutout_reader.make_tasks(sample):
                 row_errors = writer.write(task, sample, arrays_from_row)
                 if row_errors:
                     return False

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, ArraySpec, Ticket, address_of, aligned_bytes
+from dali_cosmo._arrays import Array, ArraySpec, ReturnTicket, address_of, aligned_bytes
 
 _BYTES_WORTH_POOLING = 2**16
 
 Allocator = Callable[[int], Array]  # takes a number of bytes
-_FreeList = collections.deque[Ticket]  # each ticket holds a `_Memory` that no array uses
+_FreeList = collections.deque[ReturnTicket]  # each ticket holds a `_Memory` that no array uses
 
 
 class _Memory(NamedTuple):
@@ -34,7 +34,7 @@ class _ArrayBase:
     def __init__(
         self, memory: _Memory, free_list: _FreeList, array_spec: ArraySpec, rows: int
     ) -> None:
-        self._ticket = Ticket.holding(memory, self, free_list)
+        self._ticket = ReturnTicket.attach(memory, self, free_list)
         is_read_only = False
         self.__array_interface__ = {
             "version": 3,
@@ -97,7 +97,7 @@ class Buffers:
         if free_list is None:
             return np.empty((rows, *array_spec.shape), array_spec.dtype)
         try:
-            memory = free_list.pop().held
+            memory = free_list.pop().payload
         except IndexError:
             allocation = self._allocate(max(1, array_spec.nbytes * self._batch_size))
             memory = _Memory(allocation, address_of(allocation))

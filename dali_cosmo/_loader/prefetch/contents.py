@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, ArraySpec, integers
+from dali_cosmo._arrays import Array, ArraySpec, int64_array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._engines.engine import Engine
 from dali_cosmo._graph.noise import NOISE
@@ -20,7 +20,7 @@ from dali_cosmo._sampling.plan import Cursor, Draws
 _GetValues = Callable[[Draws], Array]  # gives one small array's values for a batch
 
 
-def output_specs(catalog: Catalog) -> dict[str, ArraySpec]:
+def describe_outputs(catalog: Catalog) -> dict[str, ArraySpec]:
     """Describe everything that a batch can hold, by name, as it is delivered."""
     num_axes = len(catalog.geometry.space)
     int64 = np.dtype(np.int64)
@@ -48,15 +48,16 @@ class BatchContents:
     ) -> None:
         """`inputs` are the fields, labels and draws that the loader's outputs need.
 
-        If `NOISE` is among them, `noise_at` gives it: the random state of the user's `transform`.
+        If `NOISE` is among them, `random_state_at` gives it: the random state of the user's
+        `transform`.
         """
         self.catalog = catalog
-        self.writers = engine.writers(reader)
-        self.bytes_per_row = sum(writer.cutouts.cutout.bytes_read for writer in self.writers)
+        self.writers = engine.make_writers(reader)
+        self.bytes_per_row = sum(writer.cutout_reader.cutout.bytes_read for writer in self.writers)
         self._engine = engine
 
         small_inputs = [spec for spec in inputs if spec.name not in catalog.fields]
-        self.small_specs = [*small_inputs, *engine.array_specs]
+        self.small_specs = [*small_inputs, *engine.argument_specs]
         self.array_specs: list[ArraySpec] = []  # the large arrays, and then the small ones
         for writer in self.writers:
             self.array_specs += writer.array_specs
@@ -71,7 +72,7 @@ class BatchContents:
             else:
                 self._getters[array_spec.name] = all_getters[array_spec.name]
 
-    def write_small(self, arrays: Mapping[str, Array], draws: Draws, cursor: Cursor) -> None:
+    def write_small_arrays(self, arrays: Mapping[str, Array], draws: Draws, cursor: Cursor) -> None:
         """Fill all of a batch's arrays but the fields."""
         for name, get_values in self._getters.items():
             arrays[name][...] = get_values(draws)
@@ -82,7 +83,7 @@ class BatchContents:
 
 def _make_getters(catalog: Catalog) -> dict[str, _GetValues]:
     """Make the function that gives each draw and each label, by its name in a batch."""
-    matrices = integers([symmetry.matrix for symmetry in catalog.geometry.symmetries])
+    matrices = int64_array([symmetry.matrix for symmetry in catalog.geometry.symmetries])
     getters: dict[str, _GetValues] = {
         "index": lambda draws: draws.index,
         "valid": lambda draws: draws.valid,
@@ -96,8 +97,8 @@ def _make_getters(catalog: Catalog) -> dict[str, _GetValues]:
 
 def _get_origins(catalog: Catalog, draws: Draws) -> Array:
     """The stored cell at which each crop begins: a row for each sample, a column for each axis."""
-    cells_by_axis = catalog.corners_of(draws.index, draws.corner).cells
-    return np.transpose([cells_by_axis[axis] for axis in catalog.geometry.names])
+    cells_by_axis = catalog.stored_corners_of(draws.index, draws.corner).cells
+    return np.transpose([cells_by_axis[axis] for axis in catalog.geometry.space_names])
 
 
 def _get_label(catalog: Catalog, name: str, draws: Draws) -> Array:

@@ -54,12 +54,12 @@ class BatchIterator:
         asked_at = time.perf_counter()
         if self._cursor is None:
             self.count_delivered(self._num_given)
-            self._pass.use_up()
+            self._pass.use_up_epochs()
             raise StopIteration
         self._runner.prefetcher.require_open()
         captures.require_unpaused()
         with self._counts.lock:
-            self._runner.take_gpu()
+            self._runner.begin_using_gpu()
             batch = self._batch_at(self._cursor)
             self._cursor = next(self._cursors, None)
             self._num_given += 1
@@ -71,5 +71,5 @@ class BatchIterator:
         """Note that at least so many of this pass's batches have reached the loop."""
         with self._counting_lock:
             while self._pass.steps < total:
-                self._pass.delivered()
+                self._pass.record_delivery()
                 self._counts.batches += 1

@@ -53,13 +53,15 @@ class BatchPlanner:
 
     def _plan_round(self, first: Cursor) -> PlannedBatch:
         """Returns the round's first batch, and keeps the others."""
-        later_cursors = self._plan.cursors(self._plan.after(first))
+        later_cursors = self._plan.cursors(self._plan.advance(first))
         *cursors, next_round = [first, *itertools.islice(later_cursors, self._batches_per_round)]
         all_draws = [self._plan.draw(cursor) for cursor in cursors]
         batches = [PlannedBatch(draws, []) for draws in all_draws]
         num_hyperslabs = 0
         for writer in self._writers:
-            for batch, tasks in zip(batches, writer.cutouts.tasks_of_each(all_draws), strict=True):
+            for batch, tasks in zip(
+                batches, writer.cutout_reader.make_tasks_for_batches(all_draws), strict=True
+            ):
                 for task in tasks:
                     batch.tasks.append((writer, task))
                     num_hyperslabs += len(task.hyperslabs)

@@ -91,7 +91,7 @@ class Prefetcher:
             if cursor is None:  # this shard has no batch at all
                 raise closed_error()
             batch = self.batch_at(cursor)  # if this raises, the next call asks for the same
-            cursor = plan.after(cursor)
+            cursor = plan.advance(cursor)
             return batch.arrays
 
         return next_arrays
@@ -121,14 +121,14 @@ class Prefetcher:
                 batch.abandon()
             self._empty_queue()
             batch = Batch(cursor, self.tools)
-            self._after_queue = plan.after(cursor)
+            self._after_queue = plan.advance(cursor)
 
         assert self._after_queue is not None
         is_waiting = self.tools.reader.concurrency.is_waiting
         wanted = batches_ahead(self._prefetch, self._batch_bytes, is_waiting)
         for _ in range(wanted - len(self._queue)):
             self._queue.append(Batch(self._after_queue, self.tools))
-            self._after_queue = plan.after(self._after_queue)
+            self._after_queue = plan.advance(self._after_queue)
         return batch
 
     def _empty_queue(self) -> None:

@@ -59,7 +59,7 @@ class ThroughDali:
         except Exception:
             _close_all(self._threads)  # or the error's traceback would keep the loader alive
             raise
-        self._next_cursor = self._runner.config.plan.after(cursor)
+        self._next_cursor = self._runner.config.plan.advance(cursor)
         return tensors
 
 
@@ -126,7 +126,7 @@ class _PipelineThread:
     def _run_once(self) -> Tensors:
         if self._borrower is None:
             return self._run_pipeline()
-        with captures.calling_cuda(), cuda.current(self._borrower.gpu):
+        with captures.calling_cuda(), cuda.make_current(self._borrower.gpu):
             return self._run_pipeline()
 
     def _run_pipeline(self) -> Tensors:

@@ -14,7 +14,7 @@ from dali_cosmo._jit.memory import Numbers, Record, as_c_int, call, on_stack
 from dali_cosmo._jit.translate import helper
 from dali_cosmo._read.codecs.chain import BAD_SIZE, BAD_STREAM, Decoder
 
-HEADER = 16  # bytes
+HEADER_BYTES = 16  # bytes
 # Indexes in the header, seen as bytes:
 _FLAGS = 2
 _ITEMSIZE = 3
@@ -27,10 +27,10 @@ _FLAG_UNCOMPRESSED = 0b10  # then the data follow the header, with no offsets
 _WINDOW_BYTES = 2**21  # unless one chunk selection needs more
 
 
-class Window(Record):
+class DecodedRange(Record):
     """The decoded bytes from `start` to `stop` of one chunk. Each thread has one window."""
 
-    bytes: int  # the address of a buffer that begins with them, and has room for a whole chunk
+    buffer: int  # the address of a buffer that begins with them, and has room for a whole chunk
     array: int  # the caller notes here whose chunk it is, and empties the window for another
     chunk: int
     start: int
@@ -39,7 +39,7 @@ class Window(Record):
 
 @Kernel
 def decode_part(
-    window: Window,
+    window: DecodedRange,
     decoder: Decoder,
     source: int,
     size: int,
@@ -71,7 +71,7 @@ def decode_part(
     _slide(window, blocks_start, blocks_stop)
 
     decode_items = decoder.functions[2]
-    target = window.bytes + window.stop - window.start
+    target = window.buffer + window.stop - window.start
     missing_bytes = blocks_stop - window.stop
     first_item = window.stop // itemsize
     num_items = missing_bytes // itemsize
@@ -82,25 +82,25 @@ def decode_part(
 
 
 @helper
-def _decode_whole(window: Window, decoder: Decoder, source: int, chunk_bytes: int) -> int:
+def _decode_whole(window: DecodedRange, decoder: Decoder, source: int, chunk_bytes: int) -> int:
     decompress = decoder.functions[0]
     num_threads = 1
     window.start = 0
     window.stop = 0
-    if as_c_int(call(decompress, source, window.bytes, chunk_bytes, num_threads)) != chunk_bytes:
+    if as_c_int(call(decompress, source, window.buffer, chunk_bytes, num_threads)) != chunk_bytes:
         return BAD_STREAM
     window.stop = chunk_bytes
     return 0
 
 
 @helper
-def _slide(window: Window, start: int, stop: int) -> None:
+def _slide(window: DecodedRange, start: int, stop: int) -> None:
     """Move the window so that it can grow to cover this range, keeping what it has of that."""
     if not window.start <= start <= window.stop:
         window.start = start
         window.stop = start
     elif stop - window.start > _WINDOW_BYTES:
-        call("memmove", window.bytes, window.bytes + start - window.start, window.stop - start)
+        call("memmove", window.buffer, window.buffer + start - window.start, window.stop - start)
         window.start = start
 
 
@@ -112,7 +112,7 @@ def stored_ranges(
     `head` is the stored chunk's first bytes. Returns a row of start and stop for each block that is
     needed, or None if `head` is too short to tell, or the whole chunk is needed.
     """
-    if len(head) < HEADER:
+    if len(head) < HEADER_BYTES:
         return None
     num_words = len(head) // _WORD_BYTES
     words = head[: num_words * _WORD_BYTES].view("<i4").astype(np.int64)
@@ -126,9 +126,9 @@ def stored_ranges(
 
     num_blocks = _divide_rounding_up(decoded_size, block_size)
     if head[_FLAGS] & _FLAG_UNCOMPRESSED:
-        offsets = HEADER + np.arange(0, decoded_size, block_size)
+        offsets = HEADER_BYTES + np.arange(0, decoded_size, block_size)
     else:
-        offsets = words[HEADER // _WORD_BYTES :][:num_blocks]
+        offsets = words[HEADER_BYTES // _WORD_BYTES :][:num_blocks]
         if len(offsets) < num_blocks:
             return None
 
@@ -138,7 +138,7 @@ def stored_ranges(
     np.add.at(changes, _divide_rounding_up(wanted_stops, block_size), -1)
     is_needed = changes.cumsum()[:-1] > 0
     starts = offsets[is_needed]
-    if starts.min() < HEADER or starts.max() >= stored_size:
+    if starts.min() < HEADER_BYTES or starts.max() >= stored_size:
         return None
 
     # A block ends where the next in the file begins. Threads may have written them in any order.

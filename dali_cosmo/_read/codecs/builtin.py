@@ -110,7 +110,7 @@ def _interleave(address: Any, stride: Any, itemsize: int) -> Any:
     alternating_lanes = []
     for lane in range(_LANES):
         alternating_lanes += [lane, _LANES + lane]
-    return low_halves.shuffled(alternating_lanes, high_halves).view(f"u{itemsize}")
+    return low_halves.shuffle(alternating_lanes, high_halves).view(f"u{itemsize}")
 
 
 @Kernel

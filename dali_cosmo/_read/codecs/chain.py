@@ -37,7 +37,7 @@ class Decoder(Record):
     functions: Annotated[Numbers, MAX_FUNCTIONS]  # the addresses of those that the `Codec` names
 
 
-def capacity_for(chunk_bytes: int) -> int:
+def buffer_size_for_chunk(chunk_bytes: int) -> int:
     """A chunk buffer's size, with room for a checksum and for data that grew when compressed."""
     capacity = chunk_bytes + chunk_bytes // 8 + 512
     return capacity + -capacity % CACHE_LINE

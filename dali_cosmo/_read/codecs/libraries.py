@@ -1,7 +1,7 @@
 """The codecs that call a library's C functions.
 
 `chain.py` describes their parameters and results. Each finds its functions in `decoder.functions`,
-in the order in which `table.py` names them.
+in the order in which `registry.py` names them.
 """
 
 from typing import Any

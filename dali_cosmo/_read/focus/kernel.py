@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import CACHE_LINE, RANK, Array
+from dali_cosmo._arrays import CACHE_LINE, MAX_NDIM, Array
 from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._jit.memory import Numbers, Record, load, on_stack, prefetch
 from dali_cosmo._jit.translate import helper
 from dali_cosmo._read.kernel.copy import offset_of
 from dali_cosmo._read.kernel.records import ChannelView, Patch, PerAxis
-from dali_cosmo._sampling.streams import one_below
+from dali_cosmo._sampling.randomness import integer_below
 
 EMPTY = 2**62  # a slot's entry is less: a hash, with the cell's number as its lowest bits
 
@@ -95,11 +95,11 @@ def _search_channel(
     search: Search, patch: Patch, start: int, strides: Numbers, dtype: np.dtype[Any]
 ) -> None:
     """Go through one channel by *lines*: along its fastest axis, and on over those that adjoin."""
-    shape = Numbers(on_stack(8 * RANK))
+    shape = Numbers(on_stack(8 * MAX_NDIM))
     first_cell = search.first_cell
     num_cells = 1
     line_axis = 0
-    for axis in range(RANK):
+    for axis in range(MAX_NDIM):
         shape[axis] = patch.shape[axis]
         if axis == search.channel_axis:
             shape[axis] = 1
@@ -165,6 +165,6 @@ def _enter(search: Search, row: int, cell: int) -> None:
     factor = (_GOLDEN >> (_GOLDEN_BITS - search.cell_bits)) | 1  # odd, so it merges no two cells
     scrambled = (cell * factor) & cell_mask
     slot = (row << search.slot_bits) + (scrambled >> (search.cell_bits - search.slot_bits))
-    cell_hash = one_below((search.first_frame + row) << 32, cell, EMPTY)
+    cell_hash = integer_below((search.first_frame + row) << 32, cell, EMPTY)
     entry = (cell_hash & ~cell_mask) | cell
     search.table[slot] = min(search.table[slot], entry)

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo import _sharing
-from dali_cosmo._arrays import RANK, Array, address_of, aligned_bytes, c_strides, integers
+from dali_cosmo._arrays import MAX_NDIM, Array, address_of, aligned_bytes, c_strides, int64_array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._notice import Tally, slow_work
+from dali_cosmo._notice import ProgressCounter, slow_work
 from dali_cosmo._os.threads import ThreadPool
 from dali_cosmo._read.cutouts import RowErrors
 from dali_cosmo._read.focus.kernel import EMPTY, Search, bound_for, search_patch
@@ -52,7 +52,7 @@ class _LotResult(NamedTuple):
 
 def largest_grid_of(field: Field) -> list[int]:
     """The shape in which cells are numbered. It holds the region of every file."""
-    return [len(axis.cells) for axis in field.geometry.space]
+    return [len(axis.region) for axis in field.geometry.space]
 
 
 class TargetSearch:
@@ -69,16 +69,22 @@ class TargetSearch:
 
         cutout = field.cutout
         self._num_channels = len(cutout.channels)
-        self._is_picked = integers([c in field.picks for c in range(self._num_channels)])
+        self._is_picked = int64_array(
+            [c in field.cutout_channels for c in range(self._num_channels)]
+        )
         self._bound = bound_for(above, cutout.dtype)
         self._kernel = search_patch.address(dtype=cutout.dtype)
 
         by_frame = self._splitter.catalog
-        self.first_frames = np.append(0, by_frame.timeline.windows[by_frame.group].cumsum())
+        self.first_frames = np.append(
+            0, by_frame.timeline.window_counts[by_frame.trajectory_group].cumsum()
+        )
         grid = largest_grid_of(field)
         self.cell_bits = (math.prod(grid) - 1).bit_length()
-        self._spatial_axes = [cutout.stored.table_axis[name] for name in field.geometry.names]
-        self._cell_strides = np.zeros(RANK, np.int64)
+        self._spatial_axes = [
+            cutout.field_datasets.hyperslab_dimension[name] for name in field.geometry.space_names
+        ]
+        self._cell_strides = np.zeros(MAX_NDIM, np.int64)
         self._cell_strides[self._spatial_axes] = c_strides(grid, 1)
         slots = min(max(_MAX_SLOTS // len(by_frame), _MIN_SLOTS_PER_FRAME), _MAX_SLOTS_PER_FRAME)
         self._slot_bits = min(slots.bit_length() - 1, self.cell_bits)
@@ -87,7 +93,7 @@ class TargetSearch:
         """The table, with a row of slots for each frame."""
         lots = self._lots()
         paths = [_sharing.cache_path("targets", cache_key, number) for number in range(len(lots))]
-        tallies = [Tally() for _ in lots]
+        tallies = [ProgressCounter() for _ in lots]
         table = self._empty_table(len(self._splitter.catalog))
         all_slots = table.ravel()
         self._splitter.cutout_reader(1, lots[0][0].shape)  # compile on this thread
@@ -99,7 +105,7 @@ class TargetSearch:
         with slow_work("Finding the cells for `focus`", sum(map(len, lots))) as tally:
             tally.parts = tallies
             try:
-                results = _sharing.made_in_lots(paths, search_lot, _is_complete, pool)
+                results = _sharing.load_or_make_many(paths, search_lot, _is_complete, pool)
                 for number, result in results:
                     all_slots[result.slots] = np.minimum(all_slots[result.slots], result.entries)
                     tallies[number].done = len(lots[number])
@@ -119,22 +125,22 @@ class TargetSearch:
             split = self._splitter.splits[grid_of_trajectory[start]]
             _, largest_shape = split.subvolumes[0]
             values_per_frame = self._num_channels * math.prod(largest_shape)
-            frames_per_step = max(split.frames, _VALUES_PER_STEP // values_per_frame)
+            frames_per_step = max(split.frames_per_read, _VALUES_PER_STEP // values_per_frame)
             for first in range(0, len(frames), frames_per_step):
                 for corner, shape in split.subvolumes:
                     yield _Step(frames[first : first + frames_per_step], corner, shape)
 
     def _lots(self) -> list[Sequence[_Step]]:
         steps = list(self._steps())
-        cells = integers([len(step.frames) * math.prod(step.shape) for step in steps])
+        cells = int64_array([len(step.frames) * math.prod(step.shape) for step in steps])
         values = cells * self._num_channels
         values_per_lot = max(_MIN_VALUES_PER_LOT, values.sum() // _MAX_LOTS + 1)
         lot_of_step = (values.cumsum() - values) // values_per_lot
         return [steps[start:stop] for start, stop in _runs_of_equal(lot_of_step)]
 
-    def _search_lot(self, steps: Sequence[_Step], tally: Tally) -> _LotResult:
+    def _search_lot(self, steps: Sequence[_Step], tally: ProgressCounter) -> _LotResult:
         if self._bound is None:  # no value of this type is above
-            return _LotResult(integers([]), integers([]), is_complete=True)
+            return _LotResult(int64_array([]), int64_array([]), is_complete=True)
         first_frame = steps[0].frames.start
         table = self._empty_table(steps[-1].frames.stop - first_frame)
         is_complete = True
@@ -158,14 +164,14 @@ class TargetSearch:
         num_rows = len(step.frames)
         draws = Draws(
             index=np.arange(num_rows) + step.frames.start,
-            corner=integers([step.corner]).repeat(num_rows, axis=0),
+            corner=int64_array([step.corner]).repeat(num_rows, axis=0),
             symmetry=np.zeros(num_rows, np.int64),
             dropped={},
             valid=np.ones(num_rows, bool),
         )
         cutouts = self._splitter.cutout_reader(1, step.shape)
-        tasks = cutouts.tasks(draws)
-        channel_axis = cutouts.cutout.stored.table_axis["c"]
+        tasks = cutouts.make_tasks(draws)
+        channel_axis = cutouts.cutout.field_datasets.hyperslab_dimension["c"]
 
         table = self._empty_table(num_rows)
         search = Search.new(
@@ -181,7 +187,7 @@ class TargetSearch:
         )
         buffer = aligned_bytes(tasks[0].largest_group_bytes)
         destination = Destination(
-            finish=self._kernel,
+            transform=self._kernel,
             job=address_of(search),
             buffer=address_of(buffer),
             itemsize=cutouts.cutout.dtype.itemsize,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dali_cosmo import _sharing
-from dali_cosmo._arrays import Array, integers
+from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._errors import SpecError
@@ -17,7 +17,7 @@ from dali_cosmo._read.focus.kernel import EMPTY
 from dali_cosmo._read.focus.search import TargetSearch, largest_grid_of
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._spec.schema import FocusKeys
-from dali_cosmo._spec.values import listed
+from dali_cosmo._spec.values import as_list
 from dali_cosmo._storage.stores.registry import identify_entry
 
 _MAX_CELLS_SEARCHED = 2**44
@@ -41,7 +41,7 @@ class FoundTargets:
         time_axis = self.field.geometry.time
         frames = self.first_frames[windows.trajectory, None]
         if time_axis:
-            frames = frames + windows.frames(integers(time_axis.taken))
+            frames = frames + windows.frames(int64_array(time_axis.offsets))
         return frames, self.first_targets[frames + 1] - self.first_targets[frames]
 
     def pick(self, index: Array, chances: Array) -> tuple[Array, Array]:
@@ -103,7 +103,7 @@ def _require_searchable(catalog: Catalog, field: Field) -> None:
     frames_per_group = catalog.trajectories_per_group().astype(float)  # which cannot overflow
     if field.geometry.time:
         frames_per_group = frames_per_group * catalog.timeline.lengths
-    lengths = [axis.bounds(slice(None))[1] for axis in field.geometry.space]
+    lengths = [axis.region_start_and_length(slice(None))[1] for axis in field.geometry.space]
     cells = math.prod(lengths, start=frames_per_group).sum()
     if cells > _MAX_CELLS_SEARCHED:
         raise SpecError(
@@ -115,14 +115,19 @@ def _require_searchable(catalog: Catalog, field: Field) -> None:
 def _identity(catalog: Catalog, field: Field) -> list[object]:
     """Everything but the threshold that the search's result depends on."""
     contents = []
-    for array in catalog.arrays_of(field.cutout):
-        contents += [contents_of(source) for source in array.with_sources()]
-    columns = [catalog.group, catalog.row, catalog.timeline.starts, catalog.timeline.lengths]
+    for array in catalog.datasets_read_by(field.cutout):
+        contents += [contents_of(source) for source in array.list_with_sources()]
+    columns = [
+        catalog.trajectory_group,
+        catalog.trajectory_row,
+        catalog.timeline.starts,
+        catalog.timeline.lengths,
+    ]
     for axis in field.geometry.space:
-        columns += axis.bounds(slice(None))
+        columns += axis.region_start_and_length(slice(None))
     schema = catalog.schema
     field_keys = schema.fields[field.name].model_dump(include=_KEYS_THAT_DECIDE_VALUES)
-    for entry in listed(field_keys["dataset"]):
+    for entry in as_list(field_keys["dataset"]):
         if isinstance(entry, dict) and entry.get("file"):  # its signature may be renewed
             entry["file"] = identify_entry(entry["file"], schema.storage)
     return [

@@ -1,4 +1,4 @@
-"""Unpacks or casts values while the read kernel copies them, as `Packing.unpacked` does."""
+"""Unpacks or casts values while the read kernel copies them, as `Packing.unpack` does."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from dali_cosmo._formats.packing import Packing
 from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._jit.memory import Numbers
 from dali_cosmo._jit.values import where
-from dali_cosmo._read.kernel.copy import as_runs, offset_of
+from dali_cosmo._read.kernel.copy import offset_of, split_into_runs
 from dali_cosmo._read.kernel.records import Conversion
 
 _STORED_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float32", "float64")
@@ -25,8 +25,8 @@ def kernel_conversion(
 ) -> Array | None:
     """The `Conversion` record from one type to another. None for a rare one, which NumPy does."""
     packing = packing or Packing()
-    stored = packing.type_of(stored)
-    missing_values = list(packing.missing_in(stored))
+    stored = packing.value_type(stored)
+    missing_values = list(packing.missing_values_as(stored))
     if not stored.isnative or stored.name not in _STORED_TYPES or result.name not in _RESULT_TYPES:
         return None
     if len(missing_values) > _MAX_MISSING_VALUES or packing.keeps_missing:
@@ -65,7 +65,7 @@ def _convert(
     fill = _as_type(conversion.fill, exact)
     missing = _as_type(conversion.missing, exact)
 
-    run_length, run_axis, planes = as_runs(
+    run_length, run_axis, planes = split_into_runs(
         shape, target_strides, result.itemsize, source_strides, stored.itemsize
     )
     for plane in range(planes):

@@ -1,6 +1,6 @@
 """The kernel that copies an array of values between any two strided layouts.
 
-A shape and its strides have `RANK` entries, and strides are in bytes. The copy is split into
+A shape and its strides have `MAX_NDIM` entries, and strides are in bytes. The copy is split into
 *runs*: ranges of bytes that are contiguous in both layouts. The runs along one axis make a *plane*,
 and the axes before that one number the planes.
 """
@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import CACHE_LINE, RANK
+from dali_cosmo._arrays import CACHE_LINE, MAX_NDIM
 from dali_cosmo._jit.compiler import Kernel
-from dali_cosmo._jit.memory import Numbers, load, memcpy, prefetch, store, stream
+from dali_cosmo._jit.memory import Numbers, load, memcpy, prefetch, store, stream_store
 from dali_cosmo._jit.translate import helper
 
 # Sizes of a run, in bytes.
@@ -39,7 +39,7 @@ def copy_strided(
     With `should_stream`, they are written past the CPU's caches where that pays. Unless
     `bytes_ahead` is 0, the next copy's source probably lies that far ahead, and is prefetched.
     """
-    run_length, axis, num_planes = as_runs(
+    run_length, axis, num_planes = split_into_runs(
         shape, target_strides, itemsize, source_strides, itemsize
     )
     run_bytes = run_length * itemsize
@@ -85,7 +85,7 @@ def copy_strided(
 
 
 @helper
-def as_runs(
+def split_into_runs(
     shape: Numbers,
     target_strides: Numbers,
     target_itemsize: int,
@@ -98,7 +98,7 @@ def as_runs(
     number of planes.
     """
     run_length = 1
-    axis = RANK - 1
+    axis = MAX_NDIM - 1
     while axis:  # axis 0 always has length 1, and is left for when all the others merge
         if shape[axis] != 1 and (
             source_strides[axis] != run_length * source_itemsize
@@ -183,7 +183,7 @@ def stream_bytes(target: int, source: int, size: int, bytes_ahead: int) -> None:
     for offset in range(lines_start, lines_end, CACHE_LINE):
         if bytes_ahead:
             prefetch(source + offset + bytes_ahead)
-        stream(target + offset, _load_line(source + offset))
+        stream_store(target + offset, _load_line(source + offset))
     if lines_end < size:
         memcpy(target + lines_end, source + lines_end, size - lines_end)
 

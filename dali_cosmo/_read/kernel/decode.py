@@ -86,4 +86,4 @@ def _decode_part(
         selection.first_byte + selection.span,
     )
     libc.release(scratch.core_permits)
-    return status, window.bytes - window.start
+    return status, window.buffer - window.start

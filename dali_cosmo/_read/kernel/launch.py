@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array, address_of, aligned_bytes
-from dali_cosmo._os.libc import holding, new_semaphore
-from dali_cosmo._read.codecs.blosc import Window
+from dali_cosmo._os.libc import holding_permit, new_semaphore
+from dali_cosmo._read.codecs.blosc import DecodedRange
 from dali_cosmo._read.concurrency import Concurrency
 from dali_cosmo._read.kernel.copy import copy_strided
 from dali_cosmo._read.kernel.decode import NO_CHUNK
@@ -32,7 +32,7 @@ class Destination(NamedTuple):
     should_stream: bool = False
     # A kernel of (job, patch, whether its channel views last to the task's end). It is called on
     # each patch, and at the task's end once more with none.
-    finish: int = 0
+    transform: int = 0
     job: int = 0
     # For that kernel's patches: memory with room for any chunk group, and their layout there
     buffer: int = 0
@@ -77,7 +77,7 @@ class KernelLauncher:
             scratch=scratch.address,
             should_read_ahead=self._is_cold,
             should_stream=destination.should_stream,
-            transform=destination.finish,
+            transform=destination.transform,
             job=destination.job,
             buffer=destination.buffer,
             itemsize=destination.itemsize,
@@ -89,7 +89,7 @@ class KernelLauncher:
             scratch.core_permits[0] = address_of(self._core_permits)
             self._is_cold = bool(read_hyperslabs(address_of(work)))
         elif self._shares_cores:
-            with holding(self._core_permits):
+            with holding_permit(self._core_permits):
                 self._is_cold = bool(read_hyperslabs(address_of(work)))
         else:
             self._is_cold = bool(read_hyperslabs(address_of(work)))
@@ -131,7 +131,7 @@ class _ScratchMemory:
             "spare_buffers": aligned_bytes(2 * chunk_buffer_size),
             "decode_buffers": aligned_bytes(num_decode_buffers * chunk_buffer_size),
             "decoded_chunks": np.full((num_decode_buffers, 2), NO_CHUNK, np.int64),
-            "window": Window.new(bytes=address_of(self._window_buffer), array=-1),
+            "window": DecodedRange.new(buffer=address_of(self._window_buffer), array=-1),
         }
         addresses = {name: address_of(memory) for name, memory in self._memory.items()}
         self.record = Scratch.new(

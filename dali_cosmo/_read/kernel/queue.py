@@ -5,7 +5,7 @@ In that order neighbours can be fetched in one call, and each chunk is decoded o
 
 from typing import Any
 
-from dali_cosmo._arrays import CACHE_LINE, RANK
+from dali_cosmo._arrays import CACHE_LINE, MAX_NDIM
 from dali_cosmo._jit.memory import Numbers, Record, memcpy, on_stack, prefetch
 from dali_cosmo._jit.translate import helper
 from dali_cosmo._os import libc
@@ -139,9 +139,9 @@ def _target_of(
 ) -> Any:
     """The address in the patch for the selection's first cell."""
     target = patch.address
-    for axis in range(RANK):
+    for axis in range(MAX_NDIM):
         target += (hyperslab.corner[axis] - patch.corner[axis]) * patch.strides[axis]
-    for axis in range(array.first_axis, RANK):
+    for axis in range(array.first_axis, MAX_NDIM):
         target += selection.position[axis] * patch.strides[hyperslab.cutout_axis[axis]]
     return target
 

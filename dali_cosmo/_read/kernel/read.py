@@ -11,7 +11,7 @@ It takes one chunk group at a time, through these steps:
 
 from typing import Any
 
-from dali_cosmo._arrays import RANK
+from dali_cosmo._arrays import MAX_NDIM
 from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._jit.memory import Numbers, call, fence_streams, on_stack
 from dali_cosmo._jit.translate import helper
@@ -42,7 +42,7 @@ _SHORT_SELECTION = 2**14  # bytes; in a longer one, the CPU's own prefetcher doe
 def read_hyperslabs(work: Work) -> Any:
     """Returns whether the page cache lacked some of the bytes. Failures go to the supplies."""
     keep_catching_bus_errors()
-    storage_use_before = libc.storage_use()
+    storage_use_before = libc.count_storage_reads()
     if work.should_read_ahead:
         _ask_to_read_ahead(work)
 
@@ -63,7 +63,7 @@ def read_hyperslabs(work: Work) -> Any:
     if work.transform:
         call_engine(work, Patch(0), False)
     fence_streams()
-    return libc.storage_use() > storage_use_before
+    return libc.count_storage_reads() > storage_use_before
 
 
 @helper
@@ -158,7 +158,7 @@ def _is_one_run(work: Work, selection: ChunkSelection, array: ArrayDescriptor) -
     patch = work.patches[hyperslab.patch]
     is_one_run = not (array.num_decoders or work.supplies[selection.hyperslab].conversion.at)
     run_bytes = array.itemsize
-    for axis in range(RANK - 1, -1, -1):
+    for axis in range(MAX_NDIM - 1, -1, -1):
         file_stride = array.strides[axis] * hyperslab.step[axis]
         patch_stride = patch.strides[hyperslab.cutout_axis[axis]]
         is_one_run &= selection.count[axis] == 1 or file_stride == patch_stride == run_bytes
@@ -169,9 +169,9 @@ def _is_one_run(work: Work, selection: ChunkSelection, array: ArrayDescriptor) -
 @helper
 def _pread(scratch: Scratch, array: ArrayDescriptor, buffer: int, start: int, end: int) -> Any:
     """Read a range of the array's file, and count the call. Returns a status."""
-    sleeps_before = libc.times_slept()
+    sleeps_before = libc.count_sleeps()
     status = libc.read_fully(array.file_descriptor, buffer, end - start, start)
-    if libc.times_slept() > sleeps_before:
+    if libc.count_sleeps() > sleeps_before:
         scratch.waits += 1
     scratch.fetches += 1
     return status
@@ -196,9 +196,9 @@ def _deliver(
             return status
         source = chunk_address + selection.first_byte
 
-    source_strides = Numbers(on_stack(8 * RANK))
-    target_strides = Numbers(on_stack(8 * RANK))
-    for axis in range(RANK):
+    source_strides = Numbers(on_stack(8 * MAX_NDIM))
+    target_strides = Numbers(on_stack(8 * MAX_NDIM))
+    for axis in range(MAX_NDIM):
         source_strides[axis] = 0  # which repeats the fill value
         if selection.is_written:
             source_strides[axis] = array.strides[axis] * hyperslab.step[axis]
@@ -227,7 +227,7 @@ def _repeat_cells(work: Work, index: int) -> None:
     supply = work.supplies[index]
     patch = work.patches[hyperslab.patch]
     is_repeated = False
-    for axis in range(RANK):
+    for axis in range(MAX_NDIM):
         is_repeated |= hyperslab.repeats[axis] > 1
     if not is_repeated or not supply.descriptor.at or supply.status:
         return
@@ -236,18 +236,18 @@ def _repeat_cells(work: Work, index: int) -> None:
     if supply.conversion.at:
         itemsize = supply.conversion.itemsize
     source = patch.address
-    source_strides = Numbers(on_stack(8 * RANK))
-    shape = Numbers(on_stack(8 * RANK))  # with the repeats, on the cutout's axes
-    for axis in range(RANK):
+    source_strides = Numbers(on_stack(8 * MAX_NDIM))
+    shape = Numbers(on_stack(8 * MAX_NDIM))  # with the repeats, on the cutout's axes
+    for axis in range(MAX_NDIM):
         source += (hyperslab.corner[axis] - patch.corner[axis]) * patch.strides[axis]
         shape[axis] = hyperslab.repeats[axis]
         source_strides[axis] = patch.strides[axis]
         if hyperslab.repeats[axis] > 1:
             source_strides[axis] = 0
-    for axis in range(RANK):
+    for axis in range(MAX_NDIM):
         shape[hyperslab.cutout_axis[axis]] *= hyperslab.count[axis]
 
-    for axis in range(RANK):
+    for axis in range(MAX_NDIM):
         if hyperslab.repeats[axis] > 1:
             # Fill all planes of this axis but the first, which is left to the later axes.
             shape[axis] -= 1

@@ -2,12 +2,12 @@
 
 from typing import Annotated
 
-from dali_cosmo._arrays import RANK
+from dali_cosmo._arrays import MAX_NDIM
 from dali_cosmo._jit.memory import Numbers, Record
-from dali_cosmo._read.codecs.blosc import Window
+from dali_cosmo._read.codecs.blosc import DecodedRange
 from dali_cosmo._read.codecs.chain import Decoder
 
-PerAxis = Annotated[Numbers, RANK]
+PerAxis = Annotated[Numbers, MAX_NDIM]
 
 MAX_FETCH = 2**22  # bytes in one system call, unless one chunk is larger
 MAX_SELECTIONS = 4096  # that are sorted and read at a time
@@ -142,7 +142,7 @@ class Scratch(Record):
     num_decode_buffers: int
     chunk_buffer_size: int
     decoded_chunks: Numbers  # a pair for each decode buffer: a descriptor's identity, and a chunk
-    window: Window  # for chunks that are decoded in parts
+    window: DecodedRange  # for chunks that are decoded in parts
 
     core_permits: int  # the semaphore that limits how many threads compute at once, or 0
     copy_strided: int  # the address of that kernel

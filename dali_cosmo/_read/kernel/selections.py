@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import RANK, Array, address_of
+from dali_cosmo._arrays import MAX_NDIM, Array, address_of
 from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._jit.memory import Record, on_stack
 from dali_cosmo._jit.translate import helper
@@ -57,7 +57,7 @@ def start_walk(walk: Walk, hyperslab: Hyperslab, array: ArrayDescriptor, max_spa
     """
     span = array.itemsize
     inner_axes_are_whole = True
-    for axis in range(RANK - 1, -1, -1):
+    for axis in range(MAX_NDIM - 1, -1, -1):
         start = hyperslab.start[axis]
         step = hyperslab.step[axis]
         count = hyperslab.count[axis]
@@ -87,9 +87,9 @@ def next_selection(
     first_byte = 0
     span = array.itemsize
     nbytes = array.itemsize
-    for axis in range(RANK):
+    for axis in range(MAX_NDIM):
         selection.count[axis] = 1
-    for axis in range(array.first_axis, RANK):
+    for axis in range(array.first_axis, MAX_NDIM):
         step = hyperslab.step[axis]
         position = walk.position[axis]
         chunk_length = array.chunk_shape[axis]
@@ -113,7 +113,7 @@ def next_selection(
     selection.span = span
     selection.bytes = nbytes
 
-    for axis in range(RANK - 1, -1, -1):
+    for axis in range(MAX_NDIM - 1, -1, -1):
         walk.position[axis] += selection.count[axis]
         if walk.position[axis] < hyperslab.count[axis]:
             return True
@@ -148,7 +148,7 @@ def list_selections(hyperslabs: Array, descriptor_address: int, max_span: int) -
     room = _USUAL_SELECTIONS * len(hyperslabs)
     while True:
         selections = np.zeros(room, ChunkSelection.dtype)
-        count = write_selections.briefly(
+        count = write_selections.call_keeping_gil(
             address_of(hyperslabs),
             len(hyperslabs),
             descriptor_address,

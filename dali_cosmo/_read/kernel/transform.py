@@ -3,7 +3,7 @@
 The engine gets each patch while it is still in the CPU's cache, which saves a pass through memory.
 """
 
-from dali_cosmo._arrays import RANK
+from dali_cosmo._arrays import MAX_NDIM
 from dali_cosmo._jit.memory import Numbers, call
 from dali_cosmo._jit.translate import helper
 from dali_cosmo._os import libc
@@ -24,7 +24,7 @@ def place_chunk_group(work: Work, first: int) -> int:
         if index > first and patch.begins_chunk_group:
             break
         stride = work.itemsize
-        for axis in range(RANK - 1, -1, -1):
+        for axis in range(MAX_NDIM - 1, -1, -1):
             patch.strides[axis] = stride
             stride *= patch.shape[axis]
         patch.address = address
@@ -49,7 +49,7 @@ def use_in_place(work: Work, selection: ChunkSelection, source: int, strides: Nu
     patch = work.patches[hyperslab.patch]
 
     channels = 1
-    for axis in range(array.first_axis, RANK):
+    for axis in range(array.first_axis, MAX_NDIM):
         if hyperslab.cutout_axis[axis] == work.channel_axis:
             channels *= selection.count[axis]
     has_all_cells = selection.bytes * patch.shape[work.channel_axis] == patch.bytes * channels
@@ -66,9 +66,9 @@ def use_in_place(work: Work, selection: ChunkSelection, source: int, strides: Nu
         view.first = (selection.target - patch.address) // patch.strides[work.channel_axis]
     view.channels = channels
     view.address = source
-    for axis in range(RANK):
+    for axis in range(MAX_NDIM):
         view.strides[axis] = 0
-    for axis in range(array.first_axis, RANK):
+    for axis in range(array.first_axis, MAX_NDIM):
         if selection.count[axis] > 1:
             view.strides[hyperslab.cutout_axis[axis]] += strides[axis]
     view.following = patch.channel_views.at

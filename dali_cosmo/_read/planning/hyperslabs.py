@@ -10,7 +10,8 @@ for a field that joins two datasets, is four hyperslabs:
     0    1      0, 6          3, 2          1, 0
     0    1      0, 0          3, 2          1, 2
 
-They are made and cut on the field's axes. `in_datasets` then maps them to each dataset's own axes.
+They are made and cut on the field's axes. `map_to_datasets` then maps them to each dataset's own
+axes.
 """
 
 from collections.abc import Sequence
@@ -18,15 +19,15 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import RANK, Array, address_of, integers, padded
-from dali_cosmo._catalog.catalog import Corners
-from dali_cosmo._catalog.fields.cutout import Cutout, Stretch
+from dali_cosmo._arrays import MAX_NDIM, Array, address_of, int64_array, pad_to_rank
+from dali_cosmo._catalog.catalog import StoredCorners
+from dali_cosmo._catalog.fields.cutout import CellRun, Cutout
 from dali_cosmo._catalog.fields.geometry import Axis
 from dali_cosmo._read.kernel.records import Hyperslab, Patch
 
 Hyperslabs = Array  # a table of `Hyperslab` records
 
-_ONE_CELL = Hyperslab.new(step=1, count=1, cutout_axis=tuple(range(RANK)), repeats=1)
+_ONE_CELL = Hyperslab.new(step=1, count=1, cutout_axis=tuple(range(MAX_NDIM)), repeats=1)
 _FAR = 2**61  # beyond any cell
 
 
@@ -36,37 +37,39 @@ class HyperslabMaker:
     def __init__(self, cutout: Cutout, has_frame_steps: bool) -> None:
         """With `has_frame_steps`, samples may take every n-th frame."""
         self._cutout = cutout
-        self._axis_index = cutout.stored.table_axis  # by the axis's name
+        self._axis_index = cutout.field_datasets.hyperslab_dimension  # by the axis's name
         self._has_frame_steps = has_frame_steps and "t" in cutout.axes
 
         # The template has a hyperslab for each run of channels, in each stretch of frames.
         self._template = np.concatenate(
-            [self._template_row(stretch, run) for stretch, run in cutout.needed]
+            [self._template_row(stretch, run) for stretch, run in cutout.hyperslabs_needed]
         )
-        self._run_of_template = integers([run for _, run in cutout.needed])
-        self._dataset_of_run = integers([run.dataset for run in cutout.runs])
-        self._first_channel_of_run = integers([run.channels.start for run in cutout.runs])
+        self._run_of_template = int64_array([run for _, run in cutout.hyperslabs_needed])
+        self._dataset_of_run = int64_array([run.dataset for run in cutout.channel_runs])
+        self._first_channel_of_run = int64_array(
+            [run.channels.start for run in cutout.channel_runs]
+        )
 
         self._cells_per_corner_step: dict[str, int] = {}
         self._laps: dict[str, Array] = {}  # the multiples of its period at which an axis may wrap
         for name, axis in cutout.axes.items():
             if axis.follows_corner:
                 self._cells_per_corner_step[name] = axis.resolution
-            if axis.is_periodic and (axis.is_shifted or axis.pad):
+            if axis.is_periodic and (axis.crop_may_wrap or axis.pad):
                 laps = axis.pad // axis.fewest_cells + 1
                 self._laps[name] = np.arange(-laps, laps + 2)
-        if "n" in cutout.stored.axes:
+        if "n" in cutout.field_datasets.axes:
             self._cells_per_corner_step["n"] = 1
 
         # For each symmetry: what turns a hyperslab of the whole crop into one of this rank's slab.
-        self._slab_shift = np.zeros((len(cutout.bands), 1, RANK), np.int64)
+        self._slab_shift = np.zeros((len(cutout.slab_cells), 1, MAX_NDIM), np.int64)
         self._slab_shrink = np.zeros_like(self._slab_shift)
-        for symmetry, (name, cells) in enumerate(cutout.bands):
+        for symmetry, (name, cells) in enumerate(cutout.slab_cells):
             axis = cutout.axes[name]
-            self._slab_shift[symmetry, 0, self._axis_index[name]] = cells.start * axis.cells.step
-            self._slab_shrink[symmetry, 0, self._axis_index[name]] = axis.crop - len(cells)
+            self._slab_shift[symmetry, 0, self._axis_index[name]] = cells.start * axis.region.step
+            self._slab_shrink[symmetry, 0, self._axis_index[name]] = axis.sample_length - len(cells)
 
-    def hyperslabs(self, corners: Corners, symmetries: Array) -> Hyperslabs:
+    def hyperslabs(self, corners: StoredCorners, symmetries: Array) -> Hyperslabs:
         """The hyperslabs of a batch. The arguments have a value for each of its rows."""
         cutout = self._cutout
         groups = corners.group
@@ -78,48 +81,48 @@ class HyperslabMaker:
             runs = cutout.runs_by_symmetry[symmetries][:, self._run_of_template]
             by_row["dataset"] = self._dataset_of_run[runs]
             starts[..., self._axis_index["c"]] = self._first_channel_of_run[runs]
-        by_row["array"] = cutout.stored.arrays[groups[:, None], by_row["dataset"]]
+        by_row["array"] = cutout.field_datasets.array_numbers[groups[:, None], by_row["dataset"]]
         if self._has_frame_steps:
             starts[..., self._axis_index["t"]] *= corners.frame_step[:, None]
             by_row["step"][..., self._axis_index["t"]] *= corners.frame_step[:, None]
         for name, scale in self._cells_per_corner_step.items():
             starts[..., self._axis_index[name]] += corners.cells[name][:, None] * scale
-        if cutout.bands:
+        if cutout.slab_cells:
             starts += self._slab_shift[symmetries]
             by_row["count"] -= self._slab_shrink[symmetries]
         return self._cut_at_region_edges(by_row.reshape(-1), groups)
 
-    def _template_row(self, stretch: Stretch, run_number: int) -> Hyperslabs:
+    def _template_row(self, stretch: CellRun, run_number: int) -> Hyperslabs:
         """The hyperslab of one run of channels, for a sample whose corner is at 0."""
-        run = self._cutout.runs[run_number]
+        run = self._cutout.channel_runs[run_number]
         table = _ONE_CELL.copy()
         hyperslab = table[0]
         hyperslab["dataset"] = run.dataset
-        for name, cell in self._cutout.dropped.items():
+        for name, cell in self._cutout.fixed_cells.items():
             hyperslab["start"][self._axis_index[name]] = cell
 
         channel_axis = self._axis_index["c"]
         hyperslab["start"][channel_axis] = run.channels.start
         hyperslab["count"][channel_axis] = len(run.channels)
-        hyperslab["corner"][channel_axis] = run.place
+        hyperslab["corner"][channel_axis] = run.cutout_index
 
         for name, axis in self._cutout.axes.items():
             index = self._axis_index[name]
-            taken = axis.taken  # counted in the region's cells, which may themselves have a step
+            taken = axis.offsets  # counted in the region's cells, which may themselves have a step
             if name == stretch.axis:
-                taken = stretch.taken
-                hyperslab["corner"][index] = stretch.place
-            hyperslab["start"][index] = taken[0] * axis.cells.step
+                taken = stretch.offsets
+                hyperslab["corner"][index] = stretch.cutout_index
+            hyperslab["start"][index] = taken[0] * axis.region.step
             if not axis.follows_corner:
-                hyperslab["start"][index] += axis.cells.start
-            hyperslab["step"][index] = axis.cells.step
+                hyperslab["start"][index] += axis.region.start
+            hyperslab["step"][index] = axis.region.step
             if len(taken) > 1:
                 hyperslab["step"][index] *= taken[1] - taken[0]
             hyperslab["count"][index] = len(taken)
         return table
 
     def _cut_at_region_edges(self, hyperslabs: Hyperslabs, groups: Array) -> Hyperslabs:
-        """Wrap around periodic axes. On others, split off the padding for `in_datasets`."""
+        """Wrap around periodic axes. On others, split off the padding for `map_to_datasets`."""
         for name, axis in self._cutout.axes.items():
             index = self._axis_index[name]
             if name in self._laps:
@@ -133,28 +136,28 @@ class HyperslabMaker:
         return hyperslabs
 
 
-def in_datasets(hyperslabs: Hyperslabs, cutout: Cutout, groups: Array) -> Hyperslabs:
+def map_to_datasets(hyperslabs: Hyperslabs, cutout: Cutout, groups: Array) -> Hyperslabs:
     """Map each hyperslab to its dataset's axes, in place. Padding repeats the cell at the edge."""
-    stored = cutout.stored
+    stored = cutout.field_datasets
     for axis in cutout.axes.values():
         if axis.pad:
-            index = stored.table_axis[axis.name]
+            index = stored.hyperslab_dimension[axis.name]
             starts = hyperslabs["start"][:, index]
             nearest_inside = starts.clip(*_region_bounds(axis, groups, hyperslabs))
             _repeat_one_cell(hyperslabs, nearest_inside != starts, index)
             starts[:] = nearest_inside
-    if not stored.has_mixed_forms:
+    if not stored.has_mixed_layouts:
         return hyperslabs
 
     for dataset in set(hyperslabs["dataset"].tolist()):
-        layout = stored.forms[dataset]
+        layout = stored.layouts[dataset]
         is_in_dataset = hyperslabs["dataset"] == dataset
         mapped = hyperslabs[is_in_dataset]
         for name in layout.broadcast:
-            _repeat_one_cell(mapped, slice(None), stored.table_axis[name])
-            mapped["start"][:, stored.table_axis[name]] = 0
+            _repeat_one_cell(mapped, slice(None), stored.hyperslab_dimension[name])
+            mapped["start"][:, stored.hyperslab_dimension[name]] = 0
         for column in ("start", "step", "count", "cutout_axis"):
-            mapped[column] = mapped[column][:, stored.fills[dataset]]
+            mapped[column] = mapped[column][:, stored.field_dimensions[dataset]]
         if "cc" in layout.axes:  # a tensor; each hyperslab lies within one of its rows
             row_axis = layout.axes.index("c") - len(layout.axes)
             tensor_row, tensor_column = np.divmod(mapped["start"][:, row_axis], layout.row_length)
@@ -170,13 +173,13 @@ def single_hyperslab(array: int, cells: Sequence[range], out: Array) -> tuple[Hy
     """Tables of one hyperslab, which has these cells, and of one patch, which is `out`."""
     hyperslabs = Hyperslab.new(
         array=array,
-        start=padded([axis_cells.start for axis_cells in cells], 0),
-        step=padded([axis_cells.step for axis_cells in cells], 1),
-        count=padded([len(axis_cells) for axis_cells in cells], 1),
-        cutout_axis=tuple(range(RANK)),
+        start=pad_to_rank([axis_cells.start for axis_cells in cells], 0),
+        step=pad_to_rank([axis_cells.step for axis_cells in cells], 1),
+        count=pad_to_rank([len(axis_cells) for axis_cells in cells], 1),
+        cutout_axis=tuple(range(MAX_NDIM)),
         repeats=1,
     )
-    return hyperslabs, Patch.new(address=address_of(out), strides=padded(out.strides, 0))
+    return hyperslabs, Patch.new(address=address_of(out), strides=pad_to_rank(out.strides, 0))
 
 
 def cut(
@@ -221,15 +224,15 @@ def cut(
 def _region_bounds(axis: Axis, groups: Array, hyperslabs: Hyperslabs) -> tuple[Any, Any]:
     """The region's first and last cell: for each hyperslab, if the groups differ in size."""
     group_of_hyperslab = None
-    if axis.unequal:
+    if axis.group_regions:
         group_of_hyperslab = groups[hyperslabs["row"]]
-    first, length = axis.bounds(group_of_hyperslab)
-    return first, first + (length - 1) * axis.cells.step
+    first, length = axis.region_start_and_length(group_of_hyperslab)
+    return first, first + (length - 1) * axis.region.step
 
 
 def _period(axis: Axis, groups: Array, hyperslabs: Hyperslabs) -> Any:
     first, last = _region_bounds(axis, groups, hyperslabs)
-    return last - first + axis.cells.step
+    return last - first + axis.region.step
 
 
 def _repeat_one_cell(hyperslabs: Hyperslabs, chosen: Array | slice, axis: int) -> None:

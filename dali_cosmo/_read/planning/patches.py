@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import RANK, Array, address_of, c_strides, integers
+from dali_cosmo._arrays import MAX_NDIM, Array, address_of, c_strides, int64_array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.cutout import Cutout
 from dali_cosmo._formats.stored_array import StoredArray
@@ -26,7 +26,7 @@ from dali_cosmo._read.sources.converted import is_converted
 
 _MAPPED_PATCH_BYTES = 2**18
 _UNMAPPED_PATCH_BYTES = 2**21  # larger, since each patch takes at least one system call
-LEAST_PATCH_BYTES = 2**18
+MIN_PATCH_BYTES = 2**18
 
 
 class PatchRule(NamedTuple):
@@ -75,12 +75,12 @@ class Patcher:
         """`arrays` has one of each kind among those that hold the cutout's bytes."""
         self._cutout = cutout
         self._rule = rule
-        self._axis_index = cutout.stored.table_axis
+        self._axis_index = cutout.field_datasets.hyperslab_dimension
         self._is_compressed = any(array.filters for array in arrays)
         self._is_chunked = any(array.chunks for array in arrays)
 
-        shape = np.ones(RANK, np.int64)
-        shape[[self._axis_index[name] for name in cutout.order]] = cutout.whole_shape
+        shape = np.ones(MAX_NDIM, np.int64)
+        shape[[self._axis_index[name] for name in cutout.axis_order]] = cutout.whole_shape
         self._cutout_bytes = int(shape.prod()) * cutout.dtype.itemsize
         self._strides_without_channels = strides_of(cutout, cutout.whole_shape)
         self._strides_without_channels[self._axis_index["c"]] = 0
@@ -167,19 +167,27 @@ class Patcher:
     def _chunk_shapes(self, catalog: Catalog) -> Array:
         """For each group and dataset: the chunk's length on each of the field's axes."""
         cutout = self._cutout
-        num_datasets = len(cutout.datasets)
-        shapes = np.ones((len(cutout.stored.arrays), num_datasets, RANK), np.int64)
+        num_datasets = len(cutout.dataset_numbers)
+        shapes = np.ones(
+            (len(cutout.field_datasets.array_numbers), num_datasets, MAX_NDIM), np.int64
+        )
         if self._is_chunked:
-            stored = integers([array.chunks_of_sources for array in catalog.arrays_of(cutout)])
-            for place, dataset in enumerate(cutout.datasets):
-                shapes[:, place, cutout.stored.fills[dataset]] = stored[place::num_datasets]
+            stored = int64_array(
+                [array.padded_chunks for array in catalog.datasets_read_by(cutout)]
+            )
+            for place, dataset in enumerate(cutout.dataset_numbers):
+                shapes[:, place, cutout.field_datasets.field_dimensions[dataset]] = stored[
+                    place::num_datasets
+                ]
         return shapes
 
     def _must_fit_cpu_cache(self, arrays: Sequence[StoredArray], concurrency: Concurrency) -> bool:
         """Whether patches are written and then read again, and not just used where they lie."""
         cutout = self._cutout
-        is_any_converted = any(is_converted(array, cutout.read_as) for array in arrays)
-        is_spread = self._is_chunked or any(layout.broadcast for layout in cutout.stored.forms)
+        is_any_converted = any(is_converted(array, cutout.convert_to) for array in arrays)
+        is_spread = self._is_chunked or any(
+            layout.broadcast for layout in cutout.field_datasets.layouts
+        )
         if concurrency.is_mapped and not is_any_converted and not is_spread:
             return False
         return self._rule.is_transformed or self._is_compressed
@@ -190,40 +198,44 @@ class Patcher:
         """Cut between chunks, on the slowest axes first, until parts have about `patch_bytes`."""
         edges = {}
         part_bytes = self._cutout_bytes
-        for name in self._cutout.order.replace("c", ""):
+        for name in self._cutout.axis_order.replace("c", ""):
             axis = self._cutout.axes[name]
             index = self._axis_index[name]
-            step = axis.cells.step
+            step = axis.region.step
 
-            wanted_cells = axis.crop
+            wanted_cells = axis.sample_length
             if part_bytes >= 2 * patch_bytes:
                 # The engine's least thickness holds, unless it would leave threads idle.
-                cells_per_thread = axis.crop * thread_bytes // part_bytes
+                cells_per_thread = axis.sample_length * thread_bytes // part_bytes
                 fewest_cells = min(self._rule.thinnest.get(name, 1), cells_per_thread)
-                wanted_cells = max(1, axis.crop * patch_bytes // part_bytes, fewest_cells)
+                wanted_cells = max(1, axis.sample_length * patch_bytes // part_bytes, fewest_cells)
             # Cut even small crops of compressed data, so that parts in one chunk can be grouped.
-            may_share_chunks = self._is_compressed and axis.crop < len(axis.cells)
-            if wanted_cells >= axis.crop and not may_share_chunks:
+            may_share_chunks = self._is_compressed and axis.sample_length < len(axis.region)
+            if wanted_cells >= axis.sample_length and not may_share_chunks:
                 continue
 
             # Edges count stored cells: from the array's start if it is chunked, else the crop's.
-            last_cell = (axis.taken[-1] - axis.taken[0]) * step
+            last_cell = (axis.offsets[-1] - axis.offsets[0]) * step
             if self._is_chunked:
-                last_cell = axis.cells[-1]
+                last_cell = axis.region[-1]
             elif axis.role == "time":
-                last_cell = min(last_cell * frame_step, axis.cells[-1])
+                last_cell = min(last_cell * frame_step, axis.region[-1])
             chunk_length = math.lcm(*set(chunk_shapes[..., index].ravel().tolist()))
             chunks_per_part = max(1, wanted_cells * step // chunk_length)
             thickness = min(chunks_per_part * chunk_length, last_cell + 1)
             edges[index] = np.arange(thickness, last_cell + 1, thickness)
-            part_bytes = part_bytes * min(axis.crop, math.ceil(thickness / step)) // axis.crop
+            part_bytes = (
+                part_bytes
+                * min(axis.sample_length, math.ceil(thickness / step))
+                // axis.sample_length
+            )
         return edges
 
 
 def strides_of(cutout: Cutout, shape: Sequence[int]) -> Array:
-    """The strides of a cutout of this shape, on a hyperslab's `RANK` axes."""
-    strides = np.zeros(RANK, np.int64)
-    axes = [cutout.stored.table_axis[name] for name in cutout.order]
+    """The strides of a cutout of this shape, on a hyperslab's `MAX_NDIM` axes."""
+    strides = np.zeros(MAX_NDIM, np.int64)
+    axes = [cutout.field_datasets.hyperslab_dimension[name] for name in cutout.axis_order]
     strides[axes] = c_strides(shape, cutout.dtype.itemsize)
     return strides
 
@@ -234,7 +246,7 @@ def _bytes_per_thread(cutout: Cutout, concurrency: Concurrency, batch_size: int)
     patches_per_row = 1
     if threads_per_row > 1:
         patches_per_row = 2 * threads_per_row  # so that uneven ones can be balanced
-    return max(cutout.nbytes // patches_per_row, LEAST_PATCH_BYTES)
+    return max(cutout.nbytes // patches_per_row, MIN_PATCH_BYTES)
 
 
 @Kernel
@@ -270,7 +282,7 @@ def _begin_patch(patch: Patch, hyperslab: Hyperslab, settings: _Settings) -> Non
     """Give a patch the cells of its first hyperslab, with all channels."""
     patch.row = hyperslab.row
     nbytes = settings.itemsize
-    for axis in range(RANK):
+    for axis in range(MAX_NDIM):
         if settings.patches_are_whole or axis == settings.channel_axis:
             patch.corner[axis] = 0
             patch.shape[axis] = settings.shape[axis]

@@ -24,7 +24,7 @@ _CUTOUT_READERS_KEPT = 256
 class RegionSplit(NamedTuple):
     """How a grid of one shape is cut."""
 
-    frames: int  # that are best read at once
+    frames_per_read: int  # that are best read at once
     subvolumes: list[tuple[Cells, Cells]]  # the corner and the shape of each
 
 
@@ -54,31 +54,31 @@ class RegionSplitter:
         self._max_values = max_values
         self._rule = rule
         has_time = bool(field.geometry.time)
-        self.goes_by_windows = has_time and field.divides_by_mean
-        if not self.goes_by_windows:
+        self.reads_whole_windows = has_time and field.divides_by_mean
+        if not self.reads_whole_windows:
             catalog = catalog.frame_by_frame(has_time=has_time)
         self.catalog = dataclasses.replace(catalog, geometry=field.geometry)
 
         groups = np.arange(len(catalog.file_of_group))
         lengths = []
         for axis in field.geometry.space:
-            _, length = axis.bounds(groups)
+            _, length = axis.region_start_and_length(groups)
             lengths.append(np.broadcast_to(length, len(groups)))
         grids, grid_of_group = np.unique(np.transpose(lengths), return_inverse=True, axis=0)
-        self.grids: list[Cells] = [tuple(grid) for grid in grids.tolist()]
-        self.grid_of_trajectory: Array = grid_of_group.ravel()[catalog.group]
-        self.splits = [self._split(grid) for grid in self.grids]
+        self.grid_shapes: list[Cells] = [tuple(grid) for grid in grids.tolist()]
+        self.grid_of_trajectory: Array = grid_of_group.ravel()[catalog.trajectory_group]
+        self.splits = [self._split(grid) for grid in self.grid_shapes]
         self.cutout_reader = functools.lru_cache(_CUTOUT_READERS_KEPT)(self._new_cutout_reader)
 
     def _new_cutout_reader(self, frames: int, shape: Cells) -> CutoutReader:
         geometry = self.field.geometry
-        lengths = dict(zip(geometry.names, shape, strict=True))
+        lengths = dict(zip(geometry.space_names, shape, strict=True))
         lengths["t"] = frames
         resized_axes = geometry.axes
-        if self.goes_by_windows:
+        if self.reads_whole_windows:
             resized_axes = geometry.space
         field = self.field.with_axes(
-            Axis(axis.name, axis.cells, range(lengths[axis.name])) for axis in resized_axes
+            Axis(axis.name, axis.region, range(lengths[axis.name])) for axis in resized_axes
         )
         # Each worker reads subvolumes of its own, as if they were the rows of one batch.
         batch_size = self._reader.concurrency.workers
@@ -86,7 +86,7 @@ class RegionSplitter:
 
     def _split(self, grid: Cells) -> RegionSplit:
         lengths = self._subvolume_lengths(grid)
-        full_shape = [lengths[name] for name in self.field.geometry.names]
+        full_shape = [lengths[name] for name in self.field.geometry.space_names]
         starts = [range(0, size, length) for size, length in zip(grid, full_shape, strict=True)]
         subvolumes = []
         for corner in itertools.product(*starts):
@@ -101,19 +101,19 @@ class RegionSplitter:
         cutout = self.field.cutout
         lengths = {"t": 1}
         if self.field.divides_by_mean:
-            return lengths | {axis.name: axis.crop - 2 * axis.pad for axis in geometry.space}
+            return lengths | {
+                axis.name: axis.sample_length - 2 * axis.pad for axis in geometry.space
+            }
 
         if geometry.time:
-            lengths["t"] = len(geometry.time.cells)
-        for name, size in zip(geometry.names, grid, strict=True):
+            lengths["t"] = len(geometry.time.region)
+        for name, size in zip(geometry.space_names, grid, strict=True):
             lengths[name] = max(1, size)
-        first_array = self.catalog.arrays[cutout.stored.arrays[0, 0]]
-        stored_axes = cutout.stored.forms[0].axes
+        first_array = self.catalog.arrays[cutout.field_datasets.array_numbers[0, 0]]
+        stored_axes = cutout.field_datasets.layouts[0].axes
         # From the end, since the chunk's shape is padded in front.
-        chunk_lengths = dict(
-            zip(stored_axes[::-1], first_array.chunks_of_sources[::-1], strict=False)
-        )
-        for name in cutout.order.replace("c", ""):
+        chunk_lengths = dict(zip(stored_axes[::-1], first_array.padded_chunks[::-1], strict=False))
+        for name in cutout.axis_order.replace("c", ""):
             values_per_plane = len(cutout.channels) * math.prod(lengths.values()) // lengths[name]
             chunk_length = chunk_lengths.get(name, 1)
             num_chunks = max(1, self._max_values // (values_per_plane * chunk_length))

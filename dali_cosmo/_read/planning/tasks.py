@@ -9,18 +9,18 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.cutout import Cutout
-from dali_cosmo._read.planning.hyperslabs import Hyperslabs, in_datasets
-from dali_cosmo._read.planning.patches import LEAST_PATCH_BYTES, Patcher, PatchRule
+from dali_cosmo._read.planning.hyperslabs import Hyperslabs, map_to_datasets
+from dali_cosmo._read.planning.patches import MIN_PATCH_BYTES, Patcher, PatchRule
 from dali_cosmo._read.reader import Reader, ReadTask, SharedCheck
 from dali_cosmo._read.routes import obstacle_of
 from dali_cosmo._read.sources.converted import is_converted_in_numpy
 
 __all__ = ["ReadTask", "TaskSplitter"]
 
-_LEAST_TASK_BYTES = 2**20  # below this, Python's overhead outweighs the kernel's work
+_MIN_TASK_BYTES = 2**20  # below this, Python's overhead outweighs the kernel's work
 _LARGE_TASK_BYTES = 2**26
-_MOST_TASK_BYTES_IN_PYTHON = 2**22
-_MOST_FETCHED_BYTES = 2**25
+_MAX_TASK_BYTES_IN_PYTHON = 2**22
+_MAX_FETCHED_BYTES = 2**25
 _COST_OF_DECODING = 4  # as a multiple of copying
 _WAITS_PER_TASK = 6  # small chunk groups on slow storage; fewer would contend for the GIL
 _TASKS_PER_SHARED_CHECK = 3  # with fewer to each file, they do better to check their own at once
@@ -35,13 +35,13 @@ class TaskSplitter:
         self._cutout = cutout
         self._virtual_sources = reader.virtual_sources
         self._concurrency = reader.concurrency
-        arrays = catalog.leaf_sources_of(cutout)
+        arrays = catalog.storage_examples_of(cutout)
         self._compressed_chunk_bytes = 0
         self._is_read_in_python = False
         for array in arrays:
             if array.filters:
                 self._compressed_chunk_bytes = max(self._compressed_chunk_bytes, array.chunk_bytes)
-            if is_converted_in_numpy(array, cutout.read_as) or obstacle_of(array):
+            if is_converted_in_numpy(array, cutout.convert_to) or obstacle_of(array):
                 self._is_read_in_python = True
         self._patcher = Patcher(cutout, catalog, arrays, reader.concurrency, batch_size, rule)
 
@@ -54,8 +54,8 @@ class TaskSplitter:
         """
         batch_of_row = np.arange(len(batch_sizes)).repeat(batch_sizes)
         hyperslabs, patches = self._patcher.patches(hyperslabs, group_of_row, batch_of_row)
-        hyperslabs = in_datasets(hyperslabs, self._cutout, group_of_row)
-        hyperslabs = self._virtual_sources.in_sources(hyperslabs)
+        hyperslabs = map_to_datasets(hyperslabs, self._cutout, group_of_row)
+        hyperslabs = self._virtual_sources.map_to_sources(hyperslabs)
 
         # These have a value for each chunk group, and the last two one more for the end.
         first_patches = np.flatnonzero(patches["begins_chunk_group"])
@@ -119,10 +119,10 @@ class TaskSplitter:
         if concurrency.fetches_ahead:
             # A task holds all that it fetches, so large batches need more than the threads do.
             fetched_bytes = max(total_bytes, num_chunk_groups * self._compressed_chunk_bytes)
-            for_threads = min(concurrency.threads, fetched_bytes // _LEAST_TASK_BYTES)
-            count = max(1, for_threads, fetched_bytes // _MOST_FETCHED_BYTES)
+            for_threads = min(concurrency.threads, fetched_bytes // _MIN_TASK_BYTES)
+            count = max(1, for_threads, fetched_bytes // _MAX_FETCHED_BYTES)
         elif concurrency.is_waiting:
-            for_bytes = total_bytes // LEAST_PATCH_BYTES
+            for_bytes = total_bytes // MIN_PATCH_BYTES
             for_waits = math.ceil(num_chunk_groups / _WAITS_PER_TASK)
             count = min(concurrency.max_tasks, max(for_bytes, for_waits))
         else:
@@ -131,7 +131,7 @@ class TaskSplitter:
                 work *= _COST_OF_DECODING
             # While other batches keep the other threads busy, only large ones are worth sharing.
             wanted = max(concurrency.threads_per_batch, work // _LARGE_TASK_BYTES)
-            count = min(concurrency.threads, wanted, max(1, work // _LEAST_TASK_BYTES))
+            count = min(concurrency.threads, wanted, max(1, work // _MIN_TASK_BYTES))
         if self._is_read_in_python:  # which holds a task's values in memory, perhaps as float64
-            count = max(count, total_bytes // _MOST_TASK_BYTES_IN_PYTHON)
+            count = max(count, total_bytes // _MAX_TASK_BYTES_IN_PYTHON)
         return count

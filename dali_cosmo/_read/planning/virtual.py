@@ -13,14 +13,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dali_cosmo._arrays import RANK, Array, integers, padded
+from dali_cosmo._arrays import MAX_NDIM, Array, int64_array, pad_to_rank
 from dali_cosmo._formats import virtual
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read.planning.hyperslabs import Hyperslabs, cut
 
 _NO_MAPPING = -1
 # The grid for all arrays that are not virtual. It comes last, so their cells lie beyond every edge.
-_PLAIN_GRID = virtual.SourceGrid([integers([])] * RANK, np.full([1] * RANK, _NO_MAPPING))
+_PLAIN_GRID = virtual.SourceGrid([int64_array([])] * MAX_NDIM, np.full([1] * MAX_NDIM, _NO_MAPPING))
 
 
 class VirtualSourceMap:
@@ -38,9 +38,9 @@ class VirtualSourceMap:
         self._grid_of_array = np.full(len(arrays), len(grids))
         self._grid_of_array[numbers] = np.arange(len(grids))
 
-        shapes = integers([padded(arrays[number].shape, 1) for number in numbers])
-        self._origins = np.vstack([np.zeros(RANK, np.int64), (shapes + 1).cumsum(axis=0)])
-        grid_shapes = integers([grid.mapping.shape for grid in all_grids])
+        shapes = int64_array([pad_to_rank(arrays[number].shape, 1) for number in numbers])
+        self._origins = np.vstack([np.zeros(MAX_NDIM, np.int64), (shapes + 1).cumsum(axis=0)])
+        grid_shapes = int64_array([grid.mapping.shape for grid in all_grids])
         edge_counts = grid_shapes - 1
         self._edges: dict[int, Array] = {}  # only of the axes that have any
         for axis in np.flatnonzero(edge_counts.any(axis=0)).tolist():
@@ -57,7 +57,7 @@ class VirtualSourceMap:
 
         # All mappings in one table. A grid counts its own from `_first_mapping`.
         tables = [_mappings_of(arrays[number]) for number in numbers]
-        self._first_mapping = _sums_before(integers([*map(len, tables), 0]))
+        self._first_mapping = _sums_before(int64_array([*map(len, tables), 0]))
         self._mappings = tables[0]
         if len(tables) > 1:
             self._mappings = np.concatenate(tables)
@@ -67,7 +67,7 @@ class VirtualSourceMap:
         ]
         self._array_of_mapping = np.concatenate(source_arrays)
 
-    def in_sources(self, hyperslabs: Hyperslabs) -> Hyperslabs:
+    def map_to_sources(self, hyperslabs: Hyperslabs) -> Hyperslabs:
         """The same cells in the same order. Those with no source stay in their virtual array."""
         for _ in range(self._depth):
             hyperslabs = self._one_level_down(hyperslabs)
@@ -97,7 +97,7 @@ class VirtualSourceMap:
         """Move each hyperslab, in place, to the source of the mapping that it lies in."""
         mapping = self._mappings[mapping_numbers].swapaxes(0, 1)
         # For `take`: the flat index of the virtual axis that each of the source's axes fills
-        virtual_axes = mapping[virtual.FILLS] + RANK * np.arange(len(hyperslabs))[:, None]
+        virtual_axes = mapping[virtual.TARGET_AXIS] + MAX_NDIM * np.arange(len(hyperslabs))[:, None]
         source_step = mapping[virtual.SOURCE_STEP]
         start_in_mapping = (hyperslabs["start"] - mapping[virtual.START]).take(virtual_axes)
         hyperslabs["array"] = self._array_of_mapping[mapping_numbers]
@@ -114,10 +114,10 @@ def _source_grids(arrays: Sequence[StoredArray]) -> dict[int, virtual.SourceGrid
     for number, array in enumerate(arrays):
         if array.mappings is None:
             continue
-        if array.joined_on is None:
-            grid = virtual.source_grid_of(array.mappings)
+        if array.join_axis is None:
+            grid = virtual.make_source_grid(array.mappings)
         else:
-            grid = virtual.source_grid_along(array.mappings, array.joined_on - len(array.shape))
+            grid = virtual.make_join_grid(array.mappings, array.join_axis - len(array.shape))
         if grid:
             grids[number] = grid
     return grids

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, integers
+from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._errors import log
 from dali_cosmo._formats.absent_chunks import AbsentChunkWarning
 from dali_cosmo._formats.stored_array import StoredArray
@@ -89,7 +89,7 @@ class ChunkSources:
         if len(set(choices)) == 1:
             self._stored = sources[choices[0]]
         else:
-            self._stored = _SourceOfEachArray(sources, integers(choices))
+            self._stored = _SourceOfEachArray(sources, int64_array(choices))
 
         self.ram_cache = None
         if cache == "ram":
@@ -97,7 +97,7 @@ class ChunkSources:
         if self.ram_cache:
             self._stored = RamCacheSource(arrays, self.ram_cache, self._stored, single_pass)
 
-    def giving(self, dtype: ReadAs) -> ChunkSource:
+    def for_dtype(self, dtype: ReadAs) -> ChunkSource:
         """The source of all arrays' values as this type."""
         if dtype is None:
             return self._stored

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import RANK, Array, address_of, c_strides, integers, padded
-from dali_cosmo._formats.stored_array import Filter, StoredArray, grid_of
+from dali_cosmo._arrays import MAX_NDIM, Array, address_of, c_strides, int64_array, pad_to_rank
+from dali_cosmo._formats.stored_array import Filter, StoredArray, chunk_grid_of
 from dali_cosmo._read.attempt import Descriptor
-from dali_cosmo._read.codecs.table import decoders_for, part_decoder
+from dali_cosmo._read.codecs.registry import decoders_for, part_decoder
 from dali_cosmo._read.kernel.records import ArrayDescriptor
 from dali_cosmo._storage.open_files import OpenFile
 
 _NO_FILE = -1
 _ALL_MEMORY = 2**62  # as a size
-_ONE_CHUNK_AT_ZERO = integers([[0]])
+_ONE_CHUNK_AT_ZERO = int64_array([[0]])
 # A batch may need a descriptor for each sample, and NumPy sets a word sooner than a field.
 _WORD_OF = {name: field[1] // 8 for name, field in (ArrayDescriptor.dtype.fields or {}).items()}
 _identities = itertools.count()
@@ -102,7 +102,7 @@ def _place(layout: Descriptor, referents: object, **fields: int) -> Descriptor:
 def _layout_of(
     array: StoredArray, chunks: Sequence[int], filters: tuple[Filter, ...]
 ) -> Descriptor:
-    return _layout(array.shape, tuple(chunks) or array.shape, array.dtype, array.fill, filters)
+    return _layout(array.shape, tuple(chunks) or array.shape, array.dtype, array.fill_hex, filters)
 
 
 @functools.lru_cache(256)
@@ -114,19 +114,19 @@ def _layout(
     filters: tuple[Filter, ...],
 ) -> Descriptor:
     """The fields that are the same in thousands of files. Its record is viewed as words."""
-    padded_shape = padded(shape, 1)
-    chunk_shape = padded(chunks, 1)
+    padded_shape = pad_to_rank(shape, 1)
+    chunk_shape = pad_to_rank(chunks, 1)
     chunk_bytes = math.prod(chunks) * dtype.itemsize
     fill_value = np.frombuffer(bytes.fromhex(fill_in_hex), np.uint8)
     decoders = decoders_for(filters)
     record = ArrayDescriptor.new(
         itemsize=dtype.itemsize,
-        first_axis=RANK - len(shape),
+        first_axis=MAX_NDIM - len(shape),
         fill_value=address_of(fill_value),
         shape=padded_shape,
         chunk_shape=chunk_shape,
         strides=c_strides(chunk_shape, dtype.itemsize),
-        grid_strides=c_strides(grid_of(padded_shape, chunk_shape), 1),
+        grid_strides=c_strides(chunk_grid_of(padded_shape, chunk_shape), 1),
         chunk_bytes=chunk_bytes,
         decoders=address_of(decoders),
         num_decoders=len(decoders),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import RANK, Array, address_of
+from dali_cosmo._arrays import MAX_NDIM, Array, address_of
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read.attempt import ChunkSource, ReadAttempt
 from dali_cosmo._read.kernel.records import Patch
@@ -46,7 +46,7 @@ class GatheredValues:
         patches["strides"] = self._strides * itemsize
         hyperslabs = self._hyperslabs.copy()
         hyperslabs["patch"] = np.arange(len(hyperslabs))
-        hyperslabs["cutout_axis"] = range(RANK)
+        hyperslabs["cutout_axis"] = range(MAX_NDIM)
         hyperslabs["corner"] = 0
         hyperslabs["repeats"] = 1
         for place, error in single_pass.read(source, hyperslabs, patches).items():
@@ -54,7 +54,7 @@ class GatheredValues:
 
     def fill_by_calling(self, read: Callable[[Sequence[range], Array], None]) -> None:
         """Call `read(cells, out)` for each hyperslab."""
-        axes = slice(RANK - len(self._array.shape), None)
+        axes = slice(MAX_NDIM - len(self._array.shape), None)
         outs = np.split(self._values, self._starts[1:])
         for place, hyperslab in enumerate(self._hyperslabs):
             starts = hyperslab["start"][axes].tolist()
@@ -73,7 +73,7 @@ class GatheredValues:
         """Unpack and cast the values. A hyperslab fails if it has one that the type cannot hold."""
         exact = self._values
         if self._array.packing:
-            exact = self._array.packing.unpacked(exact)
+            exact = self._array.packing.unpack(exact)
         with np.errstate(all="ignore"):
             self._values = exact.astype(dtype)
         if np.can_cast(exact.dtype, dtype):

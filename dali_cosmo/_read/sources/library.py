@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.absent_chunks import AbsentChunkWarning
 from dali_cosmo._formats.format import Format
-from dali_cosmo._formats.formats import format_holding
+from dali_cosmo._formats.registry import format_of_array
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.zarr.format import Zarr
 from dali_cosmo._formats.zarr.versions import ChunkVersions
@@ -45,7 +45,7 @@ class LibrarySource:
             is_one_local_file = not array.chunk_files and version.path.os_path is not None
             if self._stager and is_one_local_file and array.is_self_contained:
                 version = file_to_read(self._stager, version, attempt, array_indices)
-            if array.obstacle == "never written":
+            if array.needs_library_because == "never written":
                 self._warning.note_unwritten(array)
 
             gathered = GatheredValues(attempt, array_indices, array)
@@ -62,7 +62,7 @@ class LibrarySource:
         self, array: StoredArray, version: FileVersion, cells: Sequence[range], out: Array
     ) -> None:
         self._require_running()
-        format_class = format_holding(array)
+        format_class = format_of_array(array)
         open_file = self._kept_open(array, version, format_class)
         with format_class.lock:
             self._require_running()  # again, since the wait for the lock may take seconds
@@ -79,7 +79,7 @@ class LibrarySource:
         if array.chunk_files:
             versions = self._chunk_versions.of_array(array)
             return self._files.keep(
-                version, array.name, lambda: Zarr(array.path).held(array, versions)
+                version, array.name, lambda: Zarr(array.path).pin_chunk_versions(array, versions)
             )
         if array.is_self_contained:
             return self._files.keep(version, array.name, lambda: format_class(version.path))

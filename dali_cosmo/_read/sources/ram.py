@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dali_cosmo._arrays import RANK, Array, c_strides, integers
+from dali_cosmo._arrays import MAX_NDIM, Array, c_strides, int64_array
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read.attempt import ChunkSource, Descriptor, ReadAttempt
 from dali_cosmo._read.planning.hyperslabs import Hyperslabs, cut, single_hyperslab
@@ -83,7 +83,7 @@ class RamCacheSource:
             array = self._arrays[number]
             if cached.is_in_c_order:
                 chunks = array.shape
-                offsets = integers([cached.offset])
+                offsets = int64_array([cached.offset])
             else:
                 chunks = cached.entry_shape
                 offsets = cached.offset + np.arange(math.prod(cached.grid)) * cached.entry_bytes
@@ -96,10 +96,10 @@ def _entries_under(hyperslabs: Hyperslabs, cached: CachedArray) -> tuple[Array, 
     """Cut the hyperslabs between entries. Returns each part's entry, and its hyperslab's index."""
     parts = hyperslabs.copy()
     parts["patch"] = np.arange(len(parts))  # which cutting keeps
-    first_axis = RANK - len(cached.grid)
+    first_axis = MAX_NDIM - len(cached.grid)
     for axis, length in enumerate(cached.entry_shape):
         if cached.grid[axis] > 1:
             parts = cut(parts, first_axis + axis, np.arange(1, cached.grid[axis]) * length)
     places_in_grid = parts["start"][:, first_axis:] // cached.entry_shape
-    entries = cached.first_entry + places_in_grid @ integers(c_strides(cached.grid, 1))
+    entries = cached.first_entry + places_in_grid @ int64_array(c_strides(cached.grid, 1))
     return entries, parts["patch"]

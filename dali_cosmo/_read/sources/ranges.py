@@ -21,7 +21,7 @@ from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.zarr.chunks import ChunkLocator, Location
 from dali_cosmo._read.attempt import Descriptor, ReadAttempt
 from dali_cosmo._read.codecs import blosc
-from dali_cosmo._read.codecs.table import part_decoder
+from dali_cosmo._read.codecs.registry import part_decoder
 from dali_cosmo._read.kernel.records import MAX_FETCH, ChunkSelection
 from dali_cosmo._read.kernel.selections import list_selections, write_selections
 from dali_cosmo._read.sources.descriptors import describe_for_selections

@@ -86,6 +86,6 @@ def _may_any_have_changed(entries: _Entry, count: int) -> Any:
         latest_descriptor = entry.descriptor
         if entry.has_failed[0]:
             return True
-        if not libc.has_size_and_time(entry.path, entry.size, entry.modified):
+        if not libc.file_has_size_and_time(entry.path, entry.size, entry.modified):
             return True
     return False

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dali_cosmo._errors import SpecError, log
-from dali_cosmo._os.machine import is_in_memory, memory_for_caches, private_folder
+from dali_cosmo._os.machine import is_memory_file_system, make_private_folder, memory_for_caches
 from dali_cosmo._storage.stores.path import StorePath
 
 _FREE_BYTES_LEFT = 256 * 2**20  # for the job itself
@@ -38,8 +38,8 @@ class CacheQuota:
         self._has_warned = False
         self._candidates: list[str] | None = None  # for removal, the longest unused last
         try:
-            self.folder = private_folder(Path(directory, f"dali_cosmo-{os.geteuid()}"))
-            self._is_in_memory = is_in_memory(self.folder.stat().st_dev)
+            self.folder = make_private_folder(Path(directory, f"dali_cosmo-{os.geteuid()}"))
+            self._is_in_memory = is_memory_file_system(self.folder.stat().st_dev)
             if max_bytes is not None:
                 with self._locked_total() as total:
                     total.nbytes = sum(_bytes_on_disk(status) for _, status in self._files())

@@ -8,7 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from dali_cosmo._errors import SpecError, needs_extra
+from dali_cosmo._errors import SpecError, missing_extra_error
 from dali_cosmo._storage.failures import Denied, RequestFailed
 from dali_cosmo._storage.stores import request_errors
 from dali_cosmo._storage.stores.backoff import request_with_backoff
@@ -97,7 +97,7 @@ def _make_client(bucket: Bucket, timeout: float) -> _Client:
     try:
         from obstore import store as obstore_stores
     except ImportError as error:
-        raise needs_extra(f"Reading from {bucket.scheme}://", "obstore", error) from None
+        raise missing_extra_error(f"Reading from {bucket.scheme}://", "obstore", error) from None
 
     access = choose_access(bucket)
     config = dict(access.settings)

@@ -67,7 +67,7 @@ class BucketStore(RemoteStore):
                 matches = [os.path.join(match, part) for match in matches]
         return matches
 
-    def below(self, folder: str) -> Mapping[str, Status]:
+    def list_recursively(self, folder: str) -> Mapping[str, Status]:
         def list_recursively(store: Any, object_key: str) -> Any:
             return store.list(object_key or None).collect()
 

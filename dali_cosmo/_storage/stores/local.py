@@ -10,8 +10,8 @@ from collections.abc import Callable
 import numpy as np
 
 from dali_cosmo._arrays import Array
-from dali_cosmo._os.machine import absolute, is_remote
-from dali_cosmo._os.mapped_files import Mapping
+from dali_cosmo._os.machine import absolute_path, is_network_file_system
+from dali_cosmo._os.mapped_files import FileMapping
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.stores.store import Status, Store
 
@@ -28,7 +28,7 @@ class LocalFile:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._mapping: Mapping | None = None
+        self._mapping: FileMapping | None = None
         self.address = 0
         self.descriptor = _NO_DESCRIPTOR  # for `__del__`, in case the next line fails
         self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would block
@@ -36,7 +36,7 @@ class LocalFile:
     def map(self, size: int) -> None:
         """Map the first `size` bytes. Where mapping is refused, readers fall back on `pread`."""
         with contextlib.suppress(OSError):
-            self._mapping = Mapping(self.descriptor, size)
+            self._mapping = FileMapping(self.descriptor, size)
             self.address = self._mapping.address
 
     def status(self) -> Status:
@@ -48,7 +48,7 @@ class LocalFile:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return status
 
-    def rest(self) -> tuple[bytes, int]:
+    def keep_only_mapping(self) -> tuple[bytes, int]:
         """Close the descriptor and keep only the mapping.
 
         From then on, `status` is that of whatever file lies at the path.
@@ -88,11 +88,11 @@ class LocalStore(Store):
     def os_path(self, key: str) -> str:
         return key
 
-    def absolute(self, key: str) -> str:
+    def canonical_key(self, key: str) -> str:
         has_odd_parts = "/." in key or "//" in key or key.endswith("/")
         if key.startswith("/") and not has_odd_parts:
             return key  # which is much quicker, for each of 100,000 files
-        return absolute(key)
+        return absolute_path(key)
 
     def exists(self, key: str) -> bool:
         return os.path.lexists(key)
@@ -106,7 +106,7 @@ class LocalStore(Store):
     def glob(self, folder: str, pattern: str) -> list[str]:
         return glob.glob(pattern, root_dir=folder or None, recursive=True)
 
-    def below(self, folder: str) -> dict[str, Status]:
+    def list_recursively(self, folder: str) -> dict[str, Status]:
         statuses = {}
         for subfolder, _, file_names in os.walk(folder, followlinks=True):
             for file_name in file_names:
@@ -118,7 +118,7 @@ class LocalStore(Store):
         return _stat(key)
 
     def is_slow(self, key: str) -> bool:
-        return is_remote(os.stat(key).st_dev)
+        return is_network_file_system(os.stat(key).st_dev)
 
     def fetch(self, key: str, start: int, stop: int) -> tuple[Array, Status]:
         file = LocalFile(key)
@@ -143,7 +143,7 @@ class LocalStore(Store):
     def _is_on_network(self, folder: str, descriptor: int) -> bool:
         if folder in self._network_folders:
             return True
-        is_on_network = is_remote(os.stat(descriptor).st_dev)
+        is_on_network = is_network_file_system(os.stat(descriptor).st_dev)
         if is_on_network:
             self._network_folders.add(folder)
         return is_on_network

@@ -59,7 +59,7 @@ class StorePath(NamedTuple):
 
     def absolute(self) -> "StorePath":
         """Return the canonical spelling. That is this very object if it can be, to save memory."""
-        key = self.store.absolute(self.key)
+        key = self.store.canonical_key(self.key)
         if key == self.key:
             return self
         return StorePath(self.store, key)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from dali_cosmo._errors import DataError, SpecError
 from dali_cosmo._os.threads import map_concurrently
-from dali_cosmo._spec.paths import expanded, scheme_of
+from dali_cosmo._spec.paths import expand_path, scheme_of
 from dali_cosmo._spec.schema import Schema, StorageKeys
 from dali_cosmo._storage.failures import Denied, NoRanges, RequestFailed
 from dali_cosmo._storage.stores.bucket_requests import forget_clients
@@ -31,7 +31,7 @@ def parse_path(entry: str, storage: StorageKeys) -> StorePath:
 
     A URL's login and query stay out of the path. This process remembers them for its requests.
     """
-    text = expanded(entry)
+    text = expand_path(entry)
     scheme = scheme_of(text)
     if not scheme:
         return StorePath(LOCAL, text)
@@ -49,7 +49,7 @@ def identify_entry(entry: str, storage: StorageKeys) -> str:
 
     It holds no secret, and stays the same when a signature is renewed. It cannot be parsed again.
     """
-    scheme = scheme_of(expanded(entry))
+    scheme = scheme_of(expand_path(entry))
     if not scheme:
         return entry
     if scheme not in STORES:
@@ -59,7 +59,7 @@ def identify_entry(entry: str, storage: StorageKeys) -> str:
 
 def with_entries_identified(schema: Schema) -> Schema:
     """Return a schema that may be hashed and saved: see `identify_entry`. It finds no files."""
-    return schema.with_files(lambda entry: identify_entry(entry, schema.storage))
+    return schema.with_paths_changed(lambda entry: identify_entry(entry, schema.storage))
 
 
 def remember_secrets(schema: Schema) -> None:
@@ -68,7 +68,7 @@ def remember_secrets(schema: Schema) -> None:
 
 
 @contextlib.contextmanager
-def looking_for_files() -> Iterator[None]:
+def finding_files() -> Iterator[None]:
     """Inside this context, ask servers about each file only once, and fail with a DataError.
 
     Credentials, proxies and certificates are read from the environment anew.
@@ -82,8 +82,8 @@ def looking_for_files() -> Iterator[None]:
         raise DataError(f"{error.filename}: {error}") from None
 
 
-def ask_ahead(paths: Iterable[StorePath]) -> None:
-    """Inside `looking_for_files`, request the statuses of the remote paths among these at once.
+def prefetch_statuses(paths: Iterable[StorePath]) -> None:
+    """Inside `finding_files`, request the statuses of the remote paths among these at once.
 
     A missing file or a refusal is left to whoever needs that status, who knows what it means.
     """

@@ -55,7 +55,7 @@ class Store(ABC):
         """Return a path that the operating system can open and map, or None if there is none."""
         return None
 
-    def absolute(self, key: str) -> str:
+    def canonical_key(self, key: str) -> str:
         """Return the canonical spelling of a key."""
         return key
 
@@ -76,7 +76,7 @@ class Store(ABC):
         """List the files and folders that match a glob pattern, relative to the folder."""
 
     @abstractmethod
-    def below(self, folder: str) -> Mapping[str, Status]:
+    def list_recursively(self, folder: str) -> Mapping[str, Status]:
         """Return the status of every file in a folder, at any depth, by its whole key."""
 
     @abstractmethod

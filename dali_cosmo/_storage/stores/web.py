@@ -90,7 +90,7 @@ class WebStore(RemoteStore):
     def glob(self, folder: str, pattern: str) -> list[str]:
         return []
 
-    def below(self, folder: str) -> Mapping[str, Status]:
+    def list_recursively(self, folder: str) -> Mapping[str, Status]:
         return {}
 
     def fetch(self, key: str, start: int, stop: int) -> tuple[Array, Status]:

@@ -33,7 +33,7 @@ from dali_cosmo._cli.inspect.guess.trial import SpecTrial
 from dali_cosmo._cli.inspect.numbered import without_numbers
 from dali_cosmo._cli.inspect.survey import Survey
 from dali_cosmo._cli.terminal import format_count
-from dali_cosmo._formats.formats import format_of
+from dali_cosmo._formats.registry import format_of
 from dali_cosmo._formats.tables.text import Text
 from dali_cosmo._storage.stores.path import StorePath
 

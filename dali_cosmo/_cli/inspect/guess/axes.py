@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from dali_cosmo._cli.inspect.families import DatasetFamily
 from dali_cosmo._cli.inspect.guess.draft import Candidate
-from dali_cosmo._formats.component_names import vectors_among
+from dali_cosmo._formats.component_names import find_vectors
 from dali_cosmo._formats.declaration import UNKNOWN
-from dali_cosmo._spec.values import SPACE, spatial
+from dali_cosmo._spec.values import SPACE, keep_spatial_axes
 
 MAX_CHANNELS = 16
 MAX_LABEL_COLUMNS = 32
@@ -42,7 +42,7 @@ class Grid(NamedTuple):
     @property
     def extents(self) -> dict[str, int]:
         """The number of cells on each axis in space."""
-        return {axis: self.size(axis) for axis in spatial(self.axes)}
+        return {axis: self.size(axis) for axis in keep_spatial_axes(self.axes)}
 
     @property
     def leading_axes(self) -> str:
@@ -97,7 +97,7 @@ def guess_grid(main: Candidate, others: Sequence[Candidate]) -> Grid:
     """Guess the main dataset's axes, from what its file declares and the shapes beside it."""
     shape = main.family.shape
     axes = declared_axes(main.family)
-    if spatial(axes):
+    if keep_spatial_axes(axes):
         return Grid(_complete_declared_axes(axes, shape), main.family)
 
     if set(axes) == {UNKNOWN}:
@@ -120,7 +120,7 @@ def _is_time_coordinate(candidate: Candidate) -> bool:
 def _has_3d_vector_of_shape(shape: tuple[int, ...], candidates: Sequence[Candidate]) -> bool:
     """Whether three datasets of this shape are named like a vector's components."""
     names = [candidate.name for candidate in candidates if candidate.family.shape == shape]
-    return any(len(vector.paths) == len(SPACE) for vector in vectors_among(names))
+    return any(len(vector.paths) == len(SPACE) for vector in find_vectors(names))
 
 
 def _fill_unknown(axes: str, letters: str) -> str:
@@ -211,10 +211,10 @@ def fit_to_grid(family: DatasetFamily, grid: Grid) -> GridFit | None:
 def _possible_axes(family: DatasetFamily, grid: Grid) -> list[str]:
     """The ways to give a dataset's axes the grid's letters in space, the likeliest first."""
     declared = declared_axes(family)
-    space = spatial(grid.axes)
-    if spatial(declared):
+    space = keep_spatial_axes(grid.axes)
+    if keep_spatial_axes(declared):
         axes = _complete_declared_axes(declared, family.shape)
-        return [axes] if set(spatial(axes)) == set(space) else []
+        return [axes] if set(keep_spatial_axes(axes)) == set(space) else []
 
     prefixes = [grid.leading_axes]
     if len(space) > 1:  # a map may lack the last of n and t, or both
@@ -236,7 +236,7 @@ def _possible_axes(family: DatasetFamily, grid: Grid) -> list[str]:
 def _has_grid_extents(family: DatasetFamily, axes: str, refinement: Fraction, grid: Grid) -> bool:
     """Whether the dataset has `refinement` times the grid's cells on each axis in space."""
     # Where the file declares an axis, one cell can serve all of it.
-    may_broadcast = bool(spatial(declared_axes(family)))
+    may_broadcast = bool(keep_spatial_axes(declared_axes(family)))
     for axis, length in zip(axes, family.shape, strict=True):
         if axis not in SPACE or (may_broadcast and length == 1):
             continue

@@ -13,7 +13,7 @@ from dali_cosmo._cli.inspect.guess.draft import RESERVED_CAPTURES, Candidate, Le
 from dali_cosmo._cli.inspect.numbered import without_numbers
 from dali_cosmo._errors import DataError
 from dali_cosmo._spec.paths import PLACEHOLDER
-from dali_cosmo._spec.values import spatial
+from dali_cosmo._spec.values import keep_spatial_axes
 
 _PARTICLES = re.compile(r"(^|/)(PartType[0-9*]|particles)/")  # Gadget's and openPMD's groups
 _MAX_RANK = len("ntxyzcc")
@@ -101,7 +101,7 @@ def _rate_families(kind: FileKind) -> dict[DatasetFamily, _Merit]:
             if shape == family.shape or is_on_faces(shape, family.shape):
                 value_count += size
         merits[family] = _Merit(
-            declares_space=bool(spatial(declared_axes(family))),
+            declares_space=bool(keep_spatial_axes(declared_axes(family))),
             has_several_axes=family.traits.rank > 1,
             values_on_its_grid=value_count,
         )

@@ -3,10 +3,10 @@
 from typing import Any, Literal, NamedTuple
 
 from dali_cosmo._cli.inspect.families import DatasetFamily
-from dali_cosmo._spec.keys import UNITS
-from dali_cosmo._spec.values import listed
+from dali_cosmo._spec.keys import SPLIT_UNITS
+from dali_cosmo._spec.values import as_list
 
-RESERVED_CAPTURES = (*UNITS, "dir")  # names that already mean something in `by` or in a path
+RESERVED_CAPTURES = (*SPLIT_UNITS, "dir")  # names that already mean something in `by` or in a path
 
 
 class Candidate(NamedTuple):
@@ -33,7 +33,7 @@ class Proposal(NamedTuple):
         """Whether it comes from other files than the samples' own."""
         if "file" in self.keys:
             return True
-        entries = listed(self.keys.get("dataset", []))
+        entries = as_list(self.keys.get("dataset", []))
         return any(isinstance(entry, dict) and "file" in entry for entry in entries)
 
 

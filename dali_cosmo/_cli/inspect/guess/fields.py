@@ -20,7 +20,7 @@ from dali_cosmo._cli.inspect.guess.draft import Candidate, Proposal
 from dali_cosmo._formats import component_names
 from dali_cosmo._formats.component_names import NamedVector
 from dali_cosmo._formats.declaration import UNKNOWN
-from dali_cosmo._spec.values import SPACE, spatial
+from dali_cosmo._spec.values import SPACE, keep_spatial_axes
 
 
 class _GriddedDataset(NamedTuple):
@@ -48,7 +48,7 @@ def propose_fields(
         dataset.candidate.name: dataset for dataset in datasets if _may_be_component(dataset)
     }
     vector_by_component: dict[str, NamedVector] = {}
-    for named_vector in component_names.vectors_among(possible_components):
+    for named_vector in component_names.find_vectors(possible_components):
         vector_by_component |= dict.fromkeys(named_vector.paths.values(), named_vector)
 
     fields = []
@@ -121,8 +121,8 @@ def _can_join(vector: NamedVector, members: Sequence[_GriddedDataset], axes: str
     if len(level_counts) != 1:
         return False
     if vector.is_spin2:
-        return len(spatial(axes)) > 1
-    return list(vector.paths) in (sorted(spatial(axes)), list(SPACE))
+        return len(keep_spatial_axes(axes)) > 1
+    return list(vector.paths) in (sorted(keep_spatial_axes(axes)), list(SPACE))
 
 
 def _as_entry(dataset: _GriddedDataset) -> str | dict[str, str]:
@@ -178,7 +178,7 @@ def _guess_declared_vectors(candidate: Candidate, axes: str) -> _Meaning | None:
         if axis == "c"
     ]
     named = [directions for directions in directions_by_c_axis if directions]
-    if len(named) != 1 or len(named[0]) < len(spatial(axes)):
+    if len(named) != 1 or len(named[0]) < len(keep_spatial_axes(axes)):
         return None
     directions = named[0]
     channels = np.arange(count_channels(family, axes)).reshape(channel_shape(family, axes))
@@ -194,7 +194,7 @@ def _guess_vector_or_tensor(candidate: Candidate, axes: str) -> _Meaning | None:
     """Mark all of a dataset's channels as one spin-2 pair, tensor or vector, if they look so."""
     name = candidate.name
     clues = candidate.family.traits.clues
-    space_rank = len(spatial(axes))
+    space_rank = len(keep_spatial_axes(axes))
     shape = channel_shape(candidate.family, axes)
     all_channels = [list(range(count_channels(candidate.family, axes)))]
     if shape == [2] and space_rank > 1 and component_names.is_spin2(name):
@@ -241,8 +241,8 @@ def _make_proposal(
     if "file" in first.source_keys:
         notes.append("guess: the same samples as the first field's, as the files' names pair")
     has_vectors = "vectors" in keys or "pseudovectors" in keys
-    if has_vectors and not spatial(declared_axes(first.family)):
-        reversed_axes = axes.replace(spatial(axes), spatial(axes)[::-1])
+    if has_vectors and not keep_spatial_axes(declared_axes(first.family)):
+        reversed_axes = axes.replace(keep_spatial_axes(axes), keep_spatial_axes(axes)[::-1])
         notes.append(f"if x is stored last, as by Fortran codes, every field needs {reversed_axes}")
     is_staggered = any(family.traits.clues.is_staggered for family in families)
     if is_staggered:

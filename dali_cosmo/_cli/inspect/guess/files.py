@@ -12,7 +12,7 @@ from dali_cosmo._cli.inspect.families import FileKind, in_natural_order
 from dali_cosmo._cli.inspect.guess.draft import RESERVED_CAPTURES
 from dali_cosmo._cli.inspect.numbered import NumberedPaths, as_placeholders, without_numbers
 from dali_cosmo._errors import DataError, SpecError
-from dali_cosmo._formats.component_names import vectors_among
+from dali_cosmo._formats.component_names import find_vectors
 from dali_cosmo._formats.npy import Npy
 from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._storage.listing import find_files
@@ -34,7 +34,7 @@ class DataFolder:
         npy_files = [path for path in files if path.key.lower().endswith(Npy.suffixes)]
         npy_stems = {Path(path.name).stem for path in npy_files}
         self._component_stems: set[str] = set()
-        for vector in vectors_among(npy_stems):
+        for vector in find_vectors(npy_stems):
             self._component_stems.update(vector.paths.values())
 
     def relative(self, path: StorePath) -> str:

@@ -20,10 +20,10 @@ from dali_cosmo._cli.inspect.guess.axes import (
 from dali_cosmo._cli.inspect.guess.draft import Candidate, LeftOut, Proposal
 from dali_cosmo._errors import DataError
 from dali_cosmo._formats.declaration import UNKNOWN
-from dali_cosmo._formats.formats import look_into
-from dali_cosmo._formats.packing import Unpacking
-from dali_cosmo._formats.tables.table import Selection
-from dali_cosmo._spec.values import spatial
+from dali_cosmo._formats.packing import UnpackOptions
+from dali_cosmo._formats.registry import use_file
+from dali_cosmo._formats.tables.table import ColumnSelection
+from dali_cosmo._spec.values import keep_spatial_axes
 from dali_cosmo._storage.stores.path import StorePath
 
 
@@ -68,7 +68,7 @@ def _holds_parameters(candidate: Candidate, main: Candidate) -> bool:
 
 
 def _can_be_label(family: DatasetFamily, axes: str, grid: Grid) -> bool:
-    if len(axes) != family.traits.rank or spatial(axes) or axes.count("c") > 1:
+    if len(axes) != family.traits.rank or keep_spatial_axes(axes) or axes.count("c") > 1:
         return False
     if "c" in axes and family.shape[-1] > MAX_LABEL_COLUMNS:
         return False
@@ -155,7 +155,9 @@ def _find_fitting_tables(
 def _count_rows(path: StorePath) -> int:
     """The number of rows in a text file, or 0 if it is no table."""
     try:
-        table = look_into(path, lambda file: file.table("", Selection(as_words=True), Unpacking()))
+        table = use_file(
+            path, lambda file: file.table("", ColumnSelection(as_words=True), UnpackOptions())
+        )
     except DataError:
         return 0
     return len(table.parts[0])

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from dali_cosmo._cli.inspect.guess.draft import Proposal
-from dali_cosmo._spec.keys import RESERVED
+from dali_cosmo._spec.keys import RESERVED_NAMES
 
 _VARYING_PART = re.compile(r"\{\w+\}|\*")  # a capture or a wildcard
 _GENERIC_WORDS = ("data", "value", "values", "array", "arr", "dataset", "field")
@@ -18,7 +18,7 @@ def shorten_names(proposals: Sequence[Proposal]) -> list[Proposal]:
     """
     proposals = _shorten_file_names(proposals)
     all_words = [_telling_words(proposal.name) for proposal in proposals]
-    used_names = set(RESERVED)
+    used_names = set(RESERVED_NAMES)
     renamed = []
     for proposal, words in zip(proposals, all_words, strict=True):
         count = 2 if words[-1] in ("x", "y", "z") else 1  # E/x becomes E_x

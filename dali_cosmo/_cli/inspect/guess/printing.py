@@ -13,7 +13,7 @@ from dali_cosmo._cli.inspect.guess.suggestions import (
 )
 from dali_cosmo._cli.inspect.numbered import as_placeholders
 from dali_cosmo._cli.terminal import printable, show_json, show_warning
-from dali_cosmo._errors import shown
+from dali_cosmo._errors import without_secrets
 from dali_cosmo._spec.schema import StorageKeys
 from dali_cosmo._spec.yaml_file import to_yaml
 
@@ -43,7 +43,7 @@ def show_guess(guess: Guess, storage: StorageKeys, as_json: bool) -> None:
         show_json(guess.spec)
     else:
         lines = [*_spec_lines(guess), *_left_out_lines(guess), *_advice_lines(guess)]
-        print(shown("\n".join(lines)))
+        print(without_secrets("\n".join(lines)))
 
     paired = [proposal.description for proposal in guess.proposals if proposal.is_paired]
     if paired:

@@ -7,7 +7,7 @@ from dali_cosmo._cli.inspect.guess.assemble import Guess
 from dali_cosmo._cli.inspect.guess.draft import RESERVED_CAPTURES
 from dali_cosmo._cli.inspect.guess.files import differ_only_in_numbers
 from dali_cosmo._cli.inspect.numbered import Column, NumberedPaths, as_placeholders
-from dali_cosmo._spec.dates import seconds_at
+from dali_cosmo._spec.dates import parse_date_as_seconds
 
 _YEAR_AND_MONTH = re.compile(r"(18|19|20|21)[0-9]{2}-[0-9]{1,2}\b")
 _DATE_PARTS = ("year", "month", "day", "hour", "minute", "second")
@@ -122,7 +122,7 @@ def _find_date_columns(numbered: NumberedPaths) -> list[Column]:
     columns = list(dict.fromkeys(numbered.columns))
     for first in range(len(columns) - 1):
         dates = ["-".join(numbers) for numbers in zip(*columns[first:], strict=True)]
-        if all(_YEAR_AND_MONTH.match(date) and seconds_at(date) for date in dates):
+        if all(_YEAR_AND_MONTH.match(date) and parse_date_as_seconds(date) for date in dates):
             return columns[first:]
     return []
 

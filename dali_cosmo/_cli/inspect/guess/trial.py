@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dali_cosmo._catalog.saved import catalog_of
+from dali_cosmo._catalog.saved import get_catalog
 from dali_cosmo._cli.inspect.families import FileKind, list_files
 from dali_cosmo._cli.inspect.guess.draft import LeftOut, Proposal
 from dali_cosmo._cli.inspect.guess.files import DataFolder, FilePairing, make_file_keys
@@ -116,7 +116,7 @@ class SpecTrial:
         try:
             schema = self._make_schema(proposals, files)
             for split in schema.split_names:
-                catalog_of(schema, split)
+                get_catalog(schema, split)
         except (DataError, SpecError) as error:
             return error
         return None
@@ -132,4 +132,4 @@ class SpecTrial:
         }
         if not side_urls:
             return schema
-        return schema.with_files(lambda entry: side_urls.get(entry, entry))
+        return schema.with_paths_changed(lambda entry: side_urls.get(entry, entry))

@@ -8,7 +8,7 @@ from dali_cosmo._formats.format import Format
 from dali_cosmo._formats.hdf5.files import is_hdf5
 from dali_cosmo._formats.hdf5.format import Hdf5
 from dali_cosmo._formats.npy import Npy
-from dali_cosmo._formats.raw import Bare
+from dali_cosmo._formats.raw import RawFormat
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.text import Text
 from dali_cosmo._formats.zarr.format import Zarr
@@ -23,10 +23,10 @@ FORMATS: list[type[Format]] = [
     Npy,
     Text,
     Zarr,
-    Bare,
+    RawFormat,
 ]
 # These have no library to read through, and no chunks to list.
-_WITHOUT_LIBRARY = (Npy, Text, Bare)
+_WITHOUT_LIBRARY = (Npy, Text, RawFormat)
 
 
 def format_of(path: StorePath, must_have_paths: bool = False) -> type[Format]:
@@ -43,7 +43,7 @@ def format_of(path: StorePath, must_have_paths: bool = False) -> type[Format]:
     return by_suffix
 
 
-def format_holding(array: StoredArray) -> type[Format]:
+def format_of_array(array: StoredArray) -> type[Format]:
     """Give the format of an array that needs its library, to be read or to list its chunks.
 
     Unlike `format_of`, this does not look at the file.
@@ -71,7 +71,7 @@ def holds_arrays(path: StorePath) -> bool:
     return has_array_suffix or file_format is Zarr or is_hdf5(path)
 
 
-def look_into(
+def use_file(
     path: StorePath,
     use: Callable[[Format], Result],
     must_have_paths: bool = False,

@@ -10,7 +10,7 @@ ENGINES: list[type[Engine]] = [
 ]
 
 
-def engine_called(name: str) -> type[Engine]:
+def find_engine(name: str) -> type[Engine]:
     """Find the engine of this name. The text of the ValueError goes on from the option's name."""
     for engine in ENGINES:
         if engine.name == name:

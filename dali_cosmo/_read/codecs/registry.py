@@ -67,7 +67,7 @@ CODECS = {
 
 
 @functools.cache
-def c_functions(name: str) -> tuple[int, ...] | None:
+def find_c_functions(name: str) -> tuple[int, ...] | None:
     """The addresses of a codec's C functions, or None if its library is missing or lacks one."""
     codec = CODECS[name]
     if not codec.library:
@@ -106,7 +106,7 @@ def decoders_for(filters: tuple[Filter, ...]) -> Array:
             kernel=codec.decode.address(),
             is_checksum=codec.is_checksum,
             settings=_pad_with_zeros(settings, MAX_SETTINGS),
-            functions=_pad_with_zeros(c_functions(name) or (), MAX_FUNCTIONS),
+            functions=_pad_with_zeros(find_c_functions(name) or (), MAX_FUNCTIONS),
         )
     return decoders
 

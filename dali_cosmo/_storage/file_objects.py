@@ -14,11 +14,11 @@ from dali_cosmo._storage.versions import FileVersion
 
 _PAGE_BYTES = 2**18
 _PAGES_KEPT_PER_FILE = 64
-# What `read_starts_ahead` has fetched. A file takes its page out of here when it first needs it.
+# What `prefetch_first_pages` has fetched. A file takes its page out of here when it first needs it.
 _first_pages: dict[FileVersion, Array] = {}
 
 
-def as_file(path: StorePath) -> IO[bytes]:
+def open_binary(path: StorePath) -> IO[bytes]:
     """Open a local or remote file for reading bytes."""
     os_path = path.os_path
     if os_path is None:
@@ -27,7 +27,7 @@ def as_file(path: StorePath) -> IO[bytes]:
     return open(os_path, "rb")
 
 
-def read_starts_ahead(paths: Sequence[StorePath]) -> None:
+def prefetch_first_pages(paths: Sequence[StorePath]) -> None:
     """Fetch the first page of each remote file among these, all at once.
 
     HDF5 opens one file at a time, so it would otherwise wait for each of these requests in turn.
@@ -103,7 +103,7 @@ class RemoteFile(io.RawIOBase):
 
 
 def _load_page(file_version: FileVersion, page_number: int) -> Array:
-    """Return the page that `read_starts_ahead` has fetched, or else fetch it."""
+    """Return the page that `prefetch_first_pages` has fetched, or else fetch it."""
     if page_number == 0:
         page = _first_pages.pop(file_version, None)
         if page is not None:

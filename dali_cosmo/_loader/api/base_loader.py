@@ -19,11 +19,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._graph import lending
 from dali_cosmo._loader.api.config import UNKNOWN_DTYPE, Framework, make_config
-from dali_cosmo._loader.api.options import Keywords, nested
+from dali_cosmo._loader.api.options import Keywords, nest_values
 from dali_cosmo._loader.api.stitch import stitch
 from dali_cosmo._loader.distributed import ranks
 from dali_cosmo._loader.lifecycle import lightning
-from dali_cosmo._loader.lifecycle.identity import identity
+from dali_cosmo._loader.lifecycle.identity import make_identity
 from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._loader.prefetch.iterator import BatchAt, BatchIterator, LoopCounts
 from dali_cosmo._read.reader import Reader
@@ -45,7 +45,7 @@ _built_loaders: "weakref.WeakValueDictionary[int, BaseLoader]" = weakref.WeakVal
 _attributes_from_parent: list[object] = []
 
 
-def whole_number(name: str, value: Any, least: int = 0) -> int:
+def require_whole_number(name: str, value: Any, least: int = 0) -> int:
     """Return the argument called `name` as an int. Raise a SpecError if it is none, or too low."""
     with contextlib.suppress(TypeError):
         number = operator.index(value)
@@ -106,7 +106,7 @@ class BaseLoader(ABC):
         options["device"] = self._config.options.device
 
     @abstractmethod
-    def _framework(self, spec: Spec) -> Framework:
+    def _describe_framework(self, spec: Spec) -> Framework:
         """Describe the framework: the GPUs that it sees, and what its batches may hold."""
 
     @abstractmethod
@@ -117,7 +117,7 @@ class BaseLoader(ABC):
         """Make the configuration from the arguments, and start the threads."""
         names_before = set(vars(self))
         spec, batch_size, options = self._arguments
-        self._config = make_config(spec, batch_size, options, self._framework(spec))
+        self._config = make_config(spec, batch_size, options, self._describe_framework(spec))
         self._runner = Runner(self._config)
         self._batch_at = self._connect(self._runner)
         self._counts = LoopCounts()
@@ -165,7 +165,7 @@ class BaseLoader(ABC):
         batches = BatchIterator(self._runner, self._batch_at, self._counts, this_pass, epochs=1)
         output_names = self._config.options.outputs
         if output_names:
-            as_tuple = functools.partial(nested, output_names)
+            as_tuple = functools.partial(nest_values, output_names)
             yield from map(as_tuple, batches)  # a loop's variable would keep each batch alive
         else:
             yield from batches
@@ -176,7 +176,7 @@ class BaseLoader(ABC):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A loaded position inside it is kept."""
-        epoch = whole_number("epoch", epoch)
+        epoch = require_whole_number("epoch", epoch)
         lightning.load_pending_states()
         is_repeat = self._trains() and self._progress.would_repeat(epoch)
         if is_repeat and not self._has_warned_of_repeats:
@@ -195,7 +195,7 @@ class BaseLoader(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state."""
-        cursor = states.load(state, self._identity, self._config.plan)
+        cursor = states.load_state(state, self._identity, self._config.plan)
         self._config.require_equal_steps(cursor.position)
         self._go_to(cursor)
 
@@ -243,7 +243,7 @@ class BaseLoader(ABC):
     @functools.cached_property
     def _identity(self) -> states.Identity:
         """The settings that a saved state must share with this loader."""
-        return identity(self._config)
+        return make_identity(self._config)
 
     def _trains(self) -> bool:
         return self._config.options.is_training
@@ -261,7 +261,7 @@ class BaseLoader(ABC):
 
     def _state_at(self, cursor: Cursor) -> dict[str, Any]:
         """Make the state that resumes at a cursor."""
-        return states.dump(cursor, self._identity)
+        return states.dump_state(cursor, self._identity)
 
     def _begin_pass(self) -> Pass:
         """Begin one loop over the loader, after the checks that are made once for each."""

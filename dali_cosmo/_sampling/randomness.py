@@ -24,27 +24,27 @@ _FEWEST_HALF_BITS = 4
 
 
 @functools.lru_cache(256)
-def key(*parts: int | str) -> int:
+def make_key(*parts: int | str) -> int:
     """Make the 64-bit key of the stream for one purpose, such as `key("order", seed, epoch)`."""
     text = "/".join(map(str, parts))
     digest = hashlib.blake2b(text.encode(), digest_size=_KEY_BYTES).digest()
     return int.from_bytes(digest, "little")
 
 
-def hashed(keys: Array, counters: Array) -> Array:
+def hash_counters(keys: Array, counters: Array) -> Array:
     """Give 64 random bits for each pair of a uint64 key and a counter."""
     return np.asarray(_splitmix64(keys, counters.astype(np.uint64)))
 
 
-def below(stream_key: int, positions: Array, bound: int | Array) -> Array:
+def integers_below(stream_key: int, positions: Array, bound: int | Array) -> Array:
     """Give a uniform integer in [0, bound) for each position, which may have a bound of its own."""
     if isinstance(bound, np.ndarray):
-        bits = hashed(np.array([stream_key], np.uint64), positions)
+        bits = hash_counters(np.array([stream_key], np.uint64), positions)
         return np.asarray(bits % bound.astype(np.uint64), np.int64)
     return _run_on_copy(_below_in_place, stream_key, positions, bound)
 
 
-def one_below(stream_key: Any, position: Any, bound: Any) -> Any:
+def integer_below(stream_key: Any, position: Any, bound: Any) -> Any:
     """Inside a kernel, give the integer that `below` gives for one position."""
     bits = _splitmix64(_as_uint64(stream_key), _as_uint64(position))
     return (bits % _as_uint64(bound)).view(np.int64)
@@ -52,10 +52,10 @@ def one_below(stream_key: Any, position: Any, bound: Any) -> Any:
 
 def with_chance(stream_key: int, positions: Array, chance: float) -> Array:
     """Give a boolean for each position, which is True with that probability."""
-    return below(stream_key, positions, _FLOAT64_STEPS) < chance * _FLOAT64_STEPS
+    return integers_below(stream_key, positions, _FLOAT64_STEPS) < chance * _FLOAT64_STEPS
 
 
-def shuffled(stream_key: int, positions: Array, count: int) -> Array:
+def shuffled_items(stream_key: int, positions: Array, count: int) -> Array:
     """Give the items at `positions` of an endless sequence of fresh permutations of range(count).
 
     No order is ever stored, and any position costs the same.
@@ -65,7 +65,7 @@ def shuffled(stream_key: int, positions: Array, count: int) -> Array:
 
 def choose_subset(purpose: str, size: int, count: int) -> Array:
     """Choose `size` distinct items of range(count), in rising order. No seed changes them."""
-    return np.sort(shuffled(key(purpose), np.arange(size), count))
+    return np.sort(shuffled_items(make_key(purpose), np.arange(size), count))
 
 
 def _splitmix64(seed: Any, counter: Any) -> Any:
@@ -87,7 +87,7 @@ def _as_uint64(number: Any) -> Any:
 def _run_on_copy(kernel: Kernel, stream_key: int, positions: Array, bound: int) -> Array:
     """Run a kernel that overwrites positions with its results, and leave the caller's intact."""
     numbers = np.array(positions, np.int64)
-    kernel.briefly(stream_key, address_of(numbers), len(numbers), int(bound))
+    kernel.call_keeping_gil(stream_key, address_of(numbers), len(numbers), int(bound))
     return numbers
 
 
@@ -95,7 +95,7 @@ def _run_on_copy(kernel: Kernel, stream_key: int, positions: Array, bound: int) 
 def _below_in_place(stream_key: int, numbers: Numbers, length: int, bound: int) -> None:
     """Replace each position in `numbers` by its random integer below `bound`."""
     for i in range(length):
-        numbers[i] = one_below(stream_key, numbers[i], bound)
+        numbers[i] = integer_below(stream_key, numbers[i], bound)
 
 
 @Kernel

@@ -9,13 +9,17 @@ from nvidia.dali.data_node import DataNode
 
 from dali_cosmo._arrays import Array, ArraySpec
 from dali_cosmo._catalog.catalog import Catalog
-from dali_cosmo._errors import SpecError, brief
+from dali_cosmo._errors import SpecError, short_repr
 from dali_cosmo._graph import noise
-from dali_cosmo._spec.keys import RESERVED, Dtype
-from dali_cosmo._spec.values import spatial
+from dali_cosmo._spec.keys import RESERVED_NAMES, Dtype
+from dali_cosmo._spec.values import keep_spatial_axes
 
-Function = Callable[[dict[str, Any]], Mapping[str, Any]]  # the user's: from nodes to nodes, by name
-Chooser = Callable[[list[str]], list[str]]  # picks the loader's outputs from the names on offer
+TransformFunction = Callable[
+    [dict[str, Any]], Mapping[str, Any]
+]  # the user's: from nodes to nodes, by name
+ChooseOutputs = Callable[
+    [list[str]], list[str]
+]  # picks the loader's outputs from the names on offer
 
 _DELIVERABLE_DTYPES = (*get_args(Dtype), "bool")
 
@@ -23,7 +27,7 @@ _DELIVERABLE_DTYPES = (*get_args(Dtype), "bool")
 class Wiring(NamedTuple):
     """What a transform needs and gives, for the outputs that were chosen."""
 
-    needed: list[str]  # the fields and labels that those outputs depend on
+    inputs: list[str]  # the fields and labels that those outputs depend on
     outputs: list[str]  # those of them that the transform returns
     is_random: bool
 
@@ -36,7 +40,7 @@ class _Trace(NamedTuple):
     sinks: list[Any]  # the nodes that DALI keeps for their side effects
 
 
-class UsersTransform:
+class UserTransform:
     """The user's function, with the checks of what it returns.
 
     The function only adds operators to a graph, so we may call it freely: to learn what it needs
@@ -45,7 +49,7 @@ class UsersTransform:
 
     def __init__(
         self,
-        function: Function,
+        function: TransformFunction,
         catalog: Catalog,
         array_specs: Mapping[str, ArraySpec],
         gpu: int | None,
@@ -70,7 +74,7 @@ class UsersTransform:
         _require_named_nodes(results)
         return {name: self._to_device(node) for name, node in results.items()}
 
-    def wiring(self, choose: Chooser) -> Wiring:
+    def trace_wiring(self, choose: ChooseOutputs) -> Wiring:
         """Find the fields and labels that must be read for the chosen outputs.
 
         This builds no pipeline, since that would start CUDA.
@@ -136,7 +140,7 @@ class UsersTransform:
 
 def _to_dali_layout(layout: str) -> str:
     """Write a field's layout in DALI's letters: "tczyx" is "FCDHW", and "xyc" is "HWC"."""
-    spatial_axes = spatial(layout)
+    spatial_axes = keep_spatial_axes(layout)
     spatial_letters = "DHW"[-len(spatial_axes) :]
     letters = dict(zip(spatial_axes, spatial_letters, strict=True))
     letters["c"] = "C"
@@ -147,15 +151,16 @@ def _to_dali_layout(layout: str) -> str:
 def _require_named_nodes(results: object) -> None:
     """Refuse what the function returned, unless it is DALI nodes under names that are free."""
     if not isinstance(results, Mapping) or not results:
-        raise SpecError(f"transform: returned {brief(results)}. Return a dict of DALI nodes.")
+        raise SpecError(f"transform: returned {short_repr(results)}. Return a dict of DALI nodes.")
     for name, node in results.items():
-        if not isinstance(name, str) or name in RESERVED:
+        if not isinstance(name, str) or name in RESERVED_NAMES:
             raise SpecError(
-                f"transform: returned the key {name!r}. Use names other than {', '.join(RESERVED)}."
+                f"transform: returned the key {name!r}. Use names other than "
+                f"{', '.join(RESERVED_NAMES)}."
             )
         if not isinstance(node, DataNode):
             raise SpecError(
-                f"transform: {name!r} is {brief(node)}, not a DALI node. Make it with the "
+                f"transform: {name!r} is {short_repr(node)}, not a DALI node. Make it with the "
                 "operators in nvidia.dali.fn."
             )
 
