@@ -43,7 +43,7 @@ def write(path, datasets, **storage):
     return str(path)
 
 
-def saved(folder, **keys):
+def save_spec(folder, **keys):
     """Save a spec, and give its path."""
     Spec(**keys).save(folder / "spec.yaml")
     return folder / "spec.yaml"
@@ -147,7 +147,7 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
-def storage_of(path, name="v"):
+def describe_stored(path, name="v"):
     """The `StoredArray` of an HDF5 dataset."""
     return with_file(str(path), lambda file: describe_by_name(file, name))
 
@@ -160,7 +160,7 @@ def reader_of(*arrays, **options):
     return Reader(all_arrays, **options)
 
 
-def read_window(reader, storage, window=None):
+def read_hyperslab(reader, storage, window=None):
     """Read a hyperslab, which is a range for each axis; by default, the whole array."""
     window = window or tuple(map(range, storage.shape))
     out = np.full([len(cells) for cells in window], 99, storage.dtype.newbyteorder("="))
@@ -168,7 +168,7 @@ def read_window(reader, storage, window=None):
     return out
 
 
-def random_window(shape, random):
+def random_hyperslab(shape, random):
     """A random hyperslab, which may be strided."""
     bounds = [sorted(random.choice(size + 1, 2, replace=False).tolist()) for size in shape]
     return tuple(range(*pair, int(random.choice([1, 1, 2, 3]))) for pair in bounds)
@@ -180,14 +180,14 @@ def as_slices(window):
 
 def assert_reads(path, expected, route=None, name="v"):
     """Check a dataset, whole and in random hyperslabs, through mmap, pread and the RAM cache."""
-    storage = storage_of(path, name)
+    storage = describe_stored(path, name)
     random = np.random.default_rng(0)
     assert route in (None, route_of(storage).name), route_of(storage)
     for options in ({"mmap": True}, {"mmap": False}, {"cache": "ram"}):
         reader = reader_of(storage, **options)
-        for window in [None, *(random_window(expected.shape, random) for _ in range(4))]:
+        for window in [None, *(random_hyperslab(expected.shape, random) for _ in range(4))]:
             wanted = expected[as_slices(window)] if window else expected
-            np.testing.assert_array_equal(read_window(reader, storage, window), wanted)
+            np.testing.assert_array_equal(read_hyperslab(reader, storage, window), wanted)
         reader.close()
 
 

@@ -7,7 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import indices, numbered_shards, one_epoch, saved, write
+from support import indices, numbered_shards, one_epoch, save_spec, write
 
 from dali_cosmo import Samples, Spec, SpecError
 from dali_cosmo.torch import Loader
@@ -239,4 +239,4 @@ def test_rows_from_files_of_unequal_size(tmp_path, cli):
     }
     epoch = one_epoch("torch", spec, 7, ["x"], train=False)
     assert epoch["x"][:, 0].tolist() == [106, 108, 110, 0, 100, 102, 104]
-    assert not cli("check", saved(tmp_path, **spec), "--deep", "--json")["bad_samples"]
+    assert not cli("check", save_spec(tmp_path, **spec), "--deep", "--json")["bad_samples"]

@@ -5,7 +5,7 @@ import time
 import h5py
 import numpy as np
 import pytest
-from support import saved, write
+from support import save_spec, write
 
 from dali_cosmo._engines.copying import CopyingWriter
 from dali_cosmo._engines.fused.writer import TransformingWriter
@@ -32,7 +32,7 @@ def test_it_names_the_slowest_stage(cli, shards, tmp_path, monkeypatch, slow_sta
         slow_down(monkeypatch, CopyingWriter)
     shards["fields"]["x"]["normalize"] = "asinh"
 
-    report = cli("bench", saved(tmp_path, **shards), *BRIEFLY_ON_THE_CPU, "--json")
+    report = cli("bench", save_spec(tmp_path, **shards), *BRIEFLY_ON_THE_CPU, "--json")
     assert report["limited_by"] == slow_stage
     assert len(report["stages"]) == 2
     sample_gb = 4**3 * 4 / 1e9
@@ -44,7 +44,7 @@ def test_it_counts_the_cores_that_fill_a_link(cli, tmp_path, monkeypatch):
     path = write(tmp_path / "a.h5", {"v": np.ones((8, 500_000), "i2")})
     with h5py.File(path, "r+") as file:
         file["v"].attrs["scale_factor"] = 0.5
-    spec_path = saved(tmp_path, files=path, fields={"x": {"dataset": "v", "axes": "nx"}})
+    spec_path = save_spec(tmp_path, files=path, fields={"x": {"dataset": "v", "axes": "nx"}})
     seconds_by_batch = []
     batch_at = Prefetcher.batch_at
 

@@ -3,7 +3,7 @@
 import h5py
 import numpy as np
 import pytest
-from support import ALL_48, noise, saved, with_dimensions, write
+from support import ALL_48, noise, save_spec, with_dimensions, write
 
 from dali_cosmo import presets
 from pipelines.well.make_data import write_data_set
@@ -16,7 +16,7 @@ def warnings_of(cli, tmp_path):
     def check(datasets=None, **keys):
         if datasets:
             keys["files"] = write(tmp_path / "a.h5", datasets)
-        return cli("check", saved(tmp_path, **keys), "--json")["warnings"]
+        return cli("check", save_spec(tmp_path, **keys), "--json")["warnings"]
 
     return check
 
@@ -235,7 +235,7 @@ def test_a_row_that_was_never_written(cli, tmp_path, storage, cause):
     with h5py.File(path, "w") as file:
         dataset = file.create_dataset("v", (5, 4, 4), "f4", **storage)
         dataset[[0, 1, 3, 4]] = noise((4, 4, 4), "f4")
-    spec_path = saved(tmp_path, files=path, fields={"f": {"dataset": "v", "axes": "nxy"}})
+    spec_path = save_spec(tmp_path, files=path, fields={"f": {"dataset": "v", "axes": "nxy"}})
     [sample] = cli("check", spec_path, "--deep", "--json", code=1)["bad_samples"]
     assert sample["index"] == 2
     assert f"a.h5: v, row 2: {cause}" in sample["cause"]
@@ -250,7 +250,7 @@ def test_an_unwritten_frame_counts_only_inside_the_region(cli, tmp_path):
         dataset[:3, 1, :4] = 1
         dataset[4:, 1, :4] = 1
     fields = {"f": {"dataset": "v", "axes": "tnx", "frames": [0, 2]}}
-    spec_path = saved(tmp_path, files=path, fields=fields, region={"x": [0, 4]})
+    spec_path = save_spec(tmp_path, files=path, fields=fields, region={"x": [0, 4]})
     report = cli("check", spec_path, "--deep", "--json", code=1)
     assert [sample["index"] for sample in report["bad_samples"]] == [5 + 2, 5 + 3]
 

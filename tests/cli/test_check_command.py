@@ -4,11 +4,11 @@ import h5py
 import numpy as np
 import pytest
 from cli_support import MAPS, one_field_spec, windowed_spec
-from support import damage_chunk, noise, numbered_shards, saved, write
+from support import damage_chunk, noise, numbered_shards, save_spec, write
 
 
 def test_it_counts_samples_and_steps(cli, shards, tmp_path):
-    spec_path = saved(tmp_path, **shards, crop=2, splits={"val": {"fraction": 0.3}})
+    spec_path = save_spec(tmp_path, **shards, crop=2, splits={"val": {"fraction": 0.3}})
     report = cli("check", spec_path, "--batch-size", 5, "--shards", 2, "--json")
     counts = {
         split: (summary["samples"], summary["epoch_size"], summary["steps"])
@@ -38,7 +38,7 @@ def test_it_warns_of_wasteful_chunks_and_lost_values(
     cli, tmp_path, values, storage, field_keys, warning
 ):
     spec = one_field_spec(tmp_path, values, storage, **field_keys)
-    stderr = cli("check", saved(tmp_path, **spec)).err
+    stderr = cli("check", save_spec(tmp_path, **spec)).err
     if warning:
         assert warning in stderr
     else:
@@ -50,14 +50,14 @@ def test_a_deep_check_lists_every_bad_sample(cli, tmp_path):
     with h5py.File(tmp_path / "rec0.h5", "r+") as file:
         file["cube"][88, 3, 3, 3] = np.nan  # outside the centred tile
     damage_chunk(tmp_path / "rec0.h5", "cube", 41)
-    report = cli("check", saved(tmp_path, **spec, crop=3), "--deep", "--json", code=1)
+    report = cli("check", save_spec(tmp_path, **spec, crop=3), "--deep", "--json", code=1)
     assert [sample["index"] for sample in report["bad_samples"]] == [41, 88]
     assert "checksum" in report["bad_samples"][0]["cause"]
 
 
 def test_only_the_first_of_many_bad_samples_are_printed(cli, tmp_path):
     spec = one_field_spec(tmp_path, np.full((23, 1, 1, 1), np.nan))
-    stderr = cli("check", saved(tmp_path, **spec), "--deep", code=1).err
+    stderr = cli("check", save_spec(tmp_path, **spec), "--deep", code=1).err
     assert stderr.count("train sample ") == 20
     assert "and 3 more" in stderr
 
@@ -70,7 +70,7 @@ def test_a_deep_check_lists_the_windows_that_hold_a_bad_frame(cli, tmp_path):
     too_short = write(tmp_path / "short.h5", {"v": values[:, :3]})
     spec["files"] = [spec["files"], too_short]
 
-    report = cli("check", saved(tmp_path, **spec), "--deep", "--json", code=1)
+    report = cli("check", save_spec(tmp_path, **spec), "--deep", "--json", code=1)
     bad_samples = report["bad_samples"]
     assert [sample["index"] for sample in bad_samples] == [7 + 1, 7 + 3, 7 + 4, 20]
     assert all("row 1, frame 4: NaN" in sample["cause"] for sample in bad_samples[:3])

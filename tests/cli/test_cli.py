@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import ALL_48, noise, python_command, run, saved
+from support import ALL_48, noise, python_command, run, save_spec
 
 MAIN_WITHOUT_MODULES = """
     import sys
@@ -58,7 +58,7 @@ def test_the_commands_take_npy_files_at_two_resolutions(cli, tmp_path):
     spec["fields"]["x"]["pad"] = 2
     spec["fields"]["high"] = {"file": tmp_path / "high.npy", "axes": "cxyz", "resolution": 2}
     splits = {"train": {"region": {"x": [0, 4]}}, "val": {"region": {"x": [4, 6]}}}
-    spec_path = saved(tmp_path, **spec, crop=2, splits=splits, symmetry=ALL_48, tiles="cover")
+    spec_path = save_spec(tmp_path, **spec, crop=2, splits=splits, symmetry=ALL_48, tiles="cover")
     report = cli("check", spec_path, "--deep", "--json")
     batch = report["splits"]["val"]["batch"]
     assert batch["x"]["shape"][1:] == [2, 6, 6, 6]

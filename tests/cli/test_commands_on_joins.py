@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 import yaml
-from support import damage_chunk, noise, saved, write
+from support import damage_chunk, noise, save_spec, write
 
 from dali_cosmo import Samples
 
@@ -37,7 +37,7 @@ def spec(tmp_path):
 
 
 def test_check_counts_them_and_has_nothing_to_say(cli, spec, tmp_path):
-    report = cli("check", saved(tmp_path, **spec), "--deep", "--json")
+    report = cli("check", save_spec(tmp_path, **spec), "--deep", "--json")
     train = report["splits"]["train"]
     assert train["files"] == 16
     assert train["samples"] == 10
@@ -61,7 +61,7 @@ def test_check_counts_them_and_has_nothing_to_say(cli, spec, tmp_path):
     ],
 )
 def test_check_says_what_does_nothing(cli, spec, tmp_path, changed_keys, expected):
-    spec_path = saved(tmp_path, **spec | changed_keys)
+    spec_path = save_spec(tmp_path, **spec | changed_keys)
     warnings = cli("check", spec_path, "--batch-size=1", "--json")["warnings"]
     assert any(expected in warning for warning in warnings), warnings
 
@@ -80,14 +80,16 @@ def test_a_deep_check_finds_the_windows_with_a_bad_file(cli, spec, tmp_path, fau
     if fault == "checksum":
         damage_chunk(bad_path, "rho", 0)
 
-    bad_samples = cli("check", saved(tmp_path, **spec), "--deep", "--json", code=1)["bad_samples"]
+    bad_samples = cli("check", save_spec(tmp_path, **spec), "--deep", "--json", code=1)[
+        "bad_samples"
+    ]
     # These have the frames 1 and 2, 2 and 3, and 0 and 2.
     assert [sample["index"] for sample in bad_samples] == [6, 7, 8]
     assert all(fault in sample["cause"] for sample in bad_samples)
 
 
 def test_stats_count_each_cell_once(cli, spec, tmp_path):
-    stats = cli("stats", saved(tmp_path, **spec), "--json")
+    stats = cli("stats", save_spec(tmp_path, **spec), "--json")
     cells = np.concatenate([run.ravel() for run in RUNS]).astype("f8")
     np.testing.assert_allclose(stats["x"]["mean"], [cells.mean()])
     np.testing.assert_allclose(stats["x"]["std"], [cells.std()])
@@ -100,7 +102,7 @@ def test_preview_names_each_fields_own_snapshot(cli, spec, tmp_path):
     spec["fields"] = {"x": field | {"frames": 0}, "y": field | {"frames": 1}}
     spec |= {"select": {"first": 1}, "frame_steps": [3]}
     with matplotlib.rc_context({"svg.fonttype": "none"}):  # keeps titles as text
-        cli("preview", saved(tmp_path, **spec), "--output", tmp_path / "a.svg", "--samples=1")
+        cli("preview", save_spec(tmp_path, **spec), "--output", tmp_path / "a.svg", "--samples=1")
     picture = (tmp_path / "a.svg").read_text()
     assert "run0_snap0.0.h5, frame step 3" in picture
     assert "run0_snap3.0.h5" in picture

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 import yaml
-from support import noise, one_epoch, saved, write
+from support import noise, one_epoch, save_spec, write
 
 from dali_cosmo import DataError, Samples
 from dali_cosmo._cli.inspect.guess.assemble import guess_spec
@@ -302,7 +302,7 @@ def test_monthly_files_of_winds_on_levels(guess, cli, tmp_path):
     spec["fields"]["velocity"]["frames"] = [0, 2]
     windows = [sample["velocity"].mean((1, 2, 3)).tolist() for sample in Samples(spec)]
     assert windows == [[0, 1], [1, 2]]
-    assert cli("check", saved(tmp_path, **spec), "--json")["splits"]["train"]["runs"] == 1
+    assert cli("check", save_spec(tmp_path, **spec), "--json")["splits"]["train"]["runs"] == 1
 
     spec |= uncomment(text, "#   splits:")
     spec["fields"]["velocity"]["frames"] = 0

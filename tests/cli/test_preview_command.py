@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from cli_support import one_field_spec
-from support import ALL_48, noise, saved
+from support import ALL_48, noise, save_spec
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_it_shows_the_same_cells_as_stored_and_as_augmented(cli, tmp_path, figur
     spec = one_field_spec(tmp_path, values, axes=axes, vectors=vector, frames=frames)
     symmetry = {"flip": space, "permute": space if rank > 1 else ""}
 
-    cli("preview", saved(tmp_path, **spec, crop=4, symmetry=symmetry), "-o", tmp_path / "p.png")
+    cli("preview", save_spec(tmp_path, **spec, crop=4, symmetry=symmetry), "-o", tmp_path / "p.png")
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     panels = figures[0].axes
     assert len(panels) == 6
@@ -61,7 +61,9 @@ def cube():
 def cube_spec_path(tmp_path, cube):
     """A spec for one sample, whose first channel is 0 and whose second is the cube."""
     sample = np.stack([np.zeros_like(cube), cube])
-    return saved(tmp_path, **one_field_spec(tmp_path, sample[None], axes="ncxyz"), symmetry=ALL_48)
+    return save_spec(
+        tmp_path, **one_field_spec(tmp_path, sample[None], axes="ncxyz"), symmetry=ALL_48
+    )
 
 
 @pytest.mark.parametrize(

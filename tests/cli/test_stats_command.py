@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import yaml
 from cli_support import MAPS, one_field_spec, windowed_spec
-from support import noise, saved, write
+from support import noise, save_spec, write
 
 from dali_cosmo import Samples
 from dali_cosmo._cli import field_reader
@@ -15,7 +15,7 @@ TWO_NUMBERS_AND_NAN = np.float32([10, 12, np.nan]).reshape(3, 1, 1, 1)
 
 def values_with_suggested_steps(cli, folder, spec):
     """Each sample's only value, once the steps that `stats` suggests are in the spec."""
-    stats = cli("stats", saved(folder, **spec), "--json")
+    stats = cli("stats", save_spec(folder, **spec), "--json")
     spec["fields"]["x"]["normalize"] = stats["x"]["normalize"]
     return [sample["x"].item() for sample in Samples(spec)]
 
@@ -26,7 +26,7 @@ def test_they_equal_numpys_and_their_step_standardises(cli, tmp_path, monkeypatc
     steps = [{"scale": 2}, {"standardize": {"mean": 9, "std": 9}}]
     spec = one_field_spec(tmp_path, values, normalize=steps)
     spec["select"] = {"first": 5}
-    spec_path = saved(tmp_path, **spec)
+    spec_path = save_spec(tmp_path, **spec)
 
     stats = cli("stats", spec_path, "--json")["x"]
     scaled = 2 * values[:5].reshape(-1, 3)
@@ -43,7 +43,7 @@ def test_they_equal_numpys_and_their_step_standardises(cli, tmp_path, monkeypatc
 
 def test_a_vector_stays_a_vector(cli, tmp_path):
     spec = one_field_spec(tmp_path, MAPS, vectors=[0, 1])
-    [step] = cli("stats", saved(tmp_path, **spec), "--json")["x"]["normalize"]
+    [step] = cli("stats", save_spec(tmp_path, **spec), "--json")["x"]["normalize"]
     rms = np.sqrt(np.mean(MAPS.astype("f8") ** 2))
     assert step["standardize"] == {"mean": [0, 0], "std": pytest.approx([rms, rms], rel=1e-5)}
 
@@ -53,7 +53,7 @@ def test_each_frame_counts_once_and_a_tensor_stays_a_tensor(cli, tmp_path, monke
     growth_in_time = np.arange(9).reshape(-1, 1, 1, 1)
     values = noise((3, 9, 4, 4, 4), "f8") * growth_in_time
     spec = windowed_spec(tmp_path, values, tensors=[0, 1, 2, 3])
-    spec_path = saved(tmp_path, **spec, region={"t": [1, 9]})
+    spec_path = save_spec(tmp_path, **spec, region={"t": [1, 9]})
 
     stats = cli("stats", spec_path, "--json")
     cells = values[:, 1:].reshape(-1, 4)
@@ -84,7 +84,7 @@ def test_a_mask_is_left_alone(cli, tmp_path):
 def test_a_constant_channel_gets_std_1_and_not_its_rounding_error(cli, tmp_path, constant):
     values = np.full((7, 7, 2, 2), constant, "f8")
     values[..., 0] = [17, 23]
-    stats = cli("stats", saved(tmp_path, **one_field_spec(tmp_path, values)), "--json")["x"]
+    stats = cli("stats", save_spec(tmp_path, **one_field_spec(tmp_path, values)), "--json")["x"]
     assert stats["std"] == [3, 0]
     assert stats["normalize"][0]["standardize"]["std"] == [3, 1]
 
@@ -97,7 +97,9 @@ def test_fill_values_are_neither_counted_nor_bad(cli, tmp_path, unpack, mean):
     values[:, :2, 0, 0] = [1e20, np.nan]
     fill_step = {"fill_nan": 0}
     steps = [{"standardize": {"mean": 1, "std": 2}}, fill_step]
-    spec_path = saved(tmp_path, **one_field_spec(tmp_path, values, unpack=unpack, normalize=steps))
+    spec_path = save_spec(
+        tmp_path, **one_field_spec(tmp_path, values, unpack=unpack, normalize=steps)
+    )
     with h5py.File(tmp_path / "a.h5", "r+") as file:
         file["v"].attrs.update(_FillValue=1e20, add_offset=260)
 
@@ -121,7 +123,7 @@ def test_the_labels_of_the_training_split_are_measured(cli, tmp_path):
     }
     old_steps = ["log", {"standardize": {"mean": 1, "std": 2}}]
     rows = [1, 2, 3]
-    spec_path = saved(
+    spec_path = save_spec(
         tmp_path,
         files=write(tmp_path / "a.h5", datasets),
         fields={"x": {"dataset": "v", "axes": "ntx", "frames": 0}},
@@ -147,7 +149,7 @@ def test_the_labels_of_the_training_split_are_measured(cli, tmp_path):
 
 
 def test_a_finer_field_begins_where_its_region_does(cli, tmp_path):
-    spec_path = saved(
+    spec_path = save_spec(
         tmp_path,
         files=write(tmp_path / "a.h5", {"v": np.arange(16.0)}),
         fields={"x": {"dataset": "v", "axes": "x", "resolution": 2}},

@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 import reference
-from support import one_epoch, saved, with_dimensions, write
+from support import one_epoch, save_spec, with_dimensions, write
 
 from dali_cosmo import Spec, SpecError
 
@@ -91,7 +91,7 @@ def test_the_commands_know_its_names(tmp_path, cli, names):
 
     def warnings(**marks):
         fields = {"g": {"dataset": list(names), "axes": "nxy", **marks}}
-        spec = saved(tmp_path, files=path, fields=fields, symmetry=ALL_8)
+        spec = save_spec(tmp_path, files=path, fields=fields, symmetry=ALL_8)
         return " ".join(cli("check", spec, "--json")["warnings"])
 
     assert "add `spin2: [[0, 1]]`" in warnings()

@@ -3,7 +3,7 @@
 import h5py
 import numpy as np
 import pytest
-from support import one_epoch, saved, with_dimensions
+from support import one_epoch, save_spec, with_dimensions
 
 from dali_cosmo import DataError, Samples, SpecError
 from dali_cosmo._catalog.scan import saved_scans
@@ -252,7 +252,7 @@ def test_gaps_among_files_and_in_the_commands(cli, tmp_path):
     gappy_starts = [0, 1, 3, 4] * 2
     starts = [samples.locate(index).frame for index in range(16)]
     assert starts == even_starts + gappy_starts + even_starts
-    report = cli("check", saved(tmp_path, **spec), "--deep", "--json", code=1)
+    report = cli("check", save_spec(tmp_path, **spec), "--deep", "--json", code=1)
     assert [bad["index"] for bad in report["bad_samples"]] == [10]
     with pytest.raises(SpecError, match="6 of the 6 windows"):
         Samples(write_runs(tmp_path, GAPPY, frames=[0, 4]) | {"files": tmp_path / "0.h5"})

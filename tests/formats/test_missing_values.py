@@ -8,7 +8,7 @@ import zlib
 import h5py
 import numpy as np
 import pytest
-from support import one_epoch, saved, write
+from support import one_epoch, save_spec, write
 
 from dali_cosmo import DataError, Samples
 from dali_cosmo.torch import Loader
@@ -131,7 +131,7 @@ def test_check_names_what_makes_a_whole_dataset_missing(tmp_path, cli, attribute
     with h5py.File(path, "r+") as file:
         file["good"] = np.ones((3, 4))
     fields = {"x": {"dataset": ["good", "v"], "axes": "nx", "normalize": steps}}
-    [warning] = cli("check", saved(tmp_path, files=path, fields=fields), "--json")["warnings"]
+    [warning] = cli("check", save_spec(tmp_path, files=path, fields=fields), "--json")["warnings"]
     assert cause in warning
     assert "every value of v" in warning
     assert "fill_nan" not in warning

@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support import close, one_epoch, saved
+from support import close, one_epoch, save_spec
 
 from dali_cosmo import DataError, Samples
 
@@ -76,7 +76,7 @@ def test_fields_and_labels_equal_netcdf4s(tmp_path, engine, options):
 def test_unwritten_cells_are_left_out_of_stats_and_listed_by_check(cli, tmp_path):
     expected = write_cases(tmp_path / "a.nc")["packed"]
     fields = {"f": {"dataset": "packed", "axes": "nx"}}
-    spec = saved(tmp_path, files=tmp_path / "a.nc", fields=fields)
+    spec = save_spec(tmp_path, files=tmp_path / "a.nc", fields=fields)
     stats = cli("stats", spec, "--json")["f"]
     assert stats["mean"] == pytest.approx([np.nanmean(expected)])
     assert stats["not_finite"] == [8]

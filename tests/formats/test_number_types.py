@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 import reference
-from support import ALL_48, close, noise, one_epoch, storage_of, write
+from support import ALL_48, close, describe_stored, noise, one_epoch, write
 
 from dali_cosmo import Samples, Spec, SpecError
 from dali_cosmo._read.routes import route_of
@@ -88,7 +88,7 @@ def test_complex_numbers_are_a_last_axis_of_two(tmp_path, engine, values, storag
     else:
         path = write(tmp_path / "a.h5", {"v": values}, **storage)
         keys["dataset"] = "v"
-        assert route_of(storage_of(path)).name == route
+        assert route_of(describe_stored(path)).name == route
     spec = Spec(
         files=path, fields={"z": keys, "im": {**keys, "channels": [1]}}, region={"y": [1, 5]}
     )

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import noise, one_epoch, saved
+from support import noise, one_epoch, save_spec
 
 from dali_cosmo import DataError, Samples, Spec, SpecError
 
@@ -33,7 +33,9 @@ def test_records_of_one_file_as_entries_and_snapshots(tmp_path, cache):
         {"raw": raw | {"offset": 76, "trailer": 4}},
     ]
     field = {"dataset": entries, "axes": "xy", "frames": [0, 2]}
-    path = saved(tmp_path, files=tmp_path / "{step}.bin", join={"t": "step"}, fields={"x": field})
+    path = save_spec(
+        tmp_path, files=tmp_path / "{step}.bin", join={"t": "step"}, fields={"x": field}
+    )
     epoch = one_epoch("torch", path, 1, ["x"], cache=cache, train=False)
     assert (epoch["x"] == [values[:2], values[1:]]).all()
     assert Samples(path).locate(1).dataset is None
@@ -87,7 +89,7 @@ def test_the_commands_take_a_raw_file(tmp_path, cli):
     values = noise((4, 8, 8), "f4")
     values.tofile(tmp_path / "a.bin")
     field = {"raw": {"dtype": "f4", "shape": [-1, 8, 8]}, "axes": "nxy"}
-    spec = saved(tmp_path, files=tmp_path / "a.bin", fields={"x": field})
+    spec = save_spec(tmp_path, files=tmp_path / "a.bin", fields={"x": field})
     assert "1,024 bytes with no header" in cli("inspect", tmp_path / "a.bin").out
     assert cli("check", spec, "--deep", "--json")["splits"]["train"]["samples"] == 4
     assert cli("stats", spec, "--json")["x"]["max"] == [values.max()]

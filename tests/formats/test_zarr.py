@@ -15,8 +15,8 @@ from support import (
     one_epoch,
     overwrite,
     python_command,
-    random_window,
-    read_window,
+    random_hyperslab,
+    read_hyperslab,
     reader_of,
     run,
 )
@@ -148,9 +148,9 @@ def assert_reads(path, expected, name="", routes=("chunked", "virtual"), options
         options = [{}, {"mmap": False}, {"cache": "ram"}, {"cache": f"{path}.cache"}]
     for reader_options in options:
         reader = reader_of(array, **reader_options)
-        for window in [None, *(random_window(expected.shape, random) for _ in range(3))]:
+        for window in [None, *(random_hyperslab(expected.shape, random) for _ in range(3))]:
             wanted = expected[as_slices(window)] if window else expected
-            np.testing.assert_array_equal(read_window(reader, array, window), wanted)
+            np.testing.assert_array_equal(read_hyperslab(reader, array, window), wanted)
         reader.close()
 
 

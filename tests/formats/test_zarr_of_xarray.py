@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import yaml
-from support import noise, one_epoch, saved
+from support import noise, one_epoch, save_spec
 
 from dali_cosmo import DataError, Samples
 
@@ -95,7 +95,7 @@ def test_from_a_folder_of_stores_through_every_command(tmp_path, cli, version):
     keys = yaml.safe_load(cli("inspect", tmp_path / "data", "--spec").out)
     assert {field["axes"] for field in keys["fields"].values()} == {"tyx"}
     assert "co2" in keys["labels"]
-    spec = saved(tmp_path, **keys)
+    spec = save_spec(tmp_path, **keys)
     assert cli("check", spec, "--json")["splits"]["train"]["samples"] == 6
     assert 200 < cli("stats", spec, "--json")["t2m"]["mean"][0] < 300
     assert cli("bench", spec, "--seconds=0.01", "--json")["samples_per_second"] > 0
@@ -107,6 +107,6 @@ def test_inspect_takes_one_array_and_check_counts_absent_chunks(tmp_path, cli):
     zarr.create_array(tmp_path / "maps.zarr", dtype="f4", **keys)[:4] = noise((4, 16, 16), "f4")
     guessed = yaml.safe_load(cli("inspect", tmp_path / "maps.zarr", "--spec").out)
     assert list(guessed["fields"].values()) == [{"axes": "nyx"}]
-    [warning] = cli("check", saved(tmp_path, **guessed), "--deep", "--json")["warnings"]
+    [warning] = cli("check", save_spec(tmp_path, **guessed), "--deep", "--json")["warnings"]
     assert "2 of the 6 files" in warning
     assert Samples(guessed)[5]["x"].sum() == 0

@@ -16,7 +16,7 @@ MODULE = """
 from typing import Annotated
 import numpy as np
 from dali_cosmo._jit.compiler import Kernel
-from dali_cosmo._jit.memory import Numbers, Record, call, load, memcpy, on_stack, stream
+from dali_cosmo._jit.memory import Numbers, Record, call, load, memcpy, on_stack, stream_store
 from dali_cosmo._jit.translate import helper
 
 LIST = [1, 2]
@@ -184,7 +184,7 @@ TRAPPED = [
     ("return cell.corner[b]", 3, "must be less than 3"),
     ("return b.lowest_bit()", 0, "0 has no lowest bit"),
     ("memcpy(cell.at, cell.at + 8, b)", -1, "cannot be negative"),
-    ("stream(cell.at + b - 1, load(cell.at, np.int64, 2))", 9, "must be aligned"),
+    ("stream_store(cell.at + b - 1, load(cell.at, np.int64, 2))", 9, "must be aligned"),
     ("call(other_kernel.address() * b, a)", 0, "the address of a function cannot be 0"),
 ]
 

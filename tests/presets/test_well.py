@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 import yaml
-from support import ALL_48, close, one_epoch, saved
+from support import ALL_48, close, one_epoch, save_spec
 
 from benchmarks import measure, ours
 from benchmarks.cases import prepared
@@ -245,14 +245,16 @@ def test_a_magnetic_field_is_a_pseudovector(magnetized):
 def test_check_sees_a_mean_that_breaks_the_symmetry_and_its_numbers_mend_it(cli, magnetized):
     spec = presets.the_well(magnetized, normalization="zscore").to_dict()
     spec |= {"symmetry": ALL_48, "epoch_size": 2000}
-    warnings = cli("check", saved(magnetized, **spec), "--json")["warnings"]
+    warnings = cli("check", save_spec(magnetized, **spec), "--json")["warnings"]
     [warning] = [text for text in warnings if text.startswith("input_fields: by its `standardize`")]
     assert "the data lacks this `symmetry`. Channels [1, 2, 3" in warning
 
     _, _, suggested_step = warning.partition("share the numbers: ")
     for field in spec["fields"].values():
         field["normalize"] = yaml.safe_load(suggested_step)
-    assert "lacks this" not in str(cli("check", saved(magnetized, **spec), "--json")["warnings"])
+    assert "lacks this" not in str(
+        cli("check", save_spec(magnetized, **spec), "--json")["warnings"]
+    )
     epoch = one_epoch("torch", spec, 100, ["input_fields"])
     magnetic = epoch["input_fields"][..., 1:4].reshape(-1, 3)
     close(magnetic.mean(axis=0), np.zeros(3), rtol=0, atol=0.07)

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from support import (
     assert_reads,
+    describe_stored,
     noise,
     python_command,
-    read_window,
+    read_hyperslab,
     reader_of,
     run,
-    storage_of,
     write,
 )
 
@@ -74,9 +74,9 @@ def test_a_stream_of_the_wrong_length_is_refused(tmp_path, name, damage):
         if damage == "cut":
             stream = stream[:-5]
         file["v"].id.write_direct_chunk((0,), stream, filter_mask)
-    array = storage_of(tmp_path / "a.h5")
+    array = describe_stored(tmp_path / "a.h5")
     with pytest.raises(Unreadable, match=r"the chunk at \(0,\)"):
-        read_window(reader_of(array), array)
+        read_hyperslab(reader_of(array), array)
 
 
 @pytest.mark.slow
@@ -88,9 +88,9 @@ def test_plugin_filters_load_their_plugin_or_name_it(tmp_path, name):
         import sys
         if sys.argv[2] == "without":
             sys.modules["hdf5plugin"] = None
-        from support import read_window, reader_of, storage_of
-        array = storage_of(sys.argv[1])
-        print(read_window(reader_of(array), array).sum())
+        from support import read_hyperslab, reader_of, describe_stored
+        array = describe_stored(sys.argv[1])
+        print(read_hyperslab(reader_of(array), array).sum())
     """
     assert int(run(python_command(program, path, "with")).stdout) == values.sum()
     complaint = run(python_command(program, path, "without"), check=False).stderr
@@ -147,11 +147,11 @@ def test_filter_masks_are_per_chunk(tmp_path):
 @pytest.mark.parametrize("mmap", [True, False])
 def test_a_gzip_stream_of_the_wrong_length_is_refused(tmp_path, stream, mmap):
     chunks = [(zlib.compress(bytes(128)), 0), (stream, 0)]
-    array = storage_of(write_chunks(tmp_path / "a.h5", chunks, compression="gzip"))
+    array = describe_stored(write_chunks(tmp_path / "a.h5", chunks, compression="gzip"))
     reader = reader_of(array, mmap=mmap)
-    assert not read_window(reader, array, (range(1), range(64))).any()  # chunk 0 is sound
+    assert not read_hyperslab(reader, array, (range(1), range(64))).any()  # chunk 0 is sound
     with pytest.raises(Unreadable, match=r"the chunk at \(1, 0\)"):
-        read_window(reader, array)
+        read_hyperslab(reader, array)
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 720, 8193, 100_001])

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 from support import (
     damage_chunk,
+    describe_stored,
     noise,
     python_command,
-    read_window,
+    read_hyperslab,
     reader_of,
     rewrite_unnoticed,
     start,
-    storage_of,
     write,
 )
 
@@ -57,17 +57,17 @@ def evict_everything(reader):
 
 
 def test_it_is_filled_on_first_use_in_the_stored_type(compressed):
-    array = storage_of(compressed)
+    array = describe_stored(compressed)
     reader = reader_of(array, cache="ram")
     assert bytes_in_each_cache() == [0]
 
-    read_window(reader, array, (range(1), range(9), range(9)))
+    read_hyperslab(reader, array, (range(1), range(9), range(9)))
     assert 0 < sum(bytes_in_each_cache()) < VALUES.nbytes / 2
-    read_window(reader, array)
+    read_hyperslab(reader, array)
     assert VALUES.nbytes <= sum(bytes_in_each_cache()) < 1.01 * VALUES.nbytes
 
     rewrite_unnoticed(compressed)
-    assert np.array_equal(read_window(reader, array), VALUES)
+    assert np.array_equal(read_hyperslab(reader, array), VALUES)
     reader.close()
     assert not bytes_in_each_cache()
 
@@ -77,11 +77,11 @@ def test_it_fills_only_the_chunks_that_a_crop_of_a_huge_box_needs(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         box = file.create_dataset("v", (5, 1024, 1024, 1024), "f4", chunks=crop.shape)
         box[:, 100:164, 200:264, 300:364] = crop
-    array = storage_of(tmp_path / "a.h5")
+    array = describe_stored(tmp_path / "a.h5")
     window = (range(5), range(100, 164), range(200, 264), range(300, 364))
     with contextlib.closing(reader_of(array, cache="ram")) as reader:
         tracemalloc.start()
-        assert np.array_equal(read_window(reader, array, window), crop)
+        assert np.array_equal(read_hyperslab(reader, array, window), crop)
         _, peak_on_the_way = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert 8 * crop.nbytes <= sum(bytes_in_each_cache()) < 8.1 * crop.nbytes
@@ -91,59 +91,59 @@ def test_it_fills_only_the_chunks_that_a_crop_of_a_huge_box_needs(tmp_path):
 def test_ranks_share_one_copy_which_ends_with_the_last(compressed):
     program = """
         import sys
-        from support import read_window, reader_of, storage_of
-        array = storage_of(sys.argv[1])
+        from support import read_hyperslab, reader_of, describe_stored
+        array = describe_stored(sys.argv[1])
         reader = reader_of(array, cache="ram")
-        print(read_window(reader, array).sum(), flush=True)
+        print(read_hyperslab(reader, array).sum(), flush=True)
         input()
     """
-    array = storage_of(compressed)
+    array = describe_stored(compressed)
     with start(python_command(program, compressed)) as other_rank:
         assert int(other_rank.stdout.readline()) == VALUES.sum()
         reader = reader_of(array, cache="ram")
         other_rank.kill()
     rewrite_unnoticed(compressed)
-    assert np.array_equal(read_window(reader, array), VALUES)
+    assert np.array_equal(read_hyperslab(reader, array), VALUES)
     reader.close()
     with pytest.raises(Unreadable):
-        read_window(reader_of(array, cache="ram"), array)
+        read_hyperslab(reader_of(array, cache="ram"), array)
 
 
 def test_with_too_little_room_it_says_so_once(compressed, monkeypatch, caplog):
     monkeypatch.setattr(machine, "available_memory", lambda: 2**30)
-    array = storage_of(compressed)
+    array = describe_stored(compressed)
     with contextlib.closing(reader_of(array, cache="ram")) as reader:
         for _ in range(2):
-            assert np.array_equal(read_window(reader, array), VALUES)
+            assert np.array_equal(read_hyperslab(reader, array), VALUES)
     assert caplog.text.count("has no room") == 1
 
 
 def test_a_damaged_chunk_spares_its_neighbours(compressed):
     damage_chunk(compressed, "v", 0)
-    array = storage_of(compressed)
+    array = describe_stored(compressed)
     with contextlib.closing(reader_of(array, cache="ram")) as reader:
-        second = read_window(reader, array, (range(1, 2), range(512), range(512)))
+        second = read_hyperslab(reader, array, (range(1, 2), range(512), range(512)))
         assert np.array_equal(second, VALUES[1:2])
         with pytest.raises(Unreadable, match="gzip"):
-            read_window(reader, array)
+            read_hyperslab(reader, array)
 
 
 def test_it_works_under_condas_python(compressed, monkeypatch, caplog):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    array = storage_of(compressed)
+    array = describe_stored(compressed)
     with contextlib.closing(reader_of(array, cache="ram")) as reader:
-        assert np.array_equal(read_window(reader, array), VALUES)
+        assert np.array_equal(read_hyperslab(reader, array), VALUES)
         assert sum(bytes_in_each_cache()) >= VALUES.nbytes
     assert not caplog.text
 
 
 def test_it_gives_memory_back_when_the_job_runs_short(compressed, monkeypatch):
     monkeypatch.setattr(ram_cache, "_SECONDS_BETWEEN_LOOKS", 0)
-    array = storage_of(compressed)
+    array = describe_stored(compressed)
     with contextlib.closing(reader_of(array, cache="ram")) as reader:
-        read_window(reader, array)
+        read_hyperslab(reader, array)
         monkeypatch.setattr(machine, "available_memory", lambda: 2**29)
-        assert np.array_equal(read_window(reader, array), VALUES)
+        assert np.array_equal(read_hyperslab(reader, array), VALUES)
         assert sum(bytes_in_each_cache()) < VALUES.nbytes / 100
 
 
@@ -151,27 +151,27 @@ def test_it_gives_memory_back_when_the_job_runs_short(compressed, monkeypatch):
 def test_evicting_an_entry_leaves_its_neighbours_whole(tmp_path, chunks):
     """The entries here do not end with pages, and the last ones are short."""
     values = noise((7, 500, 509), "f4")
-    array = storage_of(write(tmp_path / "a.h5", {"v": values}, chunks=chunks))
+    array = describe_stored(write(tmp_path / "a.h5", {"v": values}, chunks=chunks))
     with contextlib.closing(reader_of(array, cache="ram")) as reader:
         cache = reader.sources.ram_cache
         cached = cache.place_of(array)
         for entry in range(cached.entries.start, cached.entries.stop):
-            assert np.array_equal(read_window(reader, array), values)
+            assert np.array_equal(read_hyperslab(reader, array), values)
             bytes_before = sum(bytes_in_each_cache())
             cache.evict(cached, [entry])
             assert sum(bytes_in_each_cache()) < bytes_before
-        assert np.array_equal(read_window(reader, array), values)
+        assert np.array_equal(read_hyperslab(reader, array), values)
 
 
 @pytest.mark.parametrize("reads_before", [0, 1, 2])
 @pytest.mark.parametrize("kernel_run", range(5))
 def test_another_rank_evicts_at_any_moment(compressed, monkeypatch, reads_before, kernel_run):
     """A first read runs the kernel for each of three fills, and once to copy from the cache."""
-    array = storage_of(compressed)
+    array = describe_stored(compressed)
     reader = reader_of(array, cache="ram")
     other_rank = reader_of(array, cache="ram")
     for _ in range(reads_before):
-        read_window(reader, array)
+        read_hyperslab(reader, array)
 
     run_kernel = KernelLauncher.run
     runs = []
@@ -188,7 +188,7 @@ def test_another_rank_evicts_at_any_moment(compressed, monkeypatch, reads_before
 
     monkeypatch.setattr(KernelLauncher, "run", evict_around_one_run)
     for _ in range(5):
-        assert np.array_equal(read_window(reader, array), VALUES)
+        assert np.array_equal(read_hyperslab(reader, array), VALUES)
     assert len(runs) > kernel_run
     reader.close()
     other_rank.close()

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 import yaml
-from support import TORCHRUN, noise, numbered_shards, one_epoch, run, saved, write
+from support import TORCHRUN, noise, numbered_shards, one_epoch, run, save_spec, write
 
 from benchmarks import servers
 from dali_cosmo import DataError, Samples, Spec
@@ -165,7 +165,7 @@ def test_every_command(upload, tmp_path, server, cli):
     assert keys["splits"]["train"]["files"] == f"{folder_url}/train/*.zarr"
     assert keys["fields"] == {"rho": {"dataset": "rho", "axes": "nyx"}}
 
-    spec_file = saved(tmp_path, **keys)
+    spec_file = save_spec(tmp_path, **keys)
     assert cli("check", spec_file, "--deep", "--json")["splits"]["val"]["samples"] == 12
     assert cli("stats", spec_file, "--json")["rho"]["min"] == [VALUES.min()]
     assert cli("bench", spec_file, "--seconds=0.01", "--json")["samples_per_second"] > 0

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from storage.served import VALUES, assert_batches_hold, cpu_loader, serve_file
 from storage.web import redirect_to
-from support import python_command, run, saved
+from support import python_command, run, save_spec
 
 from dali_cosmo import DataError, Samples, Spec, SpecError
 
@@ -159,7 +159,7 @@ def test_an_endpoint_in_a_spec_gets_only_credentials_that_may_be_its_own(
 
 @pytest.mark.slow
 def test_a_spawned_worker_reads_and_a_forked_one_says_why_it_cannot(bucket_spec, tmp_path):
-    saved(tmp_path, **bucket_spec)
+    save_spec(tmp_path, **bucket_spec)
     code = """
         import pytest, torch
         from torch.utils.data import DataLoader
@@ -180,7 +180,7 @@ def test_a_spawned_worker_reads_and_a_forked_one_says_why_it_cannot(bucket_spec,
 @pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["spawn", "fork"])
 def test_any_worker_reads_from_the_web(web, tmp_path, start_method):
-    saved(tmp_path, **serve_protected_file(web, "shards.zarr"))
+    save_spec(tmp_path, **serve_protected_file(web, "shards.zarr"))
     code = f"""
         import torch
         from dali_cosmo import Samples

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import (
+    describe_stored,
     noise,
     overwrite,
-    read_window,
+    read_hyperslab,
     reader_of,
     rewrite_unnoticed,
-    storage_of,
     wait_until,
     write,
 )
@@ -49,9 +49,9 @@ def wait_for_copy(reader, array):
 
 def fill_cache(path, folder, **options):
     """Read the file as one run would, until its copy is complete. Returns the values."""
-    array = storage_of(path)
+    array = describe_stored(path)
     with contextlib.closing(reader_of(array, cache=str(folder), **options)) as reader:
-        values = read_window(reader, array)
+        values = read_hyperslab(reader, array)
         wait_for_copy(reader, array)
     return values
 
@@ -66,11 +66,11 @@ def test_a_later_run_reads_the_private_copy(tmp_path, storage):
     assert copy.stat().st_mode & 0o077 == 0
     assert copy.parent.stat().st_mode & 0o077 == 0
 
-    array = storage_of(path)
+    array = describe_stored(path)
     with contextlib.closing(reader_of(array, cache=str(folder))) as reader:
-        read_window(reader, array, (range(1), range(1)))  # chunks are listed from the original
+        read_hyperslab(reader, array, (range(1), range(1)))  # chunks are listed from the original
         rewrite_unnoticed(path)
-        assert np.array_equal(read_window(reader, array), VALUES[0])
+        assert np.array_equal(read_hyperslab(reader, array), VALUES[0])
 
 
 def test_a_stale_copy_is_replaced(tmp_path):
@@ -119,24 +119,24 @@ def test_the_cache_changes_while_in_use(tmp_path, change, storage):
     path = write(tmp_path / "a.h5", {"v": VALUES}, **storage)
     folder = tmp_path / "cache"
     fill_cache(path, folder)
-    array = storage_of(path)
+    array = describe_stored(path)
     with contextlib.closing(reader_of(array, cache=str(folder))) as reader:
-        read_window(reader, array)
+        read_hyperslab(reader, array)
         if change == "wiped":
             shutil.rmtree(folder)
         else:
             overwrite(copies_in(folder)[0], 500_000, b"damage" * 100)
-        assert np.array_equal(read_window(reader, array), VALUES)
+        assert np.array_equal(read_hyperslab(reader, array), VALUES)
 
 
 def test_with_a_size_whole_files_are_kept_and_unused_ones_make_way(tmp_path, caplog):
     paths = [write(tmp_path / f"{number}.h5", {"v": VALUES + number}) for number in range(4)]
     folder = tmp_path / "cache"
     size = int(2.5 * VALUES.nbytes)
-    arrays = [storage_of(path) for path in paths[:3]]
+    arrays = [describe_stored(path) for path in paths[:3]]
     with contextlib.closing(reader_of(*arrays, cache=str(folder), cache_size=size)) as reader:
         for number, array in enumerate(arrays):
-            assert np.array_equal(read_window(reader, array), VALUES + number)
+            assert np.array_equal(read_hyperslab(reader, array), VALUES + number)
         wait_until(lambda: "cache_size" in caplog.text)
     assert len(copies_in(folder)) == 2
     assert 2 * VALUES.nbytes < bytes_on_disk(folder) <= size
@@ -157,10 +157,10 @@ def test_filling_lists_the_folder_no_more_often_for_more_files(tmp_path, cache_s
             listings.append(arguments[0])
 
     sys.addaudithook(note_listing)
-    arrays = [storage_of(write(tmp_path / f"{n}.h5", {"v": VALUES[0, 0]})) for n in range(40)]
+    arrays = [describe_stored(write(tmp_path / f"{n}.h5", {"v": VALUES[0, 0]})) for n in range(40)]
     with contextlib.closing(reader_of(*arrays, cache=str(folder), cache_size=cache_size)) as reader:
         for array in arrays:
-            read_window(reader, array)
+            read_hyperslab(reader, array)
         for array in arrays:
             wait_for_copy(reader, array)
     assert len(listings) <= 1
@@ -183,11 +183,11 @@ def test_a_full_disk_loses_nothing_and_is_reported_once(tmp_path, monkeypatch, c
         monkeypatch.setattr(shutil, "disk_usage", no_room_left)
     else:
         monkeypatch.setattr(os, "fsync", failing_fsync)
-    arrays = [storage_of(write(tmp_path / f"{n}.h5", {"v": VALUES + n})) for n in range(3)]
+    arrays = [describe_stored(write(tmp_path / f"{n}.h5", {"v": VALUES + n})) for n in range(3)]
     with contextlib.closing(reader_of(*arrays, cache=str(tmp_path / "cache"))) as reader:
         for _ in range(2):
             for number, array in enumerate(arrays):
-                assert np.array_equal(read_window(reader, array), VALUES + number)
+                assert np.array_equal(read_hyperslab(reader, array), VALUES + number)
             wait_until(lambda: len(tries) == 3)
     assert caplog.text.count("read from the originals") == 1
     assert not copies_in(tmp_path / "cache")
@@ -198,16 +198,16 @@ def test_a_folder_in_memory_counts_against_the_job(tmp_path, monkeypatch, caplog
         pytest.skip("/dev/shm is no tmpfs")
     monkeypatch.setattr(machine, "available_memory", lambda: 2**30)
     monkeypatch.setattr(quota, "_FREE_BYTES_LEFT", 0)
-    array = storage_of(write(tmp_path / "a.h5", {"v": VALUES}))
+    array = describe_stored(write(tmp_path / "a.h5", {"v": VALUES}))
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         with contextlib.closing(reader_of(array, cache=folder)) as reader:
-            assert np.array_equal(read_window(reader, array), VALUES)
+            assert np.array_equal(read_hyperslab(reader, array), VALUES)
             wait_until(lambda: "held in memory" in caplog.text)
         assert not copies_in(folder)
 
 
 def test_a_folder_that_cannot_be_used(tmp_path):
-    array = storage_of(write(tmp_path / "a.h5", {"v": VALUES[0]}))
+    array = describe_stored(write(tmp_path / "a.h5", {"v": VALUES[0]}))
     (tmp_path / f"dali_cosmo-{os.geteuid()}").symlink_to(tmp_path)
     with pytest.raises(SpecError, match="cache: cannot use"):
         reader_of(array, cache=str(tmp_path))
@@ -218,7 +218,7 @@ def test_a_copy_that_is_made_again_during_a_read_is_not_trusted(tmp_path, monkey
     path = write(tmp_path / "a.h5", {"v": VALUES})
     fill_cache(path, tmp_path)
     [copy] = copies_in(tmp_path)
-    array = storage_of(path)
+    array = describe_stored(path)
     run_kernel = KernelLauncher.run
 
     def run_between_eviction_and_staging(*arguments):
@@ -230,15 +230,15 @@ def test_a_copy_that_is_made_again_during_a_read_is_not_trusted(tmp_path, monkey
 
     monkeypatch.setattr(KernelLauncher, "run", run_between_eviction_and_staging)
     with contextlib.closing(reader_of(array, cache=str(tmp_path))) as reader:
-        assert np.array_equal(read_window(reader, array), VALUES)
+        assert np.array_equal(read_hyperslab(reader, array), VALUES)
 
 
 def test_a_lost_copy_costs_no_pause(tmp_path, monkeypatch):
     path = write(tmp_path / "a.h5", {"v": VALUES})
     fill_cache(path, tmp_path)
-    array = storage_of(path)
+    array = describe_stored(path)
     with contextlib.closing(reader_of(array, cache=str(tmp_path))) as reader:
         wait_for_copy(reader, array)
         copies_in(tmp_path)[0].unlink()
         monkeypatch.setattr("dali_cosmo._read.reader.RETRY_PAUSES", ("not a number",))
-        assert np.array_equal(read_window(reader, array), VALUES)
+        assert np.array_equal(read_hyperslab(reader, array), VALUES)

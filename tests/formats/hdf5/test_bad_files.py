@@ -7,7 +7,15 @@ import shutil
 import h5py
 import numpy as np
 import pytest
-from support import damage_chunk, noise, numbered_shards, python_command, start, storage_of, write
+from support import (
+    damage_chunk,
+    describe_stored,
+    noise,
+    numbered_shards,
+    python_command,
+    start,
+    write,
+)
 
 from dali_cosmo import DataError, Samples
 
@@ -52,7 +60,7 @@ def test_no_permission(shards, tmp_path, monkeypatch):
     os.seteuid(user or 65534)
     try:
         with pytest.raises(DataError, match="rec0.h5: cannot be .*Permission denied"):
-            storage_of("rec0.h5", "cube")
+            describe_stored("rec0.h5", "cube")
     finally:
         os.seteuid(user)
 

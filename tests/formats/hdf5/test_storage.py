@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from support import (
     as_slices,
     assert_reads,
+    describe_stored,
     noise,
-    read_window,
+    read_hyperslab,
     reader_of,
-    storage_of,
     write,
 )
 
@@ -116,7 +116,7 @@ def test_external_storage_and_its_loss(tmp_path):
     assert_reads(path, VALUES, "h5py")
     raw.write_bytes(raw.read_bytes()[:-8])
     with pytest.raises(DataError, match="raw.bin, which is missing or shorter"):
-        storage_of(path)
+        describe_stored(path)
 
 
 @pytest.mark.parametrize("storage", [{}, {"chunks": (2, 3, 4)}], ids=["contiguous", "chunked"])
@@ -170,15 +170,15 @@ def test_more_chunks_than_the_kernel_takes_at_once(tmp_path, compression):
 
 def test_a_column_that_spans_more_than_one_system_call_takes(tmp_path):
     values = noise((3000, 2, 3000), "u1")
-    array = storage_of(write(tmp_path / "a.h5", {"v": values}))
+    array = describe_stored(write(tmp_path / "a.h5", {"v": values}))
     window = (range(3000), range(1), range(5, 9))
-    column = read_window(reader_of(array, mmap=False), array, window)
+    column = read_hyperslab(reader_of(array, mmap=False), array, window)
     assert np.array_equal(column, values[:, :1, 5:9])
 
 
 def test_large_strided_windows_at_any_alignment(tmp_path):
     values = noise((3, 100, 100, 160), "f4")
-    storage = storage_of(write(tmp_path / "a.h5", {"v": values}))
+    storage = describe_stored(write(tmp_path / "a.h5", {"v": values}))
     window = (range(3), range(3, 99), range(1, 97), range(7, 71))
     size = 3 * 96 * 96 * 64
     for shift in range(17):  # through a whole cache line
@@ -233,8 +233,8 @@ def test_other_projects_files(real_data, monkeypatch):
             print(path, name, file=sys.stderr)
             if values is None:
                 with pytest.raises((DataError, Unreadable)):
-                    array = storage_of(path, name)
-                    read_window(reader_of(array), array)
+                    array = describe_stored(path, name)
+                    read_hyperslab(reader_of(array), array)
                 refused += 1
             elif values.size:
                 try:

@@ -7,13 +7,13 @@ from support import (
     ALL_48,
     assert_reads,
     damage_chunk,
+    describe_stored,
     noise,
     one_epoch,
     python_command,
-    read_window,
+    read_hyperslab,
     reader_of,
     run,
-    storage_of,
     write,
 )
 
@@ -80,12 +80,12 @@ def test_crops_across_sources_equal_those_of_a_plain_copy(tmp_path, engine, name
 @pytest.mark.parametrize("name", ["rows, with a gap", "interleaved"])
 def test_a_lost_source_is_never_read_as_fill(tmp_path, name):
     path, _ = write_virtual(tmp_path, LAYOUTS[name][1])
-    storage = storage_of(path)
+    storage = describe_stored(path)
     (tmp_path / "part1.h5").unlink()
     with pytest.raises(Unreadable, match="part1.h5"):
-        read_window(reader_of(storage), storage)
+        read_hyperslab(reader_of(storage), storage)
     with pytest.raises(DataError, match="v is virtual, and its source part1.h5 fails"):
-        storage_of(path)
+        describe_stored(path)
 
 
 @pytest.mark.parametrize("storage", STORAGES, ids=str)
@@ -149,14 +149,14 @@ def test_it_is_not_read_as_fill_for_lack_of_descriptors(tmp_path, name):
     program = """
         import os, resource, sys
         from dali_cosmo._storage.failures import Unreadable
-        from support import read_window, reader_of, storage_of
-        array = storage_of(sys.argv[1])
-        read_window(reader_of(array), array)  # loads the kernels
+        from support import read_hyperslab, reader_of, describe_stored
+        array = describe_stored(sys.argv[1])
+        read_hyperslab(reader_of(array), array)  # loads the kernels
         used = len(os.listdir("/proc/self/fd"))
         for limit in range(used + 20, used - 1, -1):
             resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
             try:
-                print(read_window(reader_of(array), array).sum())
+                print(read_hyperslab(reader_of(array), array).sum())
             except Unreadable:
                 print("refused")
     """
