@@ -92,7 +92,7 @@ def build_catalog(
         timeline=timeline,
         fields=fields,
         labels=chosen.labels,
-        split_ranks=chosen.fraction,
+        split_ranks=chosen.split_ranks,
         windows_across_gaps=chosen.windows_across_gaps,
     )
     _require_crop_fits_every_sample(catalog)
@@ -170,7 +170,7 @@ class _ChosenTrajectories(NamedTuple):
     group: Array
     row: Array
     labels: dict[str, LabelTable]
-    fraction: subsets.SplitRanks | None
+    split_ranks: subsets.SplitRanks | None
     windows_across_gaps: int
 
 
@@ -203,14 +203,14 @@ def _choose_trajectories(
     if is_fraction or not split_select:  # otherwise the split's `select` replaces this one
         chosen = subsets.apply_select(chosen, schema.select, "select", noun)
 
-    fraction = None
+    split_ranks = None
     if is_fraction:
         # The order of `select.rows` must not decide which split a sample is in.
         is_reordered = bool(schema.select and schema.select.rows)
         in_stored_order = np.sort(chosen) if is_reordered else chosen
         groups_and_rows = to_group_and_row(in_stored_order)
         units = gather_units(schema, groups, labels, in_stored_order, groups_and_rows)
-        is_in_split, fraction = subsets.take_fraction(units, schema.fractions, split)
+        is_in_split, split_ranks = subsets.take_fraction(units, schema.fractions, split)
         if is_reordered:
             is_in_split = is_in_split[in_stored_order.searchsorted(chosen)]
         chosen = chosen[is_in_split]
@@ -229,7 +229,7 @@ def _choose_trajectories(
         table_rows = labels.kept.searchsorted(chosen)
         tables = {name: table.take(table_rows) for name, table in tables.items()}
     group, row = to_group_and_row(chosen)
-    return _ChosenTrajectories(group, row, tables, fraction, windows_across_gaps)
+    return _ChosenTrajectories(group, row, tables, split_ranks, windows_across_gaps)
 
 
 def _require_listable_samples(groups: Sequence[Group], rows_per_group: Sequence[int]) -> None:

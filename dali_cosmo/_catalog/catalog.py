@@ -20,7 +20,7 @@ from dali_cosmo._errors import SpecError
 from dali_cosmo._formats.stored_array import StoredArray, one_of_each_kind
 from dali_cosmo._spec.schema import Schema
 
-FieldDataset = tuple[FieldDatasets, int]  # a field's datasets, and the number of one among them
+DatasetInField = tuple[FieldDatasets, int]  # a field's datasets, and the number of one among them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,9 +81,8 @@ class Catalog:
     timeline: Timeline
     fields: dict[str, Field]
     labels: dict[str, LabelTable]
-    split_ranks: (
-        SplitRanks | None
-    )  # its share, if it is a `fraction` or the `train` that those leave
+    # The split's share of the ranking, if it is a `fraction` or the `train` that those leave.
+    split_ranks: SplitRanks | None
     windows_across_gaps: int  # how many are left out, because time jumps within them
     start_time_ns: int = 0  # the time, in nanoseconds, from which its files must not change
 
@@ -155,11 +154,11 @@ class Catalog:
     # The datasets.
 
     @functools.cached_property
-    def main_dataset(self) -> FieldDataset:
+    def main_dataset(self) -> DatasetInField:
         """The dataset that messages name when they say where a sample is."""
         return choose_main_dataset(self.fields.values())
 
-    def locate(self, index: int, dataset: FieldDataset | None = None, later: int = 0) -> Location:
+    def locate(self, index: int, dataset: DatasetInField | None = None, later: int = 0) -> Location:
         """Return where a sample is stored in a dataset, which by default is `main_dataset`.
 
         With `later`, locate the frame that comes so many frames after the first of its window.
@@ -192,15 +191,15 @@ class Catalog:
         from its sources.
         """
         key = (cutout.field_datasets, *cutout.dataset_numbers)
-        if key not in self._leaf_source_cache:
+        if key not in self._storage_examples:
             sources: list[StoredArray] = []
             for array in self.datasets_read_by(cutout):
                 sources += array.leaf_sources()
-            self._leaf_source_cache[key] = one_of_each_kind(sources)
-        return self._leaf_source_cache[key]
+            self._storage_examples[key] = one_of_each_kind(sources)
+        return self._storage_examples[key]
 
     @functools.cached_property
-    def _leaf_source_cache(self) -> dict[object, list[StoredArray]]:
+    def _storage_examples(self) -> dict[object, list[StoredArray]]:
         return {}
 
     # How the samples are spread over groups and files.
@@ -268,13 +267,13 @@ class Catalog:
         return dataclasses.replace(self, fields=fields)
 
 
-def choose_main_dataset(fields: Iterable[Field]) -> FieldDataset:
+def choose_main_dataset(fields: Iterable[Field]) -> DatasetInField:
     """Choose the fields' dataset that best tells samples apart.
 
     It should differ between groups, unlike a side file that all share, and have the axes n and t.
     """
 
-    def rank(candidate: FieldDataset) -> tuple[bool, int]:
+    def rank(candidate: DatasetInField) -> tuple[bool, int]:
         datasets, number = candidate
         differs_between_groups = (
             datasets.array_numbers[0, number] != datasets.array_numbers[-1, number]

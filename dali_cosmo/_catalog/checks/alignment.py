@@ -63,18 +63,18 @@ def iterate_aligned_datasets(
         is_label_compared[name] = all(entry.align is None for entry in label.entries)
 
     for group in groups:
-        members = [_make_field_member(entry, group) for entry in field_entries]
+        datasets = [_make_field_dataset(entry, group) for entry in field_entries]
         for name, label in schema.labels.items():
             key = f"labels.{name}"
             is_compared = is_label_compared[name]
             for number, coordinates in enumerate(collect_label_coordinates(name, label, group)):
-                member = SampleDataset(
+                dataset = SampleDataset(
                     key, number, coordinates, resolution=1, is_compared=is_compared
                 )
-                members.append(member)
-        if len(members) > 1:
-            _require_agreement(schema, [member for member in members if member.is_compared])
-        yield members
+                datasets.append(dataset)
+        if len(datasets) > 1:
+            _require_agreement(schema, [dataset for dataset in datasets if dataset.is_compared])
+        yield datasets
 
 
 def _list_field_entries(schema: Schema) -> list[_FieldEntry]:
@@ -97,7 +97,7 @@ def _list_field_entries(schema: Schema) -> list[_FieldEntry]:
     return entries
 
 
-def _make_field_member(entry: _FieldEntry, group: Group) -> SampleDataset:
+def _make_field_dataset(entry: _FieldEntry, group: Group) -> SampleDataset:
     key = f"fields.{entry.field}"
     array = group.fields[entry.field][entry.number]
     collected = collect_array_coordinates(key, array, entry.axes, entry.unchecked_axes)
@@ -107,17 +107,17 @@ def _make_field_member(entry: _FieldEntry, group: Group) -> SampleDataset:
     return SampleDataset(key, entry.number, coordinates, entry.resolution, entry.is_compared)
 
 
-def _require_agreement(schema: Schema, members: Sequence[SampleDataset]) -> None:
+def _require_agreement(schema: Schema, datasets: Sequence[SampleDataset]) -> None:
     """Compare each coordinate with the first one that means the same."""
     first_by_meaning: dict[object, SampleDataset] = {}
-    for member in members:
-        for axis, coordinate in member.coordinates.items():
+    for dataset in datasets:
+        for axis, coordinate in dataset.coordinates.items():
             if not has_values(coordinate):
                 continue
-            first = first_by_meaning.setdefault(_classify(axis, coordinate), member)
-            has_same_cell_size = axis not in SPACE or first.resolution == member.resolution
+            first = first_by_meaning.setdefault(_classify(axis, coordinate), dataset)
+            has_same_cell_size = axis not in SPACE or first.resolution == dataset.resolution
             if not (has_same_cell_size and are_identical(first.coordinates[axis], coordinate)):
-                _require_same_places(schema, axis, first, member)
+                _require_same_places(schema, axis, first, dataset)
 
 
 def _classify(axis: str, coordinate: AxisCoordinate) -> object:

@@ -62,11 +62,11 @@ class GapFinder:
         # For each source of times, such as a dataset: the first run that had a step.
         self._first_runs: dict[object, tuple[_Spacing, Group]] = {}
 
-    def find(self, group: Group, members: Sequence[SampleDataset]) -> list[int]:
+    def find(self, group: Group, datasets: Sequence[SampleDataset]) -> list[int]:
         """Find the stored frames of a group that follow a gap. They may repeat, in any order."""
         gaps: list[int] = []
         is_whole_run_timed = False
-        for member, times, reference in _iterate_time_coordinates(group, members):
+        for dataset, times, reference in _iterate_time_coordinates(group, datasets):
             if _UNEVEN_BY_DESIGN.fullmatch(times[0].dimension.name):
                 gaps += _find_reversals(times, reference)
                 continue
@@ -74,7 +74,7 @@ class GapFinder:
                 gaps += [first_frame + gap for gap in spacing.gaps]
                 if spacing.median_step and num_frames == sum(group.segment_lengths):
                     is_whole_run_timed = True
-                source = (member.key, member.number, bool(spacing.reference.units))
+                source = (dataset.key, dataset.number, bool(spacing.reference.units))
                 self._require_usual_step(source, spacing, group)
 
         if not group.segments:
@@ -119,12 +119,12 @@ class GapFinder:
 
 
 def _iterate_time_coordinates(
-    group: Group, members: Sequence[SampleDataset]
+    group: Group, datasets: Sequence[SampleDataset]
 ) -> Iterator[tuple[SampleDataset, AxisCoordinate, Coordinates]]:
     """Yield the datasets whose times can show a gap, each with its times and their reference."""
     previous_times: AxisCoordinate = ()
-    for member in members:
-        times = member.coordinates.get("t", ())
+    for dataset in datasets:
+        times = dataset.coordinates.get("t", ())
         reference = find_reference(times)
         if reference is None:
             continue
@@ -132,7 +132,7 @@ def _iterate_time_coordinates(
             continue
         if not are_identical(times, previous_times):
             previous_times = times
-            yield member, times, reference
+            yield dataset, times, reference
 
 
 def _measure_time_labels(group: Group) -> Iterator[tuple[str, _Spacing]]:

@@ -35,49 +35,51 @@ _ShiftsByDataset = dict[tuple[str, int], Array]
 
 
 def require_fitting_grids(
-    schema: Schema, fields: Mapping[str, Field], members_by_group: Sequence[Sequence[SampleDataset]]
+    schema: Schema,
+    fields: Mapping[str, Field],
+    datasets_by_group: Sequence[Sequence[SampleDataset]],
 ) -> None:
     """Raise a `SpecError` if any group's coordinates forbid the spec's wrapping or symmetries."""
-    for members in _list_distinct_grids(members_by_group):
-        for member in members:
-            field = fields[member.key.removeprefix(_FIELD_PREFIX)]
-            _require_no_repeated_end(schema, field, member)
+    for datasets in _list_distinct_grids(datasets_by_group):
+        for dataset in datasets:
+            field = fields[dataset.key.removeprefix(_FIELD_PREFIX)]
+            _require_no_repeated_end(schema, field, dataset)
         # Whether a finer grid's coordinates name its cells' centres or their edges cannot be told,
         # so only datasets of one resolution are compared.
-        compared = [member for member in members if member.is_compared]
-        for resolution in {member.resolution for member in members}:
-            same_resolution = [member for member in compared if member.resolution == resolution]
+        compared = [dataset for dataset in datasets if dataset.is_compared]
+        for resolution in {dataset.resolution for dataset in datasets}:
+            same_resolution = [dataset for dataset in compared if dataset.resolution == resolution]
             _require_unstaggered(fields, same_resolution)
 
 
 def _list_distinct_grids(
-    members_by_group: Sequence[Sequence[SampleDataset]],
+    datasets_by_group: Sequence[Sequence[SampleDataset]],
 ) -> list[list[SampleDataset]]:
     """List the fields' datasets of one group for each distinct set of spatial coordinates."""
-    members_by_grid: dict[object, list[SampleDataset]] = {}
-    for members in members_by_group:
-        field_members = [member for member in members if member.key.startswith(_FIELD_PREFIX)]
+    datasets_by_grid: dict[object, list[SampleDataset]] = {}
+    for datasets in datasets_by_group:
+        field_datasets = [dataset for dataset in datasets if dataset.key.startswith(_FIELD_PREFIX)]
         dimensions: list[Dimension] = []
-        for member in field_members:
+        for dataset in field_datasets:
             for axis in SPACE:
-                for part in member.coordinates.get(axis, ()):
+                for part in dataset.coordinates.get(axis, ()):
                     dimensions.append(part.dimension)
-        members_by_grid.setdefault(tuple(dimensions), field_members)
-    return list(members_by_grid.values())
+        datasets_by_grid.setdefault(tuple(dimensions), field_datasets)
+    return list(datasets_by_grid.values())
 
 
-def _require_no_repeated_end(schema: Schema, field: Field, member: SampleDataset) -> None:
+def _require_no_repeated_end(schema: Schema, field: Field, dataset: SampleDataset) -> None:
     """Refuse to wrap around an angle that has come full circle before its axis ends."""
     for axis in field.geometry.space:
         wraps_around = axis.is_periodic and (axis.crop_may_wrap or axis.pad)
         if not wraps_around or axis.name in schema.periods:
             continue
-        coordinate = member.coordinates.get(axis.name, ())
+        coordinate = dataset.coordinates.get(axis.name, ())
         period = _count_cells_in_circle(coordinate)
         if period is None:
             continue
         periods = {name: schema.periods.get(name, "null") for name in schema.periodic_axes}
-        periods[axis.name] = period // member.resolution
+        periods[axis.name] = period // dataset.resolution
         suggestion = ", ".join(f"{name}: {length}" for name, length in periods.items())
         raise SpecError(
             f"periodic: at cell {period} of {axis.name}, {describe_cell(coordinate, period)}. That "
@@ -98,17 +100,17 @@ def _count_cells_in_circle(coordinate: AxisCoordinate) -> int | None:
     return int(has_come_round.argmax()) + 1
 
 
-def _require_unstaggered(fields: Mapping[str, Field], members: Sequence[SampleDataset]) -> None:
+def _require_unstaggered(fields: Mapping[str, Field], datasets: Sequence[SampleDataset]) -> None:
     """Require each symmetry to leave the datasets lying towards each other as they are stored."""
     geometry = next(iter(fields.values())).geometry
-    if len(members) < 2 or len(geometry.symmetries) < 2:
+    if len(datasets) < 2 or len(geometry.symmetries) < 2:
         return
-    shifts_by_axis = [_measure_shifts(axis, members) for axis in geometry.space_names]
+    shifts_by_axis = [_measure_shifts(axis, datasets) for axis in geometry.space_names]
     if not np.nan_to_num(shifts_by_axis).any():
         return
     shifts_by_dataset: _ShiftsByDataset = {}
-    for member, shifts in zip(members, np.transpose(shifts_by_axis), strict=True):
-        shifts_by_dataset[member.key, member.number] = shifts
+    for dataset, shifts in zip(datasets, np.transpose(shifts_by_axis), strict=True):
+        shifts_by_dataset[dataset.key, dataset.number] = shifts
 
     for symmetry in geometry.symmetries[1:]:  # the first is the identity
         moves = _compute_moves(fields, shifts_by_dataset, symmetry)
@@ -119,15 +121,15 @@ def _require_unstaggered(fields: Mapping[str, Field], members: Sequence[SampleDa
             axis = int(bad_axes[0])
             if not np.nan_to_num(shifts_by_axis[axis]).any():
                 axis = symmetry.order[axis]  # the staggered one is the axis that took its place
-            raise _make_staggered_error(geometry.space_names[axis], members, shifts_by_axis[axis])
+            raise _make_staggered_error(geometry.space_names[axis], datasets, shifts_by_axis[axis])
 
 
-def _measure_shifts(axis: str, members: Sequence[SampleDataset]) -> list[float]:
+def _measure_shifts(axis: str, datasets: Sequence[SampleDataset]) -> list[float]:
     """Measure how many cells each dataset lies further along an axis than one of them.
 
     The shift is NaN where nothing tells.
     """
-    coordinates = [member.coordinates.get(axis, ()) for member in members]
+    coordinates = [dataset.coordinates.get(axis, ()) for dataset in datasets]
     # Measure from the first that has true positions, and is not a mere count of cells.
     origin = min(filter(_can_show_shift, coordinates), key=is_index, default=())
     shifts = []
@@ -162,9 +164,8 @@ def _compute_moves(
         dataset_of_channel = [(key, dataset) for dataset, _ in field.cutout.channels]
         # A symmetry that swaps axes also swaps a vector's components.
         source_channels, _ = field.channels_under(symmetry)
-        for usual_channel, source_channel in zip(
-            field.cutout_channels, source_channels, strict=True
-        ):
+        usual_channels = field.cutout_channels
+        for usual_channel, source_channel in zip(usual_channels, source_channels, strict=True):
             usual_shifts = shifts.get(dataset_of_channel[usual_channel])
             source_shifts = shifts.get(dataset_of_channel[source_channel])
             if usual_shifts is not None and source_shifts is not None:
@@ -174,11 +175,11 @@ def _compute_moves(
 
 
 def _make_staggered_error(
-    axis: str, members: Sequence[SampleDataset], shifts: Sequence[float]
+    axis: str, datasets: Sequence[SampleDataset], shifts: Sequence[float]
 ) -> SpecError:
     """Make the error that names the two datasets that lie furthest apart on an axis."""
-    lowest = members[int(np.nanargmin(shifts))]
-    highest = members[int(np.nanargmax(shifts))]
+    lowest = datasets[int(np.nanargmin(shifts))]
+    highest = datasets[int(np.nanargmax(shifts))]
     low_part = lowest.coordinates[axis][0]
     high_part = highest.coordinates[axis][0]
     distance = np.nanmax(shifts) - np.nanmin(shifts)

@@ -20,14 +20,16 @@ from dali_cosmo._storage.stores.path import StorePath
 # One dataset's array in each segment, and the number of the stored axis along which they lie.
 SegmentedDataset = tuple[Sequence[StoredArray], int]
 
-_LONGEST_STEP = 1.5  # times the usual one; a longer step means that a segment is missing
+_MAX_STEP_RATIO = 1.5  # to the usual step; a longer one means that a segment is missing
 
 
 class JoinedBox(NamedTuple):
     """A simulation's box, as a join in space has put it together."""
 
     path: StorePath  # of its first segment
-    run: object  # the same for the snapshots of one trajectory, and for the rows of one box
+    # Identifies the simulation run. It is the same for all its snapshots, and for the strips of a
+    # box that is still to be joined along another spatial axis.
+    run: object
     numbers: Sequence[float]  # of its segments, from their names, in order
     cells: int  # along the axis of the join
 
@@ -38,7 +40,7 @@ def require_no_missing_segment(
     """Raise a `DataError` if a segment is missing between two others of one box."""
     is_settled_by_coordinates = False
     for arrays, axis_number in datasets:
-        coordinates = _collect_positions(arrays, axis_number)
+        coordinates = _collect_coordinates(arrays, axis_number)
         if coordinates:
             _require_adjoining(axis, arrays, coordinates)
             is_settled_by_coordinates = True
@@ -53,7 +55,7 @@ def require_same_segments(axis: str, boxes: Sequence[JoinedBox]) -> None:
     """
     for box in boxes:
         first = boxes[0]
-        fuller = max(first, box, key=_rank_fullness)
+        fuller = max(first, box, key=_fullness_key)
         lesser = box if fuller is first else first
         missing_numbers = set(fuller.numbers) - set(lesser.numbers)
         if not missing_numbers:
@@ -69,13 +71,13 @@ def require_same_segments(axis: str, boxes: Sequence[JoinedBox]) -> None:
             )
 
 
-def _rank_fullness(box: JoinedBox) -> tuple[int, float]:
+def _fullness_key(box: JoinedBox) -> tuple[int, float]:
     """Rank a box higher if it has more cells, or else if its numbers begin earlier."""
     return box.cells, -box.numbers[0]
 
 
-def _collect_positions(arrays: Sequence[StoredArray], axis_number: int) -> list[Coordinates]:
-    """Collect each segment's coordinates. Gives none if they cannot tell where segments lie."""
+def _collect_coordinates(arrays: Sequence[StoredArray], axis_number: int) -> list[Coordinates]:
+    """Collect the coordinates that each file declares. Empty if they do not place the segments."""
     by_segment = []
     for array in arrays:
         if not array.declaration or axis_number >= len(array.declaration.dimensions):
@@ -102,8 +104,8 @@ def _require_adjoining(
         previous_end = previous.values[-1]
         step = previous.step or longest_step
         distance = wrap_angles(np.array(current.first * factor + shift - previous_end), previous)
-        current_step = current.step * factor / step
-        if not 0 < distance / step <= _LONGEST_STEP * max(1, current_step):
+        relative_cell_size = current.step * factor / step
+        if not 0 < distance / step <= _MAX_STEP_RATIO * max(1, relative_cell_size):
             raise DataError(
                 f"{array.path}: on {axis}, {array.name} begins at {current.first:g}, but the "
                 f"segment before it runs from {previous.first:g} to {previous_end:g}. Number the "
@@ -114,14 +116,18 @@ def _require_adjoining(
 def _require_no_missing_number(
     axis: str, numbers: Sequence[float], datasets: Sequence[SegmentedDataset]
 ) -> None:
-    """Require the numbers to give each segment's first cell, to be evenly spaced, or to count."""
+    """Require the numbers in the files' names to leave no room for another segment.
+
+    They may be each segment's first cell, as in 0, 4, 7, or be evenly spaced. Two numbers count as
+    evenly spaced only if they are consecutive.
+    """
     steps = np.diff(numbers)
     for arrays, axis_number in datasets:
         thicknesses = [array.shape[axis_number] for array in arrays[:-1]]
         if np.array_equal(steps, thicknesses):
             return
     usual_step = steps.min() if len(steps) > 1 else 1
-    is_too_long = steps > _LONGEST_STEP * usual_step
+    is_too_long = steps > _MAX_STEP_RATIO * usual_step
     if is_too_long.any():
         arrays, _ = datasets[0]
         segment = int(is_too_long.argmax())

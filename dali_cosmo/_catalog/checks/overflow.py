@@ -2,8 +2,8 @@
 
 Most fields have none, whatever their files hold. For the others, `compute_safe_range` works back
 through the `normalize` steps, which are monotone, from the delivered type to the stored values that
-are safe. The host compares each value with that range while it is in the CPU's cache. Only a sample
-with a value outside is then computed exactly, by `describe_overflow`.
+are safe. Our CPU kernel compares each value with that range while it copies or transforms it. Only
+a sample with a value outside is then computed exactly, by `describe_overflow`.
 """
 
 import math
@@ -18,7 +18,8 @@ from dali_cosmo._spec.steps import DivideByMean
 
 _MOST_CANCELLATION = 2.0**60  # by how much a mean of either sign may be smaller than its terms
 
-# The least and the greatest safe value, each with a row per symmetry and a column per channel.
+# A `SafeRange` for values as they are stored: the least and the greatest safe value, each with a
+# row for each symmetry and a column for each delivered channel.
 Limits = tuple[Array, Array]
 
 
@@ -60,18 +61,23 @@ def compute_stored_limits(field: Field) -> Limits | None:
     safe = compute_safe_range(field)
     if safe is None:
         return None
-    signs = field.channels_by_symmetry[1]
+    _, signs = field.channels_by_symmetry
     keeps_sign = signs > 0
     return np.where(keeps_sign, safe.low, -safe.high), np.where(keeps_sign, safe.high, -safe.low)
 
 
 def shows_overflow_as_stored(field: Field) -> bool:
-    """Whether the stored values alone show an overflow, as they must for DALI's operators."""
+    """Whether comparing each stored value with fixed limits finds all of a field's overflows.
+
+    DALI's operators check nothing themselves, so they get a field only if this holds. Otherwise the
+    CPU kernel transforms it.
+    """
     safe = compute_safe_range(field)
     if safe is None:
         return True
     depends_on_mean = np.isnan(safe).any()
     stored = field.cutout.dtype
+    # Values are compared with the limits as floats, and float64 rounds these.
     has_64_bit_integers = stored.kind in "iu" and stored.itemsize == 8
     return not depends_on_mean and not has_64_bit_integers
 
@@ -113,7 +119,7 @@ def _find_stored_extremes(field: Field) -> tuple[float, float]:
     extremes = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
     greatest = float(extremes.max)
     if field.components:  # a symmetry can negate the components of a vector or tensor
-        return -greatest - 1, greatest
+        return -greatest - 1, greatest  # a signed integer type reaches one further below 0
     return float(extremes.min), greatest
 
 

@@ -1,7 +1,8 @@
 """Checks that the stored datasets' shapes agree with the spec's axes and with each other.
 
-On the way it finds each group's number of rows and frames, and its extents in space. Extents count
-cells of the *base grid*: a field with `resolution: 2` has two cells for each of those.
+On the way it finds each group's number of rows and frames, and its extents in space. A row is an
+index on the axis n, and so one trajectory. Extents count cells of the *base grid*: a field with
+`resolution: 2` has two cells for each of those.
 """
 
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from dali_cosmo._spec.values import least_extent, select_cells
 _RowsOrFrames = TypeVar("_RowsOrFrames", int, range)
 
 
-class FieldDataset(NamedTuple):
+class DatasetWithAxes(NamedTuple):
     """One of a field's stored arrays in one group, with what the spec says of its axes."""
 
     field: str
@@ -46,7 +47,7 @@ class FieldDataset(NamedTuple):
 
 # The extents that datasets have on one axis, each with a dataset to name in errors. A group has
 # just one, unless a `region` takes the same cells from datasets of several sizes.
-DatasetByExtent = dict[int, FieldDataset]
+DatasetByExtent = dict[int, DatasetWithAxes]
 # A group's extents on each stored spatial axis.
 Grid = dict[str, DatasetByExtent]
 
@@ -68,7 +69,9 @@ class Shapes(NamedTuple):
         return extents
 
 
-def iterate_field_datasets(schema: Schema, groups: Sequence[Group]) -> Iterator[list[FieldDataset]]:
+def iterate_field_datasets(
+    schema: Schema, groups: Sequence[Group]
+) -> Iterator[list[DatasetWithAxes]]:
     """Yield, for each group, the datasets of all its fields."""
     fields = [(name, field.dataset_axes, field.resolution) for name, field in schema.fields.items()]
     periods = schema.periods
@@ -76,13 +79,13 @@ def iterate_field_datasets(schema: Schema, groups: Sequence[Group]) -> Iterator[
         datasets = []
         for name, axes_by_dataset, resolution in fields:
             for axes, array in zip(axes_by_dataset, group.fields[name], strict=True):
-                datasets.append(FieldDataset(name, axes, array, resolution, periods))
+                datasets.append(DatasetWithAxes(name, axes, array, resolution, periods))
         yield datasets
 
 
-def frames_in_region(schema: Schema, stored: int) -> range:
-    """Give the region's frames in a trajectory of `stored` frames, which may end before it does."""
-    return select_cells(schema.region.get("t", [0, None]), stored)
+def frames_in_region(schema: Schema, num_stored: int) -> range:
+    """Give those of a trajectory's stored frames that lie in the spec's `region` on t."""
+    return select_cells(schema.region.get("t", [0, None]), num_stored)
 
 
 def require_fitting_axes(schema: Schema, first: Group) -> None:
@@ -106,7 +109,7 @@ def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
     first_datasets = next(iterate_field_datasets(schema, groups))
     shapes = Shapes(grids=[], grid_of_group=[], rows=[], frames=[])
     grid_numbers: dict[object, int] = {}  # by the shapes of a group's datasets
-    datasets_by_grid: list[list[FieldDataset]] = []
+    datasets_by_grid: list[list[DatasetWithAxes]] = []
 
     for group, datasets in zip(groups, iterate_field_datasets(schema, groups), strict=True):
         # If the first group's fields disagree, the spec is more likely at fault than the file.
@@ -140,8 +143,8 @@ def _list_cut_axes(schema: Schema) -> list[str]:
 
 
 def _require_same_sample_shapes(
-    datasets: Sequence[FieldDataset],
-    first_datasets: Sequence[FieldDataset],
+    datasets: Sequence[DatasetWithAxes],
+    first_datasets: Sequence[DatasetWithAxes],
     cut_axes: Container[str],
     remedy: str,
 ) -> None:
@@ -153,7 +156,7 @@ def _require_same_sample_shapes(
             )
 
 
-def _list_fixed_sizes(dataset: FieldDataset, cut_axes: Container[str]) -> list[int] | None:
+def _list_fixed_sizes(dataset: DatasetWithAxes, cut_axes: Container[str]) -> list[int] | None:
     """List the sizes that all files must share. Gives None if the dataset has the wrong rank.
 
     Those of n and t are left out. On an axis that is cut, it only matters whether it is empty.
@@ -168,7 +171,7 @@ def _list_fixed_sizes(dataset: FieldDataset, cut_axes: Container[str]) -> list[i
     return sizes
 
 
-def _count_rows(datasets: Sequence[FieldDataset], remedy: str) -> int:
+def _count_rows(datasets: Sequence[DatasetWithAxes], remedy: str) -> int:
     """Count a group's trajectories. A group without n is a single one."""
     by_rows = {dataset.size("n"): dataset for dataset in datasets if "n" in dataset.axes}
     if not by_rows:
@@ -176,7 +179,7 @@ def _count_rows(datasets: Sequence[FieldDataset], remedy: str) -> int:
     return _require_single(by_rows, "samples", remedy)
 
 
-def _find_frames(schema: Schema, datasets: Sequence[FieldDataset], remedy: str) -> range:
+def _find_frames(schema: Schema, datasets: Sequence[DatasetWithAxes], remedy: str) -> range:
     """Find a group's stored frames in the region. A group without t has a single one."""
     by_frames = {}
     for dataset in datasets:
@@ -188,7 +191,7 @@ def _find_frames(schema: Schema, datasets: Sequence[FieldDataset], remedy: str) 
 
 
 def _require_single(
-    dataset_by_size: dict[_RowsOrFrames, FieldDataset], noun: str, remedy: str
+    dataset_by_size: dict[_RowsOrFrames, DatasetWithAxes], noun: str, remedy: str
 ) -> _RowsOrFrames:
     """Give the one size that a group's datasets have, or raise if they have several."""
     if len(dataset_by_size) > 1:
@@ -201,7 +204,7 @@ def _require_single(
 
 
 def _fit_grid(
-    schema: Schema, datasets: Sequence[FieldDataset], error_type: type[Exception]
+    schema: Schema, datasets: Sequence[DatasetWithAxes], error_type: type[Exception]
 ) -> Grid:
     """Find one group's extents, and require its datasets to fit together on each spatial axis."""
     grid: Grid = {}
@@ -227,7 +230,7 @@ def _fit_grid(
     return grid
 
 
-def _require_whole_period(dataset: FieldDataset, axis: str, error_type: type[Exception]) -> None:
+def _require_whole_period(dataset: DatasetWithAxes, axis: str, error_type: type[Exception]) -> None:
     needed = dataset.periods[axis] * dataset.resolution
     if dataset.size(axis) < needed:
         raise error_type(
@@ -237,7 +240,7 @@ def _require_whole_period(dataset: FieldDataset, axis: str, error_type: type[Exc
 
 
 def _require_region_inside(
-    schema: Schema, dataset: FieldDataset, axis: str, extent: int, error_type: type[Exception]
+    schema: Schema, dataset: DatasetWithAxes, axis: str, extent: int, error_type: type[Exception]
 ) -> None:
     region = schema.region[axis]
     if least_extent(region) <= extent and select_cells(region, extent):
@@ -251,10 +254,10 @@ def _require_region_inside(
     )
 
 
-def _describe_unequal_extents(coarsest: FieldDataset, other: FieldDataset, axis: str) -> str:
+def _describe_unequal_extents(coarsest: DatasetWithAxes, other: DatasetWithAxes, axis: str) -> str:
     """Word the error for a dataset that does not fit the extent that the coarsest one gives."""
 
-    def describe(dataset: FieldDataset) -> str:
+    def describe(dataset: DatasetWithAxes) -> str:
         return f"{dataset.array.name} in {dataset.array.path} has {dataset.size(axis)} cells"
 
     if other is coarsest:
@@ -276,13 +279,15 @@ def _describe_unequal_extents(coarsest: FieldDataset, other: FieldDataset, axis:
     )
 
 
-def _require_broadcast_alike(datasets_by_grid: Sequence[Sequence[FieldDataset]], axis: str) -> None:
+def _require_broadcast_alike(
+    datasets_by_grid: Sequence[Sequence[DatasetWithAxes]], axis: str
+) -> None:
     """Require a dataset whose one cell stands for a whole axis to have just one in all files."""
-    for versions in zip(*datasets_by_grid, strict=True):  # one dataset, as each grid has it
-        widest = max(versions, key=lambda dataset: dataset.size(axis))
+    for dataset_in_each_grid in zip(*datasets_by_grid, strict=True):
+        widest = max(dataset_in_each_grid, key=lambda dataset: dataset.size(axis))
         if widest.size(axis) <= 1:
             continue
-        for dataset, same_grid in zip(versions, datasets_by_grid, strict=True):
+        for dataset, same_grid in zip(dataset_in_each_grid, datasets_by_grid, strict=True):
             if dataset.size(axis) != 1:
                 continue
             # In a sample that is only one base cell wide, nothing is repeated.

@@ -14,8 +14,10 @@ from dali_cosmo._sampling.symmetry import Symmetry
 class Components(NamedTuple):
     """The channels of a field that make up one vector, tensor, spin-2 pair or pseudoscalar."""
 
-    channels: tuple[int, ...]  # numbered as delivered; a tensor's go row by row
-    directions: str  # the axes it has components on; no symmetry acts on an undelivered one
+    channels: tuple[int, ...]  # numbered as in the batch; a tensor's go row by row
+    # The axes that it has components along. The sample may lack one, as a 2D slice of a 3D velocity
+    # lacks z. No symmetry mirrors or swaps that axis.
+    directions: str
     rank: int  # the number of indices: 0 for a scalar, 1 for a vector, 2 for a tensor
     is_pseudo: bool  # whether a reflection flips its sign once more, as for a magnetic field
 
@@ -31,7 +33,7 @@ class Components(NamedTuple):
             return ()
         return self.channels[:: len(self.directions) + 1]
 
-    def apply_symmetry(
+    def sources_under(
         self, symmetry: Symmetry, axes: str, coordinate_signs: Mapping[str, int]
     ) -> Iterator[tuple[int, int, int]]:
         """Yield (channel, the channel whose values it takes, their sign) for each channel.

@@ -1,8 +1,11 @@
 """Describes what is read for a field: its *cutout*.
 
 A cutout is one sample's crop and frames from all the field's datasets, as one array. It has the
-stored order of axes and the stored number type, and always a channel axis. No symmetry or
-normalisation has been applied to it.
+stored order of axes, and always a channel axis. No symmetry or normalisation has been applied to
+it. The class `Cutout` describes such an array, and holds no values.
+
+Its number type is usually the stored one. It differs if values are converted while they are read:
+if datasets differ in type, or are *packed* with CF's `scale_factor` and `add_offset`, for example.
 """
 
 import dataclasses
@@ -34,16 +37,15 @@ class CellRun(NamedTuple):
     """Evenly spaced cells on one axis of a cutout, which one hyperslab can read.
 
     Fields with different frames can share a cutout. Its frames may then be unevenly spaced, and
-    not every channel is needed in each, so it is read in several stretches. An ordinary cutout has
+    not every channel is needed in each, so it is read in several runs. An ordinary cutout has
     just `CellRun()`, which names no axis and stands for all of it.
     """
 
     axis: str = ""
     offsets: range = range(0)  # the cells, counted as in `Axis.offsets`
     cutout_index: int = 0  # the cutout's index on that axis at which they start
-    unused_channel_runs: frozenset[int] = (
-        frozenset()
-    )  # the numbers of the channel runs not needed here
+    # The numbers of the channel runs that are not needed at these cells.
+    unused_channel_runs: frozenset[int] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,15 +56,15 @@ class Cutout:
     axis_order: str  # the letters of its axes, including c, the slowest first
     axes: Mapping[str, Axis]  # those in time and space, by letter
     fixed_cells: Mapping[str, int]  # the stored axes that `region` fixes at one cell, and that cell
-    dtype: np.dtype[Any]
+    dtype: np.dtype[Any]  # of the array that reading fills
     channel_runs: tuple[ChannelRun, ...]  # its channels, in order
     cell_runs: tuple[CellRun, ...] = (CellRun(),)
     # Set if a vector's components are reordered while they are read. Entry [symmetry, run] is the
-    # run to read in that one's place.
+    # number of the channel run to read in that one's place.
     runs_by_symmetry: Array | None = None
     # Set if only a slab is read: for each symmetry, the stored cells that it needs.
     slab_cells: tuple[SlabCells, ...] = ()
-    # Set if packed values are read as they are stored: the type that they are later unpacked to.
+    # Set if packed integers are read as they are stored: the type that an engine unpacks them to.
     unpacks_to: np.dtype[Any] | None = None
 
     @property
@@ -91,7 +93,7 @@ class Cutout:
 
     @property
     def convert_to(self) -> np.dtype[Any] | None:
-        """The type that values are unpacked and converted to while read. None if they are not."""
+        """The type that the reader unpacks and converts values to. None if they stay packed."""
         return self.dtype if self.unpacks_to is None else None
 
     @property
@@ -111,8 +113,8 @@ class Cutout:
 
     def sizes(self, axes: str, symmetry: int = 0) -> tuple[int, ...]:
         """Return its size on each of these axes, for a sample with the symmetry of this number."""
-        band = self.slab_cells[symmetry] if self.slab_cells else None
-        return sample_sizes(axes, self.axes.values(), len(self.channels), band)
+        slab_cells = self.slab_cells[symmetry] if self.slab_cells else None
+        return sample_sizes(axes, self.axes.values(), len(self.channels), slab_cells)
 
     @functools.cached_property
     def nbytes(self) -> int:
@@ -120,42 +122,42 @@ class Cutout:
 
     @functools.cached_property
     def hyperslabs_needed(self) -> list[tuple[CellRun, int]]:
-        """The hyperslabs that fill it, each as a stretch and the number of a channel run."""
+        """The hyperslabs that fill it, each as a cell run and the number of a channel run."""
         pairs = []
-        for stretch in self.cell_runs:
+        for cell_run in self.cell_runs:
             for run_number in range(len(self.channel_runs)):
-                if run_number not in stretch.unused_channel_runs:
-                    pairs.append((stretch, run_number))
+                if run_number not in cell_run.unused_channel_runs:
+                    pairs.append((cell_run, run_number))
         return pairs
 
     @property
     def bytes_read(self) -> int:
         """The bytes that are read for one sample. A value that is broadcast counts once."""
         value_count = 0
-        for stretch, run_number in self.hyperslabs_needed:
-            value_count += self._count_stored_values(stretch, self.channel_runs[run_number])
+        for cell_run, run_number in self.hyperslabs_needed:
+            value_count += self._count_stored_values(cell_run, self.channel_runs[run_number])
         return value_count * self.dtype.itemsize
 
-    def _count_stored_values(self, stretch: CellRun, run: ChannelRun) -> int:
+    def _count_stored_values(self, cell_run: CellRun, run: ChannelRun) -> int:
         sizes = dict(zip(self.axis_order, self.shape, strict=True))
-        if stretch.axis:
-            sizes[stretch.axis] = len(stretch.offsets)
+        if cell_run.axis:
+            sizes[cell_run.axis] = len(cell_run.offsets)
         layout = self.field_datasets.layouts[run.dataset]
         count = len(run.channels)
         for name in layout.axes:
             if name != "c" and name not in layout.broadcast:
-                count *= sizes.get(name, 1)  # one cell is read on n, and on a dropped axis
+                count *= sizes.get(name, 1)  # one cell is read on n, and in `fixed_cells`
         return count
 
 
 def sample_sizes(
-    order: str, axes: Iterable[Axis], channels: int = 1, band: SlabCells | None = None
+    order: str, axes: Iterable[Axis], channels: int = 1, slab_cells: SlabCells | None = None
 ) -> tuple[int, ...]:
-    """Return a sample's size on each axis that `order` names. With `band`, that of its slab."""
+    """Return a sample's size on each axis that `order` names, or that of just its slab."""
     sizes = {axis.name: axis.sample_length for axis in axes}
     sizes["c"] = channels
-    if band:
-        sizes[band.axis] = len(band.cells)
+    if slab_cells:
+        sizes[slab_cells.axis] = len(slab_cells.cells)
     return tuple(sizes[name] for name in order)
 
 
@@ -179,8 +181,8 @@ def make_channel_runs(
         if dataset == last.dataset and _can_extend(last.channels, channel, layouts[dataset]):
             runs[-1] = last._replace(channels=range(last.channels.start, channel + 1))
         else:
-            place = last.cutout_index + len(last.channels)
-            runs.append(ChannelRun(dataset, range(channel, channel + 1), place))
+            cutout_index = last.cutout_index + len(last.channels)
+            runs.append(ChannelRun(dataset, range(channel, channel + 1), cutout_index))
     return tuple(runs)
 
 

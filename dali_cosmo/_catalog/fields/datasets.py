@@ -21,9 +21,8 @@ class DatasetLayout(NamedTuple):
 class FieldDatasets:
     """The datasets that a field concatenates along its channel axis, in every group of samples."""
 
-    array_numbers: (
-        Array  # indices into `Catalog.arrays`: a row for each group, a column for each dataset
-    )
+    # Indices into `Catalog.arrays`: a row for each group, and a column for each dataset.
+    array_numbers: Array
     layouts: tuple[DatasetLayout, ...]  # one for each dataset
     axes: str  # every axis that any of the datasets has, the slowest first
 

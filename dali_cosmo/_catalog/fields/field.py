@@ -1,7 +1,8 @@
 """Describes what is delivered for a field: one array of each batch.
 
-An engine makes it from the field's cutout, which is the cells as they were read. It picks the
-channels, applies the sample's symmetry, normalises the values, and puts the axes in order.
+An *engine* (our CPU kernel, or DALI's operators) makes that array from the field's cutout, which is
+the cells as they were read. It selects the channels, applies the sample's symmetry, normalises the
+values, and puts the axes in order.
 """
 
 import dataclasses
@@ -29,10 +30,9 @@ class Field:
 
     name: str
     cutout: Cutout  # if several fields share it, it holds more than this one needs
-    geometry: Geometry  # in this field's own cells
-    cutout_channels: tuple[
-        int, ...
-    ]  # for each delivered channel: the cutout's channel that it comes from
+    geometry: Geometry  # counted in this field's cells, so at its `resolution`
+    # For each delivered channel: the cutout's channel that it comes from.
+    cutout_channels: tuple[int, ...]
     components: tuple[Components, ...]  # the vectors and tensors among the delivered channels
     steps: tuple[Step, ...]  # of its `normalize`
     layout: str  # the letters of the delivered axes, the slowest first
@@ -76,8 +76,10 @@ class Field:
         """
 
         def depends_only_on_value(step: Step) -> bool:
-            return step.channels == 1 and not isinstance(step, DivideByMean)
+            is_same_for_all_channels = step.channels == 1
+            return is_same_for_all_channels and not isinstance(step, DivideByMean)
 
+        # Unpacked values are at least 4 bytes wide, so packed ones never get a table.
         itemsize = self.cutout.value_dtype.itemsize
         # A symmetry may flip the sign of a component before the steps see it.
         if itemsize > _MAX_LOOKUP_ITEMSIZE or self.dtype == np.float64 or self.components:
@@ -94,33 +96,33 @@ class Field:
 
     def channels_under(self, symmetry: Symmetry) -> tuple[list[int], list[int]]:
         """Return the cutout's channel and the sign for each delivered channel, under a symmetry."""
-        picks = list(self.cutout_channels)
-        signs = [1] * len(picks)
+        source_channels = list(self.cutout_channels)
+        signs = [1] * len(source_channels)
         geometry = self.geometry
         for components in self.components:
-            moves = components.apply_symmetry(
+            moves = components.sources_under(
                 symmetry, geometry.space_names, geometry.coordinate_signs
             )
             for channel, source_channel, sign in moves:
-                picks[channel] = self.cutout_channels[source_channel]
+                source_channels[channel] = self.cutout_channels[source_channel]
                 signs[channel] = sign
-        return picks, signs
+        return source_channels, signs
 
     @functools.cached_property
     def channels_by_symmetry(self) -> tuple[Array, Array]:
         """The two results of `channels_under` as tables, with a row for each symmetry."""
-        picks_table = []
+        channels_table = []
         signs_table = []
         for symmetry in self.geometry.symmetries:
-            picks, signs = self.channels_under(symmetry)
-            picks_table.append(picks)
+            source_channels, signs = self.channels_under(symmetry)
+            channels_table.append(source_channels)
             signs_table.append(signs)
-        return int64_array(picks_table), int64_array(signs_table)
+        return int64_array(channels_table), int64_array(signs_table)
 
     # Variants of the field.
 
     def with_axes(self, axes: Iterable[Axis]) -> "Field":
-        """Return the field with these axes in place of those of the same names, also in reading."""
+        """Return the field with the axes of these names replaced, in its geometry and cutout."""
         replacements = {axis.name: axis for axis in axes}
         new_axes = {axis.name: replacements.get(axis.name, axis) for axis in self.geometry.axes}
         geometry = dataclasses.replace(self.geometry, axes=tuple(new_axes.values()))
@@ -128,7 +130,7 @@ class Field:
         return dataclasses.replace(self, geometry=geometry, cutout=cutout)
 
     def of_group(self, group: int) -> "Field":
-        """Return the field on one group's grid, for a split whose grids differ in size."""
+        """Return the field on the grid of the group with this number, if groups' grids differ."""
         return self.with_axes(
             axis.of_group(group) for axis in self.geometry.space if axis.group_regions
         )
@@ -151,16 +153,17 @@ class Field:
         base_cells = slab.cells(base_crop)
         start = base_cells.start * axis.resolution
         stop = base_cells.stop * axis.resolution + 2 * axis.pad
-        band = SlabCells(slab.axis, range(start, stop))
+        delivered_cells = SlabCells(slab.axis, range(start, stop))
         if self.divides_by_mean:
-            stored_bands: tuple[SlabCells, ...] = ()  # the mean needs the whole crop to be read
+            cells_to_read: tuple[SlabCells, ...] = ()  # the mean needs the whole crop to be read
         else:
-            stored_bands = tuple(
-                band.before_symmetry(symmetry, self.geometry.space_names, axis.sample_length)
+            axis_names = self.geometry.space_names
+            cells_to_read = tuple(
+                delivered_cells.before_symmetry(symmetry, axis_names, axis.sample_length)
                 for symmetry in self.geometry.symmetries
             )
-        cutout = dataclasses.replace(self.cutout, slab_cells=stored_bands)
-        return dataclasses.replace(self, cutout=cutout, slab_cells=band)
+        cutout = dataclasses.replace(self.cutout, slab_cells=cells_to_read)
+        return dataclasses.replace(self, cutout=cutout, slab_cells=delivered_cells)
 
     def before_slab_cut(self) -> "Field":
         """Return the field that an engine transforms, which is usually this one.

@@ -45,7 +45,7 @@ class Axis(NamedTuple):
     crop_may_wrap: bool = False  # whether a crop may begin at any cell, and wrap around
     resolution: int = 1
     pad: int = 0  # on each side
-    follows_corner: bool = True  # if not, `taken` counts from the start of the region
+    follows_corner: bool = True  # if not, `offsets` counts from the start of the region
     group_regions: GroupRegions | None = None  # set if the region differs between groups
 
     @property
@@ -87,13 +87,13 @@ class Axis(NamedTuple):
         cells = range(
             self.region.start * resolution, self.region.stop * resolution, self.region.step
         )
-        taken = range(-pad, self.sample_length * resolution + pad)
-        return self._replace(region=cells, offsets=taken, resolution=resolution, pad=pad)
+        offsets = range(-pad, self.sample_length * resolution + pad)
+        return self._replace(region=cells, offsets=offsets, resolution=resolution, pad=pad)
 
     def uncropped(self) -> "Axis":
         """Return the axis with the whole region, and its pad, in each sample."""
-        taken = range(-self.pad, len(self.region) + self.pad)
-        return self._replace(offsets=taken, follows_corner=False)
+        offsets = range(-self.pad, len(self.region) + self.pad)
+        return self._replace(offsets=offsets, follows_corner=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,14 +149,14 @@ def fit_geometry(
     """Make the catalog's geometry from the spec and the stored shapes, or raise if they clash."""
     axes = tuple(_fit_axis(schema, split, name, shapes) for name in schema.space)
     extents = {name: min(shapes.extents(name)) for name in schema.stored_space}
-    dropped = {}
+    fixed_cells = {}
     for name, region in schema.region.items():
         if name in SPACE and isinstance(region, int):
-            dropped[name] = region % extents[name]  # a negative index counts from the end
+            fixed_cells[name] = region % extents[name]  # a negative index counts from the end
     keys = schema.symmetry
     _require_permutable(axes, keys.permute)
     symmetries = generate_symmetries(schema.space, keys.flip, keys.permute, keys.proper)
-    return Geometry(axes, extents, dropped, symmetries, coordinate_signs)
+    return Geometry(axes, extents, fixed_cells, symmetries, coordinate_signs)
 
 
 def _require_permutable(axes: Sequence[Axis], permute: str) -> None:

@@ -27,6 +27,7 @@ def share_cutouts(fields: Sequence[Field], catalog: Catalog) -> list[list[Field]
     """Sort the fields into sets that are read together. Those of one set have the same cutout."""
     field_sets: list[list[Field]] = []
     # Only fields with a dataset in common are compared, since a spec may have hundreds.
+    # A layout includes its dataset's `identity`, so equal layouts mean the same dataset.
     fields_by_dataset: dict[DatasetLayout, set[Field]] = {}
     for field in fields:
         candidates: set[Field] = set()
@@ -47,7 +48,7 @@ def share_cutouts(fields: Sequence[Field], catalog: Catalog) -> list[list[Field]
         field_sets.append([*united, field])
         for layout in field.cutout.field_datasets.layouts:
             fields_by_dataset[layout].add(field)
-    return [_share_cutout(field_set) for field_set in field_sets]
+    return [_merge_cutouts(field_set) for field_set in field_sets]
 
 
 def _should_share_cutout(first: Field, second: Field, catalog: Catalog) -> bool:
@@ -96,8 +97,11 @@ def _have_cells_in_common(first: Field, second: Field) -> bool:
     return True
 
 
-def _share_cutout(fields: list[Field]) -> list[Field]:
-    """Return the same fields, each picking its channels from one cutout that holds all of them."""
+def _merge_cutouts(fields: list[Field]) -> list[Field]:
+    """Return the same fields, with one cutout that holds the channels and frames of them all.
+
+    Each field keeps its own geometry, which says which of the cutout's frames it delivers.
+    """
     if len(fields) == 1:
         return fields
     datasets = _merge_datasets(fields)
@@ -126,14 +130,14 @@ def _share_cutout(fields: list[Field]) -> list[Field]:
     index_in_shared = {channel: index for index, channel in enumerate(shared.channels)}
     sharing_fields = []
     for field, channels in zip(fields, channels_by_field, strict=True):
-        picks = tuple(index_in_shared[channels[pick]] for pick in field.cutout_channels)
-        sharing_fields.append(dataclasses.replace(field, cutout=shared, cutout_channels=picks))
+        indices = tuple(index_in_shared[channels[index]] for index in field.cutout_channels)
+        sharing_fields.append(dataclasses.replace(field, cutout=shared, cutout_channels=indices))
     return sharing_fields
 
 
 def _merge_datasets(fields: Sequence[Field]) -> FieldDatasets:
     """List the datasets of all the fields, each once."""
-    array_numbers: dict[DatasetLayout, Array] = {}
+    array_numbers: dict[DatasetLayout, Array] = {}  # for each group: an index in `Catalog.arrays`
     for field in fields:
         datasets = field.cutout.field_datasets
         for number, layout in enumerate(datasets.layouts):
@@ -151,8 +155,8 @@ def _merge_cells(
 ) -> Cutout:
     """Give the cutout every cell that some field takes on one axis.
 
-    The cells are divided into evenly spaced stretches, of which each field needs all or nothing.
-    In each stretch, only the channels of the fields that need it are read.
+    The cells are divided into evenly spaced runs, of which each field needs all or nothing.
+    In each run, only the channels of the fields that need it are read.
     """
     fields_by_cell: dict[int, list[int]] = {}
     for field_number, field in enumerate(fields):
@@ -160,29 +164,28 @@ def _merge_cells(
             fields_by_cell.setdefault(cell, []).append(field_number)
     cells = tuple(sorted(fields_by_cell))
 
-    stretches: list[CellRun] = []
+    cell_runs: list[CellRun] = []
     for index, cell in enumerate(cells):
-        if stretches:
-            previous = stretches[-1].offsets
+        if cell_runs:
+            previous = cell_runs[-1].offsets
             step = cell - previous[-1]
             keeps_spacing = len(previous) == 1 or step == previous.step
             if keeps_spacing and fields_by_cell[previous[0]] == fields_by_cell[cell]:
-                stretches[-1] = stretches[-1]._replace(
-                    offsets=range(previous.start, cell + 1, step)
-                )
+                extended = range(previous.start, cell + 1, step)
+                cell_runs[-1] = cell_runs[-1]._replace(offsets=extended)
                 continue
         needed_channels: set[Channel] = set()
         for field_number in fields_by_cell[cell]:
             needed_channels.update(channels_by_field[field_number])
-        unused_runs = _find_unused_runs(cutout, needed_channels)
-        stretches.append(CellRun(axis_name, range(cell, cell + 1), index, unused_runs))
+        unused_runs = _find_unused_channel_runs(cutout, needed_channels)
+        cell_runs.append(CellRun(axis_name, range(cell, cell + 1), index, unused_runs))
 
     axes = dict(cutout.axes)
     axes[axis_name] = axes[axis_name]._replace(offsets=cells)
-    return dataclasses.replace(cutout, axes=axes, cell_runs=tuple(stretches))
+    return dataclasses.replace(cutout, axes=axes, cell_runs=tuple(cell_runs))
 
 
-def _find_unused_runs(cutout: Cutout, needed_channels: set[Channel]) -> frozenset[int]:
+def _find_unused_channel_runs(cutout: Cutout, needed_channels: set[Channel]) -> frozenset[int]:
     """Return the numbers of the cutout's channel runs that hold none of the needed channels."""
     unused = set()
     for number, run in enumerate(cutout.channel_runs):

@@ -25,7 +25,11 @@ import numpy as np
 from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._catalog.checks.alignment import SampleDataset
 from dali_cosmo._catalog.checks.gaps import GapFinder
-from dali_cosmo._catalog.checks.shapes import FieldDataset, frames_in_region, iterate_field_datasets
+from dali_cosmo._catalog.checks.shapes import (
+    DatasetWithAxes,
+    frames_in_region,
+    iterate_field_datasets,
+)
 from dali_cosmo._catalog.fields.geometry import Axis
 from dali_cosmo._catalog.scan.groups import Group
 from dali_cosmo._errors import DataError, SpecError, warn
@@ -200,47 +204,49 @@ def fit_timeline(
         _shortest_in_time(datasets) for datasets in iterate_field_datasets(schema, groups)
     ]
     longest = max(limiting_datasets, key=_frame_count)
-    cells = frames_in_region(schema, _frame_count(longest))
+    region_frames = frames_in_region(schema, _frame_count(longest))
 
     if schema.has_windows:
-        _require_region_within(schema, longest, cells)  # shorter trajectories may end early
-        span = max(_window_lengths_needed(schema).values())
+        # Shorter trajectories may end before the region does.
+        _require_region_within(schema, longest, region_frames)
+        window_length = max(_window_lengths_needed(schema).values())
         gaps = {}
-        if span > 1 and schema.gaps != "ignore":
+        if window_length > 1 and schema.gaps != "ignore":
             gaps = _find_gaps(schema, groups, frames_by_group, coordinates_by_group)
-        timeline = Timeline(cells, starts, lengths, span, gaps, tuple(schema.frame_steps or [1]))
+        steps = tuple(schema.frame_steps or [1])
+        timeline = Timeline(region_frames, starts, lengths, window_length, gaps, steps)
         if timeline.fewest_frames > lengths.max():
             raise _too_short_error(schema, split, timeline, lengths.max())
         return timeline
 
     # Without `frames`, the whole region is the one window, so every trajectory must hold it.
     shortest = _shortest_in_time(limiting_datasets)
-    _require_region_within(schema, shortest, cells)
+    _require_region_within(schema, shortest, region_frames)
     if lengths.min() != lengths.max():
         raise DataError(
             f"{shortest}, but {longest}. Without `frames` a trajectory is one sample, so all need "
             f"one length. Add `frames`, or `region: {{t: [0, {_frame_count(shortest)}]}}`."
         )
-    if not cells:
+    if not region_frames:
         raise DataError(f"{longest}, so its samples are empty. Name another dataset.")
-    return Timeline(cells, starts, lengths, window_length=len(cells))
+    return Timeline(region_frames, starts, lengths, window_length=len(region_frames))
 
 
-def _frame_count(dataset: FieldDataset) -> int:
+def _frame_count(dataset: DatasetWithAxes) -> int:
     return dataset.size("t")
 
 
-def _shortest_in_time(datasets: Sequence[FieldDataset]) -> FieldDataset:
+def _shortest_in_time(datasets: Sequence[DatasetWithAxes]) -> DatasetWithAxes:
     """Return the dataset with the fewest frames, among those that have a time axis."""
     return min((dataset for dataset in datasets if "t" in dataset.axes), key=_frame_count)
 
 
-def _require_region_within(schema: Schema, dataset: FieldDataset, cells: range) -> None:
-    """Raise if the spec's region on t reaches past a dataset's frames, or selects no `cells`."""
+def _require_region_within(schema: Schema, dataset: DatasetWithAxes, region_frames: range) -> None:
+    """Raise if the spec's region on t reaches past a dataset's frames, or selects none."""
     if "t" not in schema.region:
         return
     region = schema.region["t"]
-    if least_extent(region) > _frame_count(dataset) or not cells:
+    if least_extent(region) > _frame_count(dataset) or not region_frames:
         raise SpecError(
             f"region.t: {region} reaches past the {_frame_count(dataset)} frames of "
             f"{dataset.array.name} in {dataset.array.path}. Keep the region within them."

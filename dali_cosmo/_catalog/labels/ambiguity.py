@@ -5,7 +5,7 @@ In each of these cases the shapes fit either way, so a wrong guess would give wr
 
 from collections.abc import Sequence
 
-from dali_cosmo._catalog.checks.shapes import FieldDataset, iterate_field_datasets
+from dali_cosmo._catalog.checks.shapes import DatasetWithAxes, iterate_field_datasets
 from dali_cosmo._catalog.scan.groups import Group, LabelPart
 from dali_cosmo._errors import SpecError
 from dali_cosmo._spec.keys import LabelKeys
@@ -80,7 +80,7 @@ def _may_run_along_time(shape: tuple[int, ...], frame_counts: set[int]) -> bool:
     return any(size != 1 and size in frame_counts for size in shape)
 
 
-def _count_frames(datasets: Sequence[FieldDataset]) -> set[int]:
+def _count_frames(datasets: Sequence[DatasetWithAxes]) -> set[int]:
     """Collect the numbers of frames that these datasets have. Of a join, its first file counts."""
     counts = set()
     for dataset in datasets:

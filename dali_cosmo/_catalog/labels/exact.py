@@ -1,4 +1,4 @@
-"""Joins and compares a label's numbers without rounding them, whatever their stored types."""
+"""Concatenates and compares a label's numbers without rounding them, whatever their types."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ def concatenate_exactly(arrays: Sequence[Array], axis: int) -> Array:
     return np.concatenate(arrays, axis, dtype=common_dtype)
 
 
-def join_groups(parts_by_group: Sequence[Parts]) -> Array:
+def concatenate_groups(parts_by_group: Sequence[Parts]) -> Array:
     """Make one array, with each group's parts side by side, and the groups below each other."""
     by_group = [concatenate_exactly(parts, axis=1) for parts in parts_by_group]
     return concatenate_exactly(by_group, axis=0)

@@ -5,6 +5,8 @@ A label's dataset or table may have
 - a row for each trajectory, or with `repeat`, one for each so many of them;
 - a row for each group, which `row` picks by its number or by a `key` column;
 - no rows at all, so that all trajectories of the group share its values.
+
+A label has a *part* for each of its datasets or columns. Each part is paired on its own.
 """
 
 import itertools
@@ -28,9 +30,13 @@ _RowsByKey = dict[object, list[int]]  # the rows that hold each value of a table
 
 
 def pair_label(
-    schema: Schema, name: str, groups: Sequence[Group], rows: Sequence[int], timeline: Timeline
+    schema: Schema,
+    name: str,
+    groups: Sequence[Group],
+    rows_per_group: Sequence[int],
+    timeline: Timeline,
 ) -> list[Parts]:
-    """Give each group's stored values of a label. `rows` has each group's number of trajectories.
+    """Give each group's stored values of a label, with a row for each of its trajectories.
 
     Each array has the axes: trajectories, frames (if the label has time), and then its columns.
     """
@@ -41,17 +47,18 @@ def pair_label(
 
     pairer = _Pairer(schema, name, groups[0])
     is_timed = label.has_time
-    is_joined = label.is_joined
+    is_list_in_spec = label.is_joined  # even a list of one; this is not the spec's `join`
     parts_by_group = []
     first_shape = None
     regions = zip(timeline.starts.tolist(), timeline.lengths.tolist(), strict=True)
-    for group, num_rows, (first_frame, num_frames) in zip(groups, rows, regions, strict=True):
+    for group, num_rows, region in zip(groups, rows_per_group, regions, strict=True):
+        first_frame, num_frames = region
         leading_shape = (num_rows, num_frames) if is_timed else (num_rows,)
         parts = [
-            pairer.pair(group, number, leading_shape, first_frame)
-            for number in range(len(group.labels[name]))
+            pairer.pair(group, part_number, leading_shape, first_frame)
+            for part_number in range(len(group.labels[name]))
         ]
-        if is_joined or len(parts) > 1:  # the parts will be put side by side, as columns
+        if is_list_in_spec or len(parts) > 1:  # the parts will be put side by side, as columns
             parts = [_flatten_columns(part, leading_shape) for part in parts]
             shape: tuple[int, ...] = (sum(part.shape[-1] for part in parts),)
         else:
@@ -85,7 +92,7 @@ def _flatten_columns(values: Array, leading_shape: tuple[int, ...]) -> Array:
 class _Pairer:
     """Pairs one label's values with one group after another.
 
-    Where values do not fit, its steps raise a `ValueError` with only the end of a message.
+    Where values do not fit, its methods raise a `ValueError` with only the end of a message.
     `_make_error` puts the label's key and file in front of that.
     """
 
@@ -104,18 +111,18 @@ class _Pairer:
         self._key_indexes: dict[int, _RowsByKey] = {}
 
     def pair(
-        self, group: Group, number: int, leading_shape: tuple[int, ...], first_frame: int
+        self, group: Group, part_number: int, leading_shape: tuple[int, ...], first_frame: int
     ) -> Array:
         """Give the values of one of the label's parts, for a group.
 
         `leading_shape` has the group's number of trajectories, and for a label with time, of frames
         in the region. The region begins at the stored frame `first_frame`.
         """
-        part = group.labels[self._name][number]
+        part = group.labels[self._name][part_number]
         num_rows = leading_shape[0]
         is_timed = len(leading_shape) > 1
         if group.segments and is_timed:
-            values = self._join_segments(group, number, num_rows)
+            values = self._join_segments(group, part_number, num_rows)
             has_frames = True
         else:
             values, has_frames = self._pair_rows(group, part, num_rows)
@@ -128,7 +135,7 @@ class _Pairer:
             # What trajectories or frames share is not copied.
             return values if values.shape == shape else np.broadcast_to(values, shape)
         except ValueError as cause:
-            if group.segments:
+            if group.segments:  # so that the message shows one trajectory's joined shape
                 part = part._replace(name=f"{part.name}, joined,", values=values[0])
             raise self._make_error(group, part, cause) from None
 
@@ -234,12 +241,12 @@ class _Pairer:
             )
         return values[:, frames.start : frames.stop : frames.step]
 
-    def _join_segments(self, group: Group, number: int, num_rows: int) -> Array:
+    def _join_segments(self, group: Group, part_number: int, num_rows: int) -> Array:
         """Put a part's values from all files of a join in time end to end, along their frames."""
         first_parts = group.labels[self._name]
-        has_frames = "t" in (first_parts[number].axes or "")
+        has_frames = "t" in (first_parts[part_number].axes or "")
         segments = group.segments
-        if has_frames:  # a side file may hold the frames of several segments, and then counts once
+        if has_frames:  # a label's own `file` may serve several segments, and then counts once
             runs = itertools.groupby(segments, key=self._identify_source)
             segments = [next(run) for _, run in runs]
 
@@ -248,7 +255,7 @@ class _Pairer:
             parts = segment.labels[self._name]
             if len(parts) != len(first_parts):
                 raise self._make_segment_shape_error(group, segment)
-            values, has_frames = self._pair_rows(segment, parts[number], num_rows)
+            values, has_frames = self._pair_rows(segment, parts[part_number], num_rows)
             by_segment.append(values if has_frames else values[:, None])
             if by_segment[-1].shape[2:] != by_segment[0].shape[2:]:
                 raise self._make_segment_shape_error(group, segment)
@@ -260,12 +267,11 @@ class _Pairer:
             for segment, count, needed in zip(
                 segments, frame_counts, group.segment_lengths, strict=True
             ):
-                self._require_frames(segment, number, count, needed, "in that file")
+                self._require_frames(segment, part_number, count, needed, "in that file")
         else:
-            total = sum(frame_counts)
-            self._require_frames(
-                segments[0], number, total, sum(group.segment_lengths), "in the join"
-            )
+            count = sum(frame_counts)
+            needed = sum(group.segment_lengths)
+            self._require_frames(segments[0], part_number, count, needed, "in the join")
         return concatenate_exactly(by_segment, axis=1)
 
     def _identify_source(self, segment: Group) -> object:
@@ -274,10 +280,10 @@ class _Pairer:
         return datasets, fill_placeholders(str(self._label.row), segment.captures)
 
     def _require_frames(
-        self, segment: Group, number: int, count: int, needed: int, where: str
+        self, segment: Group, part_number: int, count: int, needed: int, where: str
     ) -> None:
         if count != needed:
-            part = segment.labels[self._name][number]
+            part = segment.labels[self._name][part_number]
             raise DataError(
                 f"labels.{self._name}: {part.path}: {part.name} has {count} frames, but the fields "
                 f"have {needed} {where}. Check `axes`; to look a snapshot up in a table, write "
@@ -293,11 +299,12 @@ class _Pairer:
         )
 
     def _make_error(self, group: Group, part: LabelPart, cause: ValueError) -> Exception:
-        """Complete a step's message: "<key>: <file>: <dataset> has <size>, but <cause>"."""
+        """Complete a `ValueError`'s text: "<key>: <file>: <dataset> has <size>, but <cause>"."""
         label = self._label
         key = "axes" if label.axes is not None else label.source_keys[0]
         size = f"shape {part.values.shape}"
-        is_table = label.columns is not None or not label.paths[0]
+        names_no_dataset = not label.paths[0]
+        is_table = label.columns is not None or names_no_dataset
         if is_table and part.values.ndim == 1:
             size = f"{len(part.values)} rows"
         if part.table.omitted:

@@ -77,12 +77,14 @@ class Labels(NamedTuple):
 
 
 def make_label_tables(
-    schema: Schema, groups: Sequence[Group], rows: Sequence[int], timeline: Timeline
+    schema: Schema, groups: Sequence[Group], rows_per_group: Sequence[int], timeline: Timeline
 ) -> Labels:
-    """Make the tables of all labels. `rows` has each group's number of trajectories."""
-    paired = {name: pair_label(schema, name, groups, rows, timeline) for name in schema.labels}
+    """Make the tables of all labels. A group has a row for each of its trajectories."""
+    paired = {
+        name: pair_label(schema, name, groups, rows_per_group, timeline) for name in schema.labels
+    }
     _warn_of_absent_chunk(groups)
-    keep_masks = _make_keep_masks(schema, groups, rows, paired)
+    keep_masks = _make_keep_masks(schema, groups, rows_per_group, paired)
     has_keep = any(label.keep is not None for label in schema.labels.values())
 
     tables: dict[str, LabelTable] = {}
@@ -116,11 +118,11 @@ def _warn_of_absent_chunk(groups: Sequence[Group]) -> None:
 def _make_keep_masks(
     schema: Schema,
     groups: Sequence[Group],
-    rows: Sequence[int],
+    rows_per_group: Sequence[int],
     paired: Mapping[str, Sequence[Parts]],
 ) -> list[Array]:
     """For each group, mark the trajectories whose values lie inside every label's `keep`."""
-    masks = [np.ones(num_rows, bool) for num_rows in rows]
+    masks = [np.ones(num_rows, bool) for num_rows in rows_per_group]
     for name, label in schema.labels.items():
         if label.keep is None:
             continue
@@ -180,10 +182,10 @@ def _warn_of_partly_kept(
 
 
 def _take_rows(parts_by_group: Sequence[Parts], masks: Sequence[Array]) -> list[Parts]:
-    taken = []
+    kept_by_group = []
     for parts, mask in zip(parts_by_group, masks, strict=True):
-        taken.append([part[mask] for part in parts])
-    return taken
+        kept_by_group.append([part[mask] for part in parts])
+    return kept_by_group
 
 
 def _make_timed_table(

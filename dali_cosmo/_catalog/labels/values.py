@@ -8,7 +8,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.labels.classes import classify
-from dali_cosmo._catalog.labels.exact import EXACT, Parts, join_groups
+from dali_cosmo._catalog.labels.exact import EXACT, Parts, concatenate_groups
 from dali_cosmo._catalog.scan.groups import Group, LabelPart
 from dali_cosmo._errors import SpecError, short_repr
 from dali_cosmo._spec.keys import LabelKeys
@@ -20,7 +20,7 @@ _ALL_WHOLE_FROM = 2**53  # from here on every float64 is a whole number
 
 
 class DeliveredValues(NamedTuple):
-    """A label's values as batches hold them. `LabelTable` explains the fields."""
+    """A label's values as batches hold them. `LabelTable` explains the attributes."""
 
     values: Array
     num_classes: int | None
@@ -30,12 +30,12 @@ class DeliveredValues(NamedTuple):
 def convert_label(
     name: str, label: LabelKeys, groups: Sequence[Group], parts_by_group: Sequence[Parts]
 ) -> DeliveredValues:
-    """Join the stored rows of all groups, and convert them as the label's keys ask."""
+    """Concatenate the stored rows of all groups, and convert them as the label's keys ask."""
     stored_parts = _list_stored_parts(name, label, groups)
     is_classified = bool(label.bin or label.classes)
     if is_classified:
         parts_by_group = classify(name, label, groups, parts_by_group)
-    values = join_groups(parts_by_group)
+    values = concatenate_groups(parts_by_group)
 
     holds_integers = is_classified or all(part.holds_integers for part in stored_parts)
     if holds_integers and values.dtype.kind == "f" and np.isnan(values).any():

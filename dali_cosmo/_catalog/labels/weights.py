@@ -23,8 +23,8 @@ _SAMPLES_AT_ONCE = 2**18  # bounds the memory that looking up their labels takes
 
 def compute_weights(catalog: Catalog) -> Array | None:
     """Give a weight for each of the catalog's samples, or None if its split has no `weights`."""
-    key, setting = catalog.schema.weights_of(catalog.split)
-    if isinstance(setting, Rates):
+    key, setting = catalog.schema.weights_of(catalog.split)  # `key` names it in errors
+    if isinstance(setting, Rates):  # the spec gives the array itself
         if len(setting.numbers) != len(catalog):
             raise SpecError(
                 f"{key}: has {len(setting.numbers):,} numbers, but {catalog.split} has "
@@ -36,7 +36,7 @@ def compute_weights(catalog: Catalog) -> Array | None:
         return None
 
     values = _look_up_label(catalog, key, name)
-    is_balanced = isinstance(setting, dict)
+    is_balanced = isinstance(setting, dict)  # {balance: label}
     if is_balanced:
         missing = np.flatnonzero(np.isnan(values))
         bad_sample = int(missing[0]) if len(missing) else None

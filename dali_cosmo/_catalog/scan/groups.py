@@ -2,7 +2,7 @@
 
 A group is the samples of one file. If the spec has `match`, it is those of one matching path inside
 a file, such as the HDF5 group `run7`. A *capture* is a named part of either path, such as `sim` in
-`files: LH_{sim}.h5`.
+`files: LH_{sim}.h5`. A *side file* is one that a field or label names as its own `file`.
 """
 
 import re
@@ -38,9 +38,8 @@ class LabelPart(NamedTuple):
     name: str  # what messages call its dataset, attribute or capture
     values: Array
     axes: str | None  # None means that the sample axis n is first, if the fields have one
-    is_shared_table: (
-        bool  # whether all groups share the file, so n is first even if no field has one
-    )
+    # Whether it is from a table file that all groups share, so n is first even if no field has one.
+    is_shared_table: bool
     has_given_axes: bool  # whether the spec settles its axes, rather than the file or a default
     holds_integers: bool  # whether it holds integers, even if its type is float so as to hold a NaN
     table: Table  # what it was taken from, with all its columns
@@ -50,8 +49,9 @@ class Group(NamedTuple):
     """The samples of one file, of one match of the spec's `match` in it, or of a join of those.
 
     The groups that a join concatenates are its *segments*. A joined group has the path, captures
-    and labels of its first segment. In `name`, `match` and `family`, the captures that `join` names
-    stay placeholders, as in `snap_{step}.h5`, so all the segments of one join agree in these three.
+    and labels of its first segment. In `name`, `match` and `path_template`, the captures that
+    `join` names stay placeholders, as in `snap_{step}.h5`, so all the segments of one join agree in
+    these three.
     """
 
     path: StorePath  # of the file
@@ -61,7 +61,9 @@ class Group(NamedTuple):
     fields: dict[str, list[StoredArray]]  # the datasets of each field
     labels: dict[str, list[LabelPart]]
     path_template: StorePath  # the file's full path, with those placeholders
-    absent: Mapping[str, str] = {}  # the fields and labels that it lacks, each with the reason
+    # The fields and labels that it lacks, each with the reason. Only a segment may lack any: those
+    # that a join, in time or in space, takes from its first segment alone.
+    absent: Mapping[str, str] = {}
     segments: Sequence["Group"] = ()  # only for a join in time
     segment_lengths: Sequence[int] = ()  # the number of frames in each segment
 
@@ -96,7 +98,7 @@ def find_groups(
     The groups are in the order of `files`, and are not joined yet.
     """
     entries = list_entries(schema)
-    pattern = schema.split(split).match or schema.match
+    pattern = schema.split(split).match or schema.match  # a regex for paths inside each file
     check_captures(schema, entries, files, pattern)
 
     # Entries that ask for the same thing share one lookup.
@@ -171,16 +173,18 @@ class _GroupBuilder:
         for name, label in self._captured_labels:
             labels[name] = [
                 _part_from_capture(path, match, capture, label.has_word_classes)
-                for capture in label.paths
+                for capture in label.paths  # for such a label, these are the captures' names
             ]
 
-        family = path
-        if file.folder is not None:  # then the name has placeholders
-            family = file.folder / file.name
+        path_template = path
+        if file.folder is not None:  # it is set only if `file.name` has placeholders
+            path_template = file.folder / file.name
         inner_path = match.path
         if self._joined_captures:
             inner_path = self._with_placeholders(inner_path)
-        return Group(path, file.name, inner_path, match.captures, fields, labels, family, absent)
+        return Group(
+            path, file.name, inner_path, match.captures, fields, labels, path_template, absent
+        )
 
     def _with_placeholders(self, inner_path: str) -> str:
         """Put `{name}` in place of each capture that `join` names: `step7` -> `step{s}`."""
@@ -202,12 +206,11 @@ def _parts_of_table(
     has_given_axes = lookup.selection.axes is not None
     parts = []
     for values in table.parts:
-        is_whole = table.holds_integers or _has_integer_type(values)
-        parts.append(
-            LabelPart(
-                path, name, values, table.axes, is_shared_table, has_given_axes, is_whole, table
-            )
+        is_integer = table.holds_integers or _has_integer_type(values)
+        part = LabelPart(
+            path, name, values, table.axes, is_shared_table, has_given_axes, is_integer, table
         )
+        parts.append(part)
     return parts
 
 

@@ -60,9 +60,8 @@ def sort_into_joins(
     later_positions = [positions_in_join(groups, axis_captures) for axis_captures in later_captures]
     segments_by_join: dict[object, list[Group]] = {}
     for group, *positions in zip(groups, *later_positions, strict=True):
-        segments_by_join.setdefault((group.path_template, group.match, *positions), []).append(
-            group
-        )
+        join_key = (group.path_template, group.match, *positions)
+        segments_by_join.setdefault(join_key, []).append(group)
     return [_sort_segments(segments, captures) for segments in segments_by_join.values()]
 
 
@@ -364,8 +363,7 @@ def _describe_boxes(
                 array = group.fields[name][number]
                 cells = array.shape[dimension] // schema.fields[name].resolution
                 positions = positions_in_join(segments, schema.joined_by[axis])
-                boxes.append(
-                    JoinedBox(group.path, (group.path_template, group.match), positions, cells)
-                )
+                run = (group.path_template, group.match)
+                boxes.append(JoinedBox(group.path, run, positions, cells))
                 break  # the group's other datasets are as long
     return boxes

@@ -49,8 +49,8 @@ def scan_files(requests: Mapping[StorePath, ScanRequest]) -> dict[StorePath, Fil
     total_to_show = len(requests) if len(requests) > 1 else None
     with slow_work("Listing the samples", total_to_show) as progress:
         partitions = [
-            _Partition(_sharing.cache_path("scans", *cache_key, number), members, progress)
-            for number, members in requests_by_partition.items()
+            _Partition(_sharing.cache_path("scans", *cache_key, number), its_requests, progress)
+            for number, its_requests in requests_by_partition.items()
         ]
         for partition in partitions:
             partition.load_saved_scans()

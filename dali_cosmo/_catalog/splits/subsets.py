@@ -37,29 +37,29 @@ class SplitRanks(NamedTuple):
     ranks: list[range]  # the split's places in it
 
 
-def apply_select(members: Array, select: Select | None, key: str, what: str) -> Array:
+def apply_select(candidates: Array, select: Select | None, key: str, noun: str) -> Array:
     """Take the candidates that a `select` asks for. They keep their order, save under `rows`.
 
-    For errors, `key` is where the spec has the `select`, and `what` is a noun for the candidates.
+    For errors, `key` is where the spec has the `select`, and `noun` is the word for the candidates.
     """
     if select is None:
-        return members
+        return candidates
     [(kind, request)] = select.model_dump(exclude_none=True).items()
-    count = len(members)
+    count = len(candidates)
 
     def make_error(asked: object) -> SpecError:
         return SpecError(
-            f"{key}.{kind}: asks for {asked}, but there are {count} {what}. Select within them."
+            f"{key}.{kind}: asks for {asked}, but there are {count} {noun}. Select within them."
         )
 
     if kind == "rows":
         if max(request) >= count:
             raise make_error(f"row {max(request)}")
-        return np.asarray(members[request])
+        return np.asarray(candidates[request])
     if kind == "random":
         if request > count:
             raise make_error(request)
-        return np.asarray(members[randomness.choose_subset("select", request, count)])
+        return np.asarray(candidates[randomness.choose_subset("select", request, count)])
 
     slicing: Slicing = request
     if kind == "first":
@@ -69,7 +69,7 @@ def apply_select(members: Array, select: Select | None, key: str, what: str) -> 
     places = select_cells(slicing, count)
     if least_extent(slicing) > count or not places:
         raise make_error(request)
-    return members[places.start : places.stop : places.step]
+    return candidates[places.start : places.stop : places.step]
 
 
 def take_fraction(
@@ -94,15 +94,15 @@ def take_fraction(
 
 
 def list_untaken_ranks(parts: Iterable[range], count: int) -> list[range]:
-    """List the stretches of a ranking of `count` units that none of the parts takes."""
-    taken = sorted((part for part in parts if part), key=lambda part: part.start)
-    stretches = []
+    """List the ranges of a ranking of `count` units that none of the parts takes."""
+    sorted_parts = sorted((part for part in parts if part), key=lambda part: part.start)
+    between_parts = []
     start = 0
-    for part in taken:
-        stretches.append(range(start, part.start))
+    for part in sorted_parts:
+        between_parts.append(range(start, part.start))
         start = part.stop
-    stretches.append(range(start, count))
-    return [stretch for stretch in stretches if stretch]
+    between_parts.append(range(start, count))
+    return [ranks for ranks in between_parts if ranks]
 
 
 def number_by_first_occurrence(values: Array) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.labels.classes import classify
-from dali_cosmo._catalog.labels.exact import join_groups
+from dali_cosmo._catalog.labels.exact import concatenate_groups
 from dali_cosmo._catalog.labels.pairing import normalize_key
 from dali_cosmo._catalog.labels.tables import Labels
 from dali_cosmo._catalog.scan.groups import Group
@@ -27,28 +27,32 @@ TABLE_ROW = "table row"  # the unit of samples that share a row of a label's tab
 
 
 def gather_units(
-    schema: Schema, groups: Sequence[Group], labels: Labels, members: Array, places: Sequence[Array]
+    schema: Schema,
+    groups: Sequence[Group],
+    labels: Labels,
+    candidates: Array,
+    groups_and_rows: Sequence[Array],
 ) -> Units:
     """Gather the candidates for the splits into units.
 
-    `members` has the candidates' numbers, counted through the stored rows of all groups. `places`
+    `candidates` has their numbers, counted through the stored rows of all groups. `groups_and_rows`
     has two arrays: each candidate's group, and its row in that group.
     """
-    group_numbers, rows = places
+    group_numbers, rows = groups_and_rows
     [by] = schema.fraction_settings("by") or [None]
     if by is None:
         # Samples that share a label's row are often one simulation, which must not be divided.
         units = _gather_by_table_row(schema, groups, group_numbers, rows)
         if units is None:
-            units = _gather_by_sample(groups, members, group_numbers, rows)
+            units = _gather_by_sample(groups, candidates, group_numbers, rows)
     elif by == "sample":
-        units = _gather_by_sample(groups, members, group_numbers, rows)
+        units = _gather_by_sample(groups, candidates, group_numbers, rows)
     elif by == "group":
         units = Units(by, ids=group_numbers, hashes=_hash_groups(groups)[group_numbers])
     elif by == "file":
         units = _gather_by_text(by, _name_files(groups), group_numbers)
     elif by in labels.tables:
-        units = _gather_by_label(schema, by, groups, labels, members)
+        units = _gather_by_label(schema, by, groups, labels, candidates)
     else:
         units = _gather_by_text(by, [group.captures[by] for group in groups], group_numbers)
 
@@ -58,10 +62,10 @@ def gather_units(
 
 
 def _gather_by_sample(
-    groups: Sequence[Group], members: Array, group_numbers: Array, rows: Array
+    groups: Sequence[Group], candidates: Array, group_numbers: Array, rows: Array
 ) -> Units:
     hashes = randomness.hash_counters(_hash_groups(groups)[group_numbers], rows)
-    return Units("sample", ids=members, hashes=hashes)
+    return Units("sample", ids=candidates, hashes=hashes)
 
 
 def _gather_by_text(by: str, text_of_group: Sequence[str], group_numbers: Array) -> Units:
@@ -72,10 +76,10 @@ def _gather_by_text(by: str, text_of_group: Sequence[str], group_numbers: Array)
 
 
 def _gather_by_label(
-    schema: Schema, name: str, groups: Sequence[Group], labels: Labels, members: Array
+    schema: Schema, name: str, groups: Sequence[Group], labels: Labels, candidates: Array
 ) -> Units:
     """Make a unit of the trajectories that have the same value of a label."""
-    table_rows = labels.kept.searchsorted(members)
+    table_rows = labels.kept.searchsorted(candidates)
     ids = number_by_first_occurrence(labels.tables[name].values[table_rows])
     # The hash is of the stored values or their bins, which no `normalize` or order of `classes`
     # changes.
@@ -83,7 +87,7 @@ def _gather_by_label(
     parts_by_group = labels.stored[name]
     if label.bin:
         parts_by_group = classify(name, label, groups, parts_by_group)
-    return Units(name, ids, hashes=_hash_rows(join_groups(parts_by_group)[table_rows]))
+    return Units(name, ids, hashes=_hash_rows(concatenate_groups(parts_by_group)[table_rows]))
 
 
 def _gather_by_table_row(
@@ -122,8 +126,8 @@ def _hash_table_rows(
         )
         names = []
         for part, group in zip(parts, groups, strict=True):
-            picked_row = normalize_key(fill_placeholders(row_pattern, group.captures))
-            names.append((table_names[tables[part.path]], part.name, str(picked_row)))
+            row_key = normalize_key(fill_placeholders(row_pattern, group.captures))
+            names.append((table_names[tables[part.path]], part.name, str(row_key)))
         # With `row`, the name says which row it is. With `repeat`, a counter does.
         counters = rows // label.repeat if label.row is None else np.zeros_like(rows)
         yield randomness.hash_counters(_hash_names(names)[group_numbers], counters)
