@@ -1,1 +1,1 @@
-"""Reading: turns a batch's draws into a table of boxes, and copies those boxes into memory."""
+"""Reading: turns a batch's draws into a table of hyperslabs, and copies those into memory."""

@@ -23,7 +23,8 @@ class Concurrency:
                        are cut into more tasks, so that the waits overlap.
     is_mapped          Whether bytes mostly come from memory: a mapped file, or a cache.
     has_remote_files   Whether any array lies in a bucket or on a web server.
-    fetches_ahead      Whether a task makes all its requests at once, so that a few tasks suffice.
+    requests_at_once   Whether a task makes all its requests at once, so that a few tasks suffice.
+                       It does for files on servers, and for chunk files on slow storage.
     threads_per_batch  How many threads one batch has, while others are read ahead.
     max_tasks          The most tasks that are of use for one cutout of a batch.
     files_per_task     How many files a task may open. None if all can be open at once.
@@ -55,7 +56,7 @@ class Concurrency:
         self.is_mapped = is_cached or not is_slow
         self.has_remote_files = any(path.store.is_on_server for path in paths)
         self.is_waiting = is_slow or self.has_remote_files
-        self.fetches_ahead = self.has_remote_files or (is_slow and has_chunk_files)
+        self.requests_at_once = self.has_remote_files or (is_slow and has_chunk_files)
 
         self.threads = threads
         self.workers = threads
@@ -67,7 +68,7 @@ class Concurrency:
 
         self.max_tasks = threads
         self.files_per_task: int | None = None
-        if not self.fetches_ahead:
+        if not self.requests_at_once:
             self.max_tasks = max(threads, self.workers // 2)
             if len(paths) > max_open_files:
                 self.files_per_task = max(1, max_open_files // self.workers)

@@ -6,9 +6,9 @@ filled takes memory. It is filled and evicted by *entries*: about a megabyte of 
 Readers and fillers need no lock between processes, and any of them may be killed. Each entry has:
 
     its evictions   raised before its memory is freed, and again afterwards: odd in between
-    its stamp       set after a fill, to 1 more than what the evictions were before that fill
+    its fill mark   set after a fill, to 1 more than what the evictions were before that fill
 
-An entry is filled while its stamp is its evictions + 1. So a fill that an eviction overlapped, or
+An entry is filled while its mark is its evictions + 1. So a fill that an eviction overlapped, or
 that never ended, does not count. Ranks that fill an entry at the same time write the same bytes.
 A reader holds a `Lease`, which tells it afterwards whether an eviction overlapped its read.
 """
@@ -96,7 +96,7 @@ class RamCache:
         self._mapping = mmap.mmap(self._file_descriptor, size)
         self.memory = np.frombuffer(self._mapping, np.uint8)
         counters = self.memory[counters_offset:].view(_COUNTER)
-        self._stamps = counters[:num_entries]
+        self._fill_marks = counters[:num_entries]
         self._evictions = counters[num_entries:-1]
         self._all_evictions = counters[-1:]
 
@@ -112,7 +112,7 @@ class RamCache:
         return self._places.get(array.key)
 
     def are_filled(self, entries: Array | slice) -> Array:
-        return np.asarray(self._stamps[entries] == self._evictions[entries] + 1)
+        return np.asarray(self._fill_marks[entries] == self._evictions[entries] + 1)
 
     def lease(self, entries: Array) -> tuple[Array, Lease]:
         """Which of these entries are filled, and a lease on those."""
@@ -131,18 +131,18 @@ class RamCache:
         """Fill an entry, unless it is filled, there is no room, or the read fails."""
         with self._fill_locks[entry % _FILL_LOCKS]:
             evictions = int(self._evictions[entry])
-            is_filled = self._stamps[entry] == evictions + 1
+            is_filled = self._fill_marks[entry] == evictions + 1
             is_being_evicted = evictions % 2 == 1
             if is_filled or is_being_evicted or not self._take_room(cached.entry_bytes):
                 return
             cells, offset, strides = _locate_entry(cached, entry)
             shape = [len(axis_cells) for axis_cells in cells]
             # Not read in place: a read that fails writes wrong bytes, and by then another rank may
-            # have filled and stamped the entry.
+            # have filled and marked the entry.
             values = np.empty(shape, cached.array.dtype)
             if read(cells, values):
                 np.ndarray(shape, values.dtype, self.memory, offset, strides)[...] = values
-                self._stamps[entry] = evictions + 1
+                self._fill_marks[entry] = evictions + 1
 
     def evict(self, cached: CachedArray, entries: Sequence[int]) -> None:
         """Give these entries' memory back to the system, for all ranks."""

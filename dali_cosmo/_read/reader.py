@@ -50,7 +50,8 @@ _Outcome = tuple[ReadTask, ReadAttempt]
 class SharedCheck:
     """Lets the last of several tasks to end verify them all, and retry and report for them all.
 
-    On slow storage a file's check is a round trip. So tasks that read the same few files share it.
+    To verify a task is to check that its files have not changed. On slow storage that is a round
+    trip for each file, so tasks that read the same few files share it.
     """
 
     def __init__(self, num_tasks: int) -> None:
@@ -171,7 +172,10 @@ class Reader:
         self._path_checks.make_all_due()
 
     def share_cores_with(self, other: "Reader") -> None:
-        """From now on, all that do so keep only as many cores busy as the other alone would."""
+        """Count this reader's busy threads against `other`'s number of threads, from now on.
+
+        Call this on every reader that is to share the limit, including `other` itself.
+        """
         self.kernel.share_cores_with(other.kernel)
 
     def stop(self) -> None:
@@ -186,7 +190,7 @@ class Reader:
     def _read_once(
         self, source: ChunkSource, tasks: Sequence[ReadTask], destination: Destination
     ) -> list[tuple[ReadTask, list[Fault]]]:
-        """Returns each task that this call has verified, with its faults.
+        """Try each task once. Returns each task that this call has verified, with its faults.
 
         Those are the given ones, unless they share a check.
         """
@@ -214,7 +218,7 @@ def _prepare_codecs(kinds: Sequence[StoredArray]) -> int:
 
 
 def _faults_of(attempt: ReadAttempt) -> list[Fault]:
-    """In the order of the hyperslabs."""
+    """The attempt's errors as faults, in the order of the hyperslabs."""
     faults = []
     for index in sorted(attempt.errors):
         hyperslab = attempt.hyperslabs[index]

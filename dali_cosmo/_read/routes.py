@@ -27,9 +27,10 @@ def obstacle_of(array: StoredArray) -> str | None:
 
 
 def route_of(array: StoredArray) -> Route:
-    obstacle = obstacle_of(array)
-    if obstacle:
-        return Route(format_of_array(array).library, obstacle)
+    """Name the array's read path, with the reason for it."""
+    needs_library_because = obstacle_of(array)
+    if needs_library_because:
+        return Route(format_of_array(array).library, needs_library_because)
     if array.join_axis is not None:
         return route_of(array.sources[0])
     if array.mappings is not None:

@@ -68,7 +68,10 @@ class SinglePass:
     def _first_change(
         self, dependency: Dependency, outcomes: _Outcomes, is_in_doubt: bool
     ) -> BaseException | None:
-        """After a failure paths are checked even if that is not due: a change would explain it."""
+        """The error of the first file or path that has changed, or None.
+
+        After a failure, paths are checked even if that is not due: a change would explain it.
+        """
         files = dependency.files
         if is_in_doubt:
             files = (*files, *dependency.paths)

@@ -1,7 +1,8 @@
 """Decodes a part of a Blosc chunk, which is made of *blocks* that were compressed one by one.
 
 A chunk begins with a header of 16 bytes, and then gives the offset of each block as an int32. The
-blocks are decoded into a window that slides along the chunk, so a large chunk takes little memory.
+decoded blocks are kept as one range that slides along the chunk, so a large chunk takes little
+memory.
 """
 
 from typing import Any
@@ -14,7 +15,7 @@ from dali_cosmo._jit.memory import Numbers, Record, as_c_int, call, on_stack
 from dali_cosmo._jit.translate import helper
 from dali_cosmo._read.codecs.chain import BAD_SIZE, BAD_STREAM, Decoder
 
-HEADER_BYTES = 16  # bytes
+HEADER_BYTES = 16
 # Indexes in the header, seen as bytes:
 _FLAGS = 2
 _ITEMSIZE = 3
@@ -24,14 +25,14 @@ _BLOCK_SIZE = 2
 
 _WORD_BYTES = 4
 _FLAG_UNCOMPRESSED = 0b10  # then the data follow the header, with no offsets
-_WINDOW_BYTES = 2**21  # unless one chunk selection needs more
+_MAX_RANGE_BYTES = 2**21  # unless one chunk selection needs more
 
 
 class DecodedRange(Record):
-    """The decoded bytes from `start` to `stop` of one chunk. Each thread has one window."""
+    """The decoded bytes from `start` to `stop` of one chunk. Each thread has one such range."""
 
     buffer: int  # the address of a buffer that begins with them, and has room for a whole chunk
-    array: int  # the caller notes here whose chunk it is, and empties the window for another
+    array: int  # in these two the caller notes which chunk it is; it empties the range for another
     chunk: int
     start: int
     stop: int
@@ -39,7 +40,7 @@ class DecodedRange(Record):
 
 @Kernel
 def decode_part(
-    window: DecodedRange,
+    decoded: DecodedRange,
     decoder: Decoder,
     source: int,
     size: int,
@@ -47,11 +48,11 @@ def decode_part(
     wanted_start: int,
     wanted_stop: int,
 ) -> Any:
-    """Make the window hold the wanted range of the decoded chunk. Returns 0 or a status.
+    """Make `decoded` cover the wanted bytes of the decoded chunk. Returns 0 or a status.
 
     The stored chunk is the `size` bytes at `source`, and must decode to `chunk_bytes`.
     """
-    if window.start <= wanted_start and wanted_stop <= window.stop:
+    if decoded.start <= wanted_start and wanted_stop <= decoded.stop:
         return 0
 
     validate = decoder.functions[1]
@@ -64,44 +65,45 @@ def decode_part(
     if header_words[_DECODED_SIZE] != chunk_bytes or block_size <= 0 or itemsize == 0:
         return BAD_SIZE
     if chunk_bytes % itemsize or block_size % itemsize:  # Blosc gives parts only as whole items
-        return _decode_whole(window, decoder, source, chunk_bytes)
+        return _decode_whole(decoded, decoder, source, chunk_bytes)
 
     blocks_start = wanted_start - wanted_start % block_size
     blocks_stop = min(wanted_stop + -wanted_stop % block_size, chunk_bytes)
-    _slide(window, blocks_start, blocks_stop)
+    _slide(decoded, blocks_start, blocks_stop)
 
     decode_items = decoder.functions[2]
-    target = window.buffer + window.stop - window.start
-    missing_bytes = blocks_stop - window.stop
-    first_item = window.stop // itemsize
+    target = decoded.buffer + decoded.stop - decoded.start
+    missing_bytes = blocks_stop - decoded.stop
+    first_item = decoded.stop // itemsize
     num_items = missing_bytes // itemsize
     if as_c_int(call(decode_items, source, first_item, num_items, target)) != missing_bytes:
         return BAD_STREAM
-    window.stop = blocks_stop
+    decoded.stop = blocks_stop
     return 0
 
 
 @helper
-def _decode_whole(window: DecodedRange, decoder: Decoder, source: int, chunk_bytes: int) -> int:
+def _decode_whole(decoded: DecodedRange, decoder: Decoder, source: int, chunk_bytes: int) -> int:
     decompress = decoder.functions[0]
     num_threads = 1
-    window.start = 0
-    window.stop = 0
-    if as_c_int(call(decompress, source, window.buffer, chunk_bytes, num_threads)) != chunk_bytes:
+    decoded.start = 0
+    decoded.stop = 0
+    if as_c_int(call(decompress, source, decoded.buffer, chunk_bytes, num_threads)) != chunk_bytes:
         return BAD_STREAM
-    window.stop = chunk_bytes
+    decoded.stop = chunk_bytes
     return 0
 
 
 @helper
-def _slide(window: DecodedRange, start: int, stop: int) -> None:
-    """Move the window so that it can grow to cover this range, keeping what it has of that."""
-    if not window.start <= start <= window.stop:
-        window.start = start
-        window.stop = start
-    elif stop - window.start > _WINDOW_BYTES:
-        call("memmove", window.buffer, window.buffer + start - window.start, window.stop - start)
-        window.start = start
+def _slide(decoded: DecodedRange, start: int, stop: int) -> None:
+    """Move `decoded` so that it can grow to cover these bytes, keeping those that it has."""
+    if not decoded.start <= start <= decoded.stop:
+        decoded.start = start
+        decoded.stop = start
+    elif stop - decoded.start > _MAX_RANGE_BYTES:
+        kept_bytes = decoded.stop - start
+        call("memmove", decoded.buffer, decoded.buffer + start - decoded.start, kept_bytes)
+        decoded.start = start
 
 
 def stored_ranges(

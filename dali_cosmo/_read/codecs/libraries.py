@@ -1,7 +1,8 @@
 """The codecs that call a library's C functions.
 
 `chain.py` describes their parameters and results. Each finds its functions in `decoder.functions`,
-in the order in which `registry.py` names them.
+in the order in which `registry.py` names them. The addresses `source`, `target` and `spare` hold
+the encoded bytes, the decoded bytes, and anything temporary.
 """
 
 from typing import Any
@@ -40,7 +41,7 @@ def deflate(
     decompressor = call(allocate_decompressor)
     if not decompressor:
         return FAILED
-    decoded_size = Numbers(spare)
+    decoded_size = Numbers(spare)  # an output parameter
     error = as_c_int(call(decompress, decompressor, source, size, target, capacity, decoded_size))
     call(free_decompressor, decompressor)
     if error:
@@ -131,7 +132,8 @@ def bitshuffle(
     if size > capacity or size % itemsize:
         return FAILED
     num_values = size // itemsize
-    # Bitshuffle allocates a block, so cap the file's block size at the data's. The result is equal.
+    # Bitshuffle allocates a block, of any size that a damaged file claims. So cap that at the
+    # data's size, which decodes to the same values.
     sufficient_length = (num_values // _BITSHUFFLE_UNIT + 1) * _BITSHUFFLE_UNIT
     block_length = min(block_length, sufficient_length)
     if call(unshuffle, source, target, num_values, itemsize, block_length) < 0:
@@ -204,8 +206,8 @@ def _read_block_size(header: Any) -> Any:
 
 
 def _read_big_endian(address: Any, num_bytes: int) -> Any:
-    digits = Numbers(address, np.uint8)
-    number = digits[0]
+    stored_bytes = Numbers(address, np.uint8)
+    number = stored_bytes[0]
     for index in range(1, num_bytes):
-        number = (number << 8) | digits[index]
+        number = (number << 8) | stored_bytes[index]
     return number

@@ -24,8 +24,8 @@ class Codec(NamedTuple):
     library: str = ""  # the name of an extension module, or the file name of an hdf5plugin filter
     functions: tuple[str, ...] = ()  # in that library
     is_checksum: bool = False
-    damage: str = ""  # for the error: what is wrong with a chunk on which it fails
-    decode_part: Kernel | None = None
+    damage: str = ""  # what an error says of a chunk that fails, if not "is not a whole ... stream"
+    decode_part: Kernel | None = None  # decodes a range of a large chunk, as in `blosc.py`
 
 
 def _libdeflate_codec(decompress: str) -> Codec:
@@ -41,7 +41,7 @@ CODECS = {
     "lzf": Codec(builtin.lzf),
     "gzip": _libdeflate_codec("libdeflate_zlib_decompress"),  # HDF5's name for a zlib stream
     "zlib": _libdeflate_codec("libdeflate_zlib_decompress"),
-    "gzip stream": _libdeflate_codec("libdeflate_gzip_decompress"),
+    "gzip stream": _libdeflate_codec("libdeflate_gzip_decompress"),  # Zarr's gzip
     "crc32c": Codec(
         libraries.crc32c,
         "google_crc32c._crc32c",
@@ -98,7 +98,11 @@ def part_decoder(filters: tuple[Filter, ...], chunk_bytes: int) -> int:
 
 @functools.lru_cache(256)
 def decoders_for(filters: tuple[Filter, ...]) -> Array:
-    """The `Decoder` records of an array's filters. This compiles their codecs."""
+    """The `Decoder` records of an array's filters, in their order. This compiles their codecs.
+
+    The codecs' C functions must have been found. If not, `routes.obstacle_of` has sent the array to
+    its format's library.
+    """
     decoders = np.zeros(len(filters), Decoder.dtype)
     for index, (name, settings) in enumerate(filters):
         codec = CODECS[name]
@@ -112,5 +116,5 @@ def decoders_for(filters: tuple[Filter, ...]) -> Array:
 
 
 def _pad_with_zeros(numbers: tuple[int, ...], length: int) -> tuple[int, ...]:
-    """Exactly `length` numbers: further ones are dropped."""
+    """Exactly `length` numbers: further ones, which no codec uses, are dropped."""
     return (numbers + (0,) * length)[:length]

@@ -32,7 +32,7 @@ class Search(Record):
 
     bound: int  # the address of what `bound_for` gives
     channel_axis: int
-    is_picked: Numbers  # for each channel: whether it is searched
+    is_searched: Numbers  # for each of the cutout's channels: whether the field has it
     first_frame: int  # that of row 0, numbered right through the split
     first_cell: int  # the number of the subvolume's corner
     cell_strides: PerAxis  # the steps in a cell's number
@@ -68,11 +68,11 @@ def is_above(values: Any, bound: Any) -> Any:
 def search_patch(
     search: Search, patch: Patch, _views_will_last: int, *, dtype: np.dtype[Any]
 ) -> None:
-    """The read kernel calls this on each patch, and at the end on none."""
+    """Search one patch. The read kernel calls this on each, and at the end on a null patch."""
     if not patch.at:
         return
     for channel in range(patch.shape[search.channel_axis]):
-        if search.is_picked[channel]:
+        if search.is_searched[channel]:
             address, strides_address = _find_channel(patch, channel, search.channel_axis)
             _search_channel(search, patch, address, Numbers(strides_address), dtype)
 

@@ -69,21 +69,18 @@ class TargetSearch:
 
         cutout = field.cutout
         self._num_channels = len(cutout.channels)
-        self._is_picked = int64_array(
-            [c in field.cutout_channels for c in range(self._num_channels)]
-        )
+        channels = range(self._num_channels)
+        self._is_searched = int64_array([channel in field.cutout_channels for channel in channels])
         self._bound = bound_for(above, cutout.dtype)
         self._kernel = search_patch.address(dtype=cutout.dtype)
 
         by_frame = self._splitter.catalog
-        self.first_frames = np.append(
-            0, by_frame.timeline.window_counts[by_frame.trajectory_group].cumsum()
-        )
+        frames_per_trajectory = by_frame.timeline.window_counts[by_frame.trajectory_group]
+        self.first_frames = np.append(0, frames_per_trajectory.cumsum())
         grid = largest_grid_of(field)
         self.cell_bits = (math.prod(grid) - 1).bit_length()
-        self._spatial_axes = [
-            cutout.field_datasets.hyperslab_dimension[name] for name in field.geometry.space_names
-        ]
+        axis_index = cutout.field_datasets.hyperslab_dimension
+        self._spatial_axes = [axis_index[name] for name in field.geometry.space_names]
         self._cell_strides = np.zeros(MAX_NDIM, np.int64)
         self._cell_strides[self._spatial_axes] = c_strides(grid, 1)
         slots = min(max(_MAX_SLOTS // len(by_frame), _MIN_SLOTS_PER_FRAME), _MAX_SLOTS_PER_FRAME)
@@ -93,22 +90,23 @@ class TargetSearch:
         """The table, with a row of slots for each frame."""
         lots = self._lots()
         paths = [_sharing.cache_path("targets", cache_key, number) for number in range(len(lots))]
-        tallies = [ProgressCounter() for _ in lots]
+        lot_counters = [ProgressCounter() for _ in lots]
         table = self._empty_table(len(self._splitter.catalog))
         all_slots = table.ravel()
         self._splitter.cutout_reader(1, lots[0][0].shape)  # compile on this thread
 
         def search_lot(number: int) -> _LotResult:
-            return self._search_lot(lots[number], tallies[number])
+            return self._search_lot(lots[number], lot_counters[number])
 
         pool = ThreadPool("focus", self._workers)
-        with slow_work("Finding the cells for `focus`", sum(map(len, lots))) as tally:
-            tally.parts = tallies
+        num_steps = sum(len(lot) for lot in lots)
+        with slow_work("Finding the cells for `focus`", num_steps) as total_counter:
+            total_counter.parts = lot_counters
             try:
                 results = _sharing.load_or_make_many(paths, search_lot, _is_complete, pool)
                 for number, result in results:
                     all_slots[result.slots] = np.minimum(all_slots[result.slots], result.entries)
-                    tallies[number].done = len(lots[number])
+                    lot_counters[number].done = len(lots[number])
             finally:
                 self._should_stop.set()
                 pool.close()
@@ -138,7 +136,7 @@ class TargetSearch:
         lot_of_step = (values.cumsum() - values) // values_per_lot
         return [steps[start:stop] for start, stop in _runs_of_equal(lot_of_step)]
 
-    def _search_lot(self, steps: Sequence[_Step], tally: ProgressCounter) -> _LotResult:
+    def _search_lot(self, steps: Sequence[_Step], counter: ProgressCounter) -> _LotResult:
         if self._bound is None:  # no value of this type is above
             return _LotResult(int64_array([]), int64_array([]), is_complete=True)
         first_frame = steps[0].frames.start
@@ -155,7 +153,7 @@ class TargetSearch:
                 is_complete = False
             rows = table[step.frames.start - first_frame : step.frames.stop - first_frame]
             np.minimum(rows, step_table, out=rows)
-            tally.done += 1
+            counter.done += 1
         slots = np.flatnonzero(table != EMPTY)
         return _LotResult(slots + first_frame * table.shape[1], table.ravel()[slots], is_complete)
 
@@ -169,15 +167,15 @@ class TargetSearch:
             dropped={},
             valid=np.ones(num_rows, bool),
         )
-        cutouts = self._splitter.cutout_reader(1, step.shape)
-        tasks = cutouts.make_tasks(draws)
-        channel_axis = cutouts.cutout.field_datasets.hyperslab_dimension["c"]
+        cutout_reader = self._splitter.cutout_reader(1, step.shape)
+        tasks = cutout_reader.make_tasks(draws)
+        channel_axis = cutout_reader.cutout.field_datasets.hyperslab_dimension["c"]
 
         table = self._empty_table(num_rows)
         search = Search.new(
             bound=address_of(bound),
             channel_axis=channel_axis,
-            is_picked=address_of(self._is_picked),
+            is_searched=address_of(self._is_searched),
             first_frame=step.frames.start,
             first_cell=self._cell_strides[self._spatial_axes] @ step.corner,
             cell_strides=self._cell_strides,
@@ -190,11 +188,14 @@ class TargetSearch:
             transform=self._kernel,
             job=address_of(search),
             buffer=address_of(buffer),
-            itemsize=cutouts.cutout.dtype.itemsize,
+            itemsize=cutout_reader.cutout.dtype.itemsize,
             channel_axis=channel_axis,
         )
-        # A failed attempt may have entered cells from wrong bytes.
-        errors = cutouts.read_all(tasks, draws, destination, before_retry=lambda: table.fill(EMPTY))
+
+        def clear_table() -> None:  # a failed attempt may have entered cells from wrong bytes
+            table.fill(EMPTY)
+
+        errors = cutout_reader.read_all(tasks, draws, destination, before_retry=clear_table)
         return table, errors
 
 

@@ -63,7 +63,7 @@ class FoundTargets:
         cells = np.transpose(np.unravel_index(cell_numbers, largest_grid_of(self.field)))
         return has_target, cells // self.field.geometry.space[0].resolution
 
-    def samples_with_one(self) -> Iterator[int]:
+    def count_samples_with_target(self) -> Iterator[int]:
         """How many samples have a target: a count for each portion, since there may be millions."""
         num_samples = len(self.catalog)
         for start in range(0, num_samples, _SAMPLES_COUNTED_AT_ONCE):
@@ -72,25 +72,27 @@ class FoundTargets:
             yield int(counts.any(axis=1).sum())
 
 
-def find_targets(catalog: Catalog, keys: FocusKeys, reader: Reader, skips: bool) -> FoundTargets:
+def find_targets(
+    catalog: Catalog, keys: FocusKeys, reader: Reader, skips_errors: bool
+) -> FoundTargets:
     """Search the field, or load what an earlier search saved.
 
-    With `skips`, a frame that cannot be read has no target. Without, it raises.
+    With `skips_errors`, a frame that cannot be read has no target. Without, it raises.
     """
     field = dataclasses.replace(catalog.fields[keys.field], steps=())
     _require_searchable(catalog, field)
-    search = TargetSearch(catalog, field, reader, keys.above, skips)
+    search = TargetSearch(catalog, field, reader, keys.above, skips_errors)
     table = search.run(cache_key=_sharing.digest(_identity(catalog, field), keys.above))
 
-    is_taken = table != EMPTY
+    is_filled = table != EMPTY
     targets = FoundTargets(
         catalog=catalog,
         field=field,
         first_frames=search.first_frames,
-        first_targets=np.append(0, np.count_nonzero(is_taken, axis=1).cumsum()),
-        cells=table[is_taken] & ((1 << search.cell_bits) - 1),
+        first_targets=np.append(0, np.count_nonzero(is_filled, axis=1).cumsum()),
+        cells=table[is_filled] & ((1 << search.cell_bits) - 1),
     )
-    if not any(targets.samples_with_one()):
+    if not any(targets.count_samples_with_target()):
         raise SpecError(
             f"focus.above: no sample of {catalog.split} has a cell of {keys.field} above "
             f"{keys.above:g}. Lower it. It counts in stored values, before `normalize`."

@@ -25,7 +25,7 @@ def kernel_conversion(
 ) -> Array | None:
     """The `Conversion` record from one type to another. None for a rare one, which NumPy does."""
     packing = packing or Packing()
-    stored = packing.value_type(stored)
+    stored = packing.value_type(stored)  # a signed type may hold unsigned values, or the reverse
     missing_values = list(packing.missing_values_as(stored))
     if not stored.isnative or stored.name not in _STORED_TYPES or result.name not in _RESULT_TYPES:
         return None
@@ -39,8 +39,8 @@ def kernel_conversion(
         offset=packing.offset,
         low=packing.low,
         high=packing.high,
-        fill=missing_values[0],
-        missing=missing_values[1],
+        first_missing=missing_values[0],
+        second_missing=missing_values[1],
     )
 
 
@@ -56,31 +56,36 @@ def _convert(
     stored: np.dtype[Any],
     result: np.dtype[Any],
 ) -> None:
-    """Copy values as `copy_strided` does, as value * scale + offset, or NaN where missing."""
-    exact = np.result_type(stored, np.float32)  # a float that holds every stored value
+    """Copy values as `copy_strided` does, as value * scale + offset, or NaN where missing.
+
+    It is compiled for each pair of `stored` and `result`. `copy.py` explains runs and planes.
+    """
+    exact_type = np.result_type(stored, np.float32)  # a float that holds every stored value
     scale = conversion.scale
     offset = conversion.offset
-    low = _as_type(conversion.low, exact)
-    high = _as_type(conversion.high, exact)
-    fill = _as_type(conversion.fill, exact)
-    missing = _as_type(conversion.missing, exact)
+    low = _as_type(conversion.low, exact_type)
+    high = _as_type(conversion.high, exact_type)
+    first_missing = _as_type(conversion.first_missing, exact_type)
+    second_missing = _as_type(conversion.second_missing, exact_type)
 
-    run_length, run_axis, planes = split_into_runs(
+    # A run is contiguous, and the runs of one plane follow each other along `outer_axis`.
+    run_length, outer_axis, num_planes = split_into_runs(
         shape, target_strides, result.itemsize, source_strides, stored.itemsize
     )
-    for plane in range(planes):
-        plane_source = source + offset_of(plane, shape, source_strides, run_axis)
-        plane_target = target + offset_of(plane, shape, target_strides, run_axis)
-        for run in range(shape[run_axis]):
-            values = Numbers(plane_source + run * source_strides[run_axis], stored)
-            results = Numbers(plane_target + run * target_strides[run_axis], result)
+    for plane in range(num_planes):
+        plane_source = source + offset_of(plane, shape, source_strides, outer_axis)
+        plane_target = target + offset_of(plane, shape, target_strides, outer_axis)
+        for run in range(shape[outer_axis]):
+            values = Numbers(plane_source + run * source_strides[outer_axis], stored)
+            results = Numbers(plane_target + run * target_strides[outer_axis], result)
             for i in range(run_length):
-                value = values[i].astype(exact)
-                is_missing = (value < low) | (value > high) | (value == fill) | (value == missing)
+                value = values[i].astype(exact_type)
+                is_outside = (value < low) | (value > high)
+                is_missing = is_outside | (value == first_missing) | (value == second_missing)
                 unpacked = (value.astype(np.float64) * scale + offset).astype(result)
                 results[i] = where(is_missing, np.nan, unpacked)
 
 
 def _as_type(number: Any, dtype: np.dtype[Any]) -> Any:
-    """A record's `float` is a compiled value here, which has NumPy's `astype`."""
+    """Cast a record's field. To mypy that is a `float`, but in a kernel it has `astype`."""
     return number.astype(dtype)

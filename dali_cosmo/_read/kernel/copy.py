@@ -108,8 +108,8 @@ def split_into_runs(
         run_length *= shape[axis]
         axis -= 1
     num_planes = 1
-    for outer_axis in range(axis):
-        num_planes *= shape[outer_axis]
+    for plane_axis in range(axis):
+        num_planes *= shape[plane_axis]
     return run_length, axis, num_planes
 
 

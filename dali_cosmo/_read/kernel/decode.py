@@ -20,7 +20,10 @@ _BUFFERS_BETWEEN_ARRAYS = 331  # a prime, so that the same chunk of two arrays s
 def decode(
     selection: ChunkSelection, array: ArrayDescriptor, stored_address: int, scratch: Scratch
 ) -> tuple[int, int]:
-    """Returns a status and the decoded chunk's address. Only the selection's span is sure."""
+    """Decode the selection's chunk. Returns a status, and the address of the chunk's first byte.
+
+    Only the selection's span may be read from there, since the rest may not have been decoded.
+    """
     is_partial = selection.bytes < array.chunk_bytes
     if array.decode_part and is_partial and not selection.skipped_filters:
         return _decode_part(selection, array, stored_address, scratch)
@@ -67,17 +70,17 @@ def _decode_whole(
 def _decode_part(
     selection: ChunkSelection, array: ArrayDescriptor, stored_address: int, scratch: Scratch
 ) -> tuple[int, int]:
-    """Decode just the Blosc blocks under the selection, into the window that moves along."""
-    window = scratch.window
-    if window.array != array.identity or window.chunk != selection.chunk:
-        window.array = array.identity
-        window.chunk = selection.chunk
-        window.start = 0
-        window.stop = 0
+    """Decode just the Blosc blocks under the selection, into the thread's `DecodedRange`."""
+    decoded = scratch.decoded_range
+    if decoded.array != array.identity or decoded.chunk != selection.chunk:
+        decoded.array = array.identity
+        decoded.chunk = selection.chunk
+        decoded.start = 0
+        decoded.stop = 0
     libc.acquire(scratch.core_permits)
     status = call(
         array.decode_part,
-        window,
+        decoded,
         array.decoders,
         stored_address,
         selection.size,
@@ -86,4 +89,4 @@ def _decode_part(
         selection.first_byte + selection.span,
     )
     libc.release(scratch.core_permits)
-    return status, window.buffer - window.start
+    return status, decoded.buffer - decoded.start

@@ -21,8 +21,9 @@ from dali_cosmo._read.kernel.records import (
     Work,
 )
 
-_DECODE_BUFFER_BYTES = 2**22  # in all, for the chunks that are used in parts
-_MAX_DECODE_BUFFERS = 1021
+# Each thread keeps decoded chunks of which later selections may need more (see `decode.py`).
+_DECODE_BUFFER_BYTES = 2**22  # for all of those together
+_MAX_DECODE_BUFFERS = 1021  # a prime, since a chunk's hash chooses its buffer
 
 
 class Destination(NamedTuple):
@@ -30,14 +31,16 @@ class Destination(NamedTuple):
 
     # Whether to write around the CPU's caches, since this core will not use the values again
     should_stream: bool = False
-    # A kernel of (job, patch, whether its channel views last to the task's end). It is called on
-    # each patch, and at the task's end once more with none.
+    # The address of a kernel `transform(job, patch, views_will_last)`, or 0 only to copy. It is
+    # called on each patch, and at the task's end with a null patch. `views_will_last` says whether
+    # the memory of the patch's channel views stays valid until then.
     transform: int = 0
-    job: int = 0
-    # For that kernel's patches: memory with room for any chunk group, and their layout there
+    job: int = 0  # the address of that kernel's own record, which is only passed on
+    # With a transform, the patches of one chunk group (see `planning/patches.py`) at a time are
+    # laid out in this memory, which must have room for the largest.
     buffer: int = 0
-    itemsize: int = 0
-    channel_axis: int = 0
+    itemsize: int = 0  # of a patch's values
+    channel_axis: int = 0  # among a patch's `MAX_NDIM` axes
 
 
 class KernelCounts(NamedTuple):
@@ -54,9 +57,10 @@ class KernelLauncher:
         self._concurrency = concurrency
         self._chunk_buffer_size = chunk_buffer_size
         self._idle_scratch: collections.deque[_ScratchMemory] = collections.deque()
-        self._core_permits = new_semaphore(concurrency.threads)
+        self._core_permits = new_semaphore(concurrency.threads)  # one for each busy core
         self._shares_cores = False
-        self._is_cold = True  # whether the page cache lacked some of the latest task's bytes
+        # At first, and whenever the page cache lacked some of the latest task's bytes
+        self._should_read_ahead = True
         # Compile here, rather than on a reading thread.
         read_hyperslabs.address()
         copy_strided.address()
@@ -64,7 +68,7 @@ class KernelLauncher:
     def run(
         self, hyperslabs: Array, supplies: Array, patches: Array, destination: Destination
     ) -> bool:
-        """Read the hyperslabs from their supplies. Returns whether it waited for storage."""
+        """Read the hyperslabs from their supplies. Returns whether a `pread` waited for storage."""
         try:
             scratch = self._idle_scratch.pop()
         except IndexError:
@@ -75,7 +79,7 @@ class KernelLauncher:
             count=len(hyperslabs),
             patches=address_of(patches),
             scratch=scratch.address,
-            should_read_ahead=self._is_cold,
+            should_read_ahead=self._should_read_ahead,
             should_stream=destination.should_stream,
             transform=destination.transform,
             job=destination.job,
@@ -85,44 +89,48 @@ class KernelLauncher:
         )
         waits_before = scratch.waits[0]
         if self._concurrency.workers > self._concurrency.threads:
-            # Most workers wait for storage, so the kernel takes a core only while it computes.
+            # Most workers wait for storage, so the kernel takes a permit only while it computes.
             scratch.core_permits[0] = address_of(self._core_permits)
-            self._is_cold = bool(read_hyperslabs(address_of(work)))
+            self._should_read_ahead = bool(read_hyperslabs(address_of(work)))
         elif self._shares_cores:
             with holding_permit(self._core_permits):
-                self._is_cold = bool(read_hyperslabs(address_of(work)))
+                self._should_read_ahead = bool(read_hyperslabs(address_of(work)))
         else:
-            self._is_cold = bool(read_hyperslabs(address_of(work)))
+            self._should_read_ahead = bool(read_hyperslabs(address_of(work)))
         has_waited = bool(scratch.waits[0] > waits_before)
         self._idle_scratch.append(scratch)
         return has_waited
 
     def share_cores_with(self, other: "KernelLauncher") -> None:
-        """From now on, all that do so keep only as many cores busy as the other alone would."""
+        """Compute only with one of `other`'s core permits, from now on.
+
+        Call this on every launcher that is to share them, including `other` itself.
+        """
         self._core_permits = other._core_permits
         self._shares_cores = True
 
     def counts(self) -> KernelCounts:
-        """These are complete while no thread is in the kernel."""
+        """Sum the counts of all threads, but for those that are in the kernel just now."""
         records = [scratch.record for scratch in list(self._idle_scratch)]
         return KernelCounts(
-            preads=sum(int(record["fetches"][0]) for record in records),
+            preads=sum(int(record["preads"][0]) for record in records),
             decoded_chunks=sum(int(record["decodes"][0]) for record in records),
         )
 
     def close(self) -> None:
         """Free the working memory, including what running threads will give back."""
-        self._idle_scratch = collections.deque(maxlen=0)
+        self._idle_scratch = collections.deque(maxlen=0)  # which drops whatever is appended
 
 
 class _ScratchMemory:
     """A `Scratch` record with the memory that it points to. Pages never used cost nothing."""
 
     def __init__(self, chunk_buffer_size: int) -> None:
-        buffers_for_parts = max(1, _DECODE_BUFFER_BYTES // chunk_buffer_size)
-        num_decode_buffers = 1 + min(buffers_for_parts, _MAX_DECODE_BUFFERS)
+        buffers_for_kept_chunks = max(1, _DECODE_BUFFER_BYTES // chunk_buffer_size)
+        # One more is for the chunks that a single selection uses up.
+        num_decode_buffers = 1 + min(buffers_for_kept_chunks, _MAX_DECODE_BUFFERS)
         fetch_buffer_size = max(MAX_FETCH, 2 * chunk_buffer_size)
-        self._window_buffer = aligned_bytes(chunk_buffer_size)
+        self._range_buffer = aligned_bytes(chunk_buffer_size)
         self._memory = {
             "selections": np.empty(MAX_SELECTIONS, ChunkSelection.dtype),
             "order": np.empty((MAX_SELECTIONS, 2), np.int64),
@@ -131,7 +139,7 @@ class _ScratchMemory:
             "spare_buffers": aligned_bytes(2 * chunk_buffer_size),
             "decode_buffers": aligned_bytes(num_decode_buffers * chunk_buffer_size),
             "decoded_chunks": np.full((num_decode_buffers, 2), NO_CHUNK, np.int64),
-            "window": DecodedRange.new(buffer=address_of(self._window_buffer), array=-1),
+            "decoded_range": DecodedRange.new(buffer=address_of(self._range_buffer), array=-1),
         }
         addresses = {name: address_of(memory) for name, memory in self._memory.items()}
         self.record = Scratch.new(
@@ -142,5 +150,6 @@ class _ScratchMemory:
             copy_strided=copy_strided.address(),
         )
         self.address = address_of(self.record)
+        # Views of two fields, each an array of length 1
         self.waits = self.record["waits"]
         self.core_permits = self.record["core_permits"]

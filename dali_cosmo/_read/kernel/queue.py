@@ -39,14 +39,14 @@ class Progress(Record):
     """How far the hyperslabs have been queued. One may fill the queue several times."""
 
     hyperslab: int
-    selections_taken: int  # of that hyperslab
+    num_queued: int  # of that hyperslab's selections
     walk: Walk
 
 
 def new_progress(first_hyperslab: Any) -> Progress:
     progress = Progress(on_stack(Progress.dtype.itemsize))
     progress.hyperslab = first_hyperslab
-    progress.selections_taken = 0
+    progress.num_queued = 0
     progress.walk = new_walk()
     return progress
 
@@ -58,14 +58,14 @@ def queued(scratch: Scratch, place: Any) -> ChunkSelection:
 
 @helper
 def fill_queue(work: Work, progress: Progress, stop: int) -> int:
-    """Queue selections until there is no room, or hyperslab `stop` is reached. Counts them."""
+    """Queue selections until there is no room, or hyperslab `stop` is reached. Returns how many."""
     scratch = work.scratch
     count = 0
     while progress.hyperslab < stop and count < MAX_SELECTIONS:
         index = progress.hyperslab
         hyperslab = work.hyperslabs[index]
         supply = work.supplies[index]
-        if not progress.selections_taken and not _start(progress, hyperslab, supply):
+        if not progress.num_queued and not _start(progress, hyperslab, supply):
             progress.hyperslab += 1
             continue
 
@@ -73,7 +73,7 @@ def fill_queue(work: Work, progress: Progress, stop: int) -> int:
         _take_selection(progress, selection, hyperslab, supply)
         selection.hyperslab = index
         array = supply.descriptor
-        status = check_bounds(selection, array, scratch)
+        status = bounds_status(selection, array, scratch)
         if status:
             supply.status = status
             supply.failed_chunk = selection.chunk
@@ -90,7 +90,7 @@ def fill_queue(work: Work, progress: Progress, stop: int) -> int:
 
 
 @helper
-def check_bounds(selection: ChunkSelection, array: ArrayDescriptor, scratch: Scratch) -> int:
+def bounds_status(selection: ChunkSelection, array: ArrayDescriptor, scratch: Scratch) -> int:
     """A status, which is not 0 if a damaged file puts the selection where it cannot be read."""
     if selection.offset < 0 or selection.size > array.file_size:
         return libc.CUT_SHORT
@@ -107,7 +107,7 @@ def _start(progress: Progress, hyperslab: Hyperslab, supply: Supply) -> Any:
     array = supply.descriptor
     if not array.at:
         return False
-    max_span = max_span_in(array, not array.is_in_memory)
+    max_span = max_span_in(array, is_fetched=not array.is_in_memory)
     is_inside = start_walk(progress.walk, hyperslab, array, max_span)
     if not is_inside:
         supply.status = OUTSIDE
@@ -119,17 +119,17 @@ def _take_selection(
     progress: Progress, selection: ChunkSelection, hyperslab: Hyperslab, supply: Supply
 ) -> None:
     """Fill in the hyperslab's next selection. After its last one, go on to the next hyperslab."""
-    taken = progress.selections_taken
+    num_queued = progress.num_queued
     if supply.selections.at:
-        memcpy(selection.at, supply.selections[taken].at, ChunkSelection.dtype.itemsize)
-        has_more = taken + 1 < supply.num_selections
+        memcpy(selection.at, supply.selections[num_queued].at, ChunkSelection.dtype.itemsize)
+        has_more = num_queued + 1 < supply.num_selections
     else:
         has_more = next_selection(progress.walk, selection, hyperslab, supply.descriptor)
         locate(selection, supply.descriptor)
     if has_more:
-        progress.selections_taken = taken + 1
+        progress.num_queued = num_queued + 1
     else:
-        progress.selections_taken = 0
+        progress.num_queued = 0
         progress.hyperslab += 1
 
 

@@ -1,12 +1,15 @@
 """The read kernel: reads a task's hyperslabs into their patches.
 
-It takes one chunk group at a time, through these steps:
+With a transform it takes one chunk group (see `planning/patches.py`) at a time, and otherwise the
+whole task, through these steps:
 
     queue.py      split the hyperslabs into chunk selections, and sort those by file and offset
     this file     fetch neighbouring selections with one `pread`, unless they are in memory
     decode.py     decode each chunk, once
     this file     copy each selection to its patch, and repeat cells to broadcast or pad
     transform.py  call the engine's kernel on each patch
+
+In kernels, `array` is an `ArrayDescriptor`, and a record's `.at` is its address, or 0 for none.
 """
 
 from typing import Any
@@ -18,7 +21,7 @@ from dali_cosmo._jit.translate import helper
 from dali_cosmo._os import libc
 from dali_cosmo._os.mapped_files import keep_catching_bus_errors
 from dali_cosmo._read.kernel.decode import decode
-from dali_cosmo._read.kernel.queue import check_bounds, fill_queue, new_progress, queued
+from dali_cosmo._read.kernel.queue import bounds_status, fill_queue, new_progress, queued
 from dali_cosmo._read.kernel.records import ArrayDescriptor, ChunkSelection, Patch, Scratch, Work
 from dali_cosmo._read.kernel.selections import (
     locate,
@@ -40,8 +43,11 @@ _SHORT_SELECTION = 2**14  # bytes; in a longer one, the CPU's own prefetcher doe
 
 @Kernel
 def read_hyperslabs(work: Work) -> Any:
-    """Returns whether the page cache lacked some of the bytes. Failures go to the supplies."""
-    keep_catching_bus_errors()
+    """Read all hyperslabs of `work`, and note each failure in its hyperslab's `Supply`.
+
+    Returns whether the page cache lacked some of the bytes.
+    """
+    keep_catching_bus_errors()  # which a failed read from a mapped file raises
     storage_use_before = libc.count_storage_reads()
     if work.should_read_ahead:
         _ask_to_read_ahead(work)
@@ -61,7 +67,7 @@ def read_hyperslabs(work: Work) -> Any:
         first = stop
 
     if work.transform:
-        call_engine(work, Patch(0), False)
+        call_engine(work, Patch(0), views_will_last=False)  # a null patch ends the task
     fence_streams()
     return libc.count_storage_reads() > storage_use_before
 
@@ -70,7 +76,7 @@ def read_hyperslabs(work: Work) -> Any:
 def _ask_to_read_ahead(work: Work) -> None:
     """Tell the system of all the mapped bytes that are needed, since a page fault fetches few."""
     walk = new_walk()
-    selection = work.scratch.selections[0]
+    selection = work.scratch.selections[0]  # the queue is still empty, so this is free to use
     start = 0
     end = 0
     for index in range(work.count):
@@ -78,11 +84,13 @@ def _ask_to_read_ahead(work: Work) -> None:
         array = work.supplies[index].descriptor
         has_more = False
         if array.at and array.is_mapped:
-            has_more = start_walk(walk, hyperslab, array, max_span_in(array, True))
+            # The system fetches all of a span, so split them at wide gaps as for `pread`.
+            max_span = max_span_in(array, is_fetched=True)
+            has_more = start_walk(walk, hyperslab, array, max_span)
         while has_more:
             has_more = next_selection(walk, selection, hyperslab, array)
             locate(selection, array)
-            if not selection.is_written or check_bounds(selection, array, work.scratch):
+            if not selection.is_written or bounds_status(selection, array, work.scratch):
                 continue
             address = array.base_address + selection.offset
             if not start <= address <= end + GAP:
@@ -113,7 +121,7 @@ def _read_queue(work: Work, count: int) -> None:
             fetch_status = _pread(scratch, array, buffer, leader.offset, end_offset)
             base_address = buffer - leader.offset
             if goes_straight_to_patch and not fetch_status:
-                place = stop
+                place = stop  # nothing is left to deliver
 
         while place < stop:
             selection = queued(scratch, place)
@@ -173,7 +181,7 @@ def _pread(scratch: Scratch, array: ArrayDescriptor, buffer: int, start: int, en
     status = libc.read_fully(array.file_descriptor, buffer, end - start, start)
     if libc.count_sleeps() > sleeps_before:
         scratch.waits += 1
-    scratch.fetches += 1
+    scratch.preads += 1
     return status
 
 
@@ -247,11 +255,13 @@ def _repeat_cells(work: Work, index: int) -> None:
     for axis in range(MAX_NDIM):
         shape[hyperslab.cutout_axis[axis]] *= hyperslab.count[axis]
 
+    should_stream = False
+    bytes_ahead = 0
     for axis in range(MAX_NDIM):
         if hyperslab.repeats[axis] > 1:
             # Fill all planes of this axis but the first, which is left to the later axes.
             shape[axis] -= 1
             target = source + patch.strides[axis]
             geometry = (target, patch.strides, source, source_strides, shape)
-            call(work.scratch.copy_strided, *geometry, itemsize, False, 0)
+            call(work.scratch.copy_strided, *geometry, itemsize, should_stream, bytes_ahead)
             shape[axis] = 1

@@ -1,4 +1,9 @@
-"""The records that Python fills in for the read kernel, and those that the kernel works with."""
+"""The records that Python fills in for the read kernel, and those that the kernel works with.
+
+A record is a C struct (see `_jit/memory.py`). A field whose type is another record, or `Numbers`,
+is a pointer to one or to several, and may be 0. A `PerAxis` field lies in the record itself.
+Strides are in bytes. A *cutout* is what is read for one sample.
+"""
 
 from typing import Annotated
 
@@ -42,12 +47,12 @@ class Patch(Record):
     """A part of one sample's cutout (see `planning/patches.py`), and its place in memory."""
 
     row: int
-    begins_chunk_group: int
-    bytes: int
+    begins_chunk_group: int  # whether it is the first of some patches that are read together
+    bytes: int  # of its values
     address: int
     channel_views: ChannelView  # the first of a linked list; other channels lie at `address`
-    is_transformed: int  # whether the engine has had it yet
-    corner: PerAxis
+    is_transformed: int  # whether `Work.transform` has been called on it yet
+    corner: PerAxis  # where it starts in the cutout
     shape: PerAxis
     strides: PerAxis
 
@@ -58,15 +63,15 @@ class ArrayDescriptor(Record):
     number: int  # its index in `Catalog.arrays`
     identity: int  # new whenever its file is opened, so that nothing decoded before is trusted
     itemsize: int
-    first_axis: int  # the axes before this one only pad the shape to RANK
+    first_axis: int  # the axes before this one only pad the shape to MAX_NDIM
     fill_value: int  # its address
     shape: PerAxis
     chunk_shape: PerAxis  # a contiguous array is one chunk
     strides: PerAxis  # within a decoded chunk
     grid_strides: PerAxis  # the steps in a chunk's number
 
-    chunk_table: Numbers  # see `_formats/chunk_table.py`
-    table_width: int
+    chunk_table: Numbers  # a row for each chunk; see `_formats/chunk_table.py`
+    table_width: int  # 1 for just an offset; a second column packs the size and the filter mask
     zero_is_unwritten: int  # whether an offset of 0 in that table means that there are no bytes
 
     chunk_bytes: int  # when decoded
@@ -78,7 +83,7 @@ class ArrayDescriptor(Record):
     is_mapped: int  # whether that memory is a file's, and so may have to be paged in
     base_address: int
     file_descriptor: int  # or -1
-    file_size: int  # no offset may reach past this
+    file_size: int  # or the memory's size; no offset may reach past this
 
 
 class Conversion(Record):
@@ -90,8 +95,8 @@ class Conversion(Record):
     offset: float
     low: float  # these two bound the valid range
     high: float
-    fill: float  # these two mark missing values; NaN if unused
-    missing: float
+    first_missing: float  # these two are stored values that mean "missing"; NaN if unused
+    second_missing: float
 
 
 class ChunkSelection(Record):
@@ -142,13 +147,13 @@ class Scratch(Record):
     num_decode_buffers: int
     chunk_buffer_size: int
     decoded_chunks: Numbers  # a pair for each decode buffer: a descriptor's identity, and a chunk
-    window: DecodedRange  # for chunks that are decoded in parts
+    decoded_range: DecodedRange  # for large Blosc chunks, of which only some blocks are decoded
 
     core_permits: int  # the semaphore that limits how many threads compute at once, or 0
     copy_strided: int  # the address of that kernel
 
-    fetches: int  # these three only count up
-    waits: int  # fetches that waited for storage
+    preads: int  # these three only count up
+    waits: int  # the `preads` that waited for storage
     decodes: int
 
 
@@ -160,9 +165,9 @@ class Work(Record):
     count: int
     patches: Patch
     scratch: Scratch
-    should_read_ahead: int
+    should_read_ahead: int  # whether first to ask the system to page in all mapped bytes
 
-    # These are described in `Destination`.
+    # These are described in `launch.Destination`.
     should_stream: int
     transform: int
     job: int

@@ -42,7 +42,11 @@ def new_walk() -> Walk:
 
 @helper
 def max_span_in(array: ArrayDescriptor, is_fetched: Any) -> int:
-    """The usual argument for `start_walk`. A chunk that is decoded whole needs no limit."""
+    """The most bytes that one selection may span, for `start_walk`, or 0 for no limit.
+
+    `is_fetched` says that the bytes come from storage, not from memory. A chunk that is decoded
+    whole needs no limit even then.
+    """
     if array.decode_part or (is_fetched and not array.num_decoders):
         return MAX_FETCH
     return 0
@@ -170,7 +174,7 @@ def write_selections(
     selections: ChunkSelection,
     room: int,
 ) -> int:
-    """Returns their number. If that is more than `room`, what was written is of no use."""
+    """Write the hyperslabs' selections, and count them. With more than `room`, they are garbage."""
     walk = new_walk()
     count = 0
     for index in range(num_hyperslabs):

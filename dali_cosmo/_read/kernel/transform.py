@@ -76,7 +76,7 @@ def use_in_place(work: Work, selection: ChunkSelection, source: int, strides: Nu
 
     if not will_last:
         patch.is_transformed = True
-        call_engine(work, patch, False)
+        call_engine(work, patch, views_will_last=False)
     return True
 
 
@@ -86,7 +86,7 @@ def transform_chunk_group(work: Work, first: int, stop: int) -> None:
     for patch_number in range(work.hyperslabs[first].patch, work.hyperslabs[stop - 1].patch + 1):
         patch = work.patches[patch_number]
         if not patch.is_transformed:
-            call_engine(work, patch, True)
+            call_engine(work, patch, views_will_last=True)
     work.scratch.num_channel_views = 0
 
 

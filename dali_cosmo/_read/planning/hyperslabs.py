@@ -40,9 +40,9 @@ class HyperslabMaker:
         self._axis_index = cutout.field_datasets.hyperslab_dimension  # by the axis's name
         self._has_frame_steps = has_frame_steps and "t" in cutout.axes
 
-        # The template has a hyperslab for each run of channels, in each stretch of frames.
+        # The template has a hyperslab for each run of channels, in each `CellRun` of frames.
         self._template = np.concatenate(
-            [self._template_row(stretch, run) for stretch, run in cutout.hyperslabs_needed]
+            [self._template_row(cell_run, run) for cell_run, run in cutout.hyperslabs_needed]
         )
         self._run_of_template = int64_array([run for _, run in cutout.hyperslabs_needed])
         self._dataset_of_run = int64_array([run.dataset for run in cutout.channel_runs])
@@ -92,7 +92,7 @@ class HyperslabMaker:
             by_row["count"] -= self._slab_shrink[symmetries]
         return self._cut_at_region_edges(by_row.reshape(-1), groups)
 
-    def _template_row(self, stretch: CellRun, run_number: int) -> Hyperslabs:
+    def _template_row(self, cell_run: CellRun, run_number: int) -> Hyperslabs:
         """The hyperslab of one run of channels, for a sample whose corner is at 0."""
         run = self._cutout.channel_runs[run_number]
         table = _ONE_CELL.copy()
@@ -108,17 +108,17 @@ class HyperslabMaker:
 
         for name, axis in self._cutout.axes.items():
             index = self._axis_index[name]
-            taken = axis.offsets  # counted in the region's cells, which may themselves have a step
-            if name == stretch.axis:
-                taken = stretch.offsets
-                hyperslab["corner"][index] = stretch.cutout_index
-            hyperslab["start"][index] = taken[0] * axis.region.step
+            offsets = axis.offsets  # in the region's cells, which may themselves have a step
+            if name == cell_run.axis:
+                offsets = cell_run.offsets
+                hyperslab["corner"][index] = cell_run.cutout_index
+            hyperslab["start"][index] = offsets[0] * axis.region.step
             if not axis.follows_corner:
                 hyperslab["start"][index] += axis.region.start
             hyperslab["step"][index] = axis.region.step
-            if len(taken) > 1:
-                hyperslab["step"][index] *= taken[1] - taken[0]
-            hyperslab["count"][index] = len(taken)
+            if len(offsets) > 1:
+                hyperslab["step"][index] *= offsets[1] - offsets[0]
+            hyperslab["count"][index] = len(offsets)
         return table
 
     def _cut_at_region_edges(self, hyperslabs: Hyperslabs, groups: Array) -> Hyperslabs:
@@ -138,26 +138,26 @@ class HyperslabMaker:
 
 def map_to_datasets(hyperslabs: Hyperslabs, cutout: Cutout, groups: Array) -> Hyperslabs:
     """Map each hyperslab to its dataset's axes, in place. Padding repeats the cell at the edge."""
-    stored = cutout.field_datasets
+    datasets = cutout.field_datasets
     for axis in cutout.axes.values():
         if axis.pad:
-            index = stored.hyperslab_dimension[axis.name]
+            index = datasets.hyperslab_dimension[axis.name]
             starts = hyperslabs["start"][:, index]
             nearest_inside = starts.clip(*_region_bounds(axis, groups, hyperslabs))
             _repeat_one_cell(hyperslabs, nearest_inside != starts, index)
             starts[:] = nearest_inside
-    if not stored.has_mixed_layouts:
+    if not datasets.has_mixed_layouts:
         return hyperslabs
 
     for dataset in set(hyperslabs["dataset"].tolist()):
-        layout = stored.layouts[dataset]
+        layout = datasets.layouts[dataset]
         is_in_dataset = hyperslabs["dataset"] == dataset
         mapped = hyperslabs[is_in_dataset]
         for name in layout.broadcast:
-            _repeat_one_cell(mapped, slice(None), stored.hyperslab_dimension[name])
-            mapped["start"][:, stored.hyperslab_dimension[name]] = 0
+            _repeat_one_cell(mapped, slice(None), datasets.hyperslab_dimension[name])
+            mapped["start"][:, datasets.hyperslab_dimension[name]] = 0
         for column in ("start", "step", "count", "cutout_axis"):
-            mapped[column] = mapped[column][:, stored.field_dimensions[dataset]]
+            mapped[column] = mapped[column][:, datasets.field_dimensions[dataset]]
         if "cc" in layout.axes:  # a tensor; each hyperslab lies within one of its rows
             row_axis = layout.axes.index("c") - len(layout.axes)
             tensor_row, tensor_column = np.divmod(mapped["start"][:, row_axis], layout.row_length)

@@ -87,13 +87,13 @@ class Patcher:
         chunk_shapes = self._chunk_shapes(catalog)
         self._rows_per_chunk = chunk_shapes[..., self._axis_index["n"]].max(axis=1)
 
-        cached_bytes = _UNMAPPED_PATCH_BYTES
+        usual_patch_bytes = _UNMAPPED_PATCH_BYTES
         if concurrency.is_mapped:
-            cached_bytes = _MAPPED_PATCH_BYTES
+            usual_patch_bytes = _MAPPED_PATCH_BYTES
         thread_bytes = _bytes_per_thread(cutout, concurrency, batch_size)
         patch_bytes = thread_bytes
         if self._must_fit_cpu_cache(arrays, concurrency):
-            patch_bytes = min(thread_bytes, cached_bytes)
+            patch_bytes = min(thread_bytes, usual_patch_bytes)
 
         self._edges: dict[int, Array] = {}  # the cells at which each axis is cut
         # h5py would reopen a virtual dataset's sources, and decode them, for every patch.
@@ -104,7 +104,7 @@ class Patcher:
 
         rows_per_fetch = 1
         if not concurrency.is_mapped and not self._edges:
-            rows_per_fetch = max(1, cached_bytes // cutout.nbytes)
+            rows_per_fetch = max(1, usual_patch_bytes // cutout.nbytes)
         self._settings = _Settings.new(
             itemsize=cutout.dtype.itemsize,
             shape=shape,
@@ -168,26 +168,22 @@ class Patcher:
         """For each group and dataset: the chunk's length on each of the field's axes."""
         cutout = self._cutout
         num_datasets = len(cutout.dataset_numbers)
-        shapes = np.ones(
-            (len(cutout.field_datasets.array_numbers), num_datasets, MAX_NDIM), np.int64
-        )
+        num_groups = len(cutout.field_datasets.array_numbers)
+        shapes = np.ones((num_groups, num_datasets, MAX_NDIM), np.int64)
         if self._is_chunked:
-            stored = int64_array(
-                [array.padded_chunks for array in catalog.datasets_read_by(cutout)]
-            )
+            arrays = catalog.datasets_read_by(cutout)
+            stored_shapes = int64_array([array.padded_chunks for array in arrays])
             for place, dataset in enumerate(cutout.dataset_numbers):
-                shapes[:, place, cutout.field_datasets.field_dimensions[dataset]] = stored[
-                    place::num_datasets
-                ]
+                field_axes = cutout.field_datasets.field_dimensions[dataset]
+                shapes[:, place, field_axes] = stored_shapes[place::num_datasets]
         return shapes
 
     def _must_fit_cpu_cache(self, arrays: Sequence[StoredArray], concurrency: Concurrency) -> bool:
         """Whether patches are written and then read again, and not just used where they lie."""
         cutout = self._cutout
         is_any_converted = any(is_converted(array, cutout.convert_to) for array in arrays)
-        is_spread = self._is_chunked or any(
-            layout.broadcast for layout in cutout.field_datasets.layouts
-        )
+        layouts = cutout.field_datasets.layouts
+        is_spread = self._is_chunked or any(layout.broadcast for layout in layouts)
         if concurrency.is_mapped and not is_any_converted and not is_spread:
             return False
         return self._rule.is_transformed or self._is_compressed
@@ -224,11 +220,8 @@ class Patcher:
             chunks_per_part = max(1, wanted_cells * step // chunk_length)
             thickness = min(chunks_per_part * chunk_length, last_cell + 1)
             edges[index] = np.arange(thickness, last_cell + 1, thickness)
-            part_bytes = (
-                part_bytes
-                * min(axis.sample_length, math.ceil(thickness / step))
-                // axis.sample_length
-            )
+            cells_per_part = min(axis.sample_length, math.ceil(thickness / step))
+            part_bytes = part_bytes * cells_per_part // axis.sample_length
         return edges
 
 

@@ -24,7 +24,7 @@ _CUTOUT_READERS_KEPT = 256
 class RegionSplit(NamedTuple):
     """How a grid of one shape is cut."""
 
-    frames_per_read: int  # that are best read at once
+    frames_per_read: int  # how many are best read at once
     subvolumes: list[tuple[Cells, Cells]]  # the corner and the shape of each
 
 
@@ -36,8 +36,8 @@ class RegionSplitter:
 
     catalog             Its samples are the frames or windows, and its corners count the field's
                         own cells.
-    grids               The shapes that the region has, which may differ between files.
-    grid_of_trajectory  An index into `grids`, and into `splits`.
+    grid_shapes         The shapes that the region has, which may differ between files.
+    grid_of_trajectory  An index into `grid_shapes`, and into `splits`.
     cutout_reader       For a number of frames and a subvolume's shape: what reads those.
     """
 
@@ -101,9 +101,9 @@ class RegionSplitter:
         cutout = self.field.cutout
         lengths = {"t": 1}
         if self.field.divides_by_mean:
-            return lengths | {
-                axis.name: axis.sample_length - 2 * axis.pad for axis in geometry.space
-            }
+            for axis in geometry.space:
+                lengths[axis.name] = axis.sample_length - 2 * axis.pad
+            return lengths
 
         if geometry.time:
             lengths["t"] = len(geometry.time.region)

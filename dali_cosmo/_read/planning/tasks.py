@@ -1,4 +1,8 @@
-"""Shares a batch among threads. A read task is one thread's share, made of whole chunk groups."""
+"""Shares a batch among threads. A read task is one thread's share, made of whole chunk groups.
+
+A *chunk group* is some patches that are read together (see `patches.py`). A plain *group* is the
+catalog's: the samples of one file, match or join.
+"""
 
 import itertools
 import math
@@ -18,12 +22,15 @@ from dali_cosmo._read.sources.converted import is_converted_in_numpy
 __all__ = ["ReadTask", "TaskSplitter"]
 
 _MIN_TASK_BYTES = 2**20  # below this, Python's overhead outweighs the kernel's work
-_LARGE_TASK_BYTES = 2**26
-_MAX_TASK_BYTES_IN_PYTHON = 2**22
-_MAX_FETCHED_BYTES = 2**25
+_LARGE_TASK_BYTES = 2**26  # worth a thread of its own, even while other batches are being read
+_MAX_TASK_BYTES_IN_PYTHON = 2**22  # where NumPy converts, or the format's library reads
+_MAX_FETCHED_BYTES = 2**25  # by a task that makes all its requests at once
 _COST_OF_DECODING = 4  # as a multiple of copying
-_WAITS_PER_TASK = 6  # small chunk groups on slow storage; fewer would contend for the GIL
-_TASKS_PER_SHARED_CHECK = 3  # with fewer to each file, they do better to check their own at once
+# On slow storage a task waits for this many small chunk groups in turn. More, smaller tasks would
+# contend for the GIL.
+_WAITS_PER_TASK = 6
+# With fewer tasks than this for each file, each does better to check its own files as it ends.
+_TASKS_PER_SHARED_CHECK = 3
 
 
 class TaskSplitter:
@@ -48,8 +55,9 @@ class TaskSplitter:
     def tasks(
         self, hyperslabs: Hyperslabs, group_of_row: Array, batch_sizes: Sequence[int]
     ) -> list[list[ReadTask]]:
-        """The tasks of each of several batches, whose rows come numbered right through.
+        """Make a list of tasks for each of several batches.
 
+        In `hyperslabs`, the rows of each batch are numbered on from those of the one before.
         `group_of_row` has each row's group in the catalog.
         """
         batch_of_row = np.arange(len(batch_sizes)).repeat(batch_sizes)
@@ -57,49 +65,52 @@ class TaskSplitter:
         hyperslabs = map_to_datasets(hyperslabs, self._cutout, group_of_row)
         hyperslabs = self._virtual_sources.map_to_sources(hyperslabs)
 
-        # These have a value for each chunk group, and the last two one more for the end.
+        # These have a value for each chunk group. The last two have one more, for the end.
         first_patches = np.flatnonzero(patches["begins_chunk_group"])
         batch_of_chunk_group = batch_of_row[patches["row"][first_patches]]
-        nbytes = np.add.reduceat(patches["bytes"], first_patches)
-        bytes_before = np.append(0, nbytes.cumsum())
-        starts = np.append(hyperslabs["patch"].searchsorted(first_patches), len(hyperslabs))
+        chunk_group_bytes = np.add.reduceat(patches["bytes"], first_patches)
+        bytes_before = np.append(0, chunk_group_bytes.cumsum())
+        first_hyperslabs = hyperslabs["patch"].searchsorted(first_patches)
+        first_hyperslabs = np.append(first_hyperslabs, len(hyperslabs))
 
         # From here on, rows count from the start of their own batch.
         first_rows = np.cumsum([0, *batch_sizes])
         hyperslabs["row"] -= first_rows[batch_of_row[hyperslabs["row"]]]
         patches["row"] -= first_rows[batch_of_row[patches["row"]]]
 
-        everything = ReadTask(hyperslabs, patches, largest_group_bytes=int(nbytes.max()))
+        largest_group_bytes = int(chunk_group_bytes.max())
+        all_batches = ReadTask(hyperslabs, patches, largest_group_bytes)
         bounds = batch_of_chunk_group.searchsorted(np.arange(len(batch_sizes) + 1))
-        return [
-            self._split_batch(everything, starts[first : end + 1], bytes_before[first : end + 1])
-            for first, end in itertools.pairwise(bounds.tolist())
-        ]
+        tasks = []
+        for first, end in itertools.pairwise(bounds.tolist()):
+            part = slice(first, end + 1)  # this batch's chunk groups, and its end
+            tasks.append(self._split_batch(all_batches, first_hyperslabs[part], bytes_before[part]))
+        return tasks
 
     def _split_batch(
-        self, everything: ReadTask, starts: Array, bytes_before: Array
+        self, all_batches: ReadTask, first_hyperslabs: Array, bytes_before: Array
     ) -> list[ReadTask]:
-        """Cut one batch's part of `everything` into tasks of about equal bytes.
+        """Cut one batch's part of `all_batches` into tasks of about equal bytes.
 
         The arrays have, for each of its chunk groups and for its end, the index of the first
         hyperslab and the bytes that come before.
         """
-        hyperslabs, patches, largest_group_bytes, _ = everything
+        hyperslabs, patches, largest_group_bytes, _ = all_batches
         files_per_task = self._concurrency.files_per_task
-        start = int(starts[0])
-        stop = int(starts[-1])
+        start = int(first_hyperslabs[0])
+        stop = int(first_hyperslabs[-1])
         total_bytes = int(bytes_before[-1] - bytes_before[0])
-        num_tasks = self._count_tasks(total_bytes, num_chunk_groups=len(starts) - 1)
+        num_tasks = self._count_tasks(total_bytes, num_chunk_groups=len(first_hyperslabs) - 1)
         if num_tasks == 1 and not files_per_task:
             return [ReadTask(hyperslabs[start:stop], patches, largest_group_bytes)]
 
-        task_of_group = (bytes_before[:-1] - bytes_before[0]) * num_tasks // total_bytes
+        task_of_chunk_group = (bytes_before[:-1] - bytes_before[0]) * num_tasks // total_bytes
         files = self._concurrency.file_of_array[hyperslabs["array"][start:stop]]
-        if files_per_task:
+        if files_per_task:  # also begin a task after so many files, since each must be open
             files_passed = (np.diff(files, prepend=files[0]) != 0).cumsum()
-            task_of_group += files_passed[starts[:-1] - start] // files_per_task
-        begins_task = task_of_group[1:] != task_of_group[:-1]
-        bounds = [start, *starts[1:-1][begins_task].tolist(), stop]
+            task_of_chunk_group += files_passed[first_hyperslabs[:-1] - start] // files_per_task
+        begins_task = task_of_chunk_group[1:] != task_of_chunk_group[:-1]
+        bounds = [start, *first_hyperslabs[1:-1][begins_task].tolist(), stop]
 
         shared_check = None
         if self._should_share_check(files, len(bounds) - 1):
@@ -110,13 +121,15 @@ class TaskSplitter:
         ]
 
     def _should_share_check(self, files: Array, num_tasks: int) -> bool:
-        if self._concurrency.fetches_ahead or not self._concurrency.is_waiting:
+        """Whether only the last task to end should check that the files have not changed."""
+        if self._concurrency.requests_at_once or not self._concurrency.is_waiting:
             return False
         return len(set(files.tolist())) * _TASKS_PER_SHARED_CHECK <= num_tasks
 
     def _count_tasks(self, total_bytes: int, num_chunk_groups: int) -> int:
+        """How many tasks suit one batch, by whether requests, waits or the CPU take the time."""
         concurrency = self._concurrency
-        if concurrency.fetches_ahead:
+        if concurrency.requests_at_once:
             # A task holds all that it fetches, so large batches need more than the threads do.
             fetched_bytes = max(total_bytes, num_chunk_groups * self._compressed_chunk_bytes)
             for_threads = min(concurrency.threads, fetched_bytes // _MIN_TASK_BYTES)

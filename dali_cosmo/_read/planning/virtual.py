@@ -27,11 +27,11 @@ class VirtualSourceMap:
     """Maps cells of virtual arrays to the arrays that store them."""
 
     def __init__(self, arrays: Sequence[StoredArray]) -> None:
-        """In `arrays`, each virtual one is followed by its sources, each with its own."""
+        """`arrays` is in depth-first order: each virtual array is followed by its sources."""
         grids = _source_grids(arrays)
         sources, self._depth = _find_sources(arrays, list(grids))
         if not grids:
-            return
+            return  # with a depth of 0, nothing below is used
 
         numbers = list(grids)
         all_grids = [*grids.values(), _PLAIN_GRID]
@@ -39,6 +39,7 @@ class VirtualSourceMap:
         self._grid_of_array[numbers] = np.arange(len(grids))
 
         shapes = int64_array([pad_to_rank(arrays[number].shape, 1) for number in numbers])
+        # An array's last edge may lie just past its last cell, hence the 1.
         self._origins = np.vstack([np.zeros(MAX_NDIM, np.int64), (shapes + 1).cumsum(axis=0)])
         grid_shapes = int64_array([grid.mapping.shape for grid in all_grids])
         edge_counts = grid_shapes - 1
@@ -55,9 +56,10 @@ class VirtualSourceMap:
         self._bases = _sums_before(part_counts) - earlier_edges
         self._mapping_of_part = np.concatenate([grid.mapping.ravel() for grid in all_grids])
 
-        # All mappings in one table. A grid counts its own from `_first_mapping`.
+        # All mappings in one table (see `_formats/virtual.py`). A grid's begin at `_first_mapping`.
         tables = [_mappings_of(arrays[number]) for number in numbers]
-        self._first_mapping = _sums_before(int64_array([*map(len, tables), 0]))
+        mapping_counts = [len(table) for table in tables] + [0]  # the plain grid has none
+        self._first_mapping = _sums_before(int64_array(mapping_counts))
         self._mappings = tables[0]
         if len(tables) > 1:
             self._mappings = np.concatenate(tables)
@@ -74,8 +76,10 @@ class VirtualSourceMap:
         return hyperslabs
 
     def _one_level_down(self, hyperslabs: Hyperslabs) -> Hyperslabs:
+        """Cut the hyperslabs at their grids' edges, and move each part to its direct source."""
         for axis, edges in self._edges.items():
             origins = self._origins[self._grid_of_array[hyperslabs["array"]], axis]
+            # In an array's own cells, the edges lie at `edges - origins`.
             hyperslabs = cut(hyperslabs, axis, edges, origin=-origins)
 
         grid = self._grid_of_array[hyperslabs["array"]]
@@ -95,7 +99,7 @@ class VirtualSourceMap:
 
     def _through_mappings(self, hyperslabs: Hyperslabs, mapping_numbers: Array) -> Hyperslabs:
         """Move each hyperslab, in place, to the source of the mapping that it lies in."""
-        mapping = self._mappings[mapping_numbers].swapaxes(0, 1)
+        mapping = self._mappings[mapping_numbers].swapaxes(0, 1)  # (property, hyperslab, axis)
         # For `take`: the flat index of the virtual axis that each of the source's axes fills
         virtual_axes = mapping[virtual.TARGET_AXIS] + MAX_NDIM * np.arange(len(hyperslabs))[:, None]
         source_step = mapping[virtual.SOURCE_STEP]
@@ -117,7 +121,8 @@ def _source_grids(arrays: Sequence[StoredArray]) -> dict[int, virtual.SourceGrid
         if array.join_axis is None:
             grid = virtual.make_source_grid(array.mappings)
         else:
-            grid = virtual.make_join_grid(array.mappings, array.join_axis - len(array.shape))
+            axis_from_end = array.join_axis - len(array.shape)  # since grids are padded in front
+            grid = virtual.make_join_grid(array.mappings, axis_from_end)
         if grid:
             grids[number] = grid
     return grids

@@ -28,7 +28,10 @@ def is_converted(array: StoredArray, dtype: ReadAs) -> bool:
 
 
 def is_converted_in_numpy(array: StoredArray, dtype: ReadAs) -> bool:
-    """Otherwise this compiles the kernel's conversion, so ask before the reading threads do."""
+    """Whether the array needs a conversion that the read kernel cannot do.
+
+    Asking compiles any conversion that the kernel can do, so ask before the reading threads start.
+    """
     if dtype is None or not is_converted(array, dtype):
         return False
     return kernel_conversion(array.packing, array.dtype, dtype) is None
@@ -44,28 +47,29 @@ class ConvertedSource:
         self,
         arrays: Sequence[StoredArray],
         dtype: np.dtype[Any],
-        stored: ChunkSource,
+        stored_source: ChunkSource,
         single_pass: SinglePass,
     ) -> None:
         self._arrays = arrays
         self._dtype = dtype
-        self._stored = stored
+        self._stored_source = stored_source
         self._single_pass = single_pass
         self._conversion_of_array = np.full(len(arrays), _NOT_YET_KNOWN)
         self._records: dict[int, Array] = {}  # by address, to keep them alive
 
     def fetch(self, attempt: ReadAttempt, indices: Array) -> None:
-        numbers = attempt.hyperslabs["array"][indices]
-        conversions = self._conversion_of_array[numbers]
-        if np.count_nonzero(conversions):
-            for number in set(numbers[conversions == _NOT_YET_KNOWN].tolist()):
+        """Supply the hyperslabs at these `indices` of the attempt, each with its conversion."""
+        array_numbers = attempt.hyperslabs["array"][indices]
+        conversions = self._conversion_of_array[array_numbers]
+        if np.count_nonzero(conversions):  # unless all are `_AS_STORED`
+            for number in set(array_numbers[conversions == _NOT_YET_KNOWN].tolist()):
                 self._conversion_of_array[number] = self._choose_conversion(self._arrays[number])
-            conversions = self._conversion_of_array[numbers]
+            conversions = self._conversion_of_array[array_numbers]
             is_in_numpy = conversions == _IN_NUMPY
             self._convert_in_numpy(attempt, indices[is_in_numpy])
             indices = indices[~is_in_numpy]
             attempt.supplies["conversion"][indices] = conversions[~is_in_numpy]
-        self._stored.fetch(attempt, indices)
+        self._stored_source.fetch(attempt, indices)
 
     def _choose_conversion(self, array: StoredArray) -> int:
         if not is_converted(array, self._dtype):
@@ -77,8 +81,9 @@ class ConvertedSource:
         return address_of(record)
 
     def _convert_in_numpy(self, attempt: ReadAttempt, indices: Array) -> None:
+        """Read the stored values into memory now, convert them there, and supply that memory."""
         for number, array_indices in attempt.by_array(indices):
             gathered = GatheredValues(attempt, array_indices, self._arrays[number])
-            gathered.fill_from(self._stored, self._single_pass)
+            gathered.fill_from(self._stored_source, self._single_pass)
             gathered.convert(self._dtype)
             gathered.supply()

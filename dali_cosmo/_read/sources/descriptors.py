@@ -18,7 +18,8 @@ from dali_cosmo._storage.open_files import OpenFile
 _NO_FILE = -1
 _ALL_MEMORY = 2**62  # as a size
 _ONE_CHUNK_AT_ZERO = int64_array([[0]])
-# A batch may need a descriptor for each sample, and NumPy sets a word sooner than a field.
+# Each field's index, in a record that is viewed as int64 words. NumPy sets an element faster than a
+# field, and a batch may need a descriptor for each sample.
 _WORD_OF = {name: field[1] // 8 for name, field in (ArrayDescriptor.dtype.fields or {}).items()}
 _identities = itertools.count()
 
@@ -29,9 +30,10 @@ def describe_in_file(
     """The array as it is stored in an open file, which may be mapped."""
     handle = file.handle
     is_mapped = handle.address != 0
-    # Bare numbers may begin at byte 0. A virtual array's own cells are those with no source.
+    # A contiguous array may begin at byte 0, in a file with no header. A virtual array has no
+    # bytes: only its cells with no source are read from it, and those have the fill value.
     zero_is_unwritten = bool(array.chunks) or array.mappings is not None
-    return _place(
+    return _with_location(
         _layout_of(array, array.chunks, array.filters),
         referents=(chunk_table, handle),
         number=number,
@@ -42,13 +44,13 @@ def describe_in_file(
         is_mapped=is_mapped,
         base_address=handle.address,
         file_descriptor=handle.descriptor,
-        file_size=array.file_versions[0].size,  # a copy in the disk cache is longer
+        file_size=array.file_versions[0].size,  # a copy in the disk cache adds checksums
     )
 
 
 def describe_for_selections(number: int, array: StoredArray) -> Descriptor:
     """The array as it is stored, for a source that gives each selection's address itself."""
-    return _place(
+    return _with_location(
         _layout_of(array, array.chunks, array.filters),
         referents=None,
         number=number,
@@ -61,7 +63,7 @@ def describe_decoded(
     number: int, array: StoredArray, chunks: Sequence[int], offsets: Array, memory: Array
 ) -> Descriptor:
     """The array's decoded values, in chunks of another shape at these offsets in `memory`."""
-    return _place(
+    return _with_location(
         _layout_of(array, chunks, filters=()),
         referents=(offsets, memory),
         number=number,
@@ -74,7 +76,10 @@ def describe_decoded(
 
 
 def describe_flat(values: Array) -> Descriptor:
-    """An array in which a step on any axis is one element of `values`."""
+    """Flat `values`, as an array with a stride of one value on every axis.
+
+    A hyperslab's `step` then acts as its strides, counted in values (see `gathered.py`).
+    """
     record = ArrayDescriptor.new(
         itemsize=values.itemsize,
         shape=len(values),
@@ -90,8 +95,11 @@ def describe_flat(values: Array) -> Descriptor:
     return Descriptor(record, address_of(record), values)
 
 
-def _place(layout: Descriptor, referents: object, **fields: int) -> Descriptor:
-    """A copy of a layout, with the fields that say where its bytes are."""
+def _with_location(layout: Descriptor, referents: object, **fields: int) -> Descriptor:
+    """Copy a layout, and set the fields that say where its bytes are.
+
+    `referents` are the objects that those fields point into, which the result keeps alive.
+    """
     words = layout.record.copy()
     words[_WORD_OF["identity"]] = next(_identities)
     for name, value in fields.items():
@@ -110,14 +118,14 @@ def _layout(
     shape: tuple[int, ...],
     chunks: tuple[int, ...],
     dtype: np.dtype[Any],
-    fill_in_hex: str,
+    fill_hex: str,
     filters: tuple[Filter, ...],
 ) -> Descriptor:
-    """The fields that are the same in thousands of files. Its record is viewed as words."""
+    """A descriptor with just the fields that thousands of files share, viewed as int64 words."""
     padded_shape = pad_to_rank(shape, 1)
     chunk_shape = pad_to_rank(chunks, 1)
     chunk_bytes = math.prod(chunks) * dtype.itemsize
-    fill_value = np.frombuffer(bytes.fromhex(fill_in_hex), np.uint8)
+    fill_value = np.frombuffer(bytes.fromhex(fill_hex), np.uint8)
     decoders = decoders_for(filters)
     record = ArrayDescriptor.new(
         itemsize=dtype.itemsize,

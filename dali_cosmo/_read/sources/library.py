@@ -75,7 +75,10 @@ class LibrarySource:
     def _kept_open(
         self, array: StoredArray, version: FileVersion, format_class: type[Format]
     ) -> Format | None:
-        """None for a virtual dataset, which never closes the source files that it has read."""
+        """The array's file, kept open between reads.
+
+        None for a virtual dataset, which would never close the source files that it has read.
+        """
         if array.chunk_files:
             versions = self._chunk_versions.of_array(array)
             return self._files.keep(

@@ -74,7 +74,7 @@ class RamCacheSource:
         return is_held, lease
 
     def _read_cells(self, number: int, cells: Sequence[range], out: Array) -> bool:
-        """False after any error. The entry then stays empty, and its samples come from the file."""
+        """Fill `out`. False after any error: the entry's samples then come from the file."""
         hyperslabs, patches = single_hyperslab(number, cells, out)
         return not self._single_pass.read(self._uncached, hyperslabs, patches)
 

@@ -46,15 +46,15 @@ def is_fetched_in_blosc_blocks(array: StoredArray) -> bool:
 class _ArrayRead:
     """What a task needs of one array.
 
-    A contiguous array is one huge chunk. It stands in `chunks` once for each stretch that is
-    needed, and so each stretch is fetched by itself.
+    A contiguous array is one huge chunk. It is cut into segments of `GAP` bytes, and stands in
+    `chunks` once for each in which a selection begins. So each is fetched by itself.
     """
 
     array: StoredArray
     descriptor: Descriptor
     indices: Array  # of the hyperslabs, in the attempt
     selections: Array
-    place_of_selection: Array  # in the rest, which have an entry for each needed chunk
+    place_of_selection: Array  # its index in the fields below: they have one for each needed chunk
     chunks: Array  # their numbers
     skipped_filters: Array
     locations: list[Location]
@@ -132,9 +132,9 @@ class RangeSource:
         if array.chunks:
             chunks, place_of_selection = np.unique(selections["chunk"], return_inverse=True)
         else:
-            stretches = selections["first_byte"] // GAP
-            stretches, place_of_selection = np.unique(stretches, return_inverse=True)
-            chunks = np.zeros_like(stretches)
+            segments = selections["first_byte"] // GAP
+            segments, place_of_selection = np.unique(segments, return_inverse=True)
+            chunks = np.zeros_like(segments)
         return _ArrayRead(
             array=array,
             descriptor=descriptor,
@@ -148,7 +148,10 @@ class RangeSource:
         )
 
     def _descriptor(self, number: int) -> Descriptor:
-        """It is dropped with the open files, so that chunks from a failed mapping are too."""
+        """The array's descriptor.
+
+        It is dropped with the open files, so that chunks decoded from a failed mapping are too.
+        """
         derived = self._files.derived
         descriptor: Descriptor | None = derived.get(number)
         if descriptor is None:
