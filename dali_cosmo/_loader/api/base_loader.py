@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 SomeLoader = TypeVar("SomeLoader", bound="BaseLoader")
 
 _copy_build_lock = threading.RLock()
-# By their `id`. After a fork, the child makes each of them an unbuilt copy.
+# The built loaders, by their `id`. After a fork, the child makes each of them an unbuilt copy.
 _built_loaders: "weakref.WeakValueDictionary[int, BaseLoader]" = weakref.WeakValueDictionary()
 # The attributes that they had before the fork. They are never released, since their threads and
 # GPU belong to the parent process.
@@ -65,10 +65,10 @@ class _Arguments(NamedTuple):
 class _SavedPosition(NamedTuple):
     """Where an unbuilt copy is to go on. Only such a copy has a `_saved_position`."""
 
-    # Of the next pass: a state. Or just the number of an epoch that is to be read from its start,
-    # which unlike a state suits any files and any number of shards.
+    # Where the next pass starts: a `state_dict`. Or just the number of an epoch that is to be read
+    # from its start, which unlike a state suits any files and any number of shards.
     next_start: dict[str, Any] | int
-    checkpoint: Cursor
+    checkpoint: Cursor  # the position that its own `state_dict()` gives
 
 
 class BaseLoader(ABC):
@@ -229,7 +229,7 @@ class BaseLoader(ABC):
 
     def close(self) -> None:
         """Stop the threads, and release the files and memory. Delivered batches stay valid."""
-        if not self._is_unbuilt_copy():  # which has nothing to release
+        if not self._is_unbuilt_copy():  # an unbuilt copy has nothing to release
             self._runner.close()
 
     def __enter__(self: SomeLoader) -> SomeLoader:

@@ -2,6 +2,9 @@
 
 `make_config` checks the options, finds the rank and the device, lists the samples, and chooses the
 outputs, the plan and the engine. A `Runner` then starts the threads that make the batches.
+
+A batch can hold fields, labels and *draws*. The draws say what the plan chose for each row. They
+are `index`, `valid`, `origin` and `symmetry`, which are the `RESERVED_NAMES`.
 """
 
 import dataclasses
@@ -23,7 +26,7 @@ from dali_cosmo._loader.api.plan_inputs import make_plan
 from dali_cosmo._loader.api.without_64_bits import require_no_64_bits, use_int32_where_it_fits
 from dali_cosmo._loader.distributed.devices import Gpus, Placement, choose_placement
 from dali_cosmo._loader.lifecycle.footprint import batch_bytes, require_host_memory
-from dali_cosmo._loader.prefetch.contents import describe_outputs
+from dali_cosmo._loader.prefetch.contents import describe_possible_outputs
 from dali_cosmo._notice import reset_notices
 from dali_cosmo._sampling.plan import Cursor, EvaluationPlan, Plan
 from dali_cosmo._spec.keys import RESERVED_NAMES
@@ -34,8 +37,8 @@ from dali_cosmo._storage.open_files import forget_changed_files
 # Stands for the type of an output of the user's `transform`, until that has run once.
 UNKNOWN_DTYPE = np.dtype("V0")
 
-# For a GPU, threads only copy. With few batches to share, many threads get such short tasks that
-# they mostly wait for the GIL. So they read further ahead by default.
+# For a GPU, threads only copy. If many threads divide only a few batches among them, their tasks
+# are so short that they mostly wait for the GIL. So they read further ahead by default.
 _MANY_THREADS = 8
 _PREFETCH_FOR_MANY_THREADS = 4
 
@@ -43,7 +46,8 @@ _PREFETCH_FOR_MANY_THREADS = 4
 class Framework(NamedTuple):
     """What the configuration depends on in the framework that takes the batches."""
 
-    # Picks from the names of the fields and labels, if the user gives no `outputs`.
+    # Chooses among the names of the fields and labels, or of the `transform`'s results, if the user
+    # gives no `outputs`. `list` chooses them all.
     default_outputs: ChooseOutputs = list
     gpus: Gpus = Gpus()
     # Whether a batch goes to DALI packed in one array, as for TensorFlow. See `_graph/records.py`.
@@ -61,9 +65,9 @@ class LoaderConfig:
 
     options: Options
     placement: Placement  # the rank, the device and the number of threads
-    catalog: Catalog  # the samples; with the option `slab`, this rank's part of each
+    catalog: Catalog  # the samples; if `slab` splits them in space, this rank's part of each
     plan: Plan  # which samples, crops and symmetries each batch has
-    engine: Engine  # makes the fields of the cells that are read
+    engine: Engine  # turns the cells that are read into the batch's fields
     transform: UserTransform | None
     # What the threads must write: the fields, labels and draws that the outputs are made of.
     inputs: Sequence[ArraySpec]
@@ -91,10 +95,11 @@ class LoaderConfig:
         unknown_names = [output.name for output in self.outputs if output.dtype == UNKNOWN_DTYPE]
         if not self.transform or not unknown_names:
             return self
-        transform_inputs = list(describe_outputs(self.catalog).values())
-        rows = min(self.options.batch_size, self.plan.num_positions)
-        trial_bytes = 2 * batch_bytes(transform_inputs, rows)  # going in, and coming out
-        require_host_memory(trial_bytes, transform_inputs, self.options)
+        possible_inputs = list(describe_possible_outputs(self.catalog).values())
+        samples_per_epoch = self.plan.num_positions
+        rows = min(self.options.batch_size, samples_per_epoch)
+        trial_bytes = 2 * batch_bytes(possible_inputs, rows)  # going in, and coming out
+        require_host_memory(trial_bytes, possible_inputs, self.options)
         results = self.transform.try_out(unknown_names, rows, self.takes_records)
         results_by_name = {result.name: result for result in results}
         outputs = [results_by_name.get(output.name, output) for output in self.outputs]
@@ -123,7 +128,7 @@ class _OutputChoice(NamedTuple):
     """The fields of `LoaderConfig` that follow from the option `outputs`."""
 
     inputs: list[ArraySpec]
-    nesting: NestedNames
+    nested_output_names: NestedNames
     outputs: list[ArraySpec]
 
 
@@ -147,7 +152,7 @@ def make_config(
     if options.slab:
         catalog = whole_catalog.in_slab(options.slab)
 
-    array_specs = describe_outputs(catalog)
+    array_specs = describe_possible_outputs(catalog)
     if not framework.has_64_bits:
         array_specs = use_int32_where_it_fits(array_specs, catalog)
     transform = None
@@ -156,7 +161,7 @@ def make_config(
     choice = _choose_outputs(array_specs, options, transform, framework)
 
     plan = make_plan(whole_catalog, options, placement)  # the same for all slabs of a shard
-    if "valid" not in flatten_names(choice.nesting):
+    if "valid" not in flatten_names(choice.nested_output_names):
         plan = _adapt_to_missing_valid(plan, options)
 
     config = LoaderConfig(
@@ -167,7 +172,7 @@ def make_config(
         engine=_make_engine(catalog, choice.inputs, options, is_on_gpu),
         transform=transform,
         inputs=choice.inputs,
-        nested_output_names=choice.nesting,
+        nested_output_names=choice.nested_output_names,
         outputs=choice.outputs,
         takes_records=framework.takes_records,
         allows_unequal_steps=framework.allows_unequal_steps,
@@ -184,7 +189,7 @@ def make_config(
 def default_outputs_of_dict(spec: SpecLike) -> ChooseOutputs:
     """Make the `default_outputs` of a framework whose batches are dicts.
 
-    It picks every field and label, then `index` and `valid`; and `origin`, for stitching tiles.
+    It chooses every field and label, then `index` and `valid`; and `origin`, for stitching tiles.
     """
     draw_names = ["index", "valid"]
     if schema_of(spec).tiles == "cover":
@@ -200,15 +205,16 @@ def _choose_outputs(
 ) -> _OutputChoice:
     """Settle which arrays are delivered, and which must be written for those.
 
-    `array_specs` has the fields, the labels and the draws, whose names are `RESERVED_NAMES`. The
-    outputs are chosen among all of these; or, with a `transform`, among its results and the draws.
+    `array_specs` has the fields, the labels and the draws. The outputs are chosen among all of
+    these; or, with a `transform`, among its results and the draws.
     """
-    nesting: NestedNames = []
+    nested_names: NestedNames = []
 
     def choose_among(offered_names: list[str]) -> list[str]:
-        nonlocal nesting
-        nesting = options.outputs or framework.default_outputs(offered_names)
-        chosen_names = flatten_names(nesting)
+        """Return the outputs' names as a flat list, and leave them nested in `nested_names`."""
+        nonlocal nested_names
+        nested_names = options.outputs or framework.default_outputs(offered_names)
+        chosen_names = flatten_names(nested_names)
         known_names = [*offered_names, *RESERVED_NAMES]
         for name in chosen_names:
             if name not in known_names:
@@ -218,22 +224,22 @@ def _choose_outputs(
     if not transform:
         names = choose_among([name for name in array_specs if name not in RESERVED_NAMES])
         outputs = [array_specs[name] for name in names]
-        return _OutputChoice(list(outputs), nesting, outputs)
+        return _OutputChoice(list(outputs), nested_names, outputs)
 
     # This calls `choose_among` with the names of the transform's results.
     input_names, result_names, is_random = transform.trace_wiring(choose_among)
-    output_names = flatten_names(nesting)
+    output_names = flatten_names(nested_names)
     draw_names = [name for name in output_names if name in RESERVED_NAMES]
     inputs = [array_specs[name] for name in input_names + draw_names]
     if is_random:
-        inputs.append(NOISE)
+        inputs.append(NOISE)  # the random state from which the transform's operators draw
     outputs = []
     for name in output_names:
         if name in result_names:
             outputs.append(ArraySpec(name, (), UNKNOWN_DTYPE))
         else:
             outputs.append(array_specs[name])
-    return _OutputChoice(inputs, nesting, outputs)
+    return _OutputChoice(inputs, nested_names, outputs)
 
 
 def _adapt_to_missing_valid(plan: Plan, options: Options) -> Plan:
@@ -255,6 +261,5 @@ def _make_engine(
     default_name = "dali" if is_on_gpu else "fused"
     engine_class = find_engine(options.engine or default_name)
     fields = [catalog.fields[array.name] for array in inputs if array.name in catalog.fields]
-    return engine_class(
-        catalog, fields, EngineOptions(options.batch_size, options.is_training, is_on_gpu)
-    )
+    engine_options = EngineOptions(options.batch_size, options.is_training, is_on_gpu)
+    return engine_class(catalog, fields, engine_options)

@@ -1,4 +1,4 @@
-"""Writes part of a memmap without touching the bytes beside it.
+"""Writes part of a memmap without touching the bytes beside it, for `loader.stitch`.
 
 A change through a mapping marks its whole page. On a shared file system, each node would write its
 own copy of that page back, over the cells that another node had changed. So the values go to the
@@ -17,11 +17,14 @@ _MODES_THAT_WRITE_TO_FILE = ("r+", "w+")
 
 
 def assign(out: Any, selection: tuple[int | slice, ...], values: Array) -> None:
-    """Do `out[selection] = values`; through the file, if `out` is a memmap or a view of one."""
+    """Do `out[selection] = values`; through the file, if `out` is a memmap or a view of one.
+
+    `values` must have the selection's shape: it is not broadcast.
+    """
     memmap = _find_writable_memmap(out)
     if memmap is not None:
         path = _path_mapped_at(address_of(memmap))
-        if os.path.isfile(path):
+        if os.path.isfile(path):  # a deleted file can be reached only through the mapping
             _write_to_file(path, memmap, out[selection], values)
             return
     out[selection] = values
@@ -29,6 +32,7 @@ def assign(out: Any, selection: tuple[int | slice, ...], values: Array) -> None:
 
 def _find_writable_memmap(out: Any) -> "np.memmap[Any, Any] | None":
     """Return the whole memmap that `out` is a view of, if writing to `out` would reach a file."""
+    # A view of a memmap is an `np.memmap` too, but `offset` is right only for the whole one.
     base = out
     while isinstance(base, np.ndarray) and not isinstance(base.base, mmap.mmap):
         base = base.base
@@ -62,14 +66,14 @@ def _write_to_file(path: str, memmap: "np.memmap[Any, Any]", target: Array, valu
     values = np.ascontiguousarray(values.transpose(axis_order), target.dtype)
     value_bytes = values.reshape(-1).view(np.uint8).data
 
-    run_offsets, run_bytes = contiguous_runs(target)
+    run_offsets, bytes_per_run = contiguous_runs(target)
     target_offset = memmap.offset + address_of(target) - address_of(memmap)
     file_offsets = (target_offset + run_offsets).tolist()
     with open(path, "r+b", buffering=0) as file:
         descriptor = file.fileno()
         position = 0  # in `value_bytes`
         for file_offset in file_offsets:
-            run_end = position + run_bytes
+            run_end = position + bytes_per_run
             while position < run_end:  # one call may write only a part
                 num_written = os.pwrite(descriptor, value_bytes[position:run_end], file_offset)
                 position += num_written

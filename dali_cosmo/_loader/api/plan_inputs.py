@@ -46,6 +46,7 @@ class _CatalogSamples:
 
     def grids(self, is_covered: bool) -> Grids:
         axes = self.catalog.geometry.space
+        # A run is consecutive samples of one group, which all have the same extents.
         group_of_run, samples_per_run = self.catalog.runs_of_groups()
         extents_differ = len(group_of_run) > 1 and any(axis.group_regions for axis in axes)
         spans = []

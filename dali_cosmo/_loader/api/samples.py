@@ -27,7 +27,8 @@ from dali_cosmo._spec.values import SPACE
 from dali_cosmo._storage.open_files import forget_changed_files
 from dali_cosmo._storage.stores.registry import remember_secrets
 
-# The cells of a sample on each axis in space. Samples from different files may differ in these.
+# The cells of a sample on each axis in space. They are the same throughout a *group*, which is the
+# samples of one file, match or join, but may differ between groups.
 _Region = tuple[range, ...]
 _MAX_REGIONS_WITH_WRITERS = 16
 
@@ -55,19 +56,20 @@ class Samples:
 
     def __repr__(self) -> str:
         catalog = self._catalog
-        first_group = catalog.trajectory_group[0]
+        first_group = catalog.trajectory_group[0]  # that of the first sample
         array_specs = [field.array_spec for field in self._whole_fields(first_group)]
         array_specs += [table.array_spec(name) for name, table in catalog.labels.items()]
         contents = ", ".join(f"{name} {dtype}{list(shape)}" for name, shape, dtype in array_specs)
-        if any(axis.group_regions for axis in catalog.geometry.space):
-            contents += " in the first"  # other samples have other shapes
+        samples_differ_in_size = any(axis.group_regions for axis in catalog.geometry.space)
+        if samples_differ_in_size:
+            contents += " in the first"
         return f"<dali_cosmo.Samples of {catalog.split!r}: {len(self):,} samples; {contents}>"
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         catalog = self._catalog
         # The sample is read as a batch of one, whose crop is the whole region.
-        first_corner = [0] * len(catalog.geometry.space)
-        draws = Draws.single(self._resolve_index(index), first_corner)
+        corner_in_region = [0] * len(catalog.geometry.space)
+        draws = Draws.single(self._resolve_index(index), corner_in_region)
         batch = self._read_fields(draws)
         sample = {name: batch[name][0] for name in catalog.fields}
         for name in catalog.labels:
@@ -81,7 +83,8 @@ class Samples:
     def locate(self, index: SupportsIndex) -> Location:
         """The `file`, `dataset`, `row` and first `frame` of a sample.
 
-        Of several datasets, this names the first that best tells the samples apart.
+        If a sample is read from several datasets, this names the one that best tells samples apart:
+        not, for example, one in a file that all samples share.
         """
         return self._catalog.locate(self._resolve_index(index))
 
@@ -144,7 +147,8 @@ class Samples:
         region = tuple(axis.of_group(group).region for axis in self._catalog.geometry.space)
         writers = self._writers_by_region.get(region)
         if writers is None:
-            # One thread reads the sample. With a row for each worker, rows are not cut up for them.
+            # The reader cuts samples into patches if a batch has too few to keep its workers busy.
+            # Here one thread does all the reading, so claim a sample for each worker to avoid that.
             options = EngineOptions(batch_size=self._reader.concurrency.workers)
             engine = FusedEngine(self._catalog, self._whole_fields(group), options)
             if len(self._writers_by_region) >= _MAX_REGIONS_WITH_WRITERS:
@@ -153,11 +157,14 @@ class Samples:
             self._writers_by_region[region] = writers
         return writers
 
+    # These two are made at their first use, as a copy comes without them and skips `__init__`.
+
     @functools.cached_property
     def _writers_by_region(self) -> dict[_Region, list[Writer]]:
         return {}
 
     @functools.cached_property
     def _reader(self) -> Reader:
-        remember_secrets(self._schema)  # this may be a new process
-        return Reader(self._catalog.arrays, os.cpu_count() or 1, since=self._catalog.start_time_ns)
+        remember_secrets(self._schema)  # a new process has yet to learn the logins in the URLs
+        threads = os.cpu_count() or 1
+        return Reader(self._catalog.arrays, threads, since=self._catalog.start_time_ns)

@@ -93,9 +93,9 @@ def _locate_tile(
         # A field on a finer grid has several cells for each of the above.
         resolution = field.geometry.space[number].resolution
         in_tile[axis.name] = slice((start - delivered.start) * resolution, None)
-        in_sample[axis.name] = slice(
-            (tile_start + start) * resolution, (tile_start + stop) * resolution
-        )
+        start_in_sample = tile_start + start
+        stop_in_sample = tile_start + stop
+        in_sample[axis.name] = slice(start_in_sample * resolution, stop_in_sample * resolution)
     return _TileSelections(
         in_tile=tuple(in_tile[name] for name in field.layout),
         in_sample=tuple(in_sample[name] for name in field.layout),
@@ -107,7 +107,8 @@ def _get_draws(config: LoaderConfig, batch: Any) -> dict[str, Array]:
     if not isinstance(batch, Mapping):
         batch = _tuple_batch_as_dict(config.nested_output_names, batch)
     names = ["index", "valid"]
-    if config.plan.num_positions > len(config.catalog):
+    num_tiles = config.plan.num_positions
+    if num_tiles > len(config.catalog):
         names.append("origin")
     missing_names = [name for name in names if name not in batch]
     if missing_names:

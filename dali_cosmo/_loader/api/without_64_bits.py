@@ -19,12 +19,15 @@ _BYTES_IN_64_BITS = 8
 def use_int32_where_it_fits(
     array_specs: Mapping[str, ArraySpec], catalog: Catalog
 ) -> dict[str, ArraySpec]:
-    """Return the specs with int32 for each int64 label or draw whose every value fits in it."""
+    """Return the specs with int32 in the place of int64, wherever every value fits in it.
+
+    That concerns the labels, and the outputs `index`, `origin` and `symmetry`.
+    """
     # For each array: all of its values, or at least their bounds.
     values_by_name: dict[str, ArrayLike] = {
         "index": [len(catalog)],
         "origin": [axis.region.stop for axis in catalog.geometry.space],
-        "symmetry": [-1, 1],
+        "symmetry": [-1, 1],  # a matrix that swaps and flips axes
     }
     for name, table in catalog.labels.items():
         values_by_name[name] = table.values
@@ -48,6 +51,6 @@ def require_no_64_bits(outputs: Iterable[ArraySpec]) -> None:
 
 
 def _fit_in_int32(values: ArrayLike) -> bool:
-    lowest = np.min(values, initial=0)
+    lowest = np.min(values, initial=0)  # `initial` allows for no values at all
     highest = np.max(values, initial=0)
     return bool(lowest >= _INT32.min and highest <= _INT32.max)

@@ -12,10 +12,12 @@ from dali_cosmo._loader.distributed.ranks import Rank
 
 
 class Gpus(NamedTuple):
-    """The GPUs as a framework sees them. For None, the CUDA driver or PyTorch is asked."""
+    """The GPUs as a framework sees them."""
 
-    visible: int | None = None  # how many this process can see
-    usable: Sequence[int] | None = None  # the numbers of those that the framework is set to use
+    # How many this process can see. For None, the CUDA driver is asked.
+    visible: int | None = None
+    # The numbers of those that the framework is set to use. For None, PyTorch is asked.
+    usable: Sequence[int] | None = None
 
 
 class Placement(NamedTuple):
@@ -42,30 +44,31 @@ def choose_placement(options: Options, gpus: Gpus) -> Placement:
         num_visible = cuda.gpu_count()
     else:
         num_visible = gpus.visible
-    place = node.find_place(rank, num_visible)
+    place_on_node = node.find_place(rank, num_visible)
 
     usable = gpus.usable
     if usable is None:
-        usable = _gpus_usable_by_torch(place.local_id, num_visible)
-    gpu = choose_gpu(options.device, place.local_id, num_visible, usable)
-    threads = options.threads or node.default_threads(place)
+        usable = _gpus_usable_by_torch(place_on_node.local_id, num_visible)
+    gpu = choose_gpu(options.device, place_on_node.local_id, num_visible, usable)
+    threads = options.threads or node.default_threads(place_on_node)
     return Placement(rank, gpu, threads)
 
 
 def choose_gpu(
-    device: str | None, local_id: int, visible: int, usable: Sequence[int]
+    device: str | None, local_id: int, num_visible: int, usable: Sequence[int]
 ) -> int | None:
     """Return the number of the GPU for the option `device`, or None for the CPU.
 
-    `visible` and `usable` are as in `Gpus`. Unless `device` has a number, the ranks of a node take
-    the usable GPUs in the order of their `local_id`.
+    `usable` has the numbers of the GPUs that the framework is set to use. Unless `device` has a
+    number, the ranks of a node take those in the order of their `local_id`. If there are none, a
+    `device` of None gives the CPU, but "gpu" is an error.
     """
     if device == "cpu":
         return None
     if device is not None and device.startswith("gpu:"):
         number = device.removeprefix("gpu:")
-        if int(number) >= visible:
-            raise _missing_gpu_error(f"{device!r} asks for GPU {number}", visible)
+        if int(number) >= num_visible:
+            raise _missing_gpu_error(f"{device!r} asks for GPU {number}", num_visible)
         return int(number)
 
     if not usable:

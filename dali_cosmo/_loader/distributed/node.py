@@ -1,7 +1,8 @@
-"""Finds this process's place among the ranks of its node, which picks its GPU and share of cores.
+"""Finds this process's place among the ranks of its node, and its share of the node's cores.
 
-It is found separately from the shard, since whatever gives the shard often knows nothing of nodes.
-A wrong guess here changes no batch, so malformed variables are ignored.
+The place also decides its GPU. It is found separately from the shard, since whatever gives the
+shard often knows nothing of nodes. A wrong guess here changes no batch, so malformed variables are
+ignored.
 """
 
 import contextlib
@@ -38,7 +39,7 @@ class _Report(NamedTuple):
 
 
 def find_place(rank: Rank, gpus: int) -> NodePlace:
-    """Find the place on a node with so many GPUs: from the launchers, or else by a guess."""
+    """Find the place on the node from the launchers, or else guess it from the count of `gpus`."""
     launcher_ranks = list(ranks.ask_launchers(strict=False))
     innermost = launcher_ranks[0] if launcher_ranks else rank
     world_size = max(innermost.num_shards, _read_hint("WORLD_SIZE") or 1)

@@ -1,8 +1,9 @@
 """Finds which shard this process reads, from its framework or its launcher's variables.
 
 Launchers nest: srun may start mpirun, which starts torchrun, and each leaves its variables behind.
-The innermost one counts. Variables that are half set or contradict each other are an error, since
-a wrong guess would make ranks repeat or miss samples.
+The innermost one counts, and a framework's running process group is the innermost of all.
+Variables that are half set or contradict each other are an error, since a wrong guess would make
+ranks repeat or miss samples.
 """
 
 import json
@@ -40,7 +41,7 @@ class Rank(NamedTuple):
 def detect(shard_id: int | None, num_shards: int | None) -> Rank:
     """Return the rank that these options give; without them, that of the innermost launcher."""
     is_half_given = (shard_id is None) != (num_shards is None)
-    if is_half_given and num_shards != 1:
+    if is_half_given and num_shards != 1:  # `num_shards=1` alone asks to read everything
         raise SpecError(
             f"shard_id is {shard_id} and num_shards is {num_shards}. Give both, or neither."
         )
@@ -90,6 +91,7 @@ def ask_launchers(strict: bool) -> Iterator[Rank]:
     """Yield the rank that each launcher of this process reports, the innermost first.
 
     A launcher with faulty variables raises a SpecError if `strict`, and is passed over otherwise.
+    The first rank gives the shard. The others may know more of this node: see `node.py`.
     """
     detectors: list[Callable[[], Rank | None]] = [
         running_group,
@@ -110,7 +112,8 @@ def ask_launchers(strict: bool) -> Iterator[Rank]:
             if rank is None:
                 continue
             if rank.is_only_rank and detector is not running_group:
-                # TensorFlow's workers may each be launched on their own.
+                # TensorFlow's workers may each be launched alone, as rank 0 of 1. Only TF_CONFIG
+                # then knows of the others.
                 rank = _from_tf_config() or rank
             _require_consistent(rank)
         except SpecError:
@@ -204,7 +207,10 @@ def _from_pmi() -> Rank | None:
 
 
 def _refuse_rank_without_size() -> None:
-    """Refuse a rank that comes with no count, unless the scheduler gives that same rank."""
+    """Refuse a rank that comes with no count, unless the scheduler gives that same rank.
+
+    This never finds a rank. The scheduler's own detector comes later, and gives it with its count.
+    """
     for variable in _RANK_VARIABLES_WITHOUT_SIZE:
         shard_id = _read_number(variable)
         if shard_id is None:
@@ -259,6 +265,7 @@ def _is_started_by_srun() -> bool:
     step = _read_number("SLURM_STEP_ID")
     if step is not None:
         return step < _FIRST_SPECIAL_SLURM_STEP
+    # With no step's number, look for what a batch script lacks: a step's size, or a rank above 0.
     return bool(_read_number("SLURM_STEP_NUM_TASKS") or _read_number("SLURM_PROCID"))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 # The names of the facts of a split that is a `fraction` of the samples, or what fractions leave.
 # All samples have one fixed ranking, of which the split takes a part: see `_spec/fractions.py`.
 SPLIT_BY = "what the fractions keep together"
-RANKS_TAKEN = "the split's part of the ranking"
+PART_OF_RANKING = "the split's part of the ranking"
 CHOSEN_BY_NAME = "the samples that the fractions chose by their files' names"
 
 _LONGEST_KEPT_WHOLE = 60  # characters
@@ -34,9 +34,9 @@ def short_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:_HASH_DIGITS]
 
 
-def as_bounds(ranks: Iterable[range]) -> list[list[int]]:
-    """Give parts of the ranking as the [start, stop] pairs that `RANKS_TAKEN` holds."""
-    return [[part.start, part.stop] for part in ranks]
+def as_bounds(parts: Iterable[range]) -> list[list[int]]:
+    """Give parts of the ranking as the [start, stop] pairs that `PART_OF_RANKING` holds."""
+    return [[part.start, part.stop] for part in parts]
 
 
 def row_order_name(select_key: str) -> str:

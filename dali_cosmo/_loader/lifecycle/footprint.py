@@ -28,7 +28,9 @@ def batch_bytes(array_specs: Iterable[ArraySpec], batch_size: int) -> int:
     return batch_size * sum(array_spec.nbytes for array_spec in array_specs)
 
 
-def host_bytes(config: "LoaderConfig", contents: BatchContents, batches_in_use: int) -> int:
+def estimate_host_bytes(
+    config: "LoaderConfig", contents: BatchContents, batches_in_use: int
+) -> int:
     """The host memory for the batches being made, those delivered, and the threads' workspaces."""
     batch_size = config.options.batch_size
     input_bytes = batches_in_use * batch_bytes(contents.array_specs, batch_size)
@@ -57,13 +59,17 @@ def estimate_gpu_bytes(catalog: Catalog, outputs: Sequence[ArraySpec], batch_siz
     return depth * sent_bytes + working_bytes + output_batches * batch_bytes(outputs, batch_size)
 
 
-def require_host_memory(needed: int, outputs: Sequence[ArraySpec], options: Options) -> None:
-    """Raise a `SpecError` unless so many bytes are available. The rest is for its message."""
+def require_host_memory(needed_bytes: int, outputs: Sequence[ArraySpec], options: Options) -> None:
+    """Raise a `SpecError` unless so many bytes are available.
+
+    `outputs` and `options` serve only for its message.
+    """
     available = machine.available_memory()
-    if needed > available:
+    if needed_bytes > available:
         output_bytes = batch_bytes(outputs, options.batch_size)
         raise SpecError(
             f"batch_size: {options.batch_size} samples take {format_bytes(output_bytes)}, and with "
-            f"prefetch={options.prefetch} the loader needs {format_bytes(needed)} of memory, but "
-            f"{format_bytes(available)} is available. Lower `batch_size` or `prefetch`, or `crop`."
+            f"prefetch={options.prefetch} the loader needs {format_bytes(needed_bytes)} of "
+            f"memory, but {format_bytes(available)} is available. Lower `batch_size` or "
+            "`prefetch`, or `crop`."
         )

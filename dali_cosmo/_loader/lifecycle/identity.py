@@ -7,8 +7,9 @@ may give a *remedy*: what to write in the spec to get the old value back.
 
 The facts are stored in users' checkpoints, so a spec must give the same ones in every later
 release, or `migration.py` must convert them. Keys at their defaults are left out, so that new keys
-can be added. A key that is absent therefore keeps its first meaning, even where the default is
-another: `unpack: false`, `gaps: ignore` and `identity: order`.
+can be added. So an absent fact must mean what loaders did before its key existed. For three keys
+that is not the default: `unpack: false`, `gaps: ignore` and `identity: order`. There it is the
+default that is recorded, if it has any effect.
 """
 
 import functools
@@ -18,7 +19,7 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._loader.api.config import LoaderConfig
 from dali_cosmo._loader.lifecycle.facts import (
     CHOSEN_BY_NAME,
-    RANKS_TAKEN,
+    PART_OF_RANKING,
     SPLIT_BY,
     as_bounds,
     as_fact,
@@ -30,8 +31,8 @@ from dali_cosmo._sampling.state import Identity, Remedies
 from dali_cosmo._spec.keys import TENSOR_RANKS
 from dali_cosmo._spec.weights import Rates
 
-# Keys of the spec that are not copied as they are. The first two only say where the data lie, and
-# `_FactList` records the effect of the others.
+# Keys of the spec that are not copied as they are. `files` and `storage` only say where the data
+# lie, and `_FactList` records the effect of the others.
 _KEYS_NOT_COPIED = {"files", "storage", "splits", "epoch_size", "gaps", "weights", "focus"}
 # Keys of a field, a label or an entry of a `dataset` list that change no batch.
 _KEYS_WITHOUT_EFFECT = ("file", "align")
@@ -52,7 +53,7 @@ def make_identity(config: LoaderConfig) -> Identity:
     if config.options.is_training:
         fact_list.add_training()
     fact_list.add_unequal_extents()
-    for select_key in selected_rows:
+    for select_key in selected_rows:  # old releases sorted the rows, and their states lack this
         fact_list.values[row_order_name(select_key)] = "as given"
     fact_list.add_fraction()
     fact_list.add_gaps()
@@ -73,13 +74,14 @@ class _FactList:
     def __init__(self, config: LoaderConfig) -> None:
         self.values: dict[str, Any] = {}  # by the fact's name, and not yet spelled as text
         self.irrelevant: set[str] = set()  # names that may differ, as they change nothing here
-        self.remedies: Remedies = {}  # by a fact's name and its saved text, or None if not saved
+        # By a fact's name and its text in the state. The text is None if the state lacks the fact.
+        self.remedies: Remedies = {}
         self._catalog = config.catalog
         self._options = config.options
         self._plan = config.plan
 
     def add_samples(self) -> None:
-        """Add the split, how many samples it has, and the options that every loader's order has."""
+        """Add the split, how many samples it has, and the options that every order depends on."""
         catalog = self._catalog
         self.values["train"] = self._options.is_training
         self.values["seed"] = self._options.seed
@@ -97,7 +99,7 @@ class _FactList:
         schema = self._catalog.schema
         self.values["shuffle"] = self._options.shuffle
         _, weights = schema.weights_of(self._catalog.split)
-        if isinstance(weights, Rates):
+        if isinstance(weights, Rates):  # an array, with a weight for each sample
             self.values["weights"] = weights.digest
         elif weights is not None:
             self.values["weights"] = weights
@@ -115,12 +117,16 @@ class _FactList:
                 self.values[f"extents on {axis.name}"] = extents.tolist()
 
     def add_fraction(self) -> None:
-        """Add which samples the split has, if the spec's fractions have chosen them."""
+        """Add which samples the split has, if the spec's fractions have chosen them.
+
+        Fractions put all samples in one fixed ranking, and give each split a part of it. The
+        `split_ranks` are places in that ranking, and have nothing to do with a job's ranks.
+        """
         catalog = self._catalog
         if not catalog.split_ranks:
             return
         self.values[SPLIT_BY] = catalog.split_ranks.by
-        self.values[RANKS_TAKEN] = as_bounds(catalog.split_ranks.ranks)
+        self.values[PART_OF_RANKING] = as_bounds(catalog.split_ranks.ranks)
         # `by` and `identity` hold for all fractions, whichever split gives them.
         first_split = next(iter(catalog.schema.fractions))
         self.remedies[SPLIT_BY, as_fact("sample")] = f"`by: sample` in splits.{first_split}"
@@ -133,14 +139,14 @@ class _FactList:
 
     def add_gaps(self) -> None:
         """Add that gaps in time are avoided, if that has left any window out."""
-        if self._catalog.windows_across_gaps:
+        if self._catalog.windows_across_gaps > 0:
             self.values["gaps"] = "avoid"
             self.remedies["gaps", None] = "`gaps: ignore`"
 
     def add_field_or_label(self, section: str, name: str, keys: dict[str, Any]) -> None:
         """Add the keys that the spec gives one entry of its section "fields" or "labels"."""
         prefix = f"{section}.{name}"
-        if keys.get("unpack", True):
+        if keys.get("unpack", True):  # the default, which changes only data that are packed
             unpack_name = f"{prefix}.unpack"
             if _is_packed(self._catalog, name):
                 self.values[unpack_name] = True
@@ -218,9 +224,8 @@ def _describe_periodic(catalog: Catalog) -> object:
     for field in catalog.fields.values():
         resolution = schema.fields[field.name].resolution
         datasets = field.cutout.field_datasets
-        for layout, array_numbers in zip(
-            datasets.layouts, datasets.array_numbers.T.tolist(), strict=True
-        ):
+        array_numbers_by_dataset = datasets.array_numbers.T.tolist()  # each has one for each group
+        for layout, array_numbers in zip(datasets.layouts, array_numbers_by_dataset, strict=True):
             for axis in schema.periods.keys() & layout.axes:
                 dimension = layout.axes.index(axis)
                 longest = max(catalog.arrays[number].shape[dimension] for number in array_numbers)

@@ -21,7 +21,7 @@ from dali_cosmo._catalog.splits.subsets import SplitRanks, list_untaken_ranks
 from dali_cosmo._errors import short_repr
 from dali_cosmo._loader.lifecycle.facts import (
     CHOSEN_BY_NAME,
-    RANKS_TAKEN,
+    PART_OF_RANKING,
     SPLIT_BY,
     as_bounds,
     as_fact,
@@ -63,11 +63,11 @@ def migrate_facts(
 def _migrate_fractions(
     catalog: Catalog, split_ranks: SplitRanks, current: Facts, saved: Facts
 ) -> Remedies:
-    """Replace the old fact about all fractions by `SPLIT_BY` and `RANKS_TAKEN` of this split."""
+    """Replace the old fact about all fractions by the split's `SPLIT_BY` and `PART_OF_RANKING`."""
     was_ranked_by_name = CHOSEN_BY_NAME in saved
     if was_ranked_by_name and saved[CHOSEN_BY_NAME] == current.get(CHOSEN_BY_NAME):
         # That fact is a hash of the chosen samples, so they are the same.
-        _replace_old_fractions(saved, current[SPLIT_BY], current[RANKS_TAKEN])
+        _replace_old_fractions(saved, current[SPLIT_BY], current[PART_OF_RANKING])
         return {}
 
     old = _guess_old_fractions(catalog.schema.fractions, split_ranks, saved[_OLD_FRACTIONS])
@@ -75,28 +75,28 @@ def _migrate_fractions(
         return {}  # the old fact stays, so the state is refused
     if old.by != split_ranks.by:
         # Until that is mended, the length of the old ranking is not known. So report only `by`.
-        _replace_old_fractions(saved, as_fact(old.by), current[RANKS_TAKEN])
+        _replace_old_fractions(saved, as_fact(old.by), current[PART_OF_RANKING])
         return {}
 
     num_units = split_ranks.num_units
     old_parts = _lay_out_old_parts(old.shares, num_units, was_ranked_by_name)
     if catalog.split in old_parts:
-        old_ranks = [old_parts[catalog.split]]
+        old_split_parts = [old_parts[catalog.split]]
     else:  # train gets what the fractions leave
-        old_ranks = list_untaken_ranks(old_parts.values(), num_units)
-    _replace_old_fractions(saved, current[SPLIT_BY], as_fact(as_bounds(old_ranks)))
+        old_split_parts = list_untaken_ranks(old_parts.values(), num_units)
+    _replace_old_fractions(saved, current[SPLIT_BY], as_fact(as_bounds(old_split_parts)))
 
     spec_changes = []
     for split, part in old_parts.items():
         interval = [_share_at(part.start, num_units), _share_at(part.stop, num_units)]
         spec_changes.append(f"`fraction: {interval}` in splits.{split}")
-    return {(RANKS_TAKEN, saved[RANKS_TAKEN]): " and ".join(spec_changes)}
+    return {(PART_OF_RANKING, saved[PART_OF_RANKING]): " and ".join(spec_changes)}
 
 
-def _replace_old_fractions(saved: Facts, split_by: str, ranks_taken: str) -> None:
+def _replace_old_fractions(saved: Facts, split_by: str, part_of_ranking: str) -> None:
     del saved[_OLD_FRACTIONS]
     saved[SPLIT_BY] = split_by
-    saved[RANKS_TAKEN] = ranks_taken
+    saved[PART_OF_RANKING] = part_of_ranking
 
 
 def _guess_old_fractions(

@@ -9,7 +9,11 @@ from dali_cosmo._graph.graph import GPU_DEPTH, Graph, SomePipeline, gpu_prefetch
 from dali_cosmo._graph.pinned import allocate_pinned
 from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._loader.api.config import LoaderConfig
-from dali_cosmo._loader.lifecycle.footprint import batch_bytes, host_bytes, require_host_memory
+from dali_cosmo._loader.lifecycle.footprint import (
+    batch_bytes,
+    estimate_host_bytes,
+    require_host_memory,
+)
 from dali_cosmo._loader.lifecycle.lifetime import Lifetime
 from dali_cosmo._loader.prefetch.batch import Batch, BatchTools
 from dali_cosmo._loader.prefetch.buffers import Buffers
@@ -22,7 +26,9 @@ from dali_cosmo._sampling.plan import Cursor
 
 _CPU_DEPTH = 1  # how many batches DALI prefetches on the CPU
 _DALI_THREADS_ON_GPU = 2  # on a GPU, DALI's threads only prepare operators' arguments
-_SPARE_BATCHES = 8  # beyond `prefetch`: two more read ahead, and what DALI and a framework hold
+# The pool keeps unused memory for `prefetch` batches and this many more: the two that
+# `batches_ahead` may add, and those that DALI and a framework hold.
+_SPARE_BATCHES = 8
 
 
 class Runner:
@@ -68,7 +74,7 @@ class Runner:
         gpu = self.config.placement.gpu
         if gpu is not None:
             self._buffers.reserve(self._batches_in_use)
-            self._lifetime.gpu = gpu
+            self._lifetime.gpu = gpu  # so that closing releases this GPU's memory too
 
     def batches(self) -> Iterator[Batch]:
         """Iterate over all batches from the start, as the host has written them: without DALI."""
@@ -79,13 +85,15 @@ class Runner:
     def pipeline(self, start: Cursor, pipeline_class: type[SomePipeline]) -> SomePipeline:
         """Make a DALI pipeline that is fed the batches from `start` on."""
         self.begin_using_gpu()
-        self.config = (
-            self.config.with_transform_outputs()
-        )  # on a GPU, the user's `transform` has not run yet
+        # On a GPU, `make_config` has put off trying the user's `transform`, which starts CUDA.
+        self.config = self.config.with_transform_outputs()
         return self.graph.define_with_callback(self.prefetcher.arrays_from(start), pipeline_class)
 
     def on_close(self, clean_up: Callable[..., object], *arguments: object) -> None:
-        """Have a function called at the end, the latest first. It must not refer to the runner."""
+        """Have a function called when the runner is closed, before any that was added earlier.
+
+        Neither it nor its arguments may refer to the runner.
+        """
         self._lifetime.on_close(clean_up, *arguments)
 
     def close(self) -> None:
@@ -107,7 +115,7 @@ class Runner:
         if config.takes_records and config.placement.gpu is not None:
             self.batches_in_transit += 1  # TensorFlow has one more on its way to the GPU
         self._batches_in_use = self._count_batches_in_use()
-        self.host_bytes = host_bytes(config, self.contents, self._batches_in_use)
+        self.host_bytes = estimate_host_bytes(config, self.contents, self._batches_in_use)
         require_host_memory(self.host_bytes, config.outputs, options)
 
         self._buffers = _make_buffers(config, self.graph)
@@ -131,7 +139,8 @@ class Runner:
         """Count the batches whose host memory is in use at once: read ahead, or inside DALI."""
         options = self.config.options
         nbytes = batch_bytes(self.contents.array_specs, options.batch_size)
-        read_ahead = batches_ahead(options.prefetch, nbytes, self.reader.concurrency.is_waiting)
+        waits_for_storage = self.reader.concurrency.is_waiting
+        read_ahead = batches_ahead(options.prefetch, nbytes, waits_for_storage)
         count = read_ahead + self.batches_in_transit
         if self.config.placement.gpu is not None:
             count += 1  # a thread may still hold one for a moment after it has been sent
@@ -181,9 +190,9 @@ def _choose_records(config: LoaderConfig, contents: BatchContents) -> Records:
     """Choose which of a batch's arrays are packed together, to enter DALI as a single input."""
     if not config.needs_dali:
         return Records([])
-    if config.takes_records:  # as TensorFlow's plugin does
+    if config.takes_records:  # all, so that TensorFlow's plugin has just one input to pull
         return Records(contents.array_specs)
-    return Records(contents.small_specs)
+    return Records(contents.small_specs)  # all but the fields
 
 
 def _make_buffers(config: LoaderConfig, graph: Graph) -> Buffers:

@@ -1,10 +1,10 @@
 """Reads batches ahead of the training loop, and hands them over in order.
 
 iterator.py      one pass of the loop, which asks for the batch at each cursor
-through_dali.py  stands before the prefetcher, if DALI has a part in the batch
+through_dali.py  passes the prefetcher's batches through DALI, if they need it
 prefetcher.py    keeps a queue of batches that are being made
-batch.py         makes one on the worker threads, with the engine's writers
-planner.py       gives that its draws and read tasks
+batch.py         makes one batch on the worker threads, with the engine's writers
+planner.py       chooses each batch's samples, and cuts their reading into tasks
 
 contents.py says which arrays a batch has, and buffers.py where their memory comes from.
 """

@@ -1,7 +1,8 @@
 """One batch in the making. All of its work runs on the worker threads.
 
 One worker takes the batch's plan and its empty arrays, and posts its read tasks. Any worker may
-write one of those. The last to end adds the labels, and makes the framework's tensors.
+write one of those. The last to end adds the labels, and makes the framework's tensors. Each of
+these jobs of a worker is a *step*, which has nothing to do with a step of training.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ from dali_cosmo._read.planning.tasks import ReadTask
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.plan import Cursor, Draws, Plan
 
-_STAND_INS_TO_TRY = 64
+_REPLACEMENTS_TO_TRY = 64
 
 
 @dataclasses.dataclass
@@ -37,13 +38,16 @@ class BatchTools:
     reader: Reader
     workers: ThreadPool
     new_arrays: Callable[[int], dict[str, Array]]  # takes the number of rows
-    skip_errors: int
+    skip_errors: int  # how many unreadable samples may be replaced by others
     # Makes the framework's tensors on a worker, so that the training loop need not.
     convert: Callable[[dict[str, Array]], Any] | None = None
 
 
 class Batch:
-    """Making one sets the workers going. Its results may be read once `wait` has returned True."""
+    """A batch that the workers begin to fill as soon as it is constructed.
+
+    Its results may be read once `wait` has returned True.
+    """
 
     draws: Draws
     arrays: dict[str, Array]
@@ -57,10 +61,11 @@ class Batch:
         self.step_seconds: list[float] = []  # for each step that a worker has ended
         self.is_done = False
         self._tools = tools
-        self._unwritten: dict[int, tuple[Writer, ReadTask]] = {}
+        self._unwritten_tasks: dict[int, tuple[Writer, ReadTask]] = {}  # by their number
         self._is_abandoned = False
         self._lock = threading.Lock()
-        self._until_done = threading.Lock()  # far quicker than an Event
+        # Held until the batch is done. A lock is far quicker to wait for than an Event.
+        self._until_done = threading.Lock()
         self._until_done.acquire()
         tools.workers.post(functools.partial(self._run_step, self._begin))
 
@@ -74,11 +79,11 @@ class Batch:
 
     def first_unwritten_row(self) -> int:
         """The row to blame for a read that does not return."""
-        tasks = self._unwritten.copy().values()
+        tasks = self._unwritten_tasks.copy().values()
         return min((int(task.hyperslabs["row"].min()) for _, task in tasks), default=0)
 
     def _run_step(self, step: Callable[..., bool], *arguments: int) -> None:
-        """Run one step on a worker. It returns whether it was the batch's last."""
+        """Run one step on a worker. `step` returns whether it was the batch's last."""
         if self._is_abandoned:
             return
         started = time.perf_counter()
@@ -97,11 +102,11 @@ class Batch:
     def _begin(self) -> bool:
         """Plan the batch, post all its tasks but the first, and write that one."""
         tools = self._tools
-        if self.cursor.position == 0:
+        if self.cursor.position == 0:  # each epoch checks anew whether the files have changed
             tools.reader.make_checks_due()
         self.draws, tasks, next_round = tools.planner.take(self.cursor)
         self.arrays = tools.new_arrays(len(self.draws.index))
-        self._unwritten = dict(enumerate(tasks))
+        self._unwritten_tasks = dict(enumerate(tasks))
         for number in range(1, len(tasks)):
             tools.workers.post(functools.partial(self._run_step, self._write, number))
         if next_round:
@@ -112,17 +117,19 @@ class Batch:
         return True
 
     def _write(self, number: int) -> bool:
-        writer, task = self._unwritten[number]
+        """Read one task into the arrays. If it was the last, complete the batch and return True."""
+        writer, task = self._unwritten_tasks[number]
         row_errors = writer.write(task, self.draws, self.arrays)
         with self._lock:
             self.row_errors = row_errors | self.row_errors
-            del self._unwritten[number]
-            is_last = not self._unwritten
+            del self._unwritten_tasks[number]
+            is_last = not self._unwritten_tasks
         if is_last:
             self._complete()
         return is_last
 
     def _complete(self) -> None:
+        """Replace unreadable samples, fill the arrays that are not fields, and make the tensors."""
         tools = self._tools
         if tools.skip_errors:
             for row in self.row_errors:
@@ -136,7 +143,7 @@ class Batch:
         plan = self._tools.plan
         draws = self.draws
         unreadable = int(draws.index[row])
-        for index in plan.choose_replacements(unreadable, _STAND_INS_TO_TRY):
+        for index in plan.choose_replacements(unreadable, _REPLACEMENTS_TO_TRY):
             if index == unreadable:
                 continue
             spans = plan.grids.spans_of(int64_array([index]))  # its grid may be smaller
@@ -161,5 +168,5 @@ class Batch:
 
 
 def _plan_ahead(planner: BatchPlanner, cursor: Cursor) -> None:
-    with contextlib.suppress(Exception):  # the batch itself will meet it again
+    with contextlib.suppress(Exception):  # that batch will raise it when it is begun
         planner.plan_ahead(cursor)

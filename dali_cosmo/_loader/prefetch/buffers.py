@@ -28,7 +28,8 @@ class _Memory(NamedTuple):
 class _ArrayBase:
     """The `base` of a pooled NumPy array, which lives as long as that array or any view of it.
 
-    When it is destroyed, its ticket brings the memory back to the free list.
+    Its ticket is a weak reference to it that carries the memory. When this object is destroyed, the
+    ticket appends itself to the free list.
     """
 
     def __init__(
@@ -82,13 +83,15 @@ class Buffers:
             return
         self._has_reserved = True
         # All are held at once, so that each gets new memory. Dropping them fills the free lists.
+        # An array of any number of rows, even none, has the memory of a whole batch.
         batches = [self.take(rows=0) for _ in range(num_batches)]
         batches.clear()
 
     def close(self) -> None:
         """Free the unused memory. That of arrays in use is freed when they are dropped."""
         for free_list in self._free_lists.values():
-            # Tickets still refer to this deque, so it is emptied in place, and left with no room.
+            # The tickets of arrays in use will still append themselves to this deque. With no room,
+            # it drops them. Only `__init__` can change the `maxlen` of an existing deque.
             collections.deque.__init__(free_list, (), maxlen=0)
         self._free_lists = {}
 
@@ -99,6 +102,7 @@ class Buffers:
         try:
             memory = free_list.pop().payload
         except IndexError:
+            # At least one byte, so that an array with no values has an address too.
             allocation = self._allocate(max(1, array_spec.nbytes * self._batch_size))
             memory = _Memory(allocation, address_of(allocation))
         return np.asarray(_ArrayBase(memory, free_list, array_spec, rows))

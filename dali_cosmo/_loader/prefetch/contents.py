@@ -20,7 +20,7 @@ from dali_cosmo._sampling.plan import Cursor, Draws
 _GetValues = Callable[[Draws], Array]  # gives one small array's values for a batch
 
 
-def describe_outputs(catalog: Catalog) -> dict[str, ArraySpec]:
+def describe_possible_outputs(catalog: Catalog) -> dict[str, ArraySpec]:
     """Describe everything that a batch can hold, by name, as it is delivered."""
     num_axes = len(catalog.geometry.space)
     int64 = np.dtype(np.int64)
@@ -44,12 +44,12 @@ class BatchContents:
         inputs: Sequence[ArraySpec],
         engine: Engine,
         reader: Reader,
-        noise_at: Callable[[Cursor], Array],
+        random_state_at: Callable[[Cursor], Array],
     ) -> None:
         """`inputs` are the fields, labels and draws that the loader's outputs need.
 
-        If `NOISE` is among them, `random_state_at` gives it: the random state of the user's
-        `transform`.
+        They include `NOISE` if the user's `transform` has random operators. That array holds their
+        random state, which `random_state_at` gives for each batch.
         """
         self.catalog = catalog
         self.writers = engine.make_writers(reader)
@@ -65,10 +65,10 @@ class BatchContents:
 
         all_getters = _make_getters(catalog)
         self._getters: dict[str, _GetValues] = {}
-        self._noise_at = None
+        self._random_state_at = None
         for array_spec in small_inputs:
             if array_spec == NOISE:
-                self._noise_at = noise_at
+                self._random_state_at = random_state_at
             else:
                 self._getters[array_spec.name] = all_getters[array_spec.name]
 
@@ -76,8 +76,8 @@ class BatchContents:
         """Fill all of a batch's arrays but the fields."""
         for name, get_values in self._getters.items():
             arrays[name][...] = get_values(draws)
-        if self._noise_at:
-            arrays[NOISE.name][...] = self._noise_at(cursor)
+        if self._random_state_at:
+            arrays[NOISE.name][...] = self._random_state_at(cursor)
         self._engine.write_arguments(arrays, draws)
 
 

@@ -1,4 +1,9 @@
-"""The one iterator behind every framework's loader."""
+"""`BatchIterator`: the one iterator behind every framework's loader.
+
+A batch is *given* when the iterator returns it, and *delivered* when it reaches the user's loop. A
+checkpoint counts only those that were delivered. For PyTorch and JAX the two are the same. But
+TensorFlow's DALI plugin stands after this iterator, and pulls batches from it ahead of the loop.
+"""
 
 import dataclasses
 import threading
@@ -20,7 +25,7 @@ class LoopCounts:
 
     batches: int = 0
     wait_seconds: float = 0.0
-    # Held while a batch is fetched, for threads that each loop over the loader
+    # Held while a batch is fetched, as several threads may each loop over the loader.
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
 
@@ -34,18 +39,21 @@ class BatchIterator:
         counts: LoopCounts,
         this_pass: Pass,
         epochs: int | None,
-        in_transit: int = 0,
+        batches_in_transit: int = 0,
     ) -> None:
-        """The latest `in_transit` batches are still inside the framework, and do not count yet."""
+        """Give the batches of `this_pass` for so many `epochs`, or for ever if that is None.
+
+        The latest `batches_in_transit` that were given are assumed not to be delivered yet.
+        """
         self._runner = runner
         self._batch_at = batch_at
         self._counts = counts
         self._pass = this_pass
-        self._in_transit = in_transit
+        self._batches_in_transit = batches_in_transit
         self._cursors = this_pass.cursors(epochs)
         self._cursor = next(self._cursors, None)
         self._num_given = 0
-        self._counting_lock = threading.Lock()
+        self._delivery_lock = threading.Lock()
 
     def __iter__(self) -> "BatchIterator":
         return self
@@ -54,7 +62,7 @@ class BatchIterator:
         asked_at = time.perf_counter()
         if self._cursor is None:
             self.count_delivered(self._num_given)
-            self._pass.use_up_epochs()
+            self._pass.use_up_epochs()  # the next pass begins a new epoch, even after one batch
             raise StopIteration
         self._runner.prefetcher.require_open()
         captures.require_unpaused()
@@ -63,13 +71,16 @@ class BatchIterator:
             batch = self._batch_at(self._cursor)
             self._cursor = next(self._cursors, None)
             self._num_given += 1
-            self.count_delivered(self._num_given - self._in_transit)
+            self.count_delivered(self._num_given - self._batches_in_transit)
             self._counts.wait_seconds += time.perf_counter() - asked_at
         return batch
 
     def count_delivered(self, total: int) -> None:
-        """Note that at least so many of this pass's batches have reached the loop."""
-        with self._counting_lock:
+        """Note that at least so many of this pass's batches have reached the loop.
+
+        TensorFlow's loop calls this too, while another of its threads may be inside `__next__`.
+        """
+        with self._delivery_lock:
             while self._pass.steps < total:
                 self._pass.record_delivery()
                 self._counts.batches += 1

@@ -1,7 +1,8 @@
 """Draws batches and cuts them into read tasks, several batches at once.
 
-NumPy's cost is in the number of its calls, not of their rows, and the kernels push that code out
-of the CPU's caches. So a few batches take little longer than one.
+Planning a few batches takes little longer than planning one. NumPy's cost is in the number of its
+calls, not of their rows, and between two rounds of planning the kernels push its code out of the
+CPU's caches.
 """
 
 import itertools
@@ -22,7 +23,7 @@ class PlannedBatch(NamedTuple):
 
     draws: Draws
     tasks: list[tuple[Writer, ReadTask]]
-    # Set on one batch of each round: whoever takes it should call `plan_ahead` with this cursor.
+    # Set on a round's second batch: whoever takes it should call `plan_ahead` with this cursor.
     next_round: Cursor | None = None
 
 
@@ -52,23 +53,23 @@ class BatchPlanner:
                 self._planned[cursor] = self._plan_round(cursor)
 
     def _plan_round(self, first: Cursor) -> PlannedBatch:
-        """Returns the round's first batch, and keeps the others."""
+        """Plan a round from this cursor on. Return its first batch, and keep the others."""
         later_cursors = self._plan.cursors(self._plan.advance(first))
         *cursors, next_round = [first, *itertools.islice(later_cursors, self._batches_per_round)]
         all_draws = [self._plan.draw(cursor) for cursor in cursors]
         batches = [PlannedBatch(draws, []) for draws in all_draws]
         num_hyperslabs = 0
         for writer in self._writers:
-            for batch, tasks in zip(
-                batches, writer.cutout_reader.make_tasks_for_batches(all_draws), strict=True
-            ):
+            tasks_by_batch = writer.cutout_reader.make_tasks_for_batches(all_draws)
+            for batch, tasks in zip(batches, tasks_by_batch, strict=True):
                 for task in tasks:
                     batch.tasks.append((writer, task))
                     num_hyperslabs += len(task.hyperslabs)
         if len(batches) > 1:
             batches[1] = batches[1]._replace(next_round=next_round)
 
-        for cursor in list(self._planned)[:-_MAX_BATCHES_AT_ONCE]:  # left behind by a jump
+        # Drop all but the newest: batches that the loop has jumped over are never taken.
+        for cursor in list(self._planned)[:-_MAX_BATCHES_AT_ONCE]:
             self._planned.pop(cursor, None)
         self._planned.update(zip(cursors[1:], batches[1:], strict=True))
         self._next_round = next_round

@@ -14,8 +14,8 @@ from dali_cosmo._loader.prefetch.batch import Batch, BatchTools
 from dali_cosmo._sampling.plan import Cursor
 
 _TIMEOUT_VARIABLE = "DALI_COSMO_READ_TIMEOUT"
-_DEFAULT_TIMEOUT = "600"
-_SECONDS_BETWEEN_LOOKS = 0.25  # at whether the loader was closed, or the read is stuck
+_DEFAULT_TIMEOUT_SECONDS = "600"
+_SECONDS_BETWEEN_CHECKS = 0.25  # of whether the loader was closed, or the read is stuck
 _SMALL_BATCH_BYTES = 2**24
 
 
@@ -23,15 +23,16 @@ def closed_error() -> RuntimeError:
     return RuntimeError("This loader is closed. Build a new one.")
 
 
-def batches_ahead(prefetch: int, nbytes: int, is_waiting: bool) -> int:
+def batches_ahead(prefetch: int, nbytes: int, waits_for_storage: bool) -> int:
     """How many batches of this size are read beyond the one that the loop has asked for."""
     if not prefetch:
         return 0
     # Small batches are soon read, and the threads would idle until the loop has asked for more.
     if nbytes <= _SMALL_BATCH_BYTES:
         return prefetch + 2
-    # A batch that waits for its files' check reads nothing, so one more keeps storage busy.
-    if is_waiting:
+    # While a batch checks whether its files have changed it reads nothing, so one more batch keeps
+    # the storage busy.
+    if waits_for_storage:
         return prefetch + 1
     return prefetch
 
@@ -54,9 +55,9 @@ class Prefetcher:
         self._prefetch = prefetch
         self._batch_bytes = batch_bytes(tools.contents.array_specs, tools.plan.batch_size)
         self._queue: collections.deque[Batch] = collections.deque()
-        self._after_queue: Cursor | None = None
+        self._after_queue: Cursor | None = None  # of the next batch to join it
         self._lock = threading.Lock()
-        self._process = os.getpid()
+        self._process_id = os.getpid()
 
     @property
     def bytes_read(self) -> int:
@@ -99,7 +100,7 @@ class Prefetcher:
     def require_open(self) -> None:
         if self.is_closed:
             raise closed_error()
-        if os.getpid() != self._process:
+        if os.getpid() != self._process_id:
             raise RuntimeError(
                 "This loop began before a fork, which its threads do not survive. Begin a new one."
             )
@@ -124,8 +125,8 @@ class Prefetcher:
             self._after_queue = plan.advance(cursor)
 
         assert self._after_queue is not None
-        is_waiting = self.tools.reader.concurrency.is_waiting
-        wanted = batches_ahead(self._prefetch, self._batch_bytes, is_waiting)
+        waits_for_storage = self.tools.reader.concurrency.is_waiting
+        wanted = batches_ahead(self._prefetch, self._batch_bytes, waits_for_storage)
         for _ in range(wanted - len(self._queue)):
             self._queue.append(Batch(self._after_queue, self.tools))
             self._after_queue = plan.advance(self._after_queue)
@@ -138,13 +139,13 @@ class Prefetcher:
             batch.abandon()
 
     def _wait_for(self, batch: Batch) -> None:
-        """The timeout counts from the end of the batch's latest step."""
+        """Wait until the batch is done. Raise if no worker ends a step of it within the timeout."""
         if batch.is_done:
             return
         steps_ended = 0
         last_progress = time.monotonic()
         try:
-            while not batch.wait(min(_SECONDS_BETWEEN_LOOKS, self.timeout)):
+            while not batch.wait(min(_SECONDS_BETWEEN_CHECKS, self.timeout)):
                 self.require_open()
                 if self.while_waiting:
                     self.while_waiting()
@@ -168,7 +169,7 @@ class Prefetcher:
         )
 
     def _raise_errors(self, batch: Batch) -> None:
-        """Raise the batch's error, unless it is about a sample that was replaced, and may be."""
+        """Raise the batch's first error, but for replaced samples while `skip_errors` allows."""
         if batch.error:
             batch.abandon()
             raise batch.error
@@ -191,7 +192,7 @@ class Prefetcher:
 
 
 def _read_timeout() -> float:
-    text = os.environ.get(_TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT)
+    text = os.environ.get(_TIMEOUT_VARIABLE, _DEFAULT_TIMEOUT_SECONDS)
     try:
         if 0 < float(text) < threading.TIMEOUT_MAX:
             return float(text)

@@ -34,7 +34,8 @@ class ThroughDali:
     ) -> None:
         """`to_tensor` makes the framework's tensor: of one of DALI's, or on a GPU of a `Loan`.
 
-        `get_borrower` is for a GPU. It is first called with the first batch, as it starts CUDA.
+        On a GPU, DALI's memory is lent to the framework and not copied, and `get_borrower`
+        describes that framework. It starts CUDA, so it is not called before the first batch.
         """
         self._runner = runner
         self._to_tensor = to_tensor
@@ -87,6 +88,7 @@ class _PipelineThread:
         self._thread.start()
 
     def next_batch(self) -> Tensors:
+        """Wait for the thread's batch, and let it begin the next."""
         if self._handover:
             self._handover.take_back()  # first, while our thread still works on this batch
         try:
@@ -109,6 +111,7 @@ class _PipelineThread:
             self._thread.join(SECONDS_TO_STOP)
 
     def _work(self) -> None:
+        """Make a batch each time that the last is taken, until closed. This runs on the thread."""
         try:
             self._results.put(self._run_once())
             while self._should_go_on.get():
