@@ -7,4 +7,7 @@ There are two, which agree exactly on geometry, and on values to the rounding of
     dali/       the threads only copy, and DALI's operators do it; the default on a GPU
 
 `engine.py` is their interface, and `registry.py` lists them. Both use the other modules here.
+
+A *row* of a batch is one of its samples, and its `Draws` say which sample, crop and symmetry each
+row has.
 """

@@ -12,9 +12,9 @@ class CopyingWriter:
 
     working_bytes = 0
 
-    def __init__(self, array_spec: ArraySpec, cutouts: CutoutReader) -> None:
+    def __init__(self, array_spec: ArraySpec, cutout_reader: CutoutReader) -> None:
         self.array_specs = [array_spec]
-        self.cutout_reader = cutouts
+        self.cutout_reader = cutout_reader
 
     def write(self, task: ReadTask, draws: Draws, arrays: Arrays) -> RowErrors:
         output = arrays[self.array_specs[0].name]

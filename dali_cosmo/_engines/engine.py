@@ -39,7 +39,7 @@ class Writer(Protocol):
     working_bytes: int  # the most memory that it takes on one thread
 
     def write(self, task: ReadTask, draws: Draws, arrays: Arrays, /) -> RowErrors:
-        """Do one of `cutouts.tasks(draws)`, and return the errors of the rows that failed."""
+        """Do one of `cutout_reader.make_tasks(draws)`. Returns the failed rows' errors."""
 
 
 class Engine(ABC):

@@ -1,8 +1,8 @@
 """Lets the engines unpack packed integers (CF's `scale_factor`, `add_offset` and missing values).
 
-Such a field is read as it is stored, which is fewer bytes, and unpacked last, each sample with the
-numbers of its own file. Both engines do so in float64, as `Packing.unpack` does, so that all
-three give the same values bit for bit.
+Such a field is read and moved as it is stored, which is fewer bytes. It is unpacked just before its
+normalisation steps, each sample with the numbers of its own file. Both engines do so in float64, as
+the reader does with `Packing.unpack`, so the values are the same bit for bit whoever unpacks them.
 """
 
 import dataclasses
@@ -33,7 +33,10 @@ class PackingTable:
     def __init__(
         self, field: Field, catalog: Catalog, stored_dtype: np.dtype[Any], packings: list[Packing]
     ) -> None:
-        """`packings` are those of the datasets that the field reads: by group, then dataset."""
+        """`packings` are those of the datasets that the field reads: by group, then dataset.
+
+        A group is the catalog's (the samples of one file, match or join), not HDF5's.
+        """
         self._catalog = catalog
         self.stored_dtype = stored_dtype
         operations = _list_operations(packings)
@@ -49,8 +52,9 @@ class PackingTable:
         dataset_of_channel = int64_array(
             [datasets.index(dataset) for dataset, _ in cutout.channels]
         )
-        picks, _ = field.channels_by_symmetry
-        self._datasets = dataset_of_channel[picks]  # indexed [symmetry, delivered channel]
+        # Indexed [symmetry, delivered channel], since a symmetry may exchange channels.
+        cutout_channels, _signs = field.channels_by_symmetry
+        self._datasets = dataset_of_channel[cutout_channels]
 
     def read_as_stored(self, field: Field) -> Field:
         """The same field, with a cutout that holds the packed integers and not their values."""
@@ -66,7 +70,10 @@ class PackingTable:
         return np.asarray(self._operands[groups[:, None], datasets])
 
     def can_overflow(self, field: Field) -> bool:
-        """Whether some integer, in some file, would unpack to a value outside the safe range."""
+        """Whether some integer, in some file, would unpack to a value outside the safe range.
+
+        That is the range of values that `field`'s steps and delivered type take without overflow.
+        """
         limits = compute_stored_limits(field)
         if limits is None:
             return False
@@ -89,7 +96,7 @@ def make_packing_table(field: Field, catalog: Catalog) -> PackingTable | None:
 
     The engine does so if all datasets hold one type of 8- or 16-bit integer, and some are packed.
     """
-    # Integers that are read as floats are packed ones.
+    # Stored integers give a cutout of floats only if some are packed, so this tests for that too.
     if field.dtype.kind != "f" or field.cutout.dtype.kind != "f":
         return None
     packings = []

@@ -11,7 +11,7 @@ ENGINES: list[type[Engine]] = [
 
 
 def find_engine(name: str) -> type[Engine]:
-    """Find the engine of this name. The text of the ValueError goes on from the option's name."""
+    """Find the engine of this name. The ValueError's text is to follow the option's name."""
     for engine in ENGINES:
         if engine.name == name:
             return engine

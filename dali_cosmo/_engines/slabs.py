@@ -13,7 +13,11 @@ from dali_cosmo._sampling.plan import Draws
 
 
 def cut_slab_if_needed(writer: Writer, field: Field) -> Writer:
-    """Return a writer of `field`, given one of `field.before_slab_cut()`: usually that one."""
+    """Wrap a writer if it writes the whole crop of a field that delivers only a slab.
+
+    `writer` writes `field.before_slab_cut()`. A field that needs cutting never shares its cutout,
+    so it is then the writer's only one.
+    """
     if field.before_slab_cut() is field:
         return writer
     return _SlabWriter(writer, field)
@@ -35,11 +39,12 @@ class _SlabWriter:
         self.working_bytes = crop_writer.working_bytes + crop_writer.array_specs[0].nbytes
 
     def write(self, task: ReadTask, draws: Draws, arrays: Arrays) -> RowErrors:
-        """Write the slabs of the task's rows. A task has whole rows, since a mean needs them."""
+        """Write the slabs of the task's samples. No task splits a sample that needs a mean."""
         [crop_spec] = self._crop_writer.array_specs
-        # The rows that are never written take no memory.
+        # It has a row for each sample of the batch, but those of other tasks take no memory.
         crops = np.empty((len(draws.index), *crop_spec.shape), crop_spec.dtype)
-        # After a shared check of the files, a task may read the rows of others again, into `crops`.
+        # With a `SharedCheck`, the last task to end retries the failed rows of all. Those of other
+        # tasks would then land in this `crops`, and never reach the batch.
         unshared_task = task._replace(shared_check=None)
         errors = self._crop_writer.write(unshared_task, draws, {crop_spec.name: crops})
         for row in set(task.hyperslabs["row"].tolist()):

@@ -84,7 +84,7 @@ class Arithmetic:
         if values.size == 1:
             values = values.reshape(1, 1)
         else:
-            values = values.reshape(shape_by_channel(self._field, cells=1))
+            values = values.reshape(shape_by_channel(self._field, num_cells=1))
         if self._dtype == np.float32:
             return types.Constant(values, device=node.device)
         # DALI rounds constants to float32, so these travel as their bits.

@@ -21,10 +21,11 @@ def with_channels_as_delivered(field: Field, is_planar: bool = False) -> Field:
     in_order = dataclasses.replace(field, cutout_channels=tuple(range(len(field.cutout_channels))))
     runs_by_symmetry = None
     if field.components:
-        # For each symmetry and run: the run whose first channel the symmetry puts there.
+        # A symmetry exchanges the components of vectors, and each that it moves is a run of its
+        # own. So for each symmetry and run, find the number of the run to read in its place.
         run_starts = int64_array([run.cutout_index for run in runs])
-        picks, _ = in_order.channels_by_symmetry
-        runs_by_symmetry = run_starts.searchsorted(picks[:, run_starts])
+        source_channels, _signs = in_order.channels_by_symmetry
+        runs_by_symmetry = run_starts.searchsorted(source_channels[:, run_starts])
     cutout = dataclasses.replace(
         field.cutout, axis_order=order, channel_runs=runs, runs_by_symmetry=runs_by_symmetry
     )
@@ -32,9 +33,9 @@ def with_channels_as_delivered(field: Field, is_planar: bool = False) -> Field:
 
 
 def is_copied_in_runs(field: Field) -> bool:
-    """Whether the host can lay the cutout out so by copying long runs of bytes.
+    """Whether copying long runs of bytes is enough to make `with_channels_as_delivered`'s cutout.
 
-    It cannot if it must take interleaved channels apart, or change the fastest axis.
+    It is not if the host must take interleaved channels apart, or change the fastest axis.
     """
     stored = field.cutout
     copied = with_channels_as_delivered(field).cutout
@@ -48,16 +49,23 @@ def is_copied_in_runs(field: Field) -> bool:
 
 
 def _choose_axis_order(field: Field, is_planar: bool) -> str:
-    """The spatial axes side by side as stored, time on the side where the layout has it, and c."""
+    """Choose the order of the cutout's axes, such as "ctxyz".
+
+    The spatial axes stay together, in their stored order. Time follows them if the field's layout
+    ends with time, and otherwise comes before them. The channels are first or last.
+    """
     cutout = field.cutout
     time = "".join(axis for axis in cutout.axes if axis not in cutout.space)
     last_delivered_axis = field.layout.replace("c", "")[-1]
     is_space_last = last_delivered_axis in cutout.space
-    cells = time + cutout.space if is_space_last else cutout.space + time
+    if is_space_last:
+        time_and_space = time + cutout.space
+    else:
+        time_and_space = cutout.space + time
     stays_interleaved = cutout.axis_order.endswith("c") and not is_planar
     if stays_interleaved or len(field.cutout_channels) == 1:
-        return cells + "c"
-    return "c" + cells
+        return time_and_space + "c"
+    return "c" + time_and_space
 
 
 def _find_channel_runs(field: Field) -> tuple[ChannelRun, ...]:
@@ -66,32 +74,33 @@ def _find_channel_runs(field: Field) -> tuple[ChannelRun, ...]:
     So a channel that some symmetry moves is a run of its own.
     """
     stored_channels = field.cutout.channels
-    picks_by_symmetry, _ = field.channels_by_symmetry
-    is_moved = (picks_by_symmetry != field.cutout_channels).any(axis=0)
+    channels_by_symmetry, _signs = field.channels_by_symmetry
+    is_moved = (channels_by_symmetry != field.cutout_channels).any(axis=0)
     runs: list[ChannelRun] = []
-    for place, pick in enumerate(field.cutout_channels):
-        dataset, channel = stored_channels[pick]
+    for position, cutout_channel in enumerate(field.cutout_channels):
+        dataset, channel = stored_channels[cutout_channel]
         # A dataset with two channel axes, such as a tensor, needs a hyperslab for each row.
         begins_row = channel % field.cutout.field_datasets.layouts[dataset].row_length == 0
         continues_run = (
-            place > 0
-            and stored_channels[field.cutout_channels[place - 1]] == (dataset, channel - 1)
+            position > 0
+            and stored_channels[field.cutout_channels[position - 1]] == (dataset, channel - 1)
             and not begins_row
-            and not is_moved[place - 1]
-            and not is_moved[place]
+            and not is_moved[position - 1]
+            and not is_moved[position]
         )
         if continues_run:
             runs[-1] = runs[-1]._replace(channels=range(runs[-1].channels.start, channel + 1))
         else:
-            runs.append(ChannelRun(dataset, range(channel, channel + 1), place))
+            runs.append(ChannelRun(dataset, range(channel, channel + 1), position))
     return tuple(runs)
 
 
-def shape_by_channel(field: Field, cells: int) -> list[int]:
-    """The 2-D shape of so many cells of each channel, with the channels where the cutout has them.
+def shape_by_channel(field: Field, num_cells: int) -> list[int]:
+    """The shape [cells, channels] if the cutout has its channels last, or else [channels, cells].
 
-    With -1 it is that of a sample, and with 1 that of a number for each channel to broadcast to it.
+    `num_cells=-1` reshapes a whole sample. `num_cells=1` shapes one number for each channel, so
+    that it broadcasts to such a sample.
     """
     if field.cutout.axis_order.endswith("c"):
-        return [cells, len(field.cutout_channels)]
-    return [len(field.cutout_channels), cells]
+        return [num_cells, len(field.cutout_channels)]
+    return [len(field.cutout_channels), num_cells]

@@ -3,11 +3,14 @@
 A field goes one of three ways:
 
 - Its cutout is sent in an array of its own, with the delivered channels in order. This is usual.
-- It is sent in transfer buffers, as stored, if that is fewer bytes or less work for the host.
+- It is sent in transfer buffers, if that is fewer bytes or less work for the host. These hold the
+  stored bytes once for all fields that share them, and DALI takes each field out.
 - The fused engine's kernels transform it on the host, if DALI's operators cannot.
 
 The operators cannot report a value that overflows. So where one could, the host copies with the
 fused engine's kernels, which compare each stored value with a safe range on the way.
+
+`FieldOperators` explains `field_as_read`, `input_cutout`, `field` and `delivered_field`.
 """
 
 from collections.abc import Sequence
@@ -22,7 +25,7 @@ from dali_cosmo._engines.copying import CopyingWriter
 from dali_cosmo._engines.dali.channels import is_copied_in_runs
 from dali_cosmo._engines.dali.operators import FieldOperators
 from dali_cosmo._engines.dali.transfer_buffers import TransferBuffers
-from dali_cosmo._engines.dali.warp import find_size_obstacle
+from dali_cosmo._engines.dali.warp import explain_if_too_large
 from dali_cosmo._engines.engine import Arrays, Engine, EngineOptions, Node, Nodes, Writer
 from dali_cosmo._engines.fused.recipes import (
     FieldRecipes,
@@ -49,15 +52,15 @@ class DaliEngine(Engine):
             fields = [field.without_symmetries() for field in fields]
         super().__init__(catalog, fields, options)
 
-        # By the field's name: its operators, or else why DALI cannot take it.
+        # By the field's name: its operators, or else why it falls back to the fused engine.
         self._operators: dict[str, FieldOperators] = {}
-        self._obstacles: dict[str, str] = {}
+        self._fallback_reasons: dict[str, str] = {}
         fields_as_read = []
         for field in fields:
             operators = _plan_operators(field, catalog)
-            obstacle = operators.find_obstacle(options)
-            if obstacle:
-                self._obstacles[field.name] = obstacle
+            reason = operators.explain_if_unsupported(options)
+            if reason:
+                self._fallback_reasons[field.name] = reason
                 fields_as_read.append(field)
             else:
                 self._operators[field.name] = operators
@@ -77,8 +80,8 @@ class DaliEngine(Engine):
 
     def make_writers(self, reader: Reader) -> list[Writer]:
         """Make a writer for each set of fields with arrays of their own, and for each buffer."""
-        for name, obstacle in self._obstacles.items():
-            log.warning("The fused engine takes %s, since DALI's %s.", name, obstacle)
+        for name, reason in self._fallback_reasons.items():
+            log.warning("The fused engine takes %s, since DALI's %s.", name, reason)
         writers = []
         for fields in self._field_sets_with_own_arrays:
             writers.append(self._make_field_writer(fields, reader))
@@ -118,7 +121,7 @@ class DaliEngine(Engine):
     @property
     def working_bytes(self) -> int:
         """The most that one sample's intermediate arrays take on the device."""
-        # Transfer buffers become planes, and those become the fields' cutouts.
+        # Transfer buffers are copied twice: to take their channels apart, and into the cutouts.
         transfer_bytes = sum(2 * transfer.nbytes for transfer in self._transfers)
         operator_bytes = sum(operators.working_bytes for operators in self._operators.values())
         return transfer_bytes + operator_bytes
@@ -128,11 +131,12 @@ class DaliEngine(Engine):
 
         It pays if it sends fewer bytes, or as many and spares the host a slow kind of copy.
         """
-        if any(field.name in self._obstacles for field in fields):
+        if any(field.name in self._fallback_reasons for field in fields):
             return False
         usual_operators = [self._operators[field.name] for field in fields]
-        inputs = [operators.input_cutout for operators in usual_operators]
-        if any(cutout.space != fields[0].cutout.space for cutout in inputs):
+        usual_cutouts = [operators.input_cutout for operators in usual_operators]
+        # The buffers keep the shared cutout's order of spatial axes, so all must expect that order.
+        if any(cutout.space != fields[0].cutout.space for cutout in usual_cutouts):
             return False
         is_copy_fast = all(
             is_copied_in_runs(operators.field_as_read) for operators in usual_operators
@@ -141,18 +145,18 @@ class DaliEngine(Engine):
             return False
 
         transfer = TransferBuffers(fields)
-        usual_bytes = sum(cutout.nbytes for cutout in inputs)
+        usual_bytes = sum(cutout.nbytes for cutout in usual_cutouts)
         if transfer.nbytes > usual_bytes or (transfer.nbytes == usual_bytes and is_copy_fast):
             return False
 
         # Out of transfer buffers, fields come with their channels first, and need other operators.
         planar_operators = {}
         for usual in usual_operators:
-            planar = FieldOperators(usual.delivered_field, usual.packing, is_planar=True)
-            if planar.find_obstacle(self.options):
+            planar = FieldOperators(usual.delivered_field, usual.packing_table, is_planar=True)
+            if planar.explain_if_unsupported(self.options):
                 return False
             planar_operators[planar.field.name] = planar
-        if find_size_obstacle(transfer.warps, arithmetic_values=0, options=self.options):
+        if explain_if_too_large(transfer.warps, arithmetic_values=0, options=self.options):
             return False
         self._operators |= planar_operators
         self._transfers.append(transfer)
@@ -165,7 +169,7 @@ class DaliEngine(Engine):
             len(fields) == 1
             and first.name in self._operators
             and is_copied_in_runs(first)
-            and compute_safe_range(first) is None
+            and compute_safe_range(first) is None  # no value can overflow
         )
         if is_plain_copy:
             cutout = self._operators[first.name].input_cutout
@@ -176,16 +180,17 @@ class DaliEngine(Engine):
 
     def _make_recipes(self, field: Field) -> FieldRecipes:
         """Make recipes that copy a field for its operators, or that transform it if it has none."""
-        if field.name in self._obstacles:
+        if field.name in self._fallback_reasons:
             return make_transform_recipes(field.before_slab_cut())
         operators = self._operators[field.name]
         layout = operators.input_cutout.axis_order
-        return make_copy_recipes(field, layout, compute_stored_limits(field), [operators.field])
+        limits = compute_stored_limits(field)
+        return make_copy_recipes(field, layout, limits, checked_fields=[operators.field])
 
     def _make_buffer_writer(
         self, buffer: Field, transfer: TransferBuffers, reader: Reader
     ) -> Writer:
-        """Make the writer that fills one transfer buffer."""
+        """Make the writer that fills one transfer buffer, which is described as a field."""
         limits = transfer.safe_limits(buffer)
         if limits is None:
             return self._make_copying_writer(buffer.name, buffer.cutout, reader)
@@ -194,8 +199,8 @@ class DaliEngine(Engine):
         return TransformingWriter([recipes], self.catalog, reader, self.options.batch_size)
 
     def _make_copying_writer(self, name: str, cutout: Cutout, reader: Reader) -> Writer:
-        cutouts = CutoutReader(cutout, self.catalog, reader, self.options.batch_size)
-        return CopyingWriter(ArraySpec(name, cutout.shape, cutout.dtype), cutouts)
+        cutout_reader = CutoutReader(cutout, self.catalog, reader, self.options.batch_size)
+        return CopyingWriter(ArraySpec(name, cutout.shape, cutout.dtype), cutout_reader)
 
 
 def _plan_operators(field: Field, catalog: Catalog) -> FieldOperators:
@@ -203,7 +208,7 @@ def _plan_operators(field: Field, catalog: Catalog) -> FieldOperators:
 
     In that case the host unpacks them, since only the host can check them.
     """
-    packing = make_packing_table(field, catalog)
-    if packing and packing.can_overflow(field.before_slab_cut()):
-        packing = None
-    return FieldOperators(field, packing)
+    packing_table = make_packing_table(field, catalog)
+    if packing_table and packing_table.can_overflow(field.before_slab_cut()):
+        packing_table = None
+    return FieldOperators(field, packing_table)

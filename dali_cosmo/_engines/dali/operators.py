@@ -1,4 +1,4 @@
-"""Puts together the DALI operators that make one field of its cutout.
+"""Puts together the DALI operators that make one field from its cutout.
 
 Most fields take three passes at most: one for the geometry, one for a function such as the
 logarithm, and one for the last scaling, the number type and the place of the channel axis.
@@ -18,14 +18,14 @@ from dali_cosmo._engines.dali.channels import with_channels_as_delivered
 from dali_cosmo._engines.dali.last_pass import LastPass
 from dali_cosmo._engines.dali.steps import Scaling, StepOperators
 from dali_cosmo._engines.dali.unpacking import Unpacker
-from dali_cosmo._engines.dali.warp import Warp, find_size_obstacle, make_warp_matrix
+from dali_cosmo._engines.dali.warp import Warp, explain_if_too_large, make_warp_matrix
 from dali_cosmo._engines.engine import Arrays, EngineOptions, Node, Nodes
 from dali_cosmo._engines.packed import PackingTable
 from dali_cosmo._sampling.plan import Draws
 from dali_cosmo._sampling.symmetry import Symmetry
 from dali_cosmo._spec.values import keep_spatial_axes
 
-_WHOLE_LINES_FROM = 7 / 8  # the share of the fastest axis that a crop holds
+_MIN_SHARE_TO_READ_WHOLE = 7 / 8  # if a crop holds so much of the fastest axis, all of it is read
 _UNPACKING_BYTES_PER_VALUE = 16  # two arrays of float64
 
 
@@ -40,10 +40,12 @@ class FieldOperators:
         delivered_field     what comes out: the same, unless a slab is cut from it last
     """
 
-    def __init__(self, field: Field, packing: PackingTable | None, is_planar: bool = False) -> None:
+    def __init__(
+        self, field: Field, packing_table: PackingTable | None, is_planar: bool = False
+    ) -> None:
         """`is_planar` says that the input has its channels first, even if the files do not."""
         self.delivered_field = field
-        self.packing = packing
+        self.packing_table = packing_table
         uncut = field.before_slab_cut()
         self.field = with_channels_as_delivered(uncut, is_planar)
 
@@ -53,16 +55,16 @@ class FieldOperators:
         self._fastest_axis_number = self.field.geometry.space_names.index(fastest_axis)
         self._warp_crops = _should_read_whole_axis(self.field, self._fastest_axis_number)
         self.field_as_read = uncut.uncropped(fastest_axis if self._warp_crops else "")
-        if packing:
+        if packing_table:
             # Its values cannot overflow, so leave the host no steps and no type to check them for.
-            as_stored = packing.read_as_stored(self.field_as_read)
+            as_stored = packing_table.read_as_stored(self.field_as_read)
             self.field_as_read = dataclasses.replace(as_stored, steps=(), dtype=np.dtype("f8"))
         self.input_cutout = with_channels_as_delivered(self.field_as_read, is_planar).cutout
 
         self._arguments = SymmetryArguments(field.name)
         self._delivered_space = keep_spatial_axes(field.layout)
         self._warp = self._plan_warp()
-        self._unpacker = Unpacker(self.field, packing) if packing else None
+        self._unpacker = Unpacker(self.field, packing_table) if packing_table else None
         self._last_pass = LastPass(self.field)
         self._steps = StepOperators(self.field, self._last_pass.scales_for_free)
         if field.components:
@@ -79,15 +81,18 @@ class FieldOperators:
         """The peak bytes of one sample's intermediate arrays."""
         field = self.field
         temporary_bytes = self._steps.num_temporary_arrays * field.work_dtype.itemsize
-        if self.packing:
+        if self.packing_table:
             temporary_bytes = max(temporary_bytes, _UNPACKING_BYTES_PER_VALUE)
         bytes_per_value = self.input_cutout.dtype.itemsize + temporary_bytes
         if self._cuts_slab:
             bytes_per_value += field.dtype.itemsize
         return math.prod(field.shape) * bytes_per_value
 
-    def find_obstacle(self, options: EngineOptions) -> str | None:
-        """Why DALI cannot take this field, or None if it can. The text goes on from "DALI's"."""
+    def explain_if_unsupported(self, options: EngineOptions) -> str | None:
+        """Say why DALI's operators cannot make this field, or return None if they can.
+
+        The text completes the warning "The fused engine takes FIELD, since DALI's ...".
+        """
         if self._delivered_space not in self.field.layout.replace("c", ""):
             return "warp_affine cannot put time between two spatial axes"
         if not shows_overflow_as_stored(self.field):
@@ -98,9 +103,9 @@ class FieldOperators:
         if self._last_pass.transposition:
             warps.append(self._last_pass.transposition.warp)
         arithmetic_values = 0
-        if self._steps.has_arithmetic or self.packing:
+        if self._steps.has_arithmetic or self.packing_table:
             arithmetic_values = math.prod(self.field.shape)
-        return find_size_obstacle(warps, arithmetic_values, options)
+        return explain_if_too_large(warps, arithmetic_values, options)
 
     def write_arguments(self, arrays: Arrays, draws: Draws) -> None:
         """Fill a batch's arrays of arguments."""
@@ -149,11 +154,12 @@ class FieldOperators:
         return self.field.slab_cells != self.delivered_field.slab_cells
 
     def _cut_slab(self, node: Node) -> Node:
-        band = self.delivered_field.slab_cells
-        assert band
-        before_on_and_after = self.field.layout.partition(band.axis)
-        shape = [math.prod(self.field.sizes(axes)) for axes in before_on_and_after]
-        return fn.reshape(node, shape=shape)[:, band.cells.start : band.cells.stop]
+        slab = self.delivered_field.slab_cells
+        assert slab
+        # Three axes: all those before the slab's, the slab's own, and all those after it.
+        axis_groups = self.field.layout.partition(slab.axis)
+        shape = [math.prod(self.field.sizes(axes)) for axes in axis_groups]
+        return fn.reshape(node, shape=shape)[:, slab.cells.start : slab.cells.stop]
 
     def _plan_warp(self) -> Warp | None:
         """Make the warp and add its arguments, unless the cells are already as delivered."""
@@ -198,6 +204,7 @@ class FieldOperators:
 def _should_read_whole_axis(field: Field, axis_number: int) -> bool:
     """Whether the crop is most of this spatial axis, and a plain range that a warp can cut out."""
     axis = field.geometry.space[axis_number]
-    is_most = _WHOLE_LINES_FROM * len(axis.region) <= axis.sample_length < len(axis.region)
+    region_length = len(axis.region)
+    is_most = _MIN_SHARE_TO_READ_WHOLE * region_length <= axis.sample_length < region_length
     is_irregular = axis.crop_may_wrap or axis.pad or axis.group_regions or field.slab_cells
     return is_most and axis.region.step == 1 and not is_irregular

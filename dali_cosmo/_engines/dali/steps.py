@@ -97,9 +97,9 @@ class StepOperators:
             if not self._does_first_step_cast(dtype):
                 node = cast(node, dtype, field.work_dtype)
             dtype = field.work_dtype
-            node = fn.reshape(node, shape=shape_by_channel(field, cells=-1))
+            node = fn.reshape(node, shape=shape_by_channel(field, num_cells=-1))
         if signs is not None:
-            node = node * fn.reshape(signs, shape=shape_by_channel(field, cells=1))
+            node = node * fn.reshape(signs, shape=shape_by_channel(field, num_cells=1))
         for step in self._arithmetic_steps:
             node = self._arithmetic.apply(step, node)
         return node, dtype

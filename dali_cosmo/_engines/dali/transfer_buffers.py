@@ -49,7 +49,7 @@ class TransferBuffers:
 
     @property
     def warps(self) -> list[Warp]:
-        """Those that its operators run."""
+        """The warps that its operators run."""
         transpositions = self._deinterleavings + self._frame_interleavings
         return [transposition.warp for transposition in transpositions if transposition]
 
@@ -64,9 +64,9 @@ class TransferBuffers:
             limits = compute_stored_limits(field)
             if limits:
                 field_low, field_high = limits
-                picks, _ = field.channels_by_symmetry
-                np.maximum.at(low, (symmetry_numbers, picks), field_low)
-                np.minimum.at(high, (symmetry_numbers, picks), field_high)
+                cutout_channels, _signs = field.channels_by_symmetry
+                np.maximum.at(low, (symmetry_numbers, cutout_channels), field_low)
+                np.minimum.at(high, (symmetry_numbers, cutout_channels), field_high)
         columns = [shared_channels.index(channel) for channel in buffer.cutout.channels]
         low = low[:, columns]
         high = high[:, columns]
@@ -110,12 +110,13 @@ class TransferBuffers:
         shared_channels = self._shared_cutout.channels
         for field in self.fields:
             frames = field.geometry.time.offsets if field.geometry.time else [None]
-            picks_by_symmetry, _ = field.channels_by_symmetry
+            channels_by_symmetry, _signs = field.channels_by_symmetry
             orders = []
-            for picks in picks_by_symmetry.tolist():
+            for cutout_channels in channels_by_symmetry.tolist():
                 order = []
-                for pick in picks:
-                    order += [number_of_plane[shared_channels[pick], frame] for frame in frames]
+                for cutout_channel in cutout_channels:
+                    channel = shared_channels[cutout_channel]
+                    order += [number_of_plane[channel, frame] for frame in frames]
                 orders.append(order)
             if any(order != all_in_order for order in orders):
                 self.arguments.add(_plane_order_key(field), np.array(orders, np.int32))
@@ -139,14 +140,14 @@ def _split_into_buffers(fields: Sequence[Field]) -> list[Cutout]:
 
     # The key is an interleaved dataset's number, or else the frames that are needed.
     channels_by_buffer: dict[int | tuple[CellRun, ...], list[Channel]] = {}
-    for pick, channel in enumerate(shared_channels):
+    for channel_number, channel in enumerate(shared_channels):
         dataset, _ = channel
         if dataset in interleaved_datasets:
             channels_by_buffer.setdefault(dataset, []).append(channel)
         else:
-            frame_ranges = _needed_frame_ranges(fields, {pick})
-            if frame_ranges:
-                channels_by_buffer.setdefault(frame_ranges, []).append(channel)
+            frame_runs = _needed_frame_runs(fields, {channel_number})
+            if frame_runs:
+                channels_by_buffer.setdefault(frame_runs, []).append(channel)
 
     cutouts = []
     for key, channels in channels_by_buffer.items():
@@ -154,8 +155,8 @@ def _split_into_buffers(fields: Sequence[Field]) -> list[Cutout]:
         cutout = dataclasses.replace(
             shared, axis_order=order, channel_runs=make_channel_runs(channels, layouts)
         )
-        picks = {shared_channels.index(channel) for channel in channels}
-        cutouts.append(_with_only_frames(cutout, _needed_frame_ranges(fields, picks)))
+        channel_numbers = {shared_channels.index(channel) for channel in channels}
+        cutouts.append(_with_only_frames(cutout, _needed_frame_runs(fields, channel_numbers)))
     return cutouts
 
 
@@ -170,36 +171,36 @@ def _choose_axis_order(shared: Cutout, is_planar: bool) -> str:
     return other_axes + shared.space
 
 
-def _needed_frame_ranges(fields: Sequence[Field], picks: set[int]) -> tuple[CellRun, ...]:
-    """The shared cutout's ranges of frames in which some field needs any of these channels."""
-    users = [field for field in fields if not picks.isdisjoint(field.cutout_channels)]
+def _needed_frame_runs(fields: Sequence[Field], channel_numbers: set[int]) -> tuple[CellRun, ...]:
+    """The shared cutout's runs of frames in which some field needs any of these channels."""
+    users = [field for field in fields if not channel_numbers.isdisjoint(field.cutout_channels)]
     needed = []
-    for frame_range in fields[0].cutout.cell_runs:
-        if any(_needs_frames(field, frame_range) for field in users):
-            needed.append(frame_range)
+    for frame_run in fields[0].cutout.cell_runs:
+        if any(_needs_frames(field, frame_run) for field in users):
+            needed.append(frame_run)
     return tuple(needed)
 
 
-def _needs_frames(field: Field, frame_range: CellRun) -> bool:
-    """A field needs all of such a range or none of it. One with no axis is the whole cutout."""
+def _needs_frames(field: Field, frame_run: CellRun) -> bool:
+    """Whether a field needs a run of frames; never just some. A run with no axis is all frames."""
     time = field.geometry.time
-    if not time or not frame_range.axis:
+    if not time or not frame_run.axis:
         return True
-    return frame_range.offsets[0] in time.offsets
+    return frame_run.offsets[0] in time.offsets
 
 
-def _with_only_frames(cutout: Cutout, frame_ranges: Sequence[CellRun]) -> Cutout:
-    """The same cutout, with just these of its ranges of frames, one after the other."""
-    axis = frame_ranges[0].axis
+def _with_only_frames(cutout: Cutout, frame_runs: Sequence[CellRun]) -> Cutout:
+    """The same cutout, with just these of its runs of frames, one after the other."""
+    axis = frame_runs[0].axis
     if not axis:
         return cutout
     frames: list[int] = []
-    moved_ranges = []
-    for frame_range in frame_ranges:
-        moved_ranges.append(CellRun(axis, frame_range.offsets, cutout_index=len(frames)))
-        frames += frame_range.offsets
+    moved_runs = []
+    for frame_run in frame_runs:
+        moved_runs.append(CellRun(axis, frame_run.offsets, cutout_index=len(frames)))
+        frames += frame_run.offsets
     axes = {**cutout.axes, axis: cutout.axes[axis]._replace(offsets=tuple(frames))}
-    return dataclasses.replace(cutout, axes=axes, cell_runs=tuple(moved_ranges))
+    return dataclasses.replace(cutout, axes=axes, cell_runs=tuple(moved_runs))
 
 
 def _make_plain_field(name: str, cutout: Cutout, like: Field) -> Field:

@@ -19,12 +19,12 @@ from dali_cosmo._sampling.plan import Draws
 class Unpacker:
     """Sends each sample's operands with the batch, an array for each operation, and uses them."""
 
-    def __init__(self, field: Field, packing: PackingTable) -> None:
+    def __init__(self, field: Field, packing_table: PackingTable) -> None:
         self._field = field
-        self._packing = packing
-        shape = tuple(shape_by_channel(field, cells=1))
+        self._packing_table = packing_table
+        shape = tuple(shape_by_channel(field, num_cells=1))
         self.array_specs: list[ArraySpec] = []
-        for number, operation in enumerate(packing.operations):
+        for number, operation in enumerate(packing_table.operations):
             # The tests take integers, since DALI compares a negative integer with a float wrongly.
             dtype = np.dtype("f8" if operation in SCALINGS else "i4")
             name = internal_name(field.name, f"operand {number}")
@@ -32,17 +32,19 @@ class Unpacker:
 
     def write_arguments(self, arrays: Arrays, draws: Draws) -> None:
         """Give each row of a batch the operands of its file."""
-        operands = self._packing.operands_for(draws)
+        operands = self._packing_table.operands_for(draws)
         for number, array_spec in enumerate(self.array_specs):
             arrays[array_spec.name][...] = operands[..., number].reshape(-1, *array_spec.shape)
 
     def apply(self, node: Node, inputs: Nodes) -> Node:
         """Turn stored integers into values of the cutout's type, with NaN for those not valid."""
-        stored = fn.reshape(node, shape=shape_by_channel(self._field, cells=-1))
+        stored = fn.reshape(node, shape=shape_by_channel(self._field, num_cells=-1))
         values = stored
-        dtype = self._packing.stored_dtype
+        dtype = self._packing_table.stored_dtype
         test_results = []
-        for operation, array_spec in zip(self._packing.operations, self.array_specs, strict=True):
+        for operation, array_spec in zip(
+            self._packing_table.operations, self.array_specs, strict=True
+        ):
             operands = inputs[array_spec.name]
             if operation in SCALINGS:
                 values = SCALINGS[operation](values, operands)

@@ -5,6 +5,7 @@ GPU its `transpose` writes nothing for a batch of over 64 small samples.
 
 `warp_affine` takes a sequence of 2-D or 3-D images of a few number types. So a sample is given to
 it as (planes, *space, words per cell), where the words are integers that hold the values' bits.
+A plane is one image of that sequence, even if it is 3-D: a channel or a frame, for example.
 """
 
 import math
@@ -34,6 +35,8 @@ def make_warp_matrix(
 
     It maps a position in the output to one in the input, and its last column is the translation.
     The arguments count axes from the slowest, but the matrix counts them from the fastest.
+    An output that is smaller than the input is a crop at its origin. To move the crop, add its
+    corner to the translation.
     """
     num_axes = len(input_axes)
     rank = max(2, num_axes)  # a 1-D sample is an image of one row
@@ -43,7 +46,7 @@ def make_warp_matrix(
         row[:] = 0
         row[num_axes - 1 - output_axis] = signs[output_axis]
         if signs[output_axis] < 0:
-            row[-1] = output_shape[output_axis]
+            row[-1] = output_shape[output_axis]  # not less 1: cell i has its centre at i + 0.5
     return matrix
 
 
@@ -56,15 +59,14 @@ class Warp(NamedTuple):
     output_shape: Sequence[int]
 
     @property
-    def is_exact(self) -> bool:
-        """Whether the operator can address every cell."""
+    def can_address_all_cells(self) -> bool:
         values_per_plane = math.prod(self.input_shape) * self.values_per_cell
         longest = max(self.input_shape)
         return longest <= _MAX_EXACT_LENGTH and values_per_plane <= _MAX_VALUES_PER_PLANE
 
     @property
     def thread_blocks(self) -> int:
-        """The thread blocks that one sample takes on the third axis of the CUDA grid."""
+        """The thread blocks that DALI gives one sample on the third axis of the CUDA grid."""
         if len(self.output_shape) < 3:
             return self.num_planes
         blocks_in_depth = math.ceil(self.output_shape[0] / _WARP_DEPTH_PER_THREAD_BLOCK)
@@ -125,14 +127,15 @@ class Transposition(NamedTuple):
         return warp.apply(node, dtype, matrix.ravel().tolist())
 
 
-def find_size_obstacle(
+def explain_if_too_large(
     warps: Sequence[Warp], arithmetic_values: int, options: EngineOptions
 ) -> str | None:
-    """Why these warps, or arithmetic on so many values a sample, are too large; None if neither.
+    """Say why a field is too large for DALI's operators, or return None if it is not.
 
-    The text goes on from "DALI's".
+    `arithmetic_values` is the number of a sample's values that arithmetic operators work on, or 0.
+    The text completes the warning "The fused engine takes FIELD, since DALI's ...".
     """
-    if not all(warp.is_exact for warp in warps):
+    if not all(warp.can_address_all_cells for warp in warps):
         return "warp_affine cannot address all its cells"
     thread_blocks = [warp.thread_blocks for warp in warps]
     thread_blocks.append(math.ceil(arithmetic_values / _ARITHMETIC_VALUES_PER_THREAD_BLOCK))

@@ -1,6 +1,7 @@
 """Kernels that copy a grid of cells to the strip buffer, and so put them in the output's order.
 
 They copy bytes, whatever their number type, and never read beyond a cell. `strips.py` calls them.
+Their keyword-only parameters are constants: a kernel is compiled for each combination.
 """
 
 from typing import Any
@@ -19,13 +20,14 @@ _INTERLEAVE_PAIRS = ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15])
 
 
 @Kernel
-def copy_cells(copy: CopyJob, *, size: int, channels: int, is_interleaved: bool) -> None:
-    """Copy `size` bytes for each of the first `channels` picks, in each cell of the grid.
+def copy_cells(copy: CopyJob, *, itemsize: int, num_channels: int, is_interleaved: bool) -> None:
+    """Copy the first `num_channels` of `copy.cutout_channels`, in each cell of the grid.
 
-    If `is_interleaved`, a cell's channels end up side by side.
+    If `is_interleaved`, a cell's channels end up side by side. To copy whole cells, treat them as
+    one channel whose `itemsize` is a cell's.
     """
     # Read the record once. For all the compiler knows, any store could change it.
-    channel_offsets = _channel_offsets(copy, size, channels, is_interleaved)
+    channel_offsets = _channel_offsets(copy, itemsize, num_channels, is_interleaved)
     source = copy.source
     target = copy.target
     num_columns = copy.num_columns
@@ -40,60 +42,60 @@ def copy_cells(copy: CopyJob, *, size: int, channels: int, is_interleaved: bool)
             source_cell = source_row + column * source_column_stride
             target_cell = target_row + column * target_column_stride
             for source_offset, target_offset in channel_offsets:
-                memcpy(target_cell + target_offset, source_cell + source_offset, size)
+                memcpy(target_cell + target_offset, source_cell + source_offset, itemsize)
 
 
 def _channel_offsets(
-    copy: CopyJob, size: int, channels: int, is_interleaved: bool
+    copy: CopyJob, itemsize: int, num_channels: int, is_interleaved: bool
 ) -> list[tuple[Any, Any]]:
     """For each channel to copy: its offset from a cell's address in the source and the target."""
     target_stride = copy.target_channel_stride
     if is_interleaved:
-        target_stride = size  # the same, but as a constant it lets the compiler join the stores
+        target_stride = itemsize  # the same, but as a constant it lets the compiler join the stores
     offsets = []
-    for channel in range(channels):
-        source_offset = copy.picks[channel] * copy.source_channel_stride
+    for channel in range(num_channels):
+        source_offset = copy.cutout_channels[channel] * copy.source_channel_stride
         offsets.append((source_offset, channel * target_stride))
     return offsets
 
 
 @Kernel
-def transpose(copy: CopyJob, *, size: int) -> None:
+def transpose(copy: CopyJob, *, itemsize: int) -> None:
     """Copy one channel whose values adjoin along the source's rows and the target's columns.
 
     It works in squares of `SQUARE_SIDE`, so the grid must have at least so many rows and columns.
     """
     num_columns = copy.num_columns
     num_rows = copy.num_rows
-    source = copy.source + copy.picks[0] * copy.source_channel_stride
+    source = copy.source + copy.cutout_channels[0] * copy.source_channel_stride
     source_row_stride = copy.source_row_stride
     target = copy.target
     target_column_stride = copy.target_column_stride
     if copy.source_column_stride < 0:  # begin with the last column, so that loads run forwards
-        source -= (num_columns - 1) * size
+        source -= (num_columns - 1) * itemsize
         target += (num_columns - 1) * target_column_stride
         target_column_stride = -target_column_stride
 
     queue_head = copy.prefetch_queue.head
     queue_tail = copy.prefetch_queue.tail
-    for next_row in range(0, num_rows, SQUARE_SIDE):
-        for next_column in range(0, num_columns, SQUARE_SIDE):
-            # With every other square. `transform_lines` prefetches the other half of the queue.
-            if (next_column & SQUARE_SIDE) == 0:
+    for unclamped_row in range(0, num_rows, SQUARE_SIDE):
+        for unclamped_column in range(0, num_columns, SQUARE_SIDE):
+            # Prefetch at every other square. `transform_lines` sees to the other half of the queue.
+            if (unclamped_column & SQUARE_SIDE) == 0:
                 queue_head = prefetch_next_span(queue_head, queue_tail)
             # The last square overlaps the one before, rather than reach beyond the grid.
-            row = min(next_row, num_rows - SQUARE_SIDE)
-            column = min(next_column, num_columns - SQUARE_SIDE)
-            source_square = source + row * source_row_stride + column * size
-            target_square = target + column * target_column_stride + row * size
+            row = min(unclamped_row, num_rows - SQUARE_SIDE)
+            column = min(unclamped_column, num_columns - SQUARE_SIDE)
+            source_square = source + row * source_row_stride + column * itemsize
+            target_square = target + column * target_column_stride + row * itemsize
             _transpose_square(
-                source_square, source_row_stride, target_square, target_column_stride, size
+                source_square, source_row_stride, target_square, target_column_stride, itemsize
             )
     copy.prefetch_queue.head = queue_head
 
 
 def _transpose_square(
-    source: Any, source_stride: Any, target: Any, target_stride: Any, size: int
+    source: Any, source_stride: Any, target: Any, target_stride: Any, itemsize: int
 ) -> None:
     """Transpose 8 x 8 values in registers, four columns at a time.
 
@@ -109,15 +111,15 @@ def _transpose_square(
     for first_column in (0, _HALF_SIDE):
         half_rows = []
         for row in range(SQUARE_SIDE):
-            address = source + row * source_stride + first_column * size
-            half_rows.append(load(address, f"u{size}", _HALF_SIDE))
+            address = source + row * source_stride + first_column * itemsize
+            half_rows.append(load(address, f"u{itemsize}", _HALF_SIDE))
         loaded = []
         for row in range(_HALF_SIDE):
             loaded.append(half_rows[row].shuffle(range(SQUARE_SIDE), half_rows[row + _HALF_SIDE]))
-        upper = _interleave(loaded[0], loaded[1], _INTERLEAVE_SINGLES)
-        lower = _interleave(loaded[2], loaded[3], _INTERLEAVE_SINGLES)
-        columns = _interleave(upper[0], lower[0], _INTERLEAVE_PAIRS)
-        columns += _interleave(upper[1], lower[1], _INTERLEAVE_PAIRS)
+        rows_ab = _interleave(loaded[0], loaded[1], _INTERLEAVE_SINGLES)
+        rows_cd = _interleave(loaded[2], loaded[3], _INTERLEAVE_SINGLES)
+        columns = _interleave(rows_ab[0], rows_cd[0], _INTERLEAVE_PAIRS)
+        columns += _interleave(rows_ab[1], rows_cd[1], _INTERLEAVE_PAIRS)
         for number, column in enumerate(columns, first_column):
             store(target + number * target_stride, column)
 

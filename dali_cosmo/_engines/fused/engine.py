@@ -1,4 +1,4 @@
-"""The "fused" engine, which chooses a writer for each field."""
+"""The "fused" engine, which reads and transforms in one go. Here it chooses each field's writer."""
 
 from collections.abc import Sequence
 
@@ -22,31 +22,31 @@ class FusedEngine(Engine):
 
     def __init__(self, catalog: Catalog, fields: Sequence[Field], options: EngineOptions) -> None:
         super().__init__(catalog, fields, options)
-        self._packings = {field.name: make_packing_table(field, catalog) for field in fields}
+        self._packing_tables = {field.name: make_packing_table(field, catalog) for field in fields}
 
     def make_writers(self, reader: Reader) -> list[Writer]:
         """Make a writer for each set of fields that need the same stored cells."""
         fields_as_read = []
         for field in self.fields:
-            packing = self._packings[field.name]
-            if packing:
-                fields_as_read.append(packing.read_as_stored(field))
+            packing_table = self._packing_tables[field.name]
+            if packing_table:
+                fields_as_read.append(packing_table.read_as_stored(field))
             else:
                 fields_as_read.append(field)
         field_sets = share_cutouts(fields_as_read, self.catalog)
         return [self._make_writer(fields, reader) for fields in field_sets]
 
     def _make_writer(self, fields: Sequence[Field], reader: Reader) -> Writer:
-        """Make the writer for fields that share one cutout."""
+        """Make the writer for fields that share one cutout: what is read for a sample."""
         first = fields[0]
         batch_size = self.options.batch_size
         if len(fields) == 1 and _is_delivered_as_read(first):
-            cutouts = CutoutReader(first.cutout, self.catalog, reader, batch_size)
-            return CopyingWriter(first.array_spec, cutouts)
+            cutout_reader = CutoutReader(first.cutout, self.catalog, reader, batch_size)
+            return CopyingWriter(first.array_spec, cutout_reader)
         field_recipes = []
         for field in fields:
-            packing = self._packings[field.name]
-            field_recipes.append(make_transform_recipes(field.before_slab_cut(), packing))
+            packing_table = self._packing_tables[field.name]
+            field_recipes.append(make_transform_recipes(field.before_slab_cut(), packing_table))
         writer = TransformingWriter(field_recipes, self.catalog, reader, batch_size)
         return cut_slab_if_needed(writer, first)
 
@@ -56,7 +56,7 @@ def _is_delivered_as_read(field: Field) -> bool:
     cutout = field.cutout
     return (
         not field.steps
-        and len(field.geometry.symmetries) == 1
+        and len(field.geometry.symmetries) == 1  # only the identity
         and field.dtype == cutout.dtype
         and field.cutout_channels == tuple(range(len(cutout.channels)))
         and _squeeze(field.layout, field) == _squeeze(cutout.axis_order, field)

@@ -70,22 +70,22 @@ class _PlacedPatch(Record):
 
 
 @Kernel
-def transform_patch(job: TransformJob, patch: Patch, do_channel_views_last: int) -> None:
+def transform_patch(job: TransformJob, patch: Patch, do_views_stay_valid: int) -> None:
     """Transform a patch into each of the job's outputs. Its last subpatch may be left waiting.
 
-    `do_channel_views_last` says whether the memory of the patch's channel views stays valid until
-    the read task ends. The task ends with a call that has no patch, and in which this is false.
+    `do_views_stay_valid` says whether the memory of the patch's channel views stays valid
+    until the read task ends. The task ends with a call that has no patch, where this is false.
     """
     placed = _PlacedPatch(on_stack(_PlacedPatch.dtype.itemsize))
-    can_wait = do_channel_views_last != 0
+    can_wait = do_views_stay_valid != 0
     if patch.at != NULL:
-        for field in range(job.num_outputs):
-            output = job.outputs[field]
+        for field_number in range(job.num_outputs):
+            output = job.outputs[field_number]
             recipe = output.recipes[job.symmetries[patch.row]]
             sample_address = output.address + patch.row * output.row_stride
             if _place_patch(placed, patch, recipe, sample_address):
                 placed.views = _take_free_views(job)
-                uses_patch_buffer = _make_views(placed, patch, recipe, do_channel_views_last)
+                uses_patch_buffer = _make_views(placed, patch, recipe, do_views_stay_valid)
                 if uses_patch_buffer:  # which the next chunk group overwrites
                     can_wait = False
                 _run_passes(job, placed, recipe, output, patch.row)
@@ -122,7 +122,7 @@ def _take_free_views(job: TransformJob) -> OutputView:
 
 @helper
 def _make_views(
-    placed: _PlacedPatch, patch: Patch, recipe: Recipe, do_channel_views_last: int
+    placed: _PlacedPatch, patch: Patch, recipe: Recipe, do_views_stay_valid: int
 ) -> bool:
     """Make a view of each run of delivered channels that lie in the same memory.
 
@@ -132,14 +132,14 @@ def _make_views(
     previous_address = NULL
     uses_patch_buffer = False
     for channel in range(placed.shape[CHANNEL]):
-        channel_view = ChannelView(_find_channel_view(patch, recipe.picks[channel]))
+        channel_view = ChannelView(_find_channel_view(patch, recipe.cutout_channels[channel]))
         if channel == 0 or channel_view.at != previous_address:
             view = placed.views[num_views]
             view.first_channel = channel
             view.num_channels = 0
             if channel_view.at != NULL:
                 view.start = channel_view.address
-                view.needs_prefetch = do_channel_views_last
+                view.needs_prefetch = do_views_stay_valid
                 view.first_stored_channel = channel_view.first
                 view.stored_channels_per_cell = channel_view.channels
                 address_of_strides = channel_view.strides.at
@@ -212,7 +212,7 @@ def _run_passes(
     subpatch = Subpatch(on_stack(Subpatch.dtype.itemsize))
     subpatch.recipe = recipe
     subpatch.out_of_range = Numbers(output.out_of_range.at + row * WORD_BYTES)
-    subpatch.packing = output.packings + row * output.packing_stride
+    subpatch.packing_operands = output.packing_operands + row * output.packing_stride
     pass_number = 0
     sum_scale = 1.0
     while True:
@@ -377,6 +377,7 @@ def _queue_for_prefetch(
         num_runs = 1
 
     is_interleaved = view.stored_channels_per_cell > 1
+    # The channels that both have. Either the view has all of the subpatch's, or the reverse.
     first_channel = max(subpatch.first_channel, view.first_channel)
     num_channels = min(subpatch.num_channels, view.num_channels)
     if is_interleaved:  # the same runs hold all channels
@@ -384,7 +385,7 @@ def _queue_for_prefetch(
     for channel in range(first_channel, first_channel + num_channels):
         cutout_channel = view.first_stored_channel
         if not is_interleaved:
-            cutout_channel = subpatch.recipe.picks[channel]
+            cutout_channel = subpatch.recipe.cutout_channels[channel]
         for plane in range(subpatch.num_planes):
             offset = cutout_channel * channel_stride + plane * view.strides[PLANE]
             queue_runs(queue, start + offset, run_bytes, num_runs, run_stride)

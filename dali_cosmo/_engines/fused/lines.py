@@ -12,7 +12,7 @@ does, so that one load gives each lane the number of its channel. For the channe
     interleaved     a b c a b c a b ...         3 + 16 numbers; a load may begin at a, b or c
     planar          a a ... b b ... c c ...     16 for each; `LinesJob` points at its channel's
 
-The numbers that unpack a sample are rows of the same form, in float64.
+The operands that unpack a sample are such rows too, in float64: one for each operation.
 """
 
 from typing import Any, NamedTuple
@@ -74,7 +74,7 @@ class _Settings(NamedTuple):
     lookup_table: Numbers
     is_backwards: Any
     parameters: Any
-    packing: Any
+    packing_operands: Any
     parameters_per_row: Any
     mean_factors: list[tuple[Any, Any]]
     sum_scale: Any
@@ -104,7 +104,7 @@ def _read_settings(job: LinesJob, variant: Variant) -> _Settings:
         lookup_table=Numbers(job.lookup_table, np.float32),
         is_backwards=job.is_backwards != 0,
         parameters=job.parameters,
-        packing=job.packing,
+        packing_operands=job.packing_operands,
         parameters_per_row=job.parameters_per_row,
         mean_factors=mean_factors,
         sum_scale=job.sum_scale,
@@ -316,7 +316,7 @@ def _unpack(loaded: Any, channel: Any, settings: _Settings, variant: Variant) ->
     values = stored
     for row, operation in enumerate(variant.unpacking):
         index = row * settings.parameters_per_row + channel
-        operands = load(settings.packing + index * WORD_BYTES, FLOAT, LANES)
+        operands = load(settings.packing_operands + index * WORD_BYTES, FLOAT, LANES)
         if operation in SCALINGS:
             values = SCALINGS[operation](values, operands)
         else:

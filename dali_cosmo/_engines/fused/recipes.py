@@ -39,7 +39,7 @@ class FieldRecipes(NamedTuple):
     channel_of_parameter: Array  # for each number in a row of parameters
     # The fields to compute exactly for a sample in which the kernels meet a value out of range.
     checked_fields: Sequence[Field]
-    packing: PackingTable | None = None
+    packing_table: PackingTable | None = None
 
 
 class _Geometry(NamedTuple):
@@ -59,7 +59,7 @@ class _AxisEntry(NamedTuple):
     index_maps: int = NULL
 
 
-def make_transform_recipes(field: Field, packing: PackingTable | None = None) -> FieldRecipes:
+def make_transform_recipes(field: Field, packing_table: PackingTable | None = None) -> FieldRecipes:
     """Make recipes that do all the work: symmetry, unpacking, steps and the delivered type."""
     lookup_table, steps = field.make_lookup_table()
     begins_with_affine = bool(steps) and isinstance(steps[0], Affine)
@@ -74,14 +74,14 @@ def make_transform_recipes(field: Field, packing: PackingTable | None = None) ->
         steps=tuple(type(step) for step in steps),
         checks_range=checks_range,
     )
-    if packing:
+    if packing_table:
         variant = variant._replace(
-            unpacking=packing.operations, unpacked_dtype=field.cutout.value_dtype
+            unpacking=packing_table.operations, unpacked_dtype=field.cutout.value_dtype
         )
     parameters = _step_parameters(field, steps, checks_range)
     geometries = [_Geometry(symmetry, field.shape) for symmetry in field.geometry.symmetries]
     recipes = _make_recipes(field, geometries, variant, parameters, lookup_table)
-    return recipes._replace(checked_fields=[field], packing=packing)
+    return recipes._replace(checked_fields=[field], packing_table=packing_table)
 
 
 def make_copy_recipes(
@@ -110,8 +110,8 @@ def make_copy_recipes(
     copied = dataclasses.replace(field, steps=(), layout=layout, dtype=stored_dtype)
     identity = symmetries[0]
     # Under each symmetry, a slab is read from other cells, which may have another shape.
-    bands = field.cutout.slab_cells or [None] * len(symmetries)
-    shapes = [dataclasses.replace(copied, slab_cells=band).shape for band in bands]
+    stored_slabs = field.cutout.slab_cells or [None] * len(symmetries)
+    shapes = [dataclasses.replace(copied, slab_cells=slab).shape for slab in stored_slabs]
     geometries = [_Geometry(identity, shape) for shape in shapes]
     recipes = _make_recipes(copied, geometries, variant, parameters, lookup_table=None)
     return recipes._replace(checked_fields=checked_fields)
@@ -175,9 +175,9 @@ def _make_recipes(
     recipes["parameter_itemsize"] = rows.itemsize
     recipes["parameters_per_row"] = len(channel_of_parameter)
 
-    picks = memory.copy(field.channels_by_symmetry[0])
-    recipes["picks"] = [address_of(picks_of_symmetry) for picks_of_symmetry in picks]
-    recipes["are_picks_consecutive"] = (np.diff(picks) == 1).all(axis=1)
+    channels_by_symmetry = memory.copy(field.channels_by_symmetry[0])
+    recipes["cutout_channels"] = [address_of(channels) for channels in channels_by_symmetry]
+    recipes["are_channels_consecutive"] = (np.diff(channels_by_symmetry) == 1).all(axis=1)
 
     _fill_copy_kernels(recipes, field, variant.stored_dtype.itemsize, channels_per_cell)
     _fill_axes(recipes, field, geometries, cell_axis, memory)
@@ -213,19 +213,20 @@ def _fill_copy_kernels(recipes: Array, field: Field, itemsize: int, channels_per
     numbers of channels are copied in several calls.
     """
     is_interleaved = channels_per_cell > 1
-    most = min(len(field.cutout_channels), MAX_CHANNELS_PER_COPY)
-    likely_counts = {1, most}
+    max_count = min(len(field.cutout_channels), MAX_CHANNELS_PER_COPY)
+    likely_counts = {1, max_count}
     for run in field.cutout.channel_runs:
-        likely_counts.add(min(len(run.channels), most))
+        likely_counts.add(min(len(run.channels), max_count))
     for count in sorted(likely_counts):
-        kernel = copy_cells.address(size=itemsize, channels=count, is_interleaved=is_interleaved)
-        recipes["copy_channels"][:, count] = kernel
+        recipes["copy_channels"][:, count] = copy_cells.address(
+            itemsize=itemsize, num_channels=count, is_interleaved=is_interleaved
+        )
         recipes["channels_per_copy"][:, count:] = count
     recipes["copy_whole_cells"] = copy_cells.address(
-        size=itemsize * channels_per_cell, channels=1, is_interleaved=is_interleaved
+        itemsize=itemsize * channels_per_cell, num_channels=1, is_interleaved=is_interleaved
     )
     if not is_interleaved:
-        recipes["transpose"] = transpose.address(size=itemsize)
+        recipes["transpose"] = transpose.address(itemsize=itemsize)
 
 
 def _fill_axes(
@@ -237,10 +238,11 @@ def _fill_axes(
 ) -> None:
     """Enter in each recipe how its geometry maps a patch's axes to the output's."""
     index_maps = _make_index_maps(field, memory)
-    described = {}
+    entries_by_geometry = {}
     for geometry in set(geometries):
-        described[geometry] = _describe_axes(field, geometry, cell_axis, index_maps)
-    entries = int64_array([described[geometry] for geometry in geometries])  # [recipe, axis, entry]
+        entries_by_geometry[geometry] = _describe_axes(field, geometry, cell_axis, index_maps)
+    # Indexed [recipe, axis, field of `_AxisEntry`].
+    entries = int64_array([entries_by_geometry[geometry] for geometry in geometries])
     for column, name in enumerate(_AxisEntry._fields):
         recipes[name] = entries[:, :, column]
 

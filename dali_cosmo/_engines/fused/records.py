@@ -16,7 +16,14 @@ CELL is the output's fastest axis, not counting the channels. LINE is the fastes
 cutout (what is read), or the output's second fastest if CELL is that already. So a symmetry needs
 at most a transposition of LINE and CELL. PLANE and VOLUME are the remaining axes, or have length 1.
 
-Addresses and strides are in bytes. A field whose type is a record, or `Numbers`, is a pointer.
+A *patch* is the part of a sample that the read kernel hands over in one go. It and its
+`ChannelView`s are defined in `_read/kernel/records.py`.
+
+Addresses and strides are in bytes. The types of the records' fields mean:
+
+    int                         an int64: a number, a flag, or the address of data or of a kernel
+    `Numbers`, or a record      a pointer to one or several; `.at` is its address
+    PerAxis, PerChannelCount    an array of int64 that lies in the record itself
 """
 
 from typing import Annotated, Any
@@ -76,14 +83,14 @@ class Recipe(Record):
     parameters_per_row: int
 
     # The channels.
-    picks: Numbers  # for each delivered channel, the cutout's channel that it takes
-    are_picks_consecutive: int
+    cutout_channels: Numbers  # for each delivered channel, the cutout's channel that it comes from
+    are_channels_consecutive: int  # whether those count up by one
     channels_per_cell: int  # 1, unless the output's channels are interleaved
 
-    # The kernels of `arrange.py`. Only a few numbers of channels have a kernel compiled for them.
+    # The addresses of `arrange.py`'s kernels. Only a few numbers of channels have one compiled.
     channels_per_copy: PerChannelCount  # [n]: the largest such number up to n
     copy_channels: PerChannelCount  # [n]: the kernel that copies n channels, or NULL
-    copy_whole_cells: int
+    copy_whole_cells: int  # the kernel that copies a cell's adjacent channels as one value
     transpose: int  # NULL if the output's channels are interleaved
 
     # The geometry.
@@ -97,14 +104,16 @@ class Recipe(Record):
 
 
 class Output(Record):
-    """One field's array in the batch that is being written."""
+    """One field's array in the batch that is being written. Each of its rows is a sample."""
 
     recipes: Recipe  # one for each symmetry
     address: int
     row_stride: int  # from one sample to the next
     out_of_range: Numbers  # a flag for each row, set if one of its values may have overflowed
-    packings: int  # for each row, the float64 numbers that unpack it, laid out as parameters are
-    packing_stride: int
+    # The address of the float64 operands that unpack the samples. A sample's are laid out as the
+    # steps' parameters are.
+    packing_operands: int
+    packing_stride: int  # from one sample's operands to the next's
 
 
 class OutputView(Record):
@@ -129,8 +138,8 @@ class Subpatch(Record):
 
     recipe: Recipe
     transform_lines: int  # one of the recipe's passes; NULL means that there is no subpatch
-    out_of_range: Numbers  # its row's flag in the `Output`
-    packing: int  # its row's numbers in the `Output`
+    out_of_range: Numbers  # its sample's flag in the `Output`
+    packing_operands: int  # the address of its sample's in the `Output`
     views: OutputView  # where its channels are read from
     num_views: int
     first_channel: int
@@ -158,7 +167,7 @@ def corner_offset(subpatch: Subpatch, strides: Numbers) -> Any:
 class CopyJob(Record):
     """The arguments of a kernel of `arrange.py`: a 2-D grid of cells to copy to the strip buffer.
 
-    Its rows run along whichever of LINE and CELL is nearer together in the source.
+    From column to column, it steps along LINE or CELL: whichever has the smaller source stride.
     """
 
     source: int  # of the cutout's channel 0
@@ -169,7 +178,7 @@ class CopyJob(Record):
     target_row_stride: int
     num_columns: int
     num_rows: int
-    picks: Numbers  # the cutout's channels to copy
+    cutout_channels: Numbers  # those to copy
     source_channel_stride: int
     target_channel_stride: int
     prefetch_queue: PrefetchQueue
@@ -187,10 +196,10 @@ class LinesJob(Record):
     values_per_line: int
     channels_per_cell: int
     lookup_table: int
-    parameters: int
-    packing: int
+    parameters: int  # the address of the steps' parameters for the lines' first channel
+    packing_operands: int  # likewise, of the operands that unpack the values
     parameters_per_row: int
-    mean_factors: int  # for each `divide_by_mean`, two float64 whose product is 1 / mean
+    mean_factors: int  # address of two float64 for each `divide_by_mean`; their product is 1 / mean
     sum_scale: float  # a pass that sums adds each value, times this, to `total`
     total: float
     is_out_of_range: int  # set if a result lay outside the safe range
@@ -205,7 +214,7 @@ class TransformJob(Record):
     num_outputs: int
     itemsize: int  # of the stored values
     run_waiting_subpatch: int  # the kernel of that name in `strips.py`
-    waiting: Subpatch  # the one whose turn comes once the next is known
+    waiting: Subpatch  # it is transformed once the next is known, and can be prefetched meanwhile
     lines: LinesJob
     strip_buffer: int
     is_any_out_of_range: int  # whether a flag is set in any of the outputs

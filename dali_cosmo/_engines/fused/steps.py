@@ -1,7 +1,8 @@
 """The normalisation steps on a vector of values, for use inside a kernel.
 
 `_spec/steps.py` defines what each step means. Here a step takes the values and then its
-parameters, which are vectors too. It may be given more than it has, and ignores those.
+parameters, which are vectors too. `lines.py` passes three to every step, and `*_` drops those that
+the step has no use for. Only `_divide_by_mean` gets two, which come from the sample's own values.
 """
 
 from collections.abc import Callable
@@ -32,6 +33,7 @@ def _divide_by_mean(x: Any, first_factor: Any, second_factor: Any) -> Any:
 
 
 def _yeo_johnson(x: Any, power_if_positive: Any, power_if_negative: Any, *_: Any) -> Any:
+    """`YeoJohnson` has replaced a power of 0 by a tiny one, so the division is safe."""
     power = where(x >= 0, power_if_positive, power_if_negative)
     magnitude = floats.expm1(power * floats.log1p(abs(x))) / power
     return intrinsic("copysign", magnitude, x)

@@ -7,7 +7,9 @@ buffer that stays in the CPU's cache.
     source ---------------------------------------> transform_lines --> output
     source --> arrange.py --> the strip buffer ---> transform_lines --> output
 
-`records.py` explains the axes CHANNEL, PLANE, LINE and CELL.
+The subpatch is always `job.waiting`: `kernel.py` lets each wait until the next can be prefetched.
+`records.py` explains the axes CHANNEL, PLANE, LINE and CELL. All functions here are inlined, and
+`@helper` marks those that may branch or loop on values known only at run time.
 """
 
 from typing import Any
@@ -48,10 +50,10 @@ def run_waiting_subpatch(job: TransformJob) -> None:
 
 @helper
 def _transform_subpatch(job: TransformJob) -> None:
-    """Transform the waiting subpatch by the shortest way, and flag its row if it may overflow."""
+    """Transform the waiting subpatch the fastest way, and flag its sample if it may overflow."""
     subpatch = job.waiting
     recipe = subpatch.recipe
-    view = subpatch.views
+    view = subpatch.views  # the first of them
     itemsize = job.itemsize
     channels_per_cell = recipe.channels_per_cell
 
@@ -64,7 +66,7 @@ def _transform_subpatch(job: TransformJob) -> None:
     lines.is_out_of_range = False
 
     # A cell is whole if the source has its values side by side, just as the output has them.
-    are_channels_in_order = subpatch.num_views == 1 and recipe.are_picks_consecutive != 0
+    are_channels_in_order = subpatch.num_views == 1 and recipe.are_channels_consecutive != 0
     do_channels_adjoin = are_channels_in_order and view.strides[CHANNEL] == itemsize
     has_whole_cells = channels_per_cell == 1 or do_channels_adjoin
     is_forwards = view.strides[CELL] == channels_per_cell * itemsize
@@ -83,7 +85,7 @@ def _transform_subpatch(job: TransformJob) -> None:
 def _transform_from_source(job: TransformJob, is_backwards: Any) -> None:
     """Transform all lines of the waiting subpatch straight from where they lie."""
     subpatch = job.waiting
-    view = subpatch.views
+    view = subpatch.views  # it has only one
     lines = job.lines
     lines.source_stride = view.strides[LINE]
     lines.is_backwards = is_backwards
@@ -91,7 +93,8 @@ def _transform_from_source(job: TransformJob, is_backwards: Any) -> None:
     corner = view.start + corner_offset(subpatch, view.strides)
     stop_channel = subpatch.first_channel + subpatch.num_channels
     for channel in range(subpatch.first_channel, stop_channel, lines.channels_per_cell):
-        lines.source = corner + subpatch.recipe.picks[channel] * view.strides[CHANNEL]
+        cutout_channel = subpatch.recipe.cutout_channels[channel]
+        lines.source = corner + cutout_channel * view.strides[CHANNEL]
         _call_transform_lines(job, channel, 0)
 
 
@@ -134,7 +137,7 @@ def _call_transform_lines(job: TransformJob, channel: Any, first_line: Any) -> N
     first_parameter = channel * recipe.parameters_per_channel
     lines.target = subpatch.target + offset
     lines.parameters = recipe.parameters + first_parameter * recipe.parameter_itemsize
-    lines.packing = subpatch.packing + first_parameter * WORD_BYTES
+    lines.packing_operands = subpatch.packing_operands + first_parameter * WORD_BYTES
     call(subpatch.transform_lines, lines)
 
 
@@ -155,6 +158,7 @@ def _copy_to_strip_buffer(
     else:
         copy.target_channel_stride = channel_stride
 
+    # The channels that both have. Either the view has all of the subpatch's, or the reverse.
     first_channel = max(subpatch.first_channel, view.first_channel)
     num_channels = min(subpatch.num_channels, view.num_channels)
     if has_whole_cells and subpatch.num_channels == recipe.channels_per_cell:
@@ -170,7 +174,7 @@ def _copy_to_strip_buffer(
         # A kernel copies a fixed number of channels, so the last call may overlap the one before.
         channel = first_channel + min(num_copied, num_channels - channels_per_copy)
         target = job.strip_buffer + (channel - subpatch.first_channel) * copy.target_channel_stride
-        copy.picks = Numbers(recipe.picks.at + channel * WORD_BYTES)
+        copy.cutout_channels = Numbers(recipe.cutout_channels.at + channel * WORD_BYTES)
         for plane in range(subpatch.num_planes):  # their lines are joined end to end
             copy.source = source + plane * view.strides[PLANE]
             copy.target = target + plane * subpatch.num_cells * cell_bytes

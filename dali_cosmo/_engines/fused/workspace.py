@@ -28,8 +28,8 @@ class Workspace:
         self._memory = KernelMemory()
         self._patch_buffer = np.empty(0, np.uint8)
         self._out_of_range = self._memory.copy(np.zeros((len(field_recipes), batch_size), np.int64))
-        # For each packed field: its recipes, and its numbers by [row, operation, parameter].
-        self._packings: list[tuple[FieldRecipes, Array]] = []
+        # For each packed field: its recipes, and its operands by [row, operation, parameter].
+        self._packing_operands: list[tuple[FieldRecipes, Array]] = []
         outputs = self._make_outputs(field_recipes, batch_size)
         job = self._make_job(field_recipes, outputs)
         self.job_address = address_of(job)
@@ -45,11 +45,11 @@ class Workspace:
         for field_number, output in enumerate(outputs):
             self._output_addresses[field_number] = address_of(output)
             self._output_row_strides[field_number] = output.strides[0]
-        for recipes, packings in self._packings:
-            assert recipes.packing
-            by_channel = recipes.packing.operands_for(draws)
+        for recipes, operands in self._packing_operands:
+            assert recipes.packing_table
+            by_channel = recipes.packing_table.operands_for(draws)
             by_parameter = by_channel[:, recipes.channel_of_parameter]
-            packings[: len(draws.index)] = by_parameter.swapaxes(1, 2)
+            operands[: len(draws.index)] = by_parameter.swapaxes(1, 2)
 
     def reserve_patch_buffer(self, nbytes: int) -> int:
         """The address of at least so many bytes, in which the read kernel can assemble patches."""
@@ -73,13 +73,13 @@ class Workspace:
             output = outputs[field_number]
             output["recipes"] = recipes.address
             output["out_of_range"] = address_of(self._out_of_range[field_number])
-            if recipes.packing:
-                num_operations = len(recipes.packing.operations)
+            if recipes.packing_table:
+                num_operations = len(recipes.packing_table.operations)
                 shape = (batch_size, num_operations, len(recipes.channel_of_parameter))
-                packings = self._memory.empty(shape, np.float64)
-                output["packings"] = address_of(packings)
-                output["packing_stride"] = packings.strides[0]
-                self._packings.append((recipes, packings))
+                operands = self._memory.empty(shape, np.float64)
+                output["packing_operands"] = address_of(operands)
+                output["packing_stride"] = operands.strides[0]
+                self._packing_operands.append((recipes, operands))
         return outputs
 
     def _make_job(self, field_recipes: Sequence[FieldRecipes], outputs: Array) -> Array:

@@ -93,11 +93,12 @@ class TransformingWriter:
         catalog = self._catalog
         # `checked` may share its cutout with other fields, whereas the catalog's has its own.
         field = catalog.fields[checked.name].with_axes(checked.geometry.axes)
-        cutouts = CutoutReader(field.cutout, catalog, self._reader)
+        cutout_reader = CutoutReader(field.cutout, catalog, self._reader)
         index = draws.index[row]
         symmetry_number = draws.symmetry[row]
+        sample_draws = Draws.single(index, draws.corner[row], symmetry_number)
         try:
-            values = cutouts.read_sample(Draws.single(index, draws.corner[row], symmetry_number))
+            values = cutout_reader.read_sample(sample_draws)
         except DataError as error:
             return error
         cause = describe_overflow(values, field, field.geometry.symmetries[symmetry_number])
