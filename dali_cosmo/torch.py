@@ -26,7 +26,7 @@ from dali_cosmo._torch_streams import get_borrower
 __all__ = ["Loader"]
 
 
-class Loader(BaseLoader):
+class Loader(BaseLoader):  # which has the constructor, and the loop in `__iter__`
     """Yields this rank's batches as dicts of tensors, or as tuples if `outputs` is given.
 
     Each `for` loop over it is the next epoch. It takes the place of a DataLoader.

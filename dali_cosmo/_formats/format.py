@@ -65,7 +65,7 @@ class Format:
         raise Unreadable("is not HDF5, so it has no paths for `match`. Drop that key.")
 
     def array(self, name: str, unpacking: UnpackOptions) -> StoredArray:
-        """Describe where a field's bytes are, with an `obstacle` if only `read` can decode them."""
+        """Describe where a field's bytes are, and whether only `read` can decode them."""
         raise Unreadable("holds no array that a field could take. For bare numbers, add `raw`.")
 
     def table(self, name: str, selection: ColumnSelection, unpacking: UnpackOptions) -> Table:

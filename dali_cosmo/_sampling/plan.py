@@ -119,7 +119,10 @@ class Plan(Schedule):
 
     @abstractmethod
     def draw(self, cursor: Cursor) -> Draws:
-        """Choose this shard's batch at a cursor. The same cursor always gives the same draws."""
+        """Choose this shard's batch at a cursor. The same cursor always gives the same draws.
+
+        `TrainingPlan` and `EvaluationPlan` below do so.
+        """
 
     def choose_replacements(self, unreadable: int, count: int) -> Array:
         """Choose up to `count` samples to try in the place of one that cannot be read."""

@@ -18,7 +18,10 @@ _ABSENT = -1  # as a size
 
 
 class Checkable(Protocol):
-    """Something that was read from, and that can tell afterwards whether its bytes were right."""
+    """Something that was read from, and that can tell afterwards whether its bytes were right.
+
+    That is an `OpenFile`, a `FileVersion`, or a `Lease` on the RAM cache.
+    """
 
     def check(self) -> None:
         """Raise `Unreadable` or an OSError if they may not have been."""
@@ -43,7 +46,7 @@ class FileVersion(NamedTuple):
         return cls(path, _ABSENT, 0, 0)
 
     def check(self, status: Status | None = None) -> None:
-        """Raise `Unreadable` if the file has changed. No other code makes this comparison.
+        """Raise `Unreadable` if the file has changed. Every check of what was read ends here.
 
         `status` is that of an open file or of a server's answer. By default the path is asked.
         """

@@ -50,6 +50,7 @@ def request(bucket: Bucket, key: str, operation: Callable[[Any, str], Result]) -
     """Run an operation on a key of a bucket, and repeat it after transient errors.
 
     `operation` is given obstore's store, and the key as obstore spells it: without the first slash.
+    For a range of bytes it is `get_range`, in `BucketStore.fetch`.
     """
 
     def attempt(timeout: float) -> Result:
