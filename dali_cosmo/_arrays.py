@@ -14,7 +14,7 @@ Array = NDArray[Any]
 
 CACHE_LINE = 64  # bytes in a line of the CPU's cache
 # Shapes and hyperslabs are padded in front to this many axes, so that one kernel serves all arrays.
-# An array may have at most RANK - 1 of its own, so axis 0 always has length 1.
+# An array may have at most MAX_NDIM - 1 of its own, so axis 0 always has length 1.
 MAX_NDIM = 8
 
 _pointer_at = ctypes.c_size_t.from_address

@@ -91,9 +91,8 @@ class SourceGrid(NamedTuple):
     It tells which mapping fills a cell by one binary search on each axis.
     """
 
-    edges: list[
-        Array
-    ]  # for each of the `MAX_NDIM` axes: the first cell of every part but the first
+    # For each of the `MAX_NDIM` axes: the first cell of every part but the first
+    edges: list[Array]
     mapping: Array  # for each part: the number of the mapping that fills it, or -1 for none
 
 

@@ -44,7 +44,8 @@ class UserTransform:
     """The user's function, with the checks of what it returns.
 
     The function only adds operators to a graph, so we may call it freely: to learn what it needs
-    (`trace_wiring`) and what it gives (`try_out`), and for each pipeline that is built (`__call__`).
+    (`trace_wiring`) and what it gives (`try_out`), and for each pipeline that is built
+    (`__call__`).
     """
 
     def __init__(

@@ -237,8 +237,6 @@ class Record(Pointer):
             raise TypeError(f"{cls.__name__} has no field named {unknown}.")
         return np.array([tuple(fields.values())], cls.dtype)
 
-    holding = new
-
     def __getitem__(self: SomeRecord, index: Any) -> SomeRecord:
         _require_not_negative(index)
         return type(self)(self.at + index * self.dtype.itemsize)

@@ -34,6 +34,7 @@ class ThreadPool(Executor):
         self._threads: list[threading.Thread] = []
         self._unfinished = 0
         self._is_closed = False
+        self._is_fixed = False  # whether all threads run, and stay; then tasks need no counting
         self._lock = threading.Lock()
 
     @property
@@ -45,9 +46,13 @@ class ThreadPool(Executor):
         with self._lock:
             while len(self._threads) < self._max_threads:
                 self._start_thread()
+            self._is_fixed = self._idle_seconds is None
 
     def post(self, task: Callable[[], None]) -> None:
         """Queue a task whose end nobody waits for. It must not raise."""
+        if self._is_fixed:
+            self._tasks.put(task)
+            return
         with self._lock:
             are_all_busy = self._unfinished >= len(self._threads)
             if are_all_busy and len(self._threads) < self._max_threads and not self._is_closed:
@@ -99,8 +104,9 @@ class ThreadPool(Executor):
                 return
             task()
             del task  # or an idle thread would keep its batch alive
-            with self._lock:
-                self._unfinished -= 1
+            if not self._is_fixed:
+                with self._lock:
+                    self._unfinished -= 1
 
     def _retire(self) -> bool:
         """Take the calling thread out of the pool, unless a task has just come for it."""

@@ -22,12 +22,16 @@ Errors = dict[int, BaseException]  # by the index of the hyperslab that could no
 
 
 class ChunkSource(Protocol):
-    """Brings the stored bytes of hyperslabs within the read kernel's reach. Thread-safe."""
+    """Brings the stored bytes of hyperslabs within the read kernel's reach. Thread-safe.
+
+    `sources/choice.py` shows them all, and gives each array its own.
+    """
 
     def fetch(self, attempt: "ReadAttempt", indices: Array) -> None:
         """For each of these hyperslabs of the attempt, call its `supply` or its `fail`.
 
-        It never retries, and it leaves the checks of files to `attempt.depend_on`.
+        It repeats no read. For a file that the kernel will read, it calls `attempt.depend_on`.
+        Bytes that it fetches need no such check, since `FileVersion.fetch` has made it.
         """
 
 
@@ -71,7 +75,7 @@ class ReadAttempt:
         numbers = self.hyperslabs["array"][indices]
         if len(numbers) == 0:
             return
-        if not np.count_nonzero(numbers != numbers[0]):
+        if numbers.tobytes() == numbers[:1].tobytes() * len(numbers):  # quicker than NumPy's ==
             yield int(numbers[0]), indices
             return
         order = numbers.argsort(kind="stable")

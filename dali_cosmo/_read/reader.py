@@ -1,4 +1,4 @@
-"""`Reader`: the one way into reading, and the one place where a read is tried again."""
+"""`Reader`: the one way into reading, and the one place where a failed read is repeated."""
 
 import threading
 import time
@@ -124,6 +124,9 @@ class Reader:
     ) -> list[Fault]:
         """Read the tasks one after another, and again those that meet a transient error.
 
+        Those are the errors of disks and of network file systems. A request to a server is retried
+        by its store, whose final error is not transient, so the tries never multiply.
+
         An engine's kernel may have seen wrong bytes in a failed attempt. If writing them again does
         not undo that, give a `before_retry` that resets the engine. All tasks are then read again.
         """
@@ -134,6 +137,8 @@ class Reader:
             transient_errors = []
             tasks_to_retry = []
             for task, faults in results:
+                if not faults:
+                    continue
                 errors = [fault.error for fault in faults if is_transient(fault.error)]
                 transient_errors += errors
                 if errors:

@@ -26,9 +26,8 @@ class Identity(NamedTuple):
     """What decides a loader's batches. A state loads only if it was saved with the same facts."""
 
     facts: Facts
-    irrelevant_facts: set[
-        str
-    ]  # facts that change nothing for these files, whatever a state says of them
+    # Facts that change nothing for these files, whatever a state says of them
+    irrelevant_facts: set[str]
     remedies: Remedies
     # Rewrites the facts of an earlier release's state as this one would, and adds remedies.
     migrate: Callable[[Facts], tuple[Facts, Remedies]] = _migrate_nothing

@@ -20,9 +20,8 @@ _NEARLY_ZERO = 1e-12
 class Step(ABC):
     """One function in a `normalize` list."""
 
-    parameters: tuple[
-        Array, ...
-    ] = ()  # its parameters: each is one number, or one for each channel
+    # Its parameters: each is one number, or one for each channel
+    parameters: tuple[Array, ...] = ()
 
     @abstractmethod
     def apply(self, values: Array) -> Any: ...

@@ -66,9 +66,8 @@ class Table(NamedTuple):
     holds_integers: bool = False  # whether it holds integers, even where it is float to hold a NaN
     column_names: ColumnNames | None = None
     omitted: tuple[OmittedLine, ...] = ()
-    absent_chunk: StorePath | None = (
-        None  # a chunk file that Zarr lacks, and gave its fill value for
-    )
+    # A chunk file that Zarr lacks, and gave its fill value for
+    absent_chunk: StorePath | None = None
 
     def unpack(self, packing: Packing | None) -> "Table":
         """Give the table with physical values in place of the stored numbers."""

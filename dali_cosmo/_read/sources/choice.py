@@ -1,6 +1,6 @@
 """Chooses each array's chunk source, once, when a reader is built.
 
-ConvertedSource             unpacks or casts; one for each type that is asked for
+ConvertedSource             unpacks or casts, if any array is not of the type asked for
   RamCacheSource            with `cache="ram"`: decoded values, in shared memory
     one of these for each array:
       FileSource            one local file, mapped or read with `pread`  ┐ through the disk
@@ -24,7 +24,7 @@ from dali_cosmo._read.concurrency import Concurrency
 from dali_cosmo._read.ram_cache import RamCache
 from dali_cosmo._read.routes import obstacle_of
 from dali_cosmo._read.single_pass import SinglePass
-from dali_cosmo._read.sources.converted import ConvertedSource, ReadAs
+from dali_cosmo._read.sources.converted import ConvertedSource, ReadAs, is_converted
 from dali_cosmo._read.sources.files import FileSource
 from dali_cosmo._read.sources.library import LibrarySource
 from dali_cosmo._read.sources.ram import RamCacheSource
@@ -55,6 +55,7 @@ class ChunkSources:
     ) -> None:
         """`kinds` has one of the arrays for each way of storing them."""
         self._arrays = arrays
+        self._kinds = kinds
         self._single_pass = single_pass
         self._converted: dict[str, ChunkSource] = {}
 
@@ -98,12 +99,14 @@ class ChunkSources:
             self._stored = RamCacheSource(arrays, self.ram_cache, self._stored, single_pass)
 
     def for_dtype(self, dtype: ReadAs) -> ChunkSource:
-        """The source of all arrays' values as this type."""
+        """The source of all arrays' values as this type; or with None, as they are stored."""
         if dtype is None:
             return self._stored
         source = self._converted.get(dtype.str)
         if source is None:
-            source = ConvertedSource(self._arrays, dtype, self._stored, self._single_pass)
+            source = self._stored
+            if any(is_converted(kind, dtype) for kind in self._kinds):
+                source = ConvertedSource(self._arrays, dtype, source, self._single_pass)
             self._converted[dtype.str] = source
         return source
 
