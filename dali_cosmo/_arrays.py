@@ -41,7 +41,7 @@ class ReturnTicket(weakref.ref[Any]):
     would swallow a Ctrl-C.
     """
 
-    payload: Any  # the payload
+    payload: Any
 
     @classmethod
     def attach(

@@ -41,7 +41,7 @@ class Draws:
     corner: Array  # of the crop, in cells from the region's start; a column for each spatial axis
     symmetry: Array  # an index in `Geometry.symmetries`
     dropped: dict[str, Array]  # for each label with `dropout`: whether the row loses it
-    valid: Array  # False for a row that only pads evaluation's last step
+    valid: Array  # False for a row that pads evaluation's last step, or replaces a sample
 
     @classmethod
     def single(cls, index: int, corner: Sequence[int], symmetry: int = 0) -> "Draws":

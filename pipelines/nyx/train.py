@@ -14,7 +14,7 @@ class UNet(nn.Module):
     def __init__(self, width: int = 8) -> None:
         super().__init__()
         self.enter = nn.Sequential(nn.Conv3d(4, width, 3, padding=1), nn.GELU())
-        self.list_recursively = nn.Sequential(
+        self.below = nn.Sequential(
             *(nn.Conv3d(width, 2 * width, 4, stride=2, padding=1), nn.GELU()),
             *(nn.ConvTranspose3d(2 * width, width, 2, stride=2), nn.GELU()),
         )
@@ -22,7 +22,7 @@ class UNet(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         skip = self.enter(x)
-        return self.leave(torch.cat([skip, self.list_recursively(skip)], dim=1))
+        return self.leave(torch.cat([skip, self.below(skip)], dim=1))
 
 
 def main() -> None:

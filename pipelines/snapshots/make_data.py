@@ -39,7 +39,7 @@ def main() -> None:
     )
     parser.add_argument("--snapshots", type=int, default=12)
     args = parser.parse_args()
-    write_runs(args.folder, args.channel_runs, args.side, args.snapshots)
+    write_runs(args.folder, args.runs, args.side, args.snapshots)
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ class Store(ABC):
 
     @abstractmethod
     def can_list(self, key: str) -> bool:
-        """Whether `glob` and `list_recursively` work for this folder. If not, they are never called."""
+        """Whether `glob` and `list_recursively` work here. If not, they are never called."""
 
     @abstractmethod
     def glob(self, folder: str, pattern: str) -> list[str]:
