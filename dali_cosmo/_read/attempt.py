@@ -1,6 +1,5 @@
 """The state of one try at reading some hyperslabs, and the seam for chunk sources."""
 
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -78,12 +77,10 @@ class ReadAttempt:
         if numbers.tobytes() == numbers[:1].tobytes() * len(numbers):  # quicker than NumPy's ==
             yield int(numbers[0]), indices
             return
-        order = numbers.argsort(kind="stable")
-        numbers = numbers[order]
-        indices = indices[order]
-        starts = (numbers[1:] != numbers[:-1]).nonzero()[0] + 1
-        for start, stop in itertools.pairwise([0, *starts.tolist(), len(numbers)]):
-            yield int(numbers[start]), indices[start:stop]
+        # Nothing is sorted, since NumPy would give up the GIL for that.
+        starts_of_runs = (numbers[1:] != numbers[:-1]).nonzero()[0] + 1
+        for number in dict.fromkeys([int(numbers[0]), *numbers[starts_of_runs].tolist()]):
+            yield number, indices[numbers == number]
 
     def supply(self, indices: Array, descriptor: Descriptor) -> None:
         """Have the kernel read these hyperslabs from the array that `descriptor` describes."""

@@ -1,5 +1,6 @@
 """The steps of a read, with no retry: fetch from a chunk source, run the kernel, and verify."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -41,7 +42,7 @@ class SinglePass:
     ) -> ReadAttempt:
         """Read hyperslabs into their patches. The values may be wrong until they are verified."""
         attempt = ReadAttempt(hyperslabs)
-        source.fetch(attempt, np.arange(len(hyperslabs)))
+        source.fetch(attempt, _all_indices(len(hyperslabs)))
         has_waited = self._kernel.run(attempt.hyperslabs, attempt.supplies, patches, destination)
         attempt.release_memory()
         attempt.note_kernel_errors(self._arrays)
@@ -86,6 +87,14 @@ class SinglePass:
         except (Unreadable, OSError) as error:
             return error
         return None
+
+
+@functools.lru_cache(256)
+def _all_indices(count: int) -> Array:
+    """Kept, since `np.arange` gives up the GIL, which among 64 threads costs a context switch."""
+    indices = np.arange(count)
+    indices.flags.writeable = False
+    return indices
 
 
 def _outcome_of(file: Checkable) -> BaseException | None:
