@@ -179,12 +179,19 @@ os.register_at_fork(after_in_child=_INSTANCES.clear)  # their locks may be held
 
 def _instances() -> list[OpenFiles]:
     """Unlike a loop over a WeakSet, this is safe while another thread builds a loader."""
-    instances = [reference() for reference in _INSTANCES.copy()]
-    return [files for files in instances if files is not None]
+    instances = []
+    for reference in _INSTANCES.copy():
+        files = reference()
+        if files is not None:
+            instances.append(files)
+    return instances
 
 
 def _count_all_open() -> int:
-    return sum(len(files._open) for files in _instances())
+    count = 0
+    for files in _instances():
+        count += len(files._open)
+    return count
 
 
 def forget_changed_files() -> None:

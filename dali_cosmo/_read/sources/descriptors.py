@@ -24,27 +24,34 @@ _WORD_OF = {name: field[1] // 8 for name, field in (ArrayDescriptor.dtype.fields
 _identities = itertools.count()
 
 
-def describe_in_file(
-    number: int, array: StoredArray, chunk_table: Array, file: OpenFile
-) -> Descriptor:
-    """The array as it is stored in an open file, which may be mapped."""
-    handle = file.handle
-    is_mapped = handle.address != 0
+def describe_as_stored(number: int, array: StoredArray, chunk_table: Array) -> Descriptor:
+    """The array as it lies in its file. Before it is read, it needs `place_in_file`."""
     # A contiguous array may begin at byte 0, in a file with no header. A virtual array has no
     # bytes: only its cells with no source are read from it, and those have the fill value.
     zero_is_unwritten = bool(array.chunks) or array.mappings is not None
     return _with_location(
         _layout_of(array, array.chunks, array.filters),
-        referents=(chunk_table, handle),
+        referents=chunk_table,
         number=number,
         chunk_table=address_of(chunk_table),
         table_width=chunk_table.shape[1],
         zero_is_unwritten=zero_is_unwritten,
-        is_in_memory=is_mapped,
-        is_mapped=is_mapped,
-        base_address=handle.address,
-        file_descriptor=handle.descriptor,
         file_size=array.file_versions[0].size,  # a copy in the disk cache adds checksums
+    )
+
+
+def place_in_file(as_stored: Descriptor, file: OpenFile) -> Descriptor:
+    """The same array in an open file, which may be mapped."""
+    handle = file.handle
+    if not handle.address:
+        return _with_location(as_stored, referents=handle, file_descriptor=handle.descriptor)
+    return _with_location(
+        as_stored,
+        referents=handle,
+        file_descriptor=handle.descriptor,
+        is_in_memory=True,
+        is_mapped=True,
+        base_address=handle.address,
     )
 
 

@@ -8,7 +8,7 @@ from dali_cosmo._formats.chunk_table import chunk_table
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._read.attempt import Descriptor, ReadAttempt
 from dali_cosmo._read.single_pass import SinglePass
-from dali_cosmo._read.sources.descriptors import describe_in_file
+from dali_cosmo._read.sources.descriptors import describe_as_stored, place_in_file
 from dali_cosmo._read.sources.gathered import GatheredValues
 from dali_cosmo._read.sources.resting import RestingArrays
 from dali_cosmo._read.sources.staged import file_to_read
@@ -73,7 +73,7 @@ class _FileOpener:
         self._files = files
         self._stager = stager
         self._warning = warning
-        self._chunk_tables: dict[int, Array] = {}
+        self._as_stored: dict[int, Descriptor] = {}  # by the array's number, with no open file
 
     def fetch(self, attempt: ReadAttempt, indices: Array) -> None:
         for number, array_indices in attempt.by_array(indices):
@@ -82,7 +82,7 @@ class _FileOpener:
     def fetch_array(self, attempt: ReadAttempt, number: int, indices: Array) -> None:
         array = self._arrays[number]
         try:
-            table = self._chunk_table(number)
+            as_stored = self._as_stored.get(number) or self._describe(number)
             version = array.file_versions[0]
             if self._stager:
                 version = file_to_read(self._stager, version, attempt, indices)
@@ -92,22 +92,24 @@ class _FileOpener:
             return
 
         descriptor: Descriptor | None = file.derived.get(number)
+        paths = array.file_versions
         if descriptor is None:
-            descriptor = describe_in_file(number, array, table, file)
+            descriptor = place_in_file(as_stored, file)
             file.derived[number] = descriptor
+            if version is paths[0]:
+                paths = paths[1:]  # to open the file has just looked its own path up
         attempt.supply(indices, descriptor)
-        attempt.depend_on(indices, files=(file,), paths=array.file_versions)
+        attempt.depend_on(indices, files=(file,), paths=paths)
 
         # A shortcut would skip the checks of files that link here, and the switch to a copy.
         if file.resting and len(array.file_versions) == 1 and not self._stager:
             self._resting_arrays().add(number, file, descriptor)
 
-    def _chunk_table(self, number: int) -> Array:
-        table = self._chunk_tables.get(number)
-        if table is None:
-            table = chunk_table(self._arrays[number], self._warning)
-            self._chunk_tables[number] = table
-        return table
+    def _describe(self, number: int) -> Descriptor:
+        array = self._arrays[number]
+        descriptor = describe_as_stored(number, array, chunk_table(array, self._warning))
+        self._as_stored[number] = descriptor
+        return descriptor
 
     def _resting_arrays(self) -> RestingArrays:
         derived = self._files.derived
