@@ -145,9 +145,7 @@ def test_inspect_finds_the_data_among_nemos_coordinates(cli, tmp_path):
         for name, size in sizes.items():
             file.createDimension(name, size)
         for name in ("lat", "lon"):
-            file.createVariable(
-                f"nav_{name}", "f4", ("y", "x")
-            ).region_start_and_length = f"bounds_{name}"
+            file.createVariable(f"nav_{name}", "f4", ("y", "x")).bounds = f"bounds_{name}"
             file.createVariable(f"bounds_{name}", "f4", ("y", "x", "nvertex"))[:] = 1
         for name in ("time_counter", "time_centered"):
             time = file.createVariable(name, "f8", ("time_counter",))
