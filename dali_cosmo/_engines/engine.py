@@ -32,7 +32,10 @@ class EngineOptions(NamedTuple):
 
 
 class Writer(Protocol):
-    """Fills some of a batch's arrays from one cutout for each sample. Thread-safe."""
+    """Fills some of a batch's arrays from one cutout for each sample. Thread-safe.
+
+    The usual ones are `TransformingWriter` in `fused/writer.py`, and `CopyingWriter`.
+    """
 
     cutout_reader: CutoutReader  # reads those cutouts, and splits a batch into read tasks
     array_specs: list[ArraySpec]  # of the arrays that it fills

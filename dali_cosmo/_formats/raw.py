@@ -19,7 +19,7 @@ _FORTRAN_MARKER_BYTES = (4, 8)
 
 
 class RawFormat(Format):
-    """A file of bare numbers. It tells nothing about itself, so `described` needs the spec."""
+    """A file of bare numbers. It tells nothing of itself, so `describe_raw` needs the spec."""
 
     suffixes = (".bin", ".raw")
 

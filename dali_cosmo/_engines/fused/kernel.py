@@ -218,7 +218,7 @@ def _run_passes(
     while True:
         lines.total = 0.0
         lines.sum_scale = sum_scale
-        subpatch.transform_lines = recipe.passes[pass_number]
+        subpatch.transform_lines = recipe.passes[pass_number]  # a variant of that in `lines.py`
         _cut_by_channel(job, placed, subpatch)
         if pass_number == recipe.num_passes - 1:
             return

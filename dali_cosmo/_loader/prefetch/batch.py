@@ -37,9 +37,10 @@ class BatchTools:
     contents: BatchContents
     reader: Reader
     workers: ThreadPool
-    new_arrays: Callable[[int], dict[str, Array]]  # takes the number of rows
+    new_arrays: Callable[[int], dict[str, Array]]  # for so many rows, from `buffers.py`
     skip_errors: int  # how many unreadable samples may be replaced by others
-    # Makes the framework's tensors on a worker, so that the training loop need not.
+    # Makes the framework's tensors on a worker, so that the training loop need not. Each
+    # framework's loader sets it: for PyTorch it is `_to_tensors`, in `torch.py`.
     convert: Callable[[dict[str, Array]], Any] | None = None
 
 

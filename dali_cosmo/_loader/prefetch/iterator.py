@@ -16,7 +16,9 @@ from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._sampling.plan import Cursor
 from dali_cosmo._sampling.progress import Pass
 
-BatchAt = Callable[[Cursor], Any]  # gives a batch as the framework's tensors
+# Gives a batch as the framework's tensors. It is `Prefetcher.converted_at`, or where DALI has a
+# part in the batch, `ThroughDali.batch_at`.
+BatchAt = Callable[[Cursor], Any]
 
 
 @dataclasses.dataclass
@@ -30,7 +32,7 @@ class LoopCounts:
 
 
 class BatchIterator:
-    """One pass over a loader. Unlike a generator, it tries the same batch again after an error."""
+    """One pass over a loader. After an error, its next call asks for the same batch again."""
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ MAX_FUNCTIONS = 3
 class Decoder(Record):
     """How to undo one of an array's filters."""
 
-    kernel: int  # the address of its codec
+    kernel: int  # the address of its codec's kernel, which `registry.decoders_for` sets
     is_checksum: int  # then the codec writes nothing, and returns the size without the checksum
     settings: Annotated[Numbers, MAX_SETTINGS]  # those of the `Filter`
     functions: Annotated[Numbers, MAX_FUNCTIONS]  # the addresses of those that the `Codec` names
