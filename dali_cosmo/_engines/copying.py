@@ -8,9 +8,14 @@ from dali_cosmo._sampling.plan import Draws
 
 
 class CopyingWriter:
-    """Reads cutouts straight into one of a batch's arrays, whose rows have the same bytes."""
+    """Reads cutouts straight into one of a batch's arrays, a cutout to each row.
 
-    working_bytes = 0
+    The "fused" engine uses it for a field that is delivered just as it is read, and the "dali"
+    engine for the plain copies that its operators take. A row must have the cutout's bytes in the
+    same order, but its shape may differ in axes of length 1.
+    """
+
+    working_bytes = 0  # it needs no temporary array
 
     def __init__(self, array_spec: ArraySpec, cutout_reader: CutoutReader) -> None:
         self.array_specs = [array_spec]

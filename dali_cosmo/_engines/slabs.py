@@ -16,7 +16,7 @@ def cut_slab_if_needed(writer: Writer, field: Field) -> Writer:
     """Wrap a writer if it writes the whole crop of a field that delivers only a slab.
 
     `writer` writes `field.before_slab_cut()`. A field that needs cutting never shares its cutout,
-    so it is then the writer's only one.
+    so the writer then writes no other field.
     """
     if field.before_slab_cut() is field:
         return writer
@@ -36,15 +36,18 @@ class _SlabWriter:
 
         self.cutout_reader = crop_writer.cutout_reader
         self.array_specs = [field.array_spec]
+        # For one thread. It counts one crop, though a task may write several.
         self.working_bytes = crop_writer.working_bytes + crop_writer.array_specs[0].nbytes
 
     def write(self, task: ReadTask, draws: Draws, arrays: Arrays) -> RowErrors:
         """Write the slabs of the task's samples. No task splits a sample that needs a mean."""
         [crop_spec] = self._crop_writer.array_specs
-        # It has a row for each sample of the batch, but those of other tasks take no memory.
+        # It has a row for each sample of the batch, but those of other tasks take no memory,
+        # since their pages are never touched.
         crops = np.empty((len(draws.index), *crop_spec.shape), crop_spec.dtype)
-        # With a `SharedCheck`, the last task to end retries the failed rows of all. Those of other
-        # tasks would then land in this `crops`, and never reach the batch.
+        # Tasks with a `SharedCheck` check together that their files have not changed, and the last
+        # to end retries the failed rows of all. Those of other tasks would then land in this
+        # `crops`, and never reach the batch.
         unshared_task = task._replace(shared_check=None)
         errors = self._crop_writer.write(unshared_task, draws, {crop_spec.name: crops})
         for row in set(task.hyperslabs["row"].tolist()):

@@ -11,7 +11,11 @@ def internal_name(field_name: str, key: str) -> str:
 
 
 class SymmetryArguments:
-    """Tables with an entry for each symmetry. A batch gets an array of its rows' entries."""
+    """Tables with an entry for each symmetry. A batch gets an array of its rows' entries.
+
+    A key names the argument, such as the warp's "matrix" or the "signs" of a vector's components.
+    `operators.py` and `transfer_buffers.py` add the tables when they plan a field.
+    """
 
     def __init__(self, field_name: str) -> None:
         self._field_name = field_name
@@ -29,6 +33,7 @@ class SymmetryArguments:
 
     @property
     def array_specs(self) -> list[ArraySpec]:
+        """For each table, the shape and type of one sample's entry."""
         return [
             ArraySpec(name, table.shape[1:], table.dtype) for name, table in self._tables.items()
         ]

@@ -1,7 +1,8 @@
 """Each normalisation step as DALI's arithmetic operators, every one of which is a pass over memory.
 
 `_spec/steps.py` defines what the steps mean. DALI lacks `where`, `log1p`, `expm1` and a test for
-NaN, so several are written in roundabout ways.
+NaN, so several are written in roundabout ways. Its `clamp` takes (value, low, high), and some of
+these ways pass the sample as a bound on purpose.
 """
 
 import math
@@ -46,12 +47,15 @@ def look_up(keys: Node, table: Sequence[float], dtype: np.dtype[Any]) -> Node:
 
 
 def count_temporary_arrays(step: Step) -> int:
-    """The most arrays of a sample's size that a step has alive at once."""
+    """The most arrays of a sample's size that a step has alive at once, to estimate memory."""
     return _TEMPORARY_ARRAYS.get(type(step), 1)
 
 
 class Arithmetic:
-    """Applies steps to one field's samples, which have its working type and `shape_by_channel`."""
+    """Applies steps to one field's samples, which have its working type and `shape_by_channel`.
+
+    That shape is 2-D: [cells, channels] or [channels, cells].
+    """
 
     def __init__(self, field: Field) -> None:
         self._field = field
@@ -134,6 +138,8 @@ class Arithmetic:
         logarithm = dali_math.log(rounded_sum)
         lost_digits = node - (rounded_sum - 1.0)
         most_lost = float(np.finfo(self._dtype).epsneg)
+        # The true correction is lost_digits / (1 + x). Dividing matters only for large x, where
+        # the correction is negligible, so it is just limited to `most_lost`.
         # With its arguments in this order, `clamp` also removes the NaN that infinite values give.
         return logarithm + dali_math.clamp(-most_lost, lost_digits, most_lost)
 
@@ -149,6 +155,7 @@ class Arithmetic:
         largest_power = float(np.max([positive_power, negative_power]))
         if largest_power <= 2:
             # expm1(y) = 2 sinh(y / 2) exp(y / 2)
+            # Half of either power is at most 1, so `sign` itself reaches both bounds.
             low = self._constant(-negative_power / 2, node)
             high = self._constant(positive_power / 2, node)
             half_signed_power = dali_math.clamp(sign, low, high)

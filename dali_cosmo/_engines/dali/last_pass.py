@@ -26,12 +26,16 @@ _RGB_CHANNELS = 3
 
 
 class LastPass:
-    """The last pass of a field whose cutout has its channels first or last."""
+    """The last pass of one field.
+
+    `field` comes from `with_channels_as_delivered`, so its cutout (the array that the host sends)
+    always has the channels first or last.
+    """
 
     def __init__(self, field: Field) -> None:
         self._delivered_dtype = field.dtype
         cells = field.sizes(field.layout.replace("c", ""))
-        channel_position = max(0, field.layout.find("c"))
+        channel_position = max(0, field.layout.find("c"))  # no channel axis counts as first
         num_height_axes = len(cells) - 1
         if channel_position == 0:
             self._output_layout = "CHW"
@@ -53,6 +57,7 @@ class LastPass:
         self.transposition: Transposition | None = None
         if self._moves_channels and field.dtype.name not in _OUTPUT_TYPES:
             order = [self._input_layout.index(axis) for axis in self._output_layout]
+            # The whole sample is one "plane", with the three axes of the image.
             self.transposition = Transposition(1, self._input_shape, order)
 
     @property
@@ -61,7 +66,11 @@ class LastPass:
         return self._moves_channels and self.transposition is None
 
     def apply(self, node: Node, dtype: np.dtype[Any], scaling: Scaling | None) -> Node:
-        """Add the operators that are needed, if any, for a node whose type is `dtype`."""
+        """Add the operators that are needed, if any, for a node whose type is `dtype`.
+
+        Only fields that are delivered as float16 or float32 have a `scaling`, so it never comes
+        with a transposition. The caller reshapes the result to the field's shape.
+        """
         if self.transposition:
             node = self.transposition.apply(node, dtype)
         elif scaling or self._moves_channels:
@@ -80,6 +89,6 @@ class LastPass:
         )
 
     def _would_work_in_float16(self, dtype: np.dtype[Any]) -> bool:
-        """On a GPU, DALI does so for bytes in three channels that stay last, and loses digits."""
+        """On a GPU, DALI computes in float16 for uint8 with 3 channels last, and loses digits."""
         is_rgb = self._output_layout == "HWC" and self._input_shape[-1] == _RGB_CHANNELS
         return is_rgb and dtype == np.uint8 and self._delivered_dtype == np.float16

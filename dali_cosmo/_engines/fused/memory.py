@@ -11,7 +11,8 @@ from dali_cosmo._arrays import Array, address_of, aligned_bytes
 def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
     """Like `np.empty`, but the array begins at a cache line.
 
-    All of the engine's arrays come from here, so that the fuzzer can put guard pages around them.
+    The kernels' records, tables and buffers all come from here, though a batch's arrays do not.
+    `tests/fuzz/fused.py` replaces this module's `aligned_bytes`, to put guard pages around them.
     """
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     array: Array = aligned_bytes(nbytes).view(dtype)

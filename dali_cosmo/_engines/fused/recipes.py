@@ -37,9 +37,10 @@ class FieldRecipes(NamedTuple):
     address: int  # of an array of records, one for each symmetry
     memory: KernelMemory  # keeps the records alive, and the arrays that they point to
     channel_of_parameter: Array  # for each number in a row of parameters
-    # The fields to compute exactly for a sample in which the kernels meet a value out of range.
+    # If the kernels meet a value out of range, `writer.py` reads that sample again and computes
+    # these fields in NumPy, to tell whether it really overflows.
     checked_fields: Sequence[Field]
-    packing_table: PackingTable | None = None
+    packing_table: PackingTable | None = None  # set if the kernels apply CF's `scale_factor` etc.
 
 
 class _Geometry(NamedTuple):
@@ -61,10 +62,13 @@ class _AxisEntry(NamedTuple):
 
 def make_transform_recipes(field: Field, packing_table: PackingTable | None = None) -> FieldRecipes:
     """Make recipes that do all the work: symmetry, unpacking, steps and the delivered type."""
+    # For 8- and 16-bit values, float16 too, a table may do the first steps. These are the rest.
     lookup_table, steps = field.make_lookup_table()
     begins_with_affine = bool(steps) and isinstance(steps[0], Affine)
     if field.components and not begins_with_affine:
         steps = [Affine(), *steps]  # to carry the signs of a vector's components
+    # None means that nothing can overflow. The range itself is of inputs, and is not used here:
+    # these kernels compare their results with the limits of the delivered type.
     checks_range = compute_safe_range(field) is not None
     variant = Variant(
         stored_dtype=field.cutout.dtype,

@@ -17,11 +17,14 @@ cutout (what is read), or the output's second fastest if CELL is that already. S
 at most a transposition of LINE and CELL. PLANE and VOLUME are the remaining axes, or have length 1.
 
 A *patch* is the part of a sample that the read kernel hands over in one go. It and its
-`ChannelView`s are defined in `_read/kernel/records.py`.
+`ChannelView`s are defined in `_read/kernel/records.py`. `kernel.py` cuts it into `Subpatch`es.
+If a subpatch's lines have their values side by side, they are transformed from where they lie.
+Otherwise `strips.py` first copies them to the strip buffer, a *strip* (up to 64 lines) at a time.
 
 Addresses and strides are in bytes. The types of the records' fields mean:
 
     int                         an int64: a number, a flag, or the address of data or of a kernel
+    float                       a float64
     `Numbers`, or a record      a pointer to one or several; `.at` is its address
     PerAxis, PerChannelCount    an array of int64 that lies in the record itself
 """
@@ -79,7 +82,8 @@ class Recipe(Record):
     lookup_table: int  # float32 values, indexed by the stored bits; or NULL
     parameters: int  # the address of the first row
     parameter_itemsize: int
-    parameters_per_channel: int  # in a row; 0 if the output's channels are interleaved
+    # In a row, from one channel's first number to the next's; 0 if the output's are interleaved.
+    parameters_per_channel: int
     parameters_per_row: int
 
     # The channels.
@@ -110,8 +114,8 @@ class Output(Record):
     address: int
     row_stride: int  # from one sample to the next
     out_of_range: Numbers  # a flag for each row, set if one of its values may have overflowed
-    # The address of the float64 operands that unpack the samples. A sample's are laid out as the
-    # steps' parameters are.
+    # The address of the float64 operands that unpack the samples, such as CF's `scale_factor` (see
+    # `packed.py`). A sample's are laid out as the steps' parameters are.
     packing_operands: int
     packing_stride: int  # from one sample's operands to the next's
 
@@ -144,8 +148,8 @@ class Subpatch(Record):
     num_views: int
     first_channel: int
     num_channels: int
-    # Its corner in the patch, and its shape.
-    volume: int
+    # Its corner in the patch, counted in the output's directions, and its shape.
+    volume: int  # an index on VOLUME, on which a subpatch has length 1
     first_plane: int
     first_line: int
     first_cell: int
@@ -200,7 +204,9 @@ class LinesJob(Record):
     packing_operands: int  # likewise, of the operands that unpack the values
     parameters_per_row: int
     mean_factors: int  # address of two float64 for each `divide_by_mean`; their product is 1 / mean
-    sum_scale: float  # a pass that sums adds each value, times this, to `total`
+    # A pass that sums adds each value, times this, to `total`. It is 1, unless the sum is being
+    # repeated because it was not finite.
+    sum_scale: float
     total: float
     is_out_of_range: int  # set if a result lay outside the safe range
     prefetch_queue: PrefetchQueue

@@ -3,6 +3,8 @@
 `_spec/steps.py` defines what each step means. Here a step takes the values and then its
 parameters, which are vectors too. `lines.py` passes three to every step, and `*_` drops those that
 the step has no use for. Only `_divide_by_mean` gets two, which come from the sample's own values.
+
+These functions run while a kernel is compiled: each operation on `x` adds an LLVM instruction.
 """
 
 from collections.abc import Callable
