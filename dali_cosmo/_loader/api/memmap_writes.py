@@ -66,7 +66,7 @@ def _write_to_file(path: str, memmap: "np.memmap[Any, Any]", target: Array, valu
     values = np.ascontiguousarray(values.transpose(axis_order), target.dtype)
     value_bytes = values.reshape(-1).view(np.uint8).data
 
-    run_offsets, bytes_per_run = contiguous_runs(target)
+    run_offsets, bytes_per_run = contiguous_runs(target)  # in bytes from `target`'s first value
     target_offset = memmap.offset + address_of(target) - address_of(memmap)
     file_offsets = (target_offset + run_offsets).tolist()
     with open(path, "r+b", buffering=0) as file:

@@ -2,6 +2,10 @@
 
 A `MixingPlan` says which loader gives the batch at each step, and which of its batches that is.
 `Mix` moves the loader there if need be, and takes the batch. So its state is only its own cursor.
+That cursor's position counts batches, whereas a loader's counts samples over all ranks.
+
+As with a loader, a loop that is left after one batch uses up no epoch, and one that is left later
+does: see `_sampling/progress.py`.
 """
 
 import numbers
@@ -79,11 +83,11 @@ class Mix:
             next_batch_numbers[name] = batch_number + 1
             this_pass.record_delivery()
             yield name, batch
-        this_pass.use_up_epochs()
+        this_pass.use_up_epochs()  # a pass that reaches its end counts, even with only one batch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A loaded position inside it is kept."""
-        lightning.load_pending_states()
+        lightning.load_pending_states()  # Lightning may have restored a state, but not loaded it
         self._update_plan()
         self._progress.set_epoch(require_whole_number("epoch", epoch))
 
@@ -162,6 +166,7 @@ class Mix:
             facts[prefix + "batch size over all ranks"] = str(loader._global_batch_size())
             for key in identity.irrelevant_facts:
                 irrelevant_keys.add(prefix + key)
+        # It has no remedies of its own. The loaders' come from `_migrate_facts`.
         return states.Identity(facts, irrelevant_keys, {}, self._migrate_facts)
 
     def _migrate_facts(self, saved_facts: states.Facts) -> tuple[states.Facts, states.Remedies]:

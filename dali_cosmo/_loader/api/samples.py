@@ -37,13 +37,13 @@ class Samples:
     """A split's samples, each as a dict of NumPy arrays: `Samples("spec.yaml", "val")[0]["x"]`.
 
     They are cut to the region, normalised and laid out as a loader's are, but have no crop,
-    symmetry or dropout.
+    symmetry or dropout. A field keeps its `pad`, and its window of `frames`.
     """
 
     __module__ = "dali_cosmo"
 
     def __init__(self, spec: SpecLike, split: str = "train") -> None:
-        forget_changed_files()
+        forget_changed_files()  # while a handle is open, HDF5 serves a file's old contents
         # Only one rank tells the user why the start takes long.
         rank = next(ranks.ask_launchers(strict=False), None)
         reset_notices(speaks=rank is None or rank.shard_id == 0)
@@ -166,5 +166,7 @@ class Samples:
     @functools.cached_property
     def _reader(self) -> Reader:
         remember_secrets(self._schema)  # a new process has yet to learn the logins in the URLs
+        # The reader starts no threads. This is how many of the callers' may decode at once.
         threads = os.cpu_count() or 1
+        # A Zarr chunk that has changed `since` the catalog was begun is an error.
         return Reader(self._catalog.arrays, threads, since=self._catalog.start_time_ns)

@@ -46,11 +46,12 @@ def stitch(config: LoaderConfig, out: Any, values: Any, batch: Any, like: str) -
     if out_is_list or samples_differ_in_size:
         _require_array_for_each_sample(out, len(catalog))
     else:
+        # The first sample's group stands for all, since they have one size.
         sample_shape = _whole_sample_shape(field, catalog.trajectory_group[0], tiles)
         _require_suitable_array("`out`", out, (len(catalog), *sample_shape), tiles)
 
     groups = catalog.groups_of(draws["index"])
-    for row in np.flatnonzero(draws["valid"]):
+    for row in np.flatnonzero(draws["valid"]):  # the others are padding, or stand in for a bad read
         sample = int(draws["index"][row])
         group = int(groups[row])
         if out_is_list:
@@ -73,6 +74,8 @@ def _locate_tile(
     """Find which cells of a tile are to be written, and where in their sample.
 
     `origin` is the tile's first cell as the file counts them, or None if each sample is one tile.
+    With a `slab`, this rank has only its part of the tile along one axis. An axis's `region` is
+    the range of stored cells that the spec keeps, and its `sample_length` is that of one *tile*.
     """
     slab = config.options.slab
     in_tile = dict.fromkeys(field.layout, slice(None))
@@ -168,6 +171,7 @@ def _require_tile_shape(field: Field, values_shape: tuple[int, ...], batch_size:
     expected_sizes = []
     for name, size in zip(field.layout, sizes, strict=True):
         if name in pads:
+            # `sizes` takes a string of axes, and gives a size for each. The pad lies at both ends.
             expected_sizes.append(field.sizes(name)[0] - 2 * pads[name])
         else:
             expected_sizes.append(size)

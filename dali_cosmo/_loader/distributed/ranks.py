@@ -20,7 +20,8 @@ NO_LAUNCHER = "no launcher"
 _FROM_ARGUMENTS = "the arguments"
 
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # from here up: the batch script, or an interactive shell
-_RANK_VARIABLES_WITHOUT_SIZE = ("PALS_RANKID", "PMIX_RANK")  # their launchers need not set a count
+# PALS, which is Cray's launcher, and launchers that speak PMIx need not set a count.
+_RANK_VARIABLES_WITHOUT_SIZE = ("PALS_RANKID", "PMIX_RANK")
 _HOROVOD_FRAMEWORKS = ("torch", "tensorflow", "tensorflow.keras", "keras")
 
 
@@ -91,6 +92,7 @@ def ask_launchers(strict: bool) -> Iterator[Rank]:
     """Yield the rank that each launcher of this process reports, the innermost first.
 
     A launcher with faulty variables raises a SpecError if `strict`, and is passed over otherwise.
+    Only the choice of a shard is strict, since only there a wrong guess changes the batches.
     The first rank gives the shard. The others may know more of this node: see `node.py`.
     """
     detectors: list[Callable[[], Rank | None]] = [
@@ -229,6 +231,7 @@ def _from_flux() -> Rank | None:
 
 
 def _from_lsf() -> Rank | None:
+    """Read the rank from jsrun, the launcher of LSF's Job Step Manager (JSM)."""
     return _from_prefixed_variables("LSF", "JSM_NAMESPACE_")
 
 

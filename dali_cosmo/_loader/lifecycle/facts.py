@@ -11,8 +11,9 @@ from typing import Any
 
 # The names of the facts of a split that is a `fraction` of the samples, or what fractions leave.
 # All samples have one fixed ranking, of which the split takes a part: see `_spec/fractions.py`.
-SPLIT_BY = "what the fractions keep together"
+SPLIT_BY = "what the fractions keep together"  # the spec's `by`, such as "sample" or "file"
 PART_OF_RANKING = "the split's part of the ranking"
+# A hash of the split's samples. States lack it under `identity: order`, where names play no part.
 CHOSEN_BY_NAME = "the samples that the fractions chose by their files' names"
 
 _LONGEST_KEPT_WHOLE = 60  # characters
@@ -42,7 +43,7 @@ def as_bounds(parts: Iterable[range]) -> list[list[int]]:
 def row_order_name(select_key: str) -> str:
     """Name the fact that the `select` at this key of the spec takes its `rows` in the given order.
 
-    Old states lack it, since `rows` were sorted up to release 0.2.0.
+    Its value is always "as given". Old states lack it, since `rows` were sorted up to 0.2.0.
     """
     return f"the order of {select_key}.rows"
 

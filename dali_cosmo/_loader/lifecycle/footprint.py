@@ -31,7 +31,11 @@ def batch_bytes(array_specs: Iterable[ArraySpec], batch_size: int) -> int:
 def estimate_host_bytes(
     config: "LoaderConfig", contents: BatchContents, batches_in_use: int
 ) -> int:
-    """The host memory for the batches being made, those delivered, and the threads' workspaces."""
+    """The host memory for the batches being made, those delivered, and the threads' workspaces.
+
+    `batches_in_use` counts those that are read ahead or are inside DALI. Each has the arrays of
+    `contents`, which the engine's writers fill from the files, and from which the outputs are made.
+    """
     batch_size = config.options.batch_size
     input_bytes = batches_in_use * batch_bytes(contents.array_specs, batch_size)
 
@@ -49,7 +53,11 @@ def estimate_host_bytes(
 
 
 def estimate_gpu_bytes(catalog: Catalog, outputs: Sequence[ArraySpec], batch_size: int) -> int:
-    """The most GPU memory that the PyTorch loader needs, worked out without a GPU."""
+    """The most GPU memory that the PyTorch loader needs, worked out without a GPU.
+
+    It serves only the report of `check`: no loader is refused for it. It assumes `DaliEngine`, the
+    default on a GPU, and leaves out what a user's `transform` needs for its own work.
+    """
     fields = list(catalog.fields.values())
     engine = DaliEngine(catalog, fields, EngineOptions(batch_size, is_on_gpu=True))
     sent_bytes = batch_size * engine.sent_bytes  # what is copied to the GPU for one batch

@@ -27,7 +27,10 @@ class _Pipe(NamedTuple):
 
 
 def listen() -> Callable[[], None]:
-    """Start listening for Ctrl-C, and return the function that stops it."""
+    """Start listening for Ctrl-C, and return the function that stops it.
+
+    A TensorFlow loader listens from its start until it is closed, and not only while it waits.
+    """
     token = object()
     _listeners.add(token)
     _replace_wakeup_descriptor(_NO_DESCRIPTOR, _get_pipe().write_end)
@@ -41,7 +44,10 @@ def listen() -> Callable[[], None]:
 
 
 def was_interrupted() -> bool:
-    """Whether Ctrl-C was pressed since the last call, unless the program handles that itself."""
+    """Whether Ctrl-C was pressed since the last call, unless the program handles that itself.
+
+    This empties the pipe. So the loader also calls it before each batch, to forget an old Ctrl-C.
+    """
     try:
         signal_numbers = os.read(_get_pipe().read_end, _MOST_SIGNALS_READ)
     except BlockingIOError:  # the pipe is empty
@@ -51,6 +57,7 @@ def was_interrupted() -> bool:
 
 
 def raise_if_interrupted() -> None:
+    """End a wait for a batch after Ctrl-C. The prefetcher calls this as its `while_waiting`."""
     if was_interrupted():
         raise InterruptedError("Interrupted while waiting for a read.")
 

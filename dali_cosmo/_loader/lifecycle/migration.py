@@ -8,7 +8,11 @@ Two keys of the spec chose samples in other ways then:
 
 If an old state's samples are the loader's, its facts become the loader's, and it resumes. If not,
 they become what this release would have saved for those samples. The state is then refused, with a
-remedy: what to write in the spec to get the old samples back.
+remedy: what to write in the spec to get the old samples back. Remedies are keyed by a fact's name
+and its saved text, or None if the state lacks it. One is shown only if that fact differs.
+
+What is ranked are *units*: samples, or what `by` keeps together, such as files. `split_ranks` are
+a split's places in that ranking, and have nothing to do with a job's ranks.
 """
 
 import itertools
@@ -49,7 +53,8 @@ def migrate_facts(
     """Convert a state's `saved` facts in place. Return them, and remedies for what still differs.
 
     `current` are the loader's facts. `selected_rows` has the `rows` of each `select` that its split
-    uses, by that `select`'s key. The facts of a newer state stay as they are.
+    uses, by that `select`'s key: "select" or, for example, "splits.val.select". The facts of a
+    newer state stay as they are.
     """
     remedies: Remedies = {}
     if catalog.split_ranks and _OLD_FRACTIONS in saved:
@@ -109,7 +114,7 @@ def _guess_old_fractions(
     candidates = [_guess_shares(fraction, split_ranks.num_units) for fraction in fractions.values()]
     for guess in itertools.islice(itertools.product(*candidates), _MOST_GUESSES):
         shares = dict(zip(fractions, guess, strict=True))
-        for by in (split_ranks.by, "sample"):
+        for by in (split_ranks.by, "sample"):  # before 0.2.0, the default was always "sample"
             fact = as_fact({split: [share, by] for split, share in shares.items()})
             if fact == old_fact:
                 return _OldFractions(shares, by)
@@ -171,6 +176,7 @@ def _migrate_rows(select_key: str, rows: list[int], current: Facts, saved: Facts
     saved[order_name] = current[order_name]
 
     # The user may have followed that remedy, and the old fact then has the rows in another order.
+    # It reads '{"rows": [71, 3, 55]}'. The pattern skips a number that `as_fact` has cut short.
     kept_text, ellipsis, _ = saved[select_key].partition("...")
     old_rows = [int(digits) for digits in re.findall(r"([0-9]+)[,\]]", kept_text)]
     if ellipsis:

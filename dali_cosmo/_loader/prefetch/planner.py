@@ -1,8 +1,11 @@
 """Draws batches and cuts them into read tasks, several batches at once.
 
 Planning a few batches takes little longer than planning one. NumPy's cost is in the number of its
-calls, not of their rows, and between two rounds of planning the kernels push its code out of the
-CPU's caches.
+calls, not of their rows, and between two rounds of planning the compiled kernels that read and
+transform the data push its code out of the CPU's caches.
+
+The first round has one batch, as has each round whose batches have very many hyperslabs. After such
+a round nothing is planned ahead: the next is planned when its first batch is taken.
 """
 
 import itertools
@@ -21,7 +24,7 @@ _MAX_HYPERSLABS_AT_ONCE = 2048
 class PlannedBatch(NamedTuple):
     """All that is decided about a batch before any file is read."""
 
-    draws: Draws
+    draws: Draws  # its samples, with their crops and symmetries
     tasks: list[tuple[Writer, ReadTask]]
     # Set on a round's second batch: whoever takes it should call `plan_ahead` with this cursor.
     next_round: Cursor | None = None
@@ -40,6 +43,7 @@ class BatchPlanner:
 
     def take(self, cursor: Cursor) -> PlannedBatch:
         """The batch at this cursor. If it is not planned yet, a round begins with it."""
+        # One `pop` is atomic, so a planned batch need not wait while another round is planned.
         batch = self._planned.pop(cursor, None)
         if batch:
             return batch
@@ -54,6 +58,7 @@ class BatchPlanner:
 
     def _plan_round(self, first: Cursor) -> PlannedBatch:
         """Plan a round from this cursor on. Return its first batch, and keep the others."""
+        # The plan's cursors never end. Take one more than the round has: it begins the next.
         later_cursors = self._plan.cursors(self._plan.advance(first))
         *cursors, next_round = [first, *itertools.islice(later_cursors, self._batches_per_round)]
         all_draws = [self._plan.draw(cursor) for cursor in cursors]
