@@ -1,6 +1,7 @@
 """Builds a split's catalog: scans its files, checks them against the spec, and lists the samples.
 
-`build_catalog` has the steps in order. The folders beside this file do the work.
+`build_catalog` has the steps in order. The folders beside this file do the work. The class
+`Catalog` explains the words group, trajectory and sample.
 """
 
 from collections.abc import Mapping, Sequence
@@ -42,7 +43,10 @@ def list_split_files(schema: Schema, split: str) -> dict[StorePath, FileMatch]:
 def build_catalog(
     schema: Schema, split: str, files: Mapping[StorePath, FileMatch]
 ) -> tuple[Catalog, list[FileVersion]]:
-    """Build the catalog of a split. Also returns the versions of all files that it depends on."""
+    """Build the catalog of a split. Also returns the versions of all files that it depends on.
+
+    A version is a file's size and times, by which a later change to the file is noticed.
+    """
     # Find the groups. A join may give datasets a time axis, so it changes the schema too.
     unjoined_schema = schema.for_split(split)
     unjoined_groups, file_versions = find_groups(unjoined_schema, split, files)
@@ -66,7 +70,9 @@ def build_catalog(
 
     # Work out which cells and frames make a sample, and how each field is read.
     geometry = fit_geometry(schema, split, shapes, coordinate_signs)
-    coordinates_by_group = []  # stays empty if no file declares any
+    # Each group's datasets with their coordinates, or nothing if no file declares anything. Listing
+    # them is also a check: it raises if the datasets of one sample disagree in their coordinates.
+    coordinates_by_group = []
     if any(map(declarations.declares_anything, unjoined_groups)):
         coordinates_by_group = list(iterate_aligned_datasets(schema, groups))
     timeline = fit_timeline(schema, split, groups, shapes.frames, coordinates_by_group)
@@ -171,7 +177,7 @@ class _ChosenTrajectories(NamedTuple):
     row: Array
     labels: dict[str, LabelTable]
     split_ranks: subsets.SplitRanks | None
-    windows_across_gaps: int
+    windows_across_gaps: int  # how many are left out, because time jumps within them
 
 
 def _choose_trajectories(
@@ -233,7 +239,10 @@ def _choose_trajectories(
 
 
 def _require_listable_samples(groups: Sequence[Group], rows_per_group: Sequence[int]) -> None:
-    """Raise if the files hold no samples, or so many that their list would not fit in memory."""
+    """Raise if the files hold no samples, or so many that their list would not fit in memory.
+
+    It counts trajectories. Their windows of frames are not listed one by one.
+    """
     sample_count = sum(rows_per_group)
     if sample_count == 0:
         array = _first_dataset(groups[0])

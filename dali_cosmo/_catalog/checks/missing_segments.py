@@ -1,7 +1,8 @@
 """Checks that no file is missing from a simulation's box that is joined along a spatial axis.
 
 Each file holds a *segment* of the box. Segments must adjoin: by their coordinates if they have any,
-and otherwise by the numbers in their files' names.
+and otherwise by the numbers in their files' names. The spec's top-level `gaps: ignore` turns all of
+this off.
 """
 
 import itertools
@@ -86,7 +87,7 @@ def _collect_coordinates(arrays: Sequence[StoredArray], axis_number: int) -> lis
         if coordinates is None:
             return []
         by_segment.append(coordinates)
-    if all(coordinates.is_index for coordinates in by_segment):
+    if all(coordinates.is_index for coordinates in by_segment):  # each just counts its own cells
         return []
     if not any(coordinates.step for coordinates in by_segment):  # each is one cell thick
         return []
@@ -100,9 +101,10 @@ def _require_adjoining(
     longest_step = max((coordinates.step for coordinates in by_segment), key=abs)
     for array, (previous, current) in zip(arrays[1:], itertools.pairwise(by_segment), strict=True):
         # Distances are in the previous segment's units, and then in its steps.
+        # There is no conversion only for dates that cannot be related. They are taken as they are.
         factor, shift = find_conversion(current, previous) or (1, 0)
         previous_end = previous.values[-1]
-        step = previous.step or longest_step
+        step = previous.step or longest_step  # a segment that is one cell thick has the step 0
         distance = wrap_angles(np.array(current.first * factor + shift - previous_end), previous)
         relative_cell_size = current.step * factor / step
         if not 0 < distance / step <= _MAX_STEP_RATIO * max(1, relative_cell_size):

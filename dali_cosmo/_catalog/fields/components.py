@@ -14,7 +14,7 @@ from dali_cosmo._sampling.symmetry import Symmetry
 class Components(NamedTuple):
     """The channels of a field that make up one vector, tensor, spin-2 pair or pseudoscalar."""
 
-    channels: tuple[int, ...]  # numbered as in the batch; a tensor's go row by row
+    channels: tuple[int, ...]  # among the field's delivered channels; a tensor's go row by row
     # The axes that it has components along. The sample may lack one, as a 2D slice of a 3D velocity
     # lacks z. No symmetry mirrors or swaps that axis.
     directions: str
@@ -44,9 +44,11 @@ class Components(NamedTuple):
         """
         source_axis = {axis: axis for axis in self.directions}
         axis_sign = dict.fromkeys(self.directions, 1)
+        # Delivered axis `a` is stored axis `order[a]`, mirrored where `signs[a]` is -1.
         for axis, source_number, sign in zip(axes, symmetry.order, symmetry.signs, strict=True):
             source = axes[source_number]
             source_axis[axis] = source
+            # The last two factors cancel, unless a rising axis is swapped with a falling one.
             axis_sign[axis] = sign * coordinate_signs.get(axis, 1) * coordinate_signs.get(source, 1)
 
         elements = self._elements()

@@ -9,7 +9,7 @@ crop of those, which begins at a *corner*. A field may add a pad on both sides o
     with pad        p c c c c p
 
 The region and the crop count the cells of the *base grid*. A field with `resolution: 2` has two
-cells for each of those, on each spatial axis.
+cells for each of those, on each spatial axis. On t, the corner is the first frame of a window.
 """
 
 import dataclasses
@@ -45,7 +45,8 @@ class Axis(NamedTuple):
     crop_may_wrap: bool = False  # whether a crop may begin at any cell, and wrap around
     resolution: int = 1
     pad: int = 0  # on each side
-    follows_corner: bool = True  # if not, `offsets` counts from the start of the region
+    # False only after `uncropped`. Then `offsets` counts from the start of the region.
+    follows_corner: bool = True
     group_regions: GroupRegions | None = None  # set if the region differs between groups
 
     @property
@@ -84,6 +85,7 @@ class Axis(NamedTuple):
 
     def for_field(self, resolution: int, pad: int) -> "Axis":
         """Convert an axis of the base grid to a field's own cells, and add the field's pad."""
+        # The step needs no scaling: the spec refuses a `resolution` beside a step in space.
         cells = range(
             self.region.start * resolution, self.region.stop * resolution, self.region.step
         )
@@ -91,7 +93,10 @@ class Axis(NamedTuple):
         return self._replace(region=cells, offsets=offsets, resolution=resolution, pad=pad)
 
     def uncropped(self) -> "Axis":
-        """Return the axis with the whole region, and its pad, in each sample."""
+        """Return the axis with the whole region, and its pad, in each sample.
+
+        This serves to read whole samples, and the DALI engine where it crops only after reading.
+        """
         offsets = range(-self.pad, len(self.region) + self.pad)
         return self._replace(offsets=offsets, follows_corner=False)
 
@@ -176,6 +181,7 @@ def _require_permutable(axes: Sequence[Axis], permute: str) -> None:
 def _fit_axis(schema: Schema, split: str, name: str, shapes: Shapes) -> Axis:
     """Apply the region and the crop to one spatial axis of every distinct grid in the files."""
     region = schema.region.get(name)
+    # The keys of `grid[name]` are the lengths of that grid's datasets, on the base grid.
     cells_by_grid = [select_cells(region or [0, None], max(grid[name])) for grid in shapes.grids]
     most_cells = max(len(cells) for cells in cells_by_grid)
     given_crop = schema.crop_on(name)

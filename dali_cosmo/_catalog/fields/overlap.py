@@ -68,7 +68,7 @@ def _should_share_cutout(first: Field, second: Field, catalog: Catalog) -> bool:
         return False
     if _have_cells_in_common(first, second):
         return True
-    # Different cells may still lie in one compressed chunk.
+    # Different cells may still lie in one compressed chunk. `filters` are the chunks' codecs.
     return any(array.filters for array in catalog.storage_examples_of(first.cutout))
 
 
@@ -76,9 +76,9 @@ def _how_it_is_read(field: Field) -> tuple[object, ...]:
     """Return what must be equal between fields that share a cutout."""
     cutout = field.cutout
     return (
-        cutout.dtype,
-        cutout.value_dtype,
-        cutout.slab_cells,
+        cutout.dtype,  # of the array that reading fills
+        cutout.value_dtype,  # differs from that only if an engine unpacks packed integers later
+        cutout.slab_cells,  # set if just one process's part of each sample is read
         field.geometry.space,
         cutout.axes.keys(),
     )
@@ -91,6 +91,7 @@ def _stored_channels(field: Field) -> set[tuple[DatasetLayout, int]]:
 
 
 def _have_cells_in_common(first: Field, second: Field) -> bool:
+    """Whether they share a frame, or have no time. Their spatial axes are known to be equal."""
     for first_axis, second_axis in zip(first.geometry.axes, second.geometry.axes, strict=True):
         if first_axis != second_axis and set(first_axis.offsets).isdisjoint(second_axis.offsets):
             return False
@@ -130,6 +131,7 @@ def _merge_cutouts(fields: list[Field]) -> list[Field]:
     index_in_shared = {channel: index for index, channel in enumerate(shared.channels)}
     sharing_fields = []
     for field, channels in zip(fields, channels_by_field, strict=True):
+        # Each delivered channel's index in the field's own cutout becomes one in the shared cutout.
         indices = tuple(index_in_shared[channels[index]] for index in field.cutout_channels)
         sharing_fields.append(dataclasses.replace(field, cutout=shared, cutout_channels=indices))
     return sharing_fields
@@ -143,6 +145,7 @@ def _merge_datasets(fields: Sequence[Field]) -> FieldDatasets:
         for number, layout in enumerate(datasets.layouts):
             array_numbers[layout] = datasets.array_numbers[:, number]
     table = np.stack(list(array_numbers.values()), axis=1)
+    # Every axis that some dataset has. This is not about the spec's `join`.
     axes = joined_axes([field.cutout.field_datasets.axes for field in fields])
     return FieldDatasets(table, tuple(array_numbers), axes)
 

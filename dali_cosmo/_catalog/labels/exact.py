@@ -10,6 +10,8 @@ EXACT = np.longdouble  # on Linux it holds every 64-bit integer and float exactl
 
 # One group's values of a label: an array for each of the label's datasets or columns, in its own
 # stored type, with a row for each trajectory. Side by side, they are the label's columns.
+# Several parts are 2D, but a lone part may have any rank. A label with time has an axis of frames
+# after the rows, until `tables.py` makes each frame a row, before the groups are concatenated.
 Parts = list[Array]
 
 
@@ -32,7 +34,10 @@ def concatenate_groups(parts_by_group: Sequence[Parts]) -> Array:
 
 
 def make_comparable(numbers: Sequence[float], values: Array) -> Array:
-    """Round the spec's numbers as the values were, so that 0.1 equals a stored float32 0.1."""
+    """Round the spec's numbers as the values were, so that 0.1 equals a stored float32 0.1.
+
+    The numbers are a label's `keep` or `classes`. Beside integer values, they are left unrounded.
+    """
     with np.errstate(over="ignore"):
         exact = np.array([EXACT(number) for number in numbers])
         if values.dtype.kind == "f":

@@ -102,6 +102,7 @@ class _Pairer:
         self._label = schema.labels[name]
         self._first_group = first_group
         self._asks_for_rows = self._label.row is not None or self._label.repeat > 1
+        # A field's `joined_axes` are those of all its datasets together.
         fields_have_rows = any("n" in field.joined_axes for field in schema.fields.values())
         # Whether a dataset without `axes` has its rows first.
         self._has_rows_by_default = self._asks_for_rows or (
@@ -129,7 +130,7 @@ class _Pairer:
         try:
             if has_frames:
                 values = self._cut_to_region(values, first_frame, leading_shape[1])
-            elif is_timed:
+            elif is_timed:  # the label has time but this part has none, so all frames share it
                 values = values[:, None]
             shape = leading_shape + values.shape[len(leading_shape) :]
             # What trajectories or frames share is not copied.
@@ -301,13 +302,13 @@ class _Pairer:
     def _make_error(self, group: Group, part: LabelPart, cause: ValueError) -> Exception:
         """Complete a `ValueError`'s text: "<key>: <file>: <dataset> has <size>, but <cause>"."""
         label = self._label
-        key = "axes" if label.axes is not None else label.source_keys[0]
+        key = "axes" if label.axes is not None else label.source_keys[0]  # such as "dataset"
         size = f"shape {part.values.shape}"
         names_no_dataset = not label.paths[0]
         is_table = label.columns is not None or names_no_dataset
         if is_table and part.values.ndim == 1:
             size = f"{len(part.values)} rows"
-        if part.table.omitted:
+        if part.table.omitted:  # a text table's lines that stand where a row could, but give none
             omitted = part.table.omitted[0]
             state = "commented out" if omitted.is_comment else "empty"
             size += f" (line {omitted.line} is {state})"

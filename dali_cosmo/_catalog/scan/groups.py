@@ -3,6 +3,10 @@
 A group is the samples of one file. If the spec has `match`, it is those of one matching path inside
 a file, such as the HDF5 group `run7`. A *capture* is a named part of either path, such as `sim` in
 `files: LH_{sim}.h5`. A *side file* is one that a field or label names as its own `file`.
+
+An *entry* is one dataset, table or attribute that a field or label names, and its *lookup* is what
+a scan seeks in the file for it. A `FileMatch` is how a file's path matched `files`, whereas a
+`Match` is a path inside the file, with the results of the lookups there.
 """
 
 import re
@@ -202,6 +206,7 @@ def _parts_of_table(
     lookup = entry.lookup
     side_file = entry.side_file
     name = fill_placeholders(lookup.name, match.captures) or "the table"
+    # Without captures it is one file for all groups; without a name, that file is itself the table.
     is_shared_table = side_file is not None and not side_file.captures and not lookup.name
     has_given_axes = lookup.selection.axes is not None
     parts = []

@@ -1,5 +1,8 @@
 """Takes a split's trajectories from the candidates, by its `select` or by its `fraction`.
 
+A trajectory is one row of a group's axis n, with all its frames. The *candidates* are the numbers
+of those that earlier filters have left, counted through all groups.
+
 For fractions, all candidates are gathered into *units* that stay together, such as files. The units
 have one fixed ranking, and each split takes a part of it (see `_spec/fractions.py`). `train` gets
 what the fractions leave.
@@ -26,7 +29,9 @@ class Units(NamedTuple):
 
     by: str  # what a unit is, such as "file" or a label's name
     ids: Array  # candidates with equal ids are one unit
-    hashes: Array | None  # of their names, which rank them; None under `identity: order`
+    # They rank the units. `units.py` makes them from names, or from a label's values. None if the
+    # spec has `identity: order`, under which a unit is known only by its place among the others.
+    hashes: Array | None
 
 
 class SplitRanks(NamedTuple):
@@ -67,7 +72,7 @@ def apply_select(candidates: Array, select: Select | None, key: str, noun: str) 
     elif kind == "last":
         slicing = [-request, None]
     places = select_cells(slicing, count)
-    if least_extent(slicing) > count or not places:
+    if least_extent(slicing) > count or not places:  # a bound lies outside, or nothing is taken
         raise make_error(request)
     return candidates[places.start : places.stop : places.step]
 
@@ -156,7 +161,11 @@ def _overlap(first: range, second: range) -> bool:
 
 
 def _require_one_split_at_start(fractions: Mapping[str, Fraction]) -> None:
-    """Refuse two fractions that both take the ranking's start, as a plain number does."""
+    """Refuse two fractions that both take the ranking's start.
+
+    A plain number does so in every split but `test`, where it takes the end. An interval, such as
+    [0.1, 0.2], names its own place.
+    """
     shares_at_start = {}
     for name, fraction in fractions.items():
         if isinstance(fraction, float) and name != SPLIT_AT_THE_END:
