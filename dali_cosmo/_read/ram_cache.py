@@ -34,7 +34,7 @@ from dali_cosmo._sharing import digest
 from dali_cosmo._storage.retry import CopyLost
 from dali_cosmo._storage.stores.path import StorePath
 
-_VERSION = 4
+_VERSION = 4  # in the shared memory's name, so that code with another layout does not share it
 _ENTRY_BYTES = 2**20
 _COUNTER = np.dtype(np.uint32)
 _FILL_LOCKS = 1021
@@ -73,7 +73,7 @@ class Lease:
         return self._counters[self._indices].tobytes() == self._values
 
     def check(self) -> None:
-        """Raise if the bytes may have been evicted."""
+        """Raise if the bytes may have been evicted. The reader then reads them again."""
         if not self.is_valid():
             raise CopyLost
 
@@ -104,7 +104,7 @@ class RamCache:
         self._eviction_lock = threading.Lock()
         self._budget_lock = threading.Lock()
         self._budget = 0  # the bytes that may be filled before the next look at free memory
-        self._is_full = False
+        self._is_full = False  # once set it stays so, and this object fills nothing more
         self._next_look = 0.0
 
     def place_of(self, array: StoredArray) -> CachedArray | None:
@@ -120,7 +120,10 @@ class RamCache:
         return self.are_filled(entries), lease
 
     def lease_whole(self, cached: CachedArray) -> Lease | None:
-        """If all of an array is held: a lease that is quick to check, and any eviction ends."""
+        """A lease on a whole array, or None unless all of it is held.
+
+        It is quick to check, since it watches one counter. So an eviction from any array ends it.
+        """
         lease = Lease(self._all_evictions, slice(None))
         is_being_evicted = self._all_evictions[0] % 2 == 1
         if is_being_evicted or not self.are_filled(cached.entries).all():
@@ -209,6 +212,7 @@ class RamCache:
             )
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        # `close` is bound early, since `os` may be gone while the interpreter shuts down.
         if self._file_descriptor >= 0:
             close(self._file_descriptor)
 

@@ -59,6 +59,9 @@ def _convert(
     """Copy values as `copy_strided` does, as value * scale + offset, or NaN where missing.
 
     It is compiled for each pair of `stored` and `result`. `copy.py` explains runs and planes.
+
+    Unlike `GatheredValues.convert`, it reports no overflow. A cutout's type is chosen to hold its
+    values (see `_catalog/fields/fitting.py`).
     """
     exact_type = np.result_type(stored, np.float32)  # a float that holds every stored value
     scale = conversion.scale

@@ -23,6 +23,7 @@ def decode(
     """Decode the selection's chunk. Returns a status, and the address of the chunk's first byte.
 
     Only the selection's span may be read from there, since the rest may not have been decoded.
+    The status is 0 if all went well.
     """
     is_partial = selection.bytes < array.chunk_bytes
     if array.decode_part and is_partial and not selection.skipped_filters:
@@ -34,6 +35,8 @@ def decode(
 def _decode_whole(
     selection: ChunkSelection, array: ArrayDescriptor, stored_address: int, scratch: Scratch
 ) -> tuple[int, int]:
+    # A pair for each buffer: an array's `identity`, and a chunk. The identity is new whenever the
+    # file is opened, while the array's `number` stays the same.
     contents = scratch.decoded_chunks
     chunk_hash = selection.chunk + array.number * _BUFFERS_BETWEEN_ARRAYS
     buffer = 1 + chunk_hash % (scratch.num_decode_buffers - 1)
@@ -45,7 +48,7 @@ def _decode_whole(
     if selection.bytes == array.chunk_bytes:
         buffer = 0
     decoded_address = scratch.decode_buffers + buffer * scratch.chunk_buffer_size
-    libc.acquire(scratch.core_permits)
+    libc.acquire(scratch.core_permits)  # which does nothing if that is 0
     status = decode_chunk(
         array.decoders,
         array.num_decoders,
@@ -89,4 +92,5 @@ def _decode_part(
         selection.first_byte + selection.span,
     )
     libc.release(scratch.core_permits)
+    # The buffer begins with the chunk's byte `start`, so this is where its byte 0 would be.
     return status, decoded.buffer - decoded.start

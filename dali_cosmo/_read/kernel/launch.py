@@ -54,6 +54,7 @@ class KernelLauncher:
     """Runs the read kernel on the calling thread. Thread-safe."""
 
     def __init__(self, concurrency: Concurrency, chunk_buffer_size: int) -> None:
+        """`chunk_buffer_size` is room for the largest chunk that is decoded, in bytes."""
         self._concurrency = concurrency
         self._chunk_buffer_size = chunk_buffer_size
         self._idle_scratch: collections.deque[_ScratchMemory] = collections.deque()
@@ -68,7 +69,11 @@ class KernelLauncher:
     def run(
         self, hyperslabs: Array, supplies: Array, patches: Array, destination: Destination
     ) -> bool:
-        """Read the hyperslabs from their supplies. Returns whether a `pread` waited for storage."""
+        """Read the hyperslabs from their supplies. Returns whether a `pread` waited for storage.
+
+        `supplies` has a `Supply` record for each hyperslab, which says where its bytes are. A read
+        that fails raises nothing here: the kernel leaves a status in that record.
+        """
         try:
             scratch = self._idle_scratch.pop()
         except IndexError:
@@ -88,6 +93,7 @@ class KernelLauncher:
             channel_axis=destination.channel_axis,
         )
         waits_before = scratch.waits[0]
+        # `workers` threads read, but only `threads` of them may compute at once.
         if self._concurrency.workers > self._concurrency.threads:
             # Most workers wait for storage, so the kernel takes a permit only while it computes.
             scratch.core_permits[0] = address_of(self._core_permits)
@@ -104,7 +110,8 @@ class KernelLauncher:
     def share_cores_with(self, other: "KernelLauncher") -> None:
         """Compute only with one of `other`'s core permits, from now on.
 
-        Call this on every launcher that is to share them, including `other` itself.
+        Call this on every launcher that is to share them, including `other` itself. The loaders of
+        a mixture do so.
         """
         self._core_permits = other._core_permits
         self._shares_cores = True

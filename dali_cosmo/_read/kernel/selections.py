@@ -7,6 +7,9 @@ A hyperslab of 2 x 3 cells, in an array with chunks of 2 x 2, has four selection
     ----+----
     . c | d d
     . . | . .
+
+A selection's *span* is the bytes from its first cell through its last in the decoded chunk, with
+the gaps between them.
 """
 
 from typing import Any
@@ -37,6 +40,7 @@ class Walk(Record):
 
 
 def new_walk() -> Walk:
+    """A walk on the calling kernel's stack. With no loop or branch, this needs no `@helper`."""
     return Walk(on_stack(Walk.dtype.itemsize))
 
 
@@ -148,7 +152,10 @@ def locate(selection: ChunkSelection, array: ArrayDescriptor) -> None:
 
 
 def list_selections(hyperslabs: Array, descriptor_address: int, max_span: int) -> Array:
-    """The selections of some hyperslabs of one array, for a source that locates them itself."""
+    """The selections of some hyperslabs of one array, for `sources/ranges.py` to locate itself.
+
+    A hyperslab that does not lie inside the array has none. The read kernel reports it later.
+    """
     room = _USUAL_SELECTIONS * len(hyperslabs)
     while True:
         selections = np.zeros(room, ChunkSelection.dtype)

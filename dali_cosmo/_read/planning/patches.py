@@ -3,6 +3,11 @@
 patch        A part of one sample's cutout, with all channels, usually sized for the CPU's cache.
 chunk group  Patches that one thread reads together, since they share compressed chunks or adjoin in
              their file. So such a chunk is decoded once, and such rows are fetched in one call.
+row          One sample: of the batch, but of a stored array in `chunk_row` and `rows_per_...`.
+group        The catalog's: the samples of one file, or of one of the spec's `match` or `join`.
+
+The axis "n" runs over an array's samples, and "c" over channels. A sample's cells on any other are
+described by an `Axis` (see `_catalog/fields/geometry.py`).
 """
 
 import math
@@ -30,11 +35,13 @@ MIN_PATCH_BYTES = 2**18
 
 
 class PatchRule(NamedTuple):
-    """What an engine asks of the patches. By default they are only copied to their places."""
+    """What an engine (see `_engines/`) asks of the patches. By default they are only copied."""
 
     is_transformed: bool = False  # if so, those that need copying should fit the CPU's cache
-    thinnest: Mapping[str, int] = {}  # the fewest cells on some axes, by name
-    is_whole: bool = False  # whether each must be a whole cutout
+    # The fewest cells on some axes, by name, since thinner patches would scatter the engine's
+    # writes. It only guides the cuts: a patch may still be thinner.
+    thinnest: Mapping[str, int] = {}
+    is_whole: bool = False  # whether each must be a whole cutout, as for taking its mean
 
 
 class _SortKey(Record):
@@ -88,7 +95,7 @@ class Patcher:
         self._rows_per_chunk = chunk_shapes[..., self._axis_index["n"]].max(axis=1)
 
         usual_patch_bytes = _UNMAPPED_PATCH_BYTES
-        if concurrency.is_mapped:
+        if concurrency.is_mapped:  # the bytes mostly come from a mapped file or a cache
             usual_patch_bytes = _MAPPED_PATCH_BYTES
         thread_bytes = _bytes_per_thread(cutout, concurrency, batch_size)
         patch_bytes = thread_bytes
@@ -99,7 +106,7 @@ class Patcher:
         # h5py would reopen a virtual dataset's sources, and decode them, for every patch.
         is_costly_to_cut = any(obstacle_of(a) and not a.is_self_contained for a in arrays)
         if not rule.is_whole and not is_costly_to_cut:
-            frame_step = max(catalog.timeline.steps)
+            frame_step = max(catalog.timeline.steps)  # the largest of the spec's `frame_steps`
             self._edges = self._choose_edges(chunk_shapes, patch_bytes, thread_bytes, frame_step)
 
         rows_per_fetch = 1

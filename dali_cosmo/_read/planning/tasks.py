@@ -1,7 +1,8 @@
 """Shares a batch among threads. A read task is one thread's share, made of whole chunk groups.
 
 A *chunk group* is some patches that are read together (see `patches.py`). A plain *group* is the
-catalog's: the samples of one file, match or join.
+catalog's: the samples of one file, of one place inside it that the spec's `match` finds, or of
+several of those that its `join` makes one. `_read/concurrency.py` explains the numbers of threads.
 """
 
 import itertools
@@ -62,6 +63,7 @@ class TaskSplitter:
         """
         batch_of_row = np.arange(len(batch_sizes)).repeat(batch_sizes)
         hyperslabs, patches = self._patcher.patches(hyperslabs, group_of_row, batch_of_row)
+        # Each already names its array. This makes the padding, and goes over to that array's axes.
         hyperslabs = map_to_datasets(hyperslabs, self._cutout, group_of_row)
         hyperslabs = self._virtual_sources.map_to_sources(hyperslabs)
 
@@ -108,6 +110,7 @@ class TaskSplitter:
         files = self._concurrency.file_of_array[hyperslabs["array"][start:stop]]
         if files_per_task:  # also begin a task after so many files, since each must be open
             files_passed = (np.diff(files, prepend=files[0]) != 0).cumsum()
+            # Neither term ever falls, so the sum changes wherever one of them does.
             task_of_chunk_group += files_passed[first_hyperslabs[:-1] - start] // files_per_task
         begins_task = task_of_chunk_group[1:] != task_of_chunk_group[:-1]
         bounds = [start, *first_hyperslabs[1:-1][begins_task].tolist(), stop]
@@ -129,7 +132,7 @@ class TaskSplitter:
     def _count_tasks(self, total_bytes: int, num_chunk_groups: int) -> int:
         """How many tasks suit one batch, by whether requests, waits or the CPU take the time."""
         concurrency = self._concurrency
-        if concurrency.requests_at_once:
+        if concurrency.requests_at_once:  # files on servers, or Zarr's chunks on slow storage
             # A task holds all that it fetches, so large batches need more than the threads do.
             fetched_bytes = max(total_bytes, num_chunk_groups * self._compressed_chunk_bytes)
             for_threads = min(concurrency.threads, fetched_bytes // _MIN_TASK_BYTES)

@@ -1,5 +1,7 @@
 """Points the hyperslabs of virtual arrays at their sources, for all such arrays at once.
 
+Those are HDF5's virtual datasets, the spec's joins, and arrays that are not stored in C order.
+
 Each virtual array has a `SourceGrid`: edges that cut it into parts, each from one mapping. To look
 up thousands of arrays in a few NumPy calls, they are laid end to end on every axis, so that one
 sorted list holds the edges of them all:
@@ -70,7 +72,10 @@ class VirtualSourceMap:
         self._array_of_mapping = np.concatenate(source_arrays)
 
     def map_to_sources(self, hyperslabs: Hyperslabs) -> Hyperslabs:
-        """The same cells in the same order. Those with no source stay in their virtual array."""
+        """The same cells in the same order. The table that is given may be changed.
+
+        Cells with no source stay in their virtual array, and the kernel gives them its fill value.
+        """
         for _ in range(self._depth):
             hyperslabs = self._one_level_down(hyperslabs)
         return hyperslabs
@@ -113,7 +118,10 @@ class VirtualSourceMap:
 
 
 def _source_grids(arrays: Sequence[StoredArray]) -> dict[int, virtual.SourceGrid]:
-    """The grid of each virtual array, by its number. One with no grid is left to h5py."""
+    """The grid of each virtual array, by its number.
+
+    One whose mappings overlap, or make too many parts, has no grid and is left to h5py.
+    """
     grids = {}
     for number, array in enumerate(arrays):
         if array.mappings is None:

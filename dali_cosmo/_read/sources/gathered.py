@@ -87,12 +87,15 @@ class GatheredValues:
         place_of_lost = self._starts.searchsorted(lost, "right") - 1
         places, firsts = np.unique(place_of_lost, return_index=True)
         for place, value in zip(places.tolist(), exact[lost[firsts]], strict=True):
-            if int(self._indices[place]) not in self._attempt.errors:  # then it was never read
+            # One that has already failed holds garbage, and keeps its first error.
+            if int(self._indices[place]) not in self._attempt.errors:
                 message = f"holds {value}, which is no {dtype}. Choose another `dtype`."
                 self._fail(place, Unreadable(message))
 
     def supply(self) -> None:
-        """Point the attempt's hyperslabs at the gathered values."""
+        """Point the attempt's hyperslabs at the gathered values, which it then keeps alive."""
+        # `describe_flat` gives every axis a stride of one value. So `step` acts as the strides, and
+        # a start on any one axis as the offset.
         hyperslabs = self._hyperslabs
         hyperslabs["start"] = 0
         hyperslabs["start"][:, -1] = self._starts

@@ -21,7 +21,10 @@ from dali_cosmo._storage.versions import FileVersion
 
 
 class LibrarySource:
-    """Has each array's format read the hyperslabs into memory, one thread at a time."""
+    """Has each array's format read the hyperslabs into memory.
+
+    It holds the format's lock meanwhile. That lets one thread into h5py, but many into zarr-python.
+    """
 
     def __init__(
         self,
@@ -41,17 +44,19 @@ class LibrarySource:
     def fetch(self, attempt: ReadAttempt, indices: Array) -> None:
         for number, array_indices in attempt.by_array(indices):
             array = self._arrays[number]
-            version = array.file_versions[0]
+            version = array.file_versions[0]  # any others are files that link to this one
             is_one_local_file = not array.chunk_files and version.path.os_path is not None
             if self._stager and is_one_local_file and array.is_self_contained:
+                # Its copy in the disk cache, if that is complete
                 version = file_to_read(self._stager, version, attempt, array_indices)
-            if array.needs_library_because == "never written":
+            if array.needs_library_because == "never written":  # an HDF5 dataset with no bytes
                 self._warning.note_unwritten(array)
 
             gathered = GatheredValues(attempt, array_indices, array)
             gathered.fill_by_calling(functools.partial(self._read, array, version))
             gathered.supply()
-            # Its path is checked after every read, since HDF5 reads zeros from a file cut short.
+            # `paths` are checked only from time to time. The file that was read is checked by its
+            # path after every read, since HDF5 reads zeros from a file cut short.
             attempt.depend_on(array_indices, files=(version,), paths=array.file_versions)
 
     def stop(self) -> None:
@@ -79,7 +84,7 @@ class LibrarySource:
 
         None for a virtual dataset, which would never close the source files that it has read.
         """
-        if array.chunk_files:
+        if array.chunk_files:  # Zarr, where each chunk's file has a version of its own
             versions = self._chunk_versions.of_array(array)
             return self._files.keep(
                 version, array.name, lambda: Zarr(array.path).pin_chunk_versions(array, versions)
