@@ -34,7 +34,8 @@ class EngineOptions(NamedTuple):
 class Writer(Protocol):
     """Fills some of a batch's arrays from one cutout for each sample. Thread-safe.
 
-    The usual ones are `TransformingWriter` in `fused/writer.py`, and `CopyingWriter`.
+    A field that the host transforms has a `TransformingWriter` (`fused/writer.py`). One that it
+    only copies has a `CopyingWriter`.
     """
 
     cutout_reader: CutoutReader  # reads those cutouts, and splits a batch into read tasks

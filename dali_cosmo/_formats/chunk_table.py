@@ -34,7 +34,7 @@ def chunk_table(array: StoredArray, warning: AbsentChunkWarning | None = None) -
 
 
 def _list_chunks(array: StoredArray) -> Array:
-    """Open the file again, and ask its format: for HDF5, `hdf5/chunks.py`."""
+    """Open the file again, and ask its format: for HDF5, `list_chunks` in `hdf5/chunks.py`."""
     format_class = format_of_array(array)
     try:
         with contextlib.closing(format_class(array.path)) as file:

@@ -138,6 +138,7 @@ def _call_transform_lines(job: TransformJob, channel: Any, first_line: Any) -> N
     lines.target = subpatch.target + offset
     lines.parameters = recipe.parameters + first_parameter * recipe.parameter_itemsize
     lines.packing_operands = subpatch.packing_operands + first_parameter * WORD_BYTES
+    # That kernel is in `lines.py`.
     call(subpatch.transform_lines, lines)
 
 

@@ -222,7 +222,7 @@ def _deliver(
     bytes_to_following = 0  # where the copy should prefetch
     if array.is_in_memory and not array.num_decoders and selection.size <= _SHORT_SELECTION:
         bytes_to_following = following.offset - selection.offset
-    call(
+    call(  # the kernel in `copy.py`
         work.scratch.copy_strided, *geometry, array.itemsize, work.should_stream, bytes_to_following
     )
     return 0

@@ -91,7 +91,7 @@ def transform_chunk_group(work: Work, first: int, stop: int) -> None:
 
 
 def call_engine(work: Work, patch: Patch, views_will_last: bool) -> None:
-    """Call `Destination.transform`. The fused engine's is `transform_patch`."""
+    """Call `Destination.transform`. The fused engine's is `transform_patch`, in its `kernel.py`."""
     libc.acquire(work.scratch.core_permits)
     call(work.transform, work.job, patch, views_will_last)
     libc.release(work.scratch.core_permits)

@@ -92,4 +92,5 @@ class StorePath(NamedTuple):
         return self.store.status(self.key)
 
     def fetch(self, start: int, stop: int) -> tuple[Array, Status]:
+        # That is `LocalStore.fetch` in `local.py`, or its like in `buckets.py` or `web.py`.
         return self.store.fetch(self.key, start, stop)
