@@ -43,7 +43,7 @@ RANK = """
     compiled = []
     _sharing._SECONDS_UNTIL_DEAD = 5
     counted(format, "open_file", opened)
-    counted(_Linker, "_compiled", compiled)
+    counted(_Linker, "_compile", compiled)
     print("ready", flush=True)
     sys.stdin.readline()
     samples = Samples(json.loads(sys.argv[1]))
@@ -85,7 +85,7 @@ def test_ranks_open_each_file_and_compile_each_kernel_once_without_locks(rank):
     assert results_of([rank()]) == (0, 0, samples)
 
 
-@pytest.mark.parametrize(("work", "opens_left"), [("open_file", 300), ("_compiled", 0)])
+@pytest.mark.parametrize(("work", "opens_left"), [("open_file", 300), ("_compile", 0)])
 def test_a_killed_rank_holds_nobody_up_for_good(rank, work, opens_left):
     with rank(work) as doomed:
         doomed.stdin.write("go\n")
@@ -127,7 +127,7 @@ def test_check_leaves_a_job_nothing_to_compile_scan_or_list(tmp_path):
         import h5py
         from dali_cosmo._jit.compiler import _Linker
         from dali_cosmo.torch import Loader
-        _Linker._compiled = h5py.h5f.open = None
+        _Linker._compile = h5py.h5f.open = None
         for options in ({}, {"engine": "dali", "mmap": False}, {"cache": "ram"}):
             print(len(list(Loader("spec.yaml", 100, **options))))
     """

@@ -67,7 +67,7 @@ def test_each_rank_of_mpi_finds_its_place_on_the_node(launcher):
         import os
         from dali_cosmo._loader.distributed import node, ranks
         rank = ranks.detect(None, None)
-        place = node.place_of(rank, gpus=0)
+        place = node.find_place(rank, gpus=0)
         line = f"{rank.shard_id} of {rank.num_shards}, {place.local_id} of {place.local_size}\\n"
         os.write(1, line.encode())  # in one piece, so that the ranks' lines do not mix
     """
