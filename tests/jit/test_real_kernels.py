@@ -22,7 +22,9 @@ COMPILE_FOR_AARCH64 = """
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    grace = Target("aarch64-unknown-linux-gnu", "neoverse-v2")
+    # Grace is a Neoverse V2, which the LLVM of the oldest llvmlite does not know.
+    cpu = "neoverse-v2" if binding.llvm_version_info >= (16,) else "neoverse-n1"
+    grace = Target("aarch64-unknown-linux-gnu", cpu)
     for path in pathlib.Path(sys.argv[1]).glob("*.ll"):
         print(path.name, flush=True)
         path.with_suffix(".o").write_bytes(grace.object_code("kernel", path.read_text()))
