@@ -204,7 +204,7 @@ def _chunks(dataset: h5py.Dataset) -> list[bytes]:
     return [dataset.id.read_direct_chunk(corner)[1] for corner in corners]
 
 
-def _density_map(side: int, seed: int) -> np.ndarray:
+def density_map(side: int, seed: int) -> np.ndarray:
     """A log-normal field with a falling power spectrum, as projected densities have."""
     noise = np.fft.rfft2(np.random.default_rng(seed).standard_normal((side, side)))
     k = np.hypot(np.fft.fftfreq(side)[:, None], np.fft.rfftfreq(side)) + 1 / side
@@ -234,7 +234,7 @@ class Maps(Case):
         with h5py.File(self.path(), "w") as file:
             maps = file.create_dataset("maps", shape, np.float32, **self.storage())
             for row in range(self.count()):
-                maps[row] = _density_map(self.side, row)
+                maps[row] = density_map(self.side, row)
 
     def spec(self) -> dict[str, Any]:
         field = {"dataset": "maps", "axes": "nxy", "layout": "cxy", "normalize": "log"}
@@ -355,7 +355,7 @@ class Files(Rows):
     def write(self) -> None:
         for row in range(self.count()):
             with h5py.File(self.path(row), "w") as file:
-                file.create_dataset("map", data=_density_map(self.side, row), compression="gzip")
+                file.create_dataset("map", data=density_map(self.side, row), compression="gzip")
 
     def spec(self) -> dict[str, Any]:
         return {"files": self.path("*"), "fields": {"x": {"dataset": "map", "axes": "xy"}}}

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,6 +58,12 @@ def cpu_seconds() -> float:
     return _sum_over_tree("stat", count_ticks) / os.sysconf("SC_CLK_TCK")
 
 
+def read_io_counts(process: int | str) -> dict[str, int]:
+    """Linux's counts of a process's reads and writes."""
+    lines = Path(f"/proc/{process}/io").read_text().splitlines()
+    return {name: int(count) for name, count in (line.split(":") for line in lines)}
+
+
 def memory_bytes() -> float:
     """The memory of this process and its children: shared pages count once, mapped files never."""
 
@@ -96,20 +102,25 @@ def _wait_for_gpu(setup: Setup) -> None:
         sys.modules["torch"].cuda.synchronize(setup.device)
 
 
-def _drop_page_cache(case: Case) -> None:
-    for path in case.files():
+def drop_from_page_cache(paths: Iterable[Path]) -> None:
+    """Make the next reads of these files come from their storage. Mapped pages stay."""
+    for path in paths:
         with open(path, "rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def fill_page_cache(case: Case) -> None:
-    """Read every file, since some virtual machines drop cached pages after an idle minute."""
+def read_into_page_cache(paths: Iterable[Path]) -> None:
     piece = bytearray(2**22)
-    for path in case.files():
+    for path in paths:
         with open(path, "rb", buffering=0) as file:
             while file.readinto(piece):
                 pass
+
+
+def fill_page_cache(case: Case) -> None:
+    """Read every file, since some virtual machines drop cached pages after an idle minute."""
+    read_into_page_cache(case.files())
 
 
 def _compare_with_reference(contender: Contender, setup: Setup, delivery: Delivery) -> None:
@@ -139,7 +150,7 @@ def clock(contender: Contender, setup: Setup, setting: Any, seconds: float | Non
     # Workers deliver in bursts, so count a multiple of their number of batches.
     burst = max(1, setting) if isinstance(setting, int) else 1
     if seconds is None:
-        _drop_page_cache(case)
+        drop_from_page_cache(case.files())
         warm_up_batches = 0
         least_batches = case.count() // case.batch_size
     else:

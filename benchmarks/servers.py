@@ -1,4 +1,4 @@
-"""Servers on 127.0.0.1 for the benchmarks and the tests: SeaweedFS's S3, and a relay before it."""
+"""Servers on 127.0.0.1 for the benchmarks and the tests: SeaweedFS's S3 and mount, and a relay."""
 
 import contextlib
 import fcntl
@@ -9,23 +9,33 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from benchmarks.measure import read_io_counts
 
 HOST = "127.0.0.1"
 BUCKET = "data"
 KEY = "local-key"
 SECRET = "local-secret-7f3a"
 NOT_INSTALLED = "needs SeaweedFS: micromamba create -p .venv/seaweedfs -c conda-forge seaweedfs"
+CANNOT_MOUNT = f"{NOT_INSTALLED}; and FUSE: /dev/fuse, and fusermount3 from the package fuse3"
 _SERVICES = "master", "volume", "filer", "s3"
 _FILES_PER_UPLOAD = 32
+_SECONDS_TO_START = 90
 
 
 def weed() -> str | None:
     """The path of SeaweedFS's program, if it is installed."""
     in_project = Path(__file__).parents[1] / ".venv/seaweedfs/bin"
     return shutil.which("weed", path=str(in_project)) or shutil.which("weed")
+
+
+def can_mount() -> bool:
+    """Whether this machine has what `mount_seaweed` needs."""
+    has_device = os.access("/dev/fuse", os.R_OK | os.W_OK)
+    return bool(weed() and shutil.which("fusermount3") and has_device)
 
 
 def without_clouds() -> dict[str, str]:
@@ -55,6 +65,7 @@ class Seaweed:
         grpc_ports = dict(zip(_SERVICES, ports[1::2], strict=True))
         self.port = http_ports["s3"]
         self.endpoint = f"http://{HOST}:{self.port}"
+        self.filer = f"{HOST}:{http_ports['filer']}.{grpc_ports['filer']}"
         credentials = [{"accessKey": KEY, "secretKey": SECRET}]
         user = {"name": "user", "credentials": credentials, "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
@@ -86,7 +97,7 @@ class Seaweed:
                 self._command, stdout=log, stderr=log, cwd=self._folder
             )
         self.files: Any = s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=self.endpoint)
-        deadline = time.monotonic() + 90
+        deadline = time.monotonic() + _SECONDS_TO_START
         while not self._serves():
             if time.monotonic() > deadline or self._process.poll() is not None:
                 self.stop()
@@ -118,6 +129,76 @@ class Seaweed:
             self.files.pipe(f"{BUCKET}/ready", b"yes")
             return bool(self.files.cat(f"{BUCKET}/ready") == b"yes")
         return False
+
+
+class Mount(NamedTuple):
+    """A mounted network file system, and the process that serves the kernel's requests."""
+
+    path: Path
+    process: int
+
+    def count_bytes(self) -> int:
+        """About the bytes that have come from the server. Reads of cached pages add nothing."""
+        return read_io_counts(self.process)["wchar"]
+
+
+@contextlib.contextmanager
+def mount_seaweed(folder: Path) -> Iterator[Mount]:
+    """Start SeaweedFS in an empty folder, and mount it there through FUSE.
+
+    The client keeps no chunks, but the kernel has its page cache: see `drop_from_page_cache`.
+    """
+    folder = folder.resolve()
+    path = folder / "mount"
+    path.mkdir()
+    with contextlib.ExitStack() as stack:
+        server = Seaweed(folder)
+        stack.callback(server.stop)
+        command = [
+            str(weed()),
+            "mount",
+            f"-filer={server.filer}",
+            f"-dir={path}",
+            f"-cacheDir={folder}",
+            "-cacheCapacityMB=0",
+            "-allowOthers=false",
+            "-localSocket=mount.sock",  # relative, since a socket's path must be short
+        ]
+        log = stack.enter_context(open(folder / "mount.log", "wb"))
+        client = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
+        stack.callback(_unmount, path, client)
+        deadline = time.monotonic() + _SECONDS_TO_START
+        while not (_is_mounted(path) and _takes_writes(path)):
+            if time.monotonic() > deadline or client.poll() is not None:
+                raise RuntimeError((folder / "mount.log").read_text()[-2000:])
+            time.sleep(0.1)
+        yield Mount(path, client.pid)
+
+
+def _is_mounted(path: Path) -> bool:
+    """Unlike `os.path.ismount`, this also counts a mount whose client has ended."""
+    try:
+        return path.stat().st_dev != path.parent.stat().st_dev
+    except OSError:
+        return True
+
+
+def _takes_writes(path: Path) -> bool:
+    """A new server makes its volumes only after 15 s, and until then large writes fail."""
+    trial = path / "ready"
+    with contextlib.suppress(OSError):
+        trial.write_bytes(b"yes")
+        trial.unlink()
+        return True
+    return False
+
+
+def _unmount(path: Path, client: subprocess.Popen[bytes]) -> None:
+    """End the client, and detach the mount, even if some of its files are still open."""
+    client.kill()
+    client.wait()
+    if _is_mounted(path):
+        subprocess.run(["fusermount3", "-u", "-z", path], check=True)
 
 
 class Relay:

@@ -71,7 +71,7 @@ class Work(NamedTuple):
         }
 
 
-def _smooth(shape: tuple[int, ...], seed: int) -> np.ndarray:
+def smooth_field(shape: tuple[int, ...], seed: int) -> np.ndarray:
     """A field like a temperature: its high bytes compress, and its low ones do not."""
     steps = np.random.default_rng(seed).standard_normal(shape, np.float32)
     return 250 + steps.cumsum(-1).cumsum(-2) / 8
@@ -92,7 +92,9 @@ def _zarr(path: Path, work: Work, version: int, **stored: Any) -> Work:
             array = group.create_array(name, shape=work.shape, dtype="f4", **stored)
             step = (array.shards or array.chunks)[0]
             for start in range(0, work.shape[0], step):
-                array[start : start + step] = _smooth((step, *work.shape[1:]), 2 * start + number)
+                array[start : start + step] = smooth_field(
+                    (step, *work.shape[1:]), 2 * start + number
+                )
         partial.rename(path)
     return work._replace(files=(str(path),))
 
@@ -123,7 +125,7 @@ def maps_in_hdf5(folder: Path) -> Work:
     for seed, path in enumerate(paths):
         if not path.exists():
             with h5py.File(path, "w") as file:
-                file["maps"] = _smooth(work.shape, seed)
+                file["maps"] = smooth_field(work.shape, seed)
     return work
 
 
@@ -132,5 +134,5 @@ def boxes_in_hdf5(folder: Path) -> Work:
     work = Work((str(path),), ("density",), (64, 128, 128, 128), "nxyz", 8)
     if not path.exists():
         with h5py.File(path, "w") as file:
-            file.create_dataset("density", data=_smooth(work.shape, 0), chunks=(1, 32, 32, 32))
+            file.create_dataset("density", data=smooth_field(work.shape, 0), chunks=(1, 32, 32, 32))
     return work

@@ -1,0 +1,118 @@
+"""Runs contenders in turn, each time in a fresh process, and prints their figures."""
+
+import argparse
+import contextlib
+import importlib
+import multiprocessing
+import os
+import re
+import statistics
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.child import Child
+from benchmarks.once.data import Data
+from benchmarks.timing import print_row
+
+Name = TypeVar("Name", bound=Hashable)
+Result = TypeVar("Result")
+
+CORES = len(os.sched_getaffinity(0))
+
+
+class Launcher:
+    """Forks fresh processes from one that has only imported the loader, which takes seconds."""
+
+    def __init__(self, **variables: str) -> None:
+        with mock.patch.dict(os.environ, variables):
+            self._parent = Child()
+        self._parent.call(_import_loader)
+
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return self._parent.call(_call_in_fork, function, arguments)
+
+    def close(self) -> None:
+        self._parent.close()
+
+
+def _import_loader() -> None:
+    importlib.import_module("dali_cosmo.torch")
+
+
+def _call_in_fork(function: Callable[..., Result], arguments: Sequence[Any]) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def kept_by_loader(kind: str) -> Path:
+    """The folder in which the loader keeps one kind of thing between runs."""
+    return Path(os.environ["XDG_CACHE_HOME"], "dali_cosmo", kind)
+
+
+class Bench(NamedTuple):
+    """What every work is given: the command line, the folder for its data, and a launcher."""
+
+    args: argparse.Namespace
+    folder: Path
+    launcher: Launcher
+
+    def wants(self, case: str) -> bool:
+        return bool(re.search(self.args.cases, case))
+
+    def prepare(self, data: Data) -> Data:
+        """The data at the size that was asked for, with its files written."""
+        if self.args.small:
+            data = data.small()
+        return data.written_in(self.folder)
+
+    def prepare_wanted(self, all_data: Iterable[Data]) -> list[Data]:
+        return [self.prepare(data) for data in all_data if self.wants(data.name)]
+
+    def take_turns(self, turns: Mapping[Name, Callable[[], Result]]) -> dict[Name, list[Result]]:
+        """Each turn's result in each round."""
+        results: dict[Name, list[Result]] = {name: [] for name in turns}
+        for _ in range(self.args.rounds):
+            for name, turn in turns.items():
+                results[name].append(_without_compiling(turn))
+        return results
+
+
+def _without_compiling(turn: Callable[[], Result]) -> Result:
+    """Take a turn, and take it again if it had to compile a kernel."""
+    kernels_before = set(kept_by_loader("kernels").rglob("*"))
+    result = turn()
+    if set(kept_by_loader("kernels").rglob("*")) <= kernels_before:
+        return result
+    return turn()
+
+
+@contextlib.contextmanager
+def table(title: str, *columns: str) -> Iterator[None]:
+    """Print the head of a Markdown table, whose rows are printed within."""
+    print(f"## {title}\n")
+    print_row(*columns)
+    print("|---|" + "--:|" * (len(columns) - 1), flush=True)
+    yield
+    print()
+
+
+def median(values: Iterable[float], form: str = ",.0f") -> str:
+    return format(statistics.median(values), form)
+
+
+def spread(values: Iterable[float], form: str = ".2f") -> str:
+    """The median of the rounds and, if there are several, their range."""
+    rounds = list(values)
+    if len(rounds) == 1:
+        return median(rounds, form)
+    return f"{median(rounds, form)} ({min(rounds):{form}}-{max(rounds):{form}})"
+
+
+def ratio(numerators: Sequence[float], denominators: Sequence[float], form: str = ".2f") -> str:
+    """The spread of the ratios within each round, since a machine's speed drifts between them."""
+    return spread(np.divide(numerators, denominators), form)
