@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import json
 import os
 import socket
@@ -17,10 +18,13 @@ import numpy as np
 import pytest
 
 from dali_cosmo import DataError, Spec
+from dali_cosmo._arrays import pad_to_rank
 from dali_cosmo._formats.hdf5.describe import describe_by_name
 from dali_cosmo._formats.hdf5.files import with_file
+from dali_cosmo._read.cache.quota import Use
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.routes import route_of
+from dali_cosmo._read.sources.ram import CachePlan, RamPlan
 
 ROOT = Path(__file__).parents[1]
 DRAWS = ["index", "valid", "origin", "symmetry"]
@@ -152,12 +156,21 @@ def describe_stored(path, name="v"):
     return with_file(str(path), lambda file: describe_by_name(file, name))
 
 
-def reader_of(*arrays, **options):
+def reader_of(*arrays, cache=None, **options):
     """A reader of some arrays, and of the sources of those that are virtual."""
     all_arrays = []
     for array in arrays:
         all_arrays += array.list_with_sources()
-    return Reader(all_arrays, **options)
+    if cache != "ram":
+        return Reader(all_arrays, cache_folder=cache, **options)
+    reader = Reader(all_arrays, **options)
+    entry_shapes = {}
+    for number, array in enumerate(all_arrays):
+        if array.mappings is None and array.nbytes:  # two chunks on each axis, or 100 cells
+            lengths = 2 * np.array(array.chunks or [50] * len(array.shape))
+            entry_shapes[number] = pad_to_rank(np.minimum(lengths, array.shape).tolist(), 1)
+    reader.sources.keep_in_ram(RamPlan(CachePlan(entry_shapes, Use.ASKED_FOR, max_bytes=None)))
+    return reader
 
 
 def read_hyperslab(reader, storage, window=None):
@@ -216,6 +229,10 @@ def indices(batches):
     for batch in batches:
         numbers += batch["index"].tolist()
     return numbers
+
+
+def joined(lists):
+    return list(itertools.chain.from_iterable(lists))
 
 
 def free_addresses(count):

@@ -7,7 +7,7 @@ that `--help` is quick.
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -25,6 +25,11 @@ app = typer.Typer(
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A spec's YAML file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SplitName = Annotated[str, typer.Option(help="Which split.")]
+Shuffle = Annotated[str, typer.Option(help="global or shard.")]
+ShuffleBuffer = Annotated[str | None, typer.Option(help="For each rank, such as 4GB.")]
+Cache = Annotated[str, typer.Option(help="auto, ram, none, or a folder.")]
+CacheSize = Annotated[str | None, typer.Option(help="The most for it to hold, such as 50GB.")]
+Mmap = Annotated[bool | None, typer.Option(help="Default: where it is faster.")]
 
 _DEFAULT_PICTURE = Path("preview.png")
 
@@ -69,13 +74,19 @@ def check(
     spec: SpecFile,
     batch_size: Annotated[int, typer.Option(min=1, help="Per shard.")] = 1,
     shards: Annotated[int, typer.Option(min=1, help="How many ranks will read.")] = 1,
+    shuffle: Shuffle = "global",
+    shuffle_buffer: ShuffleBuffer = None,
+    cache: Cache = "auto",
+    cache_size: CacheSize = None,
+    mmap: Mmap = None,
     deep: Annotated[bool, typer.Option("--deep", help="Read every sample.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Count samples, steps and memory, and warn of likely mistakes."""
     from dali_cosmo._cli.check import command
 
-    if not command.run(spec, batch_size, shards, deep, as_json):
+    options = _reading_options(shuffle, shuffle_buffer, cache, cache_size, mmap)
+    if not command.run(spec, batch_size, shards, options, deep, as_json):
         raise typer.Exit(1)
 
 
@@ -112,15 +123,19 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0.01, help="For each stage.")] = 3,
     device: Annotated[str | None, typer.Option(help="cpu, gpu or gpu:N.")] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="Default: every core.")] = None,
-    cache: Annotated[str | None, typer.Option(help="ram, or a folder.")] = None,
-    mmap: Annotated[bool | None, typer.Option(help="Default: where it is faster.")] = None,
+    shuffle: Shuffle = "global",
+    shuffle_buffer: ShuffleBuffer = None,
+    cache: Cache = "auto",
+    cache_size: CacheSize = None,
+    mmap: Mmap = None,
     link: Annotated[float, typer.Option(min=0.01, help="GB/s to the GPU; an A100's.")] = 25,
     as_json: AsJson = False,
 ) -> None:
     """Measure the loader on your data, and name the stage that limits it."""
     from dali_cosmo._cli import bench
 
-    options = {"split": split, "device": device, "threads": threads, "cache": cache, "mmap": mmap}
+    options = {"split": split, "device": device, "threads": threads}
+    options |= _reading_options(shuffle, shuffle_buffer, cache, cache_size, mmap)
     bench.run(spec, batch_size, options, seconds, link, as_json)
 
 
@@ -132,6 +147,19 @@ def demo(
     from dali_cosmo._cli import demo
 
     demo.run(folder)
+
+
+def _reading_options(
+    shuffle: str, shuffle_buffer: str | None, cache: str, cache_size: str | None, mmap: bool | None
+) -> dict[str, Any]:
+    """Turn the flags that `check` and `bench` share into a loader's options."""
+    return {
+        "shuffle": shuffle,
+        "shuffle_buffer": shuffle_buffer,
+        "cache": None if cache.lower() == "none" else cache,
+        "cache_size": cache_size,
+        "mmap": mmap,
+    }
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
+from dali_cosmo._cli.read_cost import describe_read_cost, summarize_read_cost
 from dali_cosmo._cli.terminal import say, show_json, show_table, track
 from dali_cosmo._graph.lending import LendingPipeline
 from dali_cosmo._loader.api.config import LoaderConfig, make_config
 from dali_cosmo._loader.lifecycle.footprint import batch_bytes
 from dali_cosmo._loader.lifecycle.runner import Runner
+from dali_cosmo._read.cache.policy import ReadCost
 from dali_cosmo._read.routes import obstacle_of, route_of
 from dali_cosmo._sampling.plan import Cursor
 from dali_cosmo._spec.spec import Spec
@@ -24,6 +26,7 @@ _DEFAULT_BATCH_SIZE = 4
 _WARM_UP_BATCHES = 4
 _MIN_TIMED_BATCHES = 8  # well above what is read ahead
 _SMALL_BATCH_BYTES = 2**20
+_WASTEFUL_AMPLIFICATION = 2
 _GB = 1e9
 _READING = "reading"
 
@@ -63,7 +66,8 @@ def run(
     stages = _list_stages(config)
     rates: dict[str, _Rates] = {}
     # This runner stays open throughout, so that the stages share one RAM cache.
-    with contextlib.closing(Runner(config)):
+    with contextlib.closing(Runner(config)) as first_runner:
+        read_cost = summarize_read_cost(first_runner)
         # Each stage has its own seed, so that it does not find the last one's samples in a cache.
         for seed, stage in enumerate(track(stages, "Timing", len(stages))):
             stage_options = {**options, "engine": stage.engine, "seed": seed}
@@ -78,9 +82,10 @@ def run(
         "threads": config.placement.threads,
         "link_gb_per_second": link_gb_per_second,
         "cores_to_fill_link": link_gb_per_second / rates[_READING]["sent_gb_per_core_second"],
+        **read_cost,
         "stages": rates,
         "limited_by": costliest_stage,
-        "advice": _advise(costliest_stage, config),
+        "advice": _advise(costliest_stage, config, first_runner.read_cost),
     }
     if as_json:
         show_json(report)
@@ -153,27 +158,29 @@ def _find_costliest_stage(rates: dict[str, _Rates]) -> str:
     return max(added_seconds, key=lambda name: added_seconds[name])
 
 
-def _advise(costliest_stage: str, config: LoaderConfig) -> str:
+def _advise(costliest_stage: str, config: LoaderConfig, cost: ReadCost) -> str:
     """Say what would most likely make the loader faster."""
     largest_output_bytes = max(array_spec.nbytes for array_spec in config.outputs)
     if largest_output_bytes * config.options.batch_size < _SMALL_BATCH_BYTES:
         return "Batches this small cost mostly overhead; a larger --batch-size is faster."
     if costliest_stage == _READING:
-        return _advise_on_reading(config)
+        return _advise_on_reading(config, cost)
     if config.placement.gpu is None:
         return "More cores or `dtype: float16` would help. On a GPU, this work leaves the CPU."
     return "A smaller crop, fewer channels or fewer steps would help."
 
 
-def _advise_on_reading(config: LoaderConfig) -> str:
+def _advise_on_reading(config: LoaderConfig, cost: ReadCost) -> str:
     arrays = config.catalog.arrays
-    if config.options.cache == "ram":
+    if cost.amplification >= _WASTEFUL_AMPLIFICATION:
+        return cost.cure
+    if cost.is_cached:
         return "The first epoch fills the cache: time it for longer, with --seconds."
     for array in arrays:
         if obstacle_of(array):
             library, reason = route_of(array)
             return f"{array.name} goes through {library} ({reason}). Try --cache ram."
-    if any(array.path.store.is_on_server for array in arrays) and not config.options.cache:
+    if any(array.path.store.is_on_server for array in arrays) and not config.options.cache_folder:
         return "The data is fetched anew in each epoch. Try --cache FOLDER."
     if any(array.filters for array in arrays):
         return "The data is compressed. Try --cache ram, or more cores."
@@ -196,4 +203,5 @@ def _show_report(report: dict[str, Any]) -> None:
         f"To fill a link of {report['link_gb_per_second']:g} GB/s to a GPU, reading needs "
         f"{report['cores_to_fill_link']:,.1f} cores like these, if storage and memory keep up."
     )
+    say(f"Once any cache is full, the loader {describe_read_cost(report)}")
     say(report["advice"])

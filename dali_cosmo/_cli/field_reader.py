@@ -13,6 +13,7 @@ from dali_cosmo._catalog.catalog import Catalog, Location
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._errors import DataError
 from dali_cosmo._loader.distributed import node, ranks
+from dali_cosmo._read.cache.policy import keep_for_one_pass
 from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._read.planning.regions import Cells, RegionSplitter
 from dali_cosmo._read.reader import Reader
@@ -77,6 +78,7 @@ class FieldReader:
         self._catalog = catalog
         self._threads = _default_threads()
         reader = Reader(catalog.arrays, self._threads)
+        keep_for_one_pass(reader, catalog, field)
         self._splitter = RegionSplitter(catalog, field, reader, _VALUES_PER_SUBVOLUME)
         # In this catalog, each frame is a sample.
         self._frame_catalog = self._splitter.catalog

@@ -23,6 +23,7 @@ CUT_SHORT = -1  # the status of a read that met the end of its file; an errno is
 _SEMAPHORE_BYTES = 64  # a whole cache line, of which `sem_t` takes 32
 _READ_AHEAD_STEP = 2**17  # Linux cuts each request down to the device's read-ahead, this or more
 
+_MADV_POPULATE_WRITE = 23
 _AT_FDCWD = -100
 _STATX_MTIME = 0x40
 _STATX_SIZE = 0x200
@@ -74,6 +75,13 @@ def holding_permit(semaphore: Array) -> Iterator[None]:
         yield
     finally:
         _libc.sem_post(address)
+
+
+def populate(address: int, size: int) -> None:
+    """Get the pages that are about to be written, all at once. Before Linux 5.14, do nothing."""
+    first_page = address & -mmap.PAGESIZE
+    length = ctypes.c_size_t(address + size - first_page)
+    _libc.madvise(ctypes.c_void_p(first_page), length, _MADV_POPULATE_WRITE)
 
 
 @helper

@@ -17,7 +17,7 @@ _REMOTE_FILE_SYSTEMS = (
     "9p", "beegfs", "ceph", "cifs", "dvs", "fuse", "gpfs", "lustre", "nfs", "panfs", "smb", "weka",
 )  # fmt: skip
 _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
-_RESERVED_BYTES = 2 * 2**30  # of memory, which caches leave free for the job itself
+RESERVED_BYTES = 2 * 2**30  # of memory, which caches leave free for the job itself
 
 
 def absolute_path(path: str | os.PathLike[str]) -> str:
@@ -91,7 +91,20 @@ def available_memory() -> int:
 
 def memory_for_caches() -> int:
     """Bytes that caches may still take. Negative if the job itself is short of memory."""
-    return available_memory() - _RESERVED_BYTES
+    return available_memory() - RESERVED_BYTES
+
+
+def memory_domain() -> str:
+    """A name that is equal for the processes that share this one's tightest limit on memory."""
+    domain = ""
+    lowest_limit = _read_counters(Path("/proc/meminfo"))["MemTotal"] * 1024
+    for controller, folder in _control_groups():
+        with contextlib.suppress(OSError, ValueError):  # this group has no limit
+            limit = int((folder / controller.limit_file).read_text())
+            if limit <= lowest_limit:  # of equal ones the outermost, which holds the whole job
+                domain = str(folder)
+                lowest_limit = limit
+    return domain
 
 
 def _control_groups() -> Iterator[tuple[_MemoryController, Path]]:

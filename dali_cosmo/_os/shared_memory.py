@@ -22,7 +22,7 @@ def attach(name: str, size: int) -> int:
     with wait_and_claim(_lock_path(name)):
         descriptor = _open_existing(name, size)
         if descriptor is None:
-            descriptor = _create(name, size)
+            descriptor = create(name, size)
         return descriptor
 
 
@@ -74,7 +74,8 @@ def _is_expected_memory(descriptor: int, name: str, size: int) -> bool:
     return _links_to_memory(f"/proc/self/fd/{descriptor}", name)
 
 
-def _create(name: str, size: int) -> int:
+def create(name: str, size: int) -> int:
+    """Create memory of `size` zero bytes, whether or not the name is in use."""
     # Through the C library, since conda's Python is built without `os.memfd_create`.
     libc = ctypes.CDLL(None, use_errno=True)
     descriptor: int = libc.memfd_create(name.encode(), _MFD_CLOEXEC)

@@ -7,7 +7,7 @@ planning/       from the draws to read tasks; `concurrency.py` says how many the
 reader.py       reads a task, and again after a transient error
 single_pass.py  one try, whose state is in `attempt.py`: a source fetches, the kernel runs, and
                 the files are checked
-sources/        bring each array's bytes within reach; `ram_cache.py` is the memory behind one
+sources/        bring each array's bytes within reach; `cache/` is the RAM behind one
 kernel/         decodes and copies, with the `codecs/`
 
 `routes.py` tells the user how an array is read, and `focus/` searches a whole field.

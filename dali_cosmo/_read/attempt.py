@@ -56,8 +56,11 @@ class ReadAttempt:
     Its methods take hyperslabs as `indices` into its table.
     """
 
-    def __init__(self, hyperslabs: Array) -> None:
+    def __init__(self, hyperslabs: Array, avoids_caches: bool = False) -> None:
+        """One that `avoids_caches` reads the originals, so no eviction can make it fail."""
         self.hyperslabs = hyperslabs
+        self.avoids_caches = avoids_caches
+        self.hits: list[Array] = []  # the hyperslabs that a cache held already
         self.supplies = np.zeros(len(hyperslabs), Supply.dtype)
         self.errors: Errors = {}
         self.dependencies: list[Dependency] = []

@@ -21,6 +21,7 @@ class Concurrency:
     workers            How many threads read. On slow storage most of them only wait.
     is_waiting         Whether reads wait for storage. Each task updates it. While they do, batches
                        are cut into more tasks, so that the waits overlap.
+    is_slow            Whether files are not mapped, as on a network file system or a server.
     is_mapped          Whether bytes mostly come from memory: a mapped file, or a cache.
     has_remote_files   Whether any array lies in a bucket or on a web server.
     requests_at_once   Whether a task makes all its requests at once, so that a few tasks suffice.
@@ -53,6 +54,7 @@ class Concurrency:
             is_slow = _is_any_slow(paths)
         else:
             is_slow = not use_mmap
+        self.is_slow = is_slow
         self.is_mapped = is_cached or not is_slow
         self.has_remote_files = any(path.store.is_on_server for path in paths)
         self.is_waiting = is_slow or self.has_remote_files

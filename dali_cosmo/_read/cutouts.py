@@ -1,6 +1,6 @@
 """`CutoutReader`: what an engine uses to read one cutout of each sample in a batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from dali_cosmo._arrays import Array, address_of
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.cutout import Cutout
 from dali_cosmo._errors import DataError
-from dali_cosmo._read.planning.hyperslabs import HyperslabMaker
+from dali_cosmo._read.planning.hyperslabs import HyperslabMaker, Hyperslabs, map_to_datasets
 from dali_cosmo._read.planning.patches import PatchRule, strides_of
 from dali_cosmo._read.planning.tasks import TaskSplitter
 from dali_cosmo._read.reader import Destination, Fault, Reader, ReadTask
@@ -18,6 +18,7 @@ from dali_cosmo._storage.failures import explain_error
 RowErrors = dict[int, DataError]  # by the row of the batch
 
 _LARGER_THAN_CPU_CACHE = 2**21  # bytes
+_HYPERSLABS_AT_ONCE = 2048
 
 
 class CutoutReader:
@@ -55,6 +56,16 @@ class CutoutReader:
         hyperslabs = self._hyperslab_maker.hyperslabs(corners, symmetry)
         batch_sizes = [len(draws.index) for draws in batches]
         return self._splitter.tasks(hyperslabs, corners.group, batch_sizes)
+
+    def stored_hyperslabs(self, draws: Draws) -> Iterator[Hyperslabs]:
+        """Yield the cells of stored arrays that any number of draws need, some at a time."""
+        rows_at_once = max(1, _HYPERSLABS_AT_ONCE // len(self.cutout.hyperslabs_needed))
+        for first in range(0, len(draws.index), rows_at_once):
+            rows = slice(first, first + rows_at_once)
+            corners = self._catalog.stored_corners_of(draws.index[rows], draws.corner[rows])
+            hyperslabs = self._hyperslab_maker.hyperslabs(corners, draws.symmetry[rows])
+            hyperslabs = map_to_datasets(hyperslabs, self.cutout, corners.group)
+            yield self._reader.virtual_sources.map_to_sources(hyperslabs)
 
     def read(self, task: ReadTask, draws: Draws, destination: Destination) -> RowErrors:
         """Read one task. Returns the error of each row that failed."""

@@ -21,6 +21,7 @@ from dali_cosmo._read.sources.converted import ReadAs
 from dali_cosmo._storage.failures import Unreadable, explain_error
 from dali_cosmo._storage.open_files import OpenFiles
 from dali_cosmo._storage.retry import RETRY_PAUSES, CopyLost, is_transient
+from dali_cosmo._storage.traffic import Traffic
 from dali_cosmo._storage.versions import PathChecks
 
 __all__ = ["Destination", "Fault", "ReadTask", "Reader", "SharedCheck"]
@@ -78,7 +79,7 @@ class Reader:
         self,
         arrays: Sequence[StoredArray],
         threads: int = 1,
-        cache: str | None = None,
+        cache_folder: str | None = None,
         mmap: bool | None = None,
         prefetch: int = 0,
         cache_size: int | None = None,
@@ -87,6 +88,7 @@ class Reader:
         """The options are a loader's. Files must not have changed `since` that time, in ns."""
         self.arrays = arrays
         self.virtual_sources = VirtualSourceMap(arrays)
+        self.traffic = Traffic()
         self._path_checks = PathChecks()
         self._files = OpenFiles(mmap, self._path_checks)
 
@@ -97,7 +99,7 @@ class Reader:
             threads=threads,
             prefetch=prefetch,
             use_mmap=mmap,
-            is_cached=bool(cache),
+            is_cached=bool(cache_folder),
             has_chunk_files=any(kind.chunk_files for kind in kinds),
             max_open_files=self._files.capacity,
             chunk_buffer_size=chunk_buffer_size,
@@ -110,7 +112,8 @@ class Reader:
             files=self._files,
             concurrency=self.concurrency,
             single_pass=self._single_pass,
-            cache=cache,
+            traffic=self.traffic,
+            cache_folder=cache_folder,
             cache_size=cache_size,
             since=since or time.time_ns(),
         )
@@ -132,8 +135,9 @@ class Reader:
         """
         source = self.sources.for_dtype(dtype)
         lasting_faults: list[Fault] = []
+        avoids_caches = False
         for pause in RETRY_PAUSES:
-            results = self._read_once(source, tasks, destination)
+            results = self._read_once(source, tasks, destination, avoids_caches)
             transient_errors = []
             tasks_to_retry = []
             for task, faults in results:
@@ -151,13 +155,14 @@ class Reader:
             if not all(isinstance(error, CopyLost) for error in transient_errors):
                 self._files.clear()  # a stale handle or a failed mapping does not recover
                 time.sleep(pause)
+            avoids_caches = True
             tasks = tasks_to_retry
             if before_retry:
                 before_retry()
                 tasks = [task for task, _ in results]
                 lasting_faults = []
 
-        for _, faults in self._read_once(source, tasks, destination):
+        for _, faults in self._read_once(source, tasks, destination, avoids_caches):
             lasting_faults += faults
         return lasting_faults
 
@@ -171,6 +176,16 @@ class Reader:
         faults = self.read([task], dtype, Destination())
         if faults:
             raise Unreadable(explain_error(faults[0].error))
+
+    def stats(self) -> dict[str, float]:
+        """The reader's part of a loader's `stats`."""
+        traffic = self.traffic
+        in_kernel = self.kernel.counts()
+        return {
+            "bytes_fetched": traffic.bytes_fetched.total + in_kernel.bytes_fetched,
+            "bytes_decoded": traffic.bytes_decoded.total + in_kernel.bytes_decoded,
+            "cache_hit_share": traffic.values_from_caches.total / max(1, traffic.values_read.total),
+        }
 
     def make_checks_due(self) -> None:
         """Have each path checked at its next read, as at the start of an epoch."""
@@ -193,7 +208,11 @@ class Reader:
         self._files.clear()
 
     def _read_once(
-        self, source: ChunkSource, tasks: Sequence[ReadTask], destination: Destination
+        self,
+        source: ChunkSource,
+        tasks: Sequence[ReadTask],
+        destination: Destination,
+        avoids_caches: bool,
     ) -> list[tuple[ReadTask, list[Fault]]]:
         """Try each task once. Returns each task that this call has verified, with its faults.
 
@@ -201,7 +220,11 @@ class Reader:
         """
         results = []
         for task in tasks:
-            attempt = self._single_pass.run(source, task.hyperslabs, task.patches, destination)
+            attempt = self._single_pass.run(
+                source, task.hyperslabs, task.patches, destination, avoids_caches
+            )
+            if self.sources.has_cache:
+                self._count_hits(attempt)
             ended = [(task, attempt)]
             if task.shared_check:
                 ended = task.shared_check.hand_in(task, attempt)
@@ -209,6 +232,12 @@ class Reader:
             for ended_task, ended_attempt in ended:
                 results.append((ended_task, _faults_of(ended_attempt)))
         return results
+
+    def _count_hits(self, attempt: ReadAttempt) -> None:
+        values = attempt.hyperslabs["count"].prod(axis=1)
+        self.traffic.values_read.add(sum(values.tolist()))
+        for indices in attempt.hits:
+            self.traffic.values_from_caches.add(sum(values[indices].tolist()))
 
 
 def _prepare_codecs(kinds: Sequence[StoredArray]) -> int:

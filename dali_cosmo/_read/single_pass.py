@@ -31,17 +31,24 @@ class SinglePass:
         self._concurrency = concurrency
         self._path_checks = path_checks
 
-    def read(self, source: ChunkSource, hyperslabs: Array, patches: Array) -> Errors:
+    def read(
+        self, source: ChunkSource, hyperslabs: Array, patches: Array, avoids_caches: bool = False
+    ) -> Errors:
         """Copy hyperslabs to their patches' addresses, and verify them."""
-        attempt = self.run(source, hyperslabs, patches, Destination())
+        attempt = self.run(source, hyperslabs, patches, Destination(), avoids_caches)
         self.verify([attempt])
         return attempt.errors
 
     def run(
-        self, source: ChunkSource, hyperslabs: Array, patches: Array, destination: Destination
+        self,
+        source: ChunkSource,
+        hyperslabs: Array,
+        patches: Array,
+        destination: Destination,
+        avoids_caches: bool = False,
     ) -> ReadAttempt:
         """Read hyperslabs into their patches. The values may be wrong until they are verified."""
-        attempt = ReadAttempt(hyperslabs)
+        attempt = ReadAttempt(hyperslabs, avoids_caches)
         source.fetch(attempt, _all_indices(len(hyperslabs)))
         has_waited = self._kernel.run(attempt.hyperslabs, attempt.supplies, patches, destination)
         attempt.release_memory()

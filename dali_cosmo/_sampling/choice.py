@@ -1,9 +1,12 @@
 """Chooses a loader's plan from the spec, the loader's options and a description of its samples."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from dali_cosmo._arrays import Array
+from dali_cosmo._sampling.buffered import Blocks, BufferedPlan
 from dali_cosmo._sampling.focus import Focus, Targets
 from dali_cosmo._sampling.grids import Grids
 from dali_cosmo._sampling.plan import EvaluationPlan, Plan, Shuffle, TrainingPlan
@@ -43,6 +46,9 @@ class SplitSamples(Protocol):
     def weights(self) -> Array | None:
         """Each sample's weight. None if the spec has no `weights`."""
 
+    def blocks(self) -> Blocks | None:
+        """Which draws share chunks. None if the loader has no `shuffle_buffer`."""
+
     def find_targets(self) -> Targets:
         """Find the cells that the spec's `focus` may aim a crop at. This may read all the data."""
 
@@ -57,6 +63,7 @@ def choose_plan(schema: Schema, options: PlanOptions, samples: SplitSamples) -> 
         batch_size=options.batch_size,
         shard_id=options.shard_id,
         num_shards=options.num_shards,
+        shuffle=options.shuffle,
     )
 
 
@@ -64,7 +71,12 @@ def _make_training_plan(schema: Schema, options: PlanOptions, samples: SplitSamp
     samples_by_file = None
     if options.shuffle == "shard":
         samples_by_file = samples.samples_by_file()
-    plan = TrainingPlan(
+    make_plan: Callable[..., TrainingPlan] = TrainingPlan
+    if options.shuffle:
+        blocks = samples.blocks()
+        if blocks:
+            make_plan = functools.partial(BufferedPlan, blocks=blocks)
+    plan = make_plan(
         grids=samples.grids(is_covered=False),
         epoch_size=schema.split(options.split).epoch_size or schema.epoch_size,
         batch_size=options.batch_size,

@@ -66,9 +66,16 @@ class MixingPlan(Schedule):
         earlier_in_page = np.count_nonzero(page.loader_of_step[:step] == loader)
         return loader, int(page.batches_before[loader] + earlier_in_page)
 
+    def count_batches_before(self, cursor: Cursor) -> Array:
+        """For each loader: how many batches it has given before a cursor."""
+        page = self._find_page(cursor)
+        earlier_in_page = page.loader_of_step[: cursor.position - page.start]
+        return page.batches_before + np.bincount(earlier_in_page, minlength=len(self.lengths))
+
     def _find_page(self, cursor: Cursor) -> _Page:
         """Go forward to the cursor's page, from the latest one or else from the epoch's first."""
-        epoch, position = cursor
+        epoch = cursor.epoch
+        position = cursor.position
         page = self._latest_page
         if page is None or page.epoch != epoch or page.start > position:
             page = self._draw_page(epoch, 0, self._batches_before_epoch(epoch))

@@ -6,10 +6,14 @@ all shards, and in one *step* every shard takes a batch. With two shards of batc
     position   0  1 | 2  3 || 4  5 | 6  7 || 8
     shard      0  0 | 1  1 || 0  0 | 1  1 || 0  (1: padding)    <- in evaluation only
     step       0           || 1           || 2
+
+In the orders that give each shard a part of its own, they take the positions in turn instead: see
+`dealing.py`.
 """
 
 import dataclasses
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, Literal, NamedTuple
@@ -18,7 +22,8 @@ import numpy as np
 
 from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._errors import SpecError
-from dali_cosmo._sampling import randomness
+from dali_cosmo._sampling import dealing, randomness
+from dali_cosmo._sampling.dealing import Deal
 from dali_cosmo._sampling.focus import Focus
 from dali_cosmo._sampling.grids import Grids, Span, divide_rounding_up
 from dali_cosmo._sampling.visits import Visits
@@ -31,6 +36,12 @@ class Cursor(NamedTuple):
 
     epoch: int
     position: int
+    earlier_deals: tuple[Deal, ...] = ()  # if runs with other numbers of shards began this epoch
+
+    @property
+    def dealt_from(self) -> int:
+        """The position from which the epoch has had its present number of shards."""
+        return max((deal.stop for deal in self.earlier_deals), default=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +64,14 @@ class Draws:
             dropped={},
             valid=np.ones(1, bool),
         )
+
+
+class Demand(NamedTuple):
+    """Draws that a shard is going to read, at some of the positions from `start` to `stop`."""
+
+    draws: Draws
+    start: int
+    stop: int
 
 
 class Schedule(ABC):
@@ -78,7 +97,8 @@ class Schedule(ABC):
         """Advance a cursor by some steps, into later epochs if need be."""
         steps_remaining = self.steps_from(cursor.position)
         if steps < steps_remaining or steps == 0:
-            return Cursor(cursor.epoch, cursor.position + steps * self.global_batch)
+            position = cursor.position + steps * self.global_batch
+            return Cursor(cursor.epoch, position, cursor.earlier_deals)
         steps_per_epoch = max(1, self.steps_from(0))
         whole_epochs, step = divmod(steps - steps_remaining, steps_per_epoch)
         return Cursor(cursor.epoch + 1 + whole_epochs, step * self.global_batch)
@@ -104,6 +124,12 @@ class Plan(Schedule):
     batch_size: int  # of one shard
     shard_id: int
     num_shards: int
+    shuffle: Shuffle
+
+    @property
+    def is_dealt_in_parts(self) -> bool:
+        """Whether each shard has a part of its own. The order then depends on their number."""
+        return self.shuffle == "shard"
 
     @functools.cached_property
     def global_batch(self) -> int:
@@ -117,12 +143,40 @@ class Plan(Schedule):
         """Count the shards that get no row in the last step of a pass from this position."""
         return 0
 
-    @abstractmethod
     def draw(self, cursor: Cursor) -> Draws:
-        """Choose this shard's batch at a cursor. The same cursor always gives the same draws.
+        """Choose this shard's batch at a cursor. The same cursor always gives the same draws."""
+        return self._draw(cursor, self._positions_at(cursor))
 
-        `TrainingPlan` and `EvaluationPlan` below do so.
-        """
+    def demands(self, start: Cursor, rows_per_demand: int) -> Iterator[Demand]:
+        """Yield all that this shard reads in the rest of an epoch, in the order of first need."""
+        cursors = self.cursors(start, epochs=1)
+        steps = max(1, rows_per_demand // self.batch_size)
+        while stretch := list(itertools.islice(cursors, steps)):
+            positions = np.concatenate([self._positions_at(cursor) for cursor in stretch])
+            stop = stretch[-1].position + self.global_batch
+            yield Demand(self._draw(start, positions), stretch[0].position, stop)
+
+    def resume(self, cursor: Cursor, saved_num_shards: int) -> Cursor:
+        """Give the cursor at which this plan goes on from one of a run with so many shards."""
+        if not self.is_dealt_in_parts or cursor.position == 0:
+            return Cursor(cursor.epoch, cursor.position)
+        if saved_num_shards == self.num_shards:
+            return cursor
+        deal = Deal(saved_num_shards, cursor.position)
+        return cursor._replace(earlier_deals=(*cursor.earlier_deals, deal))
+
+    @abstractmethod
+    def _positions_at(self, cursor: Cursor) -> Array:
+        """Give this shard's positions in the step at a cursor."""
+
+    @abstractmethod
+    def _draw(self, cursor: Cursor, positions: Array) -> Draws:
+        """Make the draws at some positions of a cursor's epoch."""
+
+    def _undo_deals(self, cursor: Cursor, positions: Array) -> tuple[Array, int]:
+        return dealing.undo_deals(
+            positions, self.num_positions, self.num_shards, cursor.earlier_deals
+        )
 
     def choose_replacements(self, unreadable: int, count: int) -> Array:
         """Choose up to `count` samples to try in the place of one that cannot be read."""
@@ -164,7 +218,6 @@ class TrainingPlan(Plan):
     seed: int
     num_symmetries: int
     dropout: dict[str, float]  # for each label that has one: the chance that a row loses it
-    shuffle: Shuffle
     samples_per_file: Array
     samples_by_file: Array | None = None  # one file's after another's; None if that is 0, 1, 2, ...
     weights: Array | None = None  # for each sample; by default, its number of tiles
@@ -186,16 +239,26 @@ class TrainingPlan(Plan):
     def steps_from(self, position: int) -> int:
         return max(0, self.num_positions - position) // self.global_batch
 
-    def draw(self, cursor: Cursor) -> Draws:
-        epoch = cursor.epoch
-        positions = self._positions_at(cursor)
-        index = self._samples_at(epoch, positions)
+    def _draw(self, cursor: Cursor, positions: Array) -> Draws:
+        positions, num_shards = self._undo_deals(cursor, positions)
+        positions = self._reorder(cursor.epoch, positions, num_shards)
+        return self._draw_at(cursor.epoch, positions, num_shards)
 
+    def _reorder(self, epoch: int, positions: Array, num_shards: int) -> Array:
+        """Give the positions whose draws are made at these. `buffered.py` overrides this."""
+        return positions
+
+    def _draw_crops(self, epoch: int, positions: Array, num_shards: int) -> tuple[Array, Array]:
+        """Give the sample and the corner at each position, in a run with so many shards."""
+        index = self._samples_at(epoch, positions, num_shards)
         spans = self.grids.spans_of(index)
         corner = _draw_corners(spans, positions, self.seed, epoch)
         if self.focus:
             corner = self.focus.aim_crops(corner, index, spans, positions, self.seed, epoch)
+        return index, corner
 
+    def _draw_at(self, epoch: int, positions: Array, num_shards: int) -> Draws:
+        index, corner = self._draw_crops(epoch, positions, num_shards)
         symmetry_key = randomness.make_key("symmetry", self.seed, epoch)
         symmetry = randomness.integers_below(symmetry_key, positions, self.num_symmetries)
 
@@ -203,7 +266,7 @@ class TrainingPlan(Plan):
         for name, chance in self.dropout.items():
             dropout_key = randomness.make_key("drop", name, self.seed, epoch)
             dropped[name] = randomness.with_chance(dropout_key, positions, chance)
-        return Draws(index, corner, symmetry, dropped, valid=np.ones(self.batch_size, bool))
+        return Draws(index, corner, symmetry, dropped, valid=np.ones(len(positions), bool))
 
     def choose_replacements(self, unreadable: int, count: int) -> Array:
         if self.weights is None or self._visits is None:
@@ -215,24 +278,22 @@ class TrainingPlan(Plan):
         return self._samples_in_line(self._visits.samples(key, visits))
 
     def _positions_at(self, cursor: Cursor) -> Array:
-        """Give this shard's positions in the step at a cursor."""
-        if self.shuffle != "shard":
+        if not self.is_dealt_in_parts:
             return self._consecutive_positions(cursor, self.batch_size)
-        # The shards take the positions alternately, so that `batch_size` changes no draw.
         first = cursor.position + self.shard_id
         return np.arange(0, self.global_batch, self.num_shards) + first
 
-    def _samples_at(self, epoch: int, positions: Array) -> Array:
+    def _samples_at(self, epoch: int, positions: Array, num_shards: int) -> Array:
         """Give the sample at each of these positions of an epoch."""
         if self._visits is None:
             # An epoch that is longer than the split goes through the samples again and again.
-            places = self._shuffle(epoch, positions, self.grids.num_samples)
+            places = self._shuffle(epoch, positions, self.grids.num_samples, num_shards)
         else:
-            visits = self._shuffle(epoch, positions, self.num_positions)
+            visits = self._shuffle(epoch, positions, self.num_positions, num_shards)
             places = self._visits.samples(randomness.make_key("visits", self.seed, epoch), visits)
         return self._samples_in_line(places)
 
-    def _shuffle(self, epoch: int, positions: Array, count: int) -> Array:
+    def _shuffle(self, epoch: int, positions: Array, count: int, num_shards: int) -> Array:
         """Give the item of `range(count)` that the epoch's order has at each position."""
         if self.shuffle is False:
             return positions % count
@@ -240,11 +301,17 @@ class TrainingPlan(Plan):
             return randomness.shuffled_items(
                 randomness.make_key("order", self.seed, epoch), positions, count
             )
-        start = count * self.shard_id // self.num_shards
-        stop = count * (self.shard_id + 1) // self.num_shards
-        key = randomness.make_key("shard order", self.seed, epoch, self.shard_id)
-        positions_in_shard = positions // self.num_shards
-        return start + randomness.shuffled_items(key, positions_in_shard, stop - start)
+        owners = dealing.owners_in_training(positions, self.num_positions, num_shards)
+        turns = positions // num_shards
+        items = np.empty_like(positions)
+        for shard in set(owners.tolist()):  # only this one, unless the epoch was dealt anew
+            part = dealing.training_part(count, shard, num_shards)
+            key = randomness.make_key("shard order", self.seed, epoch, shard)
+            is_owned = owners == shard
+            items[is_owned] = part.start + randomness.shuffled_items(
+                key, turns[is_owned], len(part)
+            )
+        return items
 
     @functools.cached_property
     def _visits(self) -> Visits | None:
@@ -285,6 +352,8 @@ class TrainingPlan(Plan):
 class EvaluationPlan(Plan):
     """Goes through all tiles in order, with no symmetry or dropout. No seed changes it.
 
+    With `shuffle="shard"`, each shard goes through one contiguous part of them.
+
     With an `epoch_size`, it takes that many evenly spaced samples, each with a fixed random crop.
 
     The last step may be short. With padding, all shards get equally many rows in it, and surplus
@@ -312,16 +381,18 @@ class EvaluationPlan(Plan):
         return steps
 
     def advance(self, cursor: Cursor, steps: int = 1) -> Cursor:
-        epoch, position = super().advance(cursor, steps)
+        epoch, position, earlier_deals = super().advance(cursor, steps)
         remaining_one_step_earlier = self.num_positions - position + self.global_batch
         if steps and position and self._can_hold_back(remaining_one_step_earlier):
             position = min(position, self.num_positions - self.num_shards)
-        return Cursor(epoch, position)
+        return Cursor(epoch, position, earlier_deals)
 
-    def draw(self, cursor: Cursor) -> Draws:
-        positions = self._positions_at(cursor)
+    def _draw(self, cursor: Cursor, positions: Array) -> Draws:
         valid = positions < self.num_positions
-        positions = positions.clip(max=self.num_positions - 1)  # padding repeats the last position
+        if self.is_dealt_in_parts:
+            positions = self._places_in_line(cursor, positions)
+        else:
+            positions = positions.clip(max=self.num_positions - 1)  # padding repeats the last
         if self.epoch_size:
             num_tiles = self.grids.num_tiles
             # These are Python's integers, since the product may not fit into 64 bits.
@@ -332,10 +403,21 @@ class EvaluationPlan(Plan):
             index, corner = self.grids.tiles_at(positions)
         return Draws(index, corner, symmetry=np.zeros_like(index), dropped={}, valid=valid)
 
+    def _places_in_line(self, cursor: Cursor, positions: Array) -> Array:
+        """Give each position's place among all tiles. Padding repeats this shard's last one."""
+        positions = np.where(positions < self.num_positions, positions, positions - self.num_shards)
+        # A shard may have had no position at all since the epoch was last dealt.
+        positions, num_shards = self._undo_deals(cursor, positions.clip(min=cursor.dealt_from))
+        return dealing.places_in_line(positions, self.num_positions, num_shards)
+
     def _can_hold_back(self, remaining: int) -> bool:
         """Whether a step with so many positions to go leaves one for each shard in the next."""
         is_last_step = remaining <= self.global_batch
         return not self.is_padded and self.batch_size > 1 and not is_last_step
+
+    def _shard_to_begin(self, cursor: Cursor) -> int:
+        """The shard whose turn it is at a cursor. That is the first, unless rows were held back."""
+        return (cursor.position - cursor.dealt_from) % self.num_shards
 
     def _positions_at(self, cursor: Cursor) -> Array:
         """Give this shard's positions in the step at a cursor. Padding lies past the end."""
@@ -343,6 +425,11 @@ class EvaluationPlan(Plan):
         if self._can_hold_back(available):
             available -= self.num_shards
         rows = min(self.global_batch, available)
+        if self.is_dealt_in_parts:
+            if self.is_padded:
+                rows = divide_rounding_up(rows, self.num_shards) * self.num_shards
+            turn = (self.shard_id - self._shard_to_begin(cursor)) % self.num_shards
+            return cursor.position + np.arange(turn, max(rows, turn + 1), self.num_shards)
         if self.is_padded:
             return self._consecutive_positions(cursor, divide_rounding_up(rows, self.num_shards))
         rows_per_shard, shards_with_one_more = divmod(rows, self.num_shards)

@@ -55,6 +55,11 @@ def with_chance(stream_key: int, positions: Array, chance: float) -> Array:
     return integers_below(stream_key, positions, _FLOAT64_STEPS) < chance * _FLOAT64_STEPS
 
 
+def fractions(stream_key: int, positions: Array) -> Array:
+    """Give a uniform float64 in [0, 1) for each position."""
+    return integers_below(stream_key, positions, _FLOAT64_STEPS) / _FLOAT64_STEPS
+
+
 def shuffled_items(stream_key: int, positions: Array, count: int) -> Array:
     """Give the items at `positions` of an endless sequence of fresh permutations of range(count).
 

@@ -8,9 +8,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from dali_cosmo._errors import SpecError, short_repr
-from dali_cosmo._sampling.plan import Cursor, Schedule
+from dali_cosmo._sampling.dealing import Deal
+from dali_cosmo._sampling.plan import Cursor, Plan, Schedule
 
 VERSION = 1
+# The fact of an order that depends on the number of shards, which a `shuffle_buffer`'s does too. A
+# state loads on any number: the rest of its epoch is then dealt anew.
+NUM_SHARDS = "num_shards, under shuffle='shard'"
+_EARLIER_DEALS = "earlier_deals"  # absent if the epoch has had only one number of shards
 
 # The settings that decide a stream of batches, each as a text, by name.
 Facts = dict[str, str]
@@ -35,24 +40,55 @@ class Identity(NamedTuple):
 
 def dump_state(cursor: Cursor, identity: Identity) -> dict[str, Any]:
     """Make the state that resumes at a cursor. It holds only what JSON can."""
-    return {
+    state = {
         "version": VERSION,
         "epoch": cursor.epoch,
         "position": cursor.position,
         "stream": dict(identity.facts),
     }
+    if cursor.earlier_deals:
+        state[_EARLIER_DEALS] = [list(deal) for deal in cursor.earlier_deals]
+    return state
 
 
 def load_state(state: Mapping[str, Any], identity: Identity, plan: Schedule) -> Cursor:
     """Give a state's cursor. Raise a `SpecError` if it is damaged, or belongs to other batches."""
     _require_well_formed(state)
-    cursor = Cursor(state["epoch"], state["position"])
-    _require_same_stream(dict(state["stream"]), identity, cursor.epoch)
-    if cursor.position >= plan.num_positions:
+    facts = dict(state["stream"])
+    _require_same_stream(dict(facts), identity, state["epoch"])
+    if state["position"] >= plan.num_positions:
         raise SpecError(
-            f"The state is damaged: position {cursor.position} is past the epoch's end."
+            f"The state is damaged: position {state['position']} is past the epoch's end."
         )
+    cursor = Cursor(state["epoch"], state["position"])
+    if isinstance(plan, Plan):
+        return resume(plan, cursor, facts.get(NUM_SHARDS), state.get(_EARLIER_DEALS, []))
     return cursor
+
+
+def resume(plan: Plan, cursor: Cursor, num_shards_fact: str | None, saved_deals: Any) -> Cursor:
+    """Give the cursor at which a plan goes on from a run that may have had other shards.
+
+    An evaluation that saved no such fact went through the samples in order, as one shard does.
+    """
+    try:
+        num_shards = int(num_shards_fact or 1)
+        deals = tuple(Deal(*deal) for deal in saved_deals)
+    except (TypeError, ValueError):
+        raise _damaged_deals_error(num_shards_fact, saved_deals) from None
+    start = 0
+    for deal in (*deals, Deal(num_shards, cursor.position)):
+        if not (all(map(_is_count, deal)) and deal.num_shards > 0 and deal.stop >= start):
+            raise _damaged_deals_error(num_shards_fact, saved_deals)
+        start = deal.stop
+    return plan.resume(cursor._replace(earlier_deals=deals), num_shards)
+
+
+def _damaged_deals_error(num_shards_fact: str | None, saved_deals: Any) -> SpecError:
+    return SpecError(
+        f"The state is damaged: it cannot have had {num_shards_fact} shards after "
+        f"{short_repr(saved_deals)}. Pass what state_dict() gave."
+    )
 
 
 def _require_well_formed(state: Mapping[str, Any]) -> None:

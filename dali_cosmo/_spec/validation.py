@@ -30,6 +30,7 @@ class Model(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
     misplaced: ClassVar[Mapping[str, str]] = {}  # keys that users may try, and what to do instead
+    keys_that_take_none: ClassVar[Collection[str]] = ()  # for these it is a value like any other
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -38,10 +39,11 @@ class Model(pydantic.BaseModel):
             return {}
         if not isinstance(given, dict):
             return given
+        keys_with_default = cls.model_fields.keys() - cls.keys_that_take_none
         return {
             key: value
             for key, value in given.items()
-            if value is not None or key not in cls.model_fields  # an unknown key is still refused
+            if value is not None or key not in keys_with_default  # an unknown key is still refused
         }
 
     def problems(self) -> Problems:

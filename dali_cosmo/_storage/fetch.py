@@ -8,6 +8,7 @@ from typing import NamedTuple
 from dali_cosmo._arrays import Array
 from dali_cosmo._os.threads import map_concurrently
 from dali_cosmo._storage.failures import CUT_SHORT, Unreadable
+from dali_cosmo._storage.traffic import Counter
 from dali_cosmo._storage.versions import FileVersion
 
 GAP = 2**16  # reading through this many unwanted bytes costs less than asking again
@@ -24,6 +25,9 @@ class Range(NamedTuple):
     start: int
     stop: int
 
+    def is_inside_file(self) -> bool:
+        return 0 <= self.start < self.stop <= self.version.size
+
     def fetch(self) -> Array:
         return self.version.fetch(self.start, self.stop)
 
@@ -34,17 +38,21 @@ Fetched = Array | BaseException  # a range's bytes, or why there are none
 class Fetcher:
     """Fetches ranges from any store. Thread-safe."""
 
-    def __init__(self, is_slow: bool) -> None:
+    def __init__(self, is_slow: bool, bytes_fetched: Counter) -> None:
         """On storage that `is_slow`, requests are made at the same time, on other threads."""
         self._is_slow = is_slow
+        self._bytes_fetched = bytes_fetched
 
-    def fetch(self, ranges: Sequence[Range]) -> list[Fetched]:
+    def fetch(
+        self, ranges: Sequence[Range], missed: set[FileVersion] | None = None
+    ) -> list[Fetched]:
+        """Each range's bytes. The files for which any come from storage are added to `missed`."""
         requests, request_of_range = _merge_neighbours(ranges)
-        answers = self._fetch_requests(requests)
+        self._bytes_fetched.add(sum(request.stop - request.start for request in requests))
+        if missed is not None:
+            missed.update(request.version for request in requests)
+        answers = map_concurrently(Range.fetch, requests, self._is_slow)
         return _cut_answers(ranges, requests, request_of_range, answers)
-
-    def _fetch_requests(self, requests: Sequence[Range]) -> list[Fetched]:
-        return map_concurrently(Range.fetch, requests, self._is_slow)
 
 
 def _merge_neighbours(ranges: Sequence[Range]) -> tuple[list[Range], list[int | None]]:
@@ -53,7 +61,7 @@ def _merge_neighbours(ranges: Sequence[Range]) -> tuple[list[Range], list[int | 
     request_of_range: list[int | None] = [None] * len(ranges)
     for index in sorted(range(len(ranges)), key=ranges.__getitem__):
         wanted = ranges[index]
-        if not 0 <= wanted.start < wanted.stop <= wanted.version.size:
+        if not wanted.is_inside_file():
             continue
         if requests and _may_extend(requests[-1], wanted):
             version, start, stop = requests[-1]

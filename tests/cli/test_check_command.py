@@ -24,7 +24,7 @@ def test_it_counts_samples_and_steps(cli, shards, tmp_path):
 @pytest.mark.parametrize(
     "values, storage, field_keys, warning",
     [
-        (MAPS, {"chunks": MAPS.shape, "compression": "gzip"}, {}, "about 8 times the bytes"),
+        (MAPS, {"chunks": MAPS.shape, "compression": "gzip"}, {}, None),
         (MAPS, {"chunks": MAPS.shape}, {}, None),
         (MAPS - 50, {}, {"normalize": "log"}, "x has NaN or infinity after normalising, in 8"),
         (MAPS * 1e-17, {}, {}, "channels [0, 1] would fade to zero"),
@@ -34,9 +34,7 @@ def test_it_counts_samples_and_steps(cli, shards, tmp_path):
         ((MAPS * 99).astype("u2"), {}, {"dtype": "float16"}, "rounded above 2048"),
     ],
 )
-def test_it_warns_of_wasteful_chunks_and_lost_values(
-    cli, tmp_path, values, storage, field_keys, warning
-):
+def test_it_warns_of_lost_values(cli, tmp_path, values, storage, field_keys, warning):
     spec = one_field_spec(tmp_path, values, storage, **field_keys)
     stderr = cli("check", save_spec(tmp_path, **spec)).err
     if warning:
@@ -77,3 +75,26 @@ def test_a_deep_check_lists_the_windows_that_hold_a_bad_frame(cli, tmp_path):
     assert "row 2, frame 9: the chunk" in bad_samples[3]["cause"]
     assert "3 of the 6 trajectories of train are left out" in report["warnings"][0]
     assert report["splits"]["train"]["batch"]["x"]["shape"][1:] == [2, 4, 4, 1]
+
+
+def test_it_gives_what_reading_costs_with_the_options_at_hand(cli, tmp_path):
+    values = np.zeros((1024, 32, 32), "f4")
+    spec = {
+        "files": write(tmp_path / "a.h5", {"v": values}, chunks=(16, 8, 8), compression="gzip"),
+        "fields": {"x": {"dataset": "v", "axes": "nxy"}},
+    }
+    spec_path = save_spec(tmp_path, **spec)
+
+    def cost(command, *flags):
+        report = cli(command, spec_path, "--batch-size", 8, "--json", *flags)
+        summary = report["splits"]["train"] if command == "check" else report
+        return summary["read_amplification"], summary["blocks_in_batch"]
+
+    for command, *flags in (["check"], ["bench", "--seconds", 0.01]):
+        assert cost(command, *flags) == (1, 8)
+        assert cost(command, *flags, "--cache", "none") == (16, 8)
+        assert cost(command, *flags, "--shuffle-buffer", 8 * 16 * 4096) == (1, 6)
+    printed = cli("check", spec_path, "--cache-size", values.nbytes // 4)
+    assert "train reads about 12.0 times" in printed.out
+    assert printed.err.count("About 12 times") == 1
+    assert "shuffle_buffer" in printed.err

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import ALL_48, close, noise, numbered_shards, one_epoch, write
 
 from dali_cosmo import DataError, Samples, Spec
-from dali_cosmo._read import ram_cache
+from dali_cosmo._read.cache import entries, entry_shapes
 from dali_cosmo._read.planning import patches, tasks
 
 DTYPES = ["u1", "u2", "i2", "i4", "f2", "f4", "f8", ">u2", ">f4", ">f8"]
@@ -174,8 +174,8 @@ def expect_sample(case, arrays, index, origin, matrix):
 def small_parts(nbytes):
     """Shrink patches, read tasks and the cache's entries, to cut small samples like large ones."""
     with contextlib.ExitStack() as stack:
-        for module in (patches, tasks, ram_cache):
-            names = [name for name in vars(module) if re.search("(PATCH|TASK|ENTRY)_B", name)]
+        for module in (patches, tasks, entries, entry_shapes):
+            names = [name for name in vars(module) if re.search("(PATCH|TASK|PART|SAMPLE)_B", name)]
             stack.enter_context(mock.patch.multiple(module, **dict.fromkeys(names, nbytes)))
         yield
 

@@ -200,7 +200,9 @@ def decode(
     spares: int,
     capacity: int,
 ):
-    decode_chunk(decoders, num_decoders, 0, source, size, result, chunk_bytes, spares, capacity)
+    decode_chunk(
+        decoders, num_decoders, 0, source, size, result, capacity, chunk_bytes, spares, capacity
+    )
 
 
 def decode_random_chunk(array, true_table, content):

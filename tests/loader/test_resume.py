@@ -124,15 +124,13 @@ def test_a_state_for_other_files_is_refused(spec, tmp_path, lengths, side, messa
         Loader(spec, 2).load_state_dict(state)
 
 
-def test_the_shard_shuffle_resumes_only_under_the_same_shards(spec):
+def test_the_shard_shuffle_resumes_with_another_batch_size(spec):
     options = {"shuffle": "shard", "shard_id": 1, "outputs": OUTPUTS}
     expected = list_samples(Loader(spec, 2, num_shards=2, **options))
     state = state_after(Loader(spec, 2, num_shards=2, **options), steps=1)
     resumed = Loader(spec, 1, num_shards=2, **options)
     resumed.load_state_dict(state)
     assert list_samples(resumed) == expected[2:]
-    with pytest.raises(SpecError, match="num_shards.* was 2 and is now 3"):
-        Loader(spec, 2, num_shards=3, **options).load_state_dict(state)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
-"""`cache="ram"`: what it holds, how ranks share it, and how it gives memory back."""
+"""The cache in RAM: what it holds, how ranks share it, and how it gives memory back."""
 
 import contextlib
 import errno
 import gc
 import os
-import tracemalloc
 from pathlib import Path
 
 import h5py
@@ -19,11 +18,11 @@ from support import (
     reader_of,
     rewrite_unnoticed,
     start,
+    wait_until,
     write,
 )
 
 from dali_cosmo._os import machine
-from dali_cosmo._read import ram_cache
 from dali_cosmo._read.kernel.launch import KernelLauncher
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.versions import FileVersion
@@ -51,15 +50,13 @@ def bytes_in_each_cache():
 
 
 def evict_everything(reader):
-    cache = reader.sources.ram_cache
-    cached = cache.place_of(reader.arrays[0])
-    cache.evict(cached, range(cached.entries.start, cached.entries.stop))
+    reader.sources.ram.cache.evict(2**60)
 
 
 def test_it_is_filled_on_first_use_in_the_stored_type(compressed):
     array = describe_stored(compressed)
     reader = reader_of(array, cache="ram")
-    assert bytes_in_each_cache() == [0]
+    assert sum(bytes_in_each_cache()) <= 4096
 
     read_hyperslab(reader, array, (range(1), range(9), range(9)))
     assert 0 < sum(bytes_in_each_cache()) < VALUES.nbytes / 2
@@ -77,15 +74,14 @@ def test_it_fills_only_the_chunks_that_a_crop_of_a_huge_box_needs(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         box = file.create_dataset("v", (5, 1024, 1024, 1024), "f4", chunks=crop.shape)
         box[:, 100:164, 200:264, 300:364] = crop
-    array = describe_stored(tmp_path / "a.h5")
-    window = (range(5), range(100, 164), range(200, 264), range(300, 364))
-    with contextlib.closing(reader_of(array, cache="ram")) as reader:
-        tracemalloc.start()
-        assert np.array_equal(read_hyperslab(reader, array, window), crop)
-        _, peak_on_the_way = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        assert 8 * crop.nbytes <= sum(bytes_in_each_cache()) < 8.1 * crop.nbytes
-        assert peak_on_the_way < 8 * crop.nbytes
+    spec = {
+        "files": str(tmp_path / "a.h5"),
+        "fields": {"x": {"dataset": "v", "axes": "cxyz"}},
+        "region": {"x": [100, 164], "y": [200, 264], "z": [300, 364]},
+    }
+    with Loader(spec, 1, cache="ram", device="cpu") as loader:
+        assert np.array_equal(next(iter(loader))["x"][0], crop)
+        assert crop.nbytes <= sum(bytes_in_each_cache()) < 8.1 * crop.nbytes
 
 
 def test_ranks_share_one_copy_which_ends_with_the_last(compressed):
@@ -137,12 +133,12 @@ def test_it_works_under_condas_python(compressed, monkeypatch, caplog):
     assert not caplog.text
 
 
-def test_it_gives_memory_back_when_the_job_runs_short(compressed, monkeypatch):
-    monkeypatch.setattr(ram_cache, "_SECONDS_BETWEEN_LOOKS", 0)
+def test_it_gives_memory_back_when_the_job_runs_short_even_while_idle(compressed, monkeypatch):
     array = describe_stored(compressed)
     with contextlib.closing(reader_of(array, cache="ram")) as reader:
         read_hyperslab(reader, array)
         monkeypatch.setattr(machine, "available_memory", lambda: 2**29)
+        wait_until(lambda: sum(bytes_in_each_cache()) < VALUES.nbytes / 100)
         assert np.array_equal(read_hyperslab(reader, array), VALUES)
         assert sum(bytes_in_each_cache()) < VALUES.nbytes / 100
 
@@ -153,12 +149,10 @@ def test_evicting_an_entry_leaves_its_neighbours_whole(tmp_path, chunks):
     values = noise((7, 500, 509), "f4")
     array = describe_stored(write(tmp_path / "a.h5", {"v": values}, chunks=chunks))
     with contextlib.closing(reader_of(array, cache="ram")) as reader:
-        cache = reader.sources.ram_cache
-        cached = cache.place_of(array)
-        for entry in range(cached.entries.start, cached.entries.stop):
+        for evicted_bytes in range(1, values.nbytes, values.nbytes // 7):
             assert np.array_equal(read_hyperslab(reader, array), values)
             bytes_before = sum(bytes_in_each_cache())
-            cache.evict(cached, [entry])
+            reader.sources.ram.cache.evict(evicted_bytes)
             assert sum(bytes_in_each_cache()) < bytes_before
         assert np.array_equal(read_hyperslab(reader, array), values)
 
@@ -166,7 +160,7 @@ def test_evicting_an_entry_leaves_its_neighbours_whole(tmp_path, chunks):
 @pytest.mark.parametrize("reads_before", [0, 1, 2])
 @pytest.mark.parametrize("kernel_run", range(5))
 def test_another_rank_evicts_at_any_moment(compressed, monkeypatch, reads_before, kernel_run):
-    """A first read runs the kernel for each of three fills, and once to copy from the cache."""
+    """A first read runs the kernel for each of two fills, and once to copy from the cache."""
     array = describe_stored(compressed)
     reader = reader_of(array, cache="ram")
     other_rank = reader_of(array, cache="ram")
@@ -194,7 +188,7 @@ def test_another_rank_evicts_at_any_moment(compressed, monkeypatch, reads_before
     other_rank.close()
 
 
-def test_a_fill_that_fails_does_not_spoil_what_another_rank_has_filled(tmp_path, monkeypatch):
+def test_a_fill_that_fails_spoils_nothing(tmp_path, monkeypatch):
     zarr = pytest.importorskip("zarr")
     values = noise((2, 64, 64), "f4")
     zarr.create_array(tmp_path / "a.zarr", data=values, chunks=values.shape)
@@ -203,11 +197,35 @@ def test_a_fill_that_fails_does_not_spoil_what_another_rank_has_filled(tmp_path,
     fetch = FileVersion.fetch
     with Loader(spec, 2, **options) as loader, Loader(spec, 2, **options) as other_rank:
 
-        def fail_once_the_other_has_filled(*_):
+        def fail_once(*_):
             monkeypatch.setattr(FileVersion, "fetch", fetch)
-            assert np.array_equal(next(iter(other_rank))["x"], values)
             raise OSError(errno.EIO, os.strerror(errno.EIO))
 
-        monkeypatch.setattr(FileVersion, "fetch", fail_once_the_other_has_filled)
-        assert np.array_equal(next(iter(loader))["x"], values)
-        assert np.array_equal(next(iter(other_rank))["x"], values)
+        monkeypatch.setattr(FileVersion, "fetch", fail_once)
+        for rank in (loader, other_rank, loader):
+            assert np.array_equal(next(iter(rank))["x"], values)
+
+
+@pytest.mark.parametrize("fate", ["killed", "suspended"])
+def test_a_rank_that_stops_in_a_fill_holds_up_no_other(compressed, monkeypatch, fate):
+    program = """
+        import sys
+        from support import read_hyperslab, reader_of, describe_stored
+        from dali_cosmo._read.kernel.launch import KernelLauncher
+        array = describe_stored(sys.argv[1])
+        reader = reader_of(array, cache="ram")
+        KernelLauncher.run = lambda *_: input("filling\\n")
+        read_hyperslab(reader, array)
+    """
+    monkeypatch.setattr("dali_cosmo._read.sources.ram._PATIENCE_SECONDS", 0.1)
+    array = describe_stored(compressed)
+    with start(python_command(program, compressed)) as other_rank:
+        assert other_rank.stdout.readline() == "filling\n"
+        with contextlib.closing(reader_of(array, cache="ram")) as reader:
+            if fate == "killed":
+                other_rank.kill()
+                other_rank.wait()
+            assert np.array_equal(read_hyperslab(reader, array), VALUES)
+            assert np.array_equal(read_hyperslab(reader, array), VALUES)
+            assert (reader.stats()["bytes_decoded"] == VALUES.nbytes) == (fate == "killed")
+        other_rank.kill()

@@ -169,6 +169,7 @@ def test_a_file_cut_between_checks_never_gives_zeros(
     values = noise((40, 32, 32), "u2") % 1000
     spec = spec_of(tmp_path, values, "nxy", storage)
     options = {"mmap": mmap, "engine": engine, "prefetch": 0, "device": "cpu", "train": False}
+    options["cache"] = None  # or it would go on with the right values
     with Loader(spec, 2, **options) as loader, pytest.raises(DataError, match="a.h5 has changed"):
         for step, batch in enumerate(loader):
             assert np.array_equal(batch["x"], values[batch["index"]])

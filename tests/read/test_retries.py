@@ -64,11 +64,11 @@ def test_only_the_task_that_failed_is_read_again(spec, monkeypatch):
 
 @pytest.mark.parametrize(
     ("options", "dtype", "fills"),
-    [({}, "float32", 0), ({}, "float16", 0), ({"cache": "ram"}, "float32", 4)],
+    [({}, "float32", 0), ({}, "float16", 0), ({"cache": "ram"}, "float32", 1)],
     ids=["plain", "converted", "cached"],
 )
 def test_a_read_is_tried_four_times_and_no_more(spec, monkeypatch, options, dtype, fills):
-    """With a cache, each try first fails to fill it."""
+    """With a cache, the first try also fails to fill it. The others go past it."""
     spec["fields"]["x"]["dtype"] = dtype
     spec["region"] = {"x": [0, 8]}
     runs = fail_kernel_runs(monkeypatch, lambda _: True)

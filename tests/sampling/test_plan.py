@@ -56,7 +56,7 @@ def make_training_plans(
 def make_evaluation_plans(grids, batch_size, num_shards, epoch_size=None, is_padded=True):
     """Make the plan of each shard."""
     return [
-        EvaluationPlan(grids, epoch_size, batch_size, shard_id, num_shards, is_padded)
+        EvaluationPlan(grids, epoch_size, batch_size, shard_id, num_shards, "global", is_padded)
         for shard_id in range(num_shards)
     ]
 

@@ -1,4 +1,4 @@
-"""`cache=folder`, for local files. `test_web.py` has it for files on a server."""
+"""`cache=folder`, for local files. `test_staging.py` has how a loader fills it."""
 
 import contextlib
 import errno
@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +18,13 @@ from support import (
     read_hyperslab,
     reader_of,
     rewrite_unnoticed,
-    wait_until,
     write,
 )
 
 from dali_cosmo import SpecError
 from dali_cosmo._os import machine
 from dali_cosmo._read.kernel.launch import KernelLauncher
+from dali_cosmo._storage.cache import copy as copy_module
 from dali_cosmo._storage.cache import quota
 from dali_cosmo._storage.versions import FileVersion
 
@@ -42,18 +43,11 @@ def is_copy_of(copy, original):
     return copy.read_bytes().startswith(Path(original).read_bytes())
 
 
-def wait_for_copy(reader, array):
-    stager = reader.sources.stager
-    wait_until(lambda: stager.complete_copy(array.file_versions[0]))
-
-
 def fill_cache(path, folder, **options):
-    """Read the file as one run would, until its copy is complete. Returns the values."""
+    """Read all of the file's values, as one run would, and return them."""
     array = describe_stored(path)
     with contextlib.closing(reader_of(array, cache=str(folder), **options)) as reader:
-        values = read_hyperslab(reader, array)
-        wait_for_copy(reader, array)
-    return values
+        return read_hyperslab(reader, array)
 
 
 @pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}, {"scaleoffset": 0}], ids=str)
@@ -129,7 +123,7 @@ def test_the_cache_changes_while_in_use(tmp_path, change, storage):
         assert np.array_equal(read_hyperslab(reader, array), VALUES)
 
 
-def test_with_a_size_whole_files_are_kept_and_unused_ones_make_way(tmp_path, caplog):
+def test_with_a_size_a_part_is_kept_and_unused_files_make_way(tmp_path, caplog):
     paths = [write(tmp_path / f"{number}.h5", {"v": VALUES + number}) for number in range(4)]
     folder = tmp_path / "cache"
     size = int(2.5 * VALUES.nbytes)
@@ -137,10 +131,10 @@ def test_with_a_size_whole_files_are_kept_and_unused_ones_make_way(tmp_path, cap
     with contextlib.closing(reader_of(*arrays, cache=str(folder), cache_size=size)) as reader:
         for number, array in enumerate(arrays):
             assert np.array_equal(read_hyperslab(reader, array), VALUES + number)
-        wait_until(lambda: "cache_size" in caplog.text)
-    assert len(copies_in(folder)) == 2
+    assert "cache_size" in caplog.text
     assert 2 * VALUES.nbytes < bytes_on_disk(folder) <= size
 
+    time.sleep(0.02)  # a file's times are coarse
     fill_cache(paths[3], folder, cache_size=size)
     assert any(is_copy_of(copy, paths[3]) for copy in copies_in(folder))
     assert bytes_on_disk(folder) <= size
@@ -161,8 +155,6 @@ def test_filling_lists_the_folder_no_more_often_for_more_files(tmp_path, cache_s
     with contextlib.closing(reader_of(*arrays, cache=str(folder), cache_size=cache_size)) as reader:
         for array in arrays:
             read_hyperslab(reader, array)
-        for array in arrays:
-            wait_for_copy(reader, array)
     assert len(listings) <= 1
     assert len(copies_in(folder)) == 40
 
@@ -175,20 +167,20 @@ def test_a_full_disk_loses_nothing_and_is_reported_once(tmp_path, monkeypatch, c
         tries.append(None)
         return shutil._ntuple_diskusage(total=1, used=1, free=0)
 
-    def failing_fsync(_):
+    def failing_write(*_):
         tries.append(None)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     if is_foreseen:
         monkeypatch.setattr(shutil, "disk_usage", no_room_left)
     else:
-        monkeypatch.setattr(os, "fsync", failing_fsync)
+        monkeypatch.setattr(copy_module, "_write_all", failing_write)
     arrays = [describe_stored(write(tmp_path / f"{n}.h5", {"v": VALUES + n})) for n in range(3)]
     with contextlib.closing(reader_of(*arrays, cache=str(tmp_path / "cache"))) as reader:
         for _ in range(2):
             for number, array in enumerate(arrays):
                 assert np.array_equal(read_hyperslab(reader, array), VALUES + number)
-            wait_until(lambda: len(tries) == 3)
+    assert len(tries) <= 2  # one of which may be for the size of the disk
     assert caplog.text.count("read from the originals") == 1
     assert not copies_in(tmp_path / "cache")
 
@@ -202,7 +194,7 @@ def test_a_folder_in_memory_counts_against_the_job(tmp_path, monkeypatch, caplog
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         with contextlib.closing(reader_of(array, cache=folder)) as reader:
             assert np.array_equal(read_hyperslab(reader, array), VALUES)
-            wait_until(lambda: "held in memory" in caplog.text)
+        assert "held in memory" in caplog.text
         assert not copies_in(folder)
 
 
@@ -238,7 +230,7 @@ def test_a_lost_copy_costs_no_pause(tmp_path, monkeypatch):
     fill_cache(path, tmp_path)
     array = describe_stored(path)
     with contextlib.closing(reader_of(array, cache=str(tmp_path))) as reader:
-        wait_for_copy(reader, array)
+        read_hyperslab(reader, array)
         copies_in(tmp_path)[0].unlink()
         monkeypatch.setattr("dali_cosmo._read.reader.RETRY_PAUSES", ("not a number",))
         assert np.array_equal(read_hyperslab(reader, array), VALUES)

@@ -126,8 +126,8 @@ def test_the_cache_keeps_its_size_drops_what_is_old_and_survives_damage(web, tmp
         overwrite(path, 0, b"damage")
     assert_batches_hold(cpu_loader(smaller_spec, **options), values)
 
-    with pytest.raises(SpecError, match="bounds a cache folder"):
-        cpu_loader(smaller_spec, cache_size=5)
+    with pytest.raises(SpecError, match="bounds a cache"):
+        cpu_loader(smaller_spec, cache=None, cache_size=5)
 
 
 def test_the_ram_cache_of_a_store_that_cannot_be_listed_is_not_reused(web):

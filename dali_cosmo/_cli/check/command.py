@@ -6,7 +6,6 @@ from typing import Any, TypedDict
 
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._cli.check.axes import check_axis_letters, check_resolutions
-from dali_cosmo._cli.check.chunk_waste import check_chunk_waste
 from dali_cosmo._cli.check.components import check_components
 from dali_cosmo._cli.check.idle_keys import check_idle_keys
 from dali_cosmo._cli.check.periodic import check_periodic_axes
@@ -39,7 +38,14 @@ class _BadSample(TypedDict):
     cause: str
 
 
-def run(spec_path: Path, batch_size: int, shards: int, is_deep: bool, as_json: bool) -> bool:
+def run(
+    spec_path: Path,
+    batch_size: int,
+    shards: int,
+    loader_options: dict[str, Any],
+    is_deep: bool,
+    as_json: bool,
+) -> bool:
     """Print the report, and return whether it lists no bad sample."""
     spec = Spec.load(spec_path)
     schema = schema_of(spec)
@@ -48,7 +54,8 @@ def run(spec_path: Path, batch_size: int, shards: int, is_deep: bool, as_json: b
     split_warnings: list[str] = []
     bad_samples: list[_BadSample] = []
     for split in schema.split_names:
-        runner, loader_warnings = _try_loader(spec, split, batch_size, shards)
+        options = {**loader_options, "split": split, "shard_id": 0, "num_shards": shards}
+        runner, loader_warnings = _try_loader(spec, batch_size, options)
         summaries[split] = summarize_split(runner)
         catalogs.append(runner.config.catalog)
         warm_up(runner.config.catalog)
@@ -67,9 +74,8 @@ def run(spec_path: Path, batch_size: int, shards: int, is_deep: bool, as_json: b
     return not bad_samples
 
 
-def _try_loader(spec: Spec, split: str, batch_size: int, shards: int) -> tuple[Runner, list[str]]:
+def _try_loader(spec: Spec, batch_size: int, options: dict[str, Any]) -> tuple[Runner, list[str]]:
     """Start the first shard's loader and close it. Return its runner, and what it warned of."""
-    options = {"split": split, "shard_id": 0, "num_shards": shards}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         runner = Runner(_make_config(spec, batch_size, options))
@@ -95,7 +101,6 @@ def _check_split(
     catalog = config.catalog
     findings = examine_values(catalog, is_deep)
     split_warnings = [
-        *check_chunk_waste(catalog),
         *check_resolutions(catalog),
         *check_axis_letters(catalog),
         *findings.warnings,

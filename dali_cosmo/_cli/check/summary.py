@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._cli.read_cost import describe_read_cost, summarize_read_cost
 from dali_cosmo._cli.terminal import format_count, say, show_table
 from dali_cosmo._errors import format_bytes
 from dali_cosmo._loader.lifecycle.footprint import estimate_gpu_bytes
@@ -41,6 +42,7 @@ def summarize_split(runner: Runner) -> Summary:
         "host_bytes": runner.host_bytes,
         "gpu_bytes": estimate_gpu_bytes(catalog, config.outputs, plan.batch_size),
         "read_paths": sorted({": ".join(route_of(array)) for array in catalog.arrays}),
+        **summarize_read_cost(runner),
         "batch": batch,
     }
 
@@ -61,6 +63,9 @@ def show_summaries(summaries: dict[str, Summary], batch_size: int, shards: int) 
     """Print a table of the splits, and one of the arrays in their batches."""
     say(f"Batch size {batch_size}, on {format_count(shards, 'shard')}. Memory is for each shard.")
     _show_splits(summaries)
+    for split, summary in summaries.items():
+        if summary["read_amplification"] > 1 or summary["blocks_that_mix"]:
+            say(f"{split} {describe_read_cost(summary)}")
     say()
     _show_outputs(summaries)
     say()

@@ -11,7 +11,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.zarr.layout import ChunkFiles
-from dali_cosmo._formats.zarr.versions import ArrayVersions, ChunkVersions
+from dali_cosmo._formats.zarr.versions import ArrayVersions, ChunkVersions, count_files
 from dali_cosmo._os.threads import map_concurrently
 from dali_cosmo._sharing import digest
 from dali_cosmo._storage.failures import RequestFailed, Unreadable
@@ -145,14 +145,17 @@ def written_files(array: StoredArray) -> dict[str, Status] | None:
     return None
 
 
-def contents_of(array: StoredArray) -> tuple[object, ...]:
+def contents_of(array: StoredArray, most_files: int | None = None) -> tuple[object, ...]:
     """A key for caches of any array's values, which differs once those may.
 
-    Zarr's chunks can change with no trace in its metadata, so they are listed.
+    Zarr's chunks can change with no trace in its metadata, so they are listed. If the array has
+    room for more than `most_files` of them they are not, and no two keys are equal.
     """
     if not array.chunk_files:
         return array.identity
-    files = written_files(array)
+    files = None
+    if most_files is None or count_files(array) <= most_files:
+        files = written_files(array)
     if files is None:  # then nothing that was kept can be trusted
         return (*array.identity, os.urandom(16).hex())
     return (*array.identity, digest(sorted(files.items())))

@@ -28,7 +28,7 @@ from dali_cosmo._loader.lifecycle.runner import Runner
 from dali_cosmo._loader.prefetch.iterator import BatchAt, BatchIterator, LoopCounts
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling import state as states
-from dali_cosmo._sampling.plan import Cursor
+from dali_cosmo._sampling.plan import Cursor, Plan
 from dali_cosmo._sampling.progress import Pass, Progress
 from dali_cosmo._spec.spec import Spec, SpecLike, as_spec
 
@@ -95,8 +95,13 @@ class BaseLoader(ABC):
             threads=None      How many cores to use. By default, this rank's share.
             prefetch=2        How many batches to read ahead. 4 on a GPU with 8 threads or more.
             shuffle="global"  Or "shard", where each rank keeps to its own files; or False.
-            cache=None        "ram", or a folder on a local disk that keeps what was read.
-            cache_size=None   The most for that folder to hold: bytes, or a text such as "50 GB".
+            shuffle_buffer=None
+                              Bytes, or a text such as "4 GB". Training then visits samples that
+                              share chunks close together, and reads each about once an epoch.
+            cache="auto"      Keeps decoded chunks in RAM where that saves much, in at most a
+                              quarter of the free memory. "ram" keeps all that fits, and None
+                              nothing. A folder on a local disk also keeps the stored bytes.
+            cache_size=None   The most for that folder to hold, or with no folder for the RAM.
             mmap=None         Whether to map files. By default, only those on local disks.
             skip_errors=0     How many unreadable samples may be replaced by others.
         """
@@ -217,6 +222,7 @@ class BaseLoader(ABC):
         return {
             "batches": self._counts.batches,
             "bytes_read": prefetcher.bytes_read,
+            **self._runner.reader.stats(),
             "read_seconds": prefetcher.read_seconds,
             "wait_seconds": self._counts.wait_seconds,
             "elapsed_seconds": elapsed_seconds,
@@ -248,9 +254,8 @@ class BaseLoader(ABC):
     def _trains(self) -> bool:
         return self._config.options.is_training
 
-    def _global_batch_size(self) -> int:
-        """The samples in a batch over all ranks."""
-        return self._config.plan.global_batch
+    def _get_plan(self) -> Plan:
+        return self._config.plan
 
     def _get_reader(self) -> Reader:
         return self._runner.reader

@@ -24,6 +24,7 @@ from dali_cosmo._sampling.progress import Pass, Progress
 Weights = Mapping[str, float] | Sequence[float]
 
 _LOWEST_SEED = -(2**63)
+_DEALS_OF_LOADERS = "earlier_deals_of_loaders"  # in a state; absent if none has any
 
 
 class Mix:
@@ -50,6 +51,8 @@ class Mix:
         if weights is not None:
             self._weights = _parse_weights(weights, list(loaders))
         self._seed = require_whole_number("seed", seed, least=_LOWEST_SEED)
+        # Where each loader stood in a loaded state. The rest of that epoch may be dealt anew.
+        self._resumed: dict[str, Cursor] = {}
         self._make_plan()
 
     def __len__(self) -> int:
@@ -74,10 +77,10 @@ class Mix:
             # A loader's batches are numbered through all of its epochs.
             loader_number, batch_number = self._plan.draw(cursor)
             name, loader = named_loaders[loader_number]
-            epoch, step = divmod(batch_number, self._plan.lengths[loader_number])
+            step = batch_number % self._plan.lengths[loader_number]
             # An iterator ends with its loader's epoch, and cannot jump.
             if step == 0 or batch_number != next_batch_numbers.get(name):
-                loader._go_to(Cursor(epoch, step * loader._global_batch_size()))
+                loader._go_to(self._cursor_of(name, batch_number))
                 iterators[name] = iter(loader)
             batch = next(iterators[name])
             next_batch_numbers[name] = batch_number + 1
@@ -94,12 +97,31 @@ class Mix:
     def state_dict(self) -> dict[str, Any]:
         """The position just after the last delivered batch, for `load_state_dict`."""
         self._update_plan()
-        return states.dump_state(self._progress.checkpoint, self._make_identity())
+        checkpoint = self._progress.checkpoint
+        state = states.dump_state(checkpoint, self._make_identity())
+        cursors = self._cursors_of_loaders(checkpoint)
+        if any(cursor.earlier_deals for cursor in cursors):
+            all_deals = [cursor.earlier_deals for cursor in cursors]
+            state[_DEALS_OF_LOADERS] = [[list(deal) for deal in deals] for deals in all_deals]
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved state."""
         self._update_plan()
         cursor = states.load_state(state, self._make_identity(), self._plan)
+        saved_deals = state.get(_DEALS_OF_LOADERS, [[]] * len(self.loaders))
+        if not isinstance(saved_deals, list) or len(saved_deals) != len(self.loaders):
+            raise SpecError(
+                f"The state is damaged: {short_repr(state)}. Pass what state_dict() gave."
+            )
+        resumed = {}
+        cursors = self._cursors_of_loaders(cursor)
+        for name, loader_cursor, deals in zip(self.loaders, cursors, saved_deals, strict=True):
+            num_shards = state["stream"].get(_key_prefix(name) + states.NUM_SHARDS)
+            resumed[name] = states.resume(
+                self.loaders[name]._get_plan(), loader_cursor, num_shards, deals
+            )
+        self._resumed = resumed
         self._progress.load(cursor)
 
     def close(self) -> None:
@@ -121,10 +143,28 @@ class Mix:
     def _loader_lengths(self) -> list[int]:
         return [len(loader) for loader in self.loaders.values()]
 
+    def _cursor_of(self, name: str, batch_number: int) -> Cursor:
+        """The cursor of one of a loader's batches, which are numbered through all its epochs."""
+        loader = self.loaders[name]
+        epoch, step = divmod(batch_number, len(loader))
+        cursor = Cursor(epoch, step * loader._get_plan().global_batch)
+        resumed = self._resumed.get(name)
+        if resumed and resumed.epoch == epoch and resumed.position <= cursor.position:
+            return cursor._replace(earlier_deals=resumed.earlier_deals)
+        return cursor
+
+    def _cursors_of_loaders(self, cursor: Cursor) -> list[Cursor]:
+        """Where each loader stands when the mixture is at a cursor."""
+        counts = self._plan.count_batches_before(cursor).tolist()
+        return [
+            self._cursor_of(name, count) for name, count in zip(self.loaders, counts, strict=True)
+        ]
+
     def _make_plan(self) -> None:
         """Plan for the loaders' present lengths, and go to the start of the first epoch."""
         self._plan = MixingPlan(self._loader_lengths(), self._weights, self._seed)
         self._progress = Progress(self._plan)
+        self._resumed = {}
 
     def _update_plan(self) -> None:
         """Plan again if the loaders' lengths have changed. Call this before using the progress.
@@ -163,7 +203,7 @@ class Mix:
             for key, fact in identity.facts.items():
                 facts[prefix + key] = fact
             # A loader alone can resume with another batch size, but a mixture counts in batches.
-            facts[prefix + "batch size over all ranks"] = str(loader._global_batch_size())
+            facts[prefix + "batch size over all ranks"] = str(loader._get_plan().global_batch)
             for key in identity.irrelevant_facts:
                 irrelevant_keys.add(prefix + key)
         # It has no remedies of its own. The loaders' come from `_migrate_facts`.

@@ -24,6 +24,7 @@ from dali_cosmo._spec.validation import KeyPath, Model
 NestedNames: TypeAlias = Sequence["str | NestedNames"]
 
 _MAX_THREADS = 1024
+_CACHES_IN_RAM = ("auto", "ram")
 
 _SIZE_PATTERN = (
     r"(?P<number>[0-9]+\.?[0-9]*(?:e\+?[0-9]{1,2})?) *"
@@ -84,6 +85,7 @@ class Keywords(TypedDict, total=False):
     threads: int | None
     prefetch: int
     shuffle: Shuffle | bool
+    shuffle_buffer: int | float | str | None
     cache: str | os.PathLike[str] | None
     cache_size: int | float | str | None
     mmap: bool | None
@@ -166,9 +168,11 @@ def _parse_shuffle(value: object) -> object:
 
 
 def _parse_cache(name: str) -> str:
-    """Accept "ram" or a folder's path. A name such as "RAM" is more likely a slip than a folder."""
-    if name != "ram" and name.lower() == "ram":
-        raise ValueError(f"{name!r} would be a folder. Write 'ram', or './{name}' for the folder.")
+    """Accept "auto", "ram" or a folder. "RAM" is more likely a slip than a folder's name."""
+    if name not in _CACHES_IN_RAM and name.lower() in _CACHES_IN_RAM:
+        raise ValueError(
+            f"{name!r} would be a folder. Write {name.lower()!r}, or './{name}' for the folder."
+        )
     return values.require_possible_path(name)
 
 
@@ -195,6 +199,8 @@ class Options(Model):
         for name, advice in _ADVICE_ON_DATALOADER_OPTIONS.items()
     }
 
+    keys_that_take_none: ClassVar = ("cache",)
+
     batch_size: values.Count
     split: str = "train"
     train: pydantic.StrictBool | None = None
@@ -209,15 +215,16 @@ class Options(Model):
     threads: Annotated[values.Count, pydantic.Field(le=_MAX_THREADS)] | None = None
     prefetch: values.Index = 2
     shuffle: Annotated[Shuffle, pydantic.BeforeValidator(_parse_shuffle)] = "global"
-    cache: Annotated[str, values.NotEmpty, pydantic.AfterValidator(_parse_cache)] | None = None
+    shuffle_buffer: Annotated[int, pydantic.BeforeValidator(_parse_size)] | None = None
+    cache: Annotated[str, values.NotEmpty, pydantic.AfterValidator(_parse_cache)] | None = "auto"
     cache_size: Annotated[int, pydantic.BeforeValidator(_parse_size)] | None = None
     mmap: pydantic.StrictBool | None = None
     skip_errors: values.Index = 0
 
     def problems(self) -> Iterator[tuple[KeyPath, str]]:
         """Yield each option that conflicts with another, with the message for it."""
-        if self.cache_size is not None and self.cache in (None, "ram"):
-            yield ("cache_size",), "bounds a cache folder. Name one as `cache`."
+        if self.cache_size is not None and self.cache is None:
+            yield ("cache_size",), "bounds a cache, but `cache` is None. Leave out one of the two."
         if self.slab and self.num_shards is None:
             yield (
                 ("slab",),
@@ -230,6 +237,12 @@ class Options(Model):
                 "a rank that replaced its slab of a sample could not tell the others, and the "
                 "parts would not match. Leave it out.",
             )
+
+    @property
+    def cache_folder(self) -> str | None:
+        if self.cache in _CACHES_IN_RAM:
+            return None
+        return self.cache
 
     @property
     def is_training(self) -> bool:

@@ -13,6 +13,7 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.labels.weights import compute_weights
 from dali_cosmo._loader.api.options import Options
 from dali_cosmo._loader.distributed.devices import Placement
+from dali_cosmo._read.cache.blocks import Blocks, cut_into_blocks
 from dali_cosmo._read.focus.targets import find_targets
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.choice import PlanOptions, choose_plan
@@ -70,6 +71,11 @@ class _CatalogSamples:
 
     def weights(self) -> Array | None:
         return compute_weights(self.catalog)
+
+    def blocks(self) -> Blocks | None:
+        if self.options.shuffle_buffer is None:
+            return None
+        return cut_into_blocks(self.catalog, self.options.shuffle_buffer)
 
     def find_targets(self) -> Targets:
         catalog = self.catalog

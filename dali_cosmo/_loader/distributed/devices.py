@@ -26,6 +26,7 @@ class Placement(NamedTuple):
     rank: Rank
     gpu: int | None  # None for the CPU
     threads: int
+    ranks_on_node: int
 
     @property
     def device(self) -> str:
@@ -51,7 +52,7 @@ def choose_placement(options: Options, gpus: Gpus) -> Placement:
         usable = _gpus_usable_by_torch(place_on_node.local_id, num_visible)
     gpu = choose_gpu(options.device, place_on_node.local_id, num_visible, usable)
     threads = options.threads or node.default_threads(place_on_node)
-    return Placement(rank, gpu, threads)
+    return Placement(rank, gpu, threads, place_on_node.local_size)
 
 
 def choose_gpu(

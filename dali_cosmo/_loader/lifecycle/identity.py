@@ -27,7 +27,8 @@ from dali_cosmo._loader.lifecycle.facts import (
     short_hash,
 )
 from dali_cosmo._loader.lifecycle.migration import migrate_facts
-from dali_cosmo._sampling.state import Identity, Remedies
+from dali_cosmo._sampling.buffered import BufferedPlan
+from dali_cosmo._sampling.state import NUM_SHARDS, Identity, Remedies
 from dali_cosmo._spec.keys import TENSOR_RANKS
 from dali_cosmo._spec.weights import Rates
 
@@ -52,6 +53,7 @@ def make_identity(config: LoaderConfig) -> Identity:
     fact_list.add_samples()
     if config.options.is_training:
         fact_list.add_training()
+    fact_list.add_num_shards()
     fact_list.add_unequal_extents()
     for select_key in selected_rows:  # old releases sorted the rows, and their states lack this
         fact_list.values[row_order_name(select_key)] = "as given"
@@ -105,8 +107,17 @@ class _FactList:
             self.values["weights"] = weights
         if schema.focus:
             self.values["focus"] = schema.focus.model_dump()
-        if self._options.shuffle == "shard":  # the only order that depends on the number of ranks
-            self.values["num_shards, under shuffle='shard'"] = self._plan.num_shards
+        if isinstance(self._plan, BufferedPlan):
+            self.values["shuffle_buffer"] = self._options.shuffle_buffer
+            self.values["the blocks, which follow the chunks"] = self._plan.blocks.describe()
+
+    def add_num_shards(self) -> None:
+        """Add the number of shards, if the order depends on it."""
+        if self._plan.is_dealt_in_parts:
+            self.values[NUM_SHARDS] = self._plan.num_shards
+        # In training, the facts `shuffle` and `shuffle_buffer` tell whether it does.
+        if self._plan.is_dealt_in_parts or self._options.is_training:
+            self.irrelevant.add(NUM_SHARDS)
 
     def add_unequal_extents(self) -> None:
         """Add every group's number of cells, on the axes where the groups differ."""

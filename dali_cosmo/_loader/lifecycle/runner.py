@@ -9,6 +9,7 @@ from dali_cosmo._graph.graph import GPU_DEPTH, Graph, SomePipeline, gpu_prefetch
 from dali_cosmo._graph.pinned import allocate_pinned
 from dali_cosmo._graph.records import RECORDS, Records
 from dali_cosmo._loader.api.config import LoaderConfig
+from dali_cosmo._loader.lifecycle.caching import count_buffer_bytes, set_up_ram
 from dali_cosmo._loader.lifecycle.footprint import (
     batch_bytes,
     estimate_host_bytes,
@@ -20,7 +21,9 @@ from dali_cosmo._loader.prefetch.buffers import Buffers
 from dali_cosmo._loader.prefetch.contents import BatchContents
 from dali_cosmo._loader.prefetch.planner import BatchPlanner
 from dali_cosmo._loader.prefetch.prefetcher import Prefetcher, batches_ahead
+from dali_cosmo._loader.prefetch.stager import Stager
 from dali_cosmo._os.machine import pause_garbage_collector
+from dali_cosmo._read.cache.policy import ReadCost
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.plan import Cursor
 
@@ -40,11 +43,12 @@ class Runner:
     """
 
     reader: Reader
+    read_cost: ReadCost
     contents: BatchContents  # which arrays the host writes for a batch
     graph: Graph  # describes the DALI pipeline, whether or not this loader needs one
     prefetcher: Prefetcher
     batches_in_transit: int  # how many batches DALI has taken beyond the one that the loop has got
-    host_bytes: int  # an estimate of the most host memory that the batches take
+    host_bytes: int  # an estimate of the most host memory that the batches and a buffer take
 
     def __init__(self, config: LoaderConfig) -> None:
         self.config = config
@@ -106,6 +110,7 @@ class Runner:
         options = config.options
         self.reader = _make_reader(config)
         workers = self._lifetime.start_workers(self.reader)
+        self.read_cost = set_up_ram(config, self.reader)
         self.contents = BatchContents(
             config.catalog, config.inputs, config.engine, self.reader, config.random_state_at
         )
@@ -117,6 +122,7 @@ class Runner:
         self._batches_in_use = self._count_batches_in_use()
         self.host_bytes = estimate_host_bytes(config, self.contents, self._batches_in_use)
         require_host_memory(self.host_bytes, config.outputs, options)
+        self.host_bytes += count_buffer_bytes(self.reader, self.host_bytes)
 
         self._buffers = _make_buffers(config, self.graph)
         self.on_close(self._buffers.close)
@@ -129,11 +135,17 @@ class Runner:
             new_arrays=functools.partial(_take_arrays, self._buffers, self.graph.records),
             skip_errors=options.skip_errors,
         )
-        self.prefetcher = Prefetcher(tools, options.prefetch)
+        stager = None
+        if self.reader.sources.disk_cache:
+            stager = Stager(config.plan, self.contents, self.reader)
+            self.on_close(stager.close)
+        self.prefetcher = Prefetcher(tools, options.prefetch, stager)
         self._lifetime.prefetcher = self.prefetcher
         self.on_close(self.prefetcher.close)
 
         config.plan.draw(Cursor(0, 0))  # compile the plan's kernels here, where Ctrl-C can reach
+        if stager:
+            stager.follow(Cursor(0, 0))
 
     def _count_batches_in_use(self) -> int:
         """Count the batches whose host memory is in use at once: read ahead, or inside DALI."""
@@ -152,7 +164,7 @@ def _make_reader(config: LoaderConfig) -> Reader:
     return Reader(
         config.catalog.arrays,
         threads=config.placement.threads,
-        cache=options.cache,
+        cache_folder=options.cache_folder,
         mmap=options.mmap,
         prefetch=options.prefetch,
         cache_size=options.cache_size,

@@ -20,6 +20,7 @@ from dali_cosmo._engines.engine import Writer
 from dali_cosmo._errors import DataError
 from dali_cosmo._loader.prefetch.contents import BatchContents
 from dali_cosmo._loader.prefetch.planner import BatchPlanner
+from dali_cosmo._loader.prefetch.read_ahead import ReadAhead
 from dali_cosmo._os.threads import ThreadPool
 from dali_cosmo._read.planning.tasks import ReadTask
 from dali_cosmo._read.reader import Reader
@@ -45,7 +46,7 @@ class BatchTools:
 
 
 class Batch:
-    """A batch that the workers begin to fill as soon as it is constructed.
+    """A batch that the workers begin to fill once it is constructed, and any read-ahead lets them.
 
     Its results may be read once `wait` has returned True.
     """
@@ -54,7 +55,7 @@ class Batch:
     arrays: dict[str, Array]
     converted: Any  # what `BatchTools.convert` has made of the arrays
 
-    def __init__(self, cursor: Cursor, tools: BatchTools) -> None:
+    def __init__(self, cursor: Cursor, tools: BatchTools, read_ahead: ReadAhead | None) -> None:
         self.cursor = cursor
         self.row_errors: dict[int, DataError] = {}
         self.replaced: dict[int, int] = {}  # by row: the unreadable sample that it was to hold
@@ -68,7 +69,11 @@ class Batch:
         # Held until the batch is done. A lock is far quicker to wait for than an Event.
         self._until_done = threading.Lock()
         self._until_done.acquire()
-        tools.workers.post(functools.partial(self._run_step, self._begin))
+        begin = functools.partial(self._run_step, self._begin)
+        if read_ahead:
+            read_ahead.post_when_ready(cursor, begin)
+        else:
+            tools.workers.post(begin)
 
     def wait(self, seconds: float) -> bool:
         """Whether the batch is done, after at most so long."""

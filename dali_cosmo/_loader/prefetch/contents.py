@@ -53,7 +53,8 @@ class BatchContents:
         """
         self.catalog = catalog
         self.writers = engine.make_writers(reader)
-        self.bytes_per_row = sum(writer.cutout_reader.cutout.bytes_read for writer in self.writers)
+        self.cutout_readers = [writer.cutout_reader for writer in self.writers]
+        self.bytes_per_row = sum(cutouts.cutout.bytes_read for cutouts in self.cutout_readers)
         self._engine = engine
 
         small_inputs = [spec for spec in inputs if spec.name not in catalog.fields]

@@ -11,6 +11,8 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._errors import DataError, SpecError, log
 from dali_cosmo._loader.lifecycle.footprint import batch_bytes
 from dali_cosmo._loader.prefetch.batch import Batch, BatchTools
+from dali_cosmo._loader.prefetch.read_ahead import ReadAhead
+from dali_cosmo._loader.prefetch.stager import Stager
 from dali_cosmo._sampling.plan import Cursor
 
 _TIMEOUT_VARIABLE = "DALI_COSMO_READ_TIMEOUT"
@@ -40,11 +42,13 @@ def batches_ahead(prefetch: int, nbytes: int, waits_for_storage: bool) -> int:
 class Prefetcher:
     """A queue of consecutive batches, which starts afresh when another cursor is asked for.
 
-    It lasts as long as its loader, so reading ahead goes on from one epoch's loop into the next.
+    It lasts as long as its loader, so reading ahead goes on from one epoch's loop into the next,
+    unless the reader has a buffer: see `read_ahead.py`.
     """
 
-    def __init__(self, tools: BatchTools, prefetch: int) -> None:
+    def __init__(self, tools: BatchTools, prefetch: int, stager: Stager | None) -> None:
         self.tools = tools
+        self._stager = stager
         self.timeout = _read_timeout()
         self.while_waiting: Callable[[], None] | None = None  # it may raise, to end the wait
         self.is_closed = False
@@ -56,6 +60,7 @@ class Prefetcher:
         self._batch_bytes = batch_bytes(tools.contents.array_specs, tools.plan.batch_size)
         self._queue: collections.deque[Batch] = collections.deque()
         self._after_queue: Cursor | None = None  # of the next batch to join it
+        self._read_ahead: ReadAhead | None = None
         self._lock = threading.Lock()
         self._process_id = os.getpid()
 
@@ -76,6 +81,8 @@ class Prefetcher:
                 raise
             self.rows_read += len(batch.draws.index)
             self.read_seconds += sum(batch.step_seconds)
+            if self._read_ahead:
+                self.read_seconds += self._read_ahead.take_seconds()
         return batch
 
     def converted_at(self, cursor: Cursor) -> Any:
@@ -117,22 +124,46 @@ class Prefetcher:
         except IndexError:
             batch = None
         plan = self.tools.plan
-        if batch is None or batch.cursor != cursor:
+        is_next = batch is not None and batch.cursor == cursor
+        has_jumped = not is_next and (batch is not None or cursor != self._after_queue)
+        if self._stager and (has_jumped or cursor.position == 0):
+            self._stager.follow(cursor)
+        if batch is None or not is_next:
             if batch:
                 batch.abandon()
-            self._empty_queue()
-            batch = Batch(cursor, self.tools)
+            if has_jumped or cursor.position == 0 or not self._read_ahead:
+                self._empty_queue()
+                self._read_ahead = self._make_read_ahead(cursor)
+            batch = Batch(cursor, self.tools, self._read_ahead)
             self._after_queue = plan.advance(cursor)
+        read_ahead = self._read_ahead
+        if read_ahead:
+            read_ahead.note_position(cursor)
 
         assert self._after_queue is not None
         waits_for_storage = self.tools.reader.concurrency.is_waiting
         wanted = batches_ahead(self._prefetch, self._batch_bytes, waits_for_storage)
         for _ in range(wanted - len(self._queue)):
-            self._queue.append(Batch(self._after_queue, self.tools))
+            if read_ahead and self._after_queue.epoch != cursor.epoch:
+                break
+            self._queue.append(Batch(self._after_queue, self.tools, read_ahead))
             self._after_queue = plan.advance(self._after_queue)
         return batch
 
+    def _make_read_ahead(self, start: Cursor) -> ReadAhead | None:
+        tools = self.tools
+        ram = tools.reader.sources.ram
+        if not ram or not ram.buffer:
+            return None
+        cutout_readers = tools.contents.cutout_readers
+        threads = tools.reader.concurrency.threads
+        return ReadAhead(tools.plan, start, cutout_readers, ram, tools.workers, threads)
+
     def _empty_queue(self) -> None:
+        read_ahead = self._read_ahead
+        self._read_ahead = None
+        if read_ahead:
+            read_ahead.abandon()
         dropped = self._queue
         self._queue = collections.deque()
         for batch in dropped.copy():  # another thread may still add to it
@@ -149,8 +180,8 @@ class Prefetcher:
                 self.require_open()
                 if self.while_waiting:
                     self.while_waiting()
-                if len(batch.step_seconds) > steps_ended:
-                    steps_ended = len(batch.step_seconds)
+                if self._count_steps_ended(batch) > steps_ended:
+                    steps_ended = self._count_steps_ended(batch)
                     last_progress = time.monotonic()
                 elif time.monotonic() - last_progress > self.timeout:
                     raise self._timeout_error(batch)
@@ -160,6 +191,16 @@ class Prefetcher:
             raise
         self.has_given_up = False
         self.require_open()
+
+    def _count_steps_ended(self, batch: Batch) -> int:
+        """A count that grows with the batch's own steps, and with what fills caches for it."""
+        count = len(batch.step_seconds)
+        read_ahead = self._read_ahead
+        if read_ahead:
+            count += read_ahead.fills_ended
+        if self._stager:
+            count += self.tools.reader.traffic.bytes_fetched.total
+        return count
 
     def _timeout_error(self, batch: Batch) -> DataError:
         index = self.tools.plan.draw(batch.cursor).index[batch.first_unwritten_row()]

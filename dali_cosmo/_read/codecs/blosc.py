@@ -36,6 +36,7 @@ class DecodedRange(Record):
     chunk: int
     start: int
     stop: int
+    total_bytes: int  # that have been decoded into it so far
 
 
 @Kernel
@@ -79,6 +80,7 @@ def decode_part(
     if as_c_int(call(decode_items, source, first_item, num_items, target)) != missing_bytes:
         return BAD_STREAM
     decoded.stop = blocks_stop
+    decoded.total_bytes += missing_bytes
     return 0
 
 
@@ -91,6 +93,7 @@ def _decode_whole(decoded: DecodedRange, decoder: Decoder, source: int, chunk_by
     if as_c_int(call(decompress, source, decoded.buffer, chunk_bytes, num_threads)) != chunk_bytes:
         return BAD_STREAM
     decoded.stop = chunk_bytes
+    decoded.total_bytes += chunk_bytes
     return 0
 
 

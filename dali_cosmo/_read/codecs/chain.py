@@ -51,14 +51,15 @@ def decode_chunk(
     source: int,
     size: int,
     result: int,
+    result_capacity: int,
     chunk_bytes: int,
     spares: int,
     capacity: int,
 ) -> Any:
     """Decode `size` bytes at `source` into `chunk_bytes` at `result`. Returns 0 or a status.
 
-    `result` has `capacity` bytes, and `spares` twice that. As in HDF5, bit i of `filter_mask` is
-    set if filter i was not applied to this chunk.
+    `spares` has twice `capacity` bytes, and `result` no more than once. As in HDF5, bit i of
+    `filter_mask` is set if filter i was not applied to this chunk.
     """
     # The codecs write to `result` and to the first spare in turn, so that the last hits `result`.
     writes_remaining = 0
@@ -73,8 +74,12 @@ def decode_chunk(
         decoder = decoders[index]
         if not decoder.is_checksum:
             writes_remaining -= 1
-        target = spares if writes_remaining % 2 else result
-        size = call(decoder.kernel, decoder, source, size, target, capacity, codec_spare)
+        target = result
+        target_capacity = result_capacity
+        if writes_remaining % 2:
+            target = spares
+            target_capacity = capacity
+        size = call(decoder.kernel, decoder, source, size, target, target_capacity, codec_spare)
         if size < 0:
             return BAD_STREAM - index
         if not decoder.is_checksum:

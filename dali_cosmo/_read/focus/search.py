@@ -19,6 +19,7 @@ from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._notice import ProgressCounter, slow_work
 from dali_cosmo._os.threads import ThreadPool
+from dali_cosmo._read.cache.policy import keep_for_one_pass
 from dali_cosmo._read.cutouts import RowErrors
 from dali_cosmo._read.focus.kernel import EMPTY, Search, bound_for, search_patch
 from dali_cosmo._read.planning.patches import PatchRule
@@ -61,6 +62,7 @@ class TargetSearch:
     def __init__(
         self, catalog: Catalog, field: Field, reader: Reader, above: float, skips_errors: bool
     ) -> None:
+        keep_for_one_pass(reader, catalog, field, places=reader.concurrency.workers)
         rule = PatchRule(is_transformed=True)
         self._splitter = RegionSplitter(catalog, field, reader, _VALUES_PER_STEP, rule)
         self._workers = reader.concurrency.workers

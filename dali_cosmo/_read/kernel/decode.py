@@ -5,6 +5,8 @@ there. Buffer 0 takes the chunks that are used whole, which would otherwise push
 have more to give. Each other chunk has one of the other buffers, by a hash of its number.
 """
 
+from typing import Any
+
 from dali_cosmo._jit.memory import call
 from dali_cosmo._jit.translate import helper
 from dali_cosmo._os import libc
@@ -32,6 +34,54 @@ def decode(
 
 
 @helper
+def can_decode_in_place(array: ArrayDescriptor) -> Any:
+    """Whether `decode_to` needs no more room than the decoded chunk takes.
+
+    A third codec would pass through there too, and a checksum that was added first would end there.
+    """
+    return array.num_decoders <= 2 and not array.decoders[0].is_checksum
+
+
+@helper
+def decode_to(
+    target: int,
+    capacity: int,
+    selection: ChunkSelection,
+    array: ArrayDescriptor,
+    stored_address: int,
+    scratch: Scratch,
+) -> Any:
+    """Decode the selection's whole chunk to an address with so much room. Returns a status."""
+    libc.acquire(scratch.core_permits)  # which does nothing if that is 0
+    status = decode_chunk(
+        array.decoders,
+        array.num_decoders,
+        selection.skipped_filters,
+        stored_address,
+        selection.size,
+        target,
+        capacity,
+        array.chunk_bytes,
+        scratch.spare_buffers,
+        scratch.chunk_buffer_size,
+    )
+    libc.release(scratch.core_permits)
+    scratch.decodes += 1
+    _count(array.chunk_bytes, selection, array, scratch)
+    return status
+
+
+@helper
+def _count(
+    nbytes: int, selection: ChunkSelection, array: ArrayDescriptor, scratch: Scratch
+) -> None:
+    """Count decoded bytes; and of a mapped chunk, the same share of its stored ones as fetched."""
+    scratch.bytes_decoded += nbytes
+    if array.is_in_storage and array.is_in_memory:
+        scratch.bytes_fetched += selection.size * nbytes // array.chunk_bytes
+
+
+@helper
 def _decode_whole(
     selection: ChunkSelection, array: ArrayDescriptor, stored_address: int, scratch: Scratch
 ) -> tuple[int, int]:
@@ -48,20 +98,8 @@ def _decode_whole(
     if selection.bytes == array.chunk_bytes:
         buffer = 0
     decoded_address = scratch.decode_buffers + buffer * scratch.chunk_buffer_size
-    libc.acquire(scratch.core_permits)  # which does nothing if that is 0
-    status = decode_chunk(
-        array.decoders,
-        array.num_decoders,
-        selection.skipped_filters,
-        stored_address,
-        selection.size,
-        decoded_address,
-        array.chunk_bytes,
-        scratch.spare_buffers,
-        scratch.chunk_buffer_size,
-    )
-    libc.release(scratch.core_permits)
-    scratch.decodes += 1
+    capacity = scratch.chunk_buffer_size
+    status = decode_to(decoded_address, capacity, selection, array, stored_address, scratch)
     contents[2 * buffer] = array.identity
     contents[2 * buffer + 1] = selection.chunk
     if status:
@@ -80,6 +118,7 @@ def _decode_part(
         decoded.chunk = selection.chunk
         decoded.start = 0
         decoded.stop = 0
+    bytes_before = decoded.total_bytes
     libc.acquire(scratch.core_permits)
     status = call(
         array.decode_part,
@@ -92,5 +131,6 @@ def _decode_part(
         selection.first_byte + selection.span,
     )
     libc.release(scratch.core_permits)
+    _count(decoded.total_bytes - bytes_before, selection, array, scratch)
     # The buffer begins with the chunk's byte `start`, so this is where its byte 0 would be.
     return status, decoded.buffer - decoded.start

@@ -48,6 +48,8 @@ class KernelCounts(NamedTuple):
 
     preads: int
     decoded_chunks: int
+    bytes_fetched: int
+    bytes_decoded: int
 
 
 class KernelLauncher:
@@ -58,6 +60,7 @@ class KernelLauncher:
         self._concurrency = concurrency
         self._chunk_buffer_size = chunk_buffer_size
         self._idle_scratch: collections.deque[_ScratchMemory] = collections.deque()
+        self._all_records: list[Array] = []  # of the scratches, for their counts
         self._core_permits = new_semaphore(concurrency.threads)  # one for each busy core
         self._shares_cores = False
         # At first, and whenever the page cache lacked some of the latest task's bytes
@@ -78,6 +81,7 @@ class KernelLauncher:
             scratch = self._idle_scratch.pop()
         except IndexError:
             scratch = _ScratchMemory(self._chunk_buffer_size)
+            self._all_records.append(scratch.record)
         work = Work.new(
             hyperslabs=address_of(hyperslabs),
             supplies=address_of(supplies),
@@ -117,11 +121,13 @@ class KernelLauncher:
         self._shares_cores = True
 
     def counts(self) -> KernelCounts:
-        """Sum the counts of all threads, but for those that are in the kernel just now."""
-        records = [scratch.record for scratch in list(self._idle_scratch)]
+        """Sum the counts of all threads."""
+        records = np.concatenate([np.zeros(0, Scratch.dtype), *self._all_records])
         return KernelCounts(
-            preads=sum(int(record["preads"][0]) for record in records),
-            decoded_chunks=sum(int(record["decodes"][0]) for record in records),
+            preads=int(records["preads"].sum()),
+            decoded_chunks=int(records["decodes"].sum()),
+            bytes_fetched=int(records["bytes_fetched"].sum()),
+            bytes_decoded=int(records["bytes_decoded"].sum()),
         )
 
     def close(self) -> None:

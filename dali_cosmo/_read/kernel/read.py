@@ -20,7 +20,7 @@ from dali_cosmo._jit.memory import Numbers, call, fence_streams, on_stack
 from dali_cosmo._jit.translate import helper
 from dali_cosmo._os import libc
 from dali_cosmo._os.mapped_files import keep_catching_bus_errors
-from dali_cosmo._read.kernel.decode import decode
+from dali_cosmo._read.kernel.decode import can_decode_in_place, decode, decode_to
 from dali_cosmo._read.kernel.queue import bounds_status, fill_queue, new_progress, queued
 from dali_cosmo._read.kernel.records import ArrayDescriptor, ChunkSelection, Patch, Scratch, Work
 from dali_cosmo._read.kernel.selections import (
@@ -114,7 +114,9 @@ def _read_queue(work: Work, count: int) -> None:
         fetch_status = 0
         if leader.is_written and not array.is_in_memory:
             stop, end_offset = _find_neighbours(work, place, count)
-            goes_straight_to_patch = stop == place + 1 and _is_one_run(work, leader, array)
+            goes_straight_to_patch = False
+            if stop == place + 1 and not array.num_decoders:
+                goes_straight_to_patch = _is_one_run(work, leader, array)
             buffer = scratch.fetch_buffer
             if goes_straight_to_patch:
                 buffer = leader.target
@@ -161,10 +163,10 @@ def _find_neighbours(work: Work, place: int, count: int) -> tuple[int, int]:
 
 @helper
 def _is_one_run(work: Work, selection: ChunkSelection, array: ArrayDescriptor) -> Any:
-    """Whether the selection is the same contiguous bytes in its file as in its patch."""
+    """Whether the selection is the same contiguous bytes in its decoded chunk as in its patch."""
     hyperslab = work.hyperslabs[selection.hyperslab]
     patch = work.patches[hyperslab.patch]
-    is_one_run = not (array.num_decoders or work.supplies[selection.hyperslab].conversion.at)
+    is_one_run = not work.supplies[selection.hyperslab].conversion.at
     run_bytes = array.itemsize
     for axis in range(MAX_NDIM - 1, -1, -1):
         file_stride = array.strides[axis] * hyperslab.step[axis]
@@ -175,6 +177,16 @@ def _is_one_run(work: Work, selection: ChunkSelection, array: ArrayDescriptor) -
 
 
 @helper
+def _is_whole_chunk_of_patch(work: Work, selection: ChunkSelection, array: ArrayDescriptor) -> Any:
+    """Whether the chunk can be decoded straight into its patch, as when a cache is filled."""
+    if work.transform or work.should_stream or selection.bytes != array.chunk_bytes:
+        return False
+    if not can_decode_in_place(array):
+        return False
+    return _is_one_run(work, selection, array)
+
+
+@helper
 def _pread(scratch: Scratch, array: ArrayDescriptor, buffer: int, start: int, end: int) -> Any:
     """Read a range of the array's file, and count the call. Returns a status."""
     sleeps_before = libc.count_sleeps()
@@ -182,13 +194,15 @@ def _pread(scratch: Scratch, array: ArrayDescriptor, buffer: int, start: int, en
     if libc.count_sleeps() > sleeps_before:
         scratch.waits += 1
     scratch.preads += 1
+    if array.is_in_storage:
+        scratch.bytes_fetched += end - start
     return status
 
 
 @helper
 def _deliver(
     work: Work, selection: ChunkSelection, following: ChunkSelection, base_address: int
-) -> int:
+) -> Any:
     """Decode a selection if need be, and copy or convert it into its patch. Returns a status."""
     hyperslab = work.hyperslabs[selection.hyperslab]
     supply = work.supplies[selection.hyperslab]
@@ -198,7 +212,13 @@ def _deliver(
     source = array.fill_value
     if selection.is_written:
         source = base_address + selection.offset
+        if array.is_in_storage and array.is_in_memory and not array.num_decoders:
+            work.scratch.bytes_fetched += selection.bytes
     if selection.is_written and array.num_decoders:
+        if _is_whole_chunk_of_patch(work, selection, array):
+            return decode_to(
+                selection.target, array.chunk_bytes, selection, array, source, work.scratch
+            )
         status, chunk_address = decode(selection, array, source, work.scratch)
         if status:
             return status

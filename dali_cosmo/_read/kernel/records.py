@@ -79,6 +79,7 @@ class ArrayDescriptor(Record):
     num_decoders: int
     decode_part: int  # the kernel that decodes a part of a chunk alone, or 0
 
+    is_in_storage: int  # whether to count its bytes as fetched: they are not a cache's or Python's
     is_in_memory: int  # if so, offsets count from `base_address`; if not, `pread` fetches them
     is_mapped: int  # whether that memory is a file's, and so may have to be paged in
     base_address: int
@@ -152,9 +153,11 @@ class Scratch(Record):
     core_permits: int  # the semaphore that limits how many threads compute at once, or 0
     copy_strided: int  # the address of that kernel
 
-    preads: int  # these three only count up
+    preads: int  # from here on, they only count up
     waits: int  # the `preads` that waited for storage
     decodes: int
+    bytes_fetched: int
+    bytes_decoded: int
 
 
 class Work(Record):

@@ -1,41 +1,45 @@
 """Chooses each array's chunk source, once, when a reader is built.
 
 ConvertedSource             unpacks or casts, if any array is not of the type asked for
-  RamCacheSource            with `cache="ram"`: decoded values, in shared memory
+  RamSource                 decoded values in the shared cache, and then in the buffer, if any
     one of these for each array:
-      FileSource            one local file, mapped or read with `pread`  ┐ through the disk
-      RangeSource           Zarr's chunk files, and files on servers     │ cache, with
-      LibrarySource         what only h5py or zarr-python can read       ┘ `cache=folder`
+      StagedSource          with `cache=folder`, for an array in one file: that file's copy
+      FileSource            one local file, mapped or read with `pread`
+      RangeSource           Zarr's chunk files, and files on servers     ┐ through the disk
+      LibrarySource         what only h5py or zarr-python can read       ┘ cache, if any
 """
 
+import collections
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from dali_cosmo._arrays import Array, int64_array
-from dali_cosmo._errors import log
 from dali_cosmo._formats.absent_chunks import AbsentChunkWarning
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.zarr.chunks import ChunkLocator
 from dali_cosmo._formats.zarr.versions import ChunkVersions
 from dali_cosmo._read.attempt import ChunkSource, ReadAttempt
 from dali_cosmo._read.concurrency import Concurrency
-from dali_cosmo._read.ram_cache import RamCache
 from dali_cosmo._read.routes import obstacle_of
 from dali_cosmo._read.single_pass import SinglePass
 from dali_cosmo._read.sources.converted import ConvertedSource, ReadAs, is_converted
 from dali_cosmo._read.sources.files import FileSource
 from dali_cosmo._read.sources.library import LibrarySource
-from dali_cosmo._read.sources.ram import RamCacheSource
+from dali_cosmo._read.sources.ram import Ram, RamPlan
 from dali_cosmo._read.sources.ranges import RangeSource, is_fetched_in_blosc_blocks
-from dali_cosmo._storage.cache.disk_cache import DiskCache
-from dali_cosmo._storage.cache.fetcher import CachingFetcher
-from dali_cosmo._storage.cache.stager import Stager
+from dali_cosmo._read.sources.staged import StagedSource
+from dali_cosmo._storage.cache.copy import Copy
+from dali_cosmo._storage.cache.disk_cache import DiskCache, Wanted
+from dali_cosmo._storage.cache.fetcher import CachingFetcher, blocks_of_ranges
+from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.fetch import Fetcher, HeaderCache
 from dali_cosmo._storage.open_files import OpenFiles
+from dali_cosmo._storage.traffic import Traffic
 
-_FILE, _RANGES, _LIBRARY = range(3)  # the kinds of source
+_FILE, _RANGES, _LIBRARY, _STAGED = range(4)  # the kinds of source
 
 
 class ChunkSources:
@@ -49,7 +53,8 @@ class ChunkSources:
         files: OpenFiles,
         concurrency: Concurrency,
         single_pass: SinglePass,
-        cache: str | None,
+        traffic: Traffic,
+        cache_folder: str | None,
         cache_size: int | None,
         since: int,
     ) -> None:
@@ -57,46 +62,64 @@ class ChunkSources:
         self._arrays = arrays
         self._kinds = kinds
         self._single_pass = single_pass
+        self._concurrency = concurrency
         self._converted: dict[str, ChunkSource] = {}
 
-        disk_cache = None
-        self.stager = None
-        if cache not in (None, "ram"):
-            disk_cache = DiskCache(os.path.expanduser(cache), cache_size)
-            self.stager = Stager(disk_cache)
+        self.disk_cache = None
+        if cache_folder:
+            folder = os.path.expanduser(cache_folder)
+            self.disk_cache = DiskCache(folder, cache_size, traffic.bytes_fetched)
 
         warning = AbsentChunkWarning()
         chunk_versions = ChunkVersions(since, warning)
-        self._library = LibrarySource(arrays, files, self.stager, chunk_versions, warning)
-        sources: dict[int, ChunkSource] = {
-            _LIBRARY: self._library,
-            _FILE: FileSource(
-                arrays, files, self.stager, warning, single_pass, concurrency.files_per_task
-            ),
-        }
-        choices = _choose_sources(arrays, kinds, concurrency)
-        if _RANGES in choices:
-            fetcher = Fetcher(concurrency.is_waiting)
-            if disk_cache:
-                fetcher = CachingFetcher(concurrency.is_waiting, disk_cache)
+
+        def make_range_source(fetcher: Fetcher, may_map: bool) -> RangeSource:
             headers = HeaderCache(fetcher)
             locator = ChunkLocator(arrays, chunk_versions, headers, concurrency.is_waiting)
-            may_map = not (concurrency.is_waiting or disk_cache)
-            sources[_RANGES] = RangeSource(
-                arrays, files, fetcher, headers, locator, warning, may_map
+            return RangeSource(arrays, files, fetcher, headers, locator, warning, may_map)
+
+        self._library = LibrarySource(
+            arrays, files, self.disk_cache, chunk_versions, warning, traffic
+        )
+        sources: dict[int, ChunkSource] = {
+            _LIBRARY: self._library,
+            _FILE: FileSource(arrays, files, warning, single_pass, concurrency.files_per_task),
+        }
+        self._choices = int64_array(_choose_sources(arrays, kinds, concurrency))
+        if _RANGES in self._choices:
+            fetcher = Fetcher(concurrency.is_waiting, traffic.bytes_fetched)
+            may_map = not (concurrency.is_waiting or self.disk_cache)
+            sources[_RANGES] = make_range_source(fetcher, may_map)
+        self._stored = _dispatch(sources, self._choices)
+
+        if self.disk_cache:
+            fetcher = CachingFetcher(concurrency.is_waiting, traffic.bytes_fetched, self.disk_cache)
+            self._cached_ranges = make_range_source(fetcher, may_map=False)
+            self._staged = StagedSource(
+                arrays,
+                self.disk_cache,
+                files,
+                warning,
+                uncached=self._stored,
+                in_ranges=self._cached_ranges,
+                max_files=concurrency.files_per_task,
             )
+            self._choices = int64_array(
+                list(map(_choose_with_folder, arrays, self._choices.tolist()))
+            )
+            sources = sources | {_RANGES: self._cached_ranges, _STAGED: self._staged}
+            self._stored = _dispatch(sources, self._choices)
 
-        self._stored: ChunkSource
-        if len(set(choices)) == 1:
-            self._stored = sources[choices[0]]
-        else:
-            self._stored = _SourceOfEachArray(sources, int64_array(choices))
+        self.ram: Ram | None = None
+        self.has_cache = self.disk_cache is not None
 
-        self.ram_cache = None
-        if cache == "ram":
-            self.ram_cache = _open_ram_cache(arrays)
-        if self.ram_cache:
-            self._stored = RamCacheSource(arrays, self.ram_cache, self._stored, single_pass)
+    def keep_in_ram(self, plan: RamPlan) -> None:
+        """Put a cache, a buffer or both in front of the files. Call this before the first read."""
+        if not plan.cache and not plan.buffer:
+            return
+        self.ram = Ram(self._arrays, plan, self._stored, self._single_pass, self._concurrency)
+        self._stored = self.ram.source
+        self.has_cache = True
 
     def for_dtype(self, dtype: ReadAs) -> ChunkSource:
         """The source of all arrays' values as this type; or with None, as they are stored."""
@@ -110,17 +133,50 @@ class ChunkSources:
             self._converted[dtype.str] = source
         return source
 
+    def list_blocks(self, hyperslabs: Array, known_blocks: Callable[[Copy], Array]) -> Wanted:
+        """List the disk cache's blocks that hyperslabs need, but for those that a mask marks."""
+        assert self.disk_cache
+        wanted: dict[Copy, list[Array]] = collections.defaultdict(list)
+        choices = self._choices[hyperslabs["array"]]
+        ranges = self._cached_ranges.list_ranges(hyperslabs[choices == _RANGES])
+        for copy, blocks in blocks_of_ranges(self.disk_cache, ranges).items():
+            wanted[copy].append(int64_array(blocks))
+
+        others = hyperslabs[choices != _RANGES]
+        others = others[others["array"].argsort(kind="stable")]
+        numbers, firsts = np.unique(others["array"], return_index=True)
+        for number, of_array in zip(numbers.tolist(), np.split(others, firsts[1:]), strict=False):
+            array = self._arrays[number]
+            if self._choices[number] == _STAGED:
+                copy = self.disk_cache.copy_of(array.file_versions[0])
+                with contextlib.suppress(Unreadable, *LIBRARY_ERRORS):  # its batch will report it
+                    wanted[copy].append(
+                        self._staged.list_blocks(number, of_array, known_blocks(copy))[0]
+                    )
+            elif self._choices[number] == _LIBRARY:
+                whole_copy = self._library.copy_of(array)
+                if whole_copy:
+                    wanted[whole_copy].append(np.arange(whole_copy.num_blocks))
+
+        unknown = {}
+        for copy, parts in wanted.items():
+            all_blocks = np.unique(np.concatenate(parts))
+            unknown[copy] = all_blocks[~known_blocks(copy)[all_blocks]].tolist()
+        return unknown
+
     def stop(self) -> None:
         self._library.stop()
 
     def close(self) -> None:
-        """Stop staging, and let go of the caches' memory."""
-        if self.stager:
-            self.stager.close()
+        """Let go of the caches' memory."""
+        if self.disk_cache:
+            self.disk_cache.quota.leave_run()
         self.stop()
         self._stored = self._library  # which refuses every read
         self._converted = {}
-        self.ram_cache = None
+        if self.ram:
+            self.ram.close()
+        self.ram = None
 
 
 class _SourceOfEachArray:
@@ -134,6 +190,19 @@ class _SourceOfEachArray:
         choices = self._choice_of_array[attempt.hyperslabs["array"][indices]]
         for choice in np.bincount(choices).nonzero()[0].tolist():
             self._sources[choice].fetch(attempt, indices[choices == choice])
+
+
+def _dispatch(sources: dict[int, ChunkSource], choices: Array) -> ChunkSource:
+    if np.ptp(choices) == 0:
+        return sources[int(choices[0])]
+    return _SourceOfEachArray(sources, choices)
+
+
+def _choose_with_folder(array: StoredArray, choice: int) -> int:
+    """A virtual array has no bytes of its own to keep."""
+    if choice == _LIBRARY or array.chunk_files or array.mappings is not None:
+        return choice
+    return _STAGED
 
 
 def _choose_sources(
@@ -157,11 +226,3 @@ def _choose_source(array: StoredArray, concurrency: Concurrency) -> int:
     if not concurrency.is_mapped and is_fetched_in_blosc_blocks(array):
         return _RANGES
     return _FILE
-
-
-def _open_ram_cache(arrays: Sequence[StoredArray]) -> RamCache | None:
-    try:
-        return RamCache(arrays)
-    except (OSError, OverflowError) as error:  # such as a limit on the address space
-        log.warning("cache='ram' cannot be set up: %s. All is read from the files.", error)
-        return None

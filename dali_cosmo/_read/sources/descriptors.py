@@ -24,7 +24,9 @@ _WORD_OF = {name: field[1] // 8 for name, field in (ArrayDescriptor.dtype.fields
 _identities = itertools.count()
 
 
-def describe_as_stored(number: int, array: StoredArray, chunk_table: Array) -> Descriptor:
+def describe_as_stored(
+    number: int, array: StoredArray, chunk_table: Array, is_in_storage: bool = True
+) -> Descriptor:
     """The array as it lies in its file. Before it is read, it needs `place_in_file`."""
     # A contiguous array may begin at byte 0, in a file with no header. A virtual array has no
     # bytes: only its cells with no source are read from it, and those have the fill value.
@@ -36,6 +38,7 @@ def describe_as_stored(number: int, array: StoredArray, chunk_table: Array) -> D
         chunk_table=address_of(chunk_table),
         table_width=chunk_table.shape[1],
         zero_is_unwritten=zero_is_unwritten,
+        is_in_storage=is_in_storage,
         file_size=array.file_versions[0].size,  # a copy in the disk cache adds checksums
     )
 
@@ -55,30 +58,35 @@ def place_in_file(as_stored: Descriptor, file: OpenFile) -> Descriptor:
     )
 
 
-def describe_for_selections(number: int, array: StoredArray) -> Descriptor:
+def describe_for_selections(number: int, array: StoredArray, is_mapped: bool) -> Descriptor:
     """The array as it is stored, for a source that gives each selection's address itself."""
     return _with_location(
         _layout_of(array, array.chunks, array.filters),
         referents=None,
         number=number,
+        is_in_storage=is_mapped,
         is_in_memory=True,
         file_size=_ALL_MEMORY,
     )
 
 
+def describe_in_chunks(array: StoredArray, chunks: Sequence[int]) -> Descriptor:
+    """The array's decoded values in chunks of another shape, which lie nowhere yet."""
+    return _layout_of(array, chunks, filters=())
+
+
 def describe_decoded(
-    number: int, array: StoredArray, chunks: Sequence[int], offsets: Array, memory: Array
+    number: int, array: StoredArray, chunks: Sequence[int], addresses: Array
 ) -> Descriptor:
-    """The array's decoded values, in chunks of another shape at these offsets in `memory`."""
+    """The same, with an address for each chunk. The caller keeps the memory there alive."""
     return _with_location(
-        _layout_of(array, chunks, filters=()),
-        referents=(offsets, memory),
+        describe_in_chunks(array, chunks),
+        referents=addresses,
         number=number,
-        chunk_table=address_of(offsets),
+        chunk_table=address_of(addresses),
         table_width=1,
         is_in_memory=True,
-        base_address=address_of(memory),
-        file_size=len(memory),
+        file_size=_ALL_MEMORY,
     )
 
 

@@ -11,8 +11,6 @@ from dali_cosmo._read.single_pass import SinglePass
 from dali_cosmo._read.sources.descriptors import describe_as_stored, place_in_file
 from dali_cosmo._read.sources.gathered import GatheredValues
 from dali_cosmo._read.sources.resting import RestingArrays
-from dali_cosmo._read.sources.staged import file_to_read
-from dali_cosmo._storage.cache.stager import Stager
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.open_files import OpenFiles
 
@@ -28,7 +26,6 @@ class FileSource:
         self,
         arrays: Sequence[StoredArray],
         files: OpenFiles,
-        stager: Stager | None,
         warning: AbsentChunkWarning,
         single_pass: SinglePass,
         files_per_task: int | None,
@@ -36,7 +33,7 @@ class FileSource:
         self._arrays = arrays
         self._files = files
         self._single_pass = single_pass
-        self._opener = _FileOpener(arrays, files, stager, warning)
+        self._opener = _FileOpener(arrays, files, warning)
         self._max_files = len(arrays)
         if files_per_task:
             self._max_files = files_per_task + 1  # a task may begin in the file of the one before
@@ -66,12 +63,10 @@ class _FileOpener:
         self,
         arrays: Sequence[StoredArray],
         files: OpenFiles,
-        stager: Stager | None,
         warning: AbsentChunkWarning,
     ) -> None:
         self._arrays = arrays
         self._files = files
-        self._stager = stager
         self._warning = warning
         self._as_stored: dict[int, Descriptor] = {}  # by the array's number, with no open file
 
@@ -83,10 +78,7 @@ class _FileOpener:
         array = self._arrays[number]
         try:
             as_stored = self._as_stored.get(number) or self._describe(number)
-            version = array.file_versions[0]
-            if self._stager:
-                version = file_to_read(self._stager, version, attempt, indices)
-            file = self._files.open(version)
+            file = self._files.open(array.file_versions[0])
         except (Unreadable, *LIBRARY_ERRORS) as error:
             attempt.fail(indices, error)
             return
@@ -96,13 +88,12 @@ class _FileOpener:
         if descriptor is None:
             descriptor = place_in_file(as_stored, file)
             file.derived[number] = descriptor
-            if version is paths[0]:
-                paths = paths[1:]  # to open the file has just looked its own path up
+            paths = paths[1:]  # to open the file has just looked its own path up
         attempt.supply(indices, descriptor)
         attempt.depend_on(indices, files=(file,), paths=paths)
 
-        # A shortcut would skip the checks of files that link here, and the switch to a copy.
-        if file.resting and len(array.file_versions) == 1 and not self._stager:
+        # A shortcut would skip the checks of files that link here.
+        if file.resting and len(array.file_versions) == 1:
             self._resting_arrays().add(number, file, descriptor)
 
     def _describe(self, number: int) -> Descriptor:

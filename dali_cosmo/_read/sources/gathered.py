@@ -49,7 +49,8 @@ class GatheredValues:
         hyperslabs["cutout_axis"] = range(MAX_NDIM)
         hyperslabs["corner"] = 0
         hyperslabs["repeats"] = 1
-        for place, error in single_pass.read(source, hyperslabs, patches).items():
+        errors = single_pass.read(source, hyperslabs, patches, self._attempt.avoids_caches)
+        for place, error in errors.items():
             self._fail(place, error)
 
     def fill_by_calling(self, read: Callable[[Sequence[range], Array], None]) -> None:

@@ -13,10 +13,12 @@ from dali_cosmo._formats.zarr.format import Zarr
 from dali_cosmo._formats.zarr.versions import ChunkVersions
 from dali_cosmo._read.attempt import ReadAttempt
 from dali_cosmo._read.sources.gathered import GatheredValues
-from dali_cosmo._read.sources.staged import file_to_read
-from dali_cosmo._storage.cache.stager import Stager
+from dali_cosmo._read.sources.staged import depend_on_copy
+from dali_cosmo._storage.cache.copy import Copy
+from dali_cosmo._storage.cache.disk_cache import DiskCache
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.open_files import OpenFiles
+from dali_cosmo._storage.traffic import Traffic
 from dali_cosmo._storage.versions import FileVersion
 
 
@@ -30,34 +32,59 @@ class LibrarySource:
         self,
         arrays: Sequence[StoredArray],
         files: OpenFiles,
-        stager: Stager | None,
+        disk_cache: DiskCache | None,
         chunk_versions: ChunkVersions,
         warning: AbsentChunkWarning,
+        traffic: Traffic,
     ) -> None:
         self._arrays = arrays
         self._files = files
-        self._stager = stager
+        self._disk_cache = disk_cache
         self._chunk_versions = chunk_versions
         self._warning = warning
+        self._traffic = traffic
         self._is_stopped = False
 
     def fetch(self, attempt: ReadAttempt, indices: Array) -> None:
         for number, array_indices in attempt.by_array(indices):
             array = self._arrays[number]
-            version = array.file_versions[0]  # any others are files that link to this one
-            is_one_local_file = not array.chunk_files and version.path.os_path is not None
-            if self._stager and is_one_local_file and array.is_self_contained:
-                # Its copy in the disk cache, if that is complete
-                version = file_to_read(self._stager, version, attempt, array_indices)
+            version = self._choose_file(attempt, array_indices, array)
             if array.needs_library_because == "never written":  # an HDF5 dataset with no bytes
                 self._warning.note_unwritten(array)
 
             gathered = GatheredValues(attempt, array_indices, array)
             gathered.fill_by_calling(functools.partial(self._read, array, version))
             gathered.supply()
-            # `paths` are checked only from time to time. The file that was read is checked by its
-            # path after every read, since HDF5 reads zeros from a file cut short.
-            attempt.depend_on(array_indices, files=(version,), paths=array.file_versions)
+            attempt.depend_on(array_indices, paths=array.file_versions)
+
+    def copy_of(self, array: StoredArray) -> Copy | None:
+        """The copy in the disk cache that the library could open. It needs all of its blocks."""
+        if not self._disk_cache or array.chunk_files or not array.is_self_contained:
+            return None
+        copy = self._disk_cache.copy_of(array.file_versions[0])
+        if copy.original.path.os_path is None or not copy.has_room_for_all():
+            return None
+        return copy
+
+    def _choose_file(self, attempt: ReadAttempt, indices: Array, array: StoredArray) -> FileVersion:
+        """The array's file, or its copy. It is checked by its path after every read.
+
+        That is needed since HDF5 reads zeros from a file that was cut short.
+        """
+        copy = self.copy_of(array)
+        if copy and self._disk_cache and not attempt.avoids_caches:
+            were_fetched: set[Copy] = set()
+            if not copy.checked.blocks.all():
+                were_fetched, _ = self._disk_cache.obtain({copy: range(copy.num_blocks)})
+            checked = copy.checked
+            if checked.version and checked.blocks.all():
+                depend_on_copy(attempt, indices, copy, checked, checked.version)
+                if not were_fetched:
+                    attempt.hits.append(indices)
+                return checked.version
+        original = array.file_versions[0]  # any others are files that link to this one
+        attempt.depend_on(indices, files=(original,))
+        return original
 
     def stop(self) -> None:
         """Refuse every further read."""
@@ -76,6 +103,21 @@ class LibrarySource:
             else:
                 with contextlib.closing(format_class(array.path)) as file:
                     file.read(array, cells, out)
+        self._count(array, cells, out.nbytes, is_original=version == array.file_versions[0])
+
+    def _count(
+        self, array: StoredArray, cells: Sequence[range], nbytes: int, is_original: bool
+    ) -> None:
+        """A library does not say what it has read, so count the decoded size of those chunks."""
+        if array.chunks:
+            nbytes = array.chunk_bytes
+            for axis_cells, length in zip(cells, array.chunks, strict=True):
+                nbytes *= min(
+                    len(axis_cells), axis_cells[-1] // length - axis_cells[0] // length + 1
+                )
+            self._traffic.bytes_decoded.add(nbytes)
+        if is_original:
+            self._traffic.bytes_fetched.add(nbytes)
 
     def _kept_open(
         self, array: StoredArray, version: FileVersion, format_class: type[Format]

@@ -1,105 +1,240 @@
-"""The chunk source for `cache="ram"`. The memory itself is in `_read/ram_cache.py`."""
+"""The chunk source that reads from decoded entries in RAM. Their memory is in `_read/cache/`."""
 
+import contextlib
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import MAX_NDIM, Array, c_strides, int64_array
+from dali_cosmo._arrays import Array
 from dali_cosmo._formats.stored_array import StoredArray
+from dali_cosmo._os.range_locks import work_or_wait
 from dali_cosmo._read.attempt import ChunkSource, Descriptor, ReadAttempt
-from dali_cosmo._read.planning.hyperslabs import Hyperslabs, cut, single_hyperslab
-from dali_cosmo._read.ram_cache import CachedArray, Lease, RamCache
+from dali_cosmo._read.cache.buffer import ChunkBuffer
+from dali_cosmo._read.cache.entries import MAX_PARTS, NOT_KEPT, EntryTable
+from dali_cosmo._read.cache.entry_shapes import Shape
+from dali_cosmo._read.cache.quota import Use
+from dali_cosmo._read.cache.shared import SharedCache
+from dali_cosmo._read.cache.store import EntryStore
+from dali_cosmo._read.concurrency import Concurrency
+from dali_cosmo._read.planning.hyperslabs import Hyperslabs
 from dali_cosmo._read.single_pass import SinglePass
-from dali_cosmo._read.sources.descriptors import describe_decoded
+
+# How much one thread fills in one read. More takes fewer calls and requests, but shares worse.
+_BYTES_PER_FILL = 2**21
+_BYTES_PER_SLOW_FILL = 2**22
+_BYTES_PER_FILL_BY_REQUESTS = 2**23
+_PATIENCE_SECONDS = 10  # with another rank's fill; it may have been suspended
 
 
-class RamCacheSource:
-    """Wraps another source: fills the cache from that, and passes on what the cache cannot hold."""
+class CachePlan(NamedTuple):
+    """What to keep in the cache that a node's ranks share."""
+
+    entry_shapes: dict[int, Shape]  # by the array's number
+    use: Use
+    max_bytes: int | None
+
+
+class BufferPlan(NamedTuple):
+    """What to pass through this reader's own buffer."""
+
+    entry_shapes: dict[int, Shape]
+    capacity: int
+    is_automatic: bool
+    is_needed: bool  # if not, it only stands by in case the cache runs out of room
+    rows_per_demand: int  # for the read-ahead
+
+
+class RamPlan(NamedTuple):
+    """What a reader keeps in RAM. `_read/cache/policy.py` decides it."""
+
+    cache: CachePlan | None = None
+    buffer: BufferPlan | None = None
+
+
+class RamSource:
+    """Gives the kernel the entries of one store, which it first fills if there is room."""
+
+    def __init__(
+        self,
+        store: EntryStore,
+        origin: ChunkSource,
+        fallback: ChunkSource,
+        single_pass: SinglePass,
+        concurrency: Concurrency,
+    ) -> None:
+        """Entries are filled from `origin`. What the store cannot hold goes on to `fallback`."""
+        self.store = store
+        self._table = store.table
+        self._origin = origin
+        self._fallback = fallback
+        self._single_pass = single_pass
+        self._descriptors: dict[int, Descriptor] = {}
+        self._stuck_parts: set[int] = set()  # that another rank has locked, but does not fill
+        self._bytes_per_fill = _BYTES_PER_FILL
+        if concurrency.requests_at_once:
+            self._bytes_per_fill = _BYTES_PER_FILL_BY_REQUESTS
+        elif concurrency.is_slow:
+            self._bytes_per_fill = _BYTES_PER_SLOW_FILL
+
+    def fetch(self, attempt: ReadAttempt, indices: Array) -> None:
+        if attempt.avoids_caches:
+            self._origin.fetch(attempt, indices)
+            return
+        hyperslabs = attempt.hyperslabs[indices]
+        entries, owners = self._table.entries_under(hyperslabs)
+        hold = self.store.hold(entries)
+        is_held = self._table.place_of_array[hyperslabs["array"]] != NOT_KEPT
+        is_hit = is_held
+        is_filled = self.store.are_filled(entries)
+        if not is_filled.all():
+            is_hit = is_held.copy()
+            is_hit[owners[~is_filled]] = False
+            if self._fill_on_demand(np.unique(entries[~is_filled])):
+                attempt.has_waited_in_source = True
+                is_filled = self.store.are_filled(entries)
+            is_held[owners[~is_filled]] = False
+
+        attempt.hits.append(indices[is_hit])
+        held = indices[is_held]
+        if len(held):
+            attempt.keep_alive(self.store)
+            attempt.depend_on(held, files=(hold,))
+        for number, array_indices in attempt.by_array(held):
+            array = self._table.arrays[number]
+            attempt.supply(array_indices, self._descriptor(number))
+            attempt.depend_on(array_indices, paths=array.file_versions + array.other_file_versions)
+        if len(held) < len(indices):
+            self._fallback.fetch(attempt, indices[~is_held])
+
+    def make_fills(self, entries: Array) -> list[Callable[[], None]]:
+        """Make the jobs that fill those of these entries that have room. They raise nothing."""
+        parts = self.store.missing_parts(entries)
+        fill_of_part = self._sizes_of(parts).cumsum() // self._bytes_per_fill
+        all_parts = np.split(parts, np.flatnonzero(np.diff(fill_of_part)) + 1)
+        return [functools.partial(self._fill_ahead, some) for some in all_parts if len(some)]
+
+    def _fill_ahead(self, parts: Array) -> None:
+        with contextlib.suppress(Exception):  # the batch that needs them will meet the same error
+            hold = self.store.hold(parts // MAX_PARTS)
+            self._fill(parts)
+            del hold
+
+    def _fill_on_demand(self, entries: Array) -> bool:
+        """Fill what there is room for. Returns whether there was any."""
+        self.store.reserve(entries)
+        self._fill(self.store.missing_parts(entries))
+        return bool(self.store.have_room(entries).any())
+
+    def _fill(self, parts: Array) -> None:
+        """Fill these parts, or wait for those who are at it. One whose read fails stays missing."""
+        if not len(parts):
+            return
+        sizes = dict(zip(parts.tolist(), self._sizes_of(parts).tolist(), strict=True))
+        fill_some = functools.partial(self._fill_some, sizes)
+        self._stuck_parts.update(work_or_wait(sizes, fill_some, _PATIENCE_SECONDS))
+
+    def _fill_some(self, sizes: dict[int, int], parts: list[int]) -> list[int]:
+        """Read one fill's worth of the parts that nobody else has locked. Returns the others."""
+        ours = []
+        remaining = []
+        nbytes = 0
+        with contextlib.closing(self.store.open_locks()) as locks:
+            for part in parts:
+                if not self.store.is_missing(part):
+                    continue
+                if nbytes >= self._bytes_per_fill:
+                    remaining.append(part)
+                elif not locks.try_lock(part):
+                    if part not in self._stuck_parts:
+                        remaining.append(part)
+                elif self.store.is_missing(part):  # unless it was filled just before the lock
+                    ours.append(part)
+                    nbytes += sizes[part]
+            if ours:
+                self._read_into_store(np.array(ours))
+        return remaining
+
+    def _read_into_store(self, parts: Array) -> None:
+        fill = self._table.describe_fill(parts, self.store.addresses_to_fill(parts))
+        errors = self._single_pass.read(self._origin, fill.hyperslabs, fill.patches)
+        is_filled = np.ones(len(parts), bool)
+        is_filled[fill.hyperslabs["patch"][list(errors)]] = False
+        self.store.note_filled(parts[is_filled])
+
+    def _sizes_of(self, parts: Array) -> Array:
+        entries = parts // MAX_PARTS
+        return np.asarray(self._table.bytes_of(entries) // self._table.count_parts(entries))
+
+    def _descriptor(self, number: int) -> Descriptor:
+        if number not in self._descriptors:
+            self._descriptors[number] = self.store.describe(number)
+        return self._descriptors[number]
+
+
+class Ram:
+    """A reader's cache and buffer, one behind the other. It may have either, or both."""
+
+    source: ChunkSource  # the first of them
 
     def __init__(
         self,
         arrays: Sequence[StoredArray],
-        cache: RamCache,
-        uncached: ChunkSource,
+        plan: RamPlan,
+        origin: ChunkSource,
         single_pass: SinglePass,
+        concurrency: Concurrency,
     ) -> None:
-        self._arrays = arrays
-        self._cache = cache
-        self._uncached = uncached
-        self._single_pass = single_pass
-        self._descriptors: dict[int, Descriptor] = {}
-        self._complete: dict[int, Lease] = {}  # the arrays that were found to be held whole
+        self.plan = plan
+        self.source = origin
+        self.buffer = None
+        self.cache = None
+        self._buffer_source = None
+        self._cache_source = None
+        if plan.buffer:
+            table = EntryTable(arrays, plan.buffer.entry_shapes)
+            self.buffer = ChunkBuffer(table, plan.buffer.capacity, plan.buffer.is_automatic)
+            if plan.buffer.is_needed:
+                self.buffer.ask_for_memory()
+            self._buffer_source = RamSource(self.buffer, origin, origin, single_pass, concurrency)
+            self.source = self._buffer_source
+        if plan.cache:
+            table = EntryTable(arrays, plan.cache.entry_shapes)
+            self.cache = SharedCache(table, plan.cache.use, plan.cache.max_bytes)
+            self._cache_source = RamSource(
+                self.cache, origin, self.source, single_pass, concurrency
+            )
+            self.source = self._cache_source
 
-    def fetch(self, attempt: ReadAttempt, indices: Array) -> None:
-        self._cache.give_back_if_memory_is_short()
-        missed = []
-        for number, array_indices in attempt.by_array(indices):
-            array = self._arrays[number]
-            cached = self._cache.place_of(array)
-            if cached is None:
-                missed.append(array_indices)
-                continue
+    def prepare(self, hyperslabs: Hyperslabs) -> tuple[list[Callable[[], None]], Array]:
+        """For the read-ahead: make room in the cache, as far as there is any.
 
-            lease = self._complete.get(number)
-            if lease is None or not lease.is_valid():
-                hyperslabs = attempt.hyperslabs[array_indices]
-                is_held, lease = self._fill(number, cached, hyperslabs)
-                missed.append(array_indices[~is_held])
-                array_indices = array_indices[is_held]
-                attempt.has_waited_in_source = True
-            if len(array_indices):
-                attempt.supply(array_indices, self._descriptor(number, cached))
-                paths = array.file_versions + array.other_file_versions
-                attempt.depend_on(array_indices, files=(lease,), paths=paths)
-        if missed:
-            self._uncached.fetch(attempt, np.concatenate(missed))
+        Returns the jobs that fill that room, and the entries of the buffer for all the rest.
+        """
+        assert self.buffer
+        fills = []
+        if self.cache and self._cache_source:
+            entries, owners = self.cache.table.entries_under(hyperslabs)
+            is_held = self.cache.table.place_of_array[hyperslabs["array"]] != NOT_KEPT
+            unfilled = np.unique(entries[~self.cache.are_filled(entries)])
+            if len(unfilled):
+                self.cache.reserve(unfilled)
+                fills = self._cache_source.make_fills(unfilled)
+                is_held[owners[~self.cache.have_room(entries)]] = False
+            hyperslabs = hyperslabs[~is_held]
+        entries, _ = self.buffer.table.entries_under(hyperslabs)
+        return fills, np.unique(entries)
 
-    def _fill(
-        self, number: int, cached: CachedArray, hyperslabs: Hyperslabs
-    ) -> tuple[Array, Lease]:
-        """Fill the entries under these hyperslabs. Tells which are then held, and for how long."""
-        entries, hyperslab_of_entry = _entries_under(hyperslabs, cached)
-        read = functools.partial(self._read_cells, number)
-        for entry in dict.fromkeys(entries[~self._cache.are_filled(entries)].tolist()):
-            self._cache.fill(cached, entry, read)
+    def admit(self, entries: Array) -> tuple[list[Callable[[], None]], Array]:
+        """Give entries room in the buffer. Returns the jobs that fill them, and those with none."""
+        assert self.buffer and self._buffer_source
+        new_entries = entries[~self.buffer.have_room(entries)]
+        self.buffer.reserve(new_entries)
+        fills = self._buffer_source.make_fills(new_entries)
+        return fills, new_entries[~self.buffer.have_room(new_entries)]
 
-        complete = self._cache.lease_whole(cached)
-        if complete:
-            self._complete[number] = complete
-        is_filled, lease = self._cache.lease(entries)
-        is_held = np.ones(len(hyperslabs), bool)
-        is_held[hyperslab_of_entry[~is_filled]] = False
-        return is_held, lease
-
-    def _read_cells(self, number: int, cells: Sequence[range], out: Array) -> bool:
-        """Fill `out`. False after any error: the entry's samples then come from the file."""
-        hyperslabs, patches = single_hyperslab(number, cells, out)
-        return not self._single_pass.read(self._uncached, hyperslabs, patches)
-
-    def _descriptor(self, number: int, cached: CachedArray) -> Descriptor:
-        if number not in self._descriptors:
-            array = self._arrays[number]
-            if cached.is_in_c_order:
-                chunks = array.shape
-                offsets = int64_array([cached.offset])
-            else:
-                chunks = cached.entry_shape
-                offsets = cached.offset + np.arange(math.prod(cached.grid)) * cached.entry_bytes
-            descriptor = describe_decoded(number, array, chunks, offsets, self._cache.memory)
-            self._descriptors[number] = descriptor
-        return self._descriptors[number]
-
-
-def _entries_under(hyperslabs: Hyperslabs, cached: CachedArray) -> tuple[Array, Array]:
-    """Cut the hyperslabs between entries. Returns each part's entry, and its hyperslab's index."""
-    parts = hyperslabs.copy()
-    parts["patch"] = np.arange(len(parts))  # which cutting keeps
-    first_axis = MAX_NDIM - len(cached.grid)
-    for axis, length in enumerate(cached.entry_shape):
-        if cached.grid[axis] > 1:
-            parts = cut(parts, first_axis + axis, np.arange(1, cached.grid[axis]) * length)
-    places_in_grid = parts["start"][:, first_axis:] // cached.entry_shape
-    entries = cached.first_entry + places_in_grid @ int64_array(c_strides(cached.grid, 1))
-    return entries, parts["patch"]
+    def close(self) -> None:
+        for store in (self.buffer, self.cache):
+            if store:
+                store.close()

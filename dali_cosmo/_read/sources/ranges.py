@@ -25,9 +25,11 @@ from dali_cosmo._read.codecs.registry import part_decoder
 from dali_cosmo._read.kernel.records import MAX_FETCH, ChunkSelection
 from dali_cosmo._read.kernel.selections import list_selections, write_selections
 from dali_cosmo._read.sources.descriptors import describe_for_selections
+from dali_cosmo._storage.cache.fetcher import CachingFetcher
 from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
 from dali_cosmo._storage.fetch import GAP, Fetcher, HeaderCache, Range
 from dali_cosmo._storage.open_files import OpenFiles
+from dali_cosmo._storage.versions import FileVersion
 
 _LARGE_CHUNK = 2**21  # from here on, a second round trip may spare enough of a Blosc chunk
 _BLOSC_HEADER_BYTES = 2**14  # enough for the offsets of its blocks
@@ -98,6 +100,20 @@ class RangeSource:
         write_selections.address()  # compile here, rather than on a reading thread
 
     def fetch(self, attempt: ReadAttempt, indices: Array) -> None:
+        reads, requests = self._plan_requests(attempt, indices)
+        self._fetch_requests(attempt, self._narrow_to_blosc_blocks(requests))
+        for read in reads:
+            _supply(attempt, read)
+            attempt.has_waited_in_source = True
+
+    def list_ranges(self, hyperslabs: Array) -> list[Range]:
+        """The stored bytes that some hyperslabs need. Those that cannot be located are left out."""
+        _, requests = self._plan_requests(ReadAttempt(hyperslabs), np.arange(len(hyperslabs)))
+        return [wanted for request in requests for wanted in request.ranges]
+
+    def _plan_requests(
+        self, attempt: ReadAttempt, indices: Array
+    ) -> tuple[list[_ArrayRead], list[_Request]]:
         reads = []
         for number, array_indices in attempt.by_array(indices):
             try:
@@ -112,11 +128,7 @@ class RangeSource:
         requests = []
         for read in reads:
             requests += self._map_or_request(attempt, read)
-        self._fetch_requests(attempt, self._narrow_to_blosc_blocks(requests))
-
-        for read in reads:
-            _supply(attempt, read)
-            attempt.has_waited_in_source = True
+        return reads, requests
 
     def _list_chunks(self, attempt: ReadAttempt, number: int, indices: Array) -> _ArrayRead:
         array = self._arrays[number]
@@ -155,7 +167,8 @@ class RangeSource:
         derived = self._files.derived
         descriptor: Descriptor | None = derived.get(number)
         if descriptor is None:
-            descriptor = describe_for_selections(number, self._arrays[number])
+            array = self._arrays[number]
+            descriptor = describe_for_selections(number, array, self._is_mapped(array))
             derived[number] = descriptor
         return descriptor
 
@@ -188,7 +201,7 @@ class RangeSource:
     def _map_or_request(self, attempt: ReadAttempt, read: _ArrayRead) -> list[_Request]:
         """Map the chunks that can be, and give a request for each of the others."""
         array = read.array
-        may_map = self._may_map and array.chunk_files and array.path.os_path is not None
+        may_map = self._is_mapped(array)
         needed_bytes = None
         requests = []
         for place, chunk in enumerate(read.locations):
@@ -209,6 +222,9 @@ class RangeSource:
                 needed = Range(chunk.version, chunk.start + first, chunk.start + end)
             requests.append(_Request(read, place, chunk, [needed]))
         return requests
+
+    def _is_mapped(self, array: StoredArray) -> bool:
+        return self._may_map and bool(array.chunk_files) and array.path.os_path is not None
 
     def _map(self, attempt: ReadAttempt, read: _ArrayRead, place: int, chunk: Range) -> bool:
         """False if there is no room for another mapping."""
@@ -245,8 +261,11 @@ class RangeSource:
         all_ranges = []
         for request in requests:
             all_ranges += request.ranges
-        fetched = self._fetcher.fetch(all_ranges)
+        missed: set[FileVersion] = set()
+        fetched = self._fetcher.fetch(all_ranges, missed)
         attempt.keep_alive(fetched)
+        if isinstance(self._fetcher, CachingFetcher):
+            attempt.hits += _list_hits(requests, missed)
 
         answers = iter(fetched)
         for read, place, chunk, ranges, buffer in requests:
@@ -262,6 +281,21 @@ class RangeSource:
                     read.addresses[place] = address_of(answer) - start_in_chunk
                 else:
                     buffer[start_in_chunk : start_in_chunk + len(answer)] = answer
+
+
+def _list_hits(requests: Sequence[_Request], missed: set[FileVersion]) -> list[Array]:
+    """For each array: the hyperslabs for which no file was `missed`."""
+    is_place_missed: dict[int, tuple[_ArrayRead, Array]] = {}
+    for read, place, chunk, _, _ in requests:
+        if id(read) not in is_place_missed:
+            is_place_missed[id(read)] = (read, np.zeros(len(read.chunks), bool))
+        is_place_missed[id(read)][1][place] = chunk.version in missed
+    hits = []
+    for read, is_missed in is_place_missed.values():
+        is_hit = np.ones(len(read.indices), bool)
+        is_hit[read.selections["hyperslab"][is_missed[read.place_of_selection]]] = False
+        hits.append(read.indices[is_hit])
+    return hits
 
 
 def _require_plausible_size(array: StoredArray, chunk: Range) -> None:

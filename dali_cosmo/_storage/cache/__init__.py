@@ -1,7 +1,10 @@
 """`cache=folder`: blocks of stored bytes, kept on a node's own disk.
 
-disk_cache.py   the blocks, in one sparse copy of each file
+copy.py         one file's sparse copy, whose blocks the ranks fetch once and check
+disk_cache.py   all the copies, and the fetching of many blocks at once
 quota.py        the folder's size, and what makes way when it is full
-fetcher.py      fills it with the blocks that ranges of Zarr's chunks and of URLs touch
-stager.py       fills it with whole local files in the background, which can then be mapped
+fetcher.py      gives ranges of bytes from it, as for Zarr's chunks
+
+`_read/sources/staged.py` has the kernel read a copy, and `_loader/prefetch/stager.py` fills the
+cache ahead of the batches.
 """

@@ -1,23 +1,27 @@
 """Keeps a cache folder within its size, whichever of a node's ranks fill it.
 
-When it is full, files that no loader has used since this one began make way. After that nothing
-more is added: with shuffled epochs, one part of the data is as good to keep as another.
+When it is full, files that no loader has used in this run make way. After that nothing more is
+added: with shuffled epochs, one part of the data is as good to keep as another. A *run* lasts for
+as long as any loader has the folder open, so one for validation never displaces training's files.
 """
 
 import contextlib
 import fcntl
 import os
 import shutil
-import time
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dali_cosmo._errors import SpecError, log
 from dali_cosmo._os.machine import is_memory_file_system, make_private_folder, memory_for_caches
+from dali_cosmo._os.range_locks import RangeLocks
+from dali_cosmo._sharing import digest
 from dali_cosmo._storage.stores.path import StorePath
 
 _FREE_BYTES_LEFT = 256 * 2**20  # for the job itself
 _TOTAL_FILE = "total"
+_RUN_FILE = "run"
 _TOTAL_BYTES = 8
 _STAT_BLOCK_BYTES = 512
 
@@ -34,14 +38,16 @@ class CacheQuota:
 
     def __init__(self, directory: str, max_bytes: int | None) -> None:
         self._max_bytes = max_bytes
-        self._began = time.time()
-        self._has_warned = False
+        self.is_full = False
+        self._protected: Iterable[Path] = ()
         self._candidates: list[str] | None = None  # for removal, the longest unused last
         try:
             self.folder = make_private_folder(Path(directory, f"dali_cosmo-{os.geteuid()}"))
+            self._disk_bytes = shutil.disk_usage(self.folder).total
             self._is_in_memory = is_memory_file_system(self.folder.stat().st_dev)
-            if max_bytes is not None:
-                with self._locked_total() as total:
+            with self._locked_total() as total:
+                self._began = self._join_run()
+                if max_bytes is not None:
                     total.nbytes = sum(_bytes_on_disk(status) for _, status in self._files())
                     self._make_room(total, max_bytes)
         except OSError as error:
@@ -71,7 +77,32 @@ class CacheQuota:
                 os.posix_fallocate(file_descriptor, extent.start, len(extent))
             total.nbytes += _bytes_on_disk(os.fstat(file_descriptor)) - bytes_before
 
-    def remove(self, path: Path) -> None:
+    def could_hold(self, nbytes: int) -> bool:
+        """Whether a file of this size would fit, if it were the only one."""
+        return nbytes <= (self._max_bytes or self._disk_bytes)
+
+    def protect(self, paths: Iterable[Path]) -> None:
+        """Never remove these. They are listed only if the folder gets full."""
+        self._protected = paths
+        self._candidates = None
+
+    def remove_other_version(self, original: StorePath, copy: Path) -> None:
+        """Remove the copy of what was at the original's path when this was last called for it.
+
+        A link, named by the path alone, leads there. To list the folder instead would make the
+        time to fill it grow with the square of its files.
+        """
+        link = self.folder / f"{digest(original)}.latest"
+        with contextlib.suppress(FileNotFoundError):
+            earlier_name = os.readlink(link)
+            if earlier_name == copy.name:
+                return
+            link.unlink()
+            self._remove(self.folder / earlier_name)
+        with contextlib.suppress(FileExistsError):
+            link.symlink_to(copy.name)
+
+    def _remove(self, path: Path) -> None:
         """Delete a file of the cache, and count its room as free."""
         nbytes = _bytes_on_disk(path.stat())
         path.unlink()
@@ -84,15 +115,25 @@ class CacheQuota:
         if self._is_in_memory and memory_for_caches() < nbytes:
             raise OSError("it is held in memory, of which the job has too little")
 
-    def warn_once(self, path: StorePath, error: OSError) -> None:
-        if not self._has_warned:
-            self._has_warned = True
+    def note_full(self, path: StorePath, error: OSError) -> None:
+        """Add nothing more, and say so once."""
+        if not self.is_full:
+            self.is_full = True
             log.warning(
                 "The cache in %s cannot take %s: %s. The rest is read from the originals.",
                 self.folder,
                 path,
                 error,
             )
+
+    def _join_run(self) -> float:
+        """Give the time at which the run began, which is now if no other loader is in it."""
+        locks = RangeLocks(self.folder / _RUN_FILE, create=True)
+        self.leave_run = weakref.finalize(self, locks.leave)
+        if locks.try_lock(0):
+            os.utime(locks.file_descriptor)
+        locks.try_lock(0, is_shared=True)
+        return os.fstat(locks.file_descriptor).st_mtime
 
     @contextlib.contextmanager
     def _locked_total(self) -> Iterator[_Total]:
@@ -111,14 +152,15 @@ class CacheQuota:
     def _files(self) -> Iterator[tuple[str, os.stat_result]]:
         for entry in os.scandir(self.folder):
             with contextlib.suppress(FileNotFoundError):  # another rank has removed it
-                if entry.name != _TOTAL_FILE:
+                if entry.name not in (_TOTAL_FILE, _RUN_FILE):
                     yield entry.path, entry.stat(follow_symlinks=False)
 
     def _make_room(self, total: _Total, allowed_bytes: int) -> bool:
         """Remove unused files until the folder has no more than that. False if too few are."""
         if total.nbytes > allowed_bytes and self._candidates is None:  # listed only once
             files = sorted(self._files(), key=lambda file: file[1].st_ctime, reverse=True)
-            self._candidates = [path for path, _ in files]
+            protected = {str(path) for path in self._protected}
+            self._candidates = [path for path, _ in files if path not in protected]
         while total.nbytes > allowed_bytes and self._candidates:
             path = self._candidates.pop()
             with contextlib.suppress(FileNotFoundError):
@@ -129,7 +171,7 @@ class CacheQuota:
         return total.nbytes <= allowed_bytes
 
 
-def note_use(file: Path | int) -> None:
+def note_use(file: int) -> None:
     """Protect a file of the cache from removal. This changes only its ctime."""
     with contextlib.suppress(OSError):
         os.chmod(file, 0o600)
