@@ -13,6 +13,7 @@ from support import environment, python_command, run
 from benchmarks import caller, servers, starts
 from benchmarks.measure import drop_from_page_cache
 from benchmarks.once import data as once_data
+from benchmarks.once.__main__ import WORKS
 from benchmarks.once.epochs import time_epoch
 
 needs_mount = pytest.mark.skipif(not servers.can_mount(), reason=servers.CANNOT_MOUNT)
@@ -28,6 +29,25 @@ def test_a_program_prints_a_time(shards, benchmark):
         text=True,
     )
     assert float(printed) > 0
+
+
+# The rows of each work's table, for the cases below and without insitubatch.
+ONCE_ROWS = {"ram": 2, "buffer": 4, "zarr": 4, "crops": 1, "staging": 2, "passes": 8, "mlperf": 3}
+ONCE_CASES = "images|netcdf|blosc|universes|on 4"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("work", WORKS)
+def test_a_work_of_reading_once_prints_its_table(tmp_path_factory, work):
+    if work == "mlperf":
+        pytest.importorskip("tensorflow")
+    if work == "zarr":
+        pytest.importorskip("tensorstore")
+    folder = tmp_path_factory.getbasetemp()  # shared, so that kernels are compiled once
+    options = ["--works", work, "--cases", ONCE_CASES, "--data", folder, "--mount", folder]
+    result = run([sys.executable, "-m", "benchmarks.once", "--small", "--rounds", 1, *options])
+    head, _, *rows = [line for line in result.stdout.splitlines() if line.startswith("|")]
+    assert [row.count("|") for row in rows] == [head.count("|")] * ONCE_ROWS[work]
 
 
 @pytest.fixture(scope="module")

@@ -45,7 +45,7 @@ def _run_insitubatch(python: Path, data: Data, codec: str, buffer_bytes: int) ->
 
 @contextlib.contextmanager
 def _start_tensorstore(data: Data, codec: str, cache_bytes: int) -> Iterator[Callable[[], Batches]]:
-    """It shuffles globally, and reads a batch with one call."""
+    """It shuffles globally. A stack of samples is twice as fast as indexing with an array."""
     import tensorstore
 
     [path] = data.paths(codec)
@@ -58,7 +58,8 @@ def _start_tensorstore(data: Data, codec: str, cache_bytes: int) -> Iterator[Cal
         order = random.permutation(data.num_samples)
         in_flight = collections.deque()
         for indices in order.reshape(-1, data.batch_size):
-            in_flight.append((array[indices].read(), indices))
+            batch = tensorstore.stack([array[index] for index in indices.tolist()])
+            in_flight.append((batch.read(), indices))
             if len(in_flight) == _TENSORSTORE_BATCHES_IN_FLIGHT:
                 reading, oldest_indices = in_flight.popleft()
                 yield reading.result(), oldest_indices
@@ -75,18 +76,18 @@ def _run_tensorstore(data: Data, codec: str, cache_bytes: int) -> Run:
 
 def _list_contenders(bench: Bench, data: Data, codec: str) -> dict[str, Callable[[], Run]]:
     buffer_bytes = _BUFFER_BYTES * data.decoded_bytes // ZARR.decoded_bytes  # less if it is small
-    in_new_process = functools.partial(functools.partial, bench.launcher.call)
+    launch = bench.launcher.call
     options = {"cache": None, "shuffle_buffer": buffer_bytes}
-    contenders = {_OURS: in_new_process(ours.run, data, codec, options, _TIMED_EPOCHS)}
+    contenders = {_OURS: functools.partial(launch, ours.run, data, codec, options, _TIMED_EPOCHS)}
     if bench.args.insitubatch:
         contenders[_INSITUBATCH] = functools.partial(
             _run_insitubatch, bench.args.insitubatch, data, codec, buffer_bytes
         )
-    contenders["tensorstore, with everything in its cache"] = in_new_process(
-        _run_tensorstore, data, codec, 2 * data.decoded_bytes
+    contenders["tensorstore, with everything in its cache"] = functools.partial(
+        launch, _run_tensorstore, data, codec, 2 * data.decoded_bytes
     )
-    contenders["dali_cosmo, with default options"] = in_new_process(
-        ours.run, data, codec, {}, _TIMED_EPOCHS
+    contenders["dali_cosmo, with default options"] = functools.partial(
+        launch, ours.run, data, codec, {}, _TIMED_EPOCHS
     )
     return contenders
 

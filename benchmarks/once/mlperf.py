@@ -4,8 +4,10 @@ Both shuffle the files, decompress them, and deliver batches of log1p in float32
 """
 
 import functools
+import os
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -20,6 +22,13 @@ from benchmarks.timing import print_row
 
 _A100_SAMPLES_PER_SECOND = 130
 _GZIP_LEVEL = 4  # h5py's default
+_WARM_UP_BATCHES = 4
+# Otherwise glibc gives tf.data new pages for every tensor, which can double its CPU time.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
 def _write_hdf5(path: Path, values: np.ndarray, is_one_chunk: bool) -> None:
@@ -69,21 +78,22 @@ def _run_tf_data(data: Data) -> Epoch:
         "index": tf.io.FixedLenFeature([], tf.int64),
     }
 
-    def decode(record: Any) -> tuple[Any, Any]:
-        example = tf.io.parse_single_example(record, features)
-        counts = tf.reshape(tf.io.decode_raw(example[ARRAY], tf.int16), data.sample_shape)
-        return tf.math.log(tf.cast(counts, tf.float32) + 1), example["index"]
+    def decode(records: Any) -> tuple[Any, Any]:
+        examples = tf.io.parse_example(records, features)
+        counts = tf.reshape(tf.io.decode_raw(examples[ARRAY], tf.int16), (-1, *data.sample_shape))
+        return tf.math.log(tf.cast(counts, tf.float32) + 1), examples["index"]
 
     names = [str(path) for path in data.paths(RECORDS)]
     files = tf.data.Dataset.from_tensor_slices(names).shuffle(len(names))
     records = tf.data.TFRecordDataset(files, "GZIP", num_parallel_reads=CORES)
-    dataset = records.map(decode, CORES, deterministic=False).batch(data.batch_size).prefetch(2)
+    # Batching the records first spares a copy of the float32 values.
+    dataset = records.batch(data.batch_size).map(decode, CORES).prefetch(2)
 
     def next_epoch(batches: Any) -> Batches:
         for samples, indices in batches:
             yield np.from_dlpack(samples), indices.numpy()  # `numpy()` would copy
 
-    time_epoch(next_epoch(dataset.take(2)))
+    time_epoch(next_epoch(dataset.take(_WARM_UP_BATCHES)))
     drop_from_page_cache(data.files(RECORDS))
     return time_epoch(next_epoch(dataset))
 
@@ -103,7 +113,8 @@ def compare(bench: Bench) -> None:
 
     def run(copy: str) -> Epoch:
         if copy == RECORDS:
-            epoch = call_in_new_process(_run_tf_data, data)
+            with mock.patch.dict(os.environ, _KEEP_FREED_MEMORY):
+                epoch = call_in_new_process(_run_tf_data, data)
         else:
             epoch = bench.launcher.call(_run_ours, data, copy)
         data.check([epoch])
