@@ -120,6 +120,8 @@ def compare(bench: Bench) -> None:
         data.check([epoch])
         return epoch
 
+    results = bench.take_turns({copy: functools.partial(run, copy) for copy in titles})
+    their_rates = _samples_per_cpu_second(results[RECORDS])
     with table(
         "MLPerf's CosmoFlow: a gzip file for each sample, from a cold page cache",
         "Contender",
@@ -130,8 +132,6 @@ def compare(bench: Bench) -> None:
         "Over tf.data's",
         f"Cores for {_A100_SAMPLES_PER_SECOND} samples/s",
     ):
-        results = bench.take_turns({copy: functools.partial(run, copy) for copy in titles})
-        their_rates = _samples_per_cpu_second(results[RECORDS])
         for copy, epochs in results.items():
             stored_bytes = data.stored_bytes(copy)
             rates = _samples_per_cpu_second(epochs)

@@ -35,6 +35,11 @@ def _evaluate(data: Data, copy: str) -> _Outcome:
     return epoch.cost, decoded_bytes
 
 
+def _count_examined(data: Data) -> int:
+    """The commands compute much on each cell, so they get only the first quarter of the samples."""
+    return data.num_samples // 4
+
+
 def _run_command(data: Data, copy: str, command: str, *flags: str) -> tuple[Cost, Any]:
     """Run `dali-cosmo`, and give its cost without the imports, and its report."""
     from dali_cosmo._cli.app import app
@@ -43,7 +48,7 @@ def _run_command(data: Data, copy: str, command: str, *flags: str) -> tuple[Cost
     importlib.import_module("dali_cosmo._cli.stats")
     with tempfile.TemporaryDirectory() as folder:
         spec_path = Path(folder, "spec.yaml")
-        Spec(**data.spec(copy)).save(spec_path)
+        Spec(**data.spec(copy), select={"first": _count_examined(data)}).save(spec_path)
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             start = Cost.so_far()
             app([command, str(spec_path), *flags, "--json"], standalone_mode=False)
@@ -55,8 +60,9 @@ def _stats(data: Data, copy: str) -> _Outcome:
     cost, report = _run_command(data, copy, "stats")
     mean = np.mean(report[ARRAY]["mean"])
     largest = max(report[ARRAY]["max"])
-    is_mean_right = math.isclose(mean, data.fact("means").mean(), rel_tol=1e-6)
-    if not is_mean_right or largest != data.fact("maxima").max():
+    examined = slice(_count_examined(data))
+    is_mean_right = math.isclose(mean, data.fact("means")[examined].mean(), rel_tol=1e-6)
+    if not is_mean_right or largest != data.fact("maxima")[examined].max():
         raise AssertionError(f"{data.name}: `stats` is wrong: {report}")
     return cost, None
 
