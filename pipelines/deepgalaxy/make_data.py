@@ -26,7 +26,14 @@ def frame(
     return (np.log1p(counts) / 5).reshape(side, side, 1).astype(np.float16)
 
 
-def write_films(path: Path, ratios: Sequence[float], cameras: int, frames: int, side: int) -> None:
+def write_films(
+    path: Path,
+    ratios: Sequence[float],
+    cameras: int,
+    frames: int,
+    side: int,
+    frames_per_chunk: int = 1,
+) -> None:
     random = np.random.default_rng(0)
     films = list(itertools.product(ratios, ratios, range(cameras)))
     with h5py.File(path, "w") as file:
@@ -36,7 +43,7 @@ def write_films(path: Path, ratios: Sequence[float], cameras: int, frames: int, 
             group.create_dataset(
                 f"images_camera_{camera:02d}",
                 data=images,
-                chunks=(1, side, side, 1),
+                chunks=(frames_per_chunk, side, side, 1),
                 compression="gzip",
             )
             group[f"t_myr_camera_{camera:02d}"] = 100 + 5.0 * np.arange(frames)
