@@ -13,6 +13,8 @@ from benchmarks.timing import print_row
 _LATER_EPOCHS = 4
 _NUMS_OF_RANKS = (1, 4)
 _BUFFERS_IN_THE_DATA = 8
+# The files are not mapped, as on a network file system, so Linux counts the bytes.
+_UNCACHED = {"cache": None, "mmap": False}
 
 
 class _Speeds(NamedTuple):
@@ -72,9 +74,8 @@ class _Buffered(NamedTuple):
 
 
 def _time_with_buffer(bench: Bench, data: Data, buffer_bytes: int, num_ranks: int) -> _Buffered:
-    """The files are not mapped, as on a network file system, so Linux counts the bytes."""
     read_into_page_cache(data.files(DEFAULT))
-    options = {"cache": None, "shuffle_buffer": buffer_bytes, "mmap": False}
+    options = _UNCACHED | {"shuffle_buffer": buffer_bytes}
     runs = []
     for rank in range(num_ranks):
         rank_options = options | ours.as_rank(rank, num_ranks)
@@ -95,8 +96,10 @@ def _compare_with_decoding(bench: Bench, data: Data) -> None:
         for num_ranks in _NUMS_OF_RANKS
     }
     decode = functools.partial(bench.launcher.call, decoding.samples_per_second, data, DEFAULT)
-    results = bench.take_turns(turns | {"decoding": decode})
+    read_plain = functools.partial(bench.launcher.call, ours.run, data, PLAIN, _UNCACHED, 0)
+    results = bench.take_turns(turns | {"decoding": decode, PLAIN: read_plain})
     limits = results.pop("decoding")
+    plain_runs = results.pop(PLAIN)
     stored_bytes = data.stored_bytes(DEFAULT)
     for num_ranks, rounds in results.items():
         speeds = [epoch.samples_per_second for epoch in rounds]
@@ -109,6 +112,7 @@ def _compare_with_decoding(bench: Bench, data: Data) -> None:
             ratio(speeds, limits, ".0%"),
             f"{buffer_bytes / 1e6:,.0f}",
             median(epoch.peak_bytes / 1e6 for epoch in rounds),
+            median(run.peak_bytes / 1e6 for run in plain_runs),
         )
 
 
@@ -125,6 +129,7 @@ def through_a_buffer(bench: Bench) -> None:
         "Share of that (target: 75%)",
         "Buffer, MB",
         "A loader's peak memory, MB",
+        "That on uncompressed data, with no buffer",
     ):
         for data in all_data:
             _compare_with_decoding(bench, data)

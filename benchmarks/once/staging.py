@@ -45,18 +45,16 @@ class _Storage(NamedTuple):
     counters: dict[str, Callable[[], int]]  # called in the loader's process
     link_speed: int | None  # in MB/s; None for a mount, whose speed is measured
 
-    def reset_page_cache(self) -> None:
+    def drop_mounts_cache(self) -> None:
         """A mount's page cache would hide reads. Behind the link, it stands for the server."""
-        if self.link_speed:
-            read_into_page_cache(self.data.files(PLAIN))
-        else:
+        if not self.link_speed:
             drop_from_page_cache(self.data.files(PLAIN))
 
     def measure_bytes_per_second(self) -> float:
         """The link's speed, or that of several threads that each read whole files from a mount."""
         if self.link_speed:
             return self.link_speed * 1e6
-        self.reset_page_cache()
+        self.drop_mounts_cache()
         shares = [[path] for path in self.data.files(PLAIN)]
         with ThreadPoolExecutor(_PLAIN_READERS) as pool:
             seconds = time_call(lambda: list(pool.map(read_into_page_cache, shares)))
@@ -99,7 +97,8 @@ class _NodeRun(NamedTuple):
     """What one node has done, from the building of its loader on."""
 
     epochs: list[Epoch]
-    first_seconds: float  # until the end of the first epoch
+    building_seconds: float
+    bytes_while_building: int
     fetched_bytes: dict[str, int]  # by each counter
 
 
@@ -122,27 +121,29 @@ def _run_node(storage: _Storage, options: ours.Options, scratch: Path) -> _NodeR
     with tempfile.TemporaryDirectory(dir=scratch) as cache:  # noqa: SIM117
         with build(options | {"cache": cache}) as loader:
             next(iter(loader))
-    storage.reset_page_cache()
+    storage.drop_mounts_cache()
     with tempfile.TemporaryDirectory(dir=scratch) as cache:
         counts_before = {name: count() for name, count in storage.counters.items()}
         started = time.perf_counter()
         with build(options | {"cache": cache}) as loader:
+            building_seconds = time.perf_counter() - started
+            bytes_while_building = loader.stats()["bytes_fetched"]
             epochs = [time_epoch(_valid_rows(loader))]
-            first_seconds = time.perf_counter() - started
             for _ in range(_EPOCHS - 1):
-                if not storage.link_speed:
-                    storage.reset_page_cache()
+                storage.drop_mounts_cache()
                 epochs.append(time_epoch(_valid_rows(loader)))
             fetched = {_BY_STATS: loader.stats()["bytes_fetched"]}
     for name, count in storage.counters.items():
         fetched[name] = count() - counts_before[name]
-    return _NodeRun(epochs, first_seconds, fetched)
+    return _NodeRun(epochs, building_seconds, bytes_while_building, fetched)
 
 
 def _run_nodes(
     bench: Bench, storage: _Storage, local: Data, is_training: bool, num_nodes: int
 ) -> list[_NodeRun]:
     """Run one node after another, each with one rank and its own folder."""
+    if storage.link_speed:
+        read_into_page_cache(local.files(PLAIN))
     runs = []
     for node in range(num_nodes):
         options = {"train": is_training} | ours.as_rank(node, num_nodes)
@@ -150,6 +151,18 @@ def _run_nodes(
     for shares in zip(*(run.epochs for run in runs), strict=True):
         local.check(shares, may_drop=is_training)
     return runs
+
+
+def _first_speed(runs: list[_NodeRun], data_bytes: int) -> float:
+    """A node's MB/s in its first epoch. What came while the loader was built does not count."""
+    bytes_left = data_bytes - sum(run.bytes_while_building for run in runs)
+    return bytes_left / 1e6 / sum(run.epochs[0].cost.seconds for run in runs)
+
+
+def _speed_with_building(runs: list[_NodeRun], data_bytes: int) -> float:
+    """The same from the start of building, which also lists the samples."""
+    seconds = sum(run.building_seconds + run.epochs[0].cost.seconds for run in runs)
+    return data_bytes / 1e6 / seconds
 
 
 def _compare_on(bench: Bench, storage: _Storage, local: Data) -> None:
@@ -162,6 +175,8 @@ def _compare_on(bench: Bench, storage: _Storage, local: Data) -> None:
             )
     counters = [*storage.counters, _BY_STATS]
     data_bytes = local.stored_bytes(PLAIN)
+    results = bench.take_turns({"link": storage.measure_bytes_per_second} | turns)
+    link_speeds = [speed / 1e6 for speed in results.pop("link")]
     with table(
         f"{_EPOCHS} epochs with `cache=folder` from {storage.title}: "
         "bytes over the data's (target: at most 1.05), and speed",
@@ -170,17 +185,23 @@ def _compare_on(bench: Bench, storage: _Storage, local: Data) -> None:
         "First epoch, MB/s",
         "The link",
         "Share of that (target: 90%)",
+        "With the building of the loader",
     ):
-        results = bench.take_turns({"link": storage.measure_bytes_per_second} | turns)
-        link_speeds = [speed / 1e6 for speed in results.pop("link")]
         for name, rounds in results.items():
             factors = []
             for counter in counters:
                 fetched = [sum(run.fetched_bytes[counter] for run in runs) for runs in rounds]
                 factors.append(spread(count / data_bytes for count in fetched))
-            speeds = [data_bytes / 1e6 / sum(run.first_seconds for run in runs) for runs in rounds]
-            share = ratio(speeds, link_speeds, ".0%")
-            print_row(name, *factors, median(speeds), median(link_speeds), share)
+            speeds = [_first_speed(runs, data_bytes) for runs in rounds]
+            speeds_with_building = [_speed_with_building(runs, data_bytes) for runs in rounds]
+            print_row(
+                name,
+                *factors,
+                median(speeds),
+                median(link_speeds),
+                ratio(speeds, link_speeds, ".0%"),
+                ratio(speeds_with_building, link_speeds, ".0%"),
+            )
 
 
 def compare(bench: Bench) -> None:
