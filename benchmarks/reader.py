@@ -1,4 +1,4 @@
-"""The reader beside h5py: strided crops, gzip on one and two threads, and the RAM cache."""
+"""The reader beside h5py: strided crops, and gzip on one and two threads."""
 
 import itertools
 import math
@@ -127,12 +127,6 @@ def main() -> None:
         "2 threads": (by_reader(packed, "3Dmap"), 2),
     }
     compare("48 MiB, shuffle + gzip", reads, samples, np.uint16)
-
-    reads = {
-        "uncompressed file": (by_reader(plain, "3Dmap"), 2),
-        "gzip, from the RAM cache": (by_reader(packed, "3Dmap", cache="ram"), 2),
-    }
-    compare("48 MiB, later epochs", reads, samples * 4, np.uint16)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """How a loader fills `cache=folder`: each byte once, ahead of the batches, shared among ranks."""
 
 import collections
+import contextlib
 import functools
 import os
 import pty
@@ -194,9 +195,9 @@ def test_a_terminal_shows_the_progress(tmp_path, spec):
     with subprocess.Popen(python_command(program), stderr=terminal, env=environment(TERM="xterm")):
         os.close(terminal)
         shown = b""
-        with pytest.raises(OSError):  # once the program has ended
-            while True:
-                shown += os.read(screen, 4096)
+        with contextlib.suppress(OSError):  # once the program has ended
+            while output := os.read(screen, 4096):
+                shown += output
     os.close(screen)
     assert b"Copying samples to the cache folder" in shown
     assert b"%" in shown
