@@ -1,5 +1,6 @@
 """What `check` and `bench` both report of a loader's reading."""
 
+import math
 from typing import Any
 
 from dali_cosmo._loader.lifecycle.caching import blocks_of
@@ -13,15 +14,18 @@ def summarize_read_cost(runner: Runner) -> dict[str, Any]:
     """
     options = runner.config.options
     blocks = blocks_of(runner.config.plan)
+    blocks_that_mix = None
     blocks_in_batch = None
     if blocks:
-        blocks_in_batch = min(blocks.num_mixed, blocks.count, options.batch_size)
+        blocks_of_shard = math.ceil(blocks.count / runner.config.plan.num_shards)
+        blocks_that_mix = min(blocks.num_mixed, blocks_of_shard)
+        blocks_in_batch = min(blocks_that_mix, options.batch_size)
     elif options.is_training and options.shuffle:
         blocks_in_batch = options.batch_size
     return {
         "read_amplification": round(runner.read_cost.amplification, 2),
         "blocks_in_batch": blocks_in_batch,
-        "blocks_that_mix": min(blocks.num_mixed, blocks.count) if blocks else None,
+        "blocks_that_mix": blocks_that_mix,
     }
 
 

@@ -84,6 +84,11 @@ def populate(address: int, size: int) -> None:
     _libc.madvise(ctypes.c_void_p(first_page), length, _MADV_POPULATE_WRITE)
 
 
+def free_shared_pages(address: int, size: int) -> None:
+    """Give pages of shared memory back, for all who map them. A sandbox may ignore this."""
+    _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_REMOVE)
+
+
 @helper
 def acquire(semaphore: int) -> None:
     """Wait for a permit of the semaphore at this address. The address 0 means no limit."""

@@ -1,7 +1,8 @@
 """Locks on ranges of a file's bytes, by which the threads and ranks of a node share work.
 
 They are Linux's "open file description" locks. These end when their holder is killed, and unlike
-POSIX's they also keep out other threads of the same process.
+POSIX's they also keep out other threads of the same process. A holder may be suspended for good, as
+by Ctrl-Z, so nothing here waits without a limit.
 """
 
 import contextlib
@@ -12,10 +13,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from dali_cosmo._os import forks
+
 Job = TypeVar("Job")
 
-_F_OFD_SETLK = 37  # conda's Python is built without these names
-_F_OFD_SETLKW = 38
+_F_OFD_GETLK = 36  # conda's Python is built without these names
+_F_OFD_SETLK = 37
 _FLOCK = struct.Struct("hhqqi4x")  # the lock's type, whence, start, length and process
 _TO_THE_END = 0  # as a length
 
@@ -32,6 +35,7 @@ class RangeLocks:
         if create:
             flags |= os.O_CREAT
         self.file_descriptor = os.open(path, flags, 0o600)
+        forks.keep_from_children(self.file_descriptor)
 
     @classmethod
     def on_open_file(cls, file_descriptor: int) -> "RangeLocks":
@@ -41,32 +45,34 @@ class RangeLocks:
     def try_lock(self, start: int, length: int = 1, is_shared: bool = False) -> bool:
         """False if another holder has any of these bytes. They need not exist."""
         try:
-            self._set(fcntl.F_RDLCK if is_shared else fcntl.F_WRLCK, start, length)
+            self._call(_F_OFD_SETLK, fcntl.F_RDLCK if is_shared else fcntl.F_WRLCK, start, length)
         except (BlockingIOError, PermissionError):
             return False
         return True
 
+    def is_held_by_another(self, byte: int) -> bool:
+        kind, *_ = _FLOCK.unpack(self._call(_F_OFD_GETLK, fcntl.F_WRLCK, byte, 1))
+        return bool(kind != fcntl.F_UNLCK)
+
     @contextlib.contextmanager
-    def waiting_for(self, byte: int) -> Iterator[None]:
-        """Hold one byte's lock inside the `with`, however long it takes to get."""
-        self._set(fcntl.F_WRLCK, byte, 1, _F_OFD_SETLKW)
+    def holding(self, byte: int, patience_seconds: float) -> Iterator[None]:
+        """Hold one byte's lock inside the `with`. Raises TimeoutError if it stays another's."""
+        if work_or_wait([byte], lambda _: [] if self.try_lock(byte) else [byte], patience_seconds):
+            raise TimeoutError("a process that seems to be suspended holds its lock")
         try:
             yield
         finally:
-            self._set(fcntl.F_UNLCK, byte, 1)
+            self._call(_F_OFD_SETLK, fcntl.F_UNLCK, byte, 1)
 
     def close(self) -> None:
-        try:
-            self._set(fcntl.F_UNLCK, 0, _TO_THE_END)  # a forked child may have the descriptor too
+        try:  # a child that is just starting another program may have the descriptor too
+            self._call(_F_OFD_SETLK, fcntl.F_UNLCK, 0, _TO_THE_END)
         finally:
-            self.leave()
+            forks.close(self.file_descriptor)
 
-    def leave(self) -> None:
-        """Close the file, but let a parent or child that shares the locks keep them."""
-        os.close(self.file_descriptor)
-
-    def _set(self, kind: int, start: int, length: int, command: int = _F_OFD_SETLK) -> None:
-        fcntl.fcntl(self.file_descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
+    def _call(self, command: int, kind: int, start: int, length: int) -> bytes:
+        request = _FLOCK.pack(kind, os.SEEK_SET, start, length, 0)
+        return fcntl.fcntl(self.file_descriptor, command, request)
 
 
 def work_or_wait(

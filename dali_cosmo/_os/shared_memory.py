@@ -8,17 +8,37 @@ import contextlib
 import ctypes
 import os
 import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
+from dali_cosmo._os import forks
 from dali_cosmo._os.machine import make_private_folder
 from dali_cosmo._sharing import digest, wait_and_claim
 
 _MFD_CLOEXEC = 1
 
 
-def attach(name: str, size: int) -> int:
-    """Open the memory called `name`, or create it as `size` zero bytes. Returns a descriptor."""
+class SharedMemory:
+    """The memory called `name`, mapped. `numpy.asarray` gives its bytes, and keeps it alive."""
+
+    def __init__(self, name: str, size: int) -> None:
+        """It is created as `size` zero bytes, unless some process has it already."""
+        self.file_descriptor = _attach(name, size)
+        forks.keep_from_children(self.file_descriptor)
+        weakref.finalize(self, forks.close, self.file_descriptor).atexit = False
+        address = forks.map_shared(self.file_descriptor, size)
+        weakref.finalize(self, forks.unmap, address).atexit = False  # threads may still be reading
+        is_read_only = False
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "u1",
+            "shape": (size,),
+            "data": (address, is_read_only),
+        }
+
+
+def _attach(name: str, size: int) -> int:
     with wait_and_claim(_lock_path(name)):
         descriptor = _open_existing(name, size)
         if descriptor is None:

@@ -31,6 +31,7 @@ from dali_cosmo._sampling.plan import Cursor, Demand, TrainingPlan
 # the tiles, is ordered in *rounds*. Each of those reads the blocks anew.
 _LEAST_VISITS_PER_ROUND = 2**22
 _VISITS_AT_ONCE = 2**16
+_FEW_SAMPLES = 128
 _ORDERS_KEPT = 3  # threads may be on both sides of the border between two
 _DEMANDS_READ_AHEAD = 8
 
@@ -108,6 +109,20 @@ class BufferedPlan(TrainingPlan):
         for part, run, turns in self._split_by_part(epoch, positions, num_shards):
             plain_positions[run] = self._order_of(part).plain_positions[turns]
         return plain_positions
+
+    def _shuffle(self, epoch: int, positions: Array, count: int, num_shards: int) -> Array:
+        """Mix all whole laps through a few samples at once, as a permutation for each is slow."""
+        if self.shuffle == "shard" or count >= _FEW_SAMPLES:
+            return super()._shuffle(epoch, positions, count, num_shards)
+        end_of_laps = self.num_positions - self.num_positions % count
+        is_in_laps = positions < end_of_laps
+        key = randomness.make_key("laps", self.seed, epoch)
+        items = np.empty_like(positions)
+        items[is_in_laps] = (
+            randomness.shuffled_items(key, positions[is_in_laps], end_of_laps) % count
+        )
+        items[~is_in_laps] = super()._shuffle(epoch, positions[~is_in_laps], count, num_shards)
+        return items
 
     def _round_length(self, num_shards: int) -> int:
         """The positions in each round but the last: a multiple of the number of shards."""

@@ -111,6 +111,10 @@ def _shuffle_in_place(stream_key: int, numbers: Numbers, length: int, count: int
     permutes the integers below a power of four. It is applied again until the result is below
     `count`, which is known as cycle walking.
     """
+    if count == 1:  # which would take the longest walks
+        for i in range(length):
+            numbers[i] = 0
+        return
     half_bits = _FEWEST_HALF_BITS
     while 1 << (2 * half_bits) < count:
         half_bits += 1

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -154,6 +155,33 @@ def test_a_mixture_resumes_its_loaders_on_other_numbers_of_shards(spec):
     for name in "012":
         batches = [batch for source, batch in joined(first + second + rest) if source == name]
         assert sorted(valid_samples(batches)) == list(range(120))
+
+
+def test_a_mixture_that_goes_back_forgets_the_deals(spec):
+    def make_mix(**rank):
+        return Mix({"a": Loader(spec, 12 // rank["num_shards"], shuffle="shard", **rank)})
+
+    _, state = run_shards(make_mix, 3, steps=3)
+    with make_mix(shard_id=0, num_shards=2) as mix, make_mix(shard_id=0, num_shards=2) as fresh:
+        mix.load_state_dict(state)
+        list(mix)
+        mix.set_epoch(0)
+        for mixture in (mix, fresh):
+            list(itertools.islice(mixture, 5))
+        assert mix.state_dict() == fresh.state_dict()
+
+
+@pytest.mark.parametrize("options", IN_PARTS, ids=str)
+def test_a_copy_that_finds_more_ranks_saves_the_new_deal(spec, options, monkeypatch):
+    loader = Loader(spec, 2, **options)
+    state = loader.state_dict() | {"position": 24}
+    loader.load_state_dict(state)
+    pickled = pickle.dumps(loader)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    resumed = Loader(spec, 2, **options)
+    resumed.load_state_dict(state)
+    assert pickle.loads(pickled).state_dict() == resumed.state_dict()
 
 
 @pytest.mark.parametrize(

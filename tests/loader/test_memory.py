@@ -113,7 +113,8 @@ def test_the_buffer_stays_within_its_size_at_ten_times_the_data(tmp_path, option
         from dali_cosmo.torch import Loader
 
         def memory():
-            status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+            lines = Path("/proc/self/status").read_text().splitlines()
+            status = dict(line.split(":") for line in lines)
             return sum(int(status[key].split()[0]) for key in ("RssAnon", "RssShmem")) * 1024
 
         with Loader(json.loads(sys.argv[1]), 4, device="cpu", **json.loads(sys.argv[2])) as loader:

@@ -5,6 +5,7 @@ import os
 import warnings
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from support import damage_chunk, indices, noise, save_spec, write
@@ -130,6 +131,49 @@ def test_crops_of_an_unmapped_box_read_at_most_twice_their_bytes(tmp_path, perio
         bytes_read = bytes_read_by_process() - bytes_before
         assert bytes_read <= 2 * box.nbytes
         assert loader.stats()["bytes_fetched"] == pytest.approx(bytes_read, rel=0.05)
+
+
+@pytest.mark.parametrize("options", [{"shuffle_buffer": 400_000}, {"train": False}], ids=str)
+def test_windows_over_snapshots_decode_each_about_once(tmp_path, options):
+    for step in range(64):
+        write(tmp_path / f"{step}.h5", {"v": MAPS[step]}, chunks=(32, 32), compression=1)
+    field = {"dataset": "v", "axes": "xy", "frames": [0, 8]}
+    spec = {"files": str(tmp_path / "{step}.h5"), "join": {"t": "step"}, "fields": {"x": field}}
+    with Loader(spec, 1, **options) as loader:
+        for batch in loader:
+            assert np.array_equal(batch["x"][0], MAPS[int(batch["index"][0]) :][:8])
+        assert loader.stats()["bytes_decoded"] == MAPS[:64].nbytes
+
+
+@pytest.mark.parametrize("options", [{"shuffle_buffer": 2_000_000}, {"train": False}], ids=str)
+def test_a_field_that_all_samples_share_is_decoded_once(tmp_path, maps, options):
+    storage = {"chunks": (1, 32, 32), "compression": 1}
+    write(tmp_path / "a.h5", {"v": MAPS[:64], "mask": MAPS[:256]}, **storage)
+    maps["fields"]["mask"] = {"dataset": "mask", "axes": "cxy"}
+    with Loader(maps, 2, **options) as loader:
+        assert read_epochs(loader)["bytes_decoded"] <= MAPS[: 64 + 256].nbytes
+
+
+def test_a_virtual_dataset_is_judged_by_all_its_sources(tmp_path, maps):
+    layout = h5py.VirtualLayout(MAPS.shape, MAPS.dtype)
+    layout[:16] = h5py.VirtualSource(write(tmp_path / "b.h5", {"v": MAPS[:16]}), "v", (16, 32, 32))
+    layout[16:] = h5py.VirtualSource(maps["files"], "v", MAPS.shape)[16:]
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file.create_virtual_dataset("v", layout)
+    with Loader(maps | {"files": str(tmp_path / "all.h5")}, 8) as loader:
+        assert read_epochs(loader, 2)["bytes_decoded"] <= MAPS.nbytes
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "cure"),
+    [
+        ({"select": {"rows": [*range(0, 1024, 16), *range(1, 1024, 16)]}}, {}, "Sort the `rows`"),
+        ({}, {"cache_size": 1000}, "shuffle_buffer='1 GB'"),
+    ],
+)
+def test_an_evaluation_that_no_buffer_helps_is_told_why(maps, keys, options, cure):
+    with pytest.warns(UserWarning, match=cure):
+        Loader(maps | keys, 1, train=False, **{"cache_size": 100_000} | options).close()
 
 
 @pytest.mark.parametrize("options", [{"shuffle_buffer": 400_000}, {"train": False}], ids=str)

@@ -17,12 +17,17 @@ from support import (
     read_hyperslab,
     reader_of,
     rewrite_unnoticed,
+    run,
     start,
     wait_until,
     write,
 )
 
+from dali_cosmo._arrays import pad_to_rank
 from dali_cosmo._os import machine
+from dali_cosmo._read.cache import quota
+from dali_cosmo._read.cache.buffer import ChunkBuffer
+from dali_cosmo._read.cache.entries import EntryTable
 from dali_cosmo._read.kernel.launch import KernelLauncher
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.versions import FileVersion
@@ -229,3 +234,40 @@ def test_a_rank_that_stops_in_a_fill_holds_up_no_other(compressed, monkeypatch, 
             assert np.array_equal(read_hyperslab(reader, array), VALUES)
             assert (reader.stats()["bytes_decoded"] == VALUES.nbytes) == (fate == "killed")
         other_rank.kill()
+
+
+def test_a_process_that_is_suspended_in_the_ledger_holds_up_no_other(compressed, monkeypatch):
+    monkeypatch.setattr(quota, "_PATIENCE_SECONDS", 0.05)
+    spec = {"files": compressed, "fields": {"x": {"dataset": "v", "axes": "nxy"}}}
+    options = {"cache": "ram", "train": False, "device": "cpu"}
+    with Loader(spec, 6, **options) as running:  # noqa: SIM117
+        with quota.MemoryQuota("other", quota.Use.ASKED_FOR, None).locked():
+            assert np.array_equal(next(iter(running))["x"], VALUES)
+            with Loader(spec, 6, **options) as starting:
+                assert np.array_equal(next(iter(starting))["x"], VALUES)
+
+
+def test_a_forked_child_does_not_keep_the_cache_alive(compressed):
+    program = """
+        import os, sys
+        from pathlib import Path
+        from support import read_hyperslab, reader_of, describe_stored
+        array = describe_stored(sys.argv[1])
+        reader = reader_of(array, cache="ram")
+        expected = read_hyperslab(reader, array).sum()
+        if os.fork() == 0:
+            links = [str(link.resolve()) for link in Path("/proc/self/fd").iterdir()]
+            print("memfd:dali" in str(links) + Path("/proc/self/maps").read_text(), flush=True)
+            os._exit(0)
+        os.wait()
+        assert read_hyperslab(reader, array).sum() == expected
+    """
+    assert run(python_command(program, compressed)).stdout == "False\n"
+
+
+def test_entries_that_get_room_together_never_displace_each_other(compressed):
+    array = describe_stored(compressed)
+    table = EntryTable([array], {0: pad_to_rank((1, 512, 512), 1)})
+    buffer = ChunkBuffer(table, capacity=2 * VALUES[0].nbytes, is_automatic=False)
+    buffer.reserve(np.arange(6))
+    assert buffer.have_room(np.arange(6)).tolist() == [True, True, False, False, False, False]

@@ -108,6 +108,23 @@ def test_the_order_follows_from_the_seed_and_the_size_alone(maps):
     assert draws_of_shards(spec, 1, shuffle_buffer=50_000, seed=1) != [expected]
 
 
+def test_crops_of_a_few_boxes_are_even_over_boxes_and_corners(tmp_path):
+    storage = {"chunks": (1, 8, 8), "compression": 1}
+    path = write(tmp_path / "a.h5", {"v": np.zeros((3, 64, 64), "f4")}, **storage)
+    spec = {"files": path, "fields": {"x": {"dataset": "v", "axes": "nxy"}}, "crop": 5}
+    epoch = one_epoch("torch", spec | {"epoch_size": 60_001}, 60_001, [], shuffle_buffer=10_000)
+    assert sorted(np.bincount(epoch["index"])) == [20_000, 20_000, 20_001]
+    for corners in epoch["origin"].T:
+        counts = np.bincount(corners)
+        assert len(counts) == 60
+        assert ((counts - 1000) ** 2 / 1000).sum() < 100  # chi squared, of 59 degrees of freedom
+
+
+def test_a_buffer_that_holds_everything_mixes_everything(maps):
+    [draws] = draws_of_shards(maps, 1, shuffle_buffer=48 * BLOCK_BYTES)
+    assert count_open_blocks([index // ROWS_PER_CHUNK for index, *_ in draws]).max() == 48
+
+
 def test_a_long_epoch_is_ordered_in_rounds(maps, monkeypatch):
     monkeypatch.setattr(buffered, "_LEAST_VISITS_PER_ROUND", 500)
     spec = maps | {"epoch_size": 2003}
@@ -142,9 +159,9 @@ def test_a_state_is_refused_with_another_size_or_other_chunks(maps, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "storage", "expected"),
     [
-        ({}, {"chunks": (3, 2, 16, 16), "compression": "gzip"}, "e7720dcfaed5"),
-        ({"crop": 16, "periodic": "x"}, {}, "b1deef124450"),
-        ({"crop": 16}, {"chunks": (1, 1, 8, 8), "compression": "gzip"}, "74c71b9984e2"),
+        ({}, {"chunks": (3, 2, 16, 16), "compression": "gzip"}, "d28ebf4798ec"),
+        ({"crop": 16, "periodic": "x"}, {}, "2a979c6de865"),
+        ({"crop": 16}, {"chunks": (1, 1, 8, 8), "compression": "gzip"}, "0f4dbca493ce"),
     ],
 )
 def test_the_order_is_that_of_the_release_that_brought_it(tmp_path, keys, storage, expected):

@@ -8,7 +8,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
+import h5py
 import numpy as np
 import pytest
 from support import (
@@ -23,6 +25,7 @@ from support import (
 
 from dali_cosmo import SpecError
 from dali_cosmo._os import machine
+from dali_cosmo._os.range_locks import RangeLocks
 from dali_cosmo._read.kernel.launch import KernelLauncher
 from dali_cosmo._storage.cache import copy as copy_module
 from dali_cosmo._storage.cache import quota
@@ -120,7 +123,43 @@ def test_the_cache_changes_while_in_use(tmp_path, change, storage):
             shutil.rmtree(folder)
         else:
             overwrite(copies_in(folder)[0], 500_000, b"damage" * 100)
-        assert np.array_equal(read_hyperslab(reader, array), VALUES)
+        for _ in range(3):  # the later ones read the new copy
+            assert np.array_equal(read_hyperslab(reader, array), VALUES)
+
+
+def test_what_h5py_has_read_from_a_damaged_copy_is_not_used_again(tmp_path):
+    path = write(tmp_path / "a.h5", {"v": VALUES}, chunks=(1, 256, 512), scaleoffset=0)
+    array = describe_stored(path)
+    with h5py.File(path) as file:
+        last_chunk = file["v"].id.get_chunk_info(11).byte_offset
+    with contextlib.closing(reader_of(array, cache=str(tmp_path))) as reader:
+        read_hyperslab(reader, array, (range(1), range(1), range(1)))
+        overwrite(copies_in(tmp_path)[0], last_chunk + 100, b"damage" * 100)
+        for _ in range(3):
+            last_rows = read_hyperslab(reader, array, (range(5, 6), range(256, 512), range(512)))
+            assert np.array_equal(last_rows, VALUES[5:, 256:])
+
+
+def test_a_lack_of_descriptors_does_not_end_the_caching(tmp_path, monkeypatch):
+    array = describe_stored(write(tmp_path / "a.h5", {"v": VALUES}))
+    with contextlib.closing(reader_of(array, cache=str(tmp_path))) as reader:
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                copy_module, "RangeLocks", mock.Mock(side_effect=OSError(errno.EMFILE, ""))
+            )
+            assert np.array_equal(read_hyperslab(reader, array), VALUES)
+        read_hyperslab(reader, array)
+    assert is_copy_of(copies_in(tmp_path)[0], tmp_path / "a.h5")
+
+
+def test_blocks_that_a_suspended_rank_has_locked_are_read_from_the_original(tmp_path, monkeypatch):
+    monkeypatch.setattr("dali_cosmo._storage.cache.disk_cache.PATIENCE_SECONDS", 0.05)
+    array = describe_stored(write(tmp_path / "a.h5", {"v": VALUES}))
+    with contextlib.closing(reader_of(array, cache=str(tmp_path))) as reader:
+        read_hyperslab(reader, array, (range(1), range(1), range(1)))
+        with contextlib.closing(RangeLocks(copies_in(tmp_path)[0])) as other_rank:
+            assert other_rank.try_lock(1)
+            assert np.array_equal(read_hyperslab(reader, array), VALUES)
 
 
 def test_with_a_size_a_part_is_kept_and_unused_files_make_way(tmp_path, caplog):

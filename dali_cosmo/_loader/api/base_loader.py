@@ -69,6 +69,7 @@ class _SavedPosition(NamedTuple):
     # from its start, which unlike a state suits any files and any number of shards.
     next_start: dict[str, Any] | int
     checkpoint: Cursor  # the position that its own `state_dict()` gives
+    num_shards: int  # for which that position was counted
 
 
 class BaseLoader(ABC):
@@ -288,10 +289,9 @@ class BaseLoader(ABC):
             attributes.pop(name, None)
         start = self._progress.next_start
         checkpoint = self._progress.checkpoint
-        if start.position == 0:
-            attributes["_saved_position"] = _SavedPosition(start.epoch, checkpoint)
-        else:
-            attributes["_saved_position"] = _SavedPosition(self._state_at(start), checkpoint)
+        next_start = self._state_at(start) if start.position else start.epoch
+        num_shards = self._config.plan.num_shards
+        attributes["_saved_position"] = _SavedPosition(next_start, checkpoint, num_shards)
         return attributes
 
     if not TYPE_CHECKING:  # or else type checkers would accept any attribute's name
@@ -317,7 +317,7 @@ class BaseLoader(ABC):
             built._progress.load(Cursor(saved.next_start, 0))
         else:
             BaseLoader.load_state_dict(built, saved.next_start)
-        built._progress.checkpoint = saved.checkpoint
+        built._progress.checkpoint = built._config.plan.resume(saved.checkpoint, saved.num_shards)
 
         vars(self).update(vars(built))
         del vars(self)["_saved_position"]

@@ -143,9 +143,7 @@ def make_config(
     if "prefetch" not in keywords and is_on_gpu and placement.threads >= _MANY_THREADS:
         options = options.model_copy(update={"prefetch": _PREFETCH_FOR_MANY_THREADS})
 
-    # Only one rank tells the user why the start takes long.
-    has_first_slab = options.slab is None or options.slab.number == 0
-    reset_notices(speaks=placement.rank.shard_id == 0 and has_first_slab)
+    reset_notices(speaks=speaks_for_all(options, placement))
     forget_changed_files()
     whole_catalog = get_catalog(schema_of(spec), options.split)
     catalog = whole_catalog
@@ -184,6 +182,12 @@ def make_config(
         # TensorFlow, which takes records, must know the outputs' shapes before then.
         return config
     return config.with_transform_outputs()
+
+
+def speaks_for_all(options: Options, placement: Placement) -> bool:
+    """Whether this is the one rank that tells the user what is the same on all."""
+    has_first_slab = options.slab is None or options.slab.number == 0
+    return placement.rank.shard_id == 0 and has_first_slab
 
 
 def default_outputs_of_dict(spec: SpecLike) -> ChooseOutputs:

@@ -53,6 +53,7 @@ class Mix:
         self._seed = require_whole_number("seed", seed, least=_LOWEST_SEED)
         # Where each loader stood in a loaded state. The rest of that epoch may be dealt anew.
         self._resumed: dict[str, Cursor] = {}
+        self._loaded_cursor = Cursor(0, 0)
         self._make_plan()
 
     def __len__(self) -> int:
@@ -93,6 +94,8 @@ class Mix:
         lightning.load_pending_states()  # Lightning may have restored a state, but not loaded it
         self._update_plan()
         self._progress.set_epoch(require_whole_number("epoch", epoch))
+        if self._progress.next_start < self._loaded_cursor:  # this run then takes all of each epoch
+            self._resumed = {}
 
     def state_dict(self) -> dict[str, Any]:
         """The position just after the last delivered batch, for `load_state_dict`."""
@@ -122,6 +125,7 @@ class Mix:
                 self.loaders[name]._get_plan(), loader_cursor, num_shards, deals
             )
         self._resumed = resumed
+        self._loaded_cursor = cursor
         self._progress.load(cursor)
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """Sets up what a loader's reader keeps in RAM, and warns if it must still read much in vain."""
 
 from dali_cosmo._errors import SpecError, format_bytes, log, warn
-from dali_cosmo._loader.api.config import LoaderConfig
+from dali_cosmo._loader.api.config import LoaderConfig, speaks_for_all
 from dali_cosmo._os import machine
 from dali_cosmo._read.cache.blocks import Blocks
 from dali_cosmo._read.cache.policy import SETUP_ERRORS, Policy, ReadCost, Reading
@@ -26,19 +26,19 @@ def set_up_ram(config: LoaderConfig, reader: Reader) -> ReadCost:
         was_asked_for = options.cache == "ram" or options.shuffle_buffer is not None
         report = log.warning if was_asked_for else log.info
         report("No chunks can be kept in RAM: %s. All is read from the files.", error)
-        policy = Policy(
-            catalog, fields, reading._replace(cache=None, buffer_bytes=None, blocks=None)
-        )
+        uncached = reading._replace(cache=None, buffer_bytes=None, blocks=None)
+        cost = Policy(catalog, fields, uncached).cost()._replace(cure="Store smaller chunks.")
     else:
+        cost = policy.cost()
         if plan.cache or plan.buffer:
             reader.concurrency.is_mapped = True
 
-    cost = policy.cost()
-    is_first_rank = config.placement.rank.shard_id == 0 and not (
-        options.slab and options.slab.number
-    )
-    chose_to_keep_nothing = options.cache is None and options.shuffle_buffer is None
-    if cost.amplification >= _AMPLIFICATION_TO_WARN and is_first_rank and not chose_to_keep_nothing:
+    keeps_nothing = options.cache is None and options.shuffle_buffer is None  # and knows it
+    if (
+        cost.amplification >= _AMPLIFICATION_TO_WARN
+        and speaks_for_all(options, config.placement)
+        and not keeps_nothing
+    ):
         warn(cost.describe())
     return cost
 
@@ -49,17 +49,17 @@ def blocks_of(plan: Plan) -> Blocks | None:
     return None
 
 
-def count_buffer_bytes(reader: Reader, bytes_for_batches: int) -> int:
+def count_buffer_bytes(reader: Reader, bytes_for_batches: int, ranks_on_node: int) -> int:
     """The memory that a `shuffle_buffer` is going to take. Raises if there is not so much."""
     ram = reader.sources.ram
     if not ram or not ram.buffer or not ram.plan.buffer or ram.plan.buffer.is_automatic:
         return 0
     needed = min(ram.plan.buffer.capacity, int(ram.buffer.table.first_bytes[-1]))
-    available = machine.available_memory() - bytes_for_batches
+    available = machine.available_memory() // ranks_on_node - bytes_for_batches
     if needed > available:
         raise SpecError(
             f"shuffle_buffer: it takes {format_bytes(needed)} for each rank, but beside the "
-            f"batches only {format_bytes(available)} is available. Lower it."
+            f"batches only {format_bytes(max(0, available))} is available to each. Lower it."
         )
     return needed
 
@@ -67,15 +67,6 @@ def count_buffer_bytes(reader: Reader, bytes_for_batches: int) -> int:
 def _describe_reading(config: LoaderConfig, reader: Reader) -> Reading:
     options = config.options
     plan = config.plan
-    is_in_stored_order = not options.is_training or not options.shuffle
-
-    share_on_node = 1.0
-    num_shards_in_turn = 1
-    if options.shuffle == "shard":
-        share_on_node = min(1, config.placement.ranks_on_node / plan.num_shards)
-    elif is_in_stored_order:
-        num_shards_in_turn = plan.num_shards
-
     cache = options.cache
     cache_bytes = options.cache_size
     if options.cache_folder:
@@ -83,15 +74,17 @@ def _describe_reading(config: LoaderConfig, reader: Reader) -> Reading:
         cache_bytes = None
     return Reading(
         visits=plan.num_positions,
-        is_in_stored_order=is_in_stored_order,
-        is_tiled=not options.is_training and not plan.epoch_size,
-        is_mapped=reader.concurrency.is_mapped,
         batch_size=options.batch_size,
         threads=reader.concurrency.threads,
+        num_shards=plan.num_shards,
+        ranks_on_node=config.placement.ranks_on_node,
+        is_training=options.is_training,
+        is_shuffled=options.is_training and bool(options.shuffle),
+        is_sharded=options.shuffle == "shard",
+        is_tiled=not options.is_training and not plan.epoch_size,
+        is_mapped=reader.concurrency.is_mapped,
         cache=cache,
         cache_bytes=cache_bytes,
         buffer_bytes=options.shuffle_buffer,
         blocks=blocks_of(plan),
-        share_on_node=share_on_node,
-        num_shards_in_turn=num_shards_in_turn,
     )

@@ -122,7 +122,9 @@ class Runner:
         self._batches_in_use = self._count_batches_in_use()
         self.host_bytes = estimate_host_bytes(config, self.contents, self._batches_in_use)
         require_host_memory(self.host_bytes, config.outputs, options)
-        self.host_bytes += count_buffer_bytes(self.reader, self.host_bytes)
+        self.host_bytes += count_buffer_bytes(
+            self.reader, self.host_bytes, config.placement.ranks_on_node
+        )
 
         self._buffers = _make_buffers(config, self.graph)
         self.on_close(self._buffers.close)

@@ -156,7 +156,7 @@ class ReadAhead:
                 self._admit(self._without_room)
             else:
                 self._open_next()
-        except Exception as error:  # the batches can do without, and will raise it if it matters
+        except BaseException as error:  # the batches can do without, and raise it if it matters
             log.info("Reading ahead has stopped: %r", error)
             with self._lock:
                 self._planned_until = math.inf

@@ -64,7 +64,7 @@ class Stager:
     def _stage_epoch(self, start: Cursor) -> None:
         try:
             has_found_nothing_new = self._request_all(start)
-        except Exception as error:  # the batches fetch for themselves, and report what fails
+        except BaseException as error:  # the batches fetch for themselves, and report what fails
             log.info("Staging has stopped: %r", error)
             return
         if has_found_nothing_new and start.position == 0:
@@ -115,7 +115,7 @@ class Stager:
 
     def _fetch(self, run: Run) -> None:
         # A block that is there is checked only at its first use, or the disk would be read twice.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(BaseException):
             _, has_fetched = run.copy.obtain(run.blocks, should_check=False)
             if has_fetched:
                 self._has_fetched = True

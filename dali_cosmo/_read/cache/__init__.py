@@ -5,6 +5,8 @@ When a loader is built:
 usage.py          which cells of each dataset a sample needs, and where samples can lie
 amplification.py  how many times those bytes a sample would read by itself
 entry_shapes.py   the parts of each array that are kept, its *entries*
+cover.py          how many entries lie under a range of samples or crops
+datasets.py       those figures for a whole split
 blocks.py         which samples and crops share entries, for the order of a `shuffle_buffer`
 policy.py         from all of that and the options: what is kept, and where
 

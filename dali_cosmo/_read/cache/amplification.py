@@ -5,18 +5,27 @@ and, where files are not mapped, from gaps between a crop's rows that are too sh
 """
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
 from dali_cosmo._arrays import Array, c_strides, pad_to_rank
-from dali_cosmo._read.cache.usage import Corners, DatasetUse, Leaf, Usage, is_read_in_whole_chunks
+from dali_cosmo._read.cache.usage import (
+    Corners,
+    DatasetUse,
+    Leaf,
+    Usage,
+    is_read_in_whole_chunks,
+    layout_of,
+)
 from dali_cosmo._read.codecs.registry import part_decoder
 from dali_cosmo._read.routes import obstacle_of
 from dali_cosmo._sampling import randomness
 from dali_cosmo._storage.fetch import GAP
 
 _SAMPLES_TRIED = 32
+_SOURCES_TRIED = 16  # of a virtual dataset
 _CORNERS_TRIED = 64  # on each axis
 _USUAL_BLOSC_BLOCK = 2**19  # only a chunk's own header tells
 
@@ -40,23 +49,32 @@ def estimate_sample_bytes(
     catalog = usage.catalog
     spread = np.linspace(0, len(catalog.trajectory_group) - 1, _SAMPLES_TRIED).astype(np.int64)
     groups, counts = np.unique(catalog.trajectory_group[spread], return_counts=True)
-    by_layout: dict[object, SampleBytes] = {}
+    by_layout: dict[Hashable, SampleBytes] = {}
     estimates = []
+    weights = []
     for group, count in zip(groups.tolist(), counts.tolist(), strict=True):
-        leaf = next(usage.leaves(dataset, group), None)
-        if leaf is None:
-            continue
-        layout = (leaf.array.shape, leaf.array.chunks, leaf.array.filters, leaf.array.typestr)
-        if layout not in by_layout:
-            by_layout[layout] = _estimate_in_leaf(leaf, usage.corners(group, is_tiled), is_mapped)
-        estimates += [by_layout[layout]] * count
+        leaves = list(usage.leaves(dataset, group, most=_SOURCES_TRIED))
+        all_bytes = sum(leaf.array.nbytes for leaf in leaves)
+        for leaf in leaves:
+            layout = layout_of(leaf.array)
+            if layout not in by_layout:
+                by_layout[layout] = _estimate_in_leaf(
+                    leaf, usage.corners(group, is_tiled), is_mapped
+                )
+            estimates.append(by_layout[layout])
+            weights.append(count * leaf.array.nbytes / all_bytes)
     if not estimates:
         return None
-    return SampleBytes(
-        needed=float(np.mean([estimate.needed for estimate in estimates])),
-        read=float(np.mean([estimate.read for estimate in estimates])),
-        example=max(estimates, key=lambda estimate: estimate.amplification).example,
-    )
+
+    # A sample may lie in several sources, and then needs more than is in any one.
+    array = catalog.arrays[dataset.array_numbers[groups[0]]]
+    pairs = zip(dataset.axes, pad_to_rank(array.shape, 1), strict=True)
+    cells = math.prod(min(len(axis.offsets_read), length) for axis, length in pairs)
+    needed = cells * estimates[0].example.array.dtype.itemsize
+    amplifications = [estimate.amplification for estimate in estimates]
+    amplification = 1 + float(np.average(np.subtract(amplifications, 1), weights=weights))
+    worst = max(estimates, key=lambda estimate: estimate.amplification)
+    return SampleBytes(needed, needed * amplification, worst.example)
 
 
 def _estimate_in_leaf(leaf: Leaf, corners: Corners, is_mapped: bool) -> SampleBytes:
@@ -68,10 +86,7 @@ def _estimate_in_leaf(leaf: Leaf, corners: Corners, is_mapped: bool) -> SampleBy
     for axis, chunk_length, length in zip(
         leaf.axes, chunk_shape, pad_to_rank(array.shape, 1), strict=True
     ):
-        offsets = axis.offsets
-        if axis.slab:
-            offsets = offsets[axis.slab.start : axis.slab.stop]
-        offsets = offsets[:length]  # a pad repeats cells, and a source may hold only some
+        offsets = axis.offsets_read[:length]  # a pad repeats cells, and a source may hold only some
         all_offsets.append(offsets)
         count = _count_chunks(axis.starts(corners), offsets, chunk_length)
         chunk_counts.append(min(count, math.ceil(length / chunk_length)))

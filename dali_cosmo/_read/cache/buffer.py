@@ -46,7 +46,7 @@ class ChunkBuffer(EntryStore):
     def __init__(self, table: EntryTable, capacity: int, is_automatic: bool) -> None:
         """If it `is_automatic`, the user did not allow the memory, so it comes from the quota."""
         lock_file = shared_memory.create("dali-cosmo-locks", size=0)
-        weakref.finalize(self, os.close, lock_file)
+        weakref.finalize(self, os.close, lock_file).atexit = False
         super().__init__(table, np.zeros(self.count_marks(table), np.uint8), lock_file)
         self._capacity = capacity
         self._slots: dict[int, Array] = {}  # by entry
@@ -61,7 +61,8 @@ class ChunkBuffer(EntryStore):
         self._quota = None
         if is_automatic:
             name = os.urandom(16).hex()
-            self._quota = MemoryQuota(name, Use.AUTOMATIC_BUFFER, capacity, give_back=self.evict)
+            self._quota = MemoryQuota(name, Use.AUTOMATIC_BUFFER, capacity)
+            self._quota.watch(give_back=self.evict)
 
     def hold(self, entries: Array) -> _Pin:
         with self._lock:
@@ -88,6 +89,7 @@ class ChunkBuffer(EntryStore):
     def reserve(self, entries: Array) -> None:
         with self._lock:
             entries = entries[~self.have_room(entries)]
+            pin = _Pin(self._pins, entries)  # or the later of them could displace the earlier
             victims: list[int] | None = None
             count = 0
             for entry, size in zip(
@@ -104,6 +106,7 @@ class ChunkBuffer(EntryStore):
                 self._addresses[entry] = address_of(slot)
                 count += 1
             self._note_room(entries[:count])
+            del pin
 
     def addresses_to_fill(self, parts: Array) -> Array:
         return np.asarray(self._addresses[parts // MAX_PARTS])
@@ -167,8 +170,7 @@ class ChunkBuffer(EntryStore):
     def _note_freed(self, size: int) -> None:
         self._nbytes -= size
         if self._quota:
-            with self._quota.locked():
-                self._quota.release(size)
+            self._quota.release(size)
 
 
 def _allocate(size: int) -> Array:

@@ -56,7 +56,7 @@ class EntryShapes:
     def __init__(self, usage: Usage, least_bytes: int = USUAL_LEAST_BYTES) -> None:
         self._usage = usage
         self._least_bytes = least_bytes
-        self._shapes: dict[Hashable, Shape] = {}
+        self._grids: dict[tuple[int, int], EntryGrid] = {}
 
     def by_array(self, datasets: Iterable[DatasetUse]) -> dict[int, Shape]:
         """The shape for each array that holds bytes of these datasets, by the array's number."""
@@ -64,30 +64,34 @@ class EntryShapes:
         for dataset in datasets:
             for groups in self._usage.groups_by_layout:
                 group = int(groups[0])
-                corners = self._usage.corners(group)
                 shifts = dataset.array_numbers[groups] - dataset.array_numbers[group]
-                for leaf in self._usage.leaves(dataset, group):
-                    numbers = (leaf.number + shifts).tolist()
-                    shapes.update(dict.fromkeys(numbers, self._shape_of(leaf, corners)))
+                for leaves, shape in self._shapes_in(dataset, group):
+                    numbers = np.add.outer([leaf.number for leaf in leaves], shifts)
+                    shapes.update(dict.fromkeys(numbers.ravel().tolist(), shape))
         return shapes
 
     def grid_of(self, dataset: DatasetUse, group: int) -> EntryGrid:
-        corners = self._usage.corners(group)
-        shapes = {}
-        entry_bytes = 0
-        for leaf in self._usage.leaves(dataset, group):
-            shape = self._shape_of(leaf, corners)
-            shapes[id(leaf.array)] = shape
-            entry_bytes = max(entry_bytes, math.prod(shape) * leaf.array.dtype.itemsize)
-        array = self._usage.catalog.arrays[dataset.array_numbers[group]]
-        return EntryGrid(_edges_of(array, shapes), entry_bytes)
+        key = (id(dataset), group)
+        if key not in self._grids:
+            shapes = {}
+            entry_bytes = 0
+            for leaves, shape in self._shapes_in(dataset, group):
+                shapes[layout_of(leaves[0].array)] = shape
+                entry_bytes = max(entry_bytes, math.prod(shape) * leaves[0].array.dtype.itemsize)
+            array = self._usage.catalog.arrays[dataset.array_numbers[group]]
+            self._grids[key] = EntryGrid(_edges_of(array, shapes), entry_bytes)
+        return self._grids[key]
 
-    def _shape_of(self, leaf: Leaf, corners: Corners) -> Shape:
-        uses = [(axis.name, id(axis.offsets), axis.starts(corners)) for axis in leaf.axes]
-        key = (layout_of(leaf.array), *uses)
-        if key not in self._shapes:
-            self._shapes[key] = _choose_shape(leaf, corners, self._least_bytes)
-        return self._shapes[key]
+    def _shapes_in(self, dataset: DatasetUse, group: int) -> list[tuple[list[Leaf], Shape]]:
+        """Give each set of the dataset's leaves that are stored alike, with its entries' shape."""
+        alike: dict[Hashable, list[Leaf]] = {}
+        for leaf in self._usage.leaves(dataset, group):
+            alike.setdefault((layout_of(leaf.array), *map(id, leaf.axes)), []).append(leaf)
+        corners = self._usage.corners(group)
+        return [
+            (leaves, _choose_shape(leaves[0], corners, self._least_bytes))
+            for leaves in alike.values()
+        ]
 
 
 def unit_of(array: StoredArray) -> Shape:
@@ -187,11 +191,11 @@ def _even_length(wanted: int, unit: int, length: int) -> int:
     return min(length, math.ceil(num_units / num_entries) * unit)
 
 
-def _edges_of(array: StoredArray, shapes: dict[int, Shape]) -> list[Array]:
-    """For each axis: the cells at which an entry begins or ends. `shapes` goes by `id`."""
+def _edges_of(array: StoredArray, shapes: dict[Hashable, Shape]) -> list[Array]:
+    """For each axis: the cells at which an entry begins or ends. `shapes` goes by layout."""
     lengths = pad_to_rank(array.shape, 1)
     if array.mappings is None:
-        entry_shape = shapes.get(id(array), lengths)
+        entry_shape = shapes.get(layout_of(array), [max(1, length) for length in lengths])
         if max(chunk_grid_of(lengths, entry_shape)) > _MOST_ENTRIES_ON_AXIS:
             raise OverflowError(f"{array.name} in {array.path} has too many chunks")
         pairs = zip(lengths, entry_shape, strict=True)

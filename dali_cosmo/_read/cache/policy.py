@@ -9,22 +9,20 @@
 """
 
 import contextlib
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._read.cache import quota
-from dali_cosmo._read.cache.amplification import SampleBytes, estimate_sample_bytes
-from dali_cosmo._read.cache.blocks import Blocks, Cover
+from dali_cosmo._read.cache.blocks import Blocks
+from dali_cosmo._read.cache.cover import OrderedPass
+from dali_cosmo._read.cache.datasets import Dataset, list_datasets, plan_pass
 from dali_cosmo._read.cache.entry_shapes import USUAL_LEAST_BYTES, EntryShapes
 from dali_cosmo._read.cache.quota import Use
-from dali_cosmo._read.cache.usage import DatasetUse, Leaf, Usage, is_read_in_whole_chunks
+from dali_cosmo._read.cache.usage import Leaf, Usage, is_read_in_whole_chunks
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._read.routes import obstacle_of
 from dali_cosmo._read.sources.ram import BufferPlan, CachePlan, RamPlan
@@ -32,11 +30,14 @@ from dali_cosmo._read.sources.ram import BufferPlan, CachePlan, RamPlan
 _AMPLIFICATION_TO_CACHE = 2
 _SAVING_TO_BUFFER = 1.25  # a buffer costs one more copy
 _SHORT_READ = 2**17  # bytes; on slow storage, to join such reads pays even if it saves none
-_LEAST_READ_AHEAD = 2**26  # bytes, in a buffer that is automatic
-_READ_AHEAD_PER_THREAD = 2**24
+
+# An automatic buffer holds the entries in use, those that take their place, and a read-ahead.
+_READ_AHEAD_PER_THREAD = 2**25  # bytes
+_SHARE_FOR_READ_AHEAD = 1 / 8  # the most of the room, for all of a node's ranks
 _BATCHES_READ_AHEAD = 6
 _DEMANDS_READ_AHEAD = 8
-_SAMPLES_IN_SUGGESTED_BUFFER = 32
+
+_BLOCKS_THAT_MIX_WELL = 64
 
 # What stops a cache from being set up: a limit on the address space, or an immense array
 SETUP_ERRORS = (OSError, MemoryError, OverflowError)
@@ -46,17 +47,19 @@ class Reading(NamedTuple):
     """How a reader is going to be used."""
 
     visits: int  # of an epoch, over all shards
-    is_in_stored_order: bool
-    is_tiled: bool  # whether crops are evaluation's tiles, and do not lie just anywhere
-    is_mapped: bool  # whether plain bytes come from memory, so that gaps cost nothing
     batch_size: int
     threads: int
+    num_shards: int
+    ranks_on_node: int
+    is_training: bool
+    is_shuffled: bool
+    is_sharded: bool  # whether each shard keeps to the same samples in all epochs
+    is_tiled: bool  # whether crops are evaluation's tiles, and do not lie just anywhere
+    is_mapped: bool  # whether plain bytes come from memory, so that gaps cost nothing
     cache: str | None  # "auto", "ram" or None
-    cache_bytes: int | None = None
-    buffer_bytes: int | None = None
-    blocks: Blocks | None = None
-    share_on_node: float = 1  # of the samples, in all epochs together
-    num_shards_in_turn: int = 1  # that go through the stored order together, a batch each in turn
+    cache_bytes: int | None
+    buffer_bytes: int | None
+    blocks: Blocks | None
 
 
 class ReadCost(NamedTuple):
@@ -79,71 +82,32 @@ class ReadCost(NamedTuple):
         )
 
 
-@dataclasses.dataclass(eq=False)
-class _Dataset:
-    """A dataset, with what it takes to read it."""
-
-    use: DatasetUse
-    sample: SampleBytes
-    usage: Usage
-    shapes: EntryShapes
-
-    @functools.cached_property
-    def covers(self) -> list[Cover]:
-        """One for each layout of groups."""
-        layouts = self.usage.groups_by_layout
-        return [Cover(self.usage, [self.use], self.shapes, int(groups[0])) for groups in layouts]
-
-    @functools.cached_property
-    def nbytes(self) -> float:
-        """The bytes of all the entries that the split needs."""
-        catalog = self.usage.catalog
-        rows_per_entry = np.ones(len(catalog.file_of_group), np.int64)
-        bytes_per_row_of_entries = np.zeros(len(catalog.file_of_group))
-        for groups, cover in zip(self.usage.groups_by_layout, self.covers, strict=True):
-            cuts = cover.possible_cuts("n")
-            rows_per_entry[groups] = cuts[0] if len(cuts) else len(cover.corners["n"])
-            _, firsts = np.unique(self.use.array_numbers[groups], return_index=True)
-            bytes_per_row_of_entries[groups[firsts]] = cover.all_bytes() / (len(cuts) + 1)
-
-        group = catalog.trajectory_group
-        row_of_entries = catalog.trajectory_row // rows_per_entry[group]
-        needed = np.unique(row_of_entries * len(rows_per_entry) + group)
-        return float(bytes_per_row_of_entries[needed % len(rows_per_entry)].sum())
-
-    @property
-    def working_bytes(self) -> float:
-        return max(cover.working_bytes() for cover in self.covers)
-
-
 class Policy:
     """The choices for one reader of some fields."""
 
     def __init__(self, catalog: Catalog, fields: Sequence[Field], reading: Reading) -> None:
+        self._catalog = catalog
         self._reading = reading
-        self._has_overlapping_windows = (
-            catalog.schema.has_windows and catalog.timeline.window_length > 1
-        )
-        self._datasets: list[_Dataset] = []
-        if not self._may_keep_any(catalog, fields):
+        self._datasets: list[Dataset] = []
+        if not self._may_keep_any(fields):
             return
         usage = Usage(catalog, fields)
         least_bytes = reading.blocks.least_entry_bytes if reading.blocks else USUAL_LEAST_BYTES
         self._shapes = EntryShapes(usage, least_bytes)
-        for use in usage.datasets:
-            sample = estimate_sample_bytes(
-                usage, use, is_mapped=reading.is_mapped, is_tiled=reading.is_tiled
-            )
-            if sample:
-                self._datasets.append(_Dataset(use, sample, usage, self._shapes))
+        self._datasets = list_datasets(
+            usage,
+            self._shapes,
+            is_mapped=reading.is_mapped,
+            is_tiled=reading.is_tiled,
+            has_one_slab=not reading.is_training or len(catalog.geometry.symmetries) == 1,
+        )
 
     def plan(self) -> RamPlan:
         """What to set up. Raises one of `SETUP_ERRORS` if the arrays are too large to count."""
         cache = None
         if self._cached:
-            use = Use.ASKED_FOR if self._reading.cache == "ram" else Use.AUTOMATIC_CACHE
             shapes = self._shapes.by_array(dataset.use for dataset in self._cached)
-            cache = CachePlan(shapes, use, self._reading.cache_bytes)
+            cache = CachePlan(shapes, self._use, self._reading.cache_bytes)
         buffer = None
         if self._buffered and self._buffer_bytes:
             buffer = BufferPlan(
@@ -164,41 +128,61 @@ class Policy:
         amplification = max(1, sum(read.values()) / needed)
         return ReadCost(amplification, worst.sample.example, self._find_cure(), bool(self._cached))
 
-    def _may_keep_any(self, catalog: Catalog, fields: Sequence[Field]) -> bool:
+    def _may_keep_any(self, fields: Sequence[Field]) -> bool:
         """False for plain arrays in mapped files, which the page cache keeps."""
         if self._reading.cache == "ram" or not self._reading.is_mapped:
             return True
-        return any(
-            is_read_in_whole_chunks(array)
-            for field in fields
-            for array in catalog.storage_examples_of(field.cutout)
-        )
+        for field in fields:
+            if any(map(is_read_in_whole_chunks, self._catalog.storage_examples_of(field.cutout))):
+                return True
+        return False
+
+    # The order
+
+    @functools.cached_property
+    def _are_rows_sorted(self) -> bool:
+        """False if `select.rows` lists them in another order than they are stored in."""
+        is_same_group = self._catalog.trajectory_group[1:] == self._catalog.trajectory_group[:-1]
+        is_earlier = self._catalog.trajectory_row[1:] < self._catalog.trajectory_row[:-1]
+        return not (is_same_group & is_earlier).any()
+
+    @functools.cached_property
+    def _is_in_stored_order(self) -> bool:
+        reading = self._reading
+        if reading.is_training and (reading.is_shuffled or self._comes_round_again):
+            return False
+        return self._are_rows_sorted
+
+    @property
+    def _comes_round_again(self) -> bool:
+        """Whether unshuffled training takes one crop of each sample, and then begins anew."""
+        return 1 < len(self._catalog) < self._reading.visits
 
     # The shared cache
 
-    @functools.cached_property
-    def _amplified(self) -> list[_Dataset]:
-        return [d for d in self._datasets if d.sample.amplification >= _AMPLIFICATION_TO_CACHE]
+    @property
+    def _use(self) -> Use:
+        return Use.ASKED_FOR if self._reading.cache == "ram" else Use.AUTOMATIC_CACHE
 
     @functools.cached_property
-    def _cached(self) -> list[_Dataset]:
+    def _cached(self) -> list[Dataset]:
         reading = self._reading
         if reading.cache == "ram":
             return self._datasets
-        if reading.cache is None or reading.buffer_bytes is not None or not self._amplified:
+        if reading.cache is None:
             return []
+        amplified = [d for d in self._datasets if d.sample.amplification >= _AMPLIFICATION_TO_CACHE]
+        unbuffered = [dataset for dataset in amplified if dataset not in self._buffered]
+        if reading.buffer_bytes is not None or unbuffered == amplified:
+            return unbuffered
         # A buffer serves the stored order nearly as well, and leaves the room to training.
-        if reading.is_in_stored_order and self._bytes_on_node(self._amplified) > self._room:
-            return []
-        return self._amplified
+        if self._bytes_on_node(amplified) > self._room:
+            return unbuffered
+        return amplified
 
     @functools.cached_property
     def _room(self) -> float:
-        use = Use.ASKED_FOR if self._reading.cache == "ram" else Use.AUTOMATIC_CACHE
-        room = max(0, quota.room_for(use))
-        if self._reading.cache_bytes is None:
-            return room
-        return min(room, self._reading.cache_bytes)
+        return self._within_cache_size(quota.room_for(self._use))
 
     @functools.cached_property
     def _share_cached(self) -> float:
@@ -206,84 +190,130 @@ class Policy:
             return 0
         return min(1, self._room / max(1, self._bytes_on_node(self._cached)))
 
-    def _bytes_on_node(self, datasets: Sequence[_Dataset]) -> float:
-        return sum(dataset.nbytes for dataset in datasets) * self._reading.share_on_node
+    def _within_cache_size(self, room: float) -> float:
+        if self._reading.cache_bytes is not None:
+            room = min(room, self._reading.cache_bytes)
+        return max(0, room)
+
+    def _bytes_on_node(self, datasets: Sequence[Dataset]) -> float:
+        reading = self._reading
+        nbytes = sum(dataset.nbytes for dataset in datasets)
+        if reading.is_sharded and self._are_rows_sorted:
+            return nbytes * min(1, reading.ranks_on_node / reading.num_shards)
+        return nbytes
 
     # The buffer
 
     @functools.cached_property
-    def _buffered(self) -> list[_Dataset]:
+    def _candidates(self) -> list[Dataset]:
+        """The datasets that may gain from a buffer, by what is quick to tell."""
         reading = self._reading
-        is_allowed = reading.cache is not None or reading.buffer_bytes is not None
-        if not reading.blocks and not (reading.is_in_stored_order and is_allowed):
+        if reading.cache is None and reading.buffer_bytes is None:
             return []
-        return [dataset for dataset in self._datasets if self._gains_from_buffer(dataset)]
+        if reading.is_shuffled and not reading.blocks:
+            return []
+        candidates = [dataset for dataset in self._datasets if self._may_gain(dataset)]
+        if candidates and (reading.blocks or self._is_in_stored_order):
+            return candidates
+        return []
 
-    def _gains_from_buffer(self, dataset: _Dataset) -> bool:
+    def _may_gain(self, dataset: Dataset) -> bool:
         reading = self._reading
-        sample = dataset.sample
-        array = sample.example.array
-        if is_read_in_whole_chunks(array):
-            if sample.amplification >= _AMPLIFICATION_TO_CACHE:
-                return True
-        elif reading.is_mapped and not obstacle_of(array):
+        array = dataset.sample.example.array
+        if reading.is_mapped and not is_read_in_whole_chunks(array) and not obstacle_of(array):
             return False
-        if reading.blocks and not reading.is_mapped and sample.read < _SHORT_READ:
-            return self._bytes_through_buffer(dataset) <= _SAVING_TO_BUFFER * sample.read
-        if sample.amplification < _SAVING_TO_BUFFER and not self._has_overlapping_windows:
-            return False
-        return _SAVING_TO_BUFFER * self._bytes_through_buffer(dataset) <= sample.read
+        return (
+            dataset.sample.amplification >= _SAVING_TO_BUFFER
+            or self._has_short_reads(dataset)
+            or (self._catalog.schema.has_windows and self._catalog.timeline.window_length > 1)
+            or reading.visits * dataset.sample.needed >= _SAVING_TO_BUFFER * dataset.whole_bytes
+        )
 
-    def _bytes_through_buffer(self, dataset: _Dataset) -> float:
+    def _has_short_reads(self, dataset: Dataset) -> bool:
+        reading = self._reading
+        return bool(reading.blocks) and not reading.is_mapped and dataset.sample.read < _SHORT_READ
+
+    @functools.cached_property
+    def _buffered(self) -> list[Dataset]:
+        if not self._candidates or not (self._reading.blocks or self._pass):
+            return []
+        buffered = []
+        for dataset in self._candidates:
+            least_saving = _SAVING_TO_BUFFER
+            if self._has_short_reads(dataset):
+                least_saving = 1 / _SAVING_TO_BUFFER
+            if least_saving * self._bytes_through_buffer(dataset) <= dataset.sample.read:
+                buffered.append(dataset)
+        return buffered
+
+    @functools.cached_property
+    def _room_for_buffer(self) -> float:
+        if self._reading.buffer_bytes is not None:
+            return self._reading.buffer_bytes
+        return self._within_cache_size(quota.room_for(Use.AUTOMATIC_BUFFER))
+
+    @functools.cached_property
+    def _pass(self) -> OrderedPass | None:
+        """How the stored order fares in the room that a buffer could have."""
+        return plan_pass(
+            self._candidates,
+            is_tiled=self._reading.is_tiled,
+            most_bytes=self._room_for_buffer,
+            batch_size=self._reading.batch_size,
+        )
+
+    def _bytes_through_buffer(self, dataset: Dataset) -> float:
         """What is read for each visit, if each entry stays for as long as the order needs it."""
         reading = self._reading
         if reading.blocks:
-            return dataset.nbytes * reading.blocks.rereading / reading.visits
-        # Each shard reads the entries that its batches touch, and those reach past their ends.
-        each_once = dataset.nbytes / reading.visits
-        overhang = max(0, dataset.sample.read - each_once) / reading.batch_size
-        return min(each_once * reading.num_shards_in_turn, each_once + overhang)
+            each_once = dataset.nbytes * reading.blocks.rereading / reading.visits
+            if reading.is_sharded and not self._are_rows_sorted:
+                return each_once * reading.num_shards
+        else:
+            assert self._pass
+            each_once = dataset.nbytes * self._pass.rereading / reading.visits
+        # Each stretch of a shard's visits needs entries that reach past its ends.
+        stretch = reading.batch_size
+        if reading.blocks or reading.is_sharded:
+            stretch = math.ceil(reading.visits / reading.num_shards)
+        overhang = max(0, dataset.sample.read - each_once) / stretch
+        return min(each_once * reading.num_shards, each_once + overhang)
 
     @functools.cached_property
     def _buffer_bytes(self) -> int:
         reading = self._reading
         if reading.buffer_bytes is not None:
             return reading.buffer_bytes
-        # The entries in use, those that take their place, and what keeps all threads busy
-        wanted = 2 * self._working_bytes + max(
-            _LEAST_READ_AHEAD,
+        assert self._pass
+        room = self._room_for_buffer
+        for_threads = min(
             _READ_AHEAD_PER_THREAD * reading.threads,
-            _BATCHES_READ_AHEAD * reading.batch_size * self._buffered_bytes_per_visit,
+            room * _SHARE_FOR_READ_AHEAD / reading.ranks_on_node,
         )
-        room = float(quota.room_for(Use.AUTOMATIC_BUFFER))
+        for_batches = _BATCHES_READ_AHEAD * reading.batch_size * self._buffered_bytes_per_visit
+        wanted = 2 * self._pass.working_bytes + max(for_threads, for_batches)
         if reading.cache_bytes is not None:
-            left_by_cache = reading.cache_bytes - self._bytes_on_node(self._cached)
-            room = min(room, max(0, left_by_cache))
+            room = min(room, max(0, reading.cache_bytes - self._bytes_on_node(self._cached)))
         return int(min(wanted, room))
 
     @property
-    def _working_bytes(self) -> float:
-        return sum(dataset.working_bytes for dataset in self._buffered)
-
-    @property
-    def _is_buffer_large_enough(self) -> bool:
-        return bool(self._reading.blocks) or self._working_bytes <= self._buffer_bytes
-
-    @property
     def _buffered_bytes_per_visit(self) -> float:
-        return sum(min(d.sample.read, self._bytes_through_buffer(d)) for d in self._buffered)
+        return sum(map(self._bytes_through_buffer, self._buffered))
 
     def _rows_per_demand(self) -> int:
-        if self._reading.blocks:
-            return 0  # its plan goes by blocks
-        ahead = max(0, self._buffer_bytes - self._working_bytes)
+        if self._reading.blocks or not self._pass:
+            return 0  # the plan goes by blocks
+        ahead = max(0, self._buffer_bytes - self._pass.working_bytes)
         return int(ahead / _DEMANDS_READ_AHEAD / max(1, self._buffered_bytes_per_visit))
 
     # What is left
 
-    def _bytes_per_visit(self, dataset: _Dataset) -> float:
+    def _bytes_per_visit(self, dataset: Dataset) -> float:
         nbytes = dataset.sample.read
-        if dataset in self._buffered and self._is_buffer_large_enough:
+        if self._is_in_stored_order and self._reading.visits <= len(self._catalog):
+            rows_together = min(self._reading.batch_size, dataset.sample.example.rows_per_chunk)
+            nbytes = max(dataset.sample.needed, nbytes / rows_together)  # a batch's rows share
+        if dataset in self._buffered and self._buffer_bytes:
             nbytes = min(nbytes, self._bytes_through_buffer(dataset))
         if dataset in self._cached:
             nbytes *= 1 - self._share_cached
@@ -293,17 +323,28 @@ class Policy:
         reading = self._reading
         if reading.cache is None and reading.buffer_bytes is None:
             return "Leave out `cache=None`, or pass a `shuffle_buffer`."
-        if not reading.is_in_stored_order and not reading.blocks:
+        if reading.is_shuffled and not reading.blocks:
             sample_bytes = sum(dataset.sample.read for dataset in self._datasets)
-            gigabytes = math.ceil(_SAMPLES_IN_SUGGESTED_BUFFER * sample_bytes / 1e9)
-            return (
-                f"The cache holds too little of it. Pass shuffle_buffer='{gigabytes} GB' or more."
-            )
-        if reading.num_shards_in_turn > 1:
-            return "Pass shuffle='shard', so that each rank takes a contiguous part."
+            size = _in_gigabytes(_BLOCKS_THAT_MIX_WELL * sample_bytes)
+            return f"The cache holds too little of it. Pass shuffle_buffer='{size}' or more."
+        if not self._are_rows_sorted and (reading.is_sharded or not reading.blocks):
+            return "Sort the `rows` of `select`."
         if reading.blocks and reading.blocks.rereading >= _AMPLIFICATION_TO_CACHE:
             return "Raise `shuffle_buffer`."
+        if self._candidates and not reading.blocks:
+            best_pass = plan_pass(self._candidates, is_tiled=reading.is_tiled)
+            if best_pass and best_pass.working_bytes > self._room_for_buffer:
+                size = _in_gigabytes(2 * best_pass.working_bytes)
+                return f"The cache holds too little of it. Pass shuffle_buffer='{size}'."
+            if reading.num_shards > 1 and not reading.is_sharded and not reading.is_training:
+                return "Pass shuffle='shard', so that each rank takes a contiguous part."
+        if reading.cache == "ram" or reading.cache_bytes is not None:
+            return "Give the cache more memory, or store smaller chunks."
         return "Pass cache='ram' if it fits, or store smaller chunks."
+
+
+def _in_gigabytes(nbytes: float) -> str:
+    return f"{math.ceil(nbytes / 1e9)} GB"
 
 
 def keep_for_one_pass(reader: Reader, catalog: Catalog, field: Field, places: int = 1) -> None:
@@ -313,27 +354,26 @@ def keep_for_one_pass(reader: Reader, catalog: Catalog, field: Field, places: in
     may be at so many `places` at once.
     """
     with contextlib.suppress(*SETUP_ERRORS):
-        plan = _plan_one_pass(catalog, field, reader.concurrency.threads, places)
-        reader.sources.keep_in_ram(plan)
+        usage = Usage(catalog, [field])
+        shapes = EntryShapes(usage)
+        datasets = list_datasets(usage, shapes, is_mapped=True, is_tiled=True, has_one_slab=True)
+        datasets = [dataset for dataset in datasets if _shares_chunks_between_rows(dataset)]
+        if not datasets:
+            return
+        room = quota.room_for(Use.AUTOMATIC_BUFFER)
+        ordered_pass = plan_pass(datasets, is_tiled=False)
+        if not ordered_pass or ordered_pass.working_bytes > room:
+            return
+        for_threads = _READ_AHEAD_PER_THREAD * reader.concurrency.threads
+        buffer = BufferPlan(
+            entry_shapes=shapes.by_array(dataset.use for dataset in datasets),
+            capacity=int(min(room, (places + 1) * ordered_pass.working_bytes + for_threads)),
+            is_automatic=True,
+            is_needed=True,
+            rows_per_demand=0,
+        )
+        reader.sources.keep_in_ram(RamPlan(buffer=buffer))
 
 
-def _plan_one_pass(catalog: Catalog, field: Field, threads: int, places: int) -> RamPlan:
-    usage = Usage(catalog, [field])
-    shapes = EntryShapes(usage)
-    datasets = []
-    for use in usage.datasets:
-        sample = estimate_sample_bytes(usage, use, is_mapped=True, is_tiled=True)
-        if sample and sample.example.rows_per_chunk > 1 and sample.amplification > 1:
-            datasets.append(_Dataset(use, sample, usage, shapes))
-    if not datasets:
-        return RamPlan()
-    working_bytes = sum(dataset.working_bytes for dataset in datasets)
-    wanted = (places + 1) * working_bytes + _READ_AHEAD_PER_THREAD * threads
-    buffer = BufferPlan(
-        entry_shapes=shapes.by_array(dataset.use for dataset in datasets),
-        capacity=int(min(wanted, quota.room_for(Use.AUTOMATIC_BUFFER))),
-        is_automatic=True,
-        is_needed=True,
-        rows_per_demand=0,
-    )
-    return RamPlan(buffer=buffer)
+def _shares_chunks_between_rows(dataset: Dataset) -> bool:
+    return dataset.sample.example.rows_per_chunk > 1 and dataset.sample.amplification > 1

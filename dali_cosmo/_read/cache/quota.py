@@ -8,8 +8,6 @@ rank had is soon granted again.
 
 import contextlib
 import enum
-import fcntl
-import mmap
 import os
 import threading
 import weakref
@@ -19,8 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array, int64_array
-from dali_cosmo._os import machine, shared_memory
+from dali_cosmo._os import machine
 from dali_cosmo._os.range_locks import RangeLocks
+from dali_cosmo._os.shared_memory import SharedMemory
 from dali_cosmo._os.threads import SECONDS_TO_STOP
 from dali_cosmo._sampling.randomness import make_key
 from dali_cosmo._sharing import digest
@@ -28,6 +27,8 @@ from dali_cosmo._sharing import digest
 _VERSION = 1
 _ROW = np.dtype([("key", "u8"), ("use", "i8"), ("held", "i8"), ("wanted", "i8")])
 _ROWS = 4096
+_LEDGER_LOCK = _ROWS  # the bytes before it are the rows' locks
+_PATIENCE_SECONDS = 5.0
 
 _AUTOMATIC_SHARE = 0.25
 _TOLERATED_EXCESS = 0.1  # of that share, so that a small change in free memory evicts nothing
@@ -57,7 +58,7 @@ class _Totals(NamedTuple):
 
 def room_for(use: Use) -> int:
     """The most that all caches of this kind could hold together, if the job took no more."""
-    quota = MemoryQuota(os.urandom(16).hex(), use, max_bytes=None, give_back=None)
+    quota = MemoryQuota(os.urandom(16).hex(), use, max_bytes=None)
     return quota.ceiling
 
 
@@ -68,44 +69,43 @@ class MemoryQuota:
     is_used_up   Whether something was refused since then.
     """
 
-    def __init__(
-        self, name: str, use: Use, max_bytes: int | None, give_back: Callable[[int], None] | None
-    ) -> None:
-        """A thread calls the method `give_back` with the bytes to free, until this is closed."""
+    def __init__(self, name: str, use: Use, max_bytes: int | None) -> None:
         self.ceiling = 0
         self.is_used_up = False
         self._use = use
         self._max_bytes = max_bytes
-        self._thread_lock = threading.Lock()
-        size = _ROWS * _ROW.itemsize
+        self._patience_seconds = _PATIENCE_SECONDS
+        self._is_closed = threading.Event()
+        self._watcher: threading.Thread | None = None
         ledger_name = f"dali-cosmo-ledger-{digest(_VERSION, machine.memory_domain())}"
-        self._file = shared_memory.attach(ledger_name, size)
-        weakref.finalize(self, os.close, self._file)
-        self._rows = np.frombuffer(mmap.mmap(self._file, size), _ROW)
+        ledger = SharedMemory(ledger_name, _ROWS * _ROW.itemsize)
+        self._file = ledger.file_descriptor
+        self._rows = np.asarray(ledger).view(_ROW)
         self._row_lock = RangeLocks.on_open_file(self._file)
-        weakref.finalize(self, self._row_lock.leave)
+        weakref.finalize(self, self._row_lock.close).atexit = False
         with self.locked():
-            self._drop_abandoned_rows()
             self._number = self._join_row(make_key(name))
         self._row = self._rows[self._number : self._number + 1]
-        self._is_closed = threading.Event()
         self.look()
-        self._watcher = None
-        if give_back:
-            arguments = (weakref.ref(self), weakref.WeakMethod(give_back), self._is_closed)
-            name = "dali_cosmo-memory"
-            self._watcher = threading.Thread(target=_watch, args=arguments, name=name, daemon=True)
-            self._watcher.start()
+
+    def watch(self, give_back: Callable[[int], None]) -> None:
+        """Have a thread call this method with the bytes to free, until the quota is closed."""
+        arguments = (weakref.ref(self), weakref.WeakMethod(give_back), self._is_closed)
+        name = "dali_cosmo-memory"
+        self._watcher = threading.Thread(target=_watch, args=arguments, name=name, daemon=True)
+        self._watcher.start()
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep out all other threads and ranks. `take` and `release` are called inside."""
-        with self._thread_lock:
-            fcntl.flock(self._file, fcntl.LOCK_EX)
+        """Keep out all other threads and ranks, or raise TimeoutError. Call `take` inside."""
+        with contextlib.closing(RangeLocks.on_open_file(self._file)) as locks:
             try:
-                yield
-            finally:
-                fcntl.flock(self._file, fcntl.LOCK_UN)
+                with locks.holding(_LEDGER_LOCK, self._patience_seconds):
+                    self._patience_seconds = _PATIENCE_SECONDS
+                    yield
+            except TimeoutError:
+                self._patience_seconds = 0
+                raise
 
     def take(self, sizes: Array) -> int:
         """Grant these amounts in order, as far as there is room. Returns how many."""
@@ -128,8 +128,9 @@ class MemoryQuota:
     def take_one(self, size: int) -> bool:
         """For a buffer: grant one amount, and have the caches make room for the rest."""
         self.ask_for_all()
-        with self.locked():
+        with contextlib.suppress(TimeoutError), self.locked():
             return self.take(int64_array([size])) == 1
+        return False
 
     def ask_for_all(self) -> None:
         self._row["wanted"] = self._max_bytes
@@ -149,9 +150,10 @@ class MemoryQuota:
 
     def look(self) -> tuple[int, int]:
         """Set the ceiling anew. Returns the free bytes, and those that should be given back."""
-        with self.locked():
-            self._drop_abandoned_rows()
-            totals = self._add_up()
+        if self._list_abandoned_rows():  # the lock is taken seldom, as its holder may be suspended
+            with contextlib.suppress(TimeoutError), self.locked():
+                self._rows[self._list_abandoned_rows()] = 0
+        totals = self._add_up()
         free = machine.available_memory()
         held = int(self._row["held"][0])
         self.is_used_up = False
@@ -173,7 +175,9 @@ class MemoryQuota:
             is_tolerable = True
         if excess <= 0 or not held or (is_tolerable and excess <= _TOLERATED_EXCESS * self.ceiling):
             return free, 0
-        return free, -(-excess * held // held_by_kind)  # each gives its share, rounded up
+        return free, -(
+            -excess * held // max(held, held_by_kind)
+        )  # each gives its share, rounded up
 
     def _add_up(self) -> _Totals:
         rows = self._rows[self._rows["use"] != 0]
@@ -185,13 +189,13 @@ class MemoryQuota:
             in_automatic_caches=int(held[rows["use"] == Use.AUTOMATIC_CACHE].sum()),
         )
 
-    def _drop_abandoned_rows(self) -> None:
+    def _list_abandoned_rows(self) -> list[int]:
         with contextlib.closing(RangeLocks.on_open_file(self._file)) as probe:
-            for number in np.flatnonzero(self._rows["use"]).tolist():
-                if probe.try_lock(number):
-                    self._rows[number] = 0
+            in_use = np.flatnonzero(self._rows["use"]).tolist()
+            return [number for number in in_use if not probe.is_held_by_another(number)]
 
     def _join_row(self, key: int) -> int:
+        self._rows[self._list_abandoned_rows()] = 0
         is_free = self._rows["use"] == 0
         candidates = np.flatnonzero(~is_free & (self._rows["key"] == key))
         if not len(candidates):

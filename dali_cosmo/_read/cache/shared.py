@@ -10,8 +10,6 @@ Readers take no lock. They hold a `Lease`, which tells them afterwards whether t
 
 import contextlib
 import mmap
-import os
-import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,7 +18,8 @@ from dali_cosmo._arrays import Array, address_of
 from dali_cosmo._errors import format_bytes, log
 from dali_cosmo._formats.zarr.chunks import contents_of
 from dali_cosmo._formats.zarr.versions import MAX_LISTED_FILES
-from dali_cosmo._os import libc, machine, shared_memory
+from dali_cosmo._os import libc, machine
+from dali_cosmo._os.shared_memory import SharedMemory
 from dali_cosmo._read.attempt import Descriptor
 from dali_cosmo._read.cache.entries import MAX_PARTS, EntryTable
 from dali_cosmo._read.cache.entry_shapes import Shape
@@ -54,16 +53,17 @@ class SharedCache(EntryStore):
         # The count of evictions and the marks follow the values, on pages of their own.
         values_size = _round_up(int(table.first_bytes[-1]), mmap.PAGESIZE)
         size = values_size + _COUNTER_BYTES + self.count_marks(table)
-        file = shared_memory.attach(name, size)
-        weakref.finalize(self, os.close, file)
-        self._mapping = mmap.mmap(file, size)
-        self._memory = np.frombuffer(self._mapping, np.uint8)
+        memory = SharedMemory(name, size)
+        self._memory = np.asarray(memory)
         self._evictions = self._memory[values_size:][:_COUNTER_BYTES].view(np.int64)
-        super().__init__(table, self._memory[values_size + _COUNTER_BYTES :], file)
+        super().__init__(
+            table, self._memory[values_size + _COUNTER_BYTES :], memory.file_descriptor
+        )
         self._should_warn = use is Use.ASKED_FOR
-        self._quota = MemoryQuota(name, use, max_bytes, give_back=self.evict)
+        self._quota = MemoryQuota(name, use, max_bytes)
         with self._quota.locked():  # the memory and its row in the ledger may not be equally old
             self._quota.set_held(int(table.bytes_of(np.flatnonzero(self._has_room)).sum()))
+        self._quota.watch(give_back=self.evict)
 
     def hold(self, entries: Array) -> Lease:
         return Lease(self._evictions)
@@ -71,7 +71,8 @@ class SharedCache(EntryStore):
     def reserve(self, entries: Array) -> None:
         if self._quota.is_used_up:
             return
-        with self._quota.locked():
+        count = 0
+        with contextlib.suppress(TimeoutError), self._quota.locked():
             entries = entries[~self.have_room(entries)]
             count = self._quota.take(self.table.bytes_of(entries))
             self._note_room(entries[:count])
@@ -137,8 +138,7 @@ class SharedCache(EntryStore):
         end = int(offsets[-1] + self.table.bytes_of(run)[-1])
         stop = end - end % mmap.PAGESIZE
         if start < stop:
-            with contextlib.suppress(OSError):  # a sandbox may refuse; reading still works
-                self._mapping.madvise(mmap.MADV_REMOVE, start, stop - start)
+            libc.free_shared_pages(address_of(self._memory) + start, stop - start)
 
 
 def _identify(table: EntryTable, use: Use, max_bytes: int | None) -> str:

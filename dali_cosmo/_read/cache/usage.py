@@ -5,6 +5,7 @@ On each axis a sample needs the stored cells `corner * scale + offsets`. Corners
 """
 
 import functools
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -29,6 +30,20 @@ class AxisUse(NamedTuple):
     scale: int = 0  # 0 if all samples need the same cells
     is_periodic: bool = False
     slab: range | None = None  # which of the offsets this rank needs, if not all
+    of_one_sample: Array | None = None  # if samples differ in their offsets, by `frame_steps`
+
+    @property
+    def offsets_in_slab(self) -> Array:
+        if self.slab is None:
+            return self.offsets
+        return self.offsets[self.slab.start : self.slab.stop]
+
+    @property
+    def offsets_read(self) -> Array:
+        """The offsets that this rank reads for one sample."""
+        if self.of_one_sample is None:
+            return self.offsets_in_slab
+        return self.of_one_sample
 
     def starts(self, corners: Corners) -> range:
         """The stored cells from which the offsets may count."""
@@ -38,6 +53,7 @@ class AxisUse(NamedTuple):
         return range(cells.start * self.scale, cells.stop * self.scale, cells.step * self.scale)
 
 
+_NOT_MAPPED = -1
 _FIRST_CELL = AxisUse("", int64_array([0]))  # of the axes that only pad a shape
 
 
@@ -46,6 +62,10 @@ class DatasetUse(NamedTuple):
 
     array_numbers: Array  # for each group: an index into `Catalog.arrays`
     axes: tuple[AxisUse, ...]  # padded in front to `MAX_NDIM`
+
+    def in_slab(self) -> "DatasetUse":
+        axes = [axis._replace(offsets=axis.offsets_in_slab, slab=None) for axis in self.axes]
+        return self._replace(axes=tuple(axes))
 
 
 class Leaf(NamedTuple):
@@ -101,9 +121,10 @@ class Usage:
                 corners[axis.name] = _evenly_spaced(start, length - crop + 1, step)
         return corners
 
-    def leaves(self, dataset: DatasetUse, group: int) -> Iterator[Leaf]:
+    def leaves(self, dataset: DatasetUse, group: int, most: float = math.inf) -> Iterator[Leaf]:
+        """Yield the leaves; of a virtual array, evenly spaced ones of about `most` sources."""
         number = int(dataset.array_numbers[group])
-        return _leaves_below(Leaf(number, self.catalog.arrays[number], dataset.axes))
+        return _leaves_below(Leaf(number, self.catalog.arrays[number], dataset.axes), most)
 
     @functools.cached_property
     def groups_by_layout(self) -> list[Array]:
@@ -174,7 +195,8 @@ def _use_of_moving_axis(cutout: Cutout, name: str, frame_steps: tuple[int, ...])
     axis = cutout.axes[name]
     offsets = int64_array(axis.offsets) * axis.region.step
     if axis.role == "time":
-        offsets *= max(frame_steps)  # the windows that reach furthest
+        at_any_step = np.unique(np.outer(frame_steps, offsets))
+        return AxisUse(name, at_any_step, scale=1, of_one_sample=offsets * max(frame_steps))
     slab = None
     if cutout.slab_cells and cutout.slab_cells[0].axis == name:
         slab = cutout.slab_cells[0].cells
@@ -184,22 +206,30 @@ def _use_of_moving_axis(cutout: Cutout, name: str, frame_steps: tuple[int, ...])
 def _unite(first: DatasetUse, second: DatasetUse) -> DatasetUse:
     axes = []
     for axis, other in zip(first.axes, second.axes, strict=True):
-        axes.append(axis._replace(offsets=np.union1d(axis.offsets, other.offsets)))
+        axis = axis._replace(offsets=np.union1d(axis.offsets, other.offsets))
+        if axis.of_one_sample is not None:
+            axis = axis._replace(of_one_sample=np.union1d(axis.of_one_sample, other.offsets_read))
+        axes.append(axis)
     return first._replace(axes=tuple(axes))
 
 
-def _leaves_below(parent: Leaf) -> Iterator[Leaf]:
+def _leaves_below(parent: Leaf, most: float) -> Iterator[Leaf]:
     """In `Catalog.arrays`, each virtual array is followed by its sources, depth first."""
     mappings = parent.array.mappings
     if mappings is None:
         if parent.array.nbytes:
             yield parent
         return
-    mapping_of_source = dict(zip(mappings[:, virtual.SOURCE, 0].tolist(), mappings, strict=True))
+    sources = parent.array.sources
+    target_axes = np.full((len(sources), MAX_NDIM), _NOT_MAPPED)
+    target_axes[mappings[:, virtual.SOURCE, 0]] = mappings[:, virtual.TARGET_AXIS]
+    axes_by_targets: dict[bytes, tuple[AxisUse, ...]] = {}
+    spacing = max(1, int(len(sources) / most))
     number = parent.number + 1
-    for place, source in enumerate(parent.array.sources):
-        if place in mapping_of_source:
-            target_axes = mapping_of_source[place][virtual.TARGET_AXIS].tolist()
-            axes = tuple(parent.axes[axis] for axis in target_axes)
-            yield from _leaves_below(Leaf(number, source, axes))
-        number += len(source.list_with_sources())
+    for place, source in enumerate(sources):
+        if place % spacing == 0 and target_axes[place, 0] != _NOT_MAPPED:
+            key = target_axes[place].tobytes()
+            if key not in axes_by_targets:
+                axes_by_targets[key] = tuple(parent.axes[axis] for axis in target_axes[place])
+            yield from _leaves_below(Leaf(number, source, axes_by_targets[key]), most)
+        number += len(source.list_with_sources()) if source.sources else 1

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.absent_chunks import AbsentChunkWarning
@@ -13,13 +14,33 @@ from dali_cosmo._formats.zarr.format import Zarr
 from dali_cosmo._formats.zarr.versions import ChunkVersions
 from dali_cosmo._read.attempt import ReadAttempt
 from dali_cosmo._read.sources.gathered import GatheredValues
-from dali_cosmo._read.sources.staged import depend_on_copy
-from dali_cosmo._storage.cache.copy import Copy
+from dali_cosmo._storage.cache.copy import Checked, Copy
 from dali_cosmo._storage.cache.disk_cache import DiskCache
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.open_files import OpenFiles
+from dali_cosmo._storage.retry import CopyLost
 from dali_cosmo._storage.traffic import Traffic
 from dali_cosmo._storage.versions import FileVersion
+
+
+class _UseOfCopy(NamedTuple):
+    """A library's read from a copy in the disk cache."""
+
+    copy: Copy
+    checked: Checked
+    version: FileVersion
+
+    def check(self) -> None:
+        """HDF5's handles on one file share what they have read, so a damaged copy must go."""
+        try:
+            self.copy.confirm(self.checked, self.version)
+        except CopyLost:
+            self.copy.discard(self.checked)
+            raise
+
+    def doubt(self) -> CopyLost:
+        self.copy.forget(self.checked)
+        return CopyLost()
 
 
 class LibrarySource:
@@ -78,7 +99,9 @@ class LibrarySource:
                 were_fetched, _ = self._disk_cache.obtain({copy: range(copy.num_blocks)})
             checked = copy.checked
             if checked.version and checked.blocks.all():
-                depend_on_copy(attempt, indices, copy, checked, checked.version)
+                use = _UseOfCopy(copy, checked, checked.version)
+                attempt.depend_on(indices, files=(use,))
+                attempt.failure_handlers.append((indices, use.doubt))
                 if not were_fetched:
                     attempt.hits.append(indices)
                 return checked.version

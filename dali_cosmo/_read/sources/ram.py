@@ -116,7 +116,9 @@ class RamSource:
         return [functools.partial(self._fill_ahead, some) for some in all_parts if len(some)]
 
     def _fill_ahead(self, parts: Array) -> None:
-        with contextlib.suppress(Exception):  # the batch that needs them will meet the same error
+        with contextlib.suppress(
+            BaseException
+        ):  # the batch that needs them will meet the same error
             hold = self.store.hold(parts // MAX_PARTS)
             self._fill(parts)
             del hold

@@ -47,19 +47,6 @@ class _SealCheck(NamedTuple):
         self.copy.confirm(self.checked, self.file)
 
 
-def depend_on_copy(
-    attempt: ReadAttempt, indices: Array, copy: Copy, checked: Checked, file: Checkable
-) -> None:
-    """Have a read from a copy repeated from the original, if it fails or the seal is broken."""
-
-    def doubt_copy() -> CopyLost:
-        copy.forget(checked)
-        return CopyLost()
-
-    attempt.depend_on(indices, files=(_SealCheck(copy, checked, file),))
-    attempt.failure_handlers.append((indices, doubt_copy))
-
-
 class _Wanted(NamedTuple):
     """What a task needs of one array."""
 
@@ -201,7 +188,17 @@ class StagedSource:
             file.derived[number] = descriptor
         attempt.supply(indices, descriptor)
         attempt.depend_on(indices, paths=self._arrays[number].file_versions)
-        depend_on_copy(attempt, indices, copy, checked, file)
+        attempt.depend_on(indices, files=(_SealCheck(copy, checked, file),))
+        doubt = functools.partial(self._doubt_blocks, number, attempt.hyperslabs, indices, checked)
+        attempt.failure_handlers.append((indices, doubt))
+
+    def _doubt_blocks(
+        self, number: int, hyperslabs: Hyperslabs, indices: Array, checked: Checked
+    ) -> CopyLost:
+        """After a failed read: have its blocks checked again, and the original read instead."""
+        blocks, _ = self.list_blocks(number, hyperslabs[indices], _no_blocks(len(checked.blocks)))
+        checked.blocks[blocks] = False
+        return CopyLost()
 
     def _describe(self, number: int) -> Descriptor:
         descriptor = self._as_stored.get(number)

@@ -11,6 +11,7 @@ before 2001, which we restore after each write. Any other write breaks it, and a
 """
 
 import contextlib
+import errno
 import math
 import os
 import secrets
@@ -32,18 +33,21 @@ from dali_cosmo._storage.traffic import Counter
 from dali_cosmo._storage.versions import Checkable, FileVersion
 
 BLOCK_BYTES = 2**20
+PATIENCE_SECONDS = 60  # with another rank's lock; it may have been suspended
 
 _CHECKSUM_BYTES = 8
 _IS_WRITTEN = 1 << 32  # in each checksum, so that none looks like a hole in the file
 _LAST_SEAL_SECOND = 10**9
+_PASSING_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _WRITE_LOCK = 2**62  # byte b is block b's lock, and this one is held while the seal is off
 
 
 class Checked:
     """The blocks that were found right under one seal."""
 
-    def __init__(self, version: FileVersion | None, num_blocks: int) -> None:
+    def __init__(self, version: FileVersion | None, num_blocks: int, inode: int = 0) -> None:
         self.version = version  # of the copy; None until it has been opened
+        self.inode = inode
         self.blocks = np.zeros(num_blocks, bool)
 
 
@@ -120,7 +124,10 @@ class Copy:
             file.check()
             return
         try:  # the seal may be off for just a moment
-            with contextlib.closing(RangeLocks(self.path)) as locks, locks.waiting_for(_WRITE_LOCK):
+            with (
+                contextlib.closing(RangeLocks(self.path)) as locks,
+                locks.holding(_WRITE_LOCK, PATIENCE_SECONDS),
+            ):
                 file.check()
         except (Unreadable, OSError):
             self.forget(checked)
@@ -130,6 +137,12 @@ class Copy:
         """Have all blocks checked again."""
         if self.checked is checked:
             self.checked = Checked(None, self.num_blocks)
+
+    def discard(self, checked: Checked) -> None:
+        """Delete the file that these blocks were in, so that it is not mended in place."""
+        with contextlib.suppress(OSError):
+            if self.path.stat().st_ino == checked.inode:
+                self._quota.remove(self.path)
 
     def _open(self, create: bool) -> RangeLocks:
         if create and not self.path.exists():
@@ -148,7 +161,7 @@ class Copy:
             checked = self.checked
             if not checked.version or checked.version.modified != seal:
                 version = FileVersion(StorePath(LOCAL, str(self.path)), self._size, seal, 0)
-                checked = Checked(version, self.num_blocks)
+                checked = Checked(version, self.num_blocks, status.st_ino)
                 self.checked = checked
         return checked
 
@@ -156,7 +169,7 @@ class Copy:
     def _unsealed(self, locks: RangeLocks) -> Iterator[int]:
         """Let the caller write, and then restore the seal. It is new if the old one was broken."""
         descriptor = locks.file_descriptor
-        with locks.waiting_for(_WRITE_LOCK):
+        with locks.holding(_WRITE_LOCK, PATIENCE_SECONDS):
             status = os.fstat(descriptor)
             seal = status.st_mtime_ns
             if seal >= _LAST_SEAL_SECOND * 10**9 or status.st_size != self._size:
@@ -214,7 +227,11 @@ class Copy:
             checked.blocks[run] = True
 
     def _give_up(self, blocks: Sequence[int], error: OSError) -> None:
+        if error.errno in _PASSING_ERRNOS:
+            return
         self.is_absent[list(blocks)] = True
+        if isinstance(error, TimeoutError):  # each of the others would wait as long
+            self.is_absent[:] = True
         self._quota.note_full(self.original.path, error)
         with contextlib.suppress(OSError):
             if self.path.stat().st_blocks == 0:

@@ -10,14 +10,14 @@ from typing import NamedTuple
 from dali_cosmo._os.range_locks import work_or_wait
 from dali_cosmo._os.threads import map_concurrently
 from dali_cosmo._sharing import digest
-from dali_cosmo._storage.cache.copy import Copy, split_into_runs
+from dali_cosmo._storage.cache.copy import PATIENCE_SECONDS, Copy, split_into_runs
 from dali_cosmo._storage.cache.quota import CacheQuota
 from dali_cosmo._storage.traffic import Counter
 from dali_cosmo._storage.versions import FileVersion
 
 _VERSION = 4
 _BLOCKS_PER_READ = 4
-_PATIENCE_SECONDS = 60  # with another rank's fetch; it may have been suspended
+_PATIENCE_AFTER_WAITING_IN_VAIN = 2  # seconds
 
 Wanted = Mapping[Copy, Sequence[int]]  # blocks, in rising order
 
@@ -43,7 +43,7 @@ class DiskCache:
         self.quota = CacheQuota(directory, max_bytes)
         self._bytes_fetched = bytes_fetched
         self._copies: dict[FileVersion, Copy] = {}
-        self._has_waited_in_vain = False
+        self._patience_seconds: float = PATIENCE_SECONDS
 
     def copy_of(self, original: FileVersion) -> Copy:
         copy = self._copies.get(original)
@@ -80,8 +80,10 @@ class DiskCache:
             was_lacking |= has_fetched or bool(busy)
             return busy
 
-        patience = 0 if self._has_waited_in_vain else _PATIENCE_SECONDS
-        self._has_waited_in_vain = bool(work_or_wait(run.blocks, try_blocks, patience))
+        stuck = work_or_wait(run.blocks, try_blocks, self._patience_seconds)
+        if stuck:
+            run.copy.is_absent[stuck] = True
+            self._patience_seconds = min(self._patience_seconds, _PATIENCE_AFTER_WAITING_IN_VAIN)
         return was_lacking
 
     def _path_of(self, original: FileVersion) -> Path:

@@ -98,11 +98,11 @@ class CacheQuota:
             if earlier_name == copy.name:
                 return
             link.unlink()
-            self._remove(self.folder / earlier_name)
+            self.remove(self.folder / earlier_name)
         with contextlib.suppress(FileExistsError):
             link.symlink_to(copy.name)
 
-    def _remove(self, path: Path) -> None:
+    def remove(self, path: Path) -> None:
         """Delete a file of the cache, and count its room as free."""
         nbytes = _bytes_on_disk(path.stat())
         path.unlink()
@@ -129,7 +129,7 @@ class CacheQuota:
     def _join_run(self) -> float:
         """Give the time at which the run began, which is now if no other loader is in it."""
         locks = RangeLocks(self.folder / _RUN_FILE, create=True)
-        self.leave_run = weakref.finalize(self, locks.leave)
+        self.leave_run = weakref.finalize(self, locks.close)
         if locks.try_lock(0):
             os.utime(locks.file_descriptor)
         locks.try_lock(0, is_shared=True)
