@@ -3,11 +3,12 @@
 import json
 import os
 import subprocess
+import sys
 
 import h5py
 import numpy as np
 import pytest
-from support import environment, python_command
+from support import environment, python_command, run
 
 from benchmarks import caller, servers, starts
 from benchmarks.measure import drop_from_page_cache

@@ -3,6 +3,8 @@
 import functools
 from typing import NamedTuple
 
+import numpy as np
+
 from benchmarks.measure import read_into_page_cache
 from benchmarks.once import decoding, ours
 from benchmarks.once.data import DEFAULT, IDEAL, IN_DEFAULT_CHUNKS, PLAIN, Data
@@ -26,6 +28,8 @@ class _Speeds(NamedTuple):
 
 def _train(data: Data, copy: str, epochs: int) -> list[Epoch]:
     with ours.build_loader(data.spec(copy), data.batch_size, {}) as loader:
+        # Some virtual machines hand free memory to their host, and are slow to get it back.
+        np.ones(2 * data.decoded_bytes, np.uint8)
         return [time_epoch(ours.next_epoch(loader)) for _ in range(epochs)]
 
 
@@ -97,7 +101,10 @@ def _compare_with_decoding(bench: Bench, data: Data) -> None:
     }
     decode = functools.partial(bench.launcher.call, decoding.samples_per_second, data, DEFAULT)
     read_plain = functools.partial(bench.launcher.call, ours.run, data, PLAIN, _UNCACHED, 0)
-    results = bench.take_turns(turns | {"decoding": decode, PLAIN: read_plain})
+    read_ideal = functools.partial(bench.launcher.call, ours.run, data, IDEAL, _UNCACHED, 1)
+    read_into_page_cache(data.files(IDEAL))
+    results = bench.take_turns(turns | {"decoding": decode, PLAIN: read_plain, IDEAL: read_ideal})
+    ideal_speeds = [samples_per_second(run.epochs) for run in results.pop(IDEAL)]
     limits = results.pop("decoding")
     plain_runs = results.pop(PLAIN)
     stored_bytes = data.stored_bytes(DEFAULT)
@@ -110,6 +117,7 @@ def _compare_with_decoding(bench: Bench, data: Data) -> None:
             median(speeds),
             median(limits),
             ratio(speeds, limits, ".0%"),
+            ratio(speeds, ideal_speeds, ".0%"),
             f"{buffer_bytes / 1e6:,.0f}",
             median(epoch.peak_bytes / 1e6 for epoch in rounds),
             median(run.peak_bytes / 1e6 for run in plain_runs),
@@ -127,6 +135,7 @@ def through_a_buffer(bench: Bench) -> None:
         "Samples/s",
         "Decoding alone",
         "Share of that (target: 75%)",
+        "Share of the loader's speed on ideal chunks",
         "Buffer, MB",
         "A loader's peak memory, MB",
         "That on uncompressed data, with no buffer",

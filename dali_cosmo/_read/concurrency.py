@@ -21,7 +21,7 @@ class Concurrency:
     workers            How many threads read. On slow storage most of them only wait.
     is_waiting         Whether reads wait for storage. Each task updates it. While they do, batches
                        are cut into more tasks, so that the waits overlap.
-    is_slow            Whether files are not mapped, as on a network file system or a server.
+    bytes_per_read     The memory in which one of them decodes.
     is_mapped          Whether bytes mostly come from memory: a mapped file, or a cache.
     has_remote_files   Whether any array lies in a bucket or on a web server.
     requests_at_once   Whether a task makes all its requests at once, so that a few tasks suffice.
@@ -54,7 +54,6 @@ class Concurrency:
             is_slow = _is_any_slow(paths)
         else:
             is_slow = not use_mmap
-        self.is_slow = is_slow
         self.is_mapped = is_cached or not is_slow
         self.has_remote_files = any(path.store.is_on_server for path in paths)
         self.is_waiting = is_slow or self.has_remote_files
@@ -62,9 +61,9 @@ class Concurrency:
 
         self.threads = threads
         self.workers = threads
+        self.bytes_per_read = _CHUNK_BUFFERS_PER_READ * chunk_buffer_size
         if self.is_waiting:
-            bytes_per_read = _CHUNK_BUFFERS_PER_READ * chunk_buffer_size
-            reads_with_memory = _DECODING_BYTES_IN_FLIGHT // bytes_per_read
+            reads_with_memory = _DECODING_BYTES_IN_FLIGHT // self.bytes_per_read
             self.workers = max(threads, min(READS_IN_FLIGHT, max_open_files, reads_with_memory))
         self.threads_per_batch = math.ceil(threads / max(1, prefetch))
 

@@ -49,12 +49,10 @@ class CutoutReader:
 
     def make_tasks_for_batches(self, batches: Sequence[Draws]) -> list[list[ReadTask]]:
         """The tasks of several batches, which takes little longer than for one."""
-        index = np.concatenate([draws.index for draws in batches])
-        corner = np.concatenate([draws.corner for draws in batches])
-        symmetry = np.concatenate([draws.symmetry for draws in batches])
-        corners = self._catalog.stored_corners_of(index, corner)
-        hyperslabs = self._hyperslab_maker.hyperslabs(corners, symmetry)
-        batch_sizes = [len(draws.index) for draws in batches]
+        draws = Draws.join(batches)
+        corners = self._catalog.stored_corners_of(draws.index, draws.corner)
+        hyperslabs = self._hyperslab_maker.hyperslabs(corners, draws.symmetry)
+        batch_sizes = [len(batch.index) for batch in batches]
         return self._splitter.tasks(hyperslabs, corners.group, batch_sizes)
 
     def stored_hyperslabs(self, draws: Draws) -> Iterator[Hyperslabs]:
@@ -65,6 +63,7 @@ class CutoutReader:
             corners = self._catalog.stored_corners_of(draws.index[rows], draws.corner[rows])
             hyperslabs = self._hyperslab_maker.hyperslabs(corners, draws.symmetry[rows])
             hyperslabs = map_to_datasets(hyperslabs, self.cutout, corners.group)
+            hyperslabs["row"] += first
             yield self._reader.virtual_sources.map_to_sources(hyperslabs)
 
     def read(self, task: ReadTask, draws: Draws, destination: Destination) -> RowErrors:

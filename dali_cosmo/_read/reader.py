@@ -237,7 +237,7 @@ class Reader:
         values = attempt.hyperslabs["count"].prod(axis=1)
         self.traffic.values_read.add(sum(values.tolist()))
         for indices in attempt.hits:
-            self.traffic.values_from_caches.add(sum(values[indices].tolist()))
+            self.traffic.values_from_caches.add(sum(values.take(indices).tolist()))
 
 
 def _prepare_codecs(kinds: Sequence[StoredArray]) -> int:

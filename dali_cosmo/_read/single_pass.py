@@ -39,6 +39,22 @@ class SinglePass:
         self.verify([attempt])
         return attempt.errors
 
+    def fill(
+        self,
+        source: ChunkSource,
+        hyperslabs: Array,
+        patches: Array,
+        destination: Destination,
+        is_ahead: bool,
+    ) -> Errors:
+        """As `read`, into a cache. If that `is_ahead` of the batches, they do not wait with it."""
+        attempt = ReadAttempt(hyperslabs)
+        has_waited = self._run(source, attempt, patches, destination)
+        if not is_ahead and not attempt.has_waited_in_source:
+            self._concurrency.is_waiting = has_waited
+        self.verify([attempt])
+        return attempt.errors
+
     def run(
         self,
         source: ChunkSource,
@@ -49,10 +65,7 @@ class SinglePass:
     ) -> ReadAttempt:
         """Read hyperslabs into their patches. The values may be wrong until they are verified."""
         attempt = ReadAttempt(hyperslabs, avoids_caches)
-        source.fetch(attempt, _all_indices(len(hyperslabs)))
-        has_waited = self._kernel.run(attempt.hyperslabs, attempt.supplies, patches, destination)
-        attempt.release_memory()
-        attempt.note_kernel_errors(self._arrays)
+        has_waited = self._run(source, attempt, patches, destination)
         if not attempt.has_waited_in_source:
             self._concurrency.is_waiting = has_waited
         return attempt
@@ -72,6 +85,16 @@ class SinglePass:
                     attempt.fail(dependency.indices, error)
             if attempt.errors:
                 attempt.call_failure_handlers()
+
+    def _run(
+        self, source: ChunkSource, attempt: ReadAttempt, patches: Array, destination: Destination
+    ) -> bool:
+        """Returns whether the kernel has waited for storage."""
+        source.fetch(attempt, _all_indices(len(attempt.hyperslabs)))
+        has_waited = self._kernel.run(attempt.hyperslabs, attempt.supplies, patches, destination)
+        attempt.release_memory()
+        attempt.note_kernel_errors(self._arrays)
+        return has_waited
 
     def _first_change(
         self, dependency: Dependency, outcomes: _Outcomes, is_in_doubt: bool

@@ -31,6 +31,7 @@ from dali_cosmo._sampling.plan import Cursor, Demand, TrainingPlan
 # the tiles, is ordered in *rounds*. Each of those reads the blocks anew.
 _LEAST_VISITS_PER_ROUND = 2**22
 _VISITS_AT_ONCE = 2**16
+_VISITS_PER_LOT = 2**11
 _FEW_SAMPLES = 128
 _ORDERS_KEPT = 3  # threads may be on both sides of the border between two
 _DEMANDS_READ_AHEAD = 8
@@ -96,12 +97,19 @@ class BufferedPlan(TrainingPlan):
             original, num_shards = self._undo_deals(start, positions)
             part, run, turns = next(self._split_by_part(start.epoch, original, num_shards))
             order = self._order_of(part)
-            for visits in _group_equal(order.blocks[turns] // blocks_per_demand):
+            groups = _group_equal(order.blocks[turns] // blocks_per_demand)
+            for some_groups in _in_lots(groups):
                 # Of very many visits, some are enough to tell which chunks they need.
-                spacing = divide_rounding_up(len(visits), _VISITS_AT_ONCE)
-                plain_positions = order.plain_positions[turns[visits[::spacing]]]
-                draws = self._draw_at(start.epoch, plain_positions, num_shards)
-                yield Demand(draws, int(positions[visits[0]]), int(positions[visits[-1]]) + 1)
+                tried = [
+                    visits[:: divide_rounding_up(len(visits), _VISITS_AT_ONCE)]
+                    for visits in some_groups
+                ]
+                plain_positions = order.plain_positions[turns[np.concatenate(tried)]]
+                all_draws = self._draw_at(start.epoch, plain_positions, num_shards)
+                for visits, draws in zip(
+                    some_groups, all_draws.split(map(len, tried)), strict=True
+                ):
+                    yield Demand(draws, int(positions[visits[0]]), int(positions[visits[-1]]) + 1)
             position += run.stop * self.num_shards
 
     def _reorder(self, epoch: int, positions: Array, num_shards: int) -> Array:
@@ -230,3 +238,18 @@ def _group_equal(values: Array) -> list[Array]:
     by_value = values.argsort(kind="stable")
     groups = np.split(by_value, np.flatnonzero(np.diff(values[by_value])) + 1)
     return sorted(groups, key=lambda indices: indices[0])
+
+
+def _in_lots(groups: list[Array]) -> Iterator[list[Array]]:
+    """Yield small groups several at a time, since drawing costs mostly its number of calls."""
+    lot: list[Array] = []
+    num_visits = 0
+    for visits in groups:
+        lot.append(visits)
+        num_visits += len(visits)
+        if num_visits >= _VISITS_PER_LOT:
+            yield lot
+            lot = []
+            num_visits = 0
+    if lot:
+        yield lot

@@ -14,8 +14,9 @@ In the orders that give each shard a part of its own, they take the positions in
 import dataclasses
 import functools
 import itertools
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -64,6 +65,34 @@ class Draws:
             dropped={},
             valid=np.ones(1, bool),
         )
+
+    @classmethod
+    def join(cls, parts: Sequence["Draws"]) -> "Draws":
+        """Put some draws end to end, as far as reading needs them: without their dropout."""
+        return cls(
+            index=np.concatenate([draws.index for draws in parts]),
+            corner=np.concatenate([draws.corner for draws in parts]),
+            symmetry=np.concatenate([draws.symmetry for draws in parts]),
+            dropped={},
+            valid=np.concatenate([draws.valid for draws in parts]),
+        )
+
+    def split(self, lengths: Iterable[int]) -> list["Draws"]:
+        """Cut the rows into consecutive parts of these lengths."""
+        parts = []
+        for bounds in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
+            rows = slice(*bounds)
+            dropped = {name: is_dropped[rows] for name, is_dropped in self.dropped.items()}
+            parts.append(
+                Draws(
+                    self.index[rows],
+                    self.corner[rows],
+                    self.symmetry[rows],
+                    dropped,
+                    self.valid[rows],
+                )
+            )
+        return parts
 
 
 class Demand(NamedTuple):
@@ -146,6 +175,16 @@ class Plan(Schedule):
     def draw(self, cursor: Cursor) -> Draws:
         """Choose this shard's batch at a cursor. The same cursor always gives the same draws."""
         return self._draw(cursor, self._positions_at(cursor))
+
+    def draw_all(self, cursors: Sequence[Cursor]) -> list[Draws]:
+        """As `draw` for each of some consecutive cursors, in little more than the time of one."""
+        all_draws = []
+        for _, of_epoch in itertools.groupby(cursors, key=operator.attrgetter("epoch")):
+            steps = list(of_epoch)
+            positions = [self._positions_at(cursor) for cursor in steps]
+            draws = self._draw(steps[0], np.concatenate(positions))
+            all_draws += draws.split(map(len, positions))
+        return all_draws
 
     def demands(self, start: Cursor, rows_per_demand: int) -> Iterator[Demand]:
         """Yield all that this shard reads in the rest of an epoch, in the order of first need."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._storage.failures import CUT_SHORT, Denied, RequestFailed, Unreadable
+from dali_cosmo._storage.stores.local import LocalFile
 from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.stores.store import Status
 
@@ -87,14 +88,14 @@ class FileVersion(NamedTuple):
             return self.size == _ABSENT
         return status == (self.size, self.modified, self.changed)
 
-    def fetch(self, start: int, stop: int) -> Array:
-        """Exactly these bytes, of the file as it was catalogued."""
+    def fetch(self, start: int, stop: int, file: LocalFile | None = None) -> Array:
+        """Exactly these bytes, of the file as it was catalogued. It may be open already."""
         if not 0 <= start <= stop <= self.size:
             raise Unreadable(CUT_SHORT)
         if start == stop:
             return np.empty(0, np.uint8)
         try:
-            data, status = self.path.fetch(start, stop)
+            data, status = (file or self.path).fetch(start, stop)
         except OSError as error:
             # HTTP's 416 refuses a range that lies beyond the end.
             may_be_gone_or_shorter = not isinstance(error, RequestFailed) or "416" in str(error)

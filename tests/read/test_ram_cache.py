@@ -271,3 +271,18 @@ def test_entries_that_get_room_together_never_displace_each_other(compressed):
     buffer = ChunkBuffer(table, capacity=2 * VALUES[0].nbytes, is_automatic=False)
     buffer.reserve(np.arange(6))
     assert buffer.have_room(np.arange(6)).tolist() == [True, True, False, False, False, False]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8"])
+@pytest.mark.parametrize("channels", [2, 3, 5, 8, 9])
+def test_channels_that_have_a_chunk_each_are_put_side_by_side(tmp_path, dtype, channels):
+    values = noise((7, 9, 37, channels), dtype)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("v", values.shape, dtype, chunks=(3, 4, 20, 1), compression=1)
+        dataset[:6] = values[:6]
+    values[6] = 0  # never written
+    spec = {"files": str(tmp_path / "a.h5"), "fields": {"x": {"dataset": "v", "axes": "nxyc"}}}
+    spec["fields"]["x"]["dtype"] = values.dtype.name
+    with Loader(spec, 7, train=False, cache="ram", device="cpu") as loader:
+        assert np.array_equal(next(iter(loader))["x"], values)
+        assert loader.stats()["cache_hit_share"] == 1

@@ -101,9 +101,9 @@ def test_only_the_blocks_that_a_copy_lacks_are_fetched_again(tmp_path, monkeypat
     fetched = []
     fetch = FileVersion.fetch
 
-    def noted_fetch(version, start, stop):
+    def noted_fetch(version, start, stop, *file):
         fetched.append((start, stop))
-        return fetch(version, start, stop)
+        return fetch(version, start, stop, *file)
 
     monkeypatch.setattr(FileVersion, "fetch", noted_fetch)
     fill_cache(path, tmp_path)

@@ -47,9 +47,9 @@ def fetches(monkeypatch):
     ranges = []
     fetch = FileVersion.fetch
 
-    def noted_fetch(version, start, stop):
+    def noted_fetch(version, start, stop, *file):
         ranges.append((version.path.key, start, stop))
-        return fetch(version, start, stop)
+        return fetch(version, start, stop, *file)
 
     monkeypatch.setattr(FileVersion, "fetch", noted_fetch)
     return ranges

@@ -61,7 +61,7 @@ class BatchPlanner:
         # The plan's cursors never end. Take one more than the round has: it begins the next.
         later_cursors = self._plan.cursors(self._plan.advance(first))
         *cursors, next_round = [first, *itertools.islice(later_cursors, self._batches_per_round)]
-        all_draws = [self._plan.draw(cursor) for cursor in cursors]
+        all_draws = self._plan.draw_all(cursors)
         batches = [PlannedBatch(draws, []) for draws in all_draws]
         num_hyperslabs = 0
         for writer in self._writers:

@@ -11,10 +11,11 @@ import collections
 import dataclasses
 import functools
 import heapq
+import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -22,12 +23,11 @@ from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._errors import log
 from dali_cosmo._os.threads import ThreadPool
 from dali_cosmo._read.cutouts import CutoutReader
-from dali_cosmo._read.sources.ram import Ram
-from dali_cosmo._sampling.plan import Cursor, Demand, Plan
-
-Job = Callable[[], None]
+from dali_cosmo._read.sources.ram import Job, Ram
+from dali_cosmo._sampling.plan import Cursor, Demand, Draws, Plan
 
 _LEAST_DEMANDS_AHEAD = 8
+_ROWS_AT_ONCE = 1024
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,7 +37,7 @@ class _OpenDemand:
     start: int
     stop: int
     without_room: Array  # entries of the buffer
-    fills_running: int = 0
+    unfinished_fills: int = 0
 
 
 class ReadAhead:
@@ -62,6 +62,8 @@ class ReadAhead:
         self._most_ahead = max(_LEAST_DEMANDS_AHEAD, 2 * threads)
         self._demands = plan.demands(start, ram.plan.buffer.rows_per_demand)
         self._next_demand: Demand | None = None
+        # Those before it that are not open yet, each with the jobs that fill the cache for it
+        self._prepared: collections.deque[tuple[_OpenDemand, list[Job]]] = collections.deque()
 
         # The lock guards all of these.
         self._lock = threading.Lock()
@@ -72,6 +74,8 @@ class ReadAhead:
         self._starts_ahead: collections.deque[int] = collections.deque()
         self._expiries: list[int] = []  # a heap of the positions at which room is freed
         self._held_back: collections.deque[tuple[int, Job]] = collections.deque()
+        self._queued_fills: collections.deque[Job] = collections.deque()
+        self._fills_in_flight = 0
         self._seconds = 0.0
         self._is_advancing = False
         self._is_abandoned = False
@@ -101,6 +105,7 @@ class ReadAhead:
         """Begin nothing more. It takes no lock, since the garbage collector may call it."""
         self._is_abandoned = True
         self._held_back = collections.deque()
+        self._queued_fills = collections.deque()  # which refer back to this object
 
     # These are called with the lock.
 
@@ -114,7 +119,7 @@ class ReadAhead:
 
     def _is_ready(self, position: int) -> bool:
         end = position + self._global_batch
-        if any(demand.start < end and demand.fills_running for demand in self._open):
+        if any(demand.start < end and demand.unfinished_fills for demand in self._open):
             return False
         waiting = self._without_room
         if waiting is None:
@@ -141,11 +146,19 @@ class ReadAhead:
         return bool(held_back) and held_back[0][0] + self._global_batch > self._planned_until
 
     def _post_fills(self, demand: _OpenDemand, fills: Sequence[Job]) -> None:
-        if fills and not demand.fills_running:
+        if self._is_abandoned:
+            return
+        if fills and not demand.unfinished_fills:
             self._open.append(demand)
-        demand.fills_running += len(fills)
-        for fill in fills:
-            self._workers.post(functools.partial(self._run_fill, demand, fill))
+        demand.unfinished_fills += len(fills)
+        self._queued_fills.extend(functools.partial(self._run_fill, demand, fill) for fill in fills)
+        self._start_fills()
+
+    def _start_fills(self) -> None:
+        queued = self._queued_fills
+        while queued and self._fills_in_flight < self._ram.fills_in_flight:
+            self._fills_in_flight += 1
+            self._workers.post(queued.popleft())
 
     # These run on the workers.
 
@@ -166,28 +179,60 @@ class ReadAhead:
             self._go_on()
 
     def _open_next(self) -> None:
-        demand = self._next_demand or next(self._demands, None)
-        planned_until = math.inf
-        if demand:
-            fills: list[Job] = []
-            entries = [int64_array([])]
-            for cutout_reader in self._cutout_readers:
-                for hyperslabs in cutout_reader.stored_hyperslabs(demand.draws):
-                    cache_fills, buffer_entries = self._ram.prepare(hyperslabs)
-                    fills += cache_fills
-                    entries.append(buffer_entries)
-            opened = _OpenDemand(demand.start, demand.stop, np.unique(np.concatenate(entries)))
+        if not self._prepared:
+            self._prepare_some()
+        if self._prepared:
+            demand, cache_fills = self._prepared.popleft()
             with self._lock:
                 self._starts_ahead.append(demand.start)
-                self._post_fills(opened, fills)
-            if len(opened.without_room) and not self._is_abandoned:
-                self._buffer.keep_until(opened.without_room, opened.stop)
-                self._admit(opened, is_new=True)
-            self._next_demand = next(self._demands, None)
-            if self._next_demand:
-                planned_until = self._next_demand.start
+                self._post_fills(demand, cache_fills)
+            if len(demand.without_room) and not self._is_abandoned:
+                self._buffer.keep_until(demand.without_room, demand.stop)
+                self._admit(demand, is_new=True)
+
+        planned_until = math.inf
+        if self._prepared:
+            planned_until = self._prepared[0][0].start
+        elif self._next_demand:
+            planned_until = self._next_demand.start
         with self._lock:
             self._planned_until = planned_until
+
+    def _prepare_some(self) -> None:
+        """Find the entries of the next demands. For several that takes no longer than for one.
+
+        With a cache it takes just one, since that gets its room and its fills here.
+        """
+        demands: list[Demand] = []
+        ends = [0]  # of their rows
+        demand = self._next_demand or next(self._demands, None)
+        while demand and ends[-1] < _ROWS_AT_ONCE and not (demands and self._ram.cache):
+            demands.append(demand)
+            ends.append(ends[-1] + len(demand.draws.index))
+            demand = next(self._demands, None)
+        self._next_demand = demand
+        if not demands:
+            return
+
+        draws = Draws.join([demand.draws for demand in demands])
+        demand_of_row = np.arange(len(demands)).repeat(np.diff(ends))
+        num_entries = self._buffer.table.num_entries
+        cache_fills: list[Job] = []
+        keys = [int64_array([])]  # each is a demand's number and an entry's
+        for cutout_reader in self._cutout_readers:
+            for hyperslabs in cutout_reader.stored_hyperslabs(draws):
+                fills, hyperslabs = self._ram.place_in_cache(hyperslabs)
+                cache_fills += fills
+                entries, owners = self._buffer.table.entries_under(hyperslabs)
+                keys.append(
+                    np.unique(demand_of_row[hyperslabs["row"][owners]] * num_entries + entries)
+                )
+        numbers, entries = np.divmod(np.unique(np.concatenate(keys)), num_entries)
+        bounds = numbers.searchsorted(np.arange(len(demands) + 1)).tolist()
+        for demand, (first, stop) in zip(demands, itertools.pairwise(bounds), strict=True):
+            self._prepared.append(
+                (_OpenDemand(demand.start, demand.stop, entries[first:stop]), cache_fills)
+            )
 
     def _admit(self, demand: _OpenDemand, is_new: bool = False) -> None:
         position = self._position
@@ -212,7 +257,9 @@ class ReadAhead:
         with self._lock:
             self._seconds += time.perf_counter() - started
             self.fills_ended += 1
-            demand.fills_running -= 1
-            if not demand.fills_running:
+            demand.unfinished_fills -= 1
+            if not demand.unfinished_fills:
                 self._open.remove(demand)
                 self._go_on()
+            self._fills_in_flight -= 1
+            self._start_fills()  # after the batches that were waiting for this one

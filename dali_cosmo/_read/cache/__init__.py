@@ -13,6 +13,7 @@ policy.py         from all of that and the options: what is kept, and where
 While it runs, `sources/ram.py` fills and reads:
 
 entries.py        the numbers of all entries, and which lie under a hyperslab
+interleave.py     fills entries whose channels come from a chunk each
 store.py          how an entry gets room and is filled, in either of these two:
 shared.py         the cache, which a node's ranks share, and which keeps what it has
 buffer.py         one rank's buffer, through which entries pass while the order needs them

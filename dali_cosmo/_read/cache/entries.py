@@ -10,11 +10,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dali_cosmo._arrays import CACHE_LINE, MAX_NDIM, Array, address_of, c_strides, pad_to_rank
+from dali_cosmo._arrays import (
+    CACHE_LINE,
+    MAX_NDIM,
+    Array,
+    address_of,
+    aligned_bytes,
+    c_strides,
+    pad_to_rank,
+)
 from dali_cosmo._formats.stored_array import StoredArray, chunk_grid_of
 from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._jit.memory import Numbers, Record, on_stack
 from dali_cosmo._read.cache.entry_shapes import Shape, unit_of
+from dali_cosmo._read.cache.interleave import (
+    CHANNELS_FIRST,
+    ITEMSIZES,
+    MOST_CHANNELS,
+    Interleaving,
+    interleave_patch,
+)
+from dali_cosmo._read.kernel.launch import Destination
 from dali_cosmo._read.kernel.records import (
     ArrayDescriptor,
     ChunkSelection,
@@ -31,7 +47,7 @@ NOT_KEPT = -1  # as the place of an array
 
 _PART_BYTES = 2**20
 _MOST_BYTES = 2**60  # so that offsets fit an int64
-_USUAL_ENTRIES = 8  # under a hyperslab
+_USUAL_ENTRIES = 32  # under a hyperslab
 
 
 class Tiling(Record):
@@ -47,6 +63,8 @@ class Tiling(Record):
     num_entries: int
     entry_bytes: int
     num_parts: int  # of each entry
+    part_bytes: int
+    interleave: int  # the address of the kernel in `interleave.py`, if parts need it
 
 
 class EntryTable:
@@ -84,8 +102,10 @@ class EntryTable:
         self._tilings = np.concatenate(records)
         self._tiling_of_place = np.array(tiling_numbers)
 
-        counts = self._tilings["num_entries"][self._tiling_of_place]
-        entry_bytes = self._tilings["entry_bytes"][self._tiling_of_place]
+        names = ("num_entries", "entry_bytes", "num_parts", "part_bytes")
+        self._by_place = {name: self._tilings[name][self._tiling_of_place] for name in names}
+        counts = self._by_place["num_entries"]
+        entry_bytes = self._by_place["entry_bytes"]
         if counts.astype(float) @ entry_bytes > _MOST_BYTES:
             raise OverflowError("the arrays are too large")
         sizes = counts * entry_bytes
@@ -109,6 +129,9 @@ class EntryTable:
     def bytes_of(self, entries: Array) -> Array:
         return self._column("entry_bytes", entries)
 
+    def bytes_of_parts(self, parts: Array) -> Array:
+        return self._column("part_bytes", parts // MAX_PARTS)
+
     def count_parts(self, entries: Array) -> Array:
         return self._column("num_parts", entries)
 
@@ -122,7 +145,8 @@ class EntryTable:
         """List the entries under each hyperslab of a kept array, and for each that one's index."""
         room = _USUAL_ENTRIES * len(hyperslabs)
         while True:
-            pairs = np.empty((room, 2), np.int64)
+            entries = np.empty(room, np.int64)
+            owners = np.empty(room, np.int64)
             count = _list_entries.call_keeping_gil(
                 address_of(hyperslabs),
                 len(hyperslabs),
@@ -130,18 +154,19 @@ class EntryTable:
                 address_of(self._tiling_of_place),
                 address_of(self._tilings),
                 address_of(self.first_entries),
-                address_of(pairs),
+                address_of(entries),
+                address_of(owners),
                 room,
             )
             if count <= room:
-                return pairs[:count, 0], pairs[:count, 1]
+                return entries[:count], owners[:count]
             room = count
 
     def describe_fill(self, parts: Array, addresses: Array) -> "Fill":
         """The read that fills these parts. `addresses` has that of each one's entry."""
         entries, part_in_entry = np.divmod(parts, MAX_PARTS)
         places = self.places_of(entries)
-        tilings = self._tilings[self._tiling_of_place[places]]
+        tilings = self._tilings.take(self._tiling_of_place[places])
         corner_in_entry = _unravel(part_in_entry, tilings["part_grid"]) * tilings["part_shape"]
         entry_corner = _unravel(entries - self.first_entries[places], tilings["entry_grid"])
         entry_corner *= tilings["entry_shape"]
@@ -149,7 +174,8 @@ class EntryTable:
 
         hyperslabs = np.zeros(len(parts), Hyperslab.dtype)
         hyperslabs["array"] = self.numbers[places]
-        hyperslabs["patch"] = range(len(parts))
+        hyperslabs["row"] = range(len(parts))
+        hyperslabs["patch"] = hyperslabs["row"]
         hyperslabs["start"] = entry_corner + corner_in_entry
         hyperslabs["count"] = np.minimum(tilings["part_shape"], entry_end - hyperslabs["start"])
         hyperslabs["step"] = 1
@@ -159,10 +185,14 @@ class EntryTable:
         patches["address"] = addresses + (corner_in_entry * tilings["strides"]).sum(axis=1)
         patches["strides"] = tilings["strides"]
         has_cells = (hyperslabs["count"] > 0).all(axis=1)  # at an array's edge, some have none
-        return Fill(hyperslabs[has_cells], patches)
+        fill = Fill(hyperslabs.compress(has_cells), patches, Destination(is_cache=True))
+        tiling_numbers = set(self._tiling_of_place[places].tolist())
+        if len(tiling_numbers) == 1 and tilings["interleave"][0] and len(fill.hyperslabs):
+            return _with_interleaving(fill, tilings[0])
+        return fill
 
     def _column(self, name: str, entries: Array) -> Array:
-        return np.asarray(self._tilings[name][self._tiling_of_place[self.places_of(entries)]])
+        return np.asarray(self._by_place[name][self.places_of(entries)])
 
     def _make_tiling(self, array: StoredArray, entry_shape: Shape) -> Array:
         itemsize = array.dtype.itemsize
@@ -183,14 +213,53 @@ class EntryTable:
             num_entries=math.prod(entry_grid),
             entry_bytes=math.prod(entry_shape) * itemsize,
             num_parts=math.prod(part_grid),
+            part_bytes=math.prod(part_shape) * itemsize,
+            interleave=_find_interleave(array, part_shape),
         )
 
 
 class Fill(NamedTuple):
-    """A read into entries. A hyperslab's `patch` is also the index of its part."""
+    """A read into entries. A hyperslab's `row` is the index of its part."""
 
     hyperslabs: Hyperslabs
     patches: Array
+    destination: Destination
+    referents: object = None  # what the destination points to
+
+
+def _find_interleave(array: StoredArray, part_shape: Shape) -> int:
+    """Compile the kernel, if a part has a few whole channels last, each from other chunks."""
+    channels = part_shape[-1]
+    is_split = array.chunks[-1:] == (1,) and array.shape[-1] % channels == 0
+    if not is_split or not 2 <= channels <= MOST_CHANNELS or array.dtype.itemsize not in ITEMSIZES:
+        return 0
+    return interleave_patch.address(dtype=np.dtype(f"u{array.dtype.itemsize}"), channels=channels)
+
+
+def _with_interleaving(fill: Fill, tiling: np.void) -> Fill:
+    """The same read, through a buffer in which each part in turn has its channels first."""
+    hyperslabs = fill.hyperslabs
+    itemsize = int(tiling["strides"][-1])
+    patches = np.zeros(len(hyperslabs), Patch.dtype)
+    patches["row"] = hyperslabs["row"]
+    patches["begins_chunk_group"] = True
+    patches["shape"][:, CHANNELS_FIRST] = hyperslabs["count"]
+    patches["bytes"] = hyperslabs["count"].prod(axis=1) * itemsize
+    hyperslabs["patch"] = range(len(hyperslabs))
+    hyperslabs["cutout_axis"] = CHANNELS_FIRST
+
+    targets = fill.patches["address"].copy()
+    strides = np.zeros(MAX_NDIM, np.int64)
+    strides[list(CHANNELS_FIRST)] = tiling["strides"]
+    job = Interleaving.new(targets=address_of(targets), strides=strides)
+    buffer = aligned_bytes(int(tiling["part_bytes"]))
+    destination = fill.destination._replace(
+        transform=int(tiling["interleave"]),
+        job=address_of(job),
+        buffer=address_of(buffer),
+        itemsize=itemsize,
+    )
+    return Fill(hyperslabs, patches, destination, (targets, job, buffer))
 
 
 def _choose_part_shape(entry_shape: Shape, unit: Shape, itemsize: int) -> Shape:
@@ -219,10 +288,11 @@ def _list_entries(
     tiling_of_place: Numbers,
     tilings: Tiling,
     first_entries: Numbers,
-    pairs: Numbers,
+    entries: Numbers,
+    owners: Numbers,
     room: int,
 ) -> int:
-    """Write (entry, hyperslab) pairs as far as there is room, and count them all."""
+    """Write the entries and their hyperslabs as far as there is room, and count them all."""
     walk = new_walk()
     selection = ChunkSelection(on_stack(ChunkSelection.dtype.itemsize))
     count = 0
@@ -236,7 +306,7 @@ def _list_entries(
         while has_more:
             has_more = next_selection(walk, selection, hyperslab, array)
             if count < room:
-                pairs[2 * count] = first_entries[place] + selection.chunk
-                pairs[2 * count + 1] = index
+                entries[count] = first_entries[place] + selection.chunk
+                owners[count] = index
             count += 1
     return count

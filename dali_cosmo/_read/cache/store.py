@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from dali_cosmo._arrays import Array
+from dali_cosmo._arrays import Array, address_of
+from dali_cosmo._jit.compiler import Kernel
+from dali_cosmo._jit.memory import Numbers
 from dali_cosmo._os.range_locks import RangeLocks
 from dali_cosmo._read.attempt import Descriptor
 from dali_cosmo._read.cache.entries import MAX_PARTS, EntryTable
@@ -27,6 +29,7 @@ class EntryStore(ABC):
         self._is_missing = marks[table.num_entries :].view(bool)
         self._missing_by_entry = self._is_missing.reshape(-1, MAX_PARTS)
         self._lock_file = lock_file
+        _find_filled.address()  # compile here, rather than on a reading thread
         self.open_locks().close()  # if the system has none, that shows now
 
     @staticmethod
@@ -60,8 +63,16 @@ class EntryStore(ABC):
         return np.asarray(self._has_room[entries])
 
     def are_filled(self, entries: Array) -> Array:
-        has_room = self._has_room[entries]  # first, since `_note_room` sets it last
-        return np.asarray(has_room & ~self._missing_by_entry[entries].any(axis=1))
+        entries = np.ascontiguousarray(entries)
+        is_filled = np.empty(len(entries), bool)
+        _find_filled.call_keeping_gil(
+            address_of(entries),
+            len(entries),
+            address_of(self._has_room),
+            address_of(self._is_missing),
+            address_of(is_filled),
+        )
+        return is_filled
 
     def missing_parts(self, entries: Array) -> Array:
         """The parts that those of these entries that have room still lack."""
@@ -81,3 +92,19 @@ class EntryStore(ABC):
     def _note_room(self, entries: Array) -> None:
         self._missing_by_entry[entries] = self.table.count_parts(entries)[:, None] > _PART_NUMBERS
         self._has_room[entries] = True
+
+
+@Kernel
+def _find_filled(entries: Numbers, count: int, has_room: int, is_missing: int, result: int) -> None:
+    """The last three are addresses of booleans.
+
+    It looks at all rooms first, since `_note_room` sets those last.
+    """
+    is_filled = Numbers(result, np.uint8)
+    for index in range(count):
+        is_filled[index] = Numbers(has_room, np.uint8)[entries[index]]
+    for index in range(count):
+        missing_words = Numbers(is_missing + entries[index] * MAX_PARTS)
+        for word in range(MAX_PARTS // 8):
+            if missing_words[word]:
+                is_filled[index] = 0

@@ -15,7 +15,7 @@ from dali_cosmo._jit.memory import Numbers, load, memcpy, prefetch, store, strea
 from dali_cosmo._jit.translate import helper
 
 # Sizes of a run, in bytes.
-_COMMON_TINY_RUNS = (1, 2, 4, 8, 12)  # with a constant size, memcpy is one or two moves
+_COMMON_TINY_RUNS = (1, 2, 4, 8, 12, 16, 32)  # with a constant size, memcpy is one or two moves
 _MAX_INLINE_RUN = 2048  # up to this, calling memcpy would take as long as the copy
 _MAX_SCATTERED_RUN = 2048  # the CPU's own prefetcher misses scattered runs up to this long
 _MIN_UNALIGNED_STREAMED_RUN = 256  # its ends, in cache lines that others share, cannot be streamed
@@ -52,10 +52,21 @@ def copy_strided(
     is_aligned = (target | target_stride | run_bytes) % CACHE_LINE == 0
     is_streamed = should_stream and (run_bytes >= _MIN_UNALIGNED_STREAMED_RUN or is_aligned)
 
+    # Planes may be tiny, so most are found by a step along one axis, without any division.
+    plane_axis = max(0, axis - 1)
+    while plane_axis and shape[plane_axis] == 1:
+        plane_axis -= 1
+    planes_left_in_row = shape[plane_axis]
     source_plane = source
+    target_plane = target
     for plane in range(num_planes):
-        target_plane = target + offset_of(plane, shape, target_strides, axis)
-        next_source_plane = source + offset_of(plane + 1, shape, source_strides, axis)
+        next_source_plane = source_plane + source_strides[plane_axis]
+        next_target_plane = target_plane + target_strides[plane_axis]
+        planes_left_in_row -= 1
+        if planes_left_in_row == 0:
+            planes_left_in_row = shape[plane_axis]
+            next_source_plane = source + offset_of(plane + 1, shape, source_strides, axis)
+            next_target_plane = target + offset_of(plane + 1, shape, target_strides, axis)
         if is_scattered or is_streamed:
             for run in range(num_runs):
                 target_run = target_plane + run * target_stride
@@ -82,6 +93,7 @@ def copy_strided(
                 bytes_ahead,
             )
         source_plane = next_source_plane
+        target_plane = next_target_plane
 
 
 @helper

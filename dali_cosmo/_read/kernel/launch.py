@@ -41,6 +41,9 @@ class Destination(NamedTuple):
     buffer: int = 0
     itemsize: int = 0  # of a patch's values
     channel_axis: int = 0  # among a patch's `MAX_NDIM` axes
+    # Whether the patches lie in a cache. Such reads keep to working memory of their own, so that
+    # only as much of it is touched as a few of them need, however many threads take turns.
+    is_cache: bool = False
 
 
 class KernelCounts(NamedTuple):
@@ -59,7 +62,8 @@ class KernelLauncher:
         """`chunk_buffer_size` is room for the largest chunk that is decoded, in bytes."""
         self._concurrency = concurrency
         self._chunk_buffer_size = chunk_buffer_size
-        self._idle_scratch: collections.deque[_ScratchMemory] = collections.deque()
+        # By `Destination.is_cache`
+        self._idle_scratch: dict[bool, list[_ScratchMemory]] = collections.defaultdict(list)
         self._all_records: list[Array] = []  # of the scratches, for their counts
         self._core_permits = new_semaphore(concurrency.threads)  # one for each busy core
         self._shares_cores = False
@@ -77,8 +81,9 @@ class KernelLauncher:
         `supplies` has a `Supply` record for each hyperslab, which says where its bytes are. A read
         that fails raises nothing here: the kernel leaves a status in that record.
         """
+        idle_scratch = self._idle_scratch[destination.is_cache]
         try:
-            scratch = self._idle_scratch.pop()
+            scratch = idle_scratch.pop()
         except IndexError:
             scratch = _ScratchMemory(self._chunk_buffer_size)
             self._all_records.append(scratch.record)
@@ -108,7 +113,7 @@ class KernelLauncher:
         else:
             self._should_read_ahead = bool(read_hyperslabs(address_of(work)))
         has_waited = bool(scratch.waits[0] > waits_before)
-        self._idle_scratch.append(scratch)
+        idle_scratch.append(scratch)
         return has_waited
 
     def share_cores_with(self, other: "KernelLauncher") -> None:
@@ -132,7 +137,7 @@ class KernelLauncher:
 
     def close(self) -> None:
         """Free the working memory, including what running threads will give back."""
-        self._idle_scratch = collections.deque(maxlen=0)  # which drops whatever is appended
+        self._idle_scratch.clear()  # they give it back to lists that nothing else refers to
 
 
 class _ScratchMemory:

@@ -170,7 +170,7 @@ class ChunkSources:
     def close(self) -> None:
         """Let go of the caches' memory."""
         if self.disk_cache:
-            self.disk_cache.quota.leave_run()
+            self.disk_cache.close()
         self.stop()
         self._stored = self._library  # which refuses every read
         self._converted = {}

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,10 +24,15 @@ from dali_cosmo._read.planning.hyperslabs import Hyperslabs
 from dali_cosmo._read.single_pass import SinglePass
 
 # How much one thread fills in one read. More takes fewer calls and requests, but shares worse.
-_BYTES_PER_FILL = 2**21
-_BYTES_PER_SLOW_FILL = 2**22
+_BYTES_PER_FILL = 2**22
 _BYTES_PER_FILL_BY_REQUESTS = 2**23
+_LEAST_BYTES_AHEAD = 2**20
+_MOST_BYTES_AHEAD = 2**23
+_SHARE_FOR_FILLS = 0.25  # of a buffer's size: the working memory of the fills in flight
 _PATIENCE_SECONDS = 10  # with another rank's fill; it may have been suspended
+
+
+Job = Callable[[], None]
 
 
 class CachePlan(NamedTuple):
@@ -72,23 +79,20 @@ class RamSource:
         self._single_pass = single_pass
         self._descriptors: dict[int, Descriptor] = {}
         self._stuck_parts: set[int] = set()  # that another rank has locked, but does not fill
-        self._bytes_per_fill = _BYTES_PER_FILL
-        if concurrency.requests_at_once:
-            self._bytes_per_fill = _BYTES_PER_FILL_BY_REQUESTS
-        elif concurrency.is_slow:
-            self._bytes_per_fill = _BYTES_PER_SLOW_FILL
+        self._threads = concurrency.threads
+        self._bytes_per_fill = _choose_bytes_per_fill(concurrency)
 
     def fetch(self, attempt: ReadAttempt, indices: Array) -> None:
         if attempt.avoids_caches:
             self._origin.fetch(attempt, indices)
             return
-        hyperslabs = attempt.hyperslabs[indices]
+        hyperslabs = attempt.hyperslabs.take(indices)
         entries, owners = self._table.entries_under(hyperslabs)
         hold = self.store.hold(entries)
         is_held = self._table.place_of_array[hyperslabs["array"]] != NOT_KEPT
         is_hit = is_held
         is_filled = self.store.are_filled(entries)
-        if not is_filled.all():
+        if np.count_nonzero(is_filled) < len(is_filled):
             is_hit = is_held.copy()
             is_hit[owners[~is_filled]] = False
             if self._fill_on_demand(np.unique(entries[~is_filled])):
@@ -108,36 +112,44 @@ class RamSource:
         if len(held) < len(indices):
             self._fallback.fetch(attempt, indices[~is_held])
 
-    def make_fills(self, entries: Array) -> list[Callable[[], None]]:
+    def make_fills(self, entries: Array) -> list[Job]:
         """Make the jobs that fill those of these entries that have room. They raise nothing."""
         parts = self.store.missing_parts(entries)
-        fill_of_part = self._sizes_of(parts).cumsum() // self._bytes_per_fill
-        all_parts = np.split(parts, np.flatnonzero(np.diff(fill_of_part)) + 1)
-        return [functools.partial(self._fill_ahead, some) for some in all_parts if len(some)]
+        if not len(parts):
+            return []
+        # Each fill costs some Python, so there are few: for each thread equally many.
+        nbytes = int(self._table.bytes_of_parts(parts).sum())
+        rounds = math.ceil(nbytes / (self._threads * _MOST_BYTES_AHEAD))
+        count = min(rounds * self._threads, len(parts), math.ceil(nbytes / _LEAST_BYTES_AHEAD))
+        bounds = [len(parts) * number // count for number in range(count + 1)]
+        return [
+            functools.partial(self._fill_ahead, parts[first:stop])
+            for first, stop in itertools.pairwise(bounds)
+        ]
 
     def _fill_ahead(self, parts: Array) -> None:
         with contextlib.suppress(
             BaseException
         ):  # the batch that needs them will meet the same error
             hold = self.store.hold(parts // MAX_PARTS)
-            self._fill(parts)
+            self._fill(parts, is_ahead=True)
             del hold
 
     def _fill_on_demand(self, entries: Array) -> bool:
         """Fill what there is room for. Returns whether there was any."""
         self.store.reserve(entries)
-        self._fill(self.store.missing_parts(entries))
+        self._fill(self.store.missing_parts(entries), is_ahead=False)
         return bool(self.store.have_room(entries).any())
 
-    def _fill(self, parts: Array) -> None:
+    def _fill(self, parts: Array, is_ahead: bool) -> None:
         """Fill these parts, or wait for those who are at it. One whose read fails stays missing."""
         if not len(parts):
             return
-        sizes = dict(zip(parts.tolist(), self._sizes_of(parts).tolist(), strict=True))
-        fill_some = functools.partial(self._fill_some, sizes)
+        sizes = dict(zip(parts.tolist(), self._table.bytes_of_parts(parts).tolist(), strict=True))
+        fill_some = functools.partial(self._fill_some, sizes, is_ahead)
         self._stuck_parts.update(work_or_wait(sizes, fill_some, _PATIENCE_SECONDS))
 
-    def _fill_some(self, sizes: dict[int, int], parts: list[int]) -> list[int]:
+    def _fill_some(self, sizes: dict[int, int], is_ahead: bool, parts: list[int]) -> list[int]:
         """Read one fill's worth of the parts that nobody else has locked. Returns the others."""
         ours = []
         remaining = []
@@ -146,7 +158,7 @@ class RamSource:
             for part in parts:
                 if not self.store.is_missing(part):
                     continue
-                if nbytes >= self._bytes_per_fill:
+                if nbytes >= self._bytes_per_fill and not is_ahead:
                     remaining.append(part)
                 elif not locks.try_lock(part):
                     if part not in self._stuck_parts:
@@ -155,19 +167,17 @@ class RamSource:
                     ours.append(part)
                     nbytes += sizes[part]
             if ours:
-                self._read_into_store(np.array(ours))
+                self._read_into_store(np.array(ours), is_ahead)
         return remaining
 
-    def _read_into_store(self, parts: Array) -> None:
+    def _read_into_store(self, parts: Array, is_ahead: bool) -> None:
         fill = self._table.describe_fill(parts, self.store.addresses_to_fill(parts))
-        errors = self._single_pass.read(self._origin, fill.hyperslabs, fill.patches)
+        errors = self._single_pass.fill(
+            self._origin, fill.hyperslabs, fill.patches, fill.destination, is_ahead
+        )
         is_filled = np.ones(len(parts), bool)
-        is_filled[fill.hyperslabs["patch"][list(errors)]] = False
+        is_filled[fill.hyperslabs["row"][list(errors)]] = False
         self.store.note_filled(parts[is_filled])
-
-    def _sizes_of(self, parts: Array) -> Array:
-        entries = parts // MAX_PARTS
-        return np.asarray(self._table.bytes_of(entries) // self._table.count_parts(entries))
 
     def _descriptor(self, number: int) -> Descriptor:
         if number not in self._descriptors:
@@ -175,10 +185,17 @@ class RamSource:
         return self._descriptors[number]
 
 
+def _choose_bytes_per_fill(concurrency: Concurrency) -> int:
+    if concurrency.requests_at_once:
+        return _BYTES_PER_FILL_BY_REQUESTS
+    return _BYTES_PER_FILL
+
+
 class Ram:
     """A reader's cache and buffer, one behind the other. It may have either, or both."""
 
     source: ChunkSource  # the first of them
+    fills_in_flight: int  # the most that the read-ahead should have
 
     def __init__(
         self,
@@ -201,6 +218,11 @@ class Ram:
                 self.buffer.ask_for_memory()
             self._buffer_source = RamSource(self.buffer, origin, origin, single_pass, concurrency)
             self.source = self._buffer_source
+            working_bytes = _choose_bytes_per_fill(concurrency) + concurrency.bytes_per_read
+            affordable = int(_SHARE_FOR_FILLS * plan.buffer.capacity / working_bytes)
+            self.fills_in_flight = max(
+                concurrency.threads + 1, min(concurrency.workers, affordable)
+            )
         if plan.cache:
             table = EntryTable(arrays, plan.cache.entry_shapes)
             self.cache = SharedCache(table, plan.cache.use, plan.cache.max_bytes)
@@ -209,26 +231,24 @@ class Ram:
             )
             self.source = self._cache_source
 
-    def prepare(self, hyperslabs: Hyperslabs) -> tuple[list[Callable[[], None]], Array]:
+    def place_in_cache(self, hyperslabs: Hyperslabs) -> tuple[list[Job], Hyperslabs]:
         """For the read-ahead: make room in the cache, as far as there is any.
 
-        Returns the jobs that fill that room, and the entries of the buffer for all the rest.
+        Returns the jobs that fill that room, and the hyperslabs that are left for the buffer.
         """
-        assert self.buffer
+        if not self.cache or not self._cache_source:
+            return [], hyperslabs
         fills = []
-        if self.cache and self._cache_source:
-            entries, owners = self.cache.table.entries_under(hyperslabs)
-            is_held = self.cache.table.place_of_array[hyperslabs["array"]] != NOT_KEPT
-            unfilled = np.unique(entries[~self.cache.are_filled(entries)])
-            if len(unfilled):
-                self.cache.reserve(unfilled)
-                fills = self._cache_source.make_fills(unfilled)
-                is_held[owners[~self.cache.have_room(entries)]] = False
-            hyperslabs = hyperslabs[~is_held]
-        entries, _ = self.buffer.table.entries_under(hyperslabs)
-        return fills, np.unique(entries)
+        entries, owners = self.cache.table.entries_under(hyperslabs)
+        is_held = self.cache.table.place_of_array[hyperslabs["array"]] != NOT_KEPT
+        unfilled = np.unique(entries[~self.cache.are_filled(entries)])
+        if len(unfilled):
+            self.cache.reserve(unfilled)
+            fills = self._cache_source.make_fills(unfilled)
+            is_held[owners[~self.cache.have_room(entries)]] = False
+        return fills, hyperslabs[~is_held]
 
-    def admit(self, entries: Array) -> tuple[list[Callable[[], None]], Array]:
+    def admit(self, entries: Array) -> tuple[list[Job], Array]:
         """Give entries room in the buffer. Returns the jobs that fill them, and those with none."""
         assert self.buffer and self._buffer_source
         new_entries = entries[~self.buffer.have_room(entries)]

@@ -24,12 +24,12 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._os.range_locks import RangeLocks
+from dali_cosmo._storage.cache.originals import Originals
 from dali_cosmo._storage.cache.quota import CacheQuota, note_use
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.retry import CopyLost
 from dali_cosmo._storage.stores.local import LOCAL
 from dali_cosmo._storage.stores.path import StorePath
-from dali_cosmo._storage.traffic import Counter
 from dali_cosmo._storage.versions import Checkable, FileVersion
 
 BLOCK_BYTES = 2**20
@@ -55,7 +55,7 @@ class Copy:
     """One loader's view of a copy, which need not exist yet. Thread-safe."""
 
     def __init__(
-        self, original: FileVersion, path: Path, quota: CacheQuota, bytes_fetched: Counter
+        self, original: FileVersion, path: Path, quota: CacheQuota, originals: Originals
     ) -> None:
         self.original = original
         self.path = path
@@ -64,7 +64,7 @@ class Copy:
         self.is_absent = np.zeros(self.num_blocks, bool)  # and will stay so, as the cache is full
         self._size = original.size + self.num_blocks * _CHECKSUM_BYTES
         self._quota = quota
-        self._bytes_fetched = bytes_fetched
+        self._originals = originals
 
     def obtain(self, blocks: Sequence[int], should_check: bool) -> tuple[list[int], bool]:
         """Fetch those of some blocks that the copy lacks, as far as there is room.
@@ -206,8 +206,7 @@ class Copy:
     def _fetch(self, locks: RangeLocks, run: list[int], checked: Checked) -> None:
         """Fetch neighbouring blocks in one read."""
         start = self._extent(run[0]).start
-        data = self.original.fetch(start, self._extent(run[-1]).stop).data
-        self._bytes_fetched.add(len(data))
+        data = self._originals.fetch(self.original, start, self._extent(run[-1]).stop).data
         offsets = range(0, len(data), BLOCK_BYTES)
         checksums = b"".join(
             _checksum_of(data[offset : offset + BLOCK_BYTES]) for offset in offsets

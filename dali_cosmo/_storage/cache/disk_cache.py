@@ -11,6 +11,7 @@ from dali_cosmo._os.range_locks import work_or_wait
 from dali_cosmo._os.threads import map_concurrently
 from dali_cosmo._sharing import digest
 from dali_cosmo._storage.cache.copy import PATIENCE_SECONDS, Copy, split_into_runs
+from dali_cosmo._storage.cache.originals import Originals
 from dali_cosmo._storage.cache.quota import CacheQuota
 from dali_cosmo._storage.traffic import Counter
 from dali_cosmo._storage.versions import FileVersion
@@ -41,14 +42,14 @@ class DiskCache:
 
     def __init__(self, directory: str, max_bytes: int | None, bytes_fetched: Counter) -> None:
         self.quota = CacheQuota(directory, max_bytes)
-        self._bytes_fetched = bytes_fetched
+        self._originals = Originals(bytes_fetched)
         self._copies: dict[FileVersion, Copy] = {}
         self._patience_seconds: float = PATIENCE_SECONDS
 
     def copy_of(self, original: FileVersion) -> Copy:
         copy = self._copies.get(original)
         if copy is None:
-            copy = Copy(original, self._path_of(original), self.quota, self._bytes_fetched)
+            copy = Copy(original, self._path_of(original), self.quota, self._originals)
             copy = self._copies.setdefault(original, copy)
         return copy
 
@@ -69,6 +70,10 @@ class DiskCache:
             elif result:
                 obtained.were_fetched.add(run.copy)
         return obtained
+
+    def close(self) -> None:
+        self.quota.leave_run()
+        self._originals.close()
 
     def _obtain_run(self, run: Run) -> bool:
         """Returns whether some of the blocks were not there yet."""

@@ -48,6 +48,17 @@ class LocalFile:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return status
 
+    def fetch(self, start: int, stop: int) -> tuple[Array, Status]:
+        """As `Store.fetch`."""
+        content = np.empty(stop - start, np.uint8)
+        bytes_read = 0
+        while bytes_read < len(content):
+            count = os.preadv(self.descriptor, [content[bytes_read:].data], start + bytes_read)
+            if count == 0:  # the end of the file
+                break
+            bytes_read += count
+        return content[:bytes_read], self.status()
+
     def keep_only_mapping(self) -> tuple[bytes, int]:
         """Close the descriptor and keep only the mapping.
 
@@ -121,15 +132,7 @@ class LocalStore(Store):
         return is_network_file_system(os.stat(key).st_dev)
 
     def fetch(self, key: str, start: int, stop: int) -> tuple[Array, Status]:
-        file = LocalFile(key)
-        content = np.empty(stop - start, np.uint8)
-        bytes_read = 0
-        while bytes_read < len(content):
-            count = os.preadv(file.descriptor, [content[bytes_read:].data], start + bytes_read)
-            if count == 0:  # the end of the file
-                break
-            bytes_read += count
-        return content[:bytes_read], file.status()
+        return LocalFile(key).fetch(start, stop)
 
     def open(self, path: str, size: int, use_mmap: bool | None) -> LocalFile:
         """Open a file. With `use_mmap=None`, map it unless it is on a network file system."""
