@@ -102,8 +102,8 @@ def time_reading_a_join(folder: Path) -> None:
             while file.read(2**22):
                 pass
     for mmap in (None, False):
-        joined = Loader(specs["joined"], _BATCH, device="cpu", mmap=mmap)
-        one_file = Loader(specs["one file"], _BATCH, device="cpu", mmap=mmap)
+        joined = Loader(specs["joined"], _BATCH, device="cpu", mmap=mmap, cache=None)
+        one_file = Loader(specs["one file"], _BATCH, device="cpu", mmap=mmap, cache=None)
         if mmap is None:
             # The one file first, since some machines drop cached pages after an idle minute.
             one_file_rate = _rate_of_an_epoch(one_file)

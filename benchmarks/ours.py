@@ -79,7 +79,7 @@ def in_jax(setup: Setup, _: None) -> Batches:
 
 
 def unmapped(setup: Setup, _: None) -> Batches:
-    return in_torch(setup, None, mmap=False)
+    return in_torch(setup, None, mmap=False, cache=None)  # or later epochs could come from RAM
 
 
 def in_tensorflow(setup: Setup, _: None) -> Batches:

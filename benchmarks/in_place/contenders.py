@@ -136,7 +136,7 @@ def _ours(work: Work) -> Iterator[Batch]:
         return list(map(work.locate, indices.tolist(), origins.tolist()))
 
     outputs = [*work.arrays, "index", "origin"]
-    with Loader(work.spec(), work.batch_size, device="cpu", outputs=outputs) as loader:
+    with Loader(work.spec(), work.batch_size, device="cpu", outputs=outputs, cache=None) as loader:
         for *fields, index, origin in endless(loader):
             yield fields, functools.partial(locate, index, origin)
 
