@@ -95,7 +95,7 @@ class BaseLoader(ABC):
             engine=None       "dali" (the default on a GPU) or "fused" (on a CPU).
             threads=None      How many cores to use. By default, this rank's share.
             prefetch=2        How many batches to read ahead. 4 on a GPU with 8 threads or more.
-            shuffle="global"  Or "shard", where each rank keeps to its own files; or False.
+            shuffle="global"  Or "shard", where each rank keeps to its own part; or False.
             shuffle_buffer=None
                               Bytes, or a text such as "4 GB". Training then visits samples that
                               share chunks close together, and reads each about once an epoch.
