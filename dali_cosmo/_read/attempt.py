@@ -6,13 +6,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from dali_cosmo._arrays import Array
+from dali_cosmo._arrays import Array, address_of
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._os import libc
 from dali_cosmo._read.codecs.chain import BAD_SIZE, BAD_STREAM
 from dali_cosmo._read.codecs.registry import CODECS
 from dali_cosmo._read.kernel.queue import OUTSIDE
 from dali_cosmo._read.kernel.records import Supply
+from dali_cosmo._read.kernel.selections import count_values
 from dali_cosmo._storage import failures
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.versions import Checkable, FileVersion
@@ -60,6 +61,7 @@ class ReadAttempt:
         """One that `avoids_caches` reads the originals, so no eviction can make it fail."""
         self.hyperslabs = hyperslabs
         self.avoids_caches = avoids_caches
+        self.is_for_cache = False  # see `Destination.is_cache`
         self.hits: list[Array] = []  # the hyperslabs that a cache held already
         self.supplies = np.zeros(len(hyperslabs), Supply.dtype)
         self.errors: Errors = {}
@@ -84,6 +86,11 @@ class ReadAttempt:
         starts_of_runs = (numbers[1:] != numbers[:-1]).nonzero()[0] + 1
         for number in dict.fromkeys([int(numbers[0]), *numbers[starts_of_runs].tolist()]):
             yield number, indices[numbers == number]
+
+    def count_values(self, indices: Array | None = None) -> int:
+        """The number of values in these hyperslabs, or in all."""
+        hyperslabs = self.hyperslabs if indices is None else self.hyperslabs.take(indices)
+        return count_values.call_keeping_gil(address_of(hyperslabs), len(hyperslabs))
 
     def supply(self, indices: Array, descriptor: Descriptor) -> None:
         """Have the kernel read these hyperslabs from the array that `descriptor` describes."""

@@ -234,10 +234,13 @@ class Reader:
         return results
 
     def _count_hits(self, attempt: ReadAttempt) -> None:
-        values = attempt.hyperslabs["count"].prod(axis=1)
-        self.traffic.values_read.add(sum(values.tolist()))
+        num_values = attempt.count_values()
+        self.traffic.values_read.add(num_values)
         for indices in attempt.hits:
-            self.traffic.values_from_caches.add(sum(values.take(indices).tolist()))
+            are_all = len(indices) == len(attempt.hyperslabs)
+            self.traffic.values_from_caches.add(
+                num_values if are_all else attempt.count_values(indices)
+            )
 
 
 def _prepare_codecs(kinds: Sequence[StoredArray]) -> int:

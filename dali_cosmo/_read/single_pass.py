@@ -49,6 +49,7 @@ class SinglePass:
     ) -> Errors:
         """As `read`, into a cache. If that `is_ahead` of the batches, they do not wait with it."""
         attempt = ReadAttempt(hyperslabs)
+        attempt.is_for_cache = True
         has_waited = self._run(source, attempt, patches, destination)
         if not is_ahead and not attempt.has_waited_in_source:
             self._concurrency.is_waiting = has_waited

@@ -41,8 +41,9 @@ class Destination(NamedTuple):
     buffer: int = 0
     itemsize: int = 0  # of a patch's values
     channel_axis: int = 0  # among a patch's `MAX_NDIM` axes
-    # Whether the patches lie in a cache. Such reads keep to working memory of their own, so that
-    # only as much of it is touched as a few of them need, however many threads take turns.
+    # Whether the patches lie in a cache. Such reads take Blosc's chunks whole, to decode them in
+    # place. They also keep to working memory of their own, so that only as much of it is touched
+    # as a few of them need, however many threads take turns.
     is_cache: bool = False
 
 
@@ -95,6 +96,7 @@ class KernelLauncher:
             scratch=scratch.address,
             should_read_ahead=self._should_read_ahead,
             should_stream=destination.should_stream,
+            is_cache=destination.is_cache,
             transform=destination.transform,
             job=destination.job,
             buffer=destination.buffer,

@@ -65,7 +65,7 @@ def fill_queue(work: Work, progress: Progress, stop: int) -> int:
         index = progress.hyperslab
         hyperslab = work.hyperslabs[index]
         supply = work.supplies[index]
-        if not progress.num_queued and not _start(progress, hyperslab, supply):
+        if not progress.num_queued and not _start(work, progress, hyperslab, supply):
             progress.hyperslab += 1
             continue
 
@@ -102,12 +102,14 @@ def bounds_status(selection: ChunkSelection, array: ArrayDescriptor, scratch: Sc
 
 
 @helper
-def _start(progress: Progress, hyperslab: Hyperslab, supply: Supply) -> Any:
+def _start(work: Work, progress: Progress, hyperslab: Hyperslab, supply: Supply) -> Any:
     """Begin a hyperslab. False if it has nothing to read."""
     array = supply.descriptor
     if not array.at:
         return False
     max_span = max_span_in(array, is_fetched=not array.is_in_memory)
+    if work.is_cache and array.num_decoders:
+        max_span = 0
     is_inside = start_walk(progress.walk, hyperslab, array, max_span)
     if not is_inside:
         supply.status = OUTSIDE

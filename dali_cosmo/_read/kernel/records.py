@@ -172,6 +172,7 @@ class Work(Record):
 
     # These are described in `launch.Destination`.
     should_stream: int
+    is_cache: int
     transform: int
     job: int
     buffer: int

@@ -192,3 +192,14 @@ def write_selections(
             selection.hyperslab = index
             count += 1
     return count
+
+
+@Kernel
+def count_values(hyperslabs: Hyperslab, num_hyperslabs: int) -> int:
+    total = 0
+    for index in range(num_hyperslabs):
+        num_values = 1
+        for axis in range(MAX_NDIM):
+            num_values *= hyperslabs[index].count[axis]
+        total += num_values
+    return total

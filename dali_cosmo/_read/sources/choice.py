@@ -23,6 +23,7 @@ from dali_cosmo._formats.zarr.chunks import ChunkLocator
 from dali_cosmo._formats.zarr.versions import ChunkVersions
 from dali_cosmo._read.attempt import ChunkSource, ReadAttempt
 from dali_cosmo._read.concurrency import Concurrency
+from dali_cosmo._read.kernel.selections import count_values
 from dali_cosmo._read.routes import obstacle_of
 from dali_cosmo._read.single_pass import SinglePass
 from dali_cosmo._read.sources.converted import ConvertedSource, ReadAs, is_converted
@@ -93,6 +94,7 @@ class ChunkSources:
         self._stored = _dispatch(sources, self._choices)
 
         if self.disk_cache:
+            count_values.address()
             fetcher = CachingFetcher(concurrency.is_waiting, traffic.bytes_fetched, self.disk_cache)
             self._cached_ranges = make_range_source(fetcher, may_map=False)
             self._staged = StagedSource(
@@ -120,6 +122,7 @@ class ChunkSources:
         self.ram = Ram(self._arrays, plan, self._stored, self._single_pass, self._concurrency)
         self._stored = self.ram.source
         self.has_cache = True
+        count_values.address()  # compile here, rather than on a reading thread
 
     def for_dtype(self, dtype: ReadAs) -> ChunkSource:
         """The source of all arrays' values as this type; or with None, as they are stored."""

@@ -128,9 +128,7 @@ class RamSource:
         ]
 
     def _fill_ahead(self, parts: Array) -> None:
-        with contextlib.suppress(
-            BaseException
-        ):  # the batch that needs them will meet the same error
+        with contextlib.suppress(BaseException):  # the batch that needs them will meet it again
             hold = self.store.hold(parts // MAX_PARTS)
             self._fill(parts, is_ahead=True)
             del hold

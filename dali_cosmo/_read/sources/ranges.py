@@ -135,7 +135,7 @@ class RangeSource:
         descriptor = self._descriptor(number)
         if not array.chunks:
             max_span = GAP  # short, so that samples that overlap share most of their bytes
-        elif part_decoder(array.filters, array.chunk_bytes):
+        elif part_decoder(array.filters, array.chunk_bytes) and not attempt.is_for_cache:
             max_span = MAX_FETCH
         else:
             max_span = 0
