@@ -1,1 +1,1 @@
-"""The operating system: the C library, mapped files, threads, shared memory and the machine."""
+"""The operating system: the C library, mapped files, threads, locks, shared memory and more."""

@@ -224,15 +224,13 @@ class ReadAhead:
                 fills, hyperslabs = self._ram.place_in_cache(hyperslabs)
                 cache_fills += fills
                 entries, owners = self._buffer.table.entries_under(hyperslabs)
-                keys.append(
-                    np.unique(demand_of_row[hyperslabs["row"][owners]] * num_entries + entries)
-                )
+                numbers = demand_of_row[hyperslabs["row"][owners]]
+                keys.append(np.unique(numbers * num_entries + entries))
         numbers, entries = np.divmod(np.unique(np.concatenate(keys)), num_entries)
         bounds = numbers.searchsorted(np.arange(len(demands) + 1)).tolist()
         for demand, (first, stop) in zip(demands, itertools.pairwise(bounds), strict=True):
-            self._prepared.append(
-                (_OpenDemand(demand.start, demand.stop, entries[first:stop]), cache_fills)
-            )
+            prepared = _OpenDemand(demand.start, demand.stop, entries[first:stop])
+            self._prepared.append((prepared, cache_fills))
 
     def _admit(self, demand: _OpenDemand, is_new: bool = False) -> None:
         position = self._position

@@ -32,7 +32,7 @@ class Stager:
         assert reader.sources.disk_cache
         self._plan = plan
         self._cutout_readers = contents.cutout_readers
-        self._sources = reader.sources
+        self._needed_blocks = reader.sources.needed_blocks
         self._quota = reader.sources.disk_cache.quota
         self._rows_per_demand = min(
             _MOST_ROWS_PER_DEMAND, _BYTES_PER_DEMAND // max(1, contents.bytes_per_row)
@@ -97,7 +97,7 @@ class Stager:
     def _list_new_runs(self, demand: Demand) -> Iterator[Run]:
         for cutout_reader in self._cutout_readers:
             for hyperslabs in cutout_reader.stored_hyperslabs(demand.draws):
-                yield from list_runs(self._sources.list_blocks(hyperslabs, self._requested_of))
+                yield from list_runs(self._needed_blocks.find(hyperslabs, self._requested_of))
 
     def _requested_of(self, copy: Copy) -> Array:
         if copy not in self._is_requested:

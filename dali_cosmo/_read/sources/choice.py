@@ -9,10 +9,8 @@ ConvertedSource             unpacks or casts, if any array is not of the type as
       LibrarySource         what only h5py or zarr-python can read       ┘ cache, if any
 """
 
-import collections
-import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -29,13 +27,12 @@ from dali_cosmo._read.single_pass import SinglePass
 from dali_cosmo._read.sources.converted import ConvertedSource, ReadAs, is_converted
 from dali_cosmo._read.sources.files import FileSource
 from dali_cosmo._read.sources.library import LibrarySource
+from dali_cosmo._read.sources.needed_blocks import NeededBlocks
 from dali_cosmo._read.sources.ram import Ram, RamPlan
 from dali_cosmo._read.sources.ranges import RangeSource, is_fetched_in_blosc_blocks
 from dali_cosmo._read.sources.staged import StagedSource
-from dali_cosmo._storage.cache.copy import Copy
-from dali_cosmo._storage.cache.disk_cache import DiskCache, Wanted
-from dali_cosmo._storage.cache.fetcher import CachingFetcher, blocks_of_ranges
-from dali_cosmo._storage.failures import LIBRARY_ERRORS, Unreadable
+from dali_cosmo._storage.cache.disk_cache import DiskCache
+from dali_cosmo._storage.cache.fetcher import CachingFetcher
 from dali_cosmo._storage.fetch import Fetcher, HeaderCache
 from dali_cosmo._storage.open_files import OpenFiles
 from dali_cosmo._storage.traffic import Traffic
@@ -45,6 +42,8 @@ _FILE, _RANGES, _LIBRARY, _STAGED = range(4)  # the kinds of source
 
 class ChunkSources:
     """Builds a reader's chunk sources, and owns their caches."""
+
+    needed_blocks: NeededBlocks  # only with a `disk_cache`
 
     def __init__(
         self,
@@ -86,31 +85,30 @@ class ChunkSources:
             _LIBRARY: self._library,
             _FILE: FileSource(arrays, files, warning, single_pass, concurrency.files_per_task),
         }
-        self._choices = int64_array(_choose_sources(arrays, kinds, concurrency))
-        if _RANGES in self._choices:
+        choices = int64_array(_choose_sources(arrays, kinds, concurrency))
+        if _RANGES in choices:
             fetcher = Fetcher(concurrency.is_waiting, traffic.bytes_fetched)
             may_map = not (concurrency.is_waiting or self.disk_cache)
             sources[_RANGES] = make_range_source(fetcher, may_map)
-        self._stored = _dispatch(sources, self._choices)
+        self._stored = _dispatch(sources, choices)
 
         if self.disk_cache:
             count_values.address()
             fetcher = CachingFetcher(concurrency.is_waiting, traffic.bytes_fetched, self.disk_cache)
-            self._cached_ranges = make_range_source(fetcher, may_map=False)
-            self._staged = StagedSource(
+            cached_ranges = make_range_source(fetcher, may_map=False)
+            staged = StagedSource(
                 arrays,
                 self.disk_cache,
                 files,
                 warning,
                 uncached=self._stored,
-                in_ranges=self._cached_ranges,
+                in_ranges=cached_ranges,
                 max_files=concurrency.files_per_task,
             )
-            self._choices = int64_array(
-                list(map(_choose_with_folder, arrays, self._choices.tolist()))
-            )
-            sources = sources | {_RANGES: self._cached_ranges, _STAGED: self._staged}
-            self._stored = _dispatch(sources, self._choices)
+            choices = int64_array(list(map(_choose_with_folder, arrays, choices.tolist())))
+            sources = sources | {_RANGES: cached_ranges, _STAGED: staged}
+            self._stored = _dispatch(sources, choices)
+            self.needed_blocks = NeededBlocks(arrays, self.disk_cache, sources, choices)
 
         self.ram: Ram | None = None
         self.has_cache = self.disk_cache is not None
@@ -135,37 +133,6 @@ class ChunkSources:
                 source = ConvertedSource(self._arrays, dtype, source, self._single_pass)
             self._converted[dtype.str] = source
         return source
-
-    def list_blocks(self, hyperslabs: Array, known_blocks: Callable[[Copy], Array]) -> Wanted:
-        """List the disk cache's blocks that hyperslabs need, but for those that a mask marks."""
-        assert self.disk_cache
-        wanted: dict[Copy, list[Array]] = collections.defaultdict(list)
-        choices = self._choices[hyperslabs["array"]]
-        ranges = self._cached_ranges.list_ranges(hyperslabs[choices == _RANGES])
-        for copy, blocks in blocks_of_ranges(self.disk_cache, ranges).items():
-            wanted[copy].append(int64_array(blocks))
-
-        others = hyperslabs[choices != _RANGES]
-        others = others[others["array"].argsort(kind="stable")]
-        numbers, firsts = np.unique(others["array"], return_index=True)
-        for number, of_array in zip(numbers.tolist(), np.split(others, firsts[1:]), strict=False):
-            array = self._arrays[number]
-            if self._choices[number] == _STAGED:
-                copy = self.disk_cache.copy_of(array.file_versions[0])
-                with contextlib.suppress(Unreadable, *LIBRARY_ERRORS):  # its batch will report it
-                    wanted[copy].append(
-                        self._staged.list_blocks(number, of_array, known_blocks(copy))[0]
-                    )
-            elif self._choices[number] == _LIBRARY:
-                whole_copy = self._library.copy_of(array)
-                if whole_copy:
-                    wanted[whole_copy].append(np.arange(whole_copy.num_blocks))
-
-        unknown = {}
-        for copy, parts in wanted.items():
-            all_blocks = np.unique(np.concatenate(parts))
-            unknown[copy] = all_blocks[~known_blocks(copy)[all_blocks]].tolist()
-        return unknown
 
     def stop(self) -> None:
         self._library.stop()

@@ -190,8 +190,10 @@ class Copy:
 
     def _reserve(self, locks: RangeLocks, blocks: list[int]) -> list[int]:
         """Take the room for as many of these blocks as there is any for."""
-        if not blocks or self._quota.is_full:
-            self.is_absent[blocks] = True
+        if not blocks:
+            return []
+        if self._quota.is_full:
+            self._do_without(blocks)
             return []
         with self._unsealed(locks):
             for count, block in enumerate(blocks):
@@ -228,10 +230,14 @@ class Copy:
     def _give_up(self, blocks: Sequence[int], error: OSError) -> None:
         if error.errno in _PASSING_ERRNOS:
             return
-        self.is_absent[list(blocks)] = True
         if isinstance(error, TimeoutError):  # each of the others would wait as long
-            self.is_absent[:] = True
+            blocks = range(self.num_blocks)
         self._quota.note_full(self.original.path, error)
+        self._do_without(blocks)
+
+    def _do_without(self, blocks: Sequence[int]) -> None:
+        """Have these blocks read from the original, and leave no empty copy behind."""
+        self.is_absent[list(blocks)] = True
         with contextlib.suppress(OSError):
             if self.path.stat().st_blocks == 0:
                 self.path.unlink()
