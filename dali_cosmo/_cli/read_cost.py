@@ -34,7 +34,7 @@ def describe_read_cost(summary: dict[str, Any]) -> str:
     text = f"reads about {summary['read_amplification']:.1f} times the bytes that its samples need"
     if summary["blocks_that_mix"]:
         text += (
-            f"; a batch mixes {summary['blocks_in_batch']:,} of the "
-            f"{summary['blocks_that_mix']:,} blocks that are drawn from at a time"
+            f". It draws from {summary['blocks_that_mix']:,} blocks at a time, and a batch from up "
+            f"to {summary['blocks_in_batch']:,}"
         )
     return f"{text}."

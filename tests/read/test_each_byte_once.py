@@ -206,6 +206,15 @@ def test_evaluation_decodes_each_chunk_once_where_only_some_rows_fit(maps, shuff
     assert bytes_decoded == MAPS.nbytes
 
 
+def test_a_scattered_split_that_does_not_fit_is_told_what_it_costs(maps):
+    spec = maps | {"select": {"rows": list(range(0, 1024, 8))}}
+    with pytest.warns(UserWarning, match="About 8 times"):
+        loader = Loader(spec, 16, train=False, cache_size=MAPS.nbytes // 2)
+    with loader:
+        list(loader)
+        assert loader.stats()["bytes_decoded"] == 8 * loader.stats()["bytes_read"]
+
+
 def test_ranks_that_evaluate_in_turn_are_told_of_the_cure(maps):
     rank = {"shard_id": 0, "num_shards": 8}
     with pytest.warns(UserWarning, match="About 8 times .* shuffle='shard'"):

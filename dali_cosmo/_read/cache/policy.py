@@ -310,11 +310,11 @@ class Policy:
 
     def _bytes_per_visit(self, dataset: Dataset) -> float:
         nbytes = dataset.sample.read
-        if self._is_in_stored_order and self._reading.visits <= len(self._catalog):
-            rows_together = min(self._reading.batch_size, dataset.sample.example.rows_per_chunk)
-            nbytes = max(dataset.sample.needed, nbytes / rows_together)  # a batch's rows share
         if dataset in self._buffered and self._buffer_bytes:
             nbytes = min(nbytes, self._bytes_through_buffer(dataset))
+        elif self._is_in_stored_order and self._reading.visits <= len(self._catalog):
+            rows_together = min(self._reading.batch_size, dataset.sample.example.rows_per_chunk)
+            nbytes = max(dataset.sample.needed, nbytes / rows_together)  # a batch's rows share
         if dataset in self._cached:
             nbytes *= 1 - self._share_cached
         return nbytes
