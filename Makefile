@@ -69,7 +69,7 @@ $(DEMO_DATA)/finished: | .venv/has-torch
 # The plugin compiles against the TensorFlow that is installed. The tests compare with the-well's
 # loader, which needs few of that package's dependencies.
 .venv/has-everything: .venv/has-torch
-	$(INSTALL) --editable '.[torch,tensorflow,jax,hdf5plugin,matplotlib,zarr,obstore,dev]'
+	$(INSTALL) --editable '.[torch,tensorflow,jax,hdf5plugin,astropy,matplotlib,zarr,obstore,dev]'
 	$(INSTALL) --no-build-isolation --no-cache-dir nvidia-dali-tf-plugin-cuda120
 	$(INSTALL) --no-deps the-well einops
 	touch $@

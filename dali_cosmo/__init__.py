@@ -1,4 +1,4 @@
-"""Train on cosmology simulations in HDF5, Zarr or .npy, read in place through NVIDIA DALI.
+"""Train on cosmology simulations in HDF5, Zarr, FITS or .npy, read in place through NVIDIA DALI.
 
 A `Spec` describes the files. The `Loader` of `dali_cosmo.torch`, `.tensorflow` or `.jax` delivers
 batches from it, and `Samples` single samples as NumPy arrays. `Mix` trains on several loaders.

@@ -41,7 +41,7 @@ class Loader(BaseLoader):
 
     def _describe_framework(self, spec: Spec) -> Framework:
         return Framework(
-            default_outputs=default_outputs_of_dict(spec),
+            default_outputs=default_outputs_of_dict(spec, self._arguments.options),
             gpus=_describe_gpus(),
             has_64_bits=jax.config.jax_enable_x64,
         )

@@ -44,7 +44,8 @@ class Loader(BaseLoader):  # which has the constructor, and the loop in `__iter_
         if torch.version.cuda:
             # PyTorch counts through NVML, which leaves CUDA unstarted, so the program may fork.
             num_gpus = torch.cuda.device_count()
-        return Framework(default_outputs=default_outputs_of_dict(spec), gpus=Gpus(visible=num_gpus))
+        default_outputs = default_outputs_of_dict(spec, self._arguments.options)
+        return Framework(default_outputs=default_outputs, gpus=Gpus(visible=num_gpus))
 
     def _connect(self, runner: Runner) -> BatchAt:
         """Choose how batches become tensors. None of the three ways copies them."""

@@ -61,6 +61,10 @@ def normalize(volume, steps):
             x = x / x.mean()
         elif name == "scale":
             x = x * per_channel(given)
+        elif name == "shift":
+            x = x + per_channel(given)
+        elif name == "symlog":
+            x = np.sign(x) * np.log1p(abs(x))
         elif name == "standardize":
             x = (x - per_channel(given["mean"])) / per_channel(given["std"])
         elif name == "rescale":

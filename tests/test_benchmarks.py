@@ -50,6 +50,15 @@ def test_a_work_of_reading_once_prints_its_table(tmp_path_factory, work):
     assert [row.count("|") for row in rows] == [head.count("|")] * ONCE_ROWS[work]
 
 
+@pytest.mark.slow
+def test_the_benchmark_of_experiments_prints_its_tables(tmp_path):
+    pytest.importorskip("astropy")
+    options = ["--rounds", 1, "--seconds", 0.01, "--data", tmp_path, "--cases", "jitter|maps$"]
+    result = run([sys.executable, "-m", "benchmarks.experiments", "--small", *options])
+    rows = [line for line in result.stdout.splitlines() if line.startswith(("| jitter", "| 256²"))]
+    assert len(rows) == 3
+
+
 @pytest.fixture(scope="module")
 def images(tmp_path_factory):
     return once_data.IMAGES.small().written_in(tmp_path_factory.mktemp("once"))

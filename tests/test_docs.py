@@ -17,8 +17,7 @@ import numpy as np
 import pytest
 from support import ROOT, TORCHRUN, horovodrun, noise, run, run_jax_processes, write
 
-from dali_cosmo import DataError, Samples, Spec
-from dali_cosmo._formats import registry as formats
+from dali_cosmo import Samples, Spec
 from dali_cosmo._spec.spec import schema_of
 from dali_cosmo.torch import Loader
 
@@ -121,6 +120,7 @@ def files_that_the_pages_name(tmp_path, monkeypatch):
     np.savetxt("params.txt", noise((4, 6), "f8"))
     np.ones(16**3 + 2, "f4").tofile("delta_0.bin")
     Path("pairs.yaml").write_text(code_in(ROOT / "docs/boxes.md", "yaml")[0])
+    Path("maps.yaml").write_text(code_in(ROOT / "docs/experiments.md", "yaml")[0])
     Path("runs").mkdir()
     shapes = {"velocity": (4, 6, 4, 4, 4, 3), "D": (4, 6, 4, 4, 4, 3, 3), "mask": (4, 4, 4)}
     fields = {name: np.ones(shape) for name, shape in shapes.items()}
@@ -199,6 +199,13 @@ def test_specs(code):
             store[name] = noise((4, 3, 4, 4, 4), "f4")
         for name in ["Omega_m", "sigma_8"]:
             store[name] = noise((4,), "f4")
+    if "shear_" in code:
+        pytest.importorskip("astropy")
+        maker("lensing").write_suite(Path(), 4, 2, 8)
+    if "kappa.npz" in code:
+        np.savez("kappa.npz", kappa=noise((4, 3, 8, 8), "f2"), parameters=noise((4, 2), "f4"))
+    if "ic_deltab" in code:
+        Path("ic_deltab").write_bytes(bytes(52 + 16 * (4 * 16**2 + 8)))
     Path("example.yaml").write_text(code)
     schema = schema_of(Spec.load("example.yaml"))
     for split in schema.split_names:
@@ -328,24 +335,6 @@ def test_the_tutorial_in_order(cli, capsys):
         pasted = (keys["fields"] | keys["labels"])[name]["normalize"][-1]["standardize"]
         for key, values in pasted.items():
             np.testing.assert_allclose(measured[key], values, atol=0.01)
-
-
-def test_the_format_that_contributors_are_shown(monkeypatch):
-    def fits(name, **more):
-        keys = {"SIMPLE": "T", "BITPIX": -32, "NAXIS": 3, "NAXIS1": 5, "NAXIS2": 4, "NAXIS3": 2}
-        cards = [f"{key:8}= {value:>20} / a comment" for key, value in (keys | more).items()]
-        header = "".join(card.ljust(80) for card in [*cards, "END"]).ljust(2880)
-        Path(name).write_bytes(header.encode() + maps.tobytes().ljust(2880, b"\0"))
-        return {"files": name, "fields": {"x": {"axes": "nyx"}}}
-
-    names = {}
-    exec(code_in(CONTRIBUTING, "python")[0], names)
-    monkeypatch.setattr(formats, "FORMATS", [*formats.FORMATS, names["Fits"]])
-    maps = noise((2, 4, 5), "f4").astype(">f4")
-    [batch] = Loader(fits("plain.fits"), 2, train=False, device="cpu")
-    np.testing.assert_array_equal(batch["x"], maps)
-    with pytest.raises(DataError, match="scaled.fits.* has BSCALE"):
-        Samples(fits("scaled.fits", BZERO=3))
 
 
 def test_links():

@@ -39,6 +39,7 @@ def cosmoflow(tmp_path_factory):
         "camels": ["--simulations=20"],
         "cosmoflow": ["--side=16", "--samples=41"],
         "deepgalaxy": ["--side=16"],
+        "lensing": ["--cosmologies=10", "--realisations=2", "--side=32"],
         "lightcones": ["--samples=32", "--side=8"],
         "nyx": ["--side=64"],
         "snapshots": ["--side=16", "--runs=4", "--snapshots=6"],
@@ -210,6 +211,20 @@ def test_the_camels_regressor_beats_guessing(tmp_path):
     errors = re.findall(r"error (\S+); guessing the mean gives (\S+)\.", report)
     assert len(errors) == 2
     assert all(float(error) < 0.85 * float(guess) for error, guess in errors)
+
+
+@pytest.mark.slow
+def test_lensing_holds_each_map_out_once_and_beats_guessing(tmp_path):
+    arguments = prepared("lensing", tmp_path, "--cosmologies=90", "--realisations=6", "--side=32")
+    script = [ROOT / "pipelines/lensing/train.py", *arguments, "--folds=3", "--epochs=10"]
+    report = run([sys.executable, *script]).stdout
+    assert re.findall(r"(\d+) maps were held out", report) == ["180"] * 3
+    errors = re.findall(
+        r"error (\S+), or (\S+) from one view; guessing the mean gives (\S+)\.", report
+    )
+    assert len(errors) == 2
+    for of_mean, of_one_view, of_guess in errors:
+        assert float(of_mean) <= float(of_one_view) < 0.8 * float(of_guess)
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.checks import declarations
 from dali_cosmo._catalog.checks.alignment import iterate_aligned_datasets
+from dali_cosmo._catalog.checks.dated_region import find_dated_frames
 from dali_cosmo._catalog.checks.grids import require_fitting_grids
 from dali_cosmo._catalog.checks.shapes import fit_shapes, require_fitting_axes
 from dali_cosmo._catalog.fields.fitting import fit_field
@@ -21,6 +22,7 @@ from dali_cosmo._catalog.fields.timeline import Timeline, check_windows, fit_tim
 from dali_cosmo._catalog.labels.tables import Labels, LabelTable, make_label_tables
 from dali_cosmo._catalog.scan.groups import Group, find_groups
 from dali_cosmo._catalog.scan.joins import join_groups
+from dali_cosmo._catalog.scan.sample_axes import merge_sample_axes, require_same_sample_axes
 from dali_cosmo._catalog.splits import subsets
 from dali_cosmo._catalog.splits.units import gather_units
 from dali_cosmo._errors import DataError, SpecError, format_bytes
@@ -50,12 +52,16 @@ def build_catalog(
     # Find the groups. A join may give datasets a time axis, so it changes the schema too.
     unjoined_schema = schema.for_split(split)
     unjoined_groups, file_versions = find_groups(unjoined_schema, split, files)
+    unjoined_groups = merge_sample_axes(unjoined_schema, unjoined_groups)
     for group in unjoined_groups:
         if not group.absent:  # the first that has all datasets; the rest are compared later
             require_fitting_axes(unjoined_schema, group)
             break
     schema = unjoined_schema.as_joined()
     groups = join_groups(unjoined_schema, unjoined_groups)
+    if schema.join:
+        require_same_sample_axes(groups)
+    groups = find_dated_frames(schema, groups)
 
     # Check that the files agree in their shapes, and in the units and coordinates they declare.
     shapes = fit_shapes(schema, groups)
@@ -136,9 +142,10 @@ def _scan_reference_file(schema: Schema, split: str) -> tuple[list[Group], list[
     files = {reference.path: reference.file_match}
     try:
         groups, file_versions = find_groups(schema, reference.split, files)
+        groups = merge_sample_axes(schema, groups[:1])
     except (DataError, SpecError):
         return [], []  # a fault in another split's file must not stop this split
-    return groups[:1], file_versions
+    return groups, file_versions
 
 
 def _number_files(groups: Sequence[Group]) -> Array:
@@ -190,8 +197,8 @@ def _choose_trajectories(
 ) -> _ChosenTrajectories:
     """Narrow all the stored trajectories down to those of one split.
 
-    The filters apply in this order: the labels' `keep`, the top-level `select`, the fractions, the
-    split's own `select`, and whether a trajectory is long enough for a window of frames.
+    The filters apply in this order: the labels' `keep`, the top-level `select`, the fractions,
+    `where`, the split's own `select`, and whether a trajectory is long enough for a window.
     """
     group_starts = np.cumsum([0, *rows_per_group])
 
@@ -199,18 +206,19 @@ def _choose_trajectories(
         group = group_starts.searchsorted(numbers, "right") - 1
         return group, numbers - group_starts[group]
 
-    split_select = schema.split(split).select
-    is_fraction = schema.is_from_fractions(split)  # or the `train` that the fractions leave
+    keys = schema.split(split)
+    is_divided = schema.is_part_of_division(split)
     noun = "trajectories" if schema.is_timed else "samples"
 
     # Trajectories are numbered through all groups. A filter that drops none returns the same
     # array, which spares copies.
     chosen = labels.kept
-    if is_fraction or not split_select:  # otherwise the split's `select` replaces this one
+    is_exclusion = bool(schema.select and schema.select.exclude is not None)
+    if is_divided or not (keys.select or is_exclusion):  # or the split's `select` replaces this one
         chosen = subsets.apply_select(chosen, schema.select, "select", noun)
 
     split_ranks = None
-    if is_fraction:
+    if is_divided and schema.fractions and split not in schema.held_out_ranges:
         # The order of `select.rows` must not decide which split a sample is in.
         is_reordered = bool(schema.select and schema.select.rows)
         in_stored_order = np.sort(chosen) if is_reordered else chosen
@@ -221,7 +229,13 @@ def _choose_trajectories(
             is_in_split = is_in_split[in_stored_order.searchsorted(chosen)]
         chosen = chosen[is_in_split]
 
-    chosen = subsets.apply_select(chosen, split_select, f"splits.{split}.select", noun)
+    chosen = subsets.apply_where(chosen, schema, split, labels)
+    chosen = subsets.apply_select(chosen, keys.select, f"splits.{split}.select", noun)
+    if is_exclusion and not is_divided and not keys.has_own_samples:  # nothing brings those back
+        remaining = subsets.apply_select(labels.kept, schema.select, "select", noun)
+        chosen = chosen[np.isin(chosen, remaining)]
+        if len(chosen) == 0:
+            raise SpecError(f"select.exclude: leaves nothing for {split}. Exclude fewer.")
 
     windows_across_gaps = 0
     if schema.has_windows:  # last, so that changing `frames` moves no trajectory to another split

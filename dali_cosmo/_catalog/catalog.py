@@ -29,7 +29,7 @@ class Location:
 
     file: str
     dataset: str | None  # None where the file is one array
-    row: int | None  # None where the dataset has no sample axis n
+    row: int | tuple[int, int] | None  # two under `axes: nn`; None where the dataset has no n
     frame: int | None  # the stored frame at which the sample begins; None without a time axis
 
     @property
@@ -170,7 +170,7 @@ class Catalog:
         axes = datasets.layouts[number].axes
         row = None
         if "n" in axes:
-            row = int(corners.cells["n"][0])
+            row = array.stored_row(int(corners.cells["n"][0]))
         frame = None
         if "t" in axes:
             stored_step = int(corners.frame_step[0]) * self.timeline.region.step

@@ -61,7 +61,7 @@ def inspect(
     anonymous: Annotated[bool, typer.Option("--anonymous", help="For a public bucket.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the datasets in HDF5, Zarr and .npy files, and how each would be read."""
+    """List the datasets in HDF5, Zarr, FITS, .npy and .npz files, and how each would be read."""
     from dali_cosmo._cli.inspect import command
 
     storage_options = {"endpoint": endpoint, "region": region, "anonymous": anonymous}

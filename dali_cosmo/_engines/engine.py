@@ -12,8 +12,10 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from dali_cosmo._arrays import Array, ArraySpec
 from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._catalog.fields.cutout import Cutout
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._read.cutouts import CutoutReader, RowErrors
+from dali_cosmo._errors import DataError
+from dali_cosmo._read.cutouts import CutoutReader, RowErrors, RowViews
 from dali_cosmo._read.planning.tasks import ReadTask
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.plan import Draws
@@ -27,8 +29,14 @@ class EngineOptions(NamedTuple):
     """What an engine needs to know of the loader that it works for."""
 
     batch_size: int
-    is_training: bool = True
+    applies_symmetries: bool = True
     is_on_gpu: bool = False
+    views: RowViews = RowViews()
+
+    @property
+    def reads_every_row(self) -> bool:
+        """If not, a plain copy will not do: the fused engine's kernels make a cutout's views."""
+        return self.views.rows_per_read == 1
 
 
 class Writer(Protocol):
@@ -46,6 +54,16 @@ class Writer(Protocol):
         """Do one of `cutout_reader.make_tasks(draws)`. Returns the failed rows' errors."""
 
 
+def write_alone(writers: Sequence[Writer], draws: Draws, arrays: Arrays) -> DataError | None:
+    """Write a few rows on the calling thread. Stops at the first error, and returns it."""
+    for writer in writers:
+        for task in writer.cutout_reader.make_tasks(draws):
+            row_errors = writer.write(task, draws, arrays)
+            if row_errors:
+                return next(iter(row_errors.values()))
+    return None
+
+
 class Engine(ABC):
     """Describes how a batch's fields are made. It holds no thread, file or device, and pickles."""
 
@@ -61,6 +79,11 @@ class Engine(ABC):
     @abstractmethod
     def make_writers(self, reader: Reader) -> list[Writer]:
         """Make the writers that do the host's share of the work on all fields."""
+
+    def make_cutout_reader(self, cutout: Cutout, reader: Reader) -> CutoutReader:
+        """Make what reads a cutout for a writer that only copies."""
+        options = self.options
+        return CutoutReader(cutout, self.catalog, reader, options.batch_size, views=options.views)
 
     def write_arguments(self, arrays: Arrays, draws: Draws) -> None:  # noqa: B027
         """Fill the small arrays that tell the operators what was drawn for each sample."""

@@ -2,7 +2,7 @@
 
 The table is an int64 array with a row for each chunk, in C order. Its columns are:
 
-0. the chunk's offset, or 0 if it was never written;
+0. the chunk's offset, or 0 if it was never written and the array `may_lack_chunks`;
 1. only if the array has filters: the stored size, plus the filter mask times 2**32.
 """
 
@@ -28,7 +28,7 @@ def chunk_table(array: StoredArray, warning: AbsentChunkWarning | None = None) -
         path = _sharing.cache_path("chunks", _VERSION, array.identity)
         with slow_work("Listing the chunks of the files"):
             table = _sharing.load_or_make(path, functools.partial(_list_chunks, array))
-    if warning and not warning.is_given and not table[:, 0].all():
+    if warning and not warning.is_given and array.may_lack_chunks and not table[:, 0].all():
         warning.note_unwritten(array)
     return table
 

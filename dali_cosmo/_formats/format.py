@@ -62,7 +62,7 @@ class Format:
 
     def list_paths(self, most_slashes: float = math.inf) -> Iterator[str]:
         """List the paths inside the file. Those with over `most_slashes` may be left out."""
-        raise Unreadable("is not HDF5, so it has no paths for `match`. Drop that key.")
+        raise Unreadable("has no named datasets, so no paths for `match`. Drop that key.")
 
     def array(self, name: str, unpacking: UnpackOptions) -> StoredArray:
         """Describe where a field's bytes are, and whether only `read` can decode them."""
@@ -74,7 +74,7 @@ class Format:
 
     def attribute(self, path: str, selection: ColumnSelection) -> Table:
         """Read a label's values from an attribute, whose name is the last part of `path`."""
-        raise Unreadable(f"is not HDF5, so it has no attribute {path!r}. Drop `attribute`.")
+        raise Unreadable(f"has no attributes, so no {path!r}. Drop `attribute`.")
 
     def numeric_attributes(self, path: str) -> dict[str, bytes]:
         """Give the attributes of a group or dataset that are single numbers, for `inspect`.

@@ -25,7 +25,7 @@ _ZIP_SIGNATURE = b"PK\x03\x04"
 _HDF5_SIGNATURE = b"\x89HDF"
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     """What the start of a `.npy` file says."""
 
     shape: tuple[int, ...]
@@ -33,17 +33,32 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
     offset: int  # of the first value
 
+    @property
+    def end(self) -> int:
+        """The size of a file with just this array."""
+        return self.offset + math.prod(self.shape) * self.dtype.itemsize
+
+    def require_no_objects(self) -> None:
+        if self.dtype.hasobject:
+            raise Unreadable(
+                "holds an object array, which would have to be unpickled. Save it with a numeric "
+                "type."
+            )
+
+    def require_numbers(self) -> None:
+        if self.dtype.kind not in "biufc":
+            raise Unreadable(f"holds the type {self.dtype}, not numbers. Save a numeric array.")
+
 
 class Npy(Format):
     """A `.npy` file, which is one array."""
 
-    suffixes = (".npy", ".npz")  # the second only so that it gets an error of its own
+    suffixes = (".npy",)
 
     def array(self, name: str, unpacking: UnpackOptions) -> StoredArray:
         file_version = self.file_versions[self.path]
         header = _read_checked_header(file_version)
-        if header.dtype.kind not in "biufc":
-            raise Unreadable(f"holds the type {header.dtype}, not numbers. Save a numeric array.")
+        header.require_numbers()
         return describe_contiguous(
             file_version, WHOLE_FILE, header.shape, header.dtype, header.offset, header.is_fortran
         )
@@ -57,19 +72,16 @@ class Npy(Format):
             return select_columns(npy_format.read_array(file), selection)
 
 
-def _read_checked_header(file_version: FileVersion) -> _Header:
+def _read_checked_header(file_version: FileVersion) -> Header:
     """Read the header, and require that the file holds exactly the values that it announces."""
     with open_binary(file_version.path) as file:
-        header = _parse_header(file)
-        end = header.offset + math.prod(header.shape) * header.dtype.itemsize
+        header = parse_header(file)
+        end = header.end
         file.seek(min(max(end, 0), file_version.size))  # a damaged shape may give any end
         bytes_after_end = file.read(len(npy_format.MAGIC_PREFIX))
 
     shape = header.shape
-    if header.dtype.hasobject:
-        raise Unreadable(
-            "holds an object array, which would have to be unpickled. Save it with a numeric type."
-        )
+    header.require_no_objects()
     if end > file_version.size or min(shape, default=0) < 0:
         raise Unreadable(
             f"is cut short: its shape {shape} needs {end:,} bytes, but it has "
@@ -88,7 +100,8 @@ def _read_checked_header(file_version: FileVersion) -> _Header:
     return header
 
 
-def _parse_header(file: IO[bytes]) -> _Header:
+def parse_header(file: IO[bytes]) -> Header:
+    """Read the header at the start of a `.npy` file, or of a member of an `.npz`."""
     first_bytes = file.read(SIGNATURE_BYTES)
     if not first_bytes.startswith(npy_format.MAGIC_PREFIX):
         raise Unreadable(_explain_not_npy(first_bytes))
@@ -101,16 +114,13 @@ def _parse_header(file: IO[bytes]) -> _Header:
     except (ValueError, SyntaxError, tokenize.TokenError) as error:
         cause = "is cut short" if str(error).startswith("EOF") else "has a damaged header"
         raise Unreadable(f"{cause} ({error}). Copy it again.") from None
-    return _Header(shape, is_fortran, dtype, offset=file.tell())
+    return Header(shape, is_fortran, dtype, offset=file.tell())
 
 
 def _explain_not_npy(first_bytes: bytes) -> str:
     """Say what a file is that does not begin as a `.npy` file does."""
     if first_bytes.startswith(_ZIP_SIGNATURE):
-        return (
-            "is an .npz archive, whose arrays cannot be read in place. Unzip it, and name the .npy "
-            "files that it holds."
-        )
+        return "is an .npz archive, despite its name. Give it that suffix."
     if first_bytes.startswith(_HDF5_SIGNATURE):
         return "is HDF5, despite its name. Name a `dataset` in it."
     if first_bytes and npy_format.MAGIC_PREFIX.startswith(first_bytes):

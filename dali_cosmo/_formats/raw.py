@@ -31,29 +31,48 @@ class RawFormat(Format):
 def describe_raw(file_version: FileVersion, raw: Raw) -> StoredArray:
     """Describe the array that `raw` says is in the file. It must account for every byte."""
     dtype = np.dtype(raw.dtype)
-    available_bytes = file_version.size - raw.offset - raw.trailer
-    # With an axis of any length, this is the size of one step along it.
-    shape_bytes = abs(math.prod(raw.shape)) * dtype.itemsize
-    free_length = 1
-    if _ANY_LENGTH in raw.shape:
-        free_length = max(1, available_bytes // shape_bytes)
-    surplus_bytes = available_bytes - free_length * shape_bytes
+    is_fortran = raw.order == "F"
+    num_planes, *plane_shape = raw.shape[::-1] if is_fortran else raw.shape
+    plane_stride = math.prod(plane_shape) * dtype.itemsize + raw.gap
+    # No gap follows the last plane.
+    available_bytes = file_version.size - raw.offset - raw.trailer + raw.gap
+    if num_planes == _ANY_LENGTH:
+        num_planes = max(1, available_bytes // plane_stride)
+    surplus_bytes = available_bytes - num_planes * plane_stride
     if surplus_bytes:
-        raise Unreadable(_explain_wrong_size(file_version.size, raw, shape_bytes, surplus_bytes))
+        raise Unreadable(
+            _explain_wrong_size(file_version.size, raw, num_planes, plane_stride, surplus_bytes)
+        )
 
-    shape = tuple(free_length if size == _ANY_LENGTH else size for size in raw.shape)
+    shape = tuple(num_planes if size == _ANY_LENGTH else size for size in raw.shape)
     # One file may be described in several ways, which the name must tell apart.
     name = f"{WHOLE_FILE} of {dtype.str} {shape} in {raw.order} order at byte {raw.offset}"
-    return describe_contiguous(
-        file_version, name, shape, dtype, raw.offset, is_fortran=raw.order == "F"
+    if not raw.gap:
+        return describe_contiguous(file_version, name, shape, dtype, raw.offset, is_fortran)
+
+    # Each plane is a chunk.
+    name += f" with gaps of {raw.gap}"
+    array = describe_contiguous(file_version, name, shape, dtype, offset=0, is_fortran=False)
+    chunks = list(array.shape)
+    chunks[len(shape) - 1 if is_fortran else 0] = 1
+    plane_offsets = raw.offset + plane_stride * np.arange(num_planes)
+    array = array.replace(
+        chunks=tuple(chunks), chunk_table=plane_offsets[:, None], may_lack_chunks=False
     )
+    if is_fortran:
+        return in_fortran_order(array, len(shape))
+    return array
 
 
-def _explain_wrong_size(file_bytes: int, raw: Raw, shape_bytes: int, surplus_bytes: int) -> str:
-    expected = f"{shape_bytes:,}"
+def _explain_wrong_size(
+    file_bytes: int, raw: Raw, num_planes: int, plane_stride: int, surplus_bytes: int
+) -> str:
+    expected = f"{num_planes * plane_stride - raw.gap:,}"
     if _ANY_LENGTH in raw.shape:
-        expected = f"a multiple of {expected}"
-    hint = "Check `dtype` and `shape`, and give any other bytes as `offset` and `trailer`."
+        expected = f"a multiple of {plane_stride:,}"
+        if raw.gap:
+            expected += f", less one gap of {raw.gap},"
+    hint = "Check `dtype` and `shape`, and give any other bytes as `offset`, `gap` and `trailer`."
     if raw.offset or raw.trailer:
         expected += f" and {raw.offset + raw.trailer:,} more"
     elif surplus_bytes / 2 in _FORTRAN_MARKER_BYTES:
@@ -74,9 +93,8 @@ def describe_contiguous(
 
     Complex numbers become a last axis of two floats.
     """
-    fortran_order = list(reversed(range(len(shape))))
+    rank = len(shape)
     if dtype.kind == "c":
-        fortran_order.append(len(shape))  # a number's two parts stay side by side
         shape = (*shape, 2)
         dtype = real_type(dtype)
     if len(shape) >= MAX_NDIM:
@@ -93,5 +111,13 @@ def describe_contiguous(
         fill_hex="00" * dtype.itemsize,
     )
     if is_fortran:
-        return array.with_axis_order(fortran_order)
+        return in_fortran_order(array, rank)
     return array
+
+
+def in_fortran_order(array: StoredArray, rank: int) -> StoredArray:
+    """Describe the same values, given that the bytes run backwards over the first `rank` axes.
+
+    A further axis holds a complex number's two parts, which stay side by side.
+    """
+    return array.with_axis_order([*reversed(range(rank)), *range(rank, len(array.shape))])

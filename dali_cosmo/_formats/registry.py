@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
+from dali_cosmo._formats.fits import Fits
 from dali_cosmo._formats.format import Format
 from dali_cosmo._formats.hdf5.files import is_hdf5
 from dali_cosmo._formats.hdf5.format import Hdf5
 from dali_cosmo._formats.npy import Npy
+from dali_cosmo._formats.npz import Npz
 from dali_cosmo._formats.raw import RawFormat
 from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.text import Text
@@ -21,12 +23,14 @@ Result = TypeVar("Result")
 FORMATS: list[type[Format]] = [
     Hdf5,
     Npy,
+    Npz,
+    Fits,
     Text,
     Zarr,
     RawFormat,
 ]
 # These have no library to read through, and no chunks to list.
-_WITHOUT_LIBRARY = (Npy, Text, RawFormat)
+_WITHOUT_LIBRARY = (Npy, Npz, Text, RawFormat)
 
 
 def format_of(path: StorePath, must_have_paths: bool = False) -> type[Format]:

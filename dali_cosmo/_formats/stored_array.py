@@ -51,7 +51,8 @@ class StoredArray:
     - Contiguous: its bytes begin at `offset` in the file.
     - Chunked: it has `chunks`, which lie inside the file (HDF5) or in `chunk_files` (Zarr).
     - Virtual: `mappings` fill hyperslabs of it from its `sources`. Besides HDF5's virtual
-      datasets, a `join` is described this way, and so is an array whose bytes are not in C order.
+      datasets, a `join` is described this way, and so is an array whose bytes are not in C order,
+      or whose two sample axes are merged.
     """
 
     path: StorePath
@@ -76,6 +77,8 @@ class StoredArray:
     declaration: Declaration | None = None
     chunk_files: ChunkFiles | None = None
     join_axis: int | None = None  # of a `join`: the axis along which its sources follow each other
+    merged_axis: int | None = None  # the axis that stands for this and the next of its one source
+    may_lack_chunks: bool = True  # whether a chunk at offset 0 is one that was never written
 
     def replace(self, **changes: Any) -> "StoredArray":
         """Copy the description, with some fields changed.
@@ -142,7 +145,7 @@ class StoredArray:
     @property
     def is_transposed(self) -> bool:
         """Whether its bytes are in another order than C's, as `with_axis_order` describes it."""
-        if self.join_axis is not None:
+        if self.join_axis is not None or self.merged_axis is not None:
             return self.sources[0].is_transposed
         # Only such an array is its own source.
         return bool(self.sources) and self.sources[0].key == self.key
@@ -189,6 +192,40 @@ class StoredArray:
             filters=(),
             chunk_files=None,
         )
+
+    def made_of(
+        self, sources: Sequence["StoredArray"], mappings: Array, shape: Sequence[int]
+    ) -> "StoredArray":
+        """Describe a virtual array with this one's name and type, and no storage of its own."""
+        return self.replace(
+            shape=tuple(shape),
+            sources=tuple(sources),
+            mappings=mappings,
+            join_axis=None,
+            merged_axis=None,
+            needs_library_because=None,
+            offset=0,
+            chunks=(),
+            filters=(),
+            other_file_versions=(),
+            chunk_table=None,
+            chunk_files=None,
+        )
+
+    def with_axes_merged(self, axis: int) -> "StoredArray":
+        """Describe the same values with this axis and the next as one, as `reshape` gives them."""
+        shape = list(self.shape)
+        shape[axis : axis + 2] = [shape[axis] * shape[axis + 1]]
+        mappings = virtual.merge_mappings(self.shape, axis)
+        merged = self.made_of([self.replace(declaration=None)], mappings, shape)
+        return merged.replace(merged_axis=axis, declaration=None)
+
+    def stored_row(self, row: int) -> int | tuple[int, int]:
+        """Give an index on the sample axis as the file has it, which may be on two axes."""
+        array = self.segments()[0]
+        if array.merged_axis is None:
+            return row
+        return divmod(row, array.sources[0].shape[array.merged_axis + 1])
 
     def list_with_sources(self) -> list["StoredArray"]:
         """List the array and all the sources below it, depth first."""

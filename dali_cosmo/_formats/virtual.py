@@ -1,6 +1,7 @@
 """The mappings of virtual arrays: each fills one hyperslab from evenly spaced cells of a source.
 
-HDF5's virtual datasets are described this way, and so are joins and arrays in Fortran order.
+HDF5's virtual datasets are described this way, and so are joins, arrays in Fortran order, and
+arrays of which two axes are merged.
 
 An array's mappings are one int64 array of shape (mappings, 6, `MAX_NDIM`). The constants below name
 its six rows. Like all shapes that the read kernel sees, a row is padded in front to `MAX_NDIM`
@@ -62,6 +63,19 @@ def transpose_mapping(shape: tuple[int, ...], order: Sequence[int]) -> Array:
     return mappings
 
 
+def merge_mappings(source_shape: Sequence[int], axis: int) -> Array:
+    """Make the mappings that number a source's `axis` and the next row by row, as one axis."""
+    outer_length, inner_length = source_shape[axis : axis + 2]
+    shape_of_row = [*source_shape[:axis], *source_shape[axis + 1 :]]
+    mappings = join_mappings(shape_of_row, axis, np.full(outer_length, inner_length), is_new=False)
+    filled_axes = list(range(MAX_NDIM - len(shape_of_row), MAX_NDIM))
+    filled_axes.insert(axis, 0)  # on the outer axis, each mapping takes one cell
+    mappings[:, SOURCE] = 0
+    mappings[:, SOURCE_START, axis - len(source_shape)] = np.arange(outer_length)
+    mappings[:, TARGET_AXIS] = pad_to_rank(filled_axes, 0)
+    return mappings
+
+
 def concatenation_axis(
     mappings: Array, ndim: int, source_shapes: Sequence[tuple[int, ...]]
 ) -> int | None:
@@ -120,7 +134,7 @@ def make_source_grid(mappings: Array) -> SourceGrid | None:
 
 
 def make_join_grid(mappings: Array, axis: int) -> SourceGrid:
-    """Make the grid of a join, whose mappings follow each other on one of the `MAX_NDIM` axes."""
+    """Make the grid of mappings that follow each other on one of the `MAX_NDIM` axes."""
     edges: list[Array] = [np.empty(0, np.int64)] * MAX_NDIM
     edges[axis] = mappings[1:, START, axis]
     mapping_of_part = np.arange(len(mappings)).reshape(_count_parts(edges))

@@ -1,7 +1,7 @@
 """Checks and calls the option `transform`: the user's own DALI operators, after normalising."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 from nvidia.dali import Pipeline, fn, types
@@ -11,7 +11,7 @@ from dali_cosmo._arrays import Array, ArraySpec
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._errors import SpecError, short_repr
 from dali_cosmo._graph import noise
-from dali_cosmo._spec.keys import RESERVED_NAMES, Dtype
+from dali_cosmo._spec.keys import DELIVERABLE_DTYPES, RESERVED_NAMES
 from dali_cosmo._spec.values import keep_spatial_axes
 
 TransformFunction = Callable[
@@ -20,8 +20,6 @@ TransformFunction = Callable[
 ChooseOutputs = Callable[
     [list[str]], list[str]
 ]  # picks the loader's outputs from the names on offer
-
-_DELIVERABLE_DTYPES = (*get_args(Dtype), "bool")
 
 
 class Wiring(NamedTuple):
@@ -54,12 +52,15 @@ class UserTransform:
         catalog: Catalog,
         array_specs: Mapping[str, ArraySpec],
         gpu: int | None,
+        mapped: Mapping[str, Array] | None = None,
     ) -> None:
+        """`mapped` has an example of each result of `map_sample`. Those are then its inputs."""
         self._function = function
         self._catalog = catalog
         self._array_specs = array_specs
         self._gpu = gpu
-        self._input_names = [*catalog.fields, *catalog.labels]
+        self._mapped = mapped
+        self._input_names = list(mapped or [*catalog.fields, *catalog.labels])
 
     def __call__(self, nodes: Mapping[str, Any]) -> dict[str, Any]:
         """Add the user's operators to the current pipeline, and return their results."""
@@ -70,7 +71,8 @@ class UserTransform:
             else:  # no output needs it, so it is not read, and DALI prunes this placeholder
                 sample[name] = self._to_device(fn.external_source(name=name))
         for name, field in self._catalog.fields.items():
-            sample[name] = fn.reshape(sample[name], layout=_to_dali_layout(field.layout))
+            if name in sample and len(self._array_specs[name].shape) == len(field.layout):
+                sample[name] = fn.reshape(sample[name], layout=_to_dali_layout(field.layout))
         results = self._function(sample)
         _require_named_nodes(results)
         return {name: self._to_device(node) for name, node in results.items()}
@@ -126,6 +128,8 @@ class UserTransform:
 
         def make_example() -> Array:
             spec = self._array_specs[name]
+            if self._mapped:
+                return np.stack([self._mapped[name]] * rows)
             if name in self._catalog.fields:
                 return np.ones((rows, *spec.shape), spec.dtype)
             samples = np.arange(rows) % len(self._catalog)
@@ -179,10 +183,10 @@ def _require_serializable(pipeline: Pipeline) -> None:
 def _describe_output(name: str, samples: Any) -> ArraySpec:
     """The shape and type of an output's samples. Refuses those that cannot form one tensor."""
     dtype = np.dtype(types.to_numpy_type(samples.dtype))
-    if dtype.name not in _DELIVERABLE_DTYPES:
+    if dtype.name not in DELIVERABLE_DTYPES:
         raise SpecError(
             f"transform: {name!r} is {dtype}, which cannot be delivered. Use fn.cast to make it "
-            f"one of {', '.join(_DELIVERABLE_DTYPES)}."
+            f"one of {', '.join(DELIVERABLE_DTYPES)}."
         )
     shapes = sorted(set(samples.shape()))
     if len(shapes) > 1:

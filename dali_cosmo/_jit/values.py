@@ -234,6 +234,13 @@ class Value:
             raise TypeError(f"{self.lanes} x {self.dtype} cannot be viewed as {dtype}.")
         return Value(current_builder().bitcast(self.raw, llvm_type(dtype, lanes)), dtype, lanes)
 
+    def byteswap(self) -> "Value":
+        """A scalar with its bytes in the opposite order."""
+        width = 8 * self.dtype.itemsize
+        bits = self.view(f"u{self.dtype.itemsize}")
+        swapped = call_by_name(f"llvm.bswap.i{width}", bits.raw.type, bits.raw)
+        return bits.with_raw(swapped).view(self.dtype)
+
     def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """A vector of the listed lanes. Those of `other` are numbered after this vector's."""
         if other is None:

@@ -1,6 +1,7 @@
 """`CutoutReader`: what an engine uses to read one cutout of each sample in a batch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,20 @@ _LARGER_THAN_CPU_CACHE = 2**21  # bytes
 _HYPERSLABS_AT_ONCE = 2048
 
 
+class RowViews(NamedTuple):
+    """How many neighbouring rows of a batch hold the same sample, and what they share."""
+
+    rows: int = 1
+    share_cutout: bool = False  # then it is read once, and the engine makes all the rows of it
+
+    @property
+    def rows_per_read(self) -> int:
+        return self.rows if self.share_cutout else 1
+
+
+_ONE_VIEW = RowViews()
+
+
 class CutoutReader:
     """Turns a batch's draws into read tasks, reads them, and words the errors by sample."""
 
@@ -31,13 +46,17 @@ class CutoutReader:
         reader: Reader,
         batch_size: int = 1,
         rule: PatchRule | None = None,
+        views: RowViews = _ONE_VIEW,
     ) -> None:
         self.cutout = cutout
+        self.rows_per_read = views.rows_per_read
         self._catalog = catalog
         self._reader = reader
         has_frame_steps = catalog.timeline.steps != (1,)
         self._hyperslab_maker = HyperslabMaker(cutout, has_frame_steps)
-        self._splitter = TaskSplitter(cutout, catalog, reader, batch_size, rule or PatchRule())
+        rule = (rule or PatchRule())._replace(crops_per_sample=views.rows // self.rows_per_read)
+        reads_per_batch = max(1, batch_size // self.rows_per_read)
+        self._splitter = TaskSplitter(cutout, catalog, reader, reads_per_batch, rule)
         # A slab's cutout has a shape for each symmetry. Any other has just one.
         num_shapes = max(1, len(cutout.slab_cells))
         shapes = [cutout.sizes(cutout.axis_order, symmetry) for symmetry in range(num_shapes)]
@@ -49,11 +68,11 @@ class CutoutReader:
 
     def make_tasks_for_batches(self, batches: Sequence[Draws]) -> list[list[ReadTask]]:
         """The tasks of several batches, which takes little longer than for one."""
-        draws = Draws.join(batches)
+        draws = self._rows_to_read(Draws.join(batches))
         corners = self._catalog.stored_corners_of(draws.index, draws.corner)
         hyperslabs = self._hyperslab_maker.hyperslabs(corners, draws.symmetry)
-        batch_sizes = [len(batch.index) for batch in batches]
-        return self._splitter.tasks(hyperslabs, corners.group, batch_sizes)
+        batch_sizes = [len(batch.index) // self.rows_per_read for batch in batches]
+        return self._splitter.tasks(hyperslabs, corners.group, batch_sizes, self.rows_per_read)
 
     def stored_hyperslabs(self, draws: Draws) -> Iterator[Hyperslabs]:
         """Yield the cells of stored arrays that any number of draws need, some at a time."""
@@ -109,6 +128,12 @@ class CutoutReader:
             if errors:
                 raise errors[0]
         return np.asarray(out[0])
+
+    def _rows_to_read(self, draws: Draws) -> Draws:
+        """The first of each run of rows that share a cutout."""
+        if self.rows_per_read == 1:
+            return draws
+        return draws.take(slice(None, None, self.rows_per_read))
 
     def _error_of(self, fault: Fault, draws: Draws) -> DataError:
         """Name the sample; and the array too, if that is only a source of the sample's dataset."""

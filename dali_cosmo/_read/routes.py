@@ -31,7 +31,7 @@ def route_of(array: StoredArray) -> Route:
     needs_library_because = obstacle_of(array)
     if needs_library_because:
         return Route(format_of_array(array).library, needs_library_because)
-    if array.join_axis is not None:
+    if array.join_axis is not None or array.merged_axis is not None:
         return route_of(array.sources[0])
     if array.mappings is not None:
         return Route("virtual", _why_virtual(array))

@@ -106,9 +106,8 @@ class BufferedPlan(TrainingPlan):
                 ]
                 plain_positions = order.plain_positions[turns[np.concatenate(tried)]]
                 all_draws = self._draw_at(start.epoch, plain_positions, num_shards)
-                for visits, draws in zip(
-                    some_groups, all_draws.split(map(len, tried)), strict=True
-                ):
+                draws_by_group = all_draws.split(len(visits) * self.views for visits in tried)
+                for visits, draws in zip(some_groups, draws_by_group, strict=True):
                     yield Demand(draws, int(positions[visits[0]]), int(positions[visits[-1]]) + 1)
             position += run.stop * self.num_shards
 
@@ -189,7 +188,8 @@ class BufferedPlan(TrainingPlan):
         keys = np.empty(len(positions), np.uint64)
         for first in range(0, len(positions), _VISITS_AT_ONCE):
             some = slice(first, first + _VISITS_AT_ONCE)
-            index, corner = self._draw_crops(part.epoch, positions[some], part.num_shards)
+            index = self._samples_at(part.epoch, positions[some], part.num_shards)
+            corner = self._draw_crops(part.epoch, index, positions[some])
             numbers = self.blocks.number(index, corner)
             keys[some] = randomness.hash_counters(np.array([stream_key], np.uint64), numbers)
         return keys

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._sampling.buffered import Blocks, BufferedPlan
@@ -12,17 +13,20 @@ from dali_cosmo._sampling.grids import Grids
 from dali_cosmo._sampling.plan import EvaluationPlan, Plan, Shuffle, TrainingPlan
 from dali_cosmo._spec.schema import Schema
 
+Views = int | Literal["all"]
+
 
 class PlanOptions(NamedTuple):
     """The options of a loader that decide which samples it draws."""
 
     split: str
     is_training: bool
-    batch_size: int
+    batch_size: int  # in rows
     shard_id: int
     num_shards: int
     seed: int
     shuffle: Shuffle
+    views: Views = 1  # a number in training, which divides the batch size; "all" in evaluation
 
 
 class SplitSamples(Protocol):
@@ -57,17 +61,22 @@ def choose_plan(schema: Schema, options: PlanOptions, samples: SplitSamples) -> 
     """Make the plan for training or for evaluation, whichever the options ask for."""
     if options.is_training:
         return _make_training_plan(schema, options, samples)
+    num_symmetries = samples.num_symmetries() if options.views == "all" else 1
+    views = math.gcd(num_symmetries, options.batch_size)
     return EvaluationPlan(
         grids=samples.grids(is_covered=schema.tiles == "cover"),
         epoch_size=schema.split(options.split).epoch_size,
-        batch_size=options.batch_size,
+        batch_size=options.batch_size // views,
+        views=views,
         shard_id=options.shard_id,
         num_shards=options.num_shards,
         shuffle=options.shuffle,
+        num_symmetries=num_symmetries,
     )
 
 
 def _make_training_plan(schema: Schema, options: PlanOptions, samples: SplitSamples) -> Plan:
+    views = int(options.views)
     samples_by_file = None
     if options.shuffle == "shard":
         samples_by_file = samples.samples_by_file()
@@ -79,7 +88,8 @@ def _make_training_plan(schema: Schema, options: PlanOptions, samples: SplitSamp
     plan = make_plan(
         grids=samples.grids(is_covered=False),
         epoch_size=schema.split(options.split).epoch_size or schema.epoch_size,
-        batch_size=options.batch_size,
+        batch_size=options.batch_size // views,
+        views=views,
         shard_id=options.shard_id,
         num_shards=options.num_shards,
         seed=options.seed,

@@ -9,6 +9,9 @@ all shards, and in one *step* every shard takes a batch. With two shards of batc
 
 In the orders that give each shard a part of its own, they take the positions in turn instead: see
 `dealing.py`.
+
+With *views*, each position fills several neighbouring rows of its batch. A plan's `batch_size`
+counts positions, not rows.
 """
 
 import dataclasses
@@ -31,6 +34,8 @@ from dali_cosmo._sampling.visits import Visits
 
 Shuffle = Literal["global", "shard", False]
 
+_REPLACEMENTS_TO_TRY = 64
+
 
 class Cursor(NamedTuple):
     """The place of a batch: an epoch, and the first position of the batch's step in it."""
@@ -47,13 +52,14 @@ class Cursor(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Draws:
-    """What was chosen for one shard's batch. Each array has a row for each sample."""
+    """What was chosen for one shard's batch. Each array has an entry for each row."""
 
     index: Array  # the sample's number in its split
     corner: Array  # of the crop, in cells from the region's start; a column for each spatial axis
     symmetry: Array  # an index in `Geometry.symmetries`
     dropped: dict[str, Array]  # for each label with `dropout`: whether the row loses it
     valid: Array  # False for a row that pads evaluation's last step, or replaces a sample
+    position: Array  # from which a training row's random numbers are drawn
 
     @classmethod
     def single(cls, index: int, corner: Sequence[int], symmetry: int = 0) -> "Draws":
@@ -64,6 +70,7 @@ class Draws:
             symmetry=int64_array([symmetry]),
             dropped={},
             valid=np.ones(1, bool),
+            position=np.zeros(1, np.int64),
         )
 
     @classmethod
@@ -75,24 +82,24 @@ class Draws:
             symmetry=np.concatenate([draws.symmetry for draws in parts]),
             dropped={},
             valid=np.concatenate([draws.valid for draws in parts]),
+            position=np.concatenate([draws.position for draws in parts]),
+        )
+
+    def take(self, rows: Array | slice) -> "Draws":
+        """Give the draws of some rows. For a slice, they share their memory with these."""
+        return Draws(
+            self.index[rows],
+            self.corner[rows],
+            self.symmetry[rows],
+            {name: is_dropped[rows] for name, is_dropped in self.dropped.items()},
+            self.valid[rows],
+            self.position[rows],
         )
 
     def split(self, lengths: Iterable[int]) -> list["Draws"]:
         """Cut the rows into consecutive parts of these lengths."""
-        parts = []
-        for bounds in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
-            rows = slice(*bounds)
-            dropped = {name: is_dropped[rows] for name, is_dropped in self.dropped.items()}
-            parts.append(
-                Draws(
-                    self.index[rows],
-                    self.corner[rows],
-                    self.symmetry[rows],
-                    dropped,
-                    self.valid[rows],
-                )
-            )
-        return parts
+        all_bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+        return [self.take(slice(*bounds)) for bounds in all_bounds]
 
 
 class Demand(NamedTuple):
@@ -150,10 +157,16 @@ class Plan(Schedule):
 
     grids: Grids
     epoch_size: int | None  # None means a position for each tile
-    batch_size: int  # of one shard
+    batch_size: int  # the positions in one shard's batch
     shard_id: int
     num_shards: int
     shuffle: Shuffle
+    views: int = dataclasses.field(default=1, kw_only=True)  # the rows that each position fills
+
+    @property
+    def views_share_crop(self) -> bool:
+        """Whether the rows of a position all hold the same stored cells."""
+        return True
 
     @property
     def is_dealt_in_parts(self) -> bool:
@@ -183,7 +196,7 @@ class Plan(Schedule):
             steps = list(of_epoch)
             positions = [self._positions_at(cursor) for cursor in steps]
             draws = self._draw(steps[0], np.concatenate(positions))
-            all_draws += draws.split(map(len, positions))
+            all_draws += draws.split(len(step) * self.views for step in positions)
         return all_draws
 
     def demands(self, start: Cursor, rows_per_demand: int) -> Iterator[Demand]:
@@ -210,12 +223,30 @@ class Plan(Schedule):
 
     @abstractmethod
     def _draw(self, cursor: Cursor, positions: Array) -> Draws:
-        """Make the draws at some positions of a cursor's epoch."""
+        """Make the draws at some positions of a cursor's epoch, with a row for each view."""
+
+    @abstractmethod
+    def random_seeds(self, epoch: int, draws: Draws, split: str) -> Array:
+        """Give each row of a batch a uint64, from which the user's own random numbers come."""
 
     def _undo_deals(self, cursor: Cursor, positions: Array) -> tuple[Array, int]:
         return dealing.undo_deals(
             positions, self.num_positions, self.num_shards, cursor.earlier_deals
         )
+
+    def stand_ins_for(self, unreadable: Draws) -> Iterator[Draws]:
+        """Yield draws to try in the place of one sample's rows, with their crops and symmetries."""
+        first_choice = int(unreadable.index[0])
+        for index in self.choose_replacements(first_choice, _REPLACEMENTS_TO_TRY):
+            if index == first_choice:
+                continue
+            spans = self.grids.spans_of(int64_array([index]))  # its grid may be smaller
+            last_corner = np.hstack([span.num_corners for span in spans]) - 1
+            yield dataclasses.replace(
+                unreadable,
+                index=np.full_like(unreadable.index, index),
+                corner=np.minimum(unreadable.corner, last_corner),
+            )
 
     def choose_replacements(self, unreadable: int, count: int) -> Array:
         """Choose up to `count` samples to try in the place of one that cannot be read."""
@@ -264,16 +295,21 @@ class TrainingPlan(Plan):
 
     def __post_init__(self) -> None:
         if self.num_positions < self.global_batch:
+            with_views = f", with {self.views} views of each" if self.views > 1 else ""
             raise SpecError(
                 f"batch_size: a training epoch has {self.num_positions} samples, fewer than one "
                 f"global batch of {self.global_batch} ({self.batch_size} on each of "
-                f"{self.num_shards} shards). Lower `batch_size`, or raise `epoch_size`."
+                f"{self.num_shards} shards{with_views}). Lower `batch_size`, or raise `epoch_size`."
             )
         if self.shuffle == "shard" and self.grids.num_samples < self.num_shards:
             raise SpecError(
                 f"shuffle: 'shard' cannot share {self.grids.num_samples} samples among "
                 f"{self.num_shards} shards. Use 'global'."
             )
+
+    @property
+    def views_share_crop(self) -> bool:
+        return not self.grids.can_move
 
     def steps_from(self, position: int) -> int:
         return max(0, self.num_positions - position) // self.global_batch
@@ -287,17 +323,22 @@ class TrainingPlan(Plan):
         """Give the positions whose draws are made at these. `buffered.py` overrides this."""
         return positions
 
-    def _draw_crops(self, epoch: int, positions: Array, num_shards: int) -> tuple[Array, Array]:
-        """Give the sample and the corner at each position, in a run with so many shards."""
-        index = self._samples_at(epoch, positions, num_shards)
+    def _draw_crops(self, epoch: int, index: Array, positions: Array) -> Array:
+        """Give the corner of each of these samples, which are visited at these positions."""
         spans = self.grids.spans_of(index)
         corner = _draw_corners(spans, positions, self.seed, epoch)
         if self.focus:
             corner = self.focus.aim_crops(corner, index, spans, positions, self.seed, epoch)
-        return index, corner
+        return corner
 
     def _draw_at(self, epoch: int, positions: Array, num_shards: int) -> Draws:
-        index, corner = self._draw_crops(epoch, positions, num_shards)
+        index = self._samples_at(epoch, positions, num_shards)
+        if self.views > 1:
+            # Further views draw as if at positions beyond the epoch's end.
+            shifts = np.arange(self.views) * self.num_positions
+            positions = np.add.outer(positions, shifts).ravel()
+            index = index.repeat(self.views)
+        corner = self._draw_crops(epoch, index, positions)
         symmetry_key = randomness.make_key("symmetry", self.seed, epoch)
         symmetry = randomness.integers_below(symmetry_key, positions, self.num_symmetries)
 
@@ -305,7 +346,11 @@ class TrainingPlan(Plan):
         for name, chance in self.dropout.items():
             dropout_key = randomness.make_key("drop", name, self.seed, epoch)
             dropped[name] = randomness.with_chance(dropout_key, positions, chance)
-        return Draws(index, corner, symmetry, dropped, valid=np.ones(len(positions), bool))
+        return Draws(index, corner, symmetry, dropped, np.ones(len(positions), bool), positions)
+
+    def random_seeds(self, epoch: int, draws: Draws, split: str) -> Array:
+        key = randomness.make_key("map_sample", self.seed, epoch, split)
+        return randomness.hash_counters(np.array([key], np.uint64), draws.position)
 
     def choose_replacements(self, unreadable: int, count: int) -> Array:
         if self.weights is None or self._visits is None:
@@ -389,7 +434,10 @@ class TrainingPlan(Plan):
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationPlan(Plan):
-    """Goes through all tiles in order, with no symmetry or dropout. No seed changes it.
+    """Goes through all tiles in order, with no dropout. No seed changes it.
+
+    Each tile is delivered under the first `num_symmetries`: usually the identity alone. They are
+    its views, and take several positions in a row if a batch cannot hold them all.
 
     With `shuffle="shard"`, each shard goes through one contiguous part of them.
 
@@ -404,6 +452,21 @@ class EvaluationPlan(Plan):
     is_training = False
 
     is_padded: bool = True
+    num_symmetries: int = 1  # a multiple of `views`
+
+    @property
+    def positions_per_tile(self) -> int:
+        return self.num_symmetries // self.views
+
+    @functools.cached_property
+    def num_positions(self) -> int:
+        return (self.epoch_size or self.grids.num_tiles) * self.positions_per_tile
+
+    def random_seeds(self, epoch: int, draws: Draws, split: str) -> Array:
+        seeds = np.array([randomness.make_key("map_sample in evaluation", split)], np.uint64)
+        for numbers in (draws.index, *draws.corner.T, draws.symmetry):
+            seeds = randomness.hash_counters(seeds, numbers)
+        return seeds
 
     def count_idle_shards(self, position: int) -> int:
         remaining = self.num_positions - position
@@ -432,15 +495,17 @@ class EvaluationPlan(Plan):
             positions = self._places_in_line(cursor, positions)
         else:
             positions = positions.clip(max=self.num_positions - 1)  # padding repeats the last
+        rows = np.add.outer(positions * self.views, np.arange(self.views)).ravel()
+        places, symmetry = np.divmod(rows, self.num_symmetries)
         if self.epoch_size:
             num_tiles = self.grids.num_tiles
             # These are Python's integers, since the product may not fit into 64 bits.
-            tiles = [position * num_tiles // self.num_positions for position in positions.tolist()]
+            tiles = [place * num_tiles // self.epoch_size for place in places.tolist()]
             index, _ = self.grids.tiles_at(int64_array(tiles))
-            corner = _draw_corners(self.grids.spans_of(index), positions, "evaluation")
+            corner = _draw_corners(self.grids.spans_of(index), places, "evaluation")
         else:
-            index, corner = self.grids.tiles_at(positions)
-        return Draws(index, corner, symmetry=np.zeros_like(index), dropped={}, valid=valid)
+            index, corner = self.grids.tiles_at(places)
+        return Draws(index, corner, symmetry, {}, valid.repeat(self.views), position=rows)
 
     def _places_in_line(self, cursor: Cursor, positions: Array) -> Array:
         """Give each position's place among all tiles. Padding repeats this shard's last one."""

@@ -20,6 +20,13 @@ class Symmetry(NamedTuple):
         """Make the symmetry that leaves all of `rank` axes as they are."""
         return cls(order=tuple(range(rank)), signs=(1,) * rank)
 
+    @classmethod
+    def from_matrix(cls, matrix: Sequence[Sequence[int]]) -> "Symmetry":
+        """Make the symmetry that has this `matrix`."""
+        signs = tuple(sum(row) for row in matrix)
+        order = tuple(row.index(sign) for row, sign in zip(matrix, signs, strict=True))
+        return cls(order, signs)
+
     def after(self, first: "Symmetry") -> "Symmetry":
         """Compose two symmetries: the result applies `first`, and then this one."""
         order = []

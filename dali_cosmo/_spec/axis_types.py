@@ -1,19 +1,21 @@
 """The types of the keys that name axes, or give a size or a slicing for each.
 
 An axis is a letter: n for samples, t for time, c for channels, and x, y and z for space. A stored
-tensor has cc, for its two axes of components.
+tensor has cc, for its two axes of components, and samples may lie on two axes, nn.
 """
 
+import datetime
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from dali_cosmo._errors import short_repr
-from dali_cosmo._spec.values import INTEGER_LIMIT, SPACE, Slicing, as_list, int_if_whole, is_index
+from dali_cosmo._spec.dates import spell_date
+from dali_cosmo._spec.values import INTEGER_LIMIT, SPACE, as_list, int_if_whole, is_index
 
-FIELD_AXES = "ntcc" + SPACE  # those that a field's dataset may store
-LABEL_AXES = "ntcc"
+FIELD_AXES = "nntcc" + SPACE  # those that a field's dataset may store
+LABEL_AXES = "nntcc"
 _DELIVERED_AXES = "tc" + SPACE
 _REGION_AXES = SPACE + "t"
 
@@ -31,7 +33,7 @@ _WHY_NOT_ALLOWED = {
 
 
 def parse_axes(value: Any, allowed: str) -> str:
-    """Bring "XYZ" or [x, y, z] to "xyz". If `allowed` has cc, both c and cc are accepted."""
+    """Bring "XYZ" or [x, y, z] to "xyz". Where `allowed` has cc and nn, those may be single."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = "".join(value)
     axes = _to_lowercase(value)
@@ -42,8 +44,8 @@ def parse_axes(value: Any, allowed: str) -> str:
         raise ValueError(f"{short_repr(value)} has {axis}, but {_WHY_NOT_ALLOWED[axis]}")
 
     if "cc" in allowed:
-        once_each = axes.replace("cc", "c", 1)
-        exception = ", or cc for a tensor's two axes"
+        once_each = axes.replace("cc", "c", 1).replace("nn", "n", 1)
+        exception = ", or cc for a tensor's two axes, or nn for two axes of samples"
     else:
         once_each = axes
         exception = ""
@@ -134,6 +136,43 @@ def _is_always_empty(start: int, stop: int | None) -> bool:
     return stop == 0 or (count_from_the_same_end and start >= stop)
 
 
+def has_dates(region: Any) -> bool:
+    """Whether a region on one axis is given in dates, rather than in frames or cells."""
+    return any(isinstance(bound, str | datetime.date) for bound in as_list(region))
+
+
+def _parse_dates(value: Any) -> list[Any]:
+    """Parse [start, stop] or [start, stop, step], with dates or None, and a step in frames."""
+    items = as_list(value)
+    bounds = items[:2]
+    steps = [int_if_whole(step) for step in items[2:] if step not in (None, 1)]
+    dates = [spell_date(bound) for bound in bounds]
+    are_dates = all(date or bound is None for date, bound in zip(dates, bounds, strict=True))
+    are_steps = all(is_index(step) and step > 0 for step in steps)
+    if len(items) not in (2, 3) or not are_dates or not are_steps:
+        raise ValueError(
+            f"{short_repr(value)} is no part of an axis. Write [start, stop] in whole numbers, or "
+            'on t in dates, as ["2019-01-01", "2020-01-01"], where either may be null.'
+        )
+    start, stop = dates
+    if start and stop and start >= stop:
+        raise ValueError(f"{dates} is empty, since the end is left out. Make the end later.")
+    return [*dates, *steps]
+
+
+def _parse_region_on_axis(value: Any) -> Any:
+    if has_dates(value):
+        return _parse_dates(value)
+    return _parse_slicing(value)
+
+
+def _require_dates_only_in_time(region: dict[str, Any]) -> dict[str, Any]:
+    for axis, cells in region.items():
+        if axis != "t" and has_dates(cells):
+            raise ValueError(f"{cells} on {axis} are dates. Count its cells, without quotes.")
+    return region
+
+
 def _parse_range(value: Any) -> Any:
     slicing = _parse_slicing(value)
     if not isinstance(slicing, list):
@@ -156,8 +195,10 @@ def _parse_frames(value: Any) -> Any:
     return slicing
 
 
-_Cells = Annotated[Slicing, BeforeValidator(_parse_slicing)]
-Region = Annotated[dict[_RegionAxis, _Cells], _OneKeyPerAxis]
+_Cells = Annotated[Any, BeforeValidator(_parse_region_on_axis)]  # a `Slicing`, or dates
+Region = Annotated[
+    dict[_RegionAxis, _Cells], _OneKeyPerAxis, AfterValidator(_require_dates_only_in_time)
+]
 Range = Annotated[list[int | None], BeforeValidator(_parse_range)]
 Frames = Annotated[int | list[int], BeforeValidator(_parse_frames)]
 

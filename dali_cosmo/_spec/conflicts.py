@@ -32,6 +32,8 @@ def find_conflicts(schema: Schema) -> Problems:
     yield from _fraction_problems(schema)
     for name in schema.split_names:
         yield from _split_problems(schema, name)
+        yield from _where_problems(schema, name)
+    yield from _exclude_problems(schema)
     yield from _join_problems(schema)
     yield from _drawing_problems(schema)
 
@@ -253,13 +255,14 @@ def _fraction_problems(schema: Schema) -> Problems:
 def _split_problems(schema: Schema, name: str) -> Problems:
     """A split needs files, which have the captures that are used, and a `by` that is constant."""
     split = schema.split(name)
-    if schema.is_from_fractions(name) and (split.files or split.match):
-        yield ("splits", name), "is what the fractions leave. Move its files to the top."
+    if schema.is_part_of_division(name) and split.has_own_samples:
+        cause = "is what the fractions and `where` of the other splits leave."
+        yield ("splits", name), f"{cause} Move its files to the top."
 
     files = split.files or schema.files or []
     if not files:
         keys: KeyPath = ("files",)
-        if schema.splits and not schema.is_from_fractions(name):
+        if schema.splits and not schema.is_part_of_division(name):
             keys = ("splits", name, "files")
         yield keys, "this key is required. Name the files."
     yield from _capture_problems(schema, files, split.match or schema.match)
@@ -269,6 +272,32 @@ def _split_problems(schema: Schema, name: str) -> Problems:
         if label and label.has_time:
             yield ("splits", name, "by"), f"{split.by!r} changes in time. Name a label with no t."
     yield from _split_region_problems(schema, name)
+
+
+def _where_problems(schema: Schema, name: str) -> Problems:
+    """`where` needs labels that are numbers, and that are the same in every split's region."""
+    for label_name in schema.split(name).where:
+        keys = ("splits", name, "where", label_name)
+        label = schema.labels.get(label_name)
+        if label is None:
+            yield (
+                keys,
+                f"is no label. {suggest(label_name, schema.labels)} For one column of a table, add "
+                "a label with just that in `columns`.",
+            )
+        elif label.has_time:
+            yield keys, "changes in time. Name a label with no t, or give a `region` on t."
+        elif label.has_word_classes:
+            yield keys, "needs numbers, but the `classes` are words. Give the split its `files`."
+
+
+def _exclude_problems(schema: Schema) -> Problems:
+    """The top-level `exclude` numbers the samples of the top-level files."""
+    if not schema.select or schema.select.exclude is None:
+        return
+    if all(schema.split(name).has_own_samples for name in schema.split_names):
+        cause = "numbers the samples of the top-level `files`, which no split takes."
+        yield ("select", "exclude"), f"{cause} Move it into the split that has those samples."
 
 
 def _split_region_problems(schema: Schema, name: str) -> Problems:

@@ -1,4 +1,4 @@
-"""Parses dates as they stand in the names of files: 2019_10, 2019-10-01T06, 185001-189912."""
+"""Parses dates as they stand in a `region`, and in the names of files: 2019_10, 185001-189912."""
 
 import datetime
 import re
@@ -29,6 +29,25 @@ def parse_date_as_seconds(text: str) -> float | None:
     return (start - datetime.datetime.min).total_seconds()
 
 
+def spell_date(value: object) -> str | None:
+    """Bring a date to the form 2019-10-01 06:00:00, in UTC. None if it is no date.
+
+    It need not be a day of our calendar, since a model's may have a 30th of February.
+    """
+    if isinstance(value, datetime.datetime) and value.tzinfo:
+        value = value.astimezone(datetime.timezone.utc).replace(tzinfo=None)
+    match = _SEPARATED_DATE.fullmatch(str(value))
+    if match is None or not isinstance(value, str | datetime.date):
+        return None
+    year, month, day, hour, minute, second = _numbers_in(match)
+    if not (1 <= month <= 12 and 1 <= day <= 31 and hour < 24 and minute < 60 and second < 60):
+        return None
+    date = f"{year:04}-{month:02}-{day:02}"
+    if hour == minute == second == 0:
+        return date
+    return f"{date} {hour:02}:{minute:02}:{second:02}"
+
+
 def is_packed_date(text: str) -> bool:
     """Whether digits such as 20191031 are a date, rather than a year or a step's number."""
     if not text.isdigit() or len(text) <= _DIGITS_IN_A_YEAR:
@@ -52,9 +71,13 @@ def _parse_date(text: str) -> datetime.datetime | None:
     match = _SEPARATED_DATE.fullmatch(text) or _PACKED_DATE.fullmatch(text)
     if match is None:
         return None
-    year, month, day = (int(digits) for digits in match.groups(default="1")[:3])
-    hour, minute, second = (int(digits) for digits in match.groups(default="0")[3:])
+    year, month, day, hour, minute, second = _numbers_in(match)
     try:
         return datetime.datetime(year, month, day, hour, minute, second)
     except ValueError:  # such as for month 13
         return None
+
+
+def _numbers_in(date: re.Match[str]) -> list[int]:
+    """The six numbers of a date. Those that it leaves out are at their least."""
+    return [int(digits) for digits in (*date.groups("1")[:3], *date.groups("0")[3:])]

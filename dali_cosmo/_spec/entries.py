@@ -12,10 +12,21 @@ class Entry(NamedTuple):
     """One dataset of a field or label, with every key that applies to it."""
 
     path: str  # inside the file; empty where the file is just one array or table
-    axes: str | None
+    stored_axes: str | None  # as the spec names them
     file: str | None  # None means the sample's own file
     raw: Raw | None = None
     align: str | None = None  # "position" if its coordinates need not agree with others
+
+    @property
+    def axes(self) -> str | None:
+        """Its axes once two sample axes are merged, which is how all but the scan see them."""
+        if self.stored_axes is None:
+            return None
+        return self.stored_axes.replace("nn", "n")
+
+    @property
+    def has_two_sample_axes(self) -> bool:
+        return self.axes != self.stored_axes
 
     @property
     def stores_time(self) -> bool:
@@ -45,7 +56,7 @@ def list_entries(
         raw_keys = keys.get("raw", raw)
         entry = Entry(
             path=keys.get("dataset", ""),
-            axes=keys.get("axes", axes),
+            stored_axes=keys.get("axes", axes),
             file=keys.get("file", file),
             raw=Raw.from_keys(raw_keys) if raw_keys else None,
             align=keys.get("align", align),

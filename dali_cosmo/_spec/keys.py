@@ -1,7 +1,7 @@
 """The keys of a field and of a label, as pydantic models. `Spec`'s docstring explains each key."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import pydantic
 
@@ -10,10 +10,11 @@ from dali_cosmo._spec import axis_types, source_types, values
 from dali_cosmo._spec.entries import Entry, joined_axes, list_entries
 from dali_cosmo._spec.raw import RawKeys
 from dali_cosmo._spec.step_parsing import Steps, parse_step
-from dali_cosmo._spec.steps import DivideByMean, Step
+from dali_cosmo._spec.steps import DivideByMean, Only, Step
 from dali_cosmo._spec.validation import Model, Problems
 
 Dtype = Literal["float32", "float16", "float64", "uint8", "int8", "int16", "int32", "int64"]
+DELIVERABLE_DTYPES = (*get_args(Dtype), "bool")  # of what a user's own function returns
 
 RESERVED_NAMES = ("index", "valid", "origin", "symmetry")  # the outputs that every loader can add
 FRAME_STEP = "frame_step"  # one more, which is reserved only in a spec that has `frame_steps`
@@ -162,6 +163,9 @@ class FieldKeys(OutputKeys):
                 cause = f"a file of bare numbers has no dataset {entry.path!r}."
                 yield ("raw",), f"{cause} Keep one key."
         yield from self._dtype_problems(self.dtype)
+        if any(isinstance(step, Only) for step in self.steps):
+            cause = "`only` is for the columns of a label."
+            yield ("normalize",), f"{cause} Make a field of those `channels`, with its own steps."
         if not self.space:
             cause = f"{self.joined_axes!r} has no x, y or z."
             yield ("axes",), f"{cause} Small values belong under `labels`."
@@ -190,7 +194,7 @@ class LabelKeys(OutputKeys):
     attribute: source_types.InnerPaths | None = None
     capture: source_types.InnerPaths | None = None
     axes: axis_types.LabelAxes | None = None
-    keep: list[values.Number] | None = None
+    keep: values.Bounds | None = None
     bin: Bin | None = None
     classes: _Classes | None = None
     columns: source_types.Columns | None = None
@@ -235,8 +239,6 @@ class LabelKeys(OutputKeys):
             cause = "needs one of `dataset`, `attribute` and `capture`, or a `file`"
             yield (), f"{cause}, but has {given}."
         yield from self._dtype_problems(self.dtype)
-        if self.keep is not None and (len(self.keep) != 2 or self.keep[0] > self.keep[1]):
-            yield ("keep",), f"{self.keep} is not a range. Write [lo, hi], the lower first."
         if self.bin and self.classes:
             yield ("bin",), "`bin` and `classes` both make class numbers. Keep one."
         if self.capture:

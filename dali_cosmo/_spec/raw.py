@@ -21,11 +21,19 @@ class Raw(NamedTuple):
     order: str = "C"
     offset: int = 0  # bytes before the array
     trailer: int = 0  # bytes after it
+    gap: int = 0  # bytes between the planes of the slowest axis
 
     @classmethod
     def from_keys(cls, keys: dict[str, Any]) -> "Raw":
         """Make one from the mapping that `parse_raw` returns."""
         return cls(**keys)._replace(shape=tuple(keys["shape"]))
+
+    def to_keys(self) -> dict[str, Any]:
+        """The mapping for it. Saved states hold this, so it has a `gap` only if there is one."""
+        keys = self._asdict()
+        if not self.gap:
+            del keys["gap"]
+        return keys
 
 
 def parse_raw(value: Any) -> dict[str, Any]:
@@ -41,7 +49,7 @@ def parse_raw(value: Any) -> dict[str, Any]:
 
     if keys["order"] not in ("C", "F"):
         raise ValueError(f"{short_repr(keys['order'])} is no order. Write C, or F for Fortran's.")
-    for key in ("offset", "trailer"):
+    for key in ("offset", "trailer", "gap"):
         if not is_index(keys[key]):
             raise ValueError(f"the {key} {short_repr(keys[key])} is no number of bytes. Give one.")
     keys["dtype"] = _parse_dtype(value["dtype"])

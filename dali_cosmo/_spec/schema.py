@@ -42,10 +42,12 @@ class Select(Model):
     range: axis_types.Range | None = None
     random: values.Count | None = None
     rows: values.Indices | None = None
+    exclude: Annotated[list[values.Index], values.Listed] | None = None
 
     def problems(self) -> Problems:
         if len(self.model_fields_set) != 1:
-            yield (), "needs exactly one of `first`, `last`, `range`, `random` and `rows`."
+            ways = "`first`, `last`, `range`, `random`, `rows` and `exclude`"
+            yield (), f"needs exactly one of {ways}."
 
 
 class FocusKeys(Model):
@@ -65,7 +67,7 @@ class StorageKeys(Model):
 
 
 class Split(Model):
-    """One entry of `splits`: either files of its own, or a fraction of the top-level ones."""
+    """One entry of `splits`: either files of its own, or a part of the top-level ones."""
 
     files: source_types.Files | None = None
     match: source_types.Match | None = None
@@ -73,15 +75,24 @@ class Split(Model):
     epoch_size: values.Count | None = None
     weights: Weights = None
     fraction: ShareOrInterval = None
+    where: dict[str, values.Bounds] = pydantic.Field(default_factory=dict)
     by: str | None = None
     identity: Literal["name", "order"] | None = None
     region: axis_types.Region = pydantic.Field(default_factory=dict)
+
+    @property
+    def has_own_samples(self) -> bool:
+        """Whether it finds its samples by other keys than the top-level `files` and `match`."""
+        return bool(self.files or self.match)
 
     def problems(self) -> Problems:
         if self.select:
             yield from _nested_problems(("select",), self.select)
         if self.fraction:
-            if self.files or self.match:
+            if self.where:
+                cause = "cannot stand beside `fraction`."
+                yield ("where",), f"{cause} To take some of those samples, add a `select`."
+            if self.has_own_samples:
                 yield ("fraction",), "is taken from the top-level files. Drop `files` and `match`."
         else:
             if self.by not in (None, "sample"):
@@ -209,6 +220,11 @@ class Schema(Model):
         return any(field.frames is not None for field in self.fields.values())
 
     @property
+    def has_dated_region(self) -> bool:
+        """Whether the region on t is given in dates. Each group then has frames of its own."""
+        return axis_types.has_dates(self.region.get("t"))
+
+    @property
     def timed_outputs(self) -> dict[KeyPath, OutputKeys]:
         """The fields and labels that have a time axis, by keys such as ("fields", name)."""
         outputs = {}
@@ -273,7 +289,7 @@ class Schema(Model):
                 "axes": self.joined_axes_of(field, entry),
                 "file": entry.file,
                 "align": entry.align,
-                "raw": entry.raw._asdict() if entry.raw else None,
+                "raw": entry.raw.to_keys() if entry.raw else None,
             }
             datasets.append(dataset)
         # The layout is fixed now, since its default would differ for the new entries.
@@ -283,8 +299,8 @@ class Schema(Model):
 
     @property
     def split_names(self) -> list[str]:
-        """The splits that a loader may ask for. Without splits, or with fractions, train is one."""
-        if self.splits and not self.fractions:
+        """The splits that a loader may ask for. Train is one if it is what others leave."""
+        if self.splits and not self.held_out_splits:
             return list(self.splits)
         other_names = [name for name in self.splits if name != "train"]
         return ["train", *other_names]
@@ -305,9 +321,29 @@ class Schema(Model):
         given = {getattr(self.splits[name], key) for name in self.fractions}
         return given - {None}
 
-    def is_from_fractions(self, name: str) -> bool:
-        """Whether this split is a fraction of the top-level files, or what fractions leave."""
-        return name in self.fractions or (name == "train" and bool(self.fractions))
+    @property
+    def held_out_ranges(self) -> dict[str, dict[str, list[float]]]:
+        """The `where` of each split that takes those samples away from train and the fractions."""
+        ranges = {}
+        for name, split in self.splits.items():
+            if split.where and name != "train" and not split.has_own_samples:
+                ranges[name] = split.where
+        return ranges
+
+    @property
+    def held_out_splits(self) -> list[str]:
+        """The splits that take a part of the top-level files, by `fraction` or by `where`."""
+        return [*self.fractions, *self.held_out_ranges]
+
+    def is_part_of_division(self, name: str) -> bool:
+        """Whether this split is held out from the top-level files, or is what those leave."""
+        return name in self.held_out_splits or (name == "train" and bool(self.held_out_splits))
+
+    def ranges_left_out_of(self, name: str) -> dict[str, dict[str, list[float]]]:
+        """The `where` of the other splits whose samples this one must not have."""
+        if self.is_part_of_division(name) and name not in self.held_out_ranges:
+            return self.held_out_ranges
+        return {}
 
     def weights_of(self, split: str) -> tuple[str, Any]:
         """The key that gives a split its weights, as a message would name it, and its value."""

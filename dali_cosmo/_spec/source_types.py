@@ -94,13 +94,20 @@ def _parse_datasets(value: Any, entry_parsers: _Parsers) -> Any:
         raise ValueError(f"{short_repr(value)} is not a path. Put a mapping in a list: [{{...}}].")
     if isinstance(value, list) and value:
         return [_parse_entry(entry, entry_parsers) for entry in value]
-    return _parse_inner_paths(value)
+    return _parse_dataset(value)
+
+
+def _parse_dataset(value: Any) -> str:
+    """Parse one dataset's path, or the number of an HDU in a FITS file."""
+    if is_index(value):
+        return str(value)
+    return _parse_inner_paths([value])[0]  # in a list, so that a nested list is refused
 
 
 def _parse_entry(entry: Any, parsers: _Parsers) -> Any:
     """Parse one entry of a `dataset` list. A mapping loses the keys whose value is None."""
     if not isinstance(entry, dict):
-        return _parse_inner_paths([entry])[0]  # in a list, so that a nested list is refused
+        return _parse_dataset(entry)
     require_known_keys(entry, parsers)
     if isinstance(entry.get("dataset"), list):
         raise ValueError(
@@ -110,7 +117,7 @@ def _parse_entry(entry: Any, parsers: _Parsers) -> Any:
 
 
 _LABEL_ENTRY: _Parsers = {
-    "dataset": _parse_inner_paths,
+    "dataset": _parse_dataset,
     "axes": lambda value: parse_axes(value, LABEL_AXES),
     "file": _parse_file,
     "align": _parse_alignment,

@@ -15,6 +15,7 @@ from dali_cosmo._spec.conflicts import find_conflicts
 from dali_cosmo._spec.keys import FieldKeys, OutputKeys
 from dali_cosmo._spec.paths import anchor_path
 from dali_cosmo._spec.schema import Schema, change_paths, top_level_and_splits
+from dali_cosmo._spec.steps import Only
 from dali_cosmo._spec.validation import Locator, validate
 from dali_cosmo._spec.weights import Rates
 from dali_cosmo._spec.yaml_file import YamlFile, to_yaml
@@ -38,7 +39,8 @@ class Spec:
         fields      The large arrays, as {name: {key: value}}. They share one crop and symmetry.
         labels      The small values, as {name: {key: value}}.
         region      A fixed part of some axes, as {"z": [0, 128]}. A bound may be None, or
-                    negative, as in a slice. An index drops the axis.
+                    negative, as in a slice. An index drops the axis. On t, the bounds may be
+                    dates, as ["2019-01-01", "2020-01-01"].
         crop        64, or {"x": 64, "y": 32}: random in training, and tiled in evaluation.
                     On a cropped axis, samples may differ in size.
         focus       {"field": name, "above": v, "chance": p}: this share of training's crops
@@ -48,8 +50,8 @@ class Spec:
         periodic    The axes around which a crop may wrap, as "xyz"; or {"x": 360}, if the box
                     repeats after so many cells and the rest is to be ignored.
         symmetry    {"flip": "xyz", "permute": "xyz"}; with "proper": True, rotations only.
-        select      {"first": k}, {"last": k}, {"range": [start, stop]}, {"random": k} or
-                    {"rows": [...]}, which come in the order given.
+        select      {"first": k}, {"last": k}, {"range": [start, stop]}, {"random": k},
+                    {"exclude": [...]}, or {"rows": [...]}, which come in the order given.
         epoch_size  Training samples in an epoch, over all ranks.
         weights     How often training visits each sample: a label's name, {"balance": label},
                     or an array with a number for each.
@@ -57,11 +59,14 @@ class Spec:
         splits      {name: {key: value}}. Without it there is one split, "train".
 
     Keys of a field:
-        dataset     Its path in the file, or a list of paths that are joined as channels.
+        dataset     Its path in the file, or a list of paths that are joined as channels. In an
+                    .npz it is an array's name, and in FITS an HDU's name or number.
         file        Another file than the sample's own, which may use captures and {dir}.
         raw         For a file of bare numbers: {"dtype": "<f4", "shape": [-1, 64, 64]}, and perhaps
-                    "order" ("C" or "F"), and the bytes before and after: "offset" and "trailer".
-        axes        The stored axes: n samples, t time, c channels, x y z space.
+                    "order" ("C" or "F"), and the bytes before, between the planes and after:
+                    "offset", "gap" and "trailer".
+        axes        The stored axes: n samples, t time, c channels, x y z space. nn is two axes of
+                    samples, such as cosmology and realisation.
         layout      The delivered axes, after the batch axis, as "cxyz".
         channels    A list of the stored channels to deliver.
         vectors, pseudovectors, tensors
@@ -75,8 +80,9 @@ class Spec:
         pad         Extra cells on each side of the crop.
         unpack      False gives the stored numbers. By default netCDF's scale_factor and
                     add_offset are applied, and missing values become NaN.
-        normalize   A list of steps: "log", "log10", "log1p", "asinh", "divide_by_mean",
-                    {"scale": k}, {"standardize": {"mean": m, "std": s}}, {"yeo_johnson": power},
+        normalize   A list of steps: "log", "log10", "log1p", "asinh", "symlog",
+                    "divide_by_mean", {"scale": k}, {"shift": a},
+                    {"standardize": {"mean": m, "std": s}}, {"yeo_johnson": power},
                     {"rescale": {"src": [lo, hi], "dst": [lo, hi]}}, {"clip": [lo, hi]},
                     {"fill_nan": value}. A number may be a list, or the path of a .npy file.
         dtype       "float32", "float16" or "float64"; for a mask, an integer type.
@@ -94,15 +100,17 @@ class Spec:
         classes     A list of numbers or words. The label is the value's position in it.
         dropout     The chance that the label is zeroed in training.
         frames, unpack, align, normalize, dtype
-                    As for a field.
+                    As for a field. The step {"only": [2], "steps": ["log10"]} is for some columns.
 
     Keys of a split:
         files, match, select, region, epoch_size, weights
                     Its own, in place of those above.
         fraction    Its share of the top-level files: 0.1 is the end of their ranking for "test",
                     and the start for one other; [0.2, 0.4] is that part. The rest is "train".
+        where       {"om": [0.3, 0.35]}: the samples whose labels lie in these ranges. They leave
+                    "train" and the fractions.
         by          What a fraction keeps together: "sample", "group", "file", a label or a capture.
-                    By default, the samples that share a row of a label table.
+                    By default, the samples that share a row of a label table, or the first of nn.
         identity    "name": a split stays as it is when files are added. "order": when renamed.
     """
 
@@ -172,6 +180,11 @@ class Spec:
                 )
             values = np.moveaxis(values, channel_axis, -1)
         for step in reversed(steps):
+            if isinstance(step, Only) and not step.fits(values.shape):
+                raise SpecError(
+                    f"invert: {name!r} has steps for the columns {step.columns}, but the array has "
+                    f"shape {values.shape}. Pass all its columns, on the last axis."
+                )
             try:
                 values = np.asarray(step.invert(values))
             except ValueError as error:

@@ -17,13 +17,15 @@ from dali_cosmo._errors import short_repr, suggest
 from dali_cosmo._spec import steps
 from dali_cosmo._spec.paths import anchor_path, expand_path
 from dali_cosmo._spec.steps import Step
-from dali_cosmo._spec.values import Listed, is_number
+from dali_cosmo._spec.values import Listed, as_list, is_index, is_number
 
 _LARGEST_NPY_BYTES = 2**20
 
 
 def parse_step(entry: object) -> Step:
     """Make the step that one entry of `normalize` names. Raises ValueError."""
+    if isinstance(entry, dict) and "only" in entry:
+        return _parse_only(entry)
     name = entry
     argument = None
     if isinstance(entry, dict) and len(entry) == 1:
@@ -46,6 +48,30 @@ def parse_step(entry: object) -> Step:
         raise ValueError(f"{name} {error}. Write {{{name}: {syntax.example}}}.") from None
 
 
+def _parse_only(entry: dict[str, Any]) -> Step:
+    example = "Write {only: [2], steps: [log10]}."
+    if set(entry) != {"only", "steps"} or not entry["steps"]:
+        raise ValueError(f"{short_repr(entry)} needs the keys only and steps. {example}")
+    columns = as_list(entry["only"])
+    if not columns or not all(map(is_index, columns)) or len(set(columns)) < len(columns):
+        raise ValueError(
+            f"only needs the numbers of delivered columns, from 0 and each once, but has "
+            f"{short_repr(entry['only'])}. {example}"
+        )
+    inner_steps = []
+    for inner_entry in as_list(entry["steps"]):
+        step = parse_step(inner_entry)
+        if isinstance(step, steps.Only | steps.DivideByMean):
+            raise ValueError(f"{short_repr(inner_entry)} cannot stand inside only. Move it out.")
+        if step.channels not in (1, len(columns)):
+            raise ValueError(
+                f"{short_repr(inner_entry)} has numbers for {step.channels} columns, but only "
+                f"names {len(columns)}. Give one number, or one for each of those."
+            )
+        inner_steps.append(step)
+    return steps.Only(columns, inner_steps)
+
+
 # The steps that take numbers. Their errors go on from the step's name.
 
 
@@ -54,6 +80,11 @@ def _parse_scale(argument: Any) -> Step:
     if not factor.all():
         raise ValueError("by 0 would erase the data")
     return steps.Affine(gain=factor)
+
+
+def _parse_shift(argument: Any) -> Step:
+    [offset] = _parse_numbers(argument)
+    return steps.Affine(offset=offset)
 
 
 def _parse_standardize(argument: Any) -> Step:
@@ -146,10 +177,12 @@ _STEPS_WITHOUT_NUMBERS: dict[str, Callable[[], Step]] = {
     "log10": steps.Log10,
     "log1p": steps.Log1p,
     "asinh": steps.Asinh,
+    "symlog": steps.Symlog,
     "divide_by_mean": steps.DivideByMean,
 }
 _STEPS_WITH_NUMBERS = {
     "scale": _Syntax(_parse_scale, "k"),
+    "shift": _Syntax(_parse_shift, "a"),
     "standardize": _Syntax(_parse_standardize, "{mean: m, std: s}"),
     "rescale": _Syntax(
         _parse_rescale, "{src: [lo, hi], dst: [lo, hi]}, where lo and hi may be lists"

@@ -47,7 +47,7 @@ class Step(ABC):
 
 
 class Affine(Step):
-    """`(x - centre) * gain + offset`, which serves `scale`, `standardize` and `rescale`."""
+    """`(x - centre) * gain + offset`, for `scale`, `shift`, `standardize` and `rescale`."""
 
     def __init__(self, centre: Any = 0.0, gain: Any = 1.0, offset: Any = 0.0) -> None:
         self.parameters = tuple(np.asarray(number, np.float64) for number in (centre, gain, offset))
@@ -123,6 +123,16 @@ class Asinh(Step):
         return np.sinh(values)
 
 
+class Symlog(Step):
+    """`sign(x) * log(1 + |x|)`."""
+
+    def apply(self, values: Array) -> Any:
+        return np.copysign(np.log1p(np.abs(values)), values)
+
+    def invert(self, values: Array) -> Any:
+        return np.copysign(np.expm1(np.abs(values)), values)
+
+
 class YeoJohnson(Step):
     """`sign(x) * expm1(p * log1p(|x|)) / p`, with p = lambda for x >= 0, else 2 - lambda."""
 
@@ -187,6 +197,29 @@ class FillNan(Step):
 
     def invert(self, values: Array) -> Any:
         return values
+
+
+class Only(Step):
+    """Applies some steps to some of a label's columns, and leaves the others as they are."""
+
+    def __init__(self, columns: list[int], steps: list[Step]) -> None:
+        self.columns = columns
+        self.steps = steps
+
+    def apply(self, values: Array) -> Any:
+        result = values.copy()
+        result[..., self.columns] = apply_all(self.steps, values[..., self.columns])
+        return result
+
+    def invert(self, values: Array) -> Any:
+        result = values.copy()
+        for step in reversed(self.steps):
+            result[..., self.columns] = step.invert(result[..., self.columns])
+        return result
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether the last axis of this shape has all its columns."""
+        return bool(shape) and max(self.columns) < shape[-1]
 
 
 def apply_all(steps: Sequence[Step], values: Array) -> Array:

@@ -122,6 +122,12 @@ def _refuse_nan(value: float) -> float:
     return value
 
 
+def _require_bounds(bounds: list[float]) -> list[float]:
+    if len(bounds) != 2 or bounds[0] > bounds[1]:
+        raise ValueError(f"{short_repr(bounds)} is not a range. Write [lo, hi], the lower first.")
+    return bounds
+
+
 Index = Annotated[StrictInt, Field(ge=0, lt=INTEGER_LIMIT), BeforeValidator(int_if_whole)]
 Count = Annotated[StrictInt, Field(ge=1, lt=INTEGER_LIMIT), BeforeValidator(int_if_whole)]
 Indices = Annotated[list[Index], NotEmpty, Listed, Distinct]
@@ -132,6 +138,7 @@ Number = Annotated[
     WrapValidator(float_if_exact),
     PlainSerializer(lambda number: number),  # or pydantic would dump a large int as a float
 ]
+Bounds = Annotated[list[Number], Listed, AfterValidator(_require_bounds)]  # both ends are inside
 
 
 # Paths

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import pickle
 import re
 from dataclasses import astuple
 
@@ -282,3 +283,15 @@ def test_dropout_zeroes_whole_labels_after_normalising(tmp_path, framework):
     assert 440 < counts[0] < 560  # a quarter of 2000, within three standard deviations
     assert one_epoch(framework, spec, 1, ["y"], train=False)["y"].tolist() == [[1, 2]]
     assert spec.invert("y", [[1, 2]]).tolist() == [[6, 7]]
+
+
+def test_a_slice_of_samples_is_a_sequence_of_those(shards):
+    samples = Samples(shards)
+    for part in (slice(3, 9), slice(None, None, -2), slice(-3, 99), slice(5, 2)):
+        expected = list(range(13))[part]
+        assert [sample["y"] for sample in samples[part]] == expected
+        assert f"{len(expected)} samples" in repr(samples[part])
+    part = pickle.loads(pickle.dumps(samples[4:][::3]))
+    assert (len(part), part[-1]["x"].max(), part.locate(1).row) == (3, 10, 0)
+    with pytest.raises(IndexError, match="no sample 3"):
+        part[3]

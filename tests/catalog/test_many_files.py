@@ -78,7 +78,6 @@ def save_archive(path):
         ("a.npy", lambda path: save_truncated(path, 40), "cut short"),
         ("a.npy", lambda path: save_truncated(path, 0), "is empty"),
         ("a.npy", lambda path: path.write_text("1 2 3 4 5 6"), "not a .npy file"),
-        ("a.npz", save_archive, "an .npz archive.* Unzip it"),
         ("a.npy", save_archive, "an .npz archive"),
     ],
 )
@@ -203,7 +202,7 @@ def test_a_capture_that_appears_twice_must_match_the_same_text(tmp_path):
             DataError,
             r"high_1.npy: .*\(5, 2, 2\), but .*low_1.npy: .*\(3, 2, 2\)",
         ),
-        ({"file": "low_{sim}.npy", "dataset": "v"}, DataError, "not HDF5.* Drop `dataset`"),
+        ({"file": "low_{sim}.npy", "dataset": "v"}, DataError, "no named datasets.* Drop `dataset`"),
         ({"file": "a.h5"}, DataError, "a.h5: no such file"),
         ({"file": "$NOT_SET/a.npy"}, SpecError, "needs the environment variable NOT_SET"),
         ({"file": ["a.npy", "b.npy"]}, SpecError, r"fields.y.file: .*dataset: \[{file: a.npy}"),

@@ -5,12 +5,14 @@ import pytest
 import reference
 from support import close, noise, one_epoch, write
 
-from dali_cosmo import Samples, Spec
+from dali_cosmo import Samples, Spec, SpecError
 
 STEPS = {
     "log": ["log"],
     "log1p": ["log1p"],
     "asinh": [{"standardize": {"mean": 50, "std": 0.1}}, "asinh"],
+    "shift": [{"shift": [1, 0.5, 30]}, "log10"],
+    "symlog": [{"shift": -40}, "symlog", {"scale": 2}],
     "mean": ["log1p", "divide_by_mean", {"scale": [1, 2, -3]}],
     "rescale": [{"rescale": {"src": [[0, 1, 2], [100, 200, 300]], "dst": [-1, 1]}}],
     "yeo_johnson": [{"standardize": {"mean": 64, "std": 16}}, {"yeo_johnson": [0, 0.7, 2]}],
@@ -33,7 +35,7 @@ def test_every_step_and_its_inverse(tmp_path, framework, engine, dtype):
             close(spec.invert(name, out[name]), cubes.transpose(0, 2, 3, 1), 1e-5, 1e-4)
 
 
-@pytest.mark.parametrize("step", ["log", "log1p", "asinh", {"yeo_johnson": 0.3}], ids=str)
+@pytest.mark.parametrize("step", ["log", "log1p", "asinh", "symlog", {"yeo_johnson": 0.3}], ids=str)
 def test_steps_are_accurate_over_the_whole_float_range(tmp_path, engine, step):
     sizes = np.concatenate([np.logspace(-30, 18, 4000), 1 + np.linspace(-0.999, 1, 2000), [0, 1]])
     values = np.concatenate([sizes, -sizes, [np.nan, np.inf]]).astype("f4")
@@ -166,3 +168,55 @@ def test_negative_16_bit_values_and_mixed_files(tmp_path, framework, engine):
         spec = Spec(files=paths, fields=fields)
         out = one_epoch(framework, spec, 4, ["f"], train=False, **engine)
         close(out["f"], np.arcsinh(stored.astype("f8")))
+
+
+def spec_with_a_table(folder, table, **label):
+    path = write(folder / "a.h5", {"v": np.ones((len(table), 2)), "p": table})
+    fields = {"x": {"dataset": "v", "axes": "nx"}}
+    return Spec(files=path, fields=fields, labels={"y": {"dataset": "p", **label}})
+
+
+def test_only_gives_some_columns_steps_of_their_own(tmp_path):
+    table = noise((5, 4), "f8")
+    steps = [
+        {"only": [2], "steps": ["log10"]},
+        {"only": [3, 0], "steps": [{"shift": [1, 2]}, "log"]},
+        {"scale": 3},
+    ]
+    spec = spec_with_a_table(tmp_path, table, normalize=steps)
+    first, second, third, fourth = table.T
+    expected = 3 * np.transpose([np.log(first + 2), second, np.log10(third), np.log(fourth + 1)])
+    delivered = one_epoch("torch", spec, 5, ["y"], train=False, device="cpu")["y"]
+    close(delivered, expected)
+    close(spec.invert("y", delivered), table, rtol=1e-5)
+    close(spec.invert("y", delivered[0]), table[0], rtol=1e-5)
+    with pytest.raises(SpecError, match="Pass all its columns"):
+        spec.invert("y", delivered[:, :2])
+
+
+@pytest.mark.parametrize(
+    ("step", "columns", "message"),
+    [
+        ({"only": [4], "steps": ["log"]}, None, "names the columns .4., but the label has 4"),
+        ({"only": [0], "steps": ["log"]}, 1, "a single number"),
+        ({"only": ["om"], "steps": ["log"]}, None, "numbers of delivered columns"),
+        ({"only": [0]}, None, "needs the keys only and steps"),
+        ({"only": [0, 1], "steps": [{"scale": [1, 2, 3]}]}, None, "numbers for 3 columns"),
+        ({"only": [0], "steps": ["divide_by_mean"]}, None, "cannot stand inside"),
+    ],
+)
+def test_an_only_that_cannot_work(tmp_path, step, columns, message):
+    with pytest.raises(SpecError, match=message):
+        Samples(spec_with_a_table(tmp_path, noise((4, 4), "f8"), normalize=[step], columns=columns))
+
+
+def test_only_is_not_for_fields():
+    field = {"axes": "cx", "normalize": [{"only": [0], "steps": ["log"]}]}
+    with pytest.raises(SpecError, match="for the columns of a label"):
+        Spec(files="a.npy", fields={"x": field})
+
+
+def test_an_identifier_beside_only_is_not_rounded(tmp_path):
+    table = np.array([[0.5, 1], [0.7, 2**24 + 1]])
+    with pytest.raises(SpecError, match="would turn 16777217"):
+        Samples(spec_with_a_table(tmp_path, table, normalize=[{"only": 0, "steps": "log"}]))

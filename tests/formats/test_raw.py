@@ -95,3 +95,37 @@ def test_the_commands_take_a_raw_file(tmp_path, cli):
     assert cli("stats", spec, "--json")["x"]["max"] == [values.max()]
     with pytest.raises(DataError, match="add `raw`"):
         Samples({"files": tmp_path / "a.bin", "fields": {"x": {"axes": "x"}}})
+
+
+@pytest.mark.parametrize("options", [{}, {"mmap": False}, {"cache": "ram"}], ids=str)
+def test_initial_conditions_with_a_fortran_record_for_each_plane(tmp_path, options):
+    """As MUSIC writes them for RAMSES."""
+    fortran = pytest.importorskip("scipy.io").FortranFile
+    delta = noise((6, 5, 4), "f4")
+    with fortran(tmp_path / "ic_deltab", "w") as file:
+        file.write_record(np.array(delta.shape, "i4"), np.ones(8, "f4"))
+        for z in range(4):
+            file.write_record(delta[:, :, z].T)
+    raw = {"dtype": "f4", "shape": [6, 5, -1], "order": "F", "offset": 56, "gap": 8, "trailer": 4}
+    spec = {"files": tmp_path / "ic_deltab", "fields": {"x": {"raw": raw, "axes": "xyz"}}}
+    np.testing.assert_array_equal(Samples(spec)[0]["x"], delta)
+    crops = one_epoch("torch", spec | {"crop": 3, "epoch_size": 8}, 4, ["x"], **options)
+    for crop, (x, y, z) in zip(crops["x"], crops["origin"], strict=True):
+        np.testing.assert_array_equal(crop, delta[x : x + 3, y : y + 3, z : z + 3])
+
+
+@pytest.mark.parametrize("dtype", ["<f8", ">i2", "c8"])
+def test_a_gap_of_any_size_after_a_plane_at_the_very_start(tmp_path, cli, dtype):
+    values = noise((3, 4, 5), "u1").astype(dtype)
+    (tmp_path / "a.bin").write_bytes(b"gap".join(plane.tobytes() for plane in values))
+    field = {"raw": {"dtype": dtype, "shape": [3, 4, 5], "gap": 3}, "axes": "nxy"}
+    if dtype == "c8":
+        field["axes"] += "c"
+        values = np.stack([values.real, values.imag], -1)
+    spec = save_spec(tmp_path, files=tmp_path / "a.bin", fields={"x": field})
+    np.testing.assert_array_equal([sample["x"] for sample in Samples(spec)], values)
+    assert "written" not in cli("check", spec, "--deep").out
+
+    field["raw"]["gap"] = 4
+    with pytest.raises(DataError, match="but `raw` describes"):
+        Samples({"files": tmp_path / "a.bin", "fields": {"x": field}})

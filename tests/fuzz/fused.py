@@ -253,6 +253,7 @@ class Case:
             symmetry=generator.integers(num_symmetries, size=BATCH_SIZE),
             dropped={},
             valid=np.ones(BATCH_SIZE, bool),
+            position=np.arange(BATCH_SIZE),
         )
 
     def expect(self, name, index, corner, matrix, only_copies):
@@ -423,7 +424,7 @@ def run_case(seed, folder):
             check_writer(case, writer, symmetries)
         if not numerics.is_packed:  # the kernels also copy channels for the "dali" engine
             recipes = make_copy_recipes(fields[0], fields[0].layout, None, [])
-            writer = TransformingWriter([recipes], catalog, reader, BATCH_SIZE)
+            writer = TransformingWriter([recipes], catalog, reader, EngineOptions(BATCH_SIZE))
             check_writer(case, writer, symmetries, only_copies=True)
 
 

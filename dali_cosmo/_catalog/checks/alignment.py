@@ -57,6 +57,17 @@ def iterate_aligned_datasets(
     schema: Schema, groups: Sequence[Group]
 ) -> Iterator[list[SampleDataset]]:
     """Yield each group's datasets with their coordinates. Raise a `DataError` if those differ."""
+    for group, datasets in zip(groups, iterate_sample_datasets(schema, groups), strict=True):
+        if len(datasets) > 1:
+            compared = [dataset for dataset in datasets if dataset.is_compared]
+            _require_agreement(schema, group, compared)
+        yield datasets
+
+
+def iterate_sample_datasets(
+    schema: Schema, groups: Sequence[Group]
+) -> Iterator[list[SampleDataset]]:
+    """Yield each group's datasets with their coordinates: the fields', and then the labels'."""
     field_entries = _list_field_entries(schema)
     is_label_compared = {}
     for name, label in schema.labels.items():
@@ -72,8 +83,6 @@ def iterate_aligned_datasets(
                     key, number, coordinates, resolution=1, is_compared=is_compared
                 )
                 datasets.append(dataset)
-        if len(datasets) > 1:
-            _require_agreement(schema, [dataset for dataset in datasets if dataset.is_compared])
         yield datasets
 
 
@@ -107,7 +116,7 @@ def _make_field_dataset(entry: _FieldEntry, group: Group) -> SampleDataset:
     return SampleDataset(key, entry.number, coordinates, entry.resolution, entry.is_compared)
 
 
-def _require_agreement(schema: Schema, datasets: Sequence[SampleDataset]) -> None:
+def _require_agreement(schema: Schema, group: Group, datasets: Sequence[SampleDataset]) -> None:
     """Compare each coordinate with the first one that means the same."""
     first_by_meaning: dict[object, SampleDataset] = {}
     for dataset in datasets:
@@ -117,7 +126,7 @@ def _require_agreement(schema: Schema, datasets: Sequence[SampleDataset]) -> Non
             first = first_by_meaning.setdefault(_classify(axis, coordinate), dataset)
             has_same_cell_size = axis not in SPACE or first.resolution == dataset.resolution
             if not (has_same_cell_size and are_identical(first.coordinates[axis], coordinate)):
-                _require_same_places(schema, axis, first, dataset)
+                _require_same_places(schema, group, axis, first, dataset)
 
 
 def _classify(axis: str, coordinate: AxisCoordinate) -> object:
@@ -142,7 +151,7 @@ def _is_one_cell(coordinate: AxisCoordinate) -> bool:
 
 
 def _require_same_places(
-    schema: Schema, axis: str, first: SampleDataset, other: SampleDataset
+    schema: Schema, group: Group, axis: str, first: SampleDataset, other: SampleDataset
 ) -> None:
     """Compare two datasets' coordinates on an axis, at the cells that samples can hold."""
     expected = first.coordinates[axis]
@@ -153,7 +162,7 @@ def _require_same_places(
 
     length = count_cells(expected) // resolutions[0]
     length = min(length, schema.periods.get(axis, length))
-    region = select_cells(schema.region.get(axis, [0, None]), length)
+    region = select_cells(group.region_on(axis, schema), length)
     region_slice = slice(region.start, region.stop, region.step)
 
     cell = None

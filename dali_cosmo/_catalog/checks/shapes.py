@@ -83,9 +83,9 @@ def iterate_field_datasets(
         yield datasets
 
 
-def frames_in_region(schema: Schema, num_stored: int) -> range:
+def frames_in_region(schema: Schema, group: Group, num_stored: int) -> range:
     """Give those of a trajectory's stored frames that lie in the spec's `region` on t."""
-    return select_cells(schema.region.get("t", [0, None]), num_stored)
+    return select_cells(group.region_on("t", schema), num_stored)
 
 
 def require_fitting_axes(schema: Schema, first: Group) -> None:
@@ -123,7 +123,7 @@ def fit_shapes(schema: Schema, groups: Sequence[Group]) -> Shapes:
             datasets_by_grid.append(datasets)
         shapes.grid_of_group.append(grid_numbers[stored_shapes])
         shapes.rows.append(_count_rows(datasets, remedy))
-        shapes.frames.append(_find_frames(schema, datasets, remedy))
+        shapes.frames.append(_find_frames(schema, group, datasets, remedy))
 
     for axis in cut_axes:
         _require_broadcast_alike(datasets_by_grid, axis)
@@ -179,12 +179,14 @@ def _count_rows(datasets: Sequence[DatasetWithAxes], remedy: str) -> int:
     return _require_single(by_rows, "samples", remedy)
 
 
-def _find_frames(schema: Schema, datasets: Sequence[DatasetWithAxes], remedy: str) -> range:
+def _find_frames(
+    schema: Schema, group: Group, datasets: Sequence[DatasetWithAxes], remedy: str
+) -> range:
     """Find a group's stored frames in the region. A group without t has a single one."""
     by_frames = {}
     for dataset in datasets:
         if "t" in dataset.axes:
-            by_frames[frames_in_region(schema, dataset.size("t"))] = dataset
+            by_frames[frames_in_region(schema, group, dataset.size("t"))] = dataset
     if not by_frames:
         return range(1)
     return _require_single(by_frames, "frames", remedy)

@@ -75,7 +75,7 @@ class Timeline:
     they are called stored.
     """
 
-    region: range  # the stored frames of the region, in the longest trajectory
+    region: range  # stored frames that span the region of every trajectory
     starts: Array  # for each group: the stored frame at which the region begins
     lengths: Array  # for each group: the number of frames in the region
     window_length: int  # the number of frames in a window, at step 1
@@ -204,7 +204,10 @@ def fit_timeline(
         _shortest_in_time(datasets) for datasets in iterate_field_datasets(schema, groups)
     ]
     longest = max(limiting_datasets, key=_frame_count)
-    region_frames = frames_in_region(schema, _frame_count(longest))
+    if schema.has_dated_region:
+        region_frames = _span(frames_by_group)
+    else:
+        region_frames = frames_in_region(schema, groups[0], _frame_count(longest))
 
     if schema.has_windows:
         # Shorter trajectories may end before the region does.
@@ -222,6 +225,13 @@ def fit_timeline(
     # Without `frames`, the whole region is the one window, so every trajectory must hold it.
     shortest = _shortest_in_time(limiting_datasets)
     _require_region_within(schema, shortest, region_frames)
+    if lengths.min() != lengths.max() and schema.has_dated_region:
+        raise DataError(
+            f"region.t: {schema.region['t']} has {lengths.min()} frames in "
+            f"{groups[int(lengths.argmin())].path}, but {lengths.max()} in "
+            f"{groups[int(lengths.argmax())].path}. Without `frames` a trajectory is one sample, "
+            "so all need one length. Add `frames`, or `join` the files."
+        )
     if lengths.min() != lengths.max():
         raise DataError(
             f"{shortest}, but {longest}. Without `frames` a trajectory is one sample, so all need "
@@ -229,7 +239,16 @@ def fit_timeline(
         )
     if not region_frames:
         raise DataError(f"{longest}, so its samples are empty. Name another dataset.")
-    return Timeline(region_frames, starts, lengths, window_length=len(region_frames))
+    return Timeline(region_frames, starts, lengths, window_length=int(lengths[0]))
+
+
+def _span(frames_by_group: Sequence[range]) -> range:
+    """The frames from the earliest start through the latest end. Some group has frames."""
+    used = [frames for frames in frames_by_group if frames]
+    start = min(frames.start for frames in used)
+    stop = max(frames[-1] for frames in used) + 1
+    step = used[0].step
+    return range(start, stop + step - 1, step)
 
 
 def _frame_count(dataset: DatasetWithAxes) -> int:
@@ -243,7 +262,7 @@ def _shortest_in_time(datasets: Sequence[DatasetWithAxes]) -> DatasetWithAxes:
 
 def _require_region_within(schema: Schema, dataset: DatasetWithAxes, region_frames: range) -> None:
     """Raise if the spec's region on t reaches past a dataset's frames, or selects none."""
-    if "t" not in schema.region:
+    if "t" not in schema.region or schema.has_dated_region:
         return
     region = schema.region["t"]
     if least_extent(region) > _frame_count(dataset) or not region_frames:
@@ -299,10 +318,13 @@ def check_windows(
     if not is_long_enough.any():
         longest = timeline.lengths[group_of_trajectory].max()
         raise _too_short_error(schema, split, timeline, longest)
-    if not is_long_enough.all():
-        short_group = group_of_trajectory[is_long_enough.argmin()]
+    is_too_short = ~is_long_enough
+    if schema.has_dated_region:  # those of other years are meant to be left out
+        is_too_short &= timeline.lengths[group_of_trajectory] > 0
+    if is_too_short.any():
+        short_group = group_of_trajectory[is_too_short.argmax()]
         warn(
-            f"{(~is_long_enough).sum():,} of the {len(is_long_enough):,} trajectories of {split} "
+            f"{is_too_short.sum():,} of the {len(is_too_short):,} trajectories of {split} "
             f"are left out, since a window needs {timeline.fewest_frames} frames. The first, in "
             f"{groups[short_group].path}, has {timeline.lengths[short_group]}."
         )

@@ -129,7 +129,7 @@ class _Pairer:
             values, has_frames = self._pair_rows(group, part, num_rows)
         try:
             if has_frames:
-                values = self._cut_to_region(values, first_frame, leading_shape[1])
+                values = self._cut_to_region(group, values, first_frame, leading_shape[1])
             elif is_timed:  # the label has time but this part has none, so all frames share it
                 values = values[:, None]
             shape = leading_shape + values.shape[len(leading_shape) :]
@@ -232,9 +232,11 @@ class _Pairer:
             )
         return ""
 
-    def _cut_to_region(self, values: Array, first_frame: int, num_frames: int) -> Array:
+    def _cut_to_region(
+        self, group: Group, values: Array, first_frame: int, num_frames: int
+    ) -> Array:
         """Take the region's frames, which must be those that it takes from the fields."""
-        frames = frames_in_region(self._schema, values.shape[1])
+        frames = frames_in_region(self._schema, group, values.shape[1])
         if len(frames) != num_frames or (frames and frames.start != first_frame):
             raise ValueError(
                 f"the fields have {num_frames} frames there. Check `axes`, or give a `region` on t "

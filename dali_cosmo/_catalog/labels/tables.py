@@ -75,6 +75,18 @@ class Labels(NamedTuple):
     tables: dict[str, LabelTable]
     stored: dict[str, list[Parts]]  # for labels without time: each group's unconverted values
 
+    def lie_inside(self, ranges: Mapping[str, Sequence[float]], trajectories: Array) -> Array:
+        """Mark those of some kept trajectories whose stored labels lie inside all these ranges."""
+        is_inside = np.ones(len(self.kept), bool)
+        for name, bounds in ranges.items():
+            by_group = [_lies_inside(bounds, parts, leading_axes=1) for parts in self.stored[name]]
+            is_inside &= np.concatenate(by_group)
+        return np.asarray(is_inside[self.kept.searchsorted(trajectories)])
+
+    def describe_range(self, name: str) -> str:
+        """Say between which stored values a label lies, for a message."""
+        return _describe_range(self.stored[name])
+
 
 def make_label_tables(
     schema: Schema, groups: Sequence[Group], rows_per_group: Sequence[int], timeline: Timeline
@@ -145,16 +157,20 @@ def _lies_inside(bounds: Sequence[float], parts: Parts, leading_axes: int) -> Ar
     return is_inside
 
 
-def _make_nothing_kept_error(
-    name: str, label: LabelKeys, parts_by_group: Sequence[Parts]
-) -> SpecError:
+def _describe_range(parts_by_group: Sequence[Parts]) -> str:
     flat_parts = []
     for parts in parts_by_group:
         flat_parts += [part.ravel() for part in parts]
     values = np.concatenate(flat_parts)
+    return f"from {np.fmin.reduce(values)} to {np.fmax.reduce(values)}"
+
+
+def _make_nothing_kept_error(
+    name: str, label: LabelKeys, parts_by_group: Sequence[Parts]
+) -> SpecError:
     message = (
-        f"labels.{name}.keep: {label.keep} keeps no sample; the values run from {values.min()} to "
-        f"{values.max()}. Widen it."
+        f"labels.{name}.keep: {label.keep} keeps no sample; the values run "
+        f"{_describe_range(parts_by_group)}. Widen it."
     )
     if label.has_time:
         message += (

@@ -12,7 +12,7 @@ from dali_cosmo._catalog.labels.exact import EXACT, Parts, concatenate_groups
 from dali_cosmo._catalog.scan.groups import Group, LabelPart
 from dali_cosmo._errors import SpecError, short_repr
 from dali_cosmo._spec.keys import LabelKeys
-from dali_cosmo._spec.steps import Clip, FillNan, apply_all
+from dali_cosmo._spec.steps import Clip, FillNan, Only, Step, apply_all
 
 _MOST_ROUNDING = 0.01  # of a column's range
 _FLOAT64_NOISE = 1e-13  # a column that varies by less than this share of its size is constant
@@ -72,6 +72,14 @@ def _require_fitting_steps(name: str, label: LabelKeys, values: Array) -> None:
     """Require each step of `normalize` to have one number for all columns, or one for each."""
     num_columns = values.shape[-1] if values.ndim > 1 else 1
     for entry, step in zip(label.normalize, label.steps, strict=True):
+        if isinstance(step, Only) and not step.fits(values.shape[1:]):
+            remedy = "They count from 0."
+            if values.ndim == 1:
+                remedy = "It is a single number, so list its steps without `only`."
+            raise SpecError(
+                f"labels.{name}.normalize: `only` names the columns {step.columns}, but the label "
+                f"has {num_columns}. {remedy}"
+            )
         if step.channels not in (1, num_columns):
             raise SpecError(
                 f"labels.{name}.normalize: {short_repr(entry)} has numbers for {step.channels} "
@@ -122,12 +130,10 @@ def _require_harmless_rounding(
     spread = highest - lowest
 
     is_harmful = (spread > _FLOAT64_NOISE * magnitude) & (errors > _MOST_ROUNDING * spread)
-    keeps_stored_numbers = all(isinstance(step, Clip | FillNan) for step in label.steps)
-    if keeps_stored_numbers:
-        is_whole_column = (exact == exact.round()).all(axis=0, where=is_finite)
-        if exact.dtype != EXACT:
-            is_whole_column &= magnitude < _ALL_WHOLE_FROM
-        is_harmful |= is_whole_column
+    is_whole_column = (exact == exact.round()).all(axis=0, where=is_finite)
+    if exact.dtype != EXACT:
+        is_whole_column &= magnitude < _ALL_WHOLE_FROM
+    is_harmful |= is_whole_column & _keeps_stored_numbers(label.steps, values.shape[1:]).ravel()
     is_harmful &= errors > 0
     if is_harmful.any():
         raise SpecError(
@@ -135,3 +141,14 @@ def _require_harmless_rounding(
             f"{rounded[is_harmful][0]:.17g}. Write `dtype: float64` or `int64` to keep it, or "
             "`dtype: float32` to allow that; or `standardize` the label."
         )
+
+
+def _keeps_stored_numbers(steps: Sequence[Step], shape: tuple[int, ...]) -> Array:
+    """Mark the columns that the steps at most clip or fill."""
+    is_kept = np.ones(shape, bool)
+    for step in steps:
+        if isinstance(step, Only):
+            is_kept[..., step.columns] &= _keeps_stored_numbers(step.steps, ())
+        elif not isinstance(step, Clip | FillNan):
+            is_kept[...] = False
+    return is_kept

@@ -47,11 +47,14 @@ def list_entries(schema: Schema) -> list[SpecEntry]:
         if label.columns is not None:
             columns = tuple(as_list(label.columns))
         for entry in label.entries:
+            selection = ColumnSelection(
+                entry.stored_axes, columns, label.has_word_classes, label.key
+            )
             lookup = Lookup(
                 kind="attribute" if label.attribute else "table",
                 name=entry.path,
                 unpacking=unpacking_of(label),
-                selection=ColumnSelection(entry.axes, columns, label.has_word_classes, label.key),
+                selection=selection,
                 may_be_absent=_may_be_absent(schema, label),
             )
             side_file = SideFile.parse(entry.file, schema.storage)

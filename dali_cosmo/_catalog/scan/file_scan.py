@@ -131,5 +131,5 @@ def _look_up(file: Format, name: str, lookup: Lookup) -> StoredArray | Table:
             raise  # the system's error may be transient, and then the scan is tried again
         raise Unreadable(f"{name} {explain_error(error)}".lstrip()) from None
     if name and not file.has_paths:
-        raise Unreadable(f"is not HDF5, so it has no dataset {name!r}. Drop `dataset`.")
+        raise Unreadable(f"has no named datasets, so no {name!r}. Drop `dataset`.")
     return result

@@ -25,6 +25,7 @@ from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.tables.table import Table
 from dali_cosmo._spec.paths import fill_placeholders, insert_placeholders
 from dali_cosmo._spec.schema import Schema
+from dali_cosmo._spec.values import Slicing
 from dali_cosmo._storage.listing import FileMatch
 from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
@@ -70,6 +71,15 @@ class Group(NamedTuple):
     absent: Mapping[str, str] = {}
     segments: Sequence["Group"] = ()  # only for a join in time
     segment_lengths: Sequence[int] = ()  # the number of frames in each segment
+    sample_shape: tuple[int, int] | None = None  # if a field has two sample axes: their lengths
+    dated_frames: Slicing | None = None  # if the region on t has dates: the frames between them
+
+    def region_on(self, axis: str, schema: Schema) -> Slicing:
+        """The stored cells or frames that the spec's `region` takes on an axis."""
+        if axis == "t" and self.dated_frames is not None:
+            return self.dated_frames
+        region: Slicing = schema.region.get(axis, [0, None])
+        return region
 
     def has(self, name: str) -> bool:
         """Whether it holds a field or label. A join's later segments need not hold all."""

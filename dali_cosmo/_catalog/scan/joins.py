@@ -241,20 +241,8 @@ def _concatenate(
     else:
         lengths = int64_array([source.shape[dimension] for source in sources])
         shape[dimension] = int(lengths.sum())
-    return first.replace(
-        shape=tuple(shape),
-        sources=tuple(sources),
-        mappings=virtual.join_mappings(shape, dimension, lengths, is_stacked),
-        join_axis=dimension,
-        # It has no storage of its own.
-        needs_library_because=None,
-        offset=0,
-        chunks=(),
-        filters=(),
-        other_file_versions=(),
-        chunk_table=None,
-        chunk_files=None,
-    )
+    mappings = virtual.join_mappings(shape, dimension, lengths, is_stacked)
+    return first.made_of(sources, mappings, shape).replace(join_axis=dimension)
 
 
 # Checking that the segments fit together.

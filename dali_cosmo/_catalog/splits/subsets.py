@@ -1,4 +1,4 @@
-"""Takes a split's trajectories from the candidates, by its `select` or by its `fraction`.
+"""Takes a split's trajectories from the candidates, by its `select`, `where` or `fraction`.
 
 A trajectory is one row of a group's axis n, with all its frames. The *candidates* are the numbers
 of those that earlier filters have left, counted through all groups.
@@ -15,10 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_cosmo._arrays import Array
+from dali_cosmo._catalog.labels.tables import Labels
 from dali_cosmo._errors import SpecError
 from dali_cosmo._sampling import randomness
 from dali_cosmo._spec.fractions import SPLIT_AT_THE_END, Fraction, places_in_ranking
-from dali_cosmo._spec.schema import Select
+from dali_cosmo._spec.schema import Schema, Select
 from dali_cosmo._spec.values import Slicing, least_extent, select_cells
 
 _DECIMALS_SHOWN = 12  # so that 0.1 + 0.2 shows as 0.3
@@ -61,6 +62,12 @@ def apply_select(candidates: Array, select: Select | None, key: str, noun: str) 
         if max(request) >= count:
             raise make_error(f"row {max(request)}")
         return np.asarray(candidates[request])
+    if kind == "exclude":
+        if max(request, default=0) >= count:
+            raise make_error(f"all but row {max(request)}")
+        if len(set(request)) == count:
+            raise SpecError(f"{key}.exclude: leaves none of the {count} {noun}. Exclude fewer.")
+        return np.delete(candidates, request)
     if kind == "random":
         if request > count:
             raise make_error(request)
@@ -75,6 +82,26 @@ def apply_select(candidates: Array, select: Select | None, key: str, noun: str) 
     if least_extent(slicing) > count or not places:  # a bound lies outside, or nothing is taken
         raise make_error(request)
     return candidates[places.start : places.stop : places.step]
+
+
+def apply_where(candidates: Array, schema: Schema, split: str, labels: Labels) -> Array:
+    """Take the candidates inside the split's `where`, and drop those that other splits' take."""
+    ranges = schema.split(split).where
+    if ranges:
+        candidates = candidates[labels.lie_inside(ranges, candidates)]
+        if len(candidates) == 0:
+            stored = " and ".join(f"{name} runs {labels.describe_range(name)}" for name in ranges)
+            raise SpecError(
+                f"splits.{split}.where: {ranges} takes no sample; before normalising, {stored}. "
+                "Widen it. A label of several columns must lie inside with all of them."
+            )
+    for other_split, other_ranges in schema.ranges_left_out_of(split).items():
+        candidates = candidates[~labels.lie_inside(other_ranges, candidates)]
+        if len(candidates) == 0:
+            raise SpecError(
+                f"splits.{other_split}.where: {other_ranges} leaves nothing for {split}. Narrow it."
+            )
+    return candidates
 
 
 def take_fraction(

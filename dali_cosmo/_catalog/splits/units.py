@@ -24,6 +24,7 @@ from dali_cosmo._spec.paths import PLACEHOLDER, disambiguate_names, fill_placeho
 from dali_cosmo._spec.schema import Schema
 
 TABLE_ROW = "table row"  # the unit of samples that share a row of a label's table
+FIRST_SAMPLE_AXIS = "first n"  # of samples that differ only on the second axis of `nn`
 
 
 def gather_units(
@@ -42,8 +43,14 @@ def gather_units(
     [by] = schema.fraction_settings("by") or [None]
     if by is None:
         # Samples that share a label's row are often one simulation, which must not be divided.
-        units = _gather_by_table_row(schema, groups, group_numbers, rows)
-        if units is None:
+        choices = [
+            _gather_by_first_axis(groups, group_numbers, rows),
+            _gather_by_table_row(schema, groups, group_numbers, rows),
+        ]
+        shared_units = [units for units in choices if units is not None]
+        if shared_units:
+            units = min(shared_units, key=lambda units: len(np.unique(units.ids)))
+        else:
             units = _gather_by_sample(groups, candidates, group_numbers, rows)
     elif by == "sample":
         units = _gather_by_sample(groups, candidates, group_numbers, rows)
@@ -66,6 +73,18 @@ def _gather_by_sample(
 ) -> Units:
     hashes = randomness.hash_counters(_hash_groups(groups)[group_numbers], rows)
     return Units("sample", ids=candidates, hashes=hashes)
+
+
+def _gather_by_first_axis(
+    groups: Sequence[Group], group_numbers: Array, rows: Array
+) -> Units | None:
+    """Make a unit of each index on the first of two sample axes. None if there is just one."""
+    if groups[0].sample_shape is None:
+        return None
+    inner_lengths = np.array([(group.sample_shape or (1, 1))[1] for group in groups])
+    outer_rows = rows // inner_lengths[group_numbers]
+    hashes = randomness.hash_counters(_hash_groups(groups)[group_numbers], outer_rows)
+    return Units(FIRST_SAMPLE_AXIS, number_by_first_occurrence(hashes), hashes)
 
 
 def _gather_by_text(by: str, text_of_group: Sequence[str], group_numbers: Array) -> Units:

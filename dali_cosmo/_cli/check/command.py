@@ -84,7 +84,7 @@ def _try_loader(spec: Spec, batch_size: int, options: dict[str, Any]) -> tuple[R
 
 
 def _make_config(spec: Spec, batch_size: int, options: dict[str, Any]) -> LoaderConfig:
-    framework = Framework(default_outputs_of_dict(spec))
+    framework = Framework(default_outputs_of_dict(spec, options))
     try:
         return make_config(spec, batch_size, options, framework)
     except DataError:

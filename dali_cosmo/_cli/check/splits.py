@@ -3,18 +3,27 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._catalog.splits.subsets import number_by_first_occurrence
-from dali_cosmo._catalog.splits.units import TABLE_ROW
+from dali_cosmo._catalog.splits.units import FIRST_SAMPLE_AXIS, TABLE_ROW
 from dali_cosmo._spec.keys import SPLIT_UNITS
 from dali_cosmo._storage.stores.local import LOCAL
 from dali_cosmo._storage.stores.path import StorePath
 
-RowsByDataset = dict[tuple[StorePath, str], Array]  # by the file's path and the dataset's name
+
+class _Taken(NamedTuple):
+    """The stored rows and frames that a split takes from a dataset, or from a join of several."""
+
+    rows: Array
+    frames: Array
+
+
+RowsByDataset = dict[tuple[StorePath, str], _Taken]  # by the file's path and the dataset's name
 
 _MIN_CONTINUOUS_VALUES = 4  # fewer distinct values are a setting that all splits are meant to have
 _SUGGESTED_FRACTION = 0.2
@@ -40,13 +49,14 @@ def _rows_by_dataset(catalog: Catalog) -> RowsByDataset:
     datasets, dataset = catalog.main_dataset
     array_numbers = datasets.array_numbers[:, dataset]
     rows_by_dataset = {}
-    for number, trajectories in zip(array_numbers, catalog.trajectories_by_group(), strict=True):
-        rows = catalog.trajectory_row[trajectories]
-        for segment in catalog.arrays[number].segments():
+    for group, trajectories in enumerate(catalog.trajectories_by_group()):
+        frames = catalog.timeline.stored_frame(group, np.arange(catalog.timeline.lengths[group]))
+        taken = _Taken(catalog.trajectory_row[trajectories], frames)
+        for segment in catalog.arrays[array_numbers[group]].segments():
             path = segment.path
             if path.os_path is not None:
                 path = StorePath(LOCAL, os.path.realpath(path.os_path))
-            rows_by_dataset[path, segment.name] = rows
+            rows_by_dataset[path, segment.name] = taken
     return rows_by_dataset
 
 
@@ -55,9 +65,9 @@ def _count_shared_rows(
 ) -> dict[tuple[StorePath, str], int]:
     """For each dataset in which two splits have rows in common, the number of those."""
     counts = {}
-    for dataset, rows in first.items():
+    for dataset, taken in first.items():
         if dataset in second:
-            count = len(np.intersect1d(rows, second[dataset]))
+            count = len(np.intersect1d(taken.rows, second[dataset].rows))
             if count:
                 counts[dataset] = count
     return counts
@@ -67,7 +77,12 @@ def _check_overlap(
     first: Catalog, second: Catalog, rows: dict[str, RowsByDataset]
 ) -> Iterator[str]:
     """Warn if two splits take some of the same cells from the same rows."""
-    shared_counts = _count_shared_rows(rows[first.split], rows[second.split])
+    first_rows = rows[first.split]
+    second_rows = rows[second.split]
+    shared_counts = {}
+    for dataset, count in _count_shared_rows(first_rows, second_rows).items():
+        if np.isin(first_rows[dataset].frames, second_rows[dataset].frames).any():
+            shared_counts[dataset] = count
     if not shared_counts or not _regions_overlap(first, second):
         return
     if first.schema.join:
@@ -88,8 +103,8 @@ def _regions_overlap(first: Catalog, second: Catalog) -> bool:
 
 
 def _region_cells(catalog: Catalog) -> dict[str, Array]:
-    """The stored cells of the split's region, on each axis."""
-    cells = {"t": np.array(catalog.timeline.region)}
+    """The stored cells of the split's region, on each axis in space."""
+    cells = {}
     for axis in catalog.geometry.space:
         cells[axis.name] = np.array(axis.region)
     for name, cell in catalog.geometry.fixed_cells.items():
@@ -103,7 +118,8 @@ def _noun_for_rows(catalog: Catalog) -> str:
 
 def _check_repeated_labels(train: Catalog, held_out: Catalog) -> Iterator[str]:
     """Warn of continuous parameters that occur in both splits, as those of one simulation do."""
-    if held_out.split_ranks and held_out.split_ranks.by not in (*SPLIT_UNITS, TABLE_ROW):
+    plain_units = (*SPLIT_UNITS, TABLE_ROW, FIRST_SAMPLE_AXIS)
+    if held_out.split_ranks and held_out.split_ranks.by not in plain_units:
         return  # the spec already keeps samples together by a label or capture of its choice
     schema = held_out.schema
     for name, label in schema.labels.items():

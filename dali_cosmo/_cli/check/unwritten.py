@@ -123,30 +123,29 @@ def _find_unwritten_frames(array: StoredArray, axes: str, cells: Mapping[str, Ar
     if array.join_axis is not None:
         return _find_unwritten_frames_in_join(array, axes, axes[array.join_axis], cells)
     lengths = dict(zip(axes, array.shape, strict=True))
-    row_count = lengths.get("n", 1)
-    frame_count = lengths.get("t", 1)
-    if array.chunk_files or route_of(array).name != "chunked":
-        return np.full((row_count, frame_count), array.needs_library_because == "never written")
+    result_shape = (lengths.get("n", 1), lengths.get("t", 1))
+    if array.merged_axis is not None:
+        [array] = array.sources
+        axes = axes.replace("n", "nn")
+    if array.chunk_files or not array.may_lack_chunks or route_of(array).name != "chunked":
+        return np.full(result_shape, array.needs_library_because == "never written")
 
-    chunk_lengths = dict(zip(axes, array.chunks, strict=True))
     chunk_offsets = chunk_table(array)[:, 0]
     is_absent = (chunk_offsets == 0).reshape(array.chunk_grid)
     for position, name in enumerate(axes):
         if name in cells and lengths[name] > 1:
-            is_absent = is_absent.take(np.unique(cells[name] // chunk_lengths[name]), position)
+            is_absent = is_absent.take(np.unique(cells[name] // array.chunks[position]), position)
 
-    # Reduce the grid of chunks to the axes (n, t), and then expand it from chunks to cells.
+    # Reduce the grid of chunks to the axes n and t, and then expand it from chunks to cells.
     other_positions = tuple(position for position, name in enumerate(axes) if name not in "nt")
-    is_absent = is_absent.any(axis=other_positions)
-    if "n" not in axes:
-        is_absent = is_absent.reshape(1, -1)
-    elif "t" not in axes:
-        is_absent = is_absent.reshape(-1, 1)
-    elif axes.index("t") < axes.index("n"):
-        is_absent = is_absent.T
-    chunk_of_row = np.arange(row_count) // chunk_lengths.get("n", 1)
-    chunk_of_frame = np.arange(frame_count) // chunk_lengths.get("t", 1)
-    return np.asarray(is_absent[np.ix_(chunk_of_row, chunk_of_frame)])
+    is_absent = is_absent.any(axis=other_positions, keepdims=True)
+    for position, name in enumerate(axes):
+        if name in "nt":
+            chunk_of_cell = np.arange(array.shape[position]) // array.chunks[position]
+            is_absent = is_absent.take(chunk_of_cell, position)
+    if "t" in axes:
+        is_absent = np.moveaxis(is_absent, axes.index("t"), -1)
+    return np.asarray(is_absent.reshape(result_shape))
 
 
 def _find_unwritten_frames_in_join(

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from dali_cosmo._cli.inspect.families import MAX_EXAMPLES, DatasetFamily, FileKind
 from dali_cosmo._formats.format import Format
-from dali_cosmo._formats.registry import use_file
+from dali_cosmo._formats.registry import format_of, use_file
 
 Attributes = dict[str, bytes]  # each value's bytes, by a path such as `header/omega_m`
 
 
 def attributes_varying_by_file(kind: FileKind) -> list[str]:
     """The paths of the attributes that differ between the first few files of a kind."""
-    if len(kind.files) == 1 or kind.is_single_array:
+    if len(kind.files) == 1 or not format_of(kind.files[0]).has_paths:
         return []
     return _find_varying([use_file(path, _read_all) for path in kind.files[:MAX_EXAMPLES]])
 

@@ -82,7 +82,7 @@ def _expand_argument(argument: str, path: StorePath, storage: StorageKeys) -> _F
     found_files = _FoundFiles(data_files=[], other_files=[])
     _walk_folder(path.absolute().without_trailing_slashes(), found_files)
     if not found_files.data_files:
-        raise DataError(f"{path} holds no HDF5, Zarr or .npy file.")
+        raise DataError(f"{path} holds no HDF5, Zarr, FITS, .npy or .npz file.")
     return found_files._replace(data_files=in_natural_order(found_files.data_files))
 
 

@@ -26,10 +26,11 @@ from dali_cosmo._spec.steps import (
     Log,
     Log1p,
     Step,
+    Symlog,
     YeoJohnson,
 )
 
-_TEMPORARY_ARRAYS = {Log1p: 2, YeoJohnson: 4}  # other steps have one
+_TEMPORARY_ARRAYS = {Log1p: 2, Symlog: 3, YeoJohnson: 4}  # other steps have one
 _SAFE_INT64_BITS = 62
 
 
@@ -44,6 +45,12 @@ def look_up(keys: Node, table: Sequence[float], dtype: np.dtype[Any]) -> Node:
     """`table[keys]`, in this type."""
     all_keys = list(range(len(table)))
     return fn.lookup_table(keys, keys=all_keys, values=table, dtype=types.to_dali_type(dtype))
+
+
+def _sign_of(node: Node) -> Node:
+    """-1 where a value is negative, and else 1, as float32."""
+    is_negative = fn.reinterpret(node < 0.0, dtype=types.UINT8)
+    return look_up(is_negative, [1.0, -1.0], np.dtype(np.float32))
 
 
 def count_temporary_arrays(step: Step) -> int:
@@ -78,6 +85,8 @@ class Arithmetic:
                 return self._log1p(node)
             case Asinh():
                 return dali_math.asinh(node)
+            case Symlog():
+                return self._log1p(dali_math.fabs(node)) * _sign_of(node)
             case YeoJohnson():
                 return self._yeo_johnson(node, *step.parameters)
         raise TypeError(f"The dali engine has no operators for {type(step).__name__}.")
@@ -149,8 +158,7 @@ class Arithmetic:
         The two powers add up to 2, so -negative_power < positive_power. Clamping a number beyond
         both to that range therefore gives sign(x) p, with no `where`.
         """
-        is_negative = fn.reinterpret(node < 0.0, dtype=types.UINT8)
-        sign = look_up(is_negative, [1.0, -1.0], np.dtype(np.float32))
+        sign = _sign_of(node)
         logarithm = self._log1p(dali_math.fabs(node))
         largest_power = float(np.max([positive_power, negative_power]))
         if largest_power <= 2:

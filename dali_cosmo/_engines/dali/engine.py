@@ -36,7 +36,6 @@ from dali_cosmo._engines.fused.writer import TransformingWriter
 from dali_cosmo._engines.packed import make_packing_table
 from dali_cosmo._engines.slabs import cut_slab_if_needed
 from dali_cosmo._errors import log
-from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.plan import Draws
 
@@ -48,7 +47,7 @@ class DaliEngine(Engine):
     needs_dali = True
 
     def __init__(self, catalog: Catalog, fields: Sequence[Field], options: EngineOptions) -> None:
-        if not options.is_training:  # evaluation draws no symmetry, so it needs no pass for one
+        if not options.applies_symmetries:  # which spares the pass for one
             fields = [field.without_symmetries() for field in fields]
         super().__init__(catalog, fields, options)
 
@@ -169,13 +168,14 @@ class DaliEngine(Engine):
             len(fields) == 1
             and first.name in self._operators
             and is_copied_in_runs(first)
+            and self.options.reads_every_row
             and compute_safe_range(first) is None  # no value can overflow
         )
         if is_plain_copy:
             cutout = self._operators[first.name].input_cutout
             return self._make_copying_writer(first.name, cutout, reader)
         field_recipes = [self._make_recipes(field) for field in fields]
-        writer = TransformingWriter(field_recipes, self.catalog, reader, self.options.batch_size)
+        writer = TransformingWriter(field_recipes, self.catalog, reader, self.options)
         return cut_slab_if_needed(writer, first)
 
     def _make_recipes(self, field: Field) -> FieldRecipes:
@@ -192,14 +192,14 @@ class DaliEngine(Engine):
     ) -> Writer:
         """Make the writer that fills one transfer buffer, which is described as a field."""
         limits = transfer.safe_limits(buffer)
-        if limits is None:
+        if limits is None and self.options.reads_every_row:
             return self._make_copying_writer(buffer.name, buffer.cutout, reader)
         checked_fields = [self._operators[field.name].field for field in transfer.fields]
         recipes = make_copy_recipes(buffer, buffer.layout, limits, checked_fields)
-        return TransformingWriter([recipes], self.catalog, reader, self.options.batch_size)
+        return TransformingWriter([recipes], self.catalog, reader, self.options)
 
     def _make_copying_writer(self, name: str, cutout: Cutout, reader: Reader) -> Writer:
-        cutout_reader = CutoutReader(cutout, self.catalog, reader, self.options.batch_size)
+        cutout_reader = self.make_cutout_reader(cutout, reader)
         return CopyingWriter(ArraySpec(name, cutout.shape, cutout.dtype), cutout_reader)
 
 

@@ -11,7 +11,6 @@ from dali_cosmo._engines.fused.recipes import make_transform_recipes
 from dali_cosmo._engines.fused.writer import TransformingWriter
 from dali_cosmo._engines.packed import make_packing_table
 from dali_cosmo._engines.slabs import cut_slab_if_needed
-from dali_cosmo._read.cutouts import CutoutReader
 from dali_cosmo._read.reader import Reader
 
 
@@ -39,15 +38,13 @@ class FusedEngine(Engine):
     def _make_writer(self, fields: Sequence[Field], reader: Reader) -> Writer:
         """Make the writer for fields that share one cutout: what is read for a sample."""
         first = fields[0]
-        batch_size = self.options.batch_size
-        if len(fields) == 1 and _is_delivered_as_read(first):
-            cutout_reader = CutoutReader(first.cutout, self.catalog, reader, batch_size)
-            return CopyingWriter(first.array_spec, cutout_reader)
+        if len(fields) == 1 and _is_delivered_as_read(first) and self.options.reads_every_row:
+            return CopyingWriter(first.array_spec, self.make_cutout_reader(first.cutout, reader))
         field_recipes = []
         for field in fields:
             packing_table = self._packing_tables[field.name]
             field_recipes.append(make_transform_recipes(field.before_slab_cut(), packing_table))
-        writer = TransformingWriter(field_recipes, self.catalog, reader, batch_size)
+        writer = TransformingWriter(field_recipes, self.catalog, reader, self.options)
         return cut_slab_if_needed(writer, first)
 
 

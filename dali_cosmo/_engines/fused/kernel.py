@@ -1,6 +1,6 @@
 """The kernel that the read kernel calls with each patch: it cuts the patch into subpatches.
 
-For each field that is made from the patch, it
+For each row and field that is made from the patch, it
 
 1. finds the patch's place in the output, under the sample's symmetry;
 2. describes the patch's memory as `OutputView`s, whose strides apply that symmetry;
@@ -79,16 +79,17 @@ def transform_patch(job: TransformJob, patch: Patch, do_views_stay_valid: int) -
     placed = _PlacedPatch(on_stack(_PlacedPatch.dtype.itemsize))
     can_wait = do_views_stay_valid != 0
     if patch.at != NULL:
-        for field_number in range(job.num_outputs):
-            output = job.outputs[field_number]
-            recipe = output.recipes[job.symmetries[patch.row]]
-            sample_address = output.address + patch.row * output.row_stride
-            if _place_patch(placed, patch, recipe, sample_address):
-                placed.views = _take_free_views(job)
-                uses_patch_buffer = _make_views(placed, patch, recipe, do_views_stay_valid)
-                if uses_patch_buffer:  # which the next chunk group overwrites
-                    can_wait = False
-                _run_passes(job, placed, recipe, output, patch.row)
+        for row in range(patch.row, patch.row + job.rows_per_patch):
+            for field_number in range(job.num_outputs):
+                output = job.outputs[field_number]
+                recipe = output.recipes[job.symmetries[row]]
+                sample_address = output.address + row * output.row_stride
+                if _place_patch(placed, patch, recipe, sample_address):
+                    placed.views = _take_free_views(job)
+                    uses_patch_buffer = _make_views(placed, patch, recipe, do_views_stay_valid)
+                    if uses_patch_buffer:  # which the next chunk group overwrites
+                        can_wait = False
+                    _run_passes(job, placed, recipe, output, row)
     if not can_wait:
         _stop_waiting(job)
 

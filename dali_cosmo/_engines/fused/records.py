@@ -218,6 +218,7 @@ class TransformJob(Record):
     outputs: Output  # one for each field that is made from these patches
     symmetries: Numbers  # for each row of the batch, the number of its symmetry
     num_outputs: int
+    rows_per_patch: int  # the views that are made of each patch, from its own row on
     itemsize: int  # of the stored values
     run_waiting_subpatch: int  # the kernel of that name in `strips.py`
     waiting: Subpatch  # it is transformed once the next is known, and can be prefetched meanwhile

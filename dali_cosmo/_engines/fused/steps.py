@@ -21,6 +21,7 @@ from dali_cosmo._spec.steps import (
     Log,
     Log1p,
     Step,
+    Symlog,
     YeoJohnson,
 )
 
@@ -32,6 +33,10 @@ def _affine(x: Any, centre: Any, gain: Any, offset: Any) -> Any:
 def _divide_by_mean(x: Any, first_factor: Any, second_factor: Any) -> Any:
     """The product of the factors is 1 / mean, which as a single number could overflow."""
     return x * first_factor * second_factor
+
+
+def _symlog(x: Any, *_: Any) -> Any:
+    return intrinsic("copysign", floats.log1p(abs(x)), x)
 
 
 def _yeo_johnson(x: Any, power_if_positive: Any, power_if_negative: Any, *_: Any) -> Any:
@@ -57,6 +62,7 @@ STEP_FUNCTIONS: dict[type[Step], Callable[..., Any]] = {
     Log: lambda x, *_: floats.log(x),
     Log1p: lambda x, *_: floats.log1p(x),
     Asinh: lambda x, *_: floats.asinh(x),
+    Symlog: _symlog,
     YeoJohnson: _yeo_johnson,
     Clip: _clip,
     FillNan: _fill_nan,

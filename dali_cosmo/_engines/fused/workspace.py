@@ -23,7 +23,9 @@ from dali_cosmo._sampling.plan import Draws
 class Workspace:
     """A `TransformJob` record and all that it points to. It is used again for batch after batch."""
 
-    def __init__(self, field_recipes: Sequence[FieldRecipes], batch_size: int) -> None:
+    def __init__(
+        self, field_recipes: Sequence[FieldRecipes], batch_size: int, rows_per_patch: int
+    ) -> None:
         """`field_recipes` are those of the fields that are made from one cutout."""
         self._memory = KernelMemory()
         self._patch_buffer = np.empty(0, np.uint8)
@@ -32,6 +34,7 @@ class Workspace:
         self._packing_operands: list[tuple[FieldRecipes, Array]] = []
         outputs = self._make_outputs(field_recipes, batch_size)
         job = self._make_job(field_recipes, outputs)
+        job["rows_per_patch"] = rows_per_patch
         self.job_address = address_of(job)
         # Views of the records' fields that change with each batch. Finding them takes time.
         self._output_addresses = outputs["address"]

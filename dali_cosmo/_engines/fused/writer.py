@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dali_cosmo._catalog.catalog import Catalog, choose_main_dataset
 from dali_cosmo._catalog.checks.overflow import describe_overflow
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._engines.engine import Arrays
+from dali_cosmo._engines.engine import Arrays, EngineOptions
 from dali_cosmo._engines.fused.kernel import transform_patch
 from dali_cosmo._engines.fused.recipes import FieldRecipes
 from dali_cosmo._engines.fused.records import LANES
@@ -35,17 +35,17 @@ class TransformingWriter:
         field_recipes: Sequence[FieldRecipes],
         catalog: Catalog,
         reader: Reader,
-        batch_size: int,
+        options: EngineOptions,
     ) -> None:
         self._field_recipes = field_recipes
         self._catalog = catalog
         self._reader = reader
-        self._batch_size = batch_size
+        self._options = options
 
         fields = [recipes.field for recipes in field_recipes]
         cutout = fields[0].cutout
         self.cutout_reader = CutoutReader(
-            cutout, catalog, reader, batch_size, _make_patch_rule(fields)
+            cutout, catalog, reader, options.batch_size, _make_patch_rule(fields), options.views
         )
         self.array_specs = [field.array_spec for field in fields]
         self.working_bytes = cutout.nbytes
@@ -62,7 +62,10 @@ class TransformingWriter:
         try:
             workspace = self._idle_workspaces.pop()
         except IndexError:
-            workspace = Workspace(self._field_recipes, self._batch_size)
+            options = self._options
+            workspace = Workspace(
+                self._field_recipes, options.batch_size, options.views.rows_per_read
+            )
         workspace.set_batch(draws, [arrays[array_spec.name] for array_spec in self.array_specs])
         destination = Destination(
             should_stream=False,

@@ -21,6 +21,7 @@ from dali_cosmo._graph import lending
 from dali_cosmo._loader.api.config import UNKNOWN_DTYPE, Framework, make_config
 from dali_cosmo._loader.api.options import Keywords, nest_values
 from dali_cosmo._loader.api.stitch import stitch
+from dali_cosmo._loader.api.undo_symmetry import undo_symmetry
 from dali_cosmo._loader.distributed import ranks
 from dali_cosmo._loader.lifecycle import lightning
 from dali_cosmo._loader.lifecycle.identity import make_identity
@@ -85,6 +86,11 @@ class BaseLoader(ABC):
             seed=0            Decides the order, the crops and the symmetries.
             outputs=None      Names of fields, labels, "index", "valid", "origin" or "symmetry".
                               Batches are then tuples in that order; lists may nest.
+            views=1           In training, each visit of a sample fills so many neighbouring rows,
+                              with their own crops, symmetries and noise. In evaluation, "all"
+                              gives a row for each symmetry. `batch_size` counts rows.
+            map_sample=None   f(sample, rng) takes a dict of one sample's NumPy arrays, after
+                              normalising, and returns a dict. It runs on several threads at once.
             transform=None    A function from a dict of DALI nodes to another, for your operators.
             shard_id=None, num_shards=None
                               By default from the framework, torchrun, MPI or Slurm.
@@ -143,7 +149,7 @@ class BaseLoader(ABC):
 
     @functools.cached_property
     def batch_size(self) -> int:
-        """The samples in a batch on this rank. To change it, build a new loader."""
+        """The rows in a batch on this rank. To change it, build a new loader."""
         return int(self._arguments.batch_size)
 
     def __repr__(self) -> str:
@@ -213,6 +219,15 @@ class BaseLoader(ABC):
         sample. Over an evaluation pass of all shards, each cell is written exactly once.
         """
         stitch(self._config, out, values, batch, like)
+
+    def undo_symmetry(self, values: Any, batch: Any, like: str) -> Any:
+        """Turn each row of `values` back to the stored orientation, with its vectors and tensors.
+
+        `values` has the axes and the normalisation of the field `like`, as a model's prediction of
+        it would. The result is the same kind of array, on the same device. `batch` must hold
+        `symmetry`.
+        """
+        return undo_symmetry(self._config, values, batch, like)
 
     def stats(self) -> dict[str, float]:
         """Counts and times since the first batch was asked for."""

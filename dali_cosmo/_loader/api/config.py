@@ -21,13 +21,16 @@ from dali_cosmo._engines.registry import find_engine
 from dali_cosmo._errors import SpecError, suggest, warn
 from dali_cosmo._graph.noise import NOISE, random_state
 from dali_cosmo._graph.user_transform import ChooseOutputs, UserTransform
+from dali_cosmo._loader.api.map_trial import make_mapper
 from dali_cosmo._loader.api.options import NestedNames, Options, flatten_names
 from dali_cosmo._loader.api.plan_inputs import make_plan
 from dali_cosmo._loader.api.without_64_bits import require_no_64_bits, use_int32_where_it_fits
 from dali_cosmo._loader.distributed.devices import Gpus, Placement, choose_placement
 from dali_cosmo._loader.lifecycle.footprint import batch_bytes, require_host_memory
 from dali_cosmo._loader.prefetch.contents import describe_possible_outputs
+from dali_cosmo._loader.prefetch.mapping import SampleMapper
 from dali_cosmo._notice import reset_notices
+from dali_cosmo._read.cutouts import RowViews
 from dali_cosmo._sampling.plan import Cursor, EvaluationPlan, Plan
 from dali_cosmo._spec.keys import RESERVED_NAMES
 from dali_cosmo._spec.spec import SpecLike, schema_of
@@ -60,7 +63,7 @@ class Framework(NamedTuple):
 class LoaderConfig:
     """A complete description of one rank's loader.
 
-    It pickles if the user's `transform` does, and holds nothing of a GPU but its number.
+    It pickles if the user's functions do, and holds nothing of a GPU but its number.
     """
 
     options: Options
@@ -68,8 +71,10 @@ class LoaderConfig:
     catalog: Catalog  # the samples; if `slab` splits them in space, this rank's part of each
     plan: Plan  # which samples, crops and symmetries each batch has
     engine: Engine  # turns the cells that are read into the batch's fields
+    mapper: SampleMapper | None  # calls the user's `map_sample`
     transform: UserTransform | None
-    # What the threads must write: the fields, labels and draws that the outputs are made of.
+    # What the threads must write: the draws, and the fields and labels or the `mapper`'s results,
+    # that the outputs are made of.
     inputs: Sequence[ArraySpec]
     nested_output_names: NestedNames  # the outputs' names, nested as the user asked
     outputs: Sequence[ArraySpec]  # what is delivered, in the same order but flat
@@ -153,12 +158,20 @@ def make_config(
     array_specs = describe_possible_outputs(catalog)
     if not framework.has_64_bits:
         array_specs = use_int32_where_it_fits(array_specs, catalog)
+    plan = None
+    mapper = None
+    if options.map_sample:  # only its results tell which outputs there are
+        plan = make_plan(whole_catalog, options, placement)
+        mapper = make_mapper(catalog, plan, array_specs, options)
+        array_specs = mapper.results | {name: array_specs[name] for name in RESERVED_NAMES}
     transform = None
     if options.transform:
-        transform = UserTransform(options.transform, catalog, array_specs, placement.gpu)
+        mapped = mapper.examples if mapper else None
+        transform = UserTransform(options.transform, catalog, array_specs, placement.gpu, mapped)
     choice = _choose_outputs(array_specs, options, transform, framework)
 
-    plan = make_plan(whole_catalog, options, placement)  # the same for all slabs of a shard
+    # It is the same for all slabs of a shard. It may take long, so the outputs are checked first.
+    plan = plan or make_plan(whole_catalog, options, placement)
     if "valid" not in flatten_names(choice.nested_output_names):
         plan = _adapt_to_missing_valid(plan, options)
 
@@ -167,7 +180,10 @@ def make_config(
         placement=placement,
         catalog=catalog,
         plan=plan,
-        engine=_make_engine(catalog, choice.inputs, options, is_on_gpu),
+        engine=_make_engine(
+            catalog, mapper.inputs if mapper else choice.inputs, plan, options, is_on_gpu
+        ),
+        mapper=mapper,
         transform=transform,
         inputs=choice.inputs,
         nested_output_names=choice.nested_output_names,
@@ -190,14 +206,17 @@ def speaks_for_all(options: Options, placement: Placement) -> bool:
     return placement.rank.shard_id == 0 and has_first_slab
 
 
-def default_outputs_of_dict(spec: SpecLike) -> ChooseOutputs:
+def default_outputs_of_dict(spec: SpecLike, keywords: Mapping[str, Any]) -> ChooseOutputs:
     """Make the `default_outputs` of a framework whose batches are dicts.
 
-    It chooses every field and label, then `index` and `valid`; and `origin`, for stitching tiles.
+    It chooses every field and label, then `index` and `valid`; `origin`, for stitching tiles; and
+    `symmetry`, for undoing it.
     """
     draw_names = ["index", "valid"]
     if schema_of(spec).tiles == "cover":
         draw_names.append("origin")
+    if keywords.get("views") == "all":
+        draw_names.append("symmetry")
     return lambda names: [*names, *draw_names]
 
 
@@ -259,11 +278,13 @@ def _adapt_to_missing_valid(plan: Plan, options: Options) -> Plan:
 
 
 def _make_engine(
-    catalog: Catalog, inputs: Sequence[ArraySpec], options: Options, is_on_gpu: bool
+    catalog: Catalog, inputs: Sequence[ArraySpec], plan: Plan, options: Options, is_on_gpu: bool
 ) -> Engine:
     """Make the chosen or the device's default engine, for the fields that are among the inputs."""
-    default_name = "dali" if is_on_gpu else "fused"
+    default_name = "dali" if is_on_gpu and not options.map_sample else "fused"
     engine_class = find_engine(options.engine or default_name)
     fields = [catalog.fields[array.name] for array in inputs if array.name in catalog.fields]
-    engine_options = EngineOptions(options.batch_size, options.is_training, is_on_gpu)
+    # Under each symmetry, a slab is other cells of the crop.
+    views = RowViews(plan.views, share_cutout=plan.views_share_crop and not options.slab)
+    engine_options = EngineOptions(options.batch_size, options.applies_symmetries, is_on_gpu, views)
     return engine_class(catalog, fields, engine_options)

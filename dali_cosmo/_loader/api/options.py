@@ -16,6 +16,8 @@ from dali_cosmo._catalog.fields.slab import Slab
 from dali_cosmo._engines.registry import find_engine
 from dali_cosmo._errors import short_repr
 from dali_cosmo._graph.user_transform import TransformFunction
+from dali_cosmo._loader.prefetch.mapping import MapFunction
+from dali_cosmo._sampling.choice import Views
 from dali_cosmo._sampling.plan import Shuffle
 from dali_cosmo._spec import values
 from dali_cosmo._spec.validation import KeyPath, Model
@@ -49,7 +51,7 @@ _ADVICE_ON_DATALOADER_OPTIONS = {
     "prefetch_factor": "Pass `prefetch`, the number of batches to read ahead.",
     "sampler": _ADVICE_ON_SAMPLERS,
     "batch_sampler": _ADVICE_ON_SAMPLERS,
-    "collate_fn": "Use `outputs` to get tuples, or `transform` to change values.",
+    "collate_fn": "Use `outputs` to get tuples, or `map_sample` to change values.",
     "generator": "Pass `seed`.",
     "worker_init_fn": "Pass `seed`.",
 }
@@ -76,6 +78,8 @@ class Keywords(TypedDict, total=False):
     train: bool | None
     seed: SupportsIndex
     outputs: NestedNames | None
+    views: Views
+    map_sample: MapFunction | None
     transform: TransformFunction | None
     shard_id: int | None
     num_shards: int | None
@@ -131,6 +135,14 @@ def _require_name_or_list(item: object) -> None:
     if isinstance(item, list):
         for inner_item in item:
             _require_name_or_list(inner_item)
+
+
+def _parse_views(value: object) -> object:
+    if value != "all" and not (values.is_index(value) and value):
+        raise ValueError(
+            f"{short_repr(value)} is no number of views. Give one from 1 up, or 'all'."
+        )
+    return value
 
 
 def _parse_device(value: Any) -> str:
@@ -206,6 +218,8 @@ class Options(Model):
     train: pydantic.StrictBool | None = None
     seed: pydantic.StrictInt = 0
     outputs: Annotated[list[Any], pydantic.BeforeValidator(_parse_outputs)] | None = None
+    views: Annotated[Views, pydantic.BeforeValidator(_parse_views)] = 1
+    map_sample: MapFunction | None = None
     transform: TransformFunction | None = None
     shard_id: values.Index | None = None
     num_shards: values.Count | None = None
@@ -225,6 +239,13 @@ class Options(Model):
         """Yield each option that conflicts with another, with the message for it."""
         if self.cache_size is not None and self.cache is None:
             yield ("cache_size",), "bounds a cache, but `cache` is None. Leave out one of the two."
+        yield from self._view_problems()
+        if self.map_sample and self.engine not in (None, "fused"):
+            yield (
+                ("engine",),
+                f"{self.engine!r} normalises after the reading threads, on which `map_sample` "
+                "runs. Leave `engine` out, or use `transform`.",
+            )
         if self.slab and self.num_shards is None:
             yield (
                 ("slab",),
@@ -237,6 +258,22 @@ class Options(Model):
                 "a rank that replaced its slab of a sample could not tell the others, and the "
                 "parts would not match. Leave it out.",
             )
+
+    def _view_problems(self) -> Iterator[tuple[KeyPath, str]]:
+        if self.views == "all":
+            if self.is_training:
+                cause = "'all' is for evaluation, but this loader trains."
+                yield ("views",), f"{cause} Give a number of random views, or train=False."
+        elif self.views > 1 and not self.is_training:
+            cause = f"{self.views} random views are for training, but this loader evaluates."
+            yield ("views",), f"{cause} Pass 'all' for every symmetry, or train=True."
+        elif self.batch_size % self.views:
+            cause = f"{self.batch_size} rows cannot hold {self.views} views of each sample."
+            yield ("batch_size",), f"{cause} Give a multiple of `views`."
+
+    @property
+    def applies_symmetries(self) -> bool:
+        return self.is_training or self.views == "all"
 
     @property
     def cache_folder(self) -> str | None:

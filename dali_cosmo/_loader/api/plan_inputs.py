@@ -32,6 +32,7 @@ def make_plan(catalog: Catalog, options: Options, placement: Placement) -> Plan:
         num_shards=placement.rank.num_shards,
         seed=options.seed,
         shuffle=options.shuffle,
+        views=options.views,
     )
     samples = _CatalogSamples(catalog, options, placement.threads)
     return choose_plan(catalog.schema, plan_options, samples)
@@ -75,7 +76,8 @@ class _CatalogSamples:
     def blocks(self) -> Blocks | None:
         if self.options.shuffle_buffer is None:
             return None
-        return cut_into_blocks(self.catalog, self.options.shuffle_buffer)
+        keeps_samples_whole = self.options.views != 1  # since their crops may lie anywhere
+        return cut_into_blocks(self.catalog, self.options.shuffle_buffer, keeps_samples_whole)
 
     def find_targets(self) -> Targets:
         catalog = self.catalog

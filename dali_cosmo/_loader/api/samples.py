@@ -7,7 +7,7 @@ import functools
 import operator
 import os
 from collections.abc import Iterator
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Location
 from dali_cosmo._catalog.fields.field import Field
 from dali_cosmo._catalog.saved import get_catalog
-from dali_cosmo._engines.engine import EngineOptions, Writer
+from dali_cosmo._engines.engine import EngineOptions, Writer, write_alone
 from dali_cosmo._engines.fused.engine import FusedEngine
 from dali_cosmo._errors import SpecError, suggest
 from dali_cosmo._loader.distributed import ranks
@@ -37,7 +37,8 @@ class Samples:
     """A split's samples, each as a dict of NumPy arrays: `Samples("spec.yaml", "val")[0]["x"]`.
 
     They are cut to the region, normalised and laid out as a loader's are, but have no crop,
-    symmetry or dropout. A field keeps its `pad`, and its window of `frames`.
+    symmetry or dropout. A field keeps its `pad`, and its window of `frames`. A slice gives a
+    `Samples` of those, which reads nothing until it is indexed.
     """
 
     __module__ = "dali_cosmo"
@@ -49,14 +50,15 @@ class Samples:
         reset_notices(speaks=rank is None or rank.shard_id == 0)
         self._schema = schema_of(spec)
         self._catalog = get_catalog(self._schema, split)
+        self._indices = range(len(self._catalog))  # fewer, in a slice
         self._process_id = os.getpid()
 
     def __len__(self) -> int:
-        return len(self._catalog)
+        return len(self._indices)
 
     def __repr__(self) -> str:
         catalog = self._catalog
-        first_group = catalog.trajectory_group[0]  # that of the first sample
+        [first_group] = catalog.groups_of(np.array(self._indices[:1] or [0]))
         array_specs = [field.array_spec for field in self._whole_fields(first_group)]
         array_specs += [table.array_spec(name) for name, table in catalog.labels.items()]
         contents = ", ".join(f"{name} {dtype}{list(shape)}" for name, shape, dtype in array_specs)
@@ -65,7 +67,18 @@ class Samples:
             contents += " in the first"
         return f"<dali_cosmo.Samples of {catalog.split!r}: {len(self):,} samples; {contents}>"
 
-    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Samples": ...
+
+    def __getitem__(self, index: SupportsIndex | slice) -> "dict[str, Any] | Samples":
+        if isinstance(index, slice):
+            part = object.__new__(type(self))
+            vars(part).update(vars(self), _indices=self._indices[index])
+            part._writers_by_region = {}  # after a fork, each drops its own
+            return part
         catalog = self._catalog
         # The sample is read as a batch of one, whose crop is the whole region.
         corner_in_region = [0] * len(catalog.geometry.space)
@@ -102,14 +115,15 @@ class Samples:
 
     def __getstate__(self) -> dict[str, object]:
         """Leave out the reader and the writers. A copy makes its own when it first reads."""
-        return {name: vars(self)[name] for name in ("_schema", "_catalog", "_process_id")}
+        names = ("_schema", "_catalog", "_indices", "_process_id")
+        return {name: vars(self)[name] for name in names}
 
     def _resolve_index(self, index: SupportsIndex) -> int:
-        """Check an index, and count it from the start if it is negative."""
+        """Check an index, and give that sample's number in the whole split."""
         number = operator.index(index)
         if not -len(self) <= number < len(self):
-            raise IndexError(f"There is no sample {number}: the split has {len(self)}.")
-        return number % len(self)
+            raise IndexError(f"There is no sample {number}: there are {len(self)}.")
+        return self._indices[number]
 
     def _read_fields(self, draws: Draws) -> dict[str, Array]:
         """Read and transform the fields of one sample, each into a new array with one row."""
@@ -123,11 +137,9 @@ class Samples:
         for writer in writers:
             for name, shape, dtype in writer.array_specs:
                 batch[name] = np.empty((1, *shape), dtype)
-        for writer in writers:
-            for task in writer.cutout_reader.make_tasks(draws):
-                row_errors = writer.write(task, draws, batch)
-                if row_errors:
-                    raise next(iter(row_errors.values()))
+        error = write_alone(writers, draws, batch)
+        if error:
+            raise error
         return batch
 
     def _drop_reader_after_fork(self) -> None:

@@ -8,17 +8,16 @@ Tiles of 4 cover 10 cells by moving the last one back. Shared cells come from th
     tile 2                . . c c
 """
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dali_cosmo._arrays import Array, as_numpy
 from dali_cosmo._catalog.fields.field import Field
-from dali_cosmo._errors import SpecError, short_repr, suggest
+from dali_cosmo._errors import SpecError
+from dali_cosmo._loader.api.arguments import batch_as_dict, find_field
 from dali_cosmo._loader.api.config import LoaderConfig
 from dali_cosmo._loader.api.memmap_writes import assign
-from dali_cosmo._loader.api.options import NestedNames
 
 
 class _TileSelections(NamedTuple):
@@ -31,14 +30,12 @@ class _TileSelections(NamedTuple):
 def stitch(config: LoaderConfig, out: Any, values: Any, batch: Any, like: str) -> None:
     """Write each valid row of `values` to its place in `out`. See `BaseLoader.stitch`."""
     catalog = config.catalog
-    if like not in catalog.fields:
-        raise SpecError(
-            f"stitch: `like` is {like!r}, which is no field. {suggest(like, catalog.fields)}"
-        )
-    field = catalog.fields[like]
+    field = find_field("stitch", catalog, like)
     _require_covering_tiles(config)
     draws = _get_draws(config, batch)
     tiles = as_numpy(values)
+    if config.options.views == "all":
+        draws = _take_first_views(config, draws, len(tiles))
     _require_tile_shape(field, tiles.shape, batch_size=len(draws["index"]))
 
     out_is_list = isinstance(out, list | tuple)
@@ -107,10 +104,9 @@ def _locate_tile(
 
 def _get_draws(config: LoaderConfig, batch: Any) -> dict[str, Array]:
     """Take `index` and `valid` from a batch; and `origin`, if samples have several tiles."""
-    if not isinstance(batch, Mapping):
-        batch = _tuple_batch_as_dict(config.nested_output_names, batch)
+    batch = batch_as_dict("stitch", config.nested_output_names, batch)
     names = ["index", "valid"]
-    num_tiles = config.plan.num_positions
+    num_tiles = config.plan.grids.num_tiles
     if num_tiles > len(config.catalog):
         names.append("origin")
     missing_names = [name for name in names if name not in batch]
@@ -122,19 +118,17 @@ def _get_draws(config: LoaderConfig, batch: Any) -> dict[str, Array]:
     return {name: as_numpy(batch[name]) for name in names}
 
 
-def _tuple_batch_as_dict(names: NestedNames, batch: Any) -> dict[str, Any]:
-    """Name the tensors of a batch whose tuples nest as the names do."""
-    if not isinstance(batch, tuple | list) or len(batch) != len(names):
+def _take_first_views(
+    config: LoaderConfig, draws: dict[str, Array], num_rows: int
+) -> dict[str, Array]:
+    """Give the draws of each tile once, for values that are merged over its symmetries."""
+    num_symmetries = len(config.catalog.geometry.symmetries)
+    if config.plan.views != num_symmetries or num_rows * num_symmetries != len(draws["index"]):
         raise SpecError(
-            f"stitch: {short_repr(batch)} is not a batch of {names}. Pass it as it came."
+            f"stitch: with views='all', each tile has {num_symmetries} rows. Make `batch_size` a "
+            "multiple of that, and pass one row for each tile: the mean after `undo_symmetry`."
         )
-    tensors = {}
-    for name, item in zip(names, batch, strict=True):
-        if isinstance(name, str):
-            tensors[name] = item
-        else:
-            tensors.update(_tuple_batch_as_dict(name, item))
-    return tensors
+    return {name: values[::num_symmetries] for name, values in draws.items()}
 
 
 def _whole_sample_shape(field: Field, group: int, tiles: Array) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ def set_up_ram(config: LoaderConfig, reader: Reader) -> ReadCost:
     """Give the reader its cache and buffer, if it gains from them. Returns what reading costs."""
     options = config.options
     catalog = config.catalog
-    fields = [catalog.fields[array.name] for array in config.inputs if array.name in catalog.fields]
+    fields = [catalog.fields[field.name] for field in config.engine.fields]
     reading = _describe_reading(config, reader)
     try:
         policy = Policy(catalog, fields, reading)
@@ -74,11 +74,12 @@ def _describe_reading(config: LoaderConfig, reader: Reader) -> Reading:
         cache_bytes = None
     return Reading(
         visits=plan.num_positions,
-        batch_size=options.batch_size,
+        batch_size=plan.batch_size,
         threads=reader.concurrency.threads,
         num_shards=plan.num_shards,
         ranks_on_node=config.placement.ranks_on_node,
         is_training=options.is_training,
+        applies_symmetries=options.applies_symmetries,
         is_shuffled=options.is_training and bool(options.shuffle),
         is_sharded=options.shuffle == "shard",
         is_tiled=not options.is_training and not plan.epoch_size,

@@ -37,7 +37,8 @@ def estimate_host_bytes(
     `contents`, which the engine's writers fill from the files, and from which the outputs are made.
     """
     batch_size = config.options.batch_size
-    input_bytes = batches_in_use * batch_bytes(contents.array_specs, batch_size)
+    written_specs = [*contents.array_specs, *contents.map_input_specs]
+    input_bytes = batches_in_use * batch_bytes(written_specs, batch_size)
 
     if config.placement.gpu is not None:
         output_batches = 0  # they lie on the GPU

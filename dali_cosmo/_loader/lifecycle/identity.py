@@ -28,6 +28,7 @@ from dali_cosmo._loader.lifecycle.facts import (
 )
 from dali_cosmo._loader.lifecycle.migration import migrate_facts
 from dali_cosmo._sampling.buffered import BufferedPlan
+from dali_cosmo._sampling.plan import EvaluationPlan
 from dali_cosmo._sampling.state import NUM_SHARDS, Identity, Remedies
 from dali_cosmo._spec.keys import TENSOR_RANKS
 from dali_cosmo._spec.weights import Rates
@@ -91,10 +92,18 @@ class _FactList:
         self.values["samples"] = len(catalog)
         self.values["samples per file or match"] = catalog.samples_per_group().tolist()
         self.values["epoch_size"] = self._plan.epoch_size
+        if self._options.views != 1:
+            self.values["views"] = self._options.views
+        if isinstance(self._plan, EvaluationPlan) and self._plan.positions_per_tile > 1:
+            self.values["the parts that batch_size makes of all views"] = (
+                self._plan.positions_per_tile
+            )
         split = catalog.schema.split(catalog.split)
-        split_keys = split.model_dump(include={"match", "select"}, exclude_defaults=True)
+        split_keys = split.model_dump(include={"match", "select", "where"}, exclude_defaults=True)
         for key, value in split_keys.items():
             self.values[f"splits.{catalog.split}.{key}"] = value
+        for name, ranges in catalog.schema.ranges_left_out_of(catalog.split).items():
+            self.values[f"splits.{name}.where"] = ranges
 
     def add_training(self) -> None:
         """Add what steers the random draws of training."""
@@ -166,7 +175,7 @@ class _FactList:
                 self.irrelevant.add(unpack_name)
 
         has_symmetries = len(self._catalog.geometry.symmetries) > 1
-        if not (has_symmetries and self._options.is_training):
+        if not (has_symmetries and self._options.applies_symmetries):
             # `vectors`, `tensors` and the like only say how a symmetry is applied.
             self.irrelevant.update(f"{prefix}.{key}" for key in TENSOR_RANKS)
 

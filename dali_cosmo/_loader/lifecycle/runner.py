@@ -112,7 +112,12 @@ class Runner:
         workers = self._lifetime.start_workers(self.reader)
         self.read_cost = set_up_ram(config, self.reader)
         self.contents = BatchContents(
-            config.catalog, config.inputs, config.engine, self.reader, config.random_state_at
+            config.catalog,
+            config.inputs,
+            config.engine,
+            self.reader,
+            config.random_state_at,
+            config.mapper,
         )
         self.graph = _make_graph(config, self.contents)
 
@@ -128,6 +133,10 @@ class Runner:
 
         self._buffers = _make_buffers(config, self.graph)
         self.on_close(self._buffers.close)
+        map_inputs = Buffers(
+            self.contents.map_input_specs, options.batch_size, self._batches_in_use + 1
+        )
+        self.on_close(map_inputs.close)
         tools = BatchTools(
             plan=config.plan,
             planner=BatchPlanner(config.plan, self.contents.writers),
@@ -135,6 +144,7 @@ class Runner:
             reader=self.reader,
             workers=workers,
             new_arrays=functools.partial(_take_arrays, self._buffers, self.graph.records),
+            new_map_inputs=map_inputs.take,
             skip_errors=options.skip_errors,
         )
         stager = None

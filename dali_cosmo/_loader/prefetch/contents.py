@@ -3,6 +3,9 @@
 The large arrays hold the fields, and the engine's writers fill them. The *small* ones are the
 labels, the draws that a user can ask for (`index`, `valid`, `origin` and `symmetry`), the random
 state of a user's `transform`, and the arguments of the engine's DALI operators.
+
+With `map_sample`, the fields and labels go into arrays of their own, and its results take their
+place in the batch.
 """
 
 import functools
@@ -14,10 +17,13 @@ from dali_cosmo._arrays import Array, ArraySpec, int64_array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._engines.engine import Engine
 from dali_cosmo._graph.noise import NOISE
+from dali_cosmo._loader.prefetch.mapping import SampleMapper
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.plan import Cursor, Draws
 
 _GetValues = Callable[[Draws], Array]  # gives one small array's values for a batch
+
+_SMALL_RESULT_BYTES = 1024  # of `map_sample`, for one sample
 
 
 def describe_possible_outputs(catalog: Catalog) -> dict[str, ArraySpec]:
@@ -45,8 +51,9 @@ class BatchContents:
         engine: Engine,
         reader: Reader,
         random_state_at: Callable[[Cursor], Array],
+        mapper: SampleMapper | None,
     ) -> None:
-        """`inputs` are the fields, labels and draws that the loader's outputs need.
+        """`inputs` are the fields, labels, results of `mapper` and draws that the outputs need.
 
         They include `NOISE` if the user's `transform` has random operators. That array holds their
         random state, which `random_state_at` gives for each batch.
@@ -54,24 +61,43 @@ class BatchContents:
         self.catalog = catalog
         self.writers = engine.make_writers(reader)
         self.cutout_readers = [writer.cutout_reader for writer in self.writers]
-        self.bytes_per_row = sum(cutouts.cutout.bytes_read for cutouts in self.cutout_readers)
+        views = engine.options.views
+        bytes_per_read = sum(cutouts.cutout.bytes_read for cutouts in self.cutout_readers)
+        self.bytes_per_position = bytes_per_read * views.rows // views.rows_per_read
+        self.mapper = mapper
         self._engine = engine
 
-        small_inputs = [spec for spec in inputs if spec.name not in catalog.fields]
+        large_specs: list[ArraySpec] = []
+        if mapper:
+            results = [spec for spec in inputs if spec.name in mapper.examples]
+            large_specs += [spec for spec in results if spec.nbytes > _SMALL_RESULT_BYTES]
+            small_inputs = [spec for spec in inputs if spec not in large_specs]
+        else:
+            results = []
+            for writer in self.writers:
+                large_specs += writer.array_specs
+            small_inputs = [spec for spec in inputs if spec.name not in catalog.fields]
         self.small_specs = [*small_inputs, *engine.argument_specs]
-        self.array_specs: list[ArraySpec] = []  # the large arrays, and then the small ones
-        for writer in self.writers:
-            self.array_specs += writer.array_specs
-        self.array_specs += self.small_specs
+        self.array_specs = [*large_specs, *self.small_specs]
 
-        all_getters = _make_getters(catalog)
+        self._all_getters = _make_getters(catalog)
         self._getters: dict[str, _GetValues] = {}
         self._random_state_at = None
         for array_spec in small_inputs:
             if array_spec == NOISE:
                 self._random_state_at = random_state_at
-            else:
-                self._getters[array_spec.name] = all_getters[array_spec.name]
+            elif array_spec not in results:
+                self._getters[array_spec.name] = self._all_getters[array_spec.name]
+
+    @property
+    def map_input_specs(self) -> Sequence[ArraySpec]:
+        """The arrays that a batch has beside its own, until `map_sample` is done with them."""
+        return self.mapper.inputs if self.mapper else []
+
+    def write_labels_to_map(self, arrays: Mapping[str, Array], draws: Draws) -> None:
+        """Fill the labels among the arrays of `map_input_specs`."""
+        for name in self.catalog.labels:
+            arrays[name][...] = self._all_getters[name](draws)
 
     def write_small_arrays(self, arrays: Mapping[str, Array], draws: Draws, cursor: Cursor) -> None:
         """Fill all of a batch's arrays but the fields."""

@@ -57,7 +57,8 @@ class Prefetcher:
         self.rows_read = 0
         self.read_seconds = 0.0
         self._prefetch = prefetch
-        self._batch_bytes = batch_bytes(tools.contents.array_specs, tools.plan.batch_size)
+        rows = tools.plan.batch_size * tools.plan.views
+        self._batch_bytes = batch_bytes(tools.contents.array_specs, rows)
         self._queue: collections.deque[Batch] = collections.deque()
         self._after_queue: Cursor | None = None  # of the next batch to join it
         self._read_ahead: ReadAhead | None = None
@@ -66,7 +67,8 @@ class Prefetcher:
 
     @property
     def bytes_read(self) -> int:
-        return self.rows_read * self.tools.contents.bytes_per_row
+        positions_read = self.rows_read // self.tools.plan.views
+        return positions_read * self.tools.contents.bytes_per_position
 
     def batch_at(self, cursor: Cursor) -> Batch:
         """Wait for a batch, and raise here what went wrong on the workers."""
@@ -194,7 +196,7 @@ class Prefetcher:
 
     def _count_steps_ended(self, batch: Batch) -> int:
         """A count that grows with the batch's own steps, and with what fills caches for it."""
-        count = len(batch.step_seconds)
+        count = len(batch.step_seconds) + batch.rows_mapped
         read_ahead = self._read_ahead
         if read_ahead:
             count += read_ahead.fills_ended
@@ -203,6 +205,12 @@ class Prefetcher:
         return count
 
     def _timeout_error(self, batch: Batch) -> DataError:
+        row = batch.first_unmapped_row()
+        if row is not None:
+            return DataError(
+                f"{self.tools.contents.catalog.locate(batch.draws.index[row])}: map_sample has not "
+                f"returned in {self.timeout:g} s. Check it, or raise {_TIMEOUT_VARIABLE}."
+            )
         index = self.tools.plan.draw(batch.cursor).index[batch.first_unwritten_row()]
         return DataError(
             f"{self.tools.contents.catalog.locate(index)}: the read has not returned in "

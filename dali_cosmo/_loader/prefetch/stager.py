@@ -35,7 +35,7 @@ class Stager:
         self._needed_blocks = reader.sources.needed_blocks
         self._quota = reader.sources.disk_cache.quota
         self._rows_per_demand = min(
-            _MOST_ROWS_PER_DEMAND, _BYTES_PER_DEMAND // max(1, contents.bytes_per_row)
+            _MOST_ROWS_PER_DEMAND, _BYTES_PER_DEMAND // max(1, contents.bytes_per_position)
         )
         self._is_requested: dict[Copy, Array] = {}  # for each block
         self._start: Cursor | None = None  # of the epoch that is being staged

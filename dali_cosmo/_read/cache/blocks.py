@@ -14,7 +14,7 @@ import numpy as np
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._errors import SpecError, format_bytes
-from dali_cosmo._read.cache.cover import Cover
+from dali_cosmo._read.cache.cover import NO_CUTS, Cover
 from dali_cosmo._read.cache.entry_shapes import USUAL_LEAST_BYTES, EntryShapes
 from dali_cosmo._read.cache.usage import DatasetUse, Usage
 
@@ -72,17 +72,20 @@ class Blocks:
         return [self.num_mixed, all_cuts, self.cutting_of_group.tolist()]
 
 
-def cut_into_blocks(catalog: Catalog, buffer_bytes: int) -> Blocks:
+def cut_into_blocks(
+    catalog: Catalog, buffer_bytes: int, keeps_samples_whole: bool = False
+) -> Blocks:
     """Choose the blocks for a `shuffle_buffer`, or raise if it cannot hold two.
 
     They are for all the spec's fields, so that the option `outputs` changes no draw.
     """
     usage = Usage(catalog, catalog.fields.values())
+    axes_to_cut = "nt" if keeps_samples_whole else "ntxyz"
     for least_entry_bytes in (min(USUAL_LEAST_BYTES, buffer_bytes // _ENTRIES_IN_SMALL_BUFFER), 0):
         shapes = EntryShapes(usage, least_entry_bytes)
         try:
             cuttings = [
-                _choose_cutting(usage, shapes, int(groups[0]), buffer_bytes)
+                _choose_cutting(usage, shapes, int(groups[0]), buffer_bytes, axes_to_cut)
                 for groups in usage.groups_by_layout
             ]
         except OverflowError as error:
@@ -91,10 +94,11 @@ def cut_into_blocks(catalog: Catalog, buffer_bytes: int) -> Blocks:
             return _make_blocks(usage, least_entry_bytes, cuttings, buffer_bytes)
 
     least = max(cutting.least_buffer_bytes for cutting in cuttings)
+    reason = " With `views`, a block holds whole samples." if keeps_samples_whole else ""
     raise SpecError(
         f"shuffle_buffer: {format_bytes(buffer_bytes)} cannot hold two blocks of samples that "
-        f"share chunks. Give at least {least} bytes ({format_bytes(least)}); to mix samples "
-        "that are stored in order, 32 times that."
+        f"share chunks.{reason} Give at least {least} bytes ({format_bytes(least)}); to mix "
+        "samples that are stored in order, 32 times that."
     )
 
 
@@ -130,7 +134,9 @@ def _make_blocks(
     )
 
 
-def _choose_cutting(usage: Usage, shapes: EntryShapes, group: int, buffer_bytes: int) -> _Cutting:
+def _choose_cutting(
+    usage: Usage, shapes: EntryShapes, group: int, buffer_bytes: int, axes_to_cut: str
+) -> _Cutting:
     """Weigh reading again against mixing. If no block fits twice, give the smallest."""
     corners = usage.corners(group)
     datasets = [(dataset, shapes.grid_of(dataset, group)) for dataset in usage.datasets]
@@ -140,7 +146,9 @@ def _choose_cutting(usage: Usage, shapes: EntryShapes, group: int, buffer_bytes:
     common_cover = Cover(corners, common)
     own_cover = Cover(corners, [pair for pair in datasets if not common or not _is_common(pair[0])])
 
-    ways = {name: _ways_to_cut(own_cover.possible_cuts(name)) for name in corners}
+    ways = {name: [NO_CUTS] for name in corners}
+    for name in corners.keys() & axes_to_cut:
+        ways[name] = _ways_to_cut(own_cover.possible_cuts(name))
     own_bytes, total_bytes = (nbytes.clip(min=1) for nbytes in own_cover.measure_all(ways))
     rereading = total_bytes / total_bytes.flat[0]  # the first way cuts nothing
     # Either each block has its part of what is common, or all of that stays.

@@ -52,6 +52,7 @@ class Reading(NamedTuple):
     num_shards: int
     ranks_on_node: int
     is_training: bool
+    applies_symmetries: bool
     is_shuffled: bool
     is_sharded: bool  # whether each shard keeps to the same samples in all epochs
     is_tiled: bool  # whether crops are evaluation's tiles, and do not lie just anywhere
@@ -99,7 +100,7 @@ class Policy:
             self._shapes,
             is_mapped=reading.is_mapped,
             is_tiled=reading.is_tiled,
-            has_one_slab=not reading.is_training or len(catalog.geometry.symmetries) == 1,
+            has_one_slab=not reading.applies_symmetries or len(catalog.geometry.symmetries) == 1,
         )
 
     def plan(self) -> RamPlan:

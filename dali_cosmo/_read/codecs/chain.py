@@ -6,8 +6,8 @@ Each codec is a kernel with these parameters:
     source     the address of the encoded bytes
     size       their number
     target     a buffer for the decoded bytes
-    capacity   the size of `target`, and of `spare`
-    spare      a buffer for the codec's own use
+    capacity   the size of `target`
+    spare      a buffer for the codec's own use: no smaller, and 512 bytes larger than a chunk
 
 It returns the number of decoded bytes, or `FAILED`.
 """
@@ -25,7 +25,7 @@ BAD_SIZE = -11
 BAD_STREAM = -20  # minus the index of the filter that failed
 
 MAX_SETTINGS = 3
-MAX_FUNCTIONS = 3
+MAX_FUNCTIONS = 4
 
 
 class Decoder(Record):

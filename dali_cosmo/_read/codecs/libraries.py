@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dali_cosmo._jit.compiler import Kernel
-from dali_cosmo._jit.memory import Numbers, as_c_int, call, memcpy
+from dali_cosmo._jit.memory import Numbers, as_c_int, call, memcpy, on_stack
 from dali_cosmo._jit.translate import helper
 from dali_cosmo._read.codecs.chain import FAILED, Decoder
 
@@ -28,12 +28,56 @@ _CHECKSUM_BYTES = 4
 _TOTAL_SIZE_BYTES = 8
 _HEADER_BYTES = _TOTAL_SIZE_BYTES + _SIZE_BYTES
 
+# Offsets in the header that precedes a member of a zip file, which two texts follow.
+_ZIP_FLAGS = 6
+_ZIP_CHECKSUM = 14
+_ZIP_TEXT_LENGTHS = 26
+_ZIP_HEADER_BYTES = 30
+_ZIP_HAS_CHECKSUM_LAST = 0x8  # among the flags
+
 
 @Kernel
 def deflate(
     decoder: Decoder, source: int, size: int, target: int, capacity: int, spare: int
 ) -> Any:
     """Decompress a zlib or gzip stream with libdeflate."""
+    return _inflate(decoder, source, size, target, capacity)
+
+
+@Kernel
+def zip_member(
+    decoder: Decoder, source: int, size: int, target: int, capacity: int, spare: int
+) -> Any:
+    """Decompress a zip file's member, from its header on, and verify it.
+
+    The settings are the bytes to drop at its start, at most 512, and the bytes after those.
+    """
+    dropped_bytes = decoder.settings[0]
+    kept_bytes = decoder.settings[1]
+    if size < _ZIP_HEADER_BYTES or kept_bytes > capacity:
+        return FAILED
+    text_lengths = Numbers(source + _ZIP_TEXT_LENGTHS, np.uint16)
+    start = _ZIP_HEADER_BYTES + text_lengths[0] + text_lengths[1]
+    if start > size:
+        return FAILED
+    member_bytes = dropped_bytes + kept_bytes
+    if _inflate(decoder, source + start, size - start, spare, member_bytes) != member_bytes:
+        return FAILED
+
+    checksum_address = source + _ZIP_CHECKSUM
+    if Numbers(source + _ZIP_FLAGS, np.uint16)[0] & _ZIP_HAS_CHECKSUM_LAST:
+        checksum_address = source + size - _CHECKSUM_BYTES
+    compute_checksum = decoder.functions[3]
+    checksum = call(compute_checksum, 0, spare, member_bytes) & 0xFFFFFFFF  # it returns a uint32
+    if checksum != Numbers(checksum_address, np.uint32)[0]:
+        return FAILED
+    memcpy(target, spare + dropped_bytes, kept_bytes)
+    return kept_bytes
+
+
+@helper
+def _inflate(decoder: Decoder, source: int, size: int, target: int, capacity: int) -> Any:
+    """Call one of libdeflate's functions. Returns the decoded size, or `FAILED`."""
     decompress = decoder.functions[0]
     allocate_decompressor = decoder.functions[1]
     free_decompressor = decoder.functions[2]
@@ -41,7 +85,7 @@ def deflate(
     decompressor = call(allocate_decompressor)
     if not decompressor:
         return FAILED
-    decoded_size = Numbers(spare)  # an output parameter
+    decoded_size = Numbers(on_stack(8))  # an output parameter
     error = as_c_int(call(decompress, decompressor, source, size, target, capacity, decoded_size))
     call(free_decompressor, decompressor)
     if error:

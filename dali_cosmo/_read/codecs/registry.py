@@ -28,9 +28,12 @@ class Codec(NamedTuple):
     decode_part: Kernel | None = None  # decodes a range of a large chunk, as in `blosc.py`
 
 
+_LIBDEFLATE = "deflate._deflate"
+_LIBDEFLATE_SETUP = ("libdeflate_alloc_decompressor", "libdeflate_free_decompressor")
+
+
 def _libdeflate_codec(decompress: str) -> Codec:
-    functions = (decompress, "libdeflate_alloc_decompressor", "libdeflate_free_decompressor")
-    return Codec(libraries.deflate, "deflate._deflate", functions)
+    return Codec(libraries.deflate, _LIBDEFLATE, (decompress, *_LIBDEFLATE_SETUP))
 
 
 CODECS = {
@@ -42,6 +45,12 @@ CODECS = {
     "gzip": _libdeflate_codec("libdeflate_zlib_decompress"),  # HDF5's name for a zlib stream
     "zlib": _libdeflate_codec("libdeflate_zlib_decompress"),
     "gzip stream": _libdeflate_codec("libdeflate_gzip_decompress"),  # Zarr's gzip
+    "zip": Codec(
+        libraries.zip_member,
+        _LIBDEFLATE,
+        ("libdeflate_deflate_decompress", *_LIBDEFLATE_SETUP, "libdeflate_crc32"),
+        damage="is not a whole deflate stream, or fails its CRC-32 checksum",
+    ),
     "crc32c": Codec(
         libraries.crc32c,
         "google_crc32c._crc32c",

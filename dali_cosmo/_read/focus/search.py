@@ -168,6 +168,7 @@ class TargetSearch:
             symmetry=np.zeros(num_rows, np.int64),
             dropped={},
             valid=np.ones(num_rows, bool),
+            position=np.arange(num_rows),
         )
         cutout_reader = self._splitter.cutout_reader(1, step.shape)
         tasks = cutout_reader.make_tasks(draws)

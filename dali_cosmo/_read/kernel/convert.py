@@ -2,14 +2,14 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._formats.packing import Packing
 from dali_cosmo._jit.compiler import Kernel
-from dali_cosmo._jit.memory import Numbers
+from dali_cosmo._jit.memory import Numbers, load, store
 from dali_cosmo._jit.values import where
 from dali_cosmo._read.kernel.copy import offset_of, split_into_runs
 from dali_cosmo._read.kernel.records import Conversion
@@ -24,16 +24,23 @@ def kernel_conversion(
     packing: Packing | None, stored: np.dtype[Any], result: np.dtype[Any]
 ) -> Array | None:
     """The `Conversion` record from one type to another. None for a rare one, which NumPy does."""
+    is_swapped = not stored.isnative
+    stored = stored.newbyteorder("=")
+    if packing is None and is_swapped and stored == result:
+        bits = np.dtype(f"u{stored.itemsize}")  # so that types of one size share a kernel
+        function = _convert.address(stored=bits, result=bits, is_swapped=True)
+        return Conversion.new(function=function, itemsize=result.itemsize)
+
     packing = packing or Packing()
     stored = packing.value_type(stored)  # a signed type may hold unsigned values, or the reverse
     missing_values = list(packing.missing_values_as(stored))
-    if not stored.isnative or stored.name not in _STORED_TYPES or result.name not in _RESULT_TYPES:
+    if stored.name not in _STORED_TYPES or result.name not in _RESULT_TYPES:
         return None
     if len(missing_values) > _MAX_MISSING_VALUES or packing.keeps_missing:
         return None
     missing_values += [math.nan] * _MAX_MISSING_VALUES  # NaN equals no value
     return Conversion.new(
-        function=_convert.address(stored=stored, result=result),
+        function=_convert.address(stored=stored, result=result, is_swapped=is_swapped),
         itemsize=result.itemsize,
         scale=packing.scale,
         offset=packing.offset,
@@ -55,21 +62,18 @@ def _convert(
     *,
     stored: np.dtype[Any],
     result: np.dtype[Any],
+    is_swapped: bool,
 ) -> None:
     """Copy values as `copy_strided` does, as value * scale + offset, or NaN where missing.
 
-    It is compiled for each pair of `stored` and `result`. `copy.py` explains runs and planes.
+    It is compiled for each pair of `stored` and `result`, and for a stored byte order that
+    `is_swapped` or not. A `result` that is no float gets just the bits. `copy.py` explains runs and
+    planes.
 
     Unlike `GatheredValues.convert`, it reports no overflow. A cutout's type is chosen to hold its
     values (see `_catalog/fields/fitting.py`).
     """
-    exact_type = np.result_type(stored, np.float32)  # a float that holds every stored value
-    scale = conversion.scale
-    offset = conversion.offset
-    low = _as_type(conversion.low, exact_type)
-    high = _as_type(conversion.high, exact_type)
-    first_missing = _as_type(conversion.first_missing, exact_type)
-    second_missing = _as_type(conversion.second_missing, exact_type)
+    operands = _load_operands(conversion, stored)
 
     # A run is contiguous, and the runs of one plane follow each other along `outer_axis`.
     run_length, outer_axis, num_planes = split_into_runs(
@@ -79,16 +83,48 @@ def _convert(
         plane_source = source + offset_of(plane, shape, source_strides, outer_axis)
         plane_target = target + offset_of(plane, shape, target_strides, outer_axis)
         for run in range(shape[outer_axis]):
-            values = Numbers(plane_source + run * source_strides[outer_axis], stored)
-            results = Numbers(plane_target + run * target_strides[outer_axis], result)
+            run_source = plane_source + run * source_strides[outer_axis]
+            run_target = plane_target + run * target_strides[outer_axis]
             for i in range(run_length):
-                value = values[i].astype(exact_type)
-                is_outside = (value < low) | (value > high)
-                is_missing = is_outside | (value == first_missing) | (value == second_missing)
-                unpacked = (value.astype(np.float64) * scale + offset).astype(result)
-                results[i] = where(is_missing, np.nan, unpacked)
+                value = _load_value(run_source + i * stored.itemsize, stored, is_swapped)
+                store(run_target + i * result.itemsize, _unpack(value, operands, result))
 
 
-def _as_type(number: Any, dtype: np.dtype[Any]) -> Any:
-    """Cast a record's field. To mypy that is a `float`, but in a kernel it has `astype`."""
-    return number.astype(dtype)
+class _Operands(NamedTuple):
+    """A `Conversion`'s numbers. All but the first two have a type that holds every stored value."""
+
+    scale: Any
+    offset: Any
+    low: Any
+    high: Any
+    first_missing: Any
+    second_missing: Any
+
+
+def _load_operands(conversion: Any, stored: np.dtype[Any]) -> _Operands:
+    exact_type = np.result_type(stored, np.float32)
+    return _Operands(
+        scale=conversion.scale,
+        offset=conversion.offset,
+        low=conversion.low.astype(exact_type),
+        high=conversion.high.astype(exact_type),
+        first_missing=conversion.first_missing.astype(exact_type),
+        second_missing=conversion.second_missing.astype(exact_type),
+    )
+
+
+def _load_value(address: Any, stored: np.dtype[Any], is_swapped: bool) -> Any:
+    value = load(address, stored)
+    if is_swapped:
+        return value.byteswap()
+    return value
+
+
+def _unpack(stored_value: Any, operands: _Operands, result: np.dtype[Any]) -> Any:
+    if result.kind != "f":
+        return stored_value
+    value = stored_value.astype(operands.low.dtype)
+    is_outside = (value < operands.low) | (value > operands.high)
+    is_missing = is_outside | (value == operands.first_missing) | (value == operands.second_missing)
+    unpacked = (value.astype(np.float64) * operands.scale + operands.offset).astype(result)
+    return where(is_missing, np.nan, unpacked)

@@ -42,6 +42,7 @@ class PatchRule(NamedTuple):
     # writes. It only guides the cuts: a patch may still be thinner.
     thinnest: Mapping[str, int] = {}
     is_whole: bool = False  # whether each must be a whole cutout, as for taking its mean
+    crops_per_sample: int = 1  # in neighbouring rows
 
 
 class _SortKey(Record):
@@ -62,6 +63,7 @@ class _Settings(Record):
     channel_axis: int
     patches_are_whole: int
     is_compressed: int
+    views_fetched_together: int  # so that the bytes that their crops share are fetched once
     rows_per_fetch: int  # neighbouring samples of a file that are fetched in one call
     rows_per_chunk: Numbers  # for each group of the catalog
     num_groups: int
@@ -119,6 +121,7 @@ class Patcher:
             channel_axis=self._axis_index["c"],
             patches_are_whole=rule.is_whole,
             is_compressed=self._is_compressed,
+            views_fetched_together=1 if concurrency.is_mapped else rule.crops_per_sample,
             rows_per_fetch=rows_per_fetch,
             rows_per_chunk=address_of(self._rows_per_chunk),
             num_groups=len(chunk_shapes),
@@ -300,6 +303,9 @@ def _belong_together(
     """Whether the patches that two hyperslabs begin are in one chunk group."""
     if first_key.group != key.group or first_key.chunk_column != key.chunk_column:
         return False
+    rows_together = settings.views_fetched_together
+    if rows_together > 1 and first.row // rows_together == second.row // rows_together:
+        return True
     # Uncut crops may lie in any chunks, so of those group only chunks that hold several samples.
     rows_per_chunk = settings.rows_per_chunk[key.group % settings.num_groups]
     may_share_chunks = settings.is_compressed and (

@@ -54,12 +54,17 @@ class TaskSplitter:
         self._patcher = Patcher(cutout, catalog, arrays, reader.concurrency, batch_size, rule)
 
     def tasks(
-        self, hyperslabs: Hyperslabs, group_of_row: Array, batch_sizes: Sequence[int]
+        self,
+        hyperslabs: Hyperslabs,
+        group_of_row: Array,
+        batch_sizes: Sequence[int],
+        row_step: int = 1,
     ) -> list[list[ReadTask]]:
         """Make a list of tasks for each of several batches.
 
         In `hyperslabs`, the rows of each batch are numbered on from those of the one before.
-        `group_of_row` has each row's group in the catalog.
+        `group_of_row` has each row's group in the catalog. In the tasks, the rows are `row_step`
+        apart, which leaves room for views that are not read.
         """
         batch_of_row = np.arange(len(batch_sizes)).repeat(batch_sizes)
         hyperslabs, patches = self._patcher.patches(hyperslabs, group_of_row, batch_of_row)
@@ -79,6 +84,8 @@ class TaskSplitter:
         first_rows = np.cumsum([0, *batch_sizes])
         hyperslabs["row"] -= first_rows[batch_of_row[hyperslabs["row"]]]
         patches["row"] -= first_rows[batch_of_row[patches["row"]]]
+        hyperslabs["row"] *= row_step
+        patches["row"] *= row_step
 
         largest_group_bytes = int(chunk_group_bytes.max())
         all_batches = ReadTask(hyperslabs, patches, largest_group_bytes)

@@ -126,10 +126,11 @@ def _source_grids(arrays: Sequence[StoredArray]) -> dict[int, virtual.SourceGrid
     for number, array in enumerate(arrays):
         if array.mappings is None:
             continue
-        if array.join_axis is None:
+        axis = array.merged_axis if array.join_axis is None else array.join_axis
+        if axis is None:
             grid = virtual.make_source_grid(array.mappings)
         else:
-            axis_from_end = array.join_axis - len(array.shape)  # since grids are padded in front
+            axis_from_end = axis - len(array.shape)  # since grids are padded in front
             grid = virtual.make_join_grid(array.mappings, axis_from_end)
         if grid:
             grids[number] = grid

@@ -30,7 +30,7 @@ def describe_as_stored(
     """The array as it lies in its file. Before it is read, it needs `place_in_file`."""
     # A contiguous array may begin at byte 0, in a file with no header. A virtual array has no
     # bytes: only its cells with no source are read from it, and those have the fill value.
-    zero_is_unwritten = bool(array.chunks) or array.mappings is not None
+    zero_is_unwritten = bool(array.chunks and array.may_lack_chunks) or array.mappings is not None
     return _with_location(
         _layout_of(array, array.chunks, array.filters),
         referents=chunk_table,

@@ -190,7 +190,7 @@ class RangeSource:
             sizes = (rows[:, 1] & 0xFFFFFFFF).tolist()
             read.skipped_filters = rows[:, 1] >> 32
         for place, offset in enumerate(rows[:, 0].tolist()):
-            if offset:
+            if offset or not array.may_lack_chunks:
                 read.locations[place] = Range(version, offset, offset + sizes[place])
 
     def _locate_in_chunk_files(self, reads: Sequence[_ArrayRead]) -> None:

@@ -218,7 +218,7 @@ def _leave_out_unusable_files(survey: Survey, folder: DataFolder, left_out: Left
         left_out.add(path, cause, warn=False)  # it gets an error of its own
     foreign_files = [path for path in survey.other_files if format_of(path) is not Text]
     for name in folder.short_names(foreign_files):
-        left_out.add(name, "not HDF5, Zarr or .npy, or hidden, or a link to a folder", warn=False)
+        left_out.add(name, "in no format for fields, or hidden, or a link to a folder", warn=False)
 
 
 def _make_grid_keys(grid: Grid, main_resolution: int) -> dict[str, Any]:

@@ -89,9 +89,11 @@ def _make_dataset_keys(candidate: Candidate, axes: str, grid: Grid) -> dict[str,
 def labels_from_attributes(main: Candidate, kind: FileKind, left_out: LeftOut) -> list[Proposal]:
     """Propose the attributes that differ between the files or HDF5 groups that hold the samples."""
     # Only The Well's files declare components, and those list their parameters as datasets too.
-    if kind.is_single_array or main.family.traits.clues.has_components:
+    if main.family.traits.clues.has_components:
         return []
-    by_dataset = attributes_varying_by_dataset(main.family, main.source_keys["dataset"])
+    by_dataset = []
+    if not kind.is_single_array:
+        by_dataset = attributes_varying_by_dataset(main.family, main.source_keys["dataset"])
     by_file = attributes_varying_by_file(kind)
     labels = []
     for path in dict.fromkeys(by_file + by_dataset):

@@ -1,0 +1,115 @@
+"""Calls the option `map_sample`, the user's function of one sample, and checks its results."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dali_cosmo._arrays import Array, ArraySpec, as_numpy
+from dali_cosmo._catalog.catalog import Catalog
+from dali_cosmo._errors import SpecError, log, short_repr
+from dali_cosmo._spec.keys import DELIVERABLE_DTYPES, RESERVED_NAMES
+
+Sample = dict[str, Any]
+MapFunction = Callable[[Sample, np.random.Generator], Mapping[str, Any]]
+
+
+class SampleMapper:
+    """The user's function, with the names, shapes and types that it must always give.
+
+    Attributes:
+        inputs: The fields and labels that it is given.
+        examples: Its results for one sample, by name.
+    """
+
+    def __init__(
+        self,
+        function: MapFunction,
+        catalog: Catalog,
+        inputs: Sequence[ArraySpec],
+        example: Sample,
+        index: int,
+    ) -> None:
+        """Call the function once, on the `example`, which is the sample with this `index`."""
+        self.inputs = inputs
+        self._function = function
+        self._catalog = catalog
+        self._example_index = index
+        self.examples = self._call(example, seed=0, index=index)
+        for name, result in self.examples.items():
+            _require_deliverable(name, result)
+
+    @property
+    def results(self) -> dict[str, ArraySpec]:
+        examples = self.examples.items()
+        return {name: ArraySpec(name, result.shape, result.dtype) for name, result in examples}
+
+    def map_row(
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Mapping[str, Array],
+        row: int,
+        seed: int,
+        index: int,
+    ) -> None:
+        """Fill a row of those results that are among a batch's `outputs`. Thread-safe."""
+        results = self._call({name: array[row] for name, array in inputs.items()}, seed, index)
+        if results.keys() != self.examples.keys():
+            raise self._make_change_error(index, f"the keys {list(results)}", list(self.examples))
+        for name, result in results.items():
+            example = self.examples[name]
+            if result.shape != example.shape:
+                raise self._make_change_error(
+                    index, f"{name!r} of shape {result.shape}", example.shape
+                )
+            if result.dtype != example.dtype:
+                raise self._make_change_error(index, f"{name!r} as {result.dtype}", example.dtype)
+            if name in outputs:
+                outputs[name][row] = result
+
+    def _call(self, sample: Sample, seed: int, index: int) -> dict[str, Array]:
+        try:
+            results = self._function(sample, np.random.default_rng(seed))
+            if isinstance(results, Mapping) and results:
+                return {name: as_numpy(result) for name, result in results.items()}
+        except StopIteration as error:  # which would end the loop as if the epoch were over
+            raise RuntimeError(f"map_sample raised StopIteration {self._place(index)}.") from error
+        except Exception as error:
+            _add_note(error, f"Raised by map_sample {self._place(index)}.")
+            raise
+        raise SpecError(
+            f"map_sample: returned {short_repr(results)} {self._place(index)}. Return a dict of "
+            "arrays."
+        )
+
+    def _place(self, index: int) -> str:
+        return f"for sample {index} ({self._catalog.locate(index)})"
+
+    def _make_change_error(self, index: int, result: str, expected: object) -> SpecError:
+        return SpecError(
+            f"map_sample: returned {result} {self._place(index)}, but {expected} when it was first "
+            f"tried, on sample {self._example_index}. Its results need the same keys, shapes and "
+            "types every time: crop or pad them, and end with `astype`."
+        )
+
+
+def _require_deliverable(name: object, result: Array) -> None:
+    if not isinstance(name, str) or name in RESERVED_NAMES:
+        raise SpecError(
+            f"map_sample: returned the key {name!r}. Use names other than "
+            f"{', '.join(RESERVED_NAMES)}."
+        )
+    if result.dtype.name not in DELIVERABLE_DTYPES or not result.dtype.isnative:
+        raise SpecError(
+            f"map_sample: {name!r} is {result.dtype}, which cannot be delivered. Use `astype` to "
+            f"make it one of {', '.join(DELIVERABLE_DTYPES)}."
+        )
+
+
+def _add_note(error: Exception, note: str) -> None:
+    """Have a text shown below the error's own traceback, which Python can do from 3.11 on."""
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        log.error(note)
