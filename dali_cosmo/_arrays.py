@@ -106,6 +106,8 @@ def int64_array(values: Any) -> Array:
 
 def as_numpy(values: Any) -> Array:
     """Convert any framework's tensor, on any device, to NumPy. bfloat16 becomes float32."""
+    if isinstance(values, np.ndarray | np.generic) and values.dtype.kind in "biuf":
+        return np.asarray(values)  # at once, since it is slow to name a type
     is_bfloat16 = "bfloat16" in str(getattr(values, "dtype", ""))
     if hasattr(values, "detach"):  # PyTorch's
         values = values.detach().cpu()

@@ -235,10 +235,12 @@ class Value:
         return Value(current_builder().bitcast(self.raw, llvm_type(dtype, lanes)), dtype, lanes)
 
     def byteswap(self) -> "Value":
-        """A scalar with its bytes in the opposite order."""
-        width = 8 * self.dtype.itemsize
+        """Each lane with its bytes in the opposite order."""
+        type_name = f"i{8 * self.dtype.itemsize}"
+        if self.lanes > 1:
+            type_name = f"v{self.lanes}{type_name}"
         bits = self.view(f"u{self.dtype.itemsize}")
-        swapped = call_by_name(f"llvm.bswap.i{width}", bits.raw.type, bits.raw)
+        swapped = call_by_name(f"llvm.bswap.{type_name}", bits.raw.type, bits.raw)
         return bits.with_raw(swapped).view(self.dtype)
 
     def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":

@@ -202,7 +202,11 @@ def test_a_capture_that_appears_twice_must_match_the_same_text(tmp_path):
             DataError,
             r"high_1.npy: .*\(5, 2, 2\), but .*low_1.npy: .*\(3, 2, 2\)",
         ),
-        ({"file": "low_{sim}.npy", "dataset": "v"}, DataError, "no named datasets.* Drop `dataset`"),
+        (
+            {"file": "low_{sim}.npy", "dataset": "v"},
+            DataError,
+            "no named datasets.* Drop `dataset`",
+        ),
         ({"file": "a.h5"}, DataError, "a.h5: no such file"),
         ({"file": "$NOT_SET/a.npy"}, SpecError, "needs the environment variable NOT_SET"),
         ({"file": ["a.npy", "b.npy"]}, SpecError, r"fields.y.file: .*dataset: \[{file: a.npy}"),

@@ -19,9 +19,9 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["u1", "f4", "f8"])
+@pytest.mark.parametrize("dtype", ["u1", ">i2", "f4", "f8"])
 def test_every_step_and_its_inverse(tmp_path, framework, engine, dtype):
-    cubes = noise((2, 3, 5, 6), dtype)
+    cubes = noise((2, 3, 5, 6), dtype.replace(">i2", "u1")).astype(dtype)
     fields = {
         name: {"dataset": "v", "axes": "ncxy", "layout": "xyc", "normalize": steps}
         for name, steps in STEPS.items()

@@ -225,3 +225,13 @@ def test_a_function_that_hangs_is_named(shards, monkeypatch):
         with pytest.raises(DataError, match="rec1.h5: cube, row 1: map_sample has not returned"):
             list(loader)
         released.set()
+
+
+@pytest.mark.parametrize("length", [10_001, 300_001])
+@pytest.mark.parametrize("step", [1, -1])
+def test_large_results_of_any_length_and_strides(shards, length, step):
+    def ramp(sample, rng):
+        return {"x": (np.arange(length, dtype="f4") + sample["y"])[::step]}
+
+    epoch = one_epoch("torch", shards, 3, ["x"], map_sample=ramp, device="cpu")
+    np.testing.assert_array_equal(epoch["x"], np.arange(length)[::step] + epoch["index"][:, None])

@@ -66,6 +66,7 @@ class Cutout:
     slab_cells: tuple[SlabCells, ...] = ()
     # Set if packed integers are read as they are stored: the type that an engine unpacks them to.
     unpacks_to: np.dtype[Any] | None = None
+    is_swapped: bool = False  # whether values are read in their file's opposite order of bytes
 
     @property
     def channels(self) -> list[Channel]:
@@ -93,8 +94,10 @@ class Cutout:
 
     @property
     def convert_to(self) -> np.dtype[Any] | None:
-        """The type that the reader unpacks and converts values to. None if they stay packed."""
-        return self.dtype if self.unpacks_to is None else None
+        """The type that the reader unpacks and converts values to. None if they stay as stored."""
+        if self.unpacks_to is not None or self.is_swapped:
+            return None
+        return self.dtype
 
     @property
     def value_dtype(self) -> np.dtype[Any]:

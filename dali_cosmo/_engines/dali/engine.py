@@ -35,6 +35,7 @@ from dali_cosmo._engines.fused.recipes import (
 from dali_cosmo._engines.fused.writer import TransformingWriter
 from dali_cosmo._engines.packed import make_packing_table
 from dali_cosmo._engines.slabs import cut_slab_if_needed
+from dali_cosmo._engines.swapped import read_swapped_if_possible
 from dali_cosmo._errors import log
 from dali_cosmo._read.reader import Reader
 from dali_cosmo._sampling.plan import Draws
@@ -163,11 +164,13 @@ class DaliEngine(Engine):
 
     def _make_field_writer(self, fields: Sequence[Field], reader: Reader) -> Writer:
         """Make the writer that fills an array for each of these fields, which share a cutout."""
+        fields = [read_swapped_if_possible(field, self.catalog) for field in fields]
         first = fields[0]
         is_plain_copy = (
             len(fields) == 1
             and first.name in self._operators
             and is_copied_in_runs(first)
+            and not first.cutout.is_swapped
             and self.options.reads_every_row
             and compute_safe_range(first) is None  # no value can overflow
         )

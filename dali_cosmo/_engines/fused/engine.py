@@ -11,6 +11,7 @@ from dali_cosmo._engines.fused.recipes import make_transform_recipes
 from dali_cosmo._engines.fused.writer import TransformingWriter
 from dali_cosmo._engines.packed import make_packing_table
 from dali_cosmo._engines.slabs import cut_slab_if_needed
+from dali_cosmo._engines.swapped import read_swapped_if_possible
 from dali_cosmo._read.reader import Reader
 
 
@@ -37,6 +38,7 @@ class FusedEngine(Engine):
 
     def _make_writer(self, fields: Sequence[Field], reader: Reader) -> Writer:
         """Make the writer for fields that share one cutout: what is read for a sample."""
+        fields = [read_swapped_if_possible(field, self.catalog) for field in fields]
         first = fields[0]
         if len(fields) == 1 and _is_delivered_as_read(first) and self.options.reads_every_row:
             return CopyingWriter(first.array_spec, self.make_cutout_reader(first.cutout, reader))
@@ -55,6 +57,7 @@ def _is_delivered_as_read(field: Field) -> bool:
         not field.steps
         and len(field.geometry.symmetries) == 1  # only the identity
         and field.dtype == cutout.dtype
+        and not cutout.is_swapped
         and field.cutout_channels == tuple(range(len(cutout.channels)))
         and _squeeze(field.layout, field) == _squeeze(cutout.axis_order, field)
     )

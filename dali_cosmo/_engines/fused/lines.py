@@ -52,6 +52,7 @@ class Variant(NamedTuple):
     is_planar: bool = False  # whether a line is all of one channel
     unpacking: tuple[str, ...] = ()  # the `operations` of a `PackingTable`
     unpacked_dtype: np.dtype[Any] | None = None
+    is_swapped: bool = False  # whether loaded values have their bytes in the opposite order
 
     @property
     def output_itemsize(self) -> int:
@@ -249,6 +250,8 @@ def _load_vector(address: Any, direction: int, settings: _Settings, variant: Var
         loaded = load(lowest_address, np.uint16, LANES)
     else:
         loaded = load(lowest_address, variant.stored_dtype, LANES)
+    if variant.is_swapped:
+        loaded = loaded.byteswap()
     if direction == _BACKWARDS:
         return loaded.shuffle(_LANE_NUMBERS[::-1])
     return loaded

@@ -162,6 +162,11 @@ def _make_recipes(
     is_planar = channels_per_cell == 1
     recipes["channels_per_cell"] = channels_per_cell
 
+    if field.cutout.is_swapped:
+        if lookup_table is None:
+            variant = variant._replace(is_swapped=True)
+        else:  # its keys are the stored bits
+            lookup_table = lookup_table[np.arange(len(lookup_table), dtype=np.uint16).byteswap()]
     passes = _compile_passes(variant._replace(is_planar=is_planar))
     recipes["passes"] = memory.address_of_copy(int64_array(passes))
     recipes["num_passes"] = len(passes)

@@ -6,13 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, ArraySpec, as_numpy
+from dali_cosmo._arrays import Array, ArraySpec, address_of, as_numpy
 from dali_cosmo._catalog.catalog import Catalog
 from dali_cosmo._errors import SpecError, log, short_repr
+from dali_cosmo._jit.compiler import Kernel
+from dali_cosmo._jit.memory import fence_streams
+from dali_cosmo._read.kernel.copy import stream_bytes
 from dali_cosmo._spec.keys import DELIVERABLE_DTYPES, RESERVED_NAMES
 
 Sample = dict[str, Any]
 MapFunction = Callable[[Sample, np.random.Generator], Mapping[str, Any]]
+
+_LEAST_BYTES_TO_STREAM = 2**15
+_LEAST_BYTES_TO_RELEASE_GIL = 2**20  # a shorter copy takes less time than getting it back
 
 
 class SampleMapper:
@@ -39,6 +45,7 @@ class SampleMapper:
         self.examples = self._call(example, seed=0, index=index)
         for name, result in self.examples.items():
             _require_deliverable(name, result)
+        _stream.address()  # compile here, rather than on a reading thread
 
     @property
     def results(self) -> dict[str, ArraySpec]:
@@ -66,7 +73,7 @@ class SampleMapper:
             if result.dtype != example.dtype:
                 raise self._make_change_error(index, f"{name!r} as {result.dtype}", example.dtype)
             if name in outputs:
-                outputs[name][row] = result
+                _write_row(outputs[name], row, result)
 
     def _call(self, sample: Sample, seed: int, index: int) -> dict[str, Array]:
         try:
@@ -92,6 +99,24 @@ class SampleMapper:
             f"tried, on sample {self._example_index}. Its results need the same keys, shapes and "
             "types every time: crop or pad them, and end with `astype`."
         )
+
+
+def _write_row(output: Array, row: int, result: Array) -> None:
+    """Write a large result past the CPU's caches, which spares reading what it overwrites."""
+    if result.nbytes < _LEAST_BYTES_TO_STREAM or not result.flags.c_contiguous:
+        output[row] = result
+        return
+    arguments = (address_of(output) + row * output.strides[0], address_of(result), result.nbytes)
+    if result.nbytes < _LEAST_BYTES_TO_RELEASE_GIL:
+        _stream.call_keeping_gil(*arguments)
+    else:
+        _stream(*arguments)
+
+
+@Kernel
+def _stream(target: int, source: int, size: int) -> None:
+    stream_bytes(target, source, size, bytes_ahead=0)
+    fence_streams()
 
 
 def _require_deliverable(name: object, result: Array) -> None:
