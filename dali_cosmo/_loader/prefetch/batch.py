@@ -15,6 +15,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from dali_cosmo._arrays import Array
 from dali_cosmo._engines.engine import Writer, write_alone
 from dali_cosmo._errors import DataError
@@ -171,13 +173,15 @@ class Batch:
         mapper = self._tools.contents.mapper
         assert mapper
         rows = self._unmapped_rows[first_row]
-        for row in rows:
+        # Between the user's calls, with the CPU's caches cold, each would take longer.
+        generators = [np.random.default_rng(seeds[row]) for row in rows]
+        for row, rng in zip(rows, generators, strict=True):
             if self._is_abandoned:
                 return False
             self._unmapped_rows[first_row] = range(row, rows.stop)
             try:
                 index = int(self.draws.index[row])
-                mapper.map_row(self._read_arrays, self.arrays, row, seeds[row], index)
+                mapper.map_row(self._read_arrays, self.arrays, row, rng, index)
             except Exception as error:
                 self._map_errors[row] = error
                 break

@@ -42,7 +42,7 @@ class SampleMapper:
         self._function = function
         self._catalog = catalog
         self._example_index = index
-        self.examples = self._call(example, seed=0, index=index)
+        self.examples = self._call(example, np.random.default_rng(0), index)
         for name, result in self.examples.items():
             _require_deliverable(name, result)
         _stream.address()  # compile here, rather than on a reading thread
@@ -57,11 +57,11 @@ class SampleMapper:
         inputs: Mapping[str, Array],
         outputs: Mapping[str, Array],
         row: int,
-        seed: int,
+        rng: np.random.Generator,
         index: int,
     ) -> None:
         """Fill a row of those results that are among a batch's `outputs`. Thread-safe."""
-        results = self._call({name: array[row] for name, array in inputs.items()}, seed, index)
+        results = self._call({name: array[row] for name, array in inputs.items()}, rng, index)
         if results.keys() != self.examples.keys():
             raise self._make_change_error(index, f"the keys {list(results)}", list(self.examples))
         for name, result in results.items():
@@ -75,9 +75,9 @@ class SampleMapper:
             if name in outputs:
                 _write_row(outputs[name], row, result)
 
-    def _call(self, sample: Sample, seed: int, index: int) -> dict[str, Array]:
+    def _call(self, sample: Sample, rng: np.random.Generator, index: int) -> dict[str, Array]:
         try:
-            results = self._function(sample, np.random.default_rng(seed))
+            results = self._function(sample, rng)
             if isinstance(results, Mapping) and results:
                 return {name: as_numpy(result) for name, result in results.items()}
         except StopIteration as error:  # which would end the loop as if the epoch were over
