@@ -1,13 +1,11 @@
 """The speed of `map_sample`, `views="all"`, and `.npz` and FITS files."""
 
 import argparse
-import contextlib
-import os
 import re
 from pathlib import Path
 
 from benchmarks.experiments import formats, mapping, views
-from benchmarks.once.turns import Bench, Launcher
+from benchmarks.once.turns import run_works
 
 WORKS = {"map_sample": mapping.compare, "views": views.compare, "formats": formats.compare}
 
@@ -23,16 +21,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.5, help="for each timing")
     parser.add_argument("--small", action="store_true", help="tiny data, to see that it runs")
     args = parser.parse_args()
-
-    folder = args.data.resolve() / "experiments"
-    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if args.small:
-        folder /= "small"
-    folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.closing(Launcher()) as launcher:
-        for name in args.works:
-            WORKS[name](Bench(args, folder, launcher))
+    run_works(WORKS, args, "experiments")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,13 @@
 """How near the loader comes to reading and decoding each byte once, beside its targets."""
 
 import argparse
-import contextlib
 import os
 import re
 from pathlib import Path
 
 from benchmarks import servers
 from benchmarks.once import crops, default_chunks, large_chunks, mlperf, single_passes, staging
-from benchmarks.once.turns import Bench, Launcher
+from benchmarks.once.turns import run_works
 
 WORKS = {
     "ram": default_chunks.in_ram,
@@ -62,18 +61,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    folder = args.data.resolve() / "once"
-    # The search for `focus` is timed by removing what it has saved, so spare the user's cache.
-    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ |= servers.without_clouds()
-    if args.small:
-        folder /= "small"
-    folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.closing(Launcher()) as launcher:
-        for name in args.works:
-            WORKS[name](Bench(args, folder, launcher))
+    run_works(WORKS, args, "once")
 
 
 if __name__ == "__main__":

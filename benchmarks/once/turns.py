@@ -82,6 +82,22 @@ class Bench(NamedTuple):
         return results
 
 
+def run_works(
+    works: Mapping[str, Callable[[Bench], None]], args: argparse.Namespace, name: str
+) -> None:
+    """Run those of the works that the command line asks for, with their data in a named folder."""
+    folder = args.data.resolve() / name
+    # The search for `focus` is timed by removing what it has saved, so spare the user's cache.
+    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if args.small:
+        folder /= "small"
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.closing(Launcher()) as launcher:
+        for work in args.works:
+            works[work](Bench(args, folder, launcher))
+
+
 def _without_compiling(turn: Callable[[], Result]) -> Result:
     """Take a turn, and take it again if it had to compile a kernel."""
     kernels_before = set(kept_by_loader("kernels").rglob("*"))

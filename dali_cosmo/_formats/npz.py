@@ -173,7 +173,7 @@ class Npz(Format):
         array = describe_contiguous(version, name, header.shape, header.dtype, 0, is_fortran=False)
         array = array.replace(
             chunks=tuple(max(1, length) for length in array.shape),
-            filters=(Filter("zip", (header.offset, nbytes)),),
+            filters=(Filter("zip member", (header.offset, nbytes)),),
             chunk_table=int64_array([[member.header_offset, end - member.header_offset]]),
             may_lack_chunks=False,
         )

@@ -15,6 +15,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import zarr
+from astropy.io import fits
 
 from dali_cosmo import DataError, Spec, SpecError
 from dali_cosmo._loader.api.config import make_config
@@ -89,8 +90,40 @@ crop: 3
 splits:
   val: {fraction: 0.5}
 """
+IN_AN_ARCHIVE = """
+files: suite.npz
+fields:
+  kappa: {dataset: kappa, axes: nnxy, normalize: [{shift: 1}, symlog]}
+  mask: {file: mask.fits, dataset: 0, axes: yx}
+  planes: {file: bare.bin, raw: {dtype: f4, shape: [4, 4], gap: 40, trailer: 80}, axes: xy}
+labels:
+  params: {dataset: params, axes: nc, normalize: [{only: [1], steps: [log10]}]}
+  om: {dataset: params, columns: 0}
+select: {exclude: [1]}
+splits:
+  val: {where: {om: [1, 3]}}
+  test: {fraction: 0.3}
+"""
+IN_DATED_FILES = """
+files: day_{date}.npy
+join: {t: date}
+fields:
+  x: {axes: xy, frames: [0, 2]}
+region: {t: [2019-01-02, "2019-01-06T12:00"]}
+splits:
+  train: {}
+  val: {region: {t: [2019-01-07, null]}}
+"""
 FIRST_RELEASE = (Path(__file__).parents[1] / "stored/spec-1.yaml").read_text()
-VALID_SPECS = [FIRST_RELEASE, IN_TIME, IN_MANY_FILES, IN_SNAPSHOTS, IN_OTHER_FORMATS]
+VALID_SPECS = [
+    FIRST_RELEASE,
+    IN_TIME,
+    IN_MANY_FILES,
+    IN_SNAPSHOTS,
+    IN_OTHER_FORMATS,
+    IN_AN_ARCHIVE,
+    IN_DATED_FILES,
+]
 
 WORD = r"[\w.*]+"
 # What a mutation may put into a spec.
@@ -158,6 +191,15 @@ def write_data(folder):
         attributes={"mass": 2},
     )
     np.ones(66, "f4").tofile(folder / "bare.bin")
+
+    # IN_AN_ARCHIVE
+    params = np.arange(1.0, 13).reshape(6, 2)
+    np.savez_compressed(folder / "suite.npz", kappa=np.ones((6, 3, 4, 4)), params=params)
+    fits.writeto(folder / "mask.fits", np.ones((4, 4), "u2"))
+
+    # IN_DATED_FILES
+    for day in range(1, 10):
+        np.save(folder / f"day_2019-01-0{day}.npy", np.ones((4, 4)))
 
 
 def load_save_and_read_a_batch(path, **options):

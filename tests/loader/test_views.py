@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import reference
+from on_gpu import IS_SIMULATED
 from support import (
     ALL_48,
     DRAWS,
@@ -173,6 +174,8 @@ def test_views_that_cannot_work(spec, options, message):
 def test_undoing_gives_the_stored_orientation_in_the_same_kind_of_array(
     spec, framework, device, layout
 ):
+    if device == "gpu" and IS_SIMULATED:
+        pytest.skip("the simulation runs only DALI's kernels, and not the frameworks'")
     steps = ["asinh", STANDARDIZE]
     spec["fields"]["x"] |= {"layout": layout, "normalize": steps}
     spec["select"] = {"first": 1}

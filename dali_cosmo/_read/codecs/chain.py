@@ -7,7 +7,7 @@ Each codec is a kernel with these parameters:
     size       their number
     target     a buffer for the decoded bytes
     capacity   the size of `target`
-    spare      a buffer for the codec's own use: no smaller, and 512 bytes larger than a chunk
+    spare      a buffer for the codec's own use: no smaller, and `SPARE_ROOM` larger than a chunk
 
 It returns the number of decoded bytes, or `FAILED`.
 """
@@ -24,6 +24,7 @@ FAILED = -1  # any negative result of a codec counts as this
 BAD_SIZE = -11
 BAD_STREAM = -20  # minus the index of the filter that failed
 
+SPARE_ROOM = 512  # bytes by which a buffer is larger than its chunk, at the least
 MAX_SETTINGS = 3
 MAX_FUNCTIONS = 4
 
@@ -39,7 +40,7 @@ class Decoder(Record):
 
 def buffer_size_for_chunk(chunk_bytes: int) -> int:
     """A chunk buffer's size, with room for a checksum and for data that grew when compressed."""
-    capacity = chunk_bytes + chunk_bytes // 8 + 512
+    capacity = chunk_bytes + chunk_bytes // 8 + SPARE_ROOM
     return capacity + -capacity % CACHE_LINE
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from dali_cosmo._jit.compiler import Kernel
 from dali_cosmo._jit.memory import Numbers, as_c_int, call, memcpy, on_stack
 from dali_cosmo._jit.translate import helper
-from dali_cosmo._read.codecs.chain import FAILED, Decoder
+from dali_cosmo._read.codecs.chain import FAILED, SPARE_ROOM, Decoder
 
 # The values of bitshuffle's setting for compression.
 _UNCOMPRESSED = 0
@@ -50,11 +50,12 @@ def zip_member(
 ) -> Any:
     """Decompress a zip file's member, from its header on, and verify it.
 
-    The settings are the bytes to drop at its start, at most 512, and the bytes after those.
+    The settings are the bytes to drop at its start, and the bytes after those.
     """
     dropped_bytes = decoder.settings[0]
     kept_bytes = decoder.settings[1]
-    if size < _ZIP_HEADER_BYTES or kept_bytes > capacity:
+    fits_spare = 0 <= dropped_bytes <= SPARE_ROOM and 0 <= kept_bytes <= capacity
+    if size < _ZIP_HEADER_BYTES or not fits_spare:
         return FAILED
     text_lengths = Numbers(source + _ZIP_TEXT_LENGTHS, np.uint16)
     start = _ZIP_HEADER_BYTES + text_lengths[0] + text_lengths[1]

@@ -45,7 +45,7 @@ CODECS = {
     "gzip": _libdeflate_codec("libdeflate_zlib_decompress"),  # HDF5's name for a zlib stream
     "zlib": _libdeflate_codec("libdeflate_zlib_decompress"),
     "gzip stream": _libdeflate_codec("libdeflate_gzip_decompress"),  # Zarr's gzip
-    "zip": Codec(
+    "zip member": Codec(
         libraries.zip_member,
         _LIBDEFLATE,
         ("libdeflate_deflate_decompress", *_LIBDEFLATE_SETUP, "libdeflate_crc32"),
