@@ -98,6 +98,7 @@ def build_catalog(
         split=split,
         trajectory_group=chosen.group.astype(np.int32),
         trajectory_row=chosen.row,
+        trajectory_numbers=chosen.numbers,
         file_of_group=_number_files(groups),
         arrays=arrays,
         geometry=geometry,
@@ -182,6 +183,7 @@ class _ChosenTrajectories(NamedTuple):
 
     group: Array
     row: Array
+    numbers: Array | None
     labels: dict[str, LabelTable]
     split_ranks: subsets.SplitRanks | None
     windows_across_gaps: int  # how many are left out, because time jumps within them
@@ -197,8 +199,9 @@ def _choose_trajectories(
 ) -> _ChosenTrajectories:
     """Narrow all the stored trajectories down to those of one split.
 
-    The filters apply in this order: the labels' `keep`, the top-level `select`, the fractions,
-    `where`, the split's own `select`, and whether a trajectory is long enough for a window.
+    The filters apply in this order: the labels' `keep`, the top-level `select`, the fractions, the
+    split's own `where` and `select`, what the top-level `exclude` and other splits' `where` take
+    away, and whether a trajectory is long enough for a window.
     """
     group_starts = np.cumsum([0, *rows_per_group])
 
@@ -214,7 +217,8 @@ def _choose_trajectories(
     # array, which spares copies.
     chosen = labels.kept
     is_exclusion = bool(schema.select and schema.select.exclude is not None)
-    if is_divided or not (keys.select or is_exclusion):  # or the split's `select` replaces this one
+    is_replaced = bool(keys.select) and not is_divided  # by the split's own `select`
+    if not is_exclusion and not is_replaced:
         chosen = subsets.apply_select(chosen, schema.select, "select", noun)
 
     split_ranks = None
@@ -231,7 +235,10 @@ def _choose_trajectories(
 
     chosen = subsets.apply_where(chosen, schema, split, labels)
     chosen = subsets.apply_select(chosen, keys.select, f"splits.{split}.select", noun)
-    if is_exclusion and not is_divided and not keys.has_own_samples:  # nothing brings those back
+
+    # What is taken away comes after all that counts places, so that no other sample moves.
+    chosen = subsets.drop_held_out_ranges(chosen, schema, split, labels)
+    if is_exclusion and not keys.has_own_samples:
         remaining = subsets.apply_select(labels.kept, schema.select, "select", noun)
         chosen = chosen[np.isin(chosen, remaining)]
         if len(chosen) == 0:
@@ -245,11 +252,12 @@ def _choose_trajectories(
             chosen = chosen[has_window]
 
     tables = labels.tables  # they have a row for each of `labels.kept`
+    numbers = None
     if chosen is not labels.kept:
-        table_rows = labels.kept.searchsorted(chosen)
-        tables = {name: table.take(table_rows) for name, table in tables.items()}
+        numbers = labels.kept.searchsorted(chosen).astype(np.min_scalar_type(len(labels.kept)))
+        tables = {name: table.take(numbers) for name, table in tables.items()}
     group, row = to_group_and_row(chosen)
-    return _ChosenTrajectories(group, row, tables, split_ranks, windows_across_gaps)
+    return _ChosenTrajectories(group, row, numbers, tables, split_ranks, windows_across_gaps)
 
 
 def _require_listable_samples(groups: Sequence[Group], rows_per_group: Sequence[int]) -> None:

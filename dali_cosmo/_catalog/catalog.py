@@ -75,6 +75,8 @@ class Catalog:
     split: str
     trajectory_group: Array  # for each trajectory: the number of its group
     trajectory_row: Array  # for each trajectory: its row in that group
+    # For each trajectory: its number for the top-level `select`. None if that is its own.
+    trajectory_numbers: Array | None
     file_of_group: Array  # for each group: the number of its file, where a join counts as one
     arrays: list[StoredArray]  # all fields' datasets; a virtual one is followed by its sources
     geometry: Geometry

@@ -18,7 +18,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._errors import missing_extra_error, suggest
-from dali_cosmo._formats.declaration import Clues, Declaration
+from dali_cosmo._formats.declaration import UNKNOWN, Clues, Declaration
 from dali_cosmo._formats.format import (
     SIGNATURE_BYTES,
     DatasetInfo,
@@ -39,7 +39,6 @@ from dali_cosmo._storage.stores.path import StorePath
 Hdu = Any  # one of astropy's
 
 _SIGNATURE = b"SIMPLE  ="
-_AXES_OF_IMAGE = "yx"  # NAXIS2 and NAXIS1
 _TYPE_OF_BITPIX = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
 # Cards that only say how an image is stored, so `inspect` does not offer them as labels.
 _STORAGE_CARDS = (
@@ -107,10 +106,17 @@ class Fits(Format):
         name, _, keyword = path.rpartition("/")
         with _wording_errors():
             headers = self._headers_at(name)
-            values = [header[keyword] for header in headers if keyword in header]
+            if not name and keyword in headers[0]:  # the first header speaks for the whole file
+                headers = headers[:1]
+            values = [_read_card(header, keyword) for header in headers if keyword in header]
             if not values:
                 keywords = [known for header in headers for known in header if known]
                 raise Unreadable(f"has no card {path!r}. {suggest(keyword, keywords)}")
+        if any(value != values[0] for value in values[1:]):
+            raise Unreadable(
+                f"has other values of {path!r} in different HDUs. Say which you mean, as in "
+                f"<HDU>/{path}. {suggest('', self._hdus_by_path)}"
+            )
         if not isinstance(values[0], int | float | complex | str):
             raise Unreadable(f"has no value in the card {path!r}. Name another.")
         return select_from_dataset(path, np.array(values[0]), selection)
@@ -166,6 +172,8 @@ class Fits(Format):
             raise Unreadable(
                 f"has several HDUs called {name!r}. Name one by its number: {numbers}."
             )
+        if any(name in hdu.header for hdu in self._hdus):
+            raise Unreadable(f"has no HDU {name!r}, but a card. For a label, write `attribute`.")
         raise Unreadable(f"has no HDU {name!r} among its {len(paths)}. {suggest(name, paths)}")
 
     def _find_first_image(self) -> str:
@@ -177,11 +185,10 @@ class Fits(Format):
         return next(images, with_data[0])
 
     def _headers_at(self, name: str) -> list[Any]:
-        """The named HDU's header; or by default the first header, and the first image's."""
+        """The named HDU's header; or by default all, beginning with the file's own."""
         if name:
             return [self._hdus_by_path[self._find_path(name)].header]
-        images = [hdu for hdu in self._hdus if self._is_image(hdu)]
-        return [hdu.header for hdu in (self._hdus[0], *images[:1])]
+        return [hdu.header for hdu in self._hdus]
 
     def _is_image(self, hdu: Hdu) -> bool:
         fits = self._astropy
@@ -209,8 +216,9 @@ class Fits(Format):
             raise Unreadable(f"HDU {path} has the shape {array.shape}, but {CUT_SHORT}")
         if unpacking.is_on:
             array = array.replace(packing=_read_packing(header, dtype, unpacking))
-        if header.get("BUNIT"):
-            array = array.replace(declaration=Declaration(units=str(header["BUNIT"])))
+        units = _read_card(header, "BUNIT")
+        if units:
+            array = array.replace(declaration=Declaration(units=str(units)))
         return array
 
     def _require_image(self, path: str, hdu: Hdu) -> None:
@@ -239,16 +247,13 @@ class Fits(Format):
             array = self._describe(path, name, UnpackOptions())
         except Unreadable as error:
             return DatasetInfo(name, brief_reason(f"HDU {path}", error))
-        clues = Clues()
-        if len(array.shape) == len(_AXES_OF_IMAGE):
-            clues = Clues(origin="FITS's order of axes", axes=_AXES_OF_IMAGE)
         return DatasetInfo(
             name,
             array,
             array.shape,
             array.dtype.name,
             array.chunks,
-            clues=clues,
+            clues=_guess_axes(array.shape),
             is_packed=bool(array.packing),
         )
 
@@ -266,6 +271,24 @@ def _wording_errors() -> Iterator[None]:
         raise
     except Exception as error:
         raise Unreadable(explain_error(error)) from None
+
+
+def _guess_axes(shape: Sequence[int]) -> Clues:
+    """NAXIS1 is x and NAXIS2 is y. NAXIS3 is z only in a cube: often it is a frequency or a bin."""
+    if len(shape) < 2:
+        return Clues()
+    is_cube = len(shape) > 2 and shape[-3] == shape[-2] == shape[-1]
+    space = "zyx" if is_cube else "yx"
+    return Clues(origin="FITS's order of axes", axes=space.rjust(len(shape), UNKNOWN))
+
+
+def _read_card(header: Any, keyword: str) -> Any:
+    """Give a card's value, or None. Some programs leave out the quotes around a text."""
+    if keyword not in header:
+        return None
+    card = header.cards[keyword]
+    card.verify("silentfix+ignore")
+    return card.value
 
 
 def _read_packing(header: Any, dtype: np.dtype[Any], unpacking: UnpackOptions) -> Packing | None:

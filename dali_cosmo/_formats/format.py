@@ -74,7 +74,9 @@ class Format:
 
     def attribute(self, path: str, selection: ColumnSelection) -> Table:
         """Read a label's values from an attribute, whose name is the last part of `path`."""
-        raise Unreadable(f"has no attributes, so no {path!r}. Drop `attribute`.")
+        raise Unreadable(
+            f"has no attributes, so no {path!r}. Drop `attribute`, or write `dataset`."
+        )
 
     def numeric_attributes(self, path: str) -> dict[str, bytes]:
         """Give the attributes of a group or dataset that are single numbers, for `inspect`.

@@ -129,7 +129,7 @@ class UserTransform:
         def make_example() -> Array:
             spec = self._array_specs[name]
             if self._mapped:
-                return np.stack([self._mapped[name]] * rows)
+                return np.ascontiguousarray(np.stack([self._mapped[name]] * rows))
             if name in self._catalog.fields:
                 return np.ones((rows, *spec.shape), spec.dtype)
             samples = np.arange(rows) % len(self._catalog)

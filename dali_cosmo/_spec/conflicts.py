@@ -230,11 +230,11 @@ def _resolution_problems(schema: Schema, name: str, field: FieldKeys) -> Problem
 def _fraction_problems(schema: Schema) -> Problems:
     """Fractions must not overlap, and must leave something for train."""
     fractions = schema.fractions
+    if "train" in fractions:
+        yield ("splits", "train", "fraction"), "train is what the others leave. Drop this key."
     shares = {name: share for name, share in fractions.items() if isinstance(share, float)}
     if sum(shares.values()) > 1 - _ROUNDING_ERROR:
         yield ("splits",), f"the fractions {shares} leave nothing for train. Lower one."
-    if "train" in fractions:
-        yield ("splits", "train", "fraction"), "train is what the others leave. Drop this key."
 
     for earlier_name, name in itertools.combinations(fractions, 2):
         if earlier_name in shares and name in shares:
@@ -282,8 +282,8 @@ def _where_problems(schema: Schema, name: str) -> Problems:
         if label is None:
             yield (
                 keys,
-                f"is no label. {suggest(label_name, schema.labels)} For one column of a table, add "
-                "a label with just that in `columns`.",
+                f"is no label. {suggest(label_name, schema.labels)} For one column of a table or a "
+                "part of the file's name, add a label with those `columns`, or that `capture`.",
             )
         elif label.has_time:
             yield keys, "changes in time. Name a label with no t, or give a `region` on t."

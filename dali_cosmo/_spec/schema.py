@@ -104,7 +104,9 @@ class Split(Model):
 class Schema(Model):
     """All the keys of a spec. Saved states depend on their names and defaults."""
 
-    misplaced: ClassVar = {"batch_size": "is no key of a spec. Pass it to the loader."}
+    misplaced: ClassVar = dict.fromkeys(
+        ("batch_size", "views", "map_sample"), "is no key of a spec. Pass it to the loader."
+    )
 
     files: source_types.Files | None = None
     storage: StorageKeys = StorageKeys()
@@ -323,7 +325,7 @@ class Schema(Model):
 
     @property
     def held_out_ranges(self) -> dict[str, dict[str, list[float]]]:
-        """The `where` of each split that takes those samples away from train and the fractions."""
+        """The `where` of each split that takes those samples away from the other splits."""
         ranges = {}
         for name, split in self.splits.items():
             if split.where and name != "train" and not split.has_own_samples:
@@ -341,9 +343,9 @@ class Schema(Model):
 
     def ranges_left_out_of(self, name: str) -> dict[str, dict[str, list[float]]]:
         """The `where` of the other splits whose samples this one must not have."""
-        if self.is_part_of_division(name) and name not in self.held_out_ranges:
-            return self.held_out_ranges
-        return {}
+        if self.split(name).has_own_samples or name in self.held_out_ranges:
+            return {}
+        return self.held_out_ranges
 
     def weights_of(self, split: str) -> tuple[str, Any]:
         """The key that gives a split its weights, as a message would name it, and its value."""

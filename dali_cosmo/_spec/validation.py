@@ -106,6 +106,8 @@ def to_plain_types(value: Any, depth: int = 0) -> Any:
             f"{short_repr(value)} has over {_MOST_VALUES_IN_A_LIST:,} values, too many for a spec."
         )
     if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.kind == "M":  # `tolist` makes integers of dates in nanoseconds
+            value = np.datetime_as_string(np.asarray(value, "M8[s]"))
         return value.tolist()
     if isinstance(value, os.PathLike):
         return os.fspath(value)

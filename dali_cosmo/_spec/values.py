@@ -122,6 +122,12 @@ def _refuse_nan(value: float) -> float:
     return value
 
 
+def _require_numbers_as_bounds(bounds: Any) -> Any:
+    if isinstance(bounds, list) and None in bounds:
+        raise ValueError("has no number for one end. For an open end, write .inf or -.inf.")
+    return bounds
+
+
 def _require_bounds(bounds: list[float]) -> list[float]:
     if len(bounds) != 2 or bounds[0] > bounds[1]:
         raise ValueError(f"{short_repr(bounds)} is not a range. Write [lo, hi], the lower first.")
@@ -138,7 +144,12 @@ Number = Annotated[
     WrapValidator(float_if_exact),
     PlainSerializer(lambda number: number),  # or pydantic would dump a large int as a float
 ]
-Bounds = Annotated[list[Number], Listed, AfterValidator(_require_bounds)]  # both ends are inside
+Bounds = Annotated[  # both ends are inside
+    list[Number],
+    Listed,
+    BeforeValidator(_require_numbers_as_bounds),
+    AfterValidator(_require_bounds),
+]
 
 
 # Paths

@@ -48,6 +48,35 @@ def test_where_takes_its_samples_from_fractions_and_moves_no_other(suite):
         assert set(numbers(suite, split)) == samples - held_out
 
 
+def test_where_takes_its_samples_from_splits_by_region_or_select(suite):
+    held_out = {"where": {"om": [0.1, 0.12]}}
+    suite["splits"] = {
+        "train": {"select": {"first": 30}},
+        "val": {"select": {"range": [30, 41]}},
+        "part": {"region": {"x": [0, 1]}},
+        "test": held_out,
+    }
+    assert numbers(suite) == list(range(3, 30))
+    assert numbers(suite, "val") == list(range(30, 41))
+    assert numbers(suite, "part") == list(range(3, 41))
+
+
+def test_ranges_that_touch_warn_of_the_samples_that_they_share(suite):
+    suite["splits"] = {"val": {"where": {"om": [0.2, 0.3]}}, "test": {"where": {"om": [0.3, 0.4]}}}
+    with pytest.warns(UserWarning, match="1 of its samples also lie in the `where` of test"):
+        assert numbers(suite, "val") == list(range(10, 21))
+
+
+def test_where_takes_the_ends_of_a_computed_grid(suite):
+    grid = np.arange(41) * 0.1 - 1
+    assert grid[13] > 0.3 and grid[12] != 0.2
+    ids = 2**60 + np.arange(41)
+    write(suite["files"], {"v": np.arange(41.0)[:, None], "om": grid, "s8": ids})
+    suite["labels"] = {"om": {"dataset": "om"}, "s8": {"dataset": "s8"}}
+    for ranges in ({"om": [0, 0.3]}, {"s8": ids[[10, 13]].tolist()}):
+        assert numbers(suite | {"splits": {"test": {"where": ranges}}}, "test") == [10, 11, 12, 13]
+
+
 def test_where_beside_keep_select_and_files_of_its_own(suite):
     suite["labels"]["s8"]["keep"] = [0.6, 0.8]
     suite["splits"] = {
@@ -65,6 +94,7 @@ def test_where_beside_keep_select_and_files_of_its_own(suite):
     [
         ({"where": {"omega": [0, 1]}}, "test", "is no label"),
         ({"where": {"om": [0.4, 0.3]}}, "test", "not a range"),
+        ({"where": {"om": [0.3, None]}}, "test", "For an open end"),
         ({"where": {"om": 0.3}}, "test", "not a range"),
         (
             {"where": {"om": [-2, -1]}},
@@ -108,6 +138,25 @@ def test_excluded_samples_are_in_no_split_of_those_files(suite):
     assert len(numbers(suite, "other")) == 41
 
 
+def test_excluding_samples_moves_no_other(suite):
+    suite["splits"] = {"val": {"fraction": 0.3, "identity": "order"}}
+    for split in ("train", "val"):
+        expected = [number for number in numbers(suite, split) if number > 9]
+        assert numbers(suite | {"select": {"exclude": range(10)}}, split) == expected
+
+
+def test_check_gives_the_numbers_that_exclude_bad_samples(suite, cli, tmp_path):
+    with h5py.File(suite["files"], "r+") as file:
+        for row in (8, 30, 40):
+            file["v"][row] = np.nan
+    suite["labels"]["s8"]["keep"] = [0.6, 0.8]  # the even rows
+    suite |= {"splits": {"val": {"fraction": 0.5}}, "select": {"exclude": [4]}}
+    output = cli("check", save_spec(tmp_path, **suite), "--deep", code=1).out
+    assert "`select: {exclude: [4, 15, 20]}`" in output
+    suite["select"] = {"exclude": [4, 15, 20]}
+    assert "0 bad samples" in cli("check", save_spec(tmp_path, **suite), "--deep").out
+
+
 @pytest.mark.parametrize(
     ("rows", "message"), [([41], "all but row 41, but there are 41"), (range(41), "leaves none")]
 )
@@ -140,6 +189,8 @@ def test_dates_in_a_coordinate_with_the_end_left_out(tmp_path):
     assert numbers(between(path, "2019-01-01", "2019-01-02")) == [4, 5, 6, 7]
     assert numbers(between(path, "2019-1-1T00:01", None)) == list(range(5, 12))
     assert numbers(between(path, None, "2019", 3)) == [0, 3]
+    from_xarray = np.array(["2019-01-01", "2019-01-01T12"], "datetime64[ns]")
+    assert numbers(between(path, *from_xarray)) == [4, 5]
     noon_in_paris = datetime.datetime.fromisoformat("2019-01-01T13:00+01:00")
     assert numbers(between(path, datetime.date(2019, 1, 1), noon_in_paris)) == [4, 5]
 

@@ -79,6 +79,21 @@ def test_a_fraction_keeps_the_first_axis_together(path):
     assert len({first for first, _ in rows("val", by="sample")}) > 2
 
 
+def test_a_fraction_keeps_a_cosmology_together_in_files_that_share_a_table(tmp_path):
+    for redshift, realisations in enumerate([5, 5, 3]):
+        np.save(tmp_path / f"z{redshift}.npy", np.zeros((20, realisations, 4), "f4"))
+    np.savetxt(tmp_path / "params.txt", np.arange(20))
+    spec = {
+        "files": tmp_path / "z*.npy",
+        "fields": {"x": {"axes": "nnx"}},
+        "labels": {"y": {"file": tmp_path / "params.txt"}},
+        "splits": {"val": {"fraction": 0.25}},
+    }
+    val, train = ({s["y"].item() for s in Samples(spec, split)} for split in ("val", "train"))
+    assert len(val) == 5
+    assert train == set(range(20)) - val
+
+
 def test_with_joins_windows_and_files_of_other_lengths(tmp_path):
     runs = [noise((2, 3, 4, 5), "f4"), noise((3, 2, 4, 5), "f4", seed=1)]  # n, n, t, x
     for run, values in enumerate(runs):
@@ -107,7 +122,7 @@ def test_with_joins_windows_and_files_of_other_lengths(tmp_path):
     [
         ({"y": {"dataset": "s"}}, {}, "Write `axes: nn` if it has both"),
         ({"y": {"dataset": "st", "axes": "nn"}}, {}, "the same two sample axes"),
-        ({"y": {"dataset": "st"}}, {}, "one row for each"),
+        ({"y": {"dataset": "st"}}, {}, "may have both or the first alone.$"),
         (None, {"dataset": ["v", "vt"]}, "the same two sample axes"),
         (None, {"axes": "nnx"}, "'nnx' names 3 axes"),
         (None, {"axes": "nxny"}, "nn for two axes of samples"),

@@ -137,6 +137,37 @@ def test_hdus_as_channels_or_matches(several):
     close(samples[5]["x"], MAPS[2] + 2)
 
 
+def test_a_card_that_differs_between_images_must_name_one(tmp_path):
+    images = [fits.ImageHDU(MAPS, name=name) for name in ("NEAR", "FAR")]
+    for redshift, image in enumerate(images):
+        image.header.update(Z=redshift, OM=0.25)
+    path = save(tmp_path / "a.fits", fits.PrimaryHDU(), *images)
+    samples = Samples(spec_of(path, {"y": {"attribute": ["OM", "FAR/Z"]}}, dataset="FAR"))
+    assert samples[0]["y"].tolist() == [0.25, 1]
+    with pytest.raises(DataError, match="other values of 'Z' in different HDUs"):
+        Samples(spec_of(path, {"y": {"attribute": "Z"}}, dataset="FAR"))
+    with pytest.raises(DataError, match="For a label, write `attribute`"):
+        Samples(spec_of(path, {"y": {"dataset": "Z"}}))
+
+
+def test_texts_without_quotes_in_cards(tmp_path):
+    path = save(tmp_path / "a.fits", with_packing(MAPS, BUNIT="Jy/beam", MODEL="wCDM"))
+    content = path.read_bytes().replace(b"'Jy/beam '", b" Jy/beam  ")
+    path.write_bytes(content.replace(b"'wCDM    '", b" wCDM     "))
+    sample = Samples(spec_of(path, {"y": {"attribute": "MODEL", "classes": ["LCDM", "wCDM"]}}))[1]
+    np.testing.assert_array_equal(sample["x"], MAPS[1])
+    assert sample["y"] == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((20, 24), "yx"), ((2, 20, 24), "cyx"), ((40, 20, 24), "nyx"), ((20, 20, 20), "zyx")],
+)
+def test_inspect_takes_the_last_axis_for_x(tmp_path, cli, shape, axes):
+    path = save(tmp_path / "a.fits", fits.PrimaryHDU(noise(shape, "f4")))
+    assert f"axes: {axes}" in cli("inspect", path, "--spec").out
+
+
 def test_cards_as_labels(several):
     labels = {
         "y": {"attribute": ["om", "sigma 8", "Z", "E1/OM", "2/OM"]},

@@ -106,7 +106,7 @@ def test_ranks_a_resume_and_a_copy_go_on_with_the_same_noise(shards):
 
 def test_a_transform_takes_its_results(shards, framework, device):
     def rename(sample, rng):
-        return {"x": sample["x"][0], "twice": 2 * sample["y"]}
+        return {"x": sample["x"][0].T, "twice": 2 * sample["y"]}
 
     def transform(sample):
         return {"sum": sample["x"] + sample["twice"], "flat": fn.reshape(sample["x"], shape=[-1])}

@@ -216,6 +216,23 @@ def test_undoing_tensors_spin_2_and_pseudoscalars_in_training(tmp_path):
     np.testing.assert_array_equal(x.grad, 2 * x.detach())
 
 
+def test_undoing_passes_over_filled_gaps(spec):
+    steps = [{"standardize": {"mean": 0.5, "std": 2}}, {"fill_nan": 0}]
+    spec["fields"]["x"]["normalize"] = steps
+    loader = Loader(spec, 48, views="all", train=False, device="cpu")
+    batch = next(iter(loader))
+    undone = loader.undo_symmetry(batch["x"], batch, "x")
+    close(undone.numpy(), np.stack([(BOXES[0] - 0.5) / 2] * 48), atol=1e-5)
+
+
+def test_undoing_while_jax_traces_says_to_do_it_outside(spec):
+    jax = pytest.importorskip("jax")
+    loader = loader_class("jax")(spec, 48, views="all", train=False, device="cpu")
+    undo = jax.jit(lambda batch: loader.undo_symmetry(batch["x"], batch, "x"))
+    with pytest.raises(SpecError, match="outside `jax.jit`"):
+        undo(next(iter(loader)))
+
+
 def test_the_mean_over_all_views_is_stitched_into_whole_boxes(spec):
     spec |= {"crop": 4, "tiles": "cover", "symmetry": {"flip": "x", "permute": "xy"}}
     loader = Loader(spec, 24, views="all", train=False, device="cpu")

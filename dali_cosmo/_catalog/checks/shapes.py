@@ -42,6 +42,8 @@ class DatasetWithAxes(NamedTuple):
         name = self.array.name
         if self.array.join_axis is not None:
             name += ", joined,"
+        if self.array.merged_axis is not None:
+            name += ", with nn as one axis,"
         return f"{self.array.path}: {name} has shape {self.array.shape}"
 
 

@@ -268,7 +268,8 @@ def _require_region_within(schema: Schema, dataset: DatasetWithAxes, region_fram
     if least_extent(region) > _frame_count(dataset) or not region_frames:
         raise SpecError(
             f"region.t: {region} reaches past the {_frame_count(dataset)} frames of "
-            f"{dataset.array.name} in {dataset.array.path}. Keep the region within them."
+            f"{dataset.array.name} in {dataset.array.path}. Keep the region within them, or write "
+            "dates in full, as in '2020-01-01'."
         )
 
 

@@ -208,12 +208,20 @@ class _Pairer:
         need = "A label needs one row for each"
         if repeat > 1:
             need += f" {repeat}"
-        hint = self._guess_remedy(values.shape, num_rows)
+        if group.sample_shape and repeat == 1:  # where `repeat` could only pair them wrongly
+            hint = (
+                f" They lie on two axes, {group.sample_shape}, of which a label may have both or "
+                "the first alone."
+            )
+        else:
+            hint = self._guess_remedy(values.shape, num_rows)
         raise ValueError(f"the fields have {num_rows} {noun} in {group.path}. {need}.{hint}")
 
     def _guess_remedy(self, shape: tuple[int, ...], num_rows: int) -> str:
         """Word a hint for values of this shape that should have had `num_rows` rows."""
         label = self._label
+        if label.axes is None and not shape:
+            return ' If they all share this one value, write `axes: ""`.'
         if label.axes is None and shape[1:] == (num_rows,):
             return " If its samples come last, write `axes: cn`."
         if label.axes is None and self._schema.is_timed:

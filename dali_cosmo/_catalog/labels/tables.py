@@ -1,6 +1,7 @@
 """Makes a table of each label's delivered values, for the trajectories that `keep` allows."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._formats.absent_chunks import tell_of_absent_chunk
 from dali_cosmo._spec.keys import FRAME_STEP, LabelKeys
 from dali_cosmo._spec.schema import Schema
+
+_ROUNDING_ERROR = 1e-13  # of a grid that was computed in float64, relative to its size
+_LARGEST_WIDENED_BOUND = 1e6  # a larger one may be a seed or a time, which must stay exact
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +83,8 @@ class Labels(NamedTuple):
         """Mark those of some kept trajectories whose stored labels lie inside all these ranges."""
         is_inside = np.ones(len(self.kept), bool)
         for name, bounds in ranges.items():
-            by_group = [_lies_inside(bounds, parts, leading_axes=1) for parts in self.stored[name]]
+            widened = _widen_by_rounding_error(bounds)
+            by_group = [_lies_inside(widened, parts, leading_axes=1) for parts in self.stored[name]]
             is_inside &= np.concatenate(by_group)
         return np.asarray(is_inside[self.kept.searchsorted(trajectories)])
 
@@ -145,6 +150,15 @@ def _make_keep_masks(
         if label.has_time:
             _warn_of_partly_kept(name, label.keep, groups, paired[name])
     return masks
+
+
+def _widen_by_rounding_error(bounds: Sequence[float]) -> list[float]:
+    """Widen a range so that it takes a grid's 0.1 + 0.2, which is just above 0.3."""
+    scale = max((abs(bound) for bound in bounds if abs(bound) < math.inf), default=0)
+    if scale > _LARGEST_WIDENED_BOUND:
+        return list(bounds)
+    low, high = bounds
+    return [low - scale * _ROUNDING_ERROR, high + scale * _ROUNDING_ERROR]
 
 
 def _lies_inside(bounds: Sequence[float], parts: Parts, leading_axes: int) -> Array:

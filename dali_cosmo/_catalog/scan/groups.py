@@ -48,6 +48,7 @@ class LabelPart(NamedTuple):
     has_given_axes: bool  # whether the spec settles its axes, rather than the file or a default
     holds_integers: bool  # whether it holds integers, even if its type is float so as to hold a NaN
     table: Table  # what it was taken from, with all its columns
+    repeat: int = 1  # how often each stored row stands in `values`, to fill the second axis of `nn`
 
 
 class Group(NamedTuple):

@@ -150,6 +150,7 @@ def _repeat_along_second_axis(
     return part._replace(
         values=part.values.repeat(group.sample_shape[1], axis),
         table=part.table._replace(declaration=declaration),
+        repeat=group.sample_shape[1],
     )
 
 

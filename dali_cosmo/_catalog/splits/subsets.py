@@ -16,7 +16,7 @@ import numpy as np
 
 from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.labels.tables import Labels
-from dali_cosmo._errors import SpecError
+from dali_cosmo._errors import SpecError, warn
 from dali_cosmo._sampling import randomness
 from dali_cosmo._spec.fractions import SPLIT_AT_THE_END, Fraction, places_in_ranking
 from dali_cosmo._spec.schema import Schema, Select
@@ -85,16 +85,36 @@ def apply_select(candidates: Array, select: Select | None, key: str, noun: str) 
 
 
 def apply_where(candidates: Array, schema: Schema, split: str, labels: Labels) -> Array:
-    """Take the candidates inside the split's `where`, and drop those that other splits' take."""
+    """Take the candidates that lie inside the split's own `where`."""
     ranges = schema.split(split).where
-    if ranges:
-        candidates = candidates[labels.lie_inside(ranges, candidates)]
-        if len(candidates) == 0:
-            stored = " and ".join(f"{name} runs {labels.describe_range(name)}" for name in ranges)
-            raise SpecError(
-                f"splits.{split}.where: {ranges} takes no sample; before normalising, {stored}. "
-                "Widen it. A label of several columns must lie inside with all of them."
+    if not ranges:
+        return candidates
+    candidates = candidates[labels.lie_inside(ranges, candidates)]
+    if len(candidates) == 0:
+        stored = " and ".join(f"{name} runs {labels.describe_range(name)}" for name in ranges)
+        raise SpecError(
+            f"splits.{split}.where: {ranges} takes no sample; before normalising, {stored}. "
+            "Widen it. A label of several columns must lie inside with all of them."
+        )
+    if split in schema.held_out_ranges:
+        _warn_of_shared_samples(candidates, schema, split, labels)
+    return candidates
+
+
+def _warn_of_shared_samples(candidates: Array, schema: Schema, split: str, labels: Labels) -> None:
+    """Two test sets may well overlap, but ranges that touch on a grid do so unnoticed."""
+    for other_split, other_ranges in schema.held_out_ranges.items():
+        count = np.count_nonzero(labels.lie_inside(other_ranges, candidates))
+        if count and other_split != split:
+            warn(
+                f"splits.{split}.where: {count:,} of its samples also lie in the `where` of "
+                f"{other_split}, since a range includes both ends. If the two must share none, "
+                "narrow one."
             )
+
+
+def drop_held_out_ranges(candidates: Array, schema: Schema, split: str, labels: Labels) -> Array:
+    """Drop the candidates that another split's `where` takes."""
     for other_split, other_ranges in schema.ranges_left_out_of(split).items():
         candidates = candidates[~labels.lie_inside(other_ranges, candidates)]
         if len(candidates) == 0:
@@ -172,7 +192,7 @@ def _find_split_ranks(
     else:
         rank_ranges = list_untaken_ranks(ranks_by_split.values(), num_units)
     if not any(rank_ranges):
-        remedy = "Change them"
+        remedy = "Make them larger" if split in ranks_by_split else "Make them smaller"
         if by != "sample":
             remedy += ", split by something smaller, as in `by: sample`,"
         raise SpecError(

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from dali_cosmo._arrays import Array
+from dali_cosmo._arrays import Array, int64_array
 from dali_cosmo._catalog.labels.classes import classify
 from dali_cosmo._catalog.labels.exact import concatenate_groups
 from dali_cosmo._catalog.labels.pairing import normalize_key
@@ -24,7 +24,7 @@ from dali_cosmo._spec.paths import PLACEHOLDER, disambiguate_names, fill_placeho
 from dali_cosmo._spec.schema import Schema
 
 TABLE_ROW = "table row"  # the unit of samples that share a row of a label's table
-FIRST_SAMPLE_AXIS = "first n"  # of samples that differ only on the second axis of `nn`
+FIRST_SAMPLE_AXIS = "the first n of nn"  # of samples that differ only on the second axis of `nn`
 
 
 def gather_units(
@@ -126,13 +126,15 @@ def _gather_by_table_row(
 def _hash_table_rows(
     schema: Schema, groups: Sequence[Group], group_numbers: Array, rows: Array
 ) -> Iterator[Array]:
-    """For each label with `row` or `repeat`, yield the hash of each trajectory's row in its table.
+    """For each label whose rows are used repeatedly, yield the hash of each trajectory's row.
 
     The label with the greatest `repeat` comes first.
     """
-    for name in sorted(schema.labels, key=lambda name: -schema.labels[name].repeat):
+    repeats_by_label = {name: _count_repeats(schema, name, groups) for name in schema.labels}
+    for name in sorted(schema.labels, key=lambda name: -repeats_by_label[name].max()):
         label = schema.labels[name]
-        if label.repeat == 1 and label.row is None:
+        repeats = repeats_by_label[name]
+        if repeats.max() == 1 and label.row is None:
             continue
         row_pattern = str(label.row)
         if set(PLACEHOLDER.findall(row_pattern)) & set(schema.joined_captures):
@@ -148,8 +150,19 @@ def _hash_table_rows(
             row_key = normalize_key(fill_placeholders(row_pattern, group.captures))
             names.append((table_names[tables[part.path]], part.name, str(row_key)))
         # With `row`, the name says which row it is. With `repeat`, a counter does.
-        counters = rows // label.repeat if label.row is None else np.zeros_like(rows)
+        counters = rows // repeats[group_numbers] if label.row is None else np.zeros_like(rows)
         yield randomness.hash_counters(_hash_names(names)[group_numbers], counters)
+
+
+def _count_repeats(schema: Schema, name: str, groups: Sequence[Group]) -> Array:
+    """For each group, count the trajectories that get one row of a label's table.
+
+    Under `nn`, a table that is a group's own tells no more than the first axis does.
+    """
+    parts = [group.labels[name][0] for group in groups]
+    is_shared = len({(part.path, part.name) for part in parts}) < len(parts)
+    repeat = schema.labels[name].repeat
+    return int64_array([repeat * part.repeat if is_shared else repeat for part in parts])
 
 
 def _name_files(groups: Sequence[Group]) -> list[str]:

@@ -71,6 +71,7 @@ def run(
     else:
         show_summaries(summaries, batch_size, shards)
         _show_problems(distinct_warnings, bad_samples, is_deep)
+        _show_how_to_exclude(catalogs, bad_samples)
     return not bad_samples
 
 
@@ -140,3 +141,22 @@ def _show_problems(all_warnings: list[str], bad_samples: list[_BadSample], is_de
         extent = "Read a few samples (--deep reads all)"
         sample_count = format_count(len(bad_samples), "unreadable sample")
     say(f"{extent}: {sample_count}, {format_count(len(all_warnings), 'warning')}.")
+
+
+def _show_how_to_exclude(catalogs: list[Catalog], bad_samples: list[_BadSample]) -> None:
+    """Give the numbers for `exclude`, which counts through all splits, as `index` does not."""
+    schema = catalogs[0].schema
+    if schema.has_windows or (schema.select and schema.select.exclude is None):
+        return  # `exclude` would drop whole trajectories, or cannot stand beside that `select`
+    numbers = set()
+    for catalog in catalogs:
+        if schema.split(catalog.split).has_own_samples:
+            continue
+        indices = [sample["index"] for sample in bad_samples if sample["split"] == catalog.split]
+        if catalog.trajectory_numbers is not None:
+            indices = catalog.trajectory_numbers[indices].tolist()
+        numbers.update(indices)
+    if 0 < len(numbers) <= _MAX_LISTED_SAMPLES:
+        if schema.select and schema.select.exclude:
+            numbers.update(schema.select.exclude)
+        say(f"To leave them out, write `select: {{exclude: {sorted(numbers)}}}`.")

@@ -190,6 +190,8 @@ def _check_unmarked_channels(
     remedy = f"If they are, add `{key}: {to_mark}`"
     if key == "vectors":
         remedy += ", or `pseudovectors` for a magnetic field or a curl"
+        if all(len(run) == 2 for run in to_mark):
+            remedy += ", or `spin2` for a shear or for Q and U"
     evidence = f"channels {listing} look like the components of a {noun}, but are not marked"
     yield _unmarked_warning(f"{field.name}: {evidence}", f"{remedy}.")
 

@@ -126,7 +126,8 @@ def _take_first_views(
     if config.plan.views != num_symmetries or num_rows * num_symmetries != len(draws["index"]):
         raise SpecError(
             f"stitch: with views='all', each tile has {num_symmetries} rows. Make `batch_size` a "
-            "multiple of that, and pass one row for each tile: the mean after `undo_symmetry`."
+            "multiple of that. Pass `batch` whole, and values with one row for each tile: the mean "
+            "after `undo_symmetry`."
         )
     return {name: values[::num_symmetries] for name, values in draws.items()}
 

@@ -15,7 +15,7 @@ from dali_cosmo._loader.api.arguments import batch_as_dict, find_field
 from dali_cosmo._loader.api.array_ops import ArrayOps, ops_for
 from dali_cosmo._loader.api.config import LoaderConfig
 from dali_cosmo._sampling.symmetry import Symmetry
-from dali_cosmo._spec.steps import Affine, apply_all
+from dali_cosmo._spec.steps import Affine, FillNan, apply_all
 
 _MAGNITUDES_TRIED = 10.0 ** np.arange(-30, 31)
 
@@ -39,7 +39,13 @@ def undo_symmetry(config: LoaderConfig, values: Any, batch: Any, like: str) -> A
     batch = batch_as_dict("undo_symmetry", config.nested_output_names, batch)
     if "symmetry" not in batch:
         raise SpecError("undo_symmetry: the batch has no symmetry. Add it to `outputs`.")
-    matrices = as_numpy(batch["symmetry"])
+    try:
+        matrices = as_numpy(batch["symmetry"])
+    except (TypeError, NotImplementedError) as error:  # JAX's and TensorFlow's, while they trace
+        raise SpecError(
+            "undo_symmetry: reads the batch's symmetry on the host. Call it outside `jax.jit` and "
+            "`tf.function`."
+        ) from error
     _require_shape_like(field, tuple(values.shape), num_rows=len(matrices))
 
     ops = ops_for(values)
@@ -82,8 +88,8 @@ def _map_channels(field: Field, symmetry: Symmetry) -> _ChannelMap:
     sources = np.array([cutout_channels.index(channel) for channel in field.cutout_channels])
     signs = np.array(delivered_signs)[sources]
 
-    # The last steps together make x * gains + shifts.
-    earlier_steps = list(field.steps)
+    # The last steps together make x * gains + shifts. A filled gap turns like any other value.
+    earlier_steps = [step for step in field.steps if not isinstance(step, FillNan)]
     gains = np.ones(len(sources))
     shifts = np.zeros(len(sources))
     while earlier_steps and isinstance(earlier_steps[-1], Affine):

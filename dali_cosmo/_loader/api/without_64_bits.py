@@ -46,7 +46,7 @@ def require_no_64_bits(outputs: Iterable[ArraySpec]) -> None:
             raise SpecError(
                 f"{output.name!r} is {output.dtype}, which JAX would cut to 32 bits. Call "
                 "jax.config.update('jax_enable_x64', True) before building the loader, give it a "
-                "32-bit `dtype`, or leave it out of `outputs`."
+                "32-bit `dtype` (in `map_sample`, with `astype`), or leave it out of `outputs`."
             )
 
 

@@ -154,7 +154,8 @@ def _guess_meaning(candidate: Candidate, axes: str, is_component: bool) -> _Mean
     if meaning:
         return meaning
     if count_channels(candidate.family, axes) > 1:
-        return _Meaning({}, "unknown whether any channels form a vector", is_certain=False)
+        comment = "unknown whether any channels form a vector, or a shear (spin2)"
+        return _Meaning({}, comment, is_certain=False)
 
     if component_names.is_pseudoscalar(name):
         comment = "by its name it changes sign in a mirror"
