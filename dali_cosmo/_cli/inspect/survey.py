@@ -82,7 +82,11 @@ def _expand_argument(argument: str, path: StorePath, storage: StorageKeys) -> _F
     found_files = _FoundFiles(data_files=[], other_files=[])
     _walk_folder(path.absolute().without_trailing_slashes(), found_files)
     if not found_files.data_files:
-        raise DataError(f"{path} holds no HDF5, Zarr, FITS, .npy or .npz file.")
+        message = f"{path} holds no HDF5, Zarr, FITS, .npy or .npz file."
+        if found_files.other_files:
+            example = max(found_files.other_files, key=str)
+            message += f" To learn why one is none, name it, as in {example}."
+        raise DataError(message)
     return found_files._replace(data_files=in_natural_order(found_files.data_files))
 
 
