@@ -55,6 +55,9 @@ def write_data(path):
         for name, compression in COMPRESSIONS.items():
             file.create_dataset(name, data=values.astype("i2"), chunks=(1, 7, 9, 36), **compression)
         file.create_dataset("large blosc", data=values, chunks=SHAPE, **hdf5plugin.Blosc())
+        file.create_dataset(
+            "split channels", data=file["channels"], chunks=(4, 7, 9, 36, 1), compression="gzip"
+        )
         file["weight"] = [1.0, 2.0, 3.0, 0.5]
 
 
@@ -85,6 +88,8 @@ def specs(path):
 
     compressed = {name: field(name) for name in COMPRESSIONS}
     yield {**augmented_crops, "fields": {**compressed, "large": field("large blosc")}}
+
+    yield {**augmented_crops, "fields": {"x": field("split channels", axes="nxyzc")}}
 
     for dataset in ("f2", "f4", "u1"):
         yield {

@@ -286,3 +286,16 @@ def test_channels_that_have_a_chunk_each_are_put_side_by_side(tmp_path, dtype, c
     with Loader(spec, 7, train=False, cache="ram", device="cpu") as loader:
         assert np.array_equal(next(iter(loader))["x"], values)
         assert loader.stats()["cache_hit_share"] == 1
+
+
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}, {"scaleoffset": 0}], ids=str)
+@pytest.mark.parametrize(("dtype", "channels"), [("u1", 8), ("<i2", 4), (">i4", 3), ("f8", 2)])
+def test_channels_that_are_stored_last_but_in_a_chunk_each(tmp_path, storage, dtype, channels):
+    values = np.random.default_rng(0).integers(0, 100, (6, 9, 21, channels)).astype(dtype)
+    path = write(tmp_path / "a.h5", {"v": values}, chunks=(3, 5, 21, 1), **storage)
+    spec = {"files": path, "fields": {"x": {"axes": "nxyc", "layout": "xyc"}}}
+    for options in ({}, {"cache": "ram"}, {"cache": None, "shuffle_buffer": "1 MB"}):
+        for mmap in (None, False):
+            with Loader(spec, 6, device="cpu", mmap=mmap, **options) as loader:
+                [batch] = loader
+            np.testing.assert_array_equal(batch["x"], values[batch["index"]])

@@ -85,6 +85,10 @@ class Case:
 
     def _write(self, stem, values, kind):
         chunks = tuple(int(self._random.integers(-(-size // 4), size + 1)) for size in values.shape)
+        if self.pick(True, False):  # as h5py cuts a short axis
+            chunks = tuple(
+                1 if size == 2 else n for size, n in zip(values.shape, chunks, strict=True)
+            )
         if kind == "fortran":
             np.save(f"{stem}.npy", np.asfortranarray(values))
             return ".npy"

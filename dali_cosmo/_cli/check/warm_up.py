@@ -37,6 +37,7 @@ def _compile_kernels(catalog: Catalog) -> None:
         for engine_class in ENGINES:
             engine_class(catalog, fields_for_any_engine, options).make_writers(reader)
         FusedEngine(catalog, fields, options).make_writers(reader)
+        reader.sources.compile_kernels_for_ram()
 
 
 def _lacks_chunk_table(array: StoredArray) -> bool:

@@ -112,7 +112,6 @@ class EntryTable:
         self.first_entries = np.append(0, counts.cumsum())
         self.first_bytes = np.append(0, (sizes + -sizes % CACHE_LINE).cumsum())
         self.num_entries = int(self.first_entries[-1])
-        _list_entries.address()  # compile here, rather than on a reading thread
 
     def describe(self) -> object:
         """Plain data that are equal for tables of the same arrays if their entries are."""
@@ -225,6 +224,14 @@ class Fill(NamedTuple):
     patches: Array
     destination: Destination
     referents: object = None  # what the destination points to
+
+
+def compile_entry_kernels(kinds: Sequence[StoredArray]) -> None:
+    """Compile what a table of such arrays needs, if its entries have all their channels."""
+    _list_entries.address()
+    for array in kinds:
+        if array.shape:
+            _find_interleave(array, array.shape)
 
 
 def _find_interleave(array: StoredArray, part_shape: Shape) -> int:

@@ -29,7 +29,6 @@ class EntryStore(ABC):
         self._is_missing = marks[table.num_entries :].view(bool)
         self._missing_by_entry = self._is_missing.reshape(-1, MAX_PARTS)
         self._lock_file = lock_file
-        _find_filled.address()  # compile here, rather than on a reading thread
         self.open_locks().close()  # if the system has none, that shows now
 
     @staticmethod
@@ -65,7 +64,7 @@ class EntryStore(ABC):
     def are_filled(self, entries: Array) -> Array:
         entries = np.ascontiguousarray(entries)
         is_filled = np.empty(len(entries), bool)
-        _find_filled.call_keeping_gil(
+        find_filled.call_keeping_gil(
             address_of(entries),
             len(entries),
             address_of(self._has_room),
@@ -95,7 +94,7 @@ class EntryStore(ABC):
 
 
 @Kernel
-def _find_filled(entries: Numbers, count: int, has_room: int, is_missing: int, result: int) -> None:
+def find_filled(entries: Numbers, count: int, has_room: int, is_missing: int, result: int) -> None:
     """The last three are addresses of booleans.
 
     It looks at all rooms first, since `_note_room` sets those last.

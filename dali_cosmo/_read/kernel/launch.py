@@ -15,6 +15,7 @@ from dali_cosmo._read.kernel.read import read_hyperslabs
 from dali_cosmo._read.kernel.records import (
     MAX_FETCH,
     MAX_SELECTIONS,
+    NO_CHANNEL_VIEWS,
     ChannelView,
     ChunkSelection,
     Scratch,
@@ -40,7 +41,9 @@ class Destination(NamedTuple):
     # laid out in this memory, which must have room for the largest.
     buffer: int = 0
     itemsize: int = 0  # of a patch's values
-    channel_axis: int = 0  # among a patch's `MAX_NDIM` axes
+    # Among a patch's `MAX_NDIM` axes. A transform that names it must read the patch's channel
+    # views, since those channels are not copied to the buffer.
+    channel_axis: int = NO_CHANNEL_VIEWS
     # Whether the patches lie in a cache. Such reads take Blosc's chunks whole, to decode them in
     # place. They also keep to working memory of their own, so that only as much of it is touched
     # as a few of them need, however many threads take turns.

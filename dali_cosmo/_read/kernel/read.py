@@ -22,7 +22,14 @@ from dali_cosmo._os import libc
 from dali_cosmo._os.mapped_files import keep_catching_bus_errors
 from dali_cosmo._read.kernel.decode import can_decode_in_place, decode, decode_to
 from dali_cosmo._read.kernel.queue import bounds_status, fill_queue, new_progress, queued
-from dali_cosmo._read.kernel.records import ArrayDescriptor, ChunkSelection, Patch, Scratch, Work
+from dali_cosmo._read.kernel.records import (
+    NO_CHANNEL_VIEWS,
+    ArrayDescriptor,
+    ChunkSelection,
+    Patch,
+    Scratch,
+    Work,
+)
 from dali_cosmo._read.kernel.selections import (
     locate,
     max_span_in,
@@ -236,7 +243,7 @@ def _deliver(
     if supply.conversion.at:
         call(supply.conversion.function, *geometry, supply.conversion)
         return 0
-    may_skip_copy = work.transform and selection.is_written
+    may_skip_copy = work.channel_axis != NO_CHANNEL_VIEWS and selection.is_written
     if may_skip_copy and use_in_place(work, selection, source, source_strides):
         return 0
     bytes_to_following = 0  # where the copy should prefetch

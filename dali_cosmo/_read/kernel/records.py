@@ -16,6 +16,7 @@ PerAxis = Annotated[Numbers, MAX_NDIM]
 
 MAX_FETCH = 2**22  # bytes in one system call, unless one chunk is larger
 MAX_SELECTIONS = 4096  # that are sorted and read at a time
+NO_CHANNEL_VIEWS = -1  # as the `channel_axis` of a transform that reads only from its buffer
 
 
 class Hyperslab(Record):

@@ -20,6 +20,8 @@ from dali_cosmo._formats.stored_array import StoredArray
 from dali_cosmo._formats.zarr.chunks import ChunkLocator
 from dali_cosmo._formats.zarr.versions import ChunkVersions
 from dali_cosmo._read.attempt import ChunkSource, ReadAttempt
+from dali_cosmo._read.cache.entries import compile_entry_kernels
+from dali_cosmo._read.cache.store import find_filled
 from dali_cosmo._read.concurrency import Concurrency
 from dali_cosmo._read.kernel.selections import count_values
 from dali_cosmo._read.routes import obstacle_of
@@ -117,10 +119,16 @@ class ChunkSources:
         """Put a cache, a buffer or both in front of the files. Call this before the first read."""
         if not plan.cache and not plan.buffer:
             return
+        self.compile_kernels_for_ram()
         self.ram = Ram(self._arrays, plan, self._stored, self._single_pass, self._concurrency)
         self._stored = self.ram.source
         self.has_cache = True
-        count_values.address()  # compile here, rather than on a reading thread
+
+    def compile_kernels_for_ram(self) -> None:
+        """Compile them now, rather than on a reading thread."""
+        compile_entry_kernels(self._kinds)
+        find_filled.address()
+        count_values.address()
 
     def for_dtype(self, dtype: ReadAs) -> ChunkSource:
         """The source of all arrays' values as this type; or with None, as they are stored."""
