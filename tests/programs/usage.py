@@ -18,7 +18,7 @@ Loader = importlib.import_module(f"dali_cosmo.{framework}").Loader
 
 def usage():
     gc.collect()
-    time.sleep(0.5)  # a thread that has been joined is still listed for a moment
+    time.sleep(1.5)  # the threads that all loaders share for requests end after an idle second
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return {
         "threads": int(status["Threads"]),
