@@ -305,3 +305,11 @@ def packed_runs_with_a_gap(folder):
         times = [0, 6, 12, 48, 54, 60], "hours since 2000-01-01"
         with_dimensions(file["v"], run=None, time=times, x=None)
     np.savetxt(folder / "params.txt", [0.1, 0.2, 0.3, 0.4])
+
+
+def make_entries_small(monkeypatch):
+    """Give small files many entries, parts and blocks in RAM, as large ones have."""
+    monkeypatch.setattr("dali_cosmo._read.cache.entry_shapes._SAMPLE_BYTES_IN_ENTRY", 500)
+    monkeypatch.setattr("dali_cosmo._read.cache.entry_shapes._SHORT_STRIDE", 200)
+    monkeypatch.setattr("dali_cosmo._read.cache.policy.USUAL_LEAST_BYTES", 2000)
+    monkeypatch.setattr("dali_cosmo._read.cache.entries._PART_BYTES", 700)

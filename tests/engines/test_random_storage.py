@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 import pytest
 from random_choices import pick
+from support import make_entries_small
 
 from dali_cosmo.torch import Loader
 
@@ -125,10 +126,14 @@ def draw_options(random, folder):
     }
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 200))]
-)
-def test_a_random_case(tmp_path, seed):
+SEEDS_WITH_CUT_PARTS = [1639, 2191]  # an entry's edge cuts through the channels of a cache's part
+SLOW_SEEDS = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 200)]
+
+
+@pytest.mark.parametrize("seed", [*range(12), *SEEDS_WITH_CUT_PARTS, *SLOW_SEEDS])
+def test_a_random_case(tmp_path, monkeypatch, seed):
+    if seed % 2:
+        make_entries_small(monkeypatch)
     random = np.random.default_rng(seed)
     spec, samples = make_case(random, tmp_path)
     layout = spec["fields"]["x"]["layout"]

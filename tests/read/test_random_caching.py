@@ -7,10 +7,9 @@ import warnings
 import numpy as np
 import pytest
 import reference
-from support import DRAWS, as_numpy, loader_class, write
+from support import DRAWS, as_numpy, loader_class, make_entries_small, write
 
 from dali_cosmo import Mix, SpecError
-from dali_cosmo._read.cache import entries
 
 ROWS = 6  # in each of two runs of files
 FRAMES = 6
@@ -145,11 +144,7 @@ class Case:
 
 @pytest.fixture(autouse=True)
 def small_entries(monkeypatch):
-    """So that these small files have many entries, parts and blocks."""
-    monkeypatch.setattr("dali_cosmo._read.cache.entry_shapes._SAMPLE_BYTES_IN_ENTRY", 500)
-    monkeypatch.setattr("dali_cosmo._read.cache.entry_shapes._SHORT_STRIDE", 200)
-    monkeypatch.setattr("dali_cosmo._read.cache.policy.USUAL_LEAST_BYTES", 2000)
-    monkeypatch.setattr(entries, "_PART_BYTES", 700)
+    make_entries_small(monkeypatch)
 
 
 def check_case(case, framework, **options):

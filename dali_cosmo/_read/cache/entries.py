@@ -213,7 +213,7 @@ class EntryTable:
             entry_bytes=math.prod(entry_shape) * itemsize,
             num_parts=math.prod(part_grid),
             part_bytes=math.prod(part_shape) * itemsize,
-            interleave=_find_interleave(array, part_shape),
+            interleave=_find_interleave(array, entry_shape, part_shape),
         )
 
 
@@ -231,14 +231,17 @@ def compile_entry_kernels(kinds: Sequence[StoredArray]) -> None:
     _list_entries.address()
     for array in kinds:
         if array.shape:
-            _find_interleave(array, array.shape)
+            _find_interleave(array, array.shape, array.shape)
 
 
-def _find_interleave(array: StoredArray, part_shape: Shape) -> int:
+def _find_interleave(array: StoredArray, entry_shape: Shape, part_shape: Shape) -> int:
     """Compile the kernel, if a part has a few whole channels last, each from other chunks."""
     channels = part_shape[-1]
-    is_split = array.chunks[-1:] == (1,) and array.shape[-1] % channels == 0
-    if not is_split or not 2 <= channels <= MOST_CHANNELS or array.dtype.itemsize not in ITEMSIZES:
+    if array.chunks[-1:] != (1,) or array.dtype.itemsize not in ITEMSIZES:
+        return 0
+    # The kernel is for one number of channels, so no edge of an entry or the array may cut a part.
+    is_cut = entry_shape[-1] % channels or array.shape[-1] % channels
+    if is_cut or not 2 <= channels <= MOST_CHANNELS:
         return 0
     return interleave_patch.address(dtype=np.dtype(f"u{array.dtype.itemsize}"), channels=channels)
 
