@@ -2,12 +2,11 @@
 
 import argparse
 import os
-import re
 from pathlib import Path
 
 from benchmarks import servers
 from benchmarks.once import crops, default_chunks, large_chunks, mlperf, single_passes, staging
-from benchmarks.once.turns import run_works
+from benchmarks.once.turns import make_parser, run_works
 
 WORKS = {
     "ram": default_chunks.in_ram,
@@ -21,14 +20,7 @@ WORKS = {
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
-    parser.add_argument(
-        "--cases", type=re.compile, default="", help="a regular expression for the rows' names"
-    )
-    parser.add_argument("--data", type=Path, default=Path("data"), help="for 8 GB of files")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--small", action="store_true", help="tiny data, to see that it runs")
+    parser = make_parser(WORKS, __doc__, gigabytes=8, rounds=3)
     parser.add_argument(
         "--insitubatch",
         type=Path,

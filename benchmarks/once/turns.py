@@ -7,7 +7,7 @@ import multiprocessing
 import os
 import re
 import statistics
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -80,6 +80,23 @@ class Bench(NamedTuple):
             for name, turn in turns.items():
                 results[name].append(_without_compiling(turn))
         return results
+
+
+def make_parser(
+    works: Collection[str], description: str | None, gigabytes: int, rounds: int
+) -> argparse.ArgumentParser:
+    """Make a parser with the options that `run_works` and `Bench` need."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--works", nargs="+", choices=works, default=list(works))
+    parser.add_argument(
+        "--cases", type=re.compile, default="", help="a regular expression for the rows' names"
+    )
+    parser.add_argument(
+        "--data", type=Path, default=Path("data"), help=f"for {gigabytes} GB of files"
+    )
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--small", action="store_true", help="tiny data, to see that it runs")
+    return parser
 
 
 def run_works(

@@ -15,6 +15,7 @@ def read_swapped_if_possible(field: Field, catalog: Catalog) -> Field:
     swapped_dtype = cutout.dtype.newbyteorder()
     if swapped_dtype.isnative:  # as it is for single bytes
         return field
+    # The few examples come first, since they spare most specs the look at every dataset.
     for arrays_of in (catalog.storage_examples_of, catalog.datasets_read_by):
         if any(array.dtype != swapped_dtype or array.packing for array in arrays_of(cutout)):
             return field

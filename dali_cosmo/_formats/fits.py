@@ -20,6 +20,7 @@ from dali_cosmo._arrays import Array
 from dali_cosmo._errors import missing_extra_error, suggest
 from dali_cosmo._formats.declaration import UNKNOWN, Clues, Declaration
 from dali_cosmo._formats.format import (
+    FITS_SIGNATURE,
     SIGNATURE_BYTES,
     DatasetInfo,
     Format,
@@ -38,7 +39,6 @@ from dali_cosmo._storage.stores.path import StorePath
 
 Hdu = Any  # one of astropy's
 
-_SIGNATURE = b"SIMPLE  ="
 _TYPE_OF_BITPIX = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
 # Cards that only say how an image is stored, so `inspect` does not offer them as labels.
 _STORAGE_CARDS = (
@@ -73,7 +73,7 @@ class Fits(Format):
         self._close_file = weakref.finalize(self, file.close)  # a reader only drops what it keeps
         # astropy would unzip a file, and then give offsets in what it has unzipped.
         first_bytes = file.read(SIGNATURE_BYTES)
-        if not first_bytes.startswith(_SIGNATURE):
+        if not first_bytes.startswith(FITS_SIGNATURE):
             raise Unreadable(diagnose_by_signature(first_bytes) or "is not a FITS file.")
         file.seek(0)
         with _wording_errors():

@@ -17,6 +17,7 @@ from dali_cosmo._storage.stores.path import StorePath
 from dali_cosmo._storage.versions import FileVersion
 
 MAX_LABEL_BYTES = 2**30  # a label is read whole, and kept in memory
+FITS_SIGNATURE = b"SIMPLE  ="
 SIGNATURE_BYTES = 64  # enough of a file's start for `diagnose_by_signature`
 
 # What is often found in place of a data file, by its first bytes.

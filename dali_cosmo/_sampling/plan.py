@@ -505,7 +505,8 @@ class EvaluationPlan(Plan):
             corner = _draw_corners(self.grids.spans_of(index), places, "evaluation")
         else:
             index, corner = self.grids.tiles_at(places)
-        return Draws(index, corner, symmetry, {}, valid.repeat(self.views), position=rows)
+        valid = valid.repeat(self.views)
+        return Draws(index, corner, symmetry, dropped={}, valid=valid, position=rows)
 
     def _places_in_line(self, cursor: Cursor, positions: Array) -> Array:
         """Give each position's place among all tiles. Padding repeats this shard's last one."""

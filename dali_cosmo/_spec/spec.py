@@ -108,7 +108,7 @@ class Spec:
         fraction    Its share of the top-level files: 0.1 is the end of their ranking for "test",
                     and the start for one other; [0.2, 0.4] is that part. The rest is "train".
         where       {"om": [0.3, 0.35]}: the samples whose labels lie in these ranges. They leave
-                    "train" and the fractions.
+                    the other splits of the top-level files, but for those with a `where`.
         by          What a fraction keeps together: "sample", "group", "file", a label or a capture.
                     By default, the samples that share a row of a label table, or the first of nn.
         identity    "name": a split stays as it is when files are added. "order": when renamed.

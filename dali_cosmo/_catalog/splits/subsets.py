@@ -104,8 +104,10 @@ def apply_where(candidates: Array, schema: Schema, split: str, labels: Labels) -
 def _warn_of_shared_samples(candidates: Array, schema: Schema, split: str, labels: Labels) -> None:
     """Two test sets may well overlap, but ranges that touch on a grid do so unnoticed."""
     for other_split, other_ranges in schema.held_out_ranges.items():
+        if other_split == split:
+            continue
         count = np.count_nonzero(labels.lie_inside(other_ranges, candidates))
-        if count and other_split != split:
+        if count:
             warn(
                 f"splits.{split}.where: {count:,} of its samples also lie in the `where` of "
                 f"{other_split}, since a range includes both ends. If the two must share none, "

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from dali_cosmo._arrays import Array, int64_array
+from dali_cosmo._arrays import Array
 from dali_cosmo._catalog.labels.classes import classify
 from dali_cosmo._catalog.labels.exact import concatenate_groups
 from dali_cosmo._catalog.labels.pairing import normalize_key
@@ -159,10 +159,13 @@ def _count_repeats(schema: Schema, name: str, groups: Sequence[Group]) -> Array:
 
     Under `nn`, a table that is a group's own tells no more than the first axis does.
     """
-    parts = [group.labels[name][0] for group in groups]
-    is_shared = len({(part.path, part.name) for part in parts}) < len(parts)
-    repeat = schema.labels[name].repeat
-    return int64_array([repeat * part.repeat if is_shared else repeat for part in parts])
+    repeats = np.full(len(groups), schema.labels[name].repeat)
+    if groups[0].sample_shape:
+        parts = [group.labels[name][0] for group in groups]
+        tables = {(part.path, part.name) for part in parts}
+        if len(tables) < len(groups):
+            repeats *= [part.repeat for part in parts]
+    return repeats
 
 
 def _name_files(groups: Sequence[Group]) -> list[str]:

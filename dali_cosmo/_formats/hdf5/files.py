@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import h5py
 
-from dali_cosmo._formats.format import SIGNATURE_BYTES, diagnose_by_signature
+from dali_cosmo._formats.format import FITS_SIGNATURE, SIGNATURE_BYTES, diagnose_by_signature
 from dali_cosmo._storage.failures import Unreadable
 from dali_cosmo._storage.file_objects import RemoteFile, open_binary
 from dali_cosmo._storage.retry import is_transient, reading_with_retries
@@ -23,7 +23,6 @@ Result = TypeVar("Result")
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _NETCDF_3_SIGNATURES = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
-_FITS_SIGNATURE = b"SIMPLE  ="
 _NPY_SIGNATURE = b"\x93NUMPY"
 
 _ENOTSUPP = 524  # the kernel's internal code, which some cluster file systems pass on
@@ -134,7 +133,7 @@ def _explain_not_hdf5(path: StorePath) -> str:
         )
     if first_bytes.startswith(_NPY_SIGNATURE):
         return "is a NumPy file, not HDF5. Give it a name that ends in .npy."
-    if first_bytes.startswith(_FITS_SIGNATURE):
+    if first_bytes.startswith(FITS_SIGNATURE):
         return "is a FITS file, not HDF5. Give it a name that ends in .fits."
     return diagnose_by_signature(first_bytes) or (
         "is not HDF5. Use HDF5, netCDF-4, Zarr, FITS, .npy or .npz, or `raw` for bare numbers; for "
